@@ -1,0 +1,18 @@
+//! Allocators over a core's share of SRAM. They refuse what does not fit, and remember the most
+//! that was ever taken.
+
+mod stack;
+
+pub use stack::Stack;
+
+/// Every allocation starts on a cache line, which is also the widest vector.
+pub const ALIGN: usize = 64;
+
+/// An allocation that did not fit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct OutOfSram {
+    /// Bytes asked for.
+    pub wanted: usize,
+    /// Bytes that were left.
+    pub free: usize,
+}

@@ -1,0 +1,1 @@
+//! Runs language models that do not fit in memory.

@@ -1,0 +1,170 @@
+//! How weights are stored, and how activations are prepared to meet them.
+//!
+//! Block sizes are those of the GGUF format (`GGML_QUANT_SIZES` in the `gguf` Python package).
+
+use core::fmt;
+
+/// Declares the types with their one table of facts.
+macro_rules! weight_types {
+    ($($(#[$doc:meta])* $variant:ident = $code:literal, $name:literal,
+       $weights:literal in $bytes:literal + $scale_bytes:literal, $format:ident;)*) => {
+        /// The encoding of a weight tensor. The codes are stored in programs, so they never change.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        #[repr(u32)]
+        pub enum WeightType {
+            $($(#[$doc])* $variant = $code,)*
+        }
+
+        impl WeightType {
+            /// Every type.
+            pub const ALL: &[Self] = &[$(Self::$variant),*];
+
+            /// The type that a program's code stands for.
+            pub const fn from_code(code: u32) -> Option<Self> {
+                match code {
+                    $($code => Some(Self::$variant),)*
+                    _ => None,
+                }
+            }
+
+            /// The name that file formats and people use.
+            pub const fn name(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $name,)*
+                }
+            }
+
+            /// Weights in one block. A row is a whole number of blocks.
+            pub const fn block_weights(self) -> usize {
+                match self {
+                    $(Self::$variant => $weights,)*
+                }
+            }
+
+            /// Bytes of one block, without scales that lie in a tensor of their own.
+            pub const fn block_bytes(self) -> usize {
+                match self {
+                    $(Self::$variant => $bytes,)*
+                }
+            }
+
+            /// Bytes that one block has in a second tensor of scales; 0 for most types.
+            pub const fn block_scale_bytes(self) -> usize {
+                match self {
+                    $(Self::$variant => $scale_bytes,)*
+                }
+            }
+
+            /// The form in which activations are multiplied with this type.
+            pub const fn activation_format(self) -> ActivationFormat {
+                match self {
+                    $(Self::$variant => ActivationFormat::$format,)*
+                }
+            }
+        }
+    };
+}
+
+weight_types! {
+    /// IEEE single precision.
+    F32 = 0, "F32", 1 in 4 + 0, F32;
+    /// IEEE half precision.
+    F16 = 1, "F16", 1 in 2 + 0, F32;
+    /// The upper half of an `f32`.
+    Bf16 = 2, "BF16", 1 in 2 + 0, Bf16;
+    /// 8 bits and a scale.
+    Q8_0 = 3, "Q8_0", 32 in 34 + 0, Block32;
+    /// 4 bits and a scale.
+    Q4_0 = 4, "Q4_0", 32 in 18 + 0, Block32;
+    /// 4 bits, a scale and a minimum.
+    Q4_1 = 5, "Q4_1", 32 in 20 + 0, Block32;
+    /// 5 bits and a scale.
+    Q5_0 = 6, "Q5_0", 32 in 22 + 0, Block32;
+    /// 5 bits, a scale and a minimum.
+    Q5_1 = 7, "Q5_1", 32 in 24 + 0, Block32;
+    /// 2 bits, in 16 groups with a scale and a minimum each.
+    Q2K = 8, "Q2_K", 256 in 84 + 0, Block256;
+    /// 3 bits, in 16 groups with a scale each.
+    Q3K = 9, "Q3_K", 256 in 110 + 0, Block256;
+    /// 4 bits, in 8 groups with a scale and a minimum each.
+    Q4K = 10, "Q4_K", 256 in 144 + 0, Block256;
+    /// 5 bits, in 8 groups with a scale and a minimum each.
+    Q5K = 11, "Q5_K", 256 in 176 + 0, Block256;
+    /// 6 bits, in 16 groups with a scale each.
+    Q6K = 12, "Q6_K", 256 in 210 + 0, Block256;
+    /// 4-bit indices into a fixed table, and a scale.
+    Iq4Nl = 13, "IQ4_NL", 32 in 18 + 0, Block32;
+    /// The indices of IQ4_NL, in 8 groups with a scale each.
+    Iq4Xs = 14, "IQ4_XS", 256 in 136 + 0, Block256;
+    /// 4-bit floats and a power of two, as GGUF stores them.
+    Mxfp4 = 15, "MXFP4", 32 in 17 + 0, Block32;
+    /// MXFP4 as safetensors store it: neighbours share a byte, and the scales are a second tensor.
+    Mxfp4Split = 16, "MXFP4 (split)", 32 in 16 + 1, Block32;
+}
+
+impl WeightType {
+    /// Bytes of a row of `columns` weights, without separate scales.
+    pub const fn row_bytes(self, columns: usize) -> usize {
+        columns / self.block_weights() * self.block_bytes()
+    }
+
+    /// Bytes that a row of `columns` weights has in its tensor of scales.
+    pub const fn row_scale_bytes(self, columns: usize) -> usize {
+        columns / self.block_weights() * self.block_scale_bytes()
+    }
+
+    /// Whether each weight is a floating-point number of its own.
+    pub const fn is_float(self) -> bool {
+        self.block_weights() == 1
+    }
+}
+
+impl fmt::Display for WeightType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+/// A form of packed activations. One packed row serves every weight type that shares its format.
+///
+/// The bytes inside a packed row are the kernels' affair; only its size is agreed here.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+#[repr(u32)]
+pub enum ActivationFormat {
+    /// Unrounded, for F32 and F16 weights.
+    F32 = 0,
+    /// For BF16 weights: rounded to BF16 only where the CPU multiplies BF16 itself.
+    Bf16 = 1,
+    /// Integers with a scale for each 32.
+    Block32 = 2,
+    /// Integers with a scale for each 256.
+    Block256 = 3,
+}
+
+impl ActivationFormat {
+    /// The format that a program's code stands for.
+    pub fn from_code(code: u32) -> Option<Self> {
+        [Self::F32, Self::Bf16, Self::Block32, Self::Block256]
+            .into_iter()
+            .find(|&format| format as u32 == code)
+    }
+
+    /// Bytes of one packed row of `columns` activations, on any instruction set. A multiple of 64.
+    pub const fn packed_row_bytes(self, columns: usize) -> usize {
+        match self {
+            Self::F32 | Self::Bf16 => columns.next_multiple_of(32) * 4,
+            Self::Block32 | Self::Block256 => columns.next_multiple_of(256) * 2,
+        }
+    }
+}
+
+/// Positions in one block of the KV cache. Attention folds whole blocks at absolute positions, so
+/// this number is part of every result.
+pub const KV_BLOCK_POSITIONS: usize = 32;
+
+/// Bytes that one KV head has in one block: its keys and its values, in F16.
+pub const fn kv_head_block_bytes(head_dim: usize) -> usize {
+    2 * KV_BLOCK_POSITIONS * head_dim * 2
+}

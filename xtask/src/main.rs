@@ -1,0 +1,3 @@
+//! Builds, flashes, tests and benchmarks Forebay.
+
+fn main() {}
