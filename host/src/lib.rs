@@ -1,1 +1,3 @@
 //! Runs language models that do not fit in memory.
+
+mod graph;

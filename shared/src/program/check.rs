@@ -1,0 +1,314 @@
+//! What an operation touches, and whether its operands fit together.
+//!
+//! The verifier asks this once for a whole program. The executor asks again for each record that it
+//! copies out, so kernels never see shapes that disagree.
+
+use heapless::Vec;
+
+use super::*;
+use crate::weight::{ActivationFormat, WeightType, kv_head_block_bytes};
+
+/// The widest row, in values. It keeps every size of a row far inside 32 bits.
+const MAX_WIDTH: u32 = 1 << 24;
+
+/// Covers the rounding of an operation's few allocations to cache lines.
+const SCRATCH_SLACK: usize = 1024;
+
+/// Why an operation cannot run.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize, thiserror::Error,
+)]
+#[non_exhaustive]
+pub enum OpError {
+    /// A kind, type, format or mode has no meaning.
+    #[error("it holds an unknown code")]
+    UnknownCode,
+    /// An id is past the end of its table.
+    #[error("it names a buffer, weight, page set or constant that does not exist")]
+    UnknownOperand,
+    /// A view leaves its buffer.
+    #[error("it reaches outside buffer {0}")]
+    OutsideBuffer(u32),
+    /// A written view shares columns with another operand.
+    #[error("it reads and writes the same columns of buffer {0}")]
+    Aliased(u32),
+    /// Widths, row sets or page sizes disagree.
+    #[error("the shapes of its operands disagree")]
+    Shape,
+}
+
+/// What an operation does to a view.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    /// Reads it only.
+    Read,
+    /// Writes it, and may read it.
+    Write,
+}
+
+/// A view that an operation uses.
+#[derive(Clone, Copy, Debug)]
+pub struct Operand {
+    /// The columns.
+    pub view: View,
+    /// The buffer that they belong to.
+    pub buffer: BufferRecord,
+    /// The use.
+    pub access: Access,
+}
+
+/// Pages that an operation uses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PageUse {
+    /// Every page of a weight, in order.
+    Weight(WeightId, WeightRecord),
+    /// The pages of a set that the step picks.
+    Set(PageSetId, PageSetRecord),
+}
+
+/// All that a well-formed operation needs.
+#[derive(Clone, Debug)]
+pub struct Demands {
+    /// The rows that it computes.
+    pub rows: Rows,
+    /// Its views.
+    pub operands: Vec<Operand, 5>,
+    /// Its pages, in the order in which it takes them.
+    pub pages: Vec<PageUse, 2>,
+    /// The least scratch with which a core can run it, staged or not.
+    pub scratch_bytes: usize,
+}
+
+impl Op {
+    /// Checks the operation against its program's tables, and says what it needs.
+    pub fn check(&self, tables: &impl Tables) -> Result<Demands, OpError> {
+        let demands = Demands {
+            rows: Rows::STEP,
+            operands: Vec::new(),
+            pages: Vec::new(),
+            scratch_bytes: SCRATCH_SLACK,
+        };
+        let mut checker = Checker { tables, demands };
+        checker.op(self)?;
+        checker.finish(matches!(self, Self::Select(_)))
+    }
+}
+
+struct Checker<'a, T> {
+    tables: &'a T,
+    demands: Demands,
+}
+
+fn shape(holds: bool) -> Result<(), OpError> {
+    holds.then_some(()).ok_or(OpError::Shape)
+}
+
+fn known(is_known: bool) -> Result<(), OpError> {
+    is_known.then_some(()).ok_or(OpError::UnknownCode)
+}
+
+fn divides(part: usize, whole: usize) -> Result<(), OpError> {
+    shape(part > 0 && whole.is_multiple_of(part))
+}
+
+impl<T: Tables> Checker<'_, T> {
+    fn op(&mut self, op: &Op) -> Result<(), OpError> {
+        match *op {
+            Op::Lookup(op) => {
+                let ty = WeightType::from_code(op.type_code).ok_or(OpError::UnknownCode)?;
+                let width = self.write(op.out)?;
+                known(op.merge.is_known() && ty.block_scale_bytes() == 0)?;
+                divides(ty.block_weights(), width)?;
+                self.page_set(op.rows, ty.row_bytes(width))?;
+                self.scratch(12 * width);
+            }
+            Op::Normalize(op) => {
+                let width = self.write(op.values)?;
+                self.norm(op.norm, width)?;
+                self.scratch(4 * width);
+            }
+            Op::Pack(op) => {
+                let format =
+                    ActivationFormat::from_code(op.format_code).ok_or(OpError::UnknownCode)?;
+                let width = self.read(op.input)?;
+                self.packed(op.out, Access::Write, format, width)?;
+                if op.norm.weight != WeightId::NONE {
+                    self.norm(op.norm, width)?;
+                }
+                self.scratch(4 * width + format.packed_row_bytes(width));
+            }
+            Op::MatMul(op) => {
+                let (ty, rows, columns) = self.matrix(op.weight)?;
+                let format = ty.activation_format();
+                known(op.merge.is_known())?;
+                shape(self.write(op.out)? == rows)?;
+                self.packed(op.packed, Access::Read, format, columns)?;
+                let weight_row = ty.row_bytes(columns) + ty.row_scale_bytes(columns);
+                self.scratch(format.packed_row_bytes(columns) + 2 * weight_row);
+            }
+            Op::MatMulTransposed(op) => {
+                let (ty, rows, columns) = self.matrix(op.weight)?;
+                known(ty.is_float())?;
+                shape(self.read(op.input)? == rows && self.write(op.out)? == columns)?;
+            }
+            Op::Combine(op) => {
+                let width = self.write(op.out)?;
+                known(op.merge.is_known())?;
+                shape(self.read(op.input)? == width)?;
+                self.scratch(8 * width);
+            }
+            Op::AddBias(op) => {
+                let width = self.write(op.values)?;
+                shape(self.vector(op.bias)? == width)?;
+                self.scratch(4 * width);
+            }
+            Op::Activate(op) => {
+                let width = self.write(op.values)?;
+                known(op.function.is_known())?;
+                self.scratch(4 * width);
+            }
+            Op::RopeTable(op) => {
+                let width = self.write(op.out)?;
+                divides(2, width)?;
+                let last = op.frequencies.checked_add(op.out.width / 2 - 1);
+                last.and_then(|last| self.tables.constant(last)).ok_or(OpError::UnknownOperand)?;
+                if let Some(divisors) = op.divisors.get() {
+                    shape(self.vector(divisors)? == width / 2)?;
+                }
+                self.scratch(6 * width);
+            }
+            Op::Rope(op) => {
+                let (width, rotated) = (self.write(op.values)?, self.read(op.table)?);
+                known(op.interleaved <= 1)?;
+                divides(op.head_dim as usize, width)?;
+                divides(2, rotated)?;
+                shape(rotated <= op.head_dim as usize)?;
+                self.scratch(4 * (width + rotated));
+            }
+            Op::Attention(op) => self.attention(&op)?,
+            Op::Convolve(op) => {
+                let (width, taps) = (self.write(op.values)?, self.vector(op.taps)?);
+                divides(width, taps)?;
+                shape(taps > width)?;
+                self.page_set(op.state, 4 * (taps - width))?;
+                self.scratch(4 * taps);
+            }
+            Op::Select(op) => {
+                let width = self.write(op.out)?;
+                shape(self.read(op.input)? == width)?;
+                let [out, input] = [0, 1].map(|index| self.demands.operands[index].buffer.rows);
+                shape(out == Rows::OUTPUT && input == Rows::STEP)?;
+                self.scratch(4 * width);
+            }
+        }
+        // These follow the step's positions, which only step rows have.
+        let positional =
+            matches!(op, Op::Lookup(_) | Op::RopeTable(_) | Op::Attention(_) | Op::Convolve(_));
+        shape(!positional || self.demands.operands[0].buffer.rows == Rows::STEP)
+    }
+
+    fn attention(&mut self, op: &Attention) -> Result<(), OpError> {
+        let head_dim = op.head_dim as usize;
+        let (queries, keys) = (self.read(op.query)?, self.read(op.key)?);
+        divides(2, head_dim)?;
+        divides(head_dim, keys)?;
+        divides(keys, queries)?;
+        shape(self.read(op.value)? == keys && self.write(op.out)? == queries)?;
+        shape(self.write(op.softmax)? == 2 * queries / head_dim)?;
+        self.page_set(op.cache, keys / head_dim * kv_head_block_bytes(head_dim))?;
+        let group = queries / keys;
+        self.scratch(kv_head_block_bytes(head_dim) + group * (8 * head_dim + 8));
+        Ok(())
+    }
+
+    fn finish(mut self, changes_rows: bool) -> Result<Demands, OpError> {
+        let operands = &self.demands.operands;
+        self.demands.rows = operands[0].buffer.rows;
+        for (index, a) in operands.iter().enumerate() {
+            shape(changes_rows || a.buffer.rows == self.demands.rows)?;
+            for b in &operands[..index] {
+                let meet = a.view.buffer == b.view.buffer
+                    && a.view.column < b.view.column + b.view.width
+                    && b.view.column < a.view.column + a.view.width;
+                if meet && (a.access == Access::Write || b.access == Access::Write) {
+                    return Err(OpError::Aliased(a.view.buffer.0));
+                }
+            }
+        }
+        Ok(self.demands)
+    }
+
+    fn scratch(&mut self, bytes: usize) {
+        self.demands.scratch_bytes += bytes;
+    }
+
+    fn read(&mut self, view: View) -> Result<usize, OpError> {
+        self.view(view, Access::Read).map(|_| view.width as usize)
+    }
+
+    fn write(&mut self, view: View) -> Result<usize, OpError> {
+        self.view(view, Access::Write).map(|_| view.width as usize)
+    }
+
+    fn view(&mut self, view: View, access: Access) -> Result<BufferRecord, OpError> {
+        let buffer = self.tables.buffer(view.buffer).ok_or(OpError::UnknownOperand)?;
+        known(buffer.bank.is_known() && buffer.rows.is_known())?;
+        shape((1..=MAX_WIDTH).contains(&view.width))?;
+        shape(buffer.row_bytes.is_multiple_of(64) && buffer.offset.is_multiple_of(64))?;
+        if 4 * (u64::from(view.column) + u64::from(view.width)) > u64::from(buffer.row_bytes) {
+            return Err(OpError::OutsideBuffer(view.buffer.0));
+        }
+        let operand = Operand { view, buffer, access };
+        self.demands.operands.push(operand).map_err(|_| OpError::Shape)?;
+        Ok(buffer)
+    }
+
+    /// Packed rows fill their buffer, so that any run of them is contiguous.
+    fn packed(
+        &mut self,
+        view: View,
+        access: Access,
+        format: ActivationFormat,
+        columns: usize,
+    ) -> Result<(), OpError> {
+        let buffer = self.view(view, access)?;
+        let row_bytes = format.packed_row_bytes(columns);
+        shape(buffer.row_bytes as usize == row_bytes && 4 * view.width as usize == row_bytes)
+    }
+
+    /// Returns the type, rows and columns of a weight that is not a stack.
+    fn matrix(&mut self, id: WeightId) -> Result<(WeightType, usize, usize), OpError> {
+        let weight = self.tables.weight(id).ok_or(OpError::UnknownOperand)?;
+        let ty = weight.weight_type().ok_or(OpError::UnknownCode)?;
+        let sizes = [weight.rows, weight.columns, weight.rows_per_page];
+        shape(weight.matrices == 1 && sizes.iter().all(|size| (1..=MAX_WIDTH).contains(size)))?;
+        divides(ty.block_weights(), weight.columns as usize)?;
+        let pages = weight.runs() * weight.planes();
+        weight.first_page.0.checked_add(pages).ok_or(OpError::UnknownOperand)?;
+        self.demands.pages.push(PageUse::Weight(id, weight)).map_err(|_| OpError::Shape)?;
+        Ok((ty, weight.rows as usize, weight.columns as usize))
+    }
+
+    /// Returns the width of a one-row weight, which a core holds both as stored and decoded.
+    fn vector(&mut self, id: WeightId) -> Result<usize, OpError> {
+        let (ty, rows, columns) = self.matrix(id)?;
+        shape(rows == 1 && ty.block_scale_bytes() == 0)?;
+        self.scratch(4 * columns + ty.row_bytes(columns));
+        Ok(columns)
+    }
+
+    fn norm(&mut self, norm: Norm, width: usize) -> Result<(), OpError> {
+        let group = self.vector(norm.weight)?;
+        if let Some(bias) = norm.bias.get() {
+            shape(self.vector(bias)? == group)?;
+        }
+        divides(group, width)
+    }
+
+    fn page_set(&mut self, id: PageSetId, page_bytes: usize) -> Result<(), OpError> {
+        let set = self.tables.page_set(id).ok_or(OpError::UnknownOperand)?;
+        shape(set.page_bytes as usize == page_bytes)?;
+        set.first_page.0.checked_add(set.pages).ok_or(OpError::UnknownOperand)?;
+        self.demands.pages.push(PageUse::Set(id, set)).map_err(|_| OpError::Shape)
+    }
+}

@@ -1,0 +1,274 @@
+//! The operations. Each applies to every row of its buffers, and is skipped when they have none.
+
+use bytemuck::{Pod, Zeroable};
+
+use super::{PageSetId, View, WeightId};
+
+code! {
+    /// How a result `y`, already scaled, meets what its destination `d` holds.
+    Merge {
+        /// `d = y`
+        STORE = 0,
+        /// `d = d + y`
+        ADD = 1,
+        /// `d = d * y`
+        MULTIPLY = 2,
+        /// `d = silu(d) * y`
+        SILU_GATE = 3,
+        /// `d = gelu(d) * y`, with the tanh form of GELU.
+        GELU_GATE = 4,
+    }
+}
+
+code! {
+    /// A function of one value.
+    Function {
+        /// `x * sigmoid(x)`
+        SILU = 0,
+        /// The tanh form of GELU.
+        GELU = 1,
+    }
+}
+
+/// A normalisation: LayerNorm if it has a bias, else RMSNorm.
+#[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Norm {
+    /// One row of gains. A wider input is normalised in groups of this width, such as heads.
+    pub weight: WeightId,
+    /// One row of offsets, or none.
+    pub bias: WeightId,
+    /// Added to the mean square.
+    pub epsilon: f32,
+    /// Added to each gain; some families store gains less one.
+    pub gain_offset: f32,
+}
+
+impl Norm {
+    /// No normalisation.
+    pub const NONE: Self = Self::rms(WeightId::NONE, 0.0);
+
+    /// RMSNorm.
+    pub const fn rms(weight: WeightId, epsilon: f32) -> Self {
+        Self::layer(weight, WeightId::NONE, epsilon)
+    }
+
+    /// LayerNorm.
+    pub const fn layer(weight: WeightId, bias: WeightId, epsilon: f32) -> Self {
+        Self { weight, bias, epsilon, gain_offset: 0.0 }
+    }
+}
+
+/// An operation as a program stores it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct OpRecord {
+    kind: u32,
+    body: [u32; 23],
+}
+
+/// Declares each operation's record, and the enum over them.
+macro_rules! operations {
+    ($($(#[$doc:meta])* $name:ident = $kind:literal { $($fields:tt)* })*) => {
+        $(
+            $(#[$doc])*
+            #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
+            #[repr(C)]
+            pub struct $name { $($fields)* }
+
+            const _: () = assert!(size_of::<$name>() < size_of::<OpRecord>());
+
+            impl From<$name> for Op {
+                fn from(op: $name) -> Self {
+                    Self::$name(op)
+                }
+            }
+        )*
+
+        /// One statement of a program.
+        #[derive(Clone, Copy, Debug, PartialEq)]
+        pub enum Op {
+            $($(#[$doc])* $name($name),)*
+        }
+
+        impl Op {
+            /// The operation's name, for traces and errors.
+            pub const fn name(&self) -> &'static str {
+                match self {
+                    $(Self::$name(_) => stringify!($name),)*
+                }
+            }
+
+            /// The stored form.
+            pub fn encode(&self) -> OpRecord {
+                let (kind, fields): (u32, &[u32]) = match self {
+                    $(Self::$name(op) => ($kind, bytemuck::cast_slice(core::slice::from_ref(op))),)*
+                };
+                let mut record = OpRecord { kind, ..Zeroable::zeroed() };
+                record.body[..fields.len()].copy_from_slice(fields);
+                record
+            }
+
+            /// The operation in a record, unless its kind is unknown.
+            pub fn decode(record: &OpRecord) -> Option<Self> {
+                let body = bytemuck::bytes_of(&record.body);
+                match record.kind {
+                    $($kind => Some(Self::$name(*bytemuck::from_bytes(&body[..size_of::<$name>()]))),)*
+                    _ => None,
+                }
+            }
+        }
+    };
+}
+
+operations! {
+    /// Decodes one row of an embedding table for each token.
+    Lookup = 1 {
+        /// Page `i` is the stored row that row `i` of the step looks up.
+        pub rows: PageSetId,
+        /// The code of the table's weight type.
+        pub type_code: u32,
+        /// The destination.
+        pub out: View,
+        /// How the row meets the destination.
+        pub merge: Merge,
+        /// Multiplies the row.
+        pub scale: f32,
+    }
+
+    /// Normalises in place.
+    Normalize = 2 {
+        /// The values.
+        pub values: View,
+        /// The normalisation.
+        pub norm: Norm,
+    }
+
+    /// Prepares the input of one or more [`MatMul`]s, normalising it on the way.
+    Pack = 3 {
+        /// The activations.
+        pub input: View,
+        /// The normalisation, or none.
+        pub norm: Norm,
+        /// The code of an activation format.
+        pub format_code: u32,
+        /// A whole buffer of packed rows.
+        pub out: View,
+    }
+
+    /// Multiplies by a weight stored `[N, K]`.
+    MatMul = 4 {
+        /// What a [`Pack`] wrote.
+        pub packed: View,
+        /// The weight.
+        pub weight: WeightId,
+        /// The destination, N wide.
+        pub out: View,
+        /// How the product meets the destination.
+        pub merge: Merge,
+        /// Multiplies the product.
+        pub scale: f32,
+    }
+
+    /// Multiplies by a floating-point weight stored `[K, N]`.
+    MatMulTransposed = 5 {
+        /// The activations, K wide.
+        pub input: View,
+        /// The weight.
+        pub weight: WeightId,
+        /// The destination, N wide.
+        pub out: View,
+    }
+
+    /// Merges one buffer into another, value by value.
+    Combine = 6 {
+        /// The source.
+        pub input: View,
+        /// The destination.
+        pub out: View,
+        /// How the source meets the destination.
+        pub merge: Merge,
+        /// Multiplies the source.
+        pub scale: f32,
+    }
+
+    /// Adds one row of weights in place.
+    AddBias = 7 {
+        /// The values.
+        pub values: View,
+        /// The row.
+        pub bias: WeightId,
+    }
+
+    /// Applies a function in place.
+    Activate = 8 {
+        /// The values.
+        pub values: View,
+        /// The function.
+        pub function: Function,
+    }
+
+    /// Computes the cosines, then the sines, of each token's position times a list of frequencies.
+    RopeTable = 9 {
+        /// The index of the first frequency among the program's constants.
+        pub frequencies: u32,
+        /// One row that divides the frequencies, or none.
+        pub divisors: WeightId,
+        /// Multiplies the cosines and sines.
+        pub scale: f32,
+        /// The destination, twice as wide as the list.
+        pub out: View,
+    }
+
+    /// Rotates the first values of each head in place, as many as the table is wide.
+    Rope = 10 {
+        /// The heads.
+        pub values: View,
+        /// What a [`RopeTable`] wrote.
+        pub table: View,
+        /// Values in a head.
+        pub head_dim: u32,
+        /// 1 pairs neighbours; 0 pairs the first half with the second.
+        pub interleaved: u32,
+    }
+
+    /// Appends keys and values to a cache, then attends to it causally, with grouped queries.
+    Attention = 11 {
+        /// The query heads.
+        pub query: View,
+        /// The key heads.
+        pub key: View,
+        /// The value heads.
+        pub value: View,
+        /// The destination, as wide as the queries.
+        pub out: View,
+        /// Two words for each query head, which carry the softmax from one page to the next.
+        pub softmax: View,
+        /// One page for each block of positions.
+        pub cache: PageSetId,
+        /// Values in a head.
+        pub head_dim: u32,
+        /// Positions that a query sees, its own included; 0 for all.
+        pub window: u32,
+        /// Multiplies the scores.
+        pub scale: f32,
+    }
+
+    /// Convolves each column causally, in place, carrying its last inputs from step to step.
+    Convolve = 12 {
+        /// The values.
+        pub values: View,
+        /// One row: the taps of the first column, oldest first, then those of the next.
+        pub taps: WeightId,
+        /// One page for each sequence.
+        pub state: PageSetId,
+    }
+
+    /// Copies the rows that want a result.
+    Select = 13 {
+        /// A buffer of step rows.
+        pub input: View,
+        /// A buffer of output rows.
+        pub out: View,
+    }
+}
