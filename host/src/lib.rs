@@ -1,3 +1,5 @@
 //! Runs language models that do not fit in memory.
 
 mod graph;
+
+mod checkpoint;

@@ -1,0 +1,61 @@
+//! GGUF's tensor type codes, from `GGMLQuantizationType` and `GGML_QUANT_SIZES` in the `gguf`
+//! Python package.
+
+use forebay_shared::weight::WeightType;
+
+use crate::checkpoint::{Defect, Encoding};
+
+const SUPPORTED: [(u32, WeightType); 16] = [
+    (0, WeightType::F32),
+    (1, WeightType::F16),
+    (30, WeightType::Bf16),
+    (8, WeightType::Q8_0),
+    (2, WeightType::Q4_0),
+    (3, WeightType::Q4_1),
+    (6, WeightType::Q5_0),
+    (7, WeightType::Q5_1),
+    (10, WeightType::Q2K),
+    (11, WeightType::Q3K),
+    (12, WeightType::Q4K),
+    (13, WeightType::Q5K),
+    (14, WeightType::Q6K),
+    (20, WeightType::Iq4Nl),
+    (23, WeightType::Iq4Xs),
+    (39, WeightType::Mxfp4),
+];
+
+/// Types that we can list but not run: code, name, and the weights and bytes of a block.
+const LISTED: [(u32, &str, (usize, usize)); 18] = [
+    (9, "Q8_1", (32, 40)),
+    (15, "Q8_K", (256, 292)),
+    (16, "IQ2_XXS", (256, 66)),
+    (17, "IQ2_XS", (256, 74)),
+    (18, "IQ3_XXS", (256, 98)),
+    (19, "IQ1_S", (256, 50)),
+    (21, "IQ3_S", (256, 110)),
+    (22, "IQ2_S", (256, 82)),
+    (24, "I8", (1, 1)),
+    (25, "I16", (1, 2)),
+    (26, "I32", (1, 4)),
+    (27, "I64", (1, 8)),
+    (28, "F64", (1, 8)),
+    (29, "IQ1_M", (256, 56)),
+    (34, "TQ1_0", (256, 54)),
+    (35, "TQ2_0", (256, 66)),
+    (40, "NVFP4", (64, 36)),
+    (41, "Q1_0", (128, 18)),
+];
+
+/// The encoding that `code` stands for, with the weights and bytes of its block.
+pub(super) fn by_code(code: u32) -> Option<(Encoding, (usize, usize))> {
+    if let Some(&(_, known)) = SUPPORTED.iter().find(|entry| entry.0 == code) {
+        return Some((Encoding::Weights(known), (known.block_weights(), known.block_bytes())));
+    }
+    let &(_, name, block) = LISTED.iter().find(|entry| entry.0 == code)?;
+    Some((Encoding::Other(name.into()), block))
+}
+
+pub(in crate::checkpoint) fn unsupported(tensor: &str, found: &str) -> Defect {
+    let supported = SUPPORTED.map(|(_, known)| known.name()).join(", ");
+    Defect::UnsupportedType { tensor: tensor.to_owned(), found: found.to_owned(), supported }
+}

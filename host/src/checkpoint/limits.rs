@@ -1,0 +1,30 @@
+//! The most that a checkpoint may ask us to read or hold. `docs/models.md` lists these figures.
+
+use super::Defect;
+
+/// A bound on one quantity in a file.
+#[derive(Clone, Copy)]
+pub(super) struct Limit {
+    what: &'static str,
+    pub most: u64,
+}
+
+/// The safetensors format's own bound, applied to GGUF too.
+pub(super) const HEADER_BYTES: Limit = Limit { what: "bytes of header", most: 100_000_000 };
+pub(super) const JSON_BYTES: Limit = Limit { what: "bytes of JSON", most: 64 << 20 };
+pub(super) const FILES: Limit = Limit { what: "weight files", most: 10_000 };
+pub(super) const TENSORS: Limit = Limit { what: "tensors", most: 1_000_000 };
+pub(super) const DIMENSIONS: Limit = Limit { what: "dimensions in one tensor", most: 8 };
+pub(super) const NAME_BYTES: Limit = Limit { what: "bytes in one name", most: 65_535 };
+pub(super) const METADATA_KEYS: Limit = Limit { what: "metadata keys", most: 65_536 };
+pub(super) const STRING_BYTES: Limit = Limit { what: "bytes in one string", most: 64 << 20 };
+pub(super) const ARRAY_ITEMS: Limit = Limit { what: "items in one array", most: 4 << 20 };
+pub(super) const ARRAY_DEPTH: Limit = Limit { what: "levels of nested arrays", most: 8 };
+
+impl Limit {
+    /// Hands `found` back if it is within the limit.
+    pub fn admit(self, found: u64) -> Result<usize, Defect> {
+        let within = usize::try_from(found).ok().filter(|_| found <= self.most);
+        within.ok_or(Defect::OverLimit { what: self.what, found, most: self.most })
+    }
+}

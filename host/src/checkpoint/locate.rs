@@ -1,0 +1,126 @@
+//! Decides which file a path stands for: the one from which the rest of the model is found.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::io::BufRead;
+use std::path::{Path, PathBuf};
+
+use super::safetensors::ShardIndex;
+use super::{CheckpointError, Defect, file, gguf};
+
+const INDEX: &str = "model.safetensors.index.json";
+const SINGLE: &str = "model.safetensors";
+const INDEX_SUFFIX: &str = ".safetensors.index.json";
+/// `torch.save` writes a zip archive.
+const ZIP_MAGIC: &[u8] = b"PK\x03\x04";
+
+/// Where reading starts.
+pub(super) enum Entry {
+    Safetensors(PathBuf),
+    Shards(ShardIndex),
+    Gguf(PathBuf),
+}
+
+/// The model's folder, and the entry that `path` stands for.
+pub(super) fn entry(path: &Path) -> Result<(PathBuf, Entry), CheckpointError> {
+    if path.is_dir() {
+        Ok((path.to_owned(), entry_of_folder(path)?))
+    } else {
+        Ok((file::folder_of(path).to_owned(), entry_of_file(path)?))
+    }
+}
+
+fn entry_of_folder(folder: &Path) -> Result<Entry, CheckpointError> {
+    let (index, single) = (folder.join(INDEX), folder.join(SINGLE));
+    if file::is_listed(&index) {
+        let index = ShardIndex::read(&index)?;
+        // Tools that merge shards into one file often leave the old index behind.
+        if !file::is_listed(&single) || index.shard_paths().any(|shard| file::is_listed(&shard)) {
+            return Ok(Entry::Shards(index));
+        }
+    }
+    if file::is_listed(&single) {
+        return Ok(Entry::Safetensors(single));
+    }
+    let name = only_model(folder).map_err(|defect| defect.at(folder))?;
+    entry_of_file(&folder.join(name))
+}
+
+/// The one model of a folder whose files do not have the standard names.
+fn only_model(folder: &Path) -> Result<String, Defect> {
+    let mut names = BTreeSet::new();
+    for entry in fs::read_dir(folder)? {
+        names.extend(entry?.file_name().into_string());
+    }
+    // Hidden files are resource forks and unfinished copies; `mmproj` is a vision encoder.
+    names.retain(|name| !name.starts_with('.') && !name.starts_with("mmproj"));
+    let ending = |suffix| names.iter().filter(move |name| name.ends_with(suffix));
+
+    let mut models: Vec<&String> = ending(INDEX_SUFFIX).collect();
+    if models.is_empty() {
+        models.extend(ending(".safetensors").chain(ending(".gguf")));
+        models.dedup_by_key(|name| SplitName::parse(name).map_or(name.clone(), |s| s.sibling(1)));
+    }
+    match models[..] {
+        [name] => Ok(name.clone()),
+        [] if names.iter().any(|name| is_pickle(name)) => Err(Defect::Pickle),
+        [] => Err(Defect::NoWeights),
+        _ => Err(Defect::SeveralModels { names: models.into_iter().cloned().collect() }),
+    }
+}
+
+fn is_pickle(name: &str) -> bool {
+    name.ends_with(".pth") || (name.starts_with("pytorch_model") && name.ends_with(".bin"))
+}
+
+fn entry_of_file(path: &Path) -> Result<Entry, CheckpointError> {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    if name.ends_with(INDEX_SUFFIX) {
+        return Ok(Entry::Shards(ShardIndex::read(path)?));
+    }
+    let (_, is_gguf) = file::parse(path, |mut reader, _| match reader.fill_buf()? {
+        start if start.starts_with(ZIP_MAGIC) => Err(Defect::Pickle),
+        start => Ok(start.starts_with(gguf::MAGIC)),
+    })?;
+    if is_gguf || name.ends_with(".gguf") {
+        return Ok(Entry::Gguf(path.to_owned()));
+    }
+
+    let split = SplitName::parse(&name).filter(|split| split.parts > 1);
+    let index_name =
+        split.map_or(INDEX.to_owned(), |split| format!("{}{INDEX_SUFFIX}", split.stem));
+    let index = path.with_file_name(index_name);
+    if split.is_some() && !file::is_listed(&index) {
+        return Err(Defect::MissingIndex.at(&index));
+    }
+    if file::is_listed(&index) {
+        let index = ShardIndex::read(&index)?;
+        if index.shard_paths().any(|shard| shard.file_name() == path.file_name()) {
+            return Ok(Entry::Shards(index));
+        }
+    }
+    Ok(Entry::Safetensors(path.to_owned()))
+}
+
+/// A file name of the form `STEM-00002-of-00003.EXTENSION`, which both formats use for parts.
+#[derive(Clone, Copy)]
+pub(super) struct SplitName<'a> {
+    stem: &'a str,
+    parts: usize,
+    extension: &'a str,
+}
+
+impl<'a> SplitName<'a> {
+    pub fn parse(name: &'a str) -> Option<Self> {
+        let (name, extension) = name.rsplit_once('.')?;
+        let (name, parts) = name.rsplit_once("-of-")?;
+        let (stem, part) = name.rsplit_once('-')?;
+        part.parse::<usize>().ok()?;
+        Some(Self { stem, parts: parts.parse().ok()?, extension })
+    }
+
+    /// The name of another part, counted from 1.
+    pub fn sibling(self, part: usize) -> String {
+        format!("{}-{part:05}-of-{:05}.{}", self.stem, self.parts, self.extension)
+    }
+}

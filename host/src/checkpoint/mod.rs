@@ -1,0 +1,99 @@
+//! Finds a checkpoint's files and reads their headers: which tensor lies where, in which encoding.
+//!
+//! No weight is read here and no file is mapped or kept open. Every tensor that a [`Checkpoint`]
+//! lists lay wholly inside its file when the header was read.
+
+mod error;
+mod file;
+mod gguf;
+mod json;
+mod limits;
+mod locate;
+mod safetensors;
+mod tensor;
+
+use std::path::{Path, PathBuf};
+
+use forebay_shared::weight::WeightType;
+
+pub(crate) use error::{CheckpointError, Defect};
+pub(crate) use file::{FileIdentity, WeightFile};
+pub(crate) use gguf::GgufMetadata;
+pub(crate) use json::read_json;
+pub(crate) use tensor::{Encoding, Tensor};
+
+use locate::Entry;
+use tensor::TensorTable;
+
+/// The file format of a checkpoint's weights.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Format {
+    Safetensors,
+    Gguf,
+}
+
+/// The headers of all the files of one model.
+#[derive(Debug)]
+pub(crate) struct Checkpoint {
+    folder: PathBuf,
+    table: TensorTable,
+    gguf: Option<GgufMetadata>,
+}
+
+impl Checkpoint {
+    /// Opens a folder, a shard index, or any one of a model's weight files.
+    pub fn open(path: &Path) -> Result<Self, CheckpointError> {
+        let (folder, entry) = locate::entry(path)?;
+        let (table, gguf) = match entry {
+            Entry::Safetensors(path) => (safetensors::read_single(&path)?, None),
+            Entry::Shards(index) => (safetensors::read_shards(&index)?, None),
+            Entry::Gguf(path) => {
+                let (table, metadata) = gguf::read(&path)?;
+                (table, Some(metadata))
+            }
+        };
+        Ok(Self { folder, table, gguf })
+    }
+
+    pub fn format(&self) -> Format {
+        if self.gguf.is_some() { Format::Gguf } else { Format::Safetensors }
+    }
+
+    /// Where `config.json` and the tokenizer's files lie.
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    /// The weight files, in the order in which [`Tensor::file`] counts them. Never empty.
+    pub fn files(&self) -> &[WeightFile] {
+        &self.table.files
+    }
+
+    pub fn tensor(&self, name: &str) -> Option<&Tensor> {
+        self.table.tensors.get(name)
+    }
+
+    /// Every tensor, by name.
+    pub fn tensors(&self) -> impl Iterator<Item = (&str, &Tensor)> {
+        self.table.tensors.iter().map(|(name, tensor)| (name.as_str(), tensor))
+    }
+
+    /// The type of the tensor `name`, which the caller means to compute with.
+    pub fn weight_type(&self, name: &str, tensor: &Tensor) -> Result<WeightType, CheckpointError> {
+        let defect = match (&tensor.encoding, self.format()) {
+            (&Encoding::Weights(weight_type), _) => return Ok(weight_type),
+            (Encoding::Other(found), Format::Gguf) => gguf::unsupported(name, found),
+            (Encoding::Other(found), Format::Safetensors) => Defect::UnsupportedType {
+                tensor: name.to_owned(),
+                found: found.to_string(),
+                supported: "F32, F16, BF16".to_owned(),
+            },
+        };
+        Err(defect.at(&self.files()[tensor.file].path))
+    }
+
+    /// The keys and values of a GGUF checkpoint.
+    pub fn gguf(&self) -> Option<&GgufMetadata> {
+        self.gguf.as_ref()
+    }
+}
