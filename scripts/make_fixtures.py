@@ -1,0 +1,151 @@
+"""Builds the tiny checkpoints in host/tests/fixtures/models, and the logits they must give.
+
+    python scripts/make_fixtures.py --llama-cpp PATH [CASE ...]
+
+Needs torch, transformers and a llama.cpp source tree, whose converter writes the GGUF forms.
+Each folder gets `expected.json` (the tokens, and where the case's weights lie) and `expected.f32`
+(little-endian logits of FP32 transformers, one row for each token).
+"""
+
+import argparse
+import importlib
+import json
+import random
+import shutil
+import sys
+import tempfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import torch
+from fixture_cases import CASES, Case
+from transformers import AutoConfig, AutoModelForCausalLM
+
+FIXTURES = Path(__file__).resolve().parent.parent / "host/tests/fixtures/models"
+VOCABULARY = 101
+TOKENS = random.Random(0).choices(range(3, VOCABULARY), k=70)
+WEIGHTS = "model.safetensors"
+QUANTIZED = {"q8_0"}
+LEAST_VARIANT_EFFECT = 0.5
+"""A variant must move some logit by this much, or its test could pass with the change ignored."""
+
+
+def write_weights(case: Case, folder: Path) -> None:
+    """Saves random weights that keep every activation near unit size."""
+    model: Any = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
+    generator = torch.Generator().manual_seed(zlib.crc32(case.name.encode()))
+    for module in model.modules():
+        kind = type(module).__name__
+        for name, parameter in module.named_parameters(recurse=False):
+            noise = torch.randn(parameter.shape, generator=generator)
+            if name == "bias":
+                parameter.data = 0.3 * noise
+            elif "Norm" in kind:
+                # Around the initial gain, which is 0 where a family stores gains less one.
+                parameter.data += 0.25 * noise
+            elif "Embedding" in kind:
+                parameter.data = 0.3 * noise
+            else:
+                inputs = parameter.shape[0 if kind == "Conv1D" else -1]
+                parameter.data = noise / inputs**0.5
+    with tempfile.TemporaryDirectory() as saved:
+        model.to(getattr(torch, case.dtype)).save_pretrained(saved)
+        shutil.copyfile(Path(saved) / WEIGHTS, folder / WEIGHTS)
+
+
+def write_gguf(case: Case, source: Path, folder: Path) -> None:
+    """Runs llama.cpp's converter, without its tokenizer step."""
+    conversion, gguf = importlib.import_module("conversion"), importlib.import_module("gguf")
+
+    def set_vocab(converter: Any) -> None:
+        converter.gguf_writer.add_tokenizer_model("none")
+        converter.gguf_writer.add_eos_token_id(case.config["eos_token_id"])
+
+    # The Gemma converter counts the tokenizer's entries to trim the embedding.
+    tokenizer = {"model": {"vocab": list(range(VOCABULARY))}, "added_tokens": []}
+    (source / "tokenizer.json").write_text(json.dumps(tokenizer))
+    converter = conversion.get_model_class(case.config["architectures"][0])
+    converter.set_vocab = set_vocab
+    file_type = "ALL_F32" if case.gguf == "f32" else f"MOSTLY_{case.gguf}".upper()
+    converter(
+        source,
+        gguf.LlamaFileType[file_type],
+        folder / "model.gguf",
+        eager=True,
+        model_name=case.name,
+        split_max_tensors=12 if case.gguf_split else 0,
+        small_first_shard=case.gguf_split,
+    ).write()
+
+
+def load_dequantized(model: Any, path: Path) -> None:
+    """Gives `model` the values that a GGUF file holds. Its rows must not be permuted."""
+    gguf = importlib.import_module("gguf")
+    stored = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
+    architecture = gguf.MODEL_ARCH[model.config.model_type.upper()]
+    names = gguf.get_tensor_name_map(architecture, model.config.num_hidden_layers)
+    for name, parameter in model.named_parameters():
+        tensor = stored[names.get_name(name, try_suffixes=(".weight", ".bias"))]
+        parameter.data = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
+
+
+def build(case: Case) -> None:
+    """Writes one folder."""
+    folder = FIXTURES / case.name
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps(case.config, indent=2) + "\n")
+    if case.weights_of is None:
+        write_weights(case, folder)
+    owner = case.weights_of or case.name
+
+    with tempfile.TemporaryDirectory() as scratch:
+        source = Path(scratch) / case.name
+        source.mkdir()
+        shutil.copy(folder / "config.json", source)
+        shutil.copy(FIXTURES / owner / WEIGHTS, source)
+        model: Any = AutoModelForCausalLM.from_pretrained(
+            source, dtype=torch.float32, attn_implementation="eager"
+        )
+        if case.gguf:
+            write_gguf(case, source, folder)
+        if case.gguf in QUANTIZED:
+            load_dequantized(model, folder / "model.gguf")
+            (folder / "config.json").unlink()
+        with torch.no_grad():
+            logits = model(torch.tensor([TOKENS])).logits[0]
+
+    if case.weights_of and case.gguf not in QUANTIZED:
+        base = bytearray((FIXTURES / owner / "expected.f32").read_bytes())
+        effect = (logits.flatten() - torch.frombuffer(base, dtype=torch.float32)).abs().max()
+        if effect < LEAST_VARIANT_EFFECT:
+            sys.exit(f"{case.name} differs from {owner} by only {effect:.3f}")
+    expected = {
+        "tokens": TOKENS,
+        "vocabulary": VOCABULARY,
+        "safetensors": None if case.gguf in QUANTIZED else f"{owner}/{WEIGHTS}",
+        "gguf": min((f"{case.name}/{path.name}" for path in folder.glob("*.gguf")), default=None),
+    }
+    (folder / "expected.json").write_text(json.dumps(expected) + "\n")
+    (folder / "expected.f32").write_bytes(logits.numpy().astype("<f4").tobytes())
+    print(f"{case.name}: logits deviate by {logits.std():.2f}")
+
+
+def main() -> None:
+    """Builds the cases named, or all."""
+    parser = argparse.ArgumentParser(description="Build the tiny test checkpoints.")
+    parser.add_argument("--llama-cpp", type=Path, required=True, help="a llama.cpp source tree")
+    parser.add_argument("cases", nargs="*", metavar="CASE", help="default: all")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.cases) - {case.name for case in CASES}:
+        parser.error(f"no such case: {', '.join(sorted(unknown))}")
+    sys.path[:0] = [str(arguments.llama_cpp), str(arguments.llama_cpp / "gguf-py")]
+    torch.set_num_threads(1)
+    for case in CASES:
+        if case.name in arguments.cases or not arguments.cases:
+            build(case)
+
+
+if __name__ == "__main__":
+    main()
