@@ -153,10 +153,12 @@ impl ActivationFormat {
 
     /// Bytes of one packed row of `columns` activations, on any instruction set. A multiple of 64.
     pub const fn packed_row_bytes(self, columns: usize) -> usize {
-        match self {
+        let bytes = match self {
             Self::F32 | Self::Bf16 => columns.next_multiple_of(32) * 4,
-            Self::Block32 | Self::Block256 => columns.next_multiple_of(256) * 2,
-        }
+            Self::Block32 | Self::Block256 => columns.next_multiple_of(32) * 2,
+        };
+        // Rows a multiple of 1 KiB apart would compete for a few sets of the cache.
+        if bytes.is_multiple_of(1024) { bytes + 64 } else { bytes }
     }
 }
 

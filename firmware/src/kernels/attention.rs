@@ -1,0 +1,188 @@
+//! The layout of a KV block, and attention over such blocks with an online softmax.
+//!
+//! A block holds its keys as `[head_dim][position]` and then its values as `[position][head_dim]`.
+//! Both products are then sums of scaled rows, with no reduction across lanes.
+
+use core::ops::Range;
+
+use bytemuck::{Pod, Zeroable};
+use forebay_shared::weight::{KV_BLOCK_POSITIONS as SLOTS, kv_head_block_bytes};
+use half::f16;
+
+use super::float::{F16, accumulate};
+use super::isa::with_floats;
+use super::simd::{MAX_LANES, Simd};
+use super::{Kernels, Shape, elementwise};
+
+/// Queries whose scores are held at once.
+const BATCH: usize = 12;
+
+/// One KV head's share of a block of the cache.
+#[derive(Clone, Copy, Debug)]
+pub struct KvBlock<'a> {
+    /// The position in slot 0.
+    pub first_position: u32,
+    /// What [`Kernels::store_kv`] wrote. Slots that no query sees may hold anything.
+    pub bytes: &'a [u8],
+}
+
+/// The running state of one query's softmax.
+#[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Softmax {
+    /// The largest score so far.
+    pub max: f32,
+    /// The sum of `exp(score - max)`.
+    pub sum: f32,
+}
+
+impl Softmax {
+    /// The state before any position.
+    pub const EMPTY: Self = Self { max: f32::NEG_INFINITY, sum: 0.0 };
+}
+
+impl Kernels {
+    /// Writes one position's key and value into `slot` of a block, rounded to the nearest finite
+    /// F16.
+    pub fn store_kv(&self, block: &mut [u8], slot: usize, key: &[f32], value: &[f32]) {
+        let head_dim = key.len();
+        assert!(slot < SLOTS && value.len() == head_dim);
+        assert_eq!(block.len(), kv_head_block_bytes(head_dim));
+        let (keys, values) = block.as_chunks_mut::<2>().0.split_at_mut(SLOTS * head_dim);
+        let round = |x: f32| f16::from_f32(x.clamp(-65504.0, 65504.0)).to_le_bytes();
+        for (row, &x) in keys.chunks_exact_mut(SLOTS).zip(key) {
+            row[slot] = round(x);
+        }
+        for (to, &x) in values[slot * head_dim..].iter_mut().zip(value) {
+            *to = round(x);
+        }
+    }
+
+    /// Folds `blocks`, in order, into the `state` and `acc` of each query in `q`. Query `i` sees
+    /// the positions `visible[i]`.
+    ///
+    /// Start from [`Softmax::EMPTY`] and zeros; after the last block, divide `acc` by the sum.
+    #[expect(clippy::too_many_arguments)]
+    pub fn attend(
+        &self,
+        head_dim: usize,
+        scale: f32,
+        q: &[f32],
+        visible: &[Range<u32>],
+        blocks: &[KvBlock],
+        acc: &mut [f32],
+        state: &mut [Softmax],
+    ) {
+        assert!(q.len() == visible.len() * head_dim && acc.len() == q.len());
+        assert_eq!(state.len(), visible.len());
+        let mut scores = Scores([[0.0; SLOTS]; BATCH]);
+        with_floats!(self, |s| for block in blocks {
+            assert_eq!(block.bytes.len(), kv_head_block_bytes(head_dim));
+            for first in (0..visible.len()).step_by(BATCH) {
+                let end = visible.len().min(first + BATCH);
+                let batch = Batch {
+                    head_dim,
+                    scale,
+                    q: &q[first * head_dim..end * head_dim],
+                    visible: &visible[first..end],
+                    acc: &mut acc[first * head_dim..end * head_dim],
+                    state: &mut state[first..end],
+                };
+                batch.fold(s, block, &mut scores);
+            }
+        });
+    }
+}
+
+#[repr(align(64))]
+struct Scores([[f32; SLOTS]; BATCH]);
+
+/// At most [`BATCH`] queries.
+struct Batch<'a> {
+    head_dim: usize,
+    scale: f32,
+    q: &'a [f32],
+    visible: &'a [Range<u32>],
+    acc: &'a mut [f32],
+    state: &'a mut [Softmax],
+}
+
+impl Batch<'_> {
+    #[inline(always)]
+    fn fold<S: Simd>(self, s: S, block: &KvBlock, scores: &mut Scores) {
+        let Self { head_dim, scale, q, visible, acc, state } = self;
+        let slot = |at: u32| (at.saturating_sub(block.first_position) as usize).min(SLOTS);
+        let slots = |query: usize| slot(visible[query].start)..slot(visible[query].end);
+        let count = visible.len();
+        if (0..count).all(|query| slots(query).is_empty()) {
+            return;
+        }
+        let (keys, values) = block.bytes.split_at(block.bytes.len() / 2);
+        let scores = &mut scores.0[..count];
+        scores.fill([0.0; SLOTS]);
+        let shape = Shape { m: count, n: SLOTS, k: head_dim };
+        accumulate::<S, F16>(s, keys, 2 * SLOTS, q, head_dim, shape, scores.as_flattened_mut());
+
+        let mut shared = 0..SLOTS;
+        for (query, acc) in acc.chunks_exact_mut(head_dim).enumerate() {
+            let seen = slots(query);
+            shared = shared.start.max(seen.start)..shared.end.min(seen.end);
+            if !seen.is_empty() {
+                exponentiate(s, &mut scores[query], seen, scale, &mut state[query], acc);
+            }
+        }
+
+        // A hidden value may be NaN, so it is skipped, not multiplied by 0. The slots that all
+        // queries see are taken together, and each query still meets its own in ascending order.
+        let mut weigh = |queries: Range<usize>, slots: Range<usize>| {
+            if !slots.is_empty() {
+                let shape = Shape { m: queries.len(), n: head_dim, k: slots.len() };
+                let values = &values[slots.start * 2 * head_dim..];
+                let weights = &scores.as_flattened()[queries.start * SLOTS + slots.start..];
+                let acc = &mut acc[queries.start * head_dim..queries.end * head_dim];
+                accumulate::<S, F16>(s, values, 2 * head_dim, weights, SLOTS, shape, acc);
+            }
+        };
+        if shared.is_empty() {
+            return (0..count).for_each(|query| weigh(query..query + 1, slots(query)));
+        }
+        (0..count).for_each(|query| weigh(query..query + 1, slots(query).start..shared.start));
+        weigh(0..count, shared.clone());
+        (0..count).for_each(|query| weigh(query..query + 1, shared.end..slots(query).end));
+    }
+}
+
+/// Turns one query's dot products into weights, and rescales its past if the maximum has risen.
+#[inline(always)]
+fn exponentiate<S: Simd>(
+    s: S,
+    scores: &mut [f32; SLOTS],
+    seen: Range<usize>,
+    scale: f32,
+    state: &mut Softmax,
+    acc: &mut [f32],
+) {
+    elementwise::scale(s, scores, scale);
+    if seen.len() < SLOTS {
+        scores[..seen.start].fill(f32::NEG_INFINITY);
+        scores[seen.end..].fill(f32::NEG_INFINITY);
+    }
+    let mut max = s.load(scores);
+    for scores in scores.chunks_exact(S::LANES).skip(1) {
+        max = s.max(max, s.load(scores));
+    }
+    let max = s.largest(max);
+    if max > state.max {
+        let mut decay = [0.0; MAX_LANES];
+        s.store(&mut decay, s.exp(s.splat(state.max - max)));
+        elementwise::scale(s, acc, decay[0]);
+        *state = Softmax { max, sum: state.sum * decay[0] };
+    }
+    let mut sum = s.splat(0.0);
+    for scores in scores.chunks_exact_mut(S::LANES) {
+        let weights = s.exp(s.add(s.load(scores), s.splat(-state.max)));
+        s.store(scores, weights);
+        sum = s.add(sum, weights);
+    }
+    state.sum += s.sum(sum);
+}

@@ -1,0 +1,168 @@
+//! Products with weights stored `[K, N]`: each output is one chain, in ascending `k`.
+
+use forebay_shared::weight::WeightType;
+
+use super::{Element, with_element};
+use crate::kernels::Kernels;
+use crate::kernels::isa::with_floats;
+use crate::kernels::simd::{Simd, enter};
+
+/// The sizes of a product of `[m, k]` and `[k, n]`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Shape {
+    /// Rows of activations.
+    pub m: usize,
+    /// Outputs for each row.
+    pub n: usize,
+    /// Terms in each sum.
+    pub k: usize,
+}
+
+impl Kernels {
+    /// For ascending `k`, `acc[m][n] += x[m][k] * w[k][n]`. Rows of `w`, of a floating-point type,
+    /// are `w_stride` bytes apart; rows of `x` are `x_stride` floats apart; `acc` is dense.
+    #[expect(clippy::too_many_arguments)]
+    pub fn accumulate_transposed(
+        &self,
+        ty: WeightType,
+        w: &[u8],
+        w_stride: usize,
+        x: &[f32],
+        x_stride: usize,
+        shape: Shape,
+        acc: &mut [f32],
+    ) {
+        with_floats!(self, |s| with_element!(ty, |E| {
+            accumulate::<_, E>(s, w, w_stride, x, x_stride, shape, acc)
+        }));
+    }
+}
+
+/// [`Kernels::accumulate_transposed`] for one type.
+#[inline(never)]
+pub fn accumulate<S: Simd, E: Element>(
+    s: S,
+    w: &[u8],
+    w_stride: usize,
+    x: &[f32],
+    x_stride: usize,
+    shape: Shape,
+    acc: &mut [f32],
+) {
+    let Shape { m, n, k } = shape;
+    assert_eq!(Some(acc.len()), m.checked_mul(n));
+    if acc.is_empty() || k == 0 {
+        return;
+    }
+    assert!((k - 1).saturating_mul(w_stride).saturating_add(n * E::BYTES) <= w.len());
+    assert!((m - 1).saturating_mul(x_stride).saturating_add(k) <= x.len());
+    let operands = Operands { w, w_stride, x, x_stride, shape };
+    enter!(s, {
+        let mut column = 0;
+        if S::REGISTERS >= 32 {
+            column = operands.strips::<S, E, 4>(s, column, acc);
+        }
+        column = operands.strips::<S, E, 2>(s, column, acc);
+        operands.ragged::<S, E>(s, column, acc);
+    });
+}
+
+/// Operands whose lengths were checked against the shape.
+struct Operands<'a> {
+    w: &'a [u8],
+    w_stride: usize,
+    x: &'a [f32],
+    x_stride: usize,
+    shape: Shape,
+}
+
+impl Operands<'_> {
+    /// Does all whole strips of `C` vectors from `column` on, and returns the column after them.
+    #[inline(always)]
+    fn strips<S: Simd, E: Element, const C: usize>(
+        &self,
+        s: S,
+        mut column: usize,
+        acc: &mut [f32],
+    ) -> usize {
+        while column + C * S::LANES <= self.shape.n {
+            let mut row = 0;
+            while row < self.shape.m {
+                // SAFETY: the strip ends within `n`, and each arm takes no more rows than are left.
+                row += unsafe {
+                    match self.shape.m - row {
+                        1 => self.block::<S, E, 1, C>(s, row, column, acc),
+                        2 => self.block::<S, E, 2, C>(s, row, column, acc),
+                        3 | 5 => self.block::<S, E, 3, C>(s, row, column, acc),
+                        4 | 7 | 8 => self.block::<S, E, 4, C>(s, row, column, acc),
+                        _ => self.block::<S, E, 6, C>(s, row, column, acc),
+                    }
+                };
+            }
+            column += C * S::LANES;
+        }
+        column
+    }
+
+    /// Keeps `R` rows of `C` vectors in registers for all of `k`, and returns `R`.
+    ///
+    /// # Safety
+    /// The block must lie within the shape, and `acc` must have the shape's size.
+    #[inline(always)]
+    unsafe fn block<S: Simd, E: Element, const R: usize, const C: usize>(
+        &self,
+        s: S,
+        row: usize,
+        column: usize,
+        acc: &mut [f32],
+    ) -> usize {
+        let Shape { n, k, .. } = self.shape;
+        // SAFETY: every index is within the shape, which `accumulate` checked against the slices.
+        unsafe {
+            let acc = acc.as_mut_ptr().add(row * n + column);
+            let x = self.x.as_ptr().add(row * self.x_stride);
+            let mut sums = [[s.splat(0.0); C]; R];
+            for r in 0..R {
+                for c in 0..C {
+                    sums[r][c] = s.read(acc.add(r * n + c * S::LANES));
+                }
+            }
+            for step in 0..k {
+                let w = self.w.as_ptr().add(step * self.w_stride + column * E::BYTES);
+                let mut weights = [s.splat(0.0); C];
+                for c in 0..C {
+                    weights[c] = E::read(s, w.add(c * S::LANES * E::BYTES));
+                }
+                for r in 0..R {
+                    let x = s.splat(*x.add(r * self.x_stride + step));
+                    for c in 0..C {
+                        sums[r][c] = s.mul_add(x, weights[c], sums[r][c]);
+                    }
+                }
+            }
+            for r in 0..R {
+                for c in 0..C {
+                    s.write(acc.add(r * n + c * S::LANES), sums[r][c]);
+                }
+            }
+        }
+        R
+    }
+
+    /// Does the columns from `first` on, a vector or less at a time.
+    #[inline(always)]
+    fn ragged<S: Simd, E: Element>(&self, s: S, first: usize, acc: &mut [f32]) {
+        let Shape { m, n, k } = self.shape;
+        for column in (first..n).step_by(S::LANES) {
+            for row in 0..m {
+                let acc = &mut acc[row * n..][column..n];
+                let mut sum = s.load_some(acc);
+                for (step, &x) in self.x[row * self.x_stride..][..k].iter().enumerate() {
+                    let w = &self.w[step * self.w_stride..][column * E::BYTES..n * E::BYTES];
+                    sum = s.mul_add(s.splat(x), E::load_some(s, w), sum);
+                }
+                s.store_some(acc, sum);
+            }
+        }
+    }
+}

@@ -1,0 +1,25 @@
+//! The compute kernels: single-core, safe to call, and unaware of pages, cores and boards.
+//!
+//! Weights may start at any byte address; packed activations are aligned to 4 bytes at least. A
+//! kernel panics if the lengths of its slices disagree with its shapes.
+//!
+//! **The same bits.** On one instruction set an output never depends on the number of rows, the
+//! tile, the scratch, the alignment or the [`Packing`]. `docs/kernels.md` gives each order of
+//! summation.
+
+// Register blocks are arrays indexed by constant ranges, which the compiler unrolls.
+#![allow(clippy::needless_range_loop)]
+
+mod attention;
+mod elementwise;
+mod float;
+mod isa;
+mod matmul;
+mod quant;
+mod simd;
+
+pub use attention::{KvBlock, Softmax};
+pub use elementwise::Activation;
+pub use float::Shape;
+pub use isa::{Isa, Kernels};
+pub use matmul::{Packing, TileRows, WeightTile};

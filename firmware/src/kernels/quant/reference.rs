@@ -1,0 +1,171 @@
+//! The quantized formats, one weight at a time: exact decoding and the scalar product.
+
+use core::array::from_fn;
+
+use forebay_shared::weight::WeightType;
+use half::f16;
+
+use super::activations::ActivationRun;
+use super::{E2M1_DOUBLED, IQ4_LEVELS, RUN};
+use crate::kernels::WeightTile;
+
+/// Weight `i` is `scales[i / 16] * levels[i] + minimums[i / 16]`.
+struct WeightRun {
+    levels: [i8; RUN],
+    scales: [f32; 2],
+    minimums: [f32; 2],
+}
+
+/// Adding -0.0 changes nothing, not even the sign of a zero.
+const NO_MINIMUM: [f32; 2] = [-0.0; 2];
+
+/// Dequantizes the whole tile.
+pub fn decode(w: WeightTile, out: &mut [f32]) {
+    for (index, out) in out.as_chunks_mut::<RUN>().0.iter_mut().enumerate() {
+        let WeightRun { levels, scales, minimums } = weight_run(w, index);
+        *out = from_fn(|i| scales[i / 16] * f32::from(levels[i]) + minimums[i / 16]);
+    }
+}
+
+/// The product of every packed row, `row_bytes` apart, with every row of `w`.
+pub fn reference(w: WeightTile, packed: &[u8], row_bytes: usize, out: &mut [f32]) {
+    let packed: &[ActivationRun] = bytemuck::cast_slice(packed);
+    let (runs, stride) = (w.columns / RUN, row_bytes / size_of::<ActivationRun>());
+    out.fill(0.0);
+    for n in 0..w.rows {
+        for run in 0..runs {
+            let weights = weight_run(w, n * runs + run);
+            for (x, out) in packed.chunks_exact(stride).zip(out.chunks_exact_mut(w.rows)) {
+                let x = &x[run];
+                for half in 0..2 {
+                    let product = |i| i32::from(weights.levels[i]) * i32::from(x.levels[i]);
+                    let dot: i32 = (16 * half..16 * half + 16).map(product).sum();
+                    out[n] += weights.scales[half] * x.scale * dot as f32
+                        + weights.minimums[half] * x.scaled_sums[half];
+                }
+            }
+        }
+    }
+}
+
+/// Run `index` of the tile, counted through all its rows.
+fn weight_run(w: WeightTile, index: usize) -> WeightRun {
+    let runs = w.ty.block_weights() / RUN;
+    let block = &w.data[index / runs * w.ty.block_bytes()..][..w.ty.block_bytes()];
+    match w.ty {
+        WeightType::Mxfp4Split => WeightRun {
+            levels: from_fn(|i| E2M1_DOUBLED[usize::from(field(block[i / 2], 4, i % 2))]),
+            scales: [halved_e8m0(w.scales[index]); 2],
+            minimums: NO_MINIMUM,
+        },
+        ty if runs == 1 => small_block(ty, block),
+        ty => super_block(ty, block, index % runs),
+    }
+}
+
+/// A block of 32. It opens with its scale, and its last 16 bytes hold weights 0 to 15 in their low
+/// nibbles and 16 to 31 in their high ones.
+fn small_block(ty: WeightType, block: &[u8]) -> WeightRun {
+    let nibble = |i: usize| field(block[block.len() - 16 + i % 16], 4, i / 16);
+    let five_bits = |i: usize| nibble(i) | field(block[block.len() - 20 + i / 8], 1, i % 8) << 4;
+    let levels = match ty {
+        WeightType::Q8_0 => from_fn(|i| block[2 + i] as i8),
+        WeightType::Q4_0 => from_fn(|i| nibble(i) as i8 - 8),
+        WeightType::Q4_1 => from_fn(|i| nibble(i) as i8),
+        WeightType::Q5_0 => from_fn(|i| five_bits(i) as i8 - 16),
+        WeightType::Q5_1 => from_fn(|i| five_bits(i) as i8),
+        WeightType::Iq4Nl => from_fn(|i| IQ4_LEVELS[usize::from(nibble(i))]),
+        WeightType::Mxfp4 => from_fn(|i| E2M1_DOUBLED[usize::from(nibble(i))]),
+        _ => unreachable!("{ty} has no blocks of 32"),
+    };
+    let scale = if ty == WeightType::Mxfp4 { halved_e8m0(block[0]) } else { f16_at(block, 0) };
+    let minimums = match ty {
+        WeightType::Q4_1 | WeightType::Q5_1 => [f16_at(block, 2); 2],
+        _ => NO_MINIMUM,
+    };
+    WeightRun { levels, scales: [scale; 2], minimums }
+}
+
+/// Run `run` of a block of 256.
+fn super_block(ty: WeightType, block: &[u8], run: usize) -> WeightRun {
+    // Planes of 32 bytes hold one field of each weight for `8 / bits` consecutive runs.
+    let plane = |at: usize, bits: usize, i: usize| {
+        field(block[at + run / (8 / bits) * RUN + i], bits, run % (8 / bits))
+    };
+    match ty {
+        // 16 scale and minimum nibbles, 2-bit planes, then the two factors.
+        WeightType::Q2K => {
+            let nibble = |half: usize, which| f32::from(field(block[2 * run + half], 4, which));
+            WeightRun {
+                levels: from_fn(|i| plane(16, 2, i) as i8),
+                scales: from_fn(|half| f16_at(block, 80) * nibble(half, 0)),
+                minimums: from_fn(|half| -(f16_at(block, 82) * nibble(half, 1))),
+            }
+        }
+        // A plane of top bits, 2-bit planes, 16 scales split into 4 and 2 bits, then the factor.
+        WeightType::Q3K => WeightRun {
+            levels: from_fn(|i| (plane(32, 2, i) | plane(0, 1, i) << 2) as i8 - 4),
+            scales: from_fn(|half| {
+                let group = 2 * run + half;
+                let low = field(block[96 + group % 8], 4, group / 8);
+                let high = field(block[104 + group % 4], 2, group / 4);
+                f16_at(block, 108) * f32::from((low | high << 4) as i8 - 32)
+            }),
+            minimums: NO_MINIMUM,
+        },
+        // Two factors, 8 scales and minimums of 6 bits, top bits (Q5_K only), then 4-bit planes.
+        WeightType::Q4K | WeightType::Q5K => {
+            let six_bits = |which: usize| {
+                let early = block[4 + 4 * which + run % 4];
+                let late = field(block[12 + run % 4], 4, which) | field(early, 2, 3) << 4;
+                f32::from(if run < 4 { early & 63 } else { late })
+            };
+            WeightRun {
+                levels: match ty {
+                    WeightType::Q4K => from_fn(|i| plane(16, 4, i) as i8),
+                    _ => from_fn(|i| (plane(48, 4, i) | plane(16, 1, i) << 4) as i8),
+                },
+                scales: [f16_at(block, 0) * six_bits(0); 2],
+                minimums: [-(f16_at(block, 2) * six_bits(1)); 2],
+            }
+        }
+        // Low nibbles in planes of 64 bytes, 2-bit planes, 16 signed scales, then the factor.
+        WeightType::Q6K => WeightRun {
+            levels: from_fn(|i| {
+                let low = field(block[run / 4 * 64 + run % 2 * RUN + i], 4, run / 2 % 2);
+                (low | plane(128, 2, i) << 4) as i8 - 32
+            }),
+            scales: from_fn(|h| f16_at(block, 208) * f32::from(block[192 + 2 * run + h] as i8)),
+            minimums: NO_MINIMUM,
+        },
+        // The factor, 8 scales split into 2 and 4 bits, then each run's nibbles as in IQ4_NL.
+        WeightType::Iq4Xs => {
+            let nibble = |i: usize| field(block[8 + 16 * run + i % 16], 4, i / 16);
+            let low = field(block[4 + run / 2], 4, run % 2);
+            let high = field(block[2 + run / 4], 2, run % 4);
+            WeightRun {
+                levels: from_fn(|i| IQ4_LEVELS[usize::from(nibble(i))]),
+                scales: [f16_at(block, 0) * f32::from((low | high << 4) as i8 - 32); 2],
+                minimums: NO_MINIMUM,
+            }
+        }
+        _ => unreachable!("{ty} has no blocks of 256"),
+    }
+}
+
+/// Field `index` of a byte that is cut into fields of `bits`, from the low end.
+fn field(byte: u8, bits: usize, index: usize) -> u8 {
+    (byte >> (bits * index)) & ((1 << bits) - 1)
+}
+
+fn f16_at(block: &[u8], at: usize) -> f32 {
+    f16::from_le_bytes([block[at], block[at + 1]]).to_f32_const()
+}
+
+/// Half of the power of two that an E8M0 scale stands for, to go with [`E2M1_DOUBLED`].
+fn halved_e8m0(exponent: u8) -> f32 {
+    match u32::from(exponent) {
+        subnormal @ 0..2 => f32::from_bits(1 << (21 + subnormal)),
+        normal => f32::from_bits((normal - 1) << 23),
+    }
+}

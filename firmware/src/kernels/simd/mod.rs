@@ -1,0 +1,126 @@
+//! The vector traits that every loop is written over, and one file for each instruction set.
+//!
+//! A value of a type that implements [`Simd`] is a token: it exists only if the CPU has the
+//! instructions, which makes the methods safe. They become single instructions only when inlined
+//! into [`enter!`], so generic code is `#[inline(always)]` and passes no vector to a closure.
+
+mod scalar;
+
+pub use scalar::Scalar;
+
+/// The most lanes that any instruction set has.
+pub const MAX_LANES: usize = 16;
+
+/// Evaluates `$body` in a function of its own that is compiled for the token `$s`.
+macro_rules! enter {
+    ($s:expr, $body:expr) => {
+        $crate::kernels::simd::Simd::enter(
+            $s,
+            #[inline(always)]
+            || $body,
+        )
+    };
+}
+pub(super) use enter;
+
+/// Vectors of `f32`.
+pub trait Simd: Copy {
+    /// Floats in a vector.
+    const LANES: usize;
+    /// Vector registers, which decide the size of register blocks.
+    const REGISTERS: usize;
+    /// A vector.
+    type F: Copy;
+
+    /// Calls `body` with the instructions enabled.
+    fn enter<R>(self, body: impl FnOnce() -> R) -> R;
+
+    /// # Safety
+    /// `LANES` values must be readable at `from`, which need not be aligned.
+    unsafe fn read(self, from: *const f32) -> Self::F;
+    /// # Safety
+    /// As for [`read`](Self::read).
+    unsafe fn read_f16(self, from: *const u16) -> Self::F;
+    /// # Safety
+    /// As for [`read`](Self::read).
+    unsafe fn read_bf16(self, from: *const u16) -> Self::F;
+    /// # Safety
+    /// `LANES` values must be writable at `to`.
+    unsafe fn write(self, to: *mut f32, v: Self::F);
+
+    fn splat(self, x: f32) -> Self::F;
+    fn add(self, a: Self::F, b: Self::F) -> Self::F;
+    fn mul(self, a: Self::F, b: Self::F) -> Self::F;
+    fn div(self, a: Self::F, b: Self::F) -> Self::F;
+    /// `a * b + c`, rounded once on every instruction set but the scalar one.
+    fn mul_add(self, a: Self::F, b: Self::F, c: Self::F) -> Self::F;
+    /// The larger; NaN if `b` is.
+    fn max(self, a: Self::F, b: Self::F) -> Self::F;
+    /// The smaller; NaN if `b` is.
+    fn min(self, a: Self::F, b: Self::F) -> Self::F;
+    /// Moves the low bits of each lane into its exponent field.
+    fn shift_into_exponent(self, v: Self::F) -> Self::F;
+    /// The sum of the lanes, by a fixed tree.
+    fn sum(self, v: Self::F) -> f32;
+    /// The largest lane.
+    fn largest(self, v: Self::F) -> f32;
+    /// Hints that `at`, which may be any address, is read in the next few hundred cycles.
+    fn prefetch(self, at: *const u8);
+
+    /// The first `LANES` values of `from`.
+    #[inline(always)]
+    fn load(self, from: &[f32]) -> Self::F {
+        // SAFETY: the slice has `LANES` values.
+        unsafe { self.read(from[..Self::LANES].as_ptr()) }
+    }
+
+    /// Overwrites the first `LANES` values of `to`.
+    #[inline(always)]
+    fn store(self, to: &mut [f32], v: Self::F) {
+        // SAFETY: the slice has `LANES` values.
+        unsafe { self.write(to[..Self::LANES].as_mut_ptr(), v) }
+    }
+
+    /// Up to `LANES` values of `from`, then zeros.
+    #[inline(always)]
+    fn load_some(self, from: &[f32]) -> Self::F {
+        if from.len() >= Self::LANES {
+            return self.load(from);
+        }
+        let mut lanes = [0.0; MAX_LANES];
+        lanes[..from.len()].copy_from_slice(from);
+        self.load(&lanes)
+    }
+
+    /// Stores as many lanes as `to` has room for.
+    #[inline(always)]
+    fn store_some(self, to: &mut [f32], v: Self::F) {
+        if to.len() >= Self::LANES {
+            return self.store(to, v);
+        }
+        let mut lanes = [0.0; MAX_LANES];
+        self.store(&mut lanes, v);
+        to.copy_from_slice(&lanes[..to.len()]);
+    }
+
+    /// `e` to the power `x`, within 2 ulp; exactly 0 from -88 down, and no more than `exp(88)`.
+    #[inline(always)]
+    fn exp(self, x: Self::F) -> Self::F {
+        // Adding this rounds to an integer, and leaves its biased exponent in the low bits.
+        const ROUND: f32 = 12_582_912.0 + 127.0;
+        // ln 2 in two parts; the first is short enough for its multiples to be exact.
+        const LN_2: [f32; 2] = [355.0 / 512.0, (core::f64::consts::LN_2 - 355.0 / 512.0) as f32];
+        const TAYLOR: [f32; 7] = [1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0];
+
+        let x = self.min(self.splat(88.0), self.max(self.splat(-88.0), x));
+        let rounded = self.mul_add(x, self.splat(core::f32::consts::LOG2_E), self.splat(ROUND));
+        let n = self.add(rounded, self.splat(-ROUND));
+        let rest = self.mul_add(n, self.splat(-LN_2[0]), x);
+        let rest = self.mul_add(n, self.splat(-LN_2[1]), rest);
+        let mut series = self.splat(1.0 / 5040.0);
+        for coefficient in TAYLOR {
+            series = self.mul_add(series, rest, self.splat(coefficient));
+        }
+        self.mul(series, self.shift_into_exponent(rounded))
+    }
+}
