@@ -30,7 +30,8 @@ macro_rules! id {
 macro_rules! code {
     ($(#[$doc:meta])* $name:ident { $($(#[$value_doc:meta])* $value:ident = $bits:literal,)* }) => {
         $(#[$doc])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, bytemuck::Pod, bytemuck::Zeroable)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[derive(bytemuck::Pod, bytemuck::Zeroable, serde::Serialize, serde::Deserialize)]
         #[repr(transparent)]
         pub struct $name(u32);
 

@@ -66,6 +66,16 @@ pub enum PageUse {
     Set(PageSetId, PageSetRecord),
 }
 
+impl PageUse {
+    /// The numbers of all the pages that may be used.
+    pub fn pages(&self) -> core::ops::Range<u32> {
+        match self {
+            Self::Weight(_, weight) => weight.first_page.0..weight.page(weight.matrices, 0).0,
+            Self::Set(_, set) => set.first_page.0..set.first_page.0 + set.pages,
+        }
+    }
+}
+
 /// All that a well-formed operation needs.
 #[derive(Clone, Debug)]
 pub struct Demands {

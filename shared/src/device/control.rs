@@ -1,0 +1,257 @@
+//! The control block at the start of a board's memory, and the handshake that it carries.
+
+use core::fmt::{self, Write};
+use core::sync::atomic::{AtomicU32, Ordering};
+
+use bytemuck::{Pod, Zeroable};
+
+use super::ring::Line;
+use super::words::{Words, copy_in};
+use super::{Command, Event, Ring};
+
+/// Raised with every change to the layout, the messages or the operations.
+pub const WIRE_VERSION: u32 = 1;
+
+const PUBLISHED: u32 = u32::from_le_bytes(*b"FBAY");
+
+/// A run of the board's memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Region {
+    /// Bytes from the start of the control block.
+    pub offset: u64,
+    /// Its size.
+    pub bytes: u64,
+}
+
+impl Region {
+    /// The offset just past the region.
+    pub const fn end(&self) -> u64 {
+        self.offset.saturating_add(self.bytes)
+    }
+}
+
+/// Where the parts of a board's memory lie.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Layout {
+    /// Programs, the page table and the step.
+    pub tables: Region,
+    /// SRAM, then HBM.
+    pub banks: [Region; 2],
+}
+
+impl Layout {
+    /// Regions start on a multiple of this, so that direct reads can land in them.
+    pub const ALIGN: u64 = 4096;
+
+    /// Regions of these sizes, one after the other.
+    pub const fn packed(table_bytes: u64, sram_bytes: u64, hbm_bytes: u64) -> Self {
+        const fn after(before: u64, bytes: u64) -> Region {
+            Region { offset: before.next_multiple_of(Layout::ALIGN), bytes }
+        }
+        let tables = after(size_of::<Control>() as u64, table_bytes);
+        let sram = after(tables.end(), sram_bytes);
+        Self { tables, banks: [sram, after(sram.end(), hbm_bytes)] }
+    }
+
+    /// Bytes from the start of the control block to the end of the last region.
+    pub const fn bytes(&self) -> u64 {
+        self.banks[1].end()
+    }
+
+    /// Whether the regions are aligned, in order, apart, and inside a memory of `bytes`.
+    pub fn fits(&self, bytes: u64) -> bool {
+        let mut free = size_of::<Control>() as u64;
+        [self.tables, self.banks[0], self.banks[1]].iter().all(|region| {
+            let apart = core::mem::replace(&mut free, region.end()) <= region.offset;
+            apart && region.offset.is_multiple_of(Self::ALIGN) && region.end() <= bytes
+        })
+    }
+}
+
+/// What the host asks of a board whose memory it sizes: a simulated or an emulated one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct BootRequest {
+    /// The memory that the host has set up.
+    pub layout: Layout,
+    /// The cores that it has started.
+    pub cores: u32,
+    /// 1 if the cores are to keep out of HBM.
+    pub staged: u32,
+}
+
+/// What a board says of itself once it has booted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Descriptor {
+    /// Its memory.
+    pub layout: Layout,
+    /// The rate of its counter.
+    pub ticks_per_second: u64,
+    /// Its cores.
+    pub cores: u32,
+    /// 1 if its cores reach HBM only through the copy engine.
+    pub staged: u32,
+    /// The board's name, padded with zeros.
+    pub board: [u8; 32],
+    /// The instruction set of its kernels, padded with zeros.
+    pub kernels: [u8; 32],
+}
+
+impl Descriptor {
+    /// A name as the descriptor holds it, cut short if need be.
+    pub fn label(name: &str) -> [u8; 32] {
+        core::array::from_fn(|index| name.as_bytes().get(index).copied().unwrap_or(0))
+    }
+
+    /// The text of a name.
+    pub fn text(label: &[u8]) -> &str {
+        let valid = label.utf8_chunks().next().map_or("", |chunk| chunk.valid());
+        valid.split('\0').next().unwrap_or("")
+    }
+}
+
+/// A record that one side writes once. The mark and the version keep their place in every release.
+#[derive(Debug)]
+#[repr(C, align(64))]
+struct Notice<const WORDS: usize> {
+    mark: AtomicU32,
+    version: AtomicU32,
+    body: [AtomicU32; WORDS],
+}
+
+impl<const WORDS: usize> Notice<WORDS> {
+    fn publish<T: Pod>(&self, record: &T) {
+        const { assert!(size_of::<T>() <= 4 * WORDS) };
+        copy_in(&self.body, record);
+        self.version.store(WIRE_VERSION, Ordering::Relaxed);
+        self.mark.store(PUBLISHED, Ordering::Release);
+    }
+
+    /// The record, or the other side's version where it differs from ours.
+    fn read<T: Pod>(&self) -> Option<Result<T, u32>> {
+        (self.mark.load(Ordering::Acquire) == PUBLISHED).then_some(())?;
+        match self.version.load(Ordering::Relaxed) {
+            WIRE_VERSION => self.body.record(0).map(Ok),
+            other => Some(Err(other)),
+        }
+    }
+}
+
+/// The last words of a firmware that panicked or trapped.
+#[derive(Clone, Copy, Debug)]
+pub struct CrashReport {
+    text: [u32; 126],
+    length: usize,
+}
+
+impl CrashReport {
+    /// What the firmware wrote.
+    pub fn text(&self) -> &str {
+        Descriptor::text(bytemuck::bytes_of(&self.text))
+    }
+}
+
+impl Write for CrashReport {
+    fn write_str(&mut self, text: &str) -> fmt::Result {
+        let free = &mut bytemuck::bytes_of_mut(&mut self.text)[self.length..];
+        let count = text.len().min(free.len());
+        free[..count].copy_from_slice(&text.as_bytes()[..count]);
+        self.length += count;
+        Ok(())
+    }
+}
+
+/// The start of a board's memory. It is atomics throughout, and all zeros before boot.
+#[derive(Debug)]
+#[repr(C)]
+pub struct Control {
+    descriptor: Notice<62>,
+    request: Notice<62>,
+    crash: Notice<126>,
+    heartbeat: Line,
+    /// From the host to the device.
+    pub commands: Ring<Command>,
+    /// From the device to the host.
+    pub events: Ring<Event>,
+}
+
+const _: () = {
+    assert!(core::mem::offset_of!(Control, descriptor) == 0);
+    assert!(core::mem::offset_of!(Control, request) == 256);
+    assert!(core::mem::offset_of!(Control, crash) == 512);
+    assert!(size_of::<Control>() == 3392);
+};
+
+impl Control {
+    /// Host: states the request, before the board starts.
+    pub fn request_boot(&self, request: &BootRequest) {
+        self.request.publish(request);
+    }
+
+    /// Device: the host's request, or the host's wire version if it is not ours.
+    pub fn boot_request(&self) -> Option<Result<BootRequest, u32>> {
+        self.request.read()
+    }
+
+    /// Device: announces the board.
+    pub fn describe(&self, descriptor: &Descriptor) {
+        self.descriptor.publish(descriptor);
+    }
+
+    /// Host: the descriptor once there is one, or the firmware's wire version if it is not ours.
+    pub fn descriptor(&self) -> Option<Result<Descriptor, u32>> {
+        self.descriptor.read()
+    }
+
+    /// Device: shows that work goes on. Any change of the count will do.
+    pub fn beat(&self, count: u32) {
+        self.heartbeat.0.store(count, Ordering::Relaxed);
+    }
+
+    /// Host: the last count.
+    pub fn heartbeat(&self) -> u32 {
+        self.heartbeat.0.load(Ordering::Relaxed)
+    }
+
+    /// Device: leaves the cause of a panic or trap. It takes no lock, so any core may call it.
+    pub fn report_crash(&self, cause: fmt::Arguments<'_>) {
+        let mut report = CrashReport { text: [0; 126], length: 0 };
+        // The writer cuts long text short and never fails.
+        let _ = report.write_fmt(cause);
+        self.crash.publish(&report.text);
+    }
+
+    /// Host: the cause of a panic or trap, if there was one.
+    pub fn crash(&self) -> Option<CrashReport> {
+        let text = self.crash.read()?.ok()?;
+        Some(CrashReport { text, length: size_of_val(&text) })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_layout_with_overlapping_or_outlying_regions_does_not_fit() {
+        let layout = Layout::packed(100, 5000, 1 << 33);
+        assert!(layout.fits(layout.bytes()));
+        assert!(!layout.fits(layout.bytes() - 1));
+        let mut overlapping = layout;
+        overlapping.banks[1].offset -= Layout::ALIGN;
+        assert!(!overlapping.fits(u64::MAX));
+    }
+
+    #[test]
+    fn a_notice_of_another_wire_version_gives_that_version() {
+        let notice = Notice::<2> { mark: 0.into(), version: 0.into(), body: Default::default() };
+        assert_eq!(notice.read::<u32>(), None);
+        notice.publish(&7u32);
+        assert_eq!(notice.read::<u32>(), Some(Ok(7)));
+        notice.version.store(WIRE_VERSION + 1, Ordering::Relaxed);
+        assert_eq!(notice.read::<u32>(), Some(Err(WIRE_VERSION + 1)));
+    }
+}

@@ -1,0 +1,113 @@
+//! What the two sides say to each other. The host has one command outstanding at a time.
+
+use bytemuck::{Pod, Zeroable};
+use serde::{Deserialize, Serialize};
+
+use super::Table;
+use crate::program::{OpError, PageId};
+use crate::verify::VerifyError;
+
+/// From the host to the device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Command {
+    /// Verify a chip's plan, and hold its programs in place of any others.
+    Load {
+        /// A plan container with the chip's section, padded to whole words.
+        container: Table<u32>,
+    },
+    /// Run one program over the step that the tables describe.
+    Step {
+        /// The program's place in the plan.
+        program: u32,
+        /// The number of [`SequenceRun`]s.
+        runs: u32,
+        /// The number of rows that want a result.
+        outputs: u32,
+        /// Whether to record when each operation starts.
+        trace: bool,
+    },
+}
+
+/// Rows of a step that continue one sequence. The runs of a step follow each other from row 0.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct SequenceRun {
+    /// The number of rows.
+    pub rows: u32,
+    /// The position of the first.
+    pub first_position: u32,
+    /// The sequence's page in each set of recurrent state.
+    pub slot: u32,
+    /// Where its block table starts. Entry `i` is the page of block `i` in each KV cache.
+    pub block_table: u32,
+}
+
+/// From the device to the host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Event {
+    /// The plan is sound.
+    Loaded,
+    /// The device waits for this page.
+    PageFault(PageId),
+    /// The step's results are in place.
+    StepDone(StepReport),
+    /// The command was refused or abandoned.
+    Failed(Failure),
+}
+
+/// What the device measured.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StepReport {
+    /// The step's length.
+    pub ticks: u64,
+    /// The part of it spent waiting for pages.
+    pub stalled_ticks: u64,
+    /// The most of SRAM and of HBM that has been in use since the plan was loaded.
+    pub peak_bytes: [u64; 2],
+}
+
+/// Why the device gave up on a command.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[non_exhaustive]
+pub enum Failure {
+    /// The command ring is corrupt.
+    #[error("it could not read the host's command")]
+    BadCommand,
+    /// The plan's container is corrupt.
+    #[error("it could not decode the plan")]
+    BadContainer,
+    /// The plan wants more cores or memory than the board has.
+    #[error("the plan wants more cores or memory than the board has")]
+    PlanTooLarge,
+    /// The verifier refused the plan.
+    #[error("its verifier refused the plan: {0}")]
+    Unsound(VerifyError),
+    /// The step names no loaded program, or has more rows, blocks or sequences than planned.
+    #[error("the step does not fit the loaded plan")]
+    BadStep,
+    /// An operation changed after it was verified.
+    #[error("operation {op} changed after it was verified: {error}")]
+    BadOp {
+        /// Its place in the program.
+        op: u32,
+        /// What is wrong with it.
+        error: OpError,
+    },
+    /// A buffer changed after it was verified.
+    #[error("a buffer lies outside its place")]
+    BadBuffer,
+    /// A page table entry points outside the memory that is set aside for pages.
+    #[error("page {} lies outside the frames", .0.0)]
+    BadFrame(PageId),
+    /// A core's scratch is too small.
+    #[error("a core wanted {wanted} bytes of SRAM, and had {free} left")]
+    OutOfSram {
+        /// Bytes asked for.
+        wanted: u64,
+        /// Bytes that were left.
+        free: u64,
+    },
+    /// The host went away in the middle of a step.
+    #[error("the host hung up")]
+    HostGone,
+}

@@ -1,0 +1,21 @@
+//! The memory that a board shows to its host.
+//!
+//! ```text
+//! | control | tables: programs, page table, step | SRAM | HBM |
+//! ```
+//!
+//! The control block and the tables are 32-bit words, each with one writer, and both sides must see
+//! them uncached or coherent. Neither side uses a read-modify-write on them, and neither believes
+//! what it reads there before checking it.
+
+mod control;
+mod message;
+mod page_table;
+mod ring;
+mod words;
+
+pub use control::{BootRequest, Control, CrashReport, Descriptor, Layout, Region, WIRE_VERSION};
+pub use message::{Command, Event, Failure, SequenceRun, StepReport};
+pub use page_table::{Frame, Lease, PageTable};
+pub use ring::{Consumer, Producer, Ring, RingError};
+pub use words::{Table, Words};

@@ -1,0 +1,140 @@
+//! The page table: which frame holds each page, and who may touch it.
+//!
+//! The host either *keeps* a page in its frame, or *lends* it for one use. A loan has a generation.
+//! The device ends it by writing that generation back, after which the page counts as absent and
+//! the frame is the host's again. So no frame is reused while it is read, and the host never has to
+//! interrupt the device to get one back. Between steps the device holds nothing, and the host may
+//! withdraw any page.
+
+use core::num::NonZeroU32;
+use core::sync::atomic::{AtomicU32, Ordering};
+
+use super::Table;
+use crate::program::{Bank, PageId};
+
+const ABSENT: u32 = 0;
+const KEPT: u32 = u32::MAX;
+
+/// Where a page's first byte lies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Frame {
+    /// The bank. The device must check that it is a known one.
+    pub bank: Bank,
+    /// Bytes from the start of the bank.
+    pub offset: u64,
+}
+
+/// The terms on which the device may use a frame.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Lease(NonZeroU32);
+
+impl Lease {
+    /// Until the host withdraws the page.
+    pub const KEPT: Self = Self(NonZeroU32::MAX);
+
+    /// The loan that follows this lease. The first loan follows [`KEPT`](Self::KEPT).
+    pub fn next_loan(self) -> Self {
+        let next = self.0.checked_add(1).filter(|next| next.get() != KEPT);
+        Self(next.unwrap_or(NonZeroU32::MIN))
+    }
+
+    /// Whether the device must give the page back after one use.
+    pub fn is_loan(self) -> bool {
+        self != Self::KEPT
+    }
+}
+
+/// One side's view of the page table. Each method is `None` for a page outside it.
+#[derive(Clone, Copy, Debug)]
+pub struct PageTable<'a> {
+    words: &'a [AtomicU32],
+    entries: Table<[u32; 4]>,
+    returns: Table<u32>,
+}
+
+impl<'a> PageTable<'a> {
+    /// The host writes `entries` (lease, bank, offset low, offset high), the device `returns`.
+    pub fn new(words: &'a [AtomicU32], entries: Table<[u32; 4]>, returns: Table<u32>) -> Self {
+        Self { words, entries, returns }
+    }
+
+    /// Host: hands over a frame that it has filled. The page must be absent.
+    pub fn publish(&self, page: PageId, frame: Frame, lease: Lease) -> Option<()> {
+        let [state, bank, low, high] = self.entry(page)?;
+        bank.store(bytemuck::cast(frame.bank), Ordering::Relaxed);
+        low.store(frame.offset as u32, Ordering::Relaxed);
+        high.store((frame.offset >> 32) as u32, Ordering::Relaxed);
+        state.store(lease.0.get(), Ordering::Release);
+        Some(())
+    }
+
+    /// Host: makes a page absent. Only between steps, or once it has been returned.
+    pub fn withdraw(&self, page: PageId) -> Option<()> {
+        self.entry(page).map(|[state, ..]| state.store(ABSENT, Ordering::Release))
+    }
+
+    /// Host: whether the device has ended this loan.
+    pub fn is_returned(&self, page: PageId, loan: Lease) -> bool {
+        self.returned(page).is_some_and(|word| word.load(Ordering::Acquire) == loan.0.get())
+    }
+
+    /// Device: the page's frame and lease, if it is present.
+    pub fn look_up(&self, page: PageId) -> Option<Option<(Frame, Lease)>> {
+        let [state, bank, low, high] = self.entry(page)?;
+        let ended = self.returned(page)?.load(Ordering::Relaxed);
+        let state = NonZeroU32::new(state.load(Ordering::Acquire));
+        Some(state.filter(|state| state.get() != ended).map(|state| {
+            let [bank, low, high] = [bank, low, high].map(|word| word.load(Ordering::Relaxed));
+            let offset = u64::from(high) << 32 | u64::from(low);
+            (Frame { bank: bytemuck::cast(bank), offset }, Lease(state))
+        }))
+    }
+
+    /// Device: ends a loan, and publishes what it wrote to the frame.
+    pub fn give_back(&self, page: PageId, loan: Lease) -> Option<()> {
+        self.returned(page).map(|word| word.store(loan.0.get(), Ordering::Release))
+    }
+
+    fn entry(&self, page: PageId) -> Option<&'a [AtomicU32; 4]> {
+        self.words.get(self.entries.start_of(page.0)?..)?.first_chunk()
+    }
+
+    fn returned(&self, page: PageId) -> Option<&'a AtomicU32> {
+        self.words.get(self.returns.start_of(page.0)?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PAGE: PageId = PageId(1);
+    const FRAME: Frame = Frame { bank: Bank::HBM, offset: 5 << 32 | 7 };
+
+    #[test]
+    fn a_loan_serves_one_use_and_a_kept_page_serves_until_withdrawn() {
+        let words: [AtomicU32; 10] = Default::default();
+        let table = PageTable::new(&words, Table::new(0, 2), Table::new(8, 2));
+        assert_eq!(table.look_up(PAGE), Some(None));
+        assert_eq!(table.look_up(PageId(2)), None);
+
+        let loan = Lease::KEPT.next_loan();
+        table.publish(PAGE, FRAME, loan);
+        assert_eq!(table.look_up(PAGE), Some(Some((FRAME, loan))));
+        assert!(!table.is_returned(PAGE, loan));
+        table.give_back(PAGE, loan);
+        assert!(table.is_returned(PAGE, loan) && !table.is_returned(PAGE, loan.next_loan()));
+        assert_eq!(table.look_up(PAGE), Some(None));
+
+        table.publish(PAGE, FRAME, Lease::KEPT);
+        assert_eq!(table.look_up(PAGE), Some(Some((FRAME, Lease::KEPT))));
+        table.withdraw(PAGE);
+        assert_eq!(table.look_up(PAGE), Some(None));
+    }
+
+    #[test]
+    fn generations_wrap_without_meaning_kept() {
+        let last = Lease(NonZeroU32::new(KEPT - 1).unwrap());
+        assert_eq!(last.next_loan(), Lease::KEPT.next_loan());
+    }
+}

@@ -1,0 +1,127 @@
+//! A ring of messages with one producer and one consumer.
+//!
+//! Each end keeps a private copy of the index that it publishes, and never reads it back.
+
+use core::marker::PhantomData;
+use core::num::Wrapping;
+use core::sync::atomic::{AtomicU32, Ordering};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::words::{Words, copy_in};
+
+const SLOTS: u32 = 8;
+const SLOT_WORDS: usize = 32;
+
+/// A word on a cache line of its own, so that the two writers never share one.
+#[derive(Debug, Default)]
+#[repr(C, align(64))]
+pub(super) struct Line(pub AtomicU32);
+
+/// The shared part of a ring. All zeros is an empty one.
+#[derive(Debug)]
+#[repr(C)]
+pub struct Ring<M> {
+    produced: Line,
+    consumed: Line,
+    slots: [[AtomicU32; SLOT_WORDS]; SLOTS as usize],
+    message: PhantomData<fn(M) -> M>,
+}
+
+/// Why a message did not pass.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum RingError {
+    /// The consumer has yet to make room.
+    #[error("the ring is full")]
+    Full,
+    /// The other side's index is impossible.
+    #[error("the ring claims {0} messages, but holds {SLOTS} at most")]
+    BadIndex(u32),
+    /// A slot does not hold a message, or a message does not fit a slot.
+    #[error("a message is malformed")]
+    BadMessage,
+}
+
+impl<M> Default for Ring<M> {
+    fn default() -> Self {
+        let (produced, consumed, slots) = Default::default();
+        Self { produced, consumed, slots, message: PhantomData }
+    }
+}
+
+fn occupancy(produced: Wrapping<u32>, consumed: Wrapping<u32>) -> Result<u32, RingError> {
+    match (produced - consumed).0 {
+        count @ 0..=SLOTS => Ok(count),
+        count => Err(RingError::BadIndex(count)),
+    }
+}
+
+/// The sending end's private state.
+#[derive(Debug, Default)]
+pub struct Producer(Wrapping<u32>);
+
+impl Producer {
+    /// Publishes a message, and with it all that this thread wrote before.
+    pub fn push<M: Serialize>(&mut self, ring: &Ring<M>, message: &M) -> Result<(), RingError> {
+        let consumed = Wrapping(ring.consumed.0.load(Ordering::Acquire));
+        if occupancy(self.0, consumed)? == SLOTS {
+            return Err(RingError::Full);
+        }
+        let mut slot = [0u32; SLOT_WORDS];
+        postcard::to_slice(message, bytemuck::bytes_of_mut(&mut slot))
+            .map_err(|_| RingError::BadMessage)?;
+        copy_in(&ring.slots[(self.0.0 % SLOTS) as usize], &slot).ok_or(RingError::BadMessage)?;
+        self.0 += 1;
+        ring.produced.0.store(self.0.0, Ordering::Release);
+        Ok(())
+    }
+}
+
+/// The receiving end's private state.
+#[derive(Debug, Default)]
+pub struct Consumer(Wrapping<u32>);
+
+impl Consumer {
+    /// Copies the next message out, then decodes the copy.
+    pub fn pop<M: DeserializeOwned>(&mut self, ring: &Ring<M>) -> Result<Option<M>, RingError> {
+        let produced = Wrapping(ring.produced.0.load(Ordering::Acquire));
+        if occupancy(produced, self.0)? == 0 {
+            return Ok(None);
+        }
+        let slot: [u32; SLOT_WORDS] =
+            ring.slots[(self.0.0 % SLOTS) as usize].record(0).ok_or(RingError::BadMessage)?;
+        self.0 += 1;
+        ring.consumed.0.store(self.0.0, Ordering::Release);
+        postcard::from_bytes(bytemuck::bytes_of(&slot)).map(Some).map_err(|_| RingError::BadMessage)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn keeps_order_across_the_wrap_of_its_indices() {
+        let (ring, start) = (Ring::<u64>::default(), Wrapping(u32::MAX - 3));
+        ring.produced.0.store(start.0, Ordering::Relaxed);
+        ring.consumed.0.store(start.0, Ordering::Relaxed);
+        let (mut producer, mut consumer) = (Producer(start), Consumer(start));
+        (0..8).for_each(|message| producer.push(&ring, &message).unwrap());
+        assert_eq!(producer.push(&ring, &8), Err(RingError::Full));
+        (0..8).for_each(|message| assert_eq!(consumer.pop(&ring), Ok(Some(message))));
+        assert_eq!(consumer.pop(&ring), Ok(None));
+    }
+
+    #[test]
+    fn refuses_an_index_or_a_slot_that_the_other_side_scribbled_on() {
+        let ring = Ring::<bool>::default();
+        ring.produced.0.store(1000, Ordering::Relaxed);
+        assert_eq!(Consumer::default().pop(&ring), Err(RingError::BadIndex(1000)));
+        ring.produced.0.store(1, Ordering::Relaxed);
+        ring.slots[0][0].store(7, Ordering::Relaxed);
+        assert_eq!(Consumer::default().pop(&ring), Err(RingError::BadMessage));
+        assert_eq!(Producer::default().push(&ring, &true), Err(RingError::BadIndex(u32::MAX)));
+    }
+}

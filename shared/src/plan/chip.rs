@@ -1,0 +1,128 @@
+//! The bounded part of a plan that one chip's firmware decodes.
+
+use core::sync::atomic::AtomicU32;
+
+use serde::{Deserialize, Serialize};
+
+use crate::device::{PageTable, SequenceRun, Table, Words};
+use crate::program::{
+    BufferId, BufferRecord, Op, OpRecord, PageSetId, PageSetRecord, Rows, Tables, WeightId,
+    WeightRecord,
+};
+
+/// The most programs that a chip holds at once.
+pub const MAX_PROGRAMS: usize = 8;
+
+/// How one chip's memory is divided, and where its programs lie among its tables.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ChipPlan {
+    /// The cores that take part.
+    pub cores: u32,
+    /// Each core's scratch. They lie one after the other at the start of SRAM.
+    pub scratch_bytes: u32,
+    /// SRAM, then HBM.
+    pub banks: [BankPlan; 2],
+    /// The size of the tables.
+    pub table_words: u32,
+    /// The host's half of the page table.
+    pub page_entries: Table<[u32; 4]>,
+    /// The device's half of the page table.
+    pub page_returns: Table<u32>,
+    /// The tables that change with each step.
+    pub step: StepTables,
+    /// The programs, of one model or several. They run one at a time, and share the buffers' place.
+    pub programs: heapless::Vec<ProgramHeader, MAX_PROGRAMS>,
+}
+
+impl ChipPlan {
+    /// The page table in a board's tables.
+    pub fn page_table<'a>(&self, words: &'a [AtomicU32]) -> PageTable<'a> {
+        PageTable::new(words, self.page_entries, self.page_returns)
+    }
+}
+
+/// A bank holds scratch (SRAM only), then buffers, then frames.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct BankPlan {
+    /// Where the buffers start.
+    pub buffers: u64,
+    /// Where the frames start.
+    pub frames: u64,
+    /// Where they end.
+    pub bytes: u64,
+}
+
+/// The tables that describe a step.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StepTables {
+    /// Its sequences.
+    pub runs: Table<SequenceRun>,
+    /// The rows that want a result.
+    pub outputs: Table<u32>,
+    /// The sequences' block tables.
+    pub blocks: Table<u32>,
+    /// Written by the device when it traces: microseconds from the step's start to each operation's.
+    pub op_starts: Table<u32>,
+}
+
+/// Where one program's records lie, and the largest step that it takes.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ProgramHeader {
+    /// The most rows in a step.
+    pub step_rows: u32,
+    /// The most rows that want a result.
+    pub output_rows: u32,
+    /// The buffer that the host reads afterwards.
+    pub result: BufferId,
+    /// The operations, in order.
+    pub ops: Table<OpRecord>,
+    /// The buffers, in the order of their first use.
+    pub buffers: Table<BufferRecord>,
+    /// The weights.
+    pub weights: Table<WeightRecord>,
+    /// The page sets.
+    pub page_sets: Table<PageSetRecord>,
+    /// The constants.
+    pub constants: Table<f32>,
+}
+
+impl ProgramHeader {
+    /// The most rows of this kind in a step.
+    pub fn capacity(&self, rows: Rows) -> u32 {
+        if rows == Rows::STEP { self.step_rows } else { self.output_rows }
+    }
+}
+
+/// A program, read in place.
+#[derive(Debug)]
+pub struct Program<'a, W: ?Sized> {
+    /// Where its records lie.
+    pub header: &'a ProgramHeader,
+    /// The tables that hold them.
+    pub words: &'a W,
+}
+
+impl<W: Words + ?Sized> Program<'_, W> {
+    /// The operation at `index`, unless there is none or its kind is unknown.
+    pub fn op(&self, index: u32) -> Option<Op> {
+        Op::decode(&self.header.ops.get(self.words, index)?)
+    }
+}
+
+impl<W: Words + ?Sized> Tables for Program<'_, W> {
+    fn buffer(&self, id: BufferId) -> Option<BufferRecord> {
+        self.header.buffers.get(self.words, id.0)
+    }
+
+    fn weight(&self, id: WeightId) -> Option<WeightRecord> {
+        self.header.weights.get(self.words, id.0)
+    }
+
+    fn page_set(&self, id: PageSetId) -> Option<PageSetRecord> {
+        self.header.page_sets.get(self.words, id.0)
+    }
+
+    fn constant(&self, index: u32) -> Option<f32> {
+        self.header.constants.get(self.words, index)
+    }
+}

@@ -1,0 +1,106 @@
+//! A whole plan, and its stored form.
+
+use alloc::string::String;
+use alloc::vec::Vec;
+
+use serde::{Deserialize, Serialize};
+
+use super::container::{ContainerError, Reader, Tag, Writer};
+use super::{ChipPlan, MemoryPlan, PagePlan, Program, ResidencyPlan, TpManifest};
+
+const NAMES: Tag = Tag(*b"NAME");
+const MEMORY: Tag = Tag(*b"MEMO");
+const RESIDENCY: Tag = Tag(*b"RESI");
+const MANIFEST: Tag = Tag(*b"MANI");
+const PROGRAMS: Tag = Tag(*b"PROG");
+const PAGES: Tag = Tag(*b"PAGE");
+
+id! {
+    /// A string in a plan's [`Names`].
+    NameId
+}
+
+/// The names of a plan's tensors.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Names(Vec<String>);
+
+impl Names {
+    /// Appends a name.
+    pub fn add(&mut self, name: &str) -> NameId {
+        self.0.push(name.into());
+        NameId(self.0.len() as u32 - 1)
+    }
+
+    /// The text of a name.
+    pub fn text(&self, id: NameId) -> Option<&str> {
+        self.0.get(id.index()).map(String::as_str)
+    }
+
+    /// The first name with this text.
+    pub fn find(&self, text: &str) -> Option<NameId> {
+        self.0.iter().position(|name| name == text).map(|index| NameId(index as u32))
+    }
+}
+
+/// All that one chip and its pager need.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Chip {
+    /// What the firmware decodes.
+    pub plan: ChipPlan,
+    /// The start of its tables: the programs' records.
+    pub words: Vec<u32>,
+    /// Its pages.
+    pub pages: PagePlan,
+}
+
+impl Chip {
+    /// The programs, in the plan's order.
+    pub fn programs(&self) -> impl Iterator<Item = Program<'_, [u32]>> {
+        self.plan.programs.iter().map(|header| Program { header, words: &self.words[..] })
+    }
+}
+
+/// Where every byte of a run lives.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Plan {
+    /// The strings that the other parts refer to.
+    pub names: Names,
+    /// For each program.
+    pub memory: Vec<MemoryPlan>,
+    /// The tier of every tensor.
+    pub residency: ResidencyPlan,
+    /// The division between chips.
+    pub manifest: TpManifest,
+    /// For each chip.
+    pub chips: Vec<Chip>,
+}
+
+impl Plan {
+    /// The stored form.
+    pub fn encode(&self) -> Vec<u8> {
+        let mut writer = Writer::default();
+        writer.section(NAMES, &self.names).section(MEMORY, &self.memory);
+        writer.section(RESIDENCY, &self.residency).section(MANIFEST, &self.manifest);
+        for Chip { plan, words, pages } in &self.chips {
+            writer.section(Tag::CHIP, plan).section(PROGRAMS, words).section(PAGES, pages);
+        }
+        writer.finish()
+    }
+
+    /// Reads the stored form. The result has yet to be verified.
+    pub fn decode(bytes: &[u8]) -> Result<Self, ContainerError> {
+        let reader = Reader::new(bytes)?;
+        let chips = reader.all(Tag::CHIP).zip(reader.all(PROGRAMS)).zip(reader.all(PAGES));
+        Ok(Self {
+            names: reader.one(NAMES)?,
+            memory: reader.one(MEMORY)?,
+            residency: reader.one(RESIDENCY)?,
+            manifest: reader.one(MANIFEST)?,
+            chips: chips
+                .map(|((plan, words), pages)| {
+                    Ok(Chip { plan: plan?, words: words?, pages: pages? })
+                })
+                .collect::<Result<_, _>>()?,
+        })
+    }
+}

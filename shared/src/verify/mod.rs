@@ -1,0 +1,69 @@
+//! Proves a plan safe to run: every access in bounds, no two live buffers overlapping, every tier
+//! within its capacity.
+//!
+//! It shares no code with the planner. The host runs all of it; the firmware runs [`chip`] on what
+//! it is given.
+
+mod chip;
+#[cfg(feature = "alloc")]
+mod whole;
+
+use core::ops::Deref;
+
+pub use chip::chip;
+use serde::{Deserialize, Serialize};
+#[cfg(feature = "alloc")]
+pub use whole::plan;
+
+use crate::program::OpError;
+
+/// A plan that the verifier has accepted. Nothing else makes one.
+#[derive(Clone, Debug)]
+pub struct Verified<T>(T);
+
+impl<T> Deref for Verified<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
+/// What is unsafe about a plan.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message says what its variant and fields mean")]
+pub enum VerifyError {
+    #[error("scratch, buffers and frames do not follow each other inside their bank")]
+    Banks,
+    #[error("two tables overlap, or one is too short or lies outside the tables")]
+    Tables,
+    #[error("program {program}, operation {op}: {error}")]
+    Op { program: u32, op: u32, error: OpError },
+    #[error("program {program}, operation {op} needs {needs} bytes of scratch and has {has}")]
+    Scratch { program: u32, op: u32, needs: u64, has: u32 },
+    #[error("program {program}, operation {op} uses pages past the end of the page table")]
+    PagesOutside { program: u32, op: u32 },
+    #[error("program {program}, operation {op} uses buffer {buffer} outside its life")]
+    NotLive { program: u32, op: u32, buffer: u32 },
+    #[error("program {program}: buffer {buffer} is out of order, or lies outside its place")]
+    BufferOutside { program: u32, buffer: u32 },
+    #[error("program {program}: buffers {first} and {second} overlap while both are live")]
+    BuffersOverlap { program: u32, first: u32, second: u32 },
+    #[error("program {program} has no result that lives to its end")]
+    Result { program: u32 },
+    #[error("page {page} does not hold what its operation expects")]
+    PageContent { page: u32 },
+    #[error("page {page} overlaps another, or rests where it cannot")]
+    PageHome { page: u32 },
+    #[error("a window overlaps other memory, or is too small for its pages")]
+    Window,
+    #[error("a chip needs more of a tier than the residency plan gives it")]
+    Capacity,
+    #[error("the manifest names a chip that the plan does not have")]
+    Manifest,
+}
+
+fn require(holds: bool, error: VerifyError) -> Result<(), VerifyError> {
+    holds.then_some(()).ok_or(error)
+}

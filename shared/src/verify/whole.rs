@@ -1,0 +1,120 @@
+//! The checks that only the host can make: where pages rest, and what the tiers add up to.
+
+use alloc::vec::Vec;
+
+use super::{Verified, VerifyError, require};
+use crate::plan::{BLOCK_BYTES, Chip, Content, Home, PagePlan, Plan, PlannedPage};
+use crate::program::{Op, PageUse, WeightRecord};
+
+/// No file or memory is this large, so sums of a few offsets cannot overflow.
+const MAX_OFFSET: u64 = 1 << 60;
+
+/// Verifies a whole plan.
+pub fn plan(plan: Plan) -> Result<Verified<Plan>, VerifyError> {
+    let (manifest, residency) = (&plan.manifest, &plan.residency);
+    let chips_exist = manifest.chips as usize == plan.chips.len()
+        && manifest.chip_of.values().all(|&chip| chip < manifest.chips);
+    require(chips_exist && manifest.chips > 0, VerifyError::Manifest)?;
+    for chip in &plan.chips {
+        super::chip(chip.plan.clone(), &chip.words[..])?;
+        let [sram, hbm] = chip.plan.banks.map(|bank| bank.bytes);
+        let within = sram <= residency.sram_bytes
+            && hbm <= residency.hbm_bytes
+            && chip.pages.host_cache_bytes <= residency.host_bytes;
+        require(within, VerifyError::Capacity)?;
+        let tables_hold_all = chip.pages.pages.len() == chip.plan.page_entries.capacity() as usize
+            && chip.words.len() as u64 <= chip.plan.page_entries.words().start;
+        require(tables_hold_all, VerifyError::Tables)?;
+        homes(chip)?;
+        uses(chip)?;
+    }
+    Ok(Verified(plan))
+}
+
+/// Every home and window lies inside its memory, aligned, and apart from all others.
+fn homes(chip: &Chip) -> Result<(), VerifyError> {
+    const HOST: usize = 2;
+    const SPILL: usize = 3;
+    let PagePlan { pages, weight_window, demand_window, host_cache_bytes, spill_bytes } =
+        &chip.pages;
+    let [sram, hbm] = chip.plan.banks.map(|bank| bank.frames..bank.bytes);
+    let mut free = [sram, hbm, 0..*host_cache_bytes, 0..*spill_bytes];
+
+    let mut claims = Vec::with_capacity(pages.len() + 2);
+    for window in [weight_window, demand_window].into_iter().filter(|window| window.bytes > 0) {
+        require(window.bank.is_known(), VerifyError::Window)?;
+        claims.push((window.bank.index(), window.offset, window.bytes, VerifyError::Window));
+    }
+    for (planned, page) in pages.iter().zip(0..) {
+        let error = VerifyError::PageHome { page };
+        let (memory, offset) = match (planned.content, planned.home) {
+            (Content::Weights { offset: MAX_OFFSET.., .. }, _) => return Err(error),
+            (Content::Weights { .. } | Content::Row, Home::Source) => continue,
+            (Content::Row, _) => return Err(error),
+            (_, Home::Device(bank, offset)) if bank.is_known() => (bank.index(), offset),
+            (_, Home::Host(offset)) => (HOST, offset),
+            (Content::State, Home::Spill(offset)) => (SPILL, offset),
+            _ => return Err(error),
+        };
+        claims.push((memory, offset, planned.span_bytes(), error));
+    }
+    claims.sort_unstable_by_key(|&(memory, offset, ..)| (memory, offset));
+    for (memory, offset, bytes, error) in claims {
+        let (free, end) = (&mut free[memory], offset.saturating_add(bytes));
+        require(
+            offset.is_multiple_of(BLOCK_BYTES) && free.start <= offset && end <= free.end,
+            error,
+        )?;
+        free.start = end;
+    }
+    Ok(())
+}
+
+/// Every page has the size and kind that its operation expects, and can pass through its window.
+fn uses(chip: &Chip) -> Result<(), VerifyError> {
+    for program in chip.programs() {
+        for op in (0..program.header.ops.capacity()).filter_map(|index| program.op(index)) {
+            for used in op.check(&program).into_iter().flat_map(|demands| demands.pages) {
+                for page in used.pages() {
+                    let planned = &chip.pages.pages[page as usize];
+                    let holds = holds(planned, &op, &used, page - used.pages().start);
+                    require(holds, VerifyError::PageContent { page })?;
+                    require(can_pass(planned, &chip.pages), VerifyError::Window)?;
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+fn holds(page: &PlannedPage, op: &Op, used: &PageUse, index: u32) -> bool {
+    match (used, page.content) {
+        (PageUse::Weight(_, weight), Content::Weights { .. }) => {
+            weight_page_bytes(weight, index) == Some(page.bytes.into())
+        }
+        (PageUse::Set(_, set), Content::Row | Content::State) => {
+            page.bytes == set.page_bytes
+                && (page.content == Content::Row) == matches!(op, Op::Lookup(_))
+        }
+        _ => false,
+    }
+}
+
+fn weight_page_bytes(weight: &WeightRecord, index: u32) -> Option<u64> {
+    let (ty, columns) = (weight.weight_type()?, weight.columns as usize);
+    let (run, plane) = (index / weight.planes() % weight.runs(), index % weight.planes());
+    let rows = weight.rows_per_page.min(weight.rows - run * weight.rows_per_page);
+    let row_bytes = if plane == 0 { ty.row_bytes(columns) } else { ty.row_scale_bytes(columns) };
+    Some(u64::from(rows) * row_bytes as u64)
+}
+
+/// An operation holds two pages at once at most. In a ring of frames, the second is sure to find
+/// room beside the first only if the ring holds three.
+fn can_pass(page: &PlannedPage, plan: &PagePlan) -> bool {
+    let window = match (page.content, page.home) {
+        (_, Home::Device(..)) => return true,
+        (Content::Weights { .. }, _) => plan.weight_window,
+        (Content::State | Content::Row, _) => plan.demand_window,
+    };
+    3 * page.span_bytes() <= window.bytes
+}
