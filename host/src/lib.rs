@@ -3,3 +3,16 @@
 mod graph;
 
 mod checkpoint;
+
+#[cfg(feature = "hub")]
+mod hub;
+mod os;
+mod sampler;
+#[cfg(feature = "text")]
+mod text;
+
+#[cfg(feature = "hub")]
+pub use hub::{Download, HubError};
+pub use sampler::{SampleError, Sampling};
+#[cfg(feature = "text")]
+pub use text::{Decoder, Message, TextError, Tokenizer, Vocabulary};

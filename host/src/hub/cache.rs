@@ -1,0 +1,130 @@
+//! One repository's folder in the standard hub cache.
+//!
+//! ```text
+//! models--OWNER--NAME/blobs/HASH              a whole, verified file
+//!                     snapshots/COMMIT/FILE   a relative link to a blob
+//!                     refs/main               the commit in use
+//!                     .no_exist/COMMIT/FILE   the repository has no such file
+//! .locks/models--OWNER--NAME/HASH.lock        held while that blob is written
+//! ```
+
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::{fs, io, process};
+
+use super::HubError;
+use super::name::{HubName, check_file_name, is_hash};
+use super::select::{SHARD_INDEX, SINGLE_FILE, Selection, TOKENIZER_FILES};
+
+const WEIGHT_ENTRIES: [&str; 2] = [SINGLE_FILE, SHARD_INDEX];
+
+pub(super) struct RepoCache {
+    folder: PathBuf,
+    locks: PathBuf,
+}
+
+impl RepoCache {
+    pub fn new(cache: &Path, repo: &str) -> Self {
+        let name = format!("models--{}", repo.replace('/', "--"));
+        Self { folder: cache.join(&name), locks: cache.join(".locks").join(name) }
+    }
+
+    pub fn blobs(&self) -> PathBuf {
+        self.folder.join("blobs")
+    }
+
+    pub fn lock(&self, hash: &str) -> PathBuf {
+        self.locks.join(format!("{hash}.lock"))
+    }
+
+    pub fn snapshot(&self, commit: &str) -> Snapshot {
+        Snapshot {
+            files: self.folder.join("snapshots").join(commit),
+            absences: self.folder.join(".no_exist").join(commit),
+        }
+    }
+
+    pub fn set_main(&self, commit: &str) -> Result<(), HubError> {
+        replace(&self.folder.join("refs/main"), |draft| fs::write(draft, commit))
+    }
+
+    /// The model's path, if nothing that it needs is missing. Offline, the weights are enough.
+    pub fn find_whole(&self, name: &HubName, offline: bool) -> Option<PathBuf> {
+        let commit = fs::read_to_string(self.folder.join("refs/main")).ok()?;
+        let snapshot = self.snapshot(Some(commit.trim()).filter(|commit| is_hash(commit, 40))?);
+        let files = list_files(&snapshot.files);
+        let files: Vec<&str> = files.iter().map(String::as_str).collect();
+
+        let selection = Selection::choose(name, &files).ok()?;
+        let weights = selection.weights(&snapshot.path(SHARD_INDEX)).ok()?;
+        // Files that would change the answer if the repository had them.
+        let deciding: &[&str] = match selection {
+            Selection::Safetensors { .. } => &TOKENIZER_FILES,
+            Selection::Gguf { .. } if name.variant.is_none() => &WEIGHT_ENTRIES,
+            Selection::Gguf { .. } => &[],
+        };
+        let is_settled =
+            |file: &&str| files.contains(file) || snapshot.absences.join(file).exists();
+        let is_whole = weights.iter().all(|file| files.contains(&file.as_str()))
+            && (offline || deciding.iter().all(is_settled));
+        is_whole.then(|| snapshot.path(selection.entry()))
+    }
+}
+
+/// The files of one commit.
+pub(super) struct Snapshot {
+    files: PathBuf,
+    absences: PathBuf,
+}
+
+impl Snapshot {
+    pub fn path(&self, file: &str) -> PathBuf {
+        if file.is_empty() { self.files.clone() } else { self.files.join(file) }
+    }
+
+    pub fn link(&self, file: &str, hash: &str) -> Result<(), HubError> {
+        let file = check_file_name(file)?;
+        let target = format!("{}blobs/{hash}", "../".repeat(file.components().count() + 1));
+        replace(&self.files.join(file), |draft| symlink(&target, draft))
+    }
+
+    /// Notes which of the usual files the repository lacks, so that the next run need not ask.
+    pub fn record_absences(&self, present: &[&str]) -> Result<(), HubError> {
+        let usual = TOKENIZER_FILES.iter().chain(&WEIGHT_ENTRIES);
+        usual
+            .filter(|file| !present.contains(file))
+            .try_for_each(|file| replace(&self.absences.join(file), |draft| fs::write(draft, "")))
+    }
+}
+
+/// The relative paths of the files under `folder`, without dangling links.
+fn list_files(folder: &Path) -> Vec<String> {
+    let mut files = Vec::new();
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        let name = entry.file_name().to_string_lossy().into_owned();
+        if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+            files.extend(list_files(&entry.path()).iter().map(|file| format!("{name}/{file}")));
+        } else if entry.path().is_file() {
+            files.push(name);
+        }
+    }
+    files
+}
+
+pub(super) fn create_parent(path: &Path) -> Result<(), HubError> {
+    path.parent().map_or(Ok(()), |parent| fs::create_dir_all(parent).map_err(HubError::at(parent)))
+}
+
+/// Creates `path` under another name and renames it, so that nobody sees it half made.
+fn replace(path: &Path, create: impl Fn(&Path) -> io::Result<()>) -> Result<(), HubError> {
+    static DRAFTS: AtomicU32 = AtomicU32::new(0);
+    create_parent(path)?;
+    let serial = DRAFTS.fetch_add(1, Ordering::Relaxed);
+    let draft = path.with_added_extension(format!("{}-{serial}.tmp", process::id()));
+    let outcome = create(&draft).and_then(|()| fs::rename(&draft, path));
+    if outcome.is_err() {
+        let _ = fs::remove_file(&draft);
+    }
+    outcome.map_err(HubError::at(path))
+}

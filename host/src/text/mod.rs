@@ -1,0 +1,24 @@
+//! Between text and tokens: the tokenizer, chat templates, and the decoding of a stream of tokens.
+//!
+//! Memory that stays here is taken from the weights, so a [`Tokenizer`] is compact and can be
+//! dropped once the prompt is encoded. The [`Vocabulary`] that remains is enough to print tokens.
+
+mod bpe;
+mod chat;
+mod config;
+mod error;
+mod memory;
+mod source;
+mod strings;
+#[cfg(test)]
+mod tests;
+mod tojson;
+mod tokenizer;
+mod vocabulary;
+
+pub use chat::Message;
+pub use error::TextError;
+pub(crate) use memory::{TokenizerMemory, tokenizer_memory};
+pub(crate) use source::has_tokenizer;
+pub use tokenizer::Tokenizer;
+pub use vocabulary::{Decoder, Vocabulary};

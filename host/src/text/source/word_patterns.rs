@@ -1,0 +1,77 @@
+//! How each kind of byte-level tokenizer splits text into words.
+//!
+//! A GGUF names its kind in `tokenizer.ggml.pre` and leaves out the patterns. These are the ones in
+//! the publishers' `tokenizer.json` files, under the names that llama.cpp's converter gives them.
+
+const GPT2: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
+const DIGIT: &str = r"\p{N}";
+const THREE_DIGITS: &str = r"\p{N}{1,3}";
+const CONTRACTION: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)";
+const SPACES: &str = r"\s*[\r\n]+|\s+(?!\S)|\s+";
+const WORD_START: &str = r"[^\r\n\p{L}\p{N}]?";
+
+pub(super) struct WordPatterns {
+    /// Each splits what the one before it left.
+    pub patterns: Vec<String>,
+    /// Whether text is composed (Unicode NFC) first.
+    pub composed: bool,
+    pub whole_words: bool,
+    /// Whether a text starts with the BOS token when the file does not say.
+    pub adds_bos: bool,
+}
+
+impl WordPatterns {
+    pub fn named(kind: &str) -> Option<Self> {
+        let plain =
+            |patterns| Self { patterns, composed: false, whole_words: false, adds_bos: false };
+        Some(match kind {
+            "gpt-2" | "phi-2" => plain(vec![GPT2.into()]),
+            "olmo" | "mpt" => Self { composed: true, ..plain(vec![GPT2.into()]) },
+            "smollm" | "refact" | "starcoder" => plain(vec![DIGIT.into(), GPT2.into()]),
+            "command-r" | "exaone" => {
+                Self { composed: true, ..plain(vec![DIGIT.into(), GPT2.into()]) }
+            }
+            "llama-bpe" | "llama3" | "llama-v3" | "lfm2" => {
+                Self { whole_words: true, adds_bos: true, ..plain(vec![gpt4(THREE_DIGITS)]) }
+            }
+            "glm4" => Self { whole_words: true, ..plain(vec![gpt4(THREE_DIGITS)]) },
+            "dbrx" | "smaug-bpe" | "chatglm-bpe" => plain(vec![gpt4(THREE_DIGITS)]),
+            "qwen2" | "deepseek-r1-qwen" => Self { composed: true, ..plain(vec![gpt4(DIGIT)]) },
+            "stablelm2" => plain(vec![gpt4(DIGIT)]),
+            "qwen35" => Self { composed: true, ..plain(vec![qwen35()]) },
+            "tekken" | "pixtral" => {
+                Self { whole_words: true, adds_bos: true, ..plain(vec![cased("", DIGIT)]) }
+            }
+            "gpt-4o" | "llama4" => {
+                let pattern = cased(&format!("{CONTRACTION}?"), THREE_DIGITS);
+                Self { whole_words: true, ..plain(vec![pattern]) }
+            }
+            "deepseek-v3" => plain(deepseek_v3()),
+            _ => return None,
+        })
+    }
+}
+
+fn gpt4(number: &str) -> String {
+    format!(r"{CONTRACTION}|{WORD_START}\p{{L}}+|{number}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{SPACES}")
+}
+
+/// As Qwen2, but combining marks belong to their word.
+fn qwen35() -> String {
+    let rest = r"[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*";
+    format!("{CONTRACTION}|{WORD_START}{rest}|{SPACES}")
+}
+
+/// A word ends where lower case turns to upper.
+fn cased(ending: &str, number: &str) -> String {
+    let (upper, lower) = (r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]");
+    let words =
+        format!("{WORD_START}{upper}*{lower}+{ending}|{WORD_START}{upper}+{lower}*{ending}");
+    format!(r"{words}|{number}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{SPACES}")
+}
+
+fn deepseek_v3() -> Vec<String> {
+    let han_and_kana = "[\u{4e00}-\u{9fa5}\u{3040}-\u{309f}\u{30a0}-\u{30ff}]+";
+    let words = r"[[:punct:]][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*";
+    vec![THREE_DIGITS.into(), han_and_kana.into(), format!("{words}|{SPACES}")]
+}

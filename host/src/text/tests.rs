@@ -1,0 +1,233 @@
+//! Expected values come from transformers, by way of `scripts/make_text_fixtures.py`.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use super::*;
+use crate::checkpoint::Checkpoint;
+
+const TOKENIZERS: [&str; 5] = ["smollm", "llama-bpe", "qwen2", "gpt-4o", "sentencepiece"];
+
+#[derive(Deserialize)]
+struct Expected {
+    /// A text, its ids, and their decoding.
+    texts: Vec<(String, Vec<u32>, String)>,
+    chat: Vec<u32>,
+    eos: u32,
+}
+
+fn fixture(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/text").join(path)
+}
+
+fn read<T: DeserializeOwned>(path: &str) -> T {
+    serde_json::from_slice(&fs::read(fixture(path)).unwrap()).unwrap()
+}
+
+fn load(path: &Path) -> Result<Tokenizer, TextError> {
+    Tokenizer::load(&Checkpoint::open(path).unwrap())
+}
+
+fn conversation() -> [Message; 4] {
+    [
+        Message::system("Be brief."),
+        Message::user(" Is 1 < 2 & \"é\"? "),
+        Message::assistant("<think>hm</think>Yes."),
+        Message::user("Why?"),
+    ]
+}
+
+/// A copy of a fixture's folder, without its GGUF.
+struct Folder(TempDir);
+
+impl Folder {
+    fn of(name: &str) -> Self {
+        let folder = Self(tempfile::tempdir().unwrap());
+        for file in ["model.safetensors", "tokenizer.json", "tokenizer_config.json"] {
+            folder.write(file, fs::read(fixture(name).join(file)).unwrap());
+        }
+        folder
+    }
+
+    fn write(&self, file: &str, content: impl AsRef<[u8]>) -> &Self {
+        fs::write(self.0.path().join(file), content).unwrap();
+        self
+    }
+
+    fn set(&self, file: &str, pointer: &str, value: Value) -> &Self {
+        let text = fs::read(self.0.path().join(file)).unwrap();
+        let mut document: Value = serde_json::from_slice(&text).unwrap();
+        *document.pointer_mut(pointer).unwrap() = value;
+        self.write(file, document.to_string())
+    }
+
+    fn load(&self) -> Result<Tokenizer, TextError> {
+        load(self.0.path())
+    }
+}
+
+fn decode(mut decoder: Decoder, tokens: &[u32]) -> String {
+    tokens.iter().map(|&token| decoder.push(token)).collect::<String>() + &decoder.finish()
+}
+
+fn render(template: &str) -> Result<String, TextError> {
+    let special_tokens = [("bos_token", "<s>".to_owned())].into();
+    chat::ChatTemplate::new("t".into(), template, special_tokens).render(&conversation())
+}
+
+#[test]
+fn both_formats_encode_and_decode_as_transformers_does() {
+    for name in TOKENIZERS {
+        let expected: Expected = read(&format!("{name}/expected.json"));
+        for file in ["model.safetensors", "model.gguf"] {
+            let tokenizer = load(&fixture(name).join(file)).unwrap();
+            for (text, ids, decoded) in &expected.texts {
+                assert_eq!(&tokenizer.encode(text).unwrap(), ids, "{name}/{file}: {text:?}");
+                assert_eq!(
+                    &decode(tokenizer.vocabulary().decoder(), ids),
+                    decoded,
+                    "{name}/{file}"
+                );
+            }
+            assert_eq!(tokenizer.encode_chat(&conversation()).unwrap(), expected.chat, "{name}");
+            assert_eq!(tokenizer.stop_tokens(), [expected.eos], "{name}/{file}");
+        }
+    }
+}
+
+#[test]
+fn a_character_split_over_tokens_is_held_back_until_it_is_whole() {
+    // The halves of 🦀, f0 9f a6 80, in GPT-2's alphabet.
+    let pieces = ["ð", "Ł", "¦", "Ģ", "ðŁ", "¦Ģ", "Ł¦Ģ"];
+    let vocab: serde_json::Map<_, _> =
+        (9..).zip(pieces).map(|(id, p)| (p.into(), id.into())).collect();
+    let folder = Folder::of("smollm");
+    folder.set("tokenizer.json", "/model", json!({ "vocab": vocab, "merges": [] }));
+    let vocabulary = folder.load().unwrap().vocabulary();
+    for split in [&[9, 15][..], &[13, 14], &[9, 10, 11, 12], &[9, u32::MAX, 15]] {
+        let mut decoder = vocabulary.decoder();
+        let (last, start) = split.split_last().unwrap();
+        assert!(start.iter().all(|&token| decoder.push(token).is_empty()));
+        assert_eq!(decoder.clone().finish(), "\u{fffd}");
+        assert_eq!([decoder.push(*last), decoder.finish()], ["🦀", ""]);
+    }
+}
+
+#[test]
+fn a_continuation_keeps_the_space_that_sentencepiece_drops_at_the_start() {
+    let tokenizer = load(&fixture("sentencepiece/model.gguf")).unwrap();
+    let tokens = tokenizer.encode("the work").unwrap();
+    assert_eq!(decode(tokenizer.vocabulary().decoder(), &tokens), "the work");
+    assert_eq!(decode(tokenizer.vocabulary().continuing_decoder(), &tokens), " the work");
+}
+
+#[test]
+fn stored_truncation_and_padding_are_ignored() {
+    let folder = Folder::of("smollm");
+    let whole = folder.load().unwrap().encode("one two three four").unwrap();
+    folder.set("tokenizer.json", "/truncation", json!({ "max_length": 2, "stride": 0 }));
+    folder.set("tokenizer.json", "/padding", json!({ "strategy": { "Fixed": 99 } }));
+    assert_eq!(folder.load().unwrap().encode("one two three four").unwrap(), whole);
+}
+
+#[test]
+fn what_cannot_be_used_is_refused_by_name() {
+    for (pointer, value, named) in [
+        ("/model", json!({ "type": "Unigram", "vocab": [["a", 0.0]] }), "Unigram"),
+        ("/model/merges", json!(["no such"]), "nosuch"),
+        ("/model/vocab/a", json!(u32::MAX), "token id"),
+        ("/model/end_of_word_suffix", json!("</w>"), "</w>"),
+        ("/decoder", json!({ "type": "CTC" }), "CTC"),
+        ("/post_processor", json!({ "type": "Novel" }), "Novel"),
+        ("", json!("cut"), "tokenizer.json"),
+    ] {
+        let error = Folder::of("smollm").set("tokenizer.json", pointer, value).load().unwrap_err();
+        assert!(error.to_string().contains(named), "{error}");
+    }
+
+    let mut gguf = fs::read(fixture("smollm/model.gguf")).unwrap();
+    let kind = gguf.windows(6).position(|bytes| bytes == b"smollm").unwrap();
+    gguf[kind..][..6].copy_from_slice(b"future");
+    let folder = Folder::of("smollm");
+    let error = load(&folder.write("a.gguf", gguf).0.path().join("a.gguf")).unwrap_err();
+    assert!(error.to_string().contains("tokenizer.ggml.pre \"future\""), "{error}");
+}
+
+#[test]
+fn a_checkpoint_without_a_tokenizer_says_so_and_plans_no_memory_for_one() {
+    let folder = Folder::of("smollm");
+    let checkpoint = Checkpoint::open(folder.0.path()).unwrap();
+    assert!(has_tokenizer(&checkpoint) && tokenizer_memory(&checkpoint).vocabulary_bytes > 0);
+    fs::remove_file(folder.0.path().join("tokenizer.json")).unwrap();
+    assert!(!has_tokenizer(&checkpoint));
+    assert_eq!(tokenizer_memory(&checkpoint), TokenizerMemory::default());
+    assert!(matches!(folder.load(), Err(TextError::NoTokenizer { .. })));
+}
+
+#[test]
+fn the_template_is_found_in_each_of_its_places() {
+    let folder = Folder::of("smollm");
+    let prompt = || {
+        let tokenizer = folder.load()?;
+        Ok::<_, TextError>(decode(tokenizer.vocabulary().decoder(), &tokenizer.encode_chat(&[])?))
+    };
+    folder.write("tokenizer_config.json", r#"{"chat_template": null}"#);
+    assert!(!folder.load().unwrap().has_chat_template());
+    assert!(matches!(prompt(), Err(TextError::NoChatTemplate)));
+
+    let named = json!([{"name": "rag", "template": "no"}, {"name": "default", "template": "list"}]);
+    folder.set("tokenizer_config.json", "/chat_template", named);
+    assert_eq!(prompt().unwrap(), "list");
+    folder.write("chat_template.jinja", "file {{ eos_token }}\n");
+    folder.write("special_tokens_map.json", r#"{"eos_token": {"content": "end"}}"#);
+    assert_eq!(prompt().unwrap(), "file end");
+}
+
+#[test]
+fn templates_render_as_in_transformers() {
+    for (template, expected) in read::<Vec<(String, String)>>("templates.json") {
+        assert_eq!(render(&template).unwrap(), expected, "{template}");
+    }
+}
+
+#[test]
+fn a_template_that_refuses_breaks_or_runs_away_is_an_error() {
+    for (template, named) in [
+        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
+        ("{% if %}", "syntax error"),
+        ("{{ strftime_now('%Q') }}", "%Q"),
+        ("{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}", "fuel"),
+    ] {
+        let error = render(template).unwrap_err();
+        assert!(error.to_string().contains(named), "{error}");
+    }
+}
+
+#[test]
+fn any_text_and_any_tokens_agree_with_the_tokenizers_crate() {
+    let config = ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::with_cases(128) };
+    for name in TOKENIZERS {
+        let reference =
+            tokenizers::Tokenizer::from_file(fixture(name).join("tokenizer.json")).unwrap();
+        let [json, gguf] = ["model.safetensors", "model.gguf"]
+            .map(|file| load(&fixture(name).join(file)).unwrap());
+        let texts = "( {1,3}|the|'s|[a-t]{1,6}|[A-Z]|[0-9]{1,5}|\n|\t|e\u{301}|\\PC){0,24}";
+        proptest!(config.clone(), |(text in texts, ids in prop::collection::vec(0..600u32, 0..24))| {
+            let expected = reference.encode(text.as_str(), true).unwrap();
+            prop_assert_eq!(json.encode(&text).unwrap(), expected.get_ids(), "{}", name);
+            prop_assert_eq!(gguf.encode(&text).unwrap(), expected.get_ids(), "{}", name);
+            // On bytes that are not UTF-8, its SentencePiece decoder also loses their neighbours.
+            let expected = reference.decode(&ids, true).unwrap();
+            if name != "sentencepiece" || !expected.contains('\u{fffd}') {
+                prop_assert_eq!(decode(gguf.vocabulary().decoder(), &ids), expected, "{}", name);
+            }
+        });
+    }
+}
