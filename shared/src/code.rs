@@ -40,7 +40,7 @@ macro_rules! code {
 
             /// Whether the word is one of the named values.
             pub const fn is_known(self) -> bool {
-                matches!(self.0, $($bits)|*)
+                $(self.0 == $bits)||*
             }
         }
     };

@@ -1,8 +1,10 @@
 //! Allocators over a core's share of SRAM. They refuse what does not fit, and remember the most
 //! that was ever taken.
 
+mod pool;
 mod stack;
 
+pub use pool::Pool;
 pub use stack::Stack;
 
 /// Every allocation starts on a cache line, which is also the widest vector.

@@ -1,0 +1,99 @@
+//! All that the firmware asks of a board. Nothing above this asks which board it is on.
+
+use core::fmt;
+use core::ops::Range;
+use core::sync::atomic::AtomicU32;
+
+use embedded_hal::delay::DelayNs;
+use embedded_hal::digital::OutputPin;
+
+use crate::kernels::Kernels;
+use crate::memory::{Memory, Transfer};
+
+/// The facts that a board puts in its descriptor.
+#[derive(Clone, Copy, Debug)]
+pub struct BoardInfo {
+    /// Its name, as in `--board`.
+    pub name: &'static str,
+    /// The cores that it has started, the first included.
+    pub cores: usize,
+    /// Whether its cores reach HBM only through the copy engine.
+    pub staged: bool,
+    /// The rate of [`Board::ticks`].
+    pub ticks_per_second: u64,
+    /// The kernels that its cores can run.
+    pub kernels: Kernels,
+}
+
+/// Names a transfer that the copy engine has started.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Ticket(pub u32);
+
+/// The parts of a board that all its cores use. The defaults suit a cache-coherent board with no
+/// copy engine and no way to put a core to sleep.
+pub trait Board: Sync {
+    /// What the board is.
+    fn info(&self) -> BoardInfo;
+
+    /// The memory that it shares with the host.
+    fn memory(&self) -> Memory<'_>;
+
+    /// A counter that never goes back.
+    fn ticks(&self) -> u64;
+
+    /// Writes a line to the log port.
+    fn log(&self, line: fmt::Arguments<'_>);
+
+    /// Starts a transfer for `core`, which has four outstanding at most.
+    fn start_copy(&self, _core: usize, transfer: Transfer<'_>) -> Ticket {
+        transfer.copy_now();
+        Ticket::default()
+    }
+
+    /// Returns once a transfer has finished, and `core` can see what it wrote.
+    fn wait_copy(&self, _core: usize, _ticket: Ticket) {}
+
+    /// Writes cached bytes back, so that the host sees them.
+    fn clean(&self, _addresses: Range<usize>) {}
+
+    /// Drops cached bytes, so that the cores see what the host wrote.
+    fn invalidate(&self, _addresses: Range<usize>) {}
+
+    /// Lets something else use the processor for a moment, where anything else can.
+    fn relax(&self) {
+        core::hint::spin_loop();
+    }
+
+    /// Sleeps while `word` holds `value`. It may return early.
+    fn park(&self, _word: &AtomicU32, _value: u32) {
+        self.relax();
+    }
+
+    /// Wakes every core that is parked on `word`.
+    fn unpark(&self, _word: &AtomicU32) {}
+}
+
+/// How a wait for the host ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Wake {
+    /// The host may have rung.
+    Rung,
+    /// The board cannot hear the host, so the firmware polls.
+    NoInterrupt,
+    /// The host is gone for good.
+    HungUp,
+}
+
+/// The first core's signals to and from the host.
+pub trait HostLink {
+    /// The interrupt line to the host. A rising edge rings.
+    fn line(&mut self) -> &mut impl OutputPin;
+
+    /// Paces the polling of a board without an interrupt.
+    fn delay(&mut self) -> &mut impl DelayNs;
+
+    /// Sleeps until the host rings. A ring since the last call ends it at once.
+    fn sleep(&mut self) -> Wake {
+        Wake::NoInterrupt
+    }
+}

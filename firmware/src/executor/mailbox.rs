@@ -1,0 +1,80 @@
+//! The first core's end of the rings and the doorbell.
+
+use embedded_hal::delay::DelayNs;
+use embedded_hal::digital::OutputPin;
+use forebay_shared::device::{Command, Consumer, Control, Event, Failure, Producer, RingError};
+
+use crate::board::{HostLink, Wake};
+
+/// Polling doubles its pause, from 1 µs up to about this power of two.
+const LONGEST_PAUSE_LOG2_US: u32 = 10;
+
+/// [`HostLink`] without its types.
+trait Doorbell {
+    fn ring(&mut self);
+    fn wait(&mut self, rounds: u32) -> Result<(), Failure>;
+}
+
+impl<H: HostLink> Doorbell for H {
+    fn ring(&mut self) {
+        // A lost ring costs time only: the host looks again when its wait times out.
+        let _ = self.line().set_high();
+        let _ = self.line().set_low();
+    }
+
+    fn wait(&mut self, rounds: u32) -> Result<(), Failure> {
+        match self.sleep() {
+            Wake::Rung => {}
+            Wake::NoInterrupt => self.delay().delay_us(1 << rounds.min(LONGEST_PAUSE_LOG2_US)),
+            Wake::HungUp => return Err(Failure::HostGone),
+        }
+        Ok(())
+    }
+}
+
+pub(super) struct Mailbox<'a> {
+    control: &'a Control,
+    doorbell: &'a mut dyn Doorbell,
+    commands: Consumer,
+    events: Producer,
+}
+
+impl<'a> Mailbox<'a> {
+    pub fn new(control: &'a Control, host: &'a mut impl HostLink) -> Self {
+        Self { control, doorbell: host, commands: Consumer::default(), events: Producer::default() }
+    }
+
+    pub fn ring(&mut self) {
+        self.doorbell.ring();
+    }
+
+    /// Sleeps until `ready` has an answer.
+    pub fn wait_for<T>(
+        &mut self,
+        mut ready: impl FnMut(&mut Self) -> Result<Option<T>, Failure>,
+    ) -> Result<T, Failure> {
+        let mut rounds = 0;
+        loop {
+            if let Some(answer) = ready(self)? {
+                return Ok(answer);
+            }
+            self.doorbell.wait(rounds)?;
+            rounds = rounds.saturating_add(1);
+        }
+    }
+
+    pub fn receive(&mut self) -> Result<Command, Failure> {
+        self.wait_for(|this| this.commands.pop(&this.control.commands).or(Err(Failure::BadCommand)))
+    }
+
+    /// Waits for room if need be; the host rings when it has emptied the ring.
+    pub fn send(&mut self, event: &Event) -> Result<(), Failure> {
+        self.wait_for(|this| match this.events.push(&this.control.events, event) {
+            Err(RingError::Full) => Ok(None),
+            // With a corrupt ring there is no way left to reach the host.
+            pushed => pushed.map(Some).or(Err(Failure::HostGone)),
+        })?;
+        self.ring();
+        Ok(())
+    }
+}

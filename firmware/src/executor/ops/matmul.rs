@@ -1,0 +1,194 @@
+//! Products with weights stored `[N, K]`, for one row or for many.
+//!
+//! A tile is a run of weight rows. One core multiplies it with every activation row, so each weight
+//! crosses the memory bus once, whatever the number of tokens.
+
+use core::ops::Range;
+
+use forebay_shared::device::Failure;
+use forebay_shared::program::{MatMul, Pack};
+use forebay_shared::weight::ActivationFormat;
+
+use super::matrix::{Band, Matrix};
+use super::merge::merge;
+use super::norm::HeldNorm;
+use super::rows::row_tiles;
+use crate::executor::step::{Operands, Step};
+use crate::executor::team::Team;
+use crate::executor::tiles::Tiles;
+use crate::executor::worker::{Core, Prefetch};
+use crate::kernels::{Packing, WeightTile};
+use crate::memory::Area;
+use crate::sram::{ALIGN, OutOfSram, Pool};
+
+/// The same for a `Pack` and for the products that read it.
+fn packing(team: &Team<'_>, format: ActivationFormat, columns: usize, rows: usize) -> Packing {
+    let for_kernel = team.scratch_bytes() / if team.chip().staged { 4 } else { 1 };
+    team.chip().kernels.packing(format, columns, rows, for_kernel)
+}
+
+pub(super) fn pack<'a>(
+    step: &mut Step<'_, 'a>,
+    op: &Pack,
+    operands: &Operands<'_, 'a>,
+) -> Result<(), Failure> {
+    let format = ActivationFormat::from_code(op.format_code).ok_or(Failure::BadStep)?;
+    let (input, out) = (operands.area(op.input)?, operands.area(op.out)?);
+    let packing = packing(step.team, format, input.width(), input.row_count());
+    let norm = op.norm.weight.get().map(|_| HeldNorm::take(step, operands, op.norm)).transpose()?;
+    step.team.run(row_tiles(input), &|core, tiles| {
+        let (kernels, norm) =
+            (core.kernels, norm.as_ref().map(|norm| norm.decode(core)).transpose()?);
+        core.for_each(tiles, |core, row| {
+            let values = match &norm {
+                Some(norm) => {
+                    let values = core.load(input.row(row))?;
+                    norm.apply(values);
+                    values
+                }
+                None => core.read(input.row(row))?,
+            };
+            core.update(out.row(row), |out| kernels.pack(packing, values, out))
+        })
+    })?;
+    if let Some(norm) = norm {
+        norm.release(step);
+    }
+    Ok(())
+}
+
+pub(super) fn multiply<'a>(
+    step: &mut Step<'_, 'a>,
+    op: &MatMul,
+    operands: &Operands<'_, 'a>,
+) -> Result<(), Failure> {
+    let matrix = Matrix::new(operands.weight(op.weight)?, 0);
+    let (packed, out) = (operands.area(op.packed)?, operands.area(op.out)?);
+    let packing =
+        packing(step.team, matrix.ty.activation_format(), matrix.columns(), packed.row_count());
+    let product = Product {
+        op,
+        matrix,
+        packing,
+        packed,
+        out,
+        blocking: Blocking::new(step.team, matrix, packing, packed),
+    };
+    matrix.for_each_band(step, |team, band| {
+        let Blocking { multiple, weight_rows, .. } = product.blocking;
+        let tiles =
+            Tiles::new(band.rows.len()).sized(multiple, weight_rows).fenced(matrix.rows_per_page());
+        team.run(tiles, &|core, tiles| {
+            if core.chip.staged {
+                product.staged(core, tiles, band)
+            } else {
+                product.direct(core, tiles, band)
+            }
+        })
+    })
+}
+
+/// How much of each operand one call of the kernel gets.
+#[derive(Clone, Copy)]
+struct Blocking {
+    multiple: usize,
+    weight_rows: usize,
+    activation_rows: usize,
+}
+
+impl Blocking {
+    /// Results take a quarter of the scratch at most, and staged weights and staged activations a
+    /// quarter each. The kernel packs its panels in what is left.
+    fn new(team: &Team<'_>, matrix: Matrix, packing: Packing, packed: Area<'_>) -> Self {
+        let (chip, quarter) = (team.chip(), team.scratch_bytes().saturating_sub(8 * ALIGN) / 4);
+        let wish = chip.kernels.tile_rows(matrix.ty, packing);
+        let mut weight_rows = wish.most.min(matrix.rows_per_page()).min(quarter / 8);
+        let mut activation_rows = packed.row_count();
+        if chip.staged {
+            weight_rows = weight_rows.min(quarter / (2 * matrix.row_bytes().iter().sum::<usize>()));
+        }
+        if !chip.reaches(packed) {
+            activation_rows = activation_rows.min(quarter / packed.row_bytes());
+        }
+        let weight_rows = weight_rows.max(1);
+        // One more row of results' width is for a staged merge.
+        activation_rows =
+            activation_rows.min((quarter / (4 * weight_rows)).saturating_sub(1)).max(1);
+        // Groups of equal height, since a low last one would use the weights' panel badly.
+        let activation_rows =
+            packed.row_count().div_ceil(packed.row_count().div_ceil(activation_rows));
+        Self { multiple: wish.multiple, weight_rows, activation_rows }
+    }
+}
+
+struct Product<'o, 'a> {
+    op: &'o MatMul,
+    matrix: Matrix,
+    packing: Packing,
+    packed: Area<'a>,
+    out: Area<'a>,
+    blocking: Blocking,
+}
+
+impl Product<'_, '_> {
+    /// The weights are used where they lie.
+    fn direct(
+        &self,
+        core: &mut Core<'_>,
+        tiles: &Tiles,
+        band: &Band<'_, '_>,
+    ) -> Result<(), OutOfSram> {
+        while let Some(rows) = core.claim(tiles) {
+            self.tile(core, band, &rows, band.tile(&rows).map(Area::borrow))?;
+        }
+        Ok(())
+    }
+
+    /// The copy engine fetches the next tile while the core multiplies this one.
+    fn staged<'c>(
+        &self,
+        core: &mut Core<'c>,
+        tiles: &Tiles,
+        band: &Band<'_, '_>,
+    ) -> Result<(), OutOfSram> {
+        let [data_bytes, scale_bytes] = self.matrix.row_bytes();
+        let block_bytes = self.blocking.weight_rows * (data_bytes + scale_bytes);
+        let mut blocks = Pool::<2>::new(&mut core.stack, block_bytes)?;
+        let fetch = |core: &Core<'c>, blocks: &mut Pool<'c, 2>| {
+            let start = |rows| {
+                Ok::<(Prefetch<'c>, _), _>((core.prefetch(band.tile(&rows), blocks.take()?), rows))
+            };
+            core.claim(tiles).map(start).transpose()
+        };
+        let mut next = fetch(core, &mut blocks)?;
+        while let Some((prefetch, rows)) = next {
+            next = fetch(core, &mut blocks)?;
+            let block = prefetch.wait();
+            let (data, rest) = block.split_at(rows.len() * data_bytes);
+            self.tile(core, band, &rows, [data, &rest[..rows.len() * scale_bytes]])?;
+            blocks.give(block);
+        }
+        Ok(())
+    }
+
+    fn tile(
+        &self,
+        core: &mut Core<'_>,
+        band: &Band<'_, '_>,
+        rows: &Range<usize>,
+        [data, scales]: [&[u8]; 2],
+    ) -> Result<(), OutOfSram> {
+        let (ty, columns) = (self.matrix.ty, self.matrix.columns());
+        let weights = WeightTile { ty, rows: rows.len(), columns, data, scales };
+        let out = self.out.columns(band.rows.start + rows.start..band.rows.start + rows.end);
+        for first in (0..out.row_count()).step_by(self.blocking.activation_rows) {
+            let group = first..out.row_count().min(first + self.blocking.activation_rows);
+            let mut core = core.frame();
+            let packed = core.read(self.packed.rows(group.clone()))?;
+            let result = core.stack.take(group.len() * rows.len())?;
+            core.kernels.matmul(weights, self.packing, packed, result, &mut core.stack.frame());
+            merge(&mut core, out.rows(group), result, self.op.merge, self.op.scale)?;
+        }
+        Ok(())
+    }
+}

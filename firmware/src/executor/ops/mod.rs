@@ -1,0 +1,39 @@
+//! The operations. Each takes its pages, cuts its work into tiles and calls the kernels.
+
+mod attention;
+mod convolve;
+mod matmul;
+mod matrix;
+mod merge;
+mod norm;
+mod rope;
+mod rows;
+mod transposed;
+mod vector;
+
+use forebay_shared::device::Failure;
+use forebay_shared::program::Op;
+
+use super::step::{Operands, Step};
+
+pub(super) fn run<'a>(
+    step: &mut Step<'_, 'a>,
+    op: &Op,
+    operands: &Operands<'_, 'a>,
+) -> Result<(), Failure> {
+    match op {
+        Op::Lookup(op) => rows::lookup(step, op, operands),
+        Op::Normalize(op) => norm::normalize(step, op, operands),
+        Op::Pack(op) => matmul::pack(step, op, operands),
+        Op::MatMul(op) => matmul::multiply(step, op, operands),
+        Op::MatMulTransposed(op) => transposed::multiply(step, op, operands),
+        Op::Combine(op) => rows::combine(step, op, operands),
+        Op::AddBias(op) => rows::add_bias(step, op, operands),
+        Op::Activate(op) => rows::activate(step, op, operands),
+        Op::RopeTable(op) => rope::table(step, op, operands),
+        Op::Rope(op) => rope::rotate(step, op, operands),
+        Op::Attention(op) => attention::attend(step, op, operands),
+        Op::Convolve(op) => convolve::convolve(step, op, operands),
+        Op::Select(op) => rows::select(step, op, operands),
+    }
+}

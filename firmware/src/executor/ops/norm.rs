@@ -1,0 +1,78 @@
+//! RMSNorm and LayerNorm, alone or on the way into a product.
+
+use forebay_shared::device::Failure;
+use forebay_shared::program::{Norm, Normalize};
+
+use super::rows::row_tiles;
+use super::vector::Vector;
+use crate::executor::step::{Operands, Step};
+use crate::executor::worker::Core;
+use crate::kernels::Kernels;
+use crate::sram::OutOfSram;
+
+/// A norm whose pages the device holds.
+pub(super) struct HeldNorm<'a> {
+    norm: Norm,
+    gains: Vector<'a>,
+    bias: Option<Vector<'a>>,
+}
+
+/// A norm in one core's scratch.
+pub(super) struct Normalizer<'c> {
+    kernels: Kernels,
+    epsilon: f32,
+    gains: &'c [f32],
+    bias: Option<&'c mut [f32]>,
+}
+
+impl<'a> HeldNorm<'a> {
+    pub fn take(
+        step: &mut Step<'_, 'a>,
+        operands: &Operands<'_, 'a>,
+        norm: Norm,
+    ) -> Result<Self, Failure> {
+        let gains = Vector::take(step, operands, norm.weight)?;
+        Ok(Self { norm, gains, bias: Vector::take_if_any(step, operands, norm.bias)? })
+    }
+
+    pub fn decode<'c>(&self, core: &mut Core<'c>) -> Result<Normalizer<'c>, OutOfSram> {
+        let gains = self.gains.decode(core)?;
+        if self.norm.gain_offset != 0.0 {
+            gains.iter_mut().for_each(|gain| *gain += self.norm.gain_offset);
+        }
+        let bias = self.bias.map(|bias| bias.decode(core)).transpose()?;
+        Ok(Normalizer { kernels: core.kernels, epsilon: self.norm.epsilon, gains, bias })
+    }
+
+    pub fn release(self, step: &mut Step<'_, 'a>) {
+        for vector in [Some(self.gains), self.bias].into_iter().flatten() {
+            step.pages.release(&[vector.page]);
+        }
+    }
+}
+
+impl Normalizer<'_> {
+    pub fn apply(&self, row: &mut [f32]) {
+        for group in row.chunks_exact_mut(self.gains.len()) {
+            match &self.bias {
+                Some(bias) => self.kernels.layer_norm(group, self.gains, bias, self.epsilon),
+                None => self.kernels.rms_norm(group, self.gains, self.epsilon),
+            }
+        }
+    }
+}
+
+pub(super) fn normalize<'a>(
+    step: &mut Step<'_, 'a>,
+    op: &Normalize,
+    operands: &Operands<'_, 'a>,
+) -> Result<(), Failure> {
+    let values = operands.area(op.values)?;
+    let norm = HeldNorm::take(step, operands, op.norm)?;
+    step.team.run(row_tiles(values), &|core, tiles| {
+        let norm = norm.decode(core)?;
+        core.for_each(tiles, |core, row| core.update(values.row(row), |row| norm.apply(row)))
+    })?;
+    norm.release(step);
+    Ok(())
+}

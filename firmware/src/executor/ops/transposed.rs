@@ -1,0 +1,103 @@
+//! Products with weights stored `[K, N]`.
+//!
+//! A page holds some of the terms of every sum, so the sums stay in the destination between pages.
+//! They grow in the order of K, wherever the pages end. A tile is a run of columns.
+
+use core::ops::Range;
+
+use forebay_shared::device::Failure;
+use forebay_shared::program::MatMulTransposed;
+
+use super::matrix::{Band, Matrix};
+use crate::executor::step::{Operands, Step};
+use crate::executor::tiles::Tiles;
+use crate::executor::worker::Core;
+use crate::kernels::Shape;
+use crate::memory::Area;
+use crate::sram::{ALIGN, OutOfSram};
+
+/// A register block is this wide.
+const COLUMN_MULTIPLE: usize = 64;
+
+pub(super) fn multiply<'a>(
+    step: &mut Step<'_, 'a>,
+    op: &MatMulTransposed,
+    operands: &Operands<'_, 'a>,
+) -> Result<(), Failure> {
+    let matrix = Matrix::new(operands.weight(op.weight)?, 0);
+    let (input, out) = (operands.area(op.input)?, operands.area(op.out)?);
+
+    // Sums, staged weights and staged inputs each take a third of the scratch at most.
+    let values = step.team.scratch_bytes().saturating_sub(3 * ALIGN) / 3 / 4;
+    let share = out.width().div_ceil(step.team.chip().cores).next_multiple_of(COLUMN_MULTIPLE);
+    let n = share.min(values / out.row_count().min(values.isqrt()).max(1)).max(1);
+    let m = (values / n).clamp(1, out.row_count());
+    let k = if step.team.chip().staged { (values / n.max(m)).max(1) } else { usize::MAX };
+    let product = Product { matrix, input, out, most: Shape { m, n, k } };
+
+    matrix.for_each_band(step, |team, band| {
+        // Wide tiles, because the prefetcher follows long runs of each stored row best.
+        let width = if n > COLUMN_MULTIPLE { n / COLUMN_MULTIPLE * COLUMN_MULTIPLE } else { n };
+        team.run(Tiles::new(out.width()).sized(width, width), &|core, tiles| {
+            while let Some(columns) = core.claim(tiles) {
+                for first in (0..out.row_count()).step_by(m) {
+                    let rows = first..out.row_count().min(first + m);
+                    product.block(&mut core.frame(), band, rows, columns.clone())?;
+                }
+            }
+            Ok(())
+        })
+    })
+}
+
+struct Product<'a> {
+    matrix: Matrix,
+    input: Area<'a>,
+    out: Area<'a>,
+    most: Shape,
+}
+
+impl Product<'_> {
+    /// Adds a band's terms to one block of sums.
+    fn block(
+        &self,
+        core: &mut Core<'_>,
+        band: &Band<'_, '_>,
+        rows: Range<usize>,
+        columns: Range<usize>,
+    ) -> Result<(), OutOfSram> {
+        let (ty, per_page) = (self.matrix.ty, self.matrix.rows_per_page());
+        let (input, out) =
+            (self.input.rows(rows.clone()), self.out.rows(rows).columns(columns.clone()));
+        let sums = core.load::<f32>(out)?;
+        if band.rows.start == 0 {
+            sums.fill(0.0);
+        }
+        let mut first = 0;
+        while first < band.rows.len() {
+            let k = self.most.k.min(per_page - first % per_page).min(band.rows.len() - first);
+            let [stored, _] = band.tile(&(first..first + k));
+            let stored = stored.in_rows_of(self.matrix.row_bytes()[0]);
+            let terms = band.rows.start + first..band.rows.start + first + k;
+
+            let mut core = core.frame();
+            let (w, w_stride) = core.read_strided(
+                stored.bytes(ty.row_bytes(columns.start)..ty.row_bytes(columns.end)),
+            )?;
+            let (x, x_stride) = core.read_strided(input.columns(terms))?;
+            let shape = Shape { m: out.row_count(), n: columns.len(), k };
+            core.kernels.accumulate_transposed(
+                ty,
+                w,
+                w_stride,
+                bytemuck::cast_slice(x),
+                x_stride / 4,
+                shape,
+                sums,
+            );
+            first += k;
+        }
+        core.store(out, sums);
+        Ok(())
+    }
+}

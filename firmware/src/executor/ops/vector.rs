@@ -1,0 +1,59 @@
+//! Weights of one row: gains, biases, taps. Each core decodes its own copy.
+
+use forebay_shared::device::Failure;
+use forebay_shared::program::WeightId;
+use forebay_shared::weight::WeightType;
+
+use crate::executor::pages::Held;
+use crate::executor::step::{Operands, Step};
+use crate::executor::worker::Core;
+use crate::kernels::WeightTile;
+use crate::memory::Area;
+use crate::sram::OutOfSram;
+
+#[derive(Clone, Copy)]
+pub(super) struct Vector<'a> {
+    pub page: Held<'a>,
+    ty: WeightType,
+    width: usize,
+}
+
+impl<'a> Vector<'a> {
+    pub fn take(
+        step: &mut Step<'_, 'a>,
+        operands: &Operands<'_, 'a>,
+        id: WeightId,
+    ) -> Result<Self, Failure> {
+        let (record, ty) = operands.weight(id)?;
+        let width = record.columns as usize;
+        let page = step.pages.take((record.first_page, ty.row_bytes(width) as u64))?;
+        Ok(Self { page, ty, width })
+    }
+
+    /// As [`take`](Self::take), for an id that may be absent.
+    pub fn take_if_any(
+        step: &mut Step<'_, 'a>,
+        operands: &Operands<'_, 'a>,
+        id: WeightId,
+    ) -> Result<Option<Self>, Failure> {
+        id.get().map(|id| Self::take(step, operands, id)).transpose()
+    }
+
+    pub fn decode<'c>(&self, core: &mut Core<'c>) -> Result<&'c mut [f32], OutOfSram> {
+        decode_row(core, self.page.area, self.ty, self.width)
+    }
+}
+
+/// Decodes one stored row into scratch.
+pub(super) fn decode_row<'c>(
+    core: &mut Core<'c>,
+    stored: Area<'_>,
+    ty: WeightType,
+    columns: usize,
+) -> Result<&'c mut [f32], OutOfSram> {
+    let values = core.stack.take(columns)?;
+    let mut frame = core.frame();
+    let data = frame.read(stored)?;
+    frame.kernels.decode(WeightTile { ty, rows: 1, columns, data, scales: &[] }, values);
+    Ok(values)
+}

@@ -1,0 +1,114 @@
+//! Takes pages from the page table and gives them back. A missing page is a fault for the host.
+
+use forebay_shared::device::{Event, Failure, Frame, Lease, PageTable};
+use forebay_shared::program::PageId;
+use heapless::Vec;
+
+use super::banks::Banks;
+use super::mailbox::Mailbox;
+use crate::board::Board;
+use crate::memory::Area;
+use crate::sram::ALIGN;
+
+/// The most pages that one job works on.
+const MAX_HELD: usize = 64;
+
+/// A job takes no further page once it has borrowed this much, so that frames go back to the host
+/// early and the disk never waits for them.
+const BORROWED_BYTES_PER_JOB: usize = 1 << 20;
+
+/// A page that the device holds.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Held<'a> {
+    pub area: Area<'a>,
+    page: PageId,
+    lease: Lease,
+}
+
+impl Held<'_> {
+    /// Weights may start anywhere, but kernels take a page of state as whole vectors.
+    pub fn check_aligned(&self) -> Result<(), Failure> {
+        let aligned = self.area.addresses().start.is_multiple_of(ALIGN);
+        aligned.then_some(()).ok_or(Failure::BadFrame(self.page))
+    }
+}
+
+pub(super) type HeldPages<'a> = Vec<Held<'a>, MAX_HELD>;
+
+/// A page and its size.
+pub(super) type Wanted = (PageId, u64);
+
+pub(super) struct Pages<'s, 'a> {
+    pub board: &'a dyn Board,
+    pub table: PageTable<'a>,
+    pub banks: &'s Banks<'a>,
+    pub mailbox: &'s mut Mailbox<'a>,
+    pub stalled_ticks: u64,
+}
+
+impl<'a> Pages<'_, 'a> {
+    /// Waits for a page.
+    pub fn take(&mut self, wanted @ (page, _): Wanted) -> Result<Held<'a>, Failure> {
+        if let Some(held) = self.try_take(wanted)? {
+            return Ok(held);
+        }
+        let (since, table) = (self.board.ticks(), self.table);
+        self.mailbox.send(&Event::PageFault(page))?;
+        let found = self.mailbox.wait_for(|_| table.look_up(page).ok_or(Failure::BadStep))?;
+        self.stalled_ticks += self.board.ticks() - since;
+        self.hold(wanted, found)
+    }
+
+    /// Waits for the first `group` pages, and adds further whole groups that are already present.
+    pub fn take_run(
+        &mut self,
+        wanted: impl Iterator<Item = Result<Wanted, Failure>>,
+        group: usize,
+    ) -> Result<HeldPages<'a>, Failure> {
+        let (mut run, mut borrowed) = (HeldPages::new(), 0);
+        for wanted in wanted.take(MAX_HELD / group * group) {
+            let held = if run.len() < group {
+                Some(self.take(wanted?)?)
+            } else if borrowed < BORROWED_BYTES_PER_JOB {
+                self.try_take(wanted?)?
+            } else {
+                None
+            };
+            let Some(held) = held else { break };
+            borrowed += if held.lease.is_loan() { held.area.dense_bytes() } else { 0 };
+            run.extend([held]);
+        }
+        // Looking at a page takes nothing from the host, so a part of a group is simply forgotten.
+        run.truncate(run.len() / group * group);
+        Ok(run)
+    }
+
+    /// Ends the use of pages that were only read.
+    pub fn release(&mut self, pages: &[Held<'a>]) {
+        let mut any_returned = false;
+        for held in pages.iter().filter(|held| held.lease.is_loan()) {
+            any_returned |= self.table.give_back(held.page, held.lease).is_some();
+        }
+        if any_returned {
+            self.mailbox.ring();
+        }
+    }
+
+    /// Ends the use of pages that may have been written.
+    pub fn release_written(&mut self, pages: &[Held<'a>]) {
+        pages.iter().for_each(|held| self.board.clean(held.area.addresses()));
+        self.release(pages);
+    }
+
+    fn try_take(&self, wanted: Wanted) -> Result<Option<Held<'a>>, Failure> {
+        let found = self.table.look_up(wanted.0).ok_or(Failure::BadStep)?;
+        found.map(|found| self.hold(wanted, found)).transpose()
+    }
+
+    fn hold(&self, (page, bytes): Wanted, found: (Frame, Lease)) -> Result<Held<'a>, Failure> {
+        let (frame, lease) = found;
+        let area = self.banks.frame(frame, bytes).ok_or(Failure::BadFrame(page))?;
+        self.board.invalidate(area.addresses());
+        Ok(Held { area, page, lease })
+    }
+}
