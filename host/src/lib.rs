@@ -6,6 +6,7 @@ mod checkpoint;
 
 #[cfg(feature = "hub")]
 mod hub;
+mod model;
 mod os;
 mod sampler;
 #[cfg(feature = "text")]

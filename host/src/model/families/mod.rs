@@ -1,0 +1,104 @@
+//! The model families, and which of them a checkpoint belongs to.
+//!
+//! A family says only how it differs from [`Decoder::read`]. Its defaults are those of its config
+//! class in transformers.
+
+mod gemma3;
+mod gpt2;
+mod granite;
+mod lfm2;
+mod llama;
+mod mistral;
+mod phi3;
+mod qwen2;
+mod qwen3;
+
+use serde_json::Value;
+
+use super::ModelError;
+use super::config::{Config, Key};
+use super::decoder::{Decoder, TIED};
+use crate::checkpoint::{Checkpoint, GgufMetadata};
+
+const FAMILIES: &[Family] = &[
+    gemma3::FAMILY,
+    gpt2::FAMILY,
+    granite::FAMILY,
+    lfm2::FAMILY,
+    llama::FAMILY,
+    mistral::FAMILY,
+    phi3::FAMILY,
+    qwen2::FAMILY,
+    qwen3::FAMILY,
+];
+
+pub(super) struct Family {
+    /// Its `model_type` in `config.json`, and its `general.architecture` in GGUF.
+    pub name: &'static str,
+    /// Pairs of a common key and this family's name for it, in either format.
+    aliases: &'static [(&'static str, &'static str)],
+    /// What the keys that `config.json` leaves out stand for.
+    defaults: fn() -> Value,
+    pub read: fn(&Config) -> Result<Decoder, ModelError>,
+}
+
+/// The checkpoint's family, and the settings of its language model.
+pub(super) fn identify(checkpoint: &Checkpoint) -> Result<(&'static Family, Config), ModelError> {
+    if let Some(metadata) = checkpoint.gguf() {
+        return identify_gguf(metadata);
+    }
+    let path = checkpoint.folder().join("config.json");
+    let whole = Config::from_json(path.clone())?.ok_or(ModelError::MissingConfig { path })?;
+    let model_type = required_text(&whole, Key::json("model_type"))?;
+    let family = by_name(&whole, model_type.strip_suffix("_text").unwrap_or(model_type))?;
+    refuse_foreign_class(&whole)?;
+
+    let text_model = whole.section(Key::json("text_config"))?;
+    for config in text_model.iter().chain([&whole]) {
+        // The second is MLX's name for it.
+        for key in ["quantization_config", "quantization"] {
+            let advice = "use the model's unquantized safetensors, or a quantized GGUF file";
+            config.refuse_if_on(Key::json(key), advice)?;
+        }
+    }
+    let mut defaults = (family.defaults)();
+    if let Some(tied) = whole.flag(TIED)? {
+        defaults[TIED.0] = tied.into();
+    }
+    Ok((family, text_model.unwrap_or(whole).in_dialect(family.aliases, defaults)))
+}
+
+fn identify_gguf(metadata: &GgufMetadata) -> Result<(&'static Family, Config), ModelError> {
+    let general = Config::from_gguf(metadata, "general");
+    let family = by_name(&general, required_text(&general, Key::gguf("architecture"))?)?;
+    Ok((family, Config::from_gguf(metadata, family.name).in_dialect(family.aliases, Value::Null)))
+}
+
+fn required_text(config: &Config, key: Key) -> Result<&str, ModelError> {
+    config.text(key)?.ok_or_else(|| config.bad(key, &format!("one of {}", supported())))
+}
+
+fn by_name(config: &Config, name: &str) -> Result<&'static Family, ModelError> {
+    FAMILIES.iter().find(|family| family.name == name).ok_or_else(|| unknown(config, name))
+}
+
+/// A model with code of its own often keeps the `model_type` of the one that it started from.
+fn refuse_foreign_class(config: &Config) -> Result<(), ModelError> {
+    let classes = config.read(Key::json("architectures"), "a list", Value::as_array)?;
+    let Some(class) = classes.and_then(|classes| classes.first()?.as_str()) else { return Ok(()) };
+    let lower = class.to_lowercase();
+    let is_known =
+        FAMILIES.iter().filter_map(|family| lower.strip_prefix(family.name)).any(|role| {
+            matches!(role, "forcausallm" | "forconditionalgeneration" | "lmheadmodel" | "model")
+        });
+    if is_known { Ok(()) } else { Err(unknown(config, class)) }
+}
+
+fn unknown(config: &Config, found: &str) -> ModelError {
+    let (path, found) = (config.path().to_owned(), found.to_owned());
+    ModelError::UnknownArchitecture { path, found, supported: supported() }
+}
+
+fn supported() -> String {
+    FAMILIES.iter().map(|family| family.name).collect::<Vec<_>>().join(", ")
+}
