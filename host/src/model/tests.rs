@@ -1,8 +1,12 @@
 //! What a description says beyond its arithmetic, which `tests/families.rs` checks.
 
 use std::fs;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
+use proptest::prelude::*;
+use proptest::strategy::ValueTree;
+use proptest::test_runner::TestRunner;
 use serde_json::{Value, json};
 
 use super::{Description, describe};
@@ -59,4 +63,39 @@ fn the_graph_holds_each_byte_of_the_checkpoint_once() {
 fn longrope_ends_the_context_where_its_angles_would_change() {
     assert_eq!(described(&fixture("phi3")).max_positions, 512);
     assert_eq!(described(&fixture("phi3-longrope/model.gguf")).max_positions, 128);
+}
+
+/// The bytes of a fixture's headers: all of `config.json`, and a weight file up to its first tensor.
+fn header_bytes(folder: &Path, file: &str) -> usize {
+    match Checkpoint::open(&folder.join(file)) {
+        Ok(checkpoint) => checkpoint.tensors().map(|(_, t)| t.offset).min().unwrap() as usize,
+        Err(_) => fs::read(folder.join(file)).unwrap().len(),
+    }
+}
+
+#[test]
+fn damaged_headers_never_panic() {
+    let mut runner = TestRunner::deterministic();
+    let byte = prop_oneof![any::<u8>(), Just(0), Just(0xff), b'0'..=b'9'];
+    for family in ["llama", "gemma3", "gpt2", "lfm2"] {
+        let folder = tempfile::tempdir().unwrap();
+        let files = ["config.json", "model.safetensors", "model.gguf"];
+        for file in files {
+            fs::copy(fixture(family).join(file), folder.path().join(file)).unwrap();
+        }
+        for (file, opened) in files.into_iter().zip([files[1], files[1], files[2]]) {
+            let path = folder.path().join(file);
+            let header = fs::read(&path).unwrap()[..header_bytes(folder.path(), file)].to_vec();
+            let target = fs::File::options().write(true).open(&path).unwrap();
+            let mut refused = 0;
+            for _ in 0..300 {
+                let (at, byte) = (0..header.len(), &byte).new_tree(&mut runner).unwrap().current();
+                target.write_all_at(&[byte], at as u64).unwrap();
+                let checkpoint = Checkpoint::open(&folder.path().join(opened));
+                refused += usize::from(!checkpoint.is_ok_and(|found| describe(&found).is_ok()));
+                target.write_all_at(&header, 0).unwrap();
+            }
+            assert!(refused > 100, "only {refused} damaged copies of {family}/{file} were refused");
+        }
+    }
 }

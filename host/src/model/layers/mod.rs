@@ -53,6 +53,7 @@ pub(super) fn build(checkpoint: &Checkpoint, decoder: &Decoder) -> Result<Graph,
             name.strip_prefix(&layers).and_then(|rest| rest.split('.').next()?.parse().ok());
         index.is_some_and(|index: usize| index < decoder.layers.len())
             || name.strip_prefix(head) == Some(".bias")
+            || matches!(name, "rope_freqs.weight" | "rope_factors_short.weight")
     })?;
     Ok(assembly.graph.finish(logits))
 }
