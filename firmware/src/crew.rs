@@ -41,6 +41,16 @@ unsafe impl Sync for Crew {}
 // SAFETY: `job` is not used while the crew can be moved.
 unsafe impl Send for Crew {}
 
+/// Leaves a job that has panicked and disbands the crew, so that no half-done result is reported.
+struct Abandon<'a>(&'a AtomicU32);
+
+impl Drop for Abandon<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_or(DISMISSED, Relaxed);
+        self.0.fetch_sub(1, Release);
+    }
+}
+
 fn pause(board: &dyn Board, rounds: &mut u32) {
     *rounds = rounds.saturating_add(1);
     if *rounds < SPIN_ROUNDS { core::hint::spin_loop() } else { board.relax() }
@@ -66,9 +76,11 @@ impl Crew {
                 return;
             } else if state & OPEN != 0 && state / ONE_JOB != finished {
                 if self.state.compare_exchange_weak(state, state + 1, Acquire, Relaxed).is_ok() {
+                    let abandon = Abandon(&self.state);
                     // SAFETY: this core is inside an open job, so the leader neither changes `job`
                     // nor lets its borrow end until the core has left.
                     unsafe { (*self.job.get()).inspect(|&job| (*job)(core)) };
+                    core::mem::forget(abandon);
                     self.state.fetch_sub(1, Release);
                     (finished, rounds) = (state / ONE_JOB, 0);
                 }
@@ -119,13 +131,15 @@ impl Leader<'_> {
         // SAFETY: no job is open, so no other core looks at `job`. `Close` waits for every core
         // that joins, so none holds the pointer past the borrow whose lifetime is erased here.
         unsafe { *self.crew.job.get() = Some(core::mem::transmute::<Job<'_>, Job<'static>>(job)) };
-        self.announce(ONE_JOB | OPEN);
-        let _close = Close(self);
+        self.crew.state.fetch_add(ONE_JOB | OPEN, SeqCst);
+        self.wake_parked();
+        let close = Close(self);
         job(0);
+        drop(close);
+        assert!(self.crew.state.load(Relaxed) & DISMISSED == 0, "another core panicked");
     }
 
-    fn announce(&self, change: u32) {
-        self.crew.state.fetch_add(change, SeqCst);
+    fn wake_parked(&self) {
         if self.crew.parked.load(SeqCst) > 0 {
             self.board.unpark(&self.crew.state);
         }
@@ -134,6 +148,7 @@ impl Leader<'_> {
 
 impl Drop for Leader<'_> {
     fn drop(&mut self) {
-        self.announce(DISMISSED);
+        self.crew.state.fetch_or(DISMISSED, SeqCst);
+        self.wake_parked();
     }
 }

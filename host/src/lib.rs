@@ -1,5 +1,6 @@
 //! Runs language models that do not fit in memory.
 
+mod device;
 mod graph;
 
 mod checkpoint;

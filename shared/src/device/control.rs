@@ -216,8 +216,11 @@ impl Control {
         self.heartbeat.0.load(Ordering::Relaxed)
     }
 
-    /// Device: leaves the cause of a panic or trap. It takes no lock, so any core may call it.
+    /// Device: leaves the cause of the first panic or trap. It takes no lock, so any core may call it.
     pub fn report_crash(&self, cause: fmt::Arguments<'_>) {
+        if self.crash().is_some() {
+            return;
+        }
         let mut report = CrashReport { text: [0; 126], length: 0 };
         // The writer cuts long text short and never fails.
         let _ = report.write_fmt(cause);

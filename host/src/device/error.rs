@@ -1,0 +1,31 @@
+//! How a board can fail.
+
+use std::io;
+use std::time::Duration;
+
+use forebay_shared::device::{Failure, WIRE_VERSION};
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum DeviceError {
+    #[error("there is no board named `{name}`\n`forebay devices` lists the boards")]
+    UnknownBoard { name: String },
+    #[error(
+        "FOREBAY_ISA is `{name}`, which is not an instruction set that this CPU has\nuse one of: {}",
+        .available.join(", ")
+    )]
+    Isa { name: String, available: Vec<&'static str> },
+    #[error("could not start board {board}: {source}")]
+    Start { board: String, source: io::Error },
+    #[error("board {board} speaks wire version {version}, and this host {WIRE_VERSION}\n{remedy}")]
+    Wire { board: String, version: u32, remedy: String },
+    #[error("board {board} died while {phase}: {cause}")]
+    Died { board: String, phase: &'static str, cause: String },
+    #[error("the firmware of board {board} crashed: {cause}")]
+    Crashed { board: String, cause: String },
+    #[error("board {board} made no progress for {} s while {phase}", .patience.as_secs())]
+    Stalled { board: String, phase: &'static str, patience: Duration },
+    #[error("board {board} gave up: {failure}")]
+    Refused { board: String, failure: Failure },
+    #[error("board {board} broke the protocol: {cause}")]
+    Protocol { board: String, cause: String },
+}

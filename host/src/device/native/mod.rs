@@ -1,0 +1,153 @@
+//! The `native` board: the firmware on this machine's own cores, over shared memory.
+//!
+//! This file is the host's side. `board.rs` is the firmware's, and sees nothing but the memory and
+//! the doorbell.
+
+mod board;
+
+use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::process::{Command, Stdio};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+use std::{env, io};
+
+use forebay_firmware::kernels::{Isa, Kernels};
+use forebay_shared::device::BootRequest;
+
+use super::error::DeviceError;
+use super::transport::Transport;
+use crate::os::doorbell::Doorbell;
+use crate::os::process::{self, Tethered};
+use crate::os::{SharedMemory, Span, platform};
+
+pub(super) const NAME: &str = "native";
+
+/// The first argument with which the program is run again as a board.
+pub(crate) const BOARD_ARGUMENT: &str = "__native-board";
+
+/// Where the firmware runs.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Isolation {
+    /// In a process of its own, which never opens the checkpoint.
+    Process,
+    /// In the host's process, for a program that cannot be run again as a board.
+    Threads,
+}
+
+pub(super) fn overhead_bytes(cores: u32) -> u64 {
+    (768 << 10) + u64::from(cores) * (128 << 10)
+}
+
+/// The best kernels of this CPU, or those that `FOREBAY_ISA` names.
+fn kernels() -> Result<Kernels, DeviceError> {
+    let Some(name) = env::var_os("FOREBAY_ISA").filter(|name| !name.is_empty()) else {
+        return Ok(Kernels::best());
+    };
+    let name = name.to_string_lossy().into_owned();
+    Isa::from_name(&name).and_then(Kernels::new).ok_or_else(|| {
+        let available = Isa::ALL.iter().filter(|isa| Kernels::new(**isa).is_some());
+        DeviceError::Isa { name, available: available.map(|isa| isa.name()).collect() }
+    })
+}
+
+fn start_error(source: io::Error) -> DeviceError {
+    DeviceError::Start { board: NAME.to_owned(), source }
+}
+
+pub(super) fn start(
+    isolation: Isolation,
+    request: &BootRequest,
+) -> Result<Box<dyn Transport>, DeviceError> {
+    Ok(Box::new(Native::start(isolation, kernels()?, request).map_err(start_error)?))
+}
+
+/// The board process's `main`, given the descriptors that follow [`BOARD_ARGUMENT`].
+pub(crate) fn serve_inherited(memory: RawFd, doorbell: RawFd) -> Result<(), DeviceError> {
+    let kernels = kernels()?;
+    let serve = || {
+        let doorbell = Doorbell::new(process::inherit(doorbell)?)?;
+        board::run(&process::inherit(memory)?.into(), &doorbell, kernels)
+    };
+    serve().map_err(start_error)
+}
+
+struct Native {
+    memory: Span,
+    doorbell: Doorbell,
+    runner: Runner,
+    /// Open, so that other runs see how much of it is still to be touched.
+    _shared: SharedMemory,
+}
+
+enum Runner {
+    Process(Tethered),
+    Threads(Option<JoinHandle<io::Result<()>>>),
+}
+
+impl Native {
+    fn start(isolation: Isolation, kernels: Kernels, request: &BootRequest) -> io::Result<Self> {
+        let shared = SharedMemory::new(request.layout.bytes())?;
+        let memory = shared.map()?;
+        memory.control().request_boot(request);
+        let (doorbell, far) = Doorbell::pair()?;
+        let runner = match isolation {
+            Isolation::Process => {
+                let inherited = [shared.as_fd(), far.as_fd()];
+                let mut command = Command::new(env::current_exe()?);
+                command.arg(BOARD_ARGUMENT).args(inherited.map(|fd| fd.as_raw_fd().to_string()));
+                command.stdin(Stdio::null()).stdout(Stdio::null());
+                Runner::Process(Tethered::spawn(command, &inherited)?)
+            }
+            Isolation::Threads => {
+                let shared = shared.try_clone()?;
+                let first_core = thread::Builder::new().name("core-0".into());
+                Runner::Threads(Some(first_core.spawn(move || board::run(&shared, &far, kernels))?))
+            }
+        };
+        Ok(Self { memory, doorbell, runner, _shared: shared })
+    }
+}
+
+impl Transport for Native {
+    fn memory(&self) -> &Span {
+        &self.memory
+    }
+
+    fn doorbell(&self) -> &Doorbell {
+        &self.doorbell
+    }
+
+    fn patience(&self) -> Duration {
+        Duration::from_secs(10)
+    }
+
+    fn epitaph(&mut self) -> String {
+        match &mut self.runner {
+            Runner::Process(process) => match process.exit_status() {
+                Some(status) => format!("its process ended with {status}"),
+                None => "it closed its doorbell".to_owned(),
+            },
+            Runner::Threads(first_core) => match first_core.take().map(JoinHandle::join) {
+                Some(Ok(Err(error))) => error.to_string(),
+                _ => "its threads ended".to_owned(),
+            },
+        }
+    }
+
+    fn private_bytes(&self) -> u64 {
+        match &self.runner {
+            Runner::Process(process) => platform::private_bytes(process.id()).unwrap_or(0),
+            Runner::Threads(_) => 0,
+        }
+    }
+}
+
+impl Drop for Native {
+    fn drop(&mut self) {
+        self.doorbell.hang_up();
+        if let Runner::Threads(first_core) = &mut self.runner {
+            // The firmware ends at its next wait. Its memory must be free before the next run's.
+            first_core.take().map(JoinHandle::join);
+        }
+    }
+}

@@ -1,0 +1,23 @@
+//! The seam between the driver and a kind of board.
+
+use std::time::Duration;
+
+use crate::os::Span;
+use crate::os::doorbell::Doorbell;
+
+/// The way to one running board. Dropping it stops the board.
+pub(super) trait Transport: Send {
+    /// The board's memory, from its control block on.
+    fn memory(&self) -> &Span;
+
+    fn doorbell(&self) -> &Doorbell;
+
+    /// How long the board may go without a heartbeat.
+    fn patience(&self) -> Duration;
+
+    /// Why the board is gone, once its doorbell has closed.
+    fn epitaph(&mut self) -> String;
+
+    /// What the board takes of the host's RAM, beside its memory and this process.
+    fn private_bytes(&self) -> u64;
+}

@@ -1,0 +1,197 @@
+//! Every access of the host to mapped memory.
+//!
+//! A [`Span`] is range-checked once, when it is made, and keeps its mapping alive. The other side
+//! may write its bytes at any time, so they are never lent out as plain slices: they are copied,
+//! handed to the kernel, or seen as atomics.
+
+use std::fs::File;
+use std::io;
+use std::num::NonZeroUsize;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+
+use bytemuck::Pod;
+use forebay_shared::device::Control;
+use nix::errno::Errno;
+use nix::sys::mman::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
+
+use super::platform;
+
+const HUGE_PAGE: usize = 2 << 20;
+
+/// Zeroed memory that another process can map. A page takes RAM only once it is touched.
+#[derive(Debug)]
+pub(crate) struct SharedMemory(File);
+
+impl SharedMemory {
+    pub fn new(bytes: u64) -> io::Result<Self> {
+        let file = platform::anonymous_memory()?;
+        file.set_len(bytes)?;
+        Ok(Self(file))
+    }
+
+    pub fn try_clone(&self) -> io::Result<Self> {
+        self.0.try_clone().map(Self)
+    }
+
+    /// The RAM that it takes now.
+    pub fn resident_bytes(&self) -> u64 {
+        self.0.metadata().map_or(0, |metadata| 512 * metadata.blocks())
+    }
+
+    /// Maps all of it.
+    pub fn map(&self) -> io::Result<Span> {
+        let bytes = usize::try_from(self.0.metadata()?.len()).map_err(io::Error::other)?;
+        let mapping = Mapping::reserve(bytes)?;
+        let address = NonZeroUsize::new(mapping.start().addr());
+        let (access, flags) = (ProtFlags::PROT_READ | ProtFlags::PROT_WRITE, MapFlags::MAP_SHARED);
+        if let Some(length) = NonZeroUsize::new(bytes) {
+            // SAFETY: the fixed address range is the reservation that `mapping` owns.
+            unsafe { mmap(address, length, access, flags | MapFlags::MAP_FIXED, &self.0, 0) }?;
+        }
+        Ok(Span { mapping: Arc::new(mapping), offset: 0, bytes })
+    }
+}
+
+impl From<OwnedFd> for SharedMemory {
+    fn from(descriptor: OwnedFd) -> Self {
+        Self(descriptor.into())
+    }
+}
+
+impl AsFd for SharedMemory {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// A range of addresses that starts on a huge page.
+#[derive(Debug)]
+pub(crate) struct Mapping {
+    reserved: NonNull<u8>,
+    reserved_bytes: NonZeroUsize,
+}
+
+// SAFETY: a mapping is an address range, valid on every thread until it is dropped.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    /// Addresses with nothing behind them: touching one is a fault.
+    pub fn reserve(bytes: usize) -> io::Result<Self> {
+        let reserved_bytes = NonZeroUsize::MIN.saturating_add(bytes).saturating_add(HUGE_PAGE);
+        let flags = MapFlags::MAP_PRIVATE | MapFlags::MAP_NORESERVE;
+        // SAFETY: the kernel picks the address, so no other mapping changes.
+        let reserved =
+            unsafe { mmap_anonymous(None, reserved_bytes, ProtFlags::PROT_NONE, flags) }?;
+        Ok(Self { reserved: reserved.cast(), reserved_bytes })
+    }
+
+    pub fn start(&self) -> *mut u8 {
+        self.reserved.as_ptr().map_addr(|address| address.next_multiple_of(HUGE_PAGE))
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: the range is this mapping's own, and every span of it is gone.
+        let _ = unsafe { munmap(self.reserved.cast(), self.reserved_bytes.get()) };
+    }
+}
+
+/// A run of mapped, shared bytes.
+#[derive(Clone, Debug)]
+pub(crate) struct Span {
+    mapping: Arc<Mapping>,
+    offset: usize,
+    bytes: usize,
+}
+
+impl Span {
+    pub fn len(&self) -> u64 {
+        self.bytes as u64
+    }
+
+    pub fn start(&self) -> *mut u8 {
+        self.mapping.start().wrapping_add(self.offset)
+    }
+
+    /// A part of the span. Offsets come from verified plans, so one outside it is a bug.
+    pub fn part(&self, offset: u64, bytes: u64) -> Self {
+        assert!(
+            offset <= self.len() && bytes <= self.len() - offset,
+            "{offset}+{bytes} of {self:?}"
+        );
+        let offset = self.offset + offset as usize;
+        Self { mapping: Arc::clone(&self.mapping), offset, bytes: bytes as usize }
+    }
+
+    /// The span from `offset` on.
+    pub fn rest(&self, offset: u64) -> Self {
+        self.part(offset, self.len().saturating_sub(offset))
+    }
+
+    pub fn words(&self) -> &[AtomicU32] {
+        assert!(self.start().cast::<AtomicU32>().is_aligned());
+        // SAFETY: the bytes are mapped while `self` lives, aligned, and any bits are an atomic.
+        unsafe { std::slice::from_raw_parts(self.start().cast(), self.bytes / 4) }
+    }
+
+    /// The control block at the span's start.
+    pub fn control(&self) -> &Control {
+        assert!(self.bytes >= size_of::<Control>() && self.start().cast::<Control>().is_aligned());
+        // SAFETY: as for `words`; a control block is nothing but atomics.
+        unsafe { &*self.start().cast() }
+    }
+
+    /// Copies the span into `out`, which is as long.
+    pub fn copy_out<T: Pod>(&self, out: &mut [T]) {
+        assert_eq!(size_of_val(out), self.bytes);
+        // SAFETY: both are valid for this length, a Rust slice is never mapped memory, and any bits
+        // are a `T`.
+        unsafe { ptr::copy_nonoverlapping(self.start(), out.as_mut_ptr().cast(), self.bytes) };
+    }
+
+    /// Copies another span, which is as long, into this one.
+    pub fn copy_from(&self, source: &Self) {
+        assert_eq!(source.bytes, self.bytes);
+        // SAFETY: both are mapped for this length, and no reference to their bytes exists.
+        unsafe { ptr::copy(source.start(), self.start(), self.bytes) };
+    }
+
+    /// One `pread` into the span.
+    pub fn read_at(&self, file: &File, offset: u64) -> io::Result<usize> {
+        // SAFETY: the kernel writes mapped bytes to which no reference exists.
+        let count =
+            unsafe { libc::pread(file.as_raw_fd(), self.start().cast(), self.bytes, offset as _) };
+        Ok(Errno::result(count)? as usize)
+    }
+
+    /// One `pwrite` of the span.
+    pub fn write_at(&self, file: &File, offset: u64) -> io::Result<usize> {
+        // SAFETY: the kernel only reads mapped bytes.
+        let count =
+            unsafe { libc::pwrite(file.as_raw_fd(), self.start().cast(), self.bytes, offset as _) };
+        Ok(Errno::result(count)? as usize)
+    }
+
+    /// The numbers, within the mapping, of the huge pages that the span touches.
+    pub fn huge_pages(&self) -> std::ops::Range<usize> {
+        self.offset / HUGE_PAGE..(self.offset + self.bytes).div_ceil(HUGE_PAGE)
+    }
+
+    /// Makes a huge page of the mapping's page `number`, if that lies wholly inside this span.
+    pub fn use_huge_page(&self, number: usize) {
+        let start = number * HUGE_PAGE;
+        if self.offset <= start && start + HUGE_PAGE <= self.offset + self.bytes {
+            // SAFETY: the run lies in this span.
+            unsafe {
+                platform::use_huge_pages(self.mapping.start().wrapping_add(start), HUGE_PAGE)
+            };
+        }
+    }
+}

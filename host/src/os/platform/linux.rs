@@ -1,0 +1,102 @@
+//! What Linux does better than POSIX. `posix.rs` has the same functions.
+
+use std::fs::{self, File, OpenOptions};
+use std::io;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+use std::ptr;
+use std::sync::atomic::AtomicU32;
+
+use nix::fcntl::{FcntlArg, OFlag, PosixFadviseAdvice, fcntl, posix_fadvise};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::signal::Signal;
+use nix::sys::statfs::{TMPFS_MAGIC, statfs};
+
+/// The name under which other runs find this one's memory.
+pub(crate) const MEMORY_NAME: &str = "forebay";
+
+/// Memory with no name in any file system, so that it needs no `/dev/shm` and leaves nothing.
+pub(crate) fn anonymous_memory() -> io::Result<File> {
+    Ok(memfd_create(MEMORY_NAME, MFdFlags::MFD_CLOEXEC)?.into())
+}
+
+/// A file in `folder` that never has a name.
+pub(crate) fn unlinked_file(folder: &Path) -> io::Result<File> {
+    let mut options = OpenOptions::new();
+    options.read(true).write(true).mode(0o600).custom_flags(libc::O_TMPFILE);
+    options.open(folder).or_else(|_| tempfile::tempfile_in(folder))
+}
+
+/// Whether files in `folder` take RAM.
+pub(crate) fn is_in_memory(folder: &Path) -> bool {
+    statfs(folder).is_ok_and(|found| found.filesystem_type() == TMPFS_MAGIC)
+}
+
+/// Makes reads and writes pass the page cache by, or go through it with no read-ahead.
+pub(crate) fn set_direct(file: &File, direct: bool) -> io::Result<()> {
+    let mut flags = OFlag::from_bits_retain(fcntl(file, FcntlArg::F_GETFL)?);
+    flags.set(OFlag::O_DIRECT, direct);
+    fcntl(file, FcntlArg::F_SETFL(flags))?;
+    Ok(posix_fadvise(file, 0, 0, PosixFadviseAdvice::POSIX_FADV_RANDOM)?)
+}
+
+/// Drops a clean run of a file from the page cache.
+pub(crate) fn drop_cached(file: &File, offset: u64, bytes: u64) {
+    // It is advice: a refusal leaves pages that the kernel can still reclaim.
+    let _ = posix_fadvise(file, offset as _, bytes as _, PosixFadviseAdvice::POSIX_FADV_DONTNEED);
+}
+
+/// Has the kernel kill this process when the thread that started it ends. Async-signal-safe.
+pub(crate) fn die_with_parent() -> io::Result<()> {
+    Ok(nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?)
+}
+
+/// Sleeps while `word` holds `value`.
+pub(crate) fn park(word: &AtomicU32, value: u32) {
+    futex(word, libc::FUTEX_WAIT, value);
+}
+
+/// Wakes every thread that is parked on `word`.
+pub(crate) fn unpark(word: &AtomicU32) {
+    futex(word, libc::FUTEX_WAKE, i32::MAX as u32);
+}
+
+fn futex(word: &AtomicU32, operation: libc::c_int, value: u32) {
+    let (operation, no_timeout) =
+        (operation | libc::FUTEX_PRIVATE_FLAG, ptr::null::<libc::timespec>());
+    // SAFETY: `word` is a live, aligned 32-bit word, and these two operations only read it.
+    unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), operation, value, no_timeout) };
+}
+
+/// Backs a huge-page-aligned run of shared memory with huge pages, where the kernel can.
+///
+/// Shared memory gets none by default, but `MADV_COLLAPSE` (Linux 6.1) does not ask that setting.
+///
+/// # Safety
+/// The run lies in a shared, writable mapping.
+pub(crate) unsafe fn use_huge_pages(start: *mut u8, bytes: usize) {
+    const MADV_COLLAPSE: libc::c_int = 25;
+    // SAFETY: neither call changes the contents. The first gives the second a page to start from.
+    unsafe {
+        libc::madvise(start.cast(), 1, libc::MADV_POPULATE_WRITE);
+        libc::madvise(start.cast(), bytes, MADV_COLLAPSE);
+    }
+}
+
+/// Returns the heap's free memory to the system.
+pub(crate) fn trim_heap() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: `malloc_trim` has no preconditions.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
+/// What a process holds beside the device's memory: its heap, stacks, code and page tables.
+pub(crate) fn private_bytes(process: u32) -> Option<u64> {
+    let status = fs::read_to_string(format!("/proc/{process}/status")).ok()?;
+    // A board started from the same file shares its code with the host, which counts it.
+    let code = if process == std::process::id() { "RssFile:" } else { "" };
+    let fields = ["RssAnon:", "VmPTE:", code].into_iter().filter(|field| !field.is_empty());
+    fields.map(|field| Some(super::limits::number_after(&status, field)? << 10)).sum()
+}

@@ -1,0 +1,28 @@
+//! Turns SIGINT and SIGTERM into a request to stop, so that a run can end in order.
+
+use std::io;
+use std::sync::atomic::{AtomicI32, Ordering};
+
+use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
+
+static CAUGHT: AtomicI32 = AtomicI32::new(0);
+
+extern "C" fn note(signal: libc::c_int) {
+    CAUGHT.store(signal, Ordering::Relaxed);
+}
+
+/// From now on the first of each signal is only noted. A second one ends the process at once.
+pub(crate) fn catch_stop_requests() -> io::Result<()> {
+    let flags = SaFlags::SA_RESETHAND | SaFlags::SA_RESTART;
+    let action = SigAction::new(SigHandler::Handler(note), flags, SigSet::empty());
+    for signal in [Signal::SIGINT, Signal::SIGTERM] {
+        // SAFETY: the handler only stores to an atomic.
+        unsafe { sigaction(signal, &action) }?;
+    }
+    Ok(())
+}
+
+/// The signal that asked to stop. Never any in a program that does not catch them.
+pub(crate) fn stop_request() -> Option<i32> {
+    Some(CAUGHT.load(Ordering::Relaxed)).filter(|&signal| signal != 0)
+}
