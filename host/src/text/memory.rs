@@ -1,18 +1,25 @@
 //! Bounds the memory that a checkpoint's tokenizer takes, for the plan.
 //!
-//! The tables are counted exactly. The rest is set from measured resident sizes.
+//! The tables are counted exactly. The rest is set from the resident sizes measured with glibc on
+//! vocabularies of 32,000 to 256,000 tokens.
 
 use super::Vocabulary;
 use super::bpe::{Merge, MergeRule};
 use super::source::Source;
 use crate::checkpoint::Checkpoint;
 
-/// Compiled patterns, their caches, and a template while it renders.
-const PATTERN_BYTES: usize = 2 << 20;
+/// The compiled patterns that split words, and their caches.
+const PATTERN_BYTES: usize = 1 << 20;
+/// What outlives the tokenizer: the regex engine's statics and pages that are only partly free.
+const PATTERN_REMAINS_BYTES: usize = 512 << 10;
+const REMAINS_BYTES: usize = 256 << 10;
 /// For each added token: its copies, its entries in three maps, and its states in the matcher.
 const ADDED_TOKEN_BYTES: usize = 1 << 10;
 
-/// Upper bounds on anonymous memory, without a prompt. All are 0 if there is no usable tokenizer.
+/// Upper bounds on anonymous memory. All are 0 if there is no usable tokenizer.
+///
+/// The last two hold once the allocator has given its free pages back. Encoding takes about 100
+/// bytes more for each byte of text, until it returns.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct TokenizerMemory {
     /// The peak while it loads.
@@ -34,11 +41,17 @@ pub(crate) fn tokenizer_memory(checkpoint: &Checkpoint) -> TokenizerMemory {
     };
     // An id and a control byte for each bucket, seven eighths full at most.
     let index = 5 * (source.pieces.len() * 8 / 7).next_power_of_two();
-    let kept = source.pieces.heap_bytes() + source.added.len() * ADDED_TOKEN_BYTES + PATTERN_BYTES;
+    let kept = source.pieces.heap_bytes() + source.added.len() * ADDED_TOKEN_BYTES;
     let built = index + merges + vocabulary;
+    // Tables that grow leave holes in the heap.
+    let peak = (kept + merge_text + built.max(source.scratch_bytes)) * 9 / 8;
+    let (patterns, pattern_remains) = match source.word_splitter {
+        Some(_) => (PATTERN_BYTES, PATTERN_REMAINS_BYTES),
+        None => (0, 0),
+    };
     TokenizerMemory {
-        loading_bytes: (kept + merge_text + built.max(source.scratch_bytes)) as u64,
-        loaded_bytes: (kept + built) as u64,
-        vocabulary_bytes: vocabulary as u64,
+        loading_bytes: (peak + patterns + REMAINS_BYTES) as u64,
+        loaded_bytes: (kept + built + patterns + REMAINS_BYTES) as u64,
+        vocabulary_bytes: (vocabulary + pattern_remains + REMAINS_BYTES) as u64,
     }
 }

@@ -11,6 +11,11 @@ impl Strings {
     /// The most that a reader may put into one table. The largest tokenizers hold about 3 MB.
     pub const MOST_BYTES: usize = 1 << 30;
 
+    /// Room for `count` strings of `bytes` in all.
+    pub fn with_capacity(count: usize, bytes: usize) -> Self {
+        Self { bytes: Vec::with_capacity(bytes), ends: Vec::with_capacity(count) }
+    }
+
     pub fn push(&mut self, string: impl AsRef<[u8]>) {
         self.bytes.extend_from_slice(string.as_ref());
         self.ends.push(self.bytes.len() as u32);

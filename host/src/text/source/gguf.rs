@@ -78,7 +78,8 @@ fn read_byte_level(metadata: &GgufMetadata, source: &mut Source) -> Result<bool,
         .ok_or_else(|| TextError::unsupported(path, format!("tokenizer.ggml.pre {kind:?}")))?;
 
     let lines = read_strings(metadata, MERGES)?;
-    let mut merges = MergeList::default();
+    let text_bytes = lines.iter().map(|line| line.len().saturating_sub(1)).sum();
+    let mut merges = MergeList(Strings::with_capacity(2 * lines.len(), text_bytes));
     for line in &lines {
         merges.push_joined(line).map_err(|reason| TextError::damaged(path, reason))?;
     }
