@@ -7,9 +7,10 @@ use super::Vocabulary;
 use super::bpe::{Merge, MergeRule};
 use super::source::Source;
 use crate::checkpoint::Checkpoint;
+use crate::os::platform;
 
 /// The compiled patterns that split words, and their caches.
-const PATTERN_BYTES: usize = 1 << 20;
+const PATTERN_BYTES: usize = 1152 << 10;
 /// What outlives the tokenizer: the regex engine's statics and pages that are only partly free.
 const PATTERN_REMAINS_BYTES: usize = 512 << 10;
 const REMAINS_BYTES: usize = 256 << 10;
@@ -18,8 +19,7 @@ const ADDED_TOKEN_BYTES: usize = 1 << 10;
 
 /// Upper bounds on anonymous memory. All are 0 if there is no usable tokenizer.
 ///
-/// The last two hold once the allocator has given its free pages back. Encoding takes about 100
-/// bytes more for each byte of text, until it returns.
+/// Encoding takes about 100 bytes more for each byte of text.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct TokenizerMemory {
     /// The peak while it loads.
@@ -30,8 +30,18 @@ pub(crate) struct TokenizerMemory {
     pub vocabulary_bytes: u64,
 }
 
+/// Gives the heap's free pages back to the system, which the allocator would otherwise keep.
+pub(super) struct TrimOnDrop;
+
+impl Drop for TrimOnDrop {
+    fn drop(&mut self) {
+        platform::trim_heap();
+    }
+}
+
 /// Counts the tokenizer's tables in one pass over them. Its result depends on the files alone.
 pub(crate) fn tokenizer_memory(checkpoint: &Checkpoint) -> TokenizerMemory {
+    let _trim = TrimOnDrop;
     // Loading reports what is wrong, and only if the tokenizer is needed.
     let Ok(source) = Source::read(checkpoint) else { return TokenizerMemory::default() };
     let vocabulary = Vocabulary::new(&source).heap_bytes();

@@ -10,6 +10,7 @@ use tokenizers::{
 
 use super::bpe::Bpe;
 use super::config::Config;
+use super::memory::TrimOnDrop;
 use super::source::{Frame, Source};
 use super::{Message, TextError, Vocabulary};
 use crate::checkpoint::Checkpoint;
@@ -25,11 +26,14 @@ pub struct Tokenizer {
     frame: Frame,
     config: Config,
     vocabulary: Vocabulary,
+    /// Last, so that it is dropped after the tables.
+    _trim: TrimOnDrop,
 }
 
 impl Tokenizer {
     /// Loads the tokenizer inside a GGUF, or else the `tokenizer.json` beside the weights.
     pub(crate) fn load(checkpoint: &Checkpoint) -> Result<Self, TextError> {
+        let _trim_scratch = TrimOnDrop;
         let source = Source::read(checkpoint)?;
         let vocabulary = Vocabulary::new(&source);
         let Source { path, pieces, rule, options, normalizer, word_splitter, frame, .. } = source;
@@ -48,7 +52,17 @@ impl Tokenizer {
         }
 
         let config = Config::read(checkpoint, &bpe)?;
-        Ok(Self { added, added_ids, normalizer, word_splitter, bpe, frame, config, vocabulary })
+        Ok(Self {
+            added,
+            added_ids,
+            normalizer,
+            word_splitter,
+            bpe,
+            frame,
+            config,
+            vocabulary,
+            _trim: TrimOnDrop,
+        })
     }
 
     /// Encodes `text` as it is, with the special tokens that this tokenizer puts around any text.
