@@ -15,7 +15,16 @@ import gguf
 import numpy as np
 import sentencepiece
 from safetensors.numpy import save_file
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors, trainers
+from tokenizers import (
+    AddedToken,
+    Regex,
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    processors,
+    trainers,
+)
 from tokenizers import pre_tokenizers as pre
 from transformers import PreTrainedTokenizerFast
 
@@ -46,13 +55,28 @@ CHAT_TEMPLATE = (
     "{% if add_generation_prompt %}assistant:{% endif %}"
 )
 TEMPLATES = [
-    "{% for m in messages %}\n  {% if m.role == 'user' %}\n  {{ m.content }}\n  {% endif %}\n{% endfor %}\n",
-    "{{ bos_token }}{{ pad_token }}{{ tools is none }}{{ tools is iterable }}\r\n{{ nothing is defined }}",
+    (
+        "{% for m in messages %}\n  {% if m.role == 'user' %}\n"
+        "  {{ m.content }}\n  {% endif %}\n{% endfor %}\n"
+    ),
+    (
+        "{{ bos_token }}{{ pad_token }}{{ tools is none }}{{ tools is iterable }}\r\n"
+        "{{ nothing is defined }}"
+    ),
     "{{ messages[1].content.strip().upper() }}{{ messages[2]['content'].split('</think>')[-1] }}",
-    "{% for m in messages[::-1] %}{% if m.role.startswith('a') %}{% break %}{% endif %}{{ m.role }}{% endfor %}",
-    "{% set n = namespace(i=0) %}{% for k, v in messages[0].items() %}{% set n.i = n.i + 1 %}{{ k }}{% endfor %}{{ n.i }}",
+    (
+        "{% for m in messages[::-1] %}{% if m.role.startswith('a') %}{% break %}{% endif %}"
+        "{{ m.role }}{% endfor %}"
+    ),
+    (
+        "{% set n = namespace(i=0) %}{% for k, v in messages[0].items() %}"
+        "{% set n.i = n.i + 1 %}{{ k }}{% endfor %}{{ n.i }}"
+    ),
     "{{ messages[:2] | tojson }}{{ [1, 2.5, true, none, {}] | tojson(separators=(',', ':')) }}",
-    "{{ {'b': messages[1], 'a': [[], '🦀']} | tojson(indent=2, sort_keys=true, ensure_ascii=true) }}",
+    (
+        "{{ {'b': messages[1], 'a': [[], '🦀']} | "
+        "tojson(indent=2, sort_keys=true, ensure_ascii=true) }}"
+    ),
     "a {%- generation %}\n generation {% endgeneration -%} b",
     "{{ strftime_now('%Y-%m-%d') | length }}",
 ]
@@ -60,12 +84,18 @@ TEMPLATES = [
 CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 PATTERNS = {
-    "llama-bpe": CONTRACTION + r"|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + SPACES,
+    "llama-bpe": CONTRACTION
+    + r"|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|"
+    + SPACES,
     "qwen2": CONTRACTION + r"|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + SPACES,
     "gpt-4o": "|".join(
         [
-            r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+" + CONTRACTION + "?",
-            r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*" + CONTRACTION + "?",
+            r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
+            + CONTRACTION
+            + "?",
+            r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
+            + CONTRACTION
+            + "?",
             r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*",
             SPACES,
         ]
@@ -116,12 +146,21 @@ def sentence_pieces() -> tuple[Tokenizer, list[float]]:
     ids = {original.id_to_piece(i): i for i in range(TOKENS)}
     halves = [(piece[:cut], piece[cut:]) for piece in ids for cut in range(1, len(piece))]
     merges = [(left, right) for left, right in halves if left in ids and right in ids]
-    tokenizer = Tokenizer(models.BPE(ids, merges, unk_token="<unk>", fuse_unk=True, byte_fallback=True))
+    tokenizer = Tokenizer(
+        models.BPE(ids, merges, unk_token="<unk>", fuse_unk=True, byte_fallback=True)
+    )
     tokenizer.add_special_tokens(SPECIAL)
-    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    tokenizer.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
     tokenizer.post_processor = ADD_BOS
     tokenizer.decoder = decoders.Sequence(
-        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+        [
+            decoders.Replace("▁", " "),
+            decoders.ByteFallback(),
+            decoders.Fuse(),
+            decoders.Strip(" ", 1, 0),
+        ]
     )
     for text in TEXTS[:-1]:
         assert tokenizer.encode(text).ids == original.encode(text, add_bos=True), text
@@ -146,7 +185,9 @@ def write_gguf(folder: Path, tokenizer: Tokenizer, scores: list[float] | None) -
         writer.add_token_scores([*scores, -1000.0])
     else:
         writer.add_tokenizer_pre(folder.name)
-        writer.add_token_merges([" ".join(pair) for pair in json.loads(tokenizer.to_str())["model"]["merges"]])
+        writer.add_token_merges(
+            [" ".join(pair) for pair in json.loads(tokenizer.to_str())["model"]["merges"]]
+        )
     writer.add_bos_token_id(1)
     writer.add_eos_token_id(2)
     writer.add_chat_template(CHAT_TEMPLATE)
@@ -174,8 +215,12 @@ def write_case(name: str, tokenizer: Tokenizer, scores: list[float] | None = Non
     reference = PreTrainedTokenizerFast.from_pretrained(folder)
     encoded = [(text, reference.encode(text)) for text in TEXTS]
     expected = {
-        "texts": [(text, ids, reference.decode(ids, skip_special_tokens=True)) for text, ids in encoded],
-        "chat": reference.apply_chat_template(CONVERSATION, add_generation_prompt=True, return_dict=False),
+        "texts": [
+            (text, ids, reference.decode(ids, skip_special_tokens=True)) for text, ids in encoded
+        ],
+        "chat": reference.apply_chat_template(
+            CONVERSATION, add_generation_prompt=True, return_dict=False
+        ),
         "eos": reference.eos_token_id,
     }
     write_json(folder / "expected.json", expected)
@@ -187,7 +232,10 @@ def main() -> None:
         write_case(kind, byte_level(kind))
     reference = write_case("sentencepiece", *sentence_pieces())
     rendered = [
-        (template, reference.apply_chat_template(CONVERSATION, chat_template=template, tokenize=False))
+        (
+            template,
+            reference.apply_chat_template(CONVERSATION, chat_template=template, tokenize=False),
+        )
         for template in TEMPLATES
     ]
     write_json(FIXTURES / "templates.json", rendered)

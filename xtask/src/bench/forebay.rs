@@ -1,0 +1,141 @@
+//! Drives the installed `forebay` binary as a user would, and reads its `--json` report.
+
+use std::env;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
+
+use super::cgroup::Cgroup;
+use super::table::MIB;
+use super::workspace;
+use super::{disk, process};
+
+/// The flags of every benchmark that runs Forebay.
+#[derive(Debug, clap::Args)]
+pub struct ForebayFlags {
+    /// A hub name, or a folder of safetensors
+    #[arg(long, default_value = "HuggingFaceTB/SmolLM2-360M-Instruct")]
+    model: String,
+    /// Threads for every contestant [default: all CPUs]
+    #[arg(long)]
+    threads: Option<std::num::NonZeroUsize>,
+    /// The binary to measure [default: a fresh `cargo install` under the target folder]
+    #[arg(long, value_name = "PATH")]
+    forebay: Option<PathBuf>,
+}
+
+pub struct Forebay {
+    binary: PathBuf,
+    pub threads: usize,
+}
+
+/// A safetensors checkpoint on this machine.
+pub struct Model {
+    pub name: String,
+    pub folder: PathBuf,
+}
+
+pub enum Prompt<'a> {
+    /// This many token ids, so that no tokenizer is loaded.
+    Tokens(usize),
+    Text(&'a str),
+}
+
+/// One greedy run, with one token for each pass.
+pub struct Job<'a> {
+    pub model: &'a Path,
+    pub prompt: Prompt<'a>,
+    pub new_tokens: usize,
+    pub context: usize,
+    /// Without a cap the weights are fully resident.
+    pub cap_bytes: Option<u64>,
+}
+
+#[derive(Deserialize)]
+pub struct Report {
+    pub prompt_tokens: Vec<u32>,
+    pub tokens: Vec<u32>,
+    pub residency: String,
+    pub reader: String,
+    pub prefill_tokens_per_second: f64,
+    pub decode_tokens_per_second: f64,
+    pub weight_bytes: u64,
+    pub pinned_bytes: u64,
+}
+
+impl ForebayFlags {
+    /// Installs the binary and downloads the model, where that is needed.
+    pub fn prepare(&self) -> Result<(Forebay, Model)> {
+        let binary = self.forebay.clone().map_or_else(install, Ok)?;
+        ensure!(binary.is_file(), "--forebay {} is not a file", binary.display());
+        let threads = self.threads.map_or_else(std::thread::available_parallelism, Ok)?.get();
+        let forebay = Forebay { binary: binary.canonicalize()?, threads };
+
+        let mut folder = PathBuf::from(&self.model);
+        if !folder.is_dir() {
+            eprintln!("fetching {}", self.model);
+            let (model, prompt) = (folder.as_path(), Prompt::Tokens(1));
+            forebay.run(&Job { model, prompt, new_tokens: 1, context: 16, cap_bytes: None })?;
+            folder = cached_snapshot(&self.model).context("the model is not in the hub cache")?;
+        }
+        let name = self.model.trim_end_matches('/').rsplit('/').next().unwrap_or_default().into();
+        Ok((forebay, Model { name, folder }))
+    }
+}
+
+impl Forebay {
+    pub fn run(&self, job: &Job) -> Result<Report> {
+        process::run(&mut self.command(job))?.json()
+    }
+
+    /// The job inside `cgroup`, with neither the model nor the binary in the page cache.
+    pub fn cold_command(&self, job: &Job, cgroup: &Cgroup) -> Result<Command> {
+        disk::evict(job.model)?;
+        disk::evict(&self.binary)?;
+        Ok(cgroup.enclose(&self.command(job)))
+    }
+
+    pub fn command(&self, job: &Job) -> Command {
+        let mut command = Command::new(&self.binary);
+        command.arg("run").arg(job.model);
+        command.args(["--json", "--ignore-eos", "--no-speculation", "--temperature", "0"]);
+        let counts =
+            [("-n", job.new_tokens), ("--context", job.context), ("--cores", self.threads)];
+        for (flag, count) in counts {
+            command.arg(flag).arg(count.to_string());
+        }
+        match job.cap_bytes {
+            Some(bytes) => command.args(["--memory", &format!("{}MiB", bytes / MIB)]),
+            None => command.args(["--residency", "fully-resident"]),
+        };
+        match job.prompt {
+            Prompt::Text(text) => command.args(["--raw", "--prompt", text]),
+            Prompt::Tokens(count) => {
+                let ids: Vec<_> = (0..count).map(|at| (1 + at * 37 % 100).to_string()).collect();
+                command.args(["--tokens", &ids.join(",")])
+            }
+        };
+        command
+    }
+}
+
+fn install() -> Result<PathBuf> {
+    let root = workspace::target().join("bench");
+    let mut cargo = workspace::cargo();
+    cargo.args(["install", "--locked", "--path", "host", "--root"]).arg(&root);
+    ensure!(cargo.status()?.success(), "cargo install failed");
+    Ok(root.join("bin/forebay"))
+}
+
+/// Where the standard hub cache keeps the repository `name`.
+fn cached_snapshot(name: &str) -> Option<PathBuf> {
+    let variable = |name| env::var_os(name).filter(|it| !it.is_empty()).map(PathBuf::from);
+    let user_cache = variable("XDG_CACHE_HOME").or(env::home_dir().map(|it| it.join(".cache")));
+    let home = variable("HF_HOME").or(user_cache.map(|it| it.join("huggingface")));
+    let cache = variable("HF_HUB_CACHE").or(home.map(|it| it.join("hub")))?;
+    let repo = cache.join(format!("models--{}", name.replace('/', "--")));
+    let commit = std::fs::read_to_string(repo.join("refs/main")).ok()?;
+    Some(repo.join("snapshots").join(commit.trim()))
+}

@@ -1,0 +1,89 @@
+//! Runs a contestant to its end under a deadline, and notes what the kernel saw of it.
+
+use std::fs;
+use std::process::{Command, ExitStatus, Stdio};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use nix::sys::resource::{UsageWho, getrusage};
+use serde::de::DeserializeOwned;
+use tempfile::NamedTempFile;
+
+const POLL: Duration = Duration::from_millis(20);
+const DEADLINE: Duration = Duration::from_secs(15 * 60);
+/// The unit of `ru_inblock`.
+const BLOCK_BYTES: u64 = 512;
+
+pub struct Finished {
+    command: String,
+    pub status: ExitStatus,
+    pub stdout: String,
+    pub stderr: String,
+    pub seconds: f64,
+    /// What the process and its children made the disk deliver.
+    pub disk_bytes: u64,
+}
+
+pub fn run(command: &mut Command) -> Result<Finished> {
+    run_watched(command, &mut || Ok(()))
+}
+
+/// Calls `watch` fifty times a second while the command runs.
+pub fn run_watched(
+    command: &mut Command,
+    watch: &mut dyn FnMut() -> Result<()>,
+) -> Result<Finished> {
+    let shown = format!("{:.400}", format!("{command:?}"));
+    let (stdout, stderr) = (NamedTempFile::new()?, NamedTempFile::new()?);
+    command.stdin(Stdio::null()).stdout(stdout.reopen()?).stderr(stderr.reopen()?);
+
+    let (start, disk_before) = (Instant::now(), children_disk_bytes()?);
+    let mut child = command.spawn().with_context(|| format!("cannot start {shown}"))?;
+    let status = loop {
+        if let Some(status) = child.try_wait()? {
+            break status;
+        }
+        let watched = watch();
+        if watched.is_err() || start.elapsed() > DEADLINE {
+            child.kill()?;
+            child.wait()?;
+            watched?;
+            bail!("{shown} did not end in {DEADLINE:?}");
+        }
+        sleep(POLL);
+    };
+    let text = |file| fs::read(file).map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+    Ok(Finished {
+        command: shown,
+        status,
+        seconds: start.elapsed().as_secs_f64(),
+        disk_bytes: children_disk_bytes()? - disk_before,
+        stdout: text(stdout)?,
+        stderr: text(stderr)?,
+    })
+}
+
+impl Finished {
+    /// Fails, with the end of the command's own words, unless it succeeded.
+    pub fn check(&self) -> Result<&Self> {
+        let lines: Vec<&str> = self.stderr.lines().collect();
+        let last_words = lines[lines.len().saturating_sub(12)..].join("\n");
+        ensure!(
+            self.status.success(),
+            "{} ended with {}:\n{last_words}",
+            self.command,
+            self.status
+        );
+        Ok(self)
+    }
+
+    pub fn json<T: DeserializeOwned>(&self) -> Result<T> {
+        serde_json::from_str(&self.check()?.stdout)
+            .with_context(|| format!("{} printed other JSON than expected", self.command))
+    }
+}
+
+fn children_disk_bytes() -> Result<u64> {
+    Ok(getrusage(UsageWho::RUSAGE_CHILDREN)?.block_reads() as u64 * BLOCK_BYTES)
+}

@@ -1,0 +1,223 @@
+//! Decode speed when the model does not fit: Forebay, llama.cpp and accelerate in the same cgroup.
+
+mod plot;
+mod results;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use super::cgroup::Cgroups;
+use super::disk;
+use super::forebay::{Forebay, ForebayFlags, Job, Model, Prompt, Report};
+use super::peers::{Peers, llama_speed};
+use super::process::{self, Finished};
+use super::table::{MIB, mebibytes};
+use super::tuned::Tuned;
+use super::workspace;
+use results::Row;
+
+const PROMPT: &str = "The sky is blue because";
+const CONTEXT: usize = 256;
+/// What the limit allows for everything but weights.
+const OVERHEAD_BYTES: u64 = 64 * MIB;
+/// The length of the run whose time and reads are taken off those of the long one.
+const SHORT_TOKENS: usize = 2;
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    forebay: ForebayFlags,
+    #[command(flatten)]
+    peers: Peers,
+    /// The caps, in percent of the weights
+    #[arg(long, value_delimiter = ',', default_value = "25,50,75")]
+    caps: Vec<u64>,
+    /// Peers to leave out
+    #[arg(long, value_delimiter = ',')]
+    without: Vec<Peer>,
+    /// Rounds of every row
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..))]
+    rounds: u16,
+    /// Tokens that Forebay is timed over
+    #[arg(long, default_value_t = 24, value_parser = clap::value_parser!(u8).range(1..=200))]
+    tokens: u8,
+    /// Tokens that a peer is timed over, after one to warm up
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u8).range(1..=200))]
+    peer_tokens: u8,
+    /// Where stream.md and stream.svg go [default: docs]
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+enum Peer {
+    LlamaCpp,
+    Accelerate,
+}
+
+struct Arena<'a> {
+    args: &'a Args,
+    cgroups: Cgroups,
+    forebay: Forebay,
+    model: Model,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let takes_part = |peer| !args.without.contains(&peer);
+    if takes_part(Peer::LlamaCpp) {
+        args.peers.llama("llama-bench")?;
+    }
+    if takes_part(Peer::Accelerate) {
+        args.peers.require_python(&["torch", "transformers", "accelerate"])?;
+    }
+    let (forebay, model) = args.forebay.prepare()?;
+    let gguf = takes_part(Peer::LlamaCpp).then(|| args.peers.gguf(&model, "BF16")).transpose()?;
+    let arena = Arena { args, cgroups: Cgroups::open()?, forebay, model };
+
+    let mut rows: Vec<Row> = Vec::new();
+    for round in 1..=args.rounds {
+        let resident = arena.forebay.run(&arena.job(args.tokens.into(), None))?;
+        if rows.is_empty() {
+            rows.extend(args.caps.iter().map(|&cap| arena.row(cap, resident.weight_bytes)));
+            rows.sort_by_key(|row| row.percent);
+        }
+        for row in &mut rows {
+            eprintln!("round {round}, {} MiB", row.cap_bytes / MIB);
+            arena.time_forebay(row, &resident)?;
+            if let Some(gguf) = &gguf {
+                row.llama.round(|flags| arena.time_llama(gguf, row.cap_bytes, flags))?;
+            }
+            if takes_part(Peer::Accelerate) {
+                row.accelerate.round(|flags| arena.time_accelerate(row.cap_bytes, flags))?;
+            }
+        }
+    }
+
+    let setting =
+        format!("{}, {} threads, cold page cache", arena.model.name, arena.forebay.threads);
+    let tables = results::tables(&setting, &rows);
+    print!("{tables}");
+    let folder = args.out.clone().unwrap_or_else(|| workspace::root().join("docs"));
+    save(&folder, "stream.md", &tables)?;
+    save(&folder, "stream.svg", &results::plot(&setting, &rows).svg()?)
+}
+
+impl Arena<'_> {
+    fn row(&self, percent: u64, weight_bytes: u64) -> Row {
+        let (cap_mib, threads) = (weight_bytes * percent / 100 / MIB, self.forebay.threads);
+        // Only a mapping survives the cap. More threads put more page faults in flight.
+        let llama = Tuned::new([
+            format!("-lm mmap -t {threads} -fa on"),
+            format!("-lm mmap -t {threads} -fa off --repack 0 -lzm on"),
+            format!("-lm mmap -t {} --poll 0", 2 * threads),
+            format!("-lm mmap -t {} --poll 0", 4 * threads),
+        ]);
+        let accelerate =
+            Tuned::new([60, 30].map(|it| format!("--keep-mib={}", cap_mib * it / 100)));
+        Row { percent, cap_bytes: cap_mib * MIB, llama, accelerate, ..Row::default() }
+    }
+
+    fn job(&self, new_tokens: usize, cap_bytes: Option<u64>) -> Job<'_> {
+        let (model, prompt) = (self.model.folder.as_path(), Prompt::Text(PROMPT));
+        Job { model, prompt, new_tokens, context: CONTEXT, cap_bytes }
+    }
+
+    fn time_forebay(&self, row: &mut Row, resident: &Report) -> Result<()> {
+        let run = |new_tokens| -> Result<(Finished, Report, u64)> {
+            let cgroup = self.cgroups.limited_to(row.cap_bytes)?;
+            let job = self.job(new_tokens, Some(row.cap_bytes));
+            let finished = process::run(&mut self.forebay.cold_command(&job, &cgroup)?)?;
+            let report = finished.json()?;
+            Ok((finished, report, cgroup.peak_bytes()?))
+        };
+        let tokens = f64::from(self.args.tokens);
+        let (short, ..) = run(SHORT_TOKENS)?;
+        let disk_speed = disk::direct_read_speed(&largest_file(&self.model.folder)?)?;
+        let (long, report, peak_bytes) = run(SHORT_TOKENS + usize::from(self.args.tokens))?;
+        let same = report.tokens.starts_with(&resident.tokens);
+        anyhow::ensure!(same, "Forebay gave other tokens under the cap than without it");
+
+        let speed = report.decode_tokens_per_second;
+        let limit = limit(
+            resident.decode_tokens_per_second,
+            report.weight_bytes,
+            row.cap_bytes,
+            disk_speed,
+        );
+        eprintln!("    Forebay: {speed:.2}, of a limit of {limit:.2}");
+        row.forebay.push(speed);
+        row.limit.push(limit);
+        row.percent_of_limit.push(100.0 * speed / limit);
+        row.by_wall_clock.push(tokens / (long.seconds - short.seconds));
+        row.disk_gb_per_second.push(disk_speed / 1e9);
+        row.read_mib_per_token
+            .push((mebibytes(long.disk_bytes) - mebibytes(short.disk_bytes)) / tokens);
+        row.unpinned_mib.push(mebibytes(report.weight_bytes.saturating_sub(report.pinned_bytes)));
+        row.peak_mib.push(mebibytes(peak_bytes));
+        row.reader = report.reader;
+        Ok(())
+    }
+
+    fn time_llama(&self, gguf: &Path, cap_bytes: u64, flags: &str) -> Result<Option<f64>> {
+        let flags = format!("-p 0 -n {} -b 32 -ub 32 {flags}", self.args.peer_tokens);
+        let command = self.args.peers.llama_bench(gguf, &flags)?;
+        self.run_peer(&command, gguf, cap_bytes)?.as_ref().map(llama_speed).transpose()
+    }
+
+    fn time_accelerate(&self, cap_bytes: u64, flag: &str) -> Result<Option<f64>> {
+        let offload = tempfile::tempdir_in(self.args.peers.work_folder()?)?;
+        let mut command = self.args.peers.script("bench_accelerate.py");
+        command.arg(&self.model.folder).arg(offload.path()).args([PROMPT, flag]);
+        command.arg(format!("--threads={}", self.forebay.threads));
+        command.arg(format!("--tokens={}", self.args.peer_tokens));
+        self.run_peer(&command, &self.model.folder, cap_bytes)?.map(|it| it.json()).transpose()
+    }
+
+    /// `None` if the kernel killed it for want of memory.
+    fn run_peer(
+        &self,
+        command: &Command,
+        model: &Path,
+        cap_bytes: u64,
+    ) -> Result<Option<Finished>> {
+        disk::evict(model)?;
+        let cgroup = self.cgroups.limited_to(cap_bytes)?;
+        let finished = process::run(&mut cgroup.enclose(command))?;
+        Ok((!cgroup.has_killed()?).then_some(finished))
+    }
+}
+
+/// The tokens a second that the slower of the cores and the disk allows.
+fn limit(resident_speed: f64, weight_bytes: u64, cap_bytes: u64, disk_speed: f64) -> f64 {
+    let streamed_bytes = weight_bytes.saturating_sub(cap_bytes.saturating_sub(OVERHEAD_BYTES));
+    resident_speed.min(disk_speed / streamed_bytes as f64)
+}
+
+fn largest_file(folder: &Path) -> Result<PathBuf> {
+    let files = fs::read_dir(folder)?.flatten().map(|entry| entry.path());
+    files
+        .max_by_key(|file| file.metadata().map_or(0, |it| it.len()))
+        .context("an empty model folder")
+}
+
+fn save(folder: &Path, name: &str, content: &str) -> Result<()> {
+    fs::create_dir_all(folder)?;
+    let draft = folder.join(name).with_added_extension("draft");
+    fs::write(&draft, content).with_context(|| format!("cannot write {}", draft.display()))?;
+    Ok(fs::rename(draft, folder.join(name))?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_limit_is_set_by_the_disk_until_the_cores_are_slower() {
+        let disk_speed = (1000 * MIB) as f64;
+        let at = |cap_mib| limit(30.0, 700 * MIB, cap_mib * MIB, disk_speed);
+        assert_eq!([at(264), at(664), at(754), at(900)], [2.0, 10.0, 30.0, 30.0]);
+    }
+}
