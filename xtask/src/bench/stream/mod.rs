@@ -67,11 +67,13 @@ struct Arena<'a> {
 
 pub fn run(args: &Args) -> Result<()> {
     let takes_part = |peer| !args.without.contains(&peer);
+    // Starting each peer once caches its code, so that no cgroup is charged for it.
     if takes_part(Peer::LlamaCpp) {
-        args.peers.llama("llama-bench")?;
+        process::run(args.peers.llama("llama-bench")?.arg("--help"))?.check()?;
     }
     if takes_part(Peer::Accelerate) {
         args.peers.require_python(&["torch", "transformers", "accelerate"])?;
+        process::run(args.peers.script("bench_accelerate.py").arg("--help"))?.check()?;
     }
     let (forebay, model) = args.forebay.prepare()?;
     let gguf = takes_part(Peer::LlamaCpp).then(|| args.peers.gguf(&model, "BF16")).transpose()?;
