@@ -1,6 +1,6 @@
 //! The instruction sets, and the choice between them.
 
-use super::simd::Scalar;
+use super::simd;
 
 /// An instruction set that the kernels are written for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -57,26 +57,76 @@ impl Isa {
 pub struct Kernels {
     isa: Isa,
     pub(super) floats: Floats,
+    pub(super) integers: Integers,
+    #[cfg(target_arch = "x86_64")]
+    pub(super) bf16: Option<simd::Avx512Bf16>,
 }
 
 /// The vectors that floating-point kernels run on.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Floats {
-    Scalar(Scalar),
+    Scalar,
+    #[cfg(target_arch = "x86_64")]
+    Avx2(simd::Avx2),
+    #[cfg(target_arch = "x86_64")]
+    Avx512(simd::Avx512<false>),
+    #[cfg(all(target_arch = "aarch64", target_feature = "neon"))]
+    Neon(simd::Neon<false>),
 }
+
+/// The vectors that quantized products run on.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Integers {
+    Scalar,
+    #[cfg(target_arch = "x86_64")]
+    Avx2(simd::Avx2),
+    #[cfg(target_arch = "x86_64")]
+    Vnni(simd::Avx512<true>),
+    #[cfg(all(target_arch = "aarch64", target_feature = "neon"))]
+    Neon(simd::Neon<false>),
+    #[cfg(all(target_arch = "aarch64", target_feature = "neon"))]
+    NeonDot(simd::Neon<true>),
+}
+
+/// Evaluates `$body` with `$s` as the vector token of `$kernels`, or `$scalar` if it has none.
+macro_rules! with_vectors {
+    ($kernels:expr, |$s:ident| $body:expr, else $scalar:expr) => {
+        match $kernels.floats {
+            $crate::kernels::isa::Floats::Scalar => $scalar,
+            #[cfg(target_arch = "x86_64")]
+            $crate::kernels::isa::Floats::Avx2($s) => $body,
+            #[cfg(target_arch = "x86_64")]
+            $crate::kernels::isa::Floats::Avx512($s) => $body,
+            #[cfg(all(target_arch = "aarch64", target_feature = "neon"))]
+            $crate::kernels::isa::Floats::Neon($s) => $body,
+        }
+    };
+}
+pub(super) use with_vectors;
 
 /// Evaluates `$body`, compiled for the instruction set of `$kernels`, with `$s` as its token.
 macro_rules! with_floats {
     ($kernels:expr, |$s:ident| $body:expr) => {
-        match $kernels.floats {
-            $crate::kernels::isa::Floats::Scalar($s) => $crate::kernels::simd::enter!($s, $body),
-        }
+        $crate::kernels::isa::with_vectors!(
+            $kernels,
+            |$s| $crate::kernels::simd::enter!($s, $body),
+            else {
+                let $s = $crate::kernels::simd::Scalar;
+                $body
+            }
+        )
     };
 }
 pub(super) use with_floats;
 
 impl Kernels {
-    const SCALAR: Self = Self { isa: Isa::Scalar, floats: Floats::Scalar(Scalar) };
+    const SCALAR: Self = Self {
+        isa: Isa::Scalar,
+        floats: Floats::Scalar,
+        integers: Integers::Scalar,
+        #[cfg(target_arch = "x86_64")]
+        bf16: None,
+    };
 
     /// The fastest kernels that this CPU can run.
     pub fn best() -> Self {
@@ -85,7 +135,31 @@ impl Kernels {
 
     /// The kernels of `isa`, if this CPU has it.
     pub fn new(isa: Isa) -> Option<Self> {
-        (isa == Isa::Scalar).then_some(Self::SCALAR)
+        let mut kernels = Self { isa, ..Self::SCALAR };
+        (kernels.floats, kernels.integers) = match isa {
+            Isa::Scalar => (Floats::Scalar, Integers::Scalar),
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx2 => simd::Avx2::detect().map(|s| (Floats::Avx2(s), Integers::Avx2(s)))?,
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx512 => {
+                (Floats::Avx512(simd::Avx512::detect()?), Integers::Avx2(simd::Avx2::detect()?))
+            }
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx512Vnni | Isa::Avx512Bf16 => {
+                if isa == Isa::Avx512Bf16 {
+                    kernels.bf16 = Some(simd::Avx512Bf16::detect()?);
+                }
+                (Floats::Avx512(simd::Avx512::detect()?), Integers::Vnni(simd::Avx512::detect()?))
+            }
+            #[cfg(all(target_arch = "aarch64", target_feature = "neon"))]
+            Isa::Neon => simd::Neon::detect().map(|s| (Floats::Neon(s), Integers::Neon(s)))?,
+            #[cfg(all(target_arch = "aarch64", target_feature = "neon"))]
+            Isa::NeonDot => {
+                (Floats::Neon(simd::Neon::detect()?), Integers::NeonDot(simd::Neon::detect()?))
+            }
+            _ => return None,
+        };
+        Some(kernels)
     }
 
     /// The instruction set in use.

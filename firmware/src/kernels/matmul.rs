@@ -2,10 +2,16 @@
 
 use forebay_shared::weight::{ActivationFormat, WeightType};
 
-use super::float::{self, with_element};
-use super::isa::with_floats;
-use super::{Kernels, quant};
+use super::float::{self, Activations, Order, with_element};
+use super::isa::{Integers, with_floats, with_vectors};
+use super::{Isa, Kernels, quant};
 use crate::sram::Stack;
+
+/// The fewest rows of activations that repay packing floating-point weights into panels.
+const PANEL_ROWS: usize = 16;
+
+/// The most panels in a tile, which must stay in the second-level cache.
+const MOST_PANELS: usize = 4;
 
 /// Consecutive rows of a weight matrix, as the checkpoint stores them.
 #[derive(Clone, Copy, Debug)]
@@ -38,6 +44,9 @@ impl WeightTile<'_> {
 pub struct Packing {
     format: ActivationFormat,
     columns: usize,
+    rows: usize,
+    /// How many panels of floating-point weights a tile should have; 0 if they are not packed.
+    panels: usize,
 }
 
 impl Packing {
@@ -54,6 +63,14 @@ impl Packing {
     /// Bytes of a packed row.
     pub fn row_bytes(&self) -> usize {
         self.format.packed_row_bytes(self.columns)
+    }
+
+    fn is_float(&self) -> bool {
+        matches!(self.format, ActivationFormat::F32 | ActivationFormat::Bf16)
+    }
+
+    fn order(&self) -> Order {
+        if self.panels == 0 { Order::Steps } else { Order::Chains }
     }
 }
 
@@ -73,27 +90,50 @@ impl Kernels {
         &self,
         format: ActivationFormat,
         columns: usize,
-        _rows: usize,
-        _scratch_bytes: usize,
+        rows: usize,
+        scratch_bytes: usize,
     ) -> Packing {
-        Packing { format, columns }
+        let mut packing = Packing { format, columns, rows, panels: 0 };
+        if packing.is_float() && rows >= PANEL_ROWS {
+            packing.panels = with_vectors!(self, |s| {
+                let panel = float::panel_bytes(s, columns);
+                let outputs = rows.saturating_mul(4 * float::panel_rows(s));
+                // A single panel is still worth it if its outputs must be taken in parts.
+                let least = usize::from(scratch_bytes >= 2 * panel);
+                (scratch_bytes / panel.saturating_add(outputs)).clamp(least, MOST_PANELS)
+            }, else 0);
+        }
+        packing
     }
 
     /// Packs one row into the first `packing.row_bytes()` of `out`.
     pub fn pack(&self, packing: Packing, row: &[f32], out: &mut [u8]) {
         assert_eq!(row.len(), packing.columns);
         let out = &mut out[..packing.row_bytes()];
-        match packing.format {
-            ActivationFormat::F32 | ActivationFormat::Bf16 => {
-                out[..4 * row.len()].copy_from_slice(bytemuck::cast_slice(row));
-            }
-            _ => with_floats!(self, |_s| quant::pack(row, out)),
+        if !packing.is_float() {
+            return with_floats!(self, |_s| quant::pack(row, out));
         }
+        let out = bytemuck::cast_slice_mut(out);
+        let pairs = packing.format == ActivationFormat::Bf16 && self.isa() == Isa::Avx512Bf16;
+        with_vectors!(
+            self,
+            |s| float::pack(s, packing.order(), pairs, row, out),
+            else out[..row.len()].copy_from_slice(row)
+        );
     }
 
     /// How to cut weights of type `ty` that meet rows packed by `packing`.
-    pub fn tile_rows(&self, _ty: WeightType, _packing: Packing) -> TileRows {
-        TileRows { multiple: 16, most: 96 }
+    pub fn tile_rows(&self, ty: WeightType, packing: Packing) -> TileRows {
+        if packing.panels > 0 {
+            let multiple = with_vectors!(self, |s| float::panel_rows(s), else 1);
+            return TileRows { multiple, most: multiple * packing.panels };
+        }
+        if packing.rows >= PANEL_ROWS {
+            return TileRows { multiple: 32, most: 128 };
+        }
+        // Few rows are bound by memory, which is fastest in long streams.
+        let rows = (512 << 10) / ty.row_bytes(packing.columns).max(1);
+        TileRows { multiple: 16, most: rows.clamp(16, 1024).next_multiple_of(16) }
     }
 
     /// `out[m * w.rows + n]` becomes the dot product of packed row `m` and weight row `n`. Any
@@ -104,7 +144,7 @@ impl Kernels {
         packing: Packing,
         packed: &[u8],
         out: &mut [f32],
-        _scratch: &mut Stack,
+        scratch: &mut Stack,
     ) {
         let (w, row_bytes) = (w.trimmed(), packing.row_bytes());
         assert_eq!((w.ty.activation_format(), w.columns), (packing.format, packing.columns));
@@ -113,12 +153,36 @@ impl Kernels {
         if out.is_empty() {
             return;
         }
-        if !w.ty.is_float() {
-            return quant::reference(w, packed, row_bytes, out);
+        if w.ty.is_float() {
+            let (cells, order) = (bytemuck::cast_slice(packed), packing.order());
+            let x = Activations { cells, rows: out.len() / w.rows, stride: row_bytes / 4, order };
+            return self.multiply_floats(w, x, out, scratch);
         }
-        for (x, out) in packed.chunks_exact(row_bytes).zip(out.chunks_exact_mut(w.rows)) {
-            with_element!(w.ty, |E| float::reference::<E>(w, bytemuck::cast_slice(x), out));
+        match self.integers {
+            Integers::Scalar => quant::reference(w, packed, row_bytes, out),
+            #[cfg(target_arch = "x86_64")]
+            Integers::Avx2(s) => quant::multiply(s, w, packed, row_bytes, out, scratch),
+            #[cfg(target_arch = "x86_64")]
+            Integers::Vnni(s) => quant::multiply(s, w, packed, row_bytes, out, scratch),
+            #[cfg(all(target_arch = "aarch64", target_feature = "neon"))]
+            Integers::Neon(s) => quant::multiply(s, w, packed, row_bytes, out, scratch),
+            #[cfg(all(target_arch = "aarch64", target_feature = "neon"))]
+            Integers::NeonDot(s) => quant::multiply(s, w, packed, row_bytes, out, scratch),
         }
+    }
+
+    fn multiply_floats(&self, w: WeightTile, x: Activations, out: &mut [f32], scratch: &mut Stack) {
+        #[cfg(target_arch = "x86_64")]
+        if let (WeightType::Bf16, super::isa::Floats::Avx512(s), Some(dot)) =
+            (w.ty, self.floats, self.bf16)
+        {
+            return float::multiply(s, float::Pairs(dot), w, x, out, scratch);
+        }
+        with_element!(w.ty, |E| with_vectors!(
+            self,
+            |s| float::multiply(s, E::default(), w, x, out, scratch),
+            else float::reference::<E>(w, x, out)
+        ));
     }
 
     /// Writes the exact value of every weight of `w` to `out`.

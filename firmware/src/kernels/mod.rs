@@ -9,6 +9,11 @@
 
 // Register blocks are arrays indexed by constant ranges, which the compiler unrolls.
 #![allow(clippy::needless_range_loop)]
+// Only the scalar kernels are reached where no vector instruction set is implemented.
+#![cfg_attr(
+    not(any(target_arch = "x86_64", all(target_arch = "aarch64", target_feature = "neon"))),
+    allow(unused)
+)]
 
 mod attention;
 mod elementwise;

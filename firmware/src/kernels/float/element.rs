@@ -3,7 +3,7 @@
 use crate::kernels::simd::{MAX_LANES, Simd};
 
 /// A weight that widens exactly to `f32`.
-pub trait Element {
+pub trait Element: Copy + Default {
     /// Bytes of one weight.
     const BYTES: usize;
 
@@ -30,6 +30,7 @@ pub trait Element {
 macro_rules! elements {
     ($($name:ident: $bytes:literal, $read:ident;)*) => {$(
         #[doc = concat!("`WeightType::", stringify!($name), "`.")]
+        #[derive(Clone, Copy, Default)]
         pub struct $name;
 
         impl Element for $name {

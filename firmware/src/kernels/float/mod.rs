@@ -1,14 +1,90 @@
 //! Products with F32, F16 and BF16 weights, accumulated in FP32.
+//!
+//! **Order of summation** for weights stored `[N, K]`. A row is a sequence of *cells*: single
+//! weights, or pairs where the CPU multiplies BF16 pairs. It is cut into *segments* of [`STEPS`]
+//! vectors. In a segment, *chain* `c` starts from zero and takes in cell `c` of each vector in turn.
+//! The output starts from zero and adds the chains in order, segment after segment.
+//!
+//! [`dots`] holds a segment's chains in the lanes of one register. [`panels`] runs one chain at a
+//! time, with an output in each lane. So the two give the same bits.
 
+mod dots;
 mod element;
+mod pack;
+mod panels;
+mod product;
 mod transposed;
 
 pub(super) use element::{Bf16, Element, F16, F32, with_element};
+pub(super) use pack::{Order, pack};
+pub(super) use panels::{panel_bytes, panel_rows};
+#[cfg(target_arch = "x86_64")]
+pub(super) use product::Pairs;
+use product::Product;
 pub use transposed::Shape;
 pub(super) use transposed::accumulate;
 
 use super::WeightTile;
-use super::simd::{Scalar, Simd};
+use super::simd::{MAX_LANES, Scalar, Simd, Words};
+use crate::sram::Stack;
+
+/// Terms in a whole chain. Fewer would spend more time adding up chains; more would need more
+/// scratch for a panel.
+const STEPS: usize = 64;
+
+/// Room for a segment of activations on any instruction set.
+type Segment = [f32; STEPS * MAX_LANES];
+
+/// Rows of weights, or one segment of each.
+#[derive(Clone, Copy)]
+struct Weights<'a> {
+    bytes: &'a [u8],
+    rows: usize,
+    /// Bytes from one row to the next.
+    stride: usize,
+    /// Bytes that belong to each row.
+    width: usize,
+}
+
+impl Weights<'_> {
+    /// The segment that starts at `cell`.
+    fn segment<S: Words, P: Product<S>>(self, cell: usize) -> Self {
+        let width = (self.width - cell * P::BYTES).min(STEPS * S::LANES * P::BYTES);
+        Self { bytes: &self.bytes[cell * P::BYTES..], width, ..self }
+    }
+
+    /// Vectors in a row, counting a ragged last one.
+    fn steps<S: Words, P: Product<S>>(self) -> usize {
+        self.width.div_ceil(S::LANES * P::BYTES)
+    }
+}
+
+/// Rows of packed activations.
+#[derive(Clone, Copy)]
+pub(super) struct Activations<'a> {
+    pub cells: &'a [f32],
+    pub rows: usize,
+    /// Cells from one row to the next.
+    pub stride: usize,
+    pub order: Order,
+}
+
+/// The product of every row of `x` with every row of `w`.
+pub(super) fn multiply<S: Words, P: Product<S>>(
+    s: S,
+    product: P,
+    w: WeightTile,
+    x: Activations,
+    out: &mut [f32],
+    scratch: &mut Stack,
+) {
+    let width = w.ty.row_bytes(w.columns);
+    let w = Weights { bytes: w.data, rows: w.rows, stride: width, width };
+    match x.order {
+        Order::Steps => dots::multiply(s, product, w, x, out),
+        Order::Chains => panels::multiply(s, product, w, x, out, scratch),
+    }
+}
 
 /// Widens `bytes` into `out`.
 #[inline(always)]
@@ -18,10 +94,12 @@ pub(super) fn decode<S: Simd, E: Element>(s: S, bytes: &[u8], out: &mut [f32]) {
     }
 }
 
-/// The reference product: one chain for each output.
-pub(super) fn reference<E: Element>(w: WeightTile, x: &[f32], out: &mut [f32]) {
-    for (row, out) in w.data.chunks_exact(w.columns * E::BYTES).zip(out) {
-        let weights = row.chunks_exact(E::BYTES).map(|bytes| E::load_some(Scalar, bytes));
-        *out = weights.zip(x).fold(0.0, |sum, (w, x)| w * x + sum);
+/// The scalar product: one chain for each output.
+pub(super) fn reference<E: Element>(w: WeightTile, x: Activations, out: &mut [f32]) {
+    for (n, row) in w.data.chunks_exact(w.columns * E::BYTES).enumerate() {
+        for (m, x) in x.cells.chunks_exact(x.stride).enumerate() {
+            let weights = row.chunks_exact(E::BYTES).map(|bytes| E::load_some(Scalar, bytes));
+            out[m * w.rows + n] = weights.zip(x).fold(0.0, |sum, (w, x)| w * x + sum);
+        }
     }
 }

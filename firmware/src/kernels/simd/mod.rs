@@ -4,9 +4,26 @@
 //! instructions, which makes the methods safe. They become single instructions only when inlined
 //! into [`enter!`], so generic code is `#[inline(always)]` and passes no vector to a closure.
 
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+#[cfg(target_arch = "x86_64")]
+mod cpuid;
+#[cfg(all(target_arch = "aarch64", target_feature = "neon"))]
+mod neon;
 mod scalar;
+mod words;
 
+#[cfg(all(target_arch = "aarch64", target_feature = "neon"))]
+pub use neon::Neon;
 pub use scalar::Scalar;
+pub use words::{ByteDot, PairDot, Strip, Words};
+#[cfg(target_arch = "x86_64")]
+pub use {
+    avx2::Avx2,
+    avx512::{Avx512, Avx512Bf16},
+};
 
 /// The most lanes that any instruction set has.
 pub const MAX_LANES: usize = 16;
@@ -22,6 +39,18 @@ macro_rules! enter {
     };
 }
 pub(super) use enter;
+
+/// Defines methods of a token whose bodies are intrinsics that touch no memory but their arguments.
+macro_rules! intrinsics {
+    ($(fn $name:ident($($argument:ident: $ty:ty),*) -> $result:ty $body:block)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($argument: $ty),*) -> $result {
+            // SAFETY: the token proves that the CPU has the instructions.
+            unsafe { $body }
+        }
+    )*};
+}
+use intrinsics;
 
 /// Vectors of `f32`.
 pub trait Simd: Copy {
@@ -64,7 +93,7 @@ pub trait Simd: Copy {
     fn sum(self, v: Self::F) -> f32;
     /// The largest lane.
     fn largest(self, v: Self::F) -> f32;
-    /// Hints that `at`, which may be any address, is read in the next few hundred cycles.
+    /// Starts to bring `at`, which may be any address, into the second-level cache.
     fn prefetch(self, at: *const u8);
 
     /// The first `LANES` values of `from`.

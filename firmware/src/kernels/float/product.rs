@@ -1,0 +1,67 @@
+//! How a cell of weights meets a cell of activations.
+
+use super::{Bf16, Element, F16, F32};
+use crate::kernels::simd::{PairDot, Words};
+
+/// One way to multiply. A cell of activations always has 32 bits.
+pub trait Product<S: Words>: Copy {
+    /// How a cell of weights is stored.
+    type Cell: Element;
+    /// Bytes of a cell of weights.
+    const BYTES: usize = <Self::Cell as Element>::BYTES;
+
+    /// Cell `index` of those that share each of `words`.
+    fn cell(s: S, words: S::I, index: usize) -> S::F;
+
+    /// `sum + w * x`.
+    #[inline(always)]
+    fn mul_add(self, s: S, w: S::F, x: S::F, sum: S::F) -> S::F {
+        s.mul_add(w, x, sum)
+    }
+}
+
+impl<S: Words> Product<S> for F32 {
+    type Cell = Self;
+
+    #[inline(always)]
+    fn cell(s: S, words: S::I, _: usize) -> S::F {
+        s.as_floats(words)
+    }
+}
+
+impl<S: Words> Product<S> for F16 {
+    type Cell = Self;
+
+    #[inline(always)]
+    fn cell(s: S, words: S::I, index: usize) -> S::F {
+        s.low_f16(s.shift_right(words, 16 * index))
+    }
+}
+
+impl<S: Words> Product<S> for Bf16 {
+    type Cell = Self;
+
+    #[inline(always)]
+    fn cell(s: S, words: S::I, index: usize) -> S::F {
+        s.as_floats(s.and(s.shift_left(words, 16 - 16 * index), s.word(0xffff_0000)))
+    }
+}
+
+/// BF16 weights and activations, two to a cell, multiplied by `D`.
+#[derive(Clone, Copy)]
+#[cfg_attr(not(any(test, target_arch = "x86_64")), expect(dead_code))]
+pub struct Pairs<D>(pub D);
+
+impl<S: Words, D: PairDot<S>> Product<S> for Pairs<D> {
+    type Cell = F32;
+
+    #[inline(always)]
+    fn cell(s: S, words: S::I, _: usize) -> S::F {
+        s.as_floats(words)
+    }
+
+    #[inline(always)]
+    fn mul_add(self, _: S, w: S::F, x: S::F, sum: S::F) -> S::F {
+        self.0.dot_pairs(w, x, sum)
+    }
+}

@@ -1,0 +1,302 @@
+//! Unpacks one block of each of a vector's rows into a panel.
+//!
+//! [`reference`](super::reference) describes the formats. Here a lane holds four bytes of a row, so
+//! each operation works on four weights of every row.
+
+use super::panel::{LEVELS, Layout, MINIMUM, OFFSET, WIDE};
+use super::{E2M1_DOUBLED, IQ4_LEVELS};
+use crate::kernels::simd::{ByteDot, Strip};
+
+/// The offset of unpacked MXFP4 levels.
+pub const MXFP4_OFFSET: u8 = 16;
+
+/// An array of `$count` vectors, built without a closure, which might not be inlined.
+macro_rules! vectors {
+    ($s:ident, $count:expr, |$i:ident| $value:expr) => {{
+        let mut vectors = [$s.word(0); $count];
+        for $i in 0..$count {
+            vectors[$i] = $value;
+        }
+        vectors
+    }};
+}
+
+/// Runs `$body` for each of some constants, so that shifts and indices are constants in it.
+macro_rules! unrolled {
+    ($i:ident in [$($value:literal),*] $body:block) => {
+        $({
+            let $i: usize = $value;
+            $body
+        })*
+    };
+}
+
+#[inline(always)]
+pub fn q8_0<S: ByteDot>(s: S, block: Strip, panel: &mut [S::I]) {
+    let bytes = plane(s, block, 2);
+    let levels = vectors!(s, LEVELS, |i| s.xor(bytes[i], each_byte(s, S::WIDE_OFFSET)));
+    Layout::<WIDE, 1>::write(s, panel, 0, levels, [s.low_f16(block.read(s, 0)[0])]);
+}
+
+#[inline(always)]
+pub fn q4_0<S: ByteDot>(s: S, block: Strip, panel: &mut [S::I]) {
+    let scale = s.low_f16(block.read(s, 0)[0]);
+    Layout::<OFFSET, 1>::write(s, panel, 0, nibbles(s, block, 2), [scale]);
+}
+
+#[inline(always)]
+pub fn q4_1<S: ByteDot>(s: S, block: Strip, panel: &mut [S::I]) {
+    let factors = f16_pair(s, block.read(s, 0)[0]);
+    Layout::<MINIMUM, 1>::write(s, panel, 0, nibbles(s, block, 4), factors);
+}
+
+#[inline(always)]
+pub fn q5_0<S: ByteDot>(s: S, block: Strip, panel: &mut [S::I]) {
+    let [first, second, ..] = block.read(s, 0);
+    let top_bits = s.or(s.shift_right(first, 16), s.shift_left(second, 16));
+    let levels = five_bits(s, nibbles(s, block, 6), top_bits);
+    Layout::<OFFSET, 1>::write(s, panel, 0, levels, [s.low_f16(first)]);
+}
+
+#[inline(always)]
+pub fn q5_1<S: ByteDot>(s: S, block: Strip, panel: &mut [S::I]) {
+    let [factors, top_bits, ..] = block.read(s, 0);
+    let levels = five_bits(s, nibbles(s, block, 8), top_bits);
+    Layout::<MINIMUM, 1>::write(s, panel, 0, levels, f16_pair(s, factors));
+}
+
+#[inline(always)]
+pub fn iq4_nl<S: ByteDot>(s: S, block: Strip, panel: &mut [S::I]) {
+    let levels = translate(s, nibbles(s, block, 2), IQ4_LEVELS, S::WIDE_OFFSET);
+    Layout::<WIDE, 1>::write(s, panel, 0, levels, [s.low_f16(block.read(s, 0)[0])]);
+}
+
+#[inline(always)]
+pub fn mxfp4<S: ByteDot>(s: S, block: Strip, panel: &mut [S::I]) {
+    let levels = translate(s, nibbles(s, block, 1), E2M1_DOUBLED, MXFP4_OFFSET);
+    Layout::<OFFSET, 1>::write(s, panel, 0, levels, [halved_e8m0(s, block.read(s, 0)[0])]);
+}
+
+/// `exponents` has the block's scale in the low byte of each lane.
+#[inline(always)]
+pub fn mxfp4_split<S: ByteDot>(s: S, block: Strip, exponents: S::I, panel: &mut [S::I]) {
+    let words = block.read(s, 0);
+    let indices = vectors!(s, LEVELS, |i| {
+        let doubled = pick_bytes(s, words[i / 2], [[0, 0, 1, 1], [2, 2, 3, 3]][i % 2]);
+        let odd = s.and(s.shift_right(doubled, 4), s.word(0x0f00_0f00));
+        s.or(s.and(doubled, s.word(0x000f_000f)), odd)
+    });
+    let levels = translate(s, indices, E2M1_DOUBLED, MXFP4_OFFSET);
+    Layout::<OFFSET, 1>::write(s, panel, 0, levels, [halved_e8m0(s, exponents)]);
+}
+
+#[inline(always)]
+pub fn q2_k<S: ByteDot>(s: S, block: Strip, panel: &mut [S::I]) {
+    let groups = block.read(s, 0);
+    let [scale, minimum] = f16_pair(s, block.read(s, 68)[3]);
+    let minimum = s.mul(minimum, s.splat(-1.0));
+    for half in 0..2 {
+        let low = plane(s, block, 16 + 32 * half);
+        for part in 0..4 {
+            let run = 4 * half + part;
+            let nibbles = s.shift_right(groups[run / 2], 16 * (run % 2));
+            let factors = [
+                s.mul(scale, unsigned(s, nibbles, 0, 4)),
+                s.mul(scale, unsigned(s, nibbles, 8, 4)),
+                s.mul(minimum, unsigned(s, nibbles, 4, 4)),
+                s.mul(minimum, unsigned(s, nibbles, 12, 4)),
+            ];
+            let levels = vectors!(s, LEVELS, |i| fields(s, low[i], 2 * part, 2, 0));
+            Layout::<MINIMUM, 2>::write(s, panel, run, levels, factors);
+        }
+    }
+}
+
+#[inline(always)]
+pub fn q3_k<S: ByteDot>(s: S, block: Strip, panel: &mut [S::I]) {
+    let top = plane(s, block, 0);
+    let scale = f16_pair(s, block.read(s, 94)[3])[1];
+    let packed = block.read(s, 92);
+    let groups = vectors!(s, 4, |i| {
+        s.or(fields(s, packed[1 + i % 2], 4 * (i / 2), 4, 0), fields(s, packed[3], 2 * i, 2, 4))
+    });
+    for half in 0..2 {
+        let low = plane(s, block, 32 + 32 * half);
+        for part in 0..4 {
+            let run = 4 * half + part;
+            let levels = vectors!(s, LEVELS, |i| {
+                let top = s.shift_left(fields(s, top[i], run, 1, 0), 2);
+                s.or(fields(s, low[i], 2 * part, 2, 0), top)
+            });
+            let scales = group_scales(s, scale, groups, run, 32.0);
+            Layout::<OFFSET, 2>::write(s, panel, run, levels, scales);
+        }
+    }
+}
+
+#[inline(always)]
+pub fn q4_k<S: ByteDot>(s: S, block: Strip, panel: &mut [S::I]) {
+    q4_or_q5_k(s, block, None, 16, panel);
+}
+
+#[inline(always)]
+pub fn q5_k<S: ByteDot>(s: S, block: Strip, panel: &mut [S::I]) {
+    q4_or_q5_k(s, block, Some(plane(s, block, 16)), 48, panel);
+}
+
+#[inline(always)]
+fn q4_or_q5_k<S: ByteDot>(
+    s: S,
+    block: Strip,
+    top: Option<[S::I; LEVELS]>,
+    planes_at: usize,
+    panel: &mut [S::I],
+) {
+    let head = block.read(s, 0);
+    let [scale, minimum] = f16_pair(s, head[0]);
+    let minimum = s.mul(minimum, s.splat(-1.0));
+    let early = vectors!(s, 2, |i| fields(s, head[1 + i], 0, 6, 0));
+    let late = vectors!(s, 2, |i| {
+        s.or(fields(s, head[3], 4 * i, 4, 0), fields(s, head[1 + i], 6, 2, 4))
+    });
+    for pair in 0..4 {
+        let low = plane(s, block, planes_at + 32 * pair);
+        let [scales, minimums] = if pair < 2 { early } else { late };
+        unrolled!(part in [0, 1] {
+            let run = 2 * pair + part;
+            let levels = vectors!(s, LEVELS, |i| {
+                let low = fields(s, low[i], 4 * part, 4, 0);
+                match top {
+                    Some(top) => s.or(low, s.shift_left(fields(s, top[i], run, 1, 0), 4)),
+                    None => low,
+                }
+            });
+            let factors = [
+                s.mul(scale, unsigned(s, scales, 8 * (run % 4), 8)),
+                s.mul(minimum, unsigned(s, minimums, 8 * (run % 4), 8)),
+            ];
+            Layout::<MINIMUM, 1>::write(s, panel, run, levels, factors);
+        });
+    }
+}
+
+#[inline(always)]
+pub fn q6_k<S: ByteDot>(s: S, block: Strip, panel: &mut [S::I]) {
+    let scale = f16_pair(s, block.read(s, 194)[3])[1];
+    let signed = block.read(s, 192);
+    let groups = vectors!(s, 4, |i| s.xor(signed[i], each_byte(s, 128)));
+    for half in 0..2 {
+        let top = plane(s, block, 128 + 32 * half);
+        unrolled!(side in [0, 1] {
+            let low = plane(s, block, 64 * half + 32 * side);
+            unrolled!(nibble in [0, 1] {
+                let part = 2 * nibble + side;
+                let levels = vectors!(s, LEVELS, |i| {
+                    s.or(fields(s, low[i], 4 * nibble, 4, 0), fields(s, top[i], 2 * part, 2, 4))
+                });
+                let scales = group_scales(s, scale, groups, 4 * half + part, 128.0);
+                Layout::<OFFSET, 2>::write(s, panel, 4 * half + part, levels, scales);
+            });
+        });
+    }
+}
+
+#[inline(always)]
+pub fn iq4_xs<S: ByteDot>(s: S, block: Strip, panel: &mut [S::I]) {
+    let [first, low_bits, ..] = block.read(s, 0);
+    let scale = s.low_f16(first);
+    for run in 0..8 {
+        let high = s.add(unsigned(s, first, 16 + 2 * run, 2), s.splat(-2.0));
+        let group = s.mul_add(high, s.splat(16.0), unsigned(s, low_bits, 4 * run, 4));
+        let levels = translate(s, nibbles(s, block, 8 + 16 * run), IQ4_LEVELS, S::WIDE_OFFSET);
+        Layout::<WIDE, 1>::write(s, panel, run, levels, [s.mul(scale, group)]);
+    }
+}
+
+/// The 32 bytes at `at`.
+#[inline(always)]
+fn plane<S: ByteDot>(s: S, block: Strip, at: usize) -> [S::I; LEVELS] {
+    let halves = [block.read(s, at), block.read(s, at + 16)];
+    vectors!(s, LEVELS, |i| halves[i / 4][i % 4])
+}
+
+/// The low nibbles of the 16 bytes at `at`, and then their high nibbles.
+#[inline(always)]
+fn nibbles<S: ByteDot>(s: S, block: Strip, at: usize) -> [S::I; LEVELS] {
+    let words = block.read(s, at);
+    vectors!(s, LEVELS, |i| fields(s, words[i % 4], 4 * (i / 4), 4, 0))
+}
+
+/// Puts bit `i` of `top_bits` above nibble `i`.
+#[inline(always)]
+fn five_bits<S: ByteDot>(s: S, nibbles: [S::I; LEVELS], top_bits: S::I) -> [S::I; LEVELS] {
+    let sixteen_unless_zero = s.repeat(core::array::from_fn(|i| if i == 0 { 0 } else { 16 }));
+    let sources = [top_bits, s.shift_right(top_bits, 4)];
+    vectors!(s, LEVELS, |i| {
+        let copies = pick_bytes(s, sources[i % 2], [i as u8 / 2; 4]);
+        s.or(nibbles[i], s.look_up(sixteen_unless_zero, s.and(copies, s.word(0x0804_0201))))
+    })
+}
+
+/// Replaces nibbles with their entries in `table`, plus `offset`.
+#[inline(always)]
+fn translate<S: ByteDot>(
+    s: S,
+    nibbles: [S::I; LEVELS],
+    table: [i8; 16],
+    offset: u8,
+) -> [S::I; LEVELS] {
+    let table = s.repeat(table.map(|level| offset.wrapping_add_signed(level)));
+    vectors!(s, LEVELS, |i| s.look_up(table, nibbles[i]))
+}
+
+/// In each byte, moves the field of `bits` at bit `from` to bit `to`, and clears the rest.
+#[inline(always)]
+fn fields<S: ByteDot>(s: S, v: S::I, from: usize, bits: usize, to: usize) -> S::I {
+    let moved = if from < to { s.shift_left(v, to - from) } else { s.shift_right(v, from - to) };
+    s.and(moved, each_byte(s, ((1 << bits) - 1) << to))
+}
+
+/// In each lane, the bytes with these indices.
+#[inline(always)]
+fn pick_bytes<S: ByteDot>(s: S, v: S::I, indices: [u8; 4]) -> S::I {
+    s.look_up(v, s.repeat(core::array::from_fn(|i| i as u8 / 4 * 4 + indices[i % 4])))
+}
+
+#[inline(always)]
+fn each_byte<S: ByteDot>(s: S, byte: u8) -> S::I {
+    s.word(u32::from_le_bytes([byte; 4]))
+}
+
+/// The value of the field of `bits` at bit `from` of each lane.
+#[inline(always)]
+fn unsigned<S: ByteDot>(s: S, v: S::I, from: usize, bits: usize) -> S::F {
+    s.to_floats(s.and(s.shift_right(v, from), s.word((1 << bits) - 1)))
+}
+
+/// The scales of a run's two groups, from 16 bytes that are `offset` too large.
+#[inline(always)]
+fn group_scales<S: ByteDot>(
+    s: S,
+    scale: S::F,
+    groups: [S::I; 4],
+    run: usize,
+    offset: f32,
+) -> [S::F; 2] {
+    let first = s.add(unsigned(s, groups[run / 2], 16 * (run % 2), 8), s.splat(-offset));
+    let second = s.add(unsigned(s, groups[run / 2], 16 * (run % 2) + 8, 8), s.splat(-offset));
+    [s.mul(scale, first), s.mul(scale, second)]
+}
+
+#[inline(always)]
+fn f16_pair<S: ByteDot>(s: S, v: S::I) -> [S::F; 2] {
+    [s.low_f16(v), s.low_f16(s.shift_right(v, 16))]
+}
+
+/// Half of the power of two that the low byte of each lane stands for.
+#[inline(always)]
+fn halved_e8m0<S: ByteDot>(s: S, v: S::I) -> S::F {
+    // The byte is an exponent field, except that 0 stands for the subnormal 2^-127.
+    let power = s.as_floats(s.shift_left(s.and(v, s.word(0xff)), 23));
+    s.mul(s.max(power, s.splat(f32::MIN_POSITIVE / 2.0)), s.splat(0.5))
+}

@@ -1,0 +1,143 @@
+//! The micro-kernel: panels of weights against rows of activations.
+
+use core::array::from_fn;
+
+use super::activations::ActivationRun;
+use super::panel::{LEVELS, Layout, MINIMUM, OFFSET, WIDE};
+use crate::kernels::simd::{ByteDot, enter};
+
+/// The same runs of some weight rows and of all rows of activations.
+pub struct Pass<'a, S: ByteDot> {
+    /// One panel after another, for `LANES` weight rows each.
+    pub panels: &'a [S::I],
+    pub weight_rows: usize,
+    pub runs: usize,
+    /// The base-2 logarithm of the offset of [`OFFSET`] levels.
+    pub offset_bits: usize,
+    pub x: &'a [ActivationRun],
+    pub x_rows: usize,
+    pub x_stride: usize,
+    pub out_stride: usize,
+    /// Whether the outputs have yet to be written.
+    pub fresh: bool,
+}
+
+impl<const KIND: u8, const GROUPS: usize> Layout<KIND, GROUPS> {
+    /// Adds the products of a pass to `out`.
+    pub fn multiply<S: ByteDot>(s: S, pass: &Pass<S>, out: &mut [f32]) {
+        enter!(s, {
+            if pass.x_rows == 1 {
+                for row in (0..pass.weight_rows).step_by(S::LANES) {
+                    Self::block::<S, 1, 1>(s, pass, 0, row, out);
+                }
+                return;
+            }
+            for first in (0..pass.x_rows).step_by(4) {
+                let mut row = 0;
+                while row + S::LANES < pass.weight_rows {
+                    Self::block::<S, 4, 2>(s, pass, first, row, out);
+                    row += 2 * S::LANES;
+                }
+                if row < pass.weight_rows {
+                    Self::block::<S, 4, 1>(s, pass, first, row, out);
+                }
+            }
+        });
+    }
+
+    /// `M` rows of activations from `first` on, against `N` panels from weight row `row` on.
+    #[inline(always)]
+    fn block<S: ByteDot, const M: usize, const N: usize>(
+        s: S,
+        pass: &Pass<S>,
+        first: usize,
+        row: usize,
+        out: &mut [f32],
+    ) {
+        let Pass { runs, weight_rows, out_stride, .. } = *pass;
+        // The last block repeats its last row, and writes the same results again.
+        let m: [usize; M] = from_fn(|i| (first + i).min(pass.x_rows - 1));
+        let x = m.map(|m| &pass.x[m * pass.x_stride..][..runs]);
+        let length = runs * Self::VECTORS;
+        let panels: [_; N] = from_fn(|j| &pass.panels[(row / S::LANES + j) * length..][..length]);
+        let outputs = |i: usize, j: usize| {
+            m[i] * out_stride + row + j * S::LANES..m[i] * out_stride + weight_rows
+        };
+
+        let mut sums = [[s.splat(0.0); N]; M];
+        if !pass.fresh {
+            for i in 0..M {
+                for j in 0..N {
+                    sums[i][j] = s.load_some(&out[outputs(i, j)]);
+                }
+            }
+        }
+        // The blocks of one row of activations share out the fetching of the next rows.
+        let upcoming =
+            pass.x.as_ptr().wrapping_add((first + M + row / (N * S::LANES) % M) * pass.x_stride);
+        for run in 0..runs {
+            if N > 1 {
+                s.prefetch(upcoming.wrapping_add(run).cast());
+            }
+            // SAFETY: the rows and the panels were cut to `runs` runs above.
+            let (x, w) = unsafe {
+                let vectors = run * Self::VECTORS..(run + 1) * Self::VECTORS;
+                (x.map(|x| x.get_unchecked(run)), panels.map(|w| w.get_unchecked(vectors.clone())))
+            };
+            for group in 0..GROUPS {
+                Self::add_group(s, w, x, group, pass.offset_bits, &mut sums);
+            }
+        }
+        for i in 0..M {
+            for j in 0..N {
+                s.store_some(&mut out[outputs(i, j)], sums[i][j]);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn add_group<S: ByteDot, const M: usize, const N: usize>(
+        s: S,
+        w: [&[S::I]; N],
+        x: [&ActivationRun; M],
+        group: usize,
+        offset_bits: usize,
+        sums: &mut [[S::F; N]; M],
+    ) {
+        let span = if GROUPS == 1 { 2 } else { group };
+        // Starting from minus the offset times the sum of the activations cancels the offset.
+        let mut dots = [[s.word(0); N]; M];
+        for i in 0..M {
+            let negated_sum = s.word(x[i].negated_sums[span] as u32);
+            match KIND {
+                OFFSET => dots[i] = [s.shift_left(negated_sum, offset_bits); N],
+                WIDE if S::WIDE_OFFSET == 128 => dots[i] = [s.shift_left(negated_sum, 7); N],
+                _ => {}
+            }
+        }
+        for pair in 0..LEVELS / GROUPS / 2 {
+            let at = group * LEVELS / GROUPS + 2 * pair;
+            for i in 0..M {
+                let fours: [u32; LEVELS] = bytemuck::cast(x[i].levels);
+                let x = [s.word(fours[at]), s.word(fours[at + 1])];
+                for j in 0..N {
+                    let w = [w[j][at], w[j][at + 1]];
+                    dots[i][j] = match KIND {
+                        WIDE => s.dot_wide(dots[i][j], w, x),
+                        _ => s.dot_narrow(dots[i][j], w, x),
+                    };
+                }
+            }
+        }
+        for i in 0..M {
+            for j in 0..N {
+                let scale = s.mul(s.as_floats(w[j][LEVELS + group]), s.splat(x[i].scale));
+                sums[i][j] = s.mul_add(s.to_floats(dots[i][j]), scale, sums[i][j]);
+                if KIND == MINIMUM {
+                    let minimum = s.as_floats(w[j][LEVELS + GROUPS + group]);
+                    sums[i][j] = s.mul_add(minimum, s.splat(x[i].scaled_sums[span]), sums[i][j]);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,46 @@
+//! The form that all quantized types are unpacked to.
+//!
+//! A panel is a sequence of runs, each for as many weight rows as a vector has lanes. A run is
+//! eight vectors of levels (four consecutive weights in a lane), then the scale of each group, then
+//! the minimum of each group if the type has them.
+
+use super::RUN;
+use crate::kernels::simd::ByteDot;
+
+/// Vectors of levels in a run.
+pub const LEVELS: usize = RUN / 4;
+
+/// The most vectors in a run.
+pub const MOST_VECTORS: usize = LEVELS + 4;
+
+/// Levels of 8 bits, plus [`ByteDot::WIDE_OFFSET`].
+pub const WIDE: u8 = 0;
+/// Levels from 0 to 63 that stand for themselves less a power of two.
+pub const OFFSET: u8 = 1;
+/// Levels from 0 to 63, and a minimum.
+pub const MINIMUM: u8 = 2;
+
+/// Runs of `GROUPS` groups with levels of one `KIND`: [`WIDE`], [`OFFSET`] or [`MINIMUM`].
+pub struct Layout<const KIND: u8, const GROUPS: usize>;
+
+impl<const KIND: u8, const GROUPS: usize> Layout<KIND, GROUPS> {
+    /// Vectors in a run.
+    pub const VECTORS: usize = LEVELS + if KIND == MINIMUM { 2 * GROUPS } else { GROUPS };
+
+    /// Writes run `index` of `panel`. `factors` are the scales and then the minimums.
+    #[inline(always)]
+    pub fn write<S: ByteDot, const FACTORS: usize>(
+        s: S,
+        panel: &mut [S::I],
+        index: usize,
+        levels: [S::I; LEVELS],
+        factors: [S::F; FACTORS],
+    ) {
+        const { assert!(LEVELS + FACTORS == Self::VECTORS) };
+        let run = &mut panel[index * Self::VECTORS..][..Self::VECTORS];
+        run[..LEVELS].copy_from_slice(&levels);
+        for i in 0..FACTORS {
+            run[LEVELS + i] = s.as_words(factors[i]);
+        }
+    }
+}

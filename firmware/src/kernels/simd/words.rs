@@ -1,0 +1,109 @@
+//! Vectors of 32-bit words, for taking weights apart, and the dot products on them.
+
+use bytemuck::Pod;
+
+use super::{MAX_LANES, Simd};
+
+/// Vectors of as many words as [`Simd::LANES`].
+pub trait Words: Simd {
+    /// A vector.
+    type I: Pod;
+
+    /// Reads four words from each of `LANES` rows. Lane `r` of vector `i` is word `i` of row `r`.
+    ///
+    /// # Safety
+    /// 16 bytes must be readable at `from + r * stride` for each lane `r`.
+    unsafe fn read_across(self, from: *const u8, stride: usize) -> [Self::I; 4];
+
+    fn word(self, x: u32) -> Self::I;
+    fn and(self, a: Self::I, b: Self::I) -> Self::I;
+    fn or(self, a: Self::I, b: Self::I) -> Self::I;
+    fn xor(self, a: Self::I, b: Self::I) -> Self::I;
+    /// `by` is below 32, here and in the other shifts.
+    fn shift_left(self, v: Self::I, by: usize) -> Self::I;
+    fn shift_right(self, v: Self::I, by: usize) -> Self::I;
+    /// `bytes` in every group of four lanes.
+    fn repeat(self, bytes: [u8; 16]) -> Self::I;
+    /// Replaces each byte of `indices`, below 16, with that byte of its four lanes of `table`.
+    fn look_up(self, table: Self::I, indices: Self::I) -> Self::I;
+    /// The same bits as floats.
+    fn as_floats(self, v: Self::I) -> Self::F;
+    /// The values of signed words.
+    fn to_floats(self, v: Self::I) -> Self::F;
+    /// The values of the F16 in the low half of each word.
+    fn low_f16(self, v: Self::I) -> Self::F;
+    /// The same bits as words.
+    fn as_words(self, v: Self::F) -> Self::I;
+}
+
+/// Dot products of the four bytes in each lane. All are exact.
+pub trait ByteDot: Words {
+    /// What [`dot_wide`](Self::dot_wide) wants added to its signed weights: 0 or 128.
+    const WIDE_OFFSET: u8;
+
+    /// Adds to `sum` the products of weights from 0 to 63 with activations from -127 to 127.
+    fn dot_narrow(self, sum: Self::I, w: [Self::I; 2], x: [Self::I; 2]) -> Self::I;
+    /// The same for weights of 8 bits.
+    fn dot_wide(self, sum: Self::I, w: [Self::I; 2], x: [Self::I; 2]) -> Self::I;
+}
+
+/// The dot product of the two BF16 in each lane.
+pub trait PairDot<S: Simd>: Copy {
+    /// Adds to `sum` the product of the high halves, and then that of the low halves.
+    fn dot_pairs(self, a: S::F, b: S::F, sum: S::F) -> S::F;
+}
+
+/// Up to `LANES` rows of bytes, to be read with one row in each lane.
+#[derive(Clone, Copy)]
+pub struct Strip<'a> {
+    /// From the first byte of the first row to the last byte of the last row.
+    bytes: &'a [u8],
+    stride: usize,
+    rows: usize,
+    width: usize,
+}
+
+impl<'a> Strip<'a> {
+    /// `rows` rows of `width` bytes, `stride` apart, from the start of `bytes`.
+    #[inline(always)]
+    pub fn new(bytes: &'a [u8], stride: usize, rows: usize, width: usize) -> Self {
+        let length = (rows - 1).saturating_mul(stride).saturating_add(width);
+        assert!(rows > 0);
+        Self { bytes: &bytes[..length], stride, rows, width }
+    }
+
+    /// The four words at byte `at` of each row. Rows and bytes that do not exist read as zeros.
+    #[inline(always)]
+    pub fn read_padded<S: Words>(self, s: S, at: usize) -> [S::I; 4] {
+        if self.rows >= S::LANES && at < self.width && self.width - at >= 16 {
+            return self.read(s, at);
+        }
+        Strip::new(self.padded(at).as_flattened(), 16, S::LANES, 16).read(s, 0)
+    }
+
+    /// The four words at byte `at` of each row, all of which must exist.
+    #[inline(always)]
+    pub fn read<S: Words>(self, s: S, at: usize) -> [S::I; 4] {
+        assert!(self.rows >= S::LANES && at < self.width && self.width - at >= 16);
+        // SAFETY: `new` checked that each of the rows has `width` bytes.
+        unsafe { s.read_across(self.bytes.as_ptr().add(at), self.stride) }
+    }
+
+    /// The `width` bytes from `at` on of each row.
+    #[inline(always)]
+    pub fn columns(self, at: usize, width: usize) -> Self {
+        assert!(at <= self.width && width <= self.width - at);
+        // SAFETY: `bytes` is at least as long as a row.
+        Self { bytes: unsafe { self.bytes.get_unchecked(at..) }, width, ..self }
+    }
+
+    #[cold]
+    fn padded(self, at: usize) -> [[u8; 16]; MAX_LANES] {
+        let mut padded = [[0; 16]; MAX_LANES];
+        let span = at.min(self.width)..self.width.min(at + 16);
+        for (row, padded) in padded.iter_mut().enumerate().take(self.rows) {
+            padded[..span.len()].copy_from_slice(&self.bytes[row * self.stride..][span.clone()]);
+        }
+        padded
+    }
+}
