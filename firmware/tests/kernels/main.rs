@@ -1,0 +1,7 @@
+//! Every kernel that this CPU can run, against the scalar kernels and against plain `f64` loops.
+
+mod attention;
+mod decoders;
+mod elementwise;
+mod inputs;
+mod products;

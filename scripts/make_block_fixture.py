@@ -1,0 +1,45 @@
+"""Writes random blocks of each weight type, with their values according to the gguf package.
+
+firmware/tests/kernels/decoders.rs reads the file and describes its layout.
+"""
+
+from pathlib import Path
+
+import numpy as np
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, dequantize
+from numpy.typing import NDArray
+
+FIXTURE = Path(__file__).parent.parent / "firmware/tests/kernels/blocks.bin"
+WEIGHTS = 512
+SPLIT_MXFP4 = "MXFP4 (split)"
+# In the order of `WeightType::ALL`.
+TYPES = [
+    *("F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1"),
+    *("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4", SPLIT_MXFP4),
+]
+
+
+def random_blocks(kind: GGMLQuantizationType) -> NDArray[np.uint8]:
+    """Random bytes, one block in each row, without the blocks that hold an infinity or a NaN."""
+    weights, size = GGML_QUANT_SIZES[kind]
+    blocks = np.random.default_rng(kind.value).integers(0, 256, (2 * WEIGHTS, size), np.uint8)
+    with np.errstate(all="ignore"):
+        finite = np.isfinite(dequantize(blocks, kind)).all(axis=1)
+    return blocks[finite][: WEIGHTS // weights]
+
+
+def split_mxfp4(blocks: NDArray[np.uint8]) -> bytes:
+    """GGUF's blocks as safetensors hold them: neighbours share a byte, and the scales follow."""
+    nibbles = np.concatenate([blocks[:, 1:] & 15, blocks[:, 1:] >> 4], axis=1)
+    return (nibbles[:, 0::2] | nibbles[:, 1::2] << 4).tobytes() + blocks[:, 0].tobytes()
+
+
+def record(name: str) -> bytes:
+    kind = GGMLQuantizationType["MXFP4" if name == SPLIT_MXFP4 else name]
+    blocks = random_blocks(kind)
+    stored = split_mxfp4(blocks) if name == SPLIT_MXFP4 else blocks.tobytes()
+    return name.ljust(16).encode() + stored + dequantize(blocks, kind).astype("<f4").tobytes()
+
+
+if __name__ == "__main__":
+    FIXTURE.write_bytes(b"".join(map(record, TYPES)))
