@@ -68,6 +68,11 @@ pub struct PlannedPage {
 }
 
 impl PlannedPage {
+    /// Whether it is read from the checkpoint.
+    pub const fn is_weights(&self) -> bool {
+        matches!(self.content, Content::Weights { .. })
+    }
+
     /// The room that the page takes in memory, with what an aligned read brings along.
     pub const fn span_bytes(&self) -> u64 {
         let span = match self.content {

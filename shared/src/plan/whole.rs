@@ -54,9 +54,14 @@ pub struct Chip {
 }
 
 impl Chip {
+    /// The program at `index`, which must be one of the plan's.
+    pub fn program(&self, index: usize) -> Program<'_, [u32]> {
+        Program { header: &self.plan.programs[index], words: &self.words[..] }
+    }
+
     /// The programs, in the plan's order.
     pub fn programs(&self) -> impl Iterator<Item = Program<'_, [u32]>> {
-        self.plan.programs.iter().map(|header| Program { header, words: &self.words[..] })
+        (0..self.plan.programs.len()).map(|index| self.program(index))
     }
 }
 

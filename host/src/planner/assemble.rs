@@ -1,0 +1,209 @@
+//! Writes a fit down: the records that the firmware reads, and the three plans that people read.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use bytemuck::Pod;
+use forebay_shared::device::Table;
+use forebay_shared::plan::{
+    Chip, ChipPlan, MemoryPlan, NameId, Names, Placement, Plan, PlannedBuffer, ProgramHeader,
+    Reserve, ResidencyPlan, Role, StepTables, TpManifest,
+};
+use forebay_shared::program::{BufferRecord, Op};
+
+use super::PlanError;
+use super::buffers::Buffers;
+use super::fit::Fit;
+use super::liveness::{Analysis, row_bytes};
+use super::pack;
+use super::request::Request;
+use crate::graph::PageSetKind;
+
+pub(super) fn assemble(
+    models: &[Analysis<'_>],
+    request: &Request,
+    fit: &Fit,
+) -> Result<Plan, PlanError> {
+    let chip = chip(models, request, fit).ok_or(PlanError::TooLarge)?;
+    let mut residency = ResidencyPlan::default();
+    residency.mode = fit.mode;
+    [residency.sram_bytes, residency.hbm_bytes] = fit.banks.map(|bank| bank.bytes);
+    residency.host_bytes = fit.host_bytes(request);
+    residency.reserve =
+        vec![Reserve { sram_bytes: fit.banks[0].frames, hbm_bytes: fit.banks[1].frames }];
+
+    let mut report = Report { fit, names: Names::default(), memory: Vec::new(), residency };
+    models.iter().enumerate().for_each(|(index, model)| report.model(index, model));
+    let Report { names, memory, residency, .. } = report;
+    Ok(Plan { names, memory, residency, manifest: TpManifest::new(1), chips: vec![chip] })
+}
+
+/// Lays tables out one after the other.
+#[derive(Default)]
+struct TableWriter {
+    words: Vec<u32>,
+    end: u64,
+}
+
+impl TableWriter {
+    /// A table that is filled during the run. It starts on a cache line, so that no line has two
+    /// writers.
+    fn reserve<T: Pod>(&mut self, len: usize) -> Option<Table<T>> {
+        let table =
+            Table::new(self.end.next_multiple_of(16).try_into().ok()?, len.try_into().ok()?);
+        self.end = table.words().end;
+        Some(table)
+    }
+
+    fn write<T: Pod>(&mut self, records: &[T]) -> Option<Table<T>> {
+        let table = self.reserve(records.len())?;
+        self.words.resize(table.words().start as usize, 0);
+        self.words.extend_from_slice(bytemuck::cast_slice(records));
+        Some(table)
+    }
+}
+
+fn chip(models: &[Analysis<'_>], request: &Request, fit: &Fit) -> Option<Chip> {
+    let (mut tables, mut programs) = (TableWriter::default(), heapless::Vec::new());
+    for ((model, pages), pair) in models.iter().zip(&fit.models).zip(fit.programs.chunks(2)) {
+        let graph = model.graph();
+        let ops = tables.write(&graph.ops.iter().map(Op::encode).collect::<Vec<_>>())?;
+        let (weights, page_sets) = (tables.write(&pages.weights)?, tables.write(&pages.sets)?);
+        let (constants, result) = (tables.write(&graph.constants)?, graph.result.buffer);
+        for placed in pair {
+            let buffers = tables.write(&buffer_records(model, placed, fit))?;
+            let (step_rows, output_rows) = (placed.shape.rows, placed.shape.outputs);
+            let header = ProgramHeader {
+                step_rows,
+                output_rows,
+                result,
+                ops,
+                buffers,
+                weights,
+                page_sets,
+                constants,
+            };
+            programs.push(header).ok()?;
+        }
+    }
+    let page_entries = tables.reserve(fit.pages.pages.len())?;
+    let step = StepTables {
+        runs: tables.reserve(request.sequences as usize)?,
+        outputs: tables.reserve(request.outputs as usize)?,
+        blocks: tables.reserve(fit.kv_blocks as usize)?,
+        op_starts: tables.reserve(models.iter().map(|model| model.graph().ops.len()).max()?)?,
+    };
+    let plan = ChipPlan {
+        cores: request.cores,
+        scratch_bytes: fit.scratch_bytes.try_into().ok()?,
+        banks: fit.banks,
+        page_entries,
+        page_returns: tables.reserve(fit.pages.pages.len())?,
+        table_words: tables.end.try_into().ok()?,
+        step,
+        programs,
+    };
+    Some(Chip { plan, words: tables.words, pages: fit.pages.clone() })
+}
+
+fn buffer_records(model: &Analysis<'_>, placed: &Buffers, fit: &Fit) -> Vec<BufferRecord> {
+    let values = model.graph().values.iter().zip(&model.lives).zip(&placed.places);
+    values
+        .map(|((value, life), &(bank, offset))| BufferRecord {
+            offset: fit.banks[bank.index()].buffers + offset,
+            bank,
+            rows: value.rows,
+            row_bytes: row_bytes(value),
+            first_op: life.first_op,
+            last_op: life.last_op,
+            reserved: 0,
+        })
+        .collect()
+}
+
+struct Report<'a> {
+    fit: &'a Fit,
+    names: Names,
+    memory: Vec<MemoryPlan>,
+    residency: ResidencyPlan,
+}
+
+impl Report<'_> {
+    fn model(&mut self, index: usize, model: &Analysis<'_>) {
+        let (fit, graph, both_programs) = (self.fit, model.graph(), 0b11 << (2 * index));
+        let pages = &fit.models[index];
+        for &id in model.streamed.iter().chain(&model.looked_up) {
+            self.paged(
+                &graph.weights[id.index()].name,
+                Role::Weight,
+                both_programs,
+                pages.of_weight(id),
+            );
+        }
+        for (set, record) in graph.page_sets.iter().zip(&pages.sets) {
+            if !matches!(set.kind, PageSetKind::Lookup { .. }) {
+                let first = record.first_page.index();
+                self.paged(
+                    &set.name,
+                    Role::State,
+                    both_programs,
+                    first..first + record.pages as usize,
+                );
+            }
+        }
+        let names: Vec<_> = graph.values.iter().map(|value| self.names.add(&value.name)).collect();
+        for program in [2 * index, 2 * index + 1] {
+            let memory = memory_plan(model, &fit.programs[program], fit, &names);
+            for (buffer, id) in memory.buffers.iter().zip(0..) {
+                let role =
+                    if id == graph.result.buffer.0 { Role::Result } else { Role::Intermediate };
+                let PlannedBuffer { name: tensor, tier, bytes, .. } = *buffer;
+                self.residency.record(Placement {
+                    tensor,
+                    programs: 1 << program,
+                    chip: 0,
+                    role,
+                    tier,
+                    bytes,
+                });
+            }
+            self.memory.push(memory);
+        }
+    }
+
+    fn paged(&mut self, name: &str, role: Role, programs: u32, pages: Range<usize>) {
+        let (tensor, mut by_tier) = (self.names.add(name), BTreeMap::new());
+        for page in &self.fit.pages.pages[pages] {
+            *by_tier.entry(page.home.tier()).or_default() += u64::from(page.bytes);
+        }
+        for (tier, bytes) in by_tier {
+            self.residency.record(Placement { tensor, programs, chip: 0, role, tier, bytes });
+        }
+    }
+}
+
+fn memory_plan(model: &Analysis<'_>, placed: &Buffers, fit: &Fit, names: &[NameId]) -> MemoryPlan {
+    let mut plan = MemoryPlan::default();
+    (plan.max_live_tensors, plan.lower_bound_bytes) = pack::lower_bound(&placed.blocks);
+    plan.peak_memory_bytes = placed.bytes.iter().sum();
+    let records = buffer_records(model, placed, fit);
+    for ((record, block), &name) in records.iter().zip(&placed.blocks).zip(names) {
+        let BufferRecord { offset, first_op, last_op, .. } = *record;
+        let buffer = PlannedBuffer {
+            name,
+            tier: record.bank.into(),
+            offset,
+            bytes: block.bytes,
+            first_op,
+            last_op,
+        };
+        let was_there = |old: &PlannedBuffer| {
+            old.tier == buffer.tier && (old.offset..old.offset + old.bytes).contains(&offset)
+        };
+        if let Some(earlier) = plan.buffers.iter().rposition(was_there) {
+            plan.reuse_opportunities.push((earlier as u32, plan.buffers.len() as u32));
+        }
+        plan.buffers.push(buffer);
+    }
+    plan
+}

@@ -1,0 +1,114 @@
+//! The second half of an attempt to fit: windows, then a home for each page as the mode allows.
+
+use forebay_shared::plan::ExecutionResidency::{
+    self, DenseDiskStream, FullyResident, LayerwiseHost,
+};
+use forebay_shared::plan::{BLOCK_BYTES, Home, PagePlan, PlannedPage};
+
+use super::homes::{Level, Ranking, Space};
+use super::request::{Limit, Request};
+
+/// One page in use, one on its way back, and enough in flight that the disk's queue never empties.
+pub(super) const WINDOW_PAGES: u64 = 6;
+/// With less, the second page of an operation might find no room beside its first.
+const LEAST_WINDOW_PAGES: u64 = 3;
+
+pub(super) struct Housing<'a> {
+    pub request: &'a Request,
+    pub mode: ExecutionResidency,
+    pub ranking: Ranking,
+    pub pages: Vec<PlannedPage>,
+    pub space: Space,
+    /// The cap on the bank that holds most frames.
+    pub main_limit: Limit,
+    /// State is housed before any weight up to this much.
+    pub state_share: u64,
+    /// The sizes that the windows would like. They get more if their pages need it.
+    pub weight_window: u64,
+    pub demand_window: u64,
+}
+
+impl Housing<'_> {
+    /// Returns the pages, and the space that they left.
+    pub fn settle(mut self) -> Result<(PagePlan, Space), Limit> {
+        let Self { request, mode, state_share, .. } = self;
+        let span = |page: usize| self.pages[page].span_bytes();
+        let state_bytes: u64 = self.ranking.state.iter().copied().map(span).sum();
+        let weight_bytes: u64 = self.ranking.weights().map(span).sum();
+        let [largest_weights, largest_other] = [true, false].map(|weights| {
+            let pages = self.pages.iter().filter(|page| page.is_weights() == weights);
+            pages.map(PlannedPage::span_bytes).max().unwrap_or(0)
+        });
+
+        let weight_window = self.weight_window.min(WINDOW_PAGES * largest_weights);
+        let demand_window = self.demand_window / if state_bytes > state_share { 1 } else { 8 };
+        let windows = [
+            if mode == FullyResident {
+                0
+            } else {
+                weight_window.max(LEAST_WINDOW_PAGES * largest_weights)
+            },
+            demand_window.max(LEAST_WINDOW_PAGES * largest_other),
+        ];
+        let [weight_window, demand_window] = windows.map(|bytes| {
+            let bytes = bytes.next_multiple_of(BLOCK_BYTES);
+            self.space.take_window(bytes).ok_or(self.limit(Level::Device, bytes))
+        });
+        let (weight_window, demand_window) = (weight_window?, demand_window?);
+
+        // State goes first, but not at the cost of weights that the mode says must be housed.
+        let slack = weight_bytes + 2 * largest_weights;
+        let [on_device, on_host] = [Level::Device, Level::Host].map(|level| self.space.room(level));
+        let spare = match mode {
+            FullyResident => on_device.saturating_sub(slack),
+            LayerwiseHost => self.space.ram.min(on_device + on_host).saturating_sub(slack),
+            _ => u64::MAX,
+        };
+        let (space, pages, ranking) = (&mut self.space, &mut self.pages, &self.ranking);
+        space.house_first(Level::Device, pages, &ranking.state, state_share.min(spare));
+        // Left to itself `layerwise-host` pins nothing, or it would be `fully-resident`.
+        if mode != LayerwiseHost || request.hbm.is_some() {
+            space.house_weights(Level::Device, pages, ranking);
+        }
+        if mode != FullyResident {
+            space.house_weights(Level::Host, pages, ranking);
+        }
+        let homeless = ranking.weights().filter(|&page| pages[page].home == Home::Source);
+        let missing: u64 = homeless.map(|page| pages[page].span_bytes()).sum();
+        if missing > 0 && mode != DenseDiskStream {
+            return Err(self
+                .limit(if mode == FullyResident { Level::Device } else { Level::Host }, missing));
+        }
+
+        for level in [Level::Device, Level::Host] {
+            space.house_first(level, pages, &ranking.state, u64::MAX);
+        }
+        let mut spill_bytes = 0;
+        for &page in &ranking.state {
+            if pages[page].home == Home::Source {
+                pages[page].home = Home::Spill(spill_bytes);
+                spill_bytes += pages[page].span_bytes();
+            }
+        }
+        let host_cache_bytes = space.host.start;
+        Ok((
+            PagePlan {
+                pages: self.pages,
+                weight_window,
+                demand_window,
+                host_cache_bytes,
+                spill_bytes,
+            },
+            self.space,
+        ))
+    }
+
+    /// The cap that keeps `bytes` more out of a level.
+    fn limit(&self, level: Level, bytes: u64) -> Limit {
+        match level {
+            _ if self.space.ram < bytes => Limit::Memory,
+            Level::Device => self.main_limit,
+            Level::Host => Limit::HostCache,
+        }
+    }
+}

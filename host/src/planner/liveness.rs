@@ -1,0 +1,107 @@
+//! What a graph needs whatever the budget: when each value is live, the order in which weights are
+//! used, and the least scratch.
+
+use forebay_shared::program::{
+    Bank, BufferId, BufferRecord, PageId, PageSetId, PageSetRecord, PageUse, Tables, WeightId,
+    WeightRecord,
+};
+
+use super::{PlanError, Workload};
+use crate::graph::{Graph, PageSetKind, Value};
+
+/// When a value is used.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Life {
+    pub first_op: u32,
+    pub last_op: u32,
+    /// Operands that name it.
+    pub uses: u32,
+}
+
+#[derive(Debug)]
+pub(super) struct Analysis<'a> {
+    pub workload: Workload<'a>,
+    /// Indexed by `BufferId`.
+    pub lives: Vec<Life>,
+    /// The weights that steps read whole, in the order of their first use.
+    pub streamed: Vec<WeightId>,
+    /// The tables of which steps only look up rows.
+    pub looked_up: Vec<WeightId>,
+    pub scratch_bytes: u64,
+}
+
+pub(super) fn row_bytes(value: &Value) -> u32 {
+    value.width.saturating_mul(4).min(1 << 31).next_multiple_of(64)
+}
+
+impl<'a> Analysis<'a> {
+    pub fn of(workload: &Workload<'a>) -> Result<Self, PlanError> {
+        let graph = workload.graph;
+        let mut lives = vec![Life { first_op: 0, last_op: 0, uses: 0 }; graph.values.len()];
+        let (mut streamed, mut scratch_bytes) = (Vec::new(), 0);
+        let mut is_listed = vec![false; graph.weights.len()];
+        let mut list = |list: &mut Vec<WeightId>, id: WeightId| {
+            if !std::mem::replace(&mut is_listed[id.index()], true) {
+                list.push(id);
+            }
+        };
+        let mut newest = 0;
+        for (op, index) in graph.ops.iter().zip(0..) {
+            let demands = op.check(&Unplaced(graph)).map_err(|error| {
+                let name = graph.values.get(newest).map(|value| value.name.clone());
+                PlanError::Graph { name: name.unwrap_or_default(), op: op.name(), error }
+            })?;
+            scratch_bytes = scratch_bytes.max(demands.scratch_bytes as u64);
+            for buffer in demands.operands.iter().map(|operand| operand.view.buffer.index()) {
+                let life = &mut lives[buffer];
+                let first_op = if life.uses == 0 { index } else { life.first_op };
+                *life = Life { first_op, last_op: index, uses: life.uses + 1 };
+                newest = newest.max(buffer);
+            }
+            for used in demands.pages {
+                if let PageUse::Weight(id, _) = used {
+                    list(&mut streamed, id);
+                }
+            }
+        }
+        if let Some(result) = lives.get_mut(graph.result.buffer.index()) {
+            result.last_op = graph.ops.len() as u32;
+        }
+        let mut looked_up = Vec::new();
+        for set in &graph.page_sets {
+            if let PageSetKind::Lookup { table, .. } = set.kind {
+                list(&mut looked_up, table);
+            }
+        }
+        Ok(Self { workload: *workload, lives, streamed, looked_up, scratch_bytes })
+    }
+
+    pub fn graph(&self) -> &'a Graph {
+        self.workload.graph
+    }
+}
+
+/// A graph's tables before anything has a place, which is enough to check its operations.
+struct Unplaced<'a>(&'a Graph);
+
+impl Tables for Unplaced<'_> {
+    fn buffer(&self, id: BufferId) -> Option<BufferRecord> {
+        let value = self.0.values.get(id.index())?;
+        let (rows, row_bytes) = (value.rows, row_bytes(value));
+        Some(BufferRecord { bank: Bank::SRAM, rows, row_bytes, ..bytemuck::Zeroable::zeroed() })
+    }
+
+    fn weight(&self, id: WeightId) -> Option<WeightRecord> {
+        let weight = self.0.weights.get(id.index())?;
+        Some(super::paging::record(weight, weight.rows, PageId(0)))
+    }
+
+    fn page_set(&self, id: PageSetId) -> Option<PageSetRecord> {
+        let page_bytes = self.0.page_sets.get(id.index())?.page_bytes;
+        Some(PageSetRecord { first_page: PageId(0), pages: 1, page_bytes })
+    }
+
+    fn constant(&self, index: u32) -> Option<f32> {
+        self.0.constants.get(index as usize).copied()
+    }
+}

@@ -1,0 +1,131 @@
+//! Cuts weights into pages of whole rows, and numbers every page of a chip.
+
+use std::ops::Range;
+
+use forebay_shared::plan::{Content, Home, PlannedPage};
+use forebay_shared::program::{PageId, PageSetRecord, WeightId, WeightRecord};
+use forebay_shared::weight::KV_BLOCK_POSITIONS;
+
+use super::liveness::Analysis;
+use crate::graph::{Graph, PageSetKind, Weight};
+
+/// How many pages each kind of set needs.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct SetSizes {
+    pub context: u32,
+    pub sequences: u32,
+    pub chunk: u32,
+}
+
+impl SetSizes {
+    pub fn kv_blocks(&self) -> u64 {
+        u64::from(self.context.div_ceil(KV_BLOCK_POSITIONS as u32)) * u64::from(self.sequences)
+    }
+
+    fn pages(&self, kind: PageSetKind) -> u64 {
+        match kind {
+            PageSetKind::KvCache { .. } => self.kv_blocks(),
+            PageSetKind::Recurrent => self.sequences.into(),
+            PageSetKind::Lookup { .. } => self.chunk.into(),
+        }
+    }
+
+    /// The pages of all of a graph's sets.
+    pub fn all_pages(&self, graph: &Graph) -> u64 {
+        graph.page_sets.iter().map(|set| self.pages(set.kind)).sum()
+    }
+}
+
+/// The pages of one model.
+#[derive(Clone, Debug, Default)]
+pub(super) struct ModelPages {
+    /// Indexed by `WeightId`.
+    pub weights: Vec<WeightRecord>,
+    /// Indexed by `PageSetId`.
+    pub sets: Vec<PageSetRecord>,
+}
+
+impl ModelPages {
+    pub fn of_weight(&self, id: WeightId) -> Range<usize> {
+        let record = &self.weights[id.index()];
+        record.first_page.index()..record.page(record.matrices, 0).index()
+    }
+}
+
+/// Every page of a chip. None has a home yet.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Inventory {
+    pub pages: Vec<PlannedPage>,
+    pub models: Vec<ModelPages>,
+}
+
+pub(super) fn record(weight: &Weight, rows_per_page: u32, first_page: PageId) -> WeightRecord {
+    let (type_code, matrices) = (weight.ty as u32, weight.matrices.len() as u32);
+    let Weight { rows, columns, .. } = *weight;
+    WeightRecord { type_code, matrices, rows, columns, rows_per_page, first_page }
+}
+
+/// Pages of about equal size and near `page_bytes`, in whole register blocks where there is room.
+fn rows_per_page(weight: &Weight, page_bytes: u64) -> u32 {
+    let most = (page_bytes / weight.row_bytes().max(1)).clamp(1, weight.rows.max(1).into()) as u32;
+    let even = weight.rows.div_ceil(weight.rows.div_ceil(most).max(1)).max(1);
+    let multiple = [64, 16, 4].into_iter().find(|multiple| even >= 2 * multiple).unwrap_or(1);
+    even.next_multiple_of(multiple)
+}
+
+impl Inventory {
+    pub fn new(models: &[Analysis<'_>], page_bytes: u64, sizes: SetSizes) -> Self {
+        let mut inventory = Self::default();
+        for model in models {
+            let graph = model.graph();
+            let mut pages = ModelPages::default();
+            pages.weights.resize(graph.weights.len(), bytemuck::Zeroable::zeroed());
+            for id in model.streamed.iter().chain(&model.looked_up) {
+                let weight = &graph.weights[id.index()];
+                pages.weights[id.index()] =
+                    inventory.add_weight(weight, page_bytes, model.workload.first_file);
+            }
+            for set in &graph.page_sets {
+                let (count, page_bytes) = (sizes.pages(set.kind), set.page_bytes);
+                pages.sets.push(PageSetRecord {
+                    first_page: inventory.next_page(),
+                    pages: count as u32,
+                    page_bytes,
+                });
+                let is_lookup = matches!(set.kind, PageSetKind::Lookup { .. });
+                let content = if is_lookup { Content::Row } else { Content::State };
+                (0..count).for_each(|_| inventory.add(content, page_bytes));
+            }
+            inventory.models.push(pages);
+        }
+        inventory
+    }
+
+    fn add_weight(&mut self, weight: &Weight, page_bytes: u64, first_file: u32) -> WeightRecord {
+        let record = record(weight, rows_per_page(weight, page_bytes), self.next_page());
+        let scale_bytes = weight.ty.row_scale_bytes(weight.columns as usize) as u64;
+        for stored in &weight.matrices {
+            let planes = [
+                Some((stored.data, weight.row_bytes())),
+                stored.scales.map(|at| (at, scale_bytes)),
+            ];
+            for first in (0..weight.rows).step_by(record.rows_per_page as usize) {
+                let rows = u64::from(record.rows_per_page.min(weight.rows - first));
+                for (at, row_bytes) in planes.into_iter().flatten() {
+                    let (file, offset) =
+                        (first_file + at.file as u32, at.offset + u64::from(first) * row_bytes);
+                    self.add(Content::Weights { file, offset }, (rows * row_bytes) as u32);
+                }
+            }
+        }
+        record
+    }
+
+    fn add(&mut self, content: Content, bytes: u32) {
+        self.pages.push(PlannedPage { content, bytes, home: Home::Source });
+    }
+
+    fn next_page(&self) -> PageId {
+        PageId(self.pages.len() as u32)
+    }
+}

@@ -1,0 +1,45 @@
+//! What a plan has to respect.
+
+use forebay_shared::plan::ExecutionResidency;
+
+/// Budgets and shapes. `None` leaves a choice to the planner.
+#[derive(Clone, Debug)]
+pub(crate) struct Request {
+    /// The cap on everything together.
+    pub memory: u64,
+    pub sram: Option<u64>,
+    pub hbm: Option<u64>,
+    pub host_cache: Option<u64>,
+    pub residency: Option<ExecutionResidency>,
+    pub cores: u32,
+    pub context: Option<u32>,
+    /// Where it is known, no default context is longer than the longest sequence.
+    pub longest_sequence: Option<u32>,
+    /// Where it is known, no chunk is longer than the longest prompt.
+    pub longest_prompt: Option<u32>,
+    /// Sequences that exist at one time.
+    pub sequences: u32,
+    /// Rows of one step that may want a result.
+    pub outputs: u32,
+    pub host: HostShare,
+}
+
+/// The part of [`Request::memory`] that the plan does not place.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct HostShare {
+    /// The host's process and the board's.
+    pub processes: u64,
+    /// What the tokenizer keeps during the run.
+    pub tokenizer: u64,
+    /// What it takes while it loads, before the device has any memory.
+    pub tokenizer_peak: u64,
+}
+
+/// A cap that a plan can run into.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Limit {
+    Memory,
+    Sram,
+    Hbm,
+    HostCache,
+}

@@ -1,0 +1,42 @@
+//! How far the weights travel for each pass.
+
+use forebay_shared::plan::Tier;
+
+use super::fit::Fit;
+use super::liveness::Analysis;
+
+/// The bytes of all weights, by where they rest.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Traffic {
+    /// On the device.
+    pub pinned: u64,
+    pub on_host: u64,
+    /// Read for every pass.
+    pub on_disk: u64,
+    /// Tables on disk, of which a pass reads only its rows.
+    pub by_row: u64,
+}
+
+impl Traffic {
+    pub(super) fn of(models: &[Analysis<'_>], fit: &Fit) -> Self {
+        let mut traffic = Self::default();
+        for (model, pages) in models.iter().zip(&fit.models) {
+            for &id in model.streamed.iter().chain(&model.looked_up) {
+                let is_table = model.looked_up.contains(&id);
+                for page in &fit.pages.pages[pages.of_weight(id)] {
+                    *match page.home.tier() {
+                        Tier::Disk if is_table => &mut traffic.by_row,
+                        Tier::Disk => &mut traffic.on_disk,
+                        Tier::Host => &mut traffic.on_host,
+                        _ => &mut traffic.pinned,
+                    } += u64::from(page.bytes);
+                }
+            }
+        }
+        traffic
+    }
+
+    pub fn total(&self) -> u64 {
+        self.pinned + self.on_host + self.on_disk + self.by_row
+    }
+}
