@@ -1,0 +1,136 @@
+//! Passes pages through one window, in the order in which the device will use them.
+//!
+//! ```text
+//! expected ─► Filling ─► Lent ─► Draining (if written) ─► Done
+//! ```
+//!
+//! A page is in a lane once at most, so it is never read from its home while a newer version is
+//! still on its way there.
+
+use std::collections::VecDeque;
+
+use forebay_shared::device::{Frame, Lease};
+use forebay_shared::plan::Window;
+use forebay_shared::program::PageId;
+
+use super::frames::FrameRing;
+use super::store::{Progress, Store};
+use super::{Access, AccessKind};
+
+/// With both lanes and the preload, this stays inside the disk's queue.
+const MOST_FLIGHTS: usize = 48;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Stage {
+    Filling,
+    Lent(Lease),
+    Draining,
+    Done,
+}
+
+#[derive(Debug)]
+struct Flight {
+    access: Access,
+    frame: Frame,
+    stage: Stage,
+}
+
+#[derive(Debug)]
+pub(super) struct Lane {
+    window: Window,
+    frames: FrameRing,
+    expected: VecDeque<Access>,
+    flights: VecDeque<Flight>,
+}
+
+impl Lane {
+    pub fn new(window: Window) -> Self {
+        Self {
+            window,
+            frames: FrameRing::new(window.bytes),
+            expected: VecDeque::new(),
+            flights: VecDeque::new(),
+        }
+    }
+
+    /// Pages that have a frame.
+    pub fn len(&self) -> usize {
+        self.flights.len()
+    }
+
+    /// Whether the pages that have a frame are the first of `pages`.
+    pub fn is_prefix_of(&self, pages: &[PageId]) -> bool {
+        self.flights.len() <= pages.len()
+            && self.flights.iter().zip(pages).all(|(flight, page)| flight.access.page == *page)
+    }
+
+    /// Whether the disk has none of its frames.
+    pub fn is_idle(&self) -> bool {
+        self.flights.iter().all(|flight| matches!(flight.stage, Stage::Lent(_) | Stage::Done))
+    }
+
+    /// Replaces the accesses that have no frame yet.
+    pub fn expect(&mut self, accesses: impl IntoIterator<Item = Access>) {
+        self.expected.clear();
+        self.expected.extend(accesses);
+    }
+
+    /// Takes back every frame. The lane and the device must be idle.
+    pub fn withdraw_all(&mut self, store: &Store) {
+        assert!(self.is_idle());
+        for flight in self.flights.drain(..) {
+            store.withdraw(flight.access.page);
+            self.frames.free_oldest();
+        }
+    }
+
+    /// Takes the news of a finished transfer, if it is this lane's.
+    pub fn finished(&mut self, page: PageId, store: &mut Store) -> bool {
+        let Some(flight) = self.flights.iter_mut().find(|flight| flight.access.page == page) else {
+            return false;
+        };
+        flight.stage = match flight.stage {
+            Stage::Filling => Stage::Lent(store.lend(flight.access, flight.frame)),
+            _ => Stage::Done,
+        };
+        true
+    }
+
+    /// Frees the frames that have come back, and fills as many as it can. Returns a page that it
+    /// waits for the preload to bring home.
+    pub fn advance(&mut self, store: &mut Store) -> Option<PageId> {
+        for Flight { access, frame, stage } in &mut self.flights {
+            if matches!(*stage, Stage::Lent(loan) if store.is_returned(access.page, loan)) {
+                let is_written = matches!(access.kind, AccessKind::Update | AccessKind::Create);
+                let is_draining =
+                    is_written && store.write_back(access.page, *frame) == Progress::Started;
+                *stage = if is_draining { Stage::Draining } else { Stage::Done };
+            }
+        }
+        while self.flights.pop_front_if(|flight| flight.stage == Stage::Done).is_some() {
+            self.frames.free_oldest();
+        }
+
+        while let Some(&access) = self.expected.front() {
+            if self.flights.len() == MOST_FLIGHTS
+                || self.flights.iter().any(|flight| flight.access.page == access.page)
+            {
+                break;
+            }
+            if store.awaits_preload(access.page) {
+                return Some(access.page);
+            }
+            let Some(offset) = self.frames.take(store.page(access.page).span_bytes()) else {
+                break;
+            };
+            let frame = Frame { bank: self.window.bank, offset: self.window.offset + offset };
+            let stage = match store.fill(access, frame) {
+                Progress::Started => Stage::Filling,
+                Progress::Finished => Stage::Lent(store.lend(access, frame)),
+            };
+            self.flights.push_back(Flight { access, frame, stage });
+            self.expected.pop_front();
+        }
+        None
+    }
+}

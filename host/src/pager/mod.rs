@@ -1,0 +1,205 @@
+//! Keeps pages coming: disk, then the host's cache, then frames on the device.
+//!
+//! It knows no operations. A step tells it which pages will be used, in order, and the plan where
+//! each one rests. Three queues then share the disk:
+//!
+//! - the *preload* brings pinned weights home while the first step already runs;
+//! - the *weight lane* streams the others, and reads on into the next step;
+//! - the *demand lane* serves what only this step knows: embedding rows and spilled state.
+//!
+//! Nothing here blocks. The caller sleeps until the board or the disk stirs, then calls `pump`.
+
+mod disk;
+mod error;
+mod files;
+mod frames;
+mod lane;
+mod preload;
+mod store;
+
+use std::os::fd::BorrowedFd;
+use std::path::Path;
+use std::time::Instant;
+
+use forebay_shared::plan::{Chip, Home};
+use forebay_shared::program::PageId;
+
+pub(crate) use self::disk::{Queue, Reader, default_queue};
+pub(crate) use self::error::PagerError;
+use self::files::Files;
+use self::lane::Lane;
+use self::preload::Preload;
+use self::store::Store;
+use crate::checkpoint::WeightFile;
+use crate::device::DeviceMemory;
+
+/// One use of a page by the device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Access {
+    pub page: PageId,
+    pub kind: AccessKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum AccessKind {
+    Read,
+    /// Reads and writes state.
+    Update,
+    /// Writes state whose old contents do not matter.
+    Create,
+    /// Reads the page as a stand-in for the bytes at `offset` in the weights' page `of`.
+    Row {
+        of: PageId,
+        offset: u32,
+    },
+}
+
+/// A finished read or write, for a trace.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Transfer {
+    pub page: PageId,
+    pub is_write: bool,
+    pub bytes: u64,
+    pub started: Instant,
+    pub ended: Instant,
+}
+
+/// What the pager has done since it was made.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Counters {
+    /// Read for one use: streamed weights, rows and spilled state.
+    pub streamed_bytes: u64,
+    pub spilled_bytes: u64,
+    pub transfers: u64,
+    /// The time with at least one transfer in flight.
+    pub busy: std::time::Duration,
+}
+
+pub(crate) struct Pager {
+    store: Store,
+    preload: Preload,
+    weights: Lane,
+    demand: Lane,
+    /// The rows that the last step was shown in place.
+    aliases: Vec<PageId>,
+}
+
+/// Where a pager's bytes come from and go to.
+pub(crate) struct Backing<'a> {
+    pub files: &'a [WeightFile],
+    pub spill_folder: Option<&'a Path>,
+    pub queue: Box<dyn Queue>,
+    /// Whether to try direct I/O.
+    pub direct: bool,
+}
+
+impl Pager {
+    /// Pinned weights load in the order of their numbers, which is the order of their use.
+    pub fn new(
+        chip: &Chip,
+        memory: &DeviceMemory,
+        backing: Backing<'_>,
+    ) -> Result<Self, PagerError> {
+        let spill = (chip.pages.spill_bytes > 0).then_some(backing.spill_folder);
+        let files = Files::open(backing.files, spill, backing.direct)?;
+        let store = Store::new(chip, memory, files, backing.queue)?;
+        let [weights, demand] = [chip.pages.weight_window, chip.pages.demand_window].map(Lane::new);
+        Ok(Self { preload: Preload::new(&store), store, weights, demand, aliases: Vec::new() })
+    }
+
+    /// Whether a page has to be named in [`begin_step`](Self::begin_step), or is always in place.
+    pub fn is_streamed(&self, page: PageId) -> bool {
+        !matches!(self.store.page(page).home, Home::Device(..))
+    }
+
+    /// Whether the lanes can take a new step: the last one's read-ahead was right or has landed.
+    pub fn can_begin(&self, weights: &[PageId]) -> bool {
+        self.weights.is_prefix_of(weights) || self.weights.is_idle()
+    }
+
+    /// Announces a step while the device is idle. Each list is in the order of use.
+    pub fn begin_step(&mut self, weights: &[PageId], demand: impl Iterator<Item = Access>) {
+        if !self.weights.is_prefix_of(weights) {
+            self.weights.withdraw_all(&self.store);
+        }
+        // The next step is expected to read the same weights.
+        let reads =
+            weights.iter().chain(weights).map(|&page| Access { page, kind: AccessKind::Read });
+        self.weights.expect(reads.skip(self.weights.len()));
+
+        self.aliases.drain(..).for_each(|page| self.store.withdraw(page));
+        let (store, aliases) = (&mut self.store, &mut self.aliases);
+        self.demand.expect(demand.filter(|access| match access.kind {
+            AccessKind::Row { of, offset } if store.show_in_place(access.page, of, offset) => {
+                aliases.push(access.page);
+                false
+            }
+            _ => !matches!(store.page(access.page).home, Home::Device(..)),
+        }));
+    }
+
+    /// Collects the step's last frames, and makes sure that all that was read is the checkpoint's.
+    pub fn end_step(&mut self) -> Result<(), PagerError> {
+        self.pump()?;
+        self.weights.expect([]);
+        self.store.check_files()
+    }
+
+    /// The device waits for `page`. Streamed pages are on their way already, in order.
+    pub fn fault(&mut self, page: PageId) {
+        self.preload.hurry(page);
+    }
+
+    /// Whether the device can take `page` now.
+    pub fn is_present(&self, page: PageId) -> bool {
+        self.store.is_present(page)
+    }
+
+    /// Does all that can be done now. Returns whether the device has been given a page.
+    pub fn pump(&mut self) -> Result<bool, PagerError> {
+        let published = self.store.published();
+        while let Some(page) = self.store.next_finished()? {
+            let taken = self.weights.finished(page, &mut self.store)
+                || self.demand.finished(page, &mut self.store);
+            if !taken {
+                self.preload.finished(page, &mut self.store);
+            }
+        }
+        for lane in [&mut self.demand, &mut self.weights] {
+            if let Some(awaited) = lane.advance(&mut self.store) {
+                self.preload.hurry(awaited);
+            }
+        }
+        self.preload.advance(&mut self.store);
+        self.store.submit()?;
+        Ok(self.store.published() != published)
+    }
+
+    /// Readable when a transfer has finished.
+    pub fn readiness(&self) -> BorrowedFd<'_> {
+        self.store.disk().readiness()
+    }
+
+    pub fn is_waiting_for_disk(&self) -> bool {
+        self.store.disk().in_flight() > 0
+    }
+
+    pub fn reader(&self) -> Reader {
+        self.store.disk().reader(self.store.files().are_direct())
+    }
+
+    pub fn counters(&self) -> Counters {
+        let streamed_bytes =
+            self.store.disk().counters().streamed_bytes - self.preload.loaded_bytes();
+        Counters { streamed_bytes, ..self.store.disk().counters() }
+    }
+
+    pub fn host_cache_bytes(&self) -> u64 {
+        self.store.host_cache_bytes()
+    }
+
+    /// The transfers since the last call. The first call starts the record.
+    pub fn take_transfers(&mut self) -> Vec<Transfer> {
+        self.store.take_transfers()
+    }
+}

@@ -1,0 +1,293 @@
+//! Moves one page's bytes between its file, its home and a frame, and keeps the page table.
+//!
+//! A file's tensors are not aligned to blocks, so every copy of a weights' page is its whole aligned
+//! span, and the device is told where in that span the page starts.
+
+use std::sync::Arc;
+
+use forebay_shared::device::{Frame, Lease, PageTable};
+use forebay_shared::plan::{BLOCK_BYTES, Chip, ChipPlan, Content, Home, PlannedPage, block_span};
+use forebay_shared::program::PageId;
+
+use super::disk::{Direction, Disk, Queue, Request};
+use super::error::PagerError;
+use super::files::{FileId, Files};
+use super::{Access, AccessKind, Transfer};
+use crate::device::DeviceMemory;
+use crate::os::{SharedMemory, Span};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Progress {
+    /// The disk will report the page.
+    Started,
+    Finished,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct PageState {
+    planned: PlannedPage,
+    last_loan: Lease,
+    is_home: bool,
+}
+
+/// The bytes that an access wants: a run of a page.
+struct Extent {
+    page: PageId,
+    /// Where the run starts in its file, or 0 for state.
+    offset: u64,
+    bytes: u64,
+}
+
+pub(super) struct Store {
+    pages: Vec<PageState>,
+    plan: ChipPlan,
+    memory: DeviceMemory,
+    host_cache: (SharedMemory, Span),
+    /// The first huge page of the banks that has not been asked for yet.
+    next_huge_page: usize,
+    files: Files,
+    disk: Disk,
+    published: u64,
+}
+
+impl Store {
+    pub fn new(
+        chip: &Chip,
+        memory: &DeviceMemory,
+        files: Files,
+        queue: Box<dyn Queue>,
+    ) -> Result<Self, PagerError> {
+        let host_cache = SharedMemory::new(chip.pages.host_cache_bytes)
+            .and_then(|shared| Ok((shared.map()?, shared)));
+        let (span, shared) =
+            host_cache.map_err(|source| PagerError::Setup { what: "the host's cache", source })?;
+        let state =
+            |&planned: &PlannedPage| PageState { planned, last_loan: Lease::KEPT, is_home: false };
+        let mut store = Self {
+            pages: chip.pages.pages.iter().map(state).collect(),
+            plan: chip.plan.clone(),
+            memory: memory.clone(),
+            host_cache: (shared, span),
+            next_huge_page: 0,
+            files,
+            disk: Disk::new(queue),
+            published: 0,
+        };
+        for page in store.page_ids() {
+            if store.page(page).content == Content::State {
+                store.finish_preload(page);
+            }
+        }
+        Ok(store)
+    }
+
+    pub fn page_ids(&self) -> impl Iterator<Item = PageId> + use<> {
+        (0..self.pages.len() as u32).map(PageId)
+    }
+
+    pub fn page(&self, page: PageId) -> &PlannedPage {
+        &self.pages[page.index()].planned
+    }
+
+    pub fn awaits_preload(&self, page: PageId) -> bool {
+        let state = &self.pages[page.index()];
+        !state.is_home && matches!(state.planned.home, Home::Device(..) | Home::Host(_))
+    }
+
+    pub fn start_preload(&mut self, page: PageId) {
+        let Some(home) = self.home(page) else { return };
+        if let Home::Device(bank, _) = self.page(page).home {
+            // A matrix-vector product misses the TLB on every small page that it touches.
+            let wanted = home.huge_pages();
+            for number in wanted.start.max(self.next_huge_page)..wanted.end {
+                self.memory.banks[bank.index()].use_huge_page(number);
+            }
+            self.next_huge_page = self.next_huge_page.max(wanted.end);
+        }
+        self.read(page, &self.whole(page), home);
+    }
+
+    pub fn finish_preload(&mut self, page: PageId) {
+        self.pages[page.index()].is_home = true;
+        if let Home::Device(bank, offset) = self.page(page).home {
+            self.publish(page, Frame { bank, offset }, self.whole(page).offset, Lease::KEPT);
+        }
+    }
+
+    /// Points `row` at its bytes inside the page `of`, if that is on the device.
+    pub fn show_in_place(&mut self, row: PageId, of: PageId, offset: u32) -> bool {
+        let Home::Device(bank, home) = self.page(of).home else { return false };
+        if self.pages[of.index()].is_home {
+            let frame = Frame { bank, offset: home + u64::from(offset) };
+            self.publish(row, frame, self.whole(of).offset, Lease::KEPT);
+        }
+        self.pages[of.index()].is_home
+    }
+
+    /// Brings what `access` wants into `frame`.
+    pub fn fill(&mut self, access: Access, frame: Frame) -> Progress {
+        if access.kind == AccessKind::Create {
+            return Progress::Finished;
+        }
+        let extent = self.extent(access);
+        let span = block_span(extent.offset, extent.bytes);
+        let to = self.frame(frame, span.end - span.start);
+        match self.home(extent.page).filter(|_| self.pages[extent.page.index()].is_home) {
+            Some(home) => {
+                let first_block = self.whole(extent.page).offset / BLOCK_BYTES * BLOCK_BYTES;
+                to.copy_from(&home.part(span.start - first_block, to.len()));
+                Progress::Finished
+            }
+            None => {
+                self.read(access.page, &extent, to);
+                Progress::Started
+            }
+        }
+    }
+
+    /// Lends a filled frame to the device.
+    pub fn lend(&mut self, access: Access, frame: Frame) -> Lease {
+        let last_loan = &mut self.pages[access.page.index()].last_loan;
+        *last_loan = last_loan.next_loan();
+        let loan = *last_loan;
+        self.publish(access.page, frame, self.extent(access).offset, loan);
+        loan
+    }
+
+    pub fn is_returned(&self, page: PageId, loan: Lease) -> bool {
+        self.table().is_returned(page, loan)
+    }
+
+    pub fn is_present(&self, page: PageId) -> bool {
+        self.table().look_up(page).flatten().is_some()
+    }
+
+    pub fn withdraw(&self, page: PageId) {
+        self.table().withdraw(page).expect("the plan's pages fill its page table");
+    }
+
+    /// Takes written state from `frame` to its home.
+    pub fn write_back(&mut self, page: PageId, frame: Frame) -> Progress {
+        let from = self.frame(frame, self.page(page).span_bytes());
+        if let Some(home) = self.home(page) {
+            home.copy_from(&from);
+            return Progress::Finished;
+        }
+        self.transfer(page, page, Direction::Write, 0..from.len(), from);
+        Progress::Started
+    }
+
+    /// Counts the pages that the device has been given.
+    pub fn published(&self) -> u64 {
+        self.published
+    }
+
+    pub fn submit(&mut self) -> Result<(), PagerError> {
+        self.disk.submit().map_err(|source| PagerError::Setup { what: "a read", source })
+    }
+
+    pub fn next_finished(&mut self) -> Result<Option<PageId>, PagerError> {
+        let Some((request, outcome)) = self.disk.next_finished() else { return Ok(None) };
+        self.files.note_read(request.file_id);
+        outcome.map_err(|error| self.files.blame(request.file_id, request.offset, error))?;
+        Ok(Some(request.page))
+    }
+
+    pub fn check_files(&mut self) -> Result<(), PagerError> {
+        self.files.check_unchanged()
+    }
+
+    pub fn files(&self) -> &Files {
+        &self.files
+    }
+
+    pub fn disk(&self) -> &Disk {
+        &self.disk
+    }
+
+    pub fn take_transfers(&mut self) -> Vec<Transfer> {
+        self.disk.take_transfers()
+    }
+
+    pub fn host_cache_bytes(&self) -> u64 {
+        self.host_cache.0.resident_bytes()
+    }
+
+    fn whole(&self, page: PageId) -> Extent {
+        let PlannedPage { content, bytes, .. } = *self.page(page);
+        let offset = if let Content::Weights { offset, .. } = content { offset } else { 0 };
+        Extent { page, offset, bytes: bytes.into() }
+    }
+
+    fn extent(&self, access: Access) -> Extent {
+        let whole = self.whole(access.page);
+        match access.kind {
+            AccessKind::Row { of, offset } => {
+                Extent { page: of, offset: self.whole(of).offset + u64::from(offset), ..whole }
+            }
+            _ => whole,
+        }
+    }
+
+    /// The page's aligned span in memory, if that is where it rests.
+    fn home(&self, page: PageId) -> Option<Span> {
+        let page = self.page(page);
+        match page.home {
+            Home::Device(bank, offset) => {
+                Some(self.frame(Frame { bank, offset }, page.span_bytes()))
+            }
+            Home::Host(offset) => Some(self.host_cache.1.part(offset, page.span_bytes())),
+            Home::Spill(_) | Home::Source => None,
+        }
+    }
+
+    fn frame(&self, frame: Frame, bytes: u64) -> Span {
+        self.memory.banks[frame.bank.index()].part(frame.offset, bytes)
+    }
+
+    fn read(&mut self, report_as: PageId, extent: &Extent, to: Span) {
+        let first_block = extent.offset / BLOCK_BYTES * BLOCK_BYTES;
+        self.transfer(
+            report_as,
+            extent.page,
+            Direction::Read,
+            first_block..extent.offset + extent.bytes,
+            to,
+        );
+    }
+
+    /// `needed` counts from the start of the weights' file, or of the state's page.
+    fn transfer(
+        &mut self,
+        report_as: PageId,
+        page: PageId,
+        direction: Direction,
+        needed: std::ops::Range<u64>,
+        memory: Span,
+    ) {
+        let (file_id, base) = match (self.page(page).content, self.page(page).home) {
+            (Content::Weights { file, .. }, _) => (FileId::Weights(file), 0),
+            (_, Home::Spill(offset)) => (FileId::Spill, offset),
+            _ => unreachable!("the verifier gives all state a home"),
+        };
+        let file = Arc::clone(self.files.get(file_id));
+        self.disk.start(Request::new(
+            report_as,
+            (file_id, file),
+            direction,
+            base + needed.start..base + needed.end,
+            memory,
+        ));
+    }
+
+    /// `frame` holds an aligned span, and the page starts where `file_offset` does within a block.
+    fn publish(&mut self, page: PageId, frame: Frame, file_offset: u64, lease: Lease) {
+        let frame = Frame { offset: frame.offset + file_offset % BLOCK_BYTES, ..frame };
+        self.table().publish(page, frame, lease).expect("the plan's pages fill its page table");
+        self.published += 1;
+    }
+
+    fn table(&self) -> PageTable<'_> {
+        self.plan.page_table(self.memory.tables.words())
+    }
+}
