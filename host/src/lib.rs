@@ -1,20 +1,46 @@
 //! Runs language models that do not fit in memory.
+//!
+//! A firmware computes in a fixed SRAM, and this crate feeds it pages from RAM and disk by a plan
+//! that is checked before the run.
+//!
+//! ```no_run
+#![cfg_attr(feature = "text", doc = include_str!("../examples/generate.rs"))]
+//! ```
 
-mod device;
-mod graph;
+// Each module is one stage of a token's way, and imports only those above it.
+mod os;
+mod size;
 
 mod checkpoint;
-
+mod graph;
 #[cfg(feature = "hub")]
 mod hub;
 mod model;
-mod os;
 mod sampler;
 #[cfg(feature = "text")]
 mod text;
 
+mod planner;
+
+mod device;
+mod pager;
+
+mod engine;
+
+mod error;
+#[cfg(feature = "cli")]
+mod probe;
+mod session;
+
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod cli;
+
+pub use error::{Error, ErrorKind};
+pub use forebay_shared::plan::ExecutionResidency;
 #[cfg(feature = "hub")]
-pub use hub::{Download, HubError};
-pub use sampler::{SampleError, Sampling};
+pub use hub::Download;
+pub use sampler::Sampling;
+pub use session::{Finish, Generation, Model, Options, Session};
 #[cfg(feature = "text")]
-pub use text::{Decoder, Message, TextError, Tokenizer, Vocabulary};
+pub use text::{Decoder, Message, Tokenizer, Vocabulary};

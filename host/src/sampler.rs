@@ -63,8 +63,7 @@ impl Sampling {
 
 /// Why no token could be chosen.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
-#[non_exhaustive]
-pub enum SampleError {
+pub(crate) enum SampleError {
     /// The temperature is negative, infinite or not a number.
     #[error("a temperature of {0} has no meaning; give 0 for greedy decoding, or more")]
     Temperature(f32),

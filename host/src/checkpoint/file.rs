@@ -55,7 +55,7 @@ pub(super) fn is_listed(path: &Path) -> bool {
 
 /// The folder that holds `path`. Links are not followed: in a hub cache they lead into `blobs/`,
 /// where a file has no siblings by name.
-pub(super) fn folder_of(path: &Path) -> &Path {
+pub(crate) fn folder_of(path: &Path) -> &Path {
     path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 

@@ -17,7 +17,7 @@ use std::path::{Path, PathBuf};
 use forebay_shared::weight::WeightType;
 
 pub(crate) use error::{CheckpointError, Defect};
-pub(crate) use file::{FileIdentity, WeightFile};
+pub(crate) use file::{FileIdentity, WeightFile, folder_of};
 pub(crate) use gguf::GgufMetadata;
 pub(crate) use json::read_json;
 pub(crate) use tensor::{Encoding, Tensor};
@@ -67,6 +67,22 @@ impl Checkpoint {
     /// The weight files, in the order in which [`Tensor::file`] counts them. Never empty.
     pub fn files(&self) -> &[WeightFile] {
         &self.table.files
+    }
+
+    /// The weight files, and those beside them that belong to a model if they exist.
+    pub fn paths(&self) -> impl Iterator<Item = PathBuf> {
+        let beside = [
+            "config.json",
+            "generation_config.json",
+            "model.safetensors.index.json",
+            "tokenizer.json",
+            "tokenizer_config.json",
+            "chat_template.jinja",
+        ];
+        self.files()
+            .iter()
+            .map(|file| file.path.clone())
+            .chain(beside.map(|name| self.folder.join(name)))
     }
 
     pub fn tensor(&self, name: &str) -> Option<&Tensor> {

@@ -26,9 +26,11 @@ pub(super) struct Client<'a> {
 
 impl<'a> Client<'a> {
     pub fn new(settings: &'a Settings, repo: &'a str) -> Self {
+        #[allow(deprecated, reason = "the provider that rustls prefers needs a large C build")]
+        let provider = Arc::new(rustls::crypto::ring::default_provider());
         let tls = TlsConfig::builder()
             .root_certs(RootCerts::PlatformVerifier)
-            .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()))
+            .unversioned_rustls_crypto_provider(provider)
             .build();
         let patience = Some(settings.patience);
         let config = Agent::config_builder()

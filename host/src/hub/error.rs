@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each message documents its variant")]
-pub enum HubError {
+pub(crate) enum HubError {
     #[error(
         "{0}: no such file or folder\n  \
          a model is a folder, a .safetensors or .gguf file, or a hub name such as owner/name"

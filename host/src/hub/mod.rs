@@ -20,7 +20,7 @@ use std::path::{Path, PathBuf};
 
 use cache::RepoCache;
 use client::Client;
-pub use error::HubError;
+pub(crate) use error::HubError;
 use listing::Listing;
 use name::HubName;
 use select::{SHARD_INDEX, Selection};

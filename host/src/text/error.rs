@@ -10,9 +10,7 @@ const USE_RAW: &str = "--raw sends the prompt as it is";
 
 /// Why text could not be turned into tokens.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-#[allow(missing_docs, reason = "each message documents its variant")]
-pub enum TextError {
+pub(crate) enum TextError {
     #[error(
         "{} has no tokenizer\n  put the model's tokenizer.json beside its weights; {USE_IDS}",
         path.display()

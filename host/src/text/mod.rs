@@ -17,8 +17,8 @@ mod tokenizer;
 mod vocabulary;
 
 pub use chat::Message;
-pub use error::TextError;
-pub(crate) use memory::{TokenizerMemory, tokenizer_memory};
+pub(crate) use error::TextError;
+pub(crate) use memory::tokenizer_memory;
 pub(crate) use source::has_tokenizer;
 pub use tokenizer::Tokenizer;
 pub use vocabulary::{Decoder, Vocabulary};

@@ -176,7 +176,10 @@ fn the_template_is_found_in_each_of_its_places() {
     let folder = Folder::of("smollm");
     let prompt = || {
         let tokenizer = folder.load()?;
-        Ok::<_, TextError>(decode(tokenizer.vocabulary().decoder(), &tokenizer.encode_chat(&[])?))
+        Ok::<_, crate::Error>(decode(
+            tokenizer.vocabulary().decoder(),
+            &tokenizer.encode_chat(&[])?,
+        ))
     };
     folder.write("tokenizer_config.json", r#"{"chat_template": null}"#);
     assert!(!folder.load().unwrap().has_chat_template());

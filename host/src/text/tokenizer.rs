@@ -14,6 +14,7 @@ use super::memory::TrimOnDrop;
 use super::source::{Frame, Source};
 use super::{Message, TextError, Vocabulary};
 use crate::checkpoint::Checkpoint;
+use crate::error::Error;
 
 /// A model's tokenizer and chat template.
 pub struct Tokenizer {
@@ -66,16 +67,16 @@ impl Tokenizer {
     }
 
     /// Encodes `text` as it is, with the special tokens that this tokenizer puts around any text.
-    pub fn encode(&self, text: &str) -> Result<Vec<u32>, TextError> {
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>, Error> {
         Ok([self.frame.before.as_slice(), &self.encode_bare(text)?, &self.frame.after].concat())
     }
 
     /// Encodes a conversation by the model's chat template, ready for the assistant's next turn.
     ///
     /// The only special tokens are those that the template writes.
-    pub fn encode_chat(&self, messages: &[Message]) -> Result<Vec<u32>, TextError> {
+    pub fn encode_chat(&self, messages: &[Message]) -> Result<Vec<u32>, Error> {
         let template = self.config.template.as_ref().ok_or(TextError::NoChatTemplate)?;
-        self.encode_bare(&template.render(messages)?)
+        Ok(self.encode_bare(&template.render(messages)?)?)
     }
 
     /// Whether the model has a template for [`encode_chat`](Self::encode_chat). Base models do not.

@@ -108,7 +108,7 @@ impl Forebay {
         }
         match job.cap_bytes {
             Some(bytes) => command.args(["--memory", &format!("{}MiB", bytes / MIB)]),
-            None => command.args(["--residency", "fully-resident"]),
+            None => command.args(["--residency", "fully-resident", "--warm-up"]),
         };
         match job.prompt {
             Prompt::Text(text) => command.args(["--raw", "--prompt", text]),

@@ -1,0 +1,65 @@
+//! `forebay bench`: a model's speed beside the most that this machine's memory and disk allow.
+
+use std::time::Duration;
+
+use serde_json::json;
+
+use super::flags::ModelFlags;
+use super::summary::Summary;
+use super::{note, print, print_json};
+use crate::size::Size;
+use crate::{Error, Sampling, probe};
+
+#[derive(Debug, clap::Args)]
+pub(super) struct Args {
+    #[command(flatten)]
+    model: ModelFlags,
+    /// The prompt's length
+    #[arg(long, value_name = "N", default_value_t = 128, value_parser = clap::value_parser!(u32).range(1..=1 << 22), help_heading = "Measuring")]
+    prompt_tokens: u32,
+    /// The tokens to decode
+    #[arg(short = 'n', long, value_name = "N", default_value_t = 32, value_parser = clap::value_parser!(u32).range(1..), help_heading = "Measuring")]
+    max_tokens: u32,
+}
+
+pub(super) fn run(args: &Args) -> Result<(), Error> {
+    let model = args.model.open()?;
+    let vocabulary = model.vocabulary_size();
+    let prompt: Vec<_> =
+        (0..args.prompt_tokens as usize).map(|at| (at * 7919 % vocabulary) as u32).collect();
+    // The first token comes from the prompt's pass.
+    let new_tokens = args.max_tokens as usize + 1;
+    let mut session = model.load(&args.model.options_for(prompt.len(), Some(new_tokens)))?;
+    session.warm_up()?;
+    let mut generation = session.generate(&prompt, Sampling::default())?.stop_at(&[]);
+    generation.by_ref().take(new_tokens).try_for_each(|token| token.map(drop))?;
+    let timing = generation.timing();
+    let (summary, request) =
+        (Summary::new(&mut session, timing, timing.prefill), session.budget.request.clone());
+    note(&summary);
+    // The probes take the session's place inside the budget.
+    drop(session);
+
+    let memory = probe::memory_speed(request.cores, request.memory / 2);
+    let disk = probe::disk_speed(
+        &model.checkpoint().files()[0].path,
+        request.memory / 4,
+        Duration::from_millis(500),
+    )?;
+    let (weights, from_disk) =
+        (summary.weights.total() - summary.weights.by_row, summary.weights.on_disk);
+    let limit = (weights as f64 / memory).max(from_disk as f64 / disk).recip();
+    let decode = summary.decode_speed();
+    if args.model.json {
+        let mut report = summary.json();
+        report["limits"] = json!({"memory_bytes_per_second": memory, "disk_bytes_per_second": disk, "decode_tokens_per_second": limit});
+        return print_json(&report);
+    }
+    print(format_args!("memory  {:7.2} GB/s; a token reads {}\n", memory / 1e9, Size(weights)))?;
+    print(format_args!("disk    {:7.2} GB/s; a token reads {}\n", disk / 1e9, Size(from_disk)))?;
+    print(format_args!("prompt  {:7.1} tokens/s\n", summary.prefill_speed()))?;
+    print(format_args!(
+        "decode  {decode:7.1} tokens/s, {:.0}% of the {limit:.1} that those allow\n",
+        100.0 * decode / limit
+    ))
+}

@@ -1,0 +1,105 @@
+//! The flags of every command that takes a model.
+
+use std::path::PathBuf;
+
+use super::progress::Progress;
+use crate::size::Size;
+use crate::{Error, ExecutionResidency, Model, Options};
+
+#[derive(Debug, clap::Args)]
+pub(super) struct ModelFlags {
+    /// A Hugging Face name (owner/name, owner/name:Q4_K_M), a folder, or a .safetensors or .gguf file
+    model: PathBuf,
+    /// Print one JSON object on stdout, and nothing else there
+    #[arg(long)]
+    pub json: bool,
+
+    /// The board to run on; `forebay devices` lists them
+    #[arg(long, value_name = "NAME", default_value = "native", help_heading = "Board")]
+    board: String,
+    /// The flash file that an emulated board boots
+    #[arg(long, value_name = "FILE", help_heading = "Board")]
+    flash: Option<PathBuf>,
+    /// Cores on each chip [default: the physical cores that the CPU quota allows]
+    #[arg(long, value_name = "N", help_heading = "Board")]
+    cores: Option<u32>,
+    /// Let kernels read only SRAM, fed by the copy engine
+    #[arg(long, help_heading = "Board")]
+    staged: bool,
+
+    /// A cap on everything together, such as 512MiB or 2g [default: what is free, less headroom]
+    #[arg(long, value_name = "SIZE", help_heading = "Memory")]
+    memory: Option<Size>,
+    /// A cap on each chip's SRAM [default: 1 MiB a core]
+    #[arg(long, value_name = "SIZE", help_heading = "Memory")]
+    sram: Option<Size>,
+    /// A cap on each chip's HBM; 0 is a chip with none
+    #[arg(long, value_name = "SIZE", help_heading = "Memory")]
+    hbm: Option<Size>,
+    /// A cap on the pages that wait in host RAM
+    #[arg(long, value_name = "SIZE", help_heading = "Memory")]
+    host_cache: Option<Size>,
+    /// Where the weights rest
+    #[arg(long, value_name = "MODE", default_value = "auto", help_heading = "Memory")]
+    residency: Residency,
+    /// The most tokens in a sequence [default: 4096, or what a quarter of the budget holds]
+    #[arg(long, value_name = "N", help_heading = "Memory")]
+    context: Option<u32>,
+    /// The most tokens of a prompt in one pass [default: as many as the budget allows]
+    #[arg(long, value_name = "N", help_heading = "Memory")]
+    chunk: Option<u32>,
+    /// Where KV pages go when memory is full [default: the temporary folder]
+    #[arg(long, value_name = "DIR", help_heading = "Memory")]
+    spill_dir: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+enum Residency {
+    Auto,
+    FullyResident,
+    LayerwiseHost,
+    DenseDiskStream,
+}
+
+impl ModelFlags {
+    pub fn open(&self) -> Result<Model, Error> {
+        let mut progress = Progress::new();
+        Model::open_with_progress(&self.model, |download| progress.download(download))
+    }
+
+    pub fn options(&self) -> Options {
+        let [memory, sram, hbm, host_cache] =
+            [self.memory, self.sram, self.hbm, self.host_cache].map(|size| size.map(|size| size.0));
+        Options {
+            board: self.board.clone(),
+            flash: self.flash.clone(),
+            cores: self.cores,
+            staged: self.staged,
+            memory,
+            sram,
+            hbm,
+            host_cache,
+            residency: match self.residency {
+                Residency::Auto => None,
+                Residency::FullyResident => Some(ExecutionResidency::FullyResident),
+                Residency::LayerwiseHost => Some(ExecutionResidency::LayerwiseHost),
+                Residency::DenseDiskStream => Some(ExecutionResidency::DenseDiskStream),
+            },
+            context: self.context,
+            chunk: self.chunk,
+            spill_dir: self.spill_dir.clone(),
+            own_process: true,
+            ..Options::default()
+        }
+    }
+
+    /// The options for one prompt and an answer of known length, which need no memory for more.
+    pub fn options_for(&self, prompt_tokens: usize, new_tokens: Option<usize>) -> Options {
+        let clamp = |tokens: usize| u32::try_from(tokens).unwrap_or(u32::MAX).max(1);
+        Options {
+            chunk: Some(self.chunk.unwrap_or(u32::MAX).min(clamp(prompt_tokens))),
+            longest_sequence: new_tokens.map(|new| clamp(prompt_tokens.saturating_add(new))),
+            ..self.options()
+        }
+    }
+}

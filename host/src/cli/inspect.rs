@@ -1,0 +1,94 @@
+//! `forebay inspect`: what a checkpoint's headers say, and whether Forebay can run it.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use serde_json::json;
+
+use super::progress::Progress;
+use super::{print, print_json};
+use crate::checkpoint::{Checkpoint, Format};
+use crate::size::Size;
+use crate::{Error, hub, model};
+
+#[derive(Debug, clap::Args)]
+pub(super) struct Args {
+    /// A checkpoint: a Hugging Face name, a folder, or a .safetensors or .gguf file
+    file: PathBuf,
+    /// List every tensor
+    #[arg(long)]
+    tensors: bool,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+pub(super) fn run(args: &Args) -> Result<(), Error> {
+    let mut progress = Progress::new();
+    let located = args
+        .file
+        .to_str()
+        .map(|name| hub::locate(name, &mut |download| progress.download(download)));
+    drop(progress);
+    checkpoint(&Checkpoint::open(located.transpose()?.as_ref().unwrap_or(&args.file))?, args)
+}
+
+fn checkpoint(checkpoint: &Checkpoint, args: &Args) -> Result<(), Error> {
+    let format = if checkpoint.format() == Format::Gguf { "GGUF" } else { "safetensors" };
+    let (mut parameters, mut by_type) = (0u64, BTreeMap::<String, u64>::new());
+    for (_, tensor) in checkpoint.tensors() {
+        parameters = parameters
+            .saturating_add(tensor.shape.iter().fold(1, |count, &size| count.saturating_mul(size)));
+        *by_type.entry(tensor.encoding.to_string()).or_default() += tensor.bytes;
+    }
+    let (bytes, described) = (by_type.values().sum::<u64>(), model::describe(checkpoint));
+    let listed = checkpoint.tensors().filter(|_| args.tensors);
+
+    if args.json {
+        let files: Vec<_> =
+            checkpoint.files().iter().map(|file| file.path.to_string_lossy()).collect();
+        let mut report = json!({"kind": "checkpoint", "format": format, "files": files, "parameters": parameters, "bytes": bytes, "bytes_by_type": by_type});
+        match described {
+            Ok(model) => {
+                report["model"] = json!({"family": model.family, "layers": model.layers, "vocabulary": model.vocabulary, "max_context": model.max_positions});
+            }
+            Err(error) => report["cannot_run"] = json!(error.to_string()),
+        }
+        if args.tensors {
+            let tensors = listed.map(|(name, tensor)| json!({"name": name, "type": tensor.encoding.to_string(), "shape": tensor.shape, "bytes": tensor.bytes}));
+            report["tensors"] = tensors.collect();
+        }
+        return print_json(&report);
+    }
+
+    let (files, tensors) = (checkpoint.files().len(), checkpoint.tensors().count());
+    let types: Vec<_> =
+        by_type.iter().map(|(name, bytes)| format!("{name} {}", Size(*bytes))).collect();
+    print(format_args!(
+        "format      {format}, {tensors} tensors in {files} file{}\n",
+        if files == 1 { "" } else { "s" }
+    ))?;
+    print(format_args!(
+        "parameters  {parameters}\nweights     {}: {}\n",
+        Size(bytes),
+        types.join(", ")
+    ))?;
+    match described {
+        Ok(model::Description { family, layers, vocabulary, max_positions, .. }) => {
+            print(format_args!(
+                "model       {family}, {layers} layers, {vocabulary} tokens in its vocabulary, a context of up to {max_positions}\n"
+            ))
+        }
+        Err(error) => print(format_args!("cannot run  {error}\n")),
+    }?;
+    for (name, tensor) in listed {
+        print(format_args!(
+            "{:8}{:>10}  {}  {:?}\n",
+            tensor.encoding,
+            Size(tensor.bytes),
+            name.escape_debug(),
+            tensor.shape
+        ))?;
+    }
+    Ok(())
+}

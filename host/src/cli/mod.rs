@@ -1,0 +1,86 @@
+//! The `forebay` command: one module for each verb, over the library.
+
+mod bench;
+mod devices;
+mod flags;
+mod inspect;
+mod output;
+mod progress;
+mod prompt;
+mod run;
+mod summary;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use crate::device::{BOARD_ARGUMENT, serve_inherited};
+use crate::engine::EngineError;
+use crate::error::{Cause, Error, ErrorKind};
+
+/// Runs language models that do not fit in memory.
+#[derive(Debug, Parser)]
+#[command(name = "forebay", version, max_term_width = 100)]
+enum Verb {
+    /// Generate text
+    Run(run::Args),
+    /// Describe a checkpoint
+    Inspect(inspect::Args),
+    /// List the boards, and what each can do
+    Devices(devices::Args),
+    /// Measure prompt and decode speed beside this machine's limits
+    Bench(bench::Args),
+    #[command(name = BOARD_ARGUMENT, hide = true)]
+    Board { memory: i32, doorbell: i32 },
+}
+
+/// Runs the command line of this process.
+pub fn main() -> ExitCode {
+    let outcome = match Verb::parse() {
+        Verb::Run(args) => run::run(&args),
+        Verb::Inspect(args) => inspect::run(&args),
+        Verb::Devices(args) => devices::run(&args),
+        Verb::Bench(args) => bench::run(&args),
+        Verb::Board { memory, doorbell } => serve_inherited(memory, doorbell).map_err(Error::from),
+    };
+    outcome.map_or_else(|error| fail(&error), |()| ExitCode::SUCCESS)
+}
+
+fn fail(error: &Error) -> ExitCode {
+    match error.cause() {
+        // The reader has all that it wanted.
+        Cause::File { source, .. } if source.kind() == io::ErrorKind::BrokenPipe => {
+            return ExitCode::SUCCESS;
+        }
+        Cause::Engine(EngineError::Stopped(signal)) => return ExitCode::from(128 + *signal as u8),
+        _ => {}
+    }
+    let message = error.to_string();
+    note(format_args!(
+        "error: {}",
+        message.lines().map(str::trim).collect::<Vec<_>>().join("\n  ")
+    ));
+    ExitCode::from(match error.kind() {
+        ErrorKind::Failed => 1,
+        ErrorKind::Usage => 2,
+        ErrorKind::DoesNotFit => 3,
+    })
+}
+
+/// Writes to stdout at once.
+fn print(text: impl std::fmt::Display) -> Result<(), Error> {
+    let mut stdout = io::stdout().lock();
+    write!(stdout, "{text}")
+        .and_then(|()| stdout.flush())
+        .map_err(Error::file("write to", "stdout"))
+}
+
+fn print_json(value: &serde_json::Value) -> Result<(), Error> {
+    print(format_args!("{value}\n"))
+}
+
+/// Writes a line to stderr. Nobody could be told if that failed.
+fn note(line: impl std::fmt::Display) {
+    let _ = writeln!(io::stderr(), "{line}");
+}

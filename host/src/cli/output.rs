@@ -1,0 +1,95 @@
+//! A file that appears whole or not at all, even after `kill -9`, and takes no page cache.
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, Seek, Write};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use crate::checkpoint::folder_of;
+use crate::os::{page_cache, platform};
+use crate::{Error, Model};
+
+/// Dirty pages count against a cgroup, and cannot be reclaimed until they are written.
+const MOST_DIRTY_BYTES: usize = 1 << 20;
+
+pub(super) struct OutputFile {
+    path: PathBuf,
+    /// A file with no name, or else the pipe or device at `path`.
+    file: File,
+    is_draft: bool,
+}
+
+impl OutputFile {
+    pub fn create(flag: &str, path: &Path, model: &Model) -> Result<Self, Error> {
+        let found = fs::metadata(path).ok();
+        let is_found = |other: &Path| {
+            let identity = |file: &fs::Metadata| (file.dev(), file.ino());
+            found.is_some()
+                && found.as_ref().map(identity) == fs::metadata(other).ok().as_ref().map(identity)
+        };
+        if model.checkpoint().paths().any(|part| is_found(&part)) {
+            return Err(Error::usage(format!(
+                "{flag} {} is a part of the model\nname another file",
+                path.display()
+            )));
+        }
+        let is_draft = found.is_none_or(|found| found.is_file());
+        let target = fs::canonicalize(path).ok().filter(|_| is_draft).unwrap_or(path.to_owned());
+        let file = if is_draft {
+            platform::unlinked_file(folder_of(&target))
+        } else {
+            File::options().write(true).open(path)
+        };
+        Ok(Self { file: file.map_err(Error::file("write", path))?, path: target, is_draft })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// It must be flushed before the file is committed.
+    pub fn writer(&self) -> Result<impl Write + Send + use<>, Error> {
+        let file = self.file.try_clone().map_err(Error::file("write", &self.path))?;
+        Ok(io::BufWriter::new(Uncached { file, dirty_bytes: self.is_draft.then_some(0) }))
+    }
+
+    pub fn commit(mut self) -> Result<(), Error> {
+        let mut publish = || {
+            let named = tempfile::Builder::new()
+                .permissions(Permissions::from_mode(0o666))
+                .tempfile_in(folder_of(&self.path))?;
+            self.file.rewind()?;
+            io::copy(
+                &mut self.file,
+                &mut Uncached { file: named.reopen()?, dirty_bytes: Some(0) },
+            )?;
+            named.as_file().sync_data()?;
+            named.persist(&self.path).map(drop).map_err(|failed| failed.error)
+        };
+        if self.is_draft { publish() } else { Ok(()) }.map_err(Error::file("write", self.path))
+    }
+}
+
+struct Uncached {
+    file: File,
+    /// `None` for a pipe or a device.
+    dirty_bytes: Option<usize>,
+}
+
+impl Write for Uncached {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let written = self.file.write(bytes)?;
+        if let Some(dirty_bytes) = &mut self.dirty_bytes {
+            *dirty_bytes += written;
+            if *dirty_bytes >= MOST_DIRTY_BYTES {
+                *dirty_bytes = 0;
+                page_cache::sync_and_drop(&self.file)?;
+            }
+        }
+        Ok(written)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

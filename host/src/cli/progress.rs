@@ -1,0 +1,67 @@
+//! Shows on stderr how far a long wait has come: in place on a terminal, else a line now and then.
+
+use std::io::{self, IsTerminal, Write};
+use std::time::{Duration, Instant};
+
+use crate::Download;
+use crate::size::Size;
+
+pub(super) struct Progress {
+    is_terminal: bool,
+    /// What is being measured, when that began, and how much was done by then.
+    task: (String, Instant, u64),
+    shown: Instant,
+    has_line: bool,
+}
+
+impl Progress {
+    pub fn new() -> Self {
+        let now = Instant::now();
+        Self {
+            is_terminal: io::stderr().is_terminal(),
+            task: (String::new(), now, 0),
+            shown: now,
+            has_line: false,
+        }
+    }
+
+    pub fn download(&mut self, Download { file, done_bytes, total_bytes }: Download<'_>) {
+        let amount = format_args!("{} of {}", Size(done_bytes), Size(total_bytes));
+        self.show(&format!("downloading {file}"), done_bytes, total_bytes, amount);
+    }
+
+    pub fn prompt(&mut self, done: usize, total: usize) {
+        self.show(
+            "reading the prompt",
+            done as u64,
+            total as u64,
+            format_args!("{done} of {total} tokens"),
+        );
+    }
+
+    fn show(&mut self, task: &str, done: u64, total: u64, amount: std::fmt::Arguments<'_>) {
+        if self.task.0 != task {
+            self.task = (task.to_owned(), Instant::now(), done);
+        }
+        let (_, began, done_before) = self.task;
+        let pause = Duration::from_millis(if self.is_terminal { 100 } else { 2000 });
+        if done <= done_before || done >= total || self.shown.elapsed() < pause {
+            return;
+        }
+        let left =
+            began.elapsed().as_secs_f64() * (total - done) as f64 / (done - done_before) as f64;
+        let left =
+            if left < 120.0 { format!("{left:.0} s") } else { format!("{:.0} min", left / 60.0) };
+        let (start, end) = if self.is_terminal { ("\r", "\x1b[K") } else { ("", "\n") };
+        let _ = write!(io::stderr(), "{start}{task}: {amount}, {left} left{end}");
+        (self.shown, self.has_line) = (Instant::now(), self.is_terminal);
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        if self.has_line {
+            let _ = write!(io::stderr(), "\r\x1b[K");
+        }
+    }
+}

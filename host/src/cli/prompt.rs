@@ -1,0 +1,118 @@
+//! The prompt's flags, and its way to token ids. The tokenizer is gone before the board starts.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use crate::session::TextShare;
+use crate::size::{MIB, Size};
+use crate::text::has_tokenizer;
+use crate::{Decoder, Error, Message, Model};
+
+/// Some millions of tokens.
+const MOST_PROMPT_BYTES: u64 = 16 * MIB;
+
+#[derive(Debug, clap::Args)]
+#[command(next_help_heading = "Prompt")]
+#[command(group = clap::ArgGroup::new("source").required(true))]
+pub(super) struct PromptFlags {
+    /// The prompt
+    #[arg(short, long, value_name = "TEXT", group = "source", allow_hyphen_values = true)]
+    prompt: Option<String>,
+    /// Read the prompt from a file; - is stdin
+    #[arg(long, value_name = "FILE", group = "source")]
+    prompt_file: Option<PathBuf>,
+    /// The prompt as token ids, which need no tokenizer
+    #[arg(long, value_name = "1,2,3", group = "source", value_delimiter = ',', value_parser = token_id)]
+    tokens: Option<Vec<u32>>,
+    /// Send the prompt as it is, without the chat template
+    #[arg(long)]
+    raw: bool,
+}
+
+fn token_id(text: &str) -> Result<u32, std::num::ParseIntError> {
+    text.trim().parse()
+}
+
+pub(super) struct Prompt {
+    pub tokens: Vec<u32>,
+    /// `None` for a model without a tokenizer.
+    pub decoder: Option<Decoder>,
+    pub stop_tokens: Vec<u32>,
+    pub share: TextShare,
+}
+
+impl PromptFlags {
+    /// The text, unless the prompt is token ids.
+    pub fn text(&self) -> Result<Option<String>, Error> {
+        self.prompt_file
+            .as_deref()
+            .map_or(Ok(self.prompt.clone()), |path| read_text(path).map(Some))
+    }
+
+    pub fn encode(&self, text: Option<String>, model: &Model) -> Result<Prompt, Error> {
+        let share =
+            TextShare::Vocabulary { prompt_bytes: text.as_ref().map_or(0, String::len) as u64 };
+        let (mut tokens, mut stop_tokens) =
+            (self.tokens.clone().unwrap_or_default(), model.description().stop_tokens.clone());
+        let tokenizer = match text {
+            Some(_) => model.tokenizer()?,
+            None if !has_tokenizer(model.checkpoint()) => {
+                return Ok(Prompt { tokens, decoder: None, stop_tokens, share });
+            }
+            None => match model.tokenizer() {
+                Ok(tokenizer) => tokenizer,
+                Err(error) => {
+                    super::note(format_args!(
+                        "printing token ids: {}",
+                        error.to_string().lines().next().unwrap_or("")
+                    ));
+                    return Ok(Prompt { tokens, decoder: None, stop_tokens, share });
+                }
+            },
+        };
+        let mut decoder = tokenizer.vocabulary().continuing_decoder();
+        match text {
+            Some(text) if self.raw || !tokenizer.has_chat_template() => {
+                tokens = tokenizer.encode(&text)?
+            }
+            Some(text) => {
+                (tokens, decoder) = (
+                    tokenizer.encode_chat(&[Message::user(text)])?,
+                    tokenizer.vocabulary().decoder(),
+                )
+            }
+            None => {}
+        }
+        stop_tokens.extend(tokenizer.stop_tokens());
+        Ok(Prompt { tokens, decoder: Some(decoder), stop_tokens, share })
+    }
+}
+
+/// The same text however an editor saved it: UTF-8 or UTF-16, with any ends of lines, and with or
+/// without one after the last.
+pub(super) fn read_text(path: &Path) -> Result<String, Error> {
+    let read = || {
+        let file: Box<dyn Read> =
+            if path == "-" { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
+        let mut bytes = Vec::new();
+        if file.take(MOST_PROMPT_BYTES + 1).read_to_end(&mut bytes)? as u64 > MOST_PROMPT_BYTES {
+            return Err(io::Error::other(format!("it is longer than {}", Size(MOST_PROMPT_BYTES))));
+        }
+        let utf16 = |unit: fn([u8; 2]) -> u16| match bytes.as_chunks() {
+            (units, []) => {
+                String::from_utf16(&units.iter().copied().map(unit).collect::<Vec<_>>()).ok()
+            }
+            _ => None,
+        };
+        let text = match bytes[..] {
+            [0xff, 0xfe, ..] => utf16(u16::from_le_bytes),
+            [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
+            _ => String::from_utf8(bytes).ok(),
+        };
+        text.ok_or_else(|| io::Error::other("it is not UTF-8 text\nsave it as UTF-8"))
+    };
+    let text = read().map_err(Error::file("read", path))?;
+    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
+    Ok(text.trim_end_matches('\n').to_owned())
+}

@@ -1,0 +1,189 @@
+//! `forebay run`: one prompt, one answer.
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use serde_json::json;
+
+use super::flags::ModelFlags;
+use super::output::OutputFile;
+use super::progress::Progress;
+use super::prompt::{Prompt, PromptFlags};
+use super::summary::Summary;
+use super::{note, print, print_json};
+use crate::engine::EngineError;
+use crate::error::Cause;
+use crate::os::signals;
+use crate::{Decoder, Error, Finish, Generation, Options, Sampling};
+
+#[derive(Debug, clap::Args)]
+#[command(
+    after_help = "Example:\n  forebay run HuggingFaceTB/SmolLM2-135M-Instruct --memory 192MiB -p \"Why is the sky blue?\""
+)]
+pub(super) struct Args {
+    #[command(flatten)]
+    model: ModelFlags,
+    #[command(flatten)]
+    prompt: PromptFlags,
+
+    /// The most tokens to generate [default: until the answer ends or the context is full]
+    #[arg(short = 'n', long, value_name = "N", help_heading = "Answer")]
+    max_tokens: Option<usize>,
+    /// Go on past the tokens that end an answer
+    #[arg(long, help_heading = "Answer")]
+    ignore_eos: bool,
+    /// Make one token for each pass over the weights
+    #[arg(long, help_heading = "Answer")]
+    no_speculation: bool,
+    /// Divide the logits by this; 0 always takes the likeliest token
+    #[arg(long, default_value_t = 0.0, allow_negative_numbers = true, help_heading = "Answer")]
+    temperature: f32,
+    /// Draw from this many of the likeliest tokens; 0 keeps all
+    #[arg(long, value_name = "K", default_value_t = 0, help_heading = "Answer")]
+    top_k: usize,
+    /// Draw from the fewest tokens whose probabilities add up to this
+    #[arg(
+        long,
+        value_name = "P",
+        default_value_t = 1.0,
+        allow_negative_numbers = true,
+        help_heading = "Answer"
+    )]
+    top_p: f32,
+    /// Make the draws repeatable
+    #[arg(long, help_heading = "Answer")]
+    seed: Option<u64>,
+
+    /// Write each token's row of logits, as little-endian f32
+    #[arg(long, value_name = "FILE", help_heading = "Measuring")]
+    logits: Option<PathBuf>,
+    /// Write kernels, faults, stalls and reads as a timeline that Perfetto opens
+    #[arg(long, value_name = "FILE", help_heading = "Measuring")]
+    trace: Option<PathBuf>,
+    /// Make one pass first and throw it away, so that the speeds leave loading out
+    #[arg(long, help_heading = "Measuring")]
+    warm_up: bool,
+}
+
+/// What has been generated so far.
+#[derive(Default)]
+struct Answer {
+    tokens: Vec<u32>,
+    text: String,
+    first_token: Option<Instant>,
+}
+
+pub(super) fn run(args: &Args) -> Result<(), Error> {
+    let sampling =
+        Sampling::default().temperature(args.temperature).top_k(args.top_k).top_p(args.top_p);
+    let sampling = args.seed.map_or(sampling, |seed| sampling.seed(seed));
+    sampling.check()?;
+    let text = args.prompt.text()?;
+    let model = args.model.open()?;
+    let opened = Instant::now();
+    let create = |flag, path: &Option<PathBuf>| {
+        path.as_ref().map(|path| OutputFile::create(flag, path, &model)).transpose()
+    };
+    let (logits, trace) = (create("--logits", &args.logits)?, create("--trace", &args.trace)?);
+    let Prompt { tokens: prompt, decoder, stop_tokens, share } =
+        args.prompt.encode(text, &model)?;
+
+    // Where signals cannot be caught they still end the run, only without its summary.
+    let _ = signals::catch_stop_requests();
+    let mut session = model
+        .load(&Options { text: share, ..args.model.options_for(prompt.len(), args.max_tokens) })?;
+    if args.warm_up {
+        session.warm_up()?;
+    }
+    if let Some(trace) = &trace {
+        session.engine.start_trace(Box::new(trace.writer()?))?;
+    }
+    let stop_tokens = if args.ignore_eos { &[][..] } else { &stop_tokens };
+    let mut generation = session.generate(&prompt, sampling)?.stop_at(stop_tokens);
+    let mut answer = Answer::default();
+    let outcome = answer.generate(args, &mut generation, decoder, logits.as_ref());
+    if !args.model.json && !answer.tokens.is_empty() && !answer.text.ends_with('\n') {
+        print('\n')?;
+    }
+    // What came before a request to stop is still reported and kept.
+    let stopped = match outcome {
+        Err(error) if !matches!(error.cause(), Cause::Engine(EngineError::Stopped(_))) => {
+            return Err(error);
+        }
+        outcome => outcome,
+    };
+
+    let (timing, finish) = (generation.timing(), generation.finish());
+    session.engine.finish_trace()?;
+    [logits, trace].into_iter().flatten().try_for_each(OutputFile::commit)?;
+    let first_token = answer.first_token.map_or(Duration::ZERO, |at| at - opened);
+    let summary = Summary::new(&mut session, timing, first_token);
+    if finish == Some(Finish::ContextFull) {
+        note(format_args!(
+            "the answer stops here: the context of {} tokens is full; --context raises it",
+            session.context()
+        ));
+    }
+    note(&summary);
+    if args.model.json {
+        let mut report = summary.json();
+        report["finish"] = json!(match finish {
+            Some(Finish::StopToken) => "stop-token",
+            Some(Finish::ContextFull) => "context-full",
+            _ if stopped.is_err() => "signal",
+            _ => "max-tokens",
+        });
+        (report["text"], report["prompt_tokens"], report["tokens"]) =
+            (json!(answer.text), json!(prompt), json!(answer.tokens));
+        print_json(&report)?;
+    }
+    stopped
+}
+
+impl Answer {
+    fn generate(
+        &mut self,
+        args: &Args,
+        generation: &mut Generation<'_>,
+        mut decoder: Option<Decoder>,
+        logits: Option<&OutputFile>,
+    ) -> Result<(), Error> {
+        let most = args.max_tokens.unwrap_or(usize::MAX);
+        let (mut progress, total) = (Progress::new(), generation.prompt_left());
+        while most > 0 && generation.prompt_left() > 0 {
+            progress.prompt(total - generation.prompt_left(), total);
+            generation.advance()?;
+        }
+        drop(progress);
+
+        let mut logits =
+            logits.map(|file| file.writer().map(|writer| (file, writer))).transpose()?;
+        while self.tokens.len() < most
+            && let Some(token) = generation.next().transpose()?
+        {
+            self.first_token.get_or_insert_with(Instant::now);
+            if let Some((file, writer)) = &mut logits {
+                let row = generation
+                    .logits()
+                    .iter()
+                    .try_for_each(|logit| writer.write_all(&logit.to_le_bytes()));
+                row.and_then(|()| writer.flush()).map_err(Error::file("write", file.path()))?;
+            }
+            self.tokens.push(token);
+            match &mut decoder {
+                Some(decoder) => self.add_text(&decoder.push(token), args)?,
+                None if args.model.json => {}
+                None => {
+                    print(format_args!("{}{token}", if self.tokens.len() > 1 { "," } else { "" }))?
+                }
+            }
+        }
+        decoder.map_or(Ok(()), |mut decoder| self.add_text(&decoder.finish(), args))
+    }
+
+    fn add_text(&mut self, text: &str, args: &Args) -> Result<(), Error> {
+        self.text.push_str(text);
+        if args.model.json { Ok(()) } else { print(text) }
+    }
+}

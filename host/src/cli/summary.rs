@@ -1,0 +1,207 @@
+//! What a run took, what bound it, and what more memory would buy.
+
+use std::fmt;
+use std::time::Duration;
+
+use forebay_shared::device::Descriptor;
+use serde_json::{Value, json};
+
+use crate::engine::TierBytes;
+use crate::planner::{Request, Traffic};
+use crate::session::Timing;
+use crate::size::{MIB, Size};
+use crate::{ExecutionResidency, Session};
+
+/// A board that waits for pages for more than this share of its time is bound by them.
+const BOUND_BY_PAGES: f64 = 0.25;
+
+pub(super) struct Summary {
+    model: String,
+    descriptor: Descriptor,
+    residency: ExecutionResidency,
+    request: Request,
+    is_default_budget: bool,
+    context: usize,
+    chunk: u32,
+    reader: String,
+    pub weights: Traffic,
+    planned: TierBytes,
+    peak: TierBytes,
+    timing: Timing,
+    first_token: Duration,
+    /// Of decoding, like the rest.
+    pub disk_bytes_per_token: u64,
+    spilled_bytes: u64,
+    stalled_share: f64,
+    /// While it had work.
+    disk_bytes_per_second: f64,
+}
+
+fn ratio(amount: f64, per: f64) -> f64 {
+    if per > 0.0 { amount / per } else { 0.0 }
+}
+
+impl Summary {
+    pub fn new(session: &mut Session, timing: Timing, first_token: Duration) -> Self {
+        let peak = session.engine.peak_bytes();
+        let (engine, before) = (&session.engine, timing.after_prefill);
+        let (planned, after) = (engine.planned(), engine.totals());
+        let (residency, read) =
+            (&planned.plan.residency, after.disk.streamed_bytes - before.disk.streamed_bytes);
+        let seconds = |after: Duration, before| after.saturating_sub(before).as_secs_f64();
+        Self {
+            model: session.model().name().to_owned(),
+            descriptor: *engine.descriptor(),
+            residency: residency.mode,
+            request: session.budget.request.clone(),
+            is_default_budget: session.budget.is_default,
+            context: session.context(),
+            chunk: planned.chunk,
+            reader: engine.reader().to_string(),
+            weights: planned.traffic,
+            planned: TierBytes {
+                sram: residency.sram_bytes,
+                hbm: residency.hbm_bytes,
+                host: residency.host_bytes,
+            },
+            peak,
+            timing,
+            first_token,
+            disk_bytes_per_token: read.checked_div(timing.decode_tokens as u64).unwrap_or(0),
+            spilled_bytes: after.disk.spilled_bytes,
+            stalled_share: ratio(
+                seconds(after.stalled, before.stalled),
+                seconds(after.running, before.running),
+            ),
+            disk_bytes_per_second: ratio(read as f64, seconds(after.disk.busy, before.disk.busy)),
+        }
+    }
+
+    pub fn prefill_speed(&self) -> f64 {
+        ratio(self.timing.prefill_tokens as f64, self.timing.prefill.as_secs_f64())
+    }
+
+    pub fn decode_speed(&self) -> f64 {
+        ratio(self.timing.decode_tokens as f64, self.timing.decode.as_secs_f64())
+    }
+
+    pub fn json(&self) -> Value {
+        json!({
+            "residency": self.residency,
+            "prefill_tokens_per_second": self.prefill_speed(),
+            "decode_tokens_per_second": self.decode_speed(),
+            "first_token_seconds": self.first_token.as_secs_f64(),
+            "disk_bytes_per_token": self.disk_bytes_per_token,
+            "planned_bytes": self.planned,
+            "peak_bytes": self.peak,
+            "board": Descriptor::text(&self.descriptor.board),
+            "kernels": Descriptor::text(&self.descriptor.kernels),
+            "reader": self.reader,
+            "memory_bytes": self.request.memory,
+            "context": self.context,
+            "weight_bytes": self.weights.total(),
+            "pinned_bytes": self.weights.pinned,
+            "spilled_bytes": self.spilled_bytes,
+            "bound_by": self.bound_by(),
+        })
+    }
+
+    /// `None` without a decoded token to judge by.
+    fn bound_by(&self) -> Option<&'static str> {
+        (self.timing.decode_tokens > 0).then_some(match self.stalled_share {
+            ..BOUND_BY_PAGES => "cores",
+            _ if self.weights.on_disk > 0 || self.spilled_bytes > 0 => "disk",
+            _ => "host",
+        })
+    }
+
+    fn reason(&self) -> String {
+        let (weights, request) = (Size(self.weights.total()), &self.request);
+        let budget = format!(
+            "{}{}",
+            Size(request.memory),
+            if self.is_default_budget { " (what is free, less headroom)" } else { "" }
+        );
+        match self.residency {
+            _ if request.residency.is_some() => format!("as asked, in {budget}"),
+            ExecutionResidency::FullyResident => {
+                format!("since {weights} of weights fit in {budget}")
+            }
+            ExecutionResidency::LayerwiseHost => {
+                format!("since {weights} of weights fit in {budget}, but not on the chip")
+            }
+            _ if request.host_cache.is_some() => {
+                format!("since {weights} of weights do not fit on the chip and in the host's cache")
+            }
+            _ => format!("since {weights} of weights do not fit in {budget} beside the rest"),
+        }
+    }
+
+    /// Each byte more is pinned, and is then not read for any token.
+    fn advice(&self) -> Option<String> {
+        let on_disk = Some(self.weights.on_disk).filter(|&bytes| bytes > 0)?;
+        let (token, memory) = (self.decode_speed().recip(), self.request.memory);
+        let speed = |more: u64| {
+            let reading =
+                self.disk_bytes_per_token.saturating_sub(more) as f64 / self.disk_bytes_per_second;
+            reading.max(token * (1.0 - self.stalled_share)).recip()
+        };
+        let [half, all] = [on_disk / 2, on_disk].map(|more| {
+            let budget = Size((memory + more + more / 64).next_multiple_of(MIB));
+            format!("{budget} would give about {:.1}", speed(more))
+        });
+        Some(format!("{half} tokens/s; {all}"))
+    }
+}
+
+impl fmt::Display for Summary {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { model, descriptor, residency, context, chunk, reader, weights, timing, .. } =
+            self;
+        let [board, kernels] =
+            [&descriptor.board, &descriptor.kernels].map(|name| Descriptor::text(name));
+        let (cores, staged) =
+            (self.request.cores, if descriptor.staged == 0 { "" } else { ", staged" });
+        writeln!(f, "{model} on {board} ({cores} x {kernels}{staged}), context {context}")?;
+        writeln!(f, "  plan    {residency}, {}", self.reason())?;
+        let places = [
+            (weights.pinned, "pinned"),
+            (weights.on_host, "in host RAM"),
+            (weights.on_disk + weights.by_row, "on disk"),
+        ];
+        let places = places
+            .iter()
+            .filter(|(bytes, _)| *bytes > 0)
+            .map(|(bytes, place)| format!("{} {place}", Size(*bytes)));
+        writeln!(f, "  weights {}; {reader}", places.collect::<Vec<_>>().join(", "))?;
+        if self.spilled_bytes > 0 {
+            writeln!(f, "  spilled {} of KV cache to disk", Size(self.spilled_bytes))?;
+        }
+        let (tokens, speed, first) =
+            (timing.prefill_tokens, self.prefill_speed(), self.first_token.as_secs_f64());
+        write!(
+            f,
+            "  prompt  {tokens} tokens at {speed:.1} tokens/s, {chunk} a pass; first token after {first:.2} s"
+        )?;
+
+        let Some(bound) = self.bound_by() else { return Ok(()) };
+        write!(
+            f,
+            "\n  decode  {} tokens at {:.1} tokens/s, bound by the {bound}",
+            timing.decode_tokens,
+            self.decode_speed()
+        )?;
+        if bound == "disk" {
+            write!(
+                f,
+                ": {} a token at {:.2} GB/s",
+                Size(self.disk_bytes_per_token),
+                self.disk_bytes_per_second / 1e9
+            )?;
+            self.advice().map_or(Ok(()), |advice| write!(f, "\n  memory  {advice}"))?;
+        } else if weights.on_disk > 0 {
+            write!(f, ", so more memory would buy little")?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,26 @@
+//! How a step can fail.
+
+use std::io;
+
+use crate::device::DeviceError;
+use crate::pager::PagerError;
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum EngineError {
+    #[error(transparent)]
+    Device(#[from] DeviceError),
+    #[error(transparent)]
+    Pager(#[from] PagerError),
+    #[error("token {token} is not in the model's vocabulary\nits ids run from 0 to {last}")]
+    UnknownToken { token: u32, last: u32 },
+    #[error(
+        "{tokens} tokens do not fit in a context of {context}\nshorten the prompt, or raise --context"
+    )]
+    ContextFull { tokens: usize, context: u32 },
+    #[error("could not write the trace: {0}")]
+    Trace(io::Error),
+    #[error("stopped by signal {0}")]
+    Stopped(i32),
+    #[error("an earlier step failed\nload the model again")]
+    Broken,
+}

@@ -1,0 +1,74 @@
+//! The sequences of one model: their tokens, and which blocks of the KV cache each one holds.
+
+use std::collections::BTreeSet;
+
+use forebay_shared::device::SequenceRun;
+use forebay_shared::weight::KV_BLOCK_POSITIONS;
+
+use super::EngineError;
+
+/// One of the sequences that the plan has for each model. All start empty.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct SequenceId {
+    pub model: usize,
+    pub slot: u32,
+}
+
+#[derive(Clone, Debug, Default)]
+struct Sequence {
+    tokens: Vec<u32>,
+    blocks: Vec<u32>,
+}
+
+#[derive(Debug)]
+pub(super) struct Sequences {
+    slots: Vec<Sequence>,
+    /// The lowest is taken first, because the plan gives low blocks the fastest homes.
+    free_blocks: BTreeSet<u32>,
+    context: u32,
+    is_recurrent: bool,
+}
+
+impl Sequences {
+    pub fn new(count: u32, context: u32, is_recurrent: bool) -> Self {
+        let free_blocks = (0..count * context.div_ceil(KV_BLOCK_POSITIONS as u32)).collect();
+        Self {
+            slots: vec![Sequence::default(); count as usize],
+            free_blocks,
+            context,
+            is_recurrent,
+        }
+    }
+
+    pub fn tokens(&self, slot: u32) -> &[u32] {
+        &self.slots[slot as usize].tokens
+    }
+
+    pub fn cut_back(&mut self, slot: u32, length: usize) -> usize {
+        let Sequence { tokens, blocks } = &mut self.slots[slot as usize];
+        tokens.truncate(if self.is_recurrent && length < tokens.len() { 0 } else { length });
+        self.free_blocks.extend(blocks.drain(tokens.len().div_ceil(KV_BLOCK_POSITIONS)..));
+        tokens.len()
+    }
+
+    pub fn check_room(&self, slot: u32, more: usize) -> Result<(), EngineError> {
+        let (tokens, context) = (self.tokens(slot).len() + more, self.context);
+        if tokens > context as usize {
+            Err(EngineError::ContextFull { tokens, context })
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Appends tokens for which there is room, and the sequence's block table to `table`.
+    pub fn extend(&mut self, slot: u32, new: &[u32], table: &mut Vec<u32>) -> SequenceRun {
+        let Sequence { tokens, blocks } = &mut self.slots[slot as usize];
+        let (first_position, block_table) = (tokens.len() as u32, table.len() as u32);
+        tokens.extend_from_slice(new);
+        let take =
+            || self.free_blocks.pop_first().expect("there are blocks for every full context");
+        blocks.resize_with(tokens.len().div_ceil(KV_BLOCK_POSITIONS), take);
+        table.extend_from_slice(blocks);
+        SequenceRun { rows: new.len() as u32, first_position, slot, block_table }
+    }
+}

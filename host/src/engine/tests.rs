@@ -1,0 +1,1 @@
+//! Steps of several sequences and models.

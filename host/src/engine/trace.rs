@@ -1,0 +1,131 @@
+//! Writes steps, kernels, stalls and transfers on one timeline, in the JSON form of Chrome's Trace
+//! Event Format. Each step is written as it ends, so a long run's trace takes no memory.
+
+use std::io::{self, Write};
+use std::time::{Duration, Instant};
+
+use forebay_shared::program::{Op, PageId};
+
+use crate::pager::Transfer;
+
+const STEPS: usize = 1;
+const KERNELS: usize = 2;
+const STALLS: usize = 3;
+/// Transfers overlap, so they take as many tracks from here on as are in flight.
+const DISK: usize = 4;
+
+pub(super) struct Trace {
+    out: Box<dyn Write + Send>,
+    origin: Instant,
+    awaited: Option<(PageId, Instant)>,
+    stalls: Vec<(PageId, Instant, Instant)>,
+    /// When each of the disk's tracks comes free.
+    disk_tracks: Vec<Instant>,
+}
+
+impl Trace {
+    pub fn new(mut out: Box<dyn Write + Send>) -> io::Result<Self> {
+        write!(
+            out,
+            r#"{{"traceEvents":[{{"ph":"M","pid":1,"name":"process_name","args":{{"name":"forebay"}}}}"#
+        )?;
+        let mut trace = Self {
+            out,
+            origin: Instant::now(),
+            awaited: None,
+            stalls: Vec::new(),
+            disk_tracks: Vec::new(),
+        };
+        for (track, name) in [(STEPS, "steps"), (KERNELS, "kernels"), (STALLS, "faults and stalls")]
+        {
+            trace.name_track(track, name)?;
+        }
+        Ok(trace)
+    }
+
+    pub fn fault(&mut self, page: PageId) {
+        self.end_stall_if(|_| true);
+        self.awaited = Some((page, Instant::now()));
+    }
+
+    pub fn end_stall_if(&mut self, has_come: impl FnOnce(PageId) -> bool) {
+        if let Some((page, since)) = self.awaited.take_if(|(page, _)| has_come(*page)) {
+            self.stalls.push((page, since, Instant::now()));
+        }
+    }
+
+    /// `ops` come with the microseconds from the step's start to theirs.
+    pub fn step(
+        &mut self,
+        started: Instant,
+        length: Duration,
+        rows: usize,
+        ops: impl Iterator<Item = (Op, u32)>,
+        transfers: &[Transfer],
+    ) -> io::Result<()> {
+        self.span(STEPS, "step", started, length, ("rows", rows as u64))?;
+        let mut ops =
+            ops.map(|(op, micros)| (op, Duration::from_micros(micros.into()))).zip(0..).peekable();
+        while let Some(((op, start), index)) = ops.next() {
+            let end = ops.peek().map_or(length, |((_, next), _)| *next);
+            self.span(
+                KERNELS,
+                op.name(),
+                started + start,
+                end.saturating_sub(start),
+                ("op", index),
+            )?;
+        }
+        self.end_stall_if(|_| true);
+        for (page, since, until) in std::mem::take(&mut self.stalls) {
+            self.span(STALLS, "fault", since, until - since, ("page", page.0.into()))?;
+        }
+        for &Transfer { page, is_write, bytes, started, ended } in transfers {
+            let (track, verb) =
+                (self.disk_track(started, ended)?, if is_write { "write" } else { "read" });
+            self.span(
+                track,
+                &format!("{verb} page {}", page.0),
+                started,
+                ended - started,
+                ("bytes", bytes),
+            )?;
+        }
+        Ok(())
+    }
+
+    pub fn finish(mut self) -> io::Result<()> {
+        writeln!(self.out, "\n]}}")?;
+        self.out.flush()
+    }
+
+    fn disk_track(&mut self, started: Instant, ended: Instant) -> io::Result<usize> {
+        let index = self.disk_tracks.iter().take_while(|&&free| free > started).count();
+        if index == self.disk_tracks.len() {
+            self.disk_tracks.push(ended);
+            self.name_track(DISK + index, &format!("disk {index}"))?;
+        }
+        self.disk_tracks[index] = ended;
+        Ok(DISK + index)
+    }
+
+    fn name_track(&mut self, track: usize, name: &str) -> io::Result<()> {
+        let fields = format_args!(r#""name":"thread_name","args":{{"name":"{name}"}}"#);
+        write!(self.out, ",\n{{\"ph\":\"M\",\"pid\":1,\"tid\":{track},{fields}}}")
+    }
+
+    fn span(
+        &mut self,
+        track: usize,
+        name: &str,
+        start: Instant,
+        length: Duration,
+        (key, value): (&str, u64),
+    ) -> io::Result<()> {
+        let (start, length) = ((start - self.origin).as_micros(), length.as_micros());
+        let fields = format_args!(
+            r#""name":"{name}","ts":{start},"dur":{length},"args":{{"{key}":{value}}}"#
+        );
+        write!(self.out, ",\n{{\"ph\":\"X\",\"pid\":1,\"tid\":{track},{fields}}}")
+    }
+}

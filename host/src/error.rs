@@ -1,0 +1,114 @@
+//! The one error that callers see. Each stage keeps its own, with the numbers in it.
+
+use std::io;
+use std::path::PathBuf;
+
+use crate::checkpoint::CheckpointError;
+use crate::device::DeviceError;
+use crate::engine::EngineError;
+use crate::model::ModelError;
+use crate::pager::PagerError;
+use crate::planner::PlanError;
+use crate::sampler::SampleError;
+
+/// Why a model could not be opened or run. The message names the cause, then what to do about it.
+#[derive(Debug, thiserror::Error)]
+#[error(transparent)]
+pub struct Error(Box<Cause>);
+
+/// What a caller might do about an [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A file is bad, or the board, the disk or the network failed.
+    Failed,
+    /// An option or a prompt has no meaning for this model or board.
+    Usage,
+    /// The model does not fit a budget. The message gives the smallest that would do.
+    DoesNotFit,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Cause {
+    #[cfg(feature = "hub")]
+    #[error(transparent)]
+    Hub(#[from] crate::hub::HubError),
+    #[cfg(feature = "text")]
+    #[error(transparent)]
+    Text(#[from] crate::text::TextError),
+    #[error(transparent)]
+    Checkpoint(#[from] CheckpointError),
+    #[error(transparent)]
+    Model(#[from] ModelError),
+    #[error("{model}{} {error}", if error.is_shortfall() { "" } else { ":" })]
+    Plan { model: String, error: PlanError },
+    #[error(transparent)]
+    Engine(#[from] EngineError),
+    #[error(transparent)]
+    Sample(#[from] SampleError),
+    #[error("could not {verb} {}: {source}", .path.display())]
+    File { verb: &'static str, path: PathBuf, source: io::Error },
+    #[error("{0}")]
+    Usage(String),
+}
+
+impl Error {
+    /// The kind of failure.
+    pub fn kind(&self) -> ErrorKind {
+        match &*self.0 {
+            Cause::Plan { error, .. } if error.is_shortfall() => ErrorKind::DoesNotFit,
+            Cause::Usage(_)
+            | Cause::Sample(SampleError::Temperature(_) | SampleError::TopP(_))
+            | Cause::Engine(
+                EngineError::UnknownToken { .. }
+                | EngineError::ContextFull { .. }
+                | EngineError::Device(DeviceError::UnknownBoard { .. } | DeviceError::Isa { .. })
+                | EngineError::Pager(PagerError::UnknownReader(_)),
+            ) => ErrorKind::Usage,
+            _ => ErrorKind::Failed,
+        }
+    }
+
+    pub(crate) fn cause(&self) -> &Cause {
+        &self.0
+    }
+
+    pub(crate) fn usage(message: impl Into<String>) -> Self {
+        Cause::Usage(message.into()).into()
+    }
+
+    /// For `map_err`: blames a file.
+    pub(crate) fn file(
+        verb: &'static str,
+        path: impl Into<PathBuf>,
+    ) -> impl FnOnce(io::Error) -> Self {
+        move |source| Cause::File { verb, path: path.into(), source }.into()
+    }
+}
+
+macro_rules! from_causes {
+    ($($(#[$only:meta])* $error:ty $(as $through:ty)?,)*) => {$(
+        $(#[$only])*
+        #[doc(hidden)]
+        impl From<$error> for Error {
+            fn from(error: $error) -> Self {
+                $(let error = <$through>::from(error);)?
+                Self(Box::new(error.into()))
+            }
+        }
+    )*};
+}
+
+from_causes! {
+    Cause,
+    #[cfg(feature = "hub")]
+    crate::hub::HubError,
+    #[cfg(feature = "text")]
+    crate::text::TextError,
+    CheckpointError,
+    ModelError,
+    EngineError,
+    DeviceError as EngineError,
+    PagerError as EngineError,
+    SampleError,
+}

@@ -1,0 +1,103 @@
+//! Turns options into what the planner is asked, filling in what the machine decides.
+
+use super::{Model, Options};
+use crate::device::BoardSpec;
+use crate::error::Error;
+use crate::os::limits;
+use crate::planner::{HostShare, Request};
+use crate::size::{KIB, MIB};
+
+/// The host's code that a run touches, its stacks, and the kernel's memory for both processes.
+/// `cargo xtask bench budgets` holds it against a cgroup.
+const PROCESS_BYTES: u64 = 6 * MIB;
+/// For each tensor: its header, and its weight in the graph.
+const TENSOR_BYTES: u64 = KIB / 2;
+
+/// How much of a tokenizer stays in memory during a run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum TextShare {
+    Tokenizer,
+    /// It was dropped after it had encoded a prompt of this size.
+    Vocabulary {
+        prompt_bytes: u64,
+    },
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Budget {
+    pub request: Request,
+    /// Whether the cap follows free memory.
+    pub is_default: bool,
+}
+
+impl Budget {
+    pub fn new(model: &Model, options: &Options, board: &BoardSpec) -> Result<Self, Error> {
+        let &Options { sram, hbm, host_cache, residency, context, longest_sequence, .. } = options;
+        let cores = options
+            .cores
+            .unwrap_or_else(|| board.default_cores().min(forebay_firmware::MAX_CORES) as u32);
+        let trained = model.description().max_positions;
+        within("--cores", Some(cores), forebay_firmware::MAX_CORES, "a chip has")?;
+        within("--context", context, trained, "this model takes")?;
+        within("--chunk", options.chunk, usize::MAX, "")?;
+
+        let headers = TENSOR_BYTES * model.checkpoint().tensors().count() as u64;
+        let processes = PROCESS_BYTES + headers + board.overhead_bytes(cores);
+        let request = Request {
+            memory: options.memory.map_or_else(default_memory, Ok)?,
+            sram,
+            hbm,
+            host_cache,
+            residency,
+            cores,
+            context,
+            longest_sequence,
+            longest_prompt: options.chunk,
+            sequences: 1,
+            outputs: 1,
+            host: HostShare { processes, ..text_share(model, options.text) },
+        };
+        Ok(Self { request, is_default: options.memory.is_none() })
+    }
+}
+
+fn within(flag: &str, value: Option<u32>, most: usize, who: &str) -> Result<(), Error> {
+    match value {
+        Some(0) => Err(Error::usage(format!("{flag} is 0\ngive 1 or more"))),
+        Some(value) if value as usize > most => Err(Error::usage(format!(
+            "{flag} is {value}, and {who} {most} at most\ntry {flag} {most}"
+        ))),
+        _ => Ok(()),
+    }
+}
+
+/// What is free, less headroom for whatever else the machine or the cgroup starts meanwhile.
+fn default_memory() -> Result<u64, Error> {
+    let free = limits::free_memory().ok_or_else(|| {
+        Error::usage("this system does not say how much memory is free\ngive --memory")
+    })?;
+    Ok((free - (free / 10).min(2048 * MIB)) / MIB * MIB)
+}
+
+#[cfg(feature = "text")]
+fn text_share(model: &Model, share: TextShare) -> HostShare {
+    /// What encoding takes for each byte of text.
+    const ENCODING_BYTES: u64 = 100;
+    let sizes = crate::text::tokenizer_memory(model.checkpoint());
+    let (tokenizer, encoding) = match share {
+        TextShare::Tokenizer => (sizes.loaded_bytes, 0),
+        TextShare::Vocabulary { prompt_bytes } => {
+            (sizes.vocabulary_bytes, ENCODING_BYTES * prompt_bytes)
+        }
+    };
+    HostShare {
+        processes: 0,
+        tokenizer,
+        tokenizer_peak: sizes.loading_bytes.max(sizes.loaded_bytes + encoding),
+    }
+}
+
+#[cfg(not(feature = "text"))]
+fn text_share(_: &Model, _: TextShare) -> HostShare {
+    HostShare::default()
+}

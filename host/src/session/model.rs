@@ -1,0 +1,99 @@
+//! A checkpoint whose headers have been read.
+
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+
+use super::{Options, Session};
+use crate::checkpoint::Checkpoint;
+use crate::error::{Cause, Error};
+use crate::model::{Description, describe};
+use crate::planner::{self, Planned, Request, Workload};
+
+/// A model on disk. It holds no weights, and its clones share one description.
+#[derive(Clone)]
+pub struct Model(Arc<Opened>);
+
+struct Opened {
+    name: String,
+    checkpoint: Checkpoint,
+    description: Description,
+}
+
+impl Model {
+    /// Opens a folder, a `.safetensors` or `.gguf` file or, with the `hub` feature, a Hugging Face
+    /// name such as `owner/name`, which is downloaded unless the hub's cache has it.
+    pub fn open(model: impl AsRef<Path>) -> Result<Self, Error> {
+        #[cfg(feature = "hub")]
+        return Self::open_with_progress(model, |_| {});
+        #[cfg(not(feature = "hub"))]
+        Self::read(model.as_ref(), model.as_ref())
+    }
+
+    /// As [`open`](Self::open), and tells `progress` how far each download has come.
+    #[cfg(feature = "hub")]
+    pub fn open_with_progress(
+        model: impl AsRef<Path>,
+        mut progress: impl FnMut(crate::Download<'_>),
+    ) -> Result<Self, Error> {
+        let model = model.as_ref();
+        let located =
+            model.to_str().map(|name| crate::hub::locate(name, &mut progress)).transpose()?;
+        Self::read(model, located.as_deref().unwrap_or(model))
+    }
+
+    fn read(given: &Path, path: &Path) -> Result<Self, Error> {
+        let checkpoint = Checkpoint::open(path)?;
+        let description = describe(&checkpoint)?;
+        let name = given.file_name().unwrap_or(given.as_os_str()).to_string_lossy().into_owned();
+        Ok(Self(Arc::new(Opened { name, checkpoint, description })))
+    }
+
+    /// Loads the model's tokenizer and chat template.
+    #[cfg(feature = "text")]
+    pub fn tokenizer(&self) -> Result<crate::Tokenizer, Error> {
+        Ok(crate::Tokenizer::load(self.checkpoint())?)
+    }
+
+    /// Plans where every byte will live, and starts a board. A session that starts never runs out
+    /// of memory.
+    pub fn load(&self, options: &Options) -> Result<Session, Error> {
+        Session::start(self, options)
+    }
+
+    /// The number of tokens, and of logits in a row.
+    pub fn vocabulary_size(&self) -> usize {
+        self.description().vocabulary
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    pub(crate) fn checkpoint(&self) -> &Checkpoint {
+        &self.0.checkpoint
+    }
+
+    pub(crate) fn description(&self) -> &Description {
+        &self.0.description
+    }
+
+    pub(crate) fn workload(&self) -> Workload<'_> {
+        let Description { graph, max_positions, .. } = self.description();
+        Workload { graph, first_file: 0, max_positions: *max_positions as u32 }
+    }
+
+    pub(crate) fn plan(&self, request: &Request) -> Result<Planned, Error> {
+        planner::plan(&[self.workload()], request)
+            .map_err(|error| Cause::Plan { model: self.name().to_owned(), error }.into())
+    }
+}
+
+impl fmt::Debug for Model {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Model")
+            .field("name", &self.name())
+            .field("family", &self.description().family)
+            .finish_non_exhaustive()
+    }
+}

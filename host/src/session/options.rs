@@ -1,0 +1,99 @@
+//! What a user may choose about a run.
+
+use std::path::PathBuf;
+
+use super::TextShare;
+use crate::ExecutionResidency;
+
+/// The board and the budgets of a [`Session`](super::Session). No choice here changes a logit,
+/// except that of the board.
+///
+/// Sizes are in bytes. What is not chosen follows the machine.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Options {
+    pub(crate) board: String,
+    pub(crate) flash: Option<PathBuf>,
+    pub(crate) cores: Option<u32>,
+    pub(crate) staged: bool,
+    pub(crate) memory: Option<u64>,
+    pub(crate) sram: Option<u64>,
+    pub(crate) hbm: Option<u64>,
+    pub(crate) host_cache: Option<u64>,
+    pub(crate) residency: Option<ExecutionResidency>,
+    pub(crate) context: Option<u32>,
+    pub(crate) chunk: Option<u32>,
+    pub(crate) spill_dir: Option<PathBuf>,
+    /// Where it is known, a default context is no longer than this.
+    pub(crate) longest_sequence: Option<u32>,
+    pub(crate) text: TextShare,
+    /// The running program is `forebay`, which can be started again as a board.
+    pub(crate) own_process: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            board: "native".to_owned(),
+            flash: None,
+            cores: None,
+            staged: false,
+            memory: None,
+            sram: None,
+            hbm: None,
+            host_cache: None,
+            residency: None,
+            context: None,
+            chunk: None,
+            spill_dir: None,
+            longest_sequence: None,
+            text: TextShare::Tokenizer,
+            own_process: false,
+        }
+    }
+}
+
+macro_rules! setters {
+    ($($(#[$doc:meta])* $name:ident: $given:ty,)*) => {$(
+        $(#[$doc])*
+        pub fn $name(self, $name: $given) -> Self {
+            Self { $name: Some($name.into()), ..self }
+        }
+    )*};
+}
+
+impl Options {
+    /// The board, by a name that `forebay devices` lists. `native` runs on threads of this process.
+    pub fn board(self, board: impl Into<String>) -> Self {
+        Self { board: board.into(), ..self }
+    }
+
+    /// Whether kernels read only SRAM, fed by the copy engine.
+    pub fn staged(self, staged: bool) -> Self {
+        Self { staged, ..self }
+    }
+
+    setters! {
+        /// The flash file that an emulated board boots.
+        flash: impl Into<PathBuf>,
+        /// The cores of the chip.
+        cores: u32,
+        /// A cap on all that Forebay holds together: the board, the caches and one tokenizer. The
+        /// calling program's own data comes on top.
+        memory: u64,
+        /// A cap on the chip's SRAM.
+        sram: u64,
+        /// A cap on the chip's HBM. 0 is a chip with none.
+        hbm: u64,
+        /// A cap on the pages that wait in the host's RAM.
+        host_cache: u64,
+        /// Where the weights rest. Unless it is chosen, they stay on the chip as far as they fit.
+        residency: ExecutionResidency,
+        /// The most tokens that a prompt and its answer may have together.
+        context: u32,
+        /// The most tokens of a prompt in one pass over the weights.
+        chunk: u32,
+        /// Where pages of the KV cache go when memory is full.
+        spill_dir: impl Into<PathBuf>,
+    }
+}
