@@ -6,6 +6,7 @@ use core::sync::atomic::AtomicU32;
 
 use embedded_hal::delay::DelayNs;
 use embedded_hal::digital::OutputPin;
+use forebay_shared::device::{Failure, Upkeep};
 
 use crate::kernels::Kernels;
 use crate::memory::{Memory, Transfer};
@@ -41,7 +42,8 @@ pub trait Board: Sync {
     /// A counter that never goes back.
     fn ticks(&self) -> u64;
 
-    /// Writes a line to the log port.
+    /// Writes a line to the log port. `Location::caller` gives its place in the source.
+    #[track_caller]
     fn log(&self, line: fmt::Arguments<'_>);
 
     /// Starts a transfer for `core`, which has four outstanding at most.
@@ -95,5 +97,10 @@ pub trait HostLink {
     /// Sleeps until the host rings. A ring since the last call ends it at once.
     fn sleep(&mut self) -> Wake {
         Wake::NoInterrupt
+    }
+
+    /// Measures the board, or updates its flash.
+    fn upkeep(&mut self, _request: Upkeep) -> Result<u32, Failure> {
+        Err(Failure::Unsupported)
     }
 }

@@ -1,10 +1,12 @@
 //! The Forebay firmware: runs programs tile by tile in a fixed SRAM, with no heap.
 //!
 //! A port implements [`Board`] and [`HostLink`], then calls [`serve`] on its first core and
-//! [`Crew::work`] on each of the others.
+//! [`Crew::work`] on each of the others. On bare metal, the `bare` feature does both.
 
 #![cfg_attr(not(test), no_std)]
 
+#[cfg(all(feature = "bare", target_os = "none"))]
+pub mod bare;
 mod board;
 mod crew;
 mod executor;
@@ -16,3 +18,9 @@ pub use board::{Board, BoardInfo, HostLink, Ticket, Wake};
 pub use crew::{Crew, MAX_CORES};
 pub use executor::serve;
 pub use memory::{Memory, Transfer};
+
+/// The name and the description file of each bare-metal board in this package.
+pub const BOARDS: [(&str, &str); 2] = [
+    ("qemu-riscv64", include_str!("../boards/qemu-riscv64/board.toml")),
+    ("qemu-aarch64", include_str!("../boards/qemu-aarch64/board.toml")),
+];

@@ -4,11 +4,16 @@
 
 #[cfg(feature = "alloc")]
 extern crate alloc;
+#[cfg(feature = "std")]
+extern crate std;
 
 #[macro_use]
 mod code;
 
+#[cfg(feature = "std")]
+pub mod description;
 pub mod device;
+pub mod flash;
 pub mod plan;
 pub mod program;
 pub mod verify;

@@ -2,7 +2,9 @@
 
 use embedded_hal::delay::DelayNs;
 use embedded_hal::digital::OutputPin;
-use forebay_shared::device::{Command, Consumer, Control, Event, Failure, Producer, RingError};
+use forebay_shared::device::{
+    Command, Consumer, Control, Event, Failure, Producer, RingError, Upkeep,
+};
 
 use crate::board::{HostLink, Wake};
 
@@ -13,6 +15,7 @@ const LONGEST_PAUSE_LOG2_US: u32 = 10;
 trait Doorbell {
     fn ring(&mut self);
     fn wait(&mut self, rounds: u32) -> Result<(), Failure>;
+    fn upkeep(&mut self, request: Upkeep) -> Result<u32, Failure>;
 }
 
 impl<H: HostLink> Doorbell for H {
@@ -30,6 +33,10 @@ impl<H: HostLink> Doorbell for H {
         }
         Ok(())
     }
+
+    fn upkeep(&mut self, request: Upkeep) -> Result<u32, Failure> {
+        HostLink::upkeep(self, request)
+    }
 }
 
 pub(super) struct Mailbox<'a> {
@@ -37,11 +44,29 @@ pub(super) struct Mailbox<'a> {
     doorbell: &'a mut dyn Doorbell,
     commands: Consumer,
     events: Producer,
+    session: u32,
 }
 
 impl<'a> Mailbox<'a> {
     pub fn new(control: &'a Control, host: &'a mut impl HostLink) -> Self {
-        Self { control, doorbell: host, commands: Consumer::default(), events: Producer::default() }
+        let (commands, events, session) = Default::default();
+        Self { control, doorbell: host, commands, events, session }
+    }
+
+    /// Turns to the next host, if one has opened a session.
+    pub fn change_host(&mut self) -> bool {
+        let session = self.control.session();
+        let changed = core::mem::replace(&mut self.session, session) != session;
+        if changed {
+            self.commands = Consumer::resume(&self.control.commands);
+            self.control.serve_session(session);
+            self.ring();
+        }
+        changed
+    }
+
+    pub fn upkeep(&mut self, request: Upkeep) -> Result<Event, Failure> {
+        self.doorbell.upkeep(request).map(Event::Done)
     }
 
     pub fn ring(&mut self) {
@@ -55,6 +80,9 @@ impl<'a> Mailbox<'a> {
     ) -> Result<T, Failure> {
         let mut rounds = 0;
         loop {
+            if self.control.session() != self.session {
+                return Err(Failure::HostGone);
+            }
             if let Some(answer) = ready(self)? {
                 return Ok(answer);
             }

@@ -69,17 +69,21 @@ fn serve_mailbox<'a>(board: &'a dyn Board, crew: &'a Crew, mut mailbox: Mailbox<
                 let shape = Shape { program, runs, outputs };
                 Step::new(board, plan, banks, shape, &mut team, &mut mailbox)?.run(trace)
             }
+            Command::Upkeep(request) => mailbox.upkeep(request),
         });
         let sent = match outcome {
             Ok(event) => mailbox.send(&event),
-            Err(Failure::HostGone) => return,
+            Err(Failure::HostGone) => Err(Failure::HostGone),
             Err(failure) => {
                 board.log(format_args!("refused a command: {failure}"));
                 mailbox.send(&Event::Failed(failure))
             }
         };
         if sent.is_err() {
-            return;
+            if !mailbox.change_host() {
+                return;
+            }
+            loaded = None;
         }
     }
 }

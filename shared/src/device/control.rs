@@ -8,6 +8,7 @@ use bytemuck::{Pod, Zeroable};
 use super::ring::Line;
 use super::words::{Words, copy_in};
 use super::{Command, Event, Ring};
+use crate::flash::ImageHeader;
 
 /// Raised with every change to the layout, the messages or the operations.
 pub const WIRE_VERSION: u32 = 1;
@@ -80,6 +81,15 @@ pub struct BootRequest {
     pub cores: u32,
     /// 1 if the cores are to keep out of HBM.
     pub staged: u32,
+    /// The instruction set to use, as in a [`Descriptor`], or zeros for the best.
+    pub kernels: [u8; 32],
+}
+
+impl BootRequest {
+    /// A request for the board's best kernels.
+    pub fn new(layout: Layout, cores: u32, staged: bool) -> Self {
+        Self { layout, cores, staged: staged.into(), kernels: [0; 32] }
+    }
 }
 
 /// What a board says of itself once it has booted.
@@ -130,6 +140,11 @@ impl<const WORDS: usize> Notice<WORDS> {
         self.mark.store(PUBLISHED, Ordering::Release);
     }
 
+    /// A record that every wire version writes alike, because a bootloader is never updated.
+    fn read_lasting<T: Pod>(&self) -> Option<T> {
+        (self.mark.load(Ordering::Acquire) == PUBLISHED).then(|| self.body.record(0))?
+    }
+
     /// The record, or the other side's version where it differs from ours.
     fn read<T: Pod>(&self) -> Option<Result<T, u32>> {
         (self.mark.load(Ordering::Acquire) == PUBLISHED).then_some(())?;
@@ -164,28 +179,68 @@ impl Write for CrashReport {
     }
 }
 
-/// The start of a board's memory. It is atomics throughout, and all zeros before boot.
+/// A line of the firmware's log, cut to fit a slot of its ring.
+pub type LogLine = heapless::String<126>;
+
+/// The start of a board's memory. It is atomics throughout, and all zeros or
+/// [`reset`](Self::reset) before boot.
 #[derive(Debug)]
 #[repr(C)]
 pub struct Control {
     descriptor: Notice<62>,
     request: Notice<62>,
     crash: Notice<126>,
+    image: Notice<30>,
     heartbeat: Line,
     /// From the host to the device.
     pub commands: Ring<Command>,
     /// From the device to the host.
     pub events: Ring<Event>,
+    /// From the device to the host. A line that finds it full is dropped.
+    pub log: Ring<LogLine>,
+    session: Line,
+    served_session: Line,
 }
 
 const _: () = {
     assert!(core::mem::offset_of!(Control, descriptor) == 0);
     assert!(core::mem::offset_of!(Control, request) == 256);
     assert!(core::mem::offset_of!(Control, crash) == 512);
-    assert!(size_of::<Control>() == 3392);
+    assert!(core::mem::offset_of!(Control, image) == 1024);
+    assert!(size_of::<Control>() == 4800);
 };
 
 impl Control {
+    /// Device: forgets all but the boot request and the image, since RAM holds anything after a reset.
+    pub fn reset(&self) {
+        let words =
+            [&self.descriptor.mark, &self.crash.mark, &self.session.0, &self.served_session.0];
+        words.into_iter().for_each(|word| word.store(0, Ordering::Relaxed));
+        self.commands.clear();
+        self.events.clear();
+        self.log.clear();
+    }
+
+    /// Host: asks a board that outlives its hosts to drop what the last one left unfinished.
+    pub fn open_session(&self, number: u32) {
+        self.session.0.store(number, Ordering::Release);
+    }
+
+    /// The session that the host has asked for.
+    pub fn session(&self) -> u32 {
+        self.session.0.load(Ordering::Acquire)
+    }
+
+    /// Device: says that it is idle, and has dropped every command from before this session.
+    pub fn serve_session(&self, number: u32) {
+        self.served_session.0.store(number, Ordering::Release);
+    }
+
+    /// Host: the session that the device serves.
+    pub fn served_session(&self) -> u32 {
+        self.served_session.0.load(Ordering::Acquire)
+    }
+
     /// Host: states the request, before the board starts.
     pub fn request_boot(&self, request: &BootRequest) {
         self.request.publish(request);
@@ -194,6 +249,16 @@ impl Control {
     /// Device: the host's request, or the host's wire version if it is not ours.
     pub fn boot_request(&self) -> Option<Result<BootRequest, u32>> {
         self.request.read()
+    }
+
+    /// Whoever loads the firmware: says which image that is.
+    pub fn announce_image(&self, header: &ImageHeader) {
+        self.image.publish(header);
+    }
+
+    /// Host: the image that runs, if its loader has said so.
+    pub fn image(&self) -> Option<ImageHeader> {
+        self.image.read_lasting()
     }
 
     /// Device: announces the board.
@@ -229,7 +294,7 @@ impl Control {
 
     /// Host: the cause of a panic or trap, if there was one.
     pub fn crash(&self) -> Option<CrashReport> {
-        let text = self.crash.read()?.ok()?;
+        let text = self.crash.read_lasting()?;
         Some(CrashReport { text, length: size_of_val(&text) })
     }
 }

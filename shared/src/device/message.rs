@@ -3,7 +3,8 @@
 use bytemuck::{Pod, Zeroable};
 use serde::{Deserialize, Serialize};
 
-use super::Table;
+use super::{Table, Upkeep};
+use crate::flash::FlashError;
 use crate::program::{OpError, PageId};
 use crate::verify::VerifyError;
 
@@ -26,6 +27,8 @@ pub enum Command {
         /// Whether to record when each operation starts.
         trace: bool,
     },
+    /// Look after the board itself.
+    Upkeep(Upkeep),
 }
 
 /// Rows of a step that continue one sequence. The runs of a step follow each other from row 0.
@@ -53,6 +56,8 @@ pub enum Event {
     StepDone(StepReport),
     /// The command was refused or abandoned.
     Failed(Failure),
+    /// An [`Upkeep`] request has been served, with its answer or 0.
+    Done(u32),
 }
 
 /// What the device measured.
@@ -110,4 +115,10 @@ pub enum Failure {
     /// The host went away in the middle of a step.
     #[error("the host hung up")]
     HostGone,
+    /// The board has no flash, or no stacks of its own to measure.
+    #[error("it has no means to do that")]
+    Unsupported,
+    /// An update failed.
+    #[error("{0}")]
+    Flash(FlashError),
 }

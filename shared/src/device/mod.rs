@@ -12,10 +12,14 @@ mod control;
 mod message;
 mod page_table;
 mod ring;
+mod upkeep;
 mod words;
 
-pub use control::{BootRequest, Control, CrashReport, Descriptor, Layout, Region, WIRE_VERSION};
+pub use control::{
+    BootRequest, Control, CrashReport, Descriptor, Layout, LogLine, Region, WIRE_VERSION,
+};
 pub use message::{Command, Event, Failure, SequenceRun, StepReport};
 pub use page_table::{Frame, Lease, PageTable};
 pub use ring::{Consumer, Producer, Ring, RingError};
+pub use upkeep::{ImagePage, Mishap, Upkeep};
 pub use words::{Table, Words};

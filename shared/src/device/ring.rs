@@ -51,6 +51,14 @@ impl<M> Default for Ring<M> {
     }
 }
 
+impl<M> Ring<M> {
+    /// Empties the ring, before either end exists.
+    pub(super) fn clear(&self) {
+        self.produced.0.store(0, Ordering::Relaxed);
+        self.consumed.0.store(0, Ordering::Relaxed);
+    }
+}
+
 fn occupancy(produced: Wrapping<u32>, consumed: Wrapping<u32>) -> Result<u32, RingError> {
     match (produced - consumed).0 {
         count @ 0..=SLOTS => Ok(count),
@@ -63,6 +71,11 @@ fn occupancy(produced: Wrapping<u32>, consumed: Wrapping<u32>) -> Result<u32, Ri
 pub struct Producer(Wrapping<u32>);
 
 impl Producer {
+    /// Takes over from an earlier producer, which has stopped.
+    pub fn resume<M>(ring: &Ring<M>) -> Self {
+        Self(Wrapping(ring.produced.0.load(Ordering::Acquire)))
+    }
+
     /// Publishes a message, and with it all that this thread wrote before.
     pub fn push<M: Serialize>(&mut self, ring: &Ring<M>, message: &M) -> Result<(), RingError> {
         let consumed = Wrapping(ring.consumed.0.load(Ordering::Acquire));
@@ -84,6 +97,13 @@ impl Producer {
 pub struct Consumer(Wrapping<u32>);
 
 impl Consumer {
+    /// Takes over from an earlier consumer, and drops what that has left unread.
+    pub fn resume<M>(ring: &Ring<M>) -> Self {
+        let produced = ring.produced.0.load(Ordering::Acquire);
+        ring.consumed.0.store(produced, Ordering::Release);
+        Self(Wrapping(produced))
+    }
+
     /// Copies the next message out, then decodes the copy.
     pub fn pop<M: DeserializeOwned>(&mut self, ring: &Ring<M>) -> Result<Option<M>, RingError> {
         let produced = Wrapping(ring.produced.0.load(Ordering::Acquire));

@@ -1,0 +1,191 @@
+//! Start-up, traps and stack guards for AArch64, at EL1.
+//!
+//! Interrupts are never taken. They only end a `wfi`, which they do even when masked in `DAIF`.
+
+#[path = "aarch64_mmu.rs"]
+mod mmu;
+
+use core::arch::{asm, global_asm};
+use core::ops::Range;
+
+use super::{crash, stacks};
+
+global_asm!(
+    r#"
+    .section .text.start, "ax"
+    .global _start
+_start:                             // May run from anywhere, up to the jump to `linked`.
+    mrs     x19, mpidr_el1
+    and     x19, x19, #0xff
+    cbnz    x19, 3f
+    adr     x1, _start              // Move the image to where it was linked,
+    ldr     x2, =_start
+    ldr     x3, =__image_end
+1:  ldr     x4, [x1], #8
+    str     x4, [x2], #8
+    cmp     x2, x3
+    b.lo    1b
+    ldr     x3, =__bss_end          // and clear what follows it.
+2:  str     xzr, [x2], #8
+    cmp     x2, x3
+    b.lo    2b
+3:  dsb     sy
+    ic      iallu
+    dsb     sy
+    isb
+    ldr     x1, =linked
+    br      x1
+
+linked:
+    mov     x0, #{FLOATS_ON}
+    msr     cpacr_el1, x0
+    ldr     x0, =vectors
+    msr     vbar_el1, x0
+    isb
+    ldr     x0, =__stacks
+    ldp     x1, x2, [x0]
+    ldr     x3, [x0, #16]
+    madd    x1, x19, x3, x1
+    add     x2, x1, x2
+    add     x1, x1, x3
+    mov     sp, x1
+    ldr     w0, ={PAINT}
+4:  str     w0, [x2], #4
+    cmp     x2, x1
+    b.lo    4b
+    mov     x0, x19
+    bl      {mmu_on}
+    mov     x0, x19
+    b       forebay_main
+
+trap:                               // The first core to trap gets the spare stack.
+    ldr     x0, =trap_taken
+5:  ldaxr   w1, [x0]
+6:  cbnz    w1, 6b
+    stxr    w1, w0, [x0]
+    cbnz    w1, 5b
+    ldr     x0, =__trap_stack_end
+    mov     sp, x0
+    mrs     x0, esr_el1
+    mrs     x1, elr_el1
+    mrs     x2, far_el1
+    b       {trapped}
+    .ltorg
+
+    .balign 2048
+vectors:
+    .rept   16
+    .balign 128
+    b       trap
+    .endr
+
+    .section .rodata.stacks, "a"
+    .balign 8
+    .global __stacks
+__stacks:
+    .quad   __stacks_start, __guard_bytes, __stack_stride, __stack_count
+
+    .section .bss.trap_taken, "aw", @nobits
+    .balign 4
+trap_taken:
+    .zero   4
+    .text
+    "#,
+    FLOATS_ON = const 3 << 20,
+    PAINT = const stacks::PAINT,
+    mmu_on = sym mmu::turn_on,
+    trapped = sym trapped,
+);
+
+unsafe extern "C" {
+    fn _start() -> !;
+}
+
+extern "C" fn trapped(syndrome: usize, pc: usize, address: usize) -> ! {
+    let kind = match syndrome >> 26 & 0x3f {
+        0x00 => "an illegal instruction",
+        0x21 | 0x22 => "a bad instruction address",
+        0x25 => "an access to a bad address",
+        0x26 => "a misaligned stack",
+        _ => "an exception",
+    };
+    crash::trapped(kind, syndrome, pc, address)
+}
+
+/// The number of the calling core within its cluster.
+pub fn core() -> usize {
+    let affinity: usize;
+    // SAFETY: EL1 may read this register.
+    unsafe { asm!("mrs {}, mpidr_el1", out(reg) affinity, options(nomem, nostack)) };
+    affinity & 0xff
+}
+
+/// The generic timer's count.
+pub fn counter() -> u64 {
+    let count;
+    // SAFETY: EL1 may read this register.
+    unsafe { asm!("isb", "mrs {}, cntvct_el0", out(reg) count, options(nomem, nostack)) };
+    count
+}
+
+/// Has PSCI, reached by `hvc`, start a core at the start-up code.
+pub fn power_on(core: usize) {
+    const CPU_ON: usize = 0xc400_0003;
+    let status: isize;
+    device_fence();
+    // SAFETY: the start-up code gives each core its own stack, and PSCI starts none twice.
+    unsafe {
+        asm!(
+            "hvc #0", inout("x0") CPU_ON => status, in("x1") core, in("x2") _start as *const (),
+            in("x3") 0, clobber_abi("C"),
+        );
+    }
+    assert!(status == 0, "PSCI refused to start core {core}: error {status}");
+}
+
+/// Sleeps until an interrupt is pending.
+pub fn wait_for_interrupt() {
+    // SAFETY: it only waits.
+    unsafe { asm!("dsb sy", "wfi", options(nostack)) };
+}
+
+/// Stops the calling core for good.
+pub fn halt() -> ! {
+    loop {
+        wait_for_interrupt();
+    }
+}
+
+/// Orders accesses to memory and to devices.
+pub(super) fn device_fence() {
+    // SAFETY: it only orders.
+    unsafe { asm!("dsb sy", options(nostack)) };
+}
+
+#[inline(always)]
+pub(super) fn illegal_instruction() {
+    // SAFETY: the trap handler never returns.
+    unsafe { asm!("udf #0", options(nostack)) };
+}
+
+/// The translation tables leave every guard unmapped, so there is nothing more to do.
+pub(super) fn guard(_addresses: Range<usize>) {}
+
+/// Jumps to the start of an image, with the MMU off as after a reset.
+///
+/// # Safety
+/// A whole image for this board lies there.
+pub(super) unsafe fn enter(image: Range<usize>) -> ! {
+    const SMALLEST_CACHE_LINE: usize = 16;
+    for line in image.clone().step_by(SMALLEST_CACHE_LINE) {
+        // SAFETY: writing a line back changes no value.
+        unsafe { asm!("dc civac, {}", in(reg) line, options(nostack)) };
+    }
+    // SAFETY: addresses map to themselves, so this code stays in place. The caller vouches for the rest.
+    unsafe {
+        asm!(
+            "dsb sy", "msr sctlr_el1, {}", "ic iallu", "dsb sy", "isb", "br {}",
+            in(reg) mmu::OFF, in(reg) image.start, options(noreturn),
+        )
+    }
+}

@@ -1,0 +1,87 @@
+//! Maps each address to itself, but for the stack guards.
+//!
+//! Without the MMU all memory is device memory: uncached, with no atomics and no unaligned loads.
+//! Every GiB below the one that holds the firmware is taken for devices, and the rest for RAM.
+
+use core::arch::asm;
+use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use crate::bare::stacks;
+
+const ENTRIES: usize = 512;
+const PAGE: usize = 4096;
+const BLOCK: usize = PAGE * ENTRIES;
+const GIBIBYTE: usize = BLOCK * ENTRIES;
+
+// Descriptor bits. The attribute indices are those of `ATTRIBUTES`.
+const IS_BLOCK: usize = 0b01;
+const IS_TABLE_OR_PAGE: usize = 0b11;
+const ACCESSED: usize = 1 << 10;
+const DEVICE: usize = ACCESSED | 0b11 << 53;
+const RAM: usize = ACCESSED | 0b11 << 8 | 1 << 2;
+
+/// `MAIR_EL1`: 0 is Device-nGnRE, 1 is write-back RAM.
+const ATTRIBUTES: usize = 0xff04;
+/// `TCR_EL1`: 39-bit addresses, 4 KiB pages, cached and shared walks, no upper half, 40-bit RAM.
+const TRANSLATION: usize = 25 | 0b11_01_01 << 8 | 1 << 23 | 0b010 << 32;
+/// `SCTLR_EL1` with only its reserved ones.
+pub(super) const OFF: usize = 0x30d0_0800;
+/// With the MMU, both caches and the stack alignment check.
+const ON: usize = OFF | 1 | 1 << 2 | 1 << 3 | 1 << 12;
+
+#[repr(align(4096))]
+struct Table([AtomicUsize; ENTRIES]);
+
+/// The root, the GiB of the stacks, and the two blocks that they may span.
+static TABLES: [Table; 4] = [const { Table([const { AtomicUsize::new(0) }; ENTRIES]) }; 4];
+
+impl Table {
+    fn fill(&self, start: usize, step: usize, entry: impl Fn(usize) -> usize) {
+        for (index, slot) in self.0.iter().enumerate() {
+            slot.store(entry(start + index * step), Relaxed);
+        }
+    }
+
+    fn descriptor(&self) -> usize {
+        self.0.as_ptr().addr() | IS_TABLE_OR_PAGE
+    }
+}
+
+fn build_tables() {
+    let [root, middle, leaves @ ..] = &TABLES;
+    let first = stacks::guard(0).start;
+    let (home, paged) = (first / GIBIBYTE * GIBIBYTE, first / BLOCK * BLOCK);
+    root.fill(0, GIBIBYTE, |address| match address.cmp(&home) {
+        core::cmp::Ordering::Less => address | DEVICE | IS_BLOCK,
+        core::cmp::Ordering::Equal => middle.descriptor(),
+        core::cmp::Ordering::Greater => address | RAM | IS_BLOCK,
+    });
+    middle.fill(home, BLOCK, |address| {
+        let leaf = leaves.get(address.wrapping_sub(paged) / BLOCK);
+        leaf.map_or(address | RAM | IS_BLOCK, Table::descriptor)
+    });
+    for (index, leaf) in leaves.iter().enumerate() {
+        leaf.fill(paged + index * BLOCK, PAGE, |address| {
+            let is_guard = (0..stacks::count()).any(|core| stacks::guard(core).contains(&address));
+            if is_guard { 0 } else { address | RAM | IS_TABLE_OR_PAGE }
+        });
+    }
+}
+
+/// Called by the start-up code of each core; of the first before any other starts.
+pub(super) extern "C" fn turn_on(core: usize) {
+    if core == 0 {
+        build_tables();
+    }
+    // SAFETY: the tables are whole, and every address in use keeps its meaning.
+    unsafe {
+        asm!(
+            "msr mair_el1, {}", "msr tcr_el1, {}", "msr ttbr0_el1, {}", "dsb sy", "isb",
+            "tlbi vmalle1", "dsb sy", "isb", "msr sctlr_el1, {}", "isb",
+            in(reg) ATTRIBUTES, in(reg) TRANSLATION, in(reg) TABLES.as_ptr(), in(reg) ON,
+            options(nostack),
+        );
+    }
+    let paged_end = stacks::guard(0).start / BLOCK * BLOCK + 2 * BLOCK;
+    assert!(stacks::guard(stacks::count()).start <= paged_end, "the stacks take over 2 MiB");
+}

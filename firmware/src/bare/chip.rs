@@ -1,0 +1,156 @@
+//! Makes a [`Board`] of a [`Port`], and runs the firmware on its cores.
+
+use core::cell::UnsafeCell;
+use core::fmt::{self, Write};
+use core::marker::PhantomData;
+use core::ops::Range;
+use core::panic::Location;
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, fence};
+
+use embedded_hal::digital::OutputPin;
+use forebay_shared::device::{BootRequest, Descriptor, LogLine, Producer};
+
+use super::{Port, arch, host, stacks};
+use crate::kernels::{Isa, Kernels};
+use crate::{Board, BoardInfo, Crew, Memory, Ticket, Transfer};
+
+static CREW: Crew = Crew::new();
+
+/// The first core's `Chip`, which lives as long as the board runs.
+static CHIP: AtomicPtr<()> = AtomicPtr::new(core::ptr::null_mut());
+
+/// The sending end of the log's ring, for whichever core holds `busy`.
+struct Log {
+    busy: AtomicBool,
+    producer: UnsafeCell<Producer>,
+}
+
+// SAFETY: `producer` is used only under `busy`.
+unsafe impl Sync for Log {}
+
+struct Chip<P> {
+    info: BoardInfo,
+    memory: Memory<'static>,
+    log: Log,
+    port: PhantomData<fn() -> P>,
+}
+
+/// Runs the firmware on one core.
+///
+/// # Safety
+/// It is called once on each core, with that core's number.
+pub unsafe fn main<P: Port>(core: usize) -> ! {
+    arch::guard(stacks::guard(core));
+    P::init(core);
+    if core == 0 {
+        let chip = Chip::<P>::new();
+        CHIP.store((&raw const chip).cast_mut().cast(), Release);
+        (1..chip.info.cores).for_each(P::start_core);
+        chip.log(format_args!("started {} of {} cores", chip.info.cores, P::MAP.cores));
+        crate::serve(&chip, &CREW, &mut host::link::<P>(&chip));
+        arch::halt()
+    }
+    // SAFETY: the first core set `CHIP` before it started this one, and never leaves its frame.
+    // The caller vouches for the number.
+    unsafe { CREW.work(&*CHIP.load(Acquire).cast::<Chip<P>>(), core) };
+    arch::halt()
+}
+
+/// Leaves the cause of a panic or a trap for the host, and stops the core.
+pub fn crash<P: Port>(cause: fmt::Arguments<'_>) -> ! {
+    // SAFETY: a port vouches for its map.
+    unsafe { P::MAP.control() }.report_crash(cause);
+    let mut line = P::line();
+    // The host also finds the report when its wait times out.
+    let _ = line.set_high().and_then(|()| line.set_low());
+    arch::halt()
+}
+
+/// The best kernels, unless the host names others.
+fn kernels(request: Option<BootRequest>) -> Kernels {
+    let label = request.map_or([0; 32], |request| request.kernels);
+    match Descriptor::text(&label) {
+        "" => Kernels::best(),
+        name => Isa::from_name(name).and_then(Kernels::new).unwrap_or_else(|| {
+            panic!("FOREBAY_ISA is `{name}`, which is not an instruction set that this CPU has")
+        }),
+    }
+}
+
+impl<P: Port> Chip<P> {
+    fn new() -> Self {
+        let map = P::MAP;
+        // SAFETY: a port vouches for its map.
+        let control = unsafe { map.control() };
+        control.reset();
+        let request = control.boot_request().and_then(Result::ok);
+        let layout = map.layout.or(request.map(|request| request.layout));
+        let layout = layout.expect("the host left no boot request of this wire version");
+        // SAFETY: as above, and this runs once.
+        let memory = unsafe { Memory::new(map.shared(), map.shared_bytes, layout) };
+        let info = BoardInfo {
+            name: map.target.board,
+            cores: request.map_or(map.cores, |it| (it.cores as usize).clamp(1, map.cores)),
+            staged: map.staged || request.is_some_and(|request| request.staged != 0),
+            ticks_per_second: map.ticks_per_second,
+            kernels: kernels(request),
+        };
+        let memory = memory.expect("the layout does not fit the board's shared memory");
+        let log = Log { busy: AtomicBool::new(false), producer: UnsafeCell::default() };
+        Self { info, memory, log, port: PhantomData }
+    }
+}
+
+impl<P: Port> Board for Chip<P> {
+    fn info(&self) -> BoardInfo {
+        self.info
+    }
+
+    fn memory(&self) -> Memory<'_> {
+        self.memory
+    }
+
+    fn ticks(&self) -> u64 {
+        P::ticks()
+    }
+
+    fn log(&self, line: fmt::Arguments<'_>) {
+        let (mut text, place) = (LogLine::new(), Location::caller());
+        // A long line loses its end, and a full ring the line: no core waits for a log.
+        let _ = write!(text, "{}:{}: {line}", place.file(), place.line());
+        while self.log.busy.swap(true, Acquire) {
+            self.relax();
+        }
+        // SAFETY: this core holds `busy`.
+        let _ = unsafe { &mut *self.log.producer.get() }.push(&self.memory.control().log, &text);
+        self.log.busy.store(false, Release);
+    }
+
+    fn start_copy(&self, core: usize, transfer: Transfer<'_>) -> Ticket {
+        P::start_copy(core, transfer)
+    }
+
+    fn wait_copy(&self, core: usize, ticket: Ticket) {
+        P::wait_copy(core, ticket);
+    }
+
+    fn clean(&self, addresses: Range<usize>) {
+        P::clean(addresses);
+    }
+
+    fn invalidate(&self, addresses: Range<usize>) {
+        P::invalidate(addresses);
+    }
+
+    fn park(&self, word: &AtomicU32, value: u32) {
+        if word.load(Relaxed) == value {
+            P::sleep_core();
+            fence(SeqCst);
+        }
+    }
+
+    fn unpark(&self, _word: &AtomicU32) {
+        (1..self.info.cores).for_each(P::wake_core);
+    }
+}

@@ -1,0 +1,29 @@
+//! Turns a panic or a trap into words for `forebay_crash`.
+
+use core::fmt;
+use core::panic::PanicInfo;
+
+use super::{arch, stacks};
+
+unsafe extern "Rust" {
+    safe fn forebay_crash(cause: fmt::Arguments<'_>) -> !;
+}
+
+#[panic_handler]
+fn panic(info: &PanicInfo<'_>) -> ! {
+    let (core, message) = (arch::core(), info.message());
+    match info.location() {
+        Some(place) => forebay_crash(format_args!("core {core} panicked at {place}: {message}")),
+        None => forebay_crash(format_args!("core {core} panicked: {message}")),
+    }
+}
+
+/// The host looks the `pc` up in the image's line table.
+pub(super) fn trapped(kind: &str, code: usize, pc: usize, address: usize) -> ! {
+    let core = arch::core();
+    let overflowed = (0..stacks::count()).any(|core| stacks::guard(core).contains(&address));
+    let kind = if overflowed { "a stack overflow" } else { kind };
+    forebay_crash(format_args!(
+        "core {core} trapped on {kind} (cause {code:#x}, address {address:#x}) at pc {pc:#x}"
+    ))
+}

@@ -1,0 +1,40 @@
+//! Common devices, with as much of each as a doorbell, a sleeping core and an update need.
+
+mod cfi;
+#[cfg(target_arch = "aarch64")]
+mod gic;
+#[cfg(any(target_arch = "riscv32", target_arch = "riscv64"))]
+mod plic;
+mod uart;
+
+pub use cfi::Cfi;
+#[cfg(target_arch = "aarch64")]
+pub use gic::Gic;
+#[cfg(any(target_arch = "riscv32", target_arch = "riscv64"))]
+pub use plic::{Clint, Plic};
+pub use uart::{Ns16550, Pl011};
+
+use super::arch::device_fence;
+
+/// A device's registers. Each access is ordered with the accesses to RAM around it, so that a ring
+/// never overtakes the message that it announces.
+#[derive(Clone, Copy, Debug)]
+struct Registers(usize);
+
+impl Registers {
+    fn read<T>(self, offset: usize) -> T {
+        // SAFETY: the driver's constructor was promised its device at this address.
+        let value =
+            unsafe { core::ptr::with_exposed_provenance::<T>(self.0 + offset).read_volatile() };
+        device_fence();
+        value
+    }
+
+    fn write<T>(self, offset: usize, value: T) {
+        device_fence();
+        // SAFETY: as for `read`.
+        unsafe {
+            core::ptr::with_exposed_provenance_mut::<T>(self.0 + offset).write_volatile(value);
+        }
+    }
+}

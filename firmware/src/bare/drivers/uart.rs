@@ -1,0 +1,91 @@
+//! UARTs as doorbells: a byte in either direction is a ring, whatever its value.
+
+use core::convert::Infallible;
+
+use embedded_hal::digital::{ErrorType, OutputPin};
+
+use super::Registers;
+
+/// Declares a UART whose data register, of this type, is its first.
+macro_rules! doorbell {
+    ($(#[$doc:meta])* $name:ident, $word:ty) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug)]
+        pub struct $name(Registers);
+
+        impl $name {
+            /// # Safety
+            /// Such a UART lies at `address`.
+            pub const unsafe fn new(address: usize) -> Self {
+                Self(Registers(address))
+            }
+
+            /// Forgets the rings so far, which lowers the interrupt.
+            pub fn drain(self) {
+                while self.has_byte() {
+                    self.0.read::<$word>(0);
+                }
+            }
+        }
+
+        impl ErrorType for $name {
+            type Error = Infallible;
+        }
+
+        impl OutputPin for $name {
+            // It does not wait for room: a full transmitter is about to ring anyway.
+            fn set_high(&mut self) -> Result<(), Infallible> {
+                self.0.write::<$word>(0, 1);
+                Ok(())
+            }
+
+            fn set_low(&mut self) -> Result<(), Infallible> {
+                Ok(())
+            }
+        }
+    };
+}
+
+doorbell!(
+    /// A 16550 with its registers a byte apart.
+    Ns16550,
+    u8
+);
+
+doorbell!(
+    /// Arm's PL011.
+    Pl011,
+    u32
+);
+
+impl Ns16550 {
+    const INTERRUPT_ENABLE: usize = 1;
+    const LINE_STATUS: usize = 5;
+
+    /// Raises its interrupt while a ring waits.
+    pub fn listen(self) {
+        self.0.write(Self::INTERRUPT_ENABLE, 1u8);
+    }
+
+    fn has_byte(self) -> bool {
+        self.0.read::<u8>(Self::LINE_STATUS) & 1 != 0
+    }
+}
+
+impl Pl011 {
+    const FLAGS: usize = 0x18;
+    const CONTROL: usize = 0x30;
+    const INTERRUPT_MASK: usize = 0x38;
+    const RECEIVE: u32 = 1 << 4;
+    const BOTH_WAYS_ON: u32 = 0x301;
+
+    /// Turns it on, and raises its interrupt while a ring waits.
+    pub fn listen(self) {
+        self.0.write(Self::CONTROL, Self::BOTH_WAYS_ON);
+        self.0.write(Self::INTERRUPT_MASK, Self::RECEIVE);
+    }
+
+    fn has_byte(self) -> bool {
+        self.0.read::<u32>(Self::FLAGS) & Self::RECEIVE == 0
+    }
+}

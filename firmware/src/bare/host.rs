@@ -1,0 +1,84 @@
+//! The first core's link to the host, and its answers to requests for upkeep.
+
+use core::hint::black_box;
+use core::marker::PhantomData;
+
+use embedded_hal::delay::DelayNs;
+use embedded_hal::digital::OutputPin;
+use embedded_storage::nor_flash::NorFlash;
+use forebay_shared::device::{Failure, ImagePage, Mishap, Table, Upkeep};
+use forebay_shared::flash::{FlashError, PAGE, Slots};
+
+use super::{Port, arch, stacks};
+use crate::{Board, HostLink, Wake};
+
+struct Link<'a, P, L, F> {
+    board: &'a dyn Board,
+    line: L,
+    slots: Option<Slots<'static, F>>,
+    port: PhantomData<P>,
+}
+
+pub(super) fn link<P: Port>(board: &dyn Board) -> impl HostLink {
+    let slots =
+        P::flash().zip(P::MAP.flash).map(|(flash, map)| Slots::new(flash, map, P::MAP.target));
+    Link { board, line: P::line(), slots, port: PhantomData::<P> }
+}
+
+impl<P: Port, L: OutputPin, F: NorFlash> HostLink for Link<'_, P, L, F> {
+    fn line(&mut self) -> &mut impl OutputPin {
+        &mut self.line
+    }
+
+    fn delay(&mut self) -> &mut impl DelayNs {
+        self
+    }
+
+    fn sleep(&mut self) -> Wake {
+        P::wait_for_host()
+    }
+
+    fn upkeep(&mut self, request: Upkeep) -> Result<u32, Failure> {
+        let (board, slots) = (self.board, self.slots.as_mut().ok_or(Failure::Unsupported));
+        let page = |table: Table<ImagePage>, index| {
+            let page = table.get(board.memory().tables(), index).ok_or(FlashError::OutOfTurn);
+            page.map(bytemuck::cast::<ImagePage, [u8; PAGE]>)
+        };
+        let updated = match request {
+            Upkeep::MeasureStack => {
+                return Ok((0..board.info().cores).map(stacks::used).max().unwrap_or(0) as u32);
+            }
+            Upkeep::Provoke(mishap) => provoke(mishap),
+            Upkeep::BeginImage(table) => slots?.begin(&page(table, 0).map_err(Failure::Flash)?),
+            Upkeep::AppendImage(table) => {
+                let slots = slots?;
+                (0..table.capacity()).try_for_each(|index| slots.append(&page(table, index)?))
+            }
+            Upkeep::SealImage => slots?.seal(),
+            Upkeep::ConfirmImage(checksum) => slots?.confirm(checksum),
+        };
+        updated.map(|()| 0).map_err(Failure::Flash)
+    }
+}
+
+impl<P: Port, L, F> DelayNs for Link<'_, P, L, F> {
+    fn delay_ns(&mut self, nanoseconds: u32) {
+        let ticks = P::MAP.ticks_per_second.saturating_mul(nanoseconds.into()) / 1_000_000_000;
+        let start = P::ticks();
+        while P::ticks() - start <= ticks {
+            core::hint::spin_loop();
+        }
+    }
+}
+
+fn provoke(mishap: Mishap) -> ! {
+    fn descend(above: &[usize; 64]) -> usize {
+        if black_box(true) { black_box(descend(black_box(&[above[0]; 64]))) } else { 0 }
+    }
+    match mishap {
+        Mishap::Panic => {}
+        Mishap::Trap => arch::illegal_instruction(),
+        Mishap::StackOverflow => _ = descend(&[0; 64]),
+    }
+    panic!("the host asked for it");
+}

@@ -1,0 +1,42 @@
+//! Each core's stack, and the guard below it, as the linker script lays them out.
+//!
+//! The start-up code fills a stack with [`PAINT`], so the lowest other word shows how deep it went.
+
+use core::ops::Range;
+
+pub(super) const PAINT: u32 = 0x5a5a_5a5a;
+
+/// Words in the image, because a symbol that is no address may be out of an instruction's reach.
+#[repr(C)]
+struct Stacks {
+    start: usize,
+    guard_bytes: usize,
+    /// A guard and a stack.
+    stride: usize,
+    count: usize,
+}
+
+unsafe extern "C" {
+    safe static __stacks: Stacks;
+}
+
+pub(super) fn count() -> usize {
+    __stacks.count
+}
+
+pub(super) fn guard(core: usize) -> Range<usize> {
+    let start = __stacks.start + core * __stacks.stride;
+    start..start + __stacks.guard_bytes
+}
+
+/// The most bytes that a core has had on its stack.
+pub(super) fn used(core: usize) -> usize {
+    let stack = guard(core).end..guard(core + 1).start;
+    let is_paint = |address: &usize| {
+        // SAFETY: the word is aligned RAM. Its core may be writing it, and either value will do.
+        unsafe { core::ptr::with_exposed_provenance::<u32>(*address).read_volatile() == PAINT }
+    };
+    // A core that has yet to start has no paint, and has used nothing.
+    let painted = 4 * stack.clone().step_by(4).take_while(is_paint).count();
+    if painted == 0 { 0 } else { stack.len() - painted }
+}
