@@ -1,9 +1,11 @@
 //! How a board can fail.
 
 use std::io;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use forebay_shared::device::{Failure, WIRE_VERSION};
+use forebay_shared::flash::file::Defect;
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum DeviceError {
@@ -14,6 +16,21 @@ pub(crate) enum DeviceError {
         .available.join(", ")
     )]
     Isa { name: String, available: Vec<&'static str> },
+    #[error("{} does not describe a board: {cause}", .path.display())]
+    Description { path: PathBuf, cause: String },
+    #[error("--flash is for emulated boards, and {board} is not one")]
+    TakesNoFlash { board: String },
+    #[error("board {board} has fewer cores than were asked for\ntry --cores {most}")]
+    TooManyCores { board: String, most: usize },
+    #[error(
+        "board {board} cannot boot {}: {defect}\nwrite its firmware with `{command}`",
+        .path.display()
+    )]
+    Unbootable { board: String, path: PathBuf, defect: Defect, command: String },
+    #[error("board {board} is in use: another program holds {}\nwait until it ends", .path.display())]
+    InUse { board: String, path: PathBuf },
+    #[error("board {board} needs {program}, which is not on the PATH\ninstall QEMU")]
+    NoEmulator { board: String, program: String },
     #[error("could not start board {board}: {source}")]
     Start { board: String, source: io::Error },
     #[error("board {board} speaks wire version {version}, and this host {WIRE_VERSION}\n{remedy}")]

@@ -3,12 +3,15 @@
 //! Above [`Transport`] nothing asks which board it is. All that the board writes is checked.
 
 mod error;
+mod lines;
 mod native;
+mod qemu;
 mod spec;
 mod transport;
 mod watchdog;
 
 use std::os::fd::{AsFd, BorrowedFd};
+use std::path::PathBuf;
 
 use forebay_shared::device::{
     BootRequest, Command, Consumer, Control, Descriptor, Event, Layout, Producer, Table,
@@ -54,7 +57,7 @@ impl Device {
         let [sram, hbm] = chip.plan.banks.map(|bank| bank.bytes);
         let layout =
             Layout::packed(4 * u64::from(chip.plan.table_words) + CONTAINER_BYTES, sram, hbm);
-        let request = BootRequest { layout, cores: chip.plan.cores, staged: staged.into() };
+        let request = BootRequest::new(layout, chip.plan.cores, staged);
         let mut device = Self::start(board, &request)?;
         device.load(chip)?;
         Ok(device)
@@ -62,7 +65,7 @@ impl Device {
 
     /// Starts a board, and waits until it has described itself.
     pub fn start(board: &BoardSpec, request: &BootRequest) -> Result<Self, DeviceError> {
-        let mut link = Link::new(board.name(), board.start(request)?);
+        let mut link = Link::new(board, board.start(request)?);
         let descriptor = link.wait_for("booting", |link| match link.control().descriptor() {
             Some(Err(version)) => Err(board.wrong_wire(version)),
             found => Ok(found.and_then(Result::ok)),
@@ -128,13 +131,15 @@ impl Device {
 pub(crate) struct Link {
     board: String,
     transport: Box<dyn Transport>,
+    line_table: Option<PathBuf>,
     commands: Producer,
     events: Consumer,
 }
 
 impl Link {
-    fn new(board: String, transport: Box<dyn Transport>) -> Self {
-        Self { board, transport, commands: Producer::default(), events: Consumer::default() }
+    fn new(board: &BoardSpec, transport: Box<dyn Transport>) -> Self {
+        let (commands, events) = Default::default();
+        Self { board: board.name(), transport, line_table: board.line_table(), commands, events }
     }
 
     pub fn send(&mut self, command: &Command) -> Result<(), DeviceError> {
@@ -176,10 +181,7 @@ impl Link {
         let [rung, ready] = slept.map_err(|error| self.protocol(error))?;
         let is_there = !rung || bell.answer();
         if let Some(report) = self.control().crash() {
-            return Err(DeviceError::Crashed {
-                board: self.board.clone(),
-                cause: report.text().to_owned(),
-            });
+            return Err(self.crashed(report.text()));
         }
         if !is_there {
             return Err(DeviceError::Died {
@@ -218,6 +220,14 @@ impl Link {
 
     fn control(&self) -> &Control {
         self.transport.memory().control()
+    }
+
+    fn crashed(&self, cause: &str) -> DeviceError {
+        let located = self.line_table.as_ref().zip(self.control().image());
+        let located =
+            located.and_then(|(table, image)| lines::locate(cause, table, image.payload_checksum));
+        let cause = located.unwrap_or_else(|| cause.to_owned());
+        DeviceError::Crashed { board: self.board.clone(), cause }
     }
 
     fn protocol(&self, cause: impl ToString) -> DeviceError {

@@ -1,42 +1,90 @@
 //! Which board to start. This is the one place that knows the kinds of board.
 
-use std::path::Path;
+use std::fs;
+use std::path::{Path, PathBuf};
 
-use forebay_shared::device::BootRequest;
+use forebay_firmware::BOARDS;
+use forebay_shared::description::{self, Description};
+use forebay_shared::device::{BootRequest, Layout};
 
 use super::error::DeviceError;
 use super::native::{self, Isolation};
+use super::qemu::Emulated;
 use super::transport::Transport;
 
 #[derive(Clone, Debug)]
 pub(crate) enum BoardSpec {
     Native(Isolation),
+    Emulated(Box<Emulated>),
 }
 
 impl BoardSpec {
     /// The names that `--board` takes.
-    pub const NAMES: &[&str] = &[native::NAME];
+    pub const NAMES: &[&str] = &[native::NAME, BOARDS[0].0, BOARDS[1].0];
 
     /// `own_process` says that the running program starts a native board when given
     /// [`BOARD_ARGUMENT`](super::BOARD_ARGUMENT).
-    pub fn new(name: &str, _flash: Option<&Path>, own_process: bool) -> Result<Self, DeviceError> {
-        match name {
-            native::NAME if own_process => Ok(Self::Native(Isolation::Process)),
-            native::NAME => Ok(Self::Native(Isolation::Threads)),
-            _ => Err(DeviceError::UnknownBoard { name: name.to_owned() }),
+    pub fn new(name: &str, flash: Option<&Path>, own_process: bool) -> Result<Self, DeviceError> {
+        let board = match name {
+            native::NAME if own_process => Self::Native(Isolation::Process),
+            native::NAME => Self::Native(Isolation::Threads),
+            _ => Self::described(name, flash)?,
+        };
+        match (&board, flash) {
+            (Self::Emulated(_), _) | (_, None) => Ok(board),
+            _ => Err(DeviceError::TakesNoFlash { board: board.name() }),
         }
+    }
+
+    fn described(name: &str, flash: Option<&Path>) -> Result<Self, DeviceError> {
+        let undescribed = |cause| DeviceError::Description { path: name.into(), cause };
+        let text = match BOARDS.iter().find(|(known, _)| *known == name) {
+            Some((_, text)) => (*text).to_owned(),
+            None if Path::new(name).is_file() => {
+                fs::read_to_string(name).map_err(|error| undescribed(error.to_string()))?
+            }
+            None => return Err(DeviceError::UnknownBoard { name: name.to_owned() }),
+        };
+        let description = Description::parse(&text).map_err(|it| undescribed(it.to_string()))?;
+        let qemu = description.qemu.clone().ok_or_else(|| undescribed("no [qemu]".into()))?;
+        let flag = flash.map(|path| format!(" --flash {}", path.display())).unwrap_or_default();
+        Ok(Self::Emulated(Box::new(Emulated {
+            flash: flash.map_or_else(|| description::default_flash(&description.name), Into::into),
+            flash_command: format!("cargo xtask flash --board {name}{flag}"),
+            writes_flash: false,
+            description,
+            qemu,
+        })))
     }
 
     pub fn name(&self) -> String {
         match self {
             Self::Native(_) => native::NAME.to_owned(),
+            Self::Emulated(board) => board.description.name.clone(),
         }
     }
 
     /// The cores that it gets unless the user says otherwise.
     pub fn default_cores(&self) -> usize {
         match self {
-            Self::Native(_) => crate::os::limits::physical_cores(),
+            Self::Native(_) | Self::Emulated(_) => {
+                crate::os::limits::physical_cores().min(self.most_cores())
+            }
+        }
+    }
+
+    pub fn most_cores(&self) -> usize {
+        match self {
+            Self::Native(_) => forebay_firmware::MAX_CORES,
+            Self::Emulated(board) => board.description.cores as usize,
+        }
+    }
+
+    /// Its memory, unless the host sizes that for each run.
+    pub fn fixed_layout(&self) -> Option<Layout> {
+        match self {
+            Self::Native(_) => None,
+            Self::Emulated(board) => board.description.banks.map(|banks| banks.layout()),
         }
     }
 
@@ -44,18 +92,33 @@ impl BoardSpec {
     pub fn overhead_bytes(&self, cores: u32) -> u64 {
         match self {
             Self::Native(_) => native::overhead_bytes(cores),
+            Self::Emulated(board) => board.overhead_bytes(),
         }
     }
 
     pub(super) fn start(&self, request: &BootRequest) -> Result<Box<dyn Transport>, DeviceError> {
+        let most = self.most_cores();
+        if request.cores as usize > most {
+            return Err(DeviceError::TooManyCores { board: self.name(), most });
+        }
         match self {
             Self::Native(isolation) => native::start(*isolation, request),
+            Self::Emulated(board) => board.start(request),
+        }
+    }
+
+    /// Where xtask has left the line table of its firmware.
+    pub(super) fn line_table(&self) -> Option<PathBuf> {
+        match self {
+            Self::Native(_) => None,
+            Self::Emulated(board) => Some(description::line_table(&board.flash)),
         }
     }
 
     pub(super) fn wrong_wire(&self, version: u32) -> DeviceError {
         let remedy = match self {
             Self::Native(_) => "the program was replaced while it started; run it again".to_owned(),
+            Self::Emulated(board) => format!("run `{}`", board.flash_command),
         };
         DeviceError::Wire { board: self.name(), version, remedy }
     }

@@ -156,6 +156,13 @@ impl Span {
         unsafe { ptr::copy_nonoverlapping(self.start(), out.as_mut_ptr().cast(), self.bytes) };
     }
 
+    /// Fills the span with `bytes`, which are as many.
+    pub fn copy_in(&self, bytes: &[u8]) {
+        assert_eq!(bytes.len(), self.bytes);
+        // SAFETY: both are valid for this length, and a Rust slice is never mapped memory.
+        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), self.start(), self.bytes) };
+    }
+
     /// Copies another span, which is as long, into this one.
     pub fn copy_from(&self, source: &Self) {
         assert_eq!(source.bytes, self.bytes);
