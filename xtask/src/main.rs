@@ -1,6 +1,16 @@
 //! Builds, flashes, tests and benchmarks Forebay. Each verb has a module of its own.
 
 mod bench;
+mod board;
+mod build;
+mod debug;
+mod flash;
+mod host;
+mod lint;
+mod size;
+mod steps;
+mod test;
+mod workspace;
 
 use clap::Parser;
 
@@ -8,6 +18,18 @@ use clap::Parser;
 #[derive(Debug, Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Verb {
+    /// Build a board's firmware as ELF, raw and flash images
+    Build(build::Args),
+    /// Put a firmware on a board, keeping the old one until the new one has booted
+    Flash(flash::Args),
+    /// Show what a firmware takes of flash, RAM, SRAM and stack
+    Size(size::Args),
+    /// Run a command on an emulated board that waits for gdb
+    Debug(debug::Args),
+    /// Install what the tests need, and run them all
+    Test(test::Args),
+    /// Run rustfmt, and clippy on every feature set and board
+    Lint,
     /// Measure Forebay beside its peers and this machine's limits
     #[command(subcommand)]
     Bench(bench::Bench),
@@ -15,6 +37,12 @@ enum Verb {
 
 fn main() -> anyhow::Result<()> {
     match Verb::try_parse().unwrap_or_else(|error| error.exit()) {
+        Verb::Build(args) => build::run(&args),
+        Verb::Flash(args) => flash::run(&args),
+        Verb::Size(args) => size::run(&args),
+        Verb::Debug(args) => debug::run(&args),
+        Verb::Test(args) => test::run(&args),
+        Verb::Lint => lint::run(),
         Verb::Bench(bench) => bench.run(),
     }
 }

@@ -1,8 +1,11 @@
-//! Where the checkout and its build output lie.
+//! Where the checkout and its build output lie, and how xtask runs and writes things there.
 
-use std::env;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::{env, fs};
+
+use anyhow::{Context, Result, ensure};
 
 pub fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask lies inside the workspace")
@@ -16,4 +19,25 @@ pub fn cargo() -> Command {
     let mut cargo = Command::new(env!("CARGO"));
     cargo.current_dir(root());
     cargo
+}
+
+pub fn run(command: &mut Command) -> Result<()> {
+    let program = command.get_program().display().to_string();
+    let status = command.status().with_context(|| format!("cannot run {program}"))?;
+    ensure!(status.success(), "{program} ended with {status}");
+    Ok(())
+}
+
+/// Replaces a file in one step, and makes its folder if need be.
+pub fn write(path: &Path, bytes: &[u8]) -> Result<()> {
+    let write = || {
+        let path = std::path::absolute(path)?;
+        let folder = path.parent().unwrap_or(&path);
+        fs::create_dir_all(folder)?;
+        let readable = std::os::unix::fs::PermissionsExt::from_mode(0o666);
+        let mut file = tempfile::Builder::new().permissions(readable).tempfile_in(folder)?;
+        file.write_all(bytes)?;
+        file.persist(&path).map(drop).map_err(|failed| failed.error)
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))
 }

@@ -9,8 +9,8 @@ use serde::Deserialize;
 
 use super::cgroup::Cgroup;
 use super::table::MIB;
-use super::workspace;
 use super::{disk, process};
+use crate::workspace;
 
 /// The flags of every benchmark that runs Forebay.
 #[derive(Debug, clap::Args)]

@@ -11,7 +11,6 @@ mod samples;
 mod stream;
 mod table;
 mod tuned;
-mod workspace;
 
 #[derive(Debug, clap::Subcommand)]
 pub enum Bench {

@@ -9,7 +9,7 @@ use serde::Deserialize;
 
 use super::forebay::Model;
 use super::process::{self, Finished};
-use super::workspace;
+use crate::workspace;
 
 const SEE_DOCS: &str = "docs/benchmarks.md says how to set it up";
 

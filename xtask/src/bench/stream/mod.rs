@@ -16,7 +16,7 @@ use super::peers::{Peers, llama_speed};
 use super::process::{self, Finished};
 use super::table::{MIB, mebibytes};
 use super::tuned::Tuned;
-use super::workspace;
+use crate::workspace;
 use results::Row;
 
 const PROMPT: &str = "The sky is blue because";

@@ -1,0 +1,62 @@
+//! Reads a linked program: its bytes as they lie in RAM, its sizes, and its lines of source.
+
+use std::fmt::Write;
+
+use addr2line::gimli::{Dwarf, EndianSlice, LittleEndian};
+use anyhow::{Context, Result};
+use object::{Object, ObjectSection};
+
+/// The sections that an image holds, as the linker script orders them.
+const LOADED: [&str; 3] = [".text", ".rodata", ".data"];
+
+pub struct Program {
+    pub elf: Vec<u8>,
+    /// What is copied to RAM, and entered at its start.
+    pub raw: Vec<u8>,
+}
+
+impl Program {
+    pub fn new(elf: Vec<u8>) -> Result<Self> {
+        let (file, mut raw) = (object::File::parse(&*elf)?, Vec::new());
+        for section in LOADED.iter().filter_map(|name| file.section_by_name(name)) {
+            let offset = section.address().checked_sub(file.entry());
+            raw.resize(offset.context("the program does not start with `_start`")? as usize, 0);
+            raw.extend(section.data()?);
+        }
+        Ok(Self { elf, raw })
+    }
+
+    pub fn section_bytes(&self, name: &str) -> u64 {
+        let file = object::File::parse(&*self.elf).ok();
+        file.and_then(|file| file.section_by_name(name).map(|it| it.size())).unwrap_or(0)
+    }
+
+    /// A line `ADDRESS FILE:LINE` wherever the place in the source changes.
+    pub fn line_table(&self) -> Result<String> {
+        let file = object::File::parse(&*self.elf)?;
+        let dwarf = Dwarf::load(|id| {
+            let bytes = file.section_by_name(id.name()).map_or(Ok(&[][..]), |it| it.data());
+            bytes.map(|bytes| EndianSlice::new(bytes, LittleEndian))
+        })?;
+        let context = addr2line::Context::from_dwarf(dwarf)?;
+        let code = file.entry()..file.entry() + self.section_bytes(".text");
+        let (mut table, mut last) = (String::new(), None);
+        for address in code.step_by(2) {
+            let mut frames = context.find_frames(address).skip_all_loads()?;
+            let mut place = None;
+            // Code that was inlined from Rust's own library counts as its caller's.
+            while let Some(frame) = frames.next()? {
+                place = frame.location.and_then(|it| it.file.zip(it.line)).or(place);
+                if place.is_some_and(|(file, _)| !file.contains("/library/")) {
+                    break;
+                }
+            }
+            if last.replace(place) != Some(place) {
+                let (file, line) = place.unwrap_or(("?", 0));
+                let root = format!("{}/", crate::workspace::root().display());
+                writeln!(table, "{address:x} {}:{line}", file.strip_prefix(&root).unwrap_or(file))?;
+            }
+        }
+        Ok(table)
+    }
+}

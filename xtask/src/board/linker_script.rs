@@ -1,0 +1,42 @@
+//! Lays a program out in its RAM.
+//!
+//! ```text
+//! | code | constants | data | zeros | guard | stack 0 | guard | stack 1 | ... | trap stack |
+//! ```
+
+use forebay_shared::description::{Description, Extent};
+
+use super::Role;
+
+/// The bootloader's stack and guard, and the stack that reports a trap.
+const SMALL_STACK: u64 = 0x4000;
+const SMALL_GUARD: u64 = 0x1000;
+
+pub fn linker_script(description: &Description, role: Role) -> String {
+    let (memory, cores) = (description.memory, description.cores);
+    let (Extent { start, bytes }, stack, guard) = match (role, &description.flash) {
+        (Role::Bootloader, Some(flash)) => (flash.bootloader_ram, SMALL_STACK, SMALL_GUARD),
+        _ => (memory.firmware, memory.stack_bytes, memory.guard_bytes),
+    };
+    let (region, stride) = (role.name(), stack + guard);
+    format!(
+        "ENTRY(_start)
+MEMORY {{ {region} : ORIGIN = {start:#x}, LENGTH = {bytes:#x} }}
+__guard_bytes = {guard:#x};
+__stack_stride = {stride:#x};
+__stack_count = {cores};
+SECTIONS {{
+    .text : {{ KEEP(*(.text.start)) *(.text .text.*) }} > {region}
+    .rodata : {{ *(.rodata .rodata.* .srodata .srodata.*) }} > {region}
+    .data : {{ *(.data .data.* .sdata .sdata.* .got) . = ALIGN(8); __image_end = .; }} > {region}
+    .bss (NOLOAD) : {{ *(.bss .bss.* .sbss .sbss.*) . = ALIGN(8); __bss_end = .; }} > {region}
+    .stacks (NOLOAD) : ALIGN(4096) {{
+        __stacks_start = .;
+        . += __stack_count * __stack_stride + {SMALL_STACK:#x};
+        __trap_stack_end = .;
+    }} > {region}
+    /DISCARD/ : {{ *(.eh_frame .eh_frame_hdr) }}
+}}
+"
+    )
+}

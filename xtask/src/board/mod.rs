@@ -1,0 +1,97 @@
+//! Turns a board's description file into its firmware.
+
+mod compile;
+mod constants;
+mod elf;
+mod linker_script;
+mod toolchain;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use forebay_shared::description::Description;
+
+pub use self::elf::Program;
+use crate::workspace;
+
+/// The name of a description file in the checkout.
+const FILE_NAME: &str = "board.toml";
+
+#[derive(Debug, clap::Args)]
+pub struct BoardFlag {
+    /// A board's name, or its description file
+    #[arg(long, value_name = "NAME")]
+    board: String,
+}
+
+pub struct Board {
+    pub description: Description,
+    pub file: PathBuf,
+}
+
+/// One of the programs that a board runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Bootloader,
+    Firmware,
+}
+
+impl BoardFlag {
+    pub fn open(&self) -> Result<Board> {
+        if Path::new(&self.board).is_file() {
+            return Board::open(Path::new(&self.board));
+        }
+        let mut boards = Board::all()?;
+        match boards.iter().position(|board| board.name() == self.board) {
+            Some(found) => Ok(boards.swap_remove(found)),
+            None => bail!(
+                "--board {} is neither a description file nor a board that has firmware to build\n\
+                 use one of: {}",
+                self.board,
+                boards.iter().map(Board::name).collect::<Vec<_>>().join(", ")
+            ),
+        }
+    }
+}
+
+impl Board {
+    fn open(file: &Path) -> Result<Self> {
+        let read = || Ok::<_, anyhow::Error>(Description::parse(&fs::read_to_string(file)?)?);
+        let description =
+            read().with_context(|| format!("{} does not describe a board", file.display()))?;
+        Ok(Self { description, file: file.canonicalize()? })
+    }
+
+    /// The boards of the firmware's package, then those among the examples.
+    pub fn all() -> Result<Vec<Self>> {
+        let mut boards = Vec::new();
+        for parent in ["firmware/boards", "examples"] {
+            let folders = fs::read_dir(workspace::root().join(parent))?.flatten();
+            let mut files: Vec<_> = folders.map(|folder| folder.path().join(FILE_NAME)).collect();
+            files.sort();
+            for file in files.iter().filter(|file| file.is_file()) {
+                boards.push(Self::open(file)?);
+            }
+        }
+        Ok(boards)
+    }
+
+    pub fn name(&self) -> &str {
+        &self.description.name
+    }
+
+    /// Where its programs and images go.
+    pub fn output(&self, file: &str) -> PathBuf {
+        workspace::target().join("boards").join(self.name()).join(file)
+    }
+}
+
+impl Role {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Bootloader => "bootloader",
+            Self::Firmware => "firmware",
+        }
+    }
+}

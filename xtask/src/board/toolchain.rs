@@ -1,0 +1,61 @@
+//! Gets the `core` library of a bare-metal target.
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, bail};
+
+use crate::workspace;
+
+/// Where a target's `core` comes from.
+pub enum Core {
+    Installed,
+    /// Built from the library's source, in this folder.
+    Source(PathBuf),
+}
+
+impl Core {
+    /// Installs the target with rustup. Where that fails, micromamba may have the source.
+    pub fn provide(target: &str) -> Result<Self> {
+        if Path::new(&rustc(&["--print", "target-libdir", "--target", target])?).is_dir() {
+            return Ok(Self::Installed);
+        }
+        let version = rustc(&["--version"])?.split(' ').nth(1).unwrap_or_default().to_owned();
+        let prefix = workspace::target().join(format!("rust-src-{version}"));
+        let library = prefix.join("lib/rustlib/src/rust/library");
+        if library.is_dir() {
+            return Ok(Self::Source(library));
+        }
+
+        eprintln!("installing the Rust target {target} with rustup");
+        if succeeds(Command::new("rustup").args(["target", "add", target])) {
+            return Ok(Self::Installed);
+        }
+        eprintln!("rustup cannot; installing the source of `core` with micromamba");
+        let mut micromamba = Command::new("micromamba");
+        micromamba.args(["create", "--yes", "--channel", "conda-forge", "--no-deps", "--prefix"]);
+        if succeeds(micromamba.arg(&prefix).arg(format!("rust-src={version}"))) {
+            return Ok(Self::Source(library));
+        }
+        bail!("the Rust target {target} is missing\ninstall it: rustup target add {target}")
+    }
+
+    pub fn configure(&self, cargo: &mut Command) {
+        if let Self::Source(library) = self {
+            cargo.env("RUSTC_BOOTSTRAP", "1").env("__CARGO_TESTS_ONLY_SRC_ROOT", library);
+            cargo.arg("-Zbuild-std=core");
+        }
+    }
+}
+
+fn rustc(arguments: &[&str]) -> Result<String> {
+    let output = Command::new("rustc").args(arguments).output().context("cannot run rustc")?;
+    if !output.status.success() {
+        bail!("rustc failed: {}", String::from_utf8_lossy(&output.stderr).trim());
+    }
+    Ok(String::from_utf8(output.stdout)?.trim().to_owned())
+}
+
+fn succeeds(command: &mut Command) -> bool {
+    command.stdout(Stdio::null()).stderr(Stdio::null()).status().is_ok_and(|it| it.success())
+}

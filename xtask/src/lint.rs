@@ -1,0 +1,31 @@
+//! `cargo xtask lint`: rustfmt, and clippy on every feature set and every board.
+
+use anyhow::Result;
+
+use crate::board::Board;
+use crate::steps::Steps;
+use crate::workspace;
+
+const HOST_BUILDS: [&[&str]; 3] = [
+    &["--workspace", "--all-targets"],
+    &["--workspace", "--all-targets", "--features", "forebay/posix"],
+    &["--package", "forebay", "--no-default-features"],
+];
+
+pub fn run() -> Result<()> {
+    let mut steps = Steps::default();
+    steps.command("rustfmt", workspace::cargo().args(["fmt", "--all", "--check"]));
+    for selection in HOST_BUILDS {
+        let mut cargo = workspace::cargo();
+        cargo.args(["clippy", "--quiet", "--locked"]).args(selection);
+        let name = format!("clippy {}", selection.join(" "));
+        steps.command(&name, cargo.args(["--", "--deny", "warnings"]));
+    }
+    for board in Board::all()? {
+        for role in board.roles() {
+            let name = format!("clippy on the {} of {}", role.name(), board.name());
+            steps.command(&name, &mut board.clippy(role)?);
+        }
+    }
+    steps.finish()
+}
