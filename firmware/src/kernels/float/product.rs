@@ -1,7 +1,7 @@
 //! How a cell of weights meets a cell of activations.
 
 use super::{Bf16, Element, F16, F32};
-use crate::kernels::simd::{PairDot, Words};
+use crate::kernels::simd::Words;
 
 /// One way to multiply. A cell of activations always has 32 bits.
 pub trait Product<S: Words>: Copy {
@@ -49,10 +49,11 @@ impl<S: Words> Product<S> for Bf16 {
 
 /// BF16 weights and activations, two to a cell, multiplied by `D`.
 #[derive(Clone, Copy)]
-#[cfg_attr(not(any(test, target_arch = "x86_64")), expect(dead_code))]
+#[cfg(target_arch = "x86_64")]
 pub struct Pairs<D>(pub D);
 
-impl<S: Words, D: PairDot<S>> Product<S> for Pairs<D> {
+#[cfg(target_arch = "x86_64")]
+impl<S: Words, D: crate::kernels::simd::PairDot<S>> Product<S> for Pairs<D> {
     type Cell = F32;
 
     #[inline(always)]

@@ -1,9 +1,9 @@
-//! Unpacks one block of each of a vector's rows into a panel.
+//! Unpacks one block of each of a vector's rows, and hands its runs to a sink in ascending order.
 //!
 //! [`reference`](super::reference) describes the formats. Here a lane holds four bytes of a row, so
 //! each operation works on four weights of every row.
 
-use super::panel::{LEVELS, Layout, MINIMUM, OFFSET, WIDE};
+use super::panel::{LEVELS, Sink};
 use super::{E2M1_DOUBLED, IQ4_LEVELS};
 use crate::kernels::simd::{ByteDot, Strip};
 
@@ -32,54 +32,54 @@ macro_rules! unrolled {
 }
 
 #[inline(always)]
-pub fn q8_0<S: ByteDot>(s: S, block: Strip, panel: &mut [S::I]) {
+pub fn q8_0<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
     let bytes = plane(s, block, 2);
     let levels = vectors!(s, LEVELS, |i| s.xor(bytes[i], each_byte(s, S::WIDE_OFFSET)));
-    Layout::<WIDE, 1>::write(s, panel, 0, levels, [s.low_f16(block.read(s, 0)[0])]);
+    sink.take(s, 0, levels, [s.low_f16(block.read(s, 0)[0])]);
 }
 
 #[inline(always)]
-pub fn q4_0<S: ByteDot>(s: S, block: Strip, panel: &mut [S::I]) {
+pub fn q4_0<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
     let scale = s.low_f16(block.read(s, 0)[0]);
-    Layout::<OFFSET, 1>::write(s, panel, 0, nibbles(s, block, 2), [scale]);
+    sink.take(s, 0, nibbles(s, block, 2), [scale]);
 }
 
 #[inline(always)]
-pub fn q4_1<S: ByteDot>(s: S, block: Strip, panel: &mut [S::I]) {
+pub fn q4_1<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
     let factors = f16_pair(s, block.read(s, 0)[0]);
-    Layout::<MINIMUM, 1>::write(s, panel, 0, nibbles(s, block, 4), factors);
+    sink.take(s, 0, nibbles(s, block, 4), factors);
 }
 
 #[inline(always)]
-pub fn q5_0<S: ByteDot>(s: S, block: Strip, panel: &mut [S::I]) {
+pub fn q5_0<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
     let [first, second, ..] = block.read(s, 0);
     let top_bits = s.or(s.shift_right(first, 16), s.shift_left(second, 16));
     let levels = five_bits(s, nibbles(s, block, 6), top_bits);
-    Layout::<OFFSET, 1>::write(s, panel, 0, levels, [s.low_f16(first)]);
+    sink.take(s, 0, levels, [s.low_f16(first)]);
 }
 
 #[inline(always)]
-pub fn q5_1<S: ByteDot>(s: S, block: Strip, panel: &mut [S::I]) {
+pub fn q5_1<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
     let [factors, top_bits, ..] = block.read(s, 0);
     let levels = five_bits(s, nibbles(s, block, 8), top_bits);
-    Layout::<MINIMUM, 1>::write(s, panel, 0, levels, f16_pair(s, factors));
+    sink.take(s, 0, levels, f16_pair(s, factors));
 }
 
 #[inline(always)]
-pub fn iq4_nl<S: ByteDot>(s: S, block: Strip, panel: &mut [S::I]) {
+pub fn iq4_nl<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
     let levels = translate(s, nibbles(s, block, 2), IQ4_LEVELS, S::WIDE_OFFSET);
-    Layout::<WIDE, 1>::write(s, panel, 0, levels, [s.low_f16(block.read(s, 0)[0])]);
+    sink.take(s, 0, levels, [s.low_f16(block.read(s, 0)[0])]);
 }
 
 #[inline(always)]
-pub fn mxfp4<S: ByteDot>(s: S, block: Strip, panel: &mut [S::I]) {
+pub fn mxfp4<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
     let levels = translate(s, nibbles(s, block, 1), E2M1_DOUBLED, MXFP4_OFFSET);
-    Layout::<OFFSET, 1>::write(s, panel, 0, levels, [halved_e8m0(s, block.read(s, 0)[0])]);
+    sink.take(s, 0, levels, [halved_e8m0(s, block.read(s, 0)[0])]);
 }
 
 /// `exponents` has the block's scale in the low byte of each lane.
 #[inline(always)]
-pub fn mxfp4_split<S: ByteDot>(s: S, block: Strip, exponents: S::I, panel: &mut [S::I]) {
+pub fn mxfp4_split<S: ByteDot>(s: S, block: Strip, exponents: S::I, sink: &mut impl Sink<S>) {
     let words = block.read(s, 0);
     let indices = vectors!(s, LEVELS, |i| {
         let doubled = pick_bytes(s, words[i / 2], [[0, 0, 1, 1], [2, 2, 3, 3]][i % 2]);
@@ -87,11 +87,11 @@ pub fn mxfp4_split<S: ByteDot>(s: S, block: Strip, exponents: S::I, panel: &mut 
         s.or(s.and(doubled, s.word(0x000f_000f)), odd)
     });
     let levels = translate(s, indices, E2M1_DOUBLED, MXFP4_OFFSET);
-    Layout::<OFFSET, 1>::write(s, panel, 0, levels, [halved_e8m0(s, exponents)]);
+    sink.take(s, 0, levels, [halved_e8m0(s, exponents)]);
 }
 
 #[inline(always)]
-pub fn q2_k<S: ByteDot>(s: S, block: Strip, panel: &mut [S::I]) {
+pub fn q2_k<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
     let groups = block.read(s, 0);
     let [scale, minimum] = f16_pair(s, block.read(s, 68)[3]);
     let minimum = s.mul(minimum, s.splat(-1.0));
@@ -107,13 +107,13 @@ pub fn q2_k<S: ByteDot>(s: S, block: Strip, panel: &mut [S::I]) {
                 s.mul(minimum, unsigned(s, nibbles, 12, 4)),
             ];
             let levels = vectors!(s, LEVELS, |i| fields(s, low[i], 2 * part, 2, 0));
-            Layout::<MINIMUM, 2>::write(s, panel, run, levels, factors);
+            sink.take(s, run, levels, factors);
         }
     }
 }
 
 #[inline(always)]
-pub fn q3_k<S: ByteDot>(s: S, block: Strip, panel: &mut [S::I]) {
+pub fn q3_k<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
     let top = plane(s, block, 0);
     let scale = f16_pair(s, block.read(s, 94)[3])[1];
     let packed = block.read(s, 92);
@@ -129,19 +129,19 @@ pub fn q3_k<S: ByteDot>(s: S, block: Strip, panel: &mut [S::I]) {
                 s.or(fields(s, low[i], 2 * part, 2, 0), top)
             });
             let scales = group_scales(s, scale, groups, run, 32.0);
-            Layout::<OFFSET, 2>::write(s, panel, run, levels, scales);
+            sink.take(s, run, levels, scales);
         }
     }
 }
 
 #[inline(always)]
-pub fn q4_k<S: ByteDot>(s: S, block: Strip, panel: &mut [S::I]) {
-    q4_or_q5_k(s, block, None, 16, panel);
+pub fn q4_k<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
+    q4_or_q5_k(s, block, None, 16, sink);
 }
 
 #[inline(always)]
-pub fn q5_k<S: ByteDot>(s: S, block: Strip, panel: &mut [S::I]) {
-    q4_or_q5_k(s, block, Some(plane(s, block, 16)), 48, panel);
+pub fn q5_k<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
+    q4_or_q5_k(s, block, Some(plane(s, block, 16)), 48, sink);
 }
 
 #[inline(always)]
@@ -150,7 +150,7 @@ fn q4_or_q5_k<S: ByteDot>(
     block: Strip,
     top: Option<[S::I; LEVELS]>,
     planes_at: usize,
-    panel: &mut [S::I],
+    sink: &mut impl Sink<S>,
 ) {
     let head = block.read(s, 0);
     let [scale, minimum] = f16_pair(s, head[0]);
@@ -175,41 +175,39 @@ fn q4_or_q5_k<S: ByteDot>(
                 s.mul(scale, unsigned(s, scales, 8 * (run % 4), 8)),
                 s.mul(minimum, unsigned(s, minimums, 8 * (run % 4), 8)),
             ];
-            Layout::<MINIMUM, 1>::write(s, panel, run, levels, factors);
+            sink.take(s, run, levels, factors);
         });
     }
 }
 
 #[inline(always)]
-pub fn q6_k<S: ByteDot>(s: S, block: Strip, panel: &mut [S::I]) {
+pub fn q6_k<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
     let scale = f16_pair(s, block.read(s, 194)[3])[1];
     let signed = block.read(s, 192);
     let groups = vectors!(s, 4, |i| s.xor(signed[i], each_byte(s, 128)));
     for half in 0..2 {
         let top = plane(s, block, 128 + 32 * half);
-        unrolled!(side in [0, 1] {
-            let low = plane(s, block, 64 * half + 32 * side);
-            unrolled!(nibble in [0, 1] {
-                let part = 2 * nibble + side;
-                let levels = vectors!(s, LEVELS, |i| {
-                    s.or(fields(s, low[i], 4 * nibble, 4, 0), fields(s, top[i], 2 * part, 2, 4))
-                });
-                let scales = group_scales(s, scale, groups, 4 * half + part, 128.0);
-                Layout::<OFFSET, 2>::write(s, panel, 4 * half + part, levels, scales);
+        let low = [plane(s, block, 64 * half), plane(s, block, 64 * half + 32)];
+        unrolled!(part in [0, 1, 2, 3] {
+            let levels = vectors!(s, LEVELS, |i| {
+                let low = fields(s, low[part % 2][i], 4 * (part / 2), 4, 0);
+                s.or(low, fields(s, top[i], 2 * part, 2, 4))
             });
+            let scales = group_scales(s, scale, groups, 4 * half + part, 128.0);
+            sink.take(s, 4 * half + part, levels, scales);
         });
     }
 }
 
 #[inline(always)]
-pub fn iq4_xs<S: ByteDot>(s: S, block: Strip, panel: &mut [S::I]) {
+pub fn iq4_xs<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
     let [first, low_bits, ..] = block.read(s, 0);
     let scale = s.low_f16(first);
     for run in 0..8 {
         let high = s.add(unsigned(s, first, 16 + 2 * run, 2), s.splat(-2.0));
         let group = s.mul_add(high, s.splat(16.0), unsigned(s, low_bits, 4 * run, 4));
         let levels = translate(s, nibbles(s, block, 8 + 16 * run), IQ4_LEVELS, S::WIDE_OFFSET);
-        Layout::<WIDE, 1>::write(s, panel, run, levels, [s.mul(scale, group)]);
+        sink.take(s, run, levels, [s.mul(scale, group)]);
     }
 }
 
@@ -230,11 +228,9 @@ fn nibbles<S: ByteDot>(s: S, block: Strip, at: usize) -> [S::I; LEVELS] {
 /// Puts bit `i` of `top_bits` above nibble `i`.
 #[inline(always)]
 fn five_bits<S: ByteDot>(s: S, nibbles: [S::I; LEVELS], top_bits: S::I) -> [S::I; LEVELS] {
-    let sixteen_unless_zero = s.repeat(core::array::from_fn(|i| if i == 0 { 0 } else { 16 }));
-    let sources = [top_bits, s.shift_right(top_bits, 4)];
     vectors!(s, LEVELS, |i| {
-        let copies = pick_bytes(s, sources[i % 2], [i as u8 / 2; 4]);
-        s.or(nibbles[i], s.look_up(sixteen_unless_zero, s.and(copies, s.word(0x0804_0201))))
+        let copies = pick_bytes(s, top_bits, [i as u8 / 2; 4]);
+        s.add_sixteen_where(nibbles[i], copies, s.word(0x0804_0201 << (4 * (i % 2))))
     })
 }
 

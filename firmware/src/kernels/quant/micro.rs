@@ -26,12 +26,6 @@ impl<const KIND: u8, const GROUPS: usize> Layout<KIND, GROUPS> {
     /// Adds the products of a pass to `out`.
     pub fn multiply<S: ByteDot>(s: S, pass: &Pass<S>, out: &mut [f32]) {
         enter!(s, {
-            if pass.x_rows == 1 {
-                for row in (0..pass.weight_rows).step_by(S::LANES) {
-                    Self::block::<S, 1, 1>(s, pass, 0, row, out);
-                }
-                return;
-            }
             for first in (0..pass.x_rows).step_by(4) {
                 let mut row = 0;
                 while row + S::LANES < pass.weight_rows {
@@ -95,8 +89,9 @@ impl<const KIND: u8, const GROUPS: usize> Layout<KIND, GROUPS> {
         }
     }
 
+    /// Adds one group of a run to `sums`. All products go through here, which gives them one order.
     #[inline(always)]
-    fn add_group<S: ByteDot, const M: usize, const N: usize>(
+    pub fn add_group<S: ByteDot, const M: usize, const N: usize>(
         s: S,
         w: [&[S::I]; N],
         x: [&ActivationRun; M],

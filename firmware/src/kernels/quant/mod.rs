@@ -15,6 +15,7 @@ mod formats;
 mod micro;
 mod panel;
 mod reference;
+mod routines;
 mod tiles;
 
 pub(super) use activations::pack;

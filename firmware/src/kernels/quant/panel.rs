@@ -27,20 +27,31 @@ impl<const KIND: u8, const GROUPS: usize> Layout<KIND, GROUPS> {
     /// Vectors in a run.
     pub const VECTORS: usize = LEVELS + if KIND == MINIMUM { 2 * GROUPS } else { GROUPS };
 
-    /// Writes run `index` of `panel`. `factors` are the scales and then the minimums.
+    /// The vectors of a run, and zeros after them.
     #[inline(always)]
-    pub fn write<S: ByteDot, const FACTORS: usize>(
+    pub fn run<S: ByteDot, const FACTORS: usize>(
         s: S,
-        panel: &mut [S::I],
-        index: usize,
         levels: [S::I; LEVELS],
         factors: [S::F; FACTORS],
-    ) {
+    ) -> [S::I; MOST_VECTORS] {
         const { assert!(LEVELS + FACTORS == Self::VECTORS) };
-        let run = &mut panel[index * Self::VECTORS..][..Self::VECTORS];
+        let mut run = [s.word(0); MOST_VECTORS];
         run[..LEVELS].copy_from_slice(&levels);
         for i in 0..FACTORS {
             run[LEVELS + i] = s.as_words(factors[i]);
         }
+        run
     }
+}
+
+/// Where the runs of a block go as they are unpacked.
+pub trait Sink<S: ByteDot> {
+    /// Takes run `index` of the block. `factors` are the scales and then the minimums.
+    fn take<const FACTORS: usize>(
+        &mut self,
+        s: S,
+        index: usize,
+        levels: [S::I; LEVELS],
+        factors: [S::F; FACTORS],
+    );
 }

@@ -1,100 +1,29 @@
-//! The loops that unpack a tile of quantized weights, piece by piece, and multiply the pieces.
+//! The loops that take a tile of quantized weights apart, `LANES` rows at a time.
 
 use core::ops::Range;
 
 use forebay_shared::weight::WeightType;
 
+use super::RUN;
 use super::activations::ActivationRun;
 use super::micro::Pass;
-use super::panel::{Layout, MINIMUM, MOST_VECTORS, OFFSET, WIDE};
-use super::{RUN, formats};
+use super::panel::MOST_VECTORS;
+use super::routines::{Piece, Routines};
 use crate::kernels::WeightTile;
-use crate::kernels::simd::{ByteDot, MAX_LANES, Strip, enter};
+use crate::kernels::simd::{ByteDot, MAX_LANES, Strip};
 use crate::sram::Stack;
 
-/// Runs that are unpacked at a time: few enough to stay in the first-level cache.
+/// Runs that are unpacked or copied to the stack at a time.
 const PIECE: usize = 16;
-
-/// Runs in a panel in scratch. Four rows of as many activations fit the first-level cache.
-const DEPTH: usize = 4 * PIECE;
 
 /// The most bytes that a row has in one piece.
 const PIECE_BYTES: usize = WeightType::Q8_0.row_bytes(PIECE * RUN);
 
-/// The same blocks of `LANES` rows.
-struct Piece<'a> {
-    blocks: Strip<'a>,
-    count: usize,
-    /// The blocks' separate scales, if their type has them.
-    scales: Strip<'a>,
-    /// Where to prefetch as many bytes as the piece has.
-    upcoming: *const u8,
-}
+/// Runs in a panel in scratch. Four rows of as many activations fit the first-level cache.
+const DEPTH: usize = 64;
 
-/// The code for one weight type.
-struct Routines<S: ByteDot> {
-    unpack: fn(S, &Piece, &mut [S::I]),
-    multiply: fn(S, &Pass<S>, &mut [f32]),
-    /// Vectors in an unpacked run.
-    vectors: usize,
-    offset_bits: usize,
-}
-
-impl<S: ByteDot> Routines<S> {
-    fn of(ty: WeightType) -> Self {
-        macro_rules! table {
-            ($($ty:ident: $unpack:ident $(($scales:ident))?, $kind:ident, $groups:literal,
-               $offset:expr;)*) => {
-                match ty {
-                    $(WeightType::$ty => Self {
-                        unpack: |s, piece, panel| enter!(s, {
-                            const TYPE: WeightType = WeightType::$ty;
-                            let vectors = Layout::<$kind, $groups>::VECTORS;
-                            let runs = panel.chunks_exact_mut(TYPE.block_weights() / RUN * vectors);
-                            for (index, panel) in runs.take(piece.count).enumerate() {
-                                let block = piece.block(s, index, TYPE.block_bytes());
-                                $(let $scales = piece.scales.read(s, index)[0];)?
-                                formats::$unpack(s, block, $($scales,)? panel);
-                            }
-                        }),
-                        multiply: Layout::<$kind, $groups>::multiply,
-                        vectors: Layout::<$kind, $groups>::VECTORS,
-                        offset_bits: u8::trailing_zeros($offset) as usize,
-                    },)*
-                    _ => unreachable!("{ty} is not quantized"),
-                }
-            };
-        }
-        // The unpacker, the kind of levels, the groups in a run, and the offset of the levels.
-        table! {
-            Q8_0: q8_0, WIDE, 1, 0;
-            Q4_0: q4_0, OFFSET, 1, 8;
-            Q4_1: q4_1, MINIMUM, 1, 0;
-            Q5_0: q5_0, OFFSET, 1, 16;
-            Q5_1: q5_1, MINIMUM, 1, 0;
-            Q2K: q2_k, MINIMUM, 2, 0;
-            Q3K: q3_k, OFFSET, 2, 4;
-            Q4K: q4_k, MINIMUM, 1, 0;
-            Q5K: q5_k, MINIMUM, 1, 0;
-            Q6K: q6_k, OFFSET, 2, 32;
-            Iq4Nl: iq4_nl, WIDE, 1, 0;
-            Iq4Xs: iq4_xs, WIDE, 1, 0;
-            Mxfp4: mxfp4, OFFSET, 1, formats::MXFP4_OFFSET;
-            Mxfp4Split: mxfp4_split(scales), OFFSET, 1, formats::MXFP4_OFFSET;
-        }
-    }
-}
-
-impl Piece<'_> {
-    #[inline(always)]
-    fn block<S: ByteDot>(&self, s: S, index: usize, bytes: usize) -> Strip<'_> {
-        let share = S::LANES * bytes;
-        for line in 0..share.div_ceil(64) {
-            s.prefetch(self.upcoming.wrapping_add(index * share + 64 * line));
-        }
-        self.blocks.columns(index * bytes, bytes)
-    }
-}
+/// The most rows of activations for which memory, not arithmetic, sets the pace.
+const FEW_ROWS: usize = 8;
 
 /// The product of every packed row, `row_bytes` apart, with every row of `w`.
 pub fn multiply<S: ByteDot>(
@@ -105,81 +34,121 @@ pub fn multiply<S: ByteDot>(
     out: &mut [f32],
     scratch: &mut Stack,
 ) {
-    let routines = Routines::<S>::of(w.ty);
-    let x: &[ActivationRun] = bytemuck::cast_slice(packed);
-    let (x_rows, runs) = (packed.len() / row_bytes, w.columns / RUN);
-
+    let product = Product {
+        s,
+        routines: Routines::of(w.ty),
+        w,
+        runs: w.columns / RUN,
+        x: bytemuck::cast_slice(packed),
+        x_rows: packed.len() / row_bytes,
+        x_stride: row_bytes / size_of::<ActivationRun>(),
+    };
+    if product.x_rows == 1 {
+        return product.in_registers(out);
+    }
     // Many rows of activations are read once for as many panels as the scratch holds. Few rows are
     // multiplied with each piece as soon as it is unpacked, which also needs no scratch.
     let mut scratch = scratch.frame();
-    let panel_vectors = runs.min(DEPTH) * routines.vectors;
+    let panel_vectors = product.runs.min(DEPTH) * product.routines.vectors;
     let fitting = scratch.free_bytes() / (panel_vectors * size_of::<S::I>());
-    let count = if x_rows > 8 { fitting.min(w.rows.div_ceil(S::LANES)) } else { 0 };
-    let mut one_piece = [bytemuck::Zeroable::zeroed(); PIECE * MOST_VECTORS];
-    let (panels, group, depth) = match scratch.take(count * panel_vectors) {
-        Ok(panels) if count > 0 => (panels, count * S::LANES, DEPTH),
-        _ => (&mut one_piece[..], S::LANES, PIECE),
-    };
-
-    for first_row in (0..w.rows).step_by(group) {
-        let weight_rows = group.min(w.rows - first_row);
-        for first_run in (0..runs).step_by(depth) {
-            let runs = depth.min(runs - first_run);
-            for strip in 0..weight_rows.div_ceil(S::LANES) {
-                for run in (0..runs).step_by(PIECE) {
-                    let piece = first_run + run..first_run + runs.min(run + PIECE);
-                    let panel = &mut panels[(strip * runs + run) * routines.vectors..];
-                    unpack(s, &routines, w, first_row + strip * S::LANES, piece, panel);
-                }
-            }
-            let pass = Pass {
-                panels,
-                weight_rows,
-                runs,
-                offset_bits: routines.offset_bits,
-                x: &x[first_run..],
-                x_rows,
-                x_stride: row_bytes / size_of::<ActivationRun>(),
-                out_stride: w.rows,
-                fresh: first_run == 0,
-            };
-            (routines.multiply)(s, &pass, &mut out[first_row..]);
-        }
+    let count = if product.x_rows > FEW_ROWS { fitting.min(w.rows.div_ceil(S::LANES)) } else { 0 };
+    match scratch.take(count * panel_vectors) {
+        Ok(panels) if count > 0 => product.in_panels(panels, count * S::LANES, DEPTH, out),
+        _ => product.in_panels(&mut [s.word(0); PIECE * MOST_VECTORS], S::LANES, PIECE, out),
     }
 }
 
-/// Unpacks `runs` of the `LANES` rows from `row` on. Rows past the tile's end unpack as zeros.
-#[inline(always)]
-fn unpack<S: ByteDot>(
+struct Product<'a, S: ByteDot> {
     s: S,
-    routines: &Routines<S>,
-    w: WeightTile,
-    row: usize,
-    runs: Range<usize>,
-    panel: &mut [S::I],
-) {
-    let (rows, columns) = (S::LANES.min(w.rows - row), runs.len() * RUN);
-    let (mut stride, width) = (w.ty.row_bytes(w.columns), w.ty.row_bytes(columns));
-    let start = w.ty.row_bytes(runs.start * RUN);
-    let mut bytes = &w.data[row * stride + start..];
-    let upcoming = w.data.as_ptr().wrapping_add((row + S::LANES) * stride + S::LANES * start);
+    routines: Routines<S>,
+    w: WeightTile<'a>,
+    runs: usize,
+    x: &'a [ActivationRun],
+    x_rows: usize,
+    x_stride: usize,
+}
 
-    let padded: [[u8; PIECE_BYTES]; MAX_LANES];
-    if rows < S::LANES {
-        padded = gather(bytes, stride, rows, width);
-        (bytes, stride) = (padded.as_flattened(), PIECE_BYTES);
+impl<S: ByteDot> Product<'_, S> {
+    /// For one row of activations, whose weights need not be stored once they are unpacked.
+    fn in_registers(&self, out: &mut [f32]) {
+        for row in (0..out.len()).step_by(S::LANES) {
+            // The last rows overlap the ones before, rather than be copied and padded.
+            let row = row.min(out.len().saturating_sub(S::LANES));
+            let mut sums = [0.0; MAX_LANES];
+            self.for_each_piece(row, 0..self.runs, &mut |piece, run| {
+                (self.routines.dot)(self.s, piece, &self.x[run..], &mut sums);
+            });
+            match out[row..].get_mut(..S::LANES) {
+                Some(out) => out.copy_from_slice(&sums[..S::LANES]),
+                None => out.copy_from_slice(&sums[..self.w.rows]),
+            }
+        }
     }
-    // A scale is read as the first of 16 bytes, so the rows of scales get room after them.
-    let gathered: [[u8; PIECE + 16]; MAX_LANES];
-    let mut scales = Strip::new(&[], 0, S::LANES, 0);
-    if !w.scales.is_empty() {
-        let stride = w.ty.row_scale_bytes(w.columns);
-        gathered = gather(&w.scales[row * stride + runs.start..], stride, rows, runs.len());
-        scales = Strip::new(gathered.as_flattened(), PIECE + 16, S::LANES, PIECE + 16);
+
+    /// Unpacks `depth` runs of `group` weight rows at a time.
+    fn in_panels(&self, panels: &mut [S::I], group: usize, depth: usize, out: &mut [f32]) {
+        let Self { s, ref routines, w, x_rows, x_stride, .. } = *self;
+        for first_row in (0..w.rows).step_by(group) {
+            let weight_rows = group.min(w.rows - first_row);
+            for first_run in (0..self.runs).step_by(depth) {
+                let runs = depth.min(self.runs - first_run);
+                for strip in 0..weight_rows.div_ceil(S::LANES) {
+                    let row = first_row + strip * S::LANES;
+                    self.for_each_piece(row, first_run..first_run + runs, &mut |piece, run| {
+                        let at = (strip * runs + run - first_run) * routines.vectors;
+                        (routines.unpack)(s, piece, &mut panels[at..]);
+                    });
+                }
+                let pass = Pass {
+                    panels,
+                    weight_rows,
+                    runs,
+                    offset_bits: routines.offset_bits,
+                    x: &self.x[first_run..],
+                    x_rows,
+                    x_stride,
+                    out_stride: w.rows,
+                    fresh: first_run == 0,
+                };
+                (routines.multiply)(s, &pass, &mut out[first_row..]);
+            }
+        }
     }
-    let blocks = Strip::new(bytes, stride, S::LANES, width);
-    let piece = Piece { blocks, count: columns / w.ty.block_weights(), scales, upcoming };
-    (routines.unpack)(s, &piece, panel);
+
+    /// Calls `work` with pieces that cover `runs` of the `LANES` rows from `row` on, and with the
+    /// first run of each. Rows past the tile's end read as zeros.
+    fn for_each_piece(&self, row: usize, runs: Range<usize>, work: &mut dyn FnMut(&Piece, usize)) {
+        let (w, rows) = (self.w, S::LANES.min(self.w.rows - row));
+        let (row_bytes, scale_bytes) = (w.ty.row_bytes(w.columns), w.ty.row_scale_bytes(w.columns));
+        let length = if rows == S::LANES && scale_bytes == 0 { runs.len() } else { PIECE };
+        for first in runs.clone().step_by(length) {
+            let runs = length.min(runs.end - first);
+            let width = w.ty.row_bytes(runs * RUN);
+            let mut bytes = &w.data[row * row_bytes + w.ty.row_bytes(first * RUN)..];
+            let mut stride = row_bytes;
+            let padded: [[u8; PIECE_BYTES]; MAX_LANES];
+            if rows < S::LANES {
+                padded = gather(bytes, stride, rows, width);
+                (bytes, stride) = (padded.as_flattened(), PIECE_BYTES);
+            }
+            // A scale is read as the first of 16 bytes, so the rows of scales get room after them.
+            let gathered: [[u8; PIECE + 16]; MAX_LANES];
+            let mut scales = Strip::new(&[], 0, S::LANES, 0);
+            if scale_bytes > 0 {
+                let bytes = &w.scales[row * scale_bytes + first..];
+                if bytes.len() >= (S::LANES - 1) * scale_bytes + runs + 16 {
+                    scales = Strip::new(bytes, scale_bytes, S::LANES, runs + 16);
+                } else {
+                    gathered = gather(bytes, scale_bytes, rows, runs);
+                    scales = Strip::new(gathered.as_flattened(), PIECE + 16, S::LANES, PIECE + 16);
+                }
+            }
+            work(
+                &Piece { blocks: Strip::new(bytes, stride, S::LANES, width), runs, scales },
+                first,
+            );
+        }
+    }
 }
 
 /// Copies `width` bytes of each of `rows` rows, `stride` apart, into rows of zeros.

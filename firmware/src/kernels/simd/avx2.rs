@@ -122,6 +122,10 @@ impl Words for Avx2 {
         fn look_up(table: __m256i, indices: __m256i) -> __m256i {
             _mm256_shuffle_epi8(table, indices)
         }
+        fn add_sixteen_where(v: __m256i, bits: __m256i, mask: __m256i) -> __m256i {
+            let set = _mm256_cmpeq_epi8(_mm256_and_si256(bits, mask), mask);
+            _mm256_or_si256(v, _mm256_and_si256(set, _mm256_set1_epi8(16)))
+        }
         fn as_floats(v: __m256i) -> __m256 { _mm256_castsi256_ps(v) }
         fn to_floats(v: __m256i) -> __m256 { _mm256_cvtepi32_ps(v) }
         fn low_f16(v: __m256i) -> __m256 {

@@ -139,6 +139,9 @@ impl<const VNNI: bool> Words for Avx512<VNNI> {
         fn look_up(table: __m512i, indices: __m512i) -> __m512i {
             _mm512_shuffle_epi8(table, indices)
         }
+        fn add_sixteen_where(v: __m512i, bits: __m512i, mask: __m512i) -> __m512i {
+            _mm512_mask_add_epi8(v, _mm512_test_epi8_mask(bits, mask), v, _mm512_set1_epi8(16))
+        }
         fn as_floats(v: __m512i) -> __m512 { _mm512_castsi512_ps(v) }
         fn to_floats(v: __m512i) -> __m512 { _mm512_cvtepi32_ps(v) }
         fn low_f16(v: __m512i) -> __m512 { _mm512_cvtph_ps(_mm512_cvtepi32_epi16(v)) }

@@ -18,7 +18,9 @@ mod words;
 #[cfg(all(target_arch = "aarch64", target_feature = "neon"))]
 pub use neon::Neon;
 pub use scalar::Scalar;
-pub use words::{ByteDot, PairDot, Strip, Words};
+#[cfg(target_arch = "x86_64")]
+pub use words::PairDot;
+pub use words::{ByteDot, Strip, Words};
 #[cfg(target_arch = "x86_64")]
 pub use {
     avx2::Avx2,

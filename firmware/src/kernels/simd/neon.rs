@@ -74,7 +74,7 @@ impl<const DOT: bool> Simd for Neon<DOT> {
         fn max(a: Self::F, b: Self::F) -> Self::F { vmaxq_f32(a, b) }
         fn min(a: Self::F, b: Self::F) -> Self::F { vminq_f32(a, b) }
         fn shift_into_exponent(v: Self::F) -> Self::F {
-            self.as_floats(vshlq_n_u32::<23>(self.as_words(v)))
+            vreinterpretq_f32_u32(vshlq_n_u32::<23>(vreinterpretq_u32_f32(v)))
         }
         fn sum(v: Self::F) -> f32 { vaddvq_f32(v) }
         fn largest(v: Self::F) -> f32 { vmaxvq_f32(v) }
@@ -109,6 +109,10 @@ impl<const DOT: bool> Words for Neon<DOT> {
         fn look_up(table: Self::I, indices: Self::I) -> Self::I {
             let (table, indices) = (vreinterpretq_u8_u32(table), vreinterpretq_u8_u32(indices));
             vreinterpretq_u32_u8(vqtbl1q_u8(table, indices))
+        }
+        fn add_sixteen_where(v: Self::I, bits: Self::I, mask: Self::I) -> Self::I {
+            let set = vtstq_u8(vreinterpretq_u8_u32(bits), vreinterpretq_u8_u32(mask));
+            vbslq_u32(vdupq_n_u32(0x1010_1010), vreinterpretq_u32_u8(set), v)
         }
         fn as_floats(v: Self::I) -> Self::F { vreinterpretq_f32_u32(v) }
         fn to_floats(v: Self::I) -> Self::F { vcvtq_f32_s32(vreinterpretq_s32_u32(v)) }

@@ -1,5 +1,7 @@
 //! Vectors of 32-bit words, for taking weights apart, and the dot products on them.
 
+use core::ops::Range;
+
 use bytemuck::Pod;
 
 use super::{MAX_LANES, Simd};
@@ -26,6 +28,8 @@ pub trait Words: Simd {
     fn repeat(self, bytes: [u8; 16]) -> Self::I;
     /// Replaces each byte of `indices`, below 16, with that byte of its four lanes of `table`.
     fn look_up(self, table: Self::I, indices: Self::I) -> Self::I;
+    /// Adds 16 to the bytes of `v`, all below 16, where `bits` has the one bit that `mask` has.
+    fn add_sixteen_where(self, v: Self::I, bits: Self::I, mask: Self::I) -> Self::I;
     /// The same bits as floats.
     fn as_floats(self, v: Self::I) -> Self::F;
     /// The values of signed words.
@@ -48,6 +52,7 @@ pub trait ByteDot: Words {
 }
 
 /// The dot product of the two BF16 in each lane.
+#[cfg(target_arch = "x86_64")]
 pub trait PairDot<S: Simd>: Copy {
     /// Adds to `sum` the product of the high halves, and then that of the low halves.
     fn dot_pairs(self, a: S::F, b: S::F, sum: S::F) -> S::F;
@@ -95,6 +100,15 @@ impl<'a> Strip<'a> {
         assert!(at <= self.width && width <= self.width - at);
         // SAFETY: `bytes` is at least as long as a row.
         Self { bytes: unsafe { self.bytes.get_unchecked(at..) }, width, ..self }
+    }
+
+    /// Prefetches byte `at` of `rows`, whether or not it exists.
+    #[inline(always)]
+    pub fn prefetch<S: Words>(self, s: S, rows: Range<usize>, at: usize) {
+        let first = self.bytes.as_ptr().wrapping_add(rows.start * self.stride + at);
+        for row in 0..rows.len() {
+            s.prefetch(first.wrapping_add(row * self.stride));
+        }
     }
 
     #[cold]

@@ -1,0 +1,150 @@
+//! The table of quantized types, and the two loops that are compiled for each of them.
+
+use forebay_shared::weight::WeightType;
+
+use super::activations::ActivationRun;
+use super::micro::Pass;
+use super::panel::{LEVELS, Layout, MINIMUM, OFFSET, Sink, WIDE};
+use super::{RUN, formats};
+use crate::kernels::simd::{ByteDot, Strip, enter};
+
+/// The same blocks of `LANES` rows.
+pub struct Piece<'a> {
+    pub blocks: Strip<'a>,
+    pub runs: usize,
+    /// The blocks' separate scales, if their type has them, with 15 more bytes after each row.
+    pub scales: Strip<'a>,
+}
+
+/// The code for one weight type.
+pub struct Routines<S: ByteDot> {
+    /// Writes a piece to a panel.
+    pub unpack: fn(S, &Piece, &mut [S::I]),
+    pub multiply: fn(S, &Pass<S>, &mut [f32]),
+    /// Adds the products of a piece with one row of activations to a sum for each lane.
+    pub dot: fn(S, &Piece, &[ActivationRun], &mut [f32]),
+    /// Vectors in an unpacked run.
+    pub vectors: usize,
+    pub offset_bits: usize,
+}
+
+macro_rules! routines {
+    ($ty:ident: $unpack:ident $(($scales:ident))?, $kind:ident, $groups:literal, $offset:expr) => {{
+        const TYPE: WeightType = WeightType::$ty;
+        const RUNS: usize = TYPE.block_weights() / RUN;
+        const OFFSET_BITS: usize = u8::trailing_zeros($offset) as usize;
+        const VECTORS: usize = Layout::<$kind, $groups>::VECTORS;
+
+        #[inline(always)]
+        fn unpack<S: ByteDot>(s: S, piece: &Piece, index: usize, sink: impl Sink<S>) {
+            const BYTES: usize = TYPE.block_bytes();
+            let block = piece.blocks.columns(index * BYTES, BYTES);
+            let first_run = index * RUNS;
+            let sink = &mut Prefetching::<_, { BYTES.div_ceil(RUNS) }> { sink, block, first_run };
+            $(let $scales = piece.scales.read(s, index)[0];)?
+            formats::$unpack(s, block, $($scales,)? sink);
+        }
+
+        Routines {
+            unpack: |s, piece, panel| enter!(s, {
+                let panel = &mut panel[..piece.runs * VECTORS];
+                for (index, runs) in panel.chunks_exact_mut(RUNS * VECTORS).enumerate() {
+                    unpack(s, piece, index, Store::<S, $kind, $groups>(runs));
+                }
+            }),
+            multiply: Layout::<$kind, $groups>::multiply,
+            dot: |s, piece, x, out| enter!(s, {
+                let mut sums = [[s.load(out)]];
+                for (index, x) in x[..piece.runs].chunks_exact(RUNS).enumerate() {
+                    let sums = &mut sums;
+                    unpack(s, piece, index, Dot::<S, $kind, $groups, OFFSET_BITS> { x, sums });
+                }
+                s.store(out, sums[0][0]);
+            }),
+            vectors: VECTORS,
+            offset_bits: OFFSET_BITS,
+        }
+    }};
+}
+
+impl<S: ByteDot> Routines<S> {
+    pub fn of(ty: WeightType) -> Self {
+        macro_rules! table {
+            ($($ty:ident: $unpack:ident $(($scales:ident))?, $kind:ident, $groups:literal,
+               $offset:expr;)*) => {
+                match ty {
+                    $(WeightType::$ty => {
+                        routines!($ty: $unpack $(($scales))?, $kind, $groups, $offset)
+                    })*
+                    _ => unreachable!("{ty} is not quantized"),
+                }
+            };
+        }
+        // The unpacker, the kind of levels, the groups in a run, and the offset of the levels.
+        table! {
+            Q8_0: q8_0, WIDE, 1, 0;
+            Q4_0: q4_0, OFFSET, 1, 8;
+            Q4_1: q4_1, MINIMUM, 1, 0;
+            Q5_0: q5_0, OFFSET, 1, 16;
+            Q5_1: q5_1, MINIMUM, 1, 0;
+            Q2K: q2_k, MINIMUM, 2, 0;
+            Q3K: q3_k, OFFSET, 2, 4;
+            Q4K: q4_k, MINIMUM, 1, 0;
+            Q5K: q5_k, MINIMUM, 1, 0;
+            Q6K: q6_k, OFFSET, 2, 32;
+            Iq4Nl: iq4_nl, WIDE, 1, 0;
+            Iq4Xs: iq4_xs, WIDE, 1, 0;
+            Mxfp4: mxfp4, OFFSET, 1, formats::MXFP4_OFFSET;
+            Mxfp4Split: mxfp4_split(scales), OFFSET, 1, formats::MXFP4_OFFSET;
+        }
+    }
+}
+
+/// Writes runs to a block's part of a panel.
+struct Store<'a, S: ByteDot, const KIND: u8, const GROUPS: usize>(&'a mut [S::I]);
+
+impl<S: ByteDot, const KIND: u8, const GROUPS: usize> Sink<S> for Store<'_, S, KIND, GROUPS> {
+    #[inline(always)]
+    fn take<const N: usize>(&mut self, s: S, index: usize, w: [S::I; LEVELS], factors: [S::F; N]) {
+        let run = Layout::<KIND, GROUPS>::run(s, w, factors);
+        self.0[index * (LEVELS + N)..][..LEVELS + N].copy_from_slice(&run[..LEVELS + N]);
+    }
+}
+
+/// Multiplies runs with a block's activations while they are still in registers.
+struct Dot<'a, S: ByteDot, const KIND: u8, const GROUPS: usize, const OFFSET_BITS: usize> {
+    x: &'a [ActivationRun],
+    sums: &'a mut [[S::F; 1]; 1],
+}
+
+impl<S: ByteDot, const KIND: u8, const GROUPS: usize, const OFFSET_BITS: usize> Sink<S>
+    for Dot<'_, S, KIND, GROUPS, OFFSET_BITS>
+{
+    #[inline(always)]
+    fn take<const N: usize>(&mut self, s: S, index: usize, w: [S::I; LEVELS], factors: [S::F; N]) {
+        let (run, x) = (Layout::<KIND, GROUPS>::run(s, w, factors), &self.x[index]);
+        for group in 0..GROUPS {
+            Layout::<KIND, GROUPS>::add_group(s, [&run], [x], group, OFFSET_BITS, self.sums);
+        }
+    }
+}
+
+/// Prefetches the next `LANES` rows, a little with each run of `RUN_BYTES`. Prefetches in bursts
+/// would stall the core, and leave memory idle in between.
+struct Prefetching<'a, K, const RUN_BYTES: usize> {
+    sink: K,
+    block: Strip<'a>,
+    first_run: usize,
+}
+
+impl<S: ByteDot, K: Sink<S>, const RUN_BYTES: usize> Sink<S> for Prefetching<'_, K, RUN_BYTES> {
+    #[inline(always)]
+    fn take<const N: usize>(&mut self, s: S, index: usize, w: [S::I; LEVELS], factors: [S::F; N]) {
+        // The rows take turns, each often enough to meet all its cache lines.
+        let turns = const { (64 / RUN_BYTES + 1).next_power_of_two() / 2 }.min(S::LANES);
+        let first = (self.first_run + index) % turns * (S::LANES / turns);
+        let next = S::LANES + first;
+        self.block.prefetch(s, next..next + S::LANES / turns, index * RUN_BYTES);
+        self.sink.take(s, index, w, factors);
+    }
+}
