@@ -1,1 +1,205 @@
-//! Steps of several sequences and models.
+//! Steps of every shape, over a disk that misbehaves.
+
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::path::{Path, PathBuf};
+
+use super::*;
+use crate::pager::{self, Direction, Request};
+use crate::session::Budget;
+use crate::size::{KIB, MIB};
+use crate::{Model, Options, planner};
+
+const FIRST: SequenceId = SequenceId { model: 0, slot: 0 };
+const SECOND: SequenceId = SequenceId { model: 0, slot: 1 };
+
+fn fixture(path: &str) -> Model {
+    Model::open(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/models").join(path))
+        .unwrap()
+}
+
+fn tokens(count: u32, seed: u32) -> Vec<u32> {
+    (0..count).map(|index| (index * index + seed * 31 + index * seed) % 101).collect()
+}
+
+/// Changes the outcome of some of a real queue's calls.
+struct Faulty<F> {
+    real: Box<dyn Queue>,
+    calls: u32,
+    fault: F,
+}
+
+impl<F: FnMut(u32, Direction, usize) -> io::Result<usize> + Send> Queue for Faulty<F> {
+    fn name(&self) -> &'static str {
+        "a faulty queue"
+    }
+
+    fn push(&mut self, request: Request) {
+        self.real.push(request);
+    }
+
+    fn submit(&mut self) -> io::Result<()> {
+        self.real.submit()
+    }
+
+    fn pop(&mut self) -> Option<(Request, io::Result<usize>)> {
+        let (request, moved) = self.real.pop()?;
+        let moved = moved.and_then(|moved| (self.fault)(self.calls, request.direction, moved));
+        self.calls += 1;
+        if request.direction == Direction::Read {
+            // What a read is said not to have brought must not be there.
+            let unread = request.memory.rest(*moved.as_ref().unwrap_or(&0) as u64);
+            for at in 0..(unread.len() / 4) as u32 {
+                forebay_shared::device::Table::new(at, 1).set(unread.words(), 0, &f32::NAN);
+            }
+        }
+        Some((request, moved))
+    }
+
+    fn readiness(&self) -> BorrowedFd<'_> {
+        self.real.readiness()
+    }
+}
+
+/// With two sequences for each model. Unless `resident`, weights stream and state spills.
+fn start(
+    models: &[Model],
+    resident: bool,
+    fault: impl FnMut(u32, Direction, usize) -> io::Result<usize> + Send + 'static,
+) -> Engine {
+    let options = Options::default().memory(64 * MIB).cores(2).context(128);
+    let options =
+        if resident { options } else { options.sram(96 * KIB).hbm(192 * KIB).host_cache(0) };
+    let board = BoardSpec::new("native", None, false).unwrap();
+    let mut request = Budget::new(&models[0], &options, &board).unwrap().request;
+    (request.sequences, request.outputs) = (2, 4);
+
+    let (mut workloads, mut files) = (Vec::new(), Vec::new());
+    for model in models {
+        workloads.push(Workload { first_file: files.len() as u32, ..model.workload() });
+        files.extend_from_slice(model.checkpoint().files());
+    }
+    let planned = planner::plan(&workloads, &request).unwrap();
+    let (real, direct) = pager::default_queue().unwrap();
+    let queue = (Box::new(Faulty { real, calls: 0, fault }) as Box<dyn Queue>, direct);
+    let folder = PathBuf::from(env!("CARGO_MANIFEST_DIR"));
+    let setup =
+        Setup { board: &board, staged: false, files: &files, spill_folder: Some(&folder), queue };
+    Engine::start(&workloads, planned, setup).unwrap()
+}
+
+fn sound(_: u32, _: Direction, moved: usize) -> io::Result<usize> {
+    Ok(moved)
+}
+
+fn result(engine: &Engine, output: usize) -> Vec<u32> {
+    let mut logits = [0.0; 101];
+    engine.read_result(output, &mut logits);
+    assert!(logits.iter().all(|logit| logit.is_finite()));
+    logits.map(f32::to_bits).into()
+}
+
+/// The logits after each token, fed one by one.
+fn decode(
+    engine: &mut Engine,
+    sequence: SequenceId,
+    tokens: &[u32],
+) -> Result<Vec<Vec<u32>>, EngineError> {
+    let row = |tokens| {
+        engine.step(&[Feed { sequence, tokens, outputs: 1 }]).map(|()| result(engine, 0))
+    };
+    tokens.chunks(1).map(row).collect()
+}
+
+fn alone(model: &Model, tokens: &[u32]) -> Vec<Vec<u32>> {
+    decode(&mut start(std::slice::from_ref(model), true, sound), FIRST, tokens).unwrap()
+}
+
+#[test]
+fn sequences_that_share_steps_give_what_they_give_alone() {
+    for (name, resident) in [("llama", true), ("llama", false), ("lfm2", true), ("lfm2", false)] {
+        let (model, [a, b]) = (fixture(name), [tokens(70, 1), tokens(35, 2)]);
+        let [a_alone, b_alone] = [&a, &b].map(|tokens| alone(&model, tokens));
+        let mut engine = start(&[model], resident, sound);
+        for (step, (a, b)) in a.chunks(2).zip(b.chunks(1)).enumerate() {
+            let first = Feed { sequence: FIRST, tokens: a, outputs: 2 };
+            engine.step(&[Feed { sequence: SECOND, tokens: b, outputs: 1 }, first]).unwrap();
+            let expected = [&b_alone[step], &a_alone[2 * step], &a_alone[2 * step + 1]];
+            assert!((0..3).all(|row| result(&engine, row) == *expected[row]), "{name} {step}");
+        }
+    }
+}
+
+#[test]
+fn a_sequence_that_is_cut_back_forgets_what_followed() {
+    let (model, kept) = (fixture("llama"), tokens(80, 1));
+    let expected = alone(&model, &kept);
+    for (resident, length) in [(true, 0), (true, 33), (false, 31), (false, 64)] {
+        let mut engine = start(std::slice::from_ref(&model), resident, sound);
+        decode(&mut engine, FIRST, &[&kept[..length], &tokens(40, 2)].concat()).unwrap();
+        assert_eq!(engine.cut_back(FIRST, length), length);
+        assert!(decode(&mut engine, FIRST, &kept[length..]).unwrap() == expected[length..]);
+    }
+}
+
+#[test]
+fn two_models_take_turns_on_one_board() {
+    let (models, tokens) = (["llama", "gpt2"].map(fixture), tokens(12, 1));
+    let expected = models.each_ref().map(|model| alone(model, &tokens));
+    for resident in [true, false] {
+        let mut engine = start(&models, resident, sound);
+        for (at, model) in (0..tokens.len()).flat_map(|at| [(at, 0), (at, 1)]) {
+            let rows = decode(&mut engine, SequenceId { model, slot: 0 }, &tokens[at..=at]);
+            assert!(rows.unwrap()[0] == expected[model][at], "model {model} at {at}");
+        }
+    }
+}
+
+#[test]
+fn short_interrupted_and_refused_transfers_are_completed() {
+    let (model, tokens) = (fixture("llama"), tokens(70, 1));
+    let expected = alone(&model, &tokens);
+    let faults: [fn(u32, Direction, usize) -> io::Result<usize>; 3] = [
+        |_, _, moved| Ok(moved.min(4096)),
+        |call, _, moved| match call % 3 {
+            0 => Err(io::ErrorKind::Interrupted.into()),
+            _ => Ok(moved.min(1000 * (1 + call as usize % 16))),
+        },
+        |call, _, moved| match call {
+            0 => Err(io::Error::from_raw_os_error(libc::EINVAL)),
+            _ => Ok(moved),
+        },
+    ];
+    for (fault, reader) in faults.into_iter().zip(["direct", "buffered", "buffered"]) {
+        let mut engine = start(std::slice::from_ref(&model), false, fault);
+        assert!(decode(&mut engine, FIRST, &tokens).unwrap() == expected);
+        assert!(engine.totals().disk.spilled_bytes > 0);
+        assert!(engine.reader().to_string().starts_with(reader));
+    }
+}
+
+#[test]
+fn a_failed_read_is_an_error_wherever_it_falls() {
+    let (model, tokens) = (fixture("llama"), tokens(30, 1));
+    for failing in (0..60).step_by(3) {
+        let fault = move |call, direction, moved| match direction {
+            Direction::Read if call >= failing => Err(io::Error::from_raw_os_error(libc::EIO)),
+            _ => Ok(moved),
+        };
+        let mut engine = start(std::slice::from_ref(&model), false, fault);
+        let error = decode(&mut engine, FIRST, &tokens).unwrap_err().to_string();
+        assert!(error.contains("Input/output error"), "{error}");
+        assert!(matches!(decode(&mut engine, FIRST, &[1]), Err(EngineError::Broken)));
+    }
+}
+
+#[test]
+fn a_full_spill_disk_is_an_error() {
+    let fault = |_, direction, moved| match direction {
+        Direction::Write => Err(io::Error::from_raw_os_error(libc::ENOSPC)),
+        Direction::Read => Ok(moved),
+    };
+    let mut engine = start(&[fixture("llama")], false, fault);
+    let error = decode(&mut engine, FIRST, &tokens(128, 1)).unwrap_err().to_string();
+    assert!(error.contains("No space left") && error.contains("--spill-dir"), "{error}");
+}

@@ -24,6 +24,8 @@ use std::time::Instant;
 use forebay_shared::plan::{Chip, Home};
 use forebay_shared::program::PageId;
 
+#[cfg(test)]
+pub(crate) use self::disk::{Direction, Request};
 pub(crate) use self::disk::{Queue, Reader, default_queue};
 pub(crate) use self::error::PagerError;
 use self::files::Files;

@@ -1,0 +1,9 @@
+//! Forebay as its users meet it: through the library's public items, and through the command.
+//!
+//! All modules share one binary, because linking is most of the cost of a test.
+
+mod fixture;
+
+mod command_line;
+mod same_bits;
+mod survival;

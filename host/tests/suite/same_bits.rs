@@ -1,0 +1,51 @@
+//! A row's logits depend on the model and its tokens, and on nothing that a user can choose.
+
+use std::path::Path;
+
+use forebay::ExecutionResidency::{DenseDiskStream, FullyResident, LayerwiseHost};
+use forebay::Options;
+
+use crate::fixture::{Fixture, KIB, bits, largest_difference, logits, options};
+
+/// Long enough to cross a block of the KV cache, and to leave some tokens to decode.
+const PROMPT: usize = 66;
+
+fn choices() -> Vec<Options> {
+    let streamed = options().residency(DenseDiskStream).host_cache(0).sram(128 * KIB);
+    vec![
+        options().residency(FullyResident).cores(1),
+        options().cores(3),
+        options().cores(7).chunk(5),
+        options().chunk(1),
+        options().residency(LayerwiseHost),
+        options().residency(LayerwiseHost).hbm(256 * KIB).sram(128 * KIB),
+        streamed.clone().hbm(256 * KIB),
+        streamed.clone().hbm(320 * KIB).context(128).chunk(33),
+        streamed.hbm(256 * KIB).sram(64 * KIB).staged(true),
+        options().staged(true).sram(64 * KIB),
+        options().hbm(0).sram(320 * KIB).host_cache(0),
+    ]
+}
+
+fn assert_same_bits(fixture: &Fixture, model: &Path) {
+    let plain = logits(model, &options(), &fixture.tokens, PROMPT);
+    assert!(largest_difference(&plain, &fixture.expected[PROMPT..]) < 0.25);
+    for choice in choices() {
+        let chosen = logits(model, &choice, &fixture.tokens, PROMPT);
+        assert!(bits(&chosen) == bits(&plain), "{} differs with {choice:?}", fixture.name);
+    }
+}
+
+#[test]
+fn float_weights_give_the_same_bits_whatever_is_chosen() {
+    // Rows and columns stored either way, a sliding window, and recurrent state.
+    for fixture in ["llama", "gpt2", "gemma3", "lfm2"].map(Fixture::named) {
+        assert_same_bits(&fixture, fixture.safetensors().unwrap().path());
+    }
+}
+
+#[test]
+fn quantized_weights_give_the_same_bits_whatever_is_chosen() {
+    let fixture = Fixture::named("qwen3-q8_0");
+    assert_same_bits(&fixture, &fixture.gguf().unwrap());
+}
