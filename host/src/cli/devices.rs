@@ -52,10 +52,6 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
 
 fn describe(name: &str, args: &Args) -> Result<Descriptor, DeviceError> {
     let board = BoardSpec::new(name, args.flash.as_deref(), true)?;
-    let request = BootRequest {
-        layout: Layout::packed(0, 0, 0),
-        cores: board.default_cores() as u32,
-        staged: 0,
-    };
+    let request = BootRequest::new(Layout::packed(0, 0, 0), board.default_cores() as u32, false);
     Ok(*Device::start(&board, &request)?.descriptor())
 }

@@ -49,9 +49,7 @@ impl<F: FnMut(u32, Direction, usize) -> io::Result<usize> + Send> Queue for Faul
         if request.direction == Direction::Read {
             // What a read is said not to have brought must not be there.
             let unread = request.memory.rest(*moved.as_ref().unwrap_or(&0) as u64);
-            for at in 0..(unread.len() / 4) as u32 {
-                forebay_shared::device::Table::new(at, 1).set(unread.words(), 0, &f32::NAN);
-            }
+            unread.copy_in(&vec![0xff; unread.len() as usize]);
         }
         Some((request, moved))
     }
@@ -105,9 +103,8 @@ fn decode(
     sequence: SequenceId,
     tokens: &[u32],
 ) -> Result<Vec<Vec<u32>>, EngineError> {
-    let row = |tokens| {
-        engine.step(&[Feed { sequence, tokens, outputs: 1 }]).map(|()| result(engine, 0))
-    };
+    let row =
+        |tokens| engine.step(&[Feed { sequence, tokens, outputs: 1 }]).map(|()| result(engine, 0));
     tokens.chunks(1).map(row).collect()
 }
 

@@ -167,7 +167,7 @@ fn a_checkpoint_without_a_tokenizer_says_so_and_plans_no_memory_for_one() {
     assert!(has_tokenizer(&checkpoint) && tokenizer_memory(&checkpoint).vocabulary_bytes > 0);
     fs::remove_file(folder.0.path().join("tokenizer.json")).unwrap();
     assert!(!has_tokenizer(&checkpoint));
-    assert_eq!(tokenizer_memory(&checkpoint), TokenizerMemory::default());
+    assert_eq!(tokenizer_memory(&checkpoint), Default::default());
     assert!(matches!(folder.load(), Err(TextError::NoTokenizer { .. })));
 }
 
@@ -183,7 +183,9 @@ fn the_template_is_found_in_each_of_its_places() {
     };
     folder.write("tokenizer_config.json", r#"{"chat_template": null}"#);
     assert!(!folder.load().unwrap().has_chat_template());
-    assert!(matches!(prompt(), Err(TextError::NoChatTemplate)));
+    assert!(
+        matches!(prompt(), Err(error) if error.to_string() == TextError::NoChatTemplate.to_string())
+    );
 
     let named = json!([{"name": "rag", "template": "no"}, {"name": "default", "template": "list"}]);
     folder.set("tokenizer_config.json", "/chat_template", named);

@@ -63,7 +63,8 @@ fn streams_from_tmpfs_through_a_link() {
     let (file, link) = (in_memory.path().join("blob"), links.path().join("model.gguf"));
     fs::copy(fixture.gguf().unwrap(), &file).unwrap();
     symlink(file, &link).unwrap();
-    let [linked, plain] = [link, fixture.gguf().unwrap()].map(|it| run(&fixture, &it, STREAMED, ""));
+    let [linked, plain] =
+        [link, fixture.gguf().unwrap()].map(|it| run(&fixture, &it, STREAMED, ""));
     assert_eq!(linked.1, plain.1);
 }
 
@@ -84,7 +85,8 @@ fn a_trace_has_kernels_and_reads_on_one_timeline() {
 #[test]
 fn the_budget_that_a_refusal_names_is_the_smallest_that_runs() {
     let model = Fixture::named("llama").gguf().unwrap();
-    let with = |memory: &str| forebay("run", &model, &format!("--tokens 1,2 -n 2 --memory {memory}"));
+    let with =
+        |memory: &str| forebay("run", &model, &format!("--tokens 1,2 -n 2 --memory {memory}"));
     let message = assert_refused(&with("1MiB").output().unwrap(), 3, &["does not fit in 1 MiB"]);
     let (_, advice) = message.split_once("try --memory ").unwrap();
     let smallest: u64 = advice.split_once("MiB").unwrap().0.parse().unwrap();
