@@ -145,6 +145,15 @@ impl Cgroup {
     }
 }
 
+/// The most descriptors that this process may have.
+pub(crate) fn open_files() -> usize {
+    use nix::sys::resource::{Resource, getrlimit};
+    /// The lowest default among the systems that we run on.
+    const CAUTIOUS: usize = 256;
+    getrlimit(Resource::RLIMIT_NOFILE)
+        .map_or(CAUTIOUS, |(soft, _)| usize::try_from(soft).unwrap_or(usize::MAX))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

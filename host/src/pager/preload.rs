@@ -1,6 +1,8 @@
 //! Brings pinned and cached weights home, in the order of their use, behind the first step.
+//!
+//! Each disk has a queue of its own, so shards that lie on several are read at the same time.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
 use forebay_shared::program::PageId;
 
@@ -8,20 +10,30 @@ use super::store::Store;
 
 /// Enough to keep a disk busy, and little enough that a fault's read does not queue for long.
 const MOST_BYTES_IN_FLIGHT: u64 = 6 << 20;
+/// For all disks together.
 const MOST_IN_FLIGHT: usize = 24;
 
-#[derive(Debug)]
-pub(super) struct Preload {
+#[derive(Debug, Default)]
+struct DiskQueue {
     waiting: VecDeque<PageId>,
-    in_flight: usize,
     bytes_in_flight: u64,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Preload {
+    /// By [`Store::device`].
+    disks: BTreeMap<Option<u64>, DiskQueue>,
+    in_flight: usize,
     loaded_bytes: u64,
 }
 
 impl Preload {
     pub fn new(store: &Store) -> Self {
-        let waiting = store.page_ids().filter(|&page| store.awaits_preload(page)).collect();
-        Self { waiting, in_flight: 0, bytes_in_flight: 0, loaded_bytes: 0 }
+        let mut preload = Self::default();
+        for page in store.page_ids().filter(|&page| store.awaits_preload(page)) {
+            preload.disks.entry(store.device(page)).or_default().waiting.push_back(page);
+        }
+        preload
     }
 
     pub fn loaded_bytes(&self) -> u64 {
@@ -30,26 +42,52 @@ impl Preload {
 
     /// Moves a page to the front, if it is still waiting.
     pub fn hurry(&mut self, page: PageId) {
-        if let Some(place) = self.waiting.iter().position(|&waiting| waiting == page) {
-            self.waiting.remove(place);
-            self.waiting.push_front(page);
+        for DiskQueue { waiting, .. } in self.disks.values_mut() {
+            if let Some(place) = waiting.iter().position(|&waiting| waiting == page) {
+                waiting.remove(place);
+                waiting.push_front(page);
+            }
         }
     }
 
     pub fn advance(&mut self, store: &mut Store) {
-        while self.in_flight < MOST_IN_FLIGHT && self.bytes_in_flight < MOST_BYTES_IN_FLIGHT {
-            let Some(page) = self.waiting.pop_front() else { break };
+        while self.in_flight < MOST_IN_FLIGHT {
+            let Some(page) = self.next(|page| store.page(page).span_bytes()) else { break };
             store.start_preload(page);
             self.in_flight += 1;
-            self.bytes_in_flight += store.page(page).span_bytes();
         }
     }
 
     pub fn finished(&mut self, page: PageId, store: &mut Store) {
         store.finish_preload(page);
         let bytes = store.page(page).span_bytes();
+        self.disks.entry(store.device(page)).and_modify(|disk| disk.bytes_in_flight -= bytes);
         self.in_flight -= 1;
-        self.bytes_in_flight -= bytes;
         self.loaded_bytes += bytes;
+    }
+
+    /// The next page of the disk that has least to do, counted as in flight.
+    fn next(&mut self, bytes_of: impl Fn(PageId) -> u64) -> Option<PageId> {
+        let busy = self.disks.values_mut().filter(|disk| !disk.waiting.is_empty());
+        let disk = busy.min_by_key(|disk| disk.bytes_in_flight)?;
+        let page = disk.waiting.pop_front_if(|_| disk.bytes_in_flight < MOST_BYTES_IN_FLIGHT)?;
+        disk.bytes_in_flight += bytes_of(page);
+        Some(page)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_disk_is_kept_as_busy_as_one_alone_would_be() {
+        let mut preload = Preload::default();
+        for (device, pages) in [(1, 0..100), (2, 100..200), (3, 200..201)] {
+            let queue = DiskQueue { waiting: pages.map(PageId).collect(), bytes_in_flight: 0 };
+            preload.disks.insert(Some(device), queue);
+        }
+        let started = std::iter::from_fn(|| preload.next(|_| MOST_BYTES_IN_FLIGHT / 3));
+        assert_eq!(Vec::from_iter(started.map(|page| page.0)), [0, 100, 200, 1, 101, 2, 102]);
     }
 }

@@ -3,7 +3,7 @@
 //! A file's tensors are not aligned to blocks, so every copy of a weights' page is its whole aligned
 //! span, and the device is told where in that span the page starts.
 
-use std::sync::Arc;
+use std::collections::HashSet;
 
 use forebay_shared::device::{Frame, Lease, PageTable};
 use forebay_shared::plan::{BLOCK_BYTES, Chip, ChipPlan, Content, Home, PlannedPage, block_span};
@@ -43,9 +43,11 @@ pub(super) struct Store {
     plan: ChipPlan,
     memory: DeviceMemory,
     host_cache: (SharedMemory, Span),
-    /// The first huge page of the banks that has not been asked for yet.
-    next_huge_page: usize,
+    /// The huge pages of the banks that have been asked for.
+    huge_pages: HashSet<(usize, usize)>,
     files: Files,
+    /// Why a transfer could not be started, for the next `submit` to report.
+    failure: Option<PagerError>,
     disk: Disk,
     published: u64,
 }
@@ -68,8 +70,9 @@ impl Store {
             plan: chip.plan.clone(),
             memory: memory.clone(),
             host_cache: (shared, span),
-            next_huge_page: 0,
+            huge_pages: HashSet::new(),
             files,
+            failure: None,
             disk: Disk::new(queue),
             published: 0,
         };
@@ -89,6 +92,12 @@ impl Store {
         &self.pages[page.index()].planned
     }
 
+    /// The disk that a page of weights is read from.
+    pub fn device(&self, page: PageId) -> Option<u64> {
+        let Content::Weights { file, .. } = self.page(page).content else { return None };
+        Some(self.files.device(file))
+    }
+
     pub fn awaits_preload(&self, page: PageId) -> bool {
         let state = &self.pages[page.index()];
         !state.is_home && matches!(state.planned.home, Home::Device(..) | Home::Host(_))
@@ -98,11 +107,10 @@ impl Store {
         let Some(home) = self.home(page) else { return };
         if let Home::Device(bank, _) = self.page(page).home {
             // A matrix-vector product misses the TLB on every small page that it touches.
-            let wanted = home.huge_pages();
-            for number in wanted.start.max(self.next_huge_page)..wanted.end {
+            let is_new = |&number: &usize| self.huge_pages.insert((bank.index(), number));
+            for number in home.huge_pages().filter(is_new) {
                 self.memory.banks[bank.index()].use_huge_page(number);
             }
-            self.next_huge_page = self.next_huge_page.max(wanted.end);
         }
         self.read(page, &self.whole(page), home);
     }
@@ -183,6 +191,7 @@ impl Store {
     }
 
     pub fn submit(&mut self) -> Result<(), PagerError> {
+        self.failure.take().map_or(Ok(()), Err)?;
         self.disk.submit().map_err(|source| PagerError::Setup { what: "a read", source })
     }
 
@@ -270,7 +279,10 @@ impl Store {
             (_, Home::Spill(offset)) => (FileId::Spill, offset),
             _ => unreachable!("the verifier gives all state a home"),
         };
-        let file = Arc::clone(self.files.get(file_id));
+        let file = match self.files.get(file_id) {
+            Ok(file) => file,
+            Err(error) => return self.failure = Some(error),
+        };
         self.disk.start(Request::new(
             report_as,
             (file_id, file),

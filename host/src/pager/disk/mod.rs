@@ -7,6 +7,7 @@ mod uring;
 use std::fs::File;
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
+use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
@@ -81,6 +82,8 @@ impl fmt::Display for Reader {
 #[derive(Debug)]
 pub(super) struct DiskFile {
     file: Arc<File>,
+    /// The disk that it lies on.
+    device: u64,
     is_direct: AtomicBool,
 }
 
@@ -91,7 +94,8 @@ impl DiskFile {
             // This only turns read-ahead off, which would take memory outside the budget.
             let _ = platform::set_direct(&file, false);
         }
-        Arc::new(Self { file: Arc::new(file), is_direct: is_direct.into() })
+        let device = file.metadata().map_or(0, |metadata| metadata.dev());
+        Arc::new(Self { file: Arc::new(file), device, is_direct: is_direct.into() })
     }
 
     pub fn file(&self) -> &Arc<File> {

@@ -1,5 +1,6 @@
 //! The queue on a pool of threads, for where io_uring is missing or forbidden.
 
+use std::collections::hash_map::{Entry, HashMap};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex};
@@ -11,35 +12,55 @@ use crate::os::doorbell::Doorbell;
 const THREADS: usize = 6;
 const STACK_BYTES: usize = 64 << 10;
 
+type Outcome = (Request, io::Result<usize>);
+
 /// The threads end when this is dropped. Each request keeps its memory mapped until then.
 pub(super) struct Threads {
-    requests: Sender<Request>,
-    outcomes: Receiver<(Request, io::Result<usize>)>,
+    /// A pool for each disk, so that a slow one cannot take the threads of another.
+    pools: HashMap<u64, Sender<Request>>,
+    reporter: Reporter,
+    outcomes: Receiver<Outcome>,
     doorbell: Doorbell,
+}
+
+#[derive(Clone)]
+struct Reporter(Sender<Outcome>, Arc<Doorbell>);
+
+impl Reporter {
+    fn report(&self, outcome: Outcome) {
+        if self.0.send(outcome).is_ok() {
+            self.1.ring();
+        }
+    }
 }
 
 impl Threads {
     pub fn new() -> io::Result<Self> {
-        let ((requests, waiting), (report, outcomes)) =
-            (mpsc::channel::<Request>(), mpsc::channel());
-        let (doorbell, far) = Doorbell::pair()?;
-        let shared = Arc::new((Mutex::new(waiting), far));
+        let ((report, outcomes), (doorbell, far)) = (mpsc::channel(), Doorbell::pair()?);
+        let reporter = Reporter(report, Arc::new(far));
+        Ok(Self { pools: HashMap::new(), reporter, outcomes, doorbell })
+    }
+
+    fn pool(&mut self, device: u64) -> io::Result<&Sender<Request>> {
+        let vacant = match self.pools.entry(device) {
+            Entry::Occupied(pool) => return Ok(pool.into_mut()),
+            Entry::Vacant(vacant) => vacant,
+        };
+        let (requests, waiting) = mpsc::channel::<Request>();
+        let waiting = Arc::new(Mutex::new(waiting));
         for _ in 0..THREADS {
-            let (shared, report) = (Arc::clone(&shared), report.clone());
+            let (waiting, reporter) = (Arc::clone(&waiting), self.reporter.clone());
             thread::Builder::new().name("reader".into()).stack_size(STACK_BYTES).spawn(
                 move || {
-                    let (waiting, doorbell) = &*shared;
                     let next = || waiting.lock().ok()?.recv().ok();
                     while let Some(request) = next() {
                         let moved = request.run_once();
-                        if report.send((request, moved)).is_ok() {
-                            doorbell.ring();
-                        }
+                        reporter.report((request, moved));
                     }
                 },
             )?;
         }
-        Ok(Self { requests, outcomes, doorbell })
+        Ok(vacant.insert(requests))
     }
 }
 
@@ -49,7 +70,11 @@ impl Queue for Threads {
     }
 
     fn push(&mut self, request: Request) {
-        self.requests.send(request).expect("the readers live as long as their queue");
+        match self.pool(request.file.device) {
+            Ok(pool) => pool.send(request).expect("the readers live as long as their queue"),
+            // Not as it is: the usual cause is `EAGAIN`, which would be taken for "try again".
+            Err(error) => self.reporter.report((request, Err(io::Error::other(error)))),
+        }
     }
 
     fn submit(&mut self) -> io::Result<()> {
