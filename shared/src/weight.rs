@@ -170,3 +170,8 @@ pub const KV_BLOCK_POSITIONS: usize = 32;
 pub const fn kv_head_block_bytes(head_dim: usize) -> usize {
     2 * KV_BLOCK_POSITIONS * head_dim * 2
 }
+
+/// Bytes of one block of a cache of latents, each `width` values in F16.
+pub const fn latent_block_bytes(width: usize) -> usize {
+    KV_BLOCK_POSITIONS * width * 2
+}

@@ -11,7 +11,7 @@ use crate::memory::Area;
 use crate::sram::ALIGN;
 
 /// The most pages that one job works on.
-const MAX_HELD: usize = 64;
+pub(super) const MAX_HELD: usize = 64;
 
 /// A job takes no further page once it has borrowed this much, so that frames go back to the host
 /// early and the disk never waits for them.

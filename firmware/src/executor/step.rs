@@ -96,6 +96,9 @@ pub(super) struct Run {
     /// As long as `rows`.
     pub positions: Range<u32>,
     pub slot: u32,
+    pub source: u32,
+    /// A slot, and the number of rows after which it gets a copy of the recurrent state.
+    pub mark: Option<(u32, usize)>,
     block_table: u32,
 }
 
@@ -116,12 +119,17 @@ impl<'s> Input<'s> {
     pub fn runs(self) -> impl Iterator<Item = Result<Run, Failure>> + use<'s> {
         let mut next_row = 0u32;
         let mut read = move |index| {
-            let SequenceRun { rows, first_position, slot, block_table } =
+            let SequenceRun { rows, first_position, slot, source, mark, mark_rows, block_table } =
                 self.tables.runs.get(self.words, index)?;
             let first_row = next_row;
             next_row = first_row.checked_add(rows).filter(|&end| rows > 0 && end <= self.rows)?;
             let positions = first_position..first_position.checked_add(rows)?;
-            Some(Run { rows: first_row as usize..next_row as usize, positions, slot, block_table })
+            if mark_rows > rows || (mark_rows > 0 && mark == slot) {
+                return None;
+            }
+            let mark = (mark_rows > 0).then_some((mark, mark_rows as usize));
+            let rows = first_row as usize..next_row as usize;
+            Some(Run { rows, positions, slot, source, mark, block_table })
         };
         (0..self.shape.runs).map(move |index| read(index).ok_or(Failure::BadStep))
     }

@@ -154,7 +154,7 @@ impl Batch<'_> {
 
 /// Turns one query's dot products into weights, and rescales its past if the maximum has risen.
 #[inline(always)]
-fn exponentiate<S: Simd>(
+pub(super) fn exponentiate<S: Simd>(
     s: S,
     scores: &mut [f32; SLOTS],
     seen: Range<usize>,

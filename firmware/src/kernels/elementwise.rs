@@ -7,13 +7,15 @@ use super::Kernels;
 use super::isa::with_floats;
 use super::simd::Simd;
 
-/// A pointwise function. Both are `x * sigmoid(g(x))`.
+/// A pointwise function.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Activation {
     /// `x * sigmoid(x)`.
     Silu,
     /// GELU in its `tanh` approximation.
     GeluTanh,
+    /// `1 / (1 + exp(-x))`.
+    Sigmoid,
 }
 
 /// Replaces each vector `$x` of a slice with `$value`, which may use the matching vectors `$y` of
@@ -121,8 +123,9 @@ fn activation<S: Simd>(s: S, f: Activation, x: S::F) -> S::F {
     // (1 + tanh(u)) / 2 is sigmoid(2u), and GELU has u = sqrt(2 / pi) * (x + 0.044715 x^3).
     const GELU: f32 = -core::f32::consts::FRAC_2_SQRT_PI * core::f32::consts::SQRT_2;
     let slope = match f {
-        Activation::Silu => s.splat(-1.0),
+        Activation::Silu | Activation::Sigmoid => s.splat(-1.0),
         Activation::GeluTanh => s.mul_add(s.mul(x, x), s.splat(GELU * 0.044715), s.splat(GELU)),
     };
-    s.div(x, s.add(s.splat(1.0), s.exp(s.mul(x, slope))))
+    let height = if f == Activation::Sigmoid { s.splat(1.0) } else { x };
+    s.div(height, s.add(s.splat(1.0), s.exp(s.mul(x, slope))))
 }

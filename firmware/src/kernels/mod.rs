@@ -19,12 +19,16 @@ mod attention;
 mod elementwise;
 mod float;
 mod isa;
+mod latent;
 mod matmul;
 mod quant;
+mod recurrent;
 mod simd;
 
 pub use attention::{KvBlock, Softmax};
 pub use elementwise::Activation;
 pub use float::Shape;
 pub use isa::{Isa, Kernels};
+pub use latent::LatentQueries;
 pub use matmul::{Packing, TileRows, WeightTile};
+pub use recurrent::Delta;

@@ -5,6 +5,7 @@
 
 mod chip;
 mod error;
+mod marks;
 mod schedule;
 mod sequences;
 #[cfg(test)]
@@ -123,8 +124,8 @@ impl Engine {
         self.models[sequence.model].sequences.tokens(sequence.slot)
     }
 
-    /// Cuts a sequence back to `length` tokens or, where recurrent state has forgotten that
-    /// position, to none. Returns the length that is left.
+    /// Cuts a sequence back to `length` tokens or, with recurrent state, to its last mark before
+    /// that. Returns the length that is left.
     pub fn cut_back(&mut self, sequence: SequenceId, length: usize) -> usize {
         self.models[sequence.model].sequences.cut_back(sequence.slot, length)
     }
@@ -144,7 +145,7 @@ impl Engine {
 
         let mut input = StepInput::default();
         for feed in feeds {
-            input.runs.push(sequences.extend(feed.sequence.slot, feed.tokens, &mut input.blocks));
+            input.runs.push(sequences.extend(feed, &mut input.blocks));
             input.tokens.extend_from_slice(feed.tokens);
             input.outputs.extend(
                 (input.tokens.len() - feed.outputs..input.tokens.len()).map(|row| row as u32),

@@ -98,11 +98,7 @@ impl Schedule {
                 Pick::Blocks { window } => {
                     input.runs.iter().flat_map(|run| blocks(run, window, &input.blocks)).collect()
                 }
-                Pick::Slot => input
-                    .runs
-                    .iter()
-                    .map(|run| (run.slot, written(run.first_position == 0)))
-                    .collect(),
+                Pick::Slot => input.runs.iter().flat_map(states).collect(),
             };
             picks
                 .into_iter()
@@ -117,6 +113,14 @@ fn positions(run: &SequenceRun) -> std::ops::Range<u32> {
 
 fn written(is_new: bool) -> AccessKind {
     if is_new { AccessKind::Create } else { AccessKind::Update }
+}
+
+/// The mark that the run starts from, its own state, and the mark that it leaves.
+fn states(run: &SequenceRun) -> impl Iterator<Item = (u32, AccessKind)> {
+    let source = (run.source != run.slot).then_some((run.source, AccessKind::Read));
+    let own = (run.slot, written(run.first_position == 0 || source.is_some()));
+    let mark = (run.mark_rows > 0).then_some((run.mark, AccessKind::Create));
+    [source, Some(own), mark].into_iter().flatten()
 }
 
 fn rows(

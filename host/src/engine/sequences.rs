@@ -5,7 +5,8 @@ use std::collections::BTreeSet;
 use forebay_shared::device::SequenceRun;
 use forebay_shared::weight::KV_BLOCK_POSITIONS;
 
-use super::EngineError;
+use super::marks::Marks;
+use super::{EngineError, Feed};
 
 /// One of the sequences that the plan has for each model. All start empty.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,6 +19,7 @@ pub(crate) struct SequenceId {
 struct Sequence {
     tokens: Vec<u32>,
     blocks: Vec<u32>,
+    marks: Marks,
 }
 
 #[derive(Debug)]
@@ -45,8 +47,9 @@ impl Sequences {
     }
 
     pub fn cut_back(&mut self, slot: u32, length: usize) -> usize {
-        let Sequence { tokens, blocks } = &mut self.slots[slot as usize];
-        tokens.truncate(if self.is_recurrent && length < tokens.len() { 0 } else { length });
+        let Sequence { tokens, blocks, marks } = &mut self.slots[slot as usize];
+        let is_forgotten = self.is_recurrent && length < tokens.len();
+        tokens.truncate(if is_forgotten { marks.go_back(length) } else { length });
         self.free_blocks.extend(blocks.drain(tokens.len().div_ceil(KV_BLOCK_POSITIONS)..));
         tokens.len()
     }
@@ -61,14 +64,19 @@ impl Sequences {
     }
 
     /// Appends tokens for which there is room, and the sequence's block table to `table`.
-    pub fn extend(&mut self, slot: u32, new: &[u32], table: &mut Vec<u32>) -> SequenceRun {
-        let Sequence { tokens, blocks } = &mut self.slots[slot as usize];
+    pub fn extend(&mut self, feed: &Feed<'_>, table: &mut Vec<u32>) -> SequenceRun {
+        let (slot, new, count) = (feed.sequence.slot, feed.tokens, self.slots.len() as u32);
+        let Sequence { tokens, blocks, marks } = &mut self.slots[slot as usize];
+        let page = |mark: Option<usize>| mark.map_or(slot, |mark| slot + count * (1 + mark as u32));
+        let (source, left) = (page(marks.take_source()), marks.leave(tokens.len(), feed));
+        let (mark, mark_rows) = (page(left.map(|it| it.0)), left.map_or(0, |it| it.1 as u32));
         let (first_position, block_table) = (tokens.len() as u32, table.len() as u32);
         tokens.extend_from_slice(new);
         let take =
             || self.free_blocks.pop_first().expect("there are blocks for every full context");
         blocks.resize_with(tokens.len().div_ceil(KV_BLOCK_POSITIONS), take);
         table.extend_from_slice(blocks);
-        SequenceRun { rows: new.len() as u32, first_position, slot, block_table }
+        let rows = new.len() as u32;
+        SequenceRun { rows, first_position, slot, source, mark, mark_rows, block_table }
     }
 }

@@ -41,6 +41,8 @@ pub(crate) struct AttentionSpec {
     pub scale: f32,
     /// Positions that a query sees, its own included.
     pub window: Option<u32>,
+    /// A score for each query head that joins its softmax.
+    pub sinks: Option<WeightId>,
 }
 
 #[derive(Debug, Default)]
@@ -155,14 +157,25 @@ impl Builder {
 
     /// Causal attention over a KV cache of its own.
     pub fn attention(&mut self, query: View, key: View, value: View, spec: AttentionSpec) -> View {
-        let AttentionSpec { head_dim, scale, window } = spec;
+        let AttentionSpec { head_dim, scale, window, sinks } = spec;
         let heads = |view: View| view.width.checked_div(head_dim).unwrap_or(0);
         let page_bytes = heads(key).saturating_mul(kv_head_block_bytes(head_dim as usize) as u32);
         let cache = self.page_set("kv", page_bytes, PageSetKind::KvCache { window });
         let out = self.value("attention", Rows::STEP, query.width);
         let softmax = self.value("softmax", Rows::STEP, 2 * heads(query));
-        let window = window.unwrap_or(0);
-        self.push(Attention { query, key, value, out, softmax, cache, head_dim, window, scale });
+        let (window, sinks) = (window.unwrap_or(0), sinks.unwrap_or(WeightId::NONE));
+        self.push(Attention {
+            query,
+            key,
+            value,
+            out,
+            softmax,
+            cache,
+            head_dim,
+            window,
+            scale,
+            sinks,
+        });
         out
     }
 

@@ -72,6 +72,9 @@ impl Weight {
     }
 }
 
+/// The earlier versions of its recurrent state that a sequence keeps, to be cut back to.
+pub(crate) const RECURRENT_MARKS: usize = 2;
+
 /// Pages of one size, of which each step picks some.
 #[derive(Clone, Debug)]
 pub(crate) struct PageSet {
@@ -84,7 +87,7 @@ pub(crate) struct PageSet {
 pub(crate) enum PageSetKind {
     /// A page for each block of positions. With a `window`, only the last positions are read.
     KvCache { window: Option<u32> },
-    /// A page for each sequence.
+    /// A page for each sequence, then as many again for each of the [`RECURRENT_MARKS`].
     Recurrent,
     /// A page for each row of a step: the row of `table` that it looks up.
     Lookup { table: WeightId, key: LookupKey },

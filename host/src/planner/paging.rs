@@ -7,7 +7,7 @@ use forebay_shared::program::{PageId, PageSetRecord, WeightId, WeightRecord};
 use forebay_shared::weight::KV_BLOCK_POSITIONS;
 
 use super::liveness::Analysis;
-use crate::graph::{Graph, PageSetKind, Weight};
+use crate::graph::{Graph, PageSetKind, RECURRENT_MARKS, Weight};
 
 /// How many pages each kind of set needs.
 #[derive(Clone, Copy, Debug)]
@@ -25,7 +25,7 @@ impl SetSizes {
     fn pages(&self, kind: PageSetKind) -> u64 {
         match kind {
             PageSetKind::KvCache { .. } => self.kv_blocks(),
-            PageSetKind::Recurrent => self.sequences.into(),
+            PageSetKind::Recurrent => u64::from(self.sequences) * (1 + RECURRENT_MARKS as u64),
             PageSetKind::Lookup { .. } => self.chunk.into(),
         }
     }

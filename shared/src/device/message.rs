@@ -41,6 +41,12 @@ pub struct SequenceRun {
     pub first_position: u32,
     /// The sequence's page in each set of recurrent state.
     pub slot: u32,
+    /// The page whose state the run starts from: `slot`, or a mark that it was cut back to.
+    pub source: u32,
+    /// The page that gets a copy of the state after `mark_rows` rows.
+    pub mark: u32,
+    /// 0 if the run leaves no mark.
+    pub mark_rows: u32,
     /// Where its block table starts. Entry `i` is the page of block `i` in each KV cache.
     pub block_table: u32,
 }

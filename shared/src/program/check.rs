@@ -6,7 +6,9 @@
 use heapless::Vec;
 
 use super::*;
-use crate::weight::{ActivationFormat, WeightType, kv_head_block_bytes};
+use crate::weight::{
+    ActivationFormat, KV_BLOCK_POSITIONS, WeightType, kv_head_block_bytes, latent_block_bytes,
+};
 
 /// The widest row, in values. It keeps every size of a row far inside 32 bits.
 const MAX_WIDTH: u32 = 1 << 24;
@@ -104,6 +106,18 @@ impl Op {
     }
 }
 
+impl Convolve {
+    /// The most columns that a core convolves at a time.
+    pub const TILE_COLUMNS: usize = 256;
+}
+
+impl LatentAttention {
+    /// The scratch that each head of a tile takes, for latents of `width` values.
+    pub const fn head_bytes(width: usize) -> usize {
+        ActivationFormat::F32.packed_row_bytes(width) + 4 * (width + KV_BLOCK_POSITIONS + 2)
+    }
+}
+
 struct Checker<'a, T> {
     tables: &'a T,
     demands: Demands,
@@ -197,12 +211,24 @@ impl<T: Tables> Checker<'_, T> {
             }
             Op::Attention(op) => self.attention(&op)?,
             Op::Convolve(op) => {
-                let (width, taps) = (self.write(op.values)?, self.vector(op.taps)?);
+                let (width, (ty, rows, taps)) = (self.write(op.values)?, self.matrix(op.taps)?);
+                known(ty.is_float())?;
                 divides(width, taps)?;
-                shape(taps > width)?;
+                shape(rows == 1 && taps > width)?;
                 self.page_set(op.state, 4 * (taps - width))?;
-                self.scratch(4 * taps);
+                self.scratch(16 * (taps / width) * width.min(Convolve::TILE_COLUMNS));
             }
+            Op::Extract(op) => {
+                let (all, parts) = (self.read(op.input)?, self.write(op.out)?);
+                let groups = op.groups as usize;
+                divides(groups, all)?;
+                divides(groups, parts)?;
+                shape((all / groups).checked_sub(parts / groups) >= Some(op.first as usize))?;
+                self.scratch(4 * (all + parts));
+            }
+            Op::MatMulHeads(op) => self.head_products(&op)?,
+            Op::LatentAttention(op) => self.latent_attention(&op)?,
+            Op::DeltaRule(op) => self.delta_rule(&op)?,
             Op::Select(op) => {
                 let width = self.write(op.out)?;
                 shape(self.read(op.input)? == width)?;
@@ -213,7 +239,8 @@ impl<T: Tables> Checker<'_, T> {
         }
         // These follow the step's positions, which only step rows have.
         let positional =
-            matches!(op, Op::Lookup(_) | Op::RopeTable(_) | Op::Attention(_) | Op::Convolve(_));
+            matches!(op, Op::Lookup(_) | Op::RopeTable(_) | Op::Attention(_) | Op::Convolve(_))
+                || matches!(op, Op::LatentAttention(_) | Op::DeltaRule(_));
         shape(!positional || self.demands.operands[0].buffer.rows == Rows::STEP)
     }
 
@@ -225,9 +252,56 @@ impl<T: Tables> Checker<'_, T> {
         divides(keys, queries)?;
         shape(self.read(op.value)? == keys && self.write(op.out)? == queries)?;
         shape(self.write(op.softmax)? == 2 * queries / head_dim)?;
+        if let Some(sinks) = op.sinks.get() {
+            let (ty, rows, columns) = self.matrix(sinks)?;
+            known(ty.is_float())?;
+            shape(rows == 1 && columns == queries / head_dim)?;
+            self.scratch(8 * queries / keys);
+        }
         self.page_set(op.cache, keys / head_dim * kv_head_block_bytes(head_dim))?;
         let group = queries / keys;
         self.scratch(kv_head_block_bytes(head_dim) + group * (8 * head_dim + 8));
+        Ok(())
+    }
+
+    fn head_products(&mut self, op: &MatMulHeads) -> Result<(), OpError> {
+        let widths = (self.read(op.input)?, self.write(op.out)?);
+        let heads = self.tables.weight(op.weight).map_or(1, |weight| weight.matrices);
+        let (ty, rows, columns) = self.matrices(op.weight, heads)?;
+        known(op.transposed <= 1)?;
+        let (inputs, outputs) = if op.transposed == 1 { (rows, columns) } else { (columns, rows) };
+        let all = |each: usize| each.checked_mul(heads as usize);
+        shape((all(inputs), all(outputs)) == (Some(widths.0), Some(widths.1)))?;
+        let stored = ty.row_bytes(columns) + ty.row_scale_bytes(columns);
+        let packed = ty.activation_format().packed_row_bytes(columns);
+        self.scratch(4 * (packed + stored + 8 * columns + 4 * rows));
+        Ok(())
+    }
+
+    fn latent_attention(&mut self, op: &LatentAttention) -> Result<(), OpError> {
+        let (queries, rotary) = (self.read(op.query)?, self.read(op.rotary_query)?);
+        let (width, softmax) = (self.read(op.latent)?, self.write(op.softmax)?);
+        divides(2, softmax)?;
+        let heads = softmax / 2;
+        divides(heads, queries)?;
+        divides(heads, rotary)?;
+        shape(self.write(op.out)? == queries && (queries + rotary) / heads == width)?;
+        self.page_set(op.cache, latent_block_bytes(width))?;
+        self.scratch(latent_block_bytes(width) + 2 * LatentAttention::head_bytes(width));
+        Ok(())
+    }
+
+    fn delta_rule(&mut self, op: &DeltaRule) -> Result<(), OpError> {
+        let (all, values) = (self.read(op.input)?, self.write(op.out)?);
+        let (heads, key_dim) = (self.read(op.strength)?, op.key_dim as usize);
+        known(op.log_rates <= 1 && op.in_turn <= 1)?;
+        shape(self.read(op.time)? == heads && self.vector(op.rates)? == heads)?;
+        shape(all > values && op.key_dim <= MAX_WIDTH)?;
+        divides(heads, values)?;
+        divides(2 * key_dim, all - values)?;
+        divides((all - values) / (2 * key_dim), heads)?;
+        self.page_set(op.state, (4 * key_dim).checked_mul(values).ok_or(OpError::Shape)?)?;
+        self.scratch(4 * (key_dim + 2) * (values / heads + 2));
         Ok(())
     }
 
@@ -288,13 +362,24 @@ impl<T: Tables> Checker<'_, T> {
 
     /// Returns the type, rows and columns of a weight that is not a stack.
     fn matrix(&mut self, id: WeightId) -> Result<(WeightType, usize, usize), OpError> {
+        self.matrices(id, 1)
+    }
+
+    /// The same for a stack of `count` matrices, all of which are read.
+    fn matrices(
+        &mut self,
+        id: WeightId,
+        count: u32,
+    ) -> Result<(WeightType, usize, usize), OpError> {
         let weight = self.tables.weight(id).ok_or(OpError::UnknownOperand)?;
         let ty = weight.weight_type().ok_or(OpError::UnknownCode)?;
-        let sizes = [weight.rows, weight.columns, weight.rows_per_page];
-        shape(weight.matrices == 1 && sizes.iter().all(|size| (1..=MAX_WIDTH).contains(size)))?;
+        let sizes = [count, weight.rows, weight.columns, weight.rows_per_page];
+        shape(weight.matrices == count && sizes.iter().all(|size| (1..=MAX_WIDTH).contains(size)))?;
         divides(ty.block_weights(), weight.columns as usize)?;
-        let pages = weight.runs() * weight.planes();
-        weight.first_page.0.checked_add(pages).ok_or(OpError::UnknownOperand)?;
+        let pages = (weight.runs() * weight.planes()).checked_mul(count);
+        pages
+            .and_then(|pages| weight.first_page.0.checked_add(pages))
+            .ok_or(OpError::UnknownOperand)?;
         self.demands.pages.push(PageUse::Weight(id, weight)).map_err(|_| OpError::Shape)?;
         Ok((ty, weight.rows as usize, weight.columns as usize))
     }

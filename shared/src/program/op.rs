@@ -27,6 +27,8 @@ code! {
         SILU = 0,
         /// The tanh form of GELU.
         GELU = 1,
+        /// `1 / (1 + exp(-x))`
+        SIGMOID = 2,
     }
 }
 
@@ -252,6 +254,8 @@ operations! {
         pub window: u32,
         /// Multiplies the scores.
         pub scale: f32,
+        /// One row with a score for each query head, which joins its softmax but has no value; or none.
+        pub sinks: WeightId,
     }
 
     /// Convolves each column causally, in place, carrying its last inputs from step to step.
@@ -260,8 +264,75 @@ operations! {
         pub values: View,
         /// One row: the taps of the first column, oldest first, then those of the next.
         pub taps: WeightId,
-        /// One page for each sequence.
+        /// Each sequence's last inputs, oldest first.
         pub state: PageSetId,
+    }
+
+    /// Copies the same columns of each of several equal groups, such as one part of each head.
+    Extract = 30 {
+        /// The groups.
+        pub input: View,
+        /// The destination: the parts, side by side.
+        pub out: View,
+        /// The number of groups.
+        pub groups: u32,
+        /// Where the part starts in its group.
+        pub first: u32,
+    }
+
+    /// Multiplies each head by a matrix of its own.
+    MatMulHeads = 31 {
+        /// The heads.
+        pub input: View,
+        /// A stack with one matrix for each head.
+        pub weight: WeightId,
+        /// The destination's heads.
+        pub out: View,
+        /// 1 if the matrices are stored `[K, N]`; 0 for `[N, K]`.
+        pub transposed: u32,
+    }
+
+    /// Appends a latent to a cache, then attends to it causally. Each position's latent is the key
+    /// of every head, and its start is their value.
+    LatentAttention = 32 {
+        /// The part of each query head that meets the latent's start.
+        pub query: View,
+        /// The part of each query head that meets the rest, which RoPE has turned.
+        pub rotary_query: View,
+        /// The new latents.
+        pub latent: View,
+        /// The destination, as wide as `query`.
+        pub out: View,
+        /// Two words for each head, which carry the softmax from one page to the next.
+        pub softmax: View,
+        /// One page for each block of positions.
+        pub cache: PageSetId,
+        /// Multiplies the scores.
+        pub scale: f32,
+    }
+
+    /// The gated delta rule: each head fades a matrix of state, corrects what that recalls for the
+    /// key towards the value, and answers the query from it.
+    DeltaRule = 33 {
+        /// All query heads, as many key heads, then the value heads. Queries and keys count only by
+        /// their direction.
+        pub input: View,
+        /// For each value head, the logit of the share of the correction that is made.
+        pub strength: View,
+        /// For each value head, a time whose softplus the state fades for.
+        pub time: View,
+        /// The destination, as wide as the values.
+        pub out: View,
+        /// One row: how fast each value head fades.
+        pub rates: WeightId,
+        /// Each sequence's matrices, `[head][key][value]`.
+        pub state: PageSetId,
+        /// Values in a key head.
+        pub key_dim: u32,
+        /// 1 if `rates` holds each rate's logarithm; 0 if it holds its negative.
+        pub log_rates: u32,
+        /// 1 if value heads take the key heads in turn; 0 if neighbours share one.
+        pub in_turn: u32,
     }
 
     /// Copies the rows that want a result.

@@ -11,6 +11,7 @@ use forebay_shared::program::Attention;
 use forebay_shared::weight::{KV_BLOCK_POSITIONS, kv_head_block_bytes};
 use heapless::Vec;
 
+use super::vector::Vector;
 use crate::executor::pages::Held;
 use crate::executor::step::{Operands, Step};
 use crate::executor::team::Team;
@@ -32,11 +33,13 @@ pub(super) fn attend<'a>(
     operands: &Operands<'_, 'a>,
 ) -> Result<(), Failure> {
     let (cache, input) = (operands.page_set()?, step.input);
+    let sinks = Vector::take_if_any(step, operands, op.sinks)?;
     for run in input.runs() {
         let run = run?;
         let area = |view| operands.area(view).map(|area| area.rows(run.rows.clone()));
         let sequence = Sequence {
             op,
+            sinks,
             positions: run.positions.clone(),
             query: area(op.query)?,
             key: area(op.key)?,
@@ -58,12 +61,14 @@ pub(super) fn attend<'a>(
             step.pages.release_written(&pages);
         }
     }
+    step.pages.release(sinks.map(|sinks| sinks.page).as_slice());
     Ok(())
 }
 
 /// One sequence's rows of the operands.
 struct Sequence<'o, 'a> {
     op: &'o Attention,
+    sinks: Option<Vector<'a>>,
     positions: Range<u32>,
     query: Area<'a>,
     key: Area<'a>,
@@ -181,6 +186,13 @@ impl<'a> Pass<'_, 'a> {
         if self.is_first {
             sums.fill(0.0);
             states.fill(Softmax::EMPTY);
+            if let Some(sinks) = sequence.sinks {
+                let mut core = core.frame();
+                let sinks = sinks.decode_part(&mut core, head * group..(head + 1) * group)?;
+                for (state, &max) in states.iter_mut().zip(sinks.iter().cycle()) {
+                    *state = Softmax { max, sum: 1.0 };
+                }
+            }
         }
 
         let blocks_per_call = if core.chip.staged { 1 } else { MAX_BLOCKS };

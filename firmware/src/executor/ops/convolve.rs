@@ -1,10 +1,14 @@
 //! A short causal convolution, whose last inputs are a recurrent state of fixed size.
+//!
+//! Each row needs those before it, so a tile is a run of columns.
 
 use forebay_shared::device::Failure;
 use forebay_shared::program::Convolve;
 
+use super::recurrent::carry;
 use super::vector::Vector;
-use crate::executor::step::{Operands, Step, member};
+use crate::executor::step::{Operands, Step};
+use crate::executor::tiles::Tiles;
 
 pub(super) fn convolve<'a>(
     step: &mut Step<'_, 'a>,
@@ -12,36 +16,33 @@ pub(super) fn convolve<'a>(
     operands: &Operands<'_, 'a>,
 ) -> Result<(), Failure> {
     let (values, states) = (operands.area(op.values)?, operands.page_set()?);
-    let taps = Vector::take(step, operands, op.taps)?;
-    for run in step.input.runs() {
-        let run = run?;
-        let state = step.pages.take(member(&states, run.slot)?)?;
-        // Each row needs the one before it, and there is too little work to split by columns.
-        step.team.run_alone(|core| {
-            let taps = taps.decode(core)?;
-            let history = core.load::<f32>(state.area)?;
-            if run.positions.start == 0 {
-                history.fill(0.0);
+    let stored = Vector::take(step, operands, op.taps)?;
+    let count = 1 + states.page_bytes as usize / values.row_bytes();
+    carry(step, &states, |team, state, rows| {
+        let tiles =
+            Tiles::new(values.width()).sized(Convolve::TILE_COLUMNS, Convolve::TILE_COLUMNS);
+        team.run(tiles, &|core, tiles| {
+            while let Some(columns) = core.claim(tiles) {
+                let (mut core, width) = (core.frame(), columns.len());
+                // The file has each column's taps together, and the kernel wants a row for each age.
+                let by_column =
+                    stored.decode_part(&mut core, columns.start * count..columns.end * count)?;
+                let taps = core.stack.take::<f32>(by_column.len())?;
+                for (age, taps) in taps.chunks_exact_mut(width).enumerate() {
+                    let of_age = by_column[age..].iter().step_by(count);
+                    taps.iter_mut().zip(of_age).for_each(|(to, tap)| *to = *tap);
+                }
+                let state = state.in_rows_of(values.row_bytes()).columns(columns.clone());
+                let (kernels, history) = (core.kernels, core.load::<f32>(state)?);
+                for row in rows.clone() {
+                    let row = values.row(row).columns(columns.clone());
+                    core.update(row, |row| kernels.convolve(row, history, taps))?;
+                }
+                core.store(state, history);
             }
-            for row in run.rows.clone() {
-                core.update(values.row(row), |row| advance(row, history, taps))?;
-            }
-            core.store(state.area, history);
             Ok(())
-        })?;
-        step.pages.release_written(&[state]);
-    }
-    step.pages.release(&[taps.page]);
+        })
+    })?;
+    step.pages.release(&[stored.page]);
     Ok(())
-}
-
-/// Replaces each value by its column's convolution, and shifts it into that column's history.
-fn advance(row: &mut [f32], history: &mut [f32], taps: &[f32]) {
-    let past = history.len() / row.len();
-    let columns = history.chunks_exact_mut(past).zip(taps.chunks_exact(past + 1));
-    for (value, (history, taps)) in row.iter_mut().zip(columns) {
-        let sum = history.iter().chain([&*value]).zip(taps).map(|(input, tap)| input * tap).sum();
-        history.rotate_left(1);
-        history[past - 1] = core::mem::replace(value, sum);
-    }
 }

@@ -5,8 +5,9 @@ use core::ops::Range;
 use forebay_shared::device::Failure;
 use forebay_shared::program::{PageId, WeightRecord};
 use forebay_shared::weight::WeightType;
+use heapless::Vec;
 
-use crate::executor::pages::Held;
+use crate::executor::pages::{Held, MAX_HELD};
 use crate::executor::step::Step;
 use crate::executor::team::Team;
 use crate::memory::Area;
@@ -52,30 +53,51 @@ impl Matrix {
         step: &mut Step<'_, 'a>,
         mut work: impl FnMut(&mut Team<'a>, &Band<'_, 'a>) -> Result<(), Failure>,
     ) -> Result<(), Failure> {
+        self.for_each_group(1, step, |team, bands| work(team, &bands[0]))
+    }
+
+    /// The same for this matrix and those after it, `count` in all. `work` gets bands of as many
+    /// matrices as are present.
+    pub fn for_each_group<'a>(
+        self,
+        count: u32,
+        step: &mut Step<'_, 'a>,
+        mut work: impl FnMut(&mut Team<'a>, &[Band<'_, 'a>]) -> Result<(), Failure>,
+    ) -> Result<(), Failure> {
         let (record, planes, row_bytes) = (self.record, self.record.planes(), self.row_bytes());
+        let runs = record.runs();
         let first_row = |run: u32| (run * record.rows_per_page).min(record.rows) as usize;
-        let mut run = 0;
-        while run < record.runs() {
-            let wanted = (run..record.runs()).flat_map(|run| {
-                let (first, rows) =
-                    (record.page(self.index, run), first_row(run + 1) - first_row(run));
-                let bytes = move |plane: u32| rows as u64 * row_bytes[plane as usize] as u64;
+        let mut left = self.index * runs..(self.index + count) * runs;
+        while !left.is_empty() {
+            let wanted = left.clone().flat_map(|at| {
+                let (first, run) = (record.page(at / runs, at % runs), at % runs);
+                let rows = (first_row(run + 1) - first_row(run)) as u64;
+                let bytes = move |plane: u32| rows * row_bytes[plane as usize] as u64;
                 (0..planes).map(move |plane| Ok((PageId(first.0 + plane), bytes(plane))))
             });
-            let pages = step.pages.take_run(wanted, planes as usize)?;
-            let end = run + pages.len() as u32 / planes;
-            work(
-                step.team,
-                &Band { rows: first_row(run)..first_row(end), matrix: self, pages: &pages },
-            )?;
-            step.pages.release(&pages);
-            run = end;
+            let held = step.pages.take_run(wanted, planes as usize)?;
+            let (mut bands, mut rest) = (Vec::<_, MAX_HELD>::new(), &held[..]);
+            while !rest.is_empty() {
+                let (matrix, run) = (Self { index: left.start / runs, ..self }, left.start % runs);
+                let end = runs.min(run + rest.len() as u32 / planes);
+                let pages;
+                (pages, rest) = rest.split_at(((end - run) * planes) as usize);
+                bands.extend([Band { rows: first_row(run)..first_row(end), matrix, pages }]);
+                left.start += end - run;
+            }
+            work(step.team, &bands)?;
+            step.pages.release(&held);
         }
         Ok(())
     }
 }
 
 impl<'a> Band<'_, 'a> {
+    /// The matrix's place in its stack.
+    pub fn index(&self) -> usize {
+        self.matrix.index as usize
+    }
+
     /// The weights and the separate scales of `rows`, which count from the band's first and lie in
     /// one page.
     pub fn tile(&self, rows: &Range<usize>) -> [Area<'a>; 2] {

@@ -2,10 +2,14 @@
 
 mod attention;
 mod convolve;
+mod delta;
+mod heads;
+mod latent;
 mod matmul;
 mod matrix;
 mod merge;
 mod norm;
+mod recurrent;
 mod rope;
 mod rows;
 mod transposed;
@@ -34,6 +38,10 @@ pub(super) fn run<'a>(
         Op::Rope(op) => rope::rotate(step, op, operands),
         Op::Attention(op) => attention::attend(step, op, operands),
         Op::Convolve(op) => convolve::convolve(step, op, operands),
+        Op::Extract(op) => rows::extract(step, op, operands),
+        Op::MatMulHeads(op) => heads::multiply(step, op, operands),
+        Op::LatentAttention(op) => latent::attend(step, op, operands),
+        Op::DeltaRule(op) => delta::apply(step, op, operands),
         Op::Select(op) => rows::select(step, op, operands),
     }
 }

@@ -1,7 +1,7 @@
 //! The operations that treat each row alone, value by value.
 
 use forebay_shared::device::Failure;
-use forebay_shared::program::{Activate, AddBias, Combine, Function, Lookup, Select};
+use forebay_shared::program::{Activate, AddBias, Combine, Extract, Function, Lookup, Select};
 use forebay_shared::weight::WeightType;
 
 use super::merge::merge;
@@ -79,12 +79,34 @@ pub(super) fn activate<'a>(
     operands: &Operands<'_, 'a>,
 ) -> Result<(), Failure> {
     let values = operands.area(op.values)?;
-    let function =
-        if op.function == Function::SILU { Activation::Silu } else { Activation::GeluTanh };
+    let function = match op.function {
+        Function::SILU => Activation::Silu,
+        Function::GELU => Activation::GeluTanh,
+        _ => Activation::Sigmoid,
+    };
     step.team.run(row_tiles(values), &|core, tiles| {
         let kernels = core.kernels;
         core.for_each(tiles, |core, row| {
             core.update(values.row(row), |row| kernels.activate(function, row))
+        })
+    })
+}
+
+pub(super) fn extract<'a>(
+    step: &mut Step<'_, 'a>,
+    op: &Extract,
+    operands: &Operands<'_, 'a>,
+) -> Result<(), Failure> {
+    let (input, out) = (operands.area(op.input)?, operands.area(op.out)?);
+    let [group, part] = [input, out].map(|area| area.width() / op.groups as usize);
+    step.team.run(row_tiles(out), &|core, tiles| {
+        core.for_each(tiles, |core, row| {
+            let groups = core.read::<f32>(input.row(row))?.chunks_exact(group);
+            core.update(out.row(row), |out: &mut [f32]| {
+                for (out, group) in out.chunks_exact_mut(part).zip(groups) {
+                    out.copy_from_slice(&group[op.first as usize..][..part]);
+                }
+            })
         })
     })
 }

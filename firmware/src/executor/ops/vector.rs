@@ -1,5 +1,7 @@
 //! Weights of one row: gains, biases, taps. Each core decodes its own copy.
 
+use core::ops::Range;
+
 use forebay_shared::device::Failure;
 use forebay_shared::program::WeightId;
 use forebay_shared::weight::WeightType;
@@ -41,6 +43,16 @@ impl<'a> Vector<'a> {
 
     pub fn decode<'c>(&self, core: &mut Core<'c>) -> Result<&'c mut [f32], OutOfSram> {
         decode_row(core, self.page.area, self.ty, self.width)
+    }
+
+    /// Decodes some columns of a floating-point row.
+    pub fn decode_part<'c>(
+        &self,
+        core: &mut Core<'c>,
+        columns: Range<usize>,
+    ) -> Result<&'c mut [f32], OutOfSram> {
+        let bytes = self.ty.row_bytes(columns.start)..self.ty.row_bytes(columns.end);
+        decode_row(core, self.page.area.bytes(bytes), self.ty, columns.len())
     }
 }
 

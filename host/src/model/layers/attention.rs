@@ -25,8 +25,12 @@ impl Assembly<'_> {
                 self.graph.rope(heads, table, head_dim, attention.interleaved);
             }
         }
-        let values =
-            self.graph.attention(query, key, value, AttentionSpec { head_dim, scale, window });
+        let values = self.graph.attention(
+            query,
+            key,
+            value,
+            AttentionSpec { head_dim, scale, window, sinks: None },
+        );
         let result = ("attention_out", *width);
         let out = self.projection(names.attention_out, values.width, result, attention.out_bias)?;
         Ok(Step { values, out })
