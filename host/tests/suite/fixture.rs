@@ -38,6 +38,13 @@ impl Fixture {
         }
     }
 
+    pub fn all() -> Vec<Self> {
+        let folders = fs::read_dir(root()).unwrap().map(|entry| entry.unwrap().file_name());
+        let mut all: Vec<_> = folders.map(|name| Self::named(name.to_str().unwrap())).collect();
+        all.sort_by(|a, b| a.name.cmp(&b.name));
+        all
+    }
+
     /// A copy in safetensors that a test may change. Variants share one file of weights.
     pub fn safetensors(&self) -> Option<TempDir> {
         let weights = root().join(self.manifest["safetensors"].as_str()?);

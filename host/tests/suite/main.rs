@@ -3,7 +3,10 @@
 //! All modules share one binary, because linking is most of the cost of a test.
 
 mod fixture;
+mod rewrite;
 
+mod checkpoints;
 mod command_line;
+mod families;
 mod same_bits;
 mod survival;
