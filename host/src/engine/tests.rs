@@ -13,6 +13,9 @@ use crate::{Model, Options, planner};
 const FIRST: SequenceId = SequenceId { model: 0, slot: 0 };
 const SECOND: SequenceId = SequenceId { model: 0, slot: 1 };
 
+/// More tokens than the streamed plan has KV pages for in memory.
+const SPILLING: u32 = 230;
+
 fn fixture(path: &str) -> Model {
     Model::open(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/models").join(path))
         .unwrap()
@@ -65,7 +68,7 @@ fn start(
     resident: bool,
     fault: impl FnMut(u32, Direction, usize) -> io::Result<usize> + Send + 'static,
 ) -> Engine {
-    let options = Options::default().memory(64 * MIB).cores(2).context(128);
+    let options = Options::default().memory(64 * MIB).cores(2);
     let options =
         if resident { options } else { options.sram(96 * KIB).hbm(192 * KIB).host_cache(0) };
     let board = BoardSpec::new("native", None, false).unwrap();
@@ -154,7 +157,7 @@ fn two_models_take_turns_on_one_board() {
 
 #[test]
 fn short_interrupted_and_refused_transfers_are_completed() {
-    let (model, tokens) = (fixture("llama"), tokens(70, 1));
+    let (model, tokens) = (fixture("llama"), tokens(SPILLING, 1));
     let expected = alone(&model, &tokens);
     let faults: [fn(u32, Direction, usize) -> io::Result<usize>; 3] = [
         |_, _, moved| Ok(moved.min(4096)),
@@ -197,6 +200,6 @@ fn a_full_spill_disk_is_an_error() {
         Direction::Read => Ok(moved),
     };
     let mut engine = start(&[fixture("llama")], false, fault);
-    let error = decode(&mut engine, FIRST, &tokens(128, 1)).unwrap_err().to_string();
+    let error = decode(&mut engine, FIRST, &tokens(SPILLING, 1)).unwrap_err().to_string();
     assert!(error.contains("No space left") && error.contains("--spill-dir"), "{error}");
 }

@@ -20,7 +20,7 @@ fn choices() -> Vec<Options> {
         options().residency(LayerwiseHost),
         options().residency(LayerwiseHost).hbm(256 * KIB).sram(128 * KIB),
         streamed.clone().hbm(256 * KIB),
-        streamed.clone().hbm(320 * KIB).context(128).chunk(33),
+        streamed.clone().hbm(320 * KIB).context(96).chunk(33),
         streamed.hbm(256 * KIB).sram(64 * KIB).staged(true),
         options().staged(true).sram(64 * KIB),
         options().hbm(0).sram(320 * KIB).host_cache(0),
