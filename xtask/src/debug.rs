@@ -36,7 +36,7 @@ pub fn run(args: &Args) -> Result<()> {
          gdb-multiarch {} -ex 'target remote {address}' -ex 'hbreak forebay_main' -ex continue",
         board.output("firmware.elf").display()
     );
-    let mut forebay = args.host.command(&board, &args.command[0].to_string_lossy());
+    let mut forebay = args.host.command(&board.file, &args.command[0].to_string_lossy());
     forebay.arg("--flash").arg(flash).args(&args.command[1..]);
     workspace::run(forebay.env("FOREBAY_GDB", format!("tcp:{address}")))
 }

@@ -20,33 +20,42 @@ use crate::{build, workspace};
 pub struct Args {
     #[command(flatten)]
     board: BoardFlag,
-    /// The flash of an emulated board [default: forebay/BOARD.img in the user's data folder]
-    #[arg(long, value_name = "FILE")]
-    flash: Option<PathBuf>,
-    /// An image from `cargo xtask build` [default: build one now]
-    #[arg(long, value_name = "FILE")]
-    image: Option<PathBuf>,
-    /// Write the whole flash, the bootloader included, whatever it holds
-    #[arg(long)]
-    erase: bool,
+    #[command(flatten)]
+    options: Options,
     #[command(flatten)]
     host: HostFlag,
 }
 
+#[derive(Debug, clap::Args)]
+pub struct Options {
+    /// The flash of an emulated board [default: forebay/BOARD.img in the user's data folder]
+    #[arg(long, value_name = "FILE")]
+    pub flash: Option<PathBuf>,
+    /// An image from `cargo xtask build` [default: build one now]
+    #[arg(long, value_name = "FILE")]
+    pub image: Option<PathBuf>,
+    /// Write the whole flash, the bootloader included, whatever it holds
+    #[arg(long)]
+    pub erase: bool,
+}
+
 pub fn run(args: &Args) -> Result<()> {
-    let board = args.board.open()?;
+    install(&args.board.open()?, &args.options, &args.host)
+}
+
+pub fn install(board: &Board, args: &Options, host: &HostFlag) -> Result<()> {
     let description = &board.description;
     let flash = args.flash.clone().unwrap_or_else(|| description::default_flash(board.name()));
     let source = match &args.image {
         Some(path) => path.clone(),
-        None => build::build(&board).map(|_| board.output(build::IMAGE))?,
+        None => build::build(board).map(|_| board.output(build::IMAGE))?,
     };
     let image = Image::open(&source).and_then(|image| image.check(description).and(Ok(image)));
     let image =
         image.with_context(|| format!("{} cannot go on {}", source.display(), board.name()))?;
 
     let update = |flag: &[&Path]| {
-        let mut forebay = args.host.command(&board, "update");
+        let mut forebay = host.command(&board.file, "update");
         workspace::run(forebay.arg(&source).args(flag))
     };
     match &description.hardware {
@@ -56,12 +65,12 @@ pub fn run(args: &Args) -> Result<()> {
         }
         Some(hardware) => {
             ensure!(args.image.is_none(), "a flashing tool takes a fresh build: drop --image");
-            run_tool(&board, hardware)?;
+            run_tool(board, hardware)?;
         }
-        None => match (!args.erase).then(|| plan(&board, &flash, &image)).transpose()? {
+        None => match (!args.erase).then(|| plan(board, &flash, &image)).transpose()? {
             Some(Work::Nothing) => eprintln!("{} holds this firmware already", flash.display()),
             Some(Work::Update) => update(&["--flash".as_ref(), &flash])?,
-            Some(Work::Whole) | None => write_whole(&board, &flash, &image)?,
+            Some(Work::Whole) | None => write_whole(board, &flash, &image)?,
         },
     }
     match fs::read(source.with_extension("lines")) {

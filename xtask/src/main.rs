@@ -7,6 +7,7 @@ mod debug;
 mod flash;
 mod host;
 mod lint;
+mod process;
 mod size;
 mod steps;
 mod test;

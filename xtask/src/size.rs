@@ -57,7 +57,7 @@ pub fn run(args: &Args) -> Result<()> {
         return Ok(());
     }
 
-    let mut selftest = args.host.command(&board, "selftest");
+    let mut selftest = args.host.command(&board.file, "selftest");
     if description.qemu.is_some() {
         selftest.arg("--flash").arg(&built.bootable);
     }

@@ -12,13 +12,15 @@ pub struct Steps {
 }
 
 impl Steps {
-    pub fn run(&mut self, name: &str, step: impl FnOnce() -> Result<()>) {
+    /// Returns whether the step passed.
+    pub fn run(&mut self, name: &str, step: impl FnOnce() -> Result<()>) -> bool {
         eprintln!("== {name}");
         let start = Instant::now();
         let outcome = step().inspect_err(|error| eprintln!("error: {error:#}"));
         self.failures += usize::from(outcome.is_err());
         let verdict = if outcome.is_ok() { "ok" } else { "FAILED" };
         self.summary.push(format!("{verdict:>6} {:>4} s  {name}", start.elapsed().as_secs()));
+        outcome.is_ok()
     }
 
     pub fn command(&mut self, name: &str, command: &mut Command) {

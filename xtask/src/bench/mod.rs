@@ -5,12 +5,13 @@ mod cgroup;
 mod disk;
 mod forebay;
 mod peers;
-mod process;
 mod resident;
 mod samples;
 mod stream;
 mod table;
 mod tuned;
+
+use crate::process;
 
 #[derive(Debug, clap::Subcommand)]
 pub enum Bench {

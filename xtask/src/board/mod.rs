@@ -39,23 +39,27 @@ pub enum Role {
 
 impl BoardFlag {
     pub fn open(&self) -> Result<Board> {
-        if Path::new(&self.board).is_file() {
-            return Board::open(Path::new(&self.board));
-        }
-        let mut boards = Board::all()?;
-        match boards.iter().position(|board| board.name() == self.board) {
-            Some(found) => Ok(boards.swap_remove(found)),
-            None => bail!(
-                "--board {} is neither a description file nor a board that has firmware to build\n\
-                 use one of: {}",
-                self.board,
-                boards.iter().map(Board::name).collect::<Vec<_>>().join(", ")
-            ),
-        }
+        Board::find(&self.board)
     }
 }
 
 impl Board {
+    /// The board with this name or description file.
+    pub fn find(name: &str) -> Result<Self> {
+        if Path::new(name).is_file() {
+            return Self::open(Path::new(name));
+        }
+        let mut boards = Self::all()?;
+        match boards.iter().position(|board| board.name() == name) {
+            Some(found) => Ok(boards.swap_remove(found)),
+            None => bail!(
+                "--board {name} is neither a description file nor a board that has firmware to build\n\
+                 use one of: {}",
+                boards.iter().map(Board::name).collect::<Vec<_>>().join(", ")
+            ),
+        }
+    }
+
     fn open(file: &Path) -> Result<Self> {
         let read = || Ok::<_, anyhow::Error>(Description::parse(&fs::read_to_string(file)?)?);
         let description =

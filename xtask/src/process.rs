@@ -1,4 +1,4 @@
-//! Runs a contestant to its end under a deadline, and notes what the kernel saw of it.
+//! Runs a program to its end under a deadline, and notes what the kernel saw of it.
 
 use std::fs;
 use std::process::{Command, ExitStatus, Stdio};

@@ -1,0 +1,82 @@
+//! Runs tiny checkpoints on a board, against the logits that transformers gave.
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+use serde::Deserialize;
+
+use super::answer::{Answer, largest_error, read_floats};
+use super::rig::Rig;
+use crate::workspace;
+
+/// Long enough for the kernels that take many rows.
+const PROMPT_TOKENS: usize = 20;
+
+/// A fixture: its tokens, and a row of logits for each.
+#[derive(Deserialize)]
+pub struct Tiny {
+    tokens: Vec<u32>,
+    vocabulary: usize,
+    #[serde(skip)]
+    pub folder: PathBuf,
+}
+
+impl Tiny {
+    pub fn open(name: &str) -> Result<Self> {
+        let folder = workspace::root().join("host/tests/fixtures/models").join(name);
+        let read: Self = serde_json::from_slice(&fs::read(folder.join("expected.json"))?)?;
+        Ok(Self { folder, ..read })
+    }
+
+    /// The value of `--tokens`.
+    pub fn prompt(&self) -> String {
+        self.tokens[..PROMPT_TOKENS].iter().map(u32::to_string).collect::<Vec<_>>().join(",")
+    }
+
+    /// Whether `logits` start with the row that follows the prompt.
+    pub fn check(&self, logits: &[f32], kernels: &str) -> Result<()> {
+        let expected = read_floats(&self.folder.join("expected.f32"))?;
+        let expected = &expected[(PROMPT_TOKENS - 1) * self.vocabulary..][..self.vocabulary];
+        ensure!(logits.len() >= expected.len(), "only {} logits came", logits.len());
+        let error = largest_error(logits.iter().copied().zip(expected.iter().copied()));
+        // The KV cache is F16.
+        let tolerance = if kernels.ends_with("bf16") { 0.1 } else { 0.02 };
+        ensure!(error <= tolerance, "a logit is {error} from transformers' on {kernels} kernels");
+        Ok(())
+    }
+
+    fn run(&self, mut run: Command, flags: &[&str]) -> Result<Answer> {
+        run.arg(&self.folder).args(["--no-speculation", "--tokens", &self.prompt()]);
+        let answer = Answer::of(run.args(flags), 3)?;
+        self.check(&answer.logits, &answer.kernels)?;
+        Ok(answer)
+    }
+}
+
+/// With too little room on the chip to pin the weights, where the mode allows that.
+pub fn every_residency_gives_the_same_right_logits(rig: &Rig) -> Result<()> {
+    let tiny = Tiny::open("llama")?;
+    let resident = tiny.run(rig.command("run"), &["--residency", "fully-resident"])?;
+    let has_hbm = rig.board.description.banks.is_none_or(|banks| banks.hbm_bytes > 0);
+    let squeeze: &[_] =
+        if has_hbm { &["--sram=64KiB", "--hbm=128KiB"] } else { &["--sram=192KiB"] };
+    for (mode, more) in [
+        ("layerwise-host", &["--cores=1"][..]),
+        ("dense-disk-stream", &["--host-cache=0"]),
+        ("dense-disk-stream", &["--staged", "--chunk=1"]),
+    ] {
+        let flags = [&["--residency", mode], squeeze, more].concat();
+        let answer = tiny.run(rig.command("run"), &flags)?;
+        ensure!(answer.residency == mode, "{flags:?} ran as {}", answer.residency);
+        ensure!(answer.pinned_bytes < answer.weight_bytes, "{flags:?} streamed nothing");
+        let same = answer
+            .logits
+            .iter()
+            .map(|it| it.to_bits())
+            .eq(resident.logits.iter().map(|it| it.to_bits()));
+        ensure!(same, "{flags:?} changes the logits");
+    }
+    Ok(())
+}
