@@ -166,7 +166,59 @@ LFM2 = decoder(
     block_auto_adjust_ff_dim=True,
 )
 
+# Most are F16, whose activations are not rounded: rounding can flip a router's near tie.
+EXPERTS = {"hidden_size": 32, "intermediate_size": 32, "num_experts_per_tok": 2}
+MIXTRAL = Case(
+    "mixtral",
+    decoder("mixtral", "MixtralForCausalLM", **EXPERTS, num_local_experts=5),
+    dtype="float16",
+    gguf="f32",
+)
+GRANITE_MOE = (
+    without(GRANITE, "attention_bias", "mlp_bias")
+    | {"model_type": "granitemoe", "architectures": ["GraniteMoeForCausalLM"]}
+    | EXPERTS
+    | {"num_local_experts": 5, "num_experts_per_tok": 3, "tie_word_embeddings": True}
+)
+QWEN_EXPERTS = EXPERTS | {"num_experts": 8, "moe_intermediate_size": 24}
+QWEN2_MOE = Case(
+    "qwen2-moe",
+    decoder("qwen2_moe", "Qwen2MoeForCausalLM", **QWEN_EXPERTS, shared_expert_intermediate_size=40),
+    dtype="float16",
+    gguf="f16",
+)
+QWEN3_MOE = Case(
+    "qwen3-moe",
+    decoder("qwen3_moe", "Qwen3MoeForCausalLM", **QWEN_EXPERTS, head_dim=16, norm_topk_prob=True),
+    dtype="float16",
+    gguf="f16",
+)
+# The GGUF converter writes this epsilon whatever the config says.
+OLMOE = Case(
+    "olmoe",
+    decoder("olmoe", "OlmoeForCausalLM", **EXPERTS, num_experts=8, rms_norm_eps=1e-5),
+    dtype="float16",
+    gguf="f16",
+)
+EXPERT_CASES = [
+    MIXTRAL,
+    Case("granite-moe", GRANITE_MOE, gguf="f16"),
+    QWEN2_MOE,
+    QWEN2_MOE.variant("renormalized", norm_topk_prob=True),
+    QWEN2_MOE.variant("window", use_sliding_window=True, sliding_window=20),
+    QWEN3_MOE,
+    QWEN3_MOE.variant("raw-scores", norm_topk_prob=False),
+    replace(QWEN3_MOE.variant("default-scores"), config=without(QWEN3_MOE.config, "norm_topk_prob")),
+    Case(
+        "qwen3-moe-dense-layers",
+        QWEN3_MOE.config | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
+        dtype="float16",
+    ),
+    OLMOE,
+]
+
 CASES = [
+    *EXPERT_CASES,
     LLAMA,
     LLAMA.variant("linear", rope_scaling={"type": "linear", "factor": 4.0}),
     replace(LLAMA.variant("llama3", gguf="f16", rope_scaling=LLAMA3_ROPE), gguf_split=True),

@@ -9,7 +9,8 @@
 //! 3. The cores of one job write disjoint tiles (`Tiles`).
 //!
 //! A host that breaks the first rule changes numbers and nothing else: these bytes are only ever
-//! used as floats and packed integers, never as a length, an index or a pointer.
+//! used as floats and packed integers, never as a length, an index or a pointer. The routes
+//! of experts are the exception, and are copied and checked first.
 
 use core::marker::PhantomData;
 use core::ops::Range;
@@ -149,6 +150,14 @@ impl<'a> Area<'a> {
     pub fn in_rows_of(self, row_bytes: usize) -> Self {
         assert!(self.is_dense());
         Self { rows: self.dense_bytes() / row_bytes, row_bytes, stride: row_bytes, ..self }
+    }
+
+    /// Each row as `parts` rows, which start evenly through its stride. The last ends where it does.
+    pub fn split_rows(self, parts: usize) -> Self {
+        let stride = self.stride / parts;
+        assert!(self.stride.is_multiple_of(parts) && (parts - 1) * stride <= self.row_bytes);
+        let row_bytes = self.row_bytes - (parts - 1) * stride;
+        Self { rows: self.rows * parts, row_bytes, stride, ..self }
     }
 
     pub fn rows(self, rows: Range<usize>) -> Self {

@@ -62,6 +62,7 @@ impl Error {
             | Cause::Engine(
                 EngineError::UnknownToken { .. }
                 | EngineError::ContextFull { .. }
+                | EngineError::NoMatrixUnit { .. }
                 | EngineError::Device(DeviceError::UnknownBoard { .. } | DeviceError::Isa { .. })
                 | EngineError::Pager(PagerError::UnknownReader(_)),
             ) => ErrorKind::Usage,

@@ -36,6 +36,7 @@ mod session;
 #[doc(hidden)]
 pub mod cli;
 
+pub use engine::MoeExpertStrategy;
 pub use error::{Error, ErrorKind};
 pub use forebay_shared::plan::ExecutionResidency;
 #[cfg(feature = "hub")]

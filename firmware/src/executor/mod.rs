@@ -64,9 +64,9 @@ fn serve_mailbox<'a>(board: &'a dyn Board, crew: &'a Crew, mut mailbox: Mailbox<
                 loaded = Some((plan, banks));
                 Ok(Event::Loaded)
             }
-            Command::Step { program, runs, outputs, trace } => {
+            Command::Step { program, runs, outputs, trace, experts } => {
                 let (plan, banks) = loaded.as_ref().ok_or(Failure::BadStep)?;
-                let shape = Shape { program, runs, outputs };
+                let shape = Shape { program, runs, outputs, experts };
                 Step::new(board, plan, banks, shape, &mut team, &mut mailbox)?.run(trace)
             }
             Command::Upkeep(request) => mailbox.upkeep(request),

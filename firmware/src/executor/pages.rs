@@ -83,6 +83,22 @@ impl<'a> Pages<'_, 'a> {
         Ok(run)
     }
 
+    /// Adds the pages to `run` if all are present and have room there. Never waits.
+    pub fn take_all_if_present(
+        &mut self,
+        wanted: impl Iterator<Item = Result<Wanted, Failure>>,
+        run: &mut HeldPages<'a>,
+    ) -> Result<bool, Failure> {
+        let before = run.len();
+        for wanted in wanted {
+            if self.try_take(wanted?)?.is_none_or(|held| run.push(held).is_err()) {
+                run.truncate(before);
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
     /// Ends the use of pages that were only read.
     pub fn release(&mut self, pages: &[Held<'a>]) {
         let mut any_returned = false;

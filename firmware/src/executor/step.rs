@@ -6,7 +6,8 @@ use core::sync::atomic::AtomicU32;
 use forebay_shared::device::{Event, Failure, SequenceRun, StepReport};
 use forebay_shared::plan::{ChipPlan, Program, StepTables};
 use forebay_shared::program::{
-    Demands, OpError, PageId, PageSetRecord, PageUse, Rows, Tables, View, WeightId, WeightRecord,
+    Demands, ExpertMode, OpError, PageId, PageSetRecord, PageUse, Rows, Tables, View, WeightId,
+    WeightRecord,
 };
 use forebay_shared::verify::Verified;
 use forebay_shared::weight::WeightType;
@@ -25,6 +26,7 @@ pub(super) struct Shape {
     pub program: u32,
     pub runs: u32,
     pub outputs: u32,
+    pub experts: ExpertMode,
 }
 
 pub(super) struct Step<'s, 'a> {
@@ -113,7 +115,15 @@ pub(super) struct Input<'s> {
 
 impl<'s> Input<'s> {
     fn count(&self, rows: Rows) -> u32 {
-        if rows == Rows::STEP { self.rows } else { self.shape.outputs }
+        match rows {
+            Rows::STEP => self.rows,
+            Rows::GUESS if !self.shape.experts.guess => 0,
+            _ => self.shape.outputs,
+        }
+    }
+
+    pub fn experts(&self) -> ExpertMode {
+        self.shape.experts
     }
 
     pub fn runs(self) -> impl Iterator<Item = Result<Run, Failure>> + use<'s> {
@@ -162,6 +172,10 @@ pub(super) struct Operands<'s, 'a> {
 }
 
 impl<'a> Operands<'_, 'a> {
+    pub fn rows(&self) -> Rows {
+        self.demands.rows
+    }
+
     /// This step's rows of a view.
     pub fn area(&self, view: View) -> Result<Area<'a>, Failure> {
         let operand = self.demands.operands.iter().find(|operand| operand.view == view);
@@ -173,7 +187,9 @@ impl<'a> Operands<'_, 'a> {
 
     pub fn weight(&self, id: WeightId) -> Result<(WeightRecord, WeightType), Failure> {
         let found = self.demands.pages.iter().find_map(|used| match *used {
-            PageUse::Weight(used, record) if used == id => Some((record, record.weight_type()?)),
+            PageUse::Weight(used, record) | PageUse::Experts(used, record) if used == id => {
+                Some((record, record.weight_type()?))
+            }
             _ => None,
         });
         found.ok_or(Failure::BadStep)
@@ -183,7 +199,7 @@ impl<'a> Operands<'_, 'a> {
     pub fn page_set(&self) -> Result<PageSetRecord, Failure> {
         let found = self.demands.pages.iter().find_map(|used| match *used {
             PageUse::Set(_, set) => Some(set),
-            PageUse::Weight(..) => None,
+            _ => None,
         });
         found.ok_or(Failure::BadStep)
     }

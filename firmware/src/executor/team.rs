@@ -12,6 +12,7 @@ use super::tiles::Tiles;
 use super::worker::{Chip, Core};
 use crate::board::Board;
 use crate::crew::{Crew, Leader, MAX_CORES};
+use crate::kernels::Kernels;
 use crate::memory::Area;
 use crate::sram::{OutOfSram, Stack};
 
@@ -49,6 +50,11 @@ impl<'a> Team<'a> {
         &self.chip
     }
 
+    /// For the jobs that follow.
+    pub fn use_kernels(&mut self, kernels: Kernels) {
+        self.chip.kernels = kernels;
+    }
+
     /// Each core's.
     pub fn scratch_bytes(&self) -> usize {
         self.scratch.map_or(0, |scratch| scratch.row_bytes())
@@ -62,9 +68,15 @@ impl<'a> Team<'a> {
     /// Runs `job` on the first core.
     pub fn run_alone(
         &mut self,
-        job: impl Fn(&mut Core<'_>) -> Result<(), OutOfSram> + Sync,
+        job: impl FnOnce(&mut Core<'_>) -> Result<(), OutOfSram>,
     ) -> Result<(), Failure> {
-        self.run(Tiles::new(1), &|core, _| job(core))
+        let (scratch, used) = (self.scratch.ok_or(Failure::BadStep)?, Cell::new(0));
+        let outcome = scratch
+            .row(0)
+            .edit(|memory| job(&mut Core::new(&self.chip, 0, Stack::new(memory, &used))));
+        let high_water = self.high_water[0].get_mut();
+        *high_water = (*high_water).max(used.get() as u32);
+        Ok(outcome?)
     }
 
     /// Runs `job` until `tiles` are used up, on every core that it is worth waking for them.

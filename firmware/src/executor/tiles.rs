@@ -21,6 +21,11 @@ impl Tiles {
         Self { next: AtomicUsize::new(0), end, multiple: 1, most: usize::MAX, fence: usize::MAX }
     }
 
+    /// Tiles of `range`, of any size.
+    pub fn of(range: Range<usize>) -> Self {
+        Self { next: AtomicUsize::new(range.start), ..Self::new(range.end) }
+    }
+
     /// Tiles are `most` long at most and, where that allows it, a multiple of `multiple`.
     pub fn sized(self, multiple: usize, most: usize) -> Self {
         let most = most.max(1);

@@ -1,5 +1,7 @@
 //! The instruction sets, and the choice between them.
 
+use forebay_shared::weight::WeightType;
+
 use super::simd;
 
 /// An instruction set that the kernels are written for.
@@ -44,6 +46,11 @@ impl Isa {
             Self::Neon => "neon",
             Self::NeonDot => "neon-dot",
         }
+    }
+
+    /// Whether it multiplies weights of this type with matrix instructions.
+    pub const fn has_matrix_unit_for(self, ty: WeightType) -> bool {
+        matches!((self, ty), (Self::Avx512Bf16, WeightType::Bf16))
     }
 
     /// The instruction set with this [`name`](Self::name).
@@ -120,7 +127,8 @@ macro_rules! with_floats {
 pub(super) use with_floats;
 
 impl Kernels {
-    const SCALAR: Self = Self {
+    /// The kernels that any CPU can run.
+    pub const SCALAR: Self = Self {
         isa: Isa::Scalar,
         floats: Floats::Scalar,
         integers: Integers::Scalar,
@@ -160,6 +168,16 @@ impl Kernels {
             _ => return None,
         };
         Some(kernels)
+    }
+
+    /// The same kernels, with vector instructions in place of matrix ones.
+    #[must_use]
+    pub fn without_matrix_unit(self) -> Self {
+        match self.isa {
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx512Bf16 => Self { isa: Isa::Avx512Vnni, bf16: None, ..self },
+            _ => self,
+        }
     }
 
     /// The instruction set in use.

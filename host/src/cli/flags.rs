@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use super::progress::Progress;
 use crate::size::Size;
-use crate::{Error, ExecutionResidency, Model, Options};
+use crate::{Error, ExecutionResidency, Model, MoeExpertStrategy, Options};
 
 #[derive(Debug, clap::Args)]
 pub(super) struct ModelFlags {
@@ -26,6 +26,9 @@ pub(super) struct ModelFlags {
     /// Let kernels read only SRAM, fed by the copy engine
     #[arg(long, help_heading = "Board")]
     staged: bool,
+    /// The kernels that multiply by a model's experts
+    #[arg(long, value_name = "S", default_value = "auto", help_heading = "Board")]
+    expert_strategy: ExpertStrategy,
 
     /// A cap on everything together, such as 512MiB or 2g [default: what is free, less headroom]
     #[arg(long, value_name = "SIZE", help_heading = "Memory")]
@@ -61,6 +64,13 @@ enum Residency {
     DenseDiskStream,
 }
 
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+enum ExpertStrategy {
+    Auto,
+    Scalar,
+    TensorCore,
+}
+
 impl ModelFlags {
     pub fn open(&self) -> Result<Model, Error> {
         let mut progress = Progress::new();
@@ -75,6 +85,11 @@ impl ModelFlags {
             flash: self.flash.clone(),
             cores: self.cores,
             staged: self.staged,
+            expert_strategy: match self.expert_strategy {
+                ExpertStrategy::Auto => MoeExpertStrategy::Auto,
+                ExpertStrategy::Scalar => MoeExpertStrategy::Scalar,
+                ExpertStrategy::TensorCore => MoeExpertStrategy::TensorCore,
+            },
             memory,
             sram,
             hbm,

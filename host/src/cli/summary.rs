@@ -7,6 +7,7 @@ use forebay_shared::device::Descriptor;
 use serde_json::{Value, json};
 
 use crate::engine::TierBytes;
+use crate::pager::ExpertCounters;
 use crate::planner::{Request, Traffic};
 use crate::session::Timing;
 use crate::size::{MIB, Size};
@@ -32,6 +33,8 @@ pub(super) struct Summary {
     /// Of decoding, like the rest.
     pub disk_bytes_per_token: u64,
     spilled_bytes: u64,
+    experts: ExpertCounters,
+    expert_capacity: usize,
     stalled_share: f64,
     /// While it had work.
     disk_bytes_per_second: f64,
@@ -69,6 +72,8 @@ impl Summary {
             first_token,
             disk_bytes_per_token: read.checked_div(timing.decode_tokens as u64).unwrap_or(0),
             spilled_bytes: after.disk.spilled_bytes,
+            experts: after.disk.experts - before.disk.experts,
+            expert_capacity: engine.expert_capacity(),
             stalled_share: ratio(
                 seconds(after.stalled, before.stalled),
                 seconds(after.running, before.running),
@@ -102,6 +107,8 @@ impl Summary {
             "weight_bytes": self.weights.total(),
             "pinned_bytes": self.weights.pinned,
             "spilled_bytes": self.spilled_bytes,
+            "experts": self.experts,
+            "expert_cache_capacity": self.expert_capacity,
             "bound_by": self.bound_by(),
         })
     }
@@ -110,7 +117,9 @@ impl Summary {
     fn bound_by(&self) -> Option<&'static str> {
         (self.timing.decode_tokens > 0).then_some(match self.stalled_share {
             ..BOUND_BY_PAGES => "cores",
-            _ if self.weights.on_disk > 0 || self.spilled_bytes > 0 => "disk",
+            _ if self.weights.on_disk + self.weights.by_choice > 0 || self.spilled_bytes > 0 => {
+                "disk"
+            }
             _ => "host",
         })
     }
@@ -167,7 +176,7 @@ impl fmt::Display for Summary {
         let places = [
             (weights.pinned, "pinned"),
             (weights.on_host, "in host RAM"),
-            (weights.on_disk + weights.by_row, "on disk"),
+            (weights.on_disk + weights.by_row + weights.by_choice, "on disk"),
         ];
         let places = places
             .iter()
@@ -201,6 +210,14 @@ impl fmt::Display for Summary {
             self.advice().map_or(Ok(()), |advice| write!(f, "\n  memory  {advice}"))?;
         } else if weights.on_disk > 0 {
             write!(f, ", so more memory would buy little")?;
+        }
+        let ExpertCounters { hits, misses, foreseen, wasted_reads } = self.experts;
+        if hits + misses > 0 {
+            let capacity = self.expert_capacity;
+            write!(
+                f,
+                "\n  experts {hits} hits in a cache of {capacity}, {misses} misses ({foreseen} foreseen), {wasted_reads} wasted reads"
+            )?;
         }
         Ok(())
     }

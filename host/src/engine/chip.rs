@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use bytemuck::Pod;
 use forebay_shared::device::{Command, Event, SequenceRun, StepReport, Table};
 use forebay_shared::plan::{Chip, StepTables};
-use forebay_shared::program::Tables;
+use forebay_shared::program::{ExpertKernel, ExpertMode, Tables};
 
 use super::schedule::Schedule;
 use super::trace::Trace;
@@ -42,6 +42,7 @@ pub(super) struct RunningChip {
     pub pager: Pager,
     pub trace: Option<Trace>,
     tables: StepTables,
+    expert_kernel: ExpertKernel,
     totals: Totals,
     peak: TierBytes,
 }
@@ -53,12 +54,18 @@ struct Deadlines {
 }
 
 impl RunningChip {
-    pub fn new(device: Device, pager: Pager, tables: StepTables) -> Self {
+    pub fn new(
+        device: Device,
+        pager: Pager,
+        tables: StepTables,
+        expert_kernel: ExpertKernel,
+    ) -> Self {
         Self {
             device,
             pager,
             trace: None,
             tables,
+            expert_kernel,
             totals: Totals::default(),
             peak: TierBytes::default(),
         }
@@ -98,11 +105,17 @@ impl RunningChip {
 
         let (runs, outputs) = (input.runs.len() as u32, input.outputs.len() as u32);
         let (started, trace) = (Instant::now(), self.trace.is_some());
+        let (are_paged, can_guess) = self.pager.wants_experts();
+        // A chunk of a prompt chooses most experts, whatever its last row does.
+        let guess = can_guess && schedule.can_guess() && input.tokens.len() == input.outputs.len();
+        let experts =
+            ExpertMode { kernel: self.expert_kernel, announce: are_paged || trace, guess };
         self.device.link().send(&Command::Step {
             program: program as u32,
             runs,
             outputs,
             trace,
+            experts,
         })?;
         let report = self.serve(&mut deadlines)?;
         self.pager.end_step()?;
@@ -132,17 +145,27 @@ impl RunningChip {
     /// Keeps pages coming until the step is done.
     fn serve(&mut self, deadlines: &mut Deadlines) -> Result<StepReport, EngineError> {
         loop {
+            let mut has_heard = false;
             while let Some(event) = self.device.link().next_event()? {
+                has_heard = true;
                 match event {
                     Event::StepDone(report) => return Ok(report),
                     Event::PageFault(page) => {
                         self.pager.fault(page);
                         self.trace.iter_mut().for_each(|trace| trace.fault(page));
                     }
+                    Event::ExpertsChosen { layer, experts } => {
+                        self.pager.choose_experts(layer, experts);
+                        self.trace.iter_mut().for_each(|trace| trace.experts(layer, experts));
+                    }
+                    Event::ExpertsGuessed { layer, experts } => {
+                        self.pager.guess_experts(layer, experts)
+                    }
                     other => return Err(self.device.link().unexpected(&other).into()),
                 }
             }
-            if self.pager.pump()? {
+            // The board may be waiting for room in the ring of events.
+            if self.pager.pump()? || has_heard {
                 self.device.link().ring();
             }
             if let Some(trace) = &mut self.trace {

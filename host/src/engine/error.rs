@@ -2,6 +2,8 @@
 
 use std::io;
 
+use forebay_shared::weight::WeightType;
+
 use crate::device::DeviceError;
 use crate::pager::PagerError;
 
@@ -17,6 +19,10 @@ pub(crate) enum EngineError {
         "{tokens} tokens do not fit in a context of {context}\nshorten the prompt, or raise --context"
     )]
     ContextFull { tokens: usize, context: u32 },
+    #[error(
+        "the tensor-core strategy needs matrix instructions for {ty} experts, and board {board} ({kernels}) has none\nuse the strategy auto or scalar"
+    )]
+    NoMatrixUnit { board: String, kernels: String, ty: WeightType },
     #[error("could not write the trace: {0}")]
     Trace(io::Error),
     #[error("stopped by signal {0}")]

@@ -5,6 +5,7 @@
 
 mod chip;
 mod error;
+mod experts;
 mod marks;
 mod schedule;
 mod sequences;
@@ -20,6 +21,7 @@ use forebay_shared::device::Descriptor;
 pub(crate) use self::chip::Totals;
 use self::chip::{RunningChip, StepInput};
 pub(crate) use self::error::EngineError;
+pub use self::experts::MoeExpertStrategy;
 use self::schedule::Schedule;
 pub(crate) use self::sequences::SequenceId;
 use self::sequences::Sequences;
@@ -33,6 +35,7 @@ use crate::planner::{Planned, Workload};
 pub(crate) struct Setup<'a> {
     pub board: &'a BoardSpec,
     pub staged: bool,
+    pub expert_strategy: MoeExpertStrategy,
     /// The weight files of all the models.
     pub files: &'a [WeightFile],
     pub spill_folder: Option<&'a Path>,
@@ -80,11 +83,13 @@ impl Engine {
         planned: Planned,
         setup: Setup<'_>,
     ) -> Result<Self, EngineError> {
-        let Setup { board, staged, files, spill_folder, queue: (queue, direct) } = setup;
+        let Setup { board, staged, expert_strategy, files, spill_folder, queue: (queue, direct) } =
+            setup;
         let device = Device::for_plan(board, &planned.plan, 0, staged)?;
         let chip = &planned.plan.chips[0];
-        let pager =
-            Pager::new(chip, device.memory(), Backing { files, spill_folder, queue, direct })?;
+        let kernel = expert_strategy.kernel(device.descriptor(), experts::weight_types(chip))?;
+        let backing = Backing { files, spill_folder, queue, direct };
+        let pager = Pager::new(chip, device.memory(), backing, experts::paged_layers(chip))?;
         let load = |(workload, program): (&Workload<'_>, _)| {
             let schedule = Schedule::new(workload.graph, &program, |page| pager.is_streamed(page));
             let sequences = Sequences::new(
@@ -95,7 +100,7 @@ impl Engine {
             LoadedModel { schedule, sequences }
         };
         let models = workloads.iter().zip(chip.programs().step_by(2)).map(load).collect();
-        let chip = RunningChip::new(device, pager, chip.plan.step);
+        let chip = RunningChip::new(device, pager, chip.plan.step, kernel);
         Ok(Self { planned, chip, models, results: (0, 0), is_broken: false })
     }
 
@@ -109,6 +114,11 @@ impl Engine {
 
     pub fn reader(&self) -> Reader {
         self.chip.pager.reader()
+    }
+
+    /// The most experts that the cache holds.
+    pub fn expert_capacity(&self) -> usize {
+        self.chip.pager.expert_capacity()
     }
 
     pub fn totals(&self) -> Totals {

@@ -27,6 +27,8 @@ pub(super) struct Schedule {
     /// The sets that may have a page away from the device.
     sets: Vec<(PageSetRecord, Pick)>,
     is_recurrent: bool,
+    /// Whether a guess at experts would have to wait for weights of its own.
+    guess_streams: bool,
 }
 
 impl Schedule {
@@ -41,6 +43,10 @@ impl Schedule {
             for used in demands.pages {
                 let mut streamed = used.pages().map(PageId).filter(|&page| is_streamed(page));
                 match used {
+                    PageUse::Experts(..) => {}
+                    PageUse::Weight(..) if demands.rows == Rows::GUESS => {
+                        schedule.guess_streams |= streamed.next().is_some()
+                    }
                     PageUse::Weight(..) => {
                         let lists =
                             &mut schedule.weights[usize::from(demands.rows == Rows::OUTPUT)..];
@@ -68,6 +74,10 @@ impl Schedule {
 
     pub fn is_recurrent(&self) -> bool {
         self.is_recurrent
+    }
+
+    pub fn can_guess(&self) -> bool {
+        !self.guess_streams
     }
 
     pub fn check_tokens(&self, tokens: &[u32]) -> Result<(), EngineError> {

@@ -84,8 +84,14 @@ fn start(
     let (real, direct) = pager::default_queue().unwrap();
     let queue = (Box::new(Faulty { real, calls: 0, fault }) as Box<dyn Queue>, direct);
     let folder = PathBuf::from(env!("CARGO_MANIFEST_DIR"));
-    let setup =
-        Setup { board: &board, staged: false, files: &files, spill_folder: Some(&folder), queue };
+    let setup = Setup {
+        board: &board,
+        staged: false,
+        expert_strategy: super::MoeExpertStrategy::Auto,
+        files: &files,
+        spill_folder: Some(&folder),
+        queue,
+    };
     Engine::start(&workloads, planned, setup).unwrap()
 }
 

@@ -4,7 +4,7 @@
 use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
-use forebay_shared::program::{Op, PageId};
+use forebay_shared::program::{ExpertSet, Op, PageId};
 
 use crate::pager::Transfer;
 
@@ -19,6 +19,7 @@ pub(super) struct Trace {
     origin: Instant,
     awaited: Option<(PageId, Instant)>,
     stalls: Vec<(PageId, Instant, Instant)>,
+    chosen: Vec<(PageId, ExpertSet, Instant)>,
     /// When each of the disk's tracks comes free.
     disk_tracks: Vec<Instant>,
 }
@@ -34,6 +35,7 @@ impl Trace {
             origin: Instant::now(),
             awaited: None,
             stalls: Vec::new(),
+            chosen: Vec::new(),
             disk_tracks: Vec::new(),
         };
         for (track, name) in [(STEPS, "steps"), (KERNELS, "kernels"), (STALLS, "faults and stalls")]
@@ -46,6 +48,10 @@ impl Trace {
     pub fn fault(&mut self, page: PageId) {
         self.end_stall_if(|_| true);
         self.awaited = Some((page, Instant::now()));
+    }
+
+    pub fn experts(&mut self, layer: PageId, experts: ExpertSet) {
+        self.chosen.push((layer, experts, Instant::now()));
     }
 
     pub fn end_stall_if(&mut self, has_come: impl FnOnce(PageId) -> bool) {
@@ -79,6 +85,16 @@ impl Trace {
         self.end_stall_if(|_| true);
         for (page, since, until) in std::mem::take(&mut self.stalls) {
             self.span(STALLS, "fault", since, until - since, ("page", page.0.into()))?;
+        }
+        for (PageId(layer), experts, heard) in std::mem::take(&mut self.chosen) {
+            let (time, chosen) =
+                ((heard - self.origin).as_micros(), Vec::from_iter(experts.iter()));
+            let fields =
+                format_args!(r#""ts":{time},"args":{{"layer":{layer},"chosen":{chosen:?}}}"#);
+            write!(
+                self.out,
+                ",\n{{\"ph\":\"i\",\"pid\":1,\"tid\":{STALLS},\"name\":\"experts\",{fields}}}"
+            )?;
         }
         for &Transfer { page, is_write, bytes, started, ended } in transfers {
             let (track, verb) =

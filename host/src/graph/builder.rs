@@ -3,12 +3,15 @@
 //! Operations work in place wherever they can, and say so. Shapes are not checked here: the
 //! verifier does that for every program, whoever built it.
 
+mod experts;
+
 use forebay_shared::program::{
     Activate, AddBias, Attention, BufferId, Combine, Convolve, Lookup, MatMul, MatMulTransposed,
     Normalize, Op, Pack, PageSetId, Rope, RopeTable, Rows, Select,
 };
 use forebay_shared::weight::{ActivationFormat, kv_head_block_bytes};
 
+pub(crate) use self::experts::{ExpertProjection, ExpertStacks};
 use super::{
     Function, Graph, LookupKey, Merge, Norm, PageSet, PageSetKind, Value, View, Weight, WeightId,
 };

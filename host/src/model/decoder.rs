@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use super::ModelError;
 use super::config::{self, CHANGES_RESULT, Config, Key, MOST_LAYERS};
+use super::experts::Experts;
 use super::names::Names;
 use super::rope::Rope;
 use crate::graph::Function;
@@ -35,6 +36,7 @@ pub(super) struct Decoder {
     pub layers: Vec<Mixer>,
     pub attention: Attention,
     pub feed_forward: FeedForward,
+    pub experts: Option<Experts>,
     pub norms: Norms,
     /// Whether the embedding serves as the head. `None`: only if there is no other.
     pub tied: Option<bool>,
@@ -70,6 +72,8 @@ pub(super) struct Attention {
     pub fused: bool,
     /// Whether each head of queries and keys is normalised.
     pub head_norms: bool,
+    /// Whether all heads of the queries are normalised as one, and those of the keys.
+    pub whole_norms: bool,
     pub qkv_bias: bool,
     pub out_bias: bool,
 }
@@ -129,6 +133,7 @@ impl Decoder {
             layers: vec![Mixer::Attention { scale, window: None }; layers as usize],
             attention,
             feed_forward: FeedForward::read(config, width)?,
+            experts: None,
             norms: Norms { epsilon, centered: false, gain_offset: 0.0, after_steps: false },
             tied: (!config.is_gguf()).then_some(tied),
             transposed: false,
@@ -217,6 +222,7 @@ impl Attention {
             interleaved: false,
             fused: false,
             head_norms: false,
+            whole_norms: false,
             qkv_bias: bias,
             out_bias: bias,
         })
@@ -252,10 +258,9 @@ impl FeedForward {
 }
 
 fn refuse_unimplemented(config: &Config) -> Result<(), ModelError> {
-    const FEATURES: [Key; 10] = [
+    const FEATURES: [Key; 9] = [
         Key("attn_logit_softcapping", "attn_logit_softcapping"),
         Key("final_logit_softcapping", "final_logit_softcapping"),
-        Key("num_local_experts", "expert_count"),
         Key::json("add_cross_attention"),
         Key::json("no_rope_layers"),
         Key::json("per_layer_config"),

@@ -8,6 +8,11 @@ const MISMATCH: &str = "check that the config and all the weights are of one mod
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum ModelError {
+    #[error(
+        "{}: tensor {tensor} is {found}, and that of the layer's first expert {expected}\nsave all experts of a layer in one type",
+        .path.display()
+    )]
+    MixedExperts { path: PathBuf, tensor: String, found: &'static str, expected: &'static str },
     #[error(transparent)]
     Checkpoint(#[from] CheckpointError),
     #[error(

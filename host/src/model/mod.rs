@@ -6,6 +6,7 @@
 mod config;
 mod decoder;
 mod error;
+mod experts;
 mod families;
 mod layers;
 mod names;
@@ -35,6 +36,9 @@ pub(crate) struct Description {
 pub(crate) fn describe(checkpoint: &Checkpoint) -> Result<Description, ModelError> {
     let (family, config) = families::identify(checkpoint)?;
     let decoder = (family.read)(&config)?;
+    if decoder.experts.is_none() {
+        config.refuse_if_on(experts::COUNT, config::CHANGES_RESULT)?;
+    }
     let graph = layers::build(checkpoint, &decoder)?;
     Ok(Description {
         family: family.name,

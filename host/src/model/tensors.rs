@@ -24,9 +24,13 @@ impl<'a> Tensors<'a> {
         self.checkpoint.tensor(name).is_some()
     }
 
+    pub fn is_gguf(&self) -> bool {
+        self.checkpoint.format() == Format::Gguf
+    }
+
     /// Whether a GGUF file has this tensor. GGUF has no settings for biases and fused tensors.
     pub fn implies(&self, name: &str) -> bool {
-        self.checkpoint.format() == Format::Gguf && self.has(name)
+        self.is_gguf() && self.has(name)
     }
 
     /// The size of the outermost dimension, or the nearest from 1 to `most`.
@@ -36,6 +40,42 @@ impl<'a> Tensors<'a> {
 
     pub fn matrix(&mut self, name: &str, rows: u32, columns: u32) -> Result<Weight, ModelError> {
         self.take(name, &[rows, columns], rows, columns)
+    }
+
+    /// A tensor of `count` matrices, one after the other.
+    pub fn stack(
+        &mut self,
+        name: &str,
+        count: u32,
+        rows: u32,
+        columns: u32,
+    ) -> Result<Weight, ModelError> {
+        let mut stack = self.take(name, &[count, rows, columns], rows, columns)?;
+        let (first, bytes) = (stack.matrices[0], u64::from(rows) * stack.row_bytes());
+        stack.matrices = vec![first; count as usize];
+        (0..).zip(&mut stack.matrices).for_each(|(index, it)| it.data.offset += index * bytes);
+        Ok(stack)
+    }
+
+    /// A stack of tensors that are one matrix each, and all of one type.
+    pub fn gathered(
+        &mut self,
+        name: String,
+        mut parts: impl Iterator<Item = String>,
+        rows: u32,
+        columns: u32,
+    ) -> Result<Weight, ModelError> {
+        let mut stack = self.matrix(&parts.next().unwrap_or_default(), rows, columns)?;
+        for tensor in parts {
+            let part = self.matrix(&tensor, rows, columns)?;
+            if part.ty != stack.ty {
+                let (path, found, expected) =
+                    (self.path_of(self.find(&tensor)?), part.ty.name(), stack.ty.name());
+                return Err(ModelError::MixedExperts { path, tensor, found, expected });
+            }
+            stack.matrices.extend(part.matrices);
+        }
+        Ok(Weight { name, ..stack })
     }
 
     /// A tensor of floating-point numbers, as `rows` rows.

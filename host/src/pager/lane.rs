@@ -17,7 +17,7 @@ use super::frames::FrameRing;
 use super::store::{Progress, Store};
 use super::{Access, AccessKind};
 
-/// With both lanes and the preload, this stays inside the disk's queue.
+/// With all lanes and the preload, this stays inside the disk's queue.
 const MOST_FLIGHTS: usize = 48;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

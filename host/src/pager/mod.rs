@@ -1,16 +1,18 @@
 //! Keeps pages coming: disk, then the host's cache, then frames on the device.
 //!
 //! It knows no operations. A step tells it which pages will be used, in order, and the plan where
-//! each one rests. Three queues then share the disk:
+//! each one rests. Four queues then share the disk:
 //!
 //! - the *preload* brings pinned weights home while the first step already runs;
 //! - the *weight lane* streams the others, and reads on into the next step;
-//! - the *demand lane* serves what only this step knows: embedding rows and spilled state.
+//! - the *demand lane* serves what only this step knows: embedding rows and spilled state;
+//! - the *experts* come when the device has chosen them, and the most useful stay.
 //!
 //! Nothing here blocks. The caller sleeps until the board or the disk stirs, then calls `pump`.
 
 mod disk;
 mod error;
+mod experts;
 mod files;
 mod frames;
 mod lane;
@@ -22,12 +24,14 @@ use std::path::Path;
 use std::time::Instant;
 
 use forebay_shared::plan::{Chip, Home};
-use forebay_shared::program::PageId;
+use forebay_shared::program::{ExpertSet, Guess, PageId};
 
 #[cfg(test)]
 pub(crate) use self::disk::{Direction, Request};
 pub(crate) use self::disk::{Queue, Reader, default_queue};
 pub(crate) use self::error::PagerError;
+use self::experts::Experts;
+pub(crate) use self::experts::{ExpertCounters, ExpertLayer};
 use self::files::Files;
 use self::lane::Lane;
 use self::preload::Preload;
@@ -75,6 +79,7 @@ pub(crate) struct Counters {
     pub transfers: u64,
     /// The time with at least one transfer in flight.
     pub busy: std::time::Duration,
+    pub experts: ExpertCounters,
 }
 
 pub(crate) struct Pager {
@@ -82,6 +87,7 @@ pub(crate) struct Pager {
     preload: Preload,
     weights: Lane,
     demand: Lane,
+    experts: Experts,
     /// The rows that the last step was shown in place.
     aliases: Vec<PageId>,
 }
@@ -101,12 +107,21 @@ impl Pager {
         chip: &Chip,
         memory: &DeviceMemory,
         backing: Backing<'_>,
+        experts: Vec<ExpertLayer>,
     ) -> Result<Self, PagerError> {
         let spill = (chip.pages.spill_bytes > 0).then_some(backing.spill_folder);
         let files = Files::open(backing.files, spill, backing.direct)?;
         let store = Store::new(chip, memory, files, backing.queue)?;
         let [weights, demand] = [chip.pages.weight_window, chip.pages.demand_window].map(Lane::new);
-        Ok(Self { preload: Preload::new(&store), store, weights, demand, aliases: Vec::new() })
+        let experts = Experts::new(&chip.pages, experts);
+        Ok(Self {
+            preload: Preload::new(&store),
+            store,
+            weights,
+            demand,
+            experts,
+            aliases: Vec::new(),
+        })
     }
 
     /// Whether a page has to be named in [`begin_step`](Self::begin_step), or is always in place.
@@ -152,6 +167,24 @@ impl Pager {
         self.preload.hurry(page);
     }
 
+    /// Whether the device has to announce its experts, and whether its guesses are of use.
+    pub fn wants_experts(&self) -> (bool, bool) {
+        (self.experts.are_paged(), self.experts.can_use_guesses())
+    }
+
+    pub fn expert_capacity(&self) -> usize {
+        self.experts.capacity()
+    }
+
+    /// The device will use these experts of the layer that `layer` names, and no others.
+    pub fn choose_experts(&mut self, layer: PageId, experts: ExpertSet) {
+        self.experts.choose(layer, experts, &mut self.store);
+    }
+
+    pub fn guess_experts(&mut self, layer: PageId, experts: Guess) {
+        self.experts.guess(layer, experts);
+    }
+
     /// Whether the device can take `page` now.
     pub fn is_present(&self, page: PageId) -> bool {
         self.store.is_present(page)
@@ -162,7 +195,8 @@ impl Pager {
         let published = self.store.published();
         while let Some(page) = self.store.next_finished()? {
             let taken = self.weights.finished(page, &mut self.store)
-                || self.demand.finished(page, &mut self.store);
+                || self.demand.finished(page, &mut self.store)
+                || self.experts.finished(page, &mut self.store);
             if !taken {
                 self.preload.finished(page, &mut self.store);
             }
@@ -171,6 +205,9 @@ impl Pager {
             if let Some(awaited) = lane.advance(&mut self.store) {
                 self.preload.hurry(awaited);
             }
+        }
+        if let Some(awaited) = self.experts.advance(&mut self.store) {
+            self.preload.hurry(awaited);
         }
         self.preload.advance(&mut self.store);
         self.store.submit()?;
@@ -193,7 +230,11 @@ impl Pager {
     pub fn counters(&self) -> Counters {
         let streamed_bytes =
             self.store.disk().counters().streamed_bytes - self.preload.loaded_bytes();
-        Counters { streamed_bytes, ..self.store.disk().counters() }
+        Counters {
+            streamed_bytes,
+            experts: self.experts.counters(),
+            ..self.store.disk().counters()
+        }
     }
 
     pub fn host_cache_bytes(&self) -> u64 {

@@ -162,6 +162,11 @@ impl Store {
         loan
     }
 
+    /// Leaves a filled frame with the device until its page is withdrawn.
+    pub fn keep(&mut self, page: PageId, frame: Frame) {
+        self.publish(page, frame, self.whole(page).offset, Lease::KEPT);
+    }
+
     pub fn is_returned(&self, page: PageId, loan: Lease) -> bool {
         self.table().is_returned(page, loan)
     }

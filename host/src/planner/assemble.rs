@@ -132,7 +132,7 @@ impl Report<'_> {
     fn model(&mut self, index: usize, model: &Analysis<'_>) {
         let (fit, graph, both_programs) = (self.fit, model.graph(), 0b11 << (2 * index));
         let pages = &fit.models[index];
-        for &id in model.streamed.iter().chain(&model.looked_up) {
+        for &id in model.weights() {
             self.paged(
                 &graph.weights[id.index()].name,
                 Role::Weight,

@@ -70,10 +70,12 @@ impl Fit {
         let (host, banks) = (request.host, self.banks[0].bytes + self.banks[1].bytes);
         let weights =
             self.pages.pages.iter().filter(|page| page.is_weights() && page.home != Home::Source);
-        let weights: u64 = weights.map(PlannedPage::span_bytes).sum();
+        let weights: u64 =
+            weights.map(PlannedPage::span_bytes).sum::<u64>() + self.pages.expert_cache.bytes;
         let working: u64 = self.banks.iter().map(|bank| bank.frames).sum::<u64>()
             + self.pages.weight_window.bytes
             + self.pages.demand_window.bytes
+            + self.pages.expert_window.bytes
             + self.bookkeeping_bytes;
         let mut parts = vec![(host.processes, "the program")];
         if self.mode == DenseDiskStream

@@ -26,6 +26,8 @@ pub(super) struct Ranking {
     pub small: Vec<usize>,
     /// Read once by every step, in this order.
     pub large: Vec<usize>,
+    /// Read when a token chooses them.
+    pub experts: Vec<usize>,
     /// Read a row at a time.
     pub tables: Vec<usize>,
 }
@@ -38,6 +40,7 @@ impl Ranking {
                 let is_small = u64::from(inventory.pages[page].bytes) <= SMALL_PAGE_BYTES;
                 if is_small { &mut ranking.small } else { &mut ranking.large }.push(page);
             }
+            ranking.experts.extend(model.experts.iter().flat_map(|&id| pages.of_weight(id)));
             ranking.tables.extend(model.looked_up.iter().flat_map(|&id| pages.of_weight(id)));
             for (set, record) in model.graph().page_sets.iter().zip(&pages.sets) {
                 let pages = (0..record.pages as usize)
@@ -57,7 +60,7 @@ impl Ranking {
     }
 
     pub fn weights(&self) -> impl Iterator<Item = usize> + Clone {
-        self.small.iter().chain(&self.large).chain(&self.tables).copied()
+        self.small.iter().chain(&self.large).chain(&self.experts).chain(&self.tables).copied()
     }
 }
 
@@ -130,9 +133,9 @@ impl Space {
         }
     }
 
-    /// Houses as many of the weights as fit.
-    pub fn house_weights(&mut self, level: Level, pages: &mut [PlannedPage], ranking: &Ranking) {
-        for order in [&ranking.small, &ranking.large, &ranking.tables] {
+    /// Houses as many of the weights as fit, one list after the other.
+    pub fn house_weights(&mut self, level: Level, pages: &mut [PlannedPage], orders: &[&[usize]]) {
+        for order in orders {
             self.house_evenly(level, pages, order);
         }
     }

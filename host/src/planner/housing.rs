@@ -3,8 +3,9 @@
 use forebay_shared::plan::ExecutionResidency::{
     self, DenseDiskStream, FullyResident, LayerwiseHost,
 };
-use forebay_shared::plan::{BLOCK_BYTES, Home, PagePlan, PlannedPage};
+use forebay_shared::plan::{BLOCK_BYTES, Home, PagePlan, PlannedPage, Window};
 
+use super::experts;
 use super::homes::{Level, Ranking, Space};
 use super::request::{Limit, Request};
 
@@ -42,6 +43,10 @@ impl Housing<'_> {
 
         let weight_window = self.weight_window.min(WINDOW_PAGES * largest_weights);
         let demand_window = self.demand_window / if state_bytes > state_share { 1 } else { 8 };
+        let largest_expert = self.ranking.experts.iter().copied().map(span).max().unwrap_or(0);
+        let expert_window = self
+            .weight_window
+            .clamp(LEAST_WINDOW_PAGES * largest_expert, WINDOW_PAGES * largest_expert);
         let windows = [
             if mode == FullyResident {
                 0
@@ -49,12 +54,14 @@ impl Housing<'_> {
                 weight_window.max(LEAST_WINDOW_PAGES * largest_weights)
             },
             demand_window.max(LEAST_WINDOW_PAGES * largest_other),
+            if mode == FullyResident { 0 } else { expert_window },
         ];
-        let [weight_window, demand_window] = windows.map(|bytes| {
+        let [weight_window, demand_window, expert_window] = windows.map(|bytes| {
             let bytes = bytes.next_multiple_of(BLOCK_BYTES);
             self.space.take_window(bytes).ok_or(self.limit(Level::Device, bytes))
         });
-        let (weight_window, demand_window) = (weight_window?, demand_window?);
+        let (weight_window, demand_window, expert_window) =
+            (weight_window?, demand_window?, expert_window?);
 
         // State goes first, but not at the cost of weights that the mode says must be housed.
         let slack = weight_bytes + 2 * largest_weights;
@@ -66,12 +73,16 @@ impl Housing<'_> {
         };
         let (space, pages, ranking) = (&mut self.space, &mut self.pages, &self.ranking);
         space.house_first(Level::Device, pages, &ranking.state, state_share.min(spare));
+        let Ranking { small, large, experts, tables, .. } = ranking;
+        let mut expert_cache = Window::EMPTY;
         // Left to itself `layerwise-host` pins nothing, or it would be `fully-resident`.
         if mode != LayerwiseHost || request.hbm.is_some() {
-            space.house_weights(Level::Device, pages, ranking);
+            space.house_weights(Level::Device, pages, &[small, large]);
+            expert_cache = experts::pin_or_cache(space, pages, ranking, mode);
+            space.house_weights(Level::Device, pages, &[tables]);
         }
         if mode != FullyResident {
-            space.house_weights(Level::Host, pages, ranking);
+            space.house_weights(Level::Host, pages, &[small, large, experts, tables]);
         }
         let homeless = ranking.weights().filter(|&page| pages[page].home == Home::Source);
         let missing: u64 = homeless.map(|page| pages[page].span_bytes()).sum();
@@ -96,6 +107,8 @@ impl Housing<'_> {
                 pages: self.pages,
                 weight_window,
                 demand_window,
+                expert_window,
+                expert_cache,
                 host_cache_bytes,
                 spill_bytes,
             },

@@ -27,6 +27,8 @@ pub(super) struct Analysis<'a> {
     pub streamed: Vec<WeightId>,
     /// The tables of which steps only look up rows.
     pub looked_up: Vec<WeightId>,
+    /// The stacks of which steps read only the experts that they choose.
+    pub experts: Vec<WeightId>,
     pub scratch_bytes: u64,
 }
 
@@ -38,7 +40,7 @@ impl<'a> Analysis<'a> {
     pub fn of(workload: &Workload<'a>) -> Result<Self, PlanError> {
         let graph = workload.graph;
         let mut lives = vec![Life { first_op: 0, last_op: 0, uses: 0 }; graph.values.len()];
-        let (mut streamed, mut scratch_bytes) = (Vec::new(), 0);
+        let (mut streamed, mut experts, mut scratch_bytes) = (Vec::new(), Vec::new(), 0);
         let mut is_listed = vec![false; graph.weights.len()];
         let mut list = |list: &mut Vec<WeightId>, id: WeightId| {
             if !std::mem::replace(&mut is_listed[id.index()], true) {
@@ -59,8 +61,10 @@ impl<'a> Analysis<'a> {
                 newest = newest.max(buffer);
             }
             for used in demands.pages {
-                if let PageUse::Weight(id, _) = used {
-                    list(&mut streamed, id);
+                match used {
+                    PageUse::Weight(id, _) => list(&mut streamed, id),
+                    PageUse::Experts(id, _) => list(&mut experts, id),
+                    PageUse::Set(..) => {}
                 }
             }
         }
@@ -73,7 +77,12 @@ impl<'a> Analysis<'a> {
                 list(&mut looked_up, table);
             }
         }
-        Ok(Self { workload: *workload, lives, streamed, looked_up, scratch_bytes })
+        Ok(Self { workload: *workload, lives, streamed, looked_up, experts, scratch_bytes })
+    }
+
+    /// Every weight that has pages, in the order of their numbers.
+    pub fn weights(&self) -> impl Iterator<Item = &WeightId> {
+        self.streamed.iter().chain(&self.looked_up).chain(&self.experts)
     }
 
     pub fn graph(&self) -> &'a Graph {

@@ -6,6 +6,7 @@
 mod assemble;
 mod buffers;
 mod error;
+mod experts;
 mod fit;
 mod homes;
 mod housing;

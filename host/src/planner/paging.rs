@@ -80,7 +80,7 @@ impl Inventory {
             let graph = model.graph();
             let mut pages = ModelPages::default();
             pages.weights.resize(graph.weights.len(), bytemuck::Zeroable::zeroed());
-            for id in model.streamed.iter().chain(&model.looked_up) {
+            for id in model.weights() {
                 let weight = &graph.weights[id.index()];
                 pages.weights[id.index()] =
                     inventory.add_weight(weight, page_bytes, model.workload.first_file);

@@ -15,17 +15,21 @@ pub(crate) struct Traffic {
     pub on_disk: u64,
     /// Tables on disk, of which a pass reads only its rows.
     pub by_row: u64,
+    /// Experts on disk, of which a pass reads those that it chooses and has not cached.
+    pub by_choice: u64,
 }
 
 impl Traffic {
     pub(super) fn of(models: &[Analysis<'_>], fit: &Fit) -> Self {
         let mut traffic = Self::default();
         for (model, pages) in models.iter().zip(&fit.models) {
-            for &id in model.streamed.iter().chain(&model.looked_up) {
-                let is_table = model.looked_up.contains(&id);
+            for &id in model.weights() {
+                let (is_table, is_expert) =
+                    (model.looked_up.contains(&id), model.experts.contains(&id));
                 for page in &fit.pages.pages[pages.of_weight(id)] {
                     *match page.home.tier() {
                         Tier::Disk if is_table => &mut traffic.by_row,
+                        Tier::Disk if is_expert => &mut traffic.by_choice,
                         Tier::Disk => &mut traffic.on_disk,
                         Tier::Host => &mut traffic.on_host,
                         _ => &mut traffic.pinned,
@@ -37,6 +41,6 @@ impl Traffic {
     }
 
     pub fn total(&self) -> u64 {
-        self.pinned + self.on_host + self.on_disk + self.by_row
+        self.pinned + self.on_host + self.on_disk + self.by_row + self.by_choice
     }
 }

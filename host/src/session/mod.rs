@@ -34,7 +34,14 @@ impl Session {
         let budget = Budget::new(model, options, &board)?;
         let planned = model.plan(&budget.request)?;
         let (files, spill_folder) = (model.checkpoint().files(), options.spill_dir.as_deref());
-        let setup = Setup { board: &board, staged: options.staged, files, spill_folder, queue };
+        let setup = Setup {
+            board: &board,
+            staged: options.staged,
+            expert_strategy: options.expert_strategy,
+            files,
+            spill_folder,
+            queue,
+        };
         let engine = Engine::start(&[model.workload()], planned, setup)?;
         let sequence = SequenceId { model: 0, slot: 0 };
         crate::os::platform::trim_heap();

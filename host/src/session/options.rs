@@ -3,10 +3,10 @@
 use std::path::PathBuf;
 
 use super::TextShare;
-use crate::ExecutionResidency;
+use crate::{ExecutionResidency, MoeExpertStrategy};
 
 /// The board and the budgets of a [`Session`](super::Session). No choice here changes a logit,
-/// except that of the board.
+/// except those of the board and of the experts' strategy.
 ///
 /// Sizes are in bytes. What is not chosen follows the machine.
 #[derive(Clone, Debug)]
@@ -16,6 +16,7 @@ pub struct Options {
     pub(crate) flash: Option<PathBuf>,
     pub(crate) cores: Option<u32>,
     pub(crate) staged: bool,
+    pub(crate) expert_strategy: MoeExpertStrategy,
     pub(crate) memory: Option<u64>,
     pub(crate) sram: Option<u64>,
     pub(crate) hbm: Option<u64>,
@@ -38,6 +39,7 @@ impl Default for Options {
             flash: None,
             cores: None,
             staged: false,
+            expert_strategy: MoeExpertStrategy::Auto,
             memory: None,
             sram: None,
             hbm: None,
@@ -71,6 +73,11 @@ impl Options {
     /// Whether kernels read only SRAM, fed by the copy engine.
     pub fn staged(self, staged: bool) -> Self {
         Self { staged, ..self }
+    }
+
+    /// The kernels that multiply by a model's experts.
+    pub fn expert_strategy(self, expert_strategy: MoeExpertStrategy) -> Self {
+        Self { expert_strategy, ..self }
     }
 
     setters! {

@@ -7,6 +7,7 @@ mod rewrite;
 
 mod checkpoints;
 mod command_line;
+mod experts;
 mod families;
 mod same_bits;
 mod survival;

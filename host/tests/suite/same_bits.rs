@@ -45,6 +45,14 @@ fn float_weights_give_the_same_bits_whatever_is_chosen() {
 }
 
 #[test]
+fn experts_give_the_same_bits_whatever_is_chosen() {
+    // Experts in one tensor and one by one, and a shared one.
+    for fixture in ["granite-moe", "qwen2-moe"].map(Fixture::named) {
+        assert_same_bits(&fixture, fixture.safetensors().unwrap().path());
+    }
+}
+
+#[test]
 fn quantized_weights_give_the_same_bits_whatever_is_chosen() {
     let fixture = Fixture::named("qwen3-q8_0");
     assert_same_bits(&fixture, &fixture.gguf().unwrap());

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Table, Upkeep};
 use crate::flash::FlashError;
-use crate::program::{OpError, PageId};
+use crate::program::{ExpertMode, ExpertSet, Guess, OpError, PageId};
 use crate::verify::VerifyError;
 
 /// From the host to the device.
@@ -26,6 +26,8 @@ pub enum Command {
         outputs: u32,
         /// Whether to record when each operation starts.
         trace: bool,
+        /// How to treat experts.
+        experts: ExpertMode,
     },
     /// Look after the board itself.
     Upkeep(Upkeep),
@@ -64,6 +66,21 @@ pub enum Event {
     Failed(Failure),
     /// An [`Upkeep`] request has been served, with its answer or 0.
     Done(u32),
+    /// The device will use every page of these experts, and no other expert until it has. The
+    /// missing ones are a fault, all at once.
+    ExpertsChosen {
+        /// The first page of the layer's first stack.
+        layer: PageId,
+        /// Counted from the stack's first.
+        experts: ExpertSet,
+    },
+    /// The device expects to choose these experts soon.
+    ExpertsGuessed {
+        /// The first page of the layer's first stack.
+        layer: PageId,
+        /// Counted from the stack's first.
+        experts: Guess,
+    },
 }
 
 /// What the device measured.
@@ -118,6 +135,12 @@ pub enum Failure {
         /// Bytes that were left.
         free: u64,
     },
+    /// A row's choice names an expert or a slot that does not exist.
+    #[error("the rows are not grouped into the segments of its experts")]
+    BadSegments,
+    /// The step asks for a kernel that the board does not have for these weights.
+    #[error("it has no matrix instructions for the experts' weights")]
+    NoMatrixUnit,
     /// The host went away in the middle of a step.
     #[error("the host hung up")]
     HostGone,

@@ -5,6 +5,10 @@
 //! the frame is the host's again. So no frame is reused while it is read, and the host never has to
 //! interrupt the device to get one back. Between steps the device holds nothing, and the host may
 //! withdraw any page.
+//!
+//! Experts are kept, and yet evicted during a step. The device announces the experts that it will
+//! use, and touches no others before it has used every page of these. So for as long as the host
+//! owes it one of those pages, the host may withdraw any expert that was not announced.
 
 use core::num::NonZeroU32;
 use core::sync::atomic::{AtomicU32, Ordering};
@@ -68,7 +72,7 @@ impl<'a> PageTable<'a> {
         Some(())
     }
 
-    /// Host: makes a page absent. Only between steps, or once it has been returned.
+    /// Host: makes a page absent. Only while the device cannot be using it.
     pub fn withdraw(&self, page: PageId) -> Option<()> {
         self.entry(page).map(|[state, ..]| state.store(ABSENT, Ordering::Release))
     }

@@ -95,6 +95,11 @@ pub struct Window {
     pub bytes: u64,
 }
 
+impl Window {
+    /// No frames.
+    pub const EMPTY: Self = Self { bank: Bank::SRAM, offset: 0, bytes: 0 };
+}
+
 /// Every page of one chip.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PagePlan {
@@ -104,6 +109,10 @@ pub struct PagePlan {
     pub weight_window: Window,
     /// For state and rows, which only the step names. Read-ahead cannot starve it.
     pub demand_window: Window,
+    /// For experts that are used once and not cached.
+    pub expert_window: Window,
+    /// For the experts that are used most. The pager divides it, and evicts from it.
+    pub expert_cache: Window,
     /// The size of the host's cache.
     pub host_cache_bytes: u64,
     /// The size of the scratch file when all of it is used.

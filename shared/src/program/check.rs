@@ -3,6 +3,8 @@
 //! The verifier asks this once for a whole program. The executor asks again for each record that it
 //! copies out, so kernels never see shapes that disagree.
 
+mod experts;
+
 use heapless::Vec;
 
 use super::*;
@@ -64,6 +66,8 @@ pub struct Operand {
 pub enum PageUse {
     /// Every page of a weight, in order.
     Weight(WeightId, WeightRecord),
+    /// Every page of those matrices of a stack whose experts have rows.
+    Experts(WeightId, WeightRecord),
     /// The pages of a set that the step picks.
     Set(PageSetId, PageSetRecord),
 }
@@ -72,7 +76,9 @@ impl PageUse {
     /// The numbers of all the pages that may be used.
     pub fn pages(&self) -> core::ops::Range<u32> {
         match self {
-            Self::Weight(_, weight) => weight.first_page.0..weight.page(weight.matrices, 0).0,
+            Self::Weight(_, weight) | Self::Experts(_, weight) => {
+                weight.first_page.0..weight.page(weight.matrices, 0).0
+            }
             Self::Set(_, set) => set.first_page.0..set.first_page.0 + set.pages,
         }
     }
@@ -210,6 +216,13 @@ impl<T: Tables> Checker<'_, T> {
                 self.scratch(4 * (width + rotated));
             }
             Op::Attention(op) => self.attention(&op)?,
+            Op::Route(op) => self.route(&op)?,
+            Op::Announce(op) => self.announce(&op)?,
+            Op::Dispatch(op) => self.dispatch(&op)?,
+            Op::ExpertMatMul(op) => self.expert_mat_mul(&op)?,
+            Op::ExpertBias(op) => self.expert_bias(&op)?,
+            Op::ExpertGate(op) => self.expert_gate(&op)?,
+            Op::Mix(op) => self.mix(&op)?,
             Op::Convolve(op) => {
                 let (width, (ty, rows, taps)) = (self.write(op.values)?, self.matrix(op.taps)?);
                 known(ty.is_float())?;
@@ -233,7 +246,7 @@ impl<T: Tables> Checker<'_, T> {
                 let width = self.write(op.out)?;
                 shape(self.read(op.input)? == width)?;
                 let [out, input] = [0, 1].map(|index| self.demands.operands[index].buffer.rows);
-                shape(out == Rows::OUTPUT && input == Rows::STEP)?;
+                shape(out != Rows::STEP && input == Rows::STEP)?;
                 self.scratch(4 * width);
             }
         }

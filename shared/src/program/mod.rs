@@ -4,10 +4,12 @@
 //! place. Copy a record out, then [`check`](Op::check) it.
 
 mod check;
+mod experts;
 mod op;
 mod records;
 
 pub use check::{Access, Demands, OpError, Operand, PageUse};
+pub use experts::*;
 pub use op::*;
 pub use records::*;
 

@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{PageSetId, View, WeightId};
+use super::{Gating, PageSetId, Routing, Segments, View, WeightId};
 
 code! {
     /// How a result `y`, already scaled, meets what its destination `d` holds.
@@ -341,5 +341,92 @@ operations! {
         pub input: View,
         /// A buffer of output rows.
         pub out: View,
+    }
+
+    /// Picks each row's experts, and groups the choices by expert.
+    Route = 64 {
+        /// One for each expert.
+        pub logits: View,
+        /// One row that is added to the scores when they are ranked, or none.
+        pub choice_bias: WeightId,
+        /// The rule.
+        pub routing: Routing,
+        /// The destination: each row's [`Choice`](super::Choice)s.
+        pub out: View,
+    }
+
+    /// Tells the host which experts have rows. The device uses no others before it next does so.
+    Announce = 65 {
+        /// The experts.
+        pub segments: Segments,
+        /// The layer's first stack, whose first page names the layer.
+        pub stack: WeightId,
+    }
+
+    /// As [`Pack`], into the slot of each of a row's choices.
+    Dispatch = 66 {
+        /// The slots to fill.
+        pub segments: Segments,
+        /// The activations.
+        pub input: View,
+        /// The normalisation, or none.
+        pub norm: Norm,
+        /// The code of an activation format.
+        pub format_code: u32,
+        /// Packed slots.
+        pub out: View,
+    }
+
+    /// Multiplies each segment by its expert's matrix, stored `[N, K]`.
+    ExpertMatMul = 67 {
+        /// The segments. The matrix of an empty one is not read.
+        pub segments: Segments,
+        /// What a [`Dispatch`] or an [`ExpertGate`] wrote.
+        pub packed: View,
+        /// The matrices.
+        pub stack: WeightId,
+        /// Slots, N wide. Those of other experts become zero, so the results of several runs of
+        /// experts add up without rounding.
+        pub out: View,
+    }
+
+    /// Adds its expert's row to each slot of a segment, in place.
+    ExpertBias = 68 {
+        /// The segments.
+        pub segments: Segments,
+        /// The slots.
+        pub values: View,
+        /// One row for each expert.
+        pub stack: WeightId,
+    }
+
+    /// Gates each slot, and packs the result.
+    ExpertGate = 69 {
+        /// The segments.
+        pub segments: Segments,
+        /// Slots.
+        pub gate: View,
+        /// Slots. If this is `gate`, their values take turns there, the gate's first.
+        pub up: View,
+        /// The function of the two.
+        pub gating: Gating,
+        /// The code of an activation format.
+        pub format_code: u32,
+        /// Packed slots.
+        pub out: View,
+    }
+
+    /// Sums each row's slots by their weights, in the order of their experts.
+    Mix = 70 {
+        /// What a [`Route`] wrote.
+        pub routes: View,
+        /// The slots.
+        pub parts: View,
+        /// The destination.
+        pub out: View,
+        /// How the sum meets the destination.
+        pub merge: Merge,
+        /// Multiplies the sum.
+        pub scale: f32,
     }
 }

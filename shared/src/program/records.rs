@@ -48,6 +48,8 @@ code! {
         STEP = 0,
         /// One for each token that wants a result.
         OUTPUT = 1,
+        /// As many as `OUTPUT` in a step that guesses experts, and otherwise none.
+        GUESS = 2,
     }
 }
 

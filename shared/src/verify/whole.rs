@@ -35,13 +35,15 @@ pub fn plan(plan: Plan) -> Result<Verified<Plan>, VerifyError> {
 fn homes(chip: &Chip) -> Result<(), VerifyError> {
     const HOST: usize = 2;
     const SPILL: usize = 3;
-    let PagePlan { pages, weight_window, demand_window, host_cache_bytes, spill_bytes } =
+    let PagePlan { pages, weight_window, demand_window, host_cache_bytes, spill_bytes, .. } =
         &chip.pages;
+    let windows =
+        [weight_window, demand_window, &chip.pages.expert_window, &chip.pages.expert_cache];
     let [sram, hbm] = chip.plan.banks.map(|bank| bank.frames..bank.bytes);
     let mut free = [sram, hbm, 0..*host_cache_bytes, 0..*spill_bytes];
 
     let mut claims = Vec::with_capacity(pages.len() + 2);
-    for window in [weight_window, demand_window].into_iter().filter(|window| window.bytes > 0) {
+    for window in windows.into_iter().filter(|window| window.bytes > 0) {
         require(window.bank.is_known(), VerifyError::Window)?;
         claims.push((window.bank.index(), window.offset, window.bytes, VerifyError::Window));
     }
@@ -79,7 +81,7 @@ fn uses(chip: &Chip) -> Result<(), VerifyError> {
                     let planned = &chip.pages.pages[page as usize];
                     let holds = holds(planned, &op, &used, page - used.pages().start);
                     require(holds, VerifyError::PageContent { page })?;
-                    require(can_pass(planned, &chip.pages), VerifyError::Window)?;
+                    require(can_pass(planned, &used, &chip.pages), VerifyError::Window)?;
                 }
             }
         }
@@ -89,7 +91,7 @@ fn uses(chip: &Chip) -> Result<(), VerifyError> {
 
 fn holds(page: &PlannedPage, op: &Op, used: &PageUse, index: u32) -> bool {
     match (used, page.content) {
-        (PageUse::Weight(_, weight), Content::Weights { .. }) => {
+        (PageUse::Weight(_, weight) | PageUse::Experts(_, weight), Content::Weights { .. }) => {
             weight_page_bytes(weight, index) == Some(page.bytes.into())
         }
         (PageUse::Set(_, set), Content::Row | Content::State) => {
@@ -110,9 +112,10 @@ fn weight_page_bytes(weight: &WeightRecord, index: u32) -> Option<u64> {
 
 /// An operation holds two pages at once at most. In a ring of frames, the second is sure to find
 /// room beside the first only if the ring holds three.
-fn can_pass(page: &PlannedPage, plan: &PagePlan) -> bool {
+fn can_pass(page: &PlannedPage, used: &PageUse, plan: &PagePlan) -> bool {
     let window = match (page.content, page.home) {
         (_, Home::Device(..)) => return true,
+        _ if matches!(used, PageUse::Experts(..)) => plan.expert_window,
         (Content::Weights { .. }, _) => plan.weight_window,
         (Content::State | Content::Row, _) => plan.demand_window,
     };

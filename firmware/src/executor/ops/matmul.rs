@@ -6,25 +6,39 @@
 use core::ops::Range;
 
 use forebay_shared::device::Failure;
-use forebay_shared::program::{MatMul, Pack};
+use forebay_shared::program::{MatMul, Merge, Pack};
 use forebay_shared::weight::ActivationFormat;
 
 use super::matrix::{Band, Matrix};
 use super::merge::merge;
 use super::norm::HeldNorm;
 use super::rows::row_tiles;
+use crate::executor::pages::Held;
 use crate::executor::step::{Operands, Step};
 use crate::executor::team::Team;
 use crate::executor::tiles::Tiles;
 use crate::executor::worker::{Core, Prefetch};
-use crate::kernels::{Packing, WeightTile};
+use crate::kernels::{Kernels, Packing, WeightTile};
 use crate::memory::Area;
 use crate::sram::{ALIGN, OutOfSram, Pool};
 
 /// The same for a `Pack` and for the products that read it.
-fn packing(team: &Team<'_>, format: ActivationFormat, columns: usize, rows: usize) -> Packing {
-    let for_kernel = team.scratch_bytes() / if team.chip().staged { 4 } else { 1 };
-    team.chip().kernels.packing(format, columns, rows, for_kernel)
+pub(super) struct Packer {
+    kernels: Kernels,
+    format: ActivationFormat,
+    columns: usize,
+    for_kernel: usize,
+}
+
+impl Packer {
+    pub fn new(team: &Team<'_>, format: ActivationFormat, columns: usize) -> Self {
+        let for_kernel = team.scratch_bytes() / if team.chip().staged { 4 } else { 1 };
+        Self { kernels: team.chip().kernels, format, columns, for_kernel }
+    }
+
+    pub fn of(&self, rows: usize) -> Packing {
+        self.kernels.packing(self.format, self.columns, rows, self.for_kernel)
+    }
 }
 
 pub(super) fn pack<'a>(
@@ -34,7 +48,7 @@ pub(super) fn pack<'a>(
 ) -> Result<(), Failure> {
     let format = ActivationFormat::from_code(op.format_code).ok_or(Failure::BadStep)?;
     let (input, out) = (operands.area(op.input)?, operands.area(op.out)?);
-    let packing = packing(step.team, format, input.width(), input.row_count());
+    let packing = Packer::new(step.team, format, input.width()).of(input.row_count());
     let norm = op.norm.weight.get().map(|_| HeldNorm::take(step, operands, op.norm)).transpose()?;
     step.team.run(row_tiles(input), &|core, tiles| {
         let (kernels, norm) =
@@ -64,28 +78,9 @@ pub(super) fn multiply<'a>(
 ) -> Result<(), Failure> {
     let matrix = Matrix::new(operands.weight(op.weight)?, 0);
     let (packed, out) = (operands.area(op.packed)?, operands.area(op.out)?);
-    let packing =
-        packing(step.team, matrix.ty.activation_format(), matrix.columns(), packed.row_count());
-    let product = Product {
-        op,
-        matrix,
-        packing,
-        packed,
-        out,
-        blocking: Blocking::new(step.team, matrix, packing, packed),
-    };
-    matrix.for_each_band(step, |team, band| {
-        let Blocking { multiple, weight_rows, .. } = product.blocking;
-        let tiles =
-            Tiles::new(band.rows.len()).sized(multiple, weight_rows).fenced(matrix.rows_per_page());
-        team.run(tiles, &|core, tiles| {
-            if core.chip.staged {
-                product.staged(core, tiles, band)
-            } else {
-                product.direct(core, tiles, band)
-            }
-        })
-    })
+    let packing = Packer::new(step.team, matrix.ty.activation_format(), matrix.columns())
+        .of(packed.row_count());
+    Product::new(step.team, matrix, packing, [packed, out], (op.merge, op.scale)).run(step)
 }
 
 /// How much of each operand one call of the kernel gets.
@@ -121,8 +116,9 @@ impl Blocking {
     }
 }
 
-struct Product<'o, 'a> {
-    op: &'o MatMul,
+/// One matrix times some packed rows.
+pub(super) struct Product<'a> {
+    merge: (Merge, f32),
     matrix: Matrix,
     packing: Packing,
     packed: Area<'a>,
@@ -130,7 +126,59 @@ struct Product<'o, 'a> {
     blocking: Blocking,
 }
 
-impl Product<'_, '_> {
+impl<'a> Product<'a> {
+    pub fn new(
+        team: &Team<'_>,
+        matrix: Matrix,
+        packing: Packing,
+        [packed, out]: [Area<'a>; 2],
+        merge: (Merge, f32),
+    ) -> Self {
+        let blocking = Blocking::new(team, matrix, packing, packed);
+        Self { merge, matrix, packing, packed, out, blocking }
+    }
+
+    /// Tiles are best a multiple of this many weight rows.
+    pub fn row_multiple(&self) -> usize {
+        self.blocking.multiple
+    }
+
+    /// All of it, on all cores, as its pages come.
+    pub fn run(&self, step: &mut Step<'_, 'a>) -> Result<(), Failure> {
+        let Blocking { multiple, weight_rows, .. } = self.blocking;
+        self.matrix.for_each_band(step, |team, band| {
+            let tiles = Tiles::new(band.rows.len())
+                .sized(multiple, weight_rows)
+                .fenced(self.matrix.rows_per_page());
+            team.run(tiles, &|core, tiles| self.work(core, tiles, band))
+        })
+    }
+
+    /// Some weight rows, on one core. `pages` are all of the matrix's.
+    pub fn run_alone(
+        &self,
+        core: &mut Core<'_>,
+        pages: &[Held<'a>],
+        rows: Range<usize>,
+    ) -> Result<(), OutOfSram> {
+        let most = self.blocking.weight_rows;
+        let tiles = Tiles::of(rows).sized(most, most).fenced(self.matrix.rows_per_page());
+        self.work(core, &tiles, &self.matrix.whole(pages))
+    }
+
+    fn work(
+        &self,
+        core: &mut Core<'_>,
+        tiles: &Tiles,
+        band: &Band<'_, '_>,
+    ) -> Result<(), OutOfSram> {
+        if core.chip.staged {
+            self.staged(core, tiles, band)
+        } else {
+            self.direct(core, tiles, band)
+        }
+    }
+
     /// The weights are used where they lie.
     fn direct(
         &self,
@@ -187,7 +235,7 @@ impl Product<'_, '_> {
             let packed = core.read(self.packed.rows(group.clone()))?;
             let result = core.stack.take(group.len() * rows.len())?;
             core.kernels.matmul(weights, self.packing, packed, result, &mut core.stack.frame());
-            merge(&mut core, out.rows(group), result, self.op.merge, self.op.scale)?;
+            merge(&mut core, out.rows(group), result, self.merge.0, self.merge.1)?;
         }
         Ok(())
     }

@@ -7,7 +7,7 @@ use forebay_shared::program::{PageId, WeightRecord};
 use forebay_shared::weight::WeightType;
 use heapless::Vec;
 
-use crate::executor::pages::{Held, MAX_HELD};
+use crate::executor::pages::{Held, MAX_HELD, Wanted};
 use crate::executor::step::Step;
 use crate::executor::team::Team;
 use crate::memory::Area;
@@ -47,6 +47,30 @@ impl Matrix {
         [self.ty.row_bytes(self.columns()), self.ty.row_scale_bytes(self.columns())]
     }
 
+    /// All of its pages.
+    pub fn pages(self) -> impl Iterator<Item = Result<Wanted, Failure>> {
+        self.pages_of(self.index * self.record.runs()..(self.index + 1) * self.record.runs())
+    }
+
+    /// The band of all its [`pages`](Self::pages).
+    pub fn whole<'p, 'a>(self, pages: &'p [Held<'a>]) -> Band<'p, 'a> {
+        Band { rows: 0..self.record.rows as usize, matrix: self, pages }
+    }
+
+    /// The pages of runs of rows, which count through the whole stack.
+    fn pages_of(self, runs: Range<u32>) -> impl Iterator<Item = Result<Wanted, Failure>> {
+        let record = self.record;
+        runs.flat_map(move |at| {
+            let (matrix, run) = (at / record.runs(), at % record.runs());
+            let (first, rows) = (
+                record.page(matrix, run),
+                record.rows_per_page.min(record.rows - run * record.rows_per_page),
+            );
+            let bytes = move |plane: u32| u64::from(rows) * self.row_bytes()[plane as usize] as u64;
+            (0..record.planes()).map(move |plane| Ok((PageId(first.0 + plane), bytes(plane))))
+        })
+    }
+
     /// Calls `work` for bands that cover the matrix in order, giving each one's pages back after it.
     pub fn for_each_band<'a>(
         self,
@@ -64,18 +88,12 @@ impl Matrix {
         step: &mut Step<'_, 'a>,
         mut work: impl FnMut(&mut Team<'a>, &[Band<'_, 'a>]) -> Result<(), Failure>,
     ) -> Result<(), Failure> {
-        let (record, planes, row_bytes) = (self.record, self.record.planes(), self.row_bytes());
+        let (record, planes) = (self.record, self.record.planes());
         let runs = record.runs();
         let first_row = |run: u32| (run * record.rows_per_page).min(record.rows) as usize;
         let mut left = self.index * runs..(self.index + count) * runs;
         while !left.is_empty() {
-            let wanted = left.clone().flat_map(|at| {
-                let (first, run) = (record.page(at / runs, at % runs), at % runs);
-                let rows = (first_row(run + 1) - first_row(run)) as u64;
-                let bytes = move |plane: u32| rows * row_bytes[plane as usize] as u64;
-                (0..planes).map(move |plane| Ok((PageId(first.0 + plane), bytes(plane))))
-            });
-            let held = step.pages.take_run(wanted, planes as usize)?;
+            let held = step.pages.take_run(self.pages_of(left.clone()), planes as usize)?;
             let (mut bands, mut rest) = (Vec::<_, MAX_HELD>::new(), &held[..]);
             while !rest.is_empty() {
                 let (matrix, run) = (Self { index: left.start / runs, ..self }, left.start % runs);

@@ -3,6 +3,7 @@
 mod attention;
 mod convolve;
 mod delta;
+mod experts;
 mod heads;
 mod latent;
 mod matmul;
@@ -43,5 +44,14 @@ pub(super) fn run<'a>(
         Op::LatentAttention(op) => latent::attend(step, op, operands),
         Op::DeltaRule(op) => delta::apply(step, op, operands),
         Op::Select(op) => rows::select(step, op, operands),
+        Op::Route(op) => experts::route(step, op, operands),
+        Op::Announce(op) => experts::announce(step, op, operands),
+        Op::Dispatch(op) => experts::with_kernels(step, |it| experts::dispatch(it, op, operands)),
+        Op::ExpertMatMul(op) => {
+            experts::with_kernels(step, |it| experts::multiply(it, op, operands))
+        }
+        Op::ExpertBias(op) => experts::add_bias(step, op, operands),
+        Op::ExpertGate(op) => experts::with_kernels(step, |it| experts::gate(it, op, operands)),
+        Op::Mix(op) => experts::mix(step, op, operands),
     }
 }

@@ -15,7 +15,7 @@ pub(super) const FAMILY: Family = Family {
     read,
 };
 
-fn read(config: &Config) -> Result<Decoder, ModelError> {
+pub(super) fn read(config: &Config) -> Result<Decoder, ModelError> {
     // In this family's GGUF files, the flag says whether RoPE is used at all.
     config.refuse_if_off(rope::FINETUNED, CHANGES_RESULT)?;
     let mut decoder = super::llama::read(config)?;

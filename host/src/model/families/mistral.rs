@@ -21,7 +21,7 @@ pub(super) const FAMILY: Family = Family {
     read,
 };
 
-fn read(config: &Config) -> Result<Decoder, ModelError> {
+pub(super) fn read(config: &Config) -> Result<Decoder, ModelError> {
     let mut decoder = Decoder::read(config)?;
     decoder.slide(config, |_| true)?;
     decoder.attention.interleaved = config.is_gguf();

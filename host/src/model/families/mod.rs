@@ -6,12 +6,17 @@
 mod gemma3;
 mod gpt2;
 mod granite;
+mod granite_moe;
 mod lfm2;
 mod llama;
 mod mistral;
+mod mixtral;
+mod olmoe;
 mod phi3;
 mod qwen2;
+mod qwen2_moe;
 mod qwen3;
+mod qwen3_moe;
 
 use serde_json::Value;
 
@@ -24,16 +29,21 @@ const FAMILIES: &[Family] = &[
     gemma3::FAMILY,
     gpt2::FAMILY,
     granite::FAMILY,
+    granite_moe::FAMILY,
     lfm2::FAMILY,
     llama::FAMILY,
     mistral::FAMILY,
+    mixtral::FAMILY,
+    olmoe::FAMILY,
     phi3::FAMILY,
     qwen2::FAMILY,
+    qwen2_moe::FAMILY,
     qwen3::FAMILY,
+    qwen3_moe::FAMILY,
 ];
 
 pub(super) struct Family {
-    /// Its `model_type` in `config.json`, and its `general.architecture` in GGUF.
+    /// Its `model_type` in `config.json` and, but for underscores, its architecture in GGUF.
     pub name: &'static str,
     /// Pairs of a common key and this family's name for it, in either format.
     aliases: &'static [(&'static str, &'static str)],
@@ -70,8 +80,12 @@ pub(super) fn identify(checkpoint: &Checkpoint) -> Result<(&'static Family, Conf
 
 fn identify_gguf(metadata: &GgufMetadata) -> Result<(&'static Family, Config), ModelError> {
     let general = Config::from_gguf(metadata, "general");
-    let family = by_name(&general, required_text(&general, Key::gguf("architecture"))?)?;
-    Ok((family, Config::from_gguf(metadata, family.name).in_dialect(family.aliases, Value::Null)))
+    let architecture = required_text(&general, Key::gguf("architecture"))?;
+    let config = Config::from_gguf(metadata, architecture);
+    let is_mixtral = architecture == "llama"
+        && config.get(super::experts::COUNT).is_some_and(|count| count != 0);
+    let family = by_name(&general, if is_mixtral { "mixtral" } else { architecture })?;
+    Ok((family, config.in_dialect(family.aliases, Value::Null)))
 }
 
 fn required_text(config: &Config, key: Key) -> Result<&str, ModelError> {
@@ -79,7 +93,10 @@ fn required_text(config: &Config, key: Key) -> Result<&str, ModelError> {
 }
 
 fn by_name(config: &Config, name: &str) -> Result<&'static Family, ModelError> {
-    FAMILIES.iter().find(|family| family.name == name).ok_or_else(|| unknown(config, name))
+    FAMILIES
+        .iter()
+        .find(|family| family.name == name || family.name.replace('_', "") == name)
+        .ok_or_else(|| unknown(config, name))
 }
 
 /// A model with code of its own often keeps the `model_type` of the one that it started from.
@@ -87,8 +104,10 @@ fn refuse_foreign_class(config: &Config) -> Result<(), ModelError> {
     let classes = config.read(Key::json("architectures"), "a list", Value::as_array)?;
     let Some(class) = classes.and_then(|classes| classes.first()?.as_str()) else { return Ok(()) };
     let lower = class.to_lowercase();
-    let is_known =
-        FAMILIES.iter().filter_map(|family| lower.strip_prefix(family.name)).any(|role| {
+    let is_known = FAMILIES
+        .iter()
+        .filter_map(|family| lower.strip_prefix(&family.name.replace('_', "")))
+        .any(|role| {
             matches!(role, "forcausallm" | "forconditionalgeneration" | "lmheadmodel" | "model")
         });
     if is_known { Ok(()) } else { Err(unknown(config, class)) }

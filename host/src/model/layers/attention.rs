@@ -17,8 +17,9 @@ impl Assembly<'_> {
         let table = self.rope_table(window.is_some())?;
         let [query, key, value] = self.query_key_value(input)?;
         for (heads, norm) in [(query, names.query_norm), (key, names.key_norm)] {
-            if attention.head_norms {
-                let norm = self.norm(norm, head_dim)?;
+            if attention.head_norms || attention.whole_norms {
+                let norm =
+                    self.norm(norm, if attention.whole_norms { heads.width } else { head_dim })?;
                 self.graph.normalize(heads, norm);
             }
             if let Some(table) = table {

@@ -21,20 +21,25 @@ impl Assembly<'_> {
             Gate::Separate => {
                 let gate = self.projection(names.gate, width, parts[0], bias)?;
                 let up = self.projection(names.up, width, parts[1], bias)?;
-                self.gated([gate, up], input, function)
+                self.gated([gate, up], &mut input, function)
             }
             Gate::Fused => {
                 let both = self.fused_projections(names.fused_gate_up, width, parts, bias)?;
-                self.gated(both, input, function)
+                self.gated(both, &mut input, function)
             }
         };
         Ok(Step { values, out: self.projection(names.down, inner, ("down", width), bias)? })
     }
 
-    fn gated(&mut self, [gate, up]: [Projection; 2], mut input: Input, function: Function) -> View {
+    pub(super) fn gated(
+        &mut self,
+        [gate, up]: [Projection; 2],
+        input: &mut Input,
+        function: Function,
+    ) -> View {
         let merge = if function == Function::GELU { Merge::GELU_GATE } else { Merge::SILU_GATE };
-        let values = gate.apply(&mut self.graph, &mut input);
-        up.merge(&mut self.graph, &mut input, values, merge, 1.0);
+        let values = gate.apply(&mut self.graph, input);
+        up.merge(&mut self.graph, input, values, merge, 1.0);
         values
     }
 }

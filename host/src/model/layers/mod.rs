@@ -2,6 +2,7 @@
 
 mod attention;
 mod convolution;
+mod experts;
 mod feed_forward;
 mod projection;
 
@@ -21,6 +22,8 @@ struct Assembly<'a> {
     prefix: String,
     /// The angles for layers without and with a window, once a layer has needed them.
     rope_tables: [Option<View>; 2],
+    /// The next layer's experts, which this one has declared to guess at their choice.
+    next_mixture: Option<experts::Mixture>,
 }
 
 /// A step up to its last product, which [`Assembly::add_step`] fuses with the residual sum.
@@ -35,14 +38,23 @@ pub(super) fn build(checkpoint: &Checkpoint, decoder: &Decoder) -> Result<Graph,
     let root = first_found(names.roots, |root| format!("{root}{}", names.embedding), &tensors);
     let head = first_found(names.heads, str::to_owned, &tensors);
     let (graph, prefix) = (Builder::default(), root.to_owned());
-    let mut assembly = Assembly { decoder, tensors, graph, prefix, rope_tables: [None; 2] };
+    let mut assembly =
+        Assembly { decoder, tensors, graph, prefix, rope_tables: [None; 2], next_mixture: None };
 
     let (mut hidden, embedding, vocabulary) = assembly.embed()?;
     let layers = format!("{root}{}", names.layers);
     for (index, &mixer) in decoder.layers.iter().enumerate() {
         assembly.graph.scope(&format!("layer.{index}"));
         assembly.prefix = format!("{layers}{index}.");
-        hidden = assembly.layer(hidden, mixer, index + 1 == decoder.layers.len())?;
+        hidden = assembly.mixer_step(hidden, mixer, index + 1 == decoder.layers.len())?;
+        match &decoder.experts {
+            Some(experts) if experts.layers[index] => {
+                let next = (experts.layers.get(index + 1) == Some(&true))
+                    .then(|| format!("{layers}{}.", index + 1));
+                assembly.add_experts(hidden, experts, next)?;
+            }
+            _ => assembly.dense_step(hidden)?,
+        }
     }
     assembly.graph.scope("head");
     assembly.prefix = root.to_owned();
@@ -85,7 +97,12 @@ impl Assembly<'_> {
         Ok((hidden, embedding, vocabulary))
     }
 
-    fn layer(&mut self, mut hidden: View, mixer: Mixer, is_last: bool) -> Result<View, ModelError> {
+    fn mixer_step(
+        &mut self,
+        hidden: View,
+        mixer: Mixer,
+        is_last: bool,
+    ) -> Result<View, ModelError> {
         let Decoder { names, width, .. } = self.decoder;
         let input = Input::normalized(hidden, self.norm(names.mixer_norm, *width)?);
         let step = match mixer {
@@ -95,13 +112,14 @@ impl Assembly<'_> {
         self.add_step(hidden, step, names.mixer_post_norm)?;
 
         // Nothing after the last mixer is carried to later positions, so most of a prompt ends here.
-        if is_last {
-            hidden = self.graph.select_outputs(hidden);
-        }
+        Ok(if is_last { self.graph.select_outputs(hidden) } else { hidden })
+    }
+
+    fn dense_step(&mut self, hidden: View) -> Result<(), ModelError> {
+        let Decoder { names, width, .. } = self.decoder;
         let input = Input::normalized(hidden, self.norm(names.feed_forward_norm, *width)?);
         let step = self.feed_forward(input)?;
-        self.add_step(hidden, step, names.feed_forward_post_norm)?;
-        Ok(hidden)
+        self.add_step(hidden, step, names.feed_forward_post_norm)
     }
 
     fn add_step(&mut self, hidden: View, step: Step, post_norm: &str) -> Result<(), ModelError> {

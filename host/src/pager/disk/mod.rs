@@ -21,7 +21,7 @@ use super::{Counters, Transfer};
 use crate::os::{Span, platform};
 
 /// The most requests outstanding.
-const DEPTH: u32 = 128;
+const DEPTH: u32 = 256;
 
 /// Runs single `pread`s and `pwrite`s in the background.
 pub(crate) trait Queue: Send {

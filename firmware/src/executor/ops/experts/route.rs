@@ -1,0 +1,149 @@
+//! Top-k routing, and the grouping of choices by expert. No row is ever dropped.
+
+use forebay_shared::device::Failure;
+use forebay_shared::program::{Choice, ExpertSet, MAX_EXPERTS, Route, Routing, Scoring, Segments};
+
+use super::segments::{Offsets, Routes};
+use crate::executor::ops::vector::Vector;
+use crate::executor::step::{Operands, Step};
+use crate::executor::tiles::Tiles;
+
+/// Below this many rows, waking a second core costs more than it saves.
+const ROWS_PER_TILE: usize = 8;
+
+pub(in crate::executor) fn route<'a>(
+    step: &mut Step<'_, 'a>,
+    op: &Route,
+    operands: &Operands<'_, 'a>,
+) -> Result<(), Failure> {
+    let (logits, routes) = (operands.area(op.logits)?, Routes(operands.area(op.out)?));
+    let bias = Vector::take_if_any(step, operands, op.choice_bias)?;
+    let tiles = Tiles::new(logits.row_count()).sized(ROWS_PER_TILE, usize::MAX);
+    step.team.run(tiles, &|core, tiles| {
+        let bias = bias.map(|bias| bias.decode(core)).transpose()?;
+        core.for_each(tiles, |core, row| {
+            let scores = core.load(logits.row(row))?;
+            let (ranks, groups) = (core.stack.take(scores.len())?, op.routing.groups as usize);
+            let (group_ranks, choices) =
+                (core.stack.take(groups)?, core.stack.take(routes.choices())?);
+            score(op.routing.scoring, bias.as_deref(), scores, ranks);
+            let chosen = best(ranks, open_experts(&op.routing, ranks, group_ranks), choices.len());
+            weigh(&op.routing, scores, chosen, choices);
+            core.store(routes.0.row(row), choices);
+            Ok(())
+        })
+    })?;
+    if let Some(bias) = bias {
+        step.pages.release(&[bias.page]);
+    }
+
+    // A counting sort, which keeps the rows of a segment in order.
+    let all = Segments { routes: op.out, first: 0, experts: op.logits.width };
+    let offsets = Offsets::count(step.team, operands, all)?;
+    let mut next = [0; MAX_EXPERTS];
+    (0..logits.width()).for_each(|expert| next[expert] = offsets.segment(expert).start as u32);
+    routes.visit(step.team, |core, rows, choices| {
+        for choice in choices.iter_mut() {
+            if let Some(next) = next.get_mut(choice.expert as usize) {
+                (choice.slot, *next) = (*next, *next + 1);
+            }
+        }
+        core.store(rows, choices);
+    })
+}
+
+/// Turns logits into scores, and writes what the experts are ranked by.
+fn score(scoring: Scoring, bias: Option<&[f32]>, values: &mut [f32], ranks: &mut [f32]) {
+    // Logits rank as their scores do, and stay apart where the scores round to the same value.
+    ranks.copy_from_slice(values);
+    if scoring == Scoring::SOFTMAX {
+        let largest = values.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+        values.iter_mut().for_each(|value| *value = libm::expf(*value - largest));
+        let sum: f32 = values.iter().sum();
+        values.iter_mut().for_each(|value| *value /= sum);
+    } else {
+        values.iter_mut().for_each(|value| *value = 1.0 / (1.0 + libm::expf(-*value)));
+    }
+    if bias.is_some() || scoring == Scoring::SIGMOID {
+        ranks.copy_from_slice(values);
+        ranks.iter_mut().zip(bias.unwrap_or_default()).for_each(|(rank, bias)| *rank += bias);
+    }
+}
+
+/// The experts of the best groups.
+fn open_experts(routing: &Routing, ranks: &[f32], group_ranks: &mut [f32]) -> ExpertSet {
+    if routing.groups_kept == routing.groups {
+        return (0..ranks.len()).collect();
+    }
+    let size = ranks.len() / group_ranks.len();
+    for (group_rank, ranks) in group_ranks.iter_mut().zip(ranks.chunks(size)) {
+        let two_best = best(ranks, (0..size).collect(), size.min(2));
+        *group_rank = two_best.iter().map(|expert| ranks[expert]).sum();
+    }
+    let kept = best(group_ranks, (0..group_ranks.len()).collect(), routing.groups_kept as usize);
+    kept.iter().flat_map(|group| group * size..(group + 1) * size).collect()
+}
+
+/// The `count` best of `open`: always that many, whatever the ranks hold.
+fn best(ranks: &[f32], mut open: ExpertSet, count: usize) -> ExpertSet {
+    let take_best = |_| {
+        let best =
+            open.iter().reduce(|best, next| if ranks[next] > ranks[best] { next } else { best })?;
+        open.remove(best);
+        Some(best)
+    };
+    (0..count).filter_map(take_best).collect()
+}
+
+fn weigh(routing: &Routing, scores: &[f32], chosen: ExpertSet, choices: &mut [Choice]) {
+    let sum = match routing.renormalize {
+        0 => 1.0,
+        // Sigmoids can all be zero.
+        _ => chosen.iter().map(|expert| scores[expert]).sum::<f32>() + 1e-20,
+    };
+    for (choice, expert) in choices.iter_mut().zip(chosen.iter()) {
+        let weight = scores[expert] / sum * routing.scale;
+        *choice = Choice { expert: expert as u32, weight, slot: 0 };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn chosen(routing: Routing, bias: Option<&[f32]>, logits: &[f32], count: usize) -> Vec<Choice> {
+        let (mut scores, mut ranks) = (logits.to_vec(), logits.to_vec());
+        score(routing.scoring, bias, &mut scores, &mut ranks);
+        let open = open_experts(&routing, &ranks, &mut vec![0.0; routing.groups as usize]);
+        let mut choices = vec![Choice::default(); count];
+        weigh(&routing, &scores, best(&ranks, open, count), &mut choices);
+        choices
+    }
+
+    fn experts(choices: &[Choice]) -> Vec<u32> {
+        choices.iter().map(|choice| choice.expert).collect()
+    }
+
+    #[test]
+    fn ties_go_to_the_lower_id_and_no_row_loses_a_choice() {
+        let routing = Routing::new(Scoring::SOFTMAX, true);
+        assert_eq!(experts(&chosen(routing, None, &[1.0, 2.0, 1.0, 2.0, 1.0], 3)), [0, 1, 3]);
+        for odd in [f32::NAN, f32::NEG_INFINITY, f32::INFINITY] {
+            assert_eq!(experts(&chosen(routing, None, &[odd; 4], 2)), [0, 1]);
+        }
+    }
+
+    #[test]
+    fn groups_and_the_bias_decide_the_choice_but_not_the_weights() {
+        let sigmoid = Routing::new(Scoring::SIGMOID, true);
+        let routing = Routing { groups: 2, groups_kept: 1, scale: 2.5, ..sigmoid };
+        // Scores of 0.9, 0.1, 0.1 and 0.5, 0.75, 0.25: the best expert is in the worse group.
+        let logits = [9.0f32, 1.0 / 9.0, 1.0 / 9.0, 1.0, 3.0, 1.0 / 3.0].map(f32::ln);
+        assert_eq!(experts(&chosen(routing, None, &logits, 2)), [3, 4]);
+        let choices = chosen(routing, Some(&[0.0, 0.0, 0.0, 0.0, 0.0, 0.3]), &logits, 2);
+        assert_eq!(experts(&choices), [4, 5]);
+        for (choice, weight) in choices.iter().zip([0.75 * 2.5, 0.25 * 2.5]) {
+            assert!((choice.weight - weight).abs() < 1e-6);
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! Reads routes: the one kind of buffer whose words are indices. Each is checked as it is copied.
+
+use core::ops::Range;
+
+use forebay_shared::device::Failure;
+use forebay_shared::program::{Choice, ExpertSet, MAX_CHOICES, MAX_EXPERTS, Segments, View};
+
+use crate::executor::step::Operands;
+use crate::executor::team::Team;
+use crate::executor::worker::Core;
+use crate::memory::Area;
+use crate::sram::{ALIGN, OutOfSram};
+
+/// Each row's choices.
+#[derive(Clone, Copy)]
+pub(super) struct Routes<'a>(pub Area<'a>);
+
+impl<'a> Routes<'a> {
+    pub fn choices(&self) -> usize {
+        self.0.row_bytes() / size_of::<Choice>()
+    }
+
+    /// A private copy of one row's choices.
+    pub fn of_row(
+        &self,
+        core: &mut Core<'_>,
+        row: usize,
+    ) -> Result<heapless::Vec<Choice, MAX_CHOICES>, OutOfSram> {
+        Ok(core.frame().load(self.0.row(row))?.iter().copied().collect())
+    }
+
+    /// Shows the first core a copy of all choices, in order and many rows at a time.
+    pub fn visit(
+        &self,
+        team: &mut Team<'_>,
+        mut visit: impl FnMut(&Core<'_>, Area<'a>, &mut [Choice]),
+    ) -> Result<(), Failure> {
+        let (all, height) = (self.0, (team.scratch_bytes() - ALIGN) / self.0.row_bytes());
+        team.run_alone(|core| {
+            for first in (0..all.row_count()).step_by(height) {
+                let (rows, mut core) =
+                    (all.rows(first..all.row_count().min(first + height)), core.frame());
+                let choices = core.load(rows)?;
+                visit(&core, rows, choices);
+            }
+            Ok(())
+        })
+    }
+
+    /// A buffer of slots, one slot to a row.
+    pub fn slots(&self, operands: &Operands<'_, 'a>, view: View) -> Result<Area<'a>, Failure> {
+        Ok(operands.area(view)?.split_rows(self.choices()))
+    }
+}
+
+/// Which slots belong to each of a run of experts, counted from the run's first.
+pub(super) struct Offsets<'a> {
+    pub routes: Routes<'a>,
+    first: u32,
+    experts: usize,
+    /// Never falling, and never past the last slot: they are counts of choices.
+    starts: [u32; MAX_EXPERTS + 1],
+}
+
+impl<'a> Offsets<'a> {
+    pub fn count(
+        team: &mut Team<'_>,
+        operands: &Operands<'_, 'a>,
+        segments: Segments,
+    ) -> Result<Self, Failure> {
+        let routes = Routes(operands.area(segments.routes)?);
+        let (first, experts) = (segments.first, segments.experts as usize);
+        let (mut starts, mut are_known) = ([0; MAX_EXPERTS + 1], true);
+        routes.visit(team, |_, _, choices| {
+            for choice in choices {
+                are_known &= (choice.expert as usize) < MAX_EXPERTS;
+                let after = choice.expert.saturating_add(1).saturating_sub(first) as usize;
+                if after <= experts {
+                    starts[after] += 1;
+                }
+            }
+        })?;
+        (0..experts).for_each(|expert| starts[expert + 1] += starts[expert]);
+        are_known.then_some(Self { routes, first, experts, starts }).ok_or(Failure::BadSegments)
+    }
+
+    pub fn segment(&self, expert: usize) -> Range<usize> {
+        self.starts[expert] as usize..self.starts[expert + 1] as usize
+    }
+
+    /// The slots of all these experts.
+    pub fn slots(&self) -> Range<usize> {
+        self.starts[0] as usize..self.starts[self.experts] as usize
+    }
+
+    /// The experts that have a row.
+    pub fn chosen(&self) -> ExpertSet {
+        (0..self.experts).filter(|&expert| !self.segment(expert).is_empty()).collect()
+    }
+
+    /// The segment around one of [`slots`](Self::slots).
+    pub fn around(&self, slot: usize) -> Range<usize> {
+        self.segment(self.starts[1..=self.experts].partition_point(|&end| end as usize <= slot))
+    }
+
+    /// The segment of a choice, if that is one of these and holds the choice's slot.
+    pub fn of_choice(&self, choice: &Choice) -> Option<Range<usize>> {
+        let expert = choice.expert.checked_sub(self.first)? as usize;
+        let segment = (expert < self.experts).then(|| self.segment(expert))?;
+        segment.contains(&(choice.slot as usize)).then_some(segment)
+    }
+}

@@ -1,0 +1,38 @@
+//! Where experts rest.
+//!
+//! A token reads a few of them, and no plan can know which. So unless all fit on the device none is
+//! pinned there: the room that the other weights leave becomes a cache, which the pager fills with
+//! those that turn out to be used most.
+
+use forebay_shared::plan::{BLOCK_BYTES, ExecutionResidency, Home, PlannedPage, Window};
+
+use super::homes::{Level, Ranking, Space};
+
+/// Pins the experts, or takes a cache for them. The weights that every token reads have had their
+/// turn.
+pub(super) fn pin_or_cache(
+    space: &mut Space,
+    pages: &mut [PlannedPage],
+    ranking: &Ranking,
+    mode: ExecutionResidency,
+) -> Window {
+    let before = space.clone();
+    space.house_first(Level::Device, pages, &ranking.experts, u64::MAX);
+    let are_pinned = ranking.experts.last().is_none_or(|&last| pages[last].home != Home::Source);
+    if are_pinned || mode == ExecutionResidency::FullyResident {
+        return Window::EMPTY;
+    }
+    *space = before;
+    ranking.experts.iter().for_each(|&page| pages[page].home = Home::Source);
+
+    let mut ram = space.ram;
+    if mode == ExecutionResidency::LayerwiseHost {
+        // The cache holds copies, and this mode has yet to house the originals.
+        let homeless =
+            ranking.weights().map(|page| &pages[page]).filter(|page| page.home == Home::Source);
+        ram = ram.saturating_sub(homeless.map(PlannedPage::span_bytes).sum());
+    }
+    let rooms = space.banks.iter().map(|free| free.end.saturating_sub(free.start));
+    let bytes = rooms.max().unwrap_or(0).min(ram) / BLOCK_BYTES * BLOCK_BYTES;
+    space.take_window(bytes).unwrap_or(Window::EMPTY)
+}
