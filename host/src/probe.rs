@@ -56,6 +56,7 @@ pub(crate) fn disk_speed(path: &Path, room: u64, length: Duration) -> Result<f64
             file.metadata()?.len().div_ceil(block),
             SharedMemory::new(DISK_READERS * block)?.map()?,
         );
+        memory.huge_pages().for_each(|number| memory.use_huge_page(number));
         let is_direct =
             platform::set_direct(&file, true).is_ok() && memory.read_at(&file, 0).is_ok();
         if !is_direct {

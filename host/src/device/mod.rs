@@ -25,7 +25,7 @@ pub(crate) use self::native::{BOARD_ARGUMENT, serve_inherited};
 pub(crate) use self::spec::BoardSpec;
 use self::transport::Transport;
 pub(crate) use self::watchdog::Watchdog;
-use crate::os::{Span, doorbell};
+use crate::os::{HUGE_PAGE, Span, doorbell};
 
 /// Room after a plan's tables for the container that describes them.
 const CONTAINER_BYTES: u64 = 2048;
@@ -55,8 +55,12 @@ impl Device {
     ) -> Result<Self, DeviceError> {
         let chip = &plan.chips[chip];
         let [sram, hbm] = chip.plan.banks.map(|bank| bank.bytes);
-        let layout =
+        let mut layout =
             Layout::packed(4 * u64::from(chip.plan.table_words) + CONTAINER_BYTES, sram, hbm);
+        // The gap is never touched, and lets huge pages cover HBM from its first byte.
+        if hbm >= HUGE_PAGE as u64 {
+            layout.banks[1].offset = layout.banks[1].offset.next_multiple_of(HUGE_PAGE as u64);
+        }
         let request = BootRequest::new(layout, chip.plan.cores, staged);
         let mut device = Self::start(board, &request)?;
         device.load(chip)?;

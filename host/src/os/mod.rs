@@ -15,4 +15,4 @@ pub(crate) mod uring;
 #[cfg_attr(any(not(target_os = "linux"), feature = "posix"), path = "platform/posix.rs")]
 pub(crate) mod platform;
 
-pub(crate) use mapping::{Mapping, SharedMemory, Span};
+pub(crate) use mapping::{HUGE_PAGE, Mapping, SharedMemory, Span};

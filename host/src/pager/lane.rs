@@ -41,6 +41,9 @@ pub(super) struct Lane {
     frames: FrameRing,
     expected: VecDeque<Access>,
     flights: VecDeque<Flight>,
+    /// Kept to about half the window. Many disks report a whole queue at once, and with every
+    /// frame in that queue they would then stand idle until the device has given some back.
+    filling_bytes: u64,
 }
 
 impl Lane {
@@ -50,6 +53,7 @@ impl Lane {
             frames: FrameRing::new(window.bytes),
             expected: VecDeque::new(),
             flights: VecDeque::new(),
+            filling_bytes: 0,
         }
     }
 
@@ -90,7 +94,10 @@ impl Lane {
             return false;
         };
         flight.stage = match flight.stage {
-            Stage::Filling => Stage::Lent(store.lend(flight.access, flight.frame)),
+            Stage::Filling => {
+                self.filling_bytes -= store.page(page).span_bytes();
+                Stage::Lent(store.lend(flight.access, flight.frame))
+            }
             _ => Stage::Done,
         };
         true
@@ -113,6 +120,7 @@ impl Lane {
 
         while let Some(&access) = self.expected.front() {
             if self.flights.len() == MOST_FLIGHTS
+                || self.filling_bytes >= self.window.bytes / 2
                 || self.flights.iter().any(|flight| flight.access.page == access.page)
             {
                 break;
@@ -125,7 +133,10 @@ impl Lane {
             };
             let frame = Frame { bank: self.window.bank, offset: self.window.offset + offset };
             let stage = match store.fill(access, frame) {
-                Progress::Started => Stage::Filling,
+                Progress::Started => {
+                    self.filling_bytes += store.page(access.page).span_bytes();
+                    Stage::Filling
+                }
                 Progress::Finished => Stage::Lent(store.lend(access, frame)),
             };
             self.flights.push_back(Flight { access, frame, stage });

@@ -15,6 +15,7 @@ mod error;
 mod experts;
 mod files;
 mod frames;
+mod huge;
 mod lane;
 mod preload;
 mod store;

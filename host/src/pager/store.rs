@@ -3,15 +3,16 @@
 //! A file's tensors are not aligned to blocks, so every copy of a weights' page is its whole aligned
 //! span, and the device is told where in that span the page starts.
 
-use std::collections::HashSet;
-
 use forebay_shared::device::{Frame, Lease, PageTable};
-use forebay_shared::plan::{BLOCK_BYTES, Chip, ChipPlan, Content, Home, PlannedPage, block_span};
-use forebay_shared::program::PageId;
+use forebay_shared::plan::{
+    BLOCK_BYTES, Chip, ChipPlan, Content, Home, PlannedPage, Window, block_span,
+};
+use forebay_shared::program::{Bank, PageId};
 
 use super::disk::{Direction, Disk, Queue, Request};
 use super::error::PagerError;
 use super::files::{FileId, Files};
+use super::huge::HugePages;
 use super::{Access, AccessKind, Transfer};
 use crate::device::DeviceMemory;
 use crate::os::{SharedMemory, Span};
@@ -43,8 +44,8 @@ pub(super) struct Store {
     plan: ChipPlan,
     memory: DeviceMemory,
     host_cache: (SharedMemory, Span),
-    /// The huge pages of the banks that have been asked for.
-    huge_pages: HashSet<(usize, usize)>,
+    huge_banks: [HugePages; 2],
+    huge_host_cache: HugePages,
     files: Files,
     /// Why a transfer could not be started, for the next `submit` to report.
     failure: Option<PagerError>,
@@ -69,13 +70,21 @@ impl Store {
             pages: chip.pages.pages.iter().map(state).collect(),
             plan: chip.plan.clone(),
             memory: memory.clone(),
+            huge_banks: Bank::ALL.map(Bank::index).map(|bank| {
+                HugePages::new(memory.banks[bank].part(0, chip.plan.banks[bank].bytes))
+            }),
+            huge_host_cache: HugePages::new(span.clone()),
             host_cache: (shared, span),
-            huge_pages: HashSet::new(),
             files,
             failure: None,
             disk: Disk::new(queue),
             published: 0,
         };
+        for Window { bank, offset, bytes } in [chip.pages.weight_window, chip.pages.demand_window] {
+            if bytes > 0 {
+                store.huge_banks[bank.index()].cover(0, offset + bytes);
+            }
+        }
         for page in store.page_ids() {
             if store.page(page).content == Content::State {
                 store.finish_preload(page);
@@ -105,12 +114,10 @@ impl Store {
 
     pub fn start_preload(&mut self, page: PageId) {
         let Some(home) = self.home(page) else { return };
-        if let Home::Device(bank, _) = self.page(page).home {
-            // A matrix-vector product misses the TLB on every small page that it touches.
-            let is_new = |&number: &usize| self.huge_pages.insert((bank.index(), number));
-            for number in home.huge_pages().filter(is_new) {
-                self.memory.banks[bank.index()].use_huge_page(number);
-            }
+        match self.page(page).home {
+            Home::Device(bank, offset) => self.huge_banks[bank.index()].cover(offset, home.len()),
+            Home::Host(offset) => self.huge_host_cache.cover(offset, home.len()),
+            Home::Spill(_) | Home::Source => {}
         }
         self.read(page, &self.whole(page), home);
     }

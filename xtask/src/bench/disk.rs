@@ -8,11 +8,12 @@ use std::time::Instant;
 use std::{io, thread};
 
 use anyhow::{Context, Result};
+use memmap2::{Advice, MmapMut};
 use nix::fcntl::{OFlag, PosixFadviseAdvice, posix_fadvise};
 
-const ALIGNMENT: usize = 4096;
 /// The size of each read, and how many are in flight.
 const PATTERNS: [(usize, usize); 3] = [(1 << 20, 4), (1 << 20, 16), (4 << 20, 4)];
+const HUGE_PAGE: usize = 2 << 20;
 const MOST_BYTES: u64 = 1 << 30;
 
 /// Drops a file, or every file in a folder, from the page cache. A cgroup is not charged for pages
@@ -39,22 +40,25 @@ fn time_reads(file: &File, read_bytes: usize, in_flight: usize) -> io::Result<f6
     let length = file.metadata()?.len().min(MOST_BYTES);
     let next = AtomicU64::new(0);
     let read_share = |buffer: &mut [u8]| {
-        let skip = buffer.as_ptr().align_offset(ALIGNMENT);
         let mut bytes = 0;
         loop {
             let offset = next.fetch_add(read_bytes as u64, Ordering::Relaxed);
             if offset >= length {
                 return Ok(bytes);
             }
-            bytes += file.read_at(&mut buffer[skip..][..read_bytes], offset)?;
+            bytes += file.read_at(buffer, offset)?;
         }
     };
 
-    // Filled, so that no page fault is timed.
-    let mut buffers = vec![vec![1u8; read_bytes + ALIGNMENT]; in_flight];
+    // Reads into huge pages can be twice as fast. They are filled, so that no page fault is timed.
+    let mut memory = MmapMut::map_anon(read_bytes * in_flight + HUGE_PAGE)?;
+    let _ = memory.advise(Advice::HugePage);
+    memory.fill(1);
+    let skip = memory.as_ptr().align_offset(HUGE_PAGE);
+    let buffers = memory[skip..].chunks_exact_mut(read_bytes).take(in_flight);
     let start = Instant::now();
     let bytes: io::Result<usize> = thread::scope(|scope| {
-        let readers: Vec<_> = buffers.iter_mut().map(|it| scope.spawn(|| read_share(it))).collect();
+        let readers: Vec<_> = buffers.map(|it| scope.spawn(|| read_share(it))).collect();
         readers.into_iter().map(|reader| reader.join().expect("a reader does not panic")).sum()
     });
     Ok(bytes? as f64 / start.elapsed().as_secs_f64())
