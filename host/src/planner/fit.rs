@@ -182,7 +182,7 @@ impl Attempt<'_> {
             space,
             main_limit,
             state_share: self.state_share(usable),
-            weight_window: if self.halvings < LEANEST { WINDOW_PAGES * page_bytes } else { 0 },
+            weight_window: (WINDOW_PAGES * page_bytes).min((usable / 6) >> self.halvings),
             demand_window: DEMAND_WINDOW_BYTES.min(usable / 16) >> self.halvings,
         };
         let (pages, space) = housing.settle()?;

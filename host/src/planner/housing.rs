@@ -9,8 +9,8 @@ use super::experts;
 use super::homes::{Level, Ranking, Space};
 use super::request::{Limit, Request};
 
-/// One page in use, one on its way back, and enough in flight that the disk's queue never empties.
-pub(super) const WINDOW_PAGES: u64 = 6;
+/// Half are in flight while the cores use the others. Fewer leave a fast disk idle.
+pub(super) const WINDOW_PAGES: u64 = 16;
 /// With less, the second page of an operation might find no room beside its first.
 const LEAST_WINDOW_PAGES: u64 = 3;
 
