@@ -3,6 +3,7 @@
 //! Block sizes are those of the GGUF format (`GGML_QUANT_SIZES` in the `gguf` Python package).
 
 use core::fmt;
+use core::ops::Range;
 
 /// Declares the types with their one table of facts.
 macro_rules! weight_types {
@@ -84,23 +85,41 @@ weight_types! {
     /// 5 bits, a scale and a minimum.
     Q5_1 = 7, "Q5_1", 32 in 24 + 0, Block32;
     /// 2 bits, in 16 groups with a scale and a minimum each.
-    Q2K = 8, "Q2_K", 256 in 84 + 0, Block256;
+    Q2K = 8, "Q2_K", 256 in 84 + 0, Block32;
     /// 3 bits, in 16 groups with a scale each.
-    Q3K = 9, "Q3_K", 256 in 110 + 0, Block256;
+    Q3K = 9, "Q3_K", 256 in 110 + 0, Block32;
     /// 4 bits, in 8 groups with a scale and a minimum each.
-    Q4K = 10, "Q4_K", 256 in 144 + 0, Block256;
+    Q4K = 10, "Q4_K", 256 in 144 + 0, Block32;
     /// 5 bits, in 8 groups with a scale and a minimum each.
-    Q5K = 11, "Q5_K", 256 in 176 + 0, Block256;
+    Q5K = 11, "Q5_K", 256 in 176 + 0, Block32;
     /// 6 bits, in 16 groups with a scale each.
-    Q6K = 12, "Q6_K", 256 in 210 + 0, Block256;
+    Q6K = 12, "Q6_K", 256 in 210 + 0, Block32;
     /// 4-bit indices into a fixed table, and a scale.
     Iq4Nl = 13, "IQ4_NL", 32 in 18 + 0, Block32;
     /// The indices of IQ4_NL, in 8 groups with a scale each.
-    Iq4Xs = 14, "IQ4_XS", 256 in 136 + 0, Block256;
+    Iq4Xs = 14, "IQ4_XS", 256 in 136 + 0, Block32;
     /// 4-bit floats and a power of two, as GGUF stores them.
     Mxfp4 = 15, "MXFP4", 32 in 17 + 0, Block32;
     /// MXFP4 as safetensors store it: neighbours share a byte, and the scales are a second tensor.
     Mxfp4Split = 16, "MXFP4 (split)", 32 in 16 + 1, Block32;
+    /// 11-bit indices into a codebook of 8 ternary weights, in 8 groups with a scale each.
+    Iq1S = 17, "IQ1_S", 256 in 50 + 0, Block32;
+    /// The indices of IQ1_S, in 16 groups with a scale each.
+    Iq1M = 18, "IQ1_M", 256 in 56 + 0, Block32;
+    /// 8-bit indices into a codebook of 8 magnitudes, and signs.
+    Iq2Xxs = 19, "IQ2_XXS", 256 in 66 + 0, Block32;
+    /// 9-bit indices into a codebook of 8 magnitudes, and signs.
+    Iq2Xs = 20, "IQ2_XS", 256 in 74 + 0, Block32;
+    /// 10-bit indices into a codebook of 8 magnitudes, and signs.
+    Iq2S = 21, "IQ2_S", 256 in 82 + 0, Block32;
+    /// 8-bit indices into a codebook of 4 magnitudes, and signs.
+    Iq3Xxs = 22, "IQ3_XXS", 256 in 98 + 0, Block32;
+    /// 9-bit indices into a codebook of 4 magnitudes, and signs.
+    Iq3S = 23, "IQ3_S", 256 in 110 + 0, Block32;
+    /// E4M3 floats, times an F32 from a second tensor for each 128 rows by 128 columns.
+    Fp8 = 24, "FP8", 128 in 128 + 4, F32;
+    /// The same with scales in BF16.
+    Fp8Bf16 = 25, "FP8 (BF16 scales)", 128 in 128 + 2, F32;
 }
 
 impl WeightType {
@@ -109,9 +128,21 @@ impl WeightType {
         columns / self.block_weights() * self.block_bytes()
     }
 
-    /// Bytes that a row of `columns` weights has in its tensor of scales.
+    /// Bytes of the row of separate scales that a row of `columns` weights uses.
     pub const fn row_scale_bytes(self, columns: usize) -> usize {
         columns / self.block_weights() * self.block_scale_bytes()
+    }
+
+    /// Rows of weights that share one row of separate scales. A part of a matrix that is used as a
+    /// weight of its own starts at a multiple of this.
+    pub const fn rows_per_scale(self) -> usize {
+        if matches!(self, Self::Fp8 | Self::Fp8Bf16) { 128 } else { 1 }
+    }
+
+    /// The bytes of the tensor of scales that these rows of `columns` weights use.
+    pub const fn scale_span(self, rows: Range<usize>, columns: usize) -> Range<u64> {
+        let (shared, row_bytes) = (self.rows_per_scale(), self.row_scale_bytes(columns) as u64);
+        (rows.start / shared) as u64 * row_bytes..rows.end.div_ceil(shared) as u64 * row_bytes
     }
 
     /// Whether each weight is a floating-point number of its own.
@@ -133,29 +164,25 @@ impl fmt::Display for WeightType {
 #[non_exhaustive]
 #[repr(u32)]
 pub enum ActivationFormat {
-    /// Unrounded, for F32 and F16 weights.
+    /// Unrounded, for F32, F16 and FP8 weights.
     F32 = 0,
     /// For BF16 weights: rounded to BF16 only where the CPU multiplies BF16 itself.
     Bf16 = 1,
     /// Integers with a scale for each 32.
     Block32 = 2,
-    /// Integers with a scale for each 256.
-    Block256 = 3,
 }
 
 impl ActivationFormat {
     /// The format that a program's code stands for.
     pub fn from_code(code: u32) -> Option<Self> {
-        [Self::F32, Self::Bf16, Self::Block32, Self::Block256]
-            .into_iter()
-            .find(|&format| format as u32 == code)
+        [Self::F32, Self::Bf16, Self::Block32].into_iter().find(|&format| format as u32 == code)
     }
 
     /// Bytes of one packed row of `columns` activations, on any instruction set. A multiple of 64.
     pub const fn packed_row_bytes(self, columns: usize) -> usize {
         let bytes = match self {
             Self::F32 | Self::Bf16 => columns.next_multiple_of(32) * 4,
-            Self::Block32 | Self::Block256 => columns.next_multiple_of(32) * 2,
+            Self::Block32 => columns.next_multiple_of(32) * 2,
         };
         // Rows a multiple of 1 KiB apart would compete for a few sets of the cache.
         if bytes.is_multiple_of(1024) { bytes + 64 } else { bytes }

@@ -24,7 +24,8 @@ pub struct WeightTile<'a> {
     pub columns: usize,
     /// The rows, at any alignment.
     pub data: &'a [u8],
-    /// The rows' scales, for a type that keeps them in a second tensor; otherwise empty.
+    /// The rows' scales, for a type that keeps them in a second tensor; otherwise empty. Where rows
+    /// share their scales, this is the one row that serves the whole tile.
     pub scales: &'a [u8],
 }
 
@@ -33,7 +34,8 @@ impl WeightTile<'_> {
     fn trimmed(self) -> Self {
         assert!(self.columns > 0 && self.columns.is_multiple_of(self.ty.block_weights()));
         let data = &self.data[..self.rows * self.ty.row_bytes(self.columns)];
-        let scales = &self.scales[..self.rows * self.ty.row_scale_bytes(self.columns)];
+        let scale_rows = if self.ty.rows_per_scale() > 1 { 1 } else { self.rows };
+        let scales = &self.scales[..scale_rows * self.ty.row_scale_bytes(self.columns)];
         Self { data, scales, ..self }
     }
 }
@@ -153,7 +155,7 @@ impl Kernels {
         if out.is_empty() {
             return;
         }
-        if w.ty.is_float() {
+        if packing.is_float() {
             let (cells, order) = (bytemuck::cast_slice(packed), packing.order());
             let x = Activations { cells, rows: out.len() / w.rows, stride: row_bytes / 4, order };
             return self.multiply_floats(w, x, out, scratch);
@@ -189,10 +191,9 @@ impl Kernels {
     pub fn decode(&self, w: WeightTile, out: &mut [f32]) {
         let w = w.trimmed();
         assert_eq!(out.len(), w.rows * w.columns);
-        if w.ty.is_float() {
-            with_floats!(self, |s| with_element!(w.ty, |E| float::decode::<_, E>(s, w.data, out)));
-        } else {
-            quant::decode(w, out);
+        if w.ty.activation_format() == ActivationFormat::Block32 {
+            return quant::decode(w, out);
         }
+        with_floats!(self, |s| with_element!(w.ty, |E| float::decode::<_, E>(s, w, out)));
     }
 }

@@ -1,21 +1,22 @@
-//! Every decoder against the `gguf` Python package, by way of `scripts/make_block_fixture.py`.
+//! Every decoder against the `gguf` Python package or PyTorch, by way of
+//! `scripts/make_block_fixture.py`.
 
 use forebay_firmware::kernels::WeightTile;
 use forebay_shared::weight::WeightType;
 
-use crate::inputs::every_isa;
+use crate::inputs::{bits, every_isa};
 
-/// For each type: its name in 16 bytes, blocks of [`WEIGHTS`] weights, their separate scales, and
+/// For each type: its name in 20 bytes, blocks of [`WEIGHTS`] weights, their separate scales, and
 /// the weights as `f32`.
 const FIXTURE: &[u8] = include_bytes!("blocks.bin");
 const WEIGHTS: usize = 512;
 
 #[test]
-fn every_type_decodes_as_the_gguf_package_does() {
+fn every_type_decodes_as_its_reference_does() {
     let (mut rest, mut checked) = (FIXTURE, Vec::new());
     while !rest.is_empty() {
         let mut take = |bytes: usize| rest.split_off(..bytes).unwrap();
-        let name = str::from_utf8(take(16)).unwrap().trim_end();
+        let name = str::from_utf8(take(20)).unwrap().trim_end();
         let ty = *WeightType::ALL.iter().find(|ty| ty.name() == name).expect(name);
         let (data, scales) = (take(ty.row_bytes(WEIGHTS)), take(ty.row_scale_bytes(WEIGHTS)));
         let expected = take(4 * WEIGHTS).as_chunks().0.iter().map(|&it| f32::from_le_bytes(it));
@@ -23,7 +24,7 @@ fn every_type_decodes_as_the_gguf_package_does() {
         for kernels in every_isa() {
             let mut found = [f32::NAN; WEIGHTS];
             kernels.decode(WeightTile { ty, rows: 1, columns: WEIGHTS, data, scales }, &mut found);
-            assert_eq!(found[..], expected, "{ty} on {:?}", kernels.isa());
+            assert_eq!(bits(&found), bits(&expected), "{ty} on {:?}", kernels.isa());
         }
         checked.push(ty);
     }

@@ -101,7 +101,8 @@ impl Matrix {
     pub fn tile(&self, rows: std::ops::Range<usize>) -> WeightTile<'_> {
         let Self { ty, columns, .. } = *self;
         let data = &self.data[self.skip + rows.start * ty.row_bytes(columns)..];
-        let scales = &self.scales[rows.start * ty.row_scale_bytes(columns)..];
+        let scale_row = if ty.rows_per_scale() > 1 { 0 } else { rows.start };
+        let scales = &self.scales[scale_row * ty.row_scale_bytes(columns)..];
         WeightTile { ty, rows: rows.len(), columns, data, scales }
     }
 

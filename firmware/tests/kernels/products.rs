@@ -4,7 +4,7 @@ use std::cell::Cell;
 
 use forebay_firmware::kernels::{Isa, Kernels, Shape};
 use forebay_firmware::sram::Stack;
-use forebay_shared::weight::WeightType;
+use forebay_shared::weight::{ActivationFormat, WeightType};
 use half::bf16;
 use proptest::prelude::*;
 
@@ -84,7 +84,8 @@ fn the_scalar_product_is_that_of_the_decoded_weights() {
             };
             let row = |x| weights.chunks(w.columns).map(move |w| dot(w, x));
             let expected: Vec<f32> = x.chunks(w.columns).flat_map(row).collect();
-            let error = if ty.is_float() { 1e-6 } else { 2e-3 };
+            let error =
+                if ty.activation_format() == ActivationFormat::Block32 { 2e-3 } else { 1e-6 };
             assert_close(&multiply(scalar(), &w, &x, WHOLE), &expected, &w, &x, error, Isa::Scalar);
         });
     }

@@ -69,6 +69,10 @@ pub(super) fn record(weight: &Weight, rows_per_page: u32, first_page: PageId) ->
 fn rows_per_page(weight: &Weight, page_bytes: u64) -> u32 {
     let most = (page_bytes / weight.row_bytes().max(1)).clamp(1, weight.rows.max(1).into()) as u32;
     let even = weight.rows.div_ceil(weight.rows.div_ceil(most).max(1)).max(1);
+    let shared = weight.ty.rows_per_scale() as u32;
+    if shared > 1 {
+        return if even >= shared { even / shared * shared } else { 1 << even.ilog2() };
+    }
     let multiple = [64, 16, 4].into_iter().find(|multiple| even >= 2 * multiple).unwrap_or(1);
     even.next_multiple_of(multiple)
 }
@@ -103,18 +107,17 @@ impl Inventory {
 
     fn add_weight(&mut self, weight: &Weight, page_bytes: u64, first_file: u32) -> WeightRecord {
         let record = record(weight, rows_per_page(weight, page_bytes), self.next_page());
-        let scale_bytes = weight.ty.row_scale_bytes(weight.columns as usize) as u64;
         for stored in &weight.matrices {
-            let planes = [
-                Some((stored.data, weight.row_bytes())),
-                stored.scales.map(|at| (at, scale_bytes)),
-            ];
             for first in (0..weight.rows).step_by(record.rows_per_page as usize) {
-                let rows = u64::from(record.rows_per_page.min(weight.rows - first));
-                for (at, row_bytes) in planes.into_iter().flatten() {
-                    let (file, offset) =
-                        (first_file + at.file as u32, at.offset + u64::from(first) * row_bytes);
-                    self.add(Content::Weights { file, offset }, (rows * row_bytes) as u32);
+                let end = weight.rows.min(first + record.rows_per_page);
+                let data =
+                    u64::from(first) * weight.row_bytes()..u64::from(end) * weight.row_bytes();
+                let scales =
+                    weight.ty.scale_span(first as usize..end as usize, weight.columns as usize);
+                let planes = [Some((stored.data, data)), stored.scales.map(|at| (at, scales))];
+                for (at, span) in planes.into_iter().flatten() {
+                    let (file, offset) = (first_file + at.file as u32, at.offset + span.start);
+                    self.add(Content::Weights { file, offset }, (span.end - span.start) as u32);
                 }
             }
         }

@@ -389,6 +389,7 @@ impl<T: Tables> Checker<'_, T> {
         let sizes = [count, weight.rows, weight.columns, weight.rows_per_page];
         shape(weight.matrices == count && sizes.iter().all(|size| (1..=MAX_WIDTH).contains(size)))?;
         divides(ty.block_weights(), weight.columns as usize)?;
+        shape(weight.pages_suit_scales())?;
         let pages = (weight.runs() * weight.planes()).checked_mul(count);
         pages
             .and_then(|pages| weight.first_page.0.checked_add(pages))

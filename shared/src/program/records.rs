@@ -129,6 +129,21 @@ impl WeightRecord {
         self.rows.div_ceil(self.rows_per_page)
     }
 
+    /// Whether every page holds whole groups of the rows that share scales, or lies within one.
+    pub fn pages_suit_scales(&self) -> bool {
+        let shared = self.weight_type().map_or(1, WeightType::rows_per_scale) as u32;
+        self.rows_per_page.is_multiple_of(shared) || shared.is_multiple_of(self.rows_per_page)
+    }
+
+    /// Bytes in the page of weights and in the page of scales of one run of rows.
+    pub fn run_bytes(&self, run: u32) -> Option<[u64; 2]> {
+        let (ty, columns) = (self.weight_type()?, self.columns as usize);
+        let first = run.checked_mul(self.rows_per_page)?;
+        let rows = self.rows.checked_sub(first)?.min(self.rows_per_page);
+        let scales = ty.scale_span(first as usize..(first + rows) as usize, columns);
+        Some([u64::from(rows) * ty.row_bytes(columns) as u64, scales.end - scales.start])
+    }
+
     /// The page with the weights of one run of rows.
     pub fn page(&self, matrix: u32, run: u32) -> PageId {
         PageId(self.first_page.0 + (matrix * self.runs() + run) * self.planes())

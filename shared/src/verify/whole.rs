@@ -103,11 +103,8 @@ fn holds(page: &PlannedPage, op: &Op, used: &PageUse, index: u32) -> bool {
 }
 
 fn weight_page_bytes(weight: &WeightRecord, index: u32) -> Option<u64> {
-    let (ty, columns) = (weight.weight_type()?, weight.columns as usize);
     let (run, plane) = (index / weight.planes() % weight.runs(), index % weight.planes());
-    let rows = weight.rows_per_page.min(weight.rows - run * weight.rows_per_page);
-    let row_bytes = if plane == 0 { ty.row_bytes(columns) } else { ty.row_scale_bytes(columns) };
-    Some(u64::from(rows) * row_bytes as u64)
+    Some(weight.run_bytes(run)?[plane as usize])
 }
 
 /// An operation holds two pages at once at most. In a ring of frames, the second is sure to find

@@ -119,7 +119,7 @@ impl Head<'_, '_> {
         mut work: impl FnMut(&mut Core<'_>, WeightTile<'_>, Range<usize>) -> Result<(), OutOfSram>,
     ) -> Result<(), OutOfSram> {
         let (Self { matrix, band, .. }, most) = (self, most.max(1));
-        let tiles = Tiles::new(band.rows.len()).sized(most, most).fenced(matrix.rows_per_page());
+        let tiles = Tiles::new(band.rows.len()).sized(most, most).fenced(matrix.fence());
         while let Some(rows) = tiles.claim(1) {
             let mut core = core.frame();
             let [data, scales] = band.tile(&rows).map(|area| core.read(area));

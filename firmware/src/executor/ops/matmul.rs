@@ -97,7 +97,7 @@ impl Blocking {
     fn new(team: &Team<'_>, matrix: Matrix, packing: Packing, packed: Area<'_>) -> Self {
         let (chip, quarter) = (team.chip(), team.scratch_bytes().saturating_sub(8 * ALIGN) / 4);
         let wish = chip.kernels.tile_rows(matrix.ty, packing);
-        let mut weight_rows = wish.most.min(matrix.rows_per_page()).min(quarter / 8);
+        let mut weight_rows = wish.most.min(matrix.fence()).min(quarter / 8);
         let mut activation_rows = packed.row_count();
         if chip.staged {
             weight_rows = weight_rows.min(quarter / (2 * matrix.row_bytes().iter().sum::<usize>()));
@@ -149,7 +149,7 @@ impl<'a> Product<'a> {
         self.matrix.for_each_band(step, |team, band| {
             let tiles = Tiles::new(band.rows.len())
                 .sized(multiple, weight_rows)
-                .fenced(self.matrix.rows_per_page());
+                .fenced(self.matrix.fence());
             team.run(tiles, &|core, tiles| self.work(core, tiles, band))
         })
     }
@@ -162,7 +162,7 @@ impl<'a> Product<'a> {
         rows: Range<usize>,
     ) -> Result<(), OutOfSram> {
         let most = self.blocking.weight_rows;
-        let tiles = Tiles::of(rows).sized(most, most).fenced(self.matrix.rows_per_page());
+        let tiles = Tiles::of(rows).sized(most, most).fenced(self.matrix.fence());
         self.work(core, &tiles, &self.matrix.whole(pages))
     }
 
@@ -212,8 +212,7 @@ impl<'a> Product<'a> {
         while let Some((prefetch, rows)) = next {
             next = fetch(core, &mut blocks)?;
             let block = prefetch.wait();
-            let (data, rest) = block.split_at(rows.len() * data_bytes);
-            self.tile(core, band, &rows, [data, &rest[..rows.len() * scale_bytes]])?;
+            self.tile(core, band, &rows, block.split_at(rows.len() * data_bytes).into())?;
             blocks.give(block);
         }
         Ok(())

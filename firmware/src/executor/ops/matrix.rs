@@ -42,6 +42,15 @@ impl Matrix {
         self.record.rows_per_page as usize
     }
 
+    /// No tile crosses a multiple of this many rows: it lies in one page, and where rows share their
+    /// scales it has one row of them.
+    pub fn fence(&self) -> usize {
+        match self.ty.rows_per_scale() {
+            1 => self.rows_per_page(),
+            shared => shared.min(self.rows_per_page()),
+        }
+    }
+
     /// Bytes of a row's weights, and of its separate scales.
     pub fn row_bytes(&self) -> [usize; 2] {
         [self.ty.row_bytes(self.columns()), self.ty.row_scale_bytes(self.columns())]
@@ -62,12 +71,10 @@ impl Matrix {
         let record = self.record;
         runs.flat_map(move |at| {
             let (matrix, run) = (at / record.runs(), at % record.runs());
-            let (first, rows) = (
-                record.page(matrix, run),
-                record.rows_per_page.min(record.rows - run * record.rows_per_page),
-            );
-            let bytes = move |plane: u32| u64::from(rows) * self.row_bytes()[plane as usize] as u64;
-            (0..record.planes()).map(move |plane| Ok((PageId(first.0 + plane), bytes(plane))))
+            let (first, bytes) = (record.page(matrix, run), record.run_bytes(run));
+            (0..record.planes()).map(move |plane| {
+                Ok((PageId(first.0 + plane), bytes.ok_or(Failure::BadStep)?[plane as usize]))
+            })
         })
     }
 
@@ -116,16 +123,18 @@ impl<'a> Band<'_, 'a> {
         self.matrix.index as usize
     }
 
-    /// The weights and the separate scales of `rows`, which count from the band's first and lie in
-    /// one page.
+    /// The weights and the separate scales of `rows`, which count from the band's first and cross
+    /// no [`fence`](Matrix::fence).
     pub fn tile(&self, rows: &Range<usize>) -> [Area<'a>; 2] {
         let (per_page, [data_bytes, scale_bytes]) =
             (self.matrix.rows_per_page(), self.matrix.row_bytes());
         let planes = 1 + usize::from(scale_bytes > 0);
         let (page, first) = (rows.start / per_page * planes, rows.start % per_page);
-        let part = |page: usize, row_bytes: usize| {
-            self.pages[page].area.bytes(first * row_bytes..(first + rows.len()) * row_bytes)
-        };
-        [part(page, data_bytes), part(page + planes - 1, scale_bytes)]
+        let end = first + rows.len();
+        let scales = self.matrix.ty.scale_span(first..end, self.matrix.columns());
+        [
+            self.pages[page].area.bytes(first * data_bytes..end * data_bytes),
+            self.pages[page + planes - 1].area.bytes(scales.start as usize..scales.end as usize),
+        ]
     }
 }

@@ -2,7 +2,7 @@
 
 use core::array::from_fn;
 
-use super::{Activations, Element, Product, STEPS, Weights};
+use super::{Activations, Element, Product, STEPS, Scales, Weights};
 use crate::kernels::simd::{MAX_LANES, Words, enter};
 
 /// Bytes by which prefetches lead each stream of weights.
@@ -55,7 +55,7 @@ pub fn add<S: Words, P: Product<S>, const M: usize, const N: usize>(
                         sums[i][j] = place(i, j).map_or(0.0, |at| out[at]);
                     }
                 }
-                block(s, product, weights, cells, &mut sums);
+                block(s, product, weights, w.scales, cells, &mut sums);
                 for i in 0..M {
                     for j in 0..N {
                         if let Some(at) = place(i, j) {
@@ -73,6 +73,7 @@ fn block<S: Words, P: Product<S>, const M: usize, const N: usize>(
     s: S,
     product: P,
     w: [&[u8]; N],
+    scales: Scales,
     x: [&[f32]; M],
     sums: &mut [[f32; N]; M],
 ) {
@@ -89,7 +90,8 @@ fn block<S: Words, P: Product<S>, const M: usize, const N: usize>(
                 unsafe {
                     let at = w[j].as_ptr().add(step * vector_bytes);
                     s.prefetch(at.wrapping_add(AHEAD));
-                    let weights = P::Cell::read(s, at);
+                    let weights =
+                        scales.apply::<S, P::Cell>(s, step * S::LANES, P::Cell::read(s, at));
                     for i in 0..M {
                         let cells = s.read(x[i].as_ptr().add(step * S::LANES));
                         chains[i][j] = product.mul_add(s, weights, cells, chains[i][j]);
@@ -103,6 +105,7 @@ fn block<S: Words, P: Product<S>, const M: usize, const N: usize>(
                 s.store(&mut lanes[i][j], chains[i][j]);
             }
         }
+        // Rows of a scaled type are whole vectors.
         if end > whole {
             for (i, x) in x.iter().enumerate() {
                 for (w, lanes) in w.iter().zip(&mut lanes[i]) {

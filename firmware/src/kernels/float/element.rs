@@ -1,11 +1,14 @@
 //! The floating-point weight types, as type parameters.
 
+use crate::kernels::WeightTile;
 use crate::kernels::simd::{MAX_LANES, Simd};
 
 /// A weight that widens exactly to `f32`.
 pub trait Element: Copy + Default {
     /// Bytes of one weight.
     const BYTES: usize;
+    /// Whether what is read has yet to be multiplied by its [`Scales`].
+    const SCALED: bool = false;
 
     /// # Safety
     /// `S::LANES` weights must be readable at `from`, which need not be aligned.
@@ -51,14 +54,74 @@ elements! {
     Bf16: 2, read_bf16;
 }
 
+/// `WeightType::Fp8` and `WeightType::Fp8Bf16`.
+///
+/// An E4M3 whose bits move into an F16 is 256 times too small, subnormals included, and [`Scales`]
+/// makes up for that. The two codes for NaN, which no checkpoint holds, read as 480 and -480.
+#[derive(Clone, Copy, Default)]
+pub struct Fp8;
+
+impl Element for Fp8 {
+    const BYTES: usize = 1;
+    const SCALED: bool = true;
+
+    #[inline(always)]
+    unsafe fn read<S: Simd>(s: S, from: *const u8) -> S::F {
+        // The compiler vectorises this loop.
+        let mut halves = [0; MAX_LANES];
+        for lane in 0..S::LANES {
+            // SAFETY: the caller vouches for a vector of weights.
+            halves[lane] = (i16::from(unsafe { *from.add(lane) } as i8) << 7) as u16 & 0xbfff;
+        }
+        // SAFETY: `halves` has a value for each lane.
+        unsafe { s.read_f16(halves.as_ptr()) }
+    }
+}
+
+/// The row of scales that all FP8 weights of a tile share.
+#[derive(Clone, Copy)]
+pub struct Scales<'a> {
+    bytes: &'a [u8],
+    /// Bytes of one: 4 for F32, 2 for BF16.
+    size: usize,
+}
+
+impl<'a> Scales<'a> {
+    /// Weights of a row that share a scale.
+    const COLUMNS: usize = 128;
+
+    pub fn of(w: WeightTile<'a>) -> Self {
+        Self { bytes: w.scales, size: w.ty.block_scale_bytes() }
+    }
+
+    /// Those from `column` on.
+    pub fn skip(self, column: usize) -> Self {
+        Self { bytes: &self.bytes[column / Self::COLUMNS * self.size..], ..self }
+    }
+
+    /// The weights that `values`, read at `column`, stand for.
+    #[inline(always)]
+    pub fn apply<S: Simd, E: Element>(self, s: S, column: usize, values: S::F) -> S::F {
+        if !E::SCALED {
+            return values;
+        }
+        let at = column / Self::COLUMNS;
+        let bits = match self.size {
+            2 => u32::from(u16::from_le_bytes(self.bytes.as_chunks().0[at])) << 16,
+            _ => u32::from_le_bytes(self.bytes.as_chunks().0[at]),
+        };
+        s.mul(values, s.splat(256.0 * f32::from_bits(bits)))
+    }
+}
+
 /// Evaluates `$body` with `$E` as the [`Element`] of the weight type `$ty`.
 macro_rules! with_element {
     ($ty:expr, |$E:ident| $body:expr) => {
-        with_element!($ty, $E, $body, F32 F16 Bf16)
+        with_element!($ty, $E, $body, F32 => F32, F16 => F16, Bf16 => Bf16, Fp8 | Fp8Bf16 => Fp8)
     };
-    ($ty:expr, $E:ident, $body:expr, $($name:ident)*) => {
+    ($ty:expr, $E:ident, $body:expr, $($($variant:ident)|* => $name:ident),*) => {
         match $ty {
-            $(forebay_shared::weight::WeightType::$name => {
+            $($(forebay_shared::weight::WeightType::$variant)|* => {
                 type $E = $crate::kernels::float::$name;
                 $body
             })*

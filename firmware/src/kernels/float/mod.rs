@@ -1,4 +1,4 @@
-//! Products with F32, F16 and BF16 weights, accumulated in FP32.
+//! Products with F32, F16, BF16 and FP8 weights, accumulated in FP32.
 //!
 //! **Order of summation** for weights stored `[N, K]`. A row is a sequence of *cells*: single
 //! weights, or pairs where the CPU multiplies BF16 pairs. It is cut into *segments* of [`STEPS`]
@@ -15,7 +15,8 @@ mod panels;
 mod product;
 mod transposed;
 
-pub(super) use element::{Bf16, Element, F16, F32, with_element};
+use element::Scales;
+pub(super) use element::{Bf16, Element, F16, F32, Fp8, with_element};
 pub(super) use pack::{Order, pack};
 pub(super) use panels::{panel_bytes, panel_rows};
 #[cfg(target_arch = "x86_64")]
@@ -44,13 +45,19 @@ struct Weights<'a> {
     stride: usize,
     /// Bytes that belong to each row.
     width: usize,
+    scales: Scales<'a>,
 }
 
 impl Weights<'_> {
     /// The segment that starts at `cell`.
     fn segment<S: Words, P: Product<S>>(self, cell: usize) -> Self {
         let width = (self.width - cell * P::BYTES).min(STEPS * S::LANES * P::BYTES);
-        Self { bytes: &self.bytes[cell * P::BYTES..], width, ..self }
+        Self {
+            bytes: &self.bytes[cell * P::BYTES..],
+            width,
+            scales: self.scales.skip(cell),
+            ..self
+        }
     }
 
     /// Vectors in a row, counting a ragged last one.
@@ -79,18 +86,21 @@ pub(super) fn multiply<S: Words, P: Product<S>>(
     scratch: &mut Stack,
 ) {
     let width = w.ty.row_bytes(w.columns);
-    let w = Weights { bytes: w.data, rows: w.rows, stride: width, width };
+    let w = Weights { bytes: w.data, rows: w.rows, stride: width, width, scales: Scales::of(w) };
     match x.order {
         Order::Steps => dots::multiply(s, product, w, x, out),
         Order::Chains => panels::multiply(s, product, w, x, out, scratch),
     }
 }
 
-/// Widens `bytes` into `out`.
+/// Widens `w` into `out`.
 #[inline(always)]
-pub(super) fn decode<S: Simd, E: Element>(s: S, bytes: &[u8], out: &mut [f32]) {
-    for (bytes, out) in bytes.chunks(S::LANES * E::BYTES).zip(out.chunks_mut(S::LANES)) {
-        s.store_some(out, E::load_some(s, bytes));
+pub(super) fn decode<S: Simd, E: Element>(s: S, w: WeightTile, out: &mut [f32]) {
+    for (row, out) in w.data.chunks(w.columns * E::BYTES).zip(out.chunks_mut(w.columns)) {
+        for column in (0..w.columns).step_by(S::LANES) {
+            let values = E::load_some(s, &row[column * E::BYTES..]);
+            s.store_some(&mut out[column..], Scales::of(w).apply::<S, E>(s, column, values));
+        }
     }
 }
 
@@ -98,7 +108,9 @@ pub(super) fn decode<S: Simd, E: Element>(s: S, bytes: &[u8], out: &mut [f32]) {
 pub(super) fn reference<E: Element>(w: WeightTile, x: Activations, out: &mut [f32]) {
     for (n, row) in w.data.chunks_exact(w.columns * E::BYTES).enumerate() {
         for (m, x) in x.cells.chunks_exact(x.stride).enumerate() {
-            let weights = row.chunks_exact(E::BYTES).map(|bytes| E::load_some(Scalar, bytes));
+            let weights = row.chunks_exact(E::BYTES).enumerate().map(|(column, bytes)| {
+                Scales::of(w).apply::<_, E>(Scalar, column, E::load_some(Scalar, bytes))
+            });
             out[m * w.rows + n] = weights.zip(x).fold(0.0, |sum, (w, x)| w * x + sum);
         }
     }

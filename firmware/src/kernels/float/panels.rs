@@ -113,7 +113,8 @@ fn pack_panels<S: Words, P: Product<S>>(s: S, w: Weights, panels: &mut [f32]) {
                     // Sixteen bytes may hold more cells than a vector has lanes.
                     if 4 * per_word <= S::LANES || step < steps {
                         let to = &mut panels[chain * chain_floats + start + step * panel_rows..];
-                        s.store(to, P::cell(s, words[i / per_word], i % per_word));
+                        let values = P::cell(s, words[i / per_word], i % per_word);
+                        s.store(to, w.scales.apply::<S, P::Cell>(s, at, values));
                     }
                 }
             }

@@ -1,6 +1,6 @@
 //! How a cell of weights meets a cell of activations.
 
-use super::{Bf16, Element, F16, F32};
+use super::{Bf16, Element, F16, F32, Fp8};
 use crate::kernels::simd::Words;
 
 /// One way to multiply. A cell of activations always has 32 bits.
@@ -44,6 +44,17 @@ impl<S: Words> Product<S> for Bf16 {
     #[inline(always)]
     fn cell(s: S, words: S::I, index: usize) -> S::F {
         s.as_floats(s.and(s.shift_left(words, 16 - 16 * index), s.word(0xffff_0000)))
+    }
+}
+
+impl<S: Words> Product<S> for Fp8 {
+    type Cell = Self;
+
+    #[inline(always)]
+    fn cell(s: S, words: S::I, index: usize) -> S::F {
+        let byte = s.shift_right(words, 8 * index);
+        let sign = s.and(s.shift_left(byte, 8), s.word(0x8000));
+        s.low_f16(s.or(sign, s.and(s.shift_left(byte, 7), s.word(0x3f80))))
     }
 }
 

@@ -32,9 +32,9 @@ impl Kernels {
         shape: Shape,
         acc: &mut [f32],
     ) {
-        with_floats!(self, |s| with_element!(ty, |E| {
+        with_floats!(self, |s| with_element!(ty, E, {
             accumulate::<_, E>(s, w, w_stride, x, x_stride, shape, acc)
-        }));
+        }, F32 => F32, F16 => F16, Bf16 => Bf16));
     }
 }
 

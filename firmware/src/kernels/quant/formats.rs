@@ -20,6 +20,7 @@ macro_rules! vectors {
         vectors
     }};
 }
+pub(super) use vectors;
 
 /// Runs `$body` for each of some constants, so that shifts and indices are constants in it.
 macro_rules! unrolled {
@@ -213,7 +214,7 @@ pub fn iq4_xs<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
 
 /// The 32 bytes at `at`.
 #[inline(always)]
-fn plane<S: ByteDot>(s: S, block: Strip, at: usize) -> [S::I; LEVELS] {
+pub fn plane<S: ByteDot>(s: S, block: Strip, at: usize) -> [S::I; LEVELS] {
     let halves = [block.read(s, at), block.read(s, at + 16)];
     vectors!(s, LEVELS, |i| halves[i / 4][i % 4])
 }
@@ -248,25 +249,27 @@ fn translate<S: ByteDot>(
 
 /// In each byte, moves the field of `bits` at bit `from` to bit `to`, and clears the rest.
 #[inline(always)]
-fn fields<S: ByteDot>(s: S, v: S::I, from: usize, bits: usize, to: usize) -> S::I {
+pub fn fields<S: ByteDot>(s: S, v: S::I, from: usize, bits: usize, to: usize) -> S::I {
     let moved = if from < to { s.shift_left(v, to - from) } else { s.shift_right(v, from - to) };
     s.and(moved, each_byte(s, ((1 << bits) - 1) << to))
 }
 
 /// In each lane, the bytes with these indices.
 #[inline(always)]
-fn pick_bytes<S: ByteDot>(s: S, v: S::I, indices: [u8; 4]) -> S::I {
-    s.look_up(v, s.repeat(core::array::from_fn(|i| i as u8 / 4 * 4 + indices[i % 4])))
+pub fn pick_bytes<S: ByteDot>(s: S, v: S::I, indices: [u8; 4]) -> S::I {
+    let first = u32::from_le_bytes(indices);
+    let lanes = [first, first + 0x0404_0404, first + 0x0808_0808, first + 0x0c0c_0c0c];
+    s.look_up(v, s.repeat(bytemuck::cast(lanes)))
 }
 
 #[inline(always)]
-fn each_byte<S: ByteDot>(s: S, byte: u8) -> S::I {
+pub fn each_byte<S: ByteDot>(s: S, byte: u8) -> S::I {
     s.word(u32::from_le_bytes([byte; 4]))
 }
 
 /// The value of the field of `bits` at bit `from` of each lane.
 #[inline(always)]
-fn unsigned<S: ByteDot>(s: S, v: S::I, from: usize, bits: usize) -> S::F {
+pub fn unsigned<S: ByteDot>(s: S, v: S::I, from: usize, bits: usize) -> S::F {
     s.to_floats(s.and(s.shift_right(v, from), s.word((1 << bits) - 1)))
 }
 

@@ -4,14 +4,16 @@
 //! each run or half run. Activations are rounded to 8 bits in runs of the same length.
 //!
 //! The vector kernels keep one weight row in each lane, whatever the number of activation rows.
-//! [`formats`] unpacks blocks into a [`panel`], [`micro`] multiplies panels, and [`tiles`] holds
-//! the loops around the two.
+//! [`formats`] and [`low_bit`] unpack blocks into a [`panel`], [`micro`] multiplies panels, and
+//! [`tiles`] holds the loops around the two.
 //!
 //! **Order of summation.** The integer sums are exact. An output starts from zero and takes in each
 //! group of weights that share a scale in turn: first its scaled sum, then its minimum's share.
 
 mod activations;
+mod codebooks;
 mod formats;
+mod low_bit;
 mod micro;
 mod panel;
 mod reference;

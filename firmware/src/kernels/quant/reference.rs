@@ -6,6 +6,7 @@ use forebay_shared::weight::WeightType;
 use half::f16;
 
 use super::activations::ActivationRun;
+use super::codebooks::{IQ1, IQ2_S, IQ2_XS, IQ2_XXS, IQ3_S, IQ3_XXS};
 use super::{E2M1_DOUBLED, IQ4_LEVELS, RUN};
 use crate::kernels::WeightTile;
 
@@ -149,8 +150,89 @@ fn super_block(ty: WeightType, block: &[u8], run: usize) -> WeightRun {
                 minimums: NO_MINIMUM,
             }
         }
-        _ => unreachable!("{ty} has no blocks of 256"),
+        _ => low_bit_block(ty, block, run),
     }
+}
+
+/// Run `run` of a block of indices into a codebook. All but IQ1_M open with their factor, and a
+/// group's scale is an odd multiple of a fraction of that.
+fn low_bit_block(ty: WeightType, block: &[u8], run: usize) -> WeightRun {
+    // `count` bits from bit `from` of the little-endian bytes at `at`.
+    let bits = |at: usize, from: usize, count: usize| {
+        let byte = |i| block.get(at + from / 8 + i).map_or(0, |&byte| usize::from(byte));
+        (byte(0) | byte(1) << 8) >> (from % 8) & ((1 << count) - 1)
+    };
+    let byte = |at: usize| usize::from(block[at]);
+    // Of eight signs seven are stored, and the last makes the number of negative weights even.
+    let with_parity = |signs: usize| signs | (signs.count_ones() as usize % 2) << 7;
+    let signed =
+        |level: i8, signs: usize, i| if signs >> (i % 8) & 1 == 1 { -level } else { level };
+    let nudged = |index, down: usize, i| IQ1.level(index, i % 8) + 1 - 2 * down as i8;
+    let mut factor = f16_at(block, 0);
+    let (levels, fraction, groups): (_, _, [usize; 2]) = match ty {
+        // Low bytes of indices; for each run, their top 3 bits, a scale, and the nudge's sign.
+        WeightType::Iq1S => {
+            let at = 34 + 2 * run;
+            let index = |j: usize| byte(2 + 4 * run + j) | bits(at, 3 * j, 3) << 8;
+            (from_fn(|i| nudged(index(i / 8), bits(at, 15, 1), i)), 0.125, [bits(at, 12, 3); 2])
+        }
+        // Low bytes of indices; their top 3 bits and their nudges' signs; four times 4 scales and
+        // a nibble of the factor.
+        WeightType::Iq1M => {
+            let nibbles = (0..4).map(|i| bits(48 + 2 * i, 12, 4) << (4 * i));
+            factor = f16::from_bits(nibbles.sum::<usize>() as u16).to_f32_const();
+            let at = 32 + 2 * run;
+            let index = |j: usize| byte(4 * run + j) | bits(at, 4 * j, 3) << 8;
+            let levels = from_fn(|i| nudged(index(i / 8), bits(at, i / 8 * 4 + 3, 1), i));
+            (levels, 0.125, from_fn(|half| bits(48 + run / 2 * 2, run % 2 * 6 + 3 * half, 3)))
+        }
+        // For each run, 4 indices, their signs and a scale.
+        WeightType::Iq2Xxs => {
+            let at = 2 + 8 * run;
+            let levels = from_fn(|i| {
+                let signs = with_parity(bits(at + 4, i / 8 * 7, 7));
+                signed(IQ2_XXS.level(byte(at + i / 8), i % 8), signs, i)
+            });
+            (levels, 0.125, [bits(at + 4, 28, 4); 2])
+        }
+        // Indices, each with its signs above it; 16 scales.
+        WeightType::Iq2Xs => {
+            let levels = from_fn(|i| {
+                let at = 2 + 8 * run + i / 8 * 2;
+                signed(IQ2_XS.level(bits(at, 0, 9), i % 8), with_parity(bits(at, 9, 7)), i)
+            });
+            (levels, 0.125, from_fn(|half| bits(66 + run, 4 * half, 4)))
+        }
+        // Low bytes of indices, all signs, the indices' top 2 bits, 16 scales.
+        WeightType::Iq2S => {
+            let levels = from_fn(|i| {
+                let j = 4 * run + i / 8;
+                let index = byte(2 + j) | bits(66, 2 * j, 2) << 8;
+                signed(IQ2_S.level(index, i % 8), byte(34 + j), i)
+            });
+            (levels, 0.125, from_fn(|half| bits(74 + run, 4 * half, 4)))
+        }
+        // Indices; for each run, its signs and a scale.
+        WeightType::Iq3Xxs => {
+            let levels = from_fn(|i| {
+                let signs = with_parity(bits(66 + 4 * run, i / 8 * 7, 7));
+                signed(IQ3_XXS.level(byte(2 + 8 * run + i / 4), i % 4), signs, i)
+            });
+            (levels, 0.25, [bits(66 + 4 * run, 28, 4); 2])
+        }
+        // Low bytes of indices, their top bits, all signs, 8 scales.
+        WeightType::Iq3S => {
+            let levels = from_fn(|i| {
+                let j = 8 * run + i / 4;
+                let index = byte(2 + j) | bits(66, j, 1) << 8;
+                signed(IQ3_S.level(index, i % 4), byte(74 + j / 2), i)
+            });
+            (levels, 1.0, [bits(106, 4 * run, 4); 2])
+        }
+        _ => unreachable!("{ty} has no blocks of 256"),
+    };
+    let scales = groups.map(|group| factor * fraction * (2 * group + 1) as f32);
+    WeightRun { levels, scales, minimums: NO_MINIMUM }
 }
 
 /// Field `index` of a byte that is cut into fields of `bits`, from the low end.

@@ -2,10 +2,12 @@
 
 use forebay_shared::weight::WeightType;
 
+use super::RUN;
 use super::activations::ActivationRun;
+use super::formats::*;
+use super::low_bit::*;
 use super::micro::Pass;
 use super::panel::{LEVELS, Layout, MINIMUM, OFFSET, Sink, WIDE};
-use super::{RUN, formats};
 use crate::kernels::simd::{ByteDot, Strip, enter};
 
 /// The same blocks of `LANES` rows.
@@ -42,7 +44,7 @@ macro_rules! routines {
             let first_run = index * RUNS;
             let sink = &mut Prefetching::<_, { BYTES.div_ceil(RUNS) }> { sink, block, first_run };
             $(let $scales = piece.scales.read(s, index)[0];)?
-            formats::$unpack(s, block, $($scales,)? sink);
+            $unpack(s, block, $($scales,)? sink);
         }
 
         Routines {
@@ -94,8 +96,15 @@ impl<S: ByteDot> Routines<S> {
             Q6K: q6_k, OFFSET, 2, 32;
             Iq4Nl: iq4_nl, WIDE, 1, 0;
             Iq4Xs: iq4_xs, WIDE, 1, 0;
-            Mxfp4: mxfp4, OFFSET, 1, formats::MXFP4_OFFSET;
-            Mxfp4Split: mxfp4_split(scales), OFFSET, 1, formats::MXFP4_OFFSET;
+            Mxfp4: mxfp4, OFFSET, 1, MXFP4_OFFSET;
+            Mxfp4Split: mxfp4_split(scales), OFFSET, 1, MXFP4_OFFSET;
+            Iq1S: iq1_s, OFFSET, 1, IQ1_OFFSET;
+            Iq1M: iq1_m, OFFSET, 2, IQ1_OFFSET;
+            Iq2Xxs: iq2_xxs, WIDE, 1, 0;
+            Iq2Xs: iq2_xs, WIDE, 2, 0;
+            Iq2S: iq2_s, WIDE, 2, 0;
+            Iq3Xxs: iq3_xxs, WIDE, 1, 0;
+            Iq3S: iq3_s, WIDE, 1, 0;
         }
     }
 }

@@ -126,6 +126,9 @@ impl Words for Avx2 {
             let set = _mm256_cmpeq_epi8(_mm256_and_si256(bits, mask), mask);
             _mm256_or_si256(v, _mm256_and_si256(set, _mm256_set1_epi8(16)))
         }
+        fn select_bytes(bits: __m256i, mask: __m256i, set: __m256i, clear: __m256i) -> __m256i {
+            _mm256_blendv_epi8(clear, set, _mm256_cmpeq_epi8(_mm256_and_si256(bits, mask), mask))
+        }
         fn as_floats(v: __m256i) -> __m256 { _mm256_castsi256_ps(v) }
         fn to_floats(v: __m256i) -> __m256 { _mm256_cvtepi32_ps(v) }
         fn low_f16(v: __m256i) -> __m256 {

@@ -142,10 +142,35 @@ impl<const VNNI: bool> Words for Avx512<VNNI> {
         fn add_sixteen_where(v: __m512i, bits: __m512i, mask: __m512i) -> __m512i {
             _mm512_mask_add_epi8(v, _mm512_test_epi8_mask(bits, mask), v, _mm512_set1_epi8(16))
         }
+        fn select_bytes(bits: __m512i, mask: __m512i, set: __m512i, clear: __m512i) -> __m512i {
+            _mm512_mask_blend_epi8(_mm512_test_epi8_mask(bits, mask), clear, set)
+        }
         fn as_floats(v: __m512i) -> __m512 { _mm512_castsi512_ps(v) }
         fn to_floats(v: __m512i) -> __m512 { _mm512_cvtepi32_ps(v) }
         fn low_f16(v: __m512i) -> __m512 { _mm512_cvtph_ps(_mm512_cvtepi32_epi16(v)) }
         fn as_words(v: __m512) -> __m512i { _mm512_castps_si512(v) }
+    }
+
+    /// One permutation searches 64 entries, and each further bit of the index halves the results.
+    /// Even for 2,048 entries that is faster than two gathers.
+    #[inline(always)]
+    fn look_up_halves<const N: usize>(self, table: &[u16; N], indices: __m512i) -> __m512i {
+        // SAFETY: the token proves the instructions, and each load takes half of 64 entries.
+        unsafe {
+            let mut found = [indices; 32];
+            for (found, part) in found.iter_mut().zip(table.as_chunks::<64>().0) {
+                let low = _mm512_loadu_si512(part.as_ptr().cast());
+                let high = _mm512_loadu_si512(part[32..].as_ptr().cast());
+                *found = _mm512_permutex2var_epi16(low, indices, high);
+            }
+            for bit in 6..N.ilog2() {
+                let upper = _mm512_test_epi16_mask(indices, _mm512_set1_epi16(1 << bit));
+                for i in 0..N >> (bit + 1) {
+                    found[i] = _mm512_mask_blend_epi16(upper, found[2 * i], found[2 * i + 1]);
+                }
+            }
+            found[0]
+        }
     }
 }
 

@@ -114,6 +114,10 @@ impl<const DOT: bool> Words for Neon<DOT> {
             let set = vtstq_u8(vreinterpretq_u8_u32(bits), vreinterpretq_u8_u32(mask));
             vbslq_u32(vdupq_n_u32(0x1010_1010), vreinterpretq_u32_u8(set), v)
         }
+        fn select_bytes(bits: Self::I, mask: Self::I, set: Self::I, clear: Self::I) -> Self::I {
+            let chosen = vtstq_u8(vreinterpretq_u8_u32(bits), vreinterpretq_u8_u32(mask));
+            vbslq_u32(vreinterpretq_u32_u8(chosen), set, clear)
+        }
         fn as_floats(v: Self::I) -> Self::F { vreinterpretq_f32_u32(v) }
         fn to_floats(v: Self::I) -> Self::F { vcvtq_f32_s32(vreinterpretq_s32_u32(v)) }
         fn low_f16(v: Self::I) -> Self::F { widen_f16(vmovn_u32(v)) }

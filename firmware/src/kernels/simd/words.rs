@@ -30,6 +30,8 @@ pub trait Words: Simd {
     fn look_up(self, table: Self::I, indices: Self::I) -> Self::I;
     /// Adds 16 to the bytes of `v`, all below 16, where `bits` has the one bit that `mask` has.
     fn add_sixteen_where(self, v: Self::I, bits: Self::I, mask: Self::I) -> Self::I;
+    /// The bytes of `set` where `bits` has the one bit that `mask` has, and else those of `clear`.
+    fn select_bytes(self, bits: Self::I, mask: Self::I, set: Self::I, clear: Self::I) -> Self::I;
     /// The same bits as floats.
     fn as_floats(self, v: Self::I) -> Self::F;
     /// The values of signed words.
@@ -38,6 +40,17 @@ pub trait Words: Simd {
     fn low_f16(self, v: Self::I) -> Self::F;
     /// The same bits as words.
     fn as_words(self, v: Self::F) -> Self::I;
+
+    /// Replaces each half of each word with that entry of `table`. `N` is a power of two from 64
+    /// up, and only the bits below it count.
+    #[inline(always)]
+    fn look_up_halves<const N: usize>(self, table: &[u16; N], mut indices: Self::I) -> Self::I {
+        let halves: &mut [u16] = bytemuck::cast_slice_mut(core::slice::from_mut(&mut indices));
+        for half in halves {
+            *half = table[usize::from(*half) % N];
+        }
+        indices
+    }
 }
 
 /// Dot products of the four bytes in each lane. All are exact.

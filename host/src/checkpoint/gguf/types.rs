@@ -5,7 +5,7 @@ use forebay_shared::weight::WeightType;
 
 use crate::checkpoint::{Defect, Encoding};
 
-const SUPPORTED: [(u32, WeightType); 16] = [
+const SUPPORTED: [(u32, WeightType); 23] = [
     (0, WeightType::F32),
     (1, WeightType::F16),
     (30, WeightType::Bf16),
@@ -22,24 +22,24 @@ const SUPPORTED: [(u32, WeightType); 16] = [
     (20, WeightType::Iq4Nl),
     (23, WeightType::Iq4Xs),
     (39, WeightType::Mxfp4),
+    (19, WeightType::Iq1S),
+    (29, WeightType::Iq1M),
+    (16, WeightType::Iq2Xxs),
+    (17, WeightType::Iq2Xs),
+    (22, WeightType::Iq2S),
+    (18, WeightType::Iq3Xxs),
+    (21, WeightType::Iq3S),
 ];
 
 /// Types that we can list but not run: code, name, and the weights and bytes of a block.
-const LISTED: [(u32, &str, (usize, usize)); 18] = [
+const LISTED: [(u32, &str, (usize, usize)); 11] = [
     (9, "Q8_1", (32, 40)),
     (15, "Q8_K", (256, 292)),
-    (16, "IQ2_XXS", (256, 66)),
-    (17, "IQ2_XS", (256, 74)),
-    (18, "IQ3_XXS", (256, 98)),
-    (19, "IQ1_S", (256, 50)),
-    (21, "IQ3_S", (256, 110)),
-    (22, "IQ2_S", (256, 82)),
     (24, "I8", (1, 1)),
     (25, "I16", (1, 2)),
     (26, "I32", (1, 4)),
     (27, "I64", (1, 8)),
     (28, "F64", (1, 8)),
-    (29, "IQ1_M", (256, 56)),
     (34, "TQ1_0", (256, 54)),
     (35, "TQ2_0", (256, 66)),
     (40, "NVFP4", (64, 36)),

@@ -1,0 +1,100 @@
+//! A whole product as the executor does it: rows are packed, tiles go to whichever core is free, and
+//! their results are copied from scratch to their place.
+
+use std::cell::Cell;
+use std::ops::Range;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use forebay_firmware::kernels::{Kernels, TileRows, WeightTile};
+use forebay_firmware::sram::Stack;
+use forebay_shared::weight::WeightType;
+
+use crate::memory::Buffer;
+use crate::timer::{Barrier, Timer};
+
+/// What a plan gives each core by default.
+const SCRATCH_BYTES: usize = 768 << 10;
+
+/// Operations a second, two for each weight and row.
+pub fn rate(timer: Timer, kernels: Kernels, ty: WeightType, [m, n, k]: [usize; 3]) -> f64 {
+    let [data, scales] = random_blocks(kernels, ty);
+    let data = Buffer::new(n * ty.row_bytes(k), &data);
+    let scales = Buffer::new(n * ty.row_scale_bytes(k), &scales);
+    let x = Buffer::new(4 * m * k, &random_blocks(kernels, WeightType::F32)[0]);
+    let packing = kernels.packing(ty.activation_format(), k, m, SCRATCH_BYTES);
+    let row_bytes = packing.row_bytes();
+    let (packed, out) = (Buffer::new(m * row_bytes, &[0; 64]), Buffer::new(4 * m * n, &[0; 64]));
+    let next = AtomicUsize::new(0);
+
+    let (data, scales, x, packed, out, next) = (&data, &scales, &x, &packed, &out, &next);
+    let seconds = timer.median(|thread| {
+        let mut scratch = Buffer::new(SCRATCH_BYTES, &[0; 64]);
+        move |barrier: &Barrier| {
+            next.store(0, Relaxed);
+            for row in thread * m / timer.threads..(thread + 1) * m / timer.threads {
+                // SAFETY: each thread has its own rows, and none reads them before the barrier.
+                let to = unsafe { packed.part(row * row_bytes..(row + 1) * row_bytes) };
+                kernels.pack(packing, &x.values()[row * k..][..k], to);
+            }
+            barrier.wait();
+            while let Some(rows) = claim(next, n, kernels.tile_rows(ty, packing), timer.threads) {
+                let tile = WeightTile {
+                    ty,
+                    rows: rows.len(),
+                    columns: k,
+                    data: &data.values()[rows.start * ty.row_bytes(k)..],
+                    scales: &scales.values()[ty.scale_span(rows.clone(), k).start as usize..],
+                };
+                let used = Cell::new(0);
+                let mut stack = Stack::new(scratch.values_mut(), &used);
+                let height = m.div_ceil(m.div_ceil(SCRATCH_BYTES / 16 / rows.len()));
+                for (group, packed) in packed.values().chunks(height * row_bytes).enumerate() {
+                    let mut stack = stack.frame();
+                    let result = stack.take(packed.len() / row_bytes * rows.len()).unwrap();
+                    kernels.matmul(tile, packing, packed, result, &mut stack);
+                    for (row, result) in (group * height..).zip(result.chunks(rows.len())) {
+                        // SAFETY: the columns are those of a tile that this thread has claimed.
+                        unsafe { out.part(row * n + rows.start..row * n + rows.end) }
+                            .copy_from_slice(result);
+                    }
+                }
+            }
+        }
+    });
+    2.0 * (m * n * k) as f64 / seconds
+}
+
+/// The next tile of `0..end`. Tiles shrink towards the end, so that the threads finish together.
+fn claim(next: &AtomicUsize, end: usize, wish: TileRows, threads: usize) -> Option<Range<usize>> {
+    let end_of = |start: usize| {
+        let share = ((end - start) / (2 * threads - 1)).max(1).next_multiple_of(wish.multiple);
+        end.min(start + share.min(wish.most))
+    };
+    let start = next.fetch_update(Relaxed, Relaxed, |at| (at < end).then(|| end_of(at))).ok()?;
+    Some(start..end_of(start))
+}
+
+/// Some blocks and their separate scales. Their weights are of a usual size, since subnormal numbers
+/// slow some CPUs down.
+fn random_blocks(kernels: Kernels, ty: WeightType) -> [Vec<u8>; 2] {
+    let mut state = 1u64;
+    let mut random = |count: usize| -> Vec<u8> {
+        let byte = |_| {
+            state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+            (state >> 56) as u8
+        };
+        (0..count).map(byte).collect()
+    };
+    let (mut blocks, mut values) = ([Vec::new(), Vec::new()], vec![0.0; ty.block_weights()]);
+    while blocks[0].len() < 1 << 14 {
+        let (data, scales) = (&random(ty.block_bytes()), &random(ty.block_scale_bytes()));
+        kernels
+            .decode(WeightTile { ty, rows: 1, columns: values.len(), data, scales }, &mut values);
+        if values.iter().all(|w| w.abs() < 16.0) && values.iter().any(|w| w.abs() > 0.01) {
+            blocks[0].extend(data);
+            blocks[1].extend(scales);
+        }
+    }
+    blocks
+}
