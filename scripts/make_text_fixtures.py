@@ -2,10 +2,11 @@
 
     python scripts/make_text_fixtures.py
 
-Needs transformers, sentencepiece and gguf. Each folder holds one tokenizer twice, as
+Needs transformers, sentencepiece, tiktoken and gguf. Each folder holds one tokenizer twice, as
 `tokenizer.json` and inside `model.gguf`, beside a model of one number.
 """
 
+import base64
 import io
 import json
 from pathlib import Path
@@ -14,6 +15,7 @@ from typing import Any
 import gguf
 import numpy as np
 import sentencepiece
+import tiktoken
 from safetensors.numpy import save_file
 from tokenizers import (
     AddedToken,
@@ -27,6 +29,7 @@ from tokenizers import (
 )
 from tokenizers import pre_tokenizers as pre
 from transformers import PreTrainedTokenizerFast
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 ROOT = Path(__file__).resolve().parent.parent
 FIXTURES = ROOT / "host/tests/fixtures/text"
@@ -101,12 +104,15 @@ PATTERNS = {
         ]
     ),
 }
+PATTERNS["kimi-k2"] = r"[\p{Han}]+|" + (
+    PATTERNS["gpt-4o"].replace(r"\p{M}]", r"\p{M}&&[^\p{Han}]]").replace(r"\n/]", r"\n]")
+)
 ADD_BOS = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
 
 
 def byte_level(kind: str) -> Tokenizer:
     """Trained on whole lines, so that its merges cross every boundary that a pattern must keep."""
-    tokenizer = Tokenizer(models.BPE(ignore_merges=kind in ("llama-bpe", "gpt-4o")))
+    tokenizer = Tokenizer(models.BPE(ignore_merges=kind in ("llama-bpe", "gpt-4o", "kimi-k2")))
     to_bytes = pre.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer = to_bytes
     alphabet = pre.ByteLevel.alphabet()
@@ -227,9 +233,34 @@ def write_case(name: str, tokenizer: Tokenizer, scores: list[float] | None = Non
     return reference
 
 
+def write_tiktoken(folder: Path) -> None:
+    """The folder's tokens as Kimi publishes its own, and what tiktoken makes of the texts."""
+    ids = Tokenizer.from_file(str(folder / "tokenizer.json")).get_vocab()
+    added = {piece: ids.pop(piece) for piece in [*SPECIAL, PLAIN_ADDED]}
+    byte_of = {letter: byte for byte, letter in bytes_to_unicode().items()}
+    ranks = {bytes(map(byte_of.__getitem__, piece)): ids[piece] for piece in sorted(ids)}
+    lines = [f"{base64.b64encode(token).decode()} {rank}\n" for token, rank in ranks.items()]
+    (folder / "tiktoken.model").write_text("".join(lines))
+    flags = dict.fromkeys(["lstrip", "rstrip", "normalized", "single_word"], False)
+    config = json.loads((folder / "tokenizer_config.json").read_text()) | {
+        "tokenizer_class": "TikTokenTokenizer",
+        "added_tokens_decoder": {
+            number: flags | {"content": piece, "special": piece in SPECIAL}
+            for piece, number in added.items()
+        },
+    }
+    write_json(folder / "tokenizer_config.json", config)
+    reference = tiktoken.Encoding(
+        "tiny", pat_str=PATTERNS[folder.name], mergeable_ranks=ranks, special_tokens=added
+    )
+    encoded = [(text, reference.encode(text, allowed_special="all")) for text in TEXTS]
+    write_json(folder / "tiktoken.json", encoded)
+
+
 def main() -> None:
     for kind in ["smollm", *PATTERNS]:
         write_case(kind, byte_level(kind))
+    write_tiktoken(FIXTURES / "kimi-k2")
     reference = write_case("sentencepiece", *sentence_pieces())
     rendered = [
         (

@@ -7,6 +7,7 @@ mod bpe;
 mod chat;
 mod config;
 mod error;
+mod harmony;
 mod memory;
 mod source;
 mod strings;

@@ -13,7 +13,8 @@ use tempfile::TempDir;
 use super::*;
 use crate::checkpoint::Checkpoint;
 
-const TOKENIZERS: [&str; 5] = ["smollm", "llama-bpe", "qwen2", "gpt-4o", "sentencepiece"];
+const TOKENIZERS: [&str; 6] =
+    ["smollm", "llama-bpe", "qwen2", "gpt-4o", "kimi-k2", "sentencepiece"];
 
 #[derive(Deserialize)]
 struct Expected {
@@ -99,6 +100,50 @@ fn both_formats_encode_and_decode_as_transformers_does() {
             assert_eq!(tokenizer.encode_chat(&conversation()).unwrap(), expected.chat, "{name}");
             assert_eq!(tokenizer.stop_tokens(), [expected.eos], "{name}/{file}");
         }
+    }
+}
+
+#[test]
+fn a_tiktoken_model_encodes_as_tiktoken_does() {
+    let (folder, ranks) =
+        (Folder::of("kimi-k2"), fs::read(fixture("kimi-k2/tiktoken.model")).unwrap());
+    fs::remove_file(folder.0.path().join("tokenizer.json")).unwrap();
+    let tokenizer = folder.write("tiktoken.model", ranks).load().unwrap();
+    for (text, ids) in read::<Vec<(String, Vec<u32>)>>("kimi-k2/tiktoken.json") {
+        assert_eq!(tokenizer.encode(&text).unwrap(), ids, "{text:?}");
+        let printed = text.replace("</s>", "").replace("<s>", "");
+        assert_eq!(decode(tokenizer.vocabulary().decoder(), &ids), printed);
+    }
+    let error = folder.write("tiktoken.model", "IQ== 3\n? 4").load().unwrap_err();
+    assert!(error.to_string().contains("line 2"), "{error}");
+    let error =
+        folder.set("tokenizer_config.json", "/tokenizer_class", json!("Other")).load().unwrap_err();
+    assert!(error.to_string().contains("Other"), "{error}");
+}
+
+#[test]
+fn harmony_channels_come_out_as_reasoning_calls_and_plain_text() {
+    let markers = ["start", "channel", "constrain", "message", "end"].into_iter().zip(600..);
+    let added = markers.map(|(name, id)| {
+        json!({"id": id, "content": format!("<|{name}|>"), "special": true, "normalized": false,
+               "single_word": false, "lstrip": false, "rstrip": false})
+    });
+    let tokenizer = Folder::of("gpt-4o")
+        .set("tokenizer.json", "/added_tokens", added.collect())
+        .load()
+        .unwrap();
+    let call = "<tool_call>\n{\"name\": \"f\", \"arguments\": {\"a\": 1}}\n</tool_call>";
+    for (header, body, expected) in [
+        ("<|channel|>final", "It is é.", "It is é."),
+        ("<|channel|>commentary to=functions.f <|constrain|>json", "{\"a\": 1}", call),
+        (" to=functions.f<|channel|>commentary json", "{\"a\": 1}", call),
+    ] {
+        let thought = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant";
+        let tokens = tokenizer.encode(&format!("{thought}{header}<|message|>{body}")).unwrap();
+        assert_eq!(
+            decode(tokenizer.vocabulary().decoder(), &tokens),
+            format!("<think>Hm.</think>{expected}")
+        );
     }
 }
 

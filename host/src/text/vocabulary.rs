@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use super::harmony::{Harmony, Markers};
 use super::source::{Source, Spelling};
 use super::strings::Strings;
 
@@ -11,6 +12,7 @@ use super::strings::Strings;
 pub struct Vocabulary {
     printed: Arc<Strings>,
     leading_space: bool,
+    harmony: Option<Markers>,
 }
 
 impl Vocabulary {
@@ -24,19 +26,32 @@ impl Vocabulary {
                 Err(_) => unspell(piece, source.spelling),
             }
         });
-        Self { printed: Arc::new(printed.collect()), leading_space: source.spelling.leading_space }
+        Self {
+            printed: Arc::new(printed.collect()),
+            leading_space: source.spelling.leading_space,
+            harmony: Markers::of(source),
+        }
     }
 
     /// A decoder for a text that starts with its first token, such as an answer in a chat.
+    ///
+    /// gpt-oss's channels come out as other models write them: reasoning inside `<think>`, and a
+    /// call inside `<tool_call>`.
     pub fn decoder(&self) -> Decoder {
-        Decoder { strips_space: self.leading_space, ..self.continuing_decoder() }
+        let harmony = self.harmony.map(Harmony::new);
+        Decoder { strips_space: self.leading_space, harmony, ..self.continuing_decoder() }
     }
 
     /// A decoder for tokens that go on from a raw prompt.
     ///
     /// SentencePiece starts a text with a space that is not printed. Here a first space is real.
     pub fn continuing_decoder(&self) -> Decoder {
-        Decoder { vocabulary: self.clone(), pending: Vec::new(), strips_space: false }
+        Decoder {
+            vocabulary: self.clone(),
+            pending: Vec::new(),
+            strips_space: false,
+            harmony: None,
+        }
     }
 
     pub(super) fn heap_bytes(&self) -> usize {
@@ -59,6 +74,7 @@ pub struct Decoder {
     /// The start of a character whose other bytes may come with the next token.
     pending: Vec<u8>,
     strips_space: bool,
+    harmony: Option<Harmony>,
 }
 
 impl Decoder {
@@ -73,12 +89,17 @@ impl Decoder {
         let tail = self.pending.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
         let may_go_on = str::from_utf8(tail).is_err_and(|error| error.error_len().is_none());
         let whole = self.pending.len() - if may_go_on { tail.len() } else { 0 };
-        String::from_utf8_lossy(self.pending.drain(..whole).as_slice()).into_owned()
+        let text = String::from_utf8_lossy(self.pending.drain(..whole).as_slice()).into_owned();
+        match &mut self.harmony {
+            Some(harmony) => harmony.push(token, text),
+            None => text,
+        }
     }
 
     /// What is left when the tokens end: U+FFFD if they ended inside a character.
     pub fn finish(&mut self) -> String {
-        String::from_utf8_lossy(&std::mem::take(&mut self.pending)).into_owned()
+        let rest = String::from_utf8_lossy(&std::mem::take(&mut self.pending)).into_owned();
+        rest + self.harmony.as_mut().map_or("", Harmony::close)
     }
 }
 
@@ -99,7 +120,7 @@ fn unspell(piece: &[u8], spelling: Spelling) -> Vec<u8> {
 }
 
 /// GPT-2's alphabet: a printable Latin-1 byte is itself, and the 68 others follow from U+0100 on.
-fn byte_of(character: char) -> Option<u8> {
+pub(super) fn byte_of(character: char) -> Option<u8> {
     match u32::from(character) {
         code @ (0x21..=0x7e | 0xa1..=0xac | 0xae..=0xff) => Some(code as u8),
         code @ 0x100..=0x120 => Some((code - 0x100) as u8),

@@ -1,10 +1,7 @@
 //! Rebuilds a tokenizer from GGUF metadata: byte-level BPE (`gpt2`) or SentencePiece (`llama`).
 
+use tokenizers::AddedToken;
 use tokenizers::normalizers::{self, NFC, Prepend, Replace};
-use tokenizers::pre_tokenizers::byte_level::ByteLevel;
-use tokenizers::pre_tokenizers::sequence::Sequence;
-use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
-use tokenizers::{AddedToken, PreTokenizerWrapper, SplitDelimiterBehavior};
 
 use super::json_tables::MergeList;
 use super::word_patterns::WordPatterns;
@@ -86,18 +83,10 @@ fn read_byte_level(metadata: &GgufMetadata, source: &mut Source) -> Result<bool,
     source.scratch_bytes = source.scratch_bytes.max(heap_bytes(&lines) + 8 * source.pieces.len());
     drop(lines);
 
-    let mut steps: Vec<PreTokenizerWrapper> = Vec::new();
-    for pattern in words.patterns {
-        let split =
-            Split::new(SplitPattern::Regex(pattern), SplitDelimiterBehavior::Isolated, false);
-        steps.push(split.map_err(|cause| TextError::damaged(path, cause))?.into());
-    }
-    steps.push(ByteLevel::default().add_prefix_space(false).use_regex(false).into());
-
     source.rule = MergeRule::Listed(merges.0);
     source.options.whole_words = words.whole_words;
     source.normalizer = words.composed.then(|| NFC.into());
-    source.word_splitter = Some(Sequence::new(steps).into());
+    source.word_splitter = Some(words.splitter().map_err(|cause| TextError::damaged(path, cause))?);
     source.spelling.byte_level = true;
     Ok(words.adds_bos)
 }

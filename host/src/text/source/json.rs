@@ -101,17 +101,21 @@ pub(super) fn read(path: &Path) -> Result<Source, TextError> {
 }
 
 fn parse(path: &Path) -> Result<Document, TextError> {
+    serde_json::from_reader(BufReader::new(open(path)?))
+        .map_err(|cause| TextError::damaged(path, cause))
+}
+
+pub(super) fn open(path: &Path) -> Result<File, TextError> {
     let unreadable = |reason: String| TextError::Unreadable { path: path.into(), reason };
     // Asked before opening, because opening a pipe waits for a writer.
     let metadata = path.metadata().map_err(|cause| unreadable(cause.to_string()))?;
     if !metadata.is_file() || metadata.len() > Strings::MOST_BYTES as u64 {
         return Err(unreadable("not a regular file of at most 1 GiB".into()));
     }
-    let file = File::open(path).map_err(|cause| unreadable(cause.to_string()))?;
-    serde_json::from_reader(BufReader::new(file)).map_err(|cause| TextError::damaged(path, cause))
+    File::open(path).map_err(|cause| unreadable(cause.to_string()))
 }
 
-fn in_id_order(vocab: Vocab, added: &[(u32, AddedToken)]) -> Option<Strings> {
+pub(super) fn in_id_order(vocab: Vocab, added: &[(u32, AddedToken)]) -> Option<Strings> {
     let Vocab { mut pieces, mut ids } = vocab;
     for (id, token) in added {
         pieces.push(&token.content);

@@ -1,11 +1,12 @@
-//! A tokenizer as its file describes it, in one form for `tokenizer.json` and for GGUF.
+//! A tokenizer as its file describes it, in one form for every format.
 
 mod gguf;
 mod json;
 mod json_tables;
+mod tiktoken;
 mod word_patterns;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use tokenizers::{AddedToken, NormalizerWrapper, PreTokenizerWrapper};
 
@@ -14,7 +15,11 @@ use super::bpe::{MergeRule, Options};
 use super::strings::Strings;
 use crate::checkpoint::{Checkpoint, GgufMetadata};
 
-const JSON_FILE: &str = "tokenizer.json";
+type Reader = fn(&Path) -> Result<Source, TextError>;
+
+/// The files that may lie beside the weights. The first that does applies.
+const FILES: [(&str, Reader); 2] =
+    [("tokenizer.json", json::read), ("tiktoken.model", tiktoken::read)];
 
 pub(super) struct Source {
     pub path: PathBuf,
@@ -54,7 +59,12 @@ pub(super) struct Spelling {
 
 /// Whether the checkpoint comes with a tokenizer, be it a usable one or not.
 pub(crate) fn has_tokenizer(checkpoint: &Checkpoint) -> bool {
-    embedded(checkpoint).is_some() || checkpoint.folder().join(JSON_FILE).symlink_metadata().is_ok()
+    embedded(checkpoint).is_some() || beside(checkpoint).is_some()
+}
+
+fn beside(checkpoint: &Checkpoint) -> Option<(PathBuf, Reader)> {
+    let files = FILES.map(|(name, read)| (checkpoint.folder().join(name), read));
+    files.into_iter().find(|(path, _)| path.symlink_metadata().is_ok())
 }
 
 /// The metadata of a GGUF that holds its own tokenizer.
@@ -64,10 +74,12 @@ pub(super) fn embedded(checkpoint: &Checkpoint) -> Option<&GgufMetadata> {
 
 impl Source {
     pub fn read(checkpoint: &Checkpoint) -> Result<Self, TextError> {
-        match embedded(checkpoint) {
-            Some(metadata) => gguf::read(metadata),
-            None if has_tokenizer(checkpoint) => json::read(&checkpoint.folder().join(JSON_FILE)),
-            None => Err(TextError::NoTokenizer { path: checkpoint.files()[0].path.clone() }),
+        match (embedded(checkpoint), beside(checkpoint)) {
+            (Some(metadata), _) => gguf::read(metadata),
+            (None, Some((path, read))) => read(&path),
+            (None, None) => {
+                Err(TextError::NoTokenizer { path: checkpoint.files()[0].path.clone() })
+            }
         }
     }
 }

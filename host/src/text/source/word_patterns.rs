@@ -1,7 +1,12 @@
 //! How each kind of byte-level tokenizer splits text into words.
 //!
 //! A GGUF names its kind in `tokenizer.ggml.pre` and leaves out the patterns. These are the ones in
-//! the publishers' `tokenizer.json` files, under the names that llama.cpp's converter gives them.
+//! the publishers' tokenizers, under the names that llama.cpp's converter gives them.
+
+use tokenizers::pre_tokenizers::byte_level::ByteLevel;
+use tokenizers::pre_tokenizers::sequence::Sequence;
+use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
+use tokenizers::{PreTokenizerWrapper, SplitDelimiterBehavior};
 
 const GPT2: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
 const DIGIT: &str = r"\p{N}";
@@ -10,9 +15,11 @@ const CONTRACTION: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)";
 const SPACES: &str = r"\s*[\r\n]+|\s+(?!\S)|\s+";
 const WORD_START: &str = r"[^\r\n\p{L}\p{N}]?";
 
+pub(super) const KIMI: &str = "kimi-k2";
+
 pub(super) struct WordPatterns {
     /// Each splits what the one before it left.
-    pub patterns: Vec<String>,
+    patterns: Vec<String>,
     /// Whether text is composed (Unicode NFC) first.
     pub composed: bool,
     pub whole_words: bool,
@@ -40,15 +47,30 @@ impl WordPatterns {
             "stablelm2" => plain(vec![gpt4(DIGIT)]),
             "qwen35" => Self { composed: true, ..plain(vec![qwen35()]) },
             "tekken" | "pixtral" => {
-                Self { whole_words: true, adds_bos: true, ..plain(vec![cased("", DIGIT)]) }
+                Self { whole_words: true, adds_bos: true, ..plain(vec![cased("", "", DIGIT, "/")]) }
             }
             "gpt-4o" | "llama4" => {
-                let pattern = cased(&format!("{CONTRACTION}?"), THREE_DIGITS);
+                let pattern = cased("", &format!("{CONTRACTION}?"), THREE_DIGITS, "/");
                 Self { whole_words: true, ..plain(vec![pattern]) }
+            }
+            KIMI => {
+                let rest = cased(r"&&[^\p{Han}]", &format!("{CONTRACTION}?"), THREE_DIGITS, "");
+                Self { whole_words: true, ..plain(vec![format!(r"\p{{Han}}+|{rest}")]) }
             }
             "deepseek-v3" => plain(deepseek_v3()),
             _ => return None,
         })
+    }
+
+    /// Splits by the patterns, then spells each word's bytes in GPT-2's alphabet.
+    pub fn splitter(&self) -> tokenizers::Result<PreTokenizerWrapper> {
+        let mut steps: Vec<PreTokenizerWrapper> = Vec::new();
+        for pattern in &self.patterns {
+            let pattern = SplitPattern::Regex(pattern.clone());
+            steps.push(Split::new(pattern, SplitDelimiterBehavior::Isolated, false)?.into());
+        }
+        steps.push(ByteLevel::default().add_prefix_space(false).use_regex(false).into());
+        Ok(Sequence::new(steps).into())
     }
 }
 
@@ -62,12 +84,14 @@ fn qwen35() -> String {
     format!("{CONTRACTION}|{WORD_START}{rest}|{SPACES}")
 }
 
-/// A word ends where lower case turns to upper.
-fn cased(ending: &str, number: &str) -> String {
-    let (upper, lower) = (r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]");
+/// A word ends where lower case turns to upper. `letters` narrows both classes, and `trailing` may
+/// follow punctuation as a line break may.
+fn cased(letters: &str, ending: &str, number: &str, trailing: &str) -> String {
+    let [upper, lower] = [r"\p{Lu}\p{Lt}", r"\p{Ll}"]
+        .map(|case| format!(r"[{case}\p{{Lm}}\p{{Lo}}\p{{M}}{letters}]"));
     let words =
         format!("{WORD_START}{upper}*{lower}+{ending}|{WORD_START}{upper}+{lower}*{ending}");
-    format!(r"{words}|{number}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{SPACES}")
+    format!(r"{words}|{number}| ?[^\s\p{{L}}\p{{N}}]+[\r\n{trailing}]*|{SPACES}")
 }
 
 fn deepseek_v3() -> Vec<String> {
