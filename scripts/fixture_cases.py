@@ -4,8 +4,11 @@ Configs are written as publishers write them, old key names included, and leave 
 their defaults. Every constant is far from its usual value, so that ignoring it moves the logits.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
+
+from fixture_layouts import Tensors
 
 Config = dict[str, Any]
 
@@ -22,6 +25,8 @@ class Case:
     gguf: str | None = None
     """The converter's output type, if the case has a GGUF form."""
     gguf_split: bool = False
+    layout: Callable[[Tensors], Tensors] | None = None
+    """Makes the publisher's tensors of those that transformers saves."""
 
     def variant(self, suffix: str, gguf: str | None = None, **changes: Any) -> "Case":
         """The same weights under a changed config."""

@@ -8,6 +8,7 @@ Each folder gets `expected.json` (the tokens, and where the case's weights lie) 
 """
 
 import argparse
+import copy
 import importlib
 import json
 import random
@@ -19,28 +20,61 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from fixture_cases import CASES, Case
-from transformers import AutoConfig, AutoModelForCausalLM
+from fixture_cases import CASES, Case, without
+from fixture_giants import GIANTS
+from fixture_layouts import without_fp8
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM, Mxfp4Config
 
 FIXTURES = Path(__file__).resolve().parent.parent / "host/tests/fixtures/models"
 VOCABULARY = 101
 TOKENS = random.Random(0).choices(range(3, VOCABULARY), k=70)
 WEIGHTS = "model.safetensors"
 QUANTIZED = {"q8_0"}
+CENTRES = {"sinks": 2.5, "A_log": -2.0}
+"""Sinks that take a good share of each softmax, and recurrent state that fades slowly."""
 LEAST_VARIANT_EFFECT = 0.5
 """A variant must move some logit by this much, or its test could pass with the change ignored."""
 
 
+def read_config(case: Case) -> Any:
+    """The config as transformers reads it. Kimi K2 is DeepSeek-V3's class under another type."""
+    fields = copy.deepcopy(case.config)
+    model_type = fields.pop("model_type")
+    return AutoConfig.for_model("deepseek_v3" if model_type == "kimi_k2" else model_type, **fields)
+
+
+def load(case: Case, folder: Path) -> Any:
+    """The model in FP32, from a copy of its files that may be changed."""
+    method = case.config.get("quantization_config", {}).get("quant_method")
+    options: dict[str, Any] = {}
+    if method == "mxfp4":
+        options["quantization_config"] = Mxfp4Config(dequantize=True)
+    if method == "fp8":
+        save_file(without_fp8(load_file(FIXTURES / case.name / WEIGHTS)), folder / WEIGHTS)
+        (folder / "config.json").write_text(json.dumps(without(case.config, "quantization_config")))
+    if case.config["model_type"] == "kimi_k2":
+        options["config"] = read_config(case)
+    model, report = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True, **options
+    )
+    if report["missing_keys"]:
+        sys.exit(f"{case.name} lacks {report['missing_keys']}")
+    return model.float()
+
+
 def write_weights(case: Case, folder: Path) -> None:
     """Saves random weights that keep every activation near unit size."""
-    model: Any = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
+    model: Any = AutoModelForCausalLM.from_config(read_config(case))
     generator = torch.Generator().manual_seed(zlib.crc32(case.name.encode()))
     for module in model.modules():
         kind = type(module).__name__
         for name, parameter in module.named_parameters(recurse=False):
             noise = torch.randn(parameter.shape, generator=generator)
-            if name == "bias":
+            if name.endswith("bias"):
                 parameter.data = 0.3 * noise
+            elif name in CENTRES:
+                parameter.data = CENTRES[name] + noise
             elif "Norm" in kind:
                 # Around the initial gain, which is 0 where a family stores gains less one.
                 parameter.data += 0.25 * noise
@@ -49,9 +83,13 @@ def write_weights(case: Case, folder: Path) -> None:
             else:
                 inputs = parameter.shape[0 if kind == "Conv1D" else -1]
                 parameter.data = noise / inputs**0.5
+        if (bias := getattr(module, "e_score_correction_bias", None)) is not None:
+            bias.copy_(0.2 * torch.randn(bias.shape, generator=generator))
     with tempfile.TemporaryDirectory() as saved:
         model.to(getattr(torch, case.dtype)).save_pretrained(saved)
         shutil.copyfile(Path(saved) / WEIGHTS, folder / WEIGHTS)
+        if case.layout:
+            save_file(case.layout(load_file(Path(saved) / WEIGHTS)), folder / WEIGHTS)
 
 
 def write_gguf(case: Case, source: Path, folder: Path) -> None:
@@ -105,9 +143,7 @@ def build(case: Case) -> None:
         source.mkdir()
         shutil.copy(folder / "config.json", source)
         shutil.copy(FIXTURES / owner / WEIGHTS, source)
-        model: Any = AutoModelForCausalLM.from_pretrained(
-            source, dtype=torch.float32, attn_implementation="eager"
-        )
+        model = load(case, source)
         if case.gguf:
             write_gguf(case, source, folder)
         if case.gguf in QUANTIZED:
@@ -138,11 +174,11 @@ def main() -> None:
     parser.add_argument("--llama-cpp", type=Path, required=True, help="a llama.cpp source tree")
     parser.add_argument("cases", nargs="*", metavar="CASE", help="default: all")
     arguments = parser.parse_args()
-    if unknown := set(arguments.cases) - {case.name for case in CASES}:
+    if unknown := set(arguments.cases) - {case.name for case in CASES + GIANTS}:
         parser.error(f"no such case: {', '.join(sorted(unknown))}")
     sys.path[:0] = [str(arguments.llama_cpp), str(arguments.llama_cpp / "gguf-py")]
     torch.set_num_threads(1)
-    for case in CASES:
+    for case in CASES + GIANTS:
         if case.name in arguments.cases or not arguments.cases:
             build(case)
 

@@ -76,6 +76,7 @@ impl Checkpoint {
             "generation_config.json",
             "model.safetensors.index.json",
             "tokenizer.json",
+            "tiktoken.model",
             "tokenizer_config.json",
             "chat_template.jinja",
         ];
@@ -102,7 +103,7 @@ impl Checkpoint {
             (Encoding::Other(found), Format::Safetensors) => Defect::UnsupportedType {
                 tensor: name.to_owned(),
                 found: found.to_string(),
-                supported: "F32, F16, BF16".to_owned(),
+                supported: "F32, F16, BF16, block-scaled F8_E4M3 and MXFP4".to_owned(),
             },
         };
         Err(defect.at(&self.files()[tensor.file].path))

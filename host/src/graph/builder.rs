@@ -4,6 +4,7 @@
 //! verifier does that for every program, whoever built it.
 
 mod experts;
+mod mixers;
 
 use forebay_shared::program::{
     Activate, AddBias, Attention, BufferId, Combine, Convolve, Lookup, MatMul, MatMulTransposed,
@@ -12,6 +13,7 @@ use forebay_shared::program::{
 use forebay_shared::weight::{ActivationFormat, kv_head_block_bytes};
 
 pub(crate) use self::experts::{ExpertProjection, ExpertStacks};
+pub(crate) use self::mixers::DeltaSpec;
 use super::{
     Function, Graph, LookupKey, Merge, Norm, PageSet, PageSetKind, Value, View, Weight, WeightId,
 };

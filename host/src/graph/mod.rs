@@ -5,7 +5,9 @@
 
 mod builder;
 
-pub(crate) use builder::{AttentionSpec, Builder, ExpertProjection, ExpertStacks, Input};
+pub(crate) use builder::{
+    AttentionSpec, Builder, DeltaSpec, ExpertProjection, ExpertStacks, Input,
+};
 pub(crate) use forebay_shared::program::{Function, Merge, Norm, View, WeightId};
 use forebay_shared::program::{Op, Rows};
 use forebay_shared::weight::WeightType;

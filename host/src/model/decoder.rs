@@ -8,6 +8,7 @@ use serde_json::Value;
 use super::ModelError;
 use super::config::{self, CHANGES_RESULT, Config, Key, MOST_LAYERS};
 use super::experts::Experts;
+use super::layers::{Delta, Latent};
 use super::names::Names;
 use super::rope::Rope;
 use crate::graph::Function;
@@ -15,7 +16,8 @@ use crate::graph::Function;
 /// The widest row and the tallest matrix. Small multiples of it still fit in 32 bits.
 pub(super) const MOST_WIDTH: u32 = 1 << 24;
 /// For the count of heads and for their size, so that the product is within [`MOST_WIDTH`].
-const MOST_HEADS: u32 = 1 << 12;
+pub(super) const MOST_HEADS: u32 = 1 << 12;
+pub(super) const MOST_TAPS: u32 = 16;
 
 pub(super) const TIED: Key = Key::json("tie_word_embeddings");
 const WIDTH: Key = Key("hidden_size", "embedding_length");
@@ -55,6 +57,10 @@ pub(super) enum Mixer {
     Attention { scale: f32, window: Option<u32> },
     /// A gated causal convolution of each channel.
     Convolution { taps: u32, bias: bool },
+    /// Attention over a compressed cache.
+    Latent(Latent),
+    /// The gated delta rule.
+    Delta(Delta),
 }
 
 /// What all attention layers share.
@@ -74,6 +80,10 @@ pub(super) struct Attention {
     pub head_norms: bool,
     /// Whether all heads of the queries are normalised as one, and those of the keys.
     pub whole_norms: bool,
+    /// Whether each head has a learned score that takes a share of its softmax.
+    pub sinks: bool,
+    /// Whether each query head is followed by a gate, whose sigmoid multiplies the head's result.
+    pub gated: bool,
     pub qkv_bias: bool,
     pub out_bias: bool,
 }
@@ -120,6 +130,12 @@ impl Decoder {
         let context = Key("max_position_embeddings", "context_length");
         let context = config.required_count(context, u32::MAX)?;
         let layers = config.required_count(Key("num_hidden_layers", "block_count"), MOST_LAYERS)?;
+        // GGUF counts the layers for multi-token prediction, which are never read.
+        let extra =
+            config.read(Key::gguf("nextn_predict_layers"), "less than block_count", |value| {
+                config::whole(value).filter(|&extra| extra < layers)
+            })?;
+        let layers = layers - extra.unwrap_or(0);
         let attention = Attention::read(config, width, context)?;
         let scale = (attention.head_dim as f32).sqrt().recip();
         let epsilon = Key("rms_norm_eps", "attention.layer_norm_rms_epsilon");
@@ -223,6 +239,8 @@ impl Attention {
             fused: false,
             head_norms: false,
             whole_norms: false,
+            sinks: false,
+            gated: false,
             qkv_bias: bias,
             out_bias: bias,
         })

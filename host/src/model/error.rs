@@ -6,6 +6,8 @@ use crate::checkpoint::CheckpointError;
 
 const MISMATCH: &str = "check that the config and all the weights are of one model and revision";
 
+const OTHER_FORM: &str = "use the checkpoint of the model's publisher, or a GGUF file";
+
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum ModelError {
     #[error(
@@ -48,6 +50,13 @@ pub(crate) enum ModelError {
         path.display()
     )]
     NotFloat { path: PathBuf, tensor: String, found: &'static str },
+    #[error("{}: tensor {tensor} is {found}, but must be {expected}\n  {OTHER_FORM}", path.display())]
+    WrongType { path: PathBuf, tensor: String, found: String, expected: &'static str },
+    #[error(
+        "{}: the rows or parts of tensor {tensor} are not whole blocks of {block}\n  {OTHER_FORM}",
+        path.display()
+    )]
+    BrokenBlock { path: PathBuf, tensor: String, block: u32 },
     #[error(
         "{}: tensor {tensor} has no place in the model that the config describes, \
          and leaving it out would change the result\n  {MISMATCH}",

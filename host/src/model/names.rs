@@ -89,4 +89,8 @@ impl Names {
         fused_gate_up: "ffn_up",
         down: "ffn_down",
     };
+
+    /// The same, for the newer families that keep transformers' name for the second norm.
+    pub const GGUF_POST_ATTENTION: Self =
+        Self { feed_forward_norm: "post_attention_norm", ..Self::GGUF };
 }

@@ -57,3 +57,16 @@ fn quantized_weights_give_the_same_bits_whatever_is_chosen() {
     let fixture = Fixture::named("qwen3-q8_0");
     assert_same_bits(&fixture, &fixture.gguf().unwrap());
 }
+
+#[test]
+fn sinks_latents_and_the_delta_rule_give_the_same_bits_whatever_is_chosen() {
+    for name in
+        ["gpt-oss", "deepseek-v3", "deepseek-v3-fp8", "glm4-moe", "qwen3-next", "qwen3.5-moe"]
+    {
+        let fixture = Fixture::named(name);
+        assert_same_bits(&fixture, fixture.safetensors().unwrap().path());
+    }
+    // Its GGUF has the keys' matrices the other way round.
+    let fixture = Fixture::named("kimi-k2");
+    assert_same_bits(&fixture, &fixture.gguf().unwrap());
+}

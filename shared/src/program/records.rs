@@ -132,7 +132,9 @@ impl WeightRecord {
     /// Whether every page holds whole groups of the rows that share scales, or lies within one.
     pub fn pages_suit_scales(&self) -> bool {
         let shared = self.weight_type().map_or(1, WeightType::rows_per_scale) as u32;
-        self.rows_per_page.is_multiple_of(shared) || shared.is_multiple_of(self.rows_per_page)
+        self.rows_per_page >= self.rows
+            || self.rows_per_page.is_multiple_of(shared)
+            || shared.is_multiple_of(self.rows_per_page)
     }
 
     /// Bytes in the page of weights and in the page of scales of one run of rows.

@@ -54,6 +54,10 @@ impl Entry {
         let float = WeightType::ALL.iter().find(|known| known.is_float() && known.name() == dtype);
         let bytes = match float {
             Some(float) => tensor::stored_bytes(name, &shape, (1, float.block_bytes()))?,
+            // Quantized weights, and the scales of some.
+            None if matches!(&*dtype, "U8" | "F8_E4M3") => {
+                tensor::stored_bytes(name, &shape, (1, 1))?
+            }
             None => end.saturating_sub(start),
         };
         if end.checked_sub(start) != Some(bytes) {

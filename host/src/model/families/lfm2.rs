@@ -5,7 +5,7 @@ use serde_json::json;
 use super::Family;
 use crate::model::ModelError;
 use crate::model::config::{self, Config, Key};
-use crate::model::decoder::{Decoder, KV_HEADS, MOST_WIDTH, Mixer};
+use crate::model::decoder::{Decoder, KV_HEADS, MOST_TAPS, MOST_WIDTH, Mixer};
 use crate::model::names::Names;
 
 pub(super) const FAMILY: Family = Family {
@@ -44,8 +44,6 @@ const NAMES: Names = Names {
     ..Names::TRANSFORMERS
 };
 const GGUF_NAMES: Names = Names { final_norm: "token_embd_norm", ..Names::GGUF };
-
-const MOST_TAPS: u32 = 16;
 
 fn read(config: &Config) -> Result<Decoder, ModelError> {
     let mut decoder = Decoder::read(config)?;

@@ -3,8 +3,11 @@
 //! A family says only how it differs from [`Decoder::read`]. Its defaults are those of its config
 //! class in transformers.
 
+mod deepseek_v3;
 mod gemma3;
+mod glm4_moe;
 mod gpt2;
+mod gpt_oss;
 mod granite;
 mod granite_moe;
 mod lfm2;
@@ -16,18 +19,24 @@ mod phi3;
 mod qwen2;
 mod qwen2_moe;
 mod qwen3;
+mod qwen3_5;
 mod qwen3_moe;
+mod qwen3_next;
 
 use serde_json::Value;
 
 use super::ModelError;
 use super::config::{Config, Key};
 use super::decoder::{Decoder, TIED};
+use super::tensors::check_quantization;
 use crate::checkpoint::{Checkpoint, GgufMetadata};
 
 const FAMILIES: &[Family] = &[
+    deepseek_v3::FAMILY,
     gemma3::FAMILY,
+    glm4_moe::FAMILY,
     gpt2::FAMILY,
+    gpt_oss::FAMILY,
     granite::FAMILY,
     granite_moe::FAMILY,
     lfm2::FAMILY,
@@ -39,11 +48,17 @@ const FAMILIES: &[Family] = &[
     qwen2::FAMILY,
     qwen2_moe::FAMILY,
     qwen3::FAMILY,
+    qwen3_5::FAMILY,
+    qwen3_5::WITH_EXPERTS,
     qwen3_moe::FAMILY,
+    qwen3_next::FAMILY,
 ];
 
+/// Other names of a family, in either format.
+const SYNONYMS: [(&str, &str); 2] = [("deepseek2", "deepseek_v3"), ("kimi_k2", "deepseek_v3")];
+
 pub(super) struct Family {
-    /// Its `model_type` in `config.json` and, but for underscores, its architecture in GGUF.
+    /// Its `model_type` in `config.json` and, but for punctuation, its architecture in GGUF.
     pub name: &'static str,
     /// Pairs of a common key and this family's name for it, in either format.
     aliases: &'static [(&'static str, &'static str)],
@@ -64,13 +79,7 @@ pub(super) fn identify(checkpoint: &Checkpoint) -> Result<(&'static Family, Conf
     refuse_foreign_class(&whole)?;
 
     let text_model = whole.section(Key::json("text_config"))?;
-    for config in text_model.iter().chain([&whole]) {
-        // The second is MLX's name for it.
-        for key in ["quantization_config", "quantization"] {
-            let advice = "use the model's unquantized safetensors, or a quantized GGUF file";
-            config.refuse_if_on(Key::json(key), advice)?;
-        }
-    }
+    text_model.iter().chain([&whole]).try_for_each(check_quantization)?;
     let mut defaults = (family.defaults)();
     if let Some(tied) = whole.flag(TIED)? {
         defaults[TIED.0] = tied.into();
@@ -93,21 +102,24 @@ fn required_text(config: &Config, key: Key) -> Result<&str, ModelError> {
 }
 
 fn by_name(config: &Config, name: &str) -> Result<&'static Family, ModelError> {
+    let own = SYNONYMS.iter().find(|(other, _)| *other == name).map_or(name, |(_, own)| own);
     FAMILIES
         .iter()
-        .find(|family| family.name == name || family.name.replace('_', "") == name)
+        .find(|family| bare(family.name) == bare(own))
         .ok_or_else(|| unknown(config, name))
+}
+
+fn bare(name: &str) -> String {
+    name.to_lowercase().replace(['_', '-'], "")
 }
 
 /// A model with code of its own often keeps the `model_type` of the one that it started from.
 fn refuse_foreign_class(config: &Config) -> Result<(), ModelError> {
     let classes = config.read(Key::json("architectures"), "a list", Value::as_array)?;
     let Some(class) = classes.and_then(|classes| classes.first()?.as_str()) else { return Ok(()) };
-    let lower = class.to_lowercase();
-    let is_known = FAMILIES
-        .iter()
-        .filter_map(|family| lower.strip_prefix(&family.name.replace('_', "")))
-        .any(|role| {
+    let lower = bare(class);
+    let is_known =
+        FAMILIES.iter().filter_map(|family| lower.strip_prefix(&bare(family.name))).any(|role| {
             matches!(role, "forcausallm" | "forconditionalgeneration" | "lmheadmodel" | "model")
         });
     if is_known { Ok(()) } else { Err(unknown(config, class)) }

@@ -1,7 +1,7 @@
 //! The attention step: projections, norms of each head, RoPE, and the cache.
 
 use super::{Assembly, Step};
-use crate::graph::{AttentionSpec, Input, View};
+use crate::graph::{AttentionSpec, Function, Input, Merge, View};
 use crate::model::ModelError;
 use crate::model::decoder::Decoder;
 
@@ -15,9 +15,17 @@ impl Assembly<'_> {
         let Decoder { names, attention, width, .. } = self.decoder;
         let head_dim = attention.head_dim;
         let table = self.rope_table(window.is_some())?;
-        let [query, key, value] = self.query_key_value(input)?;
+        let [mut query, key, value] = self.query_key_value(input)?;
+        let gate = attention.gated.then(|| {
+            let (both, width) =
+                (self.graph.ungroup("query_and_gate", query, [head_dim; 2]), query.width / 2);
+            query = both.columns(0, width);
+            both.columns(width, width)
+        });
+        let has_norms =
+            attention.head_norms || self.tensors.implies(&self.name(names.query_norm, "weight"));
         for (heads, norm) in [(query, names.query_norm), (key, names.key_norm)] {
-            if attention.head_norms || attention.whole_norms {
+            if has_norms || attention.whole_norms {
                 let norm =
                     self.norm(norm, if attention.whole_norms { heads.width } else { head_dim })?;
                 self.graph.normalize(heads, norm);
@@ -26,12 +34,18 @@ impl Assembly<'_> {
                 self.graph.rope(heads, table, head_dim, attention.interleaved);
             }
         }
+        let name = format!("{}{}", self.prefix, self.pick("self_attn.sinks", "attn_sinks.weight"));
+        let sinks = attention.sinks.then(|| self.vector(&name, &[attention.heads])).transpose()?;
         let values = self.graph.attention(
             query,
             key,
             value,
-            AttentionSpec { head_dim, scale, window, sinks: None },
+            AttentionSpec { head_dim, scale, window, sinks },
         );
+        if let Some(gate) = gate {
+            self.graph.activate(gate, Function::SIGMOID);
+            self.graph.combine(values, Merge::MULTIPLY, gate, 1.0);
+        }
         let result = ("attention_out", *width);
         let out = self.projection(names.attention_out, values.width, result, attention.out_bias)?;
         Ok(Step { values, out })
@@ -40,7 +54,7 @@ impl Assembly<'_> {
     fn query_key_value(&mut self, mut input: Input) -> Result<[View; 3], ModelError> {
         let Decoder { names, attention, width, .. } = self.decoder;
         let (width, bias) = (*width, attention.qkv_bias);
-        let queries = attention.heads * attention.head_dim;
+        let queries = attention.heads * attention.head_dim * (1 + u32::from(attention.gated));
         let keys = attention.kv_heads * attention.head_dim;
         let parts = [("query", queries), ("key", keys), ("value", keys)];
 
@@ -63,7 +77,7 @@ impl Assembly<'_> {
         Ok(projections.map(|projection| projection.apply(&mut self.graph, &mut input)))
     }
 
-    fn rope_table(&mut self, has_window: bool) -> Result<Option<View>, ModelError> {
+    pub(super) fn rope_table(&mut self, has_window: bool) -> Result<Option<View>, ModelError> {
         let attention = &self.decoder.attention;
         let own = attention.window_rope.as_ref().filter(|_| has_window);
         let Some(rope) = own.or(attention.rope.as_ref()) else { return Ok(None) };

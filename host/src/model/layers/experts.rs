@@ -7,6 +7,7 @@ use super::projection::Projection;
 use crate::graph::{ExpertProjection, ExpertStacks, Input, Merge, Norm, View, Weight, WeightId};
 use crate::model::ModelError;
 use crate::model::experts::{Experts, SharedExpert};
+use crate::model::tensors::Tensors;
 
 // Each list holds what publishers call one thing. The first that a checkpoint has applies.
 const ROUTERS: [&str; 6] = [
@@ -159,12 +160,17 @@ impl Assembly<'_> {
                 self.stacked(experts, down, width, inner)?,
             ),
             Layout::Fused([both, down]) => {
+                if experts.interleaved {
+                    // Unless they are quantized, such experts are stored `[K, N]`.
+                    self.tensors.require_mxfp4(&format!("{}{both}", self.prefix))?;
+                }
                 let both = self.stacked(experts, both, 2 * inner, width)?;
                 let down = self.stacked(experts, down, width, inner)?;
                 if experts.interleaved {
                     (both, None, down)
                 } else {
-                    (both.half("gate", 0), Some(both.half("up", 1)), down)
+                    let half = |label, half| both.half(&self.tensors, label, half);
+                    (half("gate", 0)?, Some(half("up", 1)?), down)
                 }
             }
         };
@@ -235,16 +241,10 @@ struct Stack {
 
 impl Stack {
     /// The first or the second half of each expert's outputs.
-    fn half(&self, label: &str, half: u64) -> Self {
-        let part = |whole: &Weight, rows, columns| {
-            let mut part =
-                Weight { name: format!("{}[{label}]", whole.name), rows, columns, ..whole.clone() };
-            let skipped = half * u64::from(rows) * part.row_bytes();
-            part.matrices.iter_mut().for_each(|stored| stored.data.offset += skipped);
-            part
-        };
+    fn half(&self, tensors: &Tensors, label: &str, half: u32) -> Result<Self, ModelError> {
         let rows = self.weight.rows / 2;
-        let bias = self.bias.as_ref().map(|bias| part(bias, 1, rows));
-        Self { weight: part(&self.weight, rows, self.weight.columns), bias }
+        let bias =
+            self.bias.as_ref().map(|bias| Tensors::vector_part(bias, label, half * rows, rows));
+        Ok(Self { weight: tensors.parts(&self.weight, label, [half * rows], rows)?, bias })
     }
 }

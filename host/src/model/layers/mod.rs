@@ -2,10 +2,14 @@
 
 mod attention;
 mod convolution;
+mod delta;
 mod experts;
 mod feed_forward;
+mod latent;
 mod projection;
 
+pub(super) use self::delta::Delta;
+pub(super) use self::latent::Latent;
 use super::ModelError;
 use super::decoder::{Decoder, MOST_WIDTH, Mixer};
 use super::tensors::Tensors;
@@ -108,6 +112,8 @@ impl Assembly<'_> {
         let step = match mixer {
             Mixer::Attention { scale, window } => self.attention(input, scale, window)?,
             Mixer::Convolution { taps, bias } => self.convolution(input, taps, bias)?,
+            Mixer::Latent(layer) => self.latent_attention(input, layer)?,
+            Mixer::Delta(layer) => self.delta_rule(input, layer)?,
         };
         self.add_step(hidden, step, names.mixer_post_norm)?;
 
@@ -164,6 +170,11 @@ impl Assembly<'_> {
     /// Declares a whole tensor as one row.
     fn vector(&mut self, full_name: &str, shape: &[u32]) -> Result<WeightId, ModelError> {
         Ok(self.graph.weight(self.tensors.floats(full_name, shape, 1)?))
+    }
+
+    /// What this checkpoint's format calls something that few families have.
+    fn pick<T>(&self, in_safetensors: T, in_gguf: T) -> T {
+        if self.tensors.is_gguf() { in_gguf } else { in_safetensors }
     }
 
     fn name(&self, name: &str, ending: &str) -> String {

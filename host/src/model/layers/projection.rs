@@ -3,6 +3,7 @@
 use super::Assembly;
 use crate::graph::{Builder, Input, Merge, View, Weight, WeightId};
 use crate::model::ModelError;
+use crate::model::tensors::Tensors;
 
 #[derive(Clone, Copy)]
 pub(super) struct Projection {
@@ -68,18 +69,16 @@ impl Assembly<'_> {
         let outputs = parts.iter().map(|&(_, outputs)| outputs).sum();
         let whole = self.tensors.matrix(&self.name(name, "weight"), outputs, inputs)?;
         let whole_bias = self.bias(name, outputs, bias)?;
-        let mut first = 0;
-        Ok(parts.map(|(label, rows)| {
-            let weight = Weight { rows, ..part(&whole, label, first * whole.row_bytes()) };
-            let bias = whole_bias.as_ref().map(|whole| {
-                let skipped = first * whole.ty.block_bytes() as u64;
-                Weight { columns: rows, ..part(whole, label, skipped) }
-            });
-            first += u64::from(rows);
-            let weight = self.graph.weight(weight);
+        let (mut first, mut projections) = (0, Vec::new());
+        for (label, rows) in parts {
+            let weight = self.graph.weight(self.tensors.parts(&whole, label, [first], rows)?);
+            let bias =
+                whole_bias.as_ref().map(|whole| Tensors::vector_part(whole, label, first, rows));
             let bias = bias.map(|bias| self.graph.weight(bias));
-            Projection { label, weight, bias, transposed: false }
-        }))
+            projections.push(Projection { label, weight, bias, transposed: false });
+            first += rows;
+        }
+        Ok(std::array::from_fn(|part| projections[part]))
     }
 
     /// The bias beside the weight `name`, if the config has `stated` one or the file implies it.
@@ -93,11 +92,4 @@ impl Assembly<'_> {
         let wanted = stated || self.tensors.implies(&name);
         wanted.then(|| self.tensors.floats(&name, &[width], 1)).transpose()
     }
-}
-
-/// `whole` from `skipped` bytes on. The caller sets the part's size.
-fn part(whole: &Weight, label: &str, skipped: u64) -> Weight {
-    let mut part = Weight { name: format!("{}[{label}]", whole.name), ..whole.clone() };
-    part.matrices[0].data.offset += skipped;
-    part
 }

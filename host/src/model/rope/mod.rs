@@ -26,6 +26,10 @@ const BETA_SLOW: Key = Key("beta_slow", "rope.scaling.yarn_beta_slow");
 const TRUNCATE: Key = Key("truncate", "rope.scaling.yarn_truncate");
 const MSCALE: Key = Key::json("mscale");
 const MSCALE_ALL: Key = Key::json("mscale_all_dim");
+/// A tenth of `mscale_all_dim`. GGUF takes `mscale` to be the same.
+const LOG_MULTIPLIER: Key = Key::gguf("rope.scaling.yarn_log_multiplier");
+/// Which pairs follow time, height and width. For text all three are the position.
+const SECTIONS: Key = Key("mrope_section", "rope.dimension_sections");
 const LOW_TURNS: Key = Key::json("low_freq_factor");
 const HIGH_TURNS: Key = Key::json("high_freq_factor");
 const SHORT_FACTORS: Key = Key::json("short_factor");
@@ -34,10 +38,11 @@ pub(super) const FINETUNED: Key = Key("finetuned", "rope.scaling.finetuned");
 pub(super) const WINDOW_THETA: Key = Key("rope_local_base_freq", "rope.freq_base_swa");
 
 #[rustfmt::skip]
-const KNOWN: [Key; 22] = [
+const KNOWN: [Key; 25] = [
     THETA, WINDOW_THETA, ROTATED_SHARE, ROTATED, KIND, OLD_KIND, FACTOR, OLD_FACTOR, ORIGINAL, GAIN,
     EXTRA_GAIN, BETA_FAST, BETA_SLOW, TRUNCATE, MSCALE, MSCALE_ALL, LOW_TURNS, HIGH_TURNS,
-    SHORT_FACTORS, LONG_FACTORS, FINETUNED, Key::json("max_position_embeddings"),
+    SHORT_FACTORS, LONG_FACTORS, FINETUNED, Key::json("max_position_embeddings"), LOG_MULTIPLIER,
+    SECTIONS, Key::json("mrope_interleaved"),
 ];
 
 const DEFAULT_THETA: f64 = 10_000.0;
@@ -49,6 +54,9 @@ pub(super) struct Rope {
     pub frequencies: Vec<f64>,
     /// Multiplies the cosines and sines.
     pub gain: f64,
+    /// Multiplies all of each query and key, in the families whose heads have a part that RoPE
+    /// passes by.
+    pub whole_head_gain: f64,
     /// The GGUF tensor that divides the frequencies, if the checkpoint has it.
     pub divisors: Option<&'static str>,
     pub max_positions: u32,
@@ -59,7 +67,7 @@ impl Rope {
     pub fn plain(theta: f64, rotated: u32, max_positions: u32) -> Self {
         let frequency = |pair| theta.powf(-2.0 * f64::from(pair) / f64::from(rotated));
         let frequencies = (0..rotated / 2).map(frequency).collect();
-        Self { frequencies, gain: 1.0, divisors: None, max_positions }
+        Self { frequencies, gain: 1.0, whole_head_gain: 1.0, divisors: None, max_positions }
     }
 
     /// The RoPE of the layers with full attention.
@@ -166,7 +174,10 @@ impl Rope {
         };
         self.divide(|(pair, _)| yarn.divisor(pair, factor));
         let gain = |strength| scaling::yarn_gain(factor, strength);
-        let strengths = rope.positive(MSCALE)?.zip(rope.positive(MSCALE_ALL)?);
+        let both = rope.positive(LOG_MULTIPLIER)?.map(|tenth| 10.0 * tenth);
+        let all = rope.positive(MSCALE_ALL)?.or(both);
+        self.whole_head_gain = all.map_or(1.0, gain);
+        let strengths = rope.positive(MSCALE)?.or(both).zip(all);
         let implied = strengths.map_or(gain(1.0), |(own, all)| gain(own) / gain(all));
         self.gain = rope.positive(GAIN)?.unwrap_or(implied);
         self.max_positions = self.max_positions.max((factor * f64::from(original)) as u32);
