@@ -8,6 +8,7 @@ use crate::device::DeviceError;
 use crate::engine::EngineError;
 use crate::model::ModelError;
 use crate::pager::PagerError;
+use crate::plan_file::{Defect, PlanFileError};
 use crate::planner::PlanError;
 use crate::sampler::SampleError;
 
@@ -43,6 +44,8 @@ pub(crate) enum Cause {
     #[error("{model}{} {error}", if error.is_shortfall() { "" } else { ":" })]
     Plan { model: String, error: PlanError },
     #[error(transparent)]
+    PlanFile(#[from] PlanFileError),
+    #[error(transparent)]
     Engine(#[from] EngineError),
     #[error(transparent)]
     Sample(#[from] SampleError),
@@ -57,7 +60,11 @@ impl Error {
     pub fn kind(&self) -> ErrorKind {
         match &*self.0 {
             Cause::Plan { error, .. } if error.is_shortfall() => ErrorKind::DoesNotFit,
+            Cause::PlanFile(PlanFileError { defect: Defect::DoesNotFit { .. }, .. }) => {
+                ErrorKind::DoesNotFit
+            }
             Cause::Usage(_)
+            | Cause::PlanFile(PlanFileError { defect: Defect::OtherFlag { .. }, .. })
             | Cause::Sample(SampleError::Temperature(_) | SampleError::TopP(_))
             | Cause::Engine(
                 EngineError::UnknownToken { .. }
@@ -108,6 +115,7 @@ from_causes! {
     crate::text::TextError,
     CheckpointError,
     ModelError,
+    PlanFileError,
     EngineError,
     DeviceError as EngineError,
     PagerError as EngineError,

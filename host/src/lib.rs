@@ -20,6 +20,7 @@ mod sampler;
 #[cfg(feature = "text")]
 mod text;
 
+mod plan_file;
 mod planner;
 
 mod device;
@@ -31,6 +32,8 @@ mod error;
 #[cfg(feature = "cli")]
 mod probe;
 mod session;
+
+pub mod planning;
 
 #[cfg(feature = "cli")]
 #[doc(hidden)]

@@ -1,16 +1,21 @@
 //! Measures how fast this machine reads its memory and a disk, in bytes a second.
 
+use std::cell::Cell;
 use std::fs::File;
 use std::hint::black_box;
-use std::io;
+use std::io::{self, Write};
 use std::path::Path;
 use std::sync::Barrier;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use forebay_firmware::kernels::{Kernels, WeightTile};
+use forebay_firmware::sram::Stack;
+use forebay_shared::weight::WeightType;
+
 use crate::error::Error;
-use crate::os::{SharedMemory, platform};
+use crate::os::{SharedMemory, page_cache, platform};
 use crate::size::MIB;
 
 /// Larger than any last-level cache that a few cores can use.
@@ -18,6 +23,7 @@ const MEMORY_PROBE_BYTES: u64 = 512 * MIB;
 /// A core's prefetchers reach the full speed only on several streams at once.
 const STREAMS: usize = 8;
 const DISK_READERS: u64 = 6;
+const SCRATCH_FILE_BYTES: u64 = 32 * MIB;
 
 /// Reads at most `room` bytes of memory on `cores` threads, and gives the best of some passes.
 pub(crate) fn memory_speed(cores: u32, room: u64) -> f64 {
@@ -47,39 +53,100 @@ pub(crate) fn memory_speed(cores: u32, room: u64) -> f64 {
     (64 * STREAMS * lines) as f64 * f64::from(cores) / best.as_secs_f64()
 }
 
+/// The bytes of weights that `cores` threads multiply by a vector in a second, with the kernels that
+/// a run would use. It streams over `bytes` of weights shaped like `columns` of `ty`.
+pub(crate) fn kernel_speed(
+    kernels: Kernels,
+    cores: u32,
+    ty: WeightType,
+    columns: usize,
+    bytes: u64,
+) -> f64 {
+    const SCRATCH_BYTES: usize = 256 << 10;
+    let packing = kernels.packing(ty.activation_format(), columns, 1, SCRATCH_BYTES);
+    let rows = kernels.tile_rows(ty, packing).most;
+    let tile_bytes = rows * ty.row_bytes(columns);
+    let tiles = ((bytes / u64::from(cores)) as usize).div_ceil(tile_bytes).max(1);
+    let barrier = Barrier::new(cores as usize);
+    let median_pass = || {
+        // These bytes are an ordinary number in every type.
+        let weights = vec![0x3c; tiles * tile_bytes];
+        let scales = vec![0x3c; ty.scale_span(0..rows, columns).end as usize];
+        let (mut memory, high_water) =
+            (vec![0; SCRATCH_BYTES + packing.row_bytes() + 128], Cell::new(0));
+        let mut scratch = Stack::new(&mut memory, &high_water);
+        let packed = scratch.take(packing.row_bytes()).expect("the scratch has room for a row");
+        kernels.pack(packing, &vec![1.0; columns], packed);
+        let mut out = vec![0.0; rows];
+        let mut passes = [(); 7].map(|()| {
+            barrier.wait();
+            let started = Instant::now();
+            for data in weights.chunks(tile_bytes) {
+                let tile = WeightTile { ty, rows, columns, data, scales: &scales };
+                kernels.matmul(tile, packing, packed, black_box(&mut out), &mut scratch.frame());
+            }
+            barrier.wait();
+            started.elapsed()
+        });
+        passes.sort_unstable();
+        passes[passes.len() / 2]
+    };
+    let pass = thread::scope(|scope| {
+        (1..cores).for_each(|_| drop(scope.spawn(median_pass)));
+        median_pass()
+    });
+    (tiles * tile_bytes) as f64 * f64::from(cores) / pass.as_secs_f64()
+}
+
 /// Reads a file round and round for `length`, past the page cache, into at most `room` bytes.
 pub(crate) fn disk_speed(path: &Path, room: u64, length: Duration) -> Result<f64, Error> {
+    let speed = File::open(path).and_then(|file| file_speed(&file, room, length));
+    speed.map_err(Error::file("read", path))
+}
+
+/// As [`disk_speed`], on a file without a name that it writes in `folder`.
+pub(crate) fn folder_speed(folder: &Path, room: u64, length: Duration) -> Result<f64, Error> {
     let measure = || {
-        let file = File::open(path)?;
-        let block = (room / DISK_READERS).clamp(4096, MIB) / 4096 * 4096;
-        let (blocks, memory) = (
-            file.metadata()?.len().div_ceil(block),
-            SharedMemory::new(DISK_READERS * block)?.map()?,
-        );
-        memory.huge_pages().for_each(|number| memory.use_huge_page(number));
-        let is_direct =
-            platform::set_direct(&file, true).is_ok() && memory.read_at(&file, 0).is_ok();
-        if !is_direct {
-            platform::set_direct(&file, false)?;
-        }
-        let (next, started) = (AtomicU64::new(0), Instant::now());
-        let read = |reader: u64| {
-            let mut bytes = 0;
-            while started.elapsed() < length {
-                let offset = next.fetch_add(1, Ordering::Relaxed) % blocks * block;
-                bytes += memory.part(reader * block, block).read_at(&file, offset)?;
-                if !is_direct {
-                    platform::drop_cached(&file, offset, block);
-                }
-            }
-            Ok(bytes)
-        };
-        let bytes: io::Result<usize> = thread::scope(|scope| {
-            let readers: Vec<_> =
-                (0..DISK_READERS).map(|reader| scope.spawn(move || read(reader))).collect();
-            readers.into_iter().map(|reader| reader.join().expect("a reader does not panic")).sum()
+        let mut file = platform::unlinked_file(folder)?;
+        // No file system compresses this.
+        let noise = (0..MIB / 8).scan(1u64, |state, _| {
+            *state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+            Some(*state ^ (*state >> 32))
         });
-        Ok(bytes? as f64 / started.elapsed().as_secs_f64())
+        let block: Vec<u64> = noise.collect();
+        (0..SCRATCH_FILE_BYTES / MIB)
+            .try_for_each(|_| file.write_all(bytemuck::cast_slice(&block)))?;
+        page_cache::sync_and_drop(&file)?;
+        file_speed(&file, room, length)
     };
-    measure().map_err(Error::file("read", path))
+    measure().map_err(Error::file("time the disk under", folder))
+}
+
+fn file_speed(file: &File, room: u64, length: Duration) -> io::Result<f64> {
+    let block = (room / DISK_READERS).clamp(4096, MIB) / 4096 * 4096;
+    let (blocks, memory) =
+        (file.metadata()?.len().div_ceil(block), SharedMemory::new(DISK_READERS * block)?.map()?);
+    memory.huge_pages().for_each(|number| memory.use_huge_page(number));
+    let is_direct = platform::set_direct(file, true).is_ok() && memory.read_at(file, 0).is_ok();
+    if !is_direct {
+        platform::set_direct(file, false)?;
+    }
+    let (next, started) = (AtomicU64::new(0), Instant::now());
+    let read = |reader: u64| {
+        let mut bytes = 0;
+        while started.elapsed() < length {
+            let offset = next.fetch_add(1, Ordering::Relaxed) % blocks * block;
+            bytes += memory.part(reader * block, block).read_at(file, offset)?;
+            if !is_direct {
+                platform::drop_cached(file, offset, block);
+            }
+        }
+        Ok(bytes)
+    };
+    let bytes: io::Result<usize> = thread::scope(|scope| {
+        let readers: Vec<_> =
+            (0..DISK_READERS).map(|reader| scope.spawn(move || read(reader))).collect();
+        readers.into_iter().map(|reader| reader.join().expect("a reader does not panic")).sum()
+    });
+    Ok(bytes? as f64 / started.elapsed().as_secs_f64())
 }

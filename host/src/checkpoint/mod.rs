@@ -5,6 +5,7 @@
 
 mod error;
 mod file;
+mod fingerprint;
 mod gguf;
 mod json;
 mod limits;
@@ -18,7 +19,10 @@ use forebay_shared::weight::WeightType;
 
 pub(crate) use error::{CheckpointError, Defect};
 pub(crate) use file::{FileIdentity, WeightFile, folder_of};
+pub(crate) use fingerprint::Fingerprint;
 pub(crate) use gguf::GgufMetadata;
+#[cfg(feature = "cli")]
+pub(crate) use gguf::pass_header as pass_gguf_header;
 pub(crate) use json::read_json;
 pub(crate) use tensor::{Encoding, Tensor};
 

@@ -9,7 +9,7 @@ use crate::{Error, ExecutionResidency, Model, MoeExpertStrategy, Options};
 #[derive(Debug, clap::Args)]
 pub(super) struct ModelFlags {
     /// A Hugging Face name (owner/name, owner/name:Q4_K_M), a folder, or a .safetensors or .gguf file
-    model: PathBuf,
+    pub model: PathBuf,
     /// Print one JSON object on stdout, and nothing else there
     #[arg(long)]
     pub json: bool,
@@ -54,6 +54,9 @@ pub(super) struct ModelFlags {
     /// Where KV pages go when memory is full [default: the temporary folder]
     #[arg(long, value_name = "DIR", help_heading = "Memory")]
     spill_dir: Option<PathBuf>,
+    /// Follow a plan that `forebay plan -o` has saved
+    #[arg(long, value_name = "FILE", conflicts_with = "chunk", help_heading = "Memory")]
+    plan: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
@@ -103,6 +106,7 @@ impl ModelFlags {
             context: self.context,
             chunk: self.chunk,
             spill_dir: self.spill_dir.clone(),
+            plan: self.plan.clone(),
             own_process: true,
             ..Options::default()
         }

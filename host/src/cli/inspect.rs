@@ -9,11 +9,11 @@ use super::progress::Progress;
 use super::{print, print_json};
 use crate::checkpoint::{Checkpoint, Format};
 use crate::size::Size;
-use crate::{Error, hub, model};
+use crate::{Error, hub, model, plan_file};
 
 #[derive(Debug, clap::Args)]
 pub(super) struct Args {
-    /// A checkpoint: a Hugging Face name, a folder, or a .safetensors or .gguf file
+    /// A plan file, or a checkpoint: a Hugging Face name, a folder, or a .safetensors or .gguf file
     file: PathBuf,
     /// List every tensor
     #[arg(long)]
@@ -24,6 +24,9 @@ pub(super) struct Args {
 }
 
 pub(super) fn run(args: &Args) -> Result<(), Error> {
+    if plan_file::is_plan(&args.file) {
+        return super::plan::inspect(&args.file, args.json, args.tensors);
+    }
     let mut progress = Progress::new();
     let located = args
         .file

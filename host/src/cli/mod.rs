@@ -5,6 +5,8 @@ mod devices;
 mod flags;
 mod inspect;
 mod output;
+mod pack;
+mod plan;
 mod progress;
 mod prompt;
 mod run;
@@ -25,12 +27,16 @@ use crate::error::{Cause, Error, ErrorKind};
 enum Verb {
     /// Generate text
     Run(run::Args),
-    /// Describe a checkpoint
+    /// Say where every byte would live and how fast it would go, without running
+    Plan(plan::Args),
+    /// Describe a checkpoint or a plan file
     Inspect(inspect::Args),
     /// List the boards, and what each can do
     Devices(devices::Args),
     /// Measure prompt and decode speed beside this machine's limits
     Bench(bench::Args),
+    #[command(name = "__pack", hide = true)]
+    Pack(pack::Args),
     #[command(name = BOARD_ARGUMENT, hide = true)]
     Board { memory: i32, doorbell: i32 },
 }
@@ -39,6 +45,8 @@ enum Verb {
 pub fn main() -> ExitCode {
     let outcome = match Verb::parse() {
         Verb::Run(args) => run::run(&args),
+        Verb::Plan(args) => plan::run(&args),
+        Verb::Pack(args) => pack::run(&args),
         Verb::Inspect(args) => inspect::run(&args),
         Verb::Devices(args) => devices::run(&args),
         Verb::Bench(args) => bench::run(&args),

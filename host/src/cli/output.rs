@@ -53,6 +53,13 @@ impl OutputFile {
         Ok(io::BufWriter::new(Uncached { file, dirty_bytes: self.is_draft.then_some(0) }))
     }
 
+    pub fn write_whole(self, content: &[u8]) -> Result<(), Error> {
+        let mut writer = self.writer()?;
+        let written = writer.write_all(content).and_then(|()| writer.flush());
+        written.map_err(Error::file("write", &self.path))?;
+        self.commit()
+    }
+
     pub fn commit(mut self) -> Result<(), Error> {
         let mut publish = || {
             let named = tempfile::Builder::new()

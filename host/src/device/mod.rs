@@ -21,6 +21,8 @@ use forebay_shared::plan::{Chip, Plan};
 use forebay_shared::verify::Verified;
 
 pub(crate) use self::error::DeviceError;
+#[cfg(feature = "cli")]
+pub(crate) use self::native::kernels as native_kernels;
 pub(crate) use self::native::{BOARD_ARGUMENT, serve_inherited};
 pub(crate) use self::spec::BoardSpec;
 use self::transport::Transport;

@@ -6,6 +6,8 @@
 mod experts;
 mod mixers;
 
+use std::collections::HashMap;
+
 use forebay_shared::program::{
     Activate, AddBias, Attention, BufferId, Combine, Convolve, Lookup, MatMul, MatMulTransposed,
     Normalize, Op, Pack, PageSetId, Rope, RopeTable, Rows, Select,
@@ -58,6 +60,7 @@ pub(crate) struct Builder {
     page_sets: Vec<PageSet>,
     constants: Vec<f32>,
     scope: String,
+    name_counts: HashMap<String, u32>,
 }
 
 impl Builder {
@@ -200,7 +203,7 @@ impl Builder {
 
     /// `result` must follow from [`select_outputs`](Self::select_outputs).
     pub fn finish(self, result: View) -> Graph {
-        let Self { ops, values, weights, page_sets, constants, scope: _ } = self;
+        let Self { ops, values, weights, page_sets, constants, .. } = self;
         Graph { ops, values, weights, page_sets, constants, result }
     }
 
@@ -225,13 +228,24 @@ impl Builder {
     }
 
     fn value(&mut self, name: &str, rows: Rows, width: u32) -> View {
-        self.values.push(Value { name: format!("{}{name}", self.scope), rows, width });
+        let name = self.unique(name);
+        self.values.push(Value { name, rows, width });
         View { buffer: BufferId(self.values.len() as u32 - 1), column: 0, width }
     }
 
     fn page_set(&mut self, name: &str, page_bytes: u32, kind: PageSetKind) -> PageSetId {
-        self.page_sets.push(PageSet { name: format!("{}{name}", self.scope), page_bytes, kind });
+        let name = self.unique(name);
+        self.page_sets.push(PageSet { name, page_bytes, kind });
         PageSetId(self.page_sets.len() as u32 - 1)
+    }
+
+    /// The name in the present scope. One that is taken gets a number, as in `packed#2`.
+    fn unique(&mut self, name: &str) -> String {
+        let name = format!("{}{name}", self.scope);
+        match self.name_counts.entry(name.clone()).and_modify(|count| *count += 1).or_insert(1) {
+            1 => name,
+            count => format!("{name}#{count}"),
+        }
     }
 
     fn rows(&self, view: View) -> Rows {

@@ -49,9 +49,23 @@ impl<'a> Client<'a> {
 
     /// Asks for `url` from byte `offset` on, waiting out a busy server. The answer is a 200 or a 206.
     pub fn get(&self, url: &str, offset: u64) -> Result<Response<Body>, HubError> {
+        self.request(url, (offset > 0).then(|| format!("bytes={offset}-")).as_deref())
+    }
+
+    /// As [`get`](Self::get), for one byte or more.
+    #[cfg(feature = "cli")]
+    pub fn get_part(
+        &self,
+        url: &str,
+        part: std::ops::Range<u64>,
+    ) -> Result<Response<Body>, HubError> {
+        self.request(url, Some(&format!("bytes={}-{}", part.start, part.end - 1)))
+    }
+
+    fn request(&self, url: &str, range: Option<&str>) -> Result<Response<Body>, HubError> {
         let mut attempt = 1;
         loop {
-            let (response, from_hub) = self.follow_redirects(url, offset)?;
+            let (response, from_hub) = self.follow_redirects(url, range)?;
             let (repo, endpoint) = (self.repo.to_owned(), self.settings.endpoint.clone());
             match response.status().as_u16() {
                 200 | 206 => return Ok(response),
@@ -82,7 +96,11 @@ impl<'a> Client<'a> {
     }
 
     /// The last answer, and whether the hub itself gave it.
-    fn follow_redirects(&self, url: &str, offset: u64) -> Result<(Response<Body>, bool), HubError> {
+    fn follow_redirects(
+        &self,
+        url: &str,
+        range: Option<&str>,
+    ) -> Result<(Response<Body>, bool), HubError> {
         // Errors name the first address only: later ones carry signatures.
         let bad_answer =
             |reason: &str| HubError::BadAnswer { url: url.into(), reason: reason.into() };
@@ -94,8 +112,8 @@ impl<'a> Client<'a> {
             if let Some(token) = self.settings.token.as_ref().filter(|_| is_hub) {
                 request = request.header("authorization", format!("Bearer {token}"));
             }
-            if offset > 0 {
-                request = request.header("range", format!("bytes={offset}-"));
+            if let Some(range) = range {
+                request = request.header("range", range);
             }
             let response = request.call().map_err(|cause| HubError::Unreachable {
                 url: url.into(),

@@ -9,6 +9,8 @@ mod download;
 mod error;
 mod listing;
 mod name;
+#[cfg(feature = "cli")]
+mod outline;
 mod select;
 mod settings;
 #[cfg(test)]
@@ -23,6 +25,8 @@ use client::Client;
 pub(crate) use error::HubError;
 use listing::Listing;
 use name::HubName;
+#[cfg(feature = "cli")]
+pub(crate) use outline::Outline;
 use select::{SHARD_INDEX, Selection};
 use settings::Settings;
 

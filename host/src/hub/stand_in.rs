@@ -30,6 +30,8 @@ pub struct Request {
     pub path: String,
     pub to_storage: bool,
     pub offset: usize,
+    /// Where the range that it asks for ends, if it says.
+    pub end: Option<usize>,
     pub has_token: bool,
 }
 
@@ -76,19 +78,24 @@ impl StandIn {
         let lines = BufReader::new(&stream).lines().map_while(Result::ok);
         let head: Vec<String> = lines.take_while(|line| !line.is_empty()).collect();
         let header = |prefix: &str| head.iter().find_map(|line| line.strip_prefix(prefix));
+        let range = header("range: bytes=").and_then(|range| range.split_once('-'));
         let request = Request {
             path: head[0].split(' ').nth(1).unwrap().replace("%20", " "),
             to_storage,
-            offset: header("range: bytes=").map_or(0, |s| s.trim_end_matches('-').parse().unwrap()),
+            offset: range.map_or(0, |(first, _)| first.parse().unwrap()),
+            end: range.and_then(|(_, last)| Some(last.parse::<usize>().ok()? + 1)),
             has_token: header("authorization: Bearer ").is_some(),
         };
 
         let mut state = self.state();
         let fault = if to_storage { state.faults.pop_front() } else { None };
-        let offset = if matches!(fault, Some(Fault::IgnoreRange)) { 0 } else { request.offset };
+        let part = match fault {
+            Some(Fault::IgnoreRange) => (0, None),
+            _ => (request.offset, request.end),
+        };
         let (status, extra, mut body) = match fault {
             Some(Fault::Status(status)) => (status, "retry-after: 0\r\n".into(), Vec::new()),
-            _ => self.answer(&state, &request.path, offset),
+            _ => self.answer(&state, &request.path, part),
         };
         state.requests.push(request);
         drop(state);
@@ -108,7 +115,12 @@ impl StandIn {
     }
 
     /// The status, further header lines and the body.
-    fn answer(&self, state: &State, path: &str, offset: usize) -> (u16, String, Vec<u8>) {
+    fn answer(
+        &self,
+        state: &State,
+        path: &str,
+        (offset, end): (usize, Option<usize>),
+    ) -> (u16, String, Vec<u8>) {
         let tree = format!("/api/models/{REPO}/tree/{COMMIT}?recursive=true");
         if path == format!("/api/models/{REPO}/revision/main") {
             (200, String::new(), json!({ "sha": COMMIT }).to_string().into())
@@ -126,8 +138,9 @@ impl StandIn {
             (302, format!("location: {server}/file/{}\r\n", name.replace(' ', "%20")), Vec::new())
         } else if let Some(name) = path.strip_prefix("/file/") {
             let (_, bytes) = state.files.iter().find(|file| file.0 == name).unwrap();
-            let range = format!("content-range: bytes {offset}-{}/*\r\n", bytes.len() - 1);
-            (if offset > 0 { 206 } else { 200 }, range, bytes[offset..].to_vec())
+            let part = offset..end.unwrap_or(bytes.len());
+            let range = format!("content-range: bytes {offset}-{}/*\r\n", part.end - 1);
+            (if part.len() < bytes.len() { 206 } else { 200 }, range, bytes[part].to_vec())
         } else {
             (401, "x-error-code: RepoNotFound\r\n".into(), Vec::new())
         }

@@ -266,3 +266,28 @@ fn names_that_leave_the_snapshot_are_refused() {
         assert!(matches!(outcome, Err(HubError::UnsafeName(_))), "{outcome:?}");
     }
 }
+
+#[cfg(feature = "cli")]
+#[test]
+fn an_outline_has_the_tensors_of_the_real_files_and_none_of_their_weights() {
+    use crate::checkpoint::Checkpoint;
+
+    let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/models/gpt2");
+    for (variant, file, most_excess) in [("", WEIGHTS, 0), (":model.gguf", "model.gguf", 4096)] {
+        let scene = Scene::new(&[]);
+        let read = |file: &str| (file.to_owned(), fs::read(fixture.join(file)).unwrap());
+        scene.hub.state().files.extend([read("config.json"), read(file)]);
+        scene.hub.state().faults.extend([Fault::CutAfter(4), Fault::IgnoreRange]);
+        let name = HubName::parse(&format!("{REPO}{variant}")).unwrap();
+        let outline = Outline::fetch(&name, &scene.settings, &mut |_| {}).unwrap();
+
+        let real = Checkpoint::open(&fixture.join(file)).unwrap();
+        assert!(Checkpoint::open(&outline.path).unwrap().tensors().eq(real.tensors()));
+        let header_end = real.tensors().map(|(_, tensor)| tensor.offset as usize).min().unwrap();
+        for request in scene.hub.state().requests.iter().filter(|request| request.to_storage) {
+            assert!(request.end.unwrap() <= header_end + most_excess, "{file}");
+        }
+        let cache = RepoCache::new(&scene.settings.cache, REPO);
+        assert_eq!(cache.find_whole(&name, true), None);
+    }
+}

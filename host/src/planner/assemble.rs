@@ -9,7 +9,7 @@ use forebay_shared::plan::{
     Chip, ChipPlan, MemoryPlan, NameId, Names, Placement, Plan, PlannedBuffer, ProgramHeader,
     Reserve, ResidencyPlan, Role, StepTables, TpManifest,
 };
-use forebay_shared::program::{BufferRecord, Op};
+use forebay_shared::program::{BufferRecord, Op, PageSetRecord};
 
 use super::PlanError;
 use super::buffers::Buffers;
@@ -141,7 +141,9 @@ impl Report<'_> {
             );
         }
         for (set, record) in graph.page_sets.iter().zip(&pages.sets) {
-            if !matches!(set.kind, PageSetKind::Lookup { .. }) {
+            if let PageSetKind::Lookup { .. } = set.kind {
+                self.input(&set.name, both_programs, record);
+            } else {
                 let first = record.first_page.index();
                 self.paged(
                     &set.name,
@@ -169,6 +171,13 @@ impl Report<'_> {
             }
             self.memory.push(memory);
         }
+    }
+
+    /// The rows that a step looks up, which pass through the demand window.
+    fn input(&mut self, name: &str, programs: u32, set: &PageSetRecord) {
+        let (tensor, tier) = (self.names.add(name), self.fit.pages.demand_window.bank.into());
+        let (role, bytes) = (Role::Input, u64::from(set.pages) * u64::from(set.page_bytes));
+        self.residency.record(Placement { tensor, programs, chip: 0, role, tier, bytes });
     }
 
     fn paged(&mut self, name: &str, role: Role, programs: u32, pages: Range<usize>) {

@@ -3,7 +3,10 @@
 use forebay_shared::program::{Bank, Rows};
 
 use super::liveness::{Analysis, row_bytes};
-use super::pack::{self, Block};
+use super::pack::{self, Block, Packing};
+
+/// Costs of spilling that lie within this factor count as alike.
+const SMALL_SAVING: f64 = 1.25;
 
 /// The largest step of a program.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,28 +46,54 @@ pub(super) fn lower_bound(model: &Analysis<'_>, shape: StepShape) -> u64 {
 pub(super) fn place(model: &Analysis<'_>, shape: StepShape, sram_bytes: u64) -> Buffers {
     let blocks = blocks(model, shape);
     if pack::lower_bound(&blocks).1 <= sram_bytes {
-        let (offsets, height) = pack::pack(&blocks);
+        let Packing { offsets, height } = pack::pack(&blocks);
         if height <= sram_bytes {
             let places = offsets.into_iter().map(|offset| (Bank::SRAM, offset)).collect();
             return Buffers { shape, blocks, places, bytes: [height, 0] };
         }
     }
 
-    // A byte of SRAM saves one crossing to HBM for each use, and is held for a whole life.
-    let worth = |index: usize| f64::from(model.lives[index].uses) / blocks[index].life.len() as f64;
-    let mut order: Vec<_> = (0..blocks.len()).collect();
-    order.sort_by(|&a, &b| worth(b).total_cmp(&worth(a)));
-    let in_sram = pack::first_fit(&blocks, &order, sram_bytes);
+    let in_sram = least_costly_split(model, &blocks, sram_bytes);
+    let [kept, spilled] = [true, false].map(|is_kept| part(&blocks, &in_sram, is_kept));
+    let as_chosen = Packing::new(&kept, in_sram.iter().flatten().copied().collect());
+    let sram = std::cmp::min_by_key(as_chosen, pack::pack(&kept), |packing| packing.height);
+    let packings = [sram, pack::pack(&spilled)];
 
-    let spilled = blocks.iter().zip(&in_sram).filter(|(_, offset)| offset.is_none());
-    let (hbm_offsets, hbm_height) =
-        pack::pack(&spilled.map(|(block, _)| block.clone()).collect::<Vec<_>>());
-    let mut in_hbm = hbm_offsets.into_iter().map(|offset| (Bank::HBM, offset));
-    let places = in_sram
-        .iter()
-        .filter_map(|offset| offset.map(|at| (Bank::SRAM, at)).or_else(|| in_hbm.next()));
-    let sram_ends =
-        in_sram.iter().zip(&blocks).filter_map(|(offset, block)| Some((*offset)? + block.bytes));
-    let (places, bytes) = (places.collect(), [sram_ends.max().unwrap_or(0), hbm_height]);
+    let bytes = packings.each_ref().map(|packing| packing.height);
+    let mut offsets = packings.map(|packing| packing.offsets.into_iter());
+    let banks = in_sram.iter().map(|offset| if offset.is_some() { Bank::SRAM } else { Bank::HBM });
+    let places = banks.filter_map(|bank| Some((bank, offsets[bank.index()].next()?))).collect();
     Buffers { shape, blocks, places, bytes }
+}
+
+/// An offset for each block that stays in SRAM. Spilling one costs a crossing for each of its uses.
+fn least_costly_split(model: &Analysis<'_>, blocks: &[Block], sram_bytes: u64) -> Vec<Option<u64>> {
+    let uses = |index: usize| f64::from(model.lives[index].uses);
+    let cost = |index: usize| uses(index) * blocks[index].bytes as f64;
+    let density = |index: usize| uses(index) / blocks[index].life.len() as f64;
+    // It is a knapsack in two dimensions, for which no one order is best.
+    let splits = [&density as &dyn Fn(usize) -> f64, &cost, &uses].map(|worth| {
+        let mut order: Vec<_> = (0..blocks.len()).collect();
+        order.sort_by(|&a, &b| worth(b).total_cmp(&worth(a)));
+        pack::first_fit(blocks, &order, sram_bytes)
+    });
+    let splits = splits.into_iter().chain([vec![None; blocks.len()]]).map(|split| {
+        let cost: f64 = (0..blocks.len()).filter(|&index| split[index].is_none()).map(cost).sum();
+        let bounds =
+            [true, false].map(|is_kept| pack::lower_bound(&part(blocks, &split, is_kept)).1);
+        (cost, bounds[0] + bounds[1], split)
+    });
+    let mut splits: Vec<_> = splits.collect();
+    splits.sort_by(|a, b| a.0.total_cmp(&b.0));
+    // Two banks that peak at different times waste memory, which a small saving does not repay.
+    let (least_cost, bound) = (splits[0].0, pack::lower_bound(blocks).1);
+    let tight = splits.iter().position(|&(cost, bytes, _)| {
+        bytes <= bound + bound / 50 && cost <= least_cost * SMALL_SAVING
+    });
+    splits.swap_remove(tight.unwrap_or(0)).2
+}
+
+fn part(blocks: &[Block], in_sram: &[Option<u64>], is_kept: bool) -> Vec<Block> {
+    let chosen = blocks.iter().zip(in_sram).filter(|(_, offset)| offset.is_some() == is_kept);
+    chosen.map(|(block, _)| block.clone()).collect()
 }

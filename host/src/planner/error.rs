@@ -106,6 +106,17 @@ pub(super) fn does_not_fit(models: &[Analysis<'_>], request: &Request) -> PlanEr
     PlanError::TooLarge
 }
 
+/// The least memory, in whole MiB, with which the planner meets a `request` that it can meet.
+#[cfg(feature = "cli")]
+pub(crate) fn smallest_memory(
+    workloads: &[super::Workload<'_>],
+    request: &Request,
+) -> Result<u64, PlanError> {
+    let models = workloads.iter().map(Analysis::of).collect::<Result<Vec<_>, _>>()?;
+    let works = |memory| fit::leanest(&models, &Request { memory, ..request.clone() }).is_ok();
+    Ok(MIB * least(0, |count| count * MIB >= request.memory || works(count * MIB)))
+}
+
 /// A number above `fails` that works while the one below it does not.
 fn least(mut fails: u64, works: impl Fn(u64) -> bool) -> u64 {
     let mut succeeds = 2 * fails + 1;

@@ -6,7 +6,7 @@
 use forebay_shared::plan::ExecutionResidency::{
     self, DenseDiskStream, FullyResident, LayerwiseHost,
 };
-use forebay_shared::plan::{BLOCK_BYTES, BankPlan, Home, PagePlan, PlannedPage, Tier};
+use forebay_shared::plan::{BLOCK_BYTES, BankPlan, Content, Home, PagePlan, PlannedPage, Tier};
 use forebay_shared::weight::KV_BLOCK_POSITIONS;
 
 use super::buffers::{self, Buffers, StepShape};
@@ -95,6 +95,27 @@ impl Fit {
 }
 
 pub(super) fn best(models: &[Analysis<'_>], request: &Request) -> Result<Fit, Limit> {
+    let fit = roomiest(models, request)?;
+    Ok(wholly_in_sram(models, request, &fit).unwrap_or(fit))
+}
+
+/// A model that fits in SRAM with the same context gives up some scratch and chunk to stay there.
+fn wholly_in_sram(models: &[Analysis<'_>], request: &Request, fit: &Fit) -> Option<Fit> {
+    let pages = fit.pages.pages.iter().filter(|page| page.content != Content::Row);
+    let sram = request.sram.unwrap_or(u64::from(request.cores) * SRAM_PER_CORE);
+    if fit.mode != FullyResident
+        || fit.banks[1].bytes == 0
+        || pages.map(PlannedPage::span_bytes).sum::<u64>() >= sram
+    {
+        return None;
+    }
+    let request = &Request { hbm: Some(0), context: Some(fit.context), ..request.clone() };
+    (0..=LEANEST)
+        .filter_map(|halvings| Attempt { models, request, mode: fit.mode, halvings }.run().ok())
+        .find(|fit| fit.pages.host_cache_bytes + fit.pages.spill_bytes == 0)
+}
+
+fn roomiest(models: &[Analysis<'_>], request: &Request) -> Result<Fit, Limit> {
     let attempt = |mode, halvings| Attempt { models, request, mode, halvings }.run();
     if request.residency.is_none() {
         // Resident weights are worth a shorter chunk, but not a cache that spills.
@@ -177,7 +198,7 @@ impl Attempt<'_> {
         let housing = Housing {
             request: self.request,
             mode: self.mode,
-            ranking: Ranking::new(self.models, &inventory),
+            ranking: Ranking::new(self.models, &inventory, sizes),
             pages: inventory.pages,
             space,
             main_limit,

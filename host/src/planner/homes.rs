@@ -5,13 +5,15 @@
 //! is pinned for good, and the rest is spread evenly through the step, so that the disk and the
 //! cores are both always busy.
 
+use std::cmp::Reverse;
 use std::ops::Range;
 
 use forebay_shared::plan::{Home, PlannedPage, Window};
 use forebay_shared::program::Bank;
+use forebay_shared::weight::KV_BLOCK_POSITIONS;
 
 use super::liveness::Analysis;
-use super::paging::Inventory;
+use super::paging::{Inventory, SetSizes};
 use crate::graph::PageSetKind;
 use crate::size::KIB;
 
@@ -21,7 +23,7 @@ const SMALL_PAGE_BYTES: u64 = 32 * KIB;
 /// The page numbers of a chip, by how much each byte gains from a fast home.
 #[derive(Debug, Default)]
 pub(super) struct Ranking {
-    /// Read and written by every step. Blocks come in the order in which sequences take them.
+    /// By the bytes that a step moves for each byte held.
     pub state: Vec<usize>,
     pub small: Vec<usize>,
     /// Read once by every step, in this order.
@@ -33,7 +35,7 @@ pub(super) struct Ranking {
 }
 
 impl Ranking {
-    pub fn new(models: &[Analysis<'_>], inventory: &Inventory) -> Self {
+    pub fn new(models: &[Analysis<'_>], inventory: &Inventory, sizes: SetSizes) -> Self {
         let (mut ranking, mut state) = (Self::default(), Vec::new());
         for (model, pages) in models.iter().zip(&inventory.models) {
             for page in model.streamed.iter().flat_map(|&id| pages.of_weight(id)) {
@@ -43,24 +45,36 @@ impl Ranking {
             ranking.experts.extend(model.experts.iter().flat_map(|&id| pages.of_weight(id)));
             ranking.tables.extend(model.looked_up.iter().flat_map(|&id| pages.of_weight(id)));
             for (set, record) in model.graph().page_sets.iter().zip(&pages.sets) {
-                let pages = (0..record.pages as usize)
-                    .map(|index| (index, record.first_page.index() + index));
-                match set.kind {
-                    PageSetKind::Recurrent => state.extend(pages.map(|(_, page)| (0, page))),
-                    PageSetKind::KvCache { .. } => {
-                        state.extend(pages.map(|(block, page)| (block + 1, page)))
-                    }
-                    PageSetKind::Lookup { .. } => {}
-                }
+                state.extend((0..record.pages).filter_map(|index| {
+                    let moves = moves_of_state(set.kind, index, sizes)?;
+                    Some((Reverse(moves), index, record.first_page.0 + index))
+                }));
             }
         }
         state.sort_unstable();
-        ranking.state = state.into_iter().map(|(_, page)| page).collect();
+        ranking.state = state.into_iter().map(|(.., page)| page as usize).collect();
         ranking
     }
 
     pub fn weights(&self) -> impl Iterator<Item = usize> + Clone {
         self.small.iter().chain(&self.large).chain(&self.experts).chain(&self.tables).copied()
+    }
+}
+
+/// How often page `index` of a set is read or written while a sequence grows to the whole context.
+/// `None` if the set is not state.
+fn moves_of_state(kind: PageSetKind, index: u32, sizes: SetSizes) -> Option<u64> {
+    const BLOCK: u32 = KV_BLOCK_POSITIONS as u32;
+    match kind {
+        PageSetKind::Recurrent if index < sizes.sequences => Some(2 * u64::from(sizes.context)),
+        // A mark, which only some steps write.
+        PageSetKind::Recurrent => Some(sizes.context.into()),
+        // Sequences take the lowest free block. Every later token reads it, until a window leaves it.
+        PageSetKind::KvCache { window } => {
+            let later = sizes.context - index / sizes.sequences * BLOCK;
+            Some(window.map_or(later, |window| later.min(window.saturating_add(BLOCK))).into())
+        }
+        PageSetKind::Lookup { .. } => None,
     }
 }
 

@@ -3,8 +3,11 @@
 //! It knows no file formats and no boards. What it makes runs only once the verifier, which shares
 //! no code with it, has accepted it.
 
+mod adopt;
 mod assemble;
 mod buffers;
+#[cfg(feature = "cli")]
+mod cost;
 mod error;
 mod experts;
 mod fit;
@@ -21,10 +24,17 @@ mod traffic;
 use forebay_shared::plan::Plan;
 use forebay_shared::verify::{self, Verified};
 
+pub(crate) use self::adopt::adopt;
 pub(crate) use self::error::PlanError;
 use self::liveness::Analysis;
 pub(crate) use self::request::{HostShare, Request};
 pub(crate) use self::traffic::Traffic;
+#[cfg(feature = "cli")]
+pub(crate) use self::{
+    cost::TokenCost,
+    error::smallest_memory,
+    pack::{Block, pack_within},
+};
 use crate::graph::Graph;
 
 /// One model among those that a board is to hold.
@@ -57,6 +67,6 @@ pub(crate) fn plan(workloads: &[Workload<'_>], request: &Request) -> Result<Plan
         plan,
         context: fit.context,
         chunk: fit.chunk,
-        traffic: Traffic::of(&models, &fit),
+        traffic: Traffic::of(&models, &fit.models, &fit.pages),
     })
 }

@@ -79,15 +79,25 @@ fn rows_per_page(weight: &Weight, page_bytes: u64) -> u32 {
 
 impl Inventory {
     pub fn new(models: &[Analysis<'_>], page_bytes: u64, sizes: SetSizes) -> Self {
+        Self::cut(models, sizes, |_, _, weight| rows_per_page(weight, page_bytes))
+    }
+
+    /// `rows_per_page` is asked about each weight, with its model's number and its own.
+    pub fn cut(
+        models: &[Analysis<'_>],
+        sizes: SetSizes,
+        rows_per_page: impl Fn(usize, WeightId, &Weight) -> u32,
+    ) -> Self {
         let mut inventory = Self::default();
-        for model in models {
+        for (index, model) in models.iter().enumerate() {
             let graph = model.graph();
             let mut pages = ModelPages::default();
             pages.weights.resize(graph.weights.len(), bytemuck::Zeroable::zeroed());
             for id in model.weights() {
                 let weight = &graph.weights[id.index()];
+                let rows = rows_per_page(index, *id, weight);
                 pages.weights[id.index()] =
-                    inventory.add_weight(weight, page_bytes, model.workload.first_file);
+                    inventory.add_weight(weight, rows, model.workload.first_file);
             }
             for set in &graph.page_sets {
                 let (count, page_bytes) = (sizes.pages(set.kind), set.page_bytes);
@@ -105,8 +115,8 @@ impl Inventory {
         inventory
     }
 
-    fn add_weight(&mut self, weight: &Weight, page_bytes: u64, first_file: u32) -> WeightRecord {
-        let record = record(weight, rows_per_page(weight, page_bytes), self.next_page());
+    fn add_weight(&mut self, weight: &Weight, rows_per_page: u32, first_file: u32) -> WeightRecord {
+        let record = record(weight, rows_per_page, self.next_page());
         for stored in &weight.matrices {
             for first in (0..weight.rows).step_by(record.rows_per_page as usize) {
                 let end = weight.rows.min(first + record.rows_per_page);

@@ -1,9 +1,9 @@
 //! How far the weights travel for each pass.
 
-use forebay_shared::plan::Tier;
+use forebay_shared::plan::{PagePlan, Tier};
 
-use super::fit::Fit;
 use super::liveness::Analysis;
+use super::paging::ModelPages;
 
 /// The bytes of all weights, by where they rest.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -20,13 +20,13 @@ pub(crate) struct Traffic {
 }
 
 impl Traffic {
-    pub(super) fn of(models: &[Analysis<'_>], fit: &Fit) -> Self {
+    pub(super) fn of(models: &[Analysis<'_>], numbers: &[ModelPages], plan: &PagePlan) -> Self {
         let mut traffic = Self::default();
-        for (model, pages) in models.iter().zip(&fit.models) {
+        for (model, pages) in models.iter().zip(numbers) {
             for &id in model.weights() {
                 let (is_table, is_expert) =
                     (model.looked_up.contains(&id), model.experts.contains(&id));
-                for page in &fit.pages.pages[pages.of_weight(id)] {
+                for page in &plan.pages[pages.of_weight(id)] {
                     *match page.home.tier() {
                         Tier::Disk if is_table => &mut traffic.by_row,
                         Tier::Disk if is_expert => &mut traffic.by_choice,

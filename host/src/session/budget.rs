@@ -32,17 +32,25 @@ pub(crate) struct Budget {
 
 impl Budget {
     pub fn new(model: &Model, options: &Options, board: &BoardSpec) -> Result<Self, Error> {
+        let trained = model.description().max_positions;
+        within("--context", options.context, trained, "this model takes")?;
+        let mut budget = Self::of_board(options, board)?;
+        let headers = TENSOR_BYTES * model.checkpoint().tensors().count() as u64;
+        let processes = PROCESS_BYTES + headers + board.overhead_bytes(budget.request.cores);
+        budget.request.host = HostShare { processes, ..text_share(model, options.text) };
+        Ok(budget)
+    }
+
+    /// With nothing set aside for the processes and the tokenizer.
+    pub fn of_board(options: &Options, board: &BoardSpec) -> Result<Self, Error> {
         let &Options { sram, hbm, host_cache, residency, context, longest_sequence, .. } = options;
         let cores = options
             .cores
             .unwrap_or_else(|| board.default_cores().min(forebay_firmware::MAX_CORES) as u32);
-        let trained = model.description().max_positions;
         within("--cores", Some(cores), forebay_firmware::MAX_CORES, "a chip has")?;
-        within("--context", context, trained, "this model takes")?;
+        within("--context", context, usize::MAX, "")?;
         within("--chunk", options.chunk, usize::MAX, "")?;
 
-        let headers = TENSOR_BYTES * model.checkpoint().tensors().count() as u64;
-        let processes = PROCESS_BYTES + headers + board.overhead_bytes(cores);
         let request = Request {
             memory: options.memory.map_or_else(default_memory, Ok)?,
             sram,
@@ -55,7 +63,7 @@ impl Budget {
             longest_prompt: options.chunk,
             sequences: 1,
             outputs: 1,
-            host: HostShare { processes, ..text_share(model, options.text) },
+            host: HostShare::default(),
         };
         Ok(Self { request, is_default: options.memory.is_none() })
     }
@@ -72,7 +80,7 @@ fn within(flag: &str, value: Option<u32>, most: usize, who: &str) -> Result<(), 
 }
 
 /// What is free, less headroom for whatever else the machine or the cgroup starts meanwhile.
-fn default_memory() -> Result<u64, Error> {
+pub(crate) fn default_memory() -> Result<u64, Error> {
     let free = limits::free_memory().ok_or_else(|| {
         Error::usage("this system does not say how much memory is free\ngive --memory")
     })?;

@@ -4,7 +4,10 @@ mod budget;
 mod generation;
 mod model;
 mod options;
+mod saved;
 
+#[cfg(feature = "cli")]
+pub(crate) use self::budget::default_memory;
 pub(crate) use self::budget::{Budget, TextShare};
 pub(crate) use self::generation::Timing;
 pub use self::generation::{Finish, Generation};
@@ -31,8 +34,7 @@ impl Session {
         let queue = pager::default_queue()?;
         // Until the board's memory exists, another run would count it as free.
         let _turn = options.memory.is_none().then(Turn::wait);
-        let budget = Budget::new(model, options, &board)?;
-        let planned = model.plan(&budget.request)?;
+        let (budget, planned) = model.budget_and_plan(options, &board)?;
         let (files, spill_folder) = (model.checkpoint().files(), options.spill_dir.as_deref());
         let setup = Setup {
             board: &board,

@@ -4,8 +4,9 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::{Options, Session};
+use super::{Budget, Options, Session, saved};
 use crate::checkpoint::Checkpoint;
+use crate::device::BoardSpec;
 use crate::error::{Cause, Error};
 use crate::model::{Description, describe};
 use crate::planner::{self, Planned, Request, Workload};
@@ -42,7 +43,7 @@ impl Model {
         Self::read(model, located.as_deref().unwrap_or(model))
     }
 
-    fn read(given: &Path, path: &Path) -> Result<Self, Error> {
+    pub(crate) fn read(given: &Path, path: &Path) -> Result<Self, Error> {
         let checkpoint = Checkpoint::open(path)?;
         let description = describe(&checkpoint)?;
         let name = given.file_name().unwrap_or(given.as_os_str()).to_string_lossy().into_owned();
@@ -81,6 +82,19 @@ impl Model {
     pub(crate) fn workload(&self) -> Workload<'_> {
         let Description { graph, max_positions, .. } = self.description();
         Workload { graph, first_file: 0, max_positions: *max_positions as u32 }
+    }
+
+    /// The saved plan that the options name, or else a new one.
+    pub(crate) fn budget_and_plan(
+        &self,
+        options: &Options,
+        board: &BoardSpec,
+    ) -> Result<(Budget, Planned), Error> {
+        if let Some(path) = &options.plan {
+            return saved::restore(path, self, options, board);
+        }
+        let budget = Budget::new(self, options, board)?;
+        self.plan(&budget.request).map(|planned| (budget, planned))
     }
 
     pub(crate) fn plan(&self, request: &Request) -> Result<Planned, Error> {

@@ -25,6 +25,7 @@ pub struct Options {
     pub(crate) context: Option<u32>,
     pub(crate) chunk: Option<u32>,
     pub(crate) spill_dir: Option<PathBuf>,
+    pub(crate) plan: Option<PathBuf>,
     /// Where it is known, a default context is no longer than this.
     pub(crate) longest_sequence: Option<u32>,
     pub(crate) text: TextShare,
@@ -48,6 +49,7 @@ impl Default for Options {
             context: None,
             chunk: None,
             spill_dir: None,
+            plan: None,
             longest_sequence: None,
             text: TextShare::Tokenizer,
             own_process: false,
@@ -102,5 +104,8 @@ impl Options {
         chunk: u32,
         /// Where pages of the KV cache go when memory is full.
         spill_dir: impl Into<PathBuf>,
+        /// A file from `forebay plan -o`, to follow instead of planning. The other options must
+        /// agree with it.
+        plan: impl Into<PathBuf>,
     }
 }

@@ -9,5 +9,6 @@ mod checkpoints;
 mod command_line;
 mod experts;
 mod families;
+mod plans;
 mod same_bits;
 mod survival;

@@ -75,7 +75,10 @@ impl<'a> Reader<'a> {
     /// Checks the header and the checksum. Bytes past the stated length are padding.
     pub fn new(bytes: &'a [u8]) -> Result<Self, ContainerError> {
         let truncated = |expected| ContainerError::Truncated { expected, actual: bytes.len() };
-        let rest = bytes.strip_prefix(&MAGIC).ok_or(ContainerError::NotAPlan)?;
+        let (magic, rest) = bytes.split_at(bytes.len().min(MAGIC.len()));
+        if !MAGIC.starts_with(magic) {
+            return Err(ContainerError::NotAPlan);
+        }
         let (version, rest) = take_word(rest).ok_or(truncated(HEADER_BYTES))?;
         if version != VERSION {
             return Err(ContainerError::Version(version));
@@ -88,6 +91,11 @@ impl<'a> Reader<'a> {
             return Err(ContainerError::Checksum);
         }
         Ok(Self { body })
+    }
+
+    /// The length of the header and the body.
+    pub fn stored_bytes(&self) -> usize {
+        HEADER_BYTES + self.body.len()
     }
 
     /// Decodes every section with this tag.

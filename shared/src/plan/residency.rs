@@ -60,6 +60,8 @@ impl fmt::Display for ExecutionResidency {
 pub enum Role {
     /// Read from the checkpoint.
     Weight,
+    /// The rows of a table that a step looks up.
+    Input,
     /// Carried from step to step.
     State,
     /// Lives inside one step.
@@ -110,9 +112,9 @@ pub struct ResidencyPlan {
     pub reserve: Vec<Reserve>,
     /// Carried state.
     pub placed: Vec<Placement>,
-    /// Weights, results and spilled intermediates that lie outside SRAM.
+    /// Weights, inputs, results and spilled intermediates that lie outside SRAM.
     pub off_chip: Vec<Placement>,
-    /// Weights, results and intermediates that lie in SRAM.
+    /// Weights, inputs, results and intermediates that lie in SRAM.
     pub in_sram: Vec<Placement>,
 }
 

@@ -70,7 +70,7 @@ impl Chip {
 pub struct Plan {
     /// The strings that the other parts refer to.
     pub names: Names,
-    /// For each program.
+    /// For each program of the first chip, then of the next.
     pub memory: Vec<MemoryPlan>,
     /// The tier of every tensor.
     pub residency: ResidencyPlan,
@@ -83,13 +83,18 @@ pub struct Plan {
 impl Plan {
     /// The stored form.
     pub fn encode(&self) -> Vec<u8> {
+        self.sections().finish()
+    }
+
+    /// The sections of the stored form, to which a host may add its own.
+    pub fn sections(&self) -> Writer {
         let mut writer = Writer::default();
         writer.section(NAMES, &self.names).section(MEMORY, &self.memory);
         writer.section(RESIDENCY, &self.residency).section(MANIFEST, &self.manifest);
         for Chip { plan, words, pages } in &self.chips {
             writer.section(Tag::CHIP, plan).section(PROGRAMS, words).section(PAGES, pages);
         }
-        writer.finish()
+        writer
     }
 
     /// Reads the stored form. The result has yet to be verified.

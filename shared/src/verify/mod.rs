@@ -21,6 +21,13 @@ use crate::program::OpError;
 #[derive(Clone, Debug)]
 pub struct Verified<T>(T);
 
+impl<T> Verified<T> {
+    /// The plan, to be changed and verified again.
+    pub fn into_inner(self) -> T {
+        self.0
+    }
+}
+
 impl<T> Deref for Verified<T> {
     type Target = T;
 
@@ -62,6 +69,10 @@ pub enum VerifyError {
     Capacity,
     #[error("the manifest names a chip that the plan does not have")]
     Manifest,
+    #[error("two sets of pages share page {page}")]
+    PageShared { page: u32 },
+    #[error("the memory plan or the reserve of chip {chip} is not what its programs do")]
+    Report { chip: u32 },
 }
 
 fn require(holds: bool, error: VerifyError) -> Result<(), VerifyError> {

@@ -3,8 +3,11 @@
 use alloc::vec::Vec;
 
 use super::{Verified, VerifyError, require};
-use crate::plan::{BLOCK_BYTES, Chip, Content, Home, PagePlan, Plan, PlannedPage};
-use crate::program::{Op, PageUse, WeightRecord};
+use crate::plan::{
+    BLOCK_BYTES, Chip, Content, Home, MemoryPlan, PagePlan, Plan, PlannedBuffer, PlannedPage,
+    Program, Reserve,
+};
+use crate::program::{BufferId, Op, PageSetId, PageUse, Tables, WeightRecord};
 
 /// No file or memory is this large, so sums of a few offsets cannot overflow.
 const MAX_OFFSET: u64 = 1 << 60;
@@ -15,20 +18,70 @@ pub fn plan(plan: Plan) -> Result<Verified<Plan>, VerifyError> {
     let chips_exist = manifest.chips as usize == plan.chips.len()
         && manifest.chip_of.values().all(|&chip| chip < manifest.chips);
     require(chips_exist && manifest.chips > 0, VerifyError::Manifest)?;
+    let mut host_left = residency.host_bytes;
     for chip in &plan.chips {
         super::chip(chip.plan.clone(), &chip.words[..])?;
         let [sram, hbm] = chip.plan.banks.map(|bank| bank.bytes);
-        let within = sram <= residency.sram_bytes
-            && hbm <= residency.hbm_bytes
-            && chip.pages.host_cache_bytes <= residency.host_bytes;
-        require(within, VerifyError::Capacity)?;
+        require(sram <= residency.sram_bytes && hbm <= residency.hbm_bytes, VerifyError::Capacity)?;
+        host_left =
+            host_left.checked_sub(chip.pages.host_cache_bytes).ok_or(VerifyError::Capacity)?;
         let tables_hold_all = chip.pages.pages.len() == chip.plan.page_entries.capacity() as usize
             && chip.words.len() as u64 <= chip.plan.page_entries.words().start;
         require(tables_hold_all, VerifyError::Tables)?;
         homes(chip)?;
         uses(chip)?;
+        sets_apart(chip)?;
     }
+    reports(&plan)?;
     Ok(Verified(plan))
+}
+
+/// What people read in a plan is what its chips will do.
+fn reports(plan: &Plan) -> Result<(), VerifyError> {
+    let mut memory_plans = plan.memory.iter();
+    for (chip, index) in plan.chips.iter().zip(0..) {
+        let [sram_bytes, hbm_bytes] = chip.plan.banks.map(|bank| bank.frames);
+        let reserve = plan.residency.reserve.get(index as usize);
+        let agree = reserve == Some(&Reserve { sram_bytes, hbm_bytes })
+            && chip.programs().all(|program| {
+                memory_plans.next().is_some_and(|memory| describes(memory, &program))
+            });
+        require(agree, VerifyError::Report { chip: index })?;
+    }
+    require(memory_plans.next().is_none(), VerifyError::Manifest)
+}
+
+fn describes(memory: &MemoryPlan, program: &Program<'_, [u32]>) -> bool {
+    let agrees = |(told, id): (&PlannedBuffer, u32)| {
+        program.buffer(BufferId(id)).is_some_and(|real| {
+            let bytes = u64::from(program.header.capacity(real.rows)) * u64::from(real.row_bytes);
+            (told.tier, told.offset, told.bytes) == (real.bank.into(), real.offset, bytes)
+                && (told.first_op, told.last_op) == (real.first_op, real.last_op)
+        })
+    };
+    memory.buffers.len() == program.header.buffers.capacity() as usize
+        && memory.buffers.iter().zip(0..).all(agrees)
+}
+
+/// No page belongs to two sets. Programs that share a table of sets share their state.
+fn sets_apart(chip: &Chip) -> Result<(), VerifyError> {
+    let mut sets = Vec::new();
+    for program in chip.programs() {
+        let table = program.header.page_sets;
+        let records =
+            (0..table.capacity()).map_while(|id| Some((program.page_set(PageSetId(id))?, id)));
+        sets.extend(
+            records.map(|(set, id)| (set.first_page.0, set.pages, table.words().start, id)),
+        );
+    }
+    sets.sort_unstable();
+    sets.dedup();
+    let mut end = 0;
+    for (page, count, ..) in sets {
+        require(end <= page, VerifyError::PageShared { page })?;
+        end = page.saturating_add(count);
+    }
+    Ok(())
 }
 
 /// Every home and window lies inside its memory, aligned, and apart from all others.

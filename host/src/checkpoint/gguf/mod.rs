@@ -56,6 +56,12 @@ pub(super) fn read(path: &Path) -> Result<(TensorTable, GgufMetadata), Checkpoin
     }
 }
 
+/// Reads to the end of a header, or to its first defect.
+#[cfg(feature = "cli")]
+pub(crate) fn pass_header(reader: impl std::io::Read, file_bytes: u64) {
+    let _ = header::parse(reader, file_bytes);
+}
+
 fn read_file(path: &Path) -> Result<(GgufMetadata, FileTensors), CheckpointError> {
     let (file, header) = file::parse(path, |reader, file| header::parse(reader, file.bytes))?;
     Ok((GgufMetadata::new(file, header.values), header.tensors))

@@ -39,7 +39,7 @@ pub(super) fn overhead_bytes(cores: u32) -> u64 {
 }
 
 /// The best kernels of this CPU, or those that `FOREBAY_ISA` names.
-fn kernels() -> Result<Kernels, DeviceError> {
+pub(crate) fn kernels() -> Result<Kernels, DeviceError> {
     let Some(name) = env::var_os("FOREBAY_ISA").filter(|name| !name.is_empty()) else {
         return Ok(Kernels::best());
     };

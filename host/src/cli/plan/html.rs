@@ -1,0 +1,113 @@
+//! A plan as one page, which runs no script and fetches nothing.
+
+use std::fmt::{self, Write};
+
+use forebay_shared::plan::{Chip, MemoryPlan, Plan, Tier};
+
+use super::table::{self, TIERS, tier_name};
+use super::{Report, charts};
+use crate::size::Size;
+
+const HEAD: &str = r#"<!doctype html>
+<html lang="en"><meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"#;
+
+/// Text that stays text in an element. Names come from the checkpoint, and may hold anything.
+pub(super) struct Text<'a>(pub &'a str);
+
+impl fmt::Display for Text<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.chars().try_for_each(|letter| match letter {
+            '&' | '<' | '>' | '"' | '\'' => write!(f, "&#{};", u32::from(letter)),
+            _ if letter.is_control() => write!(f, "{}", letter.escape_debug()),
+            _ => f.write_char(letter),
+        })
+    }
+}
+
+/// `curve` holds budgets, rising, and their tokens a second.
+pub(super) fn page(report: &Report<'_>, curve: &[(u64, f64)]) -> String {
+    fmt::from_fn(|f| write_page(f, report, curve)).to_string()
+}
+
+fn write_page(
+    f: &mut fmt::Formatter<'_>,
+    report: &Report<'_>,
+    curve: &[(u64, f64)],
+) -> fmt::Result {
+    let (plan, style) = (&report.planned.plan, include_str!("page.css"));
+    writeln!(f, "{HEAD}\n<title>Plan of {}</title>\n<style>\n{style}</style>", Text(report.model))?;
+    writeln!(f, "<h1>{}</h1>\n<div class=columns><section><dl>", Text(&table::headline(report)))?;
+    for (label, fact) in table::facts(report) {
+        writeln!(f, "<dt>{label}<dd>{fact}")?;
+    }
+    writeln!(f, "</dl>")?;
+    if let [chip] = &plan.chips[..] {
+        shares(f, chip)?;
+    }
+    writeln!(f, "</section><section id=speed><h2>Speed against memory</h2>")?;
+    if curve.is_empty() {
+        writeln!(f, "<p>The speed of this board is not known.")?;
+    } else {
+        charts::speed(f, curve, report.request.memory)?;
+    }
+    writeln!(f, "</section></div>")?;
+
+    let mut programs = plan.memory.iter();
+    for (chip, index) in plan.chips.iter().zip(0..) {
+        if plan.chips.len() > 1 {
+            writeln!(f, "<h1>Chip {index}</h1>")?;
+            shares(f, chip)?;
+        }
+        writeln!(f, "<section class=weights><h2>What is pinned and what streams</h2>")?;
+        writeln!(f, "<p>Weights in the order of their use.")?;
+        for (tier, fate) in
+            TIERS.into_iter().zip(["pinned in", "pinned in", "copied from the", "read from the"])
+        {
+            writeln!(f, "<span class='key {0}'></span>{fate} {0}", tier_name(tier))?;
+        }
+        charts::weights(f, plan, index)?;
+        writeln!(f, "</section>")?;
+        let programs: Vec<_> = chip.plan.programs.iter().zip(&mut programs).collect();
+        for (header, program) in programs.into_iter().rev() {
+            buffers(f, plan, header.step_rows, program)?;
+        }
+    }
+    Ok(())
+}
+
+fn shares(f: &mut fmt::Formatter<'_>, chip: &Chip) -> fmt::Result {
+    writeln!(
+        f,
+        "<table><tr><th>{}",
+        TIERS.map(|tier| format!("<th>{}", tier_name(tier))).concat()
+    )?;
+    for (label, cells) in table::rows(chip) {
+        writeln!(f, "<tr><th>{label}<td>{}", cells.join("<td>"))?;
+    }
+    writeln!(f, "</table>")
+}
+
+fn buffers(
+    f: &mut fmt::Formatter<'_>,
+    plan: &Plan,
+    rows: u32,
+    program: &MemoryPlan,
+) -> fmt::Result {
+    let plural = if rows == 1 { "" } else { "s" };
+    writeln!(f, "<section class=buffers><h2>Buffers of a step of {rows} token{plural}</h2>")?;
+    writeln!(
+        f,
+        "<p>Operations run from left to right, and addresses rise. {} buffers take {}; {} are live at most, \
+         and no layout could take less than {}.",
+        program.buffers.len(),
+        Size(program.peak_memory_bytes),
+        program.max_live_tensors,
+        Size(program.lower_bound_bytes)
+    )?;
+    [Tier::Sram, Tier::Hbm]
+        .into_iter()
+        .try_for_each(|tier| charts::buffers(f, plan, program, tier))?;
+    writeln!(f, "</section>")
+}

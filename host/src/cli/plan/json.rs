@@ -1,0 +1,110 @@
+//! A plan as JSON, with each tensor's name in place of its number.
+
+use forebay_shared::plan::{MemoryPlan, Placement, Plan, TpManifest};
+use serde_json::{Map, Value, json};
+
+use super::speed::Machine;
+use super::{Report, name, table};
+use crate::planner::TokenCost;
+
+pub(super) fn report(report: &Report<'_>) -> Value {
+    let Report { model, board, request, planned, smallest_memory, forecast } = report;
+    let moved = |TokenCost { banks: [sram, hbm], host, disk, .. }| json!({"sram": sram, "hbm": hbm, "host": host, "disk": disk});
+    let [first, full] = [0, 1].map(|at| {
+        let speed = forecast.speeds.map(|speeds| speeds[at]);
+        json!({
+            "bytes_per_token": moved(forecast.costs[at]),
+            "operations_per_token": forecast.costs[at].operations,
+            "predicted_tokens_per_second": speed.map(|speed| speed.tokens_per_second),
+            "bound_by": speed.map(|speed| speed.bound_by),
+        })
+    });
+    let cores =
+        if let Machine::Native { cores, .. } = forecast.machine { Some(cores) } else { None };
+    let mut whole = json!({
+        "model": model,
+        "board": board,
+        "memory_bytes": request.memory,
+        "smallest_memory_bytes": smallest_memory,
+        "context": planned.context,
+        "chunk": planned.chunk,
+        "context_full": full,
+        "cores_bytes_per_second": cores,
+        "disk_bytes_per_second": forecast.machine.disk(),
+    });
+    for part in [first, plan(&planned.plan)] {
+        if let (Value::Object(whole), Value::Object(part)) = (&mut whole, part) {
+            whole.extend(part);
+        }
+    }
+    whole
+}
+
+pub(super) fn plan(plan: &Plan) -> Value {
+    let residency = &plan.residency;
+    let parts =
+        |parts: &[Placement]| parts.iter().map(|part| placement(plan, part)).collect::<Value>();
+    let mut whole = json!({"residency": {
+        "mode": residency.mode,
+        "sram_bytes": residency.sram_bytes,
+        "hbm_bytes": residency.hbm_bytes,
+        "host_bytes": residency.host_bytes,
+        "reserve": residency.reserve,
+    }});
+    // Assigned, because `json!` would copy them.
+    whole["residency"]["placed"] = parts(&residency.placed);
+    whole["residency"]["off_chip"] = parts(&residency.off_chip);
+    whole["residency"]["in_sram"] = parts(&residency.in_sram);
+    whole["manifest"] = manifest(plan, &plan.manifest);
+    let largest = plan.memory.iter().max_by_key(|program| program.peak_memory_bytes);
+    whole["memory"] = largest.map_or(Value::Null, |program| memory(plan, program));
+
+    let mut programs = plan.memory.iter();
+    let chips = plan.chips.iter().map(|chip| {
+        let shares = table::shares(chip).map(|(label, [sram, hbm, host, disk])| {
+            let key = label.replace(", ", "_and_").replace(' ', "_");
+            (key, json!({"sram": sram, "hbm": hbm, "host": host, "disk": disk}))
+        });
+        let programs = chip.plan.programs.iter().zip(&mut programs).map(|(header, program)| {
+            json!({
+                "step_rows": header.step_rows,
+                "max_live_tensors": program.max_live_tensors,
+                "peak_memory_bytes": program.peak_memory_bytes,
+                "lower_bound_bytes": program.lower_bound_bytes,
+            })
+        });
+        json!({"cores": chip.plan.cores, "bytes": Map::from_iter(shares), "programs": programs.collect::<Value>()})
+    });
+    whole["chips"] = chips.collect();
+    whole
+}
+
+fn memory(plan: &Plan, program: &MemoryPlan) -> Value {
+    let mut whole = json!(program);
+    for (index, buffer) in program.buffers.iter().enumerate() {
+        whole["buffers"][index]["name"] = name(plan, buffer.name).into();
+    }
+    whole
+}
+
+fn placement(plan: &Plan, part: &Placement) -> Value {
+    let mut whole = json!(part);
+    whole["tensor"] = name(plan, part.tensor).into();
+    whole["programs"] = (0..u32::BITS).filter(|bit| part.programs >> bit & 1 == 1).collect();
+    whole
+}
+
+fn manifest(plan: &Plan, manifest: &TpManifest) -> Value {
+    let mut whole = json!(manifest);
+    whole["chip_of"] = manifest.chip_of.iter().map(|(&id, &chip)| (name(plan, id), chip)).collect();
+    for (index, slice) in manifest.slices.iter().enumerate() {
+        whole["slices"][index]["tensor"] = name(plan, slice.tensor).into();
+        whole["slices"][index]["source"] = name(plan, slice.source).into();
+    }
+    for (index, collective) in manifest.collectives.iter().enumerate() {
+        whole["collectives"][index]["result"] = name(plan, collective.result).into();
+        whole["collectives"][index]["partials"] =
+            collective.partials.iter().map(|&id| name(plan, id)).collect();
+    }
+    whole
+}

@@ -1,0 +1,146 @@
+//! A plan as text: each chip's share of each tier, then what a token costs.
+
+use forebay_shared::plan::{Chip, Content, Home, Plan, Tier};
+
+use super::Report;
+use super::speed::{Machine, Speed};
+use crate::planner::TokenCost;
+use crate::size::Size;
+
+const EXPERT_CACHE: &str = "expert cache";
+
+pub(super) const TIERS: [Tier; 4] = [Tier::Sram, Tier::Hbm, Tier::Host, Tier::Disk];
+
+pub(super) fn tier_name(tier: Tier) -> &'static str {
+    match tier {
+        Tier::Sram => "SRAM",
+        Tier::Hbm => "HBM",
+        Tier::Host => "host",
+        _ => "disk",
+    }
+}
+
+/// What one chip has in each of [`TIERS`]. The last row is the total.
+pub(super) fn shares(chip: &Chip) -> [(&'static str, [u64; 4]); 7] {
+    let (mut weights, mut state) = ([0; 4], [0; 4]);
+    for page in &chip.pages.pages {
+        let tier = TIERS.iter().position(|&tier| tier == page.home.tier()).unwrap_or(3);
+        match (page.content, page.home) {
+            (Content::Weights { .. }, _) => weights[tier] += u64::from(page.bytes),
+            (_, Home::Source) => {}
+            _ => state[tier] += u64::from(page.bytes),
+        }
+    }
+    let [sram, hbm] = chip.plan.banks;
+    let scratch = [sram.buffers, hbm.buffers, 0, 0];
+    let buffers = [sram.frames - sram.buffers, hbm.frames - hbm.buffers, 0, 0];
+    let (mut experts, cache) = ([0; 4], chip.pages.expert_cache);
+    if let Some(bytes) = experts.get_mut(cache.bank.index()) {
+        *bytes = cache.bytes;
+    }
+    let total = [sram.bytes, hbm.bytes, chip.pages.host_cache_bytes, weights[3] + state[3]];
+    let frames = std::array::from_fn(|tier| {
+        total[tier] - weights[tier] - experts[tier] - state[tier] - scratch[tier] - buffers[tier]
+    });
+    [
+        ("weights", weights),
+        (EXPERT_CACHE, experts),
+        ("carried state", state),
+        ("buffers", buffers),
+        ("scratch", scratch),
+        ("frames, padding", frames),
+        ("total", total),
+    ]
+}
+
+/// The shares that are worth a line.
+pub(super) fn rows(chip: &Chip) -> impl Iterator<Item = (&'static str, [String; 4])> {
+    let shown = shares(chip).into_iter().filter(|&row| row != (EXPERT_CACHE, [0; 4]));
+    shown.map(|(label, bytes)| (label, bytes.map(cell)))
+}
+
+fn cell(bytes: u64) -> String {
+    if bytes == 0 { "-".to_owned() } else { Size(bytes).to_string() }
+}
+
+pub(super) fn cores(plan: &Plan) -> String {
+    let cores = plan.chips[0].plan.cores;
+    let cores = format!("{cores} core{}", if cores == 1 { "" } else { "s" });
+    if plan.chips.len() == 1 { cores } else { format!("{} chips of {cores}", plan.chips.len()) }
+}
+
+/// What the host holds beside its caches of pages.
+fn host_own_bytes(plan: &Plan) -> u64 {
+    plan.residency.host_bytes
+        - plan.chips.iter().map(|chip| chip.pages.host_cache_bytes).sum::<u64>()
+}
+
+pub(super) fn tiers(plan: &Plan) -> String {
+    let line = |label: &str, cells: [String; 4]| {
+        format!("{label:16}{}\n", cells.map(|cell| format!("{cell:>11}")).concat())
+    };
+    let table = |(index, chip)| {
+        let title = if plan.chips.len() > 1 { format!("chip {index}") } else { String::new() };
+        let rows: String = rows(chip).map(|(label, cells)| line(label, cells)).collect();
+        format!("\n{}{rows}", line(&title, TIERS.map(|tier| tier_name(tier).to_owned())))
+    };
+    plan.chips.iter().enumerate().map(table).collect()
+}
+
+pub(super) fn headline(Report { model, board, request, planned, .. }: &Report<'_>) -> String {
+    let (cores, mode) = (cores(&planned.plan), planned.plan.residency.mode);
+    format!("{model} on {board} ({cores}): {mode} in {}", Size(request.memory))
+}
+
+/// What follows the tables, as labels and sentences.
+pub(super) fn facts(report: &Report<'_>) -> Vec<(&'static str, String)> {
+    let Report { planned, forecast, smallest_memory, .. } = report;
+    let (plan, [first, full]) = (&planned.plan, forecast.costs);
+    let mut facts = vec![
+        (
+            "host",
+            format!(
+                "{} more for the program, its tables and the tokenizer",
+                Size(host_own_bytes(plan))
+            ),
+        ),
+        (
+            "context",
+            format!("{} tokens; a prompt goes {} tokens a pass", planned.context, planned.chunk),
+        ),
+        ("smallest budget", format!("--memory {}", Size(*smallest_memory).as_flag())),
+        ("a token moves", moves(first)),
+        ("  context full", moves(full)),
+    ];
+    let speed = |Speed { tokens_per_second, bound_by }| {
+        let digits = if tokens_per_second < 1.0 { 3 } else { 1 };
+        format!("{tokens_per_second:.digits$} tokens/s, bound by the {bound_by}")
+    };
+    match forecast.speeds {
+        Some([first, full]) => {
+            facts.extend([("predicted decode", speed(first)), ("  context full", speed(full))])
+        }
+        None => facts
+            .push(("predicted decode", "unknown; --chip FILE.toml states the speeds".to_owned())),
+    }
+    if let Machine::Native { cores, disk } = forecast.machine {
+        let disk = disk.map(|disk| format!(", the disk reads {:.2} GB/s", disk / 1e9));
+        facts.push((
+            "measured here",
+            format!("the cores take {:.1} GB/s{}", cores / 1e9, disk.unwrap_or_default()),
+        ));
+    }
+    facts
+}
+
+fn moves(TokenCost { banks: [sram, hbm], host, disk, .. }: TokenCost) -> String {
+    let parts =
+        [(sram, "in SRAM"), (hbm, "in HBM"), (host, "from the host"), (disk, "from the disk")];
+    let parts = parts.iter().filter(|(bytes, _)| *bytes > 0);
+    parts.map(|(bytes, place)| format!("{} {place}", Size(*bytes))).collect::<Vec<_>>().join(", ")
+}
+
+pub(super) fn report(report: &Report<'_>) -> String {
+    let facts = facts(report).into_iter().map(|(label, fact)| format!("{label:18}{fact}\n"));
+    format!("{}\n{}\n{}", headline(report), tiers(&report.planned.plan), facts.collect::<String>())
+}

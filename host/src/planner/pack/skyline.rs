@@ -1,0 +1,189 @@
+//! A packing that is built from the bottom up, and can be taken back to any earlier state.
+//!
+//! Time is cut into sections: the moments at which a set of blocks is live that no other moment's
+//! set contains. Two blocks meet exactly if they share a section.
+
+use std::ops::Range;
+
+use super::Block;
+
+/// The floor of a section whose blocks are all placed. To its neighbours it is a wall.
+const FINISHED: u64 = u64::MAX;
+
+#[derive(Clone, Debug)]
+pub(super) struct Piece {
+    pub sections: Range<usize>,
+    pub bytes: u64,
+    /// The lowest offset that is still open to it. Once it is placed, its offset.
+    pub lowest: u64,
+    is_placed: bool,
+}
+
+/// What a section's unplaced pieces add up to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Section {
+    /// The lowest offset that is open to any of them.
+    pub floor: u64,
+    /// How many of them could lie on the floor.
+    pub candidates: u32,
+    pub waiting_bytes: u64,
+}
+
+impl Section {
+    /// What may still be left empty, unless the waiting pieces no longer fit.
+    pub fn slack(&self, capacity: u64) -> Option<u64> {
+        capacity.checked_sub(self.floor.checked_add(self.waiting_bytes)?)
+    }
+}
+
+/// What a change overwrote.
+enum Undo {
+    Place(usize),
+    Lowest(usize, u64),
+    Section(usize, Section),
+}
+
+pub(super) struct Skyline {
+    pub pieces: Vec<Piece>,
+    pub sections: Vec<Section>,
+    /// For each section, the pieces that cross it.
+    residents: Vec<Vec<usize>>,
+    /// For each piece, the others that it meets.
+    neighbours: Vec<Vec<usize>>,
+    trail: Vec<Undo>,
+}
+
+impl Skyline {
+    pub fn new(blocks: &[Block]) -> Self {
+        let mut events: Vec<_> =
+            blocks.iter().flat_map(|it| [(it.life.start, true), (it.life.end, false)]).collect();
+        events.sort_unstable();
+        let last_births = events.windows(2).filter(|pair| pair[0].1 && !pair[1].1);
+        let moments: Vec<_> = last_births.map(|pair| pair[0].0).collect();
+        let section_at = |time| moments.partition_point(|&moment| moment < time);
+
+        let (mut pieces, mut residents) = (Vec::new(), vec![Vec::new(); moments.len()]);
+        for (index, Block { life, bytes }) in blocks.iter().enumerate() {
+            let sections = section_at(life.start)..section_at(life.end);
+            residents[sections.clone()].iter_mut().for_each(|list| list.push(index));
+            pieces.push(Piece { sections, bytes: *bytes, lowest: 0, is_placed: false });
+        }
+        let neighbours_of = |(index, piece): (usize, &Piece)| {
+            let mut others = residents[piece.sections.clone()].concat();
+            others.sort_unstable();
+            others.dedup();
+            others.into_iter().filter(|&other| other != index).collect()
+        };
+        let neighbours = pieces.iter().enumerate().map(neighbours_of).collect();
+        let mut skyline =
+            Self { pieces, sections: Vec::new(), residents, neighbours, trail: Vec::new() };
+        skyline.sections = (0..moments.len()).map(|section| skyline.survey(section)).collect();
+        skyline
+    }
+
+    /// The runs of level floor that have higher ground on both sides. A piece that can lie on a
+    /// valley's floor lies wholly inside the valley.
+    pub fn valleys(&self) -> impl Iterator<Item = Range<usize>> {
+        let mut end = 0;
+        self.sections.chunk_by(|a, b| a.floor == b.floor).filter_map(move |run| {
+            let start = end;
+            end += run.len();
+            let walls = self.walls(&(start..end));
+            walls.iter().all(|&wall| wall > run[0].floor).then_some(start..end)
+        })
+    }
+
+    /// The floors on the left and on the right of some sections.
+    pub fn walls(&self, sections: &Range<usize>) -> [u64; 2] {
+        [sections.start.wrapping_sub(1), sections.end]
+            .map(|index| self.sections.get(index).map_or(FINISHED, |section| section.floor))
+    }
+
+    /// The pieces that could lie on a section's floor.
+    pub fn candidates(&self, section: usize) -> impl Iterator<Item = usize> {
+        let floor = self.sections[section].floor;
+        self.waiting(&self.residents[section]).filter(move |&it| self.pieces[it].lowest == floor)
+    }
+
+    /// Puts a piece as low as it can go. Returns the sections that this may have changed.
+    pub fn place(&mut self, index: usize) -> Range<usize> {
+        let piece = &mut self.pieces[index];
+        let (top, sections) = (piece.lowest + piece.bytes, piece.sections.clone());
+        piece.is_placed = true;
+        self.trail.push(Undo::Place(index));
+        self.lift(self.waiting(&self.neighbours[index]).collect(), top, sections)
+    }
+
+    /// Decides that nothing lies on a section's floor. Returns the sections that this may have
+    /// changed, or `None` if a gap there could not help.
+    pub fn leave_gap(&mut self, section: usize) -> Option<Range<usize>> {
+        // In a packing where nothing can sink, the section's lowest piece is then one that was
+        // higher already, or else rests on a piece that lies beside the section.
+        let floor = self.sections[section].floor;
+        let waiting = self.waiting(&self.residents[section]).map(|it| self.pieces[it].lowest);
+        let supports = (self.candidates(section))
+            .flat_map(|candidate| self.waiting(&self.neighbours[candidate]))
+            .map(|support| &self.pieces[support])
+            .filter(|support| !support.sections.contains(&section))
+            .map(|support| support.lowest + support.bytes);
+        let height = waiting.chain(supports).filter(|&height| height > floor).min()?;
+        Some(self.lift(self.candidates(section).collect(), height, section..section + 1))
+    }
+
+    /// Brings `changed` up to date. The error is a section that no longer fits.
+    pub fn settle(&mut self, changed: Range<usize>, capacity: u64) -> Result<(), usize> {
+        for index in changed {
+            let section = self.survey(index);
+            if section != self.sections[index] {
+                let old = std::mem::replace(&mut self.sections[index], section);
+                self.trail.push(Undo::Section(index, old));
+            }
+            if section.floor != FINISHED && section.slack(capacity).is_none() {
+                return Err(index);
+            }
+        }
+        Ok(())
+    }
+
+    /// Names the present state, for [`rewind`](Self::rewind). The empty packing is 0.
+    pub fn mark(&self) -> usize {
+        self.trail.len()
+    }
+
+    pub fn rewind(&mut self, mark: usize) {
+        for undo in self.trail.drain(mark..).rev() {
+            match undo {
+                Undo::Place(piece) => self.pieces[piece].is_placed = false,
+                Undo::Lowest(piece, lowest) => self.pieces[piece].lowest = lowest,
+                Undo::Section(index, section) => self.sections[index] = section,
+            }
+        }
+    }
+
+    fn lift(&mut self, pieces: Vec<usize>, height: u64, mut changed: Range<usize>) -> Range<usize> {
+        for index in pieces {
+            let Piece { sections, lowest, .. } = &mut self.pieces[index];
+            if *lowest < height {
+                self.trail.push(Undo::Lowest(index, std::mem::replace(lowest, height)));
+                changed = changed.start.min(sections.start)..changed.end.max(sections.end);
+            }
+        }
+        changed
+    }
+
+    fn survey(&self, index: usize) -> Section {
+        let mut section = Section { floor: FINISHED, candidates: 0, waiting_bytes: 0 };
+        for piece in self.waiting(&self.residents[index]).map(|piece| &self.pieces[piece]) {
+            if piece.lowest < section.floor {
+                (section.floor, section.candidates) = (piece.lowest, 0);
+            }
+            section.candidates += u32::from(piece.lowest == section.floor);
+            section.waiting_bytes += piece.bytes;
+        }
+        section
+    }
+
+    fn waiting(&self, pieces: &[usize]) -> impl Iterator<Item = usize> {
+        pieces.iter().copied().filter(|&piece| !self.pieces[piece].is_placed)
+    }
+}

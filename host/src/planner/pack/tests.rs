@@ -1,0 +1,74 @@
+//! The packer on problems whose best height is known.
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::*;
+
+/// Cuts a rectangle of time and memory into blocks, again and again, so that they fill it exactly.
+fn cut_rectangle(height: u64, cuts: &[(usize, bool, u32)]) -> Vec<Block> {
+    let mut blocks = vec![Block { life: 0..1000, bytes: height }];
+    for &(which, in_time, percent) in cuts {
+        let which = which % blocks.len();
+        let Block { life, bytes } = blocks[which].clone();
+        let (time, part) =
+            (life.start + life.len() as u32 * percent / 100, bytes * u64::from(percent) / 100);
+        if in_time && time > life.start {
+            blocks[which].life.end = time;
+            blocks.push(Block { life: time..life.end, bytes });
+        } else if part > 0 {
+            blocks[which].bytes = part;
+            blocks.push(Block { life, bytes: bytes - part });
+        }
+    }
+    blocks
+}
+
+fn assert_sound(blocks: &[Block], Packing { offsets, height }: &Packing) {
+    for (a, &a_start) in offsets.iter().enumerate() {
+        assert!(a_start + blocks[a].bytes <= *height);
+        for (b, &b_start) in offsets[..a].iter().enumerate() {
+            let apart =
+                a_start + blocks[a].bytes <= b_start || b_start + blocks[b].bytes <= a_start;
+            assert!(apart || !blocks[a].meets(&blocks[b]), "blocks {a} and {b} overlap");
+        }
+    }
+    assert_eq!(offsets.len(), blocks.len());
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 64,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn puts_a_cut_rectangle_together_again(
+        cuts in prop::collection::vec((any::<usize>(), any::<bool>(), 10..90u32), 0..40),
+    ) {
+        let (blocks, mut attempts) = (cut_rectangle(1 << 20, &cuts), 0..1000);
+        let packing = pack_within(&blocks, 0, || attempts.next().is_some());
+        assert_sound(&blocks, &packing);
+        prop_assert_eq!(packing.height, 1 << 20);
+    }
+
+    #[test]
+    fn is_sound_and_no_worse_than_first_fit(
+        shapes in prop::collection::vec((0..30u32, 1..12u32, 0..100u64), 0..60),
+    ) {
+        let block = |(start, length, bytes)| Block { life: start..start + length, bytes };
+        let blocks: Vec<_> = shapes.into_iter().map(block).collect();
+        let packing = pack(&blocks);
+        assert_sound(&blocks, &packing);
+        prop_assert!((lower_bound(&blocks).1..=largest_first(&blocks).height).contains(&packing.height));
+    }
+}
+
+#[test]
+fn the_search_closes_a_gap_that_first_fit_leaves() {
+    let blocks =
+        [(0..1, 3), (0..2, 2), (1..3, 2), (2..3, 3)].map(|(life, bytes)| Block { life, bytes });
+    assert_eq!((largest_first(&blocks).height, pack(&blocks).height), (7, 5));
+}

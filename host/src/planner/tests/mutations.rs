@@ -1,0 +1,274 @@
+//! Changes that make a sound plan unsafe, each with the error that must catch it.
+
+use bytemuck::Pod;
+use forebay_shared::device::Table;
+use forebay_shared::plan::{BLOCK_BYTES, Chip, Content, Home, Plan};
+use forebay_shared::program::{Bank, BufferRecord, OpRecord, PageId, PageUse};
+use forebay_shared::verify::VerifyError::{self, *};
+
+use super::graphs::Dice;
+
+pub struct Mutation {
+    pub name: &'static str,
+    /// Whether the firmware, which sees only its own tables, can tell too.
+    pub shows_on_chip: bool,
+    /// `None` if the plan has nothing that it could break.
+    pub apply: fn(&mut Plan, &mut Dice) -> Option<()>,
+    pub is_caught_by: fn(VerifyError) -> bool,
+}
+
+macro_rules! mutations {
+    ($($shows_on_chip:literal, $name:ident => $error:pat,)*) => {
+        pub const MUTATIONS: &[Mutation] = &[$(Mutation {
+            name: stringify!($name),
+            shows_on_chip: $shows_on_chip,
+            apply: $name,
+            is_caught_by: |error| matches!(error, $error),
+        }),*];
+    };
+}
+
+mutations! {
+    true, overlap_two_live_buffers => BuffersOverlap { .. },
+    true, push_a_buffer_into_the_frames => BufferOutside { .. } | BuffersOverlap { .. },
+    true, sink_a_buffer_into_scratch => BufferOutside { .. } | BuffersOverlap { .. },
+    true, end_a_life_early => NotLive { .. } | Result { .. },
+    true, narrow_a_buffer => Op { .. },
+    true, take_scratch_away => Scratch { .. },
+    true, add_a_core => Banks,
+    true, forge_an_operation => Op { .. },
+    true, move_a_weight_off_the_page_table => PagesOutside { .. },
+    true, overlap_the_page_tables_halves => Tables,
+    false, give_two_pages_one_home => PageHome { .. },
+    false, house_a_page_past_its_memory => PageHome { .. },
+    false, house_a_page_among_the_buffers => PageHome { .. },
+    false, leave_state_homeless => PageHome { .. },
+    false, shorten_a_page => PageContent { .. },
+    false, shrink_a_window_to_one_page => Window,
+    false, let_two_layers_share_their_state => PageShared { .. },
+    false, exceed_a_tier => Capacity,
+    false, misreport_an_offset => Report { .. },
+}
+
+fn records<T: Pod>(chip: &Chip, table: Table<T>) -> Vec<T> {
+    (0..).map_while(|index| table.get(&chip.words[..], index)).collect()
+}
+
+/// Hands `change` a table's records, and writes them back.
+fn edit<T: Pod>(
+    chip: &mut Chip,
+    table: Table<T>,
+    change: impl FnOnce(&mut [T]) -> Option<()>,
+) -> Option<()> {
+    let (mut records, words) = (records(chip, table), table.words());
+    change(&mut records)?;
+    chip.words[words.start as usize..words.end as usize]
+        .copy_from_slice(bytemuck::cast_slice(&records));
+    Some(())
+}
+
+/// Changes any program's buffers, given their sizes and the dice.
+fn edit_buffers(
+    plan: &mut Plan,
+    dice: &mut Dice,
+    change: impl FnOnce(&mut [BufferRecord], &[u64], &mut Dice) -> Option<()>,
+) -> Option<()> {
+    let program = dice.below(plan.chips[0].plan.programs.len());
+    let sizes: Vec<_> = plan.memory[program].buffers.iter().map(|buffer| buffer.bytes).collect();
+    let table = plan.chips[0].plan.programs[program].buffers;
+    edit(&mut plan.chips[0], table, |buffers| change(buffers, &sizes, dice))
+}
+
+/// What the first program's operations take.
+fn page_uses(chip: &Chip) -> Vec<PageUse> {
+    let program = chip.program(0);
+    (0..)
+        .map_while(|index| program.op(index))
+        .flat_map(|op| op.check(&program).unwrap().pages)
+        .collect()
+}
+
+fn pages_where(chip: &Chip, wanted: impl Fn(Content, Home) -> bool) -> Vec<usize> {
+    let pages = &chip.pages.pages;
+    (0..pages.len()).filter(|&page| wanted(pages[page].content, pages[page].home)).collect()
+}
+
+fn overlap_two_live_buffers(plan: &mut Plan, dice: &mut Dice) -> Option<()> {
+    edit_buffers(plan, dice, |buffers, sizes, dice| {
+        let moved = dice.below(buffers.len());
+        let BufferRecord { first_op, last_op, .. } = buffers[moved];
+        let meets = |&other: &usize| {
+            buffers[other].first_op <= last_op && first_op <= buffers[other].last_op
+        };
+        let others =
+            (0..buffers.len()).filter(|&other| other != moved && sizes[other] >= sizes[moved]);
+        let other = dice.any(others.filter(meets))?;
+        buffers[moved].bank = buffers[other].bank;
+        buffers[moved].offset = buffers[other].offset + sizes[other] - sizes[moved];
+        Some(())
+    })
+}
+
+fn push_a_buffer_into_the_frames(plan: &mut Plan, dice: &mut Dice) -> Option<()> {
+    let banks = plan.chips[0].plan.banks;
+    edit_buffers(plan, dice, |buffers, sizes, dice| {
+        let moved = dice.below(buffers.len());
+        buffers[moved].offset = banks[buffers[moved].bank.index()].frames - sizes[moved] + 64;
+        Some(())
+    })
+}
+
+fn sink_a_buffer_into_scratch(plan: &mut Plan, dice: &mut Dice) -> Option<()> {
+    let offset = plan.chips[0].plan.banks[0].buffers - 64;
+    edit_buffers(plan, dice, |buffers, _, dice| {
+        let moved = &mut buffers[dice.below(buffers.len())];
+        (moved.bank, moved.offset) = (Bank::SRAM, offset);
+        Some(())
+    })
+}
+
+fn end_a_life_early(plan: &mut Plan, dice: &mut Dice) -> Option<()> {
+    let ops = plan.chips[0].plan.programs[0].ops.capacity();
+    edit_buffers(plan, dice, |buffers, _, dice| {
+        let ends_in_a_use =
+            |buffer: &BufferRecord| (buffer.first_op + 1..ops).contains(&buffer.last_op);
+        buffers[dice.any((0..buffers.len()).filter(|&it| ends_in_a_use(&buffers[it])))?].last_op -=
+            1;
+        Some(())
+    })
+}
+
+fn narrow_a_buffer(plan: &mut Plan, dice: &mut Dice) -> Option<()> {
+    edit_buffers(plan, dice, |buffers, _, dice| {
+        buffers[dice.below(buffers.len())].row_bytes -= 64;
+        Some(())
+    })
+}
+
+fn take_scratch_away(plan: &mut Plan, _: &mut Dice) -> Option<()> {
+    plan.chips[0].plan.scratch_bytes = 64;
+    Some(())
+}
+
+fn add_a_core(plan: &mut Plan, _: &mut Dice) -> Option<()> {
+    plan.chips[0].plan.cores += 1;
+    Some(())
+}
+
+fn forge_an_operation(plan: &mut Plan, dice: &mut Dice) -> Option<()> {
+    let table = plan.chips[0].plan.programs[0].ops;
+    edit(&mut plan.chips[0], table, |ops: &mut [OpRecord]| {
+        bytemuck::bytes_of_mut(&mut ops[dice.below(ops.len())])[..4].fill(0xff);
+        Some(())
+    })
+}
+
+fn move_a_weight_off_the_page_table(plan: &mut Plan, dice: &mut Dice) -> Option<()> {
+    let chip = &mut plan.chips[0];
+    let used =
+        dice.any(page_uses(chip).into_iter().filter(|used| matches!(used, PageUse::Weight(..))))?;
+    let PageUse::Weight(id, _) = used else { return None };
+    let first_page = PageId((chip.pages.pages.len() - used.pages().len() + 1) as u32);
+    edit(chip, chip.plan.programs[0].weights, |weights| {
+        weights[id.index()].first_page = first_page;
+        Some(())
+    })
+}
+
+fn overlap_the_page_tables_halves(plan: &mut Plan, _: &mut Dice) -> Option<()> {
+    let plan = &mut plan.chips[0].plan;
+    plan.page_returns =
+        Table::new(plan.page_entries.words().end as u32 - 1, plan.page_returns.capacity());
+    Some(())
+}
+
+fn give_two_pages_one_home(plan: &mut Plan, dice: &mut Dice) -> Option<()> {
+    let chip = &mut plan.chips[0];
+    let housed = pages_where(chip, |_, home| home != Home::Source);
+    let first = dice.any(housed.iter().copied())?;
+    let second = dice.any(housed.into_iter().filter(|&page| page != first))?;
+    chip.pages.pages[second].home = chip.pages.pages[first].home;
+    Some(())
+}
+
+fn house_a_page_past_its_memory(plan: &mut Plan, dice: &mut Dice) -> Option<()> {
+    let chip = &mut plan.chips[0];
+    let page = dice.any(pages_where(chip, |_, home| home != Home::Source))?;
+    let page = &mut chip.pages.pages[page];
+    page.home = match page.home {
+        Home::Device(bank, _) => Home::Device(bank, chip.plan.banks[bank.index()].bytes),
+        Home::Host(_) => Home::Host(chip.pages.host_cache_bytes),
+        _ => Home::Spill(chip.pages.spill_bytes),
+    };
+    Some(())
+}
+
+fn house_a_page_among_the_buffers(plan: &mut Plan, dice: &mut Dice) -> Option<()> {
+    let chip = &mut plan.chips[0];
+    let page = dice.any(pages_where(chip, |content, _| content != Content::Row))?;
+    let last_block = (chip.plan.banks[0].frames - 1) / BLOCK_BYTES * BLOCK_BYTES;
+    chip.pages.pages[page].home = Home::Device(Bank::SRAM, last_block);
+    Some(())
+}
+
+fn leave_state_homeless(plan: &mut Plan, dice: &mut Dice) -> Option<()> {
+    let chip = &mut plan.chips[0];
+    let page = dice.any(pages_where(chip, |content, _| content == Content::State))?;
+    chip.pages.pages[page].home = Home::Source;
+    Some(())
+}
+
+fn shorten_a_page(plan: &mut Plan, dice: &mut Dice) -> Option<()> {
+    let page = dice.any(page_uses(&plan.chips[0]).iter().flat_map(PageUse::pages))?;
+    plan.chips[0].pages.pages[page as usize].bytes -= 1;
+    Some(())
+}
+
+fn shrink_a_window_to_one_page(plan: &mut Plan, dice: &mut Dice) -> Option<()> {
+    let used = page_uses(&plan.chips[0]);
+    let plan = &mut plan.chips[0].pages;
+    let pages = used.iter().flat_map(|used| used.pages().map(move |page| (used, page as usize)));
+    let (used, page) =
+        dice.any(pages.filter(|&(_, page)| !matches!(plan.pages[page].home, Home::Device(..))))?;
+    let window = match used {
+        PageUse::Weight(..) => &mut plan.weight_window,
+        PageUse::Experts(..) => &mut plan.expert_window,
+        PageUse::Set(..) => &mut plan.demand_window,
+    };
+    let page = plan.pages[page];
+    window.bytes = page.span_bytes();
+    Some(())
+}
+
+fn let_two_layers_share_their_state(plan: &mut Plan, dice: &mut Dice) -> Option<()> {
+    let chip = &mut plan.chips[0];
+    let pages = chip.pages.pages.clone();
+    edit(chip, chip.plan.programs[0].page_sets, |sets| {
+        let kind = |set: usize| {
+            (pages[sets[set].first_page.index()].content, sets[set].page_bytes, sets[set].pages)
+        };
+        let first = dice.below(sets.len());
+        let second =
+            dice.any((0..sets.len()).filter(|&set| set != first && kind(set) == kind(first)))?;
+        sets[second].first_page = sets[first].first_page;
+        Some(())
+    })
+}
+
+fn exceed_a_tier(plan: &mut Plan, dice: &mut Dice) -> Option<()> {
+    let (residency, chip) = (&mut plan.residency, &plan.chips[0]);
+    match dice.below(3) {
+        0 => residency.sram_bytes = chip.plan.banks[0].bytes - 1,
+        1 => residency.hbm_bytes = chip.plan.banks[1].bytes.checked_sub(1)?,
+        _ => residency.host_bytes = chip.pages.host_cache_bytes.checked_sub(1)?,
+    }
+    Some(())
+}
+
+fn misreport_an_offset(plan: &mut Plan, dice: &mut Dice) -> Option<()> {
+    let program = dice.below(plan.memory.len());
+    let buffers = &mut plan.memory[program].buffers;
+    let buffer = dice.below(buffers.len());
+    buffers[buffer].offset += 64;
+    Some(())
+}

@@ -1,0 +1,59 @@
+//! The planner on its own, for a graph that the caller builds.
+//!
+//! It needs none of the crate's features, starts no board and opens no checkpoint.
+//!
+//! ```no_run
+#![doc = include_str!("../../examples/plan_graph.rs")]
+//! ```
+
+mod graph;
+
+use std::fs::Permissions;
+use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+pub use forebay_shared::plan::{MemoryPlan, Plan, ResidencyPlan, Tier, TpManifest};
+pub use forebay_shared::verify::{Verified, VerifyError, plan as verify};
+pub use forebay_shared::weight::WeightType;
+
+pub use self::graph::{Graph, GraphBuilder, Value, Weight};
+use crate::checkpoint::folder_of;
+use crate::device::BoardSpec;
+use crate::error::Cause;
+use crate::planner::{self, Workload};
+use crate::session::Budget;
+use crate::{Error, Options, plan_file};
+
+/// Plans `graph` within the sizes that `options` give. Program 0 of the plan takes one token, and
+/// program 1 a chunk of a prompt.
+///
+/// The memory that it counts is the plan's alone, with nothing for the calling program.
+pub fn plan(graph: &Graph, options: &Options) -> Result<Plan, Error> {
+    let board = BoardSpec::new(&options.board, options.flash.as_deref(), false)?;
+    let request = Budget::of_board(options, &board)?.request;
+    let workload = Workload { graph: &graph.0, first_file: 0, max_positions: u32::MAX };
+    match planner::plan(&[workload], &request) {
+        Ok(planned) => Ok(planned.plan.into_inner()),
+        Err(error) => Err(Cause::Plan { model: "the graph".to_owned(), error }.into()),
+    }
+}
+
+/// Writes a plan to a file, which appears whole or not at all. `forebay inspect` reads it.
+pub fn save(plan: &Verified<Plan>, path: impl AsRef<Path>) -> Result<(), Error> {
+    let path = path.as_ref();
+    let write = || {
+        let mut draft = tempfile::Builder::new()
+            .permissions(Permissions::from_mode(0o666))
+            .tempfile_in(folder_of(path))?;
+        draft.write_all(&plan.encode())?;
+        draft.as_file().sync_data()?;
+        draft.persist(path).map(drop).map_err(|failed| failed.error)
+    };
+    write().map_err(Error::file("write", path))
+}
+
+/// Reads a plan from a file, and verifies it.
+pub fn load(path: impl AsRef<Path>) -> Result<Verified<Plan>, Error> {
+    Ok(plan_file::read(path.as_ref())?.0)
+}

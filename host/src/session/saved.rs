@@ -1,0 +1,95 @@
+//! Holds a saved plan against the checkpoint, the board and the options of this run.
+
+use std::path::Path;
+
+use forebay_shared::plan::Plan;
+use forebay_shared::verify;
+
+use super::{Budget, Model, Options};
+use crate::checkpoint::Fingerprint;
+use crate::device::BoardSpec;
+use crate::error::Error;
+use crate::os::limits;
+use crate::plan_file::{self, Defect, Origin};
+use crate::planner::{self, Planned};
+
+pub(super) fn restore(
+    path: &Path,
+    model: &Model,
+    options: &Options,
+    board: &BoardSpec,
+) -> Result<(Budget, Planned), Error> {
+    let refuse = |defect: Defect| Error::from(defect.at(path));
+    let (plan, origin) = plan_file::read(path)?;
+    let origin = origin.ok_or_else(|| refuse(Defect::NoOrigin))?;
+    let checkpoint = model.checkpoint().fingerprint(origin.checkpoint.weights.is_some())?;
+    check_origin(&origin, checkpoint, board).map_err(refuse)?;
+    check_choices(&plan, &origin, options).map_err(refuse)?;
+
+    let chip = &plan.chips[0].plan;
+    let (cores, memory) = (Some(chip.cores), Some(origin.memory_bytes));
+    let mut budget = Budget::new(model, &Options { cores, memory, ..options.clone() }, board)?;
+    let (request, mut plan) = (&mut budget.request, plan.into_inner());
+    // This command may keep more beside the plan than `run` does, such as a whole tokenizer.
+    let host = request.host;
+    let excess = (host.processes + host.tokenizer).saturating_sub(origin.unplaced_bytes);
+    let needs =
+        origin.memory_bytes.saturating_add(excess).max(host.processes + host.tokenizer_peak);
+    plan.residency.host_bytes = plan.residency.host_bytes.saturating_add(excess);
+    check_caps(&plan, needs, host.processes, options).map_err(refuse)?;
+
+    let step = plan.chips[0].plan.step;
+    (request.sequences, request.outputs) = (step.runs.capacity(), step.outputs.capacity());
+    (request.memory, request.residency) = (needs, Some(plan.residency.mode));
+    let plan = verify::plan(plan).map_err(|error| refuse(error.into()))?;
+    let planned = planner::adopt(&[model.workload()], plan, origin.context);
+    Ok((budget, planned.ok_or_else(|| refuse(Defect::OtherProgram))?))
+}
+
+fn check_origin(origin: &Origin, checkpoint: Fingerprint, board: &BoardSpec) -> Result<(), Defect> {
+    if origin.checkpoint != checkpoint {
+        let what =
+            if origin.checkpoint.headers == checkpoint.headers { "weights" } else { "tensors" };
+        return Err(Defect::OtherCheckpoint { model: origin.model.clone(), what });
+    }
+    if origin.board != board.name() {
+        return Err(Defect::OtherBoard { made_for: origin.board.clone(), board: board.name() });
+    }
+    Ok(())
+}
+
+/// What the user has chosen is what the plan does.
+fn check_choices(plan: &Plan, origin: &Origin, options: &Options) -> Result<(), Defect> {
+    fn same<T: PartialEq + ToString>(
+        flag: &'static str,
+        given: Option<T>,
+        made_with: T,
+    ) -> Result<(), Defect> {
+        match given {
+            Some(given) if given != made_with => {
+                Err(Defect::OtherFlag { flag, made_with: made_with.to_string() })
+            }
+            _ => Ok(()),
+        }
+    }
+    same("--cores", options.cores, plan.chips[0].plan.cores)?;
+    same("--context", options.context, origin.context)?;
+    same("--residency", options.residency, plan.residency.mode)
+}
+
+/// `needs` is the memory for everything, of which `taken` may be in use already.
+fn check_caps(plan: &Plan, needs: u64, taken: u64, options: &Options) -> Result<(), Defect> {
+    let free = limits::free_memory().filter(|_| options.memory.is_none()).map(|free| free + taken);
+    let host_cache = plan.chips.iter().map(|chip| chip.pages.host_cache_bytes).sum();
+    let caps = [
+        ("--memory", options.memory, needs),
+        ("the free memory", free, needs),
+        ("--sram", options.sram, plan.residency.sram_bytes),
+        ("--hbm", options.hbm, plan.residency.hbm_bytes),
+        ("--host-cache", options.host_cache, host_cache),
+    ];
+    caps.into_iter().try_for_each(|(cap, has, needs)| match has {
+        Some(has) if has < needs => Err(Defect::DoesNotFit { cap, needs, has }),
+        _ => Ok(()),
+    })
+}
