@@ -11,6 +11,7 @@ mod process;
 mod size;
 mod steps;
 mod test;
+mod tiers;
 mod workspace;
 
 use clap::Parser;

@@ -10,6 +10,8 @@ use super::table::{self, MIB, mebibytes};
 const DOES_NOT_FIT: i32 = 3;
 /// The tokens left for decoding after a prompt that fills the rest of the context.
 const DECODED: usize = 4;
+/// How far the smallest budget may lie above the peak that it leads to.
+const MOST_MARGIN: f64 = 1.15;
 /// Room for the list of tokens, and for the batches in which a cgroup counts.
 const MOST_GROWTH_BYTES: u64 = MIB;
 
@@ -55,26 +57,44 @@ pub fn run(args: &Args) -> Result<()> {
         let cgroup = cgroups.limited_to(mib * MIB)?;
         let finished = process::run(&mut forebay.cold_command(&job(Some(mib * MIB)), &cgroup)?)?;
         let report = (!cgroup.has_killed()?).then(|| finished.json::<Report>()).transpose()?;
+        let peak = mebibytes(cgroup.peak_bytes()?);
         let outcome = match &report {
             None => "killed",
             Some(report) if report.tokens != resident.tokens => "wrong tokens",
+            Some(report) if report.tiers.check_all().is_err() => "a tier is over its plan",
+            Some(_) if mib == smallest && mib as f64 > MOST_MARGIN * peak => "named too high",
             Some(_) => "ok",
         };
         failures += usize::from(outcome != "ok");
-        let peak = mebibytes(cgroup.peak_bytes()?);
+        let host = report.as_ref().map(|Report { tiers, .. }| {
+            format!(
+                "{:.1} of {:.1}",
+                mebibytes(tiers.peak_bytes.host),
+                mebibytes(tiers.planned_bytes.host)
+            )
+        });
         let (pinned, residency) =
             report.map(|it| (it.pinned_bytes, it.residency)).unwrap_or_default();
         rows.push([
             mib.to_string(),
             format!("{peak:.1}"),
             format!("{:.0}", 100.0 * peak / mib as f64),
+            host.unwrap_or_default(),
             format!("{:.1}", mebibytes(pinned)),
             residency,
             outcome.into(),
         ]);
     }
     println!("{}, with a full context of {context} tokens:\n", model.name);
-    let header = ["cap MiB", "peak MiB", "% of the cap", "pinned MiB", "residency", "outcome"];
+    let header = [
+        "cap MiB",
+        "peak MiB",
+        "% of the cap",
+        "host MiB, of the plan's",
+        "pinned MiB",
+        "residency",
+        "outcome",
+    ];
     print!("{}", table::markdown(header, rows.into_iter()));
 
     if args.growth_tokens > 0 {

@@ -10,6 +10,7 @@ use serde::Deserialize;
 use super::cgroup::Cgroup;
 use super::table::MIB;
 use super::{disk, process};
+use crate::tiers::Tiers;
 use crate::workspace;
 
 /// The flags of every benchmark that runs Forebay.
@@ -21,9 +22,23 @@ pub struct ForebayFlags {
     /// Threads for every contestant [default: all CPUs]
     #[arg(long)]
     threads: Option<std::num::NonZeroUsize>,
+    #[command(flatten)]
+    binary: BinaryFlag,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct BinaryFlag {
     /// The binary to measure [default: a fresh `cargo install` under the target folder]
     #[arg(long, value_name = "PATH")]
     forebay: Option<PathBuf>,
+}
+
+impl BinaryFlag {
+    pub fn prepare(&self) -> Result<PathBuf> {
+        let binary = self.forebay.clone().map_or_else(install, Ok)?;
+        ensure!(binary.is_file(), "--forebay {} is not a file", binary.display());
+        Ok(binary.canonicalize()?)
+    }
 }
 
 pub struct Forebay {
@@ -63,15 +78,15 @@ pub struct Report {
     pub decode_tokens_per_second: f64,
     pub weight_bytes: u64,
     pub pinned_bytes: u64,
+    #[serde(flatten)]
+    pub tiers: Tiers,
 }
 
 impl ForebayFlags {
     /// Installs the binary and downloads the model, where that is needed.
     pub fn prepare(&self) -> Result<(Forebay, Model)> {
-        let binary = self.forebay.clone().map_or_else(install, Ok)?;
-        ensure!(binary.is_file(), "--forebay {} is not a file", binary.display());
         let threads = self.threads.map_or_else(std::thread::available_parallelism, Ok)?.get();
-        let forebay = Forebay { binary: binary.canonicalize()?, threads };
+        let forebay = Forebay { binary: self.binary.prepare()?, threads };
 
         let mut folder = PathBuf::from(&self.model);
         if !folder.is_dir() {
@@ -95,6 +110,16 @@ impl Forebay {
         disk::evict(job.model)?;
         disk::evict(&self.binary)?;
         Ok(cgroup.enclose(&self.command(job)))
+    }
+
+    /// The tokens a second that `forebay plan` predicts for a job under a cap.
+    pub fn predict(&self, job: &Job) -> Result<f64> {
+        let mut command = Command::new(&self.binary);
+        command.arg("plan").arg(job.model).arg("--json");
+        command.arg(format!("--context={}", job.context)).arg(format!("--cores={}", self.threads));
+        command.args(job.cap_bytes.map(|bytes| format!("--memory={bytes}")));
+        let plan: serde_json::Value = process::run(&mut command)?.json()?;
+        plan["predicted_tokens_per_second"].as_f64().context("`forebay plan` predicts no speed")
     }
 
     pub fn command(&self, job: &Job) -> Command {

@@ -4,9 +4,12 @@ mod budgets;
 mod cgroup;
 mod disk;
 mod forebay;
+mod pack;
 mod peers;
+mod plan;
 mod resident;
 mod samples;
+mod stand_ins;
 mod stream;
 mod table;
 mod tuned;
@@ -21,6 +24,10 @@ pub enum Bench {
     Stream(stream::Args),
     /// Run budgets from the smallest up, each in a cgroup of that size
     Budgets(budgets::Args),
+    /// Pack a folder of allocation problems with the planner's packer
+    Pack(pack::Args),
+    /// Time `forebay plan` on sparse files with the shapes of very large models
+    Plan(plan::Args),
 }
 
 impl Bench {
@@ -29,6 +36,8 @@ impl Bench {
             Self::Resident(args) => resident::run(args),
             Self::Stream(args) => stream::run(args),
             Self::Budgets(args) => budgets::run(args),
+            Self::Pack(args) => pack::run(args),
+            Self::Plan(args) => plan::run(args),
         }
     }
 }

@@ -4,10 +4,11 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use serde::Deserialize;
 
 use crate::process;
+use crate::tiers::Tiers;
 
 #[derive(Debug, Deserialize)]
 pub struct Answer {
@@ -17,6 +18,8 @@ pub struct Answer {
     pub kernels: String,
     pub weight_bytes: u64,
     pub pinned_bytes: u64,
+    #[serde(flatten)]
+    tiers: Tiers,
     /// A row for each token.
     #[serde(skip)]
     pub logits: Vec<f32>,
@@ -29,6 +32,7 @@ impl Answer {
         let logits = folder.path().join("logits.f32");
         run.args(["--json", "--ignore-eos", "--temperature", "0", "-n", &tokens.to_string()]);
         let answer: Self = process::run(run.arg("--logits").arg(&logits))?.json()?;
+        answer.tiers.check_chip().context("a peak exceeds the plan")?;
         Ok(Self { logits: read_floats(&logits)?, ..answer })
     }
 }

@@ -138,6 +138,7 @@ impl Arena<'_> {
         let tokens = f64::from(self.args.tokens);
         let (short, ..) = run(SHORT_TOKENS)?;
         let disk_speed = disk::direct_read_speed(&largest_file(&self.model.folder)?)?;
+        let predicted = self.forebay.predict(&self.job(0, Some(row.cap_bytes)))?;
         let (long, report, peak_bytes) = run(SHORT_TOKENS + usize::from(self.args.tokens))?;
         let same = report.tokens.starts_with(&resident.tokens);
         anyhow::ensure!(same, "Forebay gave other tokens under the cap than without it");
@@ -149,9 +150,10 @@ impl Arena<'_> {
             row.cap_bytes,
             disk_speed,
         );
-        eprintln!("    Forebay: {speed:.2}, of a limit of {limit:.2}");
+        eprintln!("    Forebay: {speed:.2}, of a limit of {limit:.2}; predicted {predicted:.2}");
         row.forebay.push(speed);
         row.limit.push(limit);
+        row.predicted.push(predicted);
         row.percent_of_limit.push(100.0 * speed / limit);
         row.by_wall_clock.push(tokens / (long.seconds - short.seconds));
         row.disk_gb_per_second.push(disk_speed / 1e9);

@@ -14,6 +14,7 @@ pub struct Row {
     pub llama: Tuned,
     pub accelerate: Tuned,
     pub limit: Samples,
+    pub predicted: Samples,
     pub percent_of_limit: Samples,
     pub by_wall_clock: Samples,
     pub disk_gb_per_second: Samples,
@@ -60,6 +61,8 @@ pub fn tables(setting: &str, rows: &[Row]) -> String {
         [
             "cap",
             "by the wall clock",
+            "predicted",
+            "predicted / measured",
             "MiB read a token",
             "MiB not pinned",
             "read / not pinned",
@@ -72,6 +75,8 @@ pub fn tables(setting: &str, rows: &[Row]) -> String {
             [
                 row.cap(),
                 format!("{:.2}", row.by_wall_clock),
+                format!("{:.2}", row.predicted),
+                row.predicted.ratio_to(&row.forebay),
                 row.read_mib_per_token.to_string(),
                 row.unpinned_mib.to_string(),
                 row.read_mib_per_token.ratio_to(&row.unpinned_mib),

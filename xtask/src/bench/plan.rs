@@ -1,0 +1,100 @@
+//! How long `forebay plan` takes on very large models, in how much memory, and how tightly it packs.
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+use serde::Deserialize;
+
+use super::cgroup::Cgroups;
+use super::forebay::BinaryFlag;
+use super::table::{self, MIB, mebibytes};
+use super::{process, stand_ins};
+use crate::workspace;
+
+const MOST_SECONDS: f64 = 2.0;
+const MOST_BYTES: u64 = 256 * MIB;
+const MOST_EXCESS_PERCENT: f64 = 2.0;
+/// One that streams nearly everything, and one that holds the whole model.
+const BUDGETS: [&str; 2] = ["16GiB", "1TiB"];
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// More models to plan
+    models: Vec<PathBuf>,
+    /// Write the stand-ins here, and keep them
+    #[arg(long, value_name = "DIR")]
+    keep: Option<PathBuf>,
+    #[command(flatten)]
+    binary: BinaryFlag,
+}
+
+#[derive(Deserialize)]
+struct Report {
+    model: String,
+    smallest_memory_bytes: u64,
+    chips: Vec<Chip>,
+}
+
+#[derive(Deserialize)]
+struct Chip {
+    programs: Vec<Program>,
+}
+
+#[derive(Deserialize)]
+struct Program {
+    peak_memory_bytes: f64,
+    lower_bound_bytes: f64,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let (binary, cgroups) = (args.binary.prepare()?, Cgroups::open()?);
+    fs::create_dir_all(workspace::target())?;
+    let (scratch, mut models) = (tempfile::tempdir_in(workspace::target())?, Vec::new());
+    for (name, config) in stand_ins::configs() {
+        let folder = args.keep.as_deref().unwrap_or(scratch.path()).join(name);
+        eprintln!("{name}: {} parameters", stand_ins::write(&folder, &config)?);
+        models.push(folder);
+    }
+
+    let (mut rows, mut misses) = (Vec::new(), 0);
+    for (model, budget) in
+        models.iter().chain(&args.models).flat_map(|model| BUDGETS.map(|it| (model, it)))
+    {
+        let (cgroup, mut command) = (cgroups.limited_to(4 * MOST_BYTES)?, Command::new(&binary));
+        command.arg("plan").arg(model).args(["--json", "--memory", budget]);
+        let finished = process::run(&mut cgroup.enclose(&command))?;
+        let (report, peak) = (finished.json::<Report>()?, cgroup.peak_bytes()?);
+        let programs = report.chips.iter().flat_map(|chip| &chip.programs);
+        let ratio =
+            programs.map(|it| it.peak_memory_bytes / it.lower_bound_bytes).fold(1.0, f64::max);
+        let excess = 100.0 * (ratio - 1.0);
+        misses += usize::from(
+            finished.seconds > MOST_SECONDS || peak > MOST_BYTES || excess > MOST_EXCESS_PERCENT,
+        );
+        rows.push([
+            report.model,
+            budget.to_owned(),
+            format!("{:.2}", finished.seconds),
+            format!("{:.0}", mebibytes(peak)),
+            format!("{excess:.2}%"),
+            (report.smallest_memory_bytes / MIB).to_string(),
+        ]);
+    }
+    let header = [
+        "model",
+        "--memory",
+        "seconds",
+        "peak MiB",
+        "buffers over their bound",
+        "smallest budget, MiB",
+    ];
+    print!("{}", table::markdown(header, rows.into_iter()));
+    ensure!(
+        misses == 0,
+        "{misses} plans took more than {MOST_SECONDS} s, {} MiB or {MOST_EXCESS_PERCENT}%",
+        MOST_BYTES / MIB
+    );
+    Ok(())
+}
