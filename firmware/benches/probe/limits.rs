@@ -10,27 +10,39 @@ use crate::timer::Timer;
 /// Far more than a last-level cache.
 const BYTES: usize = 512 << 20;
 
-/// Bytes a second, with the best number of streams on each core.
+/// Bytes a second, read in the best of several ways: some CPUs want many streams on each core, and
+/// others one with prefetches far ahead.
 pub fn bandwidth(timer: Timer) -> f64 {
     let memory = Buffer::new(BYTES, &[1; 4096]);
     let lines: &[[u64; 8]] = memory.values();
     let share = lines.len() / timer.threads;
-    let readers = [read::<1>, read::<2>, read::<4>, read::<8>, read::<16>];
+    let readers = [read::<1, 128>, read::<1, 256>, read::<4, 64>, read::<8, 16>, read::<8, 0>];
     let timer = Timer { length: timer.length / readers.len() as u32, ..timer };
     let seconds = readers
         .map(|read| timer.median(|thread| move |_: &_| read(&lines[thread * share..][..share])));
     BYTES as f64 / seconds.into_iter().fold(f64::INFINITY, f64::min)
 }
 
-fn read<const STREAMS: usize>(lines: &[[u64; 8]]) {
+/// Reads `STREAMS` parts side by side, with prefetches `AHEAD` lines in front of each.
+fn read<const STREAMS: usize, const AHEAD: usize>(lines: &[[u64; 8]]) {
     // Streams a power of two apart would compete for the same sets of the cache.
     let length = (lines.len() / STREAMS - 67) | 1;
     let streams: [_; STREAMS] = std::array::from_fn(|i| &lines[i * length..][..length]);
     let mut sum = 0;
     for line in 0..length {
-        // One word brings its whole cache line.
-        sum = streams.iter().fold(sum, |sum, stream| black_box(sum ^ stream[line][0]));
+        for stream in streams {
+            #[cfg(target_arch = "x86_64")]
+            if AHEAD > 0 {
+                use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+                let upcoming = stream.as_ptr().wrapping_add(line + AHEAD);
+                // SAFETY: every x86-64 has SSE, and a prefetch takes any address.
+                unsafe { _mm_prefetch::<_MM_HINT_T1>(upcoming.cast()) };
+            }
+            // One word brings its whole cache line.
+            sum ^= stream[line][0];
+        }
     }
+    black_box(sum);
 }
 
 /// FP32 operations a second, on the vectors of `isa`.

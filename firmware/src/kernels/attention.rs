@@ -7,9 +7,8 @@ use core::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 use forebay_shared::weight::{KV_BLOCK_POSITIONS as SLOTS, kv_head_block_bytes};
-use half::f16;
 
-use super::float::{F16, accumulate};
+use super::float::{F16, Rows, accumulate};
 use super::isa::with_floats;
 use super::simd::{MAX_LANES, Simd};
 use super::{Kernels, Shape, elementwise};
@@ -49,13 +48,10 @@ impl Kernels {
         assert!(slot < SLOTS && value.len() == head_dim);
         assert_eq!(block.len(), kv_head_block_bytes(head_dim));
         let (keys, values) = block.as_chunks_mut::<2>().0.split_at_mut(SLOTS * head_dim);
-        let round = |x: f32| f16::from_f32(x.clamp(-65504.0, 65504.0)).to_le_bytes();
-        for (row, &x) in keys.chunks_exact_mut(SLOTS).zip(key) {
-            row[slot] = round(x);
-        }
-        for (to, &x) in values[slot * head_dim..].iter_mut().zip(value) {
-            *to = round(x);
-        }
+        with_floats!(self, |s| {
+            round_to_f16(s, key, |at, half| keys[at * SLOTS + slot] = half);
+            round_to_f16(s, value, |at, half| values[slot * head_dim + at] = half);
+        });
     }
 
     /// Folds `blocks`, in order, into the `state` and `acc` of each query in `q`. Query `i` sees
@@ -76,8 +72,11 @@ impl Kernels {
         assert!(q.len() == visible.len() * head_dim && acc.len() == q.len());
         assert_eq!(state.len(), visible.len());
         let mut scores = Scores([[0.0; SLOTS]; BATCH]);
-        with_floats!(self, |s| for block in blocks {
+        with_floats!(self, |s| for (index, block) in blocks.iter().enumerate() {
             assert_eq!(block.bytes.len(), kv_head_block_bytes(head_dim));
+            // Blocks lie far apart, where no hardware prefetcher would look for the next.
+            let next = blocks.get(index + 1).unwrap_or(block).bytes.as_ptr().addr();
+            let ahead = next.wrapping_sub(block.bytes.as_ptr().addr());
             for first in (0..visible.len()).step_by(BATCH) {
                 let end = visible.len().min(first + BATCH);
                 let batch = Batch {
@@ -88,9 +87,22 @@ impl Kernels {
                     acc: &mut acc[first * head_dim..end * head_dim],
                     state: &mut state[first..end],
                 };
-                batch.fold(s, block, &mut scores);
+                batch.fold(s, block, ahead, &mut scores);
             }
         });
+    }
+}
+
+/// Hands the nearest finite F16 to each of `values` to `put`, with its index.
+#[inline(always)]
+pub(super) fn round_to_f16<S: Simd>(s: S, values: &[f32], mut put: impl FnMut(usize, [u8; 2])) {
+    const LARGEST: f32 = 65504.0;
+    for first in (0..values.len()).step_by(S::LANES) {
+        let finite = s.max(s.splat(-LARGEST), s.load_some(&values[first..]));
+        let halves = s.to_f16(s.min(s.splat(LARGEST), finite));
+        for lane in 0..S::LANES.min(values.len() - first) {
+            put(first + lane, halves[lane].to_le_bytes());
+        }
     }
 }
 
@@ -109,7 +121,7 @@ struct Batch<'a> {
 
 impl Batch<'_> {
     #[inline(always)]
-    fn fold<S: Simd>(self, s: S, block: &KvBlock, scores: &mut Scores) {
+    fn fold<S: Simd>(self, s: S, block: &KvBlock, ahead: usize, scores: &mut Scores) {
         let Self { head_dim, scale, q, visible, acc, state } = self;
         let slot = |at: u32| (at.saturating_sub(block.first_position) as usize).min(SLOTS);
         let slots = |query: usize| slot(visible[query].start)..slot(visible[query].end);
@@ -121,7 +133,8 @@ impl Batch<'_> {
         let scores = &mut scores.0[..count];
         scores.fill([0.0; SLOTS]);
         let shape = Shape { m: count, n: SLOTS, k: head_dim };
-        accumulate::<S, F16>(s, keys, 2 * SLOTS, q, head_dim, shape, scores.as_flattened_mut());
+        let keys = Rows { bytes: keys, stride: 2 * SLOTS, ahead };
+        accumulate::<S, F16>(s, keys, q, head_dim, shape, scores.as_flattened_mut());
 
         let mut shared = 0..SLOTS;
         for (query, acc) in acc.chunks_exact_mut(head_dim).enumerate() {
@@ -137,10 +150,11 @@ impl Batch<'_> {
         let mut weigh = |queries: Range<usize>, slots: Range<usize>| {
             if !slots.is_empty() {
                 let shape = Shape { m: queries.len(), n: head_dim, k: slots.len() };
-                let values = &values[slots.start * 2 * head_dim..];
+                let bytes = &values[slots.start * 2 * head_dim..];
+                let values = Rows { bytes, stride: 2 * head_dim, ahead };
                 let weights = &scores.as_flattened()[queries.start * SLOTS + slots.start..];
                 let acc = &mut acc[queries.start * head_dim..queries.end * head_dim];
-                accumulate::<S, F16>(s, values, 2 * head_dim, weights, SLOTS, shape, acc);
+                accumulate::<S, F16>(s, values, weights, SLOTS, shape, acc);
             }
         };
         if shared.is_empty() {

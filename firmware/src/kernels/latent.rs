@@ -4,9 +4,8 @@
 //! columns `[K, N]` for the values.
 
 use forebay_shared::weight::{KV_BLOCK_POSITIONS as SLOTS, WeightType};
-use half::f16;
 
-use super::attention::exponentiate;
+use super::attention::{exponentiate, round_to_f16};
 use super::isa::with_floats;
 use super::{Kernels, Packing, Shape, Softmax, WeightTile};
 use crate::sram::{OutOfSram, Stack};
@@ -30,9 +29,8 @@ impl Kernels {
     /// Writes one position's latent to its row of a block, rounded to the nearest finite F16.
     pub fn store_latent(&self, row: &mut [u8], latent: &[f32]) {
         assert_eq!(row.len(), 2 * latent.len());
-        for (to, x) in row.as_chunks_mut().0.iter_mut().zip(latent) {
-            *to = f16::from_f32(x.clamp(-65504.0, 65504.0)).to_le_bytes();
-        }
+        let row = row.as_chunks_mut().0;
+        with_floats!(self, |s| round_to_f16(s, latent, |at, half| row[at] = half));
     }
 
     /// Folds `latents`, the rows of one block that the queries see, into their states and sums.

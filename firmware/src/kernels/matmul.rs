@@ -2,16 +2,13 @@
 
 use forebay_shared::weight::{ActivationFormat, WeightType};
 
-use super::float::{self, Activations, Order, with_element};
+use super::float::{self, Activations, MOST_PANELS, Order, with_element};
 use super::isa::{Integers, with_floats, with_vectors};
 use super::{Isa, Kernels, quant};
 use crate::sram::Stack;
 
 /// The fewest rows of activations that repay packing floating-point weights into panels.
 const PANEL_ROWS: usize = 16;
-
-/// The most panels in a tile, which must stay in the second-level cache.
-const MOST_PANELS: usize = 4;
 
 /// Consecutive rows of a weight matrix, as the checkpoint stores them.
 #[derive(Clone, Copy, Debug)]
@@ -98,7 +95,8 @@ impl Kernels {
         let mut packing = Packing { format, columns, rows, panels: 0 };
         if packing.is_float() && rows >= PANEL_ROWS {
             packing.panels = with_vectors!(self, |s| {
-                let panel = float::panel_bytes(s, columns);
+                let cells = if self.rounds(format) { columns.div_ceil(2) } else { columns };
+let panel = float::panel_bytes(s, cells);
                 let outputs = rows.saturating_mul(4 * float::panel_rows(s));
                 // A single panel is still worth it if its outputs must be taken in parts.
                 let least = usize::from(scratch_bytes >= 2 * panel);
@@ -116,12 +114,17 @@ impl Kernels {
             return with_floats!(self, |_s| quant::pack(row, out));
         }
         let out = bytemuck::cast_slice_mut(out);
-        let pairs = packing.format == ActivationFormat::Bf16 && self.isa() == Isa::Avx512Bf16;
+        let pairs = self.rounds(packing.format);
         with_vectors!(
             self,
             |s| float::pack(s, packing.order(), pairs, row, out),
             else out[..row.len()].copy_from_slice(row)
         );
+    }
+
+    /// Whether activations of this format are rounded to BF16, two to a cell.
+    fn rounds(&self, format: ActivationFormat) -> bool {
+        format == ActivationFormat::Bf16 && self.isa() == Isa::Avx512Bf16
     }
 
     /// How to cut weights of type `ty` that meet rows packed by `packing`.
@@ -135,7 +138,7 @@ impl Kernels {
         }
         // Few rows are bound by memory, which is fastest in long streams.
         let rows = (512 << 10) / ty.row_bytes(packing.columns).max(1);
-        TileRows { multiple: 16, most: rows.clamp(16, 1024).next_multiple_of(16) }
+        TileRows { multiple: 32, most: rows.clamp(32, 1024).next_multiple_of(32) }
     }
 
     /// `out[m * w.rows + n]` becomes the dot product of packed row `m` and weight row `n`. Any

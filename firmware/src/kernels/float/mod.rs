@@ -18,12 +18,12 @@ mod transposed;
 use element::Scales;
 pub(super) use element::{Bf16, Element, F16, F32, Fp8, with_element};
 pub(super) use pack::{Order, pack};
-pub(super) use panels::{panel_bytes, panel_rows};
+pub(super) use panels::{MOST_PANELS, panel_bytes, panel_rows};
 #[cfg(target_arch = "x86_64")]
 pub(super) use product::Pairs;
 use product::Product;
 pub use transposed::Shape;
-pub(super) use transposed::accumulate;
+pub(super) use transposed::{Rows, accumulate};
 
 use super::WeightTile;
 use super::simd::{MAX_LANES, Scalar, Simd, Words};

@@ -1,7 +1,5 @@
 //! The layouts of packed floating-point activations.
 
-use half::bf16;
-
 use super::{STEPS, Segment};
 use crate::kernels::simd::{Strip, Words, enter};
 
@@ -25,11 +23,23 @@ pub fn pack<S: Words>(s: S, order: Order, pairs: bool, row: &[f32], out: &mut [f
     let mut rounded: Segment = [0.0; _];
     for (row, out) in row.chunks(2 * cells).zip(out.chunks_mut(cells)) {
         let rounded = &mut rounded[..row.len().div_ceil(2)];
-        let halves: &mut [bf16] = bytemuck::cast_slice_mut(rounded);
-        halves[row.len()..].fill(bf16::ZERO);
-        enter!(s, halves.iter_mut().zip(row).for_each(|(half, &x)| *half = bf16::from_f32(x)));
+        let halves: &mut [u16] = bytemuck::cast_slice_mut(rounded);
+        halves[row.len()..].fill(0);
+        enter!(
+            s,
+            for (half, &x) in halves.iter_mut().zip(row) {
+                *half = nearest_bf16(x);
+            }
+        );
         pack_segment(s, order, rounded, out);
     }
+}
+
+/// Ties go to even. It has no branch, so that the compiler vectorises the loop around it.
+#[inline(always)]
+fn nearest_bf16(x: f32) -> u16 {
+    let bits = if x.is_nan() { f32::NAN } else { x }.to_bits();
+    ((bits + 0x7fff + (bits >> 16 & 1)) >> 16) as u16
 }
 
 fn pack_segment<S: Words>(s: S, order: Order, cells: &[f32], out: &mut [f32]) {

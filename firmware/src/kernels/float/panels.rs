@@ -4,8 +4,6 @@
 //! rows, laid out `[chain][panel][step][row]`. The micro-kernel streams them in that order from the
 //! second-level cache, while a chain of activations and its outputs stay in the first.
 
-use core::array::from_fn;
-
 use super::pack::restore_steps;
 use super::{Activations, Order, Product, STEPS, Segment, Weights, dots};
 use crate::kernels::simd::{Strip, Words, enter};
@@ -14,6 +12,9 @@ use crate::sram::Stack;
 /// Vectors across a panel. With 8 or 4 rows of activations, the sums take three quarters of the
 /// registers.
 const VECTORS: usize = 3;
+
+/// The most panels that are packed at a time. They must stay in the second-level cache.
+pub const MOST_PANELS: usize = 4;
 
 /// Floats in a cache line. Chains are an odd number of lines apart, to spread over the cache's sets.
 const LINE: usize = 16;
@@ -43,7 +44,7 @@ pub fn multiply<S: Words, P: Product<S>>(
 ) {
     let mut scratch = scratch.frame();
     let bytes = panel_bytes(s, w.width.div_ceil(P::BYTES));
-    let count = (scratch.free_bytes() / bytes).min(w.rows.div_ceil(panel_rows(s)));
+    let count = (scratch.free_bytes() / bytes).min(w.rows.div_ceil(panel_rows(s))).min(MOST_PANELS);
     let panels = scratch.take::<f32>(count * bytes / 4).unwrap_or_default();
     if panels.is_empty() {
         return without_scratch(s, product, w, x, out);
@@ -137,31 +138,50 @@ impl Pass<'_> {
     #[inline(never)]
     fn run<S: Words, P: Product<S>, const M: usize>(&self, s: S, product: P, out: &mut [f32]) {
         let Self { panels, rows, steps, x, out_stride, fresh } = *self;
-        let panel_rows = panel_rows(s);
-        let chain_floats = chain_floats(rows.next_multiple_of(panel_rows), steps);
+        let (panel_rows, padded_rows) = (panel_rows(s), rows.next_multiple_of(panel_rows(s)));
+        let chain_floats = chain_floats(padded_rows, steps);
+        assert!(panels.len() >= S::LANES * chain_floats && padded_rows <= MOST_PANELS * panel_rows);
+        assert!(x.cells.len() >= (x.rows - 1) * x.stride + S::LANES * steps);
+        // A block's sums stay here for all chains: aligned, close together, and with no edges.
+        let mut sums = [[[s.splat(0.0); VECTORS]; M]; MOST_PANELS];
         enter!(s, {
             for first in (0..x.rows).step_by(M) {
-                // The last block repeats its last row, and drops those results.
                 let height = M.min(x.rows - first);
-                let starts: [usize; M] = from_fn(|i| (first + i.min(height - 1)) * x.stride);
-                let out = &mut out[first * out_stride..];
+                for i in 0..height {
+                    let out = &out[(first + i) * out_stride..][..rows];
+                    for (at, out) in out.chunks(S::LANES).enumerate() {
+                        let sum = if fresh { s.splat(0.0) } else { s.load_some(out) };
+                        sums[at / VECTORS][i][at % VECTORS] = sum;
+                    }
+                }
                 for chain in 0..S::LANES {
-                    let cells = starts.map(|start| &x.cells[start + chain * steps..][..steps]);
-                    for row in (0..rows).step_by(panel_rows) {
-                        let block = Block {
-                            cells,
-                            panel: &panels[chain * chain_floats + row * steps..],
-                            upcoming: M * x.stride,
-                            height,
-                            width: panel_rows.min(rows - row),
-                            out_stride,
-                            fresh: fresh && chain == 0,
-                        };
-                        match block.width.div_ceil(S::LANES) {
-                            1 => block.run::<S, P, 1>(s, product, &mut out[row..]),
-                            2 => block.run::<S, P, 2>(s, product, &mut out[row..]),
-                            _ => block.run::<S, P, VECTORS>(s, product, &mut out[row..]),
+                    // The last block repeats its last row, and drops those results.
+                    let mut cells = [x.cells.as_ptr(); M];
+                    for i in 0..M {
+                        let row = first + i.min(height - 1);
+                        cells[i] = cells[i].wrapping_add(row * x.stride + chain * steps);
+                    }
+                    // Each chain fetches its share of the next block's activations.
+                    let (row, part) = (chain * M / S::LANES, chain * M % S::LANES);
+                    let upcoming = (first + M + row) * x.stride + part * steps;
+                    let upcoming = x.cells.as_ptr().wrapping_add(upcoming);
+                    for (row, sums) in (0..rows).step_by(panel_rows).zip(&mut sums) {
+                        let panel = panels[chain * chain_floats + row * steps..].as_ptr();
+                        let block = Block { cells, panel, steps, upcoming };
+                        // SAFETY: the assertions above cover `steps` of each chain and panel.
+                        unsafe {
+                            match (rows - row).div_ceil(S::LANES) {
+                                1 => block.add_to::<S, P, 1>(s, product, sums),
+                                2 => block.add_to::<S, P, 2>(s, product, sums),
+                                _ => block.add_to::<S, P, VECTORS>(s, product, sums),
+                            }
                         }
+                    }
+                }
+                for i in 0..height {
+                    let out = &mut out[(first + i) * out_stride..][..rows];
+                    for (at, out) in out.chunks_mut(S::LANES).enumerate() {
+                        s.store_some(out, sums[at / VECTORS][i][at % VECTORS]);
                     }
                 }
             }
@@ -170,64 +190,46 @@ impl Pass<'_> {
 }
 
 /// One chain of `M` rows of activations against one panel.
-struct Block<'a, const M: usize> {
-    cells: [&'a [f32]; M],
-    panel: &'a [f32],
-    /// Cells from these activations to those of the next block.
-    upcoming: usize,
-    height: usize,
-    width: usize,
-    out_stride: usize,
-    fresh: bool,
+struct Block<const M: usize> {
+    cells: [*const f32; M],
+    panel: *const f32,
+    steps: usize,
+    /// `M * steps` cells that are needed soon.
+    upcoming: *const f32,
 }
 
-impl<const M: usize> Block<'_, M> {
+impl<const M: usize> Block<M> {
     /// The micro-kernel, for the first `N` vectors of the panel.
+    ///
+    /// # Safety
+    /// The panel and each row of cells must have `steps` steps.
     #[inline(always)]
-    fn run<S: Words, P: Product<S>, const N: usize>(&self, s: S, product: P, out: &mut [f32]) {
-        let steps = self.cells[0].len();
-        let panel = &self.panel[..steps * panel_rows(s)];
-        assert!(self.cells.iter().all(|cells| cells.len() == steps));
+    unsafe fn add_to<S: Words, P: Product<S>, const N: usize>(
+        &self,
+        s: S,
+        product: P,
+        sums: &mut [[S::F; VECTORS]; M],
+    ) {
+        let Self { cells, panel, steps, upcoming } = *self;
         let mut chains = [[s.splat(0.0); N]; M];
-        for (step, panel) in panel.chunks_exact(panel_rows(s)).enumerate() {
+        for step in 0..steps {
+            s.prefetch(upcoming.wrapping_add(M * step).cast());
             let mut weights = [s.splat(0.0); N];
             for j in 0..N {
-                weights[j] = s.load(&panel[j * S::LANES..]);
+                // SAFETY: the caller vouches for this step of the panel.
+                weights[j] = unsafe { s.read(panel.add((step * VECTORS + j) * S::LANES)) };
             }
-            s.prefetch(
-                self.cells[0]
-                    .as_ptr()
-                    .wrapping_add(self.upcoming + step % M * (self.upcoming / M) + step / M * M)
-                    .cast(),
-            );
             for i in 0..M {
-                // SAFETY: every row has `steps` cells, and the panel was cut to as many steps.
-                let cell = s.splat(unsafe { *self.cells[i].get_unchecked(step) });
+                // SAFETY: the caller vouches for this step of each row.
+                let cell = s.splat(unsafe { *cells[i].add(step) });
                 for j in 0..N {
-                    chains[i][j] = product.mul_add(s, weights[j], cell, chains[i][j]);
+                    chains[i][j] = s.settle(product.mul_add(s, weights[j], cell, chains[i][j]));
                 }
             }
         }
-        if self.height == M && self.width == N * S::LANES {
-            for i in 0..M {
-                let out = &mut out[i * self.out_stride..][..N * S::LANES];
-                for j in 0..N {
-                    let out = &mut out[j * S::LANES..];
-                    let sum = if self.fresh { s.splat(0.0) } else { s.load(out) };
-                    s.store(out, s.add(sum, chains[i][j]));
-                }
-            }
-            return;
-        }
-        let mut spilled = [[0.0; VECTORS * LINE]; M];
         for i in 0..M {
             for j in 0..N {
-                s.store(&mut spilled[i][j * S::LANES..], chains[i][j]);
-            }
-        }
-        for (i, chains) in spilled[..self.height].iter().enumerate() {
-            for (out, chain) in out[i * self.out_stride..][..self.width].iter_mut().zip(chains) {
-                *out = if self.fresh { 0.0 } else { *out } + chain;
+                sums[i][j] = s.add(sums[i][j], chains[i][j]);
             }
         }
     }

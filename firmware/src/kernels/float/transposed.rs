@@ -18,6 +18,18 @@ pub struct Shape {
     pub k: usize,
 }
 
+/// Rows of weights by which prefetches lead.
+const ROWS_AHEAD: usize = 8;
+
+/// Weights stored `[K, N]`.
+#[derive(Clone, Copy)]
+pub struct Rows<'a> {
+    pub bytes: &'a [u8],
+    pub stride: usize,
+    /// What lies this many bytes past a weight, wrapping around, is fetched as the weight is read.
+    pub ahead: usize,
+}
+
 impl Kernels {
     /// For ascending `k`, `acc[m][n] += x[m][k] * w[k][n]`. Rows of `w`, of a floating-point type,
     /// are `w_stride` bytes apart; rows of `x` are `x_stride` floats apart; `acc` is dense.
@@ -33,7 +45,7 @@ impl Kernels {
         acc: &mut [f32],
     ) {
         with_floats!(self, |s| with_element!(ty, E, {
-            accumulate::<_, E>(s, w, w_stride, x, x_stride, shape, acc)
+            accumulate::<_, E>(s, Rows { bytes: w, stride: w_stride, ahead: ROWS_AHEAD * w_stride }, x, x_stride, shape, acc)
         }, F32 => F32, F16 => F16, Bf16 => Bf16));
     }
 }
@@ -42,8 +54,7 @@ impl Kernels {
 #[inline(never)]
 pub fn accumulate<S: Simd, E: Element>(
     s: S,
-    w: &[u8],
-    w_stride: usize,
+    w: Rows,
     x: &[f32],
     x_stride: usize,
     shape: Shape,
@@ -54,9 +65,9 @@ pub fn accumulate<S: Simd, E: Element>(
     if acc.is_empty() || k == 0 {
         return;
     }
-    assert!((k - 1).saturating_mul(w_stride).saturating_add(n * E::BYTES) <= w.len());
+    assert!((k - 1).saturating_mul(w.stride).saturating_add(n * E::BYTES) <= w.bytes.len());
     assert!((m - 1).saturating_mul(x_stride).saturating_add(k) <= x.len());
-    let operands = Operands { w, w_stride, x, x_stride, shape };
+    let operands = Operands { w, x, x_stride, shape };
     enter!(s, {
         let mut column = 0;
         if S::REGISTERS >= 32 {
@@ -69,8 +80,7 @@ pub fn accumulate<S: Simd, E: Element>(
 
 /// Operands whose lengths were checked against the shape.
 struct Operands<'a> {
-    w: &'a [u8],
-    w_stride: usize,
+    w: Rows<'a>,
     x: &'a [f32],
     x_stride: usize,
     shape: Shape,
@@ -116,11 +126,12 @@ impl Operands<'_> {
         column: usize,
         acc: &mut [f32],
     ) -> usize {
-        let Shape { n, k, .. } = self.shape;
+        let Self { w: Rows { bytes, stride, ahead }, x_stride, shape: Shape { n, k, .. }, .. } =
+            *self;
         // SAFETY: every index is within the shape, which `accumulate` checked against the slices.
         unsafe {
             let acc = acc.as_mut_ptr().add(row * n + column);
-            let x = self.x.as_ptr().add(row * self.x_stride);
+            let x = self.x.as_ptr().add(row * x_stride);
             let mut sums = [[s.splat(0.0); C]; R];
             for r in 0..R {
                 for c in 0..C {
@@ -128,15 +139,18 @@ impl Operands<'_> {
                 }
             }
             for step in 0..k {
-                let w = self.w.as_ptr().add(step * self.w_stride + column * E::BYTES);
+                let w = bytes.as_ptr().add(step * stride + column * E::BYTES);
+                for line in 0..(C * S::LANES * E::BYTES).div_ceil(64) {
+                    s.prefetch(w.wrapping_add(ahead).wrapping_add(64 * line));
+                }
                 let mut weights = [s.splat(0.0); C];
                 for c in 0..C {
                     weights[c] = E::read(s, w.add(c * S::LANES * E::BYTES));
                 }
                 for r in 0..R {
-                    let x = s.splat(*x.add(r * self.x_stride + step));
+                    let x = s.splat(*x.add(r * x_stride + step));
                     for c in 0..C {
-                        sums[r][c] = s.mul_add(x, weights[c], sums[r][c]);
+                        sums[r][c] = s.settle(s.mul_add(x, weights[c], sums[r][c]));
                     }
                 }
             }
@@ -158,7 +172,7 @@ impl Operands<'_> {
                 let acc = &mut acc[row * n..][column..n];
                 let mut sum = s.load_some(acc);
                 for (step, &x) in self.x[row * self.x_stride..][..k].iter().enumerate() {
-                    let w = &self.w[step * self.w_stride..][column * E::BYTES..n * E::BYTES];
+                    let w = &self.w.bytes[step * self.w.stride..][column * E::BYTES..n * E::BYTES];
                     sum = s.mul_add(s.splat(x), E::load_some(s, w), sum);
                 }
                 s.store_some(acc, sum);

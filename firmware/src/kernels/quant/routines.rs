@@ -16,6 +16,8 @@ pub struct Piece<'a> {
     pub runs: usize,
     /// The blocks' separate scales, if their type has them, with 15 more bytes after each row.
     pub scales: Strip<'a>,
+    /// Rows by which prefetches lead: `LANES`, or fewer at the end of the tile.
+    pub lead: usize,
 }
 
 /// The code for one weight type.
@@ -42,7 +44,7 @@ macro_rules! routines {
             const BYTES: usize = TYPE.block_bytes();
             let block = piece.blocks.columns(index * BYTES, BYTES);
             let first_run = index * RUNS;
-            let sink = &mut Prefetching::<_, { BYTES.div_ceil(RUNS) }> { sink, block, first_run };
+            let sink = &mut Prefetching::<_, { BYTES.div_ceil(RUNS) }> { sink, block, first_run, lead: piece.lead };
             $(let $scales = piece.scales.read(s, index)[0];)?
             $unpack(s, block, $($scales,)? sink);
         }
@@ -144,6 +146,7 @@ struct Prefetching<'a, K, const RUN_BYTES: usize> {
     sink: K,
     block: Strip<'a>,
     first_run: usize,
+    lead: usize,
 }
 
 impl<S: ByteDot, K: Sink<S>, const RUN_BYTES: usize> Sink<S> for Prefetching<'_, K, RUN_BYTES> {
@@ -152,7 +155,7 @@ impl<S: ByteDot, K: Sink<S>, const RUN_BYTES: usize> Sink<S> for Prefetching<'_,
         // The rows take turns, each often enough to meet all its cache lines.
         let turns = const { (64 / RUN_BYTES + 1).next_power_of_two() / 2 }.min(S::LANES);
         let first = (self.first_run + index) % turns * (S::LANES / turns);
-        let next = S::LANES + first;
+        let next = self.lead + first;
         self.block.prefetch(s, next..next + S::LANES / turns, index * RUN_BYTES);
         self.sink.take(s, index, w, factors);
     }

@@ -43,6 +43,8 @@ pub fn multiply<S: ByteDot>(
         x_rows: packed.len() / row_bytes,
         x_stride: row_bytes / size_of::<ActivationRun>(),
     };
+    // Each strip of rows prefetches the next, and nothing else would the first.
+    s.prefetch_all(&w.data[..w.rows.min(S::LANES) * w.ty.row_bytes(w.columns)]);
     if product.x_rows == 1 {
         return product.in_registers(out);
     }
@@ -120,6 +122,8 @@ impl<S: ByteDot> Product<'_, S> {
     fn for_each_piece(&self, row: usize, runs: Range<usize>, work: &mut dyn FnMut(&Piece, usize)) {
         let (w, rows) = (self.w, S::LANES.min(self.w.rows - row));
         let (row_bytes, scale_bytes) = (w.ty.row_bytes(w.columns), w.ty.row_scale_bytes(w.columns));
+        // What follows the tile is most likely another core's.
+        let lead = S::LANES.min(w.rows - row - rows);
         let length = if rows == S::LANES && scale_bytes == 0 { runs.len() } else { PIECE };
         for first in runs.clone().step_by(length) {
             let runs = length.min(runs.end - first);
@@ -144,7 +148,7 @@ impl<S: ByteDot> Product<'_, S> {
                 }
             }
             work(
-                &Piece { blocks: Strip::new(bytes, stride, S::LANES, width), runs, scales },
+                &Piece { blocks: Strip::new(bytes, stride, S::LANES, width), runs, scales, lead },
                 first,
             );
         }

@@ -1,5 +1,6 @@
 //! AVX2 with FMA and F16C: 8 lanes.
 
+use core::arch::asm;
 use core::arch::x86_64::*;
 
 use super::cpuid::Features;
@@ -79,6 +80,10 @@ impl Simd for Avx2 {
             _mm_cvtss_f32(_mm_max_ss(v, _mm_movehdup_ps(v)))
         }
         fn prefetch(at: *const u8) -> () { _mm_prefetch::<_MM_HINT_T1>(at.cast()) }
+        fn settle(v: __m256) -> __m256 { settle(v) }
+        fn to_f16(v: __m256) -> [u16; 16] {
+            bytemuck::cast([_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(v), _mm_setzero_si128()])
+        }
     }
 }
 
@@ -160,4 +165,12 @@ impl ByteDot for Avx2 {
             sum
         }
     }
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
+fn settle(mut v: __m256) -> __m256 {
+    // SAFETY: there is no instruction.
+    unsafe { asm!("/* {} */", inout(ymm_reg) v, options(nostack, preserves_flags)) };
+    v
 }

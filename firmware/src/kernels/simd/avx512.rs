@@ -79,6 +79,10 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         fn sum(v: __m512) -> f32 { _mm512_reduce_add_ps(v) }
         fn largest(v: __m512) -> f32 { _mm512_reduce_max_ps(v) }
         fn prefetch(at: *const u8) -> () { _mm_prefetch::<_MM_HINT_T1>(at.cast()) }
+        fn settle(v: __m512) -> __m512 { settle(v) }
+        fn to_f16(v: __m512) -> [u16; 16] {
+            bytemuck::cast(_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(v))
+        }
 
         // The mask keeps these two within the slice.
         fn load_some(from: &[f32]) -> __m512 {
@@ -221,4 +225,12 @@ unsafe fn vdpbf16ps(a: __m512, b: __m512, mut sum: __m512) -> __m512 {
         );
     }
     sum
+}
+
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn settle(mut v: __m512) -> __m512 {
+    // SAFETY: there is no instruction.
+    unsafe { asm!("/* {} */", inout(zmm_reg) v, options(nostack, preserves_flags)) };
+    v
 }

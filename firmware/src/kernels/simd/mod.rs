@@ -98,6 +98,33 @@ pub trait Simd: Copy {
     /// Starts to bring `at`, which may be any address, into the second-level cache.
     fn prefetch(self, at: *const u8);
 
+    /// Returns `v`, which the compiler must compute before it moves on to any later load. Left to
+    /// itself it starts a whole register block's loads first, and spills sums to make room.
+    #[inline(always)]
+    fn settle(self, v: Self::F) -> Self::F {
+        v
+    }
+
+    /// Prefetches each cache line of `bytes`.
+    #[inline(always)]
+    fn prefetch_all(self, bytes: &[u8]) {
+        for at in (0..bytes.len()).step_by(64) {
+            self.prefetch(bytes.as_ptr().wrapping_add(at));
+        }
+    }
+
+    /// The nearest F16 to each lane, and then zeros.
+    #[inline(always)]
+    fn to_f16(self, v: Self::F) -> [u16; MAX_LANES] {
+        let mut lanes = [0.0; MAX_LANES];
+        self.store(&mut lanes, v);
+        let mut halves = [0; MAX_LANES];
+        for lane in 0..Self::LANES {
+            halves[lane] = half::f16::from_f32(lanes[lane]).to_bits();
+        }
+        halves
+    }
+
     /// The first `LANES` values of `from`.
     #[inline(always)]
     fn load(self, from: &[f32]) -> Self::F {
