@@ -10,15 +10,17 @@ use crate::kernels::simd::{ByteDot, Strip};
 /// The offset of unpacked MXFP4 levels.
 pub const MXFP4_OFFSET: u8 = 16;
 
-/// An array of `$count` vectors, built without a closure, which might not be inlined.
+/// An array of 2, 4 or `LEVELS` vectors. A closure might not be inlined, and a loop not unrolled.
 macro_rules! vectors {
-    ($s:ident, $count:expr, |$i:ident| $value:expr) => {{
-        let mut vectors = [$s.word(0); $count];
-        for $i in 0..$count {
-            vectors[$i] = $value;
-        }
-        vectors
-    }};
+    (2, |$i:ident| $value:expr) => { vectors!([0, 1], |$i| $value) };
+    (4, |$i:ident| $value:expr) => { vectors!([0, 1, 2, 3], |$i| $value) };
+    (LEVELS, |$i:ident| $value:expr) => { vectors!([0, 1, 2, 3, 4, 5, 6, 7], |$i| $value) };
+    ([$($index:literal),*], |$i:ident| $value:expr) => {
+        [$({
+            let $i: usize = $index;
+            $value
+        }),*]
+    };
 }
 pub(super) use vectors;
 
@@ -35,7 +37,7 @@ macro_rules! unrolled {
 #[inline(always)]
 pub fn q8_0<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
     let bytes = plane(s, block, 2);
-    let levels = vectors!(s, LEVELS, |i| s.xor(bytes[i], each_byte(s, S::WIDE_OFFSET)));
+    let levels = vectors!(LEVELS, |i| s.xor(bytes[i], each_byte(s, S::WIDE_OFFSET)));
     sink.take(s, 0, levels, [s.low_f16(block.read(s, 0)[0])]);
 }
 
@@ -82,7 +84,7 @@ pub fn mxfp4<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
 #[inline(always)]
 pub fn mxfp4_split<S: ByteDot>(s: S, block: Strip, exponents: S::I, sink: &mut impl Sink<S>) {
     let words = block.read(s, 0);
-    let indices = vectors!(s, LEVELS, |i| {
+    let indices = vectors!(LEVELS, |i| {
         let doubled = pick_bytes(s, words[i / 2], [[0, 0, 1, 1], [2, 2, 3, 3]][i % 2]);
         let odd = s.and(s.shift_right(doubled, 4), s.word(0x0f00_0f00));
         s.or(s.and(doubled, s.word(0x000f_000f)), odd)
@@ -107,7 +109,7 @@ pub fn q2_k<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
                 s.mul(minimum, unsigned(s, nibbles, 4, 4)),
                 s.mul(minimum, unsigned(s, nibbles, 12, 4)),
             ];
-            let levels = vectors!(s, LEVELS, |i| fields(s, low[i], 2 * part, 2, 0));
+            let levels = vectors!(LEVELS, |i| fields(s, low[i], 2 * part, 2, 0));
             sink.take(s, run, levels, factors);
         }
     }
@@ -118,14 +120,14 @@ pub fn q3_k<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
     let top = plane(s, block, 0);
     let scale = f16_pair(s, block.read(s, 94)[3])[1];
     let packed = block.read(s, 92);
-    let groups = vectors!(s, 4, |i| {
+    let groups = vectors!(4, |i| {
         s.or(fields(s, packed[1 + i % 2], 4 * (i / 2), 4, 0), fields(s, packed[3], 2 * i, 2, 4))
     });
     for half in 0..2 {
         let low = plane(s, block, 32 + 32 * half);
         for part in 0..4 {
             let run = 4 * half + part;
-            let levels = vectors!(s, LEVELS, |i| {
+            let levels = vectors!(LEVELS, |i| {
                 let top = s.shift_left(fields(s, top[i], run, 1, 0), 2);
                 s.or(fields(s, low[i], 2 * part, 2, 0), top)
             });
@@ -156,16 +158,15 @@ fn q4_or_q5_k<S: ByteDot>(
     let head = block.read(s, 0);
     let [scale, minimum] = f16_pair(s, head[0]);
     let minimum = s.mul(minimum, s.splat(-1.0));
-    let early = vectors!(s, 2, |i| fields(s, head[1 + i], 0, 6, 0));
-    let late = vectors!(s, 2, |i| {
-        s.or(fields(s, head[3], 4 * i, 4, 0), fields(s, head[1 + i], 6, 2, 4))
-    });
+    let early = vectors!(2, |i| fields(s, head[1 + i], 0, 6, 0));
+    let late =
+        vectors!(2, |i| { s.or(fields(s, head[3], 4 * i, 4, 0), fields(s, head[1 + i], 6, 2, 4)) });
     for pair in 0..4 {
         let low = plane(s, block, planes_at + 32 * pair);
         let [scales, minimums] = if pair < 2 { early } else { late };
         unrolled!(part in [0, 1] {
             let run = 2 * pair + part;
-            let levels = vectors!(s, LEVELS, |i| {
+            let levels = vectors!(LEVELS, |i| {
                 let low = fields(s, low[i], 4 * part, 4, 0);
                 match top {
                     Some(top) => s.or(low, s.shift_left(fields(s, top[i], run, 1, 0), 4)),
@@ -185,12 +186,12 @@ fn q4_or_q5_k<S: ByteDot>(
 pub fn q6_k<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
     let scale = f16_pair(s, block.read(s, 194)[3])[1];
     let signed = block.read(s, 192);
-    let groups = vectors!(s, 4, |i| s.xor(signed[i], each_byte(s, 128)));
+    let groups = vectors!(4, |i| s.xor(signed[i], each_byte(s, 128)));
     for half in 0..2 {
         let top = plane(s, block, 128 + 32 * half);
         let low = [plane(s, block, 64 * half), plane(s, block, 64 * half + 32)];
         unrolled!(part in [0, 1, 2, 3] {
-            let levels = vectors!(s, LEVELS, |i| {
+            let levels = vectors!(LEVELS, |i| {
                 let low = fields(s, low[part % 2][i], 4 * (part / 2), 4, 0);
                 s.or(low, fields(s, top[i], 2 * part, 2, 4))
             });
@@ -216,20 +217,20 @@ pub fn iq4_xs<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
 #[inline(always)]
 pub fn plane<S: ByteDot>(s: S, block: Strip, at: usize) -> [S::I; LEVELS] {
     let halves = [block.read(s, at), block.read(s, at + 16)];
-    vectors!(s, LEVELS, |i| halves[i / 4][i % 4])
+    vectors!(LEVELS, |i| halves[i / 4][i % 4])
 }
 
 /// The low nibbles of the 16 bytes at `at`, and then their high nibbles.
 #[inline(always)]
 fn nibbles<S: ByteDot>(s: S, block: Strip, at: usize) -> [S::I; LEVELS] {
     let words = block.read(s, at);
-    vectors!(s, LEVELS, |i| fields(s, words[i % 4], 4 * (i / 4), 4, 0))
+    vectors!(LEVELS, |i| fields(s, words[i % 4], 4 * (i / 4), 4, 0))
 }
 
 /// Puts bit `i` of `top_bits` above nibble `i`.
 #[inline(always)]
 fn five_bits<S: ByteDot>(s: S, nibbles: [S::I; LEVELS], top_bits: S::I) -> [S::I; LEVELS] {
-    vectors!(s, LEVELS, |i| {
+    vectors!(LEVELS, |i| {
         let copies = pick_bytes(s, top_bits, [i as u8 / 2; 4]);
         s.add_sixteen_where(nibbles[i], copies, s.word(0x0804_0201 << (4 * (i % 2))))
     })
@@ -244,7 +245,7 @@ fn translate<S: ByteDot>(
     offset: u8,
 ) -> [S::I; LEVELS] {
     let table = s.repeat(table.map(|level| offset.wrapping_add_signed(level)));
-    vectors!(s, LEVELS, |i| s.look_up(table, nibbles[i]))
+    vectors!(LEVELS, |i| s.look_up(table, nibbles[i]))
 }
 
 /// In each byte, moves the field of `bits` at bit `from` to bit `to`, and clears the rest.

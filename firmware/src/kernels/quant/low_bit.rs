@@ -15,7 +15,7 @@ pub fn iq1_s<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
     let (low, rest) = (plane(s, block, 2), block.read(s, 34));
     for run in 0..8 {
         let rest = s.shift_right(rest[run / 2], 16 * (run % 2));
-        let indices = vectors!(s, 2, |i| indices(s, low[run], i, s.shift_right(rest, 6 * i), 3));
+        let indices = vectors!(2, |i| indices(s, low[run], i, s.shift_right(rest, 6 * i), 3));
         let down = pick_bytes(s, rest, [1; 4]);
         let levels = ternary(s, indices, [(down, 0x80); 4]);
         sink.take(s, run, levels, [odd_multiple(s, scale, rest, 12, 3)]);
@@ -27,15 +27,15 @@ pub fn iq1_m<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
     let (low, rest) = (plane(s, block, 0), block.read(s, 32));
     let [.., early, late] = block.read(s, 40);
     // The block's scale is the top nibbles of the four halves that hold the groups' scales.
-    let bytes = vectors!(s, 2, |i| {
+    let bytes = vectors!(2, |i| {
         let nibbles = s.and([early, late][i], s.word(0xf000_f000));
         s.and(s.or(s.shift_right(nibbles, 12), s.shift_right(nibbles, 24)), s.word(0xff))
     });
     let scale = s.mul(s.low_f16(s.or(bytes[0], s.shift_left(bytes[1], 8))), s.splat(0.125));
     for run in 0..8 {
         let rest = s.shift_right(rest[run / 2], 16 * (run % 2));
-        let indices = vectors!(s, 2, |i| indices(s, low[run], i, s.shift_right(rest, 8 * i), 4));
-        let [first, second] = vectors!(s, 2, |i| pick_bytes(s, rest, [i as u8; 4]));
+        let indices = vectors!(2, |i| indices(s, low[run], i, s.shift_right(rest, 8 * i), 4));
+        let [first, second] = vectors!(2, |i| pick_bytes(s, rest, [i as u8; 4]));
         let levels = ternary(s, indices, [(first, 8), (first, 0x80), (second, 8), (second, 0x80)]);
         let groups = s.shift_right([early, late][run / 4], run / 2 % 2 * 16 + run % 2 * 6);
         let scales = [odd_multiple(s, scale, groups, 0, 3), odd_multiple(s, scale, groups, 3, 3)];
@@ -50,7 +50,7 @@ pub fn iq2_xxs<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
         let words = block.read(s, 2 + 16 * pair);
         for part in 0..2 {
             let (low, rest) = (words[2 * part], words[2 * part + 1]);
-            let indices = vectors!(s, 2, |i| two_bytes(s, low, i));
+            let indices = vectors!(2, |i| two_bytes(s, low, i));
             let levels = eights(s, IQ2_XXS, indices, with_parity(s, sevens(s, rest)));
             sink.take(s, 2 * pair + part, levels, [odd_multiple(s, scale, rest, 28, 4)]);
         }
@@ -80,7 +80,7 @@ pub fn iq2_s<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
     let (low, signs, rest) = (plane(s, block, 2), plane(s, block, 34), block.read(s, 66));
     for run in 0..8 {
         let high = s.shift_right(rest[run / 4], 8 * (run % 4));
-        let indices = vectors!(s, 2, |i| indices(s, low[run], i, s.shift_right(high, 4 * i), 2));
+        let indices = vectors!(2, |i| indices(s, low[run], i, s.shift_right(high, 4 * i), 2));
         let scales = two_scales(s, scale, rest[2 + run / 4], run);
         sink.take(s, run, eights(s, IQ2_S, indices, signs[run]), scales);
     }
@@ -94,7 +94,7 @@ pub fn iq3_xxs<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
         let low = block.read(s, 2 + 16 * pair);
         for part in 0..2 {
             let run = 2 * pair + part;
-            let indices = vectors!(s, 4, |i| two_bytes(s, low[2 * part + i / 2], i % 2));
+            let indices = vectors!(4, |i| two_bytes(s, low[2 * part + i / 2], i % 2));
             let levels = fours(s, IQ3_XXS, indices, with_parity(s, sevens(s, rest[run])));
             sink.take(s, run, levels, [odd_multiple(s, scale, rest[run], 28, 4)]);
         }
@@ -110,7 +110,7 @@ pub fn iq3_s<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
         for part in 0..2 {
             let run = 2 * pair + part;
             let high = s.shift_right(high[run / 4], 8 * (run % 4));
-            let indices = vectors!(s, 4, |i| {
+            let indices = vectors!(4, |i| {
                 indices(s, low[2 * part + i / 2], i % 2, s.shift_right(high, 2 * i), 1)
             });
             let levels = fours(s, IQ3_S, indices, signs[run]);
@@ -122,8 +122,8 @@ pub fn iq3_s<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
 /// The levels of four entries of [`IQ1`]. Each moves down where its bytes have its bit, else up.
 #[inline(always)]
 fn ternary<S: ByteDot>(s: S, indices: [S::I; 2], down: [(S::I, u8); 4]) -> [S::I; LEVELS] {
-    let entries = vectors!(s, 2, |i| s.look_up_halves(IQ1.entries(), indices[i]));
-    vectors!(s, LEVELS, |i| {
+    let entries = vectors!(2, |i| s.look_up_halves(IQ1.entries(), indices[i]));
+    vectors!(LEVELS, |i| {
         let (numbers, (bits, bit)) = (spread(s, entries[i / 4], i / 2 % 2), down[i / 2]);
         let lower = translate(s, numbers, IQ1.levels[i % 2], 1, IQ1_OFFSET - 1);
         let higher = translate(s, numbers, IQ1.levels[i % 2], 1, IQ1_OFFSET + 1);
@@ -139,8 +139,8 @@ fn eights<S: ByteDot, const N: usize>(
     indices: [S::I; 2],
     signs: S::I,
 ) -> [S::I; LEVELS] {
-    let entries = vectors!(s, 2, |i| s.look_up_halves(book.entries(), indices[i]));
-    vectors!(s, LEVELS, |i| {
+    let entries = vectors!(2, |i| s.look_up_halves(book.entries(), indices[i]));
+    vectors!(LEVELS, |i| {
         let numbers = spread(s, entries[i / 4], i / 2 % 2);
         signed(s, numbers, book.levels[i % 2], signs, i)
     })
@@ -154,10 +154,8 @@ fn fours<S: ByteDot, const N: usize>(
     indices: [S::I; 4],
     signs: S::I,
 ) -> [S::I; LEVELS] {
-    let entries = vectors!(s, 4, |i| s.look_up_halves(book.entries(), indices[i]));
-    vectors!(s, LEVELS, |i| {
-        signed(s, spread(s, entries[i / 2], i % 2), book.levels[0], signs, i)
-    })
+    let entries = vectors!(4, |i| s.look_up_halves(book.entries(), indices[i]));
+    vectors!(LEVELS, |i| { signed(s, spread(s, entries[i / 2], i % 2), book.levels[0], signs, i) })
 }
 
 /// Vector `i` of a run's levels: the magnitudes of `numbers`, negated by nibble `i` of `signs`.
@@ -205,7 +203,7 @@ fn indices<S: ByteDot>(s: S, low: S::I, half: usize, high: S::I, bits: usize) ->
 /// The first four fields of 7 bits, each in a byte of its own.
 #[inline(always)]
 fn sevens<S: ByteDot>(s: S, v: S::I) -> S::I {
-    let bytes = vectors!(s, 4, |i| s.and(s.shift_left(v, i), s.word(0x7f << (8 * i))));
+    let bytes = vectors!(4, |i| s.and(s.shift_left(v, i), s.word(0x7f << (8 * i))));
     s.or(s.or(bytes[0], bytes[1]), s.or(bytes[2], bytes[3]))
 }
 

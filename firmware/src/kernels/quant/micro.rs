@@ -28,12 +28,13 @@ impl<const KIND: u8, const GROUPS: usize> Layout<KIND, GROUPS> {
         enter!(s, {
             for first in (0..pass.x_rows).step_by(4) {
                 let mut row = 0;
-                while row + S::LANES < pass.weight_rows {
+                while S::REGISTERS >= 32 && row + S::LANES < pass.weight_rows {
                     Self::block::<S, 4, 2>(s, pass, first, row, out);
                     row += 2 * S::LANES;
                 }
-                if row < pass.weight_rows {
+                while row < pass.weight_rows {
                     Self::block::<S, 4, 1>(s, pass, first, row, out);
+                    row += S::LANES;
                 }
             }
         });
@@ -70,9 +71,7 @@ impl<const KIND: u8, const GROUPS: usize> Layout<KIND, GROUPS> {
         let upcoming =
             pass.x.as_ptr().wrapping_add((first + M + row / (N * S::LANES) % M) * pass.x_stride);
         for run in 0..runs {
-            if N > 1 {
-                s.prefetch(upcoming.wrapping_add(run).cast());
-            }
+            s.prefetch(upcoming.wrapping_add(run).cast());
             // SAFETY: the rows and the panels were cut to `runs` runs above.
             let (x, w) = unsafe {
                 let vectors = run * Self::VECTORS..(run + 1) * Self::VECTORS;
