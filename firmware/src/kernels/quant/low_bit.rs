@@ -155,7 +155,7 @@ fn fours<S: ByteDot, const N: usize>(
     signs: S::I,
 ) -> [S::I; LEVELS] {
     let entries = vectors!(4, |i| s.look_up_halves(book.entries(), indices[i]));
-    vectors!(LEVELS, |i| { signed(s, spread(s, entries[i / 2], i % 2), book.levels[0], signs, i) })
+    vectors!(LEVELS, |i| signed(s, spread(s, entries[i / 2], i % 2), book.levels[0], signs, i))
 }
 
 /// Vector `i` of a run's levels: the magnitudes of `numbers`, negated by nibble `i` of `signs`.
