@@ -11,6 +11,7 @@ use crate::pager::PagerError;
 use crate::plan_file::{Defect, PlanFileError};
 use crate::planner::PlanError;
 use crate::sampler::SampleError;
+use crate::size::Size;
 
 /// Why a model could not be opened or run. The message names the cause, then what to do about it.
 #[derive(Debug, thiserror::Error)]
@@ -51,6 +52,10 @@ pub(crate) enum Cause {
     Sample(#[from] SampleError),
     #[error("could not {verb} {}: {source}", .path.display())]
     File { verb: &'static str, path: PathBuf, source: io::Error },
+    #[error(
+        "experts for {rows} rows do not fit in {given} of {tier}\ngive it at least {needs}, or take fewer rows at a time"
+    )]
+    TooSmall { rows: u32, tier: &'static str, given: Size, needs: Size },
     #[error("{0}")]
     Usage(String),
 }
@@ -63,6 +68,7 @@ impl Error {
             Cause::PlanFile(PlanFileError { defect: Defect::DoesNotFit { .. }, .. }) => {
                 ErrorKind::DoesNotFit
             }
+            Cause::TooSmall { .. } => ErrorKind::DoesNotFit,
             Cause::Usage(_)
             | Cause::PlanFile(PlanFileError { defect: Defect::OtherFlag { .. }, .. })
             | Cause::Sample(SampleError::Temperature(_) | SampleError::TopP(_))

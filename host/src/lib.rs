@@ -32,6 +32,7 @@ mod error;
 #[cfg(feature = "cli")]
 mod probe;
 mod session;
+pub mod training;
 
 pub mod planning;
 

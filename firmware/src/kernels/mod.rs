@@ -18,6 +18,7 @@
 mod attention;
 mod elementwise;
 mod float;
+mod gradient;
 mod isa;
 mod latent;
 mod matmul;
@@ -28,6 +29,7 @@ mod simd;
 pub use attention::{KvBlock, Softmax};
 pub use elementwise::Activation;
 pub use float::Shape;
+pub use gradient::{Factor, Orientation};
 pub use isa::{Isa, Kernels};
 pub use latent::LatentQueries;
 pub use matmul::{Packing, TileRows, WeightTile};

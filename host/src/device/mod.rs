@@ -55,7 +55,11 @@ impl Device {
         chip: usize,
         staged: bool,
     ) -> Result<Self, DeviceError> {
-        let chip = &plan.chips[chip];
+        Self::for_chip(board, &plan.chips[chip], staged)
+    }
+
+    /// The same for a chip that is no part of a plan. Its firmware verifies it.
+    pub fn for_chip(board: &BoardSpec, chip: &Chip, staged: bool) -> Result<Self, DeviceError> {
         let [sram, hbm] = chip.plan.banks.map(|bank| bank.bytes);
         let mut layout =
             Layout::packed(4 * u64::from(chip.plan.table_words) + CONTAINER_BYTES, sram, hbm);

@@ -18,7 +18,7 @@ pub enum MoeExpertStrategy {
     /// The board's matrix instructions if it has them for the weights' type, else its vector ones.
     #[default]
     Auto,
-    /// One product at a time: slow, and the same bits on every board.
+    /// One product at a time: slow, and a reference for the others.
     Scalar,
     /// The board's matrix instructions, which round activations to BF16. It is an error if the board
     /// has none for the weights' type.

@@ -18,6 +18,7 @@ mod frames;
 mod huge;
 mod lane;
 mod preload;
+mod state;
 mod store;
 
 use std::os::fd::BorrowedFd;

@@ -80,7 +80,9 @@ impl Store {
             disk: Disk::new(queue),
             published: 0,
         };
-        for Window { bank, offset, bytes } in [chip.pages.weight_window, chip.pages.demand_window] {
+        for Window { bank, offset, bytes } in
+            [chip.pages.weight_window, chip.pages.demand_window, chip.pages.expert_window]
+        {
             if bytes > 0 {
                 store.huge_banks[bank.index()].cover(0, offset + bytes);
             }
@@ -195,6 +197,17 @@ impl Store {
         }
         self.transfer(page, page, Direction::Write, 0..from.len(), from);
         Progress::Started
+    }
+
+    /// The page's home or, if that is not in memory, `spare` and its memory.
+    pub fn home_or(&self, page: PageId, spare: Frame) -> (Span, Option<Frame>) {
+        let stand_in = || (self.frame(spare, self.page(page).span_bytes()), Some(spare));
+        self.home(page).map_or_else(stand_in, |home| (home, None))
+    }
+
+    /// Backs a frame that is about to be filled for the first time with huge pages.
+    pub fn prepare(&mut self, frame: Frame, bytes: u64) {
+        self.huge_banks[frame.bank.index()].cover(frame.offset, bytes);
     }
 
     /// Counts the pages that the device has been given.

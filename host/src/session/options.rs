@@ -17,6 +17,7 @@ pub struct Options {
     pub(crate) cores: Option<u32>,
     pub(crate) staged: bool,
     pub(crate) expert_strategy: MoeExpertStrategy,
+    pub(crate) expert_backward_strategy: MoeExpertStrategy,
     pub(crate) memory: Option<u64>,
     pub(crate) sram: Option<u64>,
     pub(crate) hbm: Option<u64>,
@@ -41,6 +42,7 @@ impl Default for Options {
             cores: None,
             staged: false,
             expert_strategy: MoeExpertStrategy::Auto,
+            expert_backward_strategy: MoeExpertStrategy::Auto,
             memory: None,
             sram: None,
             hbm: None,
@@ -77,9 +79,14 @@ impl Options {
         Self { staged, ..self }
     }
 
-    /// The kernels that multiply by a model's experts.
+    /// The kernels that multiply by experts in a forward pass.
     pub fn expert_strategy(self, expert_strategy: MoeExpertStrategy) -> Self {
         Self { expert_strategy, ..self }
+    }
+
+    /// Those of a backward pass, which only [`training`](crate::training) has.
+    pub fn expert_backward_strategy(self, expert_backward_strategy: MoeExpertStrategy) -> Self {
+        Self { expert_backward_strategy, ..self }
     }
 
     setters! {

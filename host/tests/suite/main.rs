@@ -12,3 +12,4 @@ mod families;
 mod plans;
 mod same_bits;
 mod survival;
+mod training;

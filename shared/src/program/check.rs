@@ -4,6 +4,7 @@
 //! copies out, so kernels never see shapes that disagree.
 
 mod experts;
+mod gradients;
 
 use heapless::Vec;
 
@@ -223,6 +224,13 @@ impl<T: Tables> Checker<'_, T> {
             Op::ExpertBias(op) => self.expert_bias(&op)?,
             Op::ExpertGate(op) => self.expert_gate(&op)?,
             Op::Mix(op) => self.mix(&op)?,
+            Op::Scatter(op) => self.scatter(&op)?,
+            Op::ExpertMatMulTransposed(op) => self.expert_mat_mul_transposed(&op)?,
+            Op::ExpertWeightGradient(op) => self.expert_weight_gradient(&op)?,
+            Op::GateGradient(op) => self.gate_gradient(&op)?,
+            Op::RouteGradient(op) => self.route_gradient(&op)?,
+            Op::Descend(op) => self.descend(&op)?,
+            Op::Share(op) => known(op.to_host <= 1).and(self.write(op.values).map(drop))?,
             Op::Convolve(op) => {
                 let (width, (ty, rows, taps)) = (self.write(op.values)?, self.matrix(op.taps)?);
                 known(ty.is_float())?;

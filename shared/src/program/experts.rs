@@ -18,6 +18,10 @@ pub const MAX_EXPERTS: usize = 896;
 /// The most choices of one row.
 pub const MAX_CHOICES: usize = 32;
 
+/// A backward product may sum this many terms apart, counted from the first. So it is part of every
+/// result, and no page or block ends inside a group.
+pub const TERM_GROUP: usize = 32;
+
 code! {
     /// How a router's logits become scores.
     Scoring {

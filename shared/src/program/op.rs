@@ -429,4 +429,89 @@ operations! {
         /// Multiplies the sum.
         pub scale: f32,
     }
+
+    /// Copies each row into the slot of each of its choices.
+    Scatter = 71 {
+        /// What a [`Route`] wrote.
+        pub routes: View,
+        /// The rows.
+        pub input: View,
+        /// 1 multiplies each copy by its choice's weight.
+        pub weighted: u32,
+        /// The slots.
+        pub out: View,
+    }
+
+    /// Multiplies each segment by its expert's floating-point matrix, stored `[K, N]`. With the
+    /// matrices of an [`ExpertMatMul`], it turns the gradient of that one's output into its input's.
+    ExpertMatMulTransposed = 72 {
+        /// The segments.
+        pub segments: Segments,
+        /// Slots, K wide.
+        pub input: View,
+        /// The matrices, in pages of a multiple of [`TERM_GROUP`](super::TERM_GROUP) rows.
+        pub stack: WeightId,
+        /// Slots, N wide.
+        pub out: View,
+        /// 1 adds to what they hold.
+        pub accumulate: u32,
+    }
+
+    /// Writes the gradient of each matrix of an [`ExpertMatMul`]: zeros for an empty segment.
+    ExpertWeightGradient = 73 {
+        /// The segments.
+        pub segments: Segments,
+        /// Slots: the gradient of the product's output.
+        pub gradient: View,
+        /// Slots: the product's input.
+        pub input: View,
+        /// The destination, in F32. The device writes its pages.
+        pub stack: WeightId,
+    }
+
+    /// The gradient of `silu(gate) * up`, in place.
+    GateGradient = 74 {
+        /// What a [`Route`] wrote.
+        pub routes: View,
+        /// Slots, which become their own gradient.
+        pub gate: View,
+        /// The same.
+        pub up: View,
+        /// Slots with the gradient of the result. They become the result times its choice's weight.
+        pub gradient: View,
+    }
+
+    /// The gradient of a [`Route`]'s logits, through a [`Mix`].
+    RouteGradient = 75 {
+        /// The logits.
+        pub logits: View,
+        /// The rule.
+        pub routing: Routing,
+        /// What the `Route` wrote.
+        pub routes: View,
+        /// The slots that were mixed.
+        pub parts: View,
+        /// The gradient of their sum.
+        pub gradient: View,
+        /// The destination.
+        pub out: View,
+    }
+
+    /// Takes a multiple of their gradient from floating-point weights. The device writes their pages.
+    Descend = 76 {
+        /// One value for each row. The first row's is the multiple.
+        pub rate: View,
+        /// The weights.
+        pub stack: WeightId,
+        /// Of the same shape and pages, in F32.
+        pub gradient: WeightId,
+    }
+
+    /// Passes a buffer between the host and the cores' caches, on a board that does not do so itself.
+    Share = 77 {
+        /// The buffer.
+        pub values: View,
+        /// 1 for what the device has written, 0 for what the host has.
+        pub to_host: u32,
+    }
 }

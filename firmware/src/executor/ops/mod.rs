@@ -53,5 +53,16 @@ pub(super) fn run<'a>(
         Op::ExpertBias(op) => experts::add_bias(step, op, operands),
         Op::ExpertGate(op) => experts::with_kernels(step, |it| experts::gate(it, op, operands)),
         Op::Mix(op) => experts::mix(step, op, operands),
+        Op::Scatter(op) => experts::scatter(step, op, operands),
+        Op::ExpertMatMulTransposed(op) => {
+            experts::with_kernels(step, |it| experts::multiply_transposed(it, op, operands))
+        }
+        Op::ExpertWeightGradient(op) => {
+            experts::with_kernels(step, |it| experts::weight_gradient(it, op, operands))
+        }
+        Op::GateGradient(op) => experts::gate_gradient(step, op, operands),
+        Op::RouteGradient(op) => experts::route_gradient(step, op, operands),
+        Op::Descend(op) => experts::descend(step, op, operands),
+        Op::Share(op) => experts::share(step, op, operands),
     }
 }

@@ -313,6 +313,7 @@ impl Experts {
 
     fn start(&mut self, fill: Fill, store: &mut Store) {
         self.places[fill.expert].iter_mut().for_each(|place| place.started += 1);
+        store.prepare(fill.frame, store.page(fill.page).span_bytes());
         match store.fill(Access { page: fill.page, kind: AccessKind::Read }, fill.frame) {
             Progress::Started => self.in_flight.push(fill),
             Progress::Finished => self.land(fill, store),

@@ -80,7 +80,7 @@ impl<T: Tables> Checker<'_, T> {
     }
 
     /// Returns the choices of each row.
-    fn routes(&mut self, view: View, access: Access) -> Result<usize, OpError> {
+    pub(super) fn routes(&mut self, view: View, access: Access) -> Result<usize, OpError> {
         self.view(view, access)?;
         divides(Choice::WORDS as usize, view.width as usize)?;
         let choices = (view.width / Choice::WORDS) as usize;
@@ -89,14 +89,19 @@ impl<T: Tables> Checker<'_, T> {
     }
 
     /// Returns the choices of each row.
-    fn segments(&mut self, segments: Segments) -> Result<usize, OpError> {
+    pub(super) fn segments(&mut self, segments: Segments) -> Result<usize, OpError> {
         let end = u64::from(segments.first) + u64::from(segments.experts);
         shape(segments.experts > 0 && end <= MAX_EXPERTS as u64)?;
         self.routes(segments.routes, Access::Read)
     }
 
     /// Returns the width of one slot.
-    fn slots(&mut self, view: View, access: Access, choices: usize) -> Result<usize, OpError> {
+    pub(super) fn slots(
+        &mut self,
+        view: View,
+        access: Access,
+        choices: usize,
+    ) -> Result<usize, OpError> {
         let row_bytes = self.view(view, access)?.row_bytes as usize;
         divides(64 * choices, row_bytes)?;
         let width = (view.width as usize).saturating_sub((choices - 1) * (row_bytes / choices / 4));
@@ -120,7 +125,7 @@ impl<T: Tables> Checker<'_, T> {
     }
 
     /// Returns the type, rows and columns of a weight with a matrix for each of `segments`.
-    fn stack(
+    pub(super) fn stack(
         &mut self,
         id: WeightId,
         segments: Segments,

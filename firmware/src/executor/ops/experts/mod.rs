@@ -1,17 +1,21 @@
-//! Mixtures of experts: routing, segmented products, and the weighted sum.
+//! Mixtures of experts: routing, segmented products, the weighted sum, and their gradients.
 //!
 //! Experts are multiplied in whatever order their pages arrive. That changes no bit, because each
 //! choice keeps its output in a slot of its own until [`mix`] adds them in the order of the experts.
 
 mod announce;
+mod backward;
+mod gradients;
 mod product;
 mod route;
 mod segments;
 mod slots;
 
 pub(super) use announce::announce;
+pub(super) use backward::{multiply_transposed, weight_gradient};
 use forebay_shared::device::Failure;
 use forebay_shared::program::ExpertKernel;
+pub(super) use gradients::{descend, gate_gradient, route_gradient, scatter, share};
 pub(super) use product::{add_bias, multiply};
 pub(super) use route::route;
 pub(super) use slots::{dispatch, gate, mix};

@@ -90,7 +90,7 @@ fn run_together<'a>(
     })
 }
 
-pub(super) fn clear(team: &mut Team<'_>, slots: Area<'_>) -> Result<(), Failure> {
+fn clear(team: &mut Team<'_>, slots: Area<'_>) -> Result<(), Failure> {
     if slots.row_count() == 0 {
         return Ok(());
     }

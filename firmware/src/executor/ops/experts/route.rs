@@ -11,6 +11,9 @@ use crate::executor::tiles::Tiles;
 /// Below this many rows, waking a second core costs more than it saves.
 const ROWS_PER_TILE: usize = 8;
 
+/// Added to the sum of the chosen scores, since sigmoids can all be zero.
+pub(super) const NEVER_ZERO: f32 = 1e-20;
+
 pub(in crate::executor) fn route<'a>(
     step: &mut Step<'_, 'a>,
     op: &Route,
@@ -56,6 +59,14 @@ pub(in crate::executor) fn route<'a>(
 fn score(scoring: Scoring, bias: Option<&[f32]>, values: &mut [f32], ranks: &mut [f32]) {
     // Logits rank as their scores do, and stay apart where the scores round to the same value.
     ranks.copy_from_slice(values);
+    to_scores(scoring, values);
+    if bias.is_some() || scoring == Scoring::SIGMOID {
+        ranks.copy_from_slice(values);
+        ranks.iter_mut().zip(bias.unwrap_or_default()).for_each(|(rank, bias)| *rank += bias);
+    }
+}
+
+pub(super) fn to_scores(scoring: Scoring, values: &mut [f32]) {
     if scoring == Scoring::SOFTMAX {
         let largest = values.iter().copied().fold(f32::NEG_INFINITY, f32::max);
         values.iter_mut().for_each(|value| *value = libm::expf(*value - largest));
@@ -63,10 +74,6 @@ fn score(scoring: Scoring, bias: Option<&[f32]>, values: &mut [f32], ranks: &mut
         values.iter_mut().for_each(|value| *value /= sum);
     } else {
         values.iter_mut().for_each(|value| *value = 1.0 / (1.0 + libm::expf(-*value)));
-    }
-    if bias.is_some() || scoring == Scoring::SIGMOID {
-        ranks.copy_from_slice(values);
-        ranks.iter_mut().zip(bias.unwrap_or_default()).for_each(|(rank, bias)| *rank += bias);
     }
 }
 
@@ -98,8 +105,7 @@ fn best(ranks: &[f32], mut open: ExpertSet, count: usize) -> ExpertSet {
 fn weigh(routing: &Routing, scores: &[f32], chosen: ExpertSet, choices: &mut [Choice]) {
     let sum = match routing.renormalize {
         0 => 1.0,
-        // Sigmoids can all be zero.
-        _ => chosen.iter().map(|expert| scores[expert]).sum::<f32>() + 1e-20,
+        _ => chosen.iter().map(|expert| scores[expert]).sum::<f32>() + NEVER_ZERO,
     };
     for (choice, expert) in choices.iter_mut().zip(chosen.iter()) {
         let weight = scores[expert] / sum * routing.scale;

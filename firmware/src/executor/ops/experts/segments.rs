@@ -1,15 +1,19 @@
 //! Reads routes: the one kind of buffer whose words are indices. Each is checked as it is copied.
 
 use core::ops::Range;
+use core::sync::atomic::{AtomicBool, Ordering};
 
 use forebay_shared::device::Failure;
 use forebay_shared::program::{Choice, ExpertSet, MAX_CHOICES, MAX_EXPERTS, Segments, View};
 
 use crate::executor::step::Operands;
 use crate::executor::team::Team;
+use crate::executor::tiles::Tiles;
 use crate::executor::worker::Core;
 use crate::memory::Area;
 use crate::sram::{ALIGN, OutOfSram};
+
+type RowWork<'w> = dyn Fn(&mut Core<'_>, usize, &[Choice]) -> Result<(), OutOfSram> + Sync + 'w;
 
 /// Each row's choices.
 #[derive(Clone, Copy)]
@@ -27,6 +31,27 @@ impl<'a> Routes<'a> {
         row: usize,
     ) -> Result<heapless::Vec<Choice, MAX_CHOICES>, OutOfSram> {
         Ok(core.frame().load(self.0.row(row))?.iter().copied().collect())
+    }
+
+    /// Shares the rows out. `work` gets each one's number and choices, whose slots exist.
+    pub fn for_each_row(
+        &self,
+        team: &mut Team<'_>,
+        tiles: Tiles,
+        work: &RowWork<'_>,
+    ) -> Result<(), Failure> {
+        let (slots, is_lost) = (self.0.row_count() * self.choices(), AtomicBool::new(false));
+        team.run(tiles, &|core, tiles| {
+            core.for_each(tiles, |core, row| {
+                let choices = self.of_row(core, row)?;
+                if choices.iter().all(|choice| (choice.slot as usize) < slots) {
+                    return work(core, row, &choices);
+                }
+                is_lost.store(true, Ordering::Relaxed);
+                Ok(())
+            })
+        })?;
+        if is_lost.into_inner() { Err(Failure::BadSegments) } else { Ok(()) }
     }
 
     /// Shows the first core a copy of all choices, in order and many rows at a time.

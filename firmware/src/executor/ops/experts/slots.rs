@@ -2,8 +2,6 @@
 //!
 //! A slot is packed as suits the height of its own segment, since that is what its product meets.
 
-use core::sync::atomic::{AtomicBool, Ordering};
-
 use forebay_shared::device::Failure;
 use forebay_shared::program::{Dispatch, ExpertGate, Function, Gating, Mix};
 use forebay_shared::weight::ActivationFormat;
@@ -97,22 +95,14 @@ pub(in crate::executor) fn mix<'a>(
 ) -> Result<(), Failure> {
     let routes = Routes(operands.area(op.routes)?);
     let (parts, out) = (routes.slots(operands, op.parts)?, operands.area(op.out)?);
-    let is_lost = AtomicBool::new(false);
-    step.team.run(row_tiles(out), &|core, tiles| {
-        core.for_each(tiles, |core, row| {
-            let sum = core.stack.take(out.width())?;
-            sum.fill(0.0);
-            for choice in routes.of_row(core, row)? {
-                if choice.slot as usize >= parts.row_count() {
-                    is_lost.store(true, Ordering::Relaxed);
-                    continue;
-                }
-                let mut core = core.frame();
-                let part = core.read(parts.row(choice.slot as usize))?;
-                core.kernels.add_scaled(sum, part, choice.weight);
-            }
-            merge(core, out.row(row), sum, op.merge, op.scale)
-        })
-    })?;
-    if is_lost.into_inner() { Err(Failure::BadSegments) } else { Ok(()) }
+    routes.for_each_row(step.team, row_tiles(out), &|core, row, choices| {
+        let sum = core.stack.take(out.width())?;
+        sum.fill(0.0);
+        for choice in choices {
+            let mut core = core.frame();
+            let part = core.read(parts.row(choice.slot as usize))?;
+            core.kernels.add_scaled(sum, part, choice.weight);
+        }
+        merge(core, out.row(row), sum, op.merge, op.scale)
+    })
 }

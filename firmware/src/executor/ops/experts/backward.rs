@@ -1,0 +1,168 @@
+//! The two products of a backward pass: `dX = dY W` and `dW = dY^T X`, for each segment.
+//!
+//! A tile is a block of the result. One core keeps its sums in scratch through all the terms that
+//! are present, in their order.
+
+use core::ops::Range;
+
+use forebay_shared::device::Failure;
+use forebay_shared::program::{ExpertMatMulTransposed, ExpertWeightGradient, TERM_GROUP};
+use forebay_shared::weight::WeightType;
+
+use super::product::check_kernel;
+use super::segments::Offsets;
+use crate::executor::ops::matrix::Matrix;
+use crate::executor::step::{Operands, Step};
+use crate::executor::team::Team;
+use crate::executor::tiles::Tiles;
+use crate::executor::worker::Core;
+use crate::kernels::{Factor, Kernels, Orientation, Shape};
+use crate::memory::Area;
+use crate::sram::{ALIGN, OutOfSram};
+
+/// The largest that fits is used. The first fills most of a second-level cache of 1 MiB.
+const BLOCKS: [Shape; 5] = [
+    Shape { m: 264, n: 256, k: 4 * TERM_GROUP },
+    Shape { m: 132, n: 128, k: 4 * TERM_GROUP },
+    Shape { m: 66, n: 128, k: 2 * TERM_GROUP },
+    Shape { m: 36, n: 64, k: TERM_GROUP },
+    Shape { m: 6, n: 64, k: TERM_GROUP },
+];
+
+pub(in crate::executor) fn multiply_transposed<'a>(
+    step: &mut Step<'_, 'a>,
+    op: &ExpertMatMulTransposed,
+    operands: &Operands<'_, 'a>,
+) -> Result<(), Failure> {
+    let stack @ (_, ty) = operands.weight(op.stack)?;
+    check_kernel(step, ty)?;
+    let offsets = Offsets::count(step.team, operands, op.segments)?;
+    let input = offsets.routes.slots(operands, op.input)?;
+    let out = offsets.routes.slots(operands, op.out)?;
+    for expert in offsets.chosen().iter() {
+        let (matrix, rows) = (Matrix::new(stack, expert as u32), offsets.segment(expert));
+        let (input, out, per_page) =
+            (input.rows(rows.clone()), out.rows(rows), matrix.rows_per_page());
+        matrix.for_each_band(step, |team, band| {
+            let is_fresh = band.rows.start == 0 && op.accumulate == 0;
+            for_each_block(team, out, is_fresh, &|core, block| {
+                let mut pages = (0..band.rows.len()).step_by(per_page);
+                pages.try_for_each(|first| {
+                    let terms = first..band.rows.len().min(first + per_page);
+                    let weights = band.tile(&terms)[0].in_rows_of(matrix.row_bytes()[0]);
+                    let input =
+                        input.columns(band.rows.start + terms.start..band.rows.start + terms.end);
+                    block.add(core, (input, Orientation::Plain), (weights, ty))
+                })
+            })
+        })?;
+    }
+    Ok(())
+}
+
+pub(in crate::executor) fn weight_gradient<'a>(
+    step: &mut Step<'_, 'a>,
+    op: &ExpertWeightGradient,
+    operands: &Operands<'_, 'a>,
+) -> Result<(), Failure> {
+    let stack @ (record, _) = operands.weight(op.stack)?;
+    // Both factors are activations, which a matrix unit takes as BF16.
+    check_kernel(step, WeightType::Bf16)?;
+    let offsets = Offsets::count(step.team, operands, op.segments)?;
+    let gradient = offsets.routes.slots(operands, op.gradient)?;
+    let input = offsets.routes.slots(operands, op.input)?;
+    for expert in 0..record.matrices {
+        let (matrix, rows) = (Matrix::new(stack, expert), offsets.segment(expert as usize));
+        let (gradient, input) = (gradient.rows(rows.clone()), input.rows(rows));
+        for (first, wanted) in (0..).step_by(matrix.rows_per_page()).zip(matrix.pages()) {
+            let page = step.pages.take(wanted?)?;
+            page.check_aligned()?;
+            let out = page.area.in_rows_of(input.row_bytes());
+            let gradient = gradient.columns(first..first + out.row_count());
+            for_each_block(step.team, out, true, &|core, block| {
+                block.add(core, (gradient, Orientation::Transposed), (input, WeightType::F32))
+            })?;
+            step.pages.release_written(&[page]);
+        }
+    }
+    Ok(())
+}
+
+/// Some sums of a result, in one core's scratch.
+struct Block<'s> {
+    rows: Range<usize>,
+    columns: Range<usize>,
+    most_terms: usize,
+    sums: &'s mut [f32],
+}
+
+type Work<'w> = dyn Fn(&mut Core<'_>, &mut Block<'_>) -> Result<(), OutOfSram> + Sync + 'w;
+
+/// Has `work` add to each block of `out`, which starts from zeros if it `is_fresh`.
+fn for_each_block(
+    team: &mut Team<'_>,
+    out: Area<'_>,
+    is_fresh: bool,
+    work: &Work<'_>,
+) -> Result<(), Failure> {
+    let (chip, rows, columns) = (team.chip(), out.row_count(), out.width());
+    let fits = |block @ &Shape { m, n, k }: &Shape| {
+        let staged = if chip.staged { (m + n) * k } else { 0 };
+        4 * (m * n + staged) + Kernels::product_scratch(*block) + 4 * ALIGN <= team.scratch_bytes()
+    };
+    let most = BLOCKS.into_iter().find(fits).unwrap_or(BLOCKS[BLOCKS.len() - 1]);
+    let down = rows.div_ceil(most.m);
+    let height = rows.div_ceil(down).next_multiple_of(6);
+    let width = most.n.min(columns.div_ceil(chip.cores.div_ceil(down)).next_multiple_of(64));
+    let across = columns.div_ceil(width);
+    team.run(Tiles::new(rows.div_ceil(height) * across).sized(1, 1), &|core, tiles| {
+        core.for_each(tiles, |core, index| {
+            let (top, left) = (index / across * height, index % across * width);
+            let (rows, columns) = (top..rows.min(top + height), left..columns.min(left + width));
+            let out = out.rows(rows.clone()).columns(columns.clone());
+            let sums = if is_fresh {
+                core.stack.take(rows.len() * columns.len())?
+            } else {
+                core.load(out)?
+            };
+            if is_fresh {
+                sums.fill(0.0);
+            }
+            let mut block = Block { rows, columns, most_terms: most.k, sums };
+            work(core, &mut block)?;
+            core.store(out, block.sums);
+            Ok(())
+        })
+    })
+}
+
+impl Block<'_> {
+    /// Adds its part of `a * b`. Each row of `b` is a term.
+    fn add(
+        &mut self,
+        core: &mut Core<'_>,
+        (a, orientation): (Area<'_>, Orientation),
+        (b, ty): (Area<'_>, WeightType),
+    ) -> Result<(), OutOfSram> {
+        let b = b.bytes(ty.row_bytes(self.columns.start)..ty.row_bytes(self.columns.end));
+        for first in (0..b.row_count()).step_by(self.most_terms) {
+            let (terms, mut core) =
+                (first..b.row_count().min(first + self.most_terms), core.frame());
+            let shape = Shape { m: self.rows.len(), n: self.columns.len(), k: terms.len() };
+            let (bytes, stride) = core.read_strided(match orientation {
+                Orientation::Plain => a.rows(self.rows.clone()).columns(terms.clone()),
+                Orientation::Transposed => a.rows(terms.clone()).columns(self.rows.clone()),
+            })?;
+            let a = (Factor { ty: WeightType::F32, bytes, stride }, orientation);
+            let (bytes, stride) = core.read_strided(b.rows(terms))?;
+            core.kernels.add_product(
+                a,
+                Factor { ty, bytes, stride },
+                shape,
+                self.sums,
+                &mut core.stack,
+            )?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,60 @@
+//! Launches that fail, which no caller can bring about.
+
+use bytemuck::Zeroable;
+use forebay_shared::program::{Choice, ExpertKernel, ExpertSet, OpRecord};
+
+use super::board::Pass;
+use super::*;
+use crate::{MoeExpertStrategy, Options};
+
+const OFFSETS: [usize; 3] = [0, 1, 2];
+
+fn under_auto<T: Element>() -> (SegmentedGemm<T>, [T; 4]) {
+    let values = [1.0, 2.0, 3.0, 4.0].map(T::narrow);
+    let options = Options::default().cores(2).expert_strategy(MoeExpertStrategy::Auto);
+    let mut gemm = SegmentedGemm::new(&options, Stack::new([2, 1, 2], &values), 2).unwrap();
+    assert!(gemm.forward(&values, &OFFSETS).unwrap().into_iter().map(T::widen).eq([5.0, 25.0]));
+    (gemm, values)
+}
+
+#[track_caller]
+fn assert_fails<T>(outcome: Result<T, Error>, words: &str) {
+    let message = outcome.err().expect("there is a result").to_string();
+    assert!(message.contains(words), "{message}");
+}
+
+#[test]
+fn a_launch_that_fails_under_auto_is_an_error_and_nothing_stands_in() {
+    let (mut gemm, x) = under_auto::<bf16>();
+    let (ops, words) = (
+        gemm.board.chip.plan.programs[gemm.forward.0].ops,
+        gemm.board.device.memory().tables.clone(),
+    );
+    let product = ops.capacity() - 2;
+    let sound = ops.get(words.words(), product).unwrap();
+    ops.set(words.words(), product, &OpRecord::zeroed()).unwrap();
+    assert_fails(gemm.forward(&x, &OFFSETS), "gave up");
+    ops.set(words.words(), product, &sound).unwrap();
+    assert_fails(gemm.forward(&x, &OFFSETS), "an earlier step failed");
+}
+
+#[test]
+fn a_matrix_unit_that_auto_counted_on_is_not_replaced_by_vectors() {
+    for pass in [Pass::Forward, Pass::Backward] {
+        let (mut gemm, x) = under_auto::<f32>();
+        assert_eq!(gemm.board.kernels, [ExpertKernel::VECTOR; 2]);
+        // As if the board had claimed a unit for F32.
+        gemm.board.kernels[pass as usize] = ExpertKernel::MATRIX;
+        let both =
+            gemm.forward(&x, &OFFSETS).and_then(|y| gemm.backward(&x, &OFFSETS, &y, Wanted::INPUT));
+        assert_fails(both, "no matrix instructions");
+    }
+}
+
+#[test]
+fn the_firmware_refuses_a_choice_of_no_expert() {
+    let (mut gemm, _) = under_auto::<f32>();
+    let choice = Choice { expert: u32::MAX, weight: 1.0, slot: 0 };
+    gemm.board.write::<f32>(gemm.routes, bytemuck::cast_slice(&[choice]));
+    assert_fails(gemm.board.run(gemm.forward, Pass::Forward, 2, ExpertSet::default()), "segments");
+}

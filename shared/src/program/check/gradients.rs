@@ -1,0 +1,84 @@
+//! The checks of the operations that train experts.
+
+use super::{Access, Checker, OpError, PageUse, known, shape};
+use crate::program::*;
+use crate::weight::WeightType;
+
+/// The smallest block of a backward product, with its operands both staged and packed.
+const PRODUCT_SCRATCH: usize = 24 << 10;
+
+impl<T: Tables> Checker<'_, T> {
+    pub(super) fn scatter(&mut self, op: &Scatter) -> Result<(), OpError> {
+        let (choices, width) = (self.routes(op.routes, Access::Read)?, self.read(op.input)?);
+        known(op.weighted <= 1)?;
+        self.scratch(4 * width);
+        shape(self.slots(op.out, Access::Write, choices)? == width)
+    }
+
+    pub(super) fn expert_mat_mul_transposed(
+        &mut self,
+        op: &ExpertMatMulTransposed,
+    ) -> Result<(), OpError> {
+        let choices = self.segments(op.segments)?;
+        let (ty, rows, columns) = self.stack(op.stack, op.segments)?;
+        known(is_trainable(ty) && op.accumulate <= 1)?;
+        let per_page = self.last_stack()?.rows_per_page as usize;
+        shape(per_page >= rows || per_page.is_multiple_of(TERM_GROUP))?;
+        self.scratch(PRODUCT_SCRATCH);
+        shape(self.slots(op.input, Access::Read, choices)? == rows)?;
+        shape(self.slots(op.out, Access::Write, choices)? == columns)
+    }
+
+    pub(super) fn expert_weight_gradient(
+        &mut self,
+        op: &ExpertWeightGradient,
+    ) -> Result<(), OpError> {
+        let choices = self.segments(op.segments)?;
+        let (ty, rows, columns) = self.stack(op.stack, op.segments)?;
+        known(ty == WeightType::F32)?;
+        self.scratch(PRODUCT_SCRATCH);
+        shape(self.slots(op.gradient, Access::Read, choices)? == rows)?;
+        shape(self.slots(op.input, Access::Read, choices)? == columns)
+    }
+
+    pub(super) fn gate_gradient(&mut self, op: &GateGradient) -> Result<(), OpError> {
+        let choices = self.routes(op.routes, Access::Read)?;
+        let width = self.slots(op.gradient, Access::Write, choices)?;
+        self.scratch(12 * width);
+        shape(self.slots(op.gate, Access::Write, choices)? == width)?;
+        shape(self.slots(op.up, Access::Write, choices)? == width)
+    }
+
+    pub(super) fn route_gradient(&mut self, op: &RouteGradient) -> Result<(), OpError> {
+        let (choices, experts) = (self.routes(op.routes, Access::Read)?, self.read(op.logits)?);
+        let width = self.read(op.gradient)?;
+        known(op.routing.scoring.is_known() && op.routing.renormalize <= 1)?;
+        self.scratch(8 * (experts + width));
+        shape(
+            self.write(op.out)? == experts && self.slots(op.parts, Access::Read, choices)? == width,
+        )
+    }
+
+    pub(super) fn descend(&mut self, op: &Descend) -> Result<(), OpError> {
+        shape(self.read(op.rate)? == 1)?;
+        let experts = self.tables.weight(op.stack).ok_or(OpError::UnknownOperand)?.matrices;
+        let all = Segments { routes: op.rate, first: 0, experts };
+        let (ty, rows, columns) = self.stack(op.stack, all)?;
+        let per_page = self.last_stack()?.rows_per_page;
+        known(is_trainable(ty))?;
+        self.scratch(12 * columns);
+        shape(self.stack(op.gradient, all)? == (WeightType::F32, rows, columns))?;
+        shape(self.last_stack()?.rows_per_page == per_page && op.stack != op.gradient)
+    }
+
+    fn last_stack(&self) -> Result<WeightRecord, OpError> {
+        match self.demands.pages.last() {
+            Some(&PageUse::Experts(_, stack)) => Ok(stack),
+            _ => Err(OpError::UnknownOperand),
+        }
+    }
+}
+
+fn is_trainable(ty: WeightType) -> bool {
+    matches!(ty, WeightType::F32 | WeightType::F16 | WeightType::Bf16)
+}
