@@ -6,7 +6,7 @@ use std::hint::black_box;
 use std::io::{self, Write};
 use std::path::Path;
 use std::sync::Barrier;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -53,49 +53,71 @@ pub(crate) fn memory_speed(cores: u32, room: u64) -> f64 {
     (64 * STREAMS * lines) as f64 * f64::from(cores) / best.as_secs_f64()
 }
 
-/// The bytes of weights that `cores` threads multiply by a vector in a second, with the kernels that
-/// a run would use. It streams over `bytes` of weights shaped like `columns` of `ty`.
-pub(crate) fn kernel_speed(
-    kernels: Kernels,
-    cores: u32,
-    ty: WeightType,
-    columns: usize,
-    bytes: u64,
-) -> f64 {
-    const SCRATCH_BYTES: usize = 256 << 10;
-    let packing = kernels.packing(ty.activation_format(), columns, 1, SCRATCH_BYTES);
-    let rows = kernels.tile_rows(ty, packing).most;
-    let tile_bytes = rows * ty.row_bytes(columns);
-    let tiles = ((bytes / u64::from(cores)) as usize).div_ceil(tile_bytes).max(1);
-    let barrier = Barrier::new(cores as usize);
-    let median_pass = || {
+/// Matrix-vector products with the kernels that a run would use, on made-up weights.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Products {
+    pub kernels: Kernels,
+    pub cores: u32,
+    pub ty: WeightType,
+    pub columns: usize,
+    /// The weights of all cores together.
+    pub bytes: u64,
+}
+
+/// Counts the bytes of weights that running [`Products`] get through.
+#[derive(Debug, Default)]
+pub(crate) struct Meter {
+    bytes: AtomicU64,
+    is_done: AtomicBool,
+}
+
+impl Meter {
+    /// Their speed while `task` runs, and its result.
+    pub fn during<T>(&self, task: impl FnOnce() -> T) -> (f64, T) {
+        let (before, started) = (self.bytes.load(Ordering::Relaxed), Instant::now());
+        let result = task();
+        let bytes = self.bytes.load(Ordering::Relaxed) - before;
+        (bytes.max(1) as f64 / started.elapsed().as_secs_f64(), result)
+    }
+}
+
+impl Products {
+    /// Keeps the cores busy for as long as `measure` runs.
+    pub fn run<T>(self, measure: impl FnOnce(&Meter) -> T) -> T {
+        let (meter, ready) = (Meter::default(), Barrier::new(self.cores as usize + 1));
+        thread::scope(|scope| {
+            (0..self.cores).for_each(|_| drop(scope.spawn(|| self.multiply(&meter, &ready))));
+            ready.wait();
+            let result = measure(&meter);
+            meter.is_done.store(true, Ordering::Relaxed);
+            result
+        })
+    }
+
+    fn multiply(self, meter: &Meter, ready: &Barrier) {
+        const SCRATCH_BYTES: usize = 256 << 10;
+        let Self { kernels, cores, ty, columns, bytes } = self;
+        let packing = kernels.packing(ty.activation_format(), columns, 1, SCRATCH_BYTES);
+        let rows = kernels.tile_rows(ty, packing).most;
+        let tile_bytes = rows * ty.row_bytes(columns);
+        let tiles = ((bytes / u64::from(cores)) as usize).div_ceil(tile_bytes).max(1);
         // These bytes are an ordinary number in every type.
         let weights = vec![0x3c; tiles * tile_bytes];
         let scales = vec![0x3c; ty.scale_span(0..rows, columns).end as usize];
-        let (mut memory, high_water) =
-            (vec![0; SCRATCH_BYTES + packing.row_bytes() + 128], Cell::new(0));
-        let mut scratch = Stack::new(&mut memory, &high_water);
+        let (mut memory, high_water) = (vec![0; SCRATCH_BYTES + packing.row_bytes()], Cell::new(0));
+        let (mut scratch, mut out) = (Stack::new(&mut memory, &high_water), vec![0.0; rows]);
         let packed = scratch.take(packing.row_bytes()).expect("the scratch has room for a row");
         kernels.pack(packing, &vec![1.0; columns], packed);
-        let mut out = vec![0.0; rows];
-        let mut passes = [(); 7].map(|()| {
-            barrier.wait();
-            let started = Instant::now();
-            for data in weights.chunks(tile_bytes) {
-                let tile = WeightTile { ty, rows, columns, data, scales: &scales };
-                kernels.matmul(tile, packing, packed, black_box(&mut out), &mut scratch.frame());
+        ready.wait();
+        for data in weights.chunks(tile_bytes).cycle() {
+            let tile = WeightTile { ty, rows, columns, data, scales: &scales };
+            kernels.matmul(tile, packing, packed, black_box(&mut out), &mut scratch.frame());
+            meter.bytes.fetch_add(tile_bytes as u64, Ordering::Relaxed);
+            if meter.is_done.load(Ordering::Relaxed) {
+                return;
             }
-            barrier.wait();
-            started.elapsed()
-        });
-        passes.sort_unstable();
-        passes[passes.len() / 2]
-    };
-    let pass = thread::scope(|scope| {
-        (1..cores).for_each(|_| drop(scope.spawn(median_pass)));
-        median_pass()
-    });
-    (tiles * tile_bytes) as f64 * f64::from(cores) / pass.as_secs_f64()
+        }
+    }
 }
 
 /// Reads a file round and round for `length`, past the page cache, into at most `room` bytes.
@@ -104,25 +126,22 @@ pub(crate) fn disk_speed(path: &Path, room: u64, length: Duration) -> Result<f64
     speed.map_err(Error::file("read", path))
 }
 
-/// As [`disk_speed`], on a file without a name that it writes in `folder`.
-pub(crate) fn folder_speed(folder: &Path, room: u64, length: Duration) -> Result<f64, Error> {
-    let measure = || {
-        let mut file = platform::unlinked_file(folder)?;
-        // No file system compresses this.
-        let noise = (0..MIB / 8).scan(1u64, |state, _| {
-            *state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
-            Some(*state ^ (*state >> 32))
-        });
-        let block: Vec<u64> = noise.collect();
-        (0..SCRATCH_FILE_BYTES / MIB)
-            .try_for_each(|_| file.write_all(bytemuck::cast_slice(&block)))?;
-        page_cache::sync_and_drop(&file)?;
-        file_speed(&file, room, length)
-    };
-    measure().map_err(Error::file("time the disk under", folder))
+/// A file without a name in `folder`, to time its disk with.
+pub(crate) fn scratch_file(folder: &Path) -> io::Result<File> {
+    let mut file = platform::unlinked_file(folder)?;
+    // No file system compresses this.
+    let noise = (0..MIB / 8).scan(1u64, |state, _| {
+        *state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+        Some(*state ^ (*state >> 32))
+    });
+    let block: Vec<u64> = noise.collect();
+    (0..SCRATCH_FILE_BYTES / MIB).try_for_each(|_| file.write_all(bytemuck::cast_slice(&block)))?;
+    page_cache::sync_and_drop(&file)?;
+    Ok(file)
 }
 
-fn file_speed(file: &File, room: u64, length: Duration) -> io::Result<f64> {
+/// As [`disk_speed`], for a file that is open.
+pub(crate) fn file_speed(file: &File, room: u64, length: Duration) -> io::Result<f64> {
     let block = (room / DISK_READERS).clamp(4096, MIB) / 4096 * 4096;
     let (blocks, memory) =
         (file.metadata()?.len().div_ceil(block), SharedMemory::new(DISK_READERS * block)?.map()?);

@@ -33,7 +33,7 @@ pub(crate) use self::traffic::Traffic;
 pub(crate) use self::{
     cost::TokenCost,
     error::smallest_memory,
-    pack::{Block, pack_within},
+    pack::{Block, lower_bound, pack_within},
 };
 use crate::graph::Graph;
 

@@ -1,5 +1,6 @@
 //! How long `forebay plan` takes on very large models, in how much memory, and how tightly it packs.
 
+use std::collections::HashMap;
 use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
@@ -46,6 +47,8 @@ struct Chip {
 struct Program {
     peak_memory_bytes: f64,
     lower_bound_bytes: f64,
+    /// The lower bound of each tier.
+    live_bytes: HashMap<String, f64>,
 }
 
 pub fn run(args: &Args) -> Result<()> {
@@ -66,10 +69,12 @@ pub fn run(args: &Args) -> Result<()> {
         command.arg("plan").arg(model).args(["--json", "--memory", budget]);
         let finished = process::run(&mut cgroup.enclose(&command))?;
         let (report, peak) = (finished.json::<Report>()?, cgroup.peak_bytes()?);
-        let programs = report.chips.iter().flat_map(|chip| &chip.programs);
-        let ratio =
-            programs.map(|it| it.peak_memory_bytes / it.lower_bound_bytes).fold(1.0, f64::max);
-        let excess = 100.0 * (ratio - 1.0);
+        let excess_over = |bound: fn(&Program) -> f64| {
+            let programs = report.chips.iter().flat_map(|chip| &chip.programs);
+            100.0 * programs.map(|it| it.peak_memory_bytes / bound(it) - 1.0).fold(0.0, f64::max)
+        };
+        let excess = excess_over(|program| program.live_bytes.values().sum());
+        let as_one_memory = excess_over(|program| program.lower_bound_bytes);
         misses += usize::from(
             finished.seconds > MOST_SECONDS || peak > MOST_BYTES || excess > MOST_EXCESS_PERCENT,
         );
@@ -79,6 +84,7 @@ pub fn run(args: &Args) -> Result<()> {
             format!("{:.2}", finished.seconds),
             format!("{:.0}", mebibytes(peak)),
             format!("{excess:.2}%"),
+            format!("{as_one_memory:.2}%"),
             (report.smallest_memory_bytes / MIB).to_string(),
         ]);
     }
@@ -87,7 +93,8 @@ pub fn run(args: &Args) -> Result<()> {
         "--memory",
         "seconds",
         "peak MiB",
-        "buffers over their bound",
+        "buffers over their tiers' bounds",
+        "over the bound of one memory",
         "smallest budget, MiB",
     ];
     print!("{}", table::markdown(header, rows.into_iter()));

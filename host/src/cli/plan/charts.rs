@@ -13,7 +13,8 @@ use crate::size::Size;
 /// The page's width. A longer program scrolls.
 const WIDTH: u32 = 1000;
 const LEAST_OP_WIDTH: u32 = 6;
-const BUFFERS_HEIGHT: f64 = 130.0;
+const BUFFERS_HEIGHT: f64 = 140.0;
+const LEAST_BUFFERS_HEIGHT: f64 = 24.0;
 const WEIGHTS_HEIGHT: f64 = 56.0;
 
 /// One tier's buffers, over time and address.
@@ -29,10 +30,12 @@ pub(super) fn buffers(
     let ops =
         program.buffers.iter().map(|buffer| u64::from(buffer.last_op) + 1).fold(1, u64::max) as f64;
     let width = (ops * f64::from(LEAST_OP_WIDTH)).max(WIDTH.into());
-    let (per_op, per_byte) = (width / ops, BUFFERS_HEIGHT / (high - low) as f64);
+    let share = (high - low) as f64 / program.peak_memory_bytes as f64;
+    let height = (BUFFERS_HEIGHT * share).max(LEAST_BUFFERS_HEIGHT).round();
+    let (per_op, per_byte) = (width / ops, height / (high - low) as f64);
 
     writeln!(f, "<h3>{}, {low:#x} to {high:#x}</h3><div class=scroll>", tier_name(tier))?;
-    writeln!(f, "<svg role=img aria-label=buffers width={width} height={BUFFERS_HEIGHT}>")?;
+    writeln!(f, "<svg role=img aria-label=buffers width={width} height={height}>")?;
     for buffer in buffers {
         let (name, first, last) = (name(plan, buffer.name), buffer.first_op, buffer.last_op);
         writeln!(
@@ -111,7 +114,11 @@ pub(super) fn speed(f: &mut Formatter<'_>, curve: &[(u64, f64)], budget: u64) ->
         f,
         "<svg role=img aria-label=speed viewBox='0 0 430 274'><text x=0 y=10>predicted tokens/s</text>"
     )?;
-    let digits: &[u32] = if fastest / slowest < 1000.0 { &[1, 2, 5] } else { &[1] };
+    let digits: &[u32] = match fastest / slowest {
+        ..8.0 => &[10, 15, 20, 30, 40, 50, 70],
+        ..1000.0 => &[1, 2, 5],
+        _ => &[1],
+    };
     let ticks = (-9..9).flat_map(|power| {
         digits.iter().filter_map(move |digit| format!("{digit}e{power}").parse().ok())
     });

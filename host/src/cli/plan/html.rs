@@ -99,8 +99,7 @@ fn buffers(
     writeln!(f, "<section class=buffers><h2>Buffers of a step of {rows} token{plural}</h2>")?;
     writeln!(
         f,
-        "<p>Operations run from left to right, and addresses rise. {} buffers take {}; {} are live at most, \
-         and no layout could take less than {}.",
+        "<p>Time runs right, addresses rise. {} buffers take {}; at most {} of them, and {}, are live at once.",
         program.buffers.len(),
         Size(program.peak_memory_bytes),
         program.max_live_tensors,

@@ -1,11 +1,11 @@
 //! A plan as JSON, with each tensor's name in place of its number.
 
-use forebay_shared::plan::{MemoryPlan, Placement, Plan, TpManifest};
+use forebay_shared::plan::{MemoryPlan, Placement, Plan, Tier, TpManifest};
 use serde_json::{Map, Value, json};
 
 use super::speed::Machine;
 use super::{Report, name, table};
-use crate::planner::TokenCost;
+use crate::planner::{Block, TokenCost, lower_bound};
 
 pub(super) fn report(report: &Report<'_>) -> Value {
     let Report { model, board, request, planned, smallest_memory, forecast } = report;
@@ -71,12 +71,21 @@ pub(super) fn plan(plan: &Plan) -> Value {
                 "max_live_tensors": program.max_live_tensors,
                 "peak_memory_bytes": program.peak_memory_bytes,
                 "lower_bound_bytes": program.lower_bound_bytes,
+                "live_bytes": {"sram": most_live(program, Tier::Sram), "hbm": most_live(program, Tier::Hbm)},
             })
         });
         json!({"cores": chip.plan.cores, "bytes": Map::from_iter(shares), "programs": programs.collect::<Value>()})
     });
     whole["chips"] = chips.collect();
     whole
+}
+
+/// The lower bound of one tier, given the buffers that it holds.
+fn most_live(program: &MemoryPlan, tier: Tier) -> u64 {
+    let buffers = program.buffers.iter().filter(|buffer| buffer.tier == tier);
+    let blocks = buffers
+        .map(|it| Block { life: it.first_op..it.last_op.saturating_add(1), bytes: it.bytes });
+    lower_bound(&blocks.collect::<Vec<_>>()).1
 }
 
 fn memory(plan: &Plan, program: &MemoryPlan) -> Value {

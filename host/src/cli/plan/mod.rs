@@ -4,6 +4,7 @@ mod charts;
 mod chip;
 mod html;
 mod json;
+mod measure;
 mod speed;
 mod table;
 
@@ -14,6 +15,7 @@ use forebay_shared::plan::container::VERSION;
 use serde_json::json;
 
 use self::chip::ChipFile;
+use self::measure::Disk;
 use self::speed::{Forecast, Machine};
 use super::flags::ModelFlags;
 use super::output::OutputFile;
@@ -91,12 +93,12 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
         .map_err(|error| Cause::Plan { model: model.name().to_owned(), error })?;
 
     let needs_disk = page.is_some() || speed::cost(&planned.plan, planned.context).disk > 0;
-    let disk = || needs_disk.then(|| speed::measure_disk(&model, &outline)).flatten();
+    let disk = || needs_disk.then(|| Disk::under(&model, &outline)).flatten();
     let machine = match (&chip, &board) {
-        (Some(chip), _) => Machine::Described { rates: chip.rates, disk: chip.disk.or_else(disk) },
-        (None, BoardSpec::Native(_)) => {
-            Machine::Native { cores: speed::measure_cores(&model, &planned)?, disk: disk() }
+        (Some(chip), _) => {
+            Machine::Described { rates: chip.rates, disk: chip.disk.or_else(|| disk()?.speed()) }
         }
+        (None, BoardSpec::Native(_)) => measure::native(&model, &planned, disk().as_ref())?,
         (None, _) => Machine::Unknown,
     };
     let report = Report {

@@ -1,26 +1,10 @@
 //! Predicts decode speed. Reading and computing overlap, so a token takes as long as its slowest part.
 
-use std::collections::HashMap;
-use std::fs;
 use std::ops::Add;
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
-use std::time::Duration;
 
 use forebay_shared::plan::Plan;
-use forebay_shared::weight::WeightType;
 
-use crate::cli::note;
-use crate::device::native_kernels;
-use crate::hub::Outline;
 use crate::planner::{Planned, TokenCost};
-use crate::size::MIB;
-use crate::{Error, Model, probe};
-
-/// Well past the last-level cache of a few cores, and small enough for any machine that plans.
-const MOST_PROBE_BYTES: u64 = 128 * MIB;
-const DISK_PROBE_BYTES: u64 = 16 * MIB;
-const DISK_PROBE_TIME: Duration = Duration::from_millis(300);
 
 /// What one chip does in a second.
 #[derive(Clone, Copy, Debug)]
@@ -39,6 +23,9 @@ pub(super) enum Machine {
     Native {
         cores: f64,
         disk: Option<f64>,
+        /// How many times slower the cores and the disk are while both work. A virtual machine's
+        /// disk, above all, is served by the same cores.
+        slowdown: [f64; 2],
     },
     Described {
         rates: Rates,
@@ -82,13 +69,14 @@ impl Machine {
     /// For the token that makes a sequence `length` long.
     pub fn speed(&self, plan: &Plan, length: u32) -> Option<Speed> {
         let all = cost(plan, length);
-        let mut seconds =
-            vec![("disk", if all.disk > 0 { all.disk as f64 / self.disk()? } else { 0.0 })];
+        let reading = if all.disk > 0 { all.disk as f64 / self.disk()? } else { 0.0 };
+        let mut seconds = vec![("disk", reading)];
         match *self {
-            // A copy from the host's cache reads each byte and writes it, on the same cores.
-            Self::Native { cores, .. } => {
-                seconds
-                    .push(("cores", (all.banks[0] + all.banks[1] + 2 * all.host) as f64 / cores));
+            Self::Native { cores, slowdown, .. } => {
+                // A copy from the host's cache reads each byte and writes it, on the same cores.
+                let computing = (all.banks[0] + all.banks[1] + 2 * all.host) as f64 / cores;
+                let slower = if reading > computing { "disk" } else { "cores" };
+                seconds = vec![(slower, overlapped([computing, reading], slowdown))];
             }
             Self::Described { rates, .. } => {
                 for cost in plan.chips.iter().map(|chip| TokenCost::of(chip, length)) {
@@ -107,36 +95,24 @@ impl Machine {
     }
 }
 
-/// Times the kernels on made-up weights of the model's commonest type and width.
-pub(super) fn measure_cores(model: &Model, planned: &Planned) -> Result<f64, Error> {
-    let mut bytes_by_shape = HashMap::<(WeightType, u32), u64>::new();
-    for weight in &model.description().graph.weights {
-        *bytes_by_shape.entry((weight.ty, weight.columns)).or_default() +=
-            weight.row_bytes() * u64::from(weight.rows) * weight.matrices.len() as u64;
-    }
-    let commonest = bytes_by_shape.into_iter().max_by_key(|&(_, bytes)| bytes);
-    let ((ty, columns), _) = commonest.expect("a model has weights");
-    let cores = planned.plan.chips.iter().map(|chip| chip.plan.cores).sum();
-    let room = crate::os::limits::free_memory().map_or(u64::MAX, |free| free / 2);
-    let bytes = planned.traffic.total().min(MOST_PROBE_BYTES).min(room);
-    Ok(probe::kernel_speed(native_kernels()?, cores, ty, columns as usize, bytes))
+/// Both work at their slower speeds until one is done, and the other then goes on alone.
+fn overlapped(alone: [f64; 2], slowdown: [f64; 2]) -> f64 {
+    let together = (alone[0] * slowdown[0]).min(alone[1] * slowdown[1]);
+    let left = [0, 1].map(|part| alone[part] - together / slowdown[part]);
+    // Taking turns is always open to them.
+    (together + left[0].max(left[1])).min(alone[0] + alone[1])
 }
 
-/// Times the disk that holds the weights, or would. Holes in a sparse file would tell nothing.
-pub(super) fn measure_disk(model: &Model, outline: &Outline) -> Option<f64> {
-    let checkpoint = model.checkpoint();
-    let largest = checkpoint.files().iter().max_by_key(|file| file.identity.bytes)?;
-    let is_filled = fs::metadata(&largest.path).is_ok_and(|it| 512 * it.blocks() >= it.len() / 4);
-    let speed = match outline.download_folder() {
-        None if is_filled => probe::disk_speed(&largest.path, DISK_PROBE_BYTES, DISK_PROBE_TIME),
-        folder => {
-            let existing = folder.unwrap_or(checkpoint.folder()).ancestors().find(|it| it.is_dir());
-            probe::folder_speed(
-                existing.unwrap_or(Path::new(".")),
-                DISK_PROBE_BYTES,
-                DISK_PROBE_TIME,
-            )
-        }
-    };
-    speed.map_err(|error| note(format_args!("no speed is predicted for streaming: {error}"))).ok()
+#[cfg(test)]
+mod tests {
+    use super::overlapped;
+
+    #[test]
+    fn a_token_takes_between_the_longer_part_and_the_sum_of_both() {
+        let with = |slowdown| overlapped([20.0, 50.0], slowdown);
+        assert_eq!(
+            [[1.0, 1.0], [2.0, 2.0], [1.0, 2.0], [4.0, 4.0]].map(with),
+            [50.0, 70.0, 60.0, 70.0]
+        );
+    }
 }

@@ -112,7 +112,9 @@ pub(super) fn facts(report: &Report<'_>) -> Vec<(&'static str, String)> {
         ("a token moves", moves(first)),
         ("  context full", moves(full)),
     ];
-    let speed = |Speed { tokens_per_second, bound_by }| {
+    let speed = |Speed { tokens_per_second, bound_by }: Speed| {
+        let bound_by =
+            if matches!(bound_by, "sram" | "hbm") { &bound_by.to_uppercase() } else { bound_by };
         let digits = if tokens_per_second < 1.0 { 3 } else { 1 };
         format!("{tokens_per_second:.digits$} tokens/s, bound by the {bound_by}")
     };
@@ -123,11 +125,18 @@ pub(super) fn facts(report: &Report<'_>) -> Vec<(&'static str, String)> {
         None => facts
             .push(("predicted decode", "unknown; --chip FILE.toml states the speeds".to_owned())),
     }
-    if let Machine::Native { cores, disk } = forecast.machine {
-        let disk = disk.map(|disk| format!(", the disk reads {:.2} GB/s", disk / 1e9));
+    if let Machine::Native { cores, disk, slowdown } = forecast.machine {
+        let cores = cores / 1e9;
         facts.push((
             "measured here",
-            format!("the cores take {:.1} GB/s{}", cores / 1e9, disk.unwrap_or_default()),
+            match disk.map(|disk| disk / 1e9) {
+                None => format!("cores {cores:.1} GB/s"),
+                Some(disk) => format!(
+                    "cores {cores:.1} GB/s, disk {disk:.2}; together {:.1} and {:.2}",
+                    cores / slowdown[0],
+                    disk / slowdown[1]
+                ),
+            },
         ));
     }
     facts

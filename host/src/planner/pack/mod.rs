@@ -29,7 +29,7 @@ impl Block {
 }
 
 /// The most blocks, and the most bytes, that are live at one time.
-pub(super) fn lower_bound(blocks: &[Block]) -> (u32, u64) {
+pub(crate) fn lower_bound(blocks: &[Block]) -> (u32, u64) {
     let mut events: Vec<_> = blocks
         .iter()
         .flat_map(|block| {
