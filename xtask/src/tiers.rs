@@ -17,15 +17,12 @@ pub struct Bytes {
 }
 
 impl Tiers {
-    pub fn check_chip(&self) -> Result<()> {
+    pub fn check(&self) -> Result<()> {
         let (peak, planned) = (self.peak_bytes, self.planned_bytes);
-        ensure!((1..=planned.sram).contains(&peak.sram) && peak.hbm <= planned.hbm, "{self:?}");
+        let holds = (1..=planned.sram).contains(&peak.sram)
+            && peak.hbm <= planned.hbm
+            && peak.host <= planned.host;
+        ensure!(holds, "a peak exceeds the plan: {self:?}");
         Ok(())
-    }
-
-    /// The host's tier holds the program's code, so this is only for an optimised build.
-    pub fn check_all(&self) -> Result<()> {
-        ensure!(self.peak_bytes.host <= self.planned_bytes.host, "{self:?}");
-        self.check_chip()
     }
 }

@@ -163,7 +163,9 @@ impl<'a> Blueprint<'a> {
                     scratch_bytes = needs.next_multiple_of(64)
                 }
                 Err(error) => {
-                    return Err(Error::usage(format!("the board cannot run these shapes: {error}")));
+                    return Err(Error::usage(format!(
+                        "the board cannot run these shapes: {error}"
+                    )));
                 }
             }
         }

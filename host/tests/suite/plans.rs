@@ -111,9 +111,8 @@ fn a_described_chip_is_bound_by_its_slowest_part() {
     assert!((1.7..2.1).contains(&(operations / parameters)), "{operations} for {parameters}");
 }
 
-/// The host's tier holds the program's code, so `cargo xtask bench budgets` checks a release build.
 #[test]
-fn measured_peaks_stay_within_the_plan() {
+fn measured_peaks_stay_within_the_plan_in_every_tier() {
     let caps = [
         "--memory 64MiB",
         STREAMED,
@@ -130,7 +129,9 @@ fn measured_peaks_stay_within_the_plan() {
                     .arg(env!("CARGO_TARGET_TMPDIR")),
             );
             assert_eq!(run["finish"], "context-full");
-            for tier in ["sram", "hbm"] {
+            // Plain POSIX calls cannot tell the host's memory from the board's.
+            let knows_host = cfg!(all(target_os = "linux", not(feature = "posix")));
+            for tier in ["sram", "hbm"].into_iter().chain(knows_host.then_some("host")) {
                 let [peak, planned] =
                     ["peak_bytes", "planned_bytes"].map(|key| number(&run[key][tier]));
                 assert!(

@@ -61,7 +61,7 @@ pub fn run(args: &Args) -> Result<()> {
         let outcome = match &report {
             None => "killed",
             Some(report) if report.tokens != resident.tokens => "wrong tokens",
-            Some(report) if report.tiers.check_all().is_err() => "a tier is over its plan",
+            Some(report) if report.tiers.check().is_err() => "a tier is over its plan",
             Some(_) if mib == smallest && mib as f64 > MOST_MARGIN * peak => "named too high",
             Some(_) => "ok",
         };

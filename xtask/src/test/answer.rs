@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use serde::Deserialize;
 
 use crate::process;
@@ -32,7 +32,7 @@ impl Answer {
         let logits = folder.path().join("logits.f32");
         run.args(["--json", "--ignore-eos", "--temperature", "0", "-n", &tokens.to_string()]);
         let answer: Self = process::run(run.arg("--logits").arg(&logits))?.json()?;
-        answer.tiers.check_chip().context("a peak exceeds the plan")?;
+        answer.tiers.check()?;
         Ok(Self { logits: read_floats(&logits)?, ..answer })
     }
 }

@@ -92,11 +92,10 @@ pub(crate) fn trim_heap() {
     }
 }
 
-/// What a process holds beside the device's memory: its heap, stacks, code and page tables.
+/// What a process holds beside the device's memory: its heap, stacks and page tables. Its mapped code
+/// is page cache, which the kernel hands out in large pieces when it is spare and takes back under a cap.
 pub(crate) fn private_bytes(process: u32) -> Option<u64> {
     let status = fs::read_to_string(format!("/proc/{process}/status")).ok()?;
-    // A board started from the same file shares its code with the host, which counts it.
-    let code = if process == std::process::id() { "RssFile:" } else { "" };
-    let fields = ["RssAnon:", "VmPTE:", code].into_iter().filter(|field| !field.is_empty());
+    let fields = ["RssAnon:", "VmPTE:"].into_iter();
     fields.map(|field| Some(super::limits::number_after(&status, field)? << 10)).sum()
 }
