@@ -31,6 +31,7 @@ mod engine;
 mod error;
 #[cfg(feature = "cli")]
 mod probe;
+mod scheduler;
 mod session;
 pub mod training;
 
@@ -46,6 +47,7 @@ pub use forebay_shared::plan::ExecutionResidency;
 #[cfg(feature = "hub")]
 pub use hub::Download;
 pub use sampler::Sampling;
-pub use session::{Finish, Generation, Model, Options, Session};
+pub use scheduler::Finish;
+pub use session::{Generation, Model, Options, Session};
 #[cfg(feature = "text")]
 pub use text::{Decoder, Message, Tokenizer, Vocabulary};

@@ -29,7 +29,8 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
         (0..args.prompt_tokens as usize).map(|at| (at * 7919 % vocabulary) as u32).collect();
     // The first token comes from the prompt's pass.
     let new_tokens = args.max_tokens as usize + 1;
-    let mut session = model.load(&args.model.options_for(prompt.len(), Some(new_tokens)))?;
+    let options = args.model.options_for(prompt.len(), Some(new_tokens));
+    let mut session = model.load(&options.speculation(false))?;
     session.warm_up()?;
     let mut generation = session.generate(&prompt, Sampling::default())?.stop_at(&[]);
     generation.by_ref().take(new_tokens).try_for_each(|token| token.map(drop))?;

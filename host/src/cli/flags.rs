@@ -1,6 +1,6 @@
 //! The flags of every command that takes a model.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use super::progress::Progress;
 use crate::size::Size;
@@ -74,10 +74,14 @@ enum ExpertStrategy {
     TensorCore,
 }
 
+pub(super) fn open_model(model: &Path) -> Result<Model, Error> {
+    let mut progress = Progress::new();
+    Model::open_with_progress(model, |download| progress.download(download))
+}
+
 impl ModelFlags {
     pub fn open(&self) -> Result<Model, Error> {
-        let mut progress = Progress::new();
-        Model::open_with_progress(&self.model, |download| progress.download(download))
+        open_model(&self.model)
     }
 
     pub fn options(&self) -> Options {
@@ -118,6 +122,7 @@ impl ModelFlags {
         Options {
             chunk: Some(self.chunk.unwrap_or(u32::MAX).min(clamp(prompt_tokens))),
             longest_sequence: new_tokens.map(|new| clamp(prompt_tokens.saturating_add(new))),
+            reuses_prompts: false,
             ..self.options()
         }
     }

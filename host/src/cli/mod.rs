@@ -1,5 +1,6 @@
 //! The `forebay` command: one module for each verb, over the library.
 
+mod answer_flags;
 mod bench;
 mod devices;
 mod flags;

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::json;
 
+use super::answer_flags::{AnswerFlags, SpeculationFlags};
 use super::flags::ModelFlags;
 use super::output::OutputFile;
 use super::progress::Progress;
@@ -15,7 +16,8 @@ use super::{note, print, print_json};
 use crate::engine::EngineError;
 use crate::error::Cause;
 use crate::os::signals;
-use crate::{Decoder, Error, Finish, Generation, Options, Sampling};
+use crate::scheduler::Job;
+use crate::{Decoder, Error, Finish, Generation, Options};
 
 #[derive(Debug, clap::Args)]
 #[command(
@@ -26,34 +28,13 @@ pub(super) struct Args {
     model: ModelFlags,
     #[command(flatten)]
     prompt: PromptFlags,
-
-    /// The most tokens to generate [default: until the answer ends or the context is full]
-    #[arg(short = 'n', long, value_name = "N", help_heading = "Answer")]
-    max_tokens: Option<usize>,
+    #[command(flatten)]
+    answer: AnswerFlags,
     /// Go on past the tokens that end an answer
     #[arg(long, help_heading = "Answer")]
     ignore_eos: bool,
-    /// Make one token for each pass over the weights
-    #[arg(long, help_heading = "Answer")]
-    no_speculation: bool,
-    /// Divide the logits by this; 0 always takes the likeliest token
-    #[arg(long, default_value_t = 0.0, allow_negative_numbers = true, help_heading = "Answer")]
-    temperature: f32,
-    /// Draw from this many of the likeliest tokens; 0 keeps all
-    #[arg(long, value_name = "K", default_value_t = 0, help_heading = "Answer")]
-    top_k: usize,
-    /// Draw from the fewest tokens whose probabilities add up to this
-    #[arg(
-        long,
-        value_name = "P",
-        default_value_t = 1.0,
-        allow_negative_numbers = true,
-        help_heading = "Answer"
-    )]
-    top_p: f32,
-    /// Make the draws repeatable
-    #[arg(long, help_heading = "Answer")]
-    seed: Option<u64>,
+    #[command(flatten)]
+    speculation: SpeculationFlags,
 
     /// Write each token's row of logits, as little-endian f32
     #[arg(long, value_name = "FILE", help_heading = "Measuring")]
@@ -75,10 +56,7 @@ struct Answer {
 }
 
 pub(super) fn run(args: &Args) -> Result<(), Error> {
-    let sampling =
-        Sampling::default().temperature(args.temperature).top_k(args.top_k).top_p(args.top_p);
-    let sampling = args.seed.map_or(sampling, |seed| sampling.seed(seed));
-    sampling.check()?;
+    let sampling = args.answer.sampling()?;
     let text = args.prompt.text()?;
     let model = args.model.open()?;
     let opened = Instant::now();
@@ -89,18 +67,21 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
     let Prompt { tokens: prompt, decoder, stop_tokens, share } =
         args.prompt.encode(text, &model)?;
 
+    let options = args.model.options_for(prompt.len(), args.answer.max_tokens);
+    let options = args.speculation.apply(Options { text: share, ..options })?;
     // Where signals cannot be caught they still end the run, only without its summary.
     let _ = signals::catch_stop_requests();
-    let mut session = model
-        .load(&Options { text: share, ..args.model.options_for(prompt.len(), args.max_tokens) })?;
+    let mut session = model.load(&options)?;
     if args.warm_up {
         session.warm_up()?;
     }
     if let Some(trace) = &trace {
         session.engine.start_trace(Box::new(trace.writer()?))?;
     }
-    let stop_tokens = if args.ignore_eos { &[][..] } else { &stop_tokens };
-    let mut generation = session.generate(&prompt, sampling)?.stop_at(stop_tokens);
+    let stop_tokens = if args.ignore_eos { Vec::new() } else { stop_tokens };
+    let max_tokens = args.answer.max_tokens.unwrap_or(usize::MAX);
+    let job = Job { prompt: prompt.clone(), sampling, stop_tokens, max_tokens };
+    let mut generation = Generation::new(&mut session, job)?;
     let mut answer = Answer::default();
     let outcome = answer.generate(args, &mut generation, decoder, logits.as_ref());
     if !args.model.json && !answer.tokens.is_empty() && !answer.text.ends_with('\n') {
@@ -149,9 +130,8 @@ impl Answer {
         mut decoder: Option<Decoder>,
         logits: Option<&OutputFile>,
     ) -> Result<(), Error> {
-        let most = args.max_tokens.unwrap_or(usize::MAX);
         let (mut progress, total) = (Progress::new(), generation.prompt_left());
-        while most > 0 && generation.prompt_left() > 0 {
+        while generation.prompt_left() > 0 {
             progress.prompt(total - generation.prompt_left(), total);
             generation.advance()?;
         }
@@ -159,9 +139,7 @@ impl Answer {
 
         let mut logits =
             logits.map(|file| file.writer().map(|writer| (file, writer))).transpose()?;
-        while self.tokens.len() < most
-            && let Some(token) = generation.next().transpose()?
-        {
+        while let Some(token) = generation.next().transpose()? {
             self.first_token.get_or_insert_with(Instant::now);
             if let Some((file, writer)) = &mut logits {
                 let row = generation

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use crate::engine::TierBytes;
 use crate::pager::ExpertCounters;
 use crate::planner::{Request, Traffic};
-use crate::session::Timing;
+use crate::scheduler::Timing;
 use crate::size::{MIB, Size};
 use crate::{ExecutionResidency, Session};
 
@@ -90,6 +90,10 @@ impl Summary {
         ratio(self.timing.decode_tokens as f64, self.timing.decode.as_secs_f64())
     }
 
+    fn tokens_per_pass(&self) -> f64 {
+        ratio(self.timing.decode_tokens as f64, self.timing.decode_passes as f64)
+    }
+
     pub fn json(&self) -> Value {
         json!({
             "residency": self.residency,
@@ -110,6 +114,9 @@ impl Summary {
             "experts": self.experts,
             "expert_cache_capacity": self.expert_capacity,
             "bound_by": self.bound_by(),
+            "decode_passes": self.timing.decode_passes,
+            "guesses": self.timing.guesses,
+            "right_guesses": self.timing.right_guesses,
         })
     }
 
@@ -151,6 +158,7 @@ impl Summary {
         let on_disk = Some(self.weights.on_disk).filter(|&bytes| bytes > 0)?;
         let (token, memory) = (self.decode_speed().recip(), self.request.memory);
         let speed = |more: u64| {
+            let more = (more as f64 / self.tokens_per_pass()) as u64;
             let reading =
                 self.disk_bytes_per_token.saturating_sub(more) as f64 / self.disk_bytes_per_second;
             reading.max(token * (1.0 - self.stalled_share)).recip()
@@ -217,6 +225,13 @@ impl fmt::Display for Summary {
             write!(
                 f,
                 "\n  experts {hits} hits in a cache of {capacity}, {misses} misses ({foreseen} foreseen), {wasted_reads} wasted reads"
+            )?;
+        }
+        if let Timing { guesses: guesses @ 1.., right_guesses: right, .. } = timing {
+            let tokens = self.tokens_per_pass();
+            write!(
+                f,
+                "\n  guesses {right} of {guesses} were right, for {tokens:.2} tokens a pass"
             )?;
         }
         Ok(())

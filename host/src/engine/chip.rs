@@ -89,8 +89,7 @@ impl RunningChip {
         input: &StepInput,
         schedule: &Schedule,
     ) -> Result<(), EngineError> {
-        let mut deadlines =
-            Deadlines { board: self.device.link().watchdog(), disk: Watchdog::new(DISK_PATIENCE) };
+        let mut deadlines = self.deadlines();
         let weights = schedule.weights(input);
         self.pager.pump()?;
         while !self.pager.can_begin(weights) {
@@ -140,6 +139,21 @@ impl RunningChip {
         self.device.memory().banks[result.bank.index()]
             .part(offset, size_of_val(into) as u64)
             .copy_out(into);
+    }
+
+    /// Waits until the state that steps have written is at home.
+    pub fn settle(&mut self) -> Result<(), EngineError> {
+        let mut deadlines = self.deadlines();
+        self.pager.pump()?;
+        while !self.pager.is_settled() {
+            self.sleep(&mut deadlines)?;
+            self.pager.pump()?;
+        }
+        Ok(())
+    }
+
+    fn deadlines(&mut self) -> Deadlines {
+        Deadlines { board: self.device.link().watchdog(), disk: Watchdog::new(DISK_PATIENCE) }
     }
 
     /// Keeps pages coming until the step is done.

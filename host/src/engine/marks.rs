@@ -29,6 +29,15 @@ impl Marks {
         self.source.map_or(0, |mark| self.lengths[mark])
     }
 
+    /// The length that `go_back` would return.
+    pub fn reach(&self, length: usize) -> usize {
+        self.clone().go_back(length)
+    }
+
+    pub fn source(&self) -> Option<usize> {
+        self.source
+    }
+
     pub fn take_source(&mut self) -> Option<usize> {
         self.source.take()
     }

@@ -9,6 +9,7 @@ mod experts;
 mod marks;
 mod schedule;
 mod sequences;
+mod state;
 #[cfg(test)]
 mod tests;
 mod trace;
@@ -25,6 +26,7 @@ pub use self::experts::MoeExpertStrategy;
 use self::schedule::Schedule;
 pub(crate) use self::sequences::SequenceId;
 use self::sequences::Sequences;
+use self::state::StateSets;
 use self::trace::Trace;
 use crate::checkpoint::WeightFile;
 use crate::device::{BoardSpec, Device};
@@ -64,6 +66,7 @@ pub(crate) struct TierBytes {
 struct LoadedModel {
     schedule: Schedule,
     sequences: Sequences,
+    state: StateSets,
 }
 
 pub(crate) struct Engine {
@@ -92,12 +95,15 @@ impl Engine {
         let pager = Pager::new(chip, device.memory(), backing, experts::paged_layers(chip))?;
         let load = |(workload, program): (&Workload<'_>, _)| {
             let schedule = Schedule::new(workload.graph, &program, |page| pager.is_streamed(page));
+            let (count, state) =
+                (chip.plan.step.runs.capacity(), StateSets::new(workload.graph, &program));
             let sequences = Sequences::new(
-                chip.plan.step.runs.capacity(),
+                count,
                 planned.context,
                 schedule.is_recurrent(),
+                state.has_marks(count),
             );
-            LoadedModel { schedule, sequences }
+            LoadedModel { schedule, sequences, state }
         };
         let models = workloads.iter().zip(chip.programs().step_by(2)).map(load).collect();
         let chip = RunningChip::new(device, pager, chip.plan.step, kernel);
@@ -146,7 +152,7 @@ impl Engine {
             return Err(EngineError::Broken);
         }
         let index = feeds[0].sequence.model;
-        let LoadedModel { schedule, sequences } = &mut self.models[index];
+        let LoadedModel { schedule, sequences, .. } = &mut self.models[index];
         for feed in feeds {
             assert!(feed.sequence.model == index && feed.outputs <= feed.tokens.len());
             schedule.check_tokens(feed.tokens)?;

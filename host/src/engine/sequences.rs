@@ -29,16 +29,18 @@ pub(super) struct Sequences {
     free_blocks: BTreeSet<u32>,
     context: u32,
     is_recurrent: bool,
+    has_marks: bool,
 }
 
 impl Sequences {
-    pub fn new(count: u32, context: u32, is_recurrent: bool) -> Self {
+    pub fn new(count: u32, context: u32, is_recurrent: bool, has_marks: bool) -> Self {
         let free_blocks = (0..count * context.div_ceil(KV_BLOCK_POSITIONS as u32)).collect();
         Self {
             slots: vec![Sequence::default(); count as usize],
             free_blocks,
             context,
             is_recurrent,
+            has_marks,
         }
     }
 
@@ -52,6 +54,29 @@ impl Sequences {
         tokens.truncate(if is_forgotten { marks.go_back(length) } else { length });
         self.free_blocks.extend(blocks.drain(tokens.len().div_ceil(KV_BLOCK_POSITIONS)..));
         tokens.len()
+    }
+
+    /// The length that `cut_back` would leave.
+    pub fn reach(&self, slot: u32, length: usize) -> usize {
+        let Sequence { tokens, marks, .. } = &self.slots[slot as usize];
+        let is_forgotten = self.is_recurrent && length < tokens.len();
+        if is_forgotten { marks.reach(length) } else { length.min(tokens.len()) }
+    }
+
+    /// Where a sequence's state is now: its page in each recurrent set, and in each cache.
+    pub fn pages(&self, slot: u32) -> (u32, &[u32]) {
+        let Sequence { blocks, marks, .. } = &self.slots[slot as usize];
+        let copy = marks.source().map_or(0, |mark| 1 + mark as u32);
+        (slot + copy * self.slots.len() as u32, blocks)
+    }
+
+    /// Replaces a sequence's tokens with no step, and so with no mark.
+    pub fn assume(&mut self, sequence: SequenceId, tokens: &[u32]) -> Result<(), EngineError> {
+        self.cut_back(sequence.slot, 0);
+        self.check_room(sequence.slot, tokens.len())?;
+        self.extend(&Feed { sequence, tokens, outputs: 0 }, &mut Vec::new());
+        self.slots[sequence.slot as usize].marks = Marks::default();
+        Ok(())
     }
 
     pub fn check_room(&self, slot: u32, more: usize) -> Result<(), EngineError> {
@@ -68,7 +93,8 @@ impl Sequences {
         let (slot, new, count) = (feed.sequence.slot, feed.tokens, self.slots.len() as u32);
         let Sequence { tokens, blocks, marks } = &mut self.slots[slot as usize];
         let page = |mark: Option<usize>| mark.map_or(slot, |mark| slot + count * (1 + mark as u32));
-        let (source, left) = (page(marks.take_source()), marks.leave(tokens.len(), feed));
+        let source = page(marks.take_source());
+        let left = if self.has_marks { marks.leave(tokens.len(), feed) } else { None };
         let (mark, mark_rows) = (page(left.map(|it| it.0)), left.map_or(0, |it| it.1 as u32));
         let (first_position, block_table) = (tokens.len() as u32, table.len() as u32);
         tokens.extend_from_slice(new);

@@ -57,12 +57,6 @@ impl Lane {
         }
     }
 
-    /// The start of its window, which is free while no page has a frame.
-    pub fn first_frame(&self) -> Frame {
-        assert!(self.flights.is_empty());
-        Frame { bank: self.window.bank, offset: self.window.offset }
-    }
-
     /// Pages that have a frame.
     pub fn len(&self) -> usize {
         self.flights.len()

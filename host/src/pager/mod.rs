@@ -133,12 +133,13 @@ impl Pager {
 
     /// Whether the lanes can take a new step: the last one's read-ahead was right or has landed.
     pub fn can_begin(&self, weights: &[PageId]) -> bool {
-        self.weights.is_prefix_of(weights) || self.weights.is_idle()
+        weights.is_empty() || self.weights.is_prefix_of(weights) || self.weights.is_idle()
     }
 
     /// Announces a step while the device is idle. Each list is in the order of use.
     pub fn begin_step(&mut self, weights: &[PageId], demand: impl Iterator<Item = Access>) {
-        if !self.weights.is_prefix_of(weights) {
+        // A resident draft's step leaves alone what was read ahead for the model that it serves.
+        if !weights.is_empty() && !self.weights.is_prefix_of(weights) {
             self.weights.withdraw_all(&self.store);
         }
         // The next step is expected to read the same weights.

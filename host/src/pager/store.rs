@@ -199,15 +199,44 @@ impl Store {
         Progress::Started
     }
 
-    /// The page's home or, if that is not in memory, `spare` and its memory.
-    pub fn home_or(&self, page: PageId, spare: Frame) -> (Span, Option<Frame>) {
-        let stand_in = || (self.frame(spare, self.page(page).span_bytes()), Some(spare));
-        self.home(page).map_or_else(stand_in, |home| (home, None))
-    }
-
     /// Backs a frame that is about to be filled for the first time with huge pages.
     pub fn prepare(&mut self, frame: Frame, bytes: u64) {
         self.huge_banks[frame.bank.index()].cover(frame.offset, bytes);
+    }
+
+    /// Copies out a page of state that is in no lane.
+    pub fn read_state(&mut self, page: PageId, into: &mut [u8]) -> Result<(), PagerError> {
+        let from = self.home(page).map_or_else(|| self.spill_buffer(page), Ok)?;
+        self.move_spilled(page, Direction::Read, &from)?;
+        from.part(0, into.len() as u64).copy_out(into);
+        Ok(())
+    }
+
+    /// Overwrites a page of state that is in no lane.
+    pub fn write_state(&mut self, page: PageId, bytes: &[u8]) -> Result<(), PagerError> {
+        let to = self.home(page).map_or_else(|| self.spill_buffer(page), Ok)?;
+        to.part(0, bytes.len() as u64).copy_in(bytes);
+        self.move_spilled(page, Direction::Write, &to)
+    }
+
+    fn spill_buffer(&self, page: PageId) -> Result<Span, PagerError> {
+        SharedMemory::new(self.page(page).span_bytes())
+            .and_then(|shared| shared.map())
+            .map_err(|source| PagerError::Setup { what: "a buffer for spilled state", source })
+    }
+
+    /// Waits for the transfer, if the page's home is the scratch file.
+    fn move_spilled(
+        &mut self,
+        page: PageId,
+        direction: Direction,
+        memory: &Span,
+    ) -> Result<(), PagerError> {
+        let Home::Spill(offset) = self.page(page).home else { return Ok(()) };
+        let file = (FileId::Spill, self.files.get(FileId::Spill)?);
+        Request::new(page, file, direction, offset..offset + memory.len(), memory.clone())
+            .run_to_end()
+            .map_err(|error| self.files.blame(FileId::Spill, offset, error))
     }
 
     /// Counts the pages that the device has been given.

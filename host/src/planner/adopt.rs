@@ -6,13 +6,13 @@
 use bytemuck::Pod;
 use forebay_shared::device::Table;
 use forebay_shared::plan::{Chip, Plan, PlannedPage, ProgramHeader};
-use forebay_shared::program::{Op, Tables};
+use forebay_shared::program::{Op, PageSetId, Tables};
 use forebay_shared::verify::Verified;
 
 use super::liveness::Analysis;
 use super::paging::{Inventory, ModelPages, SetSizes};
 use super::{Planned, Traffic, Workload};
-use crate::graph::Graph;
+use crate::graph::{Graph, PageSetKind};
 
 /// `None` if the plan is not one of `workloads` with this `context`.
 pub(crate) fn adopt(
@@ -41,7 +41,15 @@ pub(crate) fn adopt(
 fn set_sizes(chip: &Chip, models: &[Analysis<'_>], context: u32) -> Option<SetSizes> {
     let (step, programs) = (&chip.plan.step, &chip.plan.programs);
     let (sequences, outputs) = (step.runs.capacity(), step.outputs.capacity());
-    let sizes = SetSizes { context, sequences, chunk: programs.last()?.step_rows };
+    let marks = models.iter().enumerate().any(|(index, model)| {
+        let mut sets = (0..).zip(&model.graph().page_sets);
+        let first = sets.find(|(_, set)| set.kind == PageSetKind::Recurrent);
+        let planned = first
+            .filter(|_| 2 * index < programs.len())
+            .and_then(|(id, _)| chip.program(2 * index).page_set(PageSetId(id)));
+        planned.is_some_and(|set| set.pages > sequences)
+    });
+    let sizes = SetSizes { context, sequences, marks, chunk: programs.last()?.step_rows };
     let takes_steps = |pair: &[ProgramHeader]| {
         pair.iter().all(|program| program.output_rows == outputs)
             && (1..=sizes.chunk).contains(&pair[0].step_rows)

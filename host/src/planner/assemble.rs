@@ -89,7 +89,7 @@ fn chip(models: &[Analysis<'_>], request: &Request, fit: &Fit) -> Option<Chip> {
     let page_entries = tables.reserve(fit.pages.pages.len())?;
     let step = StepTables {
         runs: tables.reserve(request.sequences as usize)?,
-        outputs: tables.reserve(request.outputs as usize)?,
+        outputs: tables.reserve(fit.programs[0].shape.outputs as usize)?,
         blocks: tables.reserve(fit.kv_blocks as usize)?,
         op_starts: tables.reserve(models.iter().map(|model| model.graph().ops.len()).max()?)?,
     };

@@ -147,7 +147,9 @@ struct Attempt<'a> {
 
 impl Attempt<'_> {
     fn run(&self) -> Result<Fit, Limit> {
-        let Request { memory, host, cores, sequences, outputs, .. } = *self.request;
+        let Request { memory, host, cores, sequences, outputs, spare, .. } = *self.request;
+        let outputs =
+            outputs + if self.mode == FullyResident { 0 } else { spare.outputs >> self.halvings };
         // The kernel's page tables and its index of shared memory take under 1% of what they map.
         let ram = memory - memory / 128;
         ram.checked_sub(host.processes + host.tokenizer_peak).ok_or(Limit::Memory)?;
@@ -169,7 +171,8 @@ impl Attempt<'_> {
             .flat_map(|model| [short, long].map(|shape| buffers::place(model, shape, for_buffers)));
         let programs: Vec<_> = programs.collect();
 
-        let sizes = SetSizes { context, sequences, chunk: long.rows };
+        let marks = spare.marks || outputs > sequences;
+        let sizes = SetSizes { context, sequences, marks, chunk: long.rows };
         let set_pages: u64 = self.models.iter().map(|model| sizes.all_pages(model.graph())).sum();
         if set_pages > MOST_PAGES {
             return Err(Limit::Memory);
@@ -252,8 +255,8 @@ impl Attempt<'_> {
             let caches = sets.filter(|set| matches!(set.kind, PageSetKind::KvCache { .. }));
             let block_bytes: u64 =
                 caches.map(|set| u64::from(set.page_bytes).next_multiple_of(BLOCK_BYTES)).sum();
-            let blocks =
-                self.state_share(usable) / (block_bytes * u64::from(self.request.sequences)).max(1);
+            // Sequences draw on one pool of blocks, and few are ever full.
+            let blocks = self.state_share(usable) / block_bytes.max(1);
             let held = (blocks * KV_BLOCK_POSITIONS as u64)
                 .clamp(LEAST_DEFAULT_CONTEXT.into(), DEFAULT_CONTEXT.into());
             let trained = self.models.iter().map(|model| model.workload.max_positions).min();
@@ -310,8 +313,8 @@ impl Attempt<'_> {
     /// The sizes are those of the host's and the tables' records, rounded up.
     fn bookkeeping_bytes(&self, inventory: &Inventory) -> u64 {
         let graphs = self.models.iter().map(Analysis::graph);
-        // The sampler ranks a copy of one row.
-        let results = u64::from(self.request.outputs) + 2;
+        // The host reads one row at a time, and the sampler ranks a copy of it.
+        let results = 3;
         let per_graph = graphs.map(|graph| {
             1024 * graph.ops.len() as u64 + 4 * u64::from(graph.result.width) * results
         });

@@ -25,6 +25,8 @@ const SMALL_PAGE_BYTES: u64 = 32 * KIB;
 pub(super) struct Ranking {
     /// By the bytes that a step moves for each byte held.
     pub state: Vec<usize>,
+    /// Read by every step of a draft.
+    pub draft: Vec<usize>,
     pub small: Vec<usize>,
     /// Read once by every step, in this order.
     pub large: Vec<usize>,
@@ -40,9 +42,12 @@ impl Ranking {
         for (model, pages) in models.iter().zip(&inventory.models) {
             for page in model.streamed.iter().flat_map(|&id| pages.of_weight(id)) {
                 let is_small = u64::from(inventory.pages[page].bytes) <= SMALL_PAGE_BYTES;
-                if is_small { &mut ranking.small } else { &mut ranking.large }.push(page);
+                let rank = if is_small { &mut ranking.small } else { &mut ranking.large };
+                if model.workload.is_draft { &mut ranking.draft } else { rank }.push(page);
             }
-            ranking.experts.extend(model.experts.iter().flat_map(|&id| pages.of_weight(id)));
+            let experts =
+                if model.workload.is_draft { &mut ranking.draft } else { &mut ranking.experts };
+            experts.extend(model.experts.iter().flat_map(|&id| pages.of_weight(id)));
             ranking.tables.extend(model.looked_up.iter().flat_map(|&id| pages.of_weight(id)));
             for (set, record) in model.graph().page_sets.iter().zip(&pages.sets) {
                 state.extend((0..record.pages).filter_map(|index| {
@@ -57,7 +62,13 @@ impl Ranking {
     }
 
     pub fn weights(&self) -> impl Iterator<Item = usize> + Clone {
-        self.small.iter().chain(&self.large).chain(&self.experts).chain(&self.tables).copied()
+        self.draft
+            .iter()
+            .chain(&self.small)
+            .chain(&self.large)
+            .chain(&self.experts)
+            .chain(&self.tables)
+            .copied()
     }
 }
 

@@ -63,8 +63,16 @@ impl Housing<'_> {
         let (weight_window, demand_window, expert_window) =
             (weight_window?, demand_window?, expert_window?);
 
+        let draft_bytes: u64 =
+            self.ranking.draft.iter().map(|&page| self.pages[page].span_bytes()).sum();
+        let no_room = self.limit(Level::Device, draft_bytes);
+        self.space.house_first(Level::Device, &mut self.pages, &self.ranking.draft, u64::MAX);
+        if self.ranking.draft.iter().any(|&page| self.pages[page].home == Home::Source) {
+            return Err(no_room);
+        }
+
         // State goes first, but not at the cost of weights that the mode says must be housed.
-        let slack = weight_bytes + 2 * largest_weights;
+        let slack = weight_bytes - draft_bytes + 2 * largest_weights;
         let [on_device, on_host] = [Level::Device, Level::Host].map(|level| self.space.room(level));
         let spare = match mode {
             FullyResident => on_device.saturating_sub(slack),

@@ -27,7 +27,7 @@ use forebay_shared::verify::{self, Verified};
 pub(crate) use self::adopt::adopt;
 pub(crate) use self::error::PlanError;
 use self::liveness::Analysis;
-pub(crate) use self::request::{HostShare, Request};
+pub(crate) use self::request::{HostShare, Request, Spare};
 pub(crate) use self::traffic::Traffic;
 #[cfg(feature = "cli")]
 pub(crate) use self::{
@@ -45,6 +45,8 @@ pub(crate) struct Workload<'a> {
     pub first_file: u32,
     /// The longest sequence that the model was made for.
     pub max_positions: u32,
+    /// A draft runs many times for each pass of its model, so all its weights must be pinned.
+    pub is_draft: bool,
 }
 
 /// A plan, and the sizes that were chosen on the way.

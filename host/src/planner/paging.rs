@@ -14,6 +14,8 @@ use crate::graph::{Graph, PageSetKind, RECURRENT_MARKS, Weight};
 pub(super) struct SetSizes {
     pub context: u32,
     pub sequences: u32,
+    /// Whether recurrent state can be cut back.
+    pub marks: bool,
     pub chunk: u32,
 }
 
@@ -25,6 +27,7 @@ impl SetSizes {
     fn pages(&self, kind: PageSetKind) -> u64 {
         match kind {
             PageSetKind::KvCache { .. } => self.kv_blocks(),
+            PageSetKind::Recurrent if !self.marks => self.sequences.into(),
             PageSetKind::Recurrent => u64::from(self.sequences) * (1 + RECURRENT_MARKS as u64),
             PageSetKind::Lookup { .. } => self.chunk.into(),
         }

@@ -21,7 +21,18 @@ pub(crate) struct Request {
     pub sequences: u32,
     /// Rows of one step that may want a result.
     pub outputs: u32,
+    pub spare: Spare,
     pub host: HostShare,
+}
+
+/// Room for work that saves passes. A run that asks for none pays for none.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Spare {
+    /// Further results of a step, for guessed tokens. They repay their memory only while weights
+    /// stream, and a tight budget gets fewer.
+    pub outputs: u32,
+    /// Marks in recurrent state, for later prompts to go on from. Guesses bring them in any case.
+    pub marks: bool,
 }
 
 /// The part of [`Request::memory`] that the plan does not place.

@@ -32,7 +32,8 @@ use crate::{Error, Options, plan_file};
 pub fn plan(graph: &Graph, options: &Options) -> Result<Plan, Error> {
     let board = BoardSpec::new(&options.board, options.flash.as_deref(), false)?;
     let request = Budget::of_board(options, &board)?.request;
-    let workload = Workload { graph: &graph.0, first_file: 0, max_positions: u32::MAX };
+    let workload =
+        Workload { graph: &graph.0, first_file: 0, max_positions: u32::MAX, is_draft: false };
     match planner::plan(&[workload], &request) {
         Ok(planned) => Ok(planned.plan.into_inner()),
         Err(error) => Err(Cause::Plan { model: "the graph".to_owned(), error }.into()),

@@ -1,10 +1,10 @@
 //! Turns options into what the planner is asked, filling in what the machine decides.
 
-use super::{Model, Options};
+use super::{Model, Options, speculation};
 use crate::device::BoardSpec;
 use crate::error::Error;
 use crate::os::limits;
-use crate::planner::{HostShare, Request};
+use crate::planner::{HostShare, Request, Spare};
 use crate::size::{KIB, MIB};
 
 /// The host's code that a run touches, its stacks, and the kernel's memory for both processes.
@@ -35,8 +35,11 @@ impl Budget {
         let trained = model.description().max_positions;
         within("--context", options.context, trained, "this model takes")?;
         let mut budget = Self::of_board(options, board)?;
-        let headers = TENSOR_BYTES * model.checkpoint().tensors().count() as u64;
-        let processes = PROCESS_BYTES + headers + board.overhead_bytes(budget.request.cores);
+        let request = &mut budget.request;
+        (request.outputs, request.spare) = speculation::outputs(model, options, request.memory);
+        let tensors = model.with_draft(options).flat_map(|model| model.checkpoint().tensors());
+        let held = TENSOR_BYTES * tensors.count() as u64 + options.reserved_bytes;
+        let processes = PROCESS_BYTES + held + board.overhead_bytes(budget.request.cores);
         budget.request.host = HostShare { processes, ..text_share(model, options.text) };
         Ok(budget)
     }
@@ -61,8 +64,9 @@ impl Budget {
             context,
             longest_sequence,
             longest_prompt: options.chunk,
-            sequences: 1,
-            outputs: 1,
+            sequences: options.sequences,
+            outputs: options.sequences,
+            spare: Spare::default(),
             host: HostShare::default(),
         };
         Ok(Self { request, is_default: options.memory.is_none() })

@@ -5,19 +5,20 @@ mod generation;
 mod model;
 mod options;
 mod saved;
+mod speculation;
 
 #[cfg(feature = "cli")]
 pub(crate) use self::budget::default_memory;
 pub(crate) use self::budget::{Budget, TextShare};
-pub(crate) use self::generation::Timing;
-pub use self::generation::{Finish, Generation};
+pub use self::generation::Generation;
 pub use self::model::Model;
 pub use self::options::Options;
 use crate::device::BoardSpec;
-use crate::engine::{Engine, SequenceId, Setup};
+use crate::engine::{Engine, Setup};
 use crate::error::Error;
 use crate::os::limits::Turn;
 use crate::sampler::Sampling;
+use crate::scheduler::{Job, Scheduler, Slot};
 use crate::{ExecutionResidency, pager};
 
 /// A model on a running board. Dropping it stops the board and frees its memory.
@@ -25,17 +26,21 @@ pub struct Session {
     pub(crate) engine: Engine,
     pub(crate) budget: Budget,
     model: Model,
-    sequence: SequenceId,
+    pub(crate) scheduler: Scheduler,
 }
 
 impl Session {
     fn start(model: &Model, options: &Options) -> Result<Self, Error> {
         let board = BoardSpec::new(&options.board, options.flash.as_deref(), options.own_process)?;
         let queue = pager::default_queue()?;
+        speculation::check_draft(model, options)?;
         // Until the board's memory exists, another run would count it as free.
         let _turn = options.memory.is_none().then(Turn::wait);
         let (budget, planned) = model.budget_and_plan(options, &board)?;
-        let (files, spill_folder) = (model.checkpoint().files(), options.spill_dir.as_deref());
+        let policy = speculation::policy(model, options, &planned);
+        let files = model.with_draft(options).flat_map(|model| model.checkpoint().files());
+        let (files, spill_folder) =
+            (&files.cloned().collect::<Vec<_>>(), options.spill_dir.as_deref());
         let setup = Setup {
             board: &board,
             staged: options.staged,
@@ -44,10 +49,10 @@ impl Session {
             spill_folder,
             queue,
         };
-        let engine = Engine::start(&[model.workload()], planned, setup)?;
-        let sequence = SequenceId { model: 0, slot: 0 };
+        let engine = Engine::start(&model.workloads(options), planned, setup)?;
+        let scheduler = Scheduler::new(&engine, model.vocabulary_size(), policy);
         crate::os::platform::trim_heap();
-        Ok(Self { engine, budget, model: model.clone(), sequence })
+        Ok(Self { engine, budget, model: model.clone(), scheduler })
     }
 
     /// The tokens that follow `prompt`. Nothing runs until the first is asked for.
@@ -58,7 +63,8 @@ impl Session {
         prompt: &[u32],
         sampling: Sampling,
     ) -> Result<Generation<'_>, Error> {
-        Generation::new(self, prompt, sampling)
+        let (prompt, stop_tokens) = (prompt.to_vec(), self.model.description().stop_tokens.clone());
+        Generation::new(self, Job { prompt, sampling, stop_tokens, max_tokens: usize::MAX })
     }
 
     /// The most tokens that a prompt and its answer may have together.
@@ -78,7 +84,8 @@ impl Session {
     /// One pass that is thrown away, after which all that is pinned has been loaded and touched.
     pub(crate) fn warm_up(&mut self) -> Result<(), Error> {
         self.generate(&[0], Sampling::default())?.next().transpose()?;
-        self.engine.cut_back(self.sequence, 0);
+        self.scheduler.reset();
+        self.engine.cut_back(Slot::FIRST.sequence(), 0);
         Ok(())
     }
 }

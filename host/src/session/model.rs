@@ -81,7 +81,20 @@ impl Model {
 
     pub(crate) fn workload(&self) -> Workload<'_> {
         let Description { graph, max_positions, .. } = self.description();
-        Workload { graph, first_file: 0, max_positions: *max_positions as u32 }
+        Workload { graph, first_file: 0, max_positions: *max_positions as u32, is_draft: false }
+    }
+
+    /// The models that a board holds under `options`.
+    pub(super) fn with_draft<'a>(&'a self, options: &'a Options) -> impl Iterator<Item = &'a Self> {
+        [self].into_iter().chain(&options.draft)
+    }
+
+    /// A draft's files follow the model's.
+    pub(super) fn workloads<'a>(&'a self, options: &'a Options) -> Vec<Workload<'a>> {
+        let first_file = self.checkpoint().files().len() as u32;
+        let as_draft =
+            |draft: &'a Self| Workload { first_file, is_draft: true, ..draft.workload() };
+        [self.workload()].into_iter().chain(options.draft.as_ref().map(as_draft)).collect()
     }
 
     /// The saved plan that the options name, or else a new one.
@@ -94,12 +107,23 @@ impl Model {
             return saved::restore(path, self, options, board);
         }
         let budget = Budget::new(self, options, board)?;
-        self.plan(&budget.request).map(|planned| (budget, planned))
+        self.plan_workloads(&self.workloads(options), options.draft.as_ref(), &budget.request)
+            .map(|planned| (budget, planned))
     }
 
     pub(crate) fn plan(&self, request: &Request) -> Result<Planned, Error> {
-        planner::plan(&[self.workload()], request)
-            .map_err(|error| Cause::Plan { model: self.name().to_owned(), error }.into())
+        self.plan_workloads(&[self.workload()], None, request)
+    }
+
+    fn plan_workloads(
+        &self,
+        workloads: &[Workload<'_>],
+        draft: Option<&Self>,
+        request: &Request,
+    ) -> Result<Planned, Error> {
+        let names: Vec<_> = [self].into_iter().chain(draft).map(Self::name).collect();
+        planner::plan(workloads, request)
+            .map_err(|error| Cause::Plan { model: names.join(" with the draft "), error }.into())
     }
 }
 

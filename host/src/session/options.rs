@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::TextShare;
+use super::{Model, TextShare};
 use crate::{ExecutionResidency, MoeExpertStrategy};
 
 /// The board and the budgets of a [`Session`](super::Session). No choice here changes a logit,
@@ -29,6 +29,14 @@ pub struct Options {
     pub(crate) plan: Option<PathBuf>,
     /// Where it is known, a default context is no longer than this.
     pub(crate) longest_sequence: Option<u32>,
+    pub(crate) speculation: bool,
+    pub(crate) draft: Option<Model>,
+    /// The jobs that may share a pass.
+    pub(crate) sequences: u32,
+    /// Later prompts may start like earlier ones, so recurrent state needs marks.
+    pub(crate) reuses_prompts: bool,
+    /// What the command holds beside the session, such as a server's requests.
+    pub(crate) reserved_bytes: u64,
     pub(crate) text: TextShare,
     /// The running program is `forebay`, which can be started again as a board.
     pub(crate) own_process: bool,
@@ -53,6 +61,11 @@ impl Default for Options {
             spill_dir: None,
             plan: None,
             longest_sequence: None,
+            speculation: true,
+            draft: None,
+            sequences: 1,
+            reuses_prompts: true,
+            reserved_bytes: 0,
             text: TextShare::Tokenizer,
             own_process: false,
         }
@@ -89,7 +102,15 @@ impl Options {
         Self { expert_backward_strategy, ..self }
     }
 
+    /// Whether a pass also checks guesses taken from the text so far, while weights stream. It is
+    /// on unless this turns it off, and changes no token.
+    pub fn speculation(self, speculation: bool) -> Self {
+        Self { speculation, ..self }
+    }
+
     setters! {
+        /// A small model with the same vocabulary, which stays in memory and guesses the next tokens.
+        draft: Model,
         /// The flash file that an emulated board boots.
         flash: impl Into<PathBuf>,
         /// The cores of the chip.

@@ -54,6 +54,11 @@ impl Vocabulary {
         }
     }
 
+    /// Nothing for a special token or an unknown id.
+    pub(crate) fn printed(&self, token: u32) -> &[u8] {
+        self.printed.get(token)
+    }
+
     pub(super) fn heap_bytes(&self) -> usize {
         self.printed.heap_bytes()
     }

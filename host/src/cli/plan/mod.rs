@@ -73,8 +73,11 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
     let (output, page) = (create("-o", &args.output)?, create("--html", &args.html)?);
 
     // The plan is the one that `run` would follow.
-    let options =
-        Options { text: TextShare::Vocabulary { prompt_bytes: 0 }, ..args.model.options() };
+    let options = Options {
+        text: TextShare::Vocabulary { prompt_bytes: 0 },
+        reuses_prompts: false,
+        ..args.model.options()
+    };
     let has_weights = outline.download_folder().is_none();
     if options.plan.is_some() && !has_weights {
         return Err(Error::usage(

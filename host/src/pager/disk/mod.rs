@@ -163,6 +163,12 @@ impl Request {
         }
     }
 
+    /// Moves all of it on this thread.
+    pub(super) fn run_to_end(mut self) -> io::Result<()> {
+        while !self.advance(self.run_once())? {}
+        Ok(())
+    }
+
     /// Takes the outcome of one call, and says whether the request is complete.
     fn advance(&mut self, outcome: io::Result<usize>) -> io::Result<bool> {
         match outcome {

@@ -152,6 +152,7 @@ pub fn random_request(dice: &mut Dice) -> Request {
         longest_prompt: dice.pick(&[None, Some(7), Some(48)]),
         sequences,
         outputs: sequences + dice.pick(&[0, 2]),
+        spare: Default::default(),
         ..request()
     }
 }

@@ -32,12 +32,13 @@ fn request() -> Request {
         longest_prompt: None,
         sequences: 1,
         outputs: 1,
+        spare: Default::default(),
         host: HostShare::default(),
     }
 }
 
 fn workload(graph: &Graph) -> Workload<'_> {
-    Workload { graph, first_file: 0, max_positions: 4096 }
+    Workload { graph, first_file: 0, max_positions: 4096, is_draft: false }
 }
 
 /// Raises each cap that the planner names to the size that it names. There are four caps.

@@ -1,0 +1,54 @@
+//! The flags that say how tokens are chosen, and how passes are saved.
+
+use std::path::PathBuf;
+
+use super::flags::open_model;
+use crate::{Error, Options, Sampling};
+
+#[derive(Debug, clap::Args)]
+#[command(next_help_heading = "Answer")]
+pub(super) struct AnswerFlags {
+    /// The most tokens to generate [default: until the answer ends or the context is full]
+    #[arg(short = 'n', long, value_name = "N")]
+    pub max_tokens: Option<usize>,
+    /// Divide the logits by this; 0 always takes the likeliest token
+    #[arg(long, default_value_t = 0.0, allow_negative_numbers = true)]
+    temperature: f32,
+    /// Draw from this many of the likeliest tokens; 0 keeps all
+    #[arg(long, value_name = "K", default_value_t = 0)]
+    top_k: usize,
+    /// Draw from the fewest tokens whose probabilities add up to this
+    #[arg(long, value_name = "P", default_value_t = 1.0, allow_negative_numbers = true)]
+    top_p: f32,
+    /// Make the draws repeatable
+    #[arg(long)]
+    seed: Option<u64>,
+}
+
+impl AnswerFlags {
+    pub fn sampling(&self) -> Result<Sampling, Error> {
+        let sampling =
+            Sampling::default().temperature(self.temperature).top_k(self.top_k).top_p(self.top_p);
+        sampling.check()?;
+        Ok(self.seed.map_or(sampling, |seed| sampling.seed(seed)))
+    }
+}
+
+#[derive(Debug, clap::Args)]
+#[command(next_help_heading = "Speculation")]
+pub(super) struct SpeculationFlags {
+    /// Make one token for each pass over the weights [default: guess, while weights stream]
+    #[arg(long)]
+    no_speculation: bool,
+    /// A small model with the same vocabulary, which stays in memory and guesses the next tokens
+    #[arg(long, value_name = "MODEL", conflicts_with_all = ["no_speculation", "plan"])]
+    draft: Option<PathBuf>,
+}
+
+impl SpeculationFlags {
+    /// Opens the draft, if there is one.
+    pub fn apply(&self, options: Options) -> Result<Options, Error> {
+        let draft = self.draft.as_deref().map(open_model).transpose()?;
+        Ok(Options { speculation: !self.no_speculation, draft, ..options })
+    }
+}

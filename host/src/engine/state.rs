@@ -1,0 +1,113 @@
+//! Copies what a sequence carries from step to step: to another sequence, or to and from a file.
+
+use forebay_shared::plan::Program;
+use forebay_shared::program::{PageId, PageSetId, PageSetRecord, Tables};
+
+use super::{Engine, EngineError, SequenceId};
+use crate::graph::{Graph, PageSetKind};
+use crate::pager::{Pager, PagerError};
+
+/// The page sets of one model that hold state.
+pub(super) struct StateSets {
+    caches: Vec<PageSetRecord>,
+    recurrent: Vec<PageSetRecord>,
+}
+
+/// A page of state.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct StatePage {
+    page: PageId,
+    pub bytes: usize,
+}
+
+impl StateSets {
+    pub fn new(graph: &Graph, program: &Program<'_, [u32]>) -> Self {
+        let sets = |is_wanted: fn(PageSetKind) -> bool| {
+            let wanted = (0..).zip(&graph.page_sets).filter(|(_, set)| is_wanted(set.kind));
+            wanted.filter_map(|(id, _)| program.page_set(PageSetId(id))).collect()
+        };
+        Self {
+            caches: sets(|kind| matches!(kind, PageSetKind::KvCache { .. })),
+            recurrent: sets(|kind| kind == PageSetKind::Recurrent),
+        }
+    }
+
+    /// Whether the recurrent sets have pages beyond one for each of `sequences`.
+    pub fn has_marks(&self, sequences: u32) -> bool {
+        self.recurrent.iter().any(|set| set.pages > sequences)
+    }
+}
+
+/// Page number `index` of each set.
+fn across(sets: &[PageSetRecord], index: u32) -> impl Iterator<Item = StatePage> {
+    sets.iter().map(move |set| StatePage {
+        page: PageId(set.first_page.0 + index),
+        bytes: set.page_bytes as usize,
+    })
+}
+
+impl Engine {
+    pub fn is_recurrent(&self, model: usize) -> bool {
+        !self.models[model].state.recurrent.is_empty()
+    }
+
+    /// The length that [`cut_back`](Self::cut_back) would leave.
+    pub fn reach(&self, sequence: SequenceId, length: usize) -> usize {
+        self.models[sequence.model].sequences.reach(sequence.slot, length)
+    }
+
+    /// Makes `to` hold the first `length` tokens of `from`, which has no recurrent state.
+    pub fn copy_prefix(
+        &mut self,
+        from: SequenceId,
+        to: SequenceId,
+        length: usize,
+    ) -> Result<(), EngineError> {
+        assert!(from != to && !self.is_recurrent(from.model));
+        let tokens = self.tokens(from)[..length].to_vec();
+        self.assume(to, &tokens)?;
+        let (mut pairs, mut bytes) =
+            (self.state_pages(from).into_iter().zip(self.state_pages(to)), Vec::new());
+        pairs.try_for_each(|(from, to)| {
+            self.read_state(from, &mut bytes)?;
+            self.write_state(to, &bytes)
+        })
+    }
+
+    /// Makes a sequence hold `tokens` with no step. The caller then fills its state's pages.
+    pub fn assume(&mut self, sequence: SequenceId, tokens: &[u32]) -> Result<(), EngineError> {
+        self.models[sequence.model].sequences.assume(sequence, tokens)
+    }
+
+    /// All of a sequence's state: the recurrent pages, then the caches' from the first block on.
+    pub fn state_pages(&self, sequence: SequenceId) -> Vec<StatePage> {
+        let StateSets { caches, recurrent } = &self.models[sequence.model].state;
+        let (own, blocks) = self.models[sequence.model].sequences.pages(sequence.slot);
+        let recurrent = across(recurrent, own).filter(|_| !blocks.is_empty());
+        recurrent.chain(blocks.iter().flat_map(|&block| across(caches, block))).collect()
+    }
+
+    pub fn read_state(&mut self, page: StatePage, into: &mut Vec<u8>) -> Result<(), EngineError> {
+        into.resize(page.bytes, 0);
+        self.when_settled(|pager| pager.read_state(page.page, into))
+    }
+
+    pub fn write_state(&mut self, page: StatePage, bytes: &[u8]) -> Result<(), EngineError> {
+        assert_eq!(bytes.len(), page.bytes);
+        self.when_settled(|pager| pager.write_state(page.page, bytes))
+    }
+
+    /// A failure leaves a sequence with a part of its state, so it breaks the engine like a step's.
+    fn when_settled(
+        &mut self,
+        copy: impl FnOnce(&mut Pager) -> Result<(), PagerError>,
+    ) -> Result<(), EngineError> {
+        if std::mem::replace(&mut self.is_broken, true) {
+            return Err(EngineError::Broken);
+        }
+        self.chip.settle()?;
+        copy(&mut self.chip.pager)?;
+        self.is_broken = false;
+        Ok(())
+    }
+}

@@ -1,0 +1,190 @@
+//! What a guess costs, in the tokens that its time would otherwise have bought.
+//!
+//! A guess is worth making if its chance is above that price. While a dense model streams, one more
+//! row hides behind the disk and is nearly free. In a mixture of experts it brings experts of its
+//! own. Neither is assumed for long: bytes and busy time are fitted to the rows of recent passes.
+
+use std::time::Duration;
+
+use crate::engine::Totals;
+
+/// What is left of the evidence after each pass.
+const MEMORY: f64 = 0.95;
+/// Even a row that seems free delays the pass a little.
+const LEAST_ROW_PRICE: f64 = 0.04;
+/// The prior slope counts as this much spread of the rows: two passes that differ by two.
+const PRIOR_SPREAD: f64 = 2.0;
+/// A row's share of a lone row's busy time, until that is measured.
+const PRIOR_BUSY_SHARE: f64 = 0.2;
+const PRIOR_DRAFT_PRICE: f64 = 0.1;
+
+/// What one pass of decoding took. Times are in seconds.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct PassCost {
+    pub rows: f64,
+    /// With the guessing.
+    pub whole: f64,
+    pub busy: f64,
+    pub stalled: f64,
+    pub bytes: f64,
+    pub reading: f64,
+}
+
+impl PassCost {
+    pub fn between(before: &Totals, after: &Totals, rows: usize, whole: Duration) -> Self {
+        let grown = |of: fn(&Totals) -> Duration| of(after).saturating_sub(of(before));
+        let stalled = grown(|totals| totals.stalled);
+        Self {
+            rows: rows as f64,
+            whole: whole.as_secs_f64(),
+            busy: grown(|totals| totals.running).saturating_sub(stalled).as_secs_f64(),
+            stalled: stalled.as_secs_f64(),
+            bytes: after.disk.streamed_bytes.saturating_sub(before.disk.streamed_bytes) as f64,
+            reading: grown(|totals| totals.disk.busy).as_secs_f64(),
+        }
+    }
+}
+
+/// Least squares of some cost against rows, with fading weights.
+#[derive(Clone, Copy, Debug, Default)]
+struct Trend {
+    passes: f64,
+    rows: f64,
+    squares: f64,
+    cost: f64,
+    products: f64,
+}
+
+impl Trend {
+    fn note(&mut self, rows: f64, cost: f64) {
+        fade_in(&mut self.passes, 1.0);
+        fade_in(&mut self.rows, rows);
+        fade_in(&mut self.squares, rows * rows);
+        fade_in(&mut self.cost, cost);
+        fade_in(&mut self.products, rows * cost);
+    }
+
+    /// The cost of one more row, drawn towards `prior_share` of a lone row's.
+    fn slope(&self, prior_share: f64) -> f64 {
+        let (rows, cost) = (self.rows / self.passes, self.cost / self.passes);
+        let prior = prior_share * cost / (1.0 + prior_share * (rows - 1.0));
+        let (spread, moment) = (self.squares - rows * self.rows, self.products - rows * self.cost);
+        ((moment + prior * PRIOR_SPREAD) / (spread + PRIOR_SPREAD)).max(0.0)
+    }
+}
+
+fn fade_in(sum: &mut f64, value: f64) {
+    *sum = *sum * MEMORY + value;
+}
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Prices {
+    /// The share of a lone row's bytes that one more row is thought to add.
+    prior_bytes_share: f64,
+    bytes: Trend,
+    busy: Trend,
+    seconds: f64,
+    stalled: f64,
+    reading: f64,
+    tokens: f64,
+    draft_seconds: Option<f64>,
+    #[cfg(test)]
+    fixed: Option<f64>,
+}
+
+impl Prices {
+    pub fn new(prior_bytes_share: f64) -> Self {
+        Self { prior_bytes_share, ..Self::default() }
+    }
+
+    #[cfg(test)]
+    pub fn fix(&mut self, price: f64) {
+        self.fixed = Some(price);
+    }
+
+    pub fn note_pass(&mut self, cost: &PassCost) {
+        self.bytes.note(cost.rows, cost.bytes);
+        self.busy.note(cost.rows, cost.busy);
+        fade_in(&mut self.seconds, cost.whole);
+        fade_in(&mut self.stalled, cost.stalled);
+        fade_in(&mut self.reading, cost.reading);
+        fade_in(&mut self.tokens, 0.0);
+        // A draft that once seemed too slow, as when it loads, grows cheap enough to try again.
+        self.draft_seconds = self.draft_seconds.map(|seconds| seconds * MEMORY);
+    }
+
+    /// The last pass yielded a token.
+    pub fn note_token(&mut self) {
+        self.tokens += 1.0;
+    }
+
+    pub fn note_draft_step(&mut self, time: Duration) {
+        let seconds = time.as_secs_f64();
+        self.draft_seconds =
+            Some(self.draft_seconds.map_or(seconds, |last| last.midpoint(seconds)));
+    }
+
+    /// Of one more row in a pass.
+    pub fn row(&self) -> f64 {
+        #[cfg(test)]
+        if let Some(price) = self.fixed {
+            return price;
+        }
+        let Some(speed) = self.speed() else {
+            return self.prior_bytes_share.max(PRIOR_BUSY_SHARE);
+        };
+        let reading =
+            self.bytes.slope(self.prior_bytes_share) * self.reading / self.bytes.cost.max(1.0);
+        let busy = self.busy.slope(PRIOR_BUSY_SHARE.max(self.prior_bytes_share));
+        // Reads that are known ahead go on beside the arithmetic. Those of experts wait for it.
+        let hidden = if self.prior_bytes_share > 0.0 { 0.0 } else { self.stalled / self.seconds };
+        ((reading + busy * (1.0 - hidden)) * speed).max(LEAST_ROW_PRICE)
+    }
+
+    /// Of one step of the draft.
+    pub fn draft_step(&self) -> f64 {
+        #[cfg(test)]
+        if let Some(price) = self.fixed {
+            return price;
+        }
+        self.speed().zip(self.draft_seconds).map_or(PRIOR_DRAFT_PRICE, |(speed, time)| speed * time)
+    }
+
+    fn speed(&self) -> Option<f64> {
+        (self.tokens > 0.0 && self.seconds > 0.0).then(|| self.tokens / self.seconds)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The price of a row on a disk of 1 GB/s, after passes that each yield one token.
+    fn price(prior: f64, bytes: impl Fn(f64) -> f64, busy: impl Fn(f64) -> f64) -> f64 {
+        let mut prices = Prices::new(prior);
+        for rows in [1.0, 1.0, 3.0].repeat(20) {
+            let (bytes, busy) = (bytes(rows), busy(rows));
+            let (reading, whole) = (bytes / 1e9, busy.max(bytes / 1e9));
+            prices.note_pass(&PassCost {
+                rows,
+                whole,
+                busy,
+                stalled: whole - busy,
+                bytes,
+                reading,
+            });
+            prices.note_token();
+        }
+        prices.row()
+    }
+
+    #[test]
+    fn a_row_costs_what_it_adds_in_bytes_or_in_arithmetic() {
+        assert_eq!(price(0.0, |_| 1e9, |rows| 0.1 + 0.02 * rows), LEAST_ROW_PRICE);
+        // A mean pass of 5/3 rows takes 5/3 s, so a row of 1 s is worth 0.6 tokens.
+        assert!((price(0.5, |rows| 1e9 * rows, |_| 0.0) - 0.6).abs() < 0.06);
+        assert!((price(0.0, |_| 0.0, |rows| rows) - 0.6).abs() < 0.06);
+        // The experts turn out to be in the cache.
+        assert!(price(0.5, |_| 1e9, |_| 0.0) < 0.1);
+    }
+}

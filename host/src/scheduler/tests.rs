@@ -1,0 +1,149 @@
+//! Guesses, company and reuse must give the bits of a plain run, in fewer passes.
+
+use std::path::Path;
+
+use super::*;
+use crate::{ExecutionResidency, Model, Options, Session};
+
+/// Attention alone, and attention beside recurrent state.
+const FAMILIES: [&str; 2] = ["llama", "lfm2"];
+const NEW_TOKENS: usize = 40;
+
+/// Each token, with the bits of the logits that it was drawn from.
+type Answer = Vec<(u32, Vec<u32>)>;
+
+fn model(name: &str) -> Model {
+    let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/models");
+    Model::open(fixtures.join(name).join("model.safetensors")).unwrap()
+}
+
+fn resident() -> Options {
+    Options::default().memory(64 << 20).cores(1).context(256)
+}
+
+/// Too little room for the weights, and for most of the state.
+fn spilling() -> Options {
+    resident().hbm(0).sram(320 << 10).host_cache(0).residency(ExecutionResidency::DenseDiskStream)
+}
+
+fn streamed() -> Options {
+    resident().residency(ExecutionResidency::LayerwiseHost)
+}
+
+fn job(seed: u32, length: u32, sampling: Sampling) -> Job {
+    let prompt = (0..length).map(|at| (seed * 31 + at % 7 * 13) % 101).collect();
+    Job { prompt, sampling, stop_tokens: Vec::new(), max_tokens: NEW_TOKENS }
+}
+
+fn greedy(seed: u32, length: u32) -> Job {
+    job(seed, length, Sampling::default())
+}
+
+/// Admits one waiting job before each pass.
+fn together(session: &mut Session, jobs: &[Job]) -> Vec<Answer> {
+    let Session { engine, scheduler, .. } = session;
+    let (mut answers, mut live) = (vec![Answer::new(); jobs.len()], Vec::new());
+    let mut waiting = jobs.iter().cloned().enumerate().peekable();
+    while waiting.peek().is_some() || !live.is_empty() {
+        if let Some((index, job)) = waiting.next_if(|_| scheduler.has_room()) {
+            live.push((index, scheduler.admit(engine, job).unwrap()));
+        }
+        scheduler.pass(engine).unwrap();
+        live.retain(|&(index, slot)| {
+            while let Some(token) = scheduler.take(engine, slot).unwrap() {
+                answers[index].push((token, bytemuck::cast_slice(scheduler.logits()).to_vec()));
+            }
+            scheduler.finish(slot).inspect(|_| scheduler.release(slot)).is_none()
+        });
+    }
+    answers
+}
+
+fn alone(model: &Model, jobs: &[Job]) -> Vec<Answer> {
+    let plain = |job: &Job| {
+        let mut session = model.load(&resident().speculation(false)).unwrap();
+        let answer = together(&mut session, std::slice::from_ref(job)).remove(0);
+        assert_eq!((answer.len(), session.scheduler.timing.decode_passes), (NEW_TOKENS, 39));
+        answer
+    };
+    jobs.iter().map(plain).collect()
+}
+
+/// Makes rows look free, so that what is guessed does not depend on the clock.
+fn load(model: &Model, options: &Options) -> Session {
+    let mut session = model.load(options).unwrap();
+    session.scheduler.guesser.prices.fix(0.05);
+    session
+}
+
+#[test]
+fn guesses_right_or_wrong_change_no_bit() {
+    let warm = Sampling::default().temperature(0.3).seed(5);
+    let jobs = [greedy(1, 30), job(2, 9, warm)];
+    for (name, draft) in [("llama", "qwen2"), ("lfm2", "lfm2-biased")] {
+        let (model, expected) = (model(name), alone(&model(name), &jobs));
+        let cases = [
+            streamed(),
+            streamed().draft(model.clone()),
+            resident().draft(self::model(draft)),
+            Options { sequences: 2, ..resident().draft(model.clone()) },
+        ];
+        for (case, options) in cases.iter().enumerate() {
+            let mut session = load(&model, options);
+            assert!(together(&mut session, &jobs) == expected, "{name}, case {case}");
+            let Timing { guesses, right_guesses, .. } = session.scheduler.timing;
+            assert!(guesses > right_guesses, "{name}, case {case}: no guess was wrong");
+        }
+    }
+}
+
+#[test]
+fn a_perfect_draft_saves_most_passes() {
+    for model in FAMILIES.map(model) {
+        let mut session = load(&model, &resident().draft(model.clone()));
+        together(&mut session, &[greedy(3, 5)]);
+        let Timing { decode_passes, right_guesses, .. } = session.scheduler.timing;
+        assert_eq!(decode_passes + right_guesses, NEW_TOKENS - 1);
+        assert!(decode_passes <= NEW_TOKENS / 3, "{model:?} took {decode_passes} passes");
+    }
+}
+
+#[test]
+fn sequences_that_join_and_leave_give_the_bits_that_they_give_alone() {
+    let jobs = [greedy(1, 70), greedy(2, 1), greedy(1, 45), greedy(4, 33), greedy(1, 70)];
+    for model in FAMILIES.map(model) {
+        let expected = alone(&model, &jobs);
+        for (spills, options) in [(false, resident().chunk(16)), (true, spilling())] {
+            let mut session = load(&model, &Options { sequences: 3, ..options });
+            assert!(together(&mut session, &jobs) == expected, "{model:?}, spills: {spills}");
+            let totals = session.engine.totals();
+            assert_eq!(totals.disk.spilled_bytes > 0, spills);
+            assert!(spills || totals.steps < 3 * NEW_TOKENS as u64, "{} passes", totals.steps);
+        }
+    }
+}
+
+#[test]
+fn a_shared_start_is_not_computed_again() {
+    let first = greedy(1, 60);
+    let mut second = first.clone();
+    second.prompt[55] += 1;
+    for (name, computed) in [("llama", 5), ("lfm2", 16)] {
+        let model = model(name);
+        let mut session = load(&model, &Options { sequences: 2, ..streamed() });
+        together(&mut session, std::slice::from_ref(&first));
+        session.scheduler.reset();
+        let second = std::slice::from_ref(&second);
+        assert!(together(&mut session, second) == alone(&model, second), "{name}");
+        assert_eq!(session.scheduler.timing.prefill_tokens, computed);
+    }
+}
+
+#[test]
+fn a_plain_run_has_no_room_for_guesses() {
+    for options in [streamed().speculation(false), resident()] {
+        let session = model("lfm2").load(&options).unwrap();
+        let outputs = session.engine.planned().plan.chips[0].plan.step.outputs.capacity();
+        assert_eq!(outputs, 1);
+    }
+}
