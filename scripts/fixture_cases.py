@@ -212,6 +212,10 @@ EXPERT_CASES = [
     QWEN2_MOE.variant("renormalized", norm_topk_prob=True),
     QWEN2_MOE.variant("window", use_sliding_window=True, sliding_window=20),
     QWEN3_MOE,
+    Case(
+        "qwen3-moe-odd-counts",
+        QWEN3_MOE.config | {"num_attention_heads": 14, "head_dim": 8, "num_experts": 5},
+    ),
     QWEN3_MOE.variant("raw-scores", norm_topk_prob=False),
     replace(QWEN3_MOE.variant("default-scores"), config=without(QWEN3_MOE.config, "norm_topk_prob")),
     Case(

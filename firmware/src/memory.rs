@@ -77,6 +77,12 @@ impl<'a> Memory<'a> {
         self.tables
     }
 
+    /// Words of the tables that hold values, unless they leave the tables. Cores reach them, as SRAM.
+    pub(crate) fn table_area(&self, words: Range<u64>) -> Option<Area<'a>> {
+        let words = self.tables.get(words.start.try_into().ok()?..words.end.try_into().ok()?)?;
+        Some(Area::run(words.as_ptr().cast_mut().cast(), size_of_val(words), Bank::SRAM))
+    }
+
     pub(crate) fn layout(&self) -> Layout {
         self.layout
     }

@@ -7,6 +7,7 @@ mod banks;
 mod mailbox;
 mod ops;
 mod pages;
+mod peers;
 mod step;
 mod team;
 mod tiles;
@@ -19,6 +20,7 @@ use forebay_shared::verify::{self, Verified};
 
 use self::banks::Banks;
 use self::mailbox::Mailbox;
+use self::peers::Peers;
 use self::step::{Shape, Step};
 use self::team::Team;
 use crate::board::{Board, HostLink};
@@ -27,6 +29,13 @@ use crate::sram::OutOfSram;
 
 /// The container of a plan with every program slot taken is under half of this.
 const CONTAINER_WORDS: usize = 512;
+
+/// What a board keeps from one step to the next.
+struct Loaded<'a> {
+    plan: Verified<ChipPlan>,
+    banks: Banks<'a>,
+    peers: Peers<'a>,
+}
 
 impl From<OutOfSram> for Failure {
     fn from(OutOfSram { wanted, free }: OutOfSram) -> Self {
@@ -61,13 +70,14 @@ fn serve_mailbox<'a>(board: &'a dyn Board, crew: &'a Crew, mut mailbox: Mailbox<
                 let plan = load(board, container)?;
                 let banks = Banks::new(memory, &plan).ok_or(Failure::PlanTooLarge)?;
                 team.assign(&plan)?;
-                loaded = Some((plan, banks));
+                let peers = Peers::new(memory, plan.exchange);
+                loaded = Some(Loaded { plan, banks, peers });
                 Ok(Event::Loaded)
             }
             Command::Step { program, runs, outputs, trace, experts } => {
-                let (plan, banks) = loaded.as_ref().ok_or(Failure::BadStep)?;
+                let loaded = loaded.as_ref().ok_or(Failure::BadStep)?;
                 let shape = Shape { program, runs, outputs, experts };
-                Step::new(board, plan, banks, shape, &mut team, &mut mailbox)?.run(trace)
+                Step::new(board, loaded, shape, &mut team, &mut mailbox)?.run(trace)
             }
             Command::Upkeep(request) => mailbox.upkeep(request),
         });

@@ -4,19 +4,19 @@ use core::ops::Range;
 use core::sync::atomic::AtomicU32;
 
 use forebay_shared::device::{Event, Failure, SequenceRun, StepReport};
-use forebay_shared::plan::{ChipPlan, Program, StepTables};
+use forebay_shared::plan::{Program, StepTables};
 use forebay_shared::program::{
     Demands, ExpertMode, OpError, PageId, PageSetRecord, PageUse, Rows, Tables, View, WeightId,
     WeightRecord,
 };
-use forebay_shared::verify::Verified;
 use forebay_shared::weight::WeightType;
 
 use super::banks::Banks;
 use super::mailbox::Mailbox;
-use super::ops;
 use super::pages::{Pages, Wanted};
+use super::peers::Peers;
 use super::team::Team;
+use super::{Loaded, ops};
 use crate::board::Board;
 use crate::memory::Area;
 
@@ -32,6 +32,7 @@ pub(super) struct Shape {
 pub(super) struct Step<'s, 'a> {
     pub team: &'s mut Team<'a>,
     pub pages: Pages<'s, 'a>,
+    pub peers: &'s Peers<'a>,
     pub input: Input<'s>,
     pub program: Program<'s, [AtomicU32]>,
 }
@@ -39,8 +40,7 @@ pub(super) struct Step<'s, 'a> {
 impl<'s, 'a> Step<'s, 'a> {
     pub fn new(
         board: &'a dyn Board,
-        plan: &'s Verified<ChipPlan>,
-        banks: &'s Banks<'a>,
+        Loaded { plan, banks, peers }: &'s Loaded<'a>,
         shape: Shape,
         team: &'s mut Team<'a>,
         mailbox: &'s mut Mailbox<'a>,
@@ -54,7 +54,7 @@ impl<'s, 'a> Step<'s, 'a> {
         }
         let pages =
             Pages { board, table: plan.page_table(words), banks, mailbox, stalled_ticks: 0 };
-        Ok(Self { team, pages, input, program: Program { header, words } })
+        Ok(Self { team, pages, peers, input, program: Program { header, words } })
     }
 
     pub fn run(mut self, trace: bool) -> Result<Event, Failure> {

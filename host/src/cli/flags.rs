@@ -20,7 +20,10 @@ pub(super) struct ModelFlags {
     /// The flash file that an emulated board boots
     #[arg(long, value_name = "FILE", help_heading = "Board")]
     flash: Option<PathBuf>,
-    /// Cores on each chip [default: the physical cores that the CPU quota allows]
+    /// Chips that share the model; under mpirun, on each rank [default: 1]
+    #[arg(long, value_name = "N", help_heading = "Board")]
+    chips: Option<u32>,
+    /// Cores on each chip [default: an equal share of the physical cores that the CPU quota allows]
     #[arg(long, value_name = "N", help_heading = "Board")]
     cores: Option<u32>,
     /// Let kernels read only SRAM, fed by the copy engine
@@ -90,6 +93,7 @@ impl ModelFlags {
         Options {
             board: self.board.clone(),
             flash: self.flash.clone(),
+            chips: self.chips,
             cores: self.cores,
             staged: self.staged,
             expert_strategy: match self.expert_strategy {

@@ -39,7 +39,7 @@ enum Verb {
     #[command(name = "__pack", hide = true)]
     Pack(pack::Args),
     #[command(name = BOARD_ARGUMENT, hide = true)]
-    Board { memory: i32, doorbell: i32 },
+    Board { memory: i32, doorbell: i32, window: Option<i32>, window_offset: Option<u64> },
 }
 
 /// Runs the command line of this process.
@@ -51,7 +51,9 @@ pub fn main() -> ExitCode {
         Verb::Inspect(args) => inspect::run(&args),
         Verb::Devices(args) => devices::run(&args),
         Verb::Bench(args) => bench::run(&args),
-        Verb::Board { memory, doorbell } => serve_inherited(memory, doorbell).map_err(Error::from),
+        Verb::Board { memory, doorbell, window, window_offset } => {
+            serve_inherited(memory, doorbell, window.zip(window_offset)).map_err(Error::from)
+        }
     };
     outcome.map_or_else(|error| fail(&error), |()| ExitCode::SUCCESS)
 }

@@ -13,11 +13,11 @@ use super::progress::Progress;
 use super::prompt::{Prompt, PromptFlags};
 use super::summary::Summary;
 use super::{note, print, print_json};
-use crate::engine::EngineError;
+use crate::engine::{EngineError, Machines};
 use crate::error::Cause;
 use crate::os::signals;
 use crate::scheduler::Job;
-use crate::{Decoder, Error, Finish, Generation, Options};
+use crate::{Decoder, Error, Finish, Generation, Options, Session, session};
 
 #[derive(Debug, clap::Args)]
 #[command(
@@ -57,6 +57,11 @@ struct Answer {
 
 pub(super) fn run(args: &Args) -> Result<(), Error> {
     let sampling = args.answer.sampling()?;
+    let machines = Machines::join()?;
+    if machines.rank() > 0 {
+        let (model, options) = (args.model.open()?, args.speculation.apply(args.model.options())?);
+        return session::follow(&model, &options, machines);
+    }
     let text = args.prompt.text()?;
     let model = args.model.open()?;
     let opened = Instant::now();
@@ -71,7 +76,7 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
     let options = args.speculation.apply(Options { text: share, ..options })?;
     // Where signals cannot be caught they still end the run, only without its summary.
     let _ = signals::catch_stop_requests();
-    let mut session = model.load(&options)?;
+    let mut session = Session::start(&model, &options, machines)?;
     if args.warm_up {
         session.warm_up()?;
     }

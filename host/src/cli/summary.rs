@@ -25,6 +25,7 @@ pub(super) struct Summary {
     context: usize,
     chunk: u32,
     reader: String,
+    shares_window: bool,
     pub weights: Traffic,
     planned: TierBytes,
     peak: TierBytes,
@@ -61,6 +62,7 @@ impl Summary {
             context: session.context(),
             chunk: planned.chunk,
             reader: engine.reader().to_string(),
+            shares_window: engine.shares_window(),
             weights: planned.traffic,
             planned: TierBytes {
                 sram: residency.sram_bytes,
@@ -106,6 +108,7 @@ impl Summary {
             "board": Descriptor::text(&self.descriptor.board),
             "kernels": Descriptor::text(&self.descriptor.kernels),
             "reader": self.reader,
+            "chips": self.request.chips,
             "memory_bytes": self.request.memory,
             "context": self.context,
             "weight_bytes": self.weights.total(),
@@ -180,6 +183,13 @@ impl fmt::Display for Summary {
         let (cores, staged) =
             (self.request.cores, if descriptor.staged == 0 { "" } else { ", staged" });
         writeln!(f, "{model} on {board} ({cores} x {kernels}{staged}), context {context}")?;
+        if let Request { chips: chips @ 2.., machines, .. } = self.request {
+            let way = if self.shares_window { "a shared window" } else { "the host" };
+            let ranks = format!(" on {machines} ranks; speeds are of all, bytes read of this one");
+            let place =
+                if machines > 1 { ranks } else { format!(", which exchange through {way}") };
+            writeln!(f, "  chips   {chips}{place}")?;
+        }
         writeln!(f, "  plan    {residency}, {}", self.reason())?;
         let places = [
             (weights.pinned, "pinned"),

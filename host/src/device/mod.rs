@@ -12,6 +12,7 @@ mod watchdog;
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use forebay_shared::device::{
     BootRequest, Command, Consumer, Control, Descriptor, Event, Layout, Producer, Table,
@@ -31,6 +32,9 @@ use crate::os::{HUGE_PAGE, Span, doorbell};
 
 /// Room after a plan's tables for the container that describes them.
 const CONTAINER_BYTES: u64 = 2048;
+
+/// A chip that stands still holds all the others up, so it is named sooner.
+const PATIENCE_AMONG_PEERS: Duration = Duration::from_secs(4);
 
 /// The parts of a board's memory that the host fills and reads.
 #[derive(Clone, Debug)]
@@ -55,7 +59,12 @@ impl Device {
         chip: usize,
         staged: bool,
     ) -> Result<Self, DeviceError> {
-        Self::for_chip(board, &plan.chips[chip], staged)
+        let mut device = Self::for_chip(board, &plan.chips[chip], staged)?;
+        if plan.chips.len() > 1 {
+            device.link.board = format!("{} (chip {chip})", device.link.board);
+            device.link.has_peers = true;
+        }
+        Ok(device)
     }
 
     /// The same for a chip that is no part of a plan. Its firmware verifies it.
@@ -102,6 +111,11 @@ impl Device {
         self.link.transport.private_bytes()
     }
 
+    /// Readable when the board has rung.
+    pub fn doorbell(&self) -> BorrowedFd<'_> {
+        self.link.transport.doorbell().as_fd()
+    }
+
     pub fn link(&mut self) -> &mut Link {
         &mut self.link
     }
@@ -140,6 +154,7 @@ impl Device {
 /// The rings and the doorbell of a board.
 pub(crate) struct Link {
     board: String,
+    has_peers: bool,
     transport: Box<dyn Transport>,
     line_table: Option<PathBuf>,
     commands: Producer,
@@ -149,7 +164,14 @@ pub(crate) struct Link {
 impl Link {
     fn new(board: &BoardSpec, transport: Box<dyn Transport>) -> Self {
         let (commands, events) = Default::default();
-        Self { board: board.name(), transport, line_table: board.line_table(), commands, events }
+        Self {
+            board: board.name(),
+            has_peers: false,
+            transport,
+            line_table: board.line_table(),
+            commands,
+            events,
+        }
     }
 
     pub fn send(&mut self, command: &Command) -> Result<(), DeviceError> {
@@ -174,7 +196,9 @@ impl Link {
     }
 
     pub fn watchdog(&self) -> Watchdog {
-        Watchdog::new(self.transport.patience())
+        let patience = self.transport.patience();
+        let is_endless = patience == Duration::MAX;
+        Watchdog::new(if self.has_peers && !is_endless { PATIENCE_AMONG_PEERS } else { patience })
     }
 
     /// Sleeps until the board rings, `also` can be read, or one tick of the watchdog has passed.
@@ -189,7 +213,17 @@ impl Link {
         let slept =
             doorbell::wait([bell.as_fd(), also.unwrap_or(bell.as_fd())], Some(Watchdog::TICK));
         let [rung, ready] = slept.map_err(|error| self.protocol(error))?;
-        let is_there = !rung || bell.answer();
+        self.check(rung, watchdog, phase).map(|()| ready)
+    }
+
+    /// After a sleep: fails if the board has crashed, died or stood still for too long.
+    pub fn check(
+        &mut self,
+        rung: bool,
+        watchdog: &mut Watchdog,
+        phase: &'static str,
+    ) -> Result<(), DeviceError> {
+        let is_there = !rung || self.transport.doorbell().answer();
         if let Some(report) = self.control().crash() {
             return Err(self.crashed(report.text()));
         }
@@ -204,10 +238,10 @@ impl Link {
             return Err(DeviceError::Stalled {
                 board: self.board.clone(),
                 phase,
-                patience: self.transport.patience(),
+                patience: watchdog.patience(),
             });
         }
-        Ok(ready)
+        Ok(())
     }
 
     pub fn unexpected(&self, event: &Event) -> DeviceError {

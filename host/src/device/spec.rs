@@ -8,13 +8,13 @@ use forebay_shared::description::{self, Description};
 use forebay_shared::device::{BootRequest, Layout};
 
 use super::error::DeviceError;
-use super::native::{self, Isolation};
+use super::native::{self, Isolation, Launch};
 use super::qemu::Emulated;
 use super::transport::Transport;
 
 #[derive(Clone, Debug)]
 pub(crate) enum BoardSpec {
-    Native(Isolation),
+    Native(Launch),
     Emulated(Box<Emulated>),
 }
 
@@ -26,8 +26,8 @@ impl BoardSpec {
     /// [`BOARD_ARGUMENT`](super::BOARD_ARGUMENT).
     pub fn new(name: &str, flash: Option<&Path>, own_process: bool) -> Result<Self, DeviceError> {
         let board = match name {
-            native::NAME if own_process => Self::Native(Isolation::Process),
-            native::NAME => Self::Native(Isolation::Threads),
+            native::NAME if own_process => Self::Native(Isolation::Process.into()),
+            native::NAME => Self::Native(Isolation::Threads.into()),
             _ => Self::described(name, flash)?,
         };
         match (&board, flash) {
@@ -102,7 +102,7 @@ impl BoardSpec {
             return Err(DeviceError::TooManyCores { board: self.name(), most });
         }
         match self {
-            Self::Native(isolation) => native::start(*isolation, request),
+            Self::Native(launch) => native::start(launch, request),
             Self::Emulated(board) => board.start(request),
         }
     }

@@ -19,6 +19,10 @@ impl Watchdog {
         Self { patience, count: None, looked: Instant::now(), waited: Duration::ZERO }
     }
 
+    pub fn patience(&self) -> Duration {
+        self.patience
+    }
+
     /// Starts the wait afresh, because the delay is not the watched side's.
     pub fn excuse(&mut self) {
         self.waited = Duration::ZERO;

@@ -1,29 +1,39 @@
-//! One board and its pager: rings for a step, then sleeps until either side stirs.
+//! One board and its pager. Nothing here blocks: the group sleeps for all its chips at once.
 
+use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
 use bytemuck::Pod;
 use forebay_shared::device::{Command, Event, SequenceRun, StepReport, Table};
 use forebay_shared::plan::{Chip, StepTables};
-use forebay_shared::program::{ExpertKernel, ExpertMode, Tables};
+use forebay_shared::program::{ExpertKernel, ExpertMode, Tables, View};
+use serde::{Deserialize, Serialize};
 
 use super::schedule::Schedule;
 use super::trace::Trace;
 use super::{EngineError, TierBytes};
 use crate::device::{Device, Watchdog};
-use crate::os::{platform, signals};
+use crate::os::Span;
 use crate::pager::{Counters, Pager, PagerError};
+use crate::planner::Part;
 
 /// A disk that has to spin up, or a network file system that has to reconnect, answers in less.
 const DISK_PATIENCE: Duration = Duration::from_secs(120);
 
 /// A step as its tables hold it, with the tokens that stay on the host.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct StepInput {
+    pub program: usize,
     pub runs: Vec<SequenceRun>,
     pub outputs: Vec<u32>,
     pub blocks: Vec<u32>,
     pub tokens: Vec<u32>,
+}
+
+impl StepInput {
+    pub fn model(&self) -> usize {
+        self.program / 2
+    }
 }
 
 /// What all steps so far have taken.
@@ -37,37 +47,54 @@ pub(crate) struct Totals {
     pub disk: Counters,
 }
 
+impl Totals {
+    /// Of two chips that run side by side.
+    pub(super) fn beside(self, other: Self) -> Self {
+        let (running, stalled) = (self.running.max(other.running), self.stalled.max(other.stalled));
+        Self { steps: self.steps, running, stalled, disk: self.disk + other.disk }
+    }
+}
+
 pub(super) struct RunningChip {
+    pub number: usize,
     pub device: Device,
     pub pager: Pager,
     pub trace: Option<Trace>,
+    /// For each model.
+    schedules: Vec<Schedule>,
     tables: StepTables,
     expert_kernel: ExpertKernel,
+    /// When the step that runs was started.
+    started: Option<Instant>,
+    board_deadline: Watchdog,
+    disk_deadline: Watchdog,
     totals: Totals,
-    peak: TierBytes,
-}
-
-/// The deadlines of one wait. The board is not to blame while the disk keeps it waiting.
-struct Deadlines {
-    board: Watchdog,
-    disk: Watchdog,
+    peak_bytes: [u64; 2],
 }
 
 impl RunningChip {
     pub fn new(
-        device: Device,
+        mut device: Device,
         pager: Pager,
-        tables: StepTables,
+        (chip, parts): (&Chip, &[Part]),
         expert_kernel: ExpertKernel,
     ) -> Self {
+        let schedule = |(part, program): (&Part, _)| {
+            Schedule::new(&part.sets, &program, |page| pager.is_streamed(page))
+        };
         Self {
+            number: chip.plan.exchange.chip as usize,
+            schedules: parts.iter().zip(chip.programs().step_by(2)).map(schedule).collect(),
+            board_deadline: device.link().watchdog(),
+            disk_deadline: Watchdog::new(DISK_PATIENCE),
             device,
             pager,
             trace: None,
-            tables,
+            tables: chip.plan.step,
             expert_kernel,
+            started: None,
             totals: Totals::default(),
-            peak: TierBytes::default(),
+            peak_bytes: [0; 2],
         }
     }
 
@@ -75,150 +102,129 @@ impl RunningChip {
         Totals { disk: self.pager.counters(), ..self.totals }
     }
 
-    pub fn peak_bytes(&mut self) -> TierBytes {
-        let process = platform::private_bytes(std::process::id()).unwrap_or(0);
+    /// For the host, what this chip adds to the process.
+    pub fn peak_bytes(&self) -> TierBytes {
         let shared = self.pager.host_cache_bytes() + self.device.memory().tables.len();
-        self.peak.host = self.peak.host.max(process + self.device.private_bytes() + shared);
-        self.peak
+        let [sram, hbm] = self.peak_bytes;
+        TierBytes { sram, hbm, host: self.device.private_bytes() + shared }
     }
 
-    pub fn run(
-        &mut self,
-        chip: &Chip,
-        program: usize,
-        input: &StepInput,
-        schedule: &Schedule,
-    ) -> Result<(), EngineError> {
-        let mut deadlines = self.deadlines();
-        let weights = schedule.weights(input);
-        self.pager.pump()?;
-        while !self.pager.can_begin(weights) {
-            self.sleep(&mut deadlines)?;
-            self.pager.pump()?;
-        }
+    pub fn is_running(&self) -> bool {
+        self.started.is_some()
+    }
+
+    pub fn can_begin(&self, input: &StepInput) -> bool {
+        self.pager.can_begin(self.schedules[input.model()].weights(input))
+    }
+
+    pub fn begin(&mut self, input: &StepInput) -> Result<(), EngineError> {
+        let schedule = &self.schedules[input.model()];
         self.write(self.tables.runs, &input.runs);
         self.write(self.tables.outputs, &input.outputs);
         self.write(self.tables.blocks, &input.blocks);
-        self.pager.begin_step(weights, schedule.demand(input));
+        self.pager.begin_step(schedule.weights(input), schedule.demand(input));
         self.pager.pump()?;
 
         let (runs, outputs) = (input.runs.len() as u32, input.outputs.len() as u32);
-        let (started, trace) = (Instant::now(), self.trace.is_some());
+        let (program, trace) = (input.program as u32, self.trace.is_some());
         let (are_paged, can_guess) = self.pager.wants_experts();
         // A chunk of a prompt chooses most experts, whatever its last row does.
         let guess = can_guess && schedule.can_guess() && input.tokens.len() == input.outputs.len();
         let experts =
             ExpertMode { kernel: self.expert_kernel, announce: are_paged || trace, guess };
-        self.device.link().send(&Command::Step {
-            program: program as u32,
-            runs,
-            outputs,
-            trace,
-            experts,
-        })?;
-        let report = self.serve(&mut deadlines)?;
-        self.pager.end_step()?;
-
-        let length = self.count(&report);
-        if let Some(trace) = &mut self.trace {
-            let (words, program) = (self.device.memory().tables.words(), chip.program(program));
-            let ops = (0..).map_while(|index| {
-                Some((program.op(index)?, self.tables.op_starts.get(words, index)?))
-            });
-            trace
-                .step(started, length, input.tokens.len(), ops, &self.pager.take_transfers())
-                .map_err(EngineError::Trace)?;
-        }
-        Ok(())
+        self.started = Some(Instant::now());
+        self.board_deadline.excuse();
+        Ok(self.device.link().send(&Command::Step { program, runs, outputs, trace, experts })?)
     }
 
-    pub fn read_result(&self, chip: &Chip, program: usize, output: usize, into: &mut [f32]) {
-        let program = chip.program(program);
-        let result = program.buffer(program.header.result).expect("the plan is verified");
-        let offset = result.offset + output as u64 * u64::from(result.row_bytes);
-        self.device.memory().banks[result.bank.index()]
-            .part(offset, size_of_val(into) as u64)
-            .copy_out(into);
-    }
-
-    /// Waits until the state that steps have written is at home.
-    pub fn settle(&mut self) -> Result<(), EngineError> {
-        let mut deadlines = self.deadlines();
-        self.pager.pump()?;
-        while !self.pager.is_settled() {
-            self.sleep(&mut deadlines)?;
-            self.pager.pump()?;
-        }
-        Ok(())
-    }
-
-    fn deadlines(&mut self) -> Deadlines {
-        Deadlines { board: self.device.link().watchdog(), disk: Watchdog::new(DISK_PATIENCE) }
-    }
-
-    /// Keeps pages coming until the step is done.
-    fn serve(&mut self, deadlines: &mut Deadlines) -> Result<StepReport, EngineError> {
-        loop {
-            let mut has_heard = false;
-            while let Some(event) = self.device.link().next_event()? {
-                has_heard = true;
-                match event {
-                    Event::StepDone(report) => return Ok(report),
-                    Event::PageFault(page) => {
-                        self.pager.fault(page);
-                        self.trace.iter_mut().for_each(|trace| trace.fault(page));
-                    }
-                    Event::ExpertsChosen { layer, experts } => {
-                        self.pager.choose_experts(layer, experts);
-                        self.trace.iter_mut().for_each(|trace| trace.experts(layer, experts));
-                    }
-                    Event::ExpertsGuessed { layer, experts } => {
-                        self.pager.guess_experts(layer, experts)
-                    }
-                    other => return Err(self.device.link().unexpected(&other).into()),
+    /// Takes the board's events, and keeps its pages coming. Returns whether it has posted a round
+    /// that other chips wait for.
+    pub fn serve(&mut self, chip: &Chip, input: &StepInput) -> Result<bool, EngineError> {
+        let (mut has_heard, mut has_posted) = (false, false);
+        while let Some(started) = self.started
+            && let Some(event) = self.device.link().next_event()?
+        {
+            has_heard = true;
+            match event {
+                Event::StepDone(report) => self.end(chip, input, started, &report)?,
+                Event::Posted => has_posted = true,
+                Event::PageFault(page) => {
+                    self.pager.fault(page);
+                    self.trace.iter_mut().for_each(|trace| trace.fault(page));
                 }
+                Event::ExpertsChosen { layer, experts } => {
+                    self.pager.choose_experts(layer, experts);
+                    self.trace.iter_mut().for_each(|trace| trace.experts(layer, experts));
+                }
+                Event::ExpertsGuessed { layer, experts } => {
+                    self.pager.guess_experts(layer, experts)
+                }
+                other => return Err(self.device.link().unexpected(&other).into()),
             }
-            // The board may be waiting for room in the ring of events.
-            if self.pager.pump()? || has_heard {
-                self.device.link().ring();
-            }
-            if let Some(trace) = &mut self.trace {
-                trace.end_stall_if(|page| self.pager.is_present(page));
-            }
-            self.sleep(deadlines)?;
         }
+        // The board may be waiting for room in the ring of events.
+        if (self.pager.pump()? || has_heard) && self.is_running() {
+            self.device.link().ring();
+        }
+        if let Some(trace) = &mut self.trace {
+            trace.end_stall_if(|page| self.pager.is_present(page));
+        }
+        Ok(has_posted)
     }
 
-    fn sleep(&mut self, Deadlines { board, disk }: &mut Deadlines) -> Result<(), EngineError> {
-        if let Some(signal) = signals::stop_request() {
-            return Err(EngineError::Stopped(signal));
+    /// Readable when the board has rung, and when the disk has answered.
+    pub fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
+        [self.device.doorbell(), self.pager.readiness()]
+    }
+
+    /// After a sleep: fails if the board is gone, or if it or the disk has stood still for too long.
+    /// A board is not to blame while the disk or another chip keeps it waiting.
+    pub fn watch(&mut self, has_rung: bool, awaits_peer: bool) -> Result<(), EngineError> {
+        let awaits_disk = self.pager.is_waiting_for_disk();
+        if awaits_disk || awaits_peer || !self.is_running() {
+            self.board_deadline.excuse();
         }
-        if self.pager.is_waiting_for_disk() {
-            board.excuse()
-        } else {
-            disk.excuse()
+        if !awaits_disk {
+            self.disk_deadline.excuse();
         }
-        if disk.has_run_out(self.pager.counters().transfers as u32) {
+        if self.disk_deadline.has_run_out(self.pager.counters().transfers as u32) {
             return Err(PagerError::Stalled(DISK_PATIENCE.as_secs()).into());
         }
-        self.device.link().sleep(Some(self.pager.readiness()), board, "running a step")?;
-        Ok(())
+        Ok(self.device.link().check(has_rung, &mut self.board_deadline, "running a step")?)
     }
 
-    /// Returns the step's length.
-    fn count(&mut self, report: &StepReport) -> Duration {
+    /// This chip's `columns` of one result of the last step.
+    pub fn result(&self, chip: &Chip, program: usize, columns: View, output: usize) -> Span {
+        let result = chip.program(program).buffer(columns.buffer).expect("the plan is verified");
+        let row = result.offset + output as u64 * u64::from(result.row_bytes);
+        self.device.memory().banks[result.bank.index()]
+            .part(row + 4 * u64::from(columns.column), 4 * u64::from(columns.width))
+    }
+
+    fn end(
+        &mut self,
+        chip: &Chip,
+        input: &StepInput,
+        started: Instant,
+        report: &StepReport,
+    ) -> Result<(), EngineError> {
+        self.started = None;
+        self.pager.end_step()?;
         let rate = self.device.descriptor().ticks_per_second as f64;
         let [length, stalled] = [report.ticks, report.stalled_ticks]
             .map(|ticks| Duration::try_from_secs_f64(ticks as f64 / rate).unwrap_or_default());
         let Totals { steps, running, stalled: all_stalled, .. } = &mut self.totals;
         (*steps, *running, *all_stalled) =
             (*steps + 1, running.saturating_add(length), all_stalled.saturating_add(stalled));
-        [self.peak.sram, self.peak.hbm] = report.peak_bytes;
-        // Reading it costs a tenth of a millisecond, and it changes little after the first steps.
-        if self.totals.steps.is_power_of_two() {
-            self.peak_bytes();
-        }
-        length
+        self.peak_bytes = report.peak_bytes;
+
+        let Some(trace) = &mut self.trace else { return Ok(()) };
+        let (words, program) = (self.device.memory().tables.words(), chip.program(input.program));
+        let ops = (0..).map_while(|index| {
+            Some((program.op(index)?, self.tables.op_starts.get(words, index)?))
+        });
+        let transfers = self.pager.take_transfers();
+        trace.step(started, length, input.tokens.len(), ops, &transfers).map_err(EngineError::Trace)
     }
 
     fn write<T: Pod>(&self, table: Table<T>, records: &[T]) {

@@ -23,6 +23,16 @@ pub(crate) enum EngineError {
         "the tensor-core strategy needs matrix instructions for {ty} experts, and board {board} ({kernels}) has none\nuse the strategy auto or scalar"
     )]
     NoMatrixUnit { board: String, kernels: String, ty: WeightType },
+    #[error("could not join the other ranks: {0}")]
+    Join(io::Error),
+    #[error("rank {rank} failed: {cause}")]
+    Rank { rank: usize, cause: String },
+    #[error(
+        "rank {rank} computes with {kernels} and rank 0 with {ours}, which round differently\nset FOREBAY_ISA on all ranks to one that they all have"
+    )]
+    OtherKernels { rank: usize, kernels: String, ours: String },
+    #[error("could not wait for the boards: {0}")]
+    Wait(io::Error),
     #[error("could not write the trace: {0}")]
     Trace(io::Error),
     #[error("stopped by signal {0}")]

@@ -1,4 +1,4 @@
-//! Runs steps of a plan on a board. It knows tokens and sequences, and nothing of text or sampling.
+//! Runs steps of a plan on its boards. It knows tokens and sequences, and nothing of text or sampling.
 //!
 //! One shape of step serves prompts, decode, batches and speculation: some tokens for each of some
 //! sequences of one model, of which the last few want logits.
@@ -6,7 +6,10 @@
 mod chip;
 mod error;
 mod experts;
+mod group;
+mod machines;
 mod marks;
+mod relay;
 mod schedule;
 mod sequences;
 mod state;
@@ -18,20 +21,23 @@ use std::io::Write;
 use std::path::Path;
 
 use forebay_shared::device::Descriptor;
+use forebay_shared::program::Tables;
 
+use self::chip::StepInput;
 pub(crate) use self::chip::Totals;
-use self::chip::{RunningChip, StepInput};
 pub(crate) use self::error::EngineError;
 pub use self::experts::MoeExpertStrategy;
-use self::schedule::Schedule;
+use self::group::Group;
+use self::machines::Brought;
+pub(crate) use self::machines::{Briefing, Machines, follow};
 pub(crate) use self::sequences::SequenceId;
 use self::sequences::Sequences;
 use self::state::StateSets;
-use self::trace::Trace;
 use crate::checkpoint::WeightFile;
-use crate::device::{BoardSpec, Device};
-use crate::pager::{Backing, Pager, Queue, Reader};
-use crate::planner::{Planned, Workload};
+use crate::device::BoardSpec;
+use crate::graph::{LookupKey, PageSetKind};
+use crate::pager::{Queue, Reader};
+use crate::planner::Planned;
 
 /// What a plan is run on.
 pub(crate) struct Setup<'a> {
@@ -41,8 +47,9 @@ pub(crate) struct Setup<'a> {
     /// The weight files of all the models.
     pub files: &'a [WeightFile],
     pub spill_folder: Option<&'a Path>,
-    /// The disk's queue, and whether to try direct I/O.
-    pub queue: (Box<dyn Queue>, bool),
+    /// For each of this machine's chips: the disk's queue, and whether to try direct I/O.
+    pub queues: Vec<(Box<dyn Queue>, bool)>,
+    pub machines: Machines,
 }
 
 /// One sequence's share of a step.
@@ -64,50 +71,61 @@ pub(crate) struct TierBytes {
 }
 
 struct LoadedModel {
-    schedule: Schedule,
     sequences: Sequences,
-    state: StateSets,
+    /// For each of this machine's chips.
+    state: Vec<StateSets>,
+    /// The rows of the embedding, on all chips together.
+    known_tokens: u32,
+}
+
+/// What the last step has left.
+#[derive(Default)]
+struct Results {
+    program: usize,
+    count: usize,
+    /// From each other machine.
+    brought: Vec<Brought>,
 }
 
 pub(crate) struct Engine {
     planned: Planned,
-    chip: RunningChip,
+    group: Group,
     models: Vec<LoadedModel>,
-    /// The program and the number of results of the last step.
-    results: (usize, usize),
-    /// A step that failed may have left the board anywhere.
+    results: Results,
+    /// A step that failed may have left the boards anywhere.
     is_broken: bool,
 }
 
+impl LoadedModel {
+    fn new(planned: &Planned, model: usize, own_chips: usize) -> Self {
+        let chips = planned.plan.chips.iter().zip(&planned.parts);
+        let chips = chips.map(|(chip, parts)| (chip.program(2 * model), &parts[model].sets));
+        let state =
+            chips.clone().take(own_chips).map(|(program, sets)| StateSets::new(sets, &program));
+        let state: Vec<_> = state.collect();
+        let table_ends = chips.flat_map(|(program, sets)| {
+            sets.iter().filter_map(move |&set| match set {
+                PageSetKind::Lookup { table, key: LookupKey::Token, first_row } => {
+                    Some(first_row + program.weight(table)?.rows)
+                }
+                _ => None,
+            })
+        });
+        let count = planned.plan.chips[0].plan.step.runs.capacity();
+        let (is_recurrent, has_marks) = (state[0].is_recurrent(), state[0].has_marks(count));
+        let sequences = Sequences::new(count, planned.context, is_recurrent, has_marks);
+        Self { sequences, state, known_tokens: table_ends.max().unwrap_or(u32::MAX) }
+    }
+}
+
 impl Engine {
-    /// Starts the board. Weights load behind the first step.
-    pub fn start(
-        workloads: &[Workload<'_>],
-        planned: Planned,
-        setup: Setup<'_>,
-    ) -> Result<Self, EngineError> {
-        let Setup { board, staged, expert_strategy, files, spill_folder, queue: (queue, direct) } =
-            setup;
-        let device = Device::for_plan(board, &planned.plan, 0, staged)?;
-        let chip = &planned.plan.chips[0];
-        let kernel = expert_strategy.kernel(device.descriptor(), experts::weight_types(chip))?;
-        let backing = Backing { files, spill_folder, queue, direct };
-        let pager = Pager::new(chip, device.memory(), backing, experts::paged_layers(chip))?;
-        let load = |(workload, program): (&Workload<'_>, _)| {
-            let schedule = Schedule::new(workload.graph, &program, |page| pager.is_streamed(page));
-            let (count, state) =
-                (chip.plan.step.runs.capacity(), StateSets::new(workload.graph, &program));
-            let sequences = Sequences::new(
-                count,
-                planned.context,
-                schedule.is_recurrent(),
-                state.has_marks(count),
-            );
-            LoadedModel { schedule, sequences, state }
-        };
-        let models = workloads.iter().zip(chip.programs().step_by(2)).map(load).collect();
-        let chip = RunningChip::new(device, pager, chip.plan.step, kernel);
-        Ok(Self { planned, chip, models, results: (0, 0), is_broken: false })
+    /// Starts the boards. Weights load behind the first step.
+    pub fn start(planned: Planned, setup: Setup<'_>) -> Result<Self, EngineError> {
+        let mut group = Group::start(&planned, setup)?;
+        group.muster()?;
+        let load = |model| LoadedModel::new(&planned, model, group.chips.len());
+        let models = (0..planned.parts[0].len()).map(load).collect();
+        Ok(Self { planned, group, models, results: Results::default(), is_broken: false })
     }
 
     pub fn planned(&self) -> &Planned {
@@ -115,24 +133,30 @@ impl Engine {
     }
 
     pub fn descriptor(&self) -> &Descriptor {
-        self.chip.device.descriptor()
+        self.group.descriptor()
     }
 
     pub fn reader(&self) -> Reader {
-        self.chip.pager.reader()
+        self.group.chips[0].pager.reader()
     }
 
-    /// The most experts that the cache holds.
+    /// Whether this machine's chips exchange through one window, and not through the host.
+    pub fn shares_window(&self) -> bool {
+        self.group.relay.is_shared()
+    }
+
+    /// The most experts that the caches hold.
     pub fn expert_capacity(&self) -> usize {
-        self.chip.pager.expert_capacity()
+        self.group.chips.iter().map(|chip| chip.pager.expert_capacity()).sum()
     }
 
+    /// Of this machine, like the peaks.
     pub fn totals(&self) -> Totals {
-        self.chip.totals()
+        self.group.totals()
     }
 
     pub fn peak_bytes(&mut self) -> TierBytes {
-        self.chip.peak_bytes()
+        self.group.peak_bytes()
     }
 
     /// The tokens that a sequence holds.
@@ -152,10 +176,12 @@ impl Engine {
             return Err(EngineError::Broken);
         }
         let index = feeds[0].sequence.model;
-        let LoadedModel { schedule, sequences, .. } = &mut self.models[index];
+        let LoadedModel { sequences, known_tokens, .. } = &mut self.models[index];
         for feed in feeds {
             assert!(feed.sequence.model == index && feed.outputs <= feed.tokens.len());
-            schedule.check_tokens(feed.tokens)?;
+            if let Some(&token) = feed.tokens.iter().find(|&token| token >= known_tokens) {
+                return Err(EngineError::UnknownToken { token, last: *known_tokens - 1 });
+            }
             sequences.check_room(feed.sequence.slot, feed.tokens.len())?;
         }
 
@@ -167,31 +193,36 @@ impl Engine {
                 (input.tokens.len() - feed.outputs..input.tokens.len()).map(|row| row as u32),
             );
         }
-        let chip = &self.planned.plan.chips[0];
-        let is_long = input.tokens.len() > chip.plan.programs[2 * index].step_rows as usize;
-        let program = 2 * index + usize::from(is_long);
+        let short = &self.planned.plan.chips[0].plan.programs[2 * index];
+        input.program = 2 * index + usize::from(input.tokens.len() > short.step_rows as usize);
 
         self.is_broken = true;
-        self.chip.run(chip, program, &input, schedule)?;
-        (self.is_broken, self.results) = (false, (program, input.outputs.len()));
+        self.group.machines.order(&input);
+        self.group.run(&self.planned, &input)?;
+        let brought = self.group.gather()?;
+        self.results = Results { program: input.program, count: input.outputs.len(), brought };
+        self.is_broken = false;
         Ok(())
     }
 
     /// Copies out the last step's result number `output`.
     pub fn read_result(&self, output: usize, into: &mut [f32]) {
-        let (program, outputs) = self.results;
-        assert!(output < outputs);
-        self.chip.read_result(&self.planned.plan.chips[0], program, output, into);
+        let Results { program, count, brought } = &self.results;
+        assert!(output < *count);
+        for (first, part) in self.group.results(&self.planned, *program, output) {
+            part.copy_out(&mut into[first..][..part.len() as usize / 4]);
+        }
+        for (first, values) in brought.iter().flat_map(|machine| &machine[output]) {
+            into[*first..][..values.len()].copy_from_slice(values);
+        }
     }
 
     /// Writes the steps that follow to `out`, as a timeline that Perfetto opens.
     pub fn start_trace(&mut self, out: Box<dyn Write + Send>) -> Result<(), EngineError> {
-        self.chip.pager.take_transfers();
-        self.chip.trace = Some(Trace::new(out).map_err(EngineError::Trace)?);
-        Ok(())
+        self.group.start_trace(out).map_err(EngineError::Trace)
     }
 
     pub fn finish_trace(&mut self) -> Result<(), EngineError> {
-        self.chip.trace.take().map_or(Ok(()), Trace::finish).map_err(EngineError::Trace)
+        self.group.finish_trace().map_err(EngineError::Trace)
     }
 }

@@ -5,9 +5,8 @@ use forebay_shared::plan::Program;
 use forebay_shared::program::{PageId, PageSetRecord, PageUse, Rows, Tables, WeightRecord};
 use forebay_shared::weight::KV_BLOCK_POSITIONS;
 
-use super::EngineError;
 use super::chip::StepInput;
-use crate::graph::{Graph, LookupKey, PageSetKind};
+use crate::graph::{LookupKey, PageSetKind};
 use crate::pager::{Access, AccessKind};
 
 const BLOCK: u32 = KV_BLOCK_POSITIONS as u32;
@@ -15,7 +14,7 @@ const BLOCK: u32 = KV_BLOCK_POSITIONS as u32;
 /// How a step picks its pages of a set.
 #[derive(Clone, Copy, Debug)]
 enum Pick {
-    Rows { table: WeightRecord, key: LookupKey },
+    Rows { table: WeightRecord, key: LookupKey, first_row: u32 },
     Blocks { window: Option<u32> },
     Slot,
 }
@@ -26,14 +25,13 @@ pub(super) struct Schedule {
     weights: [Vec<PageId>; 2],
     /// The sets that may have a page away from the device.
     sets: Vec<(PageSetRecord, Pick)>,
-    is_recurrent: bool,
     /// Whether a guess at experts would have to wait for weights of its own.
     guess_streams: bool,
 }
 
 impl Schedule {
     pub fn new(
-        graph: &Graph,
+        kinds: &[PageSetKind],
         program: &Program<'_, [u32]>,
         is_streamed: impl Fn(PageId) -> bool,
     ) -> Self {
@@ -53,17 +51,17 @@ impl Schedule {
                         lists.iter_mut().for_each(|list| list.extend(streamed.clone()));
                     }
                     PageUse::Set(id, set) => {
-                        let pick = match graph.page_sets[id.index()].kind {
+                        let pick = match kinds[id.index()] {
                             PageSetKind::KvCache { window } => Pick::Blocks { window },
                             PageSetKind::Recurrent => Pick::Slot,
-                            PageSetKind::Lookup { table, key } => Pick::Rows {
+                            PageSetKind::Lookup { table, key, first_row } => Pick::Rows {
                                 table: program
                                     .weight(table)
                                     .expect("the plan has the graph's weights"),
                                 key,
+                                first_row,
                             },
                         };
-                        schedule.is_recurrent |= matches!(pick, Pick::Slot);
                         schedule.sets.extend(streamed.next().map(|_| (set, pick)));
                     }
                 }
@@ -72,23 +70,8 @@ impl Schedule {
         schedule
     }
 
-    pub fn is_recurrent(&self) -> bool {
-        self.is_recurrent
-    }
-
     pub fn can_guess(&self) -> bool {
         !self.guess_streams
-    }
-
-    pub fn check_tokens(&self, tokens: &[u32]) -> Result<(), EngineError> {
-        for (_, pick) in &self.sets {
-            if let Pick::Rows { table, key: LookupKey::Token } = pick
-                && let Some(&token) = tokens.iter().find(|&&token| token >= table.rows)
-            {
-                return Err(EngineError::UnknownToken { token, last: table.rows - 1 });
-            }
-        }
-        Ok(())
     }
 
     pub fn weights(&self, input: &StepInput) -> &[PageId] {
@@ -99,11 +82,11 @@ impl Schedule {
     pub fn demand(&self, input: &StepInput) -> impl Iterator<Item = Access> {
         self.sets.iter().flat_map(|&(set, pick)| {
             let picks: Vec<_> = match pick {
-                Pick::Rows { table, key: LookupKey::Token } => {
-                    rows(input.tokens.iter().copied(), table, set)
+                Pick::Rows { table, key: LookupKey::Token, first_row } => {
+                    rows(input.tokens.iter().copied(), (table, first_row), set)
                 }
-                Pick::Rows { table, key: LookupKey::Position } => {
-                    rows(input.runs.iter().flat_map(positions), table, set)
+                Pick::Rows { table, key: LookupKey::Position, first_row } => {
+                    rows(input.runs.iter().flat_map(positions), (table, first_row), set)
                 }
                 Pick::Blocks { window } => {
                     input.runs.iter().flat_map(|run| blocks(run, window, &input.blocks)).collect()
@@ -135,12 +118,15 @@ fn states(run: &SequenceRun) -> impl Iterator<Item = (u32, AccessKind)> {
 
 fn rows(
     keys: impl Iterator<Item = u32>,
-    table: WeightRecord,
+    (table, first_row): (WeightRecord, u32),
     set: PageSetRecord,
 ) -> Vec<(u32, AccessKind)> {
-    let row = |key| AccessKind::Row {
-        of: table.page(0, key / table.rows_per_page),
-        offset: key % table.rows_per_page * set.page_bytes,
+    let row = |key: u32| match key.wrapping_sub(first_row) {
+        row if row < table.rows => AccessKind::Row {
+            of: table.page(0, row / table.rows_per_page),
+            offset: row % table.rows_per_page * set.page_bytes,
+        },
+        _ => AccessKind::Blank,
     };
     (0..).zip(keys.map(row)).collect()
 }

@@ -4,7 +4,7 @@ use forebay_shared::plan::Program;
 use forebay_shared::program::{PageId, PageSetId, PageSetRecord, Tables};
 
 use super::{Engine, EngineError, SequenceId};
-use crate::graph::{Graph, PageSetKind};
+use crate::graph::PageSetKind;
 use crate::pager::{Pager, PagerError};
 
 /// The page sets of one model that hold state.
@@ -16,14 +16,15 @@ pub(super) struct StateSets {
 /// A page of state.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct StatePage {
+    chip: usize,
     page: PageId,
     pub bytes: usize,
 }
 
 impl StateSets {
-    pub fn new(graph: &Graph, program: &Program<'_, [u32]>) -> Self {
+    pub fn new(kinds: &[PageSetKind], program: &Program<'_, [u32]>) -> Self {
         let sets = |is_wanted: fn(PageSetKind) -> bool| {
-            let wanted = (0..).zip(&graph.page_sets).filter(|(_, set)| is_wanted(set.kind));
+            let wanted = (0..).zip(kinds).filter(|(_, kind)| is_wanted(**kind));
             wanted.filter_map(|(id, _)| program.page_set(PageSetId(id))).collect()
         };
         Self {
@@ -32,23 +33,34 @@ impl StateSets {
         }
     }
 
+    pub fn is_recurrent(&self) -> bool {
+        !self.recurrent.is_empty()
+    }
+
     /// Whether the recurrent sets have pages beyond one for each of `sequences`.
     pub fn has_marks(&self, sequences: u32) -> bool {
         self.recurrent.iter().any(|set| set.pages > sequences)
     }
 }
 
-/// Page number `index` of each set.
-fn across(sets: &[PageSetRecord], index: u32) -> impl Iterator<Item = StatePage> {
-    sets.iter().map(move |set| StatePage {
-        page: PageId(set.first_page.0 + index),
-        bytes: set.page_bytes as usize,
+/// Page number `index` of each such set, on each chip.
+fn across(
+    chips: &[StateSets],
+    sets: fn(&StateSets) -> &[PageSetRecord],
+    index: u32,
+) -> impl Iterator<Item = StatePage> {
+    chips.iter().enumerate().flat_map(move |(chip, state)| {
+        sets(state).iter().map(move |set| StatePage {
+            chip,
+            page: PageId(set.first_page.0 + index),
+            bytes: set.page_bytes as usize,
+        })
     })
 }
 
 impl Engine {
     pub fn is_recurrent(&self, model: usize) -> bool {
-        !self.models[model].state.recurrent.is_empty()
+        self.models[model].state[0].is_recurrent()
     }
 
     /// The length that [`cut_back`](Self::cut_back) would leave.
@@ -81,32 +93,35 @@ impl Engine {
 
     /// All of a sequence's state: the recurrent pages, then the caches' from the first block on.
     pub fn state_pages(&self, sequence: SequenceId) -> Vec<StatePage> {
-        let StateSets { caches, recurrent } = &self.models[sequence.model].state;
+        let chips = &self.models[sequence.model].state;
         let (own, blocks) = self.models[sequence.model].sequences.pages(sequence.slot);
-        let recurrent = across(recurrent, own).filter(|_| !blocks.is_empty());
-        recurrent.chain(blocks.iter().flat_map(|&block| across(caches, block))).collect()
+        let recurrent = across(chips, |it| &it.recurrent, own).filter(|_| !blocks.is_empty());
+        recurrent
+            .chain(blocks.iter().flat_map(|&block| across(chips, |it| &it.caches, block)))
+            .collect()
     }
 
     pub fn read_state(&mut self, page: StatePage, into: &mut Vec<u8>) -> Result<(), EngineError> {
         into.resize(page.bytes, 0);
-        self.when_settled(|pager| pager.read_state(page.page, into))
+        self.when_settled(page.chip, |pager| pager.read_state(page.page, into))
     }
 
     pub fn write_state(&mut self, page: StatePage, bytes: &[u8]) -> Result<(), EngineError> {
         assert_eq!(bytes.len(), page.bytes);
-        self.when_settled(|pager| pager.write_state(page.page, bytes))
+        self.when_settled(page.chip, |pager| pager.write_state(page.page, bytes))
     }
 
     /// A failure leaves a sequence with a part of its state, so it breaks the engine like a step's.
     fn when_settled(
         &mut self,
+        chip: usize,
         copy: impl FnOnce(&mut Pager) -> Result<(), PagerError>,
     ) -> Result<(), EngineError> {
         if std::mem::replace(&mut self.is_broken, true) {
             return Err(EngineError::Broken);
         }
-        self.chip.settle()?;
-        copy(&mut self.chip.pager)?;
+        self.group.wait_until(|group| group.chips[chip].pager.is_settled())?;
+        copy(&mut self.group.chips[chip].pager)?;
         self.is_broken = false;
         Ok(())
     }

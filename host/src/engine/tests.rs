@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use super::*;
 use crate::pager::{self, Direction, Request};
+use crate::planner::Workload;
 use crate::session::Budget;
 use crate::size::{KIB, MIB};
 use crate::{Model, Options, planner};
@@ -90,9 +91,10 @@ fn start(
         expert_strategy: super::MoeExpertStrategy::Auto,
         files: &files,
         spill_folder: Some(&folder),
-        queue,
+        queues: vec![queue],
+        machines: Machines::default(),
     };
-    Engine::start(&workloads, planned, setup).unwrap()
+    Engine::start(planned, setup).unwrap()
 }
 
 fn sound(_: u32, _: Direction, moved: usize) -> io::Result<usize> {

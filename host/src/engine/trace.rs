@@ -15,7 +15,8 @@ const STALLS: usize = 3;
 const DISK: usize = 4;
 
 pub(super) struct Trace {
-    out: Box<dyn Write + Send>,
+    out: Vec<u8>,
+    chip: usize,
     origin: Instant,
     awaited: Option<(PageId, Instant)>,
     stalls: Vec<(PageId, Instant, Instant)>,
@@ -24,20 +25,17 @@ pub(super) struct Trace {
     disk_tracks: Vec<Instant>,
 }
 
+/// What a trace file starts and ends with. Each chip's events go between.
+pub(super) const OPENING: &str =
+    r#"{"traceEvents":[{"ph":"M","pid":0,"name":"process_name","args":{"name":"forebay"}}"#;
+pub(super) const CLOSING: &str = "\n]}\n";
+
 impl Trace {
-    pub fn new(mut out: Box<dyn Write + Send>) -> io::Result<Self> {
-        write!(
-            out,
-            r#"{{"traceEvents":[{{"ph":"M","pid":1,"name":"process_name","args":{{"name":"forebay"}}}}"#
-        )?;
-        let mut trace = Self {
-            out,
-            origin: Instant::now(),
-            awaited: None,
-            stalls: Vec::new(),
-            chosen: Vec::new(),
-            disk_tracks: Vec::new(),
-        };
+    pub fn new(chip: usize, origin: Instant) -> io::Result<Self> {
+        let (out, awaited, stalls, chosen, disk_tracks) = Default::default();
+        let mut trace = Self { out, chip, origin, awaited, stalls, chosen, disk_tracks };
+        let fields = format_args!(r#""name":"process_name","args":{{"name":"chip {chip}"}}"#);
+        write!(trace.out, ",\n{{\"ph\":\"M\",\"pid\":{},{fields}}}", chip + 1)?;
         for (track, name) in [(STEPS, "steps"), (KERNELS, "kernels"), (STALLS, "faults and stalls")]
         {
             trace.name_track(track, name)?;
@@ -93,7 +91,8 @@ impl Trace {
                 format_args!(r#""ts":{time},"args":{{"layer":{layer},"chosen":{chosen:?}}}"#);
             write!(
                 self.out,
-                ",\n{{\"ph\":\"i\",\"pid\":1,\"tid\":{STALLS},\"name\":\"experts\",{fields}}}"
+                ",\n{{\"ph\":\"i\",\"pid\":{},\"tid\":{STALLS},\"name\":\"experts\",{fields}}}",
+                self.chip + 1
             )?;
         }
         for &Transfer { page, is_write, bytes, started, ended } in transfers {
@@ -110,9 +109,9 @@ impl Trace {
         Ok(())
     }
 
-    pub fn finish(mut self) -> io::Result<()> {
-        writeln!(self.out, "\n]}}")?;
-        self.out.flush()
+    /// The events since the last call.
+    pub fn take_text(&mut self) -> Vec<u8> {
+        std::mem::take(&mut self.out)
     }
 
     fn disk_track(&mut self, started: Instant, ended: Instant) -> io::Result<usize> {
@@ -127,7 +126,7 @@ impl Trace {
 
     fn name_track(&mut self, track: usize, name: &str) -> io::Result<()> {
         let fields = format_args!(r#""name":"thread_name","args":{{"name":"{name}"}}"#);
-        write!(self.out, ",\n{{\"ph\":\"M\",\"pid\":1,\"tid\":{track},{fields}}}")
+        write!(self.out, ",\n{{\"ph\":\"M\",\"pid\":{},\"tid\":{track},{fields}}}", self.chip + 1)
     }
 
     fn span(
@@ -142,6 +141,6 @@ impl Trace {
         let fields = format_args!(
             r#""name":"{name}","ts":{start},"dur":{length},"args":{{"{key}":{value}}}"#
         );
-        write!(self.out, ",\n{{\"ph\":\"X\",\"pid\":1,\"tid\":{track},{fields}}}")
+        write!(self.out, ",\n{{\"ph\":\"X\",\"pid\":{},\"tid\":{track},{fields}}}", self.chip + 1)
     }
 }

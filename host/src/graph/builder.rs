@@ -211,7 +211,7 @@ impl Builder {
         let weight = &self.weights[table.index()];
         let (type_code, row_bytes) = (weight.ty as u32, weight.row_bytes() as u32);
         let name = if key == LookupKey::Token { "tokens" } else { "positions" };
-        let rows = self.page_set(name, row_bytes, PageSetKind::Lookup { table, key });
+        let rows = self.page_set(name, row_bytes, PageSetKind::Lookup { table, key, first_row: 0 });
         self.push(Lookup { rows, type_code, out, merge, scale });
     }
 

@@ -68,6 +68,11 @@ impl Weight {
         Self { name: name.to_owned(), ty, rows, columns, matrices }
     }
 
+    /// Bytes of all its matrices, without separate scales.
+    pub fn bytes(&self) -> u64 {
+        self.row_bytes() * u64::from(self.rows) * self.matrices.len() as u64
+    }
+
     /// Bytes of one stored row, without separate scales.
     pub fn row_bytes(&self) -> u64 {
         self.ty.row_bytes(self.columns as usize) as u64
@@ -92,7 +97,8 @@ pub(crate) enum PageSetKind {
     /// A page for each sequence, then as many again for each of the [`RECURRENT_MARKS`].
     Recurrent,
     /// A page for each row of a step: the row of `table` that it looks up.
-    Lookup { table: WeightId, key: LookupKey },
+    /// A chip that holds a slice of a table has its rows from `first_row` on.
+    Lookup { table: WeightId, key: LookupKey, first_row: u32 },
 }
 
 /// What picks the row of an embedding table.

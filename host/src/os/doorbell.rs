@@ -57,10 +57,27 @@ pub(crate) fn wait<const N: usize>(
     timeout: Option<Duration>,
 ) -> io::Result<[bool; N]> {
     let mut polled = descriptors.map(|descriptor| PollFd::new(descriptor, PollFlags::POLLIN));
+    sleep(&mut polled, timeout).map(|()| polled.map(is_ready))
+}
+
+/// As [`wait`], for any number of descriptors.
+pub(crate) fn wait_for_any<'a>(
+    descriptors: impl Iterator<Item = BorrowedFd<'a>>,
+    timeout: Duration,
+) -> io::Result<Vec<bool>> {
+    let mut polled: Vec<_> = descriptors.map(|it| PollFd::new(it, PollFlags::POLLIN)).collect();
+    sleep(&mut polled, Some(timeout)).map(|()| polled.into_iter().map(is_ready).collect())
+}
+
+fn is_ready(polled: PollFd<'_>) -> bool {
+    polled.any().unwrap_or(true)
+}
+
+fn sleep(polled: &mut [PollFd<'_>], timeout: Option<Duration>) -> io::Result<()> {
     let timeout =
         timeout.map_or(PollTimeout::NONE, |time| time.try_into().unwrap_or(PollTimeout::MAX));
-    match poll(&mut polled, timeout) {
-        Ok(_) | Err(Errno::EINTR) => Ok(polled.map(|polled| polled.any().unwrap_or(true))),
+    match poll(polled, timeout) {
+        Ok(_) | Err(Errno::EINTR) => Ok(()),
         Err(error) => Err(error.into()),
     }
 }

@@ -22,6 +22,12 @@ use super::platform;
 
 pub(crate) const HUGE_PAGE: usize = 2 << 20;
 
+/// The unit in which the system maps memory.
+pub(crate) fn page_bytes() -> u64 {
+    // SAFETY: `sysconf` has no preconditions.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as u64 }
+}
+
 /// Zeroed memory that another process can map. A page takes RAM only once it is touched.
 #[derive(Debug)]
 pub(crate) struct SharedMemory(File);
@@ -139,6 +145,17 @@ impl Span {
         assert!(self.start().cast::<AtomicU32>().is_aligned());
         // SAFETY: the bytes are mapped while `self` lives, aligned, and any bits are an atomic.
         unsafe { std::slice::from_raw_parts(self.start().cast(), self.bytes / 4) }
+    }
+
+    /// Maps `memory` in place of the span's start, which lies on a page.
+    pub fn replace_with(&self, memory: &SharedMemory) -> io::Result<()> {
+        let part = self.part(0, memory.0.metadata()?.len());
+        let length = NonZeroUsize::new(part.bytes).ok_or(io::ErrorKind::InvalidInput)?;
+        let (access, flags) = (ProtFlags::PROT_READ | ProtFlags::PROT_WRITE, MapFlags::MAP_SHARED);
+        let address = NonZeroUsize::new(part.start().addr());
+        // SAFETY: the range is this mapping's own, and stays shared bytes that anyone may change.
+        unsafe { mmap(address, length, access, flags | MapFlags::MAP_FIXED, &memory.0, 0) }?;
+        Ok(())
     }
 
     /// The control block at the span's start.

@@ -6,6 +6,7 @@ mod mapping;
 #[cfg(feature = "hub")]
 pub(crate) mod page_cache;
 pub(crate) mod process;
+pub(crate) mod ranks;
 pub(crate) mod signals;
 #[cfg(all(target_os = "linux", not(feature = "posix")))]
 pub(crate) mod uring;
@@ -15,4 +16,4 @@ pub(crate) mod uring;
 #[cfg_attr(any(not(target_os = "linux"), feature = "posix"), path = "platform/posix.rs")]
 pub(crate) mod platform;
 
-pub(crate) use mapping::{HUGE_PAGE, Mapping, SharedMemory, Span};
+pub(crate) use mapping::{HUGE_PAGE, Mapping, SharedMemory, Span, page_bytes};

@@ -55,6 +55,8 @@ pub(crate) enum AccessKind {
     Update,
     /// Writes state whose old contents do not matter.
     Create,
+    /// Reads the page as a stand-in for a row that another chip holds: zeros.
+    Blank,
     /// Reads the page as a stand-in for the bytes at `offset` in the weights' page `of`.
     Row {
         of: PageId,
@@ -82,6 +84,27 @@ pub(crate) struct Counters {
     /// The time with at least one transfer in flight.
     pub busy: std::time::Duration,
     pub experts: ExpertCounters,
+}
+
+/// Of several pagers, which share the disks.
+impl std::ops::Add for Counters {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        let (one, two) = (self.experts, other.experts);
+        Self {
+            streamed_bytes: self.streamed_bytes + other.streamed_bytes,
+            spilled_bytes: self.spilled_bytes + other.spilled_bytes,
+            transfers: self.transfers + other.transfers,
+            busy: self.busy.max(other.busy),
+            experts: ExpertCounters {
+                hits: one.hits + two.hits,
+                misses: one.misses + two.misses,
+                foreseen: one.foreseen + two.foreseen,
+                wasted_reads: one.wasted_reads + two.wasted_reads,
+            },
+        }
+    }
 }
 
 pub(crate) struct Pager {

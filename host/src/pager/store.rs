@@ -149,6 +149,10 @@ impl Store {
         let extent = self.extent(access);
         let span = block_span(extent.offset, extent.bytes);
         let to = self.frame(frame, span.end - span.start);
+        if access.kind == AccessKind::Blank {
+            to.copy_in(&vec![0; to.len() as usize]);
+            return Progress::Finished;
+        }
         match self.home(extent.page).filter(|_| self.pages[extent.page.index()].is_home) {
             Some(home) => {
                 let first_block = self.whole(extent.page).offset / BLOCK_BYTES * BLOCK_BYTES;

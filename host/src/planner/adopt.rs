@@ -11,7 +11,7 @@ use forebay_shared::verify::Verified;
 
 use super::liveness::Analysis;
 use super::paging::{Inventory, ModelPages, SetSizes};
-use super::{Planned, Traffic, Workload};
+use super::{Division, Planned, Traffic, Workload};
 use crate::graph::{Graph, PageSetKind};
 
 /// `None` if the plan is not one of `workloads` with this `context`.
@@ -20,10 +20,21 @@ pub(crate) fn adopt(
     plan: Verified<Plan>,
     context: u32,
 ) -> Option<Planned> {
-    let models = workloads.iter().map(Analysis::of).collect::<Result<Vec<_>, _>>().ok()?;
-    let [chip] = &plan.chips[..] else { return None };
-    let sizes = set_sizes(chip, &models, context)?;
-    let inventory = Inventory::cut(&models, sizes, |model, id, _| {
+    let division = Division::new(workloads, plan.manifest.chips).ok()?;
+    let chips = division.analyse().ok()?;
+    let adopted =
+        plan.chips.iter().zip(&chips.0).map(|(chip, models)| adopt_chip(chip, models, context));
+    let (sizes, traffic): (Vec<_>, Vec<_>) = adopted.collect::<Option<_>>()?;
+    let shape = |chip: &Chip| [chip.plan.step.runs.capacity(), chip.plan.step.outputs.capacity()];
+    let are_alike = plan.chips.iter().all(|chip| shape(chip) == shape(&plan.chips[0]))
+        && sizes.iter().all(|it| it.marks == sizes[0].marks);
+    let (chunk, traffic) = (sizes.iter().map(|it| it.chunk).min()?, traffic.into_iter().sum());
+    are_alike.then(|| Planned { plan, context, chunk, traffic, parts: chips.parts() })
+}
+
+fn adopt_chip(chip: &Chip, models: &[Analysis<'_>], context: u32) -> Option<(SetSizes, Traffic)> {
+    let sizes = set_sizes(chip, models, context)?;
+    let inventory = Inventory::cut(models, sizes, |model, id, _| {
         chip.program(2 * model).weight(id).map_or(1, |record| record.rows_per_page.max(1))
     });
     let extent = |page: &PlannedPage| (page.content, page.bytes);
@@ -32,8 +43,7 @@ pub(crate) fn adopt(
         && programs.all(|(index, header)| {
             computes(chip, header, models[index / 2].graph(), &inventory.models[index / 2])
         });
-    let traffic = agrees.then(|| Traffic::of(&models, &inventory.models, &chip.pages))?;
-    Some(Planned { plan, context, chunk: sizes.chunk, traffic })
+    agrees.then(|| (sizes, Traffic::of(models, &inventory.models, &chip.pages)))
 }
 
 /// The sizes of the chip's steps, if it has a short and a long program for each model, and room

@@ -1,18 +1,19 @@
 //! Writes a fit down: the records that the firmware reads, and the three plans that people read.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 
 use bytemuck::Pod;
-use forebay_shared::device::Table;
+use forebay_shared::device::{ExchangeWindow, Table};
 use forebay_shared::plan::{
     Chip, ChipPlan, MemoryPlan, NameId, Names, Placement, Plan, PlannedBuffer, ProgramHeader,
-    Reserve, ResidencyPlan, Role, StepTables, TpManifest,
+    Reserve, ResidencyPlan, Role, StepTables,
 };
 use forebay_shared::program::{BufferRecord, Op, PageSetRecord};
 
 use super::PlanError;
 use super::buffers::Buffers;
+use super::chips::{ChipFit, Chips, Division};
 use super::fit::Fit;
 use super::liveness::{Analysis, row_bytes};
 use super::pack;
@@ -20,22 +21,48 @@ use super::request::Request;
 use crate::graph::PageSetKind;
 
 pub(super) fn assemble(
-    models: &[Analysis<'_>],
-    request: &Request,
-    fit: &Fit,
+    division: &Division<'_>,
+    analysed: &Chips<'_>,
+    fits: &[ChipFit],
 ) -> Result<Plan, PlanError> {
-    let chip = chip(models, request, fit).ok_or(PlanError::TooLarge)?;
-    let mut residency = ResidencyPlan::default();
-    residency.mode = fit.mode;
-    [residency.sram_bytes, residency.hbm_bytes] = fit.banks.map(|bank| bank.bytes);
-    residency.host_bytes = fit.host_bytes(request);
-    residency.reserve =
-        vec![Reserve { sram_bytes: fit.banks[0].frames, hbm_bytes: fit.banks[1].frames }];
+    let (mut names, mut residency) = (NameTable::default(), ResidencyPlan::default());
+    let (mut memory, mut chips) = (Vec::new(), Vec::new());
+    for (number, (models, (request, fit))) in analysed.0.iter().zip(fits).enumerate() {
+        let window = analysed.window(number);
+        chips.push(chip(models, request, fit, window).ok_or(PlanError::TooLarge)?);
+        let [sram, hbm] = fit.banks;
+        residency.mode = residency.mode.max(fit.mode);
+        residency.sram_bytes = residency.sram_bytes.max(sram.bytes);
+        residency.hbm_bytes = residency.hbm_bytes.max(hbm.bytes);
+        residency.host_bytes += fit.host_bytes(request);
+        residency.reserve.push(Reserve { sram_bytes: sram.frames, hbm_bytes: hbm.frames });
 
-    let mut report = Report { fit, names: Names::default(), memory: Vec::new(), residency };
-    models.iter().enumerate().for_each(|(index, model)| report.model(index, model));
-    let Report { names, memory, residency, .. } = report;
-    Ok(Plan { names, memory, residency, manifest: TpManifest::new(1), chips: vec![chip] })
+        let (names, memory, residency) = (&mut names, &mut memory, &mut residency);
+        let mut report = Report { fit, chip: number as u32, names, memory, residency };
+        models.iter().enumerate().for_each(|(index, model)| report.model(index, model));
+    }
+    let manifest = division.manifest(&mut |name| names.shared(name));
+    Ok(Plan { names: names.names, memory, residency, manifest, chips })
+}
+
+#[derive(Default)]
+struct NameTable {
+    names: Names,
+    known: HashMap<String, NameId>,
+}
+
+impl NameTable {
+    /// An id of its own, for an intermediate: several may have one name.
+    fn own(&mut self, name: &str) -> NameId {
+        let id = self.names.add(name);
+        self.known.entry(name.to_owned()).or_insert(id);
+        id
+    }
+
+    /// One id for all mentions of a tensor, on whichever chip and in the manifest.
+    fn shared(&mut self, name: &str) -> NameId {
+        *self.known.entry(name.to_owned()).or_insert_with(|| self.names.add(name))
+    }
 }
 
 /// Lays tables out one after the other.
@@ -63,7 +90,12 @@ impl TableWriter {
     }
 }
 
-fn chip(models: &[Analysis<'_>], request: &Request, fit: &Fit) -> Option<Chip> {
+fn chip(
+    models: &[Analysis<'_>],
+    request: &Request,
+    fit: &Fit,
+    mut exchange: ExchangeWindow,
+) -> Option<Chip> {
     let (mut tables, mut programs) = (TableWriter::default(), heapless::Vec::new());
     for ((model, pages), pair) in models.iter().zip(&fit.models).zip(fit.programs.chunks(2)) {
         let graph = model.graph();
@@ -93,14 +125,21 @@ fn chip(models: &[Analysis<'_>], request: &Request, fit: &Fit) -> Option<Chip> {
         blocks: tables.reserve(fit.kv_blocks as usize)?,
         op_starts: tables.reserve(models.iter().map(|model| model.graph().ops.len()).max()?)?,
     };
+    let page_returns = tables.reserve(fit.pages.pages.len())?;
+    if exchange.chips > 1 {
+        exchange.first_word =
+            tables.end.next_multiple_of(ExchangeWindow::PAGE_WORDS).try_into().ok()?;
+        tables.end = exchange.words().end;
+    }
     let plan = ChipPlan {
         cores: request.cores,
         scratch_bytes: fit.scratch_bytes.try_into().ok()?,
         banks: fit.banks,
         page_entries,
-        page_returns: tables.reserve(fit.pages.pages.len())?,
+        page_returns,
         table_words: tables.end.try_into().ok()?,
         step,
+        exchange,
         programs,
     };
     Some(Chip { plan, words: tables.words, pages: fit.pages.clone() })
@@ -123,9 +162,10 @@ fn buffer_records(model: &Analysis<'_>, placed: &Buffers, fit: &Fit) -> Vec<Buff
 
 struct Report<'a> {
     fit: &'a Fit,
-    names: Names,
-    memory: Vec<MemoryPlan>,
-    residency: ResidencyPlan,
+    chip: u32,
+    names: &'a mut NameTable,
+    memory: &'a mut Vec<MemoryPlan>,
+    residency: &'a mut ResidencyPlan,
 }
 
 impl Report<'_> {
@@ -134,26 +174,26 @@ impl Report<'_> {
         let pages = &fit.models[index];
         for &id in model.weights() {
             self.paged(
-                &graph.weights[id.index()].name,
+                &model.workload.name_of(&graph.weights[id.index()].name),
                 Role::Weight,
                 both_programs,
                 pages.of_weight(id),
             );
         }
         for (set, record) in graph.page_sets.iter().zip(&pages.sets) {
+            let name = model.workload.name_of(&set.name);
             if let PageSetKind::Lookup { .. } = set.kind {
-                self.input(&set.name, both_programs, record);
+                self.input(&name, both_programs, record);
             } else {
                 let first = record.first_page.index();
-                self.paged(
-                    &set.name,
-                    Role::State,
-                    both_programs,
-                    first..first + record.pages as usize,
-                );
+                self.paged(&name, Role::State, both_programs, first..first + record.pages as usize);
             }
         }
-        let names: Vec<_> = graph.values.iter().map(|value| self.names.add(&value.name)).collect();
+        let names: Vec<_> = graph
+            .values
+            .iter()
+            .map(|value| self.names.own(&model.workload.name_of(&value.name)))
+            .collect();
         for program in [2 * index, 2 * index + 1] {
             let memory = memory_plan(model, &fit.programs[program], fit, &names);
             for (buffer, id) in memory.buffers.iter().zip(0..) {
@@ -163,7 +203,7 @@ impl Report<'_> {
                 self.residency.record(Placement {
                     tensor,
                     programs: 1 << program,
-                    chip: 0,
+                    chip: self.chip,
                     role,
                     tier,
                     bytes,
@@ -175,18 +215,25 @@ impl Report<'_> {
 
     /// The rows that a step looks up, which pass through the demand window.
     fn input(&mut self, name: &str, programs: u32, set: &PageSetRecord) {
-        let (tensor, tier) = (self.names.add(name), self.fit.pages.demand_window.bank.into());
+        let (tensor, tier) = (self.names.shared(name), self.fit.pages.demand_window.bank.into());
         let (role, bytes) = (Role::Input, u64::from(set.pages) * u64::from(set.page_bytes));
-        self.residency.record(Placement { tensor, programs, chip: 0, role, tier, bytes });
+        self.residency.record(Placement { tensor, programs, chip: self.chip, role, tier, bytes });
     }
 
     fn paged(&mut self, name: &str, role: Role, programs: u32, pages: Range<usize>) {
-        let (tensor, mut by_tier) = (self.names.add(name), BTreeMap::new());
+        let (tensor, mut by_tier) = (self.names.shared(name), BTreeMap::new());
         for page in &self.fit.pages.pages[pages] {
             *by_tier.entry(page.home.tier()).or_default() += u64::from(page.bytes);
         }
         for (tier, bytes) in by_tier {
-            self.residency.record(Placement { tensor, programs, chip: 0, role, tier, bytes });
+            self.residency.record(Placement {
+                tensor,
+                programs,
+                chip: self.chip,
+                role,
+                tier,
+                bytes,
+            });
         }
     }
 }

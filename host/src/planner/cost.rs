@@ -17,6 +17,8 @@ pub(crate) struct TokenCost {
     pub host: u64,
     /// What reaches it from the disk.
     pub disk: u64,
+    /// What it hands to the other chips.
+    pub exchanged: u64,
     /// Multiplications and additions.
     pub operations: u64,
 }
@@ -34,6 +36,9 @@ impl TokenCost {
             }
             if let Op::Route(route) = op {
                 chance = f64::from(route.out.width / Choice::WORDS) / f64::from(route.logits.width);
+            }
+            if let Op::Exchange(exchange) = op {
+                cost.exchanged += 4 * u64::from(exchange.widths[chip.plan.exchange.chip as usize]);
             }
             for operand in &demands.operands {
                 cost.banks[operand.buffer.bank.index()] += 4 * u64::from(operand.view.width);
@@ -63,6 +68,7 @@ impl TokenCost {
             banks: self.banks.map(|bytes| times(bytes, work)),
             host: times(self.host, brought),
             disk: times(self.disk, brought),
+            exchanged: self.exchanged,
             operations: times(self.operations, work),
         }
     }
@@ -114,6 +120,7 @@ impl Add for TokenCost {
             banks: [0, 1].map(|bank| self.banks[bank] + other.banks[bank]),
             host: self.host + other.host,
             disk: self.disk + other.disk,
+            exchanged: self.exchanged + other.exchanged,
             operations: self.operations + other.operations,
         }
     }

@@ -5,8 +5,8 @@ use std::fmt;
 use forebay_shared::program::OpError;
 use forebay_shared::verify::VerifyError;
 
+use super::chips::{ChipFit, Chips};
 use super::fit;
-use super::liveness::Analysis;
 use super::request::{Limit, Request};
 use crate::size::{KIB, MIB, Size};
 
@@ -68,7 +68,7 @@ impl fmt::Display for Shortfall {
 }
 
 /// Finds the cap that is in the way, and the smallest value of it with which the planner succeeds.
-pub(super) fn does_not_fit(models: &[Analysis<'_>], request: &Request) -> PlanError {
+pub(super) fn does_not_fit(chips: &Chips<'_>, request: &Request) -> PlanError {
     let with = |request: &Request, limit: Limit, bytes: u64| {
         let mut changed = request.clone();
         match limit {
@@ -82,8 +82,8 @@ pub(super) fn does_not_fit(models: &[Analysis<'_>], request: &Request) -> PlanEr
     // Caps are lifted one by one. The last one lifted is named, as if the others were not there.
     let mut lifted = request.clone();
     for _ in 0..4 {
-        let Err(limit) = fit::best(models, &lifted) else { break };
-        let trial = |bytes| fit::leanest(models, &with(&lifted, limit, bytes));
+        let Err(limit) = chips.fit(&lifted, fit::best) else { break };
+        let trial = |bytes| chips.fit(&with(&lifted, limit, bytes), fit::leanest);
         if trial(UNLIMITED).is_err() {
             lifted = with(&lifted, limit, UNLIMITED);
             continue;
@@ -96,11 +96,13 @@ pub(super) fn does_not_fit(models: &[Analysis<'_>], request: &Request) -> PlanEr
         };
         let smallest = unit * least(given / unit, |units| trial(units * unit).is_ok());
         let parts = match (limit, trial(smallest)) {
-            (Limit::Memory, Ok(fit)) => fit.memory_parts(request),
+            (Limit::Memory, Ok(fits)) => {
+                memory_parts(&fits[..fits.len() / request.machines as usize])
+            }
             _ => Vec::new(),
         };
         let could_stream =
-            fit::leanest(models, &Request { residency: None, ..request.clone() }).is_ok();
+            chips.fit(&Request { residency: None, ..request.clone() }, fit::leanest).is_ok();
         return PlanError::DoesNotFit(Shortfall { limit, given, smallest, parts, could_stream });
     }
     PlanError::TooLarge
@@ -112,9 +114,22 @@ pub(crate) fn smallest_memory(
     workloads: &[super::Workload<'_>],
     request: &Request,
 ) -> Result<u64, PlanError> {
-    let models = workloads.iter().map(Analysis::of).collect::<Result<Vec<_>, _>>()?;
-    let works = |memory| fit::leanest(&models, &Request { memory, ..request.clone() }).is_ok();
+    let division = super::Division::new(workloads, request.chips)?;
+    let chips = division.analyse()?;
+    let works = |memory| chips.fit(&Request { memory, ..request.clone() }, fit::leanest).is_ok();
     Ok(MIB * least(0, |count| count * MIB >= request.memory || works(count * MIB)))
+}
+
+/// Of one machine's chips together.
+fn memory_parts(fits: &[ChipFit]) -> Vec<(u64, &'static str)> {
+    let mut parts = Vec::<(u64, &str)>::new();
+    for (bytes, what) in fits.iter().flat_map(|(request, fit)| fit.memory_parts(request)) {
+        match parts.iter_mut().find(|part| part.1 == what) {
+            Some(part) => part.0 += bytes,
+            None => parts.push((bytes, what)),
+        }
+    }
+    parts
 }
 
 /// A number above `fails` that works while the one below it does not.

@@ -15,7 +15,7 @@ use super::housing::{Housing, WINDOW_PAGES};
 use super::liveness::Analysis;
 use super::paging::{Inventory, ModelPages, SetSizes};
 use super::request::{Limit, Request};
-use crate::graph::PageSetKind;
+use crate::graph::{PageSetKind, Weight};
 use crate::size::{KIB, MIB};
 
 const SRAM_PER_CORE: u64 = MIB;
@@ -297,11 +297,7 @@ impl Attempt<'_> {
 
     fn page_bytes(&self, usable: u64) -> u64 {
         let weights = self.models.iter().flat_map(|model| &model.graph().weights);
-        let total: u64 = weights
-            .map(|weight| {
-                weight.row_bytes() * u64::from(weight.rows) * weight.matrices.len() as u64
-            })
-            .sum();
+        let total: u64 = weights.map(Weight::bytes).sum();
         let wish = if self.mode == FullyResident {
             PAGE_BYTES
         } else {

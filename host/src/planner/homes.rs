@@ -40,8 +40,12 @@ impl Ranking {
     pub fn new(models: &[Analysis<'_>], inventory: &Inventory, sizes: SetSizes) -> Self {
         let (mut ranking, mut state) = (Self::default(), Vec::new());
         for (model, pages) in models.iter().zip(&inventory.models) {
-            for page in model.streamed.iter().flat_map(|&id| pages.of_weight(id)) {
-                let is_small = u64::from(inventory.pages[page].bytes) <= SMALL_PAGE_BYTES;
+            let streamed = model.streamed.iter();
+            for (id, page) in
+                streamed.flat_map(|&id| pages.of_weight(id).map(move |page| (id, page)))
+            {
+                let is_small = u64::from(inventory.pages[page].bytes) <= SMALL_PAGE_BYTES
+                    || id.index() < model.spine_weights;
                 let rank = if is_small { &mut ranking.small } else { &mut ranking.large };
                 if model.workload.is_draft { &mut ranking.draft } else { rank }.push(page);
             }

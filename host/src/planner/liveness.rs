@@ -2,8 +2,8 @@
 //! used, and the least scratch.
 
 use forebay_shared::program::{
-    Bank, BufferId, BufferRecord, PageId, PageSetId, PageSetRecord, PageUse, Tables, WeightId,
-    WeightRecord,
+    Bank, BufferId, BufferRecord, Demands, Op, PageId, PageSetId, PageSetRecord, PageUse, Tables,
+    WeightId, WeightRecord,
 };
 
 use super::{PlanError, Workload};
@@ -30,10 +30,22 @@ pub(super) struct Analysis<'a> {
     /// The stacks of which steps read only the experts that they choose.
     pub experts: Vec<WeightId>,
     pub scratch_bytes: u64,
+    /// The weights with ids below this are held by every chip, so streaming one would cost each a read.
+    pub spine_weights: usize,
 }
 
 pub(super) fn row_bytes(value: &Value) -> u32 {
     value.width.saturating_mul(4).min(1 << 31).next_multiple_of(64)
+}
+
+/// What one of a graph's operations needs. A malformed one is named by the last value before it.
+pub(super) fn demands(graph: &Graph, op: &Op) -> Result<Demands, PlanError> {
+    op.check(&Unplaced(graph)).map_err(|error| {
+        let earlier = graph.ops.iter().map_while(|op| op.check(&Unplaced(graph)).ok());
+        let newest = earlier.flat_map(|it| it.operands).map(|it| it.view.buffer.index()).max();
+        let name = graph.values.get(newest.unwrap_or(0)).map(|value| value.name.clone());
+        PlanError::Graph { name: name.unwrap_or_default(), op: op.name(), error }
+    })
 }
 
 impl<'a> Analysis<'a> {
@@ -47,18 +59,13 @@ impl<'a> Analysis<'a> {
                 list.push(id);
             }
         };
-        let mut newest = 0;
         for (op, index) in graph.ops.iter().zip(0..) {
-            let demands = op.check(&Unplaced(graph)).map_err(|error| {
-                let name = graph.values.get(newest).map(|value| value.name.clone());
-                PlanError::Graph { name: name.unwrap_or_default(), op: op.name(), error }
-            })?;
+            let demands = demands(graph, op)?;
             scratch_bytes = scratch_bytes.max(demands.scratch_bytes as u64);
             for buffer in demands.operands.iter().map(|operand| operand.view.buffer.index()) {
                 let life = &mut lives[buffer];
                 let first_op = if life.uses == 0 { index } else { life.first_op };
                 *life = Life { first_op, last_op: index, uses: life.uses + 1 };
-                newest = newest.max(buffer);
             }
             for used in demands.pages {
                 match used {
@@ -71,13 +78,27 @@ impl<'a> Analysis<'a> {
         if let Some(result) = lives.get_mut(graph.result.buffer.index()) {
             result.last_op = graph.ops.len() as u32;
         }
+        // Buffers are listed by birth, also those that a chip skips or gets late from another.
+        let mut next_birth = graph.ops.len() as u32;
+        for life in lives.iter_mut().rev() {
+            next_birth = if life.uses == 0 { next_birth } else { next_birth.min(life.first_op) };
+            (life.first_op, life.last_op) = (next_birth, life.last_op.max(next_birth));
+        }
         let mut looked_up = Vec::new();
         for set in &graph.page_sets {
             if let PageSetKind::Lookup { table, .. } = set.kind {
                 list(&mut looked_up, table);
             }
         }
-        Ok(Self { workload: *workload, lives, streamed, looked_up, experts, scratch_bytes })
+        Ok(Self {
+            workload: *workload,
+            lives,
+            streamed,
+            looked_up,
+            experts,
+            scratch_bytes,
+            spine_weights: 0,
+        })
     }
 
     /// Every weight that has pages, in the order of their numbers.

@@ -6,6 +6,7 @@
 mod adopt;
 mod assemble;
 mod buffers;
+mod chips;
 #[cfg(feature = "cli")]
 mod cost;
 mod error;
@@ -17,6 +18,7 @@ mod liveness;
 mod pack;
 mod paging;
 mod request;
+mod shard;
 #[cfg(test)]
 mod tests;
 mod traffic;
@@ -25,8 +27,9 @@ use forebay_shared::plan::Plan;
 use forebay_shared::verify::{self, Verified};
 
 pub(crate) use self::adopt::adopt;
+use self::chips::Division;
+pub(crate) use self::chips::Part;
 pub(crate) use self::error::PlanError;
-use self::liveness::Analysis;
 pub(crate) use self::request::{HostShare, Request, Spare};
 pub(crate) use self::traffic::Traffic;
 #[cfg(feature = "cli")]
@@ -49,6 +52,13 @@ pub(crate) struct Workload<'a> {
     pub is_draft: bool,
 }
 
+impl Workload<'_> {
+    /// What a plan calls one of this model's tensors.
+    fn name_of(&self, tensor: &str) -> String {
+        format!("{}{tensor}", if self.is_draft { "draft." } else { "" })
+    }
+}
+
 /// A plan, and the sizes that were chosen on the way.
 #[derive(Clone, Debug)]
 pub(crate) struct Planned {
@@ -59,16 +69,21 @@ pub(crate) struct Planned {
     /// The most rows in a step.
     pub chunk: u32,
     pub traffic: Traffic,
+    /// For each chip, and each model.
+    pub parts: Vec<Vec<Part>>,
 }
 
 pub(crate) fn plan(workloads: &[Workload<'_>], request: &Request) -> Result<Planned, PlanError> {
-    let models = workloads.iter().map(Analysis::of).collect::<Result<Vec<_>, _>>()?;
-    let fit = fit::best(&models, request).map_err(|_| error::does_not_fit(&models, request))?;
-    let plan = verify::plan(assemble::assemble(&models, request, &fit)?)?;
+    let division = Division::new(workloads, request.chips)?;
+    let chips = division.analyse()?;
+    let fits = chips.fit(request, fit::best).map_err(|_| error::does_not_fit(&chips, request))?;
+    let plan = verify::plan(assemble::assemble(&division, &chips, &fits)?)?;
+    let each = chips.0.iter().zip(&fits);
     Ok(Planned {
         plan,
-        context: fit.context,
-        chunk: fit.chunk,
-        traffic: Traffic::of(&models, &fit.models, &fit.pages),
+        context: fits[0].1.context,
+        chunk: fits.iter().map(|(_, fit)| fit.chunk).fold(u32::MAX, u32::min),
+        traffic: each.map(|(models, (_, fit))| Traffic::of(models, &fit.models, &fit.pages)).sum(),
+        parts: chips.parts(),
     })
 }

@@ -11,6 +11,10 @@ pub(crate) struct Request {
     pub hbm: Option<u64>,
     pub host_cache: Option<u64>,
     pub residency: Option<ExecutionResidency>,
+    /// On all machines together. Each machine has as many, and a `memory` of its own.
+    pub chips: u32,
+    pub machines: u32,
+    /// On each chip.
     pub cores: u32,
     pub context: Option<u32>,
     /// Where it is known, no default context is longer than the longest sequence.

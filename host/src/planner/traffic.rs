@@ -44,3 +44,15 @@ impl Traffic {
         self.pinned + self.on_host + self.on_disk + self.by_row + self.by_choice
     }
 }
+
+impl std::iter::Sum for Traffic {
+    fn sum<I: Iterator<Item = Self>>(chips: I) -> Self {
+        chips.fold(Self::default(), |all, one| Self {
+            pinned: all.pinned + one.pinned,
+            on_host: all.on_host + one.on_host,
+            on_disk: all.on_disk + one.on_disk,
+            by_row: all.by_row + one.by_row,
+            by_choice: all.by_choice + one.by_choice,
+        })
+    }
+}

@@ -1,5 +1,7 @@
 //! Turns options into what the planner is asked, filling in what the machine decides.
 
+use forebay_shared::device::MAX_CHIPS;
+
 use super::{Model, Options, speculation};
 use crate::device::BoardSpec;
 use crate::error::Error;
@@ -10,6 +12,8 @@ use crate::size::{KIB, MIB};
 /// The host's code that a run touches, its stacks, and the kernel's memory for both processes.
 /// `cargo xtask bench budgets` holds it against a cgroup.
 const PROCESS_BYTES: u64 = 6 * MIB;
+/// Open MPI's libraries and buffers.
+const MPI_BYTES: u64 = 24 * MIB;
 /// For each tensor: its header, and its weight in the graph.
 const TENSOR_BYTES: u64 = KIB / 2;
 
@@ -39,7 +43,10 @@ impl Budget {
         (request.outputs, request.spare) = speculation::outputs(model, options, request.memory);
         let tensors = model.with_draft(options).flat_map(|model| model.checkpoint().tensors());
         let held = TENSOR_BYTES * tensors.count() as u64 + options.reserved_bytes;
-        let processes = PROCESS_BYTES + held + board.overhead_bytes(budget.request.cores);
+        let boards =
+            u64::from(request.chips / request.machines) * board.overhead_bytes(request.cores);
+        let processes =
+            PROCESS_BYTES + held + boards + if options.machines > 1 { MPI_BYTES } else { 0 };
         budget.request.host = HostShare { processes, ..text_share(model, options.text) };
         Ok(budget)
     }
@@ -47,9 +54,10 @@ impl Budget {
     /// With nothing set aside for the processes and the tokenizer.
     pub fn of_board(options: &Options, board: &BoardSpec) -> Result<Self, Error> {
         let &Options { sram, hbm, host_cache, residency, context, longest_sequence, .. } = options;
-        let cores = options
-            .cores
-            .unwrap_or_else(|| board.default_cores().min(forebay_firmware::MAX_CORES) as u32);
+        let (chips, machines) = (options.chips.unwrap_or(1), options.machines);
+        let who = if machines > 1 { "each of this many ranks has" } else { "a run has" };
+        within("--chips", Some(chips), MAX_CHIPS / machines as usize, who)?;
+        let cores = options.cores.unwrap_or_else(|| (board.default_cores() as u32 / chips).max(1));
         within("--cores", Some(cores), forebay_firmware::MAX_CORES, "a chip has")?;
         within("--context", context, usize::MAX, "")?;
         within("--chunk", options.chunk, usize::MAX, "")?;
@@ -60,6 +68,8 @@ impl Budget {
             hbm,
             host_cache,
             residency,
+            chips: chips * machines,
+            machines,
             cores,
             context,
             longest_sequence,

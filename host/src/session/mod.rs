@@ -1,6 +1,7 @@
 //! The library's front: open a [`Model`], load it within [`Options`], and iterate over tokens.
 
 mod budget;
+mod follower;
 mod generation;
 mod model;
 mod options;
@@ -10,13 +11,17 @@ mod speculation;
 #[cfg(feature = "cli")]
 pub(crate) use self::budget::default_memory;
 pub(crate) use self::budget::{Budget, TextShare};
+#[cfg(feature = "cli")]
+pub(crate) use self::follower::follow;
 pub use self::generation::Generation;
 pub use self::model::Model;
 pub use self::options::Options;
+use crate::checkpoint::WeightFile;
 use crate::device::BoardSpec;
-use crate::engine::{Engine, Setup};
+use crate::engine::{Engine, Machines, Setup};
 use crate::error::Error;
 use crate::os::limits::Turn;
+use crate::planner::Planned;
 use crate::sampler::Sampling;
 use crate::scheduler::{Job, Scheduler, Slot};
 use crate::{ExecutionResidency, pager};
@@ -30,26 +35,22 @@ pub struct Session {
 }
 
 impl Session {
-    fn start(model: &Model, options: &Options) -> Result<Self, Error> {
+    pub(crate) fn start(
+        model: &Model,
+        options: &Options,
+        machines: Machines,
+    ) -> Result<Self, Error> {
+        let options = &Options { machines: machines.count() as u32, ..options.clone() };
         let board = BoardSpec::new(&options.board, options.flash.as_deref(), options.own_process)?;
-        let queue = pager::default_queue()?;
         speculation::check_draft(model, options)?;
         // Until the board's memory exists, another run would count it as free.
         let _turn = options.memory.is_none().then(Turn::wait);
         let (budget, planned) = model.budget_and_plan(options, &board)?;
+        machines.brief(|| follower::briefing(model, options, &planned))?;
         let policy = speculation::policy(model, options, &planned);
-        let files = model.with_draft(options).flat_map(|model| model.checkpoint().files());
-        let (files, spill_folder) =
-            (&files.cloned().collect::<Vec<_>>(), options.spill_dir.as_deref());
-        let setup = Setup {
-            board: &board,
-            staged: options.staged,
-            expert_strategy: options.expert_strategy,
-            files,
-            spill_folder,
-            queue,
-        };
-        let engine = Engine::start(&model.workloads(options), planned, setup)?;
+        let files = model.files(options);
+        let setup = setup(options, &board, &files, &planned, machines)?;
+        let engine = Engine::start(planned, setup)?;
         let scheduler = Scheduler::new(&engine, model.vocabulary_size(), policy);
         crate::os::platform::trim_heap();
         Ok(Self { engine, budget, model: model.clone(), scheduler })
@@ -88,6 +89,20 @@ impl Session {
         self.engine.cut_back(Slot::FIRST.sequence(), 0);
         Ok(())
     }
+}
+
+fn setup<'a>(
+    options: &'a Options,
+    board: &'a BoardSpec,
+    files: &'a [WeightFile],
+    planned: &Planned,
+    machines: Machines,
+) -> Result<Setup<'a>, Error> {
+    let own_chips = planned.plan.chips.len() / machines.count();
+    let queues = (0..own_chips).map(|_| pager::default_queue()).collect::<Result<_, _>>()?;
+    let (&Options { staged, expert_strategy, .. }, spill_folder) =
+        (options, options.spill_dir.as_deref());
+    Ok(Setup { board, staged, expert_strategy, files, spill_folder, queues, machines })
 }
 
 impl std::fmt::Debug for Session {

@@ -5,8 +5,9 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::{Budget, Options, Session, saved};
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::{Checkpoint, WeightFile};
 use crate::device::BoardSpec;
+use crate::engine::Machines;
 use crate::error::{Cause, Error};
 use crate::model::{Description, describe};
 use crate::planner::{self, Planned, Request, Workload};
@@ -59,7 +60,7 @@ impl Model {
     /// Plans where every byte will live, and starts a board. A session that starts never runs out
     /// of memory.
     pub fn load(&self, options: &Options) -> Result<Session, Error> {
-        Session::start(self, options)
+        Session::start(self, options, Machines::default())
     }
 
     /// The number of tokens, and of logits in a row.
@@ -87,6 +88,10 @@ impl Model {
     /// The models that a board holds under `options`.
     pub(super) fn with_draft<'a>(&'a self, options: &'a Options) -> impl Iterator<Item = &'a Self> {
         [self].into_iter().chain(&options.draft)
+    }
+
+    pub(super) fn files(&self, options: &Options) -> Vec<WeightFile> {
+        self.with_draft(options).flat_map(|model| model.checkpoint().files()).cloned().collect()
     }
 
     /// A draft's files follow the model's.

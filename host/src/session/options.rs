@@ -14,6 +14,9 @@ use crate::{ExecutionResidency, MoeExpertStrategy};
 pub struct Options {
     pub(crate) board: String,
     pub(crate) flash: Option<PathBuf>,
+    pub(crate) chips: Option<u32>,
+    /// That each have `chips` and `memory`.
+    pub(crate) machines: u32,
     pub(crate) cores: Option<u32>,
     pub(crate) staged: bool,
     pub(crate) expert_strategy: MoeExpertStrategy,
@@ -47,6 +50,8 @@ impl Default for Options {
         Self {
             board: "native".to_owned(),
             flash: None,
+            chips: None,
+            machines: 1,
             cores: None,
             staged: false,
             expert_strategy: MoeExpertStrategy::Auto,
@@ -113,14 +118,16 @@ impl Options {
         draft: Model,
         /// The flash file that an emulated board boots.
         flash: impl Into<PathBuf>,
-        /// The cores of the chip.
+        /// The chips that share the model, each a board of its own.
+        chips: u32,
+        /// The cores of each chip.
         cores: u32,
         /// A cap on all that Forebay holds together: the board, the caches and one tokenizer. The
         /// calling program's own data comes on top.
         memory: u64,
-        /// A cap on the chip's SRAM.
+        /// A cap on each chip's SRAM.
         sram: u64,
-        /// A cap on the chip's HBM. 0 is a chip with none.
+        /// A cap on each chip's HBM. 0 is a chip with none.
         hbm: u64,
         /// A cap on the pages that wait in the host's RAM.
         host_cache: u64,

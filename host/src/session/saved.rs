@@ -28,7 +28,9 @@ pub(super) fn restore(
 
     let chip = &plan.chips[0].plan;
     let (cores, memory) = (Some(chip.cores), Some(origin.memory_bytes));
-    let mut budget = Budget::new(model, &Options { cores, memory, ..options.clone() }, board)?;
+    let chips = Some(plan.manifest.chips / options.machines);
+    let mut budget =
+        Budget::new(model, &Options { chips, cores, memory, ..options.clone() }, board)?;
     let (request, mut plan) = (&mut budget.request, plan.into_inner());
     // This command may keep more beside the plan than `run` does, such as a whole tokenizer.
     let host = request.host;
@@ -72,6 +74,12 @@ fn check_choices(plan: &Plan, origin: &Origin, options: &Options) -> Result<(), 
             _ => Ok(()),
         }
     }
+    let chips = options.chips.or((options.machines > 1).then_some(1));
+    same(
+        "--chips",
+        chips.map(|chips| chips.saturating_mul(options.machines)),
+        plan.manifest.chips,
+    )?;
     same("--cores", options.cores, plan.chips[0].plan.cores)?;
     same("--context", options.context, origin.context)?;
     same("--residency", options.residency, plan.residency.mode)

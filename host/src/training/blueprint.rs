@@ -260,6 +260,7 @@ impl<'a> Blueprint<'a> {
         });
         let programs = programs.collect();
         let plan = ChipPlan {
+            exchange: forebay_shared::device::ExchangeWindow::NONE,
             cores: self.cores,
             scratch_bytes,
             banks,

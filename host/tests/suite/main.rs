@@ -6,6 +6,7 @@ mod fixture;
 mod rewrite;
 
 mod checkpoints;
+mod chips;
 mod command_line;
 mod experts;
 mod families;

@@ -19,6 +19,7 @@ use crate::fixture::{Fixture, assert_refused, forebay, scratch};
 /// A streamed run that has given its first token, and has many seconds of work left.
 struct Running {
     host: Child,
+    /// The last that was started.
     board: Pid,
     model: TempDir,
     spill: TempDir,
@@ -26,6 +27,10 @@ struct Running {
 
 impl Running {
     fn start() -> Self {
+        Self::with("")
+    }
+
+    fn with(more_flags: &str) -> Self {
         let (model, spill) = (Fixture::named("llama").safetensors().unwrap(), scratch());
         let config = model.path().join("config.json");
         let mut settings: serde_json::Value =
@@ -33,7 +38,9 @@ impl Running {
         settings["max_position_embeddings"] = 30_000.into();
         fs::write(config, settings.to_string()).unwrap();
 
-        let flags = format!("{STREAMED} --tokens 5 --ignore-eos --no-speculation --context 30000");
+        let flags = format!(
+            "{STREAMED} --tokens 5 --ignore-eos --no-speculation --context 30000 {more_flags}"
+        );
         let mut command = forebay("run", model.path(), &flags);
         command.arg("--spill-dir").arg(spill.path()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut host = command.spawn().unwrap();
@@ -69,8 +76,11 @@ fn status_field(process: Pid, name: &str) -> Option<String> {
 
 fn child_of(parent: u32) -> Pid {
     let names = fs::read_dir("/proc").unwrap().filter_map(|entry| Some(entry.ok()?.file_name()));
-    let mut processes = names.filter_map(|name| name.to_str()?.parse().ok()).map(Pid::from_raw);
-    processes.find(|&process| status_field(process, "PPid") == Some(parent.to_string())).unwrap()
+    let processes = names.filter_map(|name| name.to_str()?.parse().ok()).map(Pid::from_raw);
+    processes
+        .filter(|&process| status_field(process, "PPid") == Some(parent.to_string()))
+        .last()
+        .unwrap()
 }
 
 fn writable(path: &Path) -> File {
@@ -92,6 +102,15 @@ fn a_killed_board_is_an_error() {
     let run = Running::start();
     kill(run.board, Signal::SIGKILL).unwrap();
     assert_refused(&run.end(), 1, &["board native died", "SIGKILL"]);
+}
+
+#[test]
+fn a_chip_that_is_killed_or_stopped_is_named() {
+    for (signal, fate) in [(Signal::SIGKILL, "died"), (Signal::SIGSTOP, "made no progress")] {
+        let run = Running::with("--chips 2");
+        kill(run.board, signal).unwrap();
+        assert_refused(&run.end(), 1, &[&format!("native (chip 1) {fate}")]);
+    }
 }
 
 #[test]

@@ -34,7 +34,7 @@ pub enum Command {
 }
 
 /// Rows of a step that continue one sequence. The runs of a step follow each other from row 0.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable, Serialize, Deserialize)]
 #[repr(C)]
 pub struct SequenceRun {
     /// The number of rows.
@@ -60,6 +60,8 @@ pub enum Event {
     Loaded,
     /// The device waits for this page.
     PageFault(PageId),
+    /// The device has posted a round of an exchange, for which another chip wants to be rung.
+    Posted,
     /// The step's results are in place.
     StepDone(StepReport),
     /// The command was refused or abandoned.

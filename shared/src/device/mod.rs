@@ -9,6 +9,7 @@
 //! what it reads there before checking it.
 
 mod control;
+mod exchange;
 mod message;
 mod page_table;
 mod ring;
@@ -18,6 +19,7 @@ mod words;
 pub use control::{
     BootRequest, Control, CrashReport, Descriptor, Layout, LogLine, Region, WIRE_VERSION,
 };
+pub use exchange::{ExchangeWindow, MAX_CHIPS, Notice};
 pub use message::{Command, Event, Failure, SequenceRun, StepReport};
 pub use page_table::{Frame, Lease, PageTable};
 pub use ring::{Consumer, Producer, Ring, RingError};

@@ -4,7 +4,7 @@ use core::sync::atomic::AtomicU32;
 
 use serde::{Deserialize, Serialize};
 
-use crate::device::{PageTable, SequenceRun, Table, Words};
+use crate::device::{ExchangeWindow, PageTable, SequenceRun, Table, Words};
 use crate::program::{
     BufferId, BufferRecord, Op, OpRecord, PageSetId, PageSetRecord, Rows, Tables, WeightId,
     WeightRecord,
@@ -30,6 +30,8 @@ pub struct ChipPlan {
     pub page_returns: Table<u32>,
     /// The tables that change with each step.
     pub step: StepTables,
+    /// Where it meets the other chips.
+    pub exchange: ExchangeWindow,
     /// The programs, of one model or several. They run one at a time, and share the buffers' place.
     pub programs: heapless::Vec<ProgramHeader, MAX_PROGRAMS>,
 }

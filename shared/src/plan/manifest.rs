@@ -23,6 +23,9 @@ pub struct TpManifest {
 }
 
 /// A tensor that is a part of a checkpoint's or a state's tensor.
+///
+/// The slices of a tensor leave no gap, and two either have the same ranges, as repeated KV heads
+/// do, or none in common.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Slice {
     /// The part.
@@ -31,6 +34,8 @@ pub struct Slice {
     pub source: NameId,
     /// The axis that is cut.
     pub axis: u32,
+    /// The whole's size along it.
+    pub length: u64,
     /// The indices along it. A fused tensor needs several runs.
     pub ranges: Vec<Range<u64>>,
 }
@@ -57,7 +62,8 @@ pub struct Collective {
     pub result: NameId,
     /// What each chip brings.
     pub partials: Vec<NameId>,
-    /// The statements that fold them.
+    /// The statements that fold them, one on each chip. Statements are numbered through the first
+    /// chip's models, then through the next one's.
     pub statements: Vec<u32>,
 }
 

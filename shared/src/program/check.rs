@@ -217,6 +217,15 @@ impl<T: Tables> Checker<'_, T> {
                 self.scratch(4 * (width + rotated));
             }
             Op::Attention(op) => self.attention(&op)?,
+            Op::Exchange(op) => {
+                let (width, mut parts) = (self.write(op.values)?, op.widths.into_iter());
+                known(op.fold.is_known())?;
+                shape(match op.fold {
+                    Fold::JOIN => parts.map(u64::from).sum::<u64>() == width as u64,
+                    _ => op.widest() > 0 && parts.all(|part| part == 0 || part as usize == width),
+                })?;
+                self.scratch(8 * width.min(Exchange::TILE_COLUMNS));
+            }
             Op::Route(op) => self.route(&op)?,
             Op::Announce(op) => self.announce(&op)?,
             Op::Dispatch(op) => self.dispatch(&op)?,

@@ -3,6 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::{Gating, PageSetId, Routing, Segments, View, WeightId};
+use crate::device::MAX_CHIPS;
 
 code! {
     /// How a result `y`, already scaled, meets what its destination `d` holds.
@@ -17,6 +18,16 @@ code! {
         SILU_GATE = 3,
         /// `d = gelu(d) * y`, with the tanh form of GELU.
         GELU_GATE = 4,
+    }
+}
+
+code! {
+    /// How the chips' parts of a value become the whole.
+    Fold {
+        /// The parts are runs of columns that follow each other.
+        JOIN = 0,
+        /// Each part is as wide as the whole, or empty. They are added in the order of the chips.
+        SUM = 1,
     }
 }
 
@@ -343,6 +354,16 @@ operations! {
         pub out: View,
     }
 
+    /// Gives every chip the whole of a value of which each has computed a part.
+    Exchange = 20 {
+        /// The whole, with this chip's part in place.
+        pub values: View,
+        /// How the parts become the whole.
+        pub fold: Fold,
+        /// The width of each chip's part.
+        pub widths: [u32; MAX_CHIPS],
+    }
+
     /// Picks each row's experts, and groups the choices by expert.
     Route = 64 {
         /// One for each expert.
@@ -513,5 +534,15 @@ operations! {
         pub values: View,
         /// 1 for what the device has written, 0 for what the host has.
         pub to_host: u32,
+    }
+}
+
+impl Exchange {
+    /// The most columns that a core moves at a time.
+    pub const TILE_COLUMNS: usize = 1024;
+
+    /// The width of the widest part.
+    pub fn widest(&self) -> u32 {
+        self.widths.into_iter().fold(0, u32::max)
     }
 }

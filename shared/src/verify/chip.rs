@@ -3,9 +3,9 @@
 use core::ops::Range;
 
 use super::{Verified, VerifyError, require};
-use crate::device::Words;
+use crate::device::{ExchangeWindow, MAX_CHIPS, Words};
 use crate::plan::{ChipPlan, MAX_PROGRAMS, Program};
-use crate::program::{BufferId, BufferRecord, OpError, PageUse, Rows, Tables};
+use crate::program::{BufferId, BufferRecord, Op, OpError, PageUse, Rows, Tables};
 
 /// Verifies one chip's plan and the programs in its `words`.
 pub fn chip<W: Words + ?Sized>(
@@ -31,9 +31,16 @@ fn banks(plan: &ChipPlan) -> Result<(), VerifyError> {
 
 fn tables(plan: &ChipPlan) -> Result<(), VerifyError> {
     let step = &plan.step;
-    let mut tables = heapless::Vec::<Range<u64>, { 6 + 5 * MAX_PROGRAMS }>::new();
+    let mut tables = heapless::Vec::<Range<u64>, { 7 + 5 * MAX_PROGRAMS }>::new();
     tables.extend([plan.page_entries.words(), plan.page_returns.words(), step.runs.words()]);
     tables.extend([step.outputs.words(), step.blocks.words(), step.op_starts.words()]);
+    let window = plan.exchange;
+    let is_sound = window.chip < window.chips
+        && window.chips as usize <= MAX_CHIPS
+        && window.words().start.is_multiple_of(ExchangeWindow::PAGE_WORDS)
+        && window.slot_words.is_multiple_of(16);
+    require(is_sound, VerifyError::OutOfStep { chip: window.chip })?;
+    tables.extend([window.words()]);
     for program in &plan.programs {
         let fits_step = program.ops.capacity() <= step.op_starts.capacity()
             && program.output_rows <= step.outputs.capacity();
@@ -44,7 +51,7 @@ fn tables(plan: &ChipPlan) -> Result<(), VerifyError> {
     for (index, table) in tables.iter().enumerate() {
         // Programs of one model may share a table, whole. They only read it.
         let apart = tables[..index].iter().enumerate().all(|(other_index, other)| {
-            !overlap(table, other) || (other_index >= 6 && table == other)
+            !overlap(table, other) || (other_index >= 7 && table == other)
         });
         require(apart && table.end <= plan.table_words.into(), VerifyError::Tables)?;
     }
@@ -111,6 +118,14 @@ impl<W: Words + ?Sized> ProgramChecks<'_, W> {
             for operand in &demands.operands {
                 let live = (operand.buffer.first_op..=operand.buffer.last_op).contains(&op);
                 require(live, VerifyError::NotLive { program, op, buffer: operand.view.buffer.0 })?;
+            }
+            if let Some(Op::Exchange(exchange)) = self.program.op(op) {
+                let ExchangeWindow { chip, chips, slot_words, .. } = self.plan.exchange;
+                let has_no_part = |widths: &[u32]| widths.iter().all(|&width| width == 0);
+                let fits = chips > 1
+                    && exchange.widest() <= slot_words
+                    && has_no_part(&exchange.widths[chips as usize..]);
+                require(fits, VerifyError::OutOfStep { chip })?;
             }
             let pages = self.plan.page_entries.capacity();
             let inside = demands.pages.iter().map(PageUse::pages).all(|used| used.end <= pages);

@@ -6,6 +6,8 @@
 
 mod chip;
 #[cfg(feature = "alloc")]
+mod manifest;
+#[cfg(feature = "alloc")]
 mod whole;
 
 use core::ops::Deref;
@@ -67,6 +69,12 @@ pub enum VerifyError {
     Window,
     #[error("a chip needs more of a tier than the residency plan gives it")]
     Capacity,
+    #[error("the manifest's slices of tensor {tensor} overlap at {at}")]
+    SlicesOverlap { tensor: u32, at: u64 },
+    #[error("the manifest's slices of tensor {tensor} leave a gap at {at}")]
+    SlicesGap { tensor: u32, at: u64 },
+    #[error("the exchanges of chip {chip} do not match its window, or those of the other chips")]
+    OutOfStep { chip: u32 },
     #[error("the manifest names a chip that the plan does not have")]
     Manifest,
     #[error("two sets of pages share page {page}")]

@@ -14,10 +14,8 @@ const MAX_OFFSET: u64 = 1 << 60;
 
 /// Verifies a whole plan.
 pub fn plan(plan: Plan) -> Result<Verified<Plan>, VerifyError> {
-    let (manifest, residency) = (&plan.manifest, &plan.residency);
-    let chips_exist = manifest.chips as usize == plan.chips.len()
-        && manifest.chip_of.values().all(|&chip| chip < manifest.chips);
-    require(chips_exist && manifest.chips > 0, VerifyError::Manifest)?;
+    super::manifest::check(&plan)?;
+    let residency = &plan.residency;
     let mut host_left = residency.host_bytes;
     for chip in &plan.chips {
         super::chip(chip.plan.clone(), &chip.words[..])?;

@@ -3,6 +3,7 @@
 mod attention;
 mod convolve;
 mod delta;
+mod exchange;
 mod experts;
 mod heads;
 mod latent;
@@ -43,6 +44,7 @@ pub(super) fn run<'a>(
         Op::MatMulHeads(op) => heads::multiply(step, op, operands),
         Op::LatentAttention(op) => latent::attend(step, op, operands),
         Op::DeltaRule(op) => delta::apply(step, op, operands),
+        Op::Exchange(op) => exchange::exchange(step, op, operands),
         Op::Select(op) => rows::select(step, op, operands),
         Op::Route(op) => experts::route(step, op, operands),
         Op::Announce(op) => experts::announce(step, op, operands),

@@ -15,6 +15,7 @@ pub(super) fn report(report: &Report<'_>) -> Value {
         json!({
             "bytes_per_token": moved(forecast.costs[at]),
             "operations_per_token": forecast.costs[at].operations,
+            "collective_bytes_per_token": forecast.costs[at].exchanged,
             "predicted_tokens_per_second": speed.map(|speed| speed.tokens_per_second),
             "bound_by": speed.map(|speed| speed.bound_by),
         })

@@ -112,6 +112,10 @@ pub(super) fn facts(report: &Report<'_>) -> Vec<(&'static str, String)> {
         ("a token moves", moves(first)),
         ("  context full", moves(full)),
     ];
+    if plan.chips.len() > 1 {
+        let (count, bytes) = (plan.manifest.collectives.len(), Size(first.exchanged));
+        facts.push(("  between chips", format!("{bytes} in {count} collectives")));
+    }
     let speed = |Speed { tokens_per_second, bound_by }: Speed| {
         let bound_by =
             if matches!(bound_by, "sram" | "hbm") { &bound_by.to_uppercase() } else { bound_by };

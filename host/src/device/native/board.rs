@@ -17,11 +17,17 @@ use crate::os::doorbell::{self, Doorbell};
 use crate::os::{Mapping, SharedMemory, platform};
 
 /// Runs the firmware until the host hangs up.
-pub(super) fn run(shared: &SharedMemory, doorbell: &Doorbell, kernels: Kernels) -> io::Result<()> {
+pub(super) fn run(
+    shared: &SharedMemory,
+    window: Option<&super::SharedWindow>,
+    doorbell: &Doorbell,
+    kernels: Kernels,
+) -> io::Result<()> {
     let span = shared.map()?;
     let request = span.control().boot_request().and_then(Result::ok);
     let request =
         request.ok_or_else(|| io::Error::other("the host left no boot request of this version"))?;
+    window.iter().try_for_each(|window| window.map_over(&span, &request.layout))?;
     // SAFETY: `span` starts on a page and outlives `memory`, which only this firmware uses.
     let memory = unsafe { Memory::new(span.start(), span.len() as usize, request.layout) };
     let mut memory =

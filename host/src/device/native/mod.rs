@@ -4,9 +4,11 @@
 //! the doorbell.
 
 mod board;
+mod window;
 
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::process::{Command, Stdio};
+use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 use std::{env, io};
@@ -14,6 +16,7 @@ use std::{env, io};
 use forebay_firmware::kernels::{Isa, Kernels};
 use forebay_shared::device::BootRequest;
 
+use self::window::SharedWindow;
 use super::error::DeviceError;
 use super::transport::Transport;
 use crate::os::doorbell::Doorbell;
@@ -32,6 +35,19 @@ pub(crate) enum Isolation {
     Process,
     /// In the host's process, for a program that cannot be run again as a board.
     Threads,
+}
+
+/// How to start one native board.
+#[derive(Clone, Debug)]
+pub(crate) struct Launch {
+    isolation: Isolation,
+    window: Option<SharedWindow>,
+}
+
+impl From<Isolation> for Launch {
+    fn from(isolation: Isolation) -> Self {
+        Self { isolation, window: None }
+    }
 }
 
 pub(super) fn overhead_bytes(cores: u32) -> u64 {
@@ -55,18 +71,28 @@ fn start_error(source: io::Error) -> DeviceError {
 }
 
 pub(super) fn start(
-    isolation: Isolation,
+    launch: &Launch,
     request: &BootRequest,
 ) -> Result<Box<dyn Transport>, DeviceError> {
-    Ok(Box::new(Native::start(isolation, kernels()?, request).map_err(start_error)?))
+    Ok(Box::new(Native::start(launch, kernels()?, request).map_err(start_error)?))
 }
 
-/// The board process's `main`, given the descriptors that follow [`BOARD_ARGUMENT`].
-pub(crate) fn serve_inherited(memory: RawFd, doorbell: RawFd) -> Result<(), DeviceError> {
+/// The board process's `main`, given the descriptors that follow [`BOARD_ARGUMENT`], and those of
+/// a shared window with its offset.
+pub(crate) fn serve_inherited(
+    memory: RawFd,
+    doorbell: RawFd,
+    window: Option<(RawFd, u64)>,
+) -> Result<(), DeviceError> {
     let kernels = kernels()?;
     let serve = || {
         let doorbell = Doorbell::new(process::inherit(doorbell)?)?;
-        board::run(&process::inherit(memory)?.into(), &doorbell, kernels)
+        let inherit = |(memory, offset)| {
+            process::inherit(memory)
+                .map(|memory| SharedWindow { memory: Arc::new(memory.into()), offset })
+        };
+        let window = window.map(inherit).transpose()?;
+        board::run(&process::inherit(memory)?.into(), window.as_ref(), &doorbell, kernels)
     };
     serve().map_err(start_error)
 }
@@ -85,23 +111,35 @@ enum Runner {
 }
 
 impl Native {
-    fn start(isolation: Isolation, kernels: Kernels, request: &BootRequest) -> io::Result<Self> {
+    fn start(
+        Launch { isolation, window }: &Launch,
+        kernels: Kernels,
+        request: &BootRequest,
+    ) -> io::Result<Self> {
         let shared = SharedMemory::new(request.layout.bytes())?;
         let memory = shared.map()?;
         memory.control().request_boot(request);
+        window.iter().try_for_each(|window| window.map_over(&memory, &request.layout))?;
         let (doorbell, far) = Doorbell::pair()?;
         let runner = match isolation {
             Isolation::Process => {
-                let inherited = [shared.as_fd(), far.as_fd()];
+                let mut inherited = vec![shared.as_fd(), far.as_fd()];
+                inherited.extend(window.iter().map(|window| window.memory.as_fd()));
                 let mut command = Command::new(env::current_exe()?);
-                command.arg(BOARD_ARGUMENT).args(inherited.map(|fd| fd.as_raw_fd().to_string()));
+                command
+                    .arg(BOARD_ARGUMENT)
+                    .args(inherited.iter().map(|fd| fd.as_raw_fd().to_string()));
+                command.args(window.iter().map(|window| window.offset.to_string()));
                 command.stdin(Stdio::null()).stdout(Stdio::null());
                 Runner::Process(Tethered::spawn(command, &inherited)?)
             }
             Isolation::Threads => {
-                let shared = shared.try_clone()?;
+                let (shared, window) = (shared.try_clone()?, window.clone());
                 let first_core = thread::Builder::new().name("core-0".into());
-                Runner::Threads(Some(first_core.spawn(move || board::run(&shared, &far, kernels))?))
+                Runner::Threads(Some(
+                    first_core
+                        .spawn(move || board::run(&shared, window.as_ref(), &far, kernels))?,
+                ))
             }
         };
         Ok(Self { memory, doorbell, runner, _shared: shared })

@@ -153,6 +153,8 @@ pub fn random_request(dice: &mut Dice) -> Request {
         sequences,
         outputs: sequences + dice.pick(&[0, 2]),
         spare: Default::default(),
+        chips: 1,
+        machines: 1,
         ..request()
     }
 }

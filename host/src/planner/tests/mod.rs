@@ -33,6 +33,8 @@ fn request() -> Request {
         sequences: 1,
         outputs: 1,
         spare: Default::default(),
+        chips: 1,
+        machines: 1,
         host: HostShare::default(),
     }
 }

@@ -1,0 +1,51 @@
+//! A machine that runs its share of another's plan.
+
+use forebay_shared::plan::Plan;
+use forebay_shared::verify;
+
+use super::{Model, Options};
+use crate::checkpoint::Fingerprint;
+use crate::device::BoardSpec;
+use crate::engine::{self, Briefing, Machines};
+use crate::error::Error;
+use crate::planner::{self, Planned};
+
+pub(super) fn briefing(
+    model: &Model,
+    options: &Options,
+    planned: &Planned,
+) -> Result<Briefing, Error> {
+    let checkpoints = fingerprints(model, options)?;
+    Ok(Briefing { plan: planned.plan.encode(), context: planned.context, checkpoints })
+}
+
+/// Returns when the leader is done.
+pub(crate) fn follow(
+    model: &Model,
+    options: &Options,
+    mut machines: Machines,
+) -> Result<(), Error> {
+    let Some(briefing) = machines.await_briefing()? else { return Ok(()) };
+    let prepare = || {
+        let board = BoardSpec::new(&options.board, options.flash.as_deref(), options.own_process)?;
+        let is_same = briefing.checkpoints == fingerprints(model, options)?;
+        let plan = Plan::decode(&briefing.plan).ok().and_then(|plan| verify::plan(plan).ok());
+        let adopt = |plan| planner::adopt(&model.workloads(options), plan, briefing.context);
+        let planned = plan.filter(|_| is_same).and_then(adopt).ok_or_else(|| {
+            Error::usage(format!(
+                "{} is another checkpoint here than on rank 0\ngive every rank the same files",
+                model.name()
+            ))
+        })?;
+        Ok::<_, Error>((board, planned))
+    };
+    let (board, planned) = prepare().inspect_err(|error| machines.give_up(error))?;
+    drop(briefing);
+    let files = model.files(options);
+    let setup = super::setup(options, &board, &files, &planned, machines)?;
+    Ok(engine::follow(&planned, setup)?)
+}
+
+fn fingerprints(model: &Model, options: &Options) -> Result<Vec<Fingerprint>, Error> {
+    model.with_draft(options).map(|model| Ok(model.checkpoint().fingerprint(true)?)).collect()
+}
