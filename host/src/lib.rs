@@ -33,6 +33,11 @@ mod error;
 mod probe;
 mod scheduler;
 mod session;
+
+#[cfg(feature = "cli")]
+mod conversation;
+#[cfg(feature = "cli")]
+mod server;
 pub mod training;
 
 pub mod planning;

@@ -52,3 +52,15 @@ impl SpeculationFlags {
         Ok(Options { speculation: !self.no_speculation, draft, ..options })
     }
 }
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub(super) enum Switch {
+    On,
+    Off,
+}
+
+impl Switch {
+    pub fn is_on(self) -> bool {
+        self == Self::On
+    }
+}

@@ -11,6 +11,9 @@ use crate::size::Size;
 use crate::{Error, Sampling, probe};
 
 #[derive(Debug, clap::Args)]
+#[command(
+    after_help = "Example:\n  forebay bench HuggingFaceTB/SmolLM2-360M-Instruct --memory 256MiB"
+)]
 pub(super) struct Args {
     #[command(flatten)]
     model: ModelFlags,

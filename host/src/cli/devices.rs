@@ -10,6 +10,7 @@ use crate::Error;
 use crate::device::{BoardSpec, Device, DeviceError};
 
 #[derive(Debug, clap::Args)]
+#[command(after_help = "Example:\n  forebay devices --json")]
 pub(super) struct Args {
     /// Only this board
     #[arg(long, value_name = "NAME")]

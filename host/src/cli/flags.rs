@@ -120,6 +120,13 @@ impl ModelFlags {
         }
     }
 
+    /// The options for prompts that are not known yet. Cancelling takes effect between passes, and
+    /// most turns are short, so a chunk is not made as long as the budget would allow.
+    pub fn options_for_turns(&self) -> Options {
+        const TURN_CHUNK: u32 = 512;
+        Options { chunk: Some(self.chunk.unwrap_or(TURN_CHUNK)), ..self.options() }
+    }
+
     /// The options for one prompt and an answer of known length, which need no memory for more.
     pub fn options_for(&self, prompt_tokens: usize, new_tokens: Option<usize>) -> Options {
         let clamp = |tokens: usize| u32::try_from(tokens).unwrap_or(u32::MAX).max(1);

@@ -12,6 +12,7 @@ use crate::size::Size;
 use crate::{Error, hub, model, plan_file};
 
 #[derive(Debug, clap::Args)]
+#[command(after_help = "Example:\n  forebay inspect HuggingFaceTB/SmolLM2-135M-Instruct")]
 pub(super) struct Args {
     /// A plan file, or a checkpoint: a Hugging Face name, a folder, or a .safetensors or .gguf file
     file: PathBuf,

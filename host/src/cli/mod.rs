@@ -1,9 +1,13 @@
 //! The `forebay` command: one module for each verb, over the library.
 
 mod answer_flags;
+mod batch;
 mod bench;
+mod chat;
+mod completions;
 mod devices;
 mod flags;
+mod identity;
 mod inspect;
 mod output;
 mod pack;
@@ -11,6 +15,7 @@ mod plan;
 mod progress;
 mod prompt;
 mod run;
+mod serve;
 mod summary;
 
 use std::io::{self, Write};
@@ -18,6 +23,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
+use crate::Finish;
 use crate::device::{BOARD_ARGUMENT, serve_inherited};
 use crate::engine::EngineError;
 use crate::error::{Cause, Error, ErrorKind};
@@ -25,9 +31,17 @@ use crate::error::{Cause, Error, ErrorKind};
 /// Runs language models that do not fit in memory.
 #[derive(Debug, Parser)]
 #[command(name = "forebay", version, max_term_width = 100)]
+#[command(after_help = "Examples:
+  forebay run HuggingFaceTB/SmolLM2-135M-Instruct --memory 192MiB -p \"Why is the sky blue?\"
+  forebay chat HuggingFaceTB/SmolLM2-360M-Instruct --memory 256MiB
+  forebay help serve")]
 enum Verb {
     /// Generate text
     Run(run::Args),
+    /// Hold a conversation in the terminal
+    Chat(chat::Args),
+    /// Serve OpenAI's API over HTTP
+    Serve(serve::Args),
     /// Say where every byte would live and how fast it would go, without running
     Plan(plan::Args),
     /// Describe a checkpoint or a plan file
@@ -36,6 +50,8 @@ enum Verb {
     Devices(devices::Args),
     /// Measure prompt and decode speed beside this machine's limits
     Bench(bench::Args),
+    /// Print a shell's completion script
+    Completions(completions::Args),
     #[command(name = "__pack", hide = true)]
     Pack(pack::Args),
     #[command(name = BOARD_ARGUMENT, hide = true)]
@@ -46,6 +62,9 @@ enum Verb {
 pub fn main() -> ExitCode {
     let outcome = match Verb::parse() {
         Verb::Run(args) => run::run(&args),
+        Verb::Chat(args) => chat::run(&args),
+        Verb::Serve(args) => serve::run(&args),
+        Verb::Completions(args) => completions::run(&args),
         Verb::Plan(args) => plan::run(&args),
         Verb::Pack(args) => pack::run(&args),
         Verb::Inspect(args) => inspect::run(&args),
@@ -77,6 +96,16 @@ fn fail(error: &Error) -> ExitCode {
         ErrorKind::Usage => 2,
         ErrorKind::DoesNotFit => 3,
     })
+}
+
+/// For `--json`. Only a signal leaves an answer unfinished.
+fn finish_name(finish: Option<Finish>) -> &'static str {
+    match finish {
+        Some(Finish::StopToken) => "stop-token",
+        Some(Finish::ContextFull) => "context-full",
+        Some(Finish::MaxTokens) => "max-tokens",
+        Some(Finish::Failed) | None => "signal",
+    }
 }
 
 /// Writes to stdout at once.

@@ -39,6 +39,15 @@ impl Progress {
         );
     }
 
+    pub fn batch(&mut self, done: usize, total: usize) {
+        self.show(
+            "answering",
+            done as u64,
+            total as u64,
+            format_args!("{done} of {total} prompts"),
+        );
+    }
+
     fn show(&mut self, task: &str, done: u64, total: u64, amount: std::fmt::Arguments<'_>) {
         if self.task.0 != task {
             self.task = (task.to_owned(), Instant::now(), done);

@@ -27,7 +27,7 @@ pub(super) struct PromptFlags {
     tokens: Option<Vec<u32>>,
     /// Send the prompt as it is, without the chat template
     #[arg(long)]
-    raw: bool,
+    pub raw: bool,
 }
 
 fn token_id(text: &str) -> Result<u32, std::num::ParseIntError> {

@@ -7,12 +7,13 @@ use std::time::{Duration, Instant};
 use serde_json::json;
 
 use super::answer_flags::{AnswerFlags, SpeculationFlags};
+use super::batch::{self, BatchFlags};
 use super::flags::ModelFlags;
 use super::output::OutputFile;
 use super::progress::Progress;
 use super::prompt::{Prompt, PromptFlags};
 use super::summary::Summary;
-use super::{note, print, print_json};
+use super::{finish_name, note, print, print_json};
 use crate::engine::{EngineError, Machines};
 use crate::error::Cause;
 use crate::os::signals;
@@ -20,21 +21,24 @@ use crate::scheduler::Job;
 use crate::{Decoder, Error, Finish, Generation, Options, Session, session};
 
 #[derive(Debug, clap::Args)]
-#[command(
-    after_help = "Example:\n  forebay run HuggingFaceTB/SmolLM2-135M-Instruct --memory 192MiB -p \"Why is the sky blue?\""
-)]
+#[command(after_help = "Examples:
+  forebay run HuggingFaceTB/SmolLM2-135M-Instruct --memory 192MiB -p \"Why is the sky blue?\"
+  forebay run big.gguf --memory 8GiB --draft small.gguf --prompt-file question.txt
+  forebay run HuggingFaceTB/SmolLM2-360M-Instruct --memory 256MiB --batch prompts.jsonl")]
 pub(super) struct Args {
     #[command(flatten)]
-    model: ModelFlags,
+    pub model: ModelFlags,
     #[command(flatten)]
-    prompt: PromptFlags,
+    pub prompt: PromptFlags,
     #[command(flatten)]
-    answer: AnswerFlags,
+    pub batch: BatchFlags,
+    #[command(flatten)]
+    pub answer: AnswerFlags,
     /// Go on past the tokens that end an answer
     #[arg(long, help_heading = "Answer")]
-    ignore_eos: bool,
+    pub ignore_eos: bool,
     #[command(flatten)]
-    speculation: SpeculationFlags,
+    pub speculation: SpeculationFlags,
 
     /// Write each token's row of logits, as little-endian f32
     #[arg(long, value_name = "FILE", help_heading = "Measuring")]
@@ -44,7 +48,7 @@ pub(super) struct Args {
     trace: Option<PathBuf>,
     /// Make one pass first and throw it away, so that the speeds leave loading out
     #[arg(long, help_heading = "Measuring")]
-    warm_up: bool,
+    pub warm_up: bool,
 }
 
 /// What has been generated so far.
@@ -61,6 +65,9 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
     if machines.rank() > 0 {
         let (model, options) = (args.model.open()?, args.speculation.apply(args.model.options())?);
         return session::follow(&model, &options, machines);
+    }
+    if let Some(path) = &args.batch.batch {
+        return batch::run(args, path, machines);
     }
     let text = args.prompt.text()?;
     let model = args.model.open()?;
@@ -114,12 +121,7 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
     note(&summary);
     if args.model.json {
         let mut report = summary.json();
-        report["finish"] = json!(match finish {
-            Some(Finish::StopToken) => "stop-token",
-            Some(Finish::ContextFull) => "context-full",
-            _ if stopped.is_err() => "signal",
-            _ => "max-tokens",
-        });
+        report["finish"] = json!(finish_name(finish));
         (report["text"], report["prompt_tokens"], report["tokens"]) =
             (json!(answer.text), json!(prompt), json!(answer.tokens));
         print_json(&report)?;

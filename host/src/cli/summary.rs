@@ -72,7 +72,7 @@ impl Summary {
             peak,
             timing,
             first_token,
-            disk_bytes_per_token: read.checked_div(timing.decode_tokens as u64).unwrap_or(0),
+            disk_bytes_per_token: read.checked_div(timing.tokens_after_prefill as u64).unwrap_or(0),
             spilled_bytes: after.disk.spilled_bytes,
             experts: after.disk.experts - before.disk.experts,
             expert_capacity: engine.expert_capacity(),

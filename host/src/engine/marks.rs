@@ -45,6 +45,8 @@ impl Marks {
     /// The mark that a feed after `length` tokens leaves, and after how many of its rows.
     pub fn leave(&mut self, length: usize, feed: &Feed<'_>) -> Option<(usize, usize)> {
         let (mark, unmarked) = match feed.outputs {
+            // With chunks this short, the chunk that follows has to serve as the tail.
+            0 if feed.tokens.len() <= PROMPT_TAIL => (IN_PROMPT, 0),
             0 | 1 => (IN_PROMPT, PROMPT_TAIL),
             outputs => (BEFORE_GUESSES, outputs - 1),
         };

@@ -1,7 +1,7 @@
 //! Turns SIGINT and SIGTERM into a request to stop, so that a run can end in order.
 
 use std::io;
-use std::sync::atomic::{AtomicI32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
 
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
 
@@ -25,4 +25,38 @@ pub(crate) fn catch_stop_requests() -> io::Result<()> {
 /// The signal that asked to stop. Never any in a program that does not catch them.
 pub(crate) fn stop_request() -> Option<i32> {
     Some(CAUGHT.load(Ordering::Relaxed)).filter(|&signal| signal != 0)
+}
+
+static INTERRUPTED: AtomicBool = AtomicBool::new(false);
+
+extern "C" fn note_interrupt(_: libc::c_int) {
+    INTERRUPTED.store(true, Ordering::Relaxed);
+}
+
+/// While this lives, Ctrl-C is only noted, and no step is broken off for it.
+pub(crate) struct Interrupts {
+    before: Option<SigAction>,
+}
+
+impl Interrupts {
+    pub fn catch() -> Self {
+        let handler = SigHandler::Handler(note_interrupt);
+        let action = SigAction::new(handler, SaFlags::SA_RESTART, SigSet::empty());
+        INTERRUPTED.store(false, Ordering::Relaxed);
+        // SAFETY: the handler only stores to an atomic.
+        Self { before: unsafe { sigaction(Signal::SIGINT, &action) }.ok() }
+    }
+
+    pub fn has_come(&self) -> bool {
+        INTERRUPTED.load(Ordering::Relaxed)
+    }
+}
+
+impl Drop for Interrupts {
+    fn drop(&mut self) {
+        if let Some(before) = &self.before {
+            // SAFETY: this action was in place before.
+            let _ = unsafe { sigaction(Signal::SIGINT, before) };
+        }
+    }
 }

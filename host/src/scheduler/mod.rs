@@ -89,6 +89,7 @@ pub(crate) struct Timing {
     pub decode: Duration,
     /// The engine's totals when the last prompt was done.
     pub after_prefill: Totals,
+    pub tokens_after_prefill: usize,
     pub guesses: usize,
     pub right_guesses: usize,
 }
@@ -278,13 +279,16 @@ impl Scheduler {
         if self.was_decoding {
             let rows = shares.iter().map(|share| share.rows.len()).sum();
             let cost = PassCost::between(&before, &after, rows, started.elapsed());
-            self.guesser.prices.note_pass(&cost);
+            // A longer pass refills a restarted board.
+            if rows <= self.guesser.most_rows() {
+                self.guesser.prices.note_pass(&cost);
+            }
             timing.decode_passes += 1;
             timing.decode += started.elapsed();
         } else {
             timing.prefill_tokens += prompt_rows;
             timing.prefill += started.elapsed();
-            timing.after_prefill = after;
+            (timing.after_prefill, timing.tokens_after_prefill) = (after, 0);
         }
         Ok(())
     }
@@ -312,6 +316,7 @@ impl Scheduler {
         if self.was_decoding {
             self.guesser.prices.note_token();
             self.timing.decode_tokens += 1;
+            self.timing.tokens_after_prefill += 1;
             self.timing.decode += started.elapsed();
         }
 

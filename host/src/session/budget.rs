@@ -42,7 +42,9 @@ impl Budget {
         let request = &mut budget.request;
         (request.outputs, request.spare) = speculation::outputs(model, options, request.memory);
         let tensors = model.with_draft(options).flat_map(|model| model.checkpoint().tensors());
-        let held = TENSOR_BYTES * tensors.count() as u64 + options.reserved_bytes;
+        let held = TENSOR_BYTES * tensors.count() as u64
+            + options.reserved_bytes
+            + company_bytes(model, options);
         let boards =
             u64::from(request.chips / request.machines) * board.overhead_bytes(request.cores);
         let processes =
@@ -81,6 +83,11 @@ impl Budget {
         };
         Ok(Self { request, is_default: options.memory.is_none() })
     }
+}
+
+/// Each further sequence has a sampler, which may rank every token.
+fn company_bytes(model: &Model, options: &Options) -> u64 {
+    u64::from(options.sequences - 1) * 8 * model.vocabulary_size().next_power_of_two() as u64
 }
 
 fn within(flag: &str, value: Option<u32>, most: usize, who: &str) -> Result<(), Error> {

@@ -82,6 +82,16 @@ impl Session {
         &self.model
     }
 
+    /// The same session on a new board. Jobs go on, once their tokens have been computed again.
+    #[cfg(feature = "cli")]
+    pub(crate) fn restart(self, options: &Options) -> Result<Self, Error> {
+        let Self { engine, budget, model, scheduler } = self;
+        // The old board's memory goes first, and the same budget gives the same plan.
+        drop(engine);
+        let options = Options { memory: Some(budget.request.memory), ..options.clone() };
+        Ok(Self { scheduler, budget, ..model.load(&options)? })
+    }
+
     /// One pass that is thrown away, after which all that is pinned has been loaded and touched.
     pub(crate) fn warm_up(&mut self) -> Result<(), Error> {
         self.generate(&[0], Sampling::default())?.next().transpose()?;

@@ -41,14 +41,18 @@ impl Message {
 }
 
 /// Kept as text and compiled for each use, so a broken template does not stop a raw prompt.
-pub(super) struct ChatTemplate {
+pub(crate) struct ChatTemplate {
     path: PathBuf,
     text: String,
     special_tokens: BTreeMap<&'static str, String>,
 }
 
 impl ChatTemplate {
-    pub fn new(path: PathBuf, text: &str, special_tokens: BTreeMap<&'static str, String>) -> Self {
+    pub(super) fn new(
+        path: PathBuf,
+        text: &str,
+        special_tokens: BTreeMap<&'static str, String>,
+    ) -> Self {
         // Jinja reads every line ending as a line feed.
         Self { path, text: without_generation_tags(&text.replace("\r\n", "\n")), special_tokens }
     }
@@ -58,16 +62,32 @@ impl ChatTemplate {
         let turns = messages.iter().map(|Message { role, content }| {
             Value::from_pairs([("role", *role), ("content", content.as_str())])
         });
+        self.render_with(turns.collect(), BTreeMap::new())
+    }
+
+    pub fn text(&self) -> &str {
+        &self.text
+    }
+
+    /// The same for messages of any shape, and with more variables, such as `tools`.
+    pub fn render_with(
+        &self,
+        messages: Vec<Value>,
+        more: BTreeMap<String, Value>,
+    ) -> Result<String, TextError> {
+        let tools = more.get("tools").and_then(Value::len).unwrap_or(0);
+        let fuel = BASE_FUEL + FUEL_PER_MESSAGE * (messages.len() + tools) as u64;
         let variables = [
-            ("messages", Value::from(turns.collect::<Vec<_>>())),
+            ("messages", Value::from(messages)),
             ("add_generation_prompt", true.into()),
             ("tools", ().into()),
             ("documents", ().into()),
         ];
         let tokens = self.special_tokens.iter().map(|(&name, piece)| (name, piece.as_str().into()));
-        let variables = Value::from_pairs(variables.into_iter().chain(tokens));
+        let more = more.iter().map(|(name, value)| (name.as_str(), value.clone()));
+        let variables = Value::from_pairs(variables.into_iter().chain(tokens).chain(more));
 
-        environment(BASE_FUEL + FUEL_PER_MESSAGE * messages.len() as u64)
+        environment(fuel)
             .and_then(|jinja| jinja.render_named_str("template", &self.text, variables))
             .map_err(|cause| TextError::Template {
                 path: self.path.clone(),

@@ -9,6 +9,7 @@ use tokenizers::{
 };
 
 use super::bpe::Bpe;
+use super::chat::ChatTemplate;
 use super::config::Config;
 use super::memory::TrimOnDrop;
 use super::source::{Frame, Source};
@@ -75,8 +76,7 @@ impl Tokenizer {
     ///
     /// The only special tokens are those that the template writes.
     pub fn encode_chat(&self, messages: &[Message]) -> Result<Vec<u32>, Error> {
-        let template = self.config.template.as_ref().ok_or(TextError::NoChatTemplate)?;
-        Ok(self.encode_bare(&template.render(messages)?)?)
+        Ok(self.encode_bare(&self.chat_template()?.render(messages)?)?)
     }
 
     /// Whether the model has a template for [`encode_chat`](Self::encode_chat). Base models do not.
@@ -94,7 +94,12 @@ impl Tokenizer {
         &self.config.stop_tokens
     }
 
-    fn encode_bare(&self, text: &str) -> Result<Vec<u32>, TextError> {
+    pub(crate) fn chat_template(&self) -> Result<&ChatTemplate, TextError> {
+        self.config.template.as_ref().ok_or(TextError::NoChatTemplate)
+    }
+
+    /// With no special tokens but those that `text` spells.
+    pub(crate) fn encode_bare(&self, text: &str) -> Result<Vec<u32>, TextError> {
         let mut words = self.added.extract_and_normalize(self.normalizer.as_ref(), text);
         if let Some(splitter) = &self.word_splitter {
             splitter

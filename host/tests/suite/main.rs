@@ -13,4 +13,5 @@ mod families;
 mod plans;
 mod same_bits;
 mod survival;
+mod talk;
 mod training;

@@ -74,7 +74,7 @@ fn status_field(process: Pid, name: &str) -> Option<String> {
     status.lines().find_map(|line| Some(line.strip_prefix(name)?.strip_prefix(":\t")?.to_owned()))
 }
 
-fn child_of(parent: u32) -> Pid {
+pub fn child_of(parent: u32) -> Pid {
     let names = fs::read_dir("/proc").unwrap().filter_map(|entry| Some(entry.ok()?.file_name()));
     let processes = names.filter_map(|name| name.to_str()?.parse().ok()).map(Pid::from_raw);
     processes

@@ -1,0 +1,144 @@
+//! Reads a batch, and turns all of it into tokens before the board starts. So a bad line is found
+//! before any work is done, and the tokenizer takes no memory from the weights.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::cli::identity::{identity, short_hash};
+use crate::cli::prompt::read_text;
+use crate::cli::run;
+use crate::conversation::{Conversation, Scribe, Turn};
+use crate::scheduler::Job;
+use crate::session::TextShare;
+use crate::text::has_tokenizer;
+use crate::{Decoder, Error, Model};
+
+/// An entry's own fields, and the heap's overhead for its lists.
+const ENTRY_BYTES: u64 = 512;
+
+/// A field that is left out follows the command line.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Line {
+    id: Option<Value>,
+    prompt: Option<String>,
+    messages: Option<Vec<Turn>>,
+    tokens: Option<Vec<u32>>,
+    raw: Option<bool>,
+    max_tokens: Option<usize>,
+    temperature: Option<f32>,
+    top_k: Option<usize>,
+    top_p: Option<f32>,
+    seed: Option<u64>,
+}
+
+pub(super) struct Entry {
+    pub line: usize,
+    pub id: Value,
+    /// Stands for the model and all of the job.
+    pub key: String,
+    pub job: Job,
+    /// `None` for a model without a tokenizer.
+    pub decoder: Option<Decoder>,
+}
+
+impl Entry {
+    pub fn bytes(&self) -> u64 {
+        ENTRY_BYTES + 4 * self.job.prompt.capacity() as u64
+    }
+}
+
+pub(super) struct Batch {
+    pub entries: Vec<Entry>,
+    pub share: TextShare,
+}
+
+pub(super) fn blame(path: &Path, line: usize, cause: impl std::fmt::Display) -> Error {
+    Error::file("use", path)(std::io::Error::other(format!("line {line}: {cause}")))
+}
+
+/// Each line that is not blank, with its number and its length.
+pub(super) fn read(path: &Path) -> Result<Vec<(usize, usize, Line)>, Error> {
+    let text = read_text(path)?;
+    let lines = (1..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty());
+    let parse = |(number, text): (usize, &str)| {
+        let line = serde_json::from_str(text).map_err(|error| {
+            let cause = error.to_string().replace("at line 1 column", "at column");
+            blame(
+                path,
+                number,
+                format_args!(
+                    "{cause}\nwrite one object on each line, such as {{\"prompt\": \"Hi\"}}"
+                ),
+            )
+        })?;
+        Ok((number, text.len(), line))
+    };
+    lines.map(parse).collect()
+}
+
+pub(super) fn encode(
+    path: &Path,
+    lines: Vec<(usize, usize, Line)>,
+    args: &run::Args,
+    model: &Model,
+) -> Result<Batch, Error> {
+    let has_text = lines.iter().any(|(.., line)| line.tokens.is_none());
+    let tokenizer =
+        (has_text || has_tokenizer(model.checkpoint())).then(|| model.tokenizer()).transpose()?;
+    let vocabulary = tokenizer.as_ref().map(|tokenizer| tokenizer.vocabulary());
+    let model_stops = &model.description().stop_tokens;
+    let scribe = tokenizer.map(|tokenizer| Scribe::new(tokenizer, model_stops));
+    let stop_tokens = scribe.as_ref().map_or(model_stops, |scribe| &scribe.stop_tokens);
+    let (identity, defaults) = (identity(model)?, args.answer.sampling()?);
+
+    let (mut entries, mut ids, mut longest) = (Vec::new(), BTreeMap::new(), 0);
+    for (number, bytes, mut line) in lines {
+        let id = line.id.take().unwrap_or(number.into());
+        if let Some(first) = ids.insert(id.to_string(), number) {
+            return Err(blame(
+                path,
+                number,
+                format_args!("line {first} has the id {id} too\ngive each its own"),
+            ));
+        }
+        let mut sampling = line.temperature.map_or(defaults, |it| defaults.temperature(it));
+        sampling = line.top_k.map_or(sampling, |it| sampling.top_k(it));
+        sampling = line.top_p.map_or(sampling, |it| sampling.top_p(it));
+        sampling = line.seed.map_or(sampling, |it| sampling.seed(it));
+        let max_tokens = line.max_tokens.or(args.answer.max_tokens).unwrap_or(usize::MAX);
+        let (prompt, is_chat) = line
+            .prompt(scribe.as_ref(), args.prompt.raw)
+            .map_err(|error| blame(path, number, error))?;
+
+        let stop_tokens = if args.ignore_eos { Vec::new() } else { stop_tokens.clone() };
+        let job = Job { prompt, sampling, stop_tokens, max_tokens };
+        let key = short_hash(&[identity.as_bytes(), format!("{job:?}").as_bytes()]);
+        let decoder = vocabulary
+            .as_ref()
+            .map(|it| if is_chat { it.decoder() } else { it.continuing_decoder() });
+        entries.push(Entry { line: number, id, key, job, decoder });
+        longest = longest.max(bytes as u64);
+    }
+    Ok(Batch { entries, share: TextShare::Vocabulary { prompt_bytes: longest } })
+}
+
+impl Line {
+    /// The tokens, and whether they came through the chat template.
+    fn prompt(self, scribe: Option<&Scribe>, is_raw: bool) -> Result<(Vec<u32>, bool), Error> {
+        let is_raw = |scribe: &Scribe| self.raw.unwrap_or(is_raw) || !scribe.has_chat_template();
+        let (turns, scribe) = match (self.tokens, self.prompt, self.messages, scribe) {
+            (Some(tokens), None, None, _) => return Ok((tokens, false)),
+            (None, Some(text), None, Some(scribe)) if is_raw(scribe) => {
+                return Ok((scribe.encode_raw(&text)?, false));
+            }
+            (None, Some(text), None, Some(scribe)) => (vec![Turn::new("user", text)], scribe),
+            (None, None, Some(turns), Some(scribe)) => (turns, scribe),
+            _ => return Err(Error::usage("give exactly one of prompt, messages and tokens")),
+        };
+        Ok((scribe.encode(&Conversation { turns, ..Conversation::default() })?.0, true))
+    }
+}

@@ -1,0 +1,239 @@
+//! `forebay chat`: a conversation in the terminal.
+
+mod keyboard;
+mod prompt_cache;
+
+use std::io::{self, IsTerminal, Write};
+use std::path::PathBuf;
+
+use serde_json::{Value, json};
+
+use self::keyboard::Keyboard;
+use self::prompt_cache::PromptCache;
+use super::answer_flags::{AnswerFlags, SpeculationFlags, Switch};
+use super::flags::ModelFlags;
+use super::progress::Progress;
+use super::{note, print, print_json};
+use crate::conversation::{Conversation, Piece, Scribe, Turn};
+use crate::os::signals::Interrupts;
+use crate::scheduler::{Job, Slot};
+use crate::size::Size;
+use crate::{Error, ErrorKind, Finish, Generation, Options, Sampling, Session};
+
+const HELP: &str = "/clear starts again, /exit or Ctrl-D leaves, Ctrl-C stops an answer, \
+    and \\ at the end of a line continues it";
+/// Longer text would not fit the context, and encoding it to find that out takes memory.
+const MOST_BYTES_PER_TOKEN: u64 = 10;
+const ENCODING_BYTES: u64 = 100;
+const LONGEST_DEFAULT_CONTEXT: u32 = 4096;
+
+#[derive(Debug, clap::Args)]
+#[command(after_help = "Example:
+  forebay chat HuggingFaceTB/SmolLM2-360M-Instruct --memory 256MiB --prompt-cache talk.cache")]
+pub(super) struct Args {
+    #[command(flatten)]
+    model: ModelFlags,
+    /// Instructions for the whole conversation
+    #[arg(long, value_name = "TEXT", help_heading = "Conversation")]
+    system: Option<String>,
+    /// Keep the conversation and its KV cache in this file, and go on from it
+    #[arg(long, value_name = "FILE", help_heading = "Conversation")]
+    prompt_cache: Option<PathBuf>,
+    #[command(flatten)]
+    answer: AnswerFlags,
+    /// Whether a model that can reason does so first [default: as its template has it]
+    #[arg(long, help_heading = "Answer")]
+    thinking: Option<Switch>,
+    #[command(flatten)]
+    speculation: SpeculationFlags,
+}
+
+struct Chat<'a> {
+    args: &'a Args,
+    sampling: Sampling,
+    most_bytes: u64,
+    scribe: Scribe,
+    session: Session,
+    conversation: Conversation,
+    /// For `--json`.
+    answers: Vec<Value>,
+}
+
+pub(super) fn run(args: &Args) -> Result<(), Error> {
+    let (sampling, model) = (args.answer.sampling()?, args.model.open()?);
+    let scribe = Scribe::new(model.tokenizer()?, &model.description().stop_tokens);
+    if !scribe.has_chat_template() {
+        let advice = "choose an instruct model, or continue a text with `forebay run`";
+        return Err(Error::usage(format!("{} has no chat template\n{advice}", model.name())));
+    }
+    let cache =
+        args.prompt_cache.as_deref().map(|path| PromptCache::new(path, &model)).transpose()?;
+    let saved = cache.as_ref().map(PromptCache::open).transpose()?.flatten();
+
+    let options = args.speculation.apply(args.model.options_for_turns())?;
+    let most_bytes =
+        MOST_BYTES_PER_TOKEN * u64::from(options.context.unwrap_or(LONGEST_DEFAULT_CONTEXT));
+    let mut session =
+        model.load(&Options { reserved_bytes: ENCODING_BYTES * most_bytes, ..options })?;
+    note(format_args!("{}: {}, context {}", model.name(), session.residency(), session.context()));
+    let mut turns = saved.map(|saved| saved.restore(&mut session)).transpose()?.unwrap_or_default();
+    if !turns.is_empty() {
+        note(format_args!("going on after {} messages; /clear starts again", turns.len()));
+    }
+    if let Some(system) = &args.system {
+        turns.retain(|turn| turn.role != "system");
+        turns.insert(0, Turn::new("system", system));
+    }
+
+    let mut keyboard = Keyboard::new(HELP);
+    let thinking = args.thinking.map(Switch::is_on);
+    let conversation = Conversation { turns, thinking, ..Conversation::default() };
+    let mut chat =
+        Chat { args, sampling, most_bytes, scribe, session, conversation, answers: Vec::new() };
+    while let Some(message) = keyboard.read()? {
+        let interrupts = Interrupts::catch();
+        match message.trim() {
+            "" => continue,
+            "/exit" | "/quit" | "/bye" => break,
+            "/help" | "/?" => note(HELP),
+            "/clear" => chat.conversation.turns.retain(|turn| turn.role == "system"),
+            _ => chat.respond(message, &interrupts)?,
+        }
+        if let Some(cache) = &cache {
+            chat.forget_what_the_next_turn_rewrites();
+            cache.save(&chat.conversation.turns, &mut chat.session)?;
+        }
+    }
+    if args.model.json {
+        print_json(&json!({"messages": chat.conversation.turns, "answers": chat.answers}))?;
+    }
+    Ok(())
+}
+
+impl Chat<'_> {
+    /// A message that gets no answer is taken back, and the conversation goes on.
+    fn respond(&mut self, message: String, interrupts: &Interrupts) -> Result<(), Error> {
+        self.conversation.turns.push(Turn::new("user", message));
+        match self.answer(interrupts) {
+            Ok(Some(text)) => self.conversation.turns.push(Turn::new("assistant", text)),
+            Ok(None) => drop(self.conversation.turns.pop()),
+            Err(error) if error.kind() == ErrorKind::Usage => {
+                note(format_args!(
+                    "error: {}; /clear starts again",
+                    error.to_string().replace('\n', "\n  ")
+                ));
+                self.conversation.turns.pop();
+            }
+            Err(error) => return Err(error),
+        }
+        Ok(())
+    }
+
+    /// `None` if Ctrl-C came before the first token.
+    fn answer(&mut self, interrupts: &Interrupts) -> Result<Option<String>, Error> {
+        let bytes = self.conversation.turns.iter().map(|turn| turn.content.len() as u64).sum();
+        if bytes > self.most_bytes {
+            let advice = "shorten the message, or raise --context";
+            return Err(Error::usage(format!(
+                "{} of text do not fit in the context\n{advice}",
+                Size(bytes)
+            )));
+        }
+        let (prompt, mut reply) = self.scribe.encode(&self.conversation)?;
+        let (prompt_tokens, context) = (prompt.len(), self.session.context());
+        let job = Job {
+            prompt,
+            sampling: self.sampling,
+            stop_tokens: self.scribe.stop_tokens.clone(),
+            max_tokens: self.args.answer.max_tokens.unwrap_or(usize::MAX),
+        };
+        let mut generation = Generation::new(&mut self.session, job)?;
+        let (mut progress, total) = (Progress::new(), generation.prompt_left());
+        while generation.prompt_left() > 0 && !interrupts.has_come() {
+            progress.prompt(total - generation.prompt_left(), total);
+            generation.advance()?;
+        }
+        drop(progress);
+
+        let (mut screen, mut tokens) = (Screen::new(self.args.model.json), Vec::new());
+        while !interrupts.has_come()
+            && let Some(token) = generation.next().transpose()?
+        {
+            tokens.push(token);
+            screen.show(reply.push(token))?;
+        }
+        screen.show(reply.finish())?;
+        let text = screen.finish()?;
+        match generation.finish() {
+            None => note("(stopped)"),
+            Some(Finish::ContextFull) => note(format_args!(
+                "the answer stops here: the context of {context} tokens is full; /clear starts again"
+            )),
+            Some(_) => {}
+        }
+        if self.args.model.json {
+            let finish = super::finish_name(generation.finish());
+            self.answers.push(json!({"text": text, "tokens": tokens, "finish": finish, "prompt_tokens": prompt_tokens, "cached_tokens": prompt_tokens - total}));
+        }
+        Ok((!tokens.is_empty() || generation.finish().is_some()).then_some(text))
+    }
+
+    /// Templates drop the reasoning of past turns. Recurrent state can go back to before it now,
+    /// and could not once it had been through a file.
+    fn forget_what_the_next_turn_rewrites(&mut self) {
+        let mut next = self.conversation.clone();
+        next.turns.push(Turn::new("user", ""));
+        if let Ok((prompt, _)) = self.scribe.encode(&next) {
+            let (engine, sequence) = (&mut self.session.engine, Slot::FIRST.sequence());
+            let pairs = engine.tokens(sequence).iter().zip(&prompt);
+            engine.cut_back(sequence, pairs.take_while(|(held, next)| held == next).count());
+        }
+    }
+}
+
+/// Content goes to stdout. Reasoning goes to stderr, faint where colour is welcome.
+struct Screen {
+    is_quiet: bool,
+    has_colour: bool,
+    is_reasoning: bool,
+    content: String,
+}
+
+impl Screen {
+    fn new(is_quiet: bool) -> Self {
+        let no_colour = std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty());
+        let has_colour = io::stderr().is_terminal() && !no_colour;
+        Self { is_quiet, has_colour, is_reasoning: false, content: String::new() }
+    }
+
+    fn show(&mut self, pieces: Vec<Piece>) -> Result<(), Error> {
+        for piece in pieces {
+            match piece {
+                Piece::Reasoning(text) => {
+                    let [faint, normal] =
+                        if self.has_colour { ["\x1b[2m", "\x1b[0m"] } else { [""; 2] };
+                    let _ = write!(io::stderr(), "{faint}{text}{normal}");
+                    self.is_reasoning = true;
+                }
+                Piece::Content(text) => {
+                    self.write(&text)?;
+                    self.content += &text;
+                }
+                // A chat offers no tools.
+                Piece::Call(_) => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn finish(mut self) -> Result<String, Error> {
+        self.write("\n").map(|()| self.content)
+    }
+
+    fn write(&mut self, text: &str) -> Result<(), Error> {
+        if std::mem::take(&mut self.is_reasoning) {
+            note('\n');
+        }
+        if self.is_quiet { Ok(()) } else { print(text) }
+    }
+}

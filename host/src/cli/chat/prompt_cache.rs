@@ -1,0 +1,191 @@
+//! A conversation and its computed state in one file, which is replaced whole after each turn.
+//!
+//! ```text
+//! magic | header's length (u64) | header (JSON) | the state's pages | SHA-256 of all before it
+//! ```
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use ring::digest::{Context, SHA256, SHA256_OUTPUT_LEN};
+use serde::{Deserialize, Serialize};
+
+use crate::cli::identity::identity;
+use crate::cli::note;
+use crate::cli::output::OutputFile;
+use crate::conversation::Turn;
+use crate::engine::StatePage;
+use crate::os::platform;
+use crate::scheduler::Slot;
+use crate::{Error, Model, Session};
+
+const MAGIC: &[u8; 16] = b"forebay cache 1\n";
+const MOST_HEADER_BYTES: u64 = 64 << 20;
+/// What has been read is dropped from the page cache in runs of this size.
+const MOST_CACHED_BYTES: u64 = 1 << 20;
+const FLAG: &str = "--prompt-cache";
+
+#[derive(Serialize, Deserialize)]
+struct Header {
+    model: String,
+    identity: String,
+    messages: Vec<Turn>,
+    tokens: Vec<u32>,
+    /// The pages' number and their bytes in all, which differ between numbers of chips.
+    pages: (usize, usize),
+}
+
+pub(super) struct PromptCache<'a> {
+    path: &'a Path,
+    model: &'a Model,
+    identity: String,
+}
+
+/// A cache of the right model, read up to its pages.
+pub(super) struct Saved<'a> {
+    path: &'a Path,
+    header: Header,
+    source: Source,
+}
+
+/// Sums up what it reads.
+struct Source {
+    file: File,
+    sum: Context,
+    read: u64,
+}
+
+impl Source {
+    fn read(&mut self, bytes: usize) -> io::Result<Vec<u8>> {
+        let (mut buffer, before) = (Vec::new(), self.read);
+        if (&self.file).take(bytes as u64).read_to_end(&mut buffer)? < bytes {
+            return Err(refusal("it is cut short"));
+        }
+        self.sum.update(&buffer);
+        self.read += bytes as u64;
+        if before / MOST_CACHED_BYTES != self.read / MOST_CACHED_BYTES {
+            platform::drop_cached(&self.file, 0, self.read);
+        }
+        Ok(buffer)
+    }
+}
+
+fn refusal(cause: impl std::fmt::Display) -> io::Error {
+    io::Error::other(format!("{cause}\ndelete it, or give {FLAG} another file"))
+}
+
+fn extent(pages: &[StatePage]) -> (usize, usize) {
+    (pages.len(), pages.iter().map(|page| page.bytes).sum())
+}
+
+impl<'a> PromptCache<'a> {
+    /// Fails now if the file could not be written later.
+    pub fn new(path: &'a Path, model: &'a Model) -> Result<Self, Error> {
+        if fs::metadata(path).is_ok_and(|found| !found.is_file()) {
+            return Err(Error::usage(format!(
+                "{FLAG} {} is not a regular file\nname one",
+                path.display()
+            )));
+        }
+        OutputFile::create(FLAG, path, model)?;
+        Ok(Self { path, model, identity: identity(model)? })
+    }
+
+    /// `None` if there is no file yet, or an empty one.
+    pub fn open(&self) -> Result<Option<Saved<'a>>, Error> {
+        let open = || {
+            let file = match File::open(self.path) {
+                Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+                file => file?,
+            };
+            if file.metadata()?.len() == 0 {
+                return Ok(None);
+            }
+            let mut source = Source { file, sum: Context::new(&SHA256), read: 0 };
+            if !source.read(MAGIC.len()).is_ok_and(|magic| magic == MAGIC) {
+                return Err(refusal("it is not a prompt cache of this version"));
+            }
+            let length = u64::from_le_bytes(source.read(8)?.try_into().unwrap_or_default());
+            let header =
+                (length <= MOST_HEADER_BYTES).then(|| source.read(length as usize)).transpose()?;
+            let header = header.and_then(|header| serde_json::from_slice::<Header>(&header).ok());
+            let header = header.ok_or_else(|| refusal("it is damaged"))?;
+            if header.identity != self.identity {
+                return Err(refusal(format_args!(
+                    "it was made with another model, {}",
+                    header.model
+                )));
+            }
+            Ok(Some(Saved { path: self.path, header, source }))
+        };
+        open().map_err(Error::file("use", self.path))
+    }
+
+    pub fn save(&self, messages: &[Turn], session: &mut Session) -> Result<(), Error> {
+        let (engine, sequence) = (&mut session.engine, Slot::FIRST.sequence());
+        let pages = engine.state_pages(sequence);
+        let header = Header {
+            model: self.model.name().to_owned(),
+            identity: self.identity.clone(),
+            messages: messages.to_vec(),
+            tokens: engine.tokens(sequence).to_vec(),
+            pages: extent(&pages),
+        };
+        let unwritable = |error| Error::file("write", self.path)(error);
+        let header = serde_json::to_vec(&header).map_err(|error| unwritable(error.into()))?;
+
+        let file = OutputFile::create(FLAG, self.path, self.model)?;
+        let (mut writer, mut sum, mut bytes) = (file.writer()?, Context::new(&SHA256), Vec::new());
+        let mut write = |bytes: &[u8]| {
+            sum.update(bytes);
+            writer.write_all(bytes).map_err(unwritable)
+        };
+        write(&[&MAGIC[..], &(header.len() as u64).to_le_bytes(), &header].concat())?;
+        for page in pages {
+            engine.read_state(page, &mut bytes)?;
+            write(&bytes)?;
+        }
+        writer
+            .write_all(sum.finish().as_ref())
+            .and_then(|()| writer.flush())
+            .map_err(unwritable)?;
+        file.commit()?;
+        // It holds a private conversation.
+        fs::set_permissions(self.path, fs::Permissions::from_mode(0o600)).map_err(unwritable)
+    }
+}
+
+impl Saved<'_> {
+    /// Gives the state to the session, and returns the messages.
+    pub fn restore(self, session: &mut Session) -> Result<Vec<Turn>, Error> {
+        let Self { path, header, mut source } = self;
+        let unusable = |error| Error::file("use", path)(error);
+        let (tokens, context) = (header.tokens.len(), session.context());
+        if tokens > context {
+            let cause =
+                format!("it holds {tokens} tokens, and the context is {context}\nraise --context");
+            return Err(unusable(io::Error::other(cause)));
+        }
+        let (engine, sequence) = (&mut session.engine, Slot::FIRST.sequence());
+        engine.assume(sequence, &header.tokens)?;
+        let pages = engine.state_pages(sequence);
+        if extent(&pages) != header.pages {
+            note(format_args!(
+                "{} was made on other chips, so its text is read again",
+                path.display()
+            ));
+            engine.cut_back(sequence, 0);
+            return Ok(header.messages);
+        }
+        for page in pages {
+            engine.write_state(page, &source.read(page.bytes).map_err(unusable)?)?;
+        }
+        let sum = source.sum.clone().finish();
+        if source.read(SHA256_OUTPUT_LEN).map_err(unusable)? != sum.as_ref() {
+            return Err(unusable(refusal("it is damaged")));
+        }
+        Ok(header.messages)
+    }
+}

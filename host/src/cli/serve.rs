@@ -1,0 +1,125 @@
+//! `forebay serve`: an OpenAI-compatible server.
+
+use std::net::TcpListener;
+use std::time::Duration;
+
+use serde_json::json;
+
+use super::answer_flags::{AnswerFlags, SpeculationFlags, Switch};
+use super::flags::ModelFlags;
+use super::{note, print_json};
+use crate::conversation::Scribe;
+use crate::os::signals;
+use crate::server::{self, Defaults, Settings};
+use crate::session::default_memory;
+use crate::size::{KIB, MIB, Size};
+use crate::{Error, Options};
+
+/// By default a request may be one part in this many of the budget, since reading it takes far more.
+const REQUEST_SHARE: u64 = 4096;
+
+#[derive(Debug, clap::Args)]
+#[command(mut_arg("temperature", |arg| arg.default_value("1")))]
+#[command(after_help = r#"The flags under Answer apply where a request does not say.
+
+Examples:
+  forebay serve HuggingFaceTB/SmolLM2-360M-Instruct --memory 256MiB
+  curl localhost:8080/v1/chat/completions -d '{"messages": [{"role": "user", "content": "Hi"}]}'"#)]
+pub(super) struct Args {
+    #[command(flatten)]
+    model: ModelFlags,
+
+    /// The address to listen on; 0.0.0.0 is every interface
+    #[arg(long, default_value = "127.0.0.1", help_heading = "Server")]
+    host: String,
+    /// The port to listen on; 0 takes a free one
+    #[arg(long, default_value_t = 8080, help_heading = "Server")]
+    port: u16,
+    /// Ask for `Authorization: Bearer KEY` everywhere but at /health [default: $FOREBAY_API_KEY]
+    #[arg(long, value_name = "KEY", help_heading = "Server")]
+    #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    api_key: Option<String>,
+    /// The requests that share each pass
+    #[arg(long, value_name = "N", default_value_t = 8, help_heading = "Server")]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=256))]
+    parallel: u32,
+    /// The requests that may wait; further ones get 429
+    #[arg(long, value_name = "N", default_value_t = 16, help_heading = "Server")]
+    #[arg(value_parser = clap::value_parser!(u32).range(..=512))]
+    queue: u32,
+    /// The largest request; a larger one gets 413 [default: 1/4096 of the memory, 64 KiB to 4 MiB]
+    #[arg(long, value_name = "SIZE", help_heading = "Server")]
+    max_request: Option<Size>,
+    /// How long a response may be silent before a keep-alive is sent
+    #[arg(long, value_name = "SECONDS", default_value = "5", value_parser = seconds, help_heading = "Server")]
+    keep_alive: Duration,
+
+    #[command(flatten)]
+    answer: AnswerFlags,
+    /// Whether a model that can reason does so first [default: as its template has it]
+    #[arg(long, help_heading = "Answer")]
+    thinking: Option<Switch>,
+    #[command(flatten)]
+    speculation: SpeculationFlags,
+}
+
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.parse().ok().filter(|seconds| (0.001..=86_400.0).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or("give a number from 0.001 to 86400")
+}
+
+pub(super) fn run(args: &Args) -> Result<(), Error> {
+    let defaults = Defaults {
+        sampling: args.answer.sampling()?,
+        max_tokens: args.answer.max_tokens,
+        thinking: args.thinking.map(Switch::is_on),
+    };
+    let bound = TcpListener::bind((args.host.as_str(), args.port));
+    let bound = bound.and_then(|listener| Ok((listener.local_addr()?, listener)));
+    let (address, listener) = bound.map_err(|error| {
+        let cause = std::io::Error::other(format!("{error}\nchoose another --host or --port"));
+        Error::file("listen on", format!("{}:{}", args.host, args.port))(cause)
+    })?;
+    let model = args.model.open()?;
+    let options = args.speculation.apply(args.model.options_for_turns())?;
+
+    let memory = options.memory.map_or_else(default_memory, Ok)?;
+    let affordable = (memory / REQUEST_SHARE).clamp(64 * KIB, 4 * MIB);
+    let inherited_key =
+        std::env::var_os("FOREBAY_API_KEY").map(|key| key.to_string_lossy().into_owned());
+    let settings = Settings {
+        model_name: if args.model.model.exists() {
+            model.name().to_owned()
+        } else {
+            args.model.model.display().to_string()
+        },
+        api_key: args.api_key.clone().or(inherited_key.filter(|key| !key.is_empty())),
+        tickets: (args.parallel + args.queue) as usize,
+        most_request_bytes: args.max_request.map_or(affordable, |size| size.0.min(u32::MAX.into())),
+        keep_alive: args.keep_alive,
+        defaults,
+    };
+    let options =
+        Options { sequences: args.parallel, reserved_bytes: settings.reserved_bytes(), ..options };
+    let scribe = Scribe::new(model.tokenizer()?, &model.description().stop_tokens);
+    let _ = signals::catch_stop_requests();
+    let mut session = model.load(&options)?;
+    session.warm_up()?;
+
+    let (url, context) = (format!("http://{address}"), session.context());
+    note(format_args!(
+        "{}: {} in {}, context {context}\nlistening on {url}",
+        settings.model_name,
+        session.residency(),
+        Size(session.budget.request.memory),
+    ));
+    if !address.ip().is_loopback() && settings.api_key.is_none() {
+        note(
+            "warning: anyone who can reach this address can use the model; --api-key asks for a key",
+        );
+    }
+    if args.model.json {
+        print_json(&json!({"url": url, "model": settings.model_name, "context": context}))?;
+    }
+    server::serve(listener, (session, &options), scribe, settings, |line| note(line))
+}

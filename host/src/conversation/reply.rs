@@ -1,0 +1,196 @@
+//! Reads an answer as it comes, and sorts it into content, reasoning and calls.
+//!
+//! Text that may yet turn out to be a marker or a stop string is held back. So the pieces, joined,
+//! are the same however the tokens cut the text.
+
+use super::Json;
+use super::calls::{self, Call, DIALECTS, Dialect};
+use crate::text::Decoder;
+
+const THINK: &str = "<think>";
+const END_THINK: &str = "</think>";
+
+pub(super) const MARKERS: [&str; 2] = [THINK, END_THINK];
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Piece {
+    Content(String),
+    Reasoning(String),
+    Call(Call),
+}
+
+/// What the text at hand belongs to.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Part {
+    /// Nothing has shown yet whether the model will think.
+    Start,
+    Content,
+    Reasoning,
+    /// In the dialect that opens with this marker.
+    Calls(&'static str),
+}
+
+impl Part {
+    /// The part that a prompt leaves open.
+    pub fn after(prompt: &str) -> Self {
+        if prompt.trim_end().ends_with(THINK) { Self::Reasoning } else { Self::Start }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Syntax {
+    /// The markers that are special tokens, which a decoder does not print.
+    pub silent: Vec<(u32, &'static str)>,
+    /// With none, nothing is a call.
+    pub tools: Vec<Json>,
+    pub has_bare_calls: bool,
+}
+
+#[derive(Debug)]
+pub(crate) struct Reply {
+    decoder: Decoder,
+    syntax: Syntax,
+    stops: Vec<String>,
+    part: Part,
+    pending: String,
+    /// The white space around a marker belongs to the marker.
+    follows_marker: bool,
+    is_stopped: bool,
+}
+
+fn dialect(open: &str) -> &'static Dialect {
+    DIALECTS.iter().find(|dialect| dialect.open == open).unwrap_or(&calls::BARE)
+}
+
+impl Reply {
+    /// `opening` is the start of the answer that was written for the model.
+    pub(super) fn new(decoder: Decoder, syntax: Syntax, part: Part, opening: &str) -> Self {
+        let (pending, follows_marker) = (opening.to_owned(), part == Part::Reasoning);
+        Self {
+            decoder,
+            syntax,
+            stops: Vec::new(),
+            part,
+            pending,
+            follows_marker,
+            is_stopped: false,
+        }
+    }
+
+    /// The content ends before the first of these.
+    pub fn stop_at(self, mut stops: Vec<String>) -> Self {
+        stops.retain(|stop| !stop.is_empty());
+        Self { stops, ..self }
+    }
+
+    /// Whether a stop string has come. Later tokens are ignored.
+    pub fn is_stopped(&self) -> bool {
+        self.is_stopped
+    }
+
+    pub fn push(&mut self, token: u32) -> Vec<Piece> {
+        let text = self.decoder.push(token);
+        let marker = self.syntax.silent.iter().find(|(id, _)| *id == token);
+        self.read(marker.map_or(&text, |(_, marker)| *marker), false)
+    }
+
+    /// What was held back.
+    pub fn finish(&mut self) -> Vec<Piece> {
+        let text = self.decoder.finish();
+        self.read(&text, true)
+    }
+
+    pub(super) fn read(&mut self, text: &str, is_last: bool) -> Vec<Piece> {
+        let mut pieces = Vec::new();
+        self.pending.push_str(text);
+        while !self.is_stopped && self.read_part(is_last, &mut pieces) {}
+        pieces
+    }
+
+    /// Gives out what is certain of the current part. Returns whether another part has begun.
+    fn read_part(&mut self, is_last: bool, pieces: &mut Vec<Piece>) -> bool {
+        if self.follows_marker {
+            self.pending = self.pending.trim_start().to_owned();
+            self.follows_marker = self.pending.is_empty();
+        }
+        if self.part == Part::Start {
+            return self.read_start(is_last);
+        }
+        let markers = self.markers();
+        let stops = self.stops.iter().filter(|_| self.part == Part::Content).map(String::as_str);
+        let first_marker =
+            markers.iter().filter_map(|&it| Some((self.pending.find(it)?, it))).min();
+        let first_stop = stops.clone().filter_map(|stop| self.pending.find(stop)).min();
+
+        if let Some(end) = first_stop.filter(|&stop| first_marker.is_none_or(|(at, _)| stop <= at))
+        {
+            self.give_out(end, false, pieces);
+            self.is_stopped = true;
+        } else if let Some((at, marker)) = first_marker {
+            let next = if self.part == Part::Content { Part::Calls(marker) } else { Part::Content };
+            let end = self.pending[..at].trim_end().len();
+            self.give_out(end, true, pieces);
+            self.pending.drain(..at - end + marker.len());
+            (self.part, self.follows_marker) = (next, true);
+            return true;
+        } else if is_last {
+            self.give_out(self.pending.len(), false, pieces);
+        } else if matches!(self.part, Part::Content | Part::Reasoning) {
+            let certain = &self.pending[..undecided(&self.pending, markers.iter().copied())];
+            let certain = if markers.is_empty() { certain } else { certain.trim_end() };
+            self.give_out(certain.len().min(undecided(&self.pending, stops)), false, pieces);
+        }
+        false
+    }
+
+    fn read_start(&mut self, is_last: bool) -> bool {
+        let start = self.pending.trim_start();
+        self.part = if let Some(thought) = start.strip_prefix(THINK) {
+            (self.pending, self.follows_marker) = (thought.to_owned(), true);
+            Part::Reasoning
+        } else if THINK.starts_with(start) && !is_last {
+            return false;
+        } else if self.syntax.has_bare_calls && start.starts_with('{') {
+            Part::Calls(calls::BARE.open)
+        } else {
+            Part::Content
+        };
+        true
+    }
+
+    /// What can end the current part.
+    fn markers(&self) -> Vec<&'static str> {
+        match self.part {
+            Part::Reasoning => vec![END_THINK],
+            Part::Calls(open) => dialect(open).close.into_iter().collect(),
+            _ if self.syntax.tools.is_empty() => Vec::new(),
+            _ => DIALECTS.iter().map(|dialect| dialect.open).collect(),
+        }
+    }
+
+    /// A call that cannot be read is given out as the content that it is.
+    fn give_out(&mut self, end: usize, is_closed: bool, pieces: &mut Vec<Piece>) {
+        let text: String = self.pending.drain(..end).collect();
+        match &self.part {
+            Part::Calls(open) => {
+                let Dialect { close, parse, .. } = dialect(open);
+                match parse(&text, &self.syntax.tools).filter(|calls| !calls.is_empty()) {
+                    Some(calls) => pieces.extend(calls.into_iter().map(Piece::Call)),
+                    None => {
+                        let close = close.filter(|_| is_closed).unwrap_or_default();
+                        pieces.push(Piece::Content(format!("{open}{text}{close}")));
+                    }
+                }
+            }
+            _ if text.is_empty() => {}
+            Part::Start | Part::Content => pieces.push(Piece::Content(text)),
+            Part::Reasoning => pieces.push(Piece::Reasoning(text)),
+        }
+    }
+}
+
+/// Where the end of `text` that could grow into one of `strings` starts.
+fn undecided<'a>(text: &str, strings: impl Iterator<Item = &'a str>) -> usize {
+    let starts = strings.flat_map(|it| it.char_indices().map(move |(end, _)| &it[..end]));
+    text.len() - starts.filter(|start| text.ends_with(start)).map(str::len).max().unwrap_or(0)
+}

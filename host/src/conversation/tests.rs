@@ -1,0 +1,152 @@
+//! Answers are written here as each family's template writes past ones.
+
+use std::fs;
+use std::path::Path;
+
+use serde_json::{Value, json};
+
+use super::*;
+use crate::checkpoint::Checkpoint;
+use crate::text::Tokenizer;
+
+const PLAIN: &str = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}";
+
+fn scribe(template: &str) -> Scribe {
+    let from = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/text/smollm");
+    let folder = tempfile::tempdir().unwrap();
+    for file in ["model.safetensors", "tokenizer.json"] {
+        fs::copy(from.join(file), folder.path().join(file)).unwrap();
+    }
+    fs::write(folder.path().join("chat_template.jinja"), template).unwrap();
+    Scribe::new(Tokenizer::load(&Checkpoint::open(folder.path()).unwrap()).unwrap(), &[])
+}
+
+fn conversation(turns: Value) -> Conversation {
+    let tools = r#"[{"type": "function", "function": {"name": "f",
+        "parameters": {"properties": {"zip": {"type": "string"}, "n": {"type": "integer"}}}}}]"#;
+    Conversation {
+        turns: serde_json::from_value(turns).unwrap(),
+        tools: serde_json::from_str(tools).unwrap(),
+        ..Conversation::default()
+    }
+}
+
+fn question() -> Conversation {
+    conversation(json!([{"role": "user", "content": "Hi"}]))
+}
+
+fn prompt(template: &str, conversation: &Conversation) -> String {
+    let scribe = scribe(template);
+    let mut reader = scribe.raw_reply();
+    let tokens = scribe.encode(conversation).unwrap().0;
+    joined(tokens.into_iter().flat_map(|token| reader.push(token)).collect())[1].clone()
+}
+
+/// Reasoning, content and calls.
+fn joined(pieces: Vec<Piece>) -> [String; 3] {
+    let mut parts = <[String; 3]>::default();
+    for piece in pieces {
+        match piece {
+            Piece::Reasoning(text) => parts[0] += &text,
+            Piece::Content(text) => parts[1] += &text,
+            Piece::Call(call) => parts[2] += &format!("{}{}", call.name, call.arguments()),
+        }
+    }
+    parts
+}
+
+/// Holds that the parts are the same for a text that comes whole, and by the character.
+fn read(scribe: &Scribe, conversation: &Conversation, stops: &[&str], text: &str) -> [String; 3] {
+    let stops: Vec<_> = stops.iter().map(|stop| stop.to_string()).collect();
+    let [mut whole, mut slow] =
+        [(); 2].map(|()| scribe.encode(conversation).unwrap().1.stop_at(stops.clone()));
+    let mut pieces: Vec<_> =
+        text.chars().flat_map(|it| slow.read(&it.to_string(), false)).collect();
+    pieces.extend(slow.finish());
+    let parts = joined(whole.read(text, true));
+    assert_eq!(joined(pieces), parts, "{text}");
+    parts
+}
+
+#[test]
+fn every_dialect_of_call_is_read() {
+    let scribe = scribe("{{ tools | length }}");
+    for text in [
+        "<tool_call>\n{\"name\": \"f\", \"arguments\": {\"zip\": \"7\", \"n\": 7}}\n</tool_call>\n",
+        "<tool_call>\n<function=f>\n<parameter=zip>\n7\n</parameter>\n<parameter=n>\n7\n</parameter>\n</function>\n</tool_call>",
+        "<tool_call>f\n<arg_key>zip</arg_key>\n<arg_value>7</arg_value>\n<arg_key>n</arg_key>\n<arg_value>7</arg_value>\n</tool_call>",
+        r#"<|tool_call|>[{"name": "f", "arguments": {"zip": "7", "n": 7}}]"#,
+        r#"{"name": "f", "parameters": {"zip": "7", "n": 7}}"#,
+        r#"[TOOL_CALLS]f[ARGS]{"zip": "7", "n": 7}"#,
+        "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>f\n```json\n{\"zip\": \"7\", \"n\": 7}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+        r#"<|tool_calls_section_begin|><|tool_call_begin|>functions.f:0<|tool_call_argument_begin|>{"zip": "7", "n": 7}<|tool_call_end|><|tool_calls_section_end|>"#,
+        r#"<|tool_call_start|>[f(zip='7', n=7)]<|tool_call_end|>"#,
+    ] {
+        assert_eq!(
+            read(&scribe, &question(), &[], text),
+            ["", "", r#"f{"zip":"7","n":7}"#],
+            "{text}"
+        );
+    }
+}
+
+#[test]
+fn reasoning_content_and_calls_are_kept_apart() {
+    let call = r#"<tool_call>{"name": "f", "arguments": {}}</tool_call>"#;
+    let text = format!("<think>\nHm <b>.\n</think>\n\nSo <think> é.\n{call}\n{call}");
+    assert_eq!(
+        read(&scribe(PLAIN), &question(), &[], &text),
+        ["Hm <b>.", "So <think> é.", "f{}f{}"]
+    );
+    assert_eq!(read(&scribe("<think>\n"), &question(), &[], "a</think>b"), ["a", "b", ""]);
+}
+
+#[test]
+fn what_is_no_call_stays_content() {
+    let (scribe, without_tools) = (scribe(PLAIN), Conversation { tools: Vec::new(), ..question() });
+    let broken = "<tool_call>{\"name\": f}</tool_call>";
+    assert_eq!(read(&scribe, &question(), &[], broken), ["", broken, ""]);
+    let call = r#" <tool_call>{"name": "f", "arguments": {}}</tool_call> <"#;
+    assert_eq!(read(&scribe, &without_tools, &[], call), ["", call, ""]);
+}
+
+#[test]
+fn content_ends_before_a_stop_string_and_reasoning_does_not() {
+    let read = |stops, text| read(&scribe(PLAIN), &question(), stops, text);
+    assert_eq!(read(&["éb", ""], "<think>éb</think>aéé éb c"), ["éb", "aéé ", ""]);
+    assert_eq!(read(&["abc"], "xab"), ["", "xab", ""]);
+}
+
+#[test]
+fn templates_get_tools_calls_and_the_thinking_switch() {
+    let turns = json!([
+        {"role": "developer", "content": [{"type": "text", "text": "Be brief."}]},
+        {"role": "assistant", "content": null, "tool_calls":
+            [{"id": "1", "type": "function", "function": {"name": "f", "arguments": "{\"zip\":\"7\",\"n\":1}"}}]},
+        {"role": "tool", "tool_call_id": "1", "content": "sunny"},
+    ]);
+    let conversation = Conversation { thinking: Some(false), ..conversation(turns) };
+    let template = "{{ tools[0].function.parameters.properties | list }} {{ messages[0].role }} \
+        {{ messages[1].tool_calls[0].function.arguments | tojson }} {{ enable_thinking }}";
+    assert_eq!(
+        prompt(template, &conversation),
+        r#"['zip', 'n'] system {"zip": "7", "n": 1} False"#
+    );
+
+    let spelled = prompt(PLAIN, &conversation);
+    assert!(
+        spelled.starts_with("[system]Be brief.\n\nYou can use these functions:\n{\"name\":\"f\"")
+    );
+    assert!(spelled.ends_with(
+        "[assistant]<tool_call>\n{\"name\":\"f\",\"arguments\":{\"zip\":\"7\",\"n\":1}}\n</tool_call>\
+         [user]<tool_response>\nsunny\n</tool_response>"
+    ));
+}
+
+#[test]
+fn a_required_call_is_begun_for_the_model() {
+    let forced = Conversation { tool_choice: ToolChoice::Required(Some("f".into())), ..question() };
+    assert!(prompt(PLAIN, &forced).ends_with("Hi<tool_call>\n{\"name\": \"f\", \"arguments\":"));
+    assert_eq!(read(&scribe(PLAIN), &forced, &[], " {\"n\": 2}}"), ["", "", r#"f{"n":2}"#]);
+    assert!(scribe("{{ tools }}").encode(&forced).is_err());
+}

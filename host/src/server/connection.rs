@@ -1,0 +1,217 @@
+//! Takes one request to its end: routes it, and relays what the worker makes of it.
+
+use std::io;
+use std::net::TcpListener;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+use ring::digest::{SHA256, digest};
+use serde_json::{Value, json};
+
+use super::http::{Connection, Head};
+use super::request::{Endpoint, Prepared};
+use super::response::Response;
+use super::worker::{Event, Order};
+use super::{ApiError, Server};
+
+const JSON: &str = "application/json";
+/// How often a waiting connection looks whether its client is still there.
+const WATCH: Duration = Duration::from_millis(100);
+
+/// Why a request did not get its answer.
+enum Failure {
+    Api(ApiError),
+    ClientLeft,
+}
+
+impl From<ApiError> for Failure {
+    fn from(error: ApiError) -> Self {
+        Self::Api(error)
+    }
+}
+
+impl From<io::Error> for Failure {
+    fn from(_: io::Error) -> Self {
+        Self::ClientLeft
+    }
+}
+
+pub(super) fn accept_for_ever(server: &Server, listener: &TcpListener) {
+    loop {
+        let Ok(mut connection) = listener.accept().and_then(|(stream, _)| Connection::new(stream))
+        else {
+            // Out of descriptors, most likely, until another connection ends.
+            std::thread::sleep(WATCH);
+            continue;
+        };
+        // A response that has begun cannot change its status. Its client sees that it has no end.
+        if let (Err(Failure::Api(error)), None) =
+            (route(server, &mut connection), connection.status)
+        {
+            let _ = connection.respond(error.status, JSON, &error.json().to_string());
+        }
+        if let Some(status) = connection.status {
+            *server.metrics().responses.entry(status).or_default() += 1;
+        }
+        connection.close();
+    }
+}
+
+fn route(server: &Server, connection: &mut Connection) -> Result<(), Failure> {
+    let head = connection.read_head()?;
+    let (path, name) = (head.path.trim_end_matches('/'), &server.settings.model_name);
+    let only = |method: &str| match head.method == method {
+        true => Ok(()),
+        false => Err(ApiError::new(405, "method_not_allowed", format!("{path} takes {method}"))),
+    };
+    let model = || json!({"id": name, "object": "model", "created": server.started, "owned_by": "forebay", "max_model_len": server.context});
+    if path != "/health" {
+        authorize(server, &head)?;
+    }
+    let body = match path {
+        "/v1/chat/completions" | "/v1/completions" => {
+            only("POST")?;
+            let endpoint = if path == "/v1/completions" { Endpoint::Text } else { Endpoint::Chat };
+            return complete(server, connection, &head, endpoint);
+        }
+        "/metrics" => {
+            only("GET")?;
+            let text = server.metrics().to_string();
+            return Ok(connection.respond(200, "text/plain; version=0.0.4", &text)?);
+        }
+        "/health" if server.is_healthy.load(Ordering::Relaxed) => json!({"status": "ok"}),
+        "/health" => Err(ApiError::new(503, "restarting", "the board is starting again"))?,
+        "/v1/models" => json!({"object": "list", "data": [model()]}),
+        _ => match path.strip_prefix("/v1/models/") {
+            Some(id) if id.replace("%2F", "/") == *name => model(),
+            Some(_) => {
+                Err(ApiError::new(404, "model_not_found", format!("the only model is {name}")))?
+            }
+            None => Err(ApiError::new(
+                404,
+                "unknown_url",
+                format!("there is nothing at {}", head.path),
+            ))?,
+        },
+    };
+    only("GET")?;
+    Ok(connection.respond(200, JSON, &body.to_string())?)
+}
+
+fn authorize(server: &Server, head: &Head) -> Result<(), ApiError> {
+    // Comparing digests takes a time that says nothing of the key.
+    let hash = |key: &[u8]| digest(&SHA256, key).as_ref().to_vec();
+    match &server.settings.api_key {
+        Some(key) if head.bearer.as_deref().map(hash) != Some(hash(key.as_bytes())) => {
+            let message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`";
+            Err(ApiError::new(401, "invalid_api_key", message))
+        }
+        // Any page that the user opens can reach loopback.
+        None if head.has_origin => {
+            Err(ApiError::new(403, "origin_not_allowed", "requests from web pages need --api-key"))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn complete(
+    server: &Server,
+    connection: &mut Connection,
+    head: &Head,
+    endpoint: Endpoint,
+) -> Result<(), Failure> {
+    let ticket = server.ticket().ok_or_else(|| {
+        ApiError::new(429, "queue_full", "the queue is full; try again, or raise --queue")
+    })?;
+    let body = connection.read_body(head, server.settings.most_request_bytes)?;
+    let (arrived, (answer, prepared)) = (Instant::now(), mpsc::channel());
+    let _ = server.readings.send((endpoint, body, answer));
+    let Prepared { job, reply, form } = prepared.recv().map_err(|_| ApiError::stopping())??;
+
+    // The worker stops as soon as this is dropped, however this function ends.
+    let (presence, (events, received)) = (Arc::new(()), mpsc::channel());
+    let client = Arc::downgrade(&presence);
+    let _ = server.orders.send(Order { job, reply, events, client, arrived, _ticket: ticket });
+    let response = Response::new(form, &server.settings.model_name);
+    let mut relay =
+        Relay { connection, received, keep_alive: server.settings.keep_alive, wrote: arrived };
+    if form.is_streamed { relay.stream(response) } else { relay.whole(response) }
+}
+
+struct Relay<'a> {
+    connection: &'a mut Connection,
+    received: Receiver<Event>,
+    keep_alive: Duration,
+    wrote: Instant,
+}
+
+impl Relay<'_> {
+    fn stream(&mut self, mut response: Response) -> Result<(), Failure> {
+        self.connection.begin("text/event-stream")?;
+        self.send_events(response.opening())?;
+        loop {
+            match self.next_event()? {
+                None => self.send(": keep-alive\n\n")?,
+                Some(Event::Piece(piece)) => self.send_events([response.chunk(piece)])?,
+                Some(Event::Done(outcome)) => {
+                    self.send_events(response.closing(&outcome))?;
+                    self.send("data: [DONE]\n\n")?;
+                    return Ok(self.send("")?);
+                }
+                Some(Event::Failed(error)) => {
+                    self.send_events([error.json()])?;
+                    return Ok(self.send("")?);
+                }
+            }
+        }
+    }
+
+    /// JSON may start with white space, and so that is what keeps a slow answer alive.
+    fn whole(&mut self, response: Response) -> Result<(), Failure> {
+        let mut pieces = Vec::new();
+        let body = loop {
+            match self.next_event()? {
+                None if self.connection.status.is_none() => self.connection.begin(JSON)?,
+                None => self.send("\n")?,
+                Some(Event::Piece(piece)) => pieces.push(piece),
+                Some(Event::Done(outcome)) => break response.whole(pieces, &outcome).to_string(),
+                Some(Event::Failed(error)) => return Err(error.into()),
+            }
+        };
+        if self.connection.status.is_none() {
+            return Ok(self.connection.respond(200, JSON, &body)?);
+        }
+        self.send(&body)?;
+        Ok(self.send("")?)
+    }
+
+    /// `None` when it is time for a keep-alive.
+    fn next_event(&mut self) -> Result<Option<Event>, Failure> {
+        loop {
+            if self.connection.is_closed() {
+                return Err(Failure::ClientLeft);
+            }
+            let Some(left) = self.keep_alive.checked_sub(self.wrote.elapsed()) else {
+                self.wrote = Instant::now();
+                return Ok(None);
+            };
+            match self.received.recv_timeout(left.min(WATCH)) {
+                Err(RecvTimeoutError::Timeout) => {}
+                received => {
+                    return Ok(Some(received.unwrap_or(Event::Failed(ApiError::stopping()))));
+                }
+            }
+        }
+    }
+
+    fn send_events(&mut self, events: impl IntoIterator<Item = Value>) -> io::Result<()> {
+        events.into_iter().try_for_each(|event| self.send(&format!("data: {event}\n\n")))
+    }
+
+    fn send(&mut self, text: &str) -> io::Result<()> {
+        self.wrote = Instant::now();
+        self.connection.send(text)
+    }
+}

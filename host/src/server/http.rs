@@ -1,0 +1,235 @@
+//! HTTP/1.1 with one request for each connection. Every read is bounded in size and in time.
+
+use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
+use std::net::{Shutdown, TcpStream};
+use std::time::{Duration, Instant};
+
+use super::ApiError;
+use crate::size::Size;
+
+const MOST_HEAD_BYTES: u64 = 16 << 10;
+const MOST_HEADERS: usize = 100;
+const HEAD_PATIENCE: Duration = Duration::from_secs(10);
+/// For a whole body, and for a client that takes none of an answer.
+const BODY_PATIENCE: Duration = Duration::from_secs(30);
+/// For the rest of a request that was refused.
+const LINGER: Duration = Duration::from_secs(2);
+
+/// What the server needs of a request's line and headers.
+#[derive(Debug, Default)]
+pub(super) struct Head {
+    pub method: String,
+    /// Without its query.
+    pub path: String,
+    pub bearer: Option<Vec<u8>>,
+    /// A browser sent it for a web page.
+    pub has_origin: bool,
+    length: u64,
+    is_chunked: bool,
+    expects_continue: bool,
+}
+
+struct Timed {
+    stream: TcpStream,
+    deadline: Instant,
+}
+
+impl Read for Timed {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        let left = self.deadline.saturating_duration_since(Instant::now());
+        if left.is_zero() {
+            return Err(ErrorKind::TimedOut.into());
+        }
+        self.stream.set_read_timeout(Some(left))?;
+        self.stream.read(into)
+    }
+}
+
+pub(super) struct Connection {
+    reader: BufReader<Timed>,
+    /// HTTP/1.0 has no chunks: there the end of a body is the end of the connection.
+    takes_chunks: bool,
+    is_read: bool,
+    /// Once the response has begun.
+    pub status: Option<u16>,
+}
+
+fn unreadable(error: io::Error) -> ApiError {
+    match error.kind() {
+        ErrorKind::TimedOut | ErrorKind::WouldBlock => {
+            ApiError::new(408, "request_timeout", "the request took too long to arrive")
+        }
+        _ => malformed(error),
+    }
+}
+
+fn malformed(cause: impl std::fmt::Display) -> ApiError {
+    ApiError::invalid(None, format_args!("the request is not valid HTTP: {cause}"))
+}
+
+impl Connection {
+    pub fn new(stream: TcpStream) -> io::Result<Self> {
+        stream.set_nodelay(true)?;
+        stream.set_write_timeout(Some(BODY_PATIENCE))?;
+        let reader = BufReader::new(Timed { stream, deadline: Instant::now() + HEAD_PATIENCE });
+        Ok(Self { reader, takes_chunks: true, is_read: false, status: None })
+    }
+
+    pub fn read_head(&mut self) -> Result<Head, ApiError> {
+        let bytes = self.read_to_blank_line()?;
+        let mut headers = [httparse::EMPTY_HEADER; MOST_HEADERS];
+        let mut request = httparse::Request::new(&mut headers);
+        if request.parse(&bytes).map_err(malformed)?.is_partial() {
+            return Err(malformed("it has no request line"));
+        }
+        self.takes_chunks = request.version == Some(1);
+        let mut head = Head {
+            method: request.method.unwrap_or_default().to_owned(),
+            path: request.path.unwrap_or_default().split('?').take(1).collect(),
+            ..Head::default()
+        };
+        for httparse::Header { name, value } in request.headers.iter() {
+            match name.to_ascii_lowercase().as_str() {
+                "content-length" => {
+                    head.length = String::from_utf8_lossy(value).parse().map_err(malformed)?
+                }
+                "transfer-encoding" if value.eq_ignore_ascii_case(b"chunked") => {
+                    head.is_chunked = true
+                }
+                "transfer-encoding" => return Err(malformed("only chunks are understood")),
+                "expect" => head.expects_continue = self.takes_chunks,
+                "origin" => head.has_origin = true,
+                "authorization" => {
+                    let split = value.split_at_checked("bearer ".len());
+                    let bearer =
+                        split.filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"bearer "));
+                    head.bearer = bearer.map(|(_, key)| key.trim_ascii().to_vec());
+                }
+                _ => {}
+            }
+        }
+        self.is_read = head.length == 0 && !head.is_chunked;
+        Ok(head)
+    }
+
+    pub fn read_body(&mut self, head: &Head, most: u64) -> Result<Vec<u8>, ApiError> {
+        self.reader.get_mut().deadline = Instant::now() + BODY_PATIENCE;
+        if head.expects_continue && head.length <= most {
+            self.write(b"HTTP/1.1 100 Continue\r\n\r\n").map_err(unreadable)?;
+        }
+        let mut body = Vec::new();
+        if head.is_chunked {
+            while let bytes @ 1.. = self.read_chunk_size()? {
+                self.read_more(&mut body, bytes, most)?;
+                self.read_to_blank_line()?;
+            }
+            self.read_to_blank_line()?;
+        } else {
+            self.read_more(&mut body, head.length, most)?;
+        }
+        self.is_read = true;
+        Ok(body)
+    }
+
+    pub fn respond(&mut self, status: u16, content_type: &str, body: &str) -> io::Result<()> {
+        let head = self.head(status, content_type);
+        self.write(format!("{head}Content-Length: {}\r\n\r\n{body}", body.len()).as_bytes())
+    }
+
+    /// Begins a response of unknown length.
+    pub fn begin(&mut self, content_type: &str) -> io::Result<()> {
+        let head = self.head(200, content_type);
+        let framing = if self.takes_chunks { "Transfer-Encoding: chunked\r\n" } else { "" };
+        self.write(format!("{head}{framing}X-Accel-Buffering: no\r\n\r\n").as_bytes())
+    }
+
+    /// More of such a response. An empty text is its end.
+    pub fn send(&mut self, text: &str) -> io::Result<()> {
+        match self.takes_chunks {
+            true => self.write(format!("{:x}\r\n{text}\r\n", text.len()).as_bytes()),
+            false => self.write(text.as_bytes()),
+        }
+    }
+
+    /// Whether the client has closed its end. Anything more that it sends is dropped.
+    pub fn is_closed(&mut self) -> bool {
+        let mut stream = &self.reader.get_ref().stream;
+        let read = stream.set_nonblocking(true).and_then(|()| stream.read(&mut [0; 256]));
+        let is_open =
+            read.map_or_else(|error| error.kind() == ErrorKind::WouldBlock, |bytes| bytes > 0);
+        !is_open || stream.set_nonblocking(false).is_err()
+    }
+
+    /// Closing with bytes unread would reset the connection, and the client would lose the response.
+    pub fn close(mut self) {
+        if !self.is_read && self.reader.get_ref().stream.shutdown(Shutdown::Write).is_ok() {
+            self.reader.get_mut().deadline = Instant::now() + LINGER;
+            let _ = io::copy(&mut self.reader, &mut io::sink());
+        }
+    }
+
+    fn head(&mut self, status: u16, content_type: &str) -> String {
+        self.status = Some(status);
+        let reason = match status {
+            200 => "OK",
+            400 => "Bad Request",
+            401 => "Unauthorized\r\nWWW-Authenticate: Bearer",
+            403 => "Forbidden",
+            404 => "Not Found",
+            405 => "Method Not Allowed",
+            408 => "Request Timeout",
+            413 => "Content Too Large",
+            429 => "Too Many Requests\r\nRetry-After: 1",
+            431 => "Request Header Fields Too Large",
+            503 => "Service Unavailable",
+            _ => "Internal Server Error",
+        };
+        format!(
+            "HTTP/1.1 {status} {reason}\r\nContent-Type: {content_type}\r\n\
+             Cache-Control: no-store\r\nConnection: close\r\n"
+        )
+    }
+
+    fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
+        self.reader.get_mut().stream.write_all(bytes)
+    }
+
+    fn read_more(&mut self, body: &mut Vec<u8>, bytes: u64, most: u64) -> Result<(), ApiError> {
+        let start = body.len();
+        if bytes > most - start as u64 {
+            let message =
+                format!("the request is larger than {}; --max-request raises that", Size(most));
+            return Err(ApiError::new(413, "request_too_large", message));
+        }
+        body.resize(start + bytes as usize, 0);
+        self.reader.read_exact(&mut body[start..]).map_err(unreadable)
+    }
+
+    fn read_chunk_size(&mut self) -> Result<u64, ApiError> {
+        let mut line = Vec::new();
+        self.read_line(&mut line)?;
+        match httparse::parse_chunk_size(&line) {
+            Ok(httparse::Status::Complete((_, bytes))) => Ok(bytes),
+            _ => Err(malformed("a chunk has no size")),
+        }
+    }
+
+    fn read_to_blank_line(&mut self) -> Result<Vec<u8>, ApiError> {
+        let mut lines = Vec::new();
+        while !self.read_line(&mut lines)?.trim_ascii().is_empty() {}
+        Ok(lines)
+    }
+
+    /// Appends one line to `lines`, and returns it.
+    fn read_line<'a>(&mut self, lines: &'a mut Vec<u8>) -> Result<&'a [u8], ApiError> {
+        let (start, left) = (lines.len(), MOST_HEAD_BYTES - lines.len() as u64);
+        let bytes = self.reader.by_ref().take(left).read_until(b'\n', lines).map_err(unreadable)?;
+        match &lines[start..] {
+            line @ [.., b'\n'] => Ok(line),
+            _ if bytes as u64 == left => {
+                Err(ApiError::new(431, "headers_too_large", "the request's headers are too large"))
+            }
+            _ => Err(malformed("it ends early")),
+        }
+    }
+}

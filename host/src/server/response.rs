@@ -1,0 +1,118 @@
+//! Writes an answer as the API's objects: one, or a stream of chunks.
+
+use std::hash::{BuildHasher, RandomState};
+use std::time::SystemTime;
+
+use serde_json::{Value, json};
+
+use super::request::{Endpoint, Form};
+use super::worker::Outcome;
+use crate::conversation::Piece;
+
+/// Seconds since 1970.
+pub(super) fn now() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
+}
+
+fn random() -> u64 {
+    RandomState::new().hash_one(())
+}
+
+pub(super) struct Response {
+    form: Form,
+    /// The fields that every object has.
+    envelope: Value,
+    calls: usize,
+}
+
+impl Response {
+    pub fn new(form: Form, model: &str) -> Self {
+        let (prefix, object) = match form.endpoint {
+            Endpoint::Chat if form.is_streamed => ("chatcmpl", "chat.completion.chunk"),
+            Endpoint::Chat => ("chatcmpl", "chat.completion"),
+            Endpoint::Text => ("cmpl", "text_completion"),
+        };
+        let id = format!("{prefix}-{:016x}", random());
+        let envelope = json!({"id": id, "object": object, "created": now(), "model": model});
+        Self { form, envelope, calls: 0 }
+    }
+
+    pub fn opening(&self) -> Option<Value> {
+        let role = json!({"role": "assistant", "content": ""});
+        (self.form.endpoint == Endpoint::Chat).then(|| self.object(role, None))
+    }
+
+    pub fn chunk(&mut self, piece: Piece) -> Value {
+        let delta = self.delta(piece);
+        self.object(delta, None)
+    }
+
+    pub fn closing(&self, outcome: &Outcome) -> Vec<Value> {
+        let mut usage_chunk = self.envelope.clone();
+        (usage_chunk["choices"], usage_chunk["usage"]) = (json!([]), usage(outcome));
+        let last = self.object(json!({}), Some(outcome));
+        [last].into_iter().chain(self.form.streams_usage.then_some(usage_chunk)).collect()
+    }
+
+    pub fn whole(mut self, pieces: Vec<Piece>, outcome: &Outcome) -> Value {
+        let (mut content, mut reasoning, mut calls) = (String::new(), String::new(), Vec::new());
+        for piece in pieces {
+            match piece {
+                Piece::Content(text) => content += &text,
+                Piece::Reasoning(text) => reasoning += &text,
+                call => calls.push(self.delta(call)["tool_calls"][0].take()),
+            }
+        }
+        let content = (calls.is_empty() || !content.is_empty()).then_some(content);
+        let mut message = json!({"role": "assistant", "content": content});
+        if !reasoning.is_empty() {
+            message["reasoning_content"] = reasoning.into();
+        }
+        if !calls.is_empty() {
+            message["tool_calls"] = calls.into();
+        }
+        let mut object = self.object(message, Some(outcome));
+        object["usage"] = usage(outcome);
+        object
+    }
+
+    fn delta(&mut self, piece: Piece) -> Value {
+        match piece {
+            Piece::Content(text) => json!({"content": text}),
+            Piece::Reasoning(text) => json!({"reasoning_content": text}),
+            Piece::Call(call) => {
+                self.calls += 1;
+                // Mistral's template takes only ids of nine letters and digits.
+                let id = format!("{:09x}", random() >> 28);
+                let function = json!({"name": call.name, "arguments": call.arguments()});
+                json!({"tool_calls": [{"index": self.calls - 1, "id": id, "type": "function", "function": function}]})
+            }
+        }
+    }
+
+    fn object(&self, message: Value, outcome: Option<&Outcome>) -> Value {
+        let reason = outcome.map(|outcome| match self.calls {
+            _ if outcome.is_cut_short => "length",
+            0 => "stop",
+            _ => "tool_calls",
+        });
+        let mut choice = json!({"index": 0, "logprobs": null, "finish_reason": reason});
+        match self.form.endpoint {
+            Endpoint::Text => choice["text"] = message["content"].as_str().unwrap_or("").into(),
+            Endpoint::Chat if self.form.is_streamed => choice["delta"] = message,
+            Endpoint::Chat => choice["message"] = message,
+        }
+        let mut object = self.envelope.clone();
+        object["choices"] = json!([choice]);
+        object
+    }
+}
+
+fn usage(outcome: &Outcome) -> Value {
+    json!({
+        "prompt_tokens": outcome.prompt_tokens,
+        "completion_tokens": outcome.completion_tokens,
+        "total_tokens": outcome.prompt_tokens + outcome.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": outcome.cached_tokens},
+    })
+}

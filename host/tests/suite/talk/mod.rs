@@ -1,0 +1,89 @@
+//! Batches, chats and the server, on tiny models that have been given a tokenizer.
+
+mod batch;
+mod chat;
+#[cfg(target_os = "linux")]
+mod serve;
+
+use std::fs;
+use std::path::Path;
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::fixture::{Fixture, forebay};
+use crate::rewrite::{configure, edit_json, edit_tensors};
+
+const FLAGS: &str = "--memory 96MiB --cores 1";
+const CALL: &str = r#"<tool_call>{"name":"f","arguments":{"n":1}}</tool_call>"#;
+/// Tokens 3 and on. A scripted model says them in this order, and then ends its answer.
+const SCRIPT: [&str; 5] = ["<think>", "Hm", "</think>", "So", CALL];
+const TEMPLATE: &str = "{% for m in messages %}{{ m.role }}:{{ m.content }}</s>{% endfor %}\
+    {% if tools %}+{% endif %}{% if enable_thinking is false %}<think></think>{% else %}:{% endif %}";
+
+/// A fixture whose 101 tokens are three special ones, the script's, and single characters.
+fn talker(name: &str) -> TempDir {
+    let folder = Fixture::named(name).safetensors().unwrap();
+    let added = ["<unk>", "<s>", "</s>"].into_iter().chain(SCRIPT);
+    let characters = ('!'..='|').chain(['Ġ']).map(String::from);
+    let pieces = added.clone().map(String::from).chain(characters);
+    let vocabulary: serde_json::Map<_, _> = pieces.zip((0..).map(Value::from)).collect();
+    let added: Vec<_> = (0..).zip(added).map(|(id, content)| {
+        json!({"id": id, "content": content, "special": id < 4, "normalized": false, "single_word": false, "lstrip": false, "rstrip": false})
+    }).collect();
+
+    let tokenizer = folder.path().join("tokenizer.json");
+    let text = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/text");
+    fs::copy(text.join("smollm/tokenizer.json"), &tokenizer).unwrap();
+    edit_json(&tokenizer, |tokenizer| {
+        (tokenizer["model"]["vocab"], tokenizer["model"]["merges"]) =
+            (vocabulary.into(), json!([]));
+        tokenizer["added_tokens"] = added.into();
+    });
+    fs::write(folder.path().join("chat_template.jinja"), TEMPLATE).unwrap();
+    configure(folder.path(), "max_position_embeddings", 30_000.into());
+    folder
+}
+
+/// A talker whose layers do nothing, and whose head maps each token to the script's next.
+fn scripted() -> TempDir {
+    const WIDTH: usize = 64;
+    const ONE: [u8; 2] = [0x80, 0x3f];
+    let folder = talker("llama");
+    let end = 3 + SCRIPT.len();
+    let next = |token: usize| {
+        if (3..end - 1).contains(&token) {
+            token + 1
+        } else if token == end - 1 {
+            2
+        } else {
+            3
+        }
+    };
+    edit_tensors(folder.path(), |tensors| {
+        tensors.values_mut().for_each(|tensor| tensor.bytes.fill(0));
+        let mut set = |name: &str, row: usize, column: usize| {
+            let at = 2 * (row * WIDTH + column);
+            tensors.get_mut(name).unwrap().bytes[at..at + 2].copy_from_slice(&ONE);
+        };
+        (0..101).for_each(|token| set("model.embed_tokens.weight", token, token.min(end)));
+        (0..WIDTH).for_each(|column| set("model.norm.weight", 0, column));
+        (0..=end).for_each(|token| set("lm_head.weight", next(token), token));
+    });
+    folder
+}
+
+#[test]
+fn completions_name_the_verbs_and_every_verb_has_an_example() {
+    let printed = |verb, argument| {
+        let output = forebay(verb, argument, "").output().unwrap();
+        assert!(output.status.success());
+        String::from_utf8(output.stdout).unwrap()
+    };
+    let script = printed("completions", "fish");
+    assert!(script.contains("-l prompt-cache") && !script.contains("__native"));
+    for verb in ["run", "chat", "serve", "plan", "inspect", "devices", "bench", "completions"] {
+        assert!(script.contains(&format!("-a \"{verb}\"")), "{verb}");
+        assert!(printed(verb, "--help").contains(&format!("\n  forebay {verb}")), "{verb}");
+    }
+}

@@ -1,0 +1,222 @@
+//! `forebay serve`, over sockets of its own on loopback.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::TcpStream;
+use std::path::Path;
+use std::process::{Child, Stdio};
+use std::thread::sleep;
+use std::time::Duration;
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use serde_json::{Value, json};
+
+use super::{CALL, FLAGS, scripted, talker};
+use crate::fixture::{self, forebay};
+use crate::survival::child_of;
+
+const CHAT: &str = "/v1/chat/completions";
+const TEXT: &str = "/v1/completions";
+const KEY: &str = "Authorization: Bearer sesame\r\n";
+
+struct Server {
+    host: Child,
+    address: String,
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let _ = self.host.kill();
+        let _ = self.host.wait();
+    }
+}
+
+/// The status and the body. With HTTP/1.0 a body comes as it is.
+fn response(mut stream: impl Read) -> (u16, String) {
+    let mut text = String::new();
+    stream.read_to_string(&mut text).unwrap();
+    (text[9..12].parse().unwrap(), text.split_once("\r\n\r\n").unwrap().1.to_owned())
+}
+
+fn events(body: &str) -> Vec<Value> {
+    let data: Vec<_> = body.lines().filter_map(|line| line.strip_prefix("data: ")).collect();
+    assert_eq!(data.last(), Some(&"[DONE]"), "{body}");
+    data[..data.len() - 1].iter().map(|data| serde_json::from_str(data).unwrap()).collect()
+}
+
+fn joined(events: &[Value], pointer: &str) -> String {
+    events.iter().filter_map(|event| event["choices"][0].pointer(pointer)?.as_str()).collect()
+}
+
+fn skip_to(stream: &mut impl BufRead, start: &str) {
+    assert!(stream.lines().any(|line| line.unwrap().starts_with(start)), "no {start}");
+}
+
+impl Server {
+    fn start(model: &Path, flags: &str) -> Self {
+        let mut command = forebay("serve", model, &format!("{FLAGS} --port 0 --json {flags}"));
+        command.env("FOREBAY_API_KEY", "sesame").stdout(Stdio::piped()).stderr(Stdio::null());
+        let mut host = command.spawn().unwrap();
+        let line = BufReader::new(host.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+        let ready: Value = serde_json::from_str(&line).unwrap();
+        let port = ready["url"].as_str().unwrap().strip_prefix("http://127.0.0.1:").unwrap();
+        Self { host, address: format!("127.0.0.1:{port}") }
+    }
+
+    fn send(&self, request: &str) -> BufReader<TcpStream> {
+        let mut stream = TcpStream::connect(&self.address).unwrap();
+        stream.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+        stream.write_all(request.as_bytes()).unwrap();
+        BufReader::new(stream)
+    }
+
+    fn get(&self, path: &str) -> (u16, String) {
+        response(self.send(&format!("GET {path} HTTP/1.0\r\n{KEY}\r\n")))
+    }
+
+    fn post(&self, path: &str, body: impl ToString) -> BufReader<TcpStream> {
+        let body = body.to_string();
+        self.send(&format!(
+            "POST {path} HTTP/1.0\r\n{KEY}Content-Length: {}\r\n\r\n{body}",
+            body.len()
+        ))
+    }
+
+    fn answer(&self, path: &str, body: &Value) -> Value {
+        let (status, body) = response(self.post(path, body));
+        assert_eq!(status, 200, "{body}");
+        serde_json::from_str(&body).unwrap()
+    }
+
+    fn await_metric(&self, line: &str) {
+        let is_there = |_| {
+            sleep(Duration::from_millis(10));
+            self.get("/metrics").1.contains(&format!("\nforebay_{line}\n"))
+        };
+        assert!((0..3000).any(is_there), "no {line} in {}", self.get("/metrics").1);
+    }
+}
+
+#[test]
+fn reasoning_content_and_calls_arrive_whole_or_streamed() {
+    let model = scripted();
+    let server = Server::start(model.path(), "--temperature 0");
+    let mut request = json!({"messages": [{"role": "user", "content": "hi"}]});
+    let plain = server.answer(CHAT, &request);
+    let message =
+        json!({"role": "assistant", "reasoning_content": "Hm", "content": format!("So{CALL}")});
+    assert_eq!(plain["choices"][0]["message"], message);
+    assert_eq!(plain["choices"][0]["finish_reason"], "stop");
+    assert_eq!([&plain["usage"]["prompt_tokens"], &plain["usage"]["total_tokens"]], [9, 14]);
+
+    request["tools"] = json!([{"type": "function", "function": {"name": "f"}}]);
+    let choice = server.answer(CHAT, &request)["choices"][0].take();
+    let function = json!({"name": "f", "arguments": r#"{"n":1}"#});
+    assert_eq!(choice["message"]["tool_calls"][0]["function"], function);
+    assert_eq!([&choice["message"]["content"], &choice["finish_reason"]], ["So", "tool_calls"]);
+
+    (request["stream"], request["stream_options"]) = (true.into(), json!({"include_usage": true}));
+    request["reasoning_effort"] = "none".into();
+    let chunks = events(&response(server.post(CHAT, &request)).1);
+    let parts = [
+        "/delta/reasoning_content",
+        "/delta/content",
+        "/delta/tool_calls/0/function/name",
+        "/finish_reason",
+    ];
+    assert_eq!(parts.map(|part| joined(&chunks, part)), ["", "So", "f", "tool_calls"]);
+    assert_eq!(chunks.last().unwrap()["usage"]["completion_tokens"], 2);
+
+    let stopped = server.answer(TEXT, &json!({"prompt": "a", "stop": "nk>S"}))["choices"][0].take();
+    assert_eq!([&stopped["text"], &stopped["finish_reason"]], ["Hm</thi", "stop"]);
+}
+
+#[test]
+fn bad_requests_get_the_errors_of_the_api() {
+    let model = scripted();
+    let server = Server::start(model.path(), "--context 64 --max-request 2KiB");
+    let hi = json!([{"role": "user", "content": "hi"}]);
+    let refusals = [
+        (
+            server.send("GET /v1/models HTTP/1.0\r\nAuthorization: Bearer open\r\n\r\n"),
+            401,
+            "invalid_api_key",
+        ),
+        (server.send("hello\r\n\r\n"), 400, "HTTP"),
+        (
+            server.send(&format!("GET / HTTP/1.0\r\nX: {}\r\n\r\n", "x".repeat(20_000))),
+            431,
+            "headers",
+        ),
+        (server.post("/v1/embeddings", "{}"), 404, "unknown_url"),
+        (server.post("/v1/models", "{}"), 405, "GET"),
+        (server.post(TEXT, json!({"prompt": "x".repeat(50_000)})), 413, "--max-request"),
+        (server.post(TEXT, "[1"), 400, "JSON"),
+        (server.post(TEXT, json!({"prompt": "x".repeat(65)})), 400, "context_length_exceeded"),
+        (server.post(TEXT, json!({"prompt": [101]})), 400, "vocabulary"),
+        (server.post(TEXT, json!({"prompt": "x", "max_tokens": -1})), 400, "max_tokens"),
+        (server.post(CHAT, json!({"messages": hi, "temperature": -1})), 400, "temperature"),
+        (server.post(CHAT, json!({"messages": hi, "n": 2})), 400, "`n`"),
+        (server.post(CHAT, json!({"messages": hi, "tool_choice": "required"})), 400, "tool_choice"),
+        (server.post(CHAT, json!({"messages": []})), 400, "no messages"),
+    ];
+    for (stream, expected, words) in refusals {
+        let (status, body) = response(stream);
+        let is_an_error =
+            serde_json::from_str::<Value>(&body).unwrap()["error"]["message"].is_string();
+        assert!(status == expected && is_an_error && body.contains(words), "{status}: {body}");
+    }
+    assert_eq!(response(server.send("GET /health HTTP/1.0\r\n\r\n")).0, 200);
+    assert!(server.get("/v1/models").1.contains(r#""max_model_len":64"#));
+
+    let chunked = "Transfer-Encoding: chunked\r\n\r\n3\r\n{\"p\r\n19\r\nrompt\":\"a\",\"stream\":true}\r\n0\r\n\r\n";
+    let (status, body) = response(server.send(&format!("POST {TEXT} HTTP/1.1\r\n{KEY}{chunked}")));
+    assert!(status == 200 && body.ends_with("e\r\ndata: [DONE]\n\n\r\n0\r\n\r\n"), "{body}");
+}
+
+#[test]
+fn a_client_that_leaves_stops_its_work_and_leaves_its_prefix() {
+    let model = talker("llama");
+    let server = Server::start(model.path(), "--context 30000 --parallel 2");
+    let mut request =
+        json!({"prompt": "x".repeat(40), "max_tokens": 29_000, "ignore_eos": true, "stream": true});
+    skip_to(&mut server.post(TEXT, &request), "data: ");
+    server.await_metric("requests_cancelled_total 1");
+    server.await_metric("requests_running 0");
+    (request["max_tokens"], request["stream"]) = (1.into(), false.into());
+    assert_eq!(
+        server.answer(TEXT, &request)["usage"]["prompt_tokens_details"]["cached_tokens"],
+        39
+    );
+}
+
+#[test]
+fn a_stuck_board_fills_the_queue_and_a_killed_one_loses_no_request() {
+    let model = talker("lfm2");
+    let flags = format!("{FLAGS} --raw -p abc -n 600 --temperature 1 --seed 3 --ignore-eos");
+    let expected = fixture::json(&mut forebay("run", model.path(), &flags))["text"].take();
+    let mut server = Server::start(model.path(), "--parallel 1 --queue 1 --keep-alive 0.02");
+    let mut request = json!({"prompt": "abc", "max_tokens": 600, "seed": 3, "ignore_eos": true});
+
+    let board = child_of(server.host.id());
+    kill(board, Signal::SIGSTOP).unwrap();
+    let mut whole = server.post(TEXT, &request);
+    skip_to(&mut whole, "HTTP/1.1 200");
+    request["stream"] = true.into();
+    let mut streamed = server.post(TEXT, &request);
+    skip_to(&mut streamed, ": keep-alive");
+    assert_eq!(response(server.post(TEXT, &request)).0, 429);
+
+    kill(board, Signal::SIGKILL).unwrap();
+    let rest = |stream| std::io::read_to_string(stream).unwrap();
+    let whole: Value = serde_json::from_str(rest(whole).split_once("\r\n\r\n").unwrap().1).unwrap();
+    assert_eq!(whole["choices"][0]["text"], expected);
+    // This one is in the middle of its answer, most likely.
+    kill(child_of(server.host.id()), Signal::SIGKILL).unwrap();
+    assert_eq!(joined(&events(&rest(streamed)), "/text"), expected);
+    server.answer(TEXT, &json!({"prompt": "abc"}));
+    server.await_metric("board_restarts_total 2");
+
+    kill(Pid::from_raw(server.host.id() as i32), Signal::SIGTERM).unwrap();
+    assert!(server.host.wait().unwrap().success());
+}
