@@ -51,6 +51,7 @@ fn pointwise_functions_match_their_definitions() {
             check(&input, |k, x| k.activate(f, x), |i| exact(x[i]));
             check(&input, |k, x| k.gate(f, x, &other), |i| exact(x[i]) * y[i]);
         }
+        check(&input, |k, x| k.activate(Activation::Sigmoid, x), |i| 1.0 / (1.0 + (-x[i]).exp()));
         check(&input, |k, x| k.add_scaled(x, &other, 0.5), |i| x[i] + 0.5 * y[i]);
         check(&input, |k, x| k.scale(x, 3.0), |i| 3.0 * x[i]);
     });

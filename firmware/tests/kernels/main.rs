@@ -4,4 +4,5 @@ mod attention;
 mod decoders;
 mod elementwise;
 mod inputs;
+mod mixers;
 mod products;

@@ -146,7 +146,7 @@ impl Forebay {
     }
 }
 
-fn install() -> Result<PathBuf> {
+pub fn install() -> Result<PathBuf> {
     let root = workspace::target().join("bench");
     let mut cargo = workspace::cargo();
     cargo.args(["install", "--locked", "--path", "host", "--root"]).arg(&root);

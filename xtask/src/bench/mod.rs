@@ -4,6 +4,7 @@ mod budgets;
 mod cgroup;
 mod disk;
 mod forebay;
+mod giant;
 mod pack;
 mod peers;
 mod plan;
@@ -28,6 +29,8 @@ pub enum Bench {
     Pack(pack::Args),
     /// Time `forebay plan` on sparse files with the shapes of very large models
     Plan(plan::Args),
+    /// Start and decode a sparse stand-in for 400 GB in 300 shards, under 2 GiB and 256 descriptors
+    Giant(giant::Args),
 }
 
 impl Bench {
@@ -38,6 +41,7 @@ impl Bench {
             Self::Budgets(args) => budgets::run(args),
             Self::Pack(args) => pack::run(args),
             Self::Plan(args) => plan::run(args),
+            Self::Giant(args) => giant::run(args),
         }
     }
 }
