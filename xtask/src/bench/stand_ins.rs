@@ -3,7 +3,7 @@
 //! The sizes are those of each model's published `config.json`.
 
 use std::fs::{self, File};
-use std::io::Write;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use anyhow::Result;
@@ -87,34 +87,65 @@ fn tensors(config: &Value) -> Vec<(String, Vec<u64>)> {
 
 /// Writes a sharded BF16 checkpoint into `folder`, and returns its number of parameters.
 pub fn write(folder: &Path, config: &Value) -> Result<u64> {
+    let bytes = total_bytes(&tensors(config));
+    write_shards(folder, config, bytes.div_ceil(SHARD_BYTES), |_| false).map(|()| bytes / 2)
+}
+
+fn total_bytes(tensors: &[(String, Vec<u64>)]) -> u64 {
+    tensors.iter().map(|(_, shape)| 2 * shape.iter().product::<u64>()).sum()
+}
+
+/// The same in so many `shards`, with noise in the tensors that `is_random` picks.
+pub fn write_shards(
+    folder: &Path,
+    config: &Value,
+    shards: u64,
+    is_random: fn(&str) -> bool,
+) -> Result<()> {
     fs::create_dir_all(folder)?;
-    let (mut index, mut parameters) = (Map::new(), 0);
-    let mut tensors = tensors(config).into_iter().peekable();
-    for number in 1.. {
-        let (file, mut header, mut end) = (format!("model-{number:05}.safetensors"), Map::new(), 0);
-        while end < SHARD_BYTES
+    let tensors = tensors(config);
+    let (all_bytes, mut tensors) = (total_bytes(&tensors), tensors.into_iter());
+    let (mut index, mut written, mut noise) = (Map::new(), 0, Noise(1));
+    for number in 1..=shards {
+        let file = format!("model-{number:05}-of-{shards:05}.safetensors");
+        let (mut header, mut random, mut end) = (Map::new(), Vec::new(), 0);
+        while written + end < all_bytes * number / shards
             && let Some((name, shape)) = tensors.next()
         {
-            let (name, start) = (format!("{name}.weight"), end);
+            let start = end;
             end += 2 * shape.iter().product::<u64>();
-            header.insert(
-                name.clone(),
-                json!({"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}),
-            );
-            index.insert(name, file.as_str().into());
+            random.extend(is_random(&name).then_some(start..end));
+            let entry = json!({"dtype": "BF16", "shape": shape, "data_offsets": [start, end]});
+            header.insert(format!("{name}.weight"), entry);
+            index.insert(format!("{name}.weight"), file.as_str().into());
         }
-        let (header, mut shard) = (serde_json::to_vec(&header)?, File::create(folder.join(file))?);
-        shard.write_all(&[&(header.len() as u64).to_le_bytes()[..], &header].concat())?;
-        shard.set_len(8 + header.len() as u64 + end)?;
-        parameters += end / 2;
-        if tensors.peek().is_none() {
-            break;
+        let (header, shard) = (serde_json::to_vec(&header)?, File::create(folder.join(file))?);
+        let header = [&(header.len() as u64).to_le_bytes()[..], &header].concat();
+        shard.write_all_at(&header, 0)?;
+        for extent in random {
+            let bytes = Vec::from_iter(extent.clone().step_by(2).flat_map(|_| noise.bf16()));
+            shard.write_all_at(&bytes, header.len() as u64 + extent.start)?;
         }
+        shard.set_len(header.len() as u64 + end)?;
+        written += end;
     }
     fs::write(
         folder.join("model.safetensors.index.json"),
         json!({"weight_map": index}).to_string(),
     )?;
-    fs::write(folder.join("config.json"), config.to_string())?;
-    Ok(parameters)
+    // Last, because it marks the folder as whole.
+    Ok(fs::write(folder.join("config.json"), config.to_string())?)
+}
+
+/// A xorshift generator.
+struct Noise(u64);
+
+impl Noise {
+    /// A number of either sign, from 1/8 to 1/2 in size.
+    fn bf16(&mut self) -> [u8; 2] {
+        self.0 ^= self.0 << 13;
+        self.0 ^= self.0 >> 7;
+        self.0 ^= self.0 << 17;
+        ((self.0 >> 32) as u16 & 0x80ff | 0x3e00).to_le_bytes()
+    }
 }
