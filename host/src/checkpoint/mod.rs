@@ -21,7 +21,7 @@ pub(crate) use error::{CheckpointError, Defect};
 pub(crate) use file::{FileIdentity, WeightFile, folder_of};
 pub(crate) use fingerprint::Fingerprint;
 pub(crate) use gguf::GgufMetadata;
-#[cfg(feature = "cli")]
+#[cfg(feature = "hub")]
 pub(crate) use gguf::pass_header as pass_gguf_header;
 pub(crate) use json::read_json;
 pub(crate) use tensor::{Encoding, Tensor};

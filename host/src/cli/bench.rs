@@ -26,7 +26,7 @@ pub(super) struct Args {
 }
 
 pub(super) fn run(args: &Args) -> Result<(), Error> {
-    let model = args.model.open()?;
+    let model = args.model.open_for(false)?;
     let vocabulary = model.vocabulary_size();
     let prompt: Vec<_> =
         (0..args.prompt_tokens as usize).map(|at| (at * 7919 % vocabulary) as u32).collect();

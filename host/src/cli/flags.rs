@@ -3,6 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use super::progress::Progress;
+use crate::device::BoardSpec;
+use crate::session::TextShare;
 use crate::size::Size;
 use crate::{Error, ExecutionResidency, Model, MoeExpertStrategy, Options};
 
@@ -83,8 +85,23 @@ pub(super) fn open_model(model: &Path) -> Result<Model, Error> {
 }
 
 impl ModelFlags {
+    /// The model, for a command that needs its tokenizer.
     pub fn open(&self) -> Result<Model, Error> {
-        open_model(&self.model)
+        self.open_for(true)
+    }
+
+    /// A download starts only if the least that the command could ask of the model would work.
+    pub fn open_for(&self, needs_tokenizer: bool) -> Result<Model, Error> {
+        let mut progress = Progress::new();
+        Model::fetch(&self.model, &mut |download| progress.download(download), |outlined| {
+            if needs_tokenizer {
+                outlined.tokenizer()?;
+            }
+            let text = TextShare::Vocabulary { prompt_bytes: 0 };
+            let least = Options { text, plan: None, ..self.options_for(1, Some(1)) };
+            let board = BoardSpec::new(&least.board, least.flash.as_deref(), least.own_process)?;
+            outlined.budget_and_plan(&least, &board).map(drop)
+        })
     }
 
     pub fn options(&self) -> Options {

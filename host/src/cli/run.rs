@@ -70,7 +70,7 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
         return batch::run(args, path, machines);
     }
     let text = args.prompt.text()?;
-    let model = args.model.open()?;
+    let model = args.model.open_for(text.is_some())?;
     let opened = Instant::now();
     let create = |flag, path: &Option<PathBuf>| {
         path.as_ref().map(|path| OutputFile::create(flag, path, &model)).transpose()

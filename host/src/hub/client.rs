@@ -53,7 +53,6 @@ impl<'a> Client<'a> {
     }
 
     /// As [`get`](Self::get), for one byte or more.
-    #[cfg(feature = "cli")]
     pub fn get_part(
         &self,
         url: &str,

@@ -11,14 +11,43 @@ use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 use super::cache::{RepoCache, create_parent};
 use super::client::{ATTEMPTS, Client, header};
 use super::listing::RemoteFile;
+use super::name::HubName;
 use super::{Download, HubError};
-use crate::os::page_cache;
+use crate::os::{limits, page_cache};
+use crate::size::Size;
 
+/// The extension of a blob that is not whole yet.
+const UNFINISHED: &str = "incomplete";
 const BUFFER_BYTES: usize = 64 << 10;
 /// The most that a download keeps in the page cache. Dirty pages cannot be reclaimed, so without a
 /// bound a fast network gets a small cgroup killed.
 const CACHED_BYTES: u64 = 8 << 20;
 const LOCK_POLL: Duration = Duration::from_millis(100);
+
+/// Refuses `files` if the cache's disk cannot take what is still missing of them.
+pub(super) fn check_room(
+    model: &HubName,
+    cache: &RepoCache,
+    files: &[RemoteFile],
+) -> Result<(), HubError> {
+    let folder = cache.blobs();
+    fs::create_dir_all(&folder).map_err(HubError::at(&folder))?;
+    let missing = |file: &RemoteFile| {
+        let blob = folder.join(&file.hash);
+        let here = blob.metadata().or_else(|_| blob.with_extension(UNFINISHED).metadata());
+        file.size.saturating_sub(here.map_or(0, |here| here.len()))
+    };
+    let needed = files.iter().map(missing).fold(0, u64::saturating_add);
+    match limits::free_disk(&folder) {
+        Some(free) if free < needed => Err(HubError::NoRoom {
+            model: model.to_string(),
+            folder,
+            needed: Size(needed),
+            free: Size(free),
+        }),
+        _ => Ok(()),
+    }
+}
 
 /// Makes sure that the cache has the blob of `remote`.
 pub(super) fn fetch_blob(
@@ -40,7 +69,7 @@ pub(super) fn fetch_blob(
         return Ok(());
     }
 
-    let mut partial = Partial::open(blob.with_extension("incomplete"), remote)?;
+    let mut partial = Partial::open(blob.with_extension(UNFINISHED), remote)?;
     let resumed = partial.length > 0;
     partial.complete(client, &mut report)?;
     if resumed && partial.hash() != remote.hash {

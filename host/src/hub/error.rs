@@ -3,6 +3,8 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
+use crate::size::Size;
+
 /// Why a model could not be found or downloaded.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -62,6 +64,12 @@ pub(crate) enum HubError {
         lock.display()
     )]
     Locked { file: String, lock: PathBuf, seconds: u64 },
+    #[error(
+        "{model} needs {needed} more on the disk, and {} has {free} free\n  \
+         free some space, or set HF_HOME to a folder on a larger disk",
+        folder.display()
+    )]
+    NoRoom { model: String, folder: PathBuf, needed: Size, free: Size },
     #[error("cannot write {}: {cause}\n  HF_HOME chooses where downloads go", path.display())]
     Cache { path: PathBuf, cause: io::Error },
 }

@@ -9,7 +9,6 @@ mod download;
 mod error;
 mod listing;
 mod name;
-#[cfg(feature = "cli")]
 mod outline;
 mod select;
 mod settings;
@@ -25,7 +24,6 @@ use client::Client;
 pub(crate) use error::HubError;
 use listing::Listing;
 use name::HubName;
-#[cfg(feature = "cli")]
 pub(crate) use outline::Outline;
 use select::{SHARD_INDEX, Selection};
 use settings::Settings;
@@ -79,7 +77,10 @@ fn resolve(
     // The weights come last, so that a snapshot that has them has everything.
     selection.small_files().iter().try_for_each(|file| fetch(file))?;
     snapshot.record_absences(&listing.names())?;
-    selection.weights(&snapshot.path(SHARD_INDEX))?.iter().try_for_each(|file| fetch(file))?;
+    let weights = selection.weights(&snapshot.path(SHARD_INDEX))?;
+    let remote: Vec<_> = weights.iter().map(|file| listing.file(file)).collect::<Result<_, _>>()?;
+    download::check_room(name, &cache, &remote)?;
+    weights.iter().try_for_each(|file| fetch(file))?;
     cache.set_main(&listing.commit)?;
     Ok(snapshot.path(selection.entry()))
 }

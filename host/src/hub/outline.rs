@@ -65,24 +65,29 @@ impl Outline {
         let folder = TempDir::with_prefix("forebay-headers-")
             .map_err(HubError::at(&std::env::temp_dir()))?;
 
+        // Errors name these files, so their paths say whose they are.
+        let root = folder.path().join(&name.repo);
+        std::fs::create_dir_all(&root).map_err(HubError::at(&root))?;
+
         for file in selection.small_files() {
-            let (remote, link) = (listing.file(file)?, folder.path().join(file));
+            let (remote, link) = (listing.file(file)?, root.join(file));
             download::fetch_blob(&client, &cache, &remote, progress)?;
             let blob = path::absolute(cache.blobs().join(&remote.hash));
             blob.and_then(|blob| symlink(blob, &link)).map_err(HubError::at(&link))?;
         }
-        let weights = selection.weights(&folder.path().join(SHARD_INDEX))?;
-        let fetch_share = |first: usize| {
-            weights.iter().skip(first).step_by(CONNECTIONS).try_for_each(|file| {
-                fetch_header(&client, &listing.file(file)?, &folder.path().join(file))
-            })
-        };
+        let weights = selection.weights(&root.join(SHARD_INDEX))?;
+        let fetch_share =
+            |first: usize| {
+                weights.iter().skip(first).step_by(CONNECTIONS).try_for_each(|file| {
+                    fetch_header(&client, &listing.file(file)?, &root.join(file))
+                })
+            };
         thread::scope(|scope| {
             let shares: Vec<_> =
                 (0..CONNECTIONS).map(|first| scope.spawn(move || fetch_share(first))).collect();
             shares.into_iter().try_for_each(|share| share.join().expect("a fetch does not panic"))
         })?;
-        let path = folder.path().join(selection.entry());
+        let path = root.join(selection.entry());
         Ok(Self { path, absent: Some((folder, settings.cache.clone())) })
     }
 }

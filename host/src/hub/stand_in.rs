@@ -40,6 +40,8 @@ pub struct State {
     pub files: Vec<(String, Vec<u8>)>,
     pub faults: VecDeque<Fault>,
     pub gated: bool,
+    /// What the list of files adds to the size of each large one.
+    pub overstated_bytes: u64,
     pub requests: Vec<Request>,
 }
 
@@ -127,7 +129,10 @@ impl StandIn {
         } else if let Some(cursor) = path.strip_prefix(&tree) {
             let start = cursor.strip_prefix("&cursor=").map_or(0, |at| at.parse().unwrap());
             let end = state.files.len().min(start + PAGE_ENTRIES);
-            let page: Vec<_> = state.files[start..end].iter().map(entry).collect();
+            let page: Vec<_> = state.files[start..end]
+                .iter()
+                .map(|file| entry(file, state.overstated_bytes))
+                .collect();
             let link = format!("link: <{}{tree}&cursor={end}>; rel=\"next\"\r\n", self.endpoint);
             let link = if end < state.files.len() { link } else { String::new() };
             (200, link, json!(page).to_string().into())
@@ -151,7 +156,7 @@ fn is_large(name: &str) -> bool {
     !name.ends_with(".json")
 }
 
-fn entry((name, bytes): &(String, Vec<u8>)) -> serde_json::Value {
+fn entry((name, bytes): &(String, Vec<u8>), overstated_bytes: u64) -> serde_json::Value {
     let hex = |algorithm, bytes: &[u8]| -> String {
         digest(algorithm, bytes).as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
     };
@@ -159,7 +164,7 @@ fn entry((name, bytes): &(String, Vec<u8>)) -> serde_json::Value {
     json!({
         "type": "file",
         "path": name,
-        "size": bytes.len(),
+        "size": bytes.len() as u64 + if is_large(name) { overstated_bytes } else { 0 },
         "oid": hex(&SHA1_FOR_LEGACY_USE_ONLY, &git_blob),
         "lfs": is_large(name).then(|| json!({ "oid": hex(&SHA256, bytes) })),
     })

@@ -213,6 +213,14 @@ fn a_later_run_resumes_and_starts_over_if_what_was_left_is_damaged() {
 }
 
 #[test]
+fn weights_that_the_disk_cannot_take_are_not_begun() {
+    let scene = Scene::new(PLAIN);
+    scene.hub.state().overstated_bytes = 1 << 60;
+    assert!(matches!(scene.get(""), Err(HubError::NoRoom { .. })));
+    assert_eq!(scene.sent(), ["config.json", "tokenizer.json"]);
+}
+
+#[test]
 fn a_damaged_file_never_enters_the_cache() {
     let scene = Scene::with_faults(&[Fault::FlipByte]);
     assert!(matches!(scene.get(""), Err(HubError::Damaged { .. })));
@@ -267,7 +275,6 @@ fn names_that_leave_the_snapshot_are_refused() {
     }
 }
 
-#[cfg(feature = "cli")]
 #[test]
 fn an_outline_has_the_tensors_of_the_real_files_and_none_of_their_weights() {
     use crate::checkpoint::Checkpoint;

@@ -1,4 +1,4 @@
-//! What a description says beyond its arithmetic, which `tests/families.rs` checks.
+//! What a description says beyond its arithmetic, which `tests/suite/families.rs` checks.
 
 use std::fs;
 use std::os::unix::fs::FileExt;
@@ -60,6 +60,32 @@ fn the_graph_holds_each_byte_of_the_checkpoint_once() {
 }
 
 #[test]
+fn the_graph_holds_no_tensor_for_vision_or_multi_token_prediction() {
+    for (path, skipped) in [
+        ("deepseek-v3", &["model.layers.2."][..]),
+        ("glm4-moe", &["model.layers.2."]),
+        ("glm4-moe/model.gguf", &["blk.2."]),
+        ("qwen3.5-moe", &["mtp.", "model.visual."]),
+        ("qwen3-next/model.gguf", &["blk.3."]),
+    ] {
+        let checkpoint = Checkpoint::open(&fixture(path)).unwrap();
+        let bytes_from = |start: &str| -> u64 {
+            checkpoint
+                .tensors()
+                .filter(|(name, _)| name.starts_with(start))
+                .map(|(_, t)| t.bytes)
+                .sum()
+        };
+        assert!(skipped.iter().all(|start| bytes_from(start) > 0), "{path}");
+        let weights = described(&fixture(path)).graph.weights;
+        let declared =
+            weights.iter().map(|w| w.matrices.len() as u64 * u64::from(w.rows) * w.row_bytes());
+        let left_out = skipped.iter().map(|start| bytes_from(start));
+        assert_eq!(declared.chain(left_out).sum::<u64>(), bytes_from(""), "{path}");
+    }
+}
+
+#[test]
 fn longrope_ends_the_context_where_its_angles_would_change() {
     assert_eq!(described(&fixture("phi3")).max_positions, 512);
     assert_eq!(described(&fixture("phi3-longrope/model.gguf")).max_positions, 128);
@@ -77,7 +103,7 @@ fn header_bytes(folder: &Path, file: &str) -> usize {
 fn damaged_headers_never_panic() {
     let mut runner = TestRunner::deterministic();
     let byte = prop_oneof![any::<u8>(), Just(0), Just(0xff), b'0'..=b'9'];
-    for family in ["llama", "gemma3", "gpt2", "lfm2"] {
+    for family in ["llama", "gemma3", "gpt2", "lfm2", "gpt-oss", "kimi-k2", "qwen3-next"] {
         let folder = tempfile::tempdir().unwrap();
         let files = ["config.json", "model.safetensors", "model.gguf"];
         for file in files {

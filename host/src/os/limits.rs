@@ -145,6 +145,15 @@ impl Cgroup {
     }
 }
 
+/// What a user may still write to the file system of `folder`, if that says.
+#[cfg(feature = "hub")]
+#[allow(clippy::useless_conversion, reason = "the types differ between systems")]
+pub(crate) fn free_disk(folder: &Path) -> Option<u64> {
+    // Some network and user-space file systems report no blocks at all.
+    let disk = nix::sys::statvfs::statvfs(folder).ok().filter(|disk| disk.blocks() > 0)?;
+    Some(u64::from(disk.blocks_available()).saturating_mul(disk.fragment_size().into()))
+}
+
 /// The most descriptors that this process may have.
 pub(crate) fn open_files() -> usize {
     use nix::sys::resource::{Resource, getrlimit};

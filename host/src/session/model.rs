@@ -24,7 +24,8 @@ struct Opened {
 
 impl Model {
     /// Opens a folder, a `.safetensors` or `.gguf` file or, with the `hub` feature, a Hugging Face
-    /// name such as `owner/name`, which is downloaded unless the hub's cache has it.
+    /// name such as `owner/name`, which is downloaded unless the hub's cache has it. A model
+    /// that cannot run, or that the disk has no room for, is refused before its weights move.
     pub fn open(model: impl AsRef<Path>) -> Result<Self, Error> {
         #[cfg(feature = "hub")]
         return Self::open_with_progress(model, |_| {});
@@ -38,10 +39,24 @@ impl Model {
         model: impl AsRef<Path>,
         mut progress: impl FnMut(crate::Download<'_>),
     ) -> Result<Self, Error> {
-        let model = model.as_ref();
-        let located =
-            model.to_str().map(|name| crate::hub::locate(name, &mut progress)).transpose()?;
-        Self::read(model, located.as_deref().unwrap_or(model))
+        Self::fetch(model.as_ref(), &mut progress, |_| Ok(()))
+    }
+
+    /// Downloads no weight before the headers have shown a model that we run and `admit` accepts.
+    #[cfg(feature = "hub")]
+    pub(crate) fn fetch(
+        model: &Path,
+        progress: &mut dyn FnMut(crate::Download<'_>),
+        admit: impl FnOnce(&Self) -> Result<(), Error>,
+    ) -> Result<Self, Error> {
+        let outline = crate::hub::Outline::of(model, progress)?;
+        let outlined = Self::read(model, &outline.path)?;
+        if outline.download_folder().is_none() {
+            return Ok(outlined);
+        }
+        admit(&outlined)?;
+        drop((outlined, outline));
+        Self::read(model, &crate::hub::locate(&model.to_string_lossy(), progress)?)
     }
 
     pub(crate) fn read(given: &Path, path: &Path) -> Result<Self, Error> {

@@ -240,6 +240,36 @@ fn what_would_change_the_arithmetic_is_refused_by_name() {
 }
 
 #[test]
+fn quantized_safetensors_are_read_as_stated_or_refused() {
+    for (key, value) in [
+        ("weight_block_size", json!([64, 64])),
+        ("weight_block_size", Value::Null),
+        ("fmt", json!("e5m2")),
+        ("activation_scheme", json!("static")),
+        ("quant_method", json!("compressed-tensors")),
+    ] {
+        let folder = copy_of("deepseek-v3-fp8");
+        edit_json(&folder.path().join("config.json"), |config| {
+            config["quantization_config"][key] = value
+        });
+        refused(folder.path(), &[&format!("quantization_config.{key}")]);
+    }
+    for (fixture, scales) in [
+        ("deepseek-v3-fp8", "model.layers.0.self_attn.o_proj.weight_scale_inv"),
+        ("gpt-oss", "model.layers.1.mlp.experts.down_proj_scales"),
+    ] {
+        let folder = copy_of(fixture);
+        edit_tensors(folder.path(), |tensors| {
+            let Tensor { shape, bytes, .. } = tensors.get_mut(scales).unwrap();
+            (shape[0], *bytes) = (2 * shape[0], bytes.repeat(2));
+        });
+        refused(folder.path(), &[scales, "shape"]);
+        edit_tensors(folder.path(), |tensors| _ = tensors.remove(scales));
+        refused(folder.path(), &[scales, "missing"]);
+    }
+}
+
+#[test]
 fn of_two_equal_rows_in_the_head_the_lower_id_wins() {
     let best = answer(copy_of("llama").path(), "--ignore-eos")[0];
     assert!((1..100).contains(&best));

@@ -57,7 +57,7 @@ pub(super) fn read(path: &Path) -> Result<(TensorTable, GgufMetadata), Checkpoin
 }
 
 /// Reads to the end of a header, or to its first defect.
-#[cfg(feature = "cli")]
+#[cfg(feature = "hub")]
 pub(crate) fn pass_header(reader: impl std::io::Read, file_bytes: u64) {
     let _ = header::parse(reader, file_bytes);
 }

@@ -1,0 +1,79 @@
+//! The command against a stand-in for the hub. The faults of a transfer are tested in `src/hub`.
+
+#[allow(dead_code, reason = "those tests use the rest of it")]
+#[path = "../../src/hub/stand_in.rs"]
+mod stand_in;
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+use std::thread;
+
+use serde_json::json;
+use tempfile::TempDir;
+
+use self::stand_in::{Fault, REPO, StandIn};
+use crate::fixture::{self, Fixture, assert_refused, forebay, scratch};
+use crate::rewrite::{configure, shard};
+
+const RUN: &str = "--tokens 5,6,7 -n 4 --memory 256MiB";
+
+struct Hub {
+    server: StandIn,
+    home: TempDir,
+}
+
+impl Hub {
+    fn serving(folder: &Path) -> Self {
+        let files = fs::read_dir(folder).unwrap().flatten();
+        let files = files
+            .map(|file| (file.file_name().into_string().unwrap(), fs::read(file.path()).unwrap()));
+        Self { server: StandIn::start(files.collect()), home: scratch() }
+    }
+
+    fn run(&self, flags: &str) -> Command {
+        let mut command = forebay("run", REPO, flags);
+        command
+            .env_clear()
+            .env("HF_ENDPOINT", &self.server.endpoint)
+            .env("HF_HOME", self.home.path());
+        command
+    }
+
+    /// Requests for weights to their end. Those for a header say where to stop.
+    fn downloads(&self) -> usize {
+        self.server.state().requests.iter().filter(|it| it.to_storage && it.end.is_none()).count()
+    }
+}
+
+#[test]
+fn two_runs_share_a_download_through_faults_and_a_third_needs_no_network() {
+    let model = Fixture::named("qwen3.5-moe").safetensors().unwrap();
+    shard(model.path(), 3);
+    let answer = |mut command: Command| fixture::json(&mut command)["tokens"].take();
+    let (hub, expected) = (Hub::serving(model.path()), answer(forebay("run", model.path(), RUN)));
+    hub.server.state().faults.extend([Fault::Status(429), Fault::CutAfter(4)]);
+    thread::scope(|scope| {
+        for _ in 0..2 {
+            scope.spawn(|| assert_eq!(answer(hub.run(RUN)), expected));
+        }
+    });
+    assert_eq!(hub.downloads(), 3);
+    hub.server.state().requests.clear();
+    assert_eq!(answer(hub.run(RUN)), expected);
+    assert_eq!(hub.server.state().requests.len(), 0);
+}
+
+#[test]
+fn what_could_not_run_is_refused_before_any_weight_moves() {
+    let model = Fixture::named("llama").safetensors().unwrap();
+    let hub = Hub::serving(model.path());
+    let refused = |hub: &Hub, flags, status, words: &[&str]| {
+        assert_refused(&hub.run(flags).output().unwrap(), status, words);
+        assert_eq!(hub.downloads(), 0);
+    };
+    refused(&hub, "--tokens 5 --memory 1MiB", 3, &["does not fit"]);
+    refused(&hub, "-p Hello --memory 256MiB", 1, &["no tokenizer"]);
+    configure(model.path(), "quantization_config", json!({"quant_method": "gptq"}));
+    refused(&Hub::serving(model.path()), RUN, 1, &["owner/model/config.json", "gptq"]);
+}
