@@ -20,7 +20,7 @@ PEER, THREADS, SECONDS = sys.argv[1], int(sys.argv[2]), float(sys.argv[3])
 for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
     os.environ[variable] = str(THREADS)
 
-import numpy as np  # noqa: E402
+import numpy as np
 
 
 def median_seconds(product: Callable[[], object]) -> float:

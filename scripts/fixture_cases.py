@@ -217,10 +217,13 @@ EXPERT_CASES = [
         QWEN3_MOE.config | {"num_attention_heads": 14, "head_dim": 8, "num_experts": 5},
     ),
     QWEN3_MOE.variant("raw-scores", norm_topk_prob=False),
-    replace(QWEN3_MOE.variant("default-scores"), config=without(QWEN3_MOE.config, "norm_topk_prob")),
+    replace(
+        QWEN3_MOE.variant("default-scores"), config=without(QWEN3_MOE.config, "norm_topk_prob")
+    ),
     Case(
         "qwen3-moe-dense-layers",
-        QWEN3_MOE.config | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
+        QWEN3_MOE.config
+        | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
         dtype="float16",
     ),
     OLMOE,

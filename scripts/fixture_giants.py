@@ -4,7 +4,13 @@ They are F16, whose activations are not rounded: rounding can flip a router's ne
 """
 
 from fixture_cases import YARN, Case, decoder, without
-from fixture_layouts import beside_vision, block_fp8, mxfp4_experts, with_prediction_layer, with_prediction_module
+from fixture_layouts import (
+    beside_vision,
+    block_fp8,
+    mxfp4_experts,
+    with_prediction_layer,
+    with_prediction_module,
+)
 
 SMALL = {"hidden_size": 32, "intermediate_size": 32, "num_experts_per_tok": 2}
 
@@ -60,6 +66,9 @@ DEEPSEEK = Case(
 )
 ONE_GROUP = {"n_group": 1, "topk_group": 1, "num_nextn_predict_layers": 0}
 KIMI = DEEPSEEK.config | ONE_GROUP | {"model_type": "kimi_k2", "q_lora_rank": None}
+# One dense layer, in which each head's matrices are whole blocks of Q8_0.
+DEEPSEEK_Q8_0 = KIMI | dict.fromkeys(["kv_lora_rank", "qk_nope_head_dim", "v_head_dim"], 32)
+DEEPSEEK_Q8_0 |= {"model_type": "deepseek_v3", "num_hidden_layers": 1}
 # The least that has whole blocks. The latent's projection ends in part of one, as the real one does.
 DEEPSEEK_FP8 = (
     DEEPSEEK.config
@@ -97,7 +106,11 @@ HYBRID = SMALL | {
     "linear_num_value_heads": 4,
     "linear_value_head_dim": 10,
 }
-SHARED_EXPERT = {"num_experts": 4, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 12}
+SHARED_EXPERT = {
+    "num_experts": 4,
+    "moe_intermediate_size": 8,
+    "shared_expert_intermediate_size": 12,
+}
 QWEN3_NEXT = decoder("qwen3_next", "Qwen3NextForCausalLM", **HYBRID, **SHARED_EXPERT)
 
 
@@ -126,6 +139,7 @@ GIANTS = [
     GPT_OSS,
     DEEPSEEK,
     Case("deepseek-v3-fp8", DEEPSEEK_FP8, dtype="float16", layout=block_fp8),
+    Case("deepseek-v3-q8_0", DEEPSEEK_Q8_0, dtype="float16", gguf="q8_0"),
     Case("kimi-k2", KIMI, dtype="float16", gguf="f16"),
     Case("glm4-moe", GLM, dtype="float16", gguf="f16", layout=with_prediction_layer),
     Case("qwen3-next", QWEN3_NEXT, dtype="float16", gguf="f16", layout=with_prediction_module),

@@ -56,7 +56,11 @@ def load(case: Case, folder: Path) -> Any:
     if case.config["model_type"] == "kimi_k2":
         options["config"] = read_config(case)
     model, report = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True, **options
+        folder,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        output_loading_info=True,
+        **options,
     )
     if report["missing_keys"]:
         sys.exit(f"{case.name} lacks {report['missing_keys']}")
@@ -137,6 +141,8 @@ def build(case: Case) -> None:
     if case.weights_of is None:
         write_weights(case, folder)
     owner = case.weights_of or case.name
+    # A quantized variant is held against its own values, and any other GGUF against the source's.
+    is_decoded = case.gguf in QUANTIZED and case.weights_of is not None
 
     with tempfile.TemporaryDirectory() as scratch:
         source = Path(scratch) / case.name
@@ -146,13 +152,13 @@ def build(case: Case) -> None:
         model = load(case, source)
         if case.gguf:
             write_gguf(case, source, folder)
-        if case.gguf in QUANTIZED:
+        if is_decoded:
             load_dequantized(model, folder / "model.gguf")
             (folder / "config.json").unlink()
         with torch.no_grad():
             logits = model(torch.tensor([TOKENS])).logits[0]
 
-    if case.weights_of and case.gguf not in QUANTIZED:
+    if case.weights_of and not is_decoded:
         base = bytearray((FIXTURES / owner / "expected.f32").read_bytes())
         effect = (logits.flatten() - torch.frombuffer(base, dtype=torch.float32)).abs().max()
         if effect < LEAST_VARIANT_EFFECT:
@@ -160,7 +166,7 @@ def build(case: Case) -> None:
     expected = {
         "tokens": TOKENS,
         "vocabulary": VOCABULARY,
-        "safetensors": None if case.gguf in QUANTIZED else f"{owner}/{WEIGHTS}",
+        "safetensors": None if is_decoded else f"{owner}/{WEIGHTS}",
         "gguf": min((f"{case.name}/{path.name}" for path in folder.glob("*.gguf")), default=None),
     }
     (folder / "expected.json").write_text(json.dumps(expected) + "\n")

@@ -5,8 +5,8 @@ use std::path::Path;
 use super::*;
 use crate::{ExecutionResidency, Model, Options, Session};
 
-/// Attention alone, and attention beside recurrent state.
-const FAMILIES: [&str; 2] = ["llama", "lfm2"];
+/// Attention alone, and beside each kind of recurrent state.
+const FAMILIES: [&str; 3] = ["llama", "lfm2", "qwen3.5"];
 const NEW_TOKENS: usize = 40;
 
 /// Each token, with the bits of the logits that it was drawn from.

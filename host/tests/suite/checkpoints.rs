@@ -196,6 +196,26 @@ fn a_gguf_type_that_no_kernel_reads_is_named_with_those_that_are() {
 }
 
 #[test]
+fn a_deepseek_gguf_from_before_its_matrices_were_split_still_runs() {
+    let (fixture, folder) = (Fixture::named("kimi-k2"), copy_of("kimi-k2"));
+    let (mut gguf, path) = (Gguf::read(&fixture.gguf().unwrap()), folder.path().join("old.gguf"));
+    for size in ["key_length", "value_length"] {
+        let key = format!("deepseek2.attention.{size}");
+        gguf.rename_key(&key, &format!("unused.{size}"));
+        gguf.rename_key(&format!("{key}_mla"), &key);
+    }
+    gguf.tensors.retain(|it| !it.name.contains("attn_k_b") && !it.name.contains("attn_v_b"));
+    let mut source = read_safetensors(&folder.path().join(WEIGHTS));
+    for layer in 0..2 {
+        let whole = source.remove(&format!("model.layers.{layer}.self_attn.kv_b_proj.weight"));
+        gguf.add_f16(format!("blk.{layer}.attn_kv_b.weight"), whole.unwrap());
+    }
+    gguf.write(&path, 32);
+    let found = logits(&path, &options(), &fixture.tokens, 66);
+    assert!(fixture::largest_difference(&found, &fixture.expected[66..]) < 0.01);
+}
+
+#[test]
 fn rope_scaling_is_read_under_each_of_its_names_and_never_ignored() {
     for fixture in ["llama-linear", "llama-llama3", "llama-yarn"] {
         let config = fs::read(copy_of(fixture).path().join("config.json")).unwrap();

@@ -158,6 +158,17 @@ impl Gguf {
         Self { keys: keys as u64, metadata, tensors }
     }
 
+    pub fn rename_key(&mut self, old: &str, new: &str) {
+        let old = string(old);
+        let at = self.metadata.windows(old.len()).position(|bytes| bytes == old).unwrap();
+        self.metadata.splice(at..at + old.len(), string(new));
+    }
+
+    pub fn add_f16(&mut self, name: String, Tensor { shape, bytes, .. }: Tensor) {
+        let dimensions = shape.iter().rev().flat_map(|size| size.to_le_bytes()).collect();
+        self.tensors.push(GgufTensor { name, type_code: 1, dimensions, bytes });
+    }
+
     /// States `alignment`, and keeps to it unless it is 0.
     pub fn write(&self, path: &Path, alignment: u32) {
         let pad = |bytes: &mut Vec<u8>| {

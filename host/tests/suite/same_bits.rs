@@ -66,7 +66,8 @@ fn sinks_latents_and_the_delta_rule_give_the_same_bits_whatever_is_chosen() {
         let fixture = Fixture::named(name);
         assert_same_bits(&fixture, fixture.safetensors().unwrap().path());
     }
-    // Its GGUF has the keys' matrices the other way round.
-    let fixture = Fixture::named("kimi-k2");
-    assert_same_bits(&fixture, &fixture.gguf().unwrap());
+    // GGUF has the keys' matrices the other way round.
+    for fixture in ["kimi-k2", "deepseek-v3-q8_0"].map(Fixture::named) {
+        assert_same_bits(&fixture, &fixture.gguf().unwrap());
+    }
 }
