@@ -68,7 +68,7 @@ ONE_GROUP = {"n_group": 1, "topk_group": 1, "num_nextn_predict_layers": 0}
 KIMI = DEEPSEEK.config | ONE_GROUP | {"model_type": "kimi_k2", "q_lora_rank": None}
 # One dense layer, in which each head's matrices are whole blocks of Q8_0.
 DEEPSEEK_Q8_0 = KIMI | dict.fromkeys(["kv_lora_rank", "qk_nope_head_dim", "v_head_dim"], 32)
-DEEPSEEK_Q8_0 |= {"model_type": "deepseek_v3", "num_hidden_layers": 1}
+DEEPSEEK_Q8_0 |= {"model_type": "deepseek_v3", "num_hidden_layers": 1, "rope_scaling": None}
 # The least that has whole blocks. The latent's projection ends in part of one, as the real one does.
 DEEPSEEK_FP8 = (
     DEEPSEEK.config
