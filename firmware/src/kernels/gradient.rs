@@ -10,14 +10,18 @@ use forebay_shared::program::TERM_GROUP;
 use forebay_shared::weight::{ActivationFormat, WeightType};
 use half::{bf16, f16};
 
+use super::float::{Element, F32, with_element};
 use super::isa::with_floats;
-use super::simd::{Simd, enter};
+use super::simd::{MAX_LANES, Simd, enter};
 use super::{Kernels, Shape, WeightTile};
 use crate::sram::{OutOfSram, Stack};
 
 /// Rows of a register block. With 4 or 2 vectors across, the sums take three quarters of the
 /// registers.
 const ROWS: usize = 6;
+
+/// A factor's rows are short runs far apart, which the hardware does not fetch ahead.
+const ROWS_AHEAD: usize = 8;
 
 /// Rows of F32, F16 or BF16 values.
 #[derive(Clone, Copy, Debug)]
@@ -39,7 +43,13 @@ pub enum Orientation {
     Transposed,
 }
 
-impl Factor<'_> {
+impl<'a> Factor<'a> {
+    /// The first `bytes` of one of its `rows`, or nothing for a row after them.
+    #[inline(always)]
+    fn row(self, row: usize, rows: usize, bytes: usize) -> &'a [u8] {
+        if row < rows { &self.bytes[row * self.stride..][..bytes] } else { &[] }
+    }
+
     /// Widens the values of `row` from `first` on, as many as `out` takes.
     #[inline(always)]
     fn widen(self, kernels: &Kernels, row: usize, first: usize, out: &mut [f32]) {
@@ -51,17 +61,18 @@ impl Factor<'_> {
     }
 }
 
-/// Rounds to the nearest BF16, ties to even, and leaves it in the low half. Unlike `half`'s it has no
-/// branch, so the compiler vectorises it.
+/// The bits of the nearest BF16, ties to even, in a form that the compiler vectorises.
 #[inline(always)]
-fn round(x: f32) -> u32 {
+pub fn round_to_bf16(x: f32) -> u16 {
     let bits = x.to_bits();
-    if x.is_nan() { 0x7fc0 } else { bits.wrapping_add(0x7fff + (bits >> 16 & 1)) >> 16 }
+    let rounded =
+        if x.is_nan() { bits | 1 << 22 } else { bits.wrapping_add(0x7fff + (bits >> 16 & 1)) };
+    (rounded >> 16) as u16
 }
 
 #[inline(always)]
 fn pair(first: f32, second: f32) -> f32 {
-    f32::from_bits(round(first) | round(second) << 16)
+    f32::from_bits(u32::from(round_to_bf16(first)) | u32::from(round_to_bf16(second)) << 16)
 }
 
 /// How two cells meet.
@@ -106,11 +117,11 @@ struct Product<'a> {
 impl Kernels {
     /// The scratch that [`add_product`](Self::add_product) needs for a shape, on any instruction set.
     pub const fn product_scratch(Shape { m, n, k }: Shape) -> usize {
-        let (m, n) = (m.next_multiple_of(ROWS), n.next_multiple_of(64));
-        4 * ((m + n) * k + 2 * (m + n + k)) + 512
+        let m = m.next_multiple_of(ROWS).next_multiple_of(MAX_LANES);
+        4 * (m + n.next_multiple_of(4 * MAX_LANES)) * k
     }
 
-    /// `sums += a * b`, where `sums` is dense. Kernels with a matrix unit round both factors to BF16.
+    /// `sums += a * b`, where `a` is F32 and `sums` is dense. Kernels with a matrix unit round both factors to BF16.
     /// A longer sum gives the same bits if it is cut at multiples of [`TERM_GROUP`].
     pub fn add_product(
         &self,
@@ -120,7 +131,7 @@ impl Kernels {
         sums: &mut [f32],
         scratch: &mut Stack,
     ) -> Result<(), OutOfSram> {
-        assert_eq!(Some(sums.len()), shape.m.checked_mul(shape.n));
+        assert_eq!((a.ty, Some(sums.len())), (WeightType::F32, shape.m.checked_mul(shape.n)));
         let (product, scratch) =
             (Product { kernels: self, a, orientation, b, shape }, &mut scratch.frame());
         if sums.is_empty() || shape.k == 0 {
@@ -178,6 +189,147 @@ fn gate_gradient<S: Simd>(s: S, [gate, up, gradient]: [&mut [f32]; 3], weight: f
     }
 }
 
+/// Lays a factor whose `k` rows are terms out as `[strip][step][width]`, padded with zeros.
+#[inline(never)]
+fn pack_across<S: Simd, C: Cells<S>, E: Element>(
+    s: S,
+    of: Factor,
+    [k, columns]: [usize; 2],
+    width: usize,
+    out: &mut [f32],
+) {
+    let (terms, row_bytes) = (1 + usize::from(C::ARE_PAIRS), columns * E::BYTES);
+    let (steps, row) = (k.div_ceil(terms), |term: usize| of.row(term, k, row_bytes));
+    enter!(s, {
+        for step in 0..steps {
+            let rows = [row(terms * step), row(terms * step + terms - 1)];
+            (0..terms).for_each(|term| s.prefetch_all(row(terms * step + term + ROWS_AHEAD)));
+            for (first, strip) in (0..).step_by(width).zip(out.chunks_exact_mut(steps * width)) {
+                let cells = strip[step * width..][..width].chunks_exact_mut(S::LANES);
+                for (column, cells) in (first..).step_by(S::LANES).zip(cells) {
+                    let [upper, lower] =
+                        rows.map(|row| row.get(column * E::BYTES..).unwrap_or_default());
+                    s.store(cells, E::load_some(s, upper));
+                    if C::ARE_PAIRS {
+                        let mut second = [0.0; MAX_LANES];
+                        s.store(&mut second, E::load_some(s, lower));
+                        (0..S::LANES)
+                            .for_each(|lane| cells[lane] = pair(cells[lane], second[lane]));
+                    }
+                }
+            }
+        }
+    });
+}
+
+/// Lays `m` rows of `k` F32 terms out as `[row][step]`, padded with zeros.
+#[inline(never)]
+fn pack_along<S: Simd, C: Cells<S>>(s: S, of: Factor, [m, k]: [usize; 2], out: &mut [f32]) {
+    let steps = k.div_ceil(1 + usize::from(C::ARE_PAIRS));
+    out[m * steps..].fill(0.0);
+    enter!(s, {
+        for (row, cells) in out.chunks_exact_mut(steps).take(m).enumerate() {
+            let terms: &[f32] = bytemuck::cast_slice(of.row(row, m, 4 * k));
+            s.prefetch_all(of.row(row + ROWS_AHEAD, m, 4 * k));
+            if C::ARE_PAIRS {
+                cells[steps - 1] = 0.0;
+                let halves: &mut [u16] = bytemuck::cast_slice_mut(cells);
+                halves.iter_mut().zip(terms).for_each(|(half, &term)| *half = round_to_bf16(term));
+            } else {
+                cells.copy_from_slice(terms);
+            }
+        }
+    });
+}
+
+/// Both factors, in cells.
+struct Packed<'a> {
+    a: &'a [f32],
+    /// From one of A's rows to the next, and from one of its steps to the next.
+    strides: [usize; 2],
+    strips: &'a [f32],
+    steps: usize,
+    m: usize,
+    n: usize,
+}
+
+impl Packed<'_> {
+    /// A strip of B stays in the first-level cache while all of A passes it.
+    #[inline(never)]
+    fn add<S: Simd, C: Cells<S>, const VECTORS: usize>(&self, s: S, cells: C, sums: &mut [f32]) {
+        let (&Self { m, n, .. }, width) = (self, VECTORS * S::LANES);
+        enter!(s, {
+            for (column, strip) in
+                (0..).step_by(width).zip(self.strips.chunks_exact(self.steps * width))
+            {
+                for row in (0..m).step_by(ROWS) {
+                    let (sums, rows, columns) =
+                        (&mut sums[row * n + column..], ROWS.min(m - row), width.min(n - column));
+                    if (rows, columns) == (ROWS, width) {
+                        self.block::<S, C, VECTORS>(s, cells, row, strip, (sums, n));
+                        continue;
+                    }
+                    let mut edge = [[0.0; 4 * MAX_LANES]; ROWS];
+                    (0..rows).for_each(|i| {
+                        edge[i][..columns].copy_from_slice(&sums[i * n..][..columns])
+                    });
+                    self.block::<S, C, VECTORS>(
+                        s,
+                        cells,
+                        row,
+                        strip,
+                        (edge.as_flattened_mut(), 4 * MAX_LANES),
+                    );
+                    (0..rows).for_each(|i| {
+                        sums[i * n..][..columns].copy_from_slice(&edge[i][..columns])
+                    });
+                }
+            }
+        });
+    }
+
+    /// The micro-kernel.
+    #[inline(always)]
+    fn block<S: Simd, C: Cells<S>, const VECTORS: usize>(
+        &self,
+        s: S,
+        cells: C,
+        row: usize,
+        strip: &[f32],
+        (sums, stride): (&mut [f32], usize),
+    ) {
+        let ([down, along], width) = (self.strides, VECTORS * S::LANES);
+        let a = &self.a[row * down..][..=(ROWS - 1) * down + (self.steps - 1) * along];
+        let sums = &mut sums[..(ROWS - 1) * stride + width];
+        let mut chains = [[s.splat(0.0); VECTORS]; ROWS];
+        // SAFETY: `a` and `sums` were cut to end with the block, and a strip has `steps` rows.
+        unsafe {
+            for i in 0..ROWS {
+                for j in 0..VECTORS {
+                    chains[i][j] = s.read(sums.as_ptr().add(i * stride + j * S::LANES));
+                }
+            }
+            for (step, b) in strip.chunks_exact(width).enumerate() {
+                let mut across = [s.splat(0.0); VECTORS];
+                for j in 0..VECTORS {
+                    across[j] = s.load(&b[j * S::LANES..]);
+                }
+                for i in 0..ROWS {
+                    let cell = s.splat(*a.get_unchecked(i * down + step * along));
+                    for j in 0..VECTORS {
+                        chains[i][j] = cells.mul_add(s, across[j], cell, chains[i][j]);
+                    }
+                }
+            }
+            for i in 0..ROWS {
+                for j in 0..VECTORS {
+                    s.write(sums.as_mut_ptr().add(i * stride + j * S::LANES), chains[i][j]);
+                }
+            }
+        }
+    }
+}
+
 impl Product<'_> {
     #[inline(never)]
     fn in_cells<S: Simd, C: Cells<S>>(
@@ -187,147 +339,27 @@ impl Product<'_> {
         sums: &mut [f32],
         scratch: &mut Stack,
     ) -> Result<(), OutOfSram> {
-        if S::REGISTERS >= 32 {
-            enter!(s, self.in_strips::<S, C, 4>(s, cells, sums, scratch))
-        } else {
-            enter!(s, self.in_strips::<S, C, 2>(s, cells, sums, scratch))
-        }
-    }
-
-    /// A strip of B stays in the first-level cache while all of A passes it.
-    #[inline(always)]
-    fn in_strips<S: Simd, C: Cells<S>, const VECTORS: usize>(
-        self,
-        s: S,
-        cells: C,
-        sums: &mut [f32],
-        scratch: &mut Stack,
-    ) -> Result<(), OutOfSram> {
-        let (Shape { m, n, k }, width) = (self.shape, VECTORS * S::LANES);
-        let (steps, height) = (k.div_ceil(1 + usize::from(C::ARE_PAIRS)), m.next_multiple_of(ROWS));
+        let (Shape { m, n, k }, width) =
+            (self.shape, S::LANES * if S::REGISTERS >= 32 { 4 } else { 2 });
+        let steps = k.div_ceil(1 + usize::from(C::ARE_PAIRS));
+        let height = m.next_multiple_of(ROWS).next_multiple_of(S::LANES);
         let (a, strips) =
             (scratch.take(height * steps)?, scratch.take(n.next_multiple_of(width) * steps)?);
-        let rows = scratch.take(2 * height.max(n.next_multiple_of(width)).max(k))?;
-
-        for step in 0..steps {
-            let row = self.cells_across::<S, C>(
-                self.b,
-                step,
-                n,
-                &mut rows[..2 * n.next_multiple_of(width)],
-            );
-            for (strip, part) in strips.chunks_exact_mut(steps * width).zip(row.chunks_exact(width))
-            {
-                strip[step * width..][..width].copy_from_slice(part);
-            }
-        }
-        let (row_stride, step_stride) = if self.orientation == Orientation::Transposed {
-            for (step, a) in a.chunks_exact_mut(height).enumerate() {
-                a.copy_from_slice(self.cells_across::<S, C>(
-                    self.a,
-                    step,
-                    m,
-                    &mut rows[..2 * height],
-                ));
-            }
-            (1, height)
+        with_element!(self.b.ty, |E| pack_across::<S, C, E>(s, self.b, [k, n], width, strips));
+        let strides = if self.orientation == Orientation::Transposed {
+            pack_across::<S, C, F32>(s, self.a, [k, m], height, a);
+            [1, height]
         } else {
-            a[m * steps..].fill(0.0);
-            for (row, a) in a.chunks_exact_mut(steps).take(m).enumerate() {
-                self.cells_along::<S, C>(row, rows, a);
-            }
-            (steps, 1)
+            pack_along::<S, C>(s, self.a, [m, k], a);
+            [steps, 1]
         };
-
-        for (column, strip) in (0..).step_by(width).zip(strips.chunks_exact(steps * width)) {
-            for row in (0..m).step_by(ROWS) {
-                let a = &a[row * row_stride..]
-                    [..(ROWS - 1) * row_stride + (steps - 1) * step_stride + 1];
-                // A block at an edge has sums that start as zeros and are dropped.
-                let place = |i: usize, j: usize| {
-                    let start = ((row + i) * n + n.min(column + j * S::LANES)).min(m * n);
-                    start..((row + i + 1) * n).min(m * n)
-                };
-                let mut block = [[s.splat(0.0); VECTORS]; ROWS];
-                for i in 0..ROWS {
-                    for j in 0..VECTORS {
-                        block[i][j] = s.load_some(&sums[place(i, j)]);
-                    }
-                }
-                // An array of its own, which no call can reach, stays in registers.
-                let mut chains = block;
-                for (step, b) in strip.chunks_exact(width).enumerate() {
-                    let mut across = [s.splat(0.0); VECTORS];
-                    for j in 0..VECTORS {
-                        across[j] = s.load(&b[j * S::LANES..]);
-                    }
-                    for i in 0..ROWS {
-                        // SAFETY: `a` was cut to end at the last row's last step.
-                        let down = s.splat(unsafe {
-                            *a.get_unchecked(i * row_stride + step * step_stride)
-                        });
-                        for j in 0..VECTORS {
-                            chains[i][j] = cells.mul_add(s, across[j], down, chains[i][j]);
-                        }
-                    }
-                }
-                if row + ROWS <= m && column + width <= n {
-                    for i in 0..ROWS {
-                        let sums = &mut sums[(row + i) * n + column..][..width];
-                        for j in 0..VECTORS {
-                            s.store(&mut sums[j * S::LANES..], chains[i][j]);
-                        }
-                    }
-                    continue;
-                }
-                block = chains;
-                for i in 0..ROWS {
-                    for j in 0..VECTORS {
-                        s.store_some(&mut sums[place(i, j)], block[i][j]);
-                    }
-                }
-            }
+        let packed = Packed { a, strides, strips, steps, m, n };
+        if S::REGISTERS >= 32 {
+            packed.add::<S, C, 4>(s, cells, sums);
+        } else {
+            packed.add::<S, C, 2>(s, cells, sums);
         }
         Ok(())
-    }
-
-    /// One step's cells of a factor whose rows are terms: `count` of them, then zeros, in the first
-    /// half of `rows`.
-    #[inline(always)]
-    fn cells_across<'r, S: Simd, C: Cells<S>>(
-        self,
-        of: Factor,
-        step: usize,
-        count: usize,
-        rows: &'r mut [f32],
-    ) -> &'r [f32] {
-        let (first, second) = rows.split_at_mut(rows.len() / 2);
-        of.widen(self.kernels, if C::ARE_PAIRS { 2 * step } else { step }, 0, &mut first[..count]);
-        first[count..].fill(0.0);
-        if C::ARE_PAIRS {
-            if 2 * step + 1 < self.shape.k {
-                of.widen(self.kernels, 2 * step + 1, 0, &mut second[..count]);
-            } else {
-                second.fill(0.0);
-            }
-            first
-                .iter_mut()
-                .zip(&second[..count])
-                .for_each(|(first, &second)| *first = pair(*first, second));
-        }
-        first
-    }
-
-    /// The cells of one row of a plain A.
-    #[inline(always)]
-    fn cells_along<S: Simd, C: Cells<S>>(self, row: usize, terms: &mut [f32], out: &mut [f32]) {
-        if !C::ARE_PAIRS {
-            return self.a.widen(self.kernels, row, 0, out);
-        }
-        self.a.widen(self.kernels, row, 0, &mut terms[..self.shape.k]);
-        terms[self.shape.k] = 0.0;
-        let halves: &mut [u16] = bytemuck::cast_slice_mut(out);
-        halves.iter_mut().zip(&*terms).for_each(|(half, &term)| *half = round(term) as u16);
     }
 
     /// Turns each group of B's terms into rows of weights, and of A's into activations.
@@ -342,7 +374,7 @@ impl Product<'_> {
             for term in 0..count {
                 self.b.widen(kernels, first + term, 0, &mut products[..n]);
                 (0..n).for_each(|column| {
-                    weights[column * TERM_GROUP + term] = round(products[column]) as u16
+                    weights[column * TERM_GROUP + term] = round_to_bf16(products[column])
                 });
             }
             let data = bytemuck::cast_slice(weights);

@@ -177,7 +177,7 @@ impl Board {
     pub fn write<T: Element>(&self, view: View, values: &[T]) {
         let mut wide = vec![0.0; view.width as usize];
         for (row, values) in self.rows(view).zip(values.chunks_exact(wide.len())) {
-            wide.iter_mut().zip(values).for_each(|(wide, value)| *wide = value.widen());
+            T::widen(values, &mut wide);
             row.copy_in(bytemuck::cast_slice(&wide));
         }
     }
@@ -185,10 +185,10 @@ impl Board {
     /// The first rows of a buffer.
     pub fn read<T: Element>(&self, view: View, rows: usize) -> Vec<T> {
         let mut wide = vec![0.0; view.width as usize];
-        let mut values = Vec::with_capacity(rows * wide.len());
-        for row in self.rows(view).take(rows) {
+        let mut values = vec![T::zeroed(); rows * wide.len()];
+        for (row, values) in self.rows(view).zip(values.chunks_exact_mut(wide.len())) {
             row.copy_out(&mut wide);
-            values.extend(wide.iter().copied().map(T::narrow));
+            T::narrow(&wide, values);
         }
         values
     }

@@ -10,10 +10,12 @@ use crate::{MoeExpertStrategy, Options};
 const OFFSETS: [usize; 3] = [0, 1, 2];
 
 fn under_auto<T: Element>() -> (SegmentedGemm<T>, [T; 4]) {
-    let values = [1.0, 2.0, 3.0, 4.0].map(T::narrow);
+    let (mut values, mut y) = ([T::zeroed(); 4], [0.0; 2]);
+    T::narrow(&[1.0, 2.0, 3.0, 4.0], &mut values);
     let options = Options::default().cores(2).expert_strategy(MoeExpertStrategy::Auto);
     let mut gemm = SegmentedGemm::new(&options, Stack::new([2, 1, 2], &values), 2).unwrap();
-    assert!(gemm.forward(&values, &OFFSETS).unwrap().into_iter().map(T::widen).eq([5.0, 25.0]));
+    T::widen(&gemm.forward(&values, &OFFSETS).unwrap(), &mut y);
+    assert_eq!(y, [5.0, 25.0]);
     (gemm, values)
 }
 

@@ -3,6 +3,7 @@
 mod budgets;
 mod cgroup;
 mod disk;
+mod experts;
 mod forebay;
 mod giant;
 mod pack;
@@ -25,6 +26,8 @@ pub enum Bench {
     Stream(stream::Args),
     /// Run budgets from the smallest up, each in a cgroup of that size
     Budgets(budgets::Args),
+    /// Segmented products and a layer of experts, forward and backward, beside PyTorch
+    Experts(experts::Args),
     /// Pack a folder of allocation problems with the planner's packer
     Pack(pack::Args),
     /// Time `forebay plan` on sparse files with the shapes of very large models
@@ -39,6 +42,7 @@ impl Bench {
             Self::Resident(args) => resident::run(args),
             Self::Stream(args) => stream::run(args),
             Self::Budgets(args) => budgets::run(args),
+            Self::Experts(args) => experts::run(args),
             Self::Pack(args) => pack::run(args),
             Self::Plan(args) => plan::run(args),
             Self::Giant(args) => giant::run(args),

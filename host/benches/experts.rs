@@ -1,0 +1,84 @@
+//! Times a layer of experts and one segmented product, forward and backward, and prints the
+//! milliseconds as JSON. `cargo xtask bench experts` runs it in turn with `scripts/bench_experts.py`.
+//!
+//! Arguments: the type, then the cores, rows, experts, choices, width and inner width.
+
+use std::error::Error;
+use std::time::Instant;
+
+use forebay::Options;
+use forebay::training::{Element, ExpertLayer, Router, SegmentedGemm, Stack, Wanted, bf16, f16};
+
+/// The first is not counted.
+const REPEATS: usize = 4;
+
+fn noise<T>(count: usize, size: f32, narrow: fn(f32) -> T) -> Vec<T> {
+    let mut seed = count as u32;
+    let mut next = || {
+        seed = seed.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);
+        narrow((seed as f32 / u32::MAX as f32 - 0.5) * size)
+    };
+    (0..count).map(|_| next()).collect()
+}
+
+/// The least time of `pass(false)`, and of the `pass(true)` that follows each.
+fn time(
+    mut pass: impl FnMut(bool) -> Result<(), forebay::Error>,
+) -> Result<[f64; 2], forebay::Error> {
+    let mut least = [f64::INFINITY; 2];
+    for repeat in 0..REPEATS {
+        for (least, is_backward) in least.iter_mut().zip([false, true]) {
+            let started = Instant::now();
+            pass(is_backward)?;
+            if repeat > 0 {
+                *least = least.min(started.elapsed().as_secs_f64() * 1e3);
+            }
+        }
+    }
+    Ok(least)
+}
+
+fn measure<T: Element>(
+    sizes: [usize; 6],
+    narrow: fn(f32) -> T,
+) -> Result<Vec<f64>, forebay::Error> {
+    let [cores, rows, experts, choices, width, inner] = sizes;
+    let (options, slots) = (Options::default().cores(cores as u32), rows * choices);
+    let weights = noise(experts * inner * width, 0.1, narrow);
+    let [rising, falling] =
+        [[experts, inner, width], [experts, width, inner]].map(|shape| Stack::new(shape, &weights));
+
+    let (x, dy) = (noise(slots * width, 2.0, narrow), noise(slots * inner, 2.0, narrow));
+    let offsets: Vec<_> = (0..=experts).map(|expert| expert * slots / experts).collect();
+    let mut gemm = SegmentedGemm::new(&options, rising, slots)?;
+    let product = time(|is_backward| match is_backward {
+        false => gemm.forward(&x, &offsets).map(drop),
+        true => gemm.backward(&x, &offsets, &dy, Wanted::ALL).map(drop),
+    })?;
+    drop(gemm);
+
+    let (x, logits) = (&x[..rows * width], noise(rows * experts, 2.0, f32::from));
+    let router = Router::softmax(choices).renormalized();
+    let mut layer = ExpertLayer::new(&options, &router, [rising, rising, falling], rows)?;
+    let whole = time(|is_backward| match is_backward {
+        false => layer.forward(x, &logits).map(drop),
+        true => layer.backward(x, Wanted::ALL).map(drop),
+    })?;
+    Ok([product, whole].concat())
+}
+
+fn main() -> Result<(), Box<dyn Error>> {
+    const USAGE: &str = "run this through `cargo xtask bench experts`";
+    let mut arguments = std::env::args().skip(1).filter(|argument| argument != "--bench");
+    let ty = arguments.next().ok_or(USAGE)?;
+    let sizes = arguments.map(|size| size.parse()).collect::<Result<Vec<_>, _>>()?;
+    let sizes = sizes.try_into().or(Err(USAGE))?;
+    let times = match ty.as_str() {
+        "float32" => measure(sizes, f32::from)?,
+        "float16" => measure(sizes, f16::from_f32)?,
+        "bfloat16" => measure(sizes, bf16::from_f32)?,
+        _ => return Err(USAGE.into()),
+    };
+    println!("{times:?}");
+    Ok(())
+}

@@ -1,0 +1,86 @@
+//! Training experts beside PyTorch's loop over them: a segmented product and a whole layer.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+
+use super::peers::Peers;
+use super::samples::Samples;
+use super::{process, table};
+use crate::workspace;
+
+const PASSES: [&str; 4] =
+    ["product, forward", "product, backward", "layer, forward", "layer, backward"];
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    peers: Peers,
+    /// PyTorch's names of the types
+    #[arg(long, value_delimiter = ',', default_value = "float32,bfloat16,float16")]
+    types: Vec<String>,
+    /// Rows, experts, choices, width and inner width [default: a layer of granite-3.1-1b-a400m]
+    #[arg(long, num_args = 5, default_values_t = [512, 32, 8, 1024, 512], hide_default_value = true)]
+    shape: Vec<usize>,
+    /// Rounds of every row
+    #[arg(long, default_value_t = 3)]
+    rounds: usize,
+    /// The built `host/benches/experts.rs` [default: build it]
+    #[arg(long, value_name = "PATH")]
+    program: Option<PathBuf>,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    args.peers.require_python(&["torch"])?;
+    let program = args.program.clone().map_or_else(build, Ok)?;
+    let threads = std::thread::available_parallelism()?.get();
+    let sizes: Vec<_> = [threads].iter().chain(&args.shape).map(usize::to_string).collect();
+    let mut rows = Vec::new();
+    for ty in &args.types {
+        let mut samples = <[[Samples; 4]; 2]>::default();
+        for round in 1..=args.rounds {
+            eprintln!("{ty}, round {round}");
+            let commands = [Command::new(&program), args.peers.script("bench_experts.py")];
+            for (mut command, samples) in commands.into_iter().zip(&mut samples) {
+                let times: [f64; 4] = process::run(command.arg(ty).args(&sizes))?.json()?;
+                samples.iter_mut().zip(times).for_each(|(samples, time)| samples.push(time));
+            }
+        }
+        let [ours, theirs] = samples;
+        rows.extend(PASSES.iter().zip(ours.iter().zip(&theirs)).map(|(pass, (ours, theirs))| {
+            [
+                ty.clone(),
+                pass.to_string(),
+                ours.to_string(),
+                theirs.to_string(),
+                theirs.ratio_to(ours),
+            ]
+        }));
+    }
+    println!("Shape {:?}, {threads} threads, in milliseconds:\n", args.shape);
+    print!(
+        "{}",
+        table::markdown(["type", "pass", "Forebay", "PyTorch", "speed-up"], rows.into_iter())
+    );
+    Ok(())
+}
+
+fn build() -> Result<PathBuf> {
+    let mut cargo = workspace::cargo();
+    cargo.args([
+        "build",
+        "--release",
+        "--bench",
+        "experts",
+        "--message-format=json-render-diagnostics",
+    ]);
+    let output = cargo.stderr(std::process::Stdio::inherit()).output()?;
+    let mut messages =
+        serde_json::Deserializer::from_slice(&output.stdout).into_iter::<Value>().flatten();
+    let built = messages.find_map(|it| {
+        it["executable"].as_str().filter(|_| it["target"]["name"] == "experts").map(Into::into)
+    });
+    built.context("cargo could not build the benchmark")
+}
