@@ -34,6 +34,10 @@ pub struct Factor<'a> {
     pub stride: usize,
 }
 
+/// Where sums will be copied afterwards: the address of their first row, and the bytes from one to
+/// the next. A product fetches it into the cache as it goes, so that the copy waits for no memory.
+pub type Destination = Option<(usize, usize)>;
+
 /// How the left factor lies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Orientation {
@@ -112,11 +116,14 @@ struct Product<'a> {
     orientation: Orientation,
     b: Factor<'a>,
     shape: Shape,
+    destination: Destination,
 }
 
 impl Kernels {
-    /// The scratch that [`add_product`](Self::add_product) needs for a shape, on any instruction set.
-    pub const fn product_scratch(Shape { m, n, k }: Shape) -> usize {
+    /// The scratch that [`add_product`](Self::add_product) needs for a shape of whole groups of terms.
+    pub fn product_scratch(&self, Shape { m, n, k }: Shape) -> usize {
+        #[cfg(target_arch = "x86_64")]
+        let k = if self.bf16.is_some() { k.div_ceil(2).max(TERM_GROUP) } else { k };
         let m = m.next_multiple_of(ROWS).next_multiple_of(MAX_LANES);
         4 * (m + n.next_multiple_of(4 * MAX_LANES)) * k
     }
@@ -128,12 +135,14 @@ impl Kernels {
         (a, orientation): (Factor, Orientation),
         b: Factor,
         shape: Shape,
-        sums: &mut [f32],
+        (sums, destination): (&mut [f32], Destination),
         scratch: &mut Stack,
     ) -> Result<(), OutOfSram> {
         assert_eq!((a.ty, Some(sums.len())), (WeightType::F32, shape.m.checked_mul(shape.n)));
-        let (product, scratch) =
-            (Product { kernels: self, a, orientation, b, shape }, &mut scratch.frame());
+        let (product, scratch) = (
+            Product { kernels: self, a, orientation, b, shape, destination },
+            &mut scratch.frame(),
+        );
         if sums.is_empty() || shape.k == 0 {
             return Ok(());
         }
@@ -251,6 +260,7 @@ struct Packed<'a> {
     steps: usize,
     m: usize,
     n: usize,
+    destination: Destination,
 }
 
 impl Packed<'_> {
@@ -265,6 +275,15 @@ impl Packed<'_> {
                 for row in (0..m).step_by(ROWS) {
                     let (sums, rows, columns) =
                         (&mut sums[row * n + column..], ROWS.min(m - row), width.min(n - column));
+                    if let Some((start, stride)) = self.destination {
+                        for i in row..row + rows {
+                            for j in (column..column + columns).step_by(16) {
+                                s.prefetch(core::ptr::without_provenance(
+                                    start + i * stride + 4 * j,
+                                ));
+                            }
+                        }
+                    }
                     if (rows, columns) == (ROWS, width) {
                         self.block::<S, C, VECTORS>(s, cells, row, strip, (sums, n));
                         continue;
@@ -353,7 +372,7 @@ impl Product<'_> {
             pack_along::<S, C>(s, self.a, [m, k], a);
             [steps, 1]
         };
-        let packed = Packed { a, strides, strips, steps, m, n };
+        let packed = Packed { a, strides, strips, steps, m, n, destination: self.destination };
         if S::REGISTERS >= 32 {
             packed.add::<S, C, 4>(s, cells, sums);
         } else {
@@ -446,11 +465,13 @@ mod tests {
                 let shape = Shape { m, n, k };
                 let roomy = Shape { k: k.max(TERM_GROUP), ..shape };
                 let (mut memory, used) =
-                    (vec![0xff; Kernels::product_scratch(roomy) + 64], Cell::new(0));
+                    (vec![0xff; kernels.product_scratch(roomy) + 64], Cell::new(0));
                 let scratch = &mut Stack::new(&mut memory, &used);
                 let [mut direct, mut grouped] = [start.clone(), start.clone()];
-                kernels.add_product((a, orientation), b, shape, &mut direct, scratch).unwrap();
-                Product { kernels: &kernels, a, orientation, b, shape }
+                kernels
+                    .add_product((a, orientation), b, shape, (&mut direct, None), scratch)
+                    .unwrap();
+                Product { kernels: &kernels, a, orientation, b, shape, destination: None }
                     .in_groups(&mut grouped, scratch)
                     .unwrap();
                 assert!(

@@ -29,7 +29,7 @@ mod simd;
 pub use attention::{KvBlock, Softmax};
 pub use elementwise::Activation;
 pub use float::Shape;
-pub use gradient::{Factor, Orientation, round_to_bf16};
+pub use gradient::{Destination, Factor, Orientation, round_to_bf16};
 pub use isa::{Isa, Kernels};
 pub use latent::LatentQueries;
 pub use matmul::{Packing, TileRows, WeightTile};

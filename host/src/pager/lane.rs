@@ -73,6 +73,11 @@ impl Lane {
         self.flights.iter().all(|flight| matches!(flight.stage, Stage::Lent(_) | Stage::Done))
     }
 
+    /// Whether every access has a frame.
+    pub fn has_started_all(&self) -> bool {
+        self.expected.is_empty()
+    }
+
     /// Replaces the accesses that have no frame yet.
     pub fn expect(&mut self, accesses: impl IntoIterator<Item = Access>) {
         self.expected.clear();

@@ -41,7 +41,15 @@ impl Housing<'_> {
             pages.map(PlannedPage::span_bytes).max().unwrap_or(0)
         });
 
-        let weight_window = self.weight_window.min(WINDOW_PAGES * largest_weights);
+        // Where only experts will be left to stream, their cache makes better use of the room.
+        let dense_bytes: u64 =
+            self.ranking.small.iter().chain(&self.ranking.large).copied().map(span).sum();
+        let before_experts = dense_bytes + state_bytes.min(state_share) + 2 * self.weight_window;
+        let is_unused = mode == DenseDiskStream
+            && !self.ranking.experts.is_empty()
+            && before_experts <= self.space.room(Level::Device);
+        let weight_window =
+            if is_unused { 0 } else { self.weight_window.min(WINDOW_PAGES * largest_weights) };
         let demand_window = self.demand_window / if state_bytes > state_share { 1 } else { 8 };
         let largest_expert = self.ranking.experts.iter().copied().map(span).max().unwrap_or(0);
         let expert_window = self

@@ -79,7 +79,8 @@ impl<T: Element> SegmentedGemm<T> {
 
     /// `Y [M, N]`, in which each segment of `x` is multiplied by its expert's matrix, transposed.
     pub fn forward(&mut self, x: &[T], offsets: &[usize]) -> Result<Vec<T>, Error> {
-        let (rows, chosen) = self.write_input(x, offsets)?;
+        let (rows, chosen) = self.write_segments(x, offsets)?;
+        self.board.write(self.input, x);
         self.board.run(self.forward, Pass::Forward, rows, chosen)?;
         Ok(self.board.read(self.output, rows))
     }
@@ -92,10 +93,11 @@ impl<T: Element> SegmentedGemm<T> {
         dy: &[T],
         wanted: Wanted,
     ) -> Result<Gradients<T>, Error> {
-        let (rows, chosen) = self.write_input(x, offsets)?;
+        let (rows, chosen) = self.write_segments(x, offsets)?;
         check_length("dY", dy, &[rows, self.shape[1]])?;
         self.board.write(self.output, dy);
         if wanted.weights {
+            self.board.write(self.input, x);
             self.board.run(self.weight_gradient, Pass::Backward, rows, chosen)?;
             if rows == 0 {
                 self.board.clear_stack(self.parameters.gradients[0])?;
@@ -133,7 +135,7 @@ impl<T: Element> SegmentedGemm<T> {
     }
 
     /// Returns the number of rows, and the experts that have some.
-    fn write_input(&self, x: &[T], offsets: &[usize]) -> Result<(usize, ExpertSet), Error> {
+    fn write_segments(&self, x: &[T], offsets: &[usize]) -> Result<(usize, ExpertSet), Error> {
         let [experts, _, inputs] = self.shape;
         let rows = x.len() / inputs;
         check_length("X", x, &[rows, inputs])?;
@@ -148,7 +150,6 @@ impl<T: Element> SegmentedGemm<T> {
             })
         });
         self.board.write::<f32>(self.routes, bytemuck::cast_slice(&Vec::from_iter(choices)));
-        self.board.write(self.input, x);
         Ok((rows, (0..experts).filter(|&expert| !segment(expert).is_empty()).collect()))
     }
 }

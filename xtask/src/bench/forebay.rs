@@ -78,6 +78,8 @@ pub struct Report {
     pub decode_tokens_per_second: f64,
     pub weight_bytes: u64,
     pub pinned_bytes: u64,
+    pub disk_bytes_per_token: u64,
+    pub expert_cache_capacity: u64,
     #[serde(flatten)]
     pub tiers: Tiers,
 }

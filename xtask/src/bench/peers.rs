@@ -117,6 +117,14 @@ fn complete(command: &mut Command) -> Result<()> {
     process::run(command)?.check().map(|_| ())
 }
 
+/// The tokens a second of the decoding that a `llama-completion --perf` logged.
+pub fn completion_speed(finished: &Finished) -> Result<f64> {
+    let mut lines = finished.check()?.stderr.lines();
+    let line = lines.find(|line| line.contains(" eval time") && !line.contains("prompt"));
+    let speed = line.and_then(|line| line.split(" tokens per second").next()?.rsplit(' ').next());
+    Ok(speed.context("llama-completion logged no time for its decoding")?.parse()?)
+}
+
 /// The tokens a second that a `llama-bench` of one test printed.
 pub fn llama_speed(finished: &Finished) -> Result<f64> {
     #[derive(Deserialize)]

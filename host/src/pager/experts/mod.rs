@@ -6,7 +6,7 @@
 //! **Eviction** happens only in [`Experts::choose`], before the missing expert is shown. The device
 //! cannot leave the layer without that one, so it cannot be using any that it did not announce.
 //!
-//! **Guesses** are read into spare places while the disk is idle, and stay hidden until they are
+//! **Guesses** are read into spare places while the disk has nothing else to start on, and stay hidden until they are
 //! chosen. So a wrong one can be dropped at any time.
 
 mod policy;
@@ -27,6 +27,8 @@ use super::{Access, AccessKind};
 /// Enough to keep a disk busy, and little enough that pages land in the order of their use.
 const MOST_BYTES_IN_FLIGHT: u64 = 4 << 20;
 const MOST_IN_FLIGHT: usize = 32;
+/// A disk that gets its next read only once it has finished the last is slower by a fifth.
+const MOST_BYTES_BEFORE_A_GUESS: u64 = 2 << 20;
 
 /// The stacks of one layer's experts, in the order of their use. The first one's first page names
 /// the layer.
@@ -227,7 +229,9 @@ impl Experts {
     /// the host's cache.
     pub fn advance(&mut self, store: &mut Store) -> Option<PageId> {
         let awaited = self.window.advance(store);
-        while let Some(&expert) = self.owed.front().filter(|_| self.has_room_in_flight(store)) {
+        while let Some(&expert) =
+            self.owed.front().filter(|_| self.has_room(store, MOST_BYTES_IN_FLIGHT))
+        {
             match self.next_fill(expert, store) {
                 Some(fill) if store.awaits_preload(fill.page) => return Some(fill.page),
                 fill => fill.into_iter().for_each(|fill| self.start(fill, store)),
@@ -235,16 +239,20 @@ impl Experts {
             self.owed.pop_front();
         }
         self.drop_wrong_guesses();
-        while self.owed.is_empty()
-            && store.disk().in_flight() == 0
-            && self.read_ahead(store).is_some()
-        {}
+        while self.is_disk_free(store) && self.read_ahead(store).is_some() {}
         awaited
     }
 
-    fn has_room_in_flight(&self, store: &Store) -> bool {
+    /// Whether no read that the device needs is still to be started, and the disk is about to idle.
+    fn is_disk_free(&self, store: &Store) -> bool {
+        self.owed.is_empty()
+            && self.window.has_started_all()
+            && self.has_room(store, MOST_BYTES_BEFORE_A_GUESS)
+    }
+
+    fn has_room(&self, store: &Store, most_bytes: u64) -> bool {
         let bytes: u64 = self.in_flight.iter().map(|fill| store.page(fill.page).span_bytes()).sum();
-        self.in_flight.len() < MOST_IN_FLIGHT && bytes < MOST_BYTES_IN_FLIGHT
+        self.in_flight.len() < MOST_IN_FLIGHT && bytes < most_bytes
     }
 
     fn layer_of(&self, expert: usize) -> &Layer {

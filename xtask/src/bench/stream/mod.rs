@@ -12,14 +12,18 @@ use anyhow::{Context, Result};
 use super::cgroup::Cgroups;
 use super::disk;
 use super::forebay::{Forebay, ForebayFlags, Job, Model, Prompt, Report};
-use super::peers::{Peers, llama_speed};
+use super::peers::{Peers, completion_speed, llama_speed};
 use super::process::{self, Finished};
 use super::table::{MIB, mebibytes};
 use super::tuned::Tuned;
 use crate::workspace;
 use results::Row;
 
-const PROMPT: &str = "The sky is blue because";
+const PROMPTS: [&str; 3] = [
+    "The sky is blue because",
+    "To reverse a linked list in C, first",
+    "The Roman Empire reached its greatest extent under",
+];
 const CONTEXT: usize = 256;
 /// What the limit allows for everything but weights.
 const OVERHEAD_BYTES: u64 = 64 * MIB;
@@ -35,6 +39,13 @@ pub struct Args {
     /// The caps, in percent of the weights
     #[arg(long, value_delimiter = ',', default_value = "25,50,75")]
     caps: Vec<u64>,
+    /// A GGUF type, such as Q8_0, that Forebay reads too [default: the model's own files]
+    #[arg(long, value_name = "TYPE")]
+    weights: Option<String>,
+    /// Give each round a prompt of its own, and have llama.cpp answer it too: experts are chosen by
+    /// the text, and llama-bench decodes random tokens
+    #[arg(long)]
+    real_prompts: bool,
     /// Peers to leave out
     #[arg(long, value_delimiter = ',')]
     without: Vec<Peer>,
@@ -63,24 +74,34 @@ struct Arena<'a> {
     cgroups: Cgroups,
     forebay: Forebay,
     model: Model,
+    /// What Forebay reads.
+    weights: PathBuf,
+    prompt: &'static str,
 }
 
 pub fn run(args: &Args) -> Result<()> {
     let takes_part = |peer| !args.without.contains(&peer);
     // Starting each peer once caches its code, so that no cgroup is charged for it.
     if takes_part(Peer::LlamaCpp) {
-        process::run(args.peers.llama("llama-bench")?.arg("--help"))?.check()?;
+        let program = if args.real_prompts { "llama-completion" } else { "llama-bench" };
+        process::run(args.peers.llama(program)?.arg("--help"))?.check()?;
     }
     if takes_part(Peer::Accelerate) {
         args.peers.require_python(&["torch", "transformers", "accelerate"])?;
         process::run(args.peers.script("bench_accelerate.py").arg("--help"))?.check()?;
     }
     let (forebay, model) = args.forebay.prepare()?;
-    let gguf = takes_part(Peer::LlamaCpp).then(|| args.peers.gguf(&model, "BF16")).transpose()?;
-    let arena = Arena { args, cgroups: Cgroups::open()?, forebay, model };
+    let convert = || args.peers.gguf(&model, args.weights.as_deref().unwrap_or("BF16"));
+    let gguf = takes_part(Peer::LlamaCpp).then(convert).transpose()?;
+    let weights = if args.weights.is_some() { convert()? } else { model.folder.clone() };
+    let mut arena =
+        Arena { args, cgroups: Cgroups::open()?, forebay, model, weights, prompt: PROMPTS[0] };
 
     let mut rows: Vec<Row> = Vec::new();
     for round in 1..=args.rounds {
+        if args.real_prompts {
+            arena.prompt = PROMPTS[usize::from(round - 1) % PROMPTS.len()];
+        }
         let resident = arena.forebay.run(&arena.job(args.tokens.into(), None))?;
         if rows.is_empty() {
             rows.extend(args.caps.iter().map(|&cap| arena.row(cap, resident.weight_bytes)));
@@ -123,7 +144,7 @@ impl Arena<'_> {
     }
 
     fn job(&self, new_tokens: usize, cap_bytes: Option<u64>) -> Job<'_> {
-        let (model, prompt) = (self.model.folder.as_path(), Prompt::Text(PROMPT));
+        let (model, prompt) = (self.weights.as_path(), Prompt::Text(self.prompt));
         Job { model, prompt, new_tokens, context: CONTEXT, cap_bytes }
     }
 
@@ -137,19 +158,18 @@ impl Arena<'_> {
         };
         let tokens = f64::from(self.args.tokens);
         let (short, ..) = run(SHORT_TOKENS)?;
-        let disk_speed = disk::direct_read_speed(&largest_file(&self.model.folder)?)?;
+        let disk_speed = disk::direct_read_speed(&largest_file(&self.weights)?)?;
         let predicted = self.forebay.predict(&self.job(0, Some(row.cap_bytes)))?;
         let (long, report, peak_bytes) = run(SHORT_TOKENS + usize::from(self.args.tokens))?;
         let same = report.tokens.starts_with(&resident.tokens);
         anyhow::ensure!(same, "Forebay gave other tokens under the cap than without it");
 
         let speed = report.decode_tokens_per_second;
-        let limit = limit(
-            resident.decode_tokens_per_second,
-            report.weight_bytes,
-            row.cap_bytes,
-            disk_speed,
-        );
+        let limit = match (resident.decode_tokens_per_second, report.expert_cache_capacity) {
+            (resident, 0) => limit(resident, report.weight_bytes, row.cap_bytes, disk_speed),
+            // What a cache of experts misses does not follow from the cap.
+            (resident, _) => resident.min(disk_speed / report.disk_bytes_per_token as f64),
+        };
         eprintln!("    Forebay: {speed:.2}, of a limit of {limit:.2}; predicted {predicted:.2}");
         row.forebay.push(speed);
         row.limit.push(limit);
@@ -166,6 +186,20 @@ impl Arena<'_> {
     }
 
     fn time_llama(&self, gguf: &Path, cap_bytes: u64, flags: &str) -> Result<Option<f64>> {
+        if self.args.real_prompts {
+            let mut command = self.args.peers.llama("llama-completion")?;
+            let (tokens, greedy) =
+                (1 + u32::from(self.args.peer_tokens), "--temp 0 --ignore-eos -no-cnv");
+            let flags = format!(
+                "-n {tokens} -c {CONTEXT} -b 32 -ub 32 {greedy} --perf --no-warmup -fit off {flags}"
+            );
+            command.arg("-m").arg(gguf).args(["-p", self.prompt]).args(flags.split(' '));
+            return self
+                .run_peer(&command, gguf, cap_bytes)?
+                .as_ref()
+                .map(completion_speed)
+                .transpose();
+        }
         let flags = format!("-p 0 -n {} -b 32 -ub 32 {flags}", self.args.peer_tokens);
         let command = self.args.peers.llama_bench(gguf, &flags)?;
         self.run_peer(&command, gguf, cap_bytes)?.as_ref().map(llama_speed).transpose()
@@ -174,7 +208,7 @@ impl Arena<'_> {
     fn time_accelerate(&self, cap_bytes: u64, flag: &str) -> Result<Option<f64>> {
         let offload = tempfile::tempdir_in(self.args.peers.work_folder()?)?;
         let mut command = self.args.peers.script("bench_accelerate.py");
-        command.arg(&self.model.folder).arg(offload.path()).args([PROMPT, flag]);
+        command.arg(&self.model.folder).arg(offload.path()).args([self.prompt, flag]);
         command.arg(format!("--threads={}", self.forebay.threads));
         command.arg(format!("--tokens={}", self.args.peer_tokens));
         self.run_peer(&command, &self.model.folder, cap_bytes)?.map(|it| it.json()).transpose()
@@ -201,6 +235,9 @@ fn limit(resident_speed: f64, weight_bytes: u64, cap_bytes: u64, disk_speed: f64
 }
 
 fn largest_file(folder: &Path) -> Result<PathBuf> {
+    if folder.is_file() {
+        return Ok(folder.to_owned());
+    }
     let files = fs::read_dir(folder)?.flatten().map(|entry| entry.path());
     files
         .max_by_key(|file| file.metadata().map_or(0, |it| it.len()))

@@ -16,12 +16,13 @@ use crate::executor::step::{Operands, Step};
 use crate::executor::team::Team;
 use crate::executor::tiles::Tiles;
 use crate::executor::worker::Core;
-use crate::kernels::{Factor, Kernels, Orientation, Shape};
+use crate::kernels::{Destination, Factor, Orientation, Shape};
 use crate::memory::Area;
 use crate::sram::{ALIGN, OutOfSram};
 
 /// The largest that fits is used. The first fills most of a second-level cache of 1 MiB.
-const BLOCKS: [Shape; 5] = [
+const BLOCKS: [Shape; 6] = [
+    Shape { m: 264, n: 256, k: 8 * TERM_GROUP },
     Shape { m: 264, n: 256, k: 4 * TERM_GROUP },
     Shape { m: 132, n: 128, k: 4 * TERM_GROUP },
     Shape { m: 66, n: 128, k: 2 * TERM_GROUP },
@@ -94,6 +95,7 @@ struct Block<'s> {
     columns: Range<usize>,
     most_terms: usize,
     sums: &'s mut [f32],
+    destination: Destination,
 }
 
 type Work<'w> = dyn Fn(&mut Core<'_>, &mut Block<'_>) -> Result<(), OutOfSram> + Sync + 'w;
@@ -108,7 +110,8 @@ fn for_each_block(
     let (chip, rows, columns) = (team.chip(), out.row_count(), out.width());
     let fits = |block @ &Shape { m, n, k }: &Shape| {
         let staged = if chip.staged { (m + n) * k } else { 0 };
-        4 * (m * n + staged) + Kernels::product_scratch(*block) + 4 * ALIGN <= team.scratch_bytes()
+        4 * (m * n + staged) + chip.kernels.product_scratch(*block) + 4 * ALIGN
+            <= team.scratch_bytes()
     };
     let most = BLOCKS.into_iter().find(fits).unwrap_or(BLOCKS[BLOCKS.len() - 1]);
     let down = rows.div_ceil(most.m);
@@ -128,7 +131,10 @@ fn for_each_block(
             if is_fresh {
                 sums.fill(0.0);
             }
-            let mut block = Block { rows, columns, most_terms: most.k, sums };
+            // A block that was loaded has left its place in the cache.
+            let is_far = is_fresh && core.chip.reaches(out);
+            let destination = is_far.then(|| (out.addresses().start, out.stride()));
+            let mut block = Block { rows, columns, most_terms: most.k, sums, destination };
             work(core, &mut block)?;
             core.store(out, block.sums);
             Ok(())
@@ -159,7 +165,7 @@ impl Block<'_> {
                 a,
                 Factor { ty, bytes, stride },
                 shape,
-                self.sums,
+                (self.sums, self.destination.take()),
                 &mut core.stack,
             )?;
         }
