@@ -54,7 +54,11 @@ impl ChatTemplate {
         special_tokens: BTreeMap<&'static str, String>,
     ) -> Self {
         // Jinja reads every line ending as a line feed.
-        Self { path, text: without_generation_tags(&text.replace("\r\n", "\n")), special_tokens }
+        Self {
+            path,
+            text: without_generation_tags(&text.replace("\r\n", "\n").replace('\r', "\n")),
+            special_tokens,
+        }
     }
 
     /// The prompt after which the model writes the assistant's next turn.

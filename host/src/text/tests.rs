@@ -116,6 +116,10 @@ fn a_tiktoken_model_encodes_as_tiktoken_does() {
     }
     let error = folder.write("tiktoken.model", "IQ== 3\n? 4").load().unwrap_err();
     assert!(error.to_string().contains("line 2"), "{error}");
+    for cut in ["", "IQ== 3\n"] {
+        let error = folder.write("tiktoken.model", cut).load().unwrap_err();
+        assert!(error.to_string().contains("ends after"), "{error}");
+    }
     let error =
         folder.set("tokenizer_config.json", "/tokenizer_class", json!("Other")).load().unwrap_err();
     assert!(error.to_string().contains("Other"), "{error}");

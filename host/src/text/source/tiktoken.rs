@@ -37,6 +37,13 @@ pub(super) fn read(path: &Path) -> Result<Source, TextError> {
     let vocab = tokens(&text).map_err(|line| {
         TextError::damaged(path, format!("line {line} is not a token and its id"))
     })?;
+    // The added tokens follow the last of the file's.
+    let next = vocab.ids.iter().max().map(|last| last.saturating_add(1));
+    if next
+        .is_none_or(|next| added.iter().find(|(id, _)| *id >= next).is_some_and(|it| it.0 != next))
+    {
+        return Err(TextError::damaged(path, format!("it ends after {} tokens", vocab.ids.len())));
+    }
     let scratch_bytes = text.len() + vocab.pieces.heap_bytes() + 8 * vocab.ids.len();
     let pieces = in_id_order(vocab, &added)
         .ok_or_else(|| TextError::damaged(path, "a token id is too large"))?;
