@@ -12,6 +12,8 @@ mod crew;
 mod executor;
 pub mod kernels;
 mod memory;
+#[doc(hidden)]
+pub mod selftest;
 pub mod sram;
 
 pub use board::{Board, BoardInfo, HostLink, Ticket, Wake};

@@ -89,9 +89,7 @@ impl<'a> Memory<'a> {
 
     /// A run of a bank, unless it leaves the bank.
     pub(crate) fn area(&self, bank: Bank, bytes: Range<u64>) -> Option<Area<'a>> {
-        let whole = self.banks.get(bank.index())?;
-        let inside = bytes.start <= bytes.end && bytes.end <= whole.row_bytes as u64;
-        inside.then(|| whole.bytes(bytes.start as usize..bytes.end as usize))
+        self.banks.get(bank.index())?.checked(bytes)
     }
 }
 
@@ -114,6 +112,12 @@ unsafe impl Sync for Area<'_> {}
 impl<'a> Area<'a> {
     fn run(start: *mut u8, bytes: usize, bank: Bank) -> Self {
         Self { start, rows: 1, row_bytes: bytes, stride: bytes, bank, memory: PhantomData }
+    }
+
+    /// These bytes of a single row, unless they leave it.
+    pub fn checked(self, bytes: Range<u64>) -> Option<Self> {
+        let inside = bytes.start <= bytes.end && bytes.end <= self.row_bytes as u64;
+        inside.then(|| self.bytes(bytes.start as usize..bytes.end as usize))
     }
 
     pub fn bank(&self) -> Bank {
@@ -216,7 +220,7 @@ impl<'a> Area<'a> {
     }
 }
 
-/// A job for the copy engine: rows of bytes, between a core's scratch and a bank.
+/// A job for the copy engine: rows of bytes, between a bank and a core's scratch or the tables.
 #[derive(Debug)]
 pub struct Transfer<'a> {
     from: (*const u8, usize),

@@ -56,6 +56,9 @@ pub(crate) enum Cause {
         "experts for {rows} rows do not fit in {given} of {tier}\ngive it at least {needs}, or take fewer rows at a time"
     )]
     TooSmall { rows: u32, tier: &'static str, given: Size, needs: Size },
+    #[cfg(feature = "cli")]
+    #[error("board {board} failed its selftest: {failed}")]
+    Selftest { board: String, failed: String },
     #[error("{0}")]
     Usage(String),
 }

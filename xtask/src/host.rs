@@ -4,6 +4,8 @@ use std::ffi::OsStr;
 use std::path::PathBuf;
 use std::process::Command;
 
+use anyhow::Result;
+
 use crate::workspace;
 
 #[derive(Clone, Debug, clap::Args)]
@@ -19,6 +21,15 @@ impl HostFlag {
         let mut command = self.forebay.as_ref().map_or_else(from_checkout, Command::new);
         command.arg(verb);
         command
+    }
+
+    /// The program's file, built now if need be.
+    pub fn program(&self) -> Result<PathBuf> {
+        if let Some(path) = &self.forebay {
+            return Ok(path.clone());
+        }
+        workspace::run(workspace::cargo().args(["build", "--quiet", "--release"]))?;
+        Ok(workspace::target().join("release/forebay"))
     }
 
     /// `forebay VERB --board BOARD`.

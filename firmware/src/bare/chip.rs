@@ -1,7 +1,7 @@
 //! Makes a [`Board`] of a [`Port`], and runs the firmware on its cores.
 
 use core::cell::UnsafeCell;
-use core::fmt::{self, Write};
+use core::fmt;
 use core::marker::PhantomData;
 use core::ops::Range;
 use core::panic::Location;
@@ -9,7 +9,7 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, fence};
 
 use embedded_hal::digital::OutputPin;
-use forebay_shared::device::{BootRequest, Descriptor, LogLine, Producer};
+use forebay_shared::device::{BootRequest, Descriptor, Producer};
 
 use super::{Port, arch, host, stacks};
 use crate::kernels::{Isa, Kernels};
@@ -116,14 +116,12 @@ impl<P: Port> Board for Chip<P> {
     }
 
     fn log(&self, line: fmt::Arguments<'_>) {
-        let (mut text, place) = (LogLine::new(), Location::caller());
-        // A long line loses its end, and a full ring the line: no core waits for a log.
-        let _ = write!(text, "{}:{}: {line}", place.file(), place.line());
         while self.log.busy.swap(true, Acquire) {
             self.relax();
         }
         // SAFETY: this core holds `busy`.
-        let _ = unsafe { &mut *self.log.producer.get() }.push(&self.memory.control().log, &text);
+        let producer = unsafe { &mut *self.log.producer.get() };
+        self.memory.control().write_log(producer, Location::caller(), line);
         self.log.busy.store(false, Release);
     }
 

@@ -48,6 +48,7 @@ impl<P: Port, L: OutputPin, F: NorFlash> HostLink for Link<'_, P, L, F> {
             Upkeep::MeasureStack => {
                 return Ok((0..board.info().cores).map(stacks::used).max().unwrap_or(0) as u32);
             }
+            Upkeep::Echo(_) | Upkeep::Exercise(_) => return Err(Failure::Unsupported),
             Upkeep::Provoke(mishap) => provoke(mishap),
             Upkeep::BeginImage(table) => slots?.begin(&page(table, 0).map_err(Failure::Flash)?),
             Upkeep::AppendImage(table) => {

@@ -6,7 +6,8 @@ use forebay_shared::device::{
     Command, Consumer, Control, Event, Failure, Producer, RingError, Upkeep,
 };
 
-use crate::board::{HostLink, Wake};
+use super::ferry;
+use crate::board::{Board, HostLink, Wake};
 
 /// Polling doubles its pause, from 1 µs up to about this power of two.
 const LONGEST_PAUSE_LOG2_US: u32 = 10;
@@ -40,17 +41,20 @@ impl<H: HostLink> Doorbell for H {
 }
 
 pub(super) struct Mailbox<'a> {
+    board: &'a dyn Board,
     control: &'a Control,
     doorbell: &'a mut dyn Doorbell,
     commands: Consumer,
     events: Producer,
     session: u32,
+    rings: u32,
 }
 
 impl<'a> Mailbox<'a> {
-    pub fn new(control: &'a Control, host: &'a mut impl HostLink) -> Self {
-        let (commands, events, session) = Default::default();
-        Self { control, doorbell: host, commands, events, session }
+    pub fn new(board: &'a dyn Board, host: &'a mut impl HostLink) -> Self {
+        let (commands, events, session, rings) = Default::default();
+        let control = board.memory().control();
+        Self { board, control, doorbell: host, commands, events, session, rings }
     }
 
     /// Turns to the next host, if one has opened a session.
@@ -70,6 +74,8 @@ impl<'a> Mailbox<'a> {
     }
 
     pub fn ring(&mut self) {
+        self.rings = self.rings.wrapping_add(1);
+        self.control.count_ring(self.rings);
         self.doorbell.ring();
     }
 
@@ -85,6 +91,9 @@ impl<'a> Mailbox<'a> {
             }
             if let Some(answer) = ready(self)? {
                 return Ok(answer);
+            }
+            if ferry::serve(self.board, &self.control.ferry) {
+                rounds = 0;
             }
             self.doorbell.wait(rounds)?;
             rounds = rounds.saturating_add(1);

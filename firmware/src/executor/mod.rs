@@ -4,6 +4,7 @@
 //! copied out, and hands the other cores nothing but tiles of checked areas.
 
 mod banks;
+mod ferry;
 mod mailbox;
 mod ops;
 mod pages;
@@ -11,6 +12,7 @@ mod peers;
 mod step;
 mod team;
 mod tiles;
+mod upkeep;
 mod worker;
 
 use forebay_shared::device::{Command, Descriptor, Event, Failure, Table};
@@ -45,7 +47,7 @@ impl From<OutOfSram> for Failure {
 
 /// Announces the board, then serves its host until that hangs up. Call it on the first core.
 pub fn serve(board: &dyn Board, crew: &Crew, host: &mut impl HostLink) {
-    serve_mailbox(board, crew, Mailbox::new(board.memory().control(), host));
+    serve_mailbox(board, crew, Mailbox::new(board, host));
 }
 
 /// Not generic, so that the executor is compiled here, once, and not into each board.
@@ -79,7 +81,7 @@ fn serve_mailbox<'a>(board: &'a dyn Board, crew: &'a Crew, mut mailbox: Mailbox<
                 let shape = Shape { program, runs, outputs, experts };
                 Step::new(board, loaded, shape, &mut team, &mut mailbox)?.run(trace)
             }
-            Command::Upkeep(request) => mailbox.upkeep(request),
+            Command::Upkeep(request) => upkeep::serve(board, &mut mailbox, request),
         });
         let sent = match outcome {
             Ok(event) => mailbox.send(&event),

@@ -44,6 +44,7 @@ impl<'a> Chip<'a> {
         let count = self.beats.0.load(Ordering::Relaxed).wrapping_add(1);
         self.beats.0.store(count, Ordering::Relaxed);
         self.control.beat(count);
+        super::ferry::serve(self.board, &self.control.ferry);
     }
 }
 

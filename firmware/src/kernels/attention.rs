@@ -8,7 +8,7 @@ use core::ops::Range;
 use bytemuck::{Pod, Zeroable};
 use forebay_shared::weight::{KV_BLOCK_POSITIONS as SLOTS, kv_head_block_bytes};
 
-use super::float::{F16, Rows, accumulate};
+use super::float::Rows;
 use super::isa::with_floats;
 use super::simd::{MAX_LANES, Simd};
 use super::{Kernels, Shape, elementwise};
@@ -87,7 +87,7 @@ impl Kernels {
                     acc: &mut acc[first * head_dim..end * head_dim],
                     state: &mut state[first..end],
                 };
-                batch.fold(s, block, ahead, &mut scores);
+                batch.fold(s, self, block, ahead, &mut scores);
             }
         });
     }
@@ -121,7 +121,14 @@ struct Batch<'a> {
 
 impl Batch<'_> {
     #[inline(always)]
-    fn fold<S: Simd>(self, s: S, block: &KvBlock, ahead: usize, scores: &mut Scores) {
+    fn fold<S: Simd>(
+        self,
+        s: S,
+        kernels: &Kernels,
+        block: &KvBlock,
+        ahead: usize,
+        scores: &mut Scores,
+    ) {
         let Self { head_dim, scale, q, visible, acc, state } = self;
         let slot = |at: u32| (at.saturating_sub(block.first_position) as usize).min(SLOTS);
         let slots = |query: usize| slot(visible[query].start)..slot(visible[query].end);
@@ -134,7 +141,7 @@ impl Batch<'_> {
         scores.fill([0.0; SLOTS]);
         let shape = Shape { m: count, n: SLOTS, k: head_dim };
         let keys = Rows { bytes: keys, stride: 2 * SLOTS, ahead };
-        accumulate::<S, F16>(s, keys, q, head_dim, shape, scores.as_flattened_mut());
+        kernels.accumulate_f16(s, keys, q, head_dim, shape, scores.as_flattened_mut());
 
         let mut shared = 0..SLOTS;
         for (query, acc) in acc.chunks_exact_mut(head_dim).enumerate() {
@@ -154,7 +161,7 @@ impl Batch<'_> {
                 let values = Rows { bytes, stride: 2 * head_dim, ahead };
                 let weights = &scores.as_flattened()[queries.start * SLOTS + slots.start..];
                 let acc = &mut acc[queries.start * head_dim..queries.end * head_dim];
-                accumulate::<S, F16>(s, values, weights, SLOTS, shape, acc);
+                kernels.accumulate_f16(s, values, weights, SLOTS, shape, acc);
             }
         };
         if shared.is_empty() {

@@ -21,6 +21,10 @@ pub enum Isa {
     Neon,
     /// AArch64 with the integer dot product.
     NeonDot,
+    /// AArch64 with the dot product and BFMMLA, for which activations are rounded to BF16.
+    NeonBf16,
+    /// 64-bit RISC-V with version 1.0 of the vector extension, on bare metal.
+    Rvv,
 }
 
 impl Isa {
@@ -33,6 +37,8 @@ impl Isa {
         Self::Avx512Bf16,
         Self::Neon,
         Self::NeonDot,
+        Self::NeonBf16,
+        Self::Rvv,
     ];
 
     /// The name that people use.
@@ -45,12 +51,14 @@ impl Isa {
             Self::Avx512Bf16 => "avx512-bf16",
             Self::Neon => "neon",
             Self::NeonDot => "neon-dot",
+            Self::NeonBf16 => "neon-bf16",
+            Self::Rvv => "rvv",
         }
     }
 
     /// Whether it multiplies weights of this type with matrix instructions.
     pub const fn has_matrix_unit_for(self, ty: WeightType) -> bool {
-        matches!((self, ty), (Self::Avx512Bf16, WeightType::Bf16))
+        matches!((self, ty), (Self::Avx512Bf16 | Self::NeonBf16, WeightType::Bf16))
     }
 
     /// The instruction set with this [`name`](Self::name).
@@ -67,6 +75,11 @@ pub struct Kernels {
     pub(super) integers: Integers,
     #[cfg(target_arch = "x86_64")]
     pub(super) bf16: Option<simd::Avx512Bf16>,
+    #[cfg(all(target_arch = "aarch64", target_feature = "neon"))]
+    pub(super) bfmmla: Option<super::bfmmla::Bfmmla>,
+    /// It takes over the products from the scalar kernels.
+    #[cfg(all(target_arch = "riscv64", target_os = "none"))]
+    pub(super) rvv: Option<super::rvv::Rvv>,
 }
 
 /// The vectors that floating-point kernels run on.
@@ -134,6 +147,10 @@ impl Kernels {
         integers: Integers::Scalar,
         #[cfg(target_arch = "x86_64")]
         bf16: None,
+        #[cfg(all(target_arch = "aarch64", target_feature = "neon"))]
+        bfmmla: None,
+        #[cfg(all(target_arch = "riscv64", target_os = "none"))]
+        rvv: None,
     };
 
     /// The fastest kernels that this CPU can run.
@@ -162,8 +179,16 @@ impl Kernels {
             #[cfg(all(target_arch = "aarch64", target_feature = "neon"))]
             Isa::Neon => simd::Neon::detect().map(|s| (Floats::Neon(s), Integers::Neon(s)))?,
             #[cfg(all(target_arch = "aarch64", target_feature = "neon"))]
-            Isa::NeonDot => {
+            Isa::NeonDot | Isa::NeonBf16 => {
+                if isa == Isa::NeonBf16 {
+                    kernels.bfmmla = Some(super::bfmmla::Bfmmla::detect()?);
+                }
                 (Floats::Neon(simd::Neon::detect()?), Integers::NeonDot(simd::Neon::detect()?))
+            }
+            #[cfg(all(target_arch = "riscv64", target_os = "none"))]
+            Isa::Rvv => {
+                kernels.rvv = Some(super::rvv::Rvv::detect()?);
+                (Floats::Scalar, Integers::Scalar)
             }
             _ => return None,
         };
@@ -176,6 +201,8 @@ impl Kernels {
         match self.isa {
             #[cfg(target_arch = "x86_64")]
             Isa::Avx512Bf16 => Self { isa: Isa::Avx512Vnni, bf16: None, ..self },
+            #[cfg(all(target_arch = "aarch64", target_feature = "neon"))]
+            Isa::NeonBf16 => Self { isa: Isa::NeonDot, bfmmla: None, ..self },
             _ => self,
         }
     }

@@ -113,6 +113,10 @@ let panel = float::panel_bytes(s, cells);
         if !packing.is_float() {
             return with_floats!(self, |_s| quant::pack(row, out));
         }
+        #[cfg(all(target_arch = "aarch64", target_feature = "neon"))]
+        if let (ActivationFormat::Bf16, Some(unit)) = (packing.format, self.bfmmla) {
+            return unit.pack(row, out);
+        }
         let out = bytemuck::cast_slice_mut(out);
         let pairs = self.rounds(packing.format);
         with_vectors!(
@@ -164,7 +168,11 @@ let panel = float::panel_bytes(s, cells);
             return self.multiply_floats(w, x, out, scratch);
         }
         match self.integers {
-            Integers::Scalar => quant::reference(w, packed, row_bytes, out),
+            #[cfg(all(target_arch = "riscv64", target_os = "none"))]
+            Integers::Scalar if let Some(rvv) = self.rvv => {
+                quant::reference(w, packed, row_bytes, out, |a, b| rvv.dot_bytes(a, b));
+            }
+            Integers::Scalar => quant::reference(w, packed, row_bytes, out, quant::dot_bytes),
             #[cfg(target_arch = "x86_64")]
             Integers::Avx2(s) => quant::multiply(s, w, packed, row_bytes, out, scratch),
             #[cfg(target_arch = "x86_64")]
@@ -182,6 +190,15 @@ let panel = float::panel_bytes(s, cells);
             (w.ty, self.floats, self.bf16)
         {
             return float::multiply(s, float::Pairs(dot), w, x, out, scratch);
+        }
+        #[cfg(all(target_arch = "aarch64", target_feature = "neon"))]
+        if let (ActivationFormat::Bf16, Some(unit)) = (w.ty.activation_format(), self.bfmmla) {
+            return unit.multiply(w, bytemuck::cast_slice(x.cells), 4 * x.stride, out);
+        }
+        #[cfg(all(target_arch = "riscv64", target_os = "none"))]
+        if let (WeightType::F32 | WeightType::F16 | WeightType::Bf16, Some(rvv)) = (w.ty, self.rvv)
+        {
+            return rvv.multiply(w, x.cells, x.stride, out);
         }
         with_element!(w.ty, |E| with_vectors!(
             self,

@@ -16,6 +16,8 @@
 )]
 
 mod attention;
+#[cfg(all(target_arch = "aarch64", target_feature = "neon"))]
+mod bfmmla;
 mod elementwise;
 mod float;
 mod gradient;
@@ -24,6 +26,8 @@ mod latent;
 mod matmul;
 mod quant;
 mod recurrent;
+#[cfg(all(target_arch = "riscv64", target_os = "none"))]
+mod rvv;
 mod simd;
 
 pub use attention::{KvBlock, Softmax};

@@ -100,7 +100,7 @@ fn vector_products_match_the_scalar_one() {
             for kernels in every_isa().skip(1) {
                 let (isa, found) = (kernels.isa(), multiply(kernels, &w, &x, WHOLE));
                 assert_eq!(bits(&w.values(kernels)), bits(&w.values(scalar())), "{isa:?} {ty}");
-                if (isa, ty) == (Isa::Avx512Bf16, WeightType::Bf16) {
+                if matches!((isa, ty), (Isa::Avx512Bf16 | Isa::NeonBf16, WeightType::Bf16)) {
                     let x: Vec<f32> = x.iter().map(|&x| bf16::from_f32(x).to_f32()).collect();
                     assert_close(&found, &multiply(scalar(), &w, &x, WHOLE), &w, &x, 2e-6, isa);
                 } else {

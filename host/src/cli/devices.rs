@@ -2,12 +2,14 @@
 
 use std::path::PathBuf;
 
-use forebay_shared::device::{BootRequest, Descriptor, Layout};
-use serde_json::json;
+use forebay_shared::device::Descriptor;
+use forebay_shared::flash::ImageHeader;
+use serde_json::{Value, json};
 
-use super::{print, print_json};
+use super::{firmware, print, print_json};
 use crate::Error;
 use crate::device::{BoardSpec, Device, DeviceError};
+use crate::size::Size;
 
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Example:\n  forebay devices --json")]
@@ -30,29 +32,50 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
     };
     if args.json {
         let boards = boards.iter().map(|(name, found)| match found {
-            Ok(Descriptor { cores, kernels, staged, .. }) => {
-                json!({"name": name, "ready": true, "cores": cores, "kernels": Descriptor::text(kernels), "staged_only": *staged != 0})
-            }
+            Ok(found) => found.json(name),
             Err(error) => json!({"name": name, "ready": false, "reason": error.to_string()}),
         });
         return print_json(&json!({"boards": boards.collect::<Vec<_>>()}));
     }
     boards.iter().try_for_each(|(name, found)| match found {
-        Ok(Descriptor { cores, kernels, staged, .. }) => {
-            let access = if *staged == 0 { "direct or staged" } else { "staged" };
-            print(format_args!(
-                "{name:14}ready: {cores} cores, {} kernels, {access}\n",
-                Descriptor::text(kernels)
-            ))
-        }
+        Ok(found) => print(format_args!("{name:13} ready: {}\n", found.words())),
         Err(error) => {
-            print(format_args!("{name:14}not ready: {}\n", error.to_string().replace('\n', "; ")))
+            print(format_args!("{name:13} not ready: {}\n", error.to_string().replace('\n', "; ")))
         }
     })
 }
 
-fn describe(name: &str, args: &Args) -> Result<Descriptor, DeviceError> {
+struct Found {
+    descriptor: Descriptor,
+    image: Option<ImageHeader>,
+    /// SRAM and HBM, unless each run sizes them.
+    bank_bytes: Option<[u64; 2]>,
+}
+
+fn describe(name: &str, args: &Args) -> Result<Found, DeviceError> {
     let board = BoardSpec::new(name, args.flash.as_deref(), true)?;
-    let request = BootRequest::new(Layout::packed(0, 0, 0), board.default_cores() as u32, false);
-    Ok(*Device::start(&board, &request)?.descriptor())
+    let device = Device::idle(&board, board.default_cores() as u32, 0, 0)?;
+    let bank_bytes = board.fixed_layout().map(|layout| layout.banks.map(|bank| bank.bytes));
+    Ok(Found { descriptor: *device.descriptor(), image: device.image(), bank_bytes })
+}
+
+impl Found {
+    fn json(&self, name: &str) -> Value {
+        let Descriptor { cores, kernels, staged, .. } = &self.descriptor;
+        json!({
+            "name": name, "ready": true, "cores": cores, "kernels": Descriptor::text(kernels),
+            "staged_only": *staged != 0, "firmware": self.image.as_ref().map(firmware::fields),
+            "sram_bytes": self.bank_bytes.map(|it| it[0]), "hbm_bytes": self.bank_bytes.map(|it| it[1]),
+        })
+    }
+
+    fn words(&self) -> String {
+        let Descriptor { cores, kernels, staged, .. } = &self.descriptor;
+        let access = if *staged == 0 { "direct or staged" } else { "staged" };
+        let mut words = format!("{cores} cores, {} kernels, {access}", Descriptor::text(kernels));
+        let banks = self.bank_bytes.map(|banks| banks.map(Size));
+        words.extend(banks.map(|[sram, hbm]| format!(", {sram} of SRAM, {hbm} of HBM")));
+        words.extend(self.image.map(|image| format!(", firmware {}", image.version())));
+        words
+    }
 }

@@ -28,6 +28,9 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
     if plan_file::is_plan(&args.file) {
         return super::plan::inspect(&args.file, args.json, args.tensors);
     }
+    if let Some(outcome) = super::firmware::inspect(&args.file, args.json) {
+        return outcome;
+    }
     let mut progress = Progress::new();
     let located = args
         .file

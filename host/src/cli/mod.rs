@@ -6,6 +6,7 @@ mod bench;
 mod chat;
 mod completions;
 mod devices;
+mod firmware;
 mod flags;
 mod identity;
 mod inspect;
@@ -15,8 +16,10 @@ mod plan;
 mod progress;
 mod prompt;
 mod run;
+mod selftest;
 mod serve;
 mod summary;
+mod update;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -48,6 +51,10 @@ enum Verb {
     Inspect(inspect::Args),
     /// List the boards, and what each can do
     Devices(devices::Args),
+    /// Check a board against reference results
+    Selftest(selftest::Args),
+    /// Have a running board write a new firmware to its flash
+    Update(update::Args),
     /// Measure prompt and decode speed beside this machine's limits
     Bench(bench::Args),
     /// Print a shell's completion script
@@ -69,6 +76,8 @@ pub fn main() -> ExitCode {
         Verb::Pack(args) => pack::run(&args),
         Verb::Inspect(args) => inspect::run(&args),
         Verb::Devices(args) => devices::run(&args),
+        Verb::Selftest(args) => selftest::run(&args),
+        Verb::Update(args) => update::run(&args),
         Verb::Bench(args) => bench::run(&args),
         Verb::Board { memory, doorbell, window, window_offset } => {
             serve_inherited(memory, doorbell, window.zip(window_offset)).map_err(Error::from)

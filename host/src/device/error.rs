@@ -33,6 +33,30 @@ pub(crate) enum DeviceError {
     NoEmulator { board: String, program: String },
     #[error("could not start board {board}: {source}")]
     Start { board: String, source: io::Error },
+    #[error(
+        "cannot reach board {board}: {source}\ncheck its address, and your right to write to it"
+    )]
+    Unreachable { board: String, source: io::Error },
+    #[error(
+        "board {board} shows no Forebay firmware\nload one with `cargo xtask flash --erase` and the board's description file"
+    )]
+    NoFirmware { board: String },
+    #[error(
+        "board {board} was not built to run staged\nleave --staged out, or set `staged` in its description"
+    )]
+    NotStaged { board: String },
+    #[error(
+        "board {board} has {has} bytes for its {part}, and the plan needs {needs}\ntry a smaller --context, or give the board more in its description"
+    )]
+    TooSmall { board: String, part: &'static str, has: u64, needs: u64 },
+    #[cfg(feature = "cli")]
+    #[error("{} cannot go on board {board}: {defect}", .path.display())]
+    Unfit { board: String, path: PathBuf, defect: Defect },
+    #[cfg(feature = "cli")]
+    #[error(
+        "board {board} has gone back to firmware {version}, since the new one failed its trial\n{cause}"
+    )]
+    RolledBack { board: String, version: String, cause: Box<Self> },
     #[error("board {board} speaks wire version {version}, and this host {WIRE_VERSION}\n{remedy}")]
     Wire { board: String, version: u32, remedy: String },
     #[error("board {board} died while {phase}: {cause}")]

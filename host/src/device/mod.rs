@@ -2,20 +2,28 @@
 //!
 //! Above [`Transport`] nothing asks which board it is. All that the board writes is checked.
 
+mod attached;
 mod error;
 mod lines;
 mod native;
 mod qemu;
 mod spec;
 mod transport;
+#[cfg(feature = "cli")]
+mod update;
+#[cfg(feature = "cli")]
+mod upkeep;
 mod watchdog;
 
+use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
+use std::{env, iter};
 
 use forebay_shared::device::{
-    BootRequest, Command, Consumer, Control, Descriptor, Event, Layout, Producer, Table,
+    BootRequest, Command, Consumer, Control, Descriptor, Event, Layout, LogLine, Producer, Table,
 };
 use forebay_shared::plan::container::{Tag, Writer};
 use forebay_shared::plan::{Chip, Plan};
@@ -27,6 +35,8 @@ pub(crate) use self::native::kernels as native_kernels;
 pub(crate) use self::native::{BOARD_ARGUMENT, serve_inherited};
 pub(crate) use self::spec::BoardSpec;
 use self::transport::Transport;
+#[cfg(feature = "cli")]
+pub(crate) use self::update::{Updated, update};
 pub(crate) use self::watchdog::Watchdog;
 use crate::os::{HUGE_PAGE, Span, doorbell};
 
@@ -89,13 +99,15 @@ impl Device {
             Some(Err(version)) => Err(board.wrong_wire(version)),
             found => Ok(found.and_then(Result::ok)),
         })?;
-        let (whole, layout) = (link.transport.memory(), descriptor.layout);
-        if !layout.fits(whole.len()) || descriptor.ticks_per_second == 0 {
-            return Err(link.protocol("its descriptor does not fit its memory"));
+        let memory = link.transport.regions(&descriptor.layout);
+        let memory = memory.filter(|_| descriptor.ticks_per_second > 0);
+        let memory =
+            memory.ok_or_else(|| link.protocol("its descriptor does not fit its memory"))?;
+        if request.staged > descriptor.staged {
+            return Err(DeviceError::NotStaged { board: link.board });
         }
-        let banks = layout.banks.map(|bank| whole.part(bank.offset, bank.bytes));
-        let tables = whole.part(layout.tables.offset, layout.tables.bytes);
-        Ok(Self { link, descriptor, memory: DeviceMemory { tables, banks } })
+        link.open_session()?;
+        Ok(Self { link, descriptor, memory })
     }
 
     pub fn descriptor(&self) -> &Descriptor {
@@ -127,20 +139,26 @@ impl Device {
             bytes.as_chunks().0.iter().copied().map(u32::from_le_bytes).collect();
 
         let container = Table::new(chip.plan.table_words, sections.len() as u32);
-        let programs = Table::new(0, chip.words.len() as u32);
-        let words = self.memory.tables.words();
-        let written =
-            [(programs, &chip.words), (container, &sections)].iter().all(|(table, values)| {
-                (0..).zip(*values).all(|(at, word)| table.set(words, at, word).is_some())
-            });
-        let banks_fit = self
-            .memory
-            .banks
-            .iter()
-            .zip(chip.plan.banks)
-            .all(|(has, needs)| needs.bytes <= has.len());
-        if !written || !banks_fit {
-            return Err(self.link.protocol("it has less memory than the plan needs"));
+        let DeviceMemory { tables, banks } = &self.memory;
+        for (part, has, needs) in [
+            ("tables", tables.len(), 4 * container.words().end),
+            ("SRAM", banks[0].len(), chip.plan.banks[0].bytes),
+            ("HBM", banks[1].len(), chip.plan.banks[1].bytes),
+        ] {
+            if has < needs {
+                return Err(DeviceError::TooSmall {
+                    board: self.link.board.clone(),
+                    part,
+                    has,
+                    needs,
+                });
+            }
+        }
+        // The zeros clear what an earlier host has left in the page table.
+        let planned =
+            chip.words.iter().chain(iter::repeat(&0)).take(chip.plan.table_words as usize);
+        for (word, &value) in tables.words().iter().zip(planned.chain(&sections)) {
+            word.store(value, Ordering::Relaxed);
         }
 
         self.link.send(&Command::Load { container })?;
@@ -159,18 +177,54 @@ pub(crate) struct Link {
     line_table: Option<PathBuf>,
     commands: Producer,
     events: Consumer,
+    session: Option<u32>,
+    log: Consumer,
+    last_log_line: Option<LogLine>,
+    shows_log: bool,
 }
 
 impl Link {
     fn new(board: &BoardSpec, transport: Box<dyn Transport>) -> Self {
-        let (commands, events) = Default::default();
+        let (commands, events, session, last_log_line) = Default::default();
+        let log = Consumer::follow(&transport.memory().control().log);
+        let shows_log = env::var_os("FOREBAY_LOG").is_some_and(|value| !value.is_empty());
+        let (line_table, board) = (board.line_table(), board.name());
         Self {
-            board: board.name(),
+            board,
             has_peers: false,
             transport,
-            line_table: board.line_table(),
+            line_table,
             commands,
             events,
+            session,
+            log,
+            last_log_line,
+            shows_log,
+        }
+    }
+
+    /// Has the board drop whatever an earlier host left it with, and takes over that host's rings.
+    fn open_session(&mut self) -> Result<(), DeviceError> {
+        let session = self.control().session().wrapping_add(1).max(1);
+        self.control().open_session(session);
+        self.ring();
+        self.wait_for("turning to this host", |link| {
+            Ok((link.control().served_session() == session).then_some(()))
+        })?;
+        self.session = Some(session);
+        self.commands = Producer::resume(&self.control().commands);
+        self.events = Consumer::resume(&self.control().events);
+        Ok(())
+    }
+
+    /// Takes the lines that wait, and no endless stream of them.
+    fn read_log(&mut self) {
+        let (log, ring) = (&mut self.log, &self.transport.memory().control().log);
+        for line in iter::from_fn(|| log.pop(ring).ok().flatten()).take(16) {
+            if self.shows_log {
+                let _ = writeln!(io::stderr(), "{}: {}", self.board, line.escape_debug());
+            }
+            self.last_log_line = Some(line);
         }
     }
 
@@ -183,7 +237,9 @@ impl Link {
 
     /// The next event. A failure that the board reports is an error.
     pub fn next_event(&mut self) -> Result<Option<Event>, DeviceError> {
-        match self.events.pop(&self.transport.memory().control().events) {
+        let popped = self.events.pop(&self.transport.memory().control().events);
+        self.read_log();
+        match popped {
             Ok(Some(Event::Failed(failure))) => {
                 Err(DeviceError::Refused { board: self.board.clone(), failure })
             }
@@ -225,6 +281,7 @@ impl Link {
     ) -> Result<(), DeviceError> {
         let is_there = !rung || self.transport.doorbell().answer();
         if let Some(report) = self.control().crash() {
+            self.read_log();
             return Err(self.crashed(report.text()));
         }
         if !is_there {
@@ -270,11 +327,17 @@ impl Link {
         let located = self.line_table.as_ref().zip(self.control().image());
         let located =
             located.and_then(|(table, image)| lines::locate(cause, table, image.payload_checksum));
-        let cause = located.unwrap_or_else(|| cause.to_owned());
+        let mut cause = located.unwrap_or_else(|| cause.to_owned());
+        cause.extend(self.last_log_line.iter().map(|line| format!("\nits last log line: {line}")));
         DeviceError::Crashed { board: self.board.clone(), cause }
     }
 
     fn protocol(&self, cause: impl ToString) -> DeviceError {
+        // A reset empties the rings, which then seem corrupt.
+        if self.session.is_some_and(|session| session != self.control().served_session()) {
+            let (board, cause) = (self.board.clone(), attached::GONE.to_owned());
+            return DeviceError::Died { board, phase: "in use", cause };
+        }
         DeviceError::Protocol { board: self.board.clone(), cause: cause.to_string() }
     }
 }

@@ -6,7 +6,10 @@ use std::path::{Path, PathBuf};
 use forebay_firmware::BOARDS;
 use forebay_shared::description::{self, Description};
 use forebay_shared::device::{BootRequest, Layout};
+#[cfg(feature = "cli")]
+use forebay_shared::flash::file::{Defect, Image};
 
+use super::attached::{self, Attached};
 use super::error::DeviceError;
 use super::native::{self, Isolation, Launch};
 use super::qemu::Emulated;
@@ -16,6 +19,7 @@ use super::transport::Transport;
 pub(crate) enum BoardSpec {
     Native(Launch),
     Emulated(Box<Emulated>),
+    Attached(Box<Attached>),
 }
 
 impl BoardSpec {
@@ -28,12 +32,16 @@ impl BoardSpec {
         let board = match name {
             native::NAME if own_process => Self::Native(Isolation::Process.into()),
             native::NAME => Self::Native(Isolation::Threads.into()),
-            _ => Self::described(name, flash)?,
+            _ => Self::attached(name).unwrap_or_else(|| Self::described(name, flash))?,
         };
         match (&board, flash) {
             (Self::Emulated(_), _) | (_, None) => Ok(board),
             _ => Err(DeviceError::TakesNoFlash { board: board.name() }),
         }
+    }
+
+    fn attached(name: &str) -> Option<Result<Self, DeviceError>> {
+        Attached::find(name).map(|found| found.map(Box::new).map(Self::Attached))
     }
 
     fn described(name: &str, flash: Option<&Path>) -> Result<Self, DeviceError> {
@@ -46,7 +54,11 @@ impl BoardSpec {
             None => return Err(DeviceError::UnknownBoard { name: name.to_owned() }),
         };
         let description = Description::parse(&text).map_err(|it| undescribed(it.to_string()))?;
-        let qemu = description.qemu.clone().ok_or_else(|| undescribed("no [qemu]".into()))?;
+        let Some(qemu) = description.qemu.clone() else {
+            let device = description.hardware.and_then(|it| Self::attached(&it.device));
+            let rule = "`device` must be `pci:ADDRESS` or `uio:DEVICE`";
+            return device.unwrap_or_else(|| Err(undescribed(rule.into())));
+        };
         let flag = flash.map(|path| format!(" --flash {}", path.display())).unwrap_or_default();
         Ok(Self::Emulated(Box::new(Emulated {
             flash: flash.map_or_else(|| description::default_flash(&description.name), Into::into),
@@ -61,6 +73,7 @@ impl BoardSpec {
         match self {
             Self::Native(_) => native::NAME.to_owned(),
             Self::Emulated(board) => board.description.name.clone(),
+            Self::Attached(board) => board.name.clone(),
         }
     }
 
@@ -70,6 +83,7 @@ impl BoardSpec {
             Self::Native(_) | Self::Emulated(_) => {
                 crate::os::limits::physical_cores().min(self.most_cores())
             }
+            Self::Attached(_) => self.most_cores(),
         }
     }
 
@@ -77,6 +91,9 @@ impl BoardSpec {
         match self {
             Self::Native(_) => forebay_firmware::MAX_CORES,
             Self::Emulated(board) => board.description.cores as usize,
+            Self::Attached(board) => {
+                (board.descriptor.cores as usize).clamp(1, forebay_firmware::MAX_CORES)
+            }
         }
     }
 
@@ -85,7 +102,14 @@ impl BoardSpec {
         match self {
             Self::Native(_) => None,
             Self::Emulated(board) => board.description.banks.map(|banks| banks.layout()),
+            Self::Attached(board) => Some(board.descriptor.layout),
         }
+    }
+
+    /// Caps on SRAM and HBM, lowered to what the board has.
+    pub fn within_banks(&self, caps: [Option<u64>; 2]) -> [Option<u64>; 2] {
+        let Some(Layout { banks, .. }) = self.fixed_layout() else { return caps };
+        [0, 1].map(|bank| Some(banks[bank].bytes.min(caps[bank].unwrap_or(u64::MAX))))
     }
 
     /// The most that it takes of the host's RAM, beside its banks and tables.
@@ -93,6 +117,7 @@ impl BoardSpec {
         match self {
             Self::Native(_) => native::overhead_bytes(cores),
             Self::Emulated(board) => board.overhead_bytes(),
+            Self::Attached(_) => attached::OVERHEAD_BYTES,
         }
     }
 
@@ -104,6 +129,7 @@ impl BoardSpec {
         match self {
             Self::Native(launch) => native::start(launch, request),
             Self::Emulated(board) => board.start(request),
+            Self::Attached(board) => board.connect(),
         }
     }
 
@@ -112,6 +138,36 @@ impl BoardSpec {
         match self {
             Self::Native(_) => None,
             Self::Emulated(board) => Some(description::line_table(&board.flash)),
+            Self::Attached(board) => {
+                Some(description::line_table(&description::default_flash(board.firmware_name())))
+            }
+        }
+    }
+
+    /// Whether it runs on when the host is done with it, so that the host cannot reset it.
+    #[cfg(feature = "cli")]
+    pub fn outlives_host(&self) -> bool {
+        matches!(self, Self::Attached(_))
+    }
+
+    /// Whether `image` is for this board, as far as the host can tell.
+    #[cfg(feature = "cli")]
+    pub fn check_image(&self, image: &Image) -> Result<(), Defect> {
+        match self {
+            Self::Native(_) => image.check_name(native::NAME),
+            Self::Emulated(board) => image.check(&board.description),
+            Self::Attached(board) => image.check_name(board.firmware_name()),
+        }
+    }
+
+    /// The same board, with leave to write its flash.
+    #[cfg(feature = "cli")]
+    pub(super) fn for_update(&self) -> Self {
+        match self.clone() {
+            Self::Emulated(board) => {
+                Self::Emulated(Box::new(Emulated { writes_flash: true, ..*board }))
+            }
+            other => other,
         }
     }
 
@@ -119,6 +175,7 @@ impl BoardSpec {
         let remedy = match self {
             Self::Native(_) => "the program was replaced while it started; run it again".to_owned(),
             Self::Emulated(board) => format!("run `{}`", board.flash_command),
+            Self::Attached(_) => attached::REFLASH.to_owned(),
         };
         DeviceError::Wire { board: self.name(), version, remedy }
     }

@@ -2,13 +2,23 @@
 
 use std::time::Duration;
 
+use forebay_shared::device::{Layout, Region};
+
+use super::DeviceMemory;
 use crate::os::Span;
 use crate::os::doorbell::Doorbell;
 
-/// The way to one running board. Dropping it stops the board.
+/// The way to one running board. Dropping it stops a board that it started.
 pub(super) trait Transport: Send {
     /// The board's memory, from its control block on.
     fn memory(&self) -> &Span;
+
+    /// The parts of its memory, unless `layout` does not fit it.
+    fn regions(&self, layout: &Layout) -> Option<DeviceMemory> {
+        let part = |region: Region| self.memory().part(region.offset, region.bytes);
+        (layout.fits(self.memory().len()))
+            .then(|| DeviceMemory { tables: part(layout.tables), banks: layout.banks.map(part) })
+    }
 
     fn doorbell(&self) -> &Doorbell;
 

@@ -160,6 +160,12 @@ impl Engine {
         self.group.peak_bytes()
     }
 
+    /// The most that any core has had on its stack, on a board that can tell.
+    #[cfg(feature = "cli")]
+    pub fn stack_bytes(&mut self) -> Result<Option<u32>, EngineError> {
+        Ok(self.group.chips[0].device.stack_bytes()?)
+    }
+
     /// The tokens that a sequence holds.
     pub fn tokens(&self, sequence: SequenceId) -> &[u32] {
         self.models[sequence.model].sequences.tokens(sequence.slot)

@@ -18,7 +18,7 @@ use forebay_shared::device::Control;
 use nix::errno::Errno;
 use nix::sys::mman::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
 
-use super::platform;
+use super::{FarMemory, far, platform};
 
 pub(crate) const HUGE_PAGE: usize = 2 << 20;
 
@@ -50,15 +50,7 @@ impl SharedMemory {
 
     /// Maps all of it.
     pub fn map(&self) -> io::Result<Span> {
-        let bytes = usize::try_from(self.0.metadata()?.len()).map_err(io::Error::other)?;
-        let mapping = Mapping::reserve(bytes)?;
-        let address = NonZeroUsize::new(mapping.start().addr());
-        let (access, flags) = (ProtFlags::PROT_READ | ProtFlags::PROT_WRITE, MapFlags::MAP_SHARED);
-        if let Some(length) = NonZeroUsize::new(bytes) {
-            // SAFETY: the fixed address range is the reservation that `mapping` owns.
-            unsafe { mmap(address, length, access, flags | MapFlags::MAP_FIXED, &self.0, 0) }?;
-        }
-        Ok(Span { mapping: Arc::new(mapping), offset: 0, bytes })
+        Span::map(&self.0, 0, self.0.metadata()?.len())
     }
 }
 
@@ -109,21 +101,51 @@ impl Drop for Mapping {
     }
 }
 
-/// A run of mapped, shared bytes.
+#[derive(Clone, Debug)]
+enum Backing {
+    Mapped(Arc<Mapping>),
+    Far(Arc<dyn FarMemory>),
+}
+
+/// A run of shared bytes: mapped ones, or far ones, which can only be copied.
 #[derive(Clone, Debug)]
 pub(crate) struct Span {
-    mapping: Arc<Mapping>,
+    backing: Backing,
     offset: usize,
     bytes: usize,
 }
 
 impl Span {
+    /// Maps a part of a file, shared and writable.
+    pub fn map(file: &File, offset: u64, bytes: u64) -> io::Result<Self> {
+        let bytes = usize::try_from(bytes).map_err(io::Error::other)?;
+        let mapping = Mapping::reserve(bytes)?;
+        let address = NonZeroUsize::new(mapping.start().addr());
+        let (access, flags) = (ProtFlags::PROT_READ | ProtFlags::PROT_WRITE, MapFlags::MAP_SHARED);
+        if let Some(length) = NonZeroUsize::new(bytes) {
+            // SAFETY: the fixed address range is the reservation that `mapping` owns.
+            unsafe {
+                mmap(address, length, access, flags | MapFlags::MAP_FIXED, file, offset as _)
+            }?;
+        }
+        Ok(Self { backing: Backing::Mapped(Arc::new(mapping)), offset: 0, bytes })
+    }
+
+    pub fn far(memory: Arc<dyn FarMemory>, bytes: u64) -> Self {
+        Self { backing: Backing::Far(memory), offset: 0, bytes: bytes as usize }
+    }
+
+    pub fn is_far(&self) -> bool {
+        matches!(self.backing, Backing::Far(_))
+    }
+
     pub fn len(&self) -> u64 {
         self.bytes as u64
     }
 
     pub fn start(&self) -> *mut u8 {
-        self.mapping.start().wrapping_add(self.offset)
+        let Backing::Mapped(mapping) = &self.backing else { panic!("far memory has no address") };
+        mapping.start().wrapping_add(self.offset)
     }
 
     /// A part of the span. Offsets come from verified plans, so one outside it is a bug.
@@ -133,7 +155,7 @@ impl Span {
             "{offset}+{bytes} of {self:?}"
         );
         let offset = self.offset + offset as usize;
-        Self { mapping: Arc::clone(&self.mapping), offset, bytes: bytes as usize }
+        Self { backing: self.backing.clone(), offset, bytes: bytes as usize }
     }
 
     /// The span from `offset` on.
@@ -165,9 +187,14 @@ impl Span {
         unsafe { &*self.start().cast() }
     }
 
-    /// Copies the span into `out`, which is as long.
+    /// Copies the span into `out`, which is as long. Far memory that fails reads as all ones, as it
+    /// does on a bus.
     pub fn copy_out<T: Pod>(&self, out: &mut [T]) {
         assert_eq!(size_of_val(out), self.bytes);
+        if let Backing::Far(memory) = &self.backing {
+            let out = bytemuck::cast_slice_mut(out);
+            return memory.read(self.offset as u64, out).unwrap_or_else(|_| out.fill(0xff));
+        }
         // SAFETY: both are valid for this length, a Rust slice is never mapped memory, and any bits
         // are a `T`.
         unsafe { ptr::copy_nonoverlapping(self.start(), out.as_mut_ptr().cast(), self.bytes) };
@@ -176,6 +203,10 @@ impl Span {
     /// Fills the span with `bytes`, which are as many.
     pub fn copy_in(&self, bytes: &[u8]) {
         assert_eq!(bytes.len(), self.bytes);
+        if let Backing::Far(memory) = &self.backing {
+            // Far memory that fails stops its board, and the driver reports that.
+            return memory.write(self.offset as u64, bytes).unwrap_or(());
+        }
         // SAFETY: both are valid for this length, and a Rust slice is never mapped memory.
         unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), self.start(), self.bytes) };
     }
@@ -183,12 +214,63 @@ impl Span {
     /// Copies another span, which is as long, into this one.
     pub fn copy_from(&self, source: &Self) {
         assert_eq!(source.bytes, self.bytes);
+        if self.is_far() || source.is_far() {
+            return far::with_buffer(self.bytes, |buffer| {
+                for at in (0..self.bytes).step_by(buffer.len().max(1)) {
+                    let bytes = buffer.len().min(self.bytes - at);
+                    source.part(at as u64, bytes as u64).copy_out(&mut buffer[..bytes]);
+                    self.part(at as u64, bytes as u64).copy_in(&buffer[..bytes]);
+                }
+            });
+        }
         // SAFETY: both are mapped for this length, and no reference to their bytes exists.
         unsafe { ptr::copy(source.start(), self.start(), self.bytes) };
     }
 
+    /// As [`copy_out`](Self::copy_out), for a device's memory, where an unaligned access may fault.
+    pub fn read_aligned(&self, out: &mut [u8]) {
+        self.each_aligned(out.len(), |from, at, bytes| {
+            // SAFETY: `each_aligned` gives mapped bytes, and aligned ones for a whole word.
+            unsafe {
+                match &mut out[at..at + bytes] {
+                    [byte] => *byte = from.read_volatile(),
+                    word => word.copy_from_slice(&from.cast::<u64>().read_volatile().to_ne_bytes()),
+                }
+            }
+        });
+    }
+
+    /// The same for [`copy_in`](Self::copy_in).
+    pub fn write_aligned(&self, values: &[u8]) {
+        self.each_aligned(values.len(), |to, at, bytes| {
+            // SAFETY: as for `read_aligned`.
+            unsafe {
+                match &values[at..at + bytes] {
+                    [byte] => to.write_volatile(*byte),
+                    word => to.cast::<u64>().write_volatile(bytemuck::pod_read_unaligned(word)),
+                }
+            }
+        });
+    }
+
+    /// Visits the span as aligned 64-bit words and, at its ends, single bytes: with the address, the
+    /// offset and the size of each.
+    fn each_aligned(&self, length: usize, mut visit: impl FnMut(*mut u8, usize, usize)) {
+        assert_eq!(length, self.bytes);
+        let (start, mut at) = (self.start(), 0);
+        while at < length {
+            let address = start.wrapping_add(at);
+            let bytes = if address.cast::<u64>().is_aligned() && length - at >= 8 { 8 } else { 1 };
+            visit(address, at, bytes);
+            at += bytes;
+        }
+    }
+
     /// One `pread` into the span.
     pub fn read_at(&self, file: &File, offset: u64) -> io::Result<usize> {
+        if let Backing::Far(memory) = &self.backing {
+            return memory.fill(self.offset as u64, self.bytes, file, offset);
+        }
         // SAFETY: the kernel writes mapped bytes to which no reference exists.
         let count =
             unsafe { libc::pread(file.as_raw_fd(), self.start().cast(), self.bytes, offset as _) };
@@ -197,6 +279,9 @@ impl Span {
 
     /// One `pwrite` of the span.
     pub fn write_at(&self, file: &File, offset: u64) -> io::Result<usize> {
+        if let Backing::Far(memory) = &self.backing {
+            return memory.drain(self.offset as u64, self.bytes, file, offset);
+        }
         // SAFETY: the kernel only reads mapped bytes.
         let count =
             unsafe { libc::pwrite(file.as_raw_fd(), self.start().cast(), self.bytes, offset as _) };
@@ -210,12 +295,10 @@ impl Span {
 
     /// Makes a huge page of the mapping's page `number`, if that lies wholly inside this span.
     pub fn use_huge_page(&self, number: usize) {
-        let start = number * HUGE_PAGE;
+        let (Backing::Mapped(mapping), start) = (&self.backing, number * HUGE_PAGE) else { return };
         if self.offset <= start && start + HUGE_PAGE <= self.offset + self.bytes {
             // SAFETY: the run lies in this span.
-            unsafe {
-                platform::use_huge_pages(self.mapping.start().wrapping_add(start), HUGE_PAGE)
-            };
+            unsafe { platform::use_huge_pages(mapping.start().wrapping_add(start), HUGE_PAGE) };
         }
     }
 }

@@ -1,6 +1,7 @@
 //! The calls to the operating system that the standard library does not make.
 
 pub(crate) mod doorbell;
+mod far;
 pub(crate) mod limits;
 mod mapping;
 #[cfg(feature = "hub")]
@@ -16,4 +17,5 @@ pub(crate) mod uring;
 #[cfg_attr(any(not(target_os = "linux"), feature = "posix"), path = "platform/posix.rs")]
 pub(crate) mod platform;
 
+pub(crate) use far::FarMemory;
 pub(crate) use mapping::{HUGE_PAGE, Mapping, SharedMemory, Span, page_bytes};

@@ -136,7 +136,7 @@ impl Pager {
     ) -> Result<Self, PagerError> {
         let spill = (chip.pages.spill_bytes > 0).then_some(backing.spill_folder);
         let files = Files::open(backing.files, spill, backing.direct)?;
-        let store = Store::new(chip, memory, files, backing.queue)?;
+        let store = Store::new(chip, memory, files, disk::able_to_fill(memory, backing.queue)?)?;
         let [weights, demand] = [chip.pages.weight_window, chip.pages.demand_window].map(Lane::new);
         let experts = Experts::new(&chip.pages, experts);
         Ok(Self {

@@ -64,6 +64,7 @@ impl Budget {
         within("--context", context, usize::MAX, "")?;
         within("--chunk", options.chunk, usize::MAX, "")?;
 
+        let [sram, hbm] = board.within_banks([sram, hbm]);
         let request = Request {
             memory: options.memory.map_or_else(default_memory, Ok)?,
             sram,

@@ -2,6 +2,8 @@
 
 use std::path::Path;
 
+use forebay::Options;
+
 use crate::fixture::{Fixture, forebay, json, largest_difference, logits, options};
 
 /// Half the tokens go in as one prompt and the rest one by one, which crosses a block of the cache.
@@ -24,11 +26,11 @@ fn tolerance(model: &Path) -> f32 {
 }
 
 /// Reports every fixture that is wrong, and not only the first.
-fn assert_all_match<M: AsRef<Path>>(form: impl Fn(&Fixture) -> Option<M>) {
+pub fn assert_all_match<M: AsRef<Path>>(options: &Options, form: impl Fn(&Fixture) -> Option<M>) {
     let (mut checked, mut wrong) = (0, Vec::new());
     for fixture in Fixture::all() {
         let Some(model) = form(&fixture) else { continue };
-        let found = logits(model.as_ref(), &options(), &fixture.tokens, PROMPT);
+        let found = logits(model.as_ref(), options, &fixture.tokens, PROMPT);
         let difference = largest_difference(&found, &fixture.expected[PROMPT..]);
         let tolerance = tolerance(model.as_ref());
         println!("{}: off by {difference}, of {tolerance}", fixture.name);
@@ -42,12 +44,12 @@ fn assert_all_match<M: AsRef<Path>>(form: impl Fn(&Fixture) -> Option<M>) {
 
 #[test]
 fn every_safetensors_checkpoint_matches_transformers() {
-    assert_all_match(Fixture::safetensors);
+    assert_all_match(&options(), Fixture::safetensors);
 }
 
 #[test]
 fn every_gguf_matches_transformers() {
-    assert_all_match(Fixture::gguf);
+    assert_all_match(&options(), Fixture::gguf);
 }
 
 #[test]

@@ -5,6 +5,8 @@
 mod fixture;
 mod rewrite;
 
+mod attached;
+mod boards;
 mod checkpoints;
 mod chips;
 mod command_line;

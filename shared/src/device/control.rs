@@ -1,13 +1,14 @@
 //! The control block at the start of a board's memory, and the handshake that it carries.
 
 use core::fmt::{self, Write};
+use core::panic::Location;
 use core::sync::atomic::{AtomicU32, Ordering};
 
 use bytemuck::{Pod, Zeroable};
 
 use super::ring::Line;
 use super::words::{Words, copy_in};
-use super::{Command, Event, Ring};
+use super::{Command, Event, Ferry, Producer, Ring};
 use crate::flash::ImageHeader;
 
 /// Raised with every change to the layout, the messages or the operations.
@@ -200,6 +201,9 @@ pub struct Control {
     pub log: Ring<LogLine>,
     session: Line,
     served_session: Line,
+    rings: Line,
+    /// For HBM that the host cannot map.
+    pub ferry: Ferry,
 }
 
 const _: () = {
@@ -207,7 +211,7 @@ const _: () = {
     assert!(core::mem::offset_of!(Control, request) == 256);
     assert!(core::mem::offset_of!(Control, crash) == 512);
     assert!(core::mem::offset_of!(Control, image) == 1024);
-    assert!(size_of::<Control>() == 4800);
+    assert!(size_of::<Control>() == 4992);
 };
 
 impl Control {
@@ -219,6 +223,7 @@ impl Control {
         self.commands.clear();
         self.events.clear();
         self.log.clear();
+        self.ferry.clear();
     }
 
     /// Host: asks a board that outlives its hosts to drop what the last one left unfinished.
@@ -279,6 +284,28 @@ impl Control {
     /// Host: the last count.
     pub fn heartbeat(&self) -> u32 {
         self.heartbeat.0.load(Ordering::Relaxed)
+    }
+
+    /// Device: logs a line. A long one loses its end, and a full ring the line: no core waits for a log.
+    pub fn write_log(
+        &self,
+        producer: &mut Producer,
+        place: &Location<'_>,
+        line: fmt::Arguments<'_>,
+    ) {
+        let mut text = LogLine::new();
+        let _ = write!(text, "{}:{}: {line}", place.file(), place.line());
+        let _ = producer.push(&self.log, &text);
+    }
+
+    /// Device: counts a ring of the doorbell, for a host that has to poll.
+    pub fn count_ring(&self, count: u32) {
+        self.rings.0.store(count, Ordering::Release);
+    }
+
+    /// Host: the last count.
+    pub fn rings(&self) -> u32 {
+        self.rings.0.load(Ordering::Acquire)
     }
 
     /// Device: leaves the cause of the first panic or trap. It takes no lock, so any core may call it.

@@ -10,6 +10,7 @@
 
 mod control;
 mod exchange;
+mod ferry;
 mod message;
 mod page_table;
 mod ring;
@@ -20,8 +21,9 @@ pub use control::{
     BootRequest, Control, CrashReport, Descriptor, Layout, LogLine, Region, WIRE_VERSION,
 };
 pub use exchange::{ExchangeWindow, MAX_CHIPS, Notice};
+pub use ferry::{Errand, Ferry};
 pub use message::{Command, Event, Failure, SequenceRun, StepReport};
 pub use page_table::{Frame, Lease, PageTable};
 pub use ring::{Consumer, Producer, Ring, RingError};
-pub use upkeep::{ImagePage, Mishap, Upkeep};
+pub use upkeep::{Exercise, ImagePage, Mishap, Upkeep};
 pub use words::{Table, Words};

@@ -104,6 +104,11 @@ impl Consumer {
         Self(Wrapping(produced))
     }
 
+    /// Takes over from an earlier consumer, and goes on with what that has left unread.
+    pub fn follow<M>(ring: &Ring<M>) -> Self {
+        Self(Wrapping(ring.consumed.0.load(Ordering::Acquire)))
+    }
+
     /// Copies the next message out, then decodes the copy.
     pub fn pop<M: DeserializeOwned>(&mut self, ring: &Ring<M>) -> Result<Option<M>, RingError> {
         let produced = Wrapping(ring.produced.0.load(Ordering::Acquire));

@@ -90,6 +90,15 @@ impl Image {
         check_header(&self.header, board)
     }
 
+    /// As [`check`](Self::check), for a board of which only the name is known. It checks the rest.
+    pub fn check_name(&self, board: &str) -> Result<(), Defect> {
+        match self.header {
+            header if header.board() != board => Err(Defect::OtherBoard(header.board().to_owned())),
+            ImageHeader { wire_version: WIRE_VERSION, .. } => Ok(()),
+            ImageHeader { wire_version, .. } => Err(Defect::Wire(wire_version)),
+        }
+    }
+
     /// Reads a file that holds one image.
     pub fn open(path: &Path) -> Result<Self, Defect> {
         match Contents::open(path)? {

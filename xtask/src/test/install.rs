@@ -1,9 +1,10 @@
-//! Installs the emulators that the tests run.
+//! Installs the emulators that the tests run, and fetches a kernel for the Linux guest.
 
-use std::env;
+use std::path::PathBuf;
 use std::process::{Command, Stdio};
+use std::{env, fs};
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 
 use crate::workspace;
 
@@ -16,23 +17,45 @@ const EMULATORS: [(&str, &str); 4] = [
 ];
 
 pub fn emulators() -> Result<()> {
-    let missing = EMULATORS.iter().filter(|(program, _)| !is_installed(program));
+    programs(&EMULATORS)
+}
+
+pub fn programs(wanted: &[(&str, &str)]) -> Result<()> {
+    let missing = wanted.iter().filter(|(program, _)| on_path(program).is_none());
     let (programs, mut packages): (Vec<_>, Vec<_>) = missing.copied().unzip();
     packages.dedup();
     if programs.is_empty() {
         return Ok(());
     }
-    if !is_installed("apt-get") {
-        bail!("install QEMU with this system's package manager: {} missing", programs.join(", "));
+    if on_path("apt-get").is_none() {
+        bail!("install {} with this system's package manager", programs.join(", "));
     }
     eprintln!("installing {} with apt-get", packages.join(", "));
     workspace::run(apt_get().arg("update"))?;
     workspace::run(apt_get().args(["install", "--yes", "--no-install-recommends"]).args(packages))
 }
 
-fn is_installed(program: &str) -> bool {
+/// A folder with the files of Debian's kernel for virtual machines. It is unpacked, not installed.
+pub fn guest_kernel() -> Result<PathBuf> {
+    let folder = workspace::target().join("guest-kernel");
+    if folder.is_dir() {
+        return Ok(folder);
+    }
+    let depends = Command::new("apt-cache").args(["depends", "linux-image-cloud-amd64"]).output();
+    let depends = String::from_utf8(depends.context("the Linux guest needs Debian's apt")?.stdout)?;
+    let package = depends.lines().find_map(|line| line.trim().strip_prefix("Depends: "));
+    let package = package.context("apt knows no linux-image-cloud-amd64; run `apt-get update`")?;
+    eprintln!("fetching {package} into {}", folder.display());
+    let work = tempfile::tempdir_in(workspace::target())?;
+    let fetch = format!("apt-get -qq download {package} && dpkg-deb --extract *.deb files");
+    workspace::run(Command::new("sh").args(["-c", &fetch]).current_dir(&work))?;
+    fs::rename(work.path().join("files"), &folder)?;
+    Ok(folder)
+}
+
+pub fn on_path(program: &str) -> Option<PathBuf> {
     let path = env::var_os("PATH").unwrap_or_default();
-    env::split_paths(&path).any(|folder| folder.join(program).is_file())
+    env::split_paths(&path).map(|folder| folder.join(program)).find(|file| file.is_file())
 }
 
 fn apt_get() -> Command {

@@ -1,26 +1,42 @@
 //! `cargo xtask test`: installs what the tests need, and runs them all.
 
 mod answer;
+mod guest;
 mod install;
 mod real;
 mod rig;
+mod selftest;
 mod tiny;
+mod updates;
 
 use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use self::rig::Rig;
 use crate::board::Board;
 use crate::host::HostFlag;
 use crate::steps::Steps;
-use crate::workspace;
+use crate::{build, workspace};
+
+const LARGEST_IMAGE: u64 = 256 << 10;
+
+type Check<'a> = &'a dyn Fn(&Rig) -> Result<()>;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
     /// Test only this board: a name, or a description file
     #[arg(long, value_name = "NAME")]
     board: Option<String>,
+    /// How often to kill each emulated board in the middle of an update
+    #[arg(long, value_name = "N", default_value_t = 4)]
+    kills: u32,
+    /// Also run the `pci:` and `uio:` transports in a Linux guest; needs Debian on x86-64
+    #[arg(long)]
+    guest: bool,
+    /// Run only the steps whose name has this in it
+    #[arg(long, value_name = "TEXT", requires = "board", conflicts_with = "real")]
+    only: Option<String>,
     #[command(flatten)]
     host: HostFlag,
     #[command(flatten)]
@@ -34,7 +50,7 @@ pub fn run(args: &Args) -> Result<()> {
     let mut steps = Steps::default();
     steps.run("install what is missing", install::emulators);
     if let Some(name) = &args.board {
-        test_board(&mut steps, &Board::find(name)?, &args.host)?;
+        test_board(&mut steps, &Board::find(name)?, &args.host, args)?;
         return steps.finish();
     }
     steps.command("the workspace", &mut cargo_test());
@@ -42,21 +58,53 @@ pub fn run(args: &Args) -> Result<()> {
     let built = workspace::target().join("debug/forebay");
     let host = HostFlag { forebay: args.host.forebay.clone().or(Some(built)) };
     for board in Board::all()?.iter().filter(|board| board.description.qemu.is_some()) {
-        test_board(&mut steps, board, &host)?;
+        test_board(&mut steps, board, &host, args)?;
     }
+    let on_boards = ["--test", "suite", "--", "--ignored", "boards::"];
+    steps.command("the library on emulated boards", cargo_test().args(on_boards));
     let posix = ["--features", "forebay/posix", "--lib", "--tests"];
     steps.command("the workspace on plain POSIX calls", cargo_test().args(posix));
     steps.finish()
 }
 
-fn test_board(steps: &mut Steps, board: &Board, host: &HostFlag) -> Result<()> {
+fn test_board(steps: &mut Steps, board: &Board, host: &HostFlag, args: &Args) -> Result<()> {
     let rig = Rig::new(board, host)?;
-    let mut check = |what: &str, check: fn(&Rig) -> Result<()>| {
-        steps.run(&format!("{}: {what}", board.name()), || check(&rig))
-    };
-    if check("build and flash", |rig| rig.install(None)) {
-        check("a tiny model in every mode", tiny::every_residency_gives_the_same_right_logits);
+    let name = |what: &str| format!("{}: {what}", board.name());
+    if !steps.run(&name("build and flash"), || rig.install(None)) {
+        return Ok(());
     }
+    let has_vectors = selftest::other_cpus(&rig).next().is_some();
+    let has_flash_file = board.description.flash.is_some() && rig.flash().is_some();
+    let kills =
+        |rig: &Rig| updates::a_killed_update_leaves_the_old_or_the_new_image(rig, args.kills);
+    let checks: [(&str, bool, Check); _] = [
+        ("size", true, &is_small),
+        ("selftest", true, &selftest::passes),
+        ("selftest on other CPUs", has_vectors, &selftest::passes_on_other_cpus),
+        ("instructions in a GEMM", has_vectors, &selftest::vectors_save_instructions),
+        ("a tiny model in every mode", true, &tiny::every_residency_gives_the_same_right_logits),
+        ("updates", has_flash_file, &updates::a_good_image_is_kept_and_a_bad_one_is_not),
+        ("killed updates", has_flash_file && args.kills > 0, &kills),
+        (
+            "a Linux guest",
+            args.guest && guest::suits(&rig),
+            &guest::a_tiny_model_runs_through_pci_and_uio,
+        ),
+    ];
+    let only = args.only.as_deref().unwrap_or_default();
+    let mut chosen =
+        checks.iter().filter(|(what, applies, _)| *applies && what.contains(only)).peekable();
+    ensure!(chosen.peek().is_some(), "no test of {} has `{only}` in its name", board.name());
+    for (what, _, check) in chosen {
+        steps.run(&name(what), || check(&rig));
+    }
+    Ok(())
+}
+
+fn is_small(rig: &Rig) -> Result<()> {
+    let bytes = rig.board.output(build::IMAGE).metadata()?.len();
+    eprintln!("the image has {bytes} bytes");
+    ensure!(bytes < LARGEST_IMAGE, "it must stay under {LARGEST_IMAGE}");
     Ok(())
 }
 

@@ -1,9 +1,10 @@
 //! A board with a firmware of its own to test, apart from the one that the user has flashed.
 
-use std::path::PathBuf;
+use std::fs;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use tempfile::TempDir;
 
 use crate::board::Board;
@@ -34,7 +35,24 @@ impl<'a> Rig<'a> {
 
     /// `forebay VERB` on the board.
     pub fn command(&self, verb: &str) -> Command {
-        let mut command = self.host.command(&self.board.file, verb);
+        self.command_for(&self.board.file, verb)
+    }
+
+    /// The same, with more arguments for QEMU. They overrule those of the description.
+    pub fn with_arguments(&self, verb: &str, arguments: &[&str]) -> Result<Command> {
+        let text = fs::read_to_string(&self.board.file)?;
+        let qemu = self.board.description.qemu.as_ref().context("the board is not emulated")?;
+        let mut variant: toml::Table = text.trim_start_matches('\u{feff}').parse()?;
+        let all: Vec<_> =
+            qemu.arguments.iter().map(String::as_str).chain(arguments.iter().copied()).collect();
+        variant["qemu"]["arguments"] = all.into();
+        let file = self.folder.path().join("variant.toml");
+        fs::write(&file, variant.to_string())?;
+        Ok(self.command_for(&file, verb))
+    }
+
+    fn command_for(&self, description: &Path, verb: &str) -> Command {
+        let mut command = self.host.command(description, verb);
         if let Some(flash) = self.flash() {
             command.arg("--flash").arg(flash);
         }

@@ -22,8 +22,8 @@ pub(super) use panels::{MOST_PANELS, panel_bytes, panel_rows};
 #[cfg(target_arch = "x86_64")]
 pub(super) use product::Pairs;
 use product::Product;
+pub(super) use transposed::Rows;
 pub use transposed::Shape;
-pub(super) use transposed::{Rows, accumulate};
 
 use super::WeightTile;
 use super::simd::{MAX_LANES, Scalar, Simd, Words};

@@ -44,9 +44,40 @@ impl Kernels {
         shape: Shape,
         acc: &mut [f32],
     ) {
+        #[cfg(all(target_arch = "riscv64", target_os = "none"))]
+        if let Some(rvv) = self.rvv {
+            let operands = crate::kernels::rvv::Operands { w, w_stride, x, x_stride, shape };
+            return rvv.accumulate(ty, operands, acc);
+        }
         with_floats!(self, |s| with_element!(ty, E, {
             accumulate::<_, E>(s, Rows { bytes: w, stride: w_stride, ahead: ROWS_AHEAD * w_stride }, x, x_stride, shape, acc)
         }, F32 => F32, F16 => F16, Bf16 => Bf16));
+    }
+
+    /// The same for F16, inside a kernel that has its token already.
+    #[inline(always)]
+    pub(in crate::kernels) fn accumulate_f16<S: Simd>(
+        &self,
+        s: S,
+        w: Rows,
+        x: &[f32],
+        x_stride: usize,
+        shape: Shape,
+        acc: &mut [f32],
+    ) {
+        #[cfg(all(target_arch = "riscv64", target_os = "none"))]
+        if self.rvv.is_some() {
+            return self.accumulate_transposed(
+                WeightType::F16,
+                w.bytes,
+                w.stride,
+                x,
+                x_stride,
+                shape,
+                acc,
+            );
+        }
+        accumulate::<S, super::F16>(s, w, x, x_stride, shape, acc);
     }
 }
 

@@ -21,7 +21,7 @@ mod routines;
 mod tiles;
 
 pub(super) use activations::pack;
-pub(super) use reference::{decode, reference};
+pub(super) use reference::{decode, dot_bytes, reference};
 pub(super) use tiles::multiply;
 
 /// Weights in a run.

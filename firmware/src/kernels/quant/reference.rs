@@ -28,8 +28,19 @@ pub fn decode(w: WeightTile, out: &mut [f32]) {
     }
 }
 
+/// The dot product of half a run.
+pub fn dot_bytes(a: &[i8; 16], b: &[i8; 16]) -> i32 {
+    a.iter().zip(b).map(|(&a, &b)| i32::from(a) * i32::from(b)).sum()
+}
+
 /// The product of every packed row, `row_bytes` apart, with every row of `w`.
-pub fn reference(w: WeightTile, packed: &[u8], row_bytes: usize, out: &mut [f32]) {
+pub fn reference(
+    w: WeightTile,
+    packed: &[u8],
+    row_bytes: usize,
+    out: &mut [f32],
+    dot_bytes: impl Fn(&[i8; 16], &[i8; 16]) -> i32,
+) {
     let packed: &[ActivationRun] = bytemuck::cast_slice(packed);
     let (runs, stride) = (w.columns / RUN, row_bytes / size_of::<ActivationRun>());
     out.fill(0.0);
@@ -39,8 +50,10 @@ pub fn reference(w: WeightTile, packed: &[u8], row_bytes: usize, out: &mut [f32]
             for (x, out) in packed.chunks_exact(stride).zip(out.chunks_exact_mut(w.rows)) {
                 let x = &x[run];
                 for half in 0..2 {
-                    let product = |i| i32::from(weights.levels[i]) * i32::from(x.levels[i]);
-                    let dot: i32 = (16 * half..16 * half + 16).map(product).sum();
+                    let dot = dot_bytes(
+                        &weights.levels.as_chunks().0[half],
+                        &x.levels.as_chunks().0[half],
+                    );
                     out[n] += weights.scales[half] * x.scale * dot as f32
                         + weights.minimums[half] * x.scaled_sums[half];
                 }

@@ -2,8 +2,9 @@
 
 use std::convert::Infallible;
 use std::os::fd::AsFd;
-use std::panic::{self, AssertUnwindSafe};
+use std::panic::{self, AssertUnwindSafe, Location};
 use std::sync::atomic::AtomicU32;
+use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 use std::{fmt, io, thread};
 
@@ -11,6 +12,7 @@ use embedded_hal::delay::DelayNs;
 use embedded_hal::digital::{ErrorType, OutputPin};
 use forebay_firmware::kernels::Kernels;
 use forebay_firmware::{Board, BoardInfo, Crew, HostLink, Memory, Ticket, Transfer, Wake};
+use forebay_shared::device::Producer;
 use forebay_shared::program::Bank;
 
 use crate::os::doorbell::{self, Doorbell};
@@ -51,7 +53,13 @@ pub(super) fn run(
         kernels,
     };
     let (board, crew) = (
-        NativeBoard { info, memory, far_hbm: far_hbm.as_ref(), booted: Instant::now() },
+        NativeBoard {
+            info,
+            memory,
+            far_hbm: far_hbm.as_ref(),
+            booted: Instant::now(),
+            log: Mutex::default(),
+        },
         Crew::new(),
     );
     thread::scope(|scope| {
@@ -81,6 +89,7 @@ struct NativeBoard<'a> {
     memory: Memory<'a>,
     far_hbm: Option<&'a FarHbm>,
     booted: Instant,
+    log: Mutex<Producer>,
 }
 
 impl NativeBoard<'_> {
@@ -109,8 +118,8 @@ impl Board for NativeBoard<'_> {
     }
 
     fn log(&self, line: fmt::Arguments<'_>) {
-        use io::Write;
-        let _ = writeln!(io::stderr(), "firmware: {line}");
+        let mut producer = self.log.lock().unwrap_or_else(PoisonError::into_inner);
+        self.memory.control().write_log(&mut producer, Location::caller(), line);
     }
 
     fn start_copy(&self, _core: usize, mut transfer: Transfer<'_>) -> Ticket {

@@ -18,6 +18,7 @@ use forebay_shared::program::PageId;
 use super::error::PagerError;
 use super::files::FileId;
 use super::{Counters, Transfer};
+use crate::device::DeviceMemory;
 use crate::os::{Span, platform};
 
 /// The most requests outstanding.
@@ -58,6 +59,18 @@ pub(crate) fn default_queue() -> Result<(Box<dyn Queue>, bool), PagerError> {
         queue.map_err(|source| PagerError::Setup { what: "the disk's queue", source })?,
         choice != "buffered",
     ))
+}
+
+/// `queue`, unless the kernel cannot read into `memory`. Threads then copy through buffers.
+pub(super) fn able_to_fill(
+    memory: &DeviceMemory,
+    queue: Box<dyn Queue>,
+) -> Result<Box<dyn Queue>, PagerError> {
+    if !memory.banks.iter().any(Span::is_far) {
+        return Ok(queue);
+    }
+    let threads = threads::Threads::new();
+    Ok(Box::new(threads.map_err(|source| PagerError::Setup { what: "the disk's queue", source })?))
 }
 
 /// How the checkpoint is being read.

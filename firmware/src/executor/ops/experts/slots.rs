@@ -80,8 +80,8 @@ fn apply(kernels: Kernels, gating: Gating, gate: &mut [f32], up: &mut [f32]) {
     let Gating { function, limit, slope, up_offset } = gating;
     if gating != Gating::plain(function) {
         for (gate, up) in gate.iter_mut().zip(&mut *up) {
-            *gate = gate.clamp(f32::NEG_INFINITY, limit) * slope;
-            *up = (up.clamp(-limit, limit) + up_offset) / slope;
+            *gate = at_most(*gate, limit) * slope;
+            *up = (-at_most(-at_most(*up, limit), limit) + up_offset) / slope;
         }
     }
     let function = if function == Function::SILU { Activation::Silu } else { Activation::GeluTanh };
@@ -105,4 +105,9 @@ pub(in crate::executor) fn mix<'a>(
         }
         merge(core, out.row(row), sum, op.merge, op.scale)
     })
+}
+
+/// Keeps a NaN, as `clamp` does, but has no panic that would pull float formatting into the image.
+fn at_most(value: f32, limit: f32) -> f32 {
+    if value > limit { limit } else { value }
 }

@@ -1,0 +1,276 @@
+//! The exercises of `forebay selftest`: each runs one family of kernels on a small, fixed shape.
+//!
+//! The host fills the operands in at the start of SRAM, and has the board run an exercise there. It
+//! runs the same one on its own copy with the scalar kernels, and compares the two outputs.
+
+use core::cell::Cell;
+use core::ops::Range;
+
+use forebay_shared::device::Exercise;
+use forebay_shared::weight::{KV_BLOCK_POSITIONS, WeightType, kv_head_block_bytes};
+
+use crate::kernels::{
+    Activation, Delta, Factor, Kernels, KvBlock, LatentQueries, Orientation, Packing, Shape,
+    Softmax, WeightTile,
+};
+use crate::sram::{ALIGN, OutOfSram, Pool, Stack};
+
+// Each size leaves a ragged end after any register block or vector.
+const WEIGHT_ROWS: usize = 35;
+const WIDTH: usize = 139;
+const HEAD_DIM: usize = 24;
+const QUERIES: usize = 5;
+const RANK: usize = 17;
+const LATENTS: usize = 29;
+const POSITIONS: usize = KV_BLOCK_POSITIONS + 9;
+
+/// Where an exercise keeps its operands, in bytes from the start of SRAM.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Places {
+    /// The type of the weights.
+    pub ty: WeightType,
+    /// Blocks of weights, from an odd address, and then any separate scales.
+    pub weights: [Range<usize>; 2],
+    /// Activations, as `f32`.
+    pub inputs: Range<usize>,
+    /// Results, as `f32`. The rest of SRAM is scratch.
+    pub outputs: Range<usize>,
+}
+
+fn columns(ty: WeightType) -> usize {
+    if ty.is_float() { WIDTH } else { 256 }
+}
+
+impl Places {
+    /// `None` if the exercise names a type that it cannot take, or no rows.
+    pub fn of(exercise: Exercise) -> Option<Self> {
+        let typed = WeightType::from_code;
+        let (ty, inputs, outputs) = match exercise {
+            Exercise::Decode { type_code } => {
+                let ty = typed(type_code)?;
+                (Some(ty), 0, WEIGHT_ROWS * columns(ty))
+            }
+            Exercise::Product { type_code, rows } => {
+                let (ty, rows) = (typed(type_code).filter(|_| rows > 0)?, usize::from(rows));
+                (Some(ty), rows * columns(ty), rows * WEIGHT_ROWS)
+            }
+            Exercise::Transposed { type_code } => {
+                let ty = typed(type_code).filter(|ty| ty.is_float())?;
+                (Some(ty), QUERIES * WEIGHT_ROWS, QUERIES * WIDTH)
+            }
+            Exercise::Norms | Exercise::Rope | Exercise::Activations => {
+                (None, 3 * WIDTH, 2 * WIDTH)
+            }
+            Exercise::Attention => (None, (QUERIES + 2 * POSITIONS) * HEAD_DIM, QUERIES * HEAD_DIM),
+            Exercise::LatentAttention => (None, (QUERIES + LATENTS) * HEAD_DIM, QUERIES * RANK),
+            Exercise::Recurrences => (None, (7 + HEAD_DIM) * HEAD_DIM, (4 + HEAD_DIM) * HEAD_DIM),
+            Exercise::Gradients => (None, WEIGHT_ROWS * (QUERIES + RANK), QUERIES * RANK),
+            Exercise::Allocators => (None, 0, 6),
+        };
+        let [data, scales] = ty.map_or([0; 2], |ty| {
+            [ty.row_bytes(columns(ty)), ty.row_scale_bytes(columns(ty))]
+                .map(|row| WEIGHT_ROWS * row)
+        });
+        let after = |end: usize, floats: usize| {
+            end.next_multiple_of(ALIGN)..end.next_multiple_of(ALIGN) + 4 * floats
+        };
+        let weights = [1..1 + data, 1 + data..1 + data + scales];
+        let inputs = after(weights[1].end, inputs);
+        let outputs = after(inputs.end, outputs);
+        Some(Self { ty: ty.unwrap_or(WeightType::F32), weights, inputs, outputs })
+    }
+}
+
+/// Runs an exercise in `sram`, which is aligned to 4 bytes at least.
+pub fn run(
+    kernels: Kernels,
+    exercise: Exercise,
+    places: &Places,
+    sram: &mut [u8],
+) -> Result<(), OutOfSram> {
+    let (wanted, free) = (places.outputs.end, sram.len());
+    let (operands, scratch) =
+        sram.split_at_mut_checked(wanted).ok_or(OutOfSram { wanted, free })?;
+    let (given, out) = operands.split_at_mut(places.outputs.start);
+    let x: &[f32] = bytemuck::cast_slice(&given[places.inputs.clone()]);
+    let out: &mut [f32] = bytemuck::cast_slice_mut(out);
+    let [data, scales] = places.weights.clone().map(|bytes| &given[bytes]);
+    let (ty, high_water) = (places.ty, Cell::new(0));
+    let w = WeightTile { ty, rows: WEIGHT_ROWS, columns: columns(ty), data, scales };
+    let stack = &mut Stack::new(scratch, &high_water);
+    match exercise {
+        Exercise::Decode { .. } => kernels.decode(w, out),
+        Exercise::Product { .. } => product(kernels, w, x, out, stack)?,
+        Exercise::Transposed { .. } => {
+            let (shape, stride) = (Shape { m: QUERIES, n: WIDTH, k: w.rows }, ty.row_bytes(WIDTH));
+            out.fill(1.0);
+            kernels.accumulate_transposed(ty, data, stride, x, w.rows, shape, out);
+        }
+        Exercise::Norms | Exercise::Rope | Exercise::Activations => rows(kernels, exercise, x, out),
+        Exercise::Attention => attention(kernels, x, out, stack)?,
+        Exercise::LatentAttention => latent_attention(kernels, x, out, stack)?,
+        Exercise::Recurrences => recurrences(kernels, x, out),
+        Exercise::Gradients => gradients(kernels, x, out, stack)?,
+        Exercise::Allocators => allocators(out, stack.take(16 * ALIGN)?)?,
+    }
+    Ok(())
+}
+
+fn product(
+    kernels: Kernels,
+    w: WeightTile,
+    x: &[f32],
+    out: &mut [f32],
+    stack: &mut Stack,
+) -> Result<(), OutOfSram> {
+    let (packing, packed) = pack(kernels, w.ty, w.columns, x, stack)?;
+    kernels.matmul(w, packing, packed, out, stack);
+    Ok(())
+}
+
+fn pack<'a>(
+    kernels: Kernels,
+    ty: WeightType,
+    columns: usize,
+    x: &[f32],
+    stack: &mut Stack<'a>,
+) -> Result<(Packing, &'a [u8]), OutOfSram> {
+    let (format, rows) = (ty.activation_format(), x.len() / columns);
+    let packed = stack.take(rows * format.packed_row_bytes(columns))?;
+    let packing = kernels.packing(format, columns, rows, stack.free_bytes());
+    for (row, to) in x.chunks(columns).zip(packed.chunks_mut(packing.row_bytes())) {
+        kernels.pack(packing, row, to);
+    }
+    Ok((packing, packed))
+}
+
+/// Changes two copies of the first input row, each with its own kernel.
+fn rows(kernels: Kernels, exercise: Exercise, x: &[f32], out: &mut [f32]) {
+    let [row, second, third] = [0, 1, 2].map(|index| &x[index * WIDTH..][..WIDTH]);
+    out.chunks_mut(WIDTH).for_each(|out| out.copy_from_slice(row));
+    let (one, other) = out.split_at_mut(WIDTH);
+    match exercise {
+        Exercise::Norms => {
+            kernels.rms_norm(one, second, 1e-5);
+            kernels.layer_norm(other, second, third, 1e-5);
+        }
+        Exercise::Rope => {
+            kernels.rope(one, &second[..WIDTH / 2], &third[..WIDTH / 2], false);
+            kernels.rope(other, &second[..WIDTH / 2], &third[..WIDTH / 2], true);
+        }
+        _ => {
+            kernels.gate(Activation::Silu, one, second);
+            kernels.scale(one, 0.75);
+            kernels.activate(Activation::GeluTanh, other);
+            kernels.add_scaled(other, third, 0.25);
+            kernels.activate(Activation::Sigmoid, &mut other[WIDTH / 2..]);
+        }
+    }
+}
+
+/// The last few positions attend to a window that spans two blocks.
+fn attention(
+    kernels: Kernels,
+    x: &[f32],
+    out: &mut [f32],
+    stack: &mut Stack,
+) -> Result<(), OutOfSram> {
+    let (queries, keys_and_values) = x.split_at(QUERIES * HEAD_DIM);
+    let block_bytes = kv_head_block_bytes(HEAD_DIM);
+    let cache = stack.take::<u8>(2 * block_bytes)?;
+    // No query may see the slots that stay NaN.
+    cache.fill(0xff);
+    for (position, pair) in keys_and_values.chunks(2 * HEAD_DIM).enumerate() {
+        let block = &mut cache[position / KV_BLOCK_POSITIONS * block_bytes..][..block_bytes];
+        kernels.store_kv(
+            block,
+            position % KV_BLOCK_POSITIONS,
+            &pair[..HEAD_DIM],
+            &pair[HEAD_DIM..],
+        );
+    }
+    let blocks = [0, 1].map(|block| KvBlock {
+        first_position: (block * KV_BLOCK_POSITIONS) as u32,
+        bytes: &cache[block * block_bytes..][..block_bytes],
+    });
+    let visible: [_; QUERIES] =
+        core::array::from_fn(|query| query as u32..(POSITIONS - QUERIES + query + 1) as u32);
+    let mut state = [Softmax::EMPTY; QUERIES];
+    out.fill(0.0);
+    kernels.attend(HEAD_DIM, 0.2, queries, &visible, &blocks, out, &mut state);
+    for (out, state) in out.chunks_mut(HEAD_DIM).zip(state) {
+        kernels.scale(out, state.sum.recip());
+    }
+    Ok(())
+}
+
+fn latent_attention(
+    kernels: Kernels,
+    x: &[f32],
+    sums: &mut [f32],
+    stack: &mut Stack,
+) -> Result<(), OutOfSram> {
+    let (queries, latents) = x.split_at(QUERIES * HEAD_DIM);
+    let block = stack.take(2 * latents.len())?;
+    kernels.store_latent(block, latents);
+    let (packing, packed) = pack(kernels, WeightType::F16, HEAD_DIM, queries, stack)?;
+    let states = &mut [Softmax::EMPTY; QUERIES];
+    sums.fill(0.0);
+    kernels.attend_latent(
+        &mut LatentQueries { packing, packed, scale: 0.2, states, sums },
+        block,
+        stack,
+    )
+}
+
+/// The outputs start as the first inputs: a row, two rows of history, a spare row, and a state.
+fn recurrences(kernels: Kernels, x: &[f32], out: &mut [f32]) {
+    let (start, rest) = x.split_at(out.len());
+    out.copy_from_slice(start);
+    let (row, out) = out.split_at_mut(HEAD_DIM);
+    let (history, out) = out.split_at_mut(2 * HEAD_DIM);
+    let (recalled, state) = out.split_at_mut(HEAD_DIM);
+    kernels.convolve(row, history, rest);
+    let [query, key, value] = [0, 1, 2].map(|index| &rest[index * HEAD_DIM..][..HEAD_DIM]);
+    kernels.delta_rule(Delta { query, key, value, decay: 0.9, strength: 0.6 }, state, recalled);
+}
+
+/// A product of two factors, whose first three rows then pass through the gate.
+fn gradients(
+    kernels: Kernels,
+    x: &[f32],
+    out: &mut [f32],
+    stack: &mut Stack,
+) -> Result<(), OutOfSram> {
+    let shape = Shape { m: QUERIES, n: RANK, k: WEIGHT_ROWS };
+    let (a, b) = x.split_at(shape.k * shape.m);
+    let [a, b] = [(a, shape.m), (b, shape.n)].map(|(values, width)| Factor {
+        ty: WeightType::F32,
+        bytes: bytemuck::cast_slice(values),
+        stride: 4 * width,
+    });
+    out.fill(0.0);
+    kernels.add_product((a, Orientation::Transposed), b, shape, (out, None), stack)?;
+    let (gate, rest) = out.split_at_mut(RANK);
+    let (up, rest) = rest.split_at_mut(RANK);
+    kernels.gate_gradient(gate, up, &mut rest[..RANK], 0.5);
+    Ok(())
+}
+
+/// Fills a stack and a pool until they refuse, and reports their counts.
+fn allocators(out: &mut [f32], memory: &mut [u8]) -> Result<(), OutOfSram> {
+    let high_water = Cell::new(0);
+    let mut stack = Stack::new(memory, &high_water);
+    let mut frame = stack.frame();
+    let taken = (0..100).take_while(|_| frame.take::<u8>(3 * ALIGN - 1).is_ok()).count();
+    let (peak, freed) = (high_water.get(), stack.free_bytes());
+    let mut pool = Pool::<3>::new(&mut stack, ALIGN + 1)?;
+    let first = pool.take()?;
+    let others = (0..100).take_while(|_| pool.take().is_ok()).count();
+    pool.give(first);
+    pool.take()?;
+    let counts = [taken, peak, freed, others, pool.high_water(), stack.free_bytes()];
+    out.copy_from_slice(&counts.map(|count| count as f32));
+    Ok(())
+}

@@ -1,0 +1,70 @@
+//! What `forebay inspect` says of a firmware image or a flash.
+
+use std::fmt::Write;
+use std::path::Path;
+
+use forebay_shared::flash::file::{Contents, Defect};
+use forebay_shared::flash::{FlashError, ImageHeader, SlotState};
+use serde_json::{Value, json};
+
+use super::{print, print_json};
+use crate::Error;
+use crate::size::Size;
+
+/// `None` if the file is neither.
+pub(super) fn inspect(path: &Path, json: bool) -> Option<Result<(), Error>> {
+    let (report, text) = match Contents::open(path) {
+        Err(Defect::Io(_) | Defect::Flash(FlashError::NotAnImage)) => return None,
+        Err(defect) => return Some(Err(Error::file("use", path)(std::io::Error::other(defect)))),
+        Ok(Contents::Image(image)) => (
+            json!({"kind": "image", "image": fields(&image.header)}),
+            format!("image   {}\n", words(&image.header)),
+        ),
+        Ok(Contents::Flash(map, survey)) => {
+            let [bytes, room] = [map.bytes, map.room()].map(|bytes| Size(bytes.into()));
+            let mut text = format!("flash   {bytes}, with two slots for up to {room}\n");
+            let slots = survey.0.iter().zip(['A', 'B']).map(|(slot, letter)| {
+                let (state, header) = match slot {
+                    Ok(slot) => (state(slot.state), Some(slot.header)),
+                    Err(FlashError::NotAnImage) => ("empty", None),
+                    Err(_) => ("damaged", None),
+                };
+                let image = header.map(|it| format!(": {}", words(&it))).unwrap_or_default();
+                let _ = writeln!(text, "slot {letter}  {state}{image}");
+                json!({"slot": letter, "state": state, "image": header.as_ref().map(fields)})
+            });
+            let slots: Vec<_> = slots.collect();
+            let kept = survey.newest(SlotState::Confirmed).or(survey.any()).map(|it| it.letter());
+            text += &kept.map_or("boots   nothing\n".into(), |it| format!("boots   slot {it}\n"));
+            (json!({"kind": "flash", "bytes": map.bytes, "slots": slots, "boots": kept}), text)
+        }
+    };
+    Some(if json { print_json(&report) } else { print(text) })
+}
+
+fn state(state: SlotState) -> &'static str {
+    match state {
+        SlotState::Sealed => "untried",
+        SlotState::Tried => "on trial",
+        SlotState::Confirmed => "confirmed",
+        SlotState::Rejected => "rejected",
+    }
+}
+
+pub(super) fn fields(header: &ImageHeader) -> Value {
+    json!({
+        "board": header.board(), "version": header.version(), "bytes": header.payload_bytes,
+        "checksum": header.payload_checksum, "wire_version": header.wire_version,
+    })
+}
+
+fn words(header: &ImageHeader) -> String {
+    format!(
+        "{} {}, {}, checksum {:08x}, wire version {}",
+        header.board().escape_debug(),
+        header.version().escape_debug(),
+        Size(header.payload_bytes.into()),
+        header.payload_checksum,
+        header.wire_version
+    )
+}

@@ -1,0 +1,122 @@
+//! Runs the firmware's exercises on the board, and with the scalar kernels on this machine.
+
+use forebay_firmware::kernels::{Kernels, WeightTile};
+use forebay_firmware::selftest::{self, Places};
+use forebay_shared::device::{Exercise, Upkeep};
+use forebay_shared::weight::WeightType;
+
+use super::{SRAM_BYTES, Subject, Verdict};
+use crate::Error;
+
+/// Of the largest output. Only the order of summation differs, since the inputs fit in BF16.
+const TOLERANCE: f32 = 2e-5;
+
+/// Blocks that each matrix is drawn from.
+const PALETTE: usize = 13;
+
+/// Each check's name and its exercises.
+pub(super) fn exercises() -> Vec<(String, Vec<Exercise>)> {
+    let gemm = Exercise::Product { type_code: WeightType::Bf16 as u32, rows: 32 };
+    let untyped = [
+        ("allocators", Exercise::Allocators),
+        ("norms", Exercise::Norms),
+        ("rope", Exercise::Rope),
+        ("activations", Exercise::Activations),
+        ("attention", Exercise::Attention),
+        ("latent attention", Exercise::LatentAttention),
+        ("recurrences", Exercise::Recurrences),
+        ("gradients", Exercise::Gradients),
+        ("gemm", gemm),
+    ];
+    let typed = WeightType::ALL.iter().map(|&ty| {
+        let type_code = ty as u32;
+        let mut exercises = vec![Exercise::Decode { type_code }];
+        exercises.extend([1, 3, 17].map(|rows| Exercise::Product { type_code, rows }));
+        exercises.extend(ty.is_float().then_some(Exercise::Transposed { type_code }));
+        (format!("weights {ty}"), exercises)
+    });
+    untyped.into_iter().map(|(name, one)| (name.to_owned(), vec![one])).chain(typed).collect()
+}
+
+pub(super) fn check(subject: &mut Subject, exercises: &[Exercise]) -> Result<Verdict, Error> {
+    let (mut worst, mut ticks) = (0.0f32, 0.0);
+    for &exercise in exercises {
+        let places = Places::of(exercise).expect("the exercises are sound");
+        let mut memory = operands(&places);
+        let (ours, outputs) = (bytemuck::cast_slice_mut(&mut memory), places.outputs.clone());
+
+        let device = subject.device()?;
+        let sram = device.memory().banks[0].clone();
+        if sram.len() < outputs.end as u64 {
+            return Ok(Verdict::Failed(format!("it needs {} bytes of SRAM", outputs.end)));
+        }
+        sram.part(0, outputs.end as u64).copy_in(&ours[..outputs.end]);
+        ticks += f64::from(device.upkeep(Upkeep::Exercise(exercise))?);
+        let mut found = vec![0.0f32; outputs.len() / 4];
+        sram.part(outputs.start as u64, outputs.len() as u64).copy_out(&mut found);
+
+        selftest::run(Kernels::SCALAR, exercise, &places, ours).expect("the exercises fit");
+        let error = relative_error(&found, bytemuck::cast_slice(&ours[outputs]));
+        if error.is_nan() || error > TOLERANCE {
+            return Ok(Verdict::Failed(format!("{exercise:?} is off by {error:.1e}")));
+        }
+        worst = worst.max(error);
+    }
+    subject.kernel_seconds = Some(ticks / subject.device()?.descriptor().ticks_per_second as f64);
+    super::protocol::measure_stacks(subject)?;
+    Ok(Verdict::Passed(format!("within {worst:.0e} of the scalar reference")))
+}
+
+/// The largest difference, over the largest value that was expected. NaN if there is one.
+pub(super) fn relative_error(found: &[f32], expected: &[f32]) -> f32 {
+    let largest = |values: Vec<f32>| values.into_iter().map(f32::abs).max_by(f32::total_cmp);
+    let errors = found.iter().zip(expected).map(|(found, expected)| found - expected).collect();
+    largest(errors).zip(largest(expected.to_vec())).map_or(f32::NAN, |(error, size)| error / size)
+}
+
+/// An SRAM with an exercise's operands, and NaN everywhere else.
+fn operands(places: &Places) -> Vec<f32> {
+    let (mut memory, mut noise) = (vec![f32::NAN; SRAM_BYTES as usize / 4], Noise::default());
+    memory[places.inputs.start / 4..places.inputs.end / 4].fill_with(|| noise.float());
+    let bytes: &mut [u8] = bytemuck::cast_slice_mut(&mut memory);
+    let (ty, [data, scales]) = (places.ty, &places.weights);
+    let palette: Vec<_> = (0..PALETTE).map(|_| noise.block(ty)).collect();
+    for index in 0..data.len() / ty.block_bytes() {
+        let (block, scale) = palette[noise.word() as usize % PALETTE].split_at(ty.block_bytes());
+        for (start, part) in [(data.start, block), (scales.start, scale)] {
+            bytes[start + index * part.len()..][..part.len()].copy_from_slice(part);
+        }
+    }
+    memory
+}
+
+/// The same numbers in every run, from a linear congruence with Knuth's MMIX constants.
+#[derive(Default)]
+pub(super) struct Noise(u64);
+
+impl Noise {
+    fn word(&mut self) -> u32 {
+        self.0 = self.0.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
+        (self.0 >> 32) as u32
+    }
+
+    /// From -1 to 1, and exact in BF16.
+    pub fn float(&mut self) -> f32 {
+        f32::from((self.word() >> 24) as i8) / 128.0
+    }
+
+    /// A block and its separate scales, whose largest weight is neither tiny nor huge.
+    fn block(&mut self, ty: WeightType) -> Vec<u8> {
+        let mut values = vec![0.0; ty.block_weights()];
+        loop {
+            let length = ty.block_bytes() + ty.block_scale_bytes();
+            let bytes: Vec<u8> = (0..length).map(|_| (self.word() >> 24) as u8).collect();
+            let (data, scales) = bytes.split_at(ty.block_bytes());
+            let tile = WeightTile { ty, rows: 1, columns: values.len(), data, scales };
+            Kernels::SCALAR.decode(tile, &mut values);
+            if values.iter().all(|w| w.abs() < 16.0) && values.iter().any(|w| w.abs() > 0.5) {
+                return bytes;
+            }
+        }
+    }
+}

@@ -1,0 +1,154 @@
+//! `forebay selftest`: checks a board against reference results, with a line for each check.
+
+mod kernels;
+mod paging;
+mod protocol;
+
+use std::path::PathBuf;
+
+use forebay_shared::device::{Descriptor, Mishap};
+use serde_json::json;
+
+use super::{print, print_json};
+use crate::device::{BoardSpec, Device};
+use crate::error::Cause;
+use crate::size::KIB;
+use crate::{Error, Options};
+
+/// What an emulated board gets. The exercises run in half of it, with smaller tiles.
+const SRAM_BYTES: u64 = 128 * KIB;
+
+#[derive(Debug, clap::Args)]
+#[command(after_help = "Example:\n  forebay selftest --board qemu-riscv64")]
+pub(super) struct Args {
+    /// The board to check; `forebay devices` lists them
+    #[arg(long, value_name = "NAME", default_value = "native")]
+    board: String,
+    /// The flash file that an emulated board boots
+    #[arg(long, value_name = "FILE")]
+    flash: Option<PathBuf>,
+    /// Cores to use [default: the physical cores that the CPU quota allows]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    cores: Option<u32>,
+    /// Run only the checks whose name starts with this
+    #[arg(long, value_name = "NAME", default_value = "", hide_default_value = true)]
+    only: String,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+/// How a check ended, and what it saw.
+enum Verdict {
+    Passed(String),
+    Failed(String),
+    Skipped(&'static str),
+}
+
+impl Verdict {
+    fn of(passed: bool, seen: String) -> Self {
+        if passed { Self::Passed(seen) } else { Self::Failed(seen) }
+    }
+}
+
+type Check = Box<dyn Fn(&mut Subject) -> Result<Verdict, Error>>;
+
+/// The board under test, and what the checks have measured.
+struct Subject {
+    board: BoardSpec,
+    options: Options,
+    cores: u32,
+    device: Option<Device>,
+    /// The time of the running check's kernels, on the board's clock.
+    kernel_seconds: Option<f64>,
+    stack_bytes: Option<u32>,
+    peak_sram_bytes: u64,
+}
+
+impl Subject {
+    /// The board with no model, started again if the last check has stopped it.
+    fn device(&mut self) -> Result<&mut Device, Error> {
+        let start = || Device::idle(&self.board, self.cores, 0, SRAM_BYTES);
+        let device = self.device.take().map_or_else(start, Ok)?;
+        Ok(self.device.insert(device))
+    }
+}
+
+fn checks() -> Vec<(String, Check)> {
+    let named = |name: &str, check: Check| (name.to_owned(), check);
+    let mut checks = vec![named("rings", Box::new(protocol::rings))];
+    for (name, exercises) in kernels::exercises() {
+        checks.push((name, Box::new(move |subject| kernels::check(subject, &exercises))));
+    }
+    checks.push(named("log", Box::new(protocol::log)));
+    for (name, experts) in [("paging", 0), ("experts", 4)] {
+        checks.push(named(name, Box::new(move |subject| paging::check(subject, experts))));
+    }
+    checks.push(named("stacks", Box::new(protocol::stacks)));
+    for (name, mishap, words) in [
+        ("panic report", Mishap::Panic, "panicked at"),
+        ("trap report", Mishap::Trap, "an illegal instruction"),
+        ("stack guard", Mishap::StackOverflow, "a stack overflow"),
+    ] {
+        checks.push(named(name, Box::new(move |subject| protocol::mishap(subject, mishap, words))));
+    }
+    checks
+}
+
+pub(super) fn run(args: &Args) -> Result<(), Error> {
+    let mut checks = checks();
+    checks.retain(|(name, _)| name.starts_with(&args.only));
+    if checks.is_empty() {
+        let only = &args.only;
+        return Err(Error::usage(format!("no check starts with `{only}`\nleave --only out")));
+    }
+    let board = BoardSpec::new(&args.board, args.flash.as_deref(), true)?;
+    let cores = args.cores.unwrap_or_else(|| board.default_cores() as u32);
+    let options = Options { flash: args.flash.clone(), own_process: true, ..Options::default() };
+    let mut subject = Subject {
+        options: options.board(&args.board).cores(cores),
+        board,
+        cores,
+        device: None,
+        kernel_seconds: None,
+        stack_bytes: None,
+        peak_sram_bytes: 0,
+    };
+    let descriptor = *subject.device()?.descriptor();
+    let (board, kernels) = (subject.board.name(), Descriptor::text(&descriptor.kernels));
+    let say = |line: String| if args.json { Ok(()) } else { print(line) };
+    say(format!("{board}: {} x {kernels}\n", descriptor.cores))?;
+
+    let (mut lines, mut failed) = (Vec::new(), Vec::new());
+    for (name, check) in &checks {
+        let verdict = check(&mut subject).unwrap_or_else(|error| {
+            subject.device = None;
+            Verdict::Failed(error.to_string().replace('\n', "; "))
+        });
+        let (result, seen) = match &verdict {
+            Verdict::Passed(seen) => ("ok", seen.as_str()),
+            Verdict::Skipped(reason) => ("skipped", *reason),
+            Verdict::Failed(seen) => {
+                failed.push(name.as_str());
+                ("failed", seen.as_str())
+            }
+        };
+        say(format!("  {result:8}{name:27}{seen}\n"))?;
+        let seconds = subject.kernel_seconds.take();
+        lines.push(
+            json!({"name": name, "result": result, "detail": seen, "kernel_seconds": seconds}),
+        );
+    }
+    if args.json {
+        print_json(&json!({
+            "board": board, "kernels": kernels, "cores": descriptor.cores, "checks": lines,
+            "passed": failed.is_empty(), "stack_bytes": subject.stack_bytes,
+            "sram_bytes": descriptor.layout.banks[0].bytes, "peak_sram_bytes": subject.peak_sram_bytes,
+        }))?;
+    }
+    if failed.is_empty() {
+        Ok(())
+    } else {
+        Err(Cause::Selftest { board, failed: failed.join(", ") }.into())
+    }
+}

@@ -1,0 +1,65 @@
+//! Checks the rings, and that what goes wrong on a board reaches the host.
+
+use forebay_shared::device::{Exercise, Failure, Mishap, Upkeep};
+
+use super::{Subject, Verdict};
+use crate::Error;
+use crate::device::DeviceError;
+
+/// Several times around each ring.
+const ROUND_TRIPS: u32 = 50;
+
+const NOT_BARE: Verdict = Verdict::Skipped("the operating system sees to that");
+
+pub(super) fn rings(subject: &mut Subject) -> Result<Verdict, Error> {
+    for trip in 0..ROUND_TRIPS {
+        let sent = trip.wrapping_mul(0x9e37_79b9);
+        let echo = subject.device()?.upkeep(Upkeep::Echo(sent))?;
+        if echo != sent {
+            return Ok(Verdict::Failed(format!("{sent:#x} came back as {echo:#x}")));
+        }
+    }
+    Ok(Verdict::Passed(format!("{ROUND_TRIPS} round trips")))
+}
+
+/// A firmware logs each command that it refuses.
+pub(super) fn log(subject: &mut Subject) -> Result<Verdict, Error> {
+    let device = subject.device()?;
+    match device.upkeep(Upkeep::Exercise(Exercise::Decode { type_code: u32::MAX })) {
+        Err(DeviceError::Refused { .. }) => {}
+        other => return Ok(Verdict::Failed(format!("it took a bad command: {}", other?))),
+    }
+    let line = device.last_log_line().unwrap_or("no line came");
+    Ok(Verdict::of(line.contains(".rs:") && line.contains("refused"), line.to_owned()))
+}
+
+pub(super) fn stacks(subject: &mut Subject) -> Result<Verdict, Error> {
+    if !measure_stacks(subject)? {
+        return Ok(NOT_BARE);
+    }
+    let bytes = subject.stack_bytes.unwrap_or(0);
+    Ok(Verdict::of(bytes > 0, format!("{bytes} bytes at the deepest")))
+}
+
+/// Notes how deep the running board's stacks have been, if it can tell.
+pub(super) fn measure_stacks(subject: &mut Subject) -> Result<bool, Error> {
+    let bytes = subject.device()?.stack_bytes()?;
+    subject.stack_bytes = subject.stack_bytes.max(bytes);
+    Ok(bytes.is_some())
+}
+
+pub(super) fn mishap(subject: &mut Subject, mishap: Mishap, words: &str) -> Result<Verdict, Error> {
+    if subject.board.outlives_host() {
+        return Ok(Verdict::Skipped("it would stop a board that the host cannot reset"));
+    }
+    let outcome = subject.device()?.upkeep(Upkeep::Provoke(mishap));
+    subject.device = None;
+    Ok(match outcome {
+        Err(DeviceError::Refused { failure: Failure::Unsupported, .. }) => NOT_BARE,
+        Err(DeviceError::Crashed { cause, .. }) => {
+            let cause = cause.lines().next().unwrap_or_default();
+            Verdict::of(cause.contains(words), cause.to_owned())
+        }
+        other => Verdict::Failed(format!("it went on, and answered {}", other?)),
+    })
+}

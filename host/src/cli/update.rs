@@ -1,0 +1,44 @@
+//! `forebay update`: has a running board write a new firmware to its own flash.
+
+use std::path::PathBuf;
+
+use forebay_shared::flash::file::Image;
+
+use super::note;
+use crate::Error;
+use crate::device::{self, BoardSpec, DeviceError, Updated};
+
+#[derive(Debug, clap::Args)]
+#[command(
+    after_help = "Example:\n  forebay update target/boards/qemu-riscv64/firmware.img --board qemu-riscv64"
+)]
+pub(super) struct Args {
+    /// An image from `cargo xtask build`
+    image: PathBuf,
+    /// The board to update
+    #[arg(long, value_name = "NAME")]
+    board: String,
+    /// The flash file of an emulated board
+    #[arg(long, value_name = "FILE")]
+    flash: Option<PathBuf>,
+}
+
+pub(super) fn run(args: &Args) -> Result<(), Error> {
+    let board = BoardSpec::new(&args.board, args.flash.as_deref(), true)?;
+    let name = board.name();
+    let image = Image::open(&args.image).and_then(|image| board.check_image(&image).and(Ok(image)));
+    let unfit =
+        |defect| DeviceError::Unfit { board: name.clone(), path: args.image.clone(), defect };
+    let image = image.map_err(unfit)?;
+    let version = image.header.version();
+    note(match device::update(&board, &image)? {
+        Updated::Unchanged => format!("{name} runs this firmware already"),
+        Updated::Confirmed => {
+            format!("{name} has booted firmware {version} on trial, and keeps it")
+        }
+        Updated::AwaitsReset => format!(
+            "{name} will try firmware {version} once: reset it, then run this command again to keep it"
+        ),
+    });
+    Ok(())
+}

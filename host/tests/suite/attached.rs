@@ -1,0 +1,223 @@
+//! The `pci:` transport, on a card whose caches are not coherent and whose HBM outgrows its window.
+//!
+//! The card is the real firmware on a thread, behind a folder that looks like one of sysfs.
+
+use std::convert::Infallible;
+use std::fs::{self, File};
+use std::ops::Range;
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+use std::{fmt, ptr, thread};
+
+use embedded_hal::delay::DelayNs;
+use embedded_hal::digital::{ErrorType, OutputPin};
+use forebay::{Error, ExecutionResidency, Model, Options, Sampling};
+use forebay_firmware::kernels::Kernels;
+use forebay_firmware::{Board, BoardInfo, Crew, HostLink, Memory, Wake};
+use forebay_shared::device::Layout;
+use forebay_shared::program::Bank;
+
+const LAYOUT: Layout = Layout::packed(128 << 10, 64 << 10, 1 << 20);
+const BYTES: usize = LAYOUT.bytes() as usize;
+/// It ends in the middle of HBM's first pages.
+const SMALL_WINDOW: usize = 256 << 10;
+const CACHE_LINE: usize = 64;
+
+/// Its cores work on a copy of the banks, which meets the real ones only where the firmware says.
+struct Card {
+    memory: Memory<'static>,
+    /// The addresses of the real memory and of the copy.
+    real: usize,
+    cached: usize,
+    keeps_caches: bool,
+    is_unplugged: AtomicBool,
+    booted: Instant,
+}
+
+impl Card {
+    fn copy_lines(&self, addresses: Range<usize>, from: usize, to: usize) {
+        let start = (addresses.start - self.cached) / CACHE_LINE * CACHE_LINE;
+        let bytes = (addresses.end - self.cached).next_multiple_of(CACHE_LINE) - start;
+        if self.keeps_caches && !addresses.is_empty() {
+            // SAFETY: both memories have `BYTES`, and the firmware names only addresses in its banks.
+            unsafe { ptr::copy((from + start) as *const u8, (to + start) as *mut u8, bytes) };
+        }
+    }
+}
+
+impl Board for Card {
+    fn info(&self) -> BoardInfo {
+        let (ticks_per_second, kernels) = (1_000_000, Kernels::best());
+        BoardInfo { name: "card", cores: 1, staged: false, ticks_per_second, kernels }
+    }
+
+    fn memory(&self) -> Memory<'_> {
+        self.memory
+    }
+
+    fn ticks(&self) -> u64 {
+        self.booted.elapsed().as_micros() as u64
+    }
+
+    fn log(&self, _: fmt::Arguments<'_>) {}
+
+    fn clean(&self, addresses: Range<usize>) {
+        self.copy_lines(addresses, self.cached, self.real);
+    }
+
+    fn invalidate(&self, addresses: Range<usize>) {
+        self.copy_lines(addresses, self.real, self.cached);
+    }
+}
+
+/// No interrupt in either direction.
+struct Polled<'a>(&'a AtomicBool);
+
+impl HostLink for Polled<'_> {
+    fn line(&mut self) -> &mut impl OutputPin {
+        self
+    }
+
+    fn delay(&mut self) -> &mut impl DelayNs {
+        self
+    }
+
+    fn sleep(&mut self) -> Wake {
+        if self.0.load(Relaxed) { Wake::HungUp } else { Wake::NoInterrupt }
+    }
+}
+
+impl ErrorType for Polled<'_> {
+    type Error = Infallible;
+}
+
+impl OutputPin for Polled<'_> {
+    fn set_high(&mut self) -> Result<(), Infallible> {
+        Ok(())
+    }
+
+    fn set_low(&mut self) -> Result<(), Infallible> {
+        Ok(())
+    }
+}
+
+impl DelayNs for Polled<'_> {
+    fn delay_ns(&mut self, nanoseconds: u32) {
+        thread::sleep(Duration::from_nanos(nanoseconds.into()));
+    }
+}
+
+/// A device with registers in BAR 0, and `window` bytes of a memory full of noise in BAR 2.
+fn slot(folder: &Path, window: usize) -> (File, Options) {
+    let bars = format!("0x1000 0x10ff 0x40200\n0x0 0x0 0x0\n0x0 {:#x} 0x14220c\n", window - 1);
+    fs::write(folder.join("resource"), bars).unwrap();
+    fs::write(folder.join("enable"), "0\n").unwrap();
+    fs::write(folder.join("resource2"), vec![0xa5; BYTES]).unwrap();
+    let bar = File::options().read(true).write(true).open(folder.join("resource2")).unwrap();
+    (bar, Options::default().board(format!("pci:{}", folder.display())))
+}
+
+fn with_card(window: usize, keeps_caches: bool, test: impl FnOnce(&Options, &Card)) {
+    struct Unplug<'a>(&'a Card);
+    impl Drop for Unplug<'_> {
+        fn drop(&mut self) {
+            self.0.is_unplugged.store(true, Relaxed);
+        }
+    }
+
+    let folder = tempfile::tempdir().unwrap();
+    let (bar, options) = slot(folder.path(), window);
+    let [real, cached] = [libc::MAP_SHARED, libc::MAP_PRIVATE].map(|sharing| {
+        let access = libc::PROT_READ | libc::PROT_WRITE;
+        // SAFETY: the kernel picks the address.
+        let start =
+            unsafe { libc::mmap(ptr::null_mut(), BYTES, access, sharing, bar.as_raw_fd(), 0) };
+        assert_ne!(start, libc::MAP_FAILED);
+        start.cast::<u8>()
+    });
+    // SAFETY: both mappings have `BYTES`, and are never unmapped.
+    let memory = unsafe {
+        // Writing to a private mapping cuts its tie to the file.
+        cached.write_bytes(0xff, BYTES);
+        Bank::ALL.into_iter().fold(Memory::new(real, BYTES, LAYOUT).unwrap(), |memory, bank| {
+            memory.with_bank_at(bank, cached.add(LAYOUT.banks[bank.index()].offset as usize))
+        })
+    };
+    memory.control().reset();
+    let (real, cached, booted) = (real as usize, cached as usize, Instant::now());
+    let card = Card { memory, real, cached, keeps_caches, is_unplugged: false.into(), booted };
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            forebay_firmware::serve(&card, &Crew::new(), &mut Polled(&card.is_unplugged))
+        });
+        let _unplug = Unplug(&card);
+        while memory.control().descriptor().is_none() {
+            thread::yield_now();
+        }
+        test(&options, &card);
+    });
+}
+
+fn model(name: &str) -> Model {
+    Model::open(PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/models").join(name))
+        .unwrap()
+}
+
+/// The bits of the logits of three tokens, after a prompt that fills a block of the KV cache.
+fn logits(model: &Model, options: &Options) -> Result<Vec<u32>, Error> {
+    let mut session = model.load(&options.clone().context(256))?;
+    let prompt: Vec<u32> = (3..40).collect();
+    let (mut generation, mut bits) =
+        (session.generate(&prompt, Sampling::default())?.stop_at(&[]), vec![]);
+    for _ in 0..3 {
+        generation.next().transpose()?;
+        bits.extend(generation.logits().iter().map(|logit| logit.to_bits()));
+    }
+    Ok(bits)
+}
+
+#[test]
+fn a_card_gives_the_bits_of_the_native_board_to_one_host_after_another() {
+    for (name, window) in [("llama", BYTES), ("llama", SMALL_WINDOW), ("lfm2", SMALL_WINDOW)] {
+        let model = model(name);
+        let expected = logits(&model, &Options::default()).unwrap();
+        with_card(window, true, |card, _| {
+            use ExecutionResidency::*;
+            let streamed = card.clone().residency(DenseDiskStream).hbm(160 << 10).host_cache(0);
+            for options in [card.clone(), card.clone().residency(LayerwiseHost), streamed] {
+                assert!(logits(&model, &options).unwrap() == expected, "{name} {options:?}");
+            }
+        });
+    }
+}
+
+#[test]
+fn the_card_really_needs_its_caches_kept() {
+    let model = model("llama");
+    let expected = logits(&model, &Options::default()).unwrap();
+    with_card(BYTES, false, |card, _| assert!(logits(&model, card).ok() != Some(expected)));
+}
+
+#[test]
+fn a_second_host_is_turned_away_and_a_reset_is_noticed() {
+    let model = model("llama");
+    with_card(BYTES, true, |options, card| {
+        let mut session = model.load(options).unwrap();
+        let refusal = model.load(options).unwrap_err().to_string();
+        assert!(refusal.contains("is in use"), "{refusal}");
+
+        card.memory.control().reset();
+        let next = session.generate(&[1], Sampling::default()).unwrap().next().unwrap();
+        assert!(next.as_ref().unwrap_err().to_string().contains("was reset"), "{next:?}");
+    });
+}
+
+#[test]
+fn a_device_without_the_firmware_is_not_written_to() {
+    let folder = tempfile::tempdir().unwrap();
+    let refusal = model("llama").load(&slot(folder.path(), BYTES).1).unwrap_err().to_string();
+    assert!(refusal.contains("no Forebay firmware"), "{refusal}");
+    assert!(fs::read(folder.path().join("resource2")).unwrap() == vec![0xa5; BYTES]);
+}

@@ -1,0 +1,61 @@
+//! The library and the selftest on the boards of this package.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use forebay::MoeExpertStrategy::{Auto, TensorCore};
+use forebay::training::{SegmentedGemm, Stack, bf16};
+use forebay::{ErrorKind, Options};
+use forebay_firmware::BOARDS;
+
+use crate::fixture::{Fixture, MIB, forebay, json, options, scratch};
+use crate::{families, training};
+
+const ARM: &str = "qemu-aarch64";
+
+fn flash(board: &str) -> PathBuf {
+    Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name("boards").join(board).join("flash.img")
+}
+
+fn on(board: &str) -> Options {
+    options().memory(512 * MIB).board(board).flash(flash(board))
+}
+
+#[test]
+#[ignore = "needs the firmware, which `cargo xtask test` builds"]
+fn every_family_matches_transformers_on_every_board() {
+    for (board, _) in BOARDS {
+        families::assert_all_match(&on(board), Fixture::safetensors);
+    }
+}
+
+#[test]
+#[ignore = "needs the firmware, which `cargo xtask test` builds"]
+fn gradients_on_arm_match_autograd_for_all_nine_pairs_of_strategies() {
+    training::assert_gradients_match(&on(ARM), true);
+}
+
+#[test]
+#[ignore = "needs the firmware, which `cargo xtask test` builds"]
+fn tensor_core_is_refused_on_an_arm_cpu_without_bf16() {
+    let (folder, (_, description)) = (scratch(), BOARDS.iter().find(|it| it.0 == ARM).unwrap());
+    let file = folder.path().join("board.toml");
+    fs::write(&file, description.replace("\"max,", "\"neoverse-n1,")).unwrap();
+    let older = on(ARM).board(file.to_str().unwrap());
+    let product = |options: Options, strategy| {
+        let weights = Stack::new([1, 1, 1], &[bf16::PI]);
+        SegmentedGemm::new(&options.expert_strategy(strategy), weights, 1)?
+            .forward(&[bf16::ONE], &[0, 1])
+    };
+    let error = product(older.clone(), TensorCore).unwrap_err();
+    assert!(error.kind() == ErrorKind::Usage && error.to_string().contains("neon-dot"), "{error}");
+    assert_eq!(product(older, Auto).unwrap(), [bf16::PI]);
+    assert_eq!(product(on(ARM), TensorCore).unwrap(), [bf16::PI]);
+}
+
+#[test]
+fn the_native_board_passes_its_selftest() {
+    let report = json(&mut forebay("selftest", "--cores=2", ""));
+    let results = report["checks"].as_array().unwrap().iter().map(|check| &check["result"]);
+    assert!(results.filter(|result| *result == "ok").count() > 30, "{report}");
+}

@@ -1,0 +1,67 @@
+//! `forebay selftest` on a board, and on the other CPUs that its firmware must serve.
+
+use std::collections::BTreeMap;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+use super::rig::Rig;
+use crate::{process, workspace};
+
+/// The least by which vector kernels must cut the instructions of a GEMM.
+const LEAST_SAVING: f64 = 4.0;
+
+/// Other CPUs for each emulator, and the kernels that a firmware must choose on them.
+const OTHER_CPUS: [(&str, &str, &str); 5] = [
+    ("qemu-system-riscv64", "rv64,v=true,vlen=128,vext_spec=v1.0", "rvv"),
+    ("qemu-system-riscv64", "rv64,v=true,vlen=1024,vext_spec=v1.0,rvv_ta_all_1s=true", "rvv"),
+    ("qemu-system-riscv64", "rv64", "scalar"),
+    ("qemu-system-aarch64", "neoverse-n1", "neon-dot"),
+    ("qemu-system-aarch64", "cortex-a53", "neon"),
+];
+
+pub fn passes(rig: &Rig) -> Result<()> {
+    workspace::run(&mut rig.command("selftest"))
+}
+
+pub fn other_cpus<'a>(rig: &'a Rig) -> impl Iterator<Item = (&'static str, &'static str)> + 'a {
+    let program = rig.board.description.qemu.as_ref().map(|qemu| qemu.program.as_str());
+    let cpus = OTHER_CPUS.into_iter().filter(move |(emulator, ..)| Some(*emulator) == program);
+    cpus.map(|(_, cpu, kernels)| (cpu, kernels))
+}
+
+pub fn passes_on_other_cpus(rig: &Rig) -> Result<()> {
+    for (cpu, kernels) in other_cpus(rig) {
+        let report = report(&mut rig.with_arguments("selftest", &["-cpu", cpu])?)?;
+        ensure!(report["kernels"] == kernels, "-cpu {cpu} got {} kernels", report["kernels"]);
+        eprintln!("-cpu {cpu}: passed with {kernels} kernels");
+    }
+    Ok(())
+}
+
+/// With `-icount shift=0`, a nanosecond on the board's clock is one instruction.
+pub fn vectors_save_instructions(rig: &Rig) -> Result<()> {
+    let count = |isa: &str| {
+        let mut selftest = rig.with_arguments("selftest", &["-icount", "shift=0"])?;
+        let report = report(selftest.args(["--cores=1", "--only=gemm"]).env("FOREBAY_ISA", isa))?;
+        let seconds = report["checks"][0]["kernel_seconds"].as_f64().context("no time came")?;
+        Ok::<_, anyhow::Error>((
+            report["kernels"].as_str().unwrap_or_default().to_owned(),
+            1e9 * seconds,
+        ))
+    };
+    let (_, scalar) = count("scalar")?;
+    let others = other_cpus(rig).map(|(_, kernels)| kernels).filter(|&it| it != "scalar");
+    let counts: BTreeMap<_, _> = others.chain([""]).map(count).collect::<Result<_>>()?;
+    for (kernels, vector) in counts {
+        let saving = scalar / vector;
+        eprintln!("{kernels}: {vector:.0} instructions, {saving:.1} times fewer than {scalar:.0}");
+        ensure!(vector > 0.0 && saving >= LEAST_SAVING, "{kernels} must save {LEAST_SAVING} times");
+    }
+    Ok(())
+}
+
+fn report(selftest: &mut Command) -> Result<Value> {
+    process::run(selftest.arg("--json"))?.json()
+}

@@ -1,0 +1,119 @@
+//! Updates of an emulated board's flash: good ones, bad ones, and ones that lose power.
+
+use std::collections::BTreeMap;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::Instant;
+use std::{fs, thread};
+
+use anyhow::{Context, Result, bail, ensure};
+use forebay_shared::flash::file::{Contents, Image};
+use forebay_shared::flash::{ImageHeader, Target};
+use serde_json::Value;
+
+use super::rig::Rig;
+use crate::{build, process};
+
+/// An image, saved in the rig's folder.
+struct Release {
+    file: PathBuf,
+    checksum: u32,
+}
+
+impl Release {
+    /// The board's firmware with a few bytes more, which tell it from the others.
+    fn working(rig: &Rig, version: &str) -> Result<Self> {
+        let built = Image::open(&rig.board.output(build::IMAGE))?;
+        let payload = [&built.payload, version.as_bytes()].concat();
+        Self::new(rig, &rig.board.description.target(), version, payload)
+    }
+
+    fn new(rig: &Rig, target: &Target, version: &str, payload: Vec<u8>) -> Result<Self> {
+        let image = Image { header: ImageHeader::new(target, version, &payload), payload };
+        let file = rig.folder.path().join(format!("{version}.img"));
+        fs::write(&file, image.to_bytes())?;
+        Ok(Self { file, checksum: image.header.payload_checksum })
+    }
+
+    fn update(&self, rig: &Rig) -> Command {
+        let mut update = rig.command("update");
+        update.arg(&self.file);
+        update
+    }
+
+    fn is_refused(&self, rig: &Rig, words: &str) -> Result<()> {
+        let before = booted(rig)?;
+        let update = process::run(&mut self.update(rig))?;
+        let is_clear = update.status.code() == Some(1) && update.stderr.contains(words);
+        ensure!(is_clear, "`{words}` was expected, and not {}: {}", update.status, update.stderr);
+        ensure!(booted(rig)? == before, "the board boots another image");
+        Ok(())
+    }
+}
+
+/// The checksum of the image that the board boots into.
+fn booted(rig: &Rig) -> Result<u32> {
+    let report: Value = process::run(rig.command("devices").arg("--json"))?.json()?;
+    let checksum = report["boards"][0]["firmware"]["checksum"].as_u64();
+    Ok(checksum.context("the board names no image")? as u32)
+}
+
+pub fn a_good_image_is_kept_and_a_bad_one_is_not(rig: &Rig) -> Result<()> {
+    let (flash, target) = (rig.flash().context("no flash")?, rig.board.description.target());
+    for version in ["in-slot-b", "in-slot-a"] {
+        let release = Release::working(rig, version)?;
+        rig.install(Some(release.file))?;
+        ensure!(booted(rig)? == release.checksum, "the board does not boot {version}");
+    }
+    let foreign = Target { board: "another-board", ..target.clone() };
+    Release::new(rig, &foreign, "foreign", vec![0; 64])?.is_refused(rig, "another-board")?;
+    // Zeros are an illegal instruction on every architecture here.
+    Release::new(rig, &target, "broken", vec![0; 64])?.is_refused(rig, "gone back to")?;
+
+    let shown = process::run(rig.host.verb("inspect").arg(flash))?;
+    let lines = ["slot A  confirmed", "in-slot-a", "slot B  rejected", "broken", "boots   slot A"];
+    ensure!(lines.iter().all(|it| shown.stdout.contains(it)), "`inspect` shows\n{}", shown.stdout);
+    Ok(())
+}
+
+/// Each kill falls at a random moment of its own share of the time that an update takes.
+pub fn a_killed_update_leaves_the_old_or_the_new_image(rig: &Rig, kills: u32) -> Result<()> {
+    let flash = rig.flash().context("no flash")?;
+    let (old, new) = (Release::working(rig, "old")?, Release::working(rig, "new")?);
+    process::run(&mut old.update(rig))?.check()?;
+    let before = fs::read(&flash)?;
+    let started = Instant::now();
+    process::run(&mut new.update(rig))?.check()?;
+    let (length, mut endings) = (started.elapsed(), BTreeMap::<String, u32>::new());
+
+    for kill in 0..kills {
+        fs::write(&flash, &before)?;
+        let random =
+            BuildHasherDefault::<DefaultHasher>::new().hash_one(kill) as f64 / u64::MAX as f64;
+        let moment = length.mul_f64((f64::from(kill) + random) / f64::from(kills));
+        let mut update = new.update(rig).stderr(Stdio::null()).spawn()?;
+        thread::sleep(moment);
+        // The kernel kills QEMU with its parent, and that ends its lock on the flash.
+        update.kill()?;
+        update.wait()?;
+        fs::File::open(&flash)?.lock()?;
+
+        let (left, image) = (slots(&flash)?, booted(rig)?);
+        let image =
+            [(old.checksum, "old"), (new.checksum, "new")].into_iter().find(|it| it.0 == image);
+        let (_, image) = image.with_context(|| format!("a third image boots after {moment:?}"))?;
+        *endings.entry(format!("{left}, booted the {image} image")).or_default() += 1;
+        process::run(&mut new.update(rig))?.check()?;
+        ensure!(booted(rig)? == new.checksum, "no update works after a kill at {moment:?}");
+    }
+    endings.iter().for_each(|(ending, count)| eprintln!("{count:>4} times: {ending}"));
+    Ok(())
+}
+
+fn slots(flash: &Path) -> Result<String> {
+    let Contents::Flash(_, survey) = Contents::open(flash)? else { bail!("it is no flash now") };
+    let states =
+        survey.0.map(|slot| slot.map_or("Unsealed".into(), |it| format!("{:?}", it.state)));
+    Ok(states.join(" and "))
+}
