@@ -7,8 +7,8 @@ use crate::steps::Steps;
 use crate::workspace;
 
 const HOST_BUILDS: [&[&str]; 3] = [
-    &["--workspace", "--all-targets"],
-    &["--workspace", "--all-targets", "--features", "forebay/posix"],
+    &["--workspace", "--all-targets", "--features", "forebay/mpi"],
+    &["--workspace", "--all-targets", "--features", "forebay/mpi,forebay/posix"],
     &["--package", "forebay", "--no-default-features"],
 ];
 

@@ -30,6 +30,7 @@ use crate::Finish;
 use crate::device::{BOARD_ARGUMENT, serve_inherited};
 use crate::engine::EngineError;
 use crate::error::{Cause, Error, ErrorKind};
+use crate::os::ranks::Ranks;
 
 /// Runs language models that do not fit in memory.
 #[derive(Debug, Parser)]
@@ -68,6 +69,9 @@ enum Verb {
 /// Runs the command line of this process.
 pub fn main() -> ExitCode {
     let outcome = match Verb::parse() {
+        Verb::Chat(_) | Verb::Serve(_) | Verb::Bench(_) if Ranks::are_several() => Err(
+            Error::usage("only `forebay run` works under mpirun\nstart this command without it"),
+        ),
         Verb::Run(args) => run::run(&args),
         Verb::Chat(args) => chat::run(&args),
         Verb::Serve(args) => serve::run(&args),

@@ -63,7 +63,7 @@ impl Summary {
             chunk: planned.chunk,
             reader: engine.reader().to_string(),
             shares_window: engine.shares_window(),
-            weights: planned.traffic,
+            weights: engine.traffic(),
             planned: TierBytes {
                 sram: residency.sram_bytes,
                 hbm: residency.hbm_bytes,

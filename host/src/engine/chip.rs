@@ -75,10 +75,13 @@ pub(super) struct RunningChip {
 impl RunningChip {
     pub fn new(
         mut device: Device,
-        pager: Pager,
+        mut pager: Pager,
         (chip, parts): (&Chip, &[Part]),
         expert_kernel: ExpertKernel,
     ) -> Self {
+        let planned =
+            Schedule::new(&parts[0].sets, &chip.program(0), |page| pager.is_streamed(page));
+        pager.lodge(planned.all_weights());
         let schedule = |(part, program): (&Part, _)| {
             Schedule::new(&part.sets, &program, |page| pager.is_streamed(page))
         };
@@ -113,8 +116,11 @@ impl RunningChip {
         self.started.is_some()
     }
 
-    pub fn can_begin(&self, input: &StepInput) -> bool {
-        self.pager.can_begin(self.schedules[input.model()].weights(input))
+    /// Returns whether the step can begin, or has to wait for the disk first.
+    pub fn prepare(&mut self, input: &StepInput) -> bool {
+        let schedule = &self.schedules[input.model()];
+        self.pager.make_room(schedule.demand(input).map(|access| access.page))
+            && self.pager.can_begin(schedule.weights(input))
     }
 
     pub fn begin(&mut self, input: &StepInput) -> Result<(), EngineError> {

@@ -71,7 +71,7 @@ impl Group {
 
     /// Runs a step on this machine's chips.
     pub fn run(&mut self, planned: &Planned, input: &StepInput) -> Result<(), EngineError> {
-        self.wait_until(|group| group.chips.iter().all(|chip| chip.can_begin(input)))?;
+        self.wait_until(|group| group.chips.iter_mut().all(|chip| chip.prepare(input)))?;
         self.chips.iter_mut().try_for_each(|chip| chip.begin(input))?;
         while self.chips.iter().any(RunningChip::is_running) {
             self.sleep()?;
@@ -96,7 +96,7 @@ impl Group {
     }
 
     /// Keeps the pagers going, between steps, until `holds`.
-    pub fn wait_until(&mut self, holds: impl Fn(&Self) -> bool) -> Result<(), EngineError> {
+    pub fn wait_until(&mut self, holds: impl Fn(&mut Self) -> bool) -> Result<(), EngineError> {
         loop {
             self.chips.iter_mut().try_for_each(|chip| chip.pager.pump().map(drop))?;
             if holds(self) {

@@ -38,7 +38,7 @@ use crate::checkpoint::WeightFile;
 use crate::device::BoardSpec;
 use crate::graph::{LookupKey, PageSetKind};
 use crate::pager::{Queue, Reader};
-use crate::planner::Planned;
+use crate::planner::{Planned, Traffic};
 
 /// What a plan is run on.
 pub(crate) struct Setup<'a> {
@@ -149,6 +149,13 @@ impl Engine {
     /// The most experts that the caches hold.
     pub fn expert_capacity(&self) -> usize {
         self.group.chips.iter().map(|chip| chip.pager.expert_capacity()).sum()
+    }
+
+    /// Where the weights rest now. Some lodge in the KV cache's room until it is needed.
+    pub fn traffic(&self) -> Traffic {
+        let lodged: u64 = self.group.chips.iter().map(|chip| chip.pager.lodged_bytes()).sum();
+        let planned = self.planned.traffic;
+        Traffic { pinned: planned.pinned + lodged, on_disk: planned.on_disk - lodged, ..planned }
     }
 
     /// Of this machine, like the peaks.

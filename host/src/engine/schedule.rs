@@ -74,6 +74,11 @@ impl Schedule {
         !self.guess_streams
     }
 
+    /// Those of a step that wants a result.
+    pub fn all_weights(&self) -> &[PageId] {
+        &self.weights[1]
+    }
+
     pub fn weights(&self, input: &StepInput) -> &[PageId] {
         &self.weights[usize::from(!input.outputs.is_empty())]
     }

@@ -68,14 +68,19 @@ impl Engine {
         self.models[sequence.model].sequences.reach(sequence.slot, length)
     }
 
-    /// Makes `to` hold the first `length` tokens of `from`, which has no recurrent state.
+    /// Recurrent state has no earlier positions, and other machines' pages are out of reach.
+    pub fn can_copy_prefixes(&self, model: usize) -> bool {
+        !self.is_recurrent(model) && self.group.machines.count() == 1
+    }
+
+    /// Makes `to` hold the first `length` tokens of `from`.
     pub fn copy_prefix(
         &mut self,
         from: SequenceId,
         to: SequenceId,
         length: usize,
     ) -> Result<(), EngineError> {
-        assert!(from != to && !self.is_recurrent(from.model));
+        assert!(from != to && self.can_copy_prefixes(from.model));
         let tokens = self.tokens(from)[..length].to_vec();
         self.assume(to, &tokens)?;
         let (mut pairs, mut bytes) =
@@ -103,24 +108,27 @@ impl Engine {
 
     pub fn read_state(&mut self, page: StatePage, into: &mut Vec<u8>) -> Result<(), EngineError> {
         into.resize(page.bytes, 0);
-        self.when_settled(page.chip, |pager| pager.read_state(page.page, into))
+        self.when_settled(page, |pager| pager.read_state(page.page, into))
     }
 
     pub fn write_state(&mut self, page: StatePage, bytes: &[u8]) -> Result<(), EngineError> {
         assert_eq!(bytes.len(), page.bytes);
-        self.when_settled(page.chip, |pager| pager.write_state(page.page, bytes))
+        self.when_settled(page, |pager| pager.write_state(page.page, bytes))
     }
 
     /// A failure leaves a sequence with a part of its state, so it breaks the engine like a step's.
     fn when_settled(
         &mut self,
-        chip: usize,
+        StatePage { chip, page, .. }: StatePage,
         copy: impl FnOnce(&mut Pager) -> Result<(), PagerError>,
     ) -> Result<(), EngineError> {
         if std::mem::replace(&mut self.is_broken, true) {
             return Err(EngineError::Broken);
         }
-        self.group.wait_until(|group| group.chips[chip].pager.is_settled())?;
+        self.group.wait_until(|group| {
+            let pager = &mut group.chips[chip].pager;
+            pager.make_room([page].into_iter()) && pager.is_settled()
+        })?;
         copy(&mut self.group.chips[chip].pager)?;
         self.is_broken = false;
         Ok(())

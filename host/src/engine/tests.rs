@@ -211,3 +211,15 @@ fn a_full_spill_disk_is_an_error() {
     let error = decode(&mut engine, FIRST, &tokens(SPILLING, 1)).unwrap_err().to_string();
     assert!(error.contains("No space left") && error.contains("--spill-dir"), "{error}");
 }
+
+#[test]
+fn weights_lodge_in_the_kv_cache_until_it_needs_the_room() {
+    let (model, tokens) = (fixture("llama"), tokens(SPILLING, 1));
+    let expected = alone(&model, &tokens);
+    let mut engine = start(&[model], false, sound);
+    let planned = engine.planned().traffic;
+    let mut rows = decode(&mut engine, FIRST, &tokens[..10]).unwrap();
+    assert!(engine.traffic().pinned > planned.pinned);
+    rows.extend(decode(&mut engine, FIRST, &tokens[10..]).unwrap());
+    assert!(rows == expected && engine.traffic() == planned);
+}

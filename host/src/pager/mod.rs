@@ -17,6 +17,7 @@ mod files;
 mod frames;
 mod huge;
 mod lane;
+mod lodgers;
 mod preload;
 mod state;
 mod store;
@@ -36,6 +37,7 @@ use self::experts::Experts;
 pub(crate) use self::experts::{ExpertCounters, ExpertLayer};
 use self::files::Files;
 use self::lane::Lane;
+use self::lodgers::Lodgers;
 use self::preload::Preload;
 use self::store::Store;
 use crate::checkpoint::WeightFile;
@@ -113,6 +115,7 @@ pub(crate) struct Pager {
     weights: Lane,
     demand: Lane,
     experts: Experts,
+    lodgers: Lodgers,
     /// The rows that the last step was shown in place.
     aliases: Vec<PageId>,
 }
@@ -145,22 +148,49 @@ impl Pager {
             weights,
             demand,
             experts,
+            lodgers: Lodgers::default(),
             aliases: Vec::new(),
         })
     }
 
-    /// Whether a page has to be named in [`begin_step`](Self::begin_step), or is always in place.
+    /// Before the first `pump`: lets some of a step's `weights` rest where state will later.
+    pub fn lodge(&mut self, weights: &[PageId]) {
+        self.lodgers = Lodgers::new(weights, &mut self.store);
+        self.preload = Preload::new(&self.store);
+    }
+
+    /// The weights that rest on the device beyond those that the plan pins.
+    pub fn lodged_bytes(&self) -> u64 {
+        self.lodgers.bytes()
+    }
+
+    /// Whether a page has to be named for a step that uses it, or is always in place.
     pub fn is_streamed(&self, page: PageId) -> bool {
         !matches!(self.store.page(page).home, Home::Device(..))
+            || self.lodgers.contains(page)
+            || self.lodgers.in_home_of(page, &self.store).is_some()
+    }
+
+    /// Gives these pages their homes back, while the device is idle. Returns false until it has.
+    pub fn make_room(&mut self, mut pages: impl Iterator<Item = PageId>) -> bool {
+        self.lodgers.bytes() == 0
+            || pages.all(|page| self.lodgers.clear(page, &mut self.store, &mut self.preload))
     }
 
     /// Whether the lanes can take a new step: the last one's read-ahead was right or has landed.
     pub fn can_begin(&self, weights: &[PageId]) -> bool {
-        weights.is_empty() || self.weights.is_prefix_of(weights) || self.weights.is_idle()
+        let weights = self.without_lodgers(weights);
+        weights.is_empty() || self.weights.is_prefix_of(&weights) || self.weights.is_idle()
+    }
+
+    fn without_lodgers(&self, weights: &[PageId]) -> Vec<PageId> {
+        let is_away = |&page: &PageId| !matches!(self.store.page(page).home, Home::Device(..));
+        weights.iter().copied().filter(is_away).collect()
     }
 
     /// Announces a step while the device is idle. Each list is in the order of use.
     pub fn begin_step(&mut self, weights: &[PageId], demand: impl Iterator<Item = Access>) {
+        let weights = &self.without_lodgers(weights)[..];
         // A resident draft's step leaves alone what was read ahead for the model that it serves.
         if !weights.is_empty() && !self.weights.is_prefix_of(weights) {
             self.weights.withdraw_all(&self.store);

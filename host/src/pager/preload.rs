@@ -50,6 +50,14 @@ impl Preload {
         }
     }
 
+    /// Forgets a page, unless its read has begun.
+    pub fn cancel(&mut self, page: PageId) -> bool {
+        self.disks.values_mut().any(|DiskQueue { waiting, .. }| {
+            let place = waiting.iter().position(|&waiting| waiting == page);
+            place.and_then(|place| waiting.remove(place)).is_some()
+        })
+    }
+
     pub fn advance(&mut self, store: &mut Store) {
         while self.in_flight < MOST_IN_FLIGHT {
             let Some(page) = self.next(|page| store.page(page).span_bytes()) else { break };

@@ -131,6 +131,13 @@ impl Store {
         }
     }
 
+    /// Gives a page of weights another home, which is empty. The disk must not be filling the old one.
+    pub fn move_home(&mut self, page: PageId, home: Home) {
+        self.withdraw(page);
+        let state = &mut self.pages[page.index()];
+        (state.planned.home, state.is_home) = (home, false);
+    }
+
     /// Points `row` at its bytes inside the page `of`, if that is on the device.
     pub fn show_in_place(&mut self, row: PageId, of: PageId, offset: u32) -> bool {
         let Home::Device(bank, home) = self.page(of).home else { return false };

@@ -5,7 +5,7 @@
 use std::ops::Add;
 
 use forebay_shared::plan::{Chip, Content, Home, PlannedPage};
-use forebay_shared::program::{Choice, Op, PageSetRecord, PageUse, Rows, WeightRecord};
+use forebay_shared::program::{Choice, Op, PageSetRecord, PageUse, Rows, Tables, WeightRecord};
 use forebay_shared::weight::KV_BLOCK_POSITIONS;
 
 /// Bytes moved and arithmetic done for one token.
@@ -57,6 +57,7 @@ impl TokenCost {
                 }
             }
         }
+        cost.disk = cost.disk.saturating_sub(unreached_bytes(chip, length));
         let cached = chip.pages.expert_cache.bytes as f64 / away_bytes.max(1) as f64;
         cost + experts.scaled(1.0, 1.0 - cached.min(1.0))
     }
@@ -110,6 +111,21 @@ impl TokenCost {
             (Home::Source | Home::Spill(_), _) => self.disk += bytes,
         }
     }
+}
+
+/// The room on the chip of the KV blocks past `length`, where streamed weights lodge until then.
+fn unreached_bytes(chip: &Chip, length: u32) -> u64 {
+    let program = chip.program(0);
+    let caches = (0..).map_while(|index| program.op(index)).filter_map(|op| match op {
+        Op::Attention(op) => program.page_set(op.cache),
+        Op::LatentAttention(op) => program.page_set(op.cache),
+        _ => None,
+    });
+    let reached = length.div_ceil(KV_BLOCK_POSITIONS as u32);
+    let pages =
+        caches.flat_map(|set| (reached..set.pages).map(move |block| set.first_page.0 + block));
+    let pages = pages.map(|page| &chip.pages.pages[page as usize]);
+    pages.filter(|page| matches!(page.home, Home::Device(..))).map(PlannedPage::span_bytes).sum()
 }
 
 impl Add for TokenCost {

@@ -14,7 +14,7 @@ pub(super) struct Place {
 /// has been idle for longest, so that a shared system prompt does not cost a conversation its cache.
 pub(super) fn choose(engine: &Engine, idle: &[Slot], running: &[Running], prompt: &[u32]) -> Place {
     let worth = |slot: &Slot| reusable(engine, slot.sequence(), prompt);
-    let can_copy = !engine.is_recurrent(0);
+    let can_copy = engine.can_copy_prefixes(0);
     let is_cheap = |slot: &&Slot| {
         let held = engine.tokens(slot.sequence()).len();
         if can_copy { 4 * worth(slot) >= 3 * held } else { worth(slot) > 0 }

@@ -14,6 +14,7 @@ mod downloads;
 mod experts;
 mod families;
 mod plans;
+mod ranks;
 mod same_bits;
 mod scale;
 mod survival;

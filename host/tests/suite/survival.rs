@@ -45,7 +45,7 @@ impl Running {
         command.arg("--spill-dir").arg(spill.path()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut host = command.spawn().unwrap();
         host.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
-        Self { board: child_of(host.id()), host, model, spill }
+        Self { board: children_of(host.id()).pop().unwrap(), host, model, spill }
     }
 
     fn host(&self) -> Pid {
@@ -59,11 +59,7 @@ impl Running {
     /// Waits for the end, which must leave no process and no file.
     fn end(self) -> Output {
         let output = self.host.wait_with_output().unwrap();
-        let is_gone = |_| {
-            sleep(Duration::from_millis(10));
-            status_field(self.board, "State").is_none_or(|state| state.starts_with('Z'))
-        };
-        assert!((0..1000).any(is_gone), "the board outlived the host");
+        assert!(ends_soon(self.board), "the board outlived the host");
         assert_eq!(fs::read_dir(self.spill.path()).unwrap().count(), 0);
         output
     }
@@ -74,13 +70,22 @@ fn status_field(process: Pid, name: &str) -> Option<String> {
     status.lines().find_map(|line| Some(line.strip_prefix(name)?.strip_prefix(":\t")?.to_owned()))
 }
 
-pub fn child_of(parent: u32) -> Pid {
+/// In the order in which they were started.
+pub fn children_of(parent: u32) -> Vec<Pid> {
     let names = fs::read_dir("/proc").unwrap().filter_map(|entry| Some(entry.ok()?.file_name()));
     let processes = names.filter_map(|name| name.to_str()?.parse().ok()).map(Pid::from_raw);
-    processes
-        .filter(|&process| status_field(process, "PPid") == Some(parent.to_string()))
-        .last()
-        .unwrap()
+    let is_child = |&process: &Pid| status_field(process, "PPid") == Some(parent.to_string());
+    let mut children: Vec<_> = processes.filter(is_child).collect();
+    // Process ids wrap around.
+    children.sort_by_key(|child| (child.as_raw() as u32).wrapping_sub(parent));
+    children
+}
+
+pub fn ends_soon(process: Pid) -> bool {
+    (0..1000).any(|_| {
+        sleep(Duration::from_millis(10));
+        status_field(process, "State").is_none_or(|state| state.starts_with('Z'))
+    })
 }
 
 fn writable(path: &Path) -> File {

@@ -2,6 +2,7 @@
 
 mod budgets;
 mod cgroup;
+mod chips;
 mod disk;
 mod experts;
 mod forebay;
@@ -28,6 +29,8 @@ pub enum Bench {
     Budgets(budgets::Args),
     /// Segmented products and a layer of experts, forward and backward, beside PyTorch
     Experts(experts::Args),
+    /// Several chips of one core beside one chip with all those cores
+    Chips(chips::Args),
     /// Pack a folder of allocation problems with the planner's packer
     Pack(pack::Args),
     /// Time `forebay plan` on sparse files with the shapes of very large models
@@ -43,6 +46,7 @@ impl Bench {
             Self::Stream(args) => stream::run(args),
             Self::Budgets(args) => budgets::run(args),
             Self::Experts(args) => experts::run(args),
+            Self::Chips(args) => chips::run(args),
             Self::Pack(args) => pack::run(args),
             Self::Plan(args) => plan::run(args),
             Self::Giant(args) => giant::run(args),

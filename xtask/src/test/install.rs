@@ -20,6 +20,11 @@ pub fn emulators() -> Result<()> {
     programs(&EMULATORS)
 }
 
+/// The library, its launcher, and the libclang with which the `mpi` crate reads its headers.
+pub fn mpi() -> Result<()> {
+    programs(&[("mpicc", "libopenmpi-dev"), ("mpirun", "openmpi-bin"), ("mpicc", "libclang-dev")])
+}
+
 pub fn programs(wanted: &[(&str, &str)]) -> Result<()> {
     let missing = wanted.iter().filter(|(program, _)| on_path(program).is_none());
     let (programs, mut packages): (Vec<_>, Vec<_>) = missing.copied().unzip();

@@ -53,6 +53,7 @@ pub fn run(args: &Args) -> Result<()> {
         test_board(&mut steps, &Board::find(name)?, &args.host, args)?;
         return steps.finish();
     }
+    steps.run("install MPI", install::mpi);
     steps.command("the workspace", &mut cargo_test());
     // That step has built it.
     let built = workspace::target().join("debug/forebay");
@@ -83,6 +84,7 @@ fn test_board(steps: &mut Steps, board: &Board, host: &HostFlag, args: &Args) ->
         ("selftest on other CPUs", has_vectors, &selftest::passes_on_other_cpus),
         ("instructions in a GEMM", has_vectors, &selftest::vectors_save_instructions),
         ("a tiny model in every mode", true, &tiny::every_residency_gives_the_same_right_logits),
+        ("two chips", board.description.banks.is_none(), &tiny::two_chips_give_the_bits_of_one),
         ("updates", has_flash_file, &updates::a_good_image_is_kept_and_a_bad_one_is_not),
         ("killed updates", has_flash_file && args.kills > 0, &kills),
         (
@@ -112,5 +114,6 @@ fn is_small(rig: &Rig) -> Result<()> {
 fn cargo_test() -> Command {
     let mut cargo = workspace::cargo();
     cargo.args(["test", "--quiet", "--locked", "--workspace", "--no-fail-fast"]);
+    cargo.args(["--features", "forebay/mpi"]);
     cargo
 }

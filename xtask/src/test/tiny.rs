@@ -55,6 +55,17 @@ impl Tiny {
     }
 }
 
+/// Each is an emulator of its own, and the host carries their exchanges.
+pub fn two_chips_give_the_bits_of_one(rig: &Rig) -> Result<()> {
+    let tiny = Tiny::open("qwen3-moe-odd-counts")?;
+    let bits = |chips| {
+        let logits = tiny.run(rig.command("run"), &[chips, "--cores=1"])?.logits;
+        anyhow::Ok(logits.into_iter().map(f32::to_bits).collect::<Vec<_>>())
+    };
+    ensure!(bits("--chips=2")? == bits("--chips=1")?, "a second chip changes the logits");
+    Ok(())
+}
+
 /// With too little room on the chip to pin the weights, where the mode allows that.
 pub fn every_residency_gives_the_same_right_logits(rig: &Rig) -> Result<()> {
     let tiny = Tiny::open("llama")?;

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use super::{CALL, FLAGS, scripted, talker};
 use crate::fixture::{self, forebay};
-use crate::survival::child_of;
+use crate::survival::children_of;
 
 const CHAT: &str = "/v1/chat/completions";
 const TEXT: &str = "/v1/completions";
@@ -198,7 +198,7 @@ fn a_stuck_board_fills_the_queue_and_a_killed_one_loses_no_request() {
     let mut server = Server::start(model.path(), "--parallel 1 --queue 1 --keep-alive 0.02");
     let mut request = json!({"prompt": "abc", "max_tokens": 600, "seed": 3, "ignore_eos": true});
 
-    let board = child_of(server.host.id());
+    let board = children_of(server.host.id())[0];
     kill(board, Signal::SIGSTOP).unwrap();
     let mut whole = server.post(TEXT, &request);
     skip_to(&mut whole, "HTTP/1.1 200");
@@ -212,7 +212,7 @@ fn a_stuck_board_fills_the_queue_and_a_killed_one_loses_no_request() {
     let whole: Value = serde_json::from_str(rest(whole).split_once("\r\n\r\n").unwrap().1).unwrap();
     assert_eq!(whole["choices"][0]["text"], expected);
     // This one is in the middle of its answer, most likely.
-    kill(child_of(server.host.id()), Signal::SIGKILL).unwrap();
+    kill(children_of(server.host.id())[0], Signal::SIGKILL).unwrap();
     assert_eq!(joined(&events(&rest(streamed)), "/text"), expected);
     server.answer(TEXT, &json!({"prompt": "abc"}));
     server.await_metric("board_restarts_total 2");
