@@ -19,7 +19,7 @@ pub struct Answer {
     pub weight_bytes: u64,
     pub pinned_bytes: u64,
     #[serde(flatten)]
-    tiers: Tiers,
+    pub tiers: Tiers,
     /// A row for each token.
     #[serde(skip)]
     pub logits: Vec<f32>,
