@@ -111,7 +111,7 @@ let panel = float::panel_bytes(s, cells);
         assert_eq!(row.len(), packing.columns);
         let out = &mut out[..packing.row_bytes()];
         if !packing.is_float() {
-            return with_floats!(self, |_s| quant::pack(row, out));
+            return with_floats!(self, |s| quant::pack(s, row, out));
         }
         #[cfg(all(target_arch = "aarch64", target_feature = "neon"))]
         if let (ActivationFormat::Bf16, Some(unit)) = (packing.format, self.bfmmla) {

@@ -1,12 +1,13 @@
 //! The product for few rows of activations: weights are read once, where they lie.
 
-use core::array::from_fn;
-
 use super::{Activations, Element, Product, STEPS, Scales, Weights};
-use crate::kernels::simd::{MAX_LANES, Words, enter};
+use crate::kernels::simd::{MAX_LANES, Strip, Words, enter};
 
 /// Bytes by which prefetches lead each stream of weights.
 const AHEAD: usize = 1024;
+
+/// Outputs of the largest register block: whole vectors on any instruction set.
+const MOST_SUMS: usize = 16;
 
 /// Overwrites `out`, whose rows are `w.rows` long.
 pub fn multiply<S: Words, P: Product<S>>(
@@ -41,26 +42,28 @@ pub fn add<S: Words, P: Product<S>, const M: usize, const N: usize>(
     enter!(s, {
         for first_n in 0..part {
             // Blocks at an edge repeat their last row, and drop its results.
-            let n: [usize; N] = from_fn(|i| first_n + i * part);
-            let weights = n.map(|n| &w.bytes[n.min(w.rows - 1) * w.stride..][..w.width]);
+            let mut weights = [w.bytes; N];
+            for j in 0..N {
+                weights[j] = &w.bytes[(first_n + j * part).min(w.rows - 1) * w.stride..][..w.width];
+            }
             for first_m in (0..x.rows).step_by(M) {
-                let m: [usize; M] = from_fn(|i| first_m + i);
-                let cells = m.map(|m| &x.cells[m.min(x.rows - 1) * x.stride..][..steps * S::LANES]);
-                let mut sums = [[0.0; N]; M];
-                let place = |i: usize, j: usize| {
-                    (m[i] < x.rows && n[j] < w.rows).then_some(m[i] * w.rows + n[j])
-                };
+                let mut cells = [x.cells; M];
                 for i in 0..M {
-                    for j in 0..N {
-                        sums[i][j] = place(i, j).map_or(0.0, |at| out[at]);
-                    }
+                    let row = (first_m + i).min(x.rows - 1);
+                    cells[i] = &x.cells[row * x.stride..][..steps * S::LANES];
+                }
+                let mut sums = [0.0; MOST_SUMS];
+                let place = |sum: usize| {
+                    let (m, n) = (first_m + sum / N, first_n + sum % N * part);
+                    (m < x.rows && n < w.rows).then_some(m * w.rows + n)
+                };
+                for sum in 0..M * N {
+                    sums[sum] = place(sum).map_or(0.0, |at| out[at]);
                 }
                 block(s, product, weights, w.scales, cells, &mut sums);
-                for i in 0..M {
-                    for j in 0..N {
-                        if let Some(at) = place(i, j) {
-                            out[at] = sums[i][j];
-                        }
+                for sum in 0..M * N {
+                    if let Some(at) = place(sum) {
+                        out[at] = sums[sum];
                     }
                 }
             }
@@ -75,12 +78,13 @@ fn block<S: Words, P: Product<S>, const M: usize, const N: usize>(
     w: [&[u8]; N],
     scales: Scales,
     x: [&[f32]; M],
-    sums: &mut [[f32; N]; M],
+    sums: &mut [f32; MOST_SUMS],
 ) {
     let vector_bytes = S::LANES * P::BYTES;
     let (whole, steps) = (w[0].len() / vector_bytes, w[0].len().div_ceil(vector_bytes));
     assert!(w.iter().all(|row| row.len() == w[0].len()));
     assert!(x.iter().all(|row| row.len() == steps * S::LANES));
+    let mut lanes = [[0.0; MAX_LANES]; MOST_SUMS];
     for first in (0..steps).step_by(STEPS) {
         let end = steps.min(first + STEPS);
         let mut chains = [[s.splat(0.0); N]; M];
@@ -99,16 +103,15 @@ fn block<S: Words, P: Product<S>, const M: usize, const N: usize>(
                 }
             }
         }
-        let mut lanes = [[[0.0; MAX_LANES]; N]; M];
         for i in 0..M {
             for j in 0..N {
-                s.store(&mut lanes[i][j], chains[i][j]);
+                s.store(&mut lanes[i * N + j], chains[i][j]);
             }
         }
         // Rows of a scaled type are whole vectors.
         if end > whole {
             for (i, x) in x.iter().enumerate() {
-                for (w, lanes) in w.iter().zip(&mut lanes[i]) {
+                for (w, lanes) in w.iter().zip(&mut lanes[i * N..]) {
                     let weights = P::Cell::load_some(s, &w[whole * vector_bytes..]);
                     let cells = s.load(&x[whole * S::LANES..]);
                     let chains = product.mul_add(s, weights, cells, s.load(lanes));
@@ -116,8 +119,17 @@ fn block<S: Words, P: Product<S>, const M: usize, const N: usize>(
                 }
             }
         }
-        for (sum, lanes) in sums.as_flattened_mut().iter_mut().zip(lanes.as_flattened()) {
-            *sum = lanes[..S::LANES].iter().fold(*sum, |sum, chain| sum + chain);
+        // Transposed, each vector is the same chain of `LANES` outputs.
+        for first in (0..M * N).step_by(S::LANES) {
+            let bytes = bytemuck::cast_slice(&lanes[first..]);
+            let strip = Strip::new(bytes, 4 * MAX_LANES, S::LANES, 4 * S::LANES);
+            let mut total = s.load(&sums[first..]);
+            for four in 0..S::LANES / 4 {
+                let [a, b, c, d] = strip.read(s, 16 * four);
+                total = s.add(s.add(total, s.as_floats(a)), s.as_floats(b));
+                total = s.add(s.add(total, s.as_floats(c)), s.as_floats(d));
+            }
+            s.store(&mut sums[first..], total);
         }
     }
 }

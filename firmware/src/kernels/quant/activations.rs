@@ -3,6 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::RUN;
+use crate::kernels::simd::Simd;
 
 /// A run of activations, with the sums that offsets and minimums of weights call for. It fills one
 /// cache line.
@@ -20,25 +21,33 @@ pub struct ActivationRun {
     padding: u32,
 }
 
-/// Rounds `row` into `out`. Written so that the compiler vectorises it.
+/// Rounds `row` into `out`, to the same bits on every instruction set.
 #[inline(always)]
-pub fn pack(row: &[f32], out: &mut [u8]) {
+pub fn pack<S: Simd>(s: S, row: &[f32], out: &mut [u8]) {
     // Adding this leaves the nearest integer in the low bits.
     const ROUND: f32 = 12_582_912.0;
     let out: &mut [ActivationRun] = bytemuck::cast_slice_mut(out);
     for (values, out) in row.as_chunks::<RUN>().0.iter().zip(out) {
         // Magnitudes order as their bits do, and a NaN wins, so it reaches the result.
         let largest = f32::from_bits(values.iter().fold(0, |top, x| x.abs().to_bits().max(top)));
-        let inverse = if largest > 1e-36 { 127.0 / largest } else { 0.0 };
-        for (level, x) in out.levels.iter_mut().zip(values) {
-            *level = (x * inverse + ROUND).to_bits() as i8;
+        let inverse = s.splat(if largest > 1e-36 { 127.0 / largest } else { 0.0 });
+        let (mut rounded, mut halves) = ([0.0; RUN], [s.splat(0.0); 2]);
+        for vector in 0..RUN / S::LANES {
+            let at = vector * S::LANES;
+            let levels = s.add(s.mul(s.load(&values[at..]), inverse), s.splat(ROUND));
+            s.store(&mut rounded[at..], levels);
+            halves[2 * at / RUN] = s.add(halves[2 * at / RUN], s.add(levels, s.splat(-ROUND)));
         }
-        let sum = |levels: &[i8]| levels.iter().map(|&level| i32::from(level)).sum::<i32>();
-        let (low, high) = (sum(&out.levels[..RUN / 2]), sum(&out.levels[RUN / 2..]));
-        let scale = largest / 127.0;
-        out.scale = scale;
-        out.negated_sums = [-low, -high, -low - high];
-        out.scaled_sums = [low as f32 * scale, high as f32 * scale, (low + high) as f32 * scale];
+        for i in 0..RUN {
+            out.levels[i] = rounded[i].to_bits() as i8;
+        }
+        // Sums of so few small integers are exact.
+        let (low, high) = (s.sum(halves[0]), s.sum(halves[1]));
+        out.scale = largest / 127.0;
+        for (span, sum) in [low, high, low + high].into_iter().enumerate() {
+            out.negated_sums[span] = ROUND.to_bits().wrapping_sub((sum + ROUND).to_bits()) as i32;
+            out.scaled_sums[span] = sum * out.scale;
+        }
         out.padding = 0;
     }
 }

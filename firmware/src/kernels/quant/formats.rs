@@ -36,7 +36,7 @@ macro_rules! unrolled {
 
 #[inline(always)]
 pub fn q8_0<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
-    let bytes = plane(s, block, 2);
+    let bytes = block.read_eight(s, 2);
     let levels = vectors!(LEVELS, |i| s.xor(bytes[i], each_byte(s, S::WIDE_OFFSET)));
     sink.take(s, 0, levels, [s.low_f16(block.read(s, 0)[0])]);
 }
@@ -99,7 +99,7 @@ pub fn q2_k<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
     let [scale, minimum] = f16_pair(s, block.read(s, 68)[3]);
     let minimum = s.mul(minimum, s.splat(-1.0));
     for half in 0..2 {
-        let low = plane(s, block, 16 + 32 * half);
+        let low = block.read_eight(s, 16 + 32 * half);
         for part in 0..4 {
             let run = 4 * half + part;
             let nibbles = s.shift_right(groups[run / 2], 16 * (run % 2));
@@ -117,14 +117,14 @@ pub fn q2_k<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
 
 #[inline(always)]
 pub fn q3_k<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
-    let top = plane(s, block, 0);
+    let top = block.read_eight(s, 0);
     let scale = f16_pair(s, block.read(s, 94)[3])[1];
     let packed = block.read(s, 92);
     let groups = vectors!(4, |i| {
         s.or(fields(s, packed[1 + i % 2], 4 * (i / 2), 4, 0), fields(s, packed[3], 2 * i, 2, 4))
     });
     for half in 0..2 {
-        let low = plane(s, block, 32 + 32 * half);
+        let low = block.read_eight(s, 32 + 32 * half);
         for part in 0..4 {
             let run = 4 * half + part;
             let levels = vectors!(LEVELS, |i| {
@@ -144,7 +144,7 @@ pub fn q4_k<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
 
 #[inline(always)]
 pub fn q5_k<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
-    q4_or_q5_k(s, block, Some(plane(s, block, 16)), 48, sink);
+    q4_or_q5_k(s, block, Some(block.read_eight(s, 16)), 48, sink);
 }
 
 #[inline(always)]
@@ -160,9 +160,9 @@ fn q4_or_q5_k<S: ByteDot>(
     let minimum = s.mul(minimum, s.splat(-1.0));
     let early = vectors!(2, |i| fields(s, head[1 + i], 0, 6, 0));
     let late =
-        vectors!(2, |i| { s.or(fields(s, head[3], 4 * i, 4, 0), fields(s, head[1 + i], 6, 2, 4)) });
+        vectors!(2, |i| s.or(fields(s, head[3], 4 * i, 4, 0), fields(s, head[1 + i], 6, 2, 4)));
     for pair in 0..4 {
-        let low = plane(s, block, planes_at + 32 * pair);
+        let low = block.read_eight(s, planes_at + 32 * pair);
         let [scales, minimums] = if pair < 2 { early } else { late };
         unrolled!(part in [0, 1] {
             let run = 2 * pair + part;
@@ -188,8 +188,8 @@ pub fn q6_k<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
     let signed = block.read(s, 192);
     let groups = vectors!(4, |i| s.xor(signed[i], each_byte(s, 128)));
     for half in 0..2 {
-        let top = plane(s, block, 128 + 32 * half);
-        let low = [plane(s, block, 64 * half), plane(s, block, 64 * half + 32)];
+        let top = block.read_eight(s, 128 + 32 * half);
+        let low = [block.read_eight(s, 64 * half), block.read_eight(s, 64 * half + 32)];
         unrolled!(part in [0, 1, 2, 3] {
             let levels = vectors!(LEVELS, |i| {
                 let low = fields(s, low[part % 2][i], 4 * (part / 2), 4, 0);
@@ -211,13 +211,6 @@ pub fn iq4_xs<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
         let levels = translate(s, nibbles(s, block, 8 + 16 * run), IQ4_LEVELS, S::WIDE_OFFSET);
         sink.take(s, run, levels, [s.mul(scale, group)]);
     }
-}
-
-/// The 32 bytes at `at`.
-#[inline(always)]
-pub fn plane<S: ByteDot>(s: S, block: Strip, at: usize) -> [S::I; LEVELS] {
-    let halves = [block.read(s, at), block.read(s, at + 16)];
-    vectors!(LEVELS, |i| halves[i / 4][i % 4])
 }
 
 /// The low nibbles of the 16 bytes at `at`, and then their high nibbles.

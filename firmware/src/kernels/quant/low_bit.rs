@@ -2,7 +2,7 @@
 //! of [`formats`](super::formats). A word holds two indices, which are looked up together.
 
 use super::codebooks::{Codebook, IQ1, IQ2_S, IQ2_XS, IQ2_XXS, IQ3_S, IQ3_XXS};
-use super::formats::{each_byte, fields, pick_bytes, plane, unsigned, vectors};
+use super::formats::{each_byte, fields, pick_bytes, unsigned, vectors};
 use super::panel::{LEVELS, Sink};
 use crate::kernels::simd::{ByteDot, Strip};
 
@@ -12,7 +12,7 @@ pub const IQ1_OFFSET: u8 = 16;
 #[inline(always)]
 pub fn iq1_s<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
     let scale = s.mul(s.low_f16(block.read(s, 0)[0]), s.splat(0.125));
-    let (low, rest) = (plane(s, block, 2), block.read(s, 34));
+    let (low, rest) = (block.read_eight(s, 2), block.read(s, 34));
     for run in 0..8 {
         let rest = s.shift_right(rest[run / 2], 16 * (run % 2));
         let indices = vectors!(2, |i| indices(s, low[run], i, s.shift_right(rest, 6 * i), 3));
@@ -24,7 +24,7 @@ pub fn iq1_s<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
 
 #[inline(always)]
 pub fn iq1_m<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
-    let (low, rest) = (plane(s, block, 0), block.read(s, 32));
+    let (low, rest) = (block.read_eight(s, 0), block.read(s, 32));
     let [.., early, late] = block.read(s, 40);
     // The block's scale is the top nibbles of the four halves that hold the groups' scales.
     let bytes = vectors!(2, |i| {
@@ -77,7 +77,7 @@ pub fn iq2_xs<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
 #[inline(always)]
 pub fn iq2_s<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
     let scale = s.mul(s.low_f16(block.read(s, 0)[0]), s.splat(0.125));
-    let (low, signs, rest) = (plane(s, block, 2), plane(s, block, 34), block.read(s, 66));
+    let (low, signs, rest) = (block.read_eight(s, 2), block.read_eight(s, 34), block.read(s, 66));
     for run in 0..8 {
         let high = s.shift_right(rest[run / 4], 8 * (run % 4));
         let indices = vectors!(2, |i| indices(s, low[run], i, s.shift_right(high, 4 * i), 2));
@@ -89,7 +89,7 @@ pub fn iq2_s<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
 #[inline(always)]
 pub fn iq3_xxs<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
     let scale = s.mul(s.low_f16(block.read(s, 0)[0]), s.splat(0.25));
-    let rest = plane(s, block, 66);
+    let rest = block.read_eight(s, 66);
     for pair in 0..4 {
         let low = block.read(s, 2 + 16 * pair);
         for part in 0..2 {
@@ -104,7 +104,7 @@ pub fn iq3_xxs<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
 #[inline(always)]
 pub fn iq3_s<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
     let scale = s.low_f16(block.read(s, 0)[0]);
-    let (high, signs, groups) = (block.read(s, 66), plane(s, block, 74), block.read(s, 94)[3]);
+    let (high, signs, groups) = (block.read(s, 66), block.read_eight(s, 74), block.read(s, 94)[3]);
     for pair in 0..4 {
         let low = block.read(s, 2 + 16 * pair);
         for part in 0..2 {

@@ -109,6 +109,8 @@ impl<const KIND: u8, const GROUPS: usize> Layout<KIND, GROUPS> {
                 _ => {}
             }
         }
+        // A lone sum would make each product wait for the one before, so it gets a second.
+        let (is_lone, mut second) = (M * N * GROUPS == 1, s.word(0));
         for pair in 0..LEVELS / GROUPS / 2 {
             let at = group * LEVELS / GROUPS + 2 * pair;
             for i in 0..M {
@@ -116,13 +118,16 @@ impl<const KIND: u8, const GROUPS: usize> Layout<KIND, GROUPS> {
                 let x = [s.word(fours[at]), s.word(fours[at + 1])];
                 for j in 0..N {
                     let w = [w[j][at], w[j][at + 1]];
-                    dots[i][j] = match KIND {
-                        WIDE => s.dot_wide(dots[i][j], w, x),
-                        _ => s.dot_narrow(dots[i][j], w, x),
+                    let dot = if is_lone && pair % 2 == 1 { &mut second } else { &mut dots[i][j] };
+                    *dot = if KIND == WIDE {
+                        s.dot_wide(*dot, w, x)
+                    } else {
+                        s.dot_narrow(*dot, w, x)
                     };
                 }
             }
         }
+        dots[0][0] = s.add_words(dots[0][0], second);
         for i in 0..M {
             for j in 0..N {
                 let scale = s.mul(s.as_floats(w[j][LEVELS + group]), s.splat(x[i].scale));

@@ -11,6 +11,7 @@ use super::panel::{LEVELS, Layout, MINIMUM, OFFSET, Sink, WIDE};
 use crate::kernels::simd::{ByteDot, Strip, enter};
 
 /// The same blocks of `LANES` rows.
+#[derive(Clone, Copy)]
 pub struct Piece<'a> {
     pub blocks: Strip<'a>,
     pub runs: usize,
@@ -40,9 +41,9 @@ macro_rules! routines {
         const VECTORS: usize = Layout::<$kind, $groups>::VECTORS;
 
         #[inline(always)]
-        fn unpack<S: ByteDot>(s: S, piece: &Piece, index: usize, sink: impl Sink<S>) {
+        fn unpack<S: ByteDot>(s: S, piece: &mut Piece, index: usize, sink: impl Sink<S>) {
             const BYTES: usize = TYPE.block_bytes();
-            let block = piece.blocks.columns(index * BYTES, BYTES);
+            let block = piece.blocks.split_off(BYTES);
             let first_run = index * RUNS;
             let sink = &mut Prefetching::<_, { BYTES.div_ceil(RUNS) }> { sink, block, first_run, lead: piece.lead };
             $(let $scales = piece.scales.read(s, index)[0];)?
@@ -51,14 +52,14 @@ macro_rules! routines {
 
         Routines {
             unpack: |s, piece, panel| enter!(s, {
-                let panel = &mut panel[..piece.runs * VECTORS];
+                let (panel, piece) = (&mut panel[..piece.runs * VECTORS], &mut { *piece });
                 for (index, runs) in panel.chunks_exact_mut(RUNS * VECTORS).enumerate() {
                     unpack(s, piece, index, Store::<S, $kind, $groups>(runs));
                 }
             }),
             multiply: Layout::<$kind, $groups>::multiply,
             dot: |s, piece, x, out| enter!(s, {
-                let mut sums = [[s.load(out)]];
+                let (mut sums, piece) = ([[s.load(out)]], &mut { *piece });
                 for (index, x) in x[..piece.runs].chunks_exact(RUNS).enumerate() {
                     let sums = &mut sums;
                     unpack(s, piece, index, Dot::<S, $kind, $groups, OFFSET_BITS> { x, sums });
@@ -155,8 +156,7 @@ impl<S: ByteDot, K: Sink<S>, const RUN_BYTES: usize> Sink<S> for Prefetching<'_,
         // The rows take turns, each often enough to meet all its cache lines.
         let turns = const { (64 / RUN_BYTES + 1).next_power_of_two() / 2 }.min(S::LANES);
         let first = (self.first_run + index) % turns * (S::LANES / turns);
-        let next = self.lead + first;
-        self.block.prefetch(s, next..next + S::LANES / turns, index * RUN_BYTES);
+        self.block.prefetch(s, self.lead + first, S::LANES / turns, index * RUN_BYTES);
         self.sink.take(s, index, w, factors);
     }
 }

@@ -116,20 +116,33 @@ impl<const VNNI: bool> Words for Avx512<VNNI> {
                 *row = _mm512_inserti32x4::<2>(*row, _mm_loadu_si128(at(2)));
                 *row = _mm512_inserti32x4::<3>(*row, _mm_loadu_si128(at(3)));
             }
-            let [a, b, c, d] = rows;
-            let early = [_mm512_unpacklo_epi32(a, b), _mm512_unpacklo_epi32(c, d)];
-            let late = [_mm512_unpackhi_epi32(a, b), _mm512_unpackhi_epi32(c, d)];
-            [
-                _mm512_unpacklo_epi64(early[0], early[1]),
-                _mm512_unpackhi_epi64(early[0], early[1]),
-                _mm512_unpacklo_epi64(late[0], late[1]),
-                _mm512_unpackhi_epi64(late[0], late[1]),
-            ]
+            transpose_quarters(rows)
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn read_eight_across(self, from: *const u8, stride: usize) -> [__m512i; 8] {
+        // SAFETY: the token proves the instructions, and the caller vouches for the memory.
+        unsafe {
+            let [mut early, mut late] = [[_mm512_setzero_si512(); 4]; 2];
+            for r in 0..4 {
+                let at = |quarter: usize| from.add((r + 4 * quarter) * stride).cast();
+                let low = _mm512_castsi256_si512(_mm256_loadu_si256(at(0)));
+                let low = _mm512_inserti64x4::<1>(low, _mm256_loadu_si256(at(1)));
+                let high = _mm512_castsi256_si512(_mm256_loadu_si256(at(2)));
+                let high = _mm512_inserti64x4::<1>(high, _mm256_loadu_si256(at(3)));
+                early[r] = _mm512_shuffle_i64x2::<0b10_00_10_00>(low, high);
+                late[r] = _mm512_shuffle_i64x2::<0b11_01_11_01>(low, high);
+            }
+            let ([a, b, c, d], [e, f, g, h]) =
+                (transpose_quarters(early), transpose_quarters(late));
+            [a, b, c, d, e, f, g, h]
         }
     }
 
     intrinsics! {
         fn word(x: u32) -> __m512i { _mm512_set1_epi32(x as i32) }
+        fn add_words(a: __m512i, b: __m512i) -> __m512i { _mm512_add_epi32(a, b) }
         fn and(a: __m512i, b: __m512i) -> __m512i { _mm512_and_si512(a, b) }
         fn or(a: __m512i, b: __m512i) -> __m512i { _mm512_or_si512(a, b) }
         fn xor(a: __m512i, b: __m512i) -> __m512i { _mm512_xor_si512(a, b) }
@@ -178,6 +191,20 @@ impl<const VNNI: bool> Words for Avx512<VNNI> {
             found[0]
         }
     }
+}
+
+/// Transposes the four by four words in each quarter of the vectors.
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn transpose_quarters([a, b, c, d]: [__m512i; 4]) -> [__m512i; 4] {
+    let early = [_mm512_unpacklo_epi32(a, b), _mm512_unpacklo_epi32(c, d)];
+    let late = [_mm512_unpackhi_epi32(a, b), _mm512_unpackhi_epi32(c, d)];
+    [
+        _mm512_unpacklo_epi64(early[0], early[1]),
+        _mm512_unpackhi_epi64(early[0], early[1]),
+        _mm512_unpacklo_epi64(late[0], late[1]),
+        _mm512_unpackhi_epi64(late[0], late[1]),
+    ]
 }
 
 impl ByteDot for Avx512<true> {

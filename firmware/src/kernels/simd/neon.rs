@@ -100,6 +100,7 @@ impl<const DOT: bool> Words for Neon<DOT> {
 
     intrinsics! {
         fn word(x: u32) -> Self::I { vdupq_n_u32(x) }
+        fn add_words(a: Self::I, b: Self::I) -> Self::I { vaddq_u32(a, b) }
         fn and(a: Self::I, b: Self::I) -> Self::I { vandq_u32(a, b) }
         fn or(a: Self::I, b: Self::I) -> Self::I { vorrq_u32(a, b) }
         fn xor(a: Self::I, b: Self::I) -> Self::I { veorq_u32(a, b) }

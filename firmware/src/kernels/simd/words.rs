@@ -1,7 +1,5 @@
 //! Vectors of 32-bit words, for taking weights apart, and the dot products on them.
 
-use core::ops::Range;
-
 use bytemuck::Pod;
 
 use super::{MAX_LANES, Simd};
@@ -17,7 +15,20 @@ pub trait Words: Simd {
     /// 16 bytes must be readable at `from + r * stride` for each lane `r`.
     unsafe fn read_across(self, from: *const u8, stride: usize) -> [Self::I; 4];
 
+    /// As [`read_across`](Self::read_across), for eight words.
+    ///
+    /// # Safety
+    /// 32 bytes must be readable in each row.
+    #[inline(always)]
+    unsafe fn read_eight_across(self, from: *const u8, stride: usize) -> [Self::I; 8] {
+        // SAFETY: the caller vouches for both halves.
+        let ([a, b, c, d], [e, f, g, h]) =
+            unsafe { (self.read_across(from, stride), self.read_across(from.add(16), stride)) };
+        [a, b, c, d, e, f, g, h]
+    }
+
     fn word(self, x: u32) -> Self::I;
+    fn add_words(self, a: Self::I, b: Self::I) -> Self::I;
     fn and(self, a: Self::I, b: Self::I) -> Self::I;
     fn or(self, a: Self::I, b: Self::I) -> Self::I;
     fn xor(self, a: Self::I, b: Self::I) -> Self::I;
@@ -107,19 +118,30 @@ impl<'a> Strip<'a> {
         unsafe { s.read_across(self.bytes.as_ptr().add(at), self.stride) }
     }
 
-    /// The `width` bytes from `at` on of each row.
+    /// The same for eight words.
     #[inline(always)]
-    pub fn columns(self, at: usize, width: usize) -> Self {
-        assert!(at <= self.width && width <= self.width - at);
-        // SAFETY: `bytes` is at least as long as a row.
-        Self { bytes: unsafe { self.bytes.get_unchecked(at..) }, width, ..self }
+    pub fn read_eight<S: Words>(self, s: S, at: usize) -> [S::I; 8] {
+        assert!(self.rows >= S::LANES && at < self.width && self.width - at >= 32);
+        // SAFETY: `new` checked that each of the rows has `width` bytes.
+        unsafe { s.read_eight_across(self.bytes.as_ptr().add(at), self.stride) }
     }
 
-    /// Prefetches byte `at` of `rows`, whether or not it exists.
+    /// Cuts off the first `width` bytes of each row, and returns them.
     #[inline(always)]
-    pub fn prefetch<S: Words>(self, s: S, rows: Range<usize>, at: usize) {
-        let first = self.bytes.as_ptr().wrapping_add(rows.start * self.stride + at);
-        for row in 0..rows.len() {
+    pub fn split_off(&mut self, width: usize) -> Self {
+        assert!(width <= self.width);
+        let first = Self { width, ..*self };
+        // SAFETY: `bytes` is at least as long as a row.
+        self.bytes = unsafe { self.bytes.get_unchecked(width..) };
+        self.width -= width;
+        first
+    }
+
+    /// Prefetches byte `at` of `count` rows from `first` on, whether or not it exists.
+    #[inline(always)]
+    pub fn prefetch<S: Words>(self, s: S, first: usize, count: usize, at: usize) {
+        let first = self.bytes.as_ptr().wrapping_add(first * self.stride + at);
+        for row in 0..count {
             s.prefetch(first.wrapping_add(row * self.stride));
         }
     }
