@@ -12,6 +12,7 @@ mod identity;
 mod inspect;
 mod output;
 mod pack;
+mod perplexity;
 mod plan;
 mod progress;
 mod prompt;
@@ -60,6 +61,8 @@ enum Verb {
     Bench(bench::Args),
     /// Print a shell's completion script
     Completions(completions::Args),
+    /// Measure how well a model predicts a text
+    Perplexity(perplexity::Args),
     #[command(name = "__pack", hide = true)]
     Pack(pack::Args),
     #[command(name = BOARD_ARGUMENT, hide = true)]
@@ -86,6 +89,8 @@ pub fn main() -> ExitCode {
         Verb::Board { memory, doorbell, window, window_offset } => {
             serve_inherited(memory, doorbell, window.zip(window_offset)).map_err(Error::from)
         }
+        Verb::Perplexity(args) => perplexity::run(&args),
+        Verb::Board { memory, doorbell } => serve_inherited(memory, doorbell).map_err(Error::from),
     };
     outcome.map_or_else(|error| fail(&error), |()| ExitCode::SUCCESS)
 }

@@ -30,7 +30,7 @@ pub(super) struct PromptFlags {
     pub raw: bool,
 }
 
-fn token_id(text: &str) -> Result<u32, std::num::ParseIntError> {
+pub(super) fn token_id(text: &str) -> Result<u32, std::num::ParseIntError> {
     text.trim().parse()
 }
 

@@ -41,6 +41,7 @@ impl Budget {
         let mut budget = Self::of_board(options, board)?;
         let request = &mut budget.request;
         (request.outputs, request.spare) = speculation::outputs(model, options, request.memory);
+        request.outputs = request.outputs.max(options.outputs);
         let tensors = model.with_draft(options).flat_map(|model| model.checkpoint().tensors());
         let held = TENSOR_BYTES * tensors.count() as u64
             + options.reserved_bytes

@@ -40,6 +40,8 @@ pub struct Options {
     pub(crate) reuses_prompts: bool,
     /// What the command holds beside the session, such as a server's requests.
     pub(crate) reserved_bytes: u64,
+    /// The least number of rows of a step that may want logits.
+    pub(crate) outputs: u32,
     pub(crate) text: TextShare,
     /// The running program is `forebay`, which can be started again as a board.
     pub(crate) own_process: bool,
@@ -71,6 +73,7 @@ impl Default for Options {
             sequences: 1,
             reuses_prompts: true,
             reserved_bytes: 0,
+            outputs: 1,
             text: TextShare::Tokenizer,
             own_process: false,
         }

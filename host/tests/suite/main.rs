@@ -13,6 +13,7 @@ mod command_line;
 mod downloads;
 mod experts;
 mod families;
+mod kernels;
 mod plans;
 mod ranks;
 mod same_bits;

@@ -124,9 +124,14 @@ impl Forebay {
         plan["predicted_tokens_per_second"].as_f64().context("`forebay plan` predicts no speed")
     }
 
-    pub fn command(&self, job: &Job) -> Command {
+    pub fn verb(&self, verb: &str, model: &Path) -> Command {
         let mut command = Command::new(&self.binary);
-        command.arg("run").arg(job.model);
+        command.arg(verb).arg(model);
+        command
+    }
+
+    pub fn command(&self, job: &Job) -> Command {
+        let mut command = self.verb("run", job.model);
         command.args(["--json", "--ignore-eos", "--no-speculation", "--temperature", "0"]);
         let counts =
             [("-n", job.new_tokens), ("--context", job.context), ("--cores", self.threads)];

@@ -7,9 +7,12 @@ mod disk;
 mod experts;
 mod forebay;
 mod giant;
+mod kernels;
 mod pack;
 mod peers;
+mod perplexity;
 mod plan;
+mod probe;
 mod resident;
 mod samples;
 mod stand_ins;
@@ -23,6 +26,10 @@ use crate::process;
 pub enum Bench {
     /// Decode and prompt speed beside llama.cpp, with all the weights in memory
     Resident(resident::Args),
+    /// The machine's limits, and single products beside a BLAS and llama.cpp
+    Kernels(kernels::Args),
+    /// Perplexity beside llama.cpp, on the same text and GGUF files
+    Perplexity(perplexity::Args),
     /// Decode speed under a memory cap, beside llama.cpp, accelerate and the disk's limit
     Stream(stream::Args),
     /// Run budgets from the smallest up, each in a cgroup of that size
@@ -43,6 +50,8 @@ impl Bench {
     pub fn run(&self) -> anyhow::Result<()> {
         match self {
             Self::Resident(args) => resident::run(args),
+            Self::Kernels(args) => kernels::run(args),
+            Self::Perplexity(args) => perplexity::run(args),
             Self::Stream(args) => stream::run(args),
             Self::Budgets(args) => budgets::run(args),
             Self::Experts(args) => experts::run(args),

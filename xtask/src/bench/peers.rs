@@ -32,6 +32,11 @@ impl Peers {
         Ok(Command::new(self.in_llama_cpp(&format!("build/bin/{program}"))?))
     }
 
+    /// The folder of llama.cpp's shared libraries.
+    pub fn llama_libraries(&self) -> Result<PathBuf> {
+        Ok(self.in_llama_cpp("build/bin/libggml-cpu.so")?.with_file_name(""))
+    }
+
     /// `llama-bench` for one repetition, with `flags` split at spaces.
     pub fn llama_bench(&self, gguf: &Path, flags: &str) -> Result<Command> {
         let mut command = self.llama("llama-bench")?;

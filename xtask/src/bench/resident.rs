@@ -7,6 +7,7 @@ use clap::ValueEnum;
 
 use super::forebay::{Forebay, ForebayFlags, Job, Model, Prompt};
 use super::peers::{Peers, llama_speed};
+use super::probe::{Probe, ProbeFlag};
 use super::samples::Samples;
 use super::tuned::Tuned;
 use super::{process, table};
@@ -20,6 +21,8 @@ pub struct Args {
     forebay: ForebayFlags,
     #[command(flatten)]
     peers: Peers,
+    #[command(flatten)]
+    probe: ProbeFlag,
     /// The weights to run
     #[arg(long, value_delimiter = ',', default_value = "bf16,q8_0,q4_k_m,wide")]
     weights: Vec<Weights>,
@@ -70,16 +73,26 @@ struct Files {
 pub fn run(args: &Args) -> Result<()> {
     args.peers.llama("llama-bench")?;
     let (forebay, model) = args.forebay.prepare()?;
+    let probe = args.probe.prepare(forebay.threads)?;
     let files = args.weights.iter().map(|weights| weights.files(&args.peers, &model));
     let mut rows = Vec::new();
     for files in files.collect::<Result<Vec<_>>>()? {
         let loading = best_loading(&args.peers, &files, forebay.threads)?;
         for &test in &args.tests {
-            rows.push(measure(args, &forebay, &files, test, &loading)?);
+            rows.push(measure(args, &forebay, &probe, &files, test, &loading)?);
         }
     }
     println!("{}, {} threads, in tokens a second:\n", model.name, forebay.threads);
-    let header = ["weights", "test", "Forebay", "llama.cpp", "ratio", "its flags"];
+    let header = [
+        "weights",
+        "test",
+        "Forebay",
+        "llama.cpp",
+        "ratio",
+        "its flags",
+        "memory GB/s",
+        "% of that",
+    ];
     print!("{}", table::markdown(header, rows.into_iter()));
     Ok(())
 }
@@ -135,20 +148,24 @@ fn time_llama(peers: &Peers, files: &Files, flags: &str) -> Result<Option<f64>> 
 fn measure(
     args: &Args,
     forebay: &Forebay,
+    probe: &Probe,
     files: &Files,
     test: Test,
     loading: &str,
-) -> Result<[String; 6]> {
+) -> Result<[String; 8]> {
     let (job, work) = test.work(&files.ours, args.tokens);
     let mut llama = Tuned::new(["on", "off"].map(|flash| format!("{loading} -fa {flash}")));
-    let mut ours = Samples::default();
+    let [mut ours, mut bandwidths, mut shares] = <[Samples; 3]>::default();
     for round in 1..=if test == Test::Deep { args.deep_rounds } else { args.rounds } {
         eprintln!("{}: {}, round {round}", files.label, test.label());
         let report = forebay.run(&job)?;
         if test == Test::Prompt {
             ours.push(report.prefill_tokens_per_second);
         } else {
-            ours.push(report.decode_tokens_per_second);
+            let (speed, bandwidth) = (report.decode_tokens_per_second, probe.bandwidth()?);
+            ours.push(speed);
+            bandwidths.push(bandwidth / 1e9);
+            shares.push(100.0 * speed * report.weight_bytes as f64 / bandwidth);
         }
         llama.round(|flags| {
             time_llama(&args.peers, files, &format!("-t {} {work} {flags}", forebay.threads))
@@ -161,5 +178,7 @@ fn measure(
         llama.speeds.to_string(),
         ours.ratio_to(&llama.speeds),
         format!("`{}`", llama.flags()),
+        format!("{bandwidths:.0}"),
+        format!("{shares:.0}"),
     ])
 }

@@ -1,0 +1,148 @@
+//! The machine's limits, FP32 GEMM beside a BLAS, and each type's matrix-vector product beside
+//! llama.cpp's.
+
+use std::num::NonZeroUsize;
+
+use anyhow::{Context, Result};
+use clap::ValueEnum;
+use forebay_shared::weight::WeightType;
+
+use super::peers::Peers;
+use super::probe::{Probe, ProbeFlag};
+use super::samples::Samples;
+use super::table;
+use super::tuned::Tuned;
+
+const SCRIPT: &str = "bench_products.py";
+const GIGA: f64 = 1e9;
+
+/// `[M, N, K]`: a cube, and the four products of SmolLM2-360M with a prompt of 512 tokens.
+const GEMMS: [[usize; 3]; 5] =
+    [[1024; 3], [512, 960, 960], [512, 320, 960], [512, 2560, 960], [512, 960, 2560]];
+
+/// Rows and columns of a matrix that is larger than the caches in all but the smallest types.
+const MATRIX: [usize; 2] = [32768, 4096];
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    probe: ProbeFlag,
+    #[command(flatten)]
+    peers: Peers,
+    /// Threads for every contestant [default: all CPUs]
+    #[arg(long)]
+    threads: Option<NonZeroUsize>,
+    /// The tables to measure
+    #[arg(long, value_delimiter = ',', default_value = "gemm,gemv")]
+    tables: Vec<Table>,
+    /// The types of the matrix-vector table [default: all]
+    #[arg(long, value_delimiter = ',', value_parser = weight_type)]
+    types: Vec<WeightType>,
+    /// Rounds of each measurement
+    #[arg(long, default_value = "3")]
+    rounds: NonZeroUsize,
+    /// The length of each measurement
+    #[arg(long, default_value_t = 0.15)]
+    seconds: f64,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum Table {
+    /// FP32 products with many rows
+    Gemm,
+    /// Products with one row
+    Gemv,
+}
+
+fn weight_type(name: &str) -> Result<WeightType> {
+    let known = WeightType::ALL.iter().find(|ty| ty.name().eq_ignore_ascii_case(name));
+    known.copied().context("there is no such type")
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    args.peers.require_python(&["numpy", "gguf"])?;
+    let threads = args.threads.map_or_else(std::thread::available_parallelism, Ok)?.get();
+    let probe = args.probe.prepare(threads)?;
+    let (mut bandwidth, mut peak) = (Samples::default(), Samples::default());
+    for _ in 0..args.rounds.get() {
+        bandwidth.push(probe.bandwidth()? / GIGA);
+        peak.push(probe.rate(args.seconds, "peak")? / GIGA);
+    }
+    println!("{threads} threads read {bandwidth} GB/s, and peak at {peak:.0} GFLOPS in FP32.");
+    args.tables.iter().try_for_each(|table| match table {
+        Table::Gemm => gemm(args, &probe),
+        Table::Gemv => gemv(args, &probe),
+    })
+}
+
+fn gemm(args: &Args, probe: &Probe) -> Result<()> {
+    let mut rows = Vec::new();
+    let mut blas_cores = openblas_cores();
+    for [m, n, k] in GEMMS {
+        let job = format!("F32:{m}:{n}:{k}");
+        let (mut ours, mut blas) = (Samples::default(), Tuned::new(blas_cores));
+        eprintln!("{job}");
+        for _ in 0..args.rounds.get() {
+            ours.push(probe.rate(args.seconds, &job)? / GIGA);
+            blas.round(|core| {
+                let mut script = args.peers.script(SCRIPT);
+                script.envs((core != "detected").then_some(("OPENBLAS_CORETYPE", core)));
+                Ok(Some(probe.rate_of(script.arg("blas"), args.seconds, &job)? / GIGA))
+            })?;
+        }
+        blas_cores = vec![blas.flags().into()];
+        let (theirs, core) = (&blas.speeds, blas.flags().into());
+        let shape = format!("{m} x {n} x {k}");
+        rows.push([
+            shape,
+            format!("{ours:.0}"),
+            format!("{theirs:.0}"),
+            ours.ratio_to(theirs),
+            core,
+        ]);
+    }
+    let header = ["M x N x K", "Forebay", "BLAS", "ratio", "its kernels"];
+    print!("\nFP32 GEMM, in GFLOPS:\n\n{}", table::markdown(header, rows.into_iter()));
+    Ok(())
+}
+
+/// OpenBLAS takes its AVX2 kernels on a CPU that it does not know, so the wider ones get a turn.
+fn openblas_cores() -> Vec<String> {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx512vl") {
+        return vec!["detected".into(), "SkylakeX".into()];
+    }
+    vec!["detected".into()]
+}
+
+fn gemv(args: &Args, probe: &Probe) -> Result<()> {
+    let (libraries, [n, k]) = (args.peers.llama_libraries()?, MATRIX);
+    let mut rows = Vec::new();
+    for &ty in if args.types.is_empty() { WeightType::ALL } else { &args.types } {
+        // llama.cpp has no type with separate scales; its converter turns them into these.
+        let peer = match ty {
+            WeightType::Mxfp4Split => WeightType::Mxfp4,
+            WeightType::Fp8 | WeightType::Fp8Bf16 => WeightType::Q8_0,
+            same => same,
+        };
+        let job = |ty: WeightType| format!("{ty}:1:{n}:{k}");
+        let [mut ours, mut theirs, mut bytes] = <[Samples; 3]>::default();
+        eprintln!("{}", job(ty));
+        for _ in 0..args.rounds.get() {
+            let weights = probe.rate(args.seconds, &job(ty))? / 2.0 / GIGA;
+            ours.push(weights);
+            bytes.push(weights * ty.row_bytes(k) as f64 / k as f64);
+            let mut script = args.peers.script(SCRIPT);
+            theirs.push(
+                probe.rate_of(script.arg(&libraries), args.seconds, &job(peer))? / 2.0 / GIGA,
+            );
+        }
+        let name = if peer == ty { ty.to_string() } else { format!("{ty}, beside {peer}") };
+        let bytes = format!("{:.0}", bytes.median().unwrap_or_default());
+        rows.push([name, ours.to_string(), theirs.to_string(), ours.ratio_to(&theirs), bytes]);
+    }
+    let header = ["type", "Forebay", "llama.cpp", "ratio", "Forebay's GB/s"];
+    println!("\nOne row times {n} x {k} weights, in billions of weights a second:\n");
+    print!("{}", table::markdown(header, rows.into_iter()));
+    Ok(())
+}
