@@ -16,7 +16,7 @@ pub fn bandwidth(timer: Timer) -> f64 {
     let memory = Buffer::new(BYTES, &[1; 4096]);
     let lines: &[[u64; 8]] = memory.values();
     let share = lines.len() / timer.threads;
-    let readers = [read::<1, 128>, read::<1, 256>, read::<4, 64>, read::<8, 16>, read::<8, 0>];
+    let readers = [read::<1, 128>, read::<1, 512>, read::<4, 64>, read::<8, 16>, read::<8, 0>];
     let timer = Timer { length: timer.length / readers.len() as u32, ..timer };
     let seconds = readers
         .map(|read| timer.median(|thread| move |_: &_| read(&lines[thread * share..][..share])));

@@ -9,6 +9,10 @@
 mod limits;
 mod memory;
 mod product;
+// The executor's own way to share out rows.
+#[allow(unused)]
+#[path = "../../src/executor/tiles.rs"]
+mod tiles;
 mod timer;
 
 use std::env;

@@ -2,15 +2,14 @@
 //! their results are copied from scratch to their place.
 
 use std::cell::Cell;
-use std::ops::Range;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::RwLock;
 
 use forebay_firmware::kernels::{Kernels, TileRows, WeightTile};
 use forebay_firmware::sram::Stack;
 use forebay_shared::weight::WeightType;
 
 use crate::memory::Buffer;
+use crate::tiles::Tiles;
 use crate::timer::{Barrier, Timer};
 
 /// What a plan gives each core by default.
@@ -25,25 +24,32 @@ pub fn rate(timer: Timer, kernels: Kernels, ty: WeightType, [m, n, k]: [usize; 3
     let packing = kernels.packing(ty.activation_format(), k, m, SCRATCH_BYTES);
     let row_bytes = packing.row_bytes();
     let (packed, out) = (Buffer::new(m * row_bytes, &[0; 64]), Buffer::new(4 * m * n, &[0; 64]));
-    let next = AtomicUsize::new(0);
+    let TileRows { multiple, most } = kernels.tile_rows(ty, packing);
+    let fresh_tiles = || Tiles::new(n).sized(multiple, most).in_shares(timer.threads);
+    let tiles = RwLock::new(fresh_tiles());
 
-    let (data, scales, x, packed, out, next) = (&data, &scales, &x, &packed, &out, &next);
+    let (data, scales, x, packed, out, tiles) = (&data, &scales, &x, &packed, &out, &tiles);
     let seconds = timer.median(|thread| {
         let mut scratch = Buffer::new(SCRATCH_BYTES, &[0; 64]);
         move |barrier: &Barrier| {
-            next.store(0, Relaxed);
+            if thread == 0 {
+                *tiles.write().unwrap() = fresh_tiles();
+            }
             for row in thread * m / timer.threads..(thread + 1) * m / timer.threads {
                 // SAFETY: each thread has its own rows, and none reads them before the barrier.
                 let to = unsafe { packed.part(row * row_bytes..(row + 1) * row_bytes) };
                 kernels.pack(packing, &x.values()[row * k..][..k], to);
             }
             barrier.wait();
-            while let Some(rows) = claim(next, n, kernels.tile_rows(ty, packing), timer.threads) {
+            let tiles = tiles.read().unwrap();
+            while let Some(rows) = tiles.claim(thread, timer.threads) {
+                let sequel = tiles.with_sequel(&rows);
                 let tile = WeightTile {
                     ty,
                     rows: rows.len(),
                     columns: k,
-                    data: &data.values()[rows.start * ty.row_bytes(k)..],
+                    data: &data.values()
+                        [sequel.start * ty.row_bytes(k)..sequel.end * ty.row_bytes(k)],
                     scales: &scales.values()[ty.scale_span(rows.clone(), k).start as usize..],
                 };
                 let used = Cell::new(0);
@@ -63,16 +69,6 @@ pub fn rate(timer: Timer, kernels: Kernels, ty: WeightType, [m, n, k]: [usize; 3
         }
     });
     2.0 * (m * n * k) as f64 / seconds
-}
-
-/// The next tile of `0..end`. Tiles shrink towards the end, so that the threads finish together.
-fn claim(next: &AtomicUsize, end: usize, wish: TileRows, threads: usize) -> Option<Range<usize>> {
-    let end_of = |start: usize| {
-        let share = ((end - start) / (2 * threads - 1)).max(1).next_multiple_of(wish.multiple);
-        end.min(start + share.min(wish.most))
-    };
-    let start = next.fetch_update(Relaxed, Relaxed, |at| (at < end).then(|| end_of(at))).ok()?;
-    Some(start..end_of(start))
 }
 
 /// Some blocks and their separate scales. Their weights are of a usual size, since subnormal numbers

@@ -69,7 +69,7 @@ impl<'a> Core<'a> {
         if self.index == 0 {
             self.chip.beat();
         }
-        tiles.claim(self.chip.cores)
+        tiles.claim(self.index, self.chip.cores)
     }
 
     /// Runs `each` for every item that this core gets, in a frame of its own.

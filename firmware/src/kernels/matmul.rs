@@ -19,7 +19,7 @@ pub struct WeightTile<'a> {
     pub rows: usize,
     /// Weights in a row: a whole number of blocks.
     pub columns: usize,
-    /// The rows, at any alignment.
+    /// The rows, at any alignment. Any bytes after them are wanted next, and may be prefetched.
     pub data: &'a [u8],
     /// The rows' scales, for a type that keeps them in a second tensor; otherwise empty. Where rows
     /// share their scales, this is the one row that serves the whole tile.
@@ -27,13 +27,13 @@ pub struct WeightTile<'a> {
 }
 
 impl WeightTile<'_> {
-    /// The tile without any bytes that follow its last row.
-    fn trimmed(self) -> Self {
+    /// The tile, if it has all its rows, with no scales but theirs.
+    fn checked(self) -> Self {
         assert!(self.columns > 0 && self.columns.is_multiple_of(self.ty.block_weights()));
-        let data = &self.data[..self.rows * self.ty.row_bytes(self.columns)];
+        assert!(self.data.len() >= self.rows * self.ty.row_bytes(self.columns));
         let scale_rows = if self.ty.rows_per_scale() > 1 { 1 } else { self.rows };
         let scales = &self.scales[..scale_rows * self.ty.row_scale_bytes(self.columns)];
-        Self { data, scales, ..self }
+        Self { scales, ..self }
     }
 }
 
@@ -141,8 +141,8 @@ let panel = float::panel_bytes(s, cells);
             return TileRows { multiple: 32, most: 128 };
         }
         // Few rows are bound by memory, which is fastest in long streams.
-        let rows = (512 << 10) / ty.row_bytes(packing.columns).max(1);
-        TileRows { multiple: 32, most: rows.clamp(32, 1024).next_multiple_of(32) }
+        let rows = (1 << 20) / ty.row_bytes(packing.columns).max(1);
+        TileRows { multiple: 32, most: rows.clamp(32, 2048).next_multiple_of(32) }
     }
 
     /// `out[m * w.rows + n]` becomes the dot product of packed row `m` and weight row `n`. Any
@@ -155,7 +155,7 @@ let panel = float::panel_bytes(s, cells);
         out: &mut [f32],
         scratch: &mut Stack,
     ) {
-        let (w, row_bytes) = (w.trimmed(), packing.row_bytes());
+        let (w, row_bytes) = (w.checked(), packing.row_bytes());
         assert_eq!((w.ty.activation_format(), w.columns), (packing.format, packing.columns));
         assert!(packed.len().is_multiple_of(row_bytes));
         assert_eq!(out.len(), packed.len() / row_bytes * w.rows);
@@ -209,7 +209,7 @@ let panel = float::panel_bytes(s, cells);
 
     /// Writes the exact value of every weight of `w` to `out`.
     pub fn decode(&self, w: WeightTile, out: &mut [f32]) {
-        let w = w.trimmed();
+        let w = w.checked();
         assert_eq!(out.len(), w.rows * w.columns);
         if w.ty.activation_format() == ActivationFormat::Block32 {
             return quant::decode(w, out);

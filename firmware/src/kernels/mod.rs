@@ -23,6 +23,7 @@ mod float;
 mod gradient;
 mod isa;
 mod latent;
+mod lookahead;
 mod matmul;
 mod quant;
 mod recurrent;

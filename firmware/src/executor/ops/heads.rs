@@ -120,7 +120,7 @@ impl Head<'_, '_> {
     ) -> Result<(), OutOfSram> {
         let (Self { matrix, band, .. }, most) = (self, most.max(1));
         let tiles = Tiles::new(band.rows.len()).sized(most, most).fenced(matrix.fence());
-        while let Some(rows) = tiles.claim(1) {
+        while let Some(rows) = tiles.claim(0, 1) {
             let mut core = core.frame();
             let [data, scales] = band.tile(&rows).map(|area| core.read(area));
             let (ty, columns) = (matrix.ty, matrix.columns());

@@ -149,7 +149,8 @@ impl<'a> Product<'a> {
         self.matrix.for_each_band(step, |team, band| {
             let tiles = Tiles::new(band.rows.len())
                 .sized(multiple, weight_rows)
-                .fenced(self.matrix.fence());
+                .fenced(self.matrix.fence())
+                .in_shares(team.chip().cores);
             team.run(tiles, &|core, tiles| self.work(core, tiles, band))
         })
     }
@@ -187,7 +188,8 @@ impl<'a> Product<'a> {
         band: &Band<'_, '_>,
     ) -> Result<(), OutOfSram> {
         while let Some(rows) = core.claim(tiles) {
-            self.tile(core, band, &rows, band.tile(&rows).map(Area::borrow))?;
+            // The kernel prefetches past the tile, into what this core will most likely claim next.
+            self.tile(core, band, &rows, band.tile(&tiles.with_sequel(&rows)).map(Area::borrow))?;
         }
         Ok(())
     }

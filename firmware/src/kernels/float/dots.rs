@@ -1,10 +1,8 @@
 //! The product for few rows of activations: weights are read once, where they lie.
 
 use super::{Activations, Element, Product, STEPS, Scales, Weights};
+use crate::kernels::lookahead::Lookahead;
 use crate::kernels::simd::{MAX_LANES, Strip, Words, enter};
-
-/// Bytes by which prefetches lead each stream of weights.
-const AHEAD: usize = 1024;
 
 /// Outputs of the largest register block: whole vectors on any instruction set.
 const MOST_SUMS: usize = 16;
@@ -18,17 +16,24 @@ pub fn multiply<S: Words, P: Product<S>>(
     out: &mut [f32],
 ) {
     out.fill(0.0);
+    add(s, product, w, x, out);
+}
+
+/// Adds the products to `out`.
+pub fn add<S: Words, P: Product<S>>(s: S, product: P, w: Weights, x: Activations, out: &mut [f32]) {
     match x.rows {
-        1 => add::<S, P, 1, 8>(s, product, w, x, out),
-        2 => add::<S, P, 2, 4>(s, product, w, x, out),
-        _ if S::REGISTERS < 32 => add::<S, P, 4, 2>(s, product, w, x, out),
-        _ => add::<S, P, 4, 4>(s, product, w, x, out),
+        // The fewer rows side by side, the faster memory is. These are enough to keep up with it.
+        1 if const { S::LANES * P::BYTES >= 64 } => in_blocks::<S, P, 1, 2>(s, product, w, x, out),
+        1 => in_blocks::<S, P, 1, 4>(s, product, w, x, out),
+        2 => in_blocks::<S, P, 2, 4>(s, product, w, x, out),
+        _ if const { S::REGISTERS < 32 } => in_blocks::<S, P, 4, 2>(s, product, w, x, out),
+        _ => in_blocks::<S, P, 4, 4>(s, product, w, x, out),
     }
 }
 
-/// Adds the products to `out`, in blocks of `M` rows of activations by `N` rows of weights.
+/// Blocks of `M` rows of activations by `N` rows of weights.
 #[inline(never)]
-pub fn add<S: Words, P: Product<S>, const M: usize, const N: usize>(
+fn in_blocks<S: Words, P: Product<S>, const M: usize, const N: usize>(
     s: S,
     product: P,
     w: Weights,
@@ -36,15 +41,16 @@ pub fn add<S: Words, P: Product<S>, const M: usize, const N: usize>(
     out: &mut [f32],
 ) {
     let steps = w.steps::<S, P>();
-    // Each of a block's weight rows comes from its own part of the tile and is followed by the next
-    // row of that part. Memory serves `N` long streams faster than one.
-    let part = w.rows.div_ceil(N);
+    // All blocks that use the same weights share out the fetching of the next.
+    let pace = (N * S::LANES * P::BYTES).div_ceil(x.rows.div_ceil(M));
     enter!(s, {
-        for first_n in 0..part {
+        let mut lanes = [[0.0; MAX_LANES]; MOST_SUMS];
+        let mut lookahead = Lookahead::start(s, w.bytes, N * w.stride);
+        for first_n in (0..w.rows).step_by(N) {
             // Blocks at an edge repeat their last row, and drop its results.
             let mut weights = [w.bytes; N];
             for j in 0..N {
-                weights[j] = &w.bytes[(first_n + j * part).min(w.rows - 1) * w.stride..][..w.width];
+                weights[j] = &w.bytes[(first_n + j).min(w.rows - 1) * w.stride..][..w.width];
             }
             for first_m in (0..x.rows).step_by(M) {
                 let mut cells = [x.cells; M];
@@ -54,13 +60,21 @@ pub fn add<S: Words, P: Product<S>, const M: usize, const N: usize>(
                 }
                 let mut sums = [0.0; MOST_SUMS];
                 let place = |sum: usize| {
-                    let (m, n) = (first_m + sum / N, first_n + sum % N * part);
+                    let (m, n) = (first_m + sum / N, first_n + sum % N);
                     (m < x.rows && n < w.rows).then_some(m * w.rows + n)
                 };
                 for sum in 0..M * N {
                     sums[sum] = place(sum).map_or(0.0, |at| out[at]);
                 }
-                block(s, product, weights, w.scales, cells, &mut sums);
+                block(
+                    s,
+                    product,
+                    weights,
+                    w.scales,
+                    cells,
+                    (&mut sums, &mut lanes),
+                    (&mut lookahead, pace),
+                );
                 for sum in 0..M * N {
                     if let Some(at) = place(sum) {
                         out[at] = sums[sum];
@@ -78,22 +92,22 @@ fn block<S: Words, P: Product<S>, const M: usize, const N: usize>(
     w: [&[u8]; N],
     scales: Scales,
     x: [&[f32]; M],
-    sums: &mut [f32; MOST_SUMS],
+    (sums, lanes): (&mut [f32; MOST_SUMS], &mut [[f32; MAX_LANES]; MOST_SUMS]),
+    (lookahead, pace): (&mut Lookahead, usize),
 ) {
     let vector_bytes = S::LANES * P::BYTES;
     let (whole, steps) = (w[0].len() / vector_bytes, w[0].len().div_ceil(vector_bytes));
     assert!(w.iter().all(|row| row.len() == w[0].len()));
     assert!(x.iter().all(|row| row.len() == steps * S::LANES));
-    let mut lanes = [[0.0; MAX_LANES]; MOST_SUMS];
     for first in (0..steps).step_by(STEPS) {
         let end = steps.min(first + STEPS);
         let mut chains = [[s.splat(0.0); N]; M];
         for step in first..end.min(whole) {
+            lookahead.advance(s, pace, N * vector_bytes);
             for j in 0..N {
                 // SAFETY: every row has `whole` vectors of weights and `steps` of activations.
                 unsafe {
                     let at = w[j].as_ptr().add(step * vector_bytes);
-                    s.prefetch(at.wrapping_add(AHEAD));
                     let weights =
                         scales.apply::<S, P::Cell>(s, step * S::LANES, P::Cell::read(s, at));
                     for i in 0..M {
@@ -118,6 +132,12 @@ fn block<S: Words, P: Product<S>, const M: usize, const N: usize>(
                     s.store(lanes, chains);
                 }
             }
+        }
+        if M == 1 {
+            for j in 0..N {
+                sums[j] = lanes[j][..S::LANES].iter().fold(sums[j], |sum, chain| sum + chain);
+            }
+            continue;
         }
         // Transposed, each vector is the same chain of `LANES` outputs.
         for first in (0..M * N).step_by(S::LANES) {

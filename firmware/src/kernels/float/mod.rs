@@ -106,7 +106,7 @@ pub(super) fn decode<S: Simd, E: Element>(s: S, w: WeightTile, out: &mut [f32]) 
 
 /// The scalar product: one chain for each output.
 pub(super) fn reference<E: Element>(w: WeightTile, x: Activations, out: &mut [f32]) {
-    for (n, row) in w.data.chunks_exact(w.columns * E::BYTES).enumerate() {
+    for (n, row) in w.data.chunks_exact(w.columns * E::BYTES).take(w.rows).enumerate() {
         for (m, x) in x.cells.chunks_exact(x.stride).enumerate() {
             let weights = row.chunks_exact(E::BYTES).enumerate().map(|(column, bytes)| {
                 Scales::of(w).apply::<_, E>(Scalar, column, E::load_some(Scalar, bytes))

@@ -86,7 +86,7 @@ fn without_scratch<S: Words, P: Product<S>>(
             let segment = w.segment::<S, P>(cell);
             restore_steps::<S>(&chains[cell..][..segment.steps::<S, P>() * S::LANES], &mut cells);
             let row = Activations { cells: &cells, rows: 1, stride: 0, order: Order::Steps };
-            dots::add::<S, P, 1, 8>(s, product, segment, row, out);
+            dots::add(s, product, segment, row, out);
         }
     }
 }

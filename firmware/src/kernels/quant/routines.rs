@@ -8,6 +8,7 @@ use super::formats::*;
 use super::low_bit::*;
 use super::micro::Pass;
 use super::panel::{LEVELS, Layout, MINIMUM, OFFSET, Sink, WIDE};
+use crate::kernels::lookahead::Lookahead;
 use crate::kernels::simd::{ByteDot, Strip, enter};
 
 /// The same blocks of `LANES` rows.
@@ -17,8 +18,7 @@ pub struct Piece<'a> {
     pub runs: usize,
     /// The blocks' separate scales, if their type has them, with 15 more bytes after each row.
     pub scales: Strip<'a>,
-    /// Rows by which prefetches lead: `LANES`, or fewer at the end of the tile.
-    pub lead: usize,
+    pub lookahead: Lookahead,
 }
 
 /// The code for one weight type.
@@ -44,8 +44,8 @@ macro_rules! routines {
         fn unpack<S: ByteDot>(s: S, piece: &mut Piece, index: usize, sink: impl Sink<S>) {
             const BYTES: usize = TYPE.block_bytes();
             let block = piece.blocks.split_off(BYTES);
-            let first_run = index * RUNS;
-            let sink = &mut Prefetching::<_, { BYTES.div_ceil(RUNS) }> { sink, block, first_run, lead: piece.lead };
+            let (lookahead, bytes) = (&mut piece.lookahead, BYTES * S::LANES / RUNS);
+            let sink = &mut Prefetching { sink, lookahead, bytes };
             $(let $scales = piece.scales.read(s, index)[0];)?
             $unpack(s, block, $($scales,)? sink);
         }
@@ -141,22 +141,17 @@ impl<S: ByteDot, const KIND: u8, const GROUPS: usize, const OFFSET_BITS: usize> 
     }
 }
 
-/// Prefetches the next `LANES` rows, a little with each run of `RUN_BYTES`. Prefetches in bursts
-/// would stall the core, and leave memory idle in between.
-struct Prefetching<'a, K, const RUN_BYTES: usize> {
+/// Moves the lookahead on by a vector of runs with each run.
+struct Prefetching<'a, K> {
     sink: K,
-    block: Strip<'a>,
-    first_run: usize,
-    lead: usize,
+    lookahead: &'a mut Lookahead,
+    bytes: usize,
 }
 
-impl<S: ByteDot, K: Sink<S>, const RUN_BYTES: usize> Sink<S> for Prefetching<'_, K, RUN_BYTES> {
+impl<S: ByteDot, K: Sink<S>> Sink<S> for Prefetching<'_, K> {
     #[inline(always)]
     fn take<const N: usize>(&mut self, s: S, index: usize, w: [S::I; LEVELS], factors: [S::F; N]) {
-        // The rows take turns, each often enough to meet all its cache lines.
-        let turns = const { (64 / RUN_BYTES + 1).next_power_of_two() / 2 }.min(S::LANES);
-        let first = (self.first_run + index) % turns * (S::LANES / turns);
-        self.block.prefetch(s, self.lead + first, S::LANES / turns, index * RUN_BYTES);
+        self.lookahead.advance(s, self.bytes, self.bytes);
         self.sink.take(s, index, w, factors);
     }
 }

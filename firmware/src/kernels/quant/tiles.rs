@@ -1,5 +1,6 @@
 //! The loops that take a tile of quantized weights apart, `LANES` rows at a time.
 
+use core::cell::Cell;
 use core::ops::Range;
 
 use forebay_shared::weight::WeightType;
@@ -10,6 +11,7 @@ use super::micro::Pass;
 use super::panel::MOST_VECTORS;
 use super::routines::{Piece, Routines};
 use crate::kernels::WeightTile;
+use crate::kernels::lookahead::Lookahead;
 use crate::kernels::simd::{ByteDot, MAX_LANES, Strip};
 use crate::sram::Stack;
 
@@ -42,9 +44,8 @@ pub fn multiply<S: ByteDot>(
         x: bytemuck::cast_slice(packed),
         x_rows: packed.len() / row_bytes,
         x_stride: row_bytes / size_of::<ActivationRun>(),
+        lookahead: Cell::new(Lookahead::start(s, w.data, S::LANES * w.ty.row_bytes(w.columns))),
     };
-    // Each strip of rows prefetches the next, and nothing else would the first.
-    s.prefetch_all(&w.data[..w.rows.min(S::LANES) * w.ty.row_bytes(w.columns)]);
     if product.x_rows == 1 {
         return product.in_registers(out);
     }
@@ -68,6 +69,7 @@ struct Product<'a, S: ByteDot> {
     x: &'a [ActivationRun],
     x_rows: usize,
     x_stride: usize,
+    lookahead: Cell<Lookahead>,
 }
 
 impl<S: ByteDot> Product<'_, S> {
@@ -122,8 +124,6 @@ impl<S: ByteDot> Product<'_, S> {
     fn for_each_piece(&self, row: usize, runs: Range<usize>, work: &mut dyn FnMut(&Piece, usize)) {
         let (w, rows) = (self.w, S::LANES.min(self.w.rows - row));
         let (row_bytes, scale_bytes) = (w.ty.row_bytes(w.columns), w.ty.row_scale_bytes(w.columns));
-        // What follows the tile is most likely another core's.
-        let lead = S::LANES.min(w.rows - row - rows);
         let length = if rows == S::LANES && scale_bytes == 0 { runs.len() } else { PIECE };
         for first in runs.clone().step_by(length) {
             let runs = length.min(runs.end - first);
@@ -147,10 +147,10 @@ impl<S: ByteDot> Product<'_, S> {
                     scales = Strip::new(gathered.as_flattened(), PIECE + 16, S::LANES, PIECE + 16);
                 }
             }
-            work(
-                &Piece { blocks: Strip::new(bytes, stride, S::LANES, width), runs, scales, lead },
-                first,
-            );
+            let (blocks, lookahead) =
+                (Strip::new(bytes, stride, S::LANES, width), self.lookahead.get());
+            work(&Piece { blocks, runs, scales, lookahead }, first);
+            self.lookahead.set(lookahead.skip(S::LANES * width));
         }
     }
 }

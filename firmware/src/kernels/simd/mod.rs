@@ -105,14 +105,6 @@ pub trait Simd: Copy {
         v
     }
 
-    /// Prefetches each cache line of `bytes`.
-    #[inline(always)]
-    fn prefetch_all(self, bytes: &[u8]) {
-        for at in (0..bytes.len()).step_by(64) {
-            self.prefetch(bytes.as_ptr().wrapping_add(at));
-        }
-    }
-
     /// The nearest F16 to each lane, and then zeros.
     #[inline(always)]
     fn to_f16(self, v: Self::F) -> [u16; MAX_LANES] {

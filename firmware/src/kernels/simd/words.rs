@@ -137,15 +137,6 @@ impl<'a> Strip<'a> {
         first
     }
 
-    /// Prefetches byte `at` of `count` rows from `first` on, whether or not it exists.
-    #[inline(always)]
-    pub fn prefetch<S: Words>(self, s: S, first: usize, count: usize, at: usize) {
-        let first = self.bytes.as_ptr().wrapping_add(first * self.stride + at);
-        for row in 0..count {
-            s.prefetch(first.wrapping_add(row * self.stride));
-        }
-    }
-
     #[cold]
     fn padded(self, at: usize) -> [[u8; 16]; MAX_LANES] {
         let mut padded = [[0; 16]; MAX_LANES];

@@ -1,0 +1,45 @@
+//! Prefetches weights in the order of their addresses, at the pace at which a kernel uses them.
+//!
+//! A kernel reads several rows side by side, but memory is fastest for one stream that never
+//! pauses. Prefetches in bursts would stall the core, and leave memory idle in between.
+
+use super::simd::Simd;
+
+const LINE: usize = 64;
+
+/// Bytes by which prefetches lead the rows in use: what memory delivers within its latency.
+const LEAD: usize = 8 << 10;
+
+#[derive(Clone, Copy)]
+pub struct Lookahead {
+    next: *const u8,
+    end: *const u8,
+}
+
+impl Lookahead {
+    /// Starts on `bytes`, of which the kernel uses `in_use` side by side.
+    #[inline(always)]
+    pub fn start<S: Simd>(s: S, bytes: &[u8], in_use: usize) -> Self {
+        let (first, rest) = bytes.split_at(bytes.len().min(in_use + LEAD));
+        for at in (0..first.len()).step_by(LINE) {
+            s.prefetch(first.as_ptr().wrapping_add(at));
+        }
+        Self { next: rest.as_ptr(), end: rest.as_ptr_range().end }
+    }
+
+    /// Where a copy is after it has advanced by `bytes` in all.
+    pub fn skip(self, bytes: usize) -> Self {
+        Self { next: self.next.wrapping_add(bytes), ..self }
+    }
+
+    /// Moves on by `bytes`, which are no more than the constant `most`.
+    #[inline(always)]
+    pub fn advance<S: Simd>(&mut self, s: S, bytes: usize, most: usize) {
+        if self.next < self.end {
+            for line in 0..most.div_ceil(LINE) {
+                s.prefetch(self.next.wrapping_add(line * LINE));
+            }
+            self.next = self.next.wrapping_add(bytes);
+        }
+    }
+}
