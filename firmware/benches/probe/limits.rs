@@ -16,15 +16,22 @@ pub fn bandwidth(timer: Timer) -> f64 {
     let memory = Buffer::new(BYTES, &[1; 4096]);
     let lines: &[[u64; 8]] = memory.values();
     let share = lines.len() / timer.threads;
-    let readers = [read::<1, 128>, read::<1, 512>, read::<4, 64>, read::<8, 16>, read::<8, 0>];
+    let readers = [
+        read::<1, 32, true>,
+        read::<1, 128, true>,
+        read::<1, 128, false>,
+        read::<8, 16, false>,
+        read::<8, 0, false>,
+    ];
     let timer = Timer { length: timer.length / readers.len() as u32, ..timer };
     let seconds = readers
         .map(|read| timer.median(|thread| move |_: &_| read(&lines[thread * share..][..share])));
     BYTES as f64 / seconds.into_iter().fold(f64::INFINITY, f64::min)
 }
 
-/// Reads `STREAMS` parts side by side, with prefetches `AHEAD` lines in front of each.
-fn read<const STREAMS: usize, const AHEAD: usize>(lines: &[[u64; 8]]) {
+/// Reads `STREAMS` parts side by side, with prefetches `AHEAD` lines in front of each, into the
+/// first-level cache if `CLOSE`.
+fn read<const STREAMS: usize, const AHEAD: usize, const CLOSE: bool>(lines: &[[u64; 8]]) {
     // Streams a power of two apart would compete for the same sets of the cache.
     let length = (lines.len() / STREAMS - 67) | 1;
     let streams: [_; STREAMS] = std::array::from_fn(|i| &lines[i * length..][..length]);
@@ -33,10 +40,16 @@ fn read<const STREAMS: usize, const AHEAD: usize>(lines: &[[u64; 8]]) {
         for stream in streams {
             #[cfg(target_arch = "x86_64")]
             if AHEAD > 0 {
-                use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+                use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
                 let upcoming = stream.as_ptr().wrapping_add(line + AHEAD);
                 // SAFETY: every x86-64 has SSE, and a prefetch takes any address.
-                unsafe { _mm_prefetch::<_MM_HINT_T1>(upcoming.cast()) };
+                unsafe {
+                    if CLOSE {
+                        _mm_prefetch::<_MM_HINT_T0>(upcoming.cast())
+                    } else {
+                        _mm_prefetch::<_MM_HINT_T1>(upcoming.cast())
+                    }
+                }
             }
             // One word brings its whole cache line.
             sum ^= stream[line][0];

@@ -3,12 +3,11 @@
 //! A kernel reads several rows side by side, but memory is fastest for one stream that never
 //! pauses. Prefetches in bursts would stall the core, and leave memory idle in between.
 
-use super::simd::Simd;
+use super::simd::{LINE_BYTES, Simd};
 
-const LINE: usize = 64;
-
-/// Bytes by which prefetches lead the rows in use: what memory delivers within its latency.
-const LEAD: usize = 8 << 10;
+/// Bytes by which prefetches lead the rows in use: what memory delivers to a core within its latency.
+/// A longer lead would push rows out of the first-level cache before their turn.
+const LEAD: usize = 2 << 10;
 
 #[derive(Clone, Copy)]
 pub struct Lookahead {
@@ -21,9 +20,7 @@ impl Lookahead {
     #[inline(always)]
     pub fn start<S: Simd>(s: S, bytes: &[u8], in_use: usize) -> Self {
         let (first, rest) = bytes.split_at(bytes.len().min(in_use + LEAD));
-        for at in (0..first.len()).step_by(LINE) {
-            s.prefetch(first.as_ptr().wrapping_add(at));
-        }
+        s.stream(first.as_ptr(), first.len().div_ceil(LINE_BYTES));
         Self { next: rest.as_ptr(), end: rest.as_ptr_range().end }
     }
 
@@ -36,9 +33,7 @@ impl Lookahead {
     #[inline(always)]
     pub fn advance<S: Simd>(&mut self, s: S, bytes: usize, most: usize) {
         if self.next < self.end {
-            for line in 0..most.div_ceil(LINE) {
-                s.prefetch(self.next.wrapping_add(line * LINE));
-            }
+            s.stream(self.next, most.div_ceil(LINE_BYTES));
             self.next = self.next.wrapping_add(bytes);
         }
     }

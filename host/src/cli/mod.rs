@@ -59,10 +59,10 @@ enum Verb {
     Update(update::Args),
     /// Measure prompt and decode speed beside this machine's limits
     Bench(bench::Args),
-    /// Print a shell's completion script
-    Completions(completions::Args),
     /// Measure how well a model predicts a text
     Perplexity(perplexity::Args),
+    /// Print a shell's completion script
+    Completions(completions::Args),
     #[command(name = "__pack", hide = true)]
     Pack(pack::Args),
     #[command(name = BOARD_ARGUMENT, hide = true)]
@@ -86,11 +86,10 @@ pub fn main() -> ExitCode {
         Verb::Selftest(args) => selftest::run(&args),
         Verb::Update(args) => update::run(&args),
         Verb::Bench(args) => bench::run(&args),
+        Verb::Perplexity(args) => perplexity::run(&args),
         Verb::Board { memory, doorbell, window, window_offset } => {
             serve_inherited(memory, doorbell, window.zip(window_offset)).map_err(Error::from)
         }
-        Verb::Perplexity(args) => perplexity::run(&args),
-        Verb::Board { memory, doorbell } => serve_inherited(memory, doorbell).map_err(Error::from),
     };
     outcome.map_or_else(|error| fail(&error), |()| ExitCode::SUCCESS)
 }

@@ -5,7 +5,7 @@ use forebay_shared::weight::WeightType;
 use super::{Element, with_element};
 use crate::kernels::Kernels;
 use crate::kernels::isa::with_floats;
-use crate::kernels::simd::{Simd, enter};
+use crate::kernels::simd::{LINE_BYTES, Simd, enter};
 
 /// The sizes of a product of `[m, k]` and `[k, n]`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -171,9 +171,7 @@ impl Operands<'_> {
             }
             for step in 0..k {
                 let w = bytes.as_ptr().add(step * stride + column * E::BYTES);
-                for line in 0..(C * S::LANES * E::BYTES).div_ceil(64) {
-                    s.prefetch(w.wrapping_add(ahead).wrapping_add(64 * line));
-                }
+                s.stream(w.wrapping_add(ahead), (C * S::LANES * E::BYTES).div_ceil(LINE_BYTES));
                 let mut weights = [s.splat(0.0); C];
                 for c in 0..C {
                     weights[c] = E::read(s, w.add(c * S::LANES * E::BYTES));

@@ -8,12 +8,15 @@ use super::{ByteDot, Simd, Words, intrinsics};
 
 /// Proof that the CPU has AVX2, FMA and F16C.
 #[derive(Clone, Copy, Debug)]
-pub struct Avx2(());
+pub struct Avx2 {
+    is_amd: bool,
+}
 
 impl Avx2 {
     /// The token, if this CPU has the instructions.
     pub fn detect() -> Option<Self> {
-        Features::detect().avx2.then_some(Self(()))
+        let Features { avx2, is_amd, .. } = Features::detect();
+        avx2.then_some(Self { is_amd })
     }
 }
 
@@ -30,6 +33,11 @@ impl Simd for Avx2 {
         }
         // SAFETY: the token proves that the CPU has the instructions.
         unsafe { enabled(body) }
+    }
+
+    #[inline(always)]
+    fn streams_into_first_level(self) -> bool {
+        self.is_amd
     }
 
     #[inline(always)]
@@ -80,6 +88,7 @@ impl Simd for Avx2 {
             _mm_cvtss_f32(_mm_max_ss(v, _mm_movehdup_ps(v)))
         }
         fn prefetch(at: *const u8) -> () { _mm_prefetch::<_MM_HINT_T1>(at.cast()) }
+        fn prefetch_close(at: *const u8) -> () { _mm_prefetch::<_MM_HINT_T0>(at.cast()) }
         fn settle(v: __m256) -> __m256 { settle(v) }
         fn to_f16(v: __m256) -> [u16; 16] {
             bytemuck::cast([_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(v), _mm_setzero_si128()])

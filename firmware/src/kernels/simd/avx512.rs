@@ -8,13 +8,15 @@ use super::{ByteDot, PairDot, Simd, Words, intrinsics};
 
 /// Proof that the CPU has AVX-512 F, BW, DQ and VL, and VNNI if the parameter says so.
 #[derive(Clone, Copy, Debug)]
-pub struct Avx512<const VNNI: bool>(());
+pub struct Avx512<const VNNI: bool> {
+    is_amd: bool,
+}
 
 impl<const VNNI: bool> Avx512<VNNI> {
     /// The token, if this CPU has the instructions.
     pub fn detect() -> Option<Self> {
-        let features = Features::detect();
-        (if VNNI { features.vnni } else { features.avx512 }).then_some(Self(()))
+        let Features { avx512, vnni, is_amd, .. } = Features::detect();
+        (if VNNI { vnni } else { avx512 }).then_some(Self { is_amd })
     }
 }
 
@@ -35,6 +37,11 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         }
         // SAFETY: the token proves that the CPU has the instructions.
         unsafe { if VNNI { with_vnni(body) } else { plain(body) } }
+    }
+
+    #[inline(always)]
+    fn streams_into_first_level(self) -> bool {
+        self.is_amd
     }
 
     #[inline(always)]
@@ -79,6 +86,7 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         fn sum(v: __m512) -> f32 { _mm512_reduce_add_ps(v) }
         fn largest(v: __m512) -> f32 { _mm512_reduce_max_ps(v) }
         fn prefetch(at: *const u8) -> () { _mm_prefetch::<_MM_HINT_T1>(at.cast()) }
+        fn prefetch_close(at: *const u8) -> () { _mm_prefetch::<_MM_HINT_T0>(at.cast()) }
         fn settle(v: __m512) -> __m512 { settle(v) }
         fn to_f16(v: __m512) -> [u16; 16] {
             bytemuck::cast(_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(v))

@@ -2,7 +2,7 @@
 
 use core::arch::x86_64::{__cpuid, __cpuid_count, _xgetbv};
 
-/// Each field implies those before it.
+/// Each instruction set implies those before it.
 #[derive(Default)]
 pub struct Features {
     /// With FMA and F16C.
@@ -11,6 +11,7 @@ pub struct Features {
     pub avx512: bool,
     pub vnni: bool,
     pub bf16: bool,
+    pub is_amd: bool,
 }
 
 impl Features {
@@ -27,6 +28,6 @@ impl Features {
         let avx512 = avx2 && has(saved_state, &[5, 6, 7]) && has(leaf.ebx, &[16, 17, 30, 31]);
         let vnni = avx512 && has(leaf.ecx, &[11]);
         let bf16 = vnni && leaf.eax >= 1 && has(__cpuid_count(7, 1).eax, &[5]);
-        Self { avx2, avx512, vnni, bf16 }
+        Self { avx2, avx512, vnni, bf16, is_amd: __cpuid(0).ebx.to_le_bytes() == *b"Auth" }
     }
 }

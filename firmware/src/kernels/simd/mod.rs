@@ -30,6 +30,9 @@ pub use {
 /// The most lanes that any instruction set has.
 pub const MAX_LANES: usize = 16;
 
+/// Bytes of a cache line.
+pub const LINE_BYTES: usize = 64;
+
 /// Evaluates `$body` in a function of its own that is compiled for the token `$s`.
 macro_rules! enter {
     ($s:expr, $body:expr) => {
@@ -97,6 +100,33 @@ pub trait Simd: Copy {
     fn largest(self, v: Self::F) -> f32;
     /// Starts to bring `at`, which may be any address, into the second-level cache.
     fn prefetch(self, at: *const u8);
+
+    /// The same into the first-level cache.
+    #[inline(always)]
+    fn prefetch_close(self, at: *const u8) {
+        self.prefetch(at);
+    }
+
+    /// Whether the first-level cache can await enough lines at once to use all of memory's speed.
+    /// AMD's can. Intel's has 10 to 16 buffers, far fewer than its second level.
+    #[inline(always)]
+    fn streams_into_first_level(self) -> bool {
+        false
+    }
+
+    /// Prefetches `lines` cache lines of a stream from memory.
+    #[inline(always)]
+    fn stream(self, at: *const u8, lines: usize) {
+        if self.streams_into_first_level() {
+            for line in 0..lines {
+                self.prefetch_close(at.wrapping_add(line * LINE_BYTES));
+            }
+        } else {
+            for line in 0..lines {
+                self.prefetch(at.wrapping_add(line * LINE_BYTES));
+            }
+        }
+    }
 
     /// Returns `v`, which the compiler must compute before it moves on to any later load. Left to
     /// itself it starts a whole register block's loads first, and spills sums to make room.
