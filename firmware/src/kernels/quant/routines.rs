@@ -41,28 +41,31 @@ macro_rules! routines {
         const VECTORS: usize = Layout::<$kind, $groups>::VECTORS;
 
         #[inline(always)]
-        fn unpack<S: ByteDot>(s: S, piece: &mut Piece, index: usize, sink: impl Sink<S>) {
+        fn unpack<S: ByteDot>(s: S, piece: &mut Piece, sink: impl Sink<S>) {
             const BYTES: usize = TYPE.block_bytes();
             let block = piece.blocks.split_off(BYTES);
             let (lookahead, bytes) = (&mut piece.lookahead, BYTES * S::LANES / RUNS);
             let sink = &mut Prefetching { sink, lookahead, bytes };
-            $(let $scales = piece.scales.read(s, index)[0];)?
+            $(
+                let $scales = piece.scales.read(s, 0)[0];
+                piece.scales.split_off(TYPE.block_scale_bytes());
+            )?
             $unpack(s, block, $($scales,)? sink);
         }
 
         Routines {
             unpack: |s, piece, panel| enter!(s, {
                 let (panel, piece) = (&mut panel[..piece.runs * VECTORS], &mut { *piece });
-                for (index, runs) in panel.chunks_exact_mut(RUNS * VECTORS).enumerate() {
-                    unpack(s, piece, index, Store::<S, $kind, $groups>(runs));
+                for runs in panel.chunks_exact_mut(RUNS * VECTORS) {
+                    unpack(s, piece, Store::<S, $kind, $groups>(runs));
                 }
             }),
             multiply: Layout::<$kind, $groups>::multiply,
             dot: |s, piece, x, out| enter!(s, {
                 let (mut sums, piece) = ([[s.load(out)]], &mut { *piece });
-                for (index, x) in x[..piece.runs].chunks_exact(RUNS).enumerate() {
+                for x in x[..piece.runs].chunks_exact(RUNS) {
                     let sums = &mut sums;
-                    unpack(s, piece, index, Dot::<S, $kind, $groups, OFFSET_BITS> { x, sums });
+                    unpack(s, piece, Dot::<S, $kind, $groups, OFFSET_BITS> { x, sums });
                 }
                 s.store(out, sums[0][0]);
             }),
