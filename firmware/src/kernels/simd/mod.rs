@@ -101,7 +101,15 @@ pub trait Simd: Copy {
     /// Starts to bring `at`, which may be any address, into the second-level cache.
     fn prefetch(self, at: *const u8);
 
-    /// The same into the first-level cache.
+    /// The same for each cache line of `bytes`.
+    #[inline(always)]
+    fn prefetch_all(self, bytes: &[u8]) {
+        for at in (0..bytes.len()).step_by(LINE_BYTES) {
+            self.prefetch(bytes.as_ptr().wrapping_add(at));
+        }
+    }
+
+    /// Starts to bring `at` into the first-level cache.
     #[inline(always)]
     fn prefetch_close(self, at: *const u8) {
         self.prefetch(at);
