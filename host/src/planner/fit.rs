@@ -11,7 +11,7 @@ use forebay_shared::weight::KV_BLOCK_POSITIONS;
 
 use super::buffers::{self, Buffers, StepShape};
 use super::homes::{Ranking, Space};
-use super::housing::{Housing, WINDOW_PAGES};
+use super::housing::{Housing, LEAST_WINDOW_PAGES, WINDOW_PAGES};
 use super::liveness::Analysis;
 use super::paging::{Inventory, ModelPages, SetSizes};
 use super::request::{Limit, Request};
@@ -29,6 +29,8 @@ const LEAST_PAGE_BYTES: u64 = 16 * KIB;
 /// Very large models get larger pages, so that the tables stay small beside the budget.
 const MOST_WEIGHT_PAGES: u64 = 1 << 16;
 const MOST_PAGES: u64 = 1 << 24;
+/// What the plan, the pager and the page table keep for each page.
+const PAGE_RECORD_BYTES: u64 = 96;
 /// Enough for some dozens of KV pages in flight.
 const DEMAND_WINDOW_BYTES: u64 = 2 * MIB;
 
@@ -128,9 +130,9 @@ fn roomiest(models: &[Analysis<'_>], request: &Request) -> Result<Fit, Limit> {
         }
     }
     let mode = request.residency.unwrap_or(DenseDiskStream);
-    (0..LEANEST)
-        .find_map(|halvings| attempt(mode, halvings).ok())
-        .map_or_else(|| leanest(models, request), Ok)
+    // Asked first, so that the smallest budget is the same whoever looks for it.
+    let leanest = leanest(models, request)?;
+    Ok((0..LEANEST).find_map(|halvings| attempt(mode, halvings).ok()).unwrap_or(leanest))
 }
 
 pub(super) fn leanest(models: &[Analysis<'_>], request: &Request) -> Result<Fit, Limit> {
@@ -303,7 +305,9 @@ impl Attempt<'_> {
         } else {
             PAGE_BYTES.min(usable / (6 * WINDOW_PAGES)) >> self.halvings
         };
-        wish.max(LEAST_PAGE_BYTES).max(total / MOST_WEIGHT_PAGES)
+        // Below this size, the records of more pages cost more than a window of smaller ones saves.
+        let cheapest = (total * PAGE_RECORD_BYTES / LEAST_WINDOW_PAGES).isqrt().min(usable / 16);
+        wish.max(cheapest).max(LEAST_PAGE_BYTES).max(total / MOST_WEIGHT_PAGES)
     }
 
     /// The sizes are those of the host's and the tables' records, rounded up.
@@ -314,7 +318,7 @@ impl Attempt<'_> {
         let per_graph = graphs.map(|graph| {
             1024 * graph.ops.len() as u64 + 4 * u64::from(graph.result.width) * results
         });
-        per_graph.sum::<u64>() + 96 * inventory.pages.len() as u64 + 16 * KIB
+        per_graph.sum::<u64>() + PAGE_RECORD_BYTES * inventory.pages.len() as u64 + 16 * KIB
     }
 }
 
