@@ -137,8 +137,9 @@ impl Summary {
     fn reason(&self) -> String {
         let (weights, request) = (Size(self.weights.total()), &self.request);
         let budget = format!(
-            "{}{}",
+            "{}{}{}",
             Size(request.memory),
+            if request.machines > 1 { " a rank" } else { "" },
             if self.is_default_budget { " (what is free, less headroom)" } else { "" }
         );
         match self.residency {
