@@ -73,7 +73,10 @@ impl Error {
             }
             Cause::TooSmall { .. } => ErrorKind::DoesNotFit,
             Cause::Usage(_)
-            | Cause::PlanFile(PlanFileError { defect: Defect::OtherFlag { .. }, .. })
+            | Cause::PlanFile(PlanFileError {
+                defect: Defect::OtherFlag { .. } | Defect::NoRoomFor(_),
+                ..
+            })
             | Cause::Sample(SampleError::Temperature(_) | SampleError::TopP(_))
             | Cause::Engine(
                 EngineError::UnknownToken { .. }

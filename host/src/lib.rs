@@ -7,6 +7,11 @@
 #![cfg_attr(feature = "text", doc = include_str!("../examples/generate.rs"))]
 //! ```
 
+#![cfg_attr(
+    not(feature = "cli"),
+    allow(dead_code, unused_imports, reason = "traces, reports and probes serve only the command")
+)]
+
 // Each module is one stage of a token's way, and imports only those above it.
 mod os;
 mod size;

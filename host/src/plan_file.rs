@@ -61,6 +61,8 @@ pub(crate) enum Defect {
     OtherProgram,
     #[error("it was made with {flag} {made_with}\nleave {flag} out, or {ADVICE}")]
     OtherFlag { flag: &'static str, made_with: String },
+    #[error("it has no room for {0}\nleave that out, or --plan")]
+    NoRoomFor(&'static str),
     #[error("it needs {}, and {cap} is {}\nraise that, or {ADVICE}", Size(*needs).as_flag(), Size(*has))]
     DoesNotFit { cap: &'static str, needs: u64, has: u64 },
 }
@@ -71,13 +73,11 @@ impl Defect {
     }
 }
 
-#[cfg(feature = "cli")]
 pub(crate) fn encode(plan: &Verified<Plan>, origin: &Origin) -> Vec<u8> {
     plan.sections().section(ORIGIN, origin).finish()
 }
 
 /// Whether a file is meant as a plan, be it damaged.
-#[cfg(feature = "cli")]
 pub(crate) fn is_plan(path: &Path) -> bool {
     let is_named = path.extension().is_some_and(|extension| extension == "plan");
     path.is_file() && (is_named || start_of(path, MAGIC.len() as u64).is_ok_and(|it| it == MAGIC))

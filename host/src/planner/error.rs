@@ -109,7 +109,6 @@ pub(super) fn does_not_fit(chips: &Chips<'_>, request: &Request) -> PlanError {
 }
 
 /// The least memory, in whole MiB, with which the planner meets a `request` that it can meet.
-#[cfg(feature = "cli")]
 pub(crate) fn smallest_memory(
     workloads: &[super::Workload<'_>],
     request: &Request,

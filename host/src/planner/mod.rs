@@ -7,7 +7,6 @@ mod adopt;
 mod assemble;
 mod buffers;
 mod chips;
-#[cfg(feature = "cli")]
 mod cost;
 mod error;
 mod experts;
@@ -29,15 +28,11 @@ use forebay_shared::verify::{self, Verified};
 pub(crate) use self::adopt::adopt;
 use self::chips::Division;
 pub(crate) use self::chips::Part;
-pub(crate) use self::error::PlanError;
+pub(crate) use self::cost::TokenCost;
+pub(crate) use self::error::{PlanError, smallest_memory};
+pub(crate) use self::pack::{Block, lower_bound, pack_within};
 pub(crate) use self::request::{HostShare, Request, Spare};
 pub(crate) use self::traffic::Traffic;
-#[cfg(feature = "cli")]
-pub(crate) use self::{
-    cost::TokenCost,
-    error::smallest_memory,
-    pack::{Block, lower_bound, pack_within},
-};
 use crate::graph::Graph;
 
 /// One model among those that a board is to hold.

@@ -8,7 +8,6 @@ mod options;
 mod saved;
 mod speculation;
 
-#[cfg(feature = "cli")]
 pub(crate) use self::budget::default_memory;
 pub(crate) use self::budget::{Budget, TextShare};
 #[cfg(feature = "cli")]

@@ -74,6 +74,12 @@ fn check_choices(plan: &Plan, origin: &Origin, options: &Options) -> Result<(), 
             _ => Ok(()),
         }
     }
+    if options.draft.is_some() {
+        return Err(Defect::NoRoomFor("a --draft"));
+    }
+    if options.sequences > plan.chips[0].plan.step.runs.capacity() {
+        return Err(Defect::NoRoomFor("several sequences at once"));
+    }
     let chips = options.chips.or((options.machines > 1).then_some(1));
     same(
         "--chips",

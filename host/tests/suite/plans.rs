@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use forebay::planning::{self, GraphBuilder, Tier, WeightType};
-use forebay::{ErrorKind, Options};
+use forebay::{ErrorKind, Model, Options};
 use serde_json::{Value, json as value};
 
 use crate::command_line::STREAMED;
@@ -45,7 +45,7 @@ fn run_with(model: &Path, plan: &Path, flags: &str) -> Command {
 #[test]
 fn the_json_has_the_three_plans_and_what_a_run_then_reads() {
     let model = Fixture::named("llama").gguf().unwrap();
-    let flags = format!("{STREAMED} --context 8");
+    let flags = format!("{STREAMED} --context 8 --no-speculation");
     let plan = json(&mut forebay("plan", &model, &flags));
     for (part, keys) in [
         ("memory", &["max_live_tensors", "peak_memory_bytes", "reuse_opportunities"][..]),
@@ -58,11 +58,7 @@ fn the_json_has_the_three_plans_and_what_a_run_then_reads() {
     assert!(off_chip.iter().any(|part| part["tensor"] == "blk.1.ffn_up.weight"));
 
     // Direct reads are whole blocks, which on pages of 16 KiB adds a quarter.
-    let run = json(&mut forebay(
-        "run",
-        &model,
-        &format!("{flags} --tokens 1,2 -n 6 --ignore-eos --no-speculation"),
-    ));
+    let run = json(&mut forebay("run", &model, &format!("{flags} --tokens 1,2 -n 6 --ignore-eos")));
     let ratio = number(&run["disk_bytes_per_token"]) / number(&plan["bytes_per_token"]["disk"]);
     assert!((0.9..1.6).contains(&ratio), "{ratio}");
 }
@@ -180,6 +176,10 @@ fn a_saved_plan_is_refused_with_any_other_checkpoint_board_or_choice() {
     refused(model.path(), "--context 32", 2, "--context 96");
     refused(model.path(), "--sram 64KiB", 3, "--sram");
     refused(model.path(), "--memory 2MiB", 3, "--memory");
+
+    let opened = Model::open(model.path()).unwrap();
+    let with_draft = opened.load(&options().plan(&file).draft(opened.clone()));
+    assert_eq!(with_draft.unwrap_err().kind(), ErrorKind::Usage);
 
     let [tuned, configured] = [(); 2].map(|()| fixture.safetensors().unwrap());
     let weights = tuned.path().join("model.safetensors");

@@ -117,7 +117,7 @@ impl Forebay {
     /// The tokens a second that `forebay plan` predicts for a job under a cap.
     pub fn predict(&self, job: &Job) -> Result<f64> {
         let mut command = Command::new(&self.binary);
-        command.arg("plan").arg(job.model).arg("--json");
+        command.arg("plan").arg(job.model).args(["--json", "--no-speculation"]);
         command.arg(format!("--context={}", job.context)).arg(format!("--cores={}", self.threads));
         command.args(job.cap_bytes.map(|bytes| format!("--memory={bytes}")));
         let plan: serde_json::Value = process::run(&mut command)?.json()?;

@@ -43,6 +43,9 @@ pub(super) struct Args {
     /// Plan for a chip that this file describes: its sizes, bandwidths and arithmetic rate
     #[arg(long, value_name = "FILE.toml", conflicts_with_all = ["board", "flash", "plan"], help_heading = "Board")]
     chip: Option<PathBuf>,
+    /// Leave no room for guessed tokens, as `run --no-speculation` does
+    #[arg(long)]
+    no_speculation: bool,
     /// Save the plan, for `run --plan` and `inspect`
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
@@ -76,6 +79,7 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
     let options = Options {
         text: TextShare::Vocabulary { prompt_bytes: 0 },
         reuses_prompts: false,
+        speculation: !args.no_speculation,
         ..args.model.options()
     };
     let has_weights = outline.download_folder().is_none();
