@@ -159,6 +159,17 @@ fn a_saved_plan_is_followed_wherever_the_checkpoint_moves() {
 }
 
 #[test]
+fn a_plan_for_several_chips_shows_each_share_and_runs() {
+    let (model, folder) = (Fixture::named("llama").gguf().unwrap(), scratch());
+    let file = folder.path().join("two.plan");
+    let table = text(forebay("plan", &model, "--chips 2 --memory 64MiB -o").arg(&file));
+    assert!(table.contains("\nchip 0 ") && table.contains("\nchip 1 "), "{table}");
+    let alone = json(&mut forebay("run", &model, "--tokens 1,2,3 -n 3 --ignore-eos"));
+    assert_eq!(json(&mut run_with(&model, &file, ""))["tokens"], alone["tokens"]);
+    assert_refused(&run_with(&model, &file, "--chips 1").output().unwrap(), 2, &["--chips 2"]);
+}
+
+#[test]
 fn a_saved_plan_is_refused_with_any_other_checkpoint_board_or_choice() {
     let (fixture, folder) = (Fixture::named("llama"), scratch());
     let (model, file) = (fixture.safetensors().unwrap(), folder.path().join("saved.plan"));

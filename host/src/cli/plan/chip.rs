@@ -13,6 +13,9 @@ use crate::session::{Budget, default_memory};
 use crate::size::{MIB, Size};
 use crate::{Error, Model, Options};
 
+/// Far from overflowing any sum.
+const MOST_BYTES: u64 = 1 << 50;
+
 pub(super) struct ChipFile {
     pub name: String,
     cores: u32,
@@ -66,7 +69,7 @@ impl TryFrom<Written> for Bytes {
             Written::Text(text) => text,
         };
         match text.parse() {
-            Ok(Size(bytes)) if bytes < 1 << 50 => Ok(Self(bytes)),
+            Ok(Size(bytes)) if bytes < MOST_BYTES => Ok(Self(bytes)),
             Ok(_) => Err("no chip has this much".to_owned()),
             Err(error) => Err(error.to_string()),
         }
@@ -132,7 +135,7 @@ impl ChipFile {
         })
     }
 
-    /// Flags win over the file. The chip's memories come on top of the host's.
+    /// Flags win over the file. The chips' memories come on top of the host's.
     pub fn budget(
         &self,
         model: &Model,
@@ -142,7 +145,10 @@ impl ChipFile {
         let (sram, hbm) = (options.sram.unwrap_or(self.sram), options.hbm.unwrap_or(self.hbm));
         let memory = match options.memory {
             Some(memory) => memory,
-            None => self.host_memory.map_or_else(default_memory, Ok)? + sram + hbm,
+            None => {
+                let chips = (sram + hbm).saturating_mul(options.chips.unwrap_or(1).into());
+                self.host_memory.map_or_else(default_memory, Ok)? + chips.min(MOST_BYTES)
+            }
         };
         let (memory, sram, hbm) = (Some(memory), Some(sram), Some(hbm));
         let mut budget =

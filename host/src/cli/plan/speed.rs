@@ -83,7 +83,8 @@ impl Machine {
                     seconds.extend([
                         ("sram", cost.banks[0] as f64 / rates.banks[0]),
                         ("hbm", cost.banks[1] as f64 / rates.banks[1]),
-                        ("link", (cost.host + cost.disk) as f64 / rates.link),
+                        // A chip sends its own part of each collective, and receives the others'.
+                        ("link", (cost.host + cost.disk + all.exchanged) as f64 / rates.link),
                         ("arithmetic", cost.operations as f64 / rates.operations),
                     ]);
                 }

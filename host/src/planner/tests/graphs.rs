@@ -147,13 +147,13 @@ pub fn random_request(dice: &mut Dice) -> Request {
             Some(LayerwiseHost),
             Some(DenseDiskStream),
         ]),
+        chips: dice.pick(&[1, 1, 1, 2, 3]),
         cores: dice.pick(&[1, 2, 3]),
         context: Some(dice.pick(&[8, 33, 200])),
         longest_prompt: dice.pick(&[None, Some(7), Some(48)]),
         sequences,
         outputs: sequences + dice.pick(&[0, 2]),
         spare: Default::default(),
-        chips: 1,
         machines: 1,
         ..request()
     }

@@ -7,7 +7,7 @@ mod tiers;
 use std::fs;
 use std::path::Path;
 
-use forebay_shared::plan::{MemoryPlan, Plan, Tier};
+use forebay_shared::plan::{MemoryPlan, Plan, Slice, Tier};
 use forebay_shared::verify;
 
 use self::graphs::{Dice, random_graph, random_request};
@@ -62,12 +62,19 @@ fn plan_as_advised(graph: &Graph, request: &mut Request) -> Planned {
 
 fn assert_keeps_its_word(graph: &Graph, plan: &Plan, request: &Request) {
     let residency = &plan.residency;
-    let taken = [residency.sram_bytes, residency.hbm_bytes, plan.chips[0].pages.host_cache_bytes];
+    let host_cache = plan.chips.iter().map(|chip| chip.pages.host_cache_bytes).sum();
+    let taken = [residency.sram_bytes, residency.hbm_bytes, host_cache];
     for (taken, cap) in taken.into_iter().zip([request.sram, request.hbm, request.host_cache]) {
         assert!(taken <= cap.unwrap_or(u64::MAX), "{request:?}");
     }
-    assert!(taken[0] + taken[1] + residency.host_bytes <= request.memory, "{request:?}");
+    let banks: u64 =
+        plan.chips.iter().flat_map(|chip| chip.plan.banks).map(|bank| bank.bytes).sum();
+    assert!(banks + residency.host_bytes <= request.memory, "{request:?}");
 
+    if request.chips > 1 {
+        let has_tier = |slice: &Slice| residency.tier_of(0, slice.tensor).is_some();
+        return assert!(plan.manifest.slices.iter().all(has_tier));
+    }
     let values = graph.values.iter().map(|value| &value.name);
     let others =
         graph.weights.iter().map(|it| &it.name).chain(graph.page_sets.iter().map(|it| &it.name));
