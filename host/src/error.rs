@@ -74,7 +74,7 @@ impl Error {
             Cause::TooSmall { .. } => ErrorKind::DoesNotFit,
             Cause::Usage(_)
             | Cause::PlanFile(PlanFileError {
-                defect: Defect::OtherFlag { .. } | Defect::NoRoomFor(_),
+                defect: Defect::OtherFlag { .. } | Defect::NoDraft | Defect::FewerSequences(_),
                 ..
             })
             | Cause::Sample(SampleError::Temperature(_) | SampleError::TopP(_))

@@ -61,8 +61,10 @@ pub(crate) enum Defect {
     OtherProgram,
     #[error("it was made with {flag} {made_with}\nleave {flag} out, or {ADVICE}")]
     OtherFlag { flag: &'static str, made_with: String },
-    #[error("it has no room for {0}\nleave that out, or --plan")]
-    NoRoomFor(&'static str),
+    #[error("it has no room for a draft model\nleave out the draft, or the plan")]
+    NoDraft,
+    #[error("it was made with --parallel {0}\ngive that here too, or plan again with more")]
+    FewerSequences(u32),
     #[error("it needs {}, and {cap} is {}\nraise that, or {ADVICE}", Size(*needs).as_flag(), Size(*has))]
     DoesNotFit { cap: &'static str, needs: u64, has: u64 },
 }

@@ -75,10 +75,11 @@ fn check_choices(plan: &Plan, origin: &Origin, options: &Options) -> Result<(), 
         }
     }
     if options.draft.is_some() {
-        return Err(Defect::NoRoomFor("a --draft"));
+        return Err(Defect::NoDraft);
     }
-    if options.sequences > plan.chips[0].plan.step.runs.capacity() {
-        return Err(Defect::NoRoomFor("several sequences at once"));
+    let sequences = plan.chips[0].plan.step.runs.capacity();
+    if options.sequences > sequences {
+        return Err(Defect::FewerSequences(sequences));
     }
     let chips = options.chips.or((options.machines > 1).then_some(1));
     same(

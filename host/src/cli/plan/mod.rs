@@ -46,6 +46,9 @@ pub(super) struct Args {
     /// Leave no room for guessed tokens, as `run --no-speculation` does
     #[arg(long)]
     no_speculation: bool,
+    /// Leave room for this many sequences in a pass, as `serve --parallel` does
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=256))]
+    parallel: u32,
     /// Save the plan, for `run --plan` and `inspect`
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
@@ -78,7 +81,8 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
     // The plan is the one that `run` would follow.
     let options = Options {
         text: TextShare::Vocabulary { prompt_bytes: 0 },
-        reuses_prompts: false,
+        sequences: args.parallel,
+        reuses_prompts: args.parallel > 1,
         speculation: !args.no_speculation,
         ..args.model.options()
     };

@@ -36,7 +36,7 @@ mutations! {
     true, narrow_a_buffer => Op { .. },
     true, take_scratch_away => Scratch { .. },
     true, add_a_core => Banks,
-    true, forge_an_operation => Op { .. },
+    true, forge_an_operation => Op { .. } | OutOfStep { .. },
     true, move_a_weight_off_the_page_table => PagesOutside { .. },
     true, overlap_the_page_tables_halves => Tables,
     false, give_two_pages_one_home => PageHome { .. },
