@@ -63,6 +63,10 @@ pub fn run(args: &Args) -> Result<()> {
     }
     let on_boards = ["--test", "suite", "--", "--ignored", "boards::"];
     steps.command("the library on emulated boards", cargo_test().args(on_boards));
+    if steps.run("install a browser", || install::programs(&[("chromium", "chromium")])) {
+        let in_browser = ["--test", "suite", "--", "--ignored", "plans::"];
+        steps.command("the plan's page in a browser", cargo_test().args(in_browser));
+    }
     let posix = ["--features", "forebay/posix", "--lib", "--tests"];
     steps.command("the workspace on plain POSIX calls", cargo_test().args(posix));
     steps.finish()
