@@ -109,12 +109,20 @@ impl Products {
         let packed = scratch.take(packing.row_bytes()).expect("the scratch has room for a row");
         kernels.pack(packing, &vec![1.0; columns], packed);
         ready.wait();
-        for data in weights.chunks(tile_bytes).cycle() {
+        for (data, round) in weights.chunks(tile_bytes).cycle().zip(1..) {
             let tile = WeightTile { ty, rows, columns, data, scales: &scales };
             kernels.matmul(tile, packing, packed, black_box(&mut out), &mut scratch.frame());
             meter.bytes.fetch_add(tile_bytes as u64, Ordering::Relaxed);
-            if meter.is_done.load(Ordering::Relaxed) {
-                return;
+            // The firmware's cores meet after each product, so one that is held up holds up all.
+            let due = round * u64::from(cores) * tile_bytes as u64;
+            loop {
+                if meter.is_done.load(Ordering::Relaxed) {
+                    return;
+                }
+                if meter.bytes.load(Ordering::Relaxed) >= due {
+                    break;
+                }
+                std::hint::spin_loop();
             }
         }
     }

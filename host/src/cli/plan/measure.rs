@@ -58,10 +58,11 @@ pub(super) fn native(
     disk: Option<&Disk>,
 ) -> Result<Machine, Error> {
     let (ty, columns) = commonest_shape(model);
+    let cores: u32 = planned.plan.chips.iter().map(|chip| chip.plan.cores).sum();
     let room = limits::free_memory().map_or(u64::MAX, |free| free / 2);
     let products = Products {
         kernels: native_kernels()?,
-        cores: planned.plan.chips.iter().map(|chip| chip.plan.cores).sum(),
+        cores: cores.min(limits::physical_cores() as u32),
         ty,
         columns: columns as usize,
         bytes: planned.traffic.total().min(MOST_WEIGHT_BYTES).min(room),
