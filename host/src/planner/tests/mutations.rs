@@ -139,8 +139,12 @@ fn end_a_life_early(plan: &mut Plan, dice: &mut Dice) -> Option<()> {
 }
 
 fn narrow_a_buffer(plan: &mut Plan, dice: &mut Dice) -> Option<()> {
-    edit_buffers(plan, dice, |buffers, _, dice| {
-        buffers[dice.below(buffers.len())].row_bytes -= 64;
+    let program = plan.chips[0].program(0);
+    let op = program.op(dice.below(program.header.ops.capacity() as usize) as u32)?;
+    let view = dice.pick(&op.check(&program).unwrap().operands).view;
+    let table = program.header.buffers;
+    edit(&mut plan.chips[0], table, |buffers| {
+        buffers[view.buffer.index()].row_bytes = 4 * (view.column + view.width - 1) / 64 * 64;
         Some(())
     })
 }
