@@ -42,7 +42,9 @@ def record(name: str) -> bytes:
     kind = GGMLQuantizationType["MXFP4" if name == SPLIT_MXFP4 else name]
     blocks = random_blocks(kind)
     stored = split_mxfp4(blocks) if name == SPLIT_MXFP4 else blocks.tobytes()
-    return name.ljust(NAME_BYTES).encode() + stored + dequantize(blocks, kind).astype("<f4").tobytes()
+    return (
+        name.ljust(NAME_BYTES).encode() + stored + dequantize(blocks, kind).astype("<f4").tobytes()
+    )
 
 
 def fp8_record(name: str) -> bytes:

@@ -24,7 +24,7 @@ fn every_instruction_set_can_be_chosen_and_matches_transformers() {
     assert!(results[1..].iter().all(|logits| *logits != results[0]));
 
     let refused = forebay("run", model.path(), &flags).env("FOREBAY_ISA", "mmx").output().unwrap();
-    assert_refused(&refused, 1, &["FOREBAY_ISA", "mmx", "scalar"]);
+    assert_refused(&refused, 2, &["FOREBAY_ISA", "mmx", "scalar"]);
 }
 
 #[test]
