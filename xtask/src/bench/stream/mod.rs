@@ -131,10 +131,11 @@ pub fn run(args: &Args) -> Result<()> {
 impl Arena<'_> {
     fn row(&self, percent: u64, weight_bytes: u64) -> Row {
         let (cap_mib, threads) = (weight_bytes * percent / 100 / MIB, self.forebay.threads);
+        let no_repack = if self.args.real_prompts { "--no-repack" } else { "--repack 0" };
         // Only a mapping survives the cap. More threads put more page faults in flight.
         let llama = Tuned::new([
             format!("-lm mmap -t {threads} -fa on"),
-            format!("-lm mmap -t {threads} -fa off --repack 0 -lzm on"),
+            format!("-lm mmap -t {threads} -fa off {no_repack} -lzm on"),
             format!("-lm mmap -t {} --poll 0", 2 * threads),
             format!("-lm mmap -t {} --poll 0", 4 * threads),
         ]);
