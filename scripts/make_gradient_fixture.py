@@ -7,6 +7,7 @@ all three types. The shapes are ragged, and some experts get no row.
 """
 
 from collections.abc import Callable
+from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -28,7 +29,7 @@ def noise(*shape: int, deviation: float = 1.0) -> Tensor:
 def segmented_product() -> dict[str, Tensor]:
     """One product with empty and ragged segments."""
     x, w = noise(OFFSETS[-1], 19), noise(len(OFFSETS) - 1, 67, 19, deviation=0.25)
-    segments = zip(OFFSETS, OFFSETS[1:], strict=False)
+    segments = pairwise(OFFSETS)
     y = torch.cat([linear(x[start:end], w[e]) for e, (start, end) in enumerate(segments)])
     dy = noise(*y.shape)
     dx, dw = torch.autograd.grad(y, [x, w], dy)
