@@ -1,4 +1,4 @@
-//! The benchmarks. `docs/benchmarks.md` gives their method.
+//! The benchmarks. `docs/benchmarks.md` and `docs/kernels.md` give their method.
 
 mod budgets;
 mod cgroup;
