@@ -42,7 +42,7 @@ impl BinaryFlag {
 }
 
 pub struct Forebay {
-    binary: PathBuf,
+    pub binary: PathBuf,
     pub threads: usize,
 }
 
@@ -89,20 +89,25 @@ impl ForebayFlags {
     pub fn prepare(&self) -> Result<(Forebay, Model)> {
         let threads = self.threads.map_or_else(std::thread::available_parallelism, Ok)?.get();
         let forebay = Forebay { binary: self.binary.prepare()?, threads };
-
-        let mut folder = PathBuf::from(&self.model);
-        if !folder.is_dir() {
-            eprintln!("fetching {}", self.model);
-            let (model, prompt) = (folder.as_path(), Prompt::Tokens(1));
-            forebay.run(&Job { model, prompt, new_tokens: 1, context: 16, cap_bytes: None })?;
-            folder = cached_snapshot(&self.model).context("the model is not in the hub cache")?;
-        }
-        let name = self.model.trim_end_matches('/').rsplit('/').next().unwrap_or_default().into();
-        Ok((forebay, Model { name, folder }))
+        let model = forebay.fetch(&self.model)?;
+        Ok((forebay, model))
     }
 }
 
 impl Forebay {
+    /// A folder, or a hub name, which is downloaded unless the cache has it.
+    pub fn fetch(&self, given: &str) -> Result<Model> {
+        let mut folder = PathBuf::from(given);
+        if !folder.exists() {
+            eprintln!("fetching {given}");
+            let (model, prompt) = (folder.as_path(), Prompt::Tokens(1));
+            self.run(&Job { model, prompt, new_tokens: 1, context: 16, cap_bytes: None })?;
+            folder = cached_snapshot(given).context("the model is not in the hub cache")?;
+        }
+        let name = given.trim_end_matches('/').rsplit('/').next().unwrap_or_default().into();
+        Ok(Model { name, folder })
+    }
+
     pub fn run(&self, job: &Job) -> Result<Report> {
         process::run(&mut self.command(job))?.json()
     }

@@ -9,6 +9,7 @@ mod forebay;
 mod giant;
 mod kernels;
 mod pack;
+mod passes;
 mod peers;
 mod perplexity;
 mod plan;
@@ -38,6 +39,12 @@ pub enum Bench {
     Experts(experts::Args),
     /// Several chips of one core beside one chip with all those cores
     Chips(chips::Args),
+    /// Decode speed under a cap with no guesses, the default ones and a draft, beside llama.cpp
+    Speculation(passes::speculation::Args),
+    /// Eight sequences in each pass against one, under a cap
+    Batch(passes::batch::Args),
+    /// The server under a cap, with the official client and then with a crowd
+    Serve(passes::serve::Args),
     /// Pack a folder of allocation problems with the planner's packer
     Pack(pack::Args),
     /// Time `forebay plan` on sparse files with the shapes of very large models
@@ -56,6 +63,9 @@ impl Bench {
             Self::Budgets(args) => budgets::run(args),
             Self::Experts(args) => experts::run(args),
             Self::Chips(args) => chips::run(args),
+            Self::Speculation(args) => passes::speculation::run(args),
+            Self::Batch(args) => passes::batch::run(args),
+            Self::Serve(args) => passes::serve::run(args),
             Self::Pack(args) => pack::run(args),
             Self::Plan(args) => plan::run(args),
             Self::Giant(args) => giant::run(args),

@@ -1,0 +1,92 @@
+//! Eight sequences in each pass against one, on the same prompts, with no guesses.
+
+use std::collections::BTreeMap;
+use std::fs;
+
+use anyhow::{Result, ensure};
+use serde::Deserialize;
+use serde_json::json;
+
+use super::{Capped, PROMPTS};
+use crate::bench::cgroup::Cgroups;
+use crate::bench::forebay::ForebayFlags;
+use crate::bench::samples::Samples;
+use crate::bench::table;
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    forebay: ForebayFlags,
+    /// The cap, in MiB
+    #[arg(long, default_value_t = 256)]
+    cap: u64,
+    /// The tokens of each answer
+    #[arg(long, default_value_t = 32)]
+    tokens: u32,
+    /// How often each run is repeated
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
+    rounds: u32,
+}
+
+#[derive(Deserialize)]
+struct Report {
+    decode_tokens_per_second: f64,
+    /// With the prompts' passes.
+    tokens_per_second: f64,
+}
+
+#[derive(Deserialize)]
+struct Answer {
+    id: String,
+    tokens: Vec<u32>,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let (forebay, model) = args.forebay.prepare()?;
+    let (cgroups, folder) = (Cgroups::open()?, tempfile::tempdir()?);
+    let capped =
+        Capped { forebay: &forebay, cgroups: &cgroups, model: &model.folder, mib: args.cap };
+    let (input, output) = (folder.path().join("in.jsonl"), folder.path().join("out.jsonl"));
+    fs::write(
+        &input,
+        PROMPTS.map(|(id, prompt)| json!({"id": id, "prompt": prompt}).to_string()).join("\n"),
+    )?;
+
+    let (mut speeds, mut first) = (<[[Samples; 2]; 2]>::default(), None);
+    for _ in 0..args.rounds {
+        for (sequences, [decode, whole]) in [1, PROMPTS.len()].into_iter().zip(&mut speeds) {
+            let mut command = capped.command("run");
+            command
+                .args(["--ignore-eos", "--no-speculation", "--warm-up", "--batch"])
+                .arg(&input)
+                .arg("--output")
+                .arg(&output);
+            command
+                .args([format!("--parallel={sequences}"), format!("--max-tokens={}", args.tokens)]);
+            let report: Report = capped.report(&command)?;
+            decode.push(report.decode_tokens_per_second);
+            whole.push(report.tokens_per_second);
+
+            let parse = |line| serde_json::from_str(line).map(|Answer { id, tokens }| (id, tokens));
+            let results = fs::read_to_string(&output)?;
+            let answers: BTreeMap<_, _> = results.lines().map(parse).collect::<Result<_, _>>()?;
+            ensure!(answers.len() == PROMPTS.len(), "only {} prompts were answered", answers.len());
+            ensure!(*first.get_or_insert(answers.clone()) == answers, "company changed the tokens");
+            fs::remove_file(&output)?;
+        }
+    }
+    let [one, eight] = &speeds;
+    let row = |(index, name): (usize, &str)| {
+        [
+            name.into(),
+            format!("{:.2}", one[index]),
+            format!("{:.2}", eight[index]),
+            eight[index].ratio_to(&one[index]),
+        ]
+    };
+    let rows = ["decoding", "with the prompts"].into_iter().enumerate().map(row);
+    println!("{} in {} MiB, in tokens a second:\n", model.name, args.cap);
+    println!("{}", table::markdown(["", "one sequence", "eight", "ratio"], rows));
+    println!("Each sequence gave the same {} tokens in company as alone.", args.tokens);
+    Ok(())
+}

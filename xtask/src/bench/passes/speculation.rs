@@ -1,0 +1,250 @@
+//! Decode speed with no guesses, with the default ones, and with a draft, beside llama.cpp's draft.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
+
+use super::{Capped, PROMPTS};
+use crate::bench::cgroup::Cgroups;
+use crate::bench::forebay::{ForebayFlags, Model};
+use crate::bench::peers::Peers;
+use crate::bench::samples::Samples;
+use crate::bench::tuned::Tuned;
+use crate::bench::{disk, process, table};
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    forebay: ForebayFlags,
+    #[command(flatten)]
+    peers: Peers,
+    /// The cap, in MiB
+    #[arg(long, default_value_t = 256)]
+    cap: u64,
+    /// The hub name or folder of the draft, which is quantized to Q4_K_M
+    #[arg(long, default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
+    draft: String,
+    /// Measure only the default guesses, as for a model that has no draft
+    #[arg(long)]
+    no_draft: bool,
+    /// The prompts, by name
+    #[arg(long, value_delimiter = ',', default_value = "story,explain,code,maths,summary,edit")]
+    #[arg(value_parser = PROMPTS.map(|(name, _)| name))]
+    prompts: Vec<String>,
+    /// The most tokens of each answer
+    #[arg(long, default_value_t = 64)]
+    tokens: u32,
+    /// How often each run is repeated
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
+    rounds: u32,
+    /// Leave llama.cpp out
+    #[arg(long)]
+    no_peer: bool,
+}
+
+#[derive(Deserialize)]
+struct Report {
+    tokens: Vec<u32>,
+    decode_tokens_per_second: f64,
+    decode_passes: u32,
+    disk_bytes_per_token: u64,
+    guesses: u32,
+    right_guesses: u32,
+}
+
+/// One way of guessing, on one prompt.
+#[derive(Default)]
+struct Way {
+    speeds: Samples,
+    last: Option<Report>,
+}
+
+struct Row {
+    name: &'static str,
+    prompt: &'static str,
+    /// Plain, default and draft.
+    ways: [Way; 3],
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let (forebay, model) = args.forebay.prepare()?;
+    let draft = (!args.no_draft)
+        .then(|| args.peers.gguf(&forebay.fetch(&args.draft)?, "Q4_K_M"))
+        .transpose()?;
+    let cgroups = Cgroups::open()?;
+    let capped =
+        Capped { forebay: &forebay, cgroups: &cgroups, model: &model.folder, mib: args.cap };
+    let peer = draft.as_deref().filter(|_| !args.no_peer);
+    let mut peer = peer.map(|draft| Peer::new(args, &model, draft, forebay.threads)).transpose()?;
+
+    let chosen = PROMPTS.into_iter().filter(|(name, _)| args.prompts.iter().any(|it| it == name));
+    let mut rows: Vec<_> =
+        chosen.map(|(name, prompt)| Row { name, prompt, ways: Default::default() }).collect();
+    let flags = [
+        Some("--no-speculation".to_owned()),
+        None,
+        draft.as_ref().map(|it| format!("--draft={}", it.display())),
+    ];
+    let ways = if args.no_draft { 2 } else { 3 };
+    for round in 0..args.rounds as usize {
+        for (index, row) in rows.iter_mut().enumerate() {
+            for way in (0..ways).map(|turn| (turn + round + index) % ways) {
+                let mut command = capped.command("run");
+                command
+                    .args(["--prompt", row.prompt, "-n", &args.tokens.to_string()])
+                    .args(&flags[way]);
+                let report: Report = capped.report(&command)?;
+                eprintln!(
+                    "{} {}: {:.2}",
+                    row.name,
+                    ["plain", "default", "draft"][way],
+                    report.decode_tokens_per_second
+                );
+                let mut others = row.ways.iter().filter_map(|way| way.last.as_ref());
+                ensure!(
+                    others.all(|other| other.tokens == report.tokens),
+                    "guesses changed the tokens"
+                );
+                row.ways[way].speeds.push(report.decode_tokens_per_second);
+                row.ways[way].last = Some(report);
+            }
+            if let Some(peer) = &mut peer {
+                peer.measure(&capped, index, row.prompt)?;
+            }
+        }
+    }
+    println!("{} in {} MiB, in tokens a second:\n", model.name, args.cap);
+    print_default(&rows);
+    if !args.no_draft {
+        print_draft(&rows, peer.as_ref());
+    }
+    Ok(())
+}
+
+impl Way {
+    /// Right guesses of all, tokens a pass, and MiB read for a token.
+    fn counts(&self) -> [String; 3] {
+        self.last.as_ref().map_or_else(Default::default, |last| {
+            let tokens = f64::from(last.decode_passes + last.right_guesses);
+            [
+                format!("{} of {}", last.right_guesses, last.guesses),
+                format!("{:.2}", tokens / f64::from(last.decode_passes)),
+                format!("{:.0}", table::mebibytes(last.disk_bytes_per_token)),
+            ]
+        })
+    }
+}
+
+fn print_default(rows: &[Row]) {
+    let line = |Row { name, ways: [plain, default, _], .. }: &Row| {
+        let ([.., plain_mib], [right, per_pass, mib]) = (plain.counts(), default.counts());
+        let (speeds, ratio) = (
+            [plain, default].map(|way| format!("{:.2}", way.speeds)),
+            default.speeds.ratio_to(&plain.speeds),
+        );
+        let [plain, default] = speeds;
+        [name.to_string(), plain, default, ratio, right, per_pass, format!("{plain_mib}, {mib}")]
+    };
+    let header = [
+        "prompt",
+        "plain",
+        "default",
+        "ratio",
+        "right guesses",
+        "tokens a pass",
+        "MiB a token, both",
+    ];
+    println!("{}", table::markdown(header, rows.iter().map(line)));
+}
+
+fn print_draft(rows: &[Row], peer: Option<&Peer>) {
+    let line = |(index, Row { name, ways: [plain, _, draft], .. }): (usize, &Row)| {
+        let ([right, per_pass, _], ratio) = (draft.counts(), draft.speeds.ratio_to(&plain.speeds));
+        let llama = peer.map_or("-".into(), |peer| peer.rows[index].summary());
+        [name.to_string(), format!("{:.2}", draft.speeds), ratio, right, per_pass, llama]
+    };
+    let header =
+        ["prompt", "draft", "to plain", "right guesses", "tokens a pass", "llama.cpp, same draft"];
+    println!("{}", table::markdown(header, rows.iter().enumerate().map(line)));
+
+    let seconds = |way: usize| -> f64 {
+        let of = |way: &Way| Some(way.last.as_ref()?.tokens.len() as f64 / way.speeds.median()?);
+        rows.iter().filter_map(|row| of(&row.ways[way])).sum()
+    };
+    println!(
+        "Over all prompts the draft gives {:.2} times plain streaming.",
+        seconds(0) / seconds(2)
+    );
+    if let Some(peer) = peer {
+        println!("llama.cpp ran with `{}`.", peer.rows[0].flags());
+    }
+}
+
+/// `llama-speculative-simple` on the same weights.
+struct Peer<'a> {
+    args: &'a Args,
+    gguf: PathBuf,
+    draft: &'a Path,
+    threads: usize,
+    /// Its prompts are text, so the template is written out here.
+    system: String,
+    rows: Vec<Tuned>,
+}
+
+impl<'a> Peer<'a> {
+    fn new(args: &'a Args, model: &Model, draft: &'a Path, threads: usize) -> Result<Self> {
+        args.peers.llama("llama-speculative-simple")?;
+        let config = fs::read(model.folder.join("tokenizer_config.json"))?;
+        let config: serde_json::Value = serde_json::from_slice(&config)?;
+        let template = config["chat_template"].as_str().unwrap_or_default();
+        let system =
+            template.split_once("'<|im_start|>system").and_then(|(_, rest)| rest.split_once('\''));
+        let system = system
+            .context("llama.cpp is only set up for SmolLM2's template; give --no-peer")?
+            .0
+            .to_owned();
+        Ok(Self {
+            args,
+            gguf: args.peers.gguf(model, "BF16")?,
+            draft,
+            threads,
+            system,
+            rows: Vec::new(),
+        })
+    }
+
+    /// The first prompt chooses the flags.
+    fn measure(&mut self, capped: &Capped<'_>, row: usize, prompt: &str) -> Result<()> {
+        if row == self.rows.len() {
+            let flags = |(guesses, threads)| {
+                format!("--spec-draft-n-max {guesses} -t {threads} -tb {threads} --poll 0")
+            };
+            let all = [(8, self.threads), (16, self.threads), (16, 4 * self.threads)].map(flags);
+            let won = self.rows.first().filter(|first| first.speeds.median().is_some());
+            self.rows
+                .push(won.map_or(Tuned::new(all), |first| Tuned::new([first.flags().to_owned()])));
+        }
+        let text = format!(
+            "<|im_start|>system{}<|im_start|>user\n{prompt}<|im_end|>\n<|im_start|>assistant\n",
+            self.system
+        );
+        self.rows[row].round(|flags| {
+            let mut command = self.args.peers.llama("llama-speculative-simple")?;
+            command.arg("-m").arg(&self.gguf).arg("-md").arg(self.draft).args(["-p", &text]);
+            let fixed =
+                "--spec-type draft-simple --temp 0 -c 256 -b 256 -ub 32 -lm mmap --repack 0 -n";
+            command.args(fixed.split(' ')).arg(self.args.tokens.to_string()).args(flags.split(' '));
+            [&self.gguf, self.draft].into_iter().try_for_each(|file| disk::evict(file))?;
+            let cgroup = capped.cgroup()?;
+            let finished = process::run(&mut cgroup.enclose(&command))?;
+            if cgroup.has_killed()? {
+                return Ok(None);
+            }
+            let line = finished.check()?.stderr.lines().find(|line| line.contains("decoded "));
+            let speed = line.and_then(|line| line.split_whitespace().nth_back(1)?.parse().ok());
+            speed.context("llama.cpp printed no speed").map(Some)
+        })
+    }
+}
