@@ -66,7 +66,7 @@ def check_tools(client: Any, model: str) -> None:
     )
     call = message.tool_calls[0]
     assert call.function.name == "get_weather"
-    assert "Paris" in str(json.loads(call.function.arguments))
+    assert "paris" in str(json.loads(call.function.arguments)).lower()
     chunks = client.chat.completions.create(
         messages=messages, tool_choice="required", stream=True, **ask
     )

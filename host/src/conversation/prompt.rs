@@ -190,6 +190,7 @@ impl Scribe {
         let syntax = Syntax {
             silent: self.silent.iter().copied().filter(|(_, marker)| is_spelled(marker)).collect(),
             tools: conversation.tools.clone(),
+            is_one_call: matches!(conversation.tool_choice, ToolChoice::Required(Some(_))),
             has_bare_calls: has_tools && knows_tools && !calls::is_marked_in(template.text()),
         };
         let reply = Reply::new(self.tokenizer.vocabulary().decoder(), syntax, first, &opening);

@@ -44,6 +44,8 @@ pub(super) struct Syntax {
     /// With none, nothing is a call.
     pub tools: Vec<Json>,
     pub has_bare_calls: bool,
+    /// A call of a named function was asked for, and is the whole answer.
+    pub is_one_call: bool,
 }
 
 #[derive(Debug)]
@@ -83,7 +85,7 @@ impl Reply {
         Self { stops, ..self }
     }
 
-    /// Whether a stop string has come. Later tokens are ignored.
+    /// Whether a stop string has come, or the one call that was asked for. Later tokens are ignored.
     pub fn is_stopped(&self) -> bool {
         self.is_stopped
     }
@@ -130,6 +132,8 @@ impl Reply {
             let next = if self.part == Part::Content { Part::Calls(marker) } else { Part::Content };
             let end = self.pending[..at].trim_end().len();
             self.give_out(end, true, pieces);
+            self.is_stopped =
+                self.syntax.is_one_call && matches!(pieces.last(), Some(Piece::Call(_)));
             self.pending.drain(..at - end + marker.len());
             (self.part, self.follows_marker) = (next, true);
             return true;

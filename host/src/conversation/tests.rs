@@ -148,5 +148,6 @@ fn a_required_call_is_begun_for_the_model() {
     let forced = Conversation { tool_choice: ToolChoice::Required(Some("f".into())), ..question() };
     assert!(prompt(PLAIN, &forced).ends_with("Hi<tool_call>\n{\"name\": \"f\", \"arguments\":"));
     assert_eq!(read(&scribe(PLAIN), &forced, &[], " {\"n\": 2}}"), ["", "", r#"f{"n":2}"#]);
+    assert_eq!(read(&scribe(PLAIN), &forced, &[], "{}}</tool_call> more"), ["", "", "f{}"]);
     assert!(scribe("{{ tools }}").encode(&forced).is_err());
 }

@@ -136,9 +136,7 @@ impl Prices {
         let reading =
             self.bytes.slope(self.prior_bytes_share) * self.reading / self.bytes.cost.max(1.0);
         let busy = self.busy.slope(PRIOR_BUSY_SHARE.max(self.prior_bytes_share));
-        // Reads that are known ahead go on beside the arithmetic. Those of experts wait for it.
-        let hidden = if self.prior_bytes_share > 0.0 { 0.0 } else { self.stalled / self.seconds };
-        ((reading + busy * (1.0 - hidden)) * speed).max(LEAST_ROW_PRICE)
+        ((reading + busy * self.exposed_share()) * speed).max(LEAST_ROW_PRICE)
     }
 
     /// Of one step of the draft.
@@ -148,6 +146,18 @@ impl Prices {
             return price;
         }
         self.speed().zip(self.draft_seconds).map_or(PRIOR_DRAFT_PRICE, |(speed, time)| speed * time)
+    }
+
+    /// The share of more arithmetic that would lengthen a pass.
+    fn exposed_share(&self) -> f64 {
+        let running = self.busy.cost + self.stalled;
+        // Dense weights are read ahead, so arithmetic hides for as long as the board has waits to
+        // spare. Experts are read only once chosen, so what counts is how long the disk stood idle.
+        let share = match self.prior_bytes_share {
+            0.0 => self.busy.cost / running,
+            _ => (running - self.reading) / self.busy.cost,
+        };
+        if share.is_finite() { share.clamp(0.0, 1.0) } else { 1.0 }
     }
 
     fn speed(&self) -> Option<f64> {

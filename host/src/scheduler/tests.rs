@@ -80,11 +80,13 @@ fn load(model: &Model, options: &Options) -> Session {
 fn guesses_right_or_wrong_change_no_bit() {
     let warm = Sampling::default().temperature(0.3).seed(5);
     let jobs = [greedy(1, 30), job(2, 9, warm)];
-    for (name, draft) in [("llama", "qwen2"), ("lfm2", "lfm2-biased")] {
+    for (name, draft) in
+        [("llama", "qwen2"), ("lfm2", "lfm2-biased"), ("qwen3-next", "granite-moe")]
+    {
         let (model, expected) = (model(name), alone(&model(name), &jobs));
         let cases = [
             streamed(),
-            streamed().draft(model.clone()),
+            streamed().draft(model.clone()).chips(2),
             resident().draft(self::model(draft)),
             Options { sequences: 2, ..resident().draft(model.clone()) },
         ];

@@ -65,7 +65,10 @@ pub(super) fn read(path: &Path) -> Result<Vec<(usize, usize, Line)>, Error> {
     let text = read_text(path)?;
     let lines = (1..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty());
     let parse = |(number, text): (usize, &str)| {
-        let line = serde_json::from_str(text).map_err(|error| {
+        // A list would be taken for the fields in their order.
+        let line = serde_json::from_str::<serde_json::Map<_, _>>(text)
+            .and_then(|_| serde_json::from_str(text));
+        let line = line.map_err(|error| {
             let cause = error.to_string().replace("at line 1 column", "at column");
             blame(
                 path,
@@ -77,7 +80,11 @@ pub(super) fn read(path: &Path) -> Result<Vec<(usize, usize, Line)>, Error> {
         })?;
         Ok((number, text.len(), line))
     };
-    lines.map(parse).collect()
+    let lines: Vec<_> = lines.map(parse).collect::<Result<_, Error>>()?;
+    if lines.is_empty() {
+        return Err(Error::file("use", path)(std::io::Error::other("it has no prompts")));
+    }
+    Ok(lines)
 }
 
 pub(super) fn encode(
