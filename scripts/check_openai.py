@@ -48,7 +48,9 @@ def check_answers(client: Any, model: str) -> None:
     lenient = openai.OpenAI(base_url=client.base_url, api_key=client.api_key)
 
     def story(seed: int, **more: Any) -> Any:
-        return lenient.completions.create(model=model, prompt="Once", max_tokens=8, seed=seed, **more)
+        return lenient.completions.create(
+            model=model, prompt="Once", max_tokens=8, seed=seed, **more
+        )
 
     first = story(1).choices[0].text
     assert first == "".join(chunk.choices[0].text for chunk in story(1, stream=True))

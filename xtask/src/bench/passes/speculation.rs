@@ -234,7 +234,7 @@ impl<'a> Peer<'a> {
             let mut command = self.args.peers.llama("llama-speculative-simple")?;
             command.arg("-m").arg(&self.gguf).arg("-md").arg(self.draft).args(["-p", &text]);
             let fixed =
-                "--spec-type draft-simple --temp 0 -c 256 -b 256 -ub 32 -lm mmap --repack 0 -n";
+                "--spec-type draft-simple --temp 0 -c 256 -b 256 -ub 32 -lm mmap --no-repack -n";
             command.args(fixed.split(' ')).arg(self.args.tokens.to_string()).args(flags.split(' '));
             [&self.gguf, self.draft].into_iter().try_for_each(|file| disk::evict(file))?;
             let cgroup = capped.cgroup()?;
