@@ -85,7 +85,8 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
         turns.insert(0, Turn::new("system", system));
     }
 
-    let mut keyboard = Keyboard::new(HELP);
+    let history = turns.iter().filter(|turn| turn.role == "user").map(|turn| turn.content.as_str());
+    let mut keyboard = Keyboard::new(history, HELP)?;
     let thinking = args.thinking.map(Switch::is_on);
     let conversation = Conversation { turns, thinking, ..Conversation::default() };
     let mut chat =
