@@ -40,13 +40,7 @@ pub(super) struct Args {
     #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
     api_key: Option<String>,
     /// The requests that share each pass
-    #[arg(
-        long,
-        value_name = "N",
-        default_value_t = 8,
-        conflicts_with = "plan",
-        help_heading = "Server"
-    )]
+    #[arg(long, value_name = "N", default_value_t = 8, help_heading = "Server")]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=256))]
     parallel: u32,
     /// The requests that may wait; further ones get 429
@@ -93,8 +87,6 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
     let affordable = (memory / REQUEST_SHARE).clamp(64 * KIB, 4 * MIB);
     let inherited_key =
         std::env::var_os("FOREBAY_API_KEY").map(|key| key.to_string_lossy().into_owned());
-    // A saved plan is that of `run`.
-    let parallel = if options.plan.is_some() { 1 } else { args.parallel };
     let settings = Settings {
         model_name: if args.model.model.exists() {
             model.name().to_owned()
@@ -102,13 +94,13 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
             args.model.model.display().to_string()
         },
         api_key: args.api_key.clone().or(inherited_key.filter(|key| !key.is_empty())),
-        tickets: (parallel + args.queue) as usize,
+        tickets: (args.parallel + args.queue) as usize,
         most_request_bytes: args.max_request.map_or(affordable, |size| size.0.min(u32::MAX.into())),
         keep_alive: args.keep_alive,
         defaults,
     };
     let options =
-        Options { sequences: parallel, reserved_bytes: settings.reserved_bytes(), ..options };
+        Options { sequences: args.parallel, reserved_bytes: settings.reserved_bytes(), ..options };
     let scribe = Scribe::new(model.tokenizer()?, &model.description().stop_tokens);
     let _ = signals::catch_stop_requests();
     let mut session = model.load(&options)?;
@@ -116,7 +108,7 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
 
     let (url, context) = (format!("http://{address}"), session.context());
     note(format_args!(
-        "{}: {} in {}, context {context}, {parallel} at a time\nlistening on {url}",
+        "{}: {} in {}, context {context}\nlistening on {url}",
         settings.model_name,
         session.residency(),
         Size(session.budget.request.memory),

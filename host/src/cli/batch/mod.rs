@@ -30,7 +30,7 @@ pub(super) struct BatchFlags {
     #[arg(short, long, value_name = "FILE", conflicts_with_all = ["prompt", "prompt_file", "tokens"])]
     output: Option<PathBuf>,
     /// The prompts that share each pass [default: 8]
-    #[arg(long, value_name = "N", conflicts_with_all = ["prompt", "prompt_file", "tokens", "plan"])]
+    #[arg(long, value_name = "N", conflicts_with_all = ["prompt", "prompt_file", "tokens"])]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=1024))]
     parallel: Option<u32>,
 }
