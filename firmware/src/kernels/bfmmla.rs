@@ -13,6 +13,7 @@ use core::array::from_fn;
 use half::bf16;
 
 use super::WeightTile;
+use super::compact::{COMPACT, across};
 
 /// The bytes of a row in one step.
 const STEP: usize = 16;
@@ -49,7 +50,7 @@ impl Bfmmla {
         unsafe {
             match x.count {
                 ..=2 => blocks::<1, 4>(x, w, out),
-                3..=4 => blocks::<2, 4>(x, w, out),
+                3..=4 if !COMPACT => blocks::<2, 4>(x, w, out),
                 _ => blocks::<4, 4>(x, w, out),
             }
         }
@@ -64,11 +65,21 @@ struct Rows<'a> {
     width: usize,
 }
 
-impl<'a> Rows<'a> {
-    /// `N` pairs of rows from `first` on. At the edge the last row repeats.
-    fn pairs<const N: usize>(self, first: usize) -> [[&'a [u8]; 2]; N] {
-        let row = |at: usize| &self.bytes[at.min(self.count - 1) * self.stride..][..self.width];
-        from_fn(|pair| [row(first + 2 * pair), row(first + 2 * pair + 1)])
+type Pairs<T, const N: usize> = [[T; 2]; N];
+
+impl Rows<'_> {
+    /// The starts of `N` pairs of rows from `first` on, and what follows their whole steps, padded
+    /// with zeros. At the edge the last row repeats.
+    fn pairs<const N: usize>(self, first: usize) -> (Pairs<*const u8, N>, Pairs<[u8; STEP], N>) {
+        let (mut starts, mut ends) = ([[self.bytes.as_ptr(); 2]; N], [[[0; STEP]; 2]; N]);
+        for at in 0..2 * N {
+            let row = &self.bytes[(first + at).min(self.count - 1) * self.stride..][..self.width];
+            starts[at / 2][at % 2] = row.as_ptr();
+            if let rest @ [_, ..] = row.as_chunks::<STEP>().1 {
+                ends[at / 2][at % 2][..rest.len()].copy_from_slice(rest);
+            }
+        }
+        (starts, ends)
     }
 }
 
@@ -78,64 +89,83 @@ impl<'a> Rows<'a> {
 fn blocks<const M: usize, const N: usize>(x: Rows, w: Rows, out: &mut [f32]) {
     let whole = w.width / STEP * STEP;
     for n in (0..w.count).step_by(2 * N) {
-        let weights = w.pairs::<N>(n);
+        let (weights, last_weights) = w.pairs::<N>(n);
         for m in (0..x.count).step_by(2 * M) {
-            let activations = x.pairs::<M>(m);
-            let mut sums = [[vdupq_n_f32(0.0); N]; M];
-            for at in (0..whole).step_by(STEP) {
+            let (activations, last_activations) = x.pairs::<M>(m);
+            let mut sums: [[float32x4_t; N]; M] = bytemuck::Zeroable::zeroed();
+            let mut at = 0;
+            while at < whole {
                 // SAFETY: every row has `width` bytes, of which this step is within `whole`.
-                let read = |row: &[u8]| unsafe { vld1q_u8(row.as_ptr().add(at)) };
-                step(&mut sums, &activations, &weights, read);
+                unsafe { step(&mut sums, &activations, &weights, at) };
+                at += STEP;
             }
             if whole < w.width {
-                step(&mut sums, &activations, &weights, |row| padded(&row[whole..]));
+                let (x, w) = (starts(&last_activations), starts(&last_weights));
+                // SAFETY: each padded end is one step.
+                unsafe { step(&mut sums, &x, &w, 0) };
             }
-            let sums: [[[f32; 4]; N]; M] = sums.map(|sums| sums.map(bytemuck::cast));
+            // Only this copy is indexed by variables, so the sums can stay in registers.
+            let mut results: [[[f32; 4]; N]; M] = bytemuck::Zeroable::zeroed();
+            across!(i in M {
+                across!(j in N {
+                    results[i][j] = bytemuck::cast(sums[i][j]);
+                });
+            });
             for i in 0..(x.count - m).min(2 * M) {
-                for j in 0..(w.count - n).min(2 * N) {
-                    out[(m + i) * w.count + n + j] = sums[i / 2][j / 2][i % 2 * 2 + j % 2];
+                let out = &mut out[(m + i) * w.count + n..][..(w.count - n).min(2 * N)];
+                for j in 0..out.len() {
+                    out[j] = results[i / 2][j / 2][i % 2 * 2 + j % 2];
                 }
             }
         }
     }
 }
 
-#[inline(never)]
-fn padded(rest: &[u8]) -> uint8x16_t {
-    let mut bytes = [0; STEP];
-    bytes[..rest.len()].copy_from_slice(rest);
-    bytemuck::cast(bytes)
+fn starts<const N: usize>(ends: &Pairs<[u8; STEP], N>) -> Pairs<*const u8, N> {
+    from_fn(|pair| [ends[pair][0].as_ptr(), ends[pair][1].as_ptr()])
 }
 
-#[inline]
-#[target_feature(enable = "neon,bf16")]
-fn step<const M: usize, const N: usize>(
+/// # Safety
+/// The CPU has the instructions, and each row has a step at `at`.
+#[inline(always)]
+unsafe fn step<const M: usize, const N: usize>(
     sums: &mut [[float32x4_t; N]; M],
-    x: &[[&[u8]; 2]; M],
-    w: &[[&[u8]; 2]; N],
-    read: impl Fn(&[u8]) -> uint8x16_t,
+    x: &Pairs<*const u8, M>,
+    w: &Pairs<*const u8, N>,
+    at: usize,
 ) {
-    let zip = |[upper, lower]: [&[u8]; 2]| {
-        let (upper, lower) = (vreinterpretq_u64_u8(read(upper)), vreinterpretq_u64_u8(read(lower)));
-        [vzip1q_u64(upper, lower), vzip2q_u64(upper, lower)]
-    };
-    let mut activations = [[vdupq_n_u64(0); 2]; M];
-    for i in 0..M {
-        activations[i] = zip(x[i]);
+    let mut activations: [[uint64x2_t; 2]; M] = bytemuck::Zeroable::zeroed();
+    // SAFETY: the caller vouches for the instructions and the rows.
+    unsafe {
+        across!(i in M {
+            activations[i] = zip(x[i], at);
+        });
+        across!(j in N {
+            let [early, late] = zip(w[j], at);
+            across!(i in M {
+                asm!(
+                    ".arch_extension bf16",
+                    "bfmmla {sum:v}.4s, {x_early:v}.8h, {early:v}.8h",
+                    "bfmmla {sum:v}.4s, {x_late:v}.8h, {late:v}.8h",
+                    sum = inout(vreg) sums[i][j], early = in(vreg) early, late = in(vreg) late,
+                    x_early = in(vreg) activations[i][0], x_late = in(vreg) activations[i][1],
+                    options(pure, nomem, nostack, preserves_flags),
+                );
+            });
+        });
     }
-    for j in 0..N {
-        let weights = zip(w[j]);
-        for half in 0..2 {
-            for i in 0..M {
-                // SAFETY: the feature is enabled, and the instruction touches only these registers.
-                unsafe {
-                    asm!(
-                        "bfmmla {:v}.4s, {:v}.8h, {:v}.8h",
-                        inout(vreg) sums[i][j], in(vreg) activations[i][half], in(vreg) weights[half],
-                        options(pure, nomem, nostack, preserves_flags),
-                    );
-                }
-            }
-        }
+}
+
+/// The two 2x4 matrices of a step.
+///
+/// # Safety
+/// Both rows have a step at `at`.
+#[inline(always)]
+unsafe fn zip([upper, lower]: [*const u8; 2], at: usize) -> [uint64x2_t; 2] {
+    // SAFETY: the target has NEON, and the caller vouches for the rows.
+    unsafe {
+        let upper = vreinterpretq_u64_u8(vld1q_u8(upper.add(at)));
+        let lower = vreinterpretq_u64_u8(vld1q_u8(lower.add(at)));
+        [vzip1q_u64(upper, lower), vzip2q_u64(upper, lower)]
     }
 }

@@ -153,6 +153,9 @@ impl Kernels {
         if self.isa().has_matrix_unit_for(WeightType::Bf16) {
             return product.in_groups(sums, scratch);
         }
+        if super::compact::COMPACT {
+            return product.in_cells(super::simd::Scalar, Singles, sums, scratch);
+        }
         with_floats!(self, |s| product.in_cells(s, Singles, sums, scratch))
     }
 

@@ -2,6 +2,7 @@
 
 use forebay_shared::weight::{ActivationFormat, WeightType};
 
+use super::compact::COMPACT;
 use super::float::{self, Activations, MOST_PANELS, Order, with_element};
 use super::isa::{Integers, with_floats, with_vectors};
 use super::{Isa, Kernels, quant};
@@ -93,7 +94,7 @@ impl Kernels {
         scratch_bytes: usize,
     ) -> Packing {
         let mut packing = Packing { format, columns, rows, panels: 0 };
-        if packing.is_float() && rows >= PANEL_ROWS {
+        if packing.is_float() && rows >= PANEL_ROWS && !COMPACT {
             packing.panels = with_vectors!(self, |s| {
                 let cells = if self.rounds(format) { columns.div_ceil(2) } else { columns };
 let panel = float::panel_bytes(s, cells);
@@ -167,6 +168,13 @@ let panel = float::panel_bytes(s, cells);
             let x = Activations { cells, rows: out.len() / w.rows, stride: row_bytes / 4, order };
             return self.multiply_floats(w, x, out, scratch);
         }
+        #[cfg(all(target_arch = "aarch64", target_feature = "neon"))]
+        if COMPACT {
+            return match self.integers {
+                Integers::Scalar => quant::reference(w, packed, row_bytes, out, quant::dot_bytes),
+                _ => quant::reference(w, packed, row_bytes, out, super::simd::neon_dot_bytes),
+            };
+        }
         match self.integers {
             #[cfg(all(target_arch = "riscv64", target_os = "none"))]
             Integers::Scalar if let Some(rvv) = self.rvv => {
@@ -202,7 +210,11 @@ let panel = float::panel_bytes(s, cells);
         }
         with_element!(w.ty, |E| with_vectors!(
             self,
-            |s| float::multiply(s, E::default(), w, x, out, scratch),
+            |s| if const { COMPACT && <E as float::Element>::SCALED } {
+                float::reference::<E>(w, x, out)
+            } else {
+                float::multiply(s, E::default(), w, x, out, scratch)
+            },
             else float::reference::<E>(w, x, out)
         ));
     }

@@ -18,6 +18,7 @@
 mod attention;
 #[cfg(all(target_arch = "aarch64", target_feature = "neon"))]
 mod bfmmla;
+mod compact;
 mod elementwise;
 mod float;
 mod gradient;

@@ -16,15 +16,12 @@ use crate::workspace;
 
 /// Given here, so that a board in any workspace is built alike.
 const PROFILE: [&str; 5] = [
-    "profile.release.opt-level='s'",
+    "profile.release.opt-level='z'",
     "profile.release.lto=true",
     "profile.release.codegen-units=1",
     "profile.release.debug='line-tables-only'",
     "profile.release.strip=false",
 ];
-
-/// The code is built for size, but a kernel's block stays in registers only if its loops unroll.
-const UNROLL: &str = "-Cllvm-args=-unroll-optsize-threshold=150";
 
 impl Board {
     /// Its bootloader, if it has one, and its firmware.
@@ -95,8 +92,7 @@ impl Board {
         cargo.arg("--manifest-path").arg(self.manifest()?).arg("--target-dir").arg(target_folder());
         cargo.args(PROFILE.iter().flat_map(|setting| ["--config", setting]));
         // This also keeps out the flags that the user has set for the host.
-        let flags = [&[UNROLL.to_owned()], &build.rustflags[..]].concat();
-        cargo.env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"));
+        cargo.env("CARGO_ENCODED_RUSTFLAGS", build.rustflags.join("\x1f"));
         cargo.env("FOREBAY_BOARD", source_path);
         Core::provide(&build.target)?.configure(&mut cargo);
         Ok((cargo, script_path))

@@ -18,7 +18,7 @@ use super::tiny::Tiny;
 use crate::{build, process, workspace};
 
 const INIT: &str = include_str!("guest.sh");
-const MODULES: [&str; 2] = ["uio.ko", "uio_pci_generic.ko"];
+const MODULES: [&str; 2] = ["uio.ko", "uio_cif.ko"];
 
 /// A process that ends with the test.
 struct Running(Child);

@@ -40,19 +40,20 @@ pub fn programs(wanted: &[(&str, &str)]) -> Result<()> {
     workspace::run(apt_get().args(["install", "--yes", "--no-install-recommends"]).args(packages))
 }
 
-/// A folder with the files of Debian's kernel for virtual machines. It is unpacked, not installed.
+/// A folder with Debian's kernel and its UIO modules. They are unpacked, not installed.
 pub fn guest_kernel() -> Result<PathBuf> {
     let folder = workspace::target().join("guest-kernel");
     if folder.is_dir() {
         return Ok(folder);
     }
-    let depends = Command::new("apt-cache").args(["depends", "linux-image-cloud-amd64"]).output();
+    let depends = Command::new("apt-cache").args(["depends", "linux-image-amd64"]).output();
     let depends = String::from_utf8(depends.context("the Linux guest needs Debian's apt")?.stdout)?;
     let package = depends.lines().find_map(|line| line.trim().strip_prefix("Depends: "));
-    let package = package.context("apt knows no linux-image-cloud-amd64; run `apt-get update`")?;
+    let package = package.context("apt knows no linux-image-amd64; run `apt-get update`")?;
     eprintln!("fetching {package} into {}", folder.display());
     let work = tempfile::tempdir_in(workspace::target())?;
-    let fetch = format!("apt-get -qq download {package} && dpkg-deb --extract *.deb files");
+    let unpack = "dpkg-deb --fsys-tarfile *.deb | tar -xC files --wildcards '*/vmlinuz*' '*/uio*'";
+    let fetch = format!("apt-get -qq download {package} && mkdir files && {unpack}");
     workspace::run(Command::new("sh").args(["-c", &fetch]).current_dir(&work))?;
     fs::rename(work.path().join("files"), &folder)?;
     Ok(folder)

@@ -1,6 +1,7 @@
 //! The product for few rows of activations: weights are read once, where they lie.
 
 use super::{Activations, Element, Product, STEPS, Scales, Weights};
+use crate::kernels::compact::{COMPACT, across, zeros};
 use crate::kernels::lookahead::Lookahead;
 use crate::kernels::simd::{MAX_LANES, Strip, Words, enter};
 
@@ -25,7 +26,7 @@ pub fn add<S: Words, P: Product<S>>(s: S, product: P, w: Weights, x: Activations
         // The fewer rows side by side, the faster memory is. These are enough to keep up with it.
         1 if const { S::LANES * P::BYTES >= 64 } => in_blocks::<S, P, 1, 2>(s, product, w, x, out),
         1 => in_blocks::<S, P, 1, 4>(s, product, w, x, out),
-        2 => in_blocks::<S, P, 2, 4>(s, product, w, x, out),
+        2 if const { !COMPACT } => in_blocks::<S, P, 2, 4>(s, product, w, x, out),
         _ if const { S::REGISTERS < 32 } => in_blocks::<S, P, 4, 2>(s, product, w, x, out),
         _ => in_blocks::<S, P, 4, 4>(s, product, w, x, out),
     }
@@ -101,35 +102,38 @@ fn block<S: Words, P: Product<S>, const M: usize, const N: usize>(
     assert!(x.iter().all(|row| row.len() == steps * S::LANES));
     for first in (0..steps).step_by(STEPS) {
         let end = steps.min(first + STEPS);
-        let mut chains = [[s.splat(0.0); N]; M];
+        let mut chains = zeros::<S, M, N>(s);
         for step in first..end.min(whole) {
             lookahead.advance(s, pace, N * vector_bytes);
-            for j in 0..N {
+            across!(j in N {
                 // SAFETY: every row has `whole` vectors of weights and `steps` of activations.
                 unsafe {
                     let at = w[j].as_ptr().add(step * vector_bytes);
                     let weights =
                         scales.apply::<S, P::Cell>(s, step * S::LANES, P::Cell::read(s, at));
-                    for i in 0..M {
+                    across!(i in M {
                         let cells = s.read(x[i].as_ptr().add(step * S::LANES));
                         chains[i][j] = product.mul_add(s, weights, cells, chains[i][j]);
-                    }
+                    });
                 }
-            }
+            });
         }
-        for i in 0..M {
-            for j in 0..N {
+        across!(i in M {
+            across!(j in N {
                 s.store(&mut lanes[i * N + j], chains[i][j]);
-            }
-        }
+            });
+        });
         // Rows of a scaled type are whole vectors.
         if end > whole {
-            for (i, x) in x.iter().enumerate() {
-                for (w, lanes) in w.iter().zip(&mut lanes[i * N..]) {
-                    let weights = P::Cell::load_some(s, &w[whole * vector_bytes..]);
-                    let cells = s.load(&x[whole * S::LANES..]);
-                    let chains = product.mul_add(s, weights, cells, s.load(lanes));
-                    s.store(lanes, chains);
+            for j in 0..N {
+                let weights = P::Cell::load_some(s, &w[j][whole * vector_bytes..]);
+                for i in 0..M {
+                    // SAFETY: the row has `steps` vectors, and `lanes` has room for any vector.
+                    unsafe {
+                        let cells = s.read(x[i].as_ptr().add(whole * S::LANES));
+                        let chain = lanes[i * N + j].as_mut_ptr();
+                        s.write(chain, product.mul_add(s, weights, cells, s.read(chain)));
+                    }
                 }
             }
         }

@@ -26,6 +26,7 @@ pub(super) use transposed::Rows;
 pub use transposed::Shape;
 
 use super::WeightTile;
+use super::compact::COMPACT;
 use super::simd::{MAX_LANES, Scalar, Simd, Words};
 use crate::sram::Stack;
 
@@ -87,9 +88,10 @@ pub(super) fn multiply<S: Words, P: Product<S>>(
 ) {
     let width = w.ty.row_bytes(w.columns);
     let w = Weights { bytes: w.data, rows: w.rows, stride: width, width, scales: Scales::of(w) };
-    match x.order {
-        Order::Steps => dots::multiply(s, product, w, x, out),
-        Order::Chains => panels::multiply(s, product, w, x, out, scratch),
+    if COMPACT || x.order == Order::Steps {
+        dots::multiply(s, product, w, x, out);
+    } else {
+        panels::multiply(s, product, w, x, out, scratch);
     }
 }
 

@@ -4,6 +4,7 @@ use forebay_shared::weight::WeightType;
 
 use super::{Element, with_element};
 use crate::kernels::Kernels;
+use crate::kernels::compact::{COMPACT, across, zeros};
 use crate::kernels::isa::with_floats;
 use crate::kernels::simd::{LINE_BYTES, Simd, enter};
 
@@ -101,7 +102,7 @@ pub fn accumulate<S: Simd, E: Element>(
     let operands = Operands { w, x, x_stride, shape };
     enter!(s, {
         let mut column = 0;
-        if S::REGISTERS >= 32 {
+        if const { S::REGISTERS >= 32 && !COMPACT } {
             column = operands.strips::<S, E, 4>(s, column, acc);
         }
         column = operands.strips::<S, E, 2>(s, column, acc);
@@ -132,10 +133,12 @@ impl Operands<'_> {
                 // SAFETY: the strip ends within `n`, and each arm takes no more rows than are left.
                 row += unsafe {
                     match self.shape.m - row {
-                        1 => self.block::<S, E, 1, C>(s, row, column, acc),
-                        2 => self.block::<S, E, 2, C>(s, row, column, acc),
-                        3 | 5 => self.block::<S, E, 3, C>(s, row, column, acc),
-                        4 | 7 | 8 => self.block::<S, E, 4, C>(s, row, column, acc),
+                        left if left == 1 || COMPACT && left < 6 => {
+                            self.block::<S, E, 1, C>(s, row, column, acc)
+                        }
+                        2 if !COMPACT => self.block::<S, E, 2, C>(s, row, column, acc),
+                        3 | 5 if !COMPACT => self.block::<S, E, 3, C>(s, row, column, acc),
+                        4 | 7 | 8 if !COMPACT => self.block::<S, E, 4, C>(s, row, column, acc),
                         _ => self.block::<S, E, 6, C>(s, row, column, acc),
                     }
                 };
@@ -163,31 +166,31 @@ impl Operands<'_> {
         unsafe {
             let acc = acc.as_mut_ptr().add(row * n + column);
             let x = self.x.as_ptr().add(row * x_stride);
-            let mut sums = [[s.splat(0.0); C]; R];
-            for r in 0..R {
-                for c in 0..C {
+            let mut sums = zeros::<S, R, C>(s);
+            across!(r in R {
+                across!(c in C {
                     sums[r][c] = s.read(acc.add(r * n + c * S::LANES));
-                }
-            }
+                });
+            });
             for step in 0..k {
                 let w = bytes.as_ptr().add(step * stride + column * E::BYTES);
                 s.stream(w.wrapping_add(ahead), (C * S::LANES * E::BYTES).div_ceil(LINE_BYTES));
-                let mut weights = [s.splat(0.0); C];
-                for c in 0..C {
+                let [mut weights] = zeros::<S, 1, C>(s);
+                across!(c in C {
                     weights[c] = E::read(s, w.add(c * S::LANES * E::BYTES));
-                }
-                for r in 0..R {
+                });
+                across!(r in R {
                     let x = s.splat(*x.add(r * x_stride + step));
-                    for c in 0..C {
+                    across!(c in C {
                         sums[r][c] = s.settle(s.mul_add(x, weights[c], sums[r][c]));
-                    }
-                }
+                    });
+                });
             }
-            for r in 0..R {
-                for c in 0..C {
+            across!(r in R {
+                across!(c in C {
                     s.write(acc.add(r * n + c * S::LANES), sums[r][c]);
-                }
-            }
+                });
+            });
         }
         R
     }

@@ -16,7 +16,7 @@ mod scalar;
 mod words;
 
 #[cfg(all(target_arch = "aarch64", target_feature = "neon"))]
-pub use neon::Neon;
+pub use neon::{Neon, dot_bytes as neon_dot_bytes};
 pub use scalar::Scalar;
 #[cfg(target_arch = "x86_64")]
 pub use words::PairDot;

@@ -149,6 +149,17 @@ impl<const DOT: bool> ByteDot for Neon<DOT> {
     }
 }
 
+/// The exact dot product of 16 bytes.
+#[inline(always)]
+pub fn dot_bytes(a: &[i8; 16], b: &[i8; 16]) -> i32 {
+    // SAFETY: the target has NEON, and each array is one vector.
+    unsafe {
+        let (a, b) = (vld1q_s8(a.as_ptr()), vld1q_s8(b.as_ptr()));
+        let low = vpaddlq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)));
+        vaddvq_s32(vpadalq_s16(low, vmull_high_s8(a, b)))
+    }
+}
+
 #[inline(always)]
 fn widen_f16(halves: uint16x4_t) -> float32x4_t {
     let floats;
