@@ -236,7 +236,7 @@ impl<'a> Peer<'a> {
             let fixed =
                 "--spec-type draft-simple --temp 0 -c 256 -b 256 -ub 32 -lm mmap --no-repack -n";
             command.args(fixed.split(' ')).arg(self.args.tokens.to_string()).args(flags.split(' '));
-            [&self.gguf, self.draft].into_iter().try_for_each(|file| disk::evict(file))?;
+            [&self.gguf, self.draft].into_iter().try_for_each(disk::evict)?;
             let cgroup = capped.cgroup()?;
             let finished = process::run(&mut cgroup.enclose(&command))?;
             if cgroup.has_killed()? {
