@@ -67,8 +67,9 @@ pub fn run(args: &Args) -> Result<()> {
         let in_browser = ["--test", "suite", "--", "--ignored", "plans::"];
         steps.command("the plan's page in a browser", cargo_test().args(in_browser));
     }
-    let posix = ["--features", "forebay/posix", "--lib", "--tests"];
-    steps.command("the workspace on plain POSIX calls", cargo_test().args(posix));
+    let posix = ["--features", "forebay/posix", "--test", "suite", "--"];
+    let near_the_system = ["command_line::", "survival::", "same_bits::float", "chips::board"];
+    steps.command("the host on plain POSIX calls", cargo_test().args(posix).args(near_the_system));
     steps.finish()
 }
 
