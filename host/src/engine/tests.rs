@@ -26,6 +26,9 @@ fn tokens(count: u32, seed: u32) -> Vec<u32> {
     (0..count).map(|index| (index * index + seed * 31 + index * seed) % 101).collect()
 }
 
+/// From a call's number, direction and true outcome, to the outcome that the pager is told.
+type Fault = fn(u32, Direction, usize) -> io::Result<usize>;
+
 /// Changes the outcome of some of a real queue's calls.
 struct Faulty<F> {
     real: Box<dyn Queue>,
@@ -167,7 +170,7 @@ fn two_models_take_turns_on_one_board() {
 fn short_interrupted_and_refused_transfers_are_completed() {
     let (model, tokens) = (fixture("llama"), tokens(SPILLING, 1));
     let expected = alone(&model, &tokens);
-    let faults: [fn(u32, Direction, usize) -> io::Result<usize>; 3] = [
+    let faults: [Fault; 3] = [
         |_, _, moved| Ok(moved.min(4096)),
         |call, _, moved| match call % 3 {
             0 => Err(io::ErrorKind::Interrupted.into()),
