@@ -148,8 +148,10 @@ mod tests {
             "margins": [1.0, 0.1, 1.0], "first_logits": [[1, 5.0], [0, 4.0]]});
         let case: Case = from_value(case).unwrap();
         let matches = |tokens: &[u32], logit: f32| {
+            let none = json!({"sram": 0, "hbm": 0, "host": 0});
             let report = json!({"prompt_tokens": [1], "tokens": tokens, "residency": "",
-                "kernels": "", "weight_bytes": 0, "pinned_bytes": 0});
+                "kernels": "", "weight_bytes": 0, "pinned_bytes": 0,
+                "planned_bytes": none, "peak_bytes": none});
             let answer = Answer { logits: vec![4.0, logit], ..from_value(report).unwrap() };
             case.judge(&answer, 3, LOGIT_TOLERANCE).is_ok()
         };

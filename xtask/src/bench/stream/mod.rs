@@ -158,10 +158,12 @@ impl Arena<'_> {
             Ok((finished, report, cgroup.peak_bytes()?))
         };
         let tokens = f64::from(self.args.tokens);
+        // A virtual machine is slow to hand out memory that has stood free, so one run goes first.
+        run(SHORT_TOKENS)?;
         let (short, ..) = run(SHORT_TOKENS)?;
+        let (long, report, peak_bytes) = run(SHORT_TOKENS + usize::from(self.args.tokens))?;
         let disk_speed = disk::direct_read_speed(&largest_file(&self.weights)?)?;
         let predicted = self.forebay.predict(&self.job(0, Some(row.cap_bytes)))?;
-        let (long, report, peak_bytes) = run(SHORT_TOKENS + usize::from(self.args.tokens))?;
         let same = report.tokens.starts_with(&resident.tokens);
         anyhow::ensure!(same, "Forebay gave other tokens under the cap than without it");
 
