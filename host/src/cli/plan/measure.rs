@@ -80,8 +80,7 @@ pub(super) fn native(
 fn commonest_shape(model: &Model) -> (WeightType, u32) {
     let mut bytes_by_shape = HashMap::<_, u64>::new();
     for weight in &model.description().graph.weights {
-        *bytes_by_shape.entry((weight.ty, weight.columns)).or_default() +=
-            weight.row_bytes() * u64::from(weight.rows) * weight.matrices.len() as u64;
+        *bytes_by_shape.entry((weight.ty, weight.columns)).or_default() += weight.bytes();
     }
     bytes_by_shape.into_iter().max_by_key(|&(_, bytes)| bytes).expect("a model has weights").0
 }
