@@ -5,6 +5,7 @@ mod board;
 mod build;
 mod debug;
 mod flash;
+mod fuzz;
 mod host;
 mod lint;
 mod process;
@@ -30,6 +31,8 @@ enum Verb {
     Debug(debug::Args),
     /// Install what the tests need, and run them all
     Test(test::Args),
+    /// Fuzz the parsers of GGUF, plans, flash images, programs and ring messages
+    Fuzz(fuzz::Args),
     /// Run rustfmt, and clippy on every feature set and board
     Lint,
     /// Measure Forebay beside its peers and this machine's limits
@@ -44,6 +47,7 @@ fn main() -> anyhow::Result<()> {
         Verb::Size(args) => size::run(&args),
         Verb::Debug(args) => debug::run(&args),
         Verb::Test(args) => test::run(&args),
+        Verb::Fuzz(args) => fuzz::run(&args),
         Verb::Lint => lint::run(),
         Verb::Bench(bench) => bench.run(),
     }

@@ -12,13 +12,10 @@ use serde::{Deserialize, Serialize};
 use super::schedule::Schedule;
 use super::trace::Trace;
 use super::{EngineError, TierBytes};
-use crate::device::{Device, Watchdog};
-use crate::os::Span;
-use crate::pager::{Counters, Pager, PagerError};
+use crate::device::Device;
+use crate::os::{Span, Watchdog};
+use crate::pager::{Counters, Pager};
 use crate::planner::Part;
-
-/// A disk that has to spin up, or a network file system that has to reconnect, answers in less.
-const DISK_PATIENCE: Duration = Duration::from_secs(120);
 
 /// A step as its tables hold it, with the tokens that stay on the host.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -67,7 +64,6 @@ pub(super) struct RunningChip {
     /// When the step that runs was started.
     started: Option<Instant>,
     board_deadline: Watchdog,
-    disk_deadline: Watchdog,
     totals: Totals,
     peak_bytes: [u64; 2],
 }
@@ -89,7 +85,6 @@ impl RunningChip {
             number: chip.plan.exchange.chip as usize,
             schedules: parts.iter().zip(chip.programs().step_by(2)).map(schedule).collect(),
             board_deadline: device.link().watchdog(),
-            disk_deadline: Watchdog::new(DISK_PATIENCE),
             device,
             pager,
             trace: None,
@@ -186,16 +181,10 @@ impl RunningChip {
     /// After a sleep: fails if the board is gone, or if it or the disk has stood still for too long.
     /// A board is not to blame while the disk or another chip keeps it waiting.
     pub fn watch(&mut self, has_rung: bool, awaits_peer: bool) -> Result<(), EngineError> {
-        let awaits_disk = self.pager.is_waiting_for_disk();
-        if awaits_disk || awaits_peer || !self.is_running() {
+        if self.pager.is_waiting_for_disk() || awaits_peer || !self.is_running() {
             self.board_deadline.excuse();
         }
-        if !awaits_disk {
-            self.disk_deadline.excuse();
-        }
-        if self.disk_deadline.has_run_out(self.pager.counters().transfers as u32) {
-            return Err(PagerError::Stalled(DISK_PATIENCE.as_secs()).into());
-        }
+        self.pager.watch_disk()?;
         Ok(self.device.link().check(has_rung, &mut self.board_deadline, "running a step")?)
     }
 
@@ -216,6 +205,7 @@ impl RunningChip {
     ) -> Result<(), EngineError> {
         self.started = None;
         self.pager.end_step()?;
+        self.audit(chip, input)?;
         let rate = self.device.descriptor().ticks_per_second as f64;
         let [length, stalled] = [report.ticks, report.stalled_ticks]
             .map(|ticks| Duration::try_from_secs_f64(ticks as f64 / rate).unwrap_or_default());
@@ -231,6 +221,23 @@ impl RunningChip {
         });
         let transfers = self.pager.take_transfers();
         trace.step(started, length, input.tokens.len(), ops, &transfers).map_err(EngineError::Trace)
+    }
+
+    /// A result counts only if the tables that led to it are still as the host wrote them.
+    fn audit(&mut self, chip: &Chip, input: &StepInput) -> Result<(), EngineError> {
+        let memory = self.device.memory();
+        let is_intact = memory.is_behind_bus()
+            || (memory.tables_start_with(&chip.words)
+                && self.pager.is_page_table_intact()
+                && self.holds(self.tables.runs, &input.runs)
+                && self.holds(self.tables.outputs, &input.outputs)
+                && self.holds(self.tables.blocks, &input.blocks));
+        is_intact.then_some(()).ok_or_else(|| self.device.link().overwrote_tables().into())
+    }
+
+    fn holds<T: Pod + PartialEq>(&self, table: Table<T>, records: &[T]) -> bool {
+        let words = self.device.memory().tables.words();
+        (0..).zip(records).all(|(index, &record)| table.get(words, index) == Some(record))
     }
 
     fn write<T: Pod>(&self, table: Table<T>, records: &[T]) {

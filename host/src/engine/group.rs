@@ -11,8 +11,8 @@ use super::machines::{Machines, Message};
 use super::relay::Relay;
 use super::trace::{self, Trace};
 use super::{EngineError, Setup, TierBytes, experts};
-use crate::device::{Device, Watchdog};
-use crate::os::{Span, doorbell, platform, signals};
+use crate::device::Device;
+use crate::os::{Span, Watchdog, doorbell, platform, signals};
 use crate::pager::{Backing, Pager};
 use crate::planner::Planned;
 

@@ -12,7 +12,7 @@ use super::group::Group;
 use super::relay::Parcel;
 use super::{EngineError, Setup};
 use crate::checkpoint::Fingerprint;
-use crate::device::Watchdog;
+use crate::os::Watchdog;
 use crate::os::doorbell;
 use crate::os::ranks::Ranks;
 use crate::planner::Planned;

@@ -6,6 +6,8 @@
 mod chip;
 mod error;
 mod experts;
+#[cfg(test)]
+mod faults;
 mod group;
 mod machines;
 mod marks;

@@ -1,4 +1,4 @@
-//! Steps of every shape, over a disk that misbehaves.
+//! Steps of every shape, over a disk whose answers a test may change.
 
 use std::io;
 use std::os::fd::BorrowedFd;
@@ -11,23 +11,20 @@ use crate::session::Budget;
 use crate::size::{KIB, MIB};
 use crate::{Model, Options, planner};
 
-const FIRST: SequenceId = SequenceId { model: 0, slot: 0 };
+pub(super) const FIRST: SequenceId = SequenceId { model: 0, slot: 0 };
 const SECOND: SequenceId = SequenceId { model: 0, slot: 1 };
 
 /// More tokens than the streamed plan has KV pages for in memory.
-const SPILLING: u32 = 230;
+pub(super) const SPILLING: u32 = 230;
 
-fn fixture(path: &str) -> Model {
+pub(super) fn fixture(path: &str) -> Model {
     Model::open(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/models").join(path))
         .unwrap()
 }
 
-fn tokens(count: u32, seed: u32) -> Vec<u32> {
+pub(super) fn tokens(count: u32, seed: u32) -> Vec<u32> {
     (0..count).map(|index| (index * index + seed * 31 + index * seed) % 101).collect()
 }
-
-/// From a call's number, direction and true outcome, to the outcome that the pager is told.
-type Fault = fn(u32, Direction, usize) -> io::Result<usize>;
 
 /// Changes the outcome of some of a real queue's calls.
 struct Faulty<F> {
@@ -67,7 +64,7 @@ impl<F: FnMut(u32, Direction, usize) -> io::Result<usize> + Send> Queue for Faul
 }
 
 /// With two sequences for each model. Unless `resident`, weights stream and state spills.
-fn start(
+pub(super) fn start(
     models: &[Model],
     resident: bool,
     fault: impl FnMut(u32, Direction, usize) -> io::Result<usize> + Send + 'static,
@@ -112,7 +109,7 @@ fn result(engine: &Engine, output: usize) -> Vec<u32> {
 }
 
 /// The logits after each token, fed one by one.
-fn decode(
+pub(super) fn decode(
     engine: &mut Engine,
     sequence: SequenceId,
     tokens: &[u32],
@@ -122,7 +119,7 @@ fn decode(
     tokens.chunks(1).map(row).collect()
 }
 
-fn alone(model: &Model, tokens: &[u32]) -> Vec<Vec<u32>> {
+pub(super) fn alone(model: &Model, tokens: &[u32]) -> Vec<Vec<u32>> {
     decode(&mut start(std::slice::from_ref(model), true, sound), FIRST, tokens).unwrap()
 }
 
@@ -164,55 +161,6 @@ fn two_models_take_turns_on_one_board() {
             assert!(rows.unwrap()[0] == expected[model][at], "model {model} at {at}");
         }
     }
-}
-
-#[test]
-fn short_interrupted_and_refused_transfers_are_completed() {
-    let (model, tokens) = (fixture("llama"), tokens(SPILLING, 1));
-    let expected = alone(&model, &tokens);
-    let faults: [Fault; 3] = [
-        |_, _, moved| Ok(moved.min(4096)),
-        |call, _, moved| match call % 3 {
-            0 => Err(io::ErrorKind::Interrupted.into()),
-            _ => Ok(moved.min(1000 * (1 + call as usize % 16))),
-        },
-        |call, _, moved| match call {
-            0 => Err(io::Error::from_raw_os_error(libc::EINVAL)),
-            _ => Ok(moved),
-        },
-    ];
-    for (fault, reader) in faults.into_iter().zip(["direct", "buffered", "buffered"]) {
-        let mut engine = start(std::slice::from_ref(&model), false, fault);
-        assert!(decode(&mut engine, FIRST, &tokens).unwrap() == expected);
-        assert!(engine.totals().disk.spilled_bytes > 0);
-        assert!(engine.reader().to_string().starts_with(reader));
-    }
-}
-
-#[test]
-fn a_failed_read_is_an_error_wherever_it_falls() {
-    let (model, tokens) = (fixture("llama"), tokens(30, 1));
-    for failing in (0..60).step_by(3) {
-        let fault = move |call, direction, moved| match direction {
-            Direction::Read if call >= failing => Err(io::Error::from_raw_os_error(libc::EIO)),
-            _ => Ok(moved),
-        };
-        let mut engine = start(std::slice::from_ref(&model), false, fault);
-        let error = decode(&mut engine, FIRST, &tokens).unwrap_err().to_string();
-        assert!(error.contains("Input/output error"), "{error}");
-        assert!(matches!(decode(&mut engine, FIRST, &[1]), Err(EngineError::Broken)));
-    }
-}
-
-#[test]
-fn a_full_spill_disk_is_an_error() {
-    let fault = |_, direction, moved| match direction {
-        Direction::Write => Err(io::Error::from_raw_os_error(libc::ENOSPC)),
-        Direction::Read => Ok(moved),
-    };
-    let mut engine = start(&[fixture("llama")], false, fault);
-    let error = decode(&mut engine, FIRST, &tokens(SPILLING, 1)).unwrap_err().to_string();
-    assert!(error.contains("No space left") && error.contains("--spill-dir"), "{error}");
 }
 
 #[test]

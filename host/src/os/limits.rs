@@ -128,9 +128,10 @@ impl Cgroup {
     /// The room under each limit from this cgroup up. In a container the path may not exist, and
     /// the mount itself holds the limit.
     fn rooms(&self) -> impl Iterator<Item = (&Path, u64)> {
-        let (limit, usage, prefix) = match self.is_v1 {
-            true => ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
-            false => ("memory.max", "memory.current", ""),
+        // Above `memory.high` the kernel kills nothing, but throttles a run to a crawl.
+        let (limits, usage, prefix): (&[&str], _, _) = match self.is_v1 {
+            true => (&["memory.limit_in_bytes"], "memory.usage_in_bytes", "total_"),
+            false => (&["memory.max", "memory.high"], "memory.current", ""),
         };
         let folders = self.folder.ancestors().take_while(|folder| folder.starts_with(&self.mount));
         folders.filter_map(move |folder| {
@@ -140,7 +141,8 @@ impl Cgroup {
             let cached =
                 |list| number_after(&statistics, &format!("{prefix}{list}_file")).unwrap_or(0);
             let used = number(usage)?.saturating_sub(cached("active") + cached("inactive"));
-            Some((folder, number(limit)?.saturating_sub(used)))
+            let limit = limits.iter().filter_map(|&limit| number(limit)).min()?;
+            Some((folder, limit.saturating_sub(used)))
         })
     }
 }
@@ -190,6 +192,16 @@ mod tests {
             ("sys/fs/cgroup/a/memory.current", "5\n".into()),
         ];
         assert_eq!(free_mib("0::/a\n", &files), 1024);
+    }
+
+    #[test]
+    fn a_throttle_counts_as_a_limit() {
+        let files = [
+            ("sys/fs/cgroup/a/memory.max", "max\n".into()),
+            ("sys/fs/cgroup/a/memory.high", (256 * MIB).to_string()),
+            ("sys/fs/cgroup/a/memory.current", (6 * MIB).to_string()),
+        ];
+        assert_eq!(free_mib("0::/a\n", &files), 250);
     }
 
     #[test]

@@ -11,6 +11,7 @@ pub(crate) mod ranks;
 pub(crate) mod signals;
 #[cfg(all(target_os = "linux", not(feature = "posix")))]
 pub(crate) mod uring;
+mod watchdog;
 
 /// Linux's own calls, or the plain POSIX ones that stand in for them.
 #[cfg_attr(all(target_os = "linux", not(feature = "posix")), path = "platform/linux.rs")]
@@ -19,3 +20,4 @@ pub(crate) mod platform;
 
 pub(crate) use far::FarMemory;
 pub(crate) use mapping::{HUGE_PAGE, Mapping, SharedMemory, Span, page_bytes};
+pub(crate) use watchdog::Watchdog;

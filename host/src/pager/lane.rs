@@ -63,9 +63,8 @@ impl Lane {
     }
 
     /// Whether the pages that have a frame are the first of `pages`.
-    pub fn is_prefix_of(&self, pages: &[PageId]) -> bool {
-        self.flights.len() <= pages.len()
-            && self.flights.iter().zip(pages).all(|(flight, page)| flight.access.page == *page)
+    pub fn is_prefix_of(&self, mut pages: impl Iterator<Item = PageId>) -> bool {
+        self.flights.iter().all(|flight| pages.next() == Some(flight.access.page))
     }
 
     /// Whether the disk has none of its frames.
@@ -112,7 +111,7 @@ impl Lane {
     /// waits for the preload to bring home.
     pub fn advance(&mut self, store: &mut Store) -> Option<PageId> {
         for Flight { access, frame, stage } in &mut self.flights {
-            if matches!(*stage, Stage::Lent(loan) if store.is_returned(access.page, loan)) {
+            if matches!(*stage, Stage::Lent(loan) if store.table().take_back(access.page, loan)) {
                 let is_written = matches!(access.kind, AccessKind::Update | AccessKind::Create);
                 let is_draining =
                     is_written && store.write_back(access.page, *frame) == Progress::Started;

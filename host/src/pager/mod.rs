@@ -21,12 +21,13 @@ mod lodgers;
 mod preload;
 mod state;
 mod store;
+mod table;
 
 use std::os::fd::BorrowedFd;
 use std::path::Path;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use forebay_shared::plan::{Chip, Home};
+use forebay_shared::plan::Chip;
 use forebay_shared::program::{ExpertSet, Guess, PageId};
 
 #[cfg(test)]
@@ -42,6 +43,10 @@ use self::preload::Preload;
 use self::store::Store;
 use crate::checkpoint::WeightFile;
 use crate::device::DeviceMemory;
+use crate::os::Watchdog;
+
+/// A disk that has to spin up, or a network file system that has to reconnect, answers in less.
+const DISK_PATIENCE: Duration = Duration::from_secs(120);
 
 /// One use of a page by the device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -84,7 +89,7 @@ pub(crate) struct Counters {
     pub spilled_bytes: u64,
     pub transfers: u64,
     /// The time with at least one transfer in flight.
-    pub busy: std::time::Duration,
+    pub busy: Duration,
     pub experts: ExpertCounters,
 }
 
@@ -118,6 +123,7 @@ pub(crate) struct Pager {
     lodgers: Lodgers,
     /// The rows that the last step was shown in place.
     aliases: Vec<PageId>,
+    disk_deadline: Watchdog,
 }
 
 /// Where a pager's bytes come from and go to.
@@ -150,6 +156,7 @@ impl Pager {
             experts,
             lodgers: Lodgers::default(),
             aliases: Vec::new(),
+            disk_deadline: Watchdog::new(DISK_PATIENCE),
         })
     }
 
@@ -166,7 +173,7 @@ impl Pager {
 
     /// Whether a page has to be named for a step that uses it, or is always in place.
     pub fn is_streamed(&self, page: PageId) -> bool {
-        !matches!(self.store.page(page).home, Home::Device(..))
+        self.store.is_away(page)
             || self.lodgers.contains(page)
             || self.lodgers.in_home_of(page, &self.store).is_some()
     }
@@ -179,25 +186,23 @@ impl Pager {
 
     /// Whether the lanes can take a new step: the last one's read-ahead was right or has landed.
     pub fn can_begin(&self, weights: &[PageId]) -> bool {
-        let weights = self.without_lodgers(weights);
-        weights.is_empty() || self.weights.is_prefix_of(&weights) || self.weights.is_idle()
+        self.weights.is_idle() || !self.has_read_wrongly(weights)
     }
 
-    fn without_lodgers(&self, weights: &[PageId]) -> Vec<PageId> {
-        let is_away = |&page: &PageId| !matches!(self.store.page(page).home, Home::Device(..));
-        weights.iter().copied().filter(is_away).collect()
+    /// A resident draft's step leaves alone what was read ahead for the model that it serves.
+    fn has_read_wrongly(&self, weights: &[PageId]) -> bool {
+        let mut weights = self.store.away(weights).peekable();
+        weights.peek().is_some() && !self.weights.is_prefix_of(weights)
     }
 
     /// Announces a step while the device is idle. Each list is in the order of use.
     pub fn begin_step(&mut self, weights: &[PageId], demand: impl Iterator<Item = Access>) {
-        let weights = &self.without_lodgers(weights)[..];
-        // A resident draft's step leaves alone what was read ahead for the model that it serves.
-        if !weights.is_empty() && !self.weights.is_prefix_of(weights) {
+        if self.has_read_wrongly(weights) {
             self.weights.withdraw_all(&self.store);
         }
         // The next step is expected to read the same weights.
-        let reads =
-            weights.iter().chain(weights).map(|&page| Access { page, kind: AccessKind::Read });
+        let twice = self.store.away(weights).chain(self.store.away(weights));
+        let reads = twice.map(|page| Access { page, kind: AccessKind::Read });
         self.weights.expect(reads.skip(self.weights.len()));
 
         self.aliases.drain(..).for_each(|page| self.store.withdraw(page));
@@ -207,7 +212,7 @@ impl Pager {
                 aliases.push(access.page);
                 false
             }
-            _ => !matches!(store.page(access.page).home, Home::Device(..)),
+            _ => store.is_away(access.page),
         }));
     }
 
@@ -243,7 +248,7 @@ impl Pager {
 
     /// Whether the device can take `page` now.
     pub fn is_present(&self, page: PageId) -> bool {
-        self.store.is_present(page)
+        self.store.table().is_present(page)
     }
 
     /// Does all that can be done now. Returns whether the device has been given a page.
@@ -277,6 +282,20 @@ impl Pager {
 
     pub fn is_waiting_for_disk(&self) -> bool {
         self.store.disk().in_flight() > 0
+    }
+
+    /// After a sleep: fails if the disk has had work, and has finished none of it for too long.
+    pub fn watch_disk(&mut self) -> Result<(), PagerError> {
+        if !self.is_waiting_for_disk() {
+            self.disk_deadline.excuse();
+        }
+        let is_stalled = self.disk_deadline.has_run_out(self.counters().transfers as u32);
+        if is_stalled { Err(PagerError::Stalled(DISK_PATIENCE.as_secs())) } else { Ok(()) }
+    }
+
+    /// Whether the host's half of the page table has only ever held what the host wrote.
+    pub fn is_page_table_intact(&self) -> bool {
+        self.store.table().is_intact()
     }
 
     pub fn reader(&self) -> Reader {

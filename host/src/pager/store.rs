@@ -3,16 +3,15 @@
 //! A file's tensors are not aligned to blocks, so every copy of a weights' page is its whole aligned
 //! span, and the device is told where in that span the page starts.
 
-use forebay_shared::device::{Frame, Lease, PageTable};
-use forebay_shared::plan::{
-    BLOCK_BYTES, Chip, ChipPlan, Content, Home, PlannedPage, Window, block_span,
-};
+use forebay_shared::device::{Frame, Lease};
+use forebay_shared::plan::{BLOCK_BYTES, Chip, Content, Home, PlannedPage, Window, block_span};
 use forebay_shared::program::{Bank, PageId};
 
 use super::disk::{Direction, Disk, Queue, Request};
 use super::error::PagerError;
 use super::files::{FileId, Files};
 use super::huge::HugePages;
+use super::table::HostTable;
 use super::{Access, AccessKind, Transfer};
 use crate::device::DeviceMemory;
 use crate::os::{SharedMemory, Span};
@@ -41,7 +40,7 @@ struct Extent {
 
 pub(super) struct Store {
     pages: Vec<PageState>,
-    plan: ChipPlan,
+    table: HostTable,
     memory: DeviceMemory,
     host_cache: (SharedMemory, Span),
     huge_banks: [HugePages; 2],
@@ -68,7 +67,7 @@ impl Store {
             |&planned: &PlannedPage| PageState { planned, last_loan: Lease::KEPT, is_home: false };
         let mut store = Self {
             pages: chip.pages.pages.iter().map(state).collect(),
-            plan: chip.plan.clone(),
+            table: HostTable::new(&chip.plan, memory),
             memory: memory.clone(),
             huge_banks: Bank::ALL.map(Bank::index).map(|bank| {
                 HugePages::new(memory.banks[bank].part(0, chip.plan.banks[bank].bytes))
@@ -101,6 +100,16 @@ impl Store {
 
     pub fn page(&self, page: PageId) -> &PlannedPage {
         &self.pages[page.index()].planned
+    }
+
+    /// Whether the page rests anywhere but on the device.
+    pub fn is_away(&self, page: PageId) -> bool {
+        !matches!(self.page(page).home, Home::Device(..))
+    }
+
+    /// Those of `pages` that do.
+    pub fn away(&self, pages: &[PageId]) -> impl Iterator<Item = PageId> {
+        pages.iter().copied().filter(|&page| self.is_away(page))
     }
 
     /// The disk that a page of weights is read from.
@@ -187,16 +196,12 @@ impl Store {
         self.publish(page, frame, self.whole(page).offset, Lease::KEPT);
     }
 
-    pub fn is_returned(&self, page: PageId, loan: Lease) -> bool {
-        self.table().is_returned(page, loan)
-    }
-
-    pub fn is_present(&self, page: PageId) -> bool {
-        self.table().look_up(page).flatten().is_some()
+    pub fn table(&self) -> &HostTable {
+        &self.table
     }
 
     pub fn withdraw(&self, page: PageId) {
-        self.table().withdraw(page).expect("the plan's pages fill its page table");
+        self.table.withdraw(page);
     }
 
     /// Takes written state from `frame` to its home.
@@ -360,11 +365,7 @@ impl Store {
     /// `frame` holds an aligned span, and the page starts where `file_offset` does within a block.
     fn publish(&mut self, page: PageId, frame: Frame, file_offset: u64, lease: Lease) {
         let frame = Frame { offset: frame.offset + file_offset % BLOCK_BYTES, ..frame };
-        self.table().publish(page, frame, lease).expect("the plan's pages fill its page table");
+        self.table.publish(page, frame, lease);
         self.published += 1;
-    }
-
-    fn table(&self) -> PageTable<'_> {
-        self.plan.page_table(self.memory.tables.words())
     }
 }

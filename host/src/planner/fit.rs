@@ -30,7 +30,7 @@ const LEAST_PAGE_BYTES: u64 = 16 * KIB;
 const MOST_WEIGHT_PAGES: u64 = 1 << 16;
 const MOST_PAGES: u64 = 1 << 24;
 /// What the plan, the pager and the page table keep for each page.
-const PAGE_RECORD_BYTES: u64 = 96;
+const PAGE_RECORD_BYTES: u64 = 112;
 /// Enough for some dozens of KV pages in flight.
 const DEMAND_WINDOW_BYTES: u64 = 2 * MIB;
 

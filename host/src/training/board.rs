@@ -140,6 +140,7 @@ impl Board {
                 self.is_broken = false;
                 return Ok(());
             }
+            self.pager.watch_disk()?;
             link.sleep(Some(self.pager.readiness()), &mut watchdog, "running a step")?;
         }
     }

@@ -1,12 +1,12 @@
-//! The command against a stand-in for the hub. The faults of a transfer are tested in `src/hub`.
+//! The command against a stand-in for the hub.
 
-#[allow(dead_code, reason = "those tests use the rest of it")]
+#[allow(dead_code, reason = "the tests in `src/hub` use the rest of it")]
 #[path = "../../src/hub/stand_in.rs"]
 mod stand_in;
 
 use std::fs;
 use std::path::Path;
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::thread;
 
 use serde_json::json;
@@ -15,6 +15,7 @@ use tempfile::TempDir;
 use self::stand_in::{Fault, REPO, StandIn};
 use crate::fixture::{self, Fixture, assert_refused, forebay, scratch};
 use crate::rewrite::{configure, shard};
+use crate::seeds::{finish, tally};
 
 const RUN: &str = "--tokens 5,6,7 -n 4 --memory 256MiB";
 
@@ -76,4 +77,43 @@ fn what_could_not_run_is_refused_before_any_weight_moves() {
     refused(&hub, "-p Hello --memory 256MiB", 1, &["no tokenizer"]);
     configure(model.path(), "quantization_config", json!({"quant_method": "gptq"}));
     refused(&Hub::serving(model.path()), RUN, 1, &["owner/model/config.json", "gptq"]);
+}
+
+#[test]
+fn seeded_faults_of_a_download_end_in_the_right_tokens_or_a_clear_error() {
+    let model = Fixture::named("llama").safetensors().unwrap();
+    let bytes = model.path().join("model.safetensors").metadata().unwrap().len() as usize;
+    let expected = forebay("run", model.path(), RUN).output().unwrap().stdout;
+    let outcomes = tally(60, 20, |seed, rng| {
+        let hub = Hub::serving(model.path());
+        let fault = match seed % 6 {
+            0 => Fault::Status([429, 500, 503, 403][rng.usize(..4)]),
+            1 => Fault::Stall,
+            2 => Fault::FlipByte,
+            _ => Fault::CutAfter(rng.usize(..bytes) >> rng.u32(..8)),
+        };
+        // The first request is for the header, which has no hash to show a flipped byte.
+        let spared = usize::from(matches!(fault, Fault::FlipByte) || rng.u8(..4) > 0);
+        let script = [vec![Fault::CutAfter(usize::MAX); spared], vec![fault; rng.usize(1..4)]];
+        hub.server.state().faults.extend(script.concat());
+        let run = || {
+            let mut command = hub.run(RUN);
+            command.env("HF_HUB_DOWNLOAD_TIMEOUT", if seed % 6 == 1 { "2" } else { "60" });
+            finish(command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap())
+        };
+
+        let first = run();
+        assert!(hub.server.state().faults.len() < script[1].len(), "it never struck");
+        let has_failed = !first.status.success();
+        if has_failed {
+            assert_refused(&first, 1, &["model.safetensors"]);
+        }
+        // Whatever a failure has left in the cache, the next run must get over it.
+        hub.server.state().faults.clear();
+        assert_eq!(if has_failed { run() } else { first }.stdout, expected);
+        let blobs = fs::read_dir(hub.home.path().join("hub/models--owner--model/blobs")).unwrap();
+        assert_eq!(blobs.count(), 2, "a file is left");
+        if has_failed { "an error" } else { "the right tokens" }.to_owned()
+    });
+    assert_eq!(outcomes.len(), 2);
 }

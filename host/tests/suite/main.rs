@@ -4,19 +4,24 @@
 
 mod fixture;
 mod rewrite;
+mod seeds;
 
 mod attached;
 mod boards;
 mod checkpoints;
 mod chips;
 mod command_line;
+mod corruption;
 mod downloads;
 mod experts;
 mod families;
+mod faults;
 mod kernels;
+mod machines;
 mod plans;
 mod ranks;
 mod same_bits;
+mod saved_elsewhere;
 mod scale;
 mod survival;
 mod talk;

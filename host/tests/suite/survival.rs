@@ -84,8 +84,12 @@ pub fn children_of(parent: u32) -> Vec<Pid> {
 pub fn ends_soon(process: Pid) -> bool {
     (0..1000).any(|_| {
         sleep(Duration::from_millis(10));
-        status_field(process, "State").is_none_or(|state| state.starts_with('Z'))
+        !is_running(process)
     })
+}
+
+pub fn is_running(process: Pid) -> bool {
+    status_field(process, "State").is_some_and(|state| !state.starts_with('Z'))
 }
 
 fn writable(path: &Path) -> File {

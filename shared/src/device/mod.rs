@@ -14,8 +14,13 @@ mod ferry;
 mod message;
 mod page_table;
 mod ring;
+#[cfg(test)]
+mod tests;
 mod upkeep;
 mod words;
+
+// The model checker compiles the rings and the page table with its own atomics in place of these.
+use core::sync::atomic;
 
 pub use control::{
     BootRequest, Control, CrashReport, Descriptor, Layout, LogLine, Region, WIRE_VERSION,

@@ -11,9 +11,9 @@
 //! owes it one of those pages, the host may withdraw any expert that was not announced.
 
 use core::num::NonZeroU32;
-use core::sync::atomic::{AtomicU32, Ordering};
 
 use super::Table;
+use super::atomic::{AtomicU32, Ordering};
 use crate::program::{Bank, PageId};
 
 const ABSENT: u32 = 0;
@@ -30,7 +30,7 @@ pub struct Frame {
 
 /// The terms on which the device may use a frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Lease(NonZeroU32);
+pub struct Lease(pub(super) NonZeroU32);
 
 impl Lease {
     /// Until the host withdraws the page.
@@ -105,40 +105,5 @@ impl<'a> PageTable<'a> {
 
     fn returned(&self, page: PageId) -> Option<&'a AtomicU32> {
         self.words.get(self.returns.start_of(page.0)?)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    const PAGE: PageId = PageId(1);
-    const FRAME: Frame = Frame { bank: Bank::HBM, offset: 5 << 32 | 7 };
-
-    #[test]
-    fn a_loan_serves_one_use_and_a_kept_page_serves_until_withdrawn() {
-        let words: [AtomicU32; 10] = Default::default();
-        let table = PageTable::new(&words, Table::new(0, 2), Table::new(8, 2));
-        assert_eq!(table.look_up(PAGE), Some(None));
-        assert_eq!(table.look_up(PageId(2)), None);
-
-        let loan = Lease::KEPT.next_loan();
-        table.publish(PAGE, FRAME, loan);
-        assert_eq!(table.look_up(PAGE), Some(Some((FRAME, loan))));
-        assert!(!table.is_returned(PAGE, loan));
-        table.give_back(PAGE, loan);
-        assert!(table.is_returned(PAGE, loan) && !table.is_returned(PAGE, loan.next_loan()));
-        assert_eq!(table.look_up(PAGE), Some(None));
-
-        table.publish(PAGE, FRAME, Lease::KEPT);
-        assert_eq!(table.look_up(PAGE), Some(Some((FRAME, Lease::KEPT))));
-        table.withdraw(PAGE);
-        assert_eq!(table.look_up(PAGE), Some(None));
-    }
-
-    #[test]
-    fn generations_wrap_without_meaning_kept() {
-        let last = Lease(NonZeroU32::new(KEPT - 1).unwrap());
-        assert_eq!(last.next_loan(), Lease::KEPT.next_loan());
     }
 }

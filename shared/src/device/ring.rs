@@ -4,11 +4,11 @@
 
 use core::marker::PhantomData;
 use core::num::Wrapping;
-use core::sync::atomic::{AtomicU32, Ordering};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::atomic::{AtomicU32, Ordering};
 use super::words::{Words, copy_in};
 
 const SLOTS: u32 = 8;
@@ -23,9 +23,9 @@ pub(super) struct Line(pub AtomicU32);
 #[derive(Debug)]
 #[repr(C)]
 pub struct Ring<M> {
-    produced: Line,
-    consumed: Line,
-    slots: [[AtomicU32; SLOT_WORDS]; SLOTS as usize],
+    pub(super) produced: Line,
+    pub(super) consumed: Line,
+    pub(super) slots: [[AtomicU32; SLOT_WORDS]; SLOTS as usize],
     message: PhantomData<fn(M) -> M>,
 }
 
@@ -120,33 +120,5 @@ impl Consumer {
         self.0 += 1;
         ring.consumed.0.store(self.0.0, Ordering::Release);
         postcard::from_bytes(bytemuck::bytes_of(&slot)).map(Some).map_err(|_| RingError::BadMessage)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn keeps_order_across_the_wrap_of_its_indices() {
-        let (ring, start) = (Ring::<u64>::default(), Wrapping(u32::MAX - 3));
-        ring.produced.0.store(start.0, Ordering::Relaxed);
-        ring.consumed.0.store(start.0, Ordering::Relaxed);
-        let (mut producer, mut consumer) = (Producer(start), Consumer(start));
-        (0..8).for_each(|message| producer.push(&ring, &message).unwrap());
-        assert_eq!(producer.push(&ring, &8), Err(RingError::Full));
-        (0..8).for_each(|message| assert_eq!(consumer.pop(&ring), Ok(Some(message))));
-        assert_eq!(consumer.pop(&ring), Ok(None));
-    }
-
-    #[test]
-    fn refuses_an_index_or_a_slot_that_the_other_side_scribbled_on() {
-        let ring = Ring::<bool>::default();
-        ring.produced.0.store(1000, Ordering::Relaxed);
-        assert_eq!(Consumer::default().pop(&ring), Err(RingError::BadIndex(1000)));
-        ring.produced.0.store(1, Ordering::Relaxed);
-        ring.slots[0][0].store(7, Ordering::Relaxed);
-        assert_eq!(Consumer::default().pop(&ring), Err(RingError::BadMessage));
-        assert_eq!(Producer::default().push(&ring, &true), Err(RingError::BadIndex(u32::MAX)));
     }
 }

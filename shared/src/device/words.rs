@@ -3,10 +3,11 @@
 use core::fmt;
 use core::marker::PhantomData;
 use core::ops::Range;
-use core::sync::atomic::{AtomicU32, Ordering};
 
 use bytemuck::Pod;
 use serde::{Deserialize, Serialize};
+
+use super::atomic::{AtomicU32, Ordering};
 
 /// Words that records can be copied out of: a private copy, or memory that the other side shares.
 pub trait Words {

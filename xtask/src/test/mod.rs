@@ -63,6 +63,8 @@ pub fn run(args: &Args) -> Result<()> {
     }
     let on_boards = ["--test", "suite", "--", "--ignored", "boards::"];
     steps.command("the library on emulated boards", cargo_test().args(on_boards));
+    let on_machines = ["--test", "suite", "--", "--ignored", "machines::"];
+    steps.command("a baseline CPU, and small file systems", cargo_test().args(on_machines));
     if steps.run("install a browser", || install::programs(&[("chromium", "chromium")])) {
         let in_browser = ["--test", "suite", "--", "--ignored", "plans::"];
         steps.command("the plan's page in a browser", cargo_test().args(in_browser));

@@ -8,7 +8,7 @@ use std::time::Duration;
 use forebay_shared::device::Errand;
 
 use super::PATIENCE;
-use crate::device::Watchdog;
+use crate::os::Watchdog;
 use crate::os::{FarMemory, Span};
 
 const PAUSE: Duration = Duration::from_micros(20);

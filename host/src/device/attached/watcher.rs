@@ -9,8 +9,8 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use super::bus::Interrupt;
-use crate::device::Watchdog;
 use crate::os::Span;
+use crate::os::Watchdog;
 use crate::os::doorbell::{self, Doorbell};
 
 const SHORTEST_PAUSE: Duration = Duration::from_micros(20);

@@ -9,12 +9,11 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 use std::{env, io, thread};
 
+use super::Watchdog;
 use super::doorbell::Doorbell;
 
 /// A rank that lives is heard from several times within this.
 const PATIENCE: Duration = Duration::from_secs(3);
-/// A longer gap between two looks means that this process was busy or stopped itself.
-const LONGEST_LOOK: Duration = Duration::from_millis(200);
 
 /// A rank and some bytes. No bytes only say that the rank lives.
 type Letter = (usize, Vec<u8>);
@@ -34,8 +33,7 @@ pub(crate) struct Ranks {
     incoming: Receiver<Letter>,
     bell: Doorbell,
     /// For each rank.
-    silences: Vec<Duration>,
-    looked: Instant,
+    silences: Vec<Watchdog>,
     carrier: thread::JoinHandle<()>,
 }
 
@@ -51,17 +49,8 @@ impl Ranks {
         let (bell, far) = Doorbell::pair()?;
         let wire = Wire { outgoing: to_carry, incoming: carried, bell: far };
         let (carrier, rank, count) = carrier::start(wire)?;
-        let (outgoing, silences) = (Some(outgoing), vec![Duration::ZERO; count]);
-        Ok(Self {
-            rank,
-            count,
-            outgoing,
-            incoming,
-            bell,
-            silences,
-            looked: Instant::now(),
-            carrier,
-        })
+        let silences = (0..count).map(|_| Watchdog::new(PATIENCE)).collect();
+        Ok(Self { rank, count, outgoing: Some(outgoing), incoming, bell, silences, carrier })
     }
 
     /// Readable when there is something to receive.
@@ -78,18 +67,17 @@ impl Ranks {
 
     pub fn receive(&mut self) -> Vec<Letter> {
         self.bell.answer();
-        let waited =
-            std::mem::replace(&mut self.looked, Instant::now()).elapsed().min(LONGEST_LOOK);
-        self.silences.iter_mut().for_each(|silence| *silence += waited);
-        self.silences[self.rank] = Duration::ZERO;
-        let letters = self.incoming.try_iter().inspect(|it| self.silences[it.0] = Duration::ZERO);
+        self.silences.iter_mut().for_each(|silence| _ = silence.has_run_out(0));
+        self.silences[self.rank].excuse();
+        let letters = self.incoming.try_iter().inspect(|it| self.silences[it.0].excuse());
         letters.filter(|(_, bytes)| !bytes.is_empty()).collect()
     }
 
     /// The rank that has been silent for longest, if that is too long.
     pub fn silent(&self) -> Option<usize> {
-        let longest = (0..self.count).max_by_key(|&rank| self.silences[rank]);
-        longest.filter(|&rank| self.silences[rank] > PATIENCE)
+        let overdue =
+            (0..self.count).filter_map(|rank| Some((self.silences[rank].overdue()?, rank)));
+        overdue.max().map(|(_, rank)| rank)
     }
 }
 

@@ -66,7 +66,7 @@ pub(super) fn able_to_fill(
     memory: &DeviceMemory,
     queue: Box<dyn Queue>,
 ) -> Result<Box<dyn Queue>, PagerError> {
-    if !memory.banks.iter().any(Span::is_far) {
+    if !memory.is_behind_bus() {
         return Ok(queue);
     }
     let threads = threads::Threads::new();

@@ -22,7 +22,7 @@ const TEMPLATE: &str = "{% for m in messages %}{{ m.role }}:{{ m.content }}</s>{
     {% if tools %}+{% endif %}{% if enable_thinking is false %}<think></think>{% else %}:{% endif %}";
 
 /// A fixture whose 101 tokens are three special ones, the script's, and single characters.
-fn talker(name: &str) -> TempDir {
+pub fn talker(name: &str) -> TempDir {
     let folder = Fixture::named(name).safetensors().unwrap();
     let added = ["<unk>", "<s>", "</s>"].into_iter().chain(SCRIPT);
     let characters = ('!'..='|').chain(['Ġ']).map(String::from);

@@ -32,6 +32,11 @@ impl Watchdog {
         self.look(count, Instant::now())
     }
 
+    /// By how much it had run out at the last look.
+    pub fn overdue(&self) -> Option<Duration> {
+        self.waited.checked_sub(self.patience)
+    }
+
     fn look(&mut self, count: u32, now: Instant) -> bool {
         // A longer gap means that we were stopped, or the machine slept. That is nobody's fault.
         self.waited += (now - std::mem::replace(&mut self.looked, now)).min(2 * Self::TICK);

@@ -1,0 +1,60 @@
+//! Rings and the page table on one thread. `tests/interleavings.rs` has them on two.
+
+use core::num::NonZeroU32;
+
+use super::atomic::{AtomicU32, Ordering};
+use super::*;
+use crate::program::{Bank, PageId};
+
+const PAGE: PageId = PageId(1);
+const FRAME: Frame = Frame { bank: Bank::HBM, offset: 5 << 32 | 7 };
+
+#[test]
+fn a_loan_serves_one_use_and_a_kept_page_serves_until_withdrawn() {
+    let words: [AtomicU32; 10] = Default::default();
+    let table = PageTable::new(&words, Table::new(0, 2), Table::new(8, 2));
+    assert_eq!(table.look_up(PAGE), Some(None));
+    assert_eq!(table.look_up(PageId(2)), None);
+
+    let loan = Lease::KEPT.next_loan();
+    table.publish(PAGE, FRAME, loan);
+    assert_eq!(table.look_up(PAGE), Some(Some((FRAME, loan))));
+    assert!(!table.is_returned(PAGE, loan));
+    table.give_back(PAGE, loan);
+    assert!(table.is_returned(PAGE, loan) && !table.is_returned(PAGE, loan.next_loan()));
+    assert_eq!(table.look_up(PAGE), Some(None));
+
+    table.publish(PAGE, FRAME, Lease::KEPT);
+    assert_eq!(table.look_up(PAGE), Some(Some((FRAME, Lease::KEPT))));
+    table.withdraw(PAGE);
+    assert_eq!(table.look_up(PAGE), Some(None));
+}
+
+#[test]
+fn generations_wrap_without_meaning_kept() {
+    let last = Lease(NonZeroU32::new(u32::MAX - 1).unwrap());
+    assert_eq!(last.next_loan(), Lease::KEPT.next_loan());
+}
+
+#[test]
+fn a_ring_keeps_order_across_the_wrap_of_its_indices() {
+    let (ring, start) = (Ring::<u64>::default(), u32::MAX - 3);
+    ring.produced.0.store(start, Ordering::Relaxed);
+    ring.consumed.0.store(start, Ordering::Relaxed);
+    let (mut producer, mut consumer) = (Producer::resume(&ring), Consumer::follow(&ring));
+    (0..8).for_each(|message| producer.push(&ring, &message).unwrap());
+    assert_eq!(producer.push(&ring, &8), Err(RingError::Full));
+    (0..8).for_each(|message| assert_eq!(consumer.pop(&ring), Ok(Some(message))));
+    assert_eq!(consumer.pop(&ring), Ok(None));
+}
+
+#[test]
+fn a_ring_refuses_an_index_or_a_slot_that_the_other_side_scribbled_on() {
+    let ring = Ring::<bool>::default();
+    ring.produced.0.store(1000, Ordering::Relaxed);
+    assert_eq!(Consumer::default().pop(&ring), Err(RingError::BadIndex(1000)));
+    ring.produced.0.store(1, Ordering::Relaxed);
+    ring.slots[0][0].store(7, Ordering::Relaxed);
+    assert_eq!(Consumer::default().pop(&ring), Err(RingError::BadMessage));
+    assert_eq!(Producer::default().push(&ring, &true), Err(RingError::BadIndex(u32::MAX)));
+}
