@@ -1,6 +1,7 @@
 //! Start-up, traps and stack guards for AArch64, at EL1.
 //!
 //! Interrupts are never taken. They only end a `wfi`, which they do even when masked in `DAIF`.
+//! Whatever enters the image has the MMU off, and has cleaned the image to the point of coherency.
 
 #[path = "aarch64_mmu.rs"]
 mod mmu;
@@ -15,9 +16,19 @@ global_asm!(
     .section .text.start, "ax"
     .global _start
 _start:                             // May run from anywhere, up to the jump to `linked`.
-    mrs     x19, mpidr_el1
-    and     x19, x19, #0xff
+    msr     daifset, #0xf
+    mrs     x19, mpidr_el1          // As in `core`.
+    tbz     x19, #{THREADED_BIT}, 0f
+    lsr     x19, x19, #8
+0:  and     x19, x19, #0xff
     cbnz    x19, 3f
+    ldr     x2, =_start             // Lines that an earlier stage left in the cache would hide
+    ldr     x3, =__trap_stack_end   // what is written before the MMU is on.
+7:  dc      civac, x2
+    add     x2, x2, #{SMALLEST_CACHE_LINE}
+    cmp     x2, x3
+    b.lo    7b
+    dsb     sy
     adr     x1, _start              // Move the image to where it was linked,
     ldr     x2, =_start
     ldr     x3, =__image_end
@@ -42,19 +53,22 @@ linked:
     ldr     x0, =vectors
     msr     vbar_el1, x0
     isb
+    msr     fpcr, xzr               // A reset leaves the rounding mode unknown.
     ldr     x0, =__stacks
     ldp     x1, x2, [x0]
     ldr     x3, [x0, #16]
     madd    x1, x19, x3, x1
-    add     x2, x1, x2
-    add     x1, x1, x3
-    mov     sp, x1
-    ldr     w0, ={PAINT}
-4:  str     w0, [x2], #4
-    cmp     x2, x1
+    add     x20, x1, x2
+    add     x21, x1, x3
+    mov     sp, x21
+    cbnz    x19, 8f
+    bl      forebay_mmu_on_coarsely
+    bl      {build_tables}
+8:  bl      forebay_mmu_on          // Before a later core touches its stack, which the first
+    ldr     w0, ={PAINT}            // may have in its cache.
+4:  str     w0, [x20], #4
+    cmp     x20, x21
     b.lo    4b
-    mov     x0, x19
-    bl      {mmu_on}
     mov     x0, x19
     b       forebay_main
 
@@ -93,9 +107,16 @@ trap_taken:
     "#,
     FLOATS_ON = const 3 << 20,
     PAINT = const stacks::PAINT,
-    mmu_on = sym mmu::turn_on,
+    THREADED_BIT = const THREADED_BIT,
+    SMALLEST_CACHE_LINE = const SMALLEST_CACHE_LINE,
+    build_tables = sym mmu::build_tables,
     trapped = sym trapped,
 );
+
+const SMALLEST_CACHE_LINE: usize = 16;
+
+/// `MPIDR_EL1.MT`: the lowest level of affinity counts threads, and the next one cores.
+const THREADED_BIT: usize = 24;
 
 unsafe extern "C" {
     fn _start() -> !;
@@ -112,12 +133,18 @@ extern "C" fn trapped(syndrome: usize, pc: usize, address: usize) -> ! {
     crash::trapped(kind, syndrome, pc, address)
 }
 
-/// The number of the calling core within its cluster.
-pub fn core() -> usize {
+/// The calling core's `MPIDR_EL1`, and the bit at which the core's number starts in it.
+fn affinity() -> (usize, usize) {
     let affinity: usize;
     // SAFETY: EL1 may read this register.
     unsafe { asm!("mrs {}, mpidr_el1", out(reg) affinity, options(nomem, nostack)) };
-    affinity & 0xff
+    (affinity, 8 * (affinity >> THREADED_BIT & 1))
+}
+
+/// The number of the calling core within its cluster.
+pub fn core() -> usize {
+    let (affinity, shift) = affinity();
+    affinity >> shift & 0xff
 }
 
 /// The generic timer's count.
@@ -128,18 +155,37 @@ pub fn counter() -> u64 {
     count
 }
 
-/// Has PSCI, reached by `hvc`, start a core at the start-up code.
+/// Has a hypervisor's PSCI, reached by `hvc`, start a core of this cluster at the start-up code.
 pub fn power_on(core: usize) {
+    cpu_on::<2>(core);
+}
+
+/// As [`power_on`], where PSCI is the secure firmware's, and reached by `smc`.
+pub fn power_on_by_smc(core: usize) {
+    cpu_on::<3>(core);
+}
+
+/// PSCI's `CPU_ON`, as a call to this exception level.
+fn cpu_on<const LEVEL: u32>(core: usize) {
     const CPU_ON: usize = 0xc400_0003;
+    /// The four levels of affinity. The other bits of the target must be 0.
+    const LEVELS: usize = 0xff_00ff_ffff;
+    /// `svc #0`, `hvc #0` and `smc #0` are this plus the level that they call.
+    const CALL: u32 = 0xd400_0000;
+    let (own, shift) = affinity();
+    let target = own & LEVELS & !(0xff << shift) | core << shift;
     let status: isize;
     device_fence();
     // SAFETY: the start-up code gives each core its own stack, and PSCI starts none twice.
     unsafe {
         asm!(
-            "hvc #0", inout("x0") CPU_ON => status, in("x1") core, in("x2") _start as *const (),
+            ".inst {call}", call = const CALL + LEVEL,
+            inout("x0") CPU_ON => status, in("x1") target, in("x2") _start as *const (),
             in("x3") 0, clobber_abi("C"),
         );
     }
+    // Its error codes have 32 bits.
+    let status = status as i32;
     assert!(status == 0, "PSCI refused to start core {core}: error {status}");
 }
 
@@ -176,7 +222,6 @@ pub(super) fn guard(_addresses: Range<usize>) {}
 /// # Safety
 /// A whole image for this board lies there.
 pub(super) unsafe fn enter(image: Range<usize>) -> ! {
-    const SMALLEST_CACHE_LINE: usize = 16;
     for line in image.clone().step_by(SMALLEST_CACHE_LINE) {
         // SAFETY: writing a line back changes no value.
         unsafe { asm!("dc civac, {}", in(reg) line, options(nostack)) };

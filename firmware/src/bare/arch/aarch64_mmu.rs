@@ -2,8 +2,11 @@
 //!
 //! Without the MMU all memory is device memory: uncached, with no atomics and no unaligned loads.
 //! Every GiB below the one that holds the firmware is taken for devices, and the rest for RAM.
+//!
+//! Compiled code may load from any address, so none runs with the MMU off. The first core builds the
+//! tables under a coarse map of whole GiBs.
 
-use core::arch::asm;
+use core::arch::global_asm;
 use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use crate::bare::stacks;
@@ -23,7 +26,7 @@ const RAM: usize = ACCESSED | 0b11 << 8 | 1 << 2;
 /// `MAIR_EL1`: 0 is Device-nGnRE, 1 is write-back RAM.
 const ATTRIBUTES: usize = 0xff04;
 /// `TCR_EL1`: 39-bit addresses, 4 KiB pages, cached and shared walks, no upper half, 40-bit RAM.
-const TRANSLATION: usize = 25 | 0b11_01_01 << 8 | 1 << 23 | 0b010 << 32;
+const TRANSLATION: usize = 25 | 0b11_01_01 << 8 | 1 << 23 | 0b10 << 30 | 0b010 << 32;
 /// `SCTLR_EL1` with only its reserved ones.
 pub(super) const OFF: usize = 0x30d0_0800;
 /// With the MMU, both caches and the stack alignment check.
@@ -34,6 +37,64 @@ struct Table([AtomicUsize; ENTRIES]);
 
 /// The root, the GiB of the stacks, and the two blocks that they may span.
 static TABLES: [Table; 4] = [const { Table([const { AtomicUsize::new(0) }; ENTRIES]) }; 4];
+
+static COARSE_ROOT: Table = Table([const { AtomicUsize::new(0) }; ENTRIES]);
+
+// Neither routine uses the stack, or a register above x5. The MMU is off while the root changes,
+// since a live block may not be replaced by a table ("break-before-make" in Arm's manual).
+global_asm!(
+    r#"
+    .section .text.forebay_mmu_on, "ax"
+    .balign 4
+    .global forebay_mmu_on_coarsely, forebay_mmu_on
+forebay_mmu_on_coarsely:
+    ldr     x0, ={coarse_root}
+    ldr     x1, =_start
+    lsr     x1, x1, #30
+    ldr     x2, ={DEVICE_BLOCK}
+    ldr     x3, ={RAM_BLOCK}
+    mov     x4, #0
+1:  cmp     x4, x1
+    csel    x5, x2, x3, lo
+    orr     x5, x5, x4, lsl #30
+    str     x5, [x0, x4, lsl #3]
+    add     x4, x4, #1
+    cmp     x4, #{ENTRIES}
+    b.lo    1b
+    b       2f
+
+forebay_mmu_on:
+    ldr     x0, ={tables}
+2:  ldr     x1, ={OFF}
+    ldr     x2, ={ATTRIBUTES}
+    ldr     x3, ={TRANSLATION}
+    ldr     x4, ={ON}
+    dsb     sy
+    msr     sctlr_el1, x1
+    isb
+    msr     mair_el1, x2
+    msr     tcr_el1, x3
+    msr     ttbr0_el1, x0
+    isb
+    tlbi    vmalle1
+    dsb     sy
+    isb
+    msr     sctlr_el1, x4
+    isb
+    ret
+    .ltorg
+    .text
+    "#,
+    DEVICE_BLOCK = const DEVICE | IS_BLOCK,
+    RAM_BLOCK = const RAM | IS_BLOCK,
+    ENTRIES = const ENTRIES,
+    OFF = const OFF,
+    ON = const ON,
+    ATTRIBUTES = const ATTRIBUTES,
+    TRANSLATION = const TRANSLATION,
+    coarse_root = sym COARSE_ROOT,
+    tables = sym TABLES,
+);
 
 impl Table {
     fn fill(&self, start: usize, step: usize, entry: impl Fn(usize) -> usize) {
@@ -47,10 +108,15 @@ impl Table {
     }
 }
 
-fn build_tables() {
+/// Called by the start-up code of the first core, before any other starts.
+pub(super) extern "C" fn build_tables() {
     let [root, middle, leaves @ ..] = &TABLES;
     let first = stacks::guard(0).start;
     let (home, paged) = (first / GIBIBYTE * GIBIBYTE, first / BLOCK * BLOCK);
+    assert!(
+        stacks::guard(stacks::count()).start <= paged + 2 * BLOCK,
+        "the stacks take over 2 MiB"
+    );
     root.fill(0, GIBIBYTE, |address| match address.cmp(&home) {
         core::cmp::Ordering::Less => address | DEVICE | IS_BLOCK,
         core::cmp::Ordering::Equal => middle.descriptor(),
@@ -66,22 +132,4 @@ fn build_tables() {
             if is_guard { 0 } else { address | RAM | IS_TABLE_OR_PAGE }
         });
     }
-}
-
-/// Called by the start-up code of each core; of the first before any other starts.
-pub(super) extern "C" fn turn_on(core: usize) {
-    if core == 0 {
-        build_tables();
-    }
-    // SAFETY: the tables are whole, and every address in use keeps its meaning.
-    unsafe {
-        asm!(
-            "msr mair_el1, {}", "msr tcr_el1, {}", "msr ttbr0_el1, {}", "dsb sy", "isb",
-            "tlbi vmalle1", "dsb sy", "isb", "msr sctlr_el1, {}", "isb",
-            in(reg) ATTRIBUTES, in(reg) TRANSLATION, in(reg) TABLES.as_ptr(), in(reg) ON,
-            options(nostack),
-        );
-    }
-    let paged_end = stacks::guard(0).start / BLOCK * BLOCK + 2 * BLOCK;
-    assert!(stacks::guard(stacks::count()).start <= paged_end, "the stacks take over 2 MiB");
 }
