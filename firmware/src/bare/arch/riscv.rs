@@ -1,6 +1,7 @@
 //! Start-up, traps and stack guards for RV32 and RV64, in machine mode.
 //!
 //! Interrupts are never taken. They only end a `wfi`, which they do even when masked in `mstatus`.
+//! Quoted titles are those of the privileged specification.
 
 use core::arch::{asm, global_asm};
 use core::ops::Range;
@@ -48,10 +49,14 @@ _start:                             # May run from anywhere, up to the jump to `
     jr      t1
 
 linked:
-    lla     t0, trap
-    csrw    mtvec, t0
     li      t0, {UNITS_ON}
     csrs    mstatus, t0
+    lla     t0, 9f                  # "Reset" leaves the rounding mode open, even to illegal ones.
+    csrw    mtvec, t0
+    csrw    {FCSR}, zero            # A hart without floats traps, to the next line.
+    .balign 4
+9:  lla     t0, trap
+    csrw    mtvec, t0
     lla     t0, __stacks
     load_word sp, 0*{WORD}(t0)
     load_word t1, 1*{WORD}(t0)
@@ -100,6 +105,7 @@ trap_taken:
     SOFTWARE = const SOFTWARE_INTERRUPT,
     WAKES = const SOFTWARE_INTERRUPT | EXTERNAL_INTERRUPT,
     UNITS_ON = const FLOATS_ON | VECTORS_ON,
+    FCSR = const 3,
     PAINT = const stacks::PAINT,
     trapped = sym trapped,
 );
@@ -107,7 +113,7 @@ trap_taken:
 // Bits of `mie` and `mip`.
 const SOFTWARE_INTERRUPT: usize = 1 << 3;
 const EXTERNAL_INTERRUPT: usize = 1 << 11;
-// Bits of `mstatus`, which stay 0 on a hart without the unit.
+// Bits of `mstatus`, which do nothing on a hart without the unit.
 const FLOATS_ON: usize = 1 << 13;
 const VECTORS_ON: usize = 1 << 9;
 
@@ -131,7 +137,8 @@ pub fn core() -> usize {
     hart
 }
 
-/// Sleeps until a software or an external interrupt is pending.
+/// Sleeps until a software or an external interrupt is pending. It may return early ("Wait for
+/// Interrupt").
 pub fn wait_for_interrupt() {
     // SAFETY: it only waits.
     unsafe { asm!("wfi", options(nostack)) };
@@ -155,7 +162,8 @@ pub(super) fn illegal_instruction() {
     unsafe { asm!("unimp", options(nostack)) };
 }
 
-/// Makes the calling core trap on any access to `addresses`, until it is reset.
+/// Makes the calling core trap on any access to `addresses`, until it is reset ("Physical Memory
+/// Protection"). The hart needs two PMP entries, with a grain of 4 KiB or less.
 pub(super) fn guard(addresses: Range<usize>) {
     // PMP entry 1: from the address of entry 0 up to its own, no access, and locked, which makes it
     // bind machine mode too.
