@@ -1,4 +1,6 @@
 //! Arm's generic interrupt controller, version 2.
+//!
+//! A core's number is taken for that of its CPU interface.
 
 use super::Registers;
 
@@ -24,7 +26,8 @@ impl Gic {
         Self { distributor: Registers(distributor), cpu: Registers(cpu) }
     }
 
-    /// Lets interrupts, and software interrupt 0 among them, wake the calling core.
+    /// Lets interrupts, and software interrupt 0 among them, wake the calling core (`GICD_CTLR`,
+    /// `GICD_ISENABLER0`, `GICC_PMR`, `GICC_CTLR`).
     pub fn join(self) {
         self.distributor.write(Self::CONTROL, 1u32);
         self.distributor.write(Self::SET_ENABLE, 1u32);
@@ -32,20 +35,21 @@ impl Gic {
         self.cpu.write(Self::CONTROL, 1u32);
     }
 
-    /// Lets a shared interrupt wake core 0.
+    /// Lets a shared interrupt wake core 0 (`GICD_ITARGETSRn`, `GICD_ISENABLERn`).
     pub fn enable(self, interrupt: usize) {
         assert!(interrupt < 1020);
         self.distributor.write(Self::TARGETS + interrupt, 1u8);
         self.distributor.write(Self::SET_ENABLE + interrupt / 32 * 4, 1u32 << (interrupt % 32));
     }
 
-    /// Sends software interrupt 0 to a core.
+    /// Sends software interrupt 0 to a core (`GICD_SGIR`).
     pub fn interrupt(self, core: usize) {
         assert!(core < 8);
         self.distributor.write(Self::SOFTWARE_INTERRUPT, 1u32 << (16 + core));
     }
 
-    /// Acknowledges the pending interrupt, has `quiet` lower it, and ends it.
+    /// Acknowledges the pending interrupt, has `quiet` lower it, and ends it (`GICC_IAR`,
+    /// `GICC_EOIR`).
     pub fn serve(self, quiet: impl FnOnce()) {
         let interrupt: u32 = self.cpu.read(Self::ACKNOWLEDGE);
         quiet();

@@ -16,8 +16,9 @@ pub use uart::{Ns16550, Pl011};
 
 use super::arch::device_fence;
 
-/// A device's registers. Each access is ordered with the accesses to RAM around it, so that a ring
-/// never overtakes the message that it announces.
+/// A device's registers. A write comes after all earlier accesses, so that a ring never overtakes
+/// the message that it announces. Any access comes before all later ones, so that a read never
+/// overtakes the command that it depends on, which RISC-V allows in a relaxed I/O region.
 #[derive(Clone, Copy, Debug)]
 struct Registers(usize);
 
@@ -36,5 +37,6 @@ impl Registers {
         unsafe {
             core::ptr::with_exposed_provenance_mut::<T>(self.0 + offset).write_volatile(value);
         }
+        device_fence();
     }
 }

@@ -1,4 +1,6 @@
 //! RISC-V's interrupt controllers, in SiFive's layout.
+//!
+//! Quoted titles are those of the ACLINT and PLIC specifications.
 
 use super::Registers;
 
@@ -15,7 +17,7 @@ impl Clint {
         Self(Registers(address))
     }
 
-    /// The timer's count, read in halves so that a 32-bit hart can.
+    /// The timer's count, read in halves so that a 32-bit hart can ("MTIME Register").
     pub fn time(self) -> u64 {
         loop {
             let [high, low, again] = [4, 0, 4].map(|half| self.0.read::<u32>(Self::TIME + half));
@@ -25,11 +27,10 @@ impl Clint {
         }
     }
 
-    /// Raises or lowers a hart's software interrupt.
+    /// Raises or lowers a hart's software interrupt ("MSIP Registers").
     pub fn interrupt(self, hart: usize, raised: bool) {
         assert!(hart < 4095);
         self.0.write(4 * hart, u32::from(raised));
-        crate::bare::arch::device_fence();
     }
 
     pub(in crate::bare) fn is_interrupted(self, hart: usize) -> bool {
@@ -37,7 +38,7 @@ impl Clint {
     }
 }
 
-/// The platform-level interrupt controller, as hart 0 sees it in machine mode.
+/// The platform-level interrupt controller, through context 0, taken for hart 0's machine mode.
 #[derive(Clone, Copy, Debug)]
 pub struct Plic(Registers);
 
@@ -52,7 +53,8 @@ impl Plic {
         Self(Registers(address))
     }
 
-    /// Lets a source wake hart 0.
+    /// Lets a source wake hart 0 ("Interrupt Priorities", "Interrupt Enables", "Priority
+    /// Thresholds").
     pub fn enable(self, source: usize) {
         assert!(source < 1024);
         let word = Self::ENABLE + source / 32 * 4;
@@ -61,7 +63,8 @@ impl Plic {
         self.0.write(Self::THRESHOLD, 0u32);
     }
 
-    /// Claims the pending interrupt, has `quiet` lower it, and completes it.
+    /// Claims the pending interrupt, has `quiet` lower it, and completes it ("Interrupt Claim
+    /// Process", "Interrupt Completion"). With none pending it claims 0, whose completion is ignored.
     pub fn serve(self, quiet: impl FnOnce()) {
         let source: u32 = self.0.read(Self::CLAIM);
         quiet();

@@ -1,4 +1,6 @@
 //! UARTs as doorbells: a byte in either direction is a ring, whatever its value.
+//!
+//! The baud rate and the frame stay as an earlier stage, or the port, has set them.
 
 use core::convert::Infallible;
 
@@ -62,7 +64,7 @@ impl Ns16550 {
     const INTERRUPT_ENABLE: usize = 1;
     const LINE_STATUS: usize = 5;
 
-    /// Raises its interrupt while a ring waits.
+    /// Raises its interrupt while a ring waits (`IER`, bit 0, which covers a FIFO's timeout too).
     pub fn listen(self) {
         self.0.write(Self::INTERRUPT_ENABLE, 1u8);
     }
@@ -76,16 +78,19 @@ impl Pl011 {
     const FLAGS: usize = 0x18;
     const CONTROL: usize = 0x30;
     const INTERRUPT_MASK: usize = 0x38;
+    const NOTHING_RECEIVED: u32 = 1 << 4;
     const RECEIVE: u32 = 1 << 4;
+    /// With the FIFO on, this is all that a lone byte raises.
+    const RECEIVE_TIMEOUT: u32 = 1 << 6;
     const BOTH_WAYS_ON: u32 = 0x301;
 
-    /// Turns it on, and raises its interrupt while a ring waits.
+    /// Turns it on (`UARTCR`), and raises its interrupt while a ring waits (`UARTIMSC`).
     pub fn listen(self) {
         self.0.write(Self::CONTROL, Self::BOTH_WAYS_ON);
-        self.0.write(Self::INTERRUPT_MASK, Self::RECEIVE);
+        self.0.write(Self::INTERRUPT_MASK, Self::RECEIVE | Self::RECEIVE_TIMEOUT);
     }
 
     fn has_byte(self) -> bool {
-        self.0.read::<u32>(Self::FLAGS) & Self::RECEIVE == 0
+        self.0.read::<u32>(Self::FLAGS) & Self::NOTHING_RECEIVED == 0
     }
 }
