@@ -4,14 +4,21 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::Arc;
+use std::thread::{self, ThreadId};
+use std::time::{Duration, Instant};
 
 use io_uring::{IoUring, opcode, types};
 
-use super::Span;
+use super::{Span, doorbell};
+
+/// How long the kernel may refuse jobs, and how long a drop waits for each.
+const PATIENCE: Duration = Duration::from_secs(1);
+const PAUSE: Duration = Duration::from_millis(1);
 
 /// One `pread` or `pwrite`, with a note of the caller's.
 struct Job<T> {
     note: T,
+    thread: ThreadId,
     _keep_alive: (Arc<File>, Span),
 }
 
@@ -41,7 +48,8 @@ impl<T> Uring<T> {
         } else {
             opcode::Read::new(descriptor, start, bytes).offset(offset).build()
         };
-        self.jobs[slot] = Some(Job { note, _keep_alive: (file, memory) });
+        self.jobs[slot] =
+            Some(Job { note, thread: thread::current().id(), _keep_alive: (file, memory) });
         // SAFETY: the job keeps the file open and the memory mapped until its completion is taken.
         unsafe { self.ring.submission().push(&entry.user_data(slot as u64)) }
             .expect("the ring has an entry for each job");
@@ -49,20 +57,42 @@ impl<T> Uring<T> {
 
     pub fn submit(&mut self) -> io::Result<()> {
         while !self.ring.submission().is_empty() {
-            match self.ring.submit() {
-                Err(error) if error.kind() != io::ErrorKind::Interrupted => return Err(error),
-                _ => {}
-            }
+            persist(|| self.ring.submit())?;
         }
         Ok(())
     }
 
-    /// A finished job's note, and the bytes that it moved.
+    /// A finished job's note, and the bytes that it moved. `Interrupted` asks to push it again.
     pub fn pop(&mut self) -> Option<(T, io::Result<usize>)> {
         let done = self.ring.completion().next()?;
         let job = self.jobs.get_mut(done.user_data() as usize)?.take()?;
-        let moved = usize::try_from(done.result());
-        Some((job.note, moved.map_err(|_| io::Error::from_raw_os_error(-done.result()))))
+        let moved = usize::try_from(done.result()).map_err(|_| {
+            // The kernel fails the jobs of a thread that ends, and a session may outlive the
+            // thread that last read ahead for it. A true error comes again.
+            if job.thread == thread::current().id() {
+                io::Error::from_raw_os_error(-done.result())
+            } else {
+                io::ErrorKind::Interrupted.into()
+            }
+        });
+        Some((job.note, moved))
+    }
+}
+
+/// Repeats a call that a signal broke off, or that the kernel had no room for just then: `EINTR`,
+/// `EAGAIN` and `EBUSY` in io_uring_enter(2).
+fn persist(mut enter: impl FnMut() -> io::Result<usize>) -> io::Result<usize> {
+    let mut waited = Duration::ZERO;
+    loop {
+        let outcome = enter();
+        match outcome.as_ref().map_err(io::Error::raw_os_error) {
+            Err(Some(libc::EINTR)) => {}
+            Err(Some(libc::EAGAIN | libc::EBUSY)) if waited < PATIENCE => {
+                thread::sleep(PAUSE);
+                waited += PAUSE;
+            }
+            _ => return outcome,
+        }
     }
 }
 
@@ -75,15 +105,72 @@ impl<T> AsFd for Uring<T> {
 
 impl<T> Drop for Uring<T> {
     fn drop(&mut self) {
-        let patience = types::Timespec::new().sec(1);
-        let arguments = types::SubmitArgs::new().timespec(&patience);
-        while self.jobs.iter().any(Option::is_some) {
-            if self.pop().is_none()
-                && self.ring.submitter().submit_with_args(1, &arguments).is_err()
+        // The kernel never sees the jobs that were not submitted. The wait for the others is a
+        // `poll`, since io_uring_enter(2) has no timeout before Linux 5.11.
+        let unsubmitted = self.ring.submission().len();
+        let mut deadline = Instant::now() + PATIENCE;
+        while self.jobs.iter().flatten().count() > unsubmitted {
+            if self.pop().is_some() {
+                deadline = Instant::now() + PATIENCE;
+            } else if Instant::now() > deadline
+                || doorbell::wait([self.as_fd()], Some(PATIENCE)).is_err()
             {
                 // The kernel may still write there, so the memory must never be unmapped.
                 std::mem::forget(std::mem::take(&mut self.jobs));
             }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::os::SharedMemory;
+
+    fn page() -> Span {
+        SharedMemory::new(4096).unwrap().map().unwrap()
+    }
+
+    #[test]
+    fn a_kernel_that_is_short_of_room_is_asked_again() {
+        let failure = |code| Err(io::Error::from_raw_os_error(code));
+        let mut refusals = [libc::EAGAIN, libc::EINTR, libc::EBUSY].into_iter();
+        assert_eq!(persist(|| refusals.next().map_or(Ok(7), failure)).unwrap(), 7);
+        for code in [libc::EBADF, libc::EAGAIN] {
+            assert_eq!(persist(|| failure(code)).unwrap_err().raw_os_error(), Some(code));
+        }
+    }
+
+    #[test]
+    fn a_failure_counts_only_on_the_thread_that_pushed_the_job() {
+        let Ok(mut ring) = Uring::new(4) else { return };
+        let read_only = Arc::new(File::open("/dev/null").unwrap());
+        let write = |ring: &mut Uring<()>| {
+            ring.push(Arc::clone(&read_only), 0, page(), true, ());
+            ring.submit().unwrap();
+            doorbell::wait([ring.as_fd()], Some(10 * PATIENCE)).unwrap();
+        };
+        thread::scope(|scope| scope.spawn(|| write(&mut ring)).join().unwrap());
+        assert_eq!(ring.pop().unwrap().1.unwrap_err().kind(), io::ErrorKind::Interrupted);
+        write(&mut ring);
+        assert_eq!(ring.pop().unwrap().1.unwrap_err().raw_os_error(), Some(libc::EBADF));
+    }
+
+    #[test]
+    fn a_drop_waits_for_submitted_jobs_and_starts_no_others() {
+        let Ok(mut ring) = Uring::new(4) else { return };
+        let zeros = Arc::new(File::open("/dev/zero").unwrap());
+        let [submitted, queued] = [page(), page()];
+        [&submitted, &queued].iter().for_each(|memory| memory.copy_in(&[1; 4096]));
+        ring.push(Arc::clone(&zeros), 0, submitted.clone(), false, ());
+        ring.submit().unwrap();
+        ring.push(Arc::clone(&zeros), 0, queued.clone(), false, ());
+        drop(ring);
+        assert_eq!(Arc::strong_count(&zeros), 1);
+        for (memory, expected) in [(submitted, 0), (queued, 1)] {
+            let mut bytes = [9u8; 4096];
+            memory.copy_out(&mut bytes);
+            assert_eq!(bytes, [expected; 4096]);
         }
     }
 }
