@@ -4,6 +4,7 @@ use std::collections::hash_map::{Entry, HashMap};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 use std::{io, thread};
 
 use super::{Queue, Request};
@@ -11,6 +12,9 @@ use crate::os::doorbell::Doorbell;
 
 const THREADS: usize = 6;
 const STACK_BYTES: usize = 64 << 10;
+
+/// How long a drop waits for each request.
+const PATIENCE: Duration = Duration::from_secs(1);
 
 type Outcome = (Request, io::Result<usize>);
 
@@ -21,6 +25,7 @@ pub(super) struct Threads {
     reporter: Reporter,
     outcomes: Receiver<Outcome>,
     doorbell: Doorbell,
+    outstanding: usize,
 }
 
 #[derive(Clone)]
@@ -38,7 +43,7 @@ impl Threads {
     pub fn new() -> io::Result<Self> {
         let ((report, outcomes), (doorbell, far)) = (mpsc::channel(), Doorbell::pair()?);
         let reporter = Reporter(report, Arc::new(far));
-        Ok(Self { pools: HashMap::new(), reporter, outcomes, doorbell })
+        Ok(Self { pools: HashMap::new(), reporter, outcomes, doorbell, outstanding: 0 })
     }
 
     fn pool(&mut self, device: u64) -> io::Result<&Sender<Request>> {
@@ -64,12 +69,23 @@ impl Threads {
     }
 }
 
+impl Drop for Threads {
+    /// A request that ran on would write to a card after its session, and its mapping would keep the
+    /// card locked against the next one.
+    fn drop(&mut self) {
+        while self.outstanding > 0 && self.outcomes.recv_timeout(PATIENCE).is_ok() {
+            self.outstanding -= 1;
+        }
+    }
+}
+
 impl Queue for Threads {
     fn name(&self) -> &'static str {
         "threads"
     }
 
     fn push(&mut self, request: Request) {
+        self.outstanding += 1;
         match self.pool(request.file.device) {
             Ok(pool) => pool.send(request).expect("the readers live as long as their queue"),
             // Not as it is: the usual cause is `EAGAIN`, which would be taken for "try again".
@@ -83,13 +99,40 @@ impl Queue for Threads {
 
     fn pop(&mut self) -> Option<(Request, io::Result<usize>)> {
         // An outcome is sent before its ring, so none is missed by looking again after answering.
-        self.outcomes.try_recv().ok().or_else(|| {
+        let outcome = self.outcomes.try_recv().ok().or_else(|| {
             self.doorbell.answer();
             self.outcomes.try_recv().ok()
-        })
+        })?;
+        self.outstanding -= 1;
+        Some(outcome)
     }
 
     fn readiness(&self) -> BorrowedFd<'_> {
         self.doorbell.as_fd()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs::File;
+
+    use forebay_shared::program::PageId;
+
+    use super::super::{Direction, DiskFile, FileId};
+    use super::*;
+    use crate::os::SharedMemory;
+
+    #[test]
+    fn no_request_outlives_the_queue() {
+        const BYTES: u64 = 1 << 20;
+        let file = DiskFile::new(File::open("/dev/zero").unwrap(), false);
+        let mut threads = Threads::new().unwrap();
+        for page in 0..4 * THREADS as u32 {
+            let memory = SharedMemory::new(BYTES).unwrap().map().unwrap();
+            let source = (FileId::Spill, Arc::clone(&file));
+            threads.push(Request::new(PageId(page), source, Direction::Read, 0..BYTES, memory));
+        }
+        drop(threads);
+        assert_eq!(Arc::strong_count(&file), 1);
     }
 }
