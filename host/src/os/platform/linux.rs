@@ -7,10 +7,11 @@ use std::path::Path;
 use std::ptr;
 use std::sync::atomic::AtomicU32;
 
+use forebay_shared::plan::BLOCK_BYTES;
 use nix::fcntl::{FcntlArg, OFlag, PosixFadviseAdvice, fcntl, posix_fadvise};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::signal::Signal;
-use nix::sys::statfs::{TMPFS_MAGIC, statfs};
+use nix::sys::statfs::{FsType, TMPFS_MAGIC, statfs};
 
 /// The name under which other runs find this one's memory.
 pub(crate) const MEMORY_NAME: &str = "forebay";
@@ -29,15 +30,54 @@ pub(crate) fn unlinked_file(folder: &Path) -> io::Result<File> {
 
 /// Whether files in `folder` take RAM.
 pub(crate) fn is_in_memory(folder: &Path) -> bool {
-    statfs(folder).is_ok_and(|found| found.filesystem_type() == TMPFS_MAGIC)
+    const RAMFS_MAGIC: FsType = FsType(0x8584_58f6_u32 as _);
+    statfs(folder).is_ok_and(|found| [TMPFS_MAGIC, RAMFS_MAGIC].contains(&found.filesystem_type()))
 }
 
 /// Makes reads and writes pass the page cache by, or go through it with no read-ahead.
 pub(crate) fn set_direct(file: &File, direct: bool) -> io::Result<()> {
+    if direct && !direct_alignments(file).is_none_or(suit_blocks) {
+        return Err(io::ErrorKind::Unsupported.into());
+    }
     let mut flags = OFlag::from_bits_retain(fcntl(file, FcntlArg::F_GETFL)?);
     flags.set(OFlag::O_DIRECT, direct);
     fcntl(file, FcntlArg::F_SETFL(flags))?;
     Ok(posix_fadvise(file, 0, 0, PosixFadviseAdvice::POSIX_FADV_RANDOM)?)
+}
+
+/// What direct I/O asks of addresses and of offsets, if the file system says (`STATX_DIOALIGN`, Linux
+/// 6.1). It may accept `O_DIRECT` for a file that has none, and then fills the page cache in silence.
+#[cfg(target_env = "gnu")]
+fn direct_alignments(file: &File) -> Option<[u32; 2]> {
+    use std::os::fd::AsRawFd;
+    let (descriptor, wanted) = (file.as_raw_fd(), libc::STATX_DIOALIGN);
+    // SAFETY: the record is all integers.
+    let mut found: libc::statx = unsafe { std::mem::zeroed() };
+    // SAFETY: the path is a C string, and the kernel writes one record.
+    let status = unsafe {
+        let path = c"".as_ptr();
+        libc::syscall(
+            libc::SYS_statx,
+            descriptor,
+            path,
+            libc::AT_EMPTY_PATH,
+            wanted,
+            &raw mut found,
+        )
+    };
+    (status == 0 && found.stx_mask & wanted != 0)
+        .then_some([found.stx_dio_mem_align, found.stx_dio_offset_align])
+}
+
+/// `libc` has the record for glibc alone.
+#[cfg(not(target_env = "gnu"))]
+fn direct_alignments(_file: &File) -> Option<[u32; 2]> {
+    None
+}
+
+/// Whether whole blocks meet these alignments. One of 0 means that there is no direct I/O.
+fn suit_blocks(alignments: [u32; 2]) -> bool {
+    alignments.into_iter().all(|bytes| BLOCK_BYTES.is_multiple_of(bytes.into()))
 }
 
 /// Drops a clean run of a file from the page cache.
@@ -98,4 +138,15 @@ pub(crate) fn private_bytes(process: u32) -> Option<u64> {
     let status = fs::read_to_string(format!("/proc/{process}/status")).ok()?;
     let fields = ["RssAnon:", "VmPTE:"].into_iter();
     fields.map(|field| Some(super::limits::number_after(&status, field)? << 10)).sum()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn direct_reads_need_alignments_that_a_block_meets() {
+        assert!(suit_blocks([4, 512]) && suit_blocks([4096, 4096]));
+        assert!(!suit_blocks([0, 0]) && !suit_blocks([512, 16384]));
+    }
 }
