@@ -2,7 +2,10 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+
+use crate::os::page_bytes;
 
 const PCI_DEVICES: &str = "/sys/bus/pci/devices";
 const UIO_DEVICES: &str = "/sys/class/uio";
@@ -10,6 +13,10 @@ const UIO_DEVICES: &str = "/sys/class/uio";
 /// `IORESOURCE_MEM`, among the flags of a PCI resource.
 const IS_MEMORY: u64 = 0x200;
 const BARS: usize = 6;
+
+/// The upper byte of a PCI device's command register, and the Interrupt Disable bit in it.
+const UPPER_COMMAND: u64 = 5;
+const INTERRUPT_DISABLE: u8 = 1 << 2;
 
 /// Where a device is.
 #[derive(Clone, Debug)]
@@ -24,7 +31,16 @@ pub(super) enum Address {
 pub(super) struct Window {
     pub path: PathBuf,
     pub offset: u64,
+    /// A mapping starts on a page, and the memory this many bytes into it.
+    pub lead: u64,
     pub bytes: u64,
+}
+
+/// A BAR or a UIO map, in the terms of [`Window`].
+#[derive(Debug, Default, PartialEq)]
+struct Memory {
+    lead: u64,
+    bytes: u64,
 }
 
 impl Address {
@@ -43,25 +59,19 @@ impl Address {
     }
 
     pub fn window(&self) -> io::Result<Window> {
-        let sizes = match self {
-            Self::Pci(folder) => bar_sizes(&read(&folder.join("resource"))?),
-            Self::Uio(node) => {
-                let real = node.canonicalize().map_err(blame(node))?;
-                let maps = Path::new(UIO_DEVICES).join(real.file_name().unwrap_or_default());
-                let size = |map| read(&maps.join(format!("maps/map{map}/size"))).ok();
-                (0..).map_while(size).map(|text| hex(text.trim()).unwrap_or(0)).collect()
-            }
+        let memories = match self {
+            Self::Pci(folder) => bars(&read(&folder.join("resource"))?, page_bytes()),
+            Self::Uio(node) => maps(&uio_folder(node)?),
         };
-        let largest = (0..).zip(sizes).filter(|&(_, bytes)| bytes > 0).max_by_key(|&(_, it)| it);
-        let (index, bytes) = largest.ok_or_else(|| io::Error::other("it has no memory to map"))?;
-        Ok(match self {
-            Self::Pci(folder) => {
-                Window { path: folder.join(format!("resource{index}")), offset: 0, bytes }
-            }
-            Self::Uio(node) => {
-                Window { path: node.clone(), offset: index * crate::os::page_bytes(), bytes }
-            }
-        })
+        let largest =
+            (0..).zip(memories).filter(|(_, it)| it.bytes > 0).max_by_key(|(_, it)| it.bytes);
+        let (index, Memory { lead, bytes }) =
+            largest.ok_or_else(|| io::Error::other("it has no memory to map"))?;
+        let (path, offset) = match self {
+            Self::Pci(folder) => (folder.join(format!("resource{index}")), 0),
+            Self::Uio(node) => (node.clone(), index * page_bytes()),
+        };
+        Ok(Window { path, offset, lead, bytes })
     }
 
     /// Has a PCI device answer to its addresses, if no driver has seen to that.
@@ -76,39 +86,80 @@ impl Address {
 
     /// The interrupt of a UIO device that has one. sysfs gives a PCI device none.
     pub fn interrupt(&self, opened: &File) -> Option<Interrupt> {
-        let Self::Uio(_) = self else { return None };
-        let interrupt = Interrupt(opened.try_clone().ok()?);
-        // A driver that never masks its interrupt has no way to unmask it either.
-        let unmasked = interrupt.unmask().map_err(|error| error.raw_os_error());
-        matches!(unmasked, Ok(()) | Err(Some(libc::ENOSYS))).then_some(interrupt)
+        let Self::Uio(node) = self else { return None };
+        Interrupt::new(opened.try_clone().ok()?, &uio_folder(node).ok()?)
     }
 }
 
-/// A UIO node, which can be read once its device has interrupted.
-pub(super) struct Interrupt(pub File);
+pub(super) struct Interrupt {
+    /// Can be read once its device has interrupted.
+    pub node: File,
+    /// The device's PCI configuration space, if the interrupt is unmasked there.
+    config: Option<File>,
+}
 
 impl Interrupt {
+    /// `None` if the interrupt cannot be let through, so that the board has to be polled.
+    fn new(node: File, folder: &Path) -> Option<Self> {
+        // This driver masks each interrupt in the command register, and leaves it to us to undo
+        // that ("Generic PCI UIO driver" in the kernel's UIO HOWTO).
+        let is_generic = read(&folder.join("name")).is_ok_and(|it| it.trim() == "uio_pci_generic");
+        let open = || File::options().read(true).write(true).open(folder.join("device/config"));
+        let interrupt = Self { node, config: is_generic.then(open).transpose().ok()? };
+        // Any other driver that has no way to unmask its interrupt is taken never to mask it.
+        let unmasked = interrupt.unmask().map_err(|error| error.raw_os_error());
+        matches!(unmasked, Ok(()) | Err(Some(libc::ENOSYS))).then_some(interrupt)
+    }
+
     /// Takes the interrupt that has come, and lets the next one through.
     pub fn acknowledge(&self) -> io::Result<()> {
-        (&self.0).read_exact(&mut [0; 4])?;
+        (&self.node).read_exact(&mut [0; 4])?;
         // If that fails, the watcher's timeout finds the next ring.
         let _ = self.unmask();
         Ok(())
     }
 
     fn unmask(&self) -> io::Result<()> {
-        (&self.0).write_all(&1u32.to_ne_bytes())
+        if let Some(config) = &self.config {
+            let mut command = [0];
+            config.read_exact_at(&mut command, UPPER_COMMAND)?;
+            config.write_all_at(&[command[0] & !INTERRUPT_DISABLE], UPPER_COMMAND)?;
+        }
+        // This also tells a device with no interrupt, by `EIO`.
+        (&self.node).write_all(&1u32.to_ne_bytes())
     }
 }
 
 /// Each line of `resource` gives a BAR's first and last address, and its flags.
-fn bar_sizes(resource: &str) -> Vec<u64> {
-    let size = |line: &str| match line.split_whitespace().map(hex).collect::<Option<Vec<_>>>()?[..]
-    {
-        [first, last, flags] if flags & IS_MEMORY != 0 => last.checked_sub(first)?.checked_add(1),
+fn bars(resource: &str, page_bytes: u64) -> Vec<Memory> {
+    let bar = |line: &str| match line.split_whitespace().map(hex).collect::<Option<Vec<_>>>()?[..] {
+        [first, last, flags] if flags & IS_MEMORY != 0 => {
+            let bytes = last.checked_add(1)?.checked_sub(first)?;
+            Some(Memory { lead: first % page_bytes, bytes })
+        }
         _ => None,
     };
-    resource.lines().take(BARS).map(|line| size(line).unwrap_or(0)).collect()
+    resource.lines().take(BARS).map(|line| bar(line).unwrap_or_default()).collect()
+}
+
+/// A map's `offset` is to be added to what `mmap` returns ("How UIO works" in the UIO HOWTO). The
+/// generic drivers count it in `size`.
+fn maps(folder: &Path) -> Vec<Memory> {
+    let map = |index: usize| {
+        let number = |name: &str| {
+            let text = read(&folder.join(format!("maps/map{index}/{name}"))).ok()?;
+            Some(hex(text.trim()).unwrap_or(0))
+        };
+        let lead = number("offset").unwrap_or(0);
+        Some(Memory { lead, bytes: number("size")?.saturating_sub(lead) })
+    };
+    (0..).map_while(map).collect()
+}
+
+/// The folder in sysfs of a UIO node.
+fn uio_folder(node: &Path) -> io::Result<PathBuf> {
+    let real = node.canonicalize().map_err(blame(node))?;
+    Ok(Path::new(UIO_DEVICES).join(real.file_name().unwrap_or_default()))
 }
 
 fn hex(text: &str) -> Option<u64> {
@@ -121,4 +172,44 @@ fn read(path: &Path) -> io::Result<String> {
 
 pub(super) fn blame(path: &Path) -> impl FnOnce(io::Error) -> io::Error {
     move |error| io::Error::new(error.kind(), format!("{}: {error}", path.display()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn sysfs(files: &[(&str, &[u8])]) -> tempfile::TempDir {
+        let folder = tempfile::tempdir().unwrap();
+        for (name, bytes) in files {
+            let path = folder.path().join(name);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, bytes).unwrap();
+        }
+        folder
+    }
+
+    #[test]
+    fn a_memory_may_start_inside_a_page() {
+        let found = bars("0xe0008000 0xe000ffff 0x40200\n0x1000 0x10ff 0x40101\n", 64 << 10);
+        assert_eq!(found, [Memory { lead: 0x8000, bytes: 0x8000 }, Memory::default()]);
+        let folder = sysfs(&[("maps/map0/size", b"0x20000\n"), ("maps/map0/offset", b"0x1000\n")]);
+        assert_eq!(maps(folder.path()), [Memory { lead: 0x1000, bytes: 0x1f000 }]);
+    }
+
+    #[test]
+    fn the_generic_pci_driver_is_unmasked_in_the_command_register_after_each_interrupt() {
+        let masked = [0, 0, 0, 0, 0x06, 0x05];
+        let folder = sysfs(&[("name", b"uio_pci_generic\n"), ("device/config", &masked)]);
+        let config = folder.path().join("device/config");
+        let node = || File::options().read(true).write(true).open("/dev/zero").unwrap();
+
+        let interrupt = Interrupt::new(node(), folder.path()).unwrap();
+        assert_eq!(fs::read(&config).unwrap(), [0, 0, 0, 0, 0x06, 0x01]);
+        fs::write(&config, masked).unwrap();
+        interrupt.acknowledge().unwrap();
+        assert_eq!(fs::read(&config).unwrap(), [0, 0, 0, 0, 0x06, 0x01]);
+
+        fs::remove_file(&config).unwrap();
+        assert!(Interrupt::new(node(), folder.path()).is_none());
+    }
 }

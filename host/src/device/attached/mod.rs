@@ -82,7 +82,7 @@ fn unreachable_board(board: &str, source: io::Error) -> DeviceError {
 /// Locks a device against other hosts, maps it, and reads its descriptor.
 fn open(name: &str, address: &Address) -> Result<(File, Span, Descriptor), DeviceError> {
     let (board, failed) = (name.to_owned(), |source| unreachable_board(name, source));
-    let Window { path, offset, bytes } = address.window().map_err(failed)?;
+    let Window { path, offset, lead, bytes } = address.window().map_err(failed)?;
     let file = File::options().read(true).write(true).open(&path);
     let file = file.map_err(bus::blame(&path)).map_err(failed)?;
     match file.try_lock() {
@@ -90,11 +90,12 @@ fn open(name: &str, address: &Address) -> Result<(File, Span, Descriptor), Devic
         Err(TryLockError::WouldBlock) => return Err(DeviceError::InUse { board, path }),
         Err(TryLockError::Error(error)) => return Err(failed(error)),
     }
-    if bytes < size_of::<Control>() as u64 {
+    if bytes < size_of::<Control>() as u64 || !lead.is_multiple_of(align_of::<Control>() as u64) {
         return Err(DeviceError::NoFirmware { board });
     }
     address.enable().map_err(failed)?;
-    let window = Span::map(&file, offset, bytes).map_err(bus::blame(&path)).map_err(failed)?;
+    let window = Span::map(&file, offset, lead + bytes).map_err(bus::blame(&path));
+    let window = window.map_err(failed)?.rest(lead);
     match (window.control().crash(), window.control().descriptor()) {
         (Some(report), _) => {
             Err(DeviceError::Crashed { board, cause: format!("{}\nreset it", report.text()) })

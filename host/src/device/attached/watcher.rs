@@ -45,7 +45,7 @@ fn watch(memory: &Span, driver: &Doorbell, interrupt: Option<&Interrupt>) -> io:
         }
         match interrupt {
             Some(interrupt) => {
-                let lines = [interrupt.0.as_fd(), driver.as_fd()];
+                let lines = [interrupt.node.as_fd(), driver.as_fd()];
                 if let [true, _] = doorbell::wait(lines, Some(Watchdog::TICK))? {
                     interrupt.acknowledge()?;
                 }
