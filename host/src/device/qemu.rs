@@ -142,10 +142,11 @@ impl Transport for Running {
             Some(status) => format!("QEMU ended with {status}"),
             None => "QEMU closed its doorbell".to_owned(),
         };
-        let mut said = String::new();
+        let mut said = Vec::new();
         // Without its last words, the status has to do.
         let _ = self.complaints.rewind();
-        let _ = (&self.complaints).take(4096).read_to_string(&mut said);
+        let _ = (&self.complaints).take(4096).read_to_end(&mut said);
+        let said = String::from_utf8_lossy(&said);
         iter::once(ending.as_str()).chain(said.lines()).collect::<Vec<_>>().join("\n")
     }
 
