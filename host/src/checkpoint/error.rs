@@ -81,6 +81,15 @@ pub(crate) enum Defect {
          convert the model again with a current llama.cpp"
     )]
     GgufVersion { version: u32 },
+    #[error(
+        "a big-endian GGUF file, and only little-endian ones are supported\n  \
+         use the model's little-endian file"
+    )]
+    BigEndian,
+    #[error(
+        "too long: its header accounts for {expected} bytes, but it has {found}\n  {FETCH_AGAIN}"
+    )]
+    TooLong { expected: u64, found: u64 },
     #[error("metadata key {key} is not {expected}\n  convert the model again")]
     MetadataType { key: String, expected: &'static str },
     #[error(

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use serde::de::DeserializeOwned;
 
+use super::json_gauge::JsonGauge;
 use super::{CheckpointError, Defect, file, limits};
 
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
@@ -18,10 +19,11 @@ pub(crate) fn read_json(path: &Path) -> Result<Option<serde_json::Value>, Checkp
     file::is_listed(path).then(|| read_as(path)).transpose()
 }
 
-pub(super) fn read_as<T: DeserializeOwned>(path: &Path) -> Result<T, CheckpointError> {
+pub(crate) fn read_as<T: DeserializeOwned>(path: &Path) -> Result<T, CheckpointError> {
     let (_, value) = file::parse(path, |reader, identity| {
         let mut text = Vec::with_capacity(limits::JSON_BYTES.admit(identity.bytes)?);
         reader.take(identity.bytes).read_to_end(&mut text)?;
+        JsonGauge::new(limits::JSON_VALUES, limits::STRING_BYTES).pass(&text)?;
         parse(&text).map_err(Defect::Json)
     })?;
     Ok(value)

@@ -12,6 +12,12 @@ pub(super) struct Limit {
 /// The safetensors format's own bound, applied to GGUF too.
 pub(super) const HEADER_BYTES: Limit = Limit { what: "bytes of header", most: 100_000_000 };
 pub(super) const JSON_BYTES: Limit = Limit { what: "bytes of JSON", most: 64 << 20 };
+/// As deep as `serde_json` parses. What it skips, it follows to any depth.
+pub(super) const JSON_DEPTH: Limit = Limit { what: "levels of nested JSON", most: 127 };
+/// In a file that is held as a tree, where a value of two bytes takes 32 or more.
+pub(super) const JSON_VALUES: Limit = Limit { what: "JSON values", most: 4 << 20 };
+/// In a safetensors header or a `tokenizer.json`.
+pub(super) const STREAMED_JSON_VALUES: Limit = Limit { what: "JSON values", most: 16 << 20 };
 pub(super) const FILES: Limit = Limit { what: "weight files", most: 10_000 };
 pub(super) const TENSORS: Limit = Limit { what: "tensors", most: 1_000_000 };
 pub(super) const DIMENSIONS: Limit = Limit { what: "dimensions in one tensor", most: 8 };

@@ -8,6 +8,7 @@ mod file;
 mod fingerprint;
 mod gguf;
 mod json;
+mod json_gauge;
 mod limits;
 mod locate;
 mod safetensors;
@@ -23,7 +24,11 @@ pub(crate) use fingerprint::Fingerprint;
 pub(crate) use gguf::GgufMetadata;
 #[cfg(feature = "hub")]
 pub(crate) use gguf::pass_header as pass_gguf_header;
+#[cfg(feature = "hub")]
+pub(crate) use json::read_as as read_json_as;
 pub(crate) use json::read_json;
+#[cfg(feature = "text")]
+pub(crate) use json_gauge::stream_json;
 pub(crate) use tensor::{Encoding, Tensor};
 
 use locate::Entry;

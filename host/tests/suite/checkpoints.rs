@@ -188,7 +188,7 @@ fn any_gguf_alignment_but_zero_gives_the_same_logits() {
 fn a_gguf_type_that_no_kernel_reads_is_named_with_those_that_are() {
     let (mut gguf, folder) = (Gguf::read(&Fixture::named("llama").gguf().unwrap()), scratch());
     let path = folder.path().join("model.gguf");
-    for (code, name) in [(999, "type 999"), (26, "type I32")] {
+    for (code, name) in [(999, "type 999"), (26, "type I32"), (43, "type GGUF F8_E4M3")] {
         gguf.tensors[1].type_code = code;
         gguf.write(&path, 32);
         refused(&path, &[&gguf.tensors[1].name, name, "Q4_K", "BF16"]);
@@ -340,4 +340,113 @@ fn a_recurrent_model_goes_back_to_a_mark_and_gives_the_same_logits() {
         assert!(bits(&[generation.logits().to_vec()]) == bits(&fresh), "{length}");
         assert_eq!(generation.take(3).count(), 3);
     }
+}
+
+/// Why a file that starts with `bytes`, and goes on with zeros, is not opened.
+fn complaint(name: &str, bytes: &[u8], zeros: u64) -> String {
+    let folder = copy_of("llama");
+    let path = folder.path().join(name);
+    fs::write(&path, bytes).unwrap();
+    File::options().write(true).open(&path).unwrap().set_len(bytes.len() as u64 + zeros).unwrap();
+    let model = if name.ends_with(".gguf") { &path } else { folder.path() };
+    let error = Model::open(model).unwrap_err().to_string();
+    assert!(error.contains(name), "{error}");
+    error
+}
+
+#[test]
+fn a_safetensors_header_that_breaks_the_format_or_a_limit_is_refused() {
+    let entry = |name: &str, start: u64| {
+        format!(r#""{name}":{{"dtype":"F32","shape":[1],"data_offsets":[{start},{}]}}"#, start + 4)
+    };
+    let (a, ones) = (entry("a", 0), "1,".repeat(1000));
+    for (entries, data_bytes, words) in [
+        (a.clone(), 5, "too long"),
+        (entry("a", 4), 8, "bytes before tensor a"),
+        (format!("{a},{}", entry("b", 8)), 12, "bytes before tensor b"),
+        (format!("{a},{}", entry("b", 2)), 6, "overlaps"),
+        (format!("{a},{}", entry("a", 4)), 8, "twice"),
+        (a.replace("[1]", "[2]"), 4, "does not fill"),
+        (a.replace("[1]", &format!("[{ones}1]")), 4, "9 dimensions"),
+        (entry(&"n".repeat(70_000), 0), 4, "65536 bytes in one name"),
+        (format!(r#""__metadata__":{}"#, "[".repeat(1000)), 0, "128 levels"),
+    ] {
+        let header = format!("{{{entries}}}");
+        let file = [&(header.len() as u64).to_le_bytes(), header.as_bytes()].concat();
+        let error = complaint(WEIGHTS, &file, data_bytes);
+        assert!(error.contains(words), "{error}");
+    }
+    let error = complaint(WEIGHTS, &[&100_000_001u64.to_le_bytes()[..], b"{"].concat(), 1 << 30);
+    assert!(error.contains("bytes of header"), "{error}");
+}
+
+#[test]
+fn padding_long_metadata_and_empty_tensors_change_nothing() {
+    let folder = copy_of("llama");
+    let path = folder.path().join(WEIGHTS);
+    let file = fs::read(&path).unwrap();
+    let (length, rest) = file.split_first_chunk().unwrap();
+    let (header, data) = rest.split_at(u64::from_le_bytes(*length) as usize);
+    let mut header: Value = serde_json::from_slice(header).unwrap();
+    header["__metadata__"] = json!({"thumbnail": "[".repeat(100_000)});
+    header["visual.empty"] = json!({"dtype": "I64", "shape": [0, 3], "data_offsets": [0, 0]});
+    let header = format!("{header}   ");
+    let file = [&(header.len() as u64).to_le_bytes(), header.as_bytes(), data].concat();
+    fs::write(&path, file).unwrap();
+    assert_same_logits(folder.path(), "llama");
+}
+
+#[test]
+fn a_gguf_header_past_a_limit_is_refused_at_the_number_that_says_so() {
+    let long = |number: u64| number.to_le_bytes().to_vec();
+    let word = |number: u32| number.to_le_bytes().to_vec();
+    let counts = |tensors, keys| [word(3), long(tensors), long(keys)].concat();
+    let name = [long(1), b"k".to_vec()].concat();
+    let key = |kind| [counts(0, 1), name.clone(), word(kind)].concat();
+    for (header, words) in [
+        (vec![word(3 << 24)], "big-endian"),
+        (vec![word(1)], "version 1"),
+        (vec![counts(1_000_001, 0)], "1000001 tensors"),
+        (vec![counts(0, 65_537)], "65537 metadata keys"),
+        (vec![counts(0, 1), long(65_536)], "bytes in one name"),
+        (vec![counts(1, 0), name.clone(), word(9)], "9 dimensions"),
+        (vec![key(8), long(1 << 29)], "bytes in one string"),
+        (vec![key(9), word(0), long(1 << 29)], "items in one array"),
+        (vec![key(9), [word(9), long(1)].concat().repeat(9)], "nested arrays"),
+    ] {
+        let error = complaint("model.gguf", &[b"GGUF".to_vec(), header.concat()].concat(), 1 << 30);
+        assert!(error.contains(words), "{error}");
+    }
+}
+
+#[test]
+fn a_gguf_type_that_is_only_listed_has_the_size_that_ggml_gives_it() {
+    for (code, bytes) in [(9u32, 72), (42, 18), (43, 64)] {
+        let mut file = b"GGUF\x03\0\0\0".to_vec();
+        // One tensor and no key. It has no name, and one dimension of 64.
+        file.extend([1, 0, 0].map(u64::to_le_bytes).concat());
+        file.extend([&1u32.to_le_bytes()[..], &64u64.to_le_bytes(), &code.to_le_bytes()].concat());
+        let error = complaint("model.gguf", &file, 8);
+        assert!(error.contains(&format!("at least {} bytes", 64 + bytes)), "{error}");
+    }
+}
+
+#[test]
+fn a_config_or_an_index_past_a_limit_is_refused() {
+    let deep = format!(r#"{{"unread": {}"#, "[".repeat(1000));
+    let wide = format!("[{}", "0,".repeat(4 << 20));
+    for name in ["config.json", INDEX] {
+        for (text, zeros, words) in [
+            (deep.as_str(), 0, "128 levels"),
+            (wide.as_str(), 0, "JSON values"),
+            ("{", 1 << 30, "bytes of JSON"),
+        ] {
+            let error = complaint(name, text.as_bytes(), zeros);
+            assert!(error.contains(words), "{error}");
+        }
+    }
+    let shards: serde_json::Map<_, _> =
+        (0..10_001).map(|shard| (shard.to_string(), shard.to_string().into())).collect();
+    let error = complaint(INDEX, json!({"weight_map": shards}).to_string().as_bytes(), 0);
+    assert!(error.contains("10001 weight files"), "{error}");
 }

@@ -23,6 +23,9 @@ pub(super) fn parse(reader: impl Read, file_bytes: u64) -> Result<Header, Defect
         return Err(Defect::UnknownFormat);
     }
     let version = cursor.u32()?;
+    if version.swap_bytes() == 3 {
+        return Err(Defect::BigEndian);
+    }
     if !matches!(version, 2 | 3) {
         return Err(Defect::GgufVersion { version });
     }

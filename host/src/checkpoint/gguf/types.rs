@@ -1,5 +1,5 @@
-//! GGUF's tensor type codes, from `GGMLQuantizationType` and `GGML_QUANT_SIZES` in the `gguf`
-//! Python package.
+//! GGUF's tensor type codes, from `ggml_type` in ggml's `ggml.h`, with the sizes of the blocks in
+//! its `ggml-common.h`.
 
 use forebay_shared::weight::WeightType;
 
@@ -32,8 +32,8 @@ const SUPPORTED: [(u32, WeightType); 23] = [
 ];
 
 /// Types that we can list but not run: code, name, and the weights and bytes of a block.
-const LISTED: [(u32, &str, (usize, usize)); 11] = [
-    (9, "Q8_1", (32, 40)),
+const LISTED: [(u32, &str, (usize, usize)); 13] = [
+    (9, "Q8_1", (32, 36)),
     (15, "Q8_K", (256, 292)),
     (24, "I8", (1, 1)),
     (25, "I16", (1, 2)),
@@ -44,6 +44,9 @@ const LISTED: [(u32, &str, (usize, usize)); 11] = [
     (35, "TQ2_0", (256, 66)),
     (40, "NVFP4", (64, 36)),
     (41, "Q1_0", (128, 18)),
+    (42, "Q2_0", (64, 18)),
+    // Not the safetensors type of that name, which goes with a tensor of scales.
+    (43, "GGUF F8_E4M3", (1, 1)),
 ];
 
 /// The encoding that `code` stands for, with the weights and bytes of its block.

@@ -1,12 +1,13 @@
 //! Parses a safetensors header: its length in 8 bytes, then a JSON object with an entry a tensor.
 
 use std::fmt;
-use std::io::Read;
+use std::io::{self, Read};
 
 use forebay_shared::weight::WeightType;
 use serde::Deserialize;
-use serde::de::{self, Deserializer, IgnoredAny, MapAccess, Visitor};
+use serde::de::{self, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 
+use crate::checkpoint::json_gauge::JsonGauge;
 use crate::checkpoint::tensor::{self, FileTensors};
 use crate::checkpoint::{Defect, Encoding, Tensor, limits};
 
@@ -28,29 +29,80 @@ pub(super) fn parse(mut reader: impl Read, file_bytes: u64) -> Result<FileTensor
         return Err(truncated(data_start));
     }
 
-    let mut json = serde_json::Deserializer::from_reader(b"{".chain(reader).take(header_bytes));
+    let gauge = JsonGauge::new(limits::STREAMED_JSON_VALUES, limits::NAME_BYTES);
+    let text = gauge.around(b"{".chain(reader).take(header_bytes));
+    let mut json = serde_json::Deserializer::from_reader(text);
     let mut tensors = json
         .deserialize_map(Entries { data_start })
         .and_then(|tensors| json.end().map(|()| tensors))
         .map_err(|error| match error.is_io() {
-            true => Defect::Unreadable(error.into()),
+            true => io::Error::from(error).downcast::<Defect>().unwrap_or_else(Defect::Unreadable),
             false => Defect::Header(error.to_string()),
         })?;
     tensor::check_extents(&mut tensors, file_bytes)?;
+    check_no_holes(&tensors, data_start, file_bytes)?;
     Ok(tensors)
+}
+
+/// The format gives every byte to a tensor. A file with bytes to spare was most likely resumed at
+/// the wrong place or copied as text, and then its weights have moved.
+fn check_no_holes(in_order: &FileTensors, data_start: u64, file_bytes: u64) -> Result<(), Defect> {
+    let mut end = data_start;
+    for (name, tensor) in in_order.iter().filter(|(_, tensor)| tensor.bytes > 0) {
+        if tensor.offset != end {
+            return Err(Defect::Header(format!("no tensor has the bytes before tensor {name}")));
+        }
+        end += tensor.bytes;
+    }
+    if end < file_bytes {
+        return Err(Defect::TooLong { expected: end, found: file_bytes });
+    }
+    Ok(())
+}
+
+/// Without the advice on the defect's second line, which the caller's error repeats.
+fn refuse<E: de::Error>(defect: Defect) -> E {
+    match defect {
+        Defect::Header(cause) => E::custom(cause),
+        other => E::custom(other.to_string().lines().next().unwrap_or_default()),
+    }
+}
+
+/// Stops at the first dimension too many.
+struct Shape(Vec<u64>);
+
+impl<'de> Deserialize<'de> for Shape {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        from.deserialize_seq(Self(Vec::new()))
+    }
+}
+
+impl<'de> Visitor<'de> for Shape {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a list of dimensions")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut sizes: A) -> Result<Self, A::Error> {
+        while let Some(size) = sizes.next_element()? {
+            self.0.push(size);
+            limits::DIMENSIONS.admit(self.0.len() as u64).map_err(refuse::<A::Error>)?;
+        }
+        Ok(self)
+    }
 }
 
 #[derive(Deserialize)]
 struct Entry {
     dtype: String,
-    shape: Vec<u64>,
+    shape: Shape,
     data_offsets: [u64; 2],
 }
 
 impl Entry {
     fn into_tensor(self, name: &str, data_start: u64) -> Result<Tensor, Defect> {
-        let Self { dtype, shape, data_offsets: [start, end] } = self;
-        limits::DIMENSIONS.admit(shape.len() as u64)?;
+        let Self { dtype, shape: Shape(shape), data_offsets: [start, end] } = self;
         let float = WeightType::ALL.iter().find(|known| known.is_float() && known.name() == dtype);
         let bytes = match float {
             Some(float) => tensor::stored_bytes(name, &shape, (1, float.block_bytes()))?,
@@ -84,20 +136,15 @@ impl<'de> Visitor<'de> for Entries {
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<FileTensors, A::Error> {
-        // Without the advice on its second line, which the caller's error repeats.
-        let refuse = |defect: Defect| match defect {
-            Defect::Header(cause) => de::Error::custom(cause),
-            other => de::Error::custom(other.to_string().lines().next().unwrap_or_default()),
-        };
         let mut tensors = Vec::new();
         while let Some(name) = map.next_key::<String>()? {
             if name == "__metadata__" {
                 map.next_value::<IgnoredAny>()?;
                 continue;
             }
-            limits::TENSORS.admit(tensors.len() as u64 + 1).map_err(refuse)?;
+            limits::TENSORS.admit(tensors.len() as u64 + 1).map_err(refuse::<A::Error>)?;
             let entry: Entry = map.next_value()?;
-            let tensor = entry.into_tensor(&name, self.data_start).map_err(refuse)?;
+            let tensor = entry.into_tensor(&name, self.data_start).map_err(refuse::<A::Error>)?;
             tensors.push((name, tensor));
         }
         Ok(tensors)
