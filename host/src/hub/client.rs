@@ -69,9 +69,7 @@ impl<'a> Client<'a> {
             match response.status().as_u16() {
                 200 | 206 => return Ok(response),
                 408 | 429 | 500 | 502..=504 if attempt < ATTEMPTS => {
-                    let asked = header(&response, "retry-after").and_then(|s| s.parse().ok());
-                    let asked = asked.map(|s| Duration::from_secs(s).min(LONGEST_RETRY_AFTER));
-                    sleep(asked.unwrap_or(self.backoff(attempt)));
+                    sleep(wait_asked_for(&response).unwrap_or(self.backoff(attempt)));
                 }
                 _ if header(&response, "x-error-code") == Some("GatedRepo") => {
                     return Err(self.gated());
@@ -107,7 +105,8 @@ impl<'a> Client<'a> {
         for _ in 0..=MOST_REDIRECTS {
             let here = origin(&target).ok_or_else(|| bad_answer("a redirect to no address"))?;
             let is_hub = Some(&here) == origin(&self.settings.endpoint).as_ref();
-            let mut request = self.agent.get(&target);
+            // Sizes, ranges and hashes are those of the file as it is stored.
+            let mut request = self.agent.get(&target).header("accept-encoding", "identity");
             if let Some(token) = self.settings.token.as_ref().filter(|_| is_hub) {
                 request = request.header("authorization", format!("Bearer {token}"));
             }
@@ -119,8 +118,7 @@ impl<'a> Client<'a> {
                 reason: cause.to_string(),
             })?;
             match header(&response, "location").filter(|_| response.status().is_redirection()) {
-                Some(path) if path.starts_with('/') => target = format!("{here}{path}"),
-                Some(address) => target = address.into(),
+                Some(location) => target = redirected(&here, &target, location),
                 None => return Ok((response, is_hub)),
             }
         }
@@ -128,12 +126,63 @@ impl<'a> Client<'a> {
     }
 }
 
-pub(super) fn header<'r>(response: &'r Response<Body>, name: &str) -> Option<&'r str> {
+pub(super) fn header<'r, B>(response: &'r Response<B>, name: &str) -> Option<&'r str> {
     response.headers().get(name)?.to_str().ok()
+}
+
+/// The hub says in `RateLimit` when a quota that is used up starts again: `"api";r=0;t=55`.
+fn wait_asked_for<B>(response: &Response<B>) -> Option<Duration> {
+    let quota = |key: &str| {
+        let mut parameters = header(response, "ratelimit")?.split([';', ',']);
+        parameters.find_map(|it| it.trim().strip_prefix(key)?.parse::<u64>().ok())
+    };
+    let reset = quota("t=").filter(|_| response.status() == 429 && quota("r=") == Some(0));
+    let seconds = reset.or_else(|| header(response, "retry-after")?.parse().ok())?;
+    Some(Duration::from_secs(seconds).min(LONGEST_RETRY_AFTER))
+}
+
+/// Where `location` leads from `url`, whose origin is `here`.
+fn redirected(here: &str, url: &str, location: &str) -> String {
+    let path = url.get(here.len()..).and_then(|rest| rest.split('?').next()).unwrap_or_default();
+    let has_scheme = location.split(['/', '?']).next().is_some_and(|first| first.contains(':'));
+    match location.as_bytes() {
+        _ if has_scheme => location.to_owned(),
+        [b'/', b'/', ..] => format!("{}{location}", here.split('/').next().unwrap_or_default()),
+        [b'/', ..] => format!("{here}{location}"),
+        [b'?', ..] => format!("{here}{path}{location}"),
+        _ => format!("{here}{}/{location}", path.rsplit_once('/').map_or("", |split| split.0)),
+    }
 }
 
 /// `scheme://host:port`.
 fn origin(url: &str) -> Option<String> {
     let url: Uri = url.parse().ok()?;
     Some(format!("{}://{}", url.scheme_str()?, url.authority()?))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_redirect_may_be_relative_in_any_way() {
+        for (location, expected) in [
+            ("http://b.test/c", "http://b.test/c"),
+            ("//b.test/c", "https://b.test/c"),
+            ("/c?to=http://d", "https://a.test/c?to=http://d"),
+            ("c", "https://a.test/x/c"),
+            ("?c", "https://a.test/x/y?c"),
+        ] {
+            assert_eq!(redirected("https://a.test", "https://a.test/x/y?z=/", location), expected);
+        }
+    }
+
+    #[test]
+    fn a_quota_that_is_used_up_is_waited_for_up_to_a_minute() {
+        for (quota, seconds) in [("r=0;t=55", 55), ("r=0; t=290", 60), ("r=9;t=55", 2)] {
+            let response = Response::builder().status(429).header("retry-after", "2");
+            let response = response.header("ratelimit", format!("\"api\";{quota}")).body(());
+            assert_eq!(wait_asked_for(&response.unwrap()), Some(Duration::from_secs(seconds)));
+        }
+    }
 }

@@ -1,7 +1,8 @@
 //! Brings one file into the cache: under its lock, resuming, verified, and in little memory.
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File, Permissions, TryLockError};
 use std::io::{self, Read, Seek, Write};
+use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -98,6 +99,8 @@ fn lock(
     create_parent(&path)?;
     let lock =
         File::options().append(true).create(true).open(&path).map_err(HubError::at(&path))?;
+    // As `huggingface_hub` does, for a cache that a group shares. Only the file's owner can.
+    let _ = lock.set_permissions(Permissions::from_mode(0o664));
     // Long enough for the holder to use up its own attempts.
     let patience = client.settings.patience * 2 * ATTEMPTS;
     let (mut seen_bytes, mut seen_at) = (0, Instant::now());

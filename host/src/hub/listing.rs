@@ -8,10 +8,13 @@ use serde::de::DeserializeOwned;
 use super::HubError;
 use super::client::{Client, header};
 use super::name::{check_file_name, is_hash};
+use crate::size::Size;
 
 /// A page lists up to 1,000 files, in about 300 kB.
 const MOST_PAGES: usize = 100;
 const MOST_PAGE_BYTES: u64 = 16 << 20;
+/// No reader takes a larger config, index or tokenizer.
+const MOST_SMALL_FILE_BYTES: u64 = 1 << 30;
 
 pub(super) struct Listing<'a> {
     client: &'a Client<'a>,
@@ -72,6 +75,16 @@ impl<'a> Listing<'a> {
 
     pub fn names(&self) -> Vec<&str> {
         self.entries.iter().map(|entry| entry.path.as_str()).collect()
+    }
+
+    /// A file that is fetched whole before anything is known of the model.
+    pub fn small_file(&self, name: &str) -> Result<RemoteFile<'_>, HubError> {
+        let file = self.file(name)?;
+        if file.size > MOST_SMALL_FILE_BYTES {
+            let (size, most) = (Size(file.size), Size(MOST_SMALL_FILE_BYTES));
+            return Err(HubError::TooLarge { url: file.url, size, most });
+        }
+        Ok(file)
     }
 
     pub fn file(&self, name: &str) -> Result<RemoteFile<'_>, HubError> {

@@ -22,7 +22,7 @@ use std::path::{Path, PathBuf};
 use cache::RepoCache;
 use client::Client;
 pub(crate) use error::HubError;
-use listing::Listing;
+use listing::{Listing, RemoteFile};
 use name::HubName;
 pub(crate) use outline::Outline;
 use select::{SHARD_INDEX, Selection};
@@ -67,20 +67,19 @@ fn resolve(
     let client = Client::new(settings, &name.repo);
     let listing = Listing::fetch(&client)?;
     let snapshot = cache.snapshot(&listing.commit);
-    let mut fetch = |file: &str| {
-        let remote = listing.file(file)?;
-        download::fetch_blob(&client, &cache, &remote, progress)?;
-        snapshot.link(file, &remote.hash)
+    let mut fetch = |remote: &RemoteFile| {
+        download::fetch_blob(&client, &cache, remote, progress)?;
+        snapshot.link(remote.name, &remote.hash)
     };
 
     let selection = Selection::choose(name, &listing.names())?;
     // The weights come last, so that a snapshot that has them has everything.
-    selection.small_files().iter().try_for_each(|file| fetch(file))?;
+    selection.small_files().iter().try_for_each(|file| fetch(&listing.small_file(file)?))?;
     snapshot.record_absences(&listing.names())?;
     let weights = selection.weights(&snapshot.path(SHARD_INDEX))?;
     let remote: Vec<_> = weights.iter().map(|file| listing.file(file)).collect::<Result<_, _>>()?;
     download::check_room(name, &cache, &remote)?;
-    weights.iter().try_for_each(|file| fetch(file))?;
+    remote.iter().try_for_each(fetch)?;
     cache.set_main(&listing.commit)?;
     Ok(snapshot.path(selection.entry()))
 }

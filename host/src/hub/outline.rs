@@ -70,7 +70,7 @@ impl Outline {
         std::fs::create_dir_all(&root).map_err(HubError::at(&root))?;
 
         for file in selection.small_files() {
-            let (remote, link) = (listing.file(file)?, root.join(file));
+            let (remote, link) = (listing.small_file(file)?, root.join(file));
             download::fetch_blob(&client, &cache, &remote, progress)?;
             let blob = path::absolute(cache.blobs().join(&remote.hash));
             blob.and_then(|blob| symlink(blob, &link)).map_err(HubError::at(&link))?;

@@ -1,14 +1,13 @@
 //! Picks, from the names of a repository's files, the few that a model needs.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::File;
-use std::io::BufReader;
 use std::path::Path;
 
 use serde::Deserialize;
 
 use super::HubError;
 use super::name::HubName;
+use crate::checkpoint::{CheckpointError, read_json_as};
 
 const CONFIG: &str = "config.json";
 pub(super) const SINGLE_FILE: &str = "model.safetensors";
@@ -75,7 +74,7 @@ impl Selection {
             _ if self.small_files().contains(&SHARD_INDEX) => {
                 read_shard_names(index).map_err(|cause| HubError::BadIndex {
                     path: index.into(),
-                    reason: cause.to_string(),
+                    reason: cause.defect.to_string(),
                 })
             }
             Self::Safetensors { .. } => Ok(vec![SINGLE_FILE.into()]),
@@ -91,12 +90,12 @@ impl Selection {
     }
 }
 
-fn read_shard_names(index: &Path) -> std::io::Result<Vec<String>> {
+fn read_shard_names(index: &Path) -> Result<Vec<String>, CheckpointError> {
     #[derive(Deserialize)]
     struct Index {
         weight_map: BTreeMap<String, String>,
     }
-    let index: Index = serde_json::from_reader(BufReader::new(File::open(index)?))?;
+    let index: Index = read_json_as(index)?;
     Ok(BTreeSet::from_iter(index.weight_map.into_values()).into_iter().collect())
 }
 

@@ -29,7 +29,8 @@ impl Settings {
         let text = |name: &str| variable(name).map(|value| value.to_string_lossy().into_owned());
         let user_home = variable("HOME").map(PathBuf::from).or_else(env::home_dir);
         let path = |name: &str| {
-            let path = PathBuf::from(variable(name)?);
+            let path = variable(name)?.into_string();
+            let path = path.map_or_else(PathBuf::from, |path| expanded(&path, &text).into());
             match (path.strip_prefix("~"), &user_home) {
                 (Ok(rest), Some(home)) => Some(home.join(rest)),
                 _ => Some(path),
@@ -41,9 +42,14 @@ impl Settings {
         let in_home = |name: &str| home.as_ref().map(|home| home.join(name));
         let cache = path("HF_HUB_CACHE").or(path("HUGGINGFACE_HUB_CACHE")).or(in_home("hub"));
 
+        let is_on = |value: String| ["1", "ON", "YES", "TRUE"].contains(&&*value.to_uppercase());
+        // A variable is the only way to give a token on purpose, so that one is still sent.
+        let token_file = path("HF_TOKEN_PATH")
+            .or(in_home("token"))
+            .filter(|_| !text("HF_HUB_DISABLE_IMPLICIT_TOKEN").is_some_and(is_on));
         let token = text("HF_TOKEN")
             .or(text("HUGGING_FACE_HUB_TOKEN"))
-            .or_else(|| fs::read_to_string(path("HF_TOKEN_PATH").or(in_home("token"))?).ok())
+            .or_else(|| fs::read_to_string(token_file?).ok())
             .map(|token| token.trim().to_owned())
             .filter(|token| !token.is_empty());
 
@@ -56,7 +62,6 @@ impl Settings {
             return Err(HubError::Setting { name: "HF_ENDPOINT", reason });
         }
 
-        let is_on = |value: String| ["1", "ON", "YES", "TRUE"].contains(&&*value.to_uppercase());
         let seconds = text("HF_HUB_DOWNLOAD_TIMEOUT").map(|value| {
             value.parse::<std::num::NonZeroU32>().map_err(|_| HubError::Setting {
                 name: "HF_HUB_DOWNLOAD_TIMEOUT",
@@ -73,6 +78,21 @@ impl Settings {
             backoff: Duration::from_millis(500),
         })
     }
+}
+
+/// With `$NAME` and `${NAME}` replaced where that variable is set, as by Python's `expandvars`.
+fn expanded(path: &str, lookup: &dyn Fn(&str) -> Option<String>) -> String {
+    let mut parts = path.split('$');
+    let start = parts.next().unwrap_or_default().to_owned();
+    parts.fold(start, |path, part| {
+        let end = part.find(|it: char| !it.is_ascii_alphanumeric() && it != '_');
+        let braced = part.strip_prefix('{').and_then(|rest| rest.split_once('}'));
+        let (name, rest) = braced.unwrap_or(part.split_at(end.unwrap_or(part.len())));
+        match Some(name).filter(|name| !name.is_empty()).and_then(lookup) {
+            Some(value) => format!("{path}{value}{rest}"),
+            None => format!("{path}${part}"),
+        }
+    })
 }
 
 #[cfg(test)]
@@ -102,6 +122,15 @@ mod tests {
         let home = ("HF_HOME", folder.path().to_str().unwrap());
         assert_eq!(read(&[home, ("HF_TOKEN", "")]).unwrap().token.unwrap(), "from-file");
         assert_eq!(read(&[home, ("HF_TOKEN", "set")]).unwrap().token.unwrap(), "set");
+        let private = ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1");
+        assert_eq!(read(&[home, private]).unwrap().token, None);
+        assert_eq!(read(&[home, private, ("HF_TOKEN", "set")]).unwrap().token.unwrap(), "set");
+    }
+
+    #[test]
+    fn variables_in_a_path_are_expanded_if_they_are_set() {
+        let settings = read(&[("DISK", "/d"), ("HF_HUB_CACHE", "$DISK${DISK}x/$UNSET/$")]);
+        assert_eq!(settings.unwrap().cache, PathBuf::from("/d/dx/$UNSET/$"));
     }
 
     #[test]

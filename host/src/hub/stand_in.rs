@@ -33,6 +33,7 @@ pub struct Request {
     /// Where the range that it asks for ends, if it says.
     pub end: Option<usize>,
     pub has_token: bool,
+    pub forbids_compression: bool,
 }
 
 #[derive(Default)]
@@ -87,6 +88,7 @@ impl StandIn {
             offset: range.map_or(0, |(first, _)| first.parse().unwrap()),
             end: range.and_then(|(_, last)| Some(last.parse::<usize>().ok()? + 1)),
             has_token: header("authorization: Bearer ").is_some(),
+            forbids_compression: header("accept-encoding: ") == Some("identity"),
         };
 
         let mut state = self.state();

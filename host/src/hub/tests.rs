@@ -1,4 +1,5 @@
 use std::fs::{self, File};
+use std::os::unix::fs::PermissionsExt;
 use std::thread;
 use std::time::Duration;
 
@@ -297,4 +298,31 @@ fn an_outline_has_the_tensors_of_the_real_files_and_none_of_their_weights() {
         let cache = RepoCache::new(&scene.settings.cache, REPO);
         assert_eq!(cache.find_whole(&name, true), None);
     }
+}
+
+#[test]
+fn files_are_asked_for_as_they_are_stored_under_locks_that_a_group_can_share() {
+    let scene = Scene::new(PLAIN);
+    scene.get("").unwrap();
+    assert!(scene.hub.state().requests.iter().all(|request| request.forbids_compression));
+    let lock = RepoCache::new(&scene.settings.cache, REPO).lock(CONFIG_HASH);
+    assert_eq!(lock.metadata().unwrap().permissions().mode() & 0o777, 0o664);
+}
+
+#[test]
+fn a_tokenizer_that_no_reader_would_take_is_not_fetched() {
+    let scene = Scene::new(&["config.json", "tiktoken.model", WEIGHTS]);
+    scene.hub.state().overstated_bytes = 1 << 30;
+    assert!(matches!(scene.get(""), Err(HubError::TooLarge { .. })));
+    assert_eq!(scene.sent(), ["config.json"]);
+}
+
+#[test]
+fn an_index_is_read_as_a_local_one_is() {
+    let files = ["config.json", "a.safetensors"];
+    let index =
+        |more: &str| format!(r#"{{"weight_map": {{"x": "a.safetensors"}}, "more": {more}}}"#);
+    Scene::with_index(&files, &format!("\u{feff}{}", index("NaN"))).get("").unwrap();
+    let deep = Scene::with_index(&files, &index(&("[".repeat(200) + &"]".repeat(200))));
+    assert!(matches!(deep.get(""), Err(HubError::BadIndex { .. })));
 }
