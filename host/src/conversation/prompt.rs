@@ -43,7 +43,8 @@ fn text_of_parts<'de, D: serde::Deserializer<'de>>(from: D) -> Result<String, D:
         Value::Null => Some(String::new()),
         Value::String(text) => Some(text),
         Value::Array(parts) => {
-            let texts: Option<Vec<_>> = parts.iter().map(|part| part["text"].as_str()).collect();
+            let texts = parts.iter().map(|part| part["text"].as_str().or(part["refusal"].as_str()));
+            let texts: Option<Vec<_>> = texts.collect();
             texts.map(|texts| texts.join("\n"))
         }
         _ => None,
@@ -112,6 +113,7 @@ pub(crate) struct Conversation {
     pub turns: Vec<Turn>,
     pub tools: Vec<Json>,
     pub tool_choice: ToolChoice,
+    pub one_call_at_most: bool,
     /// `None` leaves it to the template.
     pub thinking: Option<bool>,
     /// For the template.
@@ -140,6 +142,10 @@ impl Scribe {
 
     pub fn has_chat_template(&self) -> bool {
         self.tokenizer.has_chat_template()
+    }
+
+    pub fn tokenizer(&self) -> &Tokenizer {
+        &self.tokenizer
     }
 
     pub fn encode_raw(&self, text: &str) -> Result<Vec<u32>, Error> {
@@ -190,7 +196,8 @@ impl Scribe {
         let syntax = Syntax {
             silent: self.silent.iter().copied().filter(|(_, marker)| is_spelled(marker)).collect(),
             tools: conversation.tools.clone(),
-            is_one_call: matches!(conversation.tool_choice, ToolChoice::Required(Some(_))),
+            is_one_call: conversation.one_call_at_most
+                || matches!(conversation.tool_choice, ToolChoice::Required(Some(_))),
             has_bare_calls: has_tools && knows_tools && !calls::is_marked_in(template.text()),
         };
         let reply = Reply::new(self.tokenizer.vocabulary().decoder(), syntax, first, &opening);

@@ -44,7 +44,7 @@ pub(super) struct Syntax {
     /// With none, nothing is a call.
     pub tools: Vec<Json>,
     pub has_bare_calls: bool,
-    /// A call of a named function was asked for, and is the whole answer.
+    /// The answer ends with its first call.
     pub is_one_call: bool,
 }
 
@@ -179,7 +179,10 @@ impl Reply {
             Part::Calls(open) => {
                 let Dialect { close, parse, .. } = dialect(open);
                 match parse(&text, &self.syntax.tools).filter(|calls| !calls.is_empty()) {
-                    Some(calls) => pieces.extend(calls.into_iter().map(Piece::Call)),
+                    Some(calls) => {
+                        let most = if self.syntax.is_one_call { 1 } else { calls.len() };
+                        pieces.extend(calls.into_iter().take(most).map(Piece::Call));
+                    }
                     None => {
                         let close = close.filter(|_| is_closed).unwrap_or_default();
                         pieces.push(Piece::Content(format!("{open}{text}{close}")));

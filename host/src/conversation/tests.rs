@@ -151,3 +151,23 @@ fn a_required_call_is_begun_for_the_model() {
     assert_eq!(read(&scribe(PLAIN), &forced, &[], "{}}</tool_call> more"), ["", "", "f{}"]);
     assert!(scribe("{{ tools }}").encode(&forced).is_err());
 }
+
+#[test]
+fn without_parallel_calls_the_first_call_ends_the_answer() {
+    let (scribe, single) = (scribe(PLAIN), Conversation { one_call_at_most: true, ..question() });
+    let call = r#"{"name": "f", "arguments": {}}"#;
+    let (tagged, listed) = (
+        format!("<tool_call>{call}</tool_call>").repeat(2),
+        format!("<|tool_call|>[{call}, {call}]"),
+    );
+    for text in [tagged, listed] {
+        assert_eq!(read(&scribe, &single, &[], &text), ["", "", "f{}"]);
+    }
+}
+
+#[test]
+fn a_past_refusal_is_what_the_assistant_said() {
+    let turns = json!([{"role": "assistant", "content": [{"type": "refusal", "refusal": "No."}]}]);
+    let conversation = Conversation { tools: Vec::new(), ..conversation(turns) };
+    assert_eq!(prompt(PLAIN, &conversation), "[assistant]No.");
+}

@@ -62,9 +62,14 @@ pub(super) fn accept_for_ever(server: &Server, listener: &TcpListener) {
 fn route(server: &Server, connection: &mut Connection) -> Result<(), Failure> {
     let head = connection.read_head()?;
     let (path, name) = (head.path.trim_end_matches('/'), &server.settings.model_name);
-    let only = |method: &str| match head.method == method {
-        true => Ok(()),
-        false => Err(ApiError::new(405, "method_not_allowed", format!("{path} takes {method}"))),
+    let only = |connection: &mut Connection, methods: &'static str| {
+        connection.allowed_methods = methods;
+        match methods.split(", ").any(|method| method == head.method) {
+            true => Ok(()),
+            false => {
+                Err(ApiError::new(405, "method_not_allowed", format!("{path} takes {methods}")))
+            }
+        }
     };
     let model = || json!({"id": name, "object": "model", "created": server.started, "owned_by": "forebay", "max_model_len": server.context});
     if path != "/health" {
@@ -72,12 +77,12 @@ fn route(server: &Server, connection: &mut Connection) -> Result<(), Failure> {
     }
     let body = match path {
         "/v1/chat/completions" | "/v1/completions" => {
-            only("POST")?;
+            only(connection, "POST")?;
             let endpoint = if path == "/v1/completions" { Endpoint::Text } else { Endpoint::Chat };
             return complete(server, connection, &head, endpoint);
         }
         "/metrics" => {
-            only("GET")?;
+            only(connection, "GET, HEAD")?;
             let text = server.metrics().to_string();
             return Ok(connection.respond(200, "text/plain; version=0.0.4", &text)?);
         }
@@ -85,7 +90,7 @@ fn route(server: &Server, connection: &mut Connection) -> Result<(), Failure> {
         "/health" => Err(ApiError::new(503, "restarting", "the board is starting again"))?,
         "/v1/models" => json!({"object": "list", "data": [model()]}),
         _ => match path.strip_prefix("/v1/models/") {
-            Some(id) if id.replace("%2F", "/") == *name => model(),
+            Some(id) if id == name || unescaped(id) == name.as_bytes() => model(),
             Some(_) => {
                 Err(ApiError::new(404, "model_not_found", format!("the only model is {name}")))?
             }
@@ -96,8 +101,20 @@ fn route(server: &Server, connection: &mut Connection) -> Result<(), Failure> {
             ))?,
         },
     };
-    only("GET")?;
+    only(connection, "GET, HEAD")?;
     Ok(connection.respond(200, JSON, &body.to_string())?)
+}
+
+/// A path's bytes, with each `%2F` and the like as the byte that it stands for.
+fn unescaped(path: &str) -> Vec<u8> {
+    let mut parts = path.split('%');
+    let mut bytes = Vec::from(parts.next().unwrap_or_default());
+    for part in parts {
+        let byte = part.get(..2).and_then(|digits| u8::from_str_radix(digits, 16).ok());
+        bytes.push(byte.unwrap_or(b'%'));
+        bytes.extend(part.bytes().skip(if byte.is_some() { 2 } else { 0 }));
+    }
+    bytes
 }
 
 fn authorize(server: &Server, head: &Head) -> Result<(), ApiError> {

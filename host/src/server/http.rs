@@ -49,6 +49,10 @@ pub(super) struct Connection {
     reader: BufReader<Timed>,
     /// HTTP/1.0 has no chunks: there the end of a body is the end of the connection.
     takes_chunks: bool,
+    /// The method is HEAD.
+    omits_body: bool,
+    /// What the path takes, for a 405.
+    pub allowed_methods: &'static str,
     is_read: bool,
     /// Once the response has begun.
     pub status: Option<u16>,
@@ -67,37 +71,81 @@ fn malformed(cause: impl std::fmt::Display) -> ApiError {
     ApiError::invalid(None, format_args!("the request is not valid HTTP: {cause}"))
 }
 
+fn headers_too_large() -> ApiError {
+    ApiError::new(431, "headers_too_large", "the request's headers are too large")
+}
+
+/// A target may be a whole URL (RFC 9112, 3.2.2).
+fn path_of(target: &str) -> &str {
+    let target = target.split('?').next().unwrap_or_default();
+    match target.split_once("://").filter(|_| !target.starts_with('/')) {
+        Some((_, rest)) => rest.find('/').map_or("/", |start| &rest[start..]),
+        None => target,
+    }
+}
+
+/// A length may be repeated, but only with the same value (RFC 9112, 6.3).
+fn note_length(length: &mut Option<u64>, value: &[u8]) -> Result<(), ApiError> {
+    for digits in String::from_utf8_lossy(value).split(',').map(str::trim) {
+        if digits.is_empty() || !digits.bytes().all(|byte| byte.is_ascii_digit()) {
+            return Err(malformed("its Content-Length is not a number"));
+        }
+        let stated = digits.parse().unwrap_or(u64::MAX);
+        if length.replace(stated).is_some_and(|earlier| earlier != stated) {
+            return Err(malformed("it has two lengths"));
+        }
+    }
+    Ok(())
+}
+
 impl Connection {
     pub fn new(stream: TcpStream) -> io::Result<Self> {
         stream.set_nodelay(true)?;
         stream.set_write_timeout(Some(BODY_PATIENCE))?;
         let reader = BufReader::new(Timed { stream, deadline: Instant::now() + HEAD_PATIENCE });
-        Ok(Self { reader, takes_chunks: true, is_read: false, status: None })
+        Ok(Self {
+            reader,
+            takes_chunks: true,
+            omits_body: false,
+            allowed_methods: "",
+            is_read: false,
+            status: None,
+        })
     }
 
     pub fn read_head(&mut self) -> Result<Head, ApiError> {
-        let bytes = self.read_to_blank_line()?;
+        let mut bytes = Vec::new();
+        // Empty lines may come first (RFC 9112, 2.2).
+        while self.read_request_line(&mut bytes)?.trim_ascii().is_empty() {}
+        self.read_to_blank_line(&mut bytes)?;
         let mut headers = [httparse::EMPTY_HEADER; MOST_HEADERS];
         let mut request = httparse::Request::new(&mut headers);
-        if request.parse(&bytes).map_err(malformed)?.is_partial() {
-            return Err(malformed("it has no request line"));
+        match request.parse(&bytes) {
+            Ok(httparse::Status::Complete(_)) => {}
+            Ok(httparse::Status::Partial) => return Err(malformed("its headers have no end")),
+            Err(httparse::Error::TooManyHeaders) => return Err(headers_too_large()),
+            Err(cause) => return Err(malformed(cause)),
         }
+        self.omits_body = request.method == Some("HEAD");
         self.takes_chunks = request.version == Some(1);
         let mut head = Head {
             method: request.method.unwrap_or_default().to_owned(),
-            path: request.path.unwrap_or_default().split('?').take(1).collect(),
+            path: path_of(request.path.unwrap_or_default()).to_owned(),
             ..Head::default()
         };
+        let mut length = None;
         for httparse::Header { name, value } in request.headers.iter() {
             match name.to_ascii_lowercase().as_str() {
-                "content-length" => {
-                    head.length = String::from_utf8_lossy(value).parse().map_err(malformed)?
-                }
-                "transfer-encoding" if value.eq_ignore_ascii_case(b"chunked") => {
+                "content-length" => note_length(&mut length, value)?,
+                "transfer-encoding"
+                    if value.eq_ignore_ascii_case(b"chunked") && !head.is_chunked =>
+                {
                     head.is_chunked = true
                 }
                 "transfer-encoding" => return Err(malformed("only chunks are understood")),
-                "expect" => head.expects_continue = self.takes_chunks,
+                "expect" if value.eq_ignore_ascii_case(b"100-continue") => {
+                    head.expects_continue = self.takes_chunks
+                }
                 "origin" => head.has_origin = true,
                 "authorization" => {
                     let split = value.split_at_checked("bearer ".len());
@@ -108,6 +156,11 @@ impl Connection {
                 _ => {}
             }
         }
+        // A proxy in front might end such a body elsewhere (RFC 9112, 6.3).
+        if head.is_chunked && length.is_some() {
+            return Err(malformed("it has both a length and chunks"));
+        }
+        head.length = length.unwrap_or(0);
         self.is_read = head.length == 0 && !head.is_chunked;
         Ok(head)
     }
@@ -121,9 +174,11 @@ impl Connection {
         if head.is_chunked {
             while let bytes @ 1.. = self.read_chunk_size()? {
                 self.read_more(&mut body, bytes, most)?;
-                self.read_to_blank_line()?;
+                if !matches!(self.read_line(&mut Vec::new())?, b"\r\n" | b"\n") {
+                    return Err(malformed("a chunk is longer than its size"));
+                }
             }
-            self.read_to_blank_line()?;
+            self.read_to_blank_line(&mut Vec::new())?;
         } else {
             self.read_more(&mut body, head.length, most)?;
         }
@@ -133,7 +188,8 @@ impl Connection {
 
     pub fn respond(&mut self, status: u16, content_type: &str, body: &str) -> io::Result<()> {
         let head = self.head(status, content_type);
-        self.write(format!("{head}Content-Length: {}\r\n\r\n{body}", body.len()).as_bytes())
+        let sent = if self.omits_body { "" } else { body };
+        self.write(format!("{head}Content-Length: {}\r\n\r\n{sent}", body.len()).as_bytes())
     }
 
     /// Begins a response of unknown length.
@@ -176,16 +232,18 @@ impl Connection {
             401 => "Unauthorized\r\nWWW-Authenticate: Bearer",
             403 => "Forbidden",
             404 => "Not Found",
-            405 => "Method Not Allowed",
+            405 => &format!("Method Not Allowed\r\nAllow: {}", self.allowed_methods),
             408 => "Request Timeout",
             413 => "Content Too Large",
+            414 => "URI Too Long",
             429 => "Too Many Requests\r\nRetry-After: 1",
             431 => "Request Header Fields Too Large",
             503 => "Service Unavailable",
             _ => "Internal Server Error",
         };
+        let date = chrono::Utc::now().format("%a, %d %b %Y %H:%M:%S GMT");
         format!(
-            "HTTP/1.1 {status} {reason}\r\nContent-Type: {content_type}\r\n\
+            "HTTP/1.1 {status} {reason}\r\nDate: {date}\r\nContent-Type: {content_type}\r\n\
              Cache-Control: no-store\r\nConnection: close\r\n"
         )
     }
@@ -209,15 +267,21 @@ impl Connection {
         let mut line = Vec::new();
         self.read_line(&mut line)?;
         match httparse::parse_chunk_size(&line) {
-            Ok(httparse::Status::Complete((_, bytes))) => Ok(bytes),
+            Ok(httparse::Status::Complete((_, bytes))) if line[0].is_ascii_hexdigit() => Ok(bytes),
             _ => Err(malformed("a chunk has no size")),
         }
     }
 
-    fn read_to_blank_line(&mut self) -> Result<Vec<u8>, ApiError> {
-        let mut lines = Vec::new();
-        while !self.read_line(&mut lines)?.trim_ascii().is_empty() {}
-        Ok(lines)
+    fn read_request_line<'a>(&mut self, lines: &'a mut Vec<u8>) -> Result<&'a [u8], ApiError> {
+        self.read_line(lines).map_err(|error| match error.status {
+            431 => ApiError::new(414, "url_too_long", "the request's URL is too long"),
+            _ => error,
+        })
+    }
+
+    fn read_to_blank_line(&mut self, lines: &mut Vec<u8>) -> Result<(), ApiError> {
+        while !self.read_line(lines)?.trim_ascii().is_empty() {}
+        Ok(())
     }
 
     /// Appends one line to `lines`, and returns it.
@@ -226,9 +290,7 @@ impl Connection {
         let bytes = self.reader.by_ref().take(left).read_until(b'\n', lines).map_err(unreadable)?;
         match &lines[start..] {
             line @ [.., b'\n'] => Ok(line),
-            _ if bytes as u64 == left => {
-                Err(ApiError::new(431, "headers_too_large", "the request's headers are too large"))
-            }
+            _ if bytes as u64 == left => Err(headers_too_large()),
             _ => Err(malformed("it ends early")),
         }
     }

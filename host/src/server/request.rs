@@ -158,6 +158,7 @@ impl Reader {
             turns: chat.messages,
             tools: chat.tools.filter(|_| choice != "none").unwrap_or_default(),
             tool_choice,
+            one_call_at_most: fields.get("parallel_tool_calls")? == Some(false),
             thinking: thinking.into_iter().flatten().next(),
             variables,
         })

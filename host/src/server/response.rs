@@ -33,7 +33,10 @@ impl Response {
             Endpoint::Text => ("cmpl", "text_completion"),
         };
         let id = format!("{prefix}-{:016x}", random());
-        let envelope = json!({"id": id, "object": object, "created": now(), "model": model});
+        let mut envelope = json!({"id": id, "object": object, "created": now(), "model": model});
+        if form.streams_usage {
+            envelope["usage"] = Value::Null;
+        }
         Self { form, envelope, calls: 0 }
     }
 
@@ -64,7 +67,7 @@ impl Response {
             }
         }
         let content = (calls.is_empty() || !content.is_empty()).then_some(content);
-        let mut message = json!({"role": "assistant", "content": content});
+        let mut message = json!({"role": "assistant", "content": content, "refusal": null});
         if !reasoning.is_empty() {
             message["reasoning_content"] = reasoning.into();
         }

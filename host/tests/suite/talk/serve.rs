@@ -103,8 +103,7 @@ fn reasoning_content_and_calls_arrive_whole_or_streamed() {
     let server = Server::start(model.path(), "--temperature 0");
     let mut request = json!({"messages": [{"role": "user", "content": "hi"}]});
     let plain = server.answer(CHAT, &request);
-    let message =
-        json!({"role": "assistant", "reasoning_content": "Hm", "content": format!("So{CALL}")});
+    let message = json!({"role": "assistant", "reasoning_content": "Hm", "content": format!("So{CALL}"), "refusal": null});
     assert_eq!(plain["choices"][0]["message"], message);
     assert_eq!(plain["choices"][0]["finish_reason"], "stop");
     assert_eq!([&plain["usage"]["prompt_tokens"], &plain["usage"]["total_tokens"]], [9, 14]);
@@ -126,6 +125,7 @@ fn reasoning_content_and_calls_arrive_whole_or_streamed() {
     ];
     assert_eq!(parts.map(|part| joined(&chunks, part)), ["", "So", "f", "tool_calls"]);
     assert_eq!(chunks.last().unwrap()["usage"]["completion_tokens"], 2);
+    assert!(chunks.iter().rev().skip(1).all(|chunk| chunk.get("usage") == Some(&Value::Null)));
 
     let stopped = server.answer(TEXT, &json!({"prompt": "a", "stop": "nk>S"}))["choices"][0].take();
     assert_eq!([&stopped["text"], &stopped["finish_reason"]], ["Hm</thi", "stop"]);
@@ -152,6 +152,13 @@ fn bad_requests_get_the_errors_of_the_api() {
         (server.post("/v1/models", "{}"), 405, "GET"),
         (server.post(TEXT, json!({"prompt": "x".repeat(50_000)})), 413, "--max-request"),
         (server.post(TEXT, "[1"), 400, "JSON"),
+        (server.post(CHAT, format!("{{\"unread\": {}", "[".repeat(1000))), 400, "recursion limit"),
+        (server.post(TEXT, json!({"prompt": "x", "stop": vec!["y"; 17]})), 400, "at most 16"),
+        (
+            server.post(CHAT, json!({"messages": hi, "parallel_tool_calls": 1})),
+            400,
+            "parallel_tool",
+        ),
         (server.post(TEXT, json!({"prompt": "x".repeat(65)})), 400, "context_length_exceeded"),
         (server.post(TEXT, json!({"prompt": [101]})), 400, "vocabulary"),
         (server.post(TEXT, json!({"prompt": "x", "max_tokens": -1})), 400, "max_tokens"),
@@ -219,4 +226,40 @@ fn a_stuck_board_fills_the_queue_and_a_killed_one_loses_no_request() {
 
     kill(Pid::from_raw(server.host.id() as i32), Signal::SIGTERM).unwrap();
     assert!(server.host.wait().unwrap().success());
+}
+
+#[test]
+fn requests_are_framed_as_http_says() {
+    let model = scripted();
+    let server = Server::start(model.path(), "--context 64 --max-request 2KiB");
+    let post = |rest: &str| format!("POST {TEXT} HTTP/1.1\r\nHost: a\r\n{KEY}{rest}");
+    let chunked = |body: &str| post(&format!("Transfer-Encoding: chunked\r\n\r\n{body}"));
+    let body = r#"{"prompt":"a"}"#;
+    let name =
+        serde_json::from_str::<Value>(&server.get("/v1/models").1).unwrap()["data"][0]["id"].take();
+    let escaped: String =
+        name.as_str().unwrap().bytes().map(|byte| format!("%{byte:02x}")).collect();
+    for (request, status, words) in [
+        ("\r\nGET /health HTTP/1.0\r\n\r\n".to_owned(), 200, " GMT\r\n"),
+        (format!("GET http://{}/health?a HTTP/1.0\r\n\r\n", server.address), 200, "\"ok\""),
+        (format!("GET /v1/models/{escaped} HTTP/1.0\r\n{KEY}\r\n"), 200, "owned_by"),
+        (format!("GET {TEXT} HTTP/1.0\r\n{KEY}\r\n"), 405, "\r\nAllow: POST\r\n"),
+        (format!("GET /{} HTTP/1.0\r\n\r\n", "x".repeat(20_000)), 414, "URL"),
+        (post(&("X: y\r\n".repeat(101) + "\r\n")), 431, "headers"),
+        (post(&format!("Content-Length: 14, 14\r\n\r\n{body}")), 200, "choices"),
+        (post(&format!("Content-Length: +14\r\n\r\n{body}")), 400, "not a number"),
+        (post("Content-Length: 3\r\nContent-Length: 14\r\n\r\n"), 400, "two lengths"),
+        (post("Content-Length: 3\r\nTransfer-Encoding: chunked\r\n\r\n"), 400, "both"),
+        (post("Expect: 100-continue\r\nContent-Length: 9999\r\n\r\n"), 413, "--max-request"),
+        (post(&format!("Expect: 100-continue\r\nContent-Length: 14\r\n\r\n{body}")), 100, "200 OK"),
+        (post(&format!("Expect: other\r\nContent-Length: 14\r\n\r\n{body}")), 200, "choices"),
+        (chunked(&format!("E;a=b\r\n{body}\r\n0\r\nTrailing: c\r\n\r\n")), 200, "choices"),
+        (chunked(&format!("E\r\n{body}more\r\n\r\n0\r\n\r\n")), 400, "longer than its size"),
+        (chunked(&format!("E\r\n{body}\r\n\r\n\r\n")), 400, "no size"),
+        (chunked("ffffffffffffffff\r\n"), 413, "--max-request"),
+    ] {
+        let text = std::io::read_to_string(server.send(&request)).unwrap();
+        assert!(text.starts_with(&format!("HTTP/1.1 {status} ")) && text.contains(words), "{text}");
+    }
+    assert_eq!(response(server.send("HEAD /health HTTP/1.0\r\n\r\n")), (200, String::new()));
 }
