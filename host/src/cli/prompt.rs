@@ -71,6 +71,8 @@ impl PromptFlags {
                 }
             },
         };
+        let context = model.description().max_positions;
+        tokenizer.check_not_far_beyond(text.as_deref().unwrap_or_default(), context)?;
         let mut decoder = tokenizer.vocabulary().continuing_decoder();
         match text {
             Some(text) if self.raw || !tokenizer.has_chat_template() => {

@@ -6,14 +6,15 @@ use std::path::PathBuf;
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Value, ValueKind};
-use minijinja::{Environment, Error, ErrorKind};
+use minijinja::{Environment, Error, ErrorKind, State};
 
 use super::TextError;
+use super::template_limits::{Allowance, MOST_TEMPLATE_BYTES, pay, pay_for_text, python_method};
 use super::tojson::tojson;
+use crate::size::Size;
 
-/// The instructions that a template may run: real ones take some hundreds for each message.
-const BASE_FUEL: u64 = 1_000_000;
-const FUEL_PER_MESSAGE: u64 = 20_000;
+/// The most that a byte of a time format prints: `%+` gives 35.
+const TIME_BYTES_PER_BYTE: usize = 18;
 
 /// One turn of a conversation.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -43,7 +44,9 @@ impl Message {
 /// Kept as text and compiled for each use, so a broken template does not stop a raw prompt.
 pub(crate) struct ChatTemplate {
     path: PathBuf,
+    /// Empty if it is too long.
     text: String,
+    is_too_long: bool,
     special_tokens: BTreeMap<&'static str, String>,
 }
 
@@ -53,10 +56,13 @@ impl ChatTemplate {
         text: &str,
         special_tokens: BTreeMap<&'static str, String>,
     ) -> Self {
+        let is_too_long = text.len() > MOST_TEMPLATE_BYTES;
+        let text = if is_too_long { "" } else { text };
         // Jinja reads every line ending as a line feed.
         Self {
             path,
             text: without_generation_tags(&text.replace("\r\n", "\n").replace('\r', "\n")),
+            is_too_long,
             special_tokens,
         }
     }
@@ -80,7 +86,7 @@ impl ChatTemplate {
         more: BTreeMap<String, Value>,
     ) -> Result<String, TextError> {
         let tools = more.get("tools").and_then(Value::len).unwrap_or(0);
-        let fuel = BASE_FUEL + FUEL_PER_MESSAGE * (messages.len() + tools) as u64;
+        let count = messages.len() + tools;
         let variables = [
             ("messages", Value::from(messages)),
             ("add_generation_prompt", true.into()),
@@ -91,12 +97,26 @@ impl ChatTemplate {
         let more = more.iter().map(|(name, value)| (name.as_str(), value.clone()));
         let variables = Value::from_pairs(variables.into_iter().chain(tokens).chain(more));
 
-        environment(fuel)
+        let failed = |reason| TextError::Template { path: self.path.clone(), reason };
+        if self.is_too_long {
+            return Err(failed(format!("it is longer than {}", Size(MOST_TEMPLATE_BYTES as u64))));
+        }
+        let Allowance { fuel, output_bytes } = Allowance::new(&self.text, &variables, count);
+        let prompt = environment(fuel)
             .and_then(|jinja| jinja.render_named_str("template", &self.text, variables))
-            .map_err(|cause| TextError::Template {
-                path: self.path.clone(),
-                reason: cause.to_string(),
-            })
+            .map_err(|cause| match cause.kind() {
+                ErrorKind::OutOfFuel => {
+                    failed(format!("it takes too much time or memory: {cause}"))
+                }
+                _ => failed(cause.to_string()),
+            })?;
+        if prompt.len() > output_bytes {
+            let (found, most) = (Size(prompt.len() as u64), Size(output_bytes as u64));
+            return Err(failed(format!(
+                "it wrote {found}, and the limit for these messages is {most}"
+            )));
+        }
+        Ok(prompt)
     }
 }
 
@@ -104,20 +124,22 @@ fn environment(fuel: u64) -> Result<Environment<'static>, Error> {
     let mut jinja = Environment::new();
     jinja.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
     jinja.set_fuel(Some(fuel));
-    jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    jinja.set_unknown_method_callback(python_method);
     jinja.add_filter("tojson", tojson);
     // Templates ask whether `tools` is iterable, and in Python `None` is not.
     jinja.add_test("iterable", |value: &Value| {
         value.kind() != ValueKind::None && value.try_iter().is_ok()
     });
-    jinja.add_function("raise_exception", |message: String| -> Result<(), Error> {
-        Err(Error::new(ErrorKind::InvalidOperation, message))
+    jinja.add_function("raise_exception", |state: &State, message: &Value| -> Result<(), Error> {
+        pay_for_text(state, message, 1)?;
+        Err(Error::new(ErrorKind::InvalidOperation, message.to_string()))
     });
     jinja.add_function("strftime_now", strftime_now);
     Ok(jinja)
 }
 
-fn strftime_now(format: &str) -> Result<String, Error> {
+fn strftime_now(state: &State, format: &str) -> Result<String, Error> {
+    pay(state, format.len() * TIME_BYTES_PER_BYTE)?;
     let mut text = String::new();
     write!(text, "{}", chrono::Local::now().format(format))
         .map_err(|_| Error::new(ErrorKind::InvalidOperation, format!("time format {format:?}")))?;

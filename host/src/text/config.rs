@@ -1,13 +1,15 @@
 //! What a checkpoint says about using its tokenizer: special tokens, stop tokens and chat template.
 
 use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
-use std::{fs, io};
 
 use serde_json::Value;
 
 use super::bpe::Bpe;
 use super::chat::ChatTemplate;
+use super::template_limits::MOST_TEMPLATE_BYTES;
 use super::{TextError, source};
 use crate::checkpoint::{Checkpoint, GgufMetadata, read_json};
 
@@ -94,7 +96,7 @@ fn find_template(folder: &Path, config: &Value) -> Result<Option<(PathBuf, Strin
     let path = folder.join("chat_template.jinja");
     if path.symlink_metadata().is_ok() {
         let text = match path.is_file() {
-            true => fs::read_to_string(&path),
+            true => read_template(&path),
             false => Err(io::Error::other("not a regular file")),
         };
         return match text {
@@ -112,6 +114,17 @@ fn find_template(folder: &Path, config: &Value) -> Result<Option<(PathBuf, Strin
     let for_processor = read_or_null(&folder.join("chat_template.json"))?;
     Ok(template_in(config, "tokenizer_config.json")
         .or_else(|| template_in(&for_processor, "chat_template.json")))
+}
+
+/// Of a template that is too long, only enough to show that it is.
+fn read_template(path: &Path) -> io::Result<String> {
+    let mut bytes = Vec::new();
+    if File::open(path)?.take(MOST_TEMPLATE_BYTES as u64 + 1).read_to_end(&mut bytes)?
+        > MOST_TEMPLATE_BYTES
+    {
+        return Ok(String::from_utf8_lossy(&bytes).into_owned());
+    }
+    String::from_utf8(bytes).map_err(io::Error::other)
 }
 
 fn read_or_null(path: &Path) -> Result<Value, TextError> {

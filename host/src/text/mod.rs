@@ -11,6 +11,7 @@ mod harmony;
 mod memory;
 mod source;
 mod strings;
+mod template_limits;
 #[cfg(test)]
 mod tests;
 mod tojson;

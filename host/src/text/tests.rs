@@ -265,6 +265,76 @@ fn a_template_that_refuses_breaks_or_runs_away_is_an_error() {
 }
 
 #[test]
+fn a_template_cannot_make_much_from_little() {
+    let grown = |step: &str, end: &str| {
+        format!(
+            "{{% set n = namespace(x='ab') %}}{{% for _ in range(50) %}}{{% set n.x = {step} %}}\
+             {{% endfor %}}{{{{ {end} }}}}"
+        )
+    };
+    for (template, named) in [
+        (grown("n.x ~ n.x", "1"), "fuel"),
+        (grown("n.x + n.x", "1"), "fuel"),
+        (grown("[n.x, n.x]", "n.x | tojson"), "fuel"),
+        (grown("[n.x, n.x]", "''.join([n.x])"), "fuel"),
+        (grown("[n.x, n.x]", "raise_exception(n.x)"), "fuel"),
+        ("{{ 'x' * 10**10 }}".into(), "fuel"),
+        ("{{ 'x' * 99999999 }}".into(), "fuel"),
+        ("{{ range(10**9) | list }}".into(), "too many elements"),
+        ("{{ ([0] * 99999999) | tojson }}".into(), "fuel"),
+        ("{{ ''.join(['x' * 999999] * 9999) }}".into(), "fuel"),
+        ("{{ '{:9999999999}'.format(1) }}".into(), "fuel"),
+        ("{{ ('{0}' * 9999).format('x' * 999999) }}".into(), "fuel"),
+        ("{{ (',' * 4000000).split(',') | length }}".into(), "fuel"),
+        ("{{ strftime_now('%+' * 2000000) }}".into(), "fuel"),
+        ("{{ 'x ' * 999999 }}".into(), "the limit for these messages"),
+        ("x".repeat((1 << 20) + 1), "longer than"),
+    ] {
+        let error = render(&template).map(|prompt| prompt.len()).unwrap_err();
+        assert!(error.to_string().contains(named), "{template:.200}: {error}");
+    }
+}
+
+#[test]
+fn a_macro_that_calls_itself_for_ever_is_an_error() {
+    let endless = || render("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}");
+    // The frames of an unoptimised build are many times larger.
+    let thread = std::thread::Builder::new().stack_size(16 << 20).spawn(endless).unwrap();
+    let error = thread.join().unwrap().unwrap_err();
+    assert!(error.to_string().contains("recursion limit"), "{error}");
+}
+
+#[test]
+fn long_messages_and_many_messages_are_within_a_templates_limits() {
+    let text = "{% for m in messages %}{{ '<' + m.role + '>' + m.content.strip() + '</' + m.role + '>' }}{% endfor %}";
+    let template = chat::ChatTemplate::new("t".into(), text, Default::default());
+    for (count, bytes) in [(1, 16 << 20), (20_000, 1)] {
+        let messages = vec![Message::user("x".repeat(bytes)); count];
+        assert_eq!(template.render(&messages).unwrap().len(), count * (bytes + 13));
+    }
+}
+
+#[test]
+fn a_template_file_that_is_too_long_stops_only_a_chat() {
+    let folder = Folder::of("smollm");
+    let file = fs::File::create(folder.0.path().join("chat_template.jinja")).unwrap();
+    file.set_len(1 << 32).unwrap();
+    let tokenizer = folder.load().unwrap();
+    assert!(!tokenizer.encode("a").unwrap().is_empty());
+    let error = tokenizer.encode_chat(&conversation()).unwrap_err();
+    assert!(error.to_string().contains("longer than"), "{error}");
+}
+
+#[test]
+fn a_tokenizer_file_that_is_nested_too_deeply_is_refused() {
+    for file in ["tokenizer.json", "tokenizer_config.json"] {
+        let deep = format!("{{\"unread\": {}", "[".repeat(1000));
+        let error = Folder::of("smollm").write(file, deep).load().unwrap_err().to_string();
+        assert!(error.contains(file) && error.contains("128 levels"), "{error}");
+    }
+}
+
+#[test]
 fn any_text_and_any_tokens_agree_with_the_tokenizers_crate() {
     let config = ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::with_cases(128) };
     for name in TOKENIZERS {

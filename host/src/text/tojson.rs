@@ -1,10 +1,14 @@
 //! The `tojson` filter of chat templates: Python's `json.dumps`, which escapes no HTML.
 
 use minijinja::value::{Kwargs, Value, ValueKind};
-use minijinja::{Error, ErrorKind};
+use minijinja::{Error, ErrorKind, State};
+
+use super::template_limits::pay;
 
 const DEEPEST: usize = 64;
 const WIDEST_INDENT: usize = 64;
+/// `\u0000`
+const LONGEST_ESCAPE: usize = 6;
 
 struct Style {
     indent: Option<usize>,
@@ -14,14 +18,17 @@ struct Style {
     ensure_ascii: bool,
 }
 
-pub(super) fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
+pub(super) fn tojson(state: &State, value: &Value, options: Kwargs) -> Result<String, Error> {
     let indent: Option<usize> = options.get("indent")?;
-    let separators: Option<Vec<String>> = options.get("separators")?;
-    let (between_items, after_key) = match separators.as_deref() {
-        Some([items, key]) => (items.as_str(), key.as_str()),
-        _ if indent.is_some() => (",", ": "),
-        _ => (", ", ": "),
-    };
+    let separators: Option<Value> = options.get("separators")?;
+    let separators = separators
+        .and_then(|pair| Some([pair.get_item_by_index(0).ok()?, pair.get_item_by_index(1).ok()?]));
+    let (between_items, after_key) =
+        match separators.as_ref().map(|pair| pair.each_ref().map(Value::as_str)) {
+            Some([Some(items), Some(key)]) => (items, key),
+            _ if indent.is_some() => (",", ": "),
+            _ => (", ", ": "),
+        };
     let style = Style {
         indent: indent.map(|width| width.min(WIDEST_INDENT)),
         between_items: between_items.into(),
@@ -30,30 +37,40 @@ pub(super) fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
         ensure_ascii: options.get::<Option<bool>>("ensure_ascii")?.unwrap_or(false),
     };
     options.assert_all_used()?;
-    style.dump(value, 0)
+    let mut writer = Writer { style: &style, pay: &|bytes| pay(state, bytes), text: String::new() };
+    writer.dump(value, 0)?;
+    Ok(writer.text)
 }
 
-impl Style {
-    fn dump(&self, value: &Value, depth: usize) -> Result<String, Error> {
+/// Pays for the text as it grows: a list that holds another many times over is small, but its JSON
+/// is not.
+struct Writer<'a> {
+    style: &'a Style,
+    pay: &'a dyn Fn(usize) -> Result<(), Error>,
+    text: String,
+}
+
+impl Writer<'_> {
+    fn dump(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
         match value.kind() {
-            ValueKind::None => Ok("null".into()),
-            ValueKind::Bool => Ok(value.is_true().to_string()),
-            ValueKind::Number => Ok(value.to_string()),
-            ValueKind::String => Ok(self.quote(value)),
+            ValueKind::None => self.push("null"),
+            ValueKind::Bool => self.push(&value.is_true().to_string()),
+            ValueKind::Number => self.push(&value.to_string()),
+            ValueKind::String => self.quote(value),
             ValueKind::Seq | ValueKind::Iterable if depth < DEEPEST => {
-                let items = value.try_iter()?.map(|item| self.dump(&item, depth + 1));
-                Ok(format!("[{}]", self.join(items.collect::<Result<_, _>>()?, depth)))
+                self.list(["[", "]"], value.try_iter()?, depth, |to, item| to.dump(item, depth + 1))
             }
             ValueKind::Map if depth < DEEPEST => {
                 let mut keys: Vec<Value> = value.try_iter()?.collect();
-                if self.sort_keys {
+                if self.style.sort_keys {
                     keys.sort();
                 }
-                let entries = keys.iter().map(|key| {
-                    let item = self.dump(&value.get_item(key)?, depth + 1)?;
-                    Ok(format!("{}{}{item}", self.quote(key), self.after_key))
-                });
-                Ok(format!("{{{}}}", self.join(entries.collect::<Result<_, Error>>()?, depth)))
+                let after_key = &self.style.after_key;
+                self.list(["{", "}"], keys.into_iter(), depth, |to, key| {
+                    to.quote(key)?;
+                    to.push(after_key)?;
+                    to.dump(&value.get_item(key)?, depth + 1)
+                })
             }
             kind => {
                 Err(Error::new(ErrorKind::InvalidOperation, format!("no JSON for this {kind}")))
@@ -61,21 +78,56 @@ impl Style {
         }
     }
 
-    fn join(&self, items: Vec<String>, depth: usize) -> String {
-        let line = |depth: usize| match self.indent {
-            Some(width) if !items.is_empty() => format!("\n{}", " ".repeat(width * depth)),
-            _ => String::new(),
-        };
-        let inner = line(depth + 1);
-        format!("{inner}{}{}", items.join(&format!("{}{inner}", self.between_items)), line(depth))
+    fn list(
+        &mut self,
+        [open, close]: [&str; 2],
+        items: impl Iterator<Item = Value>,
+        depth: usize,
+        write: impl Fn(&mut Self, &Value) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let (style, mut is_empty) = (self.style, true);
+        self.push(open)?;
+        for item in items {
+            if !std::mem::take(&mut is_empty) {
+                self.push(&style.between_items)?;
+            }
+            self.start_line(depth + 1)?;
+            write(self, &item)?;
+        }
+        if !is_empty {
+            self.start_line(depth)?;
+        }
+        self.push(close)
     }
 
-    fn quote(&self, text: &Value) -> String {
-        let quoted = serde_json::Value::from(text.to_string()).to_string();
+    fn start_line(&mut self, depth: usize) -> Result<(), Error> {
+        match self.style.indent {
+            Some(width) => self.push(&format!("\n{}", " ".repeat(width * depth))),
+            None => Ok(()),
+        }
+    }
+
+    fn quote(&mut self, text: &Value) -> Result<(), Error> {
+        if text.as_object().is_some() {
+            return Err(Error::new(ErrorKind::InvalidOperation, "no JSON for such a key"));
+        }
+        let text = text.to_string();
+        (self.pay)(text.len() * LONGEST_ESCAPE)?;
+        let quoted = serde_json::Value::from(text).to_string();
         let escape = |unit: u16| match u8::try_from(unit) {
             Ok(byte @ ..0x7f) => char::from(byte).to_string(),
             _ => format!("\\u{unit:04x}"),
         };
-        if self.ensure_ascii { quoted.encode_utf16().map(escape).collect() } else { quoted }
+        match self.style.ensure_ascii {
+            true => self.text.extend(quoted.encode_utf16().map(escape)),
+            false => self.text += &quoted,
+        }
+        Ok(())
+    }
+
+    fn push(&mut self, text: &str) -> Result<(), Error> {
+        (self.pay)(text.len())?;
+        self.text += text;
+        Ok(())
     }
 }

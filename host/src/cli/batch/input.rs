@@ -117,6 +117,11 @@ pub(super) fn encode(
         sampling = line.top_p.map_or(sampling, |it| sampling.top_p(it));
         sampling = line.seed.map_or(sampling, |it| sampling.seed(it));
         let max_tokens = line.max_tokens.or(args.answer.max_tokens).unwrap_or(usize::MAX);
+        if let Some(scribe) = &scribe {
+            let context = model.description().max_positions;
+            let checked = scribe.tokenizer().check_not_far_beyond(&line.certain_text(), context);
+            checked.map_err(|error| blame(path, number, error))?;
+        }
         let (prompt, is_chat) = line
             .prompt(scribe.as_ref(), args.prompt.raw)
             .map_err(|error| blame(path, number, error))?;
@@ -134,6 +139,12 @@ pub(super) fn encode(
 }
 
 impl Line {
+    /// What any template passes on. Some leave out the assistant's reasoning, or results of tools.
+    fn certain_text(&self) -> String {
+        let asked = self.messages.iter().flatten().filter(|turn| turn.role == "user");
+        self.prompt.iter().chain(asked.map(|turn| &turn.content)).map(String::as_str).collect()
+    }
+
     /// The tokens, and whether they came through the chat template.
     fn prompt(self, scribe: Option<&Scribe>, is_raw: bool) -> Result<(Vec<u32>, bool), Error> {
         let is_raw = |scribe: &Scribe| self.raw.unwrap_or(is_raw) || !scribe.has_chat_template();

@@ -3,7 +3,7 @@
 //! Truncation and padding are not read: a prompt is never cut. Nor is dropout, which is for training.
 
 use std::fs::File;
-use std::io::BufReader;
+use std::io;
 use std::path::Path;
 
 use serde::Deserialize;
@@ -12,6 +12,7 @@ use tokenizers::{AddedToken, NormalizerWrapper, PreTokenizerWrapper};
 
 use super::json_tables::{MergeList, Vocab};
 use super::{Frame, Source, Spelling};
+use crate::checkpoint::stream_json;
 use crate::text::TextError;
 use crate::text::bpe::{MergeRule, Options};
 use crate::text::strings::Strings;
@@ -101,8 +102,12 @@ pub(super) fn read(path: &Path) -> Result<Source, TextError> {
 }
 
 fn parse(path: &Path) -> Result<Document, TextError> {
-    serde_json::from_reader(BufReader::new(open(path)?))
-        .map_err(|cause| TextError::damaged(path, cause))
+    serde_json::from_reader(stream_json(open(path)?)).map_err(|cause| match cause.is_io() {
+        true => {
+            TextError::Unreadable { path: path.into(), reason: io::Error::from(cause).to_string() }
+        }
+        false => TextError::damaged(path, cause),
+    })
 }
 
 pub(super) fn open(path: &Path) -> Result<File, TextError> {

@@ -61,7 +61,14 @@ fn each_line_gets_the_tokens_that_it_gets_alone_and_a_torn_file_is_resumed() {
 fn a_bad_line_is_named_and_no_other_file_is_written_to() {
     let folder = talker("llama");
     let (model, input) = (folder.path(), folder.path().join("in.jsonl"));
+    let long = "x ".repeat(1 << 20);
+    let long_prompt = format!(r#"{{"prompt": "{long}"}}"#);
+    let long_message = format!(r#"{{"messages": [{{"role": "user", "content": "{long}"}}]}}"#);
+    let deep = format!(r#"{{"id": {}"#, "[".repeat(1000));
     for (line, cause) in [
+        (long_prompt.as_str(), "first 65536 bytes"),
+        (long_message.as_str(), "first 65536 bytes"),
+        (deep.as_str(), "recursion limit"),
         (r#"{"prompt": "a", "max_token": 3}"#, "max_token"),
         (r#"{"prompt": "a", "tokens": [1]}"#, "exactly one"),
         (r#"{"prompt": "a", "id": 1}"#, "line 1 has the id"),

@@ -11,7 +11,7 @@ use std::path::Path;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::fixture::{Fixture, forebay};
+use crate::fixture::{Fixture, assert_refused, forebay};
 use crate::rewrite::{configure, edit_json, edit_tensors};
 
 const FLAGS: &str = "--memory 96MiB --cores 1";
@@ -85,5 +85,18 @@ fn completions_name_the_verbs_and_every_verb_has_an_example() {
     for verb in ["run", "chat", "serve", "plan", "inspect", "devices", "bench", "completions"] {
         assert!(script.contains(&format!("-a \"{verb}\"")), "{verb}");
         assert!(printed(verb, "--help").contains(&format!("\n  forebay {verb}")), "{verb}");
+    }
+}
+
+#[test]
+fn a_prompt_that_is_far_too_long_is_refused_from_its_start() {
+    let folder = talker("llama");
+    let path = folder.path().join("prompt.txt");
+    let run = |flag| forebay("run", folder.path(), &format!("{FLAGS} {flag}")).arg(&path).output();
+    fs::write(&path, "x ".repeat(4 << 20)).unwrap();
+    assert_refused(&run("--prompt-file").unwrap(), 2, &["first 65536 bytes", "context of 30000"]);
+    fs::File::create(&path).unwrap().set_len(1 << 32).unwrap();
+    for flag in ["--prompt-file", "--batch"] {
+        assert_refused(&run(flag).unwrap(), 1, &["prompt.txt", "longer than"]);
     }
 }
