@@ -3,8 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 
-use bytemuck::Pod;
-use forebay_shared::device::{ExchangeWindow, Table};
+use forebay_shared::device::ExchangeWindow;
 use forebay_shared::plan::{
     Chip, ChipPlan, MemoryPlan, NameId, Names, Placement, Plan, PlannedBuffer, ProgramHeader,
     Reserve, ResidencyPlan, Role, StepTables,
@@ -18,6 +17,7 @@ use super::fit::Fit;
 use super::liveness::{Analysis, row_bytes};
 use super::pack;
 use super::request::Request;
+use super::tables::TableWriter;
 use crate::graph::PageSetKind;
 
 pub(super) fn assemble(
@@ -62,31 +62,6 @@ impl NameTable {
     /// One id for all mentions of a tensor, on whichever chip and in the manifest.
     fn shared(&mut self, name: &str) -> NameId {
         *self.known.entry(name.to_owned()).or_insert_with(|| self.names.add(name))
-    }
-}
-
-/// Lays tables out one after the other.
-#[derive(Default)]
-struct TableWriter {
-    words: Vec<u32>,
-    end: u64,
-}
-
-impl TableWriter {
-    /// A table that is filled during the run. It starts on a cache line, so that no line has two
-    /// writers.
-    fn reserve<T: Pod>(&mut self, len: usize) -> Option<Table<T>> {
-        let table =
-            Table::new(self.end.next_multiple_of(16).try_into().ok()?, len.try_into().ok()?);
-        self.end = table.words().end;
-        Some(table)
-    }
-
-    fn write<T: Pod>(&mut self, records: &[T]) -> Option<Table<T>> {
-        let table = self.reserve(records.len())?;
-        self.words.resize(table.words().start as usize, 0);
-        self.words.extend_from_slice(bytemuck::cast_slice(records));
-        Some(table)
     }
 }
 

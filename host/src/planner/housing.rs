@@ -12,7 +12,7 @@ use super::request::{Limit, Request};
 /// Half are in flight while the cores use the others. Fewer leave a fast disk idle.
 pub(super) const WINDOW_PAGES: u64 = 16;
 /// With less, the second page of an operation might find no room beside its first.
-pub(super) const LEAST_WINDOW_PAGES: u64 = 3;
+pub(crate) const LEAST_WINDOW_PAGES: u64 = 3;
 
 pub(super) struct Housing<'a> {
     pub request: &'a Request,

@@ -18,6 +18,7 @@ mod pack;
 mod paging;
 mod request;
 mod shard;
+mod tables;
 #[cfg(test)]
 mod tests;
 mod traffic;
@@ -30,8 +31,10 @@ use self::chips::Division;
 pub(crate) use self::chips::Part;
 pub(crate) use self::cost::TokenCost;
 pub(crate) use self::error::{PlanError, smallest_memory};
+pub(crate) use self::housing::LEAST_WINDOW_PAGES;
 pub(crate) use self::pack::{Block, lower_bound, pack_within};
 pub(crate) use self::request::{HostShare, Request, Spare};
+pub(crate) use self::tables::TableWriter;
 pub(crate) use self::traffic::Traffic;
 use crate::graph::Graph;
 

@@ -1,32 +1,24 @@
-//! Lays out programs that share all their buffers and weights.
+//! Declares programs that share all their buffers and weights.
 //!
 //! The planner cannot do this: a model's buffers end with their step, and its weights are read-only.
 //! Here a backward program reads what the forward one left, and weights are pages of state.
 
-use bytemuck::Pod;
-use forebay_shared::device::Table;
-use forebay_shared::plan::{
-    BLOCK_BYTES, BankPlan, Chip, ChipPlan, Content, Home, PagePlan, PlannedPage, ProgramHeader,
-    StepTables, Window,
-};
+mod layout;
+
+use forebay_shared::plan::{Content, Home, PlannedPage};
 use forebay_shared::program::{
     Bank, BufferId, BufferRecord, MAX_EXPERTS, Op, PageId, Rows, Share, TERM_GROUP, View, WeightId,
     WeightRecord, slots_width,
 };
-use forebay_shared::verify::{self, VerifyError};
 use forebay_shared::weight::WeightType;
 
 use crate::device::BoardSpec;
-use crate::error::Cause;
-use crate::size::{KIB, MIB, Size};
+use crate::size::MIB;
 use crate::{Error, Options};
 
 const MOST_SIZE: usize = 1 << 18;
 const MOST_ROWS: usize = 1 << 24;
-const MOST_SCRATCH: u64 = 768 * KIB;
 const PAGE_BYTES: u64 = MIB;
-/// An operation holds two pages, and a ring of frames needs room for three to be sure of two.
-const LEAST_WINDOW_PAGES: u64 = 3;
 const WINDOW_PAGES: u64 = 8;
 
 /// A program's place on the board.
@@ -149,153 +141,5 @@ impl<'a> Blueprint<'a> {
         let all = inputs.iter().map(share(0)).chain(ops.iter().copied());
         self.programs.push(all.chain(outputs.iter().map(share(1))).collect());
         ProgramId(self.programs.len() - 1)
-    }
-
-    /// Gives everything a place, and has the verifier check the result.
-    pub fn finish(&self) -> Result<Chip, Error> {
-        let share = self.caps[0] / 4 * if self.bank() == Bank::SRAM { 1 } else { 3 };
-        let mut scratch_bytes = MOST_SCRATCH.min(share / u64::from(self.cores)) / 64 * 64;
-        loop {
-            let chip = self.with_scratch(scratch_bytes)?;
-            match verify::chip(chip.plan.clone(), &chip.words[..]) {
-                Ok(_) => return Ok(chip),
-                Err(VerifyError::Scratch { needs, .. }) => {
-                    scratch_bytes = needs.next_multiple_of(64)
-                }
-                Err(error) => {
-                    return Err(Error::usage(format!(
-                        "the board cannot run these shapes: {error}"
-                    )));
-                }
-            }
-        }
-    }
-
-    fn with_scratch(&self, scratch_bytes: u64) -> Result<Chip, Error> {
-        let all_scratch = scratch_bytes * u64::from(self.cores);
-        let mut banks =
-            [all_scratch, 0].map(|end| BankPlan { buffers: end, frames: end, bytes: end });
-        let (index, elsewhere) =
-            (self.bank().index(), if self.bank() == Bank::HBM { all_scratch } else { 0 });
-        let memory =
-            self.options.memory.or_else(crate::os::limits::free_memory).unwrap_or(u64::MAX);
-        let largest = self.pages.iter().map(PlannedPage::span_bytes).max().unwrap_or(0);
-
-        let main = &mut banks[index];
-        main.frames = (main.buffers + self.buffer_bytes).next_multiple_of(BLOCK_BYTES);
-        let least = main.frames + LEAST_WINDOW_PAGES * largest;
-        let caps = [
-            (["SRAM", "HBM"][index], self.caps[index], least),
-            ("SRAM", self.caps[0], all_scratch),
-            ("memory", memory, least + elsewhere),
-        ];
-        if let Some(&(tier, given, needs)) = caps.iter().find(|(_, given, needs)| needs > given) {
-            let needs = Size(needs.next_multiple_of(KIB));
-            return Err(
-                Cause::TooSmall { rows: self.most_rows, tier, given: Size(given), needs }.into()
-            );
-        }
-        let pages = self.house(
-            main.frames..self.caps[index].min(memory - elsewhere),
-            memory - elsewhere,
-            largest,
-        );
-        main.bytes = pages.demand_window.offset + pages.demand_window.bytes;
-        Ok(self.write_tables(banks, scratch_bytes as u32, pages))
-    }
-
-    /// Pins what fits beside a window. The rest goes to the host, and then to a scratch file.
-    fn house(&self, frames: std::ops::Range<u64>, memory: u64, largest: u64) -> PagePlan {
-        let mut pages = self.pages.clone();
-        let (room, all) =
-            (frames.end - frames.start, pages.iter().map(PlannedPage::span_bytes).sum::<u64>());
-        let window = if all < room / BLOCK_BYTES * BLOCK_BYTES {
-            BLOCK_BYTES
-        } else {
-            WINDOW_PAGES.min(room / largest) * largest
-        };
-        let on_host = self.options.host_cache.unwrap_or(u64::MAX).min(memory - frames.end);
-        let (mut pinned, mut host_cache_bytes, mut spill_bytes) = (frames.start, 0, 0);
-        for page in &mut pages {
-            let bytes = page.span_bytes();
-            let take = |end: &mut u64| std::mem::replace(end, *end + bytes);
-            page.home = if pinned + bytes <= frames.end - window {
-                Home::Device(self.bank(), take(&mut pinned))
-            } else if host_cache_bytes + bytes <= on_host {
-                Home::Host(take(&mut host_cache_bytes))
-            } else {
-                Home::Spill(take(&mut spill_bytes))
-            };
-        }
-        let demand_window = Window { bank: self.bank(), offset: pinned, bytes: window };
-        let [weight_window, expert_window, expert_cache] = [Window::EMPTY; 3];
-        PagePlan {
-            pages,
-            weight_window,
-            demand_window,
-            expert_window,
-            expert_cache,
-            host_cache_bytes,
-            spill_bytes,
-        }
-    }
-
-    fn write_tables(&self, banks: [BankPlan; 2], scratch_bytes: u32, pages: PagePlan) -> Chip {
-        let mut tables = Tables::default();
-        let start = banks[self.bank().index()].buffers;
-        let placed =
-            self.buffers.iter().map(|it| BufferRecord { offset: start + it.offset, ..*it });
-        let (buffers, weights) =
-            (tables.write(&Vec::from_iter(placed)), tables.write(&self.stacks));
-        let (page_sets, constants) = (tables.write(&[]), tables.write(&[]));
-        let programs = self.programs.iter().map(|ops| ProgramHeader {
-            step_rows: 0,
-            output_rows: self.most_rows,
-            result: BufferId(0),
-            ops: tables.write(&Vec::from_iter(ops.iter().map(Op::encode))),
-            buffers,
-            weights,
-            page_sets,
-            constants,
-        });
-        let programs = programs.collect();
-        let plan = ChipPlan {
-            exchange: forebay_shared::device::ExchangeWindow::NONE,
-            cores: self.cores,
-            scratch_bytes,
-            banks,
-            programs,
-            page_entries: tables.reserve(pages.pages.len()),
-            step: StepTables {
-                runs: tables.reserve(0),
-                blocks: tables.reserve(0),
-                outputs: tables.reserve(self.most_rows as usize),
-                op_starts: tables.reserve(self.programs.iter().map(Vec::len).max().unwrap_or(0)),
-            },
-            page_returns: tables.reserve(pages.pages.len()),
-            table_words: tables.end,
-        };
-        Chip { plan, words: tables.words, pages }
-    }
-}
-
-/// Tables one after the other, each on a cache line of its own.
-#[derive(Default)]
-struct Tables {
-    words: Vec<u32>,
-    end: u32,
-}
-
-impl Tables {
-    fn reserve<T: Pod>(&mut self, len: usize) -> Table<T> {
-        let table = Table::new(self.end, len as u32);
-        self.end = table.words().end.next_multiple_of(16) as u32;
-        table
-    }
-
-    fn write<T: Pod>(&mut self, records: &[T]) -> Table<T> {
-        self.words.resize(self.end as usize, 0);
-        self.words.extend_from_slice(bytemuck::cast_slice(records));
-        self.reserve(records.len())
     }
 }
