@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::flags::open_model;
+use super::flags::{ModelFlags, open_model};
 use crate::{Error, Options, Sampling};
 
 #[derive(Debug, clap::Args)]
@@ -53,14 +53,34 @@ impl SpeculationFlags {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-pub(super) enum Switch {
-    On,
-    Off,
+// For the commands whose prompts come one after another. A doc comment here would become help text.
+#[derive(Debug, clap::Args)]
+pub(super) struct TurnFlags {
+    #[command(flatten)]
+    pub answer: AnswerFlags,
+    /// Whether a model that can reason does so first [default: as its template has it]
+    #[arg(long, help_heading = "Answer")]
+    thinking: Option<Switch>,
+    #[command(flatten)]
+    speculation: SpeculationFlags,
 }
 
-impl Switch {
-    pub fn is_on(self) -> bool {
-        self == Self::On
+impl TurnFlags {
+    pub fn thinking(&self) -> Option<bool> {
+        self.thinking.map(|switch| switch == Switch::On)
     }
+
+    /// The options for prompts that are not known yet. Cancelling takes effect between passes, and
+    /// most turns are short, so a chunk is not made as long as the budget would allow.
+    pub fn options(&self, model: &ModelFlags) -> Result<Options, Error> {
+        const TURN_CHUNK: u32 = 512;
+        let options = model.options();
+        self.speculation.apply(Options { chunk: options.chunk.or(Some(TURN_CHUNK)), ..options })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+enum Switch {
+    On,
+    Off,
 }

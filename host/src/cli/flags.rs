@@ -3,7 +3,6 @@
 use std::path::{Path, PathBuf};
 
 use super::progress::Progress;
-use crate::device::BoardSpec;
 use crate::session::TextShare;
 use crate::size::Size;
 use crate::{Error, ExecutionResidency, Model, MoeExpertStrategy, Options};
@@ -99,7 +98,7 @@ impl ModelFlags {
             }
             let text = TextShare::Vocabulary { prompt_bytes: 0 };
             let least = Options { text, plan: None, ..self.options_for(1, Some(1)) };
-            let board = BoardSpec::new(&least.board, least.flash.as_deref(), least.own_process)?;
+            let board = least.board_spec()?;
             outlined.budget_and_plan(&least, &board).map(drop)
         })
     }
@@ -135,13 +134,6 @@ impl ModelFlags {
             own_process: true,
             ..Options::default()
         }
-    }
-
-    /// The options for prompts that are not known yet. Cancelling takes effect between passes, and
-    /// most turns are short, so a chunk is not made as long as the budget would allow.
-    pub fn options_for_turns(&self) -> Options {
-        const TURN_CHUNK: u32 = 512;
-        Options { chunk: Some(self.chunk.unwrap_or(TURN_CHUNK)), ..self.options() }
     }
 
     /// The options for one prompt and an answer of known length, which need no memory for more.

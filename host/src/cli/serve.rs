@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use super::answer_flags::{AnswerFlags, SpeculationFlags, Switch};
+use super::answer_flags::TurnFlags;
 use super::flags::ModelFlags;
 use super::{note, print_json};
 use crate::conversation::Scribe;
@@ -55,12 +55,7 @@ pub(super) struct Args {
     keep_alive: Duration,
 
     #[command(flatten)]
-    answer: AnswerFlags,
-    /// Whether a model that can reason does so first [default: as its template has it]
-    #[arg(long, help_heading = "Answer")]
-    thinking: Option<Switch>,
-    #[command(flatten)]
-    speculation: SpeculationFlags,
+    turn: TurnFlags,
 }
 
 fn seconds(text: &str) -> Result<Duration, &'static str> {
@@ -70,9 +65,9 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
 
 pub(super) fn run(args: &Args) -> Result<(), Error> {
     let defaults = Defaults {
-        sampling: args.answer.sampling()?,
-        max_tokens: args.answer.max_tokens,
-        thinking: args.thinking.map(Switch::is_on),
+        sampling: args.turn.answer.sampling()?,
+        max_tokens: args.turn.answer.max_tokens,
+        thinking: args.turn.thinking(),
     };
     let bound = TcpListener::bind((args.host.as_str(), args.port));
     let bound = bound.and_then(|listener| Ok((listener.local_addr()?, listener)));
@@ -81,7 +76,7 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
         Error::file("listen on", format!("{}:{}", args.host, args.port))(cause)
     })?;
     let model = args.model.open()?;
-    let options = args.speculation.apply(args.model.options_for_turns())?;
+    let options = args.turn.options(&args.model)?;
 
     let memory = options.memory.map_or_else(default_memory, Ok)?;
     let affordable = (memory / REQUEST_SHARE).clamp(64 * KIB, 4 * MIB);

@@ -19,7 +19,6 @@ pub use forebay_shared::weight::WeightType;
 
 pub use self::graph::{Graph, GraphBuilder, Value, Weight};
 use crate::checkpoint::folder_of;
-use crate::device::BoardSpec;
 use crate::error::Cause;
 use crate::planner::{self, Workload};
 use crate::session::Budget;
@@ -30,7 +29,7 @@ use crate::{Error, Options, plan_file};
 ///
 /// The memory that it counts is the plan's alone, with nothing for the calling program.
 pub fn plan(graph: &Graph, options: &Options) -> Result<Plan, Error> {
-    let board = BoardSpec::new(&options.board, options.flash.as_deref(), false)?;
+    let board = options.board_spec()?;
     let request = Budget::of_board(options, &board)?.request;
     let workload =
         Workload { graph: &graph.0, first_file: 0, max_positions: u32::MAX, is_draft: false };

@@ -16,6 +16,9 @@ const PROCESS_BYTES: u64 = 6 * MIB;
 const MPI_BYTES: u64 = 24 * MIB;
 /// For each tensor: its header, and its weight in the graph.
 const TENSOR_BYTES: u64 = KIB / 2;
+/// What encoding takes for each byte of text.
+#[cfg(feature = "text")]
+pub(crate) const ENCODING_BYTES: u64 = 100;
 
 /// How much of a tokenizer stays in memory during a run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -112,8 +115,6 @@ pub(crate) fn default_memory() -> Result<u64, Error> {
 
 #[cfg(feature = "text")]
 fn text_share(model: &Model, share: TextShare) -> HostShare {
-    /// What encoding takes for each byte of text.
-    const ENCODING_BYTES: u64 = 100;
     let sizes = crate::text::tokenizer_memory(model.checkpoint());
     let (tokenizer, encoding) = match share {
         TextShare::Tokenizer => (sizes.loaded_bytes, 0),

@@ -5,7 +5,6 @@ use forebay_shared::verify;
 
 use super::{Model, Options};
 use crate::checkpoint::Fingerprint;
-use crate::device::BoardSpec;
 use crate::engine::{self, Briefing, Machines};
 use crate::error::Error;
 use crate::planner::{self, Planned};
@@ -27,7 +26,7 @@ pub(crate) fn follow(
 ) -> Result<(), Error> {
     let Some(briefing) = machines.await_briefing()? else { return Ok(()) };
     let prepare = || {
-        let board = BoardSpec::new(&options.board, options.flash.as_deref(), options.own_process)?;
+        let board = options.board_spec()?;
         let is_same = briefing.checkpoints == fingerprints(model, options)?;
         let plan = Plan::decode(&briefing.plan).ok().and_then(|plan| verify::plan(plan).ok());
         let adopt = |plan| planner::adopt(&model.workloads(options), plan, briefing.context);

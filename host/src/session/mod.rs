@@ -8,8 +8,9 @@ mod options;
 mod saved;
 mod speculation;
 
-pub(crate) use self::budget::default_memory;
 pub(crate) use self::budget::{Budget, TextShare};
+#[cfg(feature = "cli")]
+pub(crate) use self::budget::{ENCODING_BYTES, default_memory};
 #[cfg(feature = "cli")]
 pub(crate) use self::follower::follow;
 pub use self::generation::Generation;
@@ -40,7 +41,7 @@ impl Session {
         machines: Machines,
     ) -> Result<Self, Error> {
         let options = &Options { machines: machines.count() as u32, ..options.clone() };
-        let board = BoardSpec::new(&options.board, options.flash.as_deref(), options.own_process)?;
+        let board = options.board_spec()?;
         speculation::check_draft(model, options)?;
         // Until the board's memory exists, another run would count it as free.
         let _turn = options.memory.is_none().then(Turn::wait);

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use super::{Model, TextShare};
+use crate::device::{BoardSpec, DeviceError};
 use crate::{ExecutionResidency, MoeExpertStrategy};
 
 /// The board and the budgets of a [`Session`](super::Session). No choice here changes a logit,
@@ -145,5 +146,9 @@ impl Options {
         /// A file from `forebay plan -o`, to follow instead of planning. The other options must
         /// agree with it.
         plan: impl Into<PathBuf>,
+    }
+
+    pub(crate) fn board_spec(&self) -> Result<BoardSpec, DeviceError> {
+        BoardSpec::new(&self.board, self.flash.as_deref(), self.own_process)
     }
 }

@@ -52,7 +52,7 @@ pub(super) fn sizes(shape @ [experts, outputs, inputs]: [usize; 3]) -> Result<[u
 
 impl<'a> Blueprint<'a> {
     pub fn new(options: &'a Options, most_rows: usize) -> Result<Self, Error> {
-        let board = BoardSpec::new(&options.board, options.flash.as_deref(), false)?;
+        let board = options.board_spec()?;
         let cores = options.cores.unwrap_or_else(|| board.default_cores() as u32);
         if cores == 0 || !(1..=MOST_ROWS).contains(&most_rows) {
             return Err(Error::usage(format!(

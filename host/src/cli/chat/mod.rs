@@ -10,13 +10,14 @@ use serde_json::{Value, json};
 
 use self::keyboard::Keyboard;
 use self::prompt_cache::PromptCache;
-use super::answer_flags::{AnswerFlags, SpeculationFlags, Switch};
+use super::answer_flags::TurnFlags;
 use super::flags::ModelFlags;
 use super::progress::Progress;
 use super::{note, print, print_json};
 use crate::conversation::{Conversation, Piece, Scribe, Turn};
 use crate::os::signals::Interrupts;
 use crate::scheduler::{Job, Slot};
+use crate::session::ENCODING_BYTES;
 use crate::size::Size;
 use crate::{Error, ErrorKind, Finish, Generation, Options, Sampling, Session};
 
@@ -24,7 +25,6 @@ const HELP: &str = "/clear starts again, /exit or Ctrl-D leaves, Ctrl-C stops an
     and \\ at the end of a line continues it";
 /// Longer text would not fit the context, and encoding it to find that out takes memory.
 const MOST_BYTES_PER_TOKEN: u64 = 10;
-const ENCODING_BYTES: u64 = 100;
 const LONGEST_DEFAULT_CONTEXT: u32 = 4096;
 
 #[derive(Debug, clap::Args)]
@@ -40,12 +40,7 @@ pub(super) struct Args {
     #[arg(long, value_name = "FILE", help_heading = "Conversation")]
     prompt_cache: Option<PathBuf>,
     #[command(flatten)]
-    answer: AnswerFlags,
-    /// Whether a model that can reason does so first [default: as its template has it]
-    #[arg(long, help_heading = "Answer")]
-    thinking: Option<Switch>,
-    #[command(flatten)]
-    speculation: SpeculationFlags,
+    turn: TurnFlags,
 }
 
 struct Chat<'a> {
@@ -60,7 +55,7 @@ struct Chat<'a> {
 }
 
 pub(super) fn run(args: &Args) -> Result<(), Error> {
-    let (sampling, model) = (args.answer.sampling()?, args.model.open()?);
+    let (sampling, model) = (args.turn.answer.sampling()?, args.model.open()?);
     let scribe = Scribe::new(model.tokenizer()?, &model.description().stop_tokens);
     if !scribe.has_chat_template() {
         let advice = "choose an instruct model, or continue a text with `forebay run`";
@@ -70,7 +65,7 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
         args.prompt_cache.as_deref().map(|path| PromptCache::new(path, &model)).transpose()?;
     let saved = cache.as_ref().map(PromptCache::open).transpose()?.flatten();
 
-    let options = args.speculation.apply(args.model.options_for_turns())?;
+    let options = args.turn.options(&args.model)?;
     let most_bytes =
         MOST_BYTES_PER_TOKEN * u64::from(options.context.unwrap_or(LONGEST_DEFAULT_CONTEXT));
     let mut session =
@@ -87,7 +82,7 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
 
     let history = turns.iter().filter(|turn| turn.role == "user").map(|turn| turn.content.as_str());
     let mut keyboard = Keyboard::new(history, HELP)?;
-    let thinking = args.thinking.map(Switch::is_on);
+    let thinking = args.turn.thinking();
     let conversation = Conversation { turns, thinking, ..Conversation::default() };
     let mut chat =
         Chat { args, sampling, most_bytes, scribe, session, conversation, answers: Vec::new() };
@@ -146,7 +141,7 @@ impl Chat<'_> {
             prompt,
             sampling: self.sampling,
             stop_tokens: self.scribe.stop_tokens.clone(),
-            max_tokens: self.args.answer.max_tokens.unwrap_or(usize::MAX),
+            max_tokens: self.args.turn.answer.max_tokens.unwrap_or(usize::MAX),
         };
         let mut generation = Generation::new(&mut self.session, job)?;
         let (mut progress, total) = (Progress::new(), generation.prompt_left());

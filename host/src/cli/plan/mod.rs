@@ -92,7 +92,7 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
             "--plan needs the weights here\n`forebay inspect` shows a plan without them",
         ));
     }
-    let board = BoardSpec::new(&options.board, options.flash.as_deref(), true)?;
+    let board = options.board_spec()?;
     let (Budget { request, .. }, planned) = match &chip {
         None => model.budget_and_plan(&options, &board)?,
         Some(chip) => {
