@@ -10,6 +10,7 @@
 
 mod draft;
 mod guesser;
+mod job;
 mod lookup;
 mod odds;
 mod placement;
@@ -22,60 +23,13 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use self::guesser::{Guess, Guesser};
+pub use self::job::Finish;
+pub(crate) use self::job::{Bounds, Job};
 use self::placement::Place;
 use self::prices::PassCost;
-use crate::engine::{Engine, EngineError, Feed, SequenceId, Totals};
+use crate::engine::{Engine, Feed, SequenceId, Totals};
 use crate::error::Error;
-use crate::sampler::{Sampler, Sampling};
-
-/// Why a [`Generation`](crate::Generation) ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Finish {
-    /// The model chose a token that ends an answer. That token is not given out.
-    StopToken,
-    /// The prompt and the answer fill the context.
-    ContextFull,
-    /// The answer has as many tokens as were asked for.
-    MaxTokens,
-    /// The last item was an error.
-    Failed,
-}
-
-/// One answer to be made.
-#[derive(Clone, Debug)]
-pub(crate) struct Job {
-    pub prompt: Vec<u32>,
-    pub sampling: Sampling,
-    pub stop_tokens: Vec<u32>,
-    pub max_tokens: usize,
-}
-
-/// What a model takes of a job.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Bounds {
-    pub context: usize,
-    pub vocabulary: usize,
-}
-
-impl Job {
-    pub fn check(&self, Bounds { context, vocabulary }: Bounds) -> Result<(), Error> {
-        self.sampling.check()?;
-        if self.prompt.len() > context {
-            let (tokens, context) = (self.prompt.len(), context as u32);
-            return Err(EngineError::ContextFull { tokens, context }.into());
-        }
-        if let Some(&token) = self.prompt.iter().find(|&&token| token as usize >= vocabulary) {
-            return Err(EngineError::UnknownToken { token, last: vocabulary as u32 - 1 }.into());
-        }
-        if self.prompt.is_empty() {
-            return Err(Error::usage(
-                "the prompt has no tokens\ngive the model something to go on from",
-            ));
-        }
-        Ok(())
-    }
-}
+use crate::sampler::Sampler;
 
 /// What the passes so far have taken. One with any rows of a prompt counts as prefill.
 #[derive(Clone, Copy, Debug, Default)]

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::*;
-use crate::{ExecutionResidency, Model, Options, Session};
+use crate::{ExecutionResidency, Model, Options, Sampling, Session};
 
 /// Attention alone, and beside each kind of recurrent state.
 const FAMILIES: [&str; 3] = ["llama", "lfm2", "qwen3.5"];

@@ -2,19 +2,20 @@
 
 mod keyboard;
 mod prompt_cache;
+mod screen;
 
-use std::io::{self, IsTerminal, Write};
 use std::path::PathBuf;
 
 use serde_json::{Value, json};
 
 use self::keyboard::Keyboard;
 use self::prompt_cache::PromptCache;
+use self::screen::Screen;
 use super::answer_flags::TurnFlags;
 use super::flags::ModelFlags;
 use super::progress::Progress;
-use super::{note, print, print_json};
-use crate::conversation::{Conversation, Piece, Scribe, Turn};
+use super::{note, print_json};
+use crate::conversation::{Conversation, Scribe, Turn};
 use crate::os::signals::Interrupts;
 use crate::scheduler::{Job, Slot};
 use crate::session::ENCODING_BYTES;
@@ -184,52 +185,5 @@ impl Chat<'_> {
             let pairs = engine.tokens(sequence).iter().zip(&prompt);
             engine.cut_back(sequence, pairs.take_while(|(held, next)| held == next).count());
         }
-    }
-}
-
-/// Content goes to stdout. Reasoning goes to stderr, faint where colour is welcome.
-struct Screen {
-    is_quiet: bool,
-    has_colour: bool,
-    is_reasoning: bool,
-    content: String,
-}
-
-impl Screen {
-    fn new(is_quiet: bool) -> Self {
-        let no_colour = std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty());
-        let has_colour = io::stderr().is_terminal() && !no_colour;
-        Self { is_quiet, has_colour, is_reasoning: false, content: String::new() }
-    }
-
-    fn show(&mut self, pieces: Vec<Piece>) -> Result<(), Error> {
-        for piece in pieces {
-            match piece {
-                Piece::Reasoning(text) => {
-                    let [faint, normal] =
-                        if self.has_colour { ["\x1b[2m", "\x1b[0m"] } else { [""; 2] };
-                    let _ = write!(io::stderr(), "{faint}{text}{normal}");
-                    self.is_reasoning = true;
-                }
-                Piece::Content(text) => {
-                    self.write(&text)?;
-                    self.content += &text;
-                }
-                // A chat offers no tools.
-                Piece::Call(_) => {}
-            }
-        }
-        Ok(())
-    }
-
-    fn finish(mut self) -> Result<String, Error> {
-        self.write("\n").map(|()| self.content)
-    }
-
-    fn write(&mut self, text: &str) -> Result<(), Error> {
-        if std::mem::take(&mut self.is_reasoning) {
-            note('\n');
-        }
-        if self.is_quiet { Ok(()) } else { print(text) }
     }
 }
