@@ -8,6 +8,7 @@ use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
 use super::cgroup::Cgroup;
+use super::flags::ThreadsFlag;
 use super::table::MIB;
 use super::{disk, process};
 use crate::tiers::Tiers;
@@ -19,9 +20,8 @@ pub struct ForebayFlags {
     /// A hub name, or a folder of safetensors
     #[arg(long, default_value = "HuggingFaceTB/SmolLM2-360M-Instruct")]
     model: String,
-    /// Threads for every contestant [default: all CPUs]
-    #[arg(long)]
-    threads: Option<std::num::NonZeroUsize>,
+    #[command(flatten)]
+    threads: ThreadsFlag,
     #[command(flatten)]
     binary: BinaryFlag,
 }
@@ -87,8 +87,7 @@ pub struct Report {
 impl ForebayFlags {
     /// Installs the binary and downloads the model, where that is needed.
     pub fn prepare(&self) -> Result<(Forebay, Model)> {
-        let threads = self.threads.map_or_else(std::thread::available_parallelism, Ok)?.get();
-        let forebay = Forebay { binary: self.binary.prepare()?, threads };
+        let forebay = Forebay { binary: self.binary.prepare()?, threads: self.threads.count()? };
         let model = forebay.fetch(&self.model)?;
         Ok((forebay, model))
     }
@@ -158,7 +157,7 @@ impl Forebay {
     }
 }
 
-pub fn install() -> Result<PathBuf> {
+fn install() -> Result<PathBuf> {
     let root = workspace::target().join("bench");
     let mut cargo = workspace::cargo();
     cargo.args(["install", "--locked", "--path", "host", "--root"]).arg(&root);

@@ -9,7 +9,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
-use super::forebay::install;
+use super::forebay::BinaryFlag;
 use super::table::{self, mebibytes};
 use super::{process, stand_ins};
 use crate::workspace;
@@ -24,16 +24,15 @@ pub struct Args {
     /// Where the stand-in is written, or already lies [default: under the target folder]
     #[arg(long, value_name = "DIR")]
     folder: Option<PathBuf>,
-    /// The binary to measure [default: a fresh `cargo install` under the target folder]
-    #[arg(long, value_name = "PATH")]
-    forebay: Option<PathBuf>,
+    #[command(flatten)]
+    binary: BinaryFlag,
     /// The tokens to generate
     #[arg(short = 'n', long, default_value_t = 4)]
     tokens: usize,
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let binary = args.forebay.clone().map_or_else(install, Ok)?;
+    let binary = args.binary.prepare()?;
     let folder = args.folder.clone().unwrap_or_else(|| workspace::target().join("bench/giant"));
     if !folder.join("config.json").exists() {
         stand_ins::write_shards(&folder, &config(), SHARDS, |name| !name.ends_with("_proj"))

@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 use clap::ValueEnum;
 use forebay_shared::weight::WeightType;
 
+use super::flags::ThreadsFlag;
 use super::peers::Peers;
 use super::probe::{Probe, ProbeFlag};
 use super::samples::Samples;
@@ -29,9 +30,8 @@ pub struct Args {
     probe: ProbeFlag,
     #[command(flatten)]
     peers: Peers,
-    /// Threads for every contestant [default: all CPUs]
-    #[arg(long)]
-    threads: Option<NonZeroUsize>,
+    #[command(flatten)]
+    threads: ThreadsFlag,
     /// The tables to measure
     #[arg(long, value_delimiter = ',', default_value = "gemm,gemv")]
     tables: Vec<Table>,
@@ -61,7 +61,7 @@ fn weight_type(name: &str) -> Result<WeightType> {
 
 pub fn run(args: &Args) -> Result<()> {
     args.peers.require_python(&["numpy", "gguf"])?;
-    let threads = args.threads.map_or_else(std::thread::available_parallelism, Ok)?.get();
+    let threads = args.threads.count()?;
     let probe = args.probe.prepare(threads)?;
     let (mut bandwidth, mut peak) = (Samples::default(), Samples::default());
     for _ in 0..args.rounds.get() {

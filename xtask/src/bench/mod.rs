@@ -5,6 +5,7 @@ mod cgroup;
 mod chips;
 mod disk;
 mod experts;
+mod flags;
 mod forebay;
 mod giant;
 mod kernels;
@@ -69,6 +70,28 @@ impl Bench {
             Self::Pack(args) => pack::run(args),
             Self::Plan(args) => plan::run(args),
             Self::Giant(args) => giant::run(args),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::{Command, Subcommand};
+
+    use super::Bench;
+
+    #[test]
+    fn shared_flags_keep_their_names_in_every_benchmark() {
+        for line in [
+            "bench batch --cap 64 --rounds 1 --threads 1",
+            "bench speculation --cap 64 --rounds 1",
+            "bench serve --cap 64",
+            "bench stream --rounds 1",
+            "bench kernels --threads 1",
+            "bench giant --forebay binary",
+        ] {
+            let command = Bench::augment_subcommands(Command::new("bench"));
+            command.try_get_matches_from(line.split(' ')).expect(line);
         }
     }
 }

@@ -9,6 +9,7 @@ use serde_json::json;
 
 use super::{Capped, PROMPTS};
 use crate::bench::cgroup::Cgroups;
+use crate::bench::flags::{CapFlag, RoundsFlag};
 use crate::bench::forebay::ForebayFlags;
 use crate::bench::samples::Samples;
 use crate::bench::table;
@@ -17,15 +18,13 @@ use crate::bench::table;
 pub struct Args {
     #[command(flatten)]
     forebay: ForebayFlags,
-    /// The cap, in MiB
-    #[arg(long, default_value_t = 256)]
-    cap: u64,
+    #[command(flatten)]
+    cap: CapFlag,
     /// The tokens of each answer
     #[arg(long, default_value_t = 32)]
     tokens: u32,
-    /// How often each run is repeated
-    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
-    rounds: u32,
+    #[command(flatten)]
+    rounds: RoundsFlag,
 }
 
 #[derive(Deserialize)]
@@ -45,7 +44,7 @@ pub fn run(args: &Args) -> Result<()> {
     let (forebay, model) = args.forebay.prepare()?;
     let (cgroups, folder) = (Cgroups::open()?, tempfile::tempdir()?);
     let capped =
-        Capped { forebay: &forebay, cgroups: &cgroups, model: &model.folder, mib: args.cap };
+        Capped { forebay: &forebay, cgroups: &cgroups, model: &model.folder, mib: args.cap.mib };
     let (input, output) = (folder.path().join("in.jsonl"), folder.path().join("out.jsonl"));
     fs::write(
         &input,
@@ -53,7 +52,7 @@ pub fn run(args: &Args) -> Result<()> {
     )?;
 
     let (mut speeds, mut first) = (<[[Samples; 2]; 2]>::default(), None);
-    for _ in 0..args.rounds {
+    for _ in 0..args.rounds.count {
         for (sequences, [decode, whole]) in [1, PROMPTS.len()].into_iter().zip(&mut speeds) {
             let mut command = capped.command("run");
             command
@@ -85,7 +84,7 @@ pub fn run(args: &Args) -> Result<()> {
         ]
     };
     let rows = ["decoding", "with the prompts"].into_iter().enumerate().map(row);
-    println!("{} in {} MiB, in tokens a second:\n", model.name, args.cap);
+    println!("{} in {} MiB, in tokens a second:\n", model.name, args.cap.mib);
     println!("{}", table::markdown(["", "one sequence", "eight", "ratio"], rows));
     println!("Each sequence gave the same {} tokens in company as alone.", args.tokens);
     Ok(())

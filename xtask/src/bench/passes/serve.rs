@@ -11,6 +11,7 @@ use anyhow::{Context, Result, ensure};
 use super::Capped;
 use super::load::{self, Tally};
 use crate::bench::cgroup::{Cgroup, Cgroups};
+use crate::bench::flags::CapFlag;
 use crate::bench::forebay::ForebayFlags;
 use crate::bench::peers::Peers;
 use crate::bench::process;
@@ -24,9 +25,8 @@ pub struct Args {
     forebay: ForebayFlags,
     #[command(flatten)]
     peers: Peers,
-    /// The cap, in MiB
-    #[arg(long, default_value_t = 256)]
-    cap: u64,
+    #[command(flatten)]
+    cap: CapFlag,
     /// The clients of the crowd; 0 leaves it out
     #[arg(long, default_value_t = 32)]
     clients: u64,
@@ -76,7 +76,7 @@ pub fn run(args: &Args) -> Result<()> {
     let (forebay, model) = args.forebay.prepare()?;
     let cgroups = Cgroups::open()?;
     let capped =
-        Capped { forebay: &forebay, cgroups: &cgroups, model: &model.folder, mib: args.cap };
+        Capped { forebay: &forebay, cgroups: &cgroups, model: &model.folder, mib: args.cap.mib };
     {
         let cgroup = capped.cgroup()?;
         let server =
@@ -118,7 +118,7 @@ fn crowd(args: &Args, capped: &Capped<'_>) -> Result<()> {
         sum(|tally| tally.hang_ups),
         failures.len(),
     );
-    println!("peak memory: {:.1} of {} MiB", mebibytes(cgroup.peak_bytes()?), args.cap);
+    println!("peak memory: {:.1} of {} MiB", mebibytes(cgroup.peak_bytes()?), args.cap.mib);
     ensure!(!cgroup.has_killed()?, "the kernel killed a process for want of memory");
     ensure!(failures.is_empty(), "the first failure: {:#}", failures[0]);
 

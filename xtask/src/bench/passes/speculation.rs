@@ -8,6 +8,7 @@ use serde::Deserialize;
 
 use super::{Capped, PROMPTS};
 use crate::bench::cgroup::Cgroups;
+use crate::bench::flags::{CapFlag, RoundsFlag};
 use crate::bench::forebay::{ForebayFlags, Model};
 use crate::bench::peers::Peers;
 use crate::bench::samples::Samples;
@@ -20,9 +21,8 @@ pub struct Args {
     forebay: ForebayFlags,
     #[command(flatten)]
     peers: Peers,
-    /// The cap, in MiB
-    #[arg(long, default_value_t = 256)]
-    cap: u64,
+    #[command(flatten)]
+    cap: CapFlag,
     /// The hub name or folder of the draft, which is quantized to Q4_K_M
     #[arg(long, default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
     draft: String,
@@ -36,9 +36,8 @@ pub struct Args {
     /// The most tokens of each answer
     #[arg(long, default_value_t = 64)]
     tokens: u32,
-    /// How often each run is repeated
-    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
-    rounds: u32,
+    #[command(flatten)]
+    rounds: RoundsFlag,
     /// Leave llama.cpp out
     #[arg(long)]
     no_peer: bool,
@@ -75,7 +74,7 @@ pub fn run(args: &Args) -> Result<()> {
         .transpose()?;
     let cgroups = Cgroups::open()?;
     let capped =
-        Capped { forebay: &forebay, cgroups: &cgroups, model: &model.folder, mib: args.cap };
+        Capped { forebay: &forebay, cgroups: &cgroups, model: &model.folder, mib: args.cap.mib };
     let peer = draft.as_deref().filter(|_| !args.no_peer);
     let mut peer = peer.map(|draft| Peer::new(args, &model, draft, forebay.threads)).transpose()?;
 
@@ -88,7 +87,7 @@ pub fn run(args: &Args) -> Result<()> {
         draft.as_ref().map(|it| format!("--draft={}", it.display())),
     ];
     let ways = if args.no_draft { 2 } else { 3 };
-    for round in 0..args.rounds as usize {
+    for round in 0..usize::from(args.rounds.count) {
         for (index, row) in rows.iter_mut().enumerate() {
             for way in (0..ways).map(|turn| (turn + round + index) % ways) {
                 let mut command = capped.command("run");
@@ -115,7 +114,7 @@ pub fn run(args: &Args) -> Result<()> {
             }
         }
     }
-    println!("{} in {} MiB, in tokens a second:\n", model.name, args.cap);
+    println!("{} in {} MiB, in tokens a second:\n", model.name, args.cap.mib);
     print_default(&rows);
     if !args.no_draft {
         print_draft(&rows, peer.as_ref());

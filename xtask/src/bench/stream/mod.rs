@@ -11,6 +11,7 @@ use anyhow::{Context, Result};
 
 use super::cgroup::Cgroups;
 use super::disk;
+use super::flags::RoundsFlag;
 use super::forebay::{Forebay, ForebayFlags, Job, Model, Prompt, Report};
 use super::peers::{Peers, completion_speed, llama_speed};
 use super::process::{self, Finished};
@@ -49,9 +50,8 @@ pub struct Args {
     /// Peers to leave out
     #[arg(long, value_delimiter = ',')]
     without: Vec<Peer>,
-    /// Rounds of every row
-    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..))]
-    rounds: u16,
+    #[command(flatten)]
+    rounds: RoundsFlag,
     /// Tokens that Forebay is timed over
     #[arg(long, default_value_t = 24, value_parser = clap::value_parser!(u8).range(1..=200))]
     tokens: u8,
@@ -98,7 +98,7 @@ pub fn run(args: &Args) -> Result<()> {
         Arena { args, cgroups: Cgroups::open()?, forebay, model, weights, prompt: PROMPTS[0] };
 
     let mut rows: Vec<Row> = Vec::new();
-    for round in 1..=args.rounds {
+    for round in 1..=args.rounds.count {
         if args.real_prompts {
             arena.prompt = PROMPTS[usize::from(round - 1) % PROMPTS.len()];
         }
