@@ -120,12 +120,26 @@ impl Forebay {
 
     /// The tokens a second that `forebay plan` predicts for a job under a cap.
     pub fn predict(&self, job: &Job) -> Result<f64> {
-        let mut command = Command::new(&self.binary);
-        command.arg("plan").arg(job.model).args(["--json", "--no-speculation"]);
-        command.arg(format!("--context={}", job.context)).arg(format!("--cores={}", self.threads));
-        command.args(job.cap_bytes.map(|bytes| format!("--memory={bytes}")));
-        let plan: serde_json::Value = process::run(&mut command)?.json()?;
+        let plan = self.plan(job)?;
         plan["predicted_tokens_per_second"].as_f64().context("`forebay plan` predicts no speed")
+    }
+
+    /// The bytes that the cores touch for the first token: of experts, only those that it chooses.
+    pub fn bytes_per_token(&self, job: &Job) -> Result<u64> {
+        let plan = self.plan(job)?;
+        let banks = ["sram", "hbm"].iter().map(|bank| plan["bytes_per_token"][bank].as_u64());
+        banks.sum::<Option<u64>>().context("`forebay plan` does not say what a token reads")
+    }
+
+    fn plan(&self, job: &Job) -> Result<serde_json::Value> {
+        let mut command = self.verb("plan", job.model);
+        command.args(["--json", "--no-speculation"]);
+        command.arg(format!("--context={}", job.context)).arg(format!("--cores={}", self.threads));
+        match job.cap_bytes {
+            Some(bytes) => command.arg(format!("--memory={bytes}")),
+            None => command.args(["--residency", "fully-resident"]),
+        };
+        process::run(&mut command)?.json()
     }
 
     pub fn verb(&self, verb: &str, model: &Path) -> Command {

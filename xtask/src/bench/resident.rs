@@ -154,6 +154,7 @@ fn measure(
     loading: &str,
 ) -> Result<[String; 8]> {
     let (job, work) = test.work(&files.ours, args.tokens);
+    let touched_bytes = forebay.bytes_per_token(&job)?;
     let mut llama = Tuned::new(["on", "off"].map(|flash| format!("{loading} -fa {flash}")));
     let [mut ours, mut bandwidths, mut shares] = <[Samples; 3]>::default();
     for round in 1..=if test == Test::Deep { args.deep_rounds } else { args.rounds } {
@@ -165,7 +166,9 @@ fn measure(
             let (speed, bandwidth) = (report.decode_tokens_per_second, probe.bandwidth()?);
             ours.push(speed);
             bandwidths.push(bandwidth / 1e9);
-            shares.push(100.0 * speed * report.weight_bytes as f64 / bandwidth);
+            // A dense model touches its buffers too, which stay in the caches.
+            let read_bytes = touched_bytes.min(report.weight_bytes);
+            shares.push(100.0 * speed * read_bytes as f64 / bandwidth);
         }
         llama.round(|flags| {
             time_llama(&args.peers, files, &format!("-t {} {work} {flags}", forebay.threads))
