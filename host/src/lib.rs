@@ -13,6 +13,7 @@
 )]
 
 // Each module is one stage of a token's way, and imports only those above it.
+// `cargo xtask lint` holds them to that.
 mod os;
 mod size;
 
