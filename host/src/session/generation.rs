@@ -5,6 +5,9 @@ use crate::error::Error;
 use crate::scheduler::{Finish, Job, Slot, Timing};
 
 /// An iterator over the tokens of one answer.
+///
+/// It ends after its first error, and [`finish`](Self::finish) says why it ended. Dropping it early
+/// leaves the session ready for another prompt.
 #[derive(Debug)]
 #[must_use = "nothing runs until a token is asked for"]
 pub struct Generation<'s> {

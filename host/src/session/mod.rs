@@ -58,7 +58,9 @@ impl Session {
 
     /// The tokens that follow `prompt`. Nothing runs until the first is asked for.
     ///
-    /// What `prompt` shares with the start of the last generation is not computed again.
+    /// What `prompt` shares with the start of the last generation is not computed again. A prompt that
+    /// is empty, is longer than the [`context`](Self::context) or has an unknown token is refused with
+    /// [`ErrorKind::Usage`](crate::ErrorKind::Usage).
     pub fn generate(
         &mut self,
         prompt: &[u32],

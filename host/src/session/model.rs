@@ -72,7 +72,8 @@ impl Model {
     }
 
     /// Plans where every byte will live, and starts a board. A session that starts never runs out
-    /// of memory.
+    /// of memory: caps that are too small are refused here, with
+    /// [`ErrorKind::DoesNotFit`](crate::ErrorKind::DoesNotFit).
     pub fn load(&self, options: &Options) -> Result<Session, Error> {
         Session::start(self, options, Machines::default())
     }

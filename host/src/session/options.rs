@@ -10,6 +10,10 @@ use crate::{ExecutionResidency, MoeExpertStrategy};
 /// except those of the board and of the experts' strategy.
 ///
 /// Sizes are in bytes. What is not chosen follows the machine.
+///
+/// ```
+/// let options = forebay::Options::default().memory(256 << 20).context(1024);
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Options {
@@ -106,7 +110,8 @@ impl Options {
         Self { expert_strategy, ..self }
     }
 
-    /// Those of a backward pass, which only [`training`](crate::training) has.
+    /// The kernels that multiply by experts in a backward pass, which only
+    /// [`training`](crate::training) has.
     pub fn expert_backward_strategy(self, expert_backward_strategy: MoeExpertStrategy) -> Self {
         Self { expert_backward_strategy, ..self }
     }

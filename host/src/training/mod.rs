@@ -61,11 +61,11 @@ pub struct Wanted {
 }
 
 impl Wanted {
-    /// Those of the input and, for a layer, of the router's logits.
+    /// The gradients of the input and, for a layer, of the router's logits.
     pub const INPUT: Self = Self { input: true, weights: false };
-    /// Those of the weights, which stay with the board.
+    /// The gradients of the weights, which stay with the board.
     pub const WEIGHTS: Self = Self { input: false, weights: true };
-    /// Both.
+    /// Both [`INPUT`](Self::INPUT) and [`WEIGHTS`](Self::WEIGHTS).
     pub const ALL: Self = Self { input: true, weights: true };
 }
 
