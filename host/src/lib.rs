@@ -7,9 +7,10 @@
 #![cfg_attr(feature = "text", doc = include_str!("../examples/generate.rs"))]
 //! ```
 
+// The default build still finds code that nothing uses.
 #![cfg_attr(
     not(feature = "cli"),
-    allow(dead_code, unused_imports, reason = "traces, reports and probes serve only the command")
+    allow(dead_code, reason = "most stages have methods that only the command calls")
 )]
 
 // Each module is one stage of a token's way, and imports only those above it.
@@ -29,9 +30,14 @@ mod text;
 mod plan_file;
 mod planner;
 
+#[cfg_attr(
+    not(feature = "cli"),
+    allow(unused_imports, reason = "the command starts board processes")
+)]
 mod device;
 mod pager;
 
+#[cfg_attr(not(feature = "cli"), allow(unused_imports, reason = "the command saves state"))]
 mod engine;
 
 mod error;

@@ -7,6 +7,7 @@ mod adopt;
 mod assemble;
 mod buffers;
 mod chips;
+#[cfg(feature = "cli")]
 mod cost;
 mod error;
 mod experts;
@@ -29,9 +30,13 @@ use forebay_shared::verify::{self, Verified};
 pub(crate) use self::adopt::adopt;
 use self::chips::Division;
 pub(crate) use self::chips::Part;
+#[cfg(feature = "cli")]
 pub(crate) use self::cost::TokenCost;
-pub(crate) use self::error::{PlanError, smallest_memory};
+pub(crate) use self::error::PlanError;
+#[cfg(feature = "cli")]
+pub(crate) use self::error::smallest_memory;
 pub(crate) use self::housing::LEAST_WINDOW_PAGES;
+#[cfg(feature = "cli")]
 pub(crate) use self::pack::{Block, lower_bound, pack_within};
 pub(crate) use self::request::{HostShare, Request, Spare};
 pub(crate) use self::tables::TableWriter;
