@@ -3,12 +3,17 @@
 use std::path::PathBuf;
 
 use super::{Model, TextShare};
+use crate::device::{BoardSpec, DeviceError};
 use crate::{ExecutionResidency, MoeExpertStrategy};
 
 /// The board and the budgets of a [`Session`](super::Session). No choice here changes a logit,
 /// except those of the board and of the experts' strategy.
 ///
 /// Sizes are in bytes. What is not chosen follows the machine.
+///
+/// ```
+/// let options = forebay::Options::default().memory(256 << 20).context(1024);
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Options {
@@ -105,7 +110,8 @@ impl Options {
         Self { expert_strategy, ..self }
     }
 
-    /// Those of a backward pass, which only [`training`](crate::training) has.
+    /// The kernels that multiply by experts in a backward pass, which only
+    /// [`training`](crate::training) has.
     pub fn expert_backward_strategy(self, expert_backward_strategy: MoeExpertStrategy) -> Self {
         Self { expert_backward_strategy, ..self }
     }
@@ -145,5 +151,9 @@ impl Options {
         /// A file from `forebay plan -o`, to follow instead of planning. The other options must
         /// agree with it.
         plan: impl Into<PathBuf>,
+    }
+
+    pub(crate) fn board_spec(&self) -> Result<BoardSpec, DeviceError> {
+        BoardSpec::new(&self.board, self.flash.as_deref(), self.own_process)
     }
 }

@@ -8,6 +8,7 @@ use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
 use super::cgroup::Cgroup;
+use super::flags::ThreadsFlag;
 use super::table::MIB;
 use super::{disk, process};
 use crate::tiers::Tiers;
@@ -19,9 +20,8 @@ pub struct ForebayFlags {
     /// A hub name, or a folder of safetensors
     #[arg(long, default_value = "HuggingFaceTB/SmolLM2-360M-Instruct")]
     model: String,
-    /// Threads for every contestant [default: all CPUs]
-    #[arg(long)]
-    threads: Option<std::num::NonZeroUsize>,
+    #[command(flatten)]
+    threads: ThreadsFlag,
     #[command(flatten)]
     binary: BinaryFlag,
 }
@@ -87,8 +87,7 @@ pub struct Report {
 impl ForebayFlags {
     /// Installs the binary and downloads the model, where that is needed.
     pub fn prepare(&self) -> Result<(Forebay, Model)> {
-        let threads = self.threads.map_or_else(std::thread::available_parallelism, Ok)?.get();
-        let forebay = Forebay { binary: self.binary.prepare()?, threads };
+        let forebay = Forebay { binary: self.binary.prepare()?, threads: self.threads.count()? };
         let model = forebay.fetch(&self.model)?;
         Ok((forebay, model))
     }
@@ -121,12 +120,26 @@ impl Forebay {
 
     /// The tokens a second that `forebay plan` predicts for a job under a cap.
     pub fn predict(&self, job: &Job) -> Result<f64> {
-        let mut command = Command::new(&self.binary);
-        command.arg("plan").arg(job.model).args(["--json", "--no-speculation"]);
-        command.arg(format!("--context={}", job.context)).arg(format!("--cores={}", self.threads));
-        command.args(job.cap_bytes.map(|bytes| format!("--memory={bytes}")));
-        let plan: serde_json::Value = process::run(&mut command)?.json()?;
+        let plan = self.plan(job)?;
         plan["predicted_tokens_per_second"].as_f64().context("`forebay plan` predicts no speed")
+    }
+
+    /// The bytes that the cores touch for the first token: of experts, only those that it chooses.
+    pub fn bytes_per_token(&self, job: &Job) -> Result<u64> {
+        let plan = self.plan(job)?;
+        let banks = ["sram", "hbm"].iter().map(|bank| plan["bytes_per_token"][bank].as_u64());
+        banks.sum::<Option<u64>>().context("`forebay plan` does not say what a token reads")
+    }
+
+    fn plan(&self, job: &Job) -> Result<serde_json::Value> {
+        let mut command = self.verb("plan", job.model);
+        command.args(["--json", "--no-speculation"]);
+        command.arg(format!("--context={}", job.context)).arg(format!("--cores={}", self.threads));
+        match job.cap_bytes {
+            Some(bytes) => command.arg(format!("--memory={bytes}")),
+            None => command.args(["--residency", "fully-resident"]),
+        };
+        process::run(&mut command)?.json()
     }
 
     pub fn verb(&self, verb: &str, model: &Path) -> Command {
@@ -158,7 +171,7 @@ impl Forebay {
     }
 }
 
-pub fn install() -> Result<PathBuf> {
+fn install() -> Result<PathBuf> {
     let root = workspace::target().join("bench");
     let mut cargo = workspace::cargo();
     cargo.args(["install", "--locked", "--path", "host", "--root"]).arg(&root);
