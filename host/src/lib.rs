@@ -30,14 +30,9 @@ mod text;
 mod plan_file;
 mod planner;
 
-#[cfg_attr(
-    not(feature = "cli"),
-    allow(unused_imports, reason = "the command starts board processes")
-)]
 mod device;
 mod pager;
 
-#[cfg_attr(not(feature = "cli"), allow(unused_imports, reason = "the command saves state"))]
 mod engine;
 
 mod error;

@@ -16,6 +16,12 @@ pub struct Bytes {
     pub host: u64,
 }
 
+impl Bytes {
+    pub fn total(&self) -> u64 {
+        self.sram + self.hbm + self.host
+    }
+}
+
 impl Tiers {
     pub fn check(&self) -> Result<()> {
         let (peak, planned) = (self.peak_bytes, self.planned_bytes);

@@ -7,6 +7,7 @@ use serde_json::json;
 use super::flags::ModelFlags;
 use super::summary::Summary;
 use super::{note, print, print_json};
+use crate::planner::TokenCost;
 use crate::size::Size;
 use crate::{Error, Sampling, probe};
 
@@ -41,6 +42,9 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
     let (summary, request) =
         (Summary::new(&mut session, timing, timing.prefill), session.budget.request.clone());
     note(&summary);
+    // Of a mixture of experts, a token reads only those that it chooses.
+    let chips = session.engine.planned().plan.chips.iter();
+    let touched: u64 = chips.flat_map(|chip| TokenCost::of(chip, 1).banks).sum();
     // The probes take the session's place inside the budget.
     drop(session);
 
@@ -50,8 +54,10 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
         request.memory / 4,
         Duration::from_millis(500),
     )?;
-    let (weights, from_disk) =
-        (summary.weights.total() - summary.weights.by_row, summary.weights.on_disk);
+    let weights = touched.min(summary.weights.total() - summary.weights.by_row);
+    let has_paged_experts = summary.weights.by_choice > 0;
+    let from_disk =
+        if has_paged_experts { summary.disk_bytes_per_token } else { summary.weights.on_disk };
     let limit = (weights as f64 / memory).max(from_disk as f64 / disk).recip();
     let decode = summary.decode_speed();
     if args.model.json {

@@ -1,12 +1,12 @@
 //! A file that appears whole or not at all, even after `kill -9`, and takes no page cache.
 
-use std::fs::{self, File, Permissions};
+use std::fs::{self, File};
 use std::io::{self, Seek, Write};
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use crate::checkpoint::folder_of;
-use crate::os::{page_cache, platform};
+use crate::os::{page_cache, platform, replace_file};
 use crate::{Error, Model};
 
 /// Dirty pages count against a cgroup, and cannot be reclaimed until they are written.
@@ -61,19 +61,14 @@ impl OutputFile {
     }
 
     pub fn commit(mut self) -> Result<(), Error> {
-        let mut publish = || {
-            let named = tempfile::Builder::new()
-                .permissions(Permissions::from_mode(0o666))
-                .tempfile_in(folder_of(&self.path))?;
+        if !self.is_draft {
+            return Ok(());
+        }
+        let copy = |file| {
             self.file.rewind()?;
-            io::copy(
-                &mut self.file,
-                &mut Uncached { file: named.reopen()?, dirty_bytes: Some(0) },
-            )?;
-            named.as_file().sync_data()?;
-            named.persist(&self.path).map(drop).map_err(|failed| failed.error)
+            io::copy(&mut self.file, &mut Uncached { file, dirty_bytes: Some(0) }).map(drop)
         };
-        if self.is_draft { publish() } else { Ok(()) }.map_err(Error::file("write", self.path))
+        replace_file(&self.path, copy).map_err(Error::file("write", self.path))
     }
 }
 

@@ -27,8 +27,7 @@ use forebay_shared::verify::Verified;
 pub(crate) use self::error::DeviceError;
 pub(crate) use self::link::Link;
 #[cfg(feature = "cli")]
-pub(crate) use self::native::kernels as native_kernels;
-pub(crate) use self::native::{BOARD_ARGUMENT, serve_inherited};
+pub(crate) use self::native::{BOARD_ARGUMENT, kernels as native_kernels, serve_inherited};
 pub(crate) use self::spec::BoardSpec;
 #[cfg(feature = "cli")]
 pub(crate) use self::update::{Updated, update};

@@ -34,6 +34,7 @@ use self::machines::Brought;
 pub(crate) use self::machines::{Briefing, Machines, follow};
 pub(crate) use self::sequences::SequenceId;
 use self::sequences::Sequences;
+#[cfg(feature = "cli")]
 pub(crate) use self::state::StatePage;
 use self::state::StateSets;
 use crate::checkpoint::WeightFile;

@@ -1,3 +1,5 @@
+//! Names, choices of files and transfers, against the stand-in for the hub.
+
 use std::fs::{self, File};
 use std::os::unix::fs::PermissionsExt;
 use std::thread;

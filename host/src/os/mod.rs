@@ -8,6 +8,7 @@ mod mapping;
 pub(crate) mod page_cache;
 pub(crate) mod process;
 pub(crate) mod ranks;
+mod replace;
 pub(crate) mod signals;
 #[cfg(all(target_os = "linux", not(feature = "posix")))]
 pub(crate) mod uring;
@@ -20,4 +21,5 @@ pub(crate) mod platform;
 
 pub(crate) use far::FarMemory;
 pub(crate) use mapping::{HUGE_PAGE, Mapping, SharedMemory, Span, page_bytes};
+pub(crate) use replace::replace_file;
 pub(crate) use watchdog::Watchdog;

@@ -8,9 +8,7 @@
 
 mod graph;
 
-use std::fs::Permissions;
 use std::io::Write;
-use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 pub use forebay_shared::plan::{MemoryPlan, Plan, ResidencyPlan, Tier, TpManifest};
@@ -18,8 +16,8 @@ pub use forebay_shared::verify::{Verified, VerifyError, plan as verify};
 pub use forebay_shared::weight::WeightType;
 
 pub use self::graph::{Graph, GraphBuilder, Value, Weight};
-use crate::checkpoint::folder_of;
 use crate::error::Cause;
+use crate::os::replace_file;
 use crate::planner::{self, Workload};
 use crate::session::Budget;
 use crate::{Error, Options, plan_file};
@@ -42,15 +40,8 @@ pub fn plan(graph: &Graph, options: &Options) -> Result<Plan, Error> {
 /// Writes a plan to a file, which appears whole or not at all. `forebay inspect` reads it.
 pub fn save(plan: &Verified<Plan>, path: impl AsRef<Path>) -> Result<(), Error> {
     let path = path.as_ref();
-    let write = || {
-        let mut draft = tempfile::Builder::new()
-            .permissions(Permissions::from_mode(0o666))
-            .tempfile_in(folder_of(path))?;
-        draft.write_all(&plan.encode())?;
-        draft.as_file().sync_data()?;
-        draft.persist(path).map(drop).map_err(|failed| failed.error)
-    };
-    write().map_err(Error::file("write", path))
+    replace_file(path, |mut file| file.write_all(&plan.encode()))
+        .map_err(Error::file("write", path))
 }
 
 /// Reads a plan from a file, and verifies it.

@@ -1,6 +1,8 @@
 //! The library's front: open a [`Model`], load it within [`Options`], and iterate over tokens.
 
 mod budget;
+#[cfg(feature = "text")]
+mod encoding;
 mod follower;
 mod generation;
 mod model;

@@ -9,7 +9,9 @@ use minijinja::value::{Value, ValueKind};
 use minijinja::{Environment, Error, ErrorKind, State};
 
 use super::TextError;
-use super::template_limits::{Allowance, MOST_TEMPLATE_BYTES, pay, pay_for_text, python_method};
+use super::template_limits::{
+    Allowance, MOST_LINKS, MOST_TEMPLATE_BYTES, longest_chain, pay, pay_for_text, python_method,
+};
 use super::tojson::tojson;
 use crate::size::Size;
 
@@ -100,6 +102,9 @@ impl ChatTemplate {
         let failed = |reason| TextError::Template { path: self.path.clone(), reason };
         if self.is_too_long {
             return Err(failed(format!("it is longer than {}", Size(MOST_TEMPLATE_BYTES as u64))));
+        }
+        if longest_chain(&self.text) > MOST_LINKS {
+            return Err(failed(format!("it chains more than {MOST_LINKS} operators or branches")));
         }
         let Allowance { fuel, output_bytes } = Allowance::new(&self.text, &variables, count);
         let prompt = environment(fuel)

@@ -21,6 +21,7 @@ mod vocabulary;
 pub use chat::Message;
 pub(crate) use error::TextError;
 pub(crate) use memory::tokenizer_memory;
+#[cfg(feature = "cli")]
 pub(crate) use source::has_tokenizer;
 pub use tokenizer::Tokenizer;
 pub use vocabulary::{Decoder, Vocabulary};

@@ -23,6 +23,52 @@ const OUTPUT_PER_INPUT_BYTE: usize = 8;
 /// What a value counts for beside its text.
 const VALUE_BYTES: usize = 24;
 
+/// MiniJinja recurses once for each link of a chain, be it of operators or of `elif`s, with no limit.
+pub(super) const MOST_LINKS: usize = 512;
+
+/// An upper bound on the longest chain: the operators of one tag, or the template's `elif`s.
+pub(super) fn longest_chain(template: &str) -> usize {
+    const WORDS: [&str; 6] = ["and", "if", "in", "is", "not", "or"];
+    let (mut longest, mut rest) = (template.matches("elif").count(), template);
+    while let Some(start) = rest.find('{') {
+        rest = &rest[start + 1..];
+        if rest.starts_with('#') {
+            rest = rest.split_once("#}").map_or("", |(_, after)| after);
+        } else if rest.starts_with(['{', '%']) {
+            let code = take_code(&mut rest);
+            let words = code.split(|letter: char| !letter.is_alphabetic());
+            let signs = code.matches(|sign| "+-*/%~|.([<>=".contains(sign));
+            longest = longest.max(signs.count() + words.filter(|it| WORDS.contains(it)).count());
+        }
+    }
+    longest
+}
+
+/// Takes a tag off `rest`, which starts with its second character. Returns it without its strings.
+fn take_code(rest: &mut &str) -> String {
+    let end = if rest.starts_with('%') { "%}" } else { "}}" };
+    let (mut code, mut letters, mut braces) = (String::new(), rest[1..].chars(), 0usize);
+    while (braces > 0 || !letters.as_str().starts_with(end))
+        && let Some(letter) = letters.next()
+    {
+        match letter {
+            '{' => braces += 1,
+            '}' => braces = braces.saturating_sub(1),
+            '"' | '\'' => {
+                while let Some(inner) = letters.next().filter(|&inner| inner != letter) {
+                    if inner == '\\' {
+                        letters.next();
+                    }
+                }
+            }
+            _ => {}
+        }
+        code.push(letter);
+    }
+    *rest = letters.as_str();
+    code
+}
+
 /// What one rendering may take.
 pub(super) struct Allowance {
     pub fuel: u64,

@@ -289,6 +289,10 @@ fn a_template_cannot_make_much_from_little() {
         ("{{ strftime_now('%+' * 2000000) }}".into(), "fuel"),
         ("{{ 'x ' * 999999 }}".into(), "the limit for these messages"),
         ("x".repeat((1 << 20) + 1), "longer than"),
+        (format!("{{{{ {}1 }}}}", "1+".repeat(99_999)), "chains"),
+        (format!("{{{{ '}}}}' {} }}}}", "|e".repeat(99_999)), "chains"),
+        (format!("{{{{ {}1 }}}}", "not ".repeat(99_999)), "chains"),
+        (format!("{{% if 0 %}}{}{{% endif %}}", "{% elif 0 %}".repeat(9999)), "chains"),
     ] {
         let error = render(&template).map(|prompt| prompt.len()).unwrap_err();
         assert!(error.to_string().contains(named), "{template:.200}: {error}");

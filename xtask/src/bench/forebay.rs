@@ -131,7 +131,7 @@ impl Forebay {
         banks.sum::<Option<u64>>().context("`forebay plan` does not say what a token reads")
     }
 
-    fn plan(&self, job: &Job) -> Result<serde_json::Value> {
+    pub fn plan(&self, job: &Job) -> Result<serde_json::Value> {
         let mut command = self.verb("plan", job.model);
         command.args(["--json", "--no-speculation"]);
         command.arg(format!("--context={}", job.context)).arg(format!("--cores={}", self.threads));

@@ -17,6 +17,7 @@ mod plan;
 mod probe;
 mod resident;
 mod samples;
+mod scaling;
 mod stand_ins;
 mod stream;
 mod table;
@@ -52,6 +53,8 @@ pub enum Bench {
     Plan(plan::Args),
     /// Start and decode a sparse stand-in for 400 GB in 300 shards, under 2 GiB and 256 descriptors
     Giant(giant::Args),
+    /// Time and memory at ten times the usual prompt, output and number of tensors
+    Scaling(scaling::Args),
 }
 
 impl Bench {
@@ -70,6 +73,7 @@ impl Bench {
             Self::Pack(args) => pack::run(args),
             Self::Plan(args) => plan::run(args),
             Self::Giant(args) => giant::run(args),
+            Self::Scaling(args) => scaling::run(args),
         }
     }
 }

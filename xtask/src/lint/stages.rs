@@ -9,9 +9,6 @@ use anyhow::{Context, Result, ensure};
 
 use crate::workspace;
 
-/// The files that may name one later stage. `Tokenizer` is public, so it fails with the one `Error`.
-const EXCEPTIONS: [(&str, &str); 1] = [("text/tokenizer.rs", "error")];
-
 pub fn check() -> Result<()> {
     let root = workspace::root().join("host/src");
     let read = |path: &Path| {
@@ -24,9 +21,7 @@ pub fn check() -> Result<()> {
     for path in sources(&root)? {
         let file = path.strip_prefix(&root)?.to_string_lossy();
         for later in stages.later_ones(&file, &read(&path)?) {
-            if !EXCEPTIONS.contains(&(&*file, later)) {
-                faults.push(format!("host/src/{file} imports `{later}`, which is a later stage"));
-            }
+            faults.push(format!("host/src/{file} imports `{later}`, which is a later stage"));
         }
     }
     ensure!(faults.is_empty(), "{}\nmove what both need to the earlier one", faults.join("\n"));
