@@ -24,7 +24,7 @@ pub(crate) struct Link {
     events: Consumer,
     session: Option<u32>,
     log: Consumer,
-    last_log_line: Option<LogLine>,
+    pub(super) last_log_line: Option<LogLine>,
     shows_log: bool,
 }
 
