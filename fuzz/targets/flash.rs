@@ -2,4 +2,6 @@
 
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| _ = forebay_fuzz::flash(input));
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    forebay_fuzz::flash(input);
+});

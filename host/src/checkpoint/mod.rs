@@ -19,7 +19,9 @@ use std::path::{Path, PathBuf};
 use forebay_shared::weight::WeightType;
 
 pub(crate) use error::{CheckpointError, Defect};
-pub(crate) use file::{FileIdentity, WeightFile, folder_of};
+#[cfg(feature = "cli")]
+pub(crate) use file::folder_of;
+pub(crate) use file::{FileIdentity, WeightFile};
 pub(crate) use fingerprint::Fingerprint;
 pub(crate) use gguf::GgufMetadata;
 #[cfg(feature = "hub")]

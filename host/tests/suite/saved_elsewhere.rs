@@ -6,7 +6,7 @@ use std::path::Path;
 use serde_json::{Map, Value};
 
 use crate::fixture::{forebay, json, scratch};
-use crate::rewrite::{INDEX, shard};
+use crate::rewrite::{INDEX, edit_json, shard};
 use crate::talk::talker;
 
 type Saving = fn(&str) -> String;
@@ -73,12 +73,18 @@ fn a_chip_file_may_be_saved_in_any_way() {
 
 #[test]
 fn a_prompt_file_may_be_saved_in_any_way() {
-    let folder = scratch();
-    let path = folder.path().join("prompt.txt");
-    // This tokenizer knows a carriage return. Blank lines are part of a prompt.
-    let text = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/text/smollm");
+    let model = talker("llama");
+    // It must know a line feed, a carriage return and the mark's first byte, or it would drop them.
+    edit_json(&model.path().join("tokenizer.json"), |tokenizer| {
+        let vocabulary = tokenizer["model"]["vocab"].as_object_mut().unwrap();
+        for (unused, piece) in [("#", "Ċ"), ("$", "č"), ("%", "ï")] {
+            let id = vocabulary.remove(unused).unwrap();
+            vocabulary.insert(piece.into(), id);
+        }
+    });
+    let path = model.path().join("prompt.txt");
     assert_same(&path, "One line,\n\nand another.\n", &[], || {
-        let mut run = forebay("run", &text, "--memory 96MiB -n 1 --prompt-file");
+        let mut run = forebay("run", model.path(), "--memory 96MiB -n 1 --prompt-file");
         json(run.arg(&path))["prompt_tokens"].take()
     });
 }

@@ -3,7 +3,7 @@
 //! Truncation and padding are not read: a prompt is never cut. Nor is dropout, which is for training.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Read, Seek};
 use std::path::Path;
 
 use serde::Deserialize;
@@ -110,6 +110,7 @@ fn parse(path: &Path) -> Result<Document, TextError> {
     })
 }
 
+/// Opens a text file, past any byte-order mark.
 pub(super) fn open(path: &Path) -> Result<File, TextError> {
     let unreadable = |reason: String| TextError::Unreadable { path: path.into(), reason };
     // Asked before opening, because opening a pipe waits for a writer.
@@ -117,7 +118,14 @@ pub(super) fn open(path: &Path) -> Result<File, TextError> {
     if !metadata.is_file() || metadata.len() > Strings::MOST_BYTES as u64 {
         return Err(unreadable("not a regular file of at most 1 GiB".into()));
     }
-    File::open(path).map_err(|cause| unreadable(cause.to_string()))
+    let open = || {
+        let (mut file, mut start) = (File::open(path)?, [0; 3]);
+        if file.read_exact(&mut start).is_err() || start != "\u{feff}".as_bytes() {
+            file.rewind()?;
+        }
+        Ok(file)
+    };
+    open().map_err(|cause: io::Error| unreadable(cause.to_string()))
 }
 
 pub(super) fn in_id_order(vocab: Vocab, added: &[(u32, AddedToken)]) -> Option<Strings> {

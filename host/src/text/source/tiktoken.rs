@@ -70,7 +70,7 @@ fn tokens(text: &str) -> Result<Vocab, usize> {
         alphabet[usize::from(byte)] = letter;
     }
     let mut vocab = Vocab { pieces: Strings::default(), ids: Vec::new() };
-    let lines = (1usize..).zip(text.trim_start_matches('\u{feff}').lines().map(str::trim));
+    let lines = (1usize..).zip(text.lines().map(str::trim));
     for (number, line) in lines.filter(|(_, line)| !line.is_empty()) {
         let (bytes, id) = line.split_once(' ').ok_or(number)?;
         let bytes = BASE64_STANDARD.decode(bytes).map_err(|_| number)?;
