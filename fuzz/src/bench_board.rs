@@ -32,14 +32,14 @@ pub struct Script {
 }
 
 impl Script {
-    /// One row for each program, at a position that has others before it.
-    pub fn steps(chip: &Chip) -> Self {
+    /// A step of each program, at a position that has others before it.
+    pub fn steps(chip: &Chip, rows: u32) -> Self {
         let step = |program| {
             let experts = ExpertMode { kernel: ExpertKernel::VECTOR, announce: true, guess: true };
             let command = Command::Step { program, runs: 1, outputs: 1, trace: true, experts };
             postcard::to_allocvec(&command).unwrap()
         };
-        let run = SequenceRun { rows: 1, first_position: 3, ..bytemuck::Zeroable::zeroed() };
+        let run = SequenceRun { rows, first_position: 3, ..bytemuck::Zeroable::zeroed() };
         let commands = (0..chip.plan.programs.len() as u32).map(step).collect();
         Self { commands, step_tables: bytemuck::bytes_of(&run).to_vec() }
     }
@@ -81,10 +81,12 @@ fn fill_tables(tables: &[AtomicU32], chip: &Chip, step_tables: &[u8]) -> Table<u
     for (word, bytes) in step_words.into_iter().flatten().zip(step_tables.chunks(4)) {
         store(tables, word as usize, bytes);
     }
+    let banks = chip.plan.banks;
+    let bank = if banks[1].frames < banks[1].bytes { Bank::HBM } else { Bank::SRAM };
     for (page, planned) in (0..).zip(&chip.pages.pages) {
         let frame = match planned.home {
             Home::Device(bank, offset) => Frame { bank, offset },
-            _ => Frame { bank: Bank::HBM, offset: chip.plan.banks[1].frames },
+            _ => Frame { bank, offset: banks[bank.index()].frames },
         };
         chip.plan.page_table(tables).publish(PageId(page), frame, Lease::KEPT);
     }

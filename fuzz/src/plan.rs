@@ -34,10 +34,12 @@ pub fn plan(input: &[u8]) -> bool {
     run().is_some()
 }
 
-/// Gives the first chip's programs to the firmware unverified, and has it run a step of each.
+/// Gives the first chip's programs to the firmware unverified, and has it run steps of each.
 pub fn program(input: &[u8]) -> bool {
     let chip = Plan::decode(&mend(input)).ok().and_then(|plan| plan.chips.into_iter().next());
-    chip.is_some_and(|chip| bench_board::serve(&chip, Script::steps(&chip)))
+    chip.is_some_and(|chip| {
+        [1, 4].iter().all(|&rows| bench_board::serve(&chip, Script::steps(&chip, rows)))
+    })
 }
 
 /// The input, with the length and the checksum that its body has.
