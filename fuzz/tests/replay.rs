@@ -1,4 +1,4 @@
-//! The fuzzers' functions, on a sound input of each kind and on every input that once broke one.
+//! The fuzzers' functions, on a sound input of each kind and on a few changes of it.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -28,15 +28,16 @@ fn a_sound_input_gets_through_and_its_first_bytes_do_not() {
 }
 
 #[test]
-fn no_finding_panics_again() {
-    let mut count = 0;
-    for finding in fs::read_dir(in_workspace("fuzz/findings")).unwrap() {
-        let path = finding.unwrap().path();
-        let name = path.file_name().unwrap().to_str().unwrap();
-        println!("{name}");
-        let (_, target, _) = TARGETS.iter().find(|(it, ..)| name.starts_with(it)).unwrap();
-        target(&fs::read(&path).unwrap());
-        count += 1;
+fn no_seeded_change_of_a_sound_input_panics() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    for (name, target, seed) in TARGETS {
+        let seed = fs::read(in_workspace(seed)).unwrap();
+        let outcomes = (0..200).map(|_| {
+            let mut input = seed[..seed.len().min(16 << 10)].to_vec();
+            let at = rng.usize(..input.len().min(4 << 10));
+            input[at] = rng.u8(..);
+            target(&input)
+        });
+        assert!(outcomes.filter(|&is_through| is_through).count() > 0, "{name}: none got through");
     }
-    assert!(count > 0);
 }

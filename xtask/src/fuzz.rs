@@ -61,7 +61,7 @@ pub fn run(args: &Args) -> Result<()> {
             format!("-max_len={LONGEST_INPUT}"),
         ]);
         fuzz.args(["-timeout=20", "-rss_limit_mb=1024", "-print_final_stats=1"]);
-        steps.command(&name, fuzz.arg(format!("-artifact_prefix=fuzz/findings/{name}-")));
+        steps.command(&name, fuzz.arg(format!("-artifact_prefix={}-", corpus.display())));
     }
     steps.finish()
 }

@@ -1,4 +1,4 @@
-//! The most that a checkpoint may ask us to read or hold. `docs/models.md` lists these figures.
+//! The most that a checkpoint may ask us to read or hold. `docs/robustness.md` lists these figures.
 
 use super::Defect;
 

@@ -14,7 +14,6 @@ use std::{fmt, ptr, thread};
 use embedded_hal::delay::DelayNs;
 use embedded_hal::digital::{ErrorType, OutputPin};
 use forebay::{Error, ExecutionResidency, Model, Options, Sampling};
-use forebay_firmware::kernels::Kernels;
 use forebay_firmware::{Board, BoardInfo, Crew, HostLink, Memory, Wake};
 use forebay_shared::device::Layout;
 use forebay_shared::program::Bank;
@@ -49,7 +48,7 @@ impl Card {
 
 impl Board for Card {
     fn info(&self) -> BoardInfo {
-        let (ticks_per_second, kernels) = (1_000_000, Kernels::best());
+        let (ticks_per_second, kernels) = (1_000_000, crate::fixture::kernels());
         BoardInfo { name: "card", cores: 1, staged: false, ticks_per_second, kernels }
     }
 

@@ -163,7 +163,7 @@ fn the_scalar_strategy_matches_transformers_with_other_bits() {
         logits(&fixture.gguf().unwrap(), &options().expert_strategy(strategy), &fixture.tokens, 60)
     });
     assert!(largest_difference(&scalar, &fixture.expected[60..]) < 0.01);
-    let has_vectors = forebay_firmware::kernels::Kernels::best().isa().name() != "scalar";
+    let has_vectors = crate::fixture::kernels().isa().name() != "scalar";
     assert_eq!(bits(&auto) != bits(&scalar), has_vectors);
 }
 

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 
 use forebay::{Model, Options, Sampling};
+use forebay_firmware::kernels::{Isa, Kernels};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -63,6 +64,12 @@ impl Fixture {
     pub fn token_list(&self) -> String {
         self.tokens.iter().map(u32::to_string).collect::<Vec<_>>().join(",")
     }
+}
+
+/// Those that the native board takes: the CPU's best, unless `FOREBAY_ISA` names others.
+pub fn kernels() -> Kernels {
+    let named = std::env::var("FOREBAY_ISA").ok().and_then(|name| Isa::from_name(&name));
+    named.and_then(Kernels::new).unwrap_or_else(Kernels::best)
 }
 
 /// An empty folder on a real disk, which the temporary folder may not be.

@@ -72,7 +72,14 @@ fn the_table_names_the_smallest_budget_that_plans_and_runs() {
     }
     let smallest: u64 =
         table.split("--memory ").nth(1).unwrap().split("MiB").next().unwrap().parse().unwrap();
-    json(&mut forebay("run", &model, &format!("--memory {smallest}MiB --tokens 1 -n 1")));
+    let run = json(&mut forebay(
+        "run",
+        &model,
+        &format!("--memory {smallest}MiB --tokens 1 --ignore-eos"),
+    ));
+    let peaks = ["sram", "hbm", "host"].map(|tier| number(&run["peak_bytes"][tier]));
+    assert_eq!(run["finish"], "context-full");
+    assert!(peaks.iter().sum::<f64>() <= (smallest * MIB) as f64, "{run}");
     let less = forebay("plan", &model, &format!("--memory {}MiB", smallest - 1)).output().unwrap();
     assert_refused(&less, 3, &[&format!("--memory {smallest}MiB")]);
 }

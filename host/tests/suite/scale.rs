@@ -1,4 +1,4 @@
-//! Offsets that 32 bits cannot hold, in files and on the device, without touching that much of either.
+//! Sizes out of proportion: offsets that 32 bits cannot hold, and tensors far larger than a tier.
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
@@ -80,4 +80,33 @@ fn weights_past_4_gib_in_hbm_give_the_same_bits() {
     let [near, far] =
         [options().context(32), far].map(|options| logits(model.path(), &options, tokens, 2));
     assert!(bits(&near) == bits(&far));
+}
+
+#[test]
+fn an_embedding_and_a_head_eight_times_the_only_tier_stream_in_tiles() {
+    const REPEATS: usize = 84;
+    let fixture = Fixture::named("llama");
+    let (model, sram) = (fixture.safetensors().unwrap(), 128 * KIB);
+    edit_tensors(model.path(), |tensors| {
+        for name in ["model.embed_tokens.weight", "lm_head.weight"] {
+            let tensor = tensors.get_mut(name).unwrap();
+            tensor.bytes = tensor.bytes.repeat(REPEATS);
+            tensor.shape[0] *= REPEATS as u64;
+            assert!(tensor.bytes.len() as u64 > 8 * sram);
+        }
+    });
+    let known = fixture.expected[0].len();
+    configure(model.path(), "vocab_size", (REPEATS * known).into());
+
+    // Each token is taken from another copy of its row.
+    let copies = fixture.tokens.iter().zip((0..REPEATS).cycle());
+    let tokens: Vec<_> = copies.map(|(token, copy)| token + (copy * known) as u32).collect();
+    let found = logits(
+        model.path(),
+        &options().sram(sram).hbm(0).host_cache(0).speculation(false),
+        &tokens,
+        68,
+    );
+    let expected: Vec<_> = fixture.expected[68..].iter().map(|row| row.repeat(REPEATS)).collect();
+    assert!(fixture::largest_difference(&found, &expected) < 0.15);
 }

@@ -5,7 +5,6 @@ use std::path::Path;
 use forebay::MoeExpertStrategy::{self, Auto, Scalar, TensorCore};
 use forebay::training::{Element, ExpertLayer, Router, SegmentedGemm, Stack, Wanted, bf16, f16};
 use forebay::{ErrorKind, Options};
-use forebay_firmware::kernels::Kernels;
 use forebay_shared::weight::WeightType;
 
 use crate::fixture::{KIB, floats, options};
@@ -154,7 +153,10 @@ pub fn assert_gradients_match(options: &Options, has_matrix_unit: bool) {
 
 #[test]
 fn gradients_match_autograd_for_every_pair_of_strategies() {
-    assert_gradients_match(&options(), Kernels::best().isa().has_matrix_unit_for(WeightType::Bf16));
+    assert_gradients_match(
+        &options(),
+        crate::fixture::kernels().isa().has_matrix_unit_for(WeightType::Bf16),
+    );
 }
 
 #[test]
