@@ -62,7 +62,8 @@ impl Model {
     pub(crate) fn read(given: &Path, path: &Path) -> Result<Self, Error> {
         let checkpoint = Checkpoint::open(path)?;
         let description = describe(&checkpoint)?;
-        Ok(Self(Arc::new(Opened { name: name_of(given), checkpoint, description })))
+        let name = given.file_name().unwrap_or(given.as_os_str()).to_string_lossy().into_owned();
+        Ok(Self(Arc::new(Opened { name, checkpoint, description })))
     }
 
     /// Loads the model's tokenizer and chat template.
@@ -147,44 +148,11 @@ impl Model {
     }
 }
 
-/// The last part of a path or a hub name.
-fn name_of(given: &Path) -> String {
-    let last = || given.file_name().unwrap_or(given.as_os_str()).to_string_lossy().into_owned();
-    snapshot_model(given).map_or_else(last, str::to_owned)
-}
-
-/// The `NAME` in the hub cache's `models--OWNER--NAME/snapshots/COMMIT`, whose last part is a hash.
-fn snapshot_model(folder: &Path) -> Option<&str> {
-    let snapshots = folder.parent().filter(|parent| parent.ends_with("snapshots"))?;
-    let repository = snapshots.parent()?.file_name()?.to_str()?.strip_prefix("models--")?;
-    Some(repository.split_once("--").map_or(repository, |(_, name)| name))
-}
-
 impl fmt::Debug for Model {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Model")
             .field("name", &self.name())
             .field("family", &self.description().family)
             .finish_non_exhaustive()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_snapshot_in_the_hub_cache_is_named_as_its_model_is() {
-        for (given, name) in [
-            ("owner/Tiny-1B", "Tiny-1B"),
-            ("/hub/models--owner--Tiny-1B/snapshots/0a1b", "Tiny-1B"),
-            ("/hub/models--owner--Tiny-1B/snapshots/0a1b/", "Tiny-1B"),
-            ("models--gpt2/snapshots/0a1b", "gpt2"),
-            ("/hub/models--owner--Tiny-1B/snapshots/0a1b/q8.gguf", "q8.gguf"),
-            ("/runs/snapshots/step-900", "step-900"),
-            (".", "."),
-        ] {
-            assert_eq!(name_of(Path::new(given)), name, "{given}");
-        }
     }
 }
