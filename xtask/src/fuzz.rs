@@ -1,14 +1,15 @@
 //! `cargo xtask fuzz`: runs the fuzzers in `fuzz/` under cargo-fuzz, from seeds made of the fixtures.
 
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::{env, fs};
 
 use anyhow::Result;
 use clap::ValueEnum;
 
 use crate::host::HostFlag;
 use crate::steps::Steps;
+use crate::test::install::on_path;
 use crate::{process, workspace};
 
 const CARGO_FUZZ_VERSION: &str = "0.13";
@@ -68,15 +69,15 @@ pub fn run(args: &Args) -> Result<()> {
 
 /// The program on the `PATH`, or else one that is installed under the target folder.
 fn cargo_fuzz() -> Result<PathBuf> {
-    let (root, path) = (workspace::target().join("tools"), env::var_os("PATH").unwrap_or_default());
-    let folders = env::split_paths(&path).chain([root.join("bin")]);
-    if let Some(found) = folders.map(|folder| folder.join("cargo-fuzz")).find(|it| it.is_file()) {
+    let root = workspace::target().join("tools");
+    let own = root.join("bin/cargo-fuzz");
+    if let Some(found) = on_path("cargo-fuzz").or(own.is_file().then(|| own.clone())) {
         return Ok(found);
     }
     eprintln!("installing cargo-fuzz in {}", root.display());
     let mut install = workspace::cargo();
     install.args(["install", "--locked", "--debug", &format!("cargo-fuzz@^{CARGO_FUZZ_VERSION}")]);
-    workspace::run(install.arg("--root").arg(&root)).map(|()| root.join("bin/cargo-fuzz"))
+    workspace::run(install.arg("--root").arg(&root)).map(|()| own)
 }
 
 fn seed(target: Target, corpus: &Path, host: &HostFlag) -> Result<()> {

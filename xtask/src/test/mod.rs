@@ -2,7 +2,7 @@
 
 mod answer;
 mod guest;
-mod install;
+pub mod install;
 mod real;
 mod rig;
 mod selftest;
