@@ -143,7 +143,7 @@ mod tests {
 
     #[test]
     fn a_failure_counts_only_on_the_thread_that_pushed_the_job() {
-        let Ok(mut ring) = Uring::new(4) else { return };
+        let mut ring = Uring::new(4).expect("this test needs a kernel that allows io_uring");
         let read_only = Arc::new(File::open("/dev/null").unwrap());
         let write = |ring: &mut Uring<()>| {
             ring.push(Arc::clone(&read_only), 0, page(), true, ());
@@ -158,7 +158,7 @@ mod tests {
 
     #[test]
     fn a_drop_waits_for_submitted_jobs_and_starts_no_others() {
-        let Ok(mut ring) = Uring::new(4) else { return };
+        let mut ring = Uring::new(4).expect("this test needs a kernel that allows io_uring");
         let zeros = Arc::new(File::open("/dev/zero").unwrap());
         let [submitted, queued] = [page(), page()];
         [&submitted, &queued].iter().for_each(|memory| memory.copy_in(&[1; 4096]));
