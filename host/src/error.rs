@@ -3,15 +3,16 @@
 use std::io;
 use std::path::PathBuf;
 
-use crate::checkpoint::CheckpointError;
-use crate::device::DeviceError;
-use crate::engine::EngineError;
-use crate::model::ModelError;
-use crate::pager::PagerError;
-use crate::plan_file::{Defect, PlanFileError};
-use crate::planner::PlanError;
+use forebay_checkpoint::CheckpointError;
+use forebay_driver::device::DeviceError;
+use forebay_driver::engine::EngineError;
+use forebay_driver::pager::PagerError;
+use forebay_models::ModelError;
+use forebay_planner::PlanError;
+use forebay_planner::plan_file::{Defect, PlanFileError};
+use forebay_shared::size::Size;
+
 use crate::sampler::SampleError;
-use crate::size::Size;
 
 /// Why a model could not be opened or run. The message names the cause, then what to do about it.
 #[derive(Debug, thiserror::Error)]
@@ -34,10 +35,10 @@ pub enum ErrorKind {
 pub(crate) enum Cause {
     #[cfg(feature = "hub")]
     #[error(transparent)]
-    Hub(#[from] crate::hub::HubError),
+    Hub(#[from] forebay_checkpoint::hub::HubError),
     #[cfg(feature = "text")]
     #[error(transparent)]
-    Text(#[from] crate::text::TextError),
+    Text(#[from] forebay_text::TextError),
     #[error(transparent)]
     Checkpoint(#[from] CheckpointError),
     #[error(transparent)]
@@ -122,9 +123,9 @@ macro_rules! from_causes {
 from_causes! {
     Cause,
     #[cfg(feature = "hub")]
-    crate::hub::HubError,
+    forebay_checkpoint::hub::HubError,
     #[cfg(feature = "text")]
-    crate::text::TextError,
+    forebay_text::TextError,
     CheckpointError,
     ModelError,
     PlanFileError,

@@ -13,33 +13,14 @@
     allow(dead_code, reason = "most stages have methods that only the command calls")
 )]
 
-// Each module is one stage of a token's way, and imports only those above it.
-// `cargo xtask lint` holds them to that.
-mod os;
-mod size;
-
-mod checkpoint;
-mod graph;
-#[cfg(feature = "hub")]
-mod hub;
-mod model;
-mod sampler;
-#[cfg(feature = "text")]
-mod text;
-
-mod plan_file;
-mod planner;
-
-mod device;
-mod pager;
-
-mod engine;
-
 mod error;
 #[cfg(feature = "cli")]
 mod probe;
+mod sampler;
 mod scheduler;
 mod session;
+#[cfg(feature = "text")]
+mod tokenizer;
 
 #[cfg(feature = "cli")]
 mod conversation;
@@ -53,13 +34,15 @@ pub mod planning;
 #[doc(hidden)]
 pub mod cli;
 
-pub use engine::MoeExpertStrategy;
 pub use error::{Error, ErrorKind};
-pub use forebay_shared::plan::ExecutionResidency;
 #[cfg(feature = "hub")]
-pub use hub::Download;
+pub use forebay_checkpoint::hub::Download;
+pub use forebay_driver::engine::MoeExpertStrategy;
+pub use forebay_shared::plan::ExecutionResidency;
+#[cfg(feature = "text")]
+pub use forebay_text::{Decoder, Message, Vocabulary};
 pub use sampler::Sampling;
 pub use scheduler::Finish;
 pub use session::{Generation, Model, Options, Session};
 #[cfg(feature = "text")]
-pub use text::{Decoder, Message, Tokenizer, Vocabulary};
+pub use tokenizer::Tokenizer;

@@ -12,11 +12,11 @@ use std::time::{Duration, Instant};
 
 use forebay_firmware::kernels::{Kernels, WeightTile};
 use forebay_firmware::sram::Stack;
+use forebay_os::{SharedMemory, page_cache, platform};
+use forebay_shared::size::MIB;
 use forebay_shared::weight::WeightType;
 
 use crate::error::Error;
-use crate::os::{SharedMemory, page_cache, platform};
-use crate::size::MIB;
 
 /// Larger than any last-level cache that a few cores can use.
 const MEMORY_PROBE_BYTES: u64 = 512 * MIB;

@@ -206,9 +206,10 @@ fn select_by_weight(candidates: &mut [Candidate], mut point: u64) -> usize {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
+
+    use super::*;
 
     fn draws(sampling: Sampling, logits: &[f32], count: usize) -> Vec<u32> {
         let mut sampler = Sampler::new(sampling);

@@ -16,5 +16,7 @@ pub mod device;
 pub mod flash;
 pub mod plan;
 pub mod program;
+#[cfg(feature = "std")]
+pub mod size;
 pub mod verify;
 pub mod weight;

@@ -1,6 +1,4 @@
-//! `cargo xtask lint`: rustfmt, the direction of imports, and clippy on every feature set and board.
-
-mod stages;
+//! `cargo xtask lint`: rustfmt, and clippy on every feature set and board.
 
 use anyhow::Result;
 
@@ -17,7 +15,6 @@ const HOST_BUILDS: [&[&str]; 3] = [
 pub fn run() -> Result<()> {
     let mut steps = Steps::default();
     steps.command("rustfmt", workspace::cargo().args(["fmt", "--all", "--check"]));
-    steps.run("the host's imports", stages::check);
     for selection in HOST_BUILDS {
         let mut cargo = workspace::cargo();
         cargo.args(["clippy", "--quiet", "--locked"]).args(selection);

@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
+use forebay_planner::TokenCost;
+use forebay_shared::size::Size;
 use serde_json::json;
 
 use super::flags::ModelFlags;
 use super::summary::Summary;
 use super::{note, print, print_json};
-use crate::planner::TokenCost;
-use crate::size::Size;
 use crate::{Error, Sampling, probe};
 
 #[derive(Debug, clap::Args)]

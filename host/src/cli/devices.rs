@@ -2,14 +2,14 @@
 
 use std::path::PathBuf;
 
+use forebay_driver::device::{BoardSpec, Device, DeviceError};
 use forebay_shared::device::Descriptor;
 use forebay_shared::flash::ImageHeader;
+use forebay_shared::size::Size;
 use serde_json::{Value, json};
 
 use super::{firmware, print, print_json};
 use crate::Error;
-use crate::device::{BoardSpec, Device, DeviceError};
-use crate::size::Size;
 
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Example:\n  forebay devices --json")]

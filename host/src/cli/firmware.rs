@@ -5,11 +5,11 @@ use std::path::Path;
 
 use forebay_shared::flash::file::{Contents, Defect};
 use forebay_shared::flash::{FlashError, ImageHeader, SlotState};
+use forebay_shared::size::Size;
 use serde_json::{Value, json};
 
 use super::{print, print_json};
 use crate::Error;
-use crate::size::Size;
 
 /// `None` if the file is neither.
 pub(super) fn inspect(path: &Path, json: bool) -> Option<Result<(), Error>> {

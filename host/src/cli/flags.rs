@@ -2,9 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
+use forebay_shared::size::Size;
+
 use super::progress::Progress;
 use crate::session::TextShare;
-use crate::size::Size;
 use crate::{Error, ExecutionResidency, Model, MoeExpertStrategy, Options};
 
 #[derive(Debug, clap::Args)]

@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+use forebay_checkpoint::{Checkpoint, Format, hub};
+use forebay_planner::plan_file;
+use forebay_shared::size::Size;
 use serde_json::json;
 
 use super::progress::Progress;
 use super::{print, print_json};
-use crate::checkpoint::{Checkpoint, Format};
-use crate::size::Size;
-use crate::{Error, hub, model, plan_file};
+use crate::Error;
 
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Example:\n  forebay inspect HuggingFaceTB/SmolLM2-135M-Instruct")]
@@ -48,7 +49,7 @@ fn checkpoint(checkpoint: &Checkpoint, args: &Args) -> Result<(), Error> {
             .saturating_add(tensor.shape.iter().fold(1, |count, &size| count.saturating_mul(size)));
         *by_type.entry(tensor.encoding.to_string()).or_default() += tensor.bytes;
     }
-    let (bytes, described) = (by_type.values().sum::<u64>(), model::describe(checkpoint));
+    let (bytes, described) = (by_type.values().sum::<u64>(), forebay_models::describe(checkpoint));
     let listed = checkpoint.tensors().filter(|_| args.tensors);
 
     if args.json {
@@ -81,7 +82,7 @@ fn checkpoint(checkpoint: &Checkpoint, args: &Args) -> Result<(), Error> {
         types.join(", ")
     ))?;
     match described {
-        Ok(model::Description { family, layers, vocabulary, max_positions, .. }) => {
+        Ok(forebay_models::Description { family, layers, vocabulary, max_positions, .. }) => {
             print(format_args!(
                 "model       {family}, {layers} layers, {vocabulary} tokens in its vocabulary, a context of up to {max_positions}\n"
             ))

@@ -11,7 +11,6 @@ mod flags;
 mod identity;
 mod inspect;
 mod output;
-mod pack;
 mod perplexity;
 mod plan;
 mod progress;
@@ -26,12 +25,12 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::Parser;
+use forebay_driver::device::{BOARD_ARGUMENT, serve_inherited};
+use forebay_driver::engine::EngineError;
+use forebay_os::ranks::Ranks;
 
 use crate::Finish;
-use crate::device::{BOARD_ARGUMENT, serve_inherited};
-use crate::engine::EngineError;
 use crate::error::{Cause, Error, ErrorKind};
-use crate::os::ranks::Ranks;
 
 /// Runs language models that do not fit in memory.
 #[derive(Debug, Parser)]
@@ -63,8 +62,6 @@ enum Verb {
     Perplexity(perplexity::Args),
     /// Print a shell's completion script
     Completions(completions::Args),
-    #[command(name = "__pack", hide = true)]
-    Pack(pack::Args),
     #[command(name = BOARD_ARGUMENT, hide = true)]
     Board { memory: i32, doorbell: i32, window: Option<i32>, window_offset: Option<u64> },
 }
@@ -80,7 +77,6 @@ pub fn main() -> ExitCode {
         Verb::Serve(args) => serve::run(&args),
         Verb::Completions(args) => completions::run(&args),
         Verb::Plan(args) => plan::run(&args),
-        Verb::Pack(args) => pack::run(&args),
         Verb::Inspect(args) => inspect::run(&args),
         Verb::Devices(args) => devices::run(&args),
         Verb::Selftest(args) => selftest::run(&args),

@@ -5,8 +5,9 @@ use std::io::{self, Seek, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use crate::checkpoint::folder_of;
-use crate::os::{page_cache, platform, replace_file};
+use forebay_checkpoint::folder_of;
+use forebay_os::{page_cache, platform, replace_file};
+
 use crate::{Error, Model};
 
 /// Dirty pages count against a cgroup, and cannot be reclaimed until they are written.

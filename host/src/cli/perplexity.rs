@@ -4,12 +4,12 @@
 
 use std::path::PathBuf;
 
+use forebay_driver::engine::{Engine, Feed, SequenceId};
 use serde_json::json;
 
 use super::flags::ModelFlags;
 use super::prompt::{read_text, token_id};
 use super::{print, print_json};
-use crate::engine::{Engine, Feed, SequenceId};
 use crate::session::TextShare;
 use crate::{Error, Options};
 

@@ -3,8 +3,9 @@
 use std::io::{self, IsTerminal, Write};
 use std::time::{Duration, Instant};
 
+use forebay_shared::size::Size;
+
 use crate::Download;
-use crate::size::Size;
 
 pub(super) struct Progress {
     is_terminal: bool,
@@ -25,7 +26,7 @@ impl Progress {
         }
     }
 
-    pub fn download(&mut self, Download { file, done_bytes, total_bytes }: Download<'_>) {
+    pub fn download(&mut self, Download { file, done_bytes, total_bytes, .. }: Download<'_>) {
         let amount = format_args!("{} of {}", Size(done_bytes), Size(total_bytes));
         self.show(&format!("downloading {file}"), done_bytes, total_bytes, amount);
     }

@@ -4,9 +4,10 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
+use forebay_shared::size::{MIB, Size};
+use forebay_text::has_tokenizer;
+
 use crate::session::TextShare;
-use crate::size::{MIB, Size};
-use crate::text::has_tokenizer;
 use crate::{Decoder, Error, Message, Model};
 
 /// Some millions of tokens.
@@ -86,7 +87,7 @@ impl PromptFlags {
             }
             None => {}
         }
-        stop_tokens.extend(tokenizer.stop_tokens());
+        stop_tokens.extend(tokenizer.0.stop_tokens());
         Ok(Prompt { tokens, decoder: Some(decoder), stop_tokens, share })
     }
 }

@@ -4,6 +4,8 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+use forebay_driver::engine::{EngineError, Machines};
+use forebay_os::signals;
 use serde_json::json;
 
 use super::answer_flags::{AnswerFlags, SpeculationFlags};
@@ -14,9 +16,7 @@ use super::progress::Progress;
 use super::prompt::{Prompt, PromptFlags};
 use super::summary::Summary;
 use super::{finish_name, note, print, print_json};
-use crate::engine::{EngineError, Machines};
 use crate::error::Cause;
-use crate::os::signals;
 use crate::scheduler::Job;
 use crate::{Decoder, Error, Finish, Generation, Options, Session, session};
 

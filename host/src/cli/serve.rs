@@ -3,16 +3,16 @@
 use std::net::TcpListener;
 use std::time::Duration;
 
+use forebay_os::signals;
+use forebay_shared::size::{KIB, MIB, Size};
 use serde_json::json;
 
 use super::answer_flags::TurnFlags;
 use super::flags::ModelFlags;
 use super::{note, print_json};
 use crate::conversation::Scribe;
-use crate::os::signals;
 use crate::server::{self, Defaults, Settings};
 use crate::session::default_memory;
-use crate::size::{KIB, MIB, Size};
 use crate::{Error, Options};
 
 /// By default a request may be one part in this many of the budget, since reading it takes far more.

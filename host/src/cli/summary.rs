@@ -3,14 +3,14 @@
 use std::fmt;
 use std::time::Duration;
 
+use forebay_driver::engine::TierBytes;
+use forebay_driver::pager::ExpertCounters;
+use forebay_planner::{Request, Traffic};
 use forebay_shared::device::Descriptor;
+use forebay_shared::size::{MIB, Size};
 use serde_json::{Value, json};
 
-use crate::engine::TierBytes;
-use crate::pager::ExpertCounters;
-use crate::planner::{Request, Traffic};
 use crate::scheduler::Timing;
-use crate::size::{MIB, Size};
 use crate::{ExecutionResidency, Session};
 
 /// A board that waits for pages for more than this share of its time is bound by them.

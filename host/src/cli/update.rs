@@ -2,11 +2,11 @@
 
 use std::path::PathBuf;
 
+use forebay_driver::device::{self, BoardSpec, DeviceError, Updated};
 use forebay_shared::flash::file::Image;
 
 use super::note;
 use crate::Error;
-use crate::device::{self, BoardSpec, DeviceError, Updated};
 
 #[derive(Debug, clap::Args)]
 #[command(

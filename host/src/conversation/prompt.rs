@@ -8,7 +8,7 @@ use super::Json;
 use super::calls::{self, Call};
 use super::reply::{self, Part, Reply, Syntax};
 use crate::error::Error;
-use crate::text::Tokenizer;
+use crate::tokenizer::Tokenizer;
 
 /// For a template that knows nothing of tools. Most models have seen this form of call.
 const TOOL_INSTRUCTIONS: &str = "To use one of these functions, answer with\n<tool_call>\n\
@@ -133,10 +133,10 @@ impl Scribe {
     pub fn new(tokenizer: Tokenizer, stop_tokens: &[u32]) -> Self {
         let vocabulary = tokenizer.vocabulary();
         let silent = reply::MARKERS.into_iter().chain(calls::markers()).filter_map(|marker| {
-            let [token] = tokenizer.encode_bare(marker).ok()?[..] else { return None };
+            let [token] = tokenizer.0.encode_bare(marker).ok()?[..] else { return None };
             vocabulary.printed(token).is_empty().then_some((token, marker))
         });
-        let stop_tokens = [stop_tokens, tokenizer.stop_tokens()].concat();
+        let stop_tokens = [stop_tokens, tokenizer.0.stop_tokens()].concat();
         Self { silent: silent.collect(), stop_tokens, tokenizer }
     }
 
@@ -160,7 +160,7 @@ impl Scribe {
 
     /// The prompt after which the model writes the assistant's next turn, and that turn's reader.
     pub fn encode(&self, conversation: &Conversation) -> Result<(Vec<u32>, Reply), Error> {
-        let template = self.tokenizer.chat_template()?;
+        let template = self.tokenizer.0.chat_template()?;
         let knows_tools = template.text().contains("tools");
         let opening = match &conversation.tool_choice {
             ToolChoice::Auto => String::new(),
@@ -201,7 +201,7 @@ impl Scribe {
             has_bare_calls: has_tools && knows_tools && !calls::is_marked_in(template.text()),
         };
         let reply = Reply::new(self.tokenizer.vocabulary().decoder(), syntax, first, &opening);
-        Ok((self.tokenizer.encode_bare(&prompt)?, reply))
+        Ok((self.tokenizer.0.encode_bare(&prompt)?, reply))
     }
 }
 

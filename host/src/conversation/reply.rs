@@ -3,9 +3,10 @@
 //! Text that may yet turn out to be a marker or a stop string is held back. So the pieces, joined,
 //! are the same however the tokens cut the text.
 
+use forebay_text::Decoder;
+
 use super::Json;
 use super::calls::{self, Call, DIALECTS, Dialect};
-use crate::text::Decoder;
 
 const THINK: &str = "<think>";
 const END_THINK: &str = "</think>";

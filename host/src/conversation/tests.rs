@@ -3,11 +3,11 @@
 use std::fs;
 use std::path::Path;
 
+use forebay_checkpoint::Checkpoint;
+use forebay_text::Tokenizer;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::checkpoint::Checkpoint;
-use crate::text::Tokenizer;
 
 const PLAIN: &str = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}";
 
@@ -18,7 +18,10 @@ fn scribe(template: &str) -> Scribe {
         fs::copy(from.join(file), folder.path().join(file)).unwrap();
     }
     fs::write(folder.path().join("chat_template.jinja"), template).unwrap();
-    Scribe::new(Tokenizer::load(&Checkpoint::open(folder.path()).unwrap()).unwrap(), &[])
+    Scribe::new(
+        crate::Tokenizer(Tokenizer::load(&Checkpoint::open(folder.path()).unwrap()).unwrap()),
+        &[],
+    )
 }
 
 fn conversation(turns: Value) -> Conversation {

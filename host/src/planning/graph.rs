@@ -1,10 +1,11 @@
 //! The public face of the graph builder, in which ownership says what is done in place.
 
-use super::WeightType;
-use crate::Error;
-use crate::graph::{
+use forebay_planner::graph::{
     self, AttentionSpec, Builder, Function, Input, Location, Merge, Norm, View, WeightId,
 };
+
+use super::WeightType;
+use crate::Error;
 
 /// No file is this large.
 const MOST_OFFSET: u64 = 1 << 56;

@@ -11,16 +11,16 @@ mod graph;
 use std::io::Write;
 use std::path::Path;
 
+use forebay_os::replace_file;
+use forebay_planner::{Workload, plan_file};
 pub use forebay_shared::plan::{MemoryPlan, Plan, ResidencyPlan, Tier, TpManifest};
 pub use forebay_shared::verify::{Verified, VerifyError, plan as verify};
 pub use forebay_shared::weight::WeightType;
 
 pub use self::graph::{Graph, GraphBuilder, Value, Weight};
 use crate::error::Cause;
-use crate::os::replace_file;
-use crate::planner::{self, Workload};
 use crate::session::Budget;
-use crate::{Error, Options, plan_file};
+use crate::{Error, Options};
 
 /// Plans `graph` within the sizes that `options` give. Program 0 of the plan takes one token, and
 /// program 1 a chunk of a prompt.
@@ -31,7 +31,7 @@ pub fn plan(graph: &Graph, options: &Options) -> Result<Plan, Error> {
     let request = Budget::of_board(options, &board)?.request;
     let workload =
         Workload { graph: &graph.0, first_file: 0, max_positions: u32::MAX, is_draft: false };
-    match planner::plan(&[workload], &request) {
+    match forebay_planner::plan(&[workload], &request) {
         Ok(planned) => Ok(planned.plan.into_inner()),
         Err(error) => Err(Cause::Plan { model: "the graph".to_owned(), error }.into()),
     }

@@ -2,11 +2,12 @@
 
 use std::time::Instant;
 
+use forebay_driver::engine::{Engine, EngineError, Feed, SequenceId};
+
 use super::guesser::{Ask, Guess};
 use super::odds::Odds;
 use super::prices::Prices;
 use super::{Bounds, shared};
-use crate::engine::{Engine, EngineError, Feed, SequenceId};
 
 /// How often a guess is thought to be right, for each fifth of the probability that the draft gave.
 const PRIORS: [f64; 5] = [0.3, 0.5, 0.7, 0.85, 0.97];

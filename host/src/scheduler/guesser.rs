@@ -1,11 +1,12 @@
 //! Decides which guesses a pass carries: the likeliest first, for as long as each is worth its row.
 
+use forebay_driver::engine::{Engine, EngineError};
+
 use super::draft::Draft;
 use super::lookup::{LONGEST_MATCH, Match};
 use super::odds::Odds;
 use super::prices::Prices;
 use super::{Policy, Slot};
-use crate::engine::{Engine, EngineError};
 
 /// How often a match of 1, 2, ... tokens is thought to go on, until that is measured.
 const MATCH_PRIORS: [f64; LONGEST_MATCH] = [0.15, 0.3, 0.45, 0.55, 0.65, 0.7, 0.75, 0.85];

@@ -1,6 +1,7 @@
 //! What a caller asks of the scheduler, what makes that valid, and how it can end.
 
-use crate::engine::EngineError;
+use forebay_driver::engine::EngineError;
+
 use crate::error::Error;
 use crate::sampler::Sampling;
 

@@ -22,12 +22,13 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
+use forebay_driver::engine::{Engine, Feed, SequenceId, Totals};
+
 use self::guesser::{Guess, Guesser};
 pub use self::job::Finish;
 pub(crate) use self::job::{Bounds, Job};
 use self::placement::Place;
 use self::prices::PassCost;
-use crate::engine::{Engine, Feed, SequenceId, Totals};
 use crate::error::Error;
 use crate::sampler::Sampler;
 

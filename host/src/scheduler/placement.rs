@@ -1,7 +1,8 @@
 //! Finds the sequence that a new job should take over, and brings sequences in line with their jobs.
 
+use forebay_driver::engine::{Engine, EngineError};
+
 use super::{Running, Slot, reusable, shared};
-use crate::engine::{Engine, EngineError};
 
 pub(super) struct Place {
     pub slot: Slot,

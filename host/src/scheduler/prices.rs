@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use crate::engine::Totals;
+use forebay_driver::engine::Totals;
 
 /// What is left of the evidence after each pass.
 const MEMORY: f64 = 0.95;

@@ -1,8 +1,8 @@
 //! Errors in the form from which OpenAI's clients make their exceptions.
 
+use forebay_driver::engine::EngineError;
 use serde_json::{Value, json};
 
-use crate::engine::EngineError;
 use crate::error::{Cause, Error};
 
 #[derive(Clone, Debug)]

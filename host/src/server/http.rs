@@ -4,8 +4,9 @@ use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
 use std::net::{Shutdown, TcpStream};
 use std::time::{Duration, Instant};
 
+use forebay_shared::size::Size;
+
 use super::ApiError;
-use crate::size::Size;
 
 const MOST_HEAD_BYTES: u64 = 16 << 10;
 const MOST_HEADERS: usize = 100;

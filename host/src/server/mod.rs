@@ -23,13 +23,14 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::Duration;
 
+use forebay_shared::size::KIB;
+
 use self::api_error::ApiError;
 use self::metrics::Metrics;
 pub(crate) use self::request::Defaults;
 use self::request::{Endpoint, Prepared, Reader};
 use self::worker::Order;
 use crate::conversation::Scribe;
-use crate::size::KIB;
 use crate::{Error, Options, Session};
 
 /// Connections beyond the tickets: for refusals, health checks and metrics.

@@ -7,11 +7,12 @@ use std::sync::atomic::Ordering;
 use std::sync::mpsc::{Receiver, Sender};
 use std::time::{Duration, Instant};
 
+use forebay_driver::engine::EngineError;
+use forebay_os::signals;
+
 use super::{ApiError, Server, Ticket};
 use crate::conversation::{Piece, Reply};
-use crate::engine::EngineError;
 use crate::error::Cause;
-use crate::os::signals;
 use crate::scheduler::{Job, Slot};
 use crate::{Error, Finish, Options, Session};
 

@@ -1,13 +1,13 @@
 //! Turns options into what the planner is asked, filling in what the machine decides.
 
+use forebay_driver::device::BoardSpec;
+use forebay_os::limits;
+use forebay_planner::{HostShare, Request, Spare};
 use forebay_shared::device::MAX_CHIPS;
+use forebay_shared::size::{KIB, MIB};
 
 use super::{Model, Options, speculation};
-use crate::device::BoardSpec;
 use crate::error::Error;
-use crate::os::limits;
-use crate::planner::{HostShare, Request, Spare};
-use crate::size::{KIB, MIB};
 
 /// The host's code that a run touches, its stacks, and the kernel's memory for both processes.
 /// `cargo xtask bench budgets` holds it against a cgroup.
@@ -115,7 +115,7 @@ pub(crate) fn default_memory() -> Result<u64, Error> {
 
 #[cfg(feature = "text")]
 fn text_share(model: &Model, share: TextShare) -> HostShare {
-    let sizes = crate::text::tokenizer_memory(model.checkpoint());
+    let sizes = forebay_text::tokenizer_memory(model.checkpoint());
     let (tokenizer, encoding) = match share {
         TextShare::Tokenizer => (sizes.loaded_bytes, 0),
         TextShare::Vocabulary { prompt_bytes } => {

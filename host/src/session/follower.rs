@@ -1,13 +1,12 @@
 //! A machine that runs its share of another's plan.
 
-use forebay_shared::plan::Plan;
+use forebay_driver::engine::{self, Briefing, Machines};
+use forebay_planner::{self, Planned};
+use forebay_shared::plan::{Fingerprint, Plan};
 use forebay_shared::verify;
 
 use super::{Model, Options};
-use crate::checkpoint::Fingerprint;
-use crate::engine::{self, Briefing, Machines};
 use crate::error::Error;
-use crate::planner::{self, Planned};
 
 pub(super) fn briefing(
     model: &Model,
@@ -29,7 +28,8 @@ pub(crate) fn follow(
         let board = options.board_spec()?;
         let is_same = briefing.checkpoints == fingerprints(model, options)?;
         let plan = Plan::decode(&briefing.plan).ok().and_then(|plan| verify::plan(plan).ok());
-        let adopt = |plan| planner::adopt(&model.workloads(options), plan, briefing.context);
+        let adopt =
+            |plan| forebay_planner::adopt(&model.workloads(options), plan, briefing.context);
         let planned = plan.filter(|_| is_same).and_then(adopt).ok_or_else(|| {
             Error::usage(format!(
                 "{} is another checkpoint here than on rank 0\ngive every rank the same files",

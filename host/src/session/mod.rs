@@ -1,14 +1,19 @@
 //! The library's front: open a [`Model`], load it within [`Options`], and iterate over tokens.
 
 mod budget;
-#[cfg(feature = "text")]
-mod encoding;
 mod follower;
 mod generation;
 mod model;
 mod options;
 mod saved;
 mod speculation;
+
+use forebay_driver::device::BoardSpec;
+use forebay_driver::engine::{Engine, Machines, Setup};
+use forebay_driver::pager;
+use forebay_os::WeightFile;
+use forebay_os::limits::Turn;
+use forebay_planner::Planned;
 
 pub(crate) use self::budget::{Budget, TextShare};
 #[cfg(feature = "cli")]
@@ -18,15 +23,10 @@ pub(crate) use self::follower::follow;
 pub use self::generation::Generation;
 pub use self::model::Model;
 pub use self::options::Options;
-use crate::checkpoint::WeightFile;
-use crate::device::BoardSpec;
-use crate::engine::{Engine, Machines, Setup};
+use crate::ExecutionResidency;
 use crate::error::Error;
-use crate::os::limits::Turn;
-use crate::planner::Planned;
 use crate::sampler::Sampling;
 use crate::scheduler::{Job, Scheduler, Slot};
-use crate::{ExecutionResidency, pager};
 
 /// A model on a running board. Dropping it stops the board and frees its memory.
 pub struct Session {
@@ -54,7 +54,7 @@ impl Session {
         let setup = setup(options, &board, &files, &planned, machines)?;
         let engine = Engine::start(planned, setup)?;
         let scheduler = Scheduler::new(&engine, model.vocabulary_size(), policy);
-        crate::os::platform::trim_heap();
+        forebay_os::platform::trim_heap();
         Ok(Self { engine, budget, model: model.clone(), scheduler })
     }
 

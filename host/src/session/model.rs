@@ -4,13 +4,15 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
+use forebay_checkpoint::Checkpoint;
+use forebay_driver::device::BoardSpec;
+use forebay_driver::engine::Machines;
+use forebay_models::{Description, describe};
+use forebay_os::WeightFile;
+use forebay_planner::{self, Planned, Request, Workload};
+
 use super::{Budget, Options, Session, saved};
-use crate::checkpoint::{Checkpoint, WeightFile};
-use crate::device::BoardSpec;
-use crate::engine::Machines;
 use crate::error::{Cause, Error};
-use crate::model::{Description, describe};
-use crate::planner::{self, Planned, Request, Workload};
 
 /// A model on disk. It holds no weights, and its clones share one description.
 #[derive(Clone)]
@@ -49,14 +51,14 @@ impl Model {
         progress: &mut dyn FnMut(crate::Download<'_>),
         admit: impl FnOnce(&Self) -> Result<(), Error>,
     ) -> Result<Self, Error> {
-        let outline = crate::hub::Outline::of(model, progress)?;
+        let outline = forebay_checkpoint::hub::Outline::of(model, progress)?;
         let outlined = Self::read(model, &outline.path)?;
         if outline.download_folder().is_none() {
             return Ok(outlined);
         }
         admit(&outlined)?;
         drop((outlined, outline));
-        Self::read(model, &crate::hub::locate(&model.to_string_lossy(), progress)?)
+        Self::read(model, &forebay_checkpoint::hub::locate(&model.to_string_lossy(), progress)?)
     }
 
     pub(crate) fn read(given: &Path, path: &Path) -> Result<Self, Error> {
@@ -69,7 +71,7 @@ impl Model {
     /// Loads the model's tokenizer and chat template.
     #[cfg(feature = "text")]
     pub fn tokenizer(&self) -> Result<crate::Tokenizer, Error> {
-        Ok(crate::Tokenizer::load(self.checkpoint())?)
+        Ok(crate::Tokenizer(forebay_text::Tokenizer::load(self.checkpoint())?))
     }
 
     /// Plans where every byte will live, and starts a board. A session that starts never runs out
@@ -143,7 +145,7 @@ impl Model {
         request: &Request,
     ) -> Result<Planned, Error> {
         let names: Vec<_> = [self].into_iter().chain(draft).map(Self::name).collect();
-        planner::plan(workloads, request)
+        forebay_planner::plan(workloads, request)
             .map_err(|error| Cause::Plan { model: names.join(" with the draft "), error }.into())
     }
 }

@@ -2,8 +2,9 @@
 
 use std::path::PathBuf;
 
+use forebay_driver::device::{BoardSpec, DeviceError};
+
 use super::{Model, TextShare};
-use crate::device::{BoardSpec, DeviceError};
 use crate::{ExecutionResidency, MoeExpertStrategy};
 
 /// The board and the budgets of a [`Session`](super::Session). No choice here changes a logit,

@@ -2,16 +2,15 @@
 
 use std::path::Path;
 
-use forebay_shared::plan::Plan;
+use forebay_driver::device::BoardSpec;
+use forebay_os::limits;
+use forebay_planner::plan_file::{self, Defect, Origin};
+use forebay_planner::{self, Planned};
+use forebay_shared::plan::{Fingerprint, Plan};
 use forebay_shared::verify;
 
 use super::{Budget, Model, Options};
-use crate::checkpoint::Fingerprint;
-use crate::device::BoardSpec;
 use crate::error::Error;
-use crate::os::limits;
-use crate::plan_file::{self, Defect, Origin};
-use crate::planner::{self, Planned};
 
 pub(super) fn restore(
     path: &Path,
@@ -44,7 +43,7 @@ pub(super) fn restore(
     (request.sequences, request.outputs) = (step.runs.capacity(), step.outputs.capacity());
     (request.memory, request.residency) = (needs, Some(plan.residency.mode));
     let plan = verify::plan(plan).map_err(|error| refuse(error.into()))?;
-    let planned = planner::adopt(&[model.workload()], plan, origin.context);
+    let planned = forebay_planner::adopt(&[model.workload()], plan, origin.context);
     Ok((budget, planned.ok_or_else(|| refuse(Defect::OtherProgram))?))
 }
 

@@ -1,9 +1,10 @@
 //! Turns the options about guesses, a draft and company into what the planner and scheduler take.
 
+use forebay_planner::{Planned, Spare};
+
 use super::{Model, Options};
 use crate::ExecutionResidency;
 use crate::error::Error;
-use crate::planner::{Planned, Spare};
 use crate::scheduler::{Bounds, Policy};
 
 /// Past this, guesses are rarely all right, and their rows no longer hide behind the disk.

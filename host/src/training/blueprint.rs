@@ -5,15 +5,15 @@
 
 mod layout;
 
+use forebay_driver::device::BoardSpec;
 use forebay_shared::plan::{Content, Home, PlannedPage};
 use forebay_shared::program::{
     Bank, BufferId, BufferRecord, MAX_EXPERTS, Op, PageId, Rows, Share, TERM_GROUP, View, WeightId,
     WeightRecord, slots_width,
 };
+use forebay_shared::size::MIB;
 use forebay_shared::weight::WeightType;
 
-use crate::device::BoardSpec;
-use crate::size::MIB;
 use crate::{Error, Options};
 
 const MOST_SIZE: usize = 1 << 18;

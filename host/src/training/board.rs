@@ -1,6 +1,10 @@
 //! A running board with a blueprint's programs: moves arrays in and out, and runs steps.
 
 use bytemuck::Pod;
+use forebay_driver::device::Device;
+use forebay_driver::engine::EngineError;
+use forebay_driver::pager::{self, Access, AccessKind, Backing, Pager};
+use forebay_os::Span;
 use forebay_shared::device::{Command, Event};
 use forebay_shared::plan::Chip;
 use forebay_shared::program::{
@@ -11,10 +15,6 @@ use forebay_shared::weight::WeightType;
 use super::Element;
 use super::blueprint::{Blueprint, ProgramId};
 use crate::Error;
-use crate::device::Device;
-use crate::engine::EngineError;
-use crate::os::Span;
-use crate::pager::{self, Access, AccessKind, Backing, Pager};
 
 /// Which of the two strategies a program runs under.
 #[derive(Clone, Copy, Debug)]

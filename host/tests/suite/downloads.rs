@@ -1,13 +1,12 @@
 //! The command against a stand-in for the hub.
 
-#[allow(dead_code, reason = "the tests in `src/hub` use the rest of it")]
-#[path = "../../src/hub/stand_in.rs"]
+#[allow(dead_code, reason = "the tests in `forebay-checkpoint` use the rest of it")]
+#[path = "../../checkpoint/src/hub/stand_in.rs"]
 mod stand_in;
 
-use std::fs;
 use std::path::Path;
 use std::process::{Command, Stdio};
-use std::thread;
+use std::{fs, thread};
 
 use serde_json::json;
 use tempfile::TempDir;

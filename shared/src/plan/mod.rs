@@ -6,6 +6,8 @@
 mod chip;
 pub mod container;
 #[cfg(feature = "alloc")]
+mod fingerprint;
+#[cfg(feature = "alloc")]
 mod manifest;
 #[cfg(feature = "alloc")]
 mod memory;
@@ -18,4 +20,4 @@ mod whole;
 
 pub use chip::{BankPlan, ChipPlan, MAX_PROGRAMS, Program, ProgramHeader, StepTables};
 #[cfg(feature = "alloc")]
-pub use {manifest::*, memory::*, pages::*, residency::*, whole::*};
+pub use {fingerprint::*, manifest::*, memory::*, pages::*, residency::*, whole::*};

@@ -8,8 +8,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use super::forebay::BinaryFlag;
-use super::{process, table};
+use super::{probe, process, table};
 
 /// How far over its capacity a packing may be.
 const MOST_EXCESS_PERCENT: f64 = 10.0;
@@ -21,8 +20,6 @@ pub struct Args {
     /// The time for each problem
     #[arg(long, default_value_t = 10)]
     seconds: u32,
-    #[command(flatten)]
-    binary: BinaryFlag,
 }
 
 /// It lives from the first number up to the second, and takes the third.
@@ -35,7 +32,7 @@ pub fn run(args: &Args) -> Result<()> {
     files.retain(|file| file.extension().is_some_and(|extension| extension == "csv"));
     files.sort();
     ensure!(!files.is_empty(), "{} has no .csv file", args.folder.display());
-    let binary = args.binary.prepare()?;
+    let binary = probe::build_bench("forebay-planner", "pack")?;
 
     let (mut rows, mut excesses) = (Vec::new(), Vec::new());
     for file in &files {
@@ -43,10 +40,7 @@ pub fn run(args: &Args) -> Result<()> {
         let input = tempfile::NamedTempFile::new()?;
         fs::write(&input, serde_json::to_vec(&buffers)?)?;
         let mut command = Command::new(&binary);
-        command
-            .arg("__pack")
-            .arg(input.path())
-            .args([capacity.to_string(), args.seconds.to_string()]);
+        command.arg(input.path()).args([capacity.to_string(), args.seconds.to_string()]);
         let finished = process::run(&mut command)?;
         let height = height(&buffers, &finished.json::<Vec<u64>>()?)?;
         let excess = 100.0 * (height as f64 / capacity as f64 - 1.0);

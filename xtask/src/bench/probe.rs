@@ -22,6 +22,7 @@ pub struct Probe {
 
 impl ProbeFlag {
     pub fn prepare(&self, threads: usize) -> Result<Probe> {
+        let build = || build_bench("forebay-firmware", "probe");
         Ok(Probe { program: self.probe.clone().map_or_else(build, Ok)?, threads })
     }
 }
@@ -43,12 +44,13 @@ impl Probe {
     }
 }
 
-fn build() -> Result<PathBuf> {
+/// Builds a package's bench target for release, and returns its program.
+pub fn build_bench(package: &str, bench: &str) -> Result<PathBuf> {
     let mut cargo = workspace::cargo();
-    cargo.args(["build", "--release", "--package", "forebay-firmware", "--bench", "probe"]);
+    cargo.args(["build", "--release", "--package", package, "--bench", bench]);
     let built = cargo.arg("--message-format=json").stderr(Stdio::inherit()).output()?;
-    ensure!(built.status.success(), "the probe does not build");
+    ensure!(built.status.success(), "the bench `{bench}` does not build");
     let messages = serde_json::Deserializer::from_slice(&built.stdout).into_iter().flatten();
     let program = |message: serde_json::Value| message["executable"].as_str().map(PathBuf::from);
-    messages.filter_map(program).last().context("cargo did not say where the probe is")
+    messages.filter_map(program).last().context("cargo did not say where the bench is")
 }

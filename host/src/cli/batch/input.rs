@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
+use forebay_text::has_tokenizer;
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -13,7 +14,6 @@ use crate::cli::run;
 use crate::conversation::{Conversation, Scribe, Turn};
 use crate::scheduler::Job;
 use crate::session::TextShare;
-use crate::text::has_tokenizer;
 use crate::{Decoder, Error, Model};
 
 /// An entry's own fields, and the heap's overhead for its lists.

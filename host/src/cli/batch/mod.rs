@@ -6,6 +6,8 @@ mod results;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use forebay_driver::engine::Machines;
+use forebay_os::signals;
 use serde_json::json;
 
 use self::input::{Batch, Entry};
@@ -13,8 +15,6 @@ use self::results::{Outcome, Results};
 use super::progress::Progress;
 use super::summary::Summary;
 use super::{finish_name, note, print_json, run};
-use crate::engine::Machines;
-use crate::os::signals;
 use crate::scheduler::Slot;
 use crate::{Error, Options, Session};
 

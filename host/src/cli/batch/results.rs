@@ -9,13 +9,13 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
+use forebay_os::page_cache;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::input::Entry;
 use crate::Error;
 use crate::cli::note;
-use crate::os::page_cache;
 
 /// How every result starts, and no other file that a user is likely to name.
 const START: &[u8] = br#"{"key":""#;

@@ -2,13 +2,13 @@
 
 use std::io::{self, IsTerminal};
 
+use forebay_os::signals::Interrupts;
 use rustyline::error::ReadlineError;
 use rustyline::history::MemHistory;
 use rustyline::{Behavior, Config, Editor};
 
 use crate::Error;
 use crate::cli::note;
-use crate::os::signals::Interrupts;
 
 pub(super) struct Keyboard {
     /// On a terminal Ctrl-C never ends the program, whenever it comes.

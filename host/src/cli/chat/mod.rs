@@ -6,6 +6,8 @@ mod screen;
 
 use std::path::PathBuf;
 
+use forebay_os::signals::Interrupts;
+use forebay_shared::size::Size;
 use serde_json::{Value, json};
 
 use self::keyboard::Keyboard;
@@ -16,10 +18,8 @@ use super::flags::ModelFlags;
 use super::progress::Progress;
 use super::{note, print_json};
 use crate::conversation::{Conversation, Scribe, Turn};
-use crate::os::signals::Interrupts;
 use crate::scheduler::{Job, Slot};
 use crate::session::ENCODING_BYTES;
-use crate::size::Size;
 use crate::{Error, ErrorKind, Finish, Generation, Options, Sampling, Session};
 
 const HELP: &str = "/clear starts again, /exit or Ctrl-D leaves, Ctrl-C stops an answer, \

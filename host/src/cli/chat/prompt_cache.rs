@@ -9,6 +9,8 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
+use forebay_driver::engine::StatePage;
+use forebay_os::platform;
 use ring::digest::{Context, SHA256, SHA256_OUTPUT_LEN};
 use serde::{Deserialize, Serialize};
 
@@ -16,8 +18,6 @@ use crate::cli::identity::identity;
 use crate::cli::note;
 use crate::cli::output::OutputFile;
 use crate::conversation::Turn;
-use crate::engine::StatePage;
-use crate::os::platform;
 use crate::scheduler::Slot;
 use crate::{Error, Model, Session};
 

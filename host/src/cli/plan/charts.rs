@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::fmt::{self, Formatter};
 
 use forebay_shared::plan::{MemoryPlan, Plan, Role, Tier};
+use forebay_shared::size::Size;
 
 use super::html::Text;
 use super::name;
 use super::table::tier_name;
-use crate::size::Size;
 
 /// The page's width. A longer program scrolls.
 const WIDTH: u32 = 1000;

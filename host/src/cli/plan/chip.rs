@@ -1,16 +1,15 @@
 //! A chip that need not exist, from a TOML file. `docs/planning.md` lists the keys.
 
-use std::fs;
-use std::io;
 use std::num::NonZeroU16;
 use std::path::Path;
+use std::{fs, io};
 
+use forebay_driver::device::BoardSpec;
+use forebay_shared::size::{MIB, Size};
 use serde::Deserialize;
 
 use super::speed::Rates;
-use crate::device::BoardSpec;
 use crate::session::{Budget, default_memory};
-use crate::size::{MIB, Size};
 use crate::{Error, Model, Options};
 
 /// Far from overflowing any sum.

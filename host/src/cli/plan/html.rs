@@ -3,10 +3,10 @@
 use std::fmt::{self, Write};
 
 use forebay_shared::plan::{Chip, MemoryPlan, Plan, Tier};
+use forebay_shared::size::Size;
 
 use super::table::{self, TIERS, tier_name};
 use super::{Report, charts};
-use crate::size::Size;
 
 const HEAD: &str = r#"<!doctype html>
 <html lang="en"><meta charset="utf-8">

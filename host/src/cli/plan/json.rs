@@ -1,11 +1,11 @@
 //! A plan as JSON, with each tensor's name in place of its number.
 
+use forebay_planner::{Block, TokenCost, lower_bound};
 use forebay_shared::plan::{MemoryPlan, Placement, Plan, Tier, TpManifest};
 use serde_json::{Map, Value, json};
 
 use super::speed::Machine;
 use super::{Report, name, table};
-use crate::planner::{Block, TokenCost, lower_bound};
 
 pub(super) fn report(report: &Report<'_>) -> Value {
     let Report { model, board, request, planned, smallest_memory, forecast } = report;

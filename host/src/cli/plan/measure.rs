@@ -7,16 +7,16 @@ use std::path::Path;
 use std::time::Duration;
 use std::{io, thread};
 
+use forebay_checkpoint::hub::Outline;
+use forebay_driver::device::native_kernels;
+use forebay_os::limits;
+use forebay_planner::Planned;
+use forebay_shared::size::MIB;
 use forebay_shared::weight::WeightType;
 
 use super::speed::Machine;
 use crate::cli::note;
-use crate::device::native_kernels;
-use crate::hub::Outline;
-use crate::os::limits;
-use crate::planner::Planned;
 use crate::probe::{self, Products};
-use crate::size::MIB;
 use crate::{Error, Model};
 
 /// Well past the last-level cache of a few cores, and small enough for any machine that plans.

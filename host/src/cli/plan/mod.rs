@@ -10,8 +10,13 @@ mod table;
 
 use std::path::{Path, PathBuf};
 
+use forebay_checkpoint::hub::Outline;
+use forebay_driver::device::BoardSpec;
+use forebay_planner::plan_file::{self, Origin};
+use forebay_planner::{self, Planned, Request};
 use forebay_shared::plan::Plan;
 use forebay_shared::plan::container::VERSION;
+use forebay_shared::size::{MIB, Size};
 use serde_json::json;
 
 use self::chip::ChipFile;
@@ -21,13 +26,8 @@ use super::flags::ModelFlags;
 use super::output::OutputFile;
 use super::progress::Progress;
 use super::{print, print_json};
-use crate::device::BoardSpec;
 use crate::error::Cause;
-use crate::hub::Outline;
-use crate::plan_file::{self, Origin};
-use crate::planner::{self, Planned, Request};
 use crate::session::{Budget, TextShare};
-use crate::size::{MIB, Size};
 use crate::{Error, Model, Options};
 
 /// The budgets for which the page shows a speed.
@@ -100,7 +100,7 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
             model.plan(&budget.request).map(|planned| (budget, planned))?
         }
     };
-    let smallest_memory = planner::smallest_memory(&[model.workload()], &request)
+    let smallest_memory = forebay_planner::smallest_memory(&[model.workload()], &request)
         .map_err(|error| Cause::Plan { model: model.name().to_owned(), error })?;
 
     let needs_disk = page.is_some() || speed::cost(&planned.plan, planned.context).disk > 0;

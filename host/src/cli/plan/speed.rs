@@ -2,9 +2,8 @@
 
 use std::ops::Add;
 
+use forebay_planner::{Planned, TokenCost};
 use forebay_shared::plan::Plan;
-
-use crate::planner::{Planned, TokenCost};
 
 /// What one chip does in a second.
 #[derive(Clone, Copy, Debug)]

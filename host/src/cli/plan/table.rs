@@ -1,11 +1,11 @@
 //! A plan as text: each chip's share of each tier, then what a token costs.
 
+use forebay_planner::TokenCost;
 use forebay_shared::plan::{Chip, Content, Home, Plan, Tier};
+use forebay_shared::size::Size;
 
 use super::Report;
 use super::speed::{Machine, Speed};
-use crate::planner::TokenCost;
-use crate::size::Size;
 
 const EXPERT_CACHE: &str = "expert cache";
 

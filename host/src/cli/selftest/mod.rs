@@ -6,13 +6,13 @@ mod protocol;
 
 use std::path::PathBuf;
 
+use forebay_driver::device::{BoardSpec, Device};
 use forebay_shared::device::{Descriptor, Mishap};
+use forebay_shared::size::KIB;
 use serde_json::json;
 
 use super::{print, print_json};
-use crate::device::{BoardSpec, Device};
 use crate::error::Cause;
-use crate::size::KIB;
 use crate::{Error, Options};
 
 /// What an emulated board gets. The exercises run in half of it, with smaller tiles.

@@ -4,11 +4,11 @@
 use std::path::Path;
 use std::{fs, io};
 
+use forebay_shared::size::{KIB, Size};
 use serde_json::{Map, json};
 
 use super::kernels::{Noise, relative_error};
 use super::{SRAM_BYTES, Subject, Verdict};
-use crate::size::{KIB, Size};
 use crate::{Error, ExecutionResidency, Model, Options, Sampling, Session};
 
 const WIDTH: usize = 64;

@@ -1,10 +1,10 @@
 //! Checks the rings, and that what goes wrong on a board reaches the host.
 
+use forebay_driver::device::DeviceError;
 use forebay_shared::device::{Exercise, Failure, Mishap, Upkeep};
 
 use super::{Subject, Verdict};
 use crate::Error;
-use crate::device::DeviceError;
 
 /// Several times around each ring.
 const ROUND_TRIPS: u32 = 50;

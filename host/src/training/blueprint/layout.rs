@@ -2,18 +2,18 @@
 
 use std::ops::Range;
 
+use forebay_planner::{LEAST_WINDOW_PAGES, TableWriter};
 use forebay_shared::device::ExchangeWindow;
 use forebay_shared::plan::{
     BLOCK_BYTES, BankPlan, Chip, ChipPlan, Home, PagePlan, PlannedPage, ProgramHeader, StepTables,
     Window,
 };
 use forebay_shared::program::{Bank, BufferId, BufferRecord, Op};
+use forebay_shared::size::{KIB, Size};
 use forebay_shared::verify::{self, VerifyError};
 
 use super::{Blueprint, WINDOW_PAGES};
 use crate::error::{Cause, Error};
-use crate::planner::{LEAST_WINDOW_PAGES, TableWriter};
-use crate::size::{KIB, Size};
 
 const MOST_SCRATCH: u64 = 768 * KIB;
 
@@ -45,7 +45,7 @@ impl Blueprint<'_> {
         let (index, elsewhere) =
             (self.bank().index(), if self.bank() == Bank::HBM { all_scratch } else { 0 });
         let memory =
-            self.options.memory.or_else(crate::os::limits::free_memory).unwrap_or(u64::MAX);
+            self.options.memory.or_else(forebay_os::limits::free_memory).unwrap_or(u64::MAX);
         let largest = self.pages.iter().map(PlannedPage::span_bytes).max().unwrap_or(0);
 
         let main = &mut banks[index];

@@ -1,0 +1,44 @@
+//! Tells one checkpoint from another, wherever it lies and without reading it whole.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+
+use crc::{CRC_64_XZ, Crc};
+use forebay_shared::plan::Fingerprint;
+
+use super::{Checkpoint, CheckpointError, Defect};
+
+static CHECKSUM: Crc<u64> = Crc::<u64>::new(&CRC_64_XZ);
+const SAMPLED_TENSORS: usize = 32;
+const SAMPLE_BYTES: u64 = 64;
+
+impl Checkpoint {
+    pub fn fingerprint(&self, has_weights: bool) -> Result<Fingerprint, CheckpointError> {
+        let mut headers = CHECKSUM.digest();
+        for (name, tensor) in self.tensors() {
+            headers.update(format!("{name}\0{}\0", tensor.encoding).as_bytes());
+            let place = [tensor.file as u64, tensor.offset, tensor.bytes];
+            tensor
+                .shape
+                .iter()
+                .chain(&place)
+                .for_each(|number| headers.update(&number.to_le_bytes()));
+        }
+        let weights = has_weights.then(|| self.sample_weights()).transpose()?;
+        Ok(Fingerprint { headers: headers.finalize(), weights })
+    }
+
+    fn sample_weights(&self) -> Result<u64, CheckpointError> {
+        let (mut samples, stride) =
+            (CHECKSUM.digest(), self.tensors().count().div_ceil(SAMPLED_TENSORS));
+        for (_, tensor) in self.tensors().step_by(stride.max(1)) {
+            let path = &self.files()[tensor.file].path;
+            let mut sample = vec![0; tensor.bytes.min(SAMPLE_BYTES) as usize];
+            let read =
+                File::open(path).and_then(|file| file.read_exact_at(&mut sample, tensor.offset));
+            read.map_err(|error| Defect::from(error).at(path))?;
+            samples.update(&sample);
+        }
+        Ok(samples.finalize())
+    }
+}

@@ -1,0 +1,64 @@
+//! GGUF's tensor type codes, from `ggml_type` in ggml's `ggml.h`, with the sizes of the blocks in
+//! its `ggml-common.h`.
+
+use forebay_shared::weight::WeightType;
+
+use crate::{Defect, Encoding};
+
+const SUPPORTED: [(u32, WeightType); 23] = [
+    (0, WeightType::F32),
+    (1, WeightType::F16),
+    (30, WeightType::Bf16),
+    (8, WeightType::Q8_0),
+    (2, WeightType::Q4_0),
+    (3, WeightType::Q4_1),
+    (6, WeightType::Q5_0),
+    (7, WeightType::Q5_1),
+    (10, WeightType::Q2K),
+    (11, WeightType::Q3K),
+    (12, WeightType::Q4K),
+    (13, WeightType::Q5K),
+    (14, WeightType::Q6K),
+    (20, WeightType::Iq4Nl),
+    (23, WeightType::Iq4Xs),
+    (39, WeightType::Mxfp4),
+    (19, WeightType::Iq1S),
+    (29, WeightType::Iq1M),
+    (16, WeightType::Iq2Xxs),
+    (17, WeightType::Iq2Xs),
+    (22, WeightType::Iq2S),
+    (18, WeightType::Iq3Xxs),
+    (21, WeightType::Iq3S),
+];
+
+/// Types that we can list but not run: code, name, and the weights and bytes of a block.
+const LISTED: [(u32, &str, (usize, usize)); 13] = [
+    (9, "Q8_1", (32, 36)),
+    (15, "Q8_K", (256, 292)),
+    (24, "I8", (1, 1)),
+    (25, "I16", (1, 2)),
+    (26, "I32", (1, 4)),
+    (27, "I64", (1, 8)),
+    (28, "F64", (1, 8)),
+    (34, "TQ1_0", (256, 54)),
+    (35, "TQ2_0", (256, 66)),
+    (40, "NVFP4", (64, 36)),
+    (41, "Q1_0", (128, 18)),
+    (42, "Q2_0", (64, 18)),
+    // Not the safetensors type of that name, which goes with a tensor of scales.
+    (43, "GGUF F8_E4M3", (1, 1)),
+];
+
+/// The encoding that `code` stands for, with the weights and bytes of its block.
+pub(super) fn by_code(code: u32) -> Option<(Encoding, (usize, usize))> {
+    if let Some(&(_, known)) = SUPPORTED.iter().find(|entry| entry.0 == code) {
+        return Some((Encoding::Weights(known), (known.block_weights(), known.block_bytes())));
+    }
+    let &(_, name, block) = LISTED.iter().find(|entry| entry.0 == code)?;
+    Some((Encoding::Other(name.into()), block))
+}
+
+pub(crate) fn unsupported(tensor: &str, found: &str) -> Defect {
+    let supported = SUPPORTED.map(|(_, known)| known.name()).join(", ");
+    Defect::UnsupportedType { tensor: tensor.to_owned(), found: found.to_owned(), supported }
+}

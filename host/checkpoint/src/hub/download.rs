@@ -1,0 +1,236 @@
+//! Brings one file into the cache: under its lock, resuming, verified, and in little memory.
+
+use std::fs::{self, File, Permissions, TryLockError};
+use std::io::{self, Read, Seek, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use forebay_os::{limits, page_cache};
+use forebay_shared::size::Size;
+use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
+
+use super::cache::{RepoCache, create_parent};
+use super::client::{ATTEMPTS, Client, header};
+use super::listing::RemoteFile;
+use super::name::HubName;
+use super::{Download, HubError};
+
+/// The extension of a blob that is not whole yet.
+const UNFINISHED: &str = "incomplete";
+const BUFFER_BYTES: usize = 64 << 10;
+/// The most that a download keeps in the page cache. Dirty pages cannot be reclaimed, so without a
+/// bound a fast network gets a small cgroup killed.
+const CACHED_BYTES: u64 = 8 << 20;
+const LOCK_POLL: Duration = Duration::from_millis(100);
+
+/// Refuses `files` if the cache's disk cannot take what is still missing of them.
+pub(super) fn check_room(
+    model: &HubName,
+    cache: &RepoCache,
+    files: &[RemoteFile],
+) -> Result<(), HubError> {
+    let folder = cache.blobs();
+    fs::create_dir_all(&folder).map_err(HubError::at(&folder))?;
+    let missing = |file: &RemoteFile| {
+        let blob = folder.join(&file.hash);
+        let here = blob.metadata().or_else(|_| blob.with_extension(UNFINISHED).metadata());
+        file.size.saturating_sub(here.map_or(0, |here| here.len()))
+    };
+    let needed = files.iter().map(missing).fold(0, u64::saturating_add);
+    match limits::free_disk(&folder) {
+        Some(free) if free < needed => Err(HubError::NoRoom {
+            model: model.to_string(),
+            folder,
+            needed: Size(needed),
+            free: Size(free),
+        }),
+        _ => Ok(()),
+    }
+}
+
+/// Makes sure that the cache has the blob of `remote`.
+pub(super) fn fetch_blob(
+    client: &Client,
+    cache: &RepoCache,
+    remote: &RemoteFile,
+    progress: &mut dyn FnMut(Download),
+) -> Result<(), HubError> {
+    let blob = cache.blobs().join(&remote.hash);
+    let is_cached = || blob.metadata().is_ok_and(|found| found.len() == remote.size);
+    if is_cached() {
+        return Ok(());
+    }
+    let mut report =
+        |done_bytes| progress(Download { file: remote.name, done_bytes, total_bytes: remote.size });
+    let _lock = lock(client, cache, remote, &mut report)?;
+    if is_cached() {
+        report(remote.size);
+        return Ok(());
+    }
+
+    let mut partial = Partial::open(blob.with_extension(UNFINISHED), remote)?;
+    let resumed = partial.length > 0;
+    partial.complete(client, &mut report)?;
+    if resumed && partial.hash() != remote.hash {
+        // The damage may be in what an earlier run left.
+        partial.restart()?;
+        partial.complete(client, &mut report)?;
+    }
+    let (path, actual) = (&partial.path, partial.hash());
+    if actual != remote.hash {
+        fs::remove_file(path).map_err(HubError::at(path))?;
+        let (file, expected) = (remote.name.into(), remote.hash.clone());
+        return Err(HubError::Damaged { file, expected, actual });
+    }
+    page_cache::sync_and_drop(&partial.file).map_err(HubError::at(path))?;
+    fs::rename(path, &blob).map_err(HubError::at(&blob))
+}
+
+/// Takes the blob's lock. While another process holds it, reports that one's progress.
+fn lock(
+    client: &Client,
+    cache: &RepoCache,
+    remote: &RemoteFile,
+    report: &mut dyn FnMut(u64),
+) -> Result<File, HubError> {
+    let path = cache.lock(&remote.hash);
+    create_parent(&path)?;
+    let lock =
+        File::options().append(true).create(true).open(&path).map_err(HubError::at(&path))?;
+    // As `huggingface_hub` does, for a cache that a group shares. Only the file's owner can.
+    let _ = lock.set_permissions(Permissions::from_mode(0o664));
+    // Long enough for the holder to use up its own attempts.
+    let patience = client.settings.patience * 2 * ATTEMPTS;
+    let (mut seen_bytes, mut seen_at) = (0, Instant::now());
+    loop {
+        match lock.try_lock() {
+            Ok(()) => return Ok(lock),
+            Err(TryLockError::Error(cause)) => return Err(HubError::Cache { path, cause }),
+            Err(TryLockError::WouldBlock) => sleep(LOCK_POLL),
+        }
+        let blobs = fs::read_dir(cache.blobs()).into_iter().flatten().flatten();
+        let drafts = blobs.filter(|blob| blob.file_name().to_string_lossy().contains(&remote.hash));
+        let bytes = drafts.filter_map(|draft| Some(draft.metadata().ok()?.len())).sum();
+        report(remote.size.min(bytes));
+        if bytes != seen_bytes {
+            (seen_bytes, seen_at) = (bytes, Instant::now());
+        } else if seen_at.elapsed() > patience {
+            let (file, seconds) = (remote.name.into(), patience.as_secs());
+            return Err(HubError::Locked { file, lock: path, seconds });
+        }
+    }
+}
+
+/// The start of a file on disk, and the running hash of exactly those bytes.
+struct Partial<'a> {
+    remote: &'a RemoteFile<'a>,
+    path: PathBuf,
+    file: File,
+    length: u64,
+    digest: Context,
+}
+
+impl<'a> Partial<'a> {
+    fn open(path: PathBuf, remote: &'a RemoteFile) -> Result<Self, HubError> {
+        create_parent(&path)?;
+        let file = File::options().read(true).append(true).create(true).open(&path);
+        let file = file.map_err(HubError::at(&path))?;
+        let mut partial = Self { remote, path, file, length: 0, digest: new_digest(remote) };
+        partial.hash_existing().map_err(HubError::at(&partial.path))?;
+        Ok(partial)
+    }
+
+    fn hash_existing(&mut self) -> io::Result<()> {
+        self.file.rewind()?;
+        let mut buffer = vec![0; BUFFER_BYTES];
+        loop {
+            match self.file.read(&mut buffer)? {
+                0 => return Ok(()),
+                count => self.absorb(&buffer[..count])?,
+            }
+        }
+    }
+
+    /// Accounts for bytes that are now in the file.
+    fn absorb(&mut self, bytes: &[u8]) -> io::Result<()> {
+        self.digest.update(bytes);
+        self.length += bytes.len() as u64;
+        if self.length % CACHED_BYTES < bytes.len() as u64 {
+            page_cache::sync_and_drop(&self.file)?;
+        }
+        Ok(())
+    }
+
+    fn restart(&mut self) -> Result<(), HubError> {
+        (self.length, self.digest) = (0, new_digest(self.remote));
+        self.file.set_len(0).map_err(HubError::at(&self.path))
+    }
+
+    fn hash(&self) -> String {
+        self.digest.clone().finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
+    }
+
+    /// Fetches the rest, and goes on after a lost connection for as long as attempts get further.
+    fn complete(&mut self, client: &Client, report: &mut dyn FnMut(u64)) -> Result<(), HubError> {
+        let (mut furthest, mut failures) = (self.length, 0);
+        while self.length < self.remote.size {
+            report(self.length);
+            let reason = match self.transfer(client, report) {
+                Err(HubError::Unreachable { reason, .. }) => reason,
+                outcome => return outcome,
+            };
+            failures = if self.length > furthest { 1 } else { failures + 1 };
+            furthest = furthest.max(self.length);
+            if failures == ATTEMPTS {
+                return Err(HubError::Interrupted {
+                    file: self.remote.name.into(),
+                    done_bytes: self.length,
+                    total_bytes: self.remote.size,
+                    reason,
+                });
+            }
+            sleep(client.backoff(failures));
+        }
+        Ok(())
+    }
+
+    fn transfer(&mut self, client: &Client, report: &mut dyn FnMut(u64)) -> Result<(), HubError> {
+        let RemoteFile { url, size, .. } = self.remote;
+        let response = client.get(url, self.length)?;
+        let range = header(&response, "content-range").unwrap_or_default();
+        if response.status() == 200 {
+            // The server sends the whole file, whatever was asked.
+            self.restart()?;
+        } else if !range.starts_with(&format!("bytes {}-", self.length)) {
+            let reason = format!("the range {range:?} when asked for byte {} on", self.length);
+            return Err(HubError::BadAnswer { url: url.clone(), reason });
+        }
+
+        let lost = |reason: String| HubError::Unreachable { url: url.clone(), reason };
+        let mut body = response.into_body().into_reader().take(size - self.length);
+        let mut buffer = vec![0; BUFFER_BYTES];
+        while self.length < *size {
+            let bytes = match body.read(&mut buffer) {
+                Ok(0) => return Err(lost("the server sent too little".into())),
+                Ok(count) => &buffer[..count],
+                Err(cause) if cause.kind() == io::ErrorKind::Interrupted => continue,
+                Err(cause) => return Err(lost(cause.to_string())),
+            };
+            let stored = self.file.write_all(bytes).and_then(|()| self.absorb(bytes));
+            stored.map_err(HubError::at(&self.path))?;
+            report(self.length);
+        }
+        Ok(())
+    }
+}
+
+fn new_digest(remote: &RemoteFile) -> Context {
+    if remote.is_large {
+        return Context::new(&SHA256);
+    }
+    let mut digest = Context::new(&SHA1_FOR_LEGACY_USE_ONLY);
+    digest.update(format!("blob {}\0", remote.size).as_bytes());
+    digest
+}

@@ -1,0 +1,84 @@
+//! What can go wrong between a model's name and its files, and what to do about each.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use forebay_shared::size::Size;
+
+/// Why a model could not be found or downloaded.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message documents its variant")]
+pub enum HubError {
+    #[error(
+        "{0}: no such file or folder\n  \
+         a model is a folder, a .safetensors or .gguf file, or a hub name such as owner/name"
+    )]
+    NoSuchPath(String),
+    #[error("there is no home folder to keep downloads in; set HF_HOME")]
+    NoCache,
+    #[error("{name} is not usable: {reason}")]
+    Setting { name: &'static str, reason: String },
+    #[error(
+        "{model} is not whole in {}, and HF_HUB_OFFLINE forbids a download\n  \
+         unset it, or give the path of a local copy",
+        cache.display()
+    )]
+    Offline { model: String, cache: PathBuf },
+    #[error(
+        "{repo} is neither a local path nor a model that {endpoint} will serve (HTTP {status})\n  \
+         check the spelling; for a private model, set HF_TOKEN to a token that may read it"
+    )]
+    NoSuchRepository { repo: String, endpoint: String, status: u16 },
+    #[error(
+        "{repo} is gated\n  \
+         accept its terms at {endpoint}/{repo}, then set HF_TOKEN to a token of that account"
+    )]
+    Gated { repo: String, endpoint: String },
+    #[error("{repo} has no {file}")]
+    NoSuchFile { repo: String, file: String },
+    #[error("{repo} has no weights that Forebay reads: safetensors with a config.json, or GGUF")]
+    NoWeights { repo: String },
+    #[error("{model} does not name exactly one GGUF model; choose from:\n  {}", choices.join("\n  "))]
+    Choose { model: String, choices: Vec<String> },
+    #[error("refusing the file name {0:?}, which could lead out of the cache")]
+    UnsafeName(String),
+    #[error("{} is not an index of shards: {reason}", path.display())]
+    BadIndex { path: PathBuf, reason: String },
+    #[error("{url} gave an answer that makes no sense: {reason}")]
+    BadAnswer { url: String, reason: String },
+    #[error("{url} has {size}, and the limit for such a file is {most}\n  check the model's name")]
+    TooLarge { url: String, size: Size, most: Size },
+    #[error("{url} answered with HTTP {status}; try again later")]
+    Status { url: String, status: u16 },
+    #[error("cannot reach {url}: {reason}\n  check the network, or give the path of a local copy")]
+    Unreachable { url: String, reason: String },
+    #[error(
+        "the download of {file} stopped at {done_bytes} of {total_bytes} bytes: {reason}\n  \
+         run the command again to resume it"
+    )]
+    Interrupted { file: String, done_bytes: u64, total_bytes: u64, reason: String },
+    #[error("{file} arrived damaged (hash {actual}, not {expected}) and was discarded; try again")]
+    Damaged { file: String, expected: String, actual: String },
+    #[error(
+        "another process is downloading {file}, but has made no progress for {seconds} s\n  \
+         end the process that holds {}",
+        lock.display()
+    )]
+    Locked { file: String, lock: PathBuf, seconds: u64 },
+    #[error(
+        "{model} needs {needed} more on the disk, and {} has {free} free\n  \
+         free some space, or set HF_HOME to a folder on a larger disk",
+        folder.display()
+    )]
+    NoRoom { model: String, folder: PathBuf, needed: Size, free: Size },
+    #[error("cannot write {}: {cause}\n  HF_HOME chooses where downloads go", path.display())]
+    Cache { path: PathBuf, cause: io::Error },
+}
+
+impl HubError {
+    /// For `map_err`: blames a file in the cache.
+    pub(super) fn at(path: &Path) -> impl Fn(io::Error) -> Self {
+        move |cause| Self::Cache { path: path.into(), cause }
+    }
+}

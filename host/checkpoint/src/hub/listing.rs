@@ -1,0 +1,134 @@
+//! What the hub says that a repository holds: its newest commit, and each file's size and hash.
+
+use std::io::BufReader;
+
+use forebay_shared::size::Size;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+use super::HubError;
+use super::client::{Client, header};
+use super::name::{check_file_name, is_hash};
+
+/// A page lists up to 1,000 files, in about 300 kB.
+const MOST_PAGES: usize = 100;
+const MOST_PAGE_BYTES: u64 = 16 << 20;
+/// No reader takes a larger config, index or tokenizer.
+const MOST_SMALL_FILE_BYTES: u64 = 1 << 30;
+
+pub(super) struct Listing<'a> {
+    client: &'a Client<'a>,
+    pub commit: String,
+    entries: Vec<Entry>,
+}
+
+#[derive(Deserialize)]
+struct Revision {
+    sha: String,
+}
+
+#[derive(Deserialize)]
+struct Entry {
+    r#type: String,
+    path: String,
+    oid: String,
+    #[serde(default)]
+    size: u64,
+    lfs: Option<LargeFile>,
+}
+
+#[derive(Deserialize)]
+struct LargeFile {
+    oid: String,
+}
+
+/// A file whose name and hash are safe to use in paths.
+pub(super) struct RemoteFile<'a> {
+    pub name: &'a str,
+    pub url: String,
+    pub size: u64,
+    /// SHA-256 of a large file, or else Git's SHA-1 of the blob.
+    pub hash: String,
+    pub is_large: bool,
+}
+
+impl<'a> Listing<'a> {
+    pub fn fetch(client: &'a Client) -> Result<Self, HubError> {
+        let api = format!("{}/api/models/{}", client.settings.endpoint, client.repo);
+        let (Revision { sha: commit }, _) = fetch_page(client, &format!("{api}/revision/main"))?;
+        if !is_hash(&commit, 40) {
+            return Err(HubError::BadAnswer { url: api, reason: format!("commit {commit:?}") });
+        }
+
+        let mut entries = Vec::new();
+        let mut url = format!("{api}/tree/{commit}?recursive=true");
+        for _ in 0..MOST_PAGES {
+            let (page, next): (Vec<Entry>, _) = fetch_page(client, &url)?;
+            entries.extend(page.into_iter().filter(|entry| entry.r#type == "file"));
+            match next {
+                Some(next) => url = next,
+                None => return Ok(Self { client, commit, entries }),
+            }
+        }
+        Err(HubError::BadAnswer { url: api, reason: "a list of files without end".into() })
+    }
+
+    pub fn names(&self) -> Vec<&str> {
+        self.entries.iter().map(|entry| entry.path.as_str()).collect()
+    }
+
+    /// A file that is fetched whole before anything is known of the model.
+    pub fn small_file(&self, name: &str) -> Result<RemoteFile<'_>, HubError> {
+        let file = self.file(name)?;
+        if file.size > MOST_SMALL_FILE_BYTES {
+            let (size, most) = (Size(file.size), Size(MOST_SMALL_FILE_BYTES));
+            return Err(HubError::TooLarge { url: file.url, size, most });
+        }
+        Ok(file)
+    }
+
+    pub fn file(&self, name: &str) -> Result<RemoteFile<'_>, HubError> {
+        check_file_name(name)?;
+        let Client { settings, repo, .. } = *self.client;
+        let entry = self.entries.iter().find(|entry| entry.path == name);
+        let entry =
+            entry.ok_or_else(|| HubError::NoSuchFile { repo: repo.into(), file: name.into() })?;
+        let url = format!("{}/{repo}/resolve/{}/{}", settings.endpoint, self.commit, escape(name));
+
+        let (hash, digits) = entry.lfs.as_ref().map_or((&entry.oid, 40), |large| (&large.oid, 64));
+        // The hub stars out the hashes of a gated repository for those who may not read it.
+        if hash.starts_with('*') {
+            return Err(self.client.gated());
+        }
+        if !is_hash(hash, digits) {
+            return Err(HubError::BadAnswer { url, reason: format!("hash {hash:?}") });
+        }
+        let is_large = entry.lfs.is_some();
+        Ok(RemoteFile { name: &entry.path, url, size: entry.size, hash: hash.clone(), is_large })
+    }
+}
+
+/// One JSON answer, and the address of the next page.
+fn fetch_page<T: DeserializeOwned>(
+    client: &Client,
+    url: &str,
+) -> Result<(T, Option<String>), HubError> {
+    let response = client.get(url, 0)?;
+    let next = header(&response, "link").and_then(|links| {
+        let link = links.split(',').find(|link| link.contains("rel=\"next\""))?;
+        Some(link.split_once('<')?.1.split_once('>')?.0.to_owned())
+    });
+    let body = response.into_body().into_with_config().limit(MOST_PAGE_BYTES).reader();
+    match serde_json::from_reader(BufReader::new(body)) {
+        Ok(page) => Ok((page, next)),
+        Err(cause) => Err(HubError::BadAnswer { url: url.into(), reason: cause.to_string() }),
+    }
+}
+
+fn escape(path: &str) -> String {
+    let escape_byte = |byte: u8| match byte.is_ascii_alphanumeric() || b"/-_.".contains(&byte) {
+        true => char::from(byte).to_string(),
+        false => format!("%{byte:02X}"),
+    };
+    path.bytes().map(escape_byte).collect()
+}

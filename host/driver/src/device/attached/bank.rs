@@ -1,0 +1,98 @@
+//! A bank of an attached board: the part inside the window is copied to, and the rest is ferried.
+
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+use std::{io, thread};
+
+use forebay_os::{FarMemory, Span, Watchdog};
+use forebay_shared::device::Errand;
+
+use super::PATIENCE;
+
+const PAUSE: Duration = Duration::from_micros(20);
+
+#[derive(Debug)]
+pub(super) struct WindowedBank {
+    /// The start of the bank, as far as the window reaches.
+    pub mapped: Span,
+    pub ferry: Option<Mutex<Dock>>,
+}
+
+/// The spare end of the tables, through which the ferry's bytes pass.
+#[derive(Debug)]
+pub(super) struct Dock {
+    /// The board's window, from its control block on.
+    pub window: Span,
+    pub bytes: Span,
+    pub table_offset: u64,
+    pub has_failed: bool,
+}
+
+impl WindowedBank {
+    /// The mapped part of a run of the bank.
+    fn near(&self, offset: u64, bytes: usize) -> Span {
+        let rest = self.mapped.rest(offset.min(self.mapped.len()));
+        rest.part(0, rest.len().min(bytes as u64))
+    }
+
+    /// Has `trip` move each piece of a run that starts at `offset`, given its place in the run.
+    fn ferry(
+        &self,
+        offset: u64,
+        run: std::ops::Range<usize>,
+        mut trip: impl FnMut(&mut Dock, u64, std::ops::Range<usize>) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let Some(dock) = self.ferry.as_ref().filter(|_| !run.is_empty()) else { return Ok(()) };
+        let mut dock = dock.lock().unwrap_or_else(PoisonError::into_inner);
+        let most = dock.bytes.len() as usize;
+        (run.clone().step_by(most))
+            .try_for_each(|at| trip(&mut dock, offset + at as u64, at..run.end.min(at + most)))
+    }
+}
+
+impl FarMemory for WindowedBank {
+    fn read(&self, offset: u64, out: &mut [u8]) -> io::Result<()> {
+        let near = self.near(offset, out.len());
+        near.read_aligned(&mut out[..near.len() as usize]);
+        self.ferry(offset, near.len() as usize..out.len(), |dock, offset, piece| {
+            dock.run(offset, piece.len(), false)?;
+            dock.bytes.part(0, piece.len() as u64).read_aligned(&mut out[piece]);
+            Ok(())
+        })
+    }
+
+    fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        let near = self.near(offset, bytes.len());
+        near.write_aligned(&bytes[..near.len() as usize]);
+        self.ferry(offset, near.len() as usize..bytes.len(), |dock, offset, piece| {
+            dock.bytes.part(0, piece.len() as u64).write_aligned(&bytes[piece.clone()]);
+            dock.run(offset, piece.len(), true)
+        })
+    }
+}
+
+impl Dock {
+    fn run(&mut self, hbm_offset: u64, bytes: usize, is_inbound: bool) -> io::Result<()> {
+        let (control, table_offset) = (self.window.control(), self.table_offset);
+        if !self.has_failed {
+            let errand = Errand {
+                hbm_offset,
+                table_offset,
+                bytes: bytes as u32,
+                is_inbound: is_inbound.into(),
+            };
+            let (number, mut watchdog) = (control.ferry.post(&errand), Watchdog::new(PATIENCE));
+            let is_up = || control.descriptor().is_some() && control.crash().is_none();
+            while control.ferry.outcome(number).is_none() && is_up() && !watchdog.has_run_out(0) {
+                thread::sleep(PAUSE);
+            }
+            if control.ferry.outcome(number) == Some(true) {
+                return Ok(());
+            }
+            // The board drops its step, so it never reports one that lacked these bytes.
+            control.open_session(control.session().wrapping_add(1));
+            self.has_failed = true;
+        }
+        Err(io::Error::other("the board did not copy to or from the HBM beyond its window"))
+    }
+}

@@ -1,0 +1,160 @@
+//! A board that runs on its own, and shows its memory in a PCI BAR or a UIO map.
+//!
+//! The host neither starts nor stops it, and writes nothing to a memory that does not open with
+//! Forebay's descriptor. Such a board polls for its host.
+
+mod bank;
+mod bus;
+mod watcher;
+
+use std::fs::{File, TryLockError};
+use std::io;
+use std::sync::{Arc, Mutex};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use forebay_os::Span;
+use forebay_os::doorbell::Doorbell;
+use forebay_shared::device::{Control, Descriptor, Layout};
+use forebay_shared::program::Bank;
+
+use self::bank::{Dock, WindowedBank};
+use self::bus::{Address, Window};
+use super::DeviceMemory;
+use super::error::DeviceError;
+use super::transport::Transport;
+
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// The watcher, and the buffers of the threads that read for it.
+pub(super) const OVERHEAD_BYTES: u64 = 2 << 20;
+
+pub(super) const GONE: &str = "it was reset, or has left the bus";
+pub(super) const REFLASH: &str = "run `cargo xtask flash --erase` with its description file";
+
+/// The share of the tables that the ferry takes, on a board that needs one.
+const DOCK_SHARE: u64 = 4;
+
+/// A board that was there, and running, when it was named.
+#[derive(Clone, Debug)]
+pub struct Attached {
+    pub name: String,
+    pub descriptor: Descriptor,
+    address: Address,
+}
+
+struct Connected {
+    window: Span,
+    doorbell: Doorbell,
+    watcher: Option<JoinHandle<()>>,
+    /// Open for its lock.
+    _file: File,
+}
+
+impl Attached {
+    /// `None` if `name` is not that of such a board.
+    pub(super) fn find(name: &str) -> Option<Result<Self, DeviceError>> {
+        let address = Address::parse(name)?;
+        let found = open(name, &address);
+        Some(found.map(|(_, _, descriptor)| Self { name: name.to_owned(), descriptor, address }))
+    }
+
+    /// The name in its description file.
+    pub(super) fn firmware_name(&self) -> &str {
+        Descriptor::text(&self.descriptor.board)
+    }
+
+    pub(super) fn connect(&self) -> Result<Box<dyn Transport>, DeviceError> {
+        let (file, window, _) = open(&self.name, &self.address)?;
+        let connect = || {
+            let (doorbell, far) = Doorbell::pair()?;
+            let watcher = watcher::spawn(window.clone(), far, self.address.interrupt(&file))?;
+            Ok(Connected { window, doorbell, watcher: Some(watcher), _file: file })
+        };
+        Ok(Box::new(connect().map_err(|source| unreachable_board(&self.name, source))?))
+    }
+}
+
+fn unreachable_board(board: &str, source: io::Error) -> DeviceError {
+    DeviceError::Unreachable { board: board.to_owned(), source }
+}
+
+/// Locks a device against other hosts, maps it, and reads its descriptor.
+fn open(name: &str, address: &Address) -> Result<(File, Span, Descriptor), DeviceError> {
+    let (board, failed) = (name.to_owned(), |source| unreachable_board(name, source));
+    let Window { path, offset, lead, bytes } = address.window().map_err(failed)?;
+    let file = File::options().read(true).write(true).open(&path);
+    let file = file.map_err(bus::blame(&path)).map_err(failed)?;
+    match file.try_lock() {
+        Ok(()) => {}
+        Err(TryLockError::WouldBlock) => return Err(DeviceError::InUse { board, path }),
+        Err(TryLockError::Error(error)) => return Err(failed(error)),
+    }
+    if bytes < size_of::<Control>() as u64 || !lead.is_multiple_of(align_of::<Control>() as u64) {
+        return Err(DeviceError::NoFirmware { board });
+    }
+    address.enable().map_err(failed)?;
+    let window = Span::map(&file, offset, lead + bytes).map_err(bus::blame(&path));
+    let window = window.map_err(failed)?.rest(lead);
+    match (window.control().crash(), window.control().descriptor()) {
+        (Some(report), _) => {
+            Err(DeviceError::Crashed { board, cause: format!("{}\nreset it", report.text()) })
+        }
+        (_, Some(Ok(descriptor))) => Ok((file, window, descriptor)),
+        (_, Some(Err(version))) => {
+            Err(DeviceError::Wire { board, version, remedy: REFLASH.into() })
+        }
+        (_, None) => Err(DeviceError::NoFirmware { board }),
+    }
+}
+
+impl Transport for Connected {
+    fn memory(&self) -> &Span {
+        &self.window
+    }
+
+    /// All but HBM must lie in the window.
+    fn regions(&self, layout: &Layout) -> Option<DeviceMemory> {
+        let (window, Layout { tables, banks }) = (&self.window, layout);
+        let is_whole = layout.bytes() <= window.len();
+        let spare = if is_whole { 0 } else { tables.bytes / DOCK_SHARE / 64 * 64 };
+        let is_sound = layout.fits(1 << 56) && banks[0].end() <= window.len();
+        (is_sound && (is_whole || spare > 0)).then_some(())?;
+
+        let table_offset = (tables.bytes - spare) / 4 * 4;
+        let banks = Bank::ALL.map(|bank| {
+            let region = banks[bank.index()];
+            let mapped = window.rest(region.offset.min(window.len()));
+            let ferry = (mapped.len() < region.bytes).then(|| {
+                let bytes = window.part(tables.offset + table_offset, spare.min(1 << 20));
+                Mutex::new(Dock { window: window.clone(), bytes, table_offset, has_failed: false })
+            });
+            Span::far(Arc::new(WindowedBank { mapped, ferry }), region.bytes)
+        });
+        Some(DeviceMemory { tables: window.part(tables.offset, table_offset), banks })
+    }
+
+    fn doorbell(&self) -> &Doorbell {
+        &self.doorbell
+    }
+
+    fn patience(&self) -> Duration {
+        PATIENCE
+    }
+
+    fn epitaph(&mut self) -> String {
+        GONE.to_owned()
+    }
+
+    fn private_bytes(&self) -> u64 {
+        0
+    }
+}
+
+impl Drop for Connected {
+    fn drop(&mut self) {
+        self.doorbell.hang_up();
+        // The watcher may hold the device's node, and with it the lock.
+        self.watcher.take().map(JoinHandle::join);
+    }
+}

@@ -1,0 +1,197 @@
+//! The host's end of a board's rings and doorbell. Every wait here has a deadline.
+
+use std::io::{self, Write};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::PathBuf;
+use std::time::Duration;
+use std::{env, iter};
+
+use forebay_os::{Watchdog, doorbell};
+use forebay_shared::device::{Command, Consumer, Control, Event, LogLine, Producer};
+
+use super::transport::Transport;
+use super::{BoardSpec, DeviceError, attached, lines};
+
+/// A chip that stands still holds all the others up, so it is named sooner.
+const PATIENCE_AMONG_PEERS: Duration = Duration::from_secs(4);
+
+pub struct Link {
+    pub(super) board: String,
+    has_peers: bool,
+    pub(super) transport: Box<dyn Transport>,
+    line_table: Option<PathBuf>,
+    commands: Producer,
+    events: Consumer,
+    session: Option<u32>,
+    log: Consumer,
+    pub(super) last_log_line: Option<LogLine>,
+    shows_log: bool,
+}
+
+impl Link {
+    pub(super) fn new(board: &BoardSpec, transport: Box<dyn Transport>) -> Self {
+        let (commands, events, session, last_log_line) = Default::default();
+        let log = Consumer::follow(&transport.memory().control().log);
+        let shows_log = env::var_os("FOREBAY_LOG").is_some_and(|value| !value.is_empty());
+        let (line_table, board) = (board.line_table(), board.name());
+        Self {
+            board,
+            has_peers: false,
+            transport,
+            line_table,
+            commands,
+            events,
+            session,
+            log,
+            last_log_line,
+            shows_log,
+        }
+    }
+
+    /// Makes the board chip number `chip` of several.
+    pub(super) fn seat(&mut self, chip: usize) {
+        (self.board, self.has_peers) = (format!("{} (chip {chip})", self.board), true);
+    }
+
+    /// Has the board drop whatever an earlier host left it with, and takes over that host's rings.
+    pub(super) fn open_session(&mut self) -> Result<(), DeviceError> {
+        let session = self.control().session().wrapping_add(1).max(1);
+        self.control().open_session(session);
+        self.ring();
+        self.wait_for("turning to this host", |link| {
+            Ok((link.control().served_session() == session).then_some(()))
+        })?;
+        self.session = Some(session);
+        self.commands = Producer::resume(&self.control().commands);
+        self.events = Consumer::resume(&self.control().events);
+        Ok(())
+    }
+
+    /// Takes the lines that wait, and no endless stream of them.
+    fn read_log(&mut self) {
+        let (log, ring) = (&mut self.log, &self.transport.memory().control().log);
+        for line in iter::from_fn(|| log.pop(ring).ok().flatten()).take(16) {
+            if self.shows_log {
+                let _ = writeln!(io::stderr(), "{}: {}", self.board, line.escape_debug());
+            }
+            self.last_log_line = Some(line);
+        }
+    }
+
+    pub fn send(&mut self, command: &Command) -> Result<(), DeviceError> {
+        let sent = self.commands.push(&self.transport.memory().control().commands, command);
+        sent.map_err(|error| self.protocol(error))?;
+        self.ring();
+        Ok(())
+    }
+
+    /// The next event. A failure that the board reports is an error.
+    pub fn next_event(&mut self) -> Result<Option<Event>, DeviceError> {
+        let popped = self.events.pop(&self.transport.memory().control().events);
+        self.read_log();
+        match popped {
+            Ok(Some(Event::Failed(failure))) => {
+                Err(DeviceError::Refused { board: self.board.clone(), failure })
+            }
+            popped => popped.map_err(|error| self.protocol(error)),
+        }
+    }
+
+    pub fn ring(&self) {
+        self.transport.doorbell().ring();
+    }
+
+    pub fn watchdog(&self) -> Watchdog {
+        let patience = self.transport.patience();
+        let is_endless = patience == Duration::MAX;
+        Watchdog::new(if self.has_peers && !is_endless { PATIENCE_AMONG_PEERS } else { patience })
+    }
+
+    /// Sleeps until the board rings, `also` can be read, or one tick of the watchdog has passed.
+    /// Returns whether `also` can be read.
+    pub fn sleep(
+        &mut self,
+        also: Option<BorrowedFd<'_>>,
+        watchdog: &mut Watchdog,
+        phase: &'static str,
+    ) -> Result<bool, DeviceError> {
+        let bell = self.transport.doorbell();
+        let slept =
+            doorbell::wait([bell.as_fd(), also.unwrap_or(bell.as_fd())], Some(Watchdog::TICK));
+        let [rung, ready] = slept.map_err(|error| self.protocol(error))?;
+        self.check(rung, watchdog, phase).map(|()| ready)
+    }
+
+    /// After a sleep: fails if the board has crashed, died or stood still for too long.
+    pub fn check(
+        &mut self,
+        rung: bool,
+        watchdog: &mut Watchdog,
+        phase: &'static str,
+    ) -> Result<(), DeviceError> {
+        let is_there = !rung || self.transport.doorbell().answer();
+        if let Some(report) = self.control().crash() {
+            self.read_log();
+            return Err(self.crashed(report.text()));
+        }
+        if !is_there {
+            return Err(DeviceError::Died {
+                board: self.board.clone(),
+                phase,
+                cause: self.transport.epitaph(),
+            });
+        }
+        if watchdog.has_run_out(self.control().heartbeat()) {
+            return Err(DeviceError::Stalled {
+                board: self.board.clone(),
+                phase,
+                patience: watchdog.patience(),
+            });
+        }
+        Ok(())
+    }
+
+    pub fn unexpected(&self, event: &Event) -> DeviceError {
+        self.protocol(format_args!("it sent {event:?} out of turn"))
+    }
+
+    pub fn overwrote_tables(&self) -> DeviceError {
+        self.protocol("it wrote over tables that only the host may write")
+    }
+
+    pub(super) fn wait_for<T>(
+        &mut self,
+        phase: &'static str,
+        mut ready: impl FnMut(&mut Self) -> Result<Option<T>, DeviceError>,
+    ) -> Result<T, DeviceError> {
+        let mut watchdog = self.watchdog();
+        loop {
+            if let Some(answer) = ready(self)? {
+                return Ok(answer);
+            }
+            self.sleep(None, &mut watchdog, phase)?;
+        }
+    }
+
+    pub(super) fn control(&self) -> &Control {
+        self.transport.memory().control()
+    }
+
+    fn crashed(&self, cause: &str) -> DeviceError {
+        let located = self.line_table.as_ref().zip(self.control().image());
+        let located =
+            located.and_then(|(table, image)| lines::locate(cause, table, image.payload_checksum));
+        let mut cause = located.unwrap_or_else(|| cause.to_owned());
+        cause.extend(self.last_log_line.iter().map(|line| format!("\nits last log line: {line}")));
+        DeviceError::Crashed { board: self.board.clone(), cause }
+    }
+
+    pub(super) fn protocol(&self, cause: impl ToString) -> DeviceError {
+        // A reset empties the rings, which then seem corrupt.
+        if self.session.is_some_and(|session| session != self.control().served_session()) {
+            let (board, cause) = (self.board.clone(), attached::GONE.to_owned());
+            return DeviceError::Died { board, phase: "in use", cause };
+        }
+        DeviceError::Protocol { board: self.board.clone(), cause: cause.to_string() }
+    }
+}

@@ -1,0 +1,189 @@
+//! The firmware's side of the `native` board: a thread for each core.
+
+use std::convert::Infallible;
+use std::os::fd::AsFd;
+use std::panic::{self, AssertUnwindSafe, Location};
+use std::sync::atomic::AtomicU32;
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
+use std::{fmt, io, thread};
+
+use embedded_hal::delay::DelayNs;
+use embedded_hal::digital::{ErrorType, OutputPin};
+use forebay_firmware::kernels::Kernels;
+use forebay_firmware::{Board, BoardInfo, Crew, HostLink, Memory, Ticket, Transfer, Wake};
+use forebay_os::doorbell::{self, Doorbell};
+use forebay_os::{Mapping, SharedMemory, platform};
+use forebay_shared::device::Producer;
+use forebay_shared::program::Bank;
+
+/// Runs the firmware until the host hangs up.
+pub(super) fn run(
+    shared: &SharedMemory,
+    window: Option<&super::SharedWindow>,
+    doorbell: &Doorbell,
+    kernels: Kernels,
+) -> io::Result<()> {
+    let span = shared.map()?;
+    let request = span.control().boot_request().and_then(Result::ok);
+    let request =
+        request.ok_or_else(|| io::Error::other("the host left no boot request of this version"))?;
+    window.iter().try_for_each(|window| window.map_over(&span, &request.layout))?;
+    // SAFETY: `span` starts on a page and outlives `memory`, which only this firmware uses.
+    let memory = unsafe { Memory::new(span.start(), span.len() as usize, request.layout) };
+    let mut memory =
+        memory.ok_or_else(|| io::Error::other("the host's layout does not fit the memory"))?;
+
+    let hbm = request.layout.banks[Bank::HBM.index()];
+    let far_hbm =
+        (request.staged != 0).then(|| Mapping::reserve(hbm.bytes as usize)).transpose()?;
+    let far_hbm = far_hbm.map(|seen| FarHbm { seen, real: span.part(hbm.offset, hbm.bytes) });
+    if let Some(hbm) = &far_hbm {
+        // SAFETY: the addresses stay reserved. A staged firmware only hands them to `start_copy`,
+        // and a core that touched them would fault.
+        memory = unsafe { memory.with_bank_at(Bank::HBM, hbm.seen.start()) };
+    }
+
+    let info = BoardInfo {
+        name: super::NAME,
+        cores: (request.cores as usize).min(forebay_firmware::MAX_CORES),
+        staged: far_hbm.is_some(),
+        ticks_per_second: 1_000_000_000,
+        kernels,
+    };
+    let (board, crew) = (
+        NativeBoard {
+            info,
+            memory,
+            far_hbm: far_hbm.as_ref(),
+            booted: Instant::now(),
+            log: Mutex::default(),
+        },
+        Crew::new(),
+    );
+    thread::scope(|scope| {
+        let (board, crew) = (&board, &crew);
+        let started = (1..info.cores).try_for_each(|core| {
+            // SAFETY: each number is used once.
+            let work = move || board.guard(doorbell, || unsafe { crew.work(board, core) });
+            thread::Builder::new().name(format!("core-{core}")).spawn_scoped(scope, work).map(drop)
+        });
+        if started.is_err() {
+            // The first core still has to serve, if only to dismiss the cores that did start.
+            doorbell.hang_up();
+        }
+        board.guard(doorbell, || forebay_firmware::serve(board, crew, &mut Socket(doorbell)));
+        started
+    })
+}
+
+/// HBM as a staged chip has it: the cores know its addresses, and only the copy engine reaches it.
+struct FarHbm {
+    seen: Mapping,
+    real: forebay_os::Span,
+}
+
+struct NativeBoard<'a> {
+    info: BoardInfo,
+    memory: Memory<'a>,
+    far_hbm: Option<&'a FarHbm>,
+    booted: Instant,
+    log: Mutex<Producer>,
+}
+
+impl NativeBoard<'_> {
+    /// Runs a core, and leaves the cause of a panic where the host looks for it.
+    fn guard(&self, doorbell: &Doorbell, core: impl FnOnce()) {
+        if let Err(panic) = panic::catch_unwind(AssertUnwindSafe(core)) {
+            let text = panic.downcast_ref::<String>().map(String::as_str);
+            let cause = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("a panic");
+            self.memory.control().report_crash(format_args!("{cause}"));
+            doorbell.ring();
+        }
+    }
+}
+
+impl Board for NativeBoard<'_> {
+    fn info(&self) -> BoardInfo {
+        self.info
+    }
+
+    fn memory(&self) -> Memory<'_> {
+        self.memory
+    }
+
+    fn ticks(&self) -> u64 {
+        self.booted.elapsed().as_nanos() as u64
+    }
+
+    fn log(&self, line: fmt::Arguments<'_>) {
+        let mut producer = self.log.lock().unwrap_or_else(PoisonError::into_inner);
+        self.memory.control().write_log(&mut producer, Location::caller(), line);
+    }
+
+    fn start_copy(&self, _core: usize, mut transfer: Transfer<'_>) -> Ticket {
+        if let Some(FarHbm { seen, real }) = self.far_hbm {
+            let reach = |address: *mut u8| match address.addr().wrapping_sub(seen.start().addr()) {
+                offset if (offset as u64) < real.len() => real.start().wrapping_add(offset),
+                _ => address,
+            };
+            // SAFETY: an address among those of `seen` stands for the same offset in `real`.
+            transfer = unsafe { transfer.translated(reach) };
+        }
+        transfer.copy_now();
+        Ticket::default()
+    }
+
+    fn relax(&self) {
+        thread::yield_now();
+    }
+
+    fn park(&self, word: &AtomicU32, value: u32) {
+        platform::park(word, value);
+    }
+
+    fn unpark(&self, word: &AtomicU32) {
+        platform::unpark(word);
+    }
+}
+
+/// The doorbell as the firmware's interrupt line, in both directions.
+struct Socket<'a>(&'a Doorbell);
+
+impl HostLink for Socket<'_> {
+    fn line(&mut self) -> &mut impl OutputPin {
+        self
+    }
+
+    fn delay(&mut self) -> &mut impl DelayNs {
+        self
+    }
+
+    fn sleep(&mut self) -> Wake {
+        match doorbell::wait([self.0.as_fd()], None) {
+            Ok(_) if self.0.answer() => Wake::Rung,
+            _ => Wake::HungUp,
+        }
+    }
+}
+
+impl ErrorType for Socket<'_> {
+    type Error = Infallible;
+}
+
+impl OutputPin for Socket<'_> {
+    fn set_high(&mut self) -> Result<(), Infallible> {
+        self.0.ring();
+        Ok(())
+    }
+
+    fn set_low(&mut self) -> Result<(), Infallible> {
+        Ok(())
+    }
+}
+
+impl DelayNs for Socket<'_> {
+    fn delay_ns(&mut self, nanoseconds: u32) {
+        thread::sleep(Duration::from_nanos(nanoseconds.into()));
+    }
+}

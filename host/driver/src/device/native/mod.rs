@@ -1,0 +1,191 @@
+//! The `native` board: the firmware on this machine's own cores, over shared memory.
+//!
+//! This file is the host's side. `board.rs` is the firmware's, and sees nothing but the memory and
+//! the doorbell.
+
+mod board;
+mod window;
+
+use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::process::{Command, Stdio};
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+use std::{env, io};
+
+use forebay_firmware::kernels::{Isa, Kernels};
+use forebay_os::doorbell::Doorbell;
+use forebay_os::process::{self, Tethered};
+use forebay_os::{SharedMemory, Span, platform};
+use forebay_shared::device::BootRequest;
+
+use self::window::SharedWindow;
+use super::error::DeviceError;
+use super::transport::Transport;
+
+pub(super) const NAME: &str = "native";
+
+/// The first argument with which the program is run again as a board.
+pub const BOARD_ARGUMENT: &str = "__native-board";
+
+/// Where the firmware runs.
+#[derive(Clone, Copy, Debug)]
+pub enum Isolation {
+    /// In a process of its own, which never opens the checkpoint.
+    Process,
+    /// In the host's process, for a program that cannot be run again as a board.
+    Threads,
+}
+
+/// How to start one native board.
+#[derive(Clone, Debug)]
+pub struct Launch {
+    isolation: Isolation,
+    window: Option<SharedWindow>,
+}
+
+impl From<Isolation> for Launch {
+    fn from(isolation: Isolation) -> Self {
+        Self { isolation, window: None }
+    }
+}
+
+pub(super) fn overhead_bytes(cores: u32) -> u64 {
+    (768 << 10) + u64::from(cores) * (128 << 10)
+}
+
+/// The best kernels of this CPU, or those that `FOREBAY_ISA` names.
+pub fn kernels() -> Result<Kernels, DeviceError> {
+    let Some(name) = env::var_os("FOREBAY_ISA").filter(|name| !name.is_empty()) else {
+        return Ok(Kernels::best());
+    };
+    let name = name.to_string_lossy().into_owned();
+    Isa::from_name(&name).and_then(Kernels::new).ok_or_else(|| {
+        let available = Isa::ALL.iter().filter(|isa| Kernels::new(**isa).is_some());
+        DeviceError::Isa { name, available: available.map(|isa| isa.name()).collect() }
+    })
+}
+
+fn start_error(source: io::Error) -> DeviceError {
+    DeviceError::Start { board: NAME.to_owned(), source }
+}
+
+pub(super) fn start(
+    launch: &Launch,
+    request: &BootRequest,
+) -> Result<Box<dyn Transport>, DeviceError> {
+    Ok(Box::new(Native::start(launch, kernels()?, request).map_err(start_error)?))
+}
+
+/// The board process's `main`, given the descriptors that follow [`BOARD_ARGUMENT`], and those of
+/// a shared window with its offset.
+pub fn serve_inherited(
+    memory: RawFd,
+    doorbell: RawFd,
+    window: Option<(RawFd, u64)>,
+) -> Result<(), DeviceError> {
+    let kernels = kernels()?;
+    let serve = || {
+        let doorbell = Doorbell::new(process::inherit(doorbell)?)?;
+        let inherit = |(memory, offset)| {
+            process::inherit(memory)
+                .map(|memory| SharedWindow { memory: Arc::new(memory.into()), offset })
+        };
+        let window = window.map(inherit).transpose()?;
+        board::run(&process::inherit(memory)?.into(), window.as_ref(), &doorbell, kernels)
+    };
+    serve().map_err(start_error)
+}
+
+struct Native {
+    memory: Span,
+    doorbell: Doorbell,
+    runner: Runner,
+    /// Open, so that other runs see how much of it is still to be touched.
+    _shared: SharedMemory,
+}
+
+enum Runner {
+    Process(Tethered),
+    Threads(Option<JoinHandle<io::Result<()>>>),
+}
+
+impl Native {
+    fn start(
+        Launch { isolation, window }: &Launch,
+        kernels: Kernels,
+        request: &BootRequest,
+    ) -> io::Result<Self> {
+        let shared = SharedMemory::new(request.layout.bytes())?;
+        let memory = shared.map()?;
+        memory.control().request_boot(request);
+        window.iter().try_for_each(|window| window.map_over(&memory, &request.layout))?;
+        let (doorbell, far) = Doorbell::pair()?;
+        let runner = match isolation {
+            Isolation::Process => {
+                let mut inherited = vec![shared.as_fd(), far.as_fd()];
+                inherited.extend(window.iter().map(|window| window.memory.as_fd()));
+                let mut command = Command::new(env::current_exe()?);
+                command
+                    .arg(BOARD_ARGUMENT)
+                    .args(inherited.iter().map(|fd| fd.as_raw_fd().to_string()));
+                command.args(window.iter().map(|window| window.offset.to_string()));
+                command.stdin(Stdio::null()).stdout(Stdio::null());
+                Runner::Process(Tethered::spawn(command, &inherited)?)
+            }
+            Isolation::Threads => {
+                let (shared, window) = (shared.try_clone()?, window.clone());
+                let first_core = thread::Builder::new().name("core-0".into());
+                Runner::Threads(Some(
+                    first_core
+                        .spawn(move || board::run(&shared, window.as_ref(), &far, kernels))?,
+                ))
+            }
+        };
+        Ok(Self { memory, doorbell, runner, _shared: shared })
+    }
+}
+
+impl Transport for Native {
+    fn memory(&self) -> &Span {
+        &self.memory
+    }
+
+    fn doorbell(&self) -> &Doorbell {
+        &self.doorbell
+    }
+
+    fn patience(&self) -> Duration {
+        Duration::from_secs(10)
+    }
+
+    fn epitaph(&mut self) -> String {
+        match &mut self.runner {
+            Runner::Process(process) => match process.exit_status() {
+                Some(status) => format!("its process ended with {status}"),
+                None => "it closed its doorbell".to_owned(),
+            },
+            Runner::Threads(first_core) => match first_core.take().map(JoinHandle::join) {
+                Some(Ok(Err(error))) => error.to_string(),
+                _ => "its threads ended".to_owned(),
+            },
+        }
+    }
+
+    fn private_bytes(&self) -> u64 {
+        match &self.runner {
+            Runner::Process(process) => platform::private_bytes(process.id()).unwrap_or(0),
+            Runner::Threads(_) => 0,
+        }
+    }
+}
+
+impl Drop for Native {
+    fn drop(&mut self) {
+        self.doorbell.hang_up();
+        if let Runner::Threads(first_core) = &mut self.runner {
+            // The firmware ends at its next wait. Its memory must be free before the next run's.
+            first_core.take().map(JoinHandle::join);
+        }
+    }
+}

@@ -1,0 +1,67 @@
+//! Updates a board through its running firmware, which writes the spare slot of its own flash.
+//!
+//! The old image stays until the new one has booted on trial, answered, and been confirmed. Any
+//! other ending, a power cut included, leaves the bootloader to go back to it.
+
+use forebay_shared::device::{Failure, ImagePage, Table, Upkeep};
+use forebay_shared::flash::file::Image;
+use forebay_shared::flash::{ERASED, FlashError, ImageHeader, PAGE};
+
+use super::{BoardSpec, Device, DeviceError};
+
+/// The most pages in one request, so that a slow flash answers within the driver's patience.
+const PAGES_AT_ONCE: usize = 64;
+
+/// How far an update has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Updated {
+    /// The board had the image already.
+    Unchanged,
+    /// The image waits for its trial, on a board that the host cannot reset.
+    AwaitsReset,
+    Confirmed,
+}
+
+pub fn update(board: &BoardSpec, image: &Image) -> Result<Updated, DeviceError> {
+    let board = board.for_update();
+    let boot = || Device::idle(&board, 1, (PAGES_AT_ONCE * PAGE) as u64, 0);
+    let mut device = boot()?;
+    if device.image() == Some(image.header) {
+        return match confirm(&mut device, &image.header) {
+            Err(DeviceError::Refused {
+                failure: Failure::Flash(FlashError::OutOfTurn), ..
+            }) => Ok(Updated::Unchanged),
+            outcome => outcome,
+        };
+    }
+    write(&mut device, image)?;
+    drop(device);
+    if board.outlives_host() {
+        return Ok(Updated::AwaitsReset);
+    }
+
+    boot().and_then(|mut device| confirm(&mut device, &image.header)).or_else(|cause| {
+        let version = boot()?.image().map(|old| old.version().to_owned()).unwrap_or_default();
+        Err(DeviceError::RolledBack { board: board.name(), cause: Box::new(cause), version })
+    })
+}
+
+fn confirm(device: &mut Device, header: &ImageHeader) -> Result<Updated, DeviceError> {
+    device.upkeep(Upkeep::ConfirmImage(header.payload_checksum)).map(|_| Updated::Confirmed)
+}
+
+fn write(device: &mut Device, image: &Image) -> Result<(), DeviceError> {
+    let room = (device.memory().tables.len() as usize / PAGE).clamp(1, PAGES_AT_ONCE);
+    let mut send = |request: fn(Table<ImagePage>) -> Upkeep, bytes: &[u8]| {
+        let table = Table::new(0, bytes.len().div_ceil(PAGE) as u32);
+        for (index, piece) in (0..).zip(bytes.chunks(PAGE)) {
+            let page: [u8; PAGE] = std::array::from_fn(|at| *piece.get(at).unwrap_or(&ERASED));
+            let written = table.set(device.memory().tables.words(), index, &bytemuck::cast(page));
+            written.ok_or_else(|| device.link.protocol("its tables do not hold one page"))?;
+        }
+        device.upkeep(request(table)).map(drop)
+    };
+    send(Upkeep::BeginImage, &image.header.to_page())?;
+    image.payload.chunks(room * PAGE).try_for_each(|pages| send(Upkeep::AppendImage, pages))?;
+    device.upkeep(Upkeep::SealImage).map(drop)
+}

@@ -1,0 +1,250 @@
+//! One board and its pager. Nothing here blocks: the group sleeps for all its chips at once.
+
+use std::os::fd::BorrowedFd;
+use std::time::{Duration, Instant};
+
+use bytemuck::Pod;
+use forebay_os::{Span, Watchdog};
+use forebay_planner::Part;
+use forebay_shared::device::{Command, Event, SequenceRun, StepReport, Table};
+use forebay_shared::plan::{Chip, StepTables};
+use forebay_shared::program::{ExpertKernel, ExpertMode, Tables, View};
+use serde::{Deserialize, Serialize};
+
+use super::schedule::Schedule;
+use super::trace::Trace;
+use super::{EngineError, TierBytes};
+use crate::device::Device;
+use crate::pager::{Counters, Pager};
+
+/// A step as its tables hold it, with the tokens that stay on the host.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(super) struct StepInput {
+    pub program: usize,
+    pub runs: Vec<SequenceRun>,
+    pub outputs: Vec<u32>,
+    pub blocks: Vec<u32>,
+    pub tokens: Vec<u32>,
+}
+
+impl StepInput {
+    pub fn model(&self) -> usize {
+        self.program / 2
+    }
+}
+
+/// What all steps so far have taken.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Totals {
+    pub steps: u64,
+    /// On the board's clock, like `stalled`.
+    pub running: Duration,
+    /// The part of `running` in which the board waited for a page.
+    pub stalled: Duration,
+    pub disk: Counters,
+}
+
+impl Totals {
+    /// Of two chips that run side by side.
+    pub(super) fn beside(self, other: Self) -> Self {
+        let (running, stalled) = (self.running.max(other.running), self.stalled.max(other.stalled));
+        Self { steps: self.steps, running, stalled, disk: self.disk + other.disk }
+    }
+}
+
+pub(super) struct RunningChip {
+    pub number: usize,
+    pub device: Device,
+    pub pager: Pager,
+    pub trace: Option<Trace>,
+    /// For each model.
+    schedules: Vec<Schedule>,
+    tables: StepTables,
+    expert_kernel: ExpertKernel,
+    /// When the step that runs was started.
+    started: Option<Instant>,
+    board_deadline: Watchdog,
+    totals: Totals,
+    peak_bytes: [u64; 2],
+}
+
+impl RunningChip {
+    pub fn new(
+        mut device: Device,
+        mut pager: Pager,
+        (chip, parts): (&Chip, &[Part]),
+        expert_kernel: ExpertKernel,
+    ) -> Self {
+        let planned =
+            Schedule::new(&parts[0].sets, &chip.program(0), |page| pager.is_streamed(page));
+        pager.lodge(planned.all_weights());
+        let schedule = |(part, program): (&Part, _)| {
+            Schedule::new(&part.sets, &program, |page| pager.is_streamed(page))
+        };
+        Self {
+            number: chip.plan.exchange.chip as usize,
+            schedules: parts.iter().zip(chip.programs().step_by(2)).map(schedule).collect(),
+            board_deadline: device.link().watchdog(),
+            device,
+            pager,
+            trace: None,
+            tables: chip.plan.step,
+            expert_kernel,
+            started: None,
+            totals: Totals::default(),
+            peak_bytes: [0; 2],
+        }
+    }
+
+    pub fn totals(&self) -> Totals {
+        Totals { disk: self.pager.counters(), ..self.totals }
+    }
+
+    /// For the host, what this chip adds to the process.
+    pub fn peak_bytes(&self) -> TierBytes {
+        let shared = self.pager.host_cache_bytes() + self.device.memory().tables.len();
+        let [sram, hbm] = self.peak_bytes;
+        TierBytes { sram, hbm, host: self.device.private_bytes() + shared }
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.started.is_some()
+    }
+
+    /// Returns whether the step can begin, or has to wait for the disk first.
+    pub fn prepare(&mut self, input: &StepInput) -> bool {
+        let schedule = &self.schedules[input.model()];
+        self.pager.make_room(schedule.demand(input).map(|access| access.page))
+            && self.pager.can_begin(schedule.weights(input))
+    }
+
+    pub fn begin(&mut self, input: &StepInput) -> Result<(), EngineError> {
+        let schedule = &self.schedules[input.model()];
+        self.write(self.tables.runs, &input.runs);
+        self.write(self.tables.outputs, &input.outputs);
+        self.write(self.tables.blocks, &input.blocks);
+        self.pager.begin_step(schedule.weights(input), schedule.demand(input));
+        self.pager.pump()?;
+
+        let (runs, outputs) = (input.runs.len() as u32, input.outputs.len() as u32);
+        let (program, trace) = (input.program as u32, self.trace.is_some());
+        let (are_paged, can_guess) = self.pager.wants_experts();
+        // A chunk of a prompt chooses most experts, whatever its last row does.
+        let guess = can_guess && schedule.can_guess() && input.tokens.len() == input.outputs.len();
+        let experts =
+            ExpertMode { kernel: self.expert_kernel, announce: are_paged || trace, guess };
+        self.started = Some(Instant::now());
+        self.board_deadline.excuse();
+        Ok(self.device.link().send(&Command::Step { program, runs, outputs, trace, experts })?)
+    }
+
+    /// Takes the board's events, and keeps its pages coming. Returns whether it has posted a round
+    /// that other chips wait for.
+    pub fn serve(&mut self, chip: &Chip, input: &StepInput) -> Result<bool, EngineError> {
+        let (mut has_heard, mut has_posted) = (false, false);
+        while let Some(started) = self.started
+            && let Some(event) = self.device.link().next_event()?
+        {
+            has_heard = true;
+            match event {
+                Event::StepDone(report) => self.end(chip, input, started, &report)?,
+                Event::Posted => has_posted = true,
+                Event::PageFault(page) => {
+                    self.pager.fault(page);
+                    self.trace.iter_mut().for_each(|trace| trace.fault(page));
+                }
+                Event::ExpertsChosen { layer, experts } => {
+                    self.pager.choose_experts(layer, experts);
+                    self.trace.iter_mut().for_each(|trace| trace.experts(layer, experts));
+                }
+                Event::ExpertsGuessed { layer, experts } => {
+                    self.pager.guess_experts(layer, experts)
+                }
+                other => return Err(self.device.link().unexpected(&other).into()),
+            }
+        }
+        // The board may be waiting for room in the ring of events.
+        if (self.pager.pump()? || has_heard) && self.is_running() {
+            self.device.link().ring();
+        }
+        if let Some(trace) = &mut self.trace {
+            trace.end_stall_if(|page| self.pager.is_present(page));
+        }
+        Ok(has_posted)
+    }
+
+    /// Readable when the board has rung, and when the disk has answered.
+    pub fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
+        [self.device.doorbell(), self.pager.readiness()]
+    }
+
+    /// After a sleep: fails if the board is gone, or if it or the disk has stood still for too long.
+    /// A board is not to blame while the disk or another chip keeps it waiting.
+    pub fn watch(&mut self, has_rung: bool, awaits_peer: bool) -> Result<(), EngineError> {
+        if self.pager.is_waiting_for_disk() || awaits_peer || !self.is_running() {
+            self.board_deadline.excuse();
+        }
+        self.pager.watch_disk()?;
+        Ok(self.device.link().check(has_rung, &mut self.board_deadline, "running a step")?)
+    }
+
+    /// This chip's `columns` of one result of the last step.
+    pub fn result(&self, chip: &Chip, program: usize, columns: View, output: usize) -> Span {
+        let result = chip.program(program).buffer(columns.buffer).expect("the plan is verified");
+        let row = result.offset + output as u64 * u64::from(result.row_bytes);
+        self.device.memory().banks[result.bank.index()]
+            .part(row + 4 * u64::from(columns.column), 4 * u64::from(columns.width))
+    }
+
+    fn end(
+        &mut self,
+        chip: &Chip,
+        input: &StepInput,
+        started: Instant,
+        report: &StepReport,
+    ) -> Result<(), EngineError> {
+        self.started = None;
+        self.pager.end_step()?;
+        self.audit(chip, input)?;
+        let rate = self.device.descriptor().ticks_per_second as f64;
+        let [length, stalled] = [report.ticks, report.stalled_ticks]
+            .map(|ticks| Duration::try_from_secs_f64(ticks as f64 / rate).unwrap_or_default());
+        let Totals { steps, running, stalled: all_stalled, .. } = &mut self.totals;
+        (*steps, *running, *all_stalled) =
+            (*steps + 1, running.saturating_add(length), all_stalled.saturating_add(stalled));
+        self.peak_bytes = report.peak_bytes;
+
+        let Some(trace) = &mut self.trace else { return Ok(()) };
+        let (words, program) = (self.device.memory().tables.words(), chip.program(input.program));
+        let ops = (0..).map_while(|index| {
+            Some((program.op(index)?, self.tables.op_starts.get(words, index)?))
+        });
+        let transfers = self.pager.take_transfers();
+        trace.step(started, length, input.tokens.len(), ops, &transfers).map_err(EngineError::Trace)
+    }
+
+    /// A result counts only if the tables that led to it are still as the host wrote them.
+    fn audit(&mut self, chip: &Chip, input: &StepInput) -> Result<(), EngineError> {
+        let memory = self.device.memory();
+        let is_intact = memory.is_behind_bus()
+            || (memory.tables_start_with(&chip.words)
+                && self.pager.is_page_table_intact()
+                && self.holds(self.tables.runs, &input.runs)
+                && self.holds(self.tables.outputs, &input.outputs)
+                && self.holds(self.tables.blocks, &input.blocks));
+        is_intact.then_some(()).ok_or_else(|| self.device.link().overwrote_tables().into())
+    }
+
+    fn holds<T: Pod + PartialEq>(&self, table: Table<T>, records: &[T]) -> bool {
+        let words = self.device.memory().tables.words();
+        (0..).zip(records).all(|(index, &record)| table.get(words, index) == Some(record))
+    }
+
+    fn write<T: Pod>(&self, table: Table<T>, records: &[T]) {
+        for (index, record) in (0..).zip(records) {
+            table
+                .set(self.device.memory().tables.words(), index, record)
+                .expect("steps are no larger than planned");
+        }
+    }
+}

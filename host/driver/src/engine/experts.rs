@@ -1,0 +1,86 @@
+//! What the engine decides about experts: their kernels, and which of them the pager has to know.
+
+use forebay_firmware::kernels::Isa;
+use forebay_shared::device::Descriptor;
+use forebay_shared::plan::{Chip, Home};
+use forebay_shared::program::{ExpertKernel, Op, PageUse, Rows, WeightRecord};
+use forebay_shared::weight::WeightType;
+
+use super::EngineError;
+use crate::pager::ExpertLayer;
+
+/// The kernels that multiply by the weights of experts. All run on the board and sum in FP32.
+///
+/// The choice is made once, before the run. If the chosen kernel then fails, that is an error.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum MoeExpertStrategy {
+    /// The board's matrix instructions if it has them for the weights' type, else its vector ones.
+    #[default]
+    Auto,
+    /// One product at a time: slow, and a reference for the others.
+    Scalar,
+    /// The board's matrix instructions, which round activations to BF16. It is an error if the board
+    /// has none for the weights' type.
+    TensorCore,
+}
+
+impl MoeExpertStrategy {
+    /// The kernel for weights of these types, from what the board says of itself.
+    pub fn kernel(
+        self,
+        board: &Descriptor,
+        mut types: impl Iterator<Item = WeightType>,
+    ) -> Result<ExpertKernel, EngineError> {
+        let kernels = Descriptor::text(&board.kernels);
+        let isa = Isa::from_name(kernels);
+        let without_unit = types.find(|&ty| !isa.is_some_and(|isa| isa.has_matrix_unit_for(ty)));
+        match (self, without_unit) {
+            (Self::Scalar, _) => Ok(ExpertKernel::SCALAR),
+            (_, None) => Ok(ExpertKernel::MATRIX),
+            (Self::Auto, Some(_)) => Ok(ExpertKernel::VECTOR),
+            (Self::TensorCore, Some(ty)) => {
+                let board = Descriptor::text(&board.board).to_owned();
+                Err(EngineError::NoMatrixUnit { board, kernels: kernels.to_owned(), ty })
+            }
+        }
+    }
+}
+
+/// The layers of experts in a chip's programs, each once.
+fn layers(chip: &Chip) -> Vec<ExpertLayer> {
+    let mut layers = Vec::<ExpertLayer>::new();
+    for program in chip.programs() {
+        for op in (0..).map_while(|index| program.op(index)) {
+            let demands = op.check(&program).expect("the plan is verified");
+            if matches!(op, Op::Announce(_)) && demands.rows != Rows::GUESS {
+                layers.push(ExpertLayer::default());
+            }
+            if let (Some(&PageUse::Experts(_, stack)), Some(layer)) =
+                (demands.pages.first(), layers.last_mut())
+            {
+                layer.0.push(stack);
+            }
+        }
+    }
+    let name = |layer: &ExpertLayer| layer.0.first().map(|stack| stack.first_page);
+    layers.retain(|layer| name(layer).is_some());
+    layers.sort_by_key(name);
+    layers.dedup_by_key(|layer| name(layer));
+    layers
+}
+
+/// The layers whose experts do not rest on the device.
+pub(super) fn paged_layers(chip: &Chip) -> Vec<ExpertLayer> {
+    let is_paged = |stack: &WeightRecord| {
+        let pages = stack.first_page.index()..stack.page(stack.matrices, 0).index();
+        chip.pages.pages[pages].iter().any(|page| !matches!(page.home, Home::Device(..)))
+    };
+    layers(chip).into_iter().filter(|layer| layer.0.iter().any(is_paged)).collect()
+}
+
+/// The types of the experts' matrices. Biases, which have one row, are only added.
+pub(super) fn weight_types(chip: &Chip) -> impl Iterator<Item = WeightType> {
+    let stacks = layers(chip).into_iter().flat_map(|layer| layer.0);
+    stacks.filter(|stack| stack.rows > 1).filter_map(|stack| stack.weight_type())
+}

@@ -1,0 +1,243 @@
+//! Runs steps of a plan on its boards. It knows tokens and sequences, and nothing of text or sampling.
+//!
+//! One shape of step serves prompts, decode, batches and speculation: some tokens for each of some
+//! sequences of one model, of which the last few want logits.
+
+mod chip;
+mod error;
+mod experts;
+#[cfg(test)]
+mod faults;
+mod group;
+mod machines;
+mod marks;
+mod relay;
+mod schedule;
+mod sequences;
+mod state;
+#[cfg(test)]
+mod tests;
+mod trace;
+
+use std::io::Write;
+use std::path::Path;
+
+use forebay_os::WeightFile;
+use forebay_planner::graph::{LookupKey, PageSetKind};
+use forebay_planner::{Planned, Traffic};
+use forebay_shared::device::Descriptor;
+use forebay_shared::program::Tables;
+
+use self::chip::StepInput;
+pub use self::chip::Totals;
+pub use self::error::EngineError;
+pub use self::experts::MoeExpertStrategy;
+use self::group::Group;
+use self::machines::Brought;
+pub use self::machines::{Briefing, Machines, follow};
+pub use self::sequences::SequenceId;
+use self::sequences::Sequences;
+pub use self::state::StatePage;
+use self::state::StateSets;
+use crate::device::BoardSpec;
+use crate::pager::{Queue, Reader};
+
+/// What a plan is run on.
+pub struct Setup<'a> {
+    pub board: &'a BoardSpec,
+    pub staged: bool,
+    pub expert_strategy: MoeExpertStrategy,
+    /// The weight files of all the models.
+    pub files: &'a [WeightFile],
+    pub spill_folder: Option<&'a Path>,
+    /// For each of this machine's chips: the disk's queue, and whether to try direct I/O.
+    pub queues: Vec<(Box<dyn Queue>, bool)>,
+    pub machines: Machines,
+}
+
+/// One sequence's share of a step.
+#[derive(Clone, Copy, Debug)]
+pub struct Feed<'a> {
+    pub sequence: SequenceId,
+    /// Never empty.
+    pub tokens: &'a [u32],
+    /// How many of the last tokens want logits.
+    pub outputs: usize,
+}
+
+/// The most that each tier has held, as measured.
+#[derive(Clone, Copy, Debug, Default, serde::Serialize)]
+pub struct TierBytes {
+    pub sram: u64,
+    pub hbm: u64,
+    pub host: u64,
+}
+
+struct LoadedModel {
+    sequences: Sequences,
+    /// For each of this machine's chips.
+    state: Vec<StateSets>,
+    /// The rows of the embedding, on all chips together.
+    known_tokens: u32,
+}
+
+/// What the last step has left.
+#[derive(Default)]
+struct Results {
+    program: usize,
+    count: usize,
+    /// From each other machine.
+    brought: Vec<Brought>,
+}
+
+pub struct Engine {
+    planned: Planned,
+    group: Group,
+    models: Vec<LoadedModel>,
+    results: Results,
+    /// A step that failed may have left the boards anywhere.
+    is_broken: bool,
+}
+
+impl LoadedModel {
+    fn new(planned: &Planned, model: usize, own_chips: usize) -> Self {
+        let chips = planned.plan.chips.iter().zip(&planned.parts);
+        let chips = chips.map(|(chip, parts)| (chip.program(2 * model), &parts[model].sets));
+        let state =
+            chips.clone().take(own_chips).map(|(program, sets)| StateSets::new(sets, &program));
+        let state: Vec<_> = state.collect();
+        let table_ends = chips.flat_map(|(program, sets)| {
+            sets.iter().filter_map(move |&set| match set {
+                PageSetKind::Lookup { table, key: LookupKey::Token, first_row } => {
+                    Some(first_row + program.weight(table)?.rows)
+                }
+                _ => None,
+            })
+        });
+        let count = planned.plan.chips[0].plan.step.runs.capacity();
+        let (is_recurrent, has_marks) = (state[0].is_recurrent(), state[0].has_marks(count));
+        let sequences = Sequences::new(count, planned.context, is_recurrent, has_marks);
+        Self { sequences, state, known_tokens: table_ends.max().unwrap_or(u32::MAX) }
+    }
+}
+
+impl Engine {
+    /// Starts the boards. Weights load behind the first step.
+    pub fn start(planned: Planned, setup: Setup<'_>) -> Result<Self, EngineError> {
+        let mut group = Group::start(&planned, setup)?;
+        group.muster()?;
+        let load = |model| LoadedModel::new(&planned, model, group.chips.len());
+        let models = (0..planned.parts[0].len()).map(load).collect();
+        Ok(Self { planned, group, models, results: Results::default(), is_broken: false })
+    }
+
+    pub fn planned(&self) -> &Planned {
+        &self.planned
+    }
+
+    pub fn descriptor(&self) -> &Descriptor {
+        self.group.descriptor()
+    }
+
+    pub fn reader(&self) -> Reader {
+        self.group.chips[0].pager.reader()
+    }
+
+    /// Whether this machine's chips exchange through one window, and not through the host.
+    pub fn shares_window(&self) -> bool {
+        self.group.relay.is_shared()
+    }
+
+    /// The most experts that the caches hold.
+    pub fn expert_capacity(&self) -> usize {
+        self.group.chips.iter().map(|chip| chip.pager.expert_capacity()).sum()
+    }
+
+    /// Where the weights rest now. Some lodge in the KV cache's room until it is needed.
+    pub fn traffic(&self) -> Traffic {
+        let lodged: u64 = self.group.chips.iter().map(|chip| chip.pager.lodged_bytes()).sum();
+        let planned = self.planned.traffic;
+        Traffic { pinned: planned.pinned + lodged, on_disk: planned.on_disk - lodged, ..planned }
+    }
+
+    /// Of this machine, like the peaks.
+    pub fn totals(&self) -> Totals {
+        self.group.totals()
+    }
+
+    pub fn peak_bytes(&mut self) -> TierBytes {
+        self.group.peak_bytes()
+    }
+
+    /// The most that any core has had on its stack, on a board that can tell.
+    pub fn stack_bytes(&mut self) -> Result<Option<u32>, EngineError> {
+        Ok(self.group.chips[0].device.stack_bytes()?)
+    }
+
+    /// The tokens that a sequence holds.
+    pub fn tokens(&self, sequence: SequenceId) -> &[u32] {
+        self.models[sequence.model].sequences.tokens(sequence.slot)
+    }
+
+    /// Cuts a sequence back to `length` tokens or, with recurrent state, to its last mark before
+    /// that. Returns the length that is left.
+    pub fn cut_back(&mut self, sequence: SequenceId, length: usize) -> usize {
+        self.models[sequence.model].sequences.cut_back(sequence.slot, length)
+    }
+
+    /// Appends each feed's tokens to its sequence, in one pass over the weights.
+    pub fn step(&mut self, feeds: &[Feed<'_>]) -> Result<(), EngineError> {
+        if self.is_broken {
+            return Err(EngineError::Broken);
+        }
+        let index = feeds[0].sequence.model;
+        let LoadedModel { sequences, known_tokens, .. } = &mut self.models[index];
+        for feed in feeds {
+            assert!(feed.sequence.model == index && feed.outputs <= feed.tokens.len());
+            if let Some(&token) = feed.tokens.iter().find(|&token| token >= known_tokens) {
+                return Err(EngineError::UnknownToken { token, last: *known_tokens - 1 });
+            }
+            sequences.check_room(feed.sequence.slot, feed.tokens.len())?;
+        }
+
+        let mut input = StepInput::default();
+        for feed in feeds {
+            input.runs.push(sequences.extend(feed, &mut input.blocks));
+            input.tokens.extend_from_slice(feed.tokens);
+            input.outputs.extend(
+                (input.tokens.len() - feed.outputs..input.tokens.len()).map(|row| row as u32),
+            );
+        }
+        let short = &self.planned.plan.chips[0].plan.programs[2 * index];
+        input.program = 2 * index + usize::from(input.tokens.len() > short.step_rows as usize);
+
+        self.is_broken = true;
+        self.group.machines.order(&input);
+        self.group.run(&self.planned, &input)?;
+        let brought = self.group.gather()?;
+        self.results = Results { program: input.program, count: input.outputs.len(), brought };
+        self.is_broken = false;
+        Ok(())
+    }
+
+    /// Copies out the last step's result number `output`.
+    pub fn read_result(&self, output: usize, into: &mut [f32]) {
+        let Results { program, count, brought } = &self.results;
+        assert!(output < *count);
+        for (first, part) in self.group.results(&self.planned, *program, output) {
+            part.copy_out(&mut into[first..][..part.len() as usize / 4]);
+        }
+        for (first, values) in brought.iter().flat_map(|machine| &machine[output]) {
+            into[*first..][..values.len()].copy_from_slice(values);
+        }
+    }
+
+    /// Writes the steps that follow to `out`, as a timeline that Perfetto opens.
+    pub fn start_trace(&mut self, out: Box<dyn Write + Send>) -> Result<(), EngineError> {
+        self.group.start_trace(out).map_err(EngineError::Trace)
+    }
+
+    pub fn finish_trace(&mut self) -> Result<(), EngineError> {
+        self.group.finish_trace().map_err(EngineError::Trace)
+    }
+}

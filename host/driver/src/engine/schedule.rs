@@ -1,0 +1,154 @@
+//! Tells the pager, which knows no operations, the order in which a step will take its pages.
+
+use forebay_planner::graph::{LookupKey, PageSetKind};
+use forebay_shared::device::SequenceRun;
+use forebay_shared::plan::Program;
+use forebay_shared::program::{PageId, PageSetRecord, PageUse, Rows, Tables, WeightRecord};
+use forebay_shared::weight::KV_BLOCK_POSITIONS;
+
+use super::chip::StepInput;
+use crate::pager::{Access, AccessKind};
+
+const BLOCK: u32 = KV_BLOCK_POSITIONS as u32;
+
+/// How a step picks its pages of a set.
+#[derive(Clone, Copy, Debug)]
+enum Pick {
+    Rows { table: WeightRecord, key: LookupKey, first_row: u32 },
+    Blocks { window: Option<u32> },
+    Slot,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Schedule {
+    /// The streamed pages of weights: of a step that wants no result, and of one that does.
+    weights: [Vec<PageId>; 2],
+    /// The sets that may have a page away from the device.
+    sets: Vec<(PageSetRecord, Pick)>,
+    /// Whether a guess at experts would have to wait for weights of its own.
+    guess_streams: bool,
+}
+
+impl Schedule {
+    pub fn new(
+        kinds: &[PageSetKind],
+        program: &Program<'_, [u32]>,
+        is_streamed: impl Fn(PageId) -> bool,
+    ) -> Self {
+        let mut schedule = Self::default();
+        let ops = (0..).map_while(|index| program.op(index));
+        for demands in ops.map(|op| op.check(program).expect("the plan is verified")) {
+            for used in demands.pages {
+                let mut streamed = used.pages().map(PageId).filter(|&page| is_streamed(page));
+                match used {
+                    PageUse::Experts(..) => {}
+                    PageUse::Weight(..) if demands.rows == Rows::GUESS => {
+                        schedule.guess_streams |= streamed.next().is_some()
+                    }
+                    PageUse::Weight(..) => {
+                        let lists =
+                            &mut schedule.weights[usize::from(demands.rows == Rows::OUTPUT)..];
+                        lists.iter_mut().for_each(|list| list.extend(streamed.clone()));
+                    }
+                    PageUse::Set(id, set) => {
+                        let pick = match kinds[id.index()] {
+                            PageSetKind::KvCache { window } => Pick::Blocks { window },
+                            PageSetKind::Recurrent => Pick::Slot,
+                            PageSetKind::Lookup { table, key, first_row } => Pick::Rows {
+                                table: program
+                                    .weight(table)
+                                    .expect("the plan has the graph's weights"),
+                                key,
+                                first_row,
+                            },
+                        };
+                        schedule.sets.extend(streamed.next().map(|_| (set, pick)));
+                    }
+                }
+            }
+        }
+        schedule
+    }
+
+    pub fn can_guess(&self) -> bool {
+        !self.guess_streams
+    }
+
+    /// Those of a step that wants a result.
+    pub fn all_weights(&self) -> &[PageId] {
+        &self.weights[1]
+    }
+
+    pub fn weights(&self, input: &StepInput) -> &[PageId] {
+        &self.weights[usize::from(!input.outputs.is_empty())]
+    }
+
+    /// The pages that only this step names: rows of tables, and state.
+    pub fn demand(&self, input: &StepInput) -> impl Iterator<Item = Access> {
+        self.sets.iter().flat_map(|&(set, pick)| {
+            let picks: Vec<_> = match pick {
+                Pick::Rows { table, key: LookupKey::Token, first_row } => {
+                    rows(input.tokens.iter().copied(), (table, first_row), set)
+                }
+                Pick::Rows { table, key: LookupKey::Position, first_row } => {
+                    rows(input.runs.iter().flat_map(positions), (table, first_row), set)
+                }
+                Pick::Blocks { window } => {
+                    input.runs.iter().flat_map(|run| blocks(run, window, &input.blocks)).collect()
+                }
+                Pick::Slot => input.runs.iter().flat_map(states).collect(),
+            };
+            picks
+                .into_iter()
+                .map(move |(index, kind)| Access { page: PageId(set.first_page.0 + index), kind })
+        })
+    }
+}
+
+fn positions(run: &SequenceRun) -> std::ops::Range<u32> {
+    run.first_position..run.first_position + run.rows
+}
+
+fn written(is_new: bool) -> AccessKind {
+    if is_new { AccessKind::Create } else { AccessKind::Update }
+}
+
+/// The mark that the run starts from, its own state, and the mark that it leaves.
+fn states(run: &SequenceRun) -> impl Iterator<Item = (u32, AccessKind)> {
+    let source = (run.source != run.slot).then_some((run.source, AccessKind::Read));
+    let own = (run.slot, written(run.first_position == 0 || source.is_some()));
+    let mark = (run.mark_rows > 0).then_some((run.mark, AccessKind::Create));
+    [source, Some(own), mark].into_iter().flatten()
+}
+
+fn rows(
+    keys: impl Iterator<Item = u32>,
+    (table, first_row): (WeightRecord, u32),
+    set: PageSetRecord,
+) -> Vec<(u32, AccessKind)> {
+    let row = |key: u32| match key.wrapping_sub(first_row) {
+        row if row < table.rows => AccessKind::Row {
+            of: table.page(0, row / table.rows_per_page),
+            offset: row % table.rows_per_page * set.page_bytes,
+        },
+        _ => AccessKind::Blank,
+    };
+    (0..).zip(keys.map(row)).collect()
+}
+
+/// From the oldest block that the run's first row sees, to the one that its last row is stored in.
+fn blocks(
+    run: &SequenceRun,
+    window: Option<u32>,
+    table: &[u32],
+) -> impl Iterator<Item = (u32, AccessKind)> {
+    let (new, table) = (positions(run), &table[run.block_table as usize..]);
+    let oldest = window.map_or(0, |window| (new.start + 1).saturating_sub(window));
+    (oldest / BLOCK..new.end.div_ceil(BLOCK)).map(move |block| {
+        let is_old = (block + 1) * BLOCK <= new.start;
+        (
+            table[block as usize],
+            if is_old { AccessKind::Read } else { written(block * BLOCK >= new.start) },
+        )
+    })
+}

@@ -1,0 +1,108 @@
+//! The sequences of one model: their tokens, and which blocks of the KV cache each one holds.
+
+use std::collections::BTreeSet;
+
+use forebay_shared::device::SequenceRun;
+use forebay_shared::weight::KV_BLOCK_POSITIONS;
+
+use super::marks::Marks;
+use super::{EngineError, Feed};
+
+/// One of the sequences that the plan has for each model. All start empty.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SequenceId {
+    pub model: usize,
+    pub slot: u32,
+}
+
+#[derive(Clone, Debug, Default)]
+struct Sequence {
+    tokens: Vec<u32>,
+    blocks: Vec<u32>,
+    marks: Marks,
+}
+
+#[derive(Debug)]
+pub(super) struct Sequences {
+    slots: Vec<Sequence>,
+    /// The lowest is taken first, because the plan gives low blocks the fastest homes.
+    free_blocks: BTreeSet<u32>,
+    context: u32,
+    is_recurrent: bool,
+    has_marks: bool,
+}
+
+impl Sequences {
+    pub fn new(count: u32, context: u32, is_recurrent: bool, has_marks: bool) -> Self {
+        let free_blocks = (0..count * context.div_ceil(KV_BLOCK_POSITIONS as u32)).collect();
+        Self {
+            slots: vec![Sequence::default(); count as usize],
+            free_blocks,
+            context,
+            is_recurrent,
+            has_marks,
+        }
+    }
+
+    pub fn tokens(&self, slot: u32) -> &[u32] {
+        &self.slots[slot as usize].tokens
+    }
+
+    pub fn cut_back(&mut self, slot: u32, length: usize) -> usize {
+        let Sequence { tokens, blocks, marks } = &mut self.slots[slot as usize];
+        let is_forgotten = self.is_recurrent && length < tokens.len();
+        tokens.truncate(if is_forgotten { marks.go_back(length) } else { length });
+        self.free_blocks.extend(blocks.drain(tokens.len().div_ceil(KV_BLOCK_POSITIONS)..));
+        tokens.len()
+    }
+
+    /// The length that `cut_back` would leave.
+    pub fn reach(&self, slot: u32, length: usize) -> usize {
+        let Sequence { tokens, marks, .. } = &self.slots[slot as usize];
+        let is_forgotten = self.is_recurrent && length < tokens.len();
+        if is_forgotten { marks.reach(length) } else { length.min(tokens.len()) }
+    }
+
+    /// Where a sequence's state is now: its page in each recurrent set, and in each cache.
+    pub fn pages(&self, slot: u32) -> (u32, &[u32]) {
+        let Sequence { blocks, marks, .. } = &self.slots[slot as usize];
+        let copy = marks.source().map_or(0, |mark| 1 + mark as u32);
+        (slot + copy * self.slots.len() as u32, blocks)
+    }
+
+    /// Replaces a sequence's tokens with no step, and so with no mark.
+    pub fn assume(&mut self, sequence: SequenceId, tokens: &[u32]) -> Result<(), EngineError> {
+        self.cut_back(sequence.slot, 0);
+        self.check_room(sequence.slot, tokens.len())?;
+        self.extend(&Feed { sequence, tokens, outputs: 0 }, &mut Vec::new());
+        self.slots[sequence.slot as usize].marks = Marks::default();
+        Ok(())
+    }
+
+    pub fn check_room(&self, slot: u32, more: usize) -> Result<(), EngineError> {
+        let (tokens, context) = (self.tokens(slot).len() + more, self.context);
+        if tokens > context as usize {
+            Err(EngineError::ContextFull { tokens, context })
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Appends tokens for which there is room, and the sequence's block table to `table`.
+    pub fn extend(&mut self, feed: &Feed<'_>, table: &mut Vec<u32>) -> SequenceRun {
+        let (slot, new, count) = (feed.sequence.slot, feed.tokens, self.slots.len() as u32);
+        let Sequence { tokens, blocks, marks } = &mut self.slots[slot as usize];
+        let page = |mark: Option<usize>| mark.map_or(slot, |mark| slot + count * (1 + mark as u32));
+        let source = page(marks.take_source());
+        let left = if self.has_marks { marks.leave(tokens.len(), feed) } else { None };
+        let (mark, mark_rows) = (page(left.map(|it| it.0)), left.map_or(0, |it| it.1 as u32));
+        let (first_position, block_table) = (tokens.len() as u32, table.len() as u32);
+        tokens.extend_from_slice(new);
+        let take =
+            || self.free_blocks.pop_first().expect("there are blocks for every full context");
+        blocks.resize_with(tokens.len().div_ceil(KV_BLOCK_POSITIONS), take);
+        table.extend_from_slice(blocks);
+        let rows = new.len() as u32;
+        SequenceRun { rows, first_position, slot, source, mark, mark_rows, block_table }
+    }
+}

@@ -1,0 +1,208 @@
+//! Steps of every shape, over a disk whose answers a test may change.
+
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::path::{Path, PathBuf};
+
+use forebay_checkpoint::Checkpoint;
+use forebay_planner::graph::Graph;
+use forebay_planner::{HostShare, Spare, Workload};
+use forebay_shared::size::{KIB, MIB};
+
+use super::*;
+use crate::pager::{self, Direction, Request};
+
+pub(super) const FIRST: SequenceId = SequenceId { model: 0, slot: 0 };
+const SECOND: SequenceId = SequenceId { model: 0, slot: 1 };
+
+/// More tokens than the streamed plan has KV pages for in memory.
+pub(super) const SPILLING: u32 = 230;
+
+#[derive(Clone)]
+pub(super) struct Model {
+    graph: Graph,
+    files: Vec<WeightFile>,
+    max_positions: u32,
+}
+
+pub(super) fn fixture(name: &str) -> Model {
+    let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/models");
+    let checkpoint = Checkpoint::open(&fixtures.join(name)).unwrap();
+    let description = forebay_models::describe(&checkpoint).unwrap();
+    Model {
+        graph: description.graph,
+        files: checkpoint.files().to_vec(),
+        max_positions: description.max_positions as u32,
+    }
+}
+
+pub(super) fn tokens(count: u32, seed: u32) -> Vec<u32> {
+    (0..count).map(|index| (index * index + seed * 31 + index * seed) % 101).collect()
+}
+
+/// Changes the outcome of some of a real queue's calls.
+struct Faulty<F> {
+    real: Box<dyn Queue>,
+    calls: u32,
+    fault: F,
+}
+
+impl<F: FnMut(u32, Direction, usize) -> io::Result<usize> + Send> Queue for Faulty<F> {
+    fn name(&self) -> &'static str {
+        "a faulty queue"
+    }
+
+    fn push(&mut self, request: Request) {
+        self.real.push(request);
+    }
+
+    fn submit(&mut self) -> io::Result<()> {
+        self.real.submit()
+    }
+
+    fn pop(&mut self) -> Option<(Request, io::Result<usize>)> {
+        let (request, moved) = self.real.pop()?;
+        let moved = moved.and_then(|moved| (self.fault)(self.calls, request.direction, moved));
+        self.calls += 1;
+        if request.direction == Direction::Read {
+            // What a read is said not to have brought must not be there.
+            let unread = request.memory.rest(*moved.as_ref().unwrap_or(&0) as u64);
+            unread.copy_in(&vec![0xff; unread.len() as usize]);
+        }
+        Some((request, moved))
+    }
+
+    fn readiness(&self) -> BorrowedFd<'_> {
+        self.real.readiness()
+    }
+}
+
+/// With two sequences for each model. Unless `resident`, weights stream and state spills.
+pub(super) fn start(
+    models: &[Model],
+    resident: bool,
+    fault: impl FnMut(u32, Direction, usize) -> io::Result<usize> + Send + 'static,
+) -> Engine {
+    let cap = |bytes| (!resident).then_some(bytes);
+    let request = forebay_planner::Request {
+        memory: 64 * MIB,
+        sram: cap(96 * KIB),
+        hbm: cap(192 * KIB),
+        host_cache: cap(0),
+        residency: None,
+        chips: 1,
+        machines: 1,
+        cores: 2,
+        context: None,
+        longest_sequence: None,
+        longest_prompt: None,
+        sequences: 2,
+        outputs: 4,
+        spare: Spare::default(),
+        host: HostShare::default(),
+    };
+    let board = BoardSpec::new("native", None, false).unwrap();
+
+    let (mut workloads, mut files) = (Vec::new(), Vec::new());
+    for model in models {
+        workloads.push(Workload {
+            graph: &model.graph,
+            first_file: files.len() as u32,
+            max_positions: model.max_positions,
+            is_draft: false,
+        });
+        files.extend_from_slice(&model.files);
+    }
+    let planned = forebay_planner::plan(&workloads, &request).unwrap();
+    let (real, direct) = pager::default_queue().unwrap();
+    let queue = (Box::new(Faulty { real, calls: 0, fault }) as Box<dyn Queue>, direct);
+    let folder = PathBuf::from(env!("CARGO_MANIFEST_DIR"));
+    let setup = Setup {
+        board: &board,
+        staged: false,
+        expert_strategy: super::MoeExpertStrategy::Auto,
+        files: &files,
+        spill_folder: Some(&folder),
+        queues: vec![queue],
+        machines: Machines::default(),
+    };
+    Engine::start(planned, setup).unwrap()
+}
+
+fn sound(_: u32, _: Direction, moved: usize) -> io::Result<usize> {
+    Ok(moved)
+}
+
+fn result(engine: &Engine, output: usize) -> Vec<u32> {
+    let mut logits = [0.0; 101];
+    engine.read_result(output, &mut logits);
+    assert!(logits.iter().all(|logit| logit.is_finite()));
+    logits.map(f32::to_bits).into()
+}
+
+/// The logits after each token, fed one by one.
+pub(super) fn decode(
+    engine: &mut Engine,
+    sequence: SequenceId,
+    tokens: &[u32],
+) -> Result<Vec<Vec<u32>>, EngineError> {
+    let row =
+        |tokens| engine.step(&[Feed { sequence, tokens, outputs: 1 }]).map(|()| result(engine, 0));
+    tokens.chunks(1).map(row).collect()
+}
+
+pub(super) fn alone(model: &Model, tokens: &[u32]) -> Vec<Vec<u32>> {
+    decode(&mut start(std::slice::from_ref(model), true, sound), FIRST, tokens).unwrap()
+}
+
+#[test]
+fn sequences_that_share_steps_give_what_they_give_alone() {
+    for (name, resident) in [("llama", true), ("llama", false), ("lfm2", true), ("lfm2", false)] {
+        let (model, [a, b]) = (fixture(name), [tokens(70, 1), tokens(35, 2)]);
+        let [a_alone, b_alone] = [&a, &b].map(|tokens| alone(&model, tokens));
+        let mut engine = start(&[model], resident, sound);
+        for (step, (a, b)) in a.chunks(2).zip(b.chunks(1)).enumerate() {
+            let first = Feed { sequence: FIRST, tokens: a, outputs: 2 };
+            engine.step(&[Feed { sequence: SECOND, tokens: b, outputs: 1 }, first]).unwrap();
+            let expected = [&b_alone[step], &a_alone[2 * step], &a_alone[2 * step + 1]];
+            assert!((0..3).all(|row| result(&engine, row) == *expected[row]), "{name} {step}");
+        }
+    }
+}
+
+#[test]
+fn a_sequence_that_is_cut_back_forgets_what_followed() {
+    let (model, kept) = (fixture("llama"), tokens(80, 1));
+    let expected = alone(&model, &kept);
+    for (resident, length) in [(true, 0), (true, 33), (false, 31), (false, 64)] {
+        let mut engine = start(std::slice::from_ref(&model), resident, sound);
+        decode(&mut engine, FIRST, &[&kept[..length], &tokens(40, 2)].concat()).unwrap();
+        assert_eq!(engine.cut_back(FIRST, length), length);
+        assert!(decode(&mut engine, FIRST, &kept[length..]).unwrap() == expected[length..]);
+    }
+}
+
+#[test]
+fn two_models_take_turns_on_one_board() {
+    let (models, tokens) = (["llama", "gpt2"].map(fixture), tokens(12, 1));
+    let expected = models.each_ref().map(|model| alone(model, &tokens));
+    for resident in [true, false] {
+        let mut engine = start(&models, resident, sound);
+        for (at, model) in (0..tokens.len()).flat_map(|at| [(at, 0), (at, 1)]) {
+            let rows = decode(&mut engine, SequenceId { model, slot: 0 }, &tokens[at..=at]);
+            assert!(rows.unwrap()[0] == expected[model][at], "model {model} at {at}");
+        }
+    }
+}
+
+#[test]
+fn weights_lodge_in_the_kv_cache_until_it_needs_the_room() {
+    let (model, tokens) = (fixture("llama"), tokens(SPILLING, 1));
+    let expected = alone(&model, &tokens);
+    let mut engine = start(&[model], false, sound);
+    let planned = engine.planned().traffic;
+    let mut rows = decode(&mut engine, FIRST, &tokens[..10]).unwrap();
+    assert!(engine.traffic().pinned > planned.pinned);
+    rows.extend(decode(&mut engine, FIRST, &tokens[10..]).unwrap());
+    assert!(rows == expected && engine.traffic() == planned);
+}

@@ -1,0 +1,32 @@
+//! The queue on io_uring: no threads, and one system call for a batch of requests.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+
+use forebay_os::uring::Uring;
+
+use super::{Direction, Queue, Request};
+
+impl Queue for Uring<Request> {
+    fn name(&self) -> &'static str {
+        "io_uring"
+    }
+
+    fn push(&mut self, request: Request) {
+        let (file, memory) = (Arc::clone(request.file.file()), request.memory.clone());
+        self.push(file, request.offset, memory, request.direction == Direction::Write, request);
+    }
+
+    fn submit(&mut self) -> io::Result<()> {
+        self.submit()
+    }
+
+    fn pop(&mut self) -> Option<(Request, io::Result<usize>)> {
+        self.pop()
+    }
+
+    fn readiness(&self) -> BorrowedFd<'_> {
+        self.as_fd()
+    }
+}

@@ -1,0 +1,165 @@
+//! Which experts a cache holds: those that are expected to be chosen soonest.
+//!
+//! An expert's chance of being chosen blends how recently and how often it has been. Recency alone
+//! does badly: layers take turns, so the expert that has waited longest often belongs to the very
+//! next layer. The constants were chosen on the tuning traces of `scripts/record_routing.py`.
+
+use std::ops::Range;
+
+/// The share of each of the two averages that a pass through the layer leaves standing.
+const DECAYS: [f32; 2] = [0.5, 0.97];
+/// Their parts in an expert's chance.
+const BLEND: [f32; 2] = [0.3, 0.7];
+/// Keeps the averages out of the denormal numbers, and a wait short enough to add a layer to.
+const LEAST_CHANCE: f32 = 1e-4;
+
+/// Where an expert that is not in the cache can go.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Admission {
+    /// Into a place that was free.
+    Free,
+    /// Into the place of this expert.
+    Evict(usize),
+    /// Nowhere: all that could make room are expected sooner.
+    Refused,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Record {
+    /// Its recency and its frequency: averages of whether a pass has chosen it.
+    averages: [f32; 2],
+    /// The passes that are expected to go by without it, after the layer's next.
+    misses_ahead: f32,
+    is_in_use: bool,
+}
+
+/// The use of every expert of a chip. They are numbered through all layers, in the layers' order.
+#[derive(Debug)]
+pub(super) struct Usage {
+    records: Vec<Record>,
+    /// The experts of the layer that chose last.
+    layer: Range<usize>,
+}
+
+impl Usage {
+    pub fn new(experts: usize) -> Self {
+        let unused =
+            Record { averages: [0.0; 2], misses_ahead: LEAST_CHANCE.recip(), is_in_use: false };
+        Self { records: vec![unused; experts], layer: 0..0 }
+    }
+
+    /// The layer that has these `experts` has chosen some of them.
+    pub fn note(&mut self, experts: Range<usize>, chosen: impl Iterator<Item = usize>) {
+        let last = std::mem::replace(&mut self.layer, experts.clone());
+        self.records[last].iter_mut().for_each(|record| record.is_in_use = false);
+        chosen.for_each(|expert| self.records[expert].is_in_use = true);
+        for Record { averages, misses_ahead, is_in_use } in &mut self.records[experts] {
+            let now = if *is_in_use { 1.0 } else { LEAST_CHANCE };
+            *averages = [0, 1].map(|at| averages[at] * DECAYS[at] + now * (1.0 - DECAYS[at]));
+            *misses_ahead = (averages[0] * BLEND[0] + averages[1] * BLEND[1]).recip() - 1.0;
+        }
+    }
+
+    /// The passes until an expert is expected to be chosen. Its number says when its layer comes.
+    fn wait(&self, expert: usize) -> f32 {
+        let all = self.records.len();
+        let ahead = if expert >= self.layer.end { expert } else { expert + all } - self.layer.end;
+        self.records[expert].misses_ahead + ahead as f32 / all as f32
+    }
+
+    /// Adds `expert` to `held`, which has room for `capacity`. No expert that the last layer chose
+    /// makes room. One that `has_landed` in a spare place is never refused.
+    pub fn admit(
+        &self,
+        expert: usize,
+        has_landed: bool,
+        held: &mut Vec<usize>,
+        capacity: usize,
+    ) -> Admission {
+        if held.len() >= capacity {
+            let idle = held.iter_mut().filter(|held| !self.records[**held].is_in_use);
+            match idle.map(|held| (self.wait(*held), held)).max_by(|a, b| a.0.total_cmp(&b.0)) {
+                Some((wait, last)) if has_landed || wait > self.wait(expert) => {
+                    return Admission::Evict(std::mem::replace(last, expert));
+                }
+                None if has_landed => {}
+                _ => return Admission::Refused,
+            }
+        }
+        held.push(expert);
+        Admission::Free
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    const LAYERS: usize = 24;
+    const EXPERTS: usize = 32;
+    const CHOICES: usize = 8;
+    const CAPACITY: usize = LAYERS * EXPERTS / 2;
+
+    /// What each layer chose, pass after pass. The passes of prompts are left out: they choose
+    /// nearly every expert, which would only flush an LRU cache.
+    fn held_out_trace() -> Vec<Vec<usize>> {
+        let sets = include_bytes!("../../../../tests/fixtures/routing.bin").as_chunks().0;
+        let chosen = |(set, layer): (&[u8; 4], usize)| {
+            let experts = (0..EXPERTS).filter(|expert| u32::from_le_bytes(*set) >> expert & 1 == 1);
+            experts.map(|expert| layer * EXPERTS + expert).collect::<Vec<_>>()
+        };
+        let passes =
+            sets.chunks_exact(LAYERS).map(|pass| Vec::from_iter(pass.iter().zip(0..).map(chosen)));
+        passes.filter(|pass| pass[0].len() == CHOICES).flatten().collect()
+    }
+
+    fn our_misses(trace: &[Vec<usize>], are_foreseen: bool) -> usize {
+        let (mut usage, mut held, mut misses) = (Usage::new(LAYERS * EXPERTS), Vec::new(), 0);
+        for chosen in trace {
+            let first = chosen[0] / EXPERTS * EXPERTS;
+            usage.note(first..first + EXPERTS, chosen.iter().copied());
+            for &expert in chosen {
+                if !held.contains(&expert) {
+                    misses += 1;
+                    let admission = usage.admit(expert, are_foreseen, &mut held, CAPACITY);
+                    assert!(!matches!(admission, Admission::Evict(it) if chosen.contains(&it)));
+                }
+            }
+        }
+        assert_eq!(held.len(), CAPACITY);
+        misses
+    }
+
+    /// For a cache that drops the experts of the lowest `rank`, which is set at each use.
+    fn misses_by_rank(trace: &[Vec<usize>], rank: impl Fn(usize, usize) -> usize) -> usize {
+        let (mut held, mut ranks, mut misses) = (BTreeSet::new(), [0; LAYERS * EXPERTS], 0);
+        for (time, chosen) in trace.iter().enumerate() {
+            for &expert in chosen {
+                misses += usize::from(!held.remove(&(ranks[expert], expert)));
+                ranks[expert] = rank(time, expert);
+                held.insert((ranks[expert], expert));
+            }
+            while held.len() > CAPACITY {
+                held.pop_first();
+            }
+        }
+        misses
+    }
+
+    #[test]
+    fn half_the_experts_miss_15_percent_less_than_lru_on_held_out_traces() {
+        let trace = held_out_trace();
+        let lru = misses_by_rank(&trace, |time, _| time);
+        let optimum = misses_by_rank(&trace, |time, expert| {
+            let mut later = (time + LAYERS..trace.len()).step_by(LAYERS);
+            later.find(|&next| trace[next].contains(&expert)).map_or(0, |next| trace.len() - next)
+        });
+        let ours = [false, true].map(|are_foreseen| our_misses(&trace, are_foreseen));
+        let choices = trace.len() * CHOICES;
+        println!("misses of {choices} choices: LRU {lru}, Belady's optimum {optimum}");
+        println!("ours {} if none is foreseen, and {} if all are", ours[0], ours[1]);
+        assert!(ours.iter().all(|&ours| optimum <= ours && 100 * ours <= 85 * lru));
+    }
+}

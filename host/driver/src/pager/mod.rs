@@ -1,0 +1,322 @@
+//! Keeps pages coming: disk, then the host's cache, then frames on the device.
+//!
+//! It knows no operations. A step tells it which pages will be used, in order, and the plan where
+//! each one rests. Four queues then share the disk:
+//!
+//! - the *preload* brings pinned weights home while the first step already runs;
+//! - the *weight lane* streams the others, and reads on into the next step;
+//! - the *demand lane* serves what only this step knows: embedding rows and spilled state;
+//! - the *experts* come when the device has chosen them, and the most useful stay.
+//!
+//! Nothing here blocks. The caller sleeps until the board or the disk stirs, then calls `pump`.
+
+mod disk;
+mod error;
+mod experts;
+mod files;
+mod frames;
+mod huge;
+mod lane;
+mod lodgers;
+mod preload;
+mod state;
+mod store;
+mod table;
+
+use std::os::fd::BorrowedFd;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use forebay_os::{Watchdog, WeightFile};
+use forebay_shared::plan::Chip;
+use forebay_shared::program::{ExpertSet, Guess, PageId};
+
+#[cfg(test)]
+pub use self::disk::{Direction, Request};
+pub use self::disk::{Queue, Reader, default_queue};
+pub use self::error::PagerError;
+use self::experts::Experts;
+pub use self::experts::{ExpertCounters, ExpertLayer};
+use self::files::Files;
+use self::lane::Lane;
+use self::lodgers::Lodgers;
+use self::preload::Preload;
+use self::store::Store;
+use crate::device::DeviceMemory;
+
+/// A disk that has to spin up, or a network file system that has to reconnect, answers in less.
+const DISK_PATIENCE: Duration = Duration::from_secs(120);
+
+/// One use of a page by the device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Access {
+    pub page: PageId,
+    pub kind: AccessKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AccessKind {
+    Read,
+    /// Reads and writes state.
+    Update,
+    /// Writes state whose old contents do not matter.
+    Create,
+    /// Reads the page as a stand-in for a row that another chip holds: zeros.
+    Blank,
+    /// Reads the page as a stand-in for the bytes at `offset` in the weights' page `of`.
+    Row {
+        of: PageId,
+        offset: u32,
+    },
+}
+
+/// A finished read or write, for a trace.
+#[derive(Clone, Copy, Debug)]
+pub struct Transfer {
+    pub page: PageId,
+    pub is_write: bool,
+    pub bytes: u64,
+    pub started: Instant,
+    pub ended: Instant,
+}
+
+/// What the pager has done since it was made.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Counters {
+    /// Read for one use: streamed weights, rows and spilled state.
+    pub streamed_bytes: u64,
+    pub spilled_bytes: u64,
+    pub transfers: u64,
+    /// The time with at least one transfer in flight.
+    pub busy: Duration,
+    pub experts: ExpertCounters,
+}
+
+/// Of several pagers, which share the disks.
+impl std::ops::Add for Counters {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        let (one, two) = (self.experts, other.experts);
+        Self {
+            streamed_bytes: self.streamed_bytes + other.streamed_bytes,
+            spilled_bytes: self.spilled_bytes + other.spilled_bytes,
+            transfers: self.transfers + other.transfers,
+            busy: self.busy.max(other.busy),
+            experts: ExpertCounters {
+                hits: one.hits + two.hits,
+                misses: one.misses + two.misses,
+                foreseen: one.foreseen + two.foreseen,
+                wasted_reads: one.wasted_reads + two.wasted_reads,
+            },
+        }
+    }
+}
+
+pub struct Pager {
+    store: Store,
+    preload: Preload,
+    weights: Lane,
+    demand: Lane,
+    experts: Experts,
+    lodgers: Lodgers,
+    /// The rows that the last step was shown in place.
+    aliases: Vec<PageId>,
+    disk_deadline: Watchdog,
+}
+
+/// Where a pager's bytes come from and go to.
+pub struct Backing<'a> {
+    pub files: &'a [WeightFile],
+    pub spill_folder: Option<&'a Path>,
+    pub queue: Box<dyn Queue>,
+    /// Whether to try direct I/O.
+    pub direct: bool,
+}
+
+impl Pager {
+    /// Pinned weights load in the order of their numbers, which is the order of their use.
+    pub fn new(
+        chip: &Chip,
+        memory: &DeviceMemory,
+        backing: Backing<'_>,
+        experts: Vec<ExpertLayer>,
+    ) -> Result<Self, PagerError> {
+        let spill = (chip.pages.spill_bytes > 0).then_some(backing.spill_folder);
+        let files = Files::open(backing.files, spill, backing.direct)?;
+        let store = Store::new(chip, memory, files, disk::able_to_fill(memory, backing.queue)?)?;
+        let [weights, demand] = [chip.pages.weight_window, chip.pages.demand_window].map(Lane::new);
+        let experts = Experts::new(&chip.pages, experts);
+        Ok(Self {
+            preload: Preload::new(&store),
+            store,
+            weights,
+            demand,
+            experts,
+            lodgers: Lodgers::default(),
+            aliases: Vec::new(),
+            disk_deadline: Watchdog::new(DISK_PATIENCE),
+        })
+    }
+
+    /// Before the first `pump`: lets some of a step's `weights` rest where state will later.
+    pub fn lodge(&mut self, weights: &[PageId]) {
+        self.lodgers = Lodgers::new(weights, &mut self.store);
+        self.preload = Preload::new(&self.store);
+    }
+
+    /// The weights that rest on the device beyond those that the plan pins.
+    pub fn lodged_bytes(&self) -> u64 {
+        self.lodgers.bytes()
+    }
+
+    /// Whether a page has to be named for a step that uses it, or is always in place.
+    pub fn is_streamed(&self, page: PageId) -> bool {
+        self.store.is_away(page)
+            || self.lodgers.contains(page)
+            || self.lodgers.in_home_of(page, &self.store).is_some()
+    }
+
+    /// Gives these pages their homes back, while the device is idle. Returns false until it has.
+    pub fn make_room(&mut self, mut pages: impl Iterator<Item = PageId>) -> bool {
+        self.lodgers.bytes() == 0
+            || pages.all(|page| self.lodgers.clear(page, &mut self.store, &mut self.preload))
+    }
+
+    /// Whether the lanes can take a new step: the last one's read-ahead was right or has landed.
+    pub fn can_begin(&self, weights: &[PageId]) -> bool {
+        self.weights.is_idle() || !self.has_read_wrongly(weights)
+    }
+
+    /// A resident draft's step leaves alone what was read ahead for the model that it serves.
+    fn has_read_wrongly(&self, weights: &[PageId]) -> bool {
+        let mut weights = self.store.away(weights).peekable();
+        weights.peek().is_some() && !self.weights.is_prefix_of(weights)
+    }
+
+    /// Announces a step while the device is idle. Each list is in the order of use.
+    pub fn begin_step(&mut self, weights: &[PageId], demand: impl Iterator<Item = Access>) {
+        if self.has_read_wrongly(weights) {
+            self.weights.withdraw_all(&self.store);
+        }
+        // The next step is expected to read the same weights.
+        let twice = self.store.away(weights).chain(self.store.away(weights));
+        let reads = twice.map(|page| Access { page, kind: AccessKind::Read });
+        self.weights.expect(reads.skip(self.weights.len()));
+
+        self.aliases.drain(..).for_each(|page| self.store.withdraw(page));
+        let (store, aliases) = (&mut self.store, &mut self.aliases);
+        self.demand.expect(demand.filter(|access| match access.kind {
+            AccessKind::Row { of, offset } if store.show_in_place(access.page, of, offset) => {
+                aliases.push(access.page);
+                false
+            }
+            _ => store.is_away(access.page),
+        }));
+    }
+
+    /// Collects the step's last frames, and makes sure that all that was read is the checkpoint's.
+    pub fn end_step(&mut self) -> Result<(), PagerError> {
+        self.pump()?;
+        self.weights.expect([]);
+        self.store.check_files()
+    }
+
+    /// The device waits for `page`. Streamed pages are on their way already, in order.
+    pub fn fault(&mut self, page: PageId) {
+        self.preload.hurry(page);
+    }
+
+    /// Whether the device has to announce its experts, and whether its guesses are of use.
+    pub fn wants_experts(&self) -> (bool, bool) {
+        (self.experts.are_paged(), self.experts.can_use_guesses())
+    }
+
+    pub fn expert_capacity(&self) -> usize {
+        self.experts.capacity()
+    }
+
+    /// The device will use these experts of the layer that `layer` names, and no others.
+    pub fn choose_experts(&mut self, layer: PageId, experts: ExpertSet) {
+        self.experts.choose(layer, experts, &mut self.store);
+    }
+
+    pub fn guess_experts(&mut self, layer: PageId, experts: Guess) {
+        self.experts.guess(layer, experts);
+    }
+
+    /// Whether the device can take `page` now.
+    pub fn is_present(&self, page: PageId) -> bool {
+        self.store.table().is_present(page)
+    }
+
+    /// Does all that can be done now. Returns whether the device has been given a page.
+    pub fn pump(&mut self) -> Result<bool, PagerError> {
+        let published = self.store.published();
+        while let Some(page) = self.store.next_finished()? {
+            let taken = self.weights.finished(page, &mut self.store)
+                || self.demand.finished(page, &mut self.store)
+                || self.experts.finished(page, &mut self.store);
+            if !taken {
+                self.preload.finished(page, &mut self.store);
+            }
+        }
+        for lane in [&mut self.demand, &mut self.weights] {
+            if let Some(awaited) = lane.advance(&mut self.store) {
+                self.preload.hurry(awaited);
+            }
+        }
+        if let Some(awaited) = self.experts.advance(&mut self.store) {
+            self.preload.hurry(awaited);
+        }
+        self.preload.advance(&mut self.store);
+        self.store.submit()?;
+        Ok(self.store.published() != published)
+    }
+
+    /// Readable when a transfer has finished.
+    pub fn readiness(&self) -> BorrowedFd<'_> {
+        self.store.disk().readiness()
+    }
+
+    pub fn is_waiting_for_disk(&self) -> bool {
+        self.store.disk().in_flight() > 0
+    }
+
+    /// After a sleep: fails if the disk has had work, and has finished none of it for too long.
+    pub fn watch_disk(&mut self) -> Result<(), PagerError> {
+        if !self.is_waiting_for_disk() {
+            self.disk_deadline.excuse();
+        }
+        let is_stalled = self.disk_deadline.has_run_out(self.counters().transfers as u32);
+        if is_stalled { Err(PagerError::Stalled(DISK_PATIENCE.as_secs())) } else { Ok(()) }
+    }
+
+    /// Whether the host's half of the page table has only ever held what the host wrote.
+    pub fn is_page_table_intact(&self) -> bool {
+        self.store.table().is_intact()
+    }
+
+    pub fn reader(&self) -> Reader {
+        self.store.disk().reader(self.store.files().are_direct())
+    }
+
+    pub fn counters(&self) -> Counters {
+        let streamed_bytes =
+            self.store.disk().counters().streamed_bytes - self.preload.loaded_bytes();
+        Counters {
+            streamed_bytes,
+            experts: self.experts.counters(),
+            ..self.store.disk().counters()
+        }
+    }
+
+    pub fn host_cache_bytes(&self) -> u64 {
+        self.store.host_cache_bytes()
+    }
+
+    /// The transfers since the last call. The first call starts the record.
+    pub fn take_transfers(&mut self) -> Vec<Transfer> {
+        self.store.take_transfers()
+    }
+}

@@ -1,0 +1,371 @@
+//! Moves one page's bytes between its file, its home and a frame, and keeps the page table.
+//!
+//! A file's tensors are not aligned to blocks, so every copy of a weights' page is its whole aligned
+//! span, and the device is told where in that span the page starts.
+
+use forebay_os::{SharedMemory, Span};
+use forebay_shared::device::{Frame, Lease};
+use forebay_shared::plan::{BLOCK_BYTES, Chip, Content, Home, PlannedPage, Window, block_span};
+use forebay_shared::program::{Bank, PageId};
+
+use super::disk::{Direction, Disk, Queue, Request};
+use super::error::PagerError;
+use super::files::{FileId, Files};
+use super::huge::HugePages;
+use super::table::HostTable;
+use super::{Access, AccessKind, Transfer};
+use crate::device::DeviceMemory;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Progress {
+    /// The disk will report the page.
+    Started,
+    Finished,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct PageState {
+    planned: PlannedPage,
+    last_loan: Lease,
+    is_home: bool,
+}
+
+/// The bytes that an access wants: a run of a page.
+struct Extent {
+    page: PageId,
+    /// Where the run starts in its file, or 0 for state.
+    offset: u64,
+    bytes: u64,
+}
+
+pub(super) struct Store {
+    pages: Vec<PageState>,
+    table: HostTable,
+    memory: DeviceMemory,
+    host_cache: (SharedMemory, Span),
+    huge_banks: [HugePages; 2],
+    huge_host_cache: HugePages,
+    files: Files,
+    /// Why a transfer could not be started, for the next `submit` to report.
+    failure: Option<PagerError>,
+    disk: Disk,
+    published: u64,
+}
+
+impl Store {
+    pub fn new(
+        chip: &Chip,
+        memory: &DeviceMemory,
+        files: Files,
+        queue: Box<dyn Queue>,
+    ) -> Result<Self, PagerError> {
+        let host_cache = SharedMemory::new(chip.pages.host_cache_bytes)
+            .and_then(|shared| Ok((shared.map()?, shared)));
+        let (span, shared) =
+            host_cache.map_err(|source| PagerError::Setup { what: "the host's cache", source })?;
+        let state =
+            |&planned: &PlannedPage| PageState { planned, last_loan: Lease::KEPT, is_home: false };
+        let mut store = Self {
+            pages: chip.pages.pages.iter().map(state).collect(),
+            table: HostTable::new(&chip.plan, memory),
+            memory: memory.clone(),
+            huge_banks: Bank::ALL.map(Bank::index).map(|bank| {
+                HugePages::new(memory.banks[bank].part(0, chip.plan.banks[bank].bytes))
+            }),
+            huge_host_cache: HugePages::new(span.clone()),
+            host_cache: (shared, span),
+            files,
+            failure: None,
+            disk: Disk::new(queue),
+            published: 0,
+        };
+        for Window { bank, offset, bytes } in
+            [chip.pages.weight_window, chip.pages.demand_window, chip.pages.expert_window]
+        {
+            if bytes > 0 {
+                store.huge_banks[bank.index()].cover(0, offset + bytes);
+            }
+        }
+        for page in store.page_ids() {
+            if store.page(page).content == Content::State {
+                store.finish_preload(page);
+            }
+        }
+        Ok(store)
+    }
+
+    pub fn page_ids(&self) -> impl Iterator<Item = PageId> + use<> {
+        (0..self.pages.len() as u32).map(PageId)
+    }
+
+    pub fn page(&self, page: PageId) -> &PlannedPage {
+        &self.pages[page.index()].planned
+    }
+
+    /// Whether the page rests anywhere but on the device.
+    pub fn is_away(&self, page: PageId) -> bool {
+        !matches!(self.page(page).home, Home::Device(..))
+    }
+
+    /// Those of `pages` that do.
+    pub fn away(&self, pages: &[PageId]) -> impl Iterator<Item = PageId> {
+        pages.iter().copied().filter(|&page| self.is_away(page))
+    }
+
+    /// The disk that a page of weights is read from.
+    pub fn device(&self, page: PageId) -> Option<u64> {
+        let Content::Weights { file, .. } = self.page(page).content else { return None };
+        Some(self.files.device(file))
+    }
+
+    pub fn awaits_preload(&self, page: PageId) -> bool {
+        let state = &self.pages[page.index()];
+        !state.is_home && matches!(state.planned.home, Home::Device(..) | Home::Host(_))
+    }
+
+    pub fn start_preload(&mut self, page: PageId) {
+        let Some(home) = self.home(page) else { return };
+        match self.page(page).home {
+            Home::Device(bank, offset) => self.huge_banks[bank.index()].cover(offset, home.len()),
+            Home::Host(offset) => self.huge_host_cache.cover(offset, home.len()),
+            Home::Spill(_) | Home::Source => {}
+        }
+        self.read(page, &self.whole(page), home);
+    }
+
+    pub fn finish_preload(&mut self, page: PageId) {
+        self.pages[page.index()].is_home = true;
+        if let Home::Device(bank, offset) = self.page(page).home {
+            self.publish(page, Frame { bank, offset }, self.whole(page).offset, Lease::KEPT);
+        }
+    }
+
+    /// Gives a page of weights another home, which is empty. The disk must not be filling the old one.
+    pub fn move_home(&mut self, page: PageId, home: Home) {
+        self.withdraw(page);
+        let state = &mut self.pages[page.index()];
+        (state.planned.home, state.is_home) = (home, false);
+    }
+
+    /// Points `row` at its bytes inside the page `of`, if that is on the device.
+    pub fn show_in_place(&mut self, row: PageId, of: PageId, offset: u32) -> bool {
+        let Home::Device(bank, home) = self.page(of).home else { return false };
+        if self.pages[of.index()].is_home {
+            let frame = Frame { bank, offset: home + u64::from(offset) };
+            self.publish(row, frame, self.whole(of).offset, Lease::KEPT);
+        }
+        self.pages[of.index()].is_home
+    }
+
+    /// Brings what `access` wants into `frame`.
+    pub fn fill(&mut self, access: Access, frame: Frame) -> Progress {
+        if access.kind == AccessKind::Create {
+            return Progress::Finished;
+        }
+        let extent = self.extent(access);
+        let span = block_span(extent.offset, extent.bytes);
+        let to = self.frame(frame, span.end - span.start);
+        if access.kind == AccessKind::Blank {
+            to.copy_in(&vec![0; to.len() as usize]);
+            return Progress::Finished;
+        }
+        match self.home(extent.page).filter(|_| self.pages[extent.page.index()].is_home) {
+            Some(home) => {
+                let first_block = self.whole(extent.page).offset / BLOCK_BYTES * BLOCK_BYTES;
+                to.copy_from(&home.part(span.start - first_block, to.len()));
+                Progress::Finished
+            }
+            None => {
+                self.read(access.page, &extent, to);
+                Progress::Started
+            }
+        }
+    }
+
+    /// Lends a filled frame to the device.
+    pub fn lend(&mut self, access: Access, frame: Frame) -> Lease {
+        let last_loan = &mut self.pages[access.page.index()].last_loan;
+        *last_loan = last_loan.next_loan();
+        let loan = *last_loan;
+        self.publish(access.page, frame, self.extent(access).offset, loan);
+        loan
+    }
+
+    /// Leaves a filled frame with the device until its page is withdrawn.
+    pub fn keep(&mut self, page: PageId, frame: Frame) {
+        self.publish(page, frame, self.whole(page).offset, Lease::KEPT);
+    }
+
+    pub fn table(&self) -> &HostTable {
+        &self.table
+    }
+
+    pub fn withdraw(&self, page: PageId) {
+        self.table.withdraw(page);
+    }
+
+    /// Takes written state from `frame` to its home.
+    pub fn write_back(&mut self, page: PageId, frame: Frame) -> Progress {
+        let from = self.frame(frame, self.page(page).span_bytes());
+        if let Some(home) = self.home(page) {
+            home.copy_from(&from);
+            return Progress::Finished;
+        }
+        self.transfer(page, page, Direction::Write, 0..from.len(), from);
+        Progress::Started
+    }
+
+    /// Backs a frame that is about to be filled for the first time with huge pages.
+    pub fn prepare(&mut self, frame: Frame, bytes: u64) {
+        self.huge_banks[frame.bank.index()].cover(frame.offset, bytes);
+    }
+
+    /// Copies out a page of state that is in no lane.
+    pub fn read_state(&mut self, page: PageId, into: &mut [u8]) -> Result<(), PagerError> {
+        let from = self.home(page).map_or_else(|| self.spill_buffer(page), Ok)?;
+        self.move_spilled(page, Direction::Read, &from)?;
+        from.part(0, into.len() as u64).copy_out(into);
+        Ok(())
+    }
+
+    /// Overwrites a page of state that is in no lane.
+    pub fn write_state(&mut self, page: PageId, bytes: &[u8]) -> Result<(), PagerError> {
+        let to = self.home(page).map_or_else(|| self.spill_buffer(page), Ok)?;
+        to.part(0, bytes.len() as u64).copy_in(bytes);
+        self.move_spilled(page, Direction::Write, &to)
+    }
+
+    fn spill_buffer(&self, page: PageId) -> Result<Span, PagerError> {
+        SharedMemory::new(self.page(page).span_bytes())
+            .and_then(|shared| shared.map())
+            .map_err(|source| PagerError::Setup { what: "a buffer for spilled state", source })
+    }
+
+    /// Waits for the transfer, if the page's home is the scratch file.
+    fn move_spilled(
+        &mut self,
+        page: PageId,
+        direction: Direction,
+        memory: &Span,
+    ) -> Result<(), PagerError> {
+        let Home::Spill(offset) = self.page(page).home else { return Ok(()) };
+        let file = (FileId::Spill, self.files.get(FileId::Spill)?);
+        Request::new(page, file, direction, offset..offset + memory.len(), memory.clone())
+            .run_to_end()
+            .map_err(|error| self.files.blame(FileId::Spill, offset, error))
+    }
+
+    /// Counts the pages that the device has been given.
+    pub fn published(&self) -> u64 {
+        self.published
+    }
+
+    pub fn submit(&mut self) -> Result<(), PagerError> {
+        self.failure.take().map_or(Ok(()), Err)?;
+        self.disk.submit().map_err(|source| PagerError::Setup { what: "a read", source })
+    }
+
+    pub fn next_finished(&mut self) -> Result<Option<PageId>, PagerError> {
+        let Some((request, outcome)) = self.disk.next_finished() else { return Ok(None) };
+        self.files.note_read(request.file_id);
+        outcome.map_err(|error| self.files.blame(request.file_id, request.offset, error))?;
+        Ok(Some(request.page))
+    }
+
+    pub fn check_files(&mut self) -> Result<(), PagerError> {
+        self.files.check_unchanged()
+    }
+
+    pub fn files(&self) -> &Files {
+        &self.files
+    }
+
+    pub fn disk(&self) -> &Disk {
+        &self.disk
+    }
+
+    pub fn take_transfers(&mut self) -> Vec<Transfer> {
+        self.disk.take_transfers()
+    }
+
+    pub fn host_cache_bytes(&self) -> u64 {
+        self.host_cache.0.resident_bytes()
+    }
+
+    fn whole(&self, page: PageId) -> Extent {
+        let PlannedPage { content, bytes, .. } = *self.page(page);
+        let offset = if let Content::Weights { offset, .. } = content { offset } else { 0 };
+        Extent { page, offset, bytes: bytes.into() }
+    }
+
+    fn extent(&self, access: Access) -> Extent {
+        let whole = self.whole(access.page);
+        match access.kind {
+            AccessKind::Row { of, offset } => {
+                Extent { page: of, offset: self.whole(of).offset + u64::from(offset), ..whole }
+            }
+            _ => whole,
+        }
+    }
+
+    /// The page's aligned span in memory, if that is where it rests.
+    fn home(&self, page: PageId) -> Option<Span> {
+        let page = self.page(page);
+        match page.home {
+            Home::Device(bank, offset) => {
+                Some(self.frame(Frame { bank, offset }, page.span_bytes()))
+            }
+            Home::Host(offset) => Some(self.host_cache.1.part(offset, page.span_bytes())),
+            Home::Spill(_) | Home::Source => None,
+        }
+    }
+
+    fn frame(&self, frame: Frame, bytes: u64) -> Span {
+        self.memory.banks[frame.bank.index()].part(frame.offset, bytes)
+    }
+
+    fn read(&mut self, report_as: PageId, extent: &Extent, to: Span) {
+        let first_block = extent.offset / BLOCK_BYTES * BLOCK_BYTES;
+        self.transfer(
+            report_as,
+            extent.page,
+            Direction::Read,
+            first_block..extent.offset + extent.bytes,
+            to,
+        );
+    }
+
+    /// `needed` counts from the start of the weights' file, or of the state's page.
+    fn transfer(
+        &mut self,
+        report_as: PageId,
+        page: PageId,
+        direction: Direction,
+        needed: std::ops::Range<u64>,
+        memory: Span,
+    ) {
+        let (file_id, base) = match (self.page(page).content, self.page(page).home) {
+            (Content::Weights { file, .. }, _) => (FileId::Weights(file), 0),
+            (_, Home::Spill(offset)) => (FileId::Spill, offset),
+            _ => unreachable!("the verifier gives all state a home"),
+        };
+        let file = match self.files.get(file_id) {
+            Ok(file) => file,
+            Err(error) => return self.failure = Some(error),
+        };
+        self.disk.start(Request::new(
+            report_as,
+            (file_id, file),
+            direction,
+            base + needed.start..base + needed.end,
+            memory,
+        ));
+    }
+
+    /// `frame` holds an aligned span, and the page starts where `file_offset` does within a block.
+    fn publish(&mut self, page: PageId, frame: Frame, file_offset: u64, lease: Lease) {
+        let frame = Frame { offset: frame.offset + file_offset % BLOCK_BYTES, ..frame };
+        self.table.publish(page, frame, lease);
+        self.published += 1;
+    }
+}

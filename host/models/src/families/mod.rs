@@ -1,0 +1,135 @@
+//! The model families, and which of them a checkpoint belongs to.
+//!
+//! A family says only how it differs from [`Decoder::read`]. Its defaults are those of its config
+//! class in transformers.
+
+mod deepseek_v3;
+mod gemma3;
+mod glm4_moe;
+mod gpt2;
+mod gpt_oss;
+mod granite;
+mod granite_moe;
+mod lfm2;
+mod llama;
+mod mistral;
+mod mixtral;
+mod olmoe;
+mod phi3;
+mod qwen2;
+mod qwen2_moe;
+mod qwen3;
+mod qwen3_5;
+mod qwen3_moe;
+mod qwen3_next;
+
+use forebay_checkpoint::{Checkpoint, GgufMetadata};
+use serde_json::Value;
+
+use super::ModelError;
+use super::config::{Config, Key};
+use super::decoder::{Decoder, TIED};
+use super::tensors::check_quantization;
+
+const FAMILIES: &[Family] = &[
+    deepseek_v3::FAMILY,
+    gemma3::FAMILY,
+    glm4_moe::FAMILY,
+    gpt2::FAMILY,
+    gpt_oss::FAMILY,
+    granite::FAMILY,
+    granite_moe::FAMILY,
+    lfm2::FAMILY,
+    llama::FAMILY,
+    mistral::FAMILY,
+    mixtral::FAMILY,
+    olmoe::FAMILY,
+    phi3::FAMILY,
+    qwen2::FAMILY,
+    qwen2_moe::FAMILY,
+    qwen3::FAMILY,
+    qwen3_5::FAMILY,
+    qwen3_5::WITH_EXPERTS,
+    qwen3_moe::FAMILY,
+    qwen3_next::FAMILY,
+];
+
+/// Other names of a family, in either format.
+const SYNONYMS: [(&str, &str); 2] = [("deepseek2", "deepseek_v3"), ("kimi_k2", "deepseek_v3")];
+
+pub(super) struct Family {
+    /// Its `model_type` in `config.json` and, but for punctuation, its architecture in GGUF.
+    pub name: &'static str,
+    /// Pairs of a common key and this family's name for it, in either format.
+    aliases: &'static [(&'static str, &'static str)],
+    /// What the keys that `config.json` leaves out stand for.
+    defaults: fn() -> Value,
+    pub read: fn(&Config) -> Result<Decoder, ModelError>,
+}
+
+/// The checkpoint's family, and the settings of its language model.
+pub(super) fn identify(checkpoint: &Checkpoint) -> Result<(&'static Family, Config), ModelError> {
+    if let Some(metadata) = checkpoint.gguf() {
+        return identify_gguf(metadata);
+    }
+    let path = checkpoint.folder().join("config.json");
+    let whole = Config::from_json(path.clone())?.ok_or(ModelError::MissingConfig { path })?;
+    let model_type = required_text(&whole, Key::json("model_type"))?;
+    let family = by_name(&whole, model_type.strip_suffix("_text").unwrap_or(model_type))?;
+    refuse_foreign_class(&whole)?;
+
+    let text_model = whole.section(Key::json("text_config"))?;
+    text_model.iter().chain([&whole]).try_for_each(check_quantization)?;
+    let mut defaults = (family.defaults)();
+    if let Some(tied) = whole.flag(TIED)? {
+        defaults[TIED.0] = tied.into();
+    }
+    Ok((family, text_model.unwrap_or(whole).in_dialect(family.aliases, defaults)))
+}
+
+fn identify_gguf(metadata: &GgufMetadata) -> Result<(&'static Family, Config), ModelError> {
+    let general = Config::from_gguf(metadata, "general");
+    let architecture = required_text(&general, Key::gguf("architecture"))?;
+    let config = Config::from_gguf(metadata, architecture);
+    let is_mixtral = architecture == "llama"
+        && config.get(super::experts::COUNT).is_some_and(|count| count != 0);
+    let family = by_name(&general, if is_mixtral { "mixtral" } else { architecture })?;
+    Ok((family, config.in_dialect(family.aliases, Value::Null)))
+}
+
+fn required_text(config: &Config, key: Key) -> Result<&str, ModelError> {
+    config.text(key)?.ok_or_else(|| config.bad(key, &format!("one of {}", supported())))
+}
+
+fn by_name(config: &Config, name: &str) -> Result<&'static Family, ModelError> {
+    let own = SYNONYMS.iter().find(|(other, _)| *other == name).map_or(name, |(_, own)| own);
+    FAMILIES
+        .iter()
+        .find(|family| bare(family.name) == bare(own))
+        .ok_or_else(|| unknown(config, name))
+}
+
+fn bare(name: &str) -> String {
+    name.to_lowercase().replace(['_', '-'], "")
+}
+
+/// A model with code of its own often keeps the `model_type` of the one that it started from.
+fn refuse_foreign_class(config: &Config) -> Result<(), ModelError> {
+    let classes = config.read(Key::json("architectures"), "a list", Value::as_array)?;
+    let Some(class) = classes.and_then(|classes| classes.first()?.as_str()) else { return Ok(()) };
+    let lower = bare(class);
+    let is_known =
+        FAMILIES.iter().filter_map(|family| lower.strip_prefix(&bare(family.name))).any(|role| {
+            matches!(role, "forcausallm" | "forconditionalgeneration" | "lmheadmodel" | "model")
+        });
+    if is_known { Ok(()) } else { Err(unknown(config, class)) }
+}
+
+fn unknown(config: &Config, found: &str) -> ModelError {
+    let (path, found) = (config.path().to_owned(), found.to_owned());
+    ModelError::UnknownArchitecture { path, found, supported: supported() }
+}
+
+fn supported() -> String {
+    FAMILIES.iter().map(|family| family.name).collect::<Vec<_>>().join(", ")
+}

@@ -1,0 +1,119 @@
+//! The gated delta rule: a short convolution, then a state of fixed size in place of a cache.
+
+use forebay_planner::graph::{DeltaSpec, Function, Input, Merge, Norm, View};
+
+use super::{Assembly, Step};
+use crate::ModelError;
+
+/// The settings of a layer.
+#[derive(Clone, Copy)]
+pub(crate) struct Delta {
+    pub key_heads: u32,
+    pub key_dim: u32,
+    /// A multiple of `key_heads`.
+    pub value_heads: u32,
+    pub value_dim: u32,
+    pub taps: u32,
+    /// Whether value heads take the key heads in turn: the order of some families' GGUF files.
+    pub in_turn: bool,
+}
+
+impl Assembly<'_> {
+    pub(super) fn delta_rule(
+        &mut self,
+        mut input: Input,
+        layer: Delta,
+    ) -> Result<Step, ModelError> {
+        let Delta { key_dim, value_heads, value_dim, in_turn, .. } = layer;
+        let [mixed, gate] = self.delta_inputs(&mut input, layer)?;
+        let name = self.name(self.pick("linear_attn.conv1d", "ssm_conv1d"), "weight");
+        let taps = self.vector(&name, &[mixed.width, layer.taps])?;
+        self.graph.convolve(mixed, taps);
+        self.graph.activate(mixed, Function::SILU);
+
+        let [strength, time] = self.delta_controls(&mut input, layer)?;
+        let names =
+            self.pick(["linear_attn.dt_bias", "linear_attn.A_log"], ["ssm_dt.bias", "ssm_a"]);
+        let [bias, rates] =
+            names.map(|name| self.vector(&format!("{}{name}", self.prefix), &[value_heads]));
+        let (bias, rates) = (bias?, rates?);
+        self.graph.add_bias(time, bias);
+        let spec = DeltaSpec { key_dim, rates, log_rates: !self.tensors.is_gguf(), in_turn };
+        let recalled = self.graph.delta_rule(mixed, gate.width, [strength, time], spec);
+
+        // Unlike the model's other norms, this one stores its gains as they are.
+        let norm = self.norm(self.pick("linear_attn.norm", "ssm_norm"), value_dim)?;
+        self.graph.normalize(recalled, Norm { gain_offset: 0.0, ..norm });
+        self.graph.combine(gate, Merge::SILU_GATE, recalled, 1.0);
+        let (name, width) = (self.pick("linear_attn.out_proj", "ssm_out"), self.decoder.width);
+        Ok(Step {
+            values: gate,
+            out: self.projection(name, gate.width, ("delta_out", width), false)?,
+        })
+    }
+
+    /// Queries, keys and values side by side, and the gate on the result.
+    fn delta_inputs(&mut self, input: &mut Input, layer: Delta) -> Result<[View; 2], ModelError> {
+        let values = layer.value_heads * layer.value_dim;
+        let parts = [("mixed", 2 * layer.key_heads * layer.key_dim + values), ("gate", values)];
+        let share = values / layer.key_heads;
+        let names = Stored {
+            grouped: self.pick("linear_attn.in_proj_qkvz", "ssm_in"),
+            fused: "attn_qkv_gate",
+            apart: self.pick(
+                ["linear_attn.in_proj_qkv", "linear_attn.in_proj_z"],
+                ["attn_qkv", "attn_gate"],
+            ),
+        };
+        self.pair(input, names, parts, [layer.key_dim, layer.key_dim, share, share])
+    }
+
+    /// The strength of each head's correction, and the time for which it fades.
+    fn delta_controls(&mut self, input: &mut Input, layer: Delta) -> Result<[View; 2], ModelError> {
+        let names = Stored {
+            grouped: self.pick("linear_attn.in_proj_ba", "ssm_ba"),
+            fused: "ssm_beta_alpha",
+            apart: self.pick(
+                ["linear_attn.in_proj_b", "linear_attn.in_proj_a"],
+                ["ssm_beta", "ssm_alpha"],
+            ),
+        };
+        let parts = [("strength", layer.value_heads), ("time", layer.value_heads)];
+        self.pair(input, names, parts, [layer.value_heads / layer.key_heads; 2])
+    }
+
+    /// Two projections of `input`. `group` is what one key head has of them, where they are grouped.
+    fn pair<const N: usize>(
+        &mut self,
+        input: &mut Input,
+        names: Stored,
+        parts @ [(label, first), (_, second)]: [(&'static str, u32); 2],
+        group: [u32; N],
+    ) -> Result<[View; 2], ModelError> {
+        let width = self.decoder.width;
+        if self.tensors.has(&self.name(names.grouped, "weight")) {
+            let both = self.projection(names.grouped, width, ("grouped", first + second), false)?;
+            let both = both.apply(&mut self.graph, input);
+            let both = self.graph.ungroup(label, both, group);
+            return Ok([both.columns(0, first), both.columns(first, second)]);
+        }
+        let projections = if self.tensors.implies(&self.name(names.fused, "weight")) {
+            self.fused_projections(names.fused, width, parts, false)?
+        } else {
+            [
+                self.projection(names.apart[0], width, parts[0], false)?,
+                self.projection(names.apart[1], width, parts[1], false)?,
+            ]
+        };
+        Ok(projections.map(|projection| projection.apply(&mut self.graph, input)))
+    }
+}
+
+/// The names of two projections, in each way that checkpoints store them.
+struct Stored {
+    /// One tensor, with the rows of each key head together.
+    grouped: &'static str,
+    /// One tensor, with one projection after the other.
+    fused: &'static str,
+    apart: [&'static str; 2],
+}

@@ -1,0 +1,221 @@
+//! Reads a model's rotary position embedding, in each of the ways that checkpoints state it.
+
+mod scaling;
+
+use scaling::Yarn;
+
+use super::ModelError;
+use super::config::{self, CHANGES_RESULT, Config, Key};
+
+const THETA: Key = Key("rope_theta", "rope.freq_base");
+pub(super) const PARAMETERS: Key = Key::json("rope_parameters");
+const ROTATED_SHARE: Key = Key::json("partial_rotary_factor");
+const SCALING: Key = Key::json("rope_scaling");
+const KIND: Key = Key("rope_type", "rope.scaling.type");
+const OLD_KIND: Key = Key::json("type");
+const ROTATED: Key = Key::gguf("rope.dimension_count");
+const FACTOR: Key = Key("factor", "rope.scaling.factor");
+const OLD_FACTOR: Key = Key::gguf("rope.scale_linear");
+const ORIGINAL: Key =
+    Key("original_max_position_embeddings", "rope.scaling.original_context_length");
+/// Replaces the gain that a kind of scaling would choose.
+const GAIN: Key = Key("attention_factor", "rope.scaling.yarn_attn_factor");
+/// Multiplies that gain.
+const EXTRA_GAIN: Key = Key::gguf("rope.scaling.attn_factor");
+const BETA_FAST: Key = Key("beta_fast", "rope.scaling.yarn_beta_fast");
+const BETA_SLOW: Key = Key("beta_slow", "rope.scaling.yarn_beta_slow");
+const TRUNCATE: Key = Key("truncate", "rope.scaling.yarn_truncate");
+const MSCALE: Key = Key::json("mscale");
+const MSCALE_ALL: Key = Key::json("mscale_all_dim");
+/// A tenth of `mscale_all_dim`. GGUF takes `mscale` to be the same.
+const LOG_MULTIPLIER: Key = Key::gguf("rope.scaling.yarn_log_multiplier");
+/// Which pairs follow time, height and width. For text all three are the position.
+const SECTIONS: Key = Key("mrope_section", "rope.dimension_sections");
+const LOW_TURNS: Key = Key::json("low_freq_factor");
+const HIGH_TURNS: Key = Key::json("high_freq_factor");
+const SHORT_FACTORS: Key = Key::json("short_factor");
+const LONG_FACTORS: Key = Key::json("long_factor");
+pub(super) const FINETUNED: Key = Key("finetuned", "rope.scaling.finetuned");
+pub(super) const WINDOW_THETA: Key = Key("rope_local_base_freq", "rope.freq_base_swa");
+
+#[rustfmt::skip]
+const KNOWN: [Key; 25] = [
+    THETA, WINDOW_THETA, ROTATED_SHARE, ROTATED, KIND, OLD_KIND, FACTOR, OLD_FACTOR, ORIGINAL, GAIN,
+    EXTRA_GAIN, BETA_FAST, BETA_SLOW, TRUNCATE, MSCALE, MSCALE_ALL, LOW_TURNS, HIGH_TURNS,
+    SHORT_FACTORS, LONG_FACTORS, FINETUNED, Key::json("max_position_embeddings"), LOG_MULTIPLIER,
+    SECTIONS, Key::json("mrope_interleaved"),
+];
+
+const DEFAULT_THETA: f64 = 10_000.0;
+
+/// The angles by which queries and keys turn.
+#[derive(Clone)]
+pub(super) struct Rope {
+    /// Radians a position, for each pair of values that turns.
+    pub frequencies: Vec<f64>,
+    /// Multiplies the cosines and sines.
+    pub gain: f64,
+    /// Multiplies all of each query and key, in the families whose heads have a part that RoPE
+    /// passes by.
+    pub whole_head_gain: f64,
+    /// The GGUF tensor that divides the frequencies, if the checkpoint has it.
+    pub divisors: Option<&'static str>,
+    pub max_positions: u32,
+}
+
+impl Rope {
+    /// RoPE over `rotated` values of each head, without scaling.
+    pub fn plain(theta: f64, rotated: u32, max_positions: u32) -> Self {
+        let frequency = |pair| theta.powf(-2.0 * f64::from(pair) / f64::from(rotated));
+        let frequencies = (0..rotated / 2).map(frequency).collect();
+        Self { frequencies, gain: 1.0, whole_head_gain: 1.0, divisors: None, max_positions }
+    }
+
+    /// The RoPE of the layers with full attention.
+    pub fn read(model: &Config, head_dim: u32, context: u32) -> Result<Self, ModelError> {
+        let by_layer_type = Key::json("full_attention");
+        let section = match (model.section(SCALING)?, model.section(PARAMETERS)?) {
+            (Some(scaling), _) => Some(scaling),
+            (None, Some(nested)) => Some(nested.section(by_layer_type)?.unwrap_or(nested)),
+            (None, None) => None,
+        };
+        let theta = model.positive(THETA)?.unwrap_or(DEFAULT_THETA);
+        Self::read_section(model, section.as_ref(), theta, head_dim, context)
+    }
+
+    /// The RoPE that `section` states, with `theta` unless it has its own. GGUF has no sections.
+    pub fn read_section(
+        model: &Config,
+        section: Option<&Config>,
+        theta: f64,
+        head_dim: u32,
+        context: u32,
+    ) -> Result<Self, ModelError> {
+        let Some(rope) = section.or(model.is_gguf().then_some(model)) else {
+            return Ok(Self::plain(theta, rotated(model, model, head_dim)?, context));
+        };
+        let theta = rope.positive(THETA)?.unwrap_or(theta);
+        let mut plain = Self::plain(theta, rotated(model, rope, head_dim)?, context);
+        plain.divisors = model.is_gguf().then_some("rope_freqs");
+        let mut scaled = plain.scaled(model, rope, theta)?;
+        scaled.gain *= rope.positive(EXTRA_GAIN)?.unwrap_or(1.0);
+        rope.refuse_unknown(if model.is_gguf() { "rope." } else { "" }, &KNOWN)?;
+        Ok(scaled)
+    }
+
+    /// For a family that turns whole heads.
+    pub fn refuse_partial(&self, model: &Config, head_dim: u32) -> Result<(), ModelError> {
+        if 2 * self.frequencies.len() == head_dim as usize {
+            return Ok(());
+        }
+        let mut places = [ROTATED, ROTATED_SHARE, SCALING].into_iter();
+        let key = places.find(|&key| model.get(key).is_some()).unwrap_or(PARAMETERS);
+        Err(model.unsupported(key, "this family's RoPE must turn the whole of each head"))
+    }
+
+    fn scaled(mut self, model: &Config, rope: &Config, theta: f64) -> Result<Self, ModelError> {
+        let stated = model.count(ORIGINAL, u32::MAX)?.or(rope.count(ORIGINAL, u32::MAX)?);
+        let original = stated.unwrap_or(self.max_positions);
+        let factor = rope.positive(FACTOR)?.or(rope.positive(OLD_FACTOR)?);
+        let stretch = factor.unwrap_or(f64::from(self.max_positions) / f64::from(original));
+
+        let kind_key = if rope.get(KIND).is_some() { KIND } else { OLD_KIND };
+        // Phi-3's GGUF tells of its LongRoPE only through the gain and the tensors of factors.
+        let is_long = rope.get(SHORT_FACTORS).is_some()
+            || (rope.get(EXTRA_GAIN).is_some() && stated.is_some() && factor.is_none());
+        match rope.text(kind_key)? {
+            None if is_long && rope.is_gguf() => self.long(rope, original, stretch)?,
+            None if rope.is_gguf() => self.divide(|_| factor.unwrap_or(1.0)),
+            None if factor.is_some() => return Err(rope.bad(KIND, "the kind of scaling")),
+            None | Some("default" | "none") => {}
+            Some("longrope" | "su") => self.long(rope, original, stretch)?,
+            // Early Phi-3 configs call LongRoPE so.
+            Some("yarn") if is_long => self.long(rope, original, stretch)?,
+            Some("yarn") => self.yarn(rope, theta, original, stretch)?,
+            Some("linear") => {
+                let factor = rope.required_positive(FACTOR)?;
+                self.divide(|_| factor);
+            }
+            Some("llama3") => self.llama3(rope, original)?,
+            Some(_) => {
+                let advice = "the supported kinds are default, linear, llama3, yarn and longrope";
+                return Err(rope.unsupported(kind_key, advice));
+            }
+        }
+        Ok(self)
+    }
+
+    fn divide(&mut self, divisor_of: impl Fn((usize, f64)) -> f64) {
+        for (pair, frequency) in self.frequencies.iter_mut().enumerate() {
+            *frequency /= divisor_of((pair, *frequency));
+        }
+    }
+
+    fn llama3(&mut self, rope: &Config, original: u32) -> Result<(), ModelError> {
+        let factor = rope.required_positive(FACTOR)?;
+        let turns = rope.required_positive(LOW_TURNS)?..rope.required_positive(HIGH_TURNS)?;
+        self.divide(|(_, frequency)| scaling::llama3_divisor(frequency, factor, original, &turns));
+        Ok(())
+    }
+
+    fn yarn(
+        &mut self,
+        rope: &Config,
+        theta: f64,
+        original: u32,
+        factor: f64,
+    ) -> Result<(), ModelError> {
+        let yarn = Yarn {
+            theta,
+            pairs: self.frequencies.len(),
+            original,
+            turns: rope.positive(BETA_SLOW)?.unwrap_or(1.0)
+                ..rope.positive(BETA_FAST)?.unwrap_or(32.0),
+            whole_pairs: rope.flag(TRUNCATE)?.unwrap_or(true),
+        };
+        self.divide(|(pair, _)| yarn.divisor(pair, factor));
+        let gain = |strength| scaling::yarn_gain(factor, strength);
+        let both = rope.positive(LOG_MULTIPLIER)?.map(|tenth| 10.0 * tenth);
+        let all = rope.positive(MSCALE_ALL)?.or(both);
+        self.whole_head_gain = all.map_or(1.0, gain);
+        let strengths = rope.positive(MSCALE)?.or(both).zip(all);
+        let implied = strengths.map_or(gain(1.0), |(own, all)| gain(own) / gain(all));
+        self.gain = rope.positive(GAIN)?.unwrap_or(implied);
+        self.max_positions = self.max_positions.max((factor * f64::from(original)) as u32);
+        Ok(())
+    }
+
+    /// LongRoPE turns all positions by other angles once a sequence outgrows the original context.
+    /// A row's result may not depend on what follows it, so the context ends there.
+    fn long(&mut self, rope: &Config, original: u32, factor: f64) -> Result<(), ModelError> {
+        self.max_positions = self.max_positions.min(original);
+        if rope.is_gguf() {
+            self.divisors = Some("rope_factors_short");
+            return Ok(());
+        }
+        let pairs = self.frequencies.len();
+        let short = rope.list(SHORT_FACTORS, pairs, "positive numbers", config::positive)?;
+        let short = short.ok_or_else(|| rope.bad(SHORT_FACTORS, "a list of numbers"))?;
+        self.divide(|(pair, _)| short[pair]);
+        self.gain = rope.positive(GAIN)?.unwrap_or(scaling::longrope_gain(factor, original));
+        Ok(())
+    }
+}
+
+/// How many values of each head turn.
+fn rotated(model: &Config, rope: &Config, head_dim: u32) -> Result<u32, ModelError> {
+    let (holder, key) = match rope.get(ROTATED_SHARE) {
+        _ if model.is_gguf() => (model, ROTATED),
+        Some(_) => (rope, ROTATED_SHARE),
+        None => (model, ROTATED_SHARE),
+    };
+    let whole = if model.is_gguf() { 1.0 } else { f64::from(head_dim) };
+    let rotated = holder.positive(key)?.map_or(head_dim, |stated| (stated * whole) as u32);
+    match rotated {
+        2.. if rotated <= head_dim && rotated.is_multiple_of(2) => Ok(rotated),
+        _ if holder.get(key).is_none() => {
+            Err(model.bad(Key("head_dim", "attention.key_length"), "even, for RoPE"))
+        }
+        _ => Err(holder.unsupported(key, CHANGES_RESULT)),
+    }
+}

@@ -1,0 +1,28 @@
+//! The calls to the operating system that the standard library does not make.
+
+#![allow(missing_docs)]
+
+pub mod doorbell;
+mod far;
+pub mod limits;
+mod mapping;
+pub mod page_cache;
+pub mod process;
+pub mod ranks;
+mod replace;
+pub mod signals;
+#[cfg(all(target_os = "linux", not(feature = "posix")))]
+pub mod uring;
+mod watchdog;
+mod weight_file;
+
+/// Linux's own calls, or the plain POSIX ones that stand in for them.
+#[cfg_attr(all(target_os = "linux", not(feature = "posix")), path = "platform/linux.rs")]
+#[cfg_attr(any(not(target_os = "linux"), feature = "posix"), path = "platform/posix.rs")]
+pub mod platform;
+
+pub use far::FarMemory;
+pub use mapping::{HUGE_PAGE, Mapping, SharedMemory, Span, page_bytes};
+pub use replace::replace_file;
+pub use watchdog::Watchdog;
+pub use weight_file::{FileIdentity, WeightFile};

@@ -1,0 +1,304 @@
+//! Every access of the host to mapped memory.
+//!
+//! A [`Span`] is range-checked once, when it is made, and keeps its mapping alive. The other side
+//! may write its bytes at any time, so they are never lent out as plain slices: they are copied,
+//! handed to the kernel, or seen as atomics.
+
+use std::fs::File;
+use std::io;
+use std::num::NonZeroUsize;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+
+use bytemuck::Pod;
+use forebay_shared::device::Control;
+use nix::errno::Errno;
+use nix::sys::mman::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
+
+use super::{FarMemory, far, platform};
+
+pub const HUGE_PAGE: usize = 2 << 20;
+
+/// The unit in which the system maps memory.
+pub fn page_bytes() -> u64 {
+    // SAFETY: `sysconf` has no preconditions.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as u64 }
+}
+
+/// Zeroed memory that another process can map. A page takes RAM only once it is touched.
+#[derive(Debug)]
+pub struct SharedMemory(File);
+
+impl SharedMemory {
+    pub fn new(bytes: u64) -> io::Result<Self> {
+        let file = platform::anonymous_memory()?;
+        file.set_len(bytes)?;
+        Ok(Self(file))
+    }
+
+    pub fn try_clone(&self) -> io::Result<Self> {
+        self.0.try_clone().map(Self)
+    }
+
+    /// The RAM that it takes now.
+    pub fn resident_bytes(&self) -> u64 {
+        self.0.metadata().map_or(0, |metadata| 512 * metadata.blocks())
+    }
+
+    /// Maps all of it.
+    pub fn map(&self) -> io::Result<Span> {
+        Span::map(&self.0, 0, self.0.metadata()?.len())
+    }
+}
+
+impl From<OwnedFd> for SharedMemory {
+    fn from(descriptor: OwnedFd) -> Self {
+        Self(descriptor.into())
+    }
+}
+
+impl AsFd for SharedMemory {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// A range of addresses that starts on a huge page.
+#[derive(Debug)]
+pub struct Mapping {
+    reserved: NonNull<u8>,
+    reserved_bytes: NonZeroUsize,
+}
+
+// SAFETY: a mapping is an address range, valid on every thread until it is dropped.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    /// Addresses with nothing behind them: touching one is a fault.
+    pub fn reserve(bytes: usize) -> io::Result<Self> {
+        let reserved_bytes = NonZeroUsize::MIN.saturating_add(bytes).saturating_add(HUGE_PAGE);
+        let flags = MapFlags::MAP_PRIVATE | MapFlags::MAP_NORESERVE;
+        // SAFETY: the kernel picks the address, so no other mapping changes.
+        let reserved =
+            unsafe { mmap_anonymous(None, reserved_bytes, ProtFlags::PROT_NONE, flags) }?;
+        Ok(Self { reserved: reserved.cast(), reserved_bytes })
+    }
+
+    pub fn start(&self) -> *mut u8 {
+        self.reserved.as_ptr().map_addr(|address| address.next_multiple_of(HUGE_PAGE))
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: the range is this mapping's own, and every span of it is gone.
+        let _ = unsafe { munmap(self.reserved.cast(), self.reserved_bytes.get()) };
+    }
+}
+
+#[derive(Clone, Debug)]
+enum Backing {
+    Mapped(Arc<Mapping>),
+    Far(Arc<dyn FarMemory>),
+}
+
+/// A run of shared bytes: mapped ones, or far ones, which can only be copied.
+#[derive(Clone, Debug)]
+pub struct Span {
+    backing: Backing,
+    offset: usize,
+    bytes: usize,
+}
+
+impl Span {
+    /// Maps a part of a file, shared and writable.
+    pub fn map(file: &File, offset: u64, bytes: u64) -> io::Result<Self> {
+        let bytes = usize::try_from(bytes).map_err(io::Error::other)?;
+        let mapping = Mapping::reserve(bytes)?;
+        let address = NonZeroUsize::new(mapping.start().addr());
+        let (access, flags) = (ProtFlags::PROT_READ | ProtFlags::PROT_WRITE, MapFlags::MAP_SHARED);
+        if let Some(length) = NonZeroUsize::new(bytes) {
+            // SAFETY: the fixed address range is the reservation that `mapping` owns.
+            unsafe {
+                mmap(address, length, access, flags | MapFlags::MAP_FIXED, file, offset as _)
+            }?;
+        }
+        Ok(Self { backing: Backing::Mapped(Arc::new(mapping)), offset: 0, bytes })
+    }
+
+    pub fn far(memory: Arc<dyn FarMemory>, bytes: u64) -> Self {
+        Self { backing: Backing::Far(memory), offset: 0, bytes: bytes as usize }
+    }
+
+    pub fn is_far(&self) -> bool {
+        matches!(self.backing, Backing::Far(_))
+    }
+
+    pub fn len(&self) -> u64 {
+        self.bytes as u64
+    }
+
+    pub fn start(&self) -> *mut u8 {
+        let Backing::Mapped(mapping) = &self.backing else { panic!("far memory has no address") };
+        mapping.start().wrapping_add(self.offset)
+    }
+
+    /// A part of the span. Offsets come from verified plans, so one outside it is a bug.
+    pub fn part(&self, offset: u64, bytes: u64) -> Self {
+        assert!(
+            offset <= self.len() && bytes <= self.len() - offset,
+            "{offset}+{bytes} of {self:?}"
+        );
+        let offset = self.offset + offset as usize;
+        Self { backing: self.backing.clone(), offset, bytes: bytes as usize }
+    }
+
+    /// The span from `offset` on.
+    pub fn rest(&self, offset: u64) -> Self {
+        self.part(offset, self.len().saturating_sub(offset))
+    }
+
+    pub fn words(&self) -> &[AtomicU32] {
+        assert!(self.start().cast::<AtomicU32>().is_aligned());
+        // SAFETY: the bytes are mapped while `self` lives, aligned, and any bits are an atomic.
+        unsafe { std::slice::from_raw_parts(self.start().cast(), self.bytes / 4) }
+    }
+
+    /// Maps `memory` in place of the span's start, which lies on a page.
+    pub fn replace_with(&self, memory: &SharedMemory) -> io::Result<()> {
+        let part = self.part(0, memory.0.metadata()?.len());
+        let length = NonZeroUsize::new(part.bytes).ok_or(io::ErrorKind::InvalidInput)?;
+        let (access, flags) = (ProtFlags::PROT_READ | ProtFlags::PROT_WRITE, MapFlags::MAP_SHARED);
+        let address = NonZeroUsize::new(part.start().addr());
+        // SAFETY: the range is this mapping's own, and stays shared bytes that anyone may change.
+        unsafe { mmap(address, length, access, flags | MapFlags::MAP_FIXED, &memory.0, 0) }?;
+        Ok(())
+    }
+
+    /// The control block at the span's start.
+    pub fn control(&self) -> &Control {
+        assert!(self.bytes >= size_of::<Control>() && self.start().cast::<Control>().is_aligned());
+        // SAFETY: as for `words`; a control block is nothing but atomics.
+        unsafe { &*self.start().cast() }
+    }
+
+    /// Copies the span into `out`, which is as long. Far memory that fails reads as all ones, as it
+    /// does on a bus.
+    pub fn copy_out<T: Pod>(&self, out: &mut [T]) {
+        assert_eq!(size_of_val(out), self.bytes);
+        if let Backing::Far(memory) = &self.backing {
+            let out = bytemuck::cast_slice_mut(out);
+            return memory.read(self.offset as u64, out).unwrap_or_else(|_| out.fill(0xff));
+        }
+        // SAFETY: both are valid for this length, a Rust slice is never mapped memory, and any bits
+        // are a `T`.
+        unsafe { ptr::copy_nonoverlapping(self.start(), out.as_mut_ptr().cast(), self.bytes) };
+    }
+
+    /// Fills the span with `bytes`, which are as many.
+    pub fn copy_in(&self, bytes: &[u8]) {
+        assert_eq!(bytes.len(), self.bytes);
+        if let Backing::Far(memory) = &self.backing {
+            // Far memory that fails stops its board, and the driver reports that.
+            return memory.write(self.offset as u64, bytes).unwrap_or(());
+        }
+        // SAFETY: both are valid for this length, and a Rust slice is never mapped memory.
+        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), self.start(), self.bytes) };
+    }
+
+    /// Copies another span, which is as long, into this one.
+    pub fn copy_from(&self, source: &Self) {
+        assert_eq!(source.bytes, self.bytes);
+        if self.is_far() || source.is_far() {
+            return far::with_buffer(self.bytes, |buffer| {
+                for at in (0..self.bytes).step_by(buffer.len().max(1)) {
+                    let bytes = buffer.len().min(self.bytes - at);
+                    source.part(at as u64, bytes as u64).copy_out(&mut buffer[..bytes]);
+                    self.part(at as u64, bytes as u64).copy_in(&buffer[..bytes]);
+                }
+            });
+        }
+        // SAFETY: both are mapped for this length, and no reference to their bytes exists.
+        unsafe { ptr::copy(source.start(), self.start(), self.bytes) };
+    }
+
+    /// As [`copy_out`](Self::copy_out), for a device's memory, where an unaligned access may fault.
+    pub fn read_aligned(&self, out: &mut [u8]) {
+        self.each_aligned(out.len(), |from, at, bytes| {
+            // SAFETY: `each_aligned` gives mapped bytes, and aligned ones for a whole word.
+            unsafe {
+                match &mut out[at..at + bytes] {
+                    [byte] => *byte = from.read_volatile(),
+                    word => word.copy_from_slice(&from.cast::<u64>().read_volatile().to_ne_bytes()),
+                }
+            }
+        });
+    }
+
+    /// The same for [`copy_in`](Self::copy_in).
+    pub fn write_aligned(&self, values: &[u8]) {
+        self.each_aligned(values.len(), |to, at, bytes| {
+            // SAFETY: as for `read_aligned`.
+            unsafe {
+                match &values[at..at + bytes] {
+                    [byte] => to.write_volatile(*byte),
+                    word => to.cast::<u64>().write_volatile(bytemuck::pod_read_unaligned(word)),
+                }
+            }
+        });
+    }
+
+    /// Visits the span as aligned 64-bit words and, at its ends, single bytes: with the address, the
+    /// offset and the size of each.
+    fn each_aligned(&self, length: usize, mut visit: impl FnMut(*mut u8, usize, usize)) {
+        assert_eq!(length, self.bytes);
+        let (start, mut at) = (self.start(), 0);
+        while at < length {
+            let address = start.wrapping_add(at);
+            let bytes = if address.cast::<u64>().is_aligned() && length - at >= 8 { 8 } else { 1 };
+            visit(address, at, bytes);
+            at += bytes;
+        }
+    }
+
+    /// One `pread` into the span.
+    pub fn read_at(&self, file: &File, offset: u64) -> io::Result<usize> {
+        if let Backing::Far(memory) = &self.backing {
+            return memory.fill(self.offset as u64, self.bytes, file, offset);
+        }
+        // SAFETY: the kernel writes mapped bytes to which no reference exists.
+        let count =
+            unsafe { libc::pread(file.as_raw_fd(), self.start().cast(), self.bytes, offset as _) };
+        Ok(Errno::result(count)? as usize)
+    }
+
+    /// One `pwrite` of the span.
+    pub fn write_at(&self, file: &File, offset: u64) -> io::Result<usize> {
+        if let Backing::Far(memory) = &self.backing {
+            return memory.drain(self.offset as u64, self.bytes, file, offset);
+        }
+        // SAFETY: the kernel only reads mapped bytes.
+        let count =
+            unsafe { libc::pwrite(file.as_raw_fd(), self.start().cast(), self.bytes, offset as _) };
+        Ok(Errno::result(count)? as usize)
+    }
+
+    /// The numbers, within the mapping, of the huge pages that the span touches.
+    pub fn huge_pages(&self) -> std::ops::Range<usize> {
+        self.offset / HUGE_PAGE..(self.offset + self.bytes).div_ceil(HUGE_PAGE)
+    }
+
+    /// Makes a huge page of the mapping's page `number`, if that lies wholly inside this span.
+    pub fn use_huge_page(&self, number: usize) {
+        let (Backing::Mapped(mapping), start) = (&self.backing, number * HUGE_PAGE) else { return };
+        if self.offset <= start && start + HUGE_PAGE <= self.offset + self.bytes {
+            // SAFETY: the run lies in this span.
+            unsafe { platform::use_huge_pages(mapping.start().wrapping_add(start), HUGE_PAGE) };
+        }
+    }
+}

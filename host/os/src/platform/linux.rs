@@ -1,0 +1,151 @@
+//! What Linux does better than POSIX. `posix.rs` has the same functions.
+
+use std::fs::{self, File, OpenOptions};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+use std::sync::atomic::AtomicU32;
+use std::{io, ptr};
+
+use forebay_shared::plan::BLOCK_BYTES;
+use nix::fcntl::{FcntlArg, OFlag, PosixFadviseAdvice, fcntl, posix_fadvise};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::signal::Signal;
+use nix::sys::statfs::{FsType, TMPFS_MAGIC, statfs};
+
+/// The name under which other runs find this one's memory.
+pub const MEMORY_NAME: &str = "forebay";
+
+/// Memory with no name in any file system, so that it needs no `/dev/shm` and leaves nothing.
+pub fn anonymous_memory() -> io::Result<File> {
+    Ok(memfd_create(MEMORY_NAME, MFdFlags::MFD_CLOEXEC)?.into())
+}
+
+/// A file in `folder` that never has a name.
+pub fn unlinked_file(folder: &Path) -> io::Result<File> {
+    let mut options = OpenOptions::new();
+    options.read(true).write(true).mode(0o600).custom_flags(libc::O_TMPFILE);
+    options.open(folder).or_else(|_| tempfile::tempfile_in(folder))
+}
+
+/// Whether files in `folder` take RAM.
+pub fn is_in_memory(folder: &Path) -> bool {
+    const RAMFS_MAGIC: FsType = FsType(0x8584_58f6_u32 as _);
+    statfs(folder).is_ok_and(|found| [TMPFS_MAGIC, RAMFS_MAGIC].contains(&found.filesystem_type()))
+}
+
+/// Makes reads and writes pass the page cache by, or go through it with no read-ahead.
+pub fn set_direct(file: &File, direct: bool) -> io::Result<()> {
+    if direct && !direct_alignments(file).is_none_or(suit_blocks) {
+        return Err(io::ErrorKind::Unsupported.into());
+    }
+    let mut flags = OFlag::from_bits_retain(fcntl(file, FcntlArg::F_GETFL)?);
+    flags.set(OFlag::O_DIRECT, direct);
+    fcntl(file, FcntlArg::F_SETFL(flags))?;
+    Ok(posix_fadvise(file, 0, 0, PosixFadviseAdvice::POSIX_FADV_RANDOM)?)
+}
+
+/// What direct I/O asks of addresses and of offsets, if the file system says (`STATX_DIOALIGN`, Linux
+/// 6.1). It may accept `O_DIRECT` for a file that has none, and then fills the page cache in silence.
+#[cfg(target_env = "gnu")]
+fn direct_alignments(file: &File) -> Option<[u32; 2]> {
+    use std::os::fd::AsRawFd;
+    let (descriptor, wanted) = (file.as_raw_fd(), libc::STATX_DIOALIGN);
+    // SAFETY: the record is all integers.
+    let mut found: libc::statx = unsafe { std::mem::zeroed() };
+    // SAFETY: the path is a C string, and the kernel writes one record.
+    let status = unsafe {
+        let path = c"".as_ptr();
+        libc::syscall(
+            libc::SYS_statx,
+            descriptor,
+            path,
+            libc::AT_EMPTY_PATH,
+            wanted,
+            &raw mut found,
+        )
+    };
+    (status == 0 && found.stx_mask & wanted != 0)
+        .then_some([found.stx_dio_mem_align, found.stx_dio_offset_align])
+}
+
+/// `libc` has the record for glibc alone.
+#[cfg(not(target_env = "gnu"))]
+fn direct_alignments(_file: &File) -> Option<[u32; 2]> {
+    None
+}
+
+/// Whether whole blocks meet these alignments. One of 0 means that there is no direct I/O.
+fn suit_blocks(alignments: [u32; 2]) -> bool {
+    alignments.into_iter().all(|bytes| BLOCK_BYTES.is_multiple_of(bytes.into()))
+}
+
+/// Drops a clean run of a file from the page cache.
+pub fn drop_cached(file: &File, offset: u64, bytes: u64) {
+    // It is advice: a refusal leaves pages that the kernel can still reclaim.
+    let _ = posix_fadvise(file, offset as _, bytes as _, PosixFadviseAdvice::POSIX_FADV_DONTNEED);
+}
+
+/// Has the kernel kill this process when the thread that started it ends. Async-signal-safe.
+pub fn die_with_parent() -> io::Result<()> {
+    Ok(nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?)
+}
+
+/// Sleeps while `word` holds `value`.
+pub fn park(word: &AtomicU32, value: u32) {
+    futex(word, libc::FUTEX_WAIT, value);
+}
+
+/// Wakes every thread that is parked on `word`.
+pub fn unpark(word: &AtomicU32) {
+    futex(word, libc::FUTEX_WAKE, i32::MAX as u32);
+}
+
+fn futex(word: &AtomicU32, operation: libc::c_int, value: u32) {
+    let (operation, no_timeout) =
+        (operation | libc::FUTEX_PRIVATE_FLAG, ptr::null::<libc::timespec>());
+    // SAFETY: `word` is a live, aligned 32-bit word, and these two operations only read it.
+    unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), operation, value, no_timeout) };
+}
+
+/// Backs a huge-page-aligned run of shared memory with huge pages, where the kernel can.
+///
+/// Shared memory gets none by default, but `MADV_COLLAPSE` (Linux 6.1) does not ask that setting.
+///
+/// # Safety
+/// The run lies in a shared, writable mapping.
+pub unsafe fn use_huge_pages(start: *mut u8, bytes: usize) {
+    const MADV_COLLAPSE: libc::c_int = 25;
+    // SAFETY: neither call changes the contents. The first gives the second a page to start from.
+    unsafe {
+        libc::madvise(start.cast(), 1, libc::MADV_POPULATE_WRITE);
+        libc::madvise(start.cast(), bytes, MADV_COLLAPSE);
+    }
+}
+
+/// Returns the heap's free memory to the system.
+pub fn trim_heap() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: `malloc_trim` has no preconditions.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
+/// What a process holds beside the device's memory: its heap, stacks and page tables. Its mapped code
+/// is page cache, which the kernel hands out in large pieces when it is spare and takes back under a cap.
+pub fn private_bytes(process: u32) -> Option<u64> {
+    let status = fs::read_to_string(format!("/proc/{process}/status")).ok()?;
+    let fields = ["RssAnon:", "VmPTE:"].into_iter();
+    fields.map(|field| Some(super::limits::number_after(&status, field)? << 10)).sum()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn direct_reads_need_alignments_that_a_block_meets() {
+        assert!(suit_blocks([4, 512]) && suit_blocks([4096, 4096]));
+        assert!(!suit_blocks([0, 0]) && !suit_blocks([512, 16384]));
+    }
+}

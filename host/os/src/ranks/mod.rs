@@ -1,0 +1,104 @@
+//! The other processes of an `mpirun`. A thread of its own carries messages, so that the engine can
+//! sleep on a descriptor, and hears from a rank that is busy for as long as it lives.
+
+#[cfg(feature = "mpi")]
+mod carrier;
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::time::{Duration, Instant};
+use std::{env, io, thread};
+
+use super::Watchdog;
+use super::doorbell::Doorbell;
+
+/// A rank that lives is heard from several times within this.
+const PATIENCE: Duration = Duration::from_secs(3);
+
+/// A rank and some bytes. No bytes only say that the rank lives.
+type Letter = (usize, Vec<u8>);
+
+/// The carrier's ends.
+#[cfg_attr(not(feature = "mpi"), expect(dead_code))]
+struct Wire {
+    outgoing: Receiver<Letter>,
+    incoming: Sender<Letter>,
+    bell: Doorbell,
+}
+
+pub struct Ranks {
+    pub rank: usize,
+    pub count: usize,
+    outgoing: Option<Sender<Letter>>,
+    incoming: Receiver<Letter>,
+    bell: Doorbell,
+    /// For each rank.
+    silences: Vec<Watchdog>,
+    carrier: thread::JoinHandle<()>,
+}
+
+impl Ranks {
+    /// Whether Open MPI's or MPICH's launcher has started this process as one of several.
+    pub fn are_several() -> bool {
+        let count = |name| env::var(name).ok()?.parse::<u32>().ok();
+        ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE"].into_iter().filter_map(count).any(|count| count > 1)
+    }
+
+    pub fn join() -> io::Result<Self> {
+        let ((outgoing, to_carry), (carried, incoming)) = (mpsc::channel(), mpsc::channel());
+        let (bell, far) = Doorbell::pair()?;
+        let wire = Wire { outgoing: to_carry, incoming: carried, bell: far };
+        let (carrier, rank, count) = carrier::start(wire)?;
+        let silences = (0..count).map(|_| Watchdog::new(PATIENCE)).collect();
+        Ok(Self { rank, count, outgoing: Some(outgoing), incoming, bell, silences, carrier })
+    }
+
+    /// Readable when there is something to receive.
+    pub fn readiness(&self) -> BorrowedFd<'_> {
+        self.bell.as_fd()
+    }
+
+    /// Messages to one rank arrive in order. If the carrier is gone, the silence will tell.
+    pub fn send(&self, to: usize, bytes: Vec<u8>) {
+        if let Some(outgoing) = &self.outgoing {
+            let _ = outgoing.send((to, bytes));
+        }
+    }
+
+    pub fn receive(&mut self) -> Vec<Letter> {
+        self.bell.answer();
+        self.silences.iter_mut().for_each(|silence| _ = silence.has_run_out(0));
+        self.silences[self.rank].excuse();
+        let letters = self.incoming.try_iter().inspect(|it| self.silences[it.0].excuse());
+        letters.filter(|(_, bytes)| !bytes.is_empty()).collect()
+    }
+
+    /// The rank that has been silent for longest, if that is too long.
+    pub fn silent(&self) -> Option<usize> {
+        let overdue =
+            (0..self.count).filter_map(|rank| Some((self.silences[rank].overdue()?, rank)));
+        overdue.max().map(|(_, rank)| rank)
+    }
+}
+
+/// MPI ends only when all ranks do. Without that the process ends all the same, and the launcher
+/// then ends the others.
+impl Drop for Ranks {
+    fn drop(&mut self) {
+        self.outgoing = None;
+        let patience = if self.silent().is_some() { Duration::ZERO } else { PATIENCE };
+        let deadline = Instant::now() + patience;
+        while !self.carrier.is_finished() && Instant::now() < deadline {
+            thread::sleep(Duration::from_millis(2));
+        }
+    }
+}
+
+#[cfg(not(feature = "mpi"))]
+mod carrier {
+    use std::{io, thread};
+
+    pub(super) fn start(_: super::Wire) -> io::Result<(thread::JoinHandle<()>, usize, usize)> {
+        Err(io::Error::other("this forebay was built without MPI\nbuild it with `--features mpi`"))
+    }
+}

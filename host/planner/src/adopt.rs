@@ -1,0 +1,89 @@
+//! Takes over a plan that was made earlier.
+//!
+//! The verifier has shown that it is safe. This shows that it computes these graphs from these
+//! files, whatever sizes and places its planner chose.
+
+use bytemuck::Pod;
+use forebay_shared::device::Table;
+use forebay_shared::plan::{Chip, Plan, PlannedPage, ProgramHeader};
+use forebay_shared::program::{Op, PageSetId, Tables};
+use forebay_shared::verify::Verified;
+
+use super::liveness::Analysis;
+use super::paging::{Inventory, ModelPages, SetSizes};
+use super::{Division, Planned, Traffic, Workload};
+use crate::graph::{Graph, PageSetKind};
+
+/// `None` if the plan is not one of `workloads` with this `context`.
+pub fn adopt(workloads: &[Workload<'_>], plan: Verified<Plan>, context: u32) -> Option<Planned> {
+    let division = Division::new(workloads, plan.manifest.chips).ok()?;
+    let chips = division.analyse().ok()?;
+    let adopted =
+        plan.chips.iter().zip(&chips.0).map(|(chip, models)| adopt_chip(chip, models, context));
+    let (sizes, traffic): (Vec<_>, Vec<_>) = adopted.collect::<Option<_>>()?;
+    let shape = |chip: &Chip| [chip.plan.step.runs.capacity(), chip.plan.step.outputs.capacity()];
+    let are_alike = plan.chips.iter().all(|chip| shape(chip) == shape(&plan.chips[0]))
+        && sizes.iter().all(|it| it.marks == sizes[0].marks);
+    let (chunk, traffic) = (sizes.iter().map(|it| it.chunk).min()?, traffic.into_iter().sum());
+    are_alike.then(|| Planned { plan, context, chunk, traffic, parts: chips.parts() })
+}
+
+fn adopt_chip(chip: &Chip, models: &[Analysis<'_>], context: u32) -> Option<(SetSizes, Traffic)> {
+    let sizes = set_sizes(chip, models, context)?;
+    let inventory = Inventory::cut(models, sizes, |model, id, _| {
+        chip.program(2 * model).weight(id).map_or(1, |record| record.rows_per_page.max(1))
+    });
+    let extent = |page: &PlannedPage| (page.content, page.bytes);
+    let mut programs = chip.plan.programs.iter().enumerate();
+    let agrees = inventory.pages.iter().map(extent).eq(chip.pages.pages.iter().map(extent))
+        && programs.all(|(index, header)| {
+            computes(chip, header, models[index / 2].graph(), &inventory.models[index / 2])
+        });
+    agrees.then(|| (sizes, Traffic::of(models, &inventory.models, &chip.pages)))
+}
+
+/// The sizes of the chip's steps, if it has a short and a long program for each model, and room
+/// for the context.
+fn set_sizes(chip: &Chip, models: &[Analysis<'_>], context: u32) -> Option<SetSizes> {
+    let (step, programs) = (&chip.plan.step, &chip.plan.programs);
+    let (sequences, outputs) = (step.runs.capacity(), step.outputs.capacity());
+    let marks = models.iter().enumerate().any(|(index, model)| {
+        let mut sets = (0..).zip(&model.graph().page_sets);
+        let first = sets.find(|(_, set)| set.kind == PageSetKind::Recurrent);
+        let planned = first
+            .filter(|_| 2 * index < programs.len())
+            .and_then(|(id, _)| chip.program(2 * index).page_set(PageSetId(id)));
+        planned.is_some_and(|set| set.pages > sequences)
+    });
+    let sizes = SetSizes { context, sequences, marks, chunk: programs.last()?.step_rows };
+    let takes_steps = |pair: &[ProgramHeader]| {
+        pair.iter().all(|program| program.output_rows == outputs)
+            && (1..=sizes.chunk).contains(&pair[0].step_rows)
+            && pair[1].step_rows == sizes.chunk
+    };
+    let holds = |model: &Analysis<'_>| {
+        context <= model.workload.max_positions
+            && sizes.all_pages(model.graph()) <= chip.pages.pages.len() as u64
+    };
+    let agrees = ![context, sequences, outputs].contains(&0)
+        && sizes.kv_blocks() == u64::from(step.blocks.capacity())
+        && programs.len() == 2 * models.len()
+        && programs.chunks(2).all(takes_steps)
+        && models.iter().all(holds);
+    agrees.then_some(sizes)
+}
+
+fn computes(chip: &Chip, header: &ProgramHeader, graph: &Graph, pages: &ModelPages) -> bool {
+    let ops: Vec<_> = graph.ops.iter().map(Op::encode).collect();
+    header.result == graph.result.buffer
+        && holds(chip, header.ops, &ops)
+        && holds(chip, header.constants, &graph.constants)
+        && holds(chip, header.weights, &pages.weights)
+        && holds(chip, header.page_sets, &pages.sets)
+}
+
+fn holds<T: Pod>(chip: &Chip, table: Table<T>, records: &[T]) -> bool {
+    let words = table.words();
+    chip.words.get(words.start as usize..words.end as usize).unwrap_or_default()
+        == bytemuck::cast_slice::<T, u32>(records)
+}

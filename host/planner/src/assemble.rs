@@ -1,0 +1,239 @@
+//! Writes a fit down: the records that the firmware reads, and the three plans that people read.
+
+use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
+
+use forebay_shared::device::ExchangeWindow;
+use forebay_shared::plan::{
+    Chip, ChipPlan, MemoryPlan, NameId, Names, Placement, Plan, PlannedBuffer, ProgramHeader,
+    Reserve, ResidencyPlan, Role, StepTables,
+};
+use forebay_shared::program::{BufferRecord, Op, PageSetRecord};
+
+use super::buffers::Buffers;
+use super::chips::{ChipFit, Chips, Division};
+use super::fit::Fit;
+use super::liveness::{Analysis, row_bytes};
+use super::request::Request;
+use super::tables::TableWriter;
+use super::{PlanError, pack};
+use crate::graph::PageSetKind;
+
+pub(super) fn assemble(
+    division: &Division<'_>,
+    analysed: &Chips<'_>,
+    fits: &[ChipFit],
+) -> Result<Plan, PlanError> {
+    let (mut names, mut residency) = (NameTable::default(), ResidencyPlan::default());
+    let (mut memory, mut chips) = (Vec::new(), Vec::new());
+    for (number, (models, (request, fit))) in analysed.0.iter().zip(fits).enumerate() {
+        let window = analysed.window(number);
+        chips.push(chip(models, request, fit, window).ok_or(PlanError::TooLarge)?);
+        let [sram, hbm] = fit.banks;
+        residency.mode = residency.mode.max(fit.mode);
+        residency.sram_bytes = residency.sram_bytes.max(sram.bytes);
+        residency.hbm_bytes = residency.hbm_bytes.max(hbm.bytes);
+        residency.host_bytes += fit.host_bytes(request);
+        residency.reserve.push(Reserve { sram_bytes: sram.frames, hbm_bytes: hbm.frames });
+
+        let (names, memory, residency) = (&mut names, &mut memory, &mut residency);
+        let mut report = Report { fit, chip: number as u32, names, memory, residency };
+        models.iter().enumerate().for_each(|(index, model)| report.model(index, model));
+    }
+    let manifest = division.manifest(&mut |name| names.shared(name));
+    Ok(Plan { names: names.names, memory, residency, manifest, chips })
+}
+
+#[derive(Default)]
+struct NameTable {
+    names: Names,
+    known: HashMap<String, NameId>,
+}
+
+impl NameTable {
+    /// An id of its own, for an intermediate: several may have one name.
+    fn own(&mut self, name: &str) -> NameId {
+        let id = self.names.add(name);
+        self.known.entry(name.to_owned()).or_insert(id);
+        id
+    }
+
+    /// One id for all mentions of a tensor, on whichever chip and in the manifest.
+    fn shared(&mut self, name: &str) -> NameId {
+        *self.known.entry(name.to_owned()).or_insert_with(|| self.names.add(name))
+    }
+}
+
+fn chip(
+    models: &[Analysis<'_>],
+    request: &Request,
+    fit: &Fit,
+    mut exchange: ExchangeWindow,
+) -> Option<Chip> {
+    let (mut tables, mut programs) = (TableWriter::default(), heapless::Vec::new());
+    for ((model, pages), pair) in models.iter().zip(&fit.models).zip(fit.programs.chunks(2)) {
+        let graph = model.graph();
+        let ops = tables.write(&graph.ops.iter().map(Op::encode).collect::<Vec<_>>())?;
+        let (weights, page_sets) = (tables.write(&pages.weights)?, tables.write(&pages.sets)?);
+        let (constants, result) = (tables.write(&graph.constants)?, graph.result.buffer);
+        for placed in pair {
+            let buffers = tables.write(&buffer_records(model, placed, fit))?;
+            let (step_rows, output_rows) = (placed.shape.rows, placed.shape.outputs);
+            let header = ProgramHeader {
+                step_rows,
+                output_rows,
+                result,
+                ops,
+                buffers,
+                weights,
+                page_sets,
+                constants,
+            };
+            programs.push(header).ok()?;
+        }
+    }
+    let page_entries = tables.reserve(fit.pages.pages.len())?;
+    let step = StepTables {
+        runs: tables.reserve(request.sequences as usize)?,
+        outputs: tables.reserve(fit.programs[0].shape.outputs as usize)?,
+        blocks: tables.reserve(fit.kv_blocks as usize)?,
+        op_starts: tables.reserve(models.iter().map(|model| model.graph().ops.len()).max()?)?,
+    };
+    let page_returns = tables.reserve(fit.pages.pages.len())?;
+    if exchange.chips > 1 {
+        exchange.first_word =
+            tables.end.next_multiple_of(ExchangeWindow::PAGE_WORDS).try_into().ok()?;
+        tables.end = exchange.words().end;
+    }
+    let plan = ChipPlan {
+        cores: request.cores,
+        scratch_bytes: fit.scratch_bytes.try_into().ok()?,
+        banks: fit.banks,
+        page_entries,
+        page_returns,
+        table_words: tables.end.try_into().ok()?,
+        step,
+        exchange,
+        programs,
+    };
+    Some(Chip { plan, words: tables.words, pages: fit.pages.clone() })
+}
+
+fn buffer_records(model: &Analysis<'_>, placed: &Buffers, fit: &Fit) -> Vec<BufferRecord> {
+    let values = model.graph().values.iter().zip(&model.lives).zip(&placed.places);
+    values
+        .map(|((value, life), &(bank, offset))| BufferRecord {
+            offset: fit.banks[bank.index()].buffers + offset,
+            bank,
+            rows: value.rows,
+            row_bytes: row_bytes(value),
+            first_op: life.first_op,
+            last_op: life.last_op,
+            reserved: 0,
+        })
+        .collect()
+}
+
+struct Report<'a> {
+    fit: &'a Fit,
+    chip: u32,
+    names: &'a mut NameTable,
+    memory: &'a mut Vec<MemoryPlan>,
+    residency: &'a mut ResidencyPlan,
+}
+
+impl Report<'_> {
+    fn model(&mut self, index: usize, model: &Analysis<'_>) {
+        let (fit, graph, both_programs) = (self.fit, model.graph(), 0b11 << (2 * index));
+        let pages = &fit.models[index];
+        for &id in model.weights() {
+            self.paged(
+                &model.workload.name_of(&graph.weights[id.index()].name),
+                Role::Weight,
+                both_programs,
+                pages.of_weight(id),
+            );
+        }
+        for (set, record) in graph.page_sets.iter().zip(&pages.sets) {
+            let name = model.workload.name_of(&set.name);
+            if let PageSetKind::Lookup { .. } = set.kind {
+                self.input(&name, both_programs, record);
+            } else {
+                let first = record.first_page.index();
+                self.paged(&name, Role::State, both_programs, first..first + record.pages as usize);
+            }
+        }
+        let names: Vec<_> = graph
+            .values
+            .iter()
+            .map(|value| self.names.own(&model.workload.name_of(&value.name)))
+            .collect();
+        for program in [2 * index, 2 * index + 1] {
+            let memory = memory_plan(model, &fit.programs[program], fit, &names);
+            for (buffer, id) in memory.buffers.iter().zip(0..) {
+                let role =
+                    if id == graph.result.buffer.0 { Role::Result } else { Role::Intermediate };
+                let PlannedBuffer { name: tensor, tier, bytes, .. } = *buffer;
+                self.residency.record(Placement {
+                    tensor,
+                    programs: 1 << program,
+                    chip: self.chip,
+                    role,
+                    tier,
+                    bytes,
+                });
+            }
+            self.memory.push(memory);
+        }
+    }
+
+    /// The rows that a step looks up, which pass through the demand window.
+    fn input(&mut self, name: &str, programs: u32, set: &PageSetRecord) {
+        let (tensor, tier) = (self.names.shared(name), self.fit.pages.demand_window.bank.into());
+        let (role, bytes) = (Role::Input, u64::from(set.pages) * u64::from(set.page_bytes));
+        self.residency.record(Placement { tensor, programs, chip: self.chip, role, tier, bytes });
+    }
+
+    fn paged(&mut self, name: &str, role: Role, programs: u32, pages: Range<usize>) {
+        let (tensor, mut by_tier) = (self.names.shared(name), BTreeMap::new());
+        for page in &self.fit.pages.pages[pages] {
+            *by_tier.entry(page.home.tier()).or_default() += u64::from(page.bytes);
+        }
+        for (tier, bytes) in by_tier {
+            self.residency.record(Placement {
+                tensor,
+                programs,
+                chip: self.chip,
+                role,
+                tier,
+                bytes,
+            });
+        }
+    }
+}
+
+fn memory_plan(model: &Analysis<'_>, placed: &Buffers, fit: &Fit, names: &[NameId]) -> MemoryPlan {
+    let mut plan = MemoryPlan::default();
+    (plan.max_live_tensors, plan.lower_bound_bytes) = pack::lower_bound(&placed.blocks);
+    plan.peak_memory_bytes = placed.bytes.iter().sum();
+    let records = buffer_records(model, placed, fit);
+    for ((record, block), &name) in records.iter().zip(&placed.blocks).zip(names) {
+        let BufferRecord { offset, first_op, last_op, .. } = *record;
+        let buffer = PlannedBuffer {
+            name,
+            tier: record.bank.into(),
+            offset,
+            bytes: block.bytes,
+            first_op,
+            last_op,
+        };
+        let was_there = |old: &PlannedBuffer| {
+            old.tier == buffer.tier && (old.offset..old.offset + old.bytes).contains(&offset)
+        };
+        if let Some(earlier) = plan.buffers.iter().rposition(was_there) {
+            plan.reuse_opportunities.push((earlier as u32, plan.buffers.len() as u32));
+        }
+        plan.buffers.push(buffer);
+    }
+    plan
+}

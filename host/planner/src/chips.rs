@@ -1,0 +1,151 @@
+//! Plans several chips as one: each gets its part of the models and of the budget, and all take the
+//! same steps.
+
+use forebay_shared::device::ExchangeWindow;
+use forebay_shared::plan::{NameId, TpManifest};
+use forebay_shared::program::Op;
+
+use super::fit::Fit;
+use super::liveness::Analysis;
+use super::request::{HostShare, Limit, Request, Spare};
+use super::shard::Sharded;
+use super::{PlanError, Workload};
+use crate::graph::{Graph, PageSetKind, View};
+
+/// A slot holds this many rows of the widest part, up to a size that stays in the cores' caches.
+const SLOT_ROWS: u32 = 32;
+const SLOT_WORDS: u32 = 16 << 10;
+
+/// What the engine has to know of one chip's graph of one model.
+#[derive(Clone, Debug)]
+pub struct Part {
+    /// Indexed by `PageSetId`.
+    pub sets: Vec<PageSetKind>,
+    /// The columns of the result that this chip has.
+    pub result: View,
+}
+
+/// The models, divided.
+pub(super) struct Division<'a> {
+    workloads: &'a [Workload<'a>],
+    chips: u32,
+    /// For each model; none where there is one chip.
+    sharded: Vec<Sharded>,
+}
+
+impl<'a> Division<'a> {
+    pub fn new(workloads: &'a [Workload<'a>], chips: u32) -> Result<Self, PlanError> {
+        let divided = workloads.iter().filter(|_| chips > 1);
+        let sharded = divided.map(|it| Sharded::new(it.graph, chips)).collect::<Result<_, _>>()?;
+        Ok(Self { workloads, chips, sharded })
+    }
+
+    pub fn analyse(&self) -> Result<Chips<'_>, PlanError> {
+        let of_chip = |chip: usize| {
+            let analyse = |(model, whole): (usize, &Workload<'a>)| match self.sharded.get(model) {
+                None => Analysis::of(whole),
+                Some(sharded) => {
+                    let part = Analysis::of(&Workload { graph: &sharded.graphs[chip], ..*whole })?;
+                    Ok(Analysis { spine_weights: whole.graph.weights.len(), ..part })
+                }
+            };
+            self.workloads.iter().enumerate().map(analyse).collect()
+        };
+        (0..self.chips as usize).map(of_chip).collect::<Result<_, _>>().map(Chips)
+    }
+
+    pub fn manifest(&self, name: &mut impl FnMut(&str) -> NameId) -> TpManifest {
+        let (mut manifest, mut next) = (TpManifest::new(self.chips), 0);
+        let mut first_statements = vec![Vec::new(); self.sharded.len()];
+        for chip in 0..self.chips as usize {
+            for (model, firsts) in self.sharded.iter().zip(&mut first_statements) {
+                firsts.push(next);
+                next += model.graphs[chip].ops.len() as u32;
+            }
+        }
+        for ((model, firsts), workload) in
+            self.sharded.iter().zip(first_statements).zip(self.workloads)
+        {
+            model.describe(&firsts, &mut |text| name(&workload.name_of(text)), &mut manifest);
+        }
+        manifest
+    }
+}
+
+/// For each chip, its part of each model.
+pub(super) struct Chips<'a>(pub Vec<Vec<Analysis<'a>>>);
+
+/// What was asked of one chip, and what came of it.
+pub(super) type ChipFit = (Request, Fit);
+
+impl Chips<'_> {
+    /// Fits each chip with `policy`, and again if they came to steps of different sizes.
+    pub fn fit(
+        &self,
+        request: &Request,
+        policy: fn(&[Analysis<'_>], &Request) -> Result<Fit, Limit>,
+    ) -> Result<Vec<ChipFit>, Limit> {
+        let fit_all = |request: &Request| {
+            let fit = |(chip, models): (usize, &Vec<Analysis<'_>>)| {
+                let share = self.share(request, chip);
+                policy(models, &share).map(|fit| (share, fit))
+            };
+            self.0.iter().enumerate().map(fit).collect::<Result<Vec<_>, _>>()
+        };
+        let fits = fit_all(request)?;
+        let sizes = |(_, fit): &ChipFit| [fit.context, fit.chunk, fit.programs[0].shape.outputs];
+        let least =
+            fits.iter().map(sizes).reduce(|a, b| std::array::from_fn(|at| a[at].min(b[at])));
+        match least {
+            Some(least @ [context, chunk, outputs])
+                if fits.iter().any(|fit| sizes(fit) != least) =>
+            {
+                let (context, longest_prompt) = (Some(context), Some(chunk));
+                let spare = Spare { outputs: 0, ..request.spare };
+                fit_all(&Request { context, longest_prompt, outputs, spare, ..request.clone() })
+            }
+            _ => Ok(fits),
+        }
+    }
+
+    pub fn parts(&self) -> Vec<Vec<Part>> {
+        let part = |graph: &Graph| Part {
+            sets: graph.page_sets.iter().map(|set| set.kind).collect(),
+            result: graph.result,
+        };
+        self.0.iter().map(|models| models.iter().map(Analysis::graph).map(part).collect()).collect()
+    }
+
+    /// A chip's window, not yet placed among its tables.
+    pub fn window(&self, chip: usize) -> ExchangeWindow {
+        let ops = self.0[0].iter().flat_map(|model| &model.graph().ops);
+        let widest = ops.map(|op| if let Op::Exchange(op) = op { op.widest() } else { 0 });
+        let widest = widest.max().unwrap_or(0).next_multiple_of(16);
+        let slot_words = widest.max((SLOT_ROWS * widest).min(SLOT_WORDS));
+        ExchangeWindow { chip: chip as u32, chips: self.0.len() as u32, first_word: 0, slot_words }
+    }
+
+    /// The chips of a machine divide its memory as they do the weights.
+    fn share(&self, request: &Request, chip: usize) -> Request {
+        let bytes = |models: &Vec<Analysis<'_>>| {
+            let weights = models.iter().flat_map(|model| &model.graph().weights);
+            1 + weights.map(|weight| u128::from(weight.bytes())).sum::<u128>()
+        };
+        let per_machine = self.0.len() / request.machines as usize;
+        let machine = &self.0[chip / per_machine * per_machine..][..per_machine];
+        let (own, all) = (bytes(&self.0[chip]), machine.iter().map(bytes).sum::<u128>());
+        let cap = |whole: u64| (u128::from(whole) * own / all) as u64;
+        let need = |whole: u64| (u128::from(whole) * own).div_ceil(all) as u64;
+        let HostShare { processes, tokenizer, tokenizer_peak } = request.host;
+        Request {
+            memory: cap(request.memory),
+            host_cache: request.host_cache.map(cap),
+            host: HostShare {
+                processes: need(processes) + 4 * self.window(chip).words().end,
+                tokenizer: need(tokenizer),
+                tokenizer_peak: need(tokenizer_peak),
+            },
+            ..request.clone()
+        }
+    }
+}

@@ -1,0 +1,331 @@
+//! Divides the budget between scratch, buffers, windows, state and weights.
+//!
+//! An attempt takes comfortable sizes, halved some number of times. The first attempt that fits
+//! wins, so a budget is refused only if the leanest one fails.
+
+use forebay_shared::plan::ExecutionResidency::{
+    self, DenseDiskStream, FullyResident, LayerwiseHost,
+};
+use forebay_shared::plan::{BLOCK_BYTES, BankPlan, Content, Home, PagePlan, PlannedPage, Tier};
+use forebay_shared::size::{KIB, MIB};
+use forebay_shared::weight::KV_BLOCK_POSITIONS;
+
+use super::buffers::{self, Buffers, StepShape};
+use super::homes::{Ranking, Space};
+use super::housing::{Housing, LEAST_WINDOW_PAGES, WINDOW_PAGES};
+use super::liveness::Analysis;
+use super::paging::{Inventory, ModelPages, SetSizes};
+use super::request::{Limit, Request};
+use crate::graph::{PageSetKind, Weight};
+
+const SRAM_PER_CORE: u64 = MIB;
+const MOST_SCRATCH: u64 = 768 * KIB;
+const DEFAULT_CONTEXT: u32 = 4096;
+const LEAST_DEFAULT_CONTEXT: u32 = 256;
+
+/// Reads of this size reach a disk's full speed.
+const PAGE_BYTES: u64 = MIB;
+const LEAST_PAGE_BYTES: u64 = 16 * KIB;
+/// Very large models get larger pages, so that the tables stay small beside the budget.
+const MOST_WEIGHT_PAGES: u64 = 1 << 16;
+const MOST_PAGES: u64 = 1 << 24;
+/// What the plan, the pager and the page table keep for each page.
+const PAGE_RECORD_BYTES: u64 = 112;
+/// Enough for some dozens of KV pages in flight.
+const DEMAND_WINDOW_BYTES: u64 = 2 * MIB;
+
+/// Past this a longer chunk gains nothing from resident weights, and its buffers leave the cache.
+const RESIDENT_CHUNK: u32 = 512;
+const STREAMED_CHUNK: u32 = 8192;
+
+/// With this many halvings every size is at its least.
+const LEANEST: u32 = 16;
+
+/// Everything has a place.
+#[derive(Debug)]
+pub(super) struct Fit {
+    pub mode: ExecutionResidency,
+    pub context: u32,
+    pub chunk: u32,
+    pub kv_blocks: u32,
+    pub scratch_bytes: u64,
+    /// Two for each model.
+    pub programs: Vec<Buffers>,
+    pub banks: [BankPlan; 2],
+    pub pages: PagePlan,
+    pub models: Vec<ModelPages>,
+    /// The plan and the tables, on both sides, and the host's copy of the results.
+    pub bookkeeping_bytes: u64,
+}
+
+impl Fit {
+    /// All of the machine's RAM that is not a bank.
+    pub fn host_bytes(&self, request: &Request) -> u64 {
+        request.host.processes
+            + request.host.tokenizer
+            + self.bookkeeping_bytes
+            + self.pages.host_cache_bytes
+    }
+
+    /// What the memory goes to at its peak, for a message.
+    pub fn memory_parts(&self, request: &Request) -> Vec<(u64, &'static str)> {
+        let (host, banks) = (request.host, self.banks[0].bytes + self.banks[1].bytes);
+        let weights =
+            self.pages.pages.iter().filter(|page| page.is_weights() && page.home != Home::Source);
+        let weights: u64 =
+            weights.map(PlannedPage::span_bytes).sum::<u64>() + self.pages.expert_cache.bytes;
+        let working: u64 = self.banks.iter().map(|bank| bank.frames).sum::<u64>()
+            + self.pages.weight_window.bytes
+            + self.pages.demand_window.bytes
+            + self.pages.expert_window.bytes
+            + self.bookkeeping_bytes;
+        let mut parts = vec![(host.processes, "the program")];
+        if self.mode == DenseDiskStream
+            && host.tokenizer + working + MIB < host.tokenizer_peak.min(banks)
+        {
+            parts.push((host.tokenizer_peak, "loading the tokenizer"));
+        } else {
+            parts.extend([
+                (host.tokenizer, "the tokenizer"),
+                (working, "buffers and frames"),
+                (weights, "weights"),
+            ]);
+        }
+        parts.retain(|(bytes, _)| *bytes > 0);
+        parts
+    }
+}
+
+pub(super) fn best(models: &[Analysis<'_>], request: &Request) -> Result<Fit, Limit> {
+    let fit = roomiest(models, request)?;
+    Ok(wholly_in_sram(models, request, &fit).unwrap_or(fit))
+}
+
+/// A model that fits in SRAM with the same context gives up some scratch and chunk to stay there.
+fn wholly_in_sram(models: &[Analysis<'_>], request: &Request, fit: &Fit) -> Option<Fit> {
+    let pages = fit.pages.pages.iter().filter(|page| page.content != Content::Row);
+    let sram = request.sram.unwrap_or(u64::from(request.cores) * SRAM_PER_CORE);
+    if fit.mode != FullyResident
+        || fit.banks[1].bytes == 0
+        || pages.map(PlannedPage::span_bytes).sum::<u64>() >= sram
+    {
+        return None;
+    }
+    let request = &Request { hbm: Some(0), context: Some(fit.context), ..request.clone() };
+    (0..=LEANEST)
+        .filter_map(|halvings| Attempt { models, request, mode: fit.mode, halvings }.run().ok())
+        .find(|fit| fit.pages.host_cache_bytes + fit.pages.spill_bytes == 0)
+}
+
+fn roomiest(models: &[Analysis<'_>], request: &Request) -> Result<Fit, Limit> {
+    let attempt = |mode, halvings| Attempt { models, request, mode, halvings }.run();
+    if request.residency.is_none() {
+        // Resident weights are worth a shorter chunk, but not a cache that spills.
+        let spills_early = |fit: &Fit| fit.pages.spill_bytes > 0 && request.context.is_none();
+        let resident = (0..=3)
+            .filter_map(|halvings| attempt(FullyResident, halvings).ok())
+            .find(|fit| !spills_early(fit));
+        if let Some(fit) = resident {
+            return Ok(fit);
+        }
+    }
+    let mode = request.residency.unwrap_or(DenseDiskStream);
+    // Asked first, so that the smallest budget is the same whoever looks for it.
+    let leanest = leanest(models, request)?;
+    Ok((0..LEANEST).find_map(|halvings| attempt(mode, halvings).ok()).unwrap_or(leanest))
+}
+
+pub(super) fn leanest(models: &[Analysis<'_>], request: &Request) -> Result<Fit, Limit> {
+    let mode = request.residency.unwrap_or(DenseDiskStream);
+    Attempt { models, request, mode, halvings: LEANEST }.run()
+}
+
+struct Attempt<'a> {
+    models: &'a [Analysis<'a>],
+    request: &'a Request,
+    mode: ExecutionResidency,
+    halvings: u32,
+}
+
+impl Attempt<'_> {
+    fn run(&self) -> Result<Fit, Limit> {
+        let Request { memory, host, cores, sequences, outputs, spare, .. } = *self.request;
+        let outputs =
+            outputs + if self.mode == FullyResident { 0 } else { spare.outputs >> self.halvings };
+        // The kernel's page tables and its index of shared memory take under 1% of what they map.
+        let ram = memory - memory / 128;
+        ram.checked_sub(host.processes + host.tokenizer_peak).ok_or(Limit::Memory)?;
+        let ram = ram.checked_sub(host.processes + host.tokenizer).ok_or(Limit::Memory)?;
+
+        let (scratch_bytes, [sram, hbm]) = self.scratch_and_banks();
+        let all_scratch = scratch_bytes * u64::from(cores);
+        let sram_left = sram.checked_sub(all_scratch).ok_or(Limit::Sram)?;
+        let (main_limit, usable) =
+            if hbm == 0 { (Limit::Sram, ram.min(sram_left)) } else { (Limit::Hbm, ram.min(hbm)) };
+
+        let context = self.context(usable);
+        let short = StepShape { rows: sequences.max(outputs), outputs };
+        let long = self.longest_step(short, context, (usable / 6) >> self.halvings);
+        let for_buffers = if hbm == 0 { u64::MAX } else { sram_left };
+        let programs = self
+            .models
+            .iter()
+            .flat_map(|model| [short, long].map(|shape| buffers::place(model, shape, for_buffers)));
+        let programs: Vec<_> = programs.collect();
+
+        let marks = spare.marks || outputs > sequences;
+        let sizes = SetSizes { context, sequences, marks, chunk: long.rows };
+        let set_pages: u64 = self.models.iter().map(|model| sizes.all_pages(model.graph())).sum();
+        if set_pages > MOST_PAGES {
+            return Err(Limit::Memory);
+        }
+        let page_bytes = self.page_bytes(usable);
+        let inventory = Inventory::new(self.models, page_bytes, sizes);
+        let bookkeeping_bytes = self.bookkeeping_bytes(&inventory);
+
+        let mut banks = [(0, all_scratch), (1, 0)].map(|(bank, buffers)| {
+            let end =
+                buffers + programs.iter().map(|program| program.bytes[bank]).max().unwrap_or(0);
+            BankPlan { buffers, frames: end, bytes: end }
+        });
+        if banks[0].frames > sram || banks[1].frames > hbm {
+            return Err(main_limit);
+        }
+        let free = [(0, sram), (1, hbm)]
+            .map(|(bank, cap)| banks[bank].frames.next_multiple_of(BLOCK_BYTES)..cap);
+        let space = Space {
+            ram: ram
+                .checked_sub(bookkeeping_bytes + free[0].start + free[1].start)
+                .ok_or(Limit::Memory)?,
+            banks: free.clone(),
+            host: 0..self.request.host_cache.unwrap_or(u64::MAX),
+        };
+        let housing = Housing {
+            request: self.request,
+            mode: self.mode,
+            ranking: Ranking::new(self.models, &inventory, sizes),
+            pages: inventory.pages,
+            space,
+            main_limit,
+            state_share: self.state_share(usable),
+            weight_window: (WINDOW_PAGES * page_bytes).min((usable / 6) >> self.halvings),
+            demand_window: DEMAND_WINDOW_BYTES.min(usable / 16) >> self.halvings,
+        };
+        let (pages, space) = housing.settle()?;
+        for ((bank, before), after) in banks.iter_mut().zip(free).zip(space.banks) {
+            bank.bytes = if after.start > before.start { after.start } else { bank.frames };
+        }
+
+        let mode = self.request.residency.unwrap_or_else(|| mode_of(&pages.pages));
+        let (chunk, kv_blocks, models) = (long.rows, sizes.kv_blocks() as u32, inventory.models);
+        Ok(Fit {
+            mode,
+            context,
+            chunk,
+            kv_blocks,
+            scratch_bytes,
+            programs,
+            banks,
+            pages,
+            models,
+            bookkeeping_bytes,
+        })
+    }
+
+    /// Each core's scratch, and the caps on SRAM and HBM.
+    fn scratch_and_banks(&self) -> (u64, [u64; 2]) {
+        let (request, cores) = (self.request, u64::from(self.request.cores));
+        let least = self
+            .models
+            .iter()
+            .map(|model| model.scratch_bytes)
+            .max()
+            .unwrap_or(0)
+            .next_multiple_of(64);
+        let sram = request.sram.unwrap_or(cores * SRAM_PER_CORE.max(2 * least));
+        let hbm = request.hbm.unwrap_or(u64::MAX);
+        // Without HBM, most of SRAM is needed for frames.
+        let share = if hbm == 0 { sram / 4 } else { sram / 4 * 3 };
+        let wish = (share.min(request.memory / 16) / cores).min(MOST_SCRATCH)
+            >> self.halvings.saturating_sub(3);
+        (least.max(wish / 64 * 64), [sram, hbm])
+    }
+
+    fn context(&self, usable: u64) -> u32 {
+        self.request.context.unwrap_or_else(|| {
+            let sets = self.models.iter().flat_map(|model| &model.graph().page_sets);
+            let caches = sets.filter(|set| matches!(set.kind, PageSetKind::KvCache { .. }));
+            let block_bytes: u64 =
+                caches.map(|set| u64::from(set.page_bytes).next_multiple_of(BLOCK_BYTES)).sum();
+            // Sequences draw on one pool of blocks, and few are ever full.
+            let blocks = self.state_share(usable) / block_bytes.max(1);
+            let held = (blocks * KV_BLOCK_POSITIONS as u64)
+                .clamp(LEAST_DEFAULT_CONTEXT.into(), DEFAULT_CONTEXT.into());
+            let trained = self.models.iter().map(|model| model.workload.max_positions).min();
+            [Some(held as u32), trained, self.request.longest_sequence]
+                .into_iter()
+                .flatten()
+                .min()
+                .unwrap_or(1)
+        })
+    }
+
+    /// State is housed before any weight up to this much: a quarter of the budget.
+    fn state_share(&self, usable: u64) -> u64 {
+        let is_capped = usable < self.request.memory / 2;
+        (if is_capped { usable } else { self.request.memory }) / 4
+    }
+
+    /// The longest chunk of a prompt whose buffers can fit in `allowance`.
+    fn longest_step(&self, short: StepShape, context: u32, allowance: u64) -> StepShape {
+        let most = if self.mode == FullyResident { RESIDENT_CHUNK } else { STREAMED_CHUNK }
+            >> self.halvings;
+        let prompt =
+            self.request.longest_prompt.unwrap_or(context.saturating_mul(self.request.sequences));
+        let fits = |rows| {
+            self.models
+                .iter()
+                .all(|model| buffers::lower_bound(model, StepShape { rows, ..short }) <= allowance)
+        };
+        let candidates: Vec<u32> = (1..=most.min(prompt)).collect();
+        let longest = (candidates.partition_point(|&rows| fits(rows)) as u32).max(1);
+        // The same number of passes, with the least memory.
+        let rows = self
+            .request
+            .longest_prompt
+            .map_or(longest, |prompt| prompt.div_ceil(prompt.div_ceil(longest).max(1)));
+        StepShape { rows: rows.max(short.rows), ..short }
+    }
+
+    fn page_bytes(&self, usable: u64) -> u64 {
+        let weights = self.models.iter().flat_map(|model| &model.graph().weights);
+        let total: u64 = weights.map(Weight::bytes).sum();
+        let wish = if self.mode == FullyResident {
+            PAGE_BYTES
+        } else {
+            PAGE_BYTES.min(usable / (6 * WINDOW_PAGES)) >> self.halvings
+        };
+        // Below this size, the records of more pages cost more than a window of smaller ones saves.
+        let cheapest = (total * PAGE_RECORD_BYTES / LEAST_WINDOW_PAGES).isqrt().min(usable / 16);
+        wish.max(cheapest).max(LEAST_PAGE_BYTES).max(total / MOST_WEIGHT_PAGES)
+    }
+
+    /// The sizes are those of the host's and the tables' records, rounded up.
+    fn bookkeeping_bytes(&self, inventory: &Inventory) -> u64 {
+        let graphs = self.models.iter().map(Analysis::graph);
+        // The host reads one row at a time, and the sampler ranks a copy of it.
+        let results = 3;
+        let per_graph = graphs.map(|graph| {
+            1024 * graph.ops.len() as u64 + 4 * u64::from(graph.result.width) * results
+        });
+        per_graph.sum::<u64>() + PAGE_RECORD_BYTES * inventory.pages.len() as u64 + 16 * KIB
+    }
+}
+
+fn mode_of(pages: &[PlannedPage]) -> ExecutionResidency {
+    match pages.iter().filter(|page| page.is_weights()).map(|page| page.home.tier()).max() {
+        Some(Tier::Disk) => DenseDiskStream,
+        Some(Tier::Host) => LayerwiseHost,
+        _ => FullyResident,
+    }
+}

@@ -1,0 +1,128 @@
+//! The operations of a mixture of experts.
+
+use forebay_shared::program::{
+    Announce, Choice, Dispatch, ExpertBias, ExpertGate, ExpertMatMul, Gating, Mix, Route, Routing,
+    Rows, Segments, Select, slots_width,
+};
+
+use super::{Builder, Input};
+use crate::graph::{Merge, View, WeightId};
+
+/// A stack of matrices with one for each expert, and the stack of their biases.
+#[derive(Clone, Copy, Debug)]
+pub struct ExpertProjection {
+    pub stack: WeightId,
+    pub bias: Option<WeightId>,
+}
+
+/// The experts of one layer. Each computes `down(gating(gate, up))`.
+#[derive(Clone, Copy, Debug)]
+pub struct ExpertStacks {
+    pub gate: ExpertProjection,
+    /// `None` if the rows of `gate` take turns: one of the gate's, then one of these.
+    pub up: Option<ExpertProjection>,
+    pub down: ExpertProjection,
+    pub gating: Gating,
+}
+
+impl Builder {
+    /// Picks `choices` experts for each row of `logits`.
+    pub fn route(
+        &mut self,
+        logits: View,
+        choices: u32,
+        routing: Routing,
+        choice_bias: Option<WeightId>,
+    ) -> Segments {
+        let out = self.value("routes", self.rows(logits), choices * Choice::WORDS);
+        self.push(Route {
+            logits,
+            choice_bias: choice_bias.unwrap_or(WeightId::NONE),
+            routing,
+            out,
+        });
+        Segments { routes: out, first: 0, experts: logits.width }
+    }
+
+    /// Has the chosen experts paged in. What comes between this and [`experts`](Self::experts) runs
+    /// while they arrive. For routes that follow from [`select_guess`](Self::select_guess) it is
+    /// only a hint.
+    pub fn announce(&mut self, segments: Segments, stacks: &ExpertStacks) {
+        self.push(Announce { segments, stack: stacks.gate.stack });
+    }
+
+    /// The rows that want a result, in steps that read experts ahead. What follows from them is
+    /// skipped in all others.
+    pub fn select_guess(&mut self, input: View) -> View {
+        let out = self.value("guess", Rows::GUESS, input.width);
+        self.push(Select { input, out });
+        out
+    }
+
+    /// The output of each choice, in a slot of its own.
+    pub fn experts(&mut self, segments: Segments, input: &Input, stacks: &ExpertStacks) -> View {
+        let format = |this: &Self, of: ExpertProjection| {
+            this.weights[of.stack.index()].ty.activation_format()
+        };
+        let dispatch = |this: &mut Self, to: ExpertProjection| {
+            let (out, format_code) = this.packed_slots(segments, to.stack);
+            this.push(Dispatch {
+                segments,
+                input: input.values,
+                norm: input.norm,
+                format_code,
+                out,
+            });
+            out
+        };
+        let packed = dispatch(self, stacks.gate);
+        let gate = self.project("expert_gate", segments, packed, stacks.gate);
+        let up = stacks.up.map_or(gate, |up| {
+            let is_shared = format(self, up) == format(self, stacks.gate);
+            let packed = if is_shared { packed } else { dispatch(self, up) };
+            self.project("expert_up", segments, packed, up)
+        });
+        let (out, format_code) = self.packed_slots(segments, stacks.down.stack);
+        self.push(ExpertGate { segments, gate, up, gating: stacks.gating, format_code, out });
+        self.project("expert_down", segments, out, stacks.down)
+    }
+
+    /// Merges `scale` times each row's weighted sum of its `parts` into `out`.
+    pub fn mix_into(
+        &mut self,
+        out: View,
+        merge: Merge,
+        segments: Segments,
+        parts: View,
+        scale: f32,
+    ) {
+        self.push(Mix { routes: segments.routes, parts, out, merge, scale });
+    }
+
+    fn project(
+        &mut self,
+        name: &str,
+        segments: Segments,
+        packed: View,
+        by: ExpertProjection,
+    ) -> View {
+        let out = self.slots(name, segments, self.weights[by.stack.index()].rows);
+        self.push(ExpertMatMul { segments, packed, stack: by.stack, out });
+        if let Some(stack) = by.bias {
+            self.push(ExpertBias { segments, values: out, stack });
+        }
+        out
+    }
+
+    /// Slots for the input of `stack`, and the code of their format.
+    fn packed_slots(&mut self, segments: Segments, stack: WeightId) -> (View, u32) {
+        let weight = &self.weights[stack.index()];
+        let format = weight.ty.activation_format();
+        let words = format.packed_row_bytes(weight.columns as usize) / 4;
+        (self.slots("expert_packed", segments, words as u32), format as u32)
+    }
+
+    fn slots(&mut self, name: &str, segments: Segments, width: u32) -> View {
+        self.value(name, self.rows(segments.routes), slots_width(segments.choices(), width))
+    }
+}

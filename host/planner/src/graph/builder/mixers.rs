@@ -1,0 +1,93 @@
+//! The operations of latent attention and of the gated delta rule.
+
+use forebay_shared::program::{DeltaRule, Extract, LatentAttention, MatMulHeads, Rows};
+use forebay_shared::weight::latent_block_bytes;
+
+use super::Builder;
+use crate::graph::{PageSetKind, View, WeightId};
+
+/// The settings of one layer with the delta rule. Head counts follow from its operands.
+#[derive(Clone, Copy, Debug)]
+pub struct DeltaSpec {
+    pub key_dim: u32,
+    /// How fast each value head fades.
+    pub rates: WeightId,
+    /// Whether `rates` are logarithms, and not negatives.
+    pub log_rates: bool,
+    /// Whether value heads take the key heads in turn, and neighbours do not share one.
+    pub in_turn: bool,
+}
+
+impl Builder {
+    /// Takes `input` as equal groups, each of parts as wide as `widths`. Gives the first part of
+    /// all groups, then the second part of all, and so on.
+    pub fn ungroup<const N: usize>(&mut self, name: &str, input: View, widths: [u32; N]) -> View {
+        let groups = input.width / widths.iter().sum::<u32>();
+        let (all, mut first) = (self.value(name, self.rows(input), input.width), 0);
+        for width in widths {
+            let out = all.columns(groups * first, groups * width);
+            self.push(Extract { input, out, groups, first });
+            first += width;
+        }
+        all
+    }
+
+    /// Each head of `input` times its own matrix of the stack `weight`.
+    pub fn linear_heads(
+        &mut self,
+        name: &str,
+        input: View,
+        weight: WeightId,
+        transposed: bool,
+    ) -> View {
+        let stack = &self.weights[weight.index()];
+        let width =
+            stack.matrices.len() as u32 * if transposed { stack.columns } else { stack.rows };
+        let out = self.value(name, self.rows(input), width);
+        self.push(MatMulHeads { input, weight, out, transposed: transposed.into() });
+        out
+    }
+
+    /// Causal attention over a cache of its own that holds only `latent`. Each head of `query`,
+    /// followed by its head of `rotary_query`, is as wide as that.
+    pub fn latent_attention(
+        &mut self,
+        [query, rotary_query]: [View; 2],
+        latent: View,
+        scale: f32,
+    ) -> View {
+        let heads = (query.width + rotary_query.width) / latent.width;
+        let page_bytes = latent_block_bytes(latent.width as usize) as u32;
+        let cache = self.page_set("latents", page_bytes, PageSetKind::KvCache { window: None });
+        let out = self.value("attention", Rows::STEP, query.width);
+        let softmax = self.value("softmax", Rows::STEP, 2 * heads);
+        self.push(LatentAttention { query, rotary_query, latent, out, softmax, cache, scale });
+        out
+    }
+
+    /// The delta rule over a state of its own. `input` ends with `values` columns of values.
+    pub fn delta_rule(
+        &mut self,
+        input: View,
+        values: u32,
+        [strength, time]: [View; 2],
+        spec: DeltaSpec,
+    ) -> View {
+        let DeltaSpec { key_dim, rates, log_rates, in_turn } = spec;
+        let state = self.page_set("delta", 4 * key_dim * values, PageSetKind::Recurrent);
+        let out = self.value("recalled", Rows::STEP, values);
+        let (log_rates, in_turn) = (log_rates.into(), in_turn.into());
+        self.push(DeltaRule {
+            input,
+            strength,
+            time,
+            out,
+            rates,
+            state,
+            key_dim,
+            log_rates,
+            in_turn,
+        });
+        out
+    }
+}

@@ -1,0 +1,113 @@
+//! Gives offsets to blocks whose lives are known, so that no two that live at once overlap.
+//!
+//! First fit, largest first, often reaches the lower bound. Where it does not, a [`search`] takes over.
+
+mod search;
+mod skyline;
+#[cfg(test)]
+mod tests;
+
+use std::cmp::Reverse;
+use std::ops::Range;
+
+use self::search::Search;
+
+/// The layers of a model are alike, and a few attempts reach their bound.
+const PLANNING_ATTEMPTS: u32 = 12;
+
+/// A block that is live during `life`, which is never empty.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Block {
+    pub life: Range<u32>,
+    pub bytes: u64,
+}
+
+impl Block {
+    fn meets(&self, other: &Self) -> bool {
+        self.life.start < other.life.end && other.life.start < self.life.end
+    }
+}
+
+/// The most blocks, and the most bytes, that are live at one time.
+pub fn lower_bound(blocks: &[Block]) -> (u32, u64) {
+    let mut events: Vec<_> = blocks
+        .iter()
+        .flat_map(|block| {
+            [(block.life.start, true, block.bytes), (block.life.end, false, block.bytes)]
+        })
+        .collect();
+    events.sort_unstable();
+    let (mut live, mut most) = ((0, 0), (0, 0));
+    for (_, is_birth, bytes) in events {
+        live = if is_birth { (live.0 + 1, live.1 + bytes) } else { (live.0 - 1, live.1 - bytes) };
+        most = (most.0.max(live.0), most.1.max(live.1));
+    }
+    most
+}
+
+/// Takes the blocks in `order` and puts each as low as it can go. One that would end above
+/// `capacity` gets no offset.
+pub(super) fn first_fit(blocks: &[Block], order: &[usize], capacity: u64) -> Vec<Option<u64>> {
+    let mut offsets = vec![None; blocks.len()];
+    let mut by_offset: Vec<(u64, &Block)> = Vec::with_capacity(order.len());
+    for &index in order {
+        let (block, mut offset) = (&blocks[index], 0);
+        for (start, other) in by_offset.iter().filter(|(_, other)| other.meets(block)) {
+            if offset + block.bytes <= *start {
+                break;
+            }
+            offset = offset.max(start + other.bytes);
+        }
+        if offset + block.bytes <= capacity {
+            by_offset
+                .insert(by_offset.partition_point(|(start, _)| *start <= offset), (offset, block));
+            offsets[index] = Some(offset);
+        }
+    }
+    offsets
+}
+
+/// An offset for each block.
+#[derive(Clone, Debug, Default)]
+pub struct Packing {
+    pub offsets: Vec<u64>,
+    /// The memory that they take.
+    pub height: u64,
+}
+
+impl Packing {
+    pub(super) fn new(blocks: &[Block], offsets: Vec<u64>) -> Self {
+        let ends = offsets.iter().zip(blocks).map(|(offset, block)| offset + block.bytes);
+        Self { height: ends.max().unwrap_or(0), offsets }
+    }
+}
+
+/// Packs towards the lower bound. Its effort is counted and not timed, so every run plans alike.
+pub(super) fn pack(blocks: &[Block]) -> Packing {
+    let mut attempts = 0..PLANNING_ATTEMPTS;
+    pack_within(blocks, 0, || attempts.next().is_some())
+}
+
+/// The lowest packing found by the time that one is no higher than `goal` or the lower bound, or
+/// `has_time` says no. It is asked before each attempt, which takes some milliseconds.
+pub fn pack_within(blocks: &[Block], goal: u64, mut has_time: impl FnMut() -> bool) -> Packing {
+    let (mut best, goal) = (largest_first(blocks), goal.max(lower_bound(blocks).1));
+    let mut search = None;
+    // The goal may be impossible, so every other attempt only tries to gain a share of the gap.
+    for share in [1, 2, 1, 4, 1, 16].into_iter().cycle() {
+        if best.height <= goal || !has_time() {
+            break;
+        }
+        let capacity = best.height - (best.height - goal).div_ceil(share);
+        if let Some(offsets) = search.get_or_insert_with(|| Search::new(blocks)).attempt(capacity) {
+            best = Packing::new(blocks, offsets);
+        }
+    }
+    best
+}
+
+fn largest_first(blocks: &[Block]) -> Packing {
+    let mut order: Vec<_> = (0..blocks.len()).collect();
+    order.sort_by_key(|&index| Reverse((blocks[index].bytes, blocks[index].life.len())));
+    Packing::new(blocks, first_fit(blocks, &order, u64::MAX).into_iter().flatten().collect())
+}

@@ -1,0 +1,160 @@
+//! Seeded random graphs, and random budgets for them.
+
+use forebay_planner::Request;
+use forebay_planner::graph::{
+    AttentionSpec, Builder, ExpertProjection, ExpertStacks, Function, Graph, Input, Location,
+    Merge, Norm, Stored, View, Weight, WeightId,
+};
+use forebay_shared::plan::ExecutionResidency::{DenseDiskStream, FullyResident, LayerwiseHost};
+use forebay_shared::program::{Gating, Routing, Scoring};
+use forebay_shared::size::{KIB, MIB};
+use forebay_shared::weight::WeightType;
+
+use super::request;
+
+/// SplitMix64.
+pub struct Dice(pub u64);
+
+impl Dice {
+    pub fn below(&mut self, bound: usize) -> usize {
+        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let mixed = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let mixed = (mixed ^ (mixed >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+        ((mixed ^ (mixed >> 31)) % bound as u64) as usize
+    }
+
+    pub fn pick<T: Copy>(&mut self, options: &[T]) -> T {
+        options[self.below(options.len())]
+    }
+
+    /// One of `options`, unless there is none.
+    pub fn any<T: Copy>(&mut self, options: impl IntoIterator<Item = T>) -> Option<T> {
+        let options: Vec<_> = options.into_iter().collect();
+        (!options.is_empty()).then(|| self.pick(&options))
+    }
+}
+
+/// A builder whose weights follow each other in one file, at odd offsets.
+#[derive(Default)]
+pub struct Sketch {
+    pub builder: Builder,
+    end: u64,
+}
+
+impl Sketch {
+    pub fn weight(&mut self, ty: WeightType, rows: u32, columns: u32) -> WeightId {
+        self.stack(1, ty, rows, columns)
+    }
+
+    fn stack(&mut self, count: u32, ty: WeightType, rows: u32, columns: u32) -> WeightId {
+        let (name, bytes) = (
+            format!("weight@{}", self.end),
+            u64::from(rows) * ty.row_bytes(columns as usize) as u64,
+        );
+        let matrix = |_| {
+            self.end += 6 + bytes;
+            Stored { data: Location { file: 0, offset: self.end - bytes }, scales: None }
+        };
+        let weight = Weight { name, ty, rows, columns, matrices: (0..count).map(matrix).collect() };
+        self.builder.weight(weight)
+    }
+
+    pub fn embed(&mut self, width: u32) -> View {
+        let table = self.weight(WeightType::Bf16, 100, width);
+        self.builder.embed(table, 1.0)
+    }
+
+    pub fn linear(&mut self, name: &str, input: View, ty: WeightType, rows: u32) -> View {
+        let weight = self.weight(ty, rows, input.width);
+        self.builder.linear(name, &mut Input::new(input), weight, 1.0)
+    }
+
+    pub fn attend(&mut self, query: View, window: Option<u32>) -> View {
+        let both = self.linear("key_value", query, WeightType::Bf16, 64);
+        let spec = AttentionSpec { head_dim: 32, scale: 1.0, window, sinks: None };
+        self.builder.attention(query, both.columns(0, 32), both.columns(32, 32), spec)
+    }
+
+    pub fn convolve(&mut self, values: View) {
+        let taps = self.weight(WeightType::F32, 1, 3 * values.width);
+        self.builder.convolve(values, taps);
+    }
+
+    /// Adds the mix of two of `count` experts to `values`.
+    pub fn mix_experts(&mut self, values: View, count: u32, ty: WeightType) {
+        let logits = self.linear("router", values, WeightType::F32, count);
+        let routes = self.builder.route(logits, 2, Routing::new(Scoring::SOFTMAX, true), None);
+        let [gate, up, down] =
+            [(32, values.width), (32, values.width), (values.width, 32)].map(|(rows, columns)| {
+                ExpertProjection { stack: self.stack(count, ty, rows, columns), bias: None }
+            });
+        let stacks =
+            ExpertStacks { gate, up: Some(up), down, gating: Gating::plain(Function::SILU) };
+        self.builder.announce(routes, &stacks);
+        let parts = self.builder.experts(routes, &Input::new(values), &stacks);
+        self.builder.mix_into(values, Merge::ADD, routes, parts, 1.0);
+    }
+
+    pub fn finish(mut self, last: View) -> Graph {
+        let selected = self.builder.select_outputs(last);
+        let result = self.linear("logits", selected, WeightType::Bf16, 100);
+        self.builder.finish(result)
+    }
+}
+
+/// Each operation takes any earlier value, so lives cross in ways that no model has.
+pub fn random_graph(dice: &mut Dice) -> Graph {
+    const WIDTHS: [u32; 6] = [32, 64, 96, 160, 256, 512];
+    const TYPES: [WeightType; 4] =
+        [WeightType::F32, WeightType::Bf16, WeightType::Q8_0, WeightType::Q4_0];
+    let mut sketch = Sketch::default();
+    let mut values = vec![sketch.embed(dice.pick(&WIDTHS))];
+    for _ in 0..2 + dice.below(20) {
+        let (value, other) = (dice.pick(&values), dice.pick(&values));
+        match dice.below(11) {
+            0..3 => {
+                values.push(sketch.linear("product", value, dice.pick(&TYPES), dice.pick(&WIDTHS)))
+            }
+            3 => values.push(sketch.attend(value, dice.pick(&[None, Some(40)]))),
+            4 => sketch.convolve(value),
+            7 => sketch.mix_experts(value, dice.pick(&[2, 5]), dice.pick(&TYPES)),
+            5 => sketch.builder.activate(value, Function::SILU),
+            6 => {
+                let gains = sketch.weight(WeightType::F32, 1, value.width);
+                sketch.builder.normalize(value, Norm::rms(gains, 1e-5));
+            }
+            _ if value == other => values.push(sketch.builder.copy("copy", value)),
+            _ => {
+                sketch.builder.combine(value.columns(0, 32), Merge::ADD, other.columns(0, 32), 1.0)
+            }
+        }
+    }
+    sketch.finish(dice.pick(&values))
+}
+
+/// It may be too small.
+pub fn random_request(dice: &mut Dice) -> Request {
+    let sequences = dice.pick(&[1, 1, 3]);
+    Request {
+        memory: dice.pick(&[MIB, 2 * MIB, 8 * MIB, 256 * MIB]),
+        sram: dice.pick(&[None, Some(96 * KIB), Some(300 * KIB), Some(8 * MIB)]),
+        hbm: dice.pick(&[None, None, Some(0), Some(400 * KIB), Some(MIB)]),
+        host_cache: dice.pick(&[None, Some(0), Some(200 * KIB)]),
+        residency: dice.pick(&[
+            None,
+            None,
+            Some(FullyResident),
+            Some(LayerwiseHost),
+            Some(DenseDiskStream),
+        ]),
+        chips: dice.pick(&[1, 1, 1, 2, 3]),
+        cores: dice.pick(&[1, 2, 3]),
+        context: Some(dice.pick(&[8, 33, 200])),
+        longest_prompt: dice.pick(&[None, Some(7), Some(48)]),
+        sequences,
+        outputs: sequences + dice.pick(&[0, 2]),
+        spare: Default::default(),
+        machines: 1,
+        ..request()
+    }
+}

@@ -1,0 +1,105 @@
+//! What gets the fast tiers when they are scarce.
+
+use forebay_planner::graph::{Function, Graph, Merge};
+use forebay_planner::{Request, plan};
+use forebay_shared::plan::{ExecutionResidency, Placement, Plan, Role, Tier};
+use forebay_shared::size::{KIB, MIB};
+use forebay_shared::weight::WeightType;
+
+use super::graphs::Sketch;
+use super::{request, workload};
+
+fn plan_of(graph: &Graph, request: Request) -> Plan {
+    plan(&[workload(graph)], &request).unwrap().plan.into_inner()
+}
+
+fn bytes_where(plan: &Plan, wanted: impl Fn(&Placement) -> bool) -> u64 {
+    plan.residency.placements().filter(|part| wanted(part)).map(|part| part.bytes).sum()
+}
+
+/// Layers of 256 KiB of weights each.
+fn stack(layers: u32) -> Graph {
+    let mut sketch = Sketch::default();
+    let mut hidden = sketch.embed(256);
+    for _ in 0..layers {
+        hidden = sketch.linear("hidden", hidden, WeightType::F32, 256);
+        hidden = sketch.attend(hidden, None);
+    }
+    sketch.finish(hidden)
+}
+
+#[test]
+fn a_model_that_fits_in_sram_stays_there() {
+    // Scratch of the usual size would leave a quarter of the 2 MiB.
+    let plan = plan_of(&stack(3), request());
+    assert_eq!((plan.residency.hbm_bytes, plan.residency.off_chip.len()), (0, 0));
+    assert_eq!(plan.residency.on_chip(0).count(), plan.residency.placements().count());
+}
+
+#[test]
+fn a_chip_without_hbm_streams_through_sram() {
+    let tight = Request { sram: Some(512 * KIB), hbm: Some(0), host_cache: Some(0), ..request() };
+    let plan = plan_of(&stack(16), tight);
+    assert_eq!(
+        (plan.residency.mode, plan.residency.hbm_bytes),
+        (ExecutionResidency::DenseDiskStream, 0)
+    );
+    assert!(
+        bytes_where(&plan, |part| part.role == Role::Weight && part.tier == Tier::Disk) > 4 * MIB
+    );
+}
+
+#[test]
+fn the_reserve_is_what_the_larger_program_takes() {
+    let plan = plan_of(&stack(16), Request { sram: Some(16 * MIB), ..request() });
+    let [decode, prefill] = [0, 1].map(|program| plan.memory[program].peak_memory_bytes);
+    let scratch = 2 * u64::from(plan.chips[0].plan.scratch_bytes);
+    assert!(decode < prefill);
+    assert_eq!(plan.residency.reserve[0].sram_bytes, scratch + prefill);
+}
+
+#[test]
+fn state_that_moves_most_gets_the_fastest_tier() {
+    let mut sketch = Sketch::default();
+    let hidden = sketch.embed(256);
+    sketch.builder.scope("local");
+    let hidden = sketch.attend(hidden, Some(32));
+    sketch.builder.scope("global");
+    let hidden = sketch.attend(hidden, None);
+    sketch.convolve(hidden);
+    // Too large for SRAM, so that the whole model cannot move there.
+    sketch.linear("unused", hidden, WeightType::F32, 1024);
+    let graph = sketch.finish(hidden);
+
+    // Each cache takes 256 KiB.
+    let scarce =
+        Request { sram: Some(MIB), context: Some(2048), longest_prompt: Some(1), ..request() };
+    let plan = plan_of(&graph, scarce);
+    let [local, global, recurrent] = ["local.kv", "global.kv", "global.convolution"].map(|name| {
+        let tensor = plan.names.find(name).unwrap();
+        bytes_where(&plan, |part| part.tensor == tensor && part.tier == Tier::Sram)
+    });
+    assert_eq!(local, 0, "each of its blocks is read by 64 tokens only");
+    assert!(global > 0 && recurrent > 0, "{global} and {recurrent} bytes");
+}
+
+#[test]
+fn the_intermediate_that_is_used_least_is_the_one_spilled() {
+    let mut sketch = Sketch::default();
+    let idle = sketch.embed(1024);
+    let busy = sketch.builder.copy("busy", idle);
+    (0..8).for_each(|_| sketch.builder.activate(busy, Function::SILU));
+    sketch.builder.combine(busy, Merge::ADD, idle, 1.0);
+    // Too large for SRAM, so that the whole model cannot move there.
+    sketch.linear("unused", busy.columns(0, 512), WeightType::F32, 512);
+    let graph = sketch.finish(busy);
+
+    // Scratch leaves 256 KiB, and each of the two takes 192.
+    let plan = plan_of(
+        &graph,
+        Request { sram: Some(MIB), hbm: Some(64 * MIB), longest_prompt: Some(48), ..request() },
+    );
+    let tier = |program, name| plan.residency.tier_of(program, plan.names.find(name).unwrap());
+    assert_eq!([tier(1, "busy"), tier(1, "hidden")], [Some(Tier::Sram), Some(Tier::Hbm)]);
+    assert_eq!(tier(0, "hidden"), Some(Tier::Sram));
+}

@@ -1,0 +1,132 @@
+//! What a checkpoint says about using its tokenizer: special tokens, stop tokens and chat template.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use forebay_checkpoint::{Checkpoint, GgufMetadata, read_json};
+use serde_json::Value;
+
+use super::bpe::Bpe;
+use super::chat::ChatTemplate;
+use super::template_limits::MOST_TEMPLATE_BYTES;
+use super::{TextError, source};
+
+/// Each special token's name in templates, and in GGUF keys.
+const SPECIAL_TOKENS: [(&str, &str); 6] = [
+    ("bos_token", "bos"),
+    ("eos_token", "eos"),
+    ("unk_token", "unknown"),
+    ("sep_token", "seperator"),
+    ("pad_token", "padding"),
+    ("mask_token", "mask"),
+];
+
+/// A GGUF often names one stop token where `generation_config.json` had several. These are the
+/// others, in Llama 3, ChatML, Gemma, Phi-3 and gpt-oss.
+const TURN_ENDS: [&str; 9] = [
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|end_of_text|>",
+    "<|im_end|>",
+    "<|endoftext|>",
+    "<end_of_turn>",
+    "<|end|>",
+    "<|return|>",
+    "<|call|>",
+];
+
+pub(super) struct Config {
+    pub stop_tokens: Vec<u32>,
+    pub template: Option<ChatTemplate>,
+}
+
+impl Config {
+    pub fn read(checkpoint: &Checkpoint, bpe: &Bpe) -> Result<Self, TextError> {
+        match source::embedded(checkpoint) {
+            Some(metadata) => Ok(Self::from_gguf(metadata, bpe)),
+            None => Self::from_folder(checkpoint.folder(), bpe),
+        }
+    }
+
+    fn from_gguf(metadata: &GgufMetadata, bpe: &Bpe) -> Self {
+        let id = |name: &str| {
+            u32::try_from(metadata.integer(&format!("tokenizer.ggml.{name}_token_id"))?).ok()
+        };
+        let template = metadata.string("tokenizer.chat_template").map(|text| {
+            let special_tokens = SPECIAL_TOKENS.iter().filter_map(|&(name, key)| {
+                Some((name, String::from_utf8_lossy(bpe.piece(id(key)?)).into_owned()))
+            });
+            ChatTemplate::new(metadata.file().path.clone(), text, special_tokens.collect())
+        });
+
+        // In gpt-oss `<|end|>` closes a message inside the turn.
+        let goes_on = |piece: &str| piece == "<|end|>" && bpe.token(b"<|return|>").is_some();
+        let turn_ends = TURN_ENDS.iter().filter(|piece| !goes_on(piece));
+        let mut stop_tokens: Vec<u32> = ["eos", "eot", "eom"].into_iter().filter_map(id).collect();
+        stop_tokens.extend(turn_ends.filter_map(|piece| bpe.token(piece.as_bytes())));
+        stop_tokens.sort_unstable();
+        stop_tokens.dedup();
+        Self { stop_tokens, template }
+    }
+
+    fn from_folder(folder: &Path, bpe: &Bpe) -> Result<Self, TextError> {
+        let config = read_or_null(&folder.join("tokenizer_config.json"))?;
+        let map = read_or_null(&folder.join("special_tokens_map.json"))?;
+        let special_tokens: BTreeMap<_, _> = SPECIAL_TOKENS
+            .iter()
+            .filter_map(|&(name, _)| {
+                let content =
+                    |token: &Value| Some(token.as_str().or(token["content"].as_str())?.into());
+                Some((name, content(&config[name]).or(content(&map[name]))?))
+            })
+            .collect();
+
+        let eos =
+            special_tokens.get("eos_token").and_then(|eos: &String| bpe.token(eos.as_bytes()));
+        let template = find_template(folder, &config)?
+            .map(|(path, text)| ChatTemplate::new(path, &text, special_tokens));
+        Ok(Self { stop_tokens: eos.into_iter().collect(), template })
+    }
+}
+
+/// Looks where transformers does, in its order.
+fn find_template(folder: &Path, config: &Value) -> Result<Option<(PathBuf, String)>, TextError> {
+    let path = folder.join("chat_template.jinja");
+    if path.symlink_metadata().is_ok() {
+        let text = match path.is_file() {
+            true => read_template(&path),
+            false => Err(io::Error::other("not a regular file")),
+        };
+        return match text {
+            Ok(text) => Ok(Some((path, text))),
+            Err(cause) => Err(TextError::Unreadable { path, reason: cause.to_string() }),
+        };
+    }
+    let template_in = |document: &Value, file: &str| {
+        let text = match &document["chat_template"] {
+            Value::Array(named) => &named.iter().find(|it| it["name"] == "default")?["template"],
+            single => single,
+        };
+        Some((folder.join(file), text.as_str()?.to_owned()))
+    };
+    let for_processor = read_or_null(&folder.join("chat_template.json"))?;
+    Ok(template_in(config, "tokenizer_config.json")
+        .or_else(|| template_in(&for_processor, "chat_template.json")))
+}
+
+/// Of a template that is too long, only enough to show that it is.
+fn read_template(path: &Path) -> io::Result<String> {
+    let mut bytes = Vec::new();
+    if File::open(path)?.take(MOST_TEMPLATE_BYTES as u64 + 1).read_to_end(&mut bytes)?
+        > MOST_TEMPLATE_BYTES
+    {
+        return Ok(String::from_utf8_lossy(&bytes).into_owned());
+    }
+    String::from_utf8(bytes).map_err(io::Error::other)
+}
+
+fn read_or_null(path: &Path) -> Result<Value, TextError> {
+    Ok(read_json(path).map_err(TextError::unreadable)?.unwrap_or_default())
+}

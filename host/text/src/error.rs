@@ -1,0 +1,45 @@
+//! What can be wrong with a tokenizer or a chat template, and what to do about each.
+
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+
+use forebay_checkpoint::CheckpointError;
+
+const USE_IDS: &str = "--tokens takes token ids, and needs no tokenizer";
+const USE_RAW: &str = "--raw sends the prompt as it is";
+
+/// Why text could not be turned into tokens.
+#[derive(Debug, thiserror::Error)]
+pub enum TextError {
+    #[error(
+        "{} has no tokenizer\n  put the model's tokenizer.json beside its weights; {USE_IDS}",
+        path.display()
+    )]
+    NoTokenizer { path: PathBuf },
+    #[error("{}: {reason}", path.display())]
+    Unreadable { path: PathBuf, reason: String },
+    #[error("{}: the tokenizer is damaged: {reason}\n  download or copy it again", path.display())]
+    Damaged { path: PathBuf, reason: String },
+    #[error("{}: the tokenizer's {what} is not supported\n  {USE_IDS}", path.display())]
+    Unsupported { path: PathBuf, what: String },
+    #[error("the text could not be split into tokens: {reason}")]
+    Encoding { reason: String },
+    #[error("this model has no chat template\n  {USE_RAW}")]
+    NoChatTemplate,
+    #[error("the chat template of {} failed: {reason}\n  {USE_RAW}", path.display())]
+    Template { path: PathBuf, reason: String },
+}
+
+impl TextError {
+    pub(super) fn damaged(path: &Path, reason: impl Display) -> Self {
+        Self::Damaged { path: path.into(), reason: reason.to_string() }
+    }
+
+    pub(super) fn unsupported(path: &Path, what: impl Display) -> Self {
+        Self::Unsupported { path: path.into(), what: what.to_string() }
+    }
+
+    pub(super) fn unreadable(error: CheckpointError) -> Self {
+        Self::Unreadable { path: error.path, reason: error.defect.to_string() }
+    }
+}

@@ -1,0 +1,153 @@
+//! Rebuilds a tokenizer from GGUF metadata: byte-level BPE (`gpt2`) or SentencePiece (`llama`).
+
+use forebay_checkpoint::GgufMetadata;
+use tokenizers::AddedToken;
+use tokenizers::normalizers::{self, NFC, Prepend, Replace};
+
+use super::json_tables::MergeList;
+use super::word_patterns::WordPatterns;
+use super::{Frame, Source, Spelling};
+use crate::TextError;
+use crate::bpe::{MergeRule, Options};
+use crate::strings::Strings;
+
+pub(super) const TOKENS: &str = "tokenizer.ggml.tokens";
+const TOKEN_TYPES: &str = "tokenizer.ggml.token_type";
+const MERGES: &str = "tokenizer.ggml.merges";
+const SCORES: &str = "tokenizer.ggml.scores";
+
+// Token types, from the GGUF specification.
+const NORMAL: i64 = 1;
+const UNKNOWN: i64 = 2;
+const CONTROL: i64 = 3;
+const USER_DEFINED: i64 = 4;
+const UNUSED: i64 = 5;
+
+pub(super) fn read(metadata: &GgufMetadata) -> Result<Source, TextError> {
+    let path = &metadata.file().path;
+    let tokens = read_strings(metadata, TOKENS)?;
+    let types = metadata.integers(TOKEN_TYPES).map_err(TextError::unreadable)?;
+    let types = types.unwrap_or_else(|| vec![NORMAL; tokens.len()]);
+    if types.len() != tokens.len() {
+        return Err(TextError::damaged(path, format!("{TOKEN_TYPES} has the wrong length")));
+    }
+
+    let typed = || tokens.iter().zip(types.iter().copied());
+    let added = (0..).zip(typed()).filter(|(_, (_, kind))| (UNKNOWN..=USER_DEFINED).contains(kind));
+    let mut source = Source {
+        path: path.clone(),
+        pieces: typed().map(|(piece, kind)| if kind == UNUSED { "" } else { piece }).collect(),
+        rule: MergeRule::Ranked(Vec::new()),
+        options: Options::default(),
+        added: added
+            .map(|(id, (piece, kind))| {
+                (id, AddedToken::from(piece, kind != USER_DEFINED).normalized(false))
+            })
+            .collect(),
+        normalizer: None,
+        word_splitter: None,
+        frame: Frame::default(),
+        spelling: Spelling::default(),
+        scratch_bytes: heap_bytes(&tokens) + size_of_val(types.as_slice()),
+    };
+    drop(tokens);
+
+    let adds_bos = match metadata.string("tokenizer.ggml.model").unwrap_or_default() {
+        "gpt2" => read_byte_level(metadata, &mut source)?,
+        "llama" => read_sentencepiece(metadata, &types, &mut source).map(|()| true)?,
+        other => return Err(TextError::unsupported(path, format!("model {other:?}"))),
+    };
+    let framing = |name: &str, by_default: bool| {
+        let is_added = metadata.boolean(&format!("tokenizer.ggml.add_{name}_token"));
+        let id = metadata.integer(&format!("tokenizer.ggml.{name}_token_id"));
+        let id = id.and_then(|id| u32::try_from(id).ok());
+        id.filter(|_| is_added.unwrap_or(by_default)).into_iter().collect()
+    };
+    source.frame = Frame { before: framing("bos", adds_bos), after: framing("eos", false) };
+    Ok(source)
+}
+
+/// Returns whether this kind of tokenizer starts a text with BOS by default.
+fn read_byte_level(metadata: &GgufMetadata, source: &mut Source) -> Result<bool, TextError> {
+    let path = &metadata.file().path;
+    let kind = metadata.string("tokenizer.ggml.pre").unwrap_or("default");
+    let words = WordPatterns::named(kind)
+        .ok_or_else(|| TextError::unsupported(path, format!("tokenizer.ggml.pre {kind:?}")))?;
+
+    let lines = read_strings(metadata, MERGES)?;
+    let text_bytes = lines.iter().map(|line| line.len().saturating_sub(1)).sum();
+    let mut merges = MergeList(Strings::with_capacity(2 * lines.len(), text_bytes));
+    for line in &lines {
+        merges.push_joined(line).map_err(|reason| TextError::damaged(path, reason))?;
+    }
+    source.scratch_bytes = source.scratch_bytes.max(heap_bytes(&lines) + 8 * source.pieces.len());
+    drop(lines);
+
+    source.rule = MergeRule::Listed(merges.0);
+    source.options.whole_words = words.whole_words;
+    source.normalizer = words.composed.then(|| NFC.into());
+    source.word_splitter = Some(words.splitter().map_err(|cause| TextError::damaged(path, cause))?);
+    source.spelling.byte_level = true;
+    Ok(words.adds_bos)
+}
+
+fn read_sentencepiece(
+    metadata: &GgufMetadata,
+    types: &[i64],
+    source: &mut Source,
+) -> Result<(), TextError> {
+    let path = &metadata.file().path;
+    let scores = metadata.floats(SCORES).map_err(TextError::unreadable)?;
+    let scores = scores.filter(|scores| scores.len() == types.len());
+    let scores = scores.ok_or_else(|| TextError::damaged(path, format!("no full {SCORES}")))?;
+    source.rule = MergeRule::Ranked(ranks(&scores, types));
+    source.options = Options {
+        unknown: types.iter().position(|&kind| kind == UNKNOWN).map(|id| id as u32),
+        fuse_unknown: true,
+        byte_fallback: true,
+        whole_words: false,
+    };
+
+    let leading_space = metadata.boolean("tokenizer.ggml.add_space_prefix").unwrap_or(true);
+    let mark = Replace::new(" ", "▁").map_err(|cause| TextError::damaged(path, cause))?;
+    let prepend = leading_space.then(|| Prepend::new("▁".into()).into());
+    let steps = prepend.into_iter().chain([mark.into()]).collect();
+    source.normalizer = Some(normalizers::Sequence::new(steps).into());
+    source.spelling =
+        Spelling { byte_level: false, marked_spaces: true, byte_tokens: true, leading_space };
+
+    // Phi-3's role tokens swallow the white space after them, which GGUF has no key for.
+    if metadata.string("general.architecture") == Some("phi3") {
+        for (_, token) in &mut source.added {
+            token.rstrip = !["<unk>", "<s>", "<|endoftext|>"].contains(&token.content.as_str());
+        }
+    }
+    Ok(())
+}
+
+/// The higher a token's score, the lower its rank. Only text tokens are made by merging.
+fn ranks(scores: &[f64], types: &[i64]) -> Vec<Option<u32>> {
+    let mut levels = scores.to_vec();
+    levels.sort_unstable_by(|a, b| b.total_cmp(a));
+    levels.dedup();
+    let rank = |(id, (score, kind)): (u32, (&f64, &i64))| match *kind {
+        UNKNOWN | CONTROL => None,
+        // A file converted without the SentencePiece model has no real scores, but ids follow them.
+        _ if levels.len() == 1 => Some(id),
+        _ => Some(levels.partition_point(|level| level > score) as u32),
+    };
+    (0..).zip(scores.iter().zip(types)).map(rank).collect()
+}
+
+fn read_strings(metadata: &GgufMetadata, key: &str) -> Result<Vec<String>, TextError> {
+    let strings = metadata.strings(key).map_err(TextError::unreadable)?;
+    strings
+        .filter(|strings| heap_bytes(strings) <= Strings::MOST_BYTES)
+        .ok_or_else(|| TextError::damaged(&metadata.file().path, format!("no usable {key}")))
+}
+
+/// With the header and the rounding that `malloc` adds to each.
+fn heap_bytes(strings: &[String]) -> usize {
+    let block = |string: &String| (string.len() + 8).next_multiple_of(16).max(32);
+    size_of_val(strings) + strings.iter().map(block).sum::<usize>()
+}

@@ -1,0 +1,199 @@
+//! Reads `tokenizer.json` as a stream, so that neither the file nor a tree of it is ever in memory.
+//!
+//! Truncation and padding are not read: a prompt is never cut. Nor is dropout, which is for training.
+
+use std::fs::File;
+use std::io::{self, Read, Seek};
+use std::path::Path;
+
+use forebay_checkpoint::stream_json;
+use serde::Deserialize;
+use serde_json::Value;
+use tokenizers::{AddedToken, NormalizerWrapper, PreTokenizerWrapper};
+
+use super::json_tables::{MergeList, Vocab};
+use super::{Frame, Source, Spelling};
+use crate::TextError;
+use crate::bpe::{MergeRule, Options};
+use crate::strings::Strings;
+
+/// Sixteen times the largest vocabulary in use. A table has an entry for every id up to its last.
+const MOST_TOKENS: u32 = 1 << 22;
+
+#[derive(Deserialize)]
+struct Document {
+    #[serde(default)]
+    added_tokens: Vec<NumberedToken>,
+    normalizer: Option<NormalizerWrapper>,
+    pre_tokenizer: Option<PreTokenizerWrapper>,
+    #[serde(default)]
+    post_processor: Value,
+    #[serde(default)]
+    decoder: Value,
+    model: Model,
+}
+
+#[derive(Deserialize)]
+struct NumberedToken {
+    id: u32,
+    #[serde(flatten)]
+    token: AddedToken,
+}
+
+#[derive(Deserialize)]
+struct Model {
+    r#type: Option<String>,
+    vocab: Vocab,
+    merges: Option<MergeList>,
+    unk_token: Option<String>,
+    fuse_unk: Option<bool>,
+    byte_fallback: Option<bool>,
+    ignore_merges: Option<bool>,
+    continuing_subword_prefix: Option<String>,
+    end_of_word_suffix: Option<String>,
+}
+
+pub(super) fn read(path: &Path) -> Result<Source, TextError> {
+    let Document { added_tokens, normalizer, pre_tokenizer, post_processor, decoder, model } =
+        parse(path)?;
+    let Some(MergeList(halves)) = model.merges else {
+        let kind = model.r#type.as_deref().unwrap_or("without merges");
+        return Err(TextError::unsupported(path, format!("model {kind}")));
+    };
+    let mut affixes = model.continuing_subword_prefix.iter().chain(&model.end_of_word_suffix);
+    if let Some(affix) = affixes.find(|affix| !affix.is_empty()) {
+        return Err(TextError::unsupported(path, format!("word marker {affix:?}")));
+    }
+
+    let mut added: Vec<_> = added_tokens.into_iter().map(|it| (it.id, it.token)).collect();
+    added.sort_by_key(|&(id, _)| id);
+    let scratch_bytes = model.vocab.pieces.heap_bytes() + 8 * model.vocab.ids.len();
+    let pieces = in_id_order(model.vocab, &added)
+        .ok_or_else(|| TextError::damaged(path, format!("a token id is over {MOST_TOKENS}")))?;
+    let id_of = |name: String| pieces.iter().position(|piece| piece == name.as_bytes());
+    let options = Options {
+        unknown: model.unk_token.and_then(id_of).map(|id| id as u32),
+        fuse_unknown: model.fuse_unk.unwrap_or(false),
+        byte_fallback: model.byte_fallback.unwrap_or(false),
+        whole_words: model.ignore_merges.unwrap_or(false),
+    };
+
+    let (mut frame, mut spelling) = (Frame::default(), Spelling::default());
+    for step in steps(&post_processor, "processors") {
+        let unsupported = || TextError::unsupported(path, format!("post_processor {step}"));
+        add_to_frame(step, &mut frame).ok_or_else(unsupported)?;
+    }
+    for step in steps(&decoder, "decoders") {
+        let unsupported = || TextError::unsupported(path, format!("decoder {step}"));
+        add_to_spelling(step, &mut spelling).ok_or_else(unsupported)?;
+    }
+    Ok(Source {
+        path: path.into(),
+        pieces,
+        rule: MergeRule::Listed(halves),
+        options,
+        added,
+        normalizer,
+        word_splitter: pre_tokenizer,
+        frame,
+        spelling,
+        scratch_bytes,
+    })
+}
+
+fn parse(path: &Path) -> Result<Document, TextError> {
+    serde_json::from_reader(stream_json(open(path)?)).map_err(|cause| match cause.is_io() {
+        true => {
+            TextError::Unreadable { path: path.into(), reason: io::Error::from(cause).to_string() }
+        }
+        false => TextError::damaged(path, cause),
+    })
+}
+
+/// Opens a text file, past any byte-order mark.
+pub(super) fn open(path: &Path) -> Result<File, TextError> {
+    let unreadable = |reason: String| TextError::Unreadable { path: path.into(), reason };
+    // Asked before opening, because opening a pipe waits for a writer.
+    let metadata = path.metadata().map_err(|cause| unreadable(cause.to_string()))?;
+    if !metadata.is_file() || metadata.len() > Strings::MOST_BYTES as u64 {
+        return Err(unreadable("not a regular file of at most 1 GiB".into()));
+    }
+    let open = || {
+        let (mut file, mut start) = (File::open(path)?, [0; 3]);
+        if file.read_exact(&mut start).is_err() || start != "\u{feff}".as_bytes() {
+            file.rewind()?;
+        }
+        Ok(file)
+    };
+    open().map_err(|cause: io::Error| unreadable(cause.to_string()))
+}
+
+pub(super) fn in_id_order(vocab: Vocab, added: &[(u32, AddedToken)]) -> Option<Strings> {
+    let Vocab { mut pieces, mut ids } = vocab;
+    for (id, token) in added {
+        pieces.push(&token.content);
+        ids.push(*id);
+    }
+    let last = Some(ids.iter().max().map_or(0, |&id| id)).filter(|&id| id <= MOST_TOKENS)?;
+    let mut places = vec![u32::MAX; last as usize + 1];
+    for (place, id) in (0..).zip(ids) {
+        places[id as usize] = place;
+    }
+    Some(places.into_iter().map(|place| pieces.get(place)).collect())
+}
+
+/// A stage's steps: none, itself, or the list under `key` of a `Sequence`.
+fn steps<'a>(stage: &'a Value, key: &str) -> Vec<&'a Value> {
+    match stage[key].as_array() {
+        Some(inner) => inner.iter().flat_map(|step| steps(step, key)).collect(),
+        None if stage.is_null() => Vec::new(),
+        None => vec![stage],
+    }
+}
+
+fn add_to_frame(step: &Value, frame: &mut Frame) -> Option<()> {
+    let (before, after): (Vec<u32>, Vec<u32>) = match step["type"].as_str()? {
+        "ByteLevel" => return Some(()),
+        "RobertaProcessing" | "BertProcessing" => {
+            let id = |key: &str| u32::deserialize(&step[key][1]).ok();
+            (vec![id("cls")?], vec![id("sep")?])
+        }
+        "TemplateProcessing" => {
+            let items = step["single"].as_array()?;
+            let text = items.iter().position(|item| item["Sequence"].is_object())?;
+            let ids = |items: &[Value]| {
+                let each = items.iter().map(|item| {
+                    let name = item["SpecialToken"]["id"].as_str()?;
+                    Vec::<u32>::deserialize(&step["special_tokens"][name]["ids"]).ok()
+                });
+                Some(each.collect::<Option<Vec<_>>>()?.concat())
+            };
+            (ids(&items[..text])?, ids(&items[text + 1..])?)
+        }
+        _ => return None,
+    };
+    frame.before.splice(..0, before);
+    frame.after.extend(after);
+    Some(())
+}
+
+fn add_to_spelling(step: &Value, spelling: &mut Spelling) -> Option<()> {
+    match step["type"].as_str()? {
+        "Fuse" => {}
+        "ByteLevel" => spelling.byte_level = true,
+        "ByteFallback" => spelling.byte_tokens = true,
+        "Replace" if step["pattern"]["String"] == "▁" && step["content"] == " " => {
+            spelling.marked_spaces = true;
+        }
+        "Strip" if step["content"] == " " && step["start"] == 1 && step["stop"] == 0 => {
+            spelling.leading_space = true;
+        }
+        "Metaspace" if step["replacement"] == "▁" => {
+            spelling.marked_spaces = true;
+            spelling.leading_space =
+                step["prepend_scheme"] != "never" && step["add_prefix_space"] != false;
+        }
+        _ => return None,
+    }
+    Some(())
+}

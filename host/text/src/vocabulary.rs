@@ -1,0 +1,136 @@
+//! Turns tokens back into text, one at a time, from a table of the bytes that each prints.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::harmony::{Harmony, Markers};
+use super::source::{Source, Spelling};
+use super::strings::Strings;
+
+/// What each token prints. It is small, and its clones share one table.
+#[derive(Clone)]
+pub struct Vocabulary {
+    printed: Arc<Strings>,
+    leading_space: bool,
+    harmony: Option<Markers>,
+}
+
+impl Vocabulary {
+    pub(super) fn new(source: &Source) -> Self {
+        let printed = (0..).zip(source.pieces.iter()).map(|(id, piece)| {
+            let added = source.added.binary_search_by_key(&id, |&(id, _)| id);
+            match added.map(|at| source.added[at].1.special) {
+                Ok(true) => Vec::new(),
+                // An added token is stored as plain text, even in a byte-level vocabulary.
+                Ok(false) => unspell(piece, Spelling { byte_level: false, ..source.spelling }),
+                Err(_) => unspell(piece, source.spelling),
+            }
+        });
+        Self {
+            printed: Arc::new(printed.collect()),
+            leading_space: source.spelling.leading_space,
+            harmony: Markers::of(source),
+        }
+    }
+
+    /// A decoder for a text that starts with its first token, such as an answer in a chat.
+    ///
+    /// gpt-oss's channels come out as other models write them: reasoning inside `<think>`, and a
+    /// call inside `<tool_call>`.
+    pub fn decoder(&self) -> Decoder {
+        let harmony = self.harmony.map(Harmony::new);
+        Decoder { strips_space: self.leading_space, harmony, ..self.continuing_decoder() }
+    }
+
+    /// A decoder for tokens that go on from a raw prompt.
+    ///
+    /// SentencePiece starts a text with a space that is not printed. Here a first space is real.
+    pub fn continuing_decoder(&self) -> Decoder {
+        Decoder {
+            vocabulary: self.clone(),
+            pending: Vec::new(),
+            strips_space: false,
+            harmony: None,
+        }
+    }
+
+    /// Nothing for a special token or an unknown id.
+    pub fn printed(&self, token: u32) -> &[u8] {
+        self.printed.get(token)
+    }
+
+    pub(super) fn heap_bytes(&self) -> usize {
+        self.printed.heap_bytes()
+    }
+}
+
+impl fmt::Debug for Vocabulary {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Vocabulary").field("tokens", &self.printed.len()).finish_non_exhaustive()
+    }
+}
+
+/// Decodes a stream of tokens. Its chunks, joined, are the text of all the tokens.
+///
+/// Special tokens and unknown ids print nothing. Bytes that form no character print as U+FFFD.
+#[derive(Clone, Debug)]
+pub struct Decoder {
+    vocabulary: Vocabulary,
+    /// The start of a character whose other bytes may come with the next token.
+    pending: Vec<u8>,
+    strips_space: bool,
+    harmony: Option<Harmony>,
+}
+
+impl Decoder {
+    /// The text that `token` completes, which may be none.
+    pub fn push(&mut self, token: u32) -> String {
+        let mut bytes = self.vocabulary.printed.get(token);
+        if !bytes.is_empty() && std::mem::take(&mut self.strips_space) {
+            bytes = bytes.strip_prefix(b" ").unwrap_or(bytes);
+        }
+        self.pending.extend_from_slice(bytes);
+
+        let tail = self.pending.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
+        let may_go_on = str::from_utf8(tail).is_err_and(|error| error.error_len().is_none());
+        let whole = self.pending.len() - if may_go_on { tail.len() } else { 0 };
+        let text = String::from_utf8_lossy(self.pending.drain(..whole).as_slice()).into_owned();
+        match &mut self.harmony {
+            Some(harmony) => harmony.push(token, text),
+            None => text,
+        }
+    }
+
+    /// What is left when the tokens end: U+FFFD if they ended inside a character.
+    pub fn finish(&mut self) -> String {
+        let rest = String::from_utf8_lossy(&std::mem::take(&mut self.pending)).into_owned();
+        rest + self.harmony.as_mut().map_or("", Harmony::close)
+    }
+}
+
+/// The bytes that a piece stands for.
+fn unspell(piece: &[u8], spelling: Spelling) -> Vec<u8> {
+    let text = String::from_utf8_lossy(piece);
+    let digits = text.strip_prefix("<0x").and_then(|rest| rest.strip_suffix('>'));
+    let digits = digits.filter(|digits| spelling.byte_tokens && digits.len() == 2);
+    if let Some(byte) = digits.and_then(|digits| u8::from_str_radix(digits, 16).ok()) {
+        vec![byte]
+    } else if spelling.byte_level {
+        text.chars().map(byte_of).collect::<Option<_>>().unwrap_or_else(|| piece.into())
+    } else if spelling.marked_spaces {
+        text.replace('▁', " ").into()
+    } else {
+        piece.into()
+    }
+}
+
+/// GPT-2's alphabet: a printable Latin-1 byte is itself, and the 68 others follow from U+0100 on.
+pub(super) fn byte_of(character: char) -> Option<u8> {
+    match u32::from(character) {
+        code @ (0x21..=0x7e | 0xa1..=0xac | 0xae..=0xff) => Some(code as u8),
+        code @ 0x100..=0x120 => Some((code - 0x100) as u8),
+        code @ 0x121..=0x142 => Some((code - 0x121 + 0x7f) as u8),
+        0x143 => Some(0xad),
+        _ => None,
+    }
+}
