@@ -12,10 +12,10 @@ use std::hash::{BuildHasher, RandomState};
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Sampling {
-    temperature: f32,
-    top_k: usize,
-    top_p: f32,
-    seed: Option<u64>,
+    pub(crate) temperature: f32,
+    pub(crate) top_k: usize,
+    pub(crate) top_p: f32,
+    pub(crate) seed: Option<u64>,
 }
 
 impl Default for Sampling {

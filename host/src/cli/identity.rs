@@ -1,4 +1,7 @@
-//! A short name for what a model computes, for files that are only good for that model.
+//! The model's identity: a hash that ties prompt caches and batch results to one model.
+//!
+//! It is stored in those files. It covers the checkpoint's fingerprint and the encoded graph, so a
+//! change to the order or the operands of a family's operations changes it too.
 
 use std::fmt::Write;
 

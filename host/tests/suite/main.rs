@@ -20,6 +20,7 @@ mod kernels;
 mod machines;
 mod plans;
 mod ranks;
+mod released;
 mod same_bits;
 mod saved_elsewhere;
 mod scale;

@@ -8,7 +8,8 @@ use forebay_text::has_tokenizer;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::cli::identity::{identity, short_hash};
+use super::key::result_key;
+use crate::cli::identity::identity;
 use crate::cli::prompt::read_text;
 use crate::cli::run;
 use crate::conversation::{Conversation, Scribe, Turn};
@@ -38,7 +39,7 @@ pub(super) struct Line {
 pub(super) struct Entry {
     pub line: usize,
     pub id: Value,
-    /// Stands for the model and all of the job.
+    /// A hash of the model and the whole request.
     pub key: String,
     pub job: Job,
     /// `None` for a model without a tokenizer.
@@ -128,7 +129,7 @@ pub(super) fn encode(
 
         let stop_tokens = if args.ignore_eos { Vec::new() } else { stop_tokens.clone() };
         let job = Job { prompt, sampling, stop_tokens, max_tokens };
-        let key = short_hash(&[identity.as_bytes(), format!("{job:?}").as_bytes()]);
+        let key = result_key(&identity, &job);
         let decoder = vocabulary
             .as_ref()
             .map(|it| if is_chat { it.decoder() } else { it.continuing_decoder() });

@@ -1,6 +1,7 @@
 //! `forebay run --batch`: many prompts that share each pass, joining and leaving as they finish.
 
 mod input;
+mod key;
 mod results;
 
 use std::path::{Path, PathBuf};

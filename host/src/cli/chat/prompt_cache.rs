@@ -1,4 +1,5 @@
-//! A conversation and its computed state in one file, which is replaced whole after each turn.
+//! The prompt cache: a conversation with its KV cache and recurrent state, in one file that is
+//! replaced whole after each turn.
 //!
 //! ```text
 //! magic | header's length (u64) | header (JSON) | the state's pages | SHA-256 of all before it
@@ -22,11 +23,12 @@ use crate::scheduler::Slot;
 use crate::{Error, Model, Session};
 
 const MAGIC: &[u8; 16] = b"forebay cache 1\n";
-const MOST_HEADER_BYTES: u64 = 64 << 20;
+const MAX_HEADER_BYTES: u64 = 64 << 20;
 /// What has been read is dropped from the page cache in runs of this size.
-const MOST_CACHED_BYTES: u64 = 1 << 20;
+const MAX_CACHED_BYTES: u64 = 1 << 20;
 const FLAG: &str = "--prompt-cache";
 
+/// The fields' names are stored.
 #[derive(Serialize, Deserialize)]
 struct Header {
     model: String,
@@ -50,7 +52,7 @@ pub(super) struct Saved<'a> {
     source: Source,
 }
 
-/// Sums up what it reads.
+/// A file, and the SHA-256 of what has been read from it.
 struct Source {
     file: File,
     sum: Context,
@@ -65,7 +67,7 @@ impl Source {
         }
         self.sum.update(&buffer);
         self.read += bytes as u64;
-        if before / MOST_CACHED_BYTES != self.read / MOST_CACHED_BYTES {
+        if before / MAX_CACHED_BYTES != self.read / MAX_CACHED_BYTES {
             platform::drop_cached(&self.file, 0, self.read);
         }
         Ok(buffer)
@@ -109,7 +111,7 @@ impl<'a> PromptCache<'a> {
             }
             let length = u64::from_le_bytes(source.read(8)?.try_into().unwrap_or_default());
             let header =
-                (length <= MOST_HEADER_BYTES).then(|| source.read(length as usize)).transpose()?;
+                (length <= MAX_HEADER_BYTES).then(|| source.read(length as usize)).transpose()?;
             let header = header.and_then(|header| serde_json::from_slice::<Header>(&header).ok());
             let header = header.ok_or_else(|| refusal("it is damaged"))?;
             if header.identity != self.identity {

@@ -1,0 +1,47 @@
+//! The key of a batch result: a hash of the model and of everything in the request.
+//!
+//! A resumed batch refuses a results file whose keys differ, so the hashed text is a stored format.
+//! It is spelled out here, and follows no type's name, field order or `Debug` output.
+//! `docs/formats.md` describes it.
+
+use crate::cli::identity::short_hash;
+use crate::sampler::Sampling;
+use crate::scheduler::Job;
+
+/// `model` is the model's [`identity`](crate::cli::identity::identity).
+pub(super) fn result_key(model: &str, request: &Job) -> String {
+    short_hash(&[model.as_bytes(), encode(request).as_bytes()])
+}
+
+/// The patterns name every field, so that a new one does not compile until it is encoded. Append
+/// it as ` name=value`, and only when it is not the default: then every existing key stays valid.
+fn encode(request: &Job) -> String {
+    let Job { prompt, sampling, stop_tokens, max_tokens } = request;
+    let Sampling { temperature, top_k, top_p, seed } = *sampling;
+    let prompt = list(prompt);
+    let temperature = float(temperature);
+    let top_p = float(top_p);
+    let seed = seed.map_or_else(|| "None".to_owned(), |seed| format!("Some({seed})"));
+    let stop_tokens = list(stop_tokens);
+    format!(
+        "Job {{ prompt: {prompt}, sampling: Sampling {{ temperature: {temperature}, \
+         top_k: {top_k}, top_p: {top_p}, seed: {seed} }}, stop_tokens: {stop_tokens}, \
+         max_tokens: {max_tokens} }}"
+    )
+}
+
+fn list(tokens: &[u32]) -> String {
+    let numbers: Vec<_> = tokens.iter().map(u32::to_string).collect();
+    format!("[{}]", numbers.join(", "))
+}
+
+/// The shortest digits that read back as `value`: `1.0`, `0.0001`, `1.5e-7`, `1e16`.
+fn float(value: f32) -> String {
+    if value != 0.0 && !(1e-4..1e16).contains(&value.abs()) {
+        format!("{value:e}")
+    } else if value.fract() == 0.0 {
+        format!("{value}.0")
+    } else {
+        value.to_string()
+    }
+}
