@@ -8,23 +8,23 @@ use forebay_firmware::bare::{self, drivers::Cfi};
 include!(env!("FOREBAY_BOARD"));
 
 #[cfg(any(target_arch = "riscv32", target_arch = "riscv64"))]
-fn gather_cores() {
+fn park_secondary_cores() {
     // SAFETY: the description gives the address.
-    bare::boot::gather_harts(unsafe { bare::drivers::Clint::new(CLINT) }, MAP.cores);
+    bare::boot::park_secondary_harts(unsafe { bare::drivers::Clint::new(CLINT) }, MAP.cores);
 }
 
 /// PSCI keeps the other cores off until the firmware starts them.
 #[cfg(target_arch = "aarch64")]
-fn gather_cores() {}
+fn park_secondary_cores() {}
 
 #[unsafe(no_mangle)]
 extern "C" fn forebay_main(core: usize) -> ! {
     if core != 0 {
-        bare::boot::follow();
+        bare::boot::park_secondary();
     }
-    gather_cores();
+    park_secondary_cores();
     // SAFETY: the description gives the addresses, and no core runs from the flash any more.
-    unsafe { bare::boot::lead(&MAP, Cfi::<FLASH_SECTOR_BYTES>::new(FLASH, FLASH_BYTES)) }
+    unsafe { bare::boot::boot_primary(&MAP, Cfi::<FLASH_SECTOR_BYTES>::new(FLASH, FLASH_BYTES)) }
 }
 
 #[unsafe(no_mangle)]

@@ -6,10 +6,10 @@ use core::sync::atomic::AtomicU32;
 
 use embedded_hal::delay::DelayNs;
 use embedded_hal::digital::OutputPin;
-use forebay_shared::device::{Failure, Upkeep};
+use forebay_shared::device::{AdminCommand, Failure};
 
 use crate::kernels::Kernels;
-use crate::memory::{Memory, Transfer};
+use crate::memory::{DmaTransfer, Memory};
 
 /// The facts that a board puts in its descriptor.
 #[derive(Clone, Copy, Debug)]
@@ -28,7 +28,7 @@ pub struct BoardInfo {
 
 /// Names a transfer that the copy engine has started.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Ticket(pub u32);
+pub struct DmaTicket(pub u32);
 
 /// The parts of a board that all its cores use. The defaults suit a cache-coherent board with no
 /// copy engine and no way to put a core to sleep.
@@ -47,13 +47,13 @@ pub trait Board: Sync {
     fn log(&self, line: fmt::Arguments<'_>);
 
     /// Starts a transfer for `core`, which has four outstanding at most.
-    fn start_copy(&self, _core: usize, transfer: Transfer<'_>) -> Ticket {
+    fn start_dma(&self, _core: usize, transfer: DmaTransfer<'_>) -> DmaTicket {
         transfer.copy_now();
-        Ticket::default()
+        DmaTicket::default()
     }
 
     /// Returns once a transfer has finished, and `core` can see what it wrote.
-    fn wait_copy(&self, _core: usize, _ticket: Ticket) {}
+    fn wait_dma(&self, _core: usize, _ticket: DmaTicket) {}
 
     /// Writes cached bytes back, so that the host sees them.
     fn clean(&self, _addresses: Range<usize>) {}
@@ -100,7 +100,7 @@ pub trait HostLink {
     }
 
     /// Measures the board, or updates its flash.
-    fn upkeep(&mut self, _request: Upkeep) -> Result<u32, Failure> {
+    fn admin_command(&mut self, _request: AdminCommand) -> Result<u32, Failure> {
         Err(Failure::Unsupported)
     }
 }

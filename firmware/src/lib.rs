@@ -1,25 +1,25 @@
 //! The Forebay firmware: runs programs tile by tile in a fixed SRAM, with no heap.
 //!
 //! A port implements [`Board`] and [`HostLink`], then calls [`serve`] on its first core and
-//! [`Crew::work`] on each of the others. On bare metal, the `bare` feature does both.
+//! [`WorkerPool::work`] on each of the others. On bare metal, the `bare` feature does both.
 
 #![cfg_attr(not(test), no_std)]
 
 #[cfg(all(feature = "bare", target_os = "none"))]
 pub mod bare;
 mod board;
-mod crew;
 mod executor;
 pub mod kernels;
 mod memory;
 #[doc(hidden)]
 pub mod selftest;
 pub mod sram;
+mod worker_pool;
 
-pub use board::{Board, BoardInfo, HostLink, Ticket, Wake};
-pub use crew::{Crew, MAX_CORES};
+pub use board::{Board, BoardInfo, DmaTicket, HostLink, Wake};
 pub use executor::serve;
-pub use memory::{Memory, Transfer};
+pub use memory::{DmaTransfer, Memory};
+pub use worker_pool::{MAX_CORES, WorkerPool};
 
 /// The name and the description file of each bare-metal board in this package.
 pub const BOARDS: [(&str, &str); 2] = [

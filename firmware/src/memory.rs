@@ -204,25 +204,25 @@ impl<'a> Area<'a> {
     }
 
     /// A transfer of the area's rows to `to`, with no gaps.
-    pub fn transfer_to(self, to: &mut [u8]) -> Transfer<'_> {
+    pub fn transfer_to(self, to: &mut [u8]) -> DmaTransfer<'_> {
         assert_eq!(to.len(), self.dense_bytes());
         self.transfer((self.start, self.stride), (to.as_mut_ptr(), self.row_bytes))
     }
 
     /// A transfer of `from`, which has no gaps, to the area's rows.
-    pub fn transfer_from(self, from: &[u8]) -> Transfer<'_> {
+    pub fn transfer_from(self, from: &[u8]) -> DmaTransfer<'_> {
         assert_eq!(from.len(), self.dense_bytes());
         self.transfer((from.as_ptr(), self.row_bytes), (self.start, self.stride))
     }
 
-    fn transfer<'t>(self, from: (*const u8, usize), to: (*mut u8, usize)) -> Transfer<'t> {
-        Transfer { from, to, rows: self.rows, row_bytes: self.row_bytes, borrowed: PhantomData }
+    fn transfer<'t>(self, from: (*const u8, usize), to: (*mut u8, usize)) -> DmaTransfer<'t> {
+        DmaTransfer { from, to, rows: self.rows, row_bytes: self.row_bytes, borrowed: PhantomData }
     }
 }
 
 /// A job for the copy engine: rows of bytes, between a bank and a core's scratch or the tables.
 #[derive(Debug)]
-pub struct Transfer<'a> {
+pub struct DmaTransfer<'a> {
     from: (*const u8, usize),
     to: (*mut u8, usize),
     rows: usize,
@@ -230,7 +230,7 @@ pub struct Transfer<'a> {
     borrowed: PhantomData<&'a mut [u8]>,
 }
 
-impl Transfer<'_> {
+impl DmaTransfer<'_> {
     /// The first source row, and the bytes from one to the next.
     pub fn source(&self) -> (*const u8, usize) {
         self.from

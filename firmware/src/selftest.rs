@@ -6,7 +6,7 @@
 use core::cell::Cell;
 use core::ops::Range;
 
-use forebay_shared::device::Exercise;
+use forebay_shared::device::KernelTest;
 use forebay_shared::weight::{KV_BLOCK_POSITIONS, WeightType, kv_head_block_bytes};
 
 use crate::kernels::{
@@ -27,7 +27,7 @@ const POSITIONS: usize = KV_BLOCK_POSITIONS + 9;
 /// Where an exercise keeps its operands, in bytes from the start of SRAM.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
-pub struct Places {
+pub struct OperandLayout {
     /// The type of the weights.
     pub ty: WeightType,
     /// Blocks of weights, from an odd address, and then any separate scales.
@@ -42,31 +42,33 @@ fn columns(ty: WeightType) -> usize {
     if ty.is_float() { WIDTH } else { 256 }
 }
 
-impl Places {
+impl OperandLayout {
     /// `None` if the exercise names a type that it cannot take, or no rows.
-    pub fn of(exercise: Exercise) -> Option<Self> {
+    pub fn of(test: KernelTest) -> Option<Self> {
         let typed = WeightType::from_code;
-        let (ty, inputs, outputs) = match exercise {
-            Exercise::Decode { type_code } => {
+        let (ty, inputs, outputs) = match test {
+            KernelTest::Decode { type_code } => {
                 let ty = typed(type_code)?;
                 (Some(ty), 0, WEIGHT_ROWS * columns(ty))
             }
-            Exercise::Product { type_code, rows } => {
+            KernelTest::Product { type_code, rows } => {
                 let (ty, rows) = (typed(type_code).filter(|_| rows > 0)?, usize::from(rows));
                 (Some(ty), rows * columns(ty), rows * WEIGHT_ROWS)
             }
-            Exercise::Transposed { type_code } => {
+            KernelTest::Transposed { type_code } => {
                 let ty = typed(type_code).filter(|ty| ty.is_float())?;
                 (Some(ty), QUERIES * WEIGHT_ROWS, QUERIES * WIDTH)
             }
-            Exercise::Norms | Exercise::Rope | Exercise::Activations => {
+            KernelTest::Norms | KernelTest::Rope | KernelTest::Activations => {
                 (None, 3 * WIDTH, 2 * WIDTH)
             }
-            Exercise::Attention => (None, (QUERIES + 2 * POSITIONS) * HEAD_DIM, QUERIES * HEAD_DIM),
-            Exercise::LatentAttention => (None, (QUERIES + LATENTS) * HEAD_DIM, QUERIES * RANK),
-            Exercise::Recurrences => (None, (7 + HEAD_DIM) * HEAD_DIM, (4 + HEAD_DIM) * HEAD_DIM),
-            Exercise::Gradients => (None, WEIGHT_ROWS * (QUERIES + RANK), QUERIES * RANK),
-            Exercise::Allocators => (None, 0, 6),
+            KernelTest::Attention => {
+                (None, (QUERIES + 2 * POSITIONS) * HEAD_DIM, QUERIES * HEAD_DIM)
+            }
+            KernelTest::LatentAttention => (None, (QUERIES + LATENTS) * HEAD_DIM, QUERIES * RANK),
+            KernelTest::Recurrences => (None, (7 + HEAD_DIM) * HEAD_DIM, (4 + HEAD_DIM) * HEAD_DIM),
+            KernelTest::Gradients => (None, WEIGHT_ROWS * (QUERIES + RANK), QUERIES * RANK),
+            KernelTest::Allocators => (None, 0, 6),
         };
         let [data, scales] = ty.map_or([0; 2], |ty| {
             [ty.row_bytes(columns(ty)), ty.row_scale_bytes(columns(ty))]
@@ -85,39 +87,41 @@ impl Places {
 /// Runs an exercise in `sram`, which is aligned to 4 bytes at least.
 pub fn run(
     kernels: Kernels,
-    exercise: Exercise,
-    places: &Places,
+    test: KernelTest,
+    layout: &OperandLayout,
     sram: &mut [u8],
 ) -> Result<(), OutOfSram> {
-    let (wanted, free) = (places.outputs.end, sram.len());
+    let (wanted, free) = (layout.outputs.end, sram.len());
     let (operands, scratch) =
         sram.split_at_mut_checked(wanted).ok_or(OutOfSram { wanted, free })?;
-    let (given, out) = operands.split_at_mut(places.outputs.start);
-    let x: &[f32] = bytemuck::cast_slice(&given[places.inputs.clone()]);
+    let (given, out) = operands.split_at_mut(layout.outputs.start);
+    let x: &[f32] = bytemuck::cast_slice(&given[layout.inputs.clone()]);
     let out: &mut [f32] = bytemuck::cast_slice_mut(out);
-    let [data, scales] = places.weights.clone().map(|bytes| &given[bytes]);
-    let (ty, high_water) = (places.ty, Cell::new(0));
+    let [data, scales] = layout.weights.clone().map(|bytes| &given[bytes]);
+    let (ty, high_water) = (layout.ty, Cell::new(0));
     let w = WeightTile { ty, rows: WEIGHT_ROWS, columns: columns(ty), data, scales };
     let stack = &mut Stack::new(scratch, &high_water);
-    match exercise {
-        Exercise::Decode { .. } => kernels.decode(w, out),
-        Exercise::Product { .. } => product(kernels, w, x, out, stack)?,
-        Exercise::Transposed { .. } => {
+    match test {
+        KernelTest::Decode { .. } => kernels.decode(w, out),
+        KernelTest::Product { .. } => gemm(kernels, w, x, out, stack)?,
+        KernelTest::Transposed { .. } => {
             let (shape, stride) = (Shape { m: QUERIES, n: WIDTH, k: w.rows }, ty.row_bytes(WIDTH));
             out.fill(1.0);
             kernels.accumulate_transposed(ty, data, stride, x, w.rows, shape, out);
         }
-        Exercise::Norms | Exercise::Rope | Exercise::Activations => rows(kernels, exercise, x, out),
-        Exercise::Attention => attention(kernels, x, out, stack)?,
-        Exercise::LatentAttention => latent_attention(kernels, x, out, stack)?,
-        Exercise::Recurrences => recurrences(kernels, x, out),
-        Exercise::Gradients => gradients(kernels, x, out, stack)?,
-        Exercise::Allocators => allocators(out, stack.take(16 * ALIGN)?)?,
+        KernelTest::Norms | KernelTest::Rope | KernelTest::Activations => {
+            rows(kernels, test, x, out)
+        }
+        KernelTest::Attention => attention(kernels, x, out, stack)?,
+        KernelTest::LatentAttention => latent_attention(kernels, x, out, stack)?,
+        KernelTest::Recurrences => recurrences(kernels, x, out),
+        KernelTest::Gradients => gradients(kernels, x, out, stack)?,
+        KernelTest::Allocators => allocators(out, stack.alloc(16 * ALIGN)?)?,
     }
     Ok(())
 }
 
-fn product(
+fn gemm(
     kernels: Kernels,
     w: WeightTile,
     x: &[f32],
@@ -137,7 +141,7 @@ fn pack<'a>(
     stack: &mut Stack<'a>,
 ) -> Result<(Packing, &'a [u8]), OutOfSram> {
     let (format, rows) = (ty.activation_format(), x.len() / columns);
-    let packed = stack.take(rows * format.packed_row_bytes(columns))?;
+    let packed = stack.alloc(rows * format.packed_row_bytes(columns))?;
     let packing = kernels.packing(format, columns, rows, stack.free_bytes());
     for (row, to) in x.chunks(columns).zip(packed.chunks_mut(packing.row_bytes())) {
         kernels.pack(packing, row, to);
@@ -146,16 +150,16 @@ fn pack<'a>(
 }
 
 /// Changes two copies of the first input row, each with its own kernel.
-fn rows(kernels: Kernels, exercise: Exercise, x: &[f32], out: &mut [f32]) {
+fn rows(kernels: Kernels, test: KernelTest, x: &[f32], out: &mut [f32]) {
     let [row, second, third] = [0, 1, 2].map(|index| &x[index * WIDTH..][..WIDTH]);
     out.chunks_mut(WIDTH).for_each(|out| out.copy_from_slice(row));
     let (one, other) = out.split_at_mut(WIDTH);
-    match exercise {
-        Exercise::Norms => {
+    match test {
+        KernelTest::Norms => {
             kernels.rms_norm(one, second, 1e-5);
             kernels.layer_norm(other, second, third, 1e-5);
         }
-        Exercise::Rope => {
+        KernelTest::Rope => {
             kernels.rope(one, &second[..WIDTH / 2], &third[..WIDTH / 2], false);
             kernels.rope(other, &second[..WIDTH / 2], &third[..WIDTH / 2], true);
         }
@@ -178,7 +182,7 @@ fn attention(
 ) -> Result<(), OutOfSram> {
     let (queries, keys_and_values) = x.split_at(QUERIES * HEAD_DIM);
     let block_bytes = kv_head_block_bytes(HEAD_DIM);
-    let cache = stack.take::<u8>(2 * block_bytes)?;
+    let cache = stack.alloc::<u8>(2 * block_bytes)?;
     // No query may see the slots that stay NaN.
     cache.fill(0xff);
     for (position, pair) in keys_and_values.chunks(2 * HEAD_DIM).enumerate() {
@@ -212,7 +216,7 @@ fn latent_attention(
     stack: &mut Stack,
 ) -> Result<(), OutOfSram> {
     let (queries, latents) = x.split_at(QUERIES * HEAD_DIM);
-    let block = stack.take(2 * latents.len())?;
+    let block = stack.alloc(2 * latents.len())?;
     kernels.store_latent(block, latents);
     let (packing, packed) = pack(kernels, WeightType::F16, HEAD_DIM, queries, stack)?;
     let states = &mut [Softmax::EMPTY; QUERIES];
@@ -251,7 +255,7 @@ fn gradients(
         stride: 4 * width,
     });
     out.fill(0.0);
-    kernels.add_product((a, Orientation::Transposed), b, shape, (out, None), stack)?;
+    kernels.gemm_accumulate((a, Orientation::Transposed), b, shape, (out, None), stack)?;
     let (gate, rest) = out.split_at_mut(RANK);
     let (up, rest) = rest.split_at_mut(RANK);
     kernels.gate_gradient(gate, up, &mut rest[..RANK], 0.5);
@@ -263,13 +267,13 @@ fn allocators(out: &mut [f32], memory: &mut [u8]) -> Result<(), OutOfSram> {
     let high_water = Cell::new(0);
     let mut stack = Stack::new(memory, &high_water);
     let mut frame = stack.frame();
-    let taken = (0..100).take_while(|_| frame.take::<u8>(3 * ALIGN - 1).is_ok()).count();
+    let taken = (0..100).take_while(|_| frame.alloc::<u8>(3 * ALIGN - 1).is_ok()).count();
     let (peak, freed) = (high_water.get(), stack.free_bytes());
     let mut pool = Pool::<3>::new(&mut stack, ALIGN + 1)?;
-    let first = pool.take()?;
-    let others = (0..100).take_while(|_| pool.take().is_ok()).count();
-    pool.give(first);
-    pool.take()?;
+    let first = pool.alloc()?;
+    let others = (0..100).take_while(|_| pool.alloc().is_ok()).count();
+    pool.free(first);
+    pool.alloc()?;
     let counts = [taken, peak, freed, others, pool.high_water(), stack.free_bytes()];
     out.copy_from_slice(&counts.map(|count| count as f32));
     Ok(())

@@ -8,12 +8,12 @@ use std::{fmt, ptr, slice, vec};
 use embedded_hal::delay::DelayNs;
 use embedded_hal::digital::{ErrorType, OutputPin};
 use forebay_firmware::kernels::Kernels;
-use forebay_firmware::{Board, BoardInfo, Crew, HostLink, MAX_CORES, Memory, Wake};
+use forebay_firmware::{Board, BoardInfo, HostLink, MAX_CORES, Memory, Wake, WorkerPool};
 use forebay_shared::device::{
     Command, Consumer, Control, Event, Frame, Layout, Lease, Producer, Ring, SequenceRun, Table,
 };
 use forebay_shared::plan::container::{Tag, Writer};
-use forebay_shared::plan::{Chip, Home};
+use forebay_shared::plan::{Chip, PagePlacement};
 use forebay_shared::program::{Bank, ExpertKernel, ExpertMode, PageId};
 
 const LAYOUT: Layout = Layout::packed(64 << 10, 256 << 10, 768 << 10);
@@ -35,7 +35,8 @@ impl Script {
     /// A step of each program, at a position that has others before it.
     pub fn steps(chip: &Chip, rows: u32) -> Self {
         let step = |program| {
-            let experts = ExpertMode { kernel: ExpertKernel::VECTOR, announce: true, guess: true };
+            let experts =
+                ExpertMode { kernel: ExpertKernel::VECTOR, announce: true, prefetch: true };
             let command = Command::Step { program, runs: 1, outputs: 1, trace: true, experts };
             postcard::to_allocvec(&command).unwrap()
         };
@@ -69,7 +70,7 @@ pub fn serve(chip: &Chip, script: Script) -> bool {
         sent: 0,
         has_stepped: false,
     };
-    forebay_firmware::serve(&Bench(memory), &Crew::new(), &mut host);
+    forebay_firmware::serve(&Bench(memory), &WorkerPool::new(), &mut host);
     host.has_stepped
 }
 
@@ -85,7 +86,7 @@ fn fill_tables(tables: &[AtomicU32], chip: &Chip, step_tables: &[u8]) -> Table<u
     let bank = if banks[1].frames < banks[1].bytes { Bank::HBM } else { Bank::SRAM };
     for (page, planned) in (0..).zip(&chip.pages.pages) {
         let frame = match planned.home {
-            Home::Device(bank, offset) => Frame { bank, offset },
+            PagePlacement::Device(bank, offset) => Frame { bank, offset },
             _ => Frame { bank, offset: banks[bank.index()].frames },
         };
         chip.plan.page_table(tables).publish(PageId(page), frame, Lease::KEPT);

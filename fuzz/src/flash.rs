@@ -2,7 +2,7 @@
 
 use embedded_storage::nor_flash::{ErrorType, NorFlash, NorFlashErrorKind, ReadNorFlash};
 use forebay_shared::flash::file::Contents;
-use forebay_shared::flash::{ERASED, FlashMap, ImageHeader, PAGE, Slots, Target, checksum};
+use forebay_shared::flash::{ERASED, FlashMap, FlashSlots, ImageHeader, PAGE, Target, checksum};
 
 use crate::{accepted, file};
 
@@ -27,7 +27,7 @@ pub fn flash(input: &[u8]) -> bool {
 }
 
 fn boot_and_update(bytes: &[u8], map: FlashMap) -> bool {
-    let (mut slots, ram) = (Slots::new(Nor(bytes.to_vec()), map, TARGET), &mut [0; 0x2000]);
+    let (mut slots, ram) = (FlashSlots::new(Nor(bytes.to_vec()), map, TARGET), &mut [0; 0x2000]);
     let has_booted = accepted(slots.boot(ram)).is_some();
     let pages = bytes.as_chunks::<PAGE>().0;
     for (at, header) in pages.iter().enumerate() {

@@ -40,7 +40,7 @@ fn train(steps: usize) -> Result<Vec<f32>, forebay::Error> {
         losses.push(error.iter().map(|error| error * error).sum::<f32>() / error.len() as f32);
 
         let gradients = layer.backward(&error, Wanted::ALL)?;
-        layer.descend(0.002)?;
+        layer.sgd_step(0.002)?;
         // The router is the caller's. This one has nothing but a logit for each row and expert.
         for (logit, gradient) in logits.iter_mut().zip(gradients.router_logits.iter().flatten()) {
             *logit -= 0.002 * gradient;

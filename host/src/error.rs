@@ -9,7 +9,7 @@ use forebay_driver::engine::EngineError;
 use forebay_driver::pager::PagerError;
 use forebay_models::ModelError;
 use forebay_planner::PlanError;
-use forebay_planner::plan_file::{Defect, PlanFileError};
+use forebay_planner::plan_file::{PlanFileError, PlanFileErrorKind};
 use forebay_shared::size::Size;
 
 use crate::sampler::SampleError;
@@ -69,13 +69,16 @@ impl Error {
     pub fn kind(&self) -> ErrorKind {
         match &*self.0 {
             Cause::Plan { error, .. } if error.is_shortfall() => ErrorKind::DoesNotFit,
-            Cause::PlanFile(PlanFileError { defect: Defect::DoesNotFit { .. }, .. }) => {
-                ErrorKind::DoesNotFit
-            }
+            Cause::PlanFile(PlanFileError {
+                reason: PlanFileErrorKind::DoesNotFit { .. }, ..
+            }) => ErrorKind::DoesNotFit,
             Cause::TooSmall { .. } => ErrorKind::DoesNotFit,
             Cause::Usage(_)
             | Cause::PlanFile(PlanFileError {
-                defect: Defect::OtherFlag { .. } | Defect::NoDraft | Defect::FewerSequences(_),
+                reason:
+                    PlanFileErrorKind::OtherFlag { .. }
+                    | PlanFileErrorKind::NoDraft
+                    | PlanFileErrorKind::FewerSequences(_),
                 ..
             })
             | Cause::Sample(SampleError::Temperature(_) | SampleError::TopP(_))

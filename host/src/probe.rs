@@ -55,7 +55,7 @@ pub(crate) fn memory_speed(cores: u32, room: u64) -> f64 {
 
 /// Matrix-vector products with the kernels that a run would use, on made-up weights.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Products {
+pub(crate) struct GemvProbe {
     pub kernels: Kernels,
     pub cores: u32,
     pub ty: WeightType,
@@ -64,7 +64,7 @@ pub(crate) struct Products {
     pub bytes: u64,
 }
 
-/// Counts the bytes of weights that running [`Products`] get through.
+/// Counts the bytes of weights that running [`GemvProbe`] get through.
 #[derive(Debug, Default)]
 pub(crate) struct Meter {
     bytes: AtomicU64,
@@ -81,7 +81,7 @@ impl Meter {
     }
 }
 
-impl Products {
+impl GemvProbe {
     /// Keeps the cores busy for as long as `measure` runs.
     pub fn run<T>(self, measure: impl FnOnce(&Meter) -> T) -> T {
         let (meter, ready) = (Meter::default(), Barrier::new(self.cores as usize + 1));
@@ -106,7 +106,7 @@ impl Products {
         let scales = vec![0x3c; ty.scale_span(0..rows, columns).end as usize];
         let (mut memory, high_water) = (vec![0; SCRATCH_BYTES + packing.row_bytes()], Cell::new(0));
         let (mut scratch, mut out) = (Stack::new(&mut memory, &high_water), vec![0.0; rows]);
-        let packed = scratch.take(packing.row_bytes()).expect("the scratch has room for a row");
+        let packed = scratch.alloc(packing.row_bytes()).expect("the scratch has room for a row");
         kernels.pack(packing, &vec![1.0; columns], packed);
         ready.wait();
         for (data, round) in weights.chunks(tile_bytes).cycle().zip(1..) {

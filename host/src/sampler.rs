@@ -84,7 +84,7 @@ impl Candidate {
     /// The weight of the likeliest token.
     const FULL_WEIGHT: f32 = (1u32 << 31) as f32;
     /// Below this exponent a weight rounds to 0.
-    const LEAST_EXPONENT: f32 = -21.4;
+    const MIN_EXPONENT: f32 = -21.4;
 
     fn new(token: u32, exponent: f32) -> Self {
         let weight = (libm::expf(exponent) * Self::FULL_WEIGHT) as u32;
@@ -127,7 +127,7 @@ impl Sampler {
         self.candidates.clear();
         self.candidates.extend(logits.iter().zip(0..).filter_map(|(logit, token)| {
             let exponent = (logit - logits[best]) / temperature;
-            (exponent > Candidate::LEAST_EXPONENT).then(|| Candidate::new(token, exponent))
+            (exponent > Candidate::MIN_EXPONENT).then(|| Candidate::new(token, exponent))
         }));
         let mut kept = self.candidates.as_mut_slice();
         if (1..kept.len()).contains(&top_k) {

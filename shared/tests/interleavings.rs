@@ -182,21 +182,21 @@ fn lend_one_frame(host_waits: bool) {
     const PAGES: [u32; 3] = [0, 1, 0];
     let device = |shared: &Shared| {
         for (turn, page) in (0..).zip(PAGES) {
-            let (frame, loan) = shared.take(page);
+            let (frame, lease) = shared.take(page);
             assert_eq!(frame.read(), turn);
             frame.write(100 + turn);
-            shared.table().give_back(PageId(page), loan).unwrap();
+            shared.table().release(PageId(page), lease).unwrap();
             shared.to_host.ring();
         }
     };
     let host = move |shared: &Shared| {
-        let mut loans = [Lease::KEPT; 2];
+        let mut loans = [Lease::PERSISTENT; 2];
         for (turn, page) in (0..).zip(PAGES) {
-            let loan = &mut loans[page as usize];
-            *loan = loan.next_loan();
-            shared.show(page, 0, *loan, turn);
+            let lease = &mut loans[page as usize];
+            *lease = lease.next_single_use();
+            shared.show(page, 0, *lease, turn);
             if host_waits {
-                let is_back = || shared.table().is_returned(PageId(page), *loan).then_some(());
+                let is_back = || shared.table().is_released(PageId(page), *lease).then_some(());
                 shared.to_host.wait_for(is_back);
                 shared.table().withdraw(PageId(page)).unwrap();
                 assert_eq!(shared.frames[0].read(), 100 + turn);
@@ -234,10 +234,10 @@ fn evict_experts(host_waits: bool) {
                 assert_eq!(shared.receive(&mut consumer), expert);
             }
             shared.table().withdraw(PageId(1 - expert)).unwrap();
-            shared.show(expert, 0, Lease::KEPT, 100 + expert);
+            shared.show(expert, 0, Lease::PERSISTENT, 100 + expert);
         }
     };
-    check(|shared| shared.show(0, 0, Lease::KEPT, 100), device, host);
+    check(|shared| shared.show(0, 0, Lease::PERSISTENT, 100), device, host);
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use forebay_shared::description::Flash;
-use forebay_shared::flash::{ERASED, ImageHeader, PAGE, Slot, SlotState};
+use forebay_shared::flash::{ERASED, FlashSlot, FlashSlotState, ImageHeader, PAGE};
 
 use crate::board::{Board, BoardFlag, Program, Role};
 use crate::workspace;
@@ -67,17 +67,17 @@ pub fn whole_flash(flash: &Flash, bootloader: &[u8], image: &[u8]) -> Result<Vec
     let map = flash.map();
     for (key, bytes, room) in [
         ("bootloader_bytes", bootloader.len(), flash.bootloader_bytes),
-        ("slot_bytes", Slot::IMAGE_OFFSET as usize + image.len(), flash.slot_bytes),
+        ("slot_bytes", FlashSlot::IMAGE_OFFSET as usize + image.len(), flash.slot_bytes),
     ] {
         ensure!(bytes <= room as usize, "`{key}` is {room}, and must be at least {bytes}");
     }
     let mut bytes = vec![ERASED; flash.bytes as usize];
     let mut put = |at: u32, part: &[u8]| bytes[at as usize..][..part.len()].copy_from_slice(part);
     put(0, bootloader);
-    for state in [SlotState::Sealed, SlotState::Tried, SlotState::Confirmed] {
-        put(map.slots[0] + state.offset(), &SlotState::page(1));
+    for state in [FlashSlotState::Sealed, FlashSlotState::Tried, FlashSlotState::Confirmed] {
+        put(map.slots[0] + state.offset(), &FlashSlotState::page(1));
     }
-    put(map.slots[0] + Slot::IMAGE_OFFSET, image);
+    put(map.slots[0] + FlashSlot::IMAGE_OFFSET, image);
     put(flash.bytes - PAGE as u32, &map.to_page());
     Ok(bytes)
 }

@@ -9,8 +9,8 @@ use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
 use forebay_shared::description::{self, Hardware};
-use forebay_shared::flash::SlotState;
-use forebay_shared::flash::file::{self, Contents, Defect, Image};
+use forebay_shared::flash::FlashSlotState;
+use forebay_shared::flash::file::{self, Contents, Image, ImageFileError};
 
 use crate::board::{Board, BoardFlag, Role};
 use crate::host::HostFlag;
@@ -91,16 +91,20 @@ fn plan(board: &Board, flash: &Path, image: &Image) -> Result<Work> {
         return Ok(Work::Whole);
     }
     match Contents::open(flash).and_then(|held| held.check(&board.description).and(Ok(held))) {
-        Ok(Contents::Flash(_, survey)) => match survey.newest(SlotState::Confirmed) {
+        Ok(Contents::Flash(_, scan)) => match scan.newest(FlashSlotState::Confirmed) {
             Some(slot) if slot.header == image.header => Ok(Work::Nothing),
             _ => Ok(Work::Update),
         },
         Ok(Contents::Image(_)) => Ok(Work::Whole),
-        Err(defect @ (Defect::Wire(_) | Defect::Outdated | Defect::Unbootable)) => {
-            eprintln!("{} cannot be updated: {defect}", flash.display());
+        Err(
+            reason @ (ImageFileError::Wire(_)
+            | ImageFileError::Outdated
+            | ImageFileError::Unbootable),
+        ) => {
+            eprintln!("{} cannot be updated: {reason}", flash.display());
             Ok(Work::Whole)
         }
-        Err(defect) => bail!("{} is in the way: {defect}\n--erase overwrites it", flash.display()),
+        Err(reason) => bail!("{} is in the way: {reason}\n--erase overwrites it", flash.display()),
     }
 }
 

@@ -8,13 +8,13 @@ use anyhow::Result;
 use clap::ValueEnum;
 
 use crate::host::HostFlag;
-use crate::steps::Steps;
+use crate::stages::Stages;
 use crate::test::install::on_path;
 use crate::{process, workspace};
 
 const CARGO_FUZZ_VERSION: &str = "0.13";
 /// Room for the header of any fixture, and for the golden flash.
-const LONGEST_INPUT: usize = 32 << 10;
+const MAX_INPUT: usize = 32 << 10;
 /// A plan that the fuzzers' small board has room for.
 const RESIDENT: &str = "--memory 64MiB --cores 2 --sram 256KiB --context 32 --chunk 4";
 /// Like those of the golden plan.
@@ -41,7 +41,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let (cargo_fuzz, mut steps) = (cargo_fuzz()?, Steps::default());
+    let (cargo_fuzz, mut stages) = (cargo_fuzz()?, Stages::default());
     for &target in if args.targets.is_empty() { Target::value_variants() } else { &args.targets } {
         let name = format!("{target:?}").to_lowercase();
         let corpus = workspace::target().join("fuzz/corpus").join(&name);
@@ -57,14 +57,11 @@ pub fn run(args: &Args) -> Result<()> {
         ]);
         fuzz.args(["--codegen-units=16", "--target-dir"]).arg(workspace::target().join("fuzz"));
         fuzz.env("CARGO_PROFILE_RELEASE_OPT_LEVEL", "1").arg(&name).arg(&corpus).arg("--");
-        fuzz.args([
-            format!("-max_total_time={}", args.seconds),
-            format!("-max_len={LONGEST_INPUT}"),
-        ]);
+        fuzz.args([format!("-max_total_time={}", args.seconds), format!("-max_len={MAX_INPUT}")]);
         fuzz.args(["-timeout=20", "-rss_limit_mb=1024", "-print_final_stats=1"]);
-        steps.command(&name, fuzz.arg(format!("-artifact_prefix={}-", corpus.display())));
+        stages.command(&name, fuzz.arg(format!("-artifact_prefix={}-", corpus.display())));
     }
-    steps.finish()
+    stages.finish()
 }
 
 /// The program on the `PATH`, or else one that is installed under the target folder.
@@ -83,7 +80,7 @@ fn cargo_fuzz() -> Result<PathBuf> {
 fn seed(target: Target, corpus: &Path, host: &HostFlag) -> Result<()> {
     let copy = |from: &Path, name: &str| {
         let bytes = fs::read(workspace::root().join(from))?;
-        workspace::write(&corpus.join(name), &bytes[..bytes.len().min(LONGEST_INPUT / 2)])
+        workspace::write(&corpus.join(name), &bytes[..bytes.len().min(MAX_INPUT / 2)])
     };
     let plan = |model: &Path, flags: &str, name: &str| {
         let mut plan = host.verb("plan");

@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use crate::board::Board;
-use crate::steps::Steps;
+use crate::stages::Stages;
 use crate::workspace;
 
 const HOST_BUILDS: [&[&str]; 3] = [
@@ -13,19 +13,19 @@ const HOST_BUILDS: [&[&str]; 3] = [
 ];
 
 pub fn run() -> Result<()> {
-    let mut steps = Steps::default();
-    steps.command("rustfmt", workspace::cargo().args(["fmt", "--all", "--check"]));
+    let mut stages = Stages::default();
+    stages.command("rustfmt", workspace::cargo().args(["fmt", "--all", "--check"]));
     for selection in HOST_BUILDS {
         let mut cargo = workspace::cargo();
         cargo.args(["clippy", "--quiet", "--locked"]).args(selection);
         let name = format!("clippy {}", selection.join(" "));
-        steps.command(&name, cargo.args(["--", "--deny", "warnings"]));
+        stages.command(&name, cargo.args(["--", "--deny", "warnings"]));
     }
     for board in Board::all()? {
         for role in board.roles() {
             let name = format!("clippy on the {} of {}", role.name(), board.name());
-            steps.command(&name, &mut board.clippy(role)?);
+            stages.command(&name, &mut board.clippy(role)?);
         }
     }
-    steps.finish()
+    stages.finish()
 }

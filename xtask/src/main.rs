@@ -10,7 +10,7 @@ mod host;
 mod lint;
 mod process;
 mod size;
-mod steps;
+mod stages;
 mod test;
 mod tiers;
 mod workspace;

@@ -6,9 +6,9 @@
 //! product of `M` rows of activations with `N` rows of `K` weights (operations a second).
 //! `FOREBAY_ISA` names the instruction set.
 
+mod gemm;
 mod limits;
 mod memory;
-mod product;
 // The executor's own way to share out rows.
 #[allow(unused)]
 #[path = "../../src/executor/tiles.rs"]
@@ -44,7 +44,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             [name, m, n, k] => {
                 let ty = WeightType::ALL.iter().find(|ty| ty.name() == name);
                 let ty = *ty.ok_or(format!("there is no type {name}"))?;
-                product::rate(timer, kernels, ty, [m.parse()?, n.parse()?, k.parse()?])
+                gemm::rate(timer, kernels, ty, [m.parse()?, n.parse()?, k.parse()?])
             }
             _ => return Err(format!("`{job}` is not a job").into()),
         };

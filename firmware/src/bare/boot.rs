@@ -1,10 +1,10 @@
-//! The bootloader: copies the image that [`Slots`] chooses into RAM, and enters it.
+//! The bootloader: copies the image that [`FlashSlots`] chooses into RAM, and enters it.
 
 use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::{Acquire, Release};
 
 use embedded_storage::nor_flash::NorFlash;
-use forebay_shared::flash::Slots;
+use forebay_shared::flash::FlashSlots;
 
 use super::{Map, arch};
 
@@ -14,11 +14,11 @@ static ARRIVED: AtomicUsize = AtomicUsize::new(0);
 /// The firmware's entry, plus 1, once it is loaded.
 static ENTRY: AtomicUsize = AtomicUsize::new(0);
 
-/// Brings every other hart into [`follow`]. They all start in the flash, which answers with its
+/// Brings every other hart into [`park_secondary`]. They all start in the flash, which answers with its
 /// status in place of their code while it is written.
 #[cfg(any(target_arch = "riscv32", target_arch = "riscv64"))]
-pub fn gather_harts(clint: super::drivers::Clint, most: usize) {
-    for hart in 1..most {
+pub fn park_secondary_harts(clint: super::drivers::Clint, max: usize) {
+    for hart in 1..max {
         clint.interrupt(hart, true);
         // The bit of an absent hart stays 0.
         while clint.is_interrupted(hart) && ARRIVED.load(Acquire) != hart {
@@ -32,7 +32,7 @@ pub fn gather_harts(clint: super::drivers::Clint, most: usize) {
 ///
 /// # Safety
 /// The map is that of this board, and no core runs from `flash` or from the firmware's RAM.
-pub unsafe fn lead(map: &Map, flash: impl NorFlash) -> ! {
+pub unsafe fn boot_primary(map: &Map, flash: impl NorFlash) -> ! {
     // SAFETY: the caller vouches for the map.
     let control = unsafe { map.control() };
     control.reset();
@@ -42,7 +42,7 @@ pub unsafe fn lead(map: &Map, flash: impl NorFlash) -> ! {
         core::slice::from_raw_parts_mut(core::ptr::with_exposed_provenance_mut(start), end - start)
     };
     let slots = map.flash.expect("a board with a bootloader has a flash");
-    let booted = Slots::new(flash, slots, map.target.clone()).boot(ram);
+    let booted = FlashSlots::new(flash, slots, map.target.clone()).boot(ram);
     control.announce_image(&booted.unwrap_or_else(|error| panic!("{error}")).header);
     ENTRY.store(start + 1, Release);
     // SAFETY: a whole image for this board lies there.
@@ -50,7 +50,7 @@ pub unsafe fn lead(map: &Map, flash: impl NorFlash) -> ! {
 }
 
 /// Keeps another core asleep until the firmware wakes it, then enters the firmware.
-pub fn follow() -> ! {
+pub fn park_secondary() -> ! {
     ARRIVED.store(arch::core(), Release);
     loop {
         arch::wait_for_interrupt();

@@ -13,9 +13,9 @@ use forebay_shared::device::{BootRequest, Descriptor, Producer};
 
 use super::{Port, arch, host, stacks};
 use crate::kernels::{Isa, Kernels};
-use crate::{Board, BoardInfo, Crew, Memory, Ticket, Transfer};
+use crate::{Board, BoardInfo, DmaTicket, DmaTransfer, Memory, WorkerPool};
 
-static CREW: Crew = Crew::new();
+static POOL: WorkerPool = WorkerPool::new();
 
 /// The first core's `Chip`, which lives as long as the board runs.
 static CHIP: AtomicPtr<()> = AtomicPtr::new(core::ptr::null_mut());
@@ -48,12 +48,12 @@ pub unsafe fn main<P: Port>(core: usize) -> ! {
         CHIP.store((&raw const chip).cast_mut().cast(), Release);
         (1..chip.info.cores).for_each(P::start_core);
         chip.log(format_args!("started {} of {} cores", chip.info.cores, P::MAP.cores));
-        crate::serve(&chip, &CREW, &mut host::link::<P>(&chip));
+        crate::serve(&chip, &POOL, &mut host::link::<P>(&chip));
         arch::halt()
     }
     // SAFETY: the first core set `CHIP` before it started this one, and never leaves its frame.
     // The caller vouches for the number.
-    unsafe { CREW.work(&*CHIP.load(Acquire).cast::<Chip<P>>(), core) };
+    unsafe { POOL.work(&*CHIP.load(Acquire).cast::<Chip<P>>(), core) };
     arch::halt()
 }
 
@@ -125,12 +125,12 @@ impl<P: Port> Board for Chip<P> {
         self.log.busy.store(false, Release);
     }
 
-    fn start_copy(&self, core: usize, transfer: Transfer<'_>) -> Ticket {
-        P::start_copy(core, transfer)
+    fn start_dma(&self, core: usize, transfer: DmaTransfer<'_>) -> DmaTicket {
+        P::start_dma(core, transfer)
     }
 
-    fn wait_copy(&self, core: usize, ticket: Ticket) {
-        P::wait_copy(core, ticket);
+    fn wait_dma(&self, core: usize, ticket: DmaTicket) {
+        P::wait_dma(core, ticket);
     }
 
     fn clean(&self, addresses: Range<usize>) {

@@ -6,8 +6,8 @@ use core::marker::PhantomData;
 use embedded_hal::delay::DelayNs;
 use embedded_hal::digital::OutputPin;
 use embedded_storage::nor_flash::NorFlash;
-use forebay_shared::device::{Failure, ImagePage, Mishap, Table, Upkeep};
-use forebay_shared::flash::{FlashError, PAGE, Slots};
+use forebay_shared::device::{AdminCommand, Failure, ImagePage, InjectedFault, Table};
+use forebay_shared::flash::{FlashError, FlashSlots, PAGE};
 
 use super::{Port, arch, stacks};
 use crate::{Board, HostLink, Wake};
@@ -15,13 +15,13 @@ use crate::{Board, HostLink, Wake};
 struct Link<'a, P, L, F> {
     board: &'a dyn Board,
     line: L,
-    slots: Option<Slots<'static, F>>,
+    slots: Option<FlashSlots<'static, F>>,
     port: PhantomData<P>,
 }
 
 pub(super) fn link<P: Port>(board: &dyn Board) -> impl HostLink {
     let slots =
-        P::flash().zip(P::MAP.flash).map(|(flash, map)| Slots::new(flash, map, P::MAP.target));
+        P::flash().zip(P::MAP.flash).map(|(flash, map)| FlashSlots::new(flash, map, P::MAP.target));
     Link { board, line: P::line(), slots, port: PhantomData::<P> }
 }
 
@@ -38,25 +38,27 @@ impl<P: Port, L: OutputPin, F: NorFlash> HostLink for Link<'_, P, L, F> {
         P::wait_for_host()
     }
 
-    fn upkeep(&mut self, request: Upkeep) -> Result<u32, Failure> {
+    fn admin_command(&mut self, request: AdminCommand) -> Result<u32, Failure> {
         let (board, slots) = (self.board, self.slots.as_mut().ok_or(Failure::Unsupported));
         let page = |table: Table<ImagePage>, index| {
             let page = table.get(board.memory().tables(), index).ok_or(FlashError::OutOfTurn);
             page.map(bytemuck::cast::<ImagePage, [u8; PAGE]>)
         };
         let updated = match request {
-            Upkeep::MeasureStack => {
+            AdminCommand::MeasureStack => {
                 return Ok((0..board.info().cores).map(stacks::used).max().unwrap_or(0) as u32);
             }
-            Upkeep::Echo(_) | Upkeep::Exercise(_) => return Err(Failure::Unsupported),
-            Upkeep::Provoke(mishap) => provoke(mishap),
-            Upkeep::BeginImage(table) => slots?.begin(&page(table, 0).map_err(Failure::Flash)?),
-            Upkeep::AppendImage(table) => {
+            AdminCommand::Echo(_) | AdminCommand::Exercise(_) => return Err(Failure::Unsupported),
+            AdminCommand::Provoke(fault) => inject(fault),
+            AdminCommand::BeginImage(table) => {
+                slots?.begin(&page(table, 0).map_err(Failure::Flash)?)
+            }
+            AdminCommand::AppendImage(table) => {
                 let slots = slots?;
                 (0..table.capacity()).try_for_each(|index| slots.append(&page(table, index)?))
             }
-            Upkeep::SealImage => slots?.seal(),
-            Upkeep::ConfirmImage(checksum) => slots?.confirm(checksum),
+            AdminCommand::SealImage => slots?.seal(),
+            AdminCommand::ConfirmImage(checksum) => slots?.confirm(checksum),
         };
         updated.map(|()| 0).map_err(Failure::Flash)
     }
@@ -72,14 +74,14 @@ impl<P: Port, L, F> DelayNs for Link<'_, P, L, F> {
     }
 }
 
-fn provoke(mishap: Mishap) -> ! {
-    fn descend(above: &[usize; 64]) -> usize {
-        if black_box(true) { black_box(descend(black_box(&[above[0]; 64]))) } else { 0 }
+fn inject(fault: InjectedFault) -> ! {
+    fn recurse(above: &[usize; 64]) -> usize {
+        if black_box(true) { black_box(recurse(black_box(&[above[0]; 64]))) } else { 0 }
     }
-    match mishap {
-        Mishap::Panic => {}
-        Mishap::Trap => arch::illegal_instruction(),
-        Mishap::StackOverflow => _ = descend(&[0; 64]),
+    match fault {
+        InjectedFault::Panic => {}
+        InjectedFault::Trap => arch::illegal_instruction(),
+        InjectedFault::StackOverflow => _ = recurse(&[0; 64]),
     }
     panic!("the host asked for it");
 }

@@ -8,7 +8,7 @@ use forebay_shared::device::{Control, Layout};
 use forebay_shared::flash::{FlashMap, Target};
 
 use super::drivers::Cfi;
-use crate::{Memory, Ticket, Transfer, Wake};
+use crate::{DmaTicket, DmaTransfer, Memory, Wake};
 
 /// A board's description, as xtask hands it to the firmware.
 #[derive(Clone, Debug)]
@@ -84,14 +84,14 @@ pub unsafe trait Port: 'static {
         None::<Cfi<0>>
     }
 
-    /// As [`Board::start_copy`](crate::Board::start_copy).
-    fn start_copy(_core: usize, transfer: Transfer<'_>) -> Ticket {
+    /// As [`Board::start_dma`](crate::Board::start_dma).
+    fn start_dma(_core: usize, transfer: DmaTransfer<'_>) -> DmaTicket {
         transfer.copy_now();
-        Ticket::default()
+        DmaTicket::default()
     }
 
-    /// As [`Board::wait_copy`](crate::Board::wait_copy).
-    fn wait_copy(_core: usize, _ticket: Ticket) {}
+    /// As [`Board::wait_dma`](crate::Board::wait_dma).
+    fn wait_dma(_core: usize, _ticket: DmaTicket) {}
 
     /// As [`Board::clean`](crate::Board::clean).
     fn clean(_addresses: Range<usize>) {}

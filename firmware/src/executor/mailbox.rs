@@ -3,20 +3,20 @@
 use embedded_hal::delay::DelayNs;
 use embedded_hal::digital::OutputPin;
 use forebay_shared::device::{
-    Command, Consumer, Control, Event, Failure, Producer, RingError, Upkeep,
+    AdminCommand, Command, Consumer, Control, Event, Failure, Producer, RingError,
 };
 
-use super::ferry;
+use super::bounce;
 use crate::board::{Board, HostLink, Wake};
 
 /// Polling doubles its pause, from 1 µs up to about this power of two.
-const LONGEST_PAUSE_LOG2_US: u32 = 10;
+const MAX_PAUSE_LOG2_US: u32 = 10;
 
 /// [`HostLink`] without its types.
 trait Doorbell {
     fn ring(&mut self);
     fn wait(&mut self, rounds: u32) -> Result<(), Failure>;
-    fn upkeep(&mut self, request: Upkeep) -> Result<u32, Failure>;
+    fn admin_command(&mut self, request: AdminCommand) -> Result<u32, Failure>;
 }
 
 impl<H: HostLink> Doorbell for H {
@@ -29,14 +29,14 @@ impl<H: HostLink> Doorbell for H {
     fn wait(&mut self, rounds: u32) -> Result<(), Failure> {
         match self.sleep() {
             Wake::Rung => {}
-            Wake::NoInterrupt => self.delay().delay_us(1 << rounds.min(LONGEST_PAUSE_LOG2_US)),
+            Wake::NoInterrupt => self.delay().delay_us(1 << rounds.min(MAX_PAUSE_LOG2_US)),
             Wake::HungUp => return Err(Failure::HostGone),
         }
         Ok(())
     }
 
-    fn upkeep(&mut self, request: Upkeep) -> Result<u32, Failure> {
-        HostLink::upkeep(self, request)
+    fn admin_command(&mut self, request: AdminCommand) -> Result<u32, Failure> {
+        HostLink::admin_command(self, request)
     }
 }
 
@@ -69,8 +69,8 @@ impl<'a> Mailbox<'a> {
         changed
     }
 
-    pub fn upkeep(&mut self, request: Upkeep) -> Result<Event, Failure> {
-        self.doorbell.upkeep(request).map(Event::Done)
+    pub fn admin_command(&mut self, request: AdminCommand) -> Result<Event, Failure> {
+        self.doorbell.admin_command(request).map(Event::Done)
     }
 
     pub fn ring(&mut self) {
@@ -92,7 +92,7 @@ impl<'a> Mailbox<'a> {
             if let Some(answer) = ready(self)? {
                 return Ok(answer);
             }
-            if ferry::serve(self.board, &self.control.ferry) {
+            if bounce::serve(self.board, &self.control.bounce) {
                 rounds = 0;
             }
             self.doorbell.wait(rounds)?;

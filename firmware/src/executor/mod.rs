@@ -3,16 +3,16 @@
 //! The first core alone talks to the host, reads the tables and takes pages. It checks what it has
 //! copied out, and hands the other cores nothing but tiles of checked areas.
 
+mod admin;
 mod banks;
-mod ferry;
+mod bounce;
 mod mailbox;
 mod ops;
 mod pages;
+mod parallel_for;
 mod peers;
 mod step;
-mod team;
 mod tiles;
-mod upkeep;
 mod worker;
 
 use forebay_shared::device::{Command, Descriptor, Event, Failure, Table};
@@ -22,12 +22,12 @@ use forebay_shared::verify::{self, Verified};
 
 use self::banks::Banks;
 use self::mailbox::Mailbox;
+use self::parallel_for::Workers;
 use self::peers::Peers;
 use self::step::{Shape, Step};
-use self::team::Team;
 use crate::board::{Board, HostLink};
-use crate::crew::Crew;
 use crate::sram::OutOfSram;
+use crate::worker_pool::WorkerPool;
 
 /// The container of a plan with every program slot taken is under half of this.
 const CONTAINER_WORDS: usize = 512;
@@ -46,14 +46,14 @@ impl From<OutOfSram> for Failure {
 }
 
 /// Announces the board, then serves its host until that hangs up. Call it on the first core.
-pub fn serve(board: &dyn Board, crew: &Crew, host: &mut impl HostLink) {
-    serve_mailbox(board, crew, Mailbox::new(board, host));
+pub fn serve(board: &dyn Board, pool: &WorkerPool, host: &mut impl HostLink) {
+    serve_mailbox(board, pool, Mailbox::new(board, host));
 }
 
 /// Not generic, so that the executor is compiled here, once, and not into each board.
-fn serve_mailbox<'a>(board: &'a dyn Board, crew: &'a Crew, mut mailbox: Mailbox<'a>) {
+fn serve_mailbox<'a>(board: &'a dyn Board, pool: &'a WorkerPool, mut mailbox: Mailbox<'a>) {
     let (info, memory) = (board.info(), board.memory());
-    let mut team = Team::new(board, crew);
+    let mut workers = Workers::new(board, pool);
     memory.control().describe(&Descriptor {
         layout: memory.layout(),
         ticks_per_second: info.ticks_per_second,
@@ -71,7 +71,7 @@ fn serve_mailbox<'a>(board: &'a dyn Board, crew: &'a Crew, mut mailbox: Mailbox<
                 loaded = None;
                 let plan = load(board, container)?;
                 let banks = Banks::new(memory, &plan).ok_or(Failure::PlanTooLarge)?;
-                team.assign(&plan)?;
+                workers.assign(&plan)?;
                 let peers = Peers::new(memory, plan.exchange);
                 loaded = Some(Loaded { plan, banks, peers });
                 Ok(Event::Loaded)
@@ -79,9 +79,9 @@ fn serve_mailbox<'a>(board: &'a dyn Board, crew: &'a Crew, mut mailbox: Mailbox<
             Command::Step { program, runs, outputs, trace, experts } => {
                 let loaded = loaded.as_ref().ok_or(Failure::BadStep)?;
                 let shape = Shape { program, runs, outputs, experts };
-                Step::new(board, loaded, shape, &mut team, &mut mailbox)?.run(trace)
+                Step::new(board, loaded, shape, &mut workers, &mut mailbox)?.run(trace)
             }
-            Command::Upkeep(request) => upkeep::serve(board, &mut mailbox, request),
+            Command::Admin(request) => admin::serve(board, &mut mailbox, request),
         });
         let sent = match outcome {
             Ok(event) => mailbox.send(&event),

@@ -15,17 +15,17 @@ pub(super) const MAX_HELD: usize = 64;
 
 /// A job takes no further page once it has borrowed this much, so that frames go back to the host
 /// early and the disk never waits for them.
-const BORROWED_BYTES_PER_JOB: usize = 1 << 20;
+const LEASED_BYTES_PER_TASK: usize = 1 << 20;
 
 /// A page that the device holds.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Held<'a> {
+pub(super) struct HeldPage<'a> {
     pub area: Area<'a>,
     page: PageId,
     lease: Lease,
 }
 
-impl Held<'_> {
+impl HeldPage<'_> {
     /// Weights may start anywhere, but kernels take a page of state as whole vectors.
     pub fn check_aligned(&self) -> Result<(), Failure> {
         let aligned = self.area.addresses().start.is_multiple_of(ALIGN);
@@ -33,10 +33,10 @@ impl Held<'_> {
     }
 }
 
-pub(super) type HeldPages<'a> = Vec<Held<'a>, MAX_HELD>;
+pub(super) type HeldPages<'a> = Vec<HeldPage<'a>, MAX_HELD>;
 
 /// A page and its size.
-pub(super) type Wanted = (PageId, u64);
+pub(super) type PageRequest = (PageId, u64);
 
 pub(super) struct Pages<'s, 'a> {
     pub board: &'a dyn Board,
@@ -48,8 +48,8 @@ pub(super) struct Pages<'s, 'a> {
 
 impl<'a> Pages<'_, 'a> {
     /// Waits for a page.
-    pub fn take(&mut self, wanted @ (page, _): Wanted) -> Result<Held<'a>, Failure> {
-        if let Some(held) = self.try_take(wanted)? {
+    pub fn acquire(&mut self, wanted @ (page, _): PageRequest) -> Result<HeldPage<'a>, Failure> {
+        if let Some(held) = self.try_acquire(wanted)? {
             return Ok(held);
         }
         let (since, table) = (self.board.ticks(), self.table);
@@ -60,22 +60,22 @@ impl<'a> Pages<'_, 'a> {
     }
 
     /// Waits for the first `group` pages, and adds further whole groups that are already present.
-    pub fn take_run(
+    pub fn acquire_run(
         &mut self,
-        wanted: impl Iterator<Item = Result<Wanted, Failure>>,
+        wanted: impl Iterator<Item = Result<PageRequest, Failure>>,
         group: usize,
     ) -> Result<HeldPages<'a>, Failure> {
         let (mut run, mut borrowed) = (HeldPages::new(), 0);
         for wanted in wanted.take(MAX_HELD / group * group) {
             let held = if run.len() < group {
-                Some(self.take(wanted?)?)
-            } else if borrowed < BORROWED_BYTES_PER_JOB {
-                self.try_take(wanted?)?
+                Some(self.acquire(wanted?)?)
+            } else if borrowed < LEASED_BYTES_PER_TASK {
+                self.try_acquire(wanted?)?
             } else {
                 None
             };
             let Some(held) = held else { break };
-            borrowed += if held.lease.is_loan() { held.area.dense_bytes() } else { 0 };
+            borrowed += if held.lease.is_single_use() { held.area.dense_bytes() } else { 0 };
             run.extend([held]);
         }
         // Looking at a page takes nothing from the host, so a part of a group is simply forgotten.
@@ -84,14 +84,14 @@ impl<'a> Pages<'_, 'a> {
     }
 
     /// Adds the pages to `run` if all are present and have room there. Never waits.
-    pub fn take_all_if_present(
+    pub fn try_acquire_all(
         &mut self,
-        wanted: impl Iterator<Item = Result<Wanted, Failure>>,
+        wanted: impl Iterator<Item = Result<PageRequest, Failure>>,
         run: &mut HeldPages<'a>,
     ) -> Result<bool, Failure> {
         let before = run.len();
         for wanted in wanted {
-            if self.try_take(wanted?)?.is_none_or(|held| run.push(held).is_err()) {
+            if self.try_acquire(wanted?)?.is_none_or(|held| run.push(held).is_err()) {
                 run.truncate(before);
                 return Ok(false);
             }
@@ -100,10 +100,10 @@ impl<'a> Pages<'_, 'a> {
     }
 
     /// Ends the use of pages that were only read.
-    pub fn release(&mut self, pages: &[Held<'a>]) {
+    pub fn release(&mut self, pages: &[HeldPage<'a>]) {
         let mut any_returned = false;
-        for held in pages.iter().filter(|held| held.lease.is_loan()) {
-            any_returned |= self.table.give_back(held.page, held.lease).is_some();
+        for held in pages.iter().filter(|held| held.lease.is_single_use()) {
+            any_returned |= self.table.release(held.page, held.lease).is_some();
         }
         if any_returned {
             self.mailbox.ring();
@@ -111,20 +111,24 @@ impl<'a> Pages<'_, 'a> {
     }
 
     /// Ends the use of pages that may have been written.
-    pub fn release_written(&mut self, pages: &[Held<'a>]) {
+    pub fn release_written(&mut self, pages: &[HeldPage<'a>]) {
         pages.iter().for_each(|held| self.board.clean(held.area.addresses()));
         self.release(pages);
     }
 
-    fn try_take(&self, wanted: Wanted) -> Result<Option<Held<'a>>, Failure> {
+    fn try_acquire(&self, wanted: PageRequest) -> Result<Option<HeldPage<'a>>, Failure> {
         let found = self.table.look_up(wanted.0).ok_or(Failure::BadStep)?;
         found.map(|found| self.hold(wanted, found)).transpose()
     }
 
-    fn hold(&self, (page, bytes): Wanted, found: (Frame, Lease)) -> Result<Held<'a>, Failure> {
+    fn hold(
+        &self,
+        (page, bytes): PageRequest,
+        found: (Frame, Lease),
+    ) -> Result<HeldPage<'a>, Failure> {
         let (frame, lease) = found;
         let area = self.banks.frame(frame, bytes).ok_or(Failure::BadFrame(page))?;
         self.board.invalidate(area.addresses());
-        Ok(Held { area, page, lease })
+        Ok(HeldPage { area, page, lease })
     }
 }

@@ -3,7 +3,7 @@
 use core::cell::Cell;
 use core::sync::atomic::AtomicU32;
 
-use forebay_shared::device::{Event, ExchangeWindow, Failure, Notice};
+use forebay_shared::device::{Event, ExchangeArea, ExchangeStatus, Failure};
 
 use super::mailbox::Mailbox;
 use crate::board::Board;
@@ -14,43 +14,43 @@ use crate::memory::{Area, Memory};
 const AWAKE_MICROS: u64 = 1000;
 
 pub(super) struct Peers<'a> {
-    pub window: ExchangeWindow,
+    pub exchange: ExchangeArea,
     memory: Memory<'a>,
     /// The last round that this chip has posted.
     round: Cell<u32>,
 }
 
 impl<'a> Peers<'a> {
-    pub fn new(memory: Memory<'a>, window: ExchangeWindow) -> Self {
-        Self { window, memory, round: Cell::new(0) }
+    pub fn new(memory: Memory<'a>, exchange: ExchangeArea) -> Self {
+        Self { exchange, memory, round: Cell::new(0) }
     }
 
     /// Where this chip puts `rows` of `width` for the next round.
     pub fn outgoing(&self, rows: usize, width: usize) -> Result<Area<'a>, Failure> {
-        self.slot(self.window.chip, self.round.get().wrapping_add(1), rows, width)
+        self.buffer(self.exchange.chip, self.round.get().wrapping_add(1), rows, width)
     }
 
     /// What a chip has brought to the round that has just met.
     pub fn incoming(&self, chip: u32, rows: usize, width: usize) -> Result<Area<'a>, Failure> {
-        self.slot(chip, self.round.get(), rows, width)
+        self.buffer(chip, self.round.get(), rows, width)
     }
 
     /// Posts the next round, and returns once every chip has.
-    pub fn meet(
+    pub fn barrier(
         &self,
         board: &dyn Board,
         mailbox: &mut Mailbox<'_>,
         words: usize,
     ) -> Result<(), Failure> {
-        let (window, round) = (self.window, self.round.get().wrapping_add(1));
+        let (exchange, round) = (self.exchange, self.round.get().wrapping_add(1));
         let tables: &[AtomicU32] = self.memory.tables();
-        let own = window.notice(tables, window.chip).ok_or(Failure::BadStep)?;
-        let others = (0..window.chips).filter(|&chip| chip != window.chip);
-        let others = others.filter_map(|chip| window.notice(tables, chip));
+        let own = exchange.status(tables, exchange.chip).ok_or(Failure::BadStep)?;
+        let others = (0..exchange.chips).filter(|&chip| chip != exchange.chip);
+        let others = others.filter_map(|chip| exchange.status(tables, chip));
 
         self.round.set(round);
         own.post(round, words as u32);
-        if others.clone().any(Notice::wants_ring) {
+        if others.clone().any(ExchangeStatus::wants_ring) {
             mailbox.send(&Event::Posted)?;
         }
         let have_come = || others.clone().all(|other| other.has_reached(round));
@@ -71,9 +71,16 @@ impl<'a> Peers<'a> {
         outcome
     }
 
-    fn slot(&self, chip: u32, round: u32, rows: usize, width: usize) -> Result<Area<'a>, Failure> {
-        let slot = self.memory.table_area(self.window.slot(chip, round));
-        let slot = slot.filter(|slot| chip < self.window.chips && rows * width <= slot.width());
-        Ok(slot.ok_or(Failure::BadStep)?.columns(0..rows * width).in_rows_of(4 * width))
+    fn buffer(
+        &self,
+        chip: u32,
+        round: u32,
+        rows: usize,
+        width: usize,
+    ) -> Result<Area<'a>, Failure> {
+        let buffer = self.memory.table_area(self.exchange.buffer(chip, round));
+        let buffer =
+            buffer.filter(|buffer| chip < self.exchange.chips && rows * width <= buffer.width());
+        Ok(buffer.ok_or(Failure::BadStep)?.columns(0..rows * width).in_rows_of(4 * width))
     }
 }

@@ -13,9 +13,9 @@ use forebay_shared::weight::WeightType;
 
 use super::banks::Banks;
 use super::mailbox::Mailbox;
-use super::pages::{Pages, Wanted};
+use super::pages::{PageRequest, Pages};
+use super::parallel_for::Workers;
 use super::peers::Peers;
-use super::team::Team;
 use super::{Loaded, ops};
 use crate::board::Board;
 use crate::memory::Area;
@@ -30,7 +30,7 @@ pub(super) struct Shape {
 }
 
 pub(super) struct Step<'s, 'a> {
-    pub team: &'s mut Team<'a>,
+    pub workers: &'s mut Workers<'a>,
     pub pages: Pages<'s, 'a>,
     pub peers: &'s Peers<'a>,
     pub input: Input<'s>,
@@ -42,7 +42,7 @@ impl<'s, 'a> Step<'s, 'a> {
         board: &'a dyn Board,
         Loaded { plan, banks, peers }: &'s Loaded<'a>,
         shape: Shape,
-        team: &'s mut Team<'a>,
+        workers: &'s mut Workers<'a>,
         mailbox: &'s mut Mailbox<'a>,
     ) -> Result<Self, Failure> {
         let words = board.memory().tables();
@@ -54,7 +54,7 @@ impl<'s, 'a> Step<'s, 'a> {
         }
         let pages =
             Pages { board, table: plan.page_table(words), banks, mailbox, stalled_ticks: 0 };
-        Ok(Self { team, pages, peers, input, program: Program { header, words } })
+        Ok(Self { workers, pages, peers, input, program: Program { header, words } })
     }
 
     pub fn run(mut self, trace: bool) -> Result<Event, Failure> {
@@ -77,7 +77,7 @@ impl<'s, 'a> Step<'s, 'a> {
         self.clean_result()?;
 
         let mut peak_bytes = self.pages.banks.peak_bytes();
-        peak_bytes[0] += self.team.peak_scratch_bytes();
+        peak_bytes[0] += self.workers.peak_scratch_bytes();
         let (ticks, stalled_ticks) = (board.ticks() - start, self.pages.stalled_ticks);
         Ok(Event::StepDone(StepReport { ticks, stalled_ticks, peak_bytes }))
     }
@@ -100,7 +100,7 @@ pub(super) struct Run {
     pub slot: u32,
     pub source: u32,
     /// A slot, and the number of rows after which it gets a copy of the recurrent state.
-    pub mark: Option<(u32, usize)>,
+    pub snapshot: Option<(u32, usize)>,
     block_table: u32,
 }
 
@@ -117,7 +117,7 @@ impl<'s> Input<'s> {
     fn count(&self, rows: Rows) -> u32 {
         match rows {
             Rows::STEP => self.rows,
-            Rows::GUESS if !self.shape.experts.guess => 0,
+            Rows::PREFETCH if !self.shape.experts.prefetch => 0,
             _ => self.shape.outputs,
         }
     }
@@ -129,17 +129,24 @@ impl<'s> Input<'s> {
     pub fn runs(self) -> impl Iterator<Item = Result<Run, Failure>> + use<'s> {
         let mut next_row = 0u32;
         let mut read = move |index| {
-            let SequenceRun { rows, first_position, slot, source, mark, mark_rows, block_table } =
-                self.tables.runs.get(self.words, index)?;
+            let SequenceRun {
+                rows,
+                first_position,
+                slot,
+                source,
+                snapshot,
+                snapshot_rows,
+                block_table,
+            } = self.tables.runs.get(self.words, index)?;
             let first_row = next_row;
             next_row = first_row.checked_add(rows).filter(|&end| rows > 0 && end <= self.rows)?;
             let positions = first_position..first_position.checked_add(rows)?;
-            if mark_rows > rows || (mark_rows > 0 && mark == slot) {
+            if snapshot_rows > rows || (snapshot_rows > 0 && snapshot == slot) {
                 return None;
             }
-            let mark = (mark_rows > 0).then_some((mark, mark_rows as usize));
+            let snapshot = (snapshot_rows > 0).then_some((snapshot, snapshot_rows as usize));
             let rows = first_row as usize..next_row as usize;
-            Some(Run { rows, positions, slot, source, mark, block_table })
+            Some(Run { rows, positions, slot, source, snapshot, block_table })
         };
         (0..self.shape.runs).map(move |index| read(index).ok_or(Failure::BadStep))
     }
@@ -151,7 +158,12 @@ impl<'s> Input<'s> {
     }
 
     /// The page of `cache` that holds a block of a run's sequence.
-    pub fn block(&self, run: &Run, cache: &PageSetRecord, block: u32) -> Result<Wanted, Failure> {
+    pub fn block(
+        &self,
+        run: &Run,
+        cache: &PageSetRecord,
+        block: u32,
+    ) -> Result<PageRequest, Failure> {
         let entry = run.block_table.checked_add(block);
         let index = entry.and_then(|entry| self.tables.blocks.get(self.words, entry));
         member(cache, index.ok_or(Failure::BadStep)?)
@@ -159,7 +171,7 @@ impl<'s> Input<'s> {
 }
 
 /// One page of a set.
-pub(super) fn member(set: &PageSetRecord, index: u32) -> Result<Wanted, Failure> {
+pub(super) fn member(set: &PageSetRecord, index: u32) -> Result<PageRequest, Failure> {
     let page = (index < set.pages).then(|| PageId(set.first_page.0 + index));
     Ok((page.ok_or(Failure::BadStep)?, set.page_bytes.into()))
 }

@@ -4,20 +4,20 @@ use core::ops::Range;
 use core::sync::atomic::{AtomicUsize, Ordering};
 
 /// On a larger chip, several cores start on each share.
-const MOST_SHARES: usize = 8;
+const MAX_PARTITIONS: usize = 8;
 
 /// Claims are large while much is left and shrink towards the end, so that the cores finish
 /// together without meeting at a counter often.
 #[derive(Debug)]
 pub(super) struct Tiles {
     /// How much of each share has been claimed.
-    claimed: [Counter; MOST_SHARES],
+    claimed: [Counter; MAX_PARTITIONS],
     range: Range<usize>,
-    shares: usize,
-    share_length: usize,
+    partitions: usize,
+    partition_length: usize,
     multiple: usize,
-    most: usize,
-    fence: usize,
+    max: usize,
+    tile_boundary: usize,
 }
 
 #[derive(Debug, Default)]
@@ -32,63 +32,79 @@ impl Tiles {
 
     /// Tiles of `range`, of any size.
     pub fn of(range: Range<usize>) -> Self {
-        let (claimed, share_length, most) = (Default::default(), range.len(), usize::MAX);
-        Self { claimed, range, shares: 1, share_length, multiple: 1, most, fence: usize::MAX }
+        let (claimed, partition_length, max) = (Default::default(), range.len(), usize::MAX);
+        Self {
+            claimed,
+            range,
+            partitions: 1,
+            partition_length,
+            multiple: 1,
+            max,
+            tile_boundary: usize::MAX,
+        }
     }
 
     /// Tiles are `most` long at most and, where that allows it, a multiple of `multiple`.
-    pub fn sized(self, multiple: usize, most: usize) -> Self {
-        let most = most.max(1);
-        let multiple = multiple.clamp(1, most);
-        Self { multiple, most: most / multiple * multiple, ..self }
+    pub fn sized(self, multiple: usize, max: usize) -> Self {
+        let max = max.max(1);
+        let multiple = multiple.clamp(1, max);
+        Self { multiple, max: max / multiple * multiple, ..self }
     }
 
     /// No tile crosses a multiple of `fence`.
-    pub fn fenced(self, fence: usize) -> Self {
-        Self { fence, ..self }
+    pub fn with_boundary(self, tile_boundary: usize) -> Self {
+        Self { tile_boundary, ..self }
     }
 
     /// Each of `cores` starts on a share of its own, and helps with the others once that is done. Its
     /// tiles then follow each other, and its counter stays in its cache.
-    pub fn in_shares(self, cores: usize) -> Self {
-        let shares = cores.min(MOST_SHARES);
-        let share_length = self.range.len().div_ceil(shares).next_multiple_of(self.multiple);
-        Self { shares, share_length, ..self }
+    pub fn partitioned(self, cores: usize) -> Self {
+        let partitions = cores.min(MAX_PARTITIONS);
+        let partition_length =
+            self.range.len().div_ceil(partitions).next_multiple_of(self.multiple);
+        Self { partitions, partition_length, ..self }
     }
 
     /// Whether a second core could get a tile.
     pub fn can_be_shared(&self) -> bool {
-        self.range.len() > self.multiple.min(self.fence)
+        self.range.len() > self.multiple.min(self.tile_boundary)
     }
 
     /// The next tile for number `core` of `cores`.
     pub fn claim(&self, core: usize, cores: usize) -> Option<Range<usize>> {
-        let parts = if self.shares == 1 { 2 * cores - 1 } else { 2 * cores.div_ceil(self.shares) };
-        (core..core + self.shares).find_map(|share| self.claim_from(share % self.shares, parts))
+        let parts =
+            if self.partitions == 1 { 2 * cores - 1 } else { 2 * cores.div_ceil(self.partitions) };
+        (core..core + self.partitions)
+            .find_map(|partition| self.claim_from(partition % self.partitions, parts))
     }
 
     /// `tile`, and what follows it in its share and before a fence.
-    pub fn with_sequel(&self, tile: &Range<usize>) -> Range<usize> {
-        let share = self.share((tile.start - self.range.start) / self.share_length);
-        tile.start..tile.start + (share.end - tile.start).min(self.fence - tile.start % self.fence)
+    pub fn with_lookahead(&self, tile: &Range<usize>) -> Range<usize> {
+        let partition = self.partition((tile.start - self.range.start) / self.partition_length);
+        tile.start
+            ..tile.start
+                + (partition.end - tile.start)
+                    .min(self.tile_boundary - tile.start % self.tile_boundary)
     }
 
-    fn share(&self, index: usize) -> Range<usize> {
-        let edge = |index: usize| self.range.end.min(self.range.start + index * self.share_length);
+    fn partition(&self, index: usize) -> Range<usize> {
+        let edge =
+            |index: usize| self.range.end.min(self.range.start + index * self.partition_length);
         edge(index)..edge(index + 1)
     }
 
     /// Takes about one of `parts` of what is left of a share.
     fn claim_from(&self, index: usize, parts: usize) -> Option<Range<usize>> {
-        let (share, counter, mut length) = (self.share(index), &self.claimed[index].0, 0);
+        let (partition, counter, mut length) = (self.partition(index), &self.claimed[index].0, 0);
         let advance = |claimed: usize| {
-            let (start, left) = (share.start + claimed, share.len() - claimed);
+            let (start, left) = (partition.start + claimed, partition.len() - claimed);
             let part = (left / parts).max(1).next_multiple_of(self.multiple);
-            length = part.min(self.most).min(left).min(self.fence - start % self.fence);
+            length =
+                part.min(self.max).min(left).min(self.tile_boundary - start % self.tile_boundary);
             (left > 0).then_some(claimed + length)
         };
         let claimed = counter.fetch_update(Ordering::Relaxed, Ordering::Relaxed, advance).ok()?;
-        Some(share.start + claimed..share.start + claimed + length)
+        Some(partition.start + claimed..partition.start + claimed + length)
     }
 }
 
@@ -100,16 +116,24 @@ mod tests {
     fn claims_cover_the_range_once_and_respect_every_bound() {
         let cases =
             [(0, 1, 1, 1, 1), (1000, 8, 64, 100, 2), (77, 16, 5, 1000, 3), (960, 64, 192, 192, 11)];
-        for (end, multiple, most, fence, cores) in cases {
+        for (end, multiple, max, tile_boundary, cores) in cases {
             // In one share or in many, and with one core at work or all of them.
-            for (shares, working) in [(1, cores), (cores, cores), (cores, 1)] {
-                let tiles = Tiles::new(end).sized(multiple, most).fenced(fence).in_shares(shares);
+            for (partitions, working) in [(1, cores), (cores, cores), (cores, 1)] {
+                let tiles = Tiles::new(end)
+                    .sized(multiple, max)
+                    .with_boundary(tile_boundary)
+                    .partitioned(partitions);
                 let (mut claims, mut turns) = ([0; 1000], (0..working).cycle());
                 while let Some(tile) = tiles.claim(turns.next().unwrap(), cores) {
-                    let sequel = tiles.with_sequel(&tile);
-                    assert!((1..=most).contains(&tile.len()));
-                    assert!(sequel.start == tile.start && (tile.end..=end).contains(&sequel.end));
-                    assert_eq!(sequel.start / fence, (sequel.end - 1) / fence);
+                    let lookahead = tiles.with_lookahead(&tile);
+                    assert!((1..=max).contains(&tile.len()));
+                    assert!(
+                        lookahead.start == tile.start && (tile.end..=end).contains(&lookahead.end)
+                    );
+                    assert_eq!(
+                        lookahead.start / tile_boundary,
+                        (lookahead.end - 1) / tile_boundary
+                    );
                     claims[tile].iter_mut().for_each(|count| *count += 1);
                 }
                 assert!((0..1000).all(|at| claims[at] == usize::from(at < end)));

@@ -9,9 +9,9 @@ use forebay_shared::device::Control;
 use forebay_shared::program::Bank;
 
 use super::tiles::Tiles;
-use crate::board::{Board, Ticket};
+use crate::board::{Board, DmaTicket};
 use crate::kernels::Kernels;
-use crate::memory::{Area, Transfer};
+use crate::memory::{Area, DmaTransfer};
 use crate::sram::{OutOfSram, Stack};
 
 /// What the cores have in common.
@@ -44,7 +44,7 @@ impl<'a> Chip<'a> {
         let count = self.beats.0.load(Ordering::Relaxed).wrapping_add(1);
         self.beats.0.store(count, Ordering::Relaxed);
         self.control.beat(count);
-        super::ferry::serve(self.board, &self.control.ferry);
+        super::bounce::serve(self.board, &self.control.bounce);
     }
 }
 
@@ -108,7 +108,7 @@ impl<'a> Core<'a> {
 
     /// A copy of the area's rows in scratch, without gaps.
     pub fn load<T: Pod>(&mut self, area: Area<'_>) -> Result<&'a mut [T], OutOfSram> {
-        let copy = self.stack.take(area.dense_bytes() / size_of::<T>())?;
+        let copy = self.stack.alloc(area.dense_bytes() / size_of::<T>())?;
         self.copy(area, area.transfer_to(bytemuck::cast_slice_mut(copy)));
         Ok(copy)
     }
@@ -151,17 +151,17 @@ impl<'a> Core<'a> {
         let mut free = &mut *block;
         let tickets = areas.map(|area| {
             let to = free.split_off_mut(..area.dense_bytes()).filter(|to| !to.is_empty())?;
-            Some(self.chip.board.start_copy(self.index, area.transfer_to(to)))
+            Some(self.chip.board.start_dma(self.index, area.transfer_to(to)))
         });
         Prefetch { board: self.chip.board, core: self.index, tickets, block }
     }
 
-    fn copy(&self, area: Area<'_>, transfer: Transfer<'_>) {
+    fn copy(&self, area: Area<'_>, transfer: DmaTransfer<'_>) {
         if self.chip.reaches(area) {
             transfer.copy_now();
         } else {
-            let ticket = self.chip.board.start_copy(self.index, transfer);
-            self.chip.board.wait_copy(self.index, ticket);
+            let ticket = self.chip.board.start_dma(self.index, transfer);
+            self.chip.board.wait_dma(self.index, ticket);
         }
     }
 }
@@ -170,7 +170,7 @@ impl<'a> Core<'a> {
 pub(super) struct Prefetch<'a> {
     board: &'a dyn Board,
     core: usize,
-    tickets: [Option<Ticket>; 2],
+    tickets: [Option<DmaTicket>; 2],
     block: &'a mut [u8],
 }
 
@@ -183,7 +183,7 @@ impl<'a> Prefetch<'a> {
 impl Drop for Prefetch<'_> {
     fn drop(&mut self) {
         for ticket in self.tickets.into_iter().flatten() {
-            self.board.wait_copy(self.core, ticket);
+            self.board.wait_dma(self.core, ticket);
         }
     }
 }

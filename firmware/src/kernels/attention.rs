@@ -6,7 +6,7 @@
 use core::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
-use forebay_shared::weight::{KV_BLOCK_POSITIONS as SLOTS, kv_head_block_bytes};
+use forebay_shared::weight::{KV_BLOCK_POSITIONS as BLOCK_POSITIONS, kv_head_block_bytes};
 
 use super::float::Rows;
 use super::isa::with_floats;
@@ -43,14 +43,14 @@ impl Softmax {
 impl Kernels {
     /// Writes one position's key and value into `slot` of a block, rounded to the nearest finite
     /// F16.
-    pub fn store_kv(&self, block: &mut [u8], slot: usize, key: &[f32], value: &[f32]) {
+    pub fn store_kv(&self, block: &mut [u8], position_in_block: usize, key: &[f32], value: &[f32]) {
         let head_dim = key.len();
-        assert!(slot < SLOTS && value.len() == head_dim);
+        assert!(position_in_block < BLOCK_POSITIONS && value.len() == head_dim);
         assert_eq!(block.len(), kv_head_block_bytes(head_dim));
-        let (keys, values) = block.as_chunks_mut::<2>().0.split_at_mut(SLOTS * head_dim);
+        let (keys, values) = block.as_chunks_mut::<2>().0.split_at_mut(BLOCK_POSITIONS * head_dim);
         with_floats!(self, |s| {
-            round_to_f16(s, key, |at, half| keys[at * SLOTS + slot] = half);
-            round_to_f16(s, value, |at, half| values[slot * head_dim + at] = half);
+            round_to_f16(s, key, |at, half| keys[at * BLOCK_POSITIONS + position_in_block] = half);
+            round_to_f16(s, value, |at, half| values[position_in_block * head_dim + at] = half);
         });
     }
 
@@ -71,7 +71,7 @@ impl Kernels {
     ) {
         assert!(q.len() == visible.len() * head_dim && acc.len() == q.len());
         assert_eq!(state.len(), visible.len());
-        let mut scores = Scores([[0.0; SLOTS]; BATCH]);
+        let mut scores = Scores([[0.0; BLOCK_POSITIONS]; BATCH]);
         with_floats!(self, |s| for (index, block) in blocks.iter().enumerate() {
             assert_eq!(block.bytes.len(), kv_head_block_bytes(head_dim));
             // Blocks lie far apart, where no hardware prefetcher would look for the next.
@@ -107,7 +107,7 @@ pub(super) fn round_to_f16<S: Simd>(s: S, values: &[f32], mut put: impl FnMut(us
 }
 
 #[repr(align(64))]
-struct Scores([[f32; SLOTS]; BATCH]);
+struct Scores([[f32; BLOCK_POSITIONS]; BATCH]);
 
 /// At most [`BATCH`] queries.
 struct Batch<'a> {
@@ -130,22 +130,25 @@ impl Batch<'_> {
         scores: &mut Scores,
     ) {
         let Self { head_dim, scale, q, visible, acc, state } = self;
-        let slot = |at: u32| (at.saturating_sub(block.first_position) as usize).min(SLOTS);
-        let slots = |query: usize| slot(visible[query].start)..slot(visible[query].end);
+        let position_in_block =
+            |at: u32| (at.saturating_sub(block.first_position) as usize).min(BLOCK_POSITIONS);
+        let block_positions = |query: usize| {
+            position_in_block(visible[query].start)..position_in_block(visible[query].end)
+        };
         let count = visible.len();
-        if (0..count).all(|query| slots(query).is_empty()) {
+        if (0..count).all(|query| block_positions(query).is_empty()) {
             return;
         }
         let (keys, values) = block.bytes.split_at(block.bytes.len() / 2);
         let scores = &mut scores.0[..count];
-        scores.fill([0.0; SLOTS]);
-        let shape = Shape { m: count, n: SLOTS, k: head_dim };
-        let keys = Rows { bytes: keys, stride: 2 * SLOTS, ahead };
+        scores.fill([0.0; BLOCK_POSITIONS]);
+        let shape = Shape { m: count, n: BLOCK_POSITIONS, k: head_dim };
+        let keys = Rows { bytes: keys, stride: 2 * BLOCK_POSITIONS, ahead };
         kernels.accumulate_f16(s, keys, q, head_dim, shape, scores.as_flattened_mut());
 
-        let mut shared = 0..SLOTS;
+        let mut shared = 0..BLOCK_POSITIONS;
         for (query, acc) in acc.chunks_exact_mut(head_dim).enumerate() {
-            let seen = slots(query);
+            let seen = block_positions(query);
             shared = shared.start.max(seen.start)..shared.end.min(seen.end);
             if !seen.is_empty() {
                 exponentiate(s, &mut scores[query], seen, scale, &mut state[query], acc);
@@ -154,22 +157,25 @@ impl Batch<'_> {
 
         // A hidden value may be NaN, so it is skipped, not multiplied by 0. The slots that all
         // queries see are taken together, and each query still meets its own in ascending order.
-        let mut weigh = |queries: Range<usize>, slots: Range<usize>| {
-            if !slots.is_empty() {
-                let shape = Shape { m: queries.len(), n: head_dim, k: slots.len() };
-                let bytes = &values[slots.start * 2 * head_dim..];
+        let mut weigh = |queries: Range<usize>, block_positions: Range<usize>| {
+            if !block_positions.is_empty() {
+                let shape = Shape { m: queries.len(), n: head_dim, k: block_positions.len() };
+                let bytes = &values[block_positions.start * 2 * head_dim..];
                 let values = Rows { bytes, stride: 2 * head_dim, ahead };
-                let weights = &scores.as_flattened()[queries.start * SLOTS + slots.start..];
+                let weights = &scores.as_flattened()
+                    [queries.start * BLOCK_POSITIONS + block_positions.start..];
                 let acc = &mut acc[queries.start * head_dim..queries.end * head_dim];
-                kernels.accumulate_f16(s, values, weights, SLOTS, shape, acc);
+                kernels.accumulate_f16(s, values, weights, BLOCK_POSITIONS, shape, acc);
             }
         };
         if shared.is_empty() {
-            return (0..count).for_each(|query| weigh(query..query + 1, slots(query)));
+            return (0..count).for_each(|query| weigh(query..query + 1, block_positions(query)));
         }
-        (0..count).for_each(|query| weigh(query..query + 1, slots(query).start..shared.start));
+        (0..count)
+            .for_each(|query| weigh(query..query + 1, block_positions(query).start..shared.start));
         weigh(0..count, shared.clone());
-        (0..count).for_each(|query| weigh(query..query + 1, shared.end..slots(query).end));
+        (0..count)
+            .for_each(|query| weigh(query..query + 1, shared.end..block_positions(query).end));
     }
 }
 
@@ -177,14 +183,14 @@ impl Batch<'_> {
 #[inline(always)]
 pub(super) fn exponentiate<S: Simd>(
     s: S,
-    scores: &mut [f32; SLOTS],
+    scores: &mut [f32; BLOCK_POSITIONS],
     seen: Range<usize>,
     scale: f32,
     state: &mut Softmax,
     acc: &mut [f32],
 ) {
     elementwise::scale(s, scores, scale);
-    if seen.len() < SLOTS {
+    if seen.len() < BLOCK_POSITIONS {
         scores[..seen.start].fill(f32::NEG_INFINITY);
         scores[seen.end..].fill(f32::NEG_INFINITY);
     }

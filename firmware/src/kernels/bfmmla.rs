@@ -16,7 +16,7 @@ use super::WeightTile;
 use super::compact::{COMPACT, across};
 
 /// The bytes of a row in one step.
-const STEP: usize = 16;
+const K_BYTES: usize = 16;
 
 /// Proof that the CPU has the BF16 instructions.
 #[derive(Clone, Copy, Debug)]
@@ -70,12 +70,12 @@ type Pairs<T, const N: usize> = [[T; 2]; N];
 impl Rows<'_> {
     /// The starts of `N` pairs of rows from `first` on, and what follows their whole steps, padded
     /// with zeros. At the edge the last row repeats.
-    fn pairs<const N: usize>(self, first: usize) -> (Pairs<*const u8, N>, Pairs<[u8; STEP], N>) {
-        let (mut starts, mut ends) = ([[self.bytes.as_ptr(); 2]; N], [[[0; STEP]; 2]; N]);
+    fn pairs<const N: usize>(self, first: usize) -> (Pairs<*const u8, N>, Pairs<[u8; K_BYTES], N>) {
+        let (mut starts, mut ends) = ([[self.bytes.as_ptr(); 2]; N], [[[0; K_BYTES]; 2]; N]);
         for at in 0..2 * N {
             let row = &self.bytes[(first + at).min(self.count - 1) * self.stride..][..self.width];
             starts[at / 2][at % 2] = row.as_ptr();
-            if let rest @ [_, ..] = row.as_chunks::<STEP>().1 {
+            if let rest @ [_, ..] = row.as_chunks::<K_BYTES>().1 {
                 ends[at / 2][at % 2][..rest.len()].copy_from_slice(rest);
             }
         }
@@ -87,7 +87,7 @@ impl Rows<'_> {
 /// take half of the registers and the zipped activations a quarter.
 #[target_feature(enable = "neon,bf16")]
 fn blocks<const M: usize, const N: usize>(x: Rows, w: Rows, out: &mut [f32]) {
-    let whole = w.width / STEP * STEP;
+    let whole = w.width / K_BYTES * K_BYTES;
     for n in (0..w.count).step_by(2 * N) {
         let (weights, last_weights) = w.pairs::<N>(n);
         for m in (0..x.count).step_by(2 * M) {
@@ -96,13 +96,13 @@ fn blocks<const M: usize, const N: usize>(x: Rows, w: Rows, out: &mut [f32]) {
             let mut at = 0;
             while at < whole {
                 // SAFETY: every row has `width` bytes, of which this step is within `whole`.
-                unsafe { step(&mut sums, &activations, &weights, at) };
-                at += STEP;
+                unsafe { multiply_add(&mut sums, &activations, &weights, at) };
+                at += K_BYTES;
             }
             if whole < w.width {
                 let (x, w) = (starts(&last_activations), starts(&last_weights));
                 // SAFETY: each padded end is one step.
-                unsafe { step(&mut sums, &x, &w, 0) };
+                unsafe { multiply_add(&mut sums, &x, &w, 0) };
             }
             // Only this copy is indexed by variables, so the sums can stay in registers.
             let mut results: [[[f32; 4]; N]; M] = bytemuck::Zeroable::zeroed();
@@ -121,7 +121,7 @@ fn blocks<const M: usize, const N: usize>(x: Rows, w: Rows, out: &mut [f32]) {
     }
 }
 
-fn starts<const N: usize>(ends: &Pairs<[u8; STEP], N>) -> Pairs<*const u8, N> {
+fn starts<const N: usize>(ends: &Pairs<[u8; K_BYTES], N>) -> Pairs<*const u8, N> {
     from_fn(|pair| [ends[pair][0].as_ptr(), ends[pair][1].as_ptr()])
 }
 

@@ -80,7 +80,7 @@ fn pair(first: f32, second: f32) -> f32 {
 }
 
 /// How two cells meet.
-trait Cells<S: Simd>: Copy {
+trait ElementProduct<S: Simd>: Copy {
     const ARE_PAIRS: bool;
 
     fn mul_add(self, s: S, a: S::F, b: S::F, sum: S::F) -> S::F;
@@ -89,7 +89,7 @@ trait Cells<S: Simd>: Copy {
 #[derive(Clone, Copy)]
 struct Singles;
 
-impl<S: Simd> Cells<S> for Singles {
+impl<S: Simd> ElementProduct<S> for Singles {
     const ARE_PAIRS: bool = false;
 
     #[inline(always)]
@@ -99,7 +99,7 @@ impl<S: Simd> Cells<S> for Singles {
 }
 
 #[cfg(target_arch = "x86_64")]
-impl<S: Simd, D: super::simd::PairDot<S>> Cells<S> for super::float::Pairs<D> {
+impl<S: Simd, D: super::simd::PairDot<S>> ElementProduct<S> for super::float::Pairs<D> {
     const ARE_PAIRS: bool = true;
 
     #[inline(always)]
@@ -110,7 +110,7 @@ impl<S: Simd, D: super::simd::PairDot<S>> Cells<S> for super::float::Pairs<D> {
 
 /// The operands of one call.
 #[derive(Clone, Copy)]
-struct Product<'a> {
+struct GradientGemm<'a> {
     kernels: &'a Kernels,
     a: Factor<'a>,
     orientation: Orientation,
@@ -120,8 +120,8 @@ struct Product<'a> {
 }
 
 impl Kernels {
-    /// The scratch that [`add_product`](Self::add_product) needs for a shape of whole groups of terms.
-    pub fn product_scratch(&self, Shape { m, n, k }: Shape) -> usize {
+    /// The scratch that [`gemm_accumulate`](Self::gemm_accumulate) needs for a shape of whole groups of terms.
+    pub fn gemm_scratch_bytes(&self, Shape { m, n, k }: Shape) -> usize {
         #[cfg(target_arch = "x86_64")]
         let k = if self.bf16.is_some() { k.div_ceil(2).max(TERM_GROUP) } else { k };
         let m = m.next_multiple_of(ROWS).next_multiple_of(MAX_LANES);
@@ -130,7 +130,7 @@ impl Kernels {
 
     /// `sums += a * b`, where `a` is F32 and `sums` is dense. Kernels with a matrix unit round both factors to BF16.
     /// A longer sum gives the same bits if it is cut at multiples of [`TERM_GROUP`].
-    pub fn add_product(
+    pub fn gemm_accumulate(
         &self,
         (a, orientation): (Factor, Orientation),
         b: Factor,
@@ -139,8 +139,8 @@ impl Kernels {
         scratch: &mut Stack,
     ) -> Result<(), OutOfSram> {
         assert_eq!((a.ty, Some(sums.len())), (WeightType::F32, shape.m.checked_mul(shape.n)));
-        let (product, scratch) = (
-            Product { kernels: self, a, orientation, b, shape, destination },
+        let (gemm, scratch) = (
+            GradientGemm { kernels: self, a, orientation, b, shape, destination },
             &mut scratch.frame(),
         );
         if sums.is_empty() || shape.k == 0 {
@@ -148,15 +148,15 @@ impl Kernels {
         }
         #[cfg(target_arch = "x86_64")]
         if let (super::isa::Floats::Avx512(s), Some(dot)) = (self.floats, self.bf16) {
-            return product.in_cells(s, super::float::Pairs(dot), sums, scratch);
+            return gemm.with_elements(s, super::float::Pairs(dot), sums, scratch);
         }
         if self.isa().has_matrix_unit_for(WeightType::Bf16) {
-            return product.in_groups(sums, scratch);
+            return gemm.in_groups(sums, scratch);
         }
         if super::compact::COMPACT {
-            return product.in_cells(super::simd::Scalar, Singles, sums, scratch);
+            return gemm.with_elements(super::simd::Scalar, Singles, sums, scratch);
         }
-        with_floats!(self, |s| product.in_cells(s, Singles, sums, scratch))
+        with_floats!(self, |s| gemm.with_elements(s, Singles, sums, scratch))
     }
 
     /// Given the gradient of `silu(gate) * up`, replaces `gate` and `up` with their own gradients, and
@@ -203,7 +203,7 @@ fn gate_gradient<S: Simd>(s: S, [gate, up, gradient]: [&mut [f32]; 3], weight: f
 
 /// Lays a factor whose `k` rows are terms out as `[strip][step][width]`, padded with zeros.
 #[inline(never)]
-fn pack_across<S: Simd, C: Cells<S>, E: Element>(
+fn pack_across<S: Simd, C: ElementProduct<S>, E: Element>(
     s: S,
     of: Factor,
     [k, columns]: [usize; 2],
@@ -211,22 +211,22 @@ fn pack_across<S: Simd, C: Cells<S>, E: Element>(
     out: &mut [f32],
 ) {
     let (terms, row_bytes) = (1 + usize::from(C::ARE_PAIRS), columns * E::BYTES);
-    let (steps, row) = (k.div_ceil(terms), |term: usize| of.row(term, k, row_bytes));
+    let (depth, row) = (k.div_ceil(terms), |term: usize| of.row(term, k, row_bytes));
     enter!(s, {
-        for step in 0..steps {
-            let rows = [row(terms * step), row(terms * step + terms - 1)];
-            (0..terms).for_each(|term| s.prefetch_all(row(terms * step + term + ROWS_AHEAD)));
-            for (first, strip) in (0..).step_by(width).zip(out.chunks_exact_mut(steps * width)) {
-                let cells = strip[step * width..][..width].chunks_exact_mut(S::LANES);
-                for (column, cells) in (first..).step_by(S::LANES).zip(cells) {
+        for k_index in 0..depth {
+            let rows = [row(terms * k_index), row(terms * k_index + terms - 1)];
+            (0..terms).for_each(|term| s.prefetch_all(row(terms * k_index + term + ROWS_AHEAD)));
+            for (first, strip) in (0..).step_by(width).zip(out.chunks_exact_mut(depth * width)) {
+                let elements = strip[k_index * width..][..width].chunks_exact_mut(S::LANES);
+                for (column, elements) in (first..).step_by(S::LANES).zip(elements) {
                     let [upper, lower] =
                         rows.map(|row| row.get(column * E::BYTES..).unwrap_or_default());
-                    s.store(cells, E::load_some(s, upper));
+                    s.store(elements, E::load_some(s, upper));
                     if C::ARE_PAIRS {
                         let mut second = [0.0; MAX_LANES];
                         s.store(&mut second, E::load_some(s, lower));
                         (0..S::LANES)
-                            .for_each(|lane| cells[lane] = pair(cells[lane], second[lane]));
+                            .for_each(|lane| elements[lane] = pair(elements[lane], second[lane]));
                     }
                 }
             }
@@ -236,19 +236,24 @@ fn pack_across<S: Simd, C: Cells<S>, E: Element>(
 
 /// Lays `m` rows of `k` F32 terms out as `[row][step]`, padded with zeros.
 #[inline(never)]
-fn pack_along<S: Simd, C: Cells<S>>(s: S, of: Factor, [m, k]: [usize; 2], out: &mut [f32]) {
-    let steps = k.div_ceil(1 + usize::from(C::ARE_PAIRS));
-    out[m * steps..].fill(0.0);
+fn pack_along<S: Simd, C: ElementProduct<S>>(
+    s: S,
+    of: Factor,
+    [m, k]: [usize; 2],
+    out: &mut [f32],
+) {
+    let depth = k.div_ceil(1 + usize::from(C::ARE_PAIRS));
+    out[m * depth..].fill(0.0);
     enter!(s, {
-        for (row, cells) in out.chunks_exact_mut(steps).take(m).enumerate() {
+        for (row, elements) in out.chunks_exact_mut(depth).take(m).enumerate() {
             let terms: &[f32] = bytemuck::cast_slice(of.row(row, m, 4 * k));
             s.prefetch_all(of.row(row + ROWS_AHEAD, m, 4 * k));
             if C::ARE_PAIRS {
-                cells[steps - 1] = 0.0;
-                let halves: &mut [u16] = bytemuck::cast_slice_mut(cells);
+                elements[depth - 1] = 0.0;
+                let halves: &mut [u16] = bytemuck::cast_slice_mut(elements);
                 halves.iter_mut().zip(terms).for_each(|(half, &term)| *half = round_to_bf16(term));
             } else {
-                cells.copy_from_slice(terms);
+                elements.copy_from_slice(terms);
             }
         }
     });
@@ -260,7 +265,7 @@ struct Packed<'a> {
     /// From one of A's rows to the next, and from one of its steps to the next.
     strides: [usize; 2],
     strips: &'a [f32],
-    steps: usize,
+    depth: usize,
     m: usize,
     n: usize,
     destination: Destination,
@@ -269,11 +274,16 @@ struct Packed<'a> {
 impl Packed<'_> {
     /// A strip of B stays in the first-level cache while all of A passes it.
     #[inline(never)]
-    fn add<S: Simd, C: Cells<S>, const VECTORS: usize>(&self, s: S, cells: C, sums: &mut [f32]) {
+    fn add<S: Simd, C: ElementProduct<S>, const VECTORS: usize>(
+        &self,
+        s: S,
+        elements: C,
+        sums: &mut [f32],
+    ) {
         let (&Self { m, n, .. }, width) = (self, VECTORS * S::LANES);
         enter!(s, {
             for (column, strip) in
-                (0..).step_by(width).zip(self.strips.chunks_exact(self.steps * width))
+                (0..).step_by(width).zip(self.strips.chunks_exact(self.depth * width))
             {
                 for row in (0..m).step_by(ROWS) {
                     let (sums, rows, columns) =
@@ -288,7 +298,7 @@ impl Packed<'_> {
                         }
                     }
                     if (rows, columns) == (ROWS, width) {
-                        self.block::<S, C, VECTORS>(s, cells, row, strip, (sums, n));
+                        self.block::<S, C, VECTORS>(s, elements, row, strip, (sums, n));
                         continue;
                     }
                     let mut edge = [[0.0; 4 * MAX_LANES]; ROWS];
@@ -297,7 +307,7 @@ impl Packed<'_> {
                     });
                     self.block::<S, C, VECTORS>(
                         s,
-                        cells,
+                        elements,
                         row,
                         strip,
                         (edge.as_flattened_mut(), 4 * MAX_LANES),
@@ -312,74 +322,75 @@ impl Packed<'_> {
 
     /// The micro-kernel.
     #[inline(always)]
-    fn block<S: Simd, C: Cells<S>, const VECTORS: usize>(
+    fn block<S: Simd, C: ElementProduct<S>, const VECTORS: usize>(
         &self,
         s: S,
-        cells: C,
+        elements: C,
         row: usize,
         strip: &[f32],
         (sums, stride): (&mut [f32], usize),
     ) {
         let ([down, along], width) = (self.strides, VECTORS * S::LANES);
-        let a = &self.a[row * down..][..=(ROWS - 1) * down + (self.steps - 1) * along];
+        let a = &self.a[row * down..][..=(ROWS - 1) * down + (self.depth - 1) * along];
         let sums = &mut sums[..(ROWS - 1) * stride + width];
-        let mut chains = [[s.splat(0.0); VECTORS]; ROWS];
+        let mut accumulators = [[s.splat(0.0); VECTORS]; ROWS];
         // SAFETY: `a` and `sums` were cut to end with the block, and a strip has `steps` rows.
         unsafe {
             for i in 0..ROWS {
                 for j in 0..VECTORS {
-                    chains[i][j] = s.read(sums.as_ptr().add(i * stride + j * S::LANES));
+                    accumulators[i][j] = s.read(sums.as_ptr().add(i * stride + j * S::LANES));
                 }
             }
-            for (step, b) in strip.chunks_exact(width).enumerate() {
+            for (k_index, b) in strip.chunks_exact(width).enumerate() {
                 let mut across = [s.splat(0.0); VECTORS];
                 for j in 0..VECTORS {
                     across[j] = s.load(&b[j * S::LANES..]);
                 }
                 for i in 0..ROWS {
-                    let cell = s.splat(*a.get_unchecked(i * down + step * along));
+                    let element = s.splat(*a.get_unchecked(i * down + k_index * along));
                     for j in 0..VECTORS {
-                        chains[i][j] = cells.mul_add(s, across[j], cell, chains[i][j]);
+                        accumulators[i][j] =
+                            elements.mul_add(s, across[j], element, accumulators[i][j]);
                     }
                 }
             }
             for i in 0..ROWS {
                 for j in 0..VECTORS {
-                    s.write(sums.as_mut_ptr().add(i * stride + j * S::LANES), chains[i][j]);
+                    s.write(sums.as_mut_ptr().add(i * stride + j * S::LANES), accumulators[i][j]);
                 }
             }
         }
     }
 }
 
-impl Product<'_> {
+impl GradientGemm<'_> {
     #[inline(never)]
-    fn in_cells<S: Simd, C: Cells<S>>(
+    fn with_elements<S: Simd, C: ElementProduct<S>>(
         self,
         s: S,
-        cells: C,
+        elements: C,
         sums: &mut [f32],
         scratch: &mut Stack,
     ) -> Result<(), OutOfSram> {
         let (Shape { m, n, k }, width) =
             (self.shape, S::LANES * if S::REGISTERS >= 32 { 4 } else { 2 });
-        let steps = k.div_ceil(1 + usize::from(C::ARE_PAIRS));
+        let depth = k.div_ceil(1 + usize::from(C::ARE_PAIRS));
         let height = m.next_multiple_of(ROWS).next_multiple_of(S::LANES);
         let (a, strips) =
-            (scratch.take(height * steps)?, scratch.take(n.next_multiple_of(width) * steps)?);
+            (scratch.alloc(height * depth)?, scratch.alloc(n.next_multiple_of(width) * depth)?);
         with_element!(self.b.ty, |E| pack_across::<S, C, E>(s, self.b, [k, n], width, strips));
         let strides = if self.orientation == Orientation::Transposed {
             pack_across::<S, C, F32>(s, self.a, [k, m], height, a);
             [1, height]
         } else {
             pack_along::<S, C>(s, self.a, [m, k], a);
-            [steps, 1]
+            [depth, 1]
         };
-        let packed = Packed { a, strides, strips, steps, m, n, destination: self.destination };
+        let packed = Packed { a, strides, strips, depth, m, n, destination: self.destination };
         if S::REGISTERS >= 32 {
-            packed.add::<S, C, 4>(s, cells, sums);
+            packed.add::<S, C, 4>(s, elements, sums);
         } else {
-            packed.add::<S, C, 2>(s, cells, sums);
+            packed.add::<S, C, 2>(s, elements, sums);
         }
         Ok(())
     }
@@ -388,8 +399,8 @@ impl Product<'_> {
     fn in_groups(self, sums: &mut [f32], scratch: &mut Stack) -> Result<(), OutOfSram> {
         let (kernels, Shape { m, n, k }) = (self.kernels, self.shape);
         let packing = kernels.packing(ActivationFormat::Bf16, TERM_GROUP, 2, 0);
-        let (weights, products) = (scratch.take::<u16>(n * TERM_GROUP)?, scratch.take(2 * n)?);
-        let packed = scratch.take(2 * packing.row_bytes())?;
+        let (weights, products) = (scratch.alloc::<u16>(n * TERM_GROUP)?, scratch.alloc(2 * n)?);
+        let packed = scratch.alloc(2 * packing.row_bytes())?;
         for first in (0..k).step_by(TERM_GROUP) {
             let count = TERM_GROUP.min(k - first);
             weights.fill(0);
@@ -468,13 +479,13 @@ mod tests {
                 let shape = Shape { m, n, k };
                 let roomy = Shape { k: k.max(TERM_GROUP), ..shape };
                 let (mut memory, used) =
-                    (vec![0xff; kernels.product_scratch(roomy) + 64], Cell::new(0));
+                    (vec![0xff; kernels.gemm_scratch_bytes(roomy) + 64], Cell::new(0));
                 let scratch = &mut Stack::new(&mut memory, &used);
                 let [mut direct, mut grouped] = [start.clone(), start.clone()];
                 kernels
-                    .add_product((a, orientation), b, shape, (&mut direct, None), scratch)
+                    .gemm_accumulate((a, orientation), b, shape, (&mut direct, None), scratch)
                     .unwrap();
-                Product { kernels: &kernels, a, orientation, b, shape, destination: None }
+                GradientGemm { kernels: &kernels, a, orientation, b, shape, destination: None }
                     .in_groups(&mut grouped, scratch)
                     .unwrap();
                 assert!(

@@ -31,9 +31,9 @@ impl Lookahead {
 
     /// Moves on by `bytes`, which are no more than the constant `most`.
     #[inline(always)]
-    pub fn advance<S: Simd>(&mut self, s: S, bytes: usize, most: usize) {
+    pub fn advance<S: Simd>(&mut self, s: S, bytes: usize, max: usize) {
         if self.next < self.end {
-            s.stream(self.next, most.div_ceil(LINE_BYTES));
+            s.stream(self.next, max.div_ceil(LINE_BYTES));
             self.next = self.next.wrapping_add(bytes);
         }
     }

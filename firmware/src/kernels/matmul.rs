@@ -3,7 +3,7 @@
 use forebay_shared::weight::{ActivationFormat, WeightType};
 
 use super::compact::COMPACT;
-use super::float::{self, Activations, MOST_PANELS, Order, with_element};
+use super::float::{self, Activations, MAX_PANELS, Order, with_element};
 use super::isa::{Integers, with_floats, with_vectors};
 use super::{Isa, Kernels, quant};
 use crate::sram::Stack;
@@ -70,7 +70,7 @@ impl Packing {
     }
 
     fn order(&self) -> Order {
-        if self.panels == 0 { Order::Steps } else { Order::Chains }
+        if self.panels == 0 { Order::ByVector } else { Order::ByAccumulator }
     }
 }
 
@@ -96,12 +96,12 @@ impl Kernels {
         let mut packing = Packing { format, columns, rows, panels: 0 };
         if packing.is_float() && rows >= PANEL_ROWS && !COMPACT {
             packing.panels = with_vectors!(self, |s| {
-                let cells = if self.rounds(format) { columns.div_ceil(2) } else { columns };
-let panel = float::panel_bytes(s, cells);
+                let elements = if self.rounds(format) { columns.div_ceil(2) } else { columns };
+let panel = float::panel_bytes(s, elements);
                 let outputs = rows.saturating_mul(4 * float::panel_rows(s));
                 // A single panel is still worth it if its outputs must be taken in parts.
                 let least = usize::from(scratch_bytes >= 2 * panel);
-                (scratch_bytes / panel.saturating_add(outputs)).clamp(least, MOST_PANELS)
+                (scratch_bytes / panel.saturating_add(outputs)).clamp(least, MAX_PANELS)
             }, else 0);
         }
         packing
@@ -164,8 +164,9 @@ let panel = float::panel_bytes(s, cells);
             return;
         }
         if packing.is_float() {
-            let (cells, order) = (bytemuck::cast_slice(packed), packing.order());
-            let x = Activations { cells, rows: out.len() / w.rows, stride: row_bytes / 4, order };
+            let (elements, order) = (bytemuck::cast_slice(packed), packing.order());
+            let x =
+                Activations { elements, rows: out.len() / w.rows, stride: row_bytes / 4, order };
             return self.multiply_floats(w, x, out, scratch);
         }
         #[cfg(all(target_arch = "aarch64", target_feature = "neon"))]
@@ -201,12 +202,12 @@ let panel = float::panel_bytes(s, cells);
         }
         #[cfg(all(target_arch = "aarch64", target_feature = "neon"))]
         if let (ActivationFormat::Bf16, Some(unit)) = (w.ty.activation_format(), self.bfmmla) {
-            return unit.multiply(w, bytemuck::cast_slice(x.cells), 4 * x.stride, out);
+            return unit.multiply(w, bytemuck::cast_slice(x.elements), 4 * x.stride, out);
         }
         #[cfg(all(target_arch = "riscv64", target_os = "none"))]
         if let (WeightType::F32 | WeightType::F16 | WeightType::Bf16, Some(rvv)) = (w.ty, self.rvv)
         {
-            return rvv.multiply(w, x.cells, x.stride, out);
+            return rvv.multiply(w, x.elements, x.stride, out);
         }
         with_element!(w.ty, |E| with_vectors!(
             self,

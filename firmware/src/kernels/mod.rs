@@ -23,9 +23,9 @@ mod elementwise;
 mod float;
 mod gradient;
 mod isa;
-mod latent;
 mod lookahead;
 mod matmul;
+mod mla;
 mod quant;
 mod recurrent;
 #[cfg(all(target_arch = "riscv64", target_os = "none"))]
@@ -37,6 +37,6 @@ pub use elementwise::Activation;
 pub use float::Shape;
 pub use gradient::{Destination, Factor, Orientation, round_to_bf16};
 pub use isa::{Isa, Kernels};
-pub use latent::LatentQueries;
 pub use matmul::{Packing, TileRows, WeightTile};
+pub use mla::LatentQueries;
 pub use recurrent::Delta;

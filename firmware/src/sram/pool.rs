@@ -15,19 +15,19 @@ pub struct Pool<'a, const N: usize> {
 impl<'a, const N: usize> Pool<'a, N> {
     /// Carves the pool out of `stack`.
     pub fn new(stack: &mut Stack<'a>, block_bytes: usize) -> Result<Self, OutOfSram> {
-        let free = (0..N).map(|_| stack.take(block_bytes)).collect::<Result<_, _>>()?;
+        let free = (0..N).map(|_| stack.alloc(block_bytes)).collect::<Result<_, _>>()?;
         Ok(Self { free, block_bytes, high_water: 0 })
     }
 
     /// Takes a block, if one is free.
-    pub fn take(&mut self) -> Result<&'a mut [u8], OutOfSram> {
+    pub fn alloc(&mut self) -> Result<&'a mut [u8], OutOfSram> {
         let block = self.free.pop().ok_or(OutOfSram { wanted: self.block_bytes, free: 0 })?;
         self.high_water = self.high_water.max(N - self.free.len());
         Ok(block)
     }
 
-    /// Returns a block that [`take`](Self::take) gave out.
-    pub fn give(&mut self, block: &'a mut [u8]) {
+    /// Returns a block that [`alloc`](Self::alloc) gave out.
+    pub fn free(&mut self, block: &'a mut [u8]) {
         assert!(
             block.len() == self.block_bytes && self.free.push(block).is_ok(),
             "a foreign block"
@@ -52,10 +52,10 @@ mod tests {
         let mut stack = Stack::new(&mut memory, &high_water);
         assert!(Pool::<4>::new(&mut stack.frame(), 100).is_err());
         let mut pool = Pool::<2>::new(&mut stack, 100).unwrap();
-        let (first, _second) = (pool.take().unwrap(), pool.take().unwrap());
-        assert_eq!(pool.take(), Err(OutOfSram { wanted: 100, free: 0 }));
+        let (first, _second) = (pool.alloc().unwrap(), pool.alloc().unwrap());
+        assert_eq!(pool.alloc(), Err(OutOfSram { wanted: 100, free: 0 }));
         let address = first.as_ptr();
-        pool.give(first);
-        assert_eq!((pool.take().unwrap().as_ptr(), pool.high_water()), (address, 2));
+        pool.free(first);
+        assert_eq!((pool.alloc().unwrap().as_ptr(), pool.high_water()), (address, 2));
     }
 }

@@ -30,7 +30,7 @@ impl<'a> Stack<'a> {
     }
 
     /// Takes `count` values, rounded up to [`ALIGN`] bytes. They hold whatever was there before.
-    pub fn take<T: Pod>(&mut self, count: usize) -> Result<&'a mut [T], OutOfSram> {
+    pub fn alloc<T: Pod>(&mut self, count: usize) -> Result<&'a mut [T], OutOfSram> {
         let wanted = count.saturating_mul(size_of::<T>());
         if wanted > self.free.len() {
             return Err(OutOfSram { wanted, free: self.free.len() });
@@ -59,18 +59,18 @@ mod tests {
     fn refuses_what_does_not_fit_and_stays_usable() {
         let (mut memory, high_water) = (Memory([0; 256]), Cell::new(0));
         let mut stack = Stack::new(&mut memory.0, &high_water);
-        assert_eq!(stack.take::<f32>(17).unwrap().len(), 17);
-        assert_eq!(stack.take::<u8>(129), Err(OutOfSram { wanted: 129, free: 128 }));
-        assert!(stack.take::<u32>(usize::MAX).is_err());
-        assert_eq!(stack.take::<u8>(128).unwrap().len(), 128);
+        assert_eq!(stack.alloc::<f32>(17).unwrap().len(), 17);
+        assert_eq!(stack.alloc::<u8>(129), Err(OutOfSram { wanted: 129, free: 128 }));
+        assert!(stack.alloc::<u32>(usize::MAX).is_err());
+        assert_eq!(stack.alloc::<u8>(128).unwrap().len(), 128);
     }
 
     #[test]
     fn a_frame_frees_its_memory_and_leaves_its_high_water_mark() {
         let (mut memory, high_water) = (Memory([0; 256]), Cell::new(0));
         let mut stack = Stack::new(&mut memory.0, &high_water);
-        stack.take::<u8>(1).unwrap();
-        stack.frame().take::<u8>(100).unwrap();
+        stack.alloc::<u8>(1).unwrap();
+        stack.frame().alloc::<u8>(100).unwrap();
         assert_eq!((stack.free_bytes(), high_water.get()), (192, 192));
     }
 
@@ -79,6 +79,6 @@ mod tests {
         let (mut memory, high_water) = (Memory([0; 256]), Cell::new(0));
         let mut stack = Stack::new(&mut memory.0[3..250], &high_water);
         assert_eq!(stack.free_bytes(), 128);
-        assert_eq!(stack.take::<u8>(1).unwrap().as_ptr().addr() % ALIGN, 0);
+        assert_eq!(stack.alloc::<u8>(1).unwrap().as_ptr().addr() % ALIGN, 0);
     }
 }

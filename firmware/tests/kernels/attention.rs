@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use forebay_firmware::kernels::{Kernels, KvBlock, Softmax};
-use forebay_shared::weight::{KV_BLOCK_POSITIONS as SLOTS, kv_head_block_bytes};
+use forebay_shared::weight::{KV_BLOCK_POSITIONS as BLOCK_POSITIONS, kv_head_block_bytes};
 use half::f16;
 use proptest::prelude::*;
 
@@ -23,8 +23,14 @@ impl Cache {
         let (head_dim, mut blocks) = (self.head_dim, Vec::new());
         let pairs = self.keys.chunks(head_dim).zip(self.values.chunks(head_dim));
         for (position, (key, value)) in pairs.enumerate() {
-            blocks.resize(position / SLOTS + 1, vec![0xff; kv_head_block_bytes(head_dim)]);
-            kernels.store_kv(&mut blocks[position / SLOTS], position % SLOTS, key, value);
+            blocks
+                .resize(position / BLOCK_POSITIONS + 1, vec![0xff; kv_head_block_bytes(head_dim)]);
+            kernels.store_kv(
+                &mut blocks[position / BLOCK_POSITIONS],
+                position % BLOCK_POSITIONS,
+                key,
+                value,
+            );
         }
         blocks
     }
@@ -32,7 +38,7 @@ impl Cache {
     fn attend(&self, kernels: Kernels, q: &[f32], seen: &[Range<u32>], at_once: usize) -> Vec<f32> {
         let bytes = self.blocks(kernels);
         let block = |(bytes, first_position)| KvBlock { first_position, bytes };
-        let blocks = bytes.iter().map(Vec::as_slice).zip((0..).step_by(SLOTS)).map(block);
+        let blocks = bytes.iter().map(Vec::as_slice).zip((0..).step_by(BLOCK_POSITIONS)).map(block);
         let (mut acc, mut state) = (vec![0.0; q.len()], vec![Softmax::EMPTY; seen.len()]);
         for blocks in blocks.collect::<Vec<_>>().chunks(at_once) {
             kernels.attend(self.head_dim, SCALE, q, seen, blocks, &mut acc, &mut state);

@@ -3,6 +3,6 @@
 mod attention;
 mod decoders;
 mod elementwise;
+mod gemm;
 mod inputs;
 mod mixers;
-mod products;

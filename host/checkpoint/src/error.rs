@@ -7,15 +7,15 @@ const FETCH_AGAIN: &str = "download or copy the file again";
 
 /// A defect, and the file that has it.
 #[derive(Debug, thiserror::Error)]
-#[error("{}: {defect}", path.display())]
+#[error("{}: {reason}", path.display())]
 pub struct CheckpointError {
     pub path: PathBuf,
-    pub defect: Defect,
+    pub reason: FormatError,
 }
 
 /// What is wrong with one file or folder.
 #[derive(Debug, thiserror::Error)]
-pub enum Defect {
+pub enum FormatError {
     #[error("no such file or folder")]
     Absent,
     #[error("this link points to {}, which does not exist\n  {FETCH_AGAIN}", target.display())]
@@ -49,8 +49,8 @@ pub enum Defect {
          open the model again once nothing is writing to it"
     )]
     Changed { expected: u64, found: u64 },
-    #[error("{found} {what} exceed the limit of {most}\n  if the file is damaged, {FETCH_AGAIN}")]
-    OverLimit { what: &'static str, found: u64, most: u64 },
+    #[error("{found} {what} exceed the limit of {max}\n  if the file is damaged, {FETCH_AGAIN}")]
+    OverLimit { what: &'static str, found: u64, max: u64 },
     #[error("not valid JSON: {0}\n  correct it, or {FETCH_AGAIN}")]
     Json(serde_json::Error),
     #[error("damaged header: {0}\n  {FETCH_AGAIN}")]
@@ -99,14 +99,14 @@ pub enum Defect {
     UnsupportedType { tensor: String, found: String, supported: String },
 }
 
-impl Defect {
+impl FormatError {
     /// Names the file that has this defect.
     pub fn at(self, path: &Path) -> CheckpointError {
-        CheckpointError { path: path.to_owned(), defect: self }
+        CheckpointError { path: path.to_owned(), reason: self }
     }
 }
 
-impl From<io::Error> for Defect {
+impl From<io::Error> for FormatError {
     fn from(error: io::Error) -> Self {
         Self::Unreadable(error)
     }

@@ -6,17 +6,17 @@ use std::path::Path;
 
 use forebay_os::{FileIdentity, WeightFile};
 
-use super::{CheckpointError, Defect};
+use super::{CheckpointError, FormatError};
 
 const LFS_POINTER_START: &[u8] = b"version https://git-lfs";
 
 /// Runs `parse` on the file's content and length, and names the file in any error.
 pub(super) fn parse<T>(
     path: &Path,
-    parse: impl FnOnce(BufReader<File>, FileIdentity) -> Result<T, Defect>,
+    parse: impl FnOnce(BufReader<File>, FileIdentity) -> Result<T, FormatError>,
 ) -> Result<(WeightFile, T), CheckpointError> {
-    let (reader, identity) = open(path).map_err(|defect| defect.at(path))?;
-    let parsed = parse(reader, identity).map_err(|defect| defect.at(path))?;
+    let (reader, identity) = open(path).map_err(|reason| reason.at(path))?;
+    let parsed = parse(reader, identity).map_err(|reason| reason.at(path))?;
     Ok((WeightFile { path: path.to_owned(), identity }, parsed))
 }
 
@@ -31,14 +31,16 @@ pub fn folder_of(path: &Path) -> &Path {
     path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
-fn open(path: &Path) -> Result<(BufReader<File>, FileIdentity), Defect> {
+fn open(path: &Path) -> Result<(BufReader<File>, FileIdentity), FormatError> {
     // Asked before opening, because opening a pipe waits for a writer.
     match fs::metadata(path) {
         Ok(metadata) if metadata.is_file() => {}
-        Ok(_) => return Err(Defect::NotRegular),
+        Ok(_) => return Err(FormatError::NotRegular),
         Err(error) if error.kind() == io::ErrorKind::NotFound => {
             let link = fs::read_link(path);
-            return Err(link.map_or(Defect::Absent, |target| Defect::DanglingLink { target }));
+            return Err(
+                link.map_or(FormatError::Absent, |target| FormatError::DanglingLink { target })
+            );
         }
         Err(error) => return Err(error.into()),
     }
@@ -46,7 +48,7 @@ fn open(path: &Path) -> Result<(BufReader<File>, FileIdentity), Defect> {
     let identity = FileIdentity::of(&file.metadata()?);
     let mut reader = BufReader::new(file);
     if reader.fill_buf()?.starts_with(LFS_POINTER_START) {
-        return Err(Defect::LfsPointer);
+        return Err(FormatError::LfsPointer);
     }
     Ok((reader, identity))
 }

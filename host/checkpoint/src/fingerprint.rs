@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 use crc::{CRC_64_XZ, Crc};
 use forebay_shared::plan::Fingerprint;
 
-use super::{Checkpoint, CheckpointError, Defect};
+use super::{Checkpoint, CheckpointError, FormatError};
 
 static CHECKSUM: Crc<u64> = Crc::<u64>::new(&CRC_64_XZ);
 const SAMPLED_TENSORS: usize = 32;
@@ -36,7 +36,7 @@ impl Checkpoint {
             let mut sample = vec![0; tensor.bytes.min(SAMPLE_BYTES) as usize];
             let read =
                 File::open(path).and_then(|file| file.read_exact_at(&mut sample, tensor.offset));
-            read.map_err(|error| Defect::from(error).at(path))?;
+            read.map_err(|error| FormatError::from(error).at(path))?;
             samples.update(&sample);
         }
         Ok(samples.finalize())

@@ -5,8 +5,8 @@ use std::path::Path;
 
 use serde::de::DeserializeOwned;
 
-use super::json_gauge::JsonGauge;
-use super::{CheckpointError, Defect, file, limits};
+use super::json_limits::JsonLimiter;
+use super::{CheckpointError, FormatError, file, limits};
 
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 const NOT_FINITE: [&[u8]; 3] = [b"NaN", b"Infinity", b"-Infinity"];
@@ -21,10 +21,10 @@ pub fn read_json(path: &Path) -> Result<Option<serde_json::Value>, CheckpointErr
 
 pub fn read_as<T: DeserializeOwned>(path: &Path) -> Result<T, CheckpointError> {
     let (_, value) = file::parse(path, |reader, identity| {
-        let mut text = Vec::with_capacity(limits::JSON_BYTES.admit(identity.bytes)?);
+        let mut text = Vec::with_capacity(limits::JSON_BYTES.check(identity.bytes)?);
         reader.take(identity.bytes).read_to_end(&mut text)?;
-        JsonGauge::new(limits::JSON_VALUES, limits::STRING_BYTES).pass(&text)?;
-        parse(&text).map_err(Defect::Json)
+        JsonLimiter::new(limits::JSON_VALUES, limits::STRING_BYTES).check(&text)?;
+        parse(&text).map_err(FormatError::Json)
     })?;
     Ok(value)
 }

@@ -12,7 +12,7 @@ mod gguf;
 #[cfg(feature = "hub")]
 pub mod hub;
 mod json;
-mod json_gauge;
+mod json_limits;
 mod limits;
 mod locate;
 mod safetensors;
@@ -20,17 +20,17 @@ mod tensor;
 
 use std::path::{Path, PathBuf};
 
-pub use error::{CheckpointError, Defect};
+pub use error::{CheckpointError, FormatError};
 pub use file::folder_of;
 use forebay_os::WeightFile;
 use forebay_shared::weight::WeightType;
 pub use gguf::GgufMetadata;
 #[cfg(feature = "hub")]
-pub use gguf::pass_header as pass_gguf_header;
+pub use gguf::skip_header as skip_gguf_header;
 #[cfg(feature = "hub")]
 pub use json::read_as as read_json_as;
 pub use json::read_json;
-pub use json_gauge::stream_json;
+pub use json_limits::stream_json;
 use locate::Entry;
 use tensor::TensorTable;
 pub use tensor::{Encoding, Tensor};
@@ -107,16 +107,16 @@ impl Checkpoint {
 
     /// The type of the tensor `name`, which the caller means to compute with.
     pub fn weight_type(&self, name: &str, tensor: &Tensor) -> Result<WeightType, CheckpointError> {
-        let defect = match (&tensor.encoding, self.format()) {
+        let reason = match (&tensor.encoding, self.format()) {
             (&Encoding::Weights(weight_type), _) => return Ok(weight_type),
             (Encoding::Other(found), Format::Gguf) => gguf::unsupported(name, found),
-            (Encoding::Other(found), Format::Safetensors) => Defect::UnsupportedType {
+            (Encoding::Other(found), Format::Safetensors) => FormatError::UnsupportedType {
                 tensor: name.to_owned(),
                 found: found.to_string(),
                 supported: "F32, F16, BF16, block-scaled F8_E4M3 and MXFP4".to_owned(),
             },
         };
-        Err(defect.at(&self.files()[tensor.file].path))
+        Err(reason.at(&self.files()[tensor.file].path))
     }
 
     /// The keys and values of a GGUF checkpoint.

@@ -6,7 +6,7 @@ use std::io::BufRead;
 use std::path::{Path, PathBuf};
 
 use super::safetensors::ShardIndex;
-use super::{CheckpointError, Defect, file, gguf};
+use super::{CheckpointError, FormatError, file, gguf};
 
 const INDEX: &str = "model.safetensors.index.json";
 const SINGLE: &str = "model.safetensors";
@@ -42,12 +42,12 @@ fn entry_of_folder(folder: &Path) -> Result<Entry, CheckpointError> {
     if file::is_listed(&single) {
         return Ok(Entry::Safetensors(single));
     }
-    let name = only_model(folder).map_err(|defect| defect.at(folder))?;
+    let name = only_model(folder).map_err(|reason| reason.at(folder))?;
     entry_of_file(&folder.join(name))
 }
 
 /// The one model of a folder whose files do not have the standard names.
-fn only_model(folder: &Path) -> Result<String, Defect> {
+fn only_model(folder: &Path) -> Result<String, FormatError> {
     let mut names = BTreeSet::new();
     for entry in fs::read_dir(folder)? {
         names.extend(entry?.file_name().into_string());
@@ -63,9 +63,9 @@ fn only_model(folder: &Path) -> Result<String, Defect> {
     }
     match models[..] {
         [name] => Ok(name.clone()),
-        [] if names.iter().any(|name| is_pickle(name)) => Err(Defect::Pickle),
-        [] => Err(Defect::NoWeights),
-        _ => Err(Defect::SeveralModels { names: models.into_iter().cloned().collect() }),
+        [] if names.iter().any(|name| is_pickle(name)) => Err(FormatError::Pickle),
+        [] => Err(FormatError::NoWeights),
+        _ => Err(FormatError::SeveralModels { names: models.into_iter().cloned().collect() }),
     }
 }
 
@@ -79,7 +79,7 @@ fn entry_of_file(path: &Path) -> Result<Entry, CheckpointError> {
         return Ok(Entry::Shards(ShardIndex::read(path)?));
     }
     let (_, is_gguf) = file::parse(path, |mut reader, _| match reader.fill_buf()? {
-        start if start.starts_with(ZIP_MAGIC) => Err(Defect::Pickle),
+        start if start.starts_with(ZIP_MAGIC) => Err(FormatError::Pickle),
         start => Ok(start.starts_with(gguf::MAGIC)),
     })?;
     if is_gguf || name.ends_with(".gguf") {
@@ -91,7 +91,7 @@ fn entry_of_file(path: &Path) -> Result<Entry, CheckpointError> {
         split.map_or(INDEX.to_owned(), |split| format!("{}{INDEX_SUFFIX}", split.stem));
     let index = path.with_file_name(index_name);
     if split.is_some() && !file::is_listed(&index) {
-        return Err(Defect::MissingIndex.at(&index));
+        return Err(FormatError::MissingIndex.at(&index));
     }
     if file::is_listed(&index) {
         let index = ShardIndex::read(&index)?;

@@ -5,7 +5,7 @@ use std::fmt;
 
 use forebay_shared::weight::WeightType;
 
-use super::{CheckpointError, Defect, WeightFile, limits};
+use super::{CheckpointError, FormatError, WeightFile, limits};
 
 /// One tensor of a checkpoint.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -45,31 +45,33 @@ pub(super) fn stored_bytes(
     name: &str,
     shape: &[u64],
     (block_weights, block_bytes): (usize, usize),
-) -> Result<u64, Defect> {
+) -> Result<u64, FormatError> {
     let (&columns, outer) = shape.split_last().unwrap_or((&1, &[]));
     if !columns.is_multiple_of(block_weights as u64) {
-        return Err(Defect::Header(format!(
+        return Err(FormatError::Header(format!(
             "tensor {name} has rows of {columns}, which blocks of {block_weights} do not fill"
         )));
     }
     let row_bytes = (columns / block_weights as u64).checked_mul(block_bytes as u64);
     row_bytes
         .and_then(|row| outer.iter().try_fold(row, |bytes, &size| bytes.checked_mul(size)))
-        .ok_or_else(|| Defect::Header(format!("tensor {name} has the impossible shape {shape:?}")))
+        .ok_or_else(|| {
+            FormatError::Header(format!("tensor {name} has the impossible shape {shape:?}"))
+        })
 }
 
 /// Checks that the tensors lie apart from each other and inside a file of `file_bytes`.
-pub(super) fn check_extents(tensors: &mut FileTensors, file_bytes: u64) -> Result<(), Defect> {
+pub(super) fn check_extents(tensors: &mut FileTensors, file_bytes: u64) -> Result<(), FormatError> {
     tensors.sort_unstable_by_key(|(_, tensor)| (tensor.offset, tensor.bytes));
     let mut end = 0;
     for (name, tensor) in tensors.iter().filter(|(_, tensor)| tensor.bytes > 0) {
         if tensor.offset < end {
-            return Err(Defect::Header(format!("tensor {name} overlaps another")));
+            return Err(FormatError::Header(format!("tensor {name} overlaps another")));
         }
         end = tensor.offset.saturating_add(tensor.bytes);
     }
     if end > file_bytes {
-        return Err(Defect::Truncated { expected: end, found: file_bytes });
+        return Err(FormatError::Truncated { expected: end, found: file_bytes });
     }
     Ok(())
 }
@@ -84,10 +86,12 @@ pub(super) struct TensorTable {
 impl TensorTable {
     pub fn add(&mut self, file: WeightFile, tensors: FileTensors) -> Result<(), CheckpointError> {
         let total = self.tensors.len() + tensors.len();
-        limits::TENSORS.admit(total as u64).map_err(|defect| defect.at(&file.path))?;
+        limits::TENSORS.check(total as u64).map_err(|reason| reason.at(&file.path))?;
         for (name, tensor) in tensors {
             if self.tensors.contains_key(&name) {
-                return Err(Defect::Header(format!("tensor {name} appears twice")).at(&file.path));
+                return Err(
+                    FormatError::Header(format!("tensor {name} appears twice")).at(&file.path)
+                );
             }
             self.tensors.insert(name, Tensor { file: self.files.len(), ..tensor });
         }

@@ -11,7 +11,7 @@ use serde_json::{Map, Value};
 use super::ModelError;
 
 /// The most layers, and so the longest array that can be a setting.
-pub(super) const MOST_LAYERS: u32 = 4096;
+pub(super) const MAX_LAYERS: u32 = 4096;
 
 /// A setting's name in `config.json`, and its name in GGUF after the architecture. A format that
 /// lacks the setting has an empty name.
@@ -98,14 +98,14 @@ impl Config {
     }
 
     /// A whole number from 1 to `most`.
-    pub fn count(&self, key: Key, most: u32) -> Result<Option<u32>, ModelError> {
-        self.read(key, &count_range(most), |value| {
-            whole(value).filter(|count| (1..=most).contains(count))
+    pub fn count(&self, key: Key, max: u32) -> Result<Option<u32>, ModelError> {
+        self.read(key, &count_range(max), |value| {
+            whole(value).filter(|count| (1..=max).contains(count))
         })
     }
 
-    pub fn required_count(&self, key: Key, most: u32) -> Result<u32, ModelError> {
-        self.count(key, most)?.ok_or_else(|| self.bad(key, &count_range(most)))
+    pub fn required_count(&self, key: Key, max: u32) -> Result<u32, ModelError> {
+        self.count(key, max)?.ok_or_else(|| self.bad(key, &count_range(max)))
     }
 
     pub fn positive(&self, key: Key) -> Result<Option<f64>, ModelError> {
@@ -188,9 +188,9 @@ impl Config {
 
     /// A key in full, and the start of its value.
     fn quote(&self, name: &str) -> (String, String) {
-        const MOST_CHARACTERS: usize = 120;
+        const MAX_CHARACTERS: usize = 120;
         let mut found = self.values.get(name).map_or("missing".to_owned(), Value::to_string);
-        if let Some((cut, _)) = found.char_indices().nth(MOST_CHARACTERS) {
+        if let Some((cut, _)) = found.char_indices().nth(MAX_CHARACTERS) {
             found.replace_range(cut.., "...");
         }
         (format!("{}{name}", self.prefix), found)
@@ -210,8 +210,8 @@ pub(super) const CHANGES_RESULT: &str =
 
 const POSITIVE: &str = "a positive number";
 
-fn count_range(most: u32) -> String {
-    format!("a whole number from 1 to {most}")
+fn count_range(max: u32) -> String {
+    format!("a whole number from 1 to {max}")
 }
 
 /// Accepts `4096.0` too, which some exporters write.
@@ -227,7 +227,7 @@ pub(super) fn positive(value: &Value) -> Option<f64> {
 /// A value that no setting can have becomes a string, which any reader of a number refuses.
 fn gguf_value(metadata: &GgufMetadata, key: &str) -> Value {
     let float = |x: f64| if x.is_finite() { x.into() } else { x.to_string().into() };
-    let is_short_list = metadata.array_len(key).is_some_and(|items| items <= MOST_LAYERS as usize);
+    let is_short_list = metadata.array_len(key).is_some_and(|items| items <= MAX_LAYERS as usize);
     let list = || is_short_list.then(|| metadata.integers(key).ok()?).flatten();
     (metadata.integer(key).map(Value::from))
         .or_else(|| metadata.float(key).map(float))

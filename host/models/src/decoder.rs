@@ -7,21 +7,21 @@ use forebay_planner::graph::Function;
 use serde_json::Value;
 
 use super::ModelError;
-use super::config::{self, CHANGES_RESULT, Config, Key, MOST_LAYERS};
+use super::config::{self, CHANGES_RESULT, Config, Key, MAX_LAYERS};
 use super::experts::Experts;
-use super::layers::{Delta, Latent};
+use super::layers::{DeltaNet, Mla};
 use super::names::Names;
 use super::rope::Rope;
 
 /// The widest row and the tallest matrix. Small multiples of it still fit in 32 bits.
-pub(super) const MOST_WIDTH: u32 = 1 << 24;
-/// For the count of heads and for their size, so that the product is within [`MOST_WIDTH`].
-pub(super) const MOST_HEADS: u32 = 1 << 12;
-pub(super) const MOST_TAPS: u32 = 16;
+pub(super) const MAX_WIDTH: u32 = 1 << 24;
+/// For the count of heads and for their size, so that the product is within [`MAX_WIDTH`].
+pub(super) const MAX_HEADS: u32 = 1 << 12;
+pub(super) const MAX_TAPS: u32 = 16;
 
 pub(super) const TIED: Key = Key::json("tie_word_embeddings");
-const WIDTH: Key = Key("hidden_size", "embedding_length");
-const INNER_WIDTH: Key = Key("intermediate_size", "feed_forward_length");
+const HIDDEN_SIZE: Key = Key("hidden_size", "embedding_length");
+const INTERMEDIATE_SIZE: Key = Key("intermediate_size", "feed_forward_length");
 pub(super) const KV_HEADS: Key = Key("num_key_value_heads", "attention.head_count_kv");
 const WINDOW: Key = Key("sliding_window", "attention.sliding_window");
 const LAYER_TYPES: Key = Key::json("layer_types");
@@ -54,13 +54,13 @@ pub(super) struct Decoder {
 #[derive(Clone, Copy)]
 pub(super) enum Mixer {
     /// `scale` multiplies the scores, and `window` counts the positions that a query sees.
-    Attention { scale: f32, window: Option<u32> },
+    Attention { scale: f32, sliding_window: Option<u32> },
     /// A gated causal convolution of each channel.
     Convolution { taps: u32, bias: bool },
     /// Attention over a compressed cache.
-    Latent(Latent),
+    Mla(Mla),
     /// The gated delta rule.
-    Delta(Delta),
+    DeltaNet(DeltaNet),
 }
 
 /// What all attention layers share.
@@ -108,9 +108,9 @@ pub(super) struct Norms {
     pub epsilon: f32,
     /// LayerNorm with a bias, and not RMSNorm.
     pub centered: bool,
-    pub gain_offset: f32,
+    pub weight_offset: f32,
     /// Whether each step's result is normalised too.
-    pub after_steps: bool,
+    pub after_sublayers: bool,
 }
 
 impl Decoder {
@@ -126,10 +126,10 @@ impl Decoder {
     /// The same, for a family whose RoPE may turn only a part of each head.
     pub fn read_with_partial_rope(config: &Config) -> Result<Self, ModelError> {
         refuse_unimplemented(config)?;
-        let width = config.required_count(WIDTH, MOST_WIDTH)?;
+        let width = config.required_count(HIDDEN_SIZE, MAX_WIDTH)?;
         let context = Key("max_position_embeddings", "context_length");
         let context = config.required_count(context, u32::MAX)?;
-        let layers = config.required_count(Key("num_hidden_layers", "block_count"), MOST_LAYERS)?;
+        let layers = config.required_count(Key("num_hidden_layers", "block_count"), MAX_LAYERS)?;
         // GGUF counts the layers for multi-token prediction, which are never read.
         let extra =
             config.read(Key::gguf("nextn_predict_layers"), "less than block_count", |value| {
@@ -143,14 +143,14 @@ impl Decoder {
         let tied = config.flag(TIED)?.unwrap_or(false);
         Ok(Self {
             names: if config.is_gguf() { Names::GGUF } else { Names::TRANSFORMERS },
-            vocabulary: config.count(Key::json("vocab_size"), MOST_WIDTH)?,
+            vocabulary: config.count(Key::json("vocab_size"), MAX_WIDTH)?,
             width,
             context,
-            layers: vec![Mixer::Attention { scale, window: None }; layers as usize],
+            layers: vec![Mixer::Attention { scale, sliding_window: None }; layers as usize],
             attention,
             feed_forward: FeedForward::read(config, width)?,
             experts: None,
-            norms: Norms { epsilon, centered: false, gain_offset: 0.0, after_steps: false },
+            norms: Norms { epsilon, centered: false, weight_offset: 0.0, after_sublayers: false },
             tied: (!config.is_gguf()).then_some(tied),
             transposed: false,
             embedding_scale: 1.0,
@@ -183,9 +183,9 @@ impl Decoder {
         let size = config.read(WINDOW, "a whole number", config::whole)?.filter(|&size| size > 0);
         let stated = self.layers_of_type(config, "sliding_attention")?;
         for (index, layer) in self.layers.iter_mut().enumerate() {
-            if let Mixer::Attention { window, .. } = layer {
+            if let Mixer::Attention { sliding_window, .. } = layer {
                 let slides = stated.as_ref().map_or_else(|| slides(index), |stated| stated[index]);
-                *window = size.filter(|_| slides);
+                *sliding_window = size.filter(|_| slides);
             }
         }
         Ok(())
@@ -214,18 +214,18 @@ impl Decoder {
 
 impl Attention {
     fn read(config: &Config, width: u32, context: u32) -> Result<Self, ModelError> {
-        let heads = config.required_count(HEADS, MOST_HEADS)?;
+        let heads = config.required_count(HEADS, MAX_HEADS)?;
         let divisor = format!("one number that divides the {heads} query heads");
         let kv_heads = config.read(KV_HEADS, &divisor, |value| {
             one_head_count(value).filter(|&kv_heads| heads.is_multiple_of(kv_heads))
         })?;
-        let head_dim = match config.count(HEAD_DIM, MOST_HEADS)? {
+        let head_dim = match config.count(HEAD_DIM, MAX_HEADS)? {
             Some(head_dim) => head_dim,
-            None if (1..=MOST_HEADS).contains(&(width / heads)) => width / heads,
+            None if (1..=MAX_HEADS).contains(&(width / heads)) => width / heads,
             None => return Err(config.bad(HEADS, &format!("a count of heads that fits {width}"))),
         };
         let value_dim = Key::gguf("attention.value_length");
-        if config.count(value_dim, MOST_HEADS)?.is_some_and(|value_dim| value_dim != head_dim) {
+        if config.count(value_dim, MAX_HEADS)?.is_some_and(|value_dim| value_dim != head_dim) {
             return Err(config.unsupported(value_dim, "keys and values must be of one size"));
         }
         let bias = config.flag(Key::json("attention_bias"))?.unwrap_or(false);
@@ -267,7 +267,7 @@ impl FeedForward {
             }
         };
         Ok(Self {
-            width: config.count(INNER_WIDTH, MOST_WIDTH)?.unwrap_or(4 * hidden_width),
+            width: config.count(INTERMEDIATE_SIZE, MAX_WIDTH)?.unwrap_or(4 * hidden_width),
             gate: Gate::Separate,
             function,
             bias: config.flag(Key::json("mlp_bias"))?.unwrap_or(false),

@@ -4,7 +4,7 @@ use forebay_shared::program::{Gating, MAX_CHOICES, MAX_EXPERTS, Routing, Scoring
 
 use super::ModelError;
 use super::config::{self, Config, Key};
-use super::decoder::{Decoder, MOST_WIDTH};
+use super::decoder::{Decoder, MAX_WIDTH};
 
 pub(super) const COUNT: Key = Key("num_local_experts", "expert_count");
 const CHOICES: Key = Key("num_experts_per_tok", "expert_used_count");
@@ -48,7 +48,7 @@ impl Experts {
             layers: vec![true; decoder.layers.len()],
             count,
             choices: config.required_count(CHOICES, count.min(MAX_CHOICES as u32))?,
-            width: config.count(WIDTH, MOST_WIDTH)?.unwrap_or(decoder.feed_forward.width),
+            width: config.count(WIDTH, MAX_WIDTH)?.unwrap_or(decoder.feed_forward.width),
             routing: Routing::new(Scoring::SOFTMAX, true),
             gating: Gating::plain(decoder.feed_forward.function),
             router_bias: false,

@@ -16,8 +16,8 @@ pub struct Doorbell(UnixStream);
 
 impl Doorbell {
     pub fn pair() -> io::Result<(Self, Self)> {
-        let (near, far) = UnixStream::pair()?;
-        Ok((Self::new(near.into())?, Self::new(far.into())?))
+        let (near, far_end) = UnixStream::pair()?;
+        Ok((Self::new(near.into())?, Self::new(far_end.into())?))
     }
 
     pub fn new(socket: OwnedFd) -> io::Result<Self> {
@@ -32,7 +32,7 @@ impl Doorbell {
     }
 
     /// Clears the rings so far. Returns false if the other end is closed.
-    pub fn answer(&self) -> bool {
+    pub fn acknowledge(&self) -> bool {
         match (&self.0).read(&mut [0; 256]) {
             Ok(count) => count > 0,
             Err(error) => matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted),

@@ -3,7 +3,6 @@
 #![allow(missing_docs)]
 
 pub mod doorbell;
-mod far;
 pub mod limits;
 mod mapping;
 pub mod page_cache;
@@ -11,6 +10,7 @@ pub mod process;
 pub mod ranks;
 mod replace;
 pub mod signals;
+mod unmapped;
 #[cfg(all(target_os = "linux", not(feature = "posix")))]
 pub mod uring;
 mod watchdog;
@@ -21,8 +21,8 @@ mod weight_file;
 #[cfg_attr(any(not(target_os = "linux"), feature = "posix"), path = "platform/posix.rs")]
 pub mod platform;
 
-pub use far::FarMemory;
 pub use mapping::{HUGE_PAGE, Mapping, SharedMemory, Span, page_bytes};
 pub use replace::replace_file;
+pub use unmapped::UnmappedMemory;
 pub use watchdog::Watchdog;
 pub use weight_file::{FileIdentity, WeightFile};

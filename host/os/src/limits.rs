@@ -32,12 +32,12 @@ pub fn physical_cores() -> usize {
 
 /// Keeps other runs from measuring free memory until this one has created its own.
 #[derive(Debug)]
-pub struct Turn(#[expect(dead_code, reason = "closing it ends the turn")] Option<File>);
+pub struct FreeMemoryLock(#[expect(dead_code, reason = "closing it ends the turn")] Option<File>);
 
-impl Turn {
+impl FreeMemoryLock {
     /// A lock on a file that is always there leaves nothing behind. It is only a courtesy, so the
     /// wait for it is short.
-    pub fn wait() -> Self {
+    pub fn acquire() -> Self {
         let file = File::open("/proc/meminfo").ok();
         for _ in 0..300 {
             match file.as_ref().map(File::try_lock) {
@@ -61,12 +61,12 @@ pub fn free_memory() -> Option<u64> {
 }
 
 fn free_memory_under(root: &Path) -> Option<u64> {
-    let promises = promises(root);
+    let untouched_reservations = untouched_reservations(root);
     let promised_in = |group: Option<&Path>| -> u64 {
         let inside = |(_, own): &&(u64, Option<Cgroup>)| {
             group.is_none_or(|group| own.as_ref().is_some_and(|own| own.folder.starts_with(group)))
         };
-        promises.iter().filter(inside).map(|(bytes, _)| bytes).sum()
+        untouched_reservations.iter().filter(inside).map(|(bytes, _)| bytes).sum()
     };
     let meminfo = fs::read_to_string(root.join("proc/meminfo")).ok()?;
     let machine =
@@ -81,7 +81,7 @@ fn free_memory_under(root: &Path) -> Option<u64> {
 }
 
 /// For each other run, the part of its memory that it has created and not yet touched.
-fn promises(root: &Path) -> Vec<(u64, Option<Cgroup>)> {
+fn untouched_reservations(root: &Path) -> Vec<(u64, Option<Cgroup>)> {
     let (name, mut found) = (format!("/memfd:{MEMORY_NAME} (deleted)"), BTreeMap::new());
     let entries = |folder: PathBuf| {
         fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
@@ -234,6 +234,8 @@ mod tests {
     fn memory_that_a_run_has_yet_to_touch_is_not_free() {
         let bytes = 123 * MIB + 4096;
         let _memory = crate::SharedMemory::new(bytes).unwrap();
-        assert!(promises(Path::new("/")).iter().any(|(promised, _)| *promised == bytes));
+        assert!(
+            untouched_reservations(Path::new("/")).iter().any(|(promised, _)| *promised == bytes)
+        );
     }
 }

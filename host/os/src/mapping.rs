@@ -18,7 +18,7 @@ use forebay_shared::device::Control;
 use nix::errno::Errno;
 use nix::sys::mman::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
 
-use super::{FarMemory, far, platform};
+use super::{UnmappedMemory, platform, unmapped};
 
 pub const HUGE_PAGE: usize = 2 << 20;
 
@@ -104,7 +104,7 @@ impl Drop for Mapping {
 #[derive(Clone, Debug)]
 enum Backing {
     Mapped(Arc<Mapping>),
-    Far(Arc<dyn FarMemory>),
+    Unmapped(Arc<dyn UnmappedMemory>),
 }
 
 /// A run of shared bytes: mapped ones, or far ones, which can only be copied.
@@ -131,12 +131,12 @@ impl Span {
         Ok(Self { backing: Backing::Mapped(Arc::new(mapping)), offset: 0, bytes })
     }
 
-    pub fn far(memory: Arc<dyn FarMemory>, bytes: u64) -> Self {
-        Self { backing: Backing::Far(memory), offset: 0, bytes: bytes as usize }
+    pub fn unmapped(memory: Arc<dyn UnmappedMemory>, bytes: u64) -> Self {
+        Self { backing: Backing::Unmapped(memory), offset: 0, bytes: bytes as usize }
     }
 
-    pub fn is_far(&self) -> bool {
-        matches!(self.backing, Backing::Far(_))
+    pub fn is_unmapped(&self) -> bool {
+        matches!(self.backing, Backing::Unmapped(_))
     }
 
     pub fn len(&self) -> u64 {
@@ -191,7 +191,7 @@ impl Span {
     /// does on a bus.
     pub fn copy_out<T: Pod>(&self, out: &mut [T]) {
         assert_eq!(size_of_val(out), self.bytes);
-        if let Backing::Far(memory) = &self.backing {
+        if let Backing::Unmapped(memory) = &self.backing {
             let out = bytemuck::cast_slice_mut(out);
             return memory.read(self.offset as u64, out).unwrap_or_else(|_| out.fill(0xff));
         }
@@ -203,7 +203,7 @@ impl Span {
     /// Fills the span with `bytes`, which are as many.
     pub fn copy_in(&self, bytes: &[u8]) {
         assert_eq!(bytes.len(), self.bytes);
-        if let Backing::Far(memory) = &self.backing {
+        if let Backing::Unmapped(memory) = &self.backing {
             // Far memory that fails stops its board, and the driver reports that.
             return memory.write(self.offset as u64, bytes).unwrap_or(());
         }
@@ -214,8 +214,8 @@ impl Span {
     /// Copies another span, which is as long, into this one.
     pub fn copy_from(&self, source: &Self) {
         assert_eq!(source.bytes, self.bytes);
-        if self.is_far() || source.is_far() {
-            return far::with_buffer(self.bytes, |buffer| {
+        if self.is_unmapped() || source.is_unmapped() {
+            return unmapped::with_buffer(self.bytes, |buffer| {
                 for at in (0..self.bytes).step_by(buffer.len().max(1)) {
                     let bytes = buffer.len().min(self.bytes - at);
                     source.part(at as u64, bytes as u64).copy_out(&mut buffer[..bytes]);
@@ -268,7 +268,7 @@ impl Span {
 
     /// One `pread` into the span.
     pub fn read_at(&self, file: &File, offset: u64) -> io::Result<usize> {
-        if let Backing::Far(memory) = &self.backing {
+        if let Backing::Unmapped(memory) = &self.backing {
             return memory.fill(self.offset as u64, self.bytes, file, offset);
         }
         // SAFETY: the kernel writes mapped bytes to which no reference exists.
@@ -279,7 +279,7 @@ impl Span {
 
     /// One `pwrite` of the span.
     pub fn write_at(&self, file: &File, offset: u64) -> io::Result<usize> {
-        if let Backing::Far(memory) = &self.backing {
+        if let Backing::Unmapped(memory) = &self.backing {
             return memory.drain(self.offset as u64, self.bytes, file, offset);
         }
         // SAFETY: the kernel only reads mapped bytes.

@@ -15,13 +15,13 @@ use super::platform;
 /// A child in a process group of its own, so that Ctrl-C reaches the host alone. It is killed when
 /// this is dropped, and when the host dies.
 #[derive(Debug)]
-pub struct Tethered {
+pub struct ChildGuard {
     child: Child,
     /// The kernel ties a child to the thread that started it, which lives until this is dropped.
     _parent_thread: Sender<()>,
 }
 
-impl Tethered {
+impl ChildGuard {
     /// The child finds `inherited` under the numbers that they have here.
     pub fn spawn(mut command: Command, inherited: &[BorrowedFd<'_>]) -> io::Result<Self> {
         let inherited: Vec<RawFd> = inherited.iter().map(AsRawFd::as_raw_fd).collect();
@@ -68,7 +68,7 @@ impl Tethered {
     }
 }
 
-impl Drop for Tethered {
+impl Drop for ChildGuard {
     fn drop(&mut self) {
         let _ = self.child.kill();
         let _ = self.child.wait();

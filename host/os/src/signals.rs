@@ -47,7 +47,7 @@ impl Interrupts {
         Self { before: unsafe { sigaction(Signal::SIGINT, &action) }.ok() }
     }
 
-    pub fn has_come(&self) -> bool {
+    pub fn is_pending(&self) -> bool {
         INTERRUPTED.load(Ordering::Relaxed)
     }
 }

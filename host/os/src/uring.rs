@@ -12,11 +12,11 @@ use io_uring::{IoUring, opcode, types};
 use super::{Span, doorbell};
 
 /// How long the kernel may refuse jobs, and how long a drop waits for each.
-const PATIENCE: Duration = Duration::from_secs(1);
+const TIMEOUT: Duration = Duration::from_secs(1);
 const PAUSE: Duration = Duration::from_millis(1);
 
 /// One `pread` or `pwrite`, with a note of the caller's.
-struct Job<T> {
+struct Operation<T> {
     note: T,
     thread: ThreadId,
     _keep_alive: (Arc<File>, Span),
@@ -24,7 +24,7 @@ struct Job<T> {
 
 pub struct Uring<T> {
     ring: IoUring,
-    jobs: Vec<Option<Job<T>>>,
+    operations: Vec<Option<Operation<T>>>,
 }
 
 impl<T> Uring<T> {
@@ -35,12 +35,12 @@ impl<T> Uring<T> {
         if !probe.is_supported(opcode::Read::CODE) {
             return Err(io::ErrorKind::Unsupported.into());
         }
-        Ok(Self { ring, jobs: (0..depth).map(|_| None).collect() })
+        Ok(Self { ring, operations: (0..depth).map(|_| None).collect() })
     }
 
     /// Queues a job for the next [`submit`](Self::submit). Fewer than `depth` must be outstanding.
     pub fn push(&mut self, file: Arc<File>, offset: u64, memory: Span, write: bool, note: T) {
-        let slot = self.jobs.iter().position(Option::is_none).expect("a free job");
+        let slot = self.operations.iter().position(Option::is_none).expect("a free job");
         let (descriptor, start) = (types::Fd(file.as_raw_fd()), memory.start());
         let bytes = u32::try_from(memory.len()).unwrap_or(1 << 30);
         let entry = if write {
@@ -48,8 +48,8 @@ impl<T> Uring<T> {
         } else {
             opcode::Read::new(descriptor, start, bytes).offset(offset).build()
         };
-        self.jobs[slot] =
-            Some(Job { note, thread: thread::current().id(), _keep_alive: (file, memory) });
+        self.operations[slot] =
+            Some(Operation { note, thread: thread::current().id(), _keep_alive: (file, memory) });
         // SAFETY: the job keeps the file open and the memory mapped until its completion is taken.
         unsafe { self.ring.submission().push(&entry.user_data(slot as u64)) }
             .expect("the ring has an entry for each job");
@@ -57,7 +57,7 @@ impl<T> Uring<T> {
 
     pub fn submit(&mut self) -> io::Result<()> {
         while !self.ring.submission().is_empty() {
-            persist(|| self.ring.submit())?;
+            retry(|| self.ring.submit())?;
         }
         Ok(())
     }
@@ -65,29 +65,29 @@ impl<T> Uring<T> {
     /// A finished job's note, and the bytes that it moved. `Interrupted` asks to push it again.
     pub fn pop(&mut self) -> Option<(T, io::Result<usize>)> {
         let done = self.ring.completion().next()?;
-        let job = self.jobs.get_mut(done.user_data() as usize)?.take()?;
+        let operation = self.operations.get_mut(done.user_data() as usize)?.take()?;
         let moved = usize::try_from(done.result()).map_err(|_| {
             // The kernel fails the jobs of a thread that ends, and a session may outlive the
             // thread that last read ahead for it. A true error comes again.
-            if job.thread == thread::current().id() {
+            if operation.thread == thread::current().id() {
                 io::Error::from_raw_os_error(-done.result())
             } else {
                 io::ErrorKind::Interrupted.into()
             }
         });
-        Some((job.note, moved))
+        Some((operation.note, moved))
     }
 }
 
 /// Repeats a call that a signal broke off, or that the kernel had no room for just then: `EINTR`,
 /// `EAGAIN` and `EBUSY` in io_uring_enter(2).
-fn persist(mut enter: impl FnMut() -> io::Result<usize>) -> io::Result<usize> {
+fn retry(mut enter: impl FnMut() -> io::Result<usize>) -> io::Result<usize> {
     let mut waited = Duration::ZERO;
     loop {
         let outcome = enter();
         match outcome.as_ref().map_err(io::Error::raw_os_error) {
             Err(Some(libc::EINTR)) => {}
-            Err(Some(libc::EAGAIN | libc::EBUSY)) if waited < PATIENCE => {
+            Err(Some(libc::EAGAIN | libc::EBUSY)) if waited < TIMEOUT => {
                 thread::sleep(PAUSE);
                 waited += PAUSE;
             }
@@ -108,15 +108,15 @@ impl<T> Drop for Uring<T> {
         // The kernel never sees the jobs that were not submitted. The wait for the others is a
         // `poll`, since io_uring_enter(2) has no timeout before Linux 5.11.
         let unsubmitted = self.ring.submission().len();
-        let mut deadline = Instant::now() + PATIENCE;
-        while self.jobs.iter().flatten().count() > unsubmitted {
+        let mut deadline = Instant::now() + TIMEOUT;
+        while self.operations.iter().flatten().count() > unsubmitted {
             if self.pop().is_some() {
-                deadline = Instant::now() + PATIENCE;
+                deadline = Instant::now() + TIMEOUT;
             } else if Instant::now() > deadline
-                || doorbell::wait([self.as_fd()], Some(PATIENCE)).is_err()
+                || doorbell::wait([self.as_fd()], Some(TIMEOUT)).is_err()
             {
                 // The kernel may still write there, so the memory must never be unmapped.
-                std::mem::forget(std::mem::take(&mut self.jobs));
+                std::mem::forget(std::mem::take(&mut self.operations));
             }
         }
     }
@@ -135,9 +135,9 @@ mod tests {
     fn a_kernel_that_is_short_of_room_is_asked_again() {
         let failure = |code| Err(io::Error::from_raw_os_error(code));
         let mut refusals = [libc::EAGAIN, libc::EINTR, libc::EBUSY].into_iter();
-        assert_eq!(persist(|| refusals.next().map_or(Ok(7), failure)).unwrap(), 7);
+        assert_eq!(retry(|| refusals.next().map_or(Ok(7), failure)).unwrap(), 7);
         for code in [libc::EBADF, libc::EAGAIN] {
-            assert_eq!(persist(|| failure(code)).unwrap_err().raw_os_error(), Some(code));
+            assert_eq!(retry(|| failure(code)).unwrap_err().raw_os_error(), Some(code));
         }
     }
 
@@ -148,7 +148,7 @@ mod tests {
         let write = |ring: &mut Uring<()>| {
             ring.push(Arc::clone(&read_only), 0, page(), true, ());
             ring.submit().unwrap();
-            doorbell::wait([ring.as_fd()], Some(10 * PATIENCE)).unwrap();
+            doorbell::wait([ring.as_fd()], Some(10 * TIMEOUT)).unwrap();
         };
         thread::scope(|scope| scope.spawn(|| write(&mut ring)).join().unwrap());
         assert_eq!(ring.pop().unwrap().1.unwrap_err().kind(), io::ErrorKind::Interrupted);

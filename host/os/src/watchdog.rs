@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 /// Runs out when a count has stood still for too long while this process was awake to see it.
 #[derive(Debug)]
 pub struct Watchdog {
-    patience: Duration,
+    timeout: Duration,
     count: Option<u32>,
     looked: Instant,
     waited: Duration,
@@ -15,35 +15,35 @@ impl Watchdog {
     /// The longest sleep between two looks.
     pub const TICK: Duration = Duration::from_millis(100);
 
-    pub fn new(patience: Duration) -> Self {
-        Self { patience, count: None, looked: Instant::now(), waited: Duration::ZERO }
+    pub fn new(timeout: Duration) -> Self {
+        Self { timeout, count: None, looked: Instant::now(), waited: Duration::ZERO }
     }
 
-    pub fn patience(&self) -> Duration {
-        self.patience
+    pub fn timeout(&self) -> Duration {
+        self.timeout
     }
 
     /// Starts the wait afresh, because the delay is not the watched side's.
-    pub fn excuse(&mut self) {
+    pub fn reset(&mut self) {
         self.waited = Duration::ZERO;
     }
 
-    pub fn has_run_out(&mut self, count: u32) -> bool {
+    pub fn has_expired(&mut self, count: u32) -> bool {
         self.look(count, Instant::now())
     }
 
     /// By how much it had run out at the last look.
     pub fn overdue(&self) -> Option<Duration> {
-        self.waited.checked_sub(self.patience)
+        self.waited.checked_sub(self.timeout)
     }
 
     fn look(&mut self, count: u32, now: Instant) -> bool {
         // A longer gap means that we were stopped, or the machine slept. That is nobody's fault.
         self.waited += (now - std::mem::replace(&mut self.looked, now)).min(2 * Self::TICK);
         if self.count.replace(count) != Some(count) {
-            self.excuse();
+            self.reset();
         }
-        self.waited > self.patience
+        self.waited > self.timeout
     }
 }
 

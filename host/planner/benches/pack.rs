@@ -16,7 +16,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         return Ok(());
     };
     let block = |(start, end, bytes): (u32, u32, u32)| {
-        let block = (start < end).then_some(Block { life: start..end, bytes: bytes.into() });
+        let block = (start < end).then_some(Block { live_range: start..end, bytes: bytes.into() });
         block.ok_or("a block has an empty live range")
     };
     let listed: Vec<_> = serde_json::from_slice(&fs::read(path)?)?;

@@ -23,9 +23,9 @@ pub fn adopt(workloads: &[Workload<'_>], plan: Verified<Plan>, context: u32) -> 
     let (sizes, traffic): (Vec<_>, Vec<_>) = adopted.collect::<Option<_>>()?;
     let shape = |chip: &Chip| [chip.plan.step.runs.capacity(), chip.plan.step.outputs.capacity()];
     let are_alike = plan.chips.iter().all(|chip| shape(chip) == shape(&plan.chips[0]))
-        && sizes.iter().all(|it| it.marks == sizes[0].marks);
+        && sizes.iter().all(|it| it.snapshots == sizes[0].snapshots);
     let (chunk, traffic) = (sizes.iter().map(|it| it.chunk).min()?, traffic.into_iter().sum());
-    are_alike.then(|| Planned { plan, context, chunk, traffic, parts: chips.parts() })
+    are_alike.then(|| Planned { plan, context, chunk, traffic, shards: chips.shards() })
 }
 
 fn adopt_chip(chip: &Chip, models: &[Analysis<'_>], context: u32) -> Option<(SetSizes, Traffic)> {
@@ -47,7 +47,7 @@ fn adopt_chip(chip: &Chip, models: &[Analysis<'_>], context: u32) -> Option<(Set
 fn set_sizes(chip: &Chip, models: &[Analysis<'_>], context: u32) -> Option<SetSizes> {
     let (step, programs) = (&chip.plan.step, &chip.plan.programs);
     let (sequences, outputs) = (step.runs.capacity(), step.outputs.capacity());
-    let marks = models.iter().enumerate().any(|(index, model)| {
+    let snapshots = models.iter().enumerate().any(|(index, model)| {
         let mut sets = (0..).zip(&model.graph().page_sets);
         let first = sets.find(|(_, set)| set.kind == PageSetKind::Recurrent);
         let planned = first
@@ -55,7 +55,7 @@ fn set_sizes(chip: &Chip, models: &[Analysis<'_>], context: u32) -> Option<SetSi
             .and_then(|(id, _)| chip.program(2 * index).page_set(PageSetId(id)));
         planned.is_some_and(|set| set.pages > sequences)
     });
-    let sizes = SetSizes { context, sequences, marks, chunk: programs.last()?.step_rows };
+    let sizes = SetSizes { context, sequences, snapshots, chunk: programs.last()?.step_rows };
     let takes_steps = |pair: &[ProgramHeader]| {
         pair.iter().all(|program| program.output_rows == outputs)
             && (1..=sizes.chunk).contains(&pair[0].step_rows)

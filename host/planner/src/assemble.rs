@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 
-use forebay_shared::device::ExchangeWindow;
+use forebay_shared::device::ExchangeArea;
 use forebay_shared::plan::{
     Chip, ChipPlan, MemoryPlan, NameId, Names, Placement, Plan, PlannedBuffer, ProgramHeader,
     Reserve, ResidencyPlan, Role, StepTables,
@@ -14,7 +14,7 @@ use super::buffers::Buffers;
 use super::chips::{ChipFit, Chips, Division};
 use super::fit::Fit;
 use super::liveness::{Analysis, row_bytes};
-use super::request::Request;
+use super::request::PlanRequest;
 use super::tables::TableWriter;
 use super::{PlanError, pack};
 use crate::graph::PageSetKind;
@@ -27,7 +27,7 @@ pub(super) fn assemble(
     let (mut names, mut residency) = (NameTable::default(), ResidencyPlan::default());
     let (mut memory, mut chips) = (Vec::new(), Vec::new());
     for (number, (models, (request, fit))) in analysed.0.iter().zip(fits).enumerate() {
-        let window = analysed.window(number);
+        let window = analysed.exchange_area(number);
         chips.push(chip(models, request, fit, window).ok_or(PlanError::TooLarge)?);
         let [sram, hbm] = fit.banks;
         residency.mode = residency.mode.max(fit.mode);
@@ -66,9 +66,9 @@ impl NameTable {
 
 fn chip(
     models: &[Analysis<'_>],
-    request: &Request,
+    request: &PlanRequest,
     fit: &Fit,
-    mut exchange: ExchangeWindow,
+    mut exchange: ExchangeArea,
 ) -> Option<Chip> {
     let (mut tables, mut programs) = (TableWriter::default(), heapless::Vec::new());
     for ((model, pages), pair) in models.iter().zip(&fit.models).zip(fit.programs.chunks(2)) {
@@ -102,7 +102,7 @@ fn chip(
     let page_returns = tables.reserve(fit.pages.pages.len())?;
     if exchange.chips > 1 {
         exchange.first_word =
-            tables.end.next_multiple_of(ExchangeWindow::PAGE_WORDS).try_into().ok()?;
+            tables.end.next_multiple_of(ExchangeArea::PAGE_WORDS).try_into().ok()?;
         tables.end = exchange.words().end;
     }
     let plan = ChipPlan {
@@ -120,15 +120,15 @@ fn chip(
 }
 
 fn buffer_records(model: &Analysis<'_>, placed: &Buffers, fit: &Fit) -> Vec<BufferRecord> {
-    let values = model.graph().values.iter().zip(&model.lives).zip(&placed.places);
+    let values = model.graph().values.iter().zip(&model.live_ranges).zip(&placed.places);
     values
-        .map(|((value, life), &(bank, offset))| BufferRecord {
+        .map(|((value, live_range), &(bank, offset))| BufferRecord {
             offset: fit.banks[bank.index()].buffers + offset,
             bank,
             rows: value.rows,
             row_bytes: row_bytes(value),
-            first_op: life.first_op,
-            last_op: life.last_op,
+            first_op: live_range.first_op,
+            last_op: live_range.last_op,
             reserved: 0,
         })
         .collect()

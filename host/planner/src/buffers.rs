@@ -27,12 +27,12 @@ pub(super) struct Buffers {
 }
 
 fn blocks(model: &Analysis<'_>, shape: StepShape) -> Vec<Block> {
-    let lives = model.graph().values.iter().zip(&model.lives);
-    lives
-        .map(|(value, life)| {
+    let live_ranges = model.graph().values.iter().zip(&model.live_ranges);
+    live_ranges
+        .map(|(value, live_range)| {
             let rows = if value.rows == Rows::STEP { shape.rows } else { shape.outputs };
             let bytes = u64::from(rows) * u64::from(row_bytes(value));
-            Block { life: life.first_op..life.last_op + 1, bytes }
+            Block { live_range: live_range.first_op..live_range.last_op + 1, bytes }
         })
         .collect()
 }
@@ -68,9 +68,9 @@ pub(super) fn place(model: &Analysis<'_>, shape: StepShape, sram_bytes: u64) -> 
 
 /// An offset for each block that stays in SRAM. Spilling one costs a crossing for each of its uses.
 fn least_costly_split(model: &Analysis<'_>, blocks: &[Block], sram_bytes: u64) -> Vec<Option<u64>> {
-    let uses = |index: usize| f64::from(model.lives[index].uses);
+    let uses = |index: usize| f64::from(model.live_ranges[index].uses);
     let cost = |index: usize| uses(index) * blocks[index].bytes as f64;
-    let density = |index: usize| uses(index) / blocks[index].life.len() as f64;
+    let density = |index: usize| uses(index) / blocks[index].live_range.len() as f64;
     // It is a knapsack in two dimensions, for which no one order is best.
     let splits = [&density as &dyn Fn(usize) -> f64, &cost, &uses].map(|worth| {
         let mut order: Vec<_> = (0..blocks.len()).collect();

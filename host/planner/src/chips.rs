@@ -1,24 +1,24 @@
 //! Plans several chips as one: each gets its part of the models and of the budget, and all take the
 //! same steps.
 
-use forebay_shared::device::ExchangeWindow;
+use forebay_shared::device::ExchangeArea;
 use forebay_shared::plan::{NameId, TpManifest};
 use forebay_shared::program::Op;
 
 use super::fit::Fit;
 use super::liveness::Analysis;
-use super::request::{HostShare, Limit, Request, Spare};
+use super::request::{HostShare, Limit, OptionalCapacity, PlanRequest};
 use super::shard::Sharded;
 use super::{PlanError, Workload};
 use crate::graph::{Graph, PageSetKind, View};
 
 /// A slot holds this many rows of the widest part, up to a size that stays in the cores' caches.
-const SLOT_ROWS: u32 = 32;
-const SLOT_WORDS: u32 = 16 << 10;
+const EXCHANGE_BUFFER_ROWS: u32 = 32;
+const EXCHANGE_BUFFER_WORDS: u32 = 16 << 10;
 
 /// What the engine has to know of one chip's graph of one model.
 #[derive(Clone, Debug)]
-pub struct Part {
+pub struct ModelShard {
     /// Indexed by `PageSetId`.
     pub sets: Vec<PageSetKind>,
     /// The columns of the result that this chip has.
@@ -76,16 +76,16 @@ impl<'a> Division<'a> {
 pub(super) struct Chips<'a>(pub Vec<Vec<Analysis<'a>>>);
 
 /// What was asked of one chip, and what came of it.
-pub(super) type ChipFit = (Request, Fit);
+pub(super) type ChipFit = (PlanRequest, Fit);
 
 impl Chips<'_> {
     /// Fits each chip with `policy`, and again if they came to steps of different sizes.
     pub fn fit(
         &self,
-        request: &Request,
-        policy: fn(&[Analysis<'_>], &Request) -> Result<Fit, Limit>,
+        request: &PlanRequest,
+        policy: fn(&[Analysis<'_>], &PlanRequest) -> Result<Fit, Limit>,
     ) -> Result<Vec<ChipFit>, Limit> {
-        let fit_all = |request: &Request| {
+        let fit_all = |request: &PlanRequest| {
             let fit = |(chip, models): (usize, &Vec<Analysis<'_>>)| {
                 let share = self.share(request, chip);
                 policy(models, &share).map(|fit| (share, fit))
@@ -101,15 +101,21 @@ impl Chips<'_> {
                 if fits.iter().any(|fit| sizes(fit) != least) =>
             {
                 let (context, longest_prompt) = (Some(context), Some(chunk));
-                let spare = Spare { outputs: 0, ..request.spare };
-                fit_all(&Request { context, longest_prompt, outputs, spare, ..request.clone() })
+                let optional = OptionalCapacity { outputs: 0, ..request.optional };
+                fit_all(&PlanRequest {
+                    context,
+                    longest_prompt,
+                    outputs,
+                    optional,
+                    ..request.clone()
+                })
             }
             _ => Ok(fits),
         }
     }
 
-    pub fn parts(&self) -> Vec<Vec<Part>> {
-        let part = |graph: &Graph| Part {
+    pub fn shards(&self) -> Vec<Vec<ModelShard>> {
+        let part = |graph: &Graph| ModelShard {
             sets: graph.page_sets.iter().map(|set| set.kind).collect(),
             result: graph.result,
         };
@@ -117,16 +123,16 @@ impl Chips<'_> {
     }
 
     /// A chip's window, not yet placed among its tables.
-    pub fn window(&self, chip: usize) -> ExchangeWindow {
+    pub fn exchange_area(&self, chip: usize) -> ExchangeArea {
         let ops = self.0[0].iter().flat_map(|model| &model.graph().ops);
         let widest = ops.map(|op| if let Op::Exchange(op) = op { op.widest() } else { 0 });
         let widest = widest.max().unwrap_or(0).next_multiple_of(16);
-        let slot_words = widest.max((SLOT_ROWS * widest).min(SLOT_WORDS));
-        ExchangeWindow { chip: chip as u32, chips: self.0.len() as u32, first_word: 0, slot_words }
+        let slot_words = widest.max((EXCHANGE_BUFFER_ROWS * widest).min(EXCHANGE_BUFFER_WORDS));
+        ExchangeArea { chip: chip as u32, chips: self.0.len() as u32, first_word: 0, slot_words }
     }
 
     /// The chips of a machine divide its memory as they do the weights.
-    fn share(&self, request: &Request, chip: usize) -> Request {
+    fn share(&self, request: &PlanRequest, chip: usize) -> PlanRequest {
         let bytes = |models: &Vec<Analysis<'_>>| {
             let weights = models.iter().flat_map(|model| &model.graph().weights);
             1 + weights.map(|weight| u128::from(weight.bytes())).sum::<u128>()
@@ -137,11 +143,11 @@ impl Chips<'_> {
         let cap = |whole: u64| (u128::from(whole) * own / all) as u64;
         let need = |whole: u64| (u128::from(whole) * own).div_ceil(all) as u64;
         let HostShare { processes, tokenizer, tokenizer_peak } = request.host;
-        Request {
+        PlanRequest {
             memory: cap(request.memory),
             host_cache: request.host_cache.map(cap),
             host: HostShare {
-                processes: need(processes) + 4 * self.window(chip).words().end,
+                processes: need(processes) + 4 * self.exchange_area(chip).words().end,
                 tokenizer: need(tokenizer),
                 tokenizer_peak: need(tokenizer_peak),
             },

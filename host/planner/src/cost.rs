@@ -4,7 +4,7 @@
 
 use std::ops::Add;
 
-use forebay_shared::plan::{Chip, Content, Home, PlannedPage};
+use forebay_shared::plan::{Chip, Content, PagePlacement, PlannedPage};
 use forebay_shared::program::{Choice, Op, PageSetRecord, PageUse, Rows, Tables, WeightRecord};
 use forebay_shared::weight::KV_BLOCK_POSITIONS;
 
@@ -28,17 +28,19 @@ impl TokenCost {
     pub fn of(chip: &Chip, length: u32) -> Self {
         let (mut cost, program) = (Self::default(), chip.program(0));
         // What all experts would cost, each weighed by its chance of being chosen.
-        let (mut experts, mut chance, mut away_bytes) = (Self::default(), 0.0, 0);
+        let (mut experts, mut probability, mut away_bytes) = (Self::default(), 0.0, 0);
         for op in (0..).map_while(|index| program.op(index)) {
             let demands = op.check(&program).expect("the plan is verified");
-            if demands.rows == Rows::GUESS {
+            if demands.rows == Rows::PREFETCH {
                 continue;
             }
             if let Op::Route(route) = op {
-                chance = f64::from(route.out.width / Choice::WORDS) / f64::from(route.logits.width);
+                probability =
+                    f64::from(route.out.width / Choice::WORDS) / f64::from(route.logits.width);
             }
             if let Op::Exchange(exchange) = op {
-                cost.exchanged += 4 * u64::from(exchange.widths[chip.plan.exchange.chip as usize]);
+                cost.exchanged +=
+                    4 * u64::from(exchange.shard_widths[chip.plan.exchange.chip as usize]);
             }
             for operand in &demands.operands {
                 cost.banks[operand.buffer.bank.index()] += 4 * u64::from(operand.view.width);
@@ -51,7 +53,7 @@ impl TokenCost {
                         let mut all = Self::default();
                         all.add_weight(chip, stack);
                         away_bytes += all.host + all.disk;
-                        experts = experts + all.scaled(chance, chance);
+                        experts = experts + all.scaled(probability, probability);
                     }
                     PageUse::Set(_, set) => cost.add_set(chip, &op, set, length),
                 }
@@ -85,8 +87,8 @@ impl TokenCost {
         const BLOCK: u32 = KV_BLOCK_POSITIONS as u32;
         // The positions that are attended to, and the products for each.
         let (seen, products) = match op {
-            Op::Attention(op) if op.window > 0 => {
-                (length.saturating_sub(op.window)..length, 2 * op.query.width)
+            Op::Attention(op) if op.sliding_window > 0 => {
+                (length.saturating_sub(op.sliding_window)..length, 2 * op.query.width)
             }
             Op::Attention(op) => (0..length, 2 * op.query.width),
             Op::LatentAttention(op) => (0..length, 2 * op.query.width + op.rotary_query.width),
@@ -101,14 +103,16 @@ impl TokenCost {
 
     fn add_page(&mut self, chip: &Chip, page: &PlannedPage) {
         let (plan, bytes) = (&chip.pages, u64::from(page.bytes));
-        let window = if page.is_weights() { plan.weight_window } else { plan.demand_window };
-        let bank = if let Home::Device(bank, _) = page.home { bank } else { window.bank };
+        let sliding_window =
+            if page.is_weights() { plan.weight_window } else { plan.demand_window };
+        let bank =
+            if let PagePlacement::Device(bank, _) = page.home { bank } else { sliding_window.bank };
         self.banks[bank.index()] += bytes;
         match (page.home, page.content) {
             // A row that is looked up is nothing beside the rest, wherever its table rests.
-            (Home::Device(..), _) | (_, Content::Row) => {}
-            (Home::Host(_), _) => self.host += bytes,
-            (Home::Source | Home::Spill(_), _) => self.disk += bytes,
+            (PagePlacement::Device(..), _) | (_, Content::Row) => {}
+            (PagePlacement::Host(_), _) => self.host += bytes,
+            (PagePlacement::Source | PagePlacement::Spill(_), _) => self.disk += bytes,
         }
     }
 }
@@ -125,7 +129,10 @@ fn unreached_bytes(chip: &Chip, length: u32) -> u64 {
     let pages =
         caches.flat_map(|set| (reached..set.pages).map(move |block| set.first_page.0 + block));
     let pages = pages.map(|page| &chip.pages.pages[page as usize]);
-    pages.filter(|page| matches!(page.home, Home::Device(..))).map(PlannedPage::span_bytes).sum()
+    pages
+        .filter(|page| matches!(page.home, PagePlacement::Device(..)))
+        .map(PlannedPage::span_bytes)
+        .sum()
 }
 
 impl Add for TokenCost {

@@ -8,7 +8,7 @@ use forebay_shared::verify::VerifyError;
 
 use super::chips::{ChipFit, Chips};
 use super::fit;
-use super::request::{Limit, Request};
+use super::request::{Limit, PlanRequest};
 
 /// More than any machine has, and far from overflowing.
 const UNLIMITED: u64 = 1 << 56;
@@ -68,8 +68,8 @@ impl fmt::Display for Shortfall {
 }
 
 /// Finds the cap that is in the way, and the smallest value of it with which the planner succeeds.
-pub(super) fn does_not_fit(chips: &Chips<'_>, request: &Request) -> PlanError {
-    let with = |request: &Request, limit: Limit, bytes: u64| {
+pub(super) fn does_not_fit(chips: &Chips<'_>, request: &PlanRequest) -> PlanError {
+    let with = |request: &PlanRequest, limit: Limit, bytes: u64| {
         let mut changed = request.clone();
         match limit {
             Limit::Memory => changed.memory = bytes,
@@ -102,7 +102,7 @@ pub(super) fn does_not_fit(chips: &Chips<'_>, request: &Request) -> PlanError {
             _ => Vec::new(),
         };
         let could_stream =
-            chips.fit(&Request { residency: None, ..request.clone() }, fit::leanest).is_ok();
+            chips.fit(&PlanRequest { residency: None, ..request.clone() }, fit::leanest).is_ok();
         return PlanError::DoesNotFit(Shortfall { limit, given, smallest, parts, could_stream });
     }
     PlanError::TooLarge
@@ -111,11 +111,12 @@ pub(super) fn does_not_fit(chips: &Chips<'_>, request: &Request) -> PlanError {
 /// The least memory, in whole MiB, with which the planner meets a `request` that it can meet.
 pub fn smallest_memory(
     workloads: &[super::Workload<'_>],
-    request: &Request,
+    request: &PlanRequest,
 ) -> Result<u64, PlanError> {
     let division = super::Division::new(workloads, request.chips)?;
     let chips = division.analyse()?;
-    let works = |memory| chips.fit(&Request { memory, ..request.clone() }, fit::leanest).is_ok();
+    let works =
+        |memory| chips.fit(&PlanRequest { memory, ..request.clone() }, fit::leanest).is_ok();
     Ok(MIB * least(0, |count| count * MIB >= request.memory || works(count * MIB)))
 }
 

@@ -4,9 +4,11 @@
 //! pinned there: the room that the other weights leave becomes a cache, which the pager fills with
 //! those that turn out to be used most.
 
-use forebay_shared::plan::{BLOCK_BYTES, ExecutionResidency, Home, PlannedPage, Window};
+use forebay_shared::plan::{
+    BLOCK_BYTES, ExecutionResidency, FrameRegion, PagePlacement, PlannedPage,
+};
 
-use super::homes::{Level, Ranking, Space};
+use super::pinning::{Level, Ranking, Space};
 
 /// Pins the experts, or takes a cache for them. The weights that every token reads have had their
 /// turn.
@@ -15,24 +17,27 @@ pub(super) fn pin_or_cache(
     pages: &mut [PlannedPage],
     ranking: &Ranking,
     mode: ExecutionResidency,
-) -> Window {
+) -> FrameRegion {
     let before = space.clone();
-    space.house_first(Level::Device, pages, &ranking.experts, u64::MAX);
-    let are_pinned = ranking.experts.last().is_none_or(|&last| pages[last].home != Home::Source);
+    space.place_first(Level::Device, pages, &ranking.experts, u64::MAX);
+    let are_pinned =
+        ranking.experts.last().is_none_or(|&last| pages[last].home != PagePlacement::Source);
     if are_pinned || mode == ExecutionResidency::FullyResident {
-        return Window::EMPTY;
+        return FrameRegion::EMPTY;
     }
     *space = before;
-    ranking.experts.iter().for_each(|&page| pages[page].home = Home::Source);
+    ranking.experts.iter().for_each(|&page| pages[page].home = PagePlacement::Source);
 
     let mut ram = space.ram;
     if mode == ExecutionResidency::LayerwiseHost {
         // The cache holds copies, and this mode has yet to house the originals.
-        let homeless =
-            ranking.weights().map(|page| &pages[page]).filter(|page| page.home == Home::Source);
-        ram = ram.saturating_sub(homeless.map(PlannedPage::span_bytes).sum());
+        let unplaced = ranking
+            .weights()
+            .map(|page| &pages[page])
+            .filter(|page| page.home == PagePlacement::Source);
+        ram = ram.saturating_sub(unplaced.map(PlannedPage::span_bytes).sum());
     }
     let rooms = space.banks.iter().map(|free| free.end.saturating_sub(free.start));
     let bytes = rooms.max().unwrap_or(0).min(ram) / BLOCK_BYTES * BLOCK_BYTES;
-    space.take_window(bytes).unwrap_or(Window::EMPTY)
+    space.allocate_region(bytes).unwrap_or(FrameRegion::EMPTY)
 }

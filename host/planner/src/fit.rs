@@ -6,33 +6,35 @@
 use forebay_shared::plan::ExecutionResidency::{
     self, DenseDiskStream, FullyResident, LayerwiseHost,
 };
-use forebay_shared::plan::{BLOCK_BYTES, BankPlan, Content, Home, PagePlan, PlannedPage, Tier};
+use forebay_shared::plan::{
+    BLOCK_BYTES, BankPlan, Content, PagePlacement, PagePlan, PlannedPage, Tier,
+};
 use forebay_shared::size::{KIB, MIB};
 use forebay_shared::weight::KV_BLOCK_POSITIONS;
 
 use super::buffers::{self, Buffers, StepShape};
-use super::homes::{Ranking, Space};
-use super::housing::{Housing, LEAST_WINDOW_PAGES, WINDOW_PAGES};
 use super::liveness::Analysis;
 use super::paging::{Inventory, ModelPages, SetSizes};
-use super::request::{Limit, Request};
+use super::pinning::{Ranking, Space};
+use super::placement::{MIN_STAGING_RING_PAGES, Placer, STAGING_RING_PAGES};
+use super::request::{Limit, PlanRequest};
 use crate::graph::{PageSetKind, Weight};
 
 const SRAM_PER_CORE: u64 = MIB;
-const MOST_SCRATCH: u64 = 768 * KIB;
+const MAX_SCRATCH: u64 = 768 * KIB;
 const DEFAULT_CONTEXT: u32 = 4096;
-const LEAST_DEFAULT_CONTEXT: u32 = 256;
+const MIN_DEFAULT_CONTEXT: u32 = 256;
 
 /// Reads of this size reach a disk's full speed.
 const PAGE_BYTES: u64 = MIB;
-const LEAST_PAGE_BYTES: u64 = 16 * KIB;
+const MIN_PAGE_BYTES: u64 = 16 * KIB;
 /// Very large models get larger pages, so that the tables stay small beside the budget.
-const MOST_WEIGHT_PAGES: u64 = 1 << 16;
-const MOST_PAGES: u64 = 1 << 24;
+const MAX_WEIGHT_PAGES: u64 = 1 << 16;
+const MAX_PAGES: u64 = 1 << 24;
 /// What the plan, the pager and the page table keep for each page.
 const PAGE_RECORD_BYTES: u64 = 112;
 /// Enough for some dozens of KV pages in flight.
-const DEMAND_WINDOW_BYTES: u64 = 2 * MIB;
+const DEMAND_RING_BYTES: u64 = 2 * MIB;
 
 /// Past this a longer chunk gains nothing from resident weights, and its buffers leave the cache.
 const RESIDENT_CHUNK: u32 = 512;
@@ -60,7 +62,7 @@ pub(super) struct Fit {
 
 impl Fit {
     /// All of the machine's RAM that is not a bank.
-    pub fn host_bytes(&self, request: &Request) -> u64 {
+    pub fn host_bytes(&self, request: &PlanRequest) -> u64 {
         request.host.processes
             + request.host.tokenizer
             + self.bookkeeping_bytes
@@ -68,10 +70,13 @@ impl Fit {
     }
 
     /// What the memory goes to at its peak, for a message.
-    pub fn memory_parts(&self, request: &Request) -> Vec<(u64, &'static str)> {
+    pub fn memory_parts(&self, request: &PlanRequest) -> Vec<(u64, &'static str)> {
         let (host, banks) = (request.host, self.banks[0].bytes + self.banks[1].bytes);
-        let weights =
-            self.pages.pages.iter().filter(|page| page.is_weights() && page.home != Home::Source);
+        let weights = self
+            .pages
+            .pages
+            .iter()
+            .filter(|page| page.is_weights() && page.home != PagePlacement::Source);
         let weights: u64 =
             weights.map(PlannedPage::span_bytes).sum::<u64>() + self.pages.expert_cache.bytes;
         let working: u64 = self.banks.iter().map(|bank| bank.frames).sum::<u64>()
@@ -96,13 +101,13 @@ impl Fit {
     }
 }
 
-pub(super) fn best(models: &[Analysis<'_>], request: &Request) -> Result<Fit, Limit> {
+pub(super) fn best(models: &[Analysis<'_>], request: &PlanRequest) -> Result<Fit, Limit> {
     let fit = roomiest(models, request)?;
     Ok(wholly_in_sram(models, request, &fit).unwrap_or(fit))
 }
 
 /// A model that fits in SRAM with the same context gives up some scratch and chunk to stay there.
-fn wholly_in_sram(models: &[Analysis<'_>], request: &Request, fit: &Fit) -> Option<Fit> {
+fn wholly_in_sram(models: &[Analysis<'_>], request: &PlanRequest, fit: &Fit) -> Option<Fit> {
     let pages = fit.pages.pages.iter().filter(|page| page.content != Content::Row);
     let sram = request.sram.unwrap_or(u64::from(request.cores) * SRAM_PER_CORE);
     if fit.mode != FullyResident
@@ -111,13 +116,13 @@ fn wholly_in_sram(models: &[Analysis<'_>], request: &Request, fit: &Fit) -> Opti
     {
         return None;
     }
-    let request = &Request { hbm: Some(0), context: Some(fit.context), ..request.clone() };
+    let request = &PlanRequest { hbm: Some(0), context: Some(fit.context), ..request.clone() };
     (0..=LEANEST)
         .filter_map(|halvings| Attempt { models, request, mode: fit.mode, halvings }.run().ok())
         .find(|fit| fit.pages.host_cache_bytes + fit.pages.spill_bytes == 0)
 }
 
-fn roomiest(models: &[Analysis<'_>], request: &Request) -> Result<Fit, Limit> {
+fn roomiest(models: &[Analysis<'_>], request: &PlanRequest) -> Result<Fit, Limit> {
     let attempt = |mode, halvings| Attempt { models, request, mode, halvings }.run();
     if request.residency.is_none() {
         // Resident weights are worth a shorter chunk, but not a cache that spills.
@@ -135,23 +140,23 @@ fn roomiest(models: &[Analysis<'_>], request: &Request) -> Result<Fit, Limit> {
     Ok((0..LEANEST).find_map(|halvings| attempt(mode, halvings).ok()).unwrap_or(leanest))
 }
 
-pub(super) fn leanest(models: &[Analysis<'_>], request: &Request) -> Result<Fit, Limit> {
+pub(super) fn leanest(models: &[Analysis<'_>], request: &PlanRequest) -> Result<Fit, Limit> {
     let mode = request.residency.unwrap_or(DenseDiskStream);
     Attempt { models, request, mode, halvings: LEANEST }.run()
 }
 
 struct Attempt<'a> {
     models: &'a [Analysis<'a>],
-    request: &'a Request,
+    request: &'a PlanRequest,
     mode: ExecutionResidency,
     halvings: u32,
 }
 
 impl Attempt<'_> {
     fn run(&self) -> Result<Fit, Limit> {
-        let Request { memory, host, cores, sequences, outputs, spare, .. } = *self.request;
-        let outputs =
-            outputs + if self.mode == FullyResident { 0 } else { spare.outputs >> self.halvings };
+        let PlanRequest { memory, host, cores, sequences, outputs, optional, .. } = *self.request;
+        let outputs = outputs
+            + if self.mode == FullyResident { 0 } else { optional.outputs >> self.halvings };
         // The kernel's page tables and its index of shared memory take under 1% of what they map.
         let ram = memory - memory / 128;
         ram.checked_sub(host.processes + host.tokenizer_peak).ok_or(Limit::Memory)?;
@@ -173,10 +178,10 @@ impl Attempt<'_> {
             .flat_map(|model| [short, long].map(|shape| buffers::place(model, shape, for_buffers)));
         let programs: Vec<_> = programs.collect();
 
-        let marks = spare.marks || outputs > sequences;
-        let sizes = SetSizes { context, sequences, marks, chunk: long.rows };
+        let snapshots = optional.snapshots || outputs > sequences;
+        let sizes = SetSizes { context, sequences, snapshots, chunk: long.rows };
         let set_pages: u64 = self.models.iter().map(|model| sizes.all_pages(model.graph())).sum();
-        if set_pages > MOST_PAGES {
+        if set_pages > MAX_PAGES {
             return Err(Limit::Memory);
         }
         let page_bytes = self.page_bytes(usable);
@@ -200,7 +205,7 @@ impl Attempt<'_> {
             banks: free.clone(),
             host: 0..self.request.host_cache.unwrap_or(u64::MAX),
         };
-        let housing = Housing {
+        let placer = Placer {
             request: self.request,
             mode: self.mode,
             ranking: Ranking::new(self.models, &inventory, sizes),
@@ -208,10 +213,10 @@ impl Attempt<'_> {
             space,
             main_limit,
             state_share: self.state_share(usable),
-            weight_window: (WINDOW_PAGES * page_bytes).min((usable / 6) >> self.halvings),
-            demand_window: DEMAND_WINDOW_BYTES.min(usable / 16) >> self.halvings,
+            weight_ring: (STAGING_RING_PAGES * page_bytes).min((usable / 6) >> self.halvings),
+            demand_ring: DEMAND_RING_BYTES.min(usable / 16) >> self.halvings,
         };
-        let (pages, space) = housing.settle()?;
+        let (pages, space) = placer.place()?;
         for ((bank, before), after) in banks.iter_mut().zip(free).zip(space.banks) {
             bank.bytes = if after.start > before.start { after.start } else { bank.frames };
         }
@@ -246,7 +251,7 @@ impl Attempt<'_> {
         let hbm = request.hbm.unwrap_or(u64::MAX);
         // Without HBM, most of SRAM is needed for frames.
         let share = if hbm == 0 { sram / 4 } else { sram / 4 * 3 };
-        let wish = (share.min(request.memory / 16) / cores).min(MOST_SCRATCH)
+        let wish = (share.min(request.memory / 16) / cores).min(MAX_SCRATCH)
             >> self.halvings.saturating_sub(3);
         (least.max(wish / 64 * 64), [sram, hbm])
     }
@@ -260,7 +265,7 @@ impl Attempt<'_> {
             // Sequences draw on one pool of blocks, and few are ever full.
             let blocks = self.state_share(usable) / block_bytes.max(1);
             let held = (blocks * KV_BLOCK_POSITIONS as u64)
-                .clamp(LEAST_DEFAULT_CONTEXT.into(), DEFAULT_CONTEXT.into());
+                .clamp(MIN_DEFAULT_CONTEXT.into(), DEFAULT_CONTEXT.into());
             let trained = self.models.iter().map(|model| model.workload.max_positions).min();
             [Some(held as u32), trained, self.request.longest_sequence]
                 .into_iter()
@@ -278,7 +283,7 @@ impl Attempt<'_> {
 
     /// The longest chunk of a prompt whose buffers can fit in `allowance`.
     fn longest_step(&self, short: StepShape, context: u32, allowance: u64) -> StepShape {
-        let most = if self.mode == FullyResident { RESIDENT_CHUNK } else { STREAMED_CHUNK }
+        let max = if self.mode == FullyResident { RESIDENT_CHUNK } else { STREAMED_CHUNK }
             >> self.halvings;
         let prompt =
             self.request.longest_prompt.unwrap_or(context.saturating_mul(self.request.sequences));
@@ -287,7 +292,7 @@ impl Attempt<'_> {
                 .iter()
                 .all(|model| buffers::lower_bound(model, StepShape { rows, ..short }) <= allowance)
         };
-        let candidates: Vec<u32> = (1..=most.min(prompt)).collect();
+        let candidates: Vec<u32> = (1..=max.min(prompt)).collect();
         let longest = (candidates.partition_point(|&rows| fits(rows)) as u32).max(1);
         // The same number of passes, with the least memory.
         let rows = self
@@ -303,11 +308,12 @@ impl Attempt<'_> {
         let wish = if self.mode == FullyResident {
             PAGE_BYTES
         } else {
-            PAGE_BYTES.min(usable / (6 * WINDOW_PAGES)) >> self.halvings
+            PAGE_BYTES.min(usable / (6 * STAGING_RING_PAGES)) >> self.halvings
         };
         // Below this size, the records of more pages cost more than a window of smaller ones saves.
-        let cheapest = (total * PAGE_RECORD_BYTES / LEAST_WINDOW_PAGES).isqrt().min(usable / 16);
-        wish.max(cheapest).max(LEAST_PAGE_BYTES).max(total / MOST_WEIGHT_PAGES)
+        let cheapest =
+            (total * PAGE_RECORD_BYTES / MIN_STAGING_RING_PAGES).isqrt().min(usable / 16);
+        wish.max(cheapest).max(MIN_PAGE_BYTES).max(total / MAX_WEIGHT_PAGES)
     }
 
     /// The sizes are those of the host's and the tables' records, rounded up.

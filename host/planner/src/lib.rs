@@ -14,11 +14,11 @@ mod error;
 mod experts;
 mod fit;
 pub mod graph;
-mod homes;
-mod housing;
 mod liveness;
 mod pack;
 mod paging;
+mod pinning;
+mod placement;
 pub mod plan_file;
 mod request;
 mod shard;
@@ -30,12 +30,12 @@ use forebay_shared::verify::{self, Verified};
 
 pub use self::adopt::adopt;
 use self::chips::Division;
-pub use self::chips::Part;
+pub use self::chips::ModelShard;
 pub use self::cost::TokenCost;
 pub use self::error::{PlanError, smallest_memory};
-pub use self::housing::LEAST_WINDOW_PAGES;
 pub use self::pack::{Block, lower_bound, pack_within};
-pub use self::request::{HostShare, Limit, Request, Spare};
+pub use self::placement::MIN_STAGING_RING_PAGES;
+pub use self::request::{HostShare, Limit, OptionalCapacity, PlanRequest};
 pub use self::tables::TableWriter;
 pub use self::traffic::Traffic;
 use crate::graph::Graph;
@@ -70,10 +70,10 @@ pub struct Planned {
     pub chunk: u32,
     pub traffic: Traffic,
     /// For each chip, and each model.
-    pub parts: Vec<Vec<Part>>,
+    pub shards: Vec<Vec<ModelShard>>,
 }
 
-pub fn plan(workloads: &[Workload<'_>], request: &Request) -> Result<Planned, PlanError> {
+pub fn plan(workloads: &[Workload<'_>], request: &PlanRequest) -> Result<Planned, PlanError> {
     let division = Division::new(workloads, request.chips)?;
     let chips = division.analyse()?;
     let fits = chips.fit(request, fit::best).map_err(|_| error::does_not_fit(&chips, request))?;
@@ -84,6 +84,6 @@ pub fn plan(workloads: &[Workload<'_>], request: &Request) -> Result<Planned, Pl
         context: fits[0].1.context,
         chunk: fits.iter().map(|(_, fit)| fit.chunk).fold(u32::MAX, u32::min),
         traffic: each.map(|(models, (_, fit))| Traffic::of(models, &fit.models, &fit.pages)).sum(),
-        parts: chips.parts(),
+        shards: chips.shards(),
     })
 }

@@ -11,7 +11,7 @@ use crate::graph::{Graph, PageSetKind, Value};
 
 /// When a value is used.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Life {
+pub(super) struct LiveRange {
     pub first_op: u32,
     pub last_op: u32,
     /// Operands that name it.
@@ -22,7 +22,7 @@ pub(super) struct Life {
 pub(super) struct Analysis<'a> {
     pub workload: Workload<'a>,
     /// Indexed by `BufferId`.
-    pub lives: Vec<Life>,
+    pub live_ranges: Vec<LiveRange>,
     /// The weights that steps read whole, in the order of their first use.
     pub streamed: Vec<WeightId>,
     /// The tables of which steps only look up rows.
@@ -51,7 +51,8 @@ pub(super) fn demands(graph: &Graph, op: &Op) -> Result<Demands, PlanError> {
 impl<'a> Analysis<'a> {
     pub fn of(workload: &Workload<'a>) -> Result<Self, PlanError> {
         let graph = workload.graph;
-        let mut lives = vec![Life { first_op: 0, last_op: 0, uses: 0 }; graph.values.len()];
+        let mut live_ranges =
+            vec![LiveRange { first_op: 0, last_op: 0, uses: 0 }; graph.values.len()];
         let (mut streamed, mut experts, mut scratch_bytes) = (Vec::new(), Vec::new(), 0);
         let mut is_listed = vec![false; graph.weights.len()];
         let mut list = |list: &mut Vec<WeightId>, id: WeightId| {
@@ -63,9 +64,9 @@ impl<'a> Analysis<'a> {
             let demands = demands(graph, op)?;
             scratch_bytes = scratch_bytes.max(demands.scratch_bytes as u64);
             for buffer in demands.operands.iter().map(|operand| operand.view.buffer.index()) {
-                let life = &mut lives[buffer];
-                let first_op = if life.uses == 0 { index } else { life.first_op };
-                *life = Life { first_op, last_op: index, uses: life.uses + 1 };
+                let live_range = &mut live_ranges[buffer];
+                let first_op = if live_range.uses == 0 { index } else { live_range.first_op };
+                *live_range = LiveRange { first_op, last_op: index, uses: live_range.uses + 1 };
             }
             for used in demands.pages {
                 match used {
@@ -75,14 +76,16 @@ impl<'a> Analysis<'a> {
                 }
             }
         }
-        if let Some(result) = lives.get_mut(graph.result.buffer.index()) {
+        if let Some(result) = live_ranges.get_mut(graph.result.buffer.index()) {
             result.last_op = graph.ops.len() as u32;
         }
         // Buffers are listed by birth, also those that a chip skips or gets late from another.
         let mut next_birth = graph.ops.len() as u32;
-        for life in lives.iter_mut().rev() {
-            next_birth = if life.uses == 0 { next_birth } else { next_birth.min(life.first_op) };
-            (life.first_op, life.last_op) = (next_birth, life.last_op.max(next_birth));
+        for live_range in live_ranges.iter_mut().rev() {
+            next_birth =
+                if live_range.uses == 0 { next_birth } else { next_birth.min(live_range.first_op) };
+            (live_range.first_op, live_range.last_op) =
+                (next_birth, live_range.last_op.max(next_birth));
         }
         let mut looked_up = Vec::new();
         for set in &graph.page_sets {
@@ -92,7 +95,7 @@ impl<'a> Analysis<'a> {
         }
         Ok(Self {
             workload: *workload,
-            lives,
+            live_ranges,
             streamed,
             looked_up,
             experts,

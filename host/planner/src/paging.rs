@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
-use forebay_shared::plan::{Content, Home, PlannedPage};
+use forebay_shared::plan::{Content, PagePlacement, PlannedPage};
 use forebay_shared::program::{PageId, PageSetRecord, WeightId, WeightRecord};
 use forebay_shared::weight::KV_BLOCK_POSITIONS;
 
 use super::liveness::Analysis;
-use crate::graph::{Graph, PageSetKind, RECURRENT_MARKS, Weight};
+use crate::graph::{Graph, PageSetKind, RECURRENT_SNAPSHOTS, Weight};
 
 /// How many pages each kind of set needs.
 #[derive(Clone, Copy, Debug)]
@@ -15,7 +15,7 @@ pub(super) struct SetSizes {
     pub context: u32,
     pub sequences: u32,
     /// Whether recurrent state can be cut back.
-    pub marks: bool,
+    pub snapshots: bool,
     pub chunk: u32,
 }
 
@@ -27,8 +27,8 @@ impl SetSizes {
     fn pages(&self, kind: PageSetKind) -> u64 {
         match kind {
             PageSetKind::KvCache { .. } => self.kv_blocks(),
-            PageSetKind::Recurrent if !self.marks => self.sequences.into(),
-            PageSetKind::Recurrent => u64::from(self.sequences) * (1 + RECURRENT_MARKS as u64),
+            PageSetKind::Recurrent if !self.snapshots => self.sequences.into(),
+            PageSetKind::Recurrent => u64::from(self.sequences) * (1 + RECURRENT_SNAPSHOTS as u64),
             PageSetKind::Lookup { .. } => self.chunk.into(),
         }
     }
@@ -70,8 +70,8 @@ pub(super) fn record(weight: &Weight, rows_per_page: u32, first_page: PageId) ->
 
 /// Pages of about equal size and near `page_bytes`, in whole register blocks where there is room.
 fn rows_per_page(weight: &Weight, page_bytes: u64) -> u32 {
-    let most = (page_bytes / weight.row_bytes().max(1)).clamp(1, weight.rows.max(1).into()) as u32;
-    let even = weight.rows.div_ceil(weight.rows.div_ceil(most).max(1)).max(1);
+    let max = (page_bytes / weight.row_bytes().max(1)).clamp(1, weight.rows.max(1).into()) as u32;
+    let even = weight.rows.div_ceil(weight.rows.div_ceil(max).max(1)).max(1);
     let shared = weight.ty.rows_per_scale() as u32;
     if shared > 1 {
         return if even >= shared { even / shared * shared } else { 1 << even.ilog2() };
@@ -138,7 +138,7 @@ impl Inventory {
     }
 
     fn add(&mut self, content: Content, bytes: u32) {
-        self.pages.push(PlannedPage { content, bytes, home: Home::Source });
+        self.pages.push(PlannedPage { content, bytes, home: PagePlacement::Source });
     }
 
     fn next_page(&self) -> PageId {

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 const ORIGIN: Tag = Tag(*b"ORIG");
 /// Far more than the most pages that a plan can have take.
-const MOST_BYTES: u64 = 1024 * MIB;
+const MAX_BYTES: u64 = 1024 * MIB;
 
 /// What a plan was made for.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -29,16 +29,16 @@ pub struct Origin {
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error("{}: {defect}", path.display())]
+#[error("{}: {reason}", path.display())]
 pub struct PlanFileError {
     pub path: PathBuf,
-    pub defect: Defect,
+    pub reason: PlanFileErrorKind,
 }
 
 const ADVICE: &str = "make a new one with `forebay plan MODEL -o FILE`";
 
 #[derive(Debug, thiserror::Error)]
-pub enum Defect {
+pub enum PlanFileErrorKind {
     #[error("it cannot be read: {0}")]
     Unreadable(#[from] io::Error),
     #[error("{0}\n{ADVICE}")]
@@ -67,9 +67,9 @@ pub enum Defect {
     DoesNotFit { cap: &'static str, needs: u64, has: u64 },
 }
 
-impl Defect {
+impl PlanFileErrorKind {
     pub fn at(self, path: &Path) -> PlanFileError {
-        PlanFileError { path: path.to_owned(), defect: self }
+        PlanFileError { path: path.to_owned(), reason: self }
     }
 }
 
@@ -88,23 +88,23 @@ pub fn read(path: &Path) -> Result<(Verified<Plan>, Option<Origin>), PlanFileErr
     let read = || {
         // A checkpoint that was named by mistake is not read whole.
         let magic = start_of(path, MAGIC.len() as u64)?;
-        let bytes = if magic == MAGIC { start_of(path, MOST_BYTES)? } else { magic };
+        let bytes = if magic == MAGIC { start_of(path, MAX_BYTES)? } else { magic };
         let reader = Reader::new(&bytes)?;
         if bytes.len() > reader.stored_bytes() {
-            return Err(Defect::Trailing(bytes.len() - reader.stored_bytes()));
+            return Err(PlanFileErrorKind::Trailing(bytes.len() - reader.stored_bytes()));
         }
         let (plan, origin) = (Plan::decode(&bytes)?, reader.all(ORIGIN).next().transpose()?);
         Ok((verify::plan(plan)?, origin))
     };
-    read().map_err(|defect| defect.at(path))
+    read().map_err(|reason| reason.at(path))
 }
 
-fn start_of(path: &Path, most: u64) -> io::Result<Vec<u8>> {
+fn start_of(path: &Path, max: u64) -> io::Result<Vec<u8>> {
     // Asked before opening, because opening a pipe waits for a writer.
     if !fs::metadata(path)?.is_file() {
         return Err(io::Error::other("it is not a regular file"));
     }
     let mut bytes = Vec::new();
-    File::open(path)?.take(most).read_to_end(&mut bytes)?;
+    File::open(path)?.take(max).read_to_end(&mut bytes)?;
     Ok(bytes)
 }

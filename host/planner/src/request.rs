@@ -4,7 +4,7 @@ use forebay_shared::plan::ExecutionResidency;
 
 /// Budgets and shapes. `None` leaves a choice to the planner.
 #[derive(Clone, Debug)]
-pub struct Request {
+pub struct PlanRequest {
     /// The cap on everything together.
     pub memory: u64,
     pub sram: Option<u64>,
@@ -25,21 +25,21 @@ pub struct Request {
     pub sequences: u32,
     /// Rows of one step that may want a result.
     pub outputs: u32,
-    pub spare: Spare,
+    pub optional: OptionalCapacity,
     pub host: HostShare,
 }
 
 /// Room for work that saves passes. A run that asks for none pays for none.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Spare {
+pub struct OptionalCapacity {
     /// Further results of a step, for guessed tokens. They repay their memory only while weights
     /// stream, and a tight budget gets fewer.
     pub outputs: u32,
     /// Marks in recurrent state, for later prompts to go on from. Guesses bring them in any case.
-    pub marks: bool,
+    pub snapshots: bool,
 }
 
-/// The part of [`Request::memory`] that the plan does not place.
+/// The part of [`PlanRequest::memory`] that the plan does not place.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct HostShare {
     /// The host's process and the board's.

@@ -3,8 +3,8 @@
 use std::fmt::Write;
 use std::path::Path;
 
-use forebay_shared::flash::file::{Contents, Defect};
-use forebay_shared::flash::{FlashError, ImageHeader, SlotState};
+use forebay_shared::flash::file::{Contents, ImageFileError};
+use forebay_shared::flash::{FlashError, FlashSlotState, ImageHeader};
 use forebay_shared::size::Size;
 use serde_json::{Value, json};
 
@@ -14,16 +14,16 @@ use crate::Error;
 /// `None` if the file is neither.
 pub(super) fn inspect(path: &Path, json: bool) -> Option<Result<(), Error>> {
     let (report, text) = match Contents::open(path) {
-        Err(Defect::Io(_) | Defect::Flash(FlashError::NotAnImage)) => return None,
-        Err(defect) => return Some(Err(Error::file("use", path)(std::io::Error::other(defect)))),
+        Err(ImageFileError::Io(_) | ImageFileError::Flash(FlashError::NotAnImage)) => return None,
+        Err(reason) => return Some(Err(Error::file("use", path)(std::io::Error::other(reason)))),
         Ok(Contents::Image(image)) => (
             json!({"kind": "image", "image": fields(&image.header)}),
             format!("image   {}\n", words(&image.header)),
         ),
-        Ok(Contents::Flash(map, survey)) => {
+        Ok(Contents::Flash(map, scan)) => {
             let [bytes, room] = [map.bytes, map.room()].map(|bytes| Size(bytes.into()));
             let mut text = format!("flash   {bytes}, with two slots for up to {room}\n");
-            let slots = survey.0.iter().zip(['A', 'B']).map(|(slot, letter)| {
+            let slots = scan.0.iter().zip(['A', 'B']).map(|(slot, letter)| {
                 let (state, header) = match slot {
                     Ok(slot) => (state(slot.state), Some(slot.header)),
                     Err(FlashError::NotAnImage) => ("empty", None),
@@ -34,7 +34,7 @@ pub(super) fn inspect(path: &Path, json: bool) -> Option<Result<(), Error>> {
                 json!({"slot": letter, "state": state, "image": header.as_ref().map(fields)})
             });
             let slots: Vec<_> = slots.collect();
-            let kept = survey.newest(SlotState::Confirmed).or(survey.any()).map(|it| it.letter());
+            let kept = scan.newest(FlashSlotState::Confirmed).or(scan.any()).map(|it| it.letter());
             text += &kept.map_or("boots   nothing\n".into(), |it| format!("boots   slot {it}\n"));
             (json!({"kind": "flash", "bytes": map.bytes, "slots": slots, "boots": kept}), text)
         }
@@ -42,12 +42,12 @@ pub(super) fn inspect(path: &Path, json: bool) -> Option<Result<(), Error>> {
     Some(if json { print_json(&report) } else { print(text) })
 }
 
-fn state(state: SlotState) -> &'static str {
+fn state(state: FlashSlotState) -> &'static str {
     match state {
-        SlotState::Sealed => "untried",
-        SlotState::Tried => "on trial",
-        SlotState::Confirmed => "confirmed",
-        SlotState::Rejected => "rejected",
+        FlashSlotState::Sealed => "untried",
+        FlashSlotState::Tried => "on trial",
+        FlashSlotState::Confirmed => "confirmed",
+        FlashSlotState::Rejected => "rejected",
     }
 }
 

@@ -93,14 +93,14 @@ impl ModelFlags {
     /// A download starts only if the least that the command could ask of the model would work.
     pub fn open_for(&self, needs_tokenizer: bool) -> Result<Model, Error> {
         let mut progress = Progress::new();
-        Model::fetch(&self.model, &mut |download| progress.download(download), |outlined| {
+        Model::fetch(&self.model, &mut |download| progress.download(download), |from_headers| {
             if needs_tokenizer {
-                outlined.tokenizer()?;
+                from_headers.tokenizer()?;
             }
             let text = TextShare::Vocabulary { prompt_bytes: 0 };
             let least = Options { text, plan: None, ..self.options_for(1, Some(1)) };
             let board = least.board_spec()?;
-            outlined.budget_and_plan(&least, &board).map(drop)
+            from_headers.budget_and_plan(&least, &board).map(drop)
         })
     }
 

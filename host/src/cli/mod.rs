@@ -63,7 +63,7 @@ enum Verb {
     /// Print a shell's completion script
     Completions(completions::Args),
     #[command(name = BOARD_ARGUMENT, hide = true)]
-    Board { memory: i32, doorbell: i32, window: Option<i32>, window_offset: Option<u64> },
+    Board { memory: i32, doorbell: i32, exchange: Option<i32>, exchange_offset: Option<u64> },
 }
 
 /// Runs the command line of this process.
@@ -83,8 +83,8 @@ pub fn main() -> ExitCode {
         Verb::Update(args) => update::run(&args),
         Verb::Bench(args) => bench::run(&args),
         Verb::Perplexity(args) => perplexity::run(&args),
-        Verb::Board { memory, doorbell, window, window_offset } => {
-            serve_inherited(memory, doorbell, window.zip(window_offset)).map_err(Error::from)
+        Verb::Board { memory, doorbell, exchange, exchange_offset } => {
+            serve_inherited(memory, doorbell, exchange.zip(exchange_offset)).map_err(Error::from)
         }
     };
     outcome.map_or_else(|error| fail(&error), |()| ExitCode::SUCCESS)

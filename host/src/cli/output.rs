@@ -11,7 +11,7 @@ use forebay_os::{page_cache, platform, replace_file};
 use crate::{Error, Model};
 
 /// Dirty pages count against a cgroup, and cannot be reclaimed until they are written.
-const MOST_DIRTY_BYTES: usize = 1 << 20;
+const MAX_DIRTY_BYTES: usize = 1 << 20;
 
 pub(super) struct OutputFile {
     path: PathBuf,
@@ -84,7 +84,7 @@ impl Write for Uncached {
         let written = self.file.write(bytes)?;
         if let Some(dirty_bytes) = &mut self.dirty_bytes {
             *dirty_bytes += written;
-            if *dirty_bytes >= MOST_DIRTY_BYTES {
+            if *dirty_bytes >= MAX_DIRTY_BYTES {
                 *dirty_bytes = 0;
                 page_cache::sync_and_drop(&self.file)?;
             }

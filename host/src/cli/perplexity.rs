@@ -4,7 +4,7 @@
 
 use std::path::PathBuf;
 
-use forebay_driver::engine::{Engine, Feed, SequenceId};
+use forebay_driver::engine::{BatchEntry, Engine, SequenceId};
 use serde_json::json;
 
 use super::flags::ModelFlags;
@@ -70,8 +70,8 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
     }
 
     let (mut surprises, mut logits) = (Vec::new(), vec![0.0; model.vocabulary_size()]);
-    let most = args.windows.map_or(usize::MAX, |windows| windows as usize);
-    for tokens in tokens.chunks_exact_mut(window).take(most) {
+    let max = args.windows.map_or(usize::MAX, |windows| windows as usize);
+    for tokens in tokens.chunks_exact_mut(window).take(max) {
         // A model that opens a text with a token of its own gets it in every window.
         tokens[0] = opening.first().copied().unwrap_or(tokens[0]);
         score(&mut session.engine, tokens, &mut logits, &mut surprises)?;
@@ -91,13 +91,13 @@ fn score(
     surprises: &mut Vec<f64>,
 ) -> Result<(), Error> {
     let (sequence, middle) = (SequenceId { model: 0, slot: 0 }, tokens.len() / 2);
-    engine.cut_back(sequence, 0);
+    engine.roll_back(sequence, 0);
     for tokens in tokens[..middle].chunks(engine.planned().chunk as usize) {
-        engine.step(&[Feed { sequence, tokens, outputs: 0 }])?;
+        engine.step(&[BatchEntry { sequence, tokens, outputs: 0 }])?;
     }
     let (fed, predicted) = (&tokens[middle..tokens.len() - 1], &tokens[middle + 1..]);
     for (tokens, predicted) in fed.chunks(OUTPUTS).zip(predicted.chunks(OUTPUTS)) {
-        engine.step(&[Feed { sequence, tokens, outputs: tokens.len() }])?;
+        engine.step(&[BatchEntry { sequence, tokens, outputs: tokens.len() }])?;
         for (output, &token) in predicted.iter().enumerate() {
             engine.read_result(output, logits);
             let top = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);

@@ -11,7 +11,7 @@ use crate::session::TextShare;
 use crate::{Decoder, Error, Message, Model};
 
 /// Some millions of tokens.
-const MOST_PROMPT_BYTES: u64 = 16 * MIB;
+const MAX_PROMPT_BYTES: u64 = 16 * MIB;
 
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Prompt")]
@@ -99,8 +99,8 @@ pub(super) fn read_text(path: &Path) -> Result<String, Error> {
         let file: Box<dyn Read> =
             if path == "-" { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
         let mut bytes = Vec::new();
-        if file.take(MOST_PROMPT_BYTES + 1).read_to_end(&mut bytes)? as u64 > MOST_PROMPT_BYTES {
-            return Err(io::Error::other(format!("it is longer than {}", Size(MOST_PROMPT_BYTES))));
+        if file.take(MAX_PROMPT_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_PROMPT_BYTES {
+            return Err(io::Error::other(format!("it is longer than {}", Size(MAX_PROMPT_BYTES))));
         }
         let utf16 = |unit: fn([u8; 2]) -> u16| match bytes.as_chunks() {
             (units, []) => {

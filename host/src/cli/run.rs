@@ -17,7 +17,7 @@ use super::prompt::{Prompt, PromptFlags};
 use super::summary::Summary;
 use super::{finish_name, note, print, print_json};
 use crate::error::Cause;
-use crate::scheduler::Job;
+use crate::scheduler::Request;
 use crate::{Decoder, Error, Finish, Generation, Options, Session, session};
 
 #[derive(Debug, clap::Args)]
@@ -64,7 +64,7 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
     let machines = Machines::join()?;
     if machines.rank() > 0 {
         let (model, options) = (args.model.open()?, args.speculation.apply(args.model.options())?);
-        return session::follow(&model, &options, machines);
+        return session::run_follower(&model, &options, machines);
     }
     if let Some(path) = &args.batch.batch {
         return batch::run(args, path, machines);
@@ -92,8 +92,8 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
     }
     let stop_tokens = if args.ignore_eos { Vec::new() } else { stop_tokens };
     let max_tokens = args.answer.max_tokens.unwrap_or(usize::MAX);
-    let job = Job { prompt: prompt.clone(), sampling, stop_tokens, max_tokens };
-    let mut generation = Generation::new(&mut session, job)?;
+    let request = Request { prompt: prompt.clone(), sampling, stop_tokens, max_tokens };
+    let mut generation = Generation::new(&mut session, request)?;
     let mut answer = Answer::default();
     let outcome = answer.generate(args, &mut generation, decoder, logits.as_ref());
     if !args.model.json && !answer.tokens.is_empty() && !answer.text.ends_with('\n') {

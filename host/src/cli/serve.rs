@@ -10,7 +10,7 @@ use serde_json::json;
 use super::answer_flags::TurnFlags;
 use super::flags::ModelFlags;
 use super::{note, print_json};
-use crate::conversation::Scribe;
+use crate::conversation::ChatCodec;
 use crate::server::{self, Defaults, Settings};
 use crate::session::default_memory;
 use crate::{Error, Options};
@@ -89,14 +89,14 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
             args.model.model.display().to_string()
         },
         api_key: args.api_key.clone().or(inherited_key.filter(|key| !key.is_empty())),
-        tickets: (args.parallel + args.queue) as usize,
-        most_request_bytes: args.max_request.map_or(affordable, |size| size.0.min(u32::MAX.into())),
+        permits: (args.parallel + args.queue) as usize,
+        max_request_bytes: args.max_request.map_or(affordable, |size| size.0.min(u32::MAX.into())),
         keep_alive: args.keep_alive,
         defaults,
     };
     let options =
         Options { sequences: args.parallel, reserved_bytes: settings.reserved_bytes(), ..options };
-    let scribe = Scribe::new(model.tokenizer()?, &model.description().stop_tokens);
+    let codec = ChatCodec::new(model.tokenizer()?, &model.description().stop_tokens);
     let _ = signals::catch_stop_requests();
     let mut session = model.load(&options)?;
     session.warm_up()?;
@@ -116,5 +116,5 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
     if args.model.json {
         print_json(&json!({"url": url, "model": settings.model_name, "context": context}))?;
     }
-    server::serve(listener, (session, &options), scribe, settings, |line| note(line))
+    server::serve(listener, (session, &options), codec, settings, |line| note(line))
 }

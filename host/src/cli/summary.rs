@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use forebay_driver::engine::TierBytes;
 use forebay_driver::pager::ExpertCounters;
-use forebay_planner::{Request, Traffic};
+use forebay_planner::{PlanRequest, Traffic};
 use forebay_shared::device::Descriptor;
 use forebay_shared::size::{MIB, Size};
 use serde_json::{Value, json};
@@ -20,12 +20,12 @@ pub(super) struct Summary {
     model: String,
     descriptor: Descriptor,
     residency: ExecutionResidency,
-    request: Request,
+    request: PlanRequest,
     is_default_budget: bool,
     context: usize,
     chunk: u32,
     reader: String,
-    shares_window: bool,
+    shares_exchange_area: bool,
     pub weights: Traffic,
     planned: TierBytes,
     peak: TierBytes,
@@ -62,7 +62,7 @@ impl Summary {
             context: session.context(),
             chunk: planned.chunk,
             reader: engine.reader().to_string(),
-            shares_window: engine.shares_window(),
+            shares_exchange_area: engine.shares_exchange_area(),
             weights: engine.traffic(),
             planned: TierBytes {
                 sram: residency.sram_bytes,
@@ -92,8 +92,8 @@ impl Summary {
         ratio(self.timing.decode_tokens as f64, self.timing.decode.as_secs_f64())
     }
 
-    fn tokens_per_pass(&self) -> f64 {
-        ratio(self.timing.decode_tokens as f64, self.timing.decode_passes as f64)
+    fn tokens_per_step(&self) -> f64 {
+        ratio(self.timing.decode_tokens as f64, self.timing.decode_steps as f64)
     }
 
     pub fn json(&self) -> Value {
@@ -117,9 +117,9 @@ impl Summary {
             "experts": self.experts,
             "expert_cache_capacity": self.expert_capacity,
             "bound_by": self.bound_by(),
-            "decode_passes": self.timing.decode_passes,
-            "guesses": self.timing.guesses,
-            "right_guesses": self.timing.right_guesses,
+            "decode_passes": self.timing.decode_steps,
+            "guesses": self.timing.draft_tokens,
+            "right_guesses": self.timing.accepted_tokens,
         })
     }
 
@@ -162,7 +162,7 @@ impl Summary {
         let on_disk = Some(self.weights.on_disk).filter(|&bytes| bytes > 0)?;
         let (token, memory) = (self.decode_speed().recip(), self.request.memory);
         let speed = |more: u64| {
-            let more = (more as f64 / self.tokens_per_pass()) as u64;
+            let more = (more as f64 / self.tokens_per_step()) as u64;
             let reading =
                 self.disk_bytes_per_token.saturating_sub(more) as f64 / self.disk_bytes_per_second;
             reading.max(token * (1.0 - self.stalled_share)).recip()
@@ -184,8 +184,8 @@ impl fmt::Display for Summary {
         let (cores, staged) =
             (self.request.cores, if descriptor.staged == 0 { "" } else { ", staged" });
         writeln!(f, "{model} on {board} ({cores} x {kernels}{staged}), context {context}")?;
-        if let Request { chips: chips @ 2.., machines, .. } = self.request {
-            let way = if self.shares_window { "a shared window" } else { "the host" };
+        if let PlanRequest { chips: chips @ 2.., machines, .. } = self.request {
+            let way = if self.shares_exchange_area { "a shared window" } else { "the host" };
             let ranks = format!(" on {machines} ranks; speeds are of all, bytes read of this one");
             let place =
                 if machines > 1 { ranks } else { format!(", which exchange through {way}") };
@@ -230,19 +230,19 @@ impl fmt::Display for Summary {
         } else if weights.on_disk > 0 {
             write!(f, ", so more memory would buy little")?;
         }
-        let ExpertCounters { hits, misses, foreseen, wasted_reads } = self.experts;
+        let ExpertCounters { hits, misses, prefetch_hits, wasted_reads } = self.experts;
         if hits + misses > 0 {
             let capacity = self.expert_capacity;
             write!(
                 f,
-                "\n  experts {hits} hits in a cache of {capacity}, {misses} misses ({foreseen} foreseen), {wasted_reads} wasted reads"
+                "\n  experts {hits} hits in a cache of {capacity}, {misses} misses ({prefetch_hits} foreseen), {wasted_reads} wasted reads"
             )?;
         }
-        if let Timing { guesses: guesses @ 1.., right_guesses: right, .. } = timing {
-            let tokens = self.tokens_per_pass();
+        if let Timing { draft_tokens: draft_tokens @ 1.., accepted_tokens: right, .. } = timing {
+            let tokens = self.tokens_per_step();
             write!(
                 f,
-                "\n  guesses {right} of {guesses} were right, for {tokens:.2} tokens a pass"
+                "\n  guesses {right} of {draft_tokens} were right, for {tokens:.2} tokens a pass"
             )?;
         }
         Ok(())

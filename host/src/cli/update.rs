@@ -28,7 +28,7 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
     let name = board.name();
     let image = Image::open(&args.image).and_then(|image| board.check_image(&image).and(Ok(image)));
     let unfit =
-        |defect| DeviceError::Unfit { board: name.clone(), path: args.image.clone(), defect };
+        |reason| DeviceError::Unfit { board: name.clone(), path: args.image.clone(), reason };
     let image = image.map_err(unfit)?;
     let version = image.header.version();
     note(match device::update(&board, &image)? {

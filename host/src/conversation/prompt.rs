@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::Json;
-use super::calls::{self, Call};
-use super::reply::{self, Part, Reply, Syntax};
+use super::reply::{self, Part, ReplyParser, Syntax};
+use super::tool_calls::{self, ToolCall};
 use crate::error::Error;
 use crate::tokenizer::Tokenizer;
 
@@ -17,14 +17,14 @@ const TOOL_INSTRUCTIONS: &str = "To use one of these functions, answer with\n<to
 
 /// One message, with the fields of OpenAI's API.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
-pub(crate) struct Turn {
+pub(crate) struct ChatMessage {
     pub role: String,
     #[serde(default, deserialize_with = "text_of_parts")]
     pub content: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     reasoning_content: Option<String>,
     #[serde(skip_serializing)]
-    tool_calls: Option<Vec<PastCall>>,
+    tool_calls: Option<Vec<PastToolCall>>,
     #[serde(skip_serializing)]
     tool_call_id: Option<String>,
     #[serde(skip_serializing)]
@@ -32,9 +32,9 @@ pub(crate) struct Turn {
 }
 
 #[derive(Clone, Debug, Deserialize)]
-struct PastCall {
+struct PastToolCall {
     id: Option<String>,
-    function: Call,
+    function: ToolCall,
 }
 
 fn text_of_parts<'de, D: serde::Deserializer<'de>>(from: D) -> Result<String, D::Error> {
@@ -52,7 +52,7 @@ fn text_of_parts<'de, D: serde::Deserializer<'de>>(from: D) -> Result<String, D:
     text.ok_or_else(|| serde::de::Error::custom("content must be a string, or parts of type text"))
 }
 
-impl Turn {
+impl ChatMessage {
     pub fn new(role: &str, content: impl Into<String>) -> Self {
         Self { role: role.to_owned(), content: content.into(), ..Self::default() }
     }
@@ -67,7 +67,7 @@ impl Turn {
             ("name", self.name.as_deref()),
         ];
         fields.extend(texts.into_iter().filter_map(|(key, text)| Some((key, Json::from(text?)))));
-        let calls = self.tool_calls.iter().flatten().map(|PastCall { id, function }| {
+        let calls = self.tool_calls.iter().flatten().map(|PastToolCall { id, function }| {
             let id = Json::from(id.as_deref().unwrap_or_default());
             Json::from_pairs([
                 ("id", id),
@@ -110,7 +110,7 @@ pub(crate) enum ToolChoice {
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Conversation {
-    pub turns: Vec<Turn>,
+    pub messages: Vec<ChatMessage>,
     pub tools: Vec<Json>,
     pub tool_choice: ToolChoice,
     pub one_call_at_most: bool,
@@ -121,18 +121,18 @@ pub(crate) struct Conversation {
 }
 
 /// A tokenizer, with what it takes to read answers.
-pub(crate) struct Scribe {
+pub(crate) struct ChatCodec {
     tokenizer: Tokenizer,
     /// The markers that are special tokens, and so print nothing.
     silent: Vec<(u32, &'static str)>,
     pub stop_tokens: Vec<u32>,
 }
 
-impl Scribe {
+impl ChatCodec {
     /// `stop_tokens` are the model's. The tokenizer may know more.
     pub fn new(tokenizer: Tokenizer, stop_tokens: &[u32]) -> Self {
         let vocabulary = tokenizer.vocabulary();
-        let silent = reply::MARKERS.into_iter().chain(calls::markers()).filter_map(|marker| {
+        let silent = reply::MARKERS.into_iter().chain(tool_calls::markers()).filter_map(|marker| {
             let [token] = tokenizer.0.encode_bare(marker).ok()?[..] else { return None };
             vocabulary.printed(token).is_empty().then_some((token, marker))
         });
@@ -153,24 +153,25 @@ impl Scribe {
     }
 
     /// For an answer that goes on from a raw prompt, and has no parts.
-    pub fn raw_reply(&self) -> Reply {
+    pub fn raw_reply(&self) -> ReplyParser {
         let decoder = self.tokenizer.vocabulary().continuing_decoder();
-        Reply::new(decoder, Syntax::default(), Part::Content, "")
+        ReplyParser::new(decoder, Syntax::default(), Part::Content, "")
     }
 
     /// The prompt after which the model writes the assistant's next turn, and that turn's reader.
-    pub fn encode(&self, conversation: &Conversation) -> Result<(Vec<u32>, Reply), Error> {
+    pub fn encode(&self, conversation: &Conversation) -> Result<(Vec<u32>, ReplyParser), Error> {
         let template = self.tokenizer.0.chat_template()?;
         let knows_tools = template.text().contains("tools");
         let opening = match &conversation.tool_choice {
             ToolChoice::Auto => String::new(),
-            ToolChoice::Required(name) => calls::opening(
-                knows_tools.then(|| template.text()),
-                name.as_deref(),
-            )
-            .ok_or_else(|| {
-                Error::usage("this model cannot be made to call a tool\ngive tool_choice auto")
-            })?,
+            ToolChoice::Required(name) => {
+                tool_calls::opening(knows_tools.then(|| template.text()), name.as_deref())
+                    .ok_or_else(|| {
+                        Error::usage(
+                            "this model cannot be made to call a tool\ngive tool_choice auto",
+                        )
+                    })?
+            }
         };
 
         let mut variables = conversation.variables.clone();
@@ -182,9 +183,9 @@ impl Scribe {
         if knows_tools && !conversation.tools.is_empty() {
             variables.insert("tools".into(), conversation.tools.clone().into());
         }
-        let turns = conversation.turns_for(knows_tools)?;
+        let messages = conversation.messages_for(knows_tools)?;
         let mut prompt =
-            template.render_with(turns.iter().map(Turn::to_json).collect(), variables)?;
+            template.render_with(messages.iter().map(ChatMessage::to_json).collect(), variables)?;
 
         let mut first = Part::after(&prompt);
         if !opening.is_empty() {
@@ -192,31 +193,32 @@ impl Scribe {
             (prompt, first) = (prompt + &opening, Part::Content);
         }
         let has_tools = !conversation.tools.is_empty();
-        let is_spelled = |marker: &str| has_tools || !calls::markers().any(|it| it == marker);
+        let is_spelled = |marker: &str| has_tools || !tool_calls::markers().any(|it| it == marker);
         let syntax = Syntax {
             silent: self.silent.iter().copied().filter(|(_, marker)| is_spelled(marker)).collect(),
             tools: conversation.tools.clone(),
             is_one_call: conversation.one_call_at_most
                 || matches!(conversation.tool_choice, ToolChoice::Required(Some(_))),
-            has_bare_calls: has_tools && knows_tools && !calls::is_marked_in(template.text()),
+            has_bare_calls: has_tools && knows_tools && !tool_calls::is_marked_in(template.text()),
         };
-        let reply = Reply::new(self.tokenizer.vocabulary().decoder(), syntax, first, &opening);
+        let reply =
+            ReplyParser::new(self.tokenizer.vocabulary().decoder(), syntax, first, &opening);
         Ok((self.tokenizer.0.encode_bare(&prompt)?, reply))
     }
 }
 
 impl Conversation {
-    fn turns_for(&self, knows_tools: bool) -> Result<Vec<Turn>, Error> {
-        let convert = |turn: &Turn| match turn.role.as_str() {
-            "developer" => Ok(Turn::new("system", turn.content.clone())),
+    fn messages_for(&self, knows_tools: bool) -> Result<Vec<ChatMessage>, Error> {
+        let convert = |turn: &ChatMessage| match turn.role.as_str() {
+            "developer" => Ok(ChatMessage::new("system", turn.content.clone())),
             "system" | "user" | "assistant" | "tool" if knows_tools => Ok(turn.clone()),
             "system" | "user" | "assistant" | "tool" => Ok(turn.spelled_out()),
             role => Err(Error::usage(format!(
                 "a message has the role `{role}`\nuse system, developer, user, assistant or tool"
             ))),
         };
-        let mut turns = self.turns.iter().map(convert).collect::<Result<Vec<_>, _>>()?;
-        let Some(first) = turns.first_mut() else {
+        let mut messages = self.messages.iter().map(convert).collect::<Result<Vec<_>, _>>()?;
+        let Some(first) = messages.first_mut() else {
             return Err(Error::usage("there are no messages\ngive one at least"));
         };
         if !knows_tools && !self.tools.is_empty() {
@@ -225,9 +227,9 @@ impl Conversation {
             let offer = format!("You can use these functions:\n{list}\n{TOOL_INSTRUCTIONS}");
             match first.role.as_str() {
                 "system" => first.content += &format!("\n\n{offer}"),
-                _ => turns.insert(0, Turn::new("system", offer)),
+                _ => messages.insert(0, ChatMessage::new("system", offer)),
             }
         }
-        Ok(turns)
+        Ok(messages)
     }
 }

@@ -6,7 +6,7 @@
 use forebay_text::Decoder;
 
 use super::Json;
-use super::calls::{self, Call, DIALECTS, Dialect};
+use super::tool_calls::{self, TOOL_CALL_FORMATS, ToolCall, ToolCallFormat};
 
 const THINK: &str = "<think>";
 const END_THINK: &str = "</think>";
@@ -14,10 +14,10 @@ const END_THINK: &str = "</think>";
 pub(super) const MARKERS: [&str; 2] = [THINK, END_THINK];
 
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Piece {
+pub(crate) enum ReplyDelta {
     Content(String),
     Reasoning(String),
-    Call(Call),
+    ToolCall(ToolCall),
 }
 
 /// What the text at hand belongs to.
@@ -50,7 +50,7 @@ pub(super) struct Syntax {
 }
 
 #[derive(Debug)]
-pub(crate) struct Reply {
+pub(crate) struct ReplyParser {
     decoder: Decoder,
     syntax: Syntax,
     stops: Vec<String>,
@@ -61,11 +61,14 @@ pub(crate) struct Reply {
     is_stopped: bool,
 }
 
-fn dialect(open: &str) -> &'static Dialect {
-    DIALECTS.iter().find(|dialect| dialect.open == open).unwrap_or(&calls::BARE)
+fn call_format(open: &str) -> &'static ToolCallFormat {
+    TOOL_CALL_FORMATS
+        .iter()
+        .find(|call_format| call_format.open == open)
+        .unwrap_or(&tool_calls::BARE)
 }
 
-impl Reply {
+impl ReplyParser {
     /// `opening` is the start of the answer that was written for the model.
     pub(super) fn new(decoder: Decoder, syntax: Syntax, part: Part, opening: &str) -> Self {
         let (pending, follows_marker) = (opening.to_owned(), part == Part::Reasoning);
@@ -91,27 +94,27 @@ impl Reply {
         self.is_stopped
     }
 
-    pub fn push(&mut self, token: u32) -> Vec<Piece> {
+    pub fn push(&mut self, token: u32) -> Vec<ReplyDelta> {
         let text = self.decoder.push(token);
         let marker = self.syntax.silent.iter().find(|(id, _)| *id == token);
         self.read(marker.map_or(&text, |(_, marker)| *marker), false)
     }
 
     /// What was held back.
-    pub fn finish(&mut self) -> Vec<Piece> {
+    pub fn finish(&mut self) -> Vec<ReplyDelta> {
         let text = self.decoder.finish();
         self.read(&text, true)
     }
 
-    pub(super) fn read(&mut self, text: &str, is_last: bool) -> Vec<Piece> {
-        let mut pieces = Vec::new();
+    pub(super) fn read(&mut self, text: &str, is_last: bool) -> Vec<ReplyDelta> {
+        let mut deltas = Vec::new();
         self.pending.push_str(text);
-        while !self.is_stopped && self.read_part(is_last, &mut pieces) {}
-        pieces
+        while !self.is_stopped && self.read_part(is_last, &mut deltas) {}
+        deltas
     }
 
     /// Gives out what is certain of the current part. Returns whether another part has begun.
-    fn read_part(&mut self, is_last: bool, pieces: &mut Vec<Piece>) -> bool {
+    fn read_part(&mut self, is_last: bool, deltas: &mut Vec<ReplyDelta>) -> bool {
         if self.follows_marker {
             self.pending = self.pending.trim_start().to_owned();
             self.follows_marker = self.pending.is_empty();
@@ -127,23 +130,23 @@ impl Reply {
 
         if let Some(end) = first_stop.filter(|&stop| first_marker.is_none_or(|(at, _)| stop <= at))
         {
-            self.give_out(end, false, pieces);
+            self.emit(end, false, deltas);
             self.is_stopped = true;
         } else if let Some((at, marker)) = first_marker {
             let next = if self.part == Part::Content { Part::Calls(marker) } else { Part::Content };
             let end = self.pending[..at].trim_end().len();
-            self.give_out(end, true, pieces);
+            self.emit(end, true, deltas);
             self.is_stopped =
-                self.syntax.is_one_call && matches!(pieces.last(), Some(Piece::Call(_)));
+                self.syntax.is_one_call && matches!(deltas.last(), Some(ReplyDelta::ToolCall(_)));
             self.pending.drain(..at - end + marker.len());
             (self.part, self.follows_marker) = (next, true);
             return true;
         } else if is_last {
-            self.give_out(self.pending.len(), false, pieces);
+            self.emit(self.pending.len(), false, deltas);
         } else if matches!(self.part, Part::Content | Part::Reasoning) {
             let certain = &self.pending[..undecided(&self.pending, markers.iter().copied())];
             let certain = if markers.is_empty() { certain } else { certain.trim_end() };
-            self.give_out(certain.len().min(undecided(&self.pending, stops)), false, pieces);
+            self.emit(certain.len().min(undecided(&self.pending, stops)), false, deltas);
         }
         false
     }
@@ -156,7 +159,7 @@ impl Reply {
         } else if THINK.starts_with(start) && !is_last {
             return false;
         } else if self.syntax.has_bare_calls && start.starts_with('{') {
-            Part::Calls(calls::BARE.open)
+            Part::Calls(tool_calls::BARE.open)
         } else {
             Part::Content
         };
@@ -167,32 +170,32 @@ impl Reply {
     fn markers(&self) -> Vec<&'static str> {
         match self.part {
             Part::Reasoning => vec![END_THINK],
-            Part::Calls(open) => dialect(open).close.into_iter().collect(),
+            Part::Calls(open) => call_format(open).close.into_iter().collect(),
             _ if self.syntax.tools.is_empty() => Vec::new(),
-            _ => DIALECTS.iter().map(|dialect| dialect.open).collect(),
+            _ => TOOL_CALL_FORMATS.iter().map(|call_format| call_format.open).collect(),
         }
     }
 
     /// A call that cannot be read is given out as the content that it is.
-    fn give_out(&mut self, end: usize, is_closed: bool, pieces: &mut Vec<Piece>) {
+    fn emit(&mut self, end: usize, is_closed: bool, deltas: &mut Vec<ReplyDelta>) {
         let text: String = self.pending.drain(..end).collect();
         match &self.part {
             Part::Calls(open) => {
-                let Dialect { close, parse, .. } = dialect(open);
+                let ToolCallFormat { close, parse, .. } = call_format(open);
                 match parse(&text, &self.syntax.tools).filter(|calls| !calls.is_empty()) {
                     Some(calls) => {
-                        let most = if self.syntax.is_one_call { 1 } else { calls.len() };
-                        pieces.extend(calls.into_iter().take(most).map(Piece::Call));
+                        let max = if self.syntax.is_one_call { 1 } else { calls.len() };
+                        deltas.extend(calls.into_iter().take(max).map(ReplyDelta::ToolCall));
                     }
                     None => {
                         let close = close.filter(|_| is_closed).unwrap_or_default();
-                        pieces.push(Piece::Content(format!("{open}{text}{close}")));
+                        deltas.push(ReplyDelta::Content(format!("{open}{text}{close}")));
                     }
                 }
             }
             _ if text.is_empty() => {}
-            Part::Start | Part::Content => pieces.push(Piece::Content(text)),
-            Part::Reasoning => pieces.push(Piece::Reasoning(text)),
+            Part::Start | Part::Content => deltas.push(ReplyDelta::Content(text)),
+            Part::Reasoning => deltas.push(ReplyDelta::Reasoning(text)),
         }
     }
 }

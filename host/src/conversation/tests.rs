@@ -11,24 +11,24 @@ use super::*;
 
 const PLAIN: &str = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}";
 
-fn scribe(template: &str) -> Scribe {
+fn codec(template: &str) -> ChatCodec {
     let from = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/text/smollm");
     let folder = tempfile::tempdir().unwrap();
     for file in ["model.safetensors", "tokenizer.json"] {
         fs::copy(from.join(file), folder.path().join(file)).unwrap();
     }
     fs::write(folder.path().join("chat_template.jinja"), template).unwrap();
-    Scribe::new(
+    ChatCodec::new(
         crate::Tokenizer(Tokenizer::load(&Checkpoint::open(folder.path()).unwrap()).unwrap()),
         &[],
     )
 }
 
-fn conversation(turns: Value) -> Conversation {
+fn conversation(messages: Value) -> Conversation {
     let tools = r#"[{"type": "function", "function": {"name": "f",
         "parameters": {"properties": {"zip": {"type": "string"}, "n": {"type": "integer"}}}}}]"#;
     Conversation {
-        turns: serde_json::from_value(turns).unwrap(),
+        messages: serde_json::from_value(messages).unwrap(),
         tools: serde_json::from_str(tools).unwrap(),
         ..Conversation::default()
     }
@@ -39,41 +39,41 @@ fn question() -> Conversation {
 }
 
 fn prompt(template: &str, conversation: &Conversation) -> String {
-    let scribe = scribe(template);
-    let mut reader = scribe.raw_reply();
-    let tokens = scribe.encode(conversation).unwrap().0;
+    let codec = codec(template);
+    let mut reader = codec.raw_reply();
+    let tokens = codec.encode(conversation).unwrap().0;
     joined(tokens.into_iter().flat_map(|token| reader.push(token)).collect())[1].clone()
 }
 
 /// Reasoning, content and calls.
-fn joined(pieces: Vec<Piece>) -> [String; 3] {
+fn joined(deltas: Vec<ReplyDelta>) -> [String; 3] {
     let mut parts = <[String; 3]>::default();
-    for piece in pieces {
-        match piece {
-            Piece::Reasoning(text) => parts[0] += &text,
-            Piece::Content(text) => parts[1] += &text,
-            Piece::Call(call) => parts[2] += &format!("{}{}", call.name, call.arguments()),
+    for reply_delta in deltas {
+        match reply_delta {
+            ReplyDelta::Reasoning(text) => parts[0] += &text,
+            ReplyDelta::Content(text) => parts[1] += &text,
+            ReplyDelta::ToolCall(call) => parts[2] += &format!("{}{}", call.name, call.arguments()),
         }
     }
     parts
 }
 
 /// Holds that the parts are the same for a text that comes whole, and by the character.
-fn read(scribe: &Scribe, conversation: &Conversation, stops: &[&str], text: &str) -> [String; 3] {
+fn read(codec: &ChatCodec, conversation: &Conversation, stops: &[&str], text: &str) -> [String; 3] {
     let stops: Vec<_> = stops.iter().map(|stop| stop.to_string()).collect();
     let [mut whole, mut slow] =
-        [(); 2].map(|()| scribe.encode(conversation).unwrap().1.stop_at(stops.clone()));
-    let mut pieces: Vec<_> =
+        [(); 2].map(|()| codec.encode(conversation).unwrap().1.stop_at(stops.clone()));
+    let mut deltas: Vec<_> =
         text.chars().flat_map(|it| slow.read(&it.to_string(), false)).collect();
-    pieces.extend(slow.finish());
+    deltas.extend(slow.finish());
     let parts = joined(whole.read(text, true));
-    assert_eq!(joined(pieces), parts, "{text}");
+    assert_eq!(joined(deltas), parts, "{text}");
     parts
 }
 
 #[test]
 fn every_dialect_of_call_is_read() {
-    let scribe = scribe("{{ tools | length }}");
+    let codec = codec("{{ tools | length }}");
     for text in [
         "<tool_call>\n{\"name\": \"f\", \"arguments\": {\"zip\": \"7\", \"n\": 7}}\n</tool_call>\n",
         "<tool_call>\n<function=f>\n<parameter=zip>\n7\n</parameter>\n<parameter=n>\n7\n</parameter>\n</function>\n</tool_call>",
@@ -86,7 +86,7 @@ fn every_dialect_of_call_is_read() {
         r#"<|tool_call_start|>[f(zip='7', n=7)]<|tool_call_end|>"#,
     ] {
         assert_eq!(
-            read(&scribe, &question(), &[], text),
+            read(&codec, &question(), &[], text),
             ["", "", r#"f{"zip":"7","n":7}"#],
             "{text}"
         );
@@ -98,37 +98,37 @@ fn reasoning_content_and_calls_are_kept_apart() {
     let call = r#"<tool_call>{"name": "f", "arguments": {}}</tool_call>"#;
     let text = format!("<think>\nHm <b>.\n</think>\n\nSo <think> é.\n{call}\n{call}");
     assert_eq!(
-        read(&scribe(PLAIN), &question(), &[], &text),
+        read(&codec(PLAIN), &question(), &[], &text),
         ["Hm <b>.", "So <think> é.", "f{}f{}"]
     );
-    assert_eq!(read(&scribe("<think>\n"), &question(), &[], "a</think>b"), ["a", "b", ""]);
+    assert_eq!(read(&codec("<think>\n"), &question(), &[], "a</think>b"), ["a", "b", ""]);
 }
 
 #[test]
 fn what_is_no_call_stays_content() {
-    let (scribe, without_tools) = (scribe(PLAIN), Conversation { tools: Vec::new(), ..question() });
+    let (codec, without_tools) = (codec(PLAIN), Conversation { tools: Vec::new(), ..question() });
     let broken = "<tool_call>{\"name\": f}</tool_call>";
-    assert_eq!(read(&scribe, &question(), &[], broken), ["", broken, ""]);
+    assert_eq!(read(&codec, &question(), &[], broken), ["", broken, ""]);
     let call = r#" <tool_call>{"name": "f", "arguments": {}}</tool_call> <"#;
-    assert_eq!(read(&scribe, &without_tools, &[], call), ["", call, ""]);
+    assert_eq!(read(&codec, &without_tools, &[], call), ["", call, ""]);
 }
 
 #[test]
 fn content_ends_before_a_stop_string_and_reasoning_does_not() {
-    let read = |stops, text| read(&scribe(PLAIN), &question(), stops, text);
+    let read = |stops, text| read(&codec(PLAIN), &question(), stops, text);
     assert_eq!(read(&["éb", ""], "<think>éb</think>aéé éb c"), ["éb", "aéé ", ""]);
     assert_eq!(read(&["abc"], "xab"), ["", "xab", ""]);
 }
 
 #[test]
 fn templates_get_tools_calls_and_the_thinking_switch() {
-    let turns = json!([
+    let messages = json!([
         {"role": "developer", "content": [{"type": "text", "text": "Be brief."}]},
         {"role": "assistant", "content": null, "tool_calls":
             [{"id": "1", "type": "function", "function": {"name": "f", "arguments": "{\"zip\":\"7\",\"n\":1}"}}]},
         {"role": "tool", "tool_call_id": "1", "content": "sunny"},
     ]);
-    let conversation = Conversation { thinking: Some(false), ..conversation(turns) };
+    let conversation = Conversation { thinking: Some(false), ..conversation(messages) };
     let template = "{{ tools[0].function.parameters.properties | list }} {{ messages[0].role }} \
         {{ messages[1].tool_calls[0].function.arguments | tojson }} {{ enable_thinking }}";
     assert_eq!(
@@ -150,27 +150,28 @@ fn templates_get_tools_calls_and_the_thinking_switch() {
 fn a_required_call_is_begun_for_the_model() {
     let forced = Conversation { tool_choice: ToolChoice::Required(Some("f".into())), ..question() };
     assert!(prompt(PLAIN, &forced).ends_with("Hi<tool_call>\n{\"name\": \"f\", \"arguments\":"));
-    assert_eq!(read(&scribe(PLAIN), &forced, &[], " {\"n\": 2}}"), ["", "", r#"f{"n":2}"#]);
-    assert_eq!(read(&scribe(PLAIN), &forced, &[], "{}}</tool_call> more"), ["", "", "f{}"]);
-    assert!(scribe("{{ tools }}").encode(&forced).is_err());
+    assert_eq!(read(&codec(PLAIN), &forced, &[], " {\"n\": 2}}"), ["", "", r#"f{"n":2}"#]);
+    assert_eq!(read(&codec(PLAIN), &forced, &[], "{}}</tool_call> more"), ["", "", "f{}"]);
+    assert!(codec("{{ tools }}").encode(&forced).is_err());
 }
 
 #[test]
 fn without_parallel_calls_the_first_call_ends_the_answer() {
-    let (scribe, single) = (scribe(PLAIN), Conversation { one_call_at_most: true, ..question() });
+    let (codec, single) = (codec(PLAIN), Conversation { one_call_at_most: true, ..question() });
     let call = r#"{"name": "f", "arguments": {}}"#;
     let (tagged, listed) = (
         format!("<tool_call>{call}</tool_call>").repeat(2),
         format!("<|tool_call|>[{call}, {call}]"),
     );
     for text in [tagged, listed] {
-        assert_eq!(read(&scribe, &single, &[], &text), ["", "", "f{}"]);
+        assert_eq!(read(&codec, &single, &[], &text), ["", "", "f{}"]);
     }
 }
 
 #[test]
 fn a_past_refusal_is_what_the_assistant_said() {
-    let turns = json!([{"role": "assistant", "content": [{"type": "refusal", "refusal": "No."}]}]);
-    let conversation = Conversation { tools: Vec::new(), ..conversation(turns) };
+    let messages =
+        json!([{"role": "assistant", "content": [{"type": "refusal", "refusal": "No."}]}]);
+    let conversation = Conversation { tools: Vec::new(), ..conversation(messages) };
     assert_eq!(prompt(PLAIN, &conversation), "[assistant]No.");
 }

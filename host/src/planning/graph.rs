@@ -1,14 +1,14 @@
 //! The public face of the graph builder, in which ownership says what is done in place.
 
 use forebay_planner::graph::{
-    self, AttentionSpec, Builder, Function, Input, Location, Merge, Norm, View, WeightId,
+    self, AttentionSpec, Builder, Epilogue, Function, Input, Location, Norm, View, WeightId,
 };
 
 use super::WeightType;
 use crate::Error;
 
 /// No file is this large.
-const MOST_OFFSET: u64 = 1 << 56;
+const MAX_OFFSET: u64 = 1 << 56;
 
 /// What one step computes.
 #[derive(Clone, Debug)]
@@ -47,7 +47,7 @@ impl GraphBuilder {
         [rows, columns]: [u32; 2],
         offset: u64,
     ) -> Weight {
-        if ty.block_scale_bytes() > 0 || offset > MOST_OFFSET {
+        if ty.block_scale_bytes() > 0 || offset > MAX_OFFSET {
             self.misfit.get_or_insert(format!("{name} cannot be one run of {ty} at byte {offset}"));
         }
         let data = Location { file: 0, offset };
@@ -70,8 +70,8 @@ impl GraphBuilder {
     }
 
     /// RMSNorm, with one row of `gains`.
-    pub fn normalize(&mut self, values: Value, gains: Weight, epsilon: f32) -> Value {
-        self.builder.normalize(values.0, Norm::rms(gains.0, epsilon));
+    pub fn normalize(&mut self, values: Value, norm_weight: Weight, epsilon: f32) -> Value {
+        self.builder.normalize(values.0, Norm::rms(norm_weight.0, epsilon));
         values
     }
 
@@ -83,20 +83,20 @@ impl GraphBuilder {
 
     /// The sum, value by value.
     pub fn add(&mut self, values: Value, other: &Value) -> Value {
-        self.builder.combine(values.0, Merge::ADD, other.0, 1.0);
+        self.builder.combine(values.0, Epilogue::ADD, other.0, 1.0);
         values
     }
 
     /// The product, value by value.
     pub fn multiply(&mut self, values: Value, other: &Value) -> Value {
-        self.builder.combine(values.0, Merge::MULTIPLY, other.0, 1.0);
+        self.builder.combine(values.0, Epilogue::MULTIPLY, other.0, 1.0);
         values
     }
 
     /// Causal attention with grouped queries, over a KV cache of its own.
     pub fn attention(&mut self, query: &Value, key: &Value, value: &Value, head_dim: u32) -> Value {
         let scale = (head_dim as f32).sqrt().recip();
-        let spec = AttentionSpec { head_dim, scale, window: None, sinks: None };
+        let spec = AttentionSpec { head_dim, scale, sliding_window: None, sinks: None };
         Value(self.builder.attention(query.0, key.0, value.0, spec))
     }
 

@@ -30,27 +30,27 @@ fn streamed() -> Options {
     resident().residency(ExecutionResidency::LayerwiseHost)
 }
 
-fn job(seed: u32, length: u32, sampling: Sampling) -> Job {
+fn request(seed: u32, length: u32, sampling: Sampling) -> Request {
     let prompt = (0..length).map(|at| (seed * 31 + at % 7 * 13) % 101).collect();
-    Job { prompt, sampling, stop_tokens: Vec::new(), max_tokens: NEW_TOKENS }
+    Request { prompt, sampling, stop_tokens: Vec::new(), max_tokens: NEW_TOKENS }
 }
 
-fn greedy(seed: u32, length: u32) -> Job {
-    job(seed, length, Sampling::default())
+fn greedy(seed: u32, length: u32) -> Request {
+    request(seed, length, Sampling::default())
 }
 
 /// Admits one waiting job before each pass.
-fn together(session: &mut Session, jobs: &[Job]) -> Vec<Answer> {
+fn together(session: &mut Session, requests: &[Request]) -> Vec<Answer> {
     let Session { engine, scheduler, .. } = session;
-    let (mut answers, mut live) = (vec![Answer::new(); jobs.len()], Vec::new());
-    let mut waiting = jobs.iter().cloned().enumerate().peekable();
+    let (mut answers, mut live) = (vec![Answer::new(); requests.len()], Vec::new());
+    let mut waiting = requests.iter().cloned().enumerate().peekable();
     while waiting.peek().is_some() || !live.is_empty() {
-        if let Some((index, job)) = waiting.next_if(|_| scheduler.has_room()) {
-            live.push((index, scheduler.admit(engine, job).unwrap()));
+        if let Some((index, request)) = waiting.next_if(|_| scheduler.has_room()) {
+            live.push((index, scheduler.admit(engine, request).unwrap()));
         }
-        scheduler.pass(engine).unwrap();
+        scheduler.step(engine).unwrap();
         live.retain(|&(index, slot)| {
-            while let Some(token) = scheduler.take(engine, slot).unwrap() {
+            while let Some(token) = scheduler.next_token(engine, slot).unwrap() {
                 answers[index].push((token, bytemuck::cast_slice(scheduler.logits()).to_vec()));
             }
             scheduler.finish(slot).inspect(|_| scheduler.release(slot)).is_none()
@@ -59,31 +59,31 @@ fn together(session: &mut Session, jobs: &[Job]) -> Vec<Answer> {
     answers
 }
 
-fn alone(model: &Model, jobs: &[Job]) -> Vec<Answer> {
-    let plain = |job: &Job| {
+fn alone(model: &Model, requests: &[Request]) -> Vec<Answer> {
+    let plain = |request: &Request| {
         let mut session = model.load(&resident().speculation(false)).unwrap();
-        let answer = together(&mut session, std::slice::from_ref(job)).remove(0);
-        assert_eq!((answer.len(), session.scheduler.timing.decode_passes), (NEW_TOKENS, 39));
+        let answer = together(&mut session, std::slice::from_ref(request)).remove(0);
+        assert_eq!((answer.len(), session.scheduler.timing.decode_steps), (NEW_TOKENS, 39));
         answer
     };
-    jobs.iter().map(plain).collect()
+    requests.iter().map(plain).collect()
 }
 
 /// Makes rows look free, so that what is guessed does not depend on the clock.
 fn load(model: &Model, options: &Options) -> Session {
     let mut session = model.load(options).unwrap();
-    session.scheduler.guesser.prices.fix(0.05);
+    session.scheduler.proposer.cost_model.fix(0.05);
     session
 }
 
 #[test]
 fn guesses_right_or_wrong_change_no_bit() {
     let warm = Sampling::default().temperature(0.3).seed(5);
-    let jobs = [greedy(1, 30), job(2, 9, warm)];
+    let requests = [greedy(1, 30), request(2, 9, warm)];
     for (name, draft) in
         [("llama", "qwen2"), ("lfm2", "lfm2-biased"), ("qwen3-next", "granite-moe")]
     {
-        let (model, expected) = (model(name), alone(&model(name), &jobs));
+        let (model, expected) = (model(name), alone(&model(name), &requests));
         let cases = [
             streamed(),
             streamed().draft(model.clone()).chips(2),
@@ -92,9 +92,9 @@ fn guesses_right_or_wrong_change_no_bit() {
         ];
         for (case, options) in cases.iter().enumerate() {
             let mut session = load(&model, options);
-            assert!(together(&mut session, &jobs) == expected, "{name}, case {case}");
-            let Timing { guesses, right_guesses, .. } = session.scheduler.timing;
-            assert!(guesses > right_guesses, "{name}, case {case}: no guess was wrong");
+            assert!(together(&mut session, &requests) == expected, "{name}, case {case}");
+            let Timing { draft_tokens, accepted_tokens, .. } = session.scheduler.timing;
+            assert!(draft_tokens > accepted_tokens, "{name}, case {case}: no guess was wrong");
         }
     }
 }
@@ -104,20 +104,20 @@ fn a_perfect_draft_saves_most_passes() {
     for model in FAMILIES.map(model) {
         let mut session = load(&model, &resident().draft(model.clone()));
         together(&mut session, &[greedy(3, 5)]);
-        let Timing { decode_passes, right_guesses, .. } = session.scheduler.timing;
-        assert_eq!(decode_passes + right_guesses, NEW_TOKENS - 1);
-        assert!(decode_passes <= NEW_TOKENS / 3, "{model:?} took {decode_passes} passes");
+        let Timing { decode_steps, accepted_tokens, .. } = session.scheduler.timing;
+        assert_eq!(decode_steps + accepted_tokens, NEW_TOKENS - 1);
+        assert!(decode_steps <= NEW_TOKENS / 3, "{model:?} took {decode_steps} passes");
     }
 }
 
 #[test]
 fn sequences_that_join_and_leave_give_the_bits_that_they_give_alone() {
-    let jobs = [greedy(1, 70), greedy(2, 1), greedy(1, 45), greedy(4, 33), greedy(1, 70)];
+    let requests = [greedy(1, 70), greedy(2, 1), greedy(1, 45), greedy(4, 33), greedy(1, 70)];
     for model in FAMILIES.map(model) {
-        let expected = alone(&model, &jobs);
+        let expected = alone(&model, &requests);
         for (spills, options) in [(false, resident().chunk(16)), (true, spilling())] {
             let mut session = load(&model, &Options { sequences: 3, ..options });
-            assert!(together(&mut session, &jobs) == expected, "{model:?}, spills: {spills}");
+            assert!(together(&mut session, &requests) == expected, "{model:?}, spills: {spills}");
             let totals = session.engine.totals();
             assert_eq!(totals.disk.spilled_bytes > 0, spills);
             assert!(spills || totals.steps < 3 * NEW_TOKENS as u64, "{} passes", totals.steps);

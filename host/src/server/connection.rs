@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use super::http::{Connection, Head};
 use super::request::{Endpoint, Prepared};
 use super::response::Response;
-use super::worker::{Event, Order};
+use super::worker::{Event, Submission};
 use super::{ApiError, Server};
 
 const JSON: &str = "application/json";
@@ -139,18 +139,25 @@ fn complete(
     head: &Head,
     endpoint: Endpoint,
 ) -> Result<(), Failure> {
-    let ticket = server.ticket().ok_or_else(|| {
+    let permit = server.permit().ok_or_else(|| {
         ApiError::new(429, "queue_full", "the queue is full; try again, or raise --queue")
     })?;
-    let body = connection.read_body(head, server.settings.most_request_bytes)?;
+    let body = connection.read_body(head, server.settings.max_request_bytes)?;
     let (arrived, (answer, prepared)) = (Instant::now(), mpsc::channel());
     let _ = server.readings.send((endpoint, body, answer));
-    let Prepared { job, reply, form } = prepared.recv().map_err(|_| ApiError::stopping())??;
+    let Prepared { request, reply, form } = prepared.recv().map_err(|_| ApiError::stopping())??;
 
     // The worker stops as soon as this is dropped, however this function ends.
     let (presence, (events, received)) = (Arc::new(()), mpsc::channel());
     let client = Arc::downgrade(&presence);
-    let _ = server.orders.send(Order { job, reply, events, client, arrived, _ticket: ticket });
+    let _ = server.submissions.send(Submission {
+        request,
+        reply,
+        events,
+        client,
+        arrived,
+        _permit: permit,
+    });
     let response = Response::new(form, &server.settings.model_name);
     let mut relay =
         Relay { connection, received, keep_alive: server.settings.keep_alive, wrote: arrived };
@@ -171,7 +178,9 @@ impl Relay<'_> {
         loop {
             match self.next_event()? {
                 None => self.send(": keep-alive\n\n")?,
-                Some(Event::Piece(piece)) => self.send_events([response.chunk(piece)])?,
+                Some(Event::ReplyDelta(reply_delta)) => {
+                    self.send_events([response.chunk(reply_delta)])?
+                }
                 Some(Event::Done(outcome)) => {
                     self.send_events(response.closing(&outcome))?;
                     self.send("data: [DONE]\n\n")?;
@@ -187,13 +196,13 @@ impl Relay<'_> {
 
     /// JSON may start with white space, and so that is what keeps a slow answer alive.
     fn whole(&mut self, response: Response) -> Result<(), Failure> {
-        let mut pieces = Vec::new();
+        let mut deltas = Vec::new();
         let body = loop {
             match self.next_event()? {
                 None if self.connection.status.is_none() => self.connection.begin(JSON)?,
                 None => self.send("\n")?,
-                Some(Event::Piece(piece)) => pieces.push(piece),
-                Some(Event::Done(outcome)) => break response.whole(pieces, &outcome).to_string(),
+                Some(Event::ReplyDelta(reply_delta)) => deltas.push(reply_delta),
+                Some(Event::Done(outcome)) => break response.whole(deltas, &outcome).to_string(),
                 Some(Event::Failed(error)) => return Err(error.into()),
             }
         };

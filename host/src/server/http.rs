@@ -8,11 +8,11 @@ use forebay_shared::size::Size;
 
 use super::ApiError;
 
-const MOST_HEAD_BYTES: u64 = 16 << 10;
-const MOST_HEADERS: usize = 100;
-const HEAD_PATIENCE: Duration = Duration::from_secs(10);
+const MAX_HEAD_BYTES: u64 = 16 << 10;
+const MAX_HEADERS: usize = 100;
+const HEAD_TIMEOUT: Duration = Duration::from_secs(10);
 /// For a whole body, and for a client that takes none of an answer.
-const BODY_PATIENCE: Duration = Duration::from_secs(30);
+const BODY_TIMEOUT: Duration = Duration::from_secs(30);
 /// For the rest of a request that was refused.
 const LINGER: Duration = Duration::from_secs(2);
 
@@ -102,8 +102,8 @@ fn note_length(length: &mut Option<u64>, value: &[u8]) -> Result<(), ApiError> {
 impl Connection {
     pub fn new(stream: TcpStream) -> io::Result<Self> {
         stream.set_nodelay(true)?;
-        stream.set_write_timeout(Some(BODY_PATIENCE))?;
-        let reader = BufReader::new(Timed { stream, deadline: Instant::now() + HEAD_PATIENCE });
+        stream.set_write_timeout(Some(BODY_TIMEOUT))?;
+        let reader = BufReader::new(Timed { stream, deadline: Instant::now() + HEAD_TIMEOUT });
         Ok(Self {
             reader,
             takes_chunks: true,
@@ -119,7 +119,7 @@ impl Connection {
         // Empty lines may come first (RFC 9112, 2.2).
         while self.read_request_line(&mut bytes)?.trim_ascii().is_empty() {}
         self.read_to_blank_line(&mut bytes)?;
-        let mut headers = [httparse::EMPTY_HEADER; MOST_HEADERS];
+        let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
         let mut request = httparse::Request::new(&mut headers);
         match request.parse(&bytes) {
             Ok(httparse::Status::Complete(_)) => {}
@@ -166,22 +166,22 @@ impl Connection {
         Ok(head)
     }
 
-    pub fn read_body(&mut self, head: &Head, most: u64) -> Result<Vec<u8>, ApiError> {
-        self.reader.get_mut().deadline = Instant::now() + BODY_PATIENCE;
-        if head.expects_continue && head.length <= most {
+    pub fn read_body(&mut self, head: &Head, max: u64) -> Result<Vec<u8>, ApiError> {
+        self.reader.get_mut().deadline = Instant::now() + BODY_TIMEOUT;
+        if head.expects_continue && head.length <= max {
             self.write(b"HTTP/1.1 100 Continue\r\n\r\n").map_err(unreadable)?;
         }
         let mut body = Vec::new();
         if head.is_chunked {
             while let bytes @ 1.. = self.read_chunk_size()? {
-                self.read_more(&mut body, bytes, most)?;
+                self.read_more(&mut body, bytes, max)?;
                 if !matches!(self.read_line(&mut Vec::new())?, b"\r\n" | b"\n") {
                     return Err(malformed("a chunk is longer than its size"));
                 }
             }
             self.read_to_blank_line(&mut Vec::new())?;
         } else {
-            self.read_more(&mut body, head.length, most)?;
+            self.read_more(&mut body, head.length, max)?;
         }
         self.is_read = true;
         Ok(body)
@@ -253,11 +253,11 @@ impl Connection {
         self.reader.get_mut().stream.write_all(bytes)
     }
 
-    fn read_more(&mut self, body: &mut Vec<u8>, bytes: u64, most: u64) -> Result<(), ApiError> {
+    fn read_more(&mut self, body: &mut Vec<u8>, bytes: u64, max: u64) -> Result<(), ApiError> {
         let start = body.len();
-        if bytes > most - start as u64 {
+        if bytes > max - start as u64 {
             let message =
-                format!("the request is larger than {}; --max-request raises that", Size(most));
+                format!("the request is larger than {}; --max-request raises that", Size(max));
             return Err(ApiError::new(413, "request_too_large", message));
         }
         body.resize(start + bytes as usize, 0);
@@ -287,7 +287,7 @@ impl Connection {
 
     /// Appends one line to `lines`, and returns it.
     fn read_line<'a>(&mut self, lines: &'a mut Vec<u8>) -> Result<&'a [u8], ApiError> {
-        let (start, left) = (lines.len(), MOST_HEAD_BYTES - lines.len() as u64);
+        let (start, left) = (lines.len(), MAX_HEAD_BYTES - lines.len() as u64);
         let bytes = self.reader.by_ref().take(left).read_until(b'\n', lines).map_err(unreadable)?;
         match &lines[start..] {
             line @ [.., b'\n'] => Ok(line),

@@ -41,9 +41,9 @@ impl fmt::Display for Metrics {
                 "Time in passes with a prompt.",
             ),
             ("decode_seconds_total", &timing.decode.as_secs_f64(), "Time in the other passes."),
-            ("decode_passes_total", &timing.decode_passes, "Passes without a prompt."),
-            ("guesses_total", &timing.guesses, "Guessed tokens that were checked."),
-            ("right_guesses_total", &timing.right_guesses, "Guessed tokens that were right."),
+            ("decode_passes_total", &timing.decode_steps, "Passes without a prompt."),
+            ("guesses_total", &timing.draft_tokens, "Guessed tokens that were checked."),
+            ("right_guesses_total", &timing.accepted_tokens, "Guessed tokens that were right."),
             ("disk_bytes_total", &self.disk_bytes, "Bytes streamed from disk."),
             ("board_restarts_total", &self.restarts, "Times that the board was started again."),
         ];

@@ -5,7 +5,7 @@
 //! ```
 //!
 //! The reader turns bodies into prompts one at a time, since that takes a hundred times their size.
-//! The worker owns the session. A request holds a [`Ticket`] from before its body is read until the
+//! The worker owns the session. A request holds a [`Permit`] from before its body is read until the
 //! worker is done with it, and there are only so many tickets.
 
 mod api_error;
@@ -29,8 +29,8 @@ use self::api_error::ApiError;
 use self::metrics::Metrics;
 pub(crate) use self::request::Defaults;
 use self::request::{Endpoint, Prepared, Reader};
-use self::worker::Order;
-use crate::conversation::Scribe;
+use self::worker::Submission;
+use crate::conversation::ChatCodec;
 use crate::{Error, Options, Session};
 
 /// Connections beyond the tickets: for refusals, health checks and metrics.
@@ -47,8 +47,8 @@ pub(crate) struct Settings {
     pub model_name: String,
     pub api_key: Option<String>,
     /// The requests that run or wait at one time.
-    pub tickets: usize,
-    pub most_request_bytes: u64,
+    pub permits: usize,
+    pub max_request_bytes: u64,
     pub keep_alive: Duration,
     pub defaults: Defaults,
 }
@@ -56,9 +56,9 @@ pub(crate) struct Settings {
 impl Settings {
     /// What the server holds beside the session, at most.
     pub fn reserved_bytes(&self) -> u64 {
-        let for_each_byte = READING_BYTES + WAITING_BYTES * self.tickets as u64;
-        (self.tickets + SPARE_CONNECTIONS) as u64 * CONNECTION_BYTES
-            + self.most_request_bytes * for_each_byte
+        let for_each_byte = READING_BYTES + WAITING_BYTES * self.permits as u64;
+        (self.permits + SPARE_CONNECTIONS) as u64 * CONNECTION_BYTES
+            + self.max_request_bytes * for_each_byte
     }
 }
 
@@ -71,26 +71,26 @@ struct Server {
     /// When it started, in seconds since 1970.
     started: u64,
     readings: Sender<Reading>,
-    orders: Sender<Order>,
-    tickets_out: Arc<AtomicUsize>,
+    submissions: Sender<Submission>,
+    permits_out: Arc<AtomicUsize>,
     is_healthy: AtomicBool,
     metrics: Mutex<Metrics>,
 }
 
 /// The right to run or wait.
-struct Ticket(Arc<AtomicUsize>);
+struct Permit(Arc<AtomicUsize>);
 
-impl Drop for Ticket {
+impl Drop for Permit {
     fn drop(&mut self) {
         self.0.fetch_sub(1, Ordering::Relaxed);
     }
 }
 
 impl Server {
-    fn ticket(&self) -> Option<Ticket> {
-        let take = |out| (out < self.settings.tickets).then_some(out + 1);
-        let taken = self.tickets_out.try_update(Ordering::Relaxed, Ordering::Relaxed, take);
-        taken.ok().map(|_| Ticket(Arc::clone(&self.tickets_out)))
+    fn permit(&self) -> Option<Permit> {
+        let take = |out| (out < self.settings.permits).then_some(out + 1);
+        let taken = self.permits_out.try_update(Ordering::Relaxed, Ordering::Relaxed, take);
+        taken.ok().map(|_| Permit(Arc::clone(&self.permits_out)))
     }
 
     fn metrics(&self) -> MutexGuard<'_, Metrics> {
@@ -102,20 +102,21 @@ impl Server {
 pub(crate) fn serve(
     listener: TcpListener,
     (session, options): (Session, &Options),
-    scribe: Scribe,
+    codec: ChatCodec,
     settings: Settings,
     log: fn(std::fmt::Arguments<'_>),
 ) -> Result<(), Error> {
-    let ((readings, to_read), (orders, to_run)) = (mpsc::channel::<Reading>(), mpsc::channel());
-    let bounds = session.scheduler.bounds();
-    let reader = Reader { scribe, bounds, defaults: settings.defaults };
+    let ((readings, to_read), (submissions, to_run)) =
+        (mpsc::channel::<Reading>(), mpsc::channel());
+    let limits = session.scheduler.limits();
+    let reader = Reader { codec, limits, defaults: settings.defaults };
     let server = Arc::new(Server {
         settings,
-        context: bounds.context,
+        context: limits.context,
         started: response::now(),
         readings,
-        orders,
-        tickets_out: Arc::default(),
+        submissions,
+        permits_out: Arc::default(),
         is_healthy: true.into(),
         metrics: Mutex::default(),
     });
@@ -126,7 +127,7 @@ pub(crate) fn serve(
         }
     })?;
     let listener = Arc::new(listener);
-    for _ in 0..server.settings.tickets + SPARE_CONNECTIONS {
+    for _ in 0..server.settings.permits + SPARE_CONNECTIONS {
         let (server, listener) = (Arc::clone(&server), Arc::clone(&listener));
         spawn("connection", move || connection::accept_for_ever(&server, &listener))?;
     }

@@ -7,13 +7,13 @@ use serde_json::{Value, json};
 
 use super::ApiError;
 use crate::Sampling;
-use crate::conversation::{Conversation, Json, Reply, Scribe, ToolChoice, Turn};
-use crate::scheduler::{Bounds, Job};
+use crate::conversation::{ChatCodec, ChatMessage, Conversation, Json, ReplyParser, ToolChoice};
+use crate::scheduler::{ModelLimits, Request};
 
 /// The API's default for `/v1/completions`, whose models may never stop by themselves.
 const DEFAULT_TEXT_TOKENS: usize = 16;
-const MOST_STOPS: usize = 16;
-const MOST_STOP_BYTES: usize = 1024;
+const MAX_STOPS: usize = 16;
+const MAX_STOP_BYTES: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Endpoint {
@@ -38,15 +38,15 @@ pub(super) struct Form {
 }
 
 pub(super) struct Prepared {
-    pub job: Job,
-    pub reply: Reply,
+    pub request: Request,
+    pub reply: ReplyParser,
     pub form: Form,
 }
 
 /// The fields whose keys must keep their order, or that have a structure of their own.
 #[derive(Deserialize)]
 struct Chat {
-    messages: Vec<Turn>,
+    messages: Vec<ChatMessage>,
     tools: Option<Vec<Json>>,
     chat_template_kwargs: Option<BTreeMap<String, Json>>,
 }
@@ -65,8 +65,8 @@ fn invalid(name: &'static str, cause: impl std::fmt::Display) -> ApiError {
 }
 
 pub(super) struct Reader {
-    pub scribe: Scribe,
-    pub bounds: Bounds,
+    pub codec: ChatCodec,
+    pub limits: ModelLimits,
     pub defaults: Defaults,
 }
 
@@ -79,27 +79,27 @@ impl Reader {
         let (prompt, reply) = match endpoint {
             Endpoint::Chat => {
                 let conversation = self.conversation(&fields, body)?;
-                self.scribe.encode(&conversation).map_err(ApiError::refused)?
+                self.codec.encode(&conversation).map_err(ApiError::refused)?
             }
-            Endpoint::Text => (self.text_prompt(&fields)?, self.scribe.raw_reply()),
+            Endpoint::Text => (self.text_prompt(&fields)?, self.codec.raw_reply()),
         };
 
         let asked = fields.get("max_completion_tokens")?.or(fields.get("max_tokens")?);
         let unasked = if endpoint == Endpoint::Text { DEFAULT_TEXT_TOKENS } else { usize::MAX };
         let ignores_eos = fields.get("ignore_eos")? == Some(true);
-        let job = Job {
+        let request = Request {
             prompt,
             sampling: self.sampling(&fields)?,
-            stop_tokens: if ignores_eos { Vec::new() } else { self.scribe.stop_tokens.clone() },
+            stop_tokens: if ignores_eos { Vec::new() } else { self.codec.stop_tokens.clone() },
             max_tokens: asked.or(self.defaults.max_tokens).unwrap_or(unasked),
         };
-        job.check(self.bounds).map_err(ApiError::refused)?;
+        request.check(self.limits).map_err(ApiError::refused)?;
         let form = Form {
             endpoint,
             is_streamed: fields.get("stream")? == Some(true),
             streams_usage: fields.0["stream_options"]["include_usage"] == true,
         };
-        Ok(Prepared { job, reply: reply.stop_at(stops(&fields)?), form })
+        Ok(Prepared { request, reply: reply.stop_at(stops(&fields)?), form })
     }
 
     fn sampling(&self, fields: &Fields) -> Result<Sampling, ApiError> {
@@ -118,7 +118,7 @@ impl Reader {
             prompt => prompt,
         };
         match prompt.as_str() {
-            Some(text) => self.scribe.encode_raw(text).map_err(ApiError::refused),
+            Some(text) => self.codec.encode_raw(text).map_err(ApiError::refused),
             None => Vec::deserialize(prompt)
                 .map_err(|_| invalid("prompt", "give one string, or one list of token ids")),
         }
@@ -155,7 +155,7 @@ impl Reader {
             self.defaults.thinking,
         ];
         Ok(Conversation {
-            turns: chat.messages,
+            messages: chat.messages,
             tools: chat.tools.filter(|_| choice != "none").unwrap_or_default(),
             tool_choice,
             one_call_at_most: fields.get("parallel_tool_calls")? == Some(false),
@@ -170,10 +170,10 @@ fn stops(fields: &Fields) -> Result<Vec<String>, ApiError> {
         Some(stop) => vec![stop.to_owned()],
         None => fields.get("stop")?.unwrap_or_default(),
     };
-    if stops.len() > MOST_STOPS || stops.iter().any(|stop| stop.len() > MOST_STOP_BYTES) {
+    if stops.len() > MAX_STOPS || stops.iter().any(|stop| stop.len() > MAX_STOP_BYTES) {
         return Err(invalid(
             "stop",
-            format_args!("give at most {MOST_STOPS} strings of {MOST_STOP_BYTES} bytes"),
+            format_args!("give at most {MAX_STOPS} strings of {MAX_STOP_BYTES} bytes"),
         ));
     }
     Ok(stops)

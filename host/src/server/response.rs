@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::request::{Endpoint, Form};
 use super::worker::Outcome;
-use crate::conversation::Piece;
+use crate::conversation::ReplyDelta;
 
 /// Seconds since 1970.
 pub(super) fn now() -> u64 {
@@ -45,8 +45,8 @@ impl Response {
         (self.form.endpoint == Endpoint::Chat).then(|| self.object(role, None))
     }
 
-    pub fn chunk(&mut self, piece: Piece) -> Value {
-        let delta = self.delta(piece);
+    pub fn chunk(&mut self, reply_delta: ReplyDelta) -> Value {
+        let delta = self.delta(reply_delta);
         self.object(delta, None)
     }
 
@@ -57,12 +57,12 @@ impl Response {
         [last].into_iter().chain(self.form.streams_usage.then_some(usage_chunk)).collect()
     }
 
-    pub fn whole(mut self, pieces: Vec<Piece>, outcome: &Outcome) -> Value {
+    pub fn whole(mut self, deltas: Vec<ReplyDelta>, outcome: &Outcome) -> Value {
         let (mut content, mut reasoning, mut calls) = (String::new(), String::new(), Vec::new());
-        for piece in pieces {
-            match piece {
-                Piece::Content(text) => content += &text,
-                Piece::Reasoning(text) => reasoning += &text,
+        for reply_delta in deltas {
+            match reply_delta {
+                ReplyDelta::Content(text) => content += &text,
+                ReplyDelta::Reasoning(text) => reasoning += &text,
                 call => calls.push(self.delta(call)["tool_calls"][0].take()),
             }
         }
@@ -79,11 +79,11 @@ impl Response {
         object
     }
 
-    fn delta(&mut self, piece: Piece) -> Value {
-        match piece {
-            Piece::Content(text) => json!({"content": text}),
-            Piece::Reasoning(text) => json!({"reasoning_content": text}),
-            Piece::Call(call) => {
+    fn delta(&mut self, reply_delta: ReplyDelta) -> Value {
+        match reply_delta {
+            ReplyDelta::Content(text) => json!({"content": text}),
+            ReplyDelta::Reasoning(text) => json!({"reasoning_content": text}),
+            ReplyDelta::ToolCall(call) => {
                 self.calls += 1;
                 // Mistral's template takes only ids of nine letters and digits.
                 let id = format!("{:09x}", random() >> 28);

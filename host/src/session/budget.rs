@@ -2,7 +2,7 @@
 
 use forebay_driver::device::BoardSpec;
 use forebay_os::limits;
-use forebay_planner::{HostShare, Request, Spare};
+use forebay_planner::{HostShare, OptionalCapacity, PlanRequest};
 use forebay_shared::device::MAX_CHIPS;
 use forebay_shared::size::{KIB, MIB};
 
@@ -32,7 +32,7 @@ pub(crate) enum TextShare {
 
 #[derive(Clone, Debug)]
 pub(crate) struct Budget {
-    pub request: Request,
+    pub request: PlanRequest,
     /// Whether the cap follows free memory.
     pub is_default: bool,
 }
@@ -43,12 +43,12 @@ impl Budget {
         within("--context", options.context, trained, "this model takes")?;
         let mut budget = Self::of_board(options, board)?;
         let request = &mut budget.request;
-        (request.outputs, request.spare) = speculation::outputs(model, options, request.memory);
+        (request.outputs, request.optional) = speculation::outputs(model, options, request.memory);
         request.outputs = request.outputs.max(options.outputs);
         let tensors = model.with_draft(options).flat_map(|model| model.checkpoint().tensors());
         let held = TENSOR_BYTES * tensors.count() as u64
             + options.reserved_bytes
-            + company_bytes(model, options);
+            + sampler_bytes(model, options);
         let boards =
             u64::from(request.chips / request.machines) * board.overhead_bytes(request.cores);
         let processes =
@@ -69,7 +69,7 @@ impl Budget {
         within("--chunk", options.chunk, usize::MAX, "")?;
 
         let [sram, hbm] = board.within_banks([sram, hbm]);
-        let request = Request {
+        let request = PlanRequest {
             memory: options.memory.map_or_else(default_memory, Ok)?,
             sram,
             hbm,
@@ -83,7 +83,7 @@ impl Budget {
             longest_prompt: options.chunk,
             sequences: options.sequences,
             outputs: options.sequences,
-            spare: Spare::default(),
+            optional: OptionalCapacity::default(),
             host: HostShare::default(),
         };
         Ok(Self { request, is_default: options.memory.is_none() })
@@ -91,15 +91,15 @@ impl Budget {
 }
 
 /// Each further sequence has a sampler, which may rank every token.
-fn company_bytes(model: &Model, options: &Options) -> u64 {
+fn sampler_bytes(model: &Model, options: &Options) -> u64 {
     u64::from(options.sequences - 1) * 8 * model.vocabulary_size().next_power_of_two() as u64
 }
 
-fn within(flag: &str, value: Option<u32>, most: usize, who: &str) -> Result<(), Error> {
+fn within(flag: &str, value: Option<u32>, max: usize, who: &str) -> Result<(), Error> {
     match value {
         Some(0) => Err(Error::usage(format!("{flag} is 0\ngive 1 or more"))),
-        Some(value) if value as usize > most => Err(Error::usage(format!(
-            "{flag} is {value}, and {who} {most} at most\ntry {flag} {most}"
+        Some(value) if value as usize > max => Err(Error::usage(format!(
+            "{flag} is {value}, and {who} {max} at most\ntry {flag} {max}"
         ))),
         _ => Ok(()),
     }

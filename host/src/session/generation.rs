@@ -2,7 +2,7 @@
 
 use super::Session;
 use crate::error::Error;
-use crate::scheduler::{Finish, Job, Slot, Timing};
+use crate::scheduler::{Finish, Request, SequenceSlot, Timing};
 
 /// An iterator over the tokens of one answer.
 ///
@@ -12,15 +12,15 @@ use crate::scheduler::{Finish, Job, Slot, Timing};
 #[must_use = "nothing runs until a token is asked for"]
 pub struct Generation<'s> {
     session: &'s mut Session,
-    slot: Slot,
+    slot: SequenceSlot,
     has_logits: bool,
     finish: Option<Finish>,
 }
 
 impl<'s> Generation<'s> {
-    pub(crate) fn new(session: &'s mut Session, job: Job) -> Result<Self, Error> {
+    pub(crate) fn new(session: &'s mut Session, request: Request) -> Result<Self, Error> {
         session.scheduler.reset();
-        let slot = session.scheduler.admit(&session.engine, job)?;
+        let slot = session.scheduler.admit(&session.engine, request)?;
         Ok(Self { session, slot, has_logits: false, finish: None })
     }
 
@@ -52,13 +52,13 @@ impl<'s> Generation<'s> {
 
     /// One pass over the weights.
     pub(crate) fn advance(&mut self) -> Result<(), Error> {
-        self.session.scheduler.pass(&mut self.session.engine)
+        self.session.scheduler.step(&mut self.session.engine)
     }
 
     fn next_token(&mut self) -> Result<Result<u32, Finish>, Error> {
         loop {
             let Session { engine, scheduler, .. } = &mut *self.session;
-            let token = scheduler.take(engine, self.slot)?;
+            let token = scheduler.next_token(engine, self.slot)?;
             match token.map(Ok).or(scheduler.finish(self.slot).map(Err)) {
                 Some(outcome) => return Ok(outcome),
                 None => self.advance()?,

@@ -12,21 +12,21 @@ use forebay_driver::device::BoardSpec;
 use forebay_driver::engine::{Engine, Machines, Setup};
 use forebay_driver::pager;
 use forebay_os::WeightFile;
-use forebay_os::limits::Turn;
+use forebay_os::limits::FreeMemoryLock;
 use forebay_planner::Planned;
 
 pub(crate) use self::budget::{Budget, TextShare};
 #[cfg(feature = "cli")]
 pub(crate) use self::budget::{ENCODING_BYTES, default_memory};
 #[cfg(feature = "cli")]
-pub(crate) use self::follower::follow;
+pub(crate) use self::follower::run_follower;
 pub use self::generation::Generation;
 pub use self::model::Model;
 pub use self::options::Options;
 use crate::ExecutionResidency;
 use crate::error::Error;
 use crate::sampler::Sampling;
-use crate::scheduler::{Job, Scheduler, Slot};
+use crate::scheduler::{Request, Scheduler, SequenceSlot};
 
 /// A model on a running board. Dropping it stops the board and frees its memory.
 pub struct Session {
@@ -46,9 +46,9 @@ impl Session {
         let board = options.board_spec()?;
         speculation::check_draft(model, options)?;
         // Until the board's memory exists, another run would count it as free.
-        let _turn = options.memory.is_none().then(Turn::wait);
+        let _lock = options.memory.is_none().then(FreeMemoryLock::acquire);
         let (budget, planned) = model.budget_and_plan(options, &board)?;
-        machines.brief(|| follower::briefing(model, options, &planned))?;
+        machines.broadcast_plan(|| follower::plan_broadcast(model, options, &planned))?;
         let policy = speculation::policy(model, options, &planned);
         let files = model.files(options);
         let setup = setup(options, &board, &files, &planned, machines)?;
@@ -69,7 +69,7 @@ impl Session {
         sampling: Sampling,
     ) -> Result<Generation<'_>, Error> {
         let (prompt, stop_tokens) = (prompt.to_vec(), self.model.description().stop_tokens.clone());
-        Generation::new(self, Job { prompt, sampling, stop_tokens, max_tokens: usize::MAX })
+        Generation::new(self, Request { prompt, sampling, stop_tokens, max_tokens: usize::MAX })
     }
 
     /// The most tokens that a prompt and its answer may have together.
@@ -100,7 +100,7 @@ impl Session {
     pub(crate) fn warm_up(&mut self) -> Result<(), Error> {
         self.generate(&[0], Sampling::default())?.next().transpose()?;
         self.scheduler.reset();
-        self.engine.cut_back(Slot::FIRST.sequence(), 0);
+        self.engine.roll_back(SequenceSlot::FIRST.sequence(), 0);
         Ok(())
     }
 }

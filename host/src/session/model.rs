@@ -9,7 +9,7 @@ use forebay_driver::device::BoardSpec;
 use forebay_driver::engine::Machines;
 use forebay_models::{Description, describe};
 use forebay_os::WeightFile;
-use forebay_planner::{self, Planned, Request, Workload};
+use forebay_planner::{self, PlanRequest, Planned, Workload};
 
 use super::{Budget, Options, Session, saved};
 use crate::error::{Cause, Error};
@@ -51,13 +51,13 @@ impl Model {
         progress: &mut dyn FnMut(crate::Download<'_>),
         admit: impl FnOnce(&Self) -> Result<(), Error>,
     ) -> Result<Self, Error> {
-        let outline = forebay_checkpoint::hub::Outline::of(model, progress)?;
-        let outlined = Self::read(model, &outline.path)?;
-        if outline.download_folder().is_none() {
-            return Ok(outlined);
+        let header_only = forebay_checkpoint::hub::HeaderOnlyCheckpoint::of(model, progress)?;
+        let from_headers = Self::read(model, &header_only.path)?;
+        if header_only.download_folder().is_none() {
+            return Ok(from_headers);
         }
-        admit(&outlined)?;
-        drop((outlined, outline));
+        admit(&from_headers)?;
+        drop((from_headers, header_only));
         Self::read(model, &forebay_checkpoint::hub::locate(&model.to_string_lossy(), progress)?)
     }
 
@@ -134,7 +134,7 @@ impl Model {
             .map(|planned| (budget, planned))
     }
 
-    pub(crate) fn plan(&self, request: &Request) -> Result<Planned, Error> {
+    pub(crate) fn plan(&self, request: &PlanRequest) -> Result<Planned, Error> {
         self.plan_workloads(&[self.workload()], None, request)
     }
 
@@ -142,7 +142,7 @@ impl Model {
         &self,
         workloads: &[Workload<'_>],
         draft: Option<&Self>,
-        request: &Request,
+        request: &PlanRequest,
     ) -> Result<Planned, Error> {
         let names: Vec<_> = [self].into_iter().chain(draft).map(Self::name).collect();
         forebay_planner::plan(workloads, request)

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use forebay_driver::device::BoardSpec;
 use forebay_os::limits;
-use forebay_planner::plan_file::{self, Defect, Origin};
+use forebay_planner::plan_file::{self, Origin, PlanFileErrorKind};
 use forebay_planner::{self, Planned};
 use forebay_shared::plan::{Fingerprint, Plan};
 use forebay_shared::verify;
@@ -18,9 +18,9 @@ pub(super) fn restore(
     options: &Options,
     board: &BoardSpec,
 ) -> Result<(Budget, Planned), Error> {
-    let refuse = |defect: Defect| Error::from(defect.at(path));
+    let refuse = |reason: PlanFileErrorKind| Error::from(reason.at(path));
     let (plan, origin) = plan_file::read(path)?;
-    let origin = origin.ok_or_else(|| refuse(Defect::NoOrigin))?;
+    let origin = origin.ok_or_else(|| refuse(PlanFileErrorKind::NoOrigin))?;
     let checkpoint = model.checkpoint().fingerprint(origin.checkpoint.weights.is_some())?;
     check_origin(&origin, checkpoint, board).map_err(refuse)?;
     check_choices(&plan, &origin, options).map_err(refuse)?;
@@ -44,41 +44,48 @@ pub(super) fn restore(
     (request.memory, request.residency) = (needs, Some(plan.residency.mode));
     let plan = verify::plan(plan).map_err(|error| refuse(error.into()))?;
     let planned = forebay_planner::adopt(&[model.workload()], plan, origin.context);
-    Ok((budget, planned.ok_or_else(|| refuse(Defect::OtherProgram))?))
+    Ok((budget, planned.ok_or_else(|| refuse(PlanFileErrorKind::OtherProgram))?))
 }
 
-fn check_origin(origin: &Origin, checkpoint: Fingerprint, board: &BoardSpec) -> Result<(), Defect> {
+fn check_origin(
+    origin: &Origin,
+    checkpoint: Fingerprint,
+    board: &BoardSpec,
+) -> Result<(), PlanFileErrorKind> {
     if origin.checkpoint != checkpoint {
         let what =
             if origin.checkpoint.headers == checkpoint.headers { "weights" } else { "tensors" };
-        return Err(Defect::OtherCheckpoint { model: origin.model.clone(), what });
+        return Err(PlanFileErrorKind::OtherCheckpoint { model: origin.model.clone(), what });
     }
     if origin.board != board.name() {
-        return Err(Defect::OtherBoard { made_for: origin.board.clone(), board: board.name() });
+        return Err(PlanFileErrorKind::OtherBoard {
+            made_for: origin.board.clone(),
+            board: board.name(),
+        });
     }
     Ok(())
 }
 
 /// What the user has chosen is what the plan does.
-fn check_choices(plan: &Plan, origin: &Origin, options: &Options) -> Result<(), Defect> {
+fn check_choices(plan: &Plan, origin: &Origin, options: &Options) -> Result<(), PlanFileErrorKind> {
     fn same<T: PartialEq + ToString>(
         flag: &'static str,
         given: Option<T>,
         made_with: T,
-    ) -> Result<(), Defect> {
+    ) -> Result<(), PlanFileErrorKind> {
         match given {
             Some(given) if given != made_with => {
-                Err(Defect::OtherFlag { flag, made_with: made_with.to_string() })
+                Err(PlanFileErrorKind::OtherFlag { flag, made_with: made_with.to_string() })
             }
             _ => Ok(()),
         }
     }
     if options.draft.is_some() {
-        return Err(Defect::NoDraft);
+        return Err(PlanFileErrorKind::NoDraft);
     }
     let sequences = plan.chips[0].plan.step.runs.capacity();
     if options.sequences > sequences {
-        return Err(Defect::FewerSequences(sequences));
+        return Err(PlanFileErrorKind::FewerSequences(sequences));
     }
     let chips = options.chips.or((options.machines > 1).then_some(1));
     same(
@@ -92,7 +99,12 @@ fn check_choices(plan: &Plan, origin: &Origin, options: &Options) -> Result<(), 
 }
 
 /// `needs` is the memory for everything, of which `taken` may be in use already.
-fn check_caps(plan: &Plan, needs: u64, taken: u64, options: &Options) -> Result<(), Defect> {
+fn check_caps(
+    plan: &Plan,
+    needs: u64,
+    taken: u64,
+    options: &Options,
+) -> Result<(), PlanFileErrorKind> {
     let free = limits::free_memory().filter(|_| options.memory.is_none()).map(|free| free + taken);
     let host_cache = plan.chips.iter().map(|chip| chip.pages.host_cache_bytes).sum();
     let caps = [
@@ -103,7 +115,7 @@ fn check_caps(plan: &Plan, needs: u64, taken: u64, options: &Options) -> Result<
         ("--host-cache", options.host_cache, host_cache),
     ];
     caps.into_iter().try_for_each(|(cap, has, needs)| match has {
-        Some(has) if has < needs => Err(Defect::DoesNotFit { cap, needs, has }),
+        Some(has) if has < needs => Err(PlanFileErrorKind::DoesNotFit { cap, needs, has }),
         _ => Ok(()),
     })
 }

@@ -1,36 +1,37 @@
 //! Turns the options about guesses, a draft and company into what the planner and scheduler take.
 
-use forebay_planner::{Planned, Spare};
+use forebay_planner::{OptionalCapacity, Planned};
 
 use super::{Model, Options};
 use crate::ExecutionResidency;
 use crate::error::Error;
-use crate::scheduler::{Bounds, Policy};
+use crate::scheduler::{ModelLimits, Policy};
 
 /// Past this, guesses are rarely all right, and their rows no longer hide behind the disk.
-const MOST_GUESSES: u32 = 15;
+const MAX_DRAFT_TOKENS: u32 = 15;
 /// The logits of guesses that nobody asked for take at most one part in this many of the budget.
-const GUESS_SHARE: u64 = 100;
+const DRAFT_LOGITS_SHARE: u64 = 100;
 /// Models of one family pad their vocabularies differently, by less than this.
-const MOST_PADDING: usize = 1024;
+const MAX_PADDING: usize = 1024;
 
 /// The results that a step must have room for, and the room that would be welcome.
-pub(super) fn outputs(model: &Model, options: &Options, memory: u64) -> (u32, Spare) {
-    let marks = options.reuses_prompts;
+pub(super) fn outputs(model: &Model, options: &Options, memory: u64) -> (u32, OptionalCapacity) {
+    let snapshots = options.reuses_prompts;
     if options.draft.is_some() {
-        return (options.sequences + MOST_GUESSES, Spare { outputs: 0, marks });
+        return (options.sequences + MAX_DRAFT_TOKENS, OptionalCapacity { outputs: 0, snapshots });
     }
-    let affordable = memory / GUESS_SHARE / (4 * model.vocabulary_size() as u64);
-    let guesses = if options.speculation { affordable.min(MOST_GUESSES.into()) } else { 0 };
-    (options.sequences, Spare { outputs: guesses as u32, marks })
+    let affordable = memory / DRAFT_LOGITS_SHARE / (4 * model.vocabulary_size() as u64);
+    let draft_tokens =
+        if options.speculation { affordable.min(MAX_DRAFT_TOKENS.into()) } else { 0 };
+    (options.sequences, OptionalCapacity { outputs: draft_tokens as u32, snapshots })
 }
 
 pub(super) fn policy(model: &Model, options: &Options, planned: &Planned) -> Policy {
     let streams = planned.plan.residency.mode != ExecutionResidency::FullyResident;
     Policy {
-        guesses: options.draft.is_some() || (options.speculation && streams),
+        speculates: options.draft.is_some() || (options.speculation && streams),
         has_experts: model.description().graph.weights.iter().any(|it| it.matrices.len() > 1),
-        draft: options.draft.as_ref().map(|draft| Bounds {
+        draft: options.draft.as_ref().map(|draft| ModelLimits {
             context: draft.description().max_positions,
             vocabulary: draft.vocabulary_size(),
         }),
@@ -41,7 +42,7 @@ pub(super) fn policy(model: &Model, options: &Options, planned: &Planned) -> Pol
 pub(super) fn check_draft(model: &Model, options: &Options) -> Result<(), Error> {
     let Some(draft) = &options.draft else { return Ok(()) };
     let [ours, theirs] = [model, draft].map(Model::vocabulary_size);
-    if ours.abs_diff(theirs) > MOST_PADDING.min(ours / 8) || spell_differently(model, draft) {
+    if ours.abs_diff(theirs) > MAX_PADDING.min(ours / 8) || spell_differently(model, draft) {
         return Err(Error::usage(format!(
             "--draft {} has another vocabulary than {}\nchoose a small model of the same family",
             draft.name(),

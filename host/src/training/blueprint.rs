@@ -6,20 +6,20 @@
 mod layout;
 
 use forebay_driver::device::BoardSpec;
-use forebay_shared::plan::{Content, Home, PlannedPage};
+use forebay_shared::plan::{Content, PagePlacement, PlannedPage};
 use forebay_shared::program::{
-    Bank, BufferId, BufferRecord, MAX_EXPERTS, Op, PageId, Rows, Share, TERM_GROUP, View, WeightId,
-    WeightRecord, slots_width,
+    Bank, BufferId, BufferRecord, CacheSync, MAX_EXPERTS, Op, PageId, Rows, TERM_GROUP, View,
+    WeightId, WeightRecord, choice_slots_width,
 };
 use forebay_shared::size::MIB;
 use forebay_shared::weight::WeightType;
 
 use crate::{Error, Options};
 
-const MOST_SIZE: usize = 1 << 18;
-const MOST_ROWS: usize = 1 << 24;
+const MAX_SIZE: usize = 1 << 18;
+const MAX_ROWS: usize = 1 << 24;
 const PAGE_BYTES: u64 = MIB;
-const WINDOW_PAGES: u64 = 8;
+const STAGING_RING_PAGES: u64 = 8;
 
 /// A program's place on the board.
 #[derive(Clone, Copy, Debug)]
@@ -31,7 +31,7 @@ pub(super) struct Blueprint<'a> {
     cores: u32,
     /// The caps on SRAM and HBM.
     caps: [u64; 2],
-    most_rows: u32,
+    max_rows: u32,
     /// Their offsets count from the first.
     buffers: Vec<BufferRecord>,
     buffer_bytes: u64,
@@ -42,34 +42,34 @@ pub(super) struct Blueprint<'a> {
 
 /// Checks the shape of a stack: the experts, then the outputs and the inputs of each.
 pub(super) fn sizes(shape @ [experts, outputs, inputs]: [usize; 3]) -> Result<[u32; 3], Error> {
-    if shape.contains(&0) || experts > MAX_EXPERTS || outputs.max(inputs) > MOST_SIZE {
+    if shape.contains(&0) || experts > MAX_EXPERTS || outputs.max(inputs) > MAX_SIZE {
         return Err(Error::usage(format!(
-            "weights cannot have the shape {shape:?}\ngive 1 to {MAX_EXPERTS} experts, of 1 to {MOST_SIZE} outputs and inputs"
+            "weights cannot have the shape {shape:?}\ngive 1 to {MAX_EXPERTS} experts, of 1 to {MAX_SIZE} outputs and inputs"
         )));
     }
     Ok(shape.map(|size| size as u32))
 }
 
 impl<'a> Blueprint<'a> {
-    pub fn new(options: &'a Options, most_rows: usize) -> Result<Self, Error> {
+    pub fn new(options: &'a Options, max_rows: usize) -> Result<Self, Error> {
         let board = options.board_spec()?;
         let cores = options.cores.unwrap_or_else(|| board.default_cores() as u32);
-        if cores == 0 || !(1..=MOST_ROWS).contains(&most_rows) {
+        if cores == 0 || !(1..=MAX_ROWS).contains(&max_rows) {
             return Err(Error::usage(format!(
-                "a board cannot take {most_rows} rows on {cores} cores\ngive 1 to {MOST_ROWS} rows, and at least one core"
+                "a board cannot take {max_rows} rows on {cores} cores\ngive 1 to {MAX_ROWS} rows, and at least one core"
             )));
         }
         let fixed = board.fixed_layout().map(|layout| layout.banks.map(|bank| bank.bytes));
         let [sram, hbm] = fixed.unwrap_or([u64::from(cores) * MIB, u64::MAX]);
         let caps = [options.sram.unwrap_or(sram), options.hbm.unwrap_or(hbm)];
         let (buffers, stacks, pages, programs) = Default::default();
-        let most_rows = most_rows as u32;
+        let max_rows = max_rows as u32;
         Ok(Self {
             options,
             board,
             cores,
             caps,
-            most_rows,
+            max_rows,
             buffers,
             buffer_bytes: 0,
             stacks,
@@ -85,9 +85,9 @@ impl<'a> Blueprint<'a> {
 
     /// A buffer with so many slots in each row.
     pub fn slots(&mut self, choices: u32, width: u32) -> View {
-        let width = slots_width(choices, width);
+        let width = choice_slots_width(choices, width);
         let (offset, row_bytes) = (self.buffer_bytes, (4 * width).next_multiple_of(64));
-        self.buffer_bytes += u64::from(self.most_rows) * u64::from(row_bytes);
+        self.buffer_bytes += u64::from(self.max_rows) * u64::from(row_bytes);
         let (bank, rows, last_op) = (self.bank(), Rows::OUTPUT, u32::MAX);
         self.buffers.push(BufferRecord {
             offset,
@@ -113,7 +113,7 @@ impl<'a> Blueprint<'a> {
     /// Stacks that come first get the faster homes. Those of one shape have the same runs of rows.
     pub fn stack(&mut self, ty: WeightType, [matrices, rows, columns]: [u32; 3]) -> WeightId {
         let room = self.caps[self.bank().index()].min(self.options.memory.unwrap_or(u64::MAX));
-        let groups = PAGE_BYTES.min(room / (8 * WINDOW_PAGES))
+        let groups = PAGE_BYTES.min(room / (8 * STAGING_RING_PAGES))
             / (4 * u64::from(columns))
             / TERM_GROUP as u64;
         let rows_per_page = rows.min(groups.max(1) as u32 * TERM_GROUP as u32);
@@ -129,7 +129,11 @@ impl<'a> Blueprint<'a> {
         for run in (0..matrices).flat_map(|_| 0..stack.runs()) {
             let bytes = rows_per_page.min(rows - run * rows_per_page)
                 * ty.row_bytes(columns as usize) as u32;
-            self.pages.push(PlannedPage { content: Content::State, bytes, home: Home::Source });
+            self.pages.push(PlannedPage {
+                content: Content::State,
+                bytes,
+                home: PagePlacement::Source,
+            });
         }
         self.stacks.push(stack);
         WeightId(self.stacks.len() as u32 - 1)
@@ -137,7 +141,7 @@ impl<'a> Blueprint<'a> {
 
     /// A program before which the host writes `inputs`, and after which it reads `outputs`.
     pub fn program(&mut self, inputs: &[View], ops: &[Op], outputs: &[View]) -> ProgramId {
-        let share = |to_host| move |&values: &View| Op::from(Share { values, to_host });
+        let share = |to_host| move |&values: &View| Op::from(CacheSync { values, to_host });
         let all = inputs.iter().map(share(0)).chain(ops.iter().copied());
         self.programs.push(all.chain(outputs.iter().map(share(1))).collect());
         ProgramId(self.programs.len() - 1)

@@ -8,7 +8,7 @@ use forebay_os::Span;
 use forebay_shared::device::{Command, Event};
 use forebay_shared::plan::Chip;
 use forebay_shared::program::{
-    Descend, ExpertKernel, ExpertMode, ExpertSet, Op, PageId, PageUse, Tables, View, WeightId,
+    ExpertKernel, ExpertMode, ExpertSet, Op, PageId, PageUse, SgdStep, Tables, View, WeightId,
 };
 use forebay_shared::weight::WeightType;
 
@@ -29,25 +29,26 @@ pub(super) struct Parameters<const N: usize> {
     pub gradients: [WeightId; N],
     /// Whether a backward pass has written the gradients.
     pub has_gradients: bool,
-    rate: View,
-    descend: ProgramId,
+    learning_rate: View,
+    sgd_step: ProgramId,
 }
 
 impl<const N: usize> Parameters<N> {
     pub fn new(blueprint: &mut Blueprint<'_>, ty: WeightType, shapes: [[u32; 3]; N]) -> Self {
         let [weights, gradients] =
             [ty, WeightType::F32].map(|ty| shapes.map(|shape| blueprint.stack(ty, shape)));
-        let rate = blueprint.buffer(1);
-        let ops =
-            (0..N).map(|at| Descend { rate, stack: weights[at], gradient: gradients[at] }.into());
-        let descend = blueprint.program(&[rate], &Vec::from_iter(ops), &[]);
-        Self { weights, gradients, has_gradients: false, rate, descend }
+        let learning_rate = blueprint.buffer(1);
+        let ops = (0..N).map(|at| {
+            SgdStep { learning_rate, stack: weights[at], gradient: gradients[at] }.into()
+        });
+        let sgd_step = blueprint.program(&[learning_rate], &Vec::from_iter(ops), &[]);
+        Self { weights, gradients, has_gradients: false, learning_rate, sgd_step }
     }
 
-    pub fn descend(&self, board: &mut Board, rate: f32) -> Result<(), Error> {
+    pub fn sgd_step(&self, board: &mut Board, learning_rate: f32) -> Result<(), Error> {
         self.check_gradients()?;
-        board.write(self.rate, &[rate]);
-        board.run(self.descend, Pass::Backward, 1, ExpertSet::default())
+        board.write(self.learning_rate, &[learning_rate]);
+        board.run(self.sgd_step, Pass::Backward, 1, ExpertSet::default())
     }
 
     pub fn check_gradients(&self) -> Result<(), Error> {
@@ -83,13 +84,13 @@ impl Board {
     }
 
     pub fn check_rows(&self, rows: usize) -> Result<(), Error> {
-        let most = self.chip.plan.programs[0].output_rows as usize;
+        let max = self.chip.plan.programs[0].output_rows as usize;
         let too_many = || {
             Error::usage(format!(
-                "the input has {rows} rows, and the board has room for {most}\nsplit it, or make room for more"
+                "the input has {rows} rows, and the board has room for {max}\nsplit it, or make room for more"
             ))
         };
-        (rows <= most).then_some(()).ok_or_else(too_many)
+        (rows <= max).then_some(()).ok_or_else(too_many)
     }
 
     /// Runs a program over `rows` rows, which have `chosen` some experts.
@@ -135,13 +136,13 @@ impl Board {
                 link.ring();
             }
             if self.pager.is_waiting_for_disk() {
-                watchdog.excuse();
+                watchdog.reset();
             } else if is_done {
                 self.is_broken = false;
                 return Ok(());
             }
             self.pager.watch_disk()?;
-            link.sleep(Some(self.pager.readiness()), &mut watchdog, "running a step")?;
+            link.sleep(Some(self.pager.poll_fd()), &mut watchdog, "running a step")?;
         }
     }
 
@@ -151,7 +152,7 @@ impl Board {
         let mut add = |page, kind| accesses.push(Access { page: PageId(page), kind });
         for op in (0..).map_while(|index| program.op(index)) {
             match (op, &op.check(&program).expect("the programs are verified").pages[..]) {
-                (Op::Descend(_), [weights, gradients]) => {
+                (Op::SgdStep(_), [weights, gradients]) => {
                     for (weights, gradients) in weights.pages().zip(gradients.pages()) {
                         add(weights, AccessKind::Update);
                         add(gradients, AccessKind::Read);

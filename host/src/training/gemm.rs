@@ -32,11 +32,11 @@ pub struct SegmentedGemm<T> {
 }
 
 impl<T: Element> SegmentedGemm<T> {
-    /// Starts a board with these weights, and with room for inputs of `most_rows` rows.
-    pub fn new(options: &Options, weights: Stack<'_, T>, most_rows: usize) -> Result<Self, Error> {
+    /// Starts a board with these weights, and with room for inputs of `max_rows` rows.
+    pub fn new(options: &Options, weights: Stack<'_, T>, max_rows: usize) -> Result<Self, Error> {
         let shape @ [experts, outputs, inputs] = sizes(weights.shape)?;
         check_length("W", weights.values, &weights.shape)?;
-        let mut plan = Blueprint::new(options, most_rows)?;
+        let mut plan = Blueprint::new(options, max_rows)?;
         let parameters = Parameters::new(&mut plan, T::TYPE, [shape]);
         let [routes, input, output] =
             [Choice::WORDS, inputs, outputs].map(|width| plan.buffer(width));
@@ -119,8 +119,8 @@ impl<T: Element> SegmentedGemm<T> {
     }
 
     /// `W -= rate * dW`, on the board.
-    pub fn descend(&mut self, rate: f32) -> Result<(), Error> {
-        self.parameters.descend(&mut self.board, rate)
+    pub fn sgd_step(&mut self, learning_rate: f32) -> Result<(), Error> {
+        self.parameters.sgd_step(&mut self.board, learning_rate)
     }
 
     /// A copy of `W`.

@@ -4,8 +4,8 @@ use std::fmt;
 use std::marker::PhantomData;
 
 use forebay_shared::program::{
-    Choice, Dispatch, ExpertGate, ExpertMatMul, ExpertMatMulTransposed, ExpertSet,
-    ExpertWeightGradient, Function, GateGradient, Gating, MAX_CHOICES, Merge, Mix, Norm, Op, Route,
+    Choice, Dispatch, Epilogue, ExpertGate, ExpertMatMul, ExpertMatMulTransposed, ExpertSet,
+    ExpertWeightGradient, Function, GateGradient, Gating, MAX_CHOICES, Mix, Norm, Op, Route,
     RouteGradient, Routing, Scatter, Scoring, Segments, View, WeightId,
 };
 use forebay_shared::weight::WeightType;
@@ -104,13 +104,13 @@ struct Programs {
 }
 
 impl<T: Element> ExpertLayer<T> {
-    /// Starts a board with room for inputs of `most_rows` rows. The weights are gate `[E, I, H]`, up
+    /// Starts a board with room for inputs of `max_rows` rows. The weights are gate `[E, I, H]`, up
     /// `[E, I, H]` and down `[E, H, I]`, for inputs that are `H` wide.
     pub fn new(
         options: &Options,
         router: &Router,
         weights: [Stack<'_, T>; 3],
-        most_rows: usize,
+        max_rows: usize,
     ) -> Result<Self, Error> {
         let [experts, inner, width] = weights[0].shape;
         let shapes = [[experts, inner, width], [experts, inner, width], [experts, width, inner]];
@@ -126,7 +126,7 @@ impl<T: Element> ExpertLayer<T> {
         let [rising, falling] = [sizes(shapes[0])?, sizes(shapes[2])?];
         router.check(rising[0])?;
 
-        let mut plan = Blueprint::new(options, most_rows)?;
+        let mut plan = Blueprint::new(options, max_rows)?;
         let bias =
             router.choice_bias.as_ref().map(|_| plan.stack(WeightType::F32, [1, 1, rising[0]]));
         let parameters = Parameters::new(&mut plan, T::TYPE, [rising, rising, falling]);
@@ -207,9 +207,9 @@ impl<T: Element> ExpertLayer<T> {
     }
 
     /// Takes `rate` times its gradient from every weight, on the board.
-    pub fn descend(&mut self, rate: f32) -> Result<(), Error> {
+    pub fn sgd_step(&mut self, learning_rate: f32) -> Result<(), Error> {
         self.saved = None;
-        self.parameters.descend(&mut self.board, rate)
+        self.parameters.sgd_step(&mut self.board, learning_rate)
     }
 
     /// Copies of gate, up and down.
@@ -254,7 +254,8 @@ fn write_programs(
     let outer = |gradient, input, stack| {
         Op::from(ExpertWeightGradient { segments, gradient, input, stack })
     };
-    let mix = |parts| Op::from(Mix { routes, parts, out: result, merge: Merge::STORE, scale: 1.0 });
+    let mix =
+        |parts| Op::from(Mix { routes, parts, out: result, epilogue: Epilogue::STORE, scale: 1.0 });
     let (choice_bias, gating) =
         (choice_bias.unwrap_or(WeightId::NONE), Gating::plain(Function::SILU));
 

@@ -15,14 +15,14 @@ use std::{fmt, ptr, thread};
 use embedded_hal::delay::DelayNs;
 use embedded_hal::digital::{ErrorType, OutputPin};
 use forebay::{Error, ExecutionResidency, Model, Options, Sampling};
-use forebay_firmware::{Board, BoardInfo, Crew, HostLink, Memory, Wake};
+use forebay_firmware::{Board, BoardInfo, HostLink, Memory, Wake, WorkerPool};
 use forebay_shared::device::Layout;
 use forebay_shared::program::Bank;
 
 const LAYOUT: Layout = Layout::packed(128 << 10, 64 << 10, 1 << 20);
 const BYTES: usize = LAYOUT.bytes() as usize;
 /// It ends in the middle of HBM's first pages.
-const SMALL_WINDOW: usize = 256 << 10;
+const SMALL_BAR: usize = 256 << 10;
 const CACHE_LINE: usize = 64;
 
 /// Its cores work on a copy of the banks, which meets the real ones only where the firmware says.
@@ -110,8 +110,8 @@ impl DelayNs for Polled<'_> {
 }
 
 /// A device with registers in BAR 0, and `window` bytes of a memory full of noise in BAR 2.
-fn slot(folder: &Path, window: usize) -> (File, Options) {
-    let bars = format!("0x1000 0x10ff 0x40200\n0x0 0x0 0x0\n0x0 {:#x} 0x14220c\n", window - 1);
+fn slot(folder: &Path, bar_bytes: usize) -> (File, Options) {
+    let bars = format!("0x1000 0x10ff 0x40200\n0x0 0x0 0x0\n0x0 {:#x} 0x14220c\n", bar_bytes - 1);
     fs::write(folder.join("resource"), bars).unwrap();
     fs::write(folder.join("enable"), "0\n").unwrap();
     fs::write(folder.join("resource2"), vec![0xa5; BYTES]).unwrap();
@@ -119,7 +119,7 @@ fn slot(folder: &Path, window: usize) -> (File, Options) {
     (bar, Options::default().board(format!("pci:{}", folder.display())))
 }
 
-fn with_card(window: usize, keeps_caches: bool, test: impl FnOnce(&Options, &Card)) {
+fn with_card(bar_bytes: usize, keeps_caches: bool, test: impl FnOnce(&Options, &Card)) {
     struct Unplug<'a>(&'a Card);
     impl Drop for Unplug<'_> {
         fn drop(&mut self) {
@@ -128,7 +128,7 @@ fn with_card(window: usize, keeps_caches: bool, test: impl FnOnce(&Options, &Car
     }
 
     let folder = tempfile::tempdir().unwrap();
-    let (bar, options) = slot(folder.path(), window);
+    let (bar, options) = slot(folder.path(), bar_bytes);
     let [real, cached] = [libc::MAP_SHARED, libc::MAP_PRIVATE].map(|sharing| {
         let access = libc::PROT_READ | libc::PROT_WRITE;
         // SAFETY: the kernel picks the address.
@@ -150,7 +150,7 @@ fn with_card(window: usize, keeps_caches: bool, test: impl FnOnce(&Options, &Car
     let card = Card { memory, real, cached, keeps_caches, is_unplugged: false.into(), booted };
     thread::scope(|scope| {
         scope.spawn(|| {
-            forebay_firmware::serve(&card, &Crew::new(), &mut Polled(&card.is_unplugged))
+            forebay_firmware::serve(&card, &WorkerPool::new(), &mut Polled(&card.is_unplugged))
         });
         let _unplug = Unplug(&card);
         while memory.control().descriptor().is_none() {
@@ -180,10 +180,10 @@ fn logits(model: &Model, options: &Options) -> Result<Vec<u32>, Error> {
 
 #[test]
 fn a_card_gives_the_bits_of_the_native_board_to_one_host_after_another() {
-    for (name, window) in [("llama", BYTES), ("llama", SMALL_WINDOW), ("lfm2", SMALL_WINDOW)] {
+    for (name, bar_bytes) in [("llama", BYTES), ("llama", SMALL_BAR), ("lfm2", SMALL_BAR)] {
         let model = model(name);
         let expected = logits(&model, &Options::default()).unwrap();
-        with_card(window, true, |card, _| {
+        with_card(bar_bytes, true, |card, _| {
             use ExecutionResidency::*;
             let streamed = card.clone().residency(DenseDiskStream).hbm(160 << 10).host_cache(0);
             for options in [card.clone(), card.clone().residency(LayerwiseHost), streamed] {

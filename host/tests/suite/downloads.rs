@@ -1,8 +1,8 @@
 //! The command against a stand-in for the hub.
 
 #[allow(dead_code, reason = "the tests in `forebay-checkpoint` use the rest of it")]
-#[path = "../../checkpoint/src/hub/stand_in.rs"]
-mod stand_in;
+#[path = "../../checkpoint/src/hub/mock.rs"]
+mod mock;
 
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -11,7 +11,7 @@ use std::{fs, thread};
 use serde_json::json;
 use tempfile::TempDir;
 
-use self::stand_in::{Fault, REPO, StandIn};
+use self::mock::{Fault, MockHub, REPO};
 use crate::fixture::{self, Fixture, assert_refused, forebay, scratch};
 use crate::rewrite::{configure, shard};
 use crate::seeds::{finish, tally};
@@ -19,7 +19,7 @@ use crate::seeds::{finish, tally};
 const RUN: &str = "--tokens 5,6,7 -n 4 --memory 256MiB";
 
 struct Hub {
-    server: StandIn,
+    server: MockHub,
     home: TempDir,
 }
 
@@ -28,7 +28,7 @@ impl Hub {
         let files = fs::read_dir(folder).unwrap().flatten();
         let files = files
             .map(|file| (file.file_name().into_string().unwrap(), fs::read(file.path()).unwrap()));
-        Self { server: StandIn::start(files.collect()), home: scratch() }
+        Self { server: MockHub::start(files.collect()), home: scratch() }
     }
 
     fn run(&self, flags: &str) -> Command {

@@ -68,14 +68,17 @@ fn a_run_reports_every_choice_as_a_hit_or_a_miss() {
         );
         let report = json(&mut forebay("run", model.path(), &flags));
         let counts = ["hits", "misses", "foreseen", "wasted_reads"];
-        let [hits, misses, foreseen, wasted] =
+        let [hits, misses, prefetch_hits, wasted] =
             counts.map(|key| report["experts"][key].as_u64().unwrap());
         assert_eq!(hits + misses, 40 * LAYERS * CHOICES);
-        (report["expert_cache_capacity"].as_u64().unwrap(), hits, foreseen, wasted)
+        (report["expert_cache_capacity"].as_u64().unwrap(), hits, prefetch_hits, wasted)
     });
     assert_eq!(none, (0, 0, 0, 0));
-    let (capacity, hits, foreseen, _) = some;
-    assert!((16..LAYERS * EXPERTS).contains(&capacity) && hits > 0 && foreseen > 0, "{some:?}");
+    let (capacity, hits, prefetch_hits, _) = some;
+    assert!(
+        (16..LAYERS * EXPERTS).contains(&capacity) && hits > 0 && prefetch_hits > 0,
+        "{some:?}"
+    );
 }
 
 #[test]

@@ -71,8 +71,8 @@ fn scribble(memory: &File, fault: Fault, rng: &mut Rng) {
         _ => layout.banks[0].offset..layout.bytes(),
     };
     let start = rng.u64(place.clone()) / 4 * 4;
-    let most_bytes = if fault == Fault::ScribblesOnNumbers { 1 << 16 } else { 4 << rng.u32(..7) };
-    let mut bytes = vec![[0, 0xff][rng.usize(..2)]; (place.end - start).min(most_bytes) as usize];
+    let max_bytes = if fault == Fault::ScribblesOnNumbers { 1 << 16 } else { 4 << rng.u32(..7) };
+    let mut bytes = vec![[0, 0xff][rng.usize(..2)]; (place.end - start).min(max_bytes) as usize];
     if rng.bool() {
         rng.fill(&mut bytes);
     }

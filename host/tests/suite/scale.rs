@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 
 use forebay::ExecutionResidency::{DenseDiskStream, FullyResident};
-use forebay_shared::plan::{Home, Plan};
+use forebay_shared::plan::{PagePlacement, Plan};
 use forebay_shared::program::Bank;
 use serde_json::{Map, Value, json};
 
@@ -74,7 +74,10 @@ fn weights_past_4_gib_in_hbm_give_the_same_bits() {
     fixture::json(forebay("plan", model.path(), &flags).arg(&path));
     let plan = Plan::decode(&fs::read(&path).unwrap()).unwrap();
     let mut weights = plan.chips[0].pages.pages.iter().filter(|page| page.is_weights());
-    assert!(weights.any(|page| matches!(page.home, Home::Device(Bank::HBM, at) if at > FOUR_GIB)));
+    assert!(
+        weights
+            .any(|page| matches!(page.home, PagePlacement::Device(Bank::HBM, at) if at > FOUR_GIB))
+    );
 
     let far = options().memory(8 * FOUR_GIB).chunk(4).context(CONTEXT).residency(FullyResident);
     let [near, far] =

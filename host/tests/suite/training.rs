@@ -104,8 +104,7 @@ impl Reference {
         }
         for (name, found) in results {
             let expected = self.array::<f32>(&name);
-            let bound =
-                T::TOLERANCE * expected.iter().fold(0.0, |most, value| value.abs().max(most));
+            let bound = T::TOLERANCE * expected.iter().fold(0.0, |max, value| value.abs().max(max));
             let error =
                 found.iter().zip(&expected).map(|(a, b)| (a - b).abs()).max_by(f32::total_cmp);
             assert!(
@@ -175,7 +174,7 @@ fn assert_same_bits<T: Number>() {
         let mut layer = reference.layer::<T>(options, "grouped");
         let mut results =
             [reference.run_gemm::<T>(options), reference.run_layer(&mut layer, "grouped")].concat();
-        layer.descend(0.125).unwrap();
+        layer.sgd_step(0.125).unwrap();
         results.extend(reference.run_layer(&mut layer, "grouped"));
         let weights = layer.weights().unwrap().into_iter().flat_map(wide);
         results
@@ -208,12 +207,12 @@ fn no_cap_or_core_count_changes_a_bit() {
 fn descending_takes_the_gradient_from_the_weights_on_the_board() {
     let reference = Reference::read();
     let mut gemm = reference.gemm::<f32>(&options());
-    assert_eq!(gemm.descend(0.5).unwrap_err().kind(), ErrorKind::Usage);
+    assert_eq!(gemm.sgd_step(0.5).unwrap_err().kind(), ErrorKind::Usage);
     let (x, dy) = (reference.array("gemm.x"), reference.array("gemm.dy"));
     assert!(gemm.backward(&x, &OFFSETS, &dy, Wanted::INPUT).unwrap().input.is_some());
     assert!(gemm.weight_gradient().is_err());
     assert!(gemm.backward(&x, &OFFSETS, &dy, Wanted::WEIGHTS).unwrap().input.is_none());
-    gemm.descend(0.5).unwrap();
+    gemm.sgd_step(0.5).unwrap();
     let (before, dw) = (reference.array::<f32>("gemm.w"), reference.array::<f32>("gemm.dw"));
     let expected = before.iter().zip(dw).map(|(w, dw)| w - 0.5 * dw);
     assert!(gemm.weights().unwrap().iter().zip(expected).all(|(a, b)| (a - b).abs() < 1e-5));

@@ -11,7 +11,7 @@ use minijinja::{Environment, Error, ErrorKind, State};
 
 use super::TextError;
 use super::template_limits::{
-    Allowance, MOST_LINKS, MOST_TEMPLATE_BYTES, longest_chain, pay, pay_for_text, python_method,
+    Allowance, MAX_LINKS, MAX_TEMPLATE_BYTES, longest_chain, pay, pay_for_text, python_method,
 };
 use super::tojson::tojson;
 
@@ -58,7 +58,7 @@ impl ChatTemplate {
         text: &str,
         special_tokens: BTreeMap<&'static str, String>,
     ) -> Self {
-        let is_too_long = text.len() > MOST_TEMPLATE_BYTES;
+        let is_too_long = text.len() > MAX_TEMPLATE_BYTES;
         let text = if is_too_long { "" } else { text };
         // Jinja reads every line ending as a line feed.
         Self {
@@ -101,10 +101,10 @@ impl ChatTemplate {
 
         let failed = |reason| TextError::Template { path: self.path.clone(), reason };
         if self.is_too_long {
-            return Err(failed(format!("it is longer than {}", Size(MOST_TEMPLATE_BYTES as u64))));
+            return Err(failed(format!("it is longer than {}", Size(MAX_TEMPLATE_BYTES as u64))));
         }
-        if longest_chain(&self.text) > MOST_LINKS {
-            return Err(failed(format!("it chains more than {MOST_LINKS} operators or branches")));
+        if longest_chain(&self.text) > MAX_LINKS {
+            return Err(failed(format!("it chains more than {MAX_LINKS} operators or branches")));
         }
         let Allowance { fuel, output_bytes } = Allowance::new(&self.text, &variables, count);
         let prompt = environment(fuel)
@@ -116,9 +116,9 @@ impl ChatTemplate {
                 _ => failed(cause.to_string()),
             })?;
         if prompt.len() > output_bytes {
-            let (found, most) = (Size(prompt.len() as u64), Size(output_bytes as u64));
+            let (found, max) = (Size(prompt.len() as u64), Size(output_bytes as u64));
             return Err(failed(format!(
-                "it wrote {found}, and the limit for these messages is {most}"
+                "it wrote {found}, and the limit for these messages is {max}"
             )));
         }
         Ok(prompt)

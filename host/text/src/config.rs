@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use super::bpe::Bpe;
 use super::chat::ChatTemplate;
-use super::template_limits::MOST_TEMPLATE_BYTES;
+use super::template_limits::MAX_TEMPLATE_BYTES;
 use super::{TextError, source};
 
 /// Each special token's name in templates, and in GGUF keys.
@@ -119,8 +119,8 @@ fn find_template(folder: &Path, config: &Value) -> Result<Option<(PathBuf, Strin
 /// Of a template that is too long, only enough to show that it is.
 fn read_template(path: &Path) -> io::Result<String> {
     let mut bytes = Vec::new();
-    if File::open(path)?.take(MOST_TEMPLATE_BYTES as u64 + 1).read_to_end(&mut bytes)?
-        > MOST_TEMPLATE_BYTES
+    if File::open(path)?.take(MAX_TEMPLATE_BYTES as u64 + 1).read_to_end(&mut bytes)?
+        > MAX_TEMPLATE_BYTES
     {
         return Ok(String::from_utf8_lossy(&bytes).into_owned());
     }

@@ -40,6 +40,6 @@ impl TextError {
     }
 
     pub(super) fn unreadable(error: CheckpointError) -> Self {
-        Self::Unreadable { path: error.path, reason: error.defect.to_string() }
+        Self::Unreadable { path: error.path, reason: error.reason.to_string() }
     }
 }

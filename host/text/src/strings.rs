@@ -9,7 +9,7 @@ pub(super) struct Strings {
 
 impl Strings {
     /// The most that a reader may put into one table. The largest tokenizers hold about 3 MB.
-    pub const MOST_BYTES: usize = 1 << 30;
+    pub const MAX_BYTES: usize = 1 << 30;
 
     /// Room for `count` strings of `bytes` in all.
     pub fn with_capacity(count: usize, bytes: usize) -> Self {

@@ -10,13 +10,13 @@ use minijinja::{Error, ErrorKind, State};
 use minijinja_contrib::pycompat;
 
 /// Six times the largest template that llama.cpp ships.
-pub(super) const MOST_TEMPLATE_BYTES: usize = 1 << 20;
+pub(super) const MAX_TEMPLATE_BYTES: usize = 1 << 20;
 
 const BYTES_PER_FUEL: usize = 64;
 /// Real templates take some hundreds for each message, and some look at all the others for each.
 const BASE_FUEL: usize = 250_000;
 const FUEL_PER_MESSAGE: usize = 20_000;
-const MOST_FUEL: usize = 16_000_000;
+const MAX_FUEL: usize = 16_000_000;
 /// Encoding takes a hundred times the size of a prompt, so the prompt has a tighter bound.
 const BASE_OUTPUT_BYTES: usize = 256 << 10;
 const OUTPUT_PER_INPUT_BYTE: usize = 8;
@@ -24,7 +24,7 @@ const OUTPUT_PER_INPUT_BYTE: usize = 8;
 const VALUE_BYTES: usize = 24;
 
 /// MiniJinja recurses once for each link of a chain, be it of operators or of `elif`s, with no limit.
-pub(super) const MOST_LINKS: usize = 512;
+pub(super) const MAX_LINKS: usize = 512;
 
 /// An upper bound on the longest chain: the operators of one tag, or the template's `elif`s.
 pub(super) fn longest_chain(template: &str) -> usize {
@@ -80,7 +80,7 @@ impl Allowance {
     pub fn new(template: &str, variables: &Value, messages: usize) -> Self {
         let input = bytes_in(variables);
         Self {
-            fuel: (BASE_FUEL + FUEL_PER_MESSAGE * messages + input).min(MOST_FUEL) as u64,
+            fuel: (BASE_FUEL + FUEL_PER_MESSAGE * messages + input).min(MAX_FUEL) as u64,
             output_bytes: BASE_OUTPUT_BYTES + template.len() + OUTPUT_PER_INPUT_BYTE * input,
         }
     }

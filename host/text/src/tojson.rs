@@ -8,7 +8,7 @@ use super::template_limits::pay;
 const DEEPEST: usize = 64;
 const WIDEST_INDENT: usize = 64;
 /// `\u0000`
-const LONGEST_ESCAPE: usize = 6;
+const MAX_ESCAPE: usize = 6;
 
 struct Style {
     indent: Option<usize>,
@@ -112,7 +112,7 @@ impl Writer<'_> {
             return Err(Error::new(ErrorKind::InvalidOperation, "no JSON for such a key"));
         }
         let text = text.to_string();
-        (self.pay)(text.len() * LONGEST_ESCAPE)?;
+        (self.pay)(text.len() * MAX_ESCAPE)?;
         let quoted = serde_json::Value::from(text).to_string();
         let escape = |unit: u16| match u8::try_from(unit) {
             Ok(byte @ ..0x7f) => char::from(byte).to_string(),

@@ -8,7 +8,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::ring::Line;
 use super::words::{Words, copy_in};
-use super::{Command, Event, Ferry, Producer, Ring};
+use super::{BounceChannel, Command, Event, Producer, Ring};
 use crate::flash::ImageHeader;
 
 /// Raised with every change to the layout, the messages or the operations.
@@ -127,28 +127,28 @@ impl Descriptor {
 /// A record that one side writes once. The mark and the version keep their place in every release.
 #[derive(Debug)]
 #[repr(C, align(64))]
-struct Notice<const WORDS: usize> {
-    mark: AtomicU32,
+struct WriteOnce<const WORDS: usize> {
+    magic: AtomicU32,
     version: AtomicU32,
     body: [AtomicU32; WORDS],
 }
 
-impl<const WORDS: usize> Notice<WORDS> {
+impl<const WORDS: usize> WriteOnce<WORDS> {
     fn publish<T: Pod>(&self, record: &T) {
         const { assert!(size_of::<T>() <= 4 * WORDS) };
         copy_in(&self.body, record);
         self.version.store(WIRE_VERSION, Ordering::Relaxed);
-        self.mark.store(PUBLISHED, Ordering::Release);
+        self.magic.store(PUBLISHED, Ordering::Release);
     }
 
     /// A record that every wire version writes alike, because a bootloader is never updated.
     fn read_lasting<T: Pod>(&self) -> Option<T> {
-        (self.mark.load(Ordering::Acquire) == PUBLISHED).then(|| self.body.record(0))?
+        (self.magic.load(Ordering::Acquire) == PUBLISHED).then(|| self.body.record(0))?
     }
 
     /// The record, or the other side's version where it differs from ours.
     fn read<T: Pod>(&self) -> Option<Result<T, u32>> {
-        (self.mark.load(Ordering::Acquire) == PUBLISHED).then_some(())?;
+        (self.magic.load(Ordering::Acquire) == PUBLISHED).then_some(())?;
         match self.version.load(Ordering::Relaxed) {
             WIRE_VERSION => self.body.record(0).map(Ok),
             other => Some(Err(other)),
@@ -188,10 +188,10 @@ pub type LogLine = heapless::String<126>;
 #[derive(Debug)]
 #[repr(C)]
 pub struct Control {
-    descriptor: Notice<62>,
-    request: Notice<62>,
-    crash: Notice<126>,
-    image: Notice<30>,
+    descriptor: WriteOnce<62>,
+    request: WriteOnce<62>,
+    crash: WriteOnce<126>,
+    image: WriteOnce<30>,
     heartbeat: Line,
     /// From the host to the device.
     pub commands: Ring<Command>,
@@ -203,7 +203,7 @@ pub struct Control {
     served_session: Line,
     rings: Line,
     /// For HBM that the host cannot map.
-    pub ferry: Ferry,
+    pub bounce: BounceChannel,
 }
 
 const _: () = {
@@ -218,12 +218,12 @@ impl Control {
     /// Device: forgets all but the boot request and the image, since RAM holds anything after a reset.
     pub fn reset(&self) {
         let words =
-            [&self.descriptor.mark, &self.crash.mark, &self.session.0, &self.served_session.0];
+            [&self.descriptor.magic, &self.crash.magic, &self.session.0, &self.served_session.0];
         words.into_iter().for_each(|word| word.store(0, Ordering::Relaxed));
         self.commands.clear();
         self.events.clear();
         self.log.clear();
-        self.ferry.clear();
+        self.bounce.clear();
     }
 
     /// Host: asks a board that outlives its hosts to drop what the last one left unfinished.
@@ -342,11 +342,12 @@ mod tests {
 
     #[test]
     fn a_notice_of_another_wire_version_gives_that_version() {
-        let notice = Notice::<2> { mark: 0.into(), version: 0.into(), body: Default::default() };
-        assert_eq!(notice.read::<u32>(), None);
-        notice.publish(&7u32);
-        assert_eq!(notice.read::<u32>(), Some(Ok(7)));
-        notice.version.store(WIRE_VERSION + 1, Ordering::Relaxed);
-        assert_eq!(notice.read::<u32>(), Some(Err(WIRE_VERSION + 1)));
+        let status =
+            WriteOnce::<2> { magic: 0.into(), version: 0.into(), body: Default::default() };
+        assert_eq!(status.read::<u32>(), None);
+        status.publish(&7u32);
+        assert_eq!(status.read::<u32>(), Some(Ok(7)));
+        status.version.store(WIRE_VERSION + 1, Ordering::Relaxed);
+        assert_eq!(status.read::<u32>(), Some(Err(WIRE_VERSION + 1)));
     }
 }

@@ -22,14 +22,14 @@ use super::Layout;
 pub const MAX_CHIPS: usize = 16;
 
 /// A notice is one cache line: the round, the size of each slot's contents, and the wish to be rung.
-const NOTICE_WORDS: usize = 16;
+const STATUS_WORDS: usize = 16;
 const ROUND: usize = 0;
 const SIZES: usize = 1;
 const WANTS_RING: usize = 3;
 
 /// Where the window lies among a chip's tables. It is empty for a chip that works alone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct ExchangeWindow {
+pub struct ExchangeArea {
     /// This chip's number.
     pub chip: u32,
     /// The number of chips.
@@ -40,7 +40,7 @@ pub struct ExchangeWindow {
     pub slot_words: u32,
 }
 
-impl ExchangeWindow {
+impl ExchangeArea {
     /// The window is whole pages of this size, so that it can be mapped on its own.
     pub const PAGE_WORDS: u64 = Layout::ALIGN / 4;
 
@@ -49,33 +49,33 @@ impl ExchangeWindow {
 
     /// The words that it takes.
     pub fn words(&self) -> Range<u64> {
-        let used = if self.chips > 1 { self.slot_offset(self.chips, 0) } else { 0 };
+        let used = if self.chips > 1 { self.buffer_offset(self.chips, 0) } else { 0 };
         self.first_word.into()..u64::from(self.first_word) + used.next_multiple_of(Self::PAGE_WORDS)
     }
 
     /// The words of the slot that a chip fills for a round.
-    pub fn slot(&self, chip: u32, round: u32) -> Range<u64> {
-        let start = u64::from(self.first_word) + self.slot_offset(chip, round);
+    pub fn buffer(&self, chip: u32, round: u32) -> Range<u64> {
+        let start = u64::from(self.first_word) + self.buffer_offset(chip, round);
         start..start + u64::from(self.slot_words)
     }
 
     /// A chip's notice, unless it lies outside `tables`.
-    pub fn notice<'a>(&self, tables: &'a [AtomicU32], chip: u32) -> Option<Notice<'a>> {
-        let notices = tables.get(self.first_word as usize..)?.as_chunks().0;
-        notices.get(chip as usize).filter(|_| chip < self.chips).map(Notice)
+    pub fn status<'a>(&self, tables: &'a [AtomicU32], chip: u32) -> Option<ExchangeStatus<'a>> {
+        let statuses = tables.get(self.first_word as usize..)?.as_chunks().0;
+        statuses.get(chip as usize).filter(|_| chip < self.chips).map(ExchangeStatus)
     }
 
-    fn slot_offset(&self, chip: u32, round: u32) -> u64 {
-        let slot = 2 * u64::from(chip.min(MAX_CHIPS as u32)) + u64::from(round % 2);
-        (MAX_CHIPS * NOTICE_WORDS) as u64 + slot * u64::from(self.slot_words)
+    fn buffer_offset(&self, chip: u32, round: u32) -> u64 {
+        let buffer = 2 * u64::from(chip.min(MAX_CHIPS as u32)) + u64::from(round % 2);
+        (MAX_CHIPS * STATUS_WORDS) as u64 + buffer * u64::from(self.slot_words)
     }
 }
 
 /// What one chip tells the others. All zeros says that it has posted nothing.
 #[derive(Clone, Copy, Debug)]
-pub struct Notice<'a>(&'a [AtomicU32; NOTICE_WORDS]);
+pub struct ExchangeStatus<'a>(&'a [AtomicU32; STATUS_WORDS]);
 
-impl Notice<'_> {
+impl ExchangeStatus<'_> {
     /// Says that the first `words` of the chip's slot are ready.
     pub fn post(self, round: u32, words: u32) {
         self.0[SIZES + round as usize % 2].store(words, Ordering::Relaxed);

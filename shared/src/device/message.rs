@@ -3,9 +3,9 @@
 use bytemuck::{Pod, Zeroable};
 use serde::{Deserialize, Serialize};
 
-use super::{Table, Upkeep};
+use super::{AdminCommand, Table};
 use crate::flash::FlashError;
-use crate::program::{ExpertMode, ExpertSet, Guess, OpError, PageId};
+use crate::program::{ExpertMode, ExpertSet, OpError, PageId, PrefetchList};
 use crate::verify::VerifyError;
 
 /// From the host to the device.
@@ -30,7 +30,7 @@ pub enum Command {
         experts: ExpertMode,
     },
     /// Look after the board itself.
-    Upkeep(Upkeep),
+    Admin(AdminCommand),
 }
 
 /// Rows of a step that continue one sequence. The runs of a step follow each other from row 0.
@@ -45,10 +45,10 @@ pub struct SequenceRun {
     pub slot: u32,
     /// The page whose state the run starts from: `slot`, or a mark that it was cut back to.
     pub source: u32,
-    /// The page that gets a copy of the state after `mark_rows` rows.
-    pub mark: u32,
+    /// The page that gets a copy of the state after `snapshot_rows` rows.
+    pub snapshot: u32,
     /// 0 if the run leaves no mark.
-    pub mark_rows: u32,
+    pub snapshot_rows: u32,
     /// Where its block table starts. Entry `i` is the page of block `i` in each KV cache.
     pub block_table: u32,
 }
@@ -66,7 +66,7 @@ pub enum Event {
     StepDone(StepReport),
     /// The command was refused or abandoned.
     Failed(Failure),
-    /// An [`Upkeep`] request has been served, with its answer or 0.
+    /// An [`AdminCommand`] request has been served, with its answer or 0.
     Done(u32),
     /// The device will use every page of these experts, and no other expert until it has. The
     /// missing ones are a fault, all at once.
@@ -77,11 +77,11 @@ pub enum Event {
         experts: ExpertSet,
     },
     /// The device expects to choose these experts soon.
-    ExpertsGuessed {
+    PrefetchExperts {
         /// The first page of the layer's first stack.
         layer: PageId,
         /// Counted from the stack's first.
-        experts: Guess,
+        experts: PrefetchList,
     },
 }
 

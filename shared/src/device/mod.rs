@@ -8,27 +8,27 @@
 //! them uncached or coherent. Neither side uses a read-modify-write on them, and neither believes
 //! what it reads there before checking it.
 
+mod admin;
+mod bounce;
 mod control;
 mod exchange;
-mod ferry;
 mod message;
 mod page_table;
 mod ring;
 #[cfg(test)]
 mod tests;
-mod upkeep;
 mod words;
 
 // The model checker compiles the rings and the page table with its own atomics in place of these.
 use core::sync::atomic;
 
+pub use admin::{AdminCommand, ImagePage, InjectedFault, KernelTest};
+pub use bounce::{BounceChannel, BounceDescriptor};
 pub use control::{
     BootRequest, Control, CrashReport, Descriptor, Layout, LogLine, Region, WIRE_VERSION,
 };
-pub use exchange::{ExchangeWindow, MAX_CHIPS, Notice};
-pub use ferry::{Errand, Ferry};
+pub use exchange::{ExchangeArea, ExchangeStatus, MAX_CHIPS};
 pub use message::{Command, Event, Failure, SequenceRun, StepReport};
 pub use page_table::{Frame, Lease, PageTable};
 pub use ring::{Consumer, Producer, Ring, RingError};
-pub use upkeep::{Exercise, ImagePage, Mishap, Upkeep};
 pub use words::{Table, Words};

@@ -17,7 +17,7 @@ use super::atomic::{AtomicU32, Ordering};
 use crate::program::{Bank, PageId};
 
 const ABSENT: u32 = 0;
-const KEPT: u32 = u32::MAX;
+const PERSISTENT: u32 = u32::MAX;
 
 /// Where a page's first byte lies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,17 +34,17 @@ pub struct Lease(pub(super) NonZeroU32);
 
 impl Lease {
     /// Until the host withdraws the page.
-    pub const KEPT: Self = Self(NonZeroU32::MAX);
+    pub const PERSISTENT: Self = Self(NonZeroU32::MAX);
 
-    /// The loan that follows this lease. The first loan follows [`KEPT`](Self::KEPT).
-    pub fn next_loan(self) -> Self {
-        let next = self.0.checked_add(1).filter(|next| next.get() != KEPT);
+    /// The loan that follows this lease. The first loan follows [`PERSISTENT`](Self::PERSISTENT).
+    pub fn next_single_use(self) -> Self {
+        let next = self.0.checked_add(1).filter(|next| next.get() != PERSISTENT);
         Self(next.unwrap_or(NonZeroU32::MIN))
     }
 
     /// Whether the device must give the page back after one use.
-    pub fn is_loan(self) -> bool {
-        self != Self::KEPT
+    pub fn is_single_use(self) -> bool {
+        self != Self::PERSISTENT
     }
 }
 
@@ -78,8 +78,8 @@ impl<'a> PageTable<'a> {
     }
 
     /// Host: whether the device has ended this loan.
-    pub fn is_returned(&self, page: PageId, loan: Lease) -> bool {
-        self.returned(page).is_some_and(|word| word.load(Ordering::Acquire) == loan.0.get())
+    pub fn is_released(&self, page: PageId, lease: Lease) -> bool {
+        self.returned(page).is_some_and(|word| word.load(Ordering::Acquire) == lease.0.get())
     }
 
     /// Device: the page's frame and lease, if it is present.
@@ -95,8 +95,8 @@ impl<'a> PageTable<'a> {
     }
 
     /// Device: ends a loan, and publishes what it wrote to the frame.
-    pub fn give_back(&self, page: PageId, loan: Lease) -> Option<()> {
-        self.returned(page).map(|word| word.store(loan.0.get(), Ordering::Release))
+    pub fn release(&self, page: PageId, lease: Lease) -> Option<()> {
+        self.returned(page).map(|word| word.store(lease.0.get(), Ordering::Release))
     }
 
     fn entry(&self, page: PageId) -> Option<&'a [AtomicU32; 4]> {

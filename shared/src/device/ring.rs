@@ -11,8 +11,8 @@ use serde::de::DeserializeOwned;
 use super::atomic::{AtomicU32, Ordering};
 use super::words::{Words, copy_in};
 
-const SLOTS: u32 = 8;
-const SLOT_WORDS: usize = 32;
+const ENTRIES: u32 = 8;
+const ENTRY_WORDS: usize = 32;
 
 /// A word on a cache line of its own, so that the two writers never share one.
 #[derive(Debug, Default)]
@@ -25,7 +25,7 @@ pub(super) struct Line(pub AtomicU32);
 pub struct Ring<M> {
     pub(super) produced: Line,
     pub(super) consumed: Line,
-    pub(super) slots: [[AtomicU32; SLOT_WORDS]; SLOTS as usize],
+    pub(super) entries: [[AtomicU32; ENTRY_WORDS]; ENTRIES as usize],
     message: PhantomData<fn(M) -> M>,
 }
 
@@ -37,7 +37,7 @@ pub enum RingError {
     #[error("the ring is full")]
     Full,
     /// The other side's index is impossible.
-    #[error("the ring claims {0} messages, but holds {SLOTS} at most")]
+    #[error("the ring claims {0} messages, but holds {ENTRIES} at most")]
     BadIndex(u32),
     /// A slot does not hold a message, or a message does not fit a slot.
     #[error("a message is malformed")]
@@ -46,8 +46,8 @@ pub enum RingError {
 
 impl<M> Default for Ring<M> {
     fn default() -> Self {
-        let (produced, consumed, slots) = Default::default();
-        Self { produced, consumed, slots, message: PhantomData }
+        let (produced, consumed, entries) = Default::default();
+        Self { produced, consumed, entries, message: PhantomData }
     }
 }
 
@@ -61,7 +61,7 @@ impl<M> Ring<M> {
 
 fn occupancy(produced: Wrapping<u32>, consumed: Wrapping<u32>) -> Result<u32, RingError> {
     match (produced - consumed).0 {
-        count @ 0..=SLOTS => Ok(count),
+        count @ 0..=ENTRIES => Ok(count),
         count => Err(RingError::BadIndex(count)),
     }
 }
@@ -79,13 +79,14 @@ impl Producer {
     /// Publishes a message, and with it all that this thread wrote before.
     pub fn push<M: Serialize>(&mut self, ring: &Ring<M>, message: &M) -> Result<(), RingError> {
         let consumed = Wrapping(ring.consumed.0.load(Ordering::Acquire));
-        if occupancy(self.0, consumed)? == SLOTS {
+        if occupancy(self.0, consumed)? == ENTRIES {
             return Err(RingError::Full);
         }
-        let mut slot = [0u32; SLOT_WORDS];
-        postcard::to_slice(message, bytemuck::bytes_of_mut(&mut slot))
+        let mut entry = [0u32; ENTRY_WORDS];
+        postcard::to_slice(message, bytemuck::bytes_of_mut(&mut entry))
             .map_err(|_| RingError::BadMessage)?;
-        copy_in(&ring.slots[(self.0.0 % SLOTS) as usize], &slot).ok_or(RingError::BadMessage)?;
+        copy_in(&ring.entries[(self.0.0 % ENTRIES) as usize], &entry)
+            .ok_or(RingError::BadMessage)?;
         self.0 += 1;
         ring.produced.0.store(self.0.0, Ordering::Release);
         Ok(())
@@ -115,10 +116,12 @@ impl Consumer {
         if occupancy(produced, self.0)? == 0 {
             return Ok(None);
         }
-        let slot: [u32; SLOT_WORDS] =
-            ring.slots[(self.0.0 % SLOTS) as usize].record(0).ok_or(RingError::BadMessage)?;
+        let entry: [u32; ENTRY_WORDS] =
+            ring.entries[(self.0.0 % ENTRIES) as usize].record(0).ok_or(RingError::BadMessage)?;
         self.0 += 1;
         ring.consumed.0.store(self.0.0, Ordering::Release);
-        postcard::from_bytes(bytemuck::bytes_of(&slot)).map(Some).map_err(|_| RingError::BadMessage)
+        postcard::from_bytes(bytemuck::bytes_of(&entry))
+            .map(Some)
+            .map_err(|_| RingError::BadMessage)
     }
 }

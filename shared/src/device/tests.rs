@@ -16,16 +16,16 @@ fn a_loan_serves_one_use_and_a_kept_page_serves_until_withdrawn() {
     assert_eq!(table.look_up(PAGE), Some(None));
     assert_eq!(table.look_up(PageId(2)), None);
 
-    let loan = Lease::KEPT.next_loan();
-    table.publish(PAGE, FRAME, loan);
-    assert_eq!(table.look_up(PAGE), Some(Some((FRAME, loan))));
-    assert!(!table.is_returned(PAGE, loan));
-    table.give_back(PAGE, loan);
-    assert!(table.is_returned(PAGE, loan) && !table.is_returned(PAGE, loan.next_loan()));
+    let lease = Lease::PERSISTENT.next_single_use();
+    table.publish(PAGE, FRAME, lease);
+    assert_eq!(table.look_up(PAGE), Some(Some((FRAME, lease))));
+    assert!(!table.is_released(PAGE, lease));
+    table.release(PAGE, lease);
+    assert!(table.is_released(PAGE, lease) && !table.is_released(PAGE, lease.next_single_use()));
     assert_eq!(table.look_up(PAGE), Some(None));
 
-    table.publish(PAGE, FRAME, Lease::KEPT);
-    assert_eq!(table.look_up(PAGE), Some(Some((FRAME, Lease::KEPT))));
+    table.publish(PAGE, FRAME, Lease::PERSISTENT);
+    assert_eq!(table.look_up(PAGE), Some(Some((FRAME, Lease::PERSISTENT))));
     table.withdraw(PAGE);
     assert_eq!(table.look_up(PAGE), Some(None));
 }
@@ -33,7 +33,7 @@ fn a_loan_serves_one_use_and_a_kept_page_serves_until_withdrawn() {
 #[test]
 fn generations_wrap_without_meaning_kept() {
     let last = Lease(NonZeroU32::new(u32::MAX - 1).unwrap());
-    assert_eq!(last.next_loan(), Lease::KEPT.next_loan());
+    assert_eq!(last.next_single_use(), Lease::PERSISTENT.next_single_use());
 }
 
 #[test]
@@ -54,7 +54,7 @@ fn a_ring_refuses_an_index_or_a_slot_that_the_other_side_scribbled_on() {
     ring.produced.0.store(1000, Ordering::Relaxed);
     assert_eq!(Consumer::default().pop(&ring), Err(RingError::BadIndex(1000)));
     ring.produced.0.store(1, Ordering::Relaxed);
-    ring.slots[0][0].store(7, Ordering::Relaxed);
+    ring.entries[0][0].store(7, Ordering::Relaxed);
     assert_eq!(Consumer::default().pop(&ring), Err(RingError::BadMessage));
     assert_eq!(Producer::default().push(&ring, &true), Err(RingError::BadIndex(u32::MAX)));
 }

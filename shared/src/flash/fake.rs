@@ -6,7 +6,7 @@ use super::{ERASED, PAGE};
 
 /// How much of the operation that the cut interrupts takes effect.
 #[derive(Clone, Copy, Debug)]
-pub enum Tear {
+pub enum TornWrite {
     Nothing,
     FirstByte,
     FirstHalf,
@@ -15,7 +15,7 @@ pub enum Tear {
     Everything,
 }
 
-impl Tear {
+impl TornWrite {
     pub const ALL: [Self; 6] = [
         Self::Nothing,
         Self::FirstByte,
@@ -48,7 +48,7 @@ pub fn noise(index: usize) -> u8 {
 pub struct FakeFlash {
     pub bytes: Vec<u8>,
     /// The operations that succeed before the cut, and what becomes of the next.
-    pub cut: Option<(usize, Tear)>,
+    pub cut: Option<(usize, TornWrite)>,
 }
 
 impl FakeFlash {
@@ -57,18 +57,18 @@ impl FakeFlash {
     }
 
     fn change(&mut self, offset: u32, values: &[u8]) -> Result<(), NorFlashErrorKind> {
-        let (tear, outcome) = match &mut self.cut {
-            Some((0, tear)) => {
-                (core::mem::replace(tear, Tear::Nothing), Err(NorFlashErrorKind::Other))
+        let (torn_write, outcome) = match &mut self.cut {
+            Some((0, torn_write)) => {
+                (core::mem::replace(torn_write, TornWrite::Nothing), Err(NorFlashErrorKind::Other))
             }
             cut => {
                 cut.iter_mut().for_each(|(left, _)| *left -= 1);
-                (Tear::Everything, Ok(()))
+                (TornWrite::Everything, Ok(()))
             }
         };
         for (index, value) in values.iter().enumerate() {
             let byte = &mut self.bytes[offset as usize + index];
-            *byte ^= (*byte ^ value) & tear.mask(index, values.len());
+            *byte ^= (*byte ^ value) & torn_write.mask(index, values.len());
         }
         outcome
     }

@@ -6,17 +6,17 @@ use std::path::Path;
 use std::prelude::rust_2024::*;
 use std::{io, vec};
 
-use super::{FlashError, FlashMap, ImageHeader, PAGE, SlotState, Survey};
+use super::{FlashError, FlashMap, FlashScan, FlashSlotState, ImageHeader, PAGE};
 use crate::description::Description;
 use crate::device::WIRE_VERSION;
 
 /// Far above any firmware, and low enough to read whole.
-const LARGEST_IMAGE: u64 = 16 << 20;
+const MAX_IMAGE_BYTES: u64 = 16 << 20;
 
 /// Why a file cannot be booted or installed.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
-pub enum Defect {
+pub enum ImageFileError {
     /// It cannot be read.
     #[error("{0}")]
     Io(#[from] io::Error),
@@ -58,7 +58,7 @@ pub enum Contents {
     /// One image.
     Image(Image),
     /// A bootloader and two slots.
-    Flash(FlashMap, Box<Survey>),
+    Flash(FlashMap, Box<FlashScan>),
 }
 
 /// Opens a file beside other readers, or as its one writer. `None` if it is in use.
@@ -86,36 +86,38 @@ impl Image {
     }
 
     /// Whether it runs on `board`, and speaks our protocol.
-    pub fn check(&self, board: &Description) -> Result<(), Defect> {
+    pub fn check(&self, board: &Description) -> Result<(), ImageFileError> {
         check_header(&self.header, board)
     }
 
     /// As [`check`](Self::check), for a board of which only the name is known. It checks the rest.
-    pub fn check_name(&self, board: &str) -> Result<(), Defect> {
+    pub fn check_name(&self, board: &str) -> Result<(), ImageFileError> {
         match self.header {
-            header if header.board() != board => Err(Defect::OtherBoard(header.board().to_owned())),
+            header if header.board() != board => {
+                Err(ImageFileError::OtherBoard(header.board().to_owned()))
+            }
             ImageHeader { wire_version: WIRE_VERSION, .. } => Ok(()),
-            ImageHeader { wire_version, .. } => Err(Defect::Wire(wire_version)),
+            ImageHeader { wire_version, .. } => Err(ImageFileError::Wire(wire_version)),
         }
     }
 
     /// Reads a file that holds one image.
-    pub fn open(path: &Path) -> Result<Self, Defect> {
+    pub fn open(path: &Path) -> Result<Self, ImageFileError> {
         match Contents::open(path)? {
             Contents::Image(image) => Ok(image),
-            Contents::Flash(..) => Err(Defect::NotSingle),
+            Contents::Flash(..) => Err(ImageFileError::NotSingle),
         }
     }
 }
 
 impl Contents {
     /// Reads a file, and checks every image in it.
-    pub fn open(path: &Path) -> Result<Self, Defect> {
+    pub fn open(path: &Path) -> Result<Self, ImageFileError> {
         Self::read(&open_regular(path, false)?)
     }
 
     /// As [`open`](Self::open).
-    pub fn read(file: &File) -> Result<Self, Defect> {
+    pub fn read(file: &File) -> Result<Self, ImageFileError> {
         let bytes = file.metadata()?.len();
         let page = |offset: u64| {
             let mut page = [0; PAGE];
@@ -123,7 +125,7 @@ impl Contents {
         };
         let last = bytes.checked_sub(PAGE as u64).ok_or(FlashError::NotAnImage)?;
         if page(0)?.starts_with(&ImageHeader::MAGIC) {
-            let mut image = vec![0; bytes.min(LARGEST_IMAGE) as usize];
+            let mut image = vec![0; bytes.min(MAX_IMAGE_BYTES) as usize];
             file.read_exact_at(&mut image, 0)?;
             let (header, payload) = ImageHeader::split(&image)?;
             return Ok(Self::Image(Image { header, payload: payload.to_vec() }));
@@ -132,34 +134,38 @@ impl Contents {
         if u64::from(map.bytes) != bytes {
             return Err(FlashError::Checksum.into());
         }
-        let survey = Survey::new(&map, &mut |at| page(at.into()).or(Err(FlashError::Device(at))));
-        Ok(Self::Flash(map, Box::new(survey)))
+        let scan = FlashScan::new(&map, &mut |at| page(at.into()).or(Err(FlashError::Device(at))));
+        Ok(Self::Flash(map, Box::new(scan)))
     }
 
     /// Whether `board` boots from this into a firmware that we can talk to.
-    pub fn check(&self, board: &Description) -> Result<(), Defect> {
+    pub fn check(&self, board: &Description) -> Result<(), ImageFileError> {
         let header = match self {
             Self::Image(image) => image.header,
-            Self::Flash(_, survey) => {
-                let settled = survey.newest(SlotState::Confirmed).or(survey.any());
-                settled.ok_or(Defect::Unbootable)?.header
+            Self::Flash(_, scan) => {
+                let settled = scan.newest(FlashSlotState::Confirmed).or(scan.any());
+                settled.ok_or(ImageFileError::Unbootable)?.header
             }
         };
         check_header(&header, board)?;
         match (self, &board.flash) {
-            (Self::Image(_), Some(_)) => Err(Defect::NotWhole),
-            (Self::Flash(..), None) => Err(Defect::NotSingle),
-            (Self::Flash(map, _), Some(flash)) if *map != flash.map() => Err(Defect::Outdated),
+            (Self::Image(_), Some(_)) => Err(ImageFileError::NotWhole),
+            (Self::Flash(..), None) => Err(ImageFileError::NotSingle),
+            (Self::Flash(map, _), Some(flash)) if *map != flash.map() => {
+                Err(ImageFileError::Outdated)
+            }
             _ => Ok(()),
         }
     }
 }
 
-fn check_header(header: &ImageHeader, board: &Description) -> Result<(), Defect> {
+fn check_header(header: &ImageHeader, board: &Description) -> Result<(), ImageFileError> {
     match header.check(&board.target()) {
-        Err(FlashError::OtherBoard) => Err(Defect::OtherBoard(header.board().to_owned())),
-        Err(_) => Err(Defect::Outdated),
-        Ok(()) if header.wire_version != WIRE_VERSION => Err(Defect::Wire(header.wire_version)),
+        Err(FlashError::OtherBoard) => Err(ImageFileError::OtherBoard(header.board().to_owned())),
+        Err(_) => Err(ImageFileError::Outdated),
+        Ok(()) if header.wire_version != WIRE_VERSION => {
+            Err(ImageFileError::Wire(header.wire_version))
+        }
         Ok(()) => Ok(()),
     }
 }

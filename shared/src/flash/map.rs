@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::image::{seal, unseal};
-use super::survey::PAYLOAD;
+use super::scan::PAYLOAD;
 use super::{FlashError, PAGE};
 
 const MAGIC: [u8; 8] = *b"FOREBAYF";

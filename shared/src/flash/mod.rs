@@ -14,15 +14,15 @@ mod fake;
 pub mod file;
 mod image;
 mod map;
+mod scan;
 mod slots;
-mod survey;
 #[cfg(test)]
 mod tests;
 
 pub use image::{FORMAT, ImageHeader, Target, checksum};
 pub use map::FlashMap;
-pub use slots::Slots;
-pub use survey::{Slot, SlotState, Survey};
+pub use scan::{FlashScan, FlashSlot, FlashSlotState};
+pub use slots::FlashSlots;
 
 use serde::{Deserialize, Serialize};
 

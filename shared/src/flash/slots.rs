@@ -5,8 +5,10 @@
 
 use embedded_storage::nor_flash::NorFlash;
 
-use super::survey::{self, HEADER, PAYLOAD};
-use super::{FlashError, FlashMap, ImageHeader, PAGE, Slot, SlotState, Survey, Target};
+use super::scan::{self, HEADER, PAYLOAD};
+use super::{
+    FlashError, FlashMap, FlashScan, FlashSlot, FlashSlotState, ImageHeader, PAGE, Target,
+};
 
 /// An image that is on its way into a slot.
 #[derive(Debug)]
@@ -19,7 +21,7 @@ struct Incoming {
 
 /// A board's flash.
 #[derive(Debug)]
-pub struct Slots<'a, F> {
+pub struct FlashSlots<'a, F> {
     flash: F,
     map: FlashMap,
     target: Target<'a>,
@@ -32,7 +34,7 @@ fn read_page(flash: &mut impl NorFlash, offset: u32) -> Result<[u8; PAGE], Flash
     Ok(page)
 }
 
-impl<'a, F: NorFlash> Slots<'a, F> {
+impl<'a, F: NorFlash> FlashSlots<'a, F> {
     /// The slots that `map` describes, which take images for `target`.
     pub fn new(flash: F, map: FlashMap, target: Target<'a>) -> Self {
         const { assert!(PAGE.is_multiple_of(F::WRITE_SIZE) && PAGE.is_multiple_of(F::READ_SIZE)) };
@@ -40,30 +42,30 @@ impl<'a, F: NorFlash> Slots<'a, F> {
     }
 
     /// What the slots hold. An image for another board counts as none.
-    pub fn survey(&mut self) -> Survey {
-        let Survey(slots) = Survey::new(&self.map, &mut |at| read_page(&mut self.flash, at));
-        Survey(slots.map(|slot| slot.and_then(|it| it.header.check(&self.target).and(slot))))
+    pub fn scan(&mut self) -> FlashScan {
+        let FlashScan(slots) = FlashScan::new(&self.map, &mut |at| read_page(&mut self.flash, at));
+        FlashScan(slots.map(|slot| slot.and_then(|it| it.header.check(&self.target).and(slot))))
     }
 
     /// Bootloader: rolls a failed trial back, starts a new one if an image waits for it, and copies
     /// the image to boot into `ram`.
-    pub fn boot(&mut self, ram: &mut [u8]) -> Result<Slot, FlashError> {
-        let survey = self.survey();
-        if let Some(failed) = survey.newest(SlotState::Tried) {
+    pub fn boot(&mut self, ram: &mut [u8]) -> Result<FlashSlot, FlashError> {
+        let scan = self.scan();
+        if let Some(failed) = scan.newest(FlashSlotState::Tried) {
             // Unmarked, it is passed over all the same.
-            let _ = self.mark(failed, SlotState::Rejected);
+            let _ = self.mark(failed, FlashSlotState::Rejected);
         }
         // A trial that cannot be recorded could never be rolled back, so it does not start.
-        let trial = survey.newest(SlotState::Sealed);
-        let trial = trial.and_then(|slot| self.mark(slot, SlotState::Tried).ok());
-        let chosen = trial.or(survey.newest(SlotState::Confirmed));
+        let trial = scan.newest(FlashSlotState::Sealed);
+        let trial = trial.and_then(|slot| self.mark(slot, FlashSlotState::Tried).ok());
+        let chosen = trial.or(scan.newest(FlashSlotState::Confirmed));
         // Any whole image is better than a dead board.
-        let chosen = chosen.or(survey.any());
+        let chosen = chosen.or(scan.any());
         let slot = chosen.ok_or(FlashError::NothingToBoot)?;
 
         let mut pieces = ram.chunks_mut(PAGE);
         let read = &mut |at| read_page(&mut self.flash, at);
-        survey::image(&self.map, slot.index, read, &mut |piece| {
+        scan::image(&self.map, slot.index, read, &mut |piece| {
             pieces.next().into_iter().flatten().zip(piece).for_each(|(to, from)| *to = *from);
         })?;
         Ok(slot)
@@ -78,8 +80,8 @@ impl<'a, F: NorFlash> Slots<'a, F> {
         if bytes > room {
             return Err(FlashError::TooLarge { bytes, room });
         }
-        let survey = self.survey();
-        let kept = survey.newest(SlotState::Confirmed).or(survey.any());
+        let scan = self.scan();
+        let kept = scan.newest(FlashSlotState::Confirmed).or(scan.any());
         let (index, sequence) =
             kept.map_or((0, 1), |kept| (1 - kept.index, kept.sequence.saturating_add(1)));
 
@@ -107,20 +109,23 @@ impl<'a, F: NorFlash> Slots<'a, F> {
     /// Reads the image back and seals it. The next boot is its trial.
     pub fn seal(&mut self) -> Result<(), FlashError> {
         let Incoming { index, sequence, .. } = self.incoming.take().ok_or(FlashError::OutOfTurn)?;
-        survey::image(&self.map, index, &mut |at| read_page(&mut self.flash, at), &mut |_| ())?;
-        self.program(self.map.slots[index], &SlotState::page(sequence))
+        scan::image(&self.map, index, &mut |at| read_page(&mut self.flash, at), &mut |_| ())?;
+        self.program(self.map.slots[index], &FlashSlotState::page(sequence))
     }
 
     /// Keeps the image that is on trial, if its payload has this checksum.
     pub fn confirm(&mut self, checksum: u32) -> Result<(), FlashError> {
-        let on_trial = self.survey().newest(SlotState::Tried);
+        let on_trial = self.scan().newest(FlashSlotState::Tried);
         let on_trial = on_trial.filter(|slot| slot.header.payload_checksum == checksum);
-        self.mark(on_trial.ok_or(FlashError::OutOfTurn)?, SlotState::Confirmed).map(drop)
+        self.mark(on_trial.ok_or(FlashError::OutOfTurn)?, FlashSlotState::Confirmed).map(drop)
     }
 
-    fn mark(&mut self, slot: Slot, state: SlotState) -> Result<Slot, FlashError> {
-        self.program(self.map.slots[slot.index] + state.offset(), &SlotState::page(slot.sequence))?;
-        Ok(Slot { state, ..slot })
+    fn mark(&mut self, slot: FlashSlot, state: FlashSlotState) -> Result<FlashSlot, FlashError> {
+        self.program(
+            self.map.slots[slot.index] + state.offset(),
+            &FlashSlotState::page(slot.sequence),
+        )?;
+        Ok(FlashSlot { state, ..slot })
     }
 
     fn program(&mut self, offset: u32, page: &[u8; PAGE]) -> Result<(), FlashError> {

@@ -1,6 +1,6 @@
 //! Updates of a simulated flash, with the power cut at every operation.
 
-use super::fake::{FakeFlash, Tear, noise};
+use super::fake::{FakeFlash, TornWrite, noise};
 use super::*;
 
 const MAP: FlashMap =
@@ -12,8 +12,8 @@ fn payload(release: usize) -> Vec<u8> {
     (0..3000 + 100 * release).map(|index| noise(index + 7919 * release)).collect()
 }
 
-fn slots(flash: &mut FakeFlash) -> Slots<'static, &mut FakeFlash> {
-    Slots::new(flash, MAP, TARGET)
+fn slots(flash: &mut FakeFlash) -> FlashSlots<'static, &mut FakeFlash> {
+    FlashSlots::new(flash, MAP, TARGET)
 }
 
 fn write(flash: &mut FakeFlash, header: &ImageHeader, payload: &[u8]) -> Result<(), FlashError> {
@@ -66,18 +66,23 @@ fn a_power_cut_at_any_operation_of_an_update_leaves_the_old_or_the_new_image() {
     // The spare slot holds noise, an older image in A or in B, or one that is still on trial.
     let histories = [1, 2, 3].map(|old| (after_updates(old), old));
     for (before, old) in histories.into_iter().chain([(after_failed_trial, 2)]) {
-        for tear in Tear::ALL {
+        for torn_write in TornWrite::ALL {
             let operations = (0..).position(|survived| {
-                let mut flash = FakeFlash { cut: Some((survived, tear)), ..before.clone() };
+                let mut flash = FakeFlash { cut: Some((survived, torn_write)), ..before.clone() };
                 let finished = update(&mut flash, 6).is_ok();
                 // The power also fails while the next boot writes its mark.
-                for cut in Tear::ALL.map(|tear| Some((0, tear))).into_iter().chain([None]) {
+                for cut in
+                    TornWrite::ALL.map(|torn_write| Some((0, torn_write))).into_iter().chain([None])
+                {
                     let mut flash = FakeFlash { cut, ..flash.clone() };
                     let first = boot(&mut flash);
                     flash.cut = None;
                     let booted = [first, boot(&mut flash), boot(&mut flash)];
                     let expected = |&release| release == 6 || (release == old && !finished);
-                    assert!(booted.iter().all(expected), "{booted:?} after {survived} {tear:?}");
+                    assert!(
+                        booted.iter().all(expected),
+                        "{booted:?} after {survived} {torn_write:?}"
+                    );
                     update(&mut flash, 7).unwrap();
                     assert_eq!(boot(&mut flash), 7);
                 }
@@ -127,9 +132,9 @@ fn a_flash_of_format_1_opens() {
     let map = FlashMap::from_page(golden.last_chunk::<PAGE>().unwrap()).unwrap();
     assert_eq!(map, MAP);
     let mut flash = FakeFlash { bytes: golden.to_vec(), cut: None };
-    let found = slots(&mut flash).survey().0.map(Result::unwrap);
+    let found = slots(&mut flash).scan().0.map(Result::unwrap);
     let states = found.map(|slot| (slot.sequence, slot.state, slot.header.wire_version));
-    assert_eq!(states, [(7, SlotState::Confirmed, 1), (8, SlotState::Rejected, 1)]);
+    assert_eq!(states, [(7, FlashSlotState::Confirmed, 1), (8, FlashSlotState::Rejected, 1)]);
     assert_eq!(found.each_ref().map(|slot| slot.header.version()), ["0.1.0", "0.1.1"]);
     assert_eq!(found[0].header.to_page(), golden[3072..][..PAGE]);
 

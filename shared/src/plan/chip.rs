@@ -4,7 +4,7 @@ use core::sync::atomic::AtomicU32;
 
 use serde::{Deserialize, Serialize};
 
-use crate::device::{ExchangeWindow, PageTable, SequenceRun, Table, Words};
+use crate::device::{ExchangeArea, PageTable, SequenceRun, Table, Words};
 use crate::program::{
     BufferId, BufferRecord, Op, OpRecord, PageSetId, PageSetRecord, Rows, Tables, WeightId,
     WeightRecord,
@@ -31,7 +31,7 @@ pub struct ChipPlan {
     /// The tables that change with each step.
     pub step: StepTables,
     /// Where it meets the other chips.
-    pub exchange: ExchangeWindow,
+    pub exchange: ExchangeArea,
     /// The programs, of one model or several. They run one at a time, and share the buffers' place.
     pub programs: heapless::Vec<ProgramHeader, MAX_PROGRAMS>,
 }

@@ -34,7 +34,7 @@ pub enum Content {
 
 /// Where a page rests. Offsets are those of its aligned span.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Home {
+pub enum PagePlacement {
     /// Pinned in a bank of the device.
     Device(Bank, u64),
     /// In the host's cache.
@@ -45,7 +45,7 @@ pub enum Home {
     Source,
 }
 
-impl Home {
+impl PagePlacement {
     /// The tier that it belongs to.
     pub fn tier(self) -> Tier {
         match self {
@@ -64,7 +64,7 @@ pub struct PlannedPage {
     /// Its size.
     pub bytes: u32,
     /// Where it rests.
-    pub home: Home,
+    pub home: PagePlacement,
 }
 
 impl PlannedPage {
@@ -86,7 +86,7 @@ impl PlannedPage {
 
 /// Frames that pages pass through, first in, first out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Window {
+pub struct FrameRegion {
     /// The bank that holds it.
     pub bank: Bank,
     /// Bytes from the start of the bank.
@@ -95,7 +95,7 @@ pub struct Window {
     pub bytes: u64,
 }
 
-impl Window {
+impl FrameRegion {
     /// No frames.
     pub const EMPTY: Self = Self { bank: Bank::SRAM, offset: 0, bytes: 0 };
 }
@@ -106,13 +106,13 @@ pub struct PagePlan {
     /// Indexed by `PageId`.
     pub pages: Vec<PlannedPage>,
     /// For weights, which are read ahead, also across steps.
-    pub weight_window: Window,
+    pub weight_window: FrameRegion,
     /// For state and rows, which only the step names. Read-ahead cannot starve it.
-    pub demand_window: Window,
+    pub demand_window: FrameRegion,
     /// For experts that are used once and not cached.
-    pub expert_window: Window,
+    pub expert_window: FrameRegion,
     /// For the experts that are used most. The pager divides it, and evicts from it.
-    pub expert_cache: Window,
+    pub expert_cache: FrameRegion,
     /// The size of the host's cache.
     pub host_cache_bytes: u64,
     /// The size of the scratch file when all of it is used.

@@ -104,7 +104,7 @@ impl Segments {
 }
 
 /// The width of a view of `choices` slots, each `width` wide.
-pub const fn slots_width(choices: u32, width: u32) -> u32 {
+pub const fn choice_slots_width(choices: u32, width: u32) -> u32 {
     choices.saturating_sub(1).saturating_mul(width.next_multiple_of(16)).saturating_add(width)
 }
 
@@ -137,14 +137,14 @@ pub struct ExpertMode {
     pub kernel: ExpertKernel,
     /// Whether the device tells the host which experts each layer has chosen.
     pub announce: bool,
-    /// Whether the operations on [`Rows::GUESS`](super::Rows::GUESS) run.
-    pub guess: bool,
+    /// Whether the operations on [`Rows::PREFETCH`](super::Rows::PREFETCH) run.
+    pub prefetch: bool,
 }
 
 impl ExpertMode {
     /// For a step whose experts, if it has any, are all in place.
     pub const fn silent(kernel: ExpertKernel) -> Self {
-        Self { kernel, announce: false, guess: false }
+        Self { kernel, announce: false, prefetch: false }
     }
 }
 
@@ -191,7 +191,7 @@ impl FromIterator<usize> for ExpertSet {
 
 /// The experts that a layer is expected to choose, the likeliest first. Unused places hold
 /// `u16::MAX`.
-pub type Guess = [u16; 16];
+pub type PrefetchList = [u16; 16];
 
 #[cfg(test)]
 mod tests {

@@ -7,7 +7,7 @@ use crate::device::MAX_CHIPS;
 
 code! {
     /// How a result `y`, already scaled, meets what its destination `d` holds.
-    Merge {
+    Epilogue {
         /// `d = y`
         STORE = 0,
         /// `d = d + y`
@@ -23,11 +23,11 @@ code! {
 
 code! {
     /// How the chips' parts of a value become the whole.
-    Fold {
+    CollectiveOp {
         /// The parts are runs of columns that follow each other.
-        JOIN = 0,
+        ALL_GATHER = 0,
         /// Each part is as wide as the whole, or empty. They are added in the order of the chips.
-        SUM = 1,
+        ALL_REDUCE = 1,
     }
 }
 
@@ -54,7 +54,7 @@ pub struct Norm {
     /// Added to the mean square.
     pub epsilon: f32,
     /// Added to each gain; some families store gains less one.
-    pub gain_offset: f32,
+    pub weight_offset: f32,
 }
 
 impl Norm {
@@ -68,7 +68,7 @@ impl Norm {
 
     /// LayerNorm.
     pub const fn layer(weight: WeightId, bias: WeightId, epsilon: f32) -> Self {
-        Self { weight, bias, epsilon, gain_offset: 0.0 }
+        Self { weight, bias, epsilon, weight_offset: 0.0 }
     }
 }
 
@@ -80,9 +80,10 @@ pub struct OpRecord {
     body: [u32; 23],
 }
 
-/// Declares each operation's record, and the enum over them.
+/// Declares each operation's record, and the enum over them. Traces show [`Op::name`], so `as` pins
+/// a name that differs from the type's.
 macro_rules! operations {
-    ($($(#[$doc:meta])* $name:ident = $kind:literal { $($fields:tt)* })*) => {
+    ($($(#[$doc:meta])* $name:ident = $kind:literal $(as $shown:literal)? { $($fields:tt)* })*) => {
         $(
             $(#[$doc])*
             #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
@@ -108,7 +109,7 @@ macro_rules! operations {
             /// The operation's name, for traces and errors.
             pub const fn name(&self) -> &'static str {
                 match self {
-                    $(Self::$name(_) => stringify!($name),)*
+                    $(Self::$name(_) => [$($shown,)? stringify!($name)][0],)*
                 }
             }
 
@@ -144,7 +145,7 @@ operations! {
         /// The destination.
         pub out: View,
         /// How the row meets the destination.
-        pub merge: Merge,
+        pub epilogue: Epilogue,
         /// Multiplies the row.
         pub scale: f32,
     }
@@ -178,7 +179,7 @@ operations! {
         /// The destination, N wide.
         pub out: View,
         /// How the product meets the destination.
-        pub merge: Merge,
+        pub epilogue: Epilogue,
         /// Multiplies the product.
         pub scale: f32,
     }
@@ -200,7 +201,7 @@ operations! {
         /// The destination.
         pub out: View,
         /// How the source meets the destination.
-        pub merge: Merge,
+        pub epilogue: Epilogue,
         /// Multiplies the source.
         pub scale: f32,
     }
@@ -246,6 +247,7 @@ operations! {
     }
 
     /// Appends keys and values to a cache, then attends to it causally, with grouped queries.
+    #[doc(alias = "GQA")]
     Attention = 11 {
         /// The query heads.
         pub query: View,
@@ -262,7 +264,7 @@ operations! {
         /// Values in a head.
         pub head_dim: u32,
         /// Positions that a query sees, its own included; 0 for all.
-        pub window: u32,
+        pub sliding_window: u32,
         /// Multiplies the scores.
         pub scale: f32,
         /// One row with a score for each query head, which joins its softmax but has no value; or none.
@@ -305,6 +307,7 @@ operations! {
 
     /// Appends a latent to a cache, then attends to it causally. Each position's latent is the key
     /// of every head, and its start is their value.
+    #[doc(alias = "MLA")]
     LatentAttention = 32 {
         /// The part of each query head that meets the latent's start.
         pub query: View,
@@ -324,26 +327,26 @@ operations! {
 
     /// The gated delta rule: each head fades a matrix of state, corrects what that recalls for the
     /// key towards the value, and answers the query from it.
-    DeltaRule = 33 {
+    GatedDeltaNet = 33 as "DeltaRule" {
         /// All query heads, as many key heads, then the value heads. Queries and keys count only by
         /// their direction.
         pub input: View,
         /// For each value head, the logit of the share of the correction that is made.
-        pub strength: View,
+        pub beta: View,
         /// For each value head, a time whose softplus the state fades for.
-        pub time: View,
+        pub dt: View,
         /// The destination, as wide as the values.
         pub out: View,
         /// One row: how fast each value head fades.
-        pub rates: WeightId,
+        pub a_log: WeightId,
         /// Each sequence's matrices, `[head][key][value]`.
         pub state: PageSetId,
         /// Values in a key head.
         pub key_dim: u32,
         /// 1 if `rates` holds each rate's logarithm; 0 if it holds its negative.
-        pub log_rates: u32,
+        pub a_is_log: u32,
         /// 1 if value heads take the key heads in turn; 0 if neighbours share one.
-        pub in_turn: u32,
+        pub tiled_heads: u32,
     }
 
     /// Copies the rows that want a result.
@@ -359,9 +362,9 @@ operations! {
         /// The whole, with this chip's part in place.
         pub values: View,
         /// How the parts become the whole.
-        pub fold: Fold,
+        pub collective: CollectiveOp,
         /// The width of each chip's part.
-        pub widths: [u32; MAX_CHIPS],
+        pub shard_widths: [u32; MAX_CHIPS],
     }
 
     /// Picks each row's experts, and groups the choices by expert.
@@ -446,7 +449,7 @@ operations! {
         /// The destination.
         pub out: View,
         /// How the sum meets the destination.
-        pub merge: Merge,
+        pub epilogue: Epilogue,
         /// Multiplies the sum.
         pub scale: f32,
     }
@@ -519,9 +522,9 @@ operations! {
     }
 
     /// Takes a multiple of their gradient from floating-point weights. The device writes their pages.
-    Descend = 76 {
+    SgdStep = 76 as "Descend" {
         /// One value for each row. The first row's is the multiple.
-        pub rate: View,
+        pub learning_rate: View,
         /// The weights.
         pub stack: WeightId,
         /// Of the same shape and pages, in F32.
@@ -529,7 +532,7 @@ operations! {
     }
 
     /// Passes a buffer between the host and the cores' caches, on a board that does not do so itself.
-    Share = 77 {
+    CacheSync = 77 as "Share" {
         /// The buffer.
         pub values: View,
         /// 1 for what the device has written, 0 for what the host has.
@@ -543,6 +546,6 @@ impl Exchange {
 
     /// The width of the widest part.
     pub fn widest(&self) -> u32 {
-        self.widths.into_iter().fold(0, u32::max)
+        self.shard_widths.into_iter().fold(0, u32::max)
     }
 }

@@ -49,7 +49,7 @@ code! {
         /// One for each token that wants a result.
         OUTPUT = 1,
         /// As many as `OUTPUT` in a step that guesses experts, and otherwise none.
-        GUESS = 2,
+        PREFETCH = 2,
     }
 }
 

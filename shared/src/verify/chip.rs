@@ -3,7 +3,7 @@
 use core::ops::Range;
 
 use super::{Verified, VerifyError, require};
-use crate::device::{ExchangeWindow, MAX_CHIPS, Words};
+use crate::device::{ExchangeArea, MAX_CHIPS, Words};
 use crate::plan::{ChipPlan, MAX_PROGRAMS, Program};
 use crate::program::{BufferId, BufferRecord, Op, OpError, PageUse, Rows, Tables};
 
@@ -37,7 +37,7 @@ fn tables(plan: &ChipPlan) -> Result<(), VerifyError> {
     let window = plan.exchange;
     let is_sound = window.chip < window.chips
         && window.chips as usize <= MAX_CHIPS
-        && window.words().start.is_multiple_of(ExchangeWindow::PAGE_WORDS)
+        && window.words().start.is_multiple_of(ExchangeArea::PAGE_WORDS)
         && window.slot_words.is_multiple_of(16);
     require(is_sound, VerifyError::OutOfStep { chip: window.chip })?;
     tables.extend([window.words()]);
@@ -120,11 +120,12 @@ impl<W: Words + ?Sized> ProgramChecks<'_, W> {
                 require(live, VerifyError::NotLive { program, op, buffer: operand.view.buffer.0 })?;
             }
             if let Some(Op::Exchange(exchange)) = self.program.op(op) {
-                let ExchangeWindow { chip, chips, slot_words, .. } = self.plan.exchange;
-                let has_no_part = |widths: &[u32]| widths.iter().all(|&width| width == 0);
+                let ExchangeArea { chip, chips, slot_words, .. } = self.plan.exchange;
+                let has_no_part =
+                    |shard_widths: &[u32]| shard_widths.iter().all(|&width| width == 0);
                 let fits = chips > 1
                     && exchange.widest() <= slot_words
-                    && has_no_part(&exchange.widths[chips as usize..]);
+                    && has_no_part(&exchange.shard_widths[chips as usize..]);
                 require(fits, VerifyError::OutOfStep { chip })?;
             }
             let pages = self.plan.page_entries.capacity();

@@ -21,7 +21,7 @@ pub(super) fn check(plan: &Plan) -> Result<(), VerifyError> {
         let (own, first) = (chip.plan.exchange, plan.chips[0].plan.exchange);
         let agrees = (own.chip, own.chips, own.slot_words)
             == (number, manifest.chips, first.slot_words)
-            && (manifest.chips == 1 || meetings(chip) == meetings(&plan.chips[0]));
+            && (manifest.chips == 1 || collectives(chip) == collectives(&plan.chips[0]));
         require(agrees, VerifyError::OutOfStep { chip: number })
     })
 }
@@ -49,10 +49,12 @@ fn slices(manifest: &TpManifest) -> Result<(), VerifyError> {
 }
 
 /// For each program, what decides the rounds of each exchange. Chips that differ would wait for ever.
-fn meetings(chip: &Chip) -> Vec<Vec<impl PartialEq + use<>>> {
+fn collectives(chip: &Chip) -> Vec<Vec<impl PartialEq + use<>>> {
     let of_program = |program: Program<'_, [u32]>| {
         let exchanges = (0..).map_while(|index| program.op(index)).filter_map(|op| match op {
-            Op::Exchange(op) => Some((op.fold, op.widths, program.buffer(op.values.buffer)?.rows)),
+            Op::Exchange(op) => {
+                Some((op.collective, op.shard_widths, program.buffer(op.values.buffer)?.rows))
+            }
             _ => None,
         });
         exchanges.collect()

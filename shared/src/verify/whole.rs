@@ -4,8 +4,8 @@ use alloc::vec::Vec;
 
 use super::{Verified, VerifyError, require};
 use crate::plan::{
-    BLOCK_BYTES, Chip, Content, Home, MemoryPlan, PagePlan, Plan, PlannedBuffer, PlannedPage,
-    Program, Reserve,
+    BLOCK_BYTES, Chip, Content, MemoryPlan, PagePlacement, PagePlan, Plan, PlannedBuffer,
+    PlannedPage, Program, Reserve,
 };
 use crate::program::{BufferId, Op, PageSetId, PageUse, Tables, WeightRecord};
 
@@ -26,7 +26,7 @@ pub fn plan(plan: Plan) -> Result<Verified<Plan>, VerifyError> {
         let tables_hold_all = chip.pages.pages.len() == chip.plan.page_entries.capacity() as usize
             && chip.words.len() as u64 <= chip.plan.page_entries.words().start;
         require(tables_hold_all, VerifyError::Tables)?;
-        homes(chip)?;
+        placements(chip)?;
         uses(chip)?;
         sets_apart(chip)?;
     }
@@ -83,7 +83,7 @@ fn sets_apart(chip: &Chip) -> Result<(), VerifyError> {
 }
 
 /// Every home and window lies inside its memory, aligned, and apart from all others.
-fn homes(chip: &Chip) -> Result<(), VerifyError> {
+fn placements(chip: &Chip) -> Result<(), VerifyError> {
     const HOST: usize = 2;
     const SPILL: usize = 3;
     let PagePlan { pages, weight_window, demand_window, host_cache_bytes, spill_bytes, .. } =
@@ -102,11 +102,11 @@ fn homes(chip: &Chip) -> Result<(), VerifyError> {
         let error = VerifyError::PageHome { page };
         let (memory, offset) = match (planned.content, planned.home) {
             (Content::Weights { offset: MAX_OFFSET.., .. }, _) => return Err(error),
-            (Content::Weights { .. } | Content::Row, Home::Source) => continue,
+            (Content::Weights { .. } | Content::Row, PagePlacement::Source) => continue,
             (Content::Row, _) => return Err(error),
-            (_, Home::Device(bank, offset)) if bank.is_known() => (bank.index(), offset),
-            (_, Home::Host(offset)) => (HOST, offset),
-            (Content::State, Home::Spill(offset)) => (SPILL, offset),
+            (_, PagePlacement::Device(bank, offset)) if bank.is_known() => (bank.index(), offset),
+            (_, PagePlacement::Host(offset)) => (HOST, offset),
+            (Content::State, PagePlacement::Spill(offset)) => (SPILL, offset),
             _ => return Err(error),
         };
         claims.push((memory, offset, planned.span_bytes(), error));
@@ -162,7 +162,7 @@ fn weight_page_bytes(weight: &WeightRecord, index: u32) -> Option<u64> {
 /// room beside the first only if the ring holds three.
 fn can_pass(page: &PlannedPage, used: &PageUse, plan: &PagePlan) -> bool {
     let window = match (page.content, page.home) {
-        (_, Home::Device(..)) => return true,
+        (_, PagePlacement::Device(..)) => return true,
         _ if matches!(used, PageUse::Experts(..)) => plan.expert_window,
         (Content::Weights { .. }, _) => plan.weight_window,
         (Content::State | Content::Row, _) => plan.demand_window,

@@ -11,9 +11,9 @@ const DOES_NOT_FIT: i32 = 3;
 /// The tokens left for decoding after a prompt that fills the rest of the context.
 const DECODED: usize = 4;
 /// How far the smallest budget may lie above the peak that it leads to.
-const MOST_MARGIN: f64 = 1.15;
+const MAX_MARGIN: f64 = 1.15;
 /// Room for the list of tokens, and for the batches in which a cgroup counts.
-const MOST_GROWTH_BYTES: u64 = MIB;
+const MAX_GROWTH_BYTES: u64 = MIB;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -62,7 +62,7 @@ pub fn run(args: &Args) -> Result<()> {
             None => "killed",
             Some(report) if report.tokens != resident.tokens => "wrong tokens",
             Some(report) if report.tiers.check().is_err() => "a tier is over its plan",
-            Some(_) if mib == smallest && mib as f64 > MOST_MARGIN * peak => "named too high",
+            Some(_) if mib == smallest && mib as f64 > MAX_MARGIN * peak => "named too high",
             Some(_) => "ok",
         };
         failures += usize::from(outcome != "ok");
@@ -153,7 +153,7 @@ fn check_growth(forebay: &Forebay, cgroups: &Cgroups, job: &Job) -> Result<()> {
         mebibytes(late),
         mebibytes(cgroup.peak_bytes()?),
     );
-    ensure!(late <= early + MOST_GROWTH_BYTES, "memory grew during the run");
+    ensure!(late <= early + MAX_GROWTH_BYTES, "memory grew during the run");
     Ok(())
 }
 

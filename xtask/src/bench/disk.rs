@@ -14,7 +14,7 @@ use nix::fcntl::{OFlag, PosixFadviseAdvice, posix_fadvise};
 /// The size of each read, and how many are in flight.
 const PATTERNS: [(usize, usize); 3] = [(1 << 20, 4), (1 << 20, 16), (4 << 20, 4)];
 const HUGE_PAGE: usize = 2 << 20;
-const MOST_BYTES: u64 = 1 << 30;
+const MAX_BYTES: u64 = 1 << 30;
 
 /// Drops a file, or every file in a folder, from the page cache. A cgroup is not charged for pages
 /// that were cached before it read them.
@@ -37,7 +37,7 @@ pub fn direct_read_speed(path: &Path) -> Result<f64> {
 }
 
 fn time_reads(file: &File, read_bytes: usize, in_flight: usize) -> io::Result<f64> {
-    let length = file.metadata()?.len().min(MOST_BYTES);
+    let length = file.metadata()?.len().min(MAX_BYTES);
     let next = AtomicU64::new(0);
     let read_share = |buffer: &mut [u8]| {
         let mut bytes = 0;

@@ -17,7 +17,7 @@ use crate::workspace;
 const SHARDS: u64 = 300;
 const MEMORY_BYTES: u64 = 2 << 30;
 const DESCRIPTORS: u32 = 256;
-const MOST_START_SECONDS: f64 = 5.0;
+const MAX_START_SECONDS: f64 = 5.0;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -68,7 +68,7 @@ pub fn run(args: &Args) -> Result<()> {
         "tokens are missing"
     );
     ensure!(peak_bytes <= MEMORY_BYTES, "the peak is over the budget");
-    ensure!(start_seconds <= MOST_START_SECONDS, "the start took over {MOST_START_SECONDS} s");
+    ensure!(start_seconds <= MAX_START_SECONDS, "the start took over {MAX_START_SECONDS} s");
     Ok(())
 }
 

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use super::{probe, process, table};
 
 /// How far over its capacity a packing may be.
-const MOST_EXCESS_PERCENT: f64 = 10.0;
+const MAX_EXCESS_PERCENT: f64 = 10.0;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -58,8 +58,8 @@ pub fn run(args: &Args) -> Result<()> {
     let within = |percent: f64| excesses.iter().filter(|&&excess| excess <= percent).count();
     println!("\n{} of {} fit their capacity.", within(0.0), files.len());
     ensure!(
-        within(MOST_EXCESS_PERCENT) == files.len(),
-        "some are more than {MOST_EXCESS_PERCENT}% over"
+        within(MAX_EXCESS_PERCENT) == files.len(),
+        "some are more than {MAX_EXCESS_PERCENT}% over"
     );
     Ok(())
 }

@@ -12,7 +12,7 @@ use super::{process, table};
 use crate::workspace;
 
 const WINDOW: &str = "512";
-const MOST_DIFFERENCE_PERCENT: f64 = 0.5;
+const MAX_DIFFERENCE_PERCENT: f64 = 0.5;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -54,7 +54,7 @@ pub fn run(args: &Args) -> Result<()> {
     println!("{}, over {windows} windows of {WINDOW} tokens:\n", model.name);
     let header = ["weights", "Forebay", "llama.cpp", "difference"];
     print!("{}", table::markdown(header, rows.into_iter()));
-    ensure!(worst <= MOST_DIFFERENCE_PERCENT, "they differ by over {MOST_DIFFERENCE_PERCENT}%");
+    ensure!(worst <= MAX_DIFFERENCE_PERCENT, "they differ by over {MAX_DIFFERENCE_PERCENT}%");
     Ok(())
 }
 

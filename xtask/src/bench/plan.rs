@@ -14,9 +14,9 @@ use super::table::{self, MIB, mebibytes};
 use super::{process, stand_ins};
 use crate::workspace;
 
-const MOST_SECONDS: f64 = 2.0;
-const MOST_BYTES: u64 = 256 * MIB;
-const MOST_EXCESS_PERCENT: f64 = 2.0;
+const MAX_SECONDS: f64 = 2.0;
+const MAX_BYTES: u64 = 256 * MIB;
+const MAX_EXCESS_PERCENT: f64 = 2.0;
 /// One that streams nearly everything, and one that holds the whole model.
 const BUDGETS: [&str; 2] = ["16GiB", "1TiB"];
 
@@ -65,7 +65,7 @@ pub fn run(args: &Args) -> Result<()> {
     for (model, budget) in
         models.iter().chain(&args.models).flat_map(|model| BUDGETS.map(|it| (model, it)))
     {
-        let (cgroup, mut command) = (cgroups.limited_to(4 * MOST_BYTES)?, Command::new(&binary));
+        let (cgroup, mut command) = (cgroups.limited_to(4 * MAX_BYTES)?, Command::new(&binary));
         command.arg("plan").arg(model).args(["--json", "--memory", budget]);
         let finished = process::run(&mut cgroup.enclose(&command))?;
         let (report, peak) = (finished.json::<Report>()?, cgroup.peak_bytes()?);
@@ -76,7 +76,7 @@ pub fn run(args: &Args) -> Result<()> {
         let excess = excess_over(|program| program.live_bytes.values().sum());
         let as_one_memory = excess_over(|program| program.lower_bound_bytes);
         misses += usize::from(
-            finished.seconds > MOST_SECONDS || peak > MOST_BYTES || excess > MOST_EXCESS_PERCENT,
+            finished.seconds > MAX_SECONDS || peak > MAX_BYTES || excess > MAX_EXCESS_PERCENT,
         );
         rows.push([
             report.model,
@@ -100,8 +100,8 @@ pub fn run(args: &Args) -> Result<()> {
     print!("{}", table::markdown(header, rows.into_iter()));
     ensure!(
         misses == 0,
-        "{misses} plans took more than {MOST_SECONDS} s, {} MiB or {MOST_EXCESS_PERCENT}%",
-        MOST_BYTES / MIB
+        "{misses} plans took more than {MAX_SECONDS} s, {} MiB or {MAX_EXCESS_PERCENT}%",
+        MAX_BYTES / MIB
     );
     Ok(())
 }

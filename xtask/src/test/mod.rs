@@ -16,10 +16,10 @@ use anyhow::{Result, ensure};
 use self::rig::Rig;
 use crate::board::Board;
 use crate::host::HostFlag;
-use crate::steps::Steps;
+use crate::stages::Stages;
 use crate::{build, workspace};
 
-const LARGEST_IMAGE: u64 = 256 << 10;
+const MAX_IMAGE_BYTES: u64 = 256 << 10;
 
 type Check<'a> = &'a dyn Fn(&Rig) -> Result<()>;
 
@@ -47,38 +47,38 @@ pub fn run(args: &Args) -> Result<()> {
     if let Some(path) = &args.real.real {
         return real::run(path, &args.real, &args.host, args.board.as_deref().unwrap_or("native"));
     }
-    let mut steps = Steps::default();
-    steps.run("install what is missing", install::emulators);
+    let mut stages = Stages::default();
+    stages.run("install what is missing", install::emulators);
     if let Some(name) = &args.board {
-        test_board(&mut steps, &Board::find(name)?, &args.host, args)?;
-        return steps.finish();
+        test_board(&mut stages, &Board::find(name)?, &args.host, args)?;
+        return stages.finish();
     }
-    steps.run("install MPI", install::mpi);
-    steps.command("the workspace", &mut cargo_test());
+    stages.run("install MPI", install::mpi);
+    stages.command("the workspace", &mut cargo_test());
     // That step has built it.
     let built = workspace::target().join("debug/forebay");
     let host = HostFlag { forebay: args.host.forebay.clone().or(Some(built)) };
     for board in Board::all()?.iter().filter(|board| board.description.qemu.is_some()) {
-        test_board(&mut steps, board, &host, args)?;
+        test_board(&mut stages, board, &host, args)?;
     }
     let on_boards = ["--test", "suite", "--", "--ignored", "boards::"];
-    steps.command("the library on emulated boards", cargo_test().args(on_boards));
+    stages.command("the library on emulated boards", cargo_test().args(on_boards));
     let on_machines = ["--test", "suite", "--", "--ignored", "machines::"];
-    steps.command("a baseline CPU, and small file systems", cargo_test().args(on_machines));
-    if steps.run("install a browser", || install::programs(&[("chromium", "chromium")])) {
+    stages.command("a baseline CPU, and small file systems", cargo_test().args(on_machines));
+    if stages.run("install a browser", || install::programs(&[("chromium", "chromium")])) {
         let in_browser = ["--test", "suite", "--", "--ignored", "plans::"];
-        steps.command("the plan's page in a browser", cargo_test().args(in_browser));
+        stages.command("the plan's page in a browser", cargo_test().args(in_browser));
     }
     let posix = ["--features", "forebay/posix", "--test", "suite", "--"];
     let near_the_system = ["command_line::", "survival::", "same_bits::float", "chips::board"];
-    steps.command("the host on plain POSIX calls", cargo_test().args(posix).args(near_the_system));
-    steps.finish()
+    stages.command("the host on plain POSIX calls", cargo_test().args(posix).args(near_the_system));
+    stages.finish()
 }
 
-fn test_board(steps: &mut Steps, board: &Board, host: &HostFlag, args: &Args) -> Result<()> {
+fn test_board(stages: &mut Stages, board: &Board, host: &HostFlag, args: &Args) -> Result<()> {
     let rig = Rig::new(board, host)?;
     let name = |what: &str| format!("{}: {what}", board.name());
-    if !steps.run(&name("build and flash"), || rig.install(None)) {
+    if !stages.run(&name("build and flash"), || rig.install(None)) {
         return Ok(());
     }
     let has_vectors = selftest::other_cpus(&rig).next().is_some();
@@ -105,7 +105,7 @@ fn test_board(steps: &mut Steps, board: &Board, host: &HostFlag, args: &Args) ->
         checks.iter().filter(|(what, applies, _)| *applies && what.contains(only)).peekable();
     ensure!(chosen.peek().is_some(), "no test of {} has `{only}` in its name", board.name());
     for (what, _, check) in chosen {
-        steps.run(&name(what), || check(&rig));
+        stages.run(&name(what), || check(&rig));
     }
     Ok(())
 }
@@ -113,7 +113,7 @@ fn test_board(steps: &mut Steps, board: &Board, host: &HostFlag, args: &Args) ->
 fn is_small(rig: &Rig) -> Result<()> {
     let bytes = rig.board.output(build::IMAGE).metadata()?.len();
     eprintln!("the image has {bytes} bytes");
-    ensure!(bytes < LARGEST_IMAGE, "it must stay under {LARGEST_IMAGE}");
+    ensure!(bytes < MAX_IMAGE_BYTES, "it must stay under {MAX_IMAGE_BYTES}");
     Ok(())
 }
 

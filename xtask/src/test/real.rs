@@ -15,7 +15,7 @@ use serde_json::Value;
 use super::answer::{Answer, largest_error};
 use crate::host::HostFlag;
 use crate::process;
-use crate::steps::Steps;
+use crate::stages::Stages;
 
 const LOGIT_TOLERANCE: f32 = 0.05;
 /// For kernels that round activations to BF16.
@@ -58,7 +58,7 @@ struct Case {
 }
 
 pub fn run(path: &Path, flags: &RealFlags, host: &HostFlag, board: &str) -> Result<()> {
-    let mut steps = Steps::default();
+    let mut stages = Stages::default();
     for Reference { model, mut cases } in references(path)? {
         if flags.shortest {
             cases.sort_by_key(|case| case.prompt_tokens.len());
@@ -66,14 +66,14 @@ pub fn run(path: &Path, flags: &RealFlags, host: &HostFlag, board: &str) -> Resu
         }
         for case in &cases {
             let start: String = case.prompt.chars().take(40).collect();
-            steps.run(&format!("{model}: {start:?}"), || {
+            stages.run(&format!("{model}: {start:?}"), || {
                 let has_bf16 = has_bf16_weights(host, &model)?;
                 let mut run = host.command(board, "run");
                 case.check(run.arg(&model).args(&flags.flags), flags.max_tokens, has_bf16)
             });
         }
     }
-    steps.finish()
+    stages.finish()
 }
 
 fn references(path: &Path) -> Result<Vec<Reference>> {
@@ -102,8 +102,8 @@ fn has_bf16_weights(host: &HostFlag, model: &str) -> Result<bool> {
 }
 
 impl Case {
-    fn check(&self, run: &mut Command, most: Option<NonZeroUsize>, has_bf16: bool) -> Result<()> {
-        let count = most.map_or(usize::MAX, NonZeroUsize::get).min(self.tokens.len());
+    fn check(&self, run: &mut Command, max: Option<NonZeroUsize>, has_bf16: bool) -> Result<()> {
+        let count = max.map_or(usize::MAX, NonZeroUsize::get).min(self.tokens.len());
         run.arg(format!("--prompt={}", self.prompt)).args(self.raw.then_some("--raw"));
         let answer = Answer::of(run, count)?;
         let rounds = has_bf16 && answer.kernels.ends_with("bf16");

@@ -10,7 +10,7 @@ use super::rig::Rig;
 use crate::{process, workspace};
 
 /// The least by which vector kernels must cut the instructions of a GEMM.
-const LEAST_SAVING: f64 = 4.0;
+const MIN_SAVING: f64 = 4.0;
 
 /// Other CPUs for each emulator, and the kernels that a firmware must choose on them.
 const OTHER_CPUS: [(&str, &str, &str); 5] = [
@@ -57,7 +57,7 @@ pub fn vectors_save_instructions(rig: &Rig) -> Result<()> {
     for (kernels, vector) in counts {
         let saving = scalar / vector;
         eprintln!("{kernels}: {vector:.0} instructions, {saving:.1} times fewer than {scalar:.0}");
-        ensure!(vector > 0.0 && saving >= LEAST_SAVING, "{kernels} must save {LEAST_SAVING} times");
+        ensure!(vector > 0.0 && saving >= MIN_SAVING, "{kernels} must save {MIN_SAVING} times");
     }
     Ok(())
 }

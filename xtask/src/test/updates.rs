@@ -112,8 +112,7 @@ pub fn a_killed_update_leaves_the_old_or_the_new_image(rig: &Rig, kills: u32) ->
 }
 
 fn slots(flash: &Path) -> Result<String> {
-    let Contents::Flash(_, survey) = Contents::open(flash)? else { bail!("it is no flash now") };
-    let states =
-        survey.0.map(|slot| slot.map_or("Unsealed".into(), |it| format!("{:?}", it.state)));
+    let Contents::Flash(_, scan) = Contents::open(flash)? else { bail!("it is no flash now") };
+    let states = scan.0.map(|slot| slot.map_or("Unsealed".into(), |it| format!("{:?}", it.state)));
     Ok(states.join(" and "))
 }

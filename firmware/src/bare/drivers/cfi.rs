@@ -26,7 +26,7 @@ const FAILED: u32 = 0x38 | LOCKED;
 const BUFFER_BYTES: usize = 64;
 
 /// Looks at the status before a chip counts as dead. They outlast an erase of several seconds.
-const PATIENCE: u32 = 100_000_000;
+const MAX_POLLS: u32 = 100_000_000;
 
 /// The same value for both chips.
 const fn both(value: u32) -> u32 {
@@ -56,7 +56,7 @@ impl<const SECTOR_BYTES: usize> Cfi<SECTOR_BYTES> {
 
     /// The status, once both chips are ready. Its other bits mean nothing before that.
     fn wait(&self, offset: usize) -> Option<u32> {
-        let mut statuses = (0..PATIENCE).map(|_| self.bus.read::<u32>(offset));
+        let mut statuses = (0..MAX_POLLS).map(|_| self.bus.read::<u32>(offset));
         statuses.find(|status| status & both(READY) == both(READY))
     }
 

@@ -12,9 +12,9 @@ use forebay_shared::weight::{KV_BLOCK_POSITIONS, kv_head_block_bytes};
 use heapless::Vec;
 
 use super::vector::Vector;
-use crate::executor::pages::Held;
+use crate::executor::pages::HeldPage;
+use crate::executor::parallel_for::Workers;
 use crate::executor::step::{Operands, Step};
-use crate::executor::team::Team;
 use crate::executor::tiles::Tiles;
 use crate::executor::worker::Core;
 use crate::kernels::{KvBlock, Softmax};
@@ -33,7 +33,7 @@ pub(super) fn attend<'a>(
     operands: &Operands<'_, 'a>,
 ) -> Result<(), Failure> {
     let (cache, input) = (operands.page_set()?, step.input);
-    let sinks = Vector::take_if_any(step, operands, op.sinks)?;
+    let sinks = Vector::acquire_optional(step, operands, op.sinks)?;
     for run in input.runs() {
         let run = run?;
         let area = |view| operands.area(view).map(|area| area.rows(run.rows.clone()));
@@ -51,13 +51,13 @@ pub(super) fn attend<'a>(
         let mut first = all.start;
         while first < all.end {
             let wanted = (first..all.end).map(|block| input.block(&run, &cache, block));
-            let pages = step.pages.take_run(wanted, 1)?;
-            pages.iter().try_for_each(Held::check_aligned)?;
+            let pages = step.pages.acquire_run(wanted, 1)?;
+            pages.iter().try_for_each(HeldPage::check_aligned)?;
             let blocks = first..first + pages.len() as u32;
             let (is_first, is_last) = (blocks.start == all.start, blocks.end == all.end);
             first = blocks.end;
-            Pass { sequence: &sequence, pages: &pages, blocks, is_first, is_last }
-                .run(step.team)?;
+            AttentionTask { sequence: &sequence, pages: &pages, blocks, is_first, is_last }
+                .run(step.workers)?;
             step.pages.release_written(&pages);
         }
     }
@@ -94,24 +94,25 @@ impl Sequence<'_, '_> {
     /// The positions that a row sees.
     fn visible(&self, row: usize) -> Range<u32> {
         let end = self.positions.start + row as u32 + 1;
-        (if self.op.window == 0 { 0 } else { end.saturating_sub(self.op.window) })..end
+        (if self.op.sliding_window == 0 { 0 } else { end.saturating_sub(self.op.sliding_window) })
+            ..end
     }
 }
 
 /// The work on the blocks that the device holds at one time.
-struct Pass<'p, 'a> {
+struct AttentionTask<'p, 'a> {
     sequence: &'p Sequence<'p, 'a>,
-    pages: &'p [Held<'a>],
+    pages: &'p [HeldPage<'a>],
     blocks: Range<u32>,
     is_first: bool,
     is_last: bool,
 }
 
-impl<'a> Pass<'_, 'a> {
-    fn run(&self, team: &mut Team<'_>) -> Result<(), Failure> {
+impl<'a> AttentionTask<'_, 'a> {
+    fn run(&self, workers: &mut Workers<'_>) -> Result<(), Failure> {
         let sequence = self.sequence;
         let (heads, rows) = (sequence.kv_heads(), sequence.query.row_count());
-        let for_queries = team
+        let for_queries = workers
             .scratch_bytes()
             .saturating_sub(kv_head_block_bytes(sequence.head_dim()) + 4 * ALIGN);
         let queries =
@@ -121,11 +122,11 @@ impl<'a> Pass<'_, 'a> {
 
         // Where one core has a whole head, it can store the head's keys without a barrier.
         if tiles_per_head > 1 {
-            team.run(Tiles::new(heads), &|core, tiles| {
+            workers.parallel_for(Tiles::new(heads), &|core, tiles| {
                 core.for_each(tiles, |core, head| self.store(core, head))
             })?;
         }
-        team.run(Tiles::new(heads * tiles_per_head).sized(1, 1), &|core, tiles| {
+        workers.parallel_for(Tiles::new(heads * tiles_per_head).sized(1, 1), &|core, tiles| {
             core.for_each(tiles, |core, item| {
                 // The last rows see the most, so they go first and the cores finish together.
                 let (head, tile) =

@@ -6,7 +6,7 @@ use forebay_shared::device::Failure;
 use forebay_shared::program::MatMulHeads;
 use forebay_shared::weight::WeightType;
 
-use super::matrix::{Band, Matrix};
+use super::matrix::{Matrix, RowPanel};
 use crate::executor::step::{Operands, Step};
 use crate::executor::tiles::Tiles;
 use crate::executor::worker::Core;
@@ -25,16 +25,16 @@ pub(super) fn multiply<'a>(
     let weight @ (record, _) = operands.weight(op.weight)?;
     let (input, out) = (operands.area(op.input)?, operands.area(op.out)?);
     let (matrix, quarter) =
-        (Matrix::new(weight, 0), step.team.scratch_bytes().saturating_sub(8 * ALIGN) / 4);
-    matrix.for_each_group(record.matrices, step, |team, bands| {
-        team.run(Tiles::new(bands.len()), &|core, tiles| {
-            core.for_each(tiles, |core, band| {
-                let band = &bands[band];
+        (Matrix::new(weight, 0), step.workers.scratch_bytes().saturating_sub(8 * ALIGN) / 4);
+    matrix.for_each_group(record.matrices, step, |workers, panels| {
+        workers.parallel_for(Tiles::new(panels.len()), &|core, tiles| {
+            core.for_each(tiles, |core, panel| {
+                let panel = &panels[panel];
                 let [input, out] = [input, out].map(|area| {
                     let width = area.width() / record.matrices as usize;
-                    area.columns(band.index() * width..(band.index() + 1) * width)
+                    area.columns(panel.index() * width..(panel.index() + 1) * width)
                 });
-                let head = Head { matrix, band, input, out, quarter };
+                let head = Head { matrix, panel, input, out, quarter };
                 if op.transposed == 1 { head.transposed(core) } else { head.plain(core) }
             })
         })
@@ -44,7 +44,7 @@ pub(super) fn multiply<'a>(
 /// One head's operands, and the rows of its matrix that the device holds.
 struct Head<'h, 'a> {
     matrix: Matrix,
-    band: &'h Band<'h, 'a>,
+    panel: &'h RowPanel<'h, 'a>,
     input: Area<'a>,
     out: Area<'a>,
     /// Of the scratch. Activations take two quarters, weights one, and the kernel the last.
@@ -60,12 +60,12 @@ impl Head<'_, '_> {
         for rows in self.row_groups(format.packed_row_bytes(columns)) {
             let mut core = core.frame();
             let packing = kernels.packing(format, columns, rows.len(), self.quarter);
-            let packed = core.stack.take::<u8>(rows.len() * packing.row_bytes())?;
+            let packed = core.stack.alloc::<u8>(rows.len() * packing.row_bytes())?;
             for (row, packed) in rows.clone().zip(packed.chunks_exact_mut(packing.row_bytes())) {
                 kernels.pack(packing, core.frame().read(self.input.row(row))?, packed);
             }
             self.for_each_tile(&mut core, self.quarter / stored_bytes, |core, tile, outputs| {
-                let result = core.stack.take::<f32>(rows.len() * outputs.len())?;
+                let result = core.stack.alloc::<f32>(rows.len() * outputs.len())?;
                 kernels.matmul(tile, packing, packed, result, &mut core.stack.frame());
                 core.store(self.out.rows(rows.clone()).columns(outputs), result);
                 Ok(())
@@ -78,19 +78,19 @@ impl Head<'_, '_> {
     fn transposed(&self, core: &mut Core<'_>) -> Result<(), OutOfSram> {
         let (kernels, n) = (core.kernels, self.matrix.columns());
         // A staged row is held as stored and as decoded.
-        let most = (self.quarter / 2).min(DECODED_BYTES) / (4 * n);
+        let max = (self.quarter / 2).min(DECODED_BYTES) / (4 * n);
         for rows in self.row_groups(self.input.row_bytes()) {
             let (mut core, out) = (core.frame(), self.out.rows(rows.clone()));
             let input: &[f32] = core.read(self.input.rows(rows.clone()))?;
             let sums = core.load::<f32>(out)?;
-            if self.band.rows.start == 0 {
+            if self.panel.rows.start == 0 {
                 sums.fill(0.0);
             }
-            self.for_each_tile(&mut core, most, |core, tile, terms| {
+            self.for_each_tile(&mut core, max, |core, tile, terms| {
                 let (ty, weights) = if tile.ty.is_float() {
                     (tile.ty, tile.data)
                 } else {
-                    let decoded = core.stack.take::<f32>(tile.rows * n)?;
+                    let decoded = core.stack.alloc::<f32>(tile.rows * n)?;
                     kernels.decode(tile, decoded);
                     (WeightType::F32, bytemuck::cast_slice(decoded))
                 };
@@ -107,25 +107,26 @@ impl Head<'_, '_> {
     /// The step's rows in groups that fit, if each one's input takes `input_bytes`.
     fn row_groups(&self, input_bytes: usize) -> impl Iterator<Item = Range<usize>> + use<> {
         let rows = self.out.row_count();
-        let most = (2 * self.quarter / (input_bytes + self.out.row_bytes())).max(1);
-        (0..rows).step_by(most).map(move |first| first..rows.min(first + most))
+        let max = (2 * self.quarter / (input_bytes + self.out.row_bytes())).max(1);
+        (0..rows).step_by(max).map(move |first| first..rows.min(first + max))
     }
 
     /// Hands the band to `work` in order, `most` rows at a time, with their place in the matrix.
     fn for_each_tile(
         &self,
         core: &mut Core<'_>,
-        most: usize,
+        max: usize,
         mut work: impl FnMut(&mut Core<'_>, WeightTile<'_>, Range<usize>) -> Result<(), OutOfSram>,
     ) -> Result<(), OutOfSram> {
-        let (Self { matrix, band, .. }, most) = (self, most.max(1));
-        let tiles = Tiles::new(band.rows.len()).sized(most, most).fenced(matrix.fence());
+        let (Self { matrix, panel, .. }, max) = (self, max.max(1));
+        let tiles =
+            Tiles::new(panel.rows.len()).sized(max, max).with_boundary(matrix.tile_boundary());
         while let Some(rows) = tiles.claim(0, 1) {
             let mut core = core.frame();
-            let [data, scales] = band.tile(&rows).map(|area| core.read(area));
+            let [data, scales] = panel.tile(&rows).map(|area| core.read(area));
             let (ty, columns) = (matrix.ty, matrix.columns());
             let tile = WeightTile { ty, rows: rows.len(), columns, data: data?, scales: scales? };
-            work(&mut core, tile, band.rows.start + rows.start..band.rows.start + rows.end)?;
+            work(&mut core, tile, panel.rows.start + rows.start..panel.rows.start + rows.end)?;
         }
         Ok(())
     }

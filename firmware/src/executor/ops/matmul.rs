@@ -6,16 +6,16 @@
 use core::ops::Range;
 
 use forebay_shared::device::Failure;
-use forebay_shared::program::{MatMul, Merge, Pack};
+use forebay_shared::program::{Epilogue, MatMul, Pack};
 use forebay_shared::weight::ActivationFormat;
 
-use super::matrix::{Band, Matrix};
-use super::merge::merge;
+use super::epilogue::epilogue;
+use super::matrix::{Matrix, RowPanel};
 use super::norm::HeldNorm;
 use super::rows::row_tiles;
-use crate::executor::pages::Held;
+use crate::executor::pages::HeldPage;
+use crate::executor::parallel_for::Workers;
 use crate::executor::step::{Operands, Step};
-use crate::executor::team::Team;
 use crate::executor::tiles::Tiles;
 use crate::executor::worker::{Core, Prefetch};
 use crate::kernels::{Kernels, Packing, WeightTile};
@@ -31,9 +31,9 @@ pub(super) struct Packer {
 }
 
 impl Packer {
-    pub fn new(team: &Team<'_>, format: ActivationFormat, columns: usize) -> Self {
-        let for_kernel = team.scratch_bytes() / if team.chip().staged { 4 } else { 1 };
-        Self { kernels: team.chip().kernels, format, columns, for_kernel }
+    pub fn new(workers: &Workers<'_>, format: ActivationFormat, columns: usize) -> Self {
+        let for_kernel = workers.scratch_bytes() / if workers.chip().staged { 4 } else { 1 };
+        Self { kernels: workers.chip().kernels, format, columns, for_kernel }
     }
 
     pub fn of(&self, rows: usize) -> Packing {
@@ -48,9 +48,10 @@ pub(super) fn pack<'a>(
 ) -> Result<(), Failure> {
     let format = ActivationFormat::from_code(op.format_code).ok_or(Failure::BadStep)?;
     let (input, out) = (operands.area(op.input)?, operands.area(op.out)?);
-    let packing = Packer::new(step.team, format, input.width()).of(input.row_count());
-    let norm = op.norm.weight.get().map(|_| HeldNorm::take(step, operands, op.norm)).transpose()?;
-    step.team.run(row_tiles(input), &|core, tiles| {
+    let packing = Packer::new(step.workers, format, input.width()).of(input.row_count());
+    let norm =
+        op.norm.weight.get().map(|_| HeldNorm::acquire(step, operands, op.norm)).transpose()?;
+    step.workers.parallel_for(row_tiles(input), &|core, tiles| {
         let (kernels, norm) =
             (core.kernels, norm.as_ref().map(|norm| norm.decode(core)).transpose()?);
         core.for_each(tiles, |core, row| {
@@ -78,9 +79,9 @@ pub(super) fn multiply<'a>(
 ) -> Result<(), Failure> {
     let matrix = Matrix::new(operands.weight(op.weight)?, 0);
     let (packed, out) = (operands.area(op.packed)?, operands.area(op.out)?);
-    let packing = Packer::new(step.team, matrix.ty.activation_format(), matrix.columns())
+    let packing = Packer::new(step.workers, matrix.ty.activation_format(), matrix.columns())
         .of(packed.row_count());
-    Product::new(step.team, matrix, packing, [packed, out], (op.merge, op.scale)).run(step)
+    Gemm::new(step.workers, matrix, packing, [packed, out], (op.epilogue, op.scale)).run(step)
 }
 
 /// How much of each operand one call of the kernel gets.
@@ -94,10 +95,11 @@ struct Blocking {
 impl Blocking {
     /// Results take a quarter of the scratch at most, and staged weights and staged activations a
     /// quarter each. The kernel packs its panels in what is left.
-    fn new(team: &Team<'_>, matrix: Matrix, packing: Packing, packed: Area<'_>) -> Self {
-        let (chip, quarter) = (team.chip(), team.scratch_bytes().saturating_sub(8 * ALIGN) / 4);
+    fn new(workers: &Workers<'_>, matrix: Matrix, packing: Packing, packed: Area<'_>) -> Self {
+        let (chip, quarter) =
+            (workers.chip(), workers.scratch_bytes().saturating_sub(8 * ALIGN) / 4);
         let wish = chip.kernels.tile_rows(matrix.ty, packing);
-        let mut weight_rows = wish.most.min(matrix.fence()).min(quarter / 8);
+        let mut weight_rows = wish.most.min(matrix.tile_boundary()).min(quarter / 8);
         let mut activation_rows = packed.row_count();
         if chip.staged {
             weight_rows = weight_rows.min(quarter / (2 * matrix.row_bytes().iter().sum::<usize>()));
@@ -117,8 +119,8 @@ impl Blocking {
 }
 
 /// One matrix times some packed rows.
-pub(super) struct Product<'a> {
-    merge: (Merge, f32),
+pub(super) struct Gemm<'a> {
+    epilogue: (Epilogue, f32),
     matrix: Matrix,
     packing: Packing,
     packed: Area<'a>,
@@ -126,16 +128,16 @@ pub(super) struct Product<'a> {
     blocking: Blocking,
 }
 
-impl<'a> Product<'a> {
+impl<'a> Gemm<'a> {
     pub fn new(
-        team: &Team<'_>,
+        workers: &Workers<'_>,
         matrix: Matrix,
         packing: Packing,
         [packed, out]: [Area<'a>; 2],
-        merge: (Merge, f32),
+        epilogue: (Epilogue, f32),
     ) -> Self {
-        let blocking = Blocking::new(team, matrix, packing, packed);
-        Self { merge, matrix, packing, packed, out, blocking }
+        let blocking = Blocking::new(workers, matrix, packing, packed);
+        Self { epilogue, matrix, packing, packed, out, blocking }
     }
 
     /// Tiles are best a multiple of this many weight rows.
@@ -146,12 +148,12 @@ impl<'a> Product<'a> {
     /// All of it, on all cores, as its pages come.
     pub fn run(&self, step: &mut Step<'_, 'a>) -> Result<(), Failure> {
         let Blocking { multiple, weight_rows, .. } = self.blocking;
-        self.matrix.for_each_band(step, |team, band| {
-            let tiles = Tiles::new(band.rows.len())
+        self.matrix.for_each_row_panel(step, |workers, panel| {
+            let tiles = Tiles::new(panel.rows.len())
                 .sized(multiple, weight_rows)
-                .fenced(self.matrix.fence())
-                .in_shares(team.chip().cores);
-            team.run(tiles, &|core, tiles| self.work(core, tiles, band))
+                .with_boundary(self.matrix.tile_boundary())
+                .partitioned(workers.chip().cores);
+            workers.parallel_for(tiles, &|core, tiles| self.work(core, tiles, panel))
         })
     }
 
@@ -159,11 +161,11 @@ impl<'a> Product<'a> {
     pub fn run_alone(
         &self,
         core: &mut Core<'_>,
-        pages: &[Held<'a>],
+        pages: &[HeldPage<'a>],
         rows: Range<usize>,
     ) -> Result<(), OutOfSram> {
-        let most = self.blocking.weight_rows;
-        let tiles = Tiles::of(rows).sized(most, most).fenced(self.matrix.fence());
+        let max = self.blocking.weight_rows;
+        let tiles = Tiles::of(rows).sized(max, max).with_boundary(self.matrix.tile_boundary());
         self.work(core, &tiles, &self.matrix.whole(pages))
     }
 
@@ -171,12 +173,12 @@ impl<'a> Product<'a> {
         &self,
         core: &mut Core<'_>,
         tiles: &Tiles,
-        band: &Band<'_, '_>,
+        panel: &RowPanel<'_, '_>,
     ) -> Result<(), OutOfSram> {
         if core.chip.staged {
-            self.staged(core, tiles, band)
+            self.staged(core, tiles, panel)
         } else {
-            self.direct(core, tiles, band)
+            self.direct(core, tiles, panel)
         }
     }
 
@@ -185,11 +187,16 @@ impl<'a> Product<'a> {
         &self,
         core: &mut Core<'_>,
         tiles: &Tiles,
-        band: &Band<'_, '_>,
+        panel: &RowPanel<'_, '_>,
     ) -> Result<(), OutOfSram> {
         while let Some(rows) = core.claim(tiles) {
             // The kernel prefetches past the tile, into what this core will most likely claim next.
-            self.tile(core, band, &rows, band.tile(&tiles.with_sequel(&rows)).map(Area::borrow))?;
+            self.tile(
+                core,
+                panel,
+                &rows,
+                panel.tile(&tiles.with_lookahead(&rows)).map(Area::borrow),
+            )?;
         }
         Ok(())
     }
@@ -199,14 +206,17 @@ impl<'a> Product<'a> {
         &self,
         core: &mut Core<'c>,
         tiles: &Tiles,
-        band: &Band<'_, '_>,
+        panel: &RowPanel<'_, '_>,
     ) -> Result<(), OutOfSram> {
         let [data_bytes, scale_bytes] = self.matrix.row_bytes();
         let block_bytes = self.blocking.weight_rows * (data_bytes + scale_bytes);
         let mut blocks = Pool::<2>::new(&mut core.stack, block_bytes)?;
         let fetch = |core: &Core<'c>, blocks: &mut Pool<'c, 2>| {
             let start = |rows| {
-                Ok::<(Prefetch<'c>, _), _>((core.prefetch(band.tile(&rows), blocks.take()?), rows))
+                Ok::<(Prefetch<'c>, _), _>((
+                    core.prefetch(panel.tile(&rows), blocks.alloc()?),
+                    rows,
+                ))
             };
             core.claim(tiles).map(start).transpose()
         };
@@ -214,8 +224,8 @@ impl<'a> Product<'a> {
         while let Some((prefetch, rows)) = next {
             next = fetch(core, &mut blocks)?;
             let block = prefetch.wait();
-            self.tile(core, band, &rows, block.split_at(rows.len() * data_bytes).into())?;
-            blocks.give(block);
+            self.tile(core, panel, &rows, block.split_at(rows.len() * data_bytes).into())?;
+            blocks.free(block);
         }
         Ok(())
     }
@@ -223,20 +233,20 @@ impl<'a> Product<'a> {
     fn tile(
         &self,
         core: &mut Core<'_>,
-        band: &Band<'_, '_>,
+        panel: &RowPanel<'_, '_>,
         rows: &Range<usize>,
         [data, scales]: [&[u8]; 2],
     ) -> Result<(), OutOfSram> {
         let (ty, columns) = (self.matrix.ty, self.matrix.columns());
         let weights = WeightTile { ty, rows: rows.len(), columns, data, scales };
-        let out = self.out.columns(band.rows.start + rows.start..band.rows.start + rows.end);
+        let out = self.out.columns(panel.rows.start + rows.start..panel.rows.start + rows.end);
         for first in (0..out.row_count()).step_by(self.blocking.activation_rows) {
             let group = first..out.row_count().min(first + self.blocking.activation_rows);
             let mut core = core.frame();
             let packed = core.read(self.packed.rows(group.clone()))?;
-            let result = core.stack.take(group.len() * rows.len())?;
+            let result = core.stack.alloc(group.len() * rows.len())?;
             core.kernels.matmul(weights, self.packing, packed, result, &mut core.stack.frame());
-            merge(&mut core, out.rows(group), result, self.merge.0, self.merge.1)?;
+            epilogue(&mut core, out.rows(group), result, self.epilogue.0, self.epilogue.1)?;
         }
         Ok(())
     }

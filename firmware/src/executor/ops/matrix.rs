@@ -7,9 +7,9 @@ use forebay_shared::program::{PageId, WeightRecord};
 use forebay_shared::weight::WeightType;
 use heapless::Vec;
 
-use crate::executor::pages::{Held, MAX_HELD, Wanted};
+use crate::executor::pages::{HeldPage, MAX_HELD, PageRequest};
+use crate::executor::parallel_for::Workers;
 use crate::executor::step::Step;
-use crate::executor::team::Team;
 use crate::memory::Area;
 
 /// One matrix of a weight's stack.
@@ -21,11 +21,11 @@ pub(super) struct Matrix {
 }
 
 /// Rows of a matrix whose pages the device holds.
-pub(super) struct Band<'p, 'a> {
+pub(super) struct RowPanel<'p, 'a> {
     /// Within the matrix.
     pub rows: Range<usize>,
     matrix: Matrix,
-    pages: &'p [Held<'a>],
+    pages: &'p [HeldPage<'a>],
 }
 
 impl Matrix {
@@ -44,7 +44,7 @@ impl Matrix {
 
     /// No tile crosses a multiple of this many rows: it lies in one page, and where rows share their
     /// scales it has one row of them.
-    pub fn fence(&self) -> usize {
+    pub fn tile_boundary(&self) -> usize {
         match self.ty.rows_per_scale() {
             1 => self.rows_per_page(),
             shared => shared.min(self.rows_per_page()),
@@ -57,17 +57,17 @@ impl Matrix {
     }
 
     /// All of its pages.
-    pub fn pages(self) -> impl Iterator<Item = Result<Wanted, Failure>> {
+    pub fn pages(self) -> impl Iterator<Item = Result<PageRequest, Failure>> {
         self.pages_of(self.index * self.record.runs()..(self.index + 1) * self.record.runs())
     }
 
     /// The band of all its [`pages`](Self::pages).
-    pub fn whole<'p, 'a>(self, pages: &'p [Held<'a>]) -> Band<'p, 'a> {
-        Band { rows: 0..self.record.rows as usize, matrix: self, pages }
+    pub fn whole<'p, 'a>(self, pages: &'p [HeldPage<'a>]) -> RowPanel<'p, 'a> {
+        RowPanel { rows: 0..self.record.rows as usize, matrix: self, pages }
     }
 
     /// The pages of runs of rows, which count through the whole stack.
-    fn pages_of(self, runs: Range<u32>) -> impl Iterator<Item = Result<Wanted, Failure>> {
+    fn pages_of(self, runs: Range<u32>) -> impl Iterator<Item = Result<PageRequest, Failure>> {
         let record = self.record;
         runs.flat_map(move |at| {
             let (matrix, run) = (at / record.runs(), at % record.runs());
@@ -79,12 +79,12 @@ impl Matrix {
     }
 
     /// Calls `work` for bands that cover the matrix in order, giving each one's pages back after it.
-    pub fn for_each_band<'a>(
+    pub fn for_each_row_panel<'a>(
         self,
         step: &mut Step<'_, 'a>,
-        mut work: impl FnMut(&mut Team<'a>, &Band<'_, 'a>) -> Result<(), Failure>,
+        mut work: impl FnMut(&mut Workers<'a>, &RowPanel<'_, 'a>) -> Result<(), Failure>,
     ) -> Result<(), Failure> {
-        self.for_each_group(1, step, |team, bands| work(team, &bands[0]))
+        self.for_each_group(1, step, |workers, panels| work(workers, &panels[0]))
     }
 
     /// The same for this matrix and those after it, `count` in all. `work` gets bands of as many
@@ -93,38 +93,38 @@ impl Matrix {
         self,
         count: u32,
         step: &mut Step<'_, 'a>,
-        mut work: impl FnMut(&mut Team<'a>, &[Band<'_, 'a>]) -> Result<(), Failure>,
+        mut work: impl FnMut(&mut Workers<'a>, &[RowPanel<'_, 'a>]) -> Result<(), Failure>,
     ) -> Result<(), Failure> {
         let (record, planes) = (self.record, self.record.planes());
         let runs = record.runs();
         let first_row = |run: u32| (run * record.rows_per_page).min(record.rows) as usize;
         let mut left = self.index * runs..(self.index + count) * runs;
         while !left.is_empty() {
-            let held = step.pages.take_run(self.pages_of(left.clone()), planes as usize)?;
-            let (mut bands, mut rest) = (Vec::<_, MAX_HELD>::new(), &held[..]);
+            let held = step.pages.acquire_run(self.pages_of(left.clone()), planes as usize)?;
+            let (mut panels, mut rest) = (Vec::<_, MAX_HELD>::new(), &held[..]);
             while !rest.is_empty() {
                 let (matrix, run) = (Self { index: left.start / runs, ..self }, left.start % runs);
                 let end = runs.min(run + rest.len() as u32 / planes);
                 let pages;
                 (pages, rest) = rest.split_at(((end - run) * planes) as usize);
-                bands.extend([Band { rows: first_row(run)..first_row(end), matrix, pages }]);
+                panels.extend([RowPanel { rows: first_row(run)..first_row(end), matrix, pages }]);
                 left.start += end - run;
             }
-            work(step.team, &bands)?;
+            work(step.workers, &panels)?;
             step.pages.release(&held);
         }
         Ok(())
     }
 }
 
-impl<'a> Band<'_, 'a> {
+impl<'a> RowPanel<'_, 'a> {
     /// The matrix's place in its stack.
     pub fn index(&self) -> usize {
         self.matrix.index as usize
     }
 
     /// The weights and the separate scales of `rows`, which count from the band's first and cross
-    /// no [`fence`](Matrix::fence).
+    /// no [`tile_boundary`](Matrix::tile_boundary).
     pub fn tile(&self, rows: &Range<usize>) -> [Area<'a>; 2] {
         let (per_page, [data_bytes, scale_bytes]) =
             (self.matrix.rows_per_page(), self.matrix.row_bytes());

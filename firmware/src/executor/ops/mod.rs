@@ -2,14 +2,14 @@
 
 mod attention;
 mod convolve;
-mod delta;
+mod delta_net;
+mod epilogue;
 mod exchange;
 mod experts;
 mod heads;
-mod latent;
 mod matmul;
 mod matrix;
-mod merge;
+mod mla;
 mod norm;
 mod recurrent;
 mod rope;
@@ -42,8 +42,8 @@ pub(super) fn run<'a>(
         Op::Convolve(op) => convolve::convolve(step, op, operands),
         Op::Extract(op) => rows::extract(step, op, operands),
         Op::MatMulHeads(op) => heads::multiply(step, op, operands),
-        Op::LatentAttention(op) => latent::attend(step, op, operands),
-        Op::DeltaRule(op) => delta::apply(step, op, operands),
+        Op::LatentAttention(op) => mla::attend(step, op, operands),
+        Op::GatedDeltaNet(op) => delta_net::apply(step, op, operands),
         Op::Exchange(op) => exchange::exchange(step, op, operands),
         Op::Select(op) => rows::select(step, op, operands),
         Op::Route(op) => experts::route(step, op, operands),
@@ -64,7 +64,7 @@ pub(super) fn run<'a>(
         }
         Op::GateGradient(op) => experts::gate_gradient(step, op, operands),
         Op::RouteGradient(op) => experts::route_gradient(step, op, operands),
-        Op::Descend(op) => experts::descend(step, op, operands),
-        Op::Share(op) => experts::share(step, op, operands),
+        Op::SgdStep(op) => experts::sgd_step(step, op, operands),
+        Op::CacheSync(op) => experts::sync_cache(step, op, operands),
     }
 }

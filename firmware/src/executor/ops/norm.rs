@@ -13,7 +13,7 @@ use crate::sram::OutOfSram;
 /// A norm whose pages the device holds.
 pub(super) struct HeldNorm<'a> {
     norm: Norm,
-    gains: Vector<'a>,
+    norm_weight: Vector<'a>,
     bias: Option<Vector<'a>>,
 }
 
@@ -21,31 +21,31 @@ pub(super) struct HeldNorm<'a> {
 pub(super) struct Normalizer<'c> {
     kernels: Kernels,
     epsilon: f32,
-    gains: &'c [f32],
+    norm_weight: &'c [f32],
     bias: Option<&'c mut [f32]>,
 }
 
 impl<'a> HeldNorm<'a> {
-    pub fn take(
+    pub fn acquire(
         step: &mut Step<'_, 'a>,
         operands: &Operands<'_, 'a>,
         norm: Norm,
     ) -> Result<Self, Failure> {
-        let gains = Vector::take(step, operands, norm.weight)?;
-        Ok(Self { norm, gains, bias: Vector::take_if_any(step, operands, norm.bias)? })
+        let norm_weight = Vector::acquire(step, operands, norm.weight)?;
+        Ok(Self { norm, norm_weight, bias: Vector::acquire_optional(step, operands, norm.bias)? })
     }
 
     pub fn decode<'c>(&self, core: &mut Core<'c>) -> Result<Normalizer<'c>, OutOfSram> {
-        let gains = self.gains.decode(core)?;
-        if self.norm.gain_offset != 0.0 {
-            gains.iter_mut().for_each(|gain| *gain += self.norm.gain_offset);
+        let norm_weight = self.norm_weight.decode(core)?;
+        if self.norm.weight_offset != 0.0 {
+            norm_weight.iter_mut().for_each(|gain| *gain += self.norm.weight_offset);
         }
         let bias = self.bias.map(|bias| bias.decode(core)).transpose()?;
-        Ok(Normalizer { kernels: core.kernels, epsilon: self.norm.epsilon, gains, bias })
+        Ok(Normalizer { kernels: core.kernels, epsilon: self.norm.epsilon, norm_weight, bias })
     }
 
     pub fn release(self, step: &mut Step<'_, 'a>) {
-        for vector in [Some(self.gains), self.bias].into_iter().flatten() {
+        for vector in [Some(self.norm_weight), self.bias].into_iter().flatten() {
             step.pages.release(&[vector.page]);
         }
     }
@@ -53,10 +53,10 @@ impl<'a> HeldNorm<'a> {
 
 impl Normalizer<'_> {
     pub fn apply(&self, row: &mut [f32]) {
-        for group in row.chunks_exact_mut(self.gains.len()) {
+        for group in row.chunks_exact_mut(self.norm_weight.len()) {
             match &self.bias {
-                Some(bias) => self.kernels.layer_norm(group, self.gains, bias, self.epsilon),
-                None => self.kernels.rms_norm(group, self.gains, self.epsilon),
+                Some(bias) => self.kernels.layer_norm(group, self.norm_weight, bias, self.epsilon),
+                None => self.kernels.rms_norm(group, self.norm_weight, self.epsilon),
             }
         }
     }
@@ -68,8 +68,8 @@ pub(super) fn normalize<'a>(
     operands: &Operands<'_, 'a>,
 ) -> Result<(), Failure> {
     let values = operands.area(op.values)?;
-    let norm = HeldNorm::take(step, operands, op.norm)?;
-    step.team.run(row_tiles(values), &|core, tiles| {
+    let norm = HeldNorm::acquire(step, operands, op.norm)?;
+    step.workers.parallel_for(row_tiles(values), &|core, tiles| {
         let norm = norm.decode(core)?;
         core.for_each(tiles, |core, row| core.update(values.row(row), |row| norm.apply(row)))
     })?;

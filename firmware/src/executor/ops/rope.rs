@@ -13,12 +13,12 @@ pub(super) fn table<'a>(
     operands: &Operands<'_, 'a>,
 ) -> Result<(), Failure> {
     let all = operands.area(op.out)?;
-    let divisors = Vector::take_if_any(step, operands, op.divisors)?;
+    let divisors = Vector::acquire_optional(step, operands, op.divisors)?;
     for run in step.input.runs() {
         let run = run?;
         let (out, program) = (all.rows(run.rows), &step.program);
-        step.team.run(row_tiles(out), &|core, tiles| {
-            let frequencies = core.stack.take::<f32>(out.width() / 2)?;
+        step.workers.parallel_for(row_tiles(out), &|core, tiles| {
+            let frequencies = core.stack.alloc::<f32>(out.width() / 2)?;
             for (frequency, index) in frequencies.iter_mut().zip(op.frequencies..) {
                 // The check has found the last of them, so none is missing.
                 *frequency = program.constant(index).unwrap_or(f32::NAN);
@@ -51,7 +51,7 @@ pub(super) fn rotate<'a>(
     operands: &Operands<'_, 'a>,
 ) -> Result<(), Failure> {
     let (values, table) = (operands.area(op.values)?, operands.area(op.table)?);
-    step.team.run(row_tiles(values), &|core, tiles| {
+    step.workers.parallel_for(row_tiles(values), &|core, tiles| {
         let kernels = core.kernels;
         core.for_each(tiles, |core, row| {
             let (cosines, sines) = core.read(table.row(row))?.split_at(table.width() / 2);

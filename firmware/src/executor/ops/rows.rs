@@ -4,7 +4,7 @@ use forebay_shared::device::Failure;
 use forebay_shared::program::{Activate, AddBias, Combine, Extract, Function, Lookup, Select};
 use forebay_shared::weight::WeightType;
 
-use super::merge::merge;
+use super::epilogue::epilogue;
 use super::vector::{Vector, decode_row};
 use crate::executor::step::{Operands, Step, member};
 use crate::executor::tiles::Tiles;
@@ -28,12 +28,12 @@ pub(super) fn lookup<'a>(
     let mut done = 0;
     while done < all.row_count() {
         let wanted = (done..all.row_count()).map(|row| member(&set, row as u32));
-        let pages = step.pages.take_run(wanted, 1)?;
+        let pages = step.pages.acquire_run(wanted, 1)?;
         let out = all.rows(done..done + pages.len());
-        step.team.run(row_tiles(out), &|core, tiles| {
+        step.workers.parallel_for(row_tiles(out), &|core, tiles| {
             core.for_each(tiles, |core, row| {
                 let values = decode_row(core, pages[row].area, ty, out.width())?;
-                merge(core, out.row(row), values, op.merge, op.scale)
+                epilogue(core, out.row(row), values, op.epilogue, op.scale)
             })
         })?;
         step.pages.release(&pages);
@@ -48,10 +48,10 @@ pub(super) fn combine<'a>(
     operands: &Operands<'_, 'a>,
 ) -> Result<(), Failure> {
     let (input, out) = (operands.area(op.input)?, operands.area(op.out)?);
-    step.team.run(row_tiles(out), &|core, tiles| {
+    step.workers.parallel_for(row_tiles(out), &|core, tiles| {
         core.for_each(tiles, |core, row| {
             let values = core.load(input.row(row))?;
-            merge(core, out.row(row), values, op.merge, op.scale)
+            epilogue(core, out.row(row), values, op.epilogue, op.scale)
         })
     })
 }
@@ -62,8 +62,8 @@ pub(super) fn add_bias<'a>(
     operands: &Operands<'_, 'a>,
 ) -> Result<(), Failure> {
     let values = operands.area(op.values)?;
-    let bias = Vector::take(step, operands, op.bias)?;
-    step.team.run(row_tiles(values), &|core, tiles| {
+    let bias = Vector::acquire(step, operands, op.bias)?;
+    step.workers.parallel_for(row_tiles(values), &|core, tiles| {
         let (kernels, bias) = (core.kernels, bias.decode(core)?);
         core.for_each(tiles, |core, row| {
             core.update(values.row(row), |row| kernels.add_scaled(row, bias, 1.0))
@@ -84,7 +84,7 @@ pub(super) fn activate<'a>(
         Function::GELU => Activation::GeluTanh,
         _ => Activation::Sigmoid,
     };
-    step.team.run(row_tiles(values), &|core, tiles| {
+    step.workers.parallel_for(row_tiles(values), &|core, tiles| {
         let kernels = core.kernels;
         core.for_each(tiles, |core, row| {
             core.update(values.row(row), |row| kernels.activate(function, row))
@@ -99,7 +99,7 @@ pub(super) fn extract<'a>(
 ) -> Result<(), Failure> {
     let (input, out) = (operands.area(op.input)?, operands.area(op.out)?);
     let [group, part] = [input, out].map(|area| area.width() / op.groups as usize);
-    step.team.run(row_tiles(out), &|core, tiles| {
+    step.workers.parallel_for(row_tiles(out), &|core, tiles| {
         core.for_each(tiles, |core, row| {
             let groups = core.read::<f32>(input.row(row))?.chunks_exact(group);
             core.update(out.row(row), |out: &mut [f32]| {
@@ -119,7 +119,7 @@ pub(super) fn select<'a>(
     let (input, out) = (operands.area(op.input)?, operands.area(op.out)?);
     (0..out.row_count()).try_for_each(|row| {
         let source = input.row(step.input.output(row)?);
-        step.team.run_alone(|core| {
+        step.workers.run_serial(|core| {
             let values: &[u8] = core.read(source)?;
             core.store(out.row(row), values);
             Ok(())

@@ -8,7 +8,7 @@ use core::ops::Range;
 use forebay_shared::device::Failure;
 use forebay_shared::program::MatMulTransposed;
 
-use super::matrix::{Band, Matrix};
+use super::matrix::{Matrix, RowPanel};
 use crate::executor::step::{Operands, Step};
 use crate::executor::tiles::Tiles;
 use crate::executor::worker::Core;
@@ -28,21 +28,21 @@ pub(super) fn multiply<'a>(
     let (input, out) = (operands.area(op.input)?, operands.area(op.out)?);
 
     // Sums, staged weights and staged inputs each take a third of the scratch at most.
-    let values = step.team.scratch_bytes().saturating_sub(3 * ALIGN) / 3 / 4;
-    let share = out.width().div_ceil(step.team.chip().cores).next_multiple_of(COLUMN_MULTIPLE);
+    let values = step.workers.scratch_bytes().saturating_sub(3 * ALIGN) / 3 / 4;
+    let share = out.width().div_ceil(step.workers.chip().cores).next_multiple_of(COLUMN_MULTIPLE);
     let n = share.min(values / out.row_count().min(values.isqrt()).max(1)).max(1);
     let m = (values / n).clamp(1, out.row_count());
-    let k = if step.team.chip().staged { (values / n.max(m)).max(1) } else { usize::MAX };
-    let product = Product { matrix, input, out, most: Shape { m, n, k } };
+    let k = if step.workers.chip().staged { (values / n.max(m)).max(1) } else { usize::MAX };
+    let gemm = TransposedGemm { matrix, input, out, max: Shape { m, n, k } };
 
-    matrix.for_each_band(step, |team, band| {
+    matrix.for_each_row_panel(step, |workers, panel| {
         // Wide tiles, because the prefetcher follows long runs of each stored row best.
         let width = if n > COLUMN_MULTIPLE { n / COLUMN_MULTIPLE * COLUMN_MULTIPLE } else { n };
-        team.run(Tiles::new(out.width()).sized(width, width), &|core, tiles| {
+        workers.parallel_for(Tiles::new(out.width()).sized(width, width), &|core, tiles| {
             while let Some(columns) = core.claim(tiles) {
                 for first in (0..out.row_count()).step_by(m) {
                     let rows = first..out.row_count().min(first + m);
-                    product.block(&mut core.frame(), band, rows, columns.clone())?;
+                    gemm.block(&mut core.frame(), panel, rows, columns.clone())?;
                 }
             }
             Ok(())
@@ -50,19 +50,19 @@ pub(super) fn multiply<'a>(
     })
 }
 
-struct Product<'a> {
+struct TransposedGemm<'a> {
     matrix: Matrix,
     input: Area<'a>,
     out: Area<'a>,
-    most: Shape,
+    max: Shape,
 }
 
-impl Product<'_> {
+impl TransposedGemm<'_> {
     /// Adds a band's terms to one block of sums.
     fn block(
         &self,
         core: &mut Core<'_>,
-        band: &Band<'_, '_>,
+        panel: &RowPanel<'_, '_>,
         rows: Range<usize>,
         columns: Range<usize>,
     ) -> Result<(), OutOfSram> {
@@ -70,15 +70,15 @@ impl Product<'_> {
         let (input, out) =
             (self.input.rows(rows.clone()), self.out.rows(rows).columns(columns.clone()));
         let sums = core.load::<f32>(out)?;
-        if band.rows.start == 0 {
+        if panel.rows.start == 0 {
             sums.fill(0.0);
         }
         let mut first = 0;
-        while first < band.rows.len() {
-            let k = self.most.k.min(per_page - first % per_page).min(band.rows.len() - first);
-            let [stored, _] = band.tile(&(first..first + k));
+        while first < panel.rows.len() {
+            let k = self.max.k.min(per_page - first % per_page).min(panel.rows.len() - first);
+            let [stored, _] = panel.tile(&(first..first + k));
             let stored = stored.in_rows_of(self.matrix.row_bytes()[0]);
-            let terms = band.rows.start + first..band.rows.start + first + k;
+            let terms = panel.rows.start + first..panel.rows.start + first + k;
 
             let mut core = core.frame();
             let (w, w_stride) = core.read_strided(

@@ -6,7 +6,7 @@ use forebay_shared::device::Failure;
 use forebay_shared::program::WeightId;
 use forebay_shared::weight::WeightType;
 
-use crate::executor::pages::Held;
+use crate::executor::pages::HeldPage;
 use crate::executor::step::{Operands, Step};
 use crate::executor::worker::Core;
 use crate::kernels::WeightTile;
@@ -15,30 +15,30 @@ use crate::sram::OutOfSram;
 
 #[derive(Clone, Copy)]
 pub(super) struct Vector<'a> {
-    pub page: Held<'a>,
+    pub page: HeldPage<'a>,
     ty: WeightType,
     width: usize,
 }
 
 impl<'a> Vector<'a> {
-    pub fn take(
+    pub fn acquire(
         step: &mut Step<'_, 'a>,
         operands: &Operands<'_, 'a>,
         id: WeightId,
     ) -> Result<Self, Failure> {
         let (record, ty) = operands.weight(id)?;
         let width = record.columns as usize;
-        let page = step.pages.take((record.first_page, ty.row_bytes(width) as u64))?;
+        let page = step.pages.acquire((record.first_page, ty.row_bytes(width) as u64))?;
         Ok(Self { page, ty, width })
     }
 
-    /// As [`take`](Self::take), for an id that may be absent.
-    pub fn take_if_any(
+    /// As [`take`](Self::acquire), for an id that may be absent.
+    pub fn acquire_optional(
         step: &mut Step<'_, 'a>,
         operands: &Operands<'_, 'a>,
         id: WeightId,
     ) -> Result<Option<Self>, Failure> {
-        id.get().map(|id| Self::take(step, operands, id)).transpose()
+        id.get().map(|id| Self::acquire(step, operands, id)).transpose()
     }
 
     pub fn decode<'c>(&self, core: &mut Core<'c>) -> Result<&'c mut [f32], OutOfSram> {
@@ -63,7 +63,7 @@ pub(super) fn decode_row<'c>(
     ty: WeightType,
     columns: usize,
 ) -> Result<&'c mut [f32], OutOfSram> {
-    let values = core.stack.take(columns)?;
+    let values = core.stack.alloc(columns)?;
     let mut frame = core.frame();
     let data = frame.read(stored)?;
     frame.kernels.decode(WeightTile { ty, rows: 1, columns, data, scales: &[] }, values);

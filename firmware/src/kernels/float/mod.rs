@@ -1,7 +1,7 @@
 //! Products with F32, F16, BF16 and FP8 weights, accumulated in FP32.
 //!
 //! **Order of summation** for weights stored `[N, K]`. A row is a sequence of *cells*: single
-//! weights, or pairs where the CPU multiplies BF16 pairs. It is cut into *segments* of [`STEPS`]
+//! weights, or pairs where the CPU multiplies BF16 pairs. It is cut into *segments* of [`SEGMENT_VECTORS`]
 //! vectors. In a segment, *chain* `c` starts from zero and takes in cell `c` of each vector in turn.
 //! The output starts from zero and adds the chains in order, segment after segment.
 //!
@@ -10,18 +10,18 @@
 
 mod dots;
 mod element;
+mod mul_add;
 mod pack;
 mod panels;
-mod product;
 mod transposed;
 
 use element::Scales;
 pub(super) use element::{Bf16, Element, F16, F32, Fp8, with_element};
-pub(super) use pack::{Order, pack};
-pub(super) use panels::{MOST_PANELS, panel_bytes, panel_rows};
+use mul_add::MulAdd;
 #[cfg(target_arch = "x86_64")]
-pub(super) use product::Pairs;
-use product::Product;
+pub(super) use mul_add::Pairs;
+pub(super) use pack::{Order, pack};
+pub(super) use panels::{MAX_PANELS, panel_bytes, panel_rows};
 pub(super) use transposed::Rows;
 pub use transposed::Shape;
 
@@ -32,10 +32,10 @@ use crate::sram::Stack;
 
 /// Terms in a whole chain. Fewer would spend more time adding up chains; more would need more
 /// scratch for a panel.
-const STEPS: usize = 64;
+const SEGMENT_VECTORS: usize = 64;
 
 /// Room for a segment of activations on any instruction set.
-type Segment = [f32; STEPS * MAX_LANES];
+type Segment = [f32; SEGMENT_VECTORS * MAX_LANES];
 
 /// Rows of weights, or one segment of each.
 #[derive(Clone, Copy)]
@@ -51,18 +51,18 @@ struct Weights<'a> {
 
 impl Weights<'_> {
     /// The segment that starts at `cell`.
-    fn segment<S: Words, P: Product<S>>(self, cell: usize) -> Self {
-        let width = (self.width - cell * P::BYTES).min(STEPS * S::LANES * P::BYTES);
+    fn segment<S: Words, P: MulAdd<S>>(self, element: usize) -> Self {
+        let width = (self.width - element * P::BYTES).min(SEGMENT_VECTORS * S::LANES * P::BYTES);
         Self {
-            bytes: &self.bytes[cell * P::BYTES..],
+            bytes: &self.bytes[element * P::BYTES..],
             width,
-            scales: self.scales.skip(cell),
+            scales: self.scales.skip(element),
             ..self
         }
     }
 
     /// Vectors in a row, counting a ragged last one.
-    fn steps<S: Words, P: Product<S>>(self) -> usize {
+    fn depth<S: Words, P: MulAdd<S>>(self) -> usize {
         self.width.div_ceil(S::LANES * P::BYTES)
     }
 }
@@ -70,7 +70,7 @@ impl Weights<'_> {
 /// Rows of packed activations.
 #[derive(Clone, Copy)]
 pub(super) struct Activations<'a> {
-    pub cells: &'a [f32],
+    pub elements: &'a [f32],
     pub rows: usize,
     /// Cells from one row to the next.
     pub stride: usize,
@@ -78,9 +78,9 @@ pub(super) struct Activations<'a> {
 }
 
 /// The product of every row of `x` with every row of `w`.
-pub(super) fn multiply<S: Words, P: Product<S>>(
+pub(super) fn multiply<S: Words, P: MulAdd<S>>(
     s: S,
-    product: P,
+    mul_add: P,
     w: WeightTile,
     x: Activations,
     out: &mut [f32],
@@ -88,10 +88,10 @@ pub(super) fn multiply<S: Words, P: Product<S>>(
 ) {
     let width = w.ty.row_bytes(w.columns);
     let w = Weights { bytes: w.data, rows: w.rows, stride: width, width, scales: Scales::of(w) };
-    if COMPACT || x.order == Order::Steps {
-        dots::multiply(s, product, w, x, out);
+    if COMPACT || x.order == Order::ByVector {
+        dots::multiply(s, mul_add, w, x, out);
     } else {
-        panels::multiply(s, product, w, x, out, scratch);
+        panels::multiply(s, mul_add, w, x, out, scratch);
     }
 }
 
@@ -109,7 +109,7 @@ pub(super) fn decode<S: Simd, E: Element>(s: S, w: WeightTile, out: &mut [f32]) 
 /// The scalar product: one chain for each output.
 pub(super) fn reference<E: Element>(w: WeightTile, x: Activations, out: &mut [f32]) {
     for (n, row) in w.data.chunks_exact(w.columns * E::BYTES).take(w.rows).enumerate() {
-        for (m, x) in x.cells.chunks_exact(x.stride).enumerate() {
+        for (m, x) in x.elements.chunks_exact(x.stride).enumerate() {
             let weights = row.chunks_exact(E::BYTES).enumerate().map(|(column, bytes)| {
                 Scales::of(w).apply::<_, E>(Scalar, column, E::load_some(Scalar, bytes))
             });

@@ -1,27 +1,27 @@
 //! The layouts of packed floating-point activations.
 
-use super::{STEPS, Segment};
-use crate::kernels::simd::{Strip, Words, enter};
+use super::{SEGMENT_VECTORS, Segment};
+use crate::kernels::simd::{LaneRows, Words, enter};
 
 /// The order of the cells in each segment, which is padded with zeros to whole vectors.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Order {
     /// As they come: step after step.
-    Steps,
+    ByVector,
     /// Chain after chain.
-    Chains,
+    ByAccumulator,
 }
 
 /// Packs `row` into `out`, rounded to BF16 and two to a cell if `pairs`.
 pub fn pack<S: Words>(s: S, order: Order, pairs: bool, row: &[f32], out: &mut [f32]) {
-    let cells = STEPS * S::LANES;
+    let elements = SEGMENT_VECTORS * S::LANES;
     if !pairs {
-        return row.chunks(cells).zip(out.chunks_mut(cells)).for_each(|(row, out)| {
+        return row.chunks(elements).zip(out.chunks_mut(elements)).for_each(|(row, out)| {
             pack_segment(s, order, row, out);
         });
     }
     let mut rounded: Segment = [0.0; _];
-    for (row, out) in row.chunks(2 * cells).zip(out.chunks_mut(cells)) {
+    for (row, out) in row.chunks(2 * elements).zip(out.chunks_mut(elements)) {
         let rounded = &mut rounded[..row.len().div_ceil(2)];
         let halves: &mut [u16] = bytemuck::cast_slice_mut(rounded);
         halves[row.len()..].fill(0);
@@ -42,36 +42,37 @@ fn nearest_bf16(x: f32) -> u16 {
     ((bits + 0x7fff + (bits >> 16 & 1)) >> 16) as u16
 }
 
-fn pack_segment<S: Words>(s: S, order: Order, cells: &[f32], out: &mut [f32]) {
-    let steps = cells.len().div_ceil(S::LANES);
-    let out = &mut out[..steps * S::LANES];
-    if order == Order::Steps {
-        out[..cells.len()].copy_from_slice(cells);
-        return out[cells.len()..].fill(0.0);
+fn pack_segment<S: Words>(s: S, order: Order, elements: &[f32], out: &mut [f32]) {
+    let depth = elements.len().div_ceil(S::LANES);
+    let out = &mut out[..depth * S::LANES];
+    if order == Order::ByVector {
+        out[..elements.len()].copy_from_slice(elements);
+        return out[elements.len()..].fill(0.0);
     }
     // The vector part takes `LANES` steps at a time, and lets the last group overlap its neighbour.
-    let whole = Some(cells.len() / S::LANES).filter(|&whole| whole >= S::LANES).unwrap_or(0);
+    let whole = Some(elements.len() / S::LANES).filter(|&whole| whole >= S::LANES).unwrap_or(0);
     enter!(s, {
         for first in (0..whole).step_by(S::LANES) {
             let first = first.min(whole - S::LANES);
-            let bytes = bytemuck::cast_slice(&cells[first * S::LANES..]);
-            let strip = Strip::new(bytes, 4 * S::LANES, S::LANES, 4 * S::LANES);
-            for chain in (0..S::LANES).step_by(4) {
-                for (i, words) in strip.read(s, 4 * chain).into_iter().enumerate() {
-                    s.store(&mut out[(chain + i) * steps + first..], s.as_floats(words));
+            let bytes = bytemuck::cast_slice(&elements[first * S::LANES..]);
+            let strip = LaneRows::new(bytes, 4 * S::LANES, S::LANES, 4 * S::LANES);
+            for accumulator in (0..S::LANES).step_by(4) {
+                for (i, words) in strip.read(s, 4 * accumulator).into_iter().enumerate() {
+                    s.store(&mut out[(accumulator + i) * depth + first..], s.as_floats(words));
                 }
             }
         }
     });
-    for cell in whole * S::LANES..out.len() {
-        out[cell % S::LANES * steps + cell / S::LANES] = cells.get(cell).copied().unwrap_or(0.0);
+    for element in whole * S::LANES..out.len() {
+        out[element % S::LANES * depth + element / S::LANES] =
+            elements.get(element).copied().unwrap_or(0.0);
     }
 }
 
-/// Puts one whole segment back from [`Order::Chains`] into [`Order::Steps`].
-pub fn restore_steps<S: Words>(chains: &[f32], out: &mut Segment) {
-    let steps = chains.len() / S::LANES;
-    for (cell, out) in out[..chains.len()].iter_mut().enumerate() {
-        *out = chains[cell % S::LANES * steps + cell / S::LANES];
+/// Puts one whole segment back from [`Order::ByAccumulator`] into [`Order::ByVector`].
+pub fn restore_vector_order<S: Words>(accumulators: &[f32], out: &mut Segment) {
+    let depth = accumulators.len() / S::LANES;
+    for (element, out) in out[..accumulators.len()].iter_mut().enumerate() {
+        *out = accumulators[element % S::LANES * depth + element / S::LANES];
     }
 }

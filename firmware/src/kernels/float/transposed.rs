@@ -172,15 +172,15 @@ impl Operands<'_> {
                     sums[r][c] = s.read(acc.add(r * n + c * S::LANES));
                 });
             });
-            for step in 0..k {
-                let w = bytes.as_ptr().add(step * stride + column * E::BYTES);
+            for k_index in 0..k {
+                let w = bytes.as_ptr().add(k_index * stride + column * E::BYTES);
                 s.stream(w.wrapping_add(ahead), (C * S::LANES * E::BYTES).div_ceil(LINE_BYTES));
                 let [mut weights] = zeros::<S, 1, C>(s);
                 across!(c in C {
                     weights[c] = E::read(s, w.add(c * S::LANES * E::BYTES));
                 });
                 across!(r in R {
-                    let x = s.splat(*x.add(r * x_stride + step));
+                    let x = s.splat(*x.add(r * x_stride + k_index));
                     across!(c in C {
                         sums[r][c] = s.settle(s.mul_add(x, weights[c], sums[r][c]));
                     });
@@ -203,8 +203,9 @@ impl Operands<'_> {
             for row in 0..m {
                 let acc = &mut acc[row * n..][column..n];
                 let mut sum = s.load_some(acc);
-                for (step, &x) in self.x[row * self.x_stride..][..k].iter().enumerate() {
-                    let w = &self.w.bytes[step * self.w.stride..][column * E::BYTES..n * E::BYTES];
+                for (k_index, &x) in self.x[row * self.x_stride..][..k].iter().enumerate() {
+                    let w =
+                        &self.w.bytes[k_index * self.w.stride..][column * E::BYTES..n * E::BYTES];
                     sum = s.mul_add(s.splat(x), E::load_some(s, w), sum);
                 }
                 s.store_some(acc, sum);

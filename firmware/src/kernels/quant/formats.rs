@@ -5,7 +5,7 @@
 
 use super::panel::{LEVELS, Sink};
 use super::{E2M1_DOUBLED, IQ4_LEVELS};
-use crate::kernels::simd::{ByteDot, Strip};
+use crate::kernels::simd::{ByteDot, LaneRows};
 
 /// The offset of unpacked MXFP4 levels.
 pub const MXFP4_OFFSET: u8 = 16;
@@ -35,26 +35,26 @@ macro_rules! unrolled {
 }
 
 #[inline(always)]
-pub fn q8_0<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
+pub fn q8_0<S: ByteDot>(s: S, block: LaneRows, sink: &mut impl Sink<S>) {
     let bytes = block.read_eight(s, 2);
     let levels = vectors!(LEVELS, |i| s.xor(bytes[i], each_byte(s, S::WIDE_OFFSET)));
     sink.take(s, 0, levels, [s.low_f16(block.read(s, 0)[0])]);
 }
 
 #[inline(always)]
-pub fn q4_0<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
+pub fn q4_0<S: ByteDot>(s: S, block: LaneRows, sink: &mut impl Sink<S>) {
     let scale = s.low_f16(block.read(s, 0)[0]);
     sink.take(s, 0, nibbles(s, block, 2), [scale]);
 }
 
 #[inline(always)]
-pub fn q4_1<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
+pub fn q4_1<S: ByteDot>(s: S, block: LaneRows, sink: &mut impl Sink<S>) {
     let factors = f16_pair(s, block.read(s, 0)[0]);
     sink.take(s, 0, nibbles(s, block, 4), factors);
 }
 
 #[inline(always)]
-pub fn q5_0<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
+pub fn q5_0<S: ByteDot>(s: S, block: LaneRows, sink: &mut impl Sink<S>) {
     let [first, second, ..] = block.read(s, 0);
     let top_bits = s.or(s.shift_right(first, 16), s.shift_left(second, 16));
     let levels = five_bits(s, nibbles(s, block, 6), top_bits);
@@ -62,27 +62,27 @@ pub fn q5_0<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
 }
 
 #[inline(always)]
-pub fn q5_1<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
+pub fn q5_1<S: ByteDot>(s: S, block: LaneRows, sink: &mut impl Sink<S>) {
     let [factors, top_bits, ..] = block.read(s, 0);
     let levels = five_bits(s, nibbles(s, block, 8), top_bits);
     sink.take(s, 0, levels, f16_pair(s, factors));
 }
 
 #[inline(always)]
-pub fn iq4_nl<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
+pub fn iq4_nl<S: ByteDot>(s: S, block: LaneRows, sink: &mut impl Sink<S>) {
     let levels = translate(s, nibbles(s, block, 2), IQ4_LEVELS, S::WIDE_OFFSET);
     sink.take(s, 0, levels, [s.low_f16(block.read(s, 0)[0])]);
 }
 
 #[inline(always)]
-pub fn mxfp4<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
+pub fn mxfp4<S: ByteDot>(s: S, block: LaneRows, sink: &mut impl Sink<S>) {
     let levels = translate(s, nibbles(s, block, 1), E2M1_DOUBLED, MXFP4_OFFSET);
     sink.take(s, 0, levels, [halved_e8m0(s, block.read(s, 0)[0])]);
 }
 
 /// `exponents` has the block's scale in the low byte of each lane.
 #[inline(always)]
-pub fn mxfp4_split<S: ByteDot>(s: S, block: Strip, exponents: S::I, sink: &mut impl Sink<S>) {
+pub fn mxfp4_split<S: ByteDot>(s: S, block: LaneRows, exponents: S::I, sink: &mut impl Sink<S>) {
     let words = block.read(s, 0);
     let indices = vectors!(LEVELS, |i| {
         let doubled = pick_bytes(s, words[i / 2], [[0, 0, 1, 1], [2, 2, 3, 3]][i % 2]);
@@ -94,7 +94,7 @@ pub fn mxfp4_split<S: ByteDot>(s: S, block: Strip, exponents: S::I, sink: &mut i
 }
 
 #[inline(always)]
-pub fn q2_k<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
+pub fn q2_k<S: ByteDot>(s: S, block: LaneRows, sink: &mut impl Sink<S>) {
     let groups = block.read(s, 0);
     let [scale, minimum] = f16_pair(s, block.read(s, 68)[3]);
     let minimum = s.mul(minimum, s.splat(-1.0));
@@ -116,7 +116,7 @@ pub fn q2_k<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
 }
 
 #[inline(always)]
-pub fn q3_k<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
+pub fn q3_k<S: ByteDot>(s: S, block: LaneRows, sink: &mut impl Sink<S>) {
     let top = block.read_eight(s, 0);
     let scale = f16_pair(s, block.read(s, 94)[3])[1];
     let packed = block.read(s, 92);
@@ -138,19 +138,19 @@ pub fn q3_k<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
 }
 
 #[inline(always)]
-pub fn q4_k<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
+pub fn q4_k<S: ByteDot>(s: S, block: LaneRows, sink: &mut impl Sink<S>) {
     q4_or_q5_k(s, block, None, 16, sink);
 }
 
 #[inline(always)]
-pub fn q5_k<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
+pub fn q5_k<S: ByteDot>(s: S, block: LaneRows, sink: &mut impl Sink<S>) {
     q4_or_q5_k(s, block, Some(block.read_eight(s, 16)), 48, sink);
 }
 
 #[inline(always)]
 fn q4_or_q5_k<S: ByteDot>(
     s: S,
-    block: Strip,
+    block: LaneRows,
     top: Option<[S::I; LEVELS]>,
     planes_at: usize,
     sink: &mut impl Sink<S>,
@@ -183,7 +183,7 @@ fn q4_or_q5_k<S: ByteDot>(
 }
 
 #[inline(always)]
-pub fn q6_k<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
+pub fn q6_k<S: ByteDot>(s: S, block: LaneRows, sink: &mut impl Sink<S>) {
     let scale = f16_pair(s, block.read(s, 194)[3])[1];
     let signed = block.read(s, 192);
     let groups = vectors!(4, |i| s.xor(signed[i], each_byte(s, 128)));
@@ -202,7 +202,7 @@ pub fn q6_k<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
 }
 
 #[inline(always)]
-pub fn iq4_xs<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
+pub fn iq4_xs<S: ByteDot>(s: S, block: LaneRows, sink: &mut impl Sink<S>) {
     let [first, low_bits, ..] = block.read(s, 0);
     let scale = s.low_f16(first);
     for run in 0..8 {
@@ -215,7 +215,7 @@ pub fn iq4_xs<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
 
 /// The low nibbles of the 16 bytes at `at`, and then their high nibbles.
 #[inline(always)]
-fn nibbles<S: ByteDot>(s: S, block: Strip, at: usize) -> [S::I; LEVELS] {
+fn nibbles<S: ByteDot>(s: S, block: LaneRows, at: usize) -> [S::I; LEVELS] {
     let words = block.read(s, at);
     vectors!(LEVELS, |i| fields(s, words[i % 4], 4 * (i / 4), 4, 0))
 }

@@ -4,13 +4,13 @@
 use super::codebooks::{Codebook, IQ1, IQ2_S, IQ2_XS, IQ2_XXS, IQ3_S, IQ3_XXS};
 use super::formats::{each_byte, fields, pick_bytes, unsigned, vectors};
 use super::panel::{LEVELS, Sink};
-use crate::kernels::simd::{ByteDot, Strip};
+use crate::kernels::simd::{ByteDot, LaneRows};
 
 /// The offset of unpacked IQ1_S and IQ1_M levels.
 pub const IQ1_OFFSET: u8 = 16;
 
 #[inline(always)]
-pub fn iq1_s<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
+pub fn iq1_s<S: ByteDot>(s: S, block: LaneRows, sink: &mut impl Sink<S>) {
     let scale = s.mul(s.low_f16(block.read(s, 0)[0]), s.splat(0.125));
     let (low, rest) = (block.read_eight(s, 2), block.read(s, 34));
     for run in 0..8 {
@@ -23,7 +23,7 @@ pub fn iq1_s<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
 }
 
 #[inline(always)]
-pub fn iq1_m<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
+pub fn iq1_m<S: ByteDot>(s: S, block: LaneRows, sink: &mut impl Sink<S>) {
     let (low, rest) = (block.read_eight(s, 0), block.read(s, 32));
     let [.., early, late] = block.read(s, 40);
     // The block's scale is the top nibbles of the four halves that hold the groups' scales.
@@ -44,7 +44,7 @@ pub fn iq1_m<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
 }
 
 #[inline(always)]
-pub fn iq2_xxs<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
+pub fn iq2_xxs<S: ByteDot>(s: S, block: LaneRows, sink: &mut impl Sink<S>) {
     let scale = s.mul(s.low_f16(block.read(s, 0)[0]), s.splat(0.125));
     for pair in 0..4 {
         let words = block.read(s, 2 + 16 * pair);
@@ -58,7 +58,7 @@ pub fn iq2_xxs<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
 }
 
 #[inline(always)]
-pub fn iq2_xs<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
+pub fn iq2_xs<S: ByteDot>(s: S, block: LaneRows, sink: &mut impl Sink<S>) {
     let scale = s.mul(s.low_f16(block.read(s, 0)[0]), s.splat(0.125));
     let groups = block.read(s, 58);
     for pair in 0..4 {
@@ -75,7 +75,7 @@ pub fn iq2_xs<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
 }
 
 #[inline(always)]
-pub fn iq2_s<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
+pub fn iq2_s<S: ByteDot>(s: S, block: LaneRows, sink: &mut impl Sink<S>) {
     let scale = s.mul(s.low_f16(block.read(s, 0)[0]), s.splat(0.125));
     let (low, signs, rest) = (block.read_eight(s, 2), block.read_eight(s, 34), block.read(s, 66));
     for run in 0..8 {
@@ -87,7 +87,7 @@ pub fn iq2_s<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
 }
 
 #[inline(always)]
-pub fn iq3_xxs<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
+pub fn iq3_xxs<S: ByteDot>(s: S, block: LaneRows, sink: &mut impl Sink<S>) {
     let scale = s.mul(s.low_f16(block.read(s, 0)[0]), s.splat(0.25));
     let rest = block.read_eight(s, 66);
     for pair in 0..4 {
@@ -102,7 +102,7 @@ pub fn iq3_xxs<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
 }
 
 #[inline(always)]
-pub fn iq3_s<S: ByteDot>(s: S, block: Strip, sink: &mut impl Sink<S>) {
+pub fn iq3_s<S: ByteDot>(s: S, block: LaneRows, sink: &mut impl Sink<S>) {
     let scale = s.low_f16(block.read(s, 0)[0]);
     let (high, signs, groups) = (block.read(s, 66), block.read_eight(s, 74), block.read(s, 94)[3]);
     for pair in 0..4 {

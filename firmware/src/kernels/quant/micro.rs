@@ -7,7 +7,7 @@ use super::panel::{LEVELS, Layout, MINIMUM, OFFSET, WIDE};
 use crate::kernels::simd::{ByteDot, enter};
 
 /// The same runs of some weight rows and of all rows of activations.
-pub struct Pass<'a, S: ByteDot> {
+pub struct MicroGemm<'a, S: ByteDot> {
     /// One panel after another, for `LANES` weight rows each.
     pub panels: &'a [S::I],
     pub weight_rows: usize,
@@ -24,16 +24,16 @@ pub struct Pass<'a, S: ByteDot> {
 
 impl<const KIND: u8, const GROUPS: usize> Layout<KIND, GROUPS> {
     /// Adds the products of a pass to `out`.
-    pub fn multiply<S: ByteDot>(s: S, pass: &Pass<S>, out: &mut [f32]) {
+    pub fn multiply<S: ByteDot>(s: S, gemm: &MicroGemm<S>, out: &mut [f32]) {
         enter!(s, {
-            for first in (0..pass.x_rows).step_by(4) {
+            for first in (0..gemm.x_rows).step_by(4) {
                 let mut row = 0;
-                while S::REGISTERS >= 32 && row + S::LANES < pass.weight_rows {
-                    Self::block::<S, 4, 2>(s, pass, first, row, out);
+                while S::REGISTERS >= 32 && row + S::LANES < gemm.weight_rows {
+                    Self::block::<S, 4, 2>(s, gemm, first, row, out);
                     row += 2 * S::LANES;
                 }
-                while row < pass.weight_rows {
-                    Self::block::<S, 4, 1>(s, pass, first, row, out);
+                while row < gemm.weight_rows {
+                    Self::block::<S, 4, 1>(s, gemm, first, row, out);
                     row += S::LANES;
                 }
             }
@@ -44,23 +44,23 @@ impl<const KIND: u8, const GROUPS: usize> Layout<KIND, GROUPS> {
     #[inline(always)]
     fn block<S: ByteDot, const M: usize, const N: usize>(
         s: S,
-        pass: &Pass<S>,
+        gemm: &MicroGemm<S>,
         first: usize,
         row: usize,
         out: &mut [f32],
     ) {
-        let Pass { runs, weight_rows, out_stride, .. } = *pass;
+        let MicroGemm { runs, weight_rows, out_stride, .. } = *gemm;
         // The last block repeats its last row, and writes the same results again.
-        let m: [usize; M] = from_fn(|i| (first + i).min(pass.x_rows - 1));
-        let x = m.map(|m| &pass.x[m * pass.x_stride..][..runs]);
+        let m: [usize; M] = from_fn(|i| (first + i).min(gemm.x_rows - 1));
+        let x = m.map(|m| &gemm.x[m * gemm.x_stride..][..runs]);
         let length = runs * Self::VECTORS;
-        let panels: [_; N] = from_fn(|j| &pass.panels[(row / S::LANES + j) * length..][..length]);
+        let panels: [_; N] = from_fn(|j| &gemm.panels[(row / S::LANES + j) * length..][..length]);
         let outputs = |i: usize, j: usize| {
             m[i] * out_stride + row + j * S::LANES..m[i] * out_stride + weight_rows
         };
 
         let mut sums = [[s.splat(0.0); N]; M];
-        if !pass.fresh {
+        if !gemm.fresh {
             for i in 0..M {
                 for j in 0..N {
                     sums[i][j] = s.load_some(&out[outputs(i, j)]);
@@ -69,7 +69,7 @@ impl<const KIND: u8, const GROUPS: usize> Layout<KIND, GROUPS> {
         }
         // The blocks of one row of activations share out the fetching of the next rows.
         let upcoming =
-            pass.x.as_ptr().wrapping_add((first + M + row / (N * S::LANES) % M) * pass.x_stride);
+            gemm.x.as_ptr().wrapping_add((first + M + row / (N * S::LANES) % M) * gemm.x_stride);
         for run in 0..runs {
             s.prefetch(upcoming.wrapping_add(run).cast());
             // SAFETY: the rows and the panels were cut to `runs` runs above.
@@ -78,7 +78,7 @@ impl<const KIND: u8, const GROUPS: usize> Layout<KIND, GROUPS> {
                 (x.map(|x| x.get_unchecked(run)), panels.map(|w| w.get_unchecked(vectors.clone())))
             };
             for group in 0..GROUPS {
-                Self::add_group(s, w, x, group, pass.offset_bits, &mut sums);
+                Self::add_group(s, w, x, group, gemm.offset_bits, &mut sums);
             }
         }
         for i in 0..M {

@@ -11,7 +11,7 @@ use crate::kernels::simd::ByteDot;
 pub const LEVELS: usize = RUN / 4;
 
 /// The most vectors in a run.
-pub const MOST_VECTORS: usize = LEVELS + 4;
+pub const MAX_VECTORS: usize = LEVELS + 4;
 
 /// Levels of 8 bits, plus [`ByteDot::WIDE_OFFSET`].
 pub const WIDE: u8 = 0;
@@ -33,9 +33,9 @@ impl<const KIND: u8, const GROUPS: usize> Layout<KIND, GROUPS> {
         s: S,
         levels: [S::I; LEVELS],
         factors: [S::F; FACTORS],
-    ) -> [S::I; MOST_VECTORS] {
+    ) -> [S::I; MAX_VECTORS] {
         const { assert!(LEVELS + FACTORS == Self::VECTORS) };
-        let mut run = [s.word(0); MOST_VECTORS];
+        let mut run = [s.word(0); MAX_VECTORS];
         run[..LEVELS].copy_from_slice(&levels);
         for i in 0..FACTORS {
             run[LEVELS + i] = s.as_words(factors[i]);

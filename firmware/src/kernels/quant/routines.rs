@@ -6,28 +6,28 @@ use super::RUN;
 use super::activations::ActivationRun;
 use super::formats::*;
 use super::low_bit::*;
-use super::micro::Pass;
+use super::micro::MicroGemm;
 use super::panel::{LEVELS, Layout, MINIMUM, OFFSET, Sink, WIDE};
 use crate::kernels::lookahead::Lookahead;
-use crate::kernels::simd::{ByteDot, Strip, enter};
+use crate::kernels::simd::{ByteDot, LaneRows, enter};
 
 /// The same blocks of `LANES` rows.
 #[derive(Clone, Copy)]
-pub struct Piece<'a> {
-    pub blocks: Strip<'a>,
+pub struct BlockTile<'a> {
+    pub blocks: LaneRows<'a>,
     pub runs: usize,
     /// The blocks' separate scales, if their type has them, with 15 more bytes after each row.
-    pub scales: Strip<'a>,
+    pub scales: LaneRows<'a>,
     pub lookahead: Lookahead,
 }
 
 /// The code for one weight type.
 pub struct Routines<S: ByteDot> {
     /// Writes a piece to a panel.
-    pub unpack: fn(S, &Piece, &mut [S::I]),
-    pub multiply: fn(S, &Pass<S>, &mut [f32]),
+    pub unpack: fn(S, &BlockTile, &mut [S::I]),
+    pub multiply: fn(S, &MicroGemm<S>, &mut [f32]),
     /// Adds the products of a piece with one row of activations to a sum for each lane.
-    pub dot: fn(S, &Piece, &[ActivationRun], &mut [f32]),
+    pub dot: fn(S, &BlockTile, &[ActivationRun], &mut [f32]),
     /// Vectors in an unpacked run.
     pub vectors: usize,
     pub offset_bits: usize,
@@ -41,31 +41,31 @@ macro_rules! routines {
         const VECTORS: usize = Layout::<$kind, $groups>::VECTORS;
 
         #[inline(always)]
-        fn unpack<S: ByteDot>(s: S, piece: &mut Piece, sink: impl Sink<S>) {
+        fn unpack<S: ByteDot>(s: S, tile: &mut BlockTile, sink: impl Sink<S>) {
             const BYTES: usize = TYPE.block_bytes();
-            let block = piece.blocks.split_off(BYTES);
-            let (lookahead, bytes) = (&mut piece.lookahead, BYTES * S::LANES / RUNS);
+            let block = tile.blocks.split_off(BYTES);
+            let (lookahead, bytes) = (&mut tile.lookahead, BYTES * S::LANES / RUNS);
             let sink = &mut Prefetching { sink, lookahead, bytes };
             $(
-                let $scales = piece.scales.read(s, 0)[0];
-                piece.scales.split_off(TYPE.block_scale_bytes());
+                let $scales = tile.scales.read(s, 0)[0];
+                tile.scales.split_off(TYPE.block_scale_bytes());
             )?
             $unpack(s, block, $($scales,)? sink);
         }
 
         Routines {
-            unpack: |s, piece, panel| enter!(s, {
-                let (panel, piece) = (&mut panel[..piece.runs * VECTORS], &mut { *piece });
+            unpack: |s, tile, panel| enter!(s, {
+                let (panel, tile) = (&mut panel[..tile.runs * VECTORS], &mut { *tile });
                 for runs in panel.chunks_exact_mut(RUNS * VECTORS) {
-                    unpack(s, piece, Store::<S, $kind, $groups>(runs));
+                    unpack(s, tile, Store::<S, $kind, $groups>(runs));
                 }
             }),
             multiply: Layout::<$kind, $groups>::multiply,
-            dot: |s, piece, x, out| enter!(s, {
-                let (mut sums, piece) = ([[s.load(out)]], &mut { *piece });
-                for x in x[..piece.runs].chunks_exact(RUNS) {
+            dot: |s, tile, x, out| enter!(s, {
+                let (mut sums, tile) = ([[s.load(out)]], &mut { *tile });
+                for x in x[..tile.runs].chunks_exact(RUNS) {
                     let sums = &mut sums;
-                    unpack(s, piece, Dot::<S, $kind, $groups, OFFSET_BITS> { x, sums });
+                    unpack(s, tile, Dot::<S, $kind, $groups, OFFSET_BITS> { x, sums });
                 }
                 s.store(out, sums[0][0]);
             }),

@@ -7,19 +7,19 @@ use forebay_shared::weight::WeightType;
 
 use super::RUN;
 use super::activations::ActivationRun;
-use super::micro::Pass;
-use super::panel::MOST_VECTORS;
-use super::routines::{Piece, Routines};
+use super::micro::MicroGemm;
+use super::panel::MAX_VECTORS;
+use super::routines::{BlockTile, Routines};
 use crate::kernels::WeightTile;
 use crate::kernels::lookahead::Lookahead;
-use crate::kernels::simd::{ByteDot, MAX_LANES, Strip};
+use crate::kernels::simd::{ByteDot, LaneRows, MAX_LANES};
 use crate::sram::Stack;
 
 /// Runs that are unpacked or copied to the stack at a time.
-const PIECE: usize = 16;
+const TILE_RUNS: usize = 16;
 
 /// The most bytes that a row has in one piece.
-const PIECE_BYTES: usize = WeightType::Q8_0.row_bytes(PIECE * RUN);
+const TILE_ROW_BYTES: usize = WeightType::Q8_0.row_bytes(TILE_RUNS * RUN);
 
 /// Runs in a panel in scratch. Four rows of as many activations fit the first-level cache.
 const DEPTH: usize = 64;
@@ -36,7 +36,7 @@ pub fn multiply<S: ByteDot>(
     out: &mut [f32],
     scratch: &mut Stack,
 ) {
-    let product = Product {
+    let gemm = QuantGemm {
         s,
         routines: Routines::of(w.ty),
         w,
@@ -46,22 +46,22 @@ pub fn multiply<S: ByteDot>(
         x_stride: row_bytes / size_of::<ActivationRun>(),
         lookahead: Cell::new(Lookahead::start(s, w.data, S::LANES * w.ty.row_bytes(w.columns))),
     };
-    if product.x_rows == 1 {
-        return product.in_registers(out);
+    if gemm.x_rows == 1 {
+        return gemm.in_registers(out);
     }
     // Many rows of activations are read once for as many panels as the scratch holds. Few rows are
     // multiplied with each piece as soon as it is unpacked, which also needs no scratch.
     let mut scratch = scratch.frame();
-    let panel_vectors = product.runs.min(DEPTH) * product.routines.vectors;
+    let panel_vectors = gemm.runs.min(DEPTH) * gemm.routines.vectors;
     let fitting = scratch.free_bytes() / (panel_vectors * size_of::<S::I>());
-    let count = if product.x_rows > FEW_ROWS { fitting.min(w.rows.div_ceil(S::LANES)) } else { 0 };
-    match scratch.take(count * panel_vectors) {
-        Ok(panels) if count > 0 => product.in_panels(panels, count * S::LANES, DEPTH, out),
-        _ => product.in_panels(&mut [s.word(0); PIECE * MOST_VECTORS], S::LANES, PIECE, out),
+    let count = if gemm.x_rows > FEW_ROWS { fitting.min(w.rows.div_ceil(S::LANES)) } else { 0 };
+    match scratch.alloc(count * panel_vectors) {
+        Ok(panels) if count > 0 => gemm.in_panels(panels, count * S::LANES, DEPTH, out),
+        _ => gemm.in_panels(&mut [s.word(0); TILE_RUNS * MAX_VECTORS], S::LANES, TILE_RUNS, out),
     }
 }
 
-struct Product<'a, S: ByteDot> {
+struct QuantGemm<'a, S: ByteDot> {
     s: S,
     routines: Routines<S>,
     w: WeightTile<'a>,
@@ -72,15 +72,15 @@ struct Product<'a, S: ByteDot> {
     lookahead: Cell<Lookahead>,
 }
 
-impl<S: ByteDot> Product<'_, S> {
+impl<S: ByteDot> QuantGemm<'_, S> {
     /// For one row of activations, whose weights need not be stored once they are unpacked.
     fn in_registers(&self, out: &mut [f32]) {
         for row in (0..out.len()).step_by(S::LANES) {
             // The last rows overlap the ones before, rather than be copied and padded.
             let row = row.min(out.len().saturating_sub(S::LANES));
             let mut sums = [0.0; MAX_LANES];
-            self.for_each_piece(row, 0..self.runs, &mut |piece, run| {
-                (self.routines.dot)(self.s, piece, &self.x[run..], &mut sums);
+            self.for_each_block_tile(row, 0..self.runs, &mut |tile, run| {
+                (self.routines.dot)(self.s, tile, &self.x[run..], &mut sums);
             });
             match out[row..].get_mut(..S::LANES) {
                 Some(out) => out.copy_from_slice(&sums[..S::LANES]),
@@ -98,12 +98,12 @@ impl<S: ByteDot> Product<'_, S> {
                 let runs = depth.min(self.runs - first_run);
                 for strip in 0..weight_rows.div_ceil(S::LANES) {
                     let row = first_row + strip * S::LANES;
-                    self.for_each_piece(row, first_run..first_run + runs, &mut |piece, run| {
+                    self.for_each_block_tile(row, first_run..first_run + runs, &mut |tile, run| {
                         let at = (strip * runs + run - first_run) * routines.vectors;
-                        (routines.unpack)(s, piece, &mut panels[at..]);
+                        (routines.unpack)(s, tile, &mut panels[at..]);
                     });
                 }
-                let pass = Pass {
+                let gemm = MicroGemm {
                     panels,
                     weight_rows,
                     runs,
@@ -114,42 +114,52 @@ impl<S: ByteDot> Product<'_, S> {
                     out_stride: w.rows,
                     fresh: first_run == 0,
                 };
-                (routines.multiply)(s, &pass, &mut out[first_row..]);
+                (routines.multiply)(s, &gemm, &mut out[first_row..]);
             }
         }
     }
 
     /// Calls `work` with pieces that cover `runs` of the `LANES` rows from `row` on, and with the
     /// first run of each. Rows past the tile's end read as zeros.
-    fn for_each_piece(&self, row: usize, runs: Range<usize>, work: &mut dyn FnMut(&Piece, usize)) {
+    fn for_each_block_tile(
+        &self,
+        row: usize,
+        runs: Range<usize>,
+        work: &mut dyn FnMut(&BlockTile, usize),
+    ) {
         let (w, rows) = (self.w, S::LANES.min(self.w.rows - row));
         let (row_bytes, scale_bytes) = (w.ty.row_bytes(w.columns), w.ty.row_scale_bytes(w.columns));
-        let length = if rows == S::LANES && scale_bytes == 0 { runs.len() } else { PIECE };
+        let length = if rows == S::LANES && scale_bytes == 0 { runs.len() } else { TILE_RUNS };
         for first in runs.clone().step_by(length) {
             let runs = length.min(runs.end - first);
             let width = w.ty.row_bytes(runs * RUN);
             let mut bytes = &w.data[row * row_bytes + w.ty.row_bytes(first * RUN)..];
             let mut stride = row_bytes;
-            let padded: [[u8; PIECE_BYTES]; MAX_LANES];
+            let padded: [[u8; TILE_ROW_BYTES]; MAX_LANES];
             if rows < S::LANES {
                 padded = gather(bytes, stride, rows, width);
-                (bytes, stride) = (padded.as_flattened(), PIECE_BYTES);
+                (bytes, stride) = (padded.as_flattened(), TILE_ROW_BYTES);
             }
             // A scale is read as the first of 16 bytes, so the rows of scales get room after them.
-            let gathered: [[u8; PIECE + 16]; MAX_LANES];
-            let mut scales = Strip::new(&[], 0, S::LANES, 0);
+            let gathered: [[u8; TILE_RUNS + 16]; MAX_LANES];
+            let mut scales = LaneRows::new(&[], 0, S::LANES, 0);
             if scale_bytes > 0 {
                 let bytes = &w.scales[row * scale_bytes + first..];
                 if bytes.len() >= (S::LANES - 1) * scale_bytes + runs + 16 {
-                    scales = Strip::new(bytes, scale_bytes, S::LANES, runs + 16);
+                    scales = LaneRows::new(bytes, scale_bytes, S::LANES, runs + 16);
                 } else {
                     gathered = gather(bytes, scale_bytes, rows, runs);
-                    scales = Strip::new(gathered.as_flattened(), PIECE + 16, S::LANES, PIECE + 16);
+                    scales = LaneRows::new(
+                        gathered.as_flattened(),
+                        TILE_RUNS + 16,
+                        S::LANES,
+                        TILE_RUNS + 16,
+                    );
                 }
             }
             let (blocks, lookahead) =
-                (Strip::new(bytes, stride, S::LANES, width), self.lookahead.get());
-            work(&Piece { blocks, runs, scales, lookahead }, first);
+                (LaneRows::new(bytes, stride, S::LANES, width), self.lookahead.get());
+            work(&BlockTile { blocks, runs, scales, lookahead }, first);
             self.lookahead.set(lookahead.skip(S::LANES * width));
         }
     }

@@ -20,7 +20,7 @@ pub use neon::{Neon, dot_bytes as neon_dot_bytes};
 pub use scalar::Scalar;
 #[cfg(target_arch = "x86_64")]
 pub use words::PairDot;
-pub use words::{ByteDot, Strip, Words};
+pub use words::{ByteDot, LaneRows, Words};
 #[cfg(target_arch = "x86_64")]
 pub use {
     avx2::Avx2,

@@ -84,7 +84,7 @@ pub trait PairDot<S: Simd>: Copy {
 
 /// Up to `LANES` rows of bytes, to be read with one row in each lane.
 #[derive(Clone, Copy)]
-pub struct Strip<'a> {
+pub struct LaneRows<'a> {
     /// From the first byte of the first row to the last byte of the last row.
     bytes: &'a [u8],
     stride: usize,
@@ -92,7 +92,7 @@ pub struct Strip<'a> {
     width: usize,
 }
 
-impl<'a> Strip<'a> {
+impl<'a> LaneRows<'a> {
     /// `rows` rows of `width` bytes, `stride` apart, from the start of `bytes`.
     #[inline(always)]
     pub fn new(bytes: &'a [u8], stride: usize, rows: usize, width: usize) -> Self {
@@ -107,7 +107,7 @@ impl<'a> Strip<'a> {
         if self.rows >= S::LANES && at < self.width && self.width - at >= 16 {
             return self.read(s, at);
         }
-        Strip::new(self.padded(at).as_flattened(), 16, S::LANES, 16).read(s, 0)
+        LaneRows::new(self.padded(at).as_flattened(), 16, S::LANES, 16).read(s, 0)
     }
 
     /// The four words at byte `at` of each row, all of which must exist.

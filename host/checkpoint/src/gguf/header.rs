@@ -6,7 +6,7 @@ use std::io::Read;
 use super::cursor::{Cursor, Value};
 use super::types;
 use crate::tensor::{self, FileTensors};
-use crate::{Defect, Tensor, limits};
+use crate::{FormatError, Tensor, limits};
 
 pub(crate) const MAGIC: &[u8; 4] = b"GGUF";
 const DEFAULT_ALIGNMENT: u64 = 32;
@@ -17,17 +17,17 @@ pub(super) struct Header {
 }
 
 /// The header of the file of `file_bytes` that `reader` is at the start of.
-pub(super) fn parse(reader: impl Read, file_bytes: u64) -> Result<Header, Defect> {
+pub(super) fn parse(reader: impl Read, file_bytes: u64) -> Result<Header, FormatError> {
     let mut cursor = Cursor::new(reader, 0, file_bytes);
     if cursor.bytes()? != *MAGIC {
-        return Err(Defect::UnknownFormat);
+        return Err(FormatError::UnknownFormat);
     }
     let version = cursor.u32()?;
     if version.swap_bytes() == 3 {
-        return Err(Defect::BigEndian);
+        return Err(FormatError::BigEndian);
     }
     if !matches!(version, 2 | 3) {
-        return Err(Defect::GgufVersion { version });
+        return Err(FormatError::GgufVersion { version });
     }
     let tensor_count = cursor.count(limits::TENSORS)?;
     let key_count = cursor.count(limits::METADATA_KEYS)?;
@@ -36,7 +36,7 @@ pub(super) fn parse(reader: impl Read, file_bytes: u64) -> Result<Header, Defect
     for _ in 0..key_count {
         let key = cursor.name()?;
         if values.contains_key(&key) {
-            return Err(Defect::Header(format!("metadata key {key} appears twice")));
+            return Err(FormatError::Header(format!("metadata key {key} appears twice")));
         }
         let value_type = cursor.u32()?;
         values.insert(key, cursor.value(value_type)?);
@@ -48,7 +48,9 @@ pub(super) fn parse(reader: impl Read, file_bytes: u64) -> Result<Header, Defect
     let data_start = cursor.position().next_multiple_of(alignment);
     for (name, tensor) in &mut tensors {
         if !tensor.offset.is_multiple_of(alignment) {
-            return Err(Defect::Header(format!("tensor {name} is not aligned to {alignment}")));
+            return Err(FormatError::Header(format!(
+                "tensor {name} is not aligned to {alignment}"
+            )));
         }
         tensor.offset = tensor.offset.saturating_add(data_start);
     }
@@ -56,22 +58,22 @@ pub(super) fn parse(reader: impl Read, file_bytes: u64) -> Result<Header, Defect
     Ok(Header { values, tensors })
 }
 
-fn alignment(values: &BTreeMap<String, Value>) -> Result<u64, Defect> {
+fn alignment(values: &BTreeMap<String, Value>) -> Result<u64, FormatError> {
     const KEY: &str = "general.alignment";
     match values.get(KEY) {
         None => Ok(DEFAULT_ALIGNMENT),
         Some(&Value::Integer(bytes @ 1..=0xffff_ffff)) => Ok(bytes as u64),
-        Some(Value::Integer(bytes)) => {
-            Err(Defect::Header(format!("{KEY} is {bytes}, but must be a positive 32-bit number")))
-        }
-        Some(_) => Err(Defect::MetadataType { key: KEY.to_owned(), expected: "an integer" }),
+        Some(Value::Integer(bytes)) => Err(FormatError::Header(format!(
+            "{KEY} is {bytes}, but must be a positive 32-bit number"
+        ))),
+        Some(_) => Err(FormatError::MetadataType { key: KEY.to_owned(), expected: "an integer" }),
     }
 }
 
 /// A tensor whose offset still counts from the start of the data.
-fn tensor_record(cursor: &mut Cursor<impl Read>) -> Result<(String, Tensor), Defect> {
+fn tensor_record(cursor: &mut Cursor<impl Read>) -> Result<(String, Tensor), FormatError> {
     let name = cursor.name()?;
-    let dimensions = limits::DIMENSIONS.admit(cursor.u32()?.into())?;
+    let dimensions = limits::DIMENSIONS.check(cursor.u32()?.into())?;
     let mut shape = (0..dimensions).map(|_| cursor.u64()).collect::<Result<Vec<_>, _>>()?;
     shape.reverse();
     let code = cursor.u32()?;

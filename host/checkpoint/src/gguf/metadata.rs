@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io::{Seek, SeekFrom};
 
 use super::cursor::{Cursor, Value};
-use crate::{CheckpointError, Defect, WeightFile, file};
+use crate::{CheckpointError, FormatError, WeightFile, file};
 
 /// The metadata of a GGUF checkpoint. A single value of another type than asked for is `None`.
 #[derive(Debug)]
@@ -84,7 +84,7 @@ impl GgufMetadata {
         expected: &'static str,
         convert: impl Fn(Value) -> Option<T>,
     ) -> Result<Option<Vec<T>>, CheckpointError> {
-        let wrong_type = || Defect::MetadataType { key: key.to_owned(), expected };
+        let wrong_type = || FormatError::MetadataType { key: key.to_owned(), expected };
         let array = match self.values.get(key) {
             None => return Ok(None),
             Some(Value::Array(array)) => array,
@@ -92,7 +92,7 @@ impl GgufMetadata {
         };
         let (_, items) = file::parse(&self.file.path, |mut reader, now| {
             if now != self.file.identity {
-                return Err(Defect::Changed {
+                return Err(FormatError::Changed {
                     expected: self.file.identity.bytes,
                     found: now.bytes,
                 });

@@ -13,30 +13,30 @@ pub(super) use types::unsupported;
 
 use super::locate::SplitName;
 use super::tensor::{FileTensors, TensorTable};
-use super::{CheckpointError, Defect, file, limits};
+use super::{CheckpointError, FormatError, file, limits};
 
 /// Reads the model that `path` is, or is any part of. The metadata is that of the first part.
 pub(super) fn read(path: &Path) -> Result<(TensorTable, GgufMetadata), CheckpointError> {
     let (metadata, tensors) = read_file(path)?;
     let mut table = TensorTable::default();
     let parts = metadata.integer("split.count").unwrap_or(1).max(1).unsigned_abs();
-    let parts = limits::FILES.admit(parts).map_err(|defect| defect.at(path))?;
+    let parts = limits::FILES.check(parts).map_err(|reason| reason.at(path))?;
     if parts == 1 {
         table.add(metadata.file().clone(), tensors)?;
         return Ok((table, metadata));
     }
 
     let name = path.file_name().and_then(|name| name.to_str()).and_then(SplitName::parse);
-    let name = name.ok_or_else(|| Defect::RenamedPart { parts }.at(path))?;
+    let name = name.ok_or_else(|| FormatError::RenamedPart { parts }.at(path))?;
     let mut add_part = |part: usize| {
         let path = path.with_file_name(name.sibling(part));
         if !file::is_listed(&path) {
-            return Err(Defect::MissingPart { part, parts }.at(&path));
+            return Err(FormatError::MissingPart { part, parts }.at(&path));
         }
         let (metadata, tensors) = read_file(&path)?;
         let stated = (metadata.integer("split.no"), metadata.integer("split.count"));
         if stated != (Some(part as i64 - 1), Some(parts as i64)) {
-            return Err(Defect::WrongPart { part, parts }.at(&path));
+            return Err(FormatError::WrongPart { part, parts }.at(&path));
         }
         table.add(metadata.file().clone(), tensors)?;
         Ok(metadata)
@@ -50,7 +50,7 @@ pub(super) fn read(path: &Path) -> Result<(TensorTable, GgufMetadata), Checkpoin
     match first.integer("split.tensors.count") {
         Some(stated) if stated != found as i64 => {
             let cause = format!("it counts {stated} tensors, but its parts hold {found}");
-            Err(Defect::Header(cause).at(&first.file().path))
+            Err(FormatError::Header(cause).at(&first.file().path))
         }
         _ => Ok((table, first)),
     }
@@ -58,7 +58,7 @@ pub(super) fn read(path: &Path) -> Result<(TensorTable, GgufMetadata), Checkpoin
 
 /// Reads to the end of a header, or to its first defect.
 #[cfg(feature = "hub")]
-pub fn pass_header(reader: impl std::io::Read, file_bytes: u64) {
+pub fn skip_header(reader: impl std::io::Read, file_bytes: u64) {
     let _ = header::parse(reader, file_bytes);
 }
 

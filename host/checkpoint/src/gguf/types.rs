@@ -3,7 +3,7 @@
 
 use forebay_shared::weight::WeightType;
 
-use crate::{Defect, Encoding};
+use crate::{Encoding, FormatError};
 
 const SUPPORTED: [(u32, WeightType); 23] = [
     (0, WeightType::F32),
@@ -58,7 +58,7 @@ pub(super) fn by_code(code: u32) -> Option<(Encoding, (usize, usize))> {
     Some((Encoding::Other(name.into()), block))
 }
 
-pub(crate) fn unsupported(tensor: &str, found: &str) -> Defect {
+pub(crate) fn unsupported(tensor: &str, found: &str) -> FormatError {
     let supported = SUPPORTED.map(|(_, known)| known.name()).join(", ");
-    Defect::UnsupportedType { tensor: tensor.to_owned(), found: found.to_owned(), supported }
+    FormatError::UnsupportedType { tensor: tensor.to_owned(), found: found.to_owned(), supported }
 }

@@ -15,8 +15,8 @@ use super::settings::Settings;
 
 /// How often in a row something may fail without progress.
 pub(super) const ATTEMPTS: u32 = 5;
-const MOST_REDIRECTS: u32 = 10;
-const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(60);
+const MAX_REDIRECTS: u32 = 10;
+const MAX_RETRY_AFTER: Duration = Duration::from_secs(60);
 
 pub(super) struct Client<'a> {
     pub settings: &'a Settings,
@@ -32,17 +32,17 @@ impl<'a> Client<'a> {
             .root_certs(RootCerts::PlatformVerifier)
             .unversioned_rustls_crypto_provider(provider)
             .build();
-        let patience = Some(settings.patience);
+        let timeout = Some(settings.timeout);
         let config = Agent::config_builder()
             .tls_config(tls)
             .proxy(settings.proxy.clone())
             .user_agent(concat!("forebay/", env!("CARGO_PKG_VERSION")))
             .http_status_as_error(false)
             .max_redirects(0)
-            .timeout_resolve(patience)
-            .timeout_connect(patience)
-            .timeout_per_read(patience)
-            .timeout_per_write(patience)
+            .timeout_resolve(timeout)
+            .timeout_connect(timeout)
+            .timeout_per_read(timeout)
+            .timeout_per_write(timeout)
             .build();
         Self { settings, repo, agent: config.new_agent() }
     }
@@ -102,7 +102,7 @@ impl<'a> Client<'a> {
         let bad_answer =
             |reason: &str| HubError::BadAnswer { url: url.into(), reason: reason.into() };
         let mut target = url.to_owned();
-        for _ in 0..=MOST_REDIRECTS {
+        for _ in 0..=MAX_REDIRECTS {
             let here = origin(&target).ok_or_else(|| bad_answer("a redirect to no address"))?;
             let is_hub = Some(&here) == origin(&self.settings.endpoint).as_ref();
             // Sizes, ranges and hashes are those of the file as it is stored.
@@ -138,7 +138,7 @@ fn wait_asked_for<B>(response: &Response<B>) -> Option<Duration> {
     };
     let reset = quota("t=").filter(|_| response.status() == 429 && quota("r=") == Some(0));
     let seconds = reset.or_else(|| header(response, "retry-after")?.parse().ok())?;
-    Some(Duration::from_secs(seconds).min(LONGEST_RETRY_AFTER))
+    Some(Duration::from_secs(seconds).min(MAX_RETRY_AFTER))
 }
 
 /// Where `location` leads from `url`, whose origin is `here`.

@@ -102,7 +102,7 @@ fn lock(
     // As `huggingface_hub` does, for a cache that a group shares. Only the file's owner can.
     let _ = lock.set_permissions(Permissions::from_mode(0o664));
     // Long enough for the holder to use up its own attempts.
-    let patience = client.settings.patience * 2 * ATTEMPTS;
+    let timeout = client.settings.timeout * 2 * ATTEMPTS;
     let (mut seen_bytes, mut seen_at) = (0, Instant::now());
     loop {
         match lock.try_lock() {
@@ -116,8 +116,8 @@ fn lock(
         report(remote.size.min(bytes));
         if bytes != seen_bytes {
             (seen_bytes, seen_at) = (bytes, Instant::now());
-        } else if seen_at.elapsed() > patience {
-            let (file, seconds) = (remote.name.into(), patience.as_secs());
+        } else if seen_at.elapsed() > timeout {
+            let (file, seconds) = (remote.name.into(), timeout.as_secs());
             return Err(HubError::Locked { file, lock: path, seconds });
         }
     }

@@ -47,8 +47,8 @@ pub enum HubError {
     BadIndex { path: PathBuf, reason: String },
     #[error("{url} gave an answer that makes no sense: {reason}")]
     BadAnswer { url: String, reason: String },
-    #[error("{url} has {size}, and the limit for such a file is {most}\n  check the model's name")]
-    TooLarge { url: String, size: Size, most: Size },
+    #[error("{url} has {size}, and the limit for such a file is {max}\n  check the model's name")]
+    TooLarge { url: String, size: Size, max: Size },
     #[error("{url} answered with HTTP {status}; try again later")]
     Status { url: String, status: u16 },
     #[error("cannot reach {url}: {reason}\n  check the network, or give the path of a local copy")]

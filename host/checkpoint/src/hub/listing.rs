@@ -11,10 +11,10 @@ use super::client::{Client, header};
 use super::name::{check_file_name, is_hash};
 
 /// A page lists up to 1,000 files, in about 300 kB.
-const MOST_PAGES: usize = 100;
-const MOST_PAGE_BYTES: u64 = 16 << 20;
+const MAX_PAGES: usize = 100;
+const MAX_PAGE_BYTES: u64 = 16 << 20;
 /// No reader takes a larger config, index or tokenizer.
-const MOST_SMALL_FILE_BYTES: u64 = 1 << 30;
+const MAX_SMALL_FILE_BYTES: u64 = 1 << 30;
 
 pub(super) struct Listing<'a> {
     client: &'a Client<'a>,
@@ -62,7 +62,7 @@ impl<'a> Listing<'a> {
 
         let mut entries = Vec::new();
         let mut url = format!("{api}/tree/{commit}?recursive=true");
-        for _ in 0..MOST_PAGES {
+        for _ in 0..MAX_PAGES {
             let (page, next): (Vec<Entry>, _) = fetch_page(client, &url)?;
             entries.extend(page.into_iter().filter(|entry| entry.r#type == "file"));
             match next {
@@ -80,9 +80,9 @@ impl<'a> Listing<'a> {
     /// A file that is fetched whole before anything is known of the model.
     pub fn small_file(&self, name: &str) -> Result<RemoteFile<'_>, HubError> {
         let file = self.file(name)?;
-        if file.size > MOST_SMALL_FILE_BYTES {
-            let (size, most) = (Size(file.size), Size(MOST_SMALL_FILE_BYTES));
-            return Err(HubError::TooLarge { url: file.url, size, most });
+        if file.size > MAX_SMALL_FILE_BYTES {
+            let (size, max) = (Size(file.size), Size(MAX_SMALL_FILE_BYTES));
+            return Err(HubError::TooLarge { url: file.url, size, max });
         }
         Ok(file)
     }
@@ -118,7 +118,7 @@ fn fetch_page<T: DeserializeOwned>(
         let link = links.split(',').find(|link| link.contains("rel=\"next\""))?;
         Some(link.split_once('<')?.1.split_once('>')?.0.to_owned())
     });
-    let body = response.into_body().into_with_config().limit(MOST_PAGE_BYTES).reader();
+    let body = response.into_body().into_with_config().limit(MAX_PAGE_BYTES).reader();
     match serde_json::from_reader(BufReader::new(body)) {
         Ok(page) => Ok((page, next)),
         Err(cause) => Err(HubError::BadAnswer { url: url.into(), reason: cause.to_string() }),

@@ -7,13 +7,13 @@ mod cache;
 mod client;
 mod download;
 mod error;
+mod header_only;
 mod listing;
+#[cfg(test)]
+mod mock;
 mod name;
-mod outline;
 mod select;
 mod settings;
-#[cfg(test)]
-mod stand_in;
 #[cfg(test)]
 mod tests;
 
@@ -22,9 +22,9 @@ use std::path::{Path, PathBuf};
 use cache::RepoCache;
 use client::Client;
 pub use error::HubError;
+pub use header_only::HeaderOnlyCheckpoint;
 use listing::{Listing, RemoteFile};
 use name::HubName;
-pub use outline::Outline;
 use select::{SHARD_INDEX, Selection};
 use settings::Settings;
 

@@ -74,7 +74,7 @@ impl Selection {
             _ if self.small_files().contains(&SHARD_INDEX) => {
                 read_shard_names(index).map_err(|cause| HubError::BadIndex {
                     path: index.into(),
-                    reason: cause.defect.to_string(),
+                    reason: cause.reason.to_string(),
                 })
             }
             Self::Safetensors { .. } => Ok(vec![SINGLE_FILE.into()]),

@@ -18,7 +18,7 @@ pub(super) struct Settings {
     pub offline: bool,
     pub proxy: Option<Proxy>,
     /// How long a connection may stay silent.
-    pub patience: Duration,
+    pub timeout: Duration,
     /// The first wait before another attempt. Each further one is twice as long.
     pub backoff: Duration,
 }
@@ -74,7 +74,7 @@ impl Settings {
             token,
             offline: text("HF_HUB_OFFLINE").or(text("TRANSFORMERS_OFFLINE")).is_some_and(is_on),
             proxy: Proxy::try_from_env(),
-            patience: Duration::from_secs(seconds.transpose()?.map_or(30, |s| s.get().into())),
+            timeout: Duration::from_secs(seconds.transpose()?.map_or(30, |s| s.get().into())),
             backoff: Duration::from_millis(500),
         })
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tempfile::TempDir;
 
-use super::stand_in::{COMMIT, Fault, REPO, StandIn};
+use super::mock::{COMMIT, Fault, MockHub, REPO};
 use super::*;
 
 const WEIGHTS: &str = "model.safetensors";
@@ -16,7 +16,7 @@ const PLAIN: &[&str] = &["README.md", "config.json", WEIGHTS, "model.bin", "toke
 const CONFIG_HASH: &str = "9e26dfeeb6e641a33dae4961196235bdb965b21b";
 
 struct Scene {
-    hub: StandIn,
+    hub: MockHub,
     settings: Settings,
     _cache: TempDir,
 }
@@ -30,7 +30,7 @@ fn content(file: &str) -> Vec<u8> {
 
 impl Scene {
     fn new(files: &[&str]) -> Self {
-        let hub = StandIn::start(files.iter().map(|&file| (file.into(), content(file))).collect());
+        let hub = MockHub::start(files.iter().map(|&file| (file.into(), content(file))).collect());
         let cache = tempfile::tempdir().unwrap();
         let settings = Settings {
             cache: cache.path().into(),
@@ -38,7 +38,7 @@ impl Scene {
             token: Some("made-up".into()),
             offline: false,
             proxy: None,
-            patience: Duration::from_secs(60),
+            timeout: Duration::from_secs(60),
             backoff: Duration::ZERO,
         };
         Self { hub, settings, _cache: cache }
@@ -195,7 +195,7 @@ fn a_server_that_never_delivers_ends_in_an_error() {
     let scene = Scene::with_faults(&[Fault::Status(429); 5]);
     assert!(matches!(scene.get(""), Err(HubError::Status { status: 429, .. })));
     let mut scene = Scene::with_faults(&[Fault::Stall; 5]);
-    scene.settings.patience = Duration::from_secs(1);
+    scene.settings.timeout = Duration::from_secs(1);
     assert!(matches!(scene.get(""), Err(HubError::Interrupted { done_bytes: 0, .. })));
 }
 
@@ -245,7 +245,7 @@ fn runs_at_the_same_time_share_one_download() {
 #[test]
 fn a_lock_whose_holder_is_stuck_is_named() {
     let mut scene = Scene::new(PLAIN);
-    scene.settings.patience = Duration::from_millis(500);
+    scene.settings.timeout = Duration::from_millis(500);
     let path = scene.settings.cache.join(format!(".locks/models--owner--model/{CONFIG_HASH}.lock"));
     cache::create_parent(&path).unwrap();
     let held = File::create(&path).unwrap();
@@ -283,19 +283,19 @@ fn an_outline_has_the_tensors_of_the_real_files_and_none_of_their_weights() {
     use crate::Checkpoint;
 
     let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/models/gpt2");
-    for (variant, file, most_excess) in [("", WEIGHTS, 0), (":model.gguf", "model.gguf", 4096)] {
+    for (variant, file, max_excess) in [("", WEIGHTS, 0), (":model.gguf", "model.gguf", 4096)] {
         let scene = Scene::new(&[]);
         let read = |file: &str| (file.to_owned(), fs::read(fixture.join(file)).unwrap());
         scene.hub.state().files.extend([read("config.json"), read(file)]);
         scene.hub.state().faults.extend([Fault::CutAfter(4), Fault::IgnoreRange]);
         let name = HubName::parse(&format!("{REPO}{variant}")).unwrap();
-        let outline = Outline::fetch(&name, &scene.settings, &mut |_| {}).unwrap();
+        let header_only = HeaderOnlyCheckpoint::fetch(&name, &scene.settings, &mut |_| {}).unwrap();
 
         let real = Checkpoint::open(&fixture.join(file)).unwrap();
-        assert!(Checkpoint::open(&outline.path).unwrap().tensors().eq(real.tensors()));
+        assert!(Checkpoint::open(&header_only.path).unwrap().tensors().eq(real.tensors()));
         let header_end = real.tensors().map(|(_, tensor)| tensor.offset as usize).min().unwrap();
         for request in scene.hub.state().requests.iter().filter(|request| request.to_storage) {
-            assert!(request.end.unwrap() <= header_end + most_excess, "{file}");
+            assert!(request.end.unwrap() <= header_end + max_excess, "{file}");
         }
         let cache = RepoCache::new(&scene.settings.cache, REPO);
         assert_eq!(cache.find_whole(&name, true), None);

@@ -7,37 +7,39 @@ use forebay_shared::weight::WeightType;
 use serde::Deserialize;
 use serde::de::{self, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 
-use crate::json_gauge::JsonGauge;
+use crate::json_limits::JsonLimiter;
 use crate::tensor::{self, FileTensors};
-use crate::{Defect, Encoding, Tensor, limits};
+use crate::{Encoding, FormatError, Tensor, limits};
 
 /// The length, and the brace that must follow it.
 const PREFIX_BYTES: usize = 9;
 
 /// The tensors of the file of `file_bytes` that `reader` is at the start of.
-pub(super) fn parse(mut reader: impl Read, file_bytes: u64) -> Result<FileTensors, Defect> {
-    let truncated = |expected| Defect::Truncated { expected, found: file_bytes };
+pub(super) fn parse(mut reader: impl Read, file_bytes: u64) -> Result<FileTensors, FormatError> {
+    let truncated = |expected| FormatError::Truncated { expected, found: file_bytes };
     if file_bytes < PREFIX_BYTES as u64 {
         return Err(truncated(PREFIX_BYTES as u64));
     }
     let mut prefix = [0; PREFIX_BYTES];
     reader.read_exact(&mut prefix)?;
-    let [length @ .., b'{'] = prefix else { return Err(Defect::UnknownFormat) };
-    let header_bytes = limits::HEADER_BYTES.admit(u64::from_le_bytes(length))? as u64;
+    let [length @ .., b'{'] = prefix else { return Err(FormatError::UnknownFormat) };
+    let header_bytes = limits::HEADER_BYTES.check(u64::from_le_bytes(length))? as u64;
     let data_start = length.len() as u64 + header_bytes;
     if data_start > file_bytes {
         return Err(truncated(data_start));
     }
 
-    let gauge = JsonGauge::new(limits::STREAMED_JSON_VALUES, limits::NAME_BYTES);
-    let text = gauge.around(b"{".chain(reader).take(header_bytes));
+    let limiter = JsonLimiter::new(limits::STREAMED_JSON_VALUES, limits::NAME_BYTES);
+    let text = limiter.around(b"{".chain(reader).take(header_bytes));
     let mut json = serde_json::Deserializer::from_reader(text);
     let mut tensors = json
         .deserialize_map(Entries { data_start })
         .and_then(|tensors| json.end().map(|()| tensors))
         .map_err(|error| match error.is_io() {
-            true => io::Error::from(error).downcast::<Defect>().unwrap_or_else(Defect::Unreadable),
-            false => Defect::Header(error.to_string()),
+            true => io::Error::from(error)
+                .downcast::<FormatError>()
+                .unwrap_or_else(FormatError::Unreadable),
+            false => FormatError::Header(error.to_string()),
         })?;
     tensor::check_extents(&mut tensors, file_bytes)?;
     check_no_holes(&tensors, data_start, file_bytes)?;
@@ -46,24 +48,30 @@ pub(super) fn parse(mut reader: impl Read, file_bytes: u64) -> Result<FileTensor
 
 /// The format gives every byte to a tensor. A file with bytes to spare was most likely resumed at
 /// the wrong place or copied as text, and then its weights have moved.
-fn check_no_holes(in_order: &FileTensors, data_start: u64, file_bytes: u64) -> Result<(), Defect> {
+fn check_no_holes(
+    in_order: &FileTensors,
+    data_start: u64,
+    file_bytes: u64,
+) -> Result<(), FormatError> {
     let mut end = data_start;
     for (name, tensor) in in_order.iter().filter(|(_, tensor)| tensor.bytes > 0) {
         if tensor.offset != end {
-            return Err(Defect::Header(format!("no tensor has the bytes before tensor {name}")));
+            return Err(FormatError::Header(format!(
+                "no tensor has the bytes before tensor {name}"
+            )));
         }
         end += tensor.bytes;
     }
     if end < file_bytes {
-        return Err(Defect::TooLong { expected: end, found: file_bytes });
+        return Err(FormatError::TooLong { expected: end, found: file_bytes });
     }
     Ok(())
 }
 
 /// Without the advice on the defect's second line, which the caller's error repeats.
-fn refuse<E: de::Error>(defect: Defect) -> E {
-    match defect {
-        Defect::Header(cause) => E::custom(cause),
+fn refuse<E: de::Error>(reason: FormatError) -> E {
+    match reason {
+        FormatError::Header(cause) => E::custom(cause),
         other => E::custom(other.to_string().lines().next().unwrap_or_default()),
     }
 }
@@ -87,7 +95,7 @@ impl<'de> Visitor<'de> for Shape {
     fn visit_seq<A: SeqAccess<'de>>(mut self, mut sizes: A) -> Result<Self, A::Error> {
         while let Some(size) = sizes.next_element()? {
             self.0.push(size);
-            limits::DIMENSIONS.admit(self.0.len() as u64).map_err(refuse::<A::Error>)?;
+            limits::DIMENSIONS.check(self.0.len() as u64).map_err(refuse::<A::Error>)?;
         }
         Ok(self)
     }
@@ -101,7 +109,7 @@ struct Entry {
 }
 
 impl Entry {
-    fn into_tensor(self, name: &str, data_start: u64) -> Result<Tensor, Defect> {
+    fn into_tensor(self, name: &str, data_start: u64) -> Result<Tensor, FormatError> {
         let Self { dtype, shape: Shape(shape), data_offsets: [start, end] } = self;
         let float = WeightType::ALL.iter().find(|known| known.is_float() && known.name() == dtype);
         let bytes = match float {
@@ -113,7 +121,7 @@ impl Entry {
             None => end.saturating_sub(start),
         };
         if end.checked_sub(start) != Some(bytes) {
-            return Err(Defect::Header(format!(
+            return Err(FormatError::Header(format!(
                 "tensor {name} is {dtype} {shape:?}, which does not fill bytes {start} to {end}"
             )));
         }
@@ -142,7 +150,7 @@ impl<'de> Visitor<'de> for Entries {
                 map.next_value::<IgnoredAny>()?;
                 continue;
             }
-            limits::TENSORS.admit(tensors.len() as u64 + 1).map_err(refuse::<A::Error>)?;
+            limits::TENSORS.check(tensors.len() as u64 + 1).map_err(refuse::<A::Error>)?;
             let entry: Entry = map.next_value()?;
             let tensor = entry.into_tensor(&name, self.data_start).map_err(refuse::<A::Error>)?;
             tensors.push((name, tensor));

@@ -8,7 +8,7 @@ use std::path::{Component, Path, PathBuf};
 use serde::Deserialize;
 
 use super::tensor::{FileTensors, TensorTable};
-use super::{CheckpointError, Defect, WeightFile, file, json, limits};
+use super::{CheckpointError, FormatError, WeightFile, file, json, limits};
 
 /// Which shard holds which tensor. A tensor that it does not name does not exist.
 pub(super) struct ShardIndex {
@@ -28,18 +28,18 @@ impl ShardIndex {
             tensors_by_shard.entry(shard).or_default().insert(tensor);
         }
         let index = Self { folder: file::folder_of(path).to_owned(), tensors_by_shard };
-        index.check().map_err(|defect| defect.at(path))?;
+        index.check().map_err(|reason| reason.at(path))?;
         Ok(index)
     }
 
-    fn check(&self) -> Result<(), Defect> {
-        if limits::FILES.admit(self.tensors_by_shard.len() as u64)? == 0 {
-            return Err(Defect::Header("its weight_map is empty".to_owned()));
+    fn check(&self) -> Result<(), FormatError> {
+        if limits::FILES.check(self.tensors_by_shard.len() as u64)? == 0 {
+            return Err(FormatError::Header("its weight_map is empty".to_owned()));
         }
         let descends = |step: Component| matches!(step, Component::Normal(_) | Component::CurDir);
         match self.tensors_by_shard.keys().find(|name| !Path::new(name).components().all(descends))
         {
-            Some(shard) => Err(Defect::ShardOutsideFolder { shard: shard.clone() }),
+            Some(shard) => Err(FormatError::ShardOutsideFolder { shard: shard.clone() }),
             None => Ok(()),
         }
     }
@@ -62,13 +62,13 @@ pub(super) fn read_shards(index: &ShardIndex) -> Result<TensorTable, CheckpointE
     for (part, (path, named)) in (1..).zip(index.shard_paths().zip(index.tensors_by_shard.values()))
     {
         if !file::is_listed(&path) {
-            return Err(Defect::MissingPart { part, parts }.at(&path));
+            return Err(FormatError::MissingPart { part, parts }.at(&path));
         }
         let (file, mut tensors) = read_file(&path)?;
         tensors.retain(|(name, _)| named.contains(name));
         table.add(file, tensors)?;
         if let Some(tensor) = named.iter().find(|&name| !table.tensors.contains_key(name)) {
-            return Err(Defect::NotInShard { tensor: tensor.clone() }.at(&path));
+            return Err(FormatError::NotInShard { tensor: tensor.clone() }.at(&path));
         }
     }
     Ok(table)

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use forebay_shared::device::{Failure, WIRE_VERSION};
-use forebay_shared::flash::file::Defect;
+use forebay_shared::flash::file::ImageFileError;
 
 #[derive(Debug, thiserror::Error)]
 pub enum DeviceError {
@@ -20,13 +20,13 @@ pub enum DeviceError {
     Description { path: PathBuf, cause: String },
     #[error("--flash is for emulated boards, and {board} is not one")]
     TakesNoFlash { board: String },
-    #[error("board {board} has fewer cores than were asked for\ntry --cores {most}")]
-    TooManyCores { board: String, most: usize },
+    #[error("board {board} has fewer cores than were asked for\ntry --cores {max}")]
+    TooManyCores { board: String, max: usize },
     #[error(
-        "board {board} cannot boot {}: {defect}\nwrite its firmware with `{command}`",
+        "board {board} cannot boot {}: {reason}\nwrite its firmware with `{command}`",
         .path.display()
     )]
-    Unbootable { board: String, path: PathBuf, defect: Defect, command: String },
+    Unbootable { board: String, path: PathBuf, reason: ImageFileError, command: String },
     #[error("board {board} is in use: another program holds {}\nwait until it ends", .path.display())]
     InUse { board: String, path: PathBuf },
     #[error("board {board} needs {program}, which is not on the PATH\ninstall QEMU")]
@@ -49,8 +49,8 @@ pub enum DeviceError {
         "board {board} has {has} bytes for its {part}, and the plan needs {needs}\ntry a smaller --context, or give the board more in its description"
     )]
     TooSmall { board: String, part: &'static str, has: u64, needs: u64 },
-    #[error("{} cannot go on board {board}: {defect}", .path.display())]
-    Unfit { board: String, path: PathBuf, defect: Defect },
+    #[error("{} cannot go on board {board}: {reason}", .path.display())]
+    Unfit { board: String, path: PathBuf, reason: ImageFileError },
     #[error(
         "board {board} has gone back to firmware {version}, since the new one failed its trial\n{cause}"
     )]
@@ -61,8 +61,8 @@ pub enum DeviceError {
     Died { board: String, phase: &'static str, cause: String },
     #[error("the firmware of board {board} crashed: {cause}")]
     Crashed { board: String, cause: String },
-    #[error("board {board} made no progress for {} s while {phase}", .patience.as_secs())]
-    Stalled { board: String, phase: &'static str, patience: Duration },
+    #[error("board {board} made no progress for {} s while {phase}", .timeout.as_secs())]
+    Stalled { board: String, phase: &'static str, timeout: Duration },
     #[error("board {board} gave up: {failure}")]
     Refused { board: String, failure: Failure },
     #[error("board {board} broke the protocol: {cause}")]

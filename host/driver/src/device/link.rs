@@ -13,7 +13,7 @@ use super::transport::Transport;
 use super::{BoardSpec, DeviceError, attached, lines};
 
 /// A chip that stands still holds all the others up, so it is named sooner.
-const PATIENCE_AMONG_PEERS: Duration = Duration::from_secs(4);
+const TIMEOUT_AMONG_PEERS: Duration = Duration::from_secs(4);
 
 pub struct Link {
     pub(super) board: String,
@@ -49,7 +49,7 @@ impl Link {
     }
 
     /// Makes the board chip number `chip` of several.
-    pub(super) fn seat(&mut self, chip: usize) {
+    pub(super) fn set_chip(&mut self, chip: usize) {
         (self.board, self.has_peers) = (format!("{} (chip {chip})", self.board), true);
     }
 
@@ -102,9 +102,9 @@ impl Link {
     }
 
     pub fn watchdog(&self) -> Watchdog {
-        let patience = self.transport.patience();
-        let is_endless = patience == Duration::MAX;
-        Watchdog::new(if self.has_peers && !is_endless { PATIENCE_AMONG_PEERS } else { patience })
+        let timeout = self.transport.timeout();
+        let is_endless = timeout == Duration::MAX;
+        Watchdog::new(if self.has_peers && !is_endless { TIMEOUT_AMONG_PEERS } else { timeout })
     }
 
     /// Sleeps until the board rings, `also` can be read, or one tick of the watchdog has passed.
@@ -129,7 +129,7 @@ impl Link {
         watchdog: &mut Watchdog,
         phase: &'static str,
     ) -> Result<(), DeviceError> {
-        let is_there = !rung || self.transport.doorbell().answer();
+        let is_there = !rung || self.transport.doorbell().acknowledge();
         if let Some(report) = self.control().crash() {
             self.read_log();
             return Err(self.crashed(report.text()));
@@ -138,14 +138,14 @@ impl Link {
             return Err(DeviceError::Died {
                 board: self.board.clone(),
                 phase,
-                cause: self.transport.epitaph(),
+                cause: self.transport.exit_reason(),
             });
         }
-        if watchdog.has_run_out(self.control().heartbeat()) {
+        if watchdog.has_expired(self.control().heartbeat()) {
             return Err(DeviceError::Stalled {
                 board: self.board.clone(),
                 phase,
-                patience: watchdog.patience(),
+                timeout: watchdog.timeout(),
             });
         }
         Ok(())

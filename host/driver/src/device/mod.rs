@@ -2,6 +2,7 @@
 //!
 //! Above [`Transport`](transport::Transport) nothing asks which board it is. All that the board writes is checked.
 
+mod admin;
 mod attached;
 mod error;
 mod lines;
@@ -11,7 +12,6 @@ mod qemu;
 mod spec;
 mod transport;
 mod update;
-mod upkeep;
 
 use std::iter;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -43,7 +43,7 @@ pub struct DeviceMemory {
 impl DeviceMemory {
     /// Whether each access is a transaction on a bus, and not one of this machine's RAM.
     pub fn is_behind_bus(&self) -> bool {
-        self.banks.iter().any(Span::is_far)
+        self.banks.iter().any(Span::is_unmapped)
     }
 
     pub fn tables_start_with(&self, words: &[u32]) -> bool {
@@ -68,7 +68,7 @@ impl Device {
     ) -> Result<Self, DeviceError> {
         let mut device = Self::for_chip(board, &plan.chips[chip], staged)?;
         if plan.chips.len() > 1 {
-            device.link.seat(chip);
+            device.link.set_chip(chip);
         }
         Ok(device)
     }

@@ -9,11 +9,11 @@ use std::time::Duration;
 use std::{env, iter};
 
 use forebay_os::doorbell::Doorbell;
-use forebay_os::process::Tethered;
+use forebay_os::process::ChildGuard;
 use forebay_os::{SharedMemory, Span, platform};
 use forebay_shared::description::{Description, Qemu};
 use forebay_shared::device::{BootRequest, Descriptor};
-use forebay_shared::flash::file::{self, Contents, Defect};
+use forebay_shared::flash::file::{self, Contents, ImageFileError};
 
 use super::error::DeviceError;
 use super::transport::Transport;
@@ -39,7 +39,7 @@ pub struct Emulated {
 struct Running {
     memory: Span,
     doorbell: Doorbell,
-    process: Tethered,
+    process: ChildGuard,
     complaints: File,
     is_debugged: bool,
     /// Open for its lock.
@@ -58,12 +58,12 @@ impl Emulated {
     /// Opens, locks and checks the file to boot.
     pub(super) fn open_flash(&self) -> Result<(File, Contents), DeviceError> {
         let (board, path) = (self.description.name.clone(), self.flash.clone());
-        let unbootable = |defect| {
+        let unbootable = |reason| {
             let (board, path, command) = (board.clone(), path.clone(), self.flash_command.clone());
-            DeviceError::Unbootable { board, path, defect, command }
+            DeviceError::Unbootable { board, path, reason, command }
         };
         let opened = file::lock(&path, self.writes_flash);
-        let Some(file) = opened.map_err(|error| unbootable(Defect::Io(error)))? else {
+        let Some(file) = opened.map_err(|error| unbootable(ImageFileError::Io(error)))? else {
             return Err(DeviceError::InUse { board, path });
         };
         let contents = Contents::read(&file).map_err(unbootable)?;
@@ -99,8 +99,8 @@ impl Emulated {
             memory.control().announce_image(&image.header);
         }
 
-        let (doorbell, far) = Doorbell::pair()?;
-        let inherited = [ram.as_fd(), flash.as_fd(), far.as_fd()];
+        let (doorbell, far_end) = Doorbell::pair()?;
+        let inherited = [ram.as_fd(), flash.as_fd(), far_end.as_fd()];
         let [ram_file, flash_file, socket] = inherited.map(|descriptor| descriptor.as_raw_fd());
         let mut command = Command::new(&self.qemu.program);
         let ram_path = format!("/dev/fd/{ram_file}");
@@ -119,7 +119,7 @@ impl Emulated {
 
         let complaints = platform::anonymous_memory()?;
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(complaints.try_clone()?);
-        let (process, is_debugged) = (Tethered::spawn(command, &inherited)?, debugger.is_some());
+        let (process, is_debugged) = (ChildGuard::spawn(command, &inherited)?, debugger.is_some());
         Ok(Running { memory, doorbell, process, complaints, is_debugged, _flash: flash, _ram: ram })
     }
 }
@@ -133,11 +133,11 @@ impl Transport for Running {
         &self.doorbell
     }
 
-    fn patience(&self) -> Duration {
+    fn timeout(&self) -> Duration {
         if self.is_debugged { Duration::MAX } else { Duration::from_secs(30) }
     }
 
-    fn epitaph(&mut self) -> String {
+    fn exit_reason(&mut self) -> String {
         let ending = match self.process.exit_status() {
             Some(status) => format!("QEMU ended with {status}"),
             None => "QEMU closed its doorbell".to_owned(),

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use forebay_firmware::BOARDS;
 use forebay_shared::description::{self, Description};
 use forebay_shared::device::{BootRequest, Layout};
-use forebay_shared::flash::file::{Defect, Image};
+use forebay_shared::flash::file::{Image, ImageFileError};
 
 use super::attached::{self, Attached};
 use super::error::DeviceError;
@@ -80,13 +80,13 @@ impl BoardSpec {
     pub fn default_cores(&self) -> usize {
         match self {
             Self::Native(_) | Self::Emulated(_) => {
-                forebay_os::limits::physical_cores().min(self.most_cores())
+                forebay_os::limits::physical_cores().min(self.max_cores())
             }
-            Self::Attached(_) => self.most_cores(),
+            Self::Attached(_) => self.max_cores(),
         }
     }
 
-    pub fn most_cores(&self) -> usize {
+    pub fn max_cores(&self) -> usize {
         match self {
             Self::Native(_) => forebay_firmware::MAX_CORES,
             Self::Emulated(board) => board.description.cores as usize,
@@ -121,9 +121,9 @@ impl BoardSpec {
     }
 
     pub(super) fn start(&self, request: &BootRequest) -> Result<Box<dyn Transport>, DeviceError> {
-        let most = self.most_cores();
-        if request.cores as usize > most {
-            return Err(DeviceError::TooManyCores { board: self.name(), most });
+        let max = self.max_cores();
+        if request.cores as usize > max {
+            return Err(DeviceError::TooManyCores { board: self.name(), max });
         }
         match self {
             Self::Native(launch) => native::start(launch, request),
@@ -149,7 +149,7 @@ impl BoardSpec {
     }
 
     /// Whether `image` is for this board, as far as the host can tell.
-    pub fn check_image(&self, image: &Image) -> Result<(), Defect> {
+    pub fn check_image(&self, image: &Image) -> Result<(), ImageFileError> {
         match self {
             Self::Native(_) => image.check_name(native::NAME),
             Self::Emulated(board) => image.check(&board.description),

@@ -23,10 +23,10 @@ pub(super) trait Transport: Send {
     fn doorbell(&self) -> &Doorbell;
 
     /// How long the board may go without a heartbeat.
-    fn patience(&self) -> Duration;
+    fn timeout(&self) -> Duration;
 
     /// Why the board is gone, once its doorbell has closed.
-    fn epitaph(&mut self) -> String;
+    fn exit_reason(&mut self) -> String;
 
     /// What the board takes of the host's RAM, beside its memory and this process.
     fn private_bytes(&self) -> u64;

@@ -3,7 +3,7 @@
 //! The old image stays until the new one has booted on trial, answered, and been confirmed. Any
 //! other ending, a power cut included, leaves the bootloader to go back to it.
 
-use forebay_shared::device::{Failure, ImagePage, Table, Upkeep};
+use forebay_shared::device::{AdminCommand, Failure, ImagePage, Table};
 use forebay_shared::flash::file::Image;
 use forebay_shared::flash::{ERASED, FlashError, ImageHeader, PAGE};
 
@@ -47,21 +47,26 @@ pub fn update(board: &BoardSpec, image: &Image) -> Result<Updated, DeviceError> 
 }
 
 fn confirm(device: &mut Device, header: &ImageHeader) -> Result<Updated, DeviceError> {
-    device.upkeep(Upkeep::ConfirmImage(header.payload_checksum)).map(|_| Updated::Confirmed)
+    device
+        .admin_command(AdminCommand::ConfirmImage(header.payload_checksum))
+        .map(|_| Updated::Confirmed)
 }
 
 fn write(device: &mut Device, image: &Image) -> Result<(), DeviceError> {
     let room = (device.memory().tables.len() as usize / PAGE).clamp(1, PAGES_AT_ONCE);
-    let mut send = |request: fn(Table<ImagePage>) -> Upkeep, bytes: &[u8]| {
+    let mut send = |request: fn(Table<ImagePage>) -> AdminCommand, bytes: &[u8]| {
         let table = Table::new(0, bytes.len().div_ceil(PAGE) as u32);
         for (index, piece) in (0..).zip(bytes.chunks(PAGE)) {
             let page: [u8; PAGE] = std::array::from_fn(|at| *piece.get(at).unwrap_or(&ERASED));
             let written = table.set(device.memory().tables.words(), index, &bytemuck::cast(page));
             written.ok_or_else(|| device.link.protocol("its tables do not hold one page"))?;
         }
-        device.upkeep(request(table)).map(drop)
+        device.admin_command(request(table)).map(drop)
     };
-    send(Upkeep::BeginImage, &image.header.to_page())?;
-    image.payload.chunks(room * PAGE).try_for_each(|pages| send(Upkeep::AppendImage, pages))?;
-    device.upkeep(Upkeep::SealImage).map(drop)
+    send(AdminCommand::BeginImage, &image.header.to_page())?;
+    image
+        .payload
+        .chunks(room * PAGE)
+        .try_for_each(|pages| send(AdminCommand::AppendImage, pages))?;
+    device.admin_command(AdminCommand::SealImage).map(drop)
 }

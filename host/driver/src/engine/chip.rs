@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use bytemuck::Pod;
 use forebay_os::{Span, Watchdog};
-use forebay_planner::Part;
+use forebay_planner::ModelShard;
 use forebay_shared::device::{Command, Event, SequenceRun, StepReport, Table};
 use forebay_shared::plan::{Chip, StepTables};
 use forebay_shared::program::{ExpertKernel, ExpertMode, Tables, View};
@@ -72,18 +72,18 @@ impl RunningChip {
     pub fn new(
         mut device: Device,
         mut pager: Pager,
-        (chip, parts): (&Chip, &[Part]),
+        (chip, shards): (&Chip, &[ModelShard]),
         expert_kernel: ExpertKernel,
     ) -> Self {
         let planned =
-            Schedule::new(&parts[0].sets, &chip.program(0), |page| pager.is_streamed(page));
-        pager.lodge(planned.all_weights());
-        let schedule = |(part, program): (&Part, _)| {
+            Schedule::new(&shards[0].sets, &chip.program(0), |page| pager.is_streamed(page));
+        pager.cache_weights_in_kv(planned.all_weights());
+        let schedule = |(part, program): (&ModelShard, _)| {
             Schedule::new(&part.sets, &program, |page| pager.is_streamed(page))
         };
         Self {
             number: chip.plan.exchange.chip as usize,
-            schedules: parts.iter().zip(chip.programs().step_by(2)).map(schedule).collect(),
+            schedules: shards.iter().zip(chip.programs().step_by(2)).map(schedule).collect(),
             board_deadline: device.link().watchdog(),
             device,
             pager,
@@ -128,13 +128,14 @@ impl RunningChip {
 
         let (runs, outputs) = (input.runs.len() as u32, input.outputs.len() as u32);
         let (program, trace) = (input.program as u32, self.trace.is_some());
-        let (are_paged, can_guess) = self.pager.wants_experts();
+        let (are_paged, can_prefetch) = self.pager.wants_experts();
         // A chunk of a prompt chooses most experts, whatever its last row does.
-        let guess = can_guess && schedule.can_guess() && input.tokens.len() == input.outputs.len();
+        let prefetch =
+            can_prefetch && schedule.can_prefetch() && input.tokens.len() == input.outputs.len();
         let experts =
-            ExpertMode { kernel: self.expert_kernel, announce: are_paged || trace, guess };
+            ExpertMode { kernel: self.expert_kernel, announce: are_paged || trace, prefetch };
         self.started = Some(Instant::now());
-        self.board_deadline.excuse();
+        self.board_deadline.reset();
         Ok(self.device.link().send(&Command::Step { program, runs, outputs, trace, experts })?)
     }
 
@@ -157,8 +158,8 @@ impl RunningChip {
                     self.pager.choose_experts(layer, experts);
                     self.trace.iter_mut().for_each(|trace| trace.experts(layer, experts));
                 }
-                Event::ExpertsGuessed { layer, experts } => {
-                    self.pager.guess_experts(layer, experts)
+                Event::PrefetchExperts { layer, experts } => {
+                    self.pager.prefetch_experts(layer, experts)
                 }
                 other => return Err(self.device.link().unexpected(&other).into()),
             }
@@ -175,14 +176,14 @@ impl RunningChip {
 
     /// Readable when the board has rung, and when the disk has answered.
     pub fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
-        [self.device.doorbell(), self.pager.readiness()]
+        [self.device.doorbell(), self.pager.poll_fd()]
     }
 
     /// After a sleep: fails if the board is gone, or if it or the disk has stood still for too long.
     /// A board is not to blame while the disk or another chip keeps it waiting.
     pub fn watch(&mut self, has_rung: bool, awaits_peer: bool) -> Result<(), EngineError> {
         if self.pager.is_waiting_for_disk() || awaits_peer || !self.is_running() {
-            self.board_deadline.excuse();
+            self.board_deadline.reset();
         }
         self.pager.watch_disk()?;
         Ok(self.device.link().check(has_rung, &mut self.board_deadline, "running a step")?)

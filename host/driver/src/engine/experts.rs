@@ -2,7 +2,7 @@
 
 use forebay_firmware::kernels::Isa;
 use forebay_shared::device::Descriptor;
-use forebay_shared::plan::{Chip, Home};
+use forebay_shared::plan::{Chip, PagePlacement};
 use forebay_shared::program::{ExpertKernel, Op, PageUse, Rows, WeightRecord};
 use forebay_shared::weight::WeightType;
 
@@ -53,7 +53,7 @@ fn layers(chip: &Chip) -> Vec<ExpertLayer> {
     for program in chip.programs() {
         for op in (0..).map_while(|index| program.op(index)) {
             let demands = op.check(&program).expect("the plan is verified");
-            if matches!(op, Op::Announce(_)) && demands.rows != Rows::GUESS {
+            if matches!(op, Op::Announce(_)) && demands.rows != Rows::PREFETCH {
                 layers.push(ExpertLayer::default());
             }
             if let (Some(&PageUse::Experts(_, stack)), Some(layer)) =
@@ -74,7 +74,7 @@ fn layers(chip: &Chip) -> Vec<ExpertLayer> {
 pub(super) fn paged_layers(chip: &Chip) -> Vec<ExpertLayer> {
     let is_paged = |stack: &WeightRecord| {
         let pages = stack.first_page.index()..stack.page(stack.matrices, 0).index();
-        chip.pages.pages[pages].iter().any(|page| !matches!(page.home, Home::Device(..)))
+        chip.pages.pages[pages].iter().any(|page| !matches!(page.home, PagePlacement::Device(..)))
     };
     layers(chip).into_iter().filter(|layer| layer.0.iter().any(is_paged)).collect()
 }

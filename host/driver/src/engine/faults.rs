@@ -67,7 +67,7 @@ fn a_full_spill_disk_is_an_error() {
 }
 
 #[derive(Clone, Copy, Debug)]
-enum Mishap {
+enum DiskFault {
     Short,
     Slow,
     Interrupted,
@@ -77,7 +77,7 @@ enum Mishap {
     DiskFull,
 }
 
-impl Mishap {
+impl DiskFault {
     const ALL: [Self; 7] = [
         Self::Short,
         Self::Slow,
@@ -120,34 +120,35 @@ fn seeded_disk_faults_end_in_the_right_logits_or_a_clear_error() {
     let tokens = tokens(SPILLING, 1);
     let models = ["llama", "qwen3-moe"].map(fixture).map(|model| (alone(&model, &tokens), model));
     for seed in 0..SEEDED_FAULTS {
-        let (mishap, mut rng) =
-            (Mishap::ALL[seed as usize % Mishap::ALL.len()], Rng::with_seed(seed));
+        let (disk_fault, mut rng) =
+            (DiskFault::ALL[seed as usize % DiskFault::ALL.len()], Rng::with_seed(seed));
         // Only a long run spills, and so writes.
-        let (struck, length, spared) = match mishap {
-            Mishap::DiskFull => (Direction::Write, tokens.len(), rng.u32(..8)),
+        let (struck, length, spared) = match disk_fault {
+            DiskFault::DiskFull => (Direction::Write, tokens.len(), rng.u32(..8)),
             _ => (Direction::Read, 12, rng.u32(..60)),
         };
-        let last = spared + if matches!(mishap, Mishap::DirectRefused) { 0 } else { rng.u32(..6) };
+        let last =
+            spared + if matches!(disk_fault, DiskFault::DirectRefused) { 0 } else { rng.u32(..6) };
         let ((expected, model), calls) = (&models[rng.usize(..2)], Arc::new(AtomicU32::new(0)));
         let counted = Arc::clone(&calls);
         let fault = move |_, direction, moved| {
             let is_due =
                 direction == struck && (spared..=last).contains(&counted.fetch_add(1, Relaxed));
-            if is_due { mishap.strike(&mut rng, moved) } else { Ok(moved) }
+            if is_due { disk_fault.strike(&mut rng, moved) } else { Ok(moved) }
         };
 
         let mut engine = start(slice::from_ref(model), false, fault);
         let mut rows = tokens[..length].iter().zip(expected);
         let outcome = rows.try_for_each(|(&token, expected)| {
             let row = decode(&mut engine, FIRST, &[token]).map_err(|error| error.to_string())?;
-            assert!(row[0] == *expected, "seed {seed}: {mishap:?} changed the logits");
+            assert!(row[0] == *expected, "seed {seed}: {disk_fault:?} changed the logits");
             Ok::<_, String>(())
         });
-        assert!(calls.load(Relaxed) > spared, "seed {seed}: {mishap:?} never struck");
-        match (outcome, mishap.words()) {
+        assert!(calls.load(Relaxed) > spared, "seed {seed}: {disk_fault:?} never struck");
+        match (outcome, disk_fault.words()) {
             (Ok(()), None) => {}
             (Err(error), Some(words)) if error.contains(words) => {}
-            (outcome, _) => panic!("seed {seed}: {mishap:?} gave {outcome:?}"),
+            (outcome, _) => panic!("seed {seed}: {disk_fault:?} gave {outcome:?}"),
         }
     }
 }

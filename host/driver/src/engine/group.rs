@@ -28,22 +28,23 @@ impl Group {
     pub fn start(planned: &Planned, setup: Setup<'_>) -> Result<Self, EngineError> {
         let Setup { board, staged, expert_strategy, files, spill_folder, queues, machines } = setup;
         let (plan, first) = (&planned.plan, machines.rank() * queues.len());
-        let window = board.new_window(&plan.chips[0].plan.exchange)?.filter(|_| queues.len() > 1);
+        let exchange =
+            board.new_exchange_area(&plan.chips[0].plan.exchange)?.filter(|_| queues.len() > 1);
         let mut chips = Vec::new();
         for (number, (queue, direct)) in (first..).zip(queues) {
             let chip = &plan.chips[number];
-            let board = board.with_window(window.clone(), &chip.plan.exchange);
+            let board = board.with_exchange_area(exchange.clone(), &chip.plan.exchange);
             let device = Device::for_plan(&board, plan, number, staged)?;
             let kernel =
                 expert_strategy.kernel(device.descriptor(), experts::weight_types(chip))?;
             let backing = Backing { files, spill_folder, queue, direct };
             let pager = Pager::new(chip, device.memory(), backing, experts::paged_layers(chip))?;
-            chips.push(RunningChip::new(device, pager, (chip, &planned.parts[number]), kernel));
+            chips.push(RunningChip::new(device, pager, (chip, &planned.shards[number]), kernel));
         }
-        let seat = |chip: &RunningChip| {
+        let endpoint = |chip: &RunningChip| {
             (plan.chips[chip.number].plan.exchange, chip.device.memory().tables.clone())
         };
-        let relay = Relay::new(chips.iter().map(seat), window.is_some());
+        let relay = Relay::new(chips.iter().map(endpoint), exchange.is_some());
         Ok(Self { chips, relay, machines, trace: None, peak_host_bytes: 0 })
     }
 
@@ -80,7 +81,7 @@ impl Group {
                 has_posted |= chip.serve(&planned.plan.chips[chip.number], input)?;
             }
             if has_posted {
-                self.relay.carry(|parcel| self.machines.tell_all(&Message::Parcel(parcel)));
+                self.relay.forward(|packet| self.machines.broadcast(&Message::Packet(packet)));
                 self.ring_all();
             }
         }
@@ -114,9 +115,9 @@ impl Group {
         output: usize,
     ) -> impl Iterator<Item = (usize, Span)> {
         self.chips.iter().map(move |chip| {
-            let columns = planned.parts[chip.number][program / 2].result;
+            let columns = planned.shards[chip.number][program / 2].result;
             let part = chip.result(&planned.plan.chips[chip.number], program, columns, output);
-            ((columns.column - planned.parts[0][program / 2].result.column) as usize, part)
+            ((columns.column - planned.shards[0][program / 2].result.column) as usize, part)
         })
     }
 
@@ -142,14 +143,14 @@ impl Group {
             return Err(EngineError::Stopped(signal));
         }
         let own = self.chips.iter().flat_map(RunningChip::descriptors);
-        let ready = doorbell::wait_for_any(own.chain(self.machines.readiness()), Watchdog::TICK);
+        let ready = doorbell::wait_for_any(own.chain(self.machines.poll_fd()), Watchdog::TICK);
         let ready = ready.map_err(EngineError::Wait)?;
         for (index, chip) in self.chips.iter_mut().enumerate() {
             chip.watch(ready[2 * index], self.relay.is_ahead(index))?;
         }
-        let parcels = self.machines.listen()?;
-        parcels.iter().for_each(|parcel| self.relay.deliver(parcel));
-        if !parcels.is_empty() {
+        let packets = self.machines.receive()?;
+        packets.iter().for_each(|packet| self.relay.deliver(packet));
+        if !packets.is_empty() {
             self.ring_all();
         }
         Ok(())

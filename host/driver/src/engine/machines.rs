@@ -13,12 +13,12 @@ use serde::{Deserialize, Serialize};
 
 use super::chip::StepInput;
 use super::group::Group;
-use super::relay::Parcel;
+use super::relay::Packet;
 use super::{EngineError, Setup};
 
 /// What a follower needs to start its chips.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Briefing {
+pub struct PlanBroadcast {
     pub plan: Vec<u8>,
     pub context: u32,
     /// Of each model.
@@ -26,20 +26,20 @@ pub struct Briefing {
 }
 
 /// For each result of a step, the first column and the values of each of a follower's chips.
-pub(super) type Brought = Vec<Vec<(usize, Vec<f32>)>>;
+pub(super) type RemoteResults = Vec<Vec<(usize, Vec<f32>)>>;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum Message {
-    Briefing(Briefing),
+    PlanBroadcast(PlanBroadcast),
     /// A follower's chips have loaded the plan.
     Ready {
         kernels: String,
     },
     Step(StepInput),
-    Parcel(Parcel),
-    Done(Brought),
+    Packet(Packet),
+    Done(RemoteResults),
     Failed(String),
-    Dismissed,
+    Shutdown,
 }
 
 /// This machine's place among all. By default it is alone.
@@ -67,69 +67,74 @@ impl Machines {
     }
 
     /// Leader: has the followers start their chips. `briefing` is not made if there are none.
-    pub fn brief<E>(&self, briefing: impl FnOnce() -> Result<Briefing, E>) -> Result<(), E> {
+    pub fn broadcast_plan<E>(
+        &self,
+        plan_broadcast: impl FnOnce() -> Result<PlanBroadcast, E>,
+    ) -> Result<(), E> {
         if self.count() > 1 {
-            self.tell_all(&Message::Briefing(briefing()?));
+            self.broadcast(&Message::PlanBroadcast(plan_broadcast()?));
         }
         Ok(())
     }
 
     /// Follower: `None` if the leader has given up before it had a plan.
-    pub fn await_briefing(&mut self) -> Result<Option<Briefing>, EngineError> {
+    pub fn receive_plan(&mut self) -> Result<Option<PlanBroadcast>, EngineError> {
         loop {
             match self.inbox.pop_front() {
-                Some((_, Message::Briefing(briefing))) => return Ok(Some(briefing)),
+                Some((_, Message::PlanBroadcast(plan_broadcast))) => {
+                    return Ok(Some(plan_broadcast));
+                }
                 Some(_) => return Ok(None),
                 None => {
-                    let readiness = self.readiness().into_iter();
-                    doorbell::wait_for_any(readiness, Watchdog::TICK).map_err(EngineError::Wait)?;
-                    self.listen()?;
+                    let poll_fd = self.poll_fd().into_iter();
+                    doorbell::wait_for_any(poll_fd, Watchdog::TICK).map_err(EngineError::Wait)?;
+                    self.receive()?;
                 }
             }
         }
     }
 
     /// Follower: tells the others why it ends.
-    pub fn give_up(&self, cause: &impl ToString) {
-        self.tell_all(&Message::Failed(cause.to_string()));
+    pub fn abort(&self, cause: &impl ToString) {
+        self.broadcast(&Message::Failed(cause.to_string()));
     }
 
     /// Leader: has the followers run a step.
-    pub(super) fn order(&self, input: &StepInput) {
+    pub(super) fn broadcast_step(&self, input: &StepInput) {
         if self.count() > 1 {
-            self.tell_all(&Message::Step(input.clone()));
+            self.broadcast(&Message::Step(input.clone()));
         }
     }
 
-    pub(super) fn readiness(&self) -> Option<BorrowedFd<'_>> {
-        self.ranks.as_ref().map(Ranks::readiness)
+    pub(super) fn poll_fd(&self) -> Option<BorrowedFd<'_>> {
+        self.ranks.as_ref().map(Ranks::poll_fd)
     }
 
-    pub(super) fn tell_all(&self, message: &Message) {
-        self.tell((0..self.count()).filter(|&rank| rank != self.rank()), message);
+    pub(super) fn broadcast(&self, message: &Message) {
+        self.send((0..self.count()).filter(|&rank| rank != self.rank()), message);
     }
 
     /// Takes in what has arrived, and returns the parcels among it.
-    pub(super) fn listen(&mut self) -> Result<Vec<Parcel>, EngineError> {
-        let (Some(ranks), mut parcels) = (&mut self.ranks, Vec::new()) else {
+    pub(super) fn receive(&mut self) -> Result<Vec<Packet>, EngineError> {
+        let (Some(ranks), mut packets) = (&mut self.ranks, Vec::new()) else {
             return Ok(Vec::new());
         };
         for (rank, bytes) in ranks.receive() {
             let failed = |cause: &str| EngineError::Rank { rank, cause: cause.to_owned() };
             match postcard::from_bytes(&bytes) {
-                Ok(Message::Parcel(parcel)) => parcels.push(parcel),
+                Ok(Message::Packet(packet)) => packets.push(packet),
                 Ok(Message::Failed(cause)) => return Err(failed(&cause)),
                 Ok(message) => self.inbox.push_back((rank, message)),
                 Err(_) => return Err(failed("it runs another version of forebay")),
             }
         }
-        match ranks.silent() {
+        match ranks.timed_out_rank() {
             Some(rank) => Err(EngineError::Rank { rank, cause: "it has stopped answering".into() }),
-            None => Ok(parcels),
+            None => Ok(packets),
         }
     }
 
-    fn tell(&self, to: impl Iterator<Item = usize>, message: &Message) {
+    fn send(&self, to: impl Iterator<Item = usize>, message: &Message) {
         if let Some(ranks) = &self.ranks {
             let bytes = postcard::to_allocvec(message).expect("a message has no type that fails");
             to.for_each(|rank| ranks.send(rank, bytes.clone()));
@@ -140,7 +145,7 @@ impl Machines {
 impl Drop for Machines {
     fn drop(&mut self) {
         if self.rank() == 0 {
-            self.tell_all(&Message::Dismissed);
+            self.broadcast(&Message::Shutdown);
         }
     }
 }
@@ -156,17 +161,17 @@ impl Group {
     }
 
     /// Leader: waits for the followers' parts of the step's results.
-    pub fn gather(&mut self) -> Result<Vec<Brought>, EngineError> {
-        let brought = self.answers()?.into_iter().map(|(rank, answer)| match answer {
-            Message::Done(brought) => Ok(brought),
+    pub fn gather(&mut self) -> Result<Vec<RemoteResults>, EngineError> {
+        let remote = self.answers()?.into_iter().map(|(rank, answer)| match answer {
+            Message::Done(remote) => Ok(remote),
             _ => Err(EngineError::Rank { rank, cause: "it answered out of turn".into() }),
         });
-        brought.collect()
+        remote.collect()
     }
 
     /// Leader: waits until all chips have loaded. Other kernels would give the spine other bits, and
     /// chips could then disagree on which of them has a token's experts.
-    pub fn muster(&mut self) -> Result<(), EngineError> {
+    pub fn barrier(&mut self) -> Result<(), EngineError> {
         let ours = Descriptor::text(&self.descriptor().kernels).to_owned();
         self.answers()?.into_iter().try_for_each(|(rank, answer)| match answer {
             Message::Ready { kernels } if kernels != ours => {
@@ -178,12 +183,12 @@ impl Group {
 }
 
 /// Runs the leader's steps on this machine's chips, until it has no more.
-pub fn follow(planned: &Planned, setup: Setup<'_>) -> Result<(), EngineError> {
+pub fn run_follower(planned: &Planned, setup: Setup<'_>) -> Result<(), EngineError> {
     let mut group = Group::start(planned, setup)?;
     let kernels = Descriptor::text(&group.descriptor().kernels).to_owned();
     let mut answer = Message::Ready { kernels };
     let mut obey = || loop {
-        group.machines.tell([0].into_iter(), &answer);
+        group.machines.send([0].into_iter(), &answer);
         group.wait_until(|group| !group.machines.inbox.is_empty())?;
         let Some((_, Message::Step(input))) = group.machines.inbox.pop_front() else {
             return Ok(());
@@ -199,5 +204,5 @@ pub fn follow(planned: &Planned, setup: Setup<'_>) -> Result<(), EngineError> {
         };
         answer = Message::Done((0..input.outputs.len()).map(result).collect());
     };
-    obey().inspect_err(|error| group.machines.give_up(error))
+    obey().inspect_err(|error| group.machines.abort(error))
 }

@@ -10,10 +10,10 @@ mod experts;
 mod faults;
 mod group;
 mod machines;
-mod marks;
 mod relay;
 mod schedule;
 mod sequences;
+mod snapshots;
 mod state;
 #[cfg(test)]
 mod tests;
@@ -33,8 +33,8 @@ pub use self::chip::Totals;
 pub use self::error::EngineError;
 pub use self::experts::MoeExpertStrategy;
 use self::group::Group;
-use self::machines::Brought;
-pub use self::machines::{Briefing, Machines, follow};
+use self::machines::RemoteResults;
+pub use self::machines::{Machines, PlanBroadcast, run_follower};
 pub use self::sequences::SequenceId;
 use self::sequences::Sequences;
 pub use self::state::StatePage;
@@ -57,7 +57,7 @@ pub struct Setup<'a> {
 
 /// One sequence's share of a step.
 #[derive(Clone, Copy, Debug)]
-pub struct Feed<'a> {
+pub struct BatchEntry<'a> {
     pub sequence: SequenceId,
     /// Never empty.
     pub tokens: &'a [u32],
@@ -87,7 +87,7 @@ struct Results {
     program: usize,
     count: usize,
     /// From each other machine.
-    brought: Vec<Brought>,
+    remote: Vec<RemoteResults>,
 }
 
 pub struct Engine {
@@ -101,8 +101,8 @@ pub struct Engine {
 
 impl LoadedModel {
     fn new(planned: &Planned, model: usize, own_chips: usize) -> Self {
-        let chips = planned.plan.chips.iter().zip(&planned.parts);
-        let chips = chips.map(|(chip, parts)| (chip.program(2 * model), &parts[model].sets));
+        let chips = planned.plan.chips.iter().zip(&planned.shards);
+        let chips = chips.map(|(chip, shards)| (chip.program(2 * model), &shards[model].sets));
         let state =
             chips.clone().take(own_chips).map(|(program, sets)| StateSets::new(sets, &program));
         let state: Vec<_> = state.collect();
@@ -115,8 +115,9 @@ impl LoadedModel {
             })
         });
         let count = planned.plan.chips[0].plan.step.runs.capacity();
-        let (is_recurrent, has_marks) = (state[0].is_recurrent(), state[0].has_marks(count));
-        let sequences = Sequences::new(count, planned.context, is_recurrent, has_marks);
+        let (is_recurrent, has_snapshots) =
+            (state[0].is_recurrent(), state[0].has_snapshots(count));
+        let sequences = Sequences::new(count, planned.context, is_recurrent, has_snapshots);
         Self { sequences, state, known_tokens: table_ends.max().unwrap_or(u32::MAX) }
     }
 }
@@ -125,9 +126,9 @@ impl Engine {
     /// Starts the boards. Weights load behind the first step.
     pub fn start(planned: Planned, setup: Setup<'_>) -> Result<Self, EngineError> {
         let mut group = Group::start(&planned, setup)?;
-        group.muster()?;
+        group.barrier()?;
         let load = |model| LoadedModel::new(&planned, model, group.chips.len());
-        let models = (0..planned.parts[0].len()).map(load).collect();
+        let models = (0..planned.shards[0].len()).map(load).collect();
         Ok(Self { planned, group, models, results: Results::default(), is_broken: false })
     }
 
@@ -144,7 +145,7 @@ impl Engine {
     }
 
     /// Whether this machine's chips exchange through one window, and not through the host.
-    pub fn shares_window(&self) -> bool {
+    pub fn shares_exchange_area(&self) -> bool {
         self.group.relay.is_shared()
     }
 
@@ -155,9 +156,14 @@ impl Engine {
 
     /// Where the weights rest now. Some lodge in the KV cache's room until it is needed.
     pub fn traffic(&self) -> Traffic {
-        let lodged: u64 = self.group.chips.iter().map(|chip| chip.pager.lodged_bytes()).sum();
+        let kv_cached: u64 =
+            self.group.chips.iter().map(|chip| chip.pager.kv_cached_weight_bytes()).sum();
         let planned = self.planned.traffic;
-        Traffic { pinned: planned.pinned + lodged, on_disk: planned.on_disk - lodged, ..planned }
+        Traffic {
+            pinned: planned.pinned + kv_cached,
+            on_disk: planned.on_disk - kv_cached,
+            ..planned
+        }
     }
 
     /// Of this machine, like the peaks.
@@ -181,53 +187,53 @@ impl Engine {
 
     /// Cuts a sequence back to `length` tokens or, with recurrent state, to its last mark before
     /// that. Returns the length that is left.
-    pub fn cut_back(&mut self, sequence: SequenceId, length: usize) -> usize {
-        self.models[sequence.model].sequences.cut_back(sequence.slot, length)
+    pub fn roll_back(&mut self, sequence: SequenceId, length: usize) -> usize {
+        self.models[sequence.model].sequences.roll_back(sequence.slot, length)
     }
 
     /// Appends each feed's tokens to its sequence, in one pass over the weights.
-    pub fn step(&mut self, feeds: &[Feed<'_>]) -> Result<(), EngineError> {
+    pub fn step(&mut self, entries: &[BatchEntry<'_>]) -> Result<(), EngineError> {
         if self.is_broken {
             return Err(EngineError::Broken);
         }
-        let index = feeds[0].sequence.model;
+        let index = entries[0].sequence.model;
         let LoadedModel { sequences, known_tokens, .. } = &mut self.models[index];
-        for feed in feeds {
-            assert!(feed.sequence.model == index && feed.outputs <= feed.tokens.len());
-            if let Some(&token) = feed.tokens.iter().find(|&token| token >= known_tokens) {
+        for entry in entries {
+            assert!(entry.sequence.model == index && entry.outputs <= entry.tokens.len());
+            if let Some(&token) = entry.tokens.iter().find(|&token| token >= known_tokens) {
                 return Err(EngineError::UnknownToken { token, last: *known_tokens - 1 });
             }
-            sequences.check_room(feed.sequence.slot, feed.tokens.len())?;
+            sequences.check_room(entry.sequence.slot, entry.tokens.len())?;
         }
 
         let mut input = StepInput::default();
-        for feed in feeds {
-            input.runs.push(sequences.extend(feed, &mut input.blocks));
-            input.tokens.extend_from_slice(feed.tokens);
+        for entry in entries {
+            input.runs.push(sequences.extend(entry, &mut input.blocks));
+            input.tokens.extend_from_slice(entry.tokens);
             input.outputs.extend(
-                (input.tokens.len() - feed.outputs..input.tokens.len()).map(|row| row as u32),
+                (input.tokens.len() - entry.outputs..input.tokens.len()).map(|row| row as u32),
             );
         }
         let short = &self.planned.plan.chips[0].plan.programs[2 * index];
         input.program = 2 * index + usize::from(input.tokens.len() > short.step_rows as usize);
 
         self.is_broken = true;
-        self.group.machines.order(&input);
+        self.group.machines.broadcast_step(&input);
         self.group.run(&self.planned, &input)?;
-        let brought = self.group.gather()?;
-        self.results = Results { program: input.program, count: input.outputs.len(), brought };
+        let remote = self.group.gather()?;
+        self.results = Results { program: input.program, count: input.outputs.len(), remote };
         self.is_broken = false;
         Ok(())
     }
 
     /// Copies out the last step's result number `output`.
     pub fn read_result(&self, output: usize, into: &mut [f32]) {
-        let Results { program, count, brought } = &self.results;
+        let Results { program, count, remote } = &self.results;
         assert!(output < *count);
         for (first, part) in self.group.results(&self.planned, *program, output) {
             part.copy_out(&mut into[first..][..part.len() as usize / 4]);
         }
-        for (first, values) in brought.iter().flat_map(|machine| &machine[output]) {
+        for (first, values) in remote.iter().flat_map(|machine| &machine[output]) {
             into[*first..][..values.len()].copy_from_slice(values);
         }
     }

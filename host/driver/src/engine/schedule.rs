@@ -15,8 +15,8 @@ const BLOCK: u32 = KV_BLOCK_POSITIONS as u32;
 #[derive(Clone, Copy, Debug)]
 enum Pick {
     Rows { table: WeightRecord, key: LookupKey, first_row: u32 },
-    Blocks { window: Option<u32> },
-    Slot,
+    Blocks { sliding_window: Option<u32> },
+    Recurrent,
 }
 
 #[derive(Debug, Default)]
@@ -26,7 +26,7 @@ pub(super) struct Schedule {
     /// The sets that may have a page away from the device.
     sets: Vec<(PageSetRecord, Pick)>,
     /// Whether a guess at experts would have to wait for weights of its own.
-    guess_streams: bool,
+    prefetch_streams: bool,
 }
 
 impl Schedule {
@@ -42,8 +42,8 @@ impl Schedule {
                 let mut streamed = used.pages().map(PageId).filter(|&page| is_streamed(page));
                 match used {
                     PageUse::Experts(..) => {}
-                    PageUse::Weight(..) if demands.rows == Rows::GUESS => {
-                        schedule.guess_streams |= streamed.next().is_some()
+                    PageUse::Weight(..) if demands.rows == Rows::PREFETCH => {
+                        schedule.prefetch_streams |= streamed.next().is_some()
                     }
                     PageUse::Weight(..) => {
                         let lists =
@@ -52,8 +52,10 @@ impl Schedule {
                     }
                     PageUse::Set(id, set) => {
                         let pick = match kinds[id.index()] {
-                            PageSetKind::KvCache { window } => Pick::Blocks { window },
-                            PageSetKind::Recurrent => Pick::Slot,
+                            PageSetKind::KvCache { sliding_window } => {
+                                Pick::Blocks { sliding_window }
+                            }
+                            PageSetKind::Recurrent => Pick::Recurrent,
                             PageSetKind::Lookup { table, key, first_row } => Pick::Rows {
                                 table: program
                                     .weight(table)
@@ -70,8 +72,8 @@ impl Schedule {
         schedule
     }
 
-    pub fn can_guess(&self) -> bool {
-        !self.guess_streams
+    pub fn can_prefetch(&self) -> bool {
+        !self.prefetch_streams
     }
 
     /// Those of a step that wants a result.
@@ -93,10 +95,12 @@ impl Schedule {
                 Pick::Rows { table, key: LookupKey::Position, first_row } => {
                     rows(input.runs.iter().flat_map(positions), (table, first_row), set)
                 }
-                Pick::Blocks { window } => {
-                    input.runs.iter().flat_map(|run| blocks(run, window, &input.blocks)).collect()
-                }
-                Pick::Slot => input.runs.iter().flat_map(states).collect(),
+                Pick::Blocks { sliding_window } => input
+                    .runs
+                    .iter()
+                    .flat_map(|run| blocks(run, sliding_window, &input.blocks))
+                    .collect(),
+                Pick::Recurrent => input.runs.iter().flat_map(states).collect(),
             };
             picks
                 .into_iter()
@@ -117,8 +121,8 @@ fn written(is_new: bool) -> AccessKind {
 fn states(run: &SequenceRun) -> impl Iterator<Item = (u32, AccessKind)> {
     let source = (run.source != run.slot).then_some((run.source, AccessKind::Read));
     let own = (run.slot, written(run.first_position == 0 || source.is_some()));
-    let mark = (run.mark_rows > 0).then_some((run.mark, AccessKind::Create));
-    [source, Some(own), mark].into_iter().flatten()
+    let snapshot = (run.snapshot_rows > 0).then_some((run.snapshot, AccessKind::Create));
+    [source, Some(own), snapshot].into_iter().flatten()
 }
 
 fn rows(
@@ -139,11 +143,12 @@ fn rows(
 /// From the oldest block that the run's first row sees, to the one that its last row is stored in.
 fn blocks(
     run: &SequenceRun,
-    window: Option<u32>,
+    sliding_window: Option<u32>,
     table: &[u32],
 ) -> impl Iterator<Item = (u32, AccessKind)> {
     let (new, table) = (positions(run), &table[run.block_table as usize..]);
-    let oldest = window.map_or(0, |window| (new.start + 1).saturating_sub(window));
+    let oldest =
+        sliding_window.map_or(0, |sliding_window| (new.start + 1).saturating_sub(sliding_window));
     (oldest / BLOCK..new.end.div_ceil(BLOCK)).map(move |block| {
         let is_old = (block + 1) * BLOCK <= new.start;
         (

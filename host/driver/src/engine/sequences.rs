@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use forebay_shared::device::SequenceRun;
 use forebay_shared::weight::KV_BLOCK_POSITIONS;
 
-use super::marks::Marks;
-use super::{EngineError, Feed};
+use super::snapshots::Snapshots;
+use super::{BatchEntry, EngineError};
 
 /// One of the sequences that the plan has for each model. All start empty.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,7 +19,7 @@ pub struct SequenceId {
 struct Sequence {
     tokens: Vec<u32>,
     blocks: Vec<u32>,
-    marks: Marks,
+    snapshots: Snapshots,
 }
 
 #[derive(Debug)]
@@ -29,18 +29,18 @@ pub(super) struct Sequences {
     free_blocks: BTreeSet<u32>,
     context: u32,
     is_recurrent: bool,
-    has_marks: bool,
+    has_snapshots: bool,
 }
 
 impl Sequences {
-    pub fn new(count: u32, context: u32, is_recurrent: bool, has_marks: bool) -> Self {
+    pub fn new(count: u32, context: u32, is_recurrent: bool, has_snapshots: bool) -> Self {
         let free_blocks = (0..count * context.div_ceil(KV_BLOCK_POSITIONS as u32)).collect();
         Self {
             slots: vec![Sequence::default(); count as usize],
             free_blocks,
             context,
             is_recurrent,
-            has_marks,
+            has_snapshots,
         }
     }
 
@@ -48,34 +48,34 @@ impl Sequences {
         &self.slots[slot as usize].tokens
     }
 
-    pub fn cut_back(&mut self, slot: u32, length: usize) -> usize {
-        let Sequence { tokens, blocks, marks } = &mut self.slots[slot as usize];
+    pub fn roll_back(&mut self, slot: u32, length: usize) -> usize {
+        let Sequence { tokens, blocks, snapshots } = &mut self.slots[slot as usize];
         let is_forgotten = self.is_recurrent && length < tokens.len();
-        tokens.truncate(if is_forgotten { marks.go_back(length) } else { length });
+        tokens.truncate(if is_forgotten { snapshots.roll_back(length) } else { length });
         self.free_blocks.extend(blocks.drain(tokens.len().div_ceil(KV_BLOCK_POSITIONS)..));
         tokens.len()
     }
 
-    /// The length that `cut_back` would leave.
-    pub fn reach(&self, slot: u32, length: usize) -> usize {
-        let Sequence { tokens, marks, .. } = &self.slots[slot as usize];
+    /// The length that `roll_back` would leave.
+    pub fn rollback_length(&self, slot: u32, length: usize) -> usize {
+        let Sequence { tokens, snapshots, .. } = &self.slots[slot as usize];
         let is_forgotten = self.is_recurrent && length < tokens.len();
-        if is_forgotten { marks.reach(length) } else { length.min(tokens.len()) }
+        if is_forgotten { snapshots.rollback_length(length) } else { length.min(tokens.len()) }
     }
 
     /// Where a sequence's state is now: its page in each recurrent set, and in each cache.
     pub fn pages(&self, slot: u32) -> (u32, &[u32]) {
-        let Sequence { blocks, marks, .. } = &self.slots[slot as usize];
-        let copy = marks.source().map_or(0, |mark| 1 + mark as u32);
+        let Sequence { blocks, snapshots, .. } = &self.slots[slot as usize];
+        let copy = snapshots.source().map_or(0, |snapshot| 1 + snapshot as u32);
         (slot + copy * self.slots.len() as u32, blocks)
     }
 
     /// Replaces a sequence's tokens with no step, and so with no mark.
-    pub fn assume(&mut self, sequence: SequenceId, tokens: &[u32]) -> Result<(), EngineError> {
-        self.cut_back(sequence.slot, 0);
+    pub fn set_tokens(&mut self, sequence: SequenceId, tokens: &[u32]) -> Result<(), EngineError> {
+        self.roll_back(sequence.slot, 0);
         self.check_room(sequence.slot, tokens.len())?;
-        self.extend(&Feed { sequence, tokens, outputs: 0 }, &mut Vec::new());
-        self.slots[sequence.slot as usize].marks = Marks::default();
+        self.extend(&BatchEntry { sequence, tokens, outputs: 0 }, &mut Vec::new());
+        self.slots[sequence.slot as usize].snapshots = Snapshots::default();
         Ok(())
     }
 
@@ -89,13 +89,16 @@ impl Sequences {
     }
 
     /// Appends tokens for which there is room, and the sequence's block table to `table`.
-    pub fn extend(&mut self, feed: &Feed<'_>, table: &mut Vec<u32>) -> SequenceRun {
-        let (slot, new, count) = (feed.sequence.slot, feed.tokens, self.slots.len() as u32);
-        let Sequence { tokens, blocks, marks } = &mut self.slots[slot as usize];
-        let page = |mark: Option<usize>| mark.map_or(slot, |mark| slot + count * (1 + mark as u32));
-        let source = page(marks.take_source());
-        let left = if self.has_marks { marks.leave(tokens.len(), feed) } else { None };
-        let (mark, mark_rows) = (page(left.map(|it| it.0)), left.map_or(0, |it| it.1 as u32));
+    pub fn extend(&mut self, entry: &BatchEntry<'_>, table: &mut Vec<u32>) -> SequenceRun {
+        let (slot, new, count) = (entry.sequence.slot, entry.tokens, self.slots.len() as u32);
+        let Sequence { tokens, blocks, snapshots } = &mut self.slots[slot as usize];
+        let page = |snapshot: Option<usize>| {
+            snapshot.map_or(slot, |snapshot| slot + count * (1 + snapshot as u32))
+        };
+        let source = page(snapshots.take_source());
+        let left = if self.has_snapshots { snapshots.record(tokens.len(), entry) } else { None };
+        let (snapshot, snapshot_rows) =
+            (page(left.map(|it| it.0)), left.map_or(0, |it| it.1 as u32));
         let (first_position, block_table) = (tokens.len() as u32, table.len() as u32);
         tokens.extend_from_slice(new);
         let take =
@@ -103,6 +106,6 @@ impl Sequences {
         blocks.resize_with(tokens.len().div_ceil(KV_BLOCK_POSITIONS), take);
         table.extend_from_slice(blocks);
         let rows = new.len() as u32;
-        SequenceRun { rows, first_position, slot, source, mark, mark_rows, block_table }
+        SequenceRun { rows, first_position, slot, source, snapshot, snapshot_rows, block_table }
     }
 }

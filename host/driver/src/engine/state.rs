@@ -38,7 +38,7 @@ impl StateSets {
     }
 
     /// Whether the recurrent sets have pages beyond one for each of `sequences`.
-    pub fn has_marks(&self, sequences: u32) -> bool {
+    pub fn has_snapshots(&self, sequences: u32) -> bool {
         self.recurrent.iter().any(|set| set.pages > sequences)
     }
 }
@@ -63,9 +63,9 @@ impl Engine {
         self.models[model].state[0].is_recurrent()
     }
 
-    /// The length that [`cut_back`](Self::cut_back) would leave.
-    pub fn reach(&self, sequence: SequenceId, length: usize) -> usize {
-        self.models[sequence.model].sequences.reach(sequence.slot, length)
+    /// The length that [`roll_back`](Self::roll_back) would leave.
+    pub fn rollback_length(&self, sequence: SequenceId, length: usize) -> usize {
+        self.models[sequence.model].sequences.rollback_length(sequence.slot, length)
     }
 
     /// Recurrent state has no earlier positions, and other machines' pages are out of reach.
@@ -82,7 +82,7 @@ impl Engine {
     ) -> Result<(), EngineError> {
         assert!(from != to && self.can_copy_prefixes(from.model));
         let tokens = self.tokens(from)[..length].to_vec();
-        self.assume(to, &tokens)?;
+        self.set_tokens(to, &tokens)?;
         let (mut pairs, mut bytes) =
             (self.state_pages(from).into_iter().zip(self.state_pages(to)), Vec::new());
         pairs.try_for_each(|(from, to)| {
@@ -92,8 +92,8 @@ impl Engine {
     }
 
     /// Makes a sequence hold `tokens` with no step. The caller then fills its state's pages.
-    pub fn assume(&mut self, sequence: SequenceId, tokens: &[u32]) -> Result<(), EngineError> {
-        self.models[sequence.model].sequences.assume(sequence, tokens)
+    pub fn set_tokens(&mut self, sequence: SequenceId, tokens: &[u32]) -> Result<(), EngineError> {
+        self.models[sequence.model].sequences.set_tokens(sequence, tokens)
     }
 
     /// All of a sequence's state: the recurrent pages, then the caches' from the first block on.

@@ -6,11 +6,11 @@ use std::path::{Path, PathBuf};
 
 use forebay_checkpoint::Checkpoint;
 use forebay_planner::graph::Graph;
-use forebay_planner::{HostShare, Spare, Workload};
+use forebay_planner::{HostShare, OptionalCapacity, Workload};
 use forebay_shared::size::{KIB, MIB};
 
 use super::*;
-use crate::pager::{self, Direction, Request};
+use crate::pager::{self, Direction, IoRequest};
 
 pub(super) const FIRST: SequenceId = SequenceId { model: 0, slot: 0 };
 const SECOND: SequenceId = SequenceId { model: 0, slot: 1 };
@@ -52,7 +52,7 @@ impl<F: FnMut(u32, Direction, usize) -> io::Result<usize> + Send> Queue for Faul
         "a faulty queue"
     }
 
-    fn push(&mut self, request: Request) {
+    fn push(&mut self, request: IoRequest) {
         self.real.push(request);
     }
 
@@ -60,7 +60,7 @@ impl<F: FnMut(u32, Direction, usize) -> io::Result<usize> + Send> Queue for Faul
         self.real.submit()
     }
 
-    fn pop(&mut self) -> Option<(Request, io::Result<usize>)> {
+    fn pop(&mut self) -> Option<(IoRequest, io::Result<usize>)> {
         let (request, moved) = self.real.pop()?;
         let moved = moved.and_then(|moved| (self.fault)(self.calls, request.direction, moved));
         self.calls += 1;
@@ -72,8 +72,8 @@ impl<F: FnMut(u32, Direction, usize) -> io::Result<usize> + Send> Queue for Faul
         Some((request, moved))
     }
 
-    fn readiness(&self) -> BorrowedFd<'_> {
-        self.real.readiness()
+    fn poll_fd(&self) -> BorrowedFd<'_> {
+        self.real.poll_fd()
     }
 }
 
@@ -84,7 +84,7 @@ pub(super) fn start(
     fault: impl FnMut(u32, Direction, usize) -> io::Result<usize> + Send + 'static,
 ) -> Engine {
     let cap = |bytes| (!resident).then_some(bytes);
-    let request = forebay_planner::Request {
+    let request = forebay_planner::PlanRequest {
         memory: 64 * MIB,
         sram: cap(96 * KIB),
         hbm: cap(192 * KIB),
@@ -98,7 +98,7 @@ pub(super) fn start(
         longest_prompt: None,
         sequences: 2,
         outputs: 4,
-        spare: Spare::default(),
+        optional: OptionalCapacity::default(),
         host: HostShare::default(),
     };
     let board = BoardSpec::new("native", None, false).unwrap();
@@ -146,8 +146,9 @@ pub(super) fn decode(
     sequence: SequenceId,
     tokens: &[u32],
 ) -> Result<Vec<Vec<u32>>, EngineError> {
-    let row =
-        |tokens| engine.step(&[Feed { sequence, tokens, outputs: 1 }]).map(|()| result(engine, 0));
+    let row = |tokens| {
+        engine.step(&[BatchEntry { sequence, tokens, outputs: 1 }]).map(|()| result(engine, 0))
+    };
     tokens.chunks(1).map(row).collect()
 }
 
@@ -162,8 +163,8 @@ fn sequences_that_share_steps_give_what_they_give_alone() {
         let [a_alone, b_alone] = [&a, &b].map(|tokens| alone(&model, tokens));
         let mut engine = start(&[model], resident, sound);
         for (step, (a, b)) in a.chunks(2).zip(b.chunks(1)).enumerate() {
-            let first = Feed { sequence: FIRST, tokens: a, outputs: 2 };
-            engine.step(&[Feed { sequence: SECOND, tokens: b, outputs: 1 }, first]).unwrap();
+            let first = BatchEntry { sequence: FIRST, tokens: a, outputs: 2 };
+            engine.step(&[BatchEntry { sequence: SECOND, tokens: b, outputs: 1 }, first]).unwrap();
             let expected = [&b_alone[step], &a_alone[2 * step], &a_alone[2 * step + 1]];
             assert!((0..3).all(|row| result(&engine, row) == *expected[row]), "{name} {step}");
         }
@@ -177,7 +178,7 @@ fn a_sequence_that_is_cut_back_forgets_what_followed() {
     for (resident, length) in [(true, 0), (true, 33), (false, 31), (false, 64)] {
         let mut engine = start(std::slice::from_ref(&model), resident, sound);
         decode(&mut engine, FIRST, &[&kept[..length], &tokens(40, 2)].concat()).unwrap();
-        assert_eq!(engine.cut_back(FIRST, length), length);
+        assert_eq!(engine.roll_back(FIRST, length), length);
         assert!(decode(&mut engine, FIRST, &kept[length..]).unwrap() == expected[length..]);
     }
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use forebay_shared::program::{ExpertSet, Op, PageId};
 
-use crate::pager::Transfer;
+use crate::pager::DiskTransfer;
 
 const STEPS: usize = 1;
 const KERNELS: usize = 2;
@@ -65,7 +65,7 @@ impl Trace {
         length: Duration,
         rows: usize,
         ops: impl Iterator<Item = (Op, u32)>,
-        transfers: &[Transfer],
+        transfers: &[DiskTransfer],
     ) -> io::Result<()> {
         self.span(STEPS, "step", started, length, ("rows", rows as u64))?;
         let mut ops =
@@ -95,7 +95,7 @@ impl Trace {
                 self.chip + 1
             )?;
         }
-        for &Transfer { page, is_write, bytes, started, ended } in transfers {
+        for &DiskTransfer { page, is_write, bytes, started, ended } in transfers {
             let (track, verb) =
                 (self.disk_track(started, ended)?, if is_write { "write" } else { "read" });
             self.span(

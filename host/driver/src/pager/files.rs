@@ -37,7 +37,7 @@ struct Source {
 pub(super) struct Files {
     sources: Vec<Source>,
     spill: Option<(PathBuf, Arc<DiskFile>)>,
-    most_open: usize,
+    max_open: usize,
     uses: u64,
 }
 
@@ -59,7 +59,7 @@ impl Files {
             sources: listed.iter().map(closed).collect(),
             spill: spill.map(|chosen| open_spill(chosen, direct)).transpose()?,
             // The other half is for boards, sockets and the program that we are a part of.
-            most_open: limits::open_files() / 2,
+            max_open: limits::open_files() / 2,
             uses: 0,
         };
         // Backwards, so that those that stay open are the first to be read.
@@ -94,7 +94,7 @@ impl Files {
 
     /// Closes files until one more may be open. One with a read in flight has to stay.
     fn make_room(&mut self) -> Result<(), PagerError> {
-        while OPEN_FILES.load(Ordering::Relaxed) >= self.most_open {
+        while OPEN_FILES.load(Ordering::Relaxed) >= self.max_open {
             let is_idle = |file: &Arc<DiskFile>| Arc::strong_count(file) == 1;
             let idle = self.sources.iter_mut().filter(|it| it.file.as_ref().is_some_and(is_idle));
             let Some(oldest) = idle.min_by_key(|source| source.last_use) else { break };
@@ -117,7 +117,7 @@ impl Files {
     }
 
     /// Explains a failed transfer.
-    pub fn blame(&self, id: FileId, offset: u64, error: io::Error) -> PagerError {
+    pub fn explain_error(&self, id: FileId, offset: u64, error: io::Error) -> PagerError {
         match id {
             FileId::Weights(index) => {
                 let source = &self.sources[index as usize];

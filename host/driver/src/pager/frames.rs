@@ -6,18 +6,18 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 #[derive(Debug)]
-pub(super) struct FrameRing {
+pub(super) struct FrameAllocator {
     capacity: u64,
     taken: VecDeque<Range<u64>>,
 }
 
-impl FrameRing {
+impl FrameAllocator {
     pub fn new(capacity: u64) -> Self {
         Self { capacity, taken: VecDeque::new() }
     }
 
     /// The offset of a new frame, if there is room after the newest.
-    pub fn take(&mut self, bytes: u64) -> Option<u64> {
+    pub fn allocate(&mut self, bytes: u64) -> Option<u64> {
         let free = match (self.taken.front(), self.taken.back()) {
             (Some(oldest), Some(newest)) if oldest.start < newest.end => {
                 [newest.end..self.capacity, 0..oldest.start]
@@ -47,10 +47,10 @@ mod tests {
 
         #[test]
         fn frames_never_overlap_and_two_always_fit_in_room_for_three(sizes in prop::collection::vec(1..=10u64, 1..200)) {
-            let (mut ring, mut live) = (FrameRing::new(30), VecDeque::<Range<u64>>::new());
+            let (mut ring, mut live) = (FrameAllocator::new(30), VecDeque::<Range<u64>>::new());
             for bytes in sizes {
                 let start = loop {
-                    match ring.take(bytes) {
+                    match ring.allocate(bytes) {
                         Some(start) => break start,
                         None => {
                             prop_assert!(live.len() >= 2);

@@ -16,9 +16,9 @@ mod experts;
 mod files;
 mod frames;
 mod huge;
-mod lane;
-mod lodgers;
+mod kv_weight_cache;
 mod preload;
+mod staging_ring;
 mod state;
 mod store;
 mod table;
@@ -29,23 +29,23 @@ use std::time::{Duration, Instant};
 
 use forebay_os::{Watchdog, WeightFile};
 use forebay_shared::plan::Chip;
-use forebay_shared::program::{ExpertSet, Guess, PageId};
+use forebay_shared::program::{ExpertSet, PageId, PrefetchList};
 
 #[cfg(test)]
-pub use self::disk::{Direction, Request};
+pub use self::disk::{Direction, IoRequest};
 pub use self::disk::{Queue, Reader, default_queue};
 pub use self::error::PagerError;
 use self::experts::Experts;
 pub use self::experts::{ExpertCounters, ExpertLayer};
 use self::files::Files;
-use self::lane::Lane;
-use self::lodgers::Lodgers;
+use self::kv_weight_cache::KvWeightCache;
 use self::preload::Preload;
+use self::staging_ring::StagingRing;
 use self::store::Store;
 use crate::device::DeviceMemory;
 
 /// A disk that has to spin up, or a network file system that has to reconnect, answers in less.
-const DISK_PATIENCE: Duration = Duration::from_secs(120);
+const DISK_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// One use of a page by the device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -72,7 +72,7 @@ pub enum AccessKind {
 
 /// A finished read or write, for a trace.
 #[derive(Clone, Copy, Debug)]
-pub struct Transfer {
+pub struct DiskTransfer {
     pub page: PageId,
     pub is_write: bool,
     pub bytes: u64,
@@ -106,7 +106,7 @@ impl std::ops::Add for Counters {
             experts: ExpertCounters {
                 hits: one.hits + two.hits,
                 misses: one.misses + two.misses,
-                foreseen: one.foreseen + two.foreseen,
+                prefetch_hits: one.prefetch_hits + two.prefetch_hits,
                 wasted_reads: one.wasted_reads + two.wasted_reads,
             },
         }
@@ -116,10 +116,10 @@ impl std::ops::Add for Counters {
 pub struct Pager {
     store: Store,
     preload: Preload,
-    weights: Lane,
-    demand: Lane,
+    weights: StagingRing,
+    demand: StagingRing,
     experts: Experts,
-    lodgers: Lodgers,
+    kv_weight_cache: KvWeightCache,
     /// The rows that the last step was shown in place.
     aliases: Vec<PageId>,
     disk_deadline: Watchdog,
@@ -145,7 +145,8 @@ impl Pager {
         let spill = (chip.pages.spill_bytes > 0).then_some(backing.spill_folder);
         let files = Files::open(backing.files, spill, backing.direct)?;
         let store = Store::new(chip, memory, files, disk::able_to_fill(memory, backing.queue)?)?;
-        let [weights, demand] = [chip.pages.weight_window, chip.pages.demand_window].map(Lane::new);
+        let [weights, demand] =
+            [chip.pages.weight_window, chip.pages.demand_window].map(StagingRing::new);
         let experts = Experts::new(&chip.pages, experts);
         Ok(Self {
             preload: Preload::new(&store),
@@ -153,34 +154,35 @@ impl Pager {
             weights,
             demand,
             experts,
-            lodgers: Lodgers::default(),
+            kv_weight_cache: KvWeightCache::default(),
             aliases: Vec::new(),
-            disk_deadline: Watchdog::new(DISK_PATIENCE),
+            disk_deadline: Watchdog::new(DISK_TIMEOUT),
         })
     }
 
     /// Before the first `pump`: lets some of a step's `weights` rest where state will later.
-    pub fn lodge(&mut self, weights: &[PageId]) {
-        self.lodgers = Lodgers::new(weights, &mut self.store);
+    pub fn cache_weights_in_kv(&mut self, weights: &[PageId]) {
+        self.kv_weight_cache = KvWeightCache::new(weights, &mut self.store);
         self.preload = Preload::new(&self.store);
     }
 
     /// The weights that rest on the device beyond those that the plan pins.
-    pub fn lodged_bytes(&self) -> u64 {
-        self.lodgers.bytes()
+    pub fn kv_cached_weight_bytes(&self) -> u64 {
+        self.kv_weight_cache.bytes()
     }
 
     /// Whether a page has to be named for a step that uses it, or is always in place.
     pub fn is_streamed(&self, page: PageId) -> bool {
-        self.store.is_away(page)
-            || self.lodgers.contains(page)
-            || self.lodgers.in_home_of(page, &self.store).is_some()
+        self.store.is_off_device(page)
+            || self.kv_weight_cache.contains(page)
+            || self.kv_weight_cache.occupant_of(page, &self.store).is_some()
     }
 
     /// Gives these pages their homes back, while the device is idle. Returns false until it has.
     pub fn make_room(&mut self, mut pages: impl Iterator<Item = PageId>) -> bool {
-        self.lodgers.bytes() == 0
-            || pages.all(|page| self.lodgers.clear(page, &mut self.store, &mut self.preload))
+        self.kv_weight_cache.bytes() == 0
+            || pages
+                .all(|page| self.kv_weight_cache.evict(page, &mut self.store, &mut self.preload))
     }
 
     /// Whether the lanes can take a new step: the last one's read-ahead was right or has landed.
@@ -190,7 +192,7 @@ impl Pager {
 
     /// A resident draft's step leaves alone what was read ahead for the model that it serves.
     fn has_read_wrongly(&self, weights: &[PageId]) -> bool {
-        let mut weights = self.store.away(weights).peekable();
+        let mut weights = self.store.off_device(weights).peekable();
         weights.peek().is_some() && !self.weights.is_prefix_of(weights)
     }
 
@@ -200,18 +202,18 @@ impl Pager {
             self.weights.withdraw_all(&self.store);
         }
         // The next step is expected to read the same weights.
-        let twice = self.store.away(weights).chain(self.store.away(weights));
+        let twice = self.store.off_device(weights).chain(self.store.off_device(weights));
         let reads = twice.map(|page| Access { page, kind: AccessKind::Read });
         self.weights.expect(reads.skip(self.weights.len()));
 
         self.aliases.drain(..).for_each(|page| self.store.withdraw(page));
         let (store, aliases) = (&mut self.store, &mut self.aliases);
         self.demand.expect(demand.filter(|access| match access.kind {
-            AccessKind::Row { of, offset } if store.show_in_place(access.page, of, offset) => {
+            AccessKind::Row { of, offset } if store.map_in_place(access.page, of, offset) => {
                 aliases.push(access.page);
                 false
             }
-            _ => store.is_away(access.page),
+            _ => store.is_off_device(access.page),
         }));
     }
 
@@ -224,12 +226,12 @@ impl Pager {
 
     /// The device waits for `page`. Streamed pages are on their way already, in order.
     pub fn fault(&mut self, page: PageId) {
-        self.preload.hurry(page);
+        self.preload.prioritize(page);
     }
 
     /// Whether the device has to announce its experts, and whether its guesses are of use.
     pub fn wants_experts(&self) -> (bool, bool) {
-        (self.experts.are_paged(), self.experts.can_use_guesses())
+        (self.experts.are_paged(), self.experts.can_prefetch())
     }
 
     pub fn expert_capacity(&self) -> usize {
@@ -241,8 +243,8 @@ impl Pager {
         self.experts.choose(layer, experts, &mut self.store);
     }
 
-    pub fn guess_experts(&mut self, layer: PageId, experts: Guess) {
-        self.experts.guess(layer, experts);
+    pub fn prefetch_experts(&mut self, layer: PageId, experts: PrefetchList) {
+        self.experts.prefetch(layer, experts);
     }
 
     /// Whether the device can take `page` now.
@@ -261,13 +263,13 @@ impl Pager {
                 self.preload.finished(page, &mut self.store);
             }
         }
-        for lane in [&mut self.demand, &mut self.weights] {
-            if let Some(awaited) = lane.advance(&mut self.store) {
-                self.preload.hurry(awaited);
+        for ring in [&mut self.demand, &mut self.weights] {
+            if let Some(awaited) = ring.advance(&mut self.store) {
+                self.preload.prioritize(awaited);
             }
         }
         if let Some(awaited) = self.experts.advance(&mut self.store) {
-            self.preload.hurry(awaited);
+            self.preload.prioritize(awaited);
         }
         self.preload.advance(&mut self.store);
         self.store.submit()?;
@@ -275,8 +277,8 @@ impl Pager {
     }
 
     /// Readable when a transfer has finished.
-    pub fn readiness(&self) -> BorrowedFd<'_> {
-        self.store.disk().readiness()
+    pub fn poll_fd(&self) -> BorrowedFd<'_> {
+        self.store.disk().poll_fd()
     }
 
     pub fn is_waiting_for_disk(&self) -> bool {
@@ -286,10 +288,10 @@ impl Pager {
     /// After a sleep: fails if the disk has had work, and has finished none of it for too long.
     pub fn watch_disk(&mut self) -> Result<(), PagerError> {
         if !self.is_waiting_for_disk() {
-            self.disk_deadline.excuse();
+            self.disk_deadline.reset();
         }
-        let is_stalled = self.disk_deadline.has_run_out(self.counters().transfers as u32);
-        if is_stalled { Err(PagerError::Stalled(DISK_PATIENCE.as_secs())) } else { Ok(()) }
+        let is_stalled = self.disk_deadline.has_expired(self.counters().transfers as u32);
+        if is_stalled { Err(PagerError::Stalled(DISK_TIMEOUT.as_secs())) } else { Ok(()) }
     }
 
     /// Whether the host's half of the page table has only ever held what the host wrote.
@@ -316,7 +318,7 @@ impl Pager {
     }
 
     /// The transfers since the last call. The first call starts the record.
-    pub fn take_transfers(&mut self) -> Vec<Transfer> {
+    pub fn take_transfers(&mut self) -> Vec<DiskTransfer> {
         self.store.take_transfers()
     }
 }

@@ -9,9 +9,9 @@ use forebay_shared::program::PageId;
 use super::store::Store;
 
 /// Enough to keep a disk busy, and little enough that a fault's read does not queue for long.
-const MOST_BYTES_IN_FLIGHT: u64 = 6 << 20;
+const MAX_BYTES_IN_FLIGHT: u64 = 6 << 20;
 /// For all disks together.
-const MOST_IN_FLIGHT: usize = 24;
+const MAX_IN_FLIGHT: usize = 24;
 
 #[derive(Debug, Default)]
 struct DiskQueue {
@@ -41,7 +41,7 @@ impl Preload {
     }
 
     /// Moves a page to the front, if it is still waiting.
-    pub fn hurry(&mut self, page: PageId) {
+    pub fn prioritize(&mut self, page: PageId) {
         for DiskQueue { waiting, .. } in self.disks.values_mut() {
             if let Some(place) = waiting.iter().position(|&waiting| waiting == page) {
                 waiting.remove(place);
@@ -59,7 +59,7 @@ impl Preload {
     }
 
     pub fn advance(&mut self, store: &mut Store) {
-        while self.in_flight < MOST_IN_FLIGHT {
+        while self.in_flight < MAX_IN_FLIGHT {
             let Some(page) = self.next(|page| store.page(page).span_bytes()) else { break };
             store.start_preload(page);
             self.in_flight += 1;
@@ -78,7 +78,7 @@ impl Preload {
     fn next(&mut self, bytes_of: impl Fn(PageId) -> u64) -> Option<PageId> {
         let busy = self.disks.values_mut().filter(|disk| !disk.waiting.is_empty());
         let disk = busy.min_by_key(|disk| disk.bytes_in_flight)?;
-        let page = disk.waiting.pop_front_if(|_| disk.bytes_in_flight < MOST_BYTES_IN_FLIGHT)?;
+        let page = disk.waiting.pop_front_if(|_| disk.bytes_in_flight < MAX_BYTES_IN_FLIGHT)?;
         disk.bytes_in_flight += bytes_of(page);
         Some(page)
     }
@@ -95,7 +95,7 @@ mod tests {
             let queue = DiskQueue { waiting: pages.map(PageId).collect(), bytes_in_flight: 0 };
             preload.disks.insert(Some(device), queue);
         }
-        let started = std::iter::from_fn(|| preload.next(|_| MOST_BYTES_IN_FLIGHT / 3));
+        let started = std::iter::from_fn(|| preload.next(|_| MAX_BYTES_IN_FLIGHT / 3));
         assert_eq!(Vec::from_iter(started.map(|page| page.0)), [0, 100, 200, 1, 101, 2, 102]);
     }
 }

@@ -5,15 +5,17 @@
 
 use forebay_os::{SharedMemory, Span};
 use forebay_shared::device::{Frame, Lease};
-use forebay_shared::plan::{BLOCK_BYTES, Chip, Content, Home, PlannedPage, Window, block_span};
+use forebay_shared::plan::{
+    BLOCK_BYTES, Chip, Content, FrameRegion, PagePlacement, PlannedPage, block_span,
+};
 use forebay_shared::program::{Bank, PageId};
 
-use super::disk::{Direction, Disk, Queue, Request};
+use super::disk::{Direction, Disk, IoRequest, Queue};
 use super::error::PagerError;
 use super::files::{FileId, Files};
 use super::huge::HugePages;
 use super::table::HostTable;
-use super::{Access, AccessKind, Transfer};
+use super::{Access, AccessKind, DiskTransfer};
 use crate::device::DeviceMemory;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,8 +28,8 @@ pub(super) enum Progress {
 #[derive(Clone, Copy, Debug)]
 struct PageState {
     planned: PlannedPage,
-    last_loan: Lease,
-    is_home: bool,
+    last_lease: Lease,
+    is_loaded: bool,
 }
 
 /// The bytes that an access wants: a run of a page.
@@ -63,8 +65,11 @@ impl Store {
             .and_then(|shared| Ok((shared.map()?, shared)));
         let (span, shared) =
             host_cache.map_err(|source| PagerError::Setup { what: "the host's cache", source })?;
-        let state =
-            |&planned: &PlannedPage| PageState { planned, last_loan: Lease::KEPT, is_home: false };
+        let state = |&planned: &PlannedPage| PageState {
+            planned,
+            last_lease: Lease::PERSISTENT,
+            is_loaded: false,
+        };
         let mut store = Self {
             pages: chip.pages.pages.iter().map(state).collect(),
             table: HostTable::new(&chip.plan, memory),
@@ -79,7 +84,7 @@ impl Store {
             disk: Disk::new(queue),
             published: 0,
         };
-        for Window { bank, offset, bytes } in
+        for FrameRegion { bank, offset, bytes } in
             [chip.pages.weight_window, chip.pages.demand_window, chip.pages.expert_window]
         {
             if bytes > 0 {
@@ -103,13 +108,13 @@ impl Store {
     }
 
     /// Whether the page rests anywhere but on the device.
-    pub fn is_away(&self, page: PageId) -> bool {
-        !matches!(self.page(page).home, Home::Device(..))
+    pub fn is_off_device(&self, page: PageId) -> bool {
+        !matches!(self.page(page).home, PagePlacement::Device(..))
     }
 
     /// Those of `pages` that do.
-    pub fn away(&self, pages: &[PageId]) -> impl Iterator<Item = PageId> {
-        pages.iter().copied().filter(|&page| self.is_away(page))
+    pub fn off_device(&self, pages: &[PageId]) -> impl Iterator<Item = PageId> {
+        pages.iter().copied().filter(|&page| self.is_off_device(page))
     }
 
     /// The disk that a page of weights is read from.
@@ -120,41 +125,44 @@ impl Store {
 
     pub fn awaits_preload(&self, page: PageId) -> bool {
         let state = &self.pages[page.index()];
-        !state.is_home && matches!(state.planned.home, Home::Device(..) | Home::Host(_))
+        !state.is_loaded
+            && matches!(state.planned.home, PagePlacement::Device(..) | PagePlacement::Host(_))
     }
 
     pub fn start_preload(&mut self, page: PageId) {
-        let Some(home) = self.home(page) else { return };
+        let Some(home) = self.resident_span(page) else { return };
         match self.page(page).home {
-            Home::Device(bank, offset) => self.huge_banks[bank.index()].cover(offset, home.len()),
-            Home::Host(offset) => self.huge_host_cache.cover(offset, home.len()),
-            Home::Spill(_) | Home::Source => {}
+            PagePlacement::Device(bank, offset) => {
+                self.huge_banks[bank.index()].cover(offset, home.len())
+            }
+            PagePlacement::Host(offset) => self.huge_host_cache.cover(offset, home.len()),
+            PagePlacement::Spill(_) | PagePlacement::Source => {}
         }
         self.read(page, &self.whole(page), home);
     }
 
     pub fn finish_preload(&mut self, page: PageId) {
-        self.pages[page.index()].is_home = true;
-        if let Home::Device(bank, offset) = self.page(page).home {
-            self.publish(page, Frame { bank, offset }, self.whole(page).offset, Lease::KEPT);
+        self.pages[page.index()].is_loaded = true;
+        if let PagePlacement::Device(bank, offset) = self.page(page).home {
+            self.publish(page, Frame { bank, offset }, self.whole(page).offset, Lease::PERSISTENT);
         }
     }
 
     /// Gives a page of weights another home, which is empty. The disk must not be filling the old one.
-    pub fn move_home(&mut self, page: PageId, home: Home) {
+    pub fn set_placement(&mut self, page: PageId, home: PagePlacement) {
         self.withdraw(page);
         let state = &mut self.pages[page.index()];
-        (state.planned.home, state.is_home) = (home, false);
+        (state.planned.home, state.is_loaded) = (home, false);
     }
 
     /// Points `row` at its bytes inside the page `of`, if that is on the device.
-    pub fn show_in_place(&mut self, row: PageId, of: PageId, offset: u32) -> bool {
-        let Home::Device(bank, home) = self.page(of).home else { return false };
-        if self.pages[of.index()].is_home {
+    pub fn map_in_place(&mut self, row: PageId, of: PageId, offset: u32) -> bool {
+        let PagePlacement::Device(bank, home) = self.page(of).home else { return false };
+        if self.pages[of.index()].is_loaded {
             let frame = Frame { bank, offset: home + u64::from(offset) };
-            self.publish(row, frame, self.whole(of).offset, Lease::KEPT);
+            self.publish(row, frame, self.whole(of).offset, Lease::PERSISTENT);
         }
-        self.pages[of.index()].is_home
+        self.pages[of.index()].is_loaded
     }
 
     /// Brings what `access` wants into `frame`.
@@ -169,7 +177,8 @@ impl Store {
             to.copy_in(&vec![0; to.len() as usize]);
             return Progress::Finished;
         }
-        match self.home(extent.page).filter(|_| self.pages[extent.page.index()].is_home) {
+        match self.resident_span(extent.page).filter(|_| self.pages[extent.page.index()].is_loaded)
+        {
             Some(home) => {
                 let first_block = self.whole(extent.page).offset / BLOCK_BYTES * BLOCK_BYTES;
                 to.copy_from(&home.part(span.start - first_block, to.len()));
@@ -183,17 +192,17 @@ impl Store {
     }
 
     /// Lends a filled frame to the device.
-    pub fn lend(&mut self, access: Access, frame: Frame) -> Lease {
-        let last_loan = &mut self.pages[access.page.index()].last_loan;
-        *last_loan = last_loan.next_loan();
-        let loan = *last_loan;
-        self.publish(access.page, frame, self.extent(access).offset, loan);
-        loan
+    pub fn lease(&mut self, access: Access, frame: Frame) -> Lease {
+        let last_lease = &mut self.pages[access.page.index()].last_lease;
+        *last_lease = last_lease.next_single_use();
+        let lease = *last_lease;
+        self.publish(access.page, frame, self.extent(access).offset, lease);
+        lease
     }
 
     /// Leaves a filled frame with the device until its page is withdrawn.
-    pub fn keep(&mut self, page: PageId, frame: Frame) {
-        self.publish(page, frame, self.whole(page).offset, Lease::KEPT);
+    pub fn publish_persistent(&mut self, page: PageId, frame: Frame) {
+        self.publish(page, frame, self.whole(page).offset, Lease::PERSISTENT);
     }
 
     pub fn table(&self) -> &HostTable {
@@ -207,7 +216,7 @@ impl Store {
     /// Takes written state from `frame` to its home.
     pub fn write_back(&mut self, page: PageId, frame: Frame) -> Progress {
         let from = self.frame(frame, self.page(page).span_bytes());
-        if let Some(home) = self.home(page) {
+        if let Some(home) = self.resident_span(page) {
             home.copy_from(&from);
             return Progress::Finished;
         }
@@ -222,7 +231,7 @@ impl Store {
 
     /// Copies out a page of state that is in no lane.
     pub fn read_state(&mut self, page: PageId, into: &mut [u8]) -> Result<(), PagerError> {
-        let from = self.home(page).map_or_else(|| self.spill_buffer(page), Ok)?;
+        let from = self.resident_span(page).map_or_else(|| self.spill_buffer(page), Ok)?;
         self.move_spilled(page, Direction::Read, &from)?;
         from.part(0, into.len() as u64).copy_out(into);
         Ok(())
@@ -230,7 +239,7 @@ impl Store {
 
     /// Overwrites a page of state that is in no lane.
     pub fn write_state(&mut self, page: PageId, bytes: &[u8]) -> Result<(), PagerError> {
-        let to = self.home(page).map_or_else(|| self.spill_buffer(page), Ok)?;
+        let to = self.resident_span(page).map_or_else(|| self.spill_buffer(page), Ok)?;
         to.part(0, bytes.len() as u64).copy_in(bytes);
         self.move_spilled(page, Direction::Write, &to)
     }
@@ -248,11 +257,11 @@ impl Store {
         direction: Direction,
         memory: &Span,
     ) -> Result<(), PagerError> {
-        let Home::Spill(offset) = self.page(page).home else { return Ok(()) };
+        let PagePlacement::Spill(offset) = self.page(page).home else { return Ok(()) };
         let file = (FileId::Spill, self.files.get(FileId::Spill)?);
-        Request::new(page, file, direction, offset..offset + memory.len(), memory.clone())
+        IoRequest::new(page, file, direction, offset..offset + memory.len(), memory.clone())
             .run_to_end()
-            .map_err(|error| self.files.blame(FileId::Spill, offset, error))
+            .map_err(|error| self.files.explain_error(FileId::Spill, offset, error))
     }
 
     /// Counts the pages that the device has been given.
@@ -268,7 +277,8 @@ impl Store {
     pub fn next_finished(&mut self) -> Result<Option<PageId>, PagerError> {
         let Some((request, outcome)) = self.disk.next_finished() else { return Ok(None) };
         self.files.note_read(request.file_id);
-        outcome.map_err(|error| self.files.blame(request.file_id, request.offset, error))?;
+        outcome
+            .map_err(|error| self.files.explain_error(request.file_id, request.offset, error))?;
         Ok(Some(request.page))
     }
 
@@ -284,7 +294,7 @@ impl Store {
         &self.disk
     }
 
-    pub fn take_transfers(&mut self) -> Vec<Transfer> {
+    pub fn take_transfers(&mut self) -> Vec<DiskTransfer> {
         self.disk.take_transfers()
     }
 
@@ -309,14 +319,14 @@ impl Store {
     }
 
     /// The page's aligned span in memory, if that is where it rests.
-    fn home(&self, page: PageId) -> Option<Span> {
+    fn resident_span(&self, page: PageId) -> Option<Span> {
         let page = self.page(page);
         match page.home {
-            Home::Device(bank, offset) => {
+            PagePlacement::Device(bank, offset) => {
                 Some(self.frame(Frame { bank, offset }, page.span_bytes()))
             }
-            Home::Host(offset) => Some(self.host_cache.1.part(offset, page.span_bytes())),
-            Home::Spill(_) | Home::Source => None,
+            PagePlacement::Host(offset) => Some(self.host_cache.1.part(offset, page.span_bytes())),
+            PagePlacement::Spill(_) | PagePlacement::Source => None,
         }
     }
 
@@ -346,14 +356,14 @@ impl Store {
     ) {
         let (file_id, base) = match (self.page(page).content, self.page(page).home) {
             (Content::Weights { file, .. }, _) => (FileId::Weights(file), 0),
-            (_, Home::Spill(offset)) => (FileId::Spill, offset),
+            (_, PagePlacement::Spill(offset)) => (FileId::Spill, offset),
             _ => unreachable!("the verifier gives all state a home"),
         };
         let file = match self.files.get(file_id) {
             Ok(file) => file,
             Err(error) => return self.failure = Some(error),
         };
-        self.disk.start(Request::new(
+        self.disk.start(IoRequest::new(
             report_as,
             (file_id, file),
             direction,

@@ -41,12 +41,12 @@ impl HostTable {
 
     /// Whether the device has ended this loan. The page is then withdrawn as well, so that no later
     /// damage to the device's half can make its old frame seem present.
-    pub fn take_back(&self, page: PageId, loan: Lease) -> bool {
-        let is_returned = self.shared().is_returned(page, loan);
-        if is_returned {
+    pub fn reclaim(&self, page: PageId, lease: Lease) -> bool {
+        let is_released = self.shared().is_released(page, lease);
+        if is_released {
             self.withdraw(page);
         }
-        is_returned
+        is_released
     }
 
     pub fn is_present(&self, page: PageId) -> bool {

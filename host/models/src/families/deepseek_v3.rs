@@ -6,9 +6,9 @@ use serde_json::{Value, json};
 use super::Family;
 use crate::ModelError;
 use crate::config::{self, CHANGES_RESULT, Config, Key};
-use crate::decoder::{Decoder, MOST_HEADS, MOST_WIDTH, Mixer};
+use crate::decoder::{Decoder, MAX_HEADS, MAX_WIDTH, Mixer};
 use crate::experts::{Experts, SharedExpert};
-use crate::layers::Latent;
+use crate::layers::Mla;
 
 pub(super) const FAMILY: Family = Family {
     name: "deepseek_v3",
@@ -46,17 +46,17 @@ fn read(config: &Config) -> Result<Decoder, ModelError> {
     let mut decoder = Decoder::read(&config.clone().in_dialect(ROTARY_HEADS, Value::Null))?;
     decoder.refuse_window(config)?;
     decoder.attention.interleaved = config.flag(Key::json("rope_interleave"))?.unwrap_or(true);
-    let layer = Mixer::Latent(latent(config, &decoder)?);
+    let layer = Mixer::Mla(latent(config, &decoder)?);
     decoder.layers.fill(layer);
     Ok(Decoder { experts: Some(experts(config, &decoder)?), ..decoder })
 }
 
-fn latent(config: &Config, decoder: &Decoder) -> Result<Latent, ModelError> {
+fn latent(config: &Config, decoder: &Decoder) -> Result<Mla, ModelError> {
     // Older GGUF files give a head's sizes under the keys that newer ones use for the latent's.
-    let size = |key, old| match config.count(key, MOST_HEADS)? {
+    let size = |key, old| match config.count(key, MAX_HEADS)? {
         Some(size) => Ok(size),
         None => {
-            config.required_count(if config.is_gguf() { Key::gguf(old) } else { key }, MOST_HEADS)
+            config.required_count(if config.is_gguf() { Key::gguf(old) } else { key }, MAX_HEADS)
         }
     };
     let keys = Key("qk_nope_head_dim", "attention.key_length_mla");
@@ -69,18 +69,19 @@ fn latent(config: &Config, decoder: &Decoder) -> Result<Latent, ModelError> {
     if key_dim == 0 {
         return Err(config.bad(keys, &format!("more than the {rotated} values that RoPE turns")));
     }
-    let gain = decoder.attention.rope.as_ref().map_or(1.0, |rope| rope.whole_head_gain);
+    let attention_factor =
+        decoder.attention.rope.as_ref().map_or(1.0, |rope| rope.whole_head_factor);
     let query_rank = config.read(
         Key("q_lora_rank", "attention.q_lora_rank"),
         "a whole number",
         config::whole,
     )?;
-    Ok(Latent {
+    Ok(Mla {
         query_rank: query_rank.filter(|&rank| rank > 0),
-        rank: config.required_count(Key("kv_lora_rank", "attention.kv_lora_rank"), MOST_HEADS)?,
+        rank: config.required_count(Key("kv_lora_rank", "attention.kv_lora_rank"), MAX_HEADS)?,
         key_dim,
         value_dim: size(Key("v_head_dim", "attention.value_length_mla"), "attention.value_length")?,
-        scale: (gain * gain / f64::from(key_dim + rotated).sqrt()) as f32,
+        scale: (attention_factor * attention_factor / f64::from(key_dim + rotated).sqrt()) as f32,
     })
 }
 
@@ -120,6 +121,6 @@ pub(super) fn experts(config: &Config, decoder: &Decoder) -> Result<Experts, Mod
     let width =
         whole(Key("n_shared_experts", "expert_shared_count"))?.saturating_mul(experts.width);
     experts.shared =
-        (width > 0).then_some(SharedExpert { width: width.min(MOST_WIDTH), gated: false });
+        (width > 0).then_some(SharedExpert { width: width.min(MAX_WIDTH), gated: false });
     Ok(experts)
 }

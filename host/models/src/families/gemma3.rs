@@ -51,9 +51,9 @@ fn read(config: &Config) -> Result<Decoder, ModelError> {
     } else {
         decoder.names = NAMES;
         // The GGUF converter has added this to the stored gains.
-        decoder.norms.gain_offset = 1.0;
+        decoder.norms.weight_offset = 1.0;
     }
-    decoder.norms.after_steps = true;
+    decoder.norms.after_sublayers = true;
     decoder.attention.head_norms = true;
     decoder.attention.window_rope = Some(window_rope(config, &decoder)?);
     decoder.embedding_scale = (decoder.width as f32).sqrt();

@@ -5,7 +5,7 @@ use serde_json::json;
 use super::Family;
 use crate::ModelError;
 use crate::config::{self, Config, Key};
-use crate::decoder::{Decoder, KV_HEADS, MOST_TAPS, MOST_WIDTH, Mixer};
+use crate::decoder::{Decoder, KV_HEADS, MAX_TAPS, MAX_WIDTH, Mixer};
 use crate::names::Names;
 
 pub(super) const FAMILY: Family = Family {
@@ -52,7 +52,7 @@ fn read(config: &Config) -> Result<Decoder, ModelError> {
     decoder.attention.head_norms = true;
     decoder.feed_forward.width = adjusted_width(config, decoder.feed_forward.width)?;
 
-    let taps = config.required_count(Key("conv_L_cache", "shortconv.l_cache"), MOST_TAPS)?;
+    let taps = config.required_count(Key("conv_L_cache", "shortconv.l_cache"), MAX_TAPS)?;
     let bias = config.flag(Key::json("conv_bias"))?.unwrap_or(false);
     let convolves = convolution_layers(config, &decoder)?.unwrap_or_default();
     for (layer, _) in decoder.layers.iter_mut().zip(convolves).filter(|&(_, convolves)| convolves) {
@@ -85,6 +85,6 @@ fn adjusted_width(config: &Config, stated: u32) -> Result<u32, ModelError> {
     let Some(factor) = config.positive(Key::json("block_ffn_dim_multiplier"))? else {
         return Ok(gated.max(1));
     };
-    let multiple = config.required_count(Key::json("block_multiple_of"), MOST_WIDTH)?;
-    Ok(((factor * f64::from(gated)) as u32).clamp(1, MOST_WIDTH).next_multiple_of(multiple))
+    let multiple = config.required_count(Key::json("block_multiple_of"), MAX_WIDTH)?;
+    Ok(((factor * f64::from(gated)) as u32).clamp(1, MAX_WIDTH).next_multiple_of(multiple))
 }

@@ -5,7 +5,7 @@ use serde_json::json;
 use super::Family;
 use crate::ModelError;
 use crate::config::{self, Config, Key};
-use crate::decoder::{Decoder, MOST_WIDTH};
+use crate::decoder::{Decoder, MAX_WIDTH};
 use crate::experts::{Experts, SharedExpert};
 
 pub(super) const FAMILY: Family = Family {
@@ -41,7 +41,7 @@ fn read(config: &Config) -> Result<Decoder, ModelError> {
     experts.read_renormalize(config, false)?;
     experts.read_dense_layers(config)?;
     let width = Key("shared_expert_intermediate_size", "expert_shared_feed_forward_length");
-    let width = config.count(width, MOST_WIDTH)?.unwrap_or(decoder.feed_forward.width);
+    let width = config.count(width, MAX_WIDTH)?.unwrap_or(decoder.feed_forward.width);
     experts.shared = Some(SharedExpert { width, gated: true });
     Ok(Decoder { experts: Some(experts), ..decoder })
 }

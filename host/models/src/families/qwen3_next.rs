@@ -5,9 +5,9 @@ use serde_json::{Value, json};
 use super::Family;
 use crate::ModelError;
 use crate::config::{Config, Key};
-use crate::decoder::{Decoder, MOST_HEADS, MOST_TAPS, MOST_WIDTH, Mixer};
+use crate::decoder::{Decoder, MAX_HEADS, MAX_TAPS, MAX_WIDTH, Mixer};
 use crate::experts::{Experts, SharedExpert};
-use crate::layers::Delta;
+use crate::layers::DeltaNet;
 use crate::names::Names;
 
 pub(super) const FAMILY: Family = Family {
@@ -37,8 +37,8 @@ pub(super) fn defaults() -> Value {
 /// The second root is that of checkpoints that also hold a vision encoder.
 const NAMES: Names = Names { roots: &["model.", "model.language_model."], ..Names::TRANSFORMERS };
 
-/// All but the experts. `in_turn` is as in [`Delta`].
-pub(super) fn dense(config: &Config, in_turn: bool) -> Result<Decoder, ModelError> {
+/// All but the experts. `tiled_heads` is as in [`DeltaNet`].
+pub(super) fn dense(config: &Config, tiled_heads: bool) -> Result<Decoder, ModelError> {
     config.refuse_if_off(Key::json("attn_output_gate"), "this family's attention must be gated")?;
     config.refuse_if_on(Key::json("use_sliding_window"), "this family has no sliding window")?;
     let mut decoder = Decoder::read_with_partial_rope(config)?;
@@ -47,17 +47,17 @@ pub(super) fn dense(config: &Config, in_turn: bool) -> Result<Decoder, ModelErro
     } else {
         decoder.names = NAMES;
         // The GGUF converter has added this to the stored gains.
-        decoder.norms.gain_offset = 1.0;
+        decoder.norms.weight_offset = 1.0;
     }
     decoder.attention.head_norms = true;
     decoder.attention.gated = true;
 
-    let (delta, stated) = (delta(config, in_turn)?, recurrent_layers(config, &decoder)?);
+    let (delta, stated) = (delta(config, tiled_heads)?, recurrent_layers(config, &decoder)?);
     let period = Key("full_attention_interval", "full_attention_interval");
     let period = config.count(period, u32::MAX)?.unwrap_or(4) as usize;
     for (index, layer) in decoder.layers.iter_mut().enumerate() {
         if stated.as_ref().map_or(!(index + 1).is_multiple_of(period), |stated| stated[index]) {
-            *layer = Mixer::Delta(delta);
+            *layer = Mixer::DeltaNet(delta);
         }
     }
     Ok(decoder)
@@ -69,7 +69,7 @@ pub(super) fn with_experts(config: &Config, decoder: Decoder) -> Result<Decoder,
     experts.read_dense_layers(config)?;
     let width = Key("shared_expert_intermediate_size", "expert_shared_feed_forward_length");
     experts.shared =
-        Some(SharedExpert { width: config.required_count(width, MOST_WIDTH)?, gated: true });
+        Some(SharedExpert { width: config.required_count(width, MAX_WIDTH)?, gated: true });
     Ok(Decoder { experts: Some(experts), ..decoder })
 }
 
@@ -83,25 +83,25 @@ fn recurrent_layers(config: &Config, decoder: &Decoder) -> Result<Option<Vec<boo
     })
 }
 
-fn delta(config: &Config, in_turn: bool) -> Result<Delta, ModelError> {
+fn delta(config: &Config, tiled_heads: bool) -> Result<DeltaNet, ModelError> {
     /// For each count and size, so that a layer's state stays within 32 bits.
-    const MOST: u32 = MOST_HEADS / 8;
+    const MAX: u32 = MAX_HEADS / 8;
     const VALUE_HEADS: Key = Key("linear_num_value_heads", "ssm.time_step_rank");
-    let key_heads = config.required_count(Key("linear_num_key_heads", "ssm.group_count"), MOST)?;
-    let value_heads = config.required_count(VALUE_HEADS, MOST)?;
+    let key_heads = config.required_count(Key("linear_num_key_heads", "ssm.group_count"), MAX)?;
+    let value_heads = config.required_count(VALUE_HEADS, MAX)?;
     if !value_heads.is_multiple_of(key_heads) {
         return Err(config.bad(VALUE_HEADS, &format!("a multiple of the {key_heads} key heads")));
     }
     // GGUF gives the width of all value heads together.
     let together = if config.is_gguf() { value_heads } else { 1 };
     let values =
-        config.required_count(Key("linear_value_head_dim", "ssm.inner_size"), MOST * together)?;
-    Ok(Delta {
+        config.required_count(Key("linear_value_head_dim", "ssm.inner_size"), MAX * together)?;
+    Ok(DeltaNet {
         key_heads,
-        key_dim: config.required_count(Key("linear_key_head_dim", "ssm.state_size"), MOST)?,
+        key_dim: config.required_count(Key("linear_key_head_dim", "ssm.state_size"), MAX)?,
         value_heads,
         value_dim: values.div_ceil(together),
-        taps: config.required_count(Key("linear_conv_kernel_dim", "ssm.conv_kernel"), MOST_TAPS)?,
-        in_turn,
+        taps: config.required_count(Key("linear_conv_kernel_dim", "ssm.conv_kernel"), MAX_TAPS)?,
+        tiled_heads,
     })
 }

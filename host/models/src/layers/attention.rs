@@ -1,8 +1,8 @@
 //! The attention step: projections, norms of each head, RoPE, and the cache.
 
-use forebay_planner::graph::{AttentionSpec, Function, Input, Merge, View};
+use forebay_planner::graph::{AttentionSpec, Epilogue, Function, Input, View};
 
-use super::{Assembly, Step};
+use super::{Assembly, Sublayer};
 use crate::ModelError;
 use crate::decoder::Decoder;
 
@@ -11,11 +11,11 @@ impl Assembly<'_> {
         &mut self,
         input: Input,
         scale: f32,
-        window: Option<u32>,
-    ) -> Result<Step, ModelError> {
+        sliding_window: Option<u32>,
+    ) -> Result<Sublayer, ModelError> {
         let Decoder { names, attention, width, .. } = self.decoder;
         let head_dim = attention.head_dim;
-        let table = self.rope_table(window.is_some())?;
+        let table = self.rope_table(sliding_window.is_some())?;
         let [mut query, key, value] = self.query_key_value(input)?;
         let gate = attention.gated.then(|| {
             let (both, width) =
@@ -41,15 +41,15 @@ impl Assembly<'_> {
             query,
             key,
             value,
-            AttentionSpec { head_dim, scale, window, sinks },
+            AttentionSpec { head_dim, scale, sliding_window, sinks },
         );
         if let Some(gate) = gate {
             self.graph.activate(gate, Function::SIGMOID);
-            self.graph.combine(values, Merge::MULTIPLY, gate, 1.0);
+            self.graph.combine(values, Epilogue::MULTIPLY, gate, 1.0);
         }
         let result = ("attention_out", *width);
         let out = self.projection(names.attention_out, values.width, result, attention.out_bias)?;
-        Ok(Step { values, out })
+        Ok(Sublayer { values, out })
     }
 
     fn query_key_value(&mut self, mut input: Input) -> Result<[View; 3], ModelError> {
@@ -88,8 +88,11 @@ impl Assembly<'_> {
             let name = rope.divisors.map(|name| format!("{name}.weight"));
             let name = name.filter(|name| self.tensors.has(name));
             let divisors = name.map(|name| self.vector(&name, &[frequencies.len() as u32]));
-            let table =
-                self.graph.rope_table(&frequencies, divisors.transpose()?, rope.gain as f32);
+            let table = self.graph.rope_table(
+                &frequencies,
+                divisors.transpose()?,
+                rope.attention_factor as f32,
+            );
             self.rope_tables[slot] = Some(table);
         }
         Ok(self.rope_tables[slot])

@@ -1,7 +1,7 @@
 //! The feed-forward step of a mixture of experts, in any of the layouts that checkpoints use.
 
 use forebay_planner::graph::{
-    ExpertProjection, ExpertStacks, Input, Merge, Norm, View, Weight, WeightId,
+    Epilogue, ExpertProjection, ExpertStacks, Input, Norm, View, Weight, WeightId,
 };
 use forebay_shared::program::{Routing, Scoring, Segments};
 
@@ -84,7 +84,7 @@ impl Assembly<'_> {
             let own = std::mem::replace(&mut self.prefix, next);
             let next = self.mixture(experts)?;
             // One layer changes the hidden state little, so the next router mostly agrees already.
-            let present = self.graph.select_guess(hidden);
+            let present = self.graph.select_prefetch(hidden);
             self.choose(&mut Input::normalized(present, next.norm), &next, experts);
             (self.prefix, self.next_mixture) = (own, Some(next));
         }
@@ -93,12 +93,12 @@ impl Assembly<'_> {
 
         let (parts, scale) =
             (self.graph.experts(segments, &input, &mixture.stacks), self.decoder.residual_scale);
-        self.graph.mix_into(hidden, Merge::ADD, segments, parts, scale);
+        self.graph.mix_into(hidden, Epilogue::ADD, segments, parts, scale);
         match shared {
             Some((result, Some(gate))) => {
-                self.graph.mix_into(hidden, Merge::ADD, gate, result, scale)
+                self.graph.mix_into(hidden, Epilogue::ADD, gate, result, scale)
             }
-            Some((result, None)) => self.graph.combine(hidden, Merge::ADD, result, scale),
+            Some((result, None)) => self.graph.combine(hidden, Epilogue::ADD, result, scale),
             None => {}
         }
         Ok(())

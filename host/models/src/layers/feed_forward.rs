@@ -1,14 +1,14 @@
 //! The dense feed-forward step: `down(f(gate) * up)`, or `down(f(up))` without a gate.
 
-use forebay_planner::graph::{Function, Input, Merge, View};
+use forebay_planner::graph::{Epilogue, Function, Input, View};
 
 use super::projection::Projection;
-use super::{Assembly, Step};
+use super::{Assembly, Sublayer};
 use crate::ModelError;
 use crate::decoder::{Decoder, FeedForward, Gate};
 
 impl Assembly<'_> {
-    pub(super) fn feed_forward(&mut self, mut input: Input) -> Result<Step, ModelError> {
+    pub(super) fn feed_forward(&mut self, mut input: Input) -> Result<Sublayer, ModelError> {
         let &Decoder { ref names, width, .. } = self.decoder;
         let FeedForward { width: inner, gate, function, bias } = self.decoder.feed_forward;
         let parts = [("gate", inner), ("up", inner)];
@@ -29,7 +29,7 @@ impl Assembly<'_> {
                 self.gated(both, &mut input, function)
             }
         };
-        Ok(Step { values, out: self.projection(names.down, inner, ("down", width), bias)? })
+        Ok(Sublayer { values, out: self.projection(names.down, inner, ("down", width), bias)? })
     }
 
     pub(super) fn gated(
@@ -38,9 +38,10 @@ impl Assembly<'_> {
         input: &mut Input,
         function: Function,
     ) -> View {
-        let merge = if function == Function::GELU { Merge::GELU_GATE } else { Merge::SILU_GATE };
+        let epilogue =
+            if function == Function::GELU { Epilogue::GELU_GATE } else { Epilogue::SILU_GATE };
         let values = gate.apply(&mut self.graph, input);
-        up.merge(&mut self.graph, input, values, merge, 1.0);
+        up.epilogue(&mut self.graph, input, values, epilogue, 1.0);
         values
     }
 }

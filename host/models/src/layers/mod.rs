@@ -2,20 +2,20 @@
 
 mod attention;
 mod convolution;
-mod delta;
+mod delta_net;
 mod experts;
 mod feed_forward;
-mod latent;
+mod mla;
 mod projection;
 
 use forebay_checkpoint::Checkpoint;
-use forebay_planner::graph::{Builder, Graph, Input, Merge, Norm, View, WeightId};
+use forebay_planner::graph::{Builder, Epilogue, Graph, Input, Norm, View, WeightId};
 use projection::Projection;
 
-pub(super) use self::delta::Delta;
-pub(super) use self::latent::Latent;
+pub(super) use self::delta_net::DeltaNet;
+pub(super) use self::mla::Mla;
 use super::ModelError;
-use super::decoder::{Decoder, MOST_WIDTH, Mixer};
+use super::decoder::{Decoder, MAX_WIDTH, Mixer};
 use super::tensors::Tensors;
 
 /// A graph under construction.
@@ -31,8 +31,8 @@ struct Assembly<'a> {
     next_mixture: Option<experts::Mixture>,
 }
 
-/// A step up to its last product, which [`Assembly::add_step`] fuses with the residual sum.
-struct Step {
+/// A step up to its last product, which [`Assembly::add_sublayer`] fuses with the residual sum.
+struct Sublayer {
     values: View,
     out: Projection,
 }
@@ -51,14 +51,14 @@ pub(super) fn build(checkpoint: &Checkpoint, decoder: &Decoder) -> Result<Graph,
     for (index, &mixer) in decoder.layers.iter().enumerate() {
         assembly.graph.scope(&format!("layer.{index}"));
         assembly.prefix = format!("{layers}{index}.");
-        hidden = assembly.mixer_step(hidden, mixer, index + 1 == decoder.layers.len())?;
+        hidden = assembly.mixer_sublayer(hidden, mixer, index + 1 == decoder.layers.len())?;
         match &decoder.experts {
             Some(experts) if experts.layers[index] => {
                 let next = (experts.layers.get(index + 1) == Some(&true))
                     .then(|| format!("{layers}{}.", index + 1));
                 assembly.add_experts(hidden, experts, next)?;
             }
-            _ => assembly.dense_step(hidden)?,
+            _ => assembly.dense_sublayer(hidden)?,
         }
     }
     assembly.graph.scope("head");
@@ -90,7 +90,7 @@ impl Assembly<'_> {
     fn embed(&mut self) -> Result<(View, WeightId, u32), ModelError> {
         let Decoder { names, width, .. } = self.decoder;
         let name = self.name(names.embedding, "weight");
-        let vocabulary = self.decoder.vocabulary.unwrap_or(self.tensors.rows(&name, MOST_WIDTH)?);
+        let vocabulary = self.decoder.vocabulary.unwrap_or(self.tensors.rows(&name, MAX_WIDTH)?);
         let embedding = self.graph.weight(self.tensors.matrix(&name, vocabulary, *width)?);
         let hidden = self.graph.embed(embedding, self.decoder.embedding_scale);
         if self.decoder.attention.rope.is_none() {
@@ -102,7 +102,7 @@ impl Assembly<'_> {
         Ok((hidden, embedding, vocabulary))
     }
 
-    fn mixer_step(
+    fn mixer_sublayer(
         &mut self,
         hidden: View,
         mixer: Mixer,
@@ -110,34 +110,41 @@ impl Assembly<'_> {
     ) -> Result<View, ModelError> {
         let Decoder { names, width, .. } = self.decoder;
         let input = Input::normalized(hidden, self.norm(names.mixer_norm, *width)?);
-        let step = match mixer {
-            Mixer::Attention { scale, window } => self.attention(input, scale, window)?,
+        let sublayer = match mixer {
+            Mixer::Attention { scale, sliding_window } => {
+                self.attention(input, scale, sliding_window)?
+            }
             Mixer::Convolution { taps, bias } => self.convolution(input, taps, bias)?,
-            Mixer::Latent(layer) => self.latent_attention(input, layer)?,
-            Mixer::Delta(layer) => self.delta_rule(input, layer)?,
+            Mixer::Mla(layer) => self.latent_attention(input, layer)?,
+            Mixer::DeltaNet(layer) => self.gated_delta_net(input, layer)?,
         };
-        self.add_step(hidden, step, names.mixer_post_norm)?;
+        self.add_sublayer(hidden, sublayer, names.mixer_post_norm)?;
 
         // Nothing after the last mixer is carried to later positions, so most of a prompt ends here.
         Ok(if is_last { self.graph.select_outputs(hidden) } else { hidden })
     }
 
-    fn dense_step(&mut self, hidden: View) -> Result<(), ModelError> {
+    fn dense_sublayer(&mut self, hidden: View) -> Result<(), ModelError> {
         let Decoder { names, width, .. } = self.decoder;
         let input = Input::normalized(hidden, self.norm(names.feed_forward_norm, *width)?);
-        let step = self.feed_forward(input)?;
-        self.add_step(hidden, step, names.feed_forward_post_norm)
+        let sublayer = self.feed_forward(input)?;
+        self.add_sublayer(hidden, sublayer, names.feed_forward_post_norm)
     }
 
-    fn add_step(&mut self, hidden: View, step: Step, post_norm: &str) -> Result<(), ModelError> {
-        let (mut input, scale) = (Input::new(step.values), self.decoder.residual_scale);
-        if self.decoder.norms.after_steps {
-            let result = step.out.apply(&mut self.graph, &mut input);
+    fn add_sublayer(
+        &mut self,
+        hidden: View,
+        sublayer: Sublayer,
+        post_norm: &str,
+    ) -> Result<(), ModelError> {
+        let (mut input, scale) = (Input::new(sublayer.values), self.decoder.residual_scale);
+        if self.decoder.norms.after_sublayers {
+            let result = sublayer.out.apply(&mut self.graph, &mut input);
             let norm = self.norm(post_norm, result.width)?;
             self.graph.normalize(result, norm);
-            self.graph.combine(hidden, Merge::ADD, result, scale);
+            self.graph.combine(hidden, Epilogue::ADD, result, scale);
         } else {
-            step.out.merge(&mut self.graph, &mut input, hidden, Merge::ADD, scale);
+            sublayer.out.epilogue(&mut self.graph, &mut input, hidden, Epilogue::ADD, scale);
         }
         Ok(())
     }
@@ -165,7 +172,7 @@ impl Assembly<'_> {
         let weight = self.vector(&self.name(name, "weight"), &[width])?;
         let bias = norms.centered.then(|| self.vector(&self.name(name, "bias"), &[width]));
         let bias = bias.transpose()?.unwrap_or(WeightId::NONE);
-        Ok(Norm { gain_offset: norms.gain_offset, ..Norm::layer(weight, bias, norms.epsilon) })
+        Ok(Norm { weight_offset: norms.weight_offset, ..Norm::layer(weight, bias, norms.epsilon) })
     }
 
     /// Declares a whole tensor as one row.

@@ -1,6 +1,6 @@
 //! A matrix product with an optional bias, however the checkpoint stores it.
 
-use forebay_planner::graph::{Builder, Input, Merge, View, Weight, WeightId};
+use forebay_planner::graph::{Builder, Epilogue, Input, View, Weight, WeightId};
 
 use super::Assembly;
 use crate::ModelError;
@@ -29,7 +29,14 @@ impl Projection {
     }
 
     /// Merges `scale` times the result into `out`, within the product where that is possible.
-    pub fn merge(self, graph: &mut Builder, input: &mut Input, out: View, how: Merge, scale: f32) {
+    pub fn epilogue(
+        self,
+        graph: &mut Builder,
+        input: &mut Input,
+        out: View,
+        how: Epilogue,
+        scale: f32,
+    ) {
         if self.transposed || self.bias.is_some() {
             let result = self.apply(graph, input);
             graph.combine(out, how, result, scale);

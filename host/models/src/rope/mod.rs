@@ -19,9 +19,9 @@ const OLD_FACTOR: Key = Key::gguf("rope.scale_linear");
 const ORIGINAL: Key =
     Key("original_max_position_embeddings", "rope.scaling.original_context_length");
 /// Replaces the gain that a kind of scaling would choose.
-const GAIN: Key = Key("attention_factor", "rope.scaling.yarn_attn_factor");
+const ATTENTION_FACTOR: Key = Key("attention_factor", "rope.scaling.yarn_attn_factor");
 /// Multiplies that gain.
-const EXTRA_GAIN: Key = Key::gguf("rope.scaling.attn_factor");
+const EXTRA_ATTENTION_FACTOR: Key = Key::gguf("rope.scaling.attn_factor");
 const BETA_FAST: Key = Key("beta_fast", "rope.scaling.yarn_beta_fast");
 const BETA_SLOW: Key = Key("beta_slow", "rope.scaling.yarn_beta_slow");
 const TRUNCATE: Key = Key("truncate", "rope.scaling.yarn_truncate");
@@ -40,8 +40,8 @@ pub(super) const WINDOW_THETA: Key = Key("rope_local_base_freq", "rope.freq_base
 
 #[rustfmt::skip]
 const KNOWN: [Key; 25] = [
-    THETA, WINDOW_THETA, ROTATED_SHARE, ROTATED, KIND, OLD_KIND, FACTOR, OLD_FACTOR, ORIGINAL, GAIN,
-    EXTRA_GAIN, BETA_FAST, BETA_SLOW, TRUNCATE, MSCALE, MSCALE_ALL, LOW_TURNS, HIGH_TURNS,
+    THETA, WINDOW_THETA, ROTATED_SHARE, ROTATED, KIND, OLD_KIND, FACTOR, OLD_FACTOR, ORIGINAL, ATTENTION_FACTOR,
+    EXTRA_ATTENTION_FACTOR, BETA_FAST, BETA_SLOW, TRUNCATE, MSCALE, MSCALE_ALL, LOW_TURNS, HIGH_TURNS,
     SHORT_FACTORS, LONG_FACTORS, FINETUNED, Key::json("max_position_embeddings"), LOG_MULTIPLIER,
     SECTIONS, Key::json("mrope_interleaved"),
 ];
@@ -54,10 +54,10 @@ pub(super) struct Rope {
     /// Radians a position, for each pair of values that turns.
     pub frequencies: Vec<f64>,
     /// Multiplies the cosines and sines.
-    pub gain: f64,
+    pub attention_factor: f64,
     /// Multiplies all of each query and key, in the families whose heads have a part that RoPE
     /// passes by.
-    pub whole_head_gain: f64,
+    pub whole_head_factor: f64,
     /// The GGUF tensor that divides the frequencies, if the checkpoint has it.
     pub divisors: Option<&'static str>,
     pub max_positions: u32,
@@ -68,7 +68,13 @@ impl Rope {
     pub fn plain(theta: f64, rotated: u32, max_positions: u32) -> Self {
         let frequency = |pair| theta.powf(-2.0 * f64::from(pair) / f64::from(rotated));
         let frequencies = (0..rotated / 2).map(frequency).collect();
-        Self { frequencies, gain: 1.0, whole_head_gain: 1.0, divisors: None, max_positions }
+        Self {
+            frequencies,
+            attention_factor: 1.0,
+            whole_head_factor: 1.0,
+            divisors: None,
+            max_positions,
+        }
     }
 
     /// The RoPE of the layers with full attention.
@@ -98,7 +104,7 @@ impl Rope {
         let mut plain = Self::plain(theta, rotated(model, rope, head_dim)?, context);
         plain.divisors = model.is_gguf().then_some("rope_freqs");
         let mut scaled = plain.scaled(model, rope, theta)?;
-        scaled.gain *= rope.positive(EXTRA_GAIN)?.unwrap_or(1.0);
+        scaled.attention_factor *= rope.positive(EXTRA_ATTENTION_FACTOR)?.unwrap_or(1.0);
         rope.refuse_unknown(if model.is_gguf() { "rope." } else { "" }, &KNOWN)?;
         Ok(scaled)
     }
@@ -122,7 +128,7 @@ impl Rope {
         let kind_key = if rope.get(KIND).is_some() { KIND } else { OLD_KIND };
         // Phi-3's GGUF tells of its LongRoPE only through the gain and the tensors of factors.
         let is_long = rope.get(SHORT_FACTORS).is_some()
-            || (rope.get(EXTRA_GAIN).is_some() && stated.is_some() && factor.is_none());
+            || (rope.get(EXTRA_ATTENTION_FACTOR).is_some() && stated.is_some() && factor.is_none());
         match rope.text(kind_key)? {
             None if is_long && rope.is_gguf() => self.long(rope, original, stretch)?,
             None if rope.is_gguf() => self.divide(|_| factor.unwrap_or(1.0)),
@@ -174,13 +180,15 @@ impl Rope {
             whole_pairs: rope.flag(TRUNCATE)?.unwrap_or(true),
         };
         self.divide(|(pair, _)| yarn.divisor(pair, factor));
-        let gain = |strength| scaling::yarn_gain(factor, strength);
+        let attention_factor = |strength| scaling::yarn_attention_factor(factor, strength);
         let both = rope.positive(LOG_MULTIPLIER)?.map(|tenth| 10.0 * tenth);
         let all = rope.positive(MSCALE_ALL)?.or(both);
-        self.whole_head_gain = all.map_or(1.0, gain);
+        self.whole_head_factor = all.map_or(1.0, attention_factor);
         let strengths = rope.positive(MSCALE)?.or(both).zip(all);
-        let implied = strengths.map_or(gain(1.0), |(own, all)| gain(own) / gain(all));
-        self.gain = rope.positive(GAIN)?.unwrap_or(implied);
+        let implied = strengths.map_or(attention_factor(1.0), |(own, all)| {
+            attention_factor(own) / attention_factor(all)
+        });
+        self.attention_factor = rope.positive(ATTENTION_FACTOR)?.unwrap_or(implied);
         self.max_positions = self.max_positions.max((factor * f64::from(original)) as u32);
         Ok(())
     }
@@ -197,7 +205,9 @@ impl Rope {
         let short = rope.list(SHORT_FACTORS, pairs, "positive numbers", config::positive)?;
         let short = short.ok_or_else(|| rope.bad(SHORT_FACTORS, "a list of numbers"))?;
         self.divide(|(pair, _)| short[pair]);
-        self.gain = rope.positive(GAIN)?.unwrap_or(scaling::longrope_gain(factor, original));
+        self.attention_factor = rope
+            .positive(ATTENTION_FACTOR)?
+            .unwrap_or(scaling::longrope_attention_factor(factor, original));
         Ok(())
     }
 }

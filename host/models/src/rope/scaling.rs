@@ -50,10 +50,10 @@ impl Yarn {
     }
 }
 
-pub(super) fn yarn_gain(factor: f64, strength: f64) -> f64 {
+pub(super) fn yarn_attention_factor(factor: f64, strength: f64) -> f64 {
     1.0 + 0.1 * strength * factor.max(1.0).ln()
 }
 
-pub(super) fn longrope_gain(factor: f64, original: u32) -> f64 {
+pub(super) fn longrope_attention_factor(factor: f64, original: u32) -> f64 {
     (1.0 + factor.max(1.0).log(f64::from(original.max(2)))).sqrt()
 }

@@ -44,8 +44,8 @@ impl<'a> Tensors<'a> {
     }
 
     /// The size of the outermost dimension, or the nearest from 1 to `most`.
-    pub fn rows(&self, name: &str, most: u32) -> Result<u32, ModelError> {
-        Ok(self.find(name)?.shape.first().map_or(1, |&rows| rows.clamp(1, most.into()) as u32))
+    pub fn rows(&self, name: &str, max: u32) -> Result<u32, ModelError> {
+        Ok(self.find(name)?.shape.first().map_or(1, |&rows| rows.clamp(1, max.into()) as u32))
     }
 
     pub fn matrix(&mut self, name: &str, rows: u32, columns: u32) -> Result<Weight, ModelError> {

@@ -2,7 +2,7 @@
 //! sleep on a descriptor, and hears from a rank that is busy for as long as it lives.
 
 #[cfg(feature = "mpi")]
-mod carrier;
+mod progress_thread;
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::mpsc::{self, Receiver, Sender};
@@ -13,28 +13,28 @@ use super::Watchdog;
 use super::doorbell::Doorbell;
 
 /// A rank that lives is heard from several times within this.
-const PATIENCE: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(3);
 
 /// A rank and some bytes. No bytes only say that the rank lives.
-type Letter = (usize, Vec<u8>);
+type Envelope = (usize, Vec<u8>);
 
 /// The carrier's ends.
 #[cfg_attr(not(feature = "mpi"), expect(dead_code))]
 struct Wire {
-    outgoing: Receiver<Letter>,
-    incoming: Sender<Letter>,
+    outgoing: Receiver<Envelope>,
+    incoming: Sender<Envelope>,
     bell: Doorbell,
 }
 
 pub struct Ranks {
     pub rank: usize,
     pub count: usize,
-    outgoing: Option<Sender<Letter>>,
-    incoming: Receiver<Letter>,
+    outgoing: Option<Sender<Envelope>>,
+    incoming: Receiver<Envelope>,
     bell: Doorbell,
     /// For each rank.
     silences: Vec<Watchdog>,
-    carrier: thread::JoinHandle<()>,
+    progress_thread: thread::JoinHandle<()>,
 }
 
 impl Ranks {
@@ -46,15 +46,23 @@ impl Ranks {
 
     pub fn join() -> io::Result<Self> {
         let ((outgoing, to_carry), (carried, incoming)) = (mpsc::channel(), mpsc::channel());
-        let (bell, far) = Doorbell::pair()?;
-        let wire = Wire { outgoing: to_carry, incoming: carried, bell: far };
-        let (carrier, rank, count) = carrier::start(wire)?;
-        let silences = (0..count).map(|_| Watchdog::new(PATIENCE)).collect();
-        Ok(Self { rank, count, outgoing: Some(outgoing), incoming, bell, silences, carrier })
+        let (bell, far_end) = Doorbell::pair()?;
+        let wire = Wire { outgoing: to_carry, incoming: carried, bell: far_end };
+        let (progress_thread, rank, count) = progress_thread::start(wire)?;
+        let silences = (0..count).map(|_| Watchdog::new(TIMEOUT)).collect();
+        Ok(Self {
+            rank,
+            count,
+            outgoing: Some(outgoing),
+            incoming,
+            bell,
+            silences,
+            progress_thread,
+        })
     }
 
     /// Readable when there is something to receive.
-    pub fn readiness(&self) -> BorrowedFd<'_> {
+    pub fn poll_fd(&self) -> BorrowedFd<'_> {
         self.bell.as_fd()
     }
 
@@ -65,16 +73,16 @@ impl Ranks {
         }
     }
 
-    pub fn receive(&mut self) -> Vec<Letter> {
-        self.bell.answer();
-        self.silences.iter_mut().for_each(|silence| _ = silence.has_run_out(0));
-        self.silences[self.rank].excuse();
-        let letters = self.incoming.try_iter().inspect(|it| self.silences[it.0].excuse());
+    pub fn receive(&mut self) -> Vec<Envelope> {
+        self.bell.acknowledge();
+        self.silences.iter_mut().for_each(|silence| _ = silence.has_expired(0));
+        self.silences[self.rank].reset();
+        let letters = self.incoming.try_iter().inspect(|it| self.silences[it.0].reset());
         letters.filter(|(_, bytes)| !bytes.is_empty()).collect()
     }
 
     /// The rank that has been silent for longest, if that is too long.
-    pub fn silent(&self) -> Option<usize> {
+    pub fn timed_out_rank(&self) -> Option<usize> {
         let overdue =
             (0..self.count).filter_map(|rank| Some((self.silences[rank].overdue()?, rank)));
         overdue.max().map(|(_, rank)| rank)
@@ -86,16 +94,16 @@ impl Ranks {
 impl Drop for Ranks {
     fn drop(&mut self) {
         self.outgoing = None;
-        let patience = if self.silent().is_some() { Duration::ZERO } else { PATIENCE };
-        let deadline = Instant::now() + patience;
-        while !self.carrier.is_finished() && Instant::now() < deadline {
+        let timeout = if self.timed_out_rank().is_some() { Duration::ZERO } else { TIMEOUT };
+        let deadline = Instant::now() + timeout;
+        while !self.progress_thread.is_finished() && Instant::now() < deadline {
             thread::sleep(Duration::from_millis(2));
         }
     }
 }
 
 #[cfg(not(feature = "mpi"))]
-mod carrier {
+mod progress_thread {
     use std::{io, thread};
 
     pub(super) fn start(_: super::Wire) -> io::Result<(thread::JoinHandle<()>, usize, usize)> {

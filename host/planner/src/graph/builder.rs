@@ -15,9 +15,9 @@ use forebay_shared::program::{
 use forebay_shared::weight::{ActivationFormat, kv_head_block_bytes};
 
 pub use self::experts::{ExpertProjection, ExpertStacks};
-pub use self::mixers::DeltaSpec;
+pub use self::mixers::DeltaNetSpec;
 use super::{
-    Function, Graph, LookupKey, Merge, Norm, PageSet, PageSetKind, Value, View, Weight, WeightId,
+    Epilogue, Function, Graph, LookupKey, Norm, PageSet, PageSetKind, Value, View, Weight, WeightId,
 };
 
 /// The input of one or more products. It is normalised and packed once for each activation format
@@ -47,7 +47,7 @@ pub struct AttentionSpec {
     /// Multiplies the scores.
     pub scale: f32,
     /// Positions that a query sees, its own included.
-    pub window: Option<u32>,
+    pub sliding_window: Option<u32>,
     /// A score for each query head that joins its softmax.
     pub sinks: Option<WeightId>,
 }
@@ -78,13 +78,13 @@ impl Builder {
     /// Each token's row of `table`, times `scale`.
     pub fn embed(&mut self, table: WeightId, scale: f32) -> View {
         let out = self.value("hidden", Rows::STEP, self.weights[table.index()].columns);
-        self.lookup(table, LookupKey::Token, out, Merge::STORE, scale);
+        self.lookup(table, LookupKey::Token, out, Epilogue::STORE, scale);
         out
     }
 
     /// Adds each position's row of `table` to `values`.
     pub fn add_positions(&mut self, values: View, table: WeightId) {
-        self.lookup(table, LookupKey::Position, values, Merge::ADD, 1.0);
+        self.lookup(table, LookupKey::Position, values, Epilogue::ADD, 1.0);
     }
 
     /// Normalises in place, in groups as wide as the norm's weight.
@@ -96,7 +96,7 @@ impl Builder {
     pub fn linear(&mut self, name: &str, input: &mut Input, weight: WeightId, scale: f32) -> View {
         let packed = self.pack(input, weight);
         let out = self.value(name, self.rows(packed), self.weights[weight.index()].rows);
-        self.push(MatMul { packed, weight, out, merge: Merge::STORE, scale });
+        self.push(MatMul { packed, weight, out, epilogue: Epilogue::STORE, scale });
         out
     }
 
@@ -104,13 +104,13 @@ impl Builder {
     pub fn linear_into(
         &mut self,
         out: View,
-        merge: Merge,
+        epilogue: Epilogue,
         input: &mut Input,
         weight: WeightId,
         scale: f32,
     ) {
         let packed = self.pack(input, weight);
-        self.push(MatMul { packed, weight, out, merge, scale });
+        self.push(MatMul { packed, weight, out, epilogue, scale });
     }
 
     /// `input * weight`, for a floating-point weight stored `[K, N]`.
@@ -127,13 +127,13 @@ impl Builder {
 
     pub fn copy(&mut self, name: &str, input: View) -> View {
         let out = self.value(name, self.rows(input), input.width);
-        self.combine(out, Merge::STORE, input, 1.0);
+        self.combine(out, Epilogue::STORE, input, 1.0);
         out
     }
 
     /// Merges `scale * input` into `out`.
-    pub fn combine(&mut self, out: View, merge: Merge, input: View, scale: f32) {
-        self.push(Combine { input, out, merge, scale });
+    pub fn combine(&mut self, out: View, epilogue: Epilogue, input: View, scale: f32) {
+        self.push(Combine { input, out, epilogue, scale });
     }
 
     pub fn add_bias(&mut self, values: View, bias: WeightId) {
@@ -165,13 +165,14 @@ impl Builder {
 
     /// Causal attention over a KV cache of its own.
     pub fn attention(&mut self, query: View, key: View, value: View, spec: AttentionSpec) -> View {
-        let AttentionSpec { head_dim, scale, window, sinks } = spec;
+        let AttentionSpec { head_dim, scale, sliding_window, sinks } = spec;
         let heads = |view: View| view.width.checked_div(head_dim).unwrap_or(0);
         let page_bytes = heads(key).saturating_mul(kv_head_block_bytes(head_dim as usize) as u32);
-        let cache = self.page_set("kv", page_bytes, PageSetKind::KvCache { window });
+        let cache = self.page_set("kv", page_bytes, PageSetKind::KvCache { sliding_window });
         let out = self.value("attention", Rows::STEP, query.width);
         let softmax = self.value("softmax", Rows::STEP, 2 * heads(query));
-        let (window, sinks) = (window.unwrap_or(0), sinks.unwrap_or(WeightId::NONE));
+        let (sliding_window, sinks) =
+            (sliding_window.unwrap_or(0), sinks.unwrap_or(WeightId::NONE));
         self.push(Attention {
             query,
             key,
@@ -180,7 +181,7 @@ impl Builder {
             softmax,
             cache,
             head_dim,
-            window,
+            sliding_window,
             scale,
             sinks,
         });
@@ -207,12 +208,19 @@ impl Builder {
         Graph { ops, values, weights, page_sets, constants, result }
     }
 
-    fn lookup(&mut self, table: WeightId, key: LookupKey, out: View, merge: Merge, scale: f32) {
+    fn lookup(
+        &mut self,
+        table: WeightId,
+        key: LookupKey,
+        out: View,
+        epilogue: Epilogue,
+        scale: f32,
+    ) {
         let weight = &self.weights[table.index()];
         let (type_code, row_bytes) = (weight.ty as u32, weight.row_bytes() as u32);
         let name = if key == LookupKey::Token { "tokens" } else { "positions" };
         let rows = self.page_set(name, row_bytes, PageSetKind::Lookup { table, key, first_row: 0 });
-        self.push(Lookup { rows, type_code, out, merge, scale });
+        self.push(Lookup { rows, type_code, out, epilogue, scale });
     }
 
     fn pack(&mut self, input: &mut Input, weight: WeightId) -> View {

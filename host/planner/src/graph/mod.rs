@@ -5,8 +5,8 @@
 
 mod builder;
 
-pub use builder::{AttentionSpec, Builder, DeltaSpec, ExpertProjection, ExpertStacks, Input};
-pub use forebay_shared::program::{Function, Merge, Norm, View, WeightId};
+pub use builder::{AttentionSpec, Builder, DeltaNetSpec, ExpertProjection, ExpertStacks, Input};
+pub use forebay_shared::program::{Epilogue, Function, Norm, View, WeightId};
 use forebay_shared::program::{Op, Rows};
 use forebay_shared::weight::WeightType;
 
@@ -78,7 +78,7 @@ impl Weight {
 }
 
 /// The earlier versions of its recurrent state that a sequence keeps, to be cut back to.
-pub const RECURRENT_MARKS: usize = 2;
+pub const RECURRENT_SNAPSHOTS: usize = 2;
 
 /// Pages of one size, of which each step picks some.
 #[derive(Clone, Debug)]
@@ -91,8 +91,8 @@ pub struct PageSet {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PageSetKind {
     /// A page for each block of positions. With a `window`, only the last positions are read.
-    KvCache { window: Option<u32> },
-    /// A page for each sequence, then as many again for each of the [`RECURRENT_MARKS`].
+    KvCache { sliding_window: Option<u32> },
+    /// A page for each sequence, then as many again for each of the [`RECURRENT_SNAPSHOTS`].
     Recurrent,
     /// A page for each row of a step: the row of `table` that it looks up.
     /// A chip that holds a slice of a table has its rows from `first_row` on.

@@ -18,13 +18,13 @@ const PLANNING_ATTEMPTS: u32 = 12;
 /// A block that is live during `life`, which is never empty.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Block {
-    pub life: Range<u32>,
+    pub live_range: Range<u32>,
     pub bytes: u64,
 }
 
 impl Block {
-    fn meets(&self, other: &Self) -> bool {
-        self.life.start < other.life.end && other.life.start < self.life.end
+    fn overlaps(&self, other: &Self) -> bool {
+        self.live_range.start < other.live_range.end && other.live_range.start < self.live_range.end
     }
 }
 
@@ -33,16 +33,19 @@ pub fn lower_bound(blocks: &[Block]) -> (u32, u64) {
     let mut events: Vec<_> = blocks
         .iter()
         .flat_map(|block| {
-            [(block.life.start, true, block.bytes), (block.life.end, false, block.bytes)]
+            [
+                (block.live_range.start, true, block.bytes),
+                (block.live_range.end, false, block.bytes),
+            ]
         })
         .collect();
     events.sort_unstable();
-    let (mut live, mut most) = ((0, 0), (0, 0));
+    let (mut live, mut max) = ((0, 0), (0, 0));
     for (_, is_birth, bytes) in events {
         live = if is_birth { (live.0 + 1, live.1 + bytes) } else { (live.0 - 1, live.1 - bytes) };
-        most = (most.0.max(live.0), most.1.max(live.1));
+        max = (max.0.max(live.0), max.1.max(live.1));
     }
-    most
+    max
 }
 
 /// Takes the blocks in `order` and puts each as low as it can go. One that would end above
@@ -52,7 +55,7 @@ pub(super) fn first_fit(blocks: &[Block], order: &[usize], capacity: u64) -> Vec
     let mut by_offset: Vec<(u64, &Block)> = Vec::with_capacity(order.len());
     for &index in order {
         let (block, mut offset) = (&blocks[index], 0);
-        for (start, other) in by_offset.iter().filter(|(_, other)| other.meets(block)) {
+        for (start, other) in by_offset.iter().filter(|(_, other)| other.overlaps(block)) {
             if offset + block.bytes <= *start {
                 break;
             }
@@ -108,6 +111,6 @@ pub fn pack_within(blocks: &[Block], goal: u64, mut has_time: impl FnMut() -> bo
 
 fn largest_first(blocks: &[Block]) -> Packing {
     let mut order: Vec<_> = (0..blocks.len()).collect();
-    order.sort_by_key(|&index| Reverse((blocks[index].bytes, blocks[index].life.len())));
+    order.sort_by_key(|&index| Reverse((blocks[index].bytes, blocks[index].live_range.len())));
     Packing::new(blocks, first_fit(blocks, &order, u64::MAX).into_iter().flatten().collect())
 }

@@ -11,7 +11,7 @@ use super::Block;
 const FINISHED: u64 = u64::MAX;
 
 #[derive(Clone, Debug)]
-pub(super) struct Piece {
+pub(super) struct Item {
     pub sections: Range<usize>,
     pub bytes: u64,
     /// The lowest offset that is still open to it. Once it is placed, its offset.
@@ -44,7 +44,7 @@ enum Undo {
 }
 
 pub(super) struct Skyline {
-    pub pieces: Vec<Piece>,
+    pub items: Vec<Item>,
     pub sections: Vec<Section>,
     /// For each section, the pieces that cross it.
     residents: Vec<Vec<usize>>,
@@ -55,29 +55,31 @@ pub(super) struct Skyline {
 
 impl Skyline {
     pub fn new(blocks: &[Block]) -> Self {
-        let mut events: Vec<_> =
-            blocks.iter().flat_map(|it| [(it.life.start, true), (it.life.end, false)]).collect();
+        let mut events: Vec<_> = blocks
+            .iter()
+            .flat_map(|it| [(it.live_range.start, true), (it.live_range.end, false)])
+            .collect();
         events.sort_unstable();
         let last_births = events.windows(2).filter(|pair| pair[0].1 && !pair[1].1);
         let moments: Vec<_> = last_births.map(|pair| pair[0].0).collect();
         let section_at = |time| moments.partition_point(|&moment| moment < time);
 
-        let (mut pieces, mut residents) = (Vec::new(), vec![Vec::new(); moments.len()]);
-        for (index, Block { life, bytes }) in blocks.iter().enumerate() {
-            let sections = section_at(life.start)..section_at(life.end);
+        let (mut items, mut residents) = (Vec::new(), vec![Vec::new(); moments.len()]);
+        for (index, Block { live_range, bytes }) in blocks.iter().enumerate() {
+            let sections = section_at(live_range.start)..section_at(live_range.end);
             residents[sections.clone()].iter_mut().for_each(|list| list.push(index));
-            pieces.push(Piece { sections, bytes: *bytes, lowest: 0, is_placed: false });
+            items.push(Item { sections, bytes: *bytes, lowest: 0, is_placed: false });
         }
-        let neighbours_of = |(index, piece): (usize, &Piece)| {
-            let mut others = residents[piece.sections.clone()].concat();
+        let neighbours_of = |(index, item): (usize, &Item)| {
+            let mut others = residents[item.sections.clone()].concat();
             others.sort_unstable();
             others.dedup();
             others.into_iter().filter(|&other| other != index).collect()
         };
-        let neighbours = pieces.iter().enumerate().map(neighbours_of).collect();
+        let neighbours = items.iter().enumerate().map(neighbours_of).collect();
         let mut skyline =
-            Self { pieces, sections: Vec::new(), residents, neighbours, trail: Vec::new() };
-        skyline.sections = (0..moments.len()).map(|section| skyline.survey(section)).collect();
+            Self { items, sections: Vec::new(), residents, neighbours, trail: Vec::new() };
+        skyline.sections = (0..moments.len()).map(|section| skyline.summarize(section)).collect();
         skyline
     }
 
@@ -102,14 +104,14 @@ impl Skyline {
     /// The pieces that could lie on a section's floor.
     pub fn candidates(&self, section: usize) -> impl Iterator<Item = usize> {
         let floor = self.sections[section].floor;
-        self.waiting(&self.residents[section]).filter(move |&it| self.pieces[it].lowest == floor)
+        self.waiting(&self.residents[section]).filter(move |&it| self.items[it].lowest == floor)
     }
 
     /// Puts a piece as low as it can go. Returns the sections that this may have changed.
     pub fn place(&mut self, index: usize) -> Range<usize> {
-        let piece = &mut self.pieces[index];
-        let (top, sections) = (piece.lowest + piece.bytes, piece.sections.clone());
-        piece.is_placed = true;
+        let item = &mut self.items[index];
+        let (top, sections) = (item.lowest + item.bytes, item.sections.clone());
+        item.is_placed = true;
         self.trail.push(Undo::Place(index));
         self.lift(self.waiting(&self.neighbours[index]).collect(), top, sections)
     }
@@ -120,10 +122,10 @@ impl Skyline {
         // In a packing where nothing can sink, the section's lowest piece is then one that was
         // higher already, or else rests on a piece that lies beside the section.
         let floor = self.sections[section].floor;
-        let waiting = self.waiting(&self.residents[section]).map(|it| self.pieces[it].lowest);
+        let waiting = self.waiting(&self.residents[section]).map(|it| self.items[it].lowest);
         let supports = (self.candidates(section))
             .flat_map(|candidate| self.waiting(&self.neighbours[candidate]))
-            .map(|support| &self.pieces[support])
+            .map(|support| &self.items[support])
             .filter(|support| !support.sections.contains(&section))
             .map(|support| support.lowest + support.bytes);
         let height = waiting.chain(supports).filter(|&height| height > floor).min()?;
@@ -133,7 +135,7 @@ impl Skyline {
     /// Brings `changed` up to date. The error is a section that no longer fits.
     pub fn settle(&mut self, changed: Range<usize>, capacity: u64) -> Result<(), usize> {
         for index in changed {
-            let section = self.survey(index);
+            let section = self.summarize(index);
             if section != self.sections[index] {
                 let old = std::mem::replace(&mut self.sections[index], section);
                 self.trail.push(Undo::Section(index, old));
@@ -146,23 +148,23 @@ impl Skyline {
     }
 
     /// Names the present state, for [`rewind`](Self::rewind). The empty packing is 0.
-    pub fn mark(&self) -> usize {
+    pub fn savepoint(&self) -> usize {
         self.trail.len()
     }
 
-    pub fn rewind(&mut self, mark: usize) {
-        for undo in self.trail.drain(mark..).rev() {
+    pub fn rewind(&mut self, savepoint: usize) {
+        for undo in self.trail.drain(savepoint..).rev() {
             match undo {
-                Undo::Place(piece) => self.pieces[piece].is_placed = false,
-                Undo::Lowest(piece, lowest) => self.pieces[piece].lowest = lowest,
+                Undo::Place(item) => self.items[item].is_placed = false,
+                Undo::Lowest(item, lowest) => self.items[item].lowest = lowest,
                 Undo::Section(index, section) => self.sections[index] = section,
             }
         }
     }
 
-    fn lift(&mut self, pieces: Vec<usize>, height: u64, mut changed: Range<usize>) -> Range<usize> {
-        for index in pieces {
-            let Piece { sections, lowest, .. } = &mut self.pieces[index];
+    fn lift(&mut self, items: Vec<usize>, height: u64, mut changed: Range<usize>) -> Range<usize> {
+        for index in items {
+            let Item { sections, lowest, .. } = &mut self.items[index];
             if *lowest < height {
                 self.trail.push(Undo::Lowest(index, std::mem::replace(lowest, height)));
                 changed = changed.start.min(sections.start)..changed.end.max(sections.end);
@@ -171,19 +173,19 @@ impl Skyline {
         changed
     }
 
-    fn survey(&self, index: usize) -> Section {
+    fn summarize(&self, index: usize) -> Section {
         let mut section = Section { floor: FINISHED, candidates: 0, waiting_bytes: 0 };
-        for piece in self.waiting(&self.residents[index]).map(|piece| &self.pieces[piece]) {
-            if piece.lowest < section.floor {
-                (section.floor, section.candidates) = (piece.lowest, 0);
+        for item in self.waiting(&self.residents[index]).map(|item| &self.items[item]) {
+            if item.lowest < section.floor {
+                (section.floor, section.candidates) = (item.lowest, 0);
             }
-            section.candidates += u32::from(piece.lowest == section.floor);
-            section.waiting_bytes += piece.bytes;
+            section.candidates += u32::from(item.lowest == section.floor);
+            section.waiting_bytes += item.bytes;
         }
         section
     }
 
-    fn waiting(&self, pieces: &[usize]) -> impl Iterator<Item = usize> {
-        pieces.iter().copied().filter(|&piece| !self.pieces[piece].is_placed)
+    fn waiting(&self, items: &[usize]) -> impl Iterator<Item = usize> {
+        items.iter().copied().filter(|&item| !self.items[item].is_placed)
     }
 }

@@ -7,18 +7,20 @@ use super::*;
 
 /// Cuts a rectangle of time and memory into blocks, again and again, so that they fill it exactly.
 fn cut_rectangle(height: u64, cuts: &[(usize, bool, u32)]) -> Vec<Block> {
-    let mut blocks = vec![Block { life: 0..1000, bytes: height }];
+    let mut blocks = vec![Block { live_range: 0..1000, bytes: height }];
     for &(which, in_time, percent) in cuts {
         let which = which % blocks.len();
-        let Block { life, bytes } = blocks[which].clone();
-        let (time, part) =
-            (life.start + life.len() as u32 * percent / 100, bytes * u64::from(percent) / 100);
-        if in_time && time > life.start {
-            blocks[which].life.end = time;
-            blocks.push(Block { life: time..life.end, bytes });
+        let Block { live_range, bytes } = blocks[which].clone();
+        let (time, part) = (
+            live_range.start + live_range.len() as u32 * percent / 100,
+            bytes * u64::from(percent) / 100,
+        );
+        if in_time && time > live_range.start {
+            blocks[which].live_range.end = time;
+            blocks.push(Block { live_range: time..live_range.end, bytes });
         } else if part > 0 {
             blocks[which].bytes = part;
-            blocks.push(Block { life, bytes: bytes - part });
+            blocks.push(Block { live_range, bytes: bytes - part });
         }
     }
     blocks
@@ -30,7 +32,7 @@ fn assert_sound(blocks: &[Block], Packing { offsets, height }: &Packing) {
         for (b, &b_start) in offsets[..a].iter().enumerate() {
             let apart =
                 a_start + blocks[a].bytes <= b_start || b_start + blocks[b].bytes <= a_start;
-            assert!(apart || !blocks[a].meets(&blocks[b]), "blocks {a} and {b} overlap");
+            assert!(apart || !blocks[a].overlaps(&blocks[b]), "blocks {a} and {b} overlap");
         }
     }
     assert_eq!(offsets.len(), blocks.len());
@@ -58,7 +60,7 @@ proptest! {
     fn is_sound_and_no_worse_than_first_fit(
         shapes in prop::collection::vec((0..30u32, 1..12u32, 0..100u64), 0..60),
     ) {
-        let block = |(start, length, bytes)| Block { life: start..start + length, bytes };
+        let block = |(start, length, bytes)| Block { live_range: start..start + length, bytes };
         let blocks: Vec<_> = shapes.into_iter().map(block).collect();
         let packing = pack(&blocks);
         assert_sound(&blocks, &packing);
@@ -68,7 +70,7 @@ proptest! {
 
 #[test]
 fn the_search_closes_a_gap_that_first_fit_leaves() {
-    let blocks =
-        [(0..1, 3), (0..2, 2), (1..3, 2), (2..3, 3)].map(|(life, bytes)| Block { life, bytes });
+    let blocks = [(0..1, 3), (0..2, 2), (1..3, 2), (2..3, 3)]
+        .map(|(live_range, bytes)| Block { live_range, bytes });
     assert_eq!((largest_first(&blocks).height, pack(&blocks).height), (7, 5));
 }

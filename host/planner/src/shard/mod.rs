@@ -4,15 +4,15 @@
 //! by heads and experts by chip, so the logits have the same bits on any number of chips. Every chip
 //! keeps every buffer, and fills its own columns of those that are spread.
 
-mod parts;
+mod partition;
 mod rules;
+mod sharding;
 mod slices;
-mod spread;
 
 use forebay_shared::plan::{NameId, TpManifest};
 use forebay_shared::program::PageUse;
 
-use self::parts::Parts;
+use self::partition::Partition;
 use self::rules::Sharder;
 use self::slices::Slices;
 use super::PlanError;
@@ -33,10 +33,10 @@ impl Sharded {
         for op in &whole.ops {
             sharder.add(op, &demands(whole, op)?);
         }
-        let Sharder { mut graphs, slices, mut spreads, .. } = sharder;
-        let results = spreads.split_of(whole.result).unwrap_or_else(|| {
-            spreads.need_whole(&mut graphs, whole.result);
-            Parts::only(0, whole.result.width, chips)
+        let Sharder { mut graphs, slices, mut shardings, .. } = sharder;
+        let results = shardings.split_of(whole.result).unwrap_or_else(|| {
+            shardings.need_whole(&mut graphs, whole.result);
+            Partition::only(0, whole.result.width, chips)
         });
         for (chip, graph) in graphs.iter_mut().enumerate() {
             let columns = results.without_repeats().of(chip);

@@ -3,42 +3,46 @@
 use std::collections::HashMap;
 
 use forebay_shared::program::{
-    Activate, AddBias, Announce, Attention, Combine, Demands, Dispatch, ExpertBias, ExpertGate,
-    ExpertMatMul, LatentAttention, Lookup, MatMul, MatMulHeads, MatMulTransposed, Merge, Normalize,
-    Op, Rope, Segments,
+    Activate, AddBias, Announce, Attention, Combine, Demands, Dispatch, Epilogue, ExpertBias,
+    ExpertGate, ExpertMatMul, LatentAttention, Lookup, MatMul, MatMulHeads, MatMulTransposed,
+    Normalize, Op, Rope, Segments,
 };
 
-use super::parts::Parts;
+use super::partition::Partition;
+use super::sharding::{Sharding, Shardings};
 use super::slices::{Axis, Slices};
-use super::spread::{Spread, Spreads};
 use crate::graph::{Graph, PageSetKind, View, WeightId};
 
 pub(super) struct Sharder<'a> {
     whole: &'a Graph,
     pub graphs: Vec<Graph>,
     pub slices: Slices,
-    pub spreads: Spreads,
+    pub shardings: Shardings,
     /// How the operation that reads a product wants it divided; `None` for not at all.
-    wishes: HashMap<View, Option<Parts>>,
+    preferred_partitions: HashMap<View, Option<Partition>>,
     /// For each chip, the weights that it alone holds whole.
     owned_bytes: Vec<u64>,
 }
 
-fn part(view: View, parts: &Parts, chip: usize) -> View {
+fn part(view: View, parts: &Partition, chip: usize) -> View {
     view.columns(parts.of(chip).start, parts.of(chip).len() as u32)
 }
 
 impl<'a> Sharder<'a> {
     pub fn new(whole: &'a Graph, chips: u32) -> Self {
-        let mut wishes = HashMap::new();
+        let mut preferred_partitions = HashMap::new();
         for op in &whole.ops {
             match op {
                 Op::Attention(op) => {
                     let [queries, keys] = heads(op, chips).map(|it| Some(it.times(op.head_dim)));
-                    wishes.extend([(op.query, queries), (op.key, keys.clone()), (op.value, keys)]);
+                    preferred_partitions.extend([
+                        (op.query, queries),
+                        (op.key, keys.clone()),
+                        (op.value, keys),
+                    ]);
                 }
                 // Every chip routes, so that none waits to hear which of its experts to read.
-                Op::Route(op) => wishes.extend([(op.logits, None)]),
+                Op::Route(op) => preferred_partitions.extend([(op.logits, None)]),
                 _ => {}
             }
         }
@@ -46,8 +50,8 @@ impl<'a> Sharder<'a> {
             whole,
             graphs: vec![Graph { ops: Vec::new(), ..whole.clone() }; chips as usize],
             slices: Slices::default(),
-            spreads: Spreads::new(whole.values.len()),
-            wishes,
+            shardings: Shardings::new(whole.values.len()),
+            preferred_partitions,
             owned_bytes: vec![0; chips as usize],
         }
     }
@@ -55,10 +59,10 @@ impl<'a> Sharder<'a> {
     pub fn add(&mut self, op: &Op, demands: &Demands) {
         let divided = match *op {
             Op::Lookup(op) => self.lookup(op),
-            Op::MatMul(op) => self.product(op),
-            Op::MatMulTransposed(op) => self.in_turn(op, demands),
+            Op::MatMul(op) => self.gemm(op),
+            Op::MatMulTransposed(op) => self.round_robin(op, demands),
             Op::Attention(op) => self.attention(op),
-            Op::MatMulHeads(op) => self.head_products(op),
+            Op::MatMulHeads(op) => self.head_gemms(op),
             Op::LatentAttention(op) => self.latent_attention(op),
             _ => self.experts(op).or_else(|| self.columnwise(op)),
         };
@@ -75,9 +79,9 @@ impl<'a> Sharder<'a> {
             return None;
         };
         // A sum of two terms is the same in either order. One of three is not.
-        let terms = match (op.merge, self.spreads.of(op.out)) {
-            (Merge::STORE, None) => Some(1),
-            (Merge::ADD, Some(Spread::Summed { terms: 1, .. })) => Some(2),
+        let terms = match (op.epilogue, self.shardings.of(op.out)) {
+            (Epilogue::STORE, None) => Some(1),
+            (Epilogue::ADD, Some(Sharding::PartialSum { terms: 1, .. })) => Some(2),
             _ => None,
         };
         let parts = self.rows(table);
@@ -92,13 +96,13 @@ impl<'a> Sharder<'a> {
     }
 
     /// By output rows, so that no sum is divided.
-    fn product(&mut self, op: MatMul) -> Option<()> {
+    fn gemm(&mut self, op: MatMul) -> Option<()> {
         let least = self.whole.weights[op.weight.index()].ty.rows_per_scale() as u32;
-        let wish = self.wishes.get(&op.out).cloned().unwrap_or_else(|| {
-            self.spreads.split_of(op.out).or_else(|| Some(self.rows(op.weight)))
+        let wish = self.preferred_partitions.get(&op.out).cloned().unwrap_or_else(|| {
+            self.shardings.split_of(op.out).or_else(|| Some(self.rows(op.weight)))
         })?;
         let parts = if wish.is_in_units_of(least) { wish } else { self.rows(op.weight) };
-        self.spreads.need_whole(&mut self.graphs, op.packed);
+        self.shardings.need_whole(&mut self.graphs, op.packed);
         self.need(op.out, &parts);
         let weight = self.cut(op.weight, Axis::Rows, &parts);
         self.each(|chip| MatMul { weight, out: part(op.out, &parts, chip), ..op });
@@ -107,16 +111,17 @@ impl<'a> Sharder<'a> {
 
     /// A weight stored `[K, N]` has no run of bytes for a run of outputs, so chips take turns with
     /// whole ones.
-    fn in_turn(&mut self, op: MatMulTransposed, demands: &Demands) -> Option<()> {
+    fn round_robin(&mut self, op: MatMulTransposed, demands: &Demands) -> Option<()> {
         let weight = &self.whole.weights[op.weight.index()];
         let owner = (0..self.chips()).min_by_key(|&chip| self.owned_bytes[chip as usize])?;
         self.owned_bytes[owner as usize] += u64::from(weight.rows) * weight.row_bytes();
         let weight =
-            self.cut(op.weight, Axis::Rows, &Parts::only(owner, weight.rows, self.chips()));
+            self.cut(op.weight, Axis::Rows, &Partition::only(owner, weight.rows, self.chips()));
         self.need_operands(demands);
         self.graphs[owner as usize].ops.push(MatMulTransposed { weight, ..op }.into());
-        self.spreads.set(op.out, Spread::Split(Parts::only(owner, op.out.width, self.chips())));
-        self.spreads.need_whole(&mut self.graphs, op.out);
+        self.shardings
+            .set(op.out, Sharding::Split(Partition::only(owner, op.out.width, self.chips())));
+        self.shardings.need_whole(&mut self.graphs, op.out);
         Some(())
     }
 
@@ -141,9 +146,9 @@ impl<'a> Sharder<'a> {
         self.split(op.out, queries)
     }
 
-    fn head_products(&mut self, op: MatMulHeads) -> Option<()> {
+    fn head_gemms(&mut self, op: MatMulHeads) -> Option<()> {
         let count = self.whole.weights[op.weight.index()].matrices.len() as u32;
-        let heads = Parts::covering(count, self.chips());
+        let heads = Partition::covering(count, self.chips());
         let [inputs, outputs] = [op.input, op.out].map(|view| heads.times(view.width / count));
         self.need(op.input, &inputs);
         self.need(op.out, &outputs);
@@ -160,9 +165,9 @@ impl<'a> Sharder<'a> {
     /// By query heads. They all read one latent, so each chip caches all of it.
     fn latent_attention(&mut self, op: LatentAttention) -> Option<()> {
         let count = op.softmax.width / 2;
-        let heads = Parts::covering(count, self.chips());
+        let heads = Partition::covering(count, self.chips());
         let parts = |view: View| heads.times(view.width / count);
-        self.spreads.need_whole(&mut self.graphs, op.latent);
+        self.shardings.need_whole(&mut self.graphs, op.latent);
         [op.query, op.rotary_query].into_iter().for_each(|view| self.need(view, &parts(view)));
         self.each(|chip| {
             let [query, rotary_query, out, softmax] =
@@ -183,10 +188,10 @@ impl<'a> Sharder<'a> {
             | Op::ExpertGate(ExpertGate { segments, .. }) => (segments, None),
             _ => return None,
         };
-        let parts = Parts::disjoint(segments.experts, self.chips());
+        let parts = Partition::disjoint(segments.experts, self.chips());
         let stack = stack.map_or(WeightId::NONE, |stack| self.cut(stack, Axis::Matrices, &parts));
         if let Op::Dispatch(op) = op {
-            self.spreads.need_whole(&mut self.graphs, op.input);
+            self.shardings.need_whole(&mut self.graphs, op.input);
         }
         for (chip, graph) in self.graphs.iter_mut().enumerate() {
             let (first, experts) =
@@ -220,7 +225,7 @@ impl<'a> Sharder<'a> {
             }
             _ => return None,
         };
-        let parts = self.spreads.split_of(values).or_else(|| self.spreads.split_of(input?))?;
+        let parts = self.shardings.split_of(values).or_else(|| self.shardings.split_of(input?))?;
         parts.is_in_units_of(unit).then_some(())?;
         input.into_iter().chain([values]).for_each(|view| self.need(view, &parts));
         let bias = match op {
@@ -246,22 +251,22 @@ impl<'a> Sharder<'a> {
         self.graphs.len() as u32
     }
 
-    fn rows(&self, id: WeightId) -> Parts {
+    fn rows(&self, id: WeightId) -> Partition {
         let weight = &self.whole.weights[id.index()];
-        Parts::rows(weight.rows, weight.ty.rows_per_scale() as u32, self.chips())
+        Partition::rows(weight.rows, weight.ty.rows_per_scale() as u32, self.chips())
     }
 
-    fn cut(&mut self, id: WeightId, axis: Axis, parts: &Parts) -> WeightId {
+    fn cut(&mut self, id: WeightId, axis: Axis, parts: &Partition) -> WeightId {
         self.slices.weight(&mut self.graphs, (id, &self.whole.weights[id.index()]), axis, parts)
     }
 
-    fn need(&mut self, view: View, parts: &Parts) {
-        self.spreads.need_parts(&mut self.graphs, view, parts);
+    fn need(&mut self, view: View, parts: &Partition) {
+        self.shardings.need_parts(&mut self.graphs, view, parts);
     }
 
     fn need_operands(&mut self, demands: &Demands) {
         for operand in &demands.operands {
-            self.spreads.need_whole(&mut self.graphs, operand.view);
+            self.shardings.need_whole(&mut self.graphs, operand.view);
         }
     }
 
@@ -272,19 +277,19 @@ impl<'a> Sharder<'a> {
             .for_each(|(chip, graph)| graph.ops.push(op(chip).into()));
     }
 
-    fn split(&mut self, view: View, parts: Parts) -> Option<()> {
-        self.spreads.set(view, Spread::Split(parts));
+    fn split(&mut self, view: View, parts: Partition) -> Option<()> {
+        self.shardings.set(view, Sharding::Split(parts));
         Some(())
     }
 
     /// The chips with some of `parts` each have a term.
-    fn sum(&mut self, view: View, parts: &Parts, terms: u32) -> Option<()> {
-        let widths = parts.widths().map(|part| if part > 0 { view.width } else { 0 });
-        self.spreads.set(view, Spread::Summed { widths, terms });
+    fn sum(&mut self, view: View, parts: &Partition, terms: u32) -> Option<()> {
+        let shard_widths = parts.shard_widths().map(|part| if part > 0 { view.width } else { 0 });
+        self.shardings.set(view, Sharding::PartialSum { shard_widths, terms });
         Some(())
     }
 }
 
-fn heads(op: &Attention, chips: u32) -> [Parts; 2] {
-    Parts::heads(op.query.width / op.head_dim, op.key.width / op.head_dim, chips)
+fn heads(op: &Attention, chips: u32) -> [Partition; 2] {
+    Partition::heads(op.query.width / op.head_dim, op.key.width / op.head_dim, chips)
 }

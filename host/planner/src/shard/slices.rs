@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, HashMap};
 
 use forebay_shared::plan::{Collective, CollectiveKind, NameId, Slice, TpManifest};
-use forebay_shared::program::{Fold, Op};
+use forebay_shared::program::{CollectiveOp, Op};
 
-use super::parts::Parts;
+use super::partition::Partition;
 use crate::graph::{Graph, Location, Stored, Weight, WeightId};
 
 /// The outermost axis of a weight as the checkpoint stores it, which is the only one ever cut.
@@ -19,11 +19,11 @@ pub(super) enum Axis {
 }
 
 /// The cuts of one whole tensor, by where each of the weights that it is made of starts.
-type Cuts = BTreeMap<u64, (u32, Parts)>;
+type Cuts = BTreeMap<u64, (u32, Partition)>;
 
 #[derive(Debug, Default)]
 pub(super) struct Slices {
-    made: HashMap<(WeightId, Parts), WeightId>,
+    made: HashMap<(WeightId, Partition), WeightId>,
     tensors: BTreeMap<String, Cuts>,
 }
 
@@ -39,7 +39,7 @@ impl Slices {
         graphs: &mut [Graph],
         (id, whole): (WeightId, &Weight),
         axis: Axis,
-        parts: &Parts,
+        parts: &Partition,
     ) -> WeightId {
         *self.made.entry((id, parts.clone())).or_insert_with(|| {
             // A part of a fused tensor is named `tensor[part]`.
@@ -59,7 +59,7 @@ impl Slices {
     }
 
     /// Gives each chip the pages of its own heads in a KV cache of `heads`.
-    pub fn cache(&mut self, graphs: &mut [Graph], set: usize, heads: u32, parts: &Parts) {
+    pub fn cache(&mut self, graphs: &mut [Graph], set: usize, heads: u32, parts: &Partition) {
         let source = graphs[0].page_sets[set].name.clone();
         for (chip, graph) in graphs.iter_mut().enumerate() {
             let set = &mut graph.page_sets[set];
@@ -111,16 +111,16 @@ impl Slices {
         });
         for (index, op) in ops.enumerate() {
             let whole = &graphs[0].values[op.values.buffer.index()].name;
-            let givers = (0..graphs.len()).filter(|&chip| op.widths[chip] > 0);
+            let givers = (0..graphs.len()).filter(|&chip| op.shard_widths[chip] > 0);
             let mut partial = |chip| {
                 let partial = name(&on_chip(whole, chip));
                 manifest.place(partial, chip as u32);
                 partial
             };
             let partials: Vec<_> = givers.map(&mut partial).collect();
-            let kind = match op.fold {
+            let kind = match op.collective {
                 _ if partials.len() == 1 => CollectiveKind::Broadcast,
-                Fold::JOIN => CollectiveKind::AllGather,
+                CollectiveOp::ALL_GATHER => CollectiveKind::AllGather,
                 _ => CollectiveKind::AllReduce,
             };
             let statements = statements.iter().map(|of_chip| of_chip[index]).collect();

@@ -1,9 +1,9 @@
 //! Seeded random graphs, and random budgets for them.
 
-use forebay_planner::Request;
+use forebay_planner::PlanRequest;
 use forebay_planner::graph::{
-    AttentionSpec, Builder, ExpertProjection, ExpertStacks, Function, Graph, Input, Location,
-    Merge, Norm, Stored, View, Weight, WeightId,
+    AttentionSpec, Builder, Epilogue, ExpertProjection, ExpertStacks, Function, Graph, Input,
+    Location, Norm, Stored, View, Weight, WeightId,
 };
 use forebay_shared::plan::ExecutionResidency::{DenseDiskStream, FullyResident, LayerwiseHost};
 use forebay_shared::program::{Gating, Routing, Scoring};
@@ -69,9 +69,9 @@ impl Sketch {
         self.builder.linear(name, &mut Input::new(input), weight, 1.0)
     }
 
-    pub fn attend(&mut self, query: View, window: Option<u32>) -> View {
+    pub fn attend(&mut self, query: View, sliding_window: Option<u32>) -> View {
         let both = self.linear("key_value", query, WeightType::Bf16, 64);
-        let spec = AttentionSpec { head_dim: 32, scale: 1.0, window, sinks: None };
+        let spec = AttentionSpec { head_dim: 32, scale: 1.0, sliding_window, sinks: None };
         self.builder.attention(query, both.columns(0, 32), both.columns(32, 32), spec)
     }
 
@@ -92,7 +92,7 @@ impl Sketch {
             ExpertStacks { gate, up: Some(up), down, gating: Gating::plain(Function::SILU) };
         self.builder.announce(routes, &stacks);
         let parts = self.builder.experts(routes, &Input::new(values), &stacks);
-        self.builder.mix_into(values, Merge::ADD, routes, parts, 1.0);
+        self.builder.mix_into(values, Epilogue::ADD, routes, parts, 1.0);
     }
 
     pub fn finish(mut self, last: View) -> Graph {
@@ -124,18 +124,21 @@ pub fn random_graph(dice: &mut Dice) -> Graph {
                 sketch.builder.normalize(value, Norm::rms(gains, 1e-5));
             }
             _ if value == other => values.push(sketch.builder.copy("copy", value)),
-            _ => {
-                sketch.builder.combine(value.columns(0, 32), Merge::ADD, other.columns(0, 32), 1.0)
-            }
+            _ => sketch.builder.combine(
+                value.columns(0, 32),
+                Epilogue::ADD,
+                other.columns(0, 32),
+                1.0,
+            ),
         }
     }
     sketch.finish(dice.pick(&values))
 }
 
 /// It may be too small.
-pub fn random_request(dice: &mut Dice) -> Request {
+pub fn random_request(dice: &mut Dice) -> PlanRequest {
     let sequences = dice.pick(&[1, 1, 3]);
-    Request {
+    PlanRequest {
         memory: dice.pick(&[MIB, 2 * MIB, 8 * MIB, 256 * MIB]),
         sram: dice.pick(&[None, Some(96 * KIB), Some(300 * KIB), Some(8 * MIB)]),
         hbm: dice.pick(&[None, None, Some(0), Some(400 * KIB), Some(MIB)]),
@@ -153,7 +156,7 @@ pub fn random_request(dice: &mut Dice) -> Request {
         longest_prompt: dice.pick(&[None, Some(7), Some(48)]),
         sequences,
         outputs: sequences + dice.pick(&[0, 2]),
-        spare: Default::default(),
+        optional: Default::default(),
         machines: 1,
         ..request()
     }

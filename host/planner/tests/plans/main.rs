@@ -19,8 +19,8 @@ use self::mutations::MUTATIONS;
 
 const RANDOM_GRAPHS: u64 = 1000;
 
-fn request() -> Request {
-    Request {
+fn request() -> PlanRequest {
+    PlanRequest {
         memory: 256 * MIB,
         sram: None,
         hbm: None,
@@ -32,7 +32,7 @@ fn request() -> Request {
         longest_prompt: None,
         sequences: 1,
         outputs: 1,
-        spare: Default::default(),
+        optional: Default::default(),
         chips: 1,
         machines: 1,
         host: HostShare::default(),
@@ -44,7 +44,7 @@ fn workload(graph: &Graph) -> Workload<'_> {
 }
 
 /// Raises each cap that the planner names to the size that it names. There are four caps.
-fn plan_as_advised(graph: &Graph, request: &mut Request) -> Planned {
+fn plan_as_advised(graph: &Graph, request: &mut PlanRequest) -> Planned {
     for _ in 0..5 {
         match plan(&[workload(graph)], request) {
             Ok(planned) => return planned,
@@ -60,7 +60,7 @@ fn plan_as_advised(graph: &Graph, request: &mut Request) -> Planned {
     panic!("the advice leads nowhere: {request:?}");
 }
 
-fn assert_keeps_its_word(graph: &Graph, plan: &Plan, request: &Request) {
+fn assert_keeps_its_word(graph: &Graph, plan: &Plan, request: &PlanRequest) {
     let residency = &plan.residency;
     let host_cache = plan.chips.iter().map(|chip| chip.pages.host_cache_bytes).sum();
     let taken = [residency.sram_bytes, residency.hbm_bytes, host_cache];
@@ -149,7 +149,7 @@ fn plans_of_every_family_are_accepted_until_they_are_broken() {
 }
 
 /// The most bytes that are live at once in some tiers, counted apart from the planner.
-fn most_live_bytes(memory: &MemoryPlan, tiers: &[Tier]) -> u64 {
+fn max_live_bytes(memory: &MemoryPlan, tiers: &[Tier]) -> u64 {
     let buffers = memory.buffers.iter().filter(|buffer| tiers.contains(&buffer.tier));
     let live_at = |op: u32| {
         let live =
@@ -164,13 +164,13 @@ fn every_familys_buffers_come_within_two_percent_of_the_lower_bound() {
     for (name, graph) in family_graphs() {
         for sram in [None, Some(128 << 10)] {
             for memory in
-                &plan(&[workload(&graph)], &Request { sram, ..request() }).unwrap().plan.memory
+                &plan(&[workload(&graph)], &PlanRequest { sram, ..request() }).unwrap().plan.memory
             {
-                let whole = most_live_bytes(memory, &[Tier::Sram, Tier::Hbm]);
+                let whole = max_live_bytes(memory, &[Tier::Sram, Tier::Hbm]);
                 assert_eq!(memory.lower_bound_bytes, whole, "{name}");
                 // Where SRAM is scarce, each tier has a peak of its own.
                 let apart =
-                    most_live_bytes(memory, &[Tier::Sram]) + most_live_bytes(memory, &[Tier::Hbm]);
+                    max_live_bytes(memory, &[Tier::Sram]) + max_live_bytes(memory, &[Tier::Hbm]);
                 let (bound, peak) =
                     (if sram.is_some() { apart } else { whole }, memory.peak_memory_bytes);
                 assert!(

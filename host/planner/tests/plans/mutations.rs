@@ -2,7 +2,7 @@
 
 use bytemuck::Pod;
 use forebay_shared::device::Table;
-use forebay_shared::plan::{BLOCK_BYTES, Chip, Content, Home, Plan};
+use forebay_shared::plan::{BLOCK_BYTES, Chip, Content, PagePlacement, Plan};
 use forebay_shared::program::{Bank, BufferRecord, OpRecord, PageId, PageUse};
 use forebay_shared::verify::VerifyError::{self, *};
 
@@ -88,7 +88,7 @@ fn page_uses(chip: &Chip) -> Vec<PageUse> {
         .collect()
 }
 
-fn pages_where(chip: &Chip, wanted: impl Fn(Content, Home) -> bool) -> Vec<usize> {
+fn pages_where(chip: &Chip, wanted: impl Fn(Content, PagePlacement) -> bool) -> Vec<usize> {
     let pages = &chip.pages.pages;
     (0..pages.len()).filter(|&page| wanted(pages[page].content, pages[page].home)).collect()
 }
@@ -188,7 +188,7 @@ fn overlap_the_page_tables_halves(plan: &mut Plan, _: &mut Dice) -> Option<()> {
 
 fn give_two_pages_one_home(plan: &mut Plan, dice: &mut Dice) -> Option<()> {
     let chip = &mut plan.chips[0];
-    let housed = pages_where(chip, |_, home| home != Home::Source);
+    let housed = pages_where(chip, |_, home| home != PagePlacement::Source);
     let first = dice.any(housed.iter().copied())?;
     let second = dice.any(housed.into_iter().filter(|&page| page != first))?;
     chip.pages.pages[second].home = chip.pages.pages[first].home;
@@ -197,12 +197,14 @@ fn give_two_pages_one_home(plan: &mut Plan, dice: &mut Dice) -> Option<()> {
 
 fn house_a_page_past_its_memory(plan: &mut Plan, dice: &mut Dice) -> Option<()> {
     let chip = &mut plan.chips[0];
-    let page = dice.any(pages_where(chip, |_, home| home != Home::Source))?;
+    let page = dice.any(pages_where(chip, |_, home| home != PagePlacement::Source))?;
     let page = &mut chip.pages.pages[page];
     page.home = match page.home {
-        Home::Device(bank, _) => Home::Device(bank, chip.plan.banks[bank.index()].bytes),
-        Home::Host(_) => Home::Host(chip.pages.host_cache_bytes),
-        _ => Home::Spill(chip.pages.spill_bytes),
+        PagePlacement::Device(bank, _) => {
+            PagePlacement::Device(bank, chip.plan.banks[bank.index()].bytes)
+        }
+        PagePlacement::Host(_) => PagePlacement::Host(chip.pages.host_cache_bytes),
+        _ => PagePlacement::Spill(chip.pages.spill_bytes),
     };
     Some(())
 }
@@ -211,14 +213,14 @@ fn house_a_page_among_the_buffers(plan: &mut Plan, dice: &mut Dice) -> Option<()
     let chip = &mut plan.chips[0];
     let page = dice.any(pages_where(chip, |content, _| content != Content::Row))?;
     let last_block = (chip.plan.banks[0].frames - 1) / BLOCK_BYTES * BLOCK_BYTES;
-    chip.pages.pages[page].home = Home::Device(Bank::SRAM, last_block);
+    chip.pages.pages[page].home = PagePlacement::Device(Bank::SRAM, last_block);
     Some(())
 }
 
 fn leave_state_homeless(plan: &mut Plan, dice: &mut Dice) -> Option<()> {
     let chip = &mut plan.chips[0];
     let page = dice.any(pages_where(chip, |content, _| content == Content::State))?;
-    chip.pages.pages[page].home = Home::Source;
+    chip.pages.pages[page].home = PagePlacement::Source;
     Some(())
 }
 
@@ -232,8 +234,9 @@ fn shrink_a_window_to_one_page(plan: &mut Plan, dice: &mut Dice) -> Option<()> {
     let used = page_uses(&plan.chips[0]);
     let plan = &mut plan.chips[0].pages;
     let pages = used.iter().flat_map(|used| used.pages().map(move |page| (used, page as usize)));
-    let (used, page) =
-        dice.any(pages.filter(|&(_, page)| !matches!(plan.pages[page].home, Home::Device(..))))?;
+    let (used, page) = dice.any(
+        pages.filter(|&(_, page)| !matches!(plan.pages[page].home, PagePlacement::Device(..))),
+    )?;
     let window = match used {
         PageUse::Weight(..) => &mut plan.weight_window,
         PageUse::Experts(..) => &mut plan.expert_window,

@@ -1,7 +1,7 @@
 //! What gets the fast tiers when they are scarce.
 
-use forebay_planner::graph::{Function, Graph, Merge};
-use forebay_planner::{Request, plan};
+use forebay_planner::graph::{Epilogue, Function, Graph};
+use forebay_planner::{PlanRequest, plan};
 use forebay_shared::plan::{ExecutionResidency, Placement, Plan, Role, Tier};
 use forebay_shared::size::{KIB, MIB};
 use forebay_shared::weight::WeightType;
@@ -9,7 +9,7 @@ use forebay_shared::weight::WeightType;
 use super::graphs::Sketch;
 use super::{request, workload};
 
-fn plan_of(graph: &Graph, request: Request) -> Plan {
+fn plan_of(graph: &Graph, request: PlanRequest) -> Plan {
     plan(&[workload(graph)], &request).unwrap().plan.into_inner()
 }
 
@@ -38,7 +38,8 @@ fn a_model_that_fits_in_sram_stays_there() {
 
 #[test]
 fn a_chip_without_hbm_streams_through_sram() {
-    let tight = Request { sram: Some(512 * KIB), hbm: Some(0), host_cache: Some(0), ..request() };
+    let tight =
+        PlanRequest { sram: Some(512 * KIB), hbm: Some(0), host_cache: Some(0), ..request() };
     let plan = plan_of(&stack(16), tight);
     assert_eq!(
         (plan.residency.mode, plan.residency.hbm_bytes),
@@ -51,7 +52,7 @@ fn a_chip_without_hbm_streams_through_sram() {
 
 #[test]
 fn the_reserve_is_what_the_larger_program_takes() {
-    let plan = plan_of(&stack(16), Request { sram: Some(16 * MIB), ..request() });
+    let plan = plan_of(&stack(16), PlanRequest { sram: Some(16 * MIB), ..request() });
     let [decode, prefill] = [0, 1].map(|program| plan.memory[program].peak_memory_bytes);
     let scratch = 2 * u64::from(plan.chips[0].plan.scratch_bytes);
     assert!(decode < prefill);
@@ -73,7 +74,7 @@ fn state_that_moves_most_gets_the_fastest_tier() {
 
     // Each cache takes 256 KiB.
     let scarce =
-        Request { sram: Some(MIB), context: Some(2048), longest_prompt: Some(1), ..request() };
+        PlanRequest { sram: Some(MIB), context: Some(2048), longest_prompt: Some(1), ..request() };
     let plan = plan_of(&graph, scarce);
     let [local, global, recurrent] = ["local.kv", "global.kv", "global.convolution"].map(|name| {
         let tensor = plan.names.find(name).unwrap();
@@ -89,7 +90,7 @@ fn the_intermediate_that_is_used_least_is_the_one_spilled() {
     let idle = sketch.embed(1024);
     let busy = sketch.builder.copy("busy", idle);
     (0..8).for_each(|_| sketch.builder.activate(busy, Function::SILU));
-    sketch.builder.combine(busy, Merge::ADD, idle, 1.0);
+    sketch.builder.combine(busy, Epilogue::ADD, idle, 1.0);
     // Too large for SRAM, so that the whole model cannot move there.
     sketch.linear("unused", busy.columns(0, 512), WeightType::F32, 512);
     let graph = sketch.finish(busy);
@@ -97,7 +98,7 @@ fn the_intermediate_that_is_used_least_is_the_one_spilled() {
     // Scratch leaves 256 KiB, and each of the two takes 192.
     let plan = plan_of(
         &graph,
-        Request { sram: Some(MIB), hbm: Some(64 * MIB), longest_prompt: Some(48), ..request() },
+        PlanRequest { sram: Some(MIB), hbm: Some(64 * MIB), longest_prompt: Some(48), ..request() },
     );
     let tier = |program, name| plan.residency.tier_of(program, plan.names.find(name).unwrap());
     assert_eq!([tier(1, "busy"), tier(1, "hidden")], [Some(Tier::Sram), Some(Tier::Hbm)]);

@@ -12,8 +12,8 @@ use super::key::result_key;
 use crate::cli::identity::identity;
 use crate::cli::prompt::read_text;
 use crate::cli::run;
-use crate::conversation::{Conversation, Scribe, Turn};
-use crate::scheduler::Job;
+use crate::conversation::{ChatCodec, ChatMessage, Conversation};
+use crate::scheduler::Request;
 use crate::session::TextShare;
 use crate::{Decoder, Error, Model};
 
@@ -26,7 +26,7 @@ const ENTRY_BYTES: u64 = 512;
 pub(super) struct Line {
     id: Option<Value>,
     prompt: Option<String>,
-    messages: Option<Vec<Turn>>,
+    messages: Option<Vec<ChatMessage>>,
     tokens: Option<Vec<u32>>,
     raw: Option<bool>,
     max_tokens: Option<usize>,
@@ -41,14 +41,14 @@ pub(super) struct Entry {
     pub id: Value,
     /// A hash of the model and the whole request.
     pub key: String,
-    pub job: Job,
+    pub request: Request,
     /// `None` for a model without a tokenizer.
     pub decoder: Option<Decoder>,
 }
 
 impl Entry {
     pub fn bytes(&self) -> u64 {
-        ENTRY_BYTES + 4 * self.job.prompt.capacity() as u64
+        ENTRY_BYTES + 4 * self.request.prompt.capacity() as u64
     }
 }
 
@@ -57,7 +57,7 @@ pub(super) struct Batch {
     pub share: TextShare,
 }
 
-pub(super) fn blame(path: &Path, line: usize, cause: impl std::fmt::Display) -> Error {
+pub(super) fn line_error(path: &Path, line: usize, cause: impl std::fmt::Display) -> Error {
     Error::file("use", path)(std::io::Error::other(format!("line {line}: {cause}")))
 }
 
@@ -71,7 +71,7 @@ pub(super) fn read(path: &Path) -> Result<Vec<(usize, usize, Line)>, Error> {
             .and_then(|_| serde_json::from_str(text));
         let line = line.map_err(|error| {
             let cause = error.to_string().replace("at line 1 column", "at column");
-            blame(
+            line_error(
                 path,
                 number,
                 format_args!(
@@ -99,15 +99,15 @@ pub(super) fn encode(
         (has_text || has_tokenizer(model.checkpoint())).then(|| model.tokenizer()).transpose()?;
     let vocabulary = tokenizer.as_ref().map(|tokenizer| tokenizer.vocabulary());
     let model_stops = &model.description().stop_tokens;
-    let scribe = tokenizer.map(|tokenizer| Scribe::new(tokenizer, model_stops));
-    let stop_tokens = scribe.as_ref().map_or(model_stops, |scribe| &scribe.stop_tokens);
+    let codec = tokenizer.map(|tokenizer| ChatCodec::new(tokenizer, model_stops));
+    let stop_tokens = codec.as_ref().map_or(model_stops, |codec| &codec.stop_tokens);
     let (identity, defaults) = (identity(model)?, args.answer.sampling()?);
 
     let (mut entries, mut ids, mut longest) = (Vec::new(), BTreeMap::new(), 0);
     for (number, bytes, mut line) in lines {
         let id = line.id.take().unwrap_or(number.into());
         if let Some(first) = ids.insert(id.to_string(), number) {
-            return Err(blame(
+            return Err(line_error(
                 path,
                 number,
                 format_args!("line {first} has the id {id} too\ngive each its own"),
@@ -118,22 +118,22 @@ pub(super) fn encode(
         sampling = line.top_p.map_or(sampling, |it| sampling.top_p(it));
         sampling = line.seed.map_or(sampling, |it| sampling.seed(it));
         let max_tokens = line.max_tokens.or(args.answer.max_tokens).unwrap_or(usize::MAX);
-        if let Some(scribe) = &scribe {
+        if let Some(codec) = &codec {
             let context = model.description().max_positions;
-            let checked = scribe.tokenizer().check_not_far_beyond(&line.certain_text(), context);
-            checked.map_err(|error| blame(path, number, error))?;
+            let checked = codec.tokenizer().check_not_far_beyond(&line.certain_text(), context);
+            checked.map_err(|error| line_error(path, number, error))?;
         }
         let (prompt, is_chat) = line
-            .prompt(scribe.as_ref(), args.prompt.raw)
-            .map_err(|error| blame(path, number, error))?;
+            .prompt(codec.as_ref(), args.prompt.raw)
+            .map_err(|error| line_error(path, number, error))?;
 
         let stop_tokens = if args.ignore_eos { Vec::new() } else { stop_tokens.clone() };
-        let job = Job { prompt, sampling, stop_tokens, max_tokens };
-        let key = result_key(&identity, &job);
+        let request = Request { prompt, sampling, stop_tokens, max_tokens };
+        let key = result_key(&identity, &request);
         let decoder = vocabulary
             .as_ref()
             .map(|it| if is_chat { it.decoder() } else { it.continuing_decoder() });
-        entries.push(Entry { line: number, id, key, job, decoder });
+        entries.push(Entry { line: number, id, key, request, decoder });
         longest = longest.max(bytes as u64);
     }
     Ok(Batch { entries, share: TextShare::Vocabulary { prompt_bytes: longest } })
@@ -147,17 +147,17 @@ impl Line {
     }
 
     /// The tokens, and whether they came through the chat template.
-    fn prompt(self, scribe: Option<&Scribe>, is_raw: bool) -> Result<(Vec<u32>, bool), Error> {
-        let is_raw = |scribe: &Scribe| self.raw.unwrap_or(is_raw) || !scribe.has_chat_template();
-        let (turns, scribe) = match (self.tokens, self.prompt, self.messages, scribe) {
+    fn prompt(self, codec: Option<&ChatCodec>, is_raw: bool) -> Result<(Vec<u32>, bool), Error> {
+        let is_raw = |codec: &ChatCodec| self.raw.unwrap_or(is_raw) || !codec.has_chat_template();
+        let (messages, codec) = match (self.tokens, self.prompt, self.messages, codec) {
             (Some(tokens), None, None, _) => return Ok((tokens, false)),
-            (None, Some(text), None, Some(scribe)) if is_raw(scribe) => {
-                return Ok((scribe.encode_raw(&text)?, false));
+            (None, Some(text), None, Some(codec)) if is_raw(codec) => {
+                return Ok((codec.encode_raw(&text)?, false));
             }
-            (None, Some(text), None, Some(scribe)) => (vec![Turn::new("user", text)], scribe),
-            (None, None, Some(turns), Some(scribe)) => (turns, scribe),
+            (None, Some(text), None, Some(codec)) => (vec![ChatMessage::new("user", text)], codec),
+            (None, None, Some(messages), Some(codec)) => (messages, codec),
             _ => return Err(Error::usage("give exactly one of prompt, messages and tokens")),
         };
-        Ok((scribe.encode(&Conversation { turns, ..Conversation::default() })?.0, true))
+        Ok((codec.encode(&Conversation { messages, ..Conversation::default() })?.0, true))
     }
 }

@@ -6,17 +6,17 @@
 
 use crate::cli::identity::short_hash;
 use crate::sampler::Sampling;
-use crate::scheduler::Job;
+use crate::scheduler::Request;
 
 /// `model` is the model's [`identity`](crate::cli::identity::identity).
-pub(super) fn result_key(model: &str, request: &Job) -> String {
+pub(super) fn result_key(model: &str, request: &Request) -> String {
     short_hash(&[model.as_bytes(), encode(request).as_bytes()])
 }
 
 /// The patterns name every field, so that a new one does not compile until it is encoded. Append
 /// it as ` name=value`, and only when it is not the default: then every existing key stays valid.
-fn encode(request: &Job) -> String {
-    let Job { prompt, sampling, stop_tokens, max_tokens } = request;
+fn encode(request: &Request) -> String {
+    let Request { prompt, sampling, stop_tokens, max_tokens } = request;
     let Sampling { temperature, top_k, top_p, seed } = *sampling;
     let prompt = list(prompt);
     let temperature = float(temperature);

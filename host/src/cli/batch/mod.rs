@@ -16,7 +16,7 @@ use self::results::{Outcome, Results};
 use super::progress::Progress;
 use super::summary::Summary;
 use super::{finish_name, note, print_json, run};
-use crate::scheduler::Slot;
+use crate::scheduler::SequenceSlot;
 use crate::{Error, Options, Session};
 
 const DEFAULT_PARALLEL: u32 = 8;
@@ -69,9 +69,9 @@ pub(super) fn run(args: &run::Args, path: &Path, machines: Machines) -> Result<(
         let mut session = Session::start(&model, &options, machines)?;
         for entry in &entries {
             entry
-                .job
-                .check(session.scheduler.bounds())
-                .map_err(|error| input::blame(path, entry.line, error))?;
+                .request
+                .check(session.scheduler.limits())
+                .map_err(|error| input::line_error(path, entry.line, error))?;
         }
         if args.warm_up {
             session.warm_up()?;
@@ -104,10 +104,11 @@ pub(super) fn run(args: &run::Args, path: &Path, machines: Machines) -> Result<(
 /// With memory for these entries, and no more.
 fn options(args: &run::Args, entries: &[Entry]) -> Options {
     let sequences = (args.batch.parallel.unwrap_or(DEFAULT_PARALLEL) as usize).min(entries.len());
-    let mut prompts: Vec<_> = entries.iter().map(|entry| entry.job.prompt.len()).collect();
+    let mut prompts: Vec<_> = entries.iter().map(|entry| entry.request.prompt.len()).collect();
     prompts.sort_unstable();
-    let longest =
-        entries.iter().map(|entry| entry.job.prompt.len().saturating_add(entry.job.max_tokens));
+    let longest = entries
+        .iter()
+        .map(|entry| entry.request.prompt.len().saturating_add(entry.request.max_tokens));
     Options {
         sequences: sequences as u32,
         longest_sequence: longest.max().and_then(|tokens| tokens.try_into().ok()),
@@ -125,18 +126,18 @@ fn answer_all(
 ) -> Result<(usize, Duration), Error> {
     let Session { engine, scheduler, .. } = session;
     let (total, mut waiting, mut progress) = (entries.len(), entries.into_iter(), Progress::new());
-    let (mut running, mut generated) = (Vec::<(Slot, Entry, Vec<u32>)>::new(), 0);
+    let (mut running, mut generated) = (Vec::<(SequenceSlot, Entry, Vec<u32>)>::new(), 0);
     let (started, mut first) = (Instant::now(), None);
     while waiting.len() + running.len() > 0 {
         progress.batch(total - waiting.len() - running.len(), total);
         while scheduler.has_room()
             && let Some(entry) = waiting.next()
         {
-            running.push((scheduler.admit(engine, entry.job.clone())?, entry, Vec::new()));
+            running.push((scheduler.admit(engine, entry.request.clone())?, entry, Vec::new()));
         }
-        scheduler.pass(engine)?;
+        scheduler.step(engine)?;
         for (slot, _, tokens) in &mut running {
-            while let Some(token) = scheduler.take(engine, *slot)? {
+            while let Some(token) = scheduler.next_token(engine, *slot)? {
                 first.get_or_insert_with(|| started.elapsed());
                 tokens.push(token);
             }
@@ -154,7 +155,7 @@ fn answer_all(
                 id: entry.id,
                 text: text.unwrap_or_default(),
                 finish: finish_name(scheduler.finish(slot)),
-                prompt_tokens: entry.job.prompt,
+                prompt_tokens: entry.request.prompt,
                 tokens,
             })?;
             scheduler.release(slot);

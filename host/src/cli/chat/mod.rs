@@ -17,16 +17,16 @@ use super::answer_flags::TurnFlags;
 use super::flags::ModelFlags;
 use super::progress::Progress;
 use super::{note, print_json};
-use crate::conversation::{Conversation, Scribe, Turn};
-use crate::scheduler::{Job, Slot};
+use crate::conversation::{ChatCodec, ChatMessage, Conversation};
+use crate::scheduler::{Request, SequenceSlot};
 use crate::session::ENCODING_BYTES;
 use crate::{Error, ErrorKind, Finish, Generation, Options, Sampling, Session};
 
 const HELP: &str = "/clear starts again, /exit or Ctrl-D leaves, Ctrl-C stops an answer, \
     and \\ at the end of a line continues it";
 /// Longer text would not fit the context, and encoding it to find that out takes memory.
-const MOST_BYTES_PER_TOKEN: u64 = 10;
-const LONGEST_DEFAULT_CONTEXT: u32 = 4096;
+const MAX_BYTES_PER_TOKEN: u64 = 10;
+const MAX_DEFAULT_CONTEXT: u32 = 4096;
 
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Example:
@@ -47,8 +47,8 @@ pub(super) struct Args {
 struct Chat<'a> {
     args: &'a Args,
     sampling: Sampling,
-    most_bytes: u64,
-    scribe: Scribe,
+    max_bytes: u64,
+    codec: ChatCodec,
     session: Session,
     conversation: Conversation,
     /// For `--json`.
@@ -57,8 +57,8 @@ struct Chat<'a> {
 
 pub(super) fn run(args: &Args) -> Result<(), Error> {
     let (sampling, model) = (args.turn.answer.sampling()?, args.model.open()?);
-    let scribe = Scribe::new(model.tokenizer()?, &model.description().stop_tokens);
-    if !scribe.has_chat_template() {
+    let codec = ChatCodec::new(model.tokenizer()?, &model.description().stop_tokens);
+    if !codec.has_chat_template() {
         let advice = "choose an instruct model, or continue a text with `forebay run`";
         return Err(Error::usage(format!("{} has no chat template\n{advice}", model.name())));
     }
@@ -67,42 +67,43 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
     let saved = cache.as_ref().map(PromptCache::open).transpose()?.flatten();
 
     let options = args.turn.options(&args.model)?;
-    let most_bytes =
-        MOST_BYTES_PER_TOKEN * u64::from(options.context.unwrap_or(LONGEST_DEFAULT_CONTEXT));
+    let max_bytes = MAX_BYTES_PER_TOKEN * u64::from(options.context.unwrap_or(MAX_DEFAULT_CONTEXT));
     let mut session =
-        model.load(&Options { reserved_bytes: ENCODING_BYTES * most_bytes, ..options })?;
+        model.load(&Options { reserved_bytes: ENCODING_BYTES * max_bytes, ..options })?;
     note(format_args!("{}: {}, context {}", model.name(), session.residency(), session.context()));
-    let mut turns = saved.map(|saved| saved.restore(&mut session)).transpose()?.unwrap_or_default();
-    if !turns.is_empty() {
-        note(format_args!("going on after {} messages; /clear starts again", turns.len()));
+    let mut messages =
+        saved.map(|saved| saved.restore(&mut session)).transpose()?.unwrap_or_default();
+    if !messages.is_empty() {
+        note(format_args!("going on after {} messages; /clear starts again", messages.len()));
     }
     if let Some(system) = &args.system {
-        turns.retain(|turn| turn.role != "system");
-        turns.insert(0, Turn::new("system", system));
+        messages.retain(|turn| turn.role != "system");
+        messages.insert(0, ChatMessage::new("system", system));
     }
 
-    let history = turns.iter().filter(|turn| turn.role == "user").map(|turn| turn.content.as_str());
+    let history =
+        messages.iter().filter(|turn| turn.role == "user").map(|turn| turn.content.as_str());
     let mut keyboard = Keyboard::new(history, HELP)?;
     let thinking = args.turn.thinking();
-    let conversation = Conversation { turns, thinking, ..Conversation::default() };
+    let conversation = Conversation { messages, thinking, ..Conversation::default() };
     let mut chat =
-        Chat { args, sampling, most_bytes, scribe, session, conversation, answers: Vec::new() };
+        Chat { args, sampling, max_bytes, codec, session, conversation, answers: Vec::new() };
     while let Some(message) = keyboard.read()? {
         let interrupts = Interrupts::catch();
         match message.trim() {
             "" => continue,
             "/exit" | "/quit" | "/bye" => break,
             "/help" | "/?" => note(HELP),
-            "/clear" => chat.conversation.turns.retain(|turn| turn.role == "system"),
+            "/clear" => chat.conversation.messages.retain(|turn| turn.role == "system"),
             _ => chat.respond(message, &interrupts)?,
         }
         if let Some(cache) = &cache {
             chat.forget_what_the_next_turn_rewrites();
-            cache.save(&chat.conversation.turns, &mut chat.session)?;
+            cache.save(&chat.conversation.messages, &mut chat.session)?;
         }
     }
     if args.model.json {
-        print_json(&json!({"messages": chat.conversation.turns, "answers": chat.answers}))?;
+        print_json(&json!({"messages": chat.conversation.messages, "answers": chat.answers}))?;
     }
     Ok(())
 }
@@ -110,16 +111,16 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
 impl Chat<'_> {
     /// A message that gets no answer is taken back, and the conversation goes on.
     fn respond(&mut self, message: String, interrupts: &Interrupts) -> Result<(), Error> {
-        self.conversation.turns.push(Turn::new("user", message));
+        self.conversation.messages.push(ChatMessage::new("user", message));
         match self.answer(interrupts) {
-            Ok(Some(text)) => self.conversation.turns.push(Turn::new("assistant", text)),
-            Ok(None) => drop(self.conversation.turns.pop()),
+            Ok(Some(text)) => self.conversation.messages.push(ChatMessage::new("assistant", text)),
+            Ok(None) => drop(self.conversation.messages.pop()),
             Err(error) if error.kind() == ErrorKind::Usage => {
                 note(format_args!(
                     "error: {}; /clear starts again",
                     error.to_string().replace('\n', "\n  ")
                 ));
-                self.conversation.turns.pop();
+                self.conversation.messages.pop();
             }
             Err(error) => return Err(error),
         }
@@ -128,32 +129,32 @@ impl Chat<'_> {
 
     /// `None` if Ctrl-C came before the first token.
     fn answer(&mut self, interrupts: &Interrupts) -> Result<Option<String>, Error> {
-        let bytes = self.conversation.turns.iter().map(|turn| turn.content.len() as u64).sum();
-        if bytes > self.most_bytes {
+        let bytes = self.conversation.messages.iter().map(|turn| turn.content.len() as u64).sum();
+        if bytes > self.max_bytes {
             let advice = "shorten the message, or raise --context";
             return Err(Error::usage(format!(
                 "{} of text do not fit in the context\n{advice}",
                 Size(bytes)
             )));
         }
-        let (prompt, mut reply) = self.scribe.encode(&self.conversation)?;
+        let (prompt, mut reply) = self.codec.encode(&self.conversation)?;
         let (prompt_tokens, context) = (prompt.len(), self.session.context());
-        let job = Job {
+        let request = Request {
             prompt,
             sampling: self.sampling,
-            stop_tokens: self.scribe.stop_tokens.clone(),
+            stop_tokens: self.codec.stop_tokens.clone(),
             max_tokens: self.args.turn.answer.max_tokens.unwrap_or(usize::MAX),
         };
-        let mut generation = Generation::new(&mut self.session, job)?;
+        let mut generation = Generation::new(&mut self.session, request)?;
         let (mut progress, total) = (Progress::new(), generation.prompt_left());
-        while generation.prompt_left() > 0 && !interrupts.has_come() {
+        while generation.prompt_left() > 0 && !interrupts.is_pending() {
             progress.prompt(total - generation.prompt_left(), total);
             generation.advance()?;
         }
         drop(progress);
 
         let (mut screen, mut tokens) = (Screen::new(self.args.model.json), Vec::new());
-        while !interrupts.has_come()
+        while !interrupts.is_pending()
             && let Some(token) = generation.next().transpose()?
         {
             tokens.push(token);
@@ -179,11 +180,11 @@ impl Chat<'_> {
     /// and could not once it had been through a file.
     fn forget_what_the_next_turn_rewrites(&mut self) {
         let mut next = self.conversation.clone();
-        next.turns.push(Turn::new("user", ""));
-        if let Ok((prompt, _)) = self.scribe.encode(&next) {
-            let (engine, sequence) = (&mut self.session.engine, Slot::FIRST.sequence());
+        next.messages.push(ChatMessage::new("user", ""));
+        if let Ok((prompt, _)) = self.codec.encode(&next) {
+            let (engine, sequence) = (&mut self.session.engine, SequenceSlot::FIRST.sequence());
             let pairs = engine.tokens(sequence).iter().zip(&prompt);
-            engine.cut_back(sequence, pairs.take_while(|(held, next)| held == next).count());
+            engine.roll_back(sequence, pairs.take_while(|(held, next)| held == next).count());
         }
     }
 }

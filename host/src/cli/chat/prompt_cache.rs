@@ -18,8 +18,8 @@ use serde::{Deserialize, Serialize};
 use crate::cli::identity::identity;
 use crate::cli::note;
 use crate::cli::output::OutputFile;
-use crate::conversation::Turn;
-use crate::scheduler::Slot;
+use crate::conversation::ChatMessage;
+use crate::scheduler::SequenceSlot;
 use crate::{Error, Model, Session};
 
 const MAGIC: &[u8; 16] = b"forebay cache 1\n";
@@ -33,7 +33,7 @@ const FLAG: &str = "--prompt-cache";
 struct Header {
     model: String,
     identity: String,
-    messages: Vec<Turn>,
+    messages: Vec<ChatMessage>,
     tokens: Vec<u32>,
     /// The pages' number and their bytes in all, which differ between numbers of chips.
     pages: (usize, usize),
@@ -125,8 +125,8 @@ impl<'a> PromptCache<'a> {
         open().map_err(Error::file("use", self.path))
     }
 
-    pub fn save(&self, messages: &[Turn], session: &mut Session) -> Result<(), Error> {
-        let (engine, sequence) = (&mut session.engine, Slot::FIRST.sequence());
+    pub fn save(&self, messages: &[ChatMessage], session: &mut Session) -> Result<(), Error> {
+        let (engine, sequence) = (&mut session.engine, SequenceSlot::FIRST.sequence());
         let pages = engine.state_pages(sequence);
         let header = Header {
             model: self.model.name().to_owned(),
@@ -161,7 +161,7 @@ impl<'a> PromptCache<'a> {
 
 impl Saved<'_> {
     /// Gives the state to the session, and returns the messages.
-    pub fn restore(self, session: &mut Session) -> Result<Vec<Turn>, Error> {
+    pub fn restore(self, session: &mut Session) -> Result<Vec<ChatMessage>, Error> {
         let Self { path, header, mut source } = self;
         let unusable = |error| Error::file("use", path)(error);
         let (tokens, context) = (header.tokens.len(), session.context());
@@ -170,15 +170,15 @@ impl Saved<'_> {
                 format!("it holds {tokens} tokens, and the context is {context}\nraise --context");
             return Err(unusable(io::Error::other(cause)));
         }
-        let (engine, sequence) = (&mut session.engine, Slot::FIRST.sequence());
-        engine.assume(sequence, &header.tokens)?;
+        let (engine, sequence) = (&mut session.engine, SequenceSlot::FIRST.sequence());
+        engine.set_tokens(sequence, &header.tokens)?;
         let pages = engine.state_pages(sequence);
         if extent(&pages) != header.pages {
             note(format_args!(
                 "{} was made on other chips, so its text is read again",
                 path.display()
             ));
-            engine.cut_back(sequence, 0);
+            engine.roll_back(sequence, 0);
             return Ok(header.messages);
         }
         for page in pages {

@@ -4,7 +4,7 @@ use std::io::{self, IsTerminal, Write};
 
 use crate::Error;
 use crate::cli::{note, print};
-use crate::conversation::Piece;
+use crate::conversation::ReplyDelta;
 
 pub(super) struct Screen {
     is_quiet: bool,
@@ -20,21 +20,21 @@ impl Screen {
         Self { is_quiet, has_colour, is_reasoning: false, content: String::new() }
     }
 
-    pub fn show(&mut self, pieces: Vec<Piece>) -> Result<(), Error> {
-        for piece in pieces {
-            match piece {
-                Piece::Reasoning(text) => {
+    pub fn show(&mut self, deltas: Vec<ReplyDelta>) -> Result<(), Error> {
+        for reply_delta in deltas {
+            match reply_delta {
+                ReplyDelta::Reasoning(text) => {
                     let [faint, normal] =
                         if self.has_colour { ["\x1b[2m", "\x1b[0m"] } else { [""; 2] };
                     let _ = write!(io::stderr(), "{faint}{text}{normal}");
                     self.is_reasoning = true;
                 }
-                Piece::Content(text) => {
+                ReplyDelta::Content(text) => {
                     self.write(&text)?;
                     self.content += &text;
                 }
                 // A chat offers no tools.
-                Piece::Call(_) => {}
+                ReplyDelta::ToolCall(_) => {}
             }
         }
         Ok(())

@@ -12,9 +12,9 @@ use super::table::tier_name;
 
 /// The page's width. A longer program scrolls.
 const WIDTH: u32 = 1000;
-const LEAST_OP_WIDTH: u32 = 6;
+const MIN_OP_WIDTH: u32 = 6;
 const BUFFERS_HEIGHT: f64 = 140.0;
-const LEAST_BUFFERS_HEIGHT: f64 = 24.0;
+const MIN_BUFFERS_HEIGHT: f64 = 24.0;
 const WEIGHTS_HEIGHT: f64 = 56.0;
 
 /// One tier's buffers, over time and address.
@@ -29,9 +29,9 @@ pub(super) fn buffers(
     let high = buffers.clone().map(|buffer| buffer.offset + buffer.bytes).fold(low + 1, u64::max);
     let ops =
         program.buffers.iter().map(|buffer| u64::from(buffer.last_op) + 1).fold(1, u64::max) as f64;
-    let width = (ops * f64::from(LEAST_OP_WIDTH)).max(WIDTH.into());
+    let width = (ops * f64::from(MIN_OP_WIDTH)).max(WIDTH.into());
     let share = (high - low) as f64 / program.peak_memory_bytes as f64;
-    let height = (BUFFERS_HEIGHT * share).max(LEAST_BUFFERS_HEIGHT).round();
+    let height = (BUFFERS_HEIGHT * share).max(MIN_BUFFERS_HEIGHT).round();
     let (per_op, per_byte) = (width / ops, height / (high - low) as f64);
 
     writeln!(f, "<h3>{}, {low:#x} to {high:#x}</h3><div class=scroll>", tier_name(tier))?;
@@ -102,11 +102,11 @@ pub(super) fn speed(f: &mut Formatter<'_>, curve: &[(u64, f64)], budget: u64) ->
     const RIGHT: f64 = 400.0;
     const TOP: f64 = 22.0;
     const BOTTOM: f64 = 250.0;
-    let most_memory = curve[curve.len() - 1].0;
+    let max_memory = curve[curve.len() - 1].0;
     let speeds = curve.iter().map(|&(_, speed)| speed);
     let (slowest, fastest) =
         (speeds.clone().fold(f64::MAX, f64::min) / 1.5, speeds.fold(0.0, f64::max) * 1.5);
-    let x = |memory: u64| LEFT + (RIGHT - LEFT) * memory as f64 / most_memory as f64;
+    let x = |memory: u64| LEFT + (RIGHT - LEFT) * memory as f64 / max_memory as f64;
     let y =
         |speed: f64| BOTTOM - (BOTTOM - TOP) * (speed / slowest).ln() / (fastest / slowest).ln();
 
@@ -126,7 +126,7 @@ pub(super) fn speed(f: &mut Formatter<'_>, curve: &[(u64, f64)], budget: u64) ->
         writeln!(f, "<path class=grid d='M{LEFT} {:.1}H{RIGHT}'/>", y(tick))?;
         writeln!(f, "<text x={} y={:.1} text-anchor=end>{tick}</text>", LEFT - 6.0, y(tick) + 4.0)?;
     }
-    for memory in (0..=most_memory).step_by((most_memory / 6).next_power_of_two() as usize) {
+    for memory in (0..=max_memory).step_by((max_memory / 6).next_power_of_two() as usize) {
         writeln!(f, "<path class=grid d='M{:.1} {TOP}V{BOTTOM}'/>", x(memory))?;
         writeln!(
             f,

@@ -13,7 +13,7 @@ use crate::session::{Budget, default_memory};
 use crate::{Error, Model, Options};
 
 /// Far from overflowing any sum.
-const MOST_BYTES: u64 = 1 << 50;
+const MAX_BYTES: u64 = 1 << 50;
 
 pub(super) struct ChipFile {
     pub name: String,
@@ -68,7 +68,7 @@ impl TryFrom<Written> for Bytes {
             Written::Text(text) => text,
         };
         match text.parse() {
-            Ok(Size(bytes)) if bytes < MOST_BYTES => Ok(Self(bytes)),
+            Ok(Size(bytes)) if bytes < MAX_BYTES => Ok(Self(bytes)),
             Ok(_) => Err("no chip has this much".to_owned()),
             Err(error) => Err(error.to_string()),
         }
@@ -146,7 +146,7 @@ impl ChipFile {
             Some(memory) => memory,
             None => {
                 let chips = (sram + hbm).saturating_mul(options.chips.unwrap_or(1).into());
-                self.host_memory.map_or_else(default_memory, Ok)? + chips.min(MOST_BYTES)
+                self.host_memory.map_or_else(default_memory, Ok)? + chips.min(MAX_BYTES)
             }
         };
         let (memory, sram, hbm) = (Some(memory), Some(sram), Some(hbm));

@@ -72,7 +72,7 @@ pub(super) fn plan(plan: &Plan) -> Value {
                 "max_live_tensors": program.max_live_tensors,
                 "peak_memory_bytes": program.peak_memory_bytes,
                 "lower_bound_bytes": program.lower_bound_bytes,
-                "live_bytes": {"sram": most_live(program, Tier::Sram), "hbm": most_live(program, Tier::Hbm)},
+                "live_bytes": {"sram": max_live(program, Tier::Sram), "hbm": max_live(program, Tier::Hbm)},
             })
         });
         json!({"cores": chip.plan.cores, "bytes": Map::from_iter(shares), "programs": programs.collect::<Value>()})
@@ -82,10 +82,10 @@ pub(super) fn plan(plan: &Plan) -> Value {
 }
 
 /// The lower bound of one tier, given the buffers that it holds.
-fn most_live(program: &MemoryPlan, tier: Tier) -> u64 {
+fn max_live(program: &MemoryPlan, tier: Tier) -> u64 {
     let buffers = program.buffers.iter().filter(|buffer| buffer.tier == tier);
     let blocks = buffers
-        .map(|it| Block { life: it.first_op..it.last_op.saturating_add(1), bytes: it.bytes });
+        .map(|it| Block { live_range: it.first_op..it.last_op.saturating_add(1), bytes: it.bytes });
     lower_bound(&blocks.collect::<Vec<_>>()).1
 }
 

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::time::Duration;
 use std::{io, thread};
 
-use forebay_checkpoint::hub::Outline;
+use forebay_checkpoint::hub::HeaderOnlyCheckpoint;
 use forebay_driver::device::native_kernels;
 use forebay_os::limits;
 use forebay_planner::Planned;
@@ -16,11 +16,11 @@ use forebay_shared::weight::WeightType;
 
 use super::speed::Machine;
 use crate::cli::note;
-use crate::probe::{self, Products};
+use crate::probe::{self, GemvProbe};
 use crate::{Error, Model};
 
 /// Well past the last-level cache of a few cores, and small enough for any machine that plans.
-const MOST_WEIGHT_BYTES: u64 = 128 * MIB;
+const MAX_WEIGHT_BYTES: u64 = 128 * MIB;
 const CORES_TIME: Duration = Duration::from_millis(100);
 const DISK_TIME: Duration = Duration::from_millis(200);
 const DISK_BUFFER_BYTES: u64 = 16 * MIB;
@@ -29,7 +29,7 @@ const DISK_BUFFER_BYTES: u64 = 16 * MIB;
 pub(super) struct Disk(File);
 
 impl Disk {
-    pub fn under(model: &Model, outline: &Outline) -> Option<Self> {
+    pub fn under(model: &Model, header_only: &HeaderOnlyCheckpoint) -> Option<Self> {
         let checkpoint = model.checkpoint();
         let largest = checkpoint.files().iter().max_by_key(|file| file.identity.bytes)?;
         // The holes of a sparse file would tell nothing.
@@ -37,8 +37,8 @@ impl Disk {
             |file: &File| file.metadata().is_ok_and(|it| 512 * it.blocks() >= it.len() / 4);
         let local = File::open(&largest.path)
             .ok()
-            .filter(|it| outline.download_folder().is_none() && is_filled(it));
-        let folder = outline.download_folder().unwrap_or(checkpoint.folder());
+            .filter(|it| header_only.download_folder().is_none() && is_filled(it));
+        let folder = header_only.download_folder().unwrap_or(checkpoint.folder());
         let folder = folder.ancestors().find(|it| it.is_dir()).unwrap_or(Path::new("."));
         or_note(local.map_or_else(|| probe::scratch_file(folder), Ok)).map(Self)
     }
@@ -60,14 +60,14 @@ pub(super) fn native(
     let (ty, columns) = commonest_shape(model);
     let cores: u32 = planned.plan.chips.iter().map(|chip| chip.plan.cores).sum();
     let room = limits::free_memory().map_or(u64::MAX, |free| free / 2);
-    let products = Products {
+    let probe = GemvProbe {
         kernels: native_kernels()?,
         cores: cores.min(limits::physical_cores() as u32),
         ty,
         columns: columns as usize,
-        bytes: planned.traffic.total().min(MOST_WEIGHT_BYTES).min(room),
+        bytes: planned.traffic.total().min(MAX_WEIGHT_BYTES).min(room),
     };
-    let ((cores, ()), (busy_cores, busy_disk)) = products
+    let ((cores, ()), (busy_cores, busy_disk)) = probe
         .run(|meter| (meter.during(|| thread::sleep(CORES_TIME)), meter.during(|| disk?.speed())));
     let disk = busy_disk.and(disk).and_then(Disk::speed);
     let slowdown = disk.zip(busy_disk).map_or([1.0; 2], |(disk, busy_disk)| {

@@ -10,10 +10,10 @@ mod table;
 
 use std::path::{Path, PathBuf};
 
-use forebay_checkpoint::hub::Outline;
+use forebay_checkpoint::hub::HeaderOnlyCheckpoint;
 use forebay_driver::device::BoardSpec;
 use forebay_planner::plan_file::{self, Origin};
-use forebay_planner::{self, Planned, Request};
+use forebay_planner::{self, PlanRequest, Planned};
 use forebay_shared::plan::Plan;
 use forebay_shared::plan::container::VERSION;
 use forebay_shared::size::{MIB, Size};
@@ -61,7 +61,7 @@ pub(super) struct Args {
 struct Report<'a> {
     model: &'a str,
     board: String,
-    request: &'a Request,
+    request: &'a PlanRequest,
     planned: &'a Planned,
     smallest_memory: u64,
     forecast: Forecast,
@@ -70,9 +70,10 @@ struct Report<'a> {
 pub(super) fn run(args: &Args) -> Result<(), Error> {
     let chip = args.chip.as_deref().map(ChipFile::read).transpose()?;
     let mut progress = Progress::new();
-    let outline = Outline::of(&args.model.model, &mut |download| progress.download(download))?;
+    let header_only =
+        HeaderOnlyCheckpoint::of(&args.model.model, &mut |download| progress.download(download))?;
     drop(progress);
-    let model = Model::read(&args.model.model, &outline.path)?;
+    let model = Model::read(&args.model.model, &header_only.path)?;
     let create = |flag, path: &Option<PathBuf>| {
         path.as_ref().map(|path| OutputFile::create(flag, path, &model)).transpose()
     };
@@ -86,7 +87,7 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
         speculation: !args.no_speculation,
         ..args.model.options()
     };
-    let has_weights = outline.download_folder().is_none();
+    let has_weights = header_only.download_folder().is_none();
     if options.plan.is_some() && !has_weights {
         return Err(Error::usage(
             "--plan needs the weights here\n`forebay inspect` shows a plan without them",
@@ -104,7 +105,7 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
         .map_err(|error| Cause::Plan { model: model.name().to_owned(), error })?;
 
     let needs_disk = page.is_some() || speed::cost(&planned.plan, planned.context).disk > 0;
-    let disk = || needs_disk.then(|| Disk::under(&model, &outline)).flatten();
+    let disk = || needs_disk.then(|| Disk::under(&model, &header_only)).flatten();
     let machine = match (&chip, &board) {
         (Some(chip), _) => {
             Machine::Described { rates: chip.rates, disk: chip.disk.or_else(|| disk()?.speed()) }
@@ -153,7 +154,7 @@ impl Report<'_> {
         let span = weights + weights / 2 + least;
         let budgets = (0..CURVE_POINTS).map(|step| least + span * step / (CURVE_POINTS - 1));
         let point = |memory| {
-            let planned = model.plan(&Request { memory, ..self.request.clone() }).ok()?;
+            let planned = model.plan(&PlanRequest { memory, ..self.request.clone() }).ok()?;
             Some((memory, self.forecast.machine.speed(&planned.plan, 1)?.tokens_per_second))
         };
         let mut budgets: Vec<_> = budgets.chain([self.request.memory.min(least + span)]).collect();

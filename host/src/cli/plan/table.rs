@@ -1,7 +1,7 @@
 //! A plan as text: each chip's share of each tier, then what a token costs.
 
 use forebay_planner::TokenCost;
-use forebay_shared::plan::{Chip, Content, Home, Plan, Tier};
+use forebay_shared::plan::{Chip, Content, PagePlacement, Plan, Tier};
 use forebay_shared::size::Size;
 
 use super::Report;
@@ -27,7 +27,7 @@ pub(super) fn shares(chip: &Chip) -> [(&'static str, [u64; 4]); 7] {
         let tier = TIERS.iter().position(|&tier| tier == page.home.tier()).unwrap_or(3);
         match (page.content, page.home) {
             (Content::Weights { .. }, _) => weights[tier] += u64::from(page.bytes),
-            (_, Home::Source) => {}
+            (_, PagePlacement::Source) => {}
             _ => state[tier] += u64::from(page.bytes),
         }
     }

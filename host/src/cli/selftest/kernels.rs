@@ -1,8 +1,8 @@
 //! Runs the firmware's exercises on the board, and with the scalar kernels on this machine.
 
 use forebay_firmware::kernels::{Kernels, WeightTile};
-use forebay_firmware::selftest::{self, Places};
-use forebay_shared::device::{Exercise, Upkeep};
+use forebay_firmware::selftest::{self, OperandLayout};
+use forebay_shared::device::{AdminCommand, KernelTest};
 use forebay_shared::weight::WeightType;
 
 use super::{SRAM_BYTES, Subject, Verdict};
@@ -15,35 +15,35 @@ const TOLERANCE: f32 = 2e-5;
 const PALETTE: usize = 13;
 
 /// Each check's name and its exercises.
-pub(super) fn exercises() -> Vec<(String, Vec<Exercise>)> {
-    let gemm = Exercise::Product { type_code: WeightType::Bf16 as u32, rows: 32 };
+pub(super) fn kernel_tests() -> Vec<(String, Vec<KernelTest>)> {
+    let gemm = KernelTest::Product { type_code: WeightType::Bf16 as u32, rows: 32 };
     let untyped = [
-        ("allocators", Exercise::Allocators),
-        ("norms", Exercise::Norms),
-        ("rope", Exercise::Rope),
-        ("activations", Exercise::Activations),
-        ("attention", Exercise::Attention),
-        ("latent attention", Exercise::LatentAttention),
-        ("recurrences", Exercise::Recurrences),
-        ("gradients", Exercise::Gradients),
+        ("allocators", KernelTest::Allocators),
+        ("norms", KernelTest::Norms),
+        ("rope", KernelTest::Rope),
+        ("activations", KernelTest::Activations),
+        ("attention", KernelTest::Attention),
+        ("latent attention", KernelTest::LatentAttention),
+        ("recurrences", KernelTest::Recurrences),
+        ("gradients", KernelTest::Gradients),
         ("gemm", gemm),
     ];
     let typed = WeightType::ALL.iter().map(|&ty| {
         let type_code = ty as u32;
-        let mut exercises = vec![Exercise::Decode { type_code }];
-        exercises.extend([1, 3, 17].map(|rows| Exercise::Product { type_code, rows }));
-        exercises.extend(ty.is_float().then_some(Exercise::Transposed { type_code }));
-        (format!("weights {ty}"), exercises)
+        let mut kernel_tests = vec![KernelTest::Decode { type_code }];
+        kernel_tests.extend([1, 3, 17].map(|rows| KernelTest::Product { type_code, rows }));
+        kernel_tests.extend(ty.is_float().then_some(KernelTest::Transposed { type_code }));
+        (format!("weights {ty}"), kernel_tests)
     });
     untyped.into_iter().map(|(name, one)| (name.to_owned(), vec![one])).chain(typed).collect()
 }
 
-pub(super) fn check(subject: &mut Subject, exercises: &[Exercise]) -> Result<Verdict, Error> {
+pub(super) fn check(subject: &mut Subject, kernel_tests: &[KernelTest]) -> Result<Verdict, Error> {
     let (mut worst, mut ticks) = (0.0f32, 0.0);
-    for &exercise in exercises {
-        let places = Places::of(exercise).expect("the exercises are sound");
-        let mut memory = operands(&places);
-        let (ours, outputs) = (bytemuck::cast_slice_mut(&mut memory), places.outputs.clone());
+    for &test in kernel_tests {
+        let layout = OperandLayout::of(test).expect("the exercises are sound");
+        let mut memory = operands(&layout);
+        let (ours, outputs) = (bytemuck::cast_slice_mut(&mut memory), layout.outputs.clone());
 
         let device = subject.device()?;
         let sram = device.memory().banks[0].clone();
@@ -51,14 +51,14 @@ pub(super) fn check(subject: &mut Subject, exercises: &[Exercise]) -> Result<Ver
             return Ok(Verdict::Failed(format!("it needs {} bytes of SRAM", outputs.end)));
         }
         sram.part(0, outputs.end as u64).copy_in(&ours[..outputs.end]);
-        ticks += f64::from(device.upkeep(Upkeep::Exercise(exercise))?);
+        ticks += f64::from(device.admin_command(AdminCommand::Exercise(test))?);
         let mut found = vec![0.0f32; outputs.len() / 4];
         sram.part(outputs.start as u64, outputs.len() as u64).copy_out(&mut found);
 
-        selftest::run(Kernels::SCALAR, exercise, &places, ours).expect("the exercises fit");
+        selftest::run(Kernels::SCALAR, test, &layout, ours).expect("the exercises fit");
         let error = relative_error(&found, bytemuck::cast_slice(&ours[outputs]));
         if error.is_nan() || error > TOLERANCE {
-            return Ok(Verdict::Failed(format!("{exercise:?} is off by {error:.1e}")));
+            return Ok(Verdict::Failed(format!("{test:?} is off by {error:.1e}")));
         }
         worst = worst.max(error);
     }
@@ -75,11 +75,11 @@ pub(super) fn relative_error(found: &[f32], expected: &[f32]) -> f32 {
 }
 
 /// An SRAM with an exercise's operands, and NaN everywhere else.
-fn operands(places: &Places) -> Vec<f32> {
+fn operands(layout: &OperandLayout) -> Vec<f32> {
     let (mut memory, mut noise) = (vec![f32::NAN; SRAM_BYTES as usize / 4], Noise::default());
-    memory[places.inputs.start / 4..places.inputs.end / 4].fill_with(|| noise.float());
+    memory[layout.inputs.start / 4..layout.inputs.end / 4].fill_with(|| noise.float());
     let bytes: &mut [u8] = bytemuck::cast_slice_mut(&mut memory);
-    let (ty, [data, scales]) = (places.ty, &places.weights);
+    let (ty, [data, scales]) = (layout.ty, &layout.weights);
     let palette: Vec<_> = (0..PALETTE).map(|_| noise.block(ty)).collect();
     for index in 0..data.len() / ty.block_bytes() {
         let (block, scale) = palette[noise.word() as usize % PALETTE].split_at(ty.block_bytes());

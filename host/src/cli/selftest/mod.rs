@@ -7,7 +7,7 @@ mod protocol;
 use std::path::PathBuf;
 
 use forebay_driver::device::{BoardSpec, Device};
-use forebay_shared::device::{Descriptor, Mishap};
+use forebay_shared::device::{Descriptor, InjectedFault};
 use forebay_shared::size::KIB;
 use serde_json::json;
 
@@ -77,20 +77,20 @@ impl Subject {
 fn checks() -> Vec<(String, Check)> {
     let named = |name: &str, check: Check| (name.to_owned(), check);
     let mut checks = vec![named("rings", Box::new(protocol::rings))];
-    for (name, exercises) in kernels::exercises() {
-        checks.push((name, Box::new(move |subject| kernels::check(subject, &exercises))));
+    for (name, kernel_tests) in kernels::kernel_tests() {
+        checks.push((name, Box::new(move |subject| kernels::check(subject, &kernel_tests))));
     }
     checks.push(named("log", Box::new(protocol::log)));
     for (name, experts) in [("paging", 0), ("experts", 4)] {
         checks.push(named(name, Box::new(move |subject| paging::check(subject, experts))));
     }
     checks.push(named("stacks", Box::new(protocol::stacks)));
-    for (name, mishap, words) in [
-        ("panic report", Mishap::Panic, "panicked at"),
-        ("trap report", Mishap::Trap, "an illegal instruction"),
-        ("stack guard", Mishap::StackOverflow, "a stack overflow"),
+    for (name, fault, words) in [
+        ("panic report", InjectedFault::Panic, "panicked at"),
+        ("trap report", InjectedFault::Trap, "an illegal instruction"),
+        ("stack guard", InjectedFault::StackOverflow, "a stack overflow"),
     ] {
-        checks.push(named(name, Box::new(move |subject| protocol::mishap(subject, mishap, words))));
+        checks.push(named(name, Box::new(move |subject| protocol::fault(subject, fault, words))));
     }
     checks
 }

@@ -1,7 +1,7 @@
 //! Checks the rings, and that what goes wrong on a board reaches the host.
 
 use forebay_driver::device::DeviceError;
-use forebay_shared::device::{Exercise, Failure, Mishap, Upkeep};
+use forebay_shared::device::{AdminCommand, Failure, InjectedFault, KernelTest};
 
 use super::{Subject, Verdict};
 use crate::Error;
@@ -14,7 +14,7 @@ const NOT_BARE: Verdict = Verdict::Skipped("the operating system sees to that");
 pub(super) fn rings(subject: &mut Subject) -> Result<Verdict, Error> {
     for trip in 0..ROUND_TRIPS {
         let sent = trip.wrapping_mul(0x9e37_79b9);
-        let echo = subject.device()?.upkeep(Upkeep::Echo(sent))?;
+        let echo = subject.device()?.admin_command(AdminCommand::Echo(sent))?;
         if echo != sent {
             return Ok(Verdict::Failed(format!("{sent:#x} came back as {echo:#x}")));
         }
@@ -25,7 +25,7 @@ pub(super) fn rings(subject: &mut Subject) -> Result<Verdict, Error> {
 /// A firmware logs each command that it refuses.
 pub(super) fn log(subject: &mut Subject) -> Result<Verdict, Error> {
     let device = subject.device()?;
-    match device.upkeep(Upkeep::Exercise(Exercise::Decode { type_code: u32::MAX })) {
+    match device.admin_command(AdminCommand::Exercise(KernelTest::Decode { type_code: u32::MAX })) {
         Err(DeviceError::Refused { .. }) => {}
         other => return Ok(Verdict::Failed(format!("it took a bad command: {}", other?))),
     }
@@ -48,11 +48,15 @@ pub(super) fn measure_stacks(subject: &mut Subject) -> Result<bool, Error> {
     Ok(bytes.is_some())
 }
 
-pub(super) fn mishap(subject: &mut Subject, mishap: Mishap, words: &str) -> Result<Verdict, Error> {
+pub(super) fn fault(
+    subject: &mut Subject,
+    fault: InjectedFault,
+    words: &str,
+) -> Result<Verdict, Error> {
     if subject.board.outlives_host() {
         return Ok(Verdict::Skipped("it would stop a board that the host cannot reset"));
     }
-    let outcome = subject.device()?.upkeep(Upkeep::Provoke(mishap));
+    let outcome = subject.device()?.admin_command(AdminCommand::Provoke(fault));
     subject.device = None;
     Ok(match outcome {
         Err(DeviceError::Refused { failure: Failure::Unsupported, .. }) => NOT_BARE,

@@ -2,26 +2,26 @@
 
 use std::ops::Range;
 
-use forebay_planner::{LEAST_WINDOW_PAGES, TableWriter};
-use forebay_shared::device::ExchangeWindow;
+use forebay_planner::{MIN_STAGING_RING_PAGES, TableWriter};
+use forebay_shared::device::ExchangeArea;
 use forebay_shared::plan::{
-    BLOCK_BYTES, BankPlan, Chip, ChipPlan, Home, PagePlan, PlannedPage, ProgramHeader, StepTables,
-    Window,
+    BLOCK_BYTES, BankPlan, Chip, ChipPlan, FrameRegion, PagePlacement, PagePlan, PlannedPage,
+    ProgramHeader, StepTables,
 };
 use forebay_shared::program::{Bank, BufferId, BufferRecord, Op};
 use forebay_shared::size::{KIB, Size};
 use forebay_shared::verify::{self, VerifyError};
 
-use super::{Blueprint, WINDOW_PAGES};
+use super::{Blueprint, STAGING_RING_PAGES};
 use crate::error::{Cause, Error};
 
-const MOST_SCRATCH: u64 = 768 * KIB;
+const MAX_SCRATCH: u64 = 768 * KIB;
 
 impl Blueprint<'_> {
     /// Gives everything a place, and has the verifier check the result.
     pub fn finish(&self) -> Result<Chip, Error> {
         let share = self.caps[0] / 4 * if self.bank() == Bank::SRAM { 1 } else { 3 };
-        let mut scratch_bytes = MOST_SCRATCH.min(share / u64::from(self.cores)) / 64 * 64;
+        let mut scratch_bytes = MAX_SCRATCH.min(share / u64::from(self.cores)) / 64 * 64;
         loop {
             let chip = self.with_scratch(scratch_bytes)?;
             match verify::chip(chip.plan.clone(), &chip.words[..]) {
@@ -50,7 +50,7 @@ impl Blueprint<'_> {
 
         let main = &mut banks[index];
         main.frames = (main.buffers + self.buffer_bytes).next_multiple_of(BLOCK_BYTES);
-        let least = main.frames + LEAST_WINDOW_PAGES * largest;
+        let least = main.frames + MIN_STAGING_RING_PAGES * largest;
         let caps = [
             (["SRAM", "HBM"][index], self.caps[index], least),
             ("SRAM", self.caps[0], all_scratch),
@@ -59,7 +59,7 @@ impl Blueprint<'_> {
         if let Some(&(tier, given, needs)) = caps.iter().find(|(_, given, needs)| needs > given) {
             let needs = Size(needs.next_multiple_of(KIB));
             return Err(
-                Cause::TooSmall { rows: self.most_rows, tier, given: Size(given), needs }.into()
+                Cause::TooSmall { rows: self.max_rows, tier, given: Size(given), needs }.into()
             );
         }
         let pages = self.house(
@@ -81,7 +81,7 @@ impl Blueprint<'_> {
         let window = if all < room / BLOCK_BYTES * BLOCK_BYTES {
             BLOCK_BYTES
         } else {
-            WINDOW_PAGES.min(room / largest) * largest
+            STAGING_RING_PAGES.min(room / largest) * largest
         };
         let on_host = self.options.host_cache.unwrap_or(u64::MAX).min(memory - frames.end);
         let (mut pinned, mut host_cache_bytes, mut spill_bytes) = (frames.start, 0, 0);
@@ -89,15 +89,15 @@ impl Blueprint<'_> {
             let bytes = page.span_bytes();
             let take = |end: &mut u64| std::mem::replace(end, *end + bytes);
             page.home = if pinned + bytes <= frames.end - window {
-                Home::Device(self.bank(), take(&mut pinned))
+                PagePlacement::Device(self.bank(), take(&mut pinned))
             } else if host_cache_bytes + bytes <= on_host {
-                Home::Host(take(&mut host_cache_bytes))
+                PagePlacement::Host(take(&mut host_cache_bytes))
             } else {
-                Home::Spill(take(&mut spill_bytes))
+                PagePlacement::Spill(take(&mut spill_bytes))
             };
         }
-        let demand_window = Window { bank: self.bank(), offset: pinned, bytes: window };
-        let [weight_window, expert_window, expert_cache] = [Window::EMPTY; 3];
+        let demand_window = FrameRegion { bank: self.bank(), offset: pinned, bytes: window };
+        let [weight_window, expert_window, expert_cache] = [FrameRegion::EMPTY; 3];
         PagePlan {
             pages,
             weight_window,
@@ -125,7 +125,7 @@ impl Blueprint<'_> {
         let programs = self.programs.iter().map(|ops| {
             Some(ProgramHeader {
                 step_rows: 0,
-                output_rows: self.most_rows,
+                output_rows: self.max_rows,
                 result: BufferId(0),
                 ops: tables.write(&Vec::from_iter(ops.iter().map(Op::encode)))?,
                 buffers,
@@ -136,7 +136,7 @@ impl Blueprint<'_> {
         });
         let programs = programs.collect::<Option<_>>()?;
         let plan = ChipPlan {
-            exchange: ExchangeWindow::NONE,
+            exchange: ExchangeArea::NONE,
             cores: self.cores,
             scratch_bytes,
             banks,
@@ -145,7 +145,7 @@ impl Blueprint<'_> {
             step: StepTables {
                 runs: tables.reserve(0)?,
                 blocks: tables.reserve(0)?,
-                outputs: tables.reserve(self.most_rows as usize)?,
+                outputs: tables.reserve(self.max_rows as usize)?,
                 op_starts: tables.reserve(self.programs.iter().map(Vec::len).max().unwrap_or(0))?,
             },
             page_returns: tables.reserve(pages.pages.len())?,

@@ -111,8 +111,8 @@ fn read_sentencepiece(
     let leading_space = metadata.boolean("tokenizer.ggml.add_space_prefix").unwrap_or(true);
     let mark = Replace::new(" ", "▁").map_err(|cause| TextError::damaged(path, cause))?;
     let prepend = leading_space.then(|| Prepend::new("▁".into()).into());
-    let steps = prepend.into_iter().chain([mark.into()]).collect();
-    source.normalizer = Some(normalizers::Sequence::new(steps).into());
+    let components = prepend.into_iter().chain([mark.into()]).collect();
+    source.normalizer = Some(normalizers::Sequence::new(components).into());
     source.spelling =
         Spelling { byte_level: false, marked_spaces: true, byte_tokens: true, leading_space };
 
@@ -142,7 +142,7 @@ fn ranks(scores: &[f64], types: &[i64]) -> Vec<Option<u32>> {
 fn read_strings(metadata: &GgufMetadata, key: &str) -> Result<Vec<String>, TextError> {
     let strings = metadata.strings(key).map_err(TextError::unreadable)?;
     strings
-        .filter(|strings| heap_bytes(strings) <= Strings::MOST_BYTES)
+        .filter(|strings| heap_bytes(strings) <= Strings::MAX_BYTES)
         .ok_or_else(|| TextError::damaged(&metadata.file().path, format!("no usable {key}")))
 }
 

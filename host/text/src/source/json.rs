@@ -18,7 +18,7 @@ use crate::bpe::{MergeRule, Options};
 use crate::strings::Strings;
 
 /// Sixteen times the largest vocabulary in use. A table has an entry for every id up to its last.
-const MOST_TOKENS: u32 = 1 << 22;
+const MAX_TOKENS: u32 = 1 << 22;
 
 #[derive(Deserialize)]
 struct Document {
@@ -69,7 +69,7 @@ pub(super) fn read(path: &Path) -> Result<Source, TextError> {
     added.sort_by_key(|&(id, _)| id);
     let scratch_bytes = model.vocab.pieces.heap_bytes() + 8 * model.vocab.ids.len();
     let pieces = in_id_order(model.vocab, &added)
-        .ok_or_else(|| TextError::damaged(path, format!("a token id is over {MOST_TOKENS}")))?;
+        .ok_or_else(|| TextError::damaged(path, format!("a token id is over {MAX_TOKENS}")))?;
     let id_of = |name: String| pieces.iter().position(|piece| piece == name.as_bytes());
     let options = Options {
         unknown: model.unk_token.and_then(id_of).map(|id| id as u32),
@@ -79,13 +79,13 @@ pub(super) fn read(path: &Path) -> Result<Source, TextError> {
     };
 
     let (mut frame, mut spelling) = (Frame::default(), Spelling::default());
-    for step in steps(&post_processor, "processors") {
-        let unsupported = || TextError::unsupported(path, format!("post_processor {step}"));
-        add_to_frame(step, &mut frame).ok_or_else(unsupported)?;
+    for component in components(&post_processor, "processors") {
+        let unsupported = || TextError::unsupported(path, format!("post_processor {component}"));
+        add_to_frame(component, &mut frame).ok_or_else(unsupported)?;
     }
-    for step in steps(&decoder, "decoders") {
-        let unsupported = || TextError::unsupported(path, format!("decoder {step}"));
-        add_to_spelling(step, &mut spelling).ok_or_else(unsupported)?;
+    for component in components(&decoder, "decoders") {
+        let unsupported = || TextError::unsupported(path, format!("decoder {component}"));
+        add_to_spelling(component, &mut spelling).ok_or_else(unsupported)?;
     }
     Ok(Source {
         path: path.into(),
@@ -115,7 +115,7 @@ pub(super) fn open(path: &Path) -> Result<File, TextError> {
     let unreadable = |reason: String| TextError::Unreadable { path: path.into(), reason };
     // Asked before opening, because opening a pipe waits for a writer.
     let metadata = path.metadata().map_err(|cause| unreadable(cause.to_string()))?;
-    if !metadata.is_file() || metadata.len() > Strings::MOST_BYTES as u64 {
+    if !metadata.is_file() || metadata.len() > Strings::MAX_BYTES as u64 {
         return Err(unreadable("not a regular file of at most 1 GiB".into()));
     }
     let open = || {
@@ -134,7 +134,7 @@ pub(super) fn in_id_order(vocab: Vocab, added: &[(u32, AddedToken)]) -> Option<S
         pieces.push(&token.content);
         ids.push(*id);
     }
-    let last = Some(ids.iter().max().map_or(0, |&id| id)).filter(|&id| id <= MOST_TOKENS)?;
+    let last = Some(ids.iter().max().map_or(0, |&id| id)).filter(|&id| id <= MAX_TOKENS)?;
     let mut places = vec![u32::MAX; last as usize + 1];
     for (place, id) in (0..).zip(ids) {
         places[id as usize] = place;
@@ -143,28 +143,28 @@ pub(super) fn in_id_order(vocab: Vocab, added: &[(u32, AddedToken)]) -> Option<S
 }
 
 /// A stage's steps: none, itself, or the list under `key` of a `Sequence`.
-fn steps<'a>(stage: &'a Value, key: &str) -> Vec<&'a Value> {
+fn components<'a>(stage: &'a Value, key: &str) -> Vec<&'a Value> {
     match stage[key].as_array() {
-        Some(inner) => inner.iter().flat_map(|step| steps(step, key)).collect(),
+        Some(inner) => inner.iter().flat_map(|component| components(component, key)).collect(),
         None if stage.is_null() => Vec::new(),
         None => vec![stage],
     }
 }
 
-fn add_to_frame(step: &Value, frame: &mut Frame) -> Option<()> {
-    let (before, after): (Vec<u32>, Vec<u32>) = match step["type"].as_str()? {
+fn add_to_frame(component: &Value, frame: &mut Frame) -> Option<()> {
+    let (before, after): (Vec<u32>, Vec<u32>) = match component["type"].as_str()? {
         "ByteLevel" => return Some(()),
         "RobertaProcessing" | "BertProcessing" => {
-            let id = |key: &str| u32::deserialize(&step[key][1]).ok();
+            let id = |key: &str| u32::deserialize(&component[key][1]).ok();
             (vec![id("cls")?], vec![id("sep")?])
         }
         "TemplateProcessing" => {
-            let items = step["single"].as_array()?;
+            let items = component["single"].as_array()?;
             let text = items.iter().position(|item| item["Sequence"].is_object())?;
             let ids = |items: &[Value]| {
                 let each = items.iter().map(|item| {
                     let name = item["SpecialToken"]["id"].as_str()?;
-                    Vec::<u32>::deserialize(&step["special_tokens"][name]["ids"]).ok()
+                    Vec::<u32>::deserialize(&component["special_tokens"][name]["ids"]).ok()
                 });
                 Some(each.collect::<Option<Vec<_>>>()?.concat())
             };
@@ -177,21 +177,23 @@ fn add_to_frame(step: &Value, frame: &mut Frame) -> Option<()> {
     Some(())
 }
 
-fn add_to_spelling(step: &Value, spelling: &mut Spelling) -> Option<()> {
-    match step["type"].as_str()? {
+fn add_to_spelling(component: &Value, spelling: &mut Spelling) -> Option<()> {
+    match component["type"].as_str()? {
         "Fuse" => {}
         "ByteLevel" => spelling.byte_level = true,
         "ByteFallback" => spelling.byte_tokens = true,
-        "Replace" if step["pattern"]["String"] == "▁" && step["content"] == " " => {
+        "Replace" if component["pattern"]["String"] == "▁" && component["content"] == " " => {
             spelling.marked_spaces = true;
         }
-        "Strip" if step["content"] == " " && step["start"] == 1 && step["stop"] == 0 => {
+        "Strip"
+            if component["content"] == " " && component["start"] == 1 && component["stop"] == 0 =>
+        {
             spelling.leading_space = true;
         }
-        "Metaspace" if step["replacement"] == "▁" => {
+        "Metaspace" if component["replacement"] == "▁" => {
             spelling.marked_spaces = true;
             spelling.leading_space =
-                step["prepend_scheme"] != "never" && step["add_prefix_space"] != false;
+                component["prepend_scheme"] != "never" && component["add_prefix_space"] != false;
         }
         _ => return None,
     }

@@ -64,13 +64,13 @@ impl WordPatterns {
 
     /// Splits by the patterns, then spells each word's bytes in GPT-2's alphabet.
     pub fn splitter(&self) -> tokenizers::Result<PreTokenizerWrapper> {
-        let mut steps: Vec<PreTokenizerWrapper> = Vec::new();
+        let mut components: Vec<PreTokenizerWrapper> = Vec::new();
         for pattern in &self.patterns {
             let pattern = SplitPattern::Regex(pattern.clone());
-            steps.push(Split::new(pattern, SplitDelimiterBehavior::Isolated, false)?.into());
+            components.push(Split::new(pattern, SplitDelimiterBehavior::Isolated, false)?.into());
         }
-        steps.push(ByteLevel::default().add_prefix_space(false).use_regex(false).into());
-        Ok(Sequence::new(steps).into())
+        components.push(ByteLevel::default().add_prefix_space(false).use_regex(false).into());
+        Ok(Sequence::new(components).into())
     }
 }
 

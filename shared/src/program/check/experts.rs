@@ -31,7 +31,7 @@ impl<T: Tables> Checker<'_, T> {
 
     pub(super) fn dispatch(&mut self, op: &Dispatch) -> Result<(), OpError> {
         let (choices, width) = (self.segments(op.segments)?, self.read(op.input)?);
-        self.packed_slots(op.out, Access::Write, choices, op.format_code, width)?;
+        self.packed_choice_slots(op.out, Access::Write, choices, op.format_code, width)?;
         if op.norm.weight != WeightId::NONE {
             self.norm(op.norm, width)?;
         }
@@ -42,9 +42,9 @@ impl<T: Tables> Checker<'_, T> {
     pub(super) fn expert_mat_mul(&mut self, op: &ExpertMatMul) -> Result<(), OpError> {
         let choices = self.segments(op.segments)?;
         let (ty, rows, columns) = self.stack(op.stack, op.segments)?;
-        shape(self.slots(op.out, Access::Write, choices)? == rows)?;
+        shape(self.choice_slots(op.out, Access::Write, choices)? == rows)?;
         let format = ty.activation_format() as u32;
-        self.packed_slots(op.packed, Access::Read, choices, format, columns)?;
+        self.packed_choice_slots(op.packed, Access::Read, choices, format, columns)?;
         self.scratch(2 * (ty.row_bytes(columns) + ty.row_scale_bytes(columns)) + 4 * rows);
         Ok(())
     }
@@ -53,7 +53,7 @@ impl<T: Tables> Checker<'_, T> {
         let choices = self.segments(op.segments)?;
         let (ty, rows, columns) = self.stack(op.stack, op.segments)?;
         known(ty.is_float())?;
-        shape(rows == 1 && self.slots(op.values, Access::Write, choices)? == columns)?;
+        shape(rows == 1 && self.choice_slots(op.values, Access::Write, choices)? == columns)?;
         self.scratch(12 * columns);
         Ok(())
     }
@@ -61,20 +61,20 @@ impl<T: Tables> Checker<'_, T> {
     pub(super) fn expert_gate(&mut self, op: &ExpertGate) -> Result<(), OpError> {
         let choices = self.segments(op.segments)?;
         known(op.gating.function.is_known() && op.gating.limit >= 0.0)?;
-        let mut width = self.slots(op.gate, Access::Read, choices)?;
-        shape(self.slots(op.up, Access::Read, choices)? == width)?;
+        let mut width = self.choice_slots(op.gate, Access::Read, choices)?;
+        shape(self.choice_slots(op.up, Access::Read, choices)? == width)?;
         self.scratch(8 * width);
         if op.gate == op.up {
             divides(2, width)?;
             width /= 2;
         }
-        self.packed_slots(op.out, Access::Write, choices, op.format_code, width)
+        self.packed_choice_slots(op.out, Access::Write, choices, op.format_code, width)
     }
 
     pub(super) fn mix(&mut self, op: &Mix) -> Result<(), OpError> {
         let (choices, width) = (self.routes(op.routes, Access::Read)?, self.write(op.out)?);
-        known(op.merge.is_known())?;
-        shape(self.slots(op.parts, Access::Read, choices)? == width)?;
+        known(op.epilogue.is_known())?;
+        shape(self.choice_slots(op.parts, Access::Read, choices)? == width)?;
         self.scratch(8 * width);
         Ok(())
     }
@@ -96,7 +96,7 @@ impl<T: Tables> Checker<'_, T> {
     }
 
     /// Returns the width of one slot.
-    pub(super) fn slots(
+    pub(super) fn choice_slots(
         &mut self,
         view: View,
         access: Access,
@@ -109,7 +109,7 @@ impl<T: Tables> Checker<'_, T> {
     }
 
     /// Packed rows fill their slots, so that a segment of them is contiguous.
-    fn packed_slots(
+    fn packed_choice_slots(
         &mut self,
         view: View,
         access: Access,
@@ -120,7 +120,7 @@ impl<T: Tables> Checker<'_, T> {
         let format = ActivationFormat::from_code(format_code).ok_or(OpError::UnknownCode)?;
         let bytes = format.packed_row_bytes(columns);
         self.scratch(bytes);
-        let width = self.slots(view, access, choices)?;
+        let width = self.choice_slots(view, access, choices)?;
         shape(4 * width == bytes && view.width as usize == choices * width)
     }
 

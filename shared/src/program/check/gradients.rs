@@ -5,14 +5,14 @@ use crate::program::*;
 use crate::weight::WeightType;
 
 /// The smallest block of a backward product, with its operands both staged and packed.
-const PRODUCT_SCRATCH: usize = 24 << 10;
+const GEMM_SCRATCH: usize = 24 << 10;
 
 impl<T: Tables> Checker<'_, T> {
     pub(super) fn scatter(&mut self, op: &Scatter) -> Result<(), OpError> {
         let (choices, width) = (self.routes(op.routes, Access::Read)?, self.read(op.input)?);
         known(op.weighted <= 1)?;
         self.scratch(4 * width);
-        shape(self.slots(op.out, Access::Write, choices)? == width)
+        shape(self.choice_slots(op.out, Access::Write, choices)? == width)
     }
 
     pub(super) fn expert_mat_mul_transposed(
@@ -24,9 +24,9 @@ impl<T: Tables> Checker<'_, T> {
         known(is_trainable(ty) && op.accumulate <= 1)?;
         let per_page = self.last_stack()?.rows_per_page as usize;
         shape(per_page >= rows || per_page.is_multiple_of(TERM_GROUP))?;
-        self.scratch(PRODUCT_SCRATCH);
-        shape(self.slots(op.input, Access::Read, choices)? == rows)?;
-        shape(self.slots(op.out, Access::Write, choices)? == columns)
+        self.scratch(GEMM_SCRATCH);
+        shape(self.choice_slots(op.input, Access::Read, choices)? == rows)?;
+        shape(self.choice_slots(op.out, Access::Write, choices)? == columns)
     }
 
     pub(super) fn expert_weight_gradient(
@@ -36,17 +36,17 @@ impl<T: Tables> Checker<'_, T> {
         let choices = self.segments(op.segments)?;
         let (ty, rows, columns) = self.stack(op.stack, op.segments)?;
         known(ty == WeightType::F32)?;
-        self.scratch(PRODUCT_SCRATCH);
-        shape(self.slots(op.gradient, Access::Read, choices)? == rows)?;
-        shape(self.slots(op.input, Access::Read, choices)? == columns)
+        self.scratch(GEMM_SCRATCH);
+        shape(self.choice_slots(op.gradient, Access::Read, choices)? == rows)?;
+        shape(self.choice_slots(op.input, Access::Read, choices)? == columns)
     }
 
     pub(super) fn gate_gradient(&mut self, op: &GateGradient) -> Result<(), OpError> {
         let choices = self.routes(op.routes, Access::Read)?;
-        let width = self.slots(op.gradient, Access::Write, choices)?;
+        let width = self.choice_slots(op.gradient, Access::Write, choices)?;
         self.scratch(12 * width);
-        shape(self.slots(op.gate, Access::Write, choices)? == width)?;
-        shape(self.slots(op.up, Access::Write, choices)? == width)
+        shape(self.choice_slots(op.gate, Access::Write, choices)? == width)?;
+        shape(self.choice_slots(op.up, Access::Write, choices)? == width)
     }
 
     pub(super) fn route_gradient(&mut self, op: &RouteGradient) -> Result<(), OpError> {
@@ -55,14 +55,15 @@ impl<T: Tables> Checker<'_, T> {
         known(op.routing.scoring.is_known() && op.routing.renormalize <= 1)?;
         self.scratch(8 * (experts + width));
         shape(
-            self.write(op.out)? == experts && self.slots(op.parts, Access::Read, choices)? == width,
+            self.write(op.out)? == experts
+                && self.choice_slots(op.parts, Access::Read, choices)? == width,
         )
     }
 
-    pub(super) fn descend(&mut self, op: &Descend) -> Result<(), OpError> {
-        shape(self.read(op.rate)? == 1)?;
+    pub(super) fn sgd_step(&mut self, op: &SgdStep) -> Result<(), OpError> {
+        shape(self.read(op.learning_rate)? == 1)?;
         let experts = self.tables.weight(op.stack).ok_or(OpError::UnknownOperand)?.matrices;
-        let all = Segments { routes: op.rate, first: 0, experts };
+        let all = Segments { routes: op.learning_rate, first: 0, experts };
         let (ty, rows, columns) = self.stack(op.stack, all)?;
         let per_page = self.last_stack()?.rows_per_page;
         known(is_trainable(ty))?;

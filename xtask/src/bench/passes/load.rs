@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::PROMPTS;
 
 /// Many times the server's keep-alive.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 /// One request in this many is abandoned.
 const HANG_UP_EVERY: u64 = 5;
 
@@ -75,7 +75,7 @@ pub fn metric(address: &str, name: &str) -> Result<f64> {
 /// HTTP/1.0, so that the response has no chunks.
 fn send(address: &str, line: &str, body: &str) -> Result<TcpStream> {
     let mut stream = TcpStream::connect(address)?;
-    stream.set_read_timeout(Some(PATIENCE))?;
+    stream.set_read_timeout(Some(TIMEOUT))?;
     let request = format!("{line} HTTP/1.0\r\nContent-Length: {}\r\n\r\n{body}", body.len());
     stream.write_all(request.as_bytes())?;
     Ok(stream)

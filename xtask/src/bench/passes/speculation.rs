@@ -49,8 +49,8 @@ struct Report {
     decode_tokens_per_second: f64,
     decode_passes: u32,
     disk_bytes_per_token: u64,
-    guesses: u32,
-    right_guesses: u32,
+    draft_tokens: u32,
+    accepted_tokens: u32,
 }
 
 /// One way of guessing, on one prompt.
@@ -126,9 +126,9 @@ impl Way {
     /// Right guesses of all, tokens a pass, and MiB read for a token.
     fn counts(&self) -> [String; 3] {
         self.last.as_ref().map_or_else(Default::default, |last| {
-            let tokens = f64::from(last.decode_passes + last.right_guesses);
+            let tokens = f64::from(last.decode_passes + last.accepted_tokens);
             [
-                format!("{} of {}", last.right_guesses, last.guesses),
+                format!("{} of {}", last.accepted_tokens, last.draft_tokens),
                 format!("{:.2}", tokens / f64::from(last.decode_passes)),
                 format!("{:.0}", table::mebibytes(last.disk_bytes_per_token)),
             ]
@@ -217,8 +217,8 @@ impl<'a> Peer<'a> {
     /// The first prompt chooses the flags.
     fn measure(&mut self, capped: &Capped<'_>, row: usize, prompt: &str) -> Result<()> {
         if row == self.rows.len() {
-            let flags = |(guesses, threads)| {
-                format!("--spec-draft-n-max {guesses} -t {threads} -tb {threads} --poll 0")
+            let flags = |(draft_tokens, threads)| {
+                format!("--spec-draft-n-max {draft_tokens} -t {threads} -tb {threads} --poll 0")
             };
             let all = [(8, self.threads), (16, self.threads), (16, 4 * self.threads)].map(flags);
             let won = self.rows.first().filter(|first| first.speeds.median().is_some());

@@ -35,8 +35,8 @@ impl Plot<'_> {
         let speeds = self.series.iter().flat_map(|series| &series.speeds);
         let fastest = speeds.filter_map(|speed| Some(speed.range()?.1)).fold(0.1, f64::max);
         let step = round_step(fastest / 6.0);
-        let steps = (fastest / step).ceil();
-        let y = |speed: f64| BOTTOM - speed / (steps * step) * (BOTTOM - TOP);
+        let stages = (fastest / step).ceil();
+        let y = |speed: f64| BOTTOM - speed / (stages * step) * (BOTTOM - TOP);
 
         let mut svg = format!(
             "<svg xmlns='http://www.w3.org/2000/svg' width='{WIDTH}' height='{HEIGHT}' \
@@ -48,7 +48,7 @@ impl Plot<'_> {
         svg += &text((24.0, 32.0), INK, "font-size='17' font-weight='bold'", self.title);
         svg += &text((24.0, 52.0), FAINT_INK, "", self.subtitle);
         svg += &text((24.0, TOP - 14.0), FAINT_INK, "", "tokens a second");
-        for line in 0..=steps as u32 {
+        for line in 0..=stages as u32 {
             let speed = f64::from(line) * step;
             let colour = if line == 0 { FAINT_INK } else { "#e4e7eb" };
             writeln!(svg, "<path d='M{LEFT} {:.1}H{RIGHT}' stroke='{colour}'/>", y(speed))?;

@@ -1,7 +1,7 @@
 //! Tells the host which experts a layer has chosen, or is likely to choose.
 
 use forebay_shared::device::{Event, Failure};
-use forebay_shared::program::{Announce, Guess, MAX_EXPERTS, Rows, Tables};
+use forebay_shared::program::{Announce, MAX_EXPERTS, PrefetchList, Rows, Tables};
 
 use super::segments::{Offsets, Routes};
 use crate::executor::step::{Operands, Step};
@@ -15,10 +15,10 @@ pub(in crate::executor) fn announce<'a>(
         return Ok(());
     }
     let layer = step.program.weight(op.stack).ok_or(Failure::BadStep)?.first_page;
-    let event = if operands.rows() == Rows::GUESS {
-        Event::ExpertsGuessed { layer, experts: ranked(step, op, operands)? }
+    let event = if operands.rows() == Rows::PREFETCH {
+        Event::PrefetchExperts { layer, experts: ranked(step, op, operands)? }
     } else {
-        let experts = Offsets::count(step.team, operands, op.segments)?.chosen();
+        let experts = Offsets::count(step.workers, operands, op.segments)?.chosen();
         Event::ExpertsChosen { layer, experts }
     };
     step.pages.mailbox.send(&event)
@@ -29,10 +29,10 @@ fn ranked<'a>(
     step: &mut Step<'_, 'a>,
     op: &Announce,
     operands: &Operands<'_, 'a>,
-) -> Result<Guess, Failure> {
+) -> Result<PrefetchList, Failure> {
     let mut totals = [0.0; MAX_EXPERTS];
     let totals = &mut totals[..op.segments.experts as usize];
-    Routes(operands.area(op.segments.routes)?).visit(step.team, |_, _, choices| {
+    Routes(operands.area(op.segments.routes)?).visit(step.workers, |_, _, choices| {
         for choice in choices {
             let expert = choice.expert.wrapping_sub(op.segments.first) as usize;
             totals.get_mut(expert).into_iter().for_each(|total| *total += choice.weight);

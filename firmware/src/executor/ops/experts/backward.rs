@@ -9,11 +9,11 @@ use forebay_shared::device::Failure;
 use forebay_shared::program::{ExpertMatMulTransposed, ExpertWeightGradient, TERM_GROUP};
 use forebay_shared::weight::WeightType;
 
-use super::product::check_kernel;
+use super::grouped_gemm::check_kernel;
 use super::segments::Offsets;
 use crate::executor::ops::matrix::Matrix;
+use crate::executor::parallel_for::Workers;
 use crate::executor::step::{Operands, Step};
-use crate::executor::team::Team;
 use crate::executor::tiles::Tiles;
 use crate::executor::worker::Core;
 use crate::kernels::{Destination, Factor, Orientation, Shape};
@@ -37,22 +37,22 @@ pub(in crate::executor) fn multiply_transposed<'a>(
 ) -> Result<(), Failure> {
     let stack @ (_, ty) = operands.weight(op.stack)?;
     check_kernel(step, ty)?;
-    let offsets = Offsets::count(step.team, operands, op.segments)?;
-    let input = offsets.routes.slots(operands, op.input)?;
-    let out = offsets.routes.slots(operands, op.out)?;
+    let offsets = Offsets::count(step.workers, operands, op.segments)?;
+    let input = offsets.routes.choice_slots(operands, op.input)?;
+    let out = offsets.routes.choice_slots(operands, op.out)?;
     for expert in offsets.chosen().iter() {
         let (matrix, rows) = (Matrix::new(stack, expert as u32), offsets.segment(expert));
         let (input, out, per_page) =
             (input.rows(rows.clone()), out.rows(rows), matrix.rows_per_page());
-        matrix.for_each_band(step, |team, band| {
-            let is_fresh = band.rows.start == 0 && op.accumulate == 0;
-            for_each_block(team, out, is_fresh, &|core, block| {
-                let mut pages = (0..band.rows.len()).step_by(per_page);
+        matrix.for_each_row_panel(step, |workers, panel| {
+            let is_fresh = panel.rows.start == 0 && op.accumulate == 0;
+            for_each_block(workers, out, is_fresh, &|core, block| {
+                let mut pages = (0..panel.rows.len()).step_by(per_page);
                 pages.try_for_each(|first| {
-                    let terms = first..band.rows.len().min(first + per_page);
-                    let weights = band.tile(&terms)[0].in_rows_of(matrix.row_bytes()[0]);
+                    let terms = first..panel.rows.len().min(first + per_page);
+                    let weights = panel.tile(&terms)[0].in_rows_of(matrix.row_bytes()[0]);
                     let input =
-                        input.columns(band.rows.start + terms.start..band.rows.start + terms.end);
+                        input.columns(panel.rows.start + terms.start..panel.rows.start + terms.end);
                     block.add(core, (input, Orientation::Plain), (weights, ty))
                 })
             })
@@ -69,18 +69,18 @@ pub(in crate::executor) fn weight_gradient<'a>(
     let stack @ (record, _) = operands.weight(op.stack)?;
     // Both factors are activations, which a matrix unit takes as BF16.
     check_kernel(step, WeightType::Bf16)?;
-    let offsets = Offsets::count(step.team, operands, op.segments)?;
-    let gradient = offsets.routes.slots(operands, op.gradient)?;
-    let input = offsets.routes.slots(operands, op.input)?;
+    let offsets = Offsets::count(step.workers, operands, op.segments)?;
+    let gradient = offsets.routes.choice_slots(operands, op.gradient)?;
+    let input = offsets.routes.choice_slots(operands, op.input)?;
     for expert in 0..record.matrices {
         let (matrix, rows) = (Matrix::new(stack, expert), offsets.segment(expert as usize));
         let (gradient, input) = (gradient.rows(rows.clone()), input.rows(rows));
         for (first, wanted) in (0..).step_by(matrix.rows_per_page()).zip(matrix.pages()) {
-            let page = step.pages.take(wanted?)?;
+            let page = step.pages.acquire(wanted?)?;
             page.check_aligned()?;
             let out = page.area.in_rows_of(input.row_bytes());
             let gradient = gradient.columns(first..first + out.row_count());
-            for_each_block(step.team, out, true, &|core, block| {
+            for_each_block(step.workers, out, true, &|core, block| {
                 block.add(core, (gradient, Orientation::Transposed), (input, WeightType::F32))
             })?;
             step.pages.release_written(&[page]);
@@ -93,7 +93,7 @@ pub(in crate::executor) fn weight_gradient<'a>(
 struct Block<'s> {
     rows: Range<usize>,
     columns: Range<usize>,
-    most_terms: usize,
+    max_terms: usize,
     sums: &'s mut [f32],
     destination: Destination,
 }
@@ -102,29 +102,29 @@ type Work<'w> = dyn Fn(&mut Core<'_>, &mut Block<'_>) -> Result<(), OutOfSram> +
 
 /// Has `work` add to each block of `out`, which starts from zeros if it `is_fresh`.
 fn for_each_block(
-    team: &mut Team<'_>,
+    workers: &mut Workers<'_>,
     out: Area<'_>,
     is_fresh: bool,
     work: &Work<'_>,
 ) -> Result<(), Failure> {
-    let (chip, rows, columns) = (team.chip(), out.row_count(), out.width());
+    let (chip, rows, columns) = (workers.chip(), out.row_count(), out.width());
     let fits = |block @ &Shape { m, n, k }: &Shape| {
         let staged = if chip.staged { (m + n) * k } else { 0 };
-        4 * (m * n + staged) + chip.kernels.product_scratch(*block) + 4 * ALIGN
-            <= team.scratch_bytes()
+        4 * (m * n + staged) + chip.kernels.gemm_scratch_bytes(*block) + 4 * ALIGN
+            <= workers.scratch_bytes()
     };
-    let most = BLOCKS.into_iter().find(fits).unwrap_or(BLOCKS[BLOCKS.len() - 1]);
-    let down = rows.div_ceil(most.m);
+    let max = BLOCKS.into_iter().find(fits).unwrap_or(BLOCKS[BLOCKS.len() - 1]);
+    let down = rows.div_ceil(max.m);
     let height = rows.div_ceil(down).next_multiple_of(6);
-    let width = most.n.min(columns.div_ceil(chip.cores.div_ceil(down)).next_multiple_of(64));
+    let width = max.n.min(columns.div_ceil(chip.cores.div_ceil(down)).next_multiple_of(64));
     let across = columns.div_ceil(width);
-    team.run(Tiles::new(rows.div_ceil(height) * across).sized(1, 1), &|core, tiles| {
+    workers.parallel_for(Tiles::new(rows.div_ceil(height) * across).sized(1, 1), &|core, tiles| {
         core.for_each(tiles, |core, index| {
             let (top, left) = (index / across * height, index % across * width);
             let (rows, columns) = (top..rows.min(top + height), left..columns.min(left + width));
             let out = out.rows(rows.clone()).columns(columns.clone());
             let sums = if is_fresh {
-                core.stack.take(rows.len() * columns.len())?
+                core.stack.alloc(rows.len() * columns.len())?
             } else {
                 core.load(out)?
             };
@@ -134,7 +134,7 @@ fn for_each_block(
             // A block that was loaded has left its place in the cache.
             let is_far = is_fresh && core.chip.reaches(out);
             let destination = is_far.then(|| (out.addresses().start, out.stride()));
-            let mut block = Block { rows, columns, most_terms: most.k, sums, destination };
+            let mut block = Block { rows, columns, max_terms: max.k, sums, destination };
             work(core, &mut block)?;
             core.store(out, block.sums);
             Ok(())
@@ -151,9 +151,9 @@ impl Block<'_> {
         (b, ty): (Area<'_>, WeightType),
     ) -> Result<(), OutOfSram> {
         let b = b.bytes(ty.row_bytes(self.columns.start)..ty.row_bytes(self.columns.end));
-        for first in (0..b.row_count()).step_by(self.most_terms) {
+        for first in (0..b.row_count()).step_by(self.max_terms) {
             let (terms, mut core) =
-                (first..b.row_count().min(first + self.most_terms), core.frame());
+                (first..b.row_count().min(first + self.max_terms), core.frame());
             let shape = Shape { m: self.rows.len(), n: self.columns.len(), k: terms.len() };
             let (bytes, stride) = core.read_strided(match orientation {
                 Orientation::Plain => a.rows(self.rows.clone()).columns(terms.clone()),
@@ -161,7 +161,7 @@ impl Block<'_> {
             })?;
             let a = (Factor { ty: WeightType::F32, bytes, stride }, orientation);
             let (bytes, stride) = core.read_strided(b.rows(terms))?;
-            core.kernels.add_product(
+            core.kernels.gemm_accumulate(
                 a,
                 Factor { ty, bytes, stride },
                 shape,

@@ -5,7 +5,7 @@
 
 use forebay_shared::device::Failure;
 use forebay_shared::program::{
-    Descend, GateGradient, MAX_CHOICES, RouteGradient, Routing, Scatter, Scoring, Share,
+    CacheSync, GateGradient, MAX_CHOICES, RouteGradient, Routing, Scatter, Scoring, SgdStep,
 };
 
 use super::route::{NEVER_ZERO, to_scores};
@@ -21,8 +21,8 @@ pub(in crate::executor) fn scatter<'a>(
     operands: &Operands<'_, 'a>,
 ) -> Result<(), Failure> {
     let routes = Routes(operands.area(op.routes)?);
-    let (input, out) = (operands.area(op.input)?, routes.slots(operands, op.out)?);
-    routes.for_each_row(step.team, row_tiles(input), &|core, row, choices| {
+    let (input, out) = (operands.area(op.input)?, routes.choice_slots(operands, op.out)?);
+    routes.for_each_row(step.workers, row_tiles(input), &|core, row, choices| {
         choices.iter().try_for_each(|choice| {
             let mut core = core.frame();
             let values = core.load(input.row(row))?;
@@ -42,9 +42,9 @@ pub(in crate::executor) fn gate_gradient<'a>(
 ) -> Result<(), Failure> {
     let routes = Routes(operands.area(op.routes)?);
     let [gates, ups, gradients] =
-        [op.gate, op.up, op.gradient].map(|view| routes.slots(operands, view));
+        [op.gate, op.up, op.gradient].map(|view| routes.choice_slots(operands, view));
     let (gates, ups, gradients) = (gates?, ups?, gradients?);
-    routes.for_each_row(step.team, row_tiles(operands.area(op.gate)?), &|core, _, choices| {
+    routes.for_each_row(step.workers, row_tiles(operands.area(op.gate)?), &|core, _, choices| {
         choices.iter().try_for_each(|choice| {
             let (slot, kernels) = (choice.slot as usize, core.kernels);
             core.update_with(gates.row(slot), |core, gate| {
@@ -65,8 +65,8 @@ pub(in crate::executor) fn route_gradient<'a>(
 ) -> Result<(), Failure> {
     let routes = Routes(operands.area(op.routes)?);
     let (logits, out) = (operands.area(op.logits)?, operands.area(op.out)?);
-    let (parts, gradient) = (routes.slots(operands, op.parts)?, operands.area(op.gradient)?);
-    routes.for_each_row(step.team, row_tiles(gradient), &|core, row, choices| {
+    let (parts, gradient) = (routes.choice_slots(operands, op.parts)?, operands.area(op.gradient)?);
+    routes.for_each_row(step.workers, row_tiles(gradient), &|core, row, choices| {
         let (scores, gradient) = (core.load(logits.row(row))?, core.read(gradient.row(row))?);
         to_scores(op.routing.scoring, scores);
         let mut of_weights = heapless::Vec::<_, MAX_CHOICES>::new();
@@ -75,7 +75,7 @@ pub(in crate::executor) fn route_gradient<'a>(
             let part = core.read(parts.row(choice.slot as usize))?;
             of_weights.extend([(choice.expert as usize, dot(gradient, part))]);
         }
-        let of_logits = core.stack.take(scores.len())?;
+        let of_logits = core.stack.alloc(scores.len())?;
         through_router(&op.routing, scores, &of_weights, of_logits);
         core.store(out.row(row), of_logits);
         Ok(())
@@ -114,27 +114,30 @@ fn through_router(routing: &Routing, scores: &[f32], of_weights: &[(usize, f32)]
     }
 }
 
-pub(in crate::executor) fn descend<'a>(
+pub(in crate::executor) fn sgd_step<'a>(
     step: &mut Step<'_, 'a>,
-    op: &Descend,
+    op: &SgdStep,
     operands: &Operands<'_, 'a>,
 ) -> Result<(), Failure> {
     let (stack @ (record, ty), gradients) =
         (operands.weight(op.stack)?, operands.weight(op.gradient)?);
-    let (columns, rates, mut rate) = (record.columns as usize, operands.area(op.rate)?, 0.0);
-    step.team.run_alone(|core| core.load::<f32>(rates.row(0)).map(|copy| rate = copy[0]))?;
+    let (columns, learning_rates, mut learning_rate) =
+        (record.columns as usize, operands.area(op.learning_rate)?, 0.0);
+    step.workers.run_serial(|core| {
+        core.load::<f32>(learning_rates.row(0)).map(|copy| learning_rate = copy[0])
+    })?;
     let pages =
         |stack| (0..record.matrices).flat_map(move |expert| Matrix::new(stack, expert).pages());
     for (weights, gradients) in pages(stack).zip(pages(gradients)) {
-        let pages = [step.pages.take(weights?)?, step.pages.take(gradients?)?];
+        let pages = [step.pages.acquire(weights?)?, step.pages.acquire(gradients?)?];
         pages[1].check_aligned()?;
         let weights = pages[0].area.in_rows_of(ty.row_bytes(columns));
         let gradients = pages[1].area.in_rows_of(4 * columns);
-        step.team.run(row_tiles(gradients), &|core, tiles| {
+        step.workers.parallel_for(row_tiles(gradients), &|core, tiles| {
             core.for_each(tiles, |core, row| {
                 let (kernels, values) =
                     (core.kernels, decode_row(core, weights.row(row), ty, columns)?);
-                kernels.add_scaled(values, core.read(gradients.row(row))?, -rate);
+                kernels.add_scaled(values, core.read(gradients.row(row))?, -learning_rate);
                 core.update(weights.row(row), |stored| kernels.encode(ty, values, stored))
             })
         })?;
@@ -143,9 +146,9 @@ pub(in crate::executor) fn descend<'a>(
     Ok(())
 }
 
-pub(in crate::executor) fn share(
+pub(in crate::executor) fn sync_cache(
     step: &Step<'_, '_>,
-    op: &Share,
+    op: &CacheSync,
     operands: &Operands<'_, '_>,
 ) -> Result<(), Failure> {
     let (board, addresses) = (step.pages.board, operands.area(op.values)?.addresses());

@@ -5,20 +5,20 @@
 
 mod announce;
 mod backward;
+mod dispatch;
 mod gradients;
-mod product;
+mod grouped_gemm;
 mod route;
 mod segments;
-mod slots;
 
 pub(super) use announce::announce;
 pub(super) use backward::{multiply_transposed, weight_gradient};
+pub(super) use dispatch::{dispatch, gate, mix};
 use forebay_shared::device::Failure;
 use forebay_shared::program::ExpertKernel;
-pub(super) use gradients::{descend, gate_gradient, route_gradient, scatter, share};
-pub(super) use product::{add_bias, multiply};
+pub(super) use gradients::{gate_gradient, route_gradient, scatter, sgd_step, sync_cache};
+pub(super) use grouped_gemm::{add_bias, multiply};
 pub(super) use route::route;
-pub(super) use slots::{dispatch, gate, mix};
 
 use crate::executor::step::Step;
 
@@ -27,14 +27,14 @@ pub(super) fn with_kernels<'s, 'a>(
     step: &mut Step<'s, 'a>,
     work: impl FnOnce(&mut Step<'s, 'a>) -> Result<(), Failure>,
 ) -> Result<(), Failure> {
-    let usual = step.team.chip().kernels;
-    step.team.use_kernels(match step.input.experts().kernel {
+    let usual = step.workers.chip().kernels;
+    step.workers.use_kernels(match step.input.experts().kernel {
         ExpertKernel::SCALAR => crate::kernels::Kernels::SCALAR,
         ExpertKernel::VECTOR => usual.without_matrix_unit(),
         ExpertKernel::MATRIX => usual,
         _ => return Err(Failure::BadStep),
     });
     let outcome = work(step);
-    step.team.use_kernels(usual);
+    step.workers.use_kernels(usual);
     outcome
 }

@@ -20,15 +20,15 @@ pub(in crate::executor) fn route<'a>(
     operands: &Operands<'_, 'a>,
 ) -> Result<(), Failure> {
     let (logits, routes) = (operands.area(op.logits)?, Routes(operands.area(op.out)?));
-    let bias = Vector::take_if_any(step, operands, op.choice_bias)?;
+    let bias = Vector::acquire_optional(step, operands, op.choice_bias)?;
     let tiles = Tiles::new(logits.row_count()).sized(ROWS_PER_TILE, usize::MAX);
-    step.team.run(tiles, &|core, tiles| {
+    step.workers.parallel_for(tiles, &|core, tiles| {
         let bias = bias.map(|bias| bias.decode(core)).transpose()?;
         core.for_each(tiles, |core, row| {
             let scores = core.load(logits.row(row))?;
-            let (ranks, groups) = (core.stack.take(scores.len())?, op.routing.groups as usize);
+            let (ranks, groups) = (core.stack.alloc(scores.len())?, op.routing.groups as usize);
             let (group_ranks, choices) =
-                (core.stack.take(groups)?, core.stack.take(routes.choices())?);
+                (core.stack.alloc(groups)?, core.stack.alloc(routes.choices())?);
             score(op.routing.scoring, bias.as_deref(), scores, ranks);
             let chosen = best(ranks, open_experts(&op.routing, ranks, group_ranks), choices.len());
             weigh(&op.routing, scores, chosen, choices);
@@ -42,10 +42,10 @@ pub(in crate::executor) fn route<'a>(
 
     // A counting sort, which keeps the rows of a segment in order.
     let all = Segments { routes: op.out, first: 0, experts: op.logits.width };
-    let offsets = Offsets::count(step.team, operands, all)?;
+    let offsets = Offsets::count(step.workers, operands, all)?;
     let mut next = [0; MAX_EXPERTS];
     (0..logits.width()).for_each(|expert| next[expert] = offsets.segment(expert).start as u32);
-    routes.visit(step.team, |core, rows, choices| {
+    routes.visit(step.workers, |core, rows, choices| {
         for choice in choices.iter_mut() {
             if let Some(next) = next.get_mut(choice.expert as usize) {
                 (choice.slot, *next) = (*next, *next + 1);

@@ -6,8 +6,8 @@ use core::sync::atomic::{AtomicBool, Ordering};
 use forebay_shared::device::Failure;
 use forebay_shared::program::{Choice, ExpertSet, MAX_CHOICES, MAX_EXPERTS, Segments, View};
 
+use crate::executor::parallel_for::Workers;
 use crate::executor::step::Operands;
-use crate::executor::team::Team;
 use crate::executor::tiles::Tiles;
 use crate::executor::worker::Core;
 use crate::memory::Area;
@@ -36,12 +36,12 @@ impl<'a> Routes<'a> {
     /// Shares the rows out. `work` gets each one's number and choices, whose slots exist.
     pub fn for_each_row(
         &self,
-        team: &mut Team<'_>,
+        workers: &mut Workers<'_>,
         tiles: Tiles,
         work: &RowWork<'_>,
     ) -> Result<(), Failure> {
         let (slots, is_lost) = (self.0.row_count() * self.choices(), AtomicBool::new(false));
-        team.run(tiles, &|core, tiles| {
+        workers.parallel_for(tiles, &|core, tiles| {
             core.for_each(tiles, |core, row| {
                 let choices = self.of_row(core, row)?;
                 if choices.iter().all(|choice| (choice.slot as usize) < slots) {
@@ -57,11 +57,11 @@ impl<'a> Routes<'a> {
     /// Shows the first core a copy of all choices, in order and many rows at a time.
     pub fn visit(
         &self,
-        team: &mut Team<'_>,
+        workers: &mut Workers<'_>,
         mut visit: impl FnMut(&Core<'_>, Area<'a>, &mut [Choice]),
     ) -> Result<(), Failure> {
-        let (all, height) = (self.0, (team.scratch_bytes() - ALIGN) / self.0.row_bytes());
-        team.run_alone(|core| {
+        let (all, height) = (self.0, (workers.scratch_bytes() - ALIGN) / self.0.row_bytes());
+        workers.run_serial(|core| {
             for first in (0..all.row_count()).step_by(height) {
                 let (rows, mut core) =
                     (all.rows(first..all.row_count().min(first + height)), core.frame());
@@ -73,7 +73,11 @@ impl<'a> Routes<'a> {
     }
 
     /// A buffer of slots, one slot to a row.
-    pub fn slots(&self, operands: &Operands<'_, 'a>, view: View) -> Result<Area<'a>, Failure> {
+    pub fn choice_slots(
+        &self,
+        operands: &Operands<'_, 'a>,
+        view: View,
+    ) -> Result<Area<'a>, Failure> {
         Ok(operands.area(view)?.split_rows(self.choices()))
     }
 }
@@ -89,14 +93,14 @@ pub(super) struct Offsets<'a> {
 
 impl<'a> Offsets<'a> {
     pub fn count(
-        team: &mut Team<'_>,
+        workers: &mut Workers<'_>,
         operands: &Operands<'_, 'a>,
         segments: Segments,
     ) -> Result<Self, Failure> {
         let routes = Routes(operands.area(segments.routes)?);
         let (first, experts) = (segments.first, segments.experts as usize);
         let (mut starts, mut are_known) = ([0; MAX_EXPERTS + 1], true);
-        routes.visit(team, |_, _, choices| {
+        routes.visit(workers, |_, _, choices| {
             for choice in choices {
                 are_known &= (choice.expert as usize) < MAX_EXPERTS;
                 let after = choice.expert.saturating_add(1).saturating_sub(first) as usize;

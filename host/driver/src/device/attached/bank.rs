@@ -4,31 +4,31 @@ use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 use std::{io, thread};
 
-use forebay_os::{FarMemory, Span, Watchdog};
-use forebay_shared::device::Errand;
+use forebay_os::{Span, UnmappedMemory, Watchdog};
+use forebay_shared::device::BounceDescriptor;
 
-use super::PATIENCE;
+use super::TIMEOUT;
 
 const PAUSE: Duration = Duration::from_micros(20);
 
 #[derive(Debug)]
-pub(super) struct WindowedBank {
+pub(super) struct BarBank {
     /// The start of the bank, as far as the window reaches.
     pub mapped: Span,
-    pub ferry: Option<Mutex<Dock>>,
+    pub bounce: Option<Mutex<BounceBuffer>>,
 }
 
 /// The spare end of the tables, through which the ferry's bytes pass.
 #[derive(Debug)]
-pub(super) struct Dock {
+pub(super) struct BounceBuffer {
     /// The board's window, from its control block on.
-    pub window: Span,
+    pub bar: Span,
     pub bytes: Span,
     pub table_offset: u64,
     pub has_failed: bool,
 }
 
-impl WindowedBank {
+impl BarBank {
     /// The mapped part of a run of the bank.
     fn near(&self, offset: u64, bytes: usize) -> Span {
         let rest = self.mapped.rest(offset.min(self.mapped.len()));
@@ -36,27 +36,27 @@ impl WindowedBank {
     }
 
     /// Has `trip` move each piece of a run that starts at `offset`, given its place in the run.
-    fn ferry(
+    fn bounce(
         &self,
         offset: u64,
         run: std::ops::Range<usize>,
-        mut trip: impl FnMut(&mut Dock, u64, std::ops::Range<usize>) -> io::Result<()>,
+        mut trip: impl FnMut(&mut BounceBuffer, u64, std::ops::Range<usize>) -> io::Result<()>,
     ) -> io::Result<()> {
-        let Some(dock) = self.ferry.as_ref().filter(|_| !run.is_empty()) else { return Ok(()) };
-        let mut dock = dock.lock().unwrap_or_else(PoisonError::into_inner);
-        let most = dock.bytes.len() as usize;
-        (run.clone().step_by(most))
-            .try_for_each(|at| trip(&mut dock, offset + at as u64, at..run.end.min(at + most)))
+        let Some(buffer) = self.bounce.as_ref().filter(|_| !run.is_empty()) else { return Ok(()) };
+        let mut buffer = buffer.lock().unwrap_or_else(PoisonError::into_inner);
+        let max = buffer.bytes.len() as usize;
+        (run.clone().step_by(max))
+            .try_for_each(|at| trip(&mut buffer, offset + at as u64, at..run.end.min(at + max)))
     }
 }
 
-impl FarMemory for WindowedBank {
+impl UnmappedMemory for BarBank {
     fn read(&self, offset: u64, out: &mut [u8]) -> io::Result<()> {
         let near = self.near(offset, out.len());
         near.read_aligned(&mut out[..near.len() as usize]);
-        self.ferry(offset, near.len() as usize..out.len(), |dock, offset, piece| {
-            dock.run(offset, piece.len(), false)?;
-            dock.bytes.part(0, piece.len() as u64).read_aligned(&mut out[piece]);
+        self.bounce(offset, near.len() as usize..out.len(), |buffer, offset, piece| {
+            buffer.run(offset, piece.len(), false)?;
+            buffer.bytes.part(0, piece.len() as u64).read_aligned(&mut out[piece]);
             Ok(())
         })
     }
@@ -64,29 +64,29 @@ impl FarMemory for WindowedBank {
     fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
         let near = self.near(offset, bytes.len());
         near.write_aligned(&bytes[..near.len() as usize]);
-        self.ferry(offset, near.len() as usize..bytes.len(), |dock, offset, piece| {
-            dock.bytes.part(0, piece.len() as u64).write_aligned(&bytes[piece.clone()]);
-            dock.run(offset, piece.len(), true)
+        self.bounce(offset, near.len() as usize..bytes.len(), |buffer, offset, piece| {
+            buffer.bytes.part(0, piece.len() as u64).write_aligned(&bytes[piece.clone()]);
+            buffer.run(offset, piece.len(), true)
         })
     }
 }
 
-impl Dock {
+impl BounceBuffer {
     fn run(&mut self, hbm_offset: u64, bytes: usize, is_inbound: bool) -> io::Result<()> {
-        let (control, table_offset) = (self.window.control(), self.table_offset);
+        let (control, table_offset) = (self.bar.control(), self.table_offset);
         if !self.has_failed {
-            let errand = Errand {
+            let descriptor = BounceDescriptor {
                 hbm_offset,
                 table_offset,
                 bytes: bytes as u32,
                 is_inbound: is_inbound.into(),
             };
-            let (number, mut watchdog) = (control.ferry.post(&errand), Watchdog::new(PATIENCE));
+            let (number, mut watchdog) = (control.bounce.post(&descriptor), Watchdog::new(TIMEOUT));
             let is_up = || control.descriptor().is_some() && control.crash().is_none();
-            while control.ferry.outcome(number).is_none() && is_up() && !watchdog.has_run_out(0) {
+            while control.bounce.outcome(number).is_none() && is_up() && !watchdog.has_expired(0) {
                 thread::sleep(PAUSE);
             }
-            if control.ferry.outcome(number) == Some(true) {
+            if control.bounce.outcome(number) == Some(true) {
                 return Ok(());
             }
             // The board drops its step, so it never reports one that lacked these bytes.

@@ -28,7 +28,7 @@ pub(super) enum Address {
 }
 
 /// The part of a file that maps a device's largest memory.
-pub(super) struct Window {
+pub(super) struct BarMapping {
     pub path: PathBuf,
     pub offset: u64,
     /// A mapping starts on a page, and the memory this many bytes into it.
@@ -36,7 +36,7 @@ pub(super) struct Window {
     pub bytes: u64,
 }
 
-/// A BAR or a UIO map, in the terms of [`Window`].
+/// A BAR or a UIO map, in the terms of [`BarMapping`].
 #[derive(Debug, Default, PartialEq)]
 struct Memory {
     lead: u64,
@@ -58,7 +58,7 @@ impl Address {
         }
     }
 
-    pub fn window(&self) -> io::Result<Window> {
+    pub fn bar_mapping(&self) -> io::Result<BarMapping> {
         let memories = match self {
             Self::Pci(folder) => bars(&read(&folder.join("resource"))?, page_bytes()),
             Self::Uio(node) => maps(&uio_folder(node)?),
@@ -71,7 +71,7 @@ impl Address {
             Self::Pci(folder) => (folder.join(format!("resource{index}")), 0),
             Self::Uio(node) => (node.clone(), index * page_bytes()),
         };
-        Ok(Window { path, offset, lead, bytes })
+        Ok(BarMapping { path, offset, lead, bytes })
     }
 
     /// Has a PCI device answer to its addresses, if no driver has seen to that.
@@ -79,7 +79,7 @@ impl Address {
         let Self::Pci(folder) = self else { return Ok(()) };
         let switch = folder.join("enable");
         if read(&switch)?.trim() == "0" {
-            fs::write(&switch, "1").map_err(blame(&switch))?;
+            fs::write(&switch, "1").map_err(path_error(&switch))?;
         }
         Ok(())
     }
@@ -158,7 +158,7 @@ fn maps(folder: &Path) -> Vec<Memory> {
 
 /// The folder in sysfs of a UIO node.
 fn uio_folder(node: &Path) -> io::Result<PathBuf> {
-    let real = node.canonicalize().map_err(blame(node))?;
+    let real = node.canonicalize().map_err(path_error(node))?;
     Ok(Path::new(UIO_DEVICES).join(real.file_name().unwrap_or_default()))
 }
 
@@ -167,10 +167,10 @@ fn hex(text: &str) -> Option<u64> {
 }
 
 fn read(path: &Path) -> io::Result<String> {
-    fs::read_to_string(path).map_err(blame(path))
+    fs::read_to_string(path).map_err(path_error(path))
 }
 
-pub(super) fn blame(path: &Path) -> impl FnOnce(io::Error) -> io::Error {
+pub(super) fn path_error(path: &Path) -> impl FnOnce(io::Error) -> io::Error {
     move |error| io::Error::new(error.kind(), format!("{}: {error}", path.display()))
 }
 

@@ -18,13 +18,13 @@ use forebay_os::doorbell::Doorbell;
 use forebay_shared::device::{Control, Descriptor, Layout};
 use forebay_shared::program::Bank;
 
-use self::bank::{Dock, WindowedBank};
-use self::bus::{Address, Window};
+use self::bank::{BarBank, BounceBuffer};
+use self::bus::{Address, BarMapping};
 use super::DeviceMemory;
 use super::error::DeviceError;
 use super::transport::Transport;
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The watcher, and the buffers of the threads that read for it.
 pub(super) const OVERHEAD_BYTES: u64 = 2 << 20;
@@ -33,7 +33,7 @@ pub(super) const GONE: &str = "it was reset, or has left the bus";
 pub(super) const REFLASH: &str = "run `cargo xtask flash --erase` with its description file";
 
 /// The share of the tables that the ferry takes, on a board that needs one.
-const DOCK_SHARE: u64 = 4;
+const BOUNCE_BUFFER_SHARE: u64 = 4;
 
 /// A board that was there, and running, when it was named.
 #[derive(Clone, Debug)]
@@ -44,7 +44,7 @@ pub struct Attached {
 }
 
 struct Connected {
-    window: Span,
+    bar: Span,
     doorbell: Doorbell,
     watcher: Option<JoinHandle<()>>,
     /// Open for its lock.
@@ -65,11 +65,11 @@ impl Attached {
     }
 
     pub(super) fn connect(&self) -> Result<Box<dyn Transport>, DeviceError> {
-        let (file, window, _) = open(&self.name, &self.address)?;
+        let (file, bar, _) = open(&self.name, &self.address)?;
         let connect = || {
-            let (doorbell, far) = Doorbell::pair()?;
-            let watcher = watcher::spawn(window.clone(), far, self.address.interrupt(&file))?;
-            Ok(Connected { window, doorbell, watcher: Some(watcher), _file: file })
+            let (doorbell, far_end) = Doorbell::pair()?;
+            let watcher = watcher::spawn(bar.clone(), far_end, self.address.interrupt(&file))?;
+            Ok(Connected { bar, doorbell, watcher: Some(watcher), _file: file })
         };
         Ok(Box::new(connect().map_err(|source| unreachable_board(&self.name, source))?))
     }
@@ -82,9 +82,9 @@ fn unreachable_board(board: &str, source: io::Error) -> DeviceError {
 /// Locks a device against other hosts, maps it, and reads its descriptor.
 fn open(name: &str, address: &Address) -> Result<(File, Span, Descriptor), DeviceError> {
     let (board, failed) = (name.to_owned(), |source| unreachable_board(name, source));
-    let Window { path, offset, lead, bytes } = address.window().map_err(failed)?;
+    let BarMapping { path, offset, lead, bytes } = address.bar_mapping().map_err(failed)?;
     let file = File::options().read(true).write(true).open(&path);
-    let file = file.map_err(bus::blame(&path)).map_err(failed)?;
+    let file = file.map_err(bus::path_error(&path)).map_err(failed)?;
     match file.try_lock() {
         Ok(()) => {}
         Err(TryLockError::WouldBlock) => return Err(DeviceError::InUse { board, path }),
@@ -94,13 +94,13 @@ fn open(name: &str, address: &Address) -> Result<(File, Span, Descriptor), Devic
         return Err(DeviceError::NoFirmware { board });
     }
     address.enable().map_err(failed)?;
-    let window = Span::map(&file, offset, lead + bytes).map_err(bus::blame(&path));
-    let window = window.map_err(failed)?.rest(lead);
-    match (window.control().crash(), window.control().descriptor()) {
+    let bar = Span::map(&file, offset, lead + bytes).map_err(bus::path_error(&path));
+    let bar = bar.map_err(failed)?.rest(lead);
+    match (bar.control().crash(), bar.control().descriptor()) {
         (Some(report), _) => {
             Err(DeviceError::Crashed { board, cause: format!("{}\nreset it", report.text()) })
         }
-        (_, Some(Ok(descriptor))) => Ok((file, window, descriptor)),
+        (_, Some(Ok(descriptor))) => Ok((file, bar, descriptor)),
         (_, Some(Err(version))) => {
             Err(DeviceError::Wire { board, version, remedy: REFLASH.into() })
         }
@@ -110,39 +110,44 @@ fn open(name: &str, address: &Address) -> Result<(File, Span, Descriptor), Devic
 
 impl Transport for Connected {
     fn memory(&self) -> &Span {
-        &self.window
+        &self.bar
     }
 
     /// All but HBM must lie in the window.
     fn regions(&self, layout: &Layout) -> Option<DeviceMemory> {
-        let (window, Layout { tables, banks }) = (&self.window, layout);
-        let is_whole = layout.bytes() <= window.len();
-        let spare = if is_whole { 0 } else { tables.bytes / DOCK_SHARE / 64 * 64 };
-        let is_sound = layout.fits(1 << 56) && banks[0].end() <= window.len();
+        let (bar, Layout { tables, banks }) = (&self.bar, layout);
+        let is_whole = layout.bytes() <= bar.len();
+        let spare = if is_whole { 0 } else { tables.bytes / BOUNCE_BUFFER_SHARE / 64 * 64 };
+        let is_sound = layout.fits(1 << 56) && banks[0].end() <= bar.len();
         (is_sound && (is_whole || spare > 0)).then_some(())?;
 
         let table_offset = (tables.bytes - spare) / 4 * 4;
         let banks = Bank::ALL.map(|bank| {
             let region = banks[bank.index()];
-            let mapped = window.rest(region.offset.min(window.len()));
-            let ferry = (mapped.len() < region.bytes).then(|| {
-                let bytes = window.part(tables.offset + table_offset, spare.min(1 << 20));
-                Mutex::new(Dock { window: window.clone(), bytes, table_offset, has_failed: false })
+            let mapped = bar.rest(region.offset.min(bar.len()));
+            let bounce = (mapped.len() < region.bytes).then(|| {
+                let bytes = bar.part(tables.offset + table_offset, spare.min(1 << 20));
+                Mutex::new(BounceBuffer {
+                    bar: bar.clone(),
+                    bytes,
+                    table_offset,
+                    has_failed: false,
+                })
             });
-            Span::far(Arc::new(WindowedBank { mapped, ferry }), region.bytes)
+            Span::unmapped(Arc::new(BarBank { mapped, bounce }), region.bytes)
         });
-        Some(DeviceMemory { tables: window.part(tables.offset, table_offset), banks })
+        Some(DeviceMemory { tables: bar.part(tables.offset, table_offset), banks })
     }
 
     fn doorbell(&self) -> &Doorbell {
         &self.doorbell
     }
 
-    fn patience(&self) -> Duration {
-        PATIENCE
+    fn timeout(&self) -> Duration {
+        TIMEOUT
     }
 
-    fn epitaph(&mut self) -> String {
+    fn exit_reason(&mut self) -> String {
         GONE.to_owned()
     }
 

@@ -13,8 +13,8 @@ use forebay_os::{Span, Watchdog};
 
 use super::bus::Interrupt;
 
-const SHORTEST_PAUSE: Duration = Duration::from_micros(20);
-const LONGEST_PAUSE: Duration = Duration::from_millis(2);
+const MIN_PAUSE: Duration = Duration::from_micros(20);
+const MAX_PAUSE: Duration = Duration::from_millis(2);
 
 /// Watches until the driver hangs up, or hangs up itself when the board has gone.
 pub(super) fn spawn(
@@ -31,9 +31,9 @@ pub(super) fn spawn(
 
 fn watch(memory: &Span, driver: &Doorbell, interrupt: Option<&Interrupt>) -> io::Result<()> {
     let control = memory.control();
-    let (mut rings, mut was_served, mut pause) = (None, false, SHORTEST_PAUSE);
+    let (mut rings, mut was_served, mut pause) = (None, false, MIN_PAUSE);
     // A device that has left the bus reads as all ones, and a reset forgets its session.
-    while control.descriptor().is_some() && driver.answer() {
+    while control.descriptor().is_some() && driver.acknowledge() {
         let is_served = control.served_session() != 0;
         if std::mem::replace(&mut was_served, is_served) && !is_served {
             break;
@@ -41,7 +41,7 @@ fn watch(memory: &Span, driver: &Doorbell, interrupt: Option<&Interrupt>) -> io:
         let count = control.rings();
         if rings.replace(count) != Some(count) {
             driver.ring();
-            pause = SHORTEST_PAUSE;
+            pause = MIN_PAUSE;
         }
         match interrupt {
             Some(interrupt) => {
@@ -52,7 +52,7 @@ fn watch(memory: &Span, driver: &Doorbell, interrupt: Option<&Interrupt>) -> io:
             }
             None => {
                 thread::sleep(pause);
-                pause = (pause + pause / 4).min(LONGEST_PAUSE);
+                pause = (pause + pause / 4).min(MAX_PAUSE);
             }
         }
     }

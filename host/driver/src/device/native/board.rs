@@ -11,7 +11,9 @@ use std::{fmt, io, thread};
 use embedded_hal::delay::DelayNs;
 use embedded_hal::digital::{ErrorType, OutputPin};
 use forebay_firmware::kernels::Kernels;
-use forebay_firmware::{Board, BoardInfo, Crew, HostLink, Memory, Ticket, Transfer, Wake};
+use forebay_firmware::{
+    Board, BoardInfo, DmaTicket, DmaTransfer, HostLink, Memory, Wake, WorkerPool,
+};
 use forebay_os::doorbell::{self, Doorbell};
 use forebay_os::{Mapping, SharedMemory, platform};
 use forebay_shared::device::Producer;
@@ -20,7 +22,7 @@ use forebay_shared::program::Bank;
 /// Runs the firmware until the host hangs up.
 pub(super) fn run(
     shared: &SharedMemory,
-    window: Option<&super::SharedWindow>,
+    exchange: Option<&super::SharedExchangeArea>,
     doorbell: &Doorbell,
     kernels: Kernels,
 ) -> io::Result<()> {
@@ -28,18 +30,19 @@ pub(super) fn run(
     let request = span.control().boot_request().and_then(Result::ok);
     let request =
         request.ok_or_else(|| io::Error::other("the host left no boot request of this version"))?;
-    window.iter().try_for_each(|window| window.map_over(&span, &request.layout))?;
+    exchange.iter().try_for_each(|exchange| exchange.map_over(&span, &request.layout))?;
     // SAFETY: `span` starts on a page and outlives `memory`, which only this firmware uses.
     let memory = unsafe { Memory::new(span.start(), span.len() as usize, request.layout) };
     let mut memory =
         memory.ok_or_else(|| io::Error::other("the host's layout does not fit the memory"))?;
 
     let hbm = request.layout.banks[Bank::HBM.index()];
-    let far_hbm =
+    let dma_only_hbm =
         (request.staged != 0).then(|| Mapping::reserve(hbm.bytes as usize)).transpose()?;
-    let far_hbm = far_hbm.map(|seen| FarHbm { seen, real: span.part(hbm.offset, hbm.bytes) });
-    if let Some(hbm) = &far_hbm {
-        // SAFETY: the addresses stay reserved. A staged firmware only hands them to `start_copy`,
+    let dma_only_hbm =
+        dma_only_hbm.map(|seen| DmaOnlyHbm { seen, real: span.part(hbm.offset, hbm.bytes) });
+    if let Some(hbm) = &dma_only_hbm {
+        // SAFETY: the addresses stay reserved. A staged firmware only hands them to `start_dma`,
         // and a core that touched them would fault.
         memory = unsafe { memory.with_bank_at(Bank::HBM, hbm.seen.start()) };
     }
@@ -47,38 +50,38 @@ pub(super) fn run(
     let info = BoardInfo {
         name: super::NAME,
         cores: (request.cores as usize).min(forebay_firmware::MAX_CORES),
-        staged: far_hbm.is_some(),
+        staged: dma_only_hbm.is_some(),
         ticks_per_second: 1_000_000_000,
         kernels,
     };
-    let (board, crew) = (
+    let (board, pool) = (
         NativeBoard {
             info,
             memory,
-            far_hbm: far_hbm.as_ref(),
+            dma_only_hbm: dma_only_hbm.as_ref(),
             booted: Instant::now(),
             log: Mutex::default(),
         },
-        Crew::new(),
+        WorkerPool::new(),
     );
     thread::scope(|scope| {
-        let (board, crew) = (&board, &crew);
+        let (board, pool) = (&board, &pool);
         let started = (1..info.cores).try_for_each(|core| {
             // SAFETY: each number is used once.
-            let work = move || board.guard(doorbell, || unsafe { crew.work(board, core) });
+            let work = move || board.guard(doorbell, || unsafe { pool.work(board, core) });
             thread::Builder::new().name(format!("core-{core}")).spawn_scoped(scope, work).map(drop)
         });
         if started.is_err() {
             // The first core still has to serve, if only to dismiss the cores that did start.
             doorbell.hang_up();
         }
-        board.guard(doorbell, || forebay_firmware::serve(board, crew, &mut Socket(doorbell)));
+        board.guard(doorbell, || forebay_firmware::serve(board, pool, &mut Socket(doorbell)));
         started
     })
 }
 
 /// HBM as a staged chip has it: the cores know its addresses, and only the copy engine reaches it.
-struct FarHbm {
+struct DmaOnlyHbm {
     seen: Mapping,
     real: forebay_os::Span,
 }
@@ -86,7 +89,7 @@ struct FarHbm {
 struct NativeBoard<'a> {
     info: BoardInfo,
     memory: Memory<'a>,
-    far_hbm: Option<&'a FarHbm>,
+    dma_only_hbm: Option<&'a DmaOnlyHbm>,
     booted: Instant,
     log: Mutex<Producer>,
 }
@@ -121,8 +124,8 @@ impl Board for NativeBoard<'_> {
         self.memory.control().write_log(&mut producer, Location::caller(), line);
     }
 
-    fn start_copy(&self, _core: usize, mut transfer: Transfer<'_>) -> Ticket {
-        if let Some(FarHbm { seen, real }) = self.far_hbm {
+    fn start_dma(&self, _core: usize, mut transfer: DmaTransfer<'_>) -> DmaTicket {
+        if let Some(DmaOnlyHbm { seen, real }) = self.dma_only_hbm {
             let reach = |address: *mut u8| match address.addr().wrapping_sub(seen.start().addr()) {
                 offset if (offset as u64) < real.len() => real.start().wrapping_add(offset),
                 _ => address,
@@ -131,7 +134,7 @@ impl Board for NativeBoard<'_> {
             transfer = unsafe { transfer.translated(reach) };
         }
         transfer.copy_now();
-        Ticket::default()
+        DmaTicket::default()
     }
 
     fn relax(&self) {
@@ -161,7 +164,7 @@ impl HostLink for Socket<'_> {
 
     fn sleep(&mut self) -> Wake {
         match doorbell::wait([self.0.as_fd()], None) {
-            Ok(_) if self.0.answer() => Wake::Rung,
+            Ok(_) if self.0.acknowledge() => Wake::Rung,
             _ => Wake::HungUp,
         }
     }

@@ -4,7 +4,7 @@
 //! the doorbell.
 
 mod board;
-mod window;
+mod exchange;
 
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::process::{Command, Stdio};
@@ -15,11 +15,11 @@ use std::{env, io};
 
 use forebay_firmware::kernels::{Isa, Kernels};
 use forebay_os::doorbell::Doorbell;
-use forebay_os::process::{self, Tethered};
+use forebay_os::process::{self, ChildGuard};
 use forebay_os::{SharedMemory, Span, platform};
 use forebay_shared::device::BootRequest;
 
-use self::window::SharedWindow;
+use self::exchange::SharedExchangeArea;
 use super::error::DeviceError;
 use super::transport::Transport;
 
@@ -41,12 +41,12 @@ pub enum Isolation {
 #[derive(Clone, Debug)]
 pub struct Launch {
     isolation: Isolation,
-    window: Option<SharedWindow>,
+    exchange: Option<SharedExchangeArea>,
 }
 
 impl From<Isolation> for Launch {
     fn from(isolation: Isolation) -> Self {
-        Self { isolation, window: None }
+        Self { isolation, exchange: None }
     }
 }
 
@@ -82,17 +82,17 @@ pub(super) fn start(
 pub fn serve_inherited(
     memory: RawFd,
     doorbell: RawFd,
-    window: Option<(RawFd, u64)>,
+    exchange: Option<(RawFd, u64)>,
 ) -> Result<(), DeviceError> {
     let kernels = kernels()?;
     let serve = || {
         let doorbell = Doorbell::new(process::inherit(doorbell)?)?;
         let inherit = |(memory, offset)| {
             process::inherit(memory)
-                .map(|memory| SharedWindow { memory: Arc::new(memory.into()), offset })
+                .map(|memory| SharedExchangeArea { memory: Arc::new(memory.into()), offset })
         };
-        let window = window.map(inherit).transpose()?;
-        board::run(&process::inherit(memory)?.into(), window.as_ref(), &doorbell, kernels)
+        let exchange = exchange.map(inherit).transpose()?;
+        board::run(&process::inherit(memory)?.into(), exchange.as_ref(), &doorbell, kernels)
     };
     serve().map_err(start_error)
 }
@@ -106,39 +106,39 @@ struct Native {
 }
 
 enum Runner {
-    Process(Tethered),
+    Process(ChildGuard),
     Threads(Option<JoinHandle<io::Result<()>>>),
 }
 
 impl Native {
     fn start(
-        Launch { isolation, window }: &Launch,
+        Launch { isolation, exchange }: &Launch,
         kernels: Kernels,
         request: &BootRequest,
     ) -> io::Result<Self> {
         let shared = SharedMemory::new(request.layout.bytes())?;
         let memory = shared.map()?;
         memory.control().request_boot(request);
-        window.iter().try_for_each(|window| window.map_over(&memory, &request.layout))?;
-        let (doorbell, far) = Doorbell::pair()?;
+        exchange.iter().try_for_each(|exchange| exchange.map_over(&memory, &request.layout))?;
+        let (doorbell, far_end) = Doorbell::pair()?;
         let runner = match isolation {
             Isolation::Process => {
-                let mut inherited = vec![shared.as_fd(), far.as_fd()];
-                inherited.extend(window.iter().map(|window| window.memory.as_fd()));
+                let mut inherited = vec![shared.as_fd(), far_end.as_fd()];
+                inherited.extend(exchange.iter().map(|exchange| exchange.memory.as_fd()));
                 let mut command = Command::new(env::current_exe()?);
                 command
                     .arg(BOARD_ARGUMENT)
                     .args(inherited.iter().map(|fd| fd.as_raw_fd().to_string()));
-                command.args(window.iter().map(|window| window.offset.to_string()));
+                command.args(exchange.iter().map(|exchange| exchange.offset.to_string()));
                 command.stdin(Stdio::null()).stdout(Stdio::null());
-                Runner::Process(Tethered::spawn(command, &inherited)?)
+                Runner::Process(ChildGuard::spawn(command, &inherited)?)
             }
             Isolation::Threads => {
-                let (shared, window) = (shared.try_clone()?, window.clone());
+                let (shared, exchange) = (shared.try_clone()?, exchange.clone());
                 let first_core = thread::Builder::new().name("core-0".into());
                 Runner::Threads(Some(
                     first_core
-                        .spawn(move || board::run(&shared, window.as_ref(), &far, kernels))?,
+                        .spawn(move || board::run(&shared, exchange.as_ref(), &far_end, kernels))?,
                 ))
             }
         };
@@ -155,11 +155,11 @@ impl Transport for Native {
         &self.doorbell
     }
 
-    fn patience(&self) -> Duration {
+    fn timeout(&self) -> Duration {
         Duration::from_secs(10)
     }
 
-    fn epitaph(&mut self) -> String {
+    fn exit_reason(&mut self) -> String {
         match &mut self.runner {
             Runner::Process(process) => match process.exit_status() {
                 Some(status) => format!("its process ended with {status}"),

@@ -18,7 +18,7 @@ use forebay_shared::program::PageId;
 
 use super::error::PagerError;
 use super::files::FileId;
-use super::{Counters, Transfer};
+use super::{Counters, DiskTransfer};
 use crate::device::DeviceMemory;
 
 /// The most requests outstanding.
@@ -29,15 +29,15 @@ pub trait Queue: Send {
     fn name(&self) -> &'static str;
 
     /// Queues the part of a request that is left, for the next `submit`.
-    fn push(&mut self, request: Request);
+    fn push(&mut self, request: IoRequest);
 
     fn submit(&mut self) -> io::Result<()>;
 
     /// A request that has had its turn, and the bytes that moved.
-    fn pop(&mut self) -> Option<(Request, io::Result<usize>)>;
+    fn pop(&mut self) -> Option<(IoRequest, io::Result<usize>)>;
 
     /// Readable when `pop` has something.
-    fn readiness(&self) -> BorrowedFd<'_>;
+    fn poll_fd(&self) -> BorrowedFd<'_>;
 }
 
 /// io_uring where the kernel allows it, else threads, unless `FOREBAY_READER` chooses. Also says
@@ -128,7 +128,7 @@ pub enum Direction {
 
 /// A transfer between a file and memory.
 #[derive(Debug)]
-pub struct Request {
+pub struct IoRequest {
     pub page: PageId,
     pub direction: Direction,
     pub(super) file_id: FileId,
@@ -144,7 +144,7 @@ pub struct Request {
     started: Instant,
 }
 
-impl Request {
+impl IoRequest {
     pub(super) fn new(
         page: PageId,
         (file_id, file): (FileId, Arc<DiskFile>),
@@ -220,7 +220,7 @@ pub(super) struct Disk {
     in_flight: u32,
     busy_since: Instant,
     counters: Counters,
-    transfers: Option<Vec<Transfer>>,
+    transfers: Option<Vec<DiskTransfer>>,
 }
 
 impl Disk {
@@ -234,7 +234,7 @@ impl Disk {
         }
     }
 
-    pub fn start(&mut self, request: Request) {
+    pub fn start(&mut self, request: IoRequest) {
         assert!(self.in_flight < DEPTH, "the lanes and the preload bound their requests");
         if self.in_flight == 0 {
             self.busy_since = request.started;
@@ -248,7 +248,7 @@ impl Disk {
     }
 
     /// A request that is complete, or has failed.
-    pub fn next_finished(&mut self) -> Option<(Request, io::Result<()>)> {
+    pub fn next_finished(&mut self) -> Option<(IoRequest, io::Result<()>)> {
         loop {
             let (mut request, moved) = self.queue.pop()?;
             match request.advance(moved) {
@@ -265,8 +265,8 @@ impl Disk {
         self.in_flight
     }
 
-    pub fn readiness(&self) -> BorrowedFd<'_> {
-        self.queue.readiness()
+    pub fn poll_fd(&self) -> BorrowedFd<'_> {
+        self.queue.poll_fd()
     }
 
     pub fn reader(&self, is_direct: bool) -> Reader {
@@ -278,11 +278,11 @@ impl Disk {
         self.counters
     }
 
-    pub fn take_transfers(&mut self) -> Vec<Transfer> {
+    pub fn take_transfers(&mut self) -> Vec<DiskTransfer> {
         self.transfers.replace(Vec::new()).unwrap_or_default()
     }
 
-    fn count(&mut self, request: &Request) {
+    fn count(&mut self, request: &IoRequest) {
         let (ended, bytes, is_write) =
             (Instant::now(), request.whole_bytes, request.direction == Direction::Write);
         self.in_flight -= 1;
@@ -294,7 +294,7 @@ impl Disk {
             &mut self.counters.streamed_bytes
         } += bytes;
         if let Some(transfers) = &mut self.transfers {
-            transfers.push(Transfer {
+            transfers.push(DiskTransfer {
                 page: request.page,
                 is_write,
                 bytes,

@@ -9,20 +9,20 @@ use std::{io, thread};
 
 use forebay_os::doorbell::Doorbell;
 
-use super::{Queue, Request};
+use super::{IoRequest, Queue};
 
 const THREADS: usize = 6;
 const STACK_BYTES: usize = 64 << 10;
 
 /// How long a drop waits for each request.
-const PATIENCE: Duration = Duration::from_secs(1);
+const TIMEOUT: Duration = Duration::from_secs(1);
 
-type Outcome = (Request, io::Result<usize>);
+type Outcome = (IoRequest, io::Result<usize>);
 
 /// The threads end when this is dropped. Each request keeps its memory mapped until then.
 pub(super) struct Threads {
     /// A pool for each disk, so that a slow one cannot take the threads of another.
-    pools: HashMap<u64, Sender<Request>>,
+    pools: HashMap<u64, Sender<IoRequest>>,
     reporter: Reporter,
     outcomes: Receiver<Outcome>,
     doorbell: Doorbell,
@@ -42,17 +42,17 @@ impl Reporter {
 
 impl Threads {
     pub fn new() -> io::Result<Self> {
-        let ((report, outcomes), (doorbell, far)) = (mpsc::channel(), Doorbell::pair()?);
-        let reporter = Reporter(report, Arc::new(far));
+        let ((report, outcomes), (doorbell, far_end)) = (mpsc::channel(), Doorbell::pair()?);
+        let reporter = Reporter(report, Arc::new(far_end));
         Ok(Self { pools: HashMap::new(), reporter, outcomes, doorbell, outstanding: 0 })
     }
 
-    fn pool(&mut self, device: u64) -> io::Result<&Sender<Request>> {
+    fn pool(&mut self, device: u64) -> io::Result<&Sender<IoRequest>> {
         let vacant = match self.pools.entry(device) {
             Entry::Occupied(pool) => return Ok(pool.into_mut()),
             Entry::Vacant(vacant) => vacant,
         };
-        let (requests, waiting) = mpsc::channel::<Request>();
+        let (requests, waiting) = mpsc::channel::<IoRequest>();
         let waiting = Arc::new(Mutex::new(waiting));
         for _ in 0..THREADS {
             let (waiting, reporter) = (Arc::clone(&waiting), self.reporter.clone());
@@ -74,7 +74,7 @@ impl Drop for Threads {
     /// A request that ran on would write to a card after its session, and its mapping would keep the
     /// card locked against the next one.
     fn drop(&mut self) {
-        while self.outstanding > 0 && self.outcomes.recv_timeout(PATIENCE).is_ok() {
+        while self.outstanding > 0 && self.outcomes.recv_timeout(TIMEOUT).is_ok() {
             self.outstanding -= 1;
         }
     }
@@ -85,7 +85,7 @@ impl Queue for Threads {
         "threads"
     }
 
-    fn push(&mut self, request: Request) {
+    fn push(&mut self, request: IoRequest) {
         self.outstanding += 1;
         match self.pool(request.file.device) {
             Ok(pool) => pool.send(request).expect("the readers live as long as their queue"),
@@ -98,17 +98,17 @@ impl Queue for Threads {
         Ok(())
     }
 
-    fn pop(&mut self) -> Option<(Request, io::Result<usize>)> {
+    fn pop(&mut self) -> Option<(IoRequest, io::Result<usize>)> {
         // An outcome is sent before its ring, so none is missed by looking again after answering.
         let outcome = self.outcomes.try_recv().ok().or_else(|| {
-            self.doorbell.answer();
+            self.doorbell.acknowledge();
             self.outcomes.try_recv().ok()
         })?;
         self.outstanding -= 1;
         Some(outcome)
     }
 
-    fn readiness(&self) -> BorrowedFd<'_> {
+    fn poll_fd(&self) -> BorrowedFd<'_> {
         self.doorbell.as_fd()
     }
 }
@@ -131,7 +131,7 @@ mod tests {
         for page in 0..4 * THREADS as u32 {
             let memory = SharedMemory::new(BYTES).unwrap().map().unwrap();
             let source = (FileId::Spill, Arc::clone(&file));
-            threads.push(Request::new(PageId(page), source, Direction::Read, 0..BYTES, memory));
+            threads.push(IoRequest::new(PageId(page), source, Direction::Read, 0..BYTES, memory));
         }
         drop(threads);
         assert_eq!(Arc::strong_count(&file), 1);

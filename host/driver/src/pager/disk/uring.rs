@@ -6,14 +6,14 @@ use std::sync::Arc;
 
 use forebay_os::uring::Uring;
 
-use super::{Direction, Queue, Request};
+use super::{Direction, IoRequest, Queue};
 
-impl Queue for Uring<Request> {
+impl Queue for Uring<IoRequest> {
     fn name(&self) -> &'static str {
         "io_uring"
     }
 
-    fn push(&mut self, request: Request) {
+    fn push(&mut self, request: IoRequest) {
         let (file, memory) = (Arc::clone(request.file.file()), request.memory.clone());
         self.push(file, request.offset, memory, request.direction == Direction::Write, request);
     }
@@ -22,11 +22,11 @@ impl Queue for Uring<Request> {
         self.submit()
     }
 
-    fn pop(&mut self) -> Option<(Request, io::Result<usize>)> {
+    fn pop(&mut self) -> Option<(IoRequest, io::Result<usize>)> {
         self.pop()
     }
 
-    fn readiness(&self) -> BorrowedFd<'_> {
+    fn poll_fd(&self) -> BorrowedFd<'_> {
         self.as_fd()
     }
 }

@@ -10,25 +10,25 @@
 //! chosen. So a wrong one can be dropped at any time.
 
 mod policy;
-mod shelves;
+mod size_classes;
 
 use std::collections::{BTreeMap, VecDeque};
 
 use forebay_shared::device::Frame;
 use forebay_shared::plan::PagePlan;
-use forebay_shared::program::{Bank, ExpertSet, Guess, PageId, WeightRecord};
+use forebay_shared::program::{Bank, ExpertSet, PageId, PrefetchList, WeightRecord};
 
 use self::policy::{Admission, Usage};
-use self::shelves::Shelf;
-use super::lane::Lane;
+use self::size_classes::SizeClass;
+use super::staging_ring::StagingRing;
 use super::store::{Progress, Store};
 use super::{Access, AccessKind};
 
 /// Enough to keep a disk busy, and little enough that pages land in the order of their use.
-const MOST_BYTES_IN_FLIGHT: u64 = 4 << 20;
-const MOST_IN_FLIGHT: usize = 32;
+const MAX_BYTES_IN_FLIGHT: u64 = 4 << 20;
+const MAX_IN_FLIGHT: usize = 32;
 /// A disk that gets its next read only once it has finished the last is slower by a fifth.
-const MOST_BYTES_BEFORE_A_GUESS: u64 = 2 << 20;
+const MAX_BYTES_BEFORE_PREFETCH: u64 = 2 << 20;
 
 /// The stacks of one layer's experts, in the order of their use. The first one's first page names
 /// the layer.
@@ -58,7 +58,8 @@ pub struct ExpertCounters {
     /// They were not.
     pub misses: u64,
     /// The misses whose reads a guess had started.
-    pub foreseen: u64,
+    #[serde(rename = "foreseen")]
+    pub prefetch_hits: u64,
     /// Experts that were read for a guess, wholly or in part, and then not chosen.
     pub wasted_reads: u64,
 }
@@ -70,7 +71,7 @@ impl std::ops::Sub for ExpertCounters {
         Self {
             hits: self.hits - earlier.hits,
             misses: self.misses - earlier.misses,
-            foreseen: self.foreseen - earlier.foreseen,
+            prefetch_hits: self.prefetch_hits - earlier.prefetch_hits,
             wasted_reads: self.wasted_reads - earlier.wasted_reads,
         }
     }
@@ -80,12 +81,12 @@ struct Layer {
     stacks: ExpertLayer,
     /// The number of its first expert among all of the chip's.
     first: usize,
-    shelf: usize,
+    size_class: usize,
 }
 
 /// An expert's place in the cache.
 #[derive(Clone, Copy, Debug)]
-struct Place {
+struct CacheSlot {
     offset: u64,
     /// How many of its pages have been asked for.
     started: usize,
@@ -104,14 +105,14 @@ pub(super) struct Experts {
     layers: Vec<Layer>,
     by_name: BTreeMap<PageId, usize>,
     bank: Bank,
-    shelves: Vec<Shelf>,
-    places: Vec<Option<Place>>,
+    size_classes: Vec<SizeClass>,
+    cache_slots: Vec<Option<CacheSlot>>,
     usage: Usage,
-    window: Lane,
+    ring: StagingRing,
     /// For each page that the device will wait for, its expert.
     owed: VecDeque<usize>,
     /// The guessed experts that are still to be read, the likeliest first.
-    guessed: VecDeque<usize>,
+    prefetch_queue: VecDeque<usize>,
     /// Those with a spare place, and whether their layer has since chosen without them.
     hidden: Vec<(usize, bool)>,
     in_flight: Vec<Fill>,
@@ -125,15 +126,15 @@ impl Experts {
         for stacks in all {
             let pages = |expert| stacks.pages(expert).map(|page| &plan.pages[page.index()]);
             let size: u64 = pages(0).map(|page| u64::from(page.bytes)).sum();
-            let shelf = sizes.iter().position(|&known| known == size).unwrap_or_else(|| {
+            let size_class = sizes.iter().position(|&known| known == size).unwrap_or_else(|| {
                 sizes.push(size);
                 kinds.push((0, 0));
                 sizes.len() - 1
             });
-            let (count, (experts, bytes)) = (stacks.experts(), &mut kinds[shelf]);
+            let (count, (experts, bytes)) = (stacks.experts(), &mut kinds[size_class]);
             let spans = (0..count).map(|expert| pages(expert).map(|page| page.span_bytes()).sum());
             (*experts, *bytes) = (*experts + count, spans.fold(*bytes, u64::max));
-            layers.push(Layer { stacks, first, shelf });
+            layers.push(Layer { stacks, first, size_class });
             first += count;
         }
         let cache = plan.expert_cache;
@@ -141,12 +142,12 @@ impl Experts {
             by_name: layers.iter().map(|layer| layer.stacks.0[0].first_page).zip(0..).collect(),
             layers,
             bank: cache.bank,
-            shelves: shelves::divide(cache.offset..cache.offset + cache.bytes, &kinds),
-            places: vec![None; first],
+            size_classes: size_classes::divide(cache.offset..cache.offset + cache.bytes, &kinds),
+            cache_slots: vec![None; first],
             usage: Usage::new(first),
-            window: Lane::new(plan.expert_window),
+            ring: StagingRing::new(plan.expert_window),
             owed: VecDeque::new(),
-            guessed: VecDeque::new(),
+            prefetch_queue: VecDeque::new(),
             hidden: Vec::new(),
             in_flight: Vec::new(),
             counters: ExpertCounters::default(),
@@ -157,13 +158,13 @@ impl Experts {
         !self.layers.is_empty()
     }
 
-    pub fn can_use_guesses(&self) -> bool {
-        !self.hidden.is_empty() || self.shelves.iter().any(Shelf::has_spare)
+    pub fn can_prefetch(&self) -> bool {
+        !self.hidden.is_empty() || self.size_classes.iter().any(SizeClass::has_prefetch_slot)
     }
 
     /// The most experts that the cache holds, without its spare places.
     pub fn capacity(&self) -> usize {
-        self.shelves.iter().map(|shelf| shelf.capacity).sum()
+        self.size_classes.iter().map(|size_class| size_class.capacity).sum()
     }
 
     pub fn counters(&self) -> ExpertCounters {
@@ -176,15 +177,17 @@ impl Experts {
         let (first, count) = (self.layers[index].first, self.layers[index].stacks.experts());
         let chosen =
             chosen.iter().take_while(|&expert| expert < count).map(|expert| first + expert);
-        self.usage.note(first..first + count, chosen.clone());
-        let is_missing = |&expert: &usize| self.places[expert].is_none_or(|place| place.is_hidden);
+        self.usage.record(first..first + count, chosen.clone());
+        let is_missing = |&expert: &usize| {
+            self.cache_slots[expert].is_none_or(|cache_slot| cache_slot.is_hidden)
+        };
         let missing: Vec<_> = chosen.clone().filter(is_missing).collect();
         self.counters.hits += (chosen.count() - missing.len()) as u64;
         self.counters.misses += missing.len() as u64;
 
         missing.iter().for_each(|&expert| self.make_room(expert, store));
         missing.iter().for_each(|&expert| self.show(expert, store));
-        self.guessed.clear();
+        self.prefetch_queue.clear();
         for (_, is_wrong) in &mut self.hidden {
             self.counters.wasted_reads += u64::from(!std::mem::replace(is_wrong, true));
         }
@@ -194,8 +197,8 @@ impl Experts {
         for stack in 0..stacks.0.len() {
             for &expert in &missing {
                 for (number, page) in (before..).zip(stacks.pages_of(stack, expert - first)) {
-                    match self.places[expert] {
-                        Some(place) if number < place.started => {}
+                    match self.cache_slots[expert] {
+                        Some(cache_slot) if number < cache_slot.started => {}
                         Some(_) => self.owed.push_back(expert),
                         None => passing.push(Access { page, kind: AccessKind::Read }),
                     }
@@ -203,22 +206,22 @@ impl Experts {
             }
             before += stacks.pages_of(stack, 0).count();
         }
-        self.window.expect(passing);
+        self.ring.expect(passing);
     }
 
     /// The device expects a layer to choose these experts.
-    pub fn guess(&mut self, name: PageId, experts: Guess) {
+    pub fn prefetch(&mut self, name: PageId, experts: PrefetchList) {
         let Some(layer) = self.by_name.get(&name).map(|&index| &self.layers[index]) else { return };
         let known =
             experts.into_iter().map(usize::from).filter(|&expert| expert < layer.stacks.experts());
-        self.guessed = known.map(|expert| layer.first + expert).collect();
-        self.guessed.retain(|&expert| self.places[expert].is_none());
+        self.prefetch_queue = known.map(|expert| layer.first + expert).collect();
+        self.prefetch_queue.retain(|&expert| self.cache_slots[expert].is_none());
     }
 
     /// Takes the news of a finished read, if it is an expert's.
     pub fn finished(&mut self, page: PageId, store: &mut Store) -> bool {
         let Some(index) = self.in_flight.iter().position(|fill| fill.page == page) else {
-            return self.window.finished(page, store);
+            return self.ring.finished(page, store);
         };
         let fill = self.in_flight.swap_remove(index);
         self.land(fill, store);
@@ -228,9 +231,9 @@ impl Experts {
     /// Starts as many reads as it should. Returns a page that it waits for the preload to bring to
     /// the host's cache.
     pub fn advance(&mut self, store: &mut Store) -> Option<PageId> {
-        let awaited = self.window.advance(store);
+        let awaited = self.ring.advance(store);
         while let Some(&expert) =
-            self.owed.front().filter(|_| self.has_room(store, MOST_BYTES_IN_FLIGHT))
+            self.owed.front().filter(|_| self.has_room(store, MAX_BYTES_IN_FLIGHT))
         {
             match self.next_fill(expert, store) {
                 Some(fill) if store.awaits_preload(fill.page) => return Some(fill.page),
@@ -238,7 +241,7 @@ impl Experts {
             }
             self.owed.pop_front();
         }
-        self.drop_wrong_guesses();
+        self.drop_wrong_prefetches();
         while self.is_disk_free(store) && self.read_ahead(store).is_some() {}
         awaited
     }
@@ -246,13 +249,13 @@ impl Experts {
     /// Whether no read that the device needs is still to be started, and the disk is about to idle.
     fn is_disk_free(&self, store: &Store) -> bool {
         self.owed.is_empty()
-            && self.window.has_started_all()
-            && self.has_room(store, MOST_BYTES_BEFORE_A_GUESS)
+            && self.ring.has_started_all()
+            && self.has_room(store, MAX_BYTES_BEFORE_PREFETCH)
     }
 
-    fn has_room(&self, store: &Store, most_bytes: u64) -> bool {
+    fn has_room(&self, store: &Store, max_bytes: u64) -> bool {
         let bytes: u64 = self.in_flight.iter().map(|fill| store.page(fill.page).span_bytes()).sum();
-        self.in_flight.len() < MOST_IN_FLIGHT && bytes < most_bytes
+        self.in_flight.len() < MAX_IN_FLIGHT && bytes < max_bytes
     }
 
     fn layer_of(&self, expert: usize) -> &Layer {
@@ -263,25 +266,26 @@ impl Experts {
     fn fills<'a>(
         &'a self,
         expert: usize,
-        place: Place,
+        cache_slot: CacheSlot,
         store: &'a Store,
     ) -> impl Iterator<Item = Fill> {
         let layer = self.layer_of(expert);
-        layer.stacks.pages(expert - layer.first).scan(place.offset, move |next, page| {
+        layer.stacks.pages(expert - layer.first).scan(cache_slot.offset, move |next, page| {
             let offset = std::mem::replace(next, *next + store.page(page).span_bytes());
             Some(Fill { expert, page, frame: Frame { bank: self.bank, offset } })
         })
     }
 
     fn next_fill(&self, expert: usize, store: &Store) -> Option<Fill> {
-        let place = self.places[expert]?;
-        self.fills(expert, place, store).nth(place.started)
+        let cache_slot = self.cache_slots[expert]?;
+        self.fills(expert, cache_slot, store).nth(cache_slot.started)
     }
 
     /// Gives a missing expert a place, if it deserves one.
     fn make_room(&mut self, expert: usize, store: &Store) {
-        let (shelf, has_landed) = (self.layer_of(expert).shelf, self.places[expert].is_some());
-        let Shelf { held, capacity, .. } = &mut self.shelves[shelf];
+        let (size_class, has_landed) =
+            (self.layer_of(expert).size_class, self.cache_slots[expert].is_some());
+        let SizeClass { held, capacity, .. } = &mut self.size_classes[size_class];
         match self.usage.admit(expert, has_landed, held, *capacity) {
             Admission::Refused => return,
             Admission::Free => {}
@@ -292,7 +296,7 @@ impl Experts {
             }
         }
         if has_landed {
-            self.counters.foreseen += 1;
+            self.counters.prefetch_hits += 1;
             self.hidden.retain(|&(hidden, _)| hidden != expert);
         } else {
             self.occupy(expert);
@@ -300,27 +304,33 @@ impl Experts {
     }
 
     fn occupy(&mut self, expert: usize) {
-        let shelf = self.layer_of(expert).shelf;
-        let offset = self.shelves[shelf].free.pop().expect("a shelf has a place for all it admits");
-        self.places[expert] = Some(Place { offset, started: 0, is_hidden: true });
+        let size_class = self.layer_of(expert).size_class;
+        let offset = self.size_classes[size_class]
+            .free
+            .pop()
+            .expect("a shelf has a place for all it admits");
+        self.cache_slots[expert] = Some(CacheSlot { offset, started: 0, is_hidden: true });
     }
 
     fn vacate(&mut self, expert: usize) {
-        let shelf = self.layer_of(expert).shelf;
-        self.shelves[shelf].free.extend(self.places[expert].take().map(|place| place.offset));
+        let size_class = self.layer_of(expert).size_class;
+        self.size_classes[size_class]
+            .free
+            .extend(self.cache_slots[expert].take().map(|cache_slot| cache_slot.offset));
     }
 
     /// Lets the device see those pages of an expert that have landed, and the others as they do.
     fn show(&mut self, expert: usize, store: &mut Store) {
-        let Some(place) = self.places[expert] else { return };
-        self.places[expert] = Some(Place { is_hidden: false, ..place });
-        let mut landed: Vec<_> = self.fills(expert, place, store).take(place.started).collect();
+        let Some(cache_slot) = self.cache_slots[expert] else { return };
+        self.cache_slots[expert] = Some(CacheSlot { is_hidden: false, ..cache_slot });
+        let mut landed: Vec<_> =
+            self.fills(expert, cache_slot, store).take(cache_slot.started).collect();
         landed.retain(|fill| self.in_flight.iter().all(|flying| flying.page != fill.page));
         landed.into_iter().for_each(|fill| self.land(fill, store));
     }
 
     fn start(&mut self, fill: Fill, store: &mut Store) {
-        self.places[fill.expert].iter_mut().for_each(|place| place.started += 1);
+        self.cache_slots[fill.expert].iter_mut().for_each(|cache_slot| cache_slot.started += 1);
         store.prepare(fill.frame, store.page(fill.page).span_bytes());
         match store.fill(Access { page: fill.page, kind: AccessKind::Read }, fill.frame) {
             Progress::Started => self.in_flight.push(fill),
@@ -329,27 +339,27 @@ impl Experts {
     }
 
     fn land(&self, fill: Fill, store: &mut Store) {
-        if self.places[fill.expert].is_some_and(|place| !place.is_hidden) {
-            store.keep(fill.page, fill.frame);
+        if self.cache_slots[fill.expert].is_some_and(|cache_slot| !cache_slot.is_hidden) {
+            store.publish_persistent(fill.page, fill.frame);
         }
     }
 
     /// Starts on one more page of the likeliest guess, or moves on to the next guess.
     fn read_ahead(&mut self, store: &mut Store) -> Option<()> {
-        let &expert = self.guessed.front()?;
-        if self.places[expert].is_none() {
-            self.shelves[self.layer_of(expert).shelf].has_spare().then_some(())?;
+        let &expert = self.prefetch_queue.front()?;
+        if self.cache_slots[expert].is_none() {
+            self.size_classes[self.layer_of(expert).size_class].has_prefetch_slot().then_some(())?;
             self.occupy(expert);
             self.hidden.push((expert, false));
         }
         match self.next_fill(expert, store).filter(|fill| !store.awaits_preload(fill.page)) {
             Some(fill) => self.start(fill, store),
-            None => drop(self.guessed.pop_front()),
+            None => drop(self.prefetch_queue.pop_front()),
         }
         Some(())
     }
 
-    fn drop_wrong_guesses(&mut self) {
+    fn drop_wrong_prefetches(&mut self) {
         let is_idle = |expert| self.in_flight.iter().all(|fill| fill.expert != expert);
         let wrong =
             self.hidden.extract_if(.., |&mut (expert, is_wrong)| is_wrong && is_idle(expert));

@@ -11,7 +11,7 @@ const DECAYS: [f32; 2] = [0.5, 0.97];
 /// Their parts in an expert's chance.
 const BLEND: [f32; 2] = [0.3, 0.7];
 /// Keeps the averages out of the denormal numbers, and a wait short enough to add a layer to.
-const LEAST_CHANCE: f32 = 1e-4;
+const MIN_PROBABILITY: f32 = 1e-4;
 
 /// Where an expert that is not in the cache can go.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,17 +44,17 @@ pub(super) struct Usage {
 impl Usage {
     pub fn new(experts: usize) -> Self {
         let unused =
-            Record { averages: [0.0; 2], misses_ahead: LEAST_CHANCE.recip(), is_in_use: false };
+            Record { averages: [0.0; 2], misses_ahead: MIN_PROBABILITY.recip(), is_in_use: false };
         Self { records: vec![unused; experts], layer: 0..0 }
     }
 
     /// The layer that has these `experts` has chosen some of them.
-    pub fn note(&mut self, experts: Range<usize>, chosen: impl Iterator<Item = usize>) {
+    pub fn record(&mut self, experts: Range<usize>, chosen: impl Iterator<Item = usize>) {
         let last = std::mem::replace(&mut self.layer, experts.clone());
         self.records[last].iter_mut().for_each(|record| record.is_in_use = false);
         chosen.for_each(|expert| self.records[expert].is_in_use = true);
         for Record { averages, misses_ahead, is_in_use } in &mut self.records[experts] {
-            let now = if *is_in_use { 1.0 } else { LEAST_CHANCE };
+            let now = if *is_in_use { 1.0 } else { MIN_PROBABILITY };
             *averages = [0, 1].map(|at| averages[at] * DECAYS[at] + now * (1.0 - DECAYS[at]));
             *misses_ahead = (averages[0] * BLEND[0] + averages[1] * BLEND[1]).recip() - 1.0;
         }
@@ -115,15 +115,15 @@ mod tests {
         passes.filter(|pass| pass[0].len() == CHOICES).flatten().collect()
     }
 
-    fn our_misses(trace: &[Vec<usize>], are_foreseen: bool) -> usize {
+    fn our_misses(trace: &[Vec<usize>], are_prefetched: bool) -> usize {
         let (mut usage, mut held, mut misses) = (Usage::new(LAYERS * EXPERTS), Vec::new(), 0);
         for chosen in trace {
             let first = chosen[0] / EXPERTS * EXPERTS;
-            usage.note(first..first + EXPERTS, chosen.iter().copied());
+            usage.record(first..first + EXPERTS, chosen.iter().copied());
             for &expert in chosen {
                 if !held.contains(&expert) {
                     misses += 1;
-                    let admission = usage.admit(expert, are_foreseen, &mut held, CAPACITY);
+                    let admission = usage.admit(expert, are_prefetched, &mut held, CAPACITY);
                     assert!(!matches!(admission, Admission::Evict(it) if chosen.contains(&it)));
                 }
             }
@@ -156,7 +156,7 @@ mod tests {
             let mut later = (time + LAYERS..trace.len()).step_by(LAYERS);
             later.find(|&next| trace[next].contains(&expert)).map_or(0, |next| trace.len() - next)
         });
-        let ours = [false, true].map(|are_foreseen| our_misses(&trace, are_foreseen));
+        let ours = [false, true].map(|are_prefetched| our_misses(&trace, are_prefetched));
         let choices = trace.len() * CHOICES;
         println!("misses of {choices} choices: LRU {lru}, Belady's optimum {optimum}");
         println!("ours {} if none is foreseen, and {} if all are", ours[0], ours[1]);

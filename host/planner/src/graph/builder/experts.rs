@@ -2,11 +2,11 @@
 
 use forebay_shared::program::{
     Announce, Choice, Dispatch, ExpertBias, ExpertGate, ExpertMatMul, Gating, Mix, Route, Routing,
-    Rows, Segments, Select, slots_width,
+    Rows, Segments, Select, choice_slots_width,
 };
 
 use super::{Builder, Input};
-use crate::graph::{Merge, View, WeightId};
+use crate::graph::{Epilogue, View, WeightId};
 
 /// A stack of matrices with one for each expert, and the stack of their biases.
 #[derive(Clone, Copy, Debug)]
@@ -45,7 +45,7 @@ impl Builder {
     }
 
     /// Has the chosen experts paged in. What comes between this and [`experts`](Self::experts) runs
-    /// while they arrive. For routes that follow from [`select_guess`](Self::select_guess) it is
+    /// while they arrive. For routes that follow from [`select_prefetch`](Self::select_prefetch) it is
     /// only a hint.
     pub fn announce(&mut self, segments: Segments, stacks: &ExpertStacks) {
         self.push(Announce { segments, stack: stacks.gate.stack });
@@ -53,8 +53,8 @@ impl Builder {
 
     /// The rows that want a result, in steps that read experts ahead. What follows from them is
     /// skipped in all others.
-    pub fn select_guess(&mut self, input: View) -> View {
-        let out = self.value("guess", Rows::GUESS, input.width);
+    pub fn select_prefetch(&mut self, input: View) -> View {
+        let out = self.value("guess", Rows::PREFETCH, input.width);
         self.push(Select { input, out });
         out
     }
@@ -65,7 +65,7 @@ impl Builder {
             this.weights[of.stack.index()].ty.activation_format()
         };
         let dispatch = |this: &mut Self, to: ExpertProjection| {
-            let (out, format_code) = this.packed_slots(segments, to.stack);
+            let (out, format_code) = this.packed_choice_slots(segments, to.stack);
             this.push(Dispatch {
                 segments,
                 input: input.values,
@@ -82,7 +82,7 @@ impl Builder {
             let packed = if is_shared { packed } else { dispatch(self, up) };
             self.project("expert_up", segments, packed, up)
         });
-        let (out, format_code) = self.packed_slots(segments, stacks.down.stack);
+        let (out, format_code) = self.packed_choice_slots(segments, stacks.down.stack);
         self.push(ExpertGate { segments, gate, up, gating: stacks.gating, format_code, out });
         self.project("expert_down", segments, out, stacks.down)
     }
@@ -91,12 +91,12 @@ impl Builder {
     pub fn mix_into(
         &mut self,
         out: View,
-        merge: Merge,
+        epilogue: Epilogue,
         segments: Segments,
         parts: View,
         scale: f32,
     ) {
-        self.push(Mix { routes: segments.routes, parts, out, merge, scale });
+        self.push(Mix { routes: segments.routes, parts, out, epilogue, scale });
     }
 
     fn project(
@@ -106,7 +106,7 @@ impl Builder {
         packed: View,
         by: ExpertProjection,
     ) -> View {
-        let out = self.slots(name, segments, self.weights[by.stack.index()].rows);
+        let out = self.choice_slots(name, segments, self.weights[by.stack.index()].rows);
         self.push(ExpertMatMul { segments, packed, stack: by.stack, out });
         if let Some(stack) = by.bias {
             self.push(ExpertBias { segments, values: out, stack });
@@ -115,14 +115,14 @@ impl Builder {
     }
 
     /// Slots for the input of `stack`, and the code of their format.
-    fn packed_slots(&mut self, segments: Segments, stack: WeightId) -> (View, u32) {
+    fn packed_choice_slots(&mut self, segments: Segments, stack: WeightId) -> (View, u32) {
         let weight = &self.weights[stack.index()];
         let format = weight.ty.activation_format();
         let words = format.packed_row_bytes(weight.columns as usize) / 4;
-        (self.slots("expert_packed", segments, words as u32), format as u32)
+        (self.choice_slots("expert_packed", segments, words as u32), format as u32)
     }
 
-    fn slots(&mut self, name: &str, segments: Segments, width: u32) -> View {
-        self.value(name, self.rows(segments.routes), slots_width(segments.choices(), width))
+    fn choice_slots(&mut self, name: &str, segments: Segments, width: u32) -> View {
+        self.value(name, self.rows(segments.routes), choice_slots_width(segments.choices(), width))
     }
 }

@@ -1,6 +1,6 @@
 //! The operations of latent attention and of the gated delta rule.
 
-use forebay_shared::program::{DeltaRule, Extract, LatentAttention, MatMulHeads, Rows};
+use forebay_shared::program::{Extract, GatedDeltaNet, LatentAttention, MatMulHeads, Rows};
 use forebay_shared::weight::latent_block_bytes;
 
 use super::Builder;
@@ -8,14 +8,14 @@ use crate::graph::{PageSetKind, View, WeightId};
 
 /// The settings of one layer with the delta rule. Head counts follow from its operands.
 #[derive(Clone, Copy, Debug)]
-pub struct DeltaSpec {
+pub struct DeltaNetSpec {
     pub key_dim: u32,
     /// How fast each value head fades.
-    pub rates: WeightId,
+    pub a_log: WeightId,
     /// Whether `rates` are logarithms, and not negatives.
-    pub log_rates: bool,
+    pub a_is_log: bool,
     /// Whether value heads take the key heads in turn, and neighbours do not share one.
-    pub in_turn: bool,
+    pub tiled_heads: bool,
 }
 
 impl Builder {
@@ -58,7 +58,8 @@ impl Builder {
     ) -> View {
         let heads = (query.width + rotary_query.width) / latent.width;
         let page_bytes = latent_block_bytes(latent.width as usize) as u32;
-        let cache = self.page_set("latents", page_bytes, PageSetKind::KvCache { window: None });
+        let cache =
+            self.page_set("latents", page_bytes, PageSetKind::KvCache { sliding_window: None });
         let out = self.value("attention", Rows::STEP, query.width);
         let softmax = self.value("softmax", Rows::STEP, 2 * heads);
         self.push(LatentAttention { query, rotary_query, latent, out, softmax, cache, scale });
@@ -66,27 +67,27 @@ impl Builder {
     }
 
     /// The delta rule over a state of its own. `input` ends with `values` columns of values.
-    pub fn delta_rule(
+    pub fn gated_delta_net(
         &mut self,
         input: View,
         values: u32,
-        [strength, time]: [View; 2],
-        spec: DeltaSpec,
+        [beta, dt]: [View; 2],
+        spec: DeltaNetSpec,
     ) -> View {
-        let DeltaSpec { key_dim, rates, log_rates, in_turn } = spec;
+        let DeltaNetSpec { key_dim, a_log, a_is_log, tiled_heads } = spec;
         let state = self.page_set("delta", 4 * key_dim * values, PageSetKind::Recurrent);
         let out = self.value("recalled", Rows::STEP, values);
-        let (log_rates, in_turn) = (log_rates.into(), in_turn.into());
-        self.push(DeltaRule {
+        let (a_is_log, tiled_heads) = (a_is_log.into(), tiled_heads.into());
+        self.push(GatedDeltaNet {
             input,
-            strength,
-            time,
+            beta,
+            dt,
             out,
-            rates,
+            a_log,
             state,
             key_dim,
-            log_rates,
-            in_turn,
+            a_is_log,
+            tiled_heads,
         });
         out
     }

@@ -1,0 +1,34 @@
+//! How a result meets its destination: the fused residual and gate steps.
+
+use forebay_shared::program::Epilogue;
+
+use crate::executor::worker::Core;
+use crate::kernels::Activation;
+use crate::memory::Area;
+use crate::sram::OutOfSram;
+
+/// Merges `scale * result`, rows without gaps, into `out`.
+pub(super) fn epilogue(
+    core: &mut Core<'_>,
+    out: Area<'_>,
+    result: &mut [f32],
+    how: Epilogue,
+    scale: f32,
+) -> Result<(), OutOfSram> {
+    let kernels = core.kernels;
+    if scale != 1.0 {
+        kernels.scale(result, scale);
+    }
+    if how == Epilogue::STORE {
+        core.store(out, result);
+        return Ok(());
+    }
+    result.chunks_exact(out.width()).enumerate().try_for_each(|(row, result)| {
+        core.update(out.row(row), |out: &mut [f32]| match how {
+            Epilogue::ADD => kernels.add_scaled(out, result, 1.0),
+            Epilogue::SILU_GATE => kernels.gate(Activation::Silu, out, result),
+            Epilogue::GELU_GATE => kernels.gate(Activation::GeluTanh, out, result),
+            _ => out.iter_mut().zip(result).for_each(|(out, factor)| *out *= factor),
+        })
+    })
+}

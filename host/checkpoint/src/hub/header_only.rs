@@ -1,0 +1,171 @@
+//! A model without its weights: enough to plan it.
+//!
+//! Each weight file becomes a sparse file of its real length that holds only its header, fetched by
+//! range requests. These lie in a temporary folder, never in the cache, so nothing can run them.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::unix::fs::symlink;
+use std::path::{self, Path, PathBuf};
+use std::thread;
+
+use tempfile::TempDir;
+
+use super::cache::{RepoCache, create_parent};
+use super::client::{ATTEMPTS, Client, header};
+use super::listing::{Listing, RemoteFile};
+use super::name::HubName;
+use super::select::{SHARD_INDEX, Selection};
+use super::settings::Settings;
+use super::{Download, HubError, download};
+use crate::skip_gguf_header;
+
+/// A large model has some hundreds of files, and each costs two round trips.
+const CONNECTIONS: usize = 8;
+/// The safetensors format's bound. A false length is left for the checkpoint's reader to refuse.
+const MAX_HEADER_BYTES: u64 = 100_000_000;
+/// A GGUF header does not state its length, so it is fetched in pieces that grow from this size.
+const FIRST_PIECE_BYTES: u64 = 4096;
+
+/// Where a model's headers can be read.
+pub struct HeaderOnlyCheckpoint {
+    pub path: PathBuf,
+    /// For a model whose weights are not here: the sparse files, and where the real ones would go.
+    absent: Option<(TempDir, PathBuf)>,
+}
+
+impl HeaderOnlyCheckpoint {
+    /// An existing path as it is, a hub name that the cache has whole, or else its headers.
+    pub fn of(model: &Path, progress: &mut dyn FnMut(Download)) -> Result<Self, HubError> {
+        let Some(name) = model.to_str().filter(|_| model.symlink_metadata().is_err()) else {
+            return Ok(Self { path: model.into(), absent: None });
+        };
+        let name = HubName::parse(name)?;
+        let settings = Settings::from_variables(&|variable| std::env::var_os(variable))?;
+        Self::fetch(&name, &settings, progress)
+    }
+
+    /// The folder that the weights would be downloaded to, unless they are here.
+    pub fn download_folder(&self) -> Option<&Path> {
+        self.absent.as_ref().map(|(_, folder)| folder.as_path())
+    }
+
+    pub(super) fn fetch(
+        name: &HubName,
+        settings: &Settings,
+        progress: &mut dyn FnMut(Download),
+    ) -> Result<Self, HubError> {
+        let cache = RepoCache::new(&settings.cache, &name.repo);
+        if settings.offline || cache.find_whole(name, false).is_some() {
+            return Ok(Self { path: super::resolve(name, settings, progress)?, absent: None });
+        }
+        let client = Client::new(settings, &name.repo);
+        let listing = Listing::fetch(&client)?;
+        let selection = Selection::choose(name, &listing.names())?;
+        let folder = TempDir::with_prefix("forebay-headers-")
+            .map_err(HubError::at(&std::env::temp_dir()))?;
+
+        // Errors name these files, so their paths say whose they are.
+        let root = folder.path().join(&name.repo);
+        std::fs::create_dir_all(&root).map_err(HubError::at(&root))?;
+
+        for file in selection.small_files() {
+            let (remote, link) = (listing.small_file(file)?, root.join(file));
+            download::fetch_blob(&client, &cache, &remote, progress)?;
+            let blob = path::absolute(cache.blobs().join(&remote.hash));
+            blob.and_then(|blob| symlink(blob, &link)).map_err(HubError::at(&link))?;
+        }
+        let weights = selection.weights(&root.join(SHARD_INDEX))?;
+        let fetch_share =
+            |first: usize| {
+                weights.iter().skip(first).step_by(CONNECTIONS).try_for_each(|file| {
+                    fetch_header(&client, &listing.file(file)?, &root.join(file))
+                })
+            };
+        thread::scope(|scope| {
+            let shares: Vec<_> =
+                (0..CONNECTIONS).map(|first| scope.spawn(move || fetch_share(first))).collect();
+            shares.into_iter().try_for_each(|share| share.join().expect("a fetch does not panic"))
+        })?;
+        let path = root.join(selection.entry());
+        Ok(Self { path, absent: Some((folder, settings.cache.clone())) })
+    }
+}
+
+fn fetch_header(client: &Client, remote: &RemoteFile, path: &Path) -> Result<(), HubError> {
+    let mut start = FileStart { client, remote, bytes: Vec::new(), position: 0, failure: None };
+    if remote.name.ends_with(".gguf") {
+        skip_gguf_header(&mut start, remote.size);
+        start.failure.take().map_or(Ok(()), Err)?;
+    } else {
+        // The length, and the brace that must follow it.
+        start.extend_to(9)?;
+        let length = start.bytes.first_chunk().map_or(0, |length| u64::from_le_bytes(*length));
+        start.extend_to(if length <= MAX_HEADER_BYTES { 8 + length } else { 0 })?;
+    }
+    create_parent(path)?;
+    let write =
+        |mut file: File| file.write_all(&start.bytes).and_then(|()| file.set_len(remote.size));
+    File::create(path).and_then(write).map_err(HubError::at(path))
+}
+
+/// The start of a remote file, which grows as it is read.
+struct FileStart<'a> {
+    client: &'a Client<'a>,
+    remote: &'a RemoteFile<'a>,
+    bytes: Vec<u8>,
+    position: usize,
+    /// What ended a read.
+    failure: Option<HubError>,
+}
+
+impl FileStart<'_> {
+    fn extend_to(&mut self, end: u64) -> Result<(), HubError> {
+        let (end, mut failures) = (end.min(self.remote.size), 0);
+        while (self.bytes.len() as u64) < end {
+            match self.transfer(end) {
+                Err(HubError::Unreachable { .. }) if failures + 1 < ATTEMPTS => {
+                    failures += 1;
+                    thread::sleep(self.client.backoff(failures));
+                }
+                outcome => return outcome,
+            }
+        }
+        Ok(())
+    }
+
+    fn transfer(&mut self, end: u64) -> Result<(), HubError> {
+        let (url, start) = (&self.remote.url, self.bytes.len() as u64);
+        let response = self.client.get_part(url, start..end)?;
+        let range = header(&response, "content-range").unwrap_or_default();
+        if response.status() == 200 {
+            // The server sends the whole file, whatever was asked. The rest is left unread.
+            self.bytes.clear();
+        } else if !range.starts_with(&format!("bytes {start}-")) {
+            let reason = format!("the range {range:?} when asked for byte {start} on");
+            return Err(HubError::BadAnswer { url: url.clone(), reason });
+        }
+        let mut body = response.into_body().into_reader().take(end - self.bytes.len() as u64);
+        let reason = match body.read_to_end(&mut self.bytes) {
+            Ok(_) if self.bytes.len() as u64 == end => return Ok(()),
+            Ok(_) => "the server sent too little".to_owned(),
+            Err(cause) => cause.to_string(),
+        };
+        Err(HubError::Unreachable { url: url.clone(), reason })
+    }
+}
+
+impl Read for FileStart<'_> {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        if self.position == self.bytes.len() {
+            let end = FIRST_PIECE_BYTES.max(self.position as u64 * 3 / 2);
+            self.failure = self.extend_to(end).err();
+        }
+        if self.failure.is_some() {
+            return Err(io::ErrorKind::ConnectionAborted.into());
+        }
+        let count = (&self.bytes[self.position..]).read(into)?;
+        self.position += count;
+        Ok(count)
+    }
+}

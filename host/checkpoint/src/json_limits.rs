@@ -1,0 +1,106 @@
+//! Holds JSON to its limits on the way to the parser, so that a refusal costs no tree.
+
+use std::io::{self, BufReader, Read};
+
+use super::FormatError;
+use super::limits::{self, Limit};
+
+/// Follows strings and brackets. Whether the text is valid is left to the parser.
+pub(super) struct JsonLimiter {
+    max_values: Limit,
+    /// For the strings of the outermost object.
+    longest_outer_string: Limit,
+    depth: u64,
+    values: u64,
+    /// The bytes so far of the string that is open.
+    string: Option<u64>,
+    is_escaped: bool,
+}
+
+impl JsonLimiter {
+    pub fn new(max_values: Limit, longest_outer_string: Limit) -> Self {
+        Self {
+            max_values,
+            longest_outer_string,
+            depth: 0,
+            values: 0,
+            string: None,
+            is_escaped: false,
+        }
+    }
+
+    /// Takes the next bytes of the text.
+    pub fn check(&mut self, bytes: &[u8]) -> Result<(), FormatError> {
+        for &byte in bytes {
+            match (self.string, byte) {
+                (Some(_), b'"') if !self.is_escaped => self.string = None,
+                (Some(length), _) => {
+                    self.is_escaped = byte == b'\\' && !self.is_escaped;
+                    self.string = Some(length + 1);
+                    if self.depth == 1 {
+                        self.longest_outer_string.check(length + 1)?;
+                    }
+                }
+                (None, b'"') => self.string = Some(0),
+                (None, b'[' | b'{' | b',') => {
+                    self.depth += u64::from(byte != b',');
+                    self.values += 1;
+                    limits::JSON_DEPTH.check(self.depth)?;
+                    self.max_values.check(self.values)?;
+                }
+                (None, b']' | b'}') => self.depth = self.depth.saturating_sub(1),
+                (None, _) => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// A read past a limit fails with an error that holds the [`FormatError`].
+    pub fn around(self, reader: impl Read) -> BufReader<impl Read> {
+        BufReader::new(LimitedReader { limiter: self, reader })
+    }
+}
+
+/// For a file that is too large to be parsed as one tree.
+pub fn stream_json(reader: impl Read) -> BufReader<impl Read> {
+    JsonLimiter::new(limits::STREAMED_JSON_VALUES, limits::STRING_BYTES).around(reader)
+}
+
+struct LimitedReader<R> {
+    limiter: JsonLimiter,
+    reader: R,
+}
+
+impl<R: Read> Read for LimitedReader<R> {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        let count = self.reader.read(into)?;
+        self.limiter.check(&into[..count]).map_err(io::Error::other)?;
+        Ok(count)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn is_admitted(text: &str) -> bool {
+        let mut limiter = JsonLimiter::new(limits::JSON_VALUES, limits::NAME_BYTES);
+        text.as_bytes().chunks(3).all(|bytes| limiter.check(bytes).is_ok())
+    }
+
+    #[test]
+    fn the_depth_admitted_is_the_depth_that_can_be_parsed() {
+        for depth in [127, 128] {
+            let text = "[".repeat(depth) + &"]".repeat(depth);
+            assert_eq!(is_admitted(&text), depth == 127);
+            assert_eq!(serde_json::from_str::<serde_json::Value>(&text).is_ok(), depth == 127);
+        }
+    }
+
+    #[test]
+    fn brackets_count_only_outside_strings() {
+        let brackets = "[".repeat(200);
+        assert!(is_admitted(&format!(r#"["\"{brackets}"]"#)));
+        assert!(!is_admitted(&format!(r#"["\\",{brackets}"#)));
+    }
+}

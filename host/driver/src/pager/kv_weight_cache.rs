@@ -1,0 +1,105 @@
+//! Lets streamed weights rest in the homes of state that no sequence has reached yet.
+//!
+//! The plan sets room aside for a full context, and most sequences stay far shorter. Until a step
+//! first names a page of that room, the weights that lodge there cost no read. Then they move out,
+//! for good, and stream as planned.
+
+use std::collections::{BTreeMap, HashSet};
+
+use forebay_shared::plan::{Content, PagePlacement};
+use forebay_shared::program::{Bank, PageId};
+
+use super::preload::Preload;
+use super::store::Store;
+
+/// 2^32 over the golden ratio. Sorted by multiples of it, any first few of a list are evenly spread.
+const SCATTER: u32 = 0x9e37_79b9;
+
+/// A bank's index, and an offset in it.
+type Address = (usize, u64);
+
+#[derive(Debug, Default)]
+pub(super) struct KvWeightCache {
+    /// By where they start.
+    by_address: BTreeMap<Address, PageId>,
+    pages: HashSet<PageId>,
+    bytes: u64,
+}
+
+impl KvWeightCache {
+    /// Houses what fits of `weights`, which are in the order of their use. The state that sequences
+    /// reach last lies last, so that is filled first.
+    pub fn new(weights: &[PageId], store: &mut Store) -> Self {
+        let on_disk =
+            weights.iter().filter(|&&page| store.page(page).home == PagePlacement::Source);
+        let mut waiting: Vec<_> = (0u32..).zip(on_disk.copied()).collect();
+        waiting.sort_by_key(|(index, _)| index.wrapping_mul(SCATTER));
+
+        let mut kv_weight_cache = Self::default();
+        for ((bank, start), mut end) in unused_ranges(store).into_iter().rev() {
+            for &(_, page) in &waiting {
+                let bytes = store.page(page).span_bytes();
+                if bytes <= end - start && kv_weight_cache.pages.insert(page) {
+                    end -= bytes;
+                    store.set_placement(page, PagePlacement::Device(Bank::ALL[bank], end));
+                    kv_weight_cache.by_address.insert((bank, end), page);
+                    kv_weight_cache.bytes += u64::from(store.page(page).bytes);
+                }
+            }
+        }
+        kv_weight_cache
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    pub fn contains(&self, page: PageId) -> bool {
+        self.pages.contains(&page)
+    }
+
+    /// A lodger in the home of a page of state.
+    pub fn occupant_of(&self, state: PageId, store: &Store) -> Option<(Address, PageId)> {
+        let ((bank, start), end) =
+            device_range(state, store).filter(|_| !self.by_address.is_empty())?;
+        let (&address, &page) = self.by_address.range((bank, 0)..(bank, end)).next_back()?;
+        (address.1 + store.page(page).span_bytes() > start).then_some((address, page))
+    }
+
+    /// Moves them all out of that home, while the device is idle. Returns false if the disk has yet
+    /// to finish with one.
+    pub fn evict(&mut self, state: PageId, store: &mut Store, preload: &mut Preload) -> bool {
+        while let Some((address, page)) = self.occupant_of(state, store) {
+            if store.awaits_preload(page) && !preload.cancel(page) {
+                return false;
+            }
+            store.set_placement(page, PagePlacement::Source);
+            self.by_address.remove(&address);
+            self.pages.remove(&page);
+            self.bytes -= u64::from(store.page(page).bytes);
+        }
+        true
+    }
+}
+
+/// Where a page of state starts and ends, if it rests on the device.
+fn device_range(page: PageId, store: &Store) -> Option<(Address, u64)> {
+    let page = store.page(page);
+    let (Content::State, PagePlacement::Device(bank, start)) = (page.content, page.home) else {
+        return None;
+    };
+    Some(((bank.index(), start), start + page.span_bytes()))
+}
+
+/// The runs of such homes that follow each other.
+fn unused_ranges(store: &Store) -> Vec<(Address, u64)> {
+    let mut unused_ranges: Vec<_> =
+        store.page_ids().filter_map(|page| device_range(page, store)).collect();
+    unused_ranges.sort_unstable();
+    unused_ranges.dedup_by(|(next, next_end), ((bank, _), end)| {
+        let follows = *next == (*bank, *end);
+        *end = if follows { *next_end } else { *end };
+        follows
+    });
+    unused_ranges
+}

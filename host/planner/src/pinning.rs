@@ -1,0 +1,196 @@
+//! Gives each page the fastest home that still has room.
+//!
+//! A dense model reads all its weights in the same order for every token, so there is nothing to
+//! learn while it runs: a cache that evicts would only throw out what is needed soonest. What fits
+//! is pinned for good, and the rest is spread evenly through the step, so that the disk and the
+//! cores are both always busy.
+
+use std::cmp::Reverse;
+use std::ops::Range;
+
+use forebay_shared::plan::{FrameRegion, PagePlacement, PlannedPage};
+use forebay_shared::program::Bank;
+use forebay_shared::size::KIB;
+use forebay_shared::weight::KV_BLOCK_POSITIONS;
+
+use super::liveness::Analysis;
+use super::paging::{Inventory, SetSizes};
+use crate::graph::PageSetKind;
+
+/// A page this small costs a whole read for next to nothing, so it is pinned before any other.
+const SMALL_PAGE_BYTES: u64 = 32 * KIB;
+
+/// The page numbers of a chip, by how much each byte gains from a fast home.
+#[derive(Debug, Default)]
+pub(super) struct Ranking {
+    /// By the bytes that a step moves for each byte held.
+    pub state: Vec<usize>,
+    /// Read by every step of a draft.
+    pub draft: Vec<usize>,
+    pub small: Vec<usize>,
+    /// Read once by every step, in this order.
+    pub large: Vec<usize>,
+    /// Read when a token chooses them.
+    pub experts: Vec<usize>,
+    /// Read a row at a time.
+    pub tables: Vec<usize>,
+}
+
+impl Ranking {
+    pub fn new(models: &[Analysis<'_>], inventory: &Inventory, sizes: SetSizes) -> Self {
+        let (mut ranking, mut state) = (Self::default(), Vec::new());
+        for (model, pages) in models.iter().zip(&inventory.models) {
+            let streamed = model.streamed.iter();
+            for (id, page) in
+                streamed.flat_map(|&id| pages.of_weight(id).map(move |page| (id, page)))
+            {
+                let is_small = u64::from(inventory.pages[page].bytes) <= SMALL_PAGE_BYTES
+                    || id.index() < model.spine_weights;
+                let rank = if is_small { &mut ranking.small } else { &mut ranking.large };
+                if model.workload.is_draft { &mut ranking.draft } else { rank }.push(page);
+            }
+            let experts =
+                if model.workload.is_draft { &mut ranking.draft } else { &mut ranking.experts };
+            experts.extend(model.experts.iter().flat_map(|&id| pages.of_weight(id)));
+            ranking.tables.extend(model.looked_up.iter().flat_map(|&id| pages.of_weight(id)));
+            for (set, record) in model.graph().page_sets.iter().zip(&pages.sets) {
+                state.extend((0..record.pages).filter_map(|index| {
+                    let moves = moves_of_state(set.kind, index, sizes)?;
+                    Some((Reverse(moves), index, record.first_page.0 + index))
+                }));
+            }
+        }
+        state.sort_unstable();
+        ranking.state = state.into_iter().map(|(.., page)| page as usize).collect();
+        ranking
+    }
+
+    pub fn weights(&self) -> impl Iterator<Item = usize> + Clone {
+        self.draft
+            .iter()
+            .chain(&self.small)
+            .chain(&self.large)
+            .chain(&self.experts)
+            .chain(&self.tables)
+            .copied()
+    }
+}
+
+/// How often page `index` of a set is read or written while a sequence grows to the whole context.
+/// `None` if the set is not state.
+fn moves_of_state(kind: PageSetKind, index: u32, sizes: SetSizes) -> Option<u64> {
+    const BLOCK: u32 = KV_BLOCK_POSITIONS as u32;
+    match kind {
+        PageSetKind::Recurrent if index < sizes.sequences => Some(2 * u64::from(sizes.context)),
+        // A mark, which only some steps write.
+        PageSetKind::Recurrent => Some(sizes.context.into()),
+        // Sequences take the lowest free block. Every later token reads it, until a window leaves it.
+        PageSetKind::KvCache { sliding_window } => {
+            let later = sizes.context - index / sizes.sequences * BLOCK;
+            Some(
+                sliding_window
+                    .map_or(later, |sliding_window| later.min(sliding_window.saturating_add(BLOCK)))
+                    .into(),
+            )
+        }
+        PageSetKind::Lookup { .. } => None,
+    }
+}
+
+/// The memories that pages can rest in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Level {
+    Device,
+    Host,
+}
+
+/// What is left of each memory. All of them draw on the machine's RAM.
+#[derive(Clone, Debug)]
+pub(super) struct Space {
+    /// SRAM, then HBM.
+    pub banks: [Range<u64>; 2],
+    pub host: Range<u64>,
+    pub ram: u64,
+}
+
+impl Space {
+    pub fn room(&self, level: Level) -> u64 {
+        let size = |free: &Range<u64>| free.end.saturating_sub(free.start);
+        self.ram.min(match level {
+            Level::Device => size(&self.banks[0]).saturating_add(size(&self.banks[1])),
+            Level::Host => size(&self.host),
+        })
+    }
+
+    pub fn allocate(&mut self, level: Level, bytes: u64) -> Option<PagePlacement> {
+        let ram = self.ram.checked_sub(bytes)?;
+        let take = |free: &mut Range<u64>| {
+            let end = Some(free.start + bytes).filter(|&end| end <= free.end)?;
+            Some(std::mem::replace(&mut free.start, end))
+        };
+        let home = match level {
+            Level::Host => PagePlacement::Host(take(&mut self.host)?),
+            Level::Device => Bank::ALL.into_iter().find_map(|bank| {
+                Some(PagePlacement::Device(bank, take(&mut self.banks[bank.index()])?))
+            })?,
+        };
+        self.ram = ram;
+        Some(home)
+    }
+
+    pub fn allocate_region(&mut self, bytes: u64) -> Option<FrameRegion> {
+        match self.allocate(Level::Device, bytes)? {
+            PagePlacement::Device(bank, offset) => Some(FrameRegion { bank, offset, bytes }),
+            _ => None,
+        }
+    }
+
+    /// Houses the pages of `order` that have no home, up to `share` bytes, until one does not fit.
+    pub fn place_first(
+        &mut self,
+        level: Level,
+        pages: &mut [PlannedPage],
+        order: &[usize],
+        share: u64,
+    ) {
+        let mut left = share;
+        for &page in order {
+            let (bytes, page) = (pages[page].span_bytes(), &mut pages[page]);
+            if page.home != PagePlacement::Source {
+                continue;
+            }
+            let Some(home) = (bytes <= left).then(|| self.allocate(level, bytes)).flatten() else {
+                return;
+            };
+            (page.home, left) = (home, left - bytes);
+        }
+    }
+
+    /// Houses as many of the weights as fit, one list after the other.
+    pub fn place_weights(&mut self, level: Level, pages: &mut [PlannedPage], orders: &[&[usize]]) {
+        for order in orders {
+            self.place_evenly(level, pages, order);
+        }
+    }
+
+    /// Houses pages so that those left over lie evenly through `order`.
+    fn place_evenly(&mut self, level: Level, pages: &mut [PlannedPage], order: &[usize]) {
+        let unplaced =
+            |page: &PlannedPage| (page.home == PagePlacement::Source).then(|| page.span_bytes());
+        let total: u64 = order.iter().filter_map(|&page| unplaced(&pages[page])).sum();
+        let share = self.room(level) as f64 / total as f64;
+        let (mut seen, mut placed_bytes) = (0, 0);
+        for fill_gaps in [false, true] {
+            for &page in order {
+                let Some(bytes) = unplaced(&pages[page]) else { continue };
+                seen += bytes;
+                let is_due = (placed_bytes + bytes / 2) as f64 <= share * seen as f64;
+                if let Some(home) =
+                    (is_due || fill_gaps).then(|| self.allocate(level, bytes)).flatten()
+                {
+                    (pages[page].home, placed_bytes) = (home, placed_bytes + bytes);
+                }
+            }
+        }
+    }
+}

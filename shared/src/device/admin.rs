@@ -1,0 +1,78 @@
+//! What the host may ask of a board besides running programs.
+
+use serde::{Deserialize, Serialize};
+
+use super::Table;
+
+/// One page of an image, as it lies in the tables.
+pub type ImagePage = [u32; crate::flash::PAGE / 4];
+
+/// A request that is answered by [`Event::Done`](super::Event::Done).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum AdminCommand {
+    /// Answer with this number.
+    Echo(u32),
+    /// Run kernels on the operands at the start of SRAM, and answer with the ticks that they took.
+    Exercise(KernelTest),
+    /// Answer with the most stack that any core has used, in bytes.
+    MeasureStack,
+    /// Start an update with the image header that is this table's one page.
+    BeginImage(Table<ImagePage>),
+    /// Write the next pages of the payload.
+    AppendImage(Table<ImagePage>),
+    /// Read the image back, and have the next boot try it.
+    SealImage,
+    /// Keep the image that is on trial, if its payload has this checksum.
+    ConfirmImage(u32),
+    /// Fail on purpose, to prove that the cause reaches the host.
+    Provoke(InjectedFault),
+}
+
+/// A family of kernels to try. The firmware's `selftest` module gives each its shapes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum KernelTest {
+    /// The SRAM allocators.
+    Allocators,
+    /// RMSNorm and LayerNorm.
+    Norms,
+    /// Both pairings of RoPE.
+    Rope,
+    /// The pointwise functions.
+    Activations,
+    /// The KV cache, and attention over it.
+    Attention,
+    /// Attention over latents.
+    LatentAttention,
+    /// The short convolution and the delta rule.
+    Recurrences,
+    /// The product and the gate of a backward pass.
+    Gradients,
+    /// Widens weights.
+    Decode {
+        /// Their `WeightType`.
+        type_code: u32,
+    },
+    /// Multiplies by weights stored `[N, K]`.
+    Product {
+        /// Their `WeightType`.
+        type_code: u32,
+        /// Rows of activations.
+        rows: u8,
+    },
+    /// Multiplies by weights stored `[K, N]`.
+    Transposed {
+        /// Their `WeightType`.
+        type_code: u32,
+    },
+}
+
+/// A way to fail.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum InjectedFault {
+    /// Panic.
+    Panic,
+    /// Execute an illegal instruction.
+    Trap,
+    /// Recurse without end.
+    StackOverflow,
+}
