@@ -89,7 +89,7 @@ fn fill_tables(tables: &[AtomicU32], chip: &Chip, step_tables: &[u8]) -> Table<u
             PagePlacement::Device(bank, offset) => Frame { bank, offset },
             _ => Frame { bank, offset: banks[bank.index()].frames },
         };
-        chip.plan.page_table(tables).publish(PageId(page), frame, Lease::KEPT);
+        chip.plan.page_table(tables).publish(PageId(page), frame, Lease::PERSISTENT);
     }
     let container = Writer::default().section(Tag::CHIP, &chip.plan).finish();
     store(tables, CONTAINER_WORD, &container);
