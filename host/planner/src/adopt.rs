@@ -5,7 +5,7 @@
 
 use bytemuck::Pod;
 use forebay_shared::device::Table;
-use forebay_shared::plan::{Chip, Plan, PlannedPage, ProgramHeader};
+use forebay_shared::plan::{Chip, Plan, PlannedPage, ProgramHeader, ProgramId};
 use forebay_shared::program::{Op, PageSetId, Tables};
 use forebay_shared::verify::Verified;
 
@@ -21,7 +21,7 @@ pub fn adopt(workloads: &[Workload<'_>], plan: Verified<Plan>, context: u32) -> 
     let adopted =
         plan.chips.iter().zip(&chips.0).map(|(chip, models)| adopt_chip(chip, models, context));
     let (sizes, traffic): (Vec<_>, Vec<_>) = adopted.collect::<Option<_>>()?;
-    let shape = |chip: &Chip| [chip.plan.step.runs.capacity(), chip.plan.step.outputs.capacity()];
+    let shape = |chip: &Chip| [chip.plan.max_sequences(), chip.plan.max_outputs()];
     let are_alike = plan.chips.iter().all(|chip| shape(chip) == shape(&plan.chips[0]))
         && sizes.iter().all(|it| it.snapshots == sizes[0].snapshots);
     let (chunk, traffic) = (sizes.iter().map(|it| it.chunk).min()?, traffic.into_iter().sum());
@@ -31,44 +31,48 @@ pub fn adopt(workloads: &[Workload<'_>], plan: Verified<Plan>, context: u32) -> 
 fn adopt_chip(chip: &Chip, models: &[Analysis<'_>], context: u32) -> Option<(SetSizes, Traffic)> {
     let sizes = set_sizes(chip, models, context)?;
     let inventory = Inventory::cut(models, sizes, |model, id, _| {
-        chip.program(2 * model).weight(id).map_or(1, |record| record.rows_per_page.max(1))
+        let program = chip.program(ProgramId::decode(model).index());
+        program.weight(id).map_or(1, |record| record.rows_per_page.max(1))
     });
     let extent = |page: &PlannedPage| (page.content, page.bytes);
-    let mut programs = chip.plan.programs.iter().enumerate();
+    let mut programs = ProgramId::all(models.len()).zip(&chip.plan.programs);
     let agrees = inventory.pages.iter().map(extent).eq(chip.pages.pages.iter().map(extent))
-        && programs.all(|(index, header)| {
-            computes(chip, header, models[index / 2].graph(), &inventory.models[index / 2])
+        && programs.all(|(id, header)| {
+            computes(chip, header, models[id.model()].graph(), &inventory.models[id.model()])
         });
     agrees.then(|| (sizes, Traffic::of(models, &inventory.models, &chip.pages)))
 }
 
-/// The sizes of the chip's steps, if it has a short and a long program for each model, and room
+/// The sizes of the chip's steps, if it has a decode and a prefill program for each model, and room
 /// for the context.
 fn set_sizes(chip: &Chip, models: &[Analysis<'_>], context: u32) -> Option<SetSizes> {
-    let (step, programs) = (&chip.plan.step, &chip.plan.programs);
-    let (sequences, outputs) = (step.runs.capacity(), step.outputs.capacity());
+    let programs = &chip.plan.programs;
+    if programs.len() != ProgramId::all(models.len()).len() {
+        return None;
+    }
+    let sequences = chip.plan.max_sequences();
+    let outputs = chip.plan.max_outputs();
     let snapshots = models.iter().enumerate().any(|(index, model)| {
         let mut sets = (0..).zip(&model.graph().page_sets);
         let first = sets.find(|(_, set)| set.kind == PageSetKind::Recurrent);
-        let planned = first
-            .filter(|_| 2 * index < programs.len())
-            .and_then(|(id, _)| chip.program(2 * index).page_set(PageSetId(id)));
+        let program = chip.program(ProgramId::decode(index).index());
+        let planned = first.and_then(|(id, _)| program.page_set(PageSetId(id)));
         planned.is_some_and(|set| set.pages > sequences)
     });
     let sizes = SetSizes { context, sequences, snapshots, chunk: programs.last()?.step_rows };
-    let takes_steps = |pair: &[ProgramHeader]| {
-        pair.iter().all(|program| program.output_rows == outputs)
-            && (1..=sizes.chunk).contains(&pair[0].step_rows)
-            && pair[1].step_rows == sizes.chunk
+    let takes_steps = |model| {
+        let [decode, prefill] = ProgramId::of_model(model).map(|id| &programs[id.index()]);
+        [decode, prefill].iter().all(|program| program.output_rows == outputs)
+            && (1..=sizes.chunk).contains(&decode.step_rows)
+            && prefill.step_rows == sizes.chunk
     };
     let holds = |model: &Analysis<'_>| {
         context <= model.workload.max_positions
             && sizes.all_pages(model.graph()) <= chip.pages.pages.len() as u64
     };
     let agrees = ![context, sequences, outputs].contains(&0)
-        && sizes.kv_blocks() == u64::from(step.blocks.capacity())
-        && programs.len() == 2 * models.len()
-        && programs.chunks(2).all(takes_steps)
+        && sizes.kv_blocks() == u64::from(chip.plan.kv_blocks())
+        && (0..models.len()).all(takes_steps)
         && models.iter().all(holds);
     agrees.then_some(sizes)
 }

@@ -6,7 +6,7 @@ use std::ops::Range;
 use forebay_shared::device::ExchangeArea;
 use forebay_shared::plan::{
     Chip, ChipPlan, MemoryPlan, NameId, Names, Placement, Plan, PlannedBuffer, ProgramHeader,
-    Reserve, ResidencyPlan, Role, StepTables,
+    ProgramId, Reserve, ResidencyPlan, Role, StepTables,
 };
 use forebay_shared::program::{BufferRecord, Op, PageSetRecord};
 
@@ -71,12 +71,12 @@ fn chip(
     mut exchange: ExchangeArea,
 ) -> Option<Chip> {
     let (mut tables, mut programs) = (TableWriter::default(), heapless::Vec::new());
-    for ((model, pages), pair) in models.iter().zip(&fit.models).zip(fit.programs.chunks(2)) {
+    for (index, (model, pages)) in models.iter().zip(&fit.models).enumerate() {
         let graph = model.graph();
         let ops = tables.write(&graph.ops.iter().map(Op::encode).collect::<Vec<_>>())?;
         let (weights, page_sets) = (tables.write(&pages.weights)?, tables.write(&pages.sets)?);
         let (constants, result) = (tables.write(&graph.constants)?, graph.result.buffer);
-        for placed in pair {
+        for placed in ProgramId::of_model(index).map(|id| &fit.programs[id.index()]) {
             let buffers = tables.write(&buffer_records(model, placed, fit))?;
             let (step_rows, output_rows) = (placed.shape.rows, placed.shape.outputs);
             let header = ProgramHeader {
@@ -144,7 +144,9 @@ struct Report<'a> {
 
 impl Report<'_> {
     fn model(&mut self, index: usize, model: &Analysis<'_>) {
-        let (fit, graph, both_programs) = (self.fit, model.graph(), 0b11 << (2 * index));
+        let fit = self.fit;
+        let graph = model.graph();
+        let both_programs = ProgramId::decode(index).bit() | ProgramId::prefill(index).bit();
         let pages = &fit.models[index];
         for &id in model.weights() {
             self.paged(
@@ -168,15 +170,15 @@ impl Report<'_> {
             .iter()
             .map(|value| self.names.own(&model.workload.name_of(&value.name)))
             .collect();
-        for program in [2 * index, 2 * index + 1] {
-            let memory = memory_plan(model, &fit.programs[program], fit, &names);
+        for program in ProgramId::of_model(index) {
+            let memory = memory_plan(model, &fit.programs[program.index()], fit, &names);
             for (buffer, id) in memory.buffers.iter().zip(0..) {
                 let role =
                     if id == graph.result.buffer.0 { Role::Result } else { Role::Intermediate };
                 let PlannedBuffer { name: tensor, tier, bytes, .. } = *buffer;
                 self.residency.record(Placement {
                     tensor,
-                    programs: 1 << program,
+                    programs: program.bit(),
                     chip: self.chip,
                     role,
                     tier,

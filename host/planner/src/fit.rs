@@ -7,7 +7,8 @@ use forebay_shared::plan::ExecutionResidency::{
     self, DenseDiskStream, FullyResident, LayerwiseHost,
 };
 use forebay_shared::plan::{
-    BLOCK_BYTES, BankPlan, Content, PagePlacement, PagePlan, PlannedPage, Tier,
+    BLOCK_BYTES, BankPlan, Content, PagePlacement, PagePlan, PlannedPage, ProgramId, ProgramKind,
+    Tier,
 };
 use forebay_shared::size::{KIB, MIB};
 use forebay_shared::weight::KV_BLOCK_POSITIONS;
@@ -172,10 +173,13 @@ impl Attempt<'_> {
         let short = StepShape { rows: sequences.max(outputs), outputs };
         let long = self.longest_step(short, context, (usable / 6) >> self.halvings);
         let for_buffers = if hbm == 0 { u64::MAX } else { sram_left };
-        let programs = self
-            .models
-            .iter()
-            .flat_map(|model| [short, long].map(|shape| buffers::place(model, shape, for_buffers)));
+        let programs = ProgramId::all(self.models.len()).map(|id| {
+            let shape = match id.kind() {
+                ProgramKind::Decode => short,
+                ProgramKind::Prefill => long,
+            };
+            buffers::place(&self.models[id.model()], shape, for_buffers)
+        });
         let programs: Vec<_> = programs.collect();
 
         let snapshots = optional.snapshots || outputs > sequences;

@@ -62,7 +62,7 @@ impl Workload<'_> {
 /// A plan, and the sizes that were chosen on the way.
 #[derive(Clone, Debug)]
 pub struct Planned {
-    /// Model `i` has program `2 * i` for short steps, and `2 * i + 1` for chunks of a prompt.
+    /// [`ProgramId`](forebay_shared::plan::ProgramId) numbers its programs.
     pub plan: Verified<Plan>,
     /// The most tokens in a sequence.
     pub context: u32,

@@ -124,11 +124,10 @@ pub(crate) struct Policy {
 impl Scheduler {
     pub fn new(engine: &Engine, vocabulary: usize, policy: Policy) -> Self {
         let planned = engine.planned();
-        let step = planned.plan.chips[0].plan.step;
         Self {
             limits: ModelLimits { context: planned.context as usize, vocabulary },
             running: Vec::new(),
-            idle: (0..step.runs.capacity()).map(SequenceSlot).collect(),
+            idle: (0..planned.plan.max_sequences()).map(SequenceSlot).collect(),
             proposer: Proposer::new(engine, vocabulary, policy),
             logits: Vec::new(),
             was_decoding: false,

@@ -40,8 +40,8 @@ pub(super) struct Proposer {
 
 impl Proposer {
     pub fn new(engine: &Engine, vocabulary: usize, policy: Policy) -> Self {
-        let step = engine.planned().plan.chips[0].plan.step;
-        let (sequences, outputs) = (step.runs.capacity(), step.outputs.capacity());
+        let sequences = engine.planned().plan.max_sequences();
+        let outputs = engine.planned().plan.max_outputs();
         Self {
             cost_model: CostModel::new(if policy.has_experts { EXPERT_BYTES_SHARE } else { 0.0 }),
             max_rows: if policy.speculates && outputs > sequences { outputs as usize } else { 0 },

@@ -145,7 +145,7 @@ fn a_shared_start_is_not_computed_again() {
 fn a_plain_run_has_no_room_for_guesses() {
     for options in [streamed().speculation(false), resident()] {
         let session = model("lfm2").load(&options).unwrap();
-        let outputs = session.engine.planned().plan.chips[0].plan.step.outputs.capacity();
+        let outputs = session.engine.planned().plan.max_outputs();
         assert_eq!(outputs, 1);
     }
 }

@@ -25,8 +25,7 @@ pub(super) fn restore(
     check_origin(&origin, checkpoint, board).map_err(refuse)?;
     check_choices(&plan, &origin, options).map_err(refuse)?;
 
-    let chip = &plan.chips[0].plan;
-    let (cores, memory) = (Some(chip.cores), Some(origin.memory_bytes));
+    let (cores, memory) = (Some(plan.cores_per_chip()), Some(origin.memory_bytes));
     let chips = Some(plan.manifest.chips / options.machines);
     let mut budget =
         Budget::new(model, &Options { chips, cores, memory, ..options.clone() }, board)?;
@@ -39,8 +38,8 @@ pub(super) fn restore(
     plan.residency.host_bytes = plan.residency.host_bytes.saturating_add(excess);
     check_caps(&plan, needs, host.processes, options).map_err(refuse)?;
 
-    let step = plan.chips[0].plan.step;
-    (request.sequences, request.outputs) = (step.runs.capacity(), step.outputs.capacity());
+    request.sequences = plan.max_sequences();
+    request.outputs = plan.max_outputs();
     (request.memory, request.residency) = (needs, Some(plan.residency.mode));
     let plan = verify::plan(plan).map_err(|error| refuse(error.into()))?;
     let planned = forebay_planner::adopt(&[model.workload()], plan, origin.context);
@@ -83,7 +82,7 @@ fn check_choices(plan: &Plan, origin: &Origin, options: &Options) -> Result<(), 
     if options.draft.is_some() {
         return Err(PlanFileErrorKind::NoDraft);
     }
-    let sequences = plan.chips[0].plan.step.runs.capacity();
+    let sequences = plan.max_sequences();
     if options.sequences > sequences {
         return Err(PlanFileErrorKind::FewerSequences(sequences));
     }
@@ -93,7 +92,7 @@ fn check_choices(plan: &Plan, origin: &Origin, options: &Options) -> Result<(), 
         chips.map(|chips| chips.saturating_mul(options.machines)),
         plan.manifest.chips,
     )?;
-    same("--cores", options.cores, plan.chips[0].plan.cores)?;
+    same("--cores", options.cores, plan.cores_per_chip())?;
     same("--context", options.context, origin.context)?;
     same("--residency", options.residency, plan.residency.mode)
 }

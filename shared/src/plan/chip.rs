@@ -37,6 +37,21 @@ pub struct ChipPlan {
 }
 
 impl ChipPlan {
+    /// The largest batch: the most sequences in a step.
+    pub fn max_sequences(&self) -> u32 {
+        self.step.runs.capacity()
+    }
+
+    /// The most rows of a step that want a result.
+    pub fn max_outputs(&self) -> u32 {
+        self.step.outputs.capacity()
+    }
+
+    /// The KV blocks that the sequences of one model share.
+    pub fn kv_blocks(&self) -> u32 {
+        self.step.blocks.capacity()
+    }
+
     /// The page table in a board's tables.
     pub fn page_table<'a>(&self, words: &'a [AtomicU32]) -> PageTable<'a> {
         PageTable::new(words, self.page_entries, self.page_returns)

@@ -13,11 +13,13 @@ mod manifest;
 mod memory;
 #[cfg(feature = "alloc")]
 mod pages;
+mod program_id;
 #[cfg(feature = "alloc")]
 mod residency;
 #[cfg(feature = "alloc")]
 mod whole;
 
 pub use chip::{BankPlan, ChipPlan, MAX_PROGRAMS, Program, ProgramHeader, StepTables};
+pub use program_id::{ProgramId, ProgramKind};
 #[cfg(feature = "alloc")]
 pub use {fingerprint::*, manifest::*, memory::*, pages::*, residency::*, whole::*};

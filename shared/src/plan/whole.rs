@@ -6,7 +6,7 @@ use alloc::vec::Vec;
 use serde::{Deserialize, Serialize};
 
 use super::container::{ContainerError, Reader, Tag, Writer};
-use super::{ChipPlan, MemoryPlan, PagePlan, Program, ResidencyPlan, TpManifest};
+use super::{ChipPlan, MemoryPlan, PagePlan, Program, ProgramId, ResidencyPlan, TpManifest};
 
 const NAMES: Tag = Tag(*b"NAME");
 const MEMORY: Tag = Tag(*b"MEMO");
@@ -81,6 +81,37 @@ pub struct Plan {
 }
 
 impl Plan {
+    /// The largest batch: the most sequences in a step.
+    pub fn max_sequences(&self) -> u32 {
+        self.on_every_chip(ChipPlan::max_sequences)
+    }
+
+    /// The most rows of a step that want a result.
+    pub fn max_outputs(&self) -> u32 {
+        self.on_every_chip(ChipPlan::max_outputs)
+    }
+
+    /// The cores of each chip.
+    pub fn cores_per_chip(&self) -> u32 {
+        self.on_every_chip(|chip| chip.cores)
+    }
+
+    /// The most rows in a step of `program`, or 0 if the plan has no such program.
+    pub fn max_rows(&self, program: ProgramId) -> u32 {
+        self.on_every_chip(|chip| chip.programs.get(program.index()).map_or(0, |it| it.step_rows))
+    }
+
+    /// The program for a step of `rows` rows of `model`: its decode program, if they fit.
+    pub fn program_for(&self, model: usize, rows: usize) -> ProgramId {
+        let decode = ProgramId::decode(model);
+        if rows <= self.max_rows(decode) as usize { decode } else { ProgramId::prefill(model) }
+    }
+
+    /// The largest `limit` that all chips reach.
+    fn on_every_chip(&self, limit: impl Fn(&ChipPlan) -> u32) -> u32 {
+        self.chips.iter().map(|chip| limit(&chip.plan)).min().unwrap_or(0)
+    }
+
     /// The stored form.
     pub fn encode(&self) -> Vec<u8> {
         self.sections().finish()

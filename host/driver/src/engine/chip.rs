@@ -7,7 +7,7 @@ use bytemuck::Pod;
 use forebay_os::{Span, Watchdog};
 use forebay_planner::ModelShard;
 use forebay_shared::device::{Command, Event, SequenceRun, StepReport, Table};
-use forebay_shared::plan::{Chip, StepTables};
+use forebay_shared::plan::{Chip, ProgramId, StepTables};
 use forebay_shared::program::{ExpertKernel, ExpertMode, Tables, View};
 use serde::{Deserialize, Serialize};
 
@@ -18,9 +18,9 @@ use crate::device::Device;
 use crate::pager::{Counters, Pager};
 
 /// A step as its tables hold it, with the tokens that stay on the host.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct StepInput {
-    pub program: usize,
+    pub program: ProgramId,
     pub runs: Vec<SequenceRun>,
     pub outputs: Vec<u32>,
     pub blocks: Vec<u32>,
@@ -28,8 +28,12 @@ pub(super) struct StepInput {
 }
 
 impl StepInput {
+    pub fn new(program: ProgramId) -> Self {
+        Self { program, runs: vec![], outputs: vec![], blocks: vec![], tokens: vec![] }
+    }
+
     pub fn model(&self) -> usize {
-        self.program / 2
+        self.program.model()
     }
 }
 
@@ -75,15 +79,15 @@ impl RunningChip {
         (chip, shards): (&Chip, &[ModelShard]),
         expert_kernel: ExpertKernel,
     ) -> Self {
-        let planned =
-            Schedule::new(&shards[0].sets, &chip.program(0), |page| pager.is_streamed(page));
-        pager.cache_weights_in_kv(planned.all_weights());
-        let schedule = |(part, program): (&ModelShard, _)| {
-            Schedule::new(&part.sets, &program, |page| pager.is_streamed(page))
+        let schedule = |model: usize, pager: &Pager| {
+            let program = chip.program(ProgramId::decode(model).index());
+            Schedule::new(&shards[model].sets, &program, |page| pager.is_streamed(page))
         };
+        let as_planned = schedule(0, &pager);
+        pager.cache_weights_in_kv(as_planned.all_weights());
         Self {
             number: chip.plan.exchange.chip as usize,
-            schedules: shards.iter().zip(chip.programs().step_by(2)).map(schedule).collect(),
+            schedules: (0..shards.len()).map(|model| schedule(model, &pager)).collect(),
             board_deadline: device.link().watchdog(),
             device,
             pager,
@@ -127,7 +131,7 @@ impl RunningChip {
         self.pager.pump()?;
 
         let (runs, outputs) = (input.runs.len() as u32, input.outputs.len() as u32);
-        let (program, trace) = (input.program as u32, self.trace.is_some());
+        let (program, trace) = (input.program.index() as u32, self.trace.is_some());
         let (are_paged, can_prefetch) = self.pager.wants_experts();
         // A chunk of a prompt chooses most experts, whatever its last row does.
         let prefetch =
@@ -190,8 +194,9 @@ impl RunningChip {
     }
 
     /// This chip's `columns` of one result of the last step.
-    pub fn result(&self, chip: &Chip, program: usize, columns: View, output: usize) -> Span {
-        let result = chip.program(program).buffer(columns.buffer).expect("the plan is verified");
+    pub fn result(&self, chip: &Chip, program: ProgramId, columns: View, output: usize) -> Span {
+        let result =
+            chip.program(program.index()).buffer(columns.buffer).expect("the plan is verified");
         let row = result.offset + output as u64 * u64::from(result.row_bytes);
         self.device.memory().banks[result.bank.index()]
             .part(row + 4 * u64::from(columns.column), 4 * u64::from(columns.width))
@@ -216,7 +221,8 @@ impl RunningChip {
         self.peak_bytes = report.peak_bytes;
 
         let Some(trace) = &mut self.trace else { return Ok(()) };
-        let (words, program) = (self.device.memory().tables.words(), chip.program(input.program));
+        let (words, program) =
+            (self.device.memory().tables.words(), chip.program(input.program.index()));
         let ops = (0..).map_while(|index| {
             Some((program.op(index)?, self.tables.op_starts.get(words, index)?))
         });

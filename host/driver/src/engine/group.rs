@@ -7,6 +7,7 @@ use std::time::Instant;
 use forebay_os::{Span, Watchdog, doorbell, platform, signals};
 use forebay_planner::Planned;
 use forebay_shared::device::Descriptor;
+use forebay_shared::plan::ProgramId;
 
 use super::chip::{RunningChip, StepInput, Totals};
 use super::machines::{Machines, Message};
@@ -111,13 +112,13 @@ impl Group {
     pub fn results(
         &self,
         planned: &Planned,
-        program: usize,
+        program: ProgramId,
         output: usize,
     ) -> impl Iterator<Item = (usize, Span)> {
         self.chips.iter().map(move |chip| {
-            let columns = planned.shards[chip.number][program / 2].result;
+            let columns = planned.shards[chip.number][program.model()].result;
             let part = chip.result(&planned.plan.chips[chip.number], program, columns, output);
-            ((columns.column - planned.shards[0][program / 2].result.column) as usize, part)
+            ((columns.column - planned.shards[0][program.model()].result.column) as usize, part)
         })
     }
 

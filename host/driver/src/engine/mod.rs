@@ -26,6 +26,7 @@ use forebay_os::WeightFile;
 use forebay_planner::graph::{LookupKey, PageSetKind};
 use forebay_planner::{Planned, Traffic};
 use forebay_shared::device::Descriptor;
+use forebay_shared::plan::ProgramId;
 use forebay_shared::program::Tables;
 
 use self::chip::StepInput;
@@ -82,9 +83,8 @@ struct LoadedModel {
 }
 
 /// What the last step has left.
-#[derive(Default)]
 struct Results {
-    program: usize,
+    program: ProgramId,
     count: usize,
     /// From each other machine.
     remote: Vec<RemoteResults>,
@@ -94,7 +94,7 @@ pub struct Engine {
     planned: Planned,
     group: Group,
     models: Vec<LoadedModel>,
-    results: Results,
+    results: Option<Results>,
     /// A step that failed may have left the boards anywhere.
     is_broken: bool,
 }
@@ -102,7 +102,9 @@ pub struct Engine {
 impl LoadedModel {
     fn new(planned: &Planned, model: usize, own_chips: usize) -> Self {
         let chips = planned.plan.chips.iter().zip(&planned.shards);
-        let chips = chips.map(|(chip, shards)| (chip.program(2 * model), &shards[model].sets));
+        let chips = chips.map(|(chip, shards)| {
+            (chip.program(ProgramId::decode(model).index()), &shards[model].sets)
+        });
         let state =
             chips.clone().take(own_chips).map(|(program, sets)| StateSets::new(sets, &program));
         let state: Vec<_> = state.collect();
@@ -114,7 +116,7 @@ impl LoadedModel {
                 _ => None,
             })
         });
-        let count = planned.plan.chips[0].plan.step.runs.capacity();
+        let count = planned.plan.max_sequences();
         let (is_recurrent, has_snapshots) =
             (state[0].is_recurrent(), state[0].has_snapshots(count));
         let sequences = Sequences::new(count, planned.context, is_recurrent, has_snapshots);
@@ -129,7 +131,7 @@ impl Engine {
         group.barrier()?;
         let load = |model| LoadedModel::new(&planned, model, group.chips.len());
         let models = (0..planned.shards[0].len()).map(load).collect();
-        Ok(Self { planned, group, models, results: Results::default(), is_broken: false })
+        Ok(Self { planned, group, models, results: None, is_broken: false })
     }
 
     pub fn planned(&self) -> &Planned {
@@ -206,7 +208,8 @@ impl Engine {
             sequences.check_room(entry.sequence.slot, entry.tokens.len())?;
         }
 
-        let mut input = StepInput::default();
+        let rows = entries.iter().map(|entry| entry.tokens.len()).sum();
+        let mut input = StepInput::new(self.planned.plan.program_for(index, rows));
         for entry in entries {
             input.runs.push(sequences.extend(entry, &mut input.blocks));
             input.tokens.extend_from_slice(entry.tokens);
@@ -214,21 +217,19 @@ impl Engine {
                 (input.tokens.len() - entry.outputs..input.tokens.len()).map(|row| row as u32),
             );
         }
-        let short = &self.planned.plan.chips[0].plan.programs[2 * index];
-        input.program = 2 * index + usize::from(input.tokens.len() > short.step_rows as usize);
 
         self.is_broken = true;
         self.group.machines.broadcast_step(&input);
         self.group.run(&self.planned, &input)?;
         let remote = self.group.gather()?;
-        self.results = Results { program: input.program, count: input.outputs.len(), remote };
+        self.results = Some(Results { program: input.program, count: input.outputs.len(), remote });
         self.is_broken = false;
         Ok(())
     }
 
     /// Copies out the last step's result number `output`.
     pub fn read_result(&self, output: usize, into: &mut [f32]) {
-        let Results { program, count, remote } = &self.results;
+        let Results { program, count, remote } = self.results.as_ref().expect("a step has run");
         assert!(output < *count);
         for (first, part) in self.group.results(&self.planned, *program, output) {
             part.copy_out(&mut into[first..][..part.len() as usize / 4]);

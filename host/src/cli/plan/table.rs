@@ -64,7 +64,7 @@ fn cell(bytes: u64) -> String {
 }
 
 pub(super) fn cores(plan: &Plan) -> String {
-    let cores = plan.chips[0].plan.cores;
+    let cores = plan.cores_per_chip();
     let cores = format!("{cores} core{}", if cores == 1 { "" } else { "s" });
     if plan.chips.len() == 1 { cores } else { format!("{} chips of {cores}", plan.chips.len()) }
 }
