@@ -35,8 +35,7 @@ impl Script {
     /// A step of each program, at a position that has others before it.
     pub fn steps(chip: &Chip, rows: u32) -> Self {
         let step = |program| {
-            let experts =
-                ExpertMode { kernel: ExpertKernel::VECTOR, announce: true, prefetch: true };
+            let experts = ExpertMode { kernel: ExpertKernel::VECTOR, announce: true, guess: true };
             let command = Command::Step { program, runs: 1, outputs: 1, trace: true, experts };
             postcard::to_allocvec(&command).unwrap()
         };

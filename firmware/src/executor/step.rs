@@ -117,7 +117,7 @@ impl<'s> Input<'s> {
     fn count(&self, rows: Rows) -> u32 {
         match rows {
             Rows::STEP => self.rows,
-            Rows::PREFETCH if !self.shape.experts.prefetch => 0,
+            Rows::PREFETCH if !self.shape.experts.guess => 0,
             _ => self.shape.outputs,
         }
     }

@@ -39,8 +39,7 @@ impl TokenCost {
                     f64::from(route.out.width / Choice::WORDS) / f64::from(route.logits.width);
             }
             if let Op::Exchange(exchange) = op {
-                cost.exchanged +=
-                    4 * u64::from(exchange.shard_widths[chip.plan.exchange.chip as usize]);
+                cost.exchanged += 4 * u64::from(exchange.widths[chip.plan.exchange.chip as usize]);
             }
             for operand in &demands.operands {
                 cost.banks[operand.buffer.bank.index()] += 4 * u64::from(operand.view.width);
@@ -87,8 +86,8 @@ impl TokenCost {
         const BLOCK: u32 = KV_BLOCK_POSITIONS as u32;
         // The positions that are attended to, and the products for each.
         let (seen, products) = match op {
-            Op::Attention(op) if op.sliding_window > 0 => {
-                (length.saturating_sub(op.sliding_window)..length, 2 * op.query.width)
+            Op::Attention(op) if op.window > 0 => {
+                (length.saturating_sub(op.window)..length, 2 * op.query.width)
             }
             Op::Attention(op) => (0..length, 2 * op.query.width),
             Op::LatentAttention(op) => (0..length, 2 * op.query.width + op.rotary_query.width),

@@ -39,7 +39,7 @@ impl<const N: usize> Parameters<N> {
             [ty, WeightType::F32].map(|ty| shapes.map(|shape| blueprint.stack(ty, shape)));
         let learning_rate = blueprint.buffer(1);
         let ops = (0..N).map(|at| {
-            SgdStep { learning_rate, stack: weights[at], gradient: gradients[at] }.into()
+            SgdStep { rate: learning_rate, stack: weights[at], gradient: gradients[at] }.into()
         });
         let sgd_step = blueprint.program(&[learning_rate], &Vec::from_iter(ops), &[]);
         Self { weights, gradients, has_gradients: false, learning_rate, sgd_step }
@@ -152,7 +152,7 @@ impl Board {
         let mut add = |page, kind| accesses.push(Access { page: PageId(page), kind });
         for op in (0..).map_while(|index| program.op(index)) {
             match (op, &op.check(&program).expect("the programs are verified").pages[..]) {
-                (Op::SgdStep(_), [weights, gradients]) => {
+                (Op::Descend(_), [weights, gradients]) => {
                     for (weights, gradients) in weights.pages().zip(gradients.pages()) {
                         add(weights, AccessKind::Update);
                         add(gradients, AccessKind::Read);

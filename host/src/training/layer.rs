@@ -255,7 +255,7 @@ fn write_programs(
         Op::from(ExpertWeightGradient { segments, gradient, input, stack })
     };
     let mix =
-        |parts| Op::from(Mix { routes, parts, out: result, epilogue: Epilogue::STORE, scale: 1.0 });
+        |parts| Op::from(Mix { routes, parts, out: result, merge: Epilogue::STORE, scale: 1.0 });
     let (choice_bias, gating) =
         (choice_bias.unwrap_or(WeightId::NONE), Gating::plain(Function::SILU));
 

@@ -6,6 +6,8 @@
 mod chip;
 pub mod container;
 #[cfg(feature = "alloc")]
+mod deprecated;
+#[cfg(feature = "alloc")]
 mod fingerprint;
 #[cfg(feature = "alloc")]
 mod manifest;
@@ -22,4 +24,4 @@ mod whole;
 pub use chip::{BankPlan, ChipPlan, MAX_PROGRAMS, Program, ProgramHeader, StepTables};
 pub use program_id::{ProgramId, ProgramKind};
 #[cfg(feature = "alloc")]
-pub use {fingerprint::*, manifest::*, memory::*, pages::*, residency::*, whole::*};
+pub use {deprecated::*, fingerprint::*, manifest::*, memory::*, pages::*, residency::*, whole::*};

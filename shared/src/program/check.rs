@@ -148,7 +148,7 @@ impl<T: Tables> Checker<'_, T> {
             Op::Lookup(op) => {
                 let ty = WeightType::from_code(op.type_code).ok_or(OpError::UnknownCode)?;
                 let width = self.write(op.out)?;
-                known(op.epilogue.is_known() && ty.block_scale_bytes() == 0)?;
+                known(op.merge.is_known() && ty.block_scale_bytes() == 0)?;
                 divides(ty.block_weights(), width)?;
                 self.page_set(op.rows, ty.row_bytes(width))?;
                 self.scratch(12 * width);
@@ -171,7 +171,7 @@ impl<T: Tables> Checker<'_, T> {
             Op::MatMul(op) => {
                 let (ty, rows, columns) = self.matrix(op.weight)?;
                 let format = ty.activation_format();
-                known(op.epilogue.is_known())?;
+                known(op.merge.is_known())?;
                 shape(self.write(op.out)? == rows)?;
                 self.packed(op.packed, Access::Read, format, columns)?;
                 let weight_row = ty.row_bytes(columns) + ty.row_scale_bytes(columns);
@@ -184,7 +184,7 @@ impl<T: Tables> Checker<'_, T> {
             }
             Op::Combine(op) => {
                 let width = self.write(op.out)?;
-                known(op.epilogue.is_known())?;
+                known(op.merge.is_known())?;
                 shape(self.read(op.input)? == width)?;
                 self.scratch(8 * width);
             }
@@ -218,9 +218,9 @@ impl<T: Tables> Checker<'_, T> {
             }
             Op::Attention(op) => self.attention(&op)?,
             Op::Exchange(op) => {
-                let (width, mut parts) = (self.write(op.values)?, op.shard_widths.into_iter());
-                known(op.collective.is_known())?;
-                shape(match op.collective {
+                let (width, mut parts) = (self.write(op.values)?, op.widths.into_iter());
+                known(op.fold.is_known())?;
+                shape(match op.fold {
                     CollectiveOp::ALL_GATHER => parts.map(u64::from).sum::<u64>() == width as u64,
                     _ => op.widest() > 0 && parts.all(|part| part == 0 || part as usize == width),
                 })?;
@@ -238,8 +238,8 @@ impl<T: Tables> Checker<'_, T> {
             Op::ExpertWeightGradient(op) => self.expert_weight_gradient(&op)?,
             Op::GateGradient(op) => self.gate_gradient(&op)?,
             Op::RouteGradient(op) => self.route_gradient(&op)?,
-            Op::SgdStep(op) => self.sgd_step(&op)?,
-            Op::CacheSync(op) => known(op.to_host <= 1).and(self.write(op.values).map(drop))?,
+            Op::Descend(op) => self.sgd_step(&op)?,
+            Op::Share(op) => known(op.to_host <= 1).and(self.write(op.values).map(drop))?,
             Op::Convolve(op) => {
                 let (width, (ty, rows, taps)) = (self.write(op.values)?, self.matrix(op.taps)?);
                 known(ty.is_float())?;
@@ -258,7 +258,7 @@ impl<T: Tables> Checker<'_, T> {
             }
             Op::MatMulHeads(op) => self.head_gemms(&op)?,
             Op::LatentAttention(op) => self.latent_attention(&op)?,
-            Op::GatedDeltaNet(op) => self.gated_delta_net(&op)?,
+            Op::DeltaRule(op) => self.gated_delta_net(&op)?,
             Op::Select(op) => {
                 let width = self.write(op.out)?;
                 shape(self.read(op.input)? == width)?;
@@ -270,7 +270,7 @@ impl<T: Tables> Checker<'_, T> {
         // These follow the step's positions, which only step rows have.
         let positional =
             matches!(op, Op::Lookup(_) | Op::RopeTable(_) | Op::Attention(_) | Op::Convolve(_))
-                || matches!(op, Op::LatentAttention(_) | Op::GatedDeltaNet(_));
+                || matches!(op, Op::LatentAttention(_) | Op::DeltaRule(_));
         shape(!positional || self.demands.operands[0].buffer.rows == Rows::STEP)
     }
 
@@ -295,13 +295,13 @@ impl<T: Tables> Checker<'_, T> {
     }
 
     fn head_gemms(&mut self, op: &MatMulHeads) -> Result<(), OpError> {
-        let shard_widths = (self.read(op.input)?, self.write(op.out)?);
+        let widths = (self.read(op.input)?, self.write(op.out)?);
         let heads = self.tables.weight(op.weight).map_or(1, |weight| weight.matrices);
         let (ty, rows, columns) = self.matrices(op.weight, heads)?;
         known(op.transposed <= 1)?;
         let (inputs, outputs) = if op.transposed == 1 { (rows, columns) } else { (columns, rows) };
         let all = |each: usize| each.checked_mul(heads as usize);
-        shape((all(inputs), all(outputs)) == (Some(shard_widths.0), Some(shard_widths.1)))?;
+        shape((all(inputs), all(outputs)) == (Some(widths.0), Some(widths.1)))?;
         let stored = ty.row_bytes(columns) + ty.row_scale_bytes(columns);
         let packed = ty.activation_format().packed_row_bytes(columns);
         self.scratch(4 * (packed + stored + 8 * columns + 4 * rows));
@@ -323,9 +323,9 @@ impl<T: Tables> Checker<'_, T> {
 
     fn gated_delta_net(&mut self, op: &GatedDeltaNet) -> Result<(), OpError> {
         let (all, values) = (self.read(op.input)?, self.write(op.out)?);
-        let (heads, key_dim) = (self.read(op.beta)?, op.key_dim as usize);
-        known(op.a_is_log <= 1 && op.tiled_heads <= 1)?;
-        shape(self.read(op.dt)? == heads && self.vector(op.a_log)? == heads)?;
+        let (heads, key_dim) = (self.read(op.strength)?, op.key_dim as usize);
+        known(op.log_rates <= 1 && op.in_turn <= 1)?;
+        shape(self.read(op.time)? == heads && self.vector(op.rates)? == heads)?;
         shape(all > values && op.key_dim <= MAX_WIDTH)?;
         divides(heads, values)?;
         divides(2 * key_dim, all - values)?;

@@ -137,14 +137,14 @@ pub struct ExpertMode {
     pub kernel: ExpertKernel,
     /// Whether the device tells the host which experts each layer has chosen.
     pub announce: bool,
-    /// Whether the operations on [`Rows::PREFETCH`](super::Rows::PREFETCH) run.
-    pub prefetch: bool,
+    /// Expert prefetch: whether the operations on [`Rows::PREFETCH`](super::Rows::PREFETCH) run.
+    pub guess: bool,
 }
 
 impl ExpertMode {
     /// For a step whose experts, if it has any, are all in place.
     pub const fn silent(kernel: ExpertKernel) -> Self {
-        Self { kernel, announce: false, prefetch: false }
+        Self { kernel, announce: false, guess: false }
     }
 }
 

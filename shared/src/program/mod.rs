@@ -4,11 +4,13 @@
 //! place. Copy a record out, then [`check`](Op::check) it.
 
 mod check;
+mod deprecated;
 mod experts;
 mod op;
 mod records;
 
 pub use check::{Access, Demands, OpError, Operand, PageUse};
+pub use deprecated::*;
 pub use experts::*;
 pub use op::*;
 pub use records::*;

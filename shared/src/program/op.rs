@@ -53,8 +53,8 @@ pub struct Norm {
     pub bias: WeightId,
     /// Added to the mean square.
     pub epsilon: f32,
-    /// Added to each gain; some families store gains less one.
-    pub weight_offset: f32,
+    /// Added to each norm weight; some families store it less one.
+    pub gain_offset: f32,
 }
 
 impl Norm {
@@ -68,7 +68,7 @@ impl Norm {
 
     /// LayerNorm.
     pub const fn layer(weight: WeightId, bias: WeightId, epsilon: f32) -> Self {
-        Self { weight, bias, epsilon, weight_offset: 0.0 }
+        Self { weight, bias, epsilon, gain_offset: 0.0 }
     }
 }
 
@@ -80,10 +80,16 @@ pub struct OpRecord {
     body: [u32; 23],
 }
 
-/// Declares each operation's record, and the enum over them. Traces show [`Op::name`], so `as` pins
-/// a name that differs from the type's.
+/// Declares each operation's record, and the enum over them. `as` names a variant that differs
+/// from its record: patterns and traces use the variant's name, so it cannot change.
 macro_rules! operations {
-    ($($(#[$doc:meta])* $name:ident = $kind:literal $(as $shown:literal)? { $($fields:tt)* })*) => {
+    ($($(#[$doc:meta])* $name:ident = $kind:literal $(as $variant:ident)? { $($fields:tt)* })*) => {
+        operations!(@named $($(#[$doc])* [$($variant)? $name] $name = $kind { $($fields)* })*);
+    };
+    (@named $(
+        $(#[$doc:meta])* [$variant:ident $($_record:ident)?] $name:ident = $kind:literal
+        { $($fields:tt)* }
+    )*) => {
         $(
             $(#[$doc])*
             #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
@@ -94,7 +100,7 @@ macro_rules! operations {
 
             impl From<$name> for Op {
                 fn from(op: $name) -> Self {
-                    Self::$name(op)
+                    Self::$variant(op)
                 }
             }
         )*
@@ -102,21 +108,21 @@ macro_rules! operations {
         /// One statement of a program.
         #[derive(Clone, Copy, Debug, PartialEq)]
         pub enum Op {
-            $($(#[$doc])* $name($name),)*
+            $($(#[$doc])* $variant($name),)*
         }
 
         impl Op {
             /// The operation's name, for traces and errors.
             pub const fn name(&self) -> &'static str {
                 match self {
-                    $(Self::$name(_) => [$($shown,)? stringify!($name)][0],)*
+                    $(Self::$variant(_) => stringify!($variant),)*
                 }
             }
 
             /// The stored form.
             pub fn encode(&self) -> OpRecord {
                 let (kind, fields): (u32, &[u32]) = match self {
-                    $(Self::$name(op) => ($kind, bytemuck::cast_slice(core::slice::from_ref(op))),)*
+                    $(Self::$variant(op) => ($kind, bytemuck::cast_slice(core::slice::from_ref(op))),)*
                 };
                 let mut record = OpRecord { kind, ..Zeroable::zeroed() };
                 record.body[..fields.len()].copy_from_slice(fields);
@@ -127,7 +133,7 @@ macro_rules! operations {
             pub fn decode(record: &OpRecord) -> Option<Self> {
                 let body = bytemuck::bytes_of(&record.body);
                 match record.kind {
-                    $($kind => Some(Self::$name(*bytemuck::from_bytes(&body[..size_of::<$name>()]))),)*
+                    $($kind => Some(Self::$variant(*bytemuck::from_bytes(&body[..size_of::<$name>()]))),)*
                     _ => None,
                 }
             }
@@ -144,8 +150,8 @@ operations! {
         pub type_code: u32,
         /// The destination.
         pub out: View,
-        /// How the row meets the destination.
-        pub epilogue: Epilogue,
+        /// The epilogue: how the row meets the destination.
+        pub merge: Epilogue,
         /// Multiplies the row.
         pub scale: f32,
     }
@@ -178,8 +184,8 @@ operations! {
         pub weight: WeightId,
         /// The destination, N wide.
         pub out: View,
-        /// How the product meets the destination.
-        pub epilogue: Epilogue,
+        /// The epilogue: how the product meets the destination.
+        pub merge: Epilogue,
         /// Multiplies the product.
         pub scale: f32,
     }
@@ -200,8 +206,8 @@ operations! {
         pub input: View,
         /// The destination.
         pub out: View,
-        /// How the source meets the destination.
-        pub epilogue: Epilogue,
+        /// The epilogue: how the source meets the destination.
+        pub merge: Epilogue,
         /// Multiplies the source.
         pub scale: f32,
     }
@@ -263,8 +269,8 @@ operations! {
         pub cache: PageSetId,
         /// Values in a head.
         pub head_dim: u32,
-        /// Positions that a query sees, its own included; 0 for all.
-        pub sliding_window: u32,
+        /// The sliding window: positions that a query sees, its own included; 0 for all.
+        pub window: u32,
         /// Multiplies the scores.
         pub scale: f32,
         /// One row with a score for each query head, which joins its softmax but has no value; or none.
@@ -327,26 +333,26 @@ operations! {
 
     /// The gated delta rule: each head fades a matrix of state, corrects what that recalls for the
     /// key towards the value, and answers the query from it.
-    GatedDeltaNet = 33 as "DeltaRule" {
+    GatedDeltaNet = 33 as DeltaRule {
         /// All query heads, as many key heads, then the value heads. Queries and keys count only by
         /// their direction.
         pub input: View,
-        /// For each value head, the logit of the share of the correction that is made.
-        pub beta: View,
-        /// For each value head, a time whose softplus the state fades for.
-        pub dt: View,
+        /// Beta for each value head, before its sigmoid.
+        pub strength: View,
+        /// `dt` for each value head, before its softplus.
+        pub time: View,
         /// The destination, as wide as the values.
         pub out: View,
-        /// One row: how fast each value head fades.
-        pub a_log: WeightId,
+        /// `A_log`: one row, with the decay rate of each value head.
+        pub rates: WeightId,
         /// Each sequence's matrices, `[head][key][value]`.
         pub state: PageSetId,
         /// Values in a key head.
         pub key_dim: u32,
-        /// 1 if `rates` holds each rate's logarithm; 0 if it holds its negative.
-        pub a_is_log: u32,
-        /// 1 if value heads take the key heads in turn; 0 if neighbours share one.
-        pub tiled_heads: u32,
+        /// 1 if `rates` holds `A_log`; 0 if it holds `-exp(A_log)`, as GGUF does.
+        pub log_rates: u32,
+        /// 1 if the key heads are tiled over the value heads; 0 if neighbours share one.
+        pub in_turn: u32,
     }
 
     /// Copies the rows that want a result.
@@ -361,10 +367,10 @@ operations! {
     Exchange = 20 {
         /// The whole, with this chip's part in place.
         pub values: View,
-        /// How the parts become the whole.
-        pub collective: CollectiveOp,
-        /// The width of each chip's part.
-        pub shard_widths: [u32; MAX_CHIPS],
+        /// The collective: all-gather or all-reduce.
+        pub fold: CollectiveOp,
+        /// The width of each chip's shard.
+        pub widths: [u32; MAX_CHIPS],
     }
 
     /// Picks each row's experts, and groups the choices by expert.
@@ -448,8 +454,8 @@ operations! {
         pub parts: View,
         /// The destination.
         pub out: View,
-        /// How the sum meets the destination.
-        pub epilogue: Epilogue,
+        /// The epilogue: how the sum meets the destination.
+        pub merge: Epilogue,
         /// Multiplies the sum.
         pub scale: f32,
     }
@@ -522,9 +528,9 @@ operations! {
     }
 
     /// Takes a multiple of their gradient from floating-point weights. The device writes their pages.
-    SgdStep = 76 as "Descend" {
-        /// One value for each row. The first row's is the multiple.
-        pub learning_rate: View,
+    SgdStep = 76 as Descend {
+        /// One value for each row. The first row's is the learning rate.
+        pub rate: View,
         /// The weights.
         pub stack: WeightId,
         /// Of the same shape and pages, in F32.
@@ -532,7 +538,7 @@ operations! {
     }
 
     /// Passes a buffer between the host and the cores' caches, on a board that does not do so itself.
-    CacheSync = 77 as "Share" {
+    CacheSync = 77 as Share {
         /// The buffer.
         pub values: View,
         /// 1 for what the device has written, 0 for what the host has.
@@ -546,6 +552,6 @@ impl Exchange {
 
     /// The width of the widest part.
     pub fn widest(&self) -> u32 {
-        self.shard_widths.into_iter().fold(0, u32::max)
+        self.widths.into_iter().fold(0, u32::max)
     }
 }

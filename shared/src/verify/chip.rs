@@ -125,7 +125,7 @@ impl<W: Words + ?Sized> ProgramChecks<'_, W> {
                     |shard_widths: &[u32]| shard_widths.iter().all(|&width| width == 0);
                 let fits = chips > 1
                     && exchange.widest() <= slot_words
-                    && has_no_part(&exchange.shard_widths[chips as usize..]);
+                    && has_no_part(&exchange.widths[chips as usize..]);
                 require(fits, VerifyError::OutOfStep { chip })?;
             }
             let pages = self.plan.page_entries.capacity();

@@ -52,9 +52,7 @@ fn slices(manifest: &TpManifest) -> Result<(), VerifyError> {
 fn collectives(chip: &Chip) -> Vec<Vec<impl PartialEq + use<>>> {
     let of_program = |program: Program<'_, [u32]>| {
         let exchanges = (0..).map_while(|index| program.op(index)).filter_map(|op| match op {
-            Op::Exchange(op) => {
-                Some((op.collective, op.shard_widths, program.buffer(op.values.buffer)?.rows))
-            }
+            Op::Exchange(op) => Some((op.fold, op.widths, program.buffer(op.values.buffer)?.rows)),
             _ => None,
         });
         exchanges.collect()

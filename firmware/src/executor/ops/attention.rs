@@ -94,8 +94,7 @@ impl Sequence<'_, '_> {
     /// The positions that a row sees.
     fn visible(&self, row: usize) -> Range<u32> {
         let end = self.positions.start + row as u32 + 1;
-        (if self.op.sliding_window == 0 { 0 } else { end.saturating_sub(self.op.sliding_window) })
-            ..end
+        (if self.op.window == 0 { 0 } else { end.saturating_sub(self.op.window) })..end
     }
 }
 

@@ -22,17 +22,17 @@ pub(super) fn apply<'a>(
     let heads = Heads {
         op,
         input: operands.area(op.input)?,
-        beta: operands.area(op.beta)?,
-        dt: operands.area(op.dt)?,
+        beta: operands.area(op.strength)?,
+        dt: operands.area(op.time)?,
         out: operands.area(op.out)?,
     };
-    let a_log = Vector::acquire(step, operands, op.a_log)?;
+    let a_log = Vector::acquire(step, operands, op.rates)?;
     advance_state(step, &operands.page_set()?, |workers, state, rows| {
         let states = state.in_rows_of(state.row_bytes() / heads.count());
         workers.parallel_for(Tiles::new(heads.count()), &|core, tiles| {
             let a_log = a_log.decode(core)?;
             core.for_each(tiles, |core, head| {
-                let rate = if op.a_is_log == 1 { libm::expf(a_log[head]) } else { -a_log[head] };
+                let rate = if op.log_rates == 1 { libm::expf(a_log[head]) } else { -a_log[head] };
                 core.update_with(states.row(head), |core, state| {
                     heads.advance(core, head, rate, state, rows.clone())
                 })
@@ -67,11 +67,8 @@ impl Heads<'_, '_> {
         let (key_dim, value_dim) = (self.op.key_dim as usize, self.out.width() / self.count());
         let keys = (self.input.width() - self.out.width()) / 2;
         let key_heads = keys / key_dim;
-        let key_head = if self.op.tiled_heads == 1 {
-            head % key_heads
-        } else {
-            head / (self.count() / key_heads)
-        };
+        let key_head =
+            if self.op.in_turn == 1 { head % key_heads } else { head / (self.count() / key_heads) };
         for row in rows {
             let (kernels, mut core) = (core.kernels, core.frame());
             let part = |area: Area<'_>, core: &mut Core<'_>, first: usize| {

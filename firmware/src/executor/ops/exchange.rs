@@ -15,8 +15,8 @@ pub(super) fn exchange<'a>(
     operands: &Operands<'_, 'a>,
 ) -> Result<(), Failure> {
     let (all, peers) = (operands.area(op.values)?, step.peers);
-    let (own, is_sum) = (peers.exchange.chip, op.collective == CollectiveOp::ALL_REDUCE);
-    let parts = (0..).zip(op.shard_widths).filter(|&(_, width)| width > 0);
+    let (own, is_sum) = (peers.exchange.chip, op.fold == CollectiveOp::ALL_REDUCE);
+    let parts = (0..).zip(op.widths).filter(|&(_, width)| width > 0);
     let parts = parts.scan(0, |next, (chip, width)| {
         let first = if is_sum { 0 } else { *next };
         *next = first + width as usize;

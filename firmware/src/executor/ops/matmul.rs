@@ -81,7 +81,7 @@ pub(super) fn multiply<'a>(
     let (packed, out) = (operands.area(op.packed)?, operands.area(op.out)?);
     let packing = Packer::new(step.workers, matrix.ty.activation_format(), matrix.columns())
         .of(packed.row_count());
-    Gemm::new(step.workers, matrix, packing, [packed, out], (op.epilogue, op.scale)).run(step)
+    Gemm::new(step.workers, matrix, packing, [packed, out], (op.merge, op.scale)).run(step)
 }
 
 /// How much of each operand one call of the kernel gets.

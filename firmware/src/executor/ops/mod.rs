@@ -43,7 +43,7 @@ pub(super) fn run<'a>(
         Op::Extract(op) => rows::extract(step, op, operands),
         Op::MatMulHeads(op) => heads::multiply(step, op, operands),
         Op::LatentAttention(op) => mla::attend(step, op, operands),
-        Op::GatedDeltaNet(op) => delta_net::apply(step, op, operands),
+        Op::DeltaRule(op) => delta_net::apply(step, op, operands),
         Op::Exchange(op) => exchange::exchange(step, op, operands),
         Op::Select(op) => rows::select(step, op, operands),
         Op::Route(op) => experts::route(step, op, operands),
@@ -64,7 +64,7 @@ pub(super) fn run<'a>(
         }
         Op::GateGradient(op) => experts::gate_gradient(step, op, operands),
         Op::RouteGradient(op) => experts::route_gradient(step, op, operands),
-        Op::SgdStep(op) => experts::sgd_step(step, op, operands),
-        Op::CacheSync(op) => experts::sync_cache(step, op, operands),
+        Op::Descend(op) => experts::sgd_step(step, op, operands),
+        Op::Share(op) => experts::sync_cache(step, op, operands),
     }
 }

@@ -37,8 +37,8 @@ impl<'a> HeldNorm<'a> {
 
     pub fn decode<'c>(&self, core: &mut Core<'c>) -> Result<Normalizer<'c>, OutOfSram> {
         let norm_weight = self.norm_weight.decode(core)?;
-        if self.norm.weight_offset != 0.0 {
-            norm_weight.iter_mut().for_each(|gain| *gain += self.norm.weight_offset);
+        if self.norm.gain_offset != 0.0 {
+            norm_weight.iter_mut().for_each(|gain| *gain += self.norm.gain_offset);
         }
         let bias = self.bias.map(|bias| bias.decode(core)).transpose()?;
         Ok(Normalizer { kernels: core.kernels, epsilon: self.norm.epsilon, norm_weight, bias })

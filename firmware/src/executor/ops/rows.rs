@@ -33,7 +33,7 @@ pub(super) fn lookup<'a>(
         step.workers.parallel_for(row_tiles(out), &|core, tiles| {
             core.for_each(tiles, |core, row| {
                 let values = decode_row(core, pages[row].area, ty, out.width())?;
-                epilogue(core, out.row(row), values, op.epilogue, op.scale)
+                epilogue(core, out.row(row), values, op.merge, op.scale)
             })
         })?;
         step.pages.release(&pages);
@@ -51,7 +51,7 @@ pub(super) fn combine<'a>(
     step.workers.parallel_for(row_tiles(out), &|core, tiles| {
         core.for_each(tiles, |core, row| {
             let values = core.load(input.row(row))?;
-            epilogue(core, out.row(row), values, op.epilogue, op.scale)
+            epilogue(core, out.row(row), values, op.merge, op.scale)
         })
     })
 }

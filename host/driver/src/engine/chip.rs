@@ -136,8 +136,11 @@ impl RunningChip {
         // A chunk of a prompt chooses most experts, whatever its last row does.
         let prefetch =
             can_prefetch && schedule.can_prefetch() && input.tokens.len() == input.outputs.len();
-        let experts =
-            ExpertMode { kernel: self.expert_kernel, announce: are_paged || trace, prefetch };
+        let experts = ExpertMode {
+            kernel: self.expert_kernel,
+            announce: are_paged || trace,
+            guess: prefetch,
+        };
         self.started = Some(Instant::now());
         self.board_deadline.reset();
         Ok(self.device.link().send(&Command::Step { program, runs, outputs, trace, experts })?)

@@ -43,7 +43,7 @@ impl Assembly<'_> {
 
         // Unlike the model's other norms, this one stores its gains as they are.
         let norm = self.norm(self.pick("linear_attn.norm", "ssm_norm"), value_dim)?;
-        self.graph.normalize(recalled, Norm { weight_offset: 0.0, ..norm });
+        self.graph.normalize(recalled, Norm { gain_offset: 0.0, ..norm });
         self.graph.combine(gate, Epilogue::SILU_GATE, recalled, 1.0);
         let (name, width) = (self.pick("linear_attn.out_proj", "ssm_out"), self.decoder.width);
         Ok(Sublayer {

@@ -172,7 +172,7 @@ impl Assembly<'_> {
         let weight = self.vector(&self.name(name, "weight"), &[width])?;
         let bias = norms.centered.then(|| self.vector(&self.name(name, "bias"), &[width]));
         let bias = bias.transpose()?.unwrap_or(WeightId::NONE);
-        Ok(Norm { weight_offset: norms.weight_offset, ..Norm::layer(weight, bias, norms.epsilon) })
+        Ok(Norm { gain_offset: norms.weight_offset, ..Norm::layer(weight, bias, norms.epsilon) })
     }
 
     /// Declares a whole tensor as one row.

@@ -96,7 +96,7 @@ impl Builder {
     pub fn linear(&mut self, name: &str, input: &mut Input, weight: WeightId, scale: f32) -> View {
         let packed = self.pack(input, weight);
         let out = self.value(name, self.rows(packed), self.weights[weight.index()].rows);
-        self.push(MatMul { packed, weight, out, epilogue: Epilogue::STORE, scale });
+        self.push(MatMul { packed, weight, out, merge: Epilogue::STORE, scale });
         out
     }
 
@@ -110,7 +110,7 @@ impl Builder {
         scale: f32,
     ) {
         let packed = self.pack(input, weight);
-        self.push(MatMul { packed, weight, out, epilogue, scale });
+        self.push(MatMul { packed, weight, out, merge: epilogue, scale });
     }
 
     /// `input * weight`, for a floating-point weight stored `[K, N]`.
@@ -133,7 +133,7 @@ impl Builder {
 
     /// Merges `scale * input` into `out`.
     pub fn combine(&mut self, out: View, epilogue: Epilogue, input: View, scale: f32) {
-        self.push(Combine { input, out, epilogue, scale });
+        self.push(Combine { input, out, merge: epilogue, scale });
     }
 
     pub fn add_bias(&mut self, values: View, bias: WeightId) {
@@ -181,7 +181,7 @@ impl Builder {
             softmax,
             cache,
             head_dim,
-            sliding_window,
+            window: sliding_window,
             scale,
             sinks,
         });
@@ -220,7 +220,7 @@ impl Builder {
         let (type_code, row_bytes) = (weight.ty as u32, weight.row_bytes() as u32);
         let name = if key == LookupKey::Token { "tokens" } else { "positions" };
         let rows = self.page_set(name, row_bytes, PageSetKind::Lookup { table, key, first_row: 0 });
-        self.push(Lookup { rows, type_code, out, epilogue, scale });
+        self.push(Lookup { rows, type_code, out, merge: epilogue, scale });
     }
 
     fn pack(&mut self, input: &mut Input, weight: WeightId) -> View {

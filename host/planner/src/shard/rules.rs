@@ -79,7 +79,7 @@ impl<'a> Sharder<'a> {
             return None;
         };
         // A sum of two terms is the same in either order. One of three is not.
-        let terms = match (op.epilogue, self.shardings.of(op.out)) {
+        let terms = match (op.merge, self.shardings.of(op.out)) {
             (Epilogue::STORE, None) => Some(1),
             (Epilogue::ADD, Some(Sharding::PartialSum { terms: 1, .. })) => Some(2),
             _ => None,

@@ -64,7 +64,7 @@ impl Shardings {
                     (CollectiveOp::ALL_REDUCE, shard_widths)
                 }
             };
-            let exchange = Exchange { values, collective, shard_widths };
+            let exchange = Exchange { values, fold: collective, widths: shard_widths };
             graphs.iter_mut().for_each(|graph| graph.ops.push(exchange.into()));
         }
     }

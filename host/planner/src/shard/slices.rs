@@ -111,14 +111,14 @@ impl Slices {
         });
         for (index, op) in ops.enumerate() {
             let whole = &graphs[0].values[op.values.buffer.index()].name;
-            let givers = (0..graphs.len()).filter(|&chip| op.shard_widths[chip] > 0);
+            let givers = (0..graphs.len()).filter(|&chip| op.widths[chip] > 0);
             let mut partial = |chip| {
                 let partial = name(&on_chip(whole, chip));
                 manifest.place(partial, chip as u32);
                 partial
             };
             let partials: Vec<_> = givers.map(&mut partial).collect();
-            let kind = match op.collective {
+            let kind = match op.fold {
                 _ if partials.len() == 1 => CollectiveKind::Broadcast,
                 CollectiveOp::ALL_GATHER => CollectiveKind::AllGather,
                 _ => CollectiveKind::AllReduce,

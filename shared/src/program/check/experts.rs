@@ -73,7 +73,7 @@ impl<T: Tables> Checker<'_, T> {
 
     pub(super) fn mix(&mut self, op: &Mix) -> Result<(), OpError> {
         let (choices, width) = (self.routes(op.routes, Access::Read)?, self.write(op.out)?);
-        known(op.epilogue.is_known())?;
+        known(op.merge.is_known())?;
         shape(self.choice_slots(op.parts, Access::Read, choices)? == width)?;
         self.scratch(8 * width);
         Ok(())

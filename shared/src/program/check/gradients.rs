@@ -61,9 +61,9 @@ impl<T: Tables> Checker<'_, T> {
     }
 
     pub(super) fn sgd_step(&mut self, op: &SgdStep) -> Result<(), OpError> {
-        shape(self.read(op.learning_rate)? == 1)?;
+        shape(self.read(op.rate)? == 1)?;
         let experts = self.tables.weight(op.stack).ok_or(OpError::UnknownOperand)?.matrices;
-        let all = Segments { routes: op.learning_rate, first: 0, experts };
+        let all = Segments { routes: op.rate, first: 0, experts };
         let (ty, rows, columns) = self.stack(op.stack, all)?;
         let per_page = self.last_stack()?.rows_per_page;
         known(is_trainable(ty))?;

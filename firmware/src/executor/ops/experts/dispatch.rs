@@ -104,7 +104,7 @@ pub(in crate::executor) fn mix<'a>(
             let part = core.read(parts.row(choice.slot as usize))?;
             core.kernels.add_scaled(sum, part, choice.weight);
         }
-        epilogue(core, out.row(row), sum, op.epilogue, op.scale)
+        epilogue(core, out.row(row), sum, op.merge, op.scale)
     })
 }
 

@@ -122,7 +122,7 @@ pub(in crate::executor) fn sgd_step<'a>(
     let (stack @ (record, ty), gradients) =
         (operands.weight(op.stack)?, operands.weight(op.gradient)?);
     let (columns, learning_rates, mut learning_rate) =
-        (record.columns as usize, operands.area(op.learning_rate)?, 0.0);
+        (record.columns as usize, operands.area(op.rate)?, 0.0);
     step.workers.run_serial(|core| {
         core.load::<f32>(learning_rates.row(0)).map(|copy| learning_rate = copy[0])
     })?;

@@ -96,7 +96,7 @@ impl Builder {
         parts: View,
         scale: f32,
     ) {
-        self.push(Mix { routes: segments.routes, parts, out, epilogue, scale });
+        self.push(Mix { routes: segments.routes, parts, out, merge: epilogue, scale });
     }
 
     fn project(

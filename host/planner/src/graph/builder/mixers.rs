@@ -80,14 +80,14 @@ impl Builder {
         let (a_is_log, tiled_heads) = (a_is_log.into(), tiled_heads.into());
         self.push(GatedDeltaNet {
             input,
-            beta,
-            dt,
+            strength: beta,
+            time: dt,
             out,
-            a_log,
+            rates: a_log,
             state,
             key_dim,
-            a_is_log,
-            tiled_heads,
+            log_rates: a_is_log,
+            in_turn: tiled_heads,
         });
         out
     }
