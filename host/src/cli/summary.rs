@@ -97,6 +97,7 @@ impl Summary {
     }
 
     pub fn json(&self) -> Value {
+        let ExpertCounters { hits, misses, prefetch_hits, wasted_reads } = self.experts;
         json!({
             "residency": self.residency,
             "prefill_tokens_per_second": self.prefill_speed(),
@@ -114,9 +115,20 @@ impl Summary {
             "weight_bytes": self.weights.total(),
             "pinned_bytes": self.weights.pinned,
             "spilled_bytes": self.spilled_bytes,
-            "experts": self.experts,
+            "experts": {
+                "hits": hits,
+                "misses": misses,
+                "prefetch_hits": prefetch_hits,
+                "wasted_reads": wasted_reads,
+                // A deprecated alias.
+                "foreseen": prefetch_hits,
+            },
             "expert_cache_capacity": self.expert_capacity,
             "bound_by": self.bound_by(),
+            "decode_steps": self.timing.decode_steps,
+            "drafted_tokens": self.timing.draft_tokens,
+            "accepted_tokens": self.timing.accepted_tokens,
+            // Deprecated aliases of those three.
             "decode_passes": self.timing.decode_steps,
             "guesses": self.timing.draft_tokens,
             "right_guesses": self.timing.accepted_tokens,

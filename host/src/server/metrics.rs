@@ -21,47 +21,58 @@ pub(super) struct Metrics {
     pub timing: Timing,
 }
 
+/// Each released name that has a successor, and that successor. Both are exported.
+const DEPRECATED: [(&str, &str); 3] = [
+    ("decode_passes_total", "decode_steps_total"),
+    ("guesses_total", "drafted_tokens_total"),
+    ("right_guesses_total", "accepted_tokens_total"),
+];
+
 impl fmt::Display for Metrics {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let timing = &self.timing;
-        let simple: [(&str, &dyn fmt::Display, &str); 13] = [
-            ("requests_running", &self.running, "Requests that share the passes."),
+        let unlabelled: [(&str, &dyn fmt::Display, &str); 13] = [
+            ("requests_running", &self.running, "Requests in the running batch."),
             ("requests_waiting", &self.waiting, "Requests in the queue."),
-            ("requests_cancelled_total", &self.cancelled, "Requests whose client left."),
-            (
-                "prompt_tokens_total",
-                &timing.prefill_tokens,
-                "Tokens of prompts that were computed.",
-            ),
-            ("cached_tokens_total", &self.cached_tokens, "Tokens of prompts that were reused."),
-            ("generated_tokens_total", &self.generated_tokens, "Tokens of answers."),
-            (
-                "prompt_seconds_total",
-                &timing.prefill.as_secs_f64(),
-                "Time in passes with a prompt.",
-            ),
-            ("decode_seconds_total", &timing.decode.as_secs_f64(), "Time in the other passes."),
-            ("decode_passes_total", &timing.decode_steps, "Passes without a prompt."),
-            ("guesses_total", &timing.draft_tokens, "Guessed tokens that were checked."),
-            ("right_guesses_total", &timing.accepted_tokens, "Guessed tokens that were right."),
+            ("requests_cancelled_total", &self.cancelled, "Requests whose client disconnected."),
+            ("prompt_tokens_total", &timing.prefill_tokens, "Prompt tokens that were computed."),
+            ("cached_tokens_total", &self.cached_tokens, "Prompt tokens from the prefix cache."),
+            ("generated_tokens_total", &self.generated_tokens, "Generated tokens."),
+            ("prompt_seconds_total", &timing.prefill.as_secs_f64(), "Time in prefill steps."),
+            ("decode_seconds_total", &timing.decode.as_secs_f64(), "Time in decode steps."),
+            ("decode_steps_total", &timing.decode_steps, "Forward passes without a prompt token."),
+            ("drafted_tokens_total", &timing.draft_tokens, "Draft tokens that were verified."),
+            ("accepted_tokens_total", &timing.accepted_tokens, "Draft tokens that were accepted."),
             ("disk_bytes_total", &self.disk_bytes, "Bytes streamed from disk."),
-            ("board_restarts_total", &self.restarts, "Times that the board was started again."),
+            ("board_restarts_total", &self.restarts, "Times that the board was restarted."),
         ];
-        for (name, value, help) in simple {
-            describe(f, name, if name.ends_with("_total") { "counter" } else { "gauge" }, help)?;
-            writeln!(f, "forebay_{name} {value}")?;
+        for (name, value, help) in unlabelled {
+            write_metric(f, name, value, help)?;
+            for (alias, _) in DEPRECATED.iter().filter(|(_, successor)| *successor == name) {
+                write_metric(f, alias, value, &format!("Deprecated: use forebay_{name}."))?;
+            }
         }
-        describe(f, "first_token_seconds", "summary", "From a request to its first token.")?;
+        write_header(f, "first_token_seconds", "summary", "Time to the first token (TTFT).")?;
         writeln!(f, "forebay_first_token_seconds_sum {}", self.first_token_seconds)?;
         writeln!(f, "forebay_first_token_seconds_count {}", self.first_tokens)?;
-        describe(f, "responses_total", "counter", "HTTP responses, by status.")?;
-        let mut responses = self.responses.iter();
-        responses.try_for_each(|(code, count)| {
-            writeln!(f, "forebay_responses_total{{code=\"{code}\"}} {count}")
-        })
+        write_header(f, "responses_total", "counter", "HTTP responses, by status.")?;
+        for (code, count) in &self.responses {
+            writeln!(f, "forebay_responses_total{{code=\"{code}\"}} {count}")?;
+        }
+        Ok(())
     }
 }
 
-fn describe(f: &mut fmt::Formatter<'_>, name: &str, kind: &str, help: &str) -> fmt::Result {
+fn write_metric(
+    f: &mut fmt::Formatter<'_>,
+    name: &str,
+    value: &dyn fmt::Display,
+    help: &str,
+) -> fmt::Result {
+    write_header(f, name, if name.ends_with("_total") { "counter" } else { "gauge" }, help)?;
+    writeln!(f, "forebay_{name} {value}")
+}
+
+fn write_header(f: &mut fmt::Formatter<'_>, name: &str, kind: &str, help: &str) -> fmt::Result {
     writeln!(f, "# HELP forebay_{name} {help}\n# TYPE forebay_{name} {kind}")
 }

@@ -146,3 +146,58 @@ fn a_full_context_stops_the_answer_and_says_so() {
     assert_eq!(report["finish"], "context-full");
     assert_eq!(report["tokens"].as_array().unwrap().len(), 5);
 }
+
+#[track_caller]
+fn assert_has_fields(object: &Value, names: &str) {
+    for name in names.split_whitespace() {
+        assert!(object.get(name).is_some(), "no `{name}` in {object}");
+    }
+}
+
+#[test]
+fn run_keeps_every_released_json_field_and_each_alias_equals_its_successor() {
+    let model = Fixture::named("llama").gguf().unwrap();
+    let mut command = forebay("run", &model, "--memory 64MiB --tokens 1,2,3 -n 30 --ignore-eos");
+    let report = json(command.arg("--draft").arg(&model));
+    assert_has_fields(
+        &report,
+        "text prompt_tokens tokens finish residency prefill_tokens_per_second
+         decode_tokens_per_second first_token_seconds disk_bytes_per_token planned_bytes peak_bytes
+         board kernels reader chips memory_bytes context weight_bytes pinned_bytes spilled_bytes
+         experts expert_cache_capacity bound_by decode_passes guesses right_guesses",
+    );
+    assert_has_fields(&report["experts"], "hits misses foreseen wasted_reads");
+    assert_eq!(report["experts"]["foreseen"], report["experts"]["prefetch_hits"]);
+    for (alias, successor) in [
+        ("guesses", "drafted_tokens"),
+        ("right_guesses", "accepted_tokens"),
+        ("decode_passes", "decode_steps"),
+    ] {
+        assert!(report[successor].as_u64() > Some(0), "{successor} in {report}");
+        assert_eq!(report[alias], report[successor], "{alias}");
+    }
+    // Prefill yields the first token. Each decode step yields one, and its accepted draft tokens.
+    let count = |name: &str| report[name].as_u64().unwrap();
+    assert_eq!(count("decode_steps") + count("accepted_tokens"), 29);
+}
+
+#[test]
+fn plan_keeps_every_released_json_field_and_each_alias_equals_its_successor() {
+    let model = Fixture::named("llama").gguf().unwrap();
+    let plan = json(&mut forebay("plan", model, "--memory 64MiB"));
+    assert_has_fields(
+        &plan,
+        "model board memory_bytes smallest_memory_bytes context chunk context_full
+         cores_bytes_per_second disk_bytes_per_second bytes_per_token operations_per_token
+         collective_bytes_per_token predicted_tokens_per_second bound_by residency manifest memory
+         chips",
+    );
+    let bytes = &plan["chips"][0]["bytes"];
+    assert_has_fields(
+        bytes,
+        "weights expert_cache carried_state buffers scratch frames_and_padding total",
+    );
+    let state = &bytes["kv_cache_and_recurrent_state"];
+    assert!(["sram", "hbm"].iter().any(|tier| state[tier].as_u64() > Some(0)), "{state}");
+    assert_eq!(&bytes["carried_state"], state);
+}

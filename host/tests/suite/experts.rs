@@ -70,6 +70,7 @@ fn a_run_reports_every_choice_as_a_hit_or_a_miss() {
         let counts = ["hits", "misses", "foreseen", "wasted_reads"];
         let [hits, misses, prefetch_hits, wasted] =
             counts.map(|key| report["experts"][key].as_u64().unwrap());
+        assert_eq!(report["experts"]["prefetch_hits"], prefetch_hits);
         assert_eq!(hits + misses, 40 * LAYERS * CHOICES);
         (report["expert_cache_capacity"].as_u64().unwrap(), hits, prefetch_hits, wasted)
     });

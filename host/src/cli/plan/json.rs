@@ -2,10 +2,11 @@
 
 use forebay_planner::{Block, TokenCost, lower_bound};
 use forebay_shared::plan::{MemoryPlan, Placement, Plan, Tier, TpManifest};
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 use super::speed::Machine;
-use super::{Report, name, table};
+use super::table::Usage;
+use super::{Report, name};
 
 pub(super) fn report(report: &Report<'_>) -> Value {
     let Report { model, board, request, planned, smallest_memory, forecast } = report;
@@ -62,10 +63,6 @@ pub(super) fn plan(plan: &Plan) -> Value {
 
     let mut programs = plan.memory.iter();
     let chips = plan.chips.iter().map(|chip| {
-        let shares = table::shares(chip).map(|(label, [sram, hbm, host, disk])| {
-            let key = label.replace(", ", "_and_").replace(' ', "_");
-            (key, json!({"sram": sram, "hbm": hbm, "host": host, "disk": disk}))
-        });
         let programs = chip.plan.programs.iter().zip(&mut programs).map(|(header, program)| {
             json!({
                 "step_rows": header.step_rows,
@@ -75,10 +72,25 @@ pub(super) fn plan(plan: &Plan) -> Value {
                 "live_bytes": {"sram": max_live(program, Tier::Sram), "hbm": max_live(program, Tier::Hbm)},
             })
         });
-        json!({"cores": chip.plan.cores, "bytes": Map::from_iter(shares), "programs": programs.collect::<Value>()})
+        json!({"cores": chip.plan.cores, "bytes": usage(&Usage::of(chip)), "programs": programs.collect::<Value>()})
     });
     whole["chips"] = chips.collect();
     whole
+}
+
+fn usage(usage: &Usage) -> Value {
+    let by_tier = |[sram, hbm, host, disk]: [u64; 4]| json!({"sram": sram, "hbm": hbm, "host": host, "disk": disk});
+    json!({
+        "weights": by_tier(usage.weights),
+        "expert_cache": by_tier(usage.expert_cache),
+        "kv_cache_and_recurrent_state": by_tier(usage.state),
+        "buffers": by_tier(usage.buffers),
+        "scratch": by_tier(usage.scratch),
+        "frames_and_padding": by_tier(usage.frames),
+        "total": by_tier(usage.total),
+        // A deprecated alias.
+        "carried_state": by_tier(usage.state),
+    })
 }
 
 /// The lower bound of one tier, given the buffers that it holds.

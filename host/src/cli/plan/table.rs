@@ -7,8 +7,6 @@ use forebay_shared::size::Size;
 use super::Report;
 use super::speed::{Machine, Speed};
 
-const EXPERT_CACHE: &str = "expert cache";
-
 pub(super) const TIERS: [Tier; 4] = [Tier::Sram, Tier::Hbm, Tier::Host, Tier::Disk];
 
 pub(super) fn tier_name(tier: Tier) -> &'static str {
@@ -20,43 +18,60 @@ pub(super) fn tier_name(tier: Tier) -> &'static str {
     }
 }
 
-/// What one chip has in each of [`TIERS`]. The last row is the total.
-pub(super) fn shares(chip: &Chip) -> [(&'static str, [u64; 4]); 7] {
-    let (mut weights, mut state) = ([0; 4], [0; 4]);
-    for page in &chip.pages.pages {
-        let tier = TIERS.iter().position(|&tier| tier == page.home.tier()).unwrap_or(3);
-        match (page.content, page.home) {
-            (Content::Weights { .. }, _) => weights[tier] += u64::from(page.bytes),
-            (_, PagePlacement::Source) => {}
-            _ => state[tier] += u64::from(page.bytes),
-        }
-    }
-    let [sram, hbm] = chip.plan.banks;
-    let scratch = [sram.buffers, hbm.buffers, 0, 0];
-    let buffers = [sram.frames - sram.buffers, hbm.frames - hbm.buffers, 0, 0];
-    let (mut experts, cache) = ([0; 4], chip.pages.expert_cache);
-    if let Some(bytes) = experts.get_mut(cache.bank.index()) {
-        *bytes = cache.bytes;
-    }
-    let total = [sram.bytes, hbm.bytes, chip.pages.host_cache_bytes, weights[3] + state[3]];
-    let frames = std::array::from_fn(|tier| {
-        total[tier] - weights[tier] - experts[tier] - state[tier] - scratch[tier] - buffers[tier]
-    });
-    [
-        ("weights", weights),
-        (EXPERT_CACHE, experts),
-        ("carried state", state),
-        ("buffers", buffers),
-        ("scratch", scratch),
-        ("frames, padding", frames),
-        ("total", total),
-    ]
+/// The bytes that one chip has in each of [`TIERS`], by what they hold.
+pub(super) struct Usage {
+    pub weights: [u64; 4],
+    pub expert_cache: [u64; 4],
+    /// The KV cache and recurrent state.
+    pub state: [u64; 4],
+    pub buffers: [u64; 4],
+    pub scratch: [u64; 4],
+    /// The staging rings' frames, and padding.
+    pub frames: [u64; 4],
+    pub total: [u64; 4],
 }
 
-/// The shares that are worth a line.
+impl Usage {
+    pub fn of(chip: &Chip) -> Self {
+        let mut weights = [0; 4];
+        let mut state = [0; 4];
+        for page in &chip.pages.pages {
+            let tier = TIERS.iter().position(|&tier| tier == page.home.tier()).unwrap_or(3);
+            match (page.content, page.home) {
+                (Content::Weights { .. }, _) => weights[tier] += u64::from(page.bytes),
+                (_, PagePlacement::Source) => {}
+                _ => state[tier] += u64::from(page.bytes),
+            }
+        }
+        let [sram, hbm] = chip.plan.banks;
+        let scratch = [sram.buffers, hbm.buffers, 0, 0];
+        let buffers = [sram.frames - sram.buffers, hbm.frames - hbm.buffers, 0, 0];
+        let mut expert_cache = [0; 4];
+        if let Some(bytes) = expert_cache.get_mut(chip.pages.expert_cache.bank.index()) {
+            *bytes = chip.pages.expert_cache.bytes;
+        }
+        let total = [sram.bytes, hbm.bytes, chip.pages.host_cache_bytes, weights[3] + state[3]];
+        let frames = std::array::from_fn(|tier| {
+            let used = [weights, expert_cache, state, scratch, buffers].map(|bytes| bytes[tier]);
+            total[tier] - used.iter().sum::<u64>()
+        });
+        Self { weights, expert_cache, state, buffers, scratch, frames, total }
+    }
+}
+
+/// The label and the cells of each row of a chip's table.
 pub(super) fn rows(chip: &Chip) -> impl Iterator<Item = (&'static str, [String; 4])> {
-    let shown = shares(chip).into_iter().filter(|&row| row != (EXPERT_CACHE, [0; 4]));
-    shown.map(|(label, bytes)| (label, bytes.map(cell)))
+    let usage = Usage::of(chip);
+    let rows = [
+        Some(("weights", usage.weights)),
+        (usage.expert_cache != [0; 4]).then_some(("expert cache", usage.expert_cache)),
+        Some(("KV cache, recurrent state", usage.state)),
+        Some(("buffers", usage.buffers)),
+        Some(("scratch", usage.scratch)),
+        Some(("frames, padding", usage.frames)),
+        Some(("total", usage.total)),
+    ];
+    rows.into_iter().flatten().map(|(label, bytes)| (label, bytes.map(cell)))
 }
 
 fn cell(bytes: u64) -> String {
@@ -77,7 +92,7 @@ fn host_own_bytes(plan: &Plan) -> u64 {
 
 pub(super) fn tiers(plan: &Plan) -> String {
     let line = |label: &str, cells: [String; 4]| {
-        format!("{label:16}{}\n", cells.map(|cell| format!("{cell:>11}")).concat())
+        format!("{label:25}{}\n", cells.map(|cell| format!("{cell:>11}")).concat())
     };
     let table = |(index, chip)| {
         let title = if plan.chips.len() > 1 { format!("chip {index}") } else { String::new() };

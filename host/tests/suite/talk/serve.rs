@@ -229,6 +229,35 @@ fn a_stuck_board_fills_the_queue_and_a_killed_one_loses_no_request() {
 }
 
 #[test]
+fn every_released_metric_is_exported_and_each_alias_equals_its_successor() {
+    let model = talker("llama");
+    let server = Server::start(model.path(), &format!("--draft {}", model.path().display()));
+    let request = json!({"prompt": "abc", "max_tokens": 30, "temperature": 0, "ignore_eos": true});
+    server.answer(TEXT, &request);
+    // A connection is counted before it is closed, so the answer's is there by now.
+    let (_, metrics) = server.get("/metrics");
+    let value = |name: &str| -> f64 {
+        let start = format!("forebay_{name} ");
+        let found = metrics.lines().find_map(|line| line.strip_prefix(&start));
+        found.unwrap_or_else(|| panic!("no {name} in {metrics}")).parse().unwrap()
+    };
+    let unchanged = "requests_running requests_waiting requests_cancelled_total prompt_tokens_total
+        cached_tokens_total generated_tokens_total prompt_seconds_total decode_seconds_total
+        disk_bytes_total board_restarts_total first_token_seconds_sum first_token_seconds_count";
+    assert!(unchanged.split_whitespace().all(|name| value(name) >= 0.0), "{metrics}");
+    assert_eq!(value("responses_total{code=\"200\"}"), 1.0);
+    for (alias, successor) in [
+        ("guesses_total", "drafted_tokens_total"),
+        ("right_guesses_total", "accepted_tokens_total"),
+        ("decode_passes_total", "decode_steps_total"),
+    ] {
+        assert!(value(successor) > 0.0, "{successor} in {metrics}");
+        assert_eq!(value(alias), value(successor), "{alias}");
+    }
+    assert_eq!(value("decode_steps_total") + value("accepted_tokens_total"), 29.0);
+}
+
+#[test]
 fn requests_are_framed_as_http_says() {
     let model = scripted();
     let server = Server::start(model.path(), "--context 64 --max-request 2KiB");

@@ -47,9 +47,9 @@ pub struct Args {
 struct Report {
     tokens: Vec<u32>,
     decode_tokens_per_second: f64,
-    decode_passes: u32,
+    decode_steps: u32,
     disk_bytes_per_token: u64,
-    draft_tokens: u32,
+    drafted_tokens: u32,
     accepted_tokens: u32,
 }
 
@@ -126,10 +126,10 @@ impl Way {
     /// Right guesses of all, tokens a pass, and MiB read for a token.
     fn counts(&self) -> [String; 3] {
         self.last.as_ref().map_or_else(Default::default, |last| {
-            let tokens = f64::from(last.decode_passes + last.accepted_tokens);
+            let tokens = f64::from(last.decode_steps + last.accepted_tokens);
             [
-                format!("{} of {}", last.accepted_tokens, last.draft_tokens),
-                format!("{:.2}", tokens / f64::from(last.decode_passes)),
+                format!("{} of {}", last.accepted_tokens, last.drafted_tokens),
+                format!("{:.2}", tokens / f64::from(last.decode_steps)),
                 format!("{:.0}", table::mebibytes(last.disk_bytes_per_token)),
             ]
         })
