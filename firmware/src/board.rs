@@ -47,13 +47,27 @@ pub trait Board: Sync {
     fn log(&self, line: fmt::Arguments<'_>);
 
     /// Starts a transfer for `core`, which has four outstanding at most.
-    fn start_dma(&self, _core: usize, transfer: DmaTransfer<'_>) -> DmaTicket {
+    #[expect(deprecated, reason = "a port may override the released name")]
+    fn start_dma(&self, core: usize, transfer: DmaTransfer<'_>) -> DmaTicket {
+        self.start_copy(core, transfer)
+    }
+
+    /// Returns once a transfer has finished, and `core` can see what it wrote.
+    #[expect(deprecated, reason = "a port may override the released name")]
+    fn wait_dma(&self, core: usize, ticket: DmaTicket) {
+        self.wait_copy(core, ticket);
+    }
+
+    /// The released name of [`start_dma`](Self::start_dma), whose default calls this.
+    #[deprecated(note = "implement `start_dma`")]
+    fn start_copy(&self, _core: usize, transfer: DmaTransfer<'_>) -> DmaTicket {
         transfer.copy_now();
         DmaTicket::default()
     }
 
-    /// Returns once a transfer has finished, and `core` can see what it wrote.
-    fn wait_dma(&self, _core: usize, _ticket: DmaTicket) {}
+    /// The released name of [`wait_dma`](Self::wait_dma), whose default calls this.
+    #[deprecated(note = "implement `wait_dma`")]
+    fn wait_copy(&self, _core: usize, _ticket: DmaTicket) {}
 
     /// Writes cached bytes back, so that the host sees them.
     fn clean(&self, _addresses: Range<usize>) {}
@@ -100,7 +114,14 @@ pub trait HostLink {
     }
 
     /// Measures the board, or updates its flash.
-    fn admin_command(&mut self, _request: AdminCommand) -> Result<u32, Failure> {
+    #[expect(deprecated, reason = "a port may override the released name")]
+    fn admin_command(&mut self, request: AdminCommand) -> Result<u32, Failure> {
+        self.upkeep(request)
+    }
+
+    /// The released name of [`admin_command`](Self::admin_command), whose default calls this.
+    #[deprecated(note = "implement `admin_command`")]
+    fn upkeep(&mut self, _request: AdminCommand) -> Result<u32, Failure> {
         Err(Failure::Unsupported)
     }
 }

@@ -8,6 +8,7 @@
 #[cfg(all(feature = "bare", target_os = "none"))]
 pub mod bare;
 mod board;
+mod deprecated;
 mod executor;
 pub mod kernels;
 mod memory;
@@ -17,6 +18,7 @@ pub mod sram;
 mod worker_pool;
 
 pub use board::{Board, BoardInfo, DmaTicket, HostLink, Wake};
+pub use deprecated::*;
 pub use executor::serve;
 pub use memory::{DmaTransfer, Memory};
 pub use worker_pool::{MAX_CORES, WorkerPool};

@@ -38,6 +38,10 @@ pub struct OperandLayout {
     pub outputs: Range<usize>,
 }
 
+/// Renamed to [`OperandLayout`].
+#[deprecated(note = "renamed to `OperandLayout`")]
+pub type Places = OperandLayout;
+
 fn columns(ty: WeightType) -> usize {
     if ty.is_float() { WIDTH } else { 256 }
 }

@@ -60,3 +60,26 @@ pub fn park_secondary() -> ! {
         }
     }
 }
+
+/// Renamed to [`park_secondary_harts`].
+#[deprecated(note = "renamed to `park_secondary_harts`")]
+#[cfg(any(target_arch = "riscv32", target_arch = "riscv64"))]
+pub fn gather_harts(clint: super::drivers::Clint, max: usize) {
+    park_secondary_harts(clint, max);
+}
+
+/// Renamed to [`boot_primary`].
+///
+/// # Safety
+/// As for that.
+#[deprecated(note = "renamed to `boot_primary`")]
+pub unsafe fn lead(map: &Map, flash: impl NorFlash) -> ! {
+    // SAFETY: the contract is the same.
+    unsafe { boot_primary(map, flash) }
+}
+
+/// Renamed to [`park_secondary`].
+#[deprecated(note = "renamed to `park_secondary`")]
+pub fn follow() -> ! {
+    park_secondary()
+}

@@ -85,13 +85,27 @@ pub unsafe trait Port: 'static {
     }
 
     /// As [`Board::start_dma`](crate::Board::start_dma).
-    fn start_dma(_core: usize, transfer: DmaTransfer<'_>) -> DmaTicket {
+    #[expect(deprecated, reason = "a port may override the released name")]
+    fn start_dma(core: usize, transfer: DmaTransfer<'_>) -> DmaTicket {
+        Self::start_copy(core, transfer)
+    }
+
+    /// As [`Board::wait_dma`](crate::Board::wait_dma).
+    #[expect(deprecated, reason = "a port may override the released name")]
+    fn wait_dma(core: usize, ticket: DmaTicket) {
+        Self::wait_copy(core, ticket);
+    }
+
+    /// The released name of [`start_dma`](Self::start_dma), whose default calls this.
+    #[deprecated(note = "implement `start_dma`")]
+    fn start_copy(_core: usize, transfer: DmaTransfer<'_>) -> DmaTicket {
         transfer.copy_now();
         DmaTicket::default()
     }
 
-    /// As [`Board::wait_dma`](crate::Board::wait_dma).
-    fn wait_dma(_core: usize, _ticket: DmaTicket) {}
+    /// The released name of [`wait_dma`](Self::wait_dma), whose default calls this.
+    #[deprecated(note = "implement `wait_dma`")]
+    fn wait_copy(_core: usize, _ticket: DmaTicket) {}
 
     /// As [`Board::clean`](crate::Board::clean).
     fn clean(_addresses: Range<usize>) {}

@@ -128,7 +128,7 @@ fn starts<const N: usize>(ends: &Pairs<[u8; K_BYTES], N>) -> Pairs<*const u8, N>
 /// # Safety
 /// The CPU has the instructions, and each row has a step at `at`.
 #[inline(always)]
-unsafe fn step<const M: usize, const N: usize>(
+unsafe fn multiply_add<const M: usize, const N: usize>(
     sums: &mut [[float32x4_t; N]; M],
     x: &Pairs<*const u8, M>,
     w: &Pairs<*const u8, N>,

@@ -11,6 +11,7 @@
 mod admin;
 mod bounce;
 mod control;
+mod deprecated;
 mod exchange;
 mod message;
 mod page_table;
@@ -27,6 +28,7 @@ pub use bounce::{BounceChannel, BounceDescriptor};
 pub use control::{
     BootRequest, Control, CrashReport, Descriptor, Layout, LogLine, Region, WIRE_VERSION,
 };
+pub use deprecated::*;
 pub use exchange::{ExchangeArea, ExchangeStatus, MAX_CHIPS};
 pub use message::{Command, Event, Failure, SequenceRun, StepReport};
 pub use page_table::{Frame, Lease, PageTable};

@@ -6,6 +6,8 @@ use std::path::Path;
 use std::prelude::rust_2024::*;
 use std::{io, vec};
 
+#[deprecated(note = "renamed to `ImageFileError`")]
+pub use self::ImageFileError as Defect;
 use super::{FlashError, FlashMap, FlashScan, FlashSlotState, ImageHeader, PAGE};
 use crate::description::Description;
 use crate::device::WIRE_VERSION;

@@ -8,6 +8,7 @@
 //! Everything is little-endian, and read and written in whole [`PAGE`]s. These are stored formats:
 //! a later release may give reserved bytes a meaning, and moves nothing.
 
+mod deprecated;
 #[cfg(test)]
 mod fake;
 #[cfg(feature = "std")]
@@ -19,6 +20,7 @@ mod slots;
 #[cfg(test)]
 mod tests;
 
+pub use deprecated::*;
 pub use image::{FORMAT, ImageHeader, Target, checksum};
 pub use map::FlashMap;
 pub use scan::{FlashScan, FlashSlot, FlashSlotState};
