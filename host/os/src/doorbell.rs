@@ -39,6 +39,12 @@ impl Doorbell {
         }
     }
 
+    /// Sleeps until the other end rings or a signal comes, and clears the rings. Returns false if the
+    /// other end is closed.
+    pub fn wait(&self) -> bool {
+        wait([self.as_fd()], None).is_ok() && self.acknowledge()
+    }
+
     /// Closes the socket for both ends, whoever else holds its descriptor.
     pub fn hang_up(&self) {
         let _ = self.0.shutdown(std::net::Shutdown::Both);

@@ -25,7 +25,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::Parser;
-use forebay_driver::device::{BOARD_ARGUMENT, serve_inherited};
+use forebay_driver::device::serve_if_board_process;
 use forebay_driver::engine::EngineError;
 use forebay_os::ranks::Ranks;
 
@@ -62,12 +62,13 @@ enum Verb {
     Perplexity(perplexity::Args),
     /// Print a shell's completion script
     Completions(completions::Args),
-    #[command(name = BOARD_ARGUMENT, hide = true)]
-    Board { memory: i32, doorbell: i32, exchange: Option<i32>, exchange_offset: Option<u64> },
 }
 
 /// Runs the command line of this process.
 pub fn main() -> ExitCode {
+    if let Some(outcome) = serve_if_board_process() {
+        return outcome.map_or_else(|error| fail(&error.into()), |()| ExitCode::SUCCESS);
+    }
     let outcome = match Verb::parse() {
         Verb::Chat(_) | Verb::Serve(_) | Verb::Bench(_) if Ranks::are_several() => Err(
             Error::usage("only `forebay run` works under mpirun\nstart this command without it"),
@@ -83,9 +84,6 @@ pub fn main() -> ExitCode {
         Verb::Update(args) => update::run(&args),
         Verb::Bench(args) => bench::run(&args),
         Verb::Perplexity(args) => perplexity::run(&args),
-        Verb::Board { memory, doorbell, exchange, exchange_offset } => {
-            serve_inherited(memory, doorbell, exchange.zip(exchange_offset)).map_err(Error::from)
-        }
     };
     outcome.map_or_else(|error| fail(&error), |()| ExitCode::SUCCESS)
 }

@@ -41,8 +41,8 @@ pub(crate) fn run_follower(
     let (board, planned) = prepare().inspect_err(|error| machines.abort(error))?;
     drop(plan_broadcast);
     let files = model.files(options);
-    let setup = super::setup(options, &board, &files, &planned, machines)?;
-    Ok(engine::run_follower(&planned, setup)?)
+    let setup = super::setup(options, &board, &files, machines);
+    Ok(engine::run_follower(planned, setup)?)
 }
 
 fn fingerprints(model: &Model, options: &Options) -> Result<Vec<Fingerprint>, Error> {

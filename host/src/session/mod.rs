@@ -10,10 +10,8 @@ mod speculation;
 
 use forebay_driver::device::BoardSpec;
 use forebay_driver::engine::{Engine, Machines, Setup};
-use forebay_driver::pager;
 use forebay_os::WeightFile;
 use forebay_os::limits::FreeMemoryLock;
-use forebay_planner::Planned;
 
 pub(crate) use self::budget::{Budget, TextShare};
 #[cfg(feature = "cli")]
@@ -51,7 +49,7 @@ impl Session {
         machines.broadcast_plan(|| follower::plan_broadcast(model, options, &planned))?;
         let policy = speculation::policy(model, options, &planned);
         let files = model.files(options);
-        let setup = setup(options, &board, &files, &planned, machines)?;
+        let setup = setup(options, &board, &files, machines);
         let engine = Engine::start(planned, setup)?;
         let scheduler = Scheduler::new(&engine, model.vocabulary_size(), policy);
         forebay_os::platform::trim_heap();
@@ -109,14 +107,13 @@ fn setup<'a>(
     options: &'a Options,
     board: &'a BoardSpec,
     files: &'a [WeightFile],
-    planned: &Planned,
     machines: Machines,
-) -> Result<Setup<'a>, Error> {
-    let own_chips = planned.plan.chips.len() / machines.count();
-    let queues = (0..own_chips).map(|_| pager::default_queue()).collect::<Result<_, _>>()?;
-    let (&Options { staged, expert_strategy, .. }, spill_folder) =
-        (options, options.spill_dir.as_deref());
-    Ok(Setup { board, staged, expert_strategy, files, spill_folder, queues, machines })
+) -> Setup<'a> {
+    let mut setup = Setup::on_board(board, options.staged, files);
+    setup.expert_strategy = options.expert_strategy;
+    setup.spill_folder = options.spill_dir.as_deref();
+    setup.machines = machines;
+    setup
 }
 
 impl std::fmt::Debug for Session {

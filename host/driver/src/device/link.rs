@@ -9,8 +9,9 @@ use std::{env, iter};
 use forebay_os::{Watchdog, doorbell};
 use forebay_shared::device::{Command, Consumer, Control, Event, LogLine, Producer};
 
-use super::transport::Transport;
-use super::{BoardSpec, DeviceError, attached, lines};
+use super::error::DeviceError;
+use super::lines;
+use super::transport::{GONE, Transport};
 
 /// A chip that stands still holds all the others up, so it is named sooner.
 const TIMEOUT_AMONG_PEERS: Duration = Duration::from_secs(4);
@@ -29,22 +30,23 @@ pub struct Link {
 }
 
 impl Link {
-    pub(super) fn new(board: &BoardSpec, transport: Box<dyn Transport>) -> Self {
-        let (commands, events, session, last_log_line) = Default::default();
-        let log = Consumer::follow(&transport.memory().control().log);
-        let shows_log = env::var_os("FOREBAY_LOG").is_some_and(|value| !value.is_empty());
-        let (line_table, board) = (board.line_table(), board.name());
+    /// `line_table` is where to look up the address of a crash.
+    pub(super) fn new(
+        board: String,
+        transport: Box<dyn Transport>,
+        line_table: Option<PathBuf>,
+    ) -> Self {
         Self {
             board,
             has_peers: false,
-            transport,
             line_table,
-            commands,
-            events,
-            session,
-            log,
-            last_log_line,
-            shows_log,
+            commands: Producer::default(),
+            events: Consumer::default(),
+            session: None,
+            log: Consumer::follow(&transport.memory().control().log),
+            last_log_line: None,
+            shows_log: env::var_os("FOREBAY_LOG").is_some_and(|value| !value.is_empty()),
+            transport,
         }
     }
 
@@ -189,8 +191,8 @@ impl Link {
     pub(super) fn protocol(&self, cause: impl ToString) -> DeviceError {
         // A reset empties the rings, which then seem corrupt.
         if self.session.is_some_and(|session| session != self.control().served_session()) {
-            let (board, cause) = (self.board.clone(), attached::GONE.to_owned());
-            return DeviceError::Died { board, phase: "in use", cause };
+            let board = self.board.clone();
+            return DeviceError::Died { board, phase: "in use", cause: GONE.to_owned() };
         }
         DeviceError::Protocol { board: self.board.clone(), cause: cause.to_string() }
     }

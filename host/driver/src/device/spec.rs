@@ -2,48 +2,57 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use forebay_firmware::BOARDS;
+use forebay_os::SharedMemory;
 use forebay_shared::description::{self, Description};
-use forebay_shared::device::{BootRequest, Layout};
+use forebay_shared::device::{BootRequest, ExchangeArea, Layout};
 use forebay_shared::flash::file::{Image, ImageFileError};
 
 use super::attached::{self, Attached};
 use super::error::DeviceError;
-use super::native::{self, Isolation, Launch};
+use super::native::{self, Isolation, Launch, SharedExchangeArea};
 use super::qemu::Emulated;
 use super::transport::Transport;
 
+/// One of the built-in boards, named but not yet started.
 #[derive(Clone, Debug)]
-pub enum BoardSpec {
+pub struct BoardSpec(Kind);
+
+#[derive(Clone, Debug)]
+enum Kind {
     Native(Launch),
     Emulated(Box<Emulated>),
     Attached(Box<Attached>),
 }
 
 impl BoardSpec {
-    /// The names that `--board` takes.
+    /// The names of the boards that need no description file or bus address.
     pub const NAMES: &[&str] = &[native::NAME, BOARDS[0].0, BOARDS[1].0];
 
-    /// `own_process` says that the running program starts a native board when given
-    /// [`BOARD_ARGUMENT`](super::BOARD_ARGUMENT).
+    /// `name` is one of [`NAMES`](Self::NAMES), the path of a description file, `pci:ADDRESS` or
+    /// `uio:DEVICE`. `flash` replaces an emulated board's flash file.
+    ///
+    /// With `own_process` a native board is this program, started again, which must then call
+    /// [`serve_if_board_process`](super::serve_if_board_process). Otherwise it runs on threads.
     pub fn new(name: &str, flash: Option<&Path>, own_process: bool) -> Result<Self, DeviceError> {
-        let board = match name {
-            native::NAME if own_process => Self::Native(Isolation::Process.into()),
-            native::NAME => Self::Native(Isolation::Threads.into()),
+        let board = Self(match name {
+            native::NAME if own_process => Kind::Native(Isolation::Process.into()),
+            native::NAME => Kind::Native(Isolation::Threads.into()),
             _ => Self::attached(name).unwrap_or_else(|| Self::described(name, flash))?,
-        };
-        match (&board, flash) {
-            (Self::Emulated(_), _) | (_, None) => Ok(board),
+        });
+        match (&board.0, flash) {
+            (Kind::Emulated(_), _) | (_, None) => Ok(board),
             _ => Err(DeviceError::TakesNoFlash { board: board.name() }),
         }
     }
 
-    fn attached(name: &str) -> Option<Result<Self, DeviceError>> {
-        Attached::find(name).map(|found| found.map(Box::new).map(Self::Attached))
+    fn attached(name: &str) -> Option<Result<Kind, DeviceError>> {
+        Attached::find(name).map(|found| found.map(Box::new).map(Kind::Attached))
     }
 
-    fn described(name: &str, flash: Option<&Path>) -> Result<Self, DeviceError> {
+    fn described(name: &str, flash: Option<&Path>) -> Result<Kind, DeviceError> {
         let undescribed = |cause| DeviceError::Description { path: name.into(), cause };
         let text = match BOARDS.iter().find(|(known, _)| *known == name) {
             Some((_, text)) => (*text).to_owned(),
@@ -59,7 +68,7 @@ impl BoardSpec {
             return device.unwrap_or_else(|| Err(undescribed(rule.into())));
         };
         let flag = flash.map(|path| format!(" --flash {}", path.display())).unwrap_or_default();
-        Ok(Self::Emulated(Box::new(Emulated {
+        Ok(Kind::Emulated(Box::new(Emulated {
             flash: flash.map_or_else(|| description::default_flash(&description.name), Into::into),
             flash_command: format!("cargo xtask flash --board {name}{flag}"),
             writes_flash: false,
@@ -68,29 +77,36 @@ impl BoardSpec {
         })))
     }
 
+    /// Whether it runs on this machine's own cores.
+    pub fn is_native(&self) -> bool {
+        matches!(self.0, Kind::Native(_))
+    }
+
+    /// What messages call it.
     pub fn name(&self) -> String {
-        match self {
-            Self::Native(_) => native::NAME.to_owned(),
-            Self::Emulated(board) => board.description.name.clone(),
-            Self::Attached(board) => board.name.clone(),
+        match &self.0 {
+            Kind::Native(_) => native::NAME.to_owned(),
+            Kind::Emulated(board) => board.description.name.clone(),
+            Kind::Attached(board) => board.name.clone(),
         }
     }
 
     /// The cores that it gets unless the user says otherwise.
     pub fn default_cores(&self) -> usize {
-        match self {
-            Self::Native(_) | Self::Emulated(_) => {
+        match &self.0 {
+            Kind::Native(_) | Kind::Emulated(_) => {
                 forebay_os::limits::physical_cores().min(self.max_cores())
             }
-            Self::Attached(_) => self.max_cores(),
+            Kind::Attached(_) => self.max_cores(),
         }
     }
 
+    /// The most cores that it can start.
     pub fn max_cores(&self) -> usize {
-        match self {
-            Self::Native(_) => forebay_firmware::MAX_CORES,
-            Self::Emulated(board) => board.description.cores as usize,
-            Self::Attached(board) => {
+        match &self.0 {
+            Kind::Native(_) => forebay_firmware::MAX_CORES,
+            Kind::Emulated(board) => board.description.cores as usize,
+            Kind::Attached(board) => {
                 (board.descriptor.cores as usize).clamp(1, forebay_firmware::MAX_CORES)
             }
         }
@@ -98,10 +114,10 @@ impl BoardSpec {
 
     /// Its memory, unless the host sizes that for each run.
     pub fn fixed_layout(&self) -> Option<Layout> {
-        match self {
-            Self::Native(_) => None,
-            Self::Emulated(board) => board.description.banks.map(|banks| banks.layout()),
-            Self::Attached(board) => Some(board.descriptor.layout),
+        match &self.0 {
+            Kind::Native(_) => None,
+            Kind::Emulated(board) => board.description.banks.map(|banks| banks.layout()),
+            Kind::Attached(board) => Some(board.descriptor.layout),
         }
     }
 
@@ -113,10 +129,10 @@ impl BoardSpec {
 
     /// The most that it takes of the host's RAM, beside its banks and tables.
     pub fn overhead_bytes(&self, cores: u32) -> u64 {
-        match self {
-            Self::Native(_) => native::overhead_bytes(cores),
-            Self::Emulated(board) => board.overhead_bytes(),
-            Self::Attached(_) => attached::OVERHEAD_BYTES,
+        match &self.0 {
+            Kind::Native(_) => native::overhead_bytes(cores),
+            Kind::Emulated(board) => board.overhead_bytes(),
+            Kind::Attached(_) => attached::OVERHEAD_BYTES,
         }
     }
 
@@ -125,19 +141,19 @@ impl BoardSpec {
         if request.cores as usize > max {
             return Err(DeviceError::TooManyCores { board: self.name(), max });
         }
-        match self {
-            Self::Native(launch) => native::start(launch, request),
-            Self::Emulated(board) => board.start(request),
-            Self::Attached(board) => board.connect(),
+        match &self.0 {
+            Kind::Native(launch) => native::start(launch, request),
+            Kind::Emulated(board) => board.start(request),
+            Kind::Attached(board) => board.connect(),
         }
     }
 
     /// Where xtask has left the line table of its firmware.
     pub(super) fn line_table(&self) -> Option<PathBuf> {
-        match self {
-            Self::Native(_) => None,
-            Self::Emulated(board) => Some(description::line_table(&board.flash)),
-            Self::Attached(board) => {
+        match &self.0 {
+            Kind::Native(_) => None,
+            Kind::Emulated(board) => Some(description::line_table(&board.flash)),
+            Kind::Attached(board) => {
                 Some(description::line_table(&description::default_flash(board.firmware_name())))
             }
         }
@@ -145,34 +161,57 @@ impl BoardSpec {
 
     /// Whether it runs on when the host is done with it, so that the host cannot reset it.
     pub fn outlives_host(&self) -> bool {
-        matches!(self, Self::Attached(_))
+        matches!(self.0, Kind::Attached(_))
     }
 
     /// Whether `image` is for this board, as far as the host can tell.
     pub fn check_image(&self, image: &Image) -> Result<(), ImageFileError> {
-        match self {
-            Self::Native(_) => image.check_name(native::NAME),
-            Self::Emulated(board) => image.check(&board.description),
-            Self::Attached(board) => image.check_name(board.firmware_name()),
+        match &self.0 {
+            Kind::Native(_) => image.check_name(native::NAME),
+            Kind::Emulated(board) => image.check(&board.description),
+            Kind::Attached(board) => image.check_name(board.firmware_name()),
         }
     }
 
-    /// The same board, with leave to write its flash.
+    /// The same board, allowed to write its flash.
     pub(super) fn for_update(&self) -> Self {
-        match self.clone() {
-            Self::Emulated(board) => {
-                Self::Emulated(Box::new(Emulated { writes_flash: true, ..*board }))
-            }
-            other => other,
+        let mut board = self.clone();
+        if let Kind::Emulated(emulated) = &mut board.0 {
+            emulated.writes_flash = true;
         }
+        board
     }
 
-    pub(super) fn wrong_wire(&self, version: u32) -> DeviceError {
-        let remedy = match self {
-            Self::Native(_) => "the program was replaced while it started; run it again".to_owned(),
-            Self::Emulated(board) => format!("run `{}`", board.flash_command),
-            Self::Attached(_) => attached::REFLASH.to_owned(),
-        };
-        DeviceError::Wire { board: self.name(), version, remedy }
+    /// Memory for an exchange area, if boards of this kind can all map one.
+    pub(super) fn new_exchange_area(
+        &self,
+        area: &ExchangeArea,
+    ) -> Result<Option<Arc<SharedMemory>>, DeviceError> {
+        if !self.is_native() {
+            return Ok(None);
+        }
+        SharedExchangeArea::new_memory(area).map_err(native::start_error)
+    }
+
+    /// The same board, as one of the chips that map `memory` at their `area`.
+    pub(super) fn with_exchange_area(
+        &self,
+        memory: Option<Arc<SharedMemory>>,
+        area: &ExchangeArea,
+    ) -> Self {
+        let mut board = self.clone();
+        if let Kind::Native(launch) = &mut board.0 {
+            launch.exchange = memory.map(|memory| SharedExchangeArea::new(memory, area));
+        }
+        board
+    }
+
+    /// What to do if its firmware speaks another wire version.
+    pub(super) fn wire_remedy(&self) -> String {
+        match &self.0 {
+            Kind::Native(_) => "the program was replaced while it started; run it again".to_owned(),
+            Kind::Emulated(board) => format!("run `{}`", board.flash_command),
+            Kind::Attached(_) => attached::REFLASH.to_owned(),
+        }
     }
 }

@@ -7,7 +7,9 @@ use forebay_shared::device::{AdminCommand, Failure, ImagePage, Table};
 use forebay_shared::flash::file::Image;
 use forebay_shared::flash::{ERASED, FlashError, ImageHeader, PAGE};
 
-use super::{BoardSpec, Device, DeviceError};
+use super::error::DeviceError;
+use super::running::Device;
+use super::spec::BoardSpec;
 
 /// The most pages in one request, so that a slow flash answers within the driver's patience.
 const PAGES_AT_ONCE: usize = 64;
@@ -59,7 +61,7 @@ fn write(device: &mut Device, image: &Image) -> Result<(), DeviceError> {
         for (index, piece) in (0..).zip(bytes.chunks(PAGE)) {
             let page: [u8; PAGE] = std::array::from_fn(|at| *piece.get(at).unwrap_or(&ERASED));
             let written = table.set(device.memory().tables.words(), index, &bytemuck::cast(page));
-            written.ok_or_else(|| device.link.protocol("its tables do not hold one page"))?;
+            written.ok_or_else(|| device.link().protocol("its tables do not hold one page"))?;
         }
         device.admin_command(request(table)).map(drop)
     };

@@ -1,60 +1,21 @@
 //! One board and its pager. Nothing here blocks: the group sleeps for all its chips at once.
 
-use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
 use bytemuck::Pod;
 use forebay_os::{Span, Watchdog};
 use forebay_planner::ModelShard;
-use forebay_shared::device::{Command, Event, SequenceRun, StepReport, Table};
+use forebay_shared::device::{Command, Event, StepReport, Table};
 use forebay_shared::plan::{Chip, ProgramId, StepTables};
 use forebay_shared::program::{ExpertKernel, ExpertMode, Tables, View};
-use serde::{Deserialize, Serialize};
 
+use super::error::EngineError;
 use super::schedule::Schedule;
+use super::step::StepInput;
+use super::totals::{TierBytes, Totals};
 use super::trace::Trace;
-use super::{EngineError, TierBytes};
 use crate::device::Device;
-use crate::pager::{Counters, Pager};
-
-/// A step as its tables hold it, with the tokens that stay on the host.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct StepInput {
-    pub program: ProgramId,
-    pub runs: Vec<SequenceRun>,
-    pub outputs: Vec<u32>,
-    pub blocks: Vec<u32>,
-    pub tokens: Vec<u32>,
-}
-
-impl StepInput {
-    pub fn new(program: ProgramId) -> Self {
-        Self { program, runs: vec![], outputs: vec![], blocks: vec![], tokens: vec![] }
-    }
-
-    pub fn model(&self) -> usize {
-        self.program.model()
-    }
-}
-
-/// What all steps so far have taken.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Totals {
-    pub steps: u64,
-    /// On the board's clock, like `stalled`.
-    pub running: Duration,
-    /// The part of `running` in which the board waited for a page.
-    pub stalled: Duration,
-    pub disk: Counters,
-}
-
-impl Totals {
-    /// Of two chips that run side by side.
-    pub(super) fn beside(self, other: Self) -> Self {
-        let (running, stalled) = (self.running.max(other.running), self.stalled.max(other.stalled));
-        Self { steps: self.steps, running, stalled, disk: self.disk + other.disk }
-    }
-}
+use crate::pager::Pager;
 
 pub(super) struct RunningChip {
     pub number: usize,
@@ -76,7 +37,8 @@ impl RunningChip {
     pub fn new(
         mut device: Device,
         mut pager: Pager,
-        (chip, shards): (&Chip, &[ModelShard]),
+        chip: &Chip,
+        shards: &[ModelShard],
         expert_kernel: ExpertKernel,
     ) -> Self {
         let schedule = |model: usize, pager: &Pager| {
@@ -179,11 +141,6 @@ impl RunningChip {
             trace.end_stall_if(|page| self.pager.is_present(page));
         }
         Ok(has_posted)
-    }
-
-    /// Readable when the board has rung, and when the disk has answered.
-    pub fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
-        [self.device.doorbell(), self.pager.poll_fd()]
     }
 
     /// After a sleep: fails if the board is gone, or if it or the disk has stood still for too long.

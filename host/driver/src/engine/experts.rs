@@ -6,7 +6,7 @@ use forebay_shared::plan::{Chip, PagePlacement};
 use forebay_shared::program::{ExpertKernel, Op, PageUse, Rows, WeightRecord};
 use forebay_shared::weight::WeightType;
 
-use super::EngineError;
+use super::error::EngineError;
 use crate::pager::ExpertLayer;
 
 /// The kernels that multiply by the weights of experts. All run on the board and sum in FP32.

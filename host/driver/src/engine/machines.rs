@@ -1,32 +1,31 @@
-//! Several machines that run one plan. The first leads: it plans, orders each step and samples. The
-//! others follow, each with its own chips and its own copy of the checkpoint.
+//! The messages between the MPI ranks that run one plan.
+//!
+//! Rank 0 is the leader: it plans, broadcasts each step and samples. The others are followers, each
+//! with its own chips and its own copy of the checkpoint.
 
 use std::collections::VecDeque;
 use std::os::fd::BorrowedFd;
 
 use forebay_os::ranks::Ranks;
 use forebay_os::{Watchdog, doorbell};
-use forebay_planner::Planned;
-use forebay_shared::device::Descriptor;
 use forebay_shared::plan::Fingerprint;
 use serde::{Deserialize, Serialize};
 
-use super::chip::StepInput;
-use super::group::Group;
-use super::relay::Packet;
-use super::{EngineError, Setup};
+use super::error::EngineError;
+use super::step::{Packet, ResultShard, StepInput};
+
+const LEADER: usize = 0;
 
 /// What a follower needs to start its chips.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct PlanBroadcast {
+    /// The plan in its stored form. A follower verifies it again.
     pub plan: Vec<u8>,
+    /// The most tokens in a sequence.
     pub context: u32,
-    /// Of each model.
+    /// The leader's checkpoint of each model, for a follower to compare with its own.
     pub checkpoints: Vec<Fingerprint>,
 }
-
-/// For each result of a step, the first column and the values of each of a follower's chips.
-pub(super) type RemoteResults = Vec<Vec<(usize, Vec<f32>)>>;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum Message {
@@ -37,17 +36,18 @@ pub(super) enum Message {
     },
     Step(StepInput),
     Packet(Packet),
-    Done(RemoteResults),
+    /// For each result of a step, the columns of each of a follower's chips.
+    Results(Vec<Vec<ResultShard>>),
     Failed(String),
     Shutdown,
 }
 
-/// This machine's place among all. By default it is alone.
+/// This machine's place among the ranks of an `mpirun`. By default it is alone.
 #[derive(Default)]
 pub struct Machines {
     ranks: Option<Ranks>,
-    /// All but parcels, with their senders.
-    inbox: VecDeque<(usize, Message)>,
+    /// The messages that have arrived, except packets, each with its sender's rank.
+    pub(super) inbox: VecDeque<(usize, Message)>,
 }
 
 impl Machines {
@@ -58,52 +58,51 @@ impl Machines {
         Ok(Self { ranks, inbox: VecDeque::new() })
     }
 
+    /// This machine's rank. The leader's is 0.
     pub fn rank(&self) -> usize {
-        self.ranks.as_ref().map_or(0, |ranks| ranks.rank)
+        self.ranks.as_ref().map_or(LEADER, |ranks| ranks.rank)
     }
 
+    /// The number of ranks.
     pub fn count(&self) -> usize {
         self.ranks.as_ref().map_or(1, |ranks| ranks.count)
     }
 
-    /// Leader: has the followers start their chips. `briefing` is not made if there are none.
+    /// Leader: has the followers start their chips. `make` is not called if there are none.
     pub fn broadcast_plan<E>(
         &self,
-        plan_broadcast: impl FnOnce() -> Result<PlanBroadcast, E>,
+        make: impl FnOnce() -> Result<PlanBroadcast, E>,
     ) -> Result<(), E> {
-        if self.count() > 1 {
-            self.broadcast(&Message::PlanBroadcast(plan_broadcast()?));
+        if self.has_followers() {
+            self.broadcast(&Message::PlanBroadcast(make()?));
         }
         Ok(())
     }
 
-    /// Follower: `None` if the leader has given up before it had a plan.
+    /// Follower: waits for the plan. `None` if the leader has shut down before it had one.
     pub fn receive_plan(&mut self) -> Result<Option<PlanBroadcast>, EngineError> {
         loop {
             match self.inbox.pop_front() {
-                Some((_, Message::PlanBroadcast(plan_broadcast))) => {
-                    return Ok(Some(plan_broadcast));
-                }
+                Some((_, Message::PlanBroadcast(plan))) => return Ok(Some(plan)),
                 Some(_) => return Ok(None),
                 None => {
                     let poll_fd = self.poll_fd().into_iter();
                     doorbell::wait_for_any(poll_fd, Watchdog::TICK).map_err(EngineError::Wait)?;
                     self.receive()?;
+                    self.check_heartbeats()?;
                 }
             }
         }
     }
 
-    /// Follower: tells the others why it ends.
+    /// Follower: tells the other ranks why it ends.
     pub fn abort(&self, cause: &impl ToString) {
         self.broadcast(&Message::Failed(cause.to_string()));
     }
 
-    /// Leader: has the followers run a step.
-    pub(super) fn broadcast_step(&self, input: &StepInput) {
-        if self.count() > 1 {
-            self.broadcast(&Message::Step(input.clone()));
-        }
+    /// Whether this is the leader, and not alone.
+    pub(super) fn has_followers(&self) -> bool {
+        self.rank() == LEADER && self.count() > 1
     }
 
     pub(super) fn poll_fd(&self) -> Option<BorrowedFd<'_>> {
@@ -114,12 +113,14 @@ impl Machines {
         self.send((0..self.count()).filter(|&rank| rank != self.rank()), message);
     }
 
-    /// Takes in what has arrived, and returns the parcels among it.
+    pub(super) fn send_to_leader(&self, message: &Message) {
+        self.send([LEADER].into_iter(), message);
+    }
+
+    /// Returns the packets that have arrived, and puts the other messages in the inbox.
     pub(super) fn receive(&mut self) -> Result<Vec<Packet>, EngineError> {
-        let (Some(ranks), mut packets) = (&mut self.ranks, Vec::new()) else {
-            return Ok(Vec::new());
-        };
-        for (rank, bytes) in ranks.receive() {
+        let mut packets = Vec::new();
+        for (rank, bytes) in self.ranks.iter_mut().flat_map(Ranks::receive) {
             let failed = |cause: &str| EngineError::Rank { rank, cause: cause.to_owned() };
             match postcard::from_bytes(&bytes) {
                 Ok(Message::Packet(packet)) => packets.push(packet),
@@ -128,9 +129,14 @@ impl Machines {
                 Err(_) => return Err(failed("it runs another version of forebay")),
             }
         }
-        match ranks.timed_out_rank() {
+        Ok(packets)
+    }
+
+    /// Fails if a rank had been silent for too long at the last `receive`.
+    pub(super) fn check_heartbeats(&self) -> Result<(), EngineError> {
+        match self.ranks.as_ref().and_then(Ranks::timed_out_rank) {
             Some(rank) => Err(EngineError::Rank { rank, cause: "it has stopped answering".into() }),
-            None => Ok(packets),
+            None => Ok(()),
         }
     }
 
@@ -144,65 +150,8 @@ impl Machines {
 
 impl Drop for Machines {
     fn drop(&mut self) {
-        if self.rank() == 0 {
+        if self.has_followers() {
             self.broadcast(&Message::Shutdown);
         }
     }
-}
-
-impl Group {
-    /// Leader: waits for one message from each follower.
-    fn answers(&mut self) -> Result<Vec<(usize, Message)>, EngineError> {
-        let followers = self.machines.count() - 1;
-        if followers > 0 {
-            self.wait_until(|group| group.machines.inbox.len() >= followers)?;
-        }
-        Ok(self.machines.inbox.drain(..).collect())
-    }
-
-    /// Leader: waits for the followers' parts of the step's results.
-    pub fn gather(&mut self) -> Result<Vec<RemoteResults>, EngineError> {
-        let remote = self.answers()?.into_iter().map(|(rank, answer)| match answer {
-            Message::Done(remote) => Ok(remote),
-            _ => Err(EngineError::Rank { rank, cause: "it answered out of turn".into() }),
-        });
-        remote.collect()
-    }
-
-    /// Leader: waits until all chips have loaded. Other kernels would give the spine other bits, and
-    /// chips could then disagree on which of them has a token's experts.
-    pub fn barrier(&mut self) -> Result<(), EngineError> {
-        let ours = Descriptor::text(&self.descriptor().kernels).to_owned();
-        self.answers()?.into_iter().try_for_each(|(rank, answer)| match answer {
-            Message::Ready { kernels } if kernels != ours => {
-                Err(EngineError::OtherKernels { rank, kernels, ours: ours.clone() })
-            }
-            _ => Ok(()),
-        })
-    }
-}
-
-/// Runs the leader's steps on this machine's chips, until it has no more.
-pub fn run_follower(planned: &Planned, setup: Setup<'_>) -> Result<(), EngineError> {
-    let mut group = Group::start(planned, setup)?;
-    let kernels = Descriptor::text(&group.descriptor().kernels).to_owned();
-    let mut answer = Message::Ready { kernels };
-    let mut obey = || loop {
-        group.machines.send([0].into_iter(), &answer);
-        group.wait_until(|group| !group.machines.inbox.is_empty())?;
-        let Some((_, Message::Step(input))) = group.machines.inbox.pop_front() else {
-            return Ok(());
-        };
-        group.run(planned, &input)?;
-        let result = |output| {
-            let parts = group.results(planned, input.program, output).map(|(first, part)| {
-                let mut values = vec![0.0; part.len() as usize / 4];
-                part.copy_out(&mut values);
-                (first, values)
-            });
-            parts.collect()
-        };
-        answer = Message::Done((0..input.outputs.len()).map(result).collect());
-    };
-    obey().inspect_err(|error| group.machines.abort(error))
 }

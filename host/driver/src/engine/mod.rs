@@ -1,7 +1,8 @@
-//! Runs steps of a plan on its boards. It knows tokens and sequences, and nothing of text or sampling.
+//! The step engine: runs forward passes of a verified plan on its boards, and keeps each sequence's
+//! KV cache and recurrent state. It knows tokens and sequences, and nothing of text or sampling.
 //!
-//! One shape of step serves prompts, decode, batches and speculation: some tokens for each of some
-//! sequences of one model, of which the last few want logits.
+//! One shape of step serves prefill, decode, continuous batching and speculative decoding: some
+//! tokens for each of some sequences of one model, of which the last few want logits.
 
 mod chip;
 mod error;
@@ -10,156 +11,223 @@ mod experts;
 mod faults;
 mod group;
 mod machines;
-mod relay;
+mod model;
 mod schedule;
 mod sequences;
+mod setup;
 mod snapshots;
 mod state;
+mod step;
 #[cfg(test)]
 mod tests;
+mod totals;
 mod trace;
 
 use std::io::Write;
-use std::path::Path;
+use std::sync::Arc;
 
-use forebay_os::WeightFile;
-use forebay_planner::graph::{LookupKey, PageSetKind};
 use forebay_planner::{Planned, Traffic};
 use forebay_shared::device::Descriptor;
-use forebay_shared::plan::ProgramId;
-use forebay_shared::program::Tables;
 
-use self::chip::StepInput;
-pub use self::chip::Totals;
 pub use self::error::EngineError;
 pub use self::experts::MoeExpertStrategy;
 use self::group::Group;
-use self::machines::RemoteResults;
-pub use self::machines::{Machines, PlanBroadcast, run_follower};
-pub use self::sequences::SequenceId;
-use self::sequences::Sequences;
+pub use self::machines::{Machines, PlanBroadcast};
+use self::model::LoadedModel;
+pub use self::setup::Setup;
 pub use self::state::StatePage;
-use self::state::StateSets;
-use crate::device::BoardSpec;
-use crate::pager::{Queue, Reader};
+pub use self::step::{BatchEntry, SequenceId};
+pub use self::totals::{TierBytes, Totals};
+use crate::pager::{Pager, PagerError, Reader};
 
-/// What a plan is run on.
-pub struct Setup<'a> {
-    pub board: &'a BoardSpec,
-    pub staged: bool,
-    pub expert_strategy: MoeExpertStrategy,
-    /// The weight files of all the models.
-    pub files: &'a [WeightFile],
-    pub spill_folder: Option<&'a Path>,
-    /// For each of this machine's chips: the disk's queue, and whether to try direct I/O.
-    pub queues: Vec<(Box<dyn Queue>, bool)>,
-    pub machines: Machines,
-}
-
-/// One sequence's share of a step.
-#[derive(Clone, Copy, Debug)]
-pub struct BatchEntry<'a> {
-    pub sequence: SequenceId,
-    /// Never empty.
-    pub tokens: &'a [u32],
-    /// How many of the last tokens want logits.
-    pub outputs: usize,
-}
-
-/// The most that each tier has held, as measured.
-#[derive(Clone, Copy, Debug, Default, serde::Serialize)]
-pub struct TierBytes {
-    pub sram: u64,
-    pub hbm: u64,
-    pub host: u64,
-}
-
-struct LoadedModel {
-    sequences: Sequences,
-    /// For each of this machine's chips.
-    state: Vec<StateSets>,
-    /// The rows of the embedding, on all chips together.
-    known_tokens: u32,
-}
-
-/// What the last step has left.
-struct Results {
-    program: ProgramId,
-    count: usize,
-    /// From each other machine.
-    remote: Vec<RemoteResults>,
-}
-
+/// A plan, loaded on its boards. Dropping it stops the boards that it started.
+///
+/// [`step`](Self::step) refuses a model or a sequence that the plan lacks. The other methods panic
+/// on one, as an index out of bounds does.
 pub struct Engine {
-    planned: Planned,
+    planned: Arc<Planned>,
     group: Group,
     models: Vec<LoadedModel>,
-    results: Option<Results>,
-    /// A step that failed may have left the boards anywhere.
+    /// A step that failed may have left the boards in any state.
     is_broken: bool,
 }
 
-impl LoadedModel {
-    fn new(planned: &Planned, model: usize, own_chips: usize) -> Self {
-        let chips = planned.plan.chips.iter().zip(&planned.shards);
-        let chips = chips.map(|(chip, shards)| {
-            (chip.program(ProgramId::decode(model).index()), &shards[model].sets)
-        });
-        let state =
-            chips.clone().take(own_chips).map(|(program, sets)| StateSets::new(sets, &program));
-        let state: Vec<_> = state.collect();
-        let table_ends = chips.flat_map(|(program, sets)| {
-            sets.iter().filter_map(move |&set| match set {
-                PageSetKind::Lookup { table, key: LookupKey::Token, first_row } => {
-                    Some(first_row + program.weight(table)?.rows)
-                }
-                _ => None,
-            })
-        });
-        let count = planned.plan.max_sequences();
-        let (is_recurrent, has_snapshots) =
-            (state[0].is_recurrent(), state[0].has_snapshots(count));
-        let sequences = Sequences::new(count, planned.context, is_recurrent, has_snapshots);
-        Self { sequences, state, known_tokens: table_ends.max().unwrap_or(u32::MAX) }
-    }
+/// On an MPI rank other than 0: runs rank 0's steps on this machine's chips, until it shuts down.
+pub fn run_follower(planned: Planned, setup: Setup<'_>) -> Result<(), EngineError> {
+    Group::start(Arc::new(planned), setup)?.follow()
 }
 
+/// Steps and sequences.
 impl Engine {
-    /// Starts the boards. Weights load behind the first step.
+    /// Loads the plan on its boards. Pinned weights are read while the first step runs.
     pub fn start(planned: Planned, setup: Setup<'_>) -> Result<Self, EngineError> {
-        let mut group = Group::start(&planned, setup)?;
-        group.barrier()?;
-        let load = |model| LoadedModel::new(&planned, model, group.chips.len());
+        let planned = Arc::new(planned);
+        let group = Group::start(Arc::clone(&planned), setup)?;
+        let load = |model| LoadedModel::new(&planned, model, group.local.chips.len());
         let models = (0..planned.shards[0].len()).map(load).collect();
-        Ok(Self { planned, group, models, results: None, is_broken: false })
+        Ok(Self { planned, group, models, is_broken: false })
     }
 
+    /// The plan that it runs.
     pub fn planned(&self) -> &Planned {
         &self.planned
     }
 
+    /// Appends each entry's tokens to its sequence, in one forward pass.
+    ///
+    /// A batch that is malformed or does not fit is refused, and changes nothing. After any other
+    /// error the engine is [broken](EngineError::Broken).
+    pub fn step(&mut self, batch: &[BatchEntry<'_>]) -> Result<(), EngineError> {
+        if self.is_broken {
+            return Err(EngineError::Broken);
+        }
+        let model = batch.first().and_then(|entry| self.models.get_mut(entry.sequence.model));
+        let model = model.ok_or(EngineError::BadBatch("name sequences that the plan has"))?;
+        let input = model.extend(&self.planned.plan, batch)?;
+        self.or_break(|group| group.run(&input))
+    }
+
+    /// Copies out the last step's result number `output`, counted through the batch in its order.
+    ///
+    /// # Panics
+    /// If the step had no such result, or `into` is shorter than the graph's result.
+    pub fn read_result(&self, output: usize, into: &mut [f32]) {
+        self.group.read_result(output, into);
+    }
+
+    /// The tokens that a sequence holds.
+    pub fn tokens(&self, sequence: SequenceId) -> &[u32] {
+        self.models[sequence.model].sequences.tokens(sequence.slot)
+    }
+
+    /// Rolls a sequence back to `length` tokens or, with recurrent state, to its last snapshot
+    /// within them. Returns the length that is left.
+    pub fn roll_back(&mut self, sequence: SequenceId, length: usize) -> usize {
+        self.models[sequence.model].sequences.roll_back(sequence.slot, length)
+    }
+
+    /// The length that [`roll_back`](Self::roll_back) would leave.
+    pub fn rollback_length(&self, sequence: SequenceId, length: usize) -> usize {
+        self.models[sequence.model].sequences.rollback_length(sequence.slot, length)
+    }
+
+    /// Whether a model has recurrent state, which rolls back only to a snapshot.
+    pub fn is_recurrent(&self, model: usize) -> bool {
+        self.models[model].state[0].is_recurrent()
+    }
+
+    /// Runs `work` on the chips. If it fails, nothing more is run.
+    fn or_break(
+        &mut self,
+        work: impl FnOnce(&mut Group) -> Result<(), EngineError>,
+    ) -> Result<(), EngineError> {
+        if std::mem::replace(&mut self.is_broken, true) {
+            return Err(EngineError::Broken);
+        }
+        work(&mut self.group)?;
+        self.is_broken = false;
+        Ok(())
+    }
+}
+
+/// Copying the KV cache and recurrent state, for a prefix cache or a prompt cache on disk.
+impl Engine {
+    /// Whether [`copy_prefix`](Self::copy_prefix) works. Recurrent state has no earlier positions,
+    /// and other machines' pages are out of reach.
+    pub fn can_copy_prefixes(&self, model: usize) -> bool {
+        !self.is_recurrent(model) && self.group.remote.machines().count() == 1
+    }
+
+    /// Makes `to` hold the first `length` tokens of `from`, with their KV cache.
+    ///
+    /// # Panics
+    /// If the two are the same, `from` is shorter, or prefixes cannot be copied.
+    pub fn copy_prefix(
+        &mut self,
+        from: SequenceId,
+        to: SequenceId,
+        length: usize,
+    ) -> Result<(), EngineError> {
+        assert!(from != to && self.can_copy_prefixes(from.model));
+        let tokens = self.tokens(from)[..length].to_vec();
+        self.set_tokens(to, &tokens)?;
+        let mut bytes = Vec::new();
+        for (from, to) in self.state_pages(from).into_iter().zip(self.state_pages(to)) {
+            self.read_state(from, &mut bytes)?;
+            self.write_state(to, &bytes)?;
+        }
+        Ok(())
+    }
+
+    /// Makes a sequence hold `tokens` with no step. The caller then writes its state pages.
+    pub fn set_tokens(&mut self, sequence: SequenceId, tokens: &[u32]) -> Result<(), EngineError> {
+        self.models[sequence.model].sequences.set_tokens(sequence, tokens)
+    }
+
+    /// All of a sequence's state: the recurrent pages, then the KV cache from its first block on.
+    pub fn state_pages(&self, sequence: SequenceId) -> Vec<StatePage> {
+        let model = &self.models[sequence.model];
+        let (recurrent_page, kv_blocks) = model.sequences.pages(sequence.slot);
+        state::pages(&model.state, recurrent_page, kv_blocks)
+    }
+
+    /// Replaces the contents of `into` with those of a page.
+    pub fn read_state(&mut self, page: StatePage, into: &mut Vec<u8>) -> Result<(), EngineError> {
+        into.resize(page.bytes, 0);
+        self.when_settled(page, |pager| pager.read_state(page.page, into))
+    }
+
+    /// Fills a page.
+    ///
+    /// # Panics
+    /// If `bytes` is not as long as the page.
+    pub fn write_state(&mut self, page: StatePage, bytes: &[u8]) -> Result<(), EngineError> {
+        assert_eq!(bytes.len(), page.bytes);
+        self.when_settled(page, |pager| pager.write_state(page.page, bytes))
+    }
+
+    /// A failure leaves a sequence with a part of its state, so it breaks the engine like a step's.
+    fn when_settled(
+        &mut self,
+        StatePage { chip, page, .. }: StatePage,
+        copy: impl FnOnce(&mut Pager) -> Result<(), PagerError>,
+    ) -> Result<(), EngineError> {
+        self.or_break(|group| {
+            group.wait_until(|group| {
+                let pager = &mut group.local.chips[chip].pager;
+                pager.make_room([page].into_iter()) && pager.is_settled()
+            })?;
+            Ok(copy(&mut group.local.chips[chip].pager)?)
+        })
+    }
+}
+
+/// Measurements, all of this machine's chips.
+impl Engine {
+    /// What the first chip's board says of itself.
     pub fn descriptor(&self) -> &Descriptor {
-        self.group.descriptor()
+        self.group.local.descriptor()
     }
 
+    /// How the weight files are being read.
     pub fn reader(&self) -> Reader {
-        self.group.chips[0].pager.reader()
+        self.group.local.chips[0].pager.reader()
     }
 
-    /// Whether this machine's chips exchange through one window, and not through the host.
+    /// Whether the chips map one exchange area, so that the host copies nothing between them.
     pub fn shares_exchange_area(&self) -> bool {
-        self.group.relay.is_shared()
+        self.group.local.shares_exchange_area()
     }
 
-    /// The most experts that the caches hold.
+    /// The most experts that the expert caches hold.
     pub fn expert_capacity(&self) -> usize {
-        self.group.chips.iter().map(|chip| chip.pager.expert_capacity()).sum()
+        self.group.local.chips.iter().map(|chip| chip.pager.expert_capacity()).sum()
     }
 
-    /// Where the weights rest now. Some lodge in the KV cache's room until it is needed.
+    /// The weights' placement: as planned, but those cached in unused KV blocks count as pinned.
     pub fn traffic(&self) -> Traffic {
         let kv_cached: u64 =
-            self.group.chips.iter().map(|chip| chip.pager.kv_cached_weight_bytes()).sum();
+            self.group.local.chips.iter().map(|chip| chip.pager.kv_cached_weight_bytes()).sum();
         let planned = self.planned.traffic;
         Traffic {
             pinned: planned.pinned + kv_cached,
@@ -168,83 +236,28 @@ impl Engine {
         }
     }
 
-    /// Of this machine, like the peaks.
+    /// What all steps so far have taken.
     pub fn totals(&self) -> Totals {
-        self.group.totals()
+        self.group.local.totals()
     }
 
+    /// The most that each memory tier has held.
     pub fn peak_bytes(&mut self) -> TierBytes {
-        self.group.peak_bytes()
+        self.group.local.peak_bytes()
     }
 
     /// The most that any core has had on its stack, on a board that can tell.
     pub fn stack_bytes(&mut self) -> Result<Option<u32>, EngineError> {
-        Ok(self.group.chips[0].device.stack_bytes()?)
-    }
-
-    /// The tokens that a sequence holds.
-    pub fn tokens(&self, sequence: SequenceId) -> &[u32] {
-        self.models[sequence.model].sequences.tokens(sequence.slot)
-    }
-
-    /// Cuts a sequence back to `length` tokens or, with recurrent state, to its last mark before
-    /// that. Returns the length that is left.
-    pub fn roll_back(&mut self, sequence: SequenceId, length: usize) -> usize {
-        self.models[sequence.model].sequences.roll_back(sequence.slot, length)
-    }
-
-    /// Appends each feed's tokens to its sequence, in one pass over the weights.
-    pub fn step(&mut self, entries: &[BatchEntry<'_>]) -> Result<(), EngineError> {
-        if self.is_broken {
-            return Err(EngineError::Broken);
-        }
-        let index = entries[0].sequence.model;
-        let LoadedModel { sequences, known_tokens, .. } = &mut self.models[index];
-        for entry in entries {
-            assert!(entry.sequence.model == index && entry.outputs <= entry.tokens.len());
-            if let Some(&token) = entry.tokens.iter().find(|&token| token >= known_tokens) {
-                return Err(EngineError::UnknownToken { token, last: *known_tokens - 1 });
-            }
-            sequences.check_room(entry.sequence.slot, entry.tokens.len())?;
-        }
-
-        let rows = entries.iter().map(|entry| entry.tokens.len()).sum();
-        let mut input = StepInput::new(self.planned.plan.program_for(index, rows));
-        for entry in entries {
-            input.runs.push(sequences.extend(entry, &mut input.blocks));
-            input.tokens.extend_from_slice(entry.tokens);
-            input.outputs.extend(
-                (input.tokens.len() - entry.outputs..input.tokens.len()).map(|row| row as u32),
-            );
-        }
-
-        self.is_broken = true;
-        self.group.machines.broadcast_step(&input);
-        self.group.run(&self.planned, &input)?;
-        let remote = self.group.gather()?;
-        self.results = Some(Results { program: input.program, count: input.outputs.len(), remote });
-        self.is_broken = false;
-        Ok(())
-    }
-
-    /// Copies out the last step's result number `output`.
-    pub fn read_result(&self, output: usize, into: &mut [f32]) {
-        let Results { program, count, remote } = self.results.as_ref().expect("a step has run");
-        assert!(output < *count);
-        for (first, part) in self.group.results(&self.planned, *program, output) {
-            part.copy_out(&mut into[first..][..part.len() as usize / 4]);
-        }
-        for (first, values) in remote.iter().flat_map(|machine| &machine[output]) {
-            into[*first..][..values.len()].copy_from_slice(values);
-        }
+        Ok(self.group.local.chips[0].device.stack_bytes()?)
     }
 
     /// Writes the steps that follow to `out`, as a timeline that Perfetto opens.
     pub fn start_trace(&mut self, out: Box<dyn Write + Send>) -> Result<(), EngineError> {
-        self.group.start_trace(out).map_err(EngineError::Trace)
+        self.group.local.start_trace(out).map_err(EngineError::Trace)
     }
 
+    /// Completes and flushes the trace, if there is one.
     pub fn finish_trace(&mut self) -> Result<(), EngineError> {
-        self.group.finish_trace().map_err(EngineError::Trace)
+        self.group.local.finish_trace().map_err(EngineError::Trace)
     }
 }

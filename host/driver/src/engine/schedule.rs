@@ -6,7 +6,7 @@ use forebay_shared::plan::Program;
 use forebay_shared::program::{PageId, PageSetRecord, PageUse, Rows, Tables, WeightRecord};
 use forebay_shared::weight::KV_BLOCK_POSITIONS;
 
-use super::chip::StepInput;
+use super::step::StepInput;
 use crate::pager::{Access, AccessKind};
 
 const BLOCK: u32 = KV_BLOCK_POSITIONS as u32;

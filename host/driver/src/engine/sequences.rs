@@ -5,15 +5,9 @@ use std::collections::BTreeSet;
 use forebay_shared::device::SequenceRun;
 use forebay_shared::weight::KV_BLOCK_POSITIONS;
 
+use super::error::EngineError;
 use super::snapshots::Snapshots;
-use super::{BatchEntry, EngineError};
-
-/// One of the sequences that the plan has for each model. All start empty.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct SequenceId {
-    pub model: usize,
-    pub slot: u32,
-}
+use super::step::{BatchEntry, SequenceId};
 
 #[derive(Clone, Debug, Default)]
 struct Sequence {

@@ -5,7 +5,7 @@
 
 use forebay_planner::graph::RECURRENT_SNAPSHOTS;
 
-use super::BatchEntry;
+use super::step::BatchEntry;
 
 const BEFORE_DRAFT_TOKENS: usize = 0;
 const IN_PROMPT: usize = 1;

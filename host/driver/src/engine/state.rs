@@ -1,11 +1,8 @@
-//! Copies what a sequence carries from step to step: to another sequence, or to and from a file.
+//! Finds the pages that hold a sequence's KV cache and recurrent state, so that they can be copied.
 
 use forebay_planner::graph::PageSetKind;
 use forebay_shared::plan::Program;
 use forebay_shared::program::{PageId, PageSetId, PageSetRecord, Tables};
-
-use super::{Engine, EngineError, SequenceId};
-use crate::pager::{Pager, PagerError};
 
 /// The page sets of one model that hold state.
 pub(super) struct StateSets {
@@ -13,11 +10,12 @@ pub(super) struct StateSets {
     recurrent: Vec<PageSetRecord>,
 }
 
-/// A page of state.
+/// One page of a sequence's KV cache or recurrent state.
 #[derive(Clone, Copy, Debug)]
 pub struct StatePage {
-    chip: usize,
-    page: PageId,
+    pub(super) chip: usize,
+    pub(super) page: PageId,
+    /// Its size.
     pub bytes: usize,
 }
 
@@ -58,79 +56,10 @@ fn across(
     })
 }
 
-impl Engine {
-    pub fn is_recurrent(&self, model: usize) -> bool {
-        self.models[model].state[0].is_recurrent()
-    }
-
-    /// The length that [`roll_back`](Self::roll_back) would leave.
-    pub fn rollback_length(&self, sequence: SequenceId, length: usize) -> usize {
-        self.models[sequence.model].sequences.rollback_length(sequence.slot, length)
-    }
-
-    /// Recurrent state has no earlier positions, and other machines' pages are out of reach.
-    pub fn can_copy_prefixes(&self, model: usize) -> bool {
-        !self.is_recurrent(model) && self.group.machines.count() == 1
-    }
-
-    /// Makes `to` hold the first `length` tokens of `from`.
-    pub fn copy_prefix(
-        &mut self,
-        from: SequenceId,
-        to: SequenceId,
-        length: usize,
-    ) -> Result<(), EngineError> {
-        assert!(from != to && self.can_copy_prefixes(from.model));
-        let tokens = self.tokens(from)[..length].to_vec();
-        self.set_tokens(to, &tokens)?;
-        let (mut pairs, mut bytes) =
-            (self.state_pages(from).into_iter().zip(self.state_pages(to)), Vec::new());
-        pairs.try_for_each(|(from, to)| {
-            self.read_state(from, &mut bytes)?;
-            self.write_state(to, &bytes)
-        })
-    }
-
-    /// Makes a sequence hold `tokens` with no step. The caller then fills its state's pages.
-    pub fn set_tokens(&mut self, sequence: SequenceId, tokens: &[u32]) -> Result<(), EngineError> {
-        self.models[sequence.model].sequences.set_tokens(sequence, tokens)
-    }
-
-    /// All of a sequence's state: the recurrent pages, then the caches' from the first block on.
-    pub fn state_pages(&self, sequence: SequenceId) -> Vec<StatePage> {
-        let chips = &self.models[sequence.model].state;
-        let (own, blocks) = self.models[sequence.model].sequences.pages(sequence.slot);
-        let recurrent = across(chips, |it| &it.recurrent, own).filter(|_| !blocks.is_empty());
-        recurrent
-            .chain(blocks.iter().flat_map(|&block| across(chips, |it| &it.caches, block)))
-            .collect()
-    }
-
-    pub fn read_state(&mut self, page: StatePage, into: &mut Vec<u8>) -> Result<(), EngineError> {
-        into.resize(page.bytes, 0);
-        self.when_settled(page, |pager| pager.read_state(page.page, into))
-    }
-
-    pub fn write_state(&mut self, page: StatePage, bytes: &[u8]) -> Result<(), EngineError> {
-        assert_eq!(bytes.len(), page.bytes);
-        self.when_settled(page, |pager| pager.write_state(page.page, bytes))
-    }
-
-    /// A failure leaves a sequence with a part of its state, so it breaks the engine like a step's.
-    fn when_settled(
-        &mut self,
-        StatePage { chip, page, .. }: StatePage,
-        copy: impl FnOnce(&mut Pager) -> Result<(), PagerError>,
-    ) -> Result<(), EngineError> {
-        if std::mem::replace(&mut self.is_broken, true) {
-            return Err(EngineError::Broken);
-        }
-        self.group.wait_until(|group| {
-            let pager = &mut group.chips[chip].pager;
-            pager.make_room([page].into_iter()) && pager.is_settled()
-        })?;
-        copy(&mut self.group.chips[chip].pager)?;
-        self.is_broken = false;
-        Ok(())
-    }
+/// A sequence's pages on all `chips`: its recurrent state, then its KV blocks in order.
+pub(super) fn pages(chips: &[StateSets], recurrent_page: u32, kv_blocks: &[u32]) -> Vec<StatePage> {
+    let recurrent =
+        across(chips, |it| &it.recurrent, recurrent_page).filter(|_| !kv_blocks.is_empty());
+    let kv = kv_blocks.iter().flat_map(|&block| across(chips, |it| &it.caches, block));
+    recurrent.chain(kv).collect()
 }

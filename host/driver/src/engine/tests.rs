@@ -5,12 +5,14 @@ use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
 
 use forebay_checkpoint::Checkpoint;
+use forebay_os::WeightFile;
 use forebay_planner::graph::Graph;
 use forebay_planner::{HostShare, OptionalCapacity, Workload};
 use forebay_shared::size::{KIB, MIB};
 
 use super::*;
-use crate::pager::{self, Direction, IoRequest};
+use crate::device::BoardSpec;
+use crate::pager::{self, Direction, IoRequest, Queue};
 
 pub(super) const FIRST: SequenceId = SequenceId { model: 0, slot: 0 };
 const SECOND: SequenceId = SequenceId { model: 0, slot: 1 };
@@ -117,15 +119,9 @@ pub(super) fn start(
     let (real, direct) = pager::default_queue().unwrap();
     let queue = (Box::new(Faulty { real, calls: 0, fault }) as Box<dyn Queue>, direct);
     let folder = PathBuf::from(env!("CARGO_MANIFEST_DIR"));
-    let setup = Setup {
-        board: &board,
-        staged: false,
-        expert_strategy: super::MoeExpertStrategy::Auto,
-        files: &files,
-        spill_folder: Some(&folder),
-        queues: vec![queue],
-        machines: Machines::default(),
-    };
+    let mut setup = Setup::on_board(&board, false, &files);
+    setup.spill_folder = Some(&folder);
+    setup.queue = Some(queue);
     Engine::start(planned, setup).unwrap()
 }
 

@@ -11,7 +11,6 @@ mod table;
 use std::path::{Path, PathBuf};
 
 use forebay_checkpoint::hub::HeaderOnlyCheckpoint;
-use forebay_driver::device::BoardSpec;
 use forebay_planner::plan_file::{self, Origin};
 use forebay_planner::{self, PlanRequest, Planned};
 use forebay_shared::plan::Plan;
@@ -110,7 +109,7 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
         (Some(chip), _) => {
             Machine::Described { rates: chip.rates, disk: chip.disk.or_else(|| disk()?.speed()) }
         }
-        (None, BoardSpec::Native(_)) => measure::native(&model, &planned, disk().as_ref())?,
+        (None, board) if board.is_native() => measure::native(&model, &planned, disk().as_ref())?,
         (None, _) => Machine::Unknown,
     };
     let report = Report {

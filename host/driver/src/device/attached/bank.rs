@@ -7,7 +7,7 @@ use std::{io, thread};
 use forebay_os::{Span, UnmappedMemory, Watchdog};
 use forebay_shared::device::BounceDescriptor;
 
-use super::TIMEOUT;
+use crate::device::transport::DEFAULT_TIMEOUT;
 
 const PAUSE: Duration = Duration::from_micros(20);
 
@@ -81,7 +81,8 @@ impl BounceBuffer {
                 bytes: bytes as u32,
                 is_inbound: is_inbound.into(),
             };
-            let (number, mut watchdog) = (control.bounce.post(&descriptor), Watchdog::new(TIMEOUT));
+            let (number, mut watchdog) =
+                (control.bounce.post(&descriptor), Watchdog::new(DEFAULT_TIMEOUT));
             let is_up = || control.descriptor().is_some() && control.crash().is_none();
             while control.bounce.outcome(number).is_none() && is_up() && !watchdog.has_expired(0) {
                 thread::sleep(PAUSE);

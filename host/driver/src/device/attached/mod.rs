@@ -11,7 +11,6 @@ use std::fs::{File, TryLockError};
 use std::io;
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
-use std::time::Duration;
 
 use forebay_os::Span;
 use forebay_os::doorbell::Doorbell;
@@ -20,16 +19,13 @@ use forebay_shared::program::Bank;
 
 use self::bank::{BarBank, BounceBuffer};
 use self::bus::{Address, BarMapping};
-use super::DeviceMemory;
 use super::error::DeviceError;
+use super::memory::DeviceMemory;
 use super::transport::Transport;
-
-const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The watcher, and the buffers of the threads that read for it.
 pub(super) const OVERHEAD_BYTES: u64 = 2 << 20;
 
-pub(super) const GONE: &str = "it was reset, or has left the bus";
 pub(super) const REFLASH: &str = "run `cargo xtask flash --erase` with its description file";
 
 /// The share of the tables that the ferry takes, on a board that needs one.
@@ -141,18 +137,6 @@ impl Transport for Connected {
 
     fn doorbell(&self) -> &Doorbell {
         &self.doorbell
-    }
-
-    fn timeout(&self) -> Duration {
-        TIMEOUT
-    }
-
-    fn exit_reason(&mut self) -> String {
-        GONE.to_owned()
-    }
-
-    fn private_bytes(&self) -> u64 {
-        0
     }
 }
 

@@ -1,7 +1,6 @@
 //! The firmware's side of the `native` board: a thread for each core.
 
 use std::convert::Infallible;
-use std::os::fd::AsFd;
 use std::panic::{self, AssertUnwindSafe, Location};
 use std::sync::atomic::AtomicU32;
 use std::sync::{Mutex, PoisonError};
@@ -14,15 +13,19 @@ use forebay_firmware::kernels::Kernels;
 use forebay_firmware::{
     Board, BoardInfo, DmaTicket, DmaTransfer, HostLink, Memory, Wake, WorkerPool,
 };
-use forebay_os::doorbell::{self, Doorbell};
+use forebay_os::doorbell::Doorbell;
 use forebay_os::{Mapping, SharedMemory, platform};
 use forebay_shared::device::Producer;
 use forebay_shared::program::Bank;
 
+use super::exchange::SharedExchangeArea;
+
+pub const NAME: &str = "native";
+
 /// Runs the firmware until the host hangs up.
 pub(super) fn run(
     shared: &SharedMemory,
-    exchange: Option<&super::SharedExchangeArea>,
+    exchange: Option<&SharedExchangeArea>,
     doorbell: &Doorbell,
     kernels: Kernels,
 ) -> io::Result<()> {
@@ -48,7 +51,7 @@ pub(super) fn run(
     }
 
     let info = BoardInfo {
-        name: super::NAME,
+        name: NAME,
         cores: (request.cores as usize).min(forebay_firmware::MAX_CORES),
         staged: dma_only_hbm.is_some(),
         ticks_per_second: 1_000_000_000,
@@ -163,10 +166,7 @@ impl HostLink for Socket<'_> {
     }
 
     fn sleep(&mut self) -> Wake {
-        match doorbell::wait([self.0.as_fd()], None) {
-            Ok(_) if self.0.acknowledge() => Wake::Rung,
-            _ => Wake::HungUp,
-        }
+        if self.0.wait() { Wake::Rung } else { Wake::HungUp }
     }
 }
 

@@ -10,7 +10,6 @@ use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
 use std::{env, io};
 
 use forebay_firmware::kernels::{Isa, Kernels};
@@ -19,14 +18,13 @@ use forebay_os::process::{self, ChildGuard};
 use forebay_os::{SharedMemory, Span, platform};
 use forebay_shared::device::BootRequest;
 
-use self::exchange::SharedExchangeArea;
+pub(super) use self::board::NAME;
+pub(super) use self::exchange::SharedExchangeArea;
 use super::error::DeviceError;
 use super::transport::Transport;
 
-pub(super) const NAME: &str = "native";
-
 /// The first argument with which the program is run again as a board.
-pub const BOARD_ARGUMENT: &str = "__native-board";
+const BOARD_ARGUMENT: &str = "__native-board";
 
 /// Where the firmware runs.
 #[derive(Clone, Copy, Debug)]
@@ -41,7 +39,7 @@ pub enum Isolation {
 #[derive(Clone, Debug)]
 pub struct Launch {
     isolation: Isolation,
-    exchange: Option<SharedExchangeArea>,
+    pub exchange: Option<SharedExchangeArea>,
 }
 
 impl From<Isolation> for Launch {
@@ -66,7 +64,7 @@ pub fn kernels() -> Result<Kernels, DeviceError> {
     })
 }
 
-fn start_error(source: io::Error) -> DeviceError {
+pub(super) fn start_error(source: io::Error) -> DeviceError {
     DeviceError::Start { board: NAME.to_owned(), source }
 }
 
@@ -77,24 +75,32 @@ pub(super) fn start(
     Ok(Box::new(Native::start(launch, kernels()?, request).map_err(start_error)?))
 }
 
-/// The board process's `main`, given the descriptors that follow [`BOARD_ARGUMENT`], and those of
-/// a shared window with its offset.
-pub fn serve_inherited(
-    memory: RawFd,
-    doorbell: RawFd,
-    exchange: Option<(RawFd, u64)>,
-) -> Result<(), DeviceError> {
-    let kernels = kernels()?;
-    let serve = || {
-        let doorbell = Doorbell::new(process::inherit(doorbell)?)?;
-        let inherit = |(memory, offset)| {
-            process::inherit(memory)
-                .map(|memory| SharedExchangeArea { memory: Arc::new(memory.into()), offset })
-        };
-        let exchange = exchange.map(inherit).transpose()?;
-        board::run(&process::inherit(memory)?.into(), exchange.as_ref(), &doorbell, kernels)
+/// Runs the firmware if this process was started as a native board, and returns `None` otherwise.
+///
+/// A program that gives its boards [their own processes](super::BoardSpec::new) calls this first in
+/// `main`, and exits if it returns an outcome.
+pub fn serve_if_board_process() -> Option<Result<(), DeviceError>> {
+    let mut arguments = env::args_os().skip(1);
+    arguments.next().filter(|first| first == BOARD_ARGUMENT)?;
+    let numbers: Option<Vec<u64>> = arguments.map(|it| it.to_str()?.parse().ok()).collect();
+    let serve = |kernels| serve(&numbers.unwrap_or_default(), kernels).map_err(start_error);
+    Some(kernels().and_then(serve))
+}
+
+/// `arguments` are the inherited descriptors of the memory and the doorbell, and then perhaps that of
+/// a shared exchange area and its offset.
+fn serve(arguments: &[u64], kernels: Kernels) -> io::Result<()> {
+    let inherit = |number| process::inherit(RawFd::try_from(number).map_err(io::Error::other)?);
+    let (memory, doorbell, exchange) = match *arguments {
+        [memory, doorbell] => (memory, doorbell, None),
+        [memory, doorbell, area, offset] => {
+            let area = Arc::new(inherit(area)?.into());
+            (memory, doorbell, Some(SharedExchangeArea { memory: area, offset }))
+        }
+        _ => return Err(io::Error::other(format!("only a host passes {BOARD_ARGUMENT}"))),
     };
-    serve().map_err(start_error)
+    let doorbell = Doorbell::new(inherit(doorbell)?)?;
+    board::run(&inherit(memory)?.into(), exchange.as_ref(), &doorbell, kernels)
 }
 
 struct Native {
@@ -153,10 +159,6 @@ impl Transport for Native {
 
     fn doorbell(&self) -> &Doorbell {
         &self.doorbell
-    }
-
-    fn timeout(&self) -> Duration {
-        Duration::from_secs(10)
     }
 
     fn exit_reason(&mut self) -> String {

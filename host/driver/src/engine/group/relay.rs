@@ -1,13 +1,16 @@
-//! The host's part in an exchange: carries slots between windows that are not one memory.
+//! The host's part in an all-reduce or all-gather: it copies exchange buffers between chips whose
+//! exchange areas are not one memory. The firmware does the adding.
 
 use forebay_os::Span;
 use forebay_shared::device::{ExchangeArea, ExchangeStatus};
 
-/// One of this machine's chips, as the relay sees it.
+use crate::engine::step::Packet;
+
+/// The exchange area of one of this machine's chips.
 struct Endpoint {
     exchange: ExchangeArea,
     tables: Span,
-    /// The last of its rounds that has been carried.
+    /// The last of the chip's rounds that has been forwarded.
     forwarded: u32,
 }
 
@@ -22,31 +25,24 @@ impl Endpoint {
     }
 }
 
-/// What one chip brings to one round.
-#[derive(Debug, serde::Serialize, serde::Deserialize)]
-pub(super) struct Packet {
-    chip: u32,
-    round: u32,
-    bytes: Vec<u8>,
-}
-
 pub(super) struct Relay {
     endpoints: Vec<Endpoint>,
-    /// Whether this machine's chips all map one window.
+    /// Whether this machine's chips all map one exchange area.
     is_shared: bool,
 }
 
 impl Relay {
+    /// Takes the exchange area and the tables of each of this machine's chips.
     pub fn new(chips: impl Iterator<Item = (ExchangeArea, Span)>, is_shared: bool) -> Self {
         let endpoints = chips.filter(|(exchange, _)| exchange.chips > 1);
         let endpoints = endpoints
             .map(|(exchange, tables)| Endpoint { exchange, tables, forwarded: 0 })
             .collect();
         let relay = Self { endpoints, is_shared };
-        // In the name of the chips that a window does not reach, so that every post is reported.
+        // Asks for a ring on behalf of the chips that do not map an area, so that the firmware
+        // reports every post to the host.
         for endpoint in &relay.endpoints {
-            let absent =
-                (0..endpoint.exchange.chips).filter(|&chip| !relay.reaches(endpoint, chip));
+            let absent = (0..endpoint.exchange.chips).filter(|&chip| !relay.maps(chip, endpoint));
             absent.for_each(|chip| endpoint.status(chip).want_ring(true));
         }
         relay
@@ -56,17 +52,20 @@ impl Relay {
         self.is_shared
     }
 
-    /// Carries what this machine's chips have posted to its other windows, and gives it to `send`.
-    pub fn forward(&mut self, mut send: impl FnMut(Packet)) {
+    /// Copies what this machine's chips have posted to its other exchange areas, and returns it for
+    /// the other machines.
+    pub fn forward(&mut self) -> Vec<Packet> {
+        let mut packets = Vec::new();
         for index in 0..self.endpoints.len() {
             let endpoint = &self.endpoints[index];
-            if (0..endpoint.exchange.chips).all(|chip| self.reaches(endpoint, chip)) {
-                return;
+            if (0..endpoint.exchange.chips).all(|chip| self.maps(chip, endpoint)) {
+                break;
             }
-            // A chip has two slots, so no honest one is further ahead.
+            // A chip has two exchange buffers, so a correct one is never further ahead.
             for _ in 0..2 {
                 let endpoint = &self.endpoints[index];
-                let (chip, round) = (endpoint.exchange.chip, endpoint.forwarded.wrapping_add(1));
+                let chip = endpoint.exchange.chip;
+                let round = endpoint.forwarded.wrapping_add(1);
                 if !endpoint.status(chip).has_reached(round) {
                     break;
                 }
@@ -75,17 +74,16 @@ impl Relay {
                 buffer.copy_out(&mut packet.bytes);
                 self.deliver(&packet);
                 self.endpoints[index].forwarded = round;
-                send(packet);
+                packets.push(packet);
             }
         }
+        packets
     }
 
-    /// Posts a parcel in each window that its chip does not reach itself.
+    /// Posts a packet in each exchange area that its chip does not map itself.
     pub fn deliver(&self, &Packet { chip, round, ref bytes }: &Packet) {
-        let exchanges = self.endpoints.iter().take(if self.is_shared { 1 } else { usize::MAX });
-        for endpoint in exchanges
-            .filter(|endpoint| chip < endpoint.exchange.chips && !self.reaches(endpoint, chip))
-        {
+        let areas = self.endpoints.iter().take(if self.is_shared { 1 } else { usize::MAX });
+        for endpoint in areas.filter(|it| chip < it.exchange.chips && !self.maps(chip, it)) {
             let words = (bytes.len() / 4) as u32;
             let buffer = endpoint.buffer(chip, round, words);
             buffer.copy_in(&bytes[..buffer.len() as usize]);
@@ -101,9 +99,9 @@ impl Relay {
         })
     }
 
-    /// Whether `chip` writes to the window of `seat` itself.
-    fn reaches(&self, endpoint: &Endpoint, chip: u32) -> bool {
-        let is_here = |endpoint: &Endpoint| endpoint.exchange.chip == chip;
-        is_here(endpoint) || (self.is_shared && self.endpoints.iter().any(is_here))
+    /// Whether `chip` maps the exchange area of `endpoint`, and so writes to it itself.
+    fn maps(&self, chip: u32, endpoint: &Endpoint) -> bool {
+        let is_chip = |endpoint: &Endpoint| endpoint.exchange.chip == chip;
+        is_chip(endpoint) || (self.is_shared && self.endpoints.iter().any(is_chip))
     }
 }

@@ -1,0 +1,243 @@
+//! This machine's chips, each with its board and its pager.
+
+use std::io::{self, Write};
+use std::ops::Range;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::time::Instant;
+
+use forebay_os::{Span, platform};
+use forebay_planner::Planned;
+use forebay_shared::device::Descriptor;
+
+use super::chips::Chips;
+use super::relay::Relay;
+use crate::device::Device;
+use crate::engine::chip::RunningChip;
+use crate::engine::error::EngineError;
+use crate::engine::experts;
+use crate::engine::setup::{Boards, Setup};
+use crate::engine::step::{Packet, ResultShard, StepInput};
+use crate::engine::totals::{TierBytes, Totals};
+use crate::engine::trace::{self, Trace};
+use crate::pager::{self, Backing, Pager};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    /// Between steps. The pagers go on with the preload and the read-ahead.
+    Idle,
+    /// A step waits until every pager can take it.
+    Preparing,
+    Running,
+}
+
+pub struct LocalChips {
+    pub chips: Vec<RunningChip>,
+    planned: Arc<Planned>,
+    relay: Relay,
+    phase: Phase,
+    /// The step that runs, or the last one.
+    step: Option<StepInput>,
+    trace: Option<Box<dyn Write + Send>>,
+    peak_host_bytes: u64,
+}
+
+impl LocalChips {
+    /// Loads the plan's chips with these `numbers`.
+    pub fn start(
+        planned: Arc<Planned>,
+        numbers: Range<usize>,
+        mut setup: Setup<'_>,
+    ) -> Result<Self, EngineError> {
+        let plan = &planned.plan;
+        let queues =
+            numbers.clone().map(|_| setup.queue.take().map_or_else(pager::default_queue, Ok));
+        let queues = queues.collect::<Result<Vec<_>, _>>()?;
+        let (devices, shares_area) = match setup.boards {
+            Boards::ToStart { board, staged } => {
+                Device::start_chips(board, plan, numbers.clone(), staged)?
+            }
+            Boards::Open(devices) if devices.len() == numbers.len() => (devices, false),
+            Boards::Open(devices) => {
+                return Err(EngineError::DeviceCount {
+                    given: devices.len(),
+                    needed: numbers.len(),
+                });
+            }
+        };
+
+        let mut chips = Vec::new();
+        for ((number, mut device), (queue, direct)) in numbers.zip(devices).zip(queues) {
+            let chip = &plan.chips[number];
+            device.load(plan, number)?;
+            let kernel =
+                setup.expert_strategy.kernel(device.descriptor(), experts::weight_types(chip))?;
+            let backing =
+                Backing { files: setup.files, spill_folder: setup.spill_folder, queue, direct };
+            let pager = Pager::new(chip, device.memory(), backing, experts::paged_layers(chip))?;
+            chips.push(RunningChip::new(device, pager, chip, &planned.shards[number], kernel));
+        }
+        let endpoint = |chip: &RunningChip| {
+            (plan.chips[chip.number].plan.exchange, chip.device.memory().tables.clone())
+        };
+        let relay = Relay::new(chips.iter().map(endpoint), shares_area);
+        Ok(Self {
+            chips,
+            planned,
+            relay,
+            phase: Phase::Idle,
+            step: None,
+            trace: None,
+            peak_host_bytes: 0,
+        })
+    }
+
+    /// The first chip's, which stands for all.
+    pub fn descriptor(&self) -> &Descriptor {
+        self.chips[0].device.descriptor()
+    }
+
+    pub fn shares_exchange_area(&self) -> bool {
+        self.relay.is_shared()
+    }
+
+    pub fn totals(&self) -> Totals {
+        self.chips.iter().map(RunningChip::totals).reduce(Totals::merge).unwrap_or_default()
+    }
+
+    pub fn peak_bytes(&mut self) -> TierBytes {
+        let host = platform::private_bytes(std::process::id()).unwrap_or(0);
+        let add = |all: TierBytes, one: TierBytes| TierBytes {
+            sram: all.sram.max(one.sram),
+            hbm: all.hbm.max(one.hbm),
+            host: all.host + one.host,
+        };
+        let now = TierBytes { host, ..TierBytes::default() };
+        let now = self.chips.iter().map(RunningChip::peak_bytes).fold(now, add);
+        self.peak_host_bytes = self.peak_host_bytes.max(now.host);
+        TierBytes { host: self.peak_host_bytes, ..now }
+    }
+
+    /// For each result of the last step, a copy of each chip's columns.
+    pub fn result_shards(&self) -> Vec<Vec<ResultShard>> {
+        let copy = |(first_column, columns): (usize, Span)| {
+            let mut values = vec![0.0; columns.len() as usize / 4];
+            columns.copy_out(&mut values);
+            ResultShard { first_column, values }
+        };
+        let outputs = self.step.as_ref().map_or(0, |step| step.outputs.len());
+        (0..outputs).map(|output| self.result_spans(output).map(copy).collect()).collect()
+    }
+
+    pub fn start_trace(&mut self, mut out: Box<dyn Write + Send>) -> io::Result<()> {
+        out.write_all(trace::OPENING.as_bytes())?;
+        let origin = Instant::now();
+        for chip in &mut self.chips {
+            chip.pager.take_transfers();
+            chip.trace = Some(Trace::new(chip.number, origin)?);
+        }
+        self.trace = Some(out);
+        Ok(())
+    }
+
+    pub fn finish_trace(&mut self) -> io::Result<()> {
+        self.chips.iter_mut().for_each(|chip| chip.trace = None);
+        let Some(mut out) = self.trace.take() else { return Ok(()) };
+        out.write_all(trace::CLOSING.as_bytes()).and_then(|()| out.flush())
+    }
+
+    /// Each chip's columns of one result, with the number of the first.
+    fn result_spans(&self, output: usize) -> impl Iterator<Item = (usize, Span)> {
+        let step = self.step.as_ref().filter(|step| output < step.outputs.len());
+        let program = step.expect("the last step has this result").program;
+        let Planned { plan, shards, .. } = &*self.planned;
+        let origin = shards[0][program.model()].result.column;
+        self.chips.iter().map(move |chip| {
+            let columns = shards[chip.number][program.model()].result;
+            let span = chip.result(&plan.chips[chip.number], program, columns, output);
+            ((columns.column - origin) as usize, span)
+        })
+    }
+
+    fn end_step(&mut self) -> Result<(), EngineError> {
+        self.phase = Phase::Idle;
+        if let Some(out) = &mut self.trace {
+            let mut traces = self.chips.iter_mut().flat_map(|chip| &mut chip.trace);
+            traces.try_for_each(|it| out.write_all(&it.take_text())).map_err(EngineError::Trace)?;
+        }
+        // Reading it costs a tenth of a millisecond, and it changes little after the first steps.
+        if self.chips[0].totals().steps.is_power_of_two() {
+            self.peak_bytes();
+        }
+        Ok(())
+    }
+
+    fn ring_all(&mut self) {
+        self.chips.iter_mut().for_each(|chip| chip.device.link().ring());
+    }
+}
+
+impl Chips for LocalChips {
+    fn begin_step(&mut self, input: &StepInput) {
+        self.step = Some(input.clone());
+        self.phase = Phase::Preparing;
+    }
+
+    fn is_busy(&self) -> bool {
+        self.phase != Phase::Idle
+    }
+
+    fn progress(&mut self) -> Result<Vec<Packet>, EngineError> {
+        let mut packets = Vec::new();
+        if self.phase != Phase::Running {
+            self.chips.iter_mut().try_for_each(|chip| chip.pager.pump().map(drop))?;
+        }
+        match (self.phase, &self.step) {
+            (Phase::Preparing, Some(input)) => {
+                if self.chips.iter_mut().all(|chip| chip.prepare(input)) {
+                    self.chips.iter_mut().try_for_each(|chip| chip.begin(input))?;
+                    self.phase = Phase::Running;
+                }
+            }
+            (Phase::Running, Some(input)) => {
+                let mut has_posted = false;
+                for chip in &mut self.chips {
+                    has_posted |= chip.serve(&self.planned.plan.chips[chip.number], input)?;
+                }
+                if has_posted {
+                    packets = self.relay.forward();
+                    self.ring_all();
+                }
+                if !self.chips.iter().any(RunningChip::is_running) {
+                    self.end_step()?;
+                }
+            }
+            _ => {}
+        }
+        Ok(packets)
+    }
+
+    fn deliver(&mut self, packets: Vec<Packet>) {
+        packets.iter().for_each(|packet| self.relay.deliver(packet));
+        if !packets.is_empty() {
+            self.ring_all();
+        }
+    }
+
+    /// The boards' doorbells, then the disks' queues.
+    fn poll_fds(&self) -> Vec<BorrowedFd<'_>> {
+        let doorbells = self.chips.iter().map(|chip| chip.device.doorbell());
+        doorbells.chain(self.chips.iter().map(|chip| chip.pager.poll_fd())).collect()
+    }
+
+    fn check_health(&mut self, readable: &[bool]) -> Result<(), EngineError> {
+        let mut chips = self.chips.iter_mut().enumerate();
+        chips.try_for_each(|(index, chip)| chip.watch(readable[index], self.relay.is_ahead(index)))
+    }
+
+    fn read_result(&self, output: usize, row: &mut [f32]) {
+        for (first_column, columns) in self.result_spans(output) {
+            columns.copy_out(&mut row[first_column..][..columns.len() as usize / 4]);
+        }
+    }
+}

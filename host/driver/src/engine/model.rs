@@ -1,0 +1,90 @@
+//! What the engine keeps for each model of a plan, and how a batch becomes a step.
+
+use forebay_planner::Planned;
+use forebay_planner::graph::{LookupKey, PageSetKind};
+use forebay_shared::plan::{Plan, ProgramId};
+use forebay_shared::program::Tables;
+
+use super::error::EngineError;
+use super::sequences::Sequences;
+use super::state::StateSets;
+use super::step::{BatchEntry, StepInput};
+
+pub(super) struct LoadedModel {
+    /// Its place among the plan's workloads.
+    index: usize,
+    pub sequences: Sequences,
+    /// For each of this machine's chips.
+    pub state: Vec<StateSets>,
+    /// The rows of the embedding, on all chips together.
+    vocabulary: u32,
+}
+
+impl LoadedModel {
+    /// This machine is rank 0, so it has the plan's first `own_chips` chips.
+    pub fn new(planned: &Planned, index: usize, own_chips: usize) -> Self {
+        let chips = planned.plan.chips.iter().zip(&planned.shards);
+        let program = ProgramId::decode(index).index();
+        let chips = chips.map(|(chip, shards)| (chip.program(program), &shards[index].sets));
+        let state =
+            chips.clone().take(own_chips).map(|(program, sets)| StateSets::new(sets, &program));
+        let state: Vec<_> = state.collect();
+        let table_ends = chips.flat_map(|(program, sets)| {
+            sets.iter().filter_map(move |&set| match set {
+                PageSetKind::Lookup { table, key: LookupKey::Token, first_row } => {
+                    Some(first_row + program.weight(table)?.rows)
+                }
+                _ => None,
+            })
+        });
+        let count = planned.plan.max_sequences();
+        let has_snapshots = state[0].has_snapshots(count);
+        let sequences =
+            Sequences::new(count, planned.context, state[0].is_recurrent(), has_snapshots);
+        Self { index, sequences, state, vocabulary: table_ends.max().unwrap_or(u32::MAX) }
+    }
+
+    /// Appends the batch's tokens to their sequences, and returns the step that computes them. A
+    /// batch that is refused changes nothing.
+    pub fn extend(
+        &mut self,
+        plan: &Plan,
+        batch: &[BatchEntry<'_>],
+    ) -> Result<StepInput, EngineError> {
+        let rows = batch.iter().map(|entry| entry.tokens.len()).sum();
+        let program = plan.program_for(self.index, rows);
+        self.check(plan, batch)?;
+        let outputs = batch.iter().map(|entry| entry.outputs).sum();
+        for (what, asked, max) in
+            [("rows", rows, plan.max_rows(program)), ("outputs", outputs, plan.max_outputs())]
+        {
+            if asked > max as usize {
+                return Err(EngineError::BatchTooLarge { what, asked, max });
+            }
+        }
+
+        let mut input = StepInput::new(program);
+        for entry in batch {
+            input.runs.push(self.sequences.extend(entry, &mut input.blocks));
+            input.tokens.extend_from_slice(entry.tokens);
+            let end = input.tokens.len();
+            input.outputs.extend((end - entry.outputs..end).map(|row| row as u32));
+        }
+        Ok(input)
+    }
+
+    fn check(&self, plan: &Plan, batch: &[BatchEntry<'_>]) -> Result<(), EngineError> {
+        let require = |holds: bool, rule| holds.then_some(()).ok_or(EngineError::BadBatch(rule));
+        for (at, &BatchEntry { sequence, tokens, outputs }) in batch.iter().enumerate() {
+            require(sequence.model == self.index, "be of one model")?;
+            require(sequence.slot < plan.max_sequences(), "name sequences that the plan has")?;
+            require(batch[..at].iter().all(|it| it.sequence != sequence), "name a sequence once")?;
+            require(tokens.len() >= outputs.max(1), "have a token for each sequence and output")?;
+            if let Some(&token) = tokens.iter().find(|&&token| token >= self.vocabulary) {
+                return Err(EngineError::UnknownToken { token, last: self.vocabulary - 1 });
+            }
+            self.sequences.check_room(sequence.slot, tokens.len())?;
+        }
+        Ok(())
+    }
+}

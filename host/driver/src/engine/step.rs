@@ -1,0 +1,62 @@
+//! What a step (one forward pass) takes, and what chips hand to each other during it.
+
+use forebay_shared::device::SequenceRun;
+use forebay_shared::plan::ProgramId;
+use serde::{Deserialize, Serialize};
+
+/// One of the sequences that the plan has room for. All start empty.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SequenceId {
+    /// The model's place among the plan's workloads.
+    pub model: usize,
+    /// The sequence slot, below [`Plan::max_sequences`](forebay_shared::plan::Plan::max_sequences).
+    pub slot: u32,
+}
+
+/// One sequence's share of a batch.
+#[derive(Clone, Copy, Debug)]
+pub struct BatchEntry<'a> {
+    /// The sequence to extend.
+    pub sequence: SequenceId,
+    /// The tokens to append. Never empty.
+    pub tokens: &'a [u32],
+    /// How many of the last tokens want logits.
+    pub outputs: usize,
+}
+
+/// A step as the device's tables hold it, with the tokens, which stay on the host.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct StepInput {
+    pub program: ProgramId,
+    pub runs: Vec<SequenceRun>,
+    /// The rows that want a result.
+    pub outputs: Vec<u32>,
+    /// The sequences' KV block tables.
+    pub blocks: Vec<u32>,
+    pub tokens: Vec<u32>,
+}
+
+impl StepInput {
+    pub fn new(program: ProgramId) -> Self {
+        Self { program, runs: vec![], outputs: vec![], blocks: vec![], tokens: vec![] }
+    }
+
+    pub fn model(&self) -> usize {
+        self.program.model()
+    }
+}
+
+/// One chip's contribution to one round of an all-reduce or all-gather.
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct Packet {
+    pub chip: u32,
+    pub round: u32,
+    pub bytes: Vec<u8>,
+}
+
+/// One chip's columns of one result.
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct ResultShard {
+    pub first_column: usize,
+    pub values: Vec<f32>,
+}

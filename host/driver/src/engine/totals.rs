@@ -1,0 +1,42 @@
+//! What an engine measures: time, disk traffic and peak memory.
+
+use std::time::Duration;
+
+use crate::pager::Counters;
+
+/// What all steps so far have taken.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct Totals {
+    /// The steps that have ended.
+    pub steps: u64,
+    /// Their time, on the board's clock.
+    pub running: Duration,
+    /// The part of `running` in which the board waited for a page.
+    pub stalled: Duration,
+    /// What the pager has read and written.
+    pub disk: Counters,
+}
+
+impl Totals {
+    /// The totals of two chips that run in parallel.
+    pub(super) fn merge(self, other: Self) -> Self {
+        Self {
+            steps: self.steps,
+            running: self.running.max(other.running),
+            stalled: self.stalled.max(other.stalled),
+            disk: self.disk + other.disk,
+        }
+    }
+}
+
+/// The most that each memory tier has held, as measured.
+#[derive(Clone, Copy, Debug, Default, serde::Serialize)]
+pub struct TierBytes {
+    /// On the fullest chip.
+    pub sram: u64,
+    /// On the fullest chip.
+    pub hbm: u64,
+    /// In this machine's RAM, beside the two banks.
+    pub host: u64,
+}
