@@ -1,4 +1,4 @@
-//! The one error that callers see. Each stage keeps its own, with the numbers in it.
+//! The one error type that callers see. It wraps the error of each crate below, which has the numbers.
 
 use std::io;
 use std::path::PathBuf;
@@ -57,9 +57,6 @@ pub(crate) enum Cause {
         "experts for {rows} rows do not fit in {given} of {tier}\ngive it at least {needs}, or take fewer rows at a time"
     )]
     TooSmall { rows: u32, tier: &'static str, given: Size, needs: Size },
-    #[cfg(feature = "cli")]
-    #[error("board {board} failed its selftest: {failed}")]
-    Selftest { board: String, failed: String },
     #[error("{0}")]
     Usage(String),
 }
@@ -67,7 +64,7 @@ pub(crate) enum Cause {
 impl Error {
     /// The kind of failure.
     pub fn kind(&self) -> ErrorKind {
-        match &*self.0 {
+        match self.cause() {
             Cause::Plan { error, .. } if error.is_shortfall() => ErrorKind::DoesNotFit,
             Cause::PlanFile(PlanFileError {
                 reason: PlanFileErrorKind::DoesNotFit { .. }, ..
@@ -101,7 +98,7 @@ impl Error {
         Cause::Usage(message.into()).into()
     }
 
-    /// For `map_err`: blames a file.
+    /// For `map_err`: names the file, and what was being done to it.
     pub(crate) fn file(
         verb: &'static str,
         path: impl Into<PathBuf>,

@@ -7,32 +7,28 @@
 #![cfg_attr(feature = "text", doc = include_str!("../examples/generate.rs"))]
 //! ```
 
-// The default build still finds code that nothing uses.
-#![cfg_attr(
-    not(feature = "cli"),
-    allow(dead_code, reason = "most stages have methods that only the command calls")
-)]
+// The library. A module imports only from the groups above its own.
+mod sampler;
 
 mod error;
-#[cfg(feature = "cli")]
-mod probe;
-mod sampler;
+
 mod scheduler;
-mod session;
 #[cfg(feature = "text")]
 mod tokenizer;
 
+mod session;
+
+pub mod planning;
+pub mod training;
+
+// The `forebay` command. The library knows nothing of these.
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod cli;
 #[cfg(feature = "cli")]
 mod conversation;
 #[cfg(feature = "cli")]
 mod server;
-pub mod training;
-
-pub mod planning;
-
-#[cfg(feature = "cli")]
-#[doc(hidden)]
-pub mod cli;
 
 pub use error::{Error, ErrorKind};
 #[cfg(feature = "hub")]

@@ -1,4 +1,4 @@
-//! Turns a row of logits into the next token.
+//! The sampler: greedy decoding, temperature, top-k and top-p (nucleus) sampling.
 //!
 //! A seed gives the same tokens on every machine and in every release. So the generator is fixed
 //! (SplitMix64), `exp` comes from `libm`, and probabilities are integers, whose sums do not depend
@@ -75,8 +75,8 @@ pub(crate) enum SampleError {
     NotFinite,
 }
 
-/// A token and its weight in one word. Sorted upwards, the likeliest comes first, and the lower id
-/// of two that tie.
+/// A token and its weight (its unnormalised probability) in one word. Sorted upwards, the
+/// likeliest comes first, and the lower id of two that tie.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 struct Candidate(u64);
 
@@ -118,7 +118,7 @@ impl Sampler {
     pub(crate) fn sample(&mut self, logits: &[f32]) -> Result<u32, SampleError> {
         self.sampling.check()?;
         let Sampling { temperature, top_k, top_p, .. } = self.sampling;
-        let best = likeliest(logits).ok_or(SampleError::NotFinite)?;
+        let best = argmax(logits).ok_or(SampleError::NotFinite)?;
         if temperature == 0.0 || top_k == 1 {
             return Ok(best as u32);
         }
@@ -155,13 +155,15 @@ impl Sampler {
 /// The index of the first largest logit, if that is finite and none is NaN.
 ///
 /// Tracking an index would keep the loop scalar, so it finds the best block and then looks inside.
-fn likeliest(logits: &[f32]) -> Option<usize> {
+fn argmax(logits: &[f32]) -> Option<usize> {
     const BLOCK: usize = 256;
-    let (mut best, mut best_block) = (f32::NEG_INFINITY, 0);
+    let mut best = f32::NEG_INFINITY;
+    let mut best_block = 0;
     for (index, block) in logits.chunks(BLOCK).enumerate() {
         let largest = largest(block)?;
         if largest > best {
-            (best, best_block) = (largest, index);
+            best = largest;
+            best_block = index;
         }
     }
     let start = best_block * BLOCK;
@@ -187,10 +189,12 @@ fn total_weight(candidates: &[Candidate]) -> u64 {
     candidates.iter().map(|candidate| candidate.weight()).sum()
 }
 
-/// Finds, in linear time, the index at which the running weight of the sorted candidates would pass
-/// `point`. It leaves that candidate at that index, and all likelier ones before it.
+/// A weighted quickselect: finds, in linear time, the index at which the cumulative weight of the
+/// sorted candidates would exceed `point`. It leaves that candidate at that index, and all likelier
+/// ones before it.
 fn select_by_weight(candidates: &mut [Candidate], mut point: u64) -> usize {
-    let (mut start, mut end) = (0, candidates.len());
+    let mut start = 0;
+    let mut end = candidates.len();
     while end - start > 1 {
         let half = (end - start) / 2;
         let likelier = total_weight(candidates[start..end].select_nth_unstable(half).0);

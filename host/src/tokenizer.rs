@@ -29,28 +29,6 @@ impl Tokenizer {
     pub fn vocabulary(&self) -> Vocabulary {
         self.0.vocabulary()
     }
-
-    /// Refuses a text that is far longer than `context` tokens, from its start alone: encoding takes
-    /// a hundred times the size of a text.
-    #[cfg(feature = "cli")]
-    pub(crate) fn check_not_far_beyond(&self, text: &str, context: usize) -> Result<(), Error> {
-        /// A shorter start saves too little.
-        const FIRST_BYTES: usize = 64 << 10;
-        /// A word that is cut may take more tokens than the whole of it.
-        const CUT_TOKENS: usize = 1024;
-        let mut end = FIRST_BYTES.max(context);
-        while end <= text.len() / 2 {
-            let tokens = self.0.encode_bare(&text[..text.floor_char_boundary(end)])?.len();
-            if tokens > context + CUT_TOKENS {
-                return Err(Error::usage(format!(
-                    "the prompt's first {end} bytes are {tokens} tokens, which do not fit in the \
-                     model's context of {context}\nshorten the prompt"
-                )));
-            }
-            end *= 2;
-        }
-        Ok(())
-    }
 }
 
 impl std::fmt::Debug for Tokenizer {

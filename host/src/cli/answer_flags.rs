@@ -1,4 +1,4 @@
-//! The flags that say how tokens are chosen, and how passes are saved.
+//! The flags for sampling and for speculative decoding.
 
 use std::path::PathBuf;
 
@@ -37,16 +37,16 @@ impl AnswerFlags {
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Speculation")]
 pub(super) struct SpeculationFlags {
-    /// Make one token for each pass over the weights [default: guess, while weights stream]
+    /// Turn speculative decoding off [default: n-gram speculation, while weights stream]
     #[arg(long)]
     no_speculation: bool,
-    /// A small model with the same vocabulary, which stays in memory and guesses the next tokens
+    /// A draft model: a small one with the same vocabulary, which stays in memory
     #[arg(long, value_name = "MODEL", conflicts_with_all = ["no_speculation", "plan"])]
     draft: Option<PathBuf>,
 }
 
 impl SpeculationFlags {
-    /// Opens the draft, if there is one.
+    /// Opens the draft model, if there is one.
     pub fn apply(&self, options: Options) -> Result<Options, Error> {
         let draft = self.draft.as_deref().map(open_model).transpose()?;
         Ok(Options { speculation: !self.no_speculation, draft, ..options })
@@ -70,8 +70,8 @@ impl TurnFlags {
         self.thinking.map(|switch| switch == Switch::On)
     }
 
-    /// The options for prompts that are not known yet. Cancelling takes effect between passes, and
-    /// most turns are short, so a chunk is not made as long as the budget would allow.
+    /// The options for prompts that are not known yet. Cancelling takes effect between steps, and
+    /// most turns are short, so a prefill chunk is shorter than the budget would allow.
     pub fn options(&self, model: &ModelFlags) -> Result<Options, Error> {
         const TURN_CHUNK: u32 = 512;
         let options = model.options();

@@ -1,4 +1,5 @@
-//! `forebay bench`: a model's speed beside the most that this machine's memory and disk allow.
+//! `forebay bench`: a model's prefill and decode speed, beside the roofline of this machine's
+//! memory and disk bandwidth.
 
 use std::time::Duration;
 
@@ -6,10 +7,11 @@ use forebay_planner::TokenCost;
 use forebay_shared::size::Size;
 use serde_json::json;
 
+use super::console::{note, print, print_json};
 use super::flags::ModelFlags;
+use super::probe;
 use super::summary::Summary;
-use super::{note, print, print_json};
-use crate::{Error, Sampling, probe};
+use crate::{Error, Sampling};
 
 #[derive(Debug, clap::Args)]
 #[command(
@@ -31,27 +33,27 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
     let vocabulary = model.vocabulary_size();
     let prompt: Vec<_> =
         (0..args.prompt_tokens as usize).map(|at| (at * 7919 % vocabulary) as u32).collect();
-    // The first token comes from the prompt's pass.
+    // The first token comes from prefill.
     let new_tokens = args.max_tokens as usize + 1;
-    let options = args.model.options_for(prompt.len(), Some(new_tokens));
-    let mut session = model.load(&options.speculation(false))?;
+    let options = args.model.options_for(prompt.len(), Some(new_tokens)).speculation(false);
+    let mut session = model.load(&options)?;
     session.warm_up()?;
     let mut generation = session.generate(&prompt, Sampling::default())?.stop_at(&[]);
     generation.by_ref().take(new_tokens).try_for_each(|token| token.map(drop))?;
-    let timing = generation.timing();
-    let (summary, request) =
-        (Summary::new(&mut session, timing, timing.prefill), session.budget.request.clone());
+    let first_token = session.scheduler.timing.prefill;
+    let summary = Summary::new(&mut session, &options, first_token);
+    let budget = session.budget.clone();
     note(&summary);
-    // Of a mixture of experts, a token reads only those that it chooses.
+    // In an MoE, a token reads only the experts that it is routed to.
     let chips = session.engine.planned().plan.chips.iter();
     let touched: u64 = chips.flat_map(|chip| TokenCost::of(chip, 1).banks).sum();
     // The probes take the session's place inside the budget.
     drop(session);
 
-    let memory = probe::memory_speed(request.cores, request.memory / 2);
+    let memory = probe::memory_speed(budget.cores, budget.memory / 2);
     let disk = probe::disk_speed(
         &model.checkpoint().files()[0].path,
-        request.memory / 4,
+        budget.memory / 4,
         Duration::from_millis(500),
     )?;
     let weights = touched.min(summary.weights.total() - summary.weights.by_row);
@@ -67,7 +69,7 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
     }
     print(format_args!("memory  {:7.2} GB/s; a token reads {}\n", memory / 1e9, Size(weights)))?;
     print(format_args!("disk    {:7.2} GB/s; a token reads {}\n", disk / 1e9, Size(from_disk)))?;
-    print(format_args!("prompt  {:7.1} tokens/s\n", summary.prefill_speed()))?;
+    print(format_args!("prefill {:7.1} tokens/s\n", summary.prefill_speed()))?;
     print(format_args!(
         "decode  {decode:7.1} tokens/s, {:.0}% of the {limit:.1} that those allow\n",
         100.0 * decode / limit

@@ -1,9 +1,8 @@
 //! `forebay completions`: a script that lets a shell complete verbs and flags.
 
-use clap::CommandFactory;
 use clap_complete::Shell;
 
-use super::{Verb, print};
+use super::console::print;
 use crate::Error;
 
 #[derive(Debug, clap::Args)]
@@ -16,12 +15,7 @@ pub(super) struct Args {
     shell: Shell,
 }
 
-pub(super) fn run(args: &Args) -> Result<(), Error> {
-    // The generator would also offer the hidden verbs.
-    let all = Verb::command();
-    let shown = all.get_subcommands().filter(|verb| !verb.is_hide_set()).cloned();
-    let mut command =
-        clap::Command::new("forebay").version(env!("CARGO_PKG_VERSION")).subcommands(shown);
+pub(super) fn run(args: &Args, mut command: clap::Command) -> Result<(), Error> {
     let mut script = Vec::new();
     clap_complete::generate(args.shell, &mut command, "forebay", &mut script);
     print(String::from_utf8_lossy(&script))

@@ -1,4 +1,4 @@
-//! `forebay devices`: boots each board with no model, and prints what it says of itself.
+//! `forebay devices`: boots each board with no model, and prints its descriptor.
 
 use std::path::PathBuf;
 
@@ -8,7 +8,8 @@ use forebay_shared::flash::ImageHeader;
 use forebay_shared::size::Size;
 use serde_json::{Value, json};
 
-use super::{firmware, print, print_json};
+use super::console::{print, print_json};
+use super::firmware;
 use crate::Error;
 
 #[derive(Debug, clap::Args)]
@@ -32,50 +33,50 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
     };
     if args.json {
         let boards = boards.iter().map(|(name, found)| match found {
-            Ok(found) => found.json(name),
+            Ok(report) => report.json(name),
             Err(error) => json!({"name": name, "ready": false, "reason": error.to_string()}),
         });
         return print_json(&json!({"boards": boards.collect::<Vec<_>>()}));
     }
     boards.iter().try_for_each(|(name, found)| match found {
-        Ok(found) => print(format_args!("{name:13} ready: {}\n", found.words())),
+        Ok(report) => print(format_args!("{name:13} ready: {}\n", report.text())),
         Err(error) => {
             print(format_args!("{name:13} not ready: {}\n", error.to_string().replace('\n', "; ")))
         }
     })
 }
 
-struct Found {
+struct BoardReport {
     descriptor: Descriptor,
     image: Option<ImageHeader>,
     /// SRAM and HBM, unless each run sizes them.
     bank_bytes: Option<[u64; 2]>,
 }
 
-fn describe(name: &str, args: &Args) -> Result<Found, DeviceError> {
+fn describe(name: &str, args: &Args) -> Result<BoardReport, DeviceError> {
     let board = BoardSpec::new(name, args.flash.as_deref(), true)?;
     let device = Device::idle(&board, board.default_cores() as u32, 0, 0)?;
     let bank_bytes = board.fixed_layout().map(|layout| layout.banks.map(|bank| bank.bytes));
-    Ok(Found { descriptor: *device.descriptor(), image: device.image(), bank_bytes })
+    Ok(BoardReport { descriptor: *device.descriptor(), image: device.image(), bank_bytes })
 }
 
-impl Found {
+impl BoardReport {
     fn json(&self, name: &str) -> Value {
         let Descriptor { cores, kernels, staged, .. } = &self.descriptor;
         json!({
             "name": name, "ready": true, "cores": cores, "kernels": Descriptor::text(kernels),
-            "staged_only": *staged != 0, "firmware": self.image.as_ref().map(firmware::fields),
+            "staged_only": *staged != 0, "firmware": self.image.as_ref().map(firmware::header_json),
             "sram_bytes": self.bank_bytes.map(|it| it[0]), "hbm_bytes": self.bank_bytes.map(|it| it[1]),
         })
     }
 
-    fn words(&self) -> String {
+    fn text(&self) -> String {
         let Descriptor { cores, kernels, staged, .. } = &self.descriptor;
         let access = if *staged == 0 { "direct or staged" } else { "staged" };
-        let mut words = format!("{cores} cores, {} kernels, {access}", Descriptor::text(kernels));
+        let mut text = format!("{cores} cores, {} kernels, {access}", Descriptor::text(kernels));
         let banks = self.bank_bytes.map(|banks| banks.map(Size));
-        words.extend(banks.map(|[sram, hbm]| format!(", {sram} of SRAM, {hbm} of HBM")));
-        words.extend(self.image.map(|image| format!(", firmware {}", image.version())));
-        words
+        text.extend(banks.map(|[sram, hbm]| format!(", {sram} of SRAM, {hbm} of HBM")));
+        text.extend(self.image.map(|image| format!(", firmware {}", image.version())));
+        text
     }
 }

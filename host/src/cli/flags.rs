@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use forebay_shared::size::Size;
 
 use super::progress::Progress;
-use crate::session::TextShare;
+use crate::session::plan;
 use crate::{Error, ExecutionResidency, Model, MoeExpertStrategy, Options};
 
 #[derive(Debug, clap::Args)]
@@ -22,13 +22,13 @@ pub(super) struct ModelFlags {
     /// The flash file that an emulated board boots
     #[arg(long, value_name = "FILE", help_heading = "Board")]
     flash: Option<PathBuf>,
-    /// Chips that share the model; under mpirun, on each rank [default: 1]
+    /// Chips that share the model by tensor parallelism; under mpirun, on each rank [default: 1]
     #[arg(long, value_name = "N", help_heading = "Board")]
     chips: Option<u32>,
     /// Cores on each chip [default: an equal share of the physical cores that the CPU quota allows]
     #[arg(long, value_name = "N", help_heading = "Board")]
     cores: Option<u32>,
-    /// Let kernels read only SRAM, fed by the copy engine
+    /// Let kernels read only SRAM, fed by the DMA engine
     #[arg(long, help_heading = "Board")]
     staged: bool,
     /// The kernels that multiply by a model's experts
@@ -47,16 +47,16 @@ pub(super) struct ModelFlags {
     /// A cap on the pages that wait in host RAM
     #[arg(long, value_name = "SIZE", help_heading = "Memory")]
     host_cache: Option<Size>,
-    /// Where the weights rest
+    /// Whether weights stay on the chip, or stream from host RAM or from the disk
     #[arg(long, value_name = "MODE", default_value = "auto", help_heading = "Memory")]
     residency: Residency,
     /// The most tokens in a sequence [default: 4096, or what a quarter of the budget holds]
     #[arg(long, value_name = "N", help_heading = "Memory")]
     context: Option<u32>,
-    /// The most tokens of a prompt in one pass [default: as many as the budget allows]
+    /// The prefill chunk: the most prompt tokens in one forward pass [default: as many as the budget allows]
     #[arg(long, value_name = "N", help_heading = "Memory")]
     chunk: Option<u32>,
-    /// Where KV pages go when memory is full [default: the temporary folder]
+    /// Where the KV cache spills when memory is full [default: the temporary folder]
     #[arg(long, value_name = "DIR", help_heading = "Memory")]
     spill_dir: Option<PathBuf>,
     /// Follow a plan that `forebay plan -o` has saved
@@ -97,10 +97,9 @@ impl ModelFlags {
             if needs_tokenizer {
                 from_headers.tokenizer()?;
             }
-            let text = TextShare::Vocabulary { prompt_bytes: 0 };
-            let least = Options { text, plan: None, ..self.options_for(1, Some(1)) };
-            let board = least.board_spec()?;
-            from_headers.budget_and_plan(&least, &board).map(drop)
+            let minimal = Options { plan: None, ..self.options_for(1, Some(1)).vocabulary_only(0) };
+            let board = minimal.board_spec()?;
+            plan::make_or_restore(from_headers, &minimal, &board).map(drop)
         })
     }
 
@@ -143,7 +142,7 @@ impl ModelFlags {
         Options {
             chunk: Some(self.chunk.unwrap_or(u32::MAX).min(clamp(prompt_tokens))),
             longest_sequence: new_tokens.map(|new| clamp(prompt_tokens.saturating_add(new))),
-            reuses_prompts: false,
+            caches_prefixes: false,
             ..self.options()
         }
     }

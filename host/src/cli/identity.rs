@@ -10,9 +10,10 @@ use ring::digest::{Context, SHA256};
 
 use crate::{Error, Model};
 
-/// The same for a copy of the checkpoint. Another for other weights or another config.
+/// Equal for a copy of the checkpoint, and different for other weights or another config.
 pub(super) fn identity(model: &Model) -> Result<String, Error> {
-    let (checkpoint, graph) = (model.checkpoint().fingerprint(true)?, &model.description().graph);
+    let checkpoint = model.checkpoint().fingerprint(true)?;
+    let graph = &model.description().graph;
     let ops: Vec<_> = graph.ops.iter().map(Op::encode).collect();
     Ok(short_hash(&[
         &checkpoint.headers.to_le_bytes(),

@@ -8,14 +8,15 @@ use forebay_planner::plan_file;
 use forebay_shared::size::Size;
 use serde_json::json;
 
+use super::console::{print, print_json};
 use super::progress::Progress;
-use super::{print, print_json};
+use super::{firmware, plan};
 use crate::Error;
 
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Example:\n  forebay inspect HuggingFaceTB/SmolLM2-135M-Instruct")]
 pub(super) struct Args {
-    /// A plan file, or a checkpoint: a Hugging Face name, a folder, or a .safetensors or .gguf file
+    /// A plan file, a firmware image, a flash, or a checkpoint: a Hugging Face name, a folder, or a .safetensors or .gguf file
     file: PathBuf,
     /// List every tensor
     #[arg(long)]
@@ -27,9 +28,9 @@ pub(super) struct Args {
 
 pub(super) fn run(args: &Args) -> Result<(), Error> {
     if plan_file::is_plan(&args.file) {
-        return super::plan::inspect(&args.file, args.json, args.tensors);
+        return plan::inspect(&args.file, args.json, args.tensors);
     }
-    if let Some(outcome) = super::firmware::inspect(&args.file, args.json) {
+    if let Some(outcome) = firmware::inspect(&args.file, args.json) {
         return outcome;
     }
     let mut progress = Progress::new();
@@ -43,13 +44,15 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
 
 fn checkpoint(checkpoint: &Checkpoint, args: &Args) -> Result<(), Error> {
     let format = if checkpoint.format() == Format::Gguf { "GGUF" } else { "safetensors" };
-    let (mut parameters, mut by_type) = (0u64, BTreeMap::<String, u64>::new());
+    let mut parameters = 0u64;
+    let mut by_type = BTreeMap::<String, u64>::new();
     for (_, tensor) in checkpoint.tensors() {
         parameters = parameters
             .saturating_add(tensor.shape.iter().fold(1, |count, &size| count.saturating_mul(size)));
         *by_type.entry(tensor.encoding.to_string()).or_default() += tensor.bytes;
     }
-    let (bytes, described) = (by_type.values().sum::<u64>(), forebay_models::describe(checkpoint));
+    let bytes: u64 = by_type.values().sum();
+    let described = forebay_models::describe(checkpoint);
     let listed = checkpoint.tensors().filter(|_| args.tensors);
 
     if args.json {
@@ -69,7 +72,8 @@ fn checkpoint(checkpoint: &Checkpoint, args: &Args) -> Result<(), Error> {
         return print_json(&report);
     }
 
-    let (files, tensors) = (checkpoint.files().len(), checkpoint.tensors().count());
+    let files = checkpoint.files().len();
+    let tensors = checkpoint.tensors().count();
     let types: Vec<_> =
         by_type.iter().map(|(name, bytes)| format!("{name} {}", Size(*bytes))).collect();
     print(format_args!(

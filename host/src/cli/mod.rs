@@ -1,35 +1,39 @@
-//! The `forebay` command: one module for each verb, over the library.
+//! The `forebay` command: parses the command line, runs a verb, and turns an error into an exit
+//! status. Each verb has a module; the other modules hold flags and output that verbs share.
 
 mod answer_flags;
 mod batch;
 mod bench;
 mod chat;
 mod completions;
+mod console;
 mod devices;
 mod firmware;
 mod flags;
+mod follower;
 mod identity;
 mod inspect;
 mod output;
 mod perplexity;
 mod plan;
+mod probe;
 mod progress;
 mod prompt;
 mod run;
+mod run_flags;
 mod selftest;
 mod serve;
 mod summary;
 mod update;
 
-use std::io::{self, Write};
+use std::io;
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use forebay_driver::device::serve_if_board_process;
 use forebay_driver::engine::EngineError;
 use forebay_os::ranks::Ranks;
 
-use crate::Finish;
 use crate::error::{Cause, Error, ErrorKind};
 
 /// Runs language models that do not fit in memory.
@@ -41,14 +45,14 @@ use crate::error::{Cause, Error, ErrorKind};
   forebay help serve")]
 enum Verb {
     /// Generate text
-    Run(run::Args),
+    Run(run_flags::RunFlags),
     /// Hold a conversation in the terminal
     Chat(chat::Args),
-    /// Serve OpenAI's API over HTTP
+    /// Serve an OpenAI-compatible API over HTTP
     Serve(serve::Args),
     /// Say where every byte would live and how fast it would go, without running
     Plan(plan::Args),
-    /// Describe a checkpoint or a plan file
+    /// Describe a checkpoint, a plan file or a firmware image
     Inspect(inspect::Args),
     /// List the boards, and what each can do
     Devices(devices::Args),
@@ -56,7 +60,7 @@ enum Verb {
     Selftest(selftest::Args),
     /// Have a running board write a new firmware to its flash
     Update(update::Args),
-    /// Measure prompt and decode speed beside this machine's limits
+    /// Measure prefill and decode speed beside this machine's limits
     Bench(bench::Args),
     /// Measure how well a model predicts a text
     Perplexity(perplexity::Args),
@@ -76,11 +80,11 @@ pub fn main() -> ExitCode {
         Verb::Run(args) => run::run(&args),
         Verb::Chat(args) => chat::run(&args),
         Verb::Serve(args) => serve::run(&args),
-        Verb::Completions(args) => completions::run(&args),
+        Verb::Completions(args) => completions::run(&args, Verb::command()),
         Verb::Plan(args) => plan::run(&args),
         Verb::Inspect(args) => inspect::run(&args),
         Verb::Devices(args) => devices::run(&args),
-        Verb::Selftest(args) => selftest::run(&args),
+        Verb::Selftest(args) => return selftest::run(&args).unwrap_or_else(|error| fail(&error)),
         Verb::Update(args) => update::run(&args),
         Verb::Bench(args) => bench::run(&args),
         Verb::Perplexity(args) => perplexity::run(&args),
@@ -90,48 +94,17 @@ pub fn main() -> ExitCode {
 
 fn fail(error: &Error) -> ExitCode {
     match error.cause() {
-        // The reader has all that it wanted.
+        // As under `| head`: the reader has all that it wanted.
         Cause::File { source, .. } if source.kind() == io::ErrorKind::BrokenPipe => {
             return ExitCode::SUCCESS;
         }
         Cause::Engine(EngineError::Stopped(signal)) => return ExitCode::from(128 + *signal as u8),
         _ => {}
     }
-    let message = error.to_string();
-    note(format_args!(
-        "error: {}",
-        message.lines().map(str::trim).collect::<Vec<_>>().join("\n  ")
-    ));
+    console::note_error(error);
     ExitCode::from(match error.kind() {
         ErrorKind::Failed => 1,
         ErrorKind::Usage => 2,
         ErrorKind::DoesNotFit => 3,
     })
-}
-
-/// For `--json`. Only a signal leaves an answer unfinished.
-fn finish_name(finish: Option<Finish>) -> &'static str {
-    match finish {
-        Some(Finish::StopToken) => "stop-token",
-        Some(Finish::ContextFull) => "context-full",
-        Some(Finish::MaxTokens) => "max-tokens",
-        Some(Finish::Failed) | None => "signal",
-    }
-}
-
-/// Writes to stdout at once.
-fn print(text: impl std::fmt::Display) -> Result<(), Error> {
-    let mut stdout = io::stdout().lock();
-    write!(stdout, "{text}")
-        .and_then(|()| stdout.flush())
-        .map_err(Error::file("write to", "stdout"))
-}
-
-fn print_json(value: &serde_json::Value) -> Result<(), Error> {
-    print(format_args!("{value}\n"))
-}
-
-/// Writes a line to stderr. Nobody could be told if that failed.
-fn note(line: impl std::fmt::Display) {
-    let _ = writeln!(io::stderr(), "{line}");
 }

@@ -1,4 +1,4 @@
-//! A file that appears whole or not at all, even after `kill -9`, and takes no page cache.
+//! Atomic output files: one appears whole or not at all, even after `kill -9`, and takes no page cache.
 
 use std::fs::{self, File};
 use std::io::{self, Seek, Write};
@@ -15,33 +15,34 @@ const MAX_DIRTY_BYTES: usize = 1 << 20;
 
 pub(super) struct OutputFile {
     path: PathBuf,
-    /// A file with no name, or else the pipe or device at `path`.
+    /// An unlinked temporary file, or else the pipe or device at `path`.
     file: File,
-    is_draft: bool,
+    is_temporary: bool,
 }
 
 impl OutputFile {
     pub fn create(flag: &str, path: &Path, model: &Model) -> Result<Self, Error> {
         let found = fs::metadata(path).ok();
-        let is_found = |other: &Path| {
+        let is_same_file = |other: &Path| {
             let identity = |file: &fs::Metadata| (file.dev(), file.ino());
             found.is_some()
                 && found.as_ref().map(identity) == fs::metadata(other).ok().as_ref().map(identity)
         };
-        if model.checkpoint().paths().any(|part| is_found(&part)) {
+        if model.checkpoint().paths().any(|part| is_same_file(&part)) {
             return Err(Error::usage(format!(
                 "{flag} {} is a part of the model\nname another file",
                 path.display()
             )));
         }
-        let is_draft = found.is_none_or(|found| found.is_file());
-        let target = fs::canonicalize(path).ok().filter(|_| is_draft).unwrap_or(path.to_owned());
-        let file = if is_draft {
+        let is_temporary = found.is_none_or(|found| found.is_file());
+        let target =
+            fs::canonicalize(path).ok().filter(|_| is_temporary).unwrap_or(path.to_owned());
+        let file = if is_temporary {
             platform::unlinked_file(folder_of(&target))
         } else {
             File::options().write(true).open(path)
         };
-        Ok(Self { file: file.map_err(Error::file("write", path))?, path: target, is_draft })
+        Ok(Self { file: file.map_err(Error::file("write", path))?, path: target, is_temporary })
     }
 
     pub fn path(&self) -> &Path {
@@ -51,7 +52,7 @@ impl OutputFile {
     /// It must be flushed before the file is committed.
     pub fn writer(&self) -> Result<impl Write + Send + use<>, Error> {
         let file = self.file.try_clone().map_err(Error::file("write", &self.path))?;
-        Ok(io::BufWriter::new(Uncached { file, dirty_bytes: self.is_draft.then_some(0) }))
+        Ok(io::BufWriter::new(Uncached { file, dirty_bytes: self.is_temporary.then_some(0) }))
     }
 
     pub fn write_whole(self, content: &[u8]) -> Result<(), Error> {
@@ -62,7 +63,7 @@ impl OutputFile {
     }
 
     pub fn commit(mut self) -> Result<(), Error> {
-        if !self.is_draft {
+        if !self.is_temporary {
             return Ok(());
         }
         let copy = |file| {

@@ -9,8 +9,10 @@ use crate::Download;
 
 pub(super) struct Progress {
     is_terminal: bool,
-    /// What is being measured, when that began, and how much was done by then.
-    task: (String, Instant, u64),
+    task: String,
+    /// When the task was first seen, and how much of it was done by then.
+    began: Instant,
+    done_before: u64,
     shown: Instant,
     has_line: bool,
 }
@@ -20,7 +22,9 @@ impl Progress {
         let now = Instant::now();
         Self {
             is_terminal: io::stderr().is_terminal(),
-            task: (String::new(), now, 0),
+            task: String::new(),
+            began: now,
+            done_before: 0,
             shown: now,
             has_line: false,
         }
@@ -31,13 +35,8 @@ impl Progress {
         self.show(&format!("downloading {file}"), done_bytes, total_bytes, amount);
     }
 
-    pub fn prompt(&mut self, done: usize, total: usize) {
-        self.show(
-            "reading the prompt",
-            done as u64,
-            total as u64,
-            format_args!("{done} of {total} tokens"),
-        );
+    pub fn prefill(&mut self, done: usize, total: usize) {
+        self.show("prefill", done as u64, total as u64, format_args!("{done} of {total} tokens"));
     }
 
     pub fn batch(&mut self, done: usize, total: usize) {
@@ -50,10 +49,12 @@ impl Progress {
     }
 
     fn show(&mut self, task: &str, done: u64, total: u64, amount: std::fmt::Arguments<'_>) {
-        if self.task.0 != task {
-            self.task = (task.to_owned(), Instant::now(), done);
+        if self.task != task {
+            self.task = task.to_owned();
+            self.began = Instant::now();
+            self.done_before = done;
         }
-        let (_, began, done_before) = self.task;
+        let Self { began, done_before, .. } = *self;
         let pause = Duration::from_millis(if self.is_terminal { 100 } else { 2000 });
         if done <= done_before || done >= total || self.shown.elapsed() < pause {
             return;
@@ -64,7 +65,8 @@ impl Progress {
             if left < 120.0 { format!("{left:.0} s") } else { format!("{:.0} min", left / 60.0) };
         let (start, end) = if self.is_terminal { ("\r", "\x1b[K") } else { ("", "\n") };
         let _ = write!(io::stderr(), "{start}{task}: {amount}, {left} left{end}");
-        (self.shown, self.has_line) = (Instant::now(), self.is_terminal);
+        self.shown = Instant::now();
+        self.has_line = self.is_terminal;
     }
 }
 

@@ -1,4 +1,4 @@
-//! The prompt's flags, and its way to token ids. The tokenizer is gone before the board starts.
+//! Reads and tokenizes a prompt. The tokenizer is dropped before the board starts.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use forebay_shared::size::{MIB, Size};
 use forebay_text::has_tokenizer;
 
-use crate::session::TextShare;
-use crate::{Decoder, Error, Message, Model};
+use super::console::note;
+use crate::{Decoder, Error, Message, Model, Tokenizer};
 
 /// Some millions of tokens.
 const MAX_PROMPT_BYTES: u64 = 16 * MIB;
@@ -40,7 +40,8 @@ pub(super) struct Prompt {
     /// `None` for a model without a tokenizer.
     pub decoder: Option<Decoder>,
     pub stop_tokens: Vec<u32>,
-    pub share: TextShare,
+    /// The size of the text that was tokenized.
+    pub text_bytes: u64,
 }
 
 impl PromptFlags {
@@ -52,47 +53,71 @@ impl PromptFlags {
     }
 
     pub fn encode(&self, text: Option<String>, model: &Model) -> Result<Prompt, Error> {
-        let share =
-            TextShare::Vocabulary { prompt_bytes: text.as_ref().map_or(0, String::len) as u64 };
-        let (mut tokens, mut stop_tokens) =
-            (self.tokens.clone().unwrap_or_default(), model.description().stop_tokens.clone());
+        let mut prompt = Prompt {
+            tokens: self.tokens.clone().unwrap_or_default(),
+            decoder: None,
+            stop_tokens: model.description().stop_tokens.clone(),
+            text_bytes: text.as_ref().map_or(0, String::len) as u64,
+        };
         let tokenizer = match text {
             Some(_) => model.tokenizer()?,
-            None if !has_tokenizer(model.checkpoint()) => {
-                return Ok(Prompt { tokens, decoder: None, stop_tokens, share });
-            }
+            None if !has_tokenizer(model.checkpoint()) => return Ok(prompt),
             None => match model.tokenizer() {
                 Ok(tokenizer) => tokenizer,
                 Err(error) => {
-                    super::note(format_args!(
+                    let error = error.to_string();
+                    note(format_args!(
                         "printing token ids: {}",
-                        error.to_string().lines().next().unwrap_or("")
+                        error.lines().next().unwrap_or("")
                     ));
-                    return Ok(Prompt { tokens, decoder: None, stop_tokens, share });
+                    return Ok(prompt);
                 }
             },
         };
         let context = model.description().max_positions;
-        tokenizer.check_not_far_beyond(text.as_deref().unwrap_or_default(), context)?;
+        refuse_far_too_long(&tokenizer, text.as_deref().unwrap_or_default(), context)?;
         let mut decoder = tokenizer.vocabulary().continuing_decoder();
         match text {
             Some(text) if self.raw || !tokenizer.has_chat_template() => {
-                tokens = tokenizer.encode(&text)?
+                prompt.tokens = tokenizer.encode(&text)?;
             }
             Some(text) => {
-                (tokens, decoder) = (
-                    tokenizer.encode_chat(&[Message::user(text)])?,
-                    tokenizer.vocabulary().decoder(),
-                )
+                prompt.tokens = tokenizer.encode_chat(&[Message::user(text)])?;
+                decoder = tokenizer.vocabulary().decoder();
             }
             None => {}
         }
-        stop_tokens.extend(tokenizer.0.stop_tokens());
-        Ok(Prompt { tokens, decoder: Some(decoder), stop_tokens, share })
+        prompt.stop_tokens.extend(tokenizer.0.stop_tokens());
+        Ok(Prompt { decoder: Some(decoder), ..prompt })
     }
 }
 
-/// The same text however an editor saved it: UTF-8 or UTF-16, with any ends of lines, and with or
+/// Refuses a text that is far longer than `context` tokens, from its start alone: tokenizing takes
+/// a hundred times the size of a text.
+pub(super) fn refuse_far_too_long(
+    tokenizer: &Tokenizer,
+    text: &str,
+    context: usize,
+) -> Result<(), Error> {
+    /// A shorter start saves too little.
+    const FIRST_BYTES: usize = 64 << 10;
+    /// A word that is cut may take more tokens than the whole of it.
+    const CUT_TOKENS: usize = 1024;
+    let mut end = FIRST_BYTES.max(context);
+    while end <= text.len() / 2 {
+        let tokens = tokenizer.0.encode_bare(&text[..text.floor_char_boundary(end)])?.len();
+        if tokens > context + CUT_TOKENS {
+            return Err(Error::usage(format!(
+                "the prompt's first {end} bytes are {tokens} tokens, which do not fit in the \
+                 model's context of {context}\nshorten the prompt"
+            )));
+        }
+        end *= 2;
+    }
+    Ok(())
+}
+
+/// The same text however an editor saved it: UTF-8 or UTF-16, with any line endings, and with or
 /// without one after the last.
 pub(super) fn read_text(path: &Path) -> Result<String, Error> {
     let read = || {

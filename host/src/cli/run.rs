@@ -8,48 +8,16 @@ use forebay_driver::engine::{EngineError, Machines};
 use forebay_os::signals;
 use serde_json::json;
 
-use super::answer_flags::{AnswerFlags, SpeculationFlags};
-use super::batch::{self, BatchFlags};
-use super::flags::ModelFlags;
+use super::console::{note, print, print_json};
 use super::output::OutputFile;
 use super::progress::Progress;
-use super::prompt::{Prompt, PromptFlags};
-use super::summary::Summary;
-use super::{finish_name, note, print, print_json};
+use super::prompt::Prompt;
+use super::run_flags::RunFlags;
+use super::summary::{Summary, finish_name};
+use super::{batch, follower};
 use crate::error::Cause;
 use crate::scheduler::Request;
-use crate::{Decoder, Error, Finish, Generation, Options, Session, session};
-
-#[derive(Debug, clap::Args)]
-#[command(after_help = "Examples:
-  forebay run HuggingFaceTB/SmolLM2-135M-Instruct --memory 192MiB -p \"Why is the sky blue?\"
-  forebay run big.gguf --memory 8GiB --draft small.gguf --prompt-file question.txt
-  forebay run HuggingFaceTB/SmolLM2-360M-Instruct --memory 256MiB --batch prompts.jsonl")]
-pub(super) struct Args {
-    #[command(flatten)]
-    pub model: ModelFlags,
-    #[command(flatten)]
-    pub prompt: PromptFlags,
-    #[command(flatten)]
-    pub batch: BatchFlags,
-    #[command(flatten)]
-    pub answer: AnswerFlags,
-    /// Go on past the tokens that end an answer
-    #[arg(long, help_heading = "Answer")]
-    pub ignore_eos: bool,
-    #[command(flatten)]
-    pub speculation: SpeculationFlags,
-
-    /// Write each token's row of logits, as little-endian f32
-    #[arg(long, value_name = "FILE", help_heading = "Measuring")]
-    logits: Option<PathBuf>,
-    /// Write kernels, faults, stalls and reads as a timeline that Perfetto opens
-    #[arg(long, value_name = "FILE", help_heading = "Measuring")]
-    trace: Option<PathBuf>,
-    /// Make one pass first and throw it away, so that the speeds leave loading out
-    #[arg(long, help_heading = "Measuring")]
-    pub warm_up: bool,
-}
+use crate::{Decoder, Error, Finish, Generation, Session};
 
 /// What has been generated so far.
 #[derive(Default)]
@@ -59,12 +27,13 @@ struct Answer {
     first_token: Option<Instant>,
 }
 
-pub(super) fn run(args: &Args) -> Result<(), Error> {
+pub(super) fn run(args: &RunFlags) -> Result<(), Error> {
     let sampling = args.answer.sampling()?;
     let machines = Machines::join()?;
     if machines.rank() > 0 {
-        let (model, options) = (args.model.open()?, args.speculation.apply(args.model.options())?);
-        return session::run_follower(&model, &options, machines);
+        let model = args.model.open()?;
+        let options = args.speculation.apply(args.model.options())?;
+        return follower::run(&model, &options, machines);
     }
     if let Some(path) = &args.batch.batch {
         return batch::run(args, path, machines);
@@ -75,12 +44,13 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
     let create = |flag, path: &Option<PathBuf>| {
         path.as_ref().map(|path| OutputFile::create(flag, path, &model)).transpose()
     };
-    let (logits, trace) = (create("--logits", &args.logits)?, create("--trace", &args.trace)?);
-    let Prompt { tokens: prompt, decoder, stop_tokens, share } =
+    let logits = create("--logits", &args.logits)?;
+    let trace = create("--trace", &args.trace)?;
+    let Prompt { tokens: prompt, decoder, stop_tokens, text_bytes } =
         args.prompt.encode(text, &model)?;
 
     let options = args.model.options_for(prompt.len(), args.answer.max_tokens);
-    let options = args.speculation.apply(Options { text: share, ..options })?;
+    let options = args.speculation.apply(options.vocabulary_only(text_bytes))?;
     // Where signals cannot be caught they still end the run, only without its summary.
     let _ = signals::catch_stop_requests();
     let mut session = Session::start(&model, &options, machines)?;
@@ -93,13 +63,13 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
     let stop_tokens = if args.ignore_eos { Vec::new() } else { stop_tokens };
     let max_tokens = args.answer.max_tokens.unwrap_or(usize::MAX);
     let request = Request { prompt: prompt.clone(), sampling, stop_tokens, max_tokens };
-    let mut generation = Generation::new(&mut session, request)?;
+    let mut generation = session.submit(request)?;
     let mut answer = Answer::default();
     let outcome = answer.generate(args, &mut generation, decoder, logits.as_ref());
     if !args.model.json && !answer.tokens.is_empty() && !answer.text.ends_with('\n') {
         print('\n')?;
     }
-    // What came before a request to stop is still reported and kept.
+    // What came before SIGINT or SIGTERM is still reported and kept.
     let stopped = match outcome {
         Err(error) if !matches!(error.cause(), Cause::Engine(EngineError::Stopped(_))) => {
             return Err(error);
@@ -107,11 +77,11 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
         outcome => outcome,
     };
 
-    let (timing, finish) = (generation.timing(), generation.finish());
+    let finish = generation.finish();
     session.engine.finish_trace()?;
     [logits, trace].into_iter().flatten().try_for_each(OutputFile::commit)?;
     let first_token = answer.first_token.map_or(Duration::ZERO, |at| at - opened);
-    let summary = Summary::new(&mut session, timing, first_token);
+    let summary = Summary::new(&mut session, &options, first_token);
     if finish == Some(Finish::ContextFull) {
         note(format_args!(
             "the answer stops here: the context of {} tokens is full; --context raises it",
@@ -122,8 +92,9 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
     if args.model.json {
         let mut report = summary.json();
         report["finish"] = json!(finish_name(finish));
-        (report["text"], report["prompt_tokens"], report["tokens"]) =
-            (json!(answer.text), json!(prompt), json!(answer.tokens));
+        report["text"] = json!(answer.text);
+        report["prompt_tokens"] = json!(prompt);
+        report["tokens"] = json!(answer.tokens);
         print_json(&report)?;
     }
     stopped
@@ -132,15 +103,16 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
 impl Answer {
     fn generate(
         &mut self,
-        args: &Args,
+        args: &RunFlags,
         generation: &mut Generation<'_>,
         mut decoder: Option<Decoder>,
         logits: Option<&OutputFile>,
     ) -> Result<(), Error> {
-        let (mut progress, total) = (Progress::new(), generation.prompt_left());
-        while generation.prompt_left() > 0 {
-            progress.prompt(total - generation.prompt_left(), total);
-            generation.advance()?;
+        let mut progress = Progress::new();
+        let total = generation.prefill_tokens_left();
+        while generation.prefill_tokens_left() > 0 {
+            progress.prefill(total - generation.prefill_tokens_left(), total);
+            generation.prefill_chunk()?;
         }
         drop(progress);
 
@@ -167,7 +139,7 @@ impl Answer {
         decoder.map_or(Ok(()), |mut decoder| self.add_text(&decoder.finish(), args))
     }
 
-    fn add_text(&mut self, text: &str, args: &Args) -> Result<(), Error> {
+    fn add_text(&mut self, text: &str, args: &RunFlags) -> Result<(), Error> {
         self.text.push_str(text);
         if args.model.json { Ok(()) } else { print(text) }
     }

@@ -8,14 +8,14 @@ use forebay_shared::size::{KIB, MIB, Size};
 use serde_json::json;
 
 use super::answer_flags::TurnFlags;
+use super::console::{note, print_json};
 use super::flags::ModelFlags;
-use super::{note, print_json};
 use crate::conversation::ChatCodec;
 use crate::server::{self, Defaults, Settings};
-use crate::session::default_memory;
+use crate::session::budget::default_memory;
 use crate::{Error, Options};
 
-/// By default a request may be one part in this many of the budget, since reading it takes far more.
+/// By default a request may be one part in this many of the budget, since tokenizing it takes far more.
 const REQUEST_SHARE: u64 = 4096;
 
 #[derive(Debug, clap::Args)]
@@ -39,7 +39,7 @@ pub(super) struct Args {
     #[arg(long, value_name = "KEY", help_heading = "Server")]
     #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
     api_key: Option<String>,
-    /// The requests that share each pass
+    /// The batch size: the requests that are answered at once
     #[arg(long, value_name = "N", default_value_t = 8, help_heading = "Server")]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=256))]
     parallel: u32,
@@ -93,6 +93,7 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
         max_request_bytes: args.max_request.map_or(affordable, |size| size.0.min(u32::MAX.into())),
         keep_alive: args.keep_alive,
         defaults,
+        log: |line| note(line),
     };
     let options =
         Options { sequences: args.parallel, reserved_bytes: settings.reserved_bytes(), ..options };
@@ -101,12 +102,13 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
     let mut session = model.load(&options)?;
     session.warm_up()?;
 
-    let (url, context) = (format!("http://{address}"), session.context());
+    let url = format!("http://{address}");
+    let context = session.context();
     note(format_args!(
         "{}: {} in {}, context {context}\nlistening on {url}",
         settings.model_name,
         session.residency(),
-        Size(session.budget.request.memory),
+        Size(session.memory()),
     ));
     if !address.ip().is_loopback() && settings.api_key.is_none() {
         note(
@@ -116,5 +118,5 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
     if args.model.json {
         print_json(&json!({"url": url, "model": settings.model_name, "context": context}))?;
     }
-    server::serve(listener, (session, &options), codec, settings, |line| note(line))
+    server::serve(listener, session, &options, codec, settings)
 }

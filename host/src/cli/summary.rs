@@ -1,4 +1,4 @@
-//! What a run took, what bound it, and what more memory would buy.
+//! A run's summary, as text and as JSON: its speeds, its bottleneck, and what more memory would buy.
 
 use std::fmt;
 use std::time::Duration;
@@ -11,7 +11,7 @@ use forebay_shared::size::{MIB, Size};
 use serde_json::{Value, json};
 
 use crate::scheduler::Timing;
-use crate::{ExecutionResidency, Session};
+use crate::{ExecutionResidency, Finish, Options, Session};
 
 /// A board that waits for pages for more than this share of its time is bound by them.
 const BOUND_BY_PAGES: f64 = 0.25;
@@ -20,7 +20,7 @@ pub(super) struct Summary {
     model: String,
     descriptor: Descriptor,
     residency: ExecutionResidency,
-    request: PlanRequest,
+    budget: PlanRequest,
     is_default_budget: bool,
     context: usize,
     chunk: u32,
@@ -31,14 +31,24 @@ pub(super) struct Summary {
     peak: TierBytes,
     timing: Timing,
     first_token: Duration,
-    /// Of decoding, like the rest.
+    /// While decoding, as are `experts`, `stalled_share` and the disk's speed.
     pub disk_bytes_per_token: u64,
     spilled_bytes: u64,
     experts: ExpertCounters,
     expert_capacity: usize,
     stalled_share: f64,
-    /// While it had work.
+    /// While the disk had reads in flight.
     disk_bytes_per_second: f64,
+}
+
+/// For `--json`. Only a signal leaves an answer unfinished.
+pub(super) fn finish_name(finish: Option<Finish>) -> &'static str {
+    match finish {
+        Some(Finish::StopToken) => "stop-token",
+        Some(Finish::ContextFull) => "context-full",
+        Some(Finish::MaxTokens) => "max-tokens",
+        Some(Finish::Failed) | None => "signal",
+    }
 }
 
 fn ratio(amount: f64, per: f64) -> f64 {
@@ -46,19 +56,23 @@ fn ratio(amount: f64, per: f64) -> f64 {
 }
 
 impl Summary {
-    pub fn new(session: &mut Session, timing: Timing, first_token: Duration) -> Self {
+    /// Of the requests since the scheduler's last reset. `options` are the session's.
+    pub fn new(session: &mut Session, options: &Options, first_token: Duration) -> Self {
         let peak = session.engine.peak_bytes();
-        let (engine, before) = (&session.engine, timing.after_prefill);
-        let (planned, after) = (engine.planned(), engine.totals());
-        let (residency, read) =
-            (&planned.plan.residency, after.disk.streamed_bytes - before.disk.streamed_bytes);
+        let timing = session.scheduler.timing;
+        let engine = &session.engine;
+        let planned = engine.planned();
+        let residency = &planned.plan.residency;
+        let before = timing.after_prefill;
+        let after = engine.totals();
+        let read = after.disk.streamed_bytes - before.disk.streamed_bytes;
         let seconds = |after: Duration, before| after.saturating_sub(before).as_secs_f64();
         Self {
-            model: session.model().name().to_owned(),
+            model: session.model.name().to_owned(),
             descriptor: *engine.descriptor(),
             residency: residency.mode,
-            request: session.budget.request.clone(),
-            is_default_budget: session.budget.is_default,
+            budget: session.budget.clone(),
+            is_default_budget: options.memory.is_none() && options.plan.is_none(),
             context: session.context(),
             chunk: planned.chunk,
             reader: engine.reader().to_string(),
@@ -109,8 +123,8 @@ impl Summary {
             "board": Descriptor::text(&self.descriptor.board),
             "kernels": Descriptor::text(&self.descriptor.kernels),
             "reader": self.reader,
-            "chips": self.request.chips,
-            "memory_bytes": self.request.memory,
+            "chips": self.budget.chips,
+            "memory_bytes": self.budget.memory,
             "context": self.context,
             "weight_bytes": self.weights.total(),
             "pinned_bytes": self.weights.pinned,
@@ -126,11 +140,11 @@ impl Summary {
             "expert_cache_capacity": self.expert_capacity,
             "bound_by": self.bound_by(),
             "decode_steps": self.timing.decode_steps,
-            "drafted_tokens": self.timing.draft_tokens,
+            "drafted_tokens": self.timing.drafted_tokens,
             "accepted_tokens": self.timing.accepted_tokens,
             // Deprecated aliases of those three.
             "decode_passes": self.timing.decode_steps,
-            "guesses": self.timing.draft_tokens,
+            "guesses": self.timing.drafted_tokens,
             "right_guesses": self.timing.accepted_tokens,
         })
     }
@@ -146,8 +160,9 @@ impl Summary {
         })
     }
 
-    fn reason(&self) -> String {
-        let (weights, request) = (Size(self.weights.total()), &self.request);
+    fn residency_reason(&self) -> String {
+        let weights = Size(self.weights.total());
+        let request = &self.budget;
         let budget = format!(
             "{}{}{}",
             Size(request.memory),
@@ -169,15 +184,16 @@ impl Summary {
         }
     }
 
-    /// Each byte more is pinned, and is then not read for any token.
+    /// Predicts the speed at larger budgets. Each extra byte pins a byte that no step then reads.
     fn advice(&self) -> Option<String> {
         let on_disk = Some(self.weights.on_disk).filter(|&bytes| bytes > 0)?;
-        let (token, memory) = (self.decode_speed().recip(), self.request.memory);
+        let token_seconds = self.decode_speed().recip();
+        let memory = self.budget.memory;
         let speed = |more: u64| {
             let more = (more as f64 / self.tokens_per_step()) as u64;
             let reading =
                 self.disk_bytes_per_token.saturating_sub(more) as f64 / self.disk_bytes_per_second;
-            reading.max(token * (1.0 - self.stalled_share)).recip()
+            reading.max(token_seconds * (1.0 - self.stalled_share)).recip()
         };
         let [half, all] = [on_disk / 2, on_disk].map(|more| {
             let budget = Size((memory + more + more / 64).next_multiple_of(MIB));
@@ -193,35 +209,36 @@ impl fmt::Display for Summary {
             self;
         let [board, kernels] =
             [&descriptor.board, &descriptor.kernels].map(|name| Descriptor::text(name));
-        let (cores, staged) =
-            (self.request.cores, if descriptor.staged == 0 { "" } else { ", staged" });
+        let cores = self.budget.cores;
+        let staged = if descriptor.staged == 0 { "" } else { ", staged" };
         writeln!(f, "{model} on {board} ({cores} x {kernels}{staged}), context {context}")?;
-        if let PlanRequest { chips: chips @ 2.., machines, .. } = self.request {
-            let way = if self.shares_exchange_area { "a shared window" } else { "the host" };
+        if let PlanRequest { chips: chips @ 2.., machines, .. } = self.budget {
+            let way = if self.shares_exchange_area { "a shared exchange area" } else { "the host" };
             let ranks = format!(" on {machines} ranks; speeds are of all, bytes read of this one");
-            let place =
-                if machines > 1 { ranks } else { format!(", which exchange through {way}") };
-            writeln!(f, "  chips   {chips}{place}")?;
+            let link =
+                if machines > 1 { ranks } else { format!(", with collectives through {way}") };
+            writeln!(f, "  chips   {chips}{link}")?;
         }
-        writeln!(f, "  plan    {residency}, {}", self.reason())?;
-        let places = [
+        writeln!(f, "  plan    {residency}, {}", self.residency_reason())?;
+        let tiers = [
             (weights.pinned, "pinned"),
             (weights.on_host, "in host RAM"),
             (weights.on_disk + weights.by_row + weights.by_choice, "on disk"),
         ];
-        let places = places
+        let tiers = tiers
             .iter()
             .filter(|(bytes, _)| *bytes > 0)
-            .map(|(bytes, place)| format!("{} {place}", Size(*bytes)));
-        writeln!(f, "  weights {}; {reader}", places.collect::<Vec<_>>().join(", "))?;
+            .map(|(bytes, tier)| format!("{} {tier}", Size(*bytes)));
+        writeln!(f, "  weights {}; {reader}", tiers.collect::<Vec<_>>().join(", "))?;
         if self.spilled_bytes > 0 {
             writeln!(f, "  spilled {} of KV cache to disk", Size(self.spilled_bytes))?;
         }
-        let (tokens, speed, first) =
-            (timing.prefill_tokens, self.prefill_speed(), self.first_token.as_secs_f64());
+        let tokens = timing.prefill_tokens;
+        let speed = self.prefill_speed();
+        let first = self.first_token.as_secs_f64();
         write!(
             f,
-            "  prompt  {tokens} tokens at {speed:.1} tokens/s, {chunk} a pass; first token after {first:.2} s"
+            "  prefill {tokens} tokens at {speed:.1} tokens/s, in chunks of {chunk}; first token after {first:.2} s"
         )?;
 
         let Some(bound) = self.bound_by() else { return Ok(()) };
@@ -247,14 +264,14 @@ impl fmt::Display for Summary {
             let capacity = self.expert_capacity;
             write!(
                 f,
-                "\n  experts {hits} hits in a cache of {capacity}, {misses} misses ({prefetch_hits} foreseen), {wasted_reads} wasted reads"
+                "\n  experts {hits} hits in a cache of {capacity}, {misses} misses ({prefetch_hits} prefetched), {wasted_reads} wasted reads"
             )?;
         }
-        if let Timing { draft_tokens: draft_tokens @ 1.., accepted_tokens: right, .. } = timing {
+        if let Timing { drafted_tokens: drafted @ 1.., accepted_tokens: accepted, .. } = timing {
             let tokens = self.tokens_per_step();
             write!(
                 f,
-                "\n  guesses {right} of {draft_tokens} were right, for {tokens:.2} tokens a pass"
+                "\n  drafts  {accepted} of {drafted} tokens accepted, for {tokens:.2} tokens a step"
             )?;
         }
         Ok(())

@@ -1,11 +1,11 @@
-//! `forebay update`: has a running board write a new firmware to its own flash.
+//! `forebay update`: an A/B firmware update, which a running board writes to its own flash.
 
 use std::path::PathBuf;
 
 use forebay_driver::device::{self, BoardSpec, DeviceError, Updated};
 use forebay_shared::flash::file::Image;
 
-use super::note;
+use super::console::note;
 use crate::Error;
 
 #[derive(Debug, clap::Args)]

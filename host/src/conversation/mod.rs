@@ -1,13 +1,15 @@
-//! Conversations as chat APIs have them: turns and tools in; content, reasoning and calls out.
+//! Chat for `serve`, `chat` and batches: messages and tools go into a prompt, and an answer's tokens
+//! come out as content, reasoning and tool calls (function calling).
 
-mod prompt;
+mod codec;
+mod json;
+mod messages;
 mod reply;
 #[cfg(test)]
 mod tests;
 mod tool_calls;
 
-pub(crate) use self::prompt::{ChatCodec, ChatMessage, Conversation, ToolChoice};
+pub(crate) use self::codec::ChatCodec;
+pub(crate) use self::json::Json;
+pub(crate) use self::messages::{ChatMessage, Conversation, ToolChoice};
 pub(crate) use self::reply::{ReplyDelta, ReplyParser};
-
-/// JSON whose keys keep their order, as a model was trained to see them.
-pub(crate) type Json = minijinja::Value;

@@ -1,11 +1,12 @@
-//! Reads an answer as it comes, and sorts it into content, reasoning and calls.
+//! A streaming parser that splits an answer into content, reasoning (`<think>`) and tool calls, and
+//! ends it at a stop string.
 //!
-//! Text that may yet turn out to be a marker or a stop string is held back. So the pieces, joined,
+//! Text that may yet turn out to be a marker or a stop string is held back. So the deltas, joined,
 //! are the same however the tokens cut the text.
 
 use forebay_text::Decoder;
 
-use super::Json;
+use super::json::Json;
 use super::tool_calls::{self, TOOL_CALL_FORMATS, ToolCall, ToolCallFormat};
 
 const THINK: &str = "<think>";
@@ -27,7 +28,7 @@ pub(super) enum Part {
     Start,
     Content,
     Reasoning,
-    /// In the dialect that opens with this marker.
+    /// Tool calls, in the format that opens with this marker.
     Calls(&'static str),
 }
 
@@ -41,9 +42,10 @@ impl Part {
 #[derive(Clone, Debug, Default)]
 pub(super) struct Syntax {
     /// The markers that are special tokens, which a decoder does not print.
-    pub silent: Vec<(u32, &'static str)>,
+    pub special_markers: Vec<(u32, &'static str)>,
     /// With none, nothing is a call.
     pub tools: Vec<Json>,
+    /// An answer that starts with `{` is a tool call.
     pub has_bare_calls: bool,
     /// The answer ends with its first call.
     pub is_one_call: bool,
@@ -62,16 +64,14 @@ pub(crate) struct ReplyParser {
 }
 
 fn call_format(open: &str) -> &'static ToolCallFormat {
-    TOOL_CALL_FORMATS
-        .iter()
-        .find(|call_format| call_format.open == open)
-        .unwrap_or(&tool_calls::BARE)
+    TOOL_CALL_FORMATS.iter().find(|format| format.open == open).unwrap_or(&tool_calls::BARE)
 }
 
 impl ReplyParser {
-    /// `opening` is the start of the answer that was written for the model.
-    pub(super) fn new(decoder: Decoder, syntax: Syntax, part: Part, opening: &str) -> Self {
-        let (pending, follows_marker) = (opening.to_owned(), part == Part::Reasoning);
+    /// `forced_prefix` is the start of the answer that was written for the model.
+    pub(super) fn new(decoder: Decoder, syntax: Syntax, part: Part, forced_prefix: &str) -> Self {
+        let pending = forced_prefix.to_owned();
+        let follows_marker = part == Part::Reasoning;
         Self {
             decoder,
             syntax,
@@ -96,7 +96,7 @@ impl ReplyParser {
 
     pub fn push(&mut self, token: u32) -> Vec<ReplyDelta> {
         let text = self.decoder.push(token);
-        let marker = self.syntax.silent.iter().find(|(id, _)| *id == token);
+        let marker = self.syntax.special_markers.iter().find(|(id, _)| *id == token);
         self.read(marker.map_or(&text, |(_, marker)| *marker), false)
     }
 
@@ -113,7 +113,7 @@ impl ReplyParser {
         deltas
     }
 
-    /// Gives out what is certain of the current part. Returns whether another part has begun.
+    /// Emits what is certain of the current part. Returns whether another part has begun.
     fn read_part(&mut self, is_last: bool, deltas: &mut Vec<ReplyDelta>) -> bool {
         if self.follows_marker {
             self.pending = self.pending.trim_start().to_owned();
@@ -139,14 +139,16 @@ impl ReplyParser {
             self.is_stopped =
                 self.syntax.is_one_call && matches!(deltas.last(), Some(ReplyDelta::ToolCall(_)));
             self.pending.drain(..at - end + marker.len());
-            (self.part, self.follows_marker) = (next, true);
+            self.part = next;
+            self.follows_marker = true;
             return true;
         } else if is_last {
             self.emit(self.pending.len(), false, deltas);
         } else if matches!(self.part, Part::Content | Part::Reasoning) {
-            let certain = &self.pending[..undecided(&self.pending, markers.iter().copied())];
+            let certain =
+                &self.pending[..partial_match_start(&self.pending, markers.iter().copied())];
             let certain = if markers.is_empty() { certain } else { certain.trim_end() };
-            self.emit(certain.len().min(undecided(&self.pending, stops)), false, deltas);
+            self.emit(certain.len().min(partial_match_start(&self.pending, stops)), false, deltas);
         }
         false
     }
@@ -154,7 +156,8 @@ impl ReplyParser {
     fn read_start(&mut self, is_last: bool) -> bool {
         let start = self.pending.trim_start();
         self.part = if let Some(thought) = start.strip_prefix(THINK) {
-            (self.pending, self.follows_marker) = (thought.to_owned(), true);
+            self.pending = thought.to_owned();
+            self.follows_marker = true;
             Part::Reasoning
         } else if THINK.starts_with(start) && !is_last {
             return false;
@@ -172,11 +175,11 @@ impl ReplyParser {
             Part::Reasoning => vec![END_THINK],
             Part::Calls(open) => call_format(open).close.into_iter().collect(),
             _ if self.syntax.tools.is_empty() => Vec::new(),
-            _ => TOOL_CALL_FORMATS.iter().map(|call_format| call_format.open).collect(),
+            _ => TOOL_CALL_FORMATS.iter().map(|format| format.open).collect(),
         }
     }
 
-    /// A call that cannot be read is given out as the content that it is.
+    /// A tool call that cannot be parsed is emitted as content.
     fn emit(&mut self, end: usize, is_closed: bool, deltas: &mut Vec<ReplyDelta>) {
         let text: String = self.pending.drain(..end).collect();
         match &self.part {
@@ -200,8 +203,8 @@ impl ReplyParser {
     }
 }
 
-/// Where the end of `text` that could grow into one of `strings` starts.
-fn undecided<'a>(text: &str, strings: impl Iterator<Item = &'a str>) -> usize {
+/// The start of the longest suffix of `text` that could grow into one of `strings`.
+fn partial_match_start<'a>(text: &str, strings: impl Iterator<Item = &'a str>) -> usize {
     let starts = strings.flat_map(|it| it.char_indices().map(move |(end, _)| &it[..end]));
     text.len() - starts.filter(|start| text.ends_with(start)).map(str::len).max().unwrap_or(0)
 }

@@ -40,16 +40,16 @@ fn question() -> Conversation {
 
 fn prompt(template: &str, conversation: &Conversation) -> String {
     let codec = codec(template);
-    let mut reader = codec.raw_reply();
+    let mut parser = codec.raw_reply();
     let tokens = codec.encode(conversation).unwrap().0;
-    joined(tokens.into_iter().flat_map(|token| reader.push(token)).collect())[1].clone()
+    joined(tokens.into_iter().flat_map(|token| parser.push(token)).collect())[1].clone()
 }
 
 /// Reasoning, content and calls.
 fn joined(deltas: Vec<ReplyDelta>) -> [String; 3] {
     let mut parts = <[String; 3]>::default();
-    for reply_delta in deltas {
-        match reply_delta {
+    for delta in deltas {
+        match delta {
             ReplyDelta::Reasoning(text) => parts[0] += &text,
             ReplyDelta::Content(text) => parts[1] += &text,
             ReplyDelta::ToolCall(call) => parts[2] += &format!("{}{}", call.name, call.arguments()),
@@ -72,7 +72,7 @@ fn read(codec: &ChatCodec, conversation: &Conversation, stops: &[&str], text: &s
 }
 
 #[test]
-fn every_dialect_of_call_is_read() {
+fn every_tool_call_format_is_parsed() {
     let codec = codec("{{ tools | length }}");
     for text in [
         "<tool_call>\n{\"name\": \"f\", \"arguments\": {\"zip\": \"7\", \"n\": 7}}\n</tool_call>\n",
@@ -105,8 +105,9 @@ fn reasoning_content_and_calls_are_kept_apart() {
 }
 
 #[test]
-fn what_is_no_call_stays_content() {
-    let (codec, without_tools) = (codec(PLAIN), Conversation { tools: Vec::new(), ..question() });
+fn text_that_is_no_tool_call_stays_content() {
+    let codec = codec(PLAIN);
+    let without_tools = Conversation { tools: Vec::new(), ..question() };
     let broken = "<tool_call>{\"name\": f}</tool_call>";
     assert_eq!(read(&codec, &question(), &[], broken), ["", broken, ""]);
     let call = r#" <tool_call>{"name": "f", "arguments": {}}</tool_call> <"#;
@@ -136,18 +137,18 @@ fn templates_get_tools_calls_and_the_thinking_switch() {
         r#"['zip', 'n'] system {"zip": "7", "n": 1} False"#
     );
 
-    let spelled = prompt(PLAIN, &conversation);
+    let inlined = prompt(PLAIN, &conversation);
     assert!(
-        spelled.starts_with("[system]Be brief.\n\nYou can use these functions:\n{\"name\":\"f\"")
+        inlined.starts_with("[system]Be brief.\n\nYou can use these functions:\n{\"name\":\"f\"")
     );
-    assert!(spelled.ends_with(
+    assert!(inlined.ends_with(
         "[assistant]<tool_call>\n{\"name\":\"f\",\"arguments\":{\"zip\":\"7\",\"n\":1}}\n</tool_call>\
          [user]<tool_response>\nsunny\n</tool_response>"
     ));
 }
 
 #[test]
-fn a_required_call_is_begun_for_the_model() {
+fn a_required_tool_call_gets_a_forced_prefix() {
     let forced = Conversation { tool_choice: ToolChoice::Required(Some("f".into())), ..question() };
     assert!(prompt(PLAIN, &forced).ends_with("Hi<tool_call>\n{\"name\": \"f\", \"arguments\":"));
     assert_eq!(read(&codec(PLAIN), &forced, &[], " {\"n\": 2}}"), ["", "", r#"f{"n":2}"#]);
@@ -157,12 +158,11 @@ fn a_required_call_is_begun_for_the_model() {
 
 #[test]
 fn without_parallel_calls_the_first_call_ends_the_answer() {
-    let (codec, single) = (codec(PLAIN), Conversation { one_call_at_most: true, ..question() });
+    let codec = codec(PLAIN);
+    let single = Conversation { one_call_at_most: true, ..question() };
     let call = r#"{"name": "f", "arguments": {}}"#;
-    let (tagged, listed) = (
-        format!("<tool_call>{call}</tool_call>").repeat(2),
-        format!("<|tool_call|>[{call}, {call}]"),
-    );
+    let tagged = format!("<tool_call>{call}</tool_call>").repeat(2);
+    let listed = format!("<|tool_call|>[{call}, {call}]");
     for text in [tagged, listed] {
         assert_eq!(read(&codec, &single, &[], &text), ["", "", "f{}"]);
     }

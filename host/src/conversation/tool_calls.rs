@@ -1,8 +1,8 @@
-//! The ways in which models write calls of tools. The markers are those of each family's template.
+//! Tool-call parsers, one for each format. The markers are those of each family's chat template.
 
 use serde::Deserialize;
 
-use super::Json;
+use super::json::{Json, json_text};
 
 /// A call of a function.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -15,7 +15,7 @@ pub(crate) struct ToolCall {
 
 impl ToolCall {
     pub fn arguments(&self) -> String {
-        serde_json::to_string(&self.object()).unwrap_or_default()
+        json_text(&self.object())
     }
 
     pub(super) fn to_json(&self) -> Json {
@@ -37,7 +37,7 @@ impl ToolCall {
 
 type Parser = fn(&str, &[Json]) -> Option<Vec<ToolCall>>;
 
-/// One way to set calls apart from content.
+/// How one family marks its tool calls.
 #[derive(Debug)]
 pub(super) struct ToolCallFormat {
     pub open: &'static str,
@@ -96,8 +96,8 @@ pub(super) fn is_marked_in(template: &str) -> bool {
     TOOL_CALL_FORMATS.iter().any(|it| it.open != "<|python_tag|>" && template.contains(it.open))
 }
 
-/// The start of an answer that can only go on as a call. `template` is one that knows of tools.
-pub(super) fn opening(template: Option<&str>, name: Option<&str>) -> Option<String> {
+/// The start of an answer that can only continue as a tool call. `template` is one that knows of tools.
+pub(super) fn forced_prefix(template: Option<&str>, name: Option<&str>) -> Option<String> {
     let has = |marker: &str| template.is_some_and(|template| template.contains(marker));
     let (before, after) = if has("<function=") {
         ("<tool_call>\n<function=", ">\n")
@@ -165,7 +165,7 @@ fn takes_string(tools: &[Json], name: &str, key: &str) -> bool {
     tools.iter().any(|tool| is(tool, &["function", "name"], name) && is(tool, &path, "string"))
 }
 
-/// JSON, or one of Python's words.
+/// JSON, or one of Python's constants.
 fn literal(text: &str) -> Option<Json> {
     match text.trim() {
         "True" => Some(true.into()),
@@ -215,7 +215,9 @@ fn python(body: &str, tools: &[Json]) -> Option<Vec<ToolCall>> {
 
 /// Splits at the commas that are outside all brackets and quotes.
 fn items(list: &str) -> impl Iterator<Item = &str> {
-    let (mut depth, mut quote, mut is_escaped) = (0, None, false);
+    let mut depth = 0;
+    let mut quote = None;
+    let mut is_escaped = false;
     let is_end = move |character| {
         match (quote, character) {
             _ if std::mem::take(&mut is_escaped) => {}

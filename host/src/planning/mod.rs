@@ -19,7 +19,7 @@ pub use forebay_shared::weight::WeightType;
 
 pub use self::graph::{Graph, GraphBuilder, Value, Weight};
 use crate::error::Cause;
-use crate::session::Budget;
+use crate::session::budget;
 use crate::{Error, Options};
 
 /// Plans `graph` within the sizes that `options` give. Program 0 of the plan takes one token, and
@@ -28,7 +28,7 @@ use crate::{Error, Options};
 /// The memory that it counts is the plan's alone, with nothing for the calling program.
 pub fn plan(graph: &Graph, options: &Options) -> Result<Plan, Error> {
     let board = options.board_spec()?;
-    let request = Budget::of_board(options, &board)?.request;
+    let request = budget::for_board(options, &board)?;
     let workload =
         Workload { graph: &graph.0, first_file: 0, max_positions: u32::MAX, is_draft: false };
     match forebay_planner::plan(&[workload], &request) {

@@ -1,8 +1,9 @@
-//! Learns how often guesses of each grade are right.
+//! Estimates the acceptance rate of draft tokens during a run, as a moving average for each
+//! confidence bucket: the length of an n-gram's match, or a range of the draft model's probability.
 
-/// The prior counts as this many guesses.
+/// The prior counts as this many draft tokens.
 const PRIOR_WEIGHT: f64 = 4.0;
-/// What is left of the evidence after each token. A grade that is no longer tried drifts back to
+/// What is left of the evidence after each token. A bucket that is no longer tried drifts back to
 /// its prior, and so is tried again.
 const DECAY: f64 = 0.99;
 
@@ -11,6 +12,13 @@ struct Bucket {
     prior: f64,
     accepted: f64,
     proposed: f64,
+}
+
+/// Whether one draft token equalled the token that was sampled.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Verification {
+    pub bucket: usize,
+    pub is_accepted: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -26,12 +34,13 @@ impl AcceptanceRates {
         (accepted + prior * PRIOR_WEIGHT) / (proposed + PRIOR_WEIGHT)
     }
 
-    /// For each token: the grade of the guess at it, if there was one, and whether it was right.
-    pub fn record(&mut self, outcome: Option<(usize, bool)>) {
+    /// Called for each sampled token, with `None` if it had no draft token.
+    pub fn record(&mut self, verification: Option<Verification>) {
         for bucket in &mut self.0 {
-            (bucket.accepted, bucket.proposed) = (bucket.accepted * DECAY, bucket.proposed * DECAY);
+            bucket.accepted *= DECAY;
+            bucket.proposed *= DECAY;
         }
-        if let Some((bucket, is_accepted)) = outcome {
+        if let Some(Verification { bucket, is_accepted }) = verification {
             self.0[bucket].accepted += f64::from(u8::from(is_accepted));
             self.0[bucket].proposed += 1.0;
         }

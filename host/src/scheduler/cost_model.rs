@@ -1,75 +1,80 @@
-//! What a guess costs, in the tokens that its time would otherwise have bought.
+//! The cost model of speculative decoding: the marginal cost of verifying one more draft token.
 //!
-//! A guess is worth making if its chance is above that price. While a dense model streams, one more
-//! row hides behind the disk and is nearly free. In a mixture of experts it brings experts of its
-//! own. Neither is assumed for long: bytes and busy time are fitted to the rows of recent passes.
+//! Costs are in tokens: the time that something adds, times the current decode speed. So a draft
+//! token pays if its acceptance rate is above its cost. While a dense model streams, one more row
+//! hides behind the disk and is nearly free. In a mixture of experts (MoE) it needs experts of its
+//! own. Both are only priors: disk bytes and compute time are fitted to the rows of recent steps.
 
 use std::time::Duration;
 
 use forebay_driver::engine::Totals;
 
-/// What is left of the evidence after each pass.
+/// What is left of the evidence after each step.
 const DECAY: f64 = 0.95;
-/// Even a row that seems free delays the pass a little.
+/// Even a row that seems free delays the step a little.
 const MIN_ROW_COST: f64 = 0.04;
-/// The prior slope counts as this much spread of the rows: two passes that differ by two.
+/// The prior slope counts as this much variance of the rows: two steps that differ by two.
 const PRIOR_VARIANCE: f64 = 2.0;
-/// A row's share of a lone row's busy time, until that is measured.
-const PRIOR_BUSY_SHARE: f64 = 0.2;
+/// The share of a one-row step's compute time that one more row adds, until that is measured.
+const PRIOR_COMPUTE_SHARE: f64 = 0.2;
 const PRIOR_DRAFT_COST: f64 = 0.1;
 
-/// What one pass of decoding took. Times are in seconds.
+/// What one decode step took. Times are in seconds.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct StepCost {
     pub rows: f64,
-    /// With the guessing.
-    pub whole: f64,
-    pub busy: f64,
+    /// With the drafting.
+    pub elapsed: f64,
+    pub compute: f64,
+    /// While the board waited for pages.
     pub stalled: f64,
-    pub bytes: f64,
-    pub reading: f64,
+    pub disk_bytes: f64,
+    /// While the disk had reads in flight.
+    pub disk_busy: f64,
 }
 
 impl StepCost {
-    pub fn between(before: &Totals, after: &Totals, rows: usize, whole: Duration) -> Self {
-        let grown = |of: fn(&Totals) -> Duration| of(after).saturating_sub(of(before));
-        let stalled = grown(|totals| totals.stalled);
+    pub fn between(before: &Totals, after: &Totals, rows: usize, elapsed: Duration) -> Self {
+        let delta = |of: fn(&Totals) -> Duration| of(after).saturating_sub(of(before));
+        let stalled = delta(|totals| totals.stalled);
         Self {
             rows: rows as f64,
-            whole: whole.as_secs_f64(),
-            busy: grown(|totals| totals.running).saturating_sub(stalled).as_secs_f64(),
+            elapsed: elapsed.as_secs_f64(),
+            compute: delta(|totals| totals.running).saturating_sub(stalled).as_secs_f64(),
             stalled: stalled.as_secs_f64(),
-            bytes: after.disk.streamed_bytes.saturating_sub(before.disk.streamed_bytes) as f64,
-            reading: grown(|totals| totals.disk.busy).as_secs_f64(),
+            disk_bytes: after.disk.streamed_bytes.saturating_sub(before.disk.streamed_bytes) as f64,
+            disk_busy: delta(|totals| totals.disk.busy).as_secs_f64(),
         }
     }
 }
 
-/// Least squares of some cost against rows, with fading weights.
+/// Exponentially weighted least squares of some cost against rows. Each field is a decayed sum.
 #[derive(Clone, Copy, Debug, Default)]
-struct Trend {
+struct LinearFit {
     steps: f64,
     rows: f64,
-    squares: f64,
+    rows_squared: f64,
     cost: f64,
-    probe: f64,
+    rows_times_cost: f64,
 }
 
-impl Trend {
+impl LinearFit {
     fn record(&mut self, rows: f64, cost: f64) {
         decay_and_add(&mut self.steps, 1.0);
         decay_and_add(&mut self.rows, rows);
-        decay_and_add(&mut self.squares, rows * rows);
+        decay_and_add(&mut self.rows_squared, rows * rows);
         decay_and_add(&mut self.cost, cost);
-        decay_and_add(&mut self.probe, rows * cost);
+        decay_and_add(&mut self.rows_times_cost, rows * cost);
     }
 
-    /// The cost of one more row, drawn towards `prior_share` of a lone row's.
+    /// The cost of one more row, regularised towards `prior_share` of the cost of a one-row step.
     fn slope(&self, prior_share: f64) -> f64 {
-        let (rows, cost) = (self.rows / self.steps, self.cost / self.steps);
-        let prior = prior_share * cost / (1.0 + prior_share * (rows - 1.0));
-        let (variance, moment) = (self.squares - rows * self.rows, self.probe - rows * self.cost);
-        ((moment + prior * PRIOR_VARIANCE) / (variance + PRIOR_VARIANCE)).max(0.0)
+        let mean_rows = self.rows / self.steps;
+        let mean_cost = self.cost / self.steps;
+        let prior = prior_share * mean_cost / (1.0 + prior_share * (mean_rows - 1.0));
+        let variance = self.rows_squared - mean_rows * self.rows;
+        let covariance = self.rows_times_cost - mean_rows * self.cost;
+        ((covariance + prior * PRIOR_VARIANCE) / (variance + PRIOR_VARIANCE)).max(0.0)
     }
 }
 
@@ -79,13 +84,13 @@ fn decay_and_add(sum: &mut f64, value: f64) {
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct CostModel {
-    /// The share of a lone row's bytes that one more row is thought to add.
+    /// The share of a one-row step's disk bytes that one more row adds, until that is measured.
     prior_bytes_share: f64,
-    bytes: Trend,
-    busy: Trend,
-    seconds: f64,
+    disk_bytes: LinearFit,
+    compute: LinearFit,
+    elapsed: f64,
     stalled: f64,
-    reading: f64,
+    disk_busy: f64,
     tokens: f64,
     draft_seconds: Option<f64>,
     #[cfg(test)]
@@ -103,17 +108,17 @@ impl CostModel {
     }
 
     pub fn record_step(&mut self, cost: &StepCost) {
-        self.bytes.record(cost.rows, cost.bytes);
-        self.busy.record(cost.rows, cost.busy);
-        decay_and_add(&mut self.seconds, cost.whole);
+        self.disk_bytes.record(cost.rows, cost.disk_bytes);
+        self.compute.record(cost.rows, cost.compute);
+        decay_and_add(&mut self.elapsed, cost.elapsed);
         decay_and_add(&mut self.stalled, cost.stalled);
-        decay_and_add(&mut self.reading, cost.reading);
+        decay_and_add(&mut self.disk_busy, cost.disk_busy);
         decay_and_add(&mut self.tokens, 0.0);
-        // A draft that once seemed too slow, as when it loads, grows cheap enough to try again.
+        // A draft model that once seemed too slow, as when it loads, is in time tried again.
         self.draft_seconds = self.draft_seconds.map(|seconds| seconds * DECAY);
     }
 
-    /// The last pass yielded a token.
+    /// The last step yielded a token.
     pub fn record_token(&mut self) {
         self.tokens += 1.0;
     }
@@ -124,23 +129,23 @@ impl CostModel {
             Some(self.draft_seconds.map_or(seconds, |last| last.midpoint(seconds)));
     }
 
-    /// Of one more row in a pass.
-    pub fn row(&self) -> f64 {
+    /// The marginal cost of one more row in a step.
+    pub fn row_cost(&self) -> f64 {
         #[cfg(test)]
         if let Some(marginal_cost) = self.fixed {
             return marginal_cost;
         }
         let Some(speed) = self.speed() else {
-            return self.prior_bytes_share.max(PRIOR_BUSY_SHARE);
+            return self.prior_bytes_share.max(PRIOR_COMPUTE_SHARE);
         };
-        let reading =
-            self.bytes.slope(self.prior_bytes_share) * self.reading / self.bytes.cost.max(1.0);
-        let busy = self.busy.slope(PRIOR_BUSY_SHARE.max(self.prior_bytes_share));
-        ((reading + busy * self.exposed_share()) * speed).max(MIN_ROW_COST)
+        let disk = self.disk_bytes.slope(self.prior_bytes_share) * self.disk_busy
+            / self.disk_bytes.cost.max(1.0);
+        let compute = self.compute.slope(PRIOR_COMPUTE_SHARE.max(self.prior_bytes_share));
+        ((disk + compute * self.exposed_share()) * speed).max(MIN_ROW_COST)
     }
 
-    /// Of one step of the draft.
-    pub fn draft_step(&self) -> f64 {
+    /// The cost of one step of the draft model.
+    pub fn draft_step_cost(&self) -> f64 {
         #[cfg(test)]
         if let Some(marginal_cost) = self.fixed {
             return marginal_cost;
@@ -148,20 +153,21 @@ impl CostModel {
         self.speed().zip(self.draft_seconds).map_or(PRIOR_DRAFT_COST, |(speed, time)| speed * time)
     }
 
-    /// The share of more arithmetic that would lengthen a pass.
+    /// The share of extra compute time that disk reads would not hide.
     fn exposed_share(&self) -> f64 {
-        let running = self.busy.cost + self.stalled;
-        // Dense weights are read ahead, so arithmetic hides for as long as the board has waits to
+        let running = self.compute.cost + self.stalled;
+        // Dense weights are read ahead, so compute hides for as long as the board has stalls to
         // spare. Experts are read only once chosen, so what counts is how long the disk stood idle.
-        let scheduled = match self.prior_bytes_share {
-            0.0 => self.busy.cost / running,
-            _ => (running - self.reading) / self.busy.cost,
+        let share = match self.prior_bytes_share {
+            0.0 => self.compute.cost / running,
+            _ => (running - self.disk_busy) / self.compute.cost,
         };
-        if scheduled.is_finite() { scheduled.clamp(0.0, 1.0) } else { 1.0 }
+        if share.is_finite() { share.clamp(0.0, 1.0) } else { 1.0 }
     }
 
+    /// Tokens a second, once there has been one.
     fn speed(&self) -> Option<f64> {
-        (self.tokens > 0.0 && self.seconds > 0.0).then(|| self.tokens / self.seconds)
+        (self.tokens > 0.0 && self.elapsed > 0.0).then(|| self.tokens / self.elapsed)
     }
 }
 
@@ -169,29 +175,26 @@ impl CostModel {
 mod tests {
     use super::*;
 
-    /// The price of a row on a disk of 1 GB/s, after passes that each yield one token.
-    fn marginal_cost(prior: f64, bytes: impl Fn(f64) -> f64, busy: impl Fn(f64) -> f64) -> f64 {
+    /// The cost of a row on a disk of 1 GB/s, after steps that each yield one token.
+    fn marginal_cost(prior: f64, bytes: impl Fn(f64) -> f64, compute: impl Fn(f64) -> f64) -> f64 {
         let mut cost_model = CostModel::new(prior);
         for rows in [1.0, 1.0, 3.0].repeat(20) {
-            let (bytes, busy) = (bytes(rows), busy(rows));
-            let (reading, whole) = (bytes / 1e9, busy.max(bytes / 1e9));
-            cost_model.record_step(&StepCost {
-                rows,
-                whole,
-                busy,
-                stalled: whole - busy,
-                bytes,
-                reading,
-            });
+            let disk_bytes = bytes(rows);
+            let disk_busy = disk_bytes / 1e9;
+            let compute = compute(rows);
+            let elapsed = compute.max(disk_busy);
+            let stalled = elapsed - compute;
+            let cost = StepCost { rows, elapsed, compute, stalled, disk_bytes, disk_busy };
+            cost_model.record_step(&cost);
             cost_model.record_token();
         }
-        cost_model.row()
+        cost_model.row_cost()
     }
 
     #[test]
-    fn a_row_costs_what_it_adds_in_bytes_or_in_arithmetic() {
+    fn a_row_costs_what_it_adds_in_disk_bytes_or_in_compute() {
         assert_eq!(marginal_cost(0.0, |_| 1e9, |rows| 0.1 + 0.02 * rows), MIN_ROW_COST);
-        // A mean pass of 5/3 rows takes 5/3 s, so a row of 1 s is worth 0.6 tokens.
+        // A mean step of 5/3 rows takes 5/3 s, so a row of 1 s is worth 0.6 tokens.
         assert!((marginal_cost(0.5, |rows| 1e9 * rows, |_| 0.0) - 0.6).abs() < 0.06);
         assert!((marginal_cost(0.0, |_| 0.0, |rows| rows) - 0.6).abs() < 0.06);
         // The experts turn out to be in the cache.

@@ -1,109 +1,66 @@
-//! Shares each pass over the weights among sequences, and among guesses at their next tokens.
+//! The scheduler: continuous batching, chunked prefill, a prefix cache and speculative decoding.
 //!
-//! A caller admits jobs, then in turn makes a [`step`](Scheduler::step) and takes the tokens that it
-//! yielded. Every token is drawn from the model's own logits, by its job's own sampler, one draw
-//! for each. A right guess only means that the next row of logits is already there. So neither
-//! guesses nor company can change a job's tokens, whether greedy or seeded.
+//! A *step* is one forward pass. Where weights stream, a step costs about the same for one row as
+//! for a dozen, so the scheduler fills each with as many useful rows as it can.
 //!
-//! The engine is only a cache of the jobs' tokens: each pass first finds what it still holds of
-//! them. That one rule undoes wrong guesses, reuses prefixes, and refills a restarted board.
+//! | module | holds |
+//! |---|---|
+//! | this one | continuous batching: requests join and leave between steps |
+//! | [`batch`] | chunked prefill: which tokens of which requests a step computes |
+//! | [`prefix_cache`] | reuse of the KV cache and recurrent state of earlier requests |
+//! | [`proposer`] | speculative decoding: which draft tokens a step verifies |
+//! | [`ngram`], [`draft_model`] | the two sources of draft tokens: n-gram lookup and a draft model |
+//! | [`acceptance`], [`cost_model`] | a draft token's acceptance rate, and the cost model |
+//!
+//! A caller admits requests, then in turn runs a [`step`](Scheduler::step) and takes the tokens
+//! that it yielded. Every token is drawn from the target model's logits, by its request's own
+//! sampler, one draw for each. An accepted draft token only means that the next row of logits is
+//! already there. So neither speculation nor batching can change a request's tokens, whether
+//! greedy or seeded.
+//!
+//! The engine is only a cache of the requests' tokens: each step first finds what it still holds
+//! of them. That one rule rolls back rejected draft tokens, reuses prefixes, and refills a
+//! restarted board.
 
 mod acceptance;
+mod batch;
 mod cost_model;
+mod draft;
 mod draft_model;
 mod ngram;
 mod prefix_cache;
 mod proposer;
 mod request;
+mod running;
+mod slot;
 #[cfg(test)]
 mod tests;
+mod timing;
 
 use std::collections::VecDeque;
-use std::ops::Range;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use forebay_driver::engine::{BatchEntry, Engine, SequenceId, Totals};
+use forebay_driver::engine::{BatchEntry, Engine};
 
+use self::batch::ScheduledRequest;
 use self::cost_model::StepCost;
+use self::draft::DraftQuery;
 use self::prefix_cache::PrefixMatch;
-use self::proposer::{DraftToken, Proposer};
+use self::proposer::Proposer;
+pub(crate) use self::proposer::SpeculationPolicy;
 pub use self::request::Finish;
 pub(crate) use self::request::{ModelLimits, Request};
+use self::running::Running;
+pub(crate) use self::slot::SequenceSlot;
+pub(crate) use self::timing::Timing;
 use crate::error::Error;
 use crate::sampler::Sampler;
-
-/// What the passes so far have taken. One with any rows of a prompt counts as prefill.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Timing {
-    /// The prompts' tokens that had to be computed.
-    pub prefill_tokens: usize,
-    pub prefill: Duration,
-    /// The tokens that the other passes yielded.
-    pub decode_tokens: usize,
-    pub decode_steps: usize,
-    pub decode: Duration,
-    /// The engine's totals when the last prompt was done.
-    pub after_prefill: Totals,
-    pub tokens_after_prefill: usize,
-    pub draft_tokens: usize,
-    pub accepted_tokens: usize,
-}
-
-/// The place of an admitted job, until it is released.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct SequenceSlot(u32);
-
-impl SequenceSlot {
-    pub const FIRST: Self = Self(0);
-
-    pub fn sequence(self) -> SequenceId {
-        SequenceId { model: 0, slot: self.0 }
-    }
-}
-
-#[derive(Debug)]
-struct Running {
-    slot: SequenceSlot,
-    request: Request,
-    sampler: Sampler,
-    /// The prompt, then the answer.
-    tokens: Vec<u32>,
-    /// The prompt's tokens that the engine held already.
-    cached: usize,
-    /// Another sequence, from which the next pass copies them.
-    prefix_source: Option<SequenceSlot>,
-    /// The last pass's results that are this job's and are not yet read.
-    results: Range<usize>,
-    /// The tokens that those results, after the first, take for granted.
-    draft_tokens: VecDeque<DraftToken>,
-    finish: Option<Finish>,
-}
-
-impl Running {
-    fn answered(&self) -> usize {
-        self.tokens.len() - self.request.prompt.len()
-    }
-
-    /// How many more tokens it may have. A prompt that fills the context still yields one.
-    fn room(&self, context: usize) -> usize {
-        let max = (context - self.request.prompt.len()).max(1).min(self.request.max_tokens);
-        max - self.answered()
-    }
-}
-
-/// One job's rows in a pass.
-struct ScheduledRequest {
-    /// Its place among the running jobs.
-    request: usize,
-    rows: Vec<u32>,
-    outputs: usize,
-}
 
 pub(crate) struct Scheduler {
     limits: ModelLimits,
     /// In the order of their admission.
     running: Vec<Running>,
-    /// The one that has been idle for longest comes first.
+    /// The least recently used comes first.
     idle: Vec<SequenceSlot>,
     proposer: Proposer,
     logits: Vec<f32>,
@@ -111,18 +68,8 @@ pub(crate) struct Scheduler {
     pub timing: Timing,
 }
 
-/// How a scheduler saves passes.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Policy {
-    pub speculates: bool,
-    /// Whether rows choose the weights that they need.
-    pub has_experts: bool,
-    /// What the engine's second model takes.
-    pub draft: Option<ModelLimits>,
-}
-
 impl Scheduler {
-    pub fn new(engine: &Engine, vocabulary: usize, policy: Policy) -> Self {
+    pub fn new(engine: &Engine, vocabulary: usize, policy: SpeculationPolicy) -> Self {
         let planned = engine.planned();
         Self {
             limits: ModelLimits { context: planned.context as usize, vocabulary },
@@ -139,21 +86,23 @@ impl Scheduler {
         self.limits
     }
 
+    /// Whether a sequence slot is free for another request.
     pub fn has_room(&self) -> bool {
         !self.idle.is_empty()
     }
 
-    /// Gives a job the slot in which most of its prompt is already computed. There must be room.
+    /// Gives a request the sequence slot that holds the most of its prompt. There must be room.
     pub fn admit(&mut self, engine: &Engine, request: Request) -> Result<SequenceSlot, Error> {
         request.check(self.limits)?;
-        let PrefixMatch { slot, prefix_source, cached } =
+        assert!(self.has_room(), "a request is admitted only to a free sequence slot");
+        let PrefixMatch { slot, prefix_source, cached_tokens } =
             prefix_cache::choose(engine, &self.idle, &self.running, &request.prompt);
         self.idle.retain(|&idle| idle != slot);
         self.running.push(Running {
             slot,
             sampler: Sampler::new(request.sampling),
             tokens: request.prompt.clone(),
-            cached,
+            cached_tokens,
             prefix_source,
             results: 0..0,
             draft_tokens: VecDeque::new(),
@@ -163,15 +112,17 @@ impl Scheduler {
         Ok(slot)
     }
 
-    /// Ends a job, finished or not. What was computed for it stays for later prompts.
+    /// Ends a request, finished or not. What was computed for it stays in the prefix cache.
     pub fn release(&mut self, slot: SequenceSlot) {
         self.running.retain(|running| running.slot != slot);
         self.idle.push(slot);
     }
 
-    /// Ends every job, and starts the timing anew.
+    /// Releases every request, and zeroes the timing.
     pub fn reset(&mut self) {
-        self.idle.extend(self.running.drain(..).map(|running| running.slot));
+        while let Some(running) = self.running.first() {
+            self.release(running.slot);
+        }
         self.timing = Timing::default();
     }
 
@@ -184,20 +135,20 @@ impl Scheduler {
         self.running[self.index(slot)].finish
     }
 
-    /// The tokens of the job's prompt that were not computed again.
+    /// The request's prompt tokens that came from the prefix cache.
     pub fn cached_tokens(&self, slot: SequenceSlot) -> usize {
-        self.running[self.index(slot)].cached
+        self.running[self.index(slot)].cached_tokens
     }
 
-    /// The tokens of the job's prompt that are still to be computed.
-    pub fn prompt_left(&self, engine: &Engine, slot: SequenceSlot) -> usize {
-        let Running { request, results, finish, .. } = &self.running[self.index(slot)];
-        let is_done = finish.is_some() || !results.is_empty();
-        if is_done {
-            0
-        } else {
-            request.prompt.len() - reusable(engine, slot.sequence(), &request.prompt)
+    /// The request's prompt tokens that are still to be prefilled.
+    pub fn prefill_tokens_left(&self, engine: &Engine, slot: SequenceSlot) -> usize {
+        let running = &self.running[self.index(slot)];
+        let is_prefilled = running.generated_tokens() > 0 || !running.results.is_empty();
+        if is_prefilled || running.finish.is_some() {
+            return 0;
         }
+        let prompt = &running.request.prompt;
+        prompt.len() - prefix_cache::reusable(engine, slot.sequence(), prompt)
     }
 
     /// The logits from which the last token was drawn.
@@ -205,17 +156,18 @@ impl Scheduler {
         &self.logits
     }
 
-    /// One pass over the weights. Tokens of the last pass that were not taken are computed again.
+    /// One forward pass. Tokens of the last step that were not taken are computed again.
     pub fn step(&mut self, engine: &mut Engine) -> Result<(), Error> {
         let started = Instant::now();
         prefix_cache::restore(engine, &mut self.running)?;
-        let mut batch = self.schedule(engine);
+        let mut batch = batch::schedule(engine, &self.running);
         if batch.is_empty() {
             return Ok(());
         }
-        let of_prompts =
-            batch.iter().filter(|scheduled| self.running[scheduled.request].answered() == 0);
-        let prompt_rows: usize = of_prompts.map(|scheduled| scheduled.rows.len()).sum();
+        let prefilling = batch
+            .iter()
+            .filter(|scheduled| self.running[scheduled.request].generated_tokens() == 0);
+        let prompt_rows: usize = prefilling.map(|scheduled| scheduled.rows.len()).sum();
         if prompt_rows == 0 {
             self.add_draft_tokens(engine, &mut batch)?;
         }
@@ -233,12 +185,13 @@ impl Scheduler {
             first += scheduled.outputs;
         }
 
-        let (timing, after) = (&mut self.timing, engine.totals());
+        let after = engine.totals();
+        let timing = &mut self.timing;
         self.was_decoding = prompt_rows == 0;
         if self.was_decoding {
             let rows = batch.iter().map(|scheduled| scheduled.rows.len()).sum();
             let cost = StepCost::between(&before, &after, rows, started.elapsed());
-            // A longer pass refills a restarted board.
+            // A longer step refills a restarted board, and would mislead the cost model.
             if rows <= self.proposer.max_rows() {
                 self.proposer.cost_model.record_step(&cost);
             }
@@ -247,18 +200,21 @@ impl Scheduler {
         } else {
             timing.prefill_tokens += prompt_rows;
             timing.prefill += started.elapsed();
-            (timing.after_prefill, timing.tokens_after_prefill) = (after, 0);
+            timing.after_prefill = after;
+            timing.tokens_after_prefill = 0;
         }
         Ok(())
     }
 
-    /// The job's next token, unless that takes another pass or the job has finished.
+    /// Samples the request's next token, and verifies the draft token at its position. `None` if
+    /// that takes another step, or the request has finished.
     pub fn next_token(
         &mut self,
         engine: &Engine,
         slot: SequenceSlot,
     ) -> Result<Option<u32>, Error> {
-        let (index, started) = (self.index(slot), Instant::now());
+        let started = Instant::now();
+        let index = self.index(slot);
         let running = &mut self.running[index];
         let Some(result) = running.results.next().filter(|_| running.finish.is_none()) else {
             return Ok(None);
@@ -283,39 +239,15 @@ impl Scheduler {
             self.timing.decode += started.elapsed();
         }
 
-        running.finish = match running.room(self.limits.context) {
+        running.finish = match running.tokens_left(self.limits.context) {
             _ if running.request.stop_tokens.contains(&token) => Some(Finish::StopToken),
-            0 if running.answered() == running.request.max_tokens => Some(Finish::MaxTokens),
+            0 if running.generated_tokens() == running.request.max_tokens => {
+                Some(Finish::MaxTokens)
+            }
             0 => Some(Finish::ContextFull),
             _ => None,
         };
         Ok((running.finish != Some(Finish::StopToken)).then_some(token))
-    }
-
-    /// Every answer under way gets a row. Prompts get the rest, first come, first served.
-    fn schedule(&self, engine: &Engine) -> Vec<ScheduledRequest> {
-        let unseen = |it: &Running| engine.tokens(it.slot.sequence()).len()..it.tokens.len();
-        let unfinished = self.running.iter().enumerate().filter(|(_, it)| it.finish.is_none());
-        let mut wanted: Vec<_> =
-            unfinished.map(|(request, running)| (request, unseen(running))).collect();
-        wanted.sort_by_key(|(_, unseen)| unseen.len() > 1);
-
-        // Passes of equal length, since a short last one would cost a whole pass for little.
-        let total: usize = wanted.iter().map(|(_, unseen)| unseen.len()).sum();
-        let steps = total.div_ceil(engine.planned().chunk as usize).max(1);
-        let mut left = total.div_ceil(steps).max(wanted.len());
-        let scheduled = |(request, unseen): (usize, Range<usize>)| {
-            let (tokens, rows) = (&self.running[request].tokens, unseen.len().min(left));
-            left -= rows;
-            let end = unseen.start + rows;
-            let outputs = usize::from(end == tokens.len());
-            (rows > 0).then(|| ScheduledRequest {
-                request,
-                rows: tokens[unseen.start..end].to_vec(),
-                outputs,
-            })
-        };
-        wanted.into_iter().filter_map(scheduled).collect()
     }
 
     fn add_draft_tokens(
@@ -324,20 +256,20 @@ impl Scheduler {
         batch: &mut [ScheduledRequest],
     ) -> Result<(), Error> {
         let rows: usize = batch.iter().map(|scheduled| scheduled.rows.len()).sum();
-        let room = self.proposer.max_rows().saturating_sub(rows);
-        if room == 0 || batch.iter().any(|scheduled| scheduled.outputs == 0) {
+        let spare_rows = self.proposer.max_rows().saturating_sub(rows);
+        if spare_rows == 0 || batch.iter().any(|scheduled| scheduled.outputs == 0) {
             return Ok(());
         }
         let queries = batch.iter().map(|scheduled| {
             let running = &self.running[scheduled.request];
-            let max = room.min(running.room(self.limits.context) - 1);
-            proposer::DraftQuery { slot: running.slot, tokens: &running.tokens, max }
+            let max_draft_tokens = spare_rows.min(running.tokens_left(self.limits.context) - 1);
+            DraftQuery { slot: running.slot, tokens: &running.tokens, max_draft_tokens }
         });
-        let proposed = self.proposer.propose(engine, &queries.collect::<Vec<_>>(), room)?;
+        let proposed = self.proposer.propose(engine, &queries.collect::<Vec<_>>(), spare_rows)?;
         for (scheduled, draft_tokens) in batch.iter_mut().zip(proposed) {
             scheduled.rows.extend(draft_tokens.iter().map(|draft_token| draft_token.token));
             scheduled.outputs += draft_tokens.len();
-            self.timing.draft_tokens += draft_tokens.len();
+            self.timing.drafted_tokens += draft_tokens.len();
             self.running[scheduled.request].draft_tokens = draft_tokens.into();
         }
         Ok(())
@@ -345,17 +277,6 @@ impl Scheduler {
 
     fn index(&self, slot: SequenceSlot) -> usize {
         let found = self.running.iter().position(|running| running.slot == slot);
-        found.expect("a slot is not used after its release")
+        found.expect("a sequence slot is not used after its release")
     }
-}
-
-/// How many of `tokens` a sequence shares with them. The last is always computed, for its logits.
-fn common_prefix(engine: &Engine, sequence: SequenceId, tokens: &[u32]) -> usize {
-    let held = engine.tokens(sequence).iter().zip(&tokens[..tokens.len() - 1]);
-    held.take_while(|(held, wanted)| held == wanted).count()
-}
-
-/// How many of `tokens` a sequence can go on from.
-fn reusable(engine: &Engine, sequence: SequenceId, tokens: &[u32]) -> usize {
-    engine.rollback_length(sequence, common_prefix(engine, sequence, tokens))
 }

@@ -1,9 +1,10 @@
-//! Guesses that text repeats itself: what followed the last tokens before will follow them again.
+//! N-gram speculation (prompt lookup decoding): finds the sequence's last n-gram earlier in the
+//! same sequence, and proposes the tokens that followed it there.
 
 /// A longer match says no more about the next token.
 pub(super) const MAX_NGRAM: usize = 8;
 
-/// An earlier place where the last tokens stood.
+/// An earlier occurrence of the sequence's last `length` tokens.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct NgramMatch {
     /// Where the tokens that followed it start.
@@ -12,7 +13,7 @@ pub(super) struct NgramMatch {
 }
 
 impl NgramMatch {
-    /// The latest of the longest matches. A scan costs nothing beside a pass over the weights.
+    /// The latest of the longest matches. A scan costs nothing beside a forward pass.
     pub fn find(tokens: &[u32]) -> Option<Self> {
         let at = |next: usize| {
             let pairs = tokens[..next].iter().rev().zip(tokens.iter().rev()).take(MAX_NGRAM);
@@ -21,7 +22,7 @@ impl NgramMatch {
         (1..tokens.len()).map(at).filter(|found| found.length > 0).max_by_key(|found| found.length)
     }
 
-    /// What followed, without end, each token with the length that the match has by then.
+    /// The tokens that followed, repeated without end, each with the length of the match by then.
     pub fn continuation(self, tokens: &[u32]) -> impl Iterator<Item = (u32, usize)> {
         let lengths = (self.length..).map(|length| length.min(MAX_NGRAM));
         tokens[self.next..].iter().copied().cycle().zip(lengths)
@@ -44,7 +45,7 @@ mod tests {
     }
 
     #[test]
-    fn a_loop_goes_on_past_the_end() {
+    fn a_repetition_continues_past_the_end() {
         assert_eq!(draft_tokens(&[7, 8, 7]), Some(vec![(8, 1), (7, 2), (8, 3)]));
     }
 }

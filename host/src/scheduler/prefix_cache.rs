@@ -1,49 +1,54 @@
-//! Finds the sequence that a new job should take over, and brings sequences in line with their jobs.
+//! The prefix cache: a request reuses the KV cache and recurrent state of any sequence, idle or
+//! running, that starts with the same tokens.
+//!
+//! It has no index of its own. It compares a prompt with the tokens that the engine holds.
 
-use forebay_driver::engine::{Engine, EngineError};
+use forebay_driver::engine::{Engine, EngineError, SequenceId};
 
-use super::{Running, SequenceSlot, common_prefix, reusable};
+use super::running::Running;
+use super::slot::{SequenceSlot, TARGET_MODEL};
 
 pub(super) struct PrefixMatch {
     pub slot: SequenceSlot,
     /// Another sequence that holds more of the prompt.
     pub prefix_source: Option<SequenceSlot>,
-    pub cached: usize,
+    pub cached_tokens: usize,
 }
 
-/// A job goes on in an idle sequence that is mostly its own prompt. Otherwise it takes the one that
-/// has been idle for longest, so that a shared system prompt does not cost a conversation its cache.
+/// A request takes over an idle sequence that is mostly its own prompt. Otherwise it evicts the
+/// least recently used, so that a shared system prompt does not cost a conversation its cache.
 pub(super) fn choose(
     engine: &Engine,
     idle: &[SequenceSlot],
     running: &[Running],
     prompt: &[u32],
 ) -> PrefixMatch {
-    let worth = |slot: &SequenceSlot| reusable(engine, slot.sequence(), prompt);
-    let can_copy = engine.can_copy_prefixes(0);
-    let is_cheap = |slot: &&SequenceSlot| {
+    let hits = |slot: &SequenceSlot| reusable(engine, slot.sequence(), prompt);
+    let can_copy = engine.can_copy_prefixes(TARGET_MODEL);
+    let loses_little = |slot: &&SequenceSlot| {
         let held = engine.tokens(slot.sequence()).len();
-        if can_copy { 4 * worth(slot) >= 3 * held } else { worth(slot) > 0 }
+        if can_copy { 4 * hits(slot) >= 3 * held } else { hits(slot) > 0 }
     };
-    let slot = *idle.iter().rev().filter(is_cheap).max_by_key(|it| worth(it)).unwrap_or(&idle[0]);
-    let others = idle.iter().chain(running.iter().map(|running| &running.slot)).copied();
-    let prefix_source = others
-        .max_by_key(worth)
-        .filter(|prefix_source| can_copy && worth(prefix_source) > worth(&slot));
-    PrefixMatch { slot, prefix_source, cached: worth(&prefix_source.unwrap_or(slot)) }
+    let best = idle.iter().rev().filter(loses_little).max_by_key(|slot| hits(slot));
+    let slot = *best.unwrap_or(&idle[0]);
+    let all = idle.iter().chain(running.iter().map(|running| &running.slot)).copied();
+    let prefix_source =
+        all.max_by_key(hits).filter(|source| can_copy && hits(source) > hits(&slot));
+    PrefixMatch { slot, prefix_source, cached_tokens: hits(&prefix_source.unwrap_or(slot)) }
 }
 
-/// Leaves each job's sequence with a start of the job's tokens, and forgets the last results.
+/// Before a step: copies cached prefixes in, rolls each sequence back to a prefix of its request's
+/// tokens, and discards the last step's logits and draft tokens.
 pub(super) fn restore(engine: &mut Engine, requests: &mut [Running]) -> Result<(), EngineError> {
     for running in requests.iter_mut().filter(|running| running.finish.is_none()) {
         let sequence = running.slot.sequence();
-        if let Some(prefix_source) = running.prefix_source.take().map(SequenceSlot::sequence) {
-            // An earlier job may have taken the donor over meanwhile.
-            let lengths =
-                [prefix_source, sequence].map(|from| common_prefix(engine, from, &running.tokens));
-            running.cached = lengths[0].max(lengths[1]);
-            if lengths[0] > lengths[1] {
-                engine.copy_prefix(prefix_source, sequence, lengths[0])?;
+        if let Some(source) = running.prefix_source.take().map(SequenceSlot::sequence) {
+            // An earlier request may have taken the source over meanwhile.
+            let in_source = common_prefix(engine, source, &running.tokens);
+            let in_place = common_prefix(engine, sequence, &running.tokens);
+            running.cached_tokens = in_source.max(in_place);
+            if in_source > in_place {
+                engine.copy_prefix(source, sequence, in_source)?;
             }
         }
         engine.roll_back(sequence, common_prefix(engine, sequence, &running.tokens));
@@ -51,4 +56,17 @@ pub(super) fn restore(engine: &mut Engine, requests: &mut [Running]) -> Result<(
         running.draft_tokens.clear();
     }
     Ok(())
+}
+
+/// The length of the prefix that a sequence shares with `tokens`. It leaves out their last, which
+/// is always computed, for its logits.
+pub(super) fn common_prefix(engine: &Engine, sequence: SequenceId, tokens: &[u32]) -> usize {
+    let pairs = engine.tokens(sequence).iter().zip(&tokens[..tokens.len() - 1]);
+    pairs.take_while(|(held, wanted)| held == wanted).count()
+}
+
+/// How much of that prefix a sequence can continue from. Recurrent state rolls back only to a
+/// snapshot.
+pub(super) fn reusable(engine: &Engine, sequence: SequenceId, tokens: &[u32]) -> usize {
+    engine.rollback_length(sequence, common_prefix(engine, sequence, tokens))
 }

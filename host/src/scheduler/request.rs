@@ -1,4 +1,4 @@
-//! What a caller asks of the scheduler, what makes that valid, and how it can end.
+//! A generation request, its validation, and its finish reason.
 
 use forebay_driver::engine::EngineError;
 
@@ -9,7 +9,7 @@ use crate::sampler::Sampling;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Finish {
-    /// The model chose a token that ends an answer. That token is not given out.
+    /// The model chose a stop token (EOS). That token is not yielded.
     StopToken,
     /// The prompt and the answer fill the context.
     ContextFull,
@@ -19,7 +19,7 @@ pub enum Finish {
     Failed,
 }
 
-/// One answer to be made.
+/// One prompt, and how to generate its answer.
 #[derive(Clone, Debug)]
 pub(crate) struct Request {
     pub prompt: Vec<u32>,
@@ -28,7 +28,7 @@ pub(crate) struct Request {
     pub max_tokens: usize,
 }
 
-/// What a model takes of a job.
+/// What a model accepts: the tokens in a sequence, and the size of its vocabulary.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct ModelLimits {
     pub context: usize,
@@ -39,15 +39,15 @@ impl Request {
     pub fn check(&self, ModelLimits { context, vocabulary }: ModelLimits) -> Result<(), Error> {
         self.sampling.check()?;
         if self.prompt.len() > context {
-            let (tokens, context) = (self.prompt.len(), context as u32);
-            return Err(EngineError::ContextFull { tokens, context }.into());
+            let tokens = self.prompt.len();
+            return Err(EngineError::ContextFull { tokens, context: context as u32 }.into());
         }
         if let Some(&token) = self.prompt.iter().find(|&&token| token as usize >= vocabulary) {
             return Err(EngineError::UnknownToken { token, last: vocabulary as u32 - 1 }.into());
         }
         if self.prompt.is_empty() {
             return Err(Error::usage(
-                "the prompt has no tokens\ngive the model something to go on from",
+                "the prompt has no tokens\ngive the model something to continue",
             ));
         }
         Ok(())

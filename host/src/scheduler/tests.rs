@@ -1,4 +1,4 @@
-//! Guesses, company and reuse must give the bits of a plain run, in fewer passes.
+//! Speculation, batching and the prefix cache must give the bits of a plain run, in fewer steps.
 
 use std::path::Path;
 
@@ -21,7 +21,7 @@ fn resident() -> Options {
     Options::default().memory(64 << 20).cores(1).context(256)
 }
 
-/// Too little room for the weights, and for most of the state.
+/// Too little room for the weights, and for most of the KV cache.
 fn spilling() -> Options {
     resident().hbm(0).sram(320 << 10).host_cache(0).residency(ExecutionResidency::DenseDiskStream)
 }
@@ -39,10 +39,11 @@ fn greedy(seed: u32, length: u32) -> Request {
     request(seed, length, Sampling::default())
 }
 
-/// Admits one waiting job before each pass.
-fn together(session: &mut Session, requests: &[Request]) -> Vec<Answer> {
+/// Admits one waiting request before each step.
+fn batched(session: &mut Session, requests: &[Request]) -> Vec<Answer> {
     let Session { engine, scheduler, .. } = session;
-    let (mut answers, mut live) = (vec![Answer::new(); requests.len()], Vec::new());
+    let mut answers = vec![Answer::new(); requests.len()];
+    let mut live = Vec::new();
     let mut waiting = requests.iter().cloned().enumerate().peekable();
     while waiting.peek().is_some() || !live.is_empty() {
         if let Some((index, request)) = waiting.next_if(|_| scheduler.has_room()) {
@@ -62,14 +63,14 @@ fn together(session: &mut Session, requests: &[Request]) -> Vec<Answer> {
 fn alone(model: &Model, requests: &[Request]) -> Vec<Answer> {
     let plain = |request: &Request| {
         let mut session = model.load(&resident().speculation(false)).unwrap();
-        let answer = together(&mut session, std::slice::from_ref(request)).remove(0);
+        let answer = batched(&mut session, std::slice::from_ref(request)).remove(0);
         assert_eq!((answer.len(), session.scheduler.timing.decode_steps), (NEW_TOKENS, 39));
         answer
     };
     requests.iter().map(plain).collect()
 }
 
-/// Makes rows look free, so that what is guessed does not depend on the clock.
+/// Makes rows look free, so that what is drafted does not depend on the clock.
 fn load(model: &Model, options: &Options) -> Session {
     let mut session = model.load(options).unwrap();
     session.scheduler.proposer.cost_model.fix(0.05);
@@ -77,13 +78,14 @@ fn load(model: &Model, options: &Options) -> Session {
 }
 
 #[test]
-fn guesses_right_or_wrong_change_no_bit() {
+fn draft_tokens_accepted_or_rejected_change_no_bit() {
     let warm = Sampling::default().temperature(0.3).seed(5);
     let requests = [greedy(1, 30), request(2, 9, warm)];
     for (name, draft) in
         [("llama", "qwen2"), ("lfm2", "lfm2-biased"), ("qwen3-next", "granite-moe")]
     {
-        let (model, expected) = (model(name), alone(&model(name), &requests));
+        let model = model(name);
+        let expected = alone(&model, &requests);
         let cases = [
             streamed(),
             streamed().draft(model.clone()).chips(2),
@@ -92,57 +94,57 @@ fn guesses_right_or_wrong_change_no_bit() {
         ];
         for (case, options) in cases.iter().enumerate() {
             let mut session = load(&model, options);
-            assert!(together(&mut session, &requests) == expected, "{name}, case {case}");
-            let Timing { draft_tokens, accepted_tokens, .. } = session.scheduler.timing;
-            assert!(draft_tokens > accepted_tokens, "{name}, case {case}: no guess was wrong");
+            assert!(batched(&mut session, &requests) == expected, "{name}, case {case}");
+            let Timing { drafted_tokens, accepted_tokens, .. } = session.scheduler.timing;
+            assert!(drafted_tokens > accepted_tokens, "{name}, case {case}: none was rejected");
         }
     }
 }
 
 #[test]
-fn a_perfect_draft_saves_most_passes() {
+fn a_perfect_draft_model_saves_most_steps() {
     for model in FAMILIES.map(model) {
         let mut session = load(&model, &resident().draft(model.clone()));
-        together(&mut session, &[greedy(3, 5)]);
+        batched(&mut session, &[greedy(3, 5)]);
         let Timing { decode_steps, accepted_tokens, .. } = session.scheduler.timing;
         assert_eq!(decode_steps + accepted_tokens, NEW_TOKENS - 1);
-        assert!(decode_steps <= NEW_TOKENS / 3, "{model:?} took {decode_steps} passes");
+        assert!(decode_steps <= NEW_TOKENS / 3, "{model:?} took {decode_steps} steps");
     }
 }
 
 #[test]
-fn sequences_that_join_and_leave_give_the_bits_that_they_give_alone() {
+fn requests_that_join_and_leave_give_the_bits_that_they_give_alone() {
     let requests = [greedy(1, 70), greedy(2, 1), greedy(1, 45), greedy(4, 33), greedy(1, 70)];
     for model in FAMILIES.map(model) {
         let expected = alone(&model, &requests);
         for (spills, options) in [(false, resident().chunk(16)), (true, spilling())] {
             let mut session = load(&model, &Options { sequences: 3, ..options });
-            assert!(together(&mut session, &requests) == expected, "{model:?}, spills: {spills}");
+            assert!(batched(&mut session, &requests) == expected, "{model:?}, spills: {spills}");
             let totals = session.engine.totals();
             assert_eq!(totals.disk.spilled_bytes > 0, spills);
-            assert!(spills || totals.steps < 3 * NEW_TOKENS as u64, "{} passes", totals.steps);
+            assert!(spills || totals.steps < 3 * NEW_TOKENS as u64, "{} steps", totals.steps);
         }
     }
 }
 
 #[test]
-fn a_shared_start_is_not_computed_again() {
+fn a_cached_prefix_is_not_computed_again() {
     let first = greedy(1, 60);
     let mut second = first.clone();
     second.prompt[55] += 1;
     for (name, computed) in [("llama", 5), ("lfm2", 16)] {
         let model = model(name);
         let mut session = load(&model, &Options { sequences: 2, ..streamed() });
-        together(&mut session, std::slice::from_ref(&first));
+        batched(&mut session, std::slice::from_ref(&first));
         session.scheduler.reset();
         let second = std::slice::from_ref(&second);
-        assert!(together(&mut session, second) == alone(&model, second), "{name}");
+        assert!(batched(&mut session, second) == alone(&model, second), "{name}");
         assert_eq!(session.scheduler.timing.prefill_tokens, computed);
     }
 }
 
 #[test]
-fn a_plain_run_has_no_room_for_guesses() {
+fn a_plain_run_has_no_outputs_for_draft_tokens() {
     for options in [streamed().speculation(false), resident()] {
         let session = model("lfm2").load(&options).unwrap();
         let outputs = session.engine.planned().plan.max_outputs();

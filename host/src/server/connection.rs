@@ -1,4 +1,5 @@
-//! Takes one request to its end: routes it, and relays what the worker makes of it.
+//! A connection's thread: routes one request, checks its API key, and relays the engine loop's
+//! events as one JSON body or as server-sent events (SSE).
 
 use std::io;
 use std::net::TcpListener;
@@ -10,15 +11,16 @@ use std::time::{Duration, Instant};
 use ring::digest::{SHA256, digest};
 use serde_json::{Value, json};
 
+use super::api_error::ApiError;
 use super::http::{Connection, Head};
 use super::request::{Endpoint, Prepared};
 use super::response::Response;
-use super::worker::{Event, Submission};
-use super::{ApiError, Server};
+use super::shared::{Server, Unparsed};
+use super::submission::{Event, Submission};
 
 const JSON: &str = "application/json";
 /// How often a waiting connection looks whether its client is still there.
-const WATCH: Duration = Duration::from_millis(100);
+const POLL: Duration = Duration::from_millis(100);
 
 /// Why a request did not get its answer.
 enum Failure {
@@ -38,12 +40,12 @@ impl From<io::Error> for Failure {
     }
 }
 
-pub(super) fn accept_for_ever(server: &Server, listener: &TcpListener) {
+pub(super) fn accept_loop(server: &Server, listener: &TcpListener) {
     loop {
         let Ok(mut connection) = listener.accept().and_then(|(stream, _)| Connection::new(stream))
         else {
             // Out of descriptors, most likely, until another connection ends.
-            std::thread::sleep(WATCH);
+            std::thread::sleep(POLL);
             continue;
         };
         // A response that has begun cannot change its status. Its client sees that it has no end.
@@ -61,7 +63,8 @@ pub(super) fn accept_for_ever(server: &Server, listener: &TcpListener) {
 
 fn route(server: &Server, connection: &mut Connection) -> Result<(), Failure> {
     let head = connection.read_head()?;
-    let (path, name) = (head.path.trim_end_matches('/'), &server.settings.model_name);
+    let path = head.path.trim_end_matches('/');
+    let name = &server.settings.model_name;
     let only = |connection: &mut Connection, methods: &'static str| {
         connection.allowed_methods = methods;
         match methods.split(", ").any(|method| method == head.method) {
@@ -87,10 +90,10 @@ fn route(server: &Server, connection: &mut Connection) -> Result<(), Failure> {
             return Ok(connection.respond(200, "text/plain; version=0.0.4", &text)?);
         }
         "/health" if server.is_healthy.load(Ordering::Relaxed) => json!({"status": "ok"}),
-        "/health" => Err(ApiError::new(503, "restarting", "the board is starting again"))?,
+        "/health" => Err(ApiError::new(503, "restarting", "the board is restarting"))?,
         "/v1/models" => json!({"object": "list", "data": [model()]}),
         _ => match path.strip_prefix("/v1/models/") {
-            Some(id) if id == name || unescaped(id) == name.as_bytes() => model(),
+            Some(id) if id == name || percent_decoded(id) == name.as_bytes() => model(),
             Some(_) => {
                 Err(ApiError::new(404, "model_not_found", format!("the only model is {name}")))?
             }
@@ -105,8 +108,7 @@ fn route(server: &Server, connection: &mut Connection) -> Result<(), Failure> {
     Ok(connection.respond(200, JSON, &body.to_string())?)
 }
 
-/// A path's bytes, with each `%2F` and the like as the byte that it stands for.
-fn unescaped(path: &str) -> Vec<u8> {
+fn percent_decoded(path: &str) -> Vec<u8> {
     let mut parts = path.split('%');
     let mut bytes = Vec::from(parts.next().unwrap_or_default());
     for part in parts {
@@ -139,36 +141,32 @@ fn complete(
     head: &Head,
     endpoint: Endpoint,
 ) -> Result<(), Failure> {
-    let permit = server.permit().ok_or_else(|| {
+    let permit = server.permits.try_acquire().ok_or_else(|| {
         ApiError::new(429, "queue_full", "the queue is full; try again, or raise --queue")
     })?;
     let body = connection.read_body(head, server.settings.max_request_bytes)?;
-    let (arrived, (answer, prepared)) = (Instant::now(), mpsc::channel());
-    let _ = server.readings.send((endpoint, body, answer));
-    let Prepared { request, reply, form } = prepared.recv().map_err(|_| ApiError::stopping())??;
+    let arrived = Instant::now();
+    let (reply_to, prepared) = mpsc::channel();
+    let _ = server.to_parser.send(Unparsed { endpoint, body, reply_to });
+    let Prepared { request, reply, format } =
+        prepared.recv().map_err(|_| ApiError::stopping())??;
 
-    // The worker stops as soon as this is dropped, however this function ends.
-    let (presence, (events, received)) = (Arc::new(()), mpsc::channel());
+    // The request is cancelled as soon as this is dropped, however this function ends.
+    let presence = Arc::new(());
+    let (events, received) = mpsc::channel();
     let client = Arc::downgrade(&presence);
-    let _ = server.submissions.send(Submission {
-        request,
-        reply,
-        events,
-        client,
-        arrived,
-        _permit: permit,
-    });
-    let response = Response::new(form, &server.settings.model_name);
+    let _ = server.to_engine.send(Submission { request, reply, events, client, arrived, permit });
+    let response = Response::new(format, &server.settings.model_name);
     let mut relay =
-        Relay { connection, received, keep_alive: server.settings.keep_alive, wrote: arrived };
-    if form.is_streamed { relay.stream(response) } else { relay.whole(response) }
+        Relay { connection, received, keep_alive: server.settings.keep_alive, last_write: arrived };
+    if format.is_streamed { relay.stream(response) } else { relay.whole(response) }
 }
 
 struct Relay<'a> {
     connection: &'a mut Connection,
     received: Receiver<Event>,
     keep_alive: Duration,
-    wrote: Instant,
+    last_write: Instant,
 }
 
 impl Relay<'_> {
@@ -178,9 +176,7 @@ impl Relay<'_> {
         loop {
             match self.next_event()? {
                 None => self.send(": keep-alive\n\n")?,
-                Some(Event::ReplyDelta(reply_delta)) => {
-                    self.send_events([response.chunk(reply_delta)])?
-                }
+                Some(Event::Delta(delta)) => self.send_events([response.chunk(delta)])?,
                 Some(Event::Done(outcome)) => {
                     self.send_events(response.closing(&outcome))?;
                     self.send("data: [DONE]\n\n")?;
@@ -201,7 +197,7 @@ impl Relay<'_> {
             match self.next_event()? {
                 None if self.connection.status.is_none() => self.connection.begin(JSON)?,
                 None => self.send("\n")?,
-                Some(Event::ReplyDelta(reply_delta)) => deltas.push(reply_delta),
+                Some(Event::Delta(delta)) => deltas.push(delta),
                 Some(Event::Done(outcome)) => break response.whole(deltas, &outcome).to_string(),
                 Some(Event::Failed(error)) => return Err(error.into()),
             }
@@ -219,11 +215,11 @@ impl Relay<'_> {
             if self.connection.is_closed() {
                 return Err(Failure::ClientLeft);
             }
-            let Some(left) = self.keep_alive.checked_sub(self.wrote.elapsed()) else {
-                self.wrote = Instant::now();
+            let Some(left) = self.keep_alive.checked_sub(self.last_write.elapsed()) else {
+                self.last_write = Instant::now();
                 return Ok(None);
             };
-            match self.received.recv_timeout(left.min(WATCH)) {
+            match self.received.recv_timeout(left.min(POLL)) {
                 Err(RecvTimeoutError::Timeout) => {}
                 received => {
                     return Ok(Some(received.unwrap_or(Event::Failed(ApiError::stopping()))));
@@ -237,7 +233,7 @@ impl Relay<'_> {
     }
 
     fn send(&mut self, text: &str) -> io::Result<()> {
-        self.wrote = Instant::now();
+        self.last_write = Instant::now();
         self.connection.send(text)
     }
 }

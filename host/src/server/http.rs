@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use forebay_shared::size::Size;
 
-use super::ApiError;
+use super::api_error::ApiError;
 
 const MAX_HEAD_BYTES: u64 = 16 << 10;
 const MAX_HEADERS: usize = 100;
@@ -30,12 +30,12 @@ pub(super) struct Head {
     expects_continue: bool,
 }
 
-struct Timed {
+struct DeadlineStream {
     stream: TcpStream,
     deadline: Instant,
 }
 
-impl Read for Timed {
+impl Read for DeadlineStream {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
         let left = self.deadline.saturating_duration_since(Instant::now());
         if left.is_zero() {
@@ -47,9 +47,9 @@ impl Read for Timed {
 }
 
 pub(super) struct Connection {
-    reader: BufReader<Timed>,
+    reader: BufReader<DeadlineStream>,
     /// HTTP/1.0 has no chunks: there the end of a body is the end of the connection.
-    takes_chunks: bool,
+    supports_chunked: bool,
     /// The method is HEAD.
     omits_body: bool,
     /// What the path takes, for a 405.
@@ -86,7 +86,7 @@ fn path_of(target: &str) -> &str {
 }
 
 /// A length may be repeated, but only with the same value (RFC 9112, 6.3).
-fn note_length(length: &mut Option<u64>, value: &[u8]) -> Result<(), ApiError> {
+fn parse_content_length(length: &mut Option<u64>, value: &[u8]) -> Result<(), ApiError> {
     for digits in String::from_utf8_lossy(value).split(',').map(str::trim) {
         if digits.is_empty() || !digits.bytes().all(|byte| byte.is_ascii_digit()) {
             return Err(malformed("its Content-Length is not a number"));
@@ -103,10 +103,11 @@ impl Connection {
     pub fn new(stream: TcpStream) -> io::Result<Self> {
         stream.set_nodelay(true)?;
         stream.set_write_timeout(Some(BODY_TIMEOUT))?;
-        let reader = BufReader::new(Timed { stream, deadline: Instant::now() + HEAD_TIMEOUT });
+        let reader =
+            BufReader::new(DeadlineStream { stream, deadline: Instant::now() + HEAD_TIMEOUT });
         Ok(Self {
             reader,
-            takes_chunks: true,
+            supports_chunked: true,
             omits_body: false,
             allowed_methods: "",
             is_read: false,
@@ -128,7 +129,7 @@ impl Connection {
             Err(cause) => return Err(malformed(cause)),
         }
         self.omits_body = request.method == Some("HEAD");
-        self.takes_chunks = request.version == Some(1);
+        self.supports_chunked = request.version == Some(1);
         let mut head = Head {
             method: request.method.unwrap_or_default().to_owned(),
             path: path_of(request.path.unwrap_or_default()).to_owned(),
@@ -137,7 +138,7 @@ impl Connection {
         let mut length = None;
         for httparse::Header { name, value } in request.headers.iter() {
             match name.to_ascii_lowercase().as_str() {
-                "content-length" => note_length(&mut length, value)?,
+                "content-length" => parse_content_length(&mut length, value)?,
                 "transfer-encoding"
                     if value.eq_ignore_ascii_case(b"chunked") && !head.is_chunked =>
                 {
@@ -145,7 +146,7 @@ impl Connection {
                 }
                 "transfer-encoding" => return Err(malformed("only chunks are understood")),
                 "expect" if value.eq_ignore_ascii_case(b"100-continue") => {
-                    head.expects_continue = self.takes_chunks
+                    head.expects_continue = self.supports_chunked
                 }
                 "origin" => head.has_origin = true,
                 "authorization" => {
@@ -196,13 +197,13 @@ impl Connection {
     /// Begins a response of unknown length.
     pub fn begin(&mut self, content_type: &str) -> io::Result<()> {
         let head = self.head(200, content_type);
-        let framing = if self.takes_chunks { "Transfer-Encoding: chunked\r\n" } else { "" };
+        let framing = if self.supports_chunked { "Transfer-Encoding: chunked\r\n" } else { "" };
         self.write(format!("{head}{framing}X-Accel-Buffering: no\r\n\r\n").as_bytes())
     }
 
     /// More of such a response. An empty text is its end.
     pub fn send(&mut self, text: &str) -> io::Result<()> {
-        match self.takes_chunks {
+        match self.supports_chunked {
             true => self.write(format!("{:x}\r\n{text}\r\n", text.len()).as_bytes()),
             false => self.write(text.as_bytes()),
         }
@@ -287,7 +288,8 @@ impl Connection {
 
     /// Appends one line to `lines`, and returns it.
     fn read_line<'a>(&mut self, lines: &'a mut Vec<u8>) -> Result<&'a [u8], ApiError> {
-        let (start, left) = (lines.len(), MAX_HEAD_BYTES - lines.len() as u64);
+        let start = lines.len();
+        let left = MAX_HEAD_BYTES - start as u64;
         let bytes = self.reader.by_ref().take(left).read_until(b'\n', lines).map_err(unreadable)?;
         match &lines[start..] {
             line @ [.., b'\n'] => Ok(line),

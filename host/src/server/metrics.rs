@@ -1,4 +1,4 @@
-//! What the server has done, in Prometheus's text format.
+//! The server's Prometheus metrics, in the text exposition format.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -41,7 +41,7 @@ impl fmt::Display for Metrics {
             ("prompt_seconds_total", &timing.prefill.as_secs_f64(), "Time in prefill steps."),
             ("decode_seconds_total", &timing.decode.as_secs_f64(), "Time in decode steps."),
             ("decode_steps_total", &timing.decode_steps, "Forward passes without a prompt token."),
-            ("drafted_tokens_total", &timing.draft_tokens, "Draft tokens that were verified."),
+            ("drafted_tokens_total", &timing.drafted_tokens, "Draft tokens that were verified."),
             ("accepted_tokens_total", &timing.accepted_tokens, "Draft tokens that were accepted."),
             ("disk_bytes_total", &self.disk_bytes, "Bytes streamed from disk."),
             ("board_restarts_total", &self.restarts, "Times that the board was restarted."),

@@ -1,11 +1,12 @@
-//! Turns the body of a request into a job. A field that would change the answer is obeyed or refused.
+//! Parses and tokenizes the body of a completion request into the scheduler's [`Request`]. A field
+//! that would change the answer is obeyed or refused.
 
 use std::collections::BTreeMap;
 
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::ApiError;
+use super::api_error::ApiError;
 use crate::Sampling;
 use crate::conversation::{ChatCodec, ChatMessage, Conversation, Json, ReplyParser, ToolChoice};
 use crate::scheduler::{ModelLimits, Request};
@@ -31,7 +32,7 @@ pub(crate) struct Defaults {
 
 /// How the answer is to be written.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Form {
+pub(super) struct ResponseFormat {
     pub endpoint: Endpoint,
     pub is_streamed: bool,
     pub streams_usage: bool,
@@ -40,7 +41,7 @@ pub(super) struct Form {
 pub(super) struct Prepared {
     pub request: Request,
     pub reply: ReplyParser,
-    pub form: Form,
+    pub format: ResponseFormat,
 }
 
 /// The fields whose keys must keep their order, or that have a structure of their own.
@@ -64,14 +65,14 @@ fn invalid(name: &'static str, cause: impl std::fmt::Display) -> ApiError {
     ApiError::invalid(Some(name), format_args!("`{name}`: {cause}"))
 }
 
-pub(super) struct Reader {
+pub(super) struct RequestParser {
     pub codec: ChatCodec,
     pub limits: ModelLimits,
     pub defaults: Defaults,
 }
 
-impl Reader {
-    pub fn read(&self, endpoint: Endpoint, body: &[u8]) -> Result<Prepared, ApiError> {
+impl RequestParser {
+    pub fn parse(&self, endpoint: Endpoint, body: &[u8]) -> Result<Prepared, ApiError> {
         let not_json =
             |error| ApiError::invalid(None, format_args!("the body is not a JSON object: {error}"));
         let fields = Fields(Value::Object(serde_json::from_slice(body).map_err(not_json)?));
@@ -85,21 +86,21 @@ impl Reader {
         };
 
         let asked = fields.get("max_completion_tokens")?.or(fields.get("max_tokens")?);
-        let unasked = if endpoint == Endpoint::Text { DEFAULT_TEXT_TOKENS } else { usize::MAX };
+        let default = if endpoint == Endpoint::Text { DEFAULT_TEXT_TOKENS } else { usize::MAX };
         let ignores_eos = fields.get("ignore_eos")? == Some(true);
         let request = Request {
             prompt,
             sampling: self.sampling(&fields)?,
             stop_tokens: if ignores_eos { Vec::new() } else { self.codec.stop_tokens.clone() },
-            max_tokens: asked.or(self.defaults.max_tokens).unwrap_or(unasked),
+            max_tokens: asked.or(self.defaults.max_tokens).unwrap_or(default),
         };
         request.check(self.limits).map_err(ApiError::refused)?;
-        let form = Form {
+        let format = ResponseFormat {
             endpoint,
             is_streamed: fields.get("stream")? == Some(true),
             streams_usage: fields.0["stream_options"]["include_usage"] == true,
         };
-        Ok(Prepared { request, reply: reply.stop_at(stops(&fields)?), form })
+        Ok(Prepared { request, reply: reply.stop_at(stops(&fields)?), format })
     }
 
     fn sampling(&self, fields: &Fields) -> Result<Sampling, ApiError> {

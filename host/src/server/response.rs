@@ -1,12 +1,12 @@
-//! Writes an answer as the API's objects: one, or a stream of chunks.
+//! Writes an answer as OpenAI's objects: one completion, or a stream of chunks.
 
 use std::hash::{BuildHasher, RandomState};
 use std::time::SystemTime;
 
 use serde_json::{Value, json};
 
-use super::request::{Endpoint, Form};
-use super::worker::Outcome;
+use super::request::{Endpoint, ResponseFormat};
+use super::submission::Outcome;
 use crate::conversation::ReplyDelta;
 
 /// Seconds since 1970.
@@ -19,48 +19,51 @@ fn random() -> u64 {
 }
 
 pub(super) struct Response {
-    form: Form,
+    format: ResponseFormat,
     /// The fields that every object has.
     envelope: Value,
     calls: usize,
 }
 
 impl Response {
-    pub fn new(form: Form, model: &str) -> Self {
-        let (prefix, object) = match form.endpoint {
-            Endpoint::Chat if form.is_streamed => ("chatcmpl", "chat.completion.chunk"),
+    pub fn new(format: ResponseFormat, model: &str) -> Self {
+        let (prefix, object) = match format.endpoint {
+            Endpoint::Chat if format.is_streamed => ("chatcmpl", "chat.completion.chunk"),
             Endpoint::Chat => ("chatcmpl", "chat.completion"),
             Endpoint::Text => ("cmpl", "text_completion"),
         };
         let id = format!("{prefix}-{:016x}", random());
         let mut envelope = json!({"id": id, "object": object, "created": now(), "model": model});
-        if form.streams_usage {
+        if format.streams_usage {
             envelope["usage"] = Value::Null;
         }
-        Self { form, envelope, calls: 0 }
+        Self { format, envelope, calls: 0 }
     }
 
     pub fn opening(&self) -> Option<Value> {
         let role = json!({"role": "assistant", "content": ""});
-        (self.form.endpoint == Endpoint::Chat).then(|| self.object(role, None))
+        (self.format.endpoint == Endpoint::Chat).then(|| self.object(role, None))
     }
 
-    pub fn chunk(&mut self, reply_delta: ReplyDelta) -> Value {
-        let delta = self.delta(reply_delta);
+    pub fn chunk(&mut self, delta: ReplyDelta) -> Value {
+        let delta = self.delta(delta);
         self.object(delta, None)
     }
 
     pub fn closing(&self, outcome: &Outcome) -> Vec<Value> {
         let mut usage_chunk = self.envelope.clone();
-        (usage_chunk["choices"], usage_chunk["usage"]) = (json!([]), usage(outcome));
+        usage_chunk["choices"] = json!([]);
+        usage_chunk["usage"] = usage(outcome);
         let last = self.object(json!({}), Some(outcome));
-        [last].into_iter().chain(self.form.streams_usage.then_some(usage_chunk)).collect()
+        [last].into_iter().chain(self.format.streams_usage.then_some(usage_chunk)).collect()
     }
 
     pub fn whole(mut self, deltas: Vec<ReplyDelta>, outcome: &Outcome) -> Value {
-        let (mut content, mut reasoning, mut calls) = (String::new(), String::new(), Vec::new());
-        for reply_delta in deltas {
-            match reply_delta {
+        let mut content = String::new();
+        let mut reasoning = String::new();
+        let mut calls = Vec::new();
+        for delta in deltas {
+            match delta {
                 ReplyDelta::Content(text) => content += &text,
                 ReplyDelta::Reasoning(text) => reasoning += &text,
                 call => calls.push(self.delta(call)["tool_calls"][0].take()),
@@ -79,8 +82,8 @@ impl Response {
         object
     }
 
-    fn delta(&mut self, reply_delta: ReplyDelta) -> Value {
-        match reply_delta {
+    fn delta(&mut self, delta: ReplyDelta) -> Value {
+        match delta {
             ReplyDelta::Content(text) => json!({"content": text}),
             ReplyDelta::Reasoning(text) => json!({"reasoning_content": text}),
             ReplyDelta::ToolCall(call) => {
@@ -95,14 +98,14 @@ impl Response {
 
     fn object(&self, message: Value, outcome: Option<&Outcome>) -> Value {
         let reason = outcome.map(|outcome| match self.calls {
-            _ if outcome.is_cut_short => "length",
+            _ if outcome.is_truncated => "length",
             0 => "stop",
             _ => "tool_calls",
         });
         let mut choice = json!({"index": 0, "logprobs": null, "finish_reason": reason});
-        match self.form.endpoint {
+        match self.format.endpoint {
             Endpoint::Text => choice["text"] = message["content"].as_str().unwrap_or("").into(),
-            Endpoint::Chat if self.form.is_streamed => choice["delta"] = message,
+            Endpoint::Chat if self.format.is_streamed => choice["delta"] = message,
             Endpoint::Chat => choice["message"] = message,
         }
         let mut object = self.envelope.clone();

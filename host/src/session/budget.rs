@@ -1,4 +1,5 @@
-//! Turns options into what the planner is asked, filling in what the machine decides.
+//! The memory budget: turns [`Options`] into the planner's [`PlanRequest`], with the defaults that
+//! this machine decides.
 
 use forebay_driver::device::BoardSpec;
 use forebay_os::limits;
@@ -6,7 +7,10 @@ use forebay_planner::{HostShare, OptionalCapacity, PlanRequest};
 use forebay_shared::device::MAX_CHIPS;
 use forebay_shared::size::{KIB, MIB};
 
-use super::{Model, Options, speculation};
+use super::model::Model;
+use super::model_set::ModelSet;
+use super::options::Options;
+use super::speculation;
 use crate::error::Error;
 
 /// The host's code that a run touches, its stacks, and the kernel's memory for both processes.
@@ -16,78 +20,66 @@ const PROCESS_BYTES: u64 = 6 * MIB;
 const MPI_BYTES: u64 = 24 * MIB;
 /// For each tensor: its header, and its weight in the graph.
 const TENSOR_BYTES: u64 = KIB / 2;
-/// What encoding takes for each byte of text.
+/// What tokenizing takes for each byte of text.
 #[cfg(feature = "text")]
 pub(crate) const ENCODING_BYTES: u64 = 100;
 
-/// How much of a tokenizer stays in memory during a run.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum TextShare {
-    Tokenizer,
-    /// It was dropped after it had encoded a prompt of this size.
-    Vocabulary {
-        prompt_bytes: u64,
-    },
+/// The budget of a session, with what the host's processes and tokenizer take set aside.
+pub(crate) fn for_model(
+    model: &Model,
+    options: &Options,
+    board: &BoardSpec,
+) -> Result<PlanRequest, Error> {
+    let trained = model.description().max_positions;
+    check_range("--context", options.context, trained, "this model takes")?;
+    let mut request = for_board(options, board)?;
+    let (outputs, optional) = speculation::capacity(model, options, request.memory);
+    request.outputs = outputs.max(options.min_outputs);
+    request.optional = optional;
+
+    let tensors = ModelSet::new(model, options).iter().flat_map(|it| it.checkpoint().tensors());
+    let heap = TENSOR_BYTES * tensors.count() as u64
+        + options.reserved_bytes
+        + sampler_bytes(model, options);
+    let boards = u64::from(request.chips / request.machines) * board.overhead_bytes(request.cores);
+    let mpi = if options.machines > 1 { MPI_BYTES } else { 0 };
+    request.host = HostShare {
+        processes: PROCESS_BYTES + heap + boards + mpi,
+        ..tokenizer_share(model, options.vocabulary_only)
+    };
+    Ok(request)
 }
 
-#[derive(Clone, Debug)]
-pub(crate) struct Budget {
-    pub request: PlanRequest,
-    /// Whether the cap follows free memory.
-    pub is_default: bool,
-}
+/// The budget of a bare graph, with nothing set aside for the host.
+pub(crate) fn for_board(options: &Options, board: &BoardSpec) -> Result<PlanRequest, Error> {
+    let &Options { sram, hbm, host_cache, residency, context, longest_sequence, machines, .. } =
+        options;
+    let chips = options.chips.unwrap_or(1);
+    let who = if machines > 1 { "each of this many ranks has" } else { "a run has" };
+    check_range("--chips", Some(chips), MAX_CHIPS / machines as usize, who)?;
+    let cores = options.cores.unwrap_or_else(|| (board.default_cores() as u32 / chips).max(1));
+    check_range("--cores", Some(cores), forebay_firmware::MAX_CORES, "a chip has")?;
+    check_range("--context", context, usize::MAX, "")?;
+    check_range("--chunk", options.chunk, usize::MAX, "")?;
 
-impl Budget {
-    pub fn new(model: &Model, options: &Options, board: &BoardSpec) -> Result<Self, Error> {
-        let trained = model.description().max_positions;
-        within("--context", options.context, trained, "this model takes")?;
-        let mut budget = Self::of_board(options, board)?;
-        let request = &mut budget.request;
-        (request.outputs, request.optional) = speculation::outputs(model, options, request.memory);
-        request.outputs = request.outputs.max(options.outputs);
-        let tensors = model.with_draft(options).flat_map(|model| model.checkpoint().tensors());
-        let held = TENSOR_BYTES * tensors.count() as u64
-            + options.reserved_bytes
-            + sampler_bytes(model, options);
-        let boards =
-            u64::from(request.chips / request.machines) * board.overhead_bytes(request.cores);
-        let processes =
-            PROCESS_BYTES + held + boards + if options.machines > 1 { MPI_BYTES } else { 0 };
-        budget.request.host = HostShare { processes, ..text_share(model, options.text) };
-        Ok(budget)
-    }
-
-    /// With nothing set aside for the processes and the tokenizer.
-    pub fn of_board(options: &Options, board: &BoardSpec) -> Result<Self, Error> {
-        let &Options { sram, hbm, host_cache, residency, context, longest_sequence, .. } = options;
-        let (chips, machines) = (options.chips.unwrap_or(1), options.machines);
-        let who = if machines > 1 { "each of this many ranks has" } else { "a run has" };
-        within("--chips", Some(chips), MAX_CHIPS / machines as usize, who)?;
-        let cores = options.cores.unwrap_or_else(|| (board.default_cores() as u32 / chips).max(1));
-        within("--cores", Some(cores), forebay_firmware::MAX_CORES, "a chip has")?;
-        within("--context", context, usize::MAX, "")?;
-        within("--chunk", options.chunk, usize::MAX, "")?;
-
-        let [sram, hbm] = board.within_banks([sram, hbm]);
-        let request = PlanRequest {
-            memory: options.memory.map_or_else(default_memory, Ok)?,
-            sram,
-            hbm,
-            host_cache,
-            residency,
-            chips: chips * machines,
-            machines,
-            cores,
-            context,
-            longest_sequence,
-            longest_prompt: options.chunk,
-            sequences: options.sequences,
-            outputs: options.sequences,
-            optional: OptionalCapacity::default(),
-            host: HostShare::default(),
-        };
-        Ok(Self { request, is_default: options.memory.is_none() })
-    }
+    let [sram, hbm] = board.within_banks([sram, hbm]);
+    Ok(PlanRequest {
+        memory: options.memory.map_or_else(default_memory, Ok)?,
+        sram,
+        hbm,
+        host_cache,
+        residency,
+        chips: chips * machines,
+        machines,
+        cores,
+        context,
+        longest_sequence,
+        longest_prompt: options.chunk,
+        sequences: options.sequences,
+        outputs: options.sequences,
+        optional: OptionalCapacity::default(),
+        host: HostShare::default(),
+    })
 }
 
 /// Each further sequence has a sampler, which may rank every token.
@@ -95,7 +87,7 @@ fn sampler_bytes(model: &Model, options: &Options) -> u64 {
     u64::from(options.sequences - 1) * 8 * model.vocabulary_size().next_power_of_two() as u64
 }
 
-fn within(flag: &str, value: Option<u32>, max: usize, who: &str) -> Result<(), Error> {
+fn check_range(flag: &str, value: Option<u32>, max: usize, who: &str) -> Result<(), Error> {
     match value {
         Some(0) => Err(Error::usage(format!("{flag} is 0\ngive 1 or more"))),
         Some(value) if value as usize > max => Err(Error::usage(format!(
@@ -114,13 +106,11 @@ pub(crate) fn default_memory() -> Result<u64, Error> {
 }
 
 #[cfg(feature = "text")]
-fn text_share(model: &Model, share: TextShare) -> HostShare {
+fn tokenizer_share(model: &Model, vocabulary_only: Option<u64>) -> HostShare {
     let sizes = forebay_text::tokenizer_memory(model.checkpoint());
-    let (tokenizer, encoding) = match share {
-        TextShare::Tokenizer => (sizes.loaded_bytes, 0),
-        TextShare::Vocabulary { prompt_bytes } => {
-            (sizes.vocabulary_bytes, ENCODING_BYTES * prompt_bytes)
-        }
+    let (tokenizer, encoding) = match vocabulary_only {
+        None => (sizes.loaded_bytes, 0),
+        Some(text_bytes) => (sizes.vocabulary_bytes, ENCODING_BYTES * text_bytes),
     };
     HostShare {
         processes: 0,
@@ -130,6 +120,6 @@ fn text_share(model: &Model, share: TextShare) -> HostShare {
 }
 
 #[cfg(not(feature = "text"))]
-fn text_share(_: &Model, _: TextShare) -> HostShare {
+fn tokenizer_share(_: &Model, _: Option<u64>) -> HostShare {
     HostShare::default()
 }

@@ -1,39 +1,46 @@
-//! One answer, as an iterator over the scheduler's passes.
+//! One request, as an iterator that steps the scheduler.
 
-use super::Session;
+use std::fmt;
+
+use forebay_driver::engine::Engine;
+
 use crate::error::Error;
-use crate::scheduler::{Finish, Request, SequenceSlot, Timing};
+use crate::scheduler::{Finish, Request, Scheduler, SequenceSlot};
 
 /// An iterator over the tokens of one answer.
 ///
 /// It ends after its first error, and [`finish`](Self::finish) says why it ended. Dropping it early
 /// leaves the session ready for another prompt.
-#[derive(Debug)]
 #[must_use = "nothing runs until a token is asked for"]
 pub struct Generation<'s> {
-    session: &'s mut Session,
+    engine: &'s mut Engine,
+    scheduler: &'s mut Scheduler,
     slot: SequenceSlot,
     has_logits: bool,
     finish: Option<Finish>,
 }
 
 impl<'s> Generation<'s> {
-    pub(crate) fn new(session: &'s mut Session, request: Request) -> Result<Self, Error> {
-        session.scheduler.reset();
-        let slot = session.scheduler.admit(&session.engine, request)?;
-        Ok(Self { session, slot, has_logits: false, finish: None })
+    pub(super) fn new(
+        engine: &'s mut Engine,
+        scheduler: &'s mut Scheduler,
+        request: Request,
+    ) -> Result<Self, Error> {
+        scheduler.reset();
+        let slot = scheduler.admit(engine, request)?;
+        Ok(Self { engine, scheduler, slot, has_logits: false, finish: None })
     }
 
     /// Ends the answer at these tokens, in place of the model's own. With none it goes on until the
     /// context is full.
     pub fn stop_at(self, stop_tokens: &[u32]) -> Self {
-        self.session.scheduler.stop_at(self.slot, stop_tokens);
+        self.scheduler.stop_at(self.slot, stop_tokens);
         self
     }
 
     /// The logits from which the last token was chosen; none before the first.
     pub fn logits(&self) -> &[f32] {
-        if self.has_logits { self.session.scheduler.logits() } else { &[] }
+        if self.has_logits { self.scheduler.logits() } else { &[] }
     }
 
     /// Why there are no more tokens, once the iterator has ended.
@@ -41,29 +48,41 @@ impl<'s> Generation<'s> {
         self.finish
     }
 
-    pub(crate) fn timing(&self) -> Timing {
-        self.session.scheduler.timing
+    /// The prompt's tokens that come from the prefix cache, and are not computed again.
+    pub fn cached_tokens(&self) -> usize {
+        self.scheduler.cached_tokens(self.slot)
     }
 
-    /// The prompt's tokens that are still to be computed, before the first token is asked for.
-    pub(crate) fn prompt_left(&self) -> usize {
-        self.session.scheduler.prompt_left(&self.session.engine, self.slot)
+    /// The prompt's tokens that are still to be computed.
+    pub fn prefill_tokens_left(&self) -> usize {
+        self.scheduler.prefill_tokens_left(self.engine, self.slot)
     }
 
-    /// One pass over the weights.
-    pub(crate) fn advance(&mut self) -> Result<(), Error> {
-        self.session.scheduler.step(&mut self.session.engine)
+    /// Computes the next [chunk](crate::Options::chunk) of the prompt, if any is left.
+    ///
+    /// Asking for the first token computes them all. This is for a caller that shows progress, or
+    /// may cancel a long prompt.
+    pub fn prefill_chunk(&mut self) -> Result<(), Error> {
+        if self.prefill_tokens_left() == 0 {
+            return Ok(());
+        }
+        self.scheduler.step(self.engine)
     }
 
     fn next_token(&mut self) -> Result<Result<u32, Finish>, Error> {
         loop {
-            let Session { engine, scheduler, .. } = &mut *self.session;
-            let token = scheduler.next_token(engine, self.slot)?;
-            match token.map(Ok).or(scheduler.finish(self.slot).map(Err)) {
+            let token = self.scheduler.next_token(self.engine, self.slot)?;
+            match token.map(Ok).or(self.scheduler.finish(self.slot).map(Err)) {
                 Some(outcome) => return Ok(outcome),
-                None => self.advance()?,
+                None => self.scheduler.step(self.engine)?,
             }
         }
+    }
+}
+
+impl fmt::Debug for Generation<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Generation").field("finish", &self.finish).finish_non_exhaustive()
     }
 }
 

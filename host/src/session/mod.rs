@@ -1,27 +1,28 @@
-//! The library's front: open a [`Model`], load it within [`Options`], and iterate over tokens.
+//! The library's entry point: open a [`Model`], load it within [`Options`], and iterate over tokens.
+//!
+//! Loading turns the options into a memory [`budget`], makes a [`plan`] for it or checks a saved
+//! one, and starts the driver's engine. A [`Session`] is that engine with a scheduler.
 
-mod budget;
-mod follower;
+pub(crate) mod budget;
 mod generation;
 mod model;
+pub(crate) mod model_set;
 mod options;
-mod saved;
+pub(crate) mod plan;
+mod saved_plan;
 mod speculation;
 
 use forebay_driver::device::BoardSpec;
-use forebay_driver::engine::{Engine, Machines, Setup};
+use forebay_driver::engine::{Engine, Machines, PlanBroadcast, Setup};
 use forebay_os::WeightFile;
 use forebay_os::limits::FreeMemoryLock;
+use forebay_planner::PlanRequest;
+use forebay_shared::plan::ExecutionResidency;
 
-pub(crate) use self::budget::{Budget, TextShare};
-#[cfg(feature = "cli")]
-pub(crate) use self::budget::{ENCODING_BYTES, default_memory};
-#[cfg(feature = "cli")]
-pub(crate) use self::follower::run_follower;
 pub use self::generation::Generation;
 pub use self::model::Model;
+use self::model_set::ModelSet;
 pub use self::options::Options;
-use crate::ExecutionResidency;
 use crate::error::Error;
 use crate::sampler::Sampling;
 use crate::scheduler::{Request, Scheduler, SequenceSlot};
@@ -29,27 +30,45 @@ use crate::scheduler::{Request, Scheduler, SequenceSlot};
 /// A model on a running board. Dropping it stops the board and frees its memory.
 pub struct Session {
     pub(crate) engine: Engine,
-    pub(crate) budget: Budget,
-    model: Model,
+    /// What the plan was made within.
+    pub(crate) budget: PlanRequest,
+    pub(crate) model: Model,
     pub(crate) scheduler: Scheduler,
 }
 
+impl Model {
+    /// Plans where every byte will live, and starts a board. A session that starts never runs out
+    /// of memory: caps that are too small are refused here, with
+    /// [`ErrorKind::DoesNotFit`](crate::ErrorKind::DoesNotFit).
+    pub fn load(&self, options: &Options) -> Result<Session, Error> {
+        Session::start(self, options, Machines::default())
+    }
+}
+
 impl Session {
+    /// As rank 0 of `machines`, which get the plan from it.
     pub(crate) fn start(
         model: &Model,
         options: &Options,
         machines: Machines,
     ) -> Result<Self, Error> {
         let options = &Options { machines: machines.count() as u32, ..options.clone() };
+        let models = ModelSet::new(model, options);
         let board = options.board_spec()?;
-        speculation::check_draft(model, options)?;
+        speculation::check_draft_model(models)?;
         // Until the board's memory exists, another run would count it as free.
         let _lock = options.memory.is_none().then(FreeMemoryLock::acquire);
-        let (budget, planned) = model.budget_and_plan(options, &board)?;
-        machines.broadcast_plan(|| follower::plan_broadcast(model, options, &planned))?;
+        let (budget, planned) = plan::make_or_restore(model, options, &board)?;
+        machines.broadcast_plan(|| {
+            models.fingerprints().map(|checkpoints| PlanBroadcast {
+                plan: planned.plan.encode(),
+                context: planned.context,
+                checkpoints,
+            })
+        })?;
         let policy = speculation::policy(model, options, &planned);
-        let files = model.files(options);
-        let setup = setup(options, &board, &files, machines);
+        let files = models.files();
+        let setup = engine_setup(options, &board, &files, machines);
         let engine = Engine::start(planned, setup)?;
         let scheduler = Scheduler::new(&engine, model.vocabulary_size(), policy);
         forebay_os::platform::trim_heap();
@@ -58,52 +77,55 @@ impl Session {
 
     /// The tokens that follow `prompt`. Nothing runs until the first is asked for.
     ///
-    /// What `prompt` shares with the start of the last generation is not computed again. A prompt that
-    /// is empty, is longer than the [`context`](Self::context) or has an unknown token is refused with
-    /// [`ErrorKind::Usage`](crate::ErrorKind::Usage).
+    /// The prefix that `prompt` shares with the last generation is not computed again. A prompt
+    /// that is empty, is longer than the [`context`](Self::context) or has an unknown token is
+    /// refused with [`ErrorKind::Usage`](crate::ErrorKind::Usage).
     pub fn generate(
         &mut self,
         prompt: &[u32],
         sampling: Sampling,
     ) -> Result<Generation<'_>, Error> {
-        let (prompt, stop_tokens) = (prompt.to_vec(), self.model.description().stop_tokens.clone());
-        Generation::new(self, Request { prompt, sampling, stop_tokens, max_tokens: usize::MAX })
+        self.submit(Request {
+            prompt: prompt.to_vec(),
+            sampling,
+            stop_tokens: self.model.description().stop_tokens.clone(),
+            max_tokens: usize::MAX,
+        })
     }
 
-    /// The most tokens that a prompt and its answer may have together.
-    pub fn context(&self) -> usize {
-        self.engine.planned().context as usize
+    /// Makes `request` the scheduler's only one.
+    pub(crate) fn submit(&mut self, request: Request) -> Result<Generation<'_>, Error> {
+        Generation::new(&mut self.engine, &mut self.scheduler, request)
     }
 
-    /// Where the weights rest.
-    pub fn residency(&self) -> ExecutionResidency {
-        self.engine.planned().plan.residency.mode
-    }
-
-    pub(crate) fn model(&self) -> &Model {
-        &self.model
-    }
-
-    /// The same session on a new board. Jobs go on, once their tokens have been computed again.
-    #[cfg(feature = "cli")]
-    pub(crate) fn restart(self, options: &Options) -> Result<Self, Error> {
-        let Self { engine, budget, model, scheduler } = self;
-        // The old board's memory goes first, and the same budget gives the same plan.
-        drop(engine);
-        let options = Options { memory: Some(budget.request.memory), ..options.clone() };
-        Ok(Self { scheduler, budget, ..model.load(&options)? })
-    }
-
-    /// One pass that is thrown away, after which all that is pinned has been loaded and touched.
-    pub(crate) fn warm_up(&mut self) -> Result<(), Error> {
+    /// Runs one forward pass and discards it, so that the first prompt does not wait for the pinned
+    /// weights to load. The prefix of an earlier generation is discarded too.
+    pub fn warm_up(&mut self) -> Result<(), Error> {
         self.generate(&[0], Sampling::default())?.next().transpose()?;
         self.scheduler.reset();
         self.engine.roll_back(SequenceSlot::FIRST.sequence(), 0);
         Ok(())
     }
+
+    /// The most tokens that a prompt and its answer may have together.
+    pub fn context(&self) -> usize {
+        self.scheduler.limits().context
+    }
+
+    /// The memory budget in bytes: that of [`Options::memory`] or of a saved plan, or else what was
+    /// free, less headroom.
+    pub fn memory(&self) -> u64 {
+        self.budget.memory
+    }
+
+    /// Whether the weights are resident on the chip, or stream from host RAM or from the disk.
+    pub fn residency(&self) -> ExecutionResidency {
+        self.engine.planned().plan.residency.mode
+    }
 }
 
-fn setup<'a>(
+/// What the driver needs to start this machine's chips.
+pub(crate) fn engine_setup<'a>(
     options: &'a Options,
     board: &'a BoardSpec,
     files: &'a [WeightFile],

@@ -1,18 +1,18 @@
-//! A checkpoint whose headers have been read.
+//! Opens a model: reads its checkpoint's headers and builds its graph, downloading it if need be.
 
 use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
 use forebay_checkpoint::Checkpoint;
-use forebay_driver::device::BoardSpec;
-use forebay_driver::engine::Machines;
+#[cfg(feature = "hub")]
+use forebay_checkpoint::hub::{self, Download, HeaderOnlyCheckpoint};
 use forebay_models::{Description, describe};
-use forebay_os::WeightFile;
-use forebay_planner::{self, PlanRequest, Planned, Workload};
+use forebay_planner::Workload;
 
-use super::{Budget, Options, Session, saved};
-use crate::error::{Cause, Error};
+use crate::error::Error;
+#[cfg(feature = "text")]
+use crate::tokenizer::Tokenizer;
 
 /// A model on disk. It holds no weights, and its clones share one description.
 #[derive(Clone)]
@@ -27,7 +27,7 @@ struct Opened {
 impl Model {
     /// Opens a folder, a `.safetensors` or `.gguf` file or, with the `hub` feature, a Hugging Face
     /// name such as `owner/name`, which is downloaded unless the hub's cache has it. A model
-    /// that cannot run, or that the disk has no room for, is refused before its weights move.
+    /// that cannot run, or that the disk has no room for, is refused before its weights are downloaded.
     pub fn open(model: impl AsRef<Path>) -> Result<Self, Error> {
         #[cfg(feature = "hub")]
         return Self::open_with_progress(model, |_| {});
@@ -39,7 +39,7 @@ impl Model {
     #[cfg(feature = "hub")]
     pub fn open_with_progress(
         model: impl AsRef<Path>,
-        mut progress: impl FnMut(crate::Download<'_>),
+        mut progress: impl FnMut(Download<'_>),
     ) -> Result<Self, Error> {
         Self::fetch(model.as_ref(), &mut progress, |_| Ok(()))
     }
@@ -48,19 +48,20 @@ impl Model {
     #[cfg(feature = "hub")]
     pub(crate) fn fetch(
         model: &Path,
-        progress: &mut dyn FnMut(crate::Download<'_>),
+        progress: &mut dyn FnMut(Download<'_>),
         admit: impl FnOnce(&Self) -> Result<(), Error>,
     ) -> Result<Self, Error> {
-        let header_only = forebay_checkpoint::hub::HeaderOnlyCheckpoint::of(model, progress)?;
+        let header_only = HeaderOnlyCheckpoint::of(model, progress)?;
         let from_headers = Self::read(model, &header_only.path)?;
         if header_only.download_folder().is_none() {
             return Ok(from_headers);
         }
         admit(&from_headers)?;
         drop((from_headers, header_only));
-        Self::read(model, &forebay_checkpoint::hub::locate(&model.to_string_lossy(), progress)?)
+        Self::read(model, &hub::locate(&model.to_string_lossy(), progress)?)
     }
 
+    /// Opens the checkpoint at `path`, under the name that the user has `given`.
     pub(crate) fn read(given: &Path, path: &Path) -> Result<Self, Error> {
         let checkpoint = Checkpoint::open(path)?;
         let description = describe(&checkpoint)?;
@@ -70,15 +71,8 @@ impl Model {
 
     /// Loads the model's tokenizer and chat template.
     #[cfg(feature = "text")]
-    pub fn tokenizer(&self) -> Result<crate::Tokenizer, Error> {
-        Ok(crate::Tokenizer(forebay_text::Tokenizer::load(self.checkpoint())?))
-    }
-
-    /// Plans where every byte will live, and starts a board. A session that starts never runs out
-    /// of memory: caps that are too small are refused here, with
-    /// [`ErrorKind::DoesNotFit`](crate::ErrorKind::DoesNotFit).
-    pub fn load(&self, options: &Options) -> Result<Session, Error> {
-        Session::start(self, options, Machines::default())
+    pub fn tokenizer(&self) -> Result<Tokenizer, Error> {
+        Ok(Tokenizer(forebay_text::Tokenizer::load(self.checkpoint())?))
     }
 
     /// The number of tokens, and of logits in a row.
@@ -101,52 +95,6 @@ impl Model {
     pub(crate) fn workload(&self) -> Workload<'_> {
         let Description { graph, max_positions, .. } = self.description();
         Workload { graph, first_file: 0, max_positions: *max_positions as u32, is_draft: false }
-    }
-
-    /// The models that a board holds under `options`.
-    pub(super) fn with_draft<'a>(&'a self, options: &'a Options) -> impl Iterator<Item = &'a Self> {
-        [self].into_iter().chain(&options.draft)
-    }
-
-    pub(super) fn files(&self, options: &Options) -> Vec<WeightFile> {
-        self.with_draft(options).flat_map(|model| model.checkpoint().files()).cloned().collect()
-    }
-
-    /// A draft's files follow the model's.
-    pub(super) fn workloads<'a>(&'a self, options: &'a Options) -> Vec<Workload<'a>> {
-        let first_file = self.checkpoint().files().len() as u32;
-        let as_draft =
-            |draft: &'a Self| Workload { first_file, is_draft: true, ..draft.workload() };
-        [self.workload()].into_iter().chain(options.draft.as_ref().map(as_draft)).collect()
-    }
-
-    /// The saved plan that the options name, or else a new one.
-    pub(crate) fn budget_and_plan(
-        &self,
-        options: &Options,
-        board: &BoardSpec,
-    ) -> Result<(Budget, Planned), Error> {
-        if let Some(path) = &options.plan {
-            return saved::restore(path, self, options, board);
-        }
-        let budget = Budget::new(self, options, board)?;
-        self.plan_workloads(&self.workloads(options), options.draft.as_ref(), &budget.request)
-            .map(|planned| (budget, planned))
-    }
-
-    pub(crate) fn plan(&self, request: &PlanRequest) -> Result<Planned, Error> {
-        self.plan_workloads(&[self.workload()], None, request)
-    }
-
-    fn plan_workloads(
-        &self,
-        workloads: &[Workload<'_>],
-        draft: Option<&Self>,
-        request: &PlanRequest,
-    ) -> Result<Planned, Error> {
-        let names: Vec<_> = [self].into_iter().chain(draft).map(Self::name).collect();
-        forebay_planner::plan(workloads, request)
-            .map_err(|error| Cause::Plan { model: names.join(" with the draft "), error }.into())
     }
 }
 

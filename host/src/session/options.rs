@@ -1,11 +1,12 @@
-//! What a user may choose about a run.
+//! The options of a session: the board, memory caps, the context, and speculative decoding.
 
 use std::path::PathBuf;
 
 use forebay_driver::device::{BoardSpec, DeviceError};
+use forebay_driver::engine::MoeExpertStrategy;
+use forebay_shared::plan::ExecutionResidency;
 
-use super::{Model, TextShare};
-use crate::{ExecutionResidency, MoeExpertStrategy};
+use super::model::Model;
 
 /// The board and the budgets of a [`Session`](super::Session). No choice here changes a logit,
 /// except those of the board and of the experts' strategy.
@@ -21,7 +22,7 @@ pub struct Options {
     pub(crate) board: String,
     pub(crate) flash: Option<PathBuf>,
     pub(crate) chips: Option<u32>,
-    /// That each have `chips` and `memory`.
+    /// MPI ranks, each with `chips` and `memory` of its own.
     pub(crate) machines: u32,
     pub(crate) cores: Option<u32>,
     pub(crate) staged: bool,
@@ -40,16 +41,16 @@ pub struct Options {
     pub(crate) longest_sequence: Option<u32>,
     pub(crate) speculation: bool,
     pub(crate) draft: Option<Model>,
-    /// The jobs that may share a pass.
+    /// The batch size: the requests that may share a step.
     pub(crate) sequences: u32,
-    /// Later prompts may start like earlier ones, so recurrent state needs marks.
-    pub(crate) reuses_prompts: bool,
-    /// What the command holds beside the session, such as a server's requests.
+    /// Later prompts may share a prefix with earlier ones, so recurrent state needs snapshots.
+    pub(crate) caches_prefixes: bool,
+    /// What the caller holds beside the session, such as a server's requests.
     pub(crate) reserved_bytes: u64,
-    /// The least number of rows of a step that may want logits.
-    pub(crate) outputs: u32,
-    pub(crate) text: TextShare,
-    /// The running program is `forebay`, which can be started again as a board.
+    /// A step can give at least this many rows of logits.
+    pub(crate) min_outputs: u32,
+    pub(crate) vocabulary_only: Option<u64>,
+    /// The native board gets a process of its own, which is this executable started again.
     pub(crate) own_process: bool,
 }
 
@@ -77,10 +78,10 @@ impl Default for Options {
             speculation: true,
             draft: None,
             sequences: 1,
-            reuses_prompts: true,
+            caches_prefixes: true,
             reserved_bytes: 0,
-            outputs: 1,
-            text: TextShare::Tokenizer,
+            min_outputs: 1,
+            vocabulary_only: None,
             own_process: false,
         }
     }
@@ -101,7 +102,7 @@ impl Options {
         Self { board: board.into(), ..self }
     }
 
-    /// Whether kernels read only SRAM, fed by the copy engine.
+    /// Whether kernels read only SRAM, fed by the DMA engine.
     pub fn staged(self, staged: bool) -> Self {
         Self { staged, ..self }
     }
@@ -117,35 +118,40 @@ impl Options {
         Self { expert_backward_strategy, ..self }
     }
 
-    /// Whether a pass also checks guesses taken from the text so far, while weights stream. It is
-    /// on unless this turns it off, and changes no token.
+    /// Whether to use n-gram speculative decoding while weights stream. It is on unless this turns
+    /// it off, and changes no token.
     pub fn speculation(self, speculation: bool) -> Self {
         Self { speculation, ..self }
     }
 
     setters! {
-        /// A small model with the same vocabulary, which stays in memory and guesses the next tokens.
+        /// A draft model for speculative decoding: a small one with the same vocabulary, which
+        /// stays in memory.
         draft: Model,
         /// The flash file that an emulated board boots.
         flash: impl Into<PathBuf>,
-        /// The chips that share the model, each a board of its own.
+        /// The chips that share the model by tensor parallelism, each a board of its own.
         chips: u32,
         /// The cores of each chip.
         cores: u32,
         /// A cap on all that Forebay holds together: the board, the caches and one tokenizer. The
         /// calling program's own data comes on top.
         memory: u64,
+        /// Has [`memory`](Self::memory) count only the tokenizer's vocabulary, which leaves more
+        /// for weights. It is for a caller that drops the tokenizer before loading, after it has
+        /// encoded texts of at most this many bytes.
+        vocabulary_only: u64,
         /// A cap on each chip's SRAM.
         sram: u64,
         /// A cap on each chip's HBM. 0 is a chip with none.
         hbm: u64,
         /// A cap on the pages that wait in the host's RAM.
         host_cache: u64,
-        /// Where the weights rest. Unless it is chosen, they stay on the chip as far as they fit.
+        /// The placement of the weights. By default they stay on the chip as far as they fit.
         residency: ExecutionResidency,
         /// The most tokens that a prompt and its answer may have together.
         context: u32,
-        /// The most tokens of a prompt in one pass over the weights.
+        /// The prefill chunk: the most prompt tokens in one forward pass.
         chunk: u32,
         /// Where pages of the KV cache go when memory is full.
         spill_dir: impl Into<PathBuf>,

@@ -1,22 +1,25 @@
-//! Turns the options about guesses, a draft and company into what the planner and scheduler take.
+//! Speculation and batching options: the rows of logits that the plan needs for them, and the
+//! scheduler's policy.
 
 use forebay_planner::{OptionalCapacity, Planned};
+use forebay_shared::plan::ExecutionResidency;
 
-use super::{Model, Options};
-use crate::ExecutionResidency;
+use super::model::Model;
+use super::model_set::ModelSet;
+use super::options::Options;
 use crate::error::Error;
-use crate::scheduler::{ModelLimits, Policy};
+use crate::scheduler::{ModelLimits, SpeculationPolicy};
 
-/// Past this, guesses are rarely all right, and their rows no longer hide behind the disk.
+/// Past this, draft tokens are rarely all accepted, and their rows no longer hide behind the disk.
 const MAX_DRAFT_TOKENS: u32 = 15;
-/// The logits of guesses that nobody asked for take at most one part in this many of the budget.
+/// N-gram speculation is on unasked, so its logits take at most one part in this many of the budget.
 const DRAFT_LOGITS_SHARE: u64 = 100;
 /// Models of one family pad their vocabularies differently, by less than this.
 const MAX_PADDING: usize = 1024;
 
-/// The results that a step must have room for, and the room that would be welcome.
-pub(super) fn outputs(model: &Model, options: &Options, memory: u64) -> (u32, OptionalCapacity) {
-    let snapshots = options.reuses_prompts;
+/// The rows of logits that a step must have, and what the planner may add if it fits.
+pub(super) fn capacity(model: &Model, options: &Options, memory: u64) -> (u32, OptionalCapacity) {
+    let snapshots = options.caches_prefixes;
     if options.draft.is_some() {
         return (options.sequences + MAX_DRAFT_TOKENS, OptionalCapacity { outputs: 0, snapshots });
     }
@@ -26,10 +29,10 @@ pub(super) fn outputs(model: &Model, options: &Options, memory: u64) -> (u32, Op
     (options.sequences, OptionalCapacity { outputs: draft_tokens as u32, snapshots })
 }
 
-pub(super) fn policy(model: &Model, options: &Options, planned: &Planned) -> Policy {
+pub(super) fn policy(model: &Model, options: &Options, planned: &Planned) -> SpeculationPolicy {
     let streams = planned.plan.residency.mode != ExecutionResidency::FullyResident;
-    Policy {
-        speculates: options.draft.is_some() || (options.speculation && streams),
+    SpeculationPolicy {
+        is_enabled: options.draft.is_some() || (options.speculation && streams),
         has_experts: model.description().graph.weights.iter().any(|it| it.matrices.len() > 1),
         draft: options.draft.as_ref().map(|draft| ModelLimits {
             context: draft.description().max_positions,
@@ -38,11 +41,11 @@ pub(super) fn policy(model: &Model, options: &Options, planned: &Planned) -> Pol
     }
 }
 
-/// A draft with other tokens would take its memory and never be right.
-pub(super) fn check_draft(model: &Model, options: &Options) -> Result<(), Error> {
-    let Some(draft) = &options.draft else { return Ok(()) };
+/// A draft model with another vocabulary would take its memory, and have no token accepted.
+pub(super) fn check_draft_model(models: ModelSet<'_>) -> Result<(), Error> {
+    let ModelSet { target: model, draft: Some(draft) } = models else { return Ok(()) };
     let [ours, theirs] = [model, draft].map(Model::vocabulary_size);
-    if ours.abs_diff(theirs) > MAX_PADDING.min(ours / 8) || spell_differently(model, draft) {
+    if ours.abs_diff(theirs) > MAX_PADDING.min(ours / 8) || tokenizers_differ(model, draft) {
         return Err(Error::usage(format!(
             "--draft {} has another vocabulary than {}\nchoose a small model of the same family",
             draft.name(),
@@ -54,7 +57,7 @@ pub(super) fn check_draft(model: &Model, options: &Options) -> Result<(), Error>
 
 /// Whether both have tokenizers, and more than a few added tokens differ between them.
 #[cfg(feature = "text")]
-fn spell_differently(model: &Model, draft: &Model) -> bool {
+fn tokenizers_differ(model: &Model, draft: &Model) -> bool {
     let vocabulary = |model: &Model| model.tokenizer().map(|tokenizer| tokenizer.vocabulary());
     let (Ok(ours), Ok(theirs)) = (vocabulary(model), vocabulary(draft)) else { return false };
     let size = model.vocabulary_size() as u32;
@@ -63,6 +66,6 @@ fn spell_differently(model: &Model, draft: &Model) -> bool {
 }
 
 #[cfg(not(feature = "text"))]
-fn spell_differently(_: &Model, _: &Model) -> bool {
+fn tokenizers_differ(_: &Model, _: &Model) -> bool {
     false
 }

@@ -1,4 +1,4 @@
-//! Reads a batch, and turns all of it into tokens before the board starts. So a bad line is found
+//! Reads a batch, and tokenizes all of it before the board starts. So a bad line is found
 //! before any work is done, and the tokenizer takes no memory from the weights.
 
 use std::collections::BTreeMap;
@@ -10,11 +10,10 @@ use serde_json::Value;
 
 use super::key::result_key;
 use crate::cli::identity::identity;
-use crate::cli::prompt::read_text;
-use crate::cli::run;
+use crate::cli::prompt::{read_text, refuse_far_too_long};
+use crate::cli::run_flags::RunFlags;
 use crate::conversation::{ChatCodec, ChatMessage, Conversation};
 use crate::scheduler::Request;
-use crate::session::TextShare;
 use crate::{Decoder, Error, Model};
 
 /// An entry's own fields, and the heap's overhead for its lists.
@@ -23,7 +22,7 @@ const ENTRY_BYTES: u64 = 512;
 /// A field that is left out follows the command line.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Line {
+struct Fields {
     id: Option<Value>,
     prompt: Option<String>,
     messages: Option<Vec<ChatMessage>>,
@@ -36,6 +35,13 @@ pub(super) struct Line {
     seed: Option<u64>,
 }
 
+pub(super) struct Line {
+    number: usize,
+    bytes: usize,
+    fields: Fields,
+}
+
+/// A line as a request.
 pub(super) struct Entry {
     pub line: usize,
     pub id: Value,
@@ -54,22 +60,22 @@ impl Entry {
 
 pub(super) struct Batch {
     pub entries: Vec<Entry>,
-    pub share: TextShare,
+    pub longest_line_bytes: u64,
 }
 
 pub(super) fn line_error(path: &Path, line: usize, cause: impl std::fmt::Display) -> Error {
     Error::file("use", path)(std::io::Error::other(format!("line {line}: {cause}")))
 }
 
-/// Each line that is not blank, with its number and its length.
-pub(super) fn read(path: &Path) -> Result<Vec<(usize, usize, Line)>, Error> {
+/// Each line that is not blank.
+pub(super) fn read(path: &Path) -> Result<Vec<Line>, Error> {
     let text = read_text(path)?;
     let lines = (1..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty());
     let parse = |(number, text): (usize, &str)| {
         // A list would be taken for the fields in their order.
-        let line = serde_json::from_str::<serde_json::Map<_, _>>(text)
+        let fields = serde_json::from_str::<serde_json::Map<_, _>>(text)
             .and_then(|_| serde_json::from_str(text));
-        let line = line.map_err(|error| {
+        let fields = fields.map_err(|error| {
             let cause = error.to_string().replace("at line 1 column", "at column");
             line_error(
                 path,
@@ -79,7 +85,7 @@ pub(super) fn read(path: &Path) -> Result<Vec<(usize, usize, Line)>, Error> {
                 ),
             )
         })?;
-        Ok((number, text.len(), line))
+        Ok(Line { number, bytes: text.len(), fields })
     };
     let lines: Vec<_> = lines.map(parse).collect::<Result<_, Error>>()?;
     if lines.is_empty() {
@@ -90,21 +96,24 @@ pub(super) fn read(path: &Path) -> Result<Vec<(usize, usize, Line)>, Error> {
 
 pub(super) fn encode(
     path: &Path,
-    lines: Vec<(usize, usize, Line)>,
-    args: &run::Args,
+    lines: Vec<Line>,
+    args: &RunFlags,
     model: &Model,
 ) -> Result<Batch, Error> {
-    let has_text = lines.iter().any(|(.., line)| line.tokens.is_none());
+    let has_text = lines.iter().any(|line| line.fields.tokens.is_none());
     let tokenizer =
         (has_text || has_tokenizer(model.checkpoint())).then(|| model.tokenizer()).transpose()?;
     let vocabulary = tokenizer.as_ref().map(|tokenizer| tokenizer.vocabulary());
     let model_stops = &model.description().stop_tokens;
     let codec = tokenizer.map(|tokenizer| ChatCodec::new(tokenizer, model_stops));
     let stop_tokens = codec.as_ref().map_or(model_stops, |codec| &codec.stop_tokens);
-    let (identity, defaults) = (identity(model)?, args.answer.sampling()?);
+    let identity = identity(model)?;
+    let defaults = args.answer.sampling()?;
 
-    let (mut entries, mut ids, mut longest) = (Vec::new(), BTreeMap::new(), 0);
-    for (number, bytes, mut line) in lines {
+    let mut entries = Vec::new();
+    let mut ids = BTreeMap::new();
+    let mut longest_line_bytes = 0;
+    for Line { number, bytes, fields: mut line } in lines {
         let id = line.id.take().unwrap_or(number.into());
         if let Some(first) = ids.insert(id.to_string(), number) {
             return Err(line_error(
@@ -120,7 +129,7 @@ pub(super) fn encode(
         let max_tokens = line.max_tokens.or(args.answer.max_tokens).unwrap_or(usize::MAX);
         if let Some(codec) = &codec {
             let context = model.description().max_positions;
-            let checked = codec.tokenizer().check_not_far_beyond(&line.certain_text(), context);
+            let checked = refuse_far_too_long(codec.tokenizer(), &line.user_text(), context);
             checked.map_err(|error| line_error(path, number, error))?;
         }
         let (prompt, is_chat) = line
@@ -134,14 +143,14 @@ pub(super) fn encode(
             .as_ref()
             .map(|it| if is_chat { it.decoder() } else { it.continuing_decoder() });
         entries.push(Entry { line: number, id, key, request, decoder });
-        longest = longest.max(bytes as u64);
+        longest_line_bytes = longest_line_bytes.max(bytes as u64);
     }
-    Ok(Batch { entries, share: TextShare::Vocabulary { prompt_bytes: longest } })
+    Ok(Batch { entries, longest_line_bytes })
 }
 
-impl Line {
-    /// What any template passes on. Some leave out the assistant's reasoning, or results of tools.
-    fn certain_text(&self) -> String {
+impl Fields {
+    /// The text that every template keeps. Some leave out the assistant's reasoning, or results of tools.
+    fn user_text(&self) -> String {
         let asked = self.messages.iter().flatten().filter(|turn| turn.role == "user");
         self.prompt.iter().chain(asked.map(|turn| &turn.content)).map(String::as_str).collect()
     }

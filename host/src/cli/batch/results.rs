@@ -1,7 +1,7 @@
-//! A batch's results: one line for each answer, on the disk before the next pass begins.
+//! A batch's results: one line for each answer, on the disk before the next step begins.
 //!
 //! The file is also the record of what is done. A kill can tear only its last line, and that line
-//! is dropped when the batch goes on.
+//! is dropped when the batch resumes.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File, TryLockError};
@@ -15,13 +15,14 @@ use serde_json::Value;
 
 use super::input::Entry;
 use crate::Error;
-use crate::cli::note;
+use crate::cli::console::note;
 
 /// How every result starts, and no other file that a user is likely to name.
 const START: &[u8] = br#"{"key":""#;
 
+/// The fields' names and order are stored.
 #[derive(Serialize)]
-pub(super) struct Outcome {
+pub(super) struct ResultLine {
     pub key: String,
     pub id: Value,
     pub text: String,
@@ -31,7 +32,7 @@ pub(super) struct Outcome {
 }
 
 #[derive(Deserialize)]
-struct Done {
+struct StoredResult {
     key: String,
     id: Value,
 }
@@ -40,39 +41,44 @@ pub(super) struct Results {
     path: PathBuf,
     file: File,
     /// Not so for a pipe, which cannot be read back.
-    is_kept: bool,
+    is_resumable: bool,
 }
 
 impl Results {
     /// Removes from `entries` those that the file has answered.
     pub fn open(path: &Path, entries: &mut Vec<Entry>) -> Result<Self, Error> {
-        let is_kept = path != "-" && fs::metadata(path).ok().is_none_or(|found| found.is_file());
+        let is_resumable =
+            path != "-" && fs::metadata(path).ok().is_none_or(|found| found.is_file());
         let mut open = || {
             if path == "-" {
                 return Ok(io::stdout().as_fd().try_clone_to_owned()?.into());
             }
-            let file = File::options().read(is_kept).append(true).create(true).open(path)?;
-            if is_kept {
+            let file = File::options().read(is_resumable).append(true).create(true).open(path)?;
+            if is_resumable {
                 resume(&file, entries)?;
             }
             Ok(file)
         };
-        Ok(Self { file: open().map_err(Error::file("write", path))?, path: path.into(), is_kept })
+        Ok(Self {
+            file: open().map_err(Error::file("write", path))?,
+            path: path.into(),
+            is_resumable,
+        })
     }
 
-    pub fn add(&mut self, outcome: &Outcome) -> Result<(), Error> {
+    pub fn add(&mut self, result: &ResultLine) -> Result<(), Error> {
         let mut write = || {
-            self.file.write_all((serde_json::to_string(outcome)? + "\n").as_bytes())?;
-            if self.is_kept { page_cache::sync_and_drop(&self.file) } else { Ok(()) }
+            self.file.write_all((serde_json::to_string(result)? + "\n").as_bytes())?;
+            if self.is_resumable { page_cache::sync_and_drop(&self.file) } else { Ok(()) }
         };
         write().map_err(Error::file("write", &self.path))
     }
 
     /// After an interruption.
-    pub fn advise(&self) {
-        if self.is_kept {
+    pub fn note_how_to_resume(&self) {
+        if self.is_resumable {
             note(format_args!(
-                "the same command goes on from the results in {}",
+                "the same command resumes from the results in {}",
                 self.path.display()
             ));
         }
@@ -89,7 +95,9 @@ fn resume(file: &File, entries: &mut Vec<Entry>) -> io::Result<()> {
     }
     let keys: BTreeMap<_, _> =
         entries.iter().map(|it| (it.id.to_string(), it.key.clone())).collect();
-    let (mut reader, mut done, mut whole_bytes) = (BufReader::new(file), BTreeSet::new(), 0);
+    let mut reader = BufReader::new(file);
+    let mut done = BTreeSet::new();
+    let mut whole_bytes = 0;
     for number in 1.. {
         let not_a_result = || refusal(format_args!("its line {number} is not a result"));
         let mut line = Vec::new();
@@ -101,7 +109,7 @@ fn resume(file: &File, entries: &mut Vec<Entry>) -> io::Result<()> {
         if !line.ends_with(b"\n") {
             break;
         }
-        let Done { key, id } = serde_json::from_slice(&line).map_err(|_| not_a_result())?;
+        let StoredResult { key, id } = serde_json::from_slice(&line).map_err(|_| not_a_result())?;
         if keys.get(&id.to_string()).is_some_and(|wanted| *wanted != key) {
             return Err(refusal(format_args!(
                 "its result for id {id} is of another model, prompt or setting"

@@ -8,7 +8,7 @@ use rustyline::history::MemHistory;
 use rustyline::{Behavior, Config, Editor};
 
 use crate::Error;
-use crate::cli::note;
+use crate::cli::console::note;
 
 pub(super) struct Keyboard {
     /// On a terminal Ctrl-C never ends the program, whenever it comes.

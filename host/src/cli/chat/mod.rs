@@ -14,13 +14,14 @@ use self::keyboard::Keyboard;
 use self::prompt_cache::PromptCache;
 use self::screen::Screen;
 use super::answer_flags::TurnFlags;
+use super::console::{note, print_json};
 use super::flags::ModelFlags;
 use super::progress::Progress;
-use super::{note, print_json};
+use super::summary::finish_name;
 use crate::conversation::{ChatCodec, ChatMessage, Conversation};
 use crate::scheduler::{Request, SequenceSlot};
-use crate::session::ENCODING_BYTES;
-use crate::{Error, ErrorKind, Finish, Generation, Options, Sampling, Session};
+use crate::session::budget::ENCODING_BYTES;
+use crate::{Error, ErrorKind, Finish, Options, Sampling, Session};
 
 const HELP: &str = "/clear starts again, /exit or Ctrl-D leaves, Ctrl-C stops an answer, \
     and \\ at the end of a line continues it";
@@ -37,7 +38,7 @@ pub(super) struct Args {
     /// Instructions for the whole conversation
     #[arg(long, value_name = "TEXT", help_heading = "Conversation")]
     system: Option<String>,
-    /// Keep the conversation and its KV cache in this file, and go on from it
+    /// Keep the conversation and its KV cache in this file, and resume from it
     #[arg(long, value_name = "FILE", help_heading = "Conversation")]
     prompt_cache: Option<PathBuf>,
     #[command(flatten)]
@@ -56,7 +57,8 @@ struct Chat<'a> {
 }
 
 pub(super) fn run(args: &Args) -> Result<(), Error> {
-    let (sampling, model) = (args.turn.answer.sampling()?, args.model.open()?);
+    let sampling = args.turn.answer.sampling()?;
+    let model = args.model.open()?;
     let codec = ChatCodec::new(model.tokenizer()?, &model.description().stop_tokens);
     if !codec.has_chat_template() {
         let advice = "choose an instruct model, or continue a text with `forebay run`";
@@ -74,7 +76,7 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
     let mut messages =
         saved.map(|saved| saved.restore(&mut session)).transpose()?.unwrap_or_default();
     if !messages.is_empty() {
-        note(format_args!("going on after {} messages; /clear starts again", messages.len()));
+        note(format_args!("resuming after {} messages; /clear starts again", messages.len()));
     }
     if let Some(system) = &args.system {
         messages.retain(|turn| turn.role != "system");
@@ -98,7 +100,7 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
             _ => chat.respond(message, &interrupts)?,
         }
         if let Some(cache) = &cache {
-            chat.forget_what_the_next_turn_rewrites();
+            chat.roll_back_to_next_prompt();
             cache.save(&chat.conversation.messages, &mut chat.session)?;
         }
     }
@@ -138,22 +140,25 @@ impl Chat<'_> {
             )));
         }
         let (prompt, mut reply) = self.codec.encode(&self.conversation)?;
-        let (prompt_tokens, context) = (prompt.len(), self.session.context());
+        let prompt_tokens = prompt.len();
+        let context = self.session.context();
         let request = Request {
             prompt,
             sampling: self.sampling,
             stop_tokens: self.codec.stop_tokens.clone(),
             max_tokens: self.args.turn.answer.max_tokens.unwrap_or(usize::MAX),
         };
-        let mut generation = Generation::new(&mut self.session, request)?;
-        let (mut progress, total) = (Progress::new(), generation.prompt_left());
-        while generation.prompt_left() > 0 && !interrupts.is_pending() {
-            progress.prompt(total - generation.prompt_left(), total);
-            generation.advance()?;
+        let mut generation = self.session.submit(request)?;
+        let mut progress = Progress::new();
+        let total = generation.prefill_tokens_left();
+        while generation.prefill_tokens_left() > 0 && !interrupts.is_pending() {
+            progress.prefill(total - generation.prefill_tokens_left(), total);
+            generation.prefill_chunk()?;
         }
         drop(progress);
 
-        let (mut screen, mut tokens) = (Screen::new(self.args.model.json), Vec::new());
+        let mut screen = Screen::new(self.args.model.json);
+        let mut tokens = Vec::new();
         while !interrupts.is_pending()
             && let Some(token) = generation.next().transpose()?
         {
@@ -170,19 +175,21 @@ impl Chat<'_> {
             Some(_) => {}
         }
         if self.args.model.json {
-            let finish = super::finish_name(generation.finish());
-            self.answers.push(json!({"text": text, "tokens": tokens, "finish": finish, "prompt_tokens": prompt_tokens, "cached_tokens": prompt_tokens - total}));
+            let finish = finish_name(generation.finish());
+            self.answers.push(json!({"text": text, "tokens": tokens, "finish": finish, "prompt_tokens": prompt_tokens, "cached_tokens": generation.cached_tokens()}));
         }
         Ok((!tokens.is_empty() || generation.finish().is_some()).then_some(text))
     }
 
-    /// Templates drop the reasoning of past turns. Recurrent state can go back to before it now,
-    /// and could not once it had been through a file.
-    fn forget_what_the_next_turn_rewrites(&mut self) {
+    /// Rolls the sequence back to the prefix that the next turn's prompt will share. Templates drop
+    /// the reasoning of past turns, and the prompt cache holds no snapshots from which recurrent
+    /// state could roll back later.
+    fn roll_back_to_next_prompt(&mut self) {
         let mut next = self.conversation.clone();
         next.messages.push(ChatMessage::new("user", ""));
         if let Ok((prompt, _)) = self.codec.encode(&next) {
-            let (engine, sequence) = (&mut self.session.engine, SequenceSlot::FIRST.sequence());
+            let engine = &mut self.session.engine;
+            let sequence = SequenceSlot::FIRST.sequence();
             let pairs = engine.tokens(sequence).iter().zip(&prompt);
             engine.roll_back(sequence, pairs.take_while(|(held, next)| held == next).count());
         }

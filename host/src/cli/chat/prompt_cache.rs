@@ -15,8 +15,8 @@ use forebay_os::platform;
 use ring::digest::{Context, SHA256, SHA256_OUTPUT_LEN};
 use serde::{Deserialize, Serialize};
 
+use crate::cli::console::note;
 use crate::cli::identity::identity;
-use crate::cli::note;
 use crate::cli::output::OutputFile;
 use crate::conversation::ChatMessage;
 use crate::scheduler::SequenceSlot;
@@ -49,19 +49,20 @@ pub(super) struct PromptCache<'a> {
 pub(super) struct Saved<'a> {
     path: &'a Path,
     header: Header,
-    source: Source,
+    reader: HashingReader,
 }
 
 /// A file, and the SHA-256 of what has been read from it.
-struct Source {
+struct HashingReader {
     file: File,
     sum: Context,
     read: u64,
 }
 
-impl Source {
+impl HashingReader {
     fn read(&mut self, bytes: usize) -> io::Result<Vec<u8>> {
-        let (mut buffer, before) = (Vec::new(), self.read);
+        let mut buffer = Vec::new();
+        let before = self.read;
         if (&self.file).take(bytes as u64).read_to_end(&mut buffer)? < bytes {
             return Err(refusal("it is cut short"));
         }
@@ -105,13 +106,13 @@ impl<'a> PromptCache<'a> {
             if file.metadata()?.len() == 0 {
                 return Ok(None);
             }
-            let mut source = Source { file, sum: Context::new(&SHA256), read: 0 };
-            if !source.read(MAGIC.len()).is_ok_and(|magic| magic == MAGIC) {
+            let mut reader = HashingReader { file, sum: Context::new(&SHA256), read: 0 };
+            if !reader.read(MAGIC.len()).is_ok_and(|magic| magic == MAGIC) {
                 return Err(refusal("it is not a prompt cache of this version"));
             }
-            let length = u64::from_le_bytes(source.read(8)?.try_into().unwrap_or_default());
+            let length = u64::from_le_bytes(reader.read(8)?.try_into().unwrap_or_default());
             let header =
-                (length <= MAX_HEADER_BYTES).then(|| source.read(length as usize)).transpose()?;
+                (length <= MAX_HEADER_BYTES).then(|| reader.read(length as usize)).transpose()?;
             let header = header.and_then(|header| serde_json::from_slice::<Header>(&header).ok());
             let header = header.ok_or_else(|| refusal("it is damaged"))?;
             if header.identity != self.identity {
@@ -120,13 +121,14 @@ impl<'a> PromptCache<'a> {
                     header.model
                 )));
             }
-            Ok(Some(Saved { path: self.path, header, source }))
+            Ok(Some(Saved { path: self.path, header, reader }))
         };
         open().map_err(Error::file("use", self.path))
     }
 
     pub fn save(&self, messages: &[ChatMessage], session: &mut Session) -> Result<(), Error> {
-        let (engine, sequence) = (&mut session.engine, SequenceSlot::FIRST.sequence());
+        let engine = &mut session.engine;
+        let sequence = SequenceSlot::FIRST.sequence();
         let pages = engine.state_pages(sequence);
         let header = Header {
             model: self.model.name().to_owned(),
@@ -139,7 +141,9 @@ impl<'a> PromptCache<'a> {
         let header = serde_json::to_vec(&header).map_err(|error| unwritable(error.into()))?;
 
         let file = OutputFile::create(FLAG, self.path, self.model)?;
-        let (mut writer, mut sum, mut bytes) = (file.writer()?, Context::new(&SHA256), Vec::new());
+        let mut writer = file.writer()?;
+        let mut sum = Context::new(&SHA256);
+        let mut bytes = Vec::new();
         let mut write = |bytes: &[u8]| {
             sum.update(bytes);
             writer.write_all(bytes).map_err(unwritable)
@@ -160,32 +164,34 @@ impl<'a> PromptCache<'a> {
 }
 
 impl Saved<'_> {
-    /// Gives the state to the session, and returns the messages.
+    /// Loads the KV cache and recurrent state into the session, and returns the messages.
     pub fn restore(self, session: &mut Session) -> Result<Vec<ChatMessage>, Error> {
-        let Self { path, header, mut source } = self;
+        let Self { path, header, mut reader } = self;
         let unusable = |error| Error::file("use", path)(error);
-        let (tokens, context) = (header.tokens.len(), session.context());
+        let tokens = header.tokens.len();
+        let context = session.context();
         if tokens > context {
             let cause =
                 format!("it holds {tokens} tokens, and the context is {context}\nraise --context");
             return Err(unusable(io::Error::other(cause)));
         }
-        let (engine, sequence) = (&mut session.engine, SequenceSlot::FIRST.sequence());
+        let engine = &mut session.engine;
+        let sequence = SequenceSlot::FIRST.sequence();
         engine.set_tokens(sequence, &header.tokens)?;
         let pages = engine.state_pages(sequence);
         if extent(&pages) != header.pages {
             note(format_args!(
-                "{} was made on other chips, so its text is read again",
+                "{} was made on other chips, so its text is prefilled again",
                 path.display()
             ));
             engine.roll_back(sequence, 0);
             return Ok(header.messages);
         }
         for page in pages {
-            engine.write_state(page, &source.read(page.bytes).map_err(unusable)?)?;
+            engine.write_state(page, &reader.read(page.bytes).map_err(unusable)?)?;
         }
-        let sum = source.sum.clone().finish();
-        if source.read(SHA256_OUTPUT_LEN).map_err(unusable)? != sum.as_ref() {
+        let sum = reader.sum.clone().finish();
+        if reader.read(SHA256_OUTPUT_LEN).map_err(unusable)? != sum.as_ref() {
             return Err(unusable(refusal("it is damaged")));
         }
         Ok(header.messages)

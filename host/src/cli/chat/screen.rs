@@ -3,7 +3,7 @@
 use std::io::{self, IsTerminal, Write};
 
 use crate::Error;
-use crate::cli::{note, print};
+use crate::cli::console::{note, print};
 use crate::conversation::ReplyDelta;
 
 pub(super) struct Screen {
@@ -21,8 +21,8 @@ impl Screen {
     }
 
     pub fn show(&mut self, deltas: Vec<ReplyDelta>) -> Result<(), Error> {
-        for reply_delta in deltas {
-            match reply_delta {
+        for delta in deltas {
+            match delta {
                 ReplyDelta::Reasoning(text) => {
                     let [faint, normal] =
                         if self.has_colour { ["\x1b[2m", "\x1b[0m"] } else { [""; 2] };

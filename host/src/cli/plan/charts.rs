@@ -1,4 +1,4 @@
-//! The page's pictures, as inline SVG. A shape's title is its tooltip.
+//! The HTML page's charts, as inline SVG. A shape's title is its tooltip.
 
 use std::collections::BTreeMap;
 use std::fmt::{self, Formatter};
@@ -6,8 +6,8 @@ use std::fmt::{self, Formatter};
 use forebay_shared::plan::{MemoryPlan, Plan, Role, Tier};
 use forebay_shared::size::Size;
 
-use super::html::Text;
-use super::name;
+use super::escape::Escaped;
+use super::report::tensor_name;
 use super::table::tier_name;
 
 /// The page's width. A longer program scrolls.
@@ -32,12 +32,15 @@ pub(super) fn buffers(
     let width = (ops * f64::from(MIN_OP_WIDTH)).max(WIDTH.into());
     let share = (high - low) as f64 / program.peak_memory_bytes as f64;
     let height = (BUFFERS_HEIGHT * share).max(MIN_BUFFERS_HEIGHT).round();
-    let (per_op, per_byte) = (width / ops, height / (high - low) as f64);
+    let per_op = width / ops;
+    let per_byte = height / (high - low) as f64;
 
     writeln!(f, "<h3>{}, {low:#x} to {high:#x}</h3><div class=scroll>", tier_name(tier))?;
     writeln!(f, "<svg role=img aria-label=buffers width={width} height={height}>")?;
     for buffer in buffers {
-        let (name, first, last) = (name(plan, buffer.name), buffer.first_op, buffer.last_op);
+        let name = tensor_name(plan, buffer.name);
+        let first = buffer.first_op;
+        let last = buffer.last_op;
         writeln!(
             f,
             "<rect x={:.1} y={:.2} width={:.1} height={:.2} fill='hsl({} 55% 58%)'>\
@@ -47,7 +50,7 @@ pub(super) fn buffers(
             (f64::from(last - first) + 1.0) * per_op,
             buffer.bytes as f64 * per_byte,
             hue(name),
-            Text(name),
+            Escaped(name),
             Size(buffer.bytes),
             buffer.offset,
         )?;
@@ -72,22 +75,25 @@ pub(super) fn weights(f: &mut Formatter<'_>, plan: &Plan, chip: u32) -> fmt::Res
         weights.entry(part.tensor).or_default().insert(part.tier, part.bytes);
     }
     let size = |parts: &BTreeMap<Tier, u64>| parts.values().map(|&bytes| bytes as f64).sum::<f64>();
-    let (per_byte, mut x) = (f64::from(WIDTH) / weights.values().map(size).sum::<f64>(), 0.0);
+    let per_byte = f64::from(WIDTH) / weights.values().map(size).sum::<f64>();
+    let mut x = 0.0;
 
     writeln!(
         f,
         "<svg role=img aria-label=weights viewBox='0 0 {WIDTH} {WEIGHTS_HEIGHT}' shape-rendering=crispEdges>"
     )?;
     for (&tensor, parts) in &weights {
-        let (width, mut y) = (size(parts) * per_byte, WEIGHTS_HEIGHT);
+        let width = size(parts) * per_byte;
+        let mut y = WEIGHTS_HEIGHT;
         for (&tier, &bytes) in parts {
-            let (height, tier) = (WEIGHTS_HEIGHT * bytes as f64 / size(parts), tier_name(tier));
+            let height = WEIGHTS_HEIGHT * bytes as f64 / size(parts);
+            let tier = tier_name(tier);
             y -= height;
             writeln!(
                 f,
                 "<rect class={tier} x={x:.3} y={y:.2} width={width:.3} height={height:.2}>\
                  <title>{}: {}, {tier}</title></rect>",
-                Text(name(plan, tensor)),
+                Escaped(tensor_name(plan, tensor)),
                 Size(bytes),
             )?;
         }
@@ -104,8 +110,8 @@ pub(super) fn speed(f: &mut Formatter<'_>, curve: &[(u64, f64)], budget: u64) ->
     const BOTTOM: f64 = 250.0;
     let max_memory = curve[curve.len() - 1].0;
     let speeds = curve.iter().map(|&(_, speed)| speed);
-    let (slowest, fastest) =
-        (speeds.clone().fold(f64::MAX, f64::min) / 1.5, speeds.fold(0.0, f64::max) * 1.5);
+    let slowest = speeds.clone().fold(f64::MAX, f64::min) / 1.5;
+    let fastest = speeds.fold(0.0, f64::max) * 1.5;
     let x = |memory: u64| LEFT + (RIGHT - LEFT) * memory as f64 / max_memory as f64;
     let y =
         |speed: f64| BOTTOM - (BOTTOM - TOP) * (speed / slowest).ln() / (fastest / slowest).ln();
@@ -141,7 +147,9 @@ pub(super) fn speed(f: &mut Formatter<'_>, curve: &[(u64, f64)], budget: u64) ->
     writeln!(f, "<polyline points='{}'/>", points.join(" "))?;
     for &(memory, speed) in curve {
         let (class, radius) = if memory == budget { ("chosen", 6) } else { ("other", 3) };
-        let (x, y, memory) = (x(memory), y(speed), Size(memory));
+        let x = x(memory);
+        let y = y(speed);
+        let memory = Size(memory);
         writeln!(
             f,
             "<circle class={class} cx={x:.1} cy={y:.1} r={radius}><title>{memory}: {speed:.3} tokens/s</title></circle>"

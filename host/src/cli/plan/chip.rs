@@ -1,15 +1,16 @@
-//! A chip that need not exist, from a TOML file. `docs/planning.md` lists the keys.
+//! `plan --chip`: a hypothetical chip, from a TOML file. `docs/planning.md` lists the keys.
 
 use std::num::NonZeroU16;
 use std::path::Path;
 use std::{fs, io};
 
 use forebay_driver::device::BoardSpec;
+use forebay_planner::PlanRequest;
 use forebay_shared::size::{MIB, Size};
 use serde::Deserialize;
 
 use super::speed::Rates;
-use crate::session::{Budget, default_memory};
+use crate::session::budget::{self, default_memory};
 use crate::{Error, Model, Options};
 
 /// Far from overflowing any sum.
@@ -46,26 +47,26 @@ struct Keys {
     untagged,
     expecting = "write a whole number of bytes, or text such as \"32MiB\" or \"800GB/s\""
 )]
-enum Written {
+enum NumberOrText {
     Number(u64),
     Text(String),
 }
 
 #[derive(Deserialize)]
-#[serde(try_from = "Written")]
+#[serde(try_from = "NumberOrText")]
 struct Bytes(u64);
 
 #[derive(Deserialize)]
-#[serde(try_from = "Written")]
+#[serde(try_from = "NumberOrText")]
 struct Bandwidth(f64);
 
-impl TryFrom<Written> for Bytes {
+impl TryFrom<NumberOrText> for Bytes {
     type Error = String;
 
-    fn try_from(written: Written) -> Result<Self, String> {
-        let text = match written {
-            Written::Number(bytes) => bytes.to_string(),
-            Written::Text(text) => text,
+    fn try_from(value: NumberOrText) -> Result<Self, String> {
+        let text = match value {
+            NumberOrText::Number(bytes) => bytes.to_string(),
+            NumberOrText::Text(text) => text,
         };
         match text.parse() {
             Ok(Size(bytes)) if bytes < MAX_BYTES => Ok(Self(bytes)),
@@ -75,14 +76,14 @@ impl TryFrom<Written> for Bytes {
     }
 }
 
-impl TryFrom<Written> for Bandwidth {
+impl TryFrom<NumberOrText> for Bandwidth {
     type Error = &'static str;
 
-    fn try_from(written: Written) -> Result<Self, Self::Error> {
-        let bytes = match written {
-            Written::Number(bytes) => Some(bytes),
+    fn try_from(value: NumberOrText) -> Result<Self, Self::Error> {
+        let bytes = match value {
+            NumberOrText::Number(bytes) => Some(bytes),
             // `Gb/s` is bits to whoever writes it, so the B must be a capital.
-            Written::Text(text) => (text.trim().strip_suffix("/s"))
+            NumberOrText::Text(text) => (text.trim().strip_suffix("/s"))
                 .filter(|size| size.ends_with('B'))
                 .and_then(|size| Some(size.parse::<Size>().ok()?.0)),
         };
@@ -140,8 +141,9 @@ impl ChipFile {
         model: &Model,
         options: &Options,
         board: &BoardSpec,
-    ) -> Result<Budget, Error> {
-        let (sram, hbm) = (options.sram.unwrap_or(self.sram), options.hbm.unwrap_or(self.hbm));
+    ) -> Result<PlanRequest, Error> {
+        let sram = options.sram.unwrap_or(self.sram);
+        let hbm = options.hbm.unwrap_or(self.hbm);
         let memory = match options.memory {
             Some(memory) => memory,
             None => {
@@ -149,11 +151,9 @@ impl ChipFile {
                 self.host_memory.map_or_else(default_memory, Ok)? + chips.min(MAX_BYTES)
             }
         };
-        let (memory, sram, hbm) = (Some(memory), Some(sram), Some(hbm));
-        let mut budget =
-            Budget::new(model, &Options { memory, sram, hbm, ..options.clone() }, board)?;
-        budget.request.cores = options.cores.unwrap_or(self.cores);
-        Ok(budget)
+        let sized = options.clone().memory(memory).sram(sram).hbm(hbm);
+        let request = budget::for_model(model, &sized, board)?;
+        Ok(PlanRequest { cores: options.cores.unwrap_or(self.cores), ..request })
     }
 }
 

@@ -1,30 +1,19 @@
-//! A plan as one page, which runs no script and fetches nothing.
+//! A plan as one HTML page, which runs no script and fetches nothing.
 
-use std::fmt::{self, Write};
+use std::fmt;
 
 use forebay_shared::plan::{Chip, MemoryPlan, Plan, Tier};
 use forebay_shared::size::Size;
 
+use super::charts;
+use super::escape::Escaped;
+use super::report::Report;
 use super::table::{self, TIERS, tier_name};
-use super::{Report, charts};
 
 const HEAD: &str = r#"<!doctype html>
 <html lang="en"><meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"#;
-
-/// Text that stays text in an element. Names come from the checkpoint, and may hold anything.
-pub(super) struct Text<'a>(pub &'a str);
-
-impl fmt::Display for Text<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.chars().try_for_each(|letter| match letter {
-            '&' | '<' | '>' | '"' | '\'' => write!(f, "&#{};", u32::from(letter)),
-            _ if letter.is_control() => write!(f, "{}", letter.escape_debug()),
-            _ => f.write_char(letter),
-        })
-    }
-}
 
 /// `curve` holds budgets, rising, and their tokens a second.
 pub(super) fn page(report: &Report<'_>, curve: &[(u64, f64)]) -> String {
@@ -36,15 +25,24 @@ fn write_page(
     report: &Report<'_>,
     curve: &[(u64, f64)],
 ) -> fmt::Result {
-    let (plan, style) = (&report.planned.plan, include_str!("page.css"));
-    writeln!(f, "{HEAD}\n<title>Plan of {}</title>\n<style>\n{style}</style>", Text(report.model))?;
-    writeln!(f, "<h1>{}</h1>\n<div class=columns><section><dl>", Text(&table::headline(report)))?;
+    let plan = &report.planned.plan;
+    let style = include_str!("page.css");
+    writeln!(
+        f,
+        "{HEAD}\n<title>Plan of {}</title>\n<style>\n{style}</style>",
+        Escaped(report.model)
+    )?;
+    writeln!(
+        f,
+        "<h1>{}</h1>\n<div class=columns><section><dl>",
+        Escaped(&table::headline(report))
+    )?;
     for (label, fact) in table::facts(report) {
         writeln!(f, "<dt>{label}<dd>{fact}")?;
     }
     writeln!(f, "</dl>")?;
     if let [chip] = &plan.chips[..] {
-        shares(f, chip)?;
+        usage_table(f, chip)?;
     }
     writeln!(f, "</section><section id=speed><h2>Speed against memory</h2>")?;
     if curve.is_empty() {
@@ -58,14 +56,14 @@ fn write_page(
     for (chip, index) in plan.chips.iter().zip(0..) {
         if plan.chips.len() > 1 {
             writeln!(f, "<h1>Chip {index}</h1>")?;
-            shares(f, chip)?;
+            usage_table(f, chip)?;
         }
         writeln!(f, "<section class=weights><h2>What is pinned and what streams</h2>")?;
         writeln!(f, "<p>Weights in the order of their use.")?;
-        for (tier, fate) in
+        for (tier, placement) in
             TIERS.into_iter().zip(["pinned in", "pinned in", "copied from the", "read from the"])
         {
-            writeln!(f, "<span class='key {0}'></span>{fate} {0}", tier_name(tier))?;
+            writeln!(f, "<span class='key {0}'></span>{placement} {0}", tier_name(tier))?;
         }
         charts::weights(f, plan, index)?;
         writeln!(f, "</section>")?;
@@ -77,7 +75,7 @@ fn write_page(
     Ok(())
 }
 
-fn shares(f: &mut fmt::Formatter<'_>, chip: &Chip) -> fmt::Result {
+fn usage_table(f: &mut fmt::Formatter<'_>, chip: &Chip) -> fmt::Result {
     writeln!(
         f,
         "<table><tr><th>{}",

@@ -4,9 +4,9 @@ use forebay_planner::{Block, TokenCost, lower_bound};
 use forebay_shared::plan::{MemoryPlan, Placement, Plan, Tier, TpManifest};
 use serde_json::{Value, json};
 
+use super::report::{Report, tensor_name};
 use super::speed::Machine;
 use super::table::Usage;
-use super::{Report, name};
 
 pub(super) fn report(report: &Report<'_>) -> Value {
     let Report { model, board, request, planned, smallest_memory, forecast } = report;
@@ -104,29 +104,30 @@ fn max_live(program: &MemoryPlan, tier: Tier) -> u64 {
 fn memory(plan: &Plan, program: &MemoryPlan) -> Value {
     let mut whole = json!(program);
     for (index, buffer) in program.buffers.iter().enumerate() {
-        whole["buffers"][index]["name"] = name(plan, buffer.name).into();
+        whole["buffers"][index]["name"] = tensor_name(plan, buffer.name).into();
     }
     whole
 }
 
 fn placement(plan: &Plan, part: &Placement) -> Value {
     let mut whole = json!(part);
-    whole["tensor"] = name(plan, part.tensor).into();
+    whole["tensor"] = tensor_name(plan, part.tensor).into();
     whole["programs"] = (0..u32::BITS).filter(|bit| part.programs >> bit & 1 == 1).collect();
     whole
 }
 
 fn manifest(plan: &Plan, manifest: &TpManifest) -> Value {
     let mut whole = json!(manifest);
-    whole["chip_of"] = manifest.chip_of.iter().map(|(&id, &chip)| (name(plan, id), chip)).collect();
+    whole["chip_of"] =
+        manifest.chip_of.iter().map(|(&id, &chip)| (tensor_name(plan, id), chip)).collect();
     for (index, slice) in manifest.slices.iter().enumerate() {
-        whole["slices"][index]["tensor"] = name(plan, slice.tensor).into();
-        whole["slices"][index]["source"] = name(plan, slice.source).into();
+        whole["slices"][index]["tensor"] = tensor_name(plan, slice.tensor).into();
+        whole["slices"][index]["source"] = tensor_name(plan, slice.source).into();
     }
     for (index, collective) in manifest.collectives.iter().enumerate() {
-        whole["collectives"][index]["result"] = name(plan, collective.result).into();
+        whole["collectives"][index]["result"] = tensor_name(plan, collective.result).into();
         whole["collectives"][index]["partials"] =
-            collective.partials.iter().map(|&id| name(plan, id)).collect();
+            collective.partials.iter().map(|&id| tensor_name(plan, id)).collect();
     }
     whole
 }

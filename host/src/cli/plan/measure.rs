@@ -15,8 +15,8 @@ use forebay_shared::size::MIB;
 use forebay_shared::weight::WeightType;
 
 use super::speed::Machine;
-use crate::cli::note;
-use crate::probe::{self, GemvProbe};
+use crate::cli::console::note;
+use crate::cli::probe::{self, GemvProbe};
 use crate::{Error, Model};
 
 /// Well past the last-level cache of a few cores, and small enough for any machine that plans.
@@ -59,16 +59,19 @@ pub(super) fn native(
 ) -> Result<Machine, Error> {
     let (ty, columns) = commonest_shape(model);
     let cores: u32 = planned.plan.chips.iter().map(|chip| chip.plan.cores).sum();
-    let room = limits::free_memory().map_or(u64::MAX, |free| free / 2);
+    let max_bytes = limits::free_memory().map_or(u64::MAX, |free| free / 2);
     let probe = GemvProbe {
         kernels: native_kernels()?,
         cores: cores.min(limits::physical_cores() as u32),
         ty,
         columns: columns as usize,
-        bytes: planned.traffic.total().min(MAX_WEIGHT_BYTES).min(room),
+        bytes: planned.traffic.total().min(MAX_WEIGHT_BYTES).min(max_bytes),
     };
-    let ((cores, ()), (busy_cores, busy_disk)) = probe
-        .run(|meter| (meter.during(|| thread::sleep(CORES_TIME)), meter.during(|| disk?.speed())));
+    let (cores, busy_cores, busy_disk) = probe.run(|meter| {
+        let (cores, ()) = meter.during(|| thread::sleep(CORES_TIME));
+        let (busy_cores, busy_disk) = meter.during(|| disk?.speed());
+        (cores, busy_cores, busy_disk)
+    });
     let disk = busy_disk.and(disk).and_then(Disk::speed);
     let slowdown = disk.zip(busy_disk).map_or([1.0; 2], |(disk, busy_disk)| {
         [cores / busy_cores, disk / busy_disk].map(|factor| factor.max(1.0))
@@ -76,7 +79,7 @@ pub(super) fn native(
     Ok(Machine::Native { cores, disk, slowdown })
 }
 
-/// The type and the width that most bytes of the weights have.
+/// The weight type and the number of columns that most bytes of the weights have.
 fn commonest_shape(model: &Model) -> (WeightType, u32) {
     let mut bytes_by_shape = HashMap::<_, u64>::new();
     for weight in &model.description().graph.weights {

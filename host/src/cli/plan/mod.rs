@@ -2,35 +2,33 @@
 
 mod charts;
 mod chip;
+mod escape;
 mod html;
+mod inspect;
 mod json;
 mod measure;
+mod report;
 mod speed;
 mod table;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use forebay_checkpoint::hub::HeaderOnlyCheckpoint;
-use forebay_planner::plan_file::{self, Origin};
-use forebay_planner::{self, PlanRequest, Planned};
-use forebay_shared::plan::Plan;
-use forebay_shared::plan::container::VERSION;
-use forebay_shared::size::{MIB, Size};
-use serde_json::json;
+use forebay_planner::plan_file;
 
 use self::chip::ChipFile;
+pub(super) use self::inspect::inspect;
 use self::measure::Disk;
-use self::speed::{Forecast, Machine};
+use self::report::Report;
+use self::speed::Machine;
+use super::console::{print, print_json};
 use super::flags::ModelFlags;
 use super::output::OutputFile;
 use super::progress::Progress;
-use super::{print, print_json};
 use crate::error::Cause;
-use crate::session::{Budget, TextShare};
+use crate::session::model_set::ModelSet;
+use crate::session::plan;
 use crate::{Error, Model, Options};
-
-/// The budgets for which the page shows a speed.
-const CURVE_POINTS: u64 = 24;
 
 #[derive(Debug, clap::Args)]
 #[command(
@@ -42,10 +40,10 @@ pub(super) struct Args {
     /// Plan for a chip that this file describes: its sizes, bandwidths and arithmetic rate
     #[arg(long, value_name = "FILE.toml", conflicts_with_all = ["board", "flash", "plan"], help_heading = "Board")]
     chip: Option<PathBuf>,
-    /// Leave no room for guessed tokens, as `run --no-speculation` does
+    /// Leave no room for draft tokens, as `run --no-speculation` does
     #[arg(long)]
     no_speculation: bool,
-    /// Leave room for this many sequences in a pass, as `serve --parallel` does
+    /// Leave room for a batch of this many requests, as `serve --parallel` does
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=256))]
     parallel: u32,
     /// Save the plan, for `run --plan` and `inspect`
@@ -54,16 +52,6 @@ pub(super) struct Args {
     /// Draw the plan on one self-contained page
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
-}
-
-/// All that is said about a plan, in any form.
-struct Report<'a> {
-    model: &'a str,
-    board: String,
-    request: &'a PlanRequest,
-    planned: &'a Planned,
-    smallest_memory: u64,
-    forecast: Forecast,
 }
 
 pub(super) fn run(args: &Args) -> Result<(), Error> {
@@ -76,15 +64,15 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
     let create = |flag, path: &Option<PathBuf>| {
         path.as_ref().map(|path| OutputFile::create(flag, path, &model)).transpose()
     };
-    let (output, page) = (create("-o", &args.output)?, create("--html", &args.html)?);
+    let output = create("-o", &args.output)?;
+    let page = create("--html", &args.html)?;
 
     // The plan is the one that `run` would follow.
     let options = Options {
-        text: TextShare::Vocabulary { prompt_bytes: 0 },
         sequences: args.parallel,
-        reuses_prompts: args.parallel > 1,
+        caches_prefixes: args.parallel > 1,
         speculation: !args.no_speculation,
-        ..args.model.options()
+        ..args.model.options().vocabulary_only(0)
     };
     let has_weights = header_only.download_folder().is_none();
     if options.plan.is_some() && !has_weights {
@@ -93,11 +81,11 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
         ));
     }
     let board = options.board_spec()?;
-    let (Budget { request, .. }, planned) = match &chip {
-        None => model.budget_and_plan(&options, &board)?,
+    let (request, planned) = match &chip {
+        None => plan::make_or_restore(&model, &options, &board)?,
         Some(chip) => {
             let budget = chip.budget(&model, &options, &board)?;
-            model.plan(&budget.request).map(|planned| (budget, planned))?
+            ModelSet::new(&model, &options).plan(&budget).map(|planned| (budget, planned))?
         }
     };
     let smallest_memory = forebay_planner::smallest_memory(&[model.workload()], &request)
@@ -128,77 +116,4 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
         page.write_whole(html::page(&report, &report.curve(&model)).as_bytes())?;
     }
     if args.model.json { print_json(&json::report(&report)) } else { print(table::report(&report)) }
-}
-
-impl Report<'_> {
-    fn origin(&self, model: &Model, has_weights: bool) -> Result<Origin, Error> {
-        let (plan, host) = (&self.planned.plan, self.request.host);
-        let banks = plan.chips.iter().flat_map(|chip| chip.plan.banks).map(|bank| bank.bytes);
-        let used = (banks.sum::<u64>() + plan.residency.host_bytes)
-            .max(host.processes + host.tokenizer_peak);
-        Ok(Origin {
-            model: self.model.to_owned(),
-            checkpoint: model.checkpoint().fingerprint(has_weights)?,
-            board: self.board.clone(),
-            context: self.planned.context,
-            // With room for the kernel's own tables.
-            memory_bytes: self.request.memory.min((used + used / 64).next_multiple_of(MIB)),
-            unplaced_bytes: host.processes + host.tokenizer,
-        })
-    }
-
-    /// Tokens a second at budgets from the smallest to one that holds all the weights.
-    fn curve(&self, model: &Model) -> Vec<(u64, f64)> {
-        let (least, weights) = (self.smallest_memory, self.planned.traffic.total());
-        let span = weights + weights / 2 + least;
-        let budgets = (0..CURVE_POINTS).map(|step| least + span * step / (CURVE_POINTS - 1));
-        let point = |memory| {
-            let planned = model.plan(&PlanRequest { memory, ..self.request.clone() }).ok()?;
-            Some((memory, self.forecast.machine.speed(&planned.plan, 1)?.tokens_per_second))
-        };
-        let mut budgets: Vec<_> = budgets.chain([self.request.memory.min(least + span)]).collect();
-        budgets.sort_unstable();
-        budgets.into_iter().filter_map(point).collect()
-    }
-}
-
-/// `forebay inspect` of a plan file.
-pub(super) fn inspect(path: &Path, as_json: bool, with_tensors: bool) -> Result<(), Error> {
-    let (plan, origin) = plan_file::read(path)?;
-    if as_json {
-        let mut report = json::plan(&plan);
-        (report["kind"], report["format_version"]) = (json!("plan"), json!(VERSION));
-        if let Some(Origin { model, checkpoint, board, context, memory_bytes, .. }) = origin {
-            let hex = |checksum: u64| format!("{checksum:016x}");
-            report["checkpoint"] =
-                json!({"headers": hex(checkpoint.headers), "weights": checkpoint.weights.map(hex)});
-            (report["model"], report["board"]) = (json!(model), json!(board));
-            (report["context"], report["memory_bytes"]) = (json!(context), json!(memory_bytes));
-        }
-        return print_json(&report);
-    }
-    print(format_args!(
-        "a verified plan in format {VERSION}, {}, {}\n",
-        plan.residency.mode,
-        table::cores(&plan)
-    ))?;
-    if let Some(Origin { model, checkpoint, board, context, memory_bytes, .. }) = origin {
-        print(format_args!(
-            "made for {} (headers {:016x}) on {}, with a context of {context}, in {}\n",
-            model.escape_debug(),
-            checkpoint.headers,
-            board.escape_debug(),
-            Size(memory_bytes)
-        ))?;
-    }
-    print(table::tiers(&plan))?;
-    for part in plan.residency.placements().filter(|_| with_tensors) {
-        let (tier, name) = (table::tier_name(part.tier), name(&plan, part.tensor).escape_debug());
-        print(format_args!("chip {}  {tier:5}{:>10}  {name}\n", part.chip, Size(part.bytes)))?;
-    }
-    Ok(())
-}
-
-fn name(plan: &Plan, id: forebay_shared::plan::NameId) -> &str {
-    plan.names.text(id).unwrap_or("?")
 }

@@ -1,4 +1,5 @@
-//! Predicts decode speed. Reading and computing overlap, so a token takes as long as its slowest part.
+//! A roofline model of decode speed. Reading and computing overlap, so a token takes as long as its
+//! slowest part.
 
 use std::ops::Add;
 

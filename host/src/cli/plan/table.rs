@@ -4,7 +4,7 @@ use forebay_planner::TokenCost;
 use forebay_shared::plan::{Chip, Content, PagePlacement, Plan, Tier};
 use forebay_shared::size::Size;
 
-use super::Report;
+use super::report::Report;
 use super::speed::{Machine, Speed};
 
 pub(super) const TIERS: [Tier; 4] = [Tier::Sram, Tier::Hbm, Tier::Host, Tier::Disk];
@@ -84,7 +84,7 @@ pub(super) fn cores(plan: &Plan) -> String {
     if plan.chips.len() == 1 { cores } else { format!("{} chips of {cores}", plan.chips.len()) }
 }
 
-/// What the host holds beside its caches of pages.
+/// What the host holds beside its page caches.
 fn host_own_bytes(plan: &Plan) -> u64 {
     plan.residency.host_bytes
         - plan.chips.iter().map(|chip| chip.pages.host_cache_bytes).sum::<u64>()
@@ -103,14 +103,16 @@ pub(super) fn tiers(plan: &Plan) -> String {
 }
 
 pub(super) fn headline(Report { model, board, request, planned, .. }: &Report<'_>) -> String {
-    let (cores, mode) = (cores(&planned.plan), planned.plan.residency.mode);
+    let cores = cores(&planned.plan);
+    let mode = planned.plan.residency.mode;
     format!("{model} on {board} ({cores}): {mode} in {}", Size(request.memory))
 }
 
 /// What follows the tables, as labels and sentences.
 pub(super) fn facts(report: &Report<'_>) -> Vec<(&'static str, String)> {
     let Report { planned, forecast, smallest_memory, .. } = report;
-    let (plan, [first, full]) = (&planned.plan, forecast.costs);
+    let plan = &planned.plan;
+    let [first, full] = forecast.costs;
     let mut facts = vec![
         (
             "host",
@@ -119,16 +121,14 @@ pub(super) fn facts(report: &Report<'_>) -> Vec<(&'static str, String)> {
                 Size(host_own_bytes(plan))
             ),
         ),
-        (
-            "context",
-            format!("{} tokens; a prompt goes {} tokens a pass", planned.context, planned.chunk),
-        ),
+        ("context", format!("{} tokens; prefill in chunks of {}", planned.context, planned.chunk)),
         ("smallest budget", format!("--memory {}", Size(*smallest_memory).as_flag())),
         ("a token moves", moves(first)),
         ("  context full", moves(full)),
     ];
     if plan.chips.len() > 1 {
-        let (count, bytes) = (plan.manifest.collectives.len(), Size(first.exchanged));
+        let count = plan.manifest.collectives.len();
+        let bytes = Size(first.exchanged);
         facts.push(("  between chips", format!("{bytes} in {count} collectives")));
     }
     let speed = |Speed { tokens_per_second, bound_by }: Speed| {
@@ -165,7 +165,7 @@ fn moves(TokenCost { banks: [sram, hbm], host, disk, .. }: TokenCost) -> String 
     let parts =
         [(sram, "in SRAM"), (hbm, "in HBM"), (host, "from the host"), (disk, "from the disk")];
     let parts = parts.iter().filter(|(bytes, _)| *bytes > 0);
-    parts.map(|(bytes, place)| format!("{} {place}", Size(*bytes))).collect::<Vec<_>>().join(", ")
+    parts.map(|(bytes, tier)| format!("{} {tier}", Size(*bytes))).collect::<Vec<_>>().join(", ")
 }
 
 pub(super) fn report(report: &Report<'_>) -> String {

@@ -1,11 +1,12 @@
-//! Runs the firmware's exercises on the board, and with the scalar kernels on this machine.
+//! Runs the firmware's kernel tests on the board, and compares with the scalar kernels on the host.
 
 use forebay_firmware::kernels::{Kernels, WeightTile};
 use forebay_firmware::selftest::{self, OperandLayout};
 use forebay_shared::device::{AdminCommand, KernelTest};
 use forebay_shared::weight::WeightType;
 
-use super::{SRAM_BYTES, Subject, Verdict};
+use super::harness::{SRAM_BYTES, Subject, Verdict};
+use super::protocol::measure_stacks;
 use crate::Error;
 
 /// Of the largest output. Only the order of summation differs, since the inputs fit in BF16.
@@ -14,7 +15,7 @@ const TOLERANCE: f32 = 2e-5;
 /// Blocks that each matrix is drawn from.
 const PALETTE: usize = 13;
 
-/// Each check's name and its exercises.
+/// Each check's name and its kernel tests.
 pub(super) fn kernel_tests() -> Vec<(String, Vec<KernelTest>)> {
     let gemm = KernelTest::Product { type_code: WeightType::Bf16 as u32, rows: 32 };
     let untyped = [
@@ -39,11 +40,13 @@ pub(super) fn kernel_tests() -> Vec<(String, Vec<KernelTest>)> {
 }
 
 pub(super) fn check(subject: &mut Subject, kernel_tests: &[KernelTest]) -> Result<Verdict, Error> {
-    let (mut worst, mut ticks) = (0.0f32, 0.0);
+    let mut worst = 0.0f32;
+    let mut ticks = 0.0;
     for &test in kernel_tests {
-        let layout = OperandLayout::of(test).expect("the exercises are sound");
+        let layout = OperandLayout::of(test).expect("the kernel tests are valid");
         let mut memory = operands(&layout);
-        let (ours, outputs) = (bytemuck::cast_slice_mut(&mut memory), layout.outputs.clone());
+        let ours = bytemuck::cast_slice_mut(&mut memory);
+        let outputs = layout.outputs.clone();
 
         let device = subject.device()?;
         let sram = device.memory().banks[0].clone();
@@ -55,7 +58,7 @@ pub(super) fn check(subject: &mut Subject, kernel_tests: &[KernelTest]) -> Resul
         let mut found = vec![0.0f32; outputs.len() / 4];
         sram.part(outputs.start as u64, outputs.len() as u64).copy_out(&mut found);
 
-        selftest::run(Kernels::SCALAR, test, &layout, ours).expect("the exercises fit");
+        selftest::run(Kernels::SCALAR, test, &layout, ours).expect("the kernel tests fit");
         let error = relative_error(&found, bytemuck::cast_slice(&ours[outputs]));
         if error.is_nan() || error > TOLERANCE {
             return Ok(Verdict::Failed(format!("{test:?} is off by {error:.1e}")));
@@ -63,7 +66,7 @@ pub(super) fn check(subject: &mut Subject, kernel_tests: &[KernelTest]) -> Resul
         worst = worst.max(error);
     }
     subject.kernel_seconds = Some(ticks / subject.device()?.descriptor().ticks_per_second as f64);
-    super::protocol::measure_stacks(subject)?;
+    measure_stacks(subject)?;
     Ok(Verdict::Passed(format!("within {worst:.0e} of the scalar reference")))
 }
 
@@ -74,12 +77,14 @@ pub(super) fn relative_error(found: &[f32], expected: &[f32]) -> f32 {
     largest(errors).zip(largest(expected.to_vec())).map_or(f32::NAN, |(error, size)| error / size)
 }
 
-/// An SRAM with an exercise's operands, and NaN everywhere else.
+/// An SRAM with a kernel test's operands, and NaN everywhere else.
 fn operands(layout: &OperandLayout) -> Vec<f32> {
-    let (mut memory, mut noise) = (vec![f32::NAN; SRAM_BYTES as usize / 4], Noise::default());
+    let mut memory = vec![f32::NAN; SRAM_BYTES as usize / 4];
+    let mut noise = Noise::default();
     memory[layout.inputs.start / 4..layout.inputs.end / 4].fill_with(|| noise.float());
     let bytes: &mut [u8] = bytemuck::cast_slice_mut(&mut memory);
-    let (ty, [data, scales]) = (layout.ty, &layout.weights);
+    let ty = layout.ty;
+    let [data, scales] = &layout.weights;
     let palette: Vec<_> = (0..PALETTE).map(|_| noise.block(ty)).collect();
     for index in 0..data.len() / ty.block_bytes() {
         let (block, scale) = palette[noise.word() as usize % PALETTE].split_at(ty.block_bytes());
@@ -90,7 +95,7 @@ fn operands(layout: &OperandLayout) -> Vec<f32> {
     memory
 }
 
-/// The same numbers in every run, from a linear congruence with Knuth's MMIX constants.
+/// The same numbers in every run, from an LCG with Knuth's MMIX constants.
 #[derive(Default)]
 pub(super) struct Noise(u64);
 

@@ -1,22 +1,20 @@
 //! `forebay selftest`: checks a board against reference results, with a line for each check.
 
+mod harness;
 mod kernels;
 mod paging;
 mod protocol;
 
 use std::path::PathBuf;
+use std::process::ExitCode;
 
-use forebay_driver::device::{BoardSpec, Device};
+use forebay_driver::device::BoardSpec;
 use forebay_shared::device::{Descriptor, InjectedFault};
-use forebay_shared::size::KIB;
 use serde_json::json;
 
-use super::{print, print_json};
-use crate::error::Cause;
+use self::harness::{Subject, Verdict};
+use super::console::{note_error, print, print_json};
 use crate::{Error, Options};
-
-/// What an emulated board gets. The exercises run in half of it, with smaller tiles.
-const SRAM_BYTES: u64 = 128 * KIB;
 
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Example:\n  forebay selftest --board qemu-riscv64")]
@@ -38,41 +36,7 @@ pub(super) struct Args {
     json: bool,
 }
 
-/// How a check ended, and what it saw.
-enum Verdict {
-    Passed(String),
-    Failed(String),
-    Skipped(&'static str),
-}
-
-impl Verdict {
-    fn of(passed: bool, seen: String) -> Self {
-        if passed { Self::Passed(seen) } else { Self::Failed(seen) }
-    }
-}
-
 type Check = Box<dyn Fn(&mut Subject) -> Result<Verdict, Error>>;
-
-/// The board under test, and what the checks have measured.
-struct Subject {
-    board: BoardSpec,
-    options: Options,
-    cores: u32,
-    device: Option<Device>,
-    /// The time of the running check's kernels, on the board's clock.
-    kernel_seconds: Option<f64>,
-    stack_bytes: Option<u32>,
-    peak_sram_bytes: u64,
-}
-
-impl Subject {
-    /// The board with no model, started again if the last check has stopped it.
-    fn device(&mut self) -> Result<&mut Device, Error> {
-        let start = || Device::idle(&self.board, self.cores, 0, SRAM_BYTES);
-        let device = self.device.take().map_or_else(start, Ok)?;
-        Ok(self.device.insert(device))
-    }
-}
 
 fn checks() -> Vec<(String, Check)> {
     let named = |name: &str, check: Check| (name.to_owned(), check);
@@ -95,7 +59,8 @@ fn checks() -> Vec<(String, Check)> {
     checks
 }
 
-pub(super) fn run(args: &Args) -> Result<(), Error> {
+/// A check that fails is a result, and sets the exit status.
+pub(super) fn run(args: &Args) -> Result<ExitCode, Error> {
     let mut checks = checks();
     checks.retain(|(name, _)| name.starts_with(&args.only));
     if checks.is_empty() {
@@ -115,11 +80,13 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
         peak_sram_bytes: 0,
     };
     let descriptor = *subject.device()?.descriptor();
-    let (board, kernels) = (subject.board.name(), Descriptor::text(&descriptor.kernels));
+    let board = subject.board.name();
+    let kernels = Descriptor::text(&descriptor.kernels);
     let say = |line: String| if args.json { Ok(()) } else { print(line) };
     say(format!("{board}: {} x {kernels}\n", descriptor.cores))?;
 
-    let (mut lines, mut failed) = (Vec::new(), Vec::new());
+    let mut lines = Vec::new();
+    let mut failed = Vec::new();
     for (name, check) in &checks {
         let verdict = check(&mut subject).unwrap_or_else(|error| {
             subject.device = None;
@@ -147,8 +114,8 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
         }))?;
     }
     if failed.is_empty() {
-        Ok(())
-    } else {
-        Err(Cause::Selftest { board, failed: failed.join(", ") }.into())
+        return Ok(ExitCode::SUCCESS);
     }
+    note_error(format_args!("board {board} failed its selftest: {}", failed.join(", ")));
+    Ok(ExitCode::FAILURE)
 }

@@ -1,5 +1,5 @@
 //! Streams a small random model through a few frames, and compares its logits with those that
-//! `native` gives with every weight in place.
+//! `native` gives with every weight resident.
 
 use std::path::Path;
 use std::{fs, io};
@@ -7,11 +7,11 @@ use std::{fs, io};
 use forebay_shared::size::{KIB, Size};
 use serde_json::{Map, json};
 
+use super::harness::{SRAM_BYTES, Subject, Verdict};
 use super::kernels::{Noise, relative_error};
-use super::{SRAM_BYTES, Subject, Verdict};
 use crate::{Error, ExecutionResidency, Model, Options, Sampling, Session};
 
-const WIDTH: usize = 64;
+const HIDDEN_SIZE: usize = 64;
 const VOCABULARY: usize = 96;
 const LAYERS: usize = 4;
 /// The prompt fills more than a block of the KV cache.
@@ -44,7 +44,8 @@ pub(super) fn check(subject: &mut Subject, experts: usize) -> Result<Verdict, Er
 
 /// After a long prompt, and after one token more.
 fn logits(session: &mut Session) -> Result<Vec<f32>, Error> {
-    let (prompt, mut logits): (Vec<u32>, _) = ((2..CONTEXT).collect(), Vec::new());
+    let prompt: Vec<u32> = (2..CONTEXT).collect();
+    let mut logits = Vec::new();
     for length in [prompt.len() - 1, prompt.len()] {
         let mut generation = session.generate(&prompt[..length], Sampling::default())?;
         generation.next().transpose()?;
@@ -57,14 +58,16 @@ fn write_model(folder: &Path, experts: usize) -> io::Result<()> {
     let family = if experts > 0 { "mixtral" } else { "llama" };
     let config = json!({
         "model_type": family, "num_local_experts": experts, "num_experts_per_tok": 2,
-        "vocab_size": VOCABULARY, "hidden_size": WIDTH,
-        "intermediate_size": WIDTH, "num_hidden_layers": LAYERS, "num_attention_heads": 2,
+        "vocab_size": VOCABULARY, "hidden_size": HIDDEN_SIZE,
+        "intermediate_size": HIDDEN_SIZE, "num_hidden_layers": LAYERS, "num_attention_heads": 2,
         "num_key_value_heads": 2,
         "max_position_embeddings": CONTEXT, "tie_word_embeddings": true,
     });
     fs::write(folder.join("config.json"), config.to_string())?;
 
-    let (mut header, mut data, mut noise) = (Map::new(), Vec::new(), Noise::default());
+    let mut header = Map::new();
+    let mut data = Vec::new();
+    let mut noise = Noise::default();
     let mut add = |name: &str, shape: &[usize], scale: f32| {
         let start = data.len();
         let values = (0..shape.iter().product()).map(|_: usize| noise.float() * scale);
@@ -72,22 +75,22 @@ fn write_model(folder: &Path, experts: usize) -> io::Result<()> {
         let entry = json!({"dtype": "F32", "shape": shape, "data_offsets": [start, data.len()]});
         header.insert(format!("model.{name}.weight"), entry);
     };
-    add("embed_tokens", &[VOCABULARY, WIDTH], 1.0);
-    add("norm", &[WIDTH], 1.0);
+    add("embed_tokens", &[VOCABULARY, HIDDEN_SIZE], 1.0);
+    add("norm", &[HIDDEN_SIZE], 1.0);
     for layer in 0..LAYERS {
         for norm in ["input", "post_attention"] {
-            add(&format!("layers.{layer}.{norm}_layernorm"), &[WIDTH], 1.0);
+            add(&format!("layers.{layer}.{norm}_layernorm"), &[HIDDEN_SIZE], 1.0);
         }
         let mut squares = Vec::from(["q", "k", "v", "o"].map(|it| format!("self_attn.{it}_proj")));
         if experts > 0 {
-            add(&format!("layers.{layer}.block_sparse_moe.gate"), &[experts, WIDTH], 1.0);
+            add(&format!("layers.{layer}.block_sparse_moe.gate"), &[experts, HIDDEN_SIZE], 1.0);
             let name = |at| format!("block_sparse_moe.experts.{}.w{}", at / 3, at % 3 + 1);
             squares.extend((0..3 * experts).map(name));
         } else {
             squares.extend(["gate", "up", "down"].map(|it| format!("mlp.{it}_proj")));
         }
         for name in squares {
-            add(&format!("layers.{layer}.{name}"), &[WIDTH, WIDTH], 0.25);
+            add(&format!("layers.{layer}.{name}"), &[HIDDEN_SIZE, HIDDEN_SIZE], 0.25);
         }
     }
     let header = serde_json::to_vec(&header)?;

@@ -1,15 +1,15 @@
-//! Checks the rings, and that what goes wrong on a board reaches the host.
+//! Checks the command and event rings, and that a board's log, panics and traps reach the host.
 
 use forebay_driver::device::DeviceError;
 use forebay_shared::device::{AdminCommand, Failure, InjectedFault, KernelTest};
 
-use super::{Subject, Verdict};
+use super::harness::{Subject, Verdict};
 use crate::Error;
 
 /// Several times around each ring.
 const ROUND_TRIPS: u32 = 50;
 
-const NOT_BARE: Verdict = Verdict::Skipped("the operating system sees to that");
+const NOT_BARE_METAL: Verdict = Verdict::Skipped("the operating system sees to that");
 
 pub(super) fn rings(subject: &mut Subject) -> Result<Verdict, Error> {
     for trip in 0..ROUND_TRIPS {
@@ -35,13 +35,13 @@ pub(super) fn log(subject: &mut Subject) -> Result<Verdict, Error> {
 
 pub(super) fn stacks(subject: &mut Subject) -> Result<Verdict, Error> {
     if !measure_stacks(subject)? {
-        return Ok(NOT_BARE);
+        return Ok(NOT_BARE_METAL);
     }
     let bytes = subject.stack_bytes.unwrap_or(0);
     Ok(Verdict::of(bytes > 0, format!("{bytes} bytes at the deepest")))
 }
 
-/// Notes how deep the running board's stacks have been, if it can tell.
+/// Records the high-water mark of the running board's stacks. `false` if it keeps none.
 pub(super) fn measure_stacks(subject: &mut Subject) -> Result<bool, Error> {
     let bytes = subject.device()?.stack_bytes()?;
     subject.stack_bytes = subject.stack_bytes.max(bytes);
@@ -59,7 +59,7 @@ pub(super) fn fault(
     let outcome = subject.device()?.admin_command(AdminCommand::Provoke(fault));
     subject.device = None;
     Ok(match outcome {
-        Err(DeviceError::Refused { failure: Failure::Unsupported, .. }) => NOT_BARE,
+        Err(DeviceError::Refused { failure: Failure::Unsupported, .. }) => NOT_BARE_METAL,
         Err(DeviceError::Crashed { cause, .. }) => {
             let cause = cause.lines().next().unwrap_or_default();
             Verdict::of(cause.contains(words), cause.to_owned())

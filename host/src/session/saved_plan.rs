@@ -1,15 +1,17 @@
-//! Holds a saved plan against the checkpoint, the board and the options of this run.
+//! Loads a plan file, and checks it against the checkpoint, the board and the options of this run.
 
 use std::path::Path;
 
 use forebay_driver::device::BoardSpec;
 use forebay_os::limits;
 use forebay_planner::plan_file::{self, Origin, PlanFileErrorKind};
-use forebay_planner::{self, Planned};
+use forebay_planner::{PlanRequest, Planned};
 use forebay_shared::plan::{Fingerprint, Plan};
 use forebay_shared::verify;
 
-use super::{Budget, Model, Options};
+use super::budget;
+use super::model::Model;
+use super::options::Options;
 use crate::error::Error;
 
 pub(super) fn restore(
@@ -17,7 +19,7 @@ pub(super) fn restore(
     model: &Model,
     options: &Options,
     board: &BoardSpec,
-) -> Result<(Budget, Planned), Error> {
+) -> Result<(PlanRequest, Planned), Error> {
     let refuse = |reason: PlanFileErrorKind| Error::from(reason.at(path));
     let (plan, origin) = plan_file::read(path)?;
     let origin = origin.ok_or_else(|| refuse(PlanFileErrorKind::NoOrigin))?;
@@ -25,12 +27,15 @@ pub(super) fn restore(
     check_origin(&origin, checkpoint, board).map_err(refuse)?;
     check_choices(&plan, &origin, options).map_err(refuse)?;
 
-    let (cores, memory) = (Some(plan.cores_per_chip()), Some(origin.memory_bytes));
-    let chips = Some(plan.manifest.chips / options.machines);
-    let mut budget =
-        Budget::new(model, &Options { chips, cores, memory, ..options.clone() }, board)?;
-    let (request, mut plan) = (&mut budget.request, plan.into_inner());
-    // This command may keep more beside the plan than `run` does, such as a whole tokenizer.
+    let as_planned = Options {
+        chips: Some(plan.manifest.chips / options.machines),
+        cores: Some(plan.cores_per_chip()),
+        memory: Some(origin.memory_bytes),
+        ..options.clone()
+    };
+    let mut request = budget::for_model(model, &as_planned, board)?;
+    let mut plan = plan.into_inner();
+    // This session may keep more beside the plan than its maker did, such as a whole tokenizer.
     let host = request.host;
     let excess = (host.processes + host.tokenizer).saturating_sub(origin.unplaced_bytes);
     let needs =
@@ -40,10 +45,11 @@ pub(super) fn restore(
 
     request.sequences = plan.max_sequences();
     request.outputs = plan.max_outputs();
-    (request.memory, request.residency) = (needs, Some(plan.residency.mode));
+    request.memory = needs;
+    request.residency = Some(plan.residency.mode);
     let plan = verify::plan(plan).map_err(|error| refuse(error.into()))?;
     let planned = forebay_planner::adopt(&[model.workload()], plan, origin.context);
-    Ok((budget, planned.ok_or_else(|| refuse(PlanFileErrorKind::OtherProgram))?))
+    Ok((request, planned.ok_or_else(|| refuse(PlanFileErrorKind::OtherProgram))?))
 }
 
 fn check_origin(
@@ -65,7 +71,7 @@ fn check_origin(
     Ok(())
 }
 
-/// What the user has chosen is what the plan does.
+/// Each option that was given must agree with the plan.
 fn check_choices(plan: &Plan, origin: &Origin, options: &Options) -> Result<(), PlanFileErrorKind> {
     fn same<T: PartialEq + ToString>(
         flag: &'static str,

@@ -1,48 +1,25 @@
-//! The thread that owns the session: lets requests join and leave between passes, and starts the
-//! board again if it fails. Requests outlive the board, since the scheduler has all their tokens.
+//! The engine loop, which owns the session: admits and releases requests between steps, and
+//! restarts a board that fails. Requests outlive the board, since the scheduler has all their tokens.
 
 use std::collections::VecDeque;
-use std::sync::Weak;
 use std::sync::atomic::Ordering;
-use std::sync::mpsc::{Receiver, Sender};
+use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
 use forebay_driver::engine::EngineError;
 use forebay_os::signals;
 
-use super::{ApiError, Permit, Server};
-use crate::conversation::{ReplyDelta, ReplyParser};
+use super::api_error::ApiError;
+use super::shared::Server;
+use super::submission::{Event, Outcome, Submission};
 use crate::error::Cause;
-use crate::scheduler::{Request, SequenceSlot};
+use crate::scheduler::SequenceSlot;
 use crate::{Error, Finish, Options, Session};
 
-/// With no good pass between them. After that the fault is taken to be lasting.
+/// With no good step between them. After that the fault is taken to be permanent.
 const MAX_RESTARTS: u32 = 3;
-/// How often an idle worker looks for a signal.
-const IDLE_WATCH: Duration = Duration::from_millis(200);
-
-pub(super) struct Submission {
-    pub request: Request,
-    pub reply: ReplyParser,
-    pub events: Sender<Event>,
-    /// Lives for as long as somebody waits for the events.
-    pub client: Weak<()>,
-    pub arrived: Instant,
-    pub _permit: Permit,
-}
-
-pub(super) enum Event {
-    ReplyDelta(ReplyDelta),
-    Done(Outcome),
-    Failed(ApiError),
-}
-
-pub(super) struct Outcome {
-    pub is_cut_short: bool,
-    pub prompt_tokens: usize,
-    pub cached_tokens: usize,
-    pub completion_tokens: usize,
-}
+/// How often an idle loop looks for a signal.
+const IDLE_POLL: Duration = Duration::from_millis(200);
 
 struct Active {
     submission: Submission,
@@ -50,35 +27,31 @@ struct Active {
     tokens: usize,
 }
 
-struct Worker<'a> {
+struct EngineLoop<'a> {
     server: &'a Server,
     submissions: Receiver<Submission>,
     waiting: VecDeque<Submission>,
     active: Vec<Active>,
 }
 
-pub(super) fn work(
+pub(super) fn run(
     server: &Server,
     session: Session,
     options: &Options,
     submissions: Receiver<Submission>,
-    log: fn(std::fmt::Arguments<'_>),
 ) -> Result<(), Error> {
-    let mut worker = Worker { server, submissions, waiting: VecDeque::new(), active: Vec::new() };
-    let outcome = worker.run(session, options, log);
+    let mut engine_loop =
+        EngineLoop { server, submissions, waiting: VecDeque::new(), active: Vec::new() };
+    let outcome = engine_loop.run(session, options);
     let outcome = outcome
         .or_else(|error| if signals::stop_request().is_some() { Ok(()) } else { Err(error) });
-    worker.reject_all(&outcome.as_ref().map_or_else(ApiError::failed, |()| ApiError::stopping()));
+    engine_loop
+        .reject_all(&outcome.as_ref().map_or_else(ApiError::failed, |()| ApiError::stopping()));
     outcome
 }
 
-impl Worker<'_> {
-    fn run(
-        &mut self,
-        mut session: Session,
-        options: &Options,
-        log: fn(std::fmt::Arguments<'_>),
-    ) -> Result<(), Error> {
+impl EngineLoop<'_> {
+    fn run(&mut self, mut session: Session, options: &Options) -> Result<(), Error> {
         let mut restarts = 0;
         while signals::stop_request().is_none() {
             self.admit_submissions(&mut session);
@@ -89,10 +62,11 @@ impl Worker<'_> {
             let read_before = engine.totals().disk.streamed_bytes;
             match scheduler.step(engine) {
                 Ok(()) => restarts = 0,
-                Err(error) if is_boards(&error) && restarts < MAX_RESTARTS => {
-                    log(format_args!("{error}\nstarting the board again"));
+                Err(error) if is_board_failure(&error) && restarts < MAX_RESTARTS => {
+                    (self.server.settings.log)(format_args!("{error}\nrestarting the board"));
                     self.server.is_healthy.store(false, Ordering::Relaxed);
-                    (session, restarts) = (session.restart(options)?, restarts + 1);
+                    session = restart(session, options)?;
+                    restarts += 1;
                     self.server.is_healthy.store(true, Ordering::Relaxed);
                     self.server.metrics().restarts += 1;
                     continue;
@@ -106,10 +80,10 @@ impl Worker<'_> {
         Ok(())
     }
 
-    /// Lets go of requests whose clients have left, and admits waiting ones. Sleeps if there are none.
+    /// Cancels requests whose clients have left, and admits waiting ones. Sleeps if there are none.
     fn admit_submissions(&mut self, Session { engine, scheduler, .. }: &mut Session) {
         if self.active.is_empty() && self.waiting.is_empty() {
-            self.waiting.extend(self.submissions.recv_timeout(IDLE_WATCH));
+            self.waiting.extend(self.submissions.recv_timeout(IDLE_POLL));
         }
         self.waiting.extend(self.submissions.try_iter());
         let before = self.active.len() + self.waiting.len();
@@ -129,7 +103,8 @@ impl Worker<'_> {
         }
         let mut metrics = self.server.metrics();
         metrics.cancelled += cancelled;
-        (metrics.running, metrics.waiting) = (self.active.len(), self.waiting.len());
+        metrics.running = self.active.len();
+        metrics.waiting = self.waiting.len();
     }
 
     fn send_tokens(&mut self, session: &mut Session) {
@@ -142,7 +117,8 @@ impl Worker<'_> {
             }
         }
         let mut metrics = self.server.metrics();
-        (metrics.running, metrics.timing) = (self.active.len(), session.scheduler.timing);
+        metrics.running = self.active.len();
+        metrics.timing = session.scheduler.timing;
         for (Active { submission, slot, .. }, last) in ended {
             session.scheduler.release(slot);
             submission.end(last);
@@ -168,28 +144,15 @@ impl Worker<'_> {
     }
 }
 
-impl Submission {
-    /// The ticket goes first, so that the client's next request finds it free.
-    fn end(self, last: Event) {
-        drop(self._permit);
-        let _ = self.events.send(last);
-    }
-
-    fn send(&self, deltas: Vec<ReplyDelta>) {
-        let _ = deltas
-            .into_iter()
-            .try_for_each(|reply_delta| self.events.send(Event::ReplyDelta(reply_delta)));
-    }
-}
-
 impl Active {
-    /// Sends what the last pass yielded, and says how the request ended if it has.
+    /// Sends what the last step yielded, and says how the request ended if it has.
     fn advance(
         &mut self,
         server: &Server,
         session: &mut Session,
     ) -> Result<Option<Outcome>, Error> {
-        let (Session { engine, scheduler, .. }, submission) = (session, &mut self.submission);
+        let Session { engine, scheduler, .. } = session;
+        let submission = &mut self.submission;
         while !submission.reply.is_stopped()
             && let Some(token) = scheduler.next_token(engine, self.slot)?
         {
@@ -211,7 +174,7 @@ impl Active {
         let deltas = submission.reply.finish();
         submission.send(deltas);
         Ok(Some(Outcome {
-            is_cut_short: !submission.reply.is_stopped() && finish != Some(Finish::StopToken),
+            is_truncated: !submission.reply.is_stopped() && finish != Some(Finish::StopToken),
             prompt_tokens: submission.request.prompt.len(),
             cached_tokens: scheduler.cached_tokens(self.slot),
             completion_tokens: self.tokens,
@@ -219,6 +182,15 @@ impl Active {
     }
 }
 
-fn is_boards(error: &Error) -> bool {
+/// The same session on a new board. Its requests continue once their tokens are prefilled again.
+fn restart(session: Session, options: &Options) -> Result<Session, Error> {
+    let Session { engine, budget, model, scheduler } = session;
+    // The old board's memory goes first, and the same budget gives the same plan.
+    drop(engine);
+    let restarted = model.load(&options.clone().memory(budget.memory))?;
+    Ok(Session { scheduler, budget, ..restarted })
+}
+
+fn is_board_failure(error: &Error) -> bool {
     matches!(error.cause(), Cause::Engine(EngineError::Device(_)))
 }

@@ -1,4 +1,5 @@
-//! Measures how fast this machine reads its memory and a disk, in bytes a second.
+//! Microbenchmarks for `bench` and `plan`: this machine's memory bandwidth, GEMV throughput and
+//! disk bandwidth, all in bytes a second.
 
 use std::cell::Cell;
 use std::fs::File;
@@ -16,7 +17,7 @@ use forebay_os::{SharedMemory, page_cache, platform};
 use forebay_shared::size::MIB;
 use forebay_shared::weight::WeightType;
 
-use crate::error::Error;
+use crate::Error;
 
 /// Larger than any last-level cache that a few cores can use.
 const MEMORY_PROBE_BYTES: u64 = 512 * MIB;
@@ -25,13 +26,13 @@ const STREAMS: usize = 8;
 const DISK_READERS: u64 = 6;
 const SCRATCH_FILE_BYTES: u64 = 32 * MIB;
 
-/// Reads at most `room` bytes of memory on `cores` threads, and gives the best of some passes.
-pub(crate) fn memory_speed(cores: u32, room: u64) -> f64 {
-    let lines = (room.min(MEMORY_PROBE_BYTES) / u64::from(cores)) as usize / 64 / STREAMS;
+/// Reads at most `max_bytes` of memory on `cores` threads, and gives the best of some rounds.
+pub(super) fn memory_speed(cores: u32, max_bytes: u64) -> f64 {
+    let lines = (max_bytes.min(MEMORY_PROBE_BYTES) / u64::from(cores)) as usize / 64 / STREAMS;
     let barrier = Barrier::new(cores as usize);
-    let best_pass = || {
+    let best_round = || {
         let streams = [(); STREAMS].map(|()| vec![[1u64; 8]; lines]);
-        let pass = |_| {
+        let round = |_| {
             barrier.wait();
             let started = Instant::now();
             // One word brings its whole cache line.
@@ -44,18 +45,18 @@ pub(crate) fn memory_speed(cores: u32, room: u64) -> f64 {
             black_box(&streams);
             started.elapsed()
         };
-        (0..5).map(pass).min().unwrap_or_default()
+        (0..5).map(round).min().unwrap_or_default()
     };
     let best = thread::scope(|scope| {
-        (1..cores).for_each(|_| drop(scope.spawn(best_pass)));
-        best_pass()
+        (1..cores).for_each(|_| drop(scope.spawn(best_round)));
+        best_round()
     });
     (64 * STREAMS * lines) as f64 * f64::from(cores) / best.as_secs_f64()
 }
 
-/// Matrix-vector products with the kernels that a run would use, on made-up weights.
+/// GEMV with the kernels that a run would use, on synthetic weights.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct GemvProbe {
+pub(super) struct GemvProbe {
     pub kernels: Kernels,
     pub cores: u32,
     pub ty: WeightType,
@@ -64,17 +65,18 @@ pub(crate) struct GemvProbe {
     pub bytes: u64,
 }
 
-/// Counts the bytes of weights that running [`GemvProbe`] get through.
+/// Counts the bytes of weights that a running [`GemvProbe`] gets through.
 #[derive(Debug, Default)]
-pub(crate) struct Meter {
+pub(super) struct Meter {
     bytes: AtomicU64,
     is_done: AtomicBool,
 }
 
 impl Meter {
-    /// Their speed while `task` runs, and its result.
+    /// Its speed while `task` runs, and the result of `task`.
     pub fn during<T>(&self, task: impl FnOnce() -> T) -> (f64, T) {
-        let (before, started) = (self.bytes.load(Ordering::Relaxed), Instant::now());
+        let before = self.bytes.load(Ordering::Relaxed);
+        let started = Instant::now();
         let result = task();
         let bytes = self.bytes.load(Ordering::Relaxed) - before;
         (bytes.max(1) as f64 / started.elapsed().as_secs_f64(), result)
@@ -84,7 +86,8 @@ impl Meter {
 impl GemvProbe {
     /// Keeps the cores busy for as long as `measure` runs.
     pub fn run<T>(self, measure: impl FnOnce(&Meter) -> T) -> T {
-        let (meter, ready) = (Meter::default(), Barrier::new(self.cores as usize + 1));
+        let meter = Meter::default();
+        let ready = Barrier::new(self.cores as usize + 1);
         thread::scope(|scope| {
             (0..self.cores).for_each(|_| drop(scope.spawn(|| self.multiply(&meter, &ready))));
             ready.wait();
@@ -104,8 +107,10 @@ impl GemvProbe {
         // These bytes are an ordinary number in every type.
         let weights = vec![0x3c; tiles * tile_bytes];
         let scales = vec![0x3c; ty.scale_span(0..rows, columns).end as usize];
-        let (mut memory, high_water) = (vec![0; SCRATCH_BYTES + packing.row_bytes()], Cell::new(0));
-        let (mut scratch, mut out) = (Stack::new(&mut memory, &high_water), vec![0.0; rows]);
+        let mut memory = vec![0; SCRATCH_BYTES + packing.row_bytes()];
+        let high_water = Cell::new(0);
+        let mut scratch = Stack::new(&mut memory, &high_water);
+        let mut out = vec![0.0; rows];
         let packed = scratch.alloc(packing.row_bytes()).expect("the scratch has room for a row");
         kernels.pack(packing, &vec![1.0; columns], packed);
         ready.wait();
@@ -113,7 +118,7 @@ impl GemvProbe {
             let tile = WeightTile { ty, rows, columns, data, scales: &scales };
             kernels.matmul(tile, packing, packed, black_box(&mut out), &mut scratch.frame());
             meter.bytes.fetch_add(tile_bytes as u64, Ordering::Relaxed);
-            // The firmware's cores meet after each product, so one that is held up holds up all.
+            // The firmware's cores have a barrier after each GEMV, so one that is held up holds up all.
             let due = round * u64::from(cores) * tile_bytes as u64;
             loop {
                 if meter.is_done.load(Ordering::Relaxed) {
@@ -128,14 +133,14 @@ impl GemvProbe {
     }
 }
 
-/// Reads a file round and round for `length`, past the page cache, into at most `room` bytes.
-pub(crate) fn disk_speed(path: &Path, room: u64, length: Duration) -> Result<f64, Error> {
-    let speed = File::open(path).and_then(|file| file_speed(&file, room, length));
+/// Reads a file in a loop for `duration`, past the page cache, into at most `max_bytes`.
+pub(super) fn disk_speed(path: &Path, max_bytes: u64, duration: Duration) -> Result<f64, Error> {
+    let speed = File::open(path).and_then(|file| file_speed(&file, max_bytes, duration));
     speed.map_err(Error::file("read", path))
 }
 
-/// A file without a name in `folder`, to time its disk with.
-pub(crate) fn scratch_file(folder: &Path) -> io::Result<File> {
+/// An unlinked file in `folder`, to time its disk with.
+pub(super) fn scratch_file(folder: &Path) -> io::Result<File> {
     let mut file = platform::unlinked_file(folder)?;
     // No file system compresses this.
     let noise = (0..MIB / 8).scan(1u64, |state, _| {
@@ -149,19 +154,20 @@ pub(crate) fn scratch_file(folder: &Path) -> io::Result<File> {
 }
 
 /// As [`disk_speed`], for a file that is open.
-pub(crate) fn file_speed(file: &File, room: u64, length: Duration) -> io::Result<f64> {
-    let block = (room / DISK_READERS).clamp(4096, MIB) / 4096 * 4096;
-    let (blocks, memory) =
-        (file.metadata()?.len().div_ceil(block), SharedMemory::new(DISK_READERS * block)?.map()?);
+pub(super) fn file_speed(file: &File, max_bytes: u64, duration: Duration) -> io::Result<f64> {
+    let block = (max_bytes / DISK_READERS).clamp(4096, MIB) / 4096 * 4096;
+    let blocks = file.metadata()?.len().div_ceil(block);
+    let memory = SharedMemory::new(DISK_READERS * block)?.map()?;
     memory.huge_pages().for_each(|number| memory.use_huge_page(number));
     let is_direct = platform::set_direct(file, true).is_ok() && memory.read_at(file, 0).is_ok();
     if !is_direct {
         platform::set_direct(file, false)?;
     }
-    let (next, started) = (AtomicU64::new(0), Instant::now());
+    let next = AtomicU64::new(0);
+    let started = Instant::now();
     let read = |reader: u64| {
         let mut bytes = 0;
-        while started.elapsed() < length {
+        while started.elapsed() < duration {
             let offset = next.fetch_add(1, Ordering::Relaxed) % blocks * block;
             bytes += memory.part(reader * block, block).read_at(file, offset)?;
             if !is_direct {

@@ -1,0 +1,34 @@
+//! `forebay run` on an MPI rank other than 0: it receives rank 0's plan, verifies it, and runs its
+//! own tensor-parallel shards.
+
+use forebay_driver::engine::{self, Machines};
+use forebay_shared::plan::Plan;
+use forebay_shared::verify;
+
+use crate::session::engine_setup;
+use crate::session::model_set::ModelSet;
+use crate::{Error, Model, Options};
+
+/// Returns when rank 0 is done.
+pub(super) fn run(model: &Model, options: &Options, mut machines: Machines) -> Result<(), Error> {
+    let Some(broadcast) = machines.receive_plan()? else { return Ok(()) };
+    let models = ModelSet::new(model, options);
+    let prepare = || {
+        let board = options.board_spec()?;
+        let is_same = broadcast.checkpoints == models.fingerprints()?;
+        let plan = Plan::decode(&broadcast.plan).ok().and_then(|plan| verify::plan(plan).ok());
+        let adopt = |plan| forebay_planner::adopt(&models.workloads(), plan, broadcast.context);
+        let planned = plan.filter(|_| is_same).and_then(adopt).ok_or_else(|| {
+            Error::usage(format!(
+                "{} is another checkpoint here than on rank 0\ngive every rank the same files",
+                model.name()
+            ))
+        })?;
+        Ok::<_, Error>((board, planned))
+    };
+    let (board, planned) = prepare().inspect_err(|error| machines.abort(error))?;
+    drop(broadcast);
+    let files = models.files();
+    let setup = engine_setup(options, &board, &files, machines);
+    Ok(engine::run_follower(planned, setup)?)
+}

@@ -1,0 +1,53 @@
+//! What `forebay inspect` says of a plan file.
+
+use std::path::Path;
+
+use forebay_planner::plan_file::{self, Origin};
+use forebay_shared::plan::container::VERSION;
+use forebay_shared::size::Size;
+use serde_json::json;
+
+use super::report::tensor_name;
+use super::{json, table};
+use crate::Error;
+use crate::cli::console::{print, print_json};
+
+pub(in crate::cli) fn inspect(path: &Path, as_json: bool, with_tensors: bool) -> Result<(), Error> {
+    let (plan, origin) = plan_file::read(path)?;
+    if as_json {
+        let mut report = json::plan(&plan);
+        report["kind"] = json!("plan");
+        report["format_version"] = json!(VERSION);
+        if let Some(Origin { model, checkpoint, board, context, memory_bytes, .. }) = origin {
+            let hex = |checksum: u64| format!("{checksum:016x}");
+            report["checkpoint"] =
+                json!({"headers": hex(checkpoint.headers), "weights": checkpoint.weights.map(hex)});
+            report["model"] = json!(model);
+            report["board"] = json!(board);
+            report["context"] = json!(context);
+            report["memory_bytes"] = json!(memory_bytes);
+        }
+        return print_json(&report);
+    }
+    print(format_args!(
+        "a verified plan in format {VERSION}, {}, {}\n",
+        plan.residency.mode,
+        table::cores(&plan)
+    ))?;
+    if let Some(Origin { model, checkpoint, board, context, memory_bytes, .. }) = origin {
+        print(format_args!(
+            "made for {} (headers {:016x}) on {}, with a context of {context}, in {}\n",
+            model.escape_debug(),
+            checkpoint.headers,
+            board.escape_debug(),
+            Size(memory_bytes)
+        ))?;
+    }
+    print(table::tiers(&plan))?;
+    for part in plan.residency.placements().filter(|_| with_tensors) {
+        let tier = table::tier_name(part.tier);
+        let name = tensor_name(&plan, part.tensor).escape_debug();
+        print(format_args!("chip {}  {tier:5}{:>10}  {name}\n", part.chip, Size(part.bytes)))?;
+    }
+    Ok(())
+}

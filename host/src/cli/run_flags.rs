@@ -1,0 +1,53 @@
+//! The flags of `forebay run`, for one prompt or for a batch.
+
+use std::path::PathBuf;
+
+use super::answer_flags::{AnswerFlags, SpeculationFlags};
+use super::flags::ModelFlags;
+use super::prompt::PromptFlags;
+
+#[derive(Debug, clap::Args)]
+#[command(after_help = "Examples:
+  forebay run HuggingFaceTB/SmolLM2-135M-Instruct --memory 192MiB -p \"Why is the sky blue?\"
+  forebay run big.gguf --memory 8GiB --draft small.gguf --prompt-file question.txt
+  forebay run HuggingFaceTB/SmolLM2-360M-Instruct --memory 256MiB --batch prompts.jsonl")]
+pub(super) struct RunFlags {
+    #[command(flatten)]
+    pub model: ModelFlags,
+    #[command(flatten)]
+    pub prompt: PromptFlags,
+    #[command(flatten)]
+    pub batch: BatchFlags,
+    #[command(flatten)]
+    pub answer: AnswerFlags,
+    /// Go on past the stop tokens
+    #[arg(long, help_heading = "Answer")]
+    pub ignore_eos: bool,
+    #[command(flatten)]
+    pub speculation: SpeculationFlags,
+
+    /// Write each token's row of logits, as little-endian f32
+    #[arg(long, value_name = "FILE", help_heading = "Measuring")]
+    pub logits: Option<PathBuf>,
+    /// Write kernels, page faults, stalls and reads as a timeline that Perfetto opens
+    #[arg(long, value_name = "FILE", help_heading = "Measuring")]
+    pub trace: Option<PathBuf>,
+    /// Run one forward pass first and discard it, so that the speeds leave loading out
+    #[arg(long, help_heading = "Measuring")]
+    pub warm_up: bool,
+}
+
+#[derive(Debug, clap::Args)]
+#[command(next_help_heading = "Batch")]
+pub(super) struct BatchFlags {
+    /// Answer every line of a JSON Lines file, such as {"id": "a", "prompt": "Hi"}; - is stdin
+    #[arg(long, value_name = "FILE.jsonl", group = "source", conflicts_with_all = ["logits", "trace"])]
+    pub batch: Option<PathBuf>,
+    /// Where the results go, and what a later run resumes from; - is stdout [default: FILE.results.jsonl]
+    #[arg(short, long, value_name = "FILE", conflicts_with_all = ["prompt", "prompt_file", "tokens"])]
+    pub output: Option<PathBuf>,
+    /// The batch size: the prompts that are answered at once [default: 8]
+    #[arg(long, value_name = "N", conflicts_with_all = ["prompt", "prompt_file", "tokens"])]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=1024))]
+    pub parallel: Option<u32>,
+}
