@@ -8,15 +8,21 @@ use std::path::{Path, PathBuf};
 use forebay_checkpoint::{GgufMetadata, read_json};
 use serde_json::{Map, Value};
 
-use super::ModelError;
+use crate::error::ModelError;
 
 /// The most layers, and so the longest array that can be a setting.
-pub(super) const MAX_LAYERS: u32 = 4096;
+pub(crate) const MAX_LAYERS: u32 = 4096;
+/// For a hidden, intermediate or vocabulary size. Small multiples of it still fit in 32 bits.
+pub(crate) const MAX_SIZE: u32 = 1 << 24;
+/// For the count of heads and for their size, so that the two multiplied are within [`MAX_SIZE`].
+pub(crate) const MAX_HEADS: u32 = 1 << 12;
+/// For a short convolution.
+pub(crate) const MAX_KERNEL_SIZE: u32 = 16;
 
 /// A setting's name in `config.json`, and its name in GGUF after the architecture. A format that
 /// lacks the setting has an empty name.
 #[derive(Clone, Copy)]
-pub(super) struct Key(pub &'static str, pub &'static str);
+pub(crate) struct Key(pub &'static str, pub &'static str);
 
 impl Key {
     pub const fn json(name: &'static str) -> Self {
@@ -30,7 +36,7 @@ impl Key {
 
 /// One object of settings.
 #[derive(Clone)]
-pub(super) struct Config {
+pub(crate) struct Config {
     path: PathBuf,
     is_gguf: bool,
     /// What precedes these keys in the file, such as `llama.` or `rope_scaling.`.
@@ -64,7 +70,7 @@ impl Config {
     }
 
     /// Applies a family's own names for common keys, and its values for keys that are absent.
-    pub fn in_dialect(mut self, aliases: &'static [(&str, &str)], defaults: Value) -> Self {
+    pub fn with_family_keys(mut self, aliases: &'static [(&str, &str)], defaults: Value) -> Self {
         self.aliases = aliases;
         if let Value::Object(defaults) = defaults {
             for (key, value) in defaults {
@@ -97,11 +103,21 @@ impl Config {
         self.get(key).map(|value| convert(value).ok_or_else(|| self.bad(key, expected))).transpose()
     }
 
-    /// A whole number from 1 to `most`.
+    /// A whole number from 1 to `max`.
     pub fn count(&self, key: Key, max: u32) -> Result<Option<u32>, ModelError> {
         self.read(key, &count_range(max), |value| {
             whole(value).filter(|count| (1..=max).contains(count))
         })
+    }
+
+    /// A whole number, which may be 0.
+    pub fn whole(&self, key: Key) -> Result<Option<u32>, ModelError> {
+        self.read(key, "a whole number", whole)
+    }
+
+    /// A list of layer indices.
+    pub fn layer_indices(&self, key: Key) -> Result<Option<Vec<u32>>, ModelError> {
+        self.read(key, "a list of layers", |list| list.as_array()?.iter().map(whole).collect())
     }
 
     pub fn required_count(&self, key: Key, max: u32) -> Result<u32, ModelError> {
@@ -205,7 +221,7 @@ impl Config {
 }
 
 /// The advice for a setting that has no better one.
-pub(super) const CHANGES_RESULT: &str =
+pub(crate) const CHANGES_RESULT: &str =
     "ignoring it would change the model's answers, so use a model without it";
 
 const POSITIVE: &str = "a positive number";
@@ -215,12 +231,12 @@ fn count_range(max: u32) -> String {
 }
 
 /// Accepts `4096.0` too, which some exporters write.
-pub(super) fn whole(value: &Value) -> Option<u32> {
+pub(crate) fn whole(value: &Value) -> Option<u32> {
     value.as_f64().filter(|&number| f64::from(number as u32) == number).map(|number| number as u32)
 }
 
 /// A number above 0 that stays one as an `f32`.
-pub(super) fn positive(value: &Value) -> Option<f64> {
+pub(crate) fn positive(value: &Value) -> Option<f64> {
     value.as_f64().filter(|&number| number > 0.0 && (number as f32).is_normal())
 }
 

@@ -8,7 +8,9 @@ const MISMATCH: &str = "check that the config and all the weights are of one mod
 
 const OTHER_FORM: &str = "use the checkpoint of the model's publisher, or a GGUF file";
 
+/// A checkpoint's config or tensors do not make a supported model. Each message names the file.
 #[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "each message documents its variant")]
 pub enum ModelError {
     #[error(
         "{}: tensor {tensor} is {found}, and that of the layer's first expert {expected}\nsave all experts of a layer in one type",

@@ -1,17 +1,30 @@
-//! Turns a checkpoint's headers into the graph of its model.
+//! Model architectures: turns a checkpoint's headers into the compute graph of its model.
 //!
-//! A family reads the [`config`] into a [`decoder::Decoder`], and [`layers`] builds the graph from
-//! that. A setting or a tensor that would change the result is either used or refused by name.
+//! A model is a list of layers, and a layer a list of blocks with their own settings. Each family
+//! is one function that puts them together. A setting or a tensor that would change the result is
+//! either used or refused by name.
+//!
+//! | module | holds |
+//! |---|---|
+//! | `families` | Llama, Qwen, DeepSeek and the others, a file each |
+//! | `hyperparameters` | the settings that all families share, and Llama's parts to start from |
+//! | `model` | the embedding, the layers and the LM head |
+//! | `blocks` | attention (MHA, GQA), MLA, Gated DeltaNet, short convolution, FFN, MoE |
+//! | `block` | what a block is, and the residual connection |
+//! | `context`, `projection` | the graph under construction; norms and linear layers |
+//! | `config`, `rope`, `names`, `tensors` | the checkpoint's settings and tensors, checked |
 
-#![allow(missing_docs)]
-
+mod block;
+mod blocks;
 mod config;
-mod decoder;
+mod context;
 mod error;
-mod experts;
 mod families;
-mod layers;
+mod family;
+mod hyperparameters;
+mod model;
 mod names;
+mod projection;
 mod rope;
 mod stop;
 mod tensors;
@@ -23,30 +36,36 @@ use forebay_planner::graph::Graph;
 /// What the rest of the host needs to know about a model.
 #[derive(Clone, Debug)]
 pub struct Description {
+    /// The family's `model_type`, such as `qwen3_moe`.
     pub family: &'static str,
+    /// One forward pass, from token ids to logits.
     pub graph: Graph,
+    /// The number of token ids, and of logits in a row.
     pub vocabulary: usize,
+    /// The number of layers, without those for multi-token prediction.
     pub layers: usize,
     /// The graph is right only for positions below this.
     pub max_positions: usize,
-    /// The ids that end an answer, in rising order.
+    /// The EOS token ids, in rising order.
     pub stop_tokens: Vec<u32>,
 }
 
 /// Describes the model in `checkpoint`, without reading any weights.
 pub fn describe(checkpoint: &Checkpoint) -> Result<Description, ModelError> {
     let (family, config) = families::identify(checkpoint)?;
-    let decoder = (family.read)(&config)?;
-    if decoder.experts.is_none() {
-        config.refuse_if_on(experts::COUNT, config::CHANGES_RESULT)?;
+    let model = (family.build)(&config)?;
+    if !family.is_moe {
+        config.refuse_if_on(blocks::EXPERT_COUNT, config::CHANGES_RESULT)?;
     }
-    let graph = layers::build(checkpoint, &decoder)?;
+    let layers = model.layers.len();
+    let max_positions = model.max_positions as usize;
+    let graph = model.into_graph(checkpoint)?;
     Ok(Description {
         family: family.name,
         vocabulary: graph.result.width as usize,
         graph,
-        layers: decoder.layers.len(),
-        max_positions: decoder.max_positions() as usize,
+        layers,
+        max_positions,
         stop_tokens: stop::tokens(checkpoint, &config)?,
     })
 }

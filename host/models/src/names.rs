@@ -1,16 +1,18 @@
 //! What a checkpoint calls each tensor, without the closing `.weight` or `.bias`.
 
-/// The names of a decoder's tensors. Those from `mixer_norm` on follow `layers` and an index.
+/// The names of a model's tensors. Those from `mixer_norm` on follow `layers` and an index.
 #[derive(Clone, Copy)]
-pub(super) struct Names {
-    /// What may precede every name but the head's; the first that the checkpoint uses applies.
+pub(crate) struct Names {
+    /// What may precede every name but the LM head's; the first that the checkpoint uses applies.
     pub roots: &'static [&'static str],
-    /// The same for the head.
-    pub heads: &'static [&'static str],
+    /// The LM head's full names; the first that the checkpoint has applies.
+    pub lm_heads: &'static [&'static str],
     pub embedding: &'static str,
     pub positions: &'static str,
     pub final_norm: &'static str,
     pub layers: &'static str,
+    /// Whether the layers' matrices are stored `[K, N]`, as GPT-2's `Conv1D` does.
+    pub transposed: bool,
 
     pub mixer_norm: &'static str,
     pub mixer_post_norm: &'static str,
@@ -21,12 +23,12 @@ pub(super) struct Names {
     pub query_norm: &'static str,
     pub key_norm: &'static str,
     pub attention_out: &'static str,
-    pub convolution_in: &'static str,
-    pub convolution: &'static str,
-    pub convolution_out: &'static str,
+    pub conv_in: &'static str,
+    pub conv: &'static str,
+    pub conv_out: &'static str,
 
-    pub feed_forward_norm: &'static str,
-    pub feed_forward_post_norm: &'static str,
+    pub ffn_norm: &'static str,
+    pub ffn_post_norm: &'static str,
     pub gate: &'static str,
     pub up: &'static str,
     pub fused_gate_up: &'static str,
@@ -37,11 +39,12 @@ impl Names {
     /// The names that most families have in transformers.
     pub const TRANSFORMERS: Self = Self {
         roots: &["model.", ""],
-        heads: &["lm_head"],
+        lm_heads: &["lm_head"],
         embedding: "embed_tokens",
         positions: "embed_positions",
         final_norm: "norm",
         layers: "layers.",
+        transposed: false,
         mixer_norm: "input_layernorm",
         mixer_post_norm: "post_attention_layernorm",
         query: "self_attn.q_proj",
@@ -51,11 +54,11 @@ impl Names {
         query_norm: "self_attn.q_norm",
         key_norm: "self_attn.k_norm",
         attention_out: "self_attn.o_proj",
-        convolution_in: "conv.in_proj",
-        convolution: "conv.conv",
-        convolution_out: "conv.out_proj",
-        feed_forward_norm: "post_attention_layernorm",
-        feed_forward_post_norm: "post_feedforward_layernorm",
+        conv_in: "conv.in_proj",
+        conv: "conv.conv",
+        conv_out: "conv.out_proj",
+        ffn_norm: "post_attention_layernorm",
+        ffn_post_norm: "post_feedforward_layernorm",
         gate: "mlp.gate_proj",
         up: "mlp.up_proj",
         fused_gate_up: "mlp.gate_up_proj",
@@ -65,11 +68,12 @@ impl Names {
     /// The names that all families have in GGUF.
     pub const GGUF: Self = Self {
         roots: &[""],
-        heads: &["output"],
+        lm_heads: &["output"],
         embedding: "token_embd",
         positions: "position_embd",
         final_norm: "output_norm",
         layers: "blk.",
+        transposed: false,
         mixer_norm: "attn_norm",
         mixer_post_norm: "post_attention_norm",
         query: "attn_q",
@@ -79,11 +83,11 @@ impl Names {
         query_norm: "attn_q_norm",
         key_norm: "attn_k_norm",
         attention_out: "attn_output",
-        convolution_in: "shortconv.in_proj",
-        convolution: "shortconv.conv",
-        convolution_out: "shortconv.out_proj",
-        feed_forward_norm: "ffn_norm",
-        feed_forward_post_norm: "post_ffw_norm",
+        conv_in: "shortconv.in_proj",
+        conv: "shortconv.conv",
+        conv_out: "shortconv.out_proj",
+        ffn_norm: "ffn_norm",
+        ffn_post_norm: "post_ffw_norm",
         gate: "ffn_gate",
         up: "ffn_up",
         fused_gate_up: "ffn_up",
@@ -91,6 +95,5 @@ impl Names {
     };
 
     /// The same, for the newer families that keep transformers' name for the second norm.
-    pub const GGUF_POST_ATTENTION: Self =
-        Self { feed_forward_norm: "post_attention_norm", ..Self::GGUF };
+    pub const GGUF_POST_ATTENTION: Self = Self { ffn_norm: "post_attention_norm", ..Self::GGUF };
 }

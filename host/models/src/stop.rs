@@ -1,4 +1,4 @@
-//! Collects the ids that end an answer, from every place where a checkpoint states them.
+//! Collects the stop tokens (EOS and end-of-turn ids) from every place where a checkpoint states them.
 
 use std::collections::BTreeSet;
 use std::slice;
@@ -6,14 +6,14 @@ use std::slice;
 use forebay_checkpoint::Checkpoint;
 use serde_json::Value;
 
-use super::ModelError;
-use super::config::{Config, Key};
+use crate::config::{Config, Key};
+use crate::error::ModelError;
 
 const KEYS: [Key; 3] =
     [Key("eos_token_id", "eos_token_id"), Key::gguf("eot_token_id"), Key::gguf("eom_token_id")];
 
 /// `text_model` holds the settings of the language model, which may be a part of `config.json`.
-pub(super) fn tokens(checkpoint: &Checkpoint, text_model: &Config) -> Result<Vec<u32>, ModelError> {
+pub(crate) fn tokens(checkpoint: &Checkpoint, text_model: &Config) -> Result<Vec<u32>, ModelError> {
     let mut sources = Vec::new();
     match checkpoint.gguf() {
         Some(metadata) => sources.push(Config::from_gguf(metadata, "tokenizer.ggml")),

@@ -1,17 +1,19 @@
-//! DeepSeek-V3, R1 and Kimi K2: latent attention, and experts chosen by a sigmoid within groups.
+//! DeepSeek-V3, R1 and Kimi K2: MLA, and an MoE with a shared expert and a group-limited sigmoid
+//! router.
 
 use forebay_shared::program::Scoring;
 use serde_json::{Value, json};
 
-use super::Family;
-use crate::ModelError;
-use crate::config::{self, CHANGES_RESULT, Config, Key};
-use crate::decoder::{Decoder, MAX_HEADS, MAX_WIDTH, Mixer};
-use crate::experts::{Experts, SharedExpert};
-use crate::layers::Mla;
+use crate::blocks::{Mla, Moe, SharedExpert};
+use crate::config::{self, CHANGES_RESULT, Config, Key, MAX_HEADS, MAX_SIZE};
+use crate::error::ModelError;
+use crate::family::Family;
+use crate::hyperparameters::Hyperparameters;
+use crate::model::Model;
 
 pub(super) const FAMILY: Family = Family {
     name: "deepseek_v3",
+    is_moe: true,
     aliases: &[("num_local_experts", "n_routed_experts")],
     defaults: || {
         json!({
@@ -32,26 +34,30 @@ pub(super) const FAMILY: Family = Family {
             "routed_scaling_factor": 2.5,
         })
     },
-    read,
+    build,
 };
 
-/// To the settings that all families share, a head is only the part that RoPE turns.
+/// To [`Hyperparameters`], a head is only the part that RoPE rotates.
 const ROTARY_HEADS: &[(&str, &str)] = &[
     ("head_dim", "qk_rope_head_dim"),
     ("attention.key_length", "rope.dimension_count"),
     ("attention.value_length", "rope.dimension_count"),
 ];
 
-fn read(config: &Config) -> Result<Decoder, ModelError> {
-    let mut decoder = Decoder::read(&config.clone().in_dialect(ROTARY_HEADS, Value::Null))?;
-    decoder.refuse_window(config)?;
-    decoder.attention.interleaved = config.flag(Key::json("rope_interleave"))?.unwrap_or(true);
-    let layer = Mixer::Mla(latent(config, &decoder)?);
-    decoder.layers.fill(layer);
-    Ok(Decoder { experts: Some(experts(config, &decoder)?), ..decoder })
+fn build(config: &Config) -> Result<Model, ModelError> {
+    let params =
+        Hyperparameters::read(&config.clone().with_family_keys(ROTARY_HEADS, Value::Null))?;
+    params.refuse_sliding_window(config)?;
+    let mla = read_mla(config, &params)?;
+    let moe = read_moe(config, &params)?;
+    Ok(params
+        .model(|layer| vec![params.mixer_block(mla.clone()), params.moe_or_ffn_block(moe[layer])]))
 }
 
-fn latent(config: &Config, decoder: &Decoder) -> Result<Mla, ModelError> {
+fn read_mla(config: &Config, params: &Hyperparameters) -> Result<Mla, ModelError> {
+    const NOPE_DIM: Key = Key("qk_nope_head_dim", "attention.key_length_mla");
+    const KV_LORA_RANK: Key = Key("kv_lora_rank", "attention.kv_lora_rank");
+    let interleaved_rope = config.flag(Key::json("rope_interleave"))?.unwrap_or(true);
     // Older GGUF files give a head's sizes under the keys that newer ones use for the latent's.
     let size = |key, old| match config.count(key, MAX_HEADS)? {
         Some(size) => Ok(size),
@@ -59,34 +65,38 @@ fn latent(config: &Config, decoder: &Decoder) -> Result<Mla, ModelError> {
             config.required_count(if config.is_gguf() { Key::gguf(old) } else { key }, MAX_HEADS)
         }
     };
-    let keys = Key("qk_nope_head_dim", "attention.key_length_mla");
-    let rotated = decoder.attention.head_dim;
-    let key_dim = size(keys, "attention.key_length")?.saturating_sub(if config.is_gguf() {
-        rotated
-    } else {
-        0
-    });
-    if key_dim == 0 {
-        return Err(config.bad(keys, &format!("more than the {rotated} values that RoPE turns")));
+    let rope_dim = params.head_dim;
+    let mut nope_dim = size(NOPE_DIM, "attention.key_length")?;
+    if config.is_gguf() {
+        // GGUF gives the size of the whole key.
+        nope_dim = nope_dim.saturating_sub(rope_dim);
     }
-    let attention_factor =
-        decoder.attention.rope.as_ref().map_or(1.0, |rope| rope.whole_head_factor);
-    let query_rank = config.read(
-        Key("q_lora_rank", "attention.q_lora_rank"),
-        "a whole number",
-        config::whole,
-    )?;
+    if nope_dim == 0 {
+        return Err(
+            config.bad(NOPE_DIM, &format!("more than the {rope_dim} values that RoPE turns"))
+        );
+    }
+    let mscale = params.rope.mscale_all_dim;
+    let q_lora_rank = config.whole(Key("q_lora_rank", "attention.q_lora_rank"))?;
     Ok(Mla {
-        query_rank: query_rank.filter(|&rank| rank > 0),
-        rank: config.required_count(Key("kv_lora_rank", "attention.kv_lora_rank"), MAX_HEADS)?,
-        key_dim,
+        heads: params.heads,
+        q_lora_rank: q_lora_rank.filter(|&rank| rank > 0),
+        kv_lora_rank: config.required_count(KV_LORA_RANK, MAX_HEADS)?,
+        nope_dim,
+        rope_dim,
         value_dim: size(Key("v_head_dim", "attention.value_length_mla"), "attention.value_length")?,
-        scale: (attention_factor * attention_factor / f64::from(key_dim + rotated).sqrt()) as f32,
+        scale: (mscale * mscale / f64::from(nope_dim + rope_dim).sqrt()) as f32,
+        rope: Some(params.rope.clone()),
+        interleaved_rope,
+        bias: params.attention_bias,
     })
 }
 
-/// This family's experts, which others have taken over.
-pub(super) fn experts(config: &Config, decoder: &Decoder) -> Result<Experts, ModelError> {
+/// Each layer's MoE; the first layers are dense. Other families have taken this design over.
+pub(super) fn read_moe(
+    config: &Config,
+    params: &Hyperparameters,
+) -> Result<Vec<Option<Moe>>, ModelError> {
     const SCORING: Key = Key("scoring_func", "expert_gating_func");
     const GROUPS: Key = Key("n_group", "expert_group_count");
     // DeepSeek-V2 has the same architecture in GGUF, where a sigmoid is 2 and a softmax the default.
@@ -100,27 +110,26 @@ pub(super) fn experts(config: &Config, decoder: &Decoder) -> Result<Experts, Mod
         }
     }
 
-    let mut experts = Experts::read(config, decoder)?;
-    experts.read_renormalize(config, !config.is_gguf())?;
-    experts.choice_bias = true;
-    let (count, routing) = (experts.count, &mut experts.routing);
+    let mut moe = Moe::read(config, params.ffn)?;
+    moe.read_renormalize(config, !config.is_gguf())?;
+    moe.score_correction_bias = true;
+    let experts = moe.experts;
+    let routing = &mut moe.routing;
     routing.scoring = Scoring::SIGMOID;
-    routing.scale = config
-        .positive(Key("routed_scaling_factor", "expert_weights_scale"))?
-        .unwrap_or(1.0) as f32;
-    let divisor = |value| config::whole(value).filter(|&groups| count.is_multiple_of(groups));
+    let scale = config.positive(Key("routed_scaling_factor", "expert_weights_scale"))?;
+    routing.scale = scale.unwrap_or(1.0) as f32;
+    let divisor = |value| config::whole(value).filter(|&groups| experts.is_multiple_of(groups));
     routing.groups =
-        config.read(GROUPS, &format!("a divisor of the {count} experts"), divisor)?.unwrap_or(1);
+        config.read(GROUPS, &format!("a divisor of the {experts} experts"), divisor)?.unwrap_or(1);
     let kept = config.count(Key("topk_group", "expert_group_used_count"), routing.groups)?;
     routing.groups_kept = kept.unwrap_or(routing.groups);
 
-    let whole =
-        |key| Ok::<_, ModelError>(config.read(key, "a whole number", config::whole)?.unwrap_or(0));
-    let dense = whole(Key("first_k_dense_replace", "leading_dense_block_count"))?;
-    experts.layers.iter_mut().take(dense as usize).for_each(|is_sparse| *is_sparse = false);
-    let width =
-        whole(Key("n_shared_experts", "expert_shared_count"))?.saturating_mul(experts.width);
-    experts.shared =
-        (width > 0).then_some(SharedExpert { width: width.min(MAX_WIDTH), gated: false });
-    Ok(experts)
+    let dense = config.whole(Key("first_k_dense_replace", "leading_dense_block_count"))?;
+    // Several shared experts are stored as one, that many times as large.
+    let shared = config.whole(Key("n_shared_experts", "expert_shared_count"))?.unwrap_or(0);
+    let intermediate_size = shared.saturating_mul(moe.intermediate_size).min(MAX_SIZE);
+    moe.shared = (shared > 0).then_some(SharedExpert { intermediate_size, gated: false });
+    Ok((0..params.layers as u32)
+        .map(|layer| (layer >= dense.unwrap_or(0)).then_some(moe))
+        .collect())
 }

@@ -1,17 +1,24 @@
-//! Gemma 3's language model: norms around each step, and mostly sliding layers with their own RoPE.
+//! Gemma 3's language model: norms before and after each sublayer, GeGLU, and mostly
+//! sliding-window layers, which have a RoPE of their own.
+
+use std::rc::Rc;
 
 use forebay_planner::graph::Function;
 use serde_json::json;
 
-use super::Family;
-use crate::ModelError;
+use crate::block::Residual;
+use crate::blocks::{Attention, QkNorm};
 use crate::config::{Config, Key};
-use crate::decoder::Decoder;
+use crate::error::ModelError;
+use crate::family::Family;
+use crate::hyperparameters::Hyperparameters;
+use crate::model::Model;
 use crate::names::Names;
 use crate::rope::{self, Rope};
 
 pub(super) const FAMILY: Family = Family {
     name: "gemma3",
+    is_moe: false,
     aliases: &[("hidden_act", "hidden_activation")],
     defaults: || {
         json!({
@@ -30,50 +37,62 @@ pub(super) const FAMILY: Family = Family {
             "tie_word_embeddings": true,
         })
     },
-    read,
+    build,
 };
 
 const NAMES: Names = Names {
     // The last two are those of checkpoints that also hold a vision encoder.
     roots: &["model.", "language_model.model.", "model.language_model."],
-    heads: &["lm_head", "language_model.lm_head"],
-    feed_forward_norm: "pre_feedforward_layernorm",
+    lm_heads: &["lm_head", "language_model.lm_head"],
+    ffn_norm: "pre_feedforward_layernorm",
     ..Names::TRANSFORMERS
 };
 
 /// The 27B model's depth. It alone does not scale scores by the head's size, and GGUF does not say.
 const LAYERS_OF_27B: usize = 62;
 
-fn read(config: &Config) -> Result<Decoder, ModelError> {
-    let mut decoder = Decoder::read(config)?;
+fn build(config: &Config) -> Result<Model, ModelError> {
+    let mut params = Hyperparameters::read(config)?;
     if config.is_gguf() {
-        decoder.feed_forward.function = Function::GELU;
+        params.ffn.activation = Function::GELU;
     } else {
-        decoder.names = NAMES;
-        // The GGUF converter has added this to the stored gains.
-        decoder.norms.weight_offset = 1.0;
+        params.names = NAMES;
+        // The GGUF converter has added this to the stored norm weights.
+        params.norm.weight_offset = 1.0;
     }
-    decoder.norms.after_sublayers = true;
-    decoder.attention.head_norms = true;
-    decoder.attention.window_rope = Some(window_rope(config, &decoder)?);
-    decoder.embedding_scale = (decoder.width as f32).sqrt();
-
+    let local_rope = Rc::new(read_local_rope(config, &params)?);
     let period = Key("sliding_window_pattern", "attention.sliding_window_pattern");
     let period = config.count(period, u32::MAX)?.unwrap_or(6) as usize;
-    decoder.slide(config, |layer| !(layer + 1).is_multiple_of(period))?;
+    let windows = params.sliding_windows(config, |layer| !(layer + 1).is_multiple_of(period))?;
 
-    let implied = match decoder.layers.len() {
-        LAYERS_OF_27B => decoder.width / decoder.attention.heads,
-        _ => decoder.attention.head_dim,
+    let implied = match params.layers {
+        LAYERS_OF_27B => params.hidden_size / params.heads,
+        _ => params.head_dim,
     };
     let scalar = config.positive(Key::json("query_pre_attn_scalar"))?.unwrap_or(implied.into());
-    decoder.scale_scores(|_| scalar.sqrt().recip());
-    Ok(decoder)
+
+    let mixer =
+        Residual { post_norm: Some(params.names.mixer_post_norm), ..params.mixer_residual() };
+    let ffn = Residual { post_norm: Some(params.names.ffn_post_norm), ..params.ffn_residual() };
+    let mut model = params.model(|layer| {
+        let rope = if windows[layer].is_some() { &local_rope } else { &params.rope };
+        let attention = Attention {
+            scale: scalar.sqrt().recip() as f32,
+            sliding_window: windows[layer],
+            rope: Some(rope.clone()),
+            qk_norm: QkNorm::PerHead,
+            ..params.attention()
+        };
+        vec![mixer.around(attention), ffn.around(params.ffn)]
+    });
+    model.embedding.scale = (params.hidden_size as f32).sqrt();
+    Ok(model)
 }
 
-fn window_rope(config: &Config, decoder: &Decoder) -> Result<Rope, ModelError> {
-    let (head_dim, context) = (decoder.attention.head_dim, decoder.context);
-    let theta = config.positive(rope::WINDOW_THETA)?.unwrap_or(10_000.0);
+/// The RoPE of the sliding-window layers.
+fn read_local_rope(config: &Config, params: &Hyperparameters) -> Result<Rope, ModelError> {
+    let Hyperparameters { head_dim, context, .. } = *params;
+    let theta = config.positive(rope::LOCAL_THETA)?.unwrap_or(10_000.0);
     let nested = config.section(rope::PARAMETERS)?;
     let section = nested.map(|nested| nested.section(Key::json("sliding_attention")));
     match section.transpose()?.flatten() {

@@ -1,15 +1,19 @@
-//! GLM-4.5 to 4.7: DeepSeek-V3's experts under plain attention, whose RoPE turns half of each head.
+//! GLM-4.5 to 4.7: DeepSeek-V3's MoE, and GQA whose RoPE rotates half of each head.
 
 use serde_json::json;
 
-use super::Family;
-use crate::ModelError;
+use super::deepseek_v3;
+use crate::blocks::{Attention, QkNorm};
 use crate::config::{Config, Key};
-use crate::decoder::Decoder;
+use crate::error::ModelError;
+use crate::family::Family;
+use crate::hyperparameters::Hyperparameters;
+use crate::model::Model;
 use crate::names::Names;
 
 pub(super) const FAMILY: Family = Family {
     name: "glm4_moe",
+    is_moe: true,
     aliases: &[("num_local_experts", "n_routed_experts")],
     defaults: || {
         json!({
@@ -24,16 +28,21 @@ pub(super) const FAMILY: Family = Family {
             "first_k_dense_replace": 1,
         })
     },
-    read,
+    build,
 };
 
-fn read(config: &Config) -> Result<Decoder, ModelError> {
-    let mut decoder = Decoder::read_with_partial_rope(config)?;
-    decoder.refuse_window(config)?;
+fn build(config: &Config) -> Result<Model, ModelError> {
+    let mut params = Hyperparameters::read_with_partial_rope(config)?;
+    params.refuse_sliding_window(config)?;
     if config.is_gguf() {
-        decoder.names = Names::GGUF_POST_ATTENTION;
+        params.names = Names::GGUF_POST_ATTENTION;
     }
-    decoder.attention.out_bias = false;
-    decoder.attention.head_norms = config.flag(Key::json("use_qk_norm"))?.unwrap_or(false);
-    Ok(Decoder { experts: Some(super::deepseek_v3::experts(config, &decoder)?), ..decoder })
+    let mut attention = Attention { out_bias: false, ..params.attention() };
+    if config.flag(Key::json("use_qk_norm"))? == Some(true) {
+        attention.qk_norm = QkNorm::PerHead;
+    }
+    let moe = deepseek_v3::read_moe(config, &params)?;
+    Ok(params.model(|layer| {
+        vec![params.mixer_block(attention.clone()), params.moe_or_ffn_block(moe[layer])]
+    }))
 }

@@ -1,16 +1,19 @@
-//! GPT-2: learned positions, LayerNorm, biases everywhere, and matrices stored `[K, N]`.
+//! GPT-2: learned position embeddings, LayerNorm, biases everywhere, and matrices stored `[K, N]`.
 
 use forebay_planner::graph::Function;
 use serde_json::json;
 
-use super::Family;
-use crate::ModelError;
+use crate::blocks::{Attention, Gate};
 use crate::config::{Config, Key};
-use crate::decoder::{Decoder, Gate};
+use crate::error::ModelError;
+use crate::family::Family;
+use crate::hyperparameters::Hyperparameters;
+use crate::model::Model;
 use crate::names::Names;
 
 pub(super) const FAMILY: Family = Family {
     name: "gpt2",
+    is_moe: false,
     aliases: &[
         ("hidden_size", "n_embd"),
         ("intermediate_size", "n_inner"),
@@ -32,7 +35,7 @@ pub(super) const FAMILY: Family = Family {
             "tie_word_embeddings": true,
         })
     },
-    read,
+    build,
 };
 
 const NAMES: Names = Names {
@@ -41,34 +44,43 @@ const NAMES: Names = Names {
     positions: "wpe",
     final_norm: "ln_f",
     layers: "h.",
+    transposed: true,
     mixer_norm: "ln_1",
     fused_qkv: "attn.c_attn",
     attention_out: "attn.c_proj",
-    feed_forward_norm: "ln_2",
+    ffn_norm: "ln_2",
     up: "mlp.c_fc",
     down: "mlp.c_proj",
     ..Names::TRANSFORMERS
 };
 
-fn read(config: &Config) -> Result<Decoder, ModelError> {
-    let mut decoder = Decoder::read(config)?;
+fn build(config: &Config) -> Result<Model, ModelError> {
+    let mut params = Hyperparameters::read(config)?;
     if config.is_gguf() {
-        decoder.feed_forward.function = Function::GELU;
+        params.ffn.activation = Function::GELU;
     } else {
-        decoder.names = NAMES;
-        decoder.transposed = true;
+        params.names = NAMES;
     }
-    decoder.norms.centered = true;
-    decoder.attention.rope = None;
-    decoder.attention.fused = true;
-    decoder.attention.qkv_bias = true;
-    decoder.attention.out_bias = true;
-    decoder.feed_forward.gate = Gate::None;
-    decoder.feed_forward.bias = true;
+    params.norm.is_layer_norm = true;
+    params.ffn.gate = Gate::None;
+    params.ffn.bias = true;
 
     let by_size = config.flag(Key::json("scale_attn_weights"))?.unwrap_or(true);
     let by_depth = config.flag(Key::json("scale_attn_by_inverse_layer_idx"))?.unwrap_or(false);
-    let scale = if by_size { f64::from(decoder.attention.head_dim).sqrt().recip() } else { 1.0 };
-    decoder.scale_scores(|layer| if by_depth { scale / (layer + 1) as f64 } else { scale });
-    Ok(decoder)
+    let scale = if by_size { f64::from(params.head_dim).sqrt().recip() } else { 1.0 };
+    let mut model = params.model(|layer| {
+        let scale = if by_depth { scale / (layer + 1) as f64 } else { scale };
+        let attention = Attention {
+            scale: scale as f32,
+            rope: None,
+            fused_qkv: true,
+            qkv_bias: true,
+            out_bias: true,
+            ..params.attention()
+        };
+        vec![params.mixer_block(attention), params.ffn_block()]
+    });
+    model.embedding.learned_positions = Some(params.context);
+    model.max_positions = params.context;
+    Ok(model)
 }

@@ -1,17 +1,22 @@
-//! gpt-oss: attention sinks, a window in every other layer, and experts with biases and a clamp.
+//! gpt-oss: attention sinks, a sliding window in every other layer, and an MoE with biases and a
+//! clamped SwiGLU.
+
+use std::rc::Rc;
 
 use serde_json::json;
 
-use super::Family;
-use crate::ModelError;
+use crate::blocks::{Attention, Moe};
 use crate::config::{Config, Key};
-use crate::decoder::Decoder;
-use crate::experts::Experts;
+use crate::error::ModelError;
+use crate::family::Family;
+use crate::hyperparameters::Hyperparameters;
+use crate::model::Model;
 use crate::names::Names;
 use crate::rope::Rope;
 
 pub(super) const FAMILY: Family = Family {
     name: "gpt_oss",
+    is_moe: true,
     aliases: &[],
     defaults: || {
         json!({
@@ -32,26 +37,33 @@ pub(super) const FAMILY: Family = Family {
             "num_experts_per_tok": 4,
         })
     },
-    read,
+    build,
 };
 
-fn read(config: &Config) -> Result<Decoder, ModelError> {
-    let mut decoder = Decoder::read(config)?;
+fn build(config: &Config) -> Result<Model, ModelError> {
+    let mut params = Hyperparameters::read(config)?;
     if config.is_gguf() {
-        decoder.names = Names::GGUF_POST_ATTENTION;
+        params.names = Names::GGUF_POST_ATTENTION;
         // The published files are older than this key.
-        let config = config.clone().in_dialect(&[], json!({"rope.scaling.yarn_truncate": false}));
-        decoder.attention.rope =
-            Some(Rope::read(&config, decoder.attention.head_dim, decoder.context)?);
+        let config =
+            config.clone().with_family_keys(&[], json!({"rope.scaling.yarn_truncate": false}));
+        params.rope = Rc::new(Rope::read(&config, params.head_dim, params.context)?);
     }
-    decoder.slide(config, |layer| layer % 2 == 0)?;
-    decoder.attention.sinks = true;
+    let windows = params.sliding_windows(config, |layer| layer % 2 == 0)?;
 
-    let mut experts = Experts::read(config, &decoder)?;
-    (experts.router_bias, experts.bias) = (true, true);
-    experts.interleaved = !config.is_gguf();
-    experts.gating.limit = config.positive(Key::json("swiglu_limit"))?.unwrap_or(7.0) as f32;
-    experts.gating.slope = config.positive(Key::json("swiglu_alpha"))?.unwrap_or(1.702) as f32;
-    experts.gating.up_offset = 1.0;
-    Ok(Decoder { experts: Some(experts), ..decoder })
+    let mut moe = Moe {
+        router_bias: true,
+        expert_bias: true,
+        interleaved_gate_up: !config.is_gguf(),
+        ..Moe::read(config, params.ffn)?
+    };
+    moe.gating.limit = config.positive(Key::json("swiglu_limit"))?.unwrap_or(7.0) as f32;
+    moe.gating.slope = config.positive(Key::json("swiglu_alpha"))?.unwrap_or(1.702) as f32;
+    moe.gating.up_offset = 1.0;
+
+    Ok(params.model(|layer| {
+        let attention =
+            Attention { sliding_window: windows[layer], sinks: true, ..params.attention() };
+        vec![params.mixer_block(attention), params.moe_block(moe)]
+    }))
 }

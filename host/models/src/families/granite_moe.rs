@@ -1,15 +1,17 @@
-//! GraniteMoE: Granite with experts.
+//! GraniteMoE: Granite with an MoE in every layer.
 
 use serde_json::json;
 
-use super::Family;
-use crate::ModelError;
+use super::granite::Granite;
+use crate::blocks::Moe;
 use crate::config::Config;
-use crate::decoder::Decoder;
-use crate::experts::Experts;
+use crate::error::ModelError;
+use crate::family::Family;
+use crate::model::Model;
 
 pub(super) const FAMILY: Family = Family {
     name: "granitemoe",
+    is_moe: true,
     aliases: &[],
     defaults: || {
         json!({
@@ -20,10 +22,11 @@ pub(super) const FAMILY: Family = Family {
             "num_experts_per_tok": 2,
         })
     },
-    read,
+    build,
 };
 
-fn read(config: &Config) -> Result<Decoder, ModelError> {
-    let decoder = super::granite::read(config)?;
-    Ok(Decoder { experts: Some(Experts::read(config, &decoder)?), ..decoder })
+fn build(config: &Config) -> Result<Model, ModelError> {
+    let granite = Granite::read(config)?;
+    let moe = Moe::read(config, granite.params.ffn)?;
+    Ok(granite.model(|residual| moe.into_block(residual)))
 }

@@ -1,15 +1,18 @@
-//! LFM2: most layers mix positions with a short convolution, whose state has a fixed size.
+//! LFM2: a hybrid with a gated short convolution in most layers, and GQA in the rest.
 
 use serde_json::json;
 
-use super::Family;
-use crate::ModelError;
-use crate::config::{self, Config, Key};
-use crate::decoder::{Decoder, KV_HEADS, MAX_TAPS, MAX_WIDTH, Mixer};
+use crate::blocks::{Attention, QkNorm, ShortConv};
+use crate::config::{Config, Key, MAX_KERNEL_SIZE, MAX_SIZE};
+use crate::error::ModelError;
+use crate::family::Family;
+use crate::hyperparameters::{Hyperparameters, KV_HEADS};
+use crate::model::Model;
 use crate::names::Names;
 
 pub(super) const FAMILY: Family = Family {
     name: "lfm2",
+    is_moe: false,
     aliases: &[
         ("intermediate_size", "block_ff_dim"),
         ("rms_norm_eps", "norm_eps"),
@@ -28,7 +31,7 @@ pub(super) const FAMILY: Family = Family {
             "block_multiple_of": 256,
         })
     },
-    read,
+    build,
 };
 
 const NAMES: Names = Names {
@@ -37,7 +40,7 @@ const NAMES: Names = Names {
     query_norm: "self_attn.q_layernorm",
     key_norm: "self_attn.k_layernorm",
     attention_out: "self_attn.out_proj",
-    feed_forward_norm: "ffn_norm",
+    ffn_norm: "ffn_norm",
     gate: "feed_forward.w1",
     up: "feed_forward.w3",
     down: "feed_forward.w2",
@@ -45,39 +48,43 @@ const NAMES: Names = Names {
 };
 const GGUF_NAMES: Names = Names { final_norm: "token_embd_norm", ..Names::GGUF };
 
-fn read(config: &Config) -> Result<Decoder, ModelError> {
-    let mut decoder = Decoder::read(config)?;
-    decoder.refuse_window(config)?;
-    decoder.names = if config.is_gguf() { GGUF_NAMES } else { NAMES };
-    decoder.attention.head_norms = true;
-    decoder.feed_forward.width = adjusted_width(config, decoder.feed_forward.width)?;
+fn build(config: &Config) -> Result<Model, ModelError> {
+    let mut params = Hyperparameters::read(config)?;
+    params.refuse_sliding_window(config)?;
+    params.names = if config.is_gguf() { GGUF_NAMES } else { NAMES };
+    params.ffn.intermediate_size = adjusted_ffn_size(config, params.ffn.intermediate_size)?;
 
-    let taps = config.required_count(Key("conv_L_cache", "shortconv.l_cache"), MAX_TAPS)?;
-    let bias = config.flag(Key::json("conv_bias"))?.unwrap_or(false);
-    let convolves = convolution_layers(config, &decoder)?.unwrap_or_default();
-    for (layer, _) in decoder.layers.iter_mut().zip(convolves).filter(|&(_, convolves)| convolves) {
-        *layer = Mixer::Convolution { taps, bias };
-    }
-    Ok(decoder)
+    let attention = Attention { qk_norm: QkNorm::PerHead, ..params.attention() };
+    let conv = ShortConv {
+        kernel_size: config
+            .required_count(Key("conv_L_cache", "shortconv.l_cache"), MAX_KERNEL_SIZE)?,
+        bias: config.flag(Key::json("conv_bias"))?.unwrap_or(false),
+    };
+    let is_conv = conv_layers(config, &params)?.unwrap_or(vec![false; params.layers]);
+    Ok(params.model(|layer| {
+        let mixer = if is_conv[layer] {
+            params.mixer_block(conv)
+        } else {
+            params.mixer_block(attention.clone())
+        };
+        vec![mixer, params.ffn_block()]
+    }))
 }
 
-fn convolution_layers(config: &Config, decoder: &Decoder) -> Result<Option<Vec<bool>>, ModelError> {
-    let layers = decoder.layers.len();
+fn conv_layers(config: &Config, params: &Hyperparameters) -> Result<Option<Vec<bool>>, ModelError> {
     if config.is_gguf() {
-        return config.list(KV_HEADS, layers, "counts", |kv_heads| Some(kv_heads == 0));
+        return config.list(KV_HEADS, params.layers, "counts", |kv_heads| Some(kv_heads == 0));
     }
-    if let Some(stated) = decoder.layers_of_type(config, "conv")? {
+    if let Some(stated) = params.layers_of_type(config, "conv")? {
         return Ok(Some(stated));
     }
-    config.read(Key::json("full_attn_idxs"), "a list of layers", |list| {
-        let attending: Vec<u32> =
-            list.as_array()?.iter().map(config::whole).collect::<Option<_>>()?;
-        Some((0..layers as u32).map(|layer| !attending.contains(&layer)).collect())
-    })
+    let attending = config.layer_indices(Key::json("full_attn_idxs"))?;
+    Ok(attending
+        .map(|list| (0..params.layers as u32).map(|layer| !list.contains(&layer)).collect()))
 }
 
-/// The config gives the width that an ungated step would have.
-fn adjusted_width(config: &Config, stated: u32) -> Result<u32, ModelError> {
+/// The config gives the intermediate size that an FFN without a gate would have.
+fn adjusted_ffn_size(config: &Config, stated: u32) -> Result<u32, ModelError> {
     if config.flag(Key::json("block_auto_adjust_ff_dim"))? != Some(true) {
         return Ok(stated);
     }
@@ -85,6 +92,6 @@ fn adjusted_width(config: &Config, stated: u32) -> Result<u32, ModelError> {
     let Some(factor) = config.positive(Key::json("block_ffn_dim_multiplier"))? else {
         return Ok(gated.max(1));
     };
-    let multiple = config.required_count(Key::json("block_multiple_of"), MAX_WIDTH)?;
-    Ok(((factor * f64::from(gated)) as u32).clamp(1, MAX_WIDTH).next_multiple_of(multiple))
+    let multiple = config.required_count(Key::json("block_multiple_of"), MAX_SIZE)?;
+    Ok(((factor * f64::from(gated)) as u32).clamp(1, MAX_SIZE).next_multiple_of(multiple))
 }

@@ -1,14 +1,18 @@
-//! Mistral: Llama with a sliding window. Its GGUF files call themselves Llama.
+//! Mistral: Llama with sliding-window attention. Its GGUF files call themselves Llama.
 
 use serde_json::json;
 
-use super::Family;
-use crate::ModelError;
+use super::llama;
+use crate::blocks::Attention;
 use crate::config::Config;
-use crate::decoder::Decoder;
+use crate::error::ModelError;
+use crate::family::Family;
+use crate::hyperparameters::Hyperparameters;
+use crate::model::Model;
 
 pub(super) const FAMILY: Family = Family {
     name: "mistral",
+    is_moe: false,
     aliases: &[],
     defaults: || {
         json!({
@@ -18,12 +22,15 @@ pub(super) const FAMILY: Family = Family {
             "sliding_window": 4096,
         })
     },
-    read,
+    build,
 };
 
-pub(super) fn read(config: &Config) -> Result<Decoder, ModelError> {
-    let mut decoder = Decoder::read(config)?;
-    decoder.slide(config, |_| true)?;
-    decoder.attention.interleaved = config.is_gguf();
-    Ok(decoder)
+fn build(config: &Config) -> Result<Model, ModelError> {
+    let params = Hyperparameters::read(config)?;
+    let windows = params.sliding_windows(config, |_| true)?;
+    Ok(params.model(|layer| {
+        let attention =
+            Attention { sliding_window: windows[layer], ..llama::attention(config, &params) };
+        vec![params.mixer_block(attention), params.ffn_block()]
+    }))
 }

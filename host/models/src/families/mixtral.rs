@@ -1,15 +1,18 @@
-//! Mixtral: Mistral with experts. Its GGUF files call themselves Llama.
+//! Mixtral: Mistral with an MoE in every layer. Its GGUF files call themselves Llama.
 
 use serde_json::json;
 
-use super::Family;
-use crate::ModelError;
+use super::llama;
+use crate::blocks::{Attention, Moe};
 use crate::config::Config;
-use crate::decoder::Decoder;
-use crate::experts::Experts;
+use crate::error::ModelError;
+use crate::family::Family;
+use crate::hyperparameters::Hyperparameters;
+use crate::model::Model;
 
 pub(super) const FAMILY: Family = Family {
     name: "mixtral",
+    is_moe: true,
     aliases: &[("num_local_experts", "num_experts")],
     defaults: || {
         json!({
@@ -21,10 +24,16 @@ pub(super) const FAMILY: Family = Family {
             "num_experts_per_tok": 2,
         })
     },
-    read,
+    build,
 };
 
-fn read(config: &Config) -> Result<Decoder, ModelError> {
-    let decoder = super::mistral::read(config)?;
-    Ok(Decoder { experts: Some(Experts::read(config, &decoder)?), ..decoder })
+fn build(config: &Config) -> Result<Model, ModelError> {
+    let params = Hyperparameters::read(config)?;
+    let windows = params.sliding_windows(config, |_| true)?;
+    let moe = Moe::read(config, params.ffn)?;
+    Ok(params.model(|layer| {
+        let attention =
+            Attention { sliding_window: windows[layer], ..llama::attention(config, &params) };
+        vec![params.mixer_block(attention), params.moe_block(moe)]
+    }))
 }

@@ -1,7 +1,6 @@
 //! The model families, and which of them a checkpoint belongs to.
 //!
-//! A family says only how it differs from [`Decoder::read`]. Its defaults are those of its config
-//! class in transformers.
+//! Each is a [`Family`] whose `build` reads the config and lists the blocks of each layer.
 
 mod deepseek_v3;
 mod gemma3;
@@ -26,10 +25,12 @@ mod qwen3_next;
 use forebay_checkpoint::{Checkpoint, GgufMetadata};
 use serde_json::Value;
 
-use super::ModelError;
-use super::config::{Config, Key};
-use super::decoder::{Decoder, TIED};
-use super::tensors::check_quantization;
+use crate::blocks::EXPERT_COUNT;
+use crate::config::{Config, Key};
+use crate::error::ModelError;
+use crate::family::Family;
+use crate::hyperparameters::TIED;
+use crate::tensors::check_quantization;
 
 const FAMILIES: &[Family] = &[
     deepseek_v3::FAMILY,
@@ -49,7 +50,7 @@ const FAMILIES: &[Family] = &[
     qwen2_moe::FAMILY,
     qwen3::FAMILY,
     qwen3_5::FAMILY,
-    qwen3_5::WITH_EXPERTS,
+    qwen3_5::MOE_FAMILY,
     qwen3_moe::FAMILY,
     qwen3_next::FAMILY,
 ];
@@ -57,18 +58,8 @@ const FAMILIES: &[Family] = &[
 /// Other names of a family, in either format.
 const SYNONYMS: [(&str, &str); 2] = [("deepseek2", "deepseek_v3"), ("kimi_k2", "deepseek_v3")];
 
-pub(super) struct Family {
-    /// Its `model_type` in `config.json` and, but for punctuation, its architecture in GGUF.
-    pub name: &'static str,
-    /// Pairs of a common key and this family's name for it, in either format.
-    aliases: &'static [(&'static str, &'static str)],
-    /// What the keys that `config.json` leaves out stand for.
-    defaults: fn() -> Value,
-    pub read: fn(&Config) -> Result<Decoder, ModelError>,
-}
-
 /// The checkpoint's family, and the settings of its language model.
-pub(super) fn identify(checkpoint: &Checkpoint) -> Result<(&'static Family, Config), ModelError> {
+pub(crate) fn identify(checkpoint: &Checkpoint) -> Result<(&'static Family, Config), ModelError> {
     if let Some(metadata) = checkpoint.gguf() {
         return identify_gguf(metadata);
     }
@@ -84,17 +75,17 @@ pub(super) fn identify(checkpoint: &Checkpoint) -> Result<(&'static Family, Conf
     if let Some(tied) = whole.flag(TIED)? {
         defaults[TIED.0] = tied.into();
     }
-    Ok((family, text_model.unwrap_or(whole).in_dialect(family.aliases, defaults)))
+    Ok((family, text_model.unwrap_or(whole).with_family_keys(family.aliases, defaults)))
 }
 
 fn identify_gguf(metadata: &GgufMetadata) -> Result<(&'static Family, Config), ModelError> {
     let general = Config::from_gguf(metadata, "general");
     let architecture = required_text(&general, Key::gguf("architecture"))?;
     let config = Config::from_gguf(metadata, architecture);
-    let is_mixtral = architecture == "llama"
-        && config.get(super::experts::COUNT).is_some_and(|count| count != 0);
+    let is_mixtral =
+        architecture == "llama" && config.get(EXPERT_COUNT).is_some_and(|count| count != 0);
     let family = by_name(&general, if is_mixtral { "mixtral" } else { architecture })?;
-    Ok((family, config.in_dialect(family.aliases, Value::Null)))
+    Ok((family, config.with_family_keys(family.aliases, Value::Null)))
 }
 
 fn required_text(config: &Config, key: Key) -> Result<&str, ModelError> {
@@ -126,8 +117,8 @@ fn refuse_foreign_class(config: &Config) -> Result<(), ModelError> {
 }
 
 fn unknown(config: &Config, found: &str) -> ModelError {
-    let (path, found) = (config.path().to_owned(), found.to_owned());
-    ModelError::UnknownArchitecture { path, found, supported: supported() }
+    let path = config.path().to_owned();
+    ModelError::UnknownArchitecture { path, found: found.to_owned(), supported: supported() }
 }
 
 fn supported() -> String {

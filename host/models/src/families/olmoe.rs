@@ -1,15 +1,17 @@
-//! OLMoE: experts, and one norm over all heads of the queries, and one over those of the keys.
+//! OLMoE: an MoE in every layer, and a QK-norm across all heads.
 
 use serde_json::json;
 
-use super::Family;
-use crate::ModelError;
+use crate::blocks::{Attention, Moe, QkNorm};
 use crate::config::{CHANGES_RESULT, Config, Key};
-use crate::decoder::Decoder;
-use crate::experts::Experts;
+use crate::error::ModelError;
+use crate::family::Family;
+use crate::hyperparameters::Hyperparameters;
+use crate::model::Model;
 
 pub(super) const FAMILY: Family = Family {
     name: "olmoe",
+    is_moe: true,
     aliases: &[("num_local_experts", "num_experts")],
     defaults: || {
         json!({
@@ -19,16 +21,15 @@ pub(super) const FAMILY: Family = Family {
             "num_experts_per_tok": 8,
         })
     },
-    read,
+    build,
 };
 
-fn read(config: &Config) -> Result<Decoder, ModelError> {
+fn build(config: &Config) -> Result<Model, ModelError> {
     config.refuse_if_on(Key::json("clip_qkv"), CHANGES_RESULT)?;
-    let mut decoder = Decoder::read(config)?;
-    decoder.refuse_window(config)?;
-    decoder.attention.whole_norms = true;
-
-    let mut experts = Experts::read(config, &decoder)?;
-    experts.read_renormalize(config, false)?;
-    Ok(Decoder { experts: Some(experts), ..decoder })
+    let params = Hyperparameters::read(config)?;
+    params.refuse_sliding_window(config)?;
+    let attention = Attention { qk_norm: QkNorm::AcrossHeads, ..params.attention() };
+    let mut moe = Moe::read(config, params.ffn)?;
+    moe.read_renormalize(config, false)?;
+    Ok(params.model(|_| vec![params.mixer_block(attention.clone()), params.moe_block(moe)]))
 }

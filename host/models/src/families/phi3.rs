@@ -1,14 +1,17 @@
-//! Phi-3 and Phi-4: fused projections, and RoPE that may turn only a part of each head.
+//! Phi-3 and Phi-4: fused QKV and gate-up projections, partial RoPE and LongRoPE.
 
 use serde_json::json;
 
-use super::Family;
-use crate::ModelError;
+use crate::blocks::{Attention, Gate};
 use crate::config::Config;
-use crate::decoder::{Decoder, Gate};
+use crate::error::ModelError;
+use crate::family::Family;
+use crate::hyperparameters::Hyperparameters;
+use crate::model::Model;
 
 pub(super) const FAMILY: Family = Family {
     name: "phi3",
+    is_moe: false,
     aliases: &[],
     defaults: || {
         json!({
@@ -17,13 +20,16 @@ pub(super) const FAMILY: Family = Family {
             "rms_norm_eps": 1e-5,
         })
     },
-    read,
+    build,
 };
 
-fn read(config: &Config) -> Result<Decoder, ModelError> {
-    let mut decoder = Decoder::read_with_partial_rope(config)?;
-    decoder.slide(config, |_| true)?;
-    decoder.attention.fused = true;
-    decoder.feed_forward.gate = Gate::Fused;
-    Ok(decoder)
+fn build(config: &Config) -> Result<Model, ModelError> {
+    let mut params = Hyperparameters::read_with_partial_rope(config)?;
+    params.ffn.gate = Gate::Fused;
+    let windows = params.sliding_windows(config, |_| true)?;
+    Ok(params.model(|layer| {
+        let attention =
+            Attention { sliding_window: windows[layer], fused_qkv: true, ..params.attention() };
+        vec![params.mixer_block(attention), params.ffn_block()]
+    }))
 }

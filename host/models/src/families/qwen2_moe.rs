@@ -1,15 +1,18 @@
-//! Qwen2-MoE: Qwen2 with experts, beside one that all tokens share.
+//! Qwen2-MoE: Qwen2 with routed experts and a gated shared expert.
 
 use serde_json::json;
 
-use super::Family;
-use crate::ModelError;
-use crate::config::{self, Config, Key};
-use crate::decoder::{Decoder, MAX_WIDTH};
-use crate::experts::{Experts, SharedExpert};
+use super::qwen2;
+use crate::blocks::{Attention, Moe, SharedExpert};
+use crate::config::{Config, Key, MAX_SIZE};
+use crate::error::ModelError;
+use crate::family::Family;
+use crate::hyperparameters::Hyperparameters;
+use crate::model::Model;
 
 pub(super) const FAMILY: Family = Family {
     name: "qwen2_moe",
+    is_moe: true,
     aliases: &[("num_local_experts", "num_experts")],
     defaults: || {
         json!({
@@ -23,25 +26,49 @@ pub(super) const FAMILY: Family = Family {
             "shared_expert_intermediate_size": 5632,
         })
     },
-    read,
+    build,
 };
 
-fn read(config: &Config) -> Result<Decoder, ModelError> {
-    let mut decoder = Decoder::read(config)?;
-    if config.flag(Key::json("use_sliding_window"))? == Some(true) {
-        let end = config.read(Key::json("max_window_layers"), "a whole number", config::whole)?;
-        decoder.slide(config, |layer| layer % 2 == 0 && layer < end.unwrap_or(28) as usize)?;
-    } else if config.is_gguf() {
-        decoder.refuse_window(config)?;
-    }
-    decoder.attention.qkv_bias = config.flag(Key::json("qkv_bias"))?.unwrap_or(!config.is_gguf());
-    decoder.attention.out_bias = false;
+pub(super) const SHARED_EXPERT_SIZE: Key =
+    Key("shared_expert_intermediate_size", "expert_shared_feed_forward_length");
 
-    let mut experts = Experts::read(config, &decoder)?;
-    experts.read_renormalize(config, false)?;
-    experts.read_dense_layers(config)?;
-    let width = Key("shared_expert_intermediate_size", "expert_shared_feed_forward_length");
-    let width = config.count(width, MAX_WIDTH)?.unwrap_or(decoder.feed_forward.width);
-    experts.shared = Some(SharedExpert { width, gated: true });
-    Ok(Decoder { experts: Some(experts), ..decoder })
+fn build(config: &Config) -> Result<Model, ModelError> {
+    let params = Hyperparameters::read(config)?;
+    let mut windows = vec![None; params.layers];
+    if qwen2::uses_sliding_window(config, &params)? {
+        let end = qwen2::max_window_layers(config)?;
+        windows = params.sliding_windows(config, |layer| layer % 2 == 0 && layer < end)?;
+    }
+    let qkv_bias = config.flag(Key::json("qkv_bias"))?.unwrap_or(!config.is_gguf());
+
+    let mut moe = Moe::read(config, params.ffn)?;
+    moe.read_renormalize(config, false)?;
+    let is_sparse = sparse_layers(config, &params)?;
+    let intermediate_size =
+        config.count(SHARED_EXPERT_SIZE, MAX_SIZE)?.unwrap_or(params.ffn.intermediate_size);
+    moe.shared = Some(SharedExpert { intermediate_size, gated: true });
+
+    Ok(params.model(|layer| {
+        let attention = Attention {
+            sliding_window: windows[layer],
+            qkv_bias,
+            out_bias: false,
+            ..params.attention()
+        };
+        vec![
+            params.mixer_block(attention),
+            params.moe_or_ffn_block(is_sparse[layer].then_some(moe)),
+        ]
+    }))
+}
+
+/// Which layers have an MoE. Qwen's configs have two ways to leave one dense.
+pub(super) fn sparse_layers(
+    config: &Config,
+    params: &Hyperparameters,
+) -> Result<Vec<bool>, ModelError> {
+    let period = config.count(Key::json("decoder_sparse_step"), u32::MAX)?.unwrap_or(1);
+    let dense = config.layer_indices(Key::json("mlp_only_layers"))?.unwrap_or_default();
+    let is_sparse = |layer: u32| (layer + 1).is_multiple_of(period) && !dense.contains(&layer);
+    Ok((0..params.layers as u32).map(is_sparse).collect())
 }

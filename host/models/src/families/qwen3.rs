@@ -1,14 +1,18 @@
-//! Qwen3: Qwen2 with a norm on each head of queries and keys in place of the biases.
+//! Qwen3: Qwen2 with a QK-norm on each head in place of the biases.
 
 use serde_json::json;
 
-use super::Family;
-use crate::ModelError;
+use super::qwen2;
+use crate::blocks::{Attention, QkNorm};
 use crate::config::Config;
-use crate::decoder::Decoder;
+use crate::error::ModelError;
+use crate::family::Family;
+use crate::hyperparameters::Hyperparameters;
+use crate::model::Model;
 
 pub(super) const FAMILY: Family = Family {
     name: "qwen3",
+    is_moe: false,
     aliases: &[],
     defaults: || {
         json!({
@@ -18,11 +22,15 @@ pub(super) const FAMILY: Family = Family {
             "sliding_window": 4096,
         })
     },
-    read,
+    build,
 };
 
-fn read(config: &Config) -> Result<Decoder, ModelError> {
-    let mut decoder = super::qwen2::read_with_window(config)?;
-    decoder.attention.head_norms = true;
-    Ok(decoder)
+fn build(config: &Config) -> Result<Model, ModelError> {
+    let params = Hyperparameters::read(config)?;
+    let windows = qwen2::late_sliding_windows(config, &params)?;
+    let attention = Attention { qk_norm: QkNorm::PerHead, ..params.attention() };
+    Ok(params.model(|layer| {
+        let attention = Attention { sliding_window: windows[layer], ..attention.clone() };
+        vec![params.mixer_block(attention), params.ffn_block()]
+    }))
 }

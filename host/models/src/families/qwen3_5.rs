@@ -1,21 +1,30 @@
-//! Qwen3.5's language models, dense and with experts: Qwen3-Next with its tensors laid out anew.
+//! Qwen3.5's language models, dense and MoE: Qwen3-Next with its tensors laid out anew.
 
-use super::Family;
-use super::qwen3_next::{defaults, dense, with_experts};
-use crate::ModelError;
+use super::qwen3_next::{Hybrid, defaults};
 use crate::config::Config;
-use crate::decoder::Decoder;
+use crate::error::ModelError;
+use crate::family::Family;
+use crate::model::Model;
 
-pub(super) const FAMILY: Family = Family { name: "qwen3_5", aliases: &[], defaults, read };
+pub(super) const FAMILY: Family =
+    Family { name: "qwen3_5", is_moe: false, aliases: &[], defaults, build };
 
-pub(super) const WITH_EXPERTS: Family = Family {
+pub(super) const MOE_FAMILY: Family = Family {
     name: "qwen3_5_moe",
+    is_moe: true,
     aliases: &[("num_local_experts", "num_experts")],
     defaults,
-    read: |config| with_experts(config, read(config)?),
+    build: |config| read(config)?.moe_model(config),
 };
 
-fn read(config: &Config) -> Result<Decoder, ModelError> {
+fn build(config: &Config) -> Result<Model, ModelError> {
+    let hybrid = read(config)?;
+    Ok(hybrid.params.model(|layer| vec![hybrid.mixer_block(layer), hybrid.params.ffn_block()]))
+}
+
+fn read(config: &Config) -> Result<Hybrid, ModelError> {
+    let mut hybrid = Hybrid::read(config)?;
     // The GGUF converter reorders the value heads.
-    dense(config, config.is_gguf())
+    hybrid.delta_net.tiled_heads = config.is_gguf();
+    Ok(hybrid)
 }

@@ -1,15 +1,18 @@
-//! Qwen3-MoE: Qwen3 with experts.
+//! Qwen3-MoE: Qwen3 with routed experts.
 
 use serde_json::json;
 
-use super::Family;
-use crate::ModelError;
-use crate::config::{Config, Key};
-use crate::decoder::Decoder;
-use crate::experts::Experts;
+use super::{qwen2, qwen2_moe};
+use crate::blocks::{Attention, Moe, QkNorm};
+use crate::config::Config;
+use crate::error::ModelError;
+use crate::family::Family;
+use crate::hyperparameters::Hyperparameters;
+use crate::model::Model;
 
 pub(super) const FAMILY: Family = Family {
     name: "qwen3_moe",
+    is_moe: true,
     aliases: &[("num_local_experts", "num_experts")],
     defaults: || {
         json!({
@@ -22,21 +25,26 @@ pub(super) const FAMILY: Family = Family {
             "moe_intermediate_size": 768,
         })
     },
-    read,
+    build,
 };
 
-fn read(config: &Config) -> Result<Decoder, ModelError> {
-    let mut decoder = Decoder::read(config)?;
-    if config.flag(Key::json("use_sliding_window"))? == Some(true) {
-        decoder.slide(config, |_| true)?;
-    } else if config.is_gguf() {
-        decoder.refuse_window(config)?;
+fn build(config: &Config) -> Result<Model, ModelError> {
+    let params = Hyperparameters::read(config)?;
+    let mut windows = vec![None; params.layers];
+    if qwen2::uses_sliding_window(config, &params)? {
+        windows = params.sliding_windows(config, |_| true)?;
     }
-    decoder.attention.head_norms = true;
+    let attention = Attention { qk_norm: QkNorm::PerHead, ..params.attention() };
 
-    let mut experts = Experts::read(config, &decoder)?;
+    let mut moe = Moe::read(config, params.ffn)?;
     // GGUF files do not say, and llama.cpp renormalises, as every published config does.
-    experts.read_renormalize(config, config.is_gguf())?;
-    experts.read_dense_layers(config)?;
-    Ok(Decoder { experts: Some(experts), ..decoder })
+    moe.read_renormalize(config, config.is_gguf())?;
+    let is_sparse = qwen2_moe::sparse_layers(config, &params)?;
+
+    Ok(params.model(|layer| {
+        vec![
+            params.mixer_block(Attention { sliding_window: windows[layer], ..attention.clone() }),
+            params.moe_or_ffn_block(is_sparse[layer].then_some(moe)),
+        ]
+    }))
 }

@@ -1,20 +1,24 @@
-//! Qwen3-Next: the gated delta rule in most layers, gated attention in the rest, and experts.
+//! Qwen3-Next: a hybrid with Gated DeltaNet in most layers, gated attention in the rest, and an MoE.
 
 use serde_json::{Value, json};
 
-use super::Family;
-use crate::ModelError;
-use crate::config::{Config, Key};
-use crate::decoder::{Decoder, MAX_HEADS, MAX_TAPS, MAX_WIDTH, Mixer};
-use crate::experts::{Experts, SharedExpert};
-use crate::layers::DeltaNet;
+use super::qwen2_moe;
+use crate::block::Block;
+use crate::blocks::{Attention, GatedDeltaNet, Moe, QkNorm, SharedExpert};
+use crate::config::{Config, Key, MAX_HEADS, MAX_KERNEL_SIZE, MAX_SIZE};
+use crate::context::NormSpec;
+use crate::error::ModelError;
+use crate::family::Family;
+use crate::hyperparameters::Hyperparameters;
+use crate::model::Model;
 use crate::names::Names;
 
 pub(super) const FAMILY: Family = Family {
     name: "qwen3_next",
+    is_moe: true,
     aliases: &[("num_local_experts", "num_experts")],
     defaults,
-    read: |config| with_experts(config, dense(config, false)?),
+    build,
 };
 
 pub(super) fn defaults() -> Value {
@@ -37,71 +41,102 @@ pub(super) fn defaults() -> Value {
 /// The second root is that of checkpoints that also hold a vision encoder.
 const NAMES: Names = Names { roots: &["model.", "model.language_model."], ..Names::TRANSFORMERS };
 
-/// All but the experts. `tiled_heads` is as in [`DeltaNet`].
-pub(super) fn dense(config: &Config, tiled_heads: bool) -> Result<Decoder, ModelError> {
-    config.refuse_if_off(Key::json("attn_output_gate"), "this family's attention must be gated")?;
-    config.refuse_if_on(Key::json("use_sliding_window"), "this family has no sliding window")?;
-    let mut decoder = Decoder::read_with_partial_rope(config)?;
-    if config.is_gguf() {
-        decoder.names = Names::GGUF_POST_ATTENTION;
-    } else {
-        decoder.names = NAMES;
-        // The GGUF converter has added this to the stored gains.
-        decoder.norms.weight_offset = 1.0;
-    }
-    decoder.attention.head_norms = true;
-    decoder.attention.gated = true;
+fn build(config: &Config) -> Result<Model, ModelError> {
+    Hybrid::read(config)?.moe_model(config)
+}
 
-    let (delta, stated) = (delta(config, tiled_heads)?, recurrent_layers(config, &decoder)?);
+/// The token mixers, which Qwen3.5 shares.
+pub(super) struct Hybrid {
+    pub params: Hyperparameters,
+    pub delta_net: GatedDeltaNet,
+    /// Which layers have the Gated DeltaNet.
+    is_recurrent: Vec<bool>,
+}
+
+impl Hybrid {
+    pub fn read(config: &Config) -> Result<Self, ModelError> {
+        config.refuse_if_off(
+            Key::json("attn_output_gate"),
+            "this family's attention must be gated",
+        )?;
+        config
+            .refuse_if_on(Key::json("use_sliding_window"), "this family has no sliding window")?;
+        let mut params = Hyperparameters::read_with_partial_rope(config)?;
+        if config.is_gguf() {
+            params.names = Names::GGUF_POST_ATTENTION;
+        } else {
+            params.names = NAMES;
+            // The GGUF converter has added this to the stored norm weights.
+            params.norm.weight_offset = 1.0;
+        }
+        let delta_net = read_delta_net(config, &params)?;
+        let is_recurrent = recurrent_layers(config, &params)?;
+        Ok(Self { params, delta_net, is_recurrent })
+    }
+
+    pub fn mixer_block(&self, layer: usize) -> Box<dyn Block> {
+        let params = &self.params;
+        if self.is_recurrent[layer] {
+            return params.mixer_block(self.delta_net);
+        }
+        params.mixer_block(Attention {
+            qk_norm: QkNorm::PerHead,
+            output_gate: true,
+            ..params.attention()
+        })
+    }
+
+    pub fn moe_model(&self, config: &Config) -> Result<Model, ModelError> {
+        let params = &self.params;
+        let mut moe = Moe::read(config, params.ffn)?;
+        moe.read_renormalize(config, true)?;
+        let is_sparse = qwen2_moe::sparse_layers(config, params)?;
+        let intermediate_size = config.required_count(qwen2_moe::SHARED_EXPERT_SIZE, MAX_SIZE)?;
+        moe.shared = Some(SharedExpert { intermediate_size, gated: true });
+        Ok(params.model(|layer| {
+            vec![self.mixer_block(layer), params.moe_or_ffn_block(is_sparse[layer].then_some(moe))]
+        }))
+    }
+}
+
+fn recurrent_layers(config: &Config, params: &Hyperparameters) -> Result<Vec<bool>, ModelError> {
+    let stated = if config.is_gguf() {
+        // The list goes on over the layers for multi-token prediction.
+        config.read(Key::gguf("attention.recurrent_layers"), "a flag for each layer", |list| {
+            Some(list.as_array()?.get(..params.layers)?.iter().map(|flag| flag != 0).collect())
+        })?
+    } else {
+        params.layers_of_type(config, "linear_attention")?
+    };
     let period = Key("full_attention_interval", "full_attention_interval");
     let period = config.count(period, u32::MAX)?.unwrap_or(4) as usize;
-    for (index, layer) in decoder.layers.iter_mut().enumerate() {
-        if stated.as_ref().map_or(!(index + 1).is_multiple_of(period), |stated| stated[index]) {
-            *layer = Mixer::DeltaNet(delta);
-        }
-    }
-    Ok(decoder)
+    Ok(stated.unwrap_or_else(|| {
+        (1..=params.layers).map(|number| !number.is_multiple_of(period)).collect()
+    }))
 }
 
-pub(super) fn with_experts(config: &Config, decoder: Decoder) -> Result<Decoder, ModelError> {
-    let mut experts = Experts::read(config, &decoder)?;
-    experts.read_renormalize(config, true)?;
-    experts.read_dense_layers(config)?;
-    let width = Key("shared_expert_intermediate_size", "expert_shared_feed_forward_length");
-    experts.shared =
-        Some(SharedExpert { width: config.required_count(width, MAX_WIDTH)?, gated: true });
-    Ok(Decoder { experts: Some(experts), ..decoder })
-}
-
-fn recurrent_layers(config: &Config, decoder: &Decoder) -> Result<Option<Vec<bool>>, ModelError> {
-    if !config.is_gguf() {
-        return decoder.layers_of_type(config, "linear_attention");
-    }
-    // The list goes on over the layers for multi-token prediction.
-    config.read(Key::gguf("attention.recurrent_layers"), "a flag for each layer", |list| {
-        Some(list.as_array()?.get(..decoder.layers.len())?.iter().map(|flag| flag != 0).collect())
-    })
-}
-
-fn delta(config: &Config, tiled_heads: bool) -> Result<DeltaNet, ModelError> {
-    /// For each count and size, so that a layer's state stays within 32 bits.
+fn read_delta_net(config: &Config, params: &Hyperparameters) -> Result<GatedDeltaNet, ModelError> {
+    /// For each count and size, so that a layer's recurrent state stays within 32 bits.
     const MAX: u32 = MAX_HEADS / 8;
     const VALUE_HEADS: Key = Key("linear_num_value_heads", "ssm.time_step_rank");
+    const KERNEL_SIZE: Key = Key("linear_conv_kernel_dim", "ssm.conv_kernel");
     let key_heads = config.required_count(Key("linear_num_key_heads", "ssm.group_count"), MAX)?;
     let value_heads = config.required_count(VALUE_HEADS, MAX)?;
     if !value_heads.is_multiple_of(key_heads) {
         return Err(config.bad(VALUE_HEADS, &format!("a multiple of the {key_heads} key heads")));
     }
-    // GGUF gives the width of all value heads together.
+    // GGUF gives the size of all value heads together.
     let together = if config.is_gguf() { value_heads } else { 1 };
     let values =
         config.required_count(Key("linear_value_head_dim", "ssm.inner_size"), MAX * together)?;
-    Ok(DeltaNet {
+    Ok(GatedDeltaNet {
         key_heads,
         key_dim: config.required_count(Key("linear_key_head_dim", "ssm.state_size"), MAX)?,
         value_heads,
         value_dim: values.div_ceil(together),
-        taps: config.required_count(Key("linear_conv_kernel_dim", "ssm.conv_kernel"), MAX_TAPS)?,
-        tiled_heads,
+        kernel_size: config.required_count(KERNEL_SIZE, MAX_KERNEL_SIZE)?,
+        tiled_heads: false,
+        // Unlike the model's other norms, this one stores its weight as it is.
+        norm: NormSpec::rms(params.norm.epsilon),
     })
 }

@@ -1,26 +1,27 @@
-//! Reads a model's rotary position embedding, in each of the ways that checkpoints state it.
+//! Reads a model's rotary position embedding (RoPE) and its scaling (linear, Llama 3, YaRN or
+//! LongRoPE), in each of the ways that checkpoints state them.
 
 mod scaling;
 
 use scaling::Yarn;
 
-use super::ModelError;
-use super::config::{self, CHANGES_RESULT, Config, Key};
+use crate::config::{self, CHANGES_RESULT, Config, Key};
+use crate::error::ModelError;
 
 const THETA: Key = Key("rope_theta", "rope.freq_base");
-pub(super) const PARAMETERS: Key = Key::json("rope_parameters");
-const ROTATED_SHARE: Key = Key::json("partial_rotary_factor");
+pub(crate) const PARAMETERS: Key = Key::json("rope_parameters");
+const PARTIAL_ROTARY_FACTOR: Key = Key::json("partial_rotary_factor");
 const SCALING: Key = Key::json("rope_scaling");
 const KIND: Key = Key("rope_type", "rope.scaling.type");
 const OLD_KIND: Key = Key::json("type");
-const ROTATED: Key = Key::gguf("rope.dimension_count");
+const ROTARY_DIM: Key = Key::gguf("rope.dimension_count");
 const FACTOR: Key = Key("factor", "rope.scaling.factor");
 const OLD_FACTOR: Key = Key::gguf("rope.scale_linear");
 const ORIGINAL: Key =
     Key("original_max_position_embeddings", "rope.scaling.original_context_length");
-/// Replaces the gain that a kind of scaling would choose.
+/// Replaces the attention factor that a kind of scaling would choose.
 const ATTENTION_FACTOR: Key = Key("attention_factor", "rope.scaling.yarn_attn_factor");
-/// Multiplies that gain.
+/// Multiplies that attention factor.
 const EXTRA_ATTENTION_FACTOR: Key = Key::gguf("rope.scaling.attn_factor");
 const BETA_FAST: Key = Key("beta_fast", "rope.scaling.yarn_beta_fast");
 const BETA_SLOW: Key = Key("beta_slow", "rope.scaling.yarn_beta_slow");
@@ -29,49 +30,49 @@ const MSCALE: Key = Key::json("mscale");
 const MSCALE_ALL: Key = Key::json("mscale_all_dim");
 /// A tenth of `mscale_all_dim`. GGUF takes `mscale` to be the same.
 const LOG_MULTIPLIER: Key = Key::gguf("rope.scaling.yarn_log_multiplier");
-/// Which pairs follow time, height and width. For text all three are the position.
+/// M-RoPE: which pairs follow time, height and width. For text all three are the position.
 const SECTIONS: Key = Key("mrope_section", "rope.dimension_sections");
-const LOW_TURNS: Key = Key::json("low_freq_factor");
-const HIGH_TURNS: Key = Key::json("high_freq_factor");
+const LOW_FREQ_FACTOR: Key = Key::json("low_freq_factor");
+const HIGH_FREQ_FACTOR: Key = Key::json("high_freq_factor");
 const SHORT_FACTORS: Key = Key::json("short_factor");
 const LONG_FACTORS: Key = Key::json("long_factor");
-pub(super) const FINETUNED: Key = Key("finetuned", "rope.scaling.finetuned");
-pub(super) const WINDOW_THETA: Key = Key("rope_local_base_freq", "rope.freq_base_swa");
+pub(crate) const FINETUNED: Key = Key("finetuned", "rope.scaling.finetuned");
+pub(crate) const LOCAL_THETA: Key = Key("rope_local_base_freq", "rope.freq_base_swa");
 
 #[rustfmt::skip]
 const KNOWN: [Key; 25] = [
-    THETA, WINDOW_THETA, ROTATED_SHARE, ROTATED, KIND, OLD_KIND, FACTOR, OLD_FACTOR, ORIGINAL, ATTENTION_FACTOR,
-    EXTRA_ATTENTION_FACTOR, BETA_FAST, BETA_SLOW, TRUNCATE, MSCALE, MSCALE_ALL, LOW_TURNS, HIGH_TURNS,
-    SHORT_FACTORS, LONG_FACTORS, FINETUNED, Key::json("max_position_embeddings"), LOG_MULTIPLIER,
-    SECTIONS, Key::json("mrope_interleaved"),
+    THETA, LOCAL_THETA, PARTIAL_ROTARY_FACTOR, ROTARY_DIM, KIND, OLD_KIND, FACTOR, OLD_FACTOR,
+    ORIGINAL, ATTENTION_FACTOR, EXTRA_ATTENTION_FACTOR, BETA_FAST, BETA_SLOW, TRUNCATE, MSCALE,
+    MSCALE_ALL, LOG_MULTIPLIER, LOW_FREQ_FACTOR, HIGH_FREQ_FACTOR, SHORT_FACTORS, LONG_FACTORS,
+    FINETUNED, SECTIONS, Key::json("max_position_embeddings"), Key::json("mrope_interleaved"),
 ];
 
 const DEFAULT_THETA: f64 = 10_000.0;
 
-/// The angles by which queries and keys turn.
-#[derive(Clone)]
-pub(super) struct Rope {
-    /// Radians a position, for each pair of values that turns.
+/// The angles by which queries and keys are rotated.
+pub(crate) struct Rope {
+    /// `inv_freq`: the radians per position of each rotated pair of values.
     pub frequencies: Vec<f64>,
     /// Multiplies the cosines and sines.
     pub attention_factor: f64,
-    /// Multiplies all of each query and key, in the families whose heads have a part that RoPE
-    /// passes by.
-    pub whole_head_factor: f64,
+    /// YaRN's factor from `mscale_all_dim`. MLA applies it to the whole of each query and key, and
+    /// not only to the rotated part.
+    pub mscale_all_dim: f64,
     /// The GGUF tensor that divides the frequencies, if the checkpoint has it.
     pub divisors: Option<&'static str>,
+    /// The context length, as the scaling extends or bounds it.
     pub max_positions: u32,
 }
 
 impl Rope {
-    /// RoPE over `rotated` values of each head, without scaling.
-    pub fn plain(theta: f64, rotated: u32, max_positions: u32) -> Self {
-        let frequency = |pair| theta.powf(-2.0 * f64::from(pair) / f64::from(rotated));
-        let frequencies = (0..rotated / 2).map(frequency).collect();
+    /// RoPE over `rotary_dim` values of each head, without scaling.
+    pub fn plain(theta: f64, rotary_dim: u32, max_positions: u32) -> Self {
+        let frequency = |pair| theta.powf(-2.0 * f64::from(pair) / f64::from(rotary_dim));
+        let frequencies = (0..rotary_dim / 2).map(frequency).collect();
         Self {
             frequencies,
             attention_factor: 1.0,
-            whole_head_factor: 1.0,
+            mscale_all_dim: 1.0,
             divisors: None,
             max_positions,
         }
@@ -98,10 +99,10 @@ impl Rope {
         context: u32,
     ) -> Result<Self, ModelError> {
         let Some(rope) = section.or(model.is_gguf().then_some(model)) else {
-            return Ok(Self::plain(theta, rotated(model, model, head_dim)?, context));
+            return Ok(Self::plain(theta, rotary_dim(model, model, head_dim)?, context));
         };
         let theta = rope.positive(THETA)?.unwrap_or(theta);
-        let mut plain = Self::plain(theta, rotated(model, rope, head_dim)?, context);
+        let mut plain = Self::plain(theta, rotary_dim(model, rope, head_dim)?, context);
         plain.divisors = model.is_gguf().then_some("rope_freqs");
         let mut scaled = plain.scaled(model, rope, theta)?;
         scaled.attention_factor *= rope.positive(EXTRA_ATTENTION_FACTOR)?.unwrap_or(1.0);
@@ -109,12 +110,12 @@ impl Rope {
         Ok(scaled)
     }
 
-    /// For a family that turns whole heads.
+    /// For a family that rotates whole heads.
     pub fn refuse_partial(&self, model: &Config, head_dim: u32) -> Result<(), ModelError> {
         if 2 * self.frequencies.len() == head_dim as usize {
             return Ok(());
         }
-        let mut places = [ROTATED, ROTATED_SHARE, SCALING].into_iter();
+        let mut places = [ROTARY_DIM, PARTIAL_ROTARY_FACTOR, SCALING].into_iter();
         let key = places.find(|&key| model.get(key).is_some()).unwrap_or(PARAMETERS);
         Err(model.unsupported(key, "this family's RoPE must turn the whole of each head"))
     }
@@ -126,17 +127,17 @@ impl Rope {
         let stretch = factor.unwrap_or(f64::from(self.max_positions) / f64::from(original));
 
         let kind_key = if rope.get(KIND).is_some() { KIND } else { OLD_KIND };
-        // Phi-3's GGUF tells of its LongRoPE only through the gain and the tensors of factors.
-        let is_long = rope.get(SHORT_FACTORS).is_some()
+        // Phi-3's GGUF tells of its LongRoPE only through the attention factor and the tensors of factors.
+        let is_longrope = rope.get(SHORT_FACTORS).is_some()
             || (rope.get(EXTRA_ATTENTION_FACTOR).is_some() && stated.is_some() && factor.is_none());
         match rope.text(kind_key)? {
-            None if is_long && rope.is_gguf() => self.long(rope, original, stretch)?,
+            None if is_longrope && rope.is_gguf() => self.longrope(rope, original, stretch)?,
             None if rope.is_gguf() => self.divide(|_| factor.unwrap_or(1.0)),
             None if factor.is_some() => return Err(rope.bad(KIND, "the kind of scaling")),
             None | Some("default" | "none") => {}
-            Some("longrope" | "su") => self.long(rope, original, stretch)?,
+            Some("longrope" | "su") => self.longrope(rope, original, stretch)?,
             // Early Phi-3 configs call LongRoPE so.
-            Some("yarn") if is_long => self.long(rope, original, stretch)?,
+            Some("yarn") if is_longrope => self.longrope(rope, original, stretch)?,
             Some("yarn") => self.yarn(rope, theta, original, stretch)?,
             Some("linear") => {
                 let factor = rope.required_positive(FACTOR)?;
@@ -159,8 +160,11 @@ impl Rope {
 
     fn llama3(&mut self, rope: &Config, original: u32) -> Result<(), ModelError> {
         let factor = rope.required_positive(FACTOR)?;
-        let turns = rope.required_positive(LOW_TURNS)?..rope.required_positive(HIGH_TURNS)?;
-        self.divide(|(_, frequency)| scaling::llama3_divisor(frequency, factor, original, &turns));
+        let rotations =
+            rope.required_positive(LOW_FREQ_FACTOR)?..rope.required_positive(HIGH_FREQ_FACTOR)?;
+        self.divide(|(_, frequency)| {
+            scaling::llama3_divisor(frequency, factor, original, &rotations)
+        });
         Ok(())
     }
 
@@ -175,17 +179,17 @@ impl Rope {
             theta,
             pairs: self.frequencies.len(),
             original,
-            turns: rope.positive(BETA_SLOW)?.unwrap_or(1.0)
+            rotations: rope.positive(BETA_SLOW)?.unwrap_or(1.0)
                 ..rope.positive(BETA_FAST)?.unwrap_or(32.0),
-            whole_pairs: rope.flag(TRUNCATE)?.unwrap_or(true),
+            truncate: rope.flag(TRUNCATE)?.unwrap_or(true),
         };
         self.divide(|(pair, _)| yarn.divisor(pair, factor));
-        let attention_factor = |strength| scaling::yarn_attention_factor(factor, strength);
+        let attention_factor = |mscale| scaling::yarn_attention_factor(factor, mscale);
         let both = rope.positive(LOG_MULTIPLIER)?.map(|tenth| 10.0 * tenth);
         let all = rope.positive(MSCALE_ALL)?.or(both);
-        self.whole_head_factor = all.map_or(1.0, attention_factor);
-        let strengths = rope.positive(MSCALE)?.or(both).zip(all);
-        let implied = strengths.map_or(attention_factor(1.0), |(own, all)| {
+        self.mscale_all_dim = all.map_or(1.0, attention_factor);
+        let mscales = rope.positive(MSCALE)?.or(both).zip(all);
+        let implied = mscales.map_or(attention_factor(1.0), |(own, all)| {
             attention_factor(own) / attention_factor(all)
         });
         self.attention_factor = rope.positive(ATTENTION_FACTOR)?.unwrap_or(implied);
@@ -193,9 +197,9 @@ impl Rope {
         Ok(())
     }
 
-    /// LongRoPE turns all positions by other angles once a sequence outgrows the original context.
+    /// LongRoPE rotates all positions by other angles once a sequence outgrows the original context.
     /// A row's result may not depend on what follows it, so the context ends there.
-    fn long(&mut self, rope: &Config, original: u32, factor: f64) -> Result<(), ModelError> {
+    fn longrope(&mut self, rope: &Config, original: u32, factor: f64) -> Result<(), ModelError> {
         self.max_positions = self.max_positions.min(original);
         if rope.is_gguf() {
             self.divisors = Some("rope_factors_short");
@@ -212,12 +216,12 @@ impl Rope {
     }
 }
 
-/// How many values of each head turn.
-fn rotated(model: &Config, rope: &Config, head_dim: u32) -> Result<u32, ModelError> {
-    let (holder, key) = match rope.get(ROTATED_SHARE) {
-        _ if model.is_gguf() => (model, ROTATED),
-        Some(_) => (rope, ROTATED_SHARE),
-        None => (model, ROTATED_SHARE),
+/// How many values of each head are rotated.
+fn rotary_dim(model: &Config, rope: &Config, head_dim: u32) -> Result<u32, ModelError> {
+    let (holder, key) = match rope.get(PARTIAL_ROTARY_FACTOR) {
+        _ if model.is_gguf() => (model, ROTARY_DIM),
+        Some(_) => (rope, PARTIAL_ROTARY_FACTOR),
+        None => (model, PARTIAL_ROTARY_FACTOR),
     };
     let whole = if model.is_gguf() { 1.0 } else { f64::from(head_dim) };
     let rotated = holder.positive(key)?.map_or(head_dim, |stated| (stated * whole) as u32);

@@ -1,51 +1,57 @@
 //! Hands a checkpoint's tensors to the graph, checking each shape, and notices those left over.
 
+mod claims;
 mod scaled;
 
-use std::collections::HashSet;
 use std::path::PathBuf;
 
-use forebay_checkpoint::{Checkpoint, Format, Tensor};
+use forebay_checkpoint::{Checkpoint, Format};
 use forebay_planner::graph::{Location, Stored, Weight};
 
-pub(super) use self::scaled::check_quantization;
-use super::ModelError;
+use self::claims::Claims;
+pub(crate) use self::scaled::check_quantization;
+use crate::error::ModelError;
 
 /// Endings of tensors that old exporters saved although they follow from the config.
 const DERIVED: [&str; 3] = [".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias"];
 
-pub(super) struct Tensors<'a> {
-    checkpoint: &'a Checkpoint,
-    used: HashSet<(usize, u64)>,
+pub(crate) struct Tensors<'a> {
+    claims: Claims<'a>,
 }
 
 impl<'a> Tensors<'a> {
     pub fn new(checkpoint: &'a Checkpoint) -> Self {
-        Self { checkpoint, used: HashSet::new() }
+        Self { claims: Claims::new(checkpoint) }
     }
 
     pub fn has(&self, name: &str) -> bool {
-        let has = |name: &str| self.checkpoint.tensor(name).is_some();
-        has(name) || has(&format!("{name}{}", scaled::MXFP4_BLOCKS))
+        self.claims.checkpoint.tensor(name).is_some() || scaled::has_mxfp4(&self.claims, name)
     }
 
     /// Counts a tensor as used, if it is there, because others hold all that it does.
     pub fn skip(&mut self, name: &str) {
-        self.used.extend(self.checkpoint.tensor(name).map(|tensor| (tensor.file, tensor.offset)));
+        if let Some(tensor) = self.claims.checkpoint.tensor(name) {
+            self.claims.count_as_used(tensor);
+        }
     }
 
     pub fn is_gguf(&self) -> bool {
-        self.checkpoint.format() == Format::Gguf
+        self.claims.checkpoint.format() == Format::Gguf
     }
 
     /// Whether a GGUF file has this tensor. GGUF has no settings for biases and fused tensors.
-    pub fn implies(&self, name: &str) -> bool {
+    pub fn gguf_has(&self, name: &str) -> bool {
         self.is_gguf() && self.has(name)
     }
 
-    /// The size of the outermost dimension, or the nearest from 1 to `most`.
+    /// The size of the outermost dimension, or the nearest from 1 to `max`.
     pub fn rows(&self, name: &str, max: u32) -> Result<u32, ModelError> {
-        Ok(self.find(name)?.shape.first().map_or(1, |&rows| rows.clamp(1, max.into()) as u32))
+        Ok(self
+            .claims
+            .find(name)?
+            .shape
+            .first()
+            .map_or(1, |&rows| rows.clamp(1, max.into()) as u32))
     }
 
     pub fn matrix(&mut self, name: &str, rows: u32, columns: u32) -> Result<Weight, ModelError> {
@@ -76,7 +82,8 @@ impl<'a> Tensors<'a> {
         firsts: impl IntoIterator<Item = u32>,
         rows: u32,
     ) -> Result<Weight, ModelError> {
-        let (firsts, block) = (Vec::from_iter(firsts), whole.ty.rows_per_scale() as u32);
+        let firsts = Vec::from_iter(firsts);
+        let block = whole.ty.rows_per_scale() as u32;
         if !firsts.iter().all(|first| first.is_multiple_of(block)) {
             let path = self.path_of_weight(whole);
             return Err(ModelError::BrokenBlock { path, tensor: whole.name.clone(), block });
@@ -111,9 +118,12 @@ impl<'a> Tensors<'a> {
         for tensor in parts {
             let part = self.matrix(&tensor, rows, columns)?;
             if part.ty != stack.ty {
-                let (path, found, expected) =
-                    (self.path_of(self.find(&tensor)?), part.ty.name(), stack.ty.name());
-                return Err(ModelError::MixedExperts { path, tensor, found, expected });
+                return Err(ModelError::MixedExperts {
+                    path: self.claims.path_of(self.claims.find(&tensor)?),
+                    tensor,
+                    found: part.ty.name(),
+                    expected: stack.ty.name(),
+                });
             }
             stack.matrices.extend(part.matrices);
         }
@@ -134,15 +144,26 @@ impl<'a> Tensors<'a> {
         Ok(weight)
     }
 
+    /// Refuses the weight `name` if it is a plain tensor, and not MXFP4 blocks and scales.
+    pub fn require_mxfp4(&self, name: &str) -> Result<(), ModelError> {
+        match self.claims.checkpoint.tensor(name) {
+            Some(tensor) => Err(scaled::wrong_type(&self.claims, name, tensor, "MXFP4")),
+            None => Ok(()),
+        }
+    }
+
     /// Refuses a tensor that `matters` picks and that nothing took.
     pub fn refuse_unused(&self, matters: impl Fn(&str) -> bool) -> Result<(), ModelError> {
-        let unused = self.checkpoint.tensors().find(|&(name, tensor)| {
-            !self.used.contains(&(tensor.file, tensor.offset))
+        let unused = self.claims.checkpoint.tensors().find(|&(name, tensor)| {
+            !self.claims.is_used(tensor)
                 && matters(name)
                 && !DERIVED.iter().any(|ending| name.ends_with(ending))
         });
         unused.map_or(Ok(()), |(name, tensor)| {
-            Err(ModelError::UnusedTensor { path: self.path_of(tensor), tensor: name.to_owned() })
+            Err(ModelError::UnusedTensor {
+                path: self.claims.path_of(tensor),
+                tensor: name.to_owned(),
+            })
         })
     }
 
@@ -153,61 +174,21 @@ impl<'a> Tensors<'a> {
         rows: u32,
         columns: u32,
     ) -> Result<Weight, ModelError> {
-        let (ty, stored) = match self.scaled(name, shape)? {
+        let (ty, stored) = match scaled::take(&mut self.claims, name, shape)? {
             Some(scaled) => scaled,
             None => {
-                let tensor = self.find(name)?;
-                let ty = self.checkpoint.weight_type(name, tensor)?;
-                (
-                    ty,
-                    Stored { data: self.claim(name, tensor, shape, !ty.is_float())?, scales: None },
-                )
+                let tensor = self.claims.find(name)?;
+                let ty = self.claims.checkpoint.weight_type(name, tensor)?;
+                let data = self.claims.claim(name, tensor, shape, !ty.is_float())?;
+                (ty, Stored { data, scales: None })
             }
         };
         Ok(Weight { matrices: vec![stored], ..Weight::new(name, ty, rows, columns, stored.data) })
     }
 
-    /// Checks a tensor's shape and counts it as used. Blocks fix which dimension is the last.
-    fn claim(
-        &mut self,
-        name: &str,
-        tensor: &Tensor,
-        shape: &[u32],
-        in_blocks: bool,
-    ) -> Result<Location, ModelError> {
-        let expected: Vec<u64> = shape.iter().map(|&size| size.into()).collect();
-        // The formats differ on dimensions of 1, which do not change the layout.
-        if !without_ones(&tensor.shape).eq(without_ones(&expected))
-            || (in_blocks && tensor.shape.last() != expected.last())
-        {
-            let (path, found) = (self.path_of(tensor), tensor.shape.clone());
-            return Err(ModelError::WrongShape { path, tensor: name.to_owned(), found, expected });
-        }
-        self.used.insert((tensor.file, tensor.offset));
-        Ok(Location { file: tensor.file, offset: tensor.offset })
+    fn path_of_weight(&self, weight: &Weight) -> PathBuf {
+        self.claims.checkpoint.files()[weight.matrices[0].data.file].path.clone()
     }
-
-    fn find(&self, name: &str) -> Result<&'a Tensor, ModelError> {
-        self.checkpoint.tensor(name).ok_or_else(|| {
-            let path = match self.checkpoint.files() {
-                [only] => only.path.clone(),
-                _ => self.checkpoint.folder().to_owned(),
-            };
-            ModelError::MissingTensor { path, tensor: name.to_owned() }
-        })
-    }
-
-    pub fn path_of_weight(&self, weight: &Weight) -> PathBuf {
-        self.checkpoint.files()[weight.matrices[0].data.file].path.clone()
-    }
-
-    fn path_of(&self, tensor: &Tensor) -> PathBuf {
-        self.checkpoint.files()[tensor.file].path.clone()
-    }
-}
-
-fn without_ones(shape: &[u64]) -> impl Iterator<Item = &u64> {
-    shape.iter().filter(|&&size| size != 1)
 }
 
 /// `stored` from its row `first` on, whose scales are row `first_scale` of theirs.

@@ -4,13 +4,13 @@ use forebay_checkpoint::{Encoding, Tensor};
 use forebay_planner::graph::{Location, Stored};
 use forebay_shared::weight::WeightType;
 
-use super::Tensors;
-use crate::ModelError;
+use super::claims::Claims;
 use crate::config::{Config, Key};
+use crate::error::ModelError;
 
 const FP8: &str = "F8_E4M3";
 /// What MXFP4 puts after the name of a weight.
-pub(super) const MXFP4_BLOCKS: &str = "_blocks";
+const MXFP4_BLOCKS: &str = "_blocks";
 
 /// Refuses any quantization but those two.
 pub(crate) fn check_quantization(config: &Config) -> Result<(), ModelError> {
@@ -37,91 +37,105 @@ pub(crate) fn check_quantization(config: &Config) -> Result<(), ModelError> {
     Ok(())
 }
 
-impl Tensors<'_> {
-    pub fn require_mxfp4(&self, name: &str) -> Result<(), ModelError> {
-        self.checkpoint
-            .tensor(name)
-            .map_or(Ok(()), |tensor| Err(self.wrong_type(name, tensor, "MXFP4")))
-    }
+/// Whether the checkpoint has the weight `name` as MXFP4 blocks.
+pub(super) fn has_mxfp4(claims: &Claims, name: &str) -> bool {
+    claims.checkpoint.tensor(&format!("{name}{MXFP4_BLOCKS}")).is_some()
+}
 
-    fn wrong_type(&self, name: &str, tensor: &Tensor, expected: &'static str) -> ModelError {
-        let (path, found) = (self.path_of(tensor), tensor.encoding.to_string());
-        ModelError::WrongType { path, tensor: name.to_owned(), found, expected }
-    }
+pub(super) fn wrong_type(
+    claims: &Claims,
+    name: &str,
+    tensor: &Tensor,
+    expected: &'static str,
+) -> ModelError {
+    let path = claims.path_of(tensor);
+    let found = tensor.encoding.to_string();
+    ModelError::WrongType { path, tensor: name.to_owned(), found, expected }
+}
 
-    /// The weight `name` of `shape`, if it is stored in either way.
-    pub(super) fn scaled(
-        &mut self,
-        name: &str,
-        shape: &[u32],
-    ) -> Result<Option<(WeightType, Stored)>, ModelError> {
-        match (self.checkpoint.tensor(name), shape) {
-            (Some(tensor), &[ref outer @ .., rows, columns]) if is(tensor, FP8) => {
-                self.fp8(name, outer, rows, columns).map(Some)
-            }
-            (None, &[ref outer @ .., columns]) if self.has(name) => {
-                self.mxfp4(name, outer, columns).map(Some)
-            }
-            _ => Ok(None),
+/// The weight `name` of `shape`, if it is stored in either way.
+pub(super) fn take(
+    claims: &mut Claims,
+    name: &str,
+    shape: &[u32],
+) -> Result<Option<(WeightType, Stored)>, ModelError> {
+    match (claims.checkpoint.tensor(name), shape) {
+        (Some(tensor), &[ref outer @ .., rows, columns]) if is(tensor, FP8) => {
+            fp8(claims, name, outer, rows, columns).map(Some)
         }
-    }
-
-    fn fp8(
-        &mut self,
-        name: &str,
-        outer: &[u32],
-        rows: u32,
-        columns: u32,
-    ) -> Result<(WeightType, Stored), ModelError> {
-        let scales = format!("{name}_scale_inv");
-        let (ty, scale_type) = match self.find(&scales)?.encoding {
-            Encoding::Weights(WeightType::Bf16) => (WeightType::Fp8Bf16, "BF16"),
-            _ => (WeightType::Fp8, "F32"),
-        };
-        let blocks = [rows.div_ceil(ty.rows_per_scale() as u32), self.blocks(name, ty, columns)?];
-        let data = self.plane(name, FP8, &[outer, &[rows, columns]].concat())?;
-        let scales = self.plane(&scales, scale_type, &[outer, &blocks].concat())?;
-        Ok((ty, Stored { data, scales: Some(scales) }))
-    }
-
-    fn mxfp4(
-        &mut self,
-        name: &str,
-        outer: &[u32],
-        columns: u32,
-    ) -> Result<(WeightType, Stored), ModelError> {
-        let (ty, data) = (WeightType::Mxfp4Split, format!("{name}{MXFP4_BLOCKS}"));
-        let blocks = [outer, &[self.blocks(&data, ty, columns)?]].concat();
-        let data = self.plane(&data, "U8", &[&blocks[..], &[ty.block_bytes() as u32]].concat())?;
-        let scales = self.plane(&format!("{name}_scales"), "U8", &blocks)?;
-        Ok((ty, Stored { data, scales: Some(scales) }))
-    }
-
-    /// The blocks in a row of `columns`.
-    fn blocks(&self, name: &str, ty: WeightType, columns: u32) -> Result<u32, ModelError> {
-        let block = ty.block_weights() as u32;
-        if columns.is_multiple_of(block) {
-            return Ok(columns / block);
+        (None, &[ref outer @ .., columns]) if has_mxfp4(claims, name) => {
+            mxfp4(claims, name, outer, columns).map(Some)
         }
-        Err(ModelError::BrokenBlock {
-            path: self.path_of(self.find(name)?),
-            tensor: name.to_owned(),
-            block,
-        })
+        _ => Ok(None),
     }
+}
 
-    fn plane(
-        &mut self,
-        name: &str,
-        expected: &'static str,
-        shape: &[u32],
-    ) -> Result<Location, ModelError> {
-        let tensor = self.find(name)?;
-        if !is(tensor, expected) {
-            return Err(self.wrong_type(name, tensor, expected));
-        }
-        self.claim(name, tensor, shape, true)
+fn fp8(
+    claims: &mut Claims,
+    name: &str,
+    outer: &[u32],
+    rows: u32,
+    columns: u32,
+) -> Result<(WeightType, Stored), ModelError> {
+    let scales = format!("{name}_scale_inv");
+    let (ty, scale_type) = match claims.find(&scales)?.encoding {
+        Encoding::Weights(WeightType::Bf16) => (WeightType::Fp8Bf16, "BF16"),
+        _ => (WeightType::Fp8, "F32"),
+    };
+    let shape_in_blocks =
+        [rows.div_ceil(ty.rows_per_scale() as u32), blocks_per_row(claims, name, ty, columns)?];
+    let data = claim_typed(claims, name, FP8, &[outer, &[rows, columns]].concat())?;
+    let scales = claim_typed(claims, &scales, scale_type, &[outer, &shape_in_blocks].concat())?;
+    Ok((ty, Stored { data, scales: Some(scales) }))
+}
+
+fn mxfp4(
+    claims: &mut Claims,
+    name: &str,
+    outer: &[u32],
+    columns: u32,
+) -> Result<(WeightType, Stored), ModelError> {
+    let ty = WeightType::Mxfp4Split;
+    let data = format!("{name}{MXFP4_BLOCKS}");
+    let shape_in_blocks = [outer, &[blocks_per_row(claims, &data, ty, columns)?]].concat();
+    let data = claim_typed(
+        claims,
+        &data,
+        "U8",
+        &[&shape_in_blocks[..], &[ty.block_bytes() as u32]].concat(),
+    )?;
+    let scales = claim_typed(claims, &format!("{name}_scales"), "U8", &shape_in_blocks)?;
+    Ok((ty, Stored { data, scales: Some(scales) }))
+}
+
+fn blocks_per_row(
+    claims: &Claims,
+    name: &str,
+    ty: WeightType,
+    columns: u32,
+) -> Result<u32, ModelError> {
+    let block = ty.block_weights() as u32;
+    if columns.is_multiple_of(block) {
+        return Ok(columns / block);
     }
+    Err(ModelError::BrokenBlock {
+        path: claims.path_of(claims.find(name)?),
+        tensor: name.to_owned(),
+        block,
+    })
+}
+
+fn claim_typed(
+    claims: &mut Claims,
+    name: &str,
+    expected: &'static str,
+    shape: &[u32],
+) -> Result<Location, ModelError> {
+    let tensor = claims.find(name)?;
+    if !is(tensor, expected) {
+        return Err(wrong_type(claims, name, tensor, expected));
+    }
+    claims.claim(name, tensor, shape, true)
 }
 
 fn is(tensor: &Tensor, ty: &str) -> bool {

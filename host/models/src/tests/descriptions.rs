@@ -1,4 +1,4 @@
-//! What a description says beyond its arithmetic, which `tests/suite/families.rs` checks.
+//! What a description says beyond its arithmetic.
 
 use std::fs;
 use std::os::unix::fs::FileExt;
@@ -10,7 +10,7 @@ use proptest::strategy::ValueTree;
 use proptest::test_runner::TestRunner;
 use serde_json::{Value, json};
 
-use super::{Description, describe};
+use crate::{Description, describe};
 
 fn fixture(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/models").join(path)
