@@ -1,4 +1,4 @@
-//! Wakes the other side, over one end of a socket pair.
+//! The doorbell: an interrupt line in both directions, made of a socket pair.
 //!
 //! A socket, not an eventfd, because it also says when the other side has died, and because QEMU
 //! takes one as a UART. The bytes mean nothing.
@@ -11,23 +11,27 @@ use std::time::Duration;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
+/// One end of a doorbell. Its descriptor is readable when the other end has rung or hung up.
 #[derive(Debug)]
 pub struct Doorbell(UnixStream);
 
 impl Doorbell {
+    /// Both ends of a new doorbell.
     pub fn pair() -> io::Result<(Self, Self)> {
         let (near, far_end) = UnixStream::pair()?;
         Ok((Self::new(near.into())?, Self::new(far_end.into())?))
     }
 
+    /// An end that was made elsewhere, such as an inherited one.
     pub fn new(socket: OwnedFd) -> io::Result<Self> {
         let socket = UnixStream::from(socket);
         socket.set_nonblocking(true)?;
         Ok(Self(socket))
     }
 
+    /// Wakes the other end. It never blocks, and several rings may arrive as one.
     pub fn ring(&self) {
-        // A full socket has been rung already, and `answer` reports a closed one.
+        // A full socket has been rung already, and `acknowledge` reports a closed one.
         let _ = (&self.0).write(&[1]);
     }
 

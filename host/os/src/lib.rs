@@ -1,12 +1,12 @@
-//! The calls to the operating system that the standard library does not make.
-
-#![allow(missing_docs)]
+//! The system calls that the standard library does not make: shared memory, direct I/O and io_uring,
+//! doorbells, child processes, signals, cgroup limits and MPI.
 
 pub mod doorbell;
 pub mod limits;
 mod mapping;
 pub mod page_cache;
 pub mod process;
+mod procfs;
 pub mod ranks;
 mod replace;
 pub mod signals;

@@ -7,16 +7,8 @@ use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::Duration;
 
-use super::platform::MEMORY_NAME;
-
-/// The first number after `label` at the start of a line.
-pub fn number_after(text: &str, label: &str) -> Option<u64> {
-    let mut words = text
-        .lines()
-        .map(str::split_whitespace)
-        .find(|words| words.clone().next() == Some(label))?;
-    words.nth(1)?.parse().ok()
-}
+use crate::platform::MEMORY_NAME;
+use crate::procfs::number_after;
 
 /// The physical cores that the affinity mask and the CPU quota allow.
 pub fn physical_cores() -> usize {
@@ -32,10 +24,10 @@ pub fn physical_cores() -> usize {
 
 /// Keeps other runs from measuring free memory until this one has created its own.
 #[derive(Debug)]
-pub struct FreeMemoryLock(#[expect(dead_code, reason = "closing it ends the turn")] Option<File>);
+pub struct FreeMemoryLock(#[expect(dead_code, reason = "closing it unlocks")] Option<File>);
 
 impl FreeMemoryLock {
-    /// A lock on a file that is always there leaves nothing behind. It is only a courtesy, so the
+    /// A lock on a file that is always there leaves nothing behind. It is only advisory, so the
     /// wait for it is short.
     pub fn acquire() -> Self {
         let file = File::open("/proc/meminfo").ok();
@@ -49,7 +41,7 @@ impl FreeMemoryLock {
     }
 }
 
-/// Memory that nobody uses or has been promised. File cache counts as free.
+/// Memory that is neither in use nor reserved by another run. The page cache counts as free.
 pub fn free_memory() -> Option<u64> {
     free_memory_under(Path::new("/")).or_else(|| {
         // Without /proc nothing says what is free, so take half of what there is.
@@ -62,7 +54,7 @@ pub fn free_memory() -> Option<u64> {
 
 fn free_memory_under(root: &Path) -> Option<u64> {
     let untouched_reservations = untouched_reservations(root);
-    let promised_in = |group: Option<&Path>| -> u64 {
+    let reserved_in = |group: Option<&Path>| -> u64 {
         let inside = |(_, own): &&(u64, Option<Cgroup>)| {
             group.is_none_or(|group| own.as_ref().is_some_and(|own| own.folder.starts_with(group)))
         };
@@ -70,19 +62,20 @@ fn free_memory_under(root: &Path) -> Option<u64> {
     };
     let meminfo = fs::read_to_string(root.join("proc/meminfo")).ok()?;
     let machine =
-        (number_after(&meminfo, "MemAvailable:")? << 10).saturating_sub(promised_in(None));
+        (number_after(&meminfo, "MemAvailable:")? << 10).saturating_sub(reserved_in(None));
     let cgroup = Cgroup::of(root, &root.join("proc/self"));
-    let rooms = cgroup.iter().flat_map(Cgroup::rooms);
+    let headrooms = cgroup.iter().flat_map(Cgroup::headrooms);
     Some(
-        rooms
-            .map(|(group, room)| room.saturating_sub(promised_in(Some(group))))
+        headrooms
+            .map(|(group, room)| room.saturating_sub(reserved_in(Some(group))))
             .fold(machine, u64::min),
     )
 }
 
 /// For each other run, the part of its memory that it has created and not yet touched.
 fn untouched_reservations(root: &Path) -> Vec<(u64, Option<Cgroup>)> {
-    let (name, mut found) = (format!("/memfd:{MEMORY_NAME} (deleted)"), BTreeMap::new());
+    let name = format!("/memfd:{MEMORY_NAME} (deleted)");
+    let mut found = BTreeMap::new();
     let entries = |folder: PathBuf| {
         fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
     };
@@ -125,14 +118,14 @@ impl Cgroup {
         Some(Self { folder: mount.join(path.trim_start_matches('/')), mount, is_v1 })
     }
 
-    /// The room under each limit from this cgroup up. In a container the path may not exist, and
+    /// The headroom under each limit from this cgroup up. In a container the path may not exist, and
     /// the mount itself holds the limit.
-    fn rooms(&self) -> impl Iterator<Item = (&Path, u64)> {
+    fn headrooms(&self) -> impl Iterator<Item = (&Path, u64)> {
         // Above `memory.high` the kernel kills nothing, but throttles a run to a crawl.
-        let (limits, usage, prefix): (&[&str], _, _) = match self.is_v1 {
-            true => (&["memory.limit_in_bytes"], "memory.usage_in_bytes", "total_"),
-            false => (&["memory.max", "memory.high"], "memory.current", ""),
-        };
+        let limits: &[&str] =
+            if self.is_v1 { &["memory.limit_in_bytes"] } else { &["memory.max", "memory.high"] };
+        let usage = if self.is_v1 { "memory.usage_in_bytes" } else { "memory.current" };
+        let prefix = if self.is_v1 { "total_" } else { "" };
         let folders = self.folder.ancestors().take_while(|folder| folder.starts_with(&self.mount));
         folders.filter_map(move |folder| {
             let read = |name| fs::read_to_string(folder.join(name)).ok();
@@ -159,9 +152,9 @@ pub fn free_disk(folder: &Path) -> Option<u64> {
 pub fn open_files() -> usize {
     use nix::sys::resource::{Resource, getrlimit};
     /// The lowest default among the systems that we run on.
-    const CAUTIOUS: usize = 256;
+    const FALLBACK: usize = 256;
     getrlimit(Resource::RLIMIT_NOFILE)
-        .map_or(CAUTIOUS, |(soft, _)| usize::try_from(soft).unwrap_or(usize::MAX))
+        .map_or(FALLBACK, |(soft, _)| usize::try_from(soft).unwrap_or(usize::MAX))
 }
 
 #[cfg(test)]
@@ -204,7 +197,7 @@ mod tests {
     }
 
     #[test]
-    fn file_cache_counts_as_free_under_the_limit_of_an_ancestor() {
+    fn page_cache_counts_as_free_under_the_limit_of_an_ancestor() {
         let files = [
             ("sys/fs/cgroup/a/memory.max", (256 * MIB).to_string()),
             ("sys/fs/cgroup/a/memory.current", (250 * MIB).to_string()),
@@ -235,7 +228,7 @@ mod tests {
         let bytes = 123 * MIB + 4096;
         let _memory = crate::SharedMemory::new(bytes).unwrap();
         assert!(
-            untouched_reservations(Path::new("/")).iter().any(|(promised, _)| *promised == bytes)
+            untouched_reservations(Path::new("/")).iter().any(|(reserved, _)| *reserved == bytes)
         );
     }
 }

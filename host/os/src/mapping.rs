@@ -1,7 +1,7 @@
 //! Every access of the host to mapped memory.
 //!
 //! A [`Span`] is range-checked once, when it is made, and keeps its mapping alive. The other side
-//! may write its bytes at any time, so they are never lent out as plain slices: they are copied,
+//! may write its bytes at any time, so they are never borrowed as plain slices: they are copied,
 //! handed to the kernel, or seen as atomics.
 
 use std::fs::File;
@@ -18,9 +18,14 @@ use forebay_shared::device::Control;
 use nix::errno::Errno;
 use nix::sys::mman::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
 
-use super::{UnmappedMemory, platform, unmapped};
+use crate::platform;
+use crate::unmapped::{self, UnmappedMemory};
 
+/// The size of a huge page.
 pub const HUGE_PAGE: usize = 2 << 20;
+
+const READ_WRITE: ProtFlags = ProtFlags::PROT_READ.union(ProtFlags::PROT_WRITE);
+const SHARED_FIXED: MapFlags = MapFlags::MAP_SHARED.union(MapFlags::MAP_FIXED);
 
 /// The unit in which the system maps memory.
 pub fn page_bytes() -> u64 {
@@ -33,12 +38,14 @@ pub fn page_bytes() -> u64 {
 pub struct SharedMemory(File);
 
 impl SharedMemory {
+    /// Creates `bytes` of it.
     pub fn new(bytes: u64) -> io::Result<Self> {
         let file = platform::anonymous_memory()?;
         file.set_len(bytes)?;
         Ok(Self(file))
     }
 
+    /// Another handle to the same memory.
     pub fn try_clone(&self) -> io::Result<Self> {
         self.0.try_clone().map(Self)
     }
@@ -89,6 +96,7 @@ impl Mapping {
         Ok(Self { reserved: reserved.cast(), reserved_bytes })
     }
 
+    /// The first address.
     pub fn start(&self) -> *mut u8 {
         self.reserved.as_ptr().map_addr(|address| address.next_multiple_of(HUGE_PAGE))
     }
@@ -107,7 +115,11 @@ enum Backing {
     Unmapped(Arc<dyn UnmappedMemory>),
 }
 
-/// A run of shared bytes: mapped ones, or far ones, which can only be copied.
+/// A range of bytes that the host shares with a device. They are mapped, or they are
+/// [unmapped device memory](UnmappedMemory), which can only be copied.
+///
+/// A method panics on a range outside the span, on a slice of another length, and if it needs an
+/// address that the span lacks.
 #[derive(Clone, Debug)]
 pub struct Span {
     backing: Backing,
@@ -121,30 +133,38 @@ impl Span {
         let bytes = usize::try_from(bytes).map_err(io::Error::other)?;
         let mapping = Mapping::reserve(bytes)?;
         let address = NonZeroUsize::new(mapping.start().addr());
-        let (access, flags) = (ProtFlags::PROT_READ | ProtFlags::PROT_WRITE, MapFlags::MAP_SHARED);
         if let Some(length) = NonZeroUsize::new(bytes) {
             // SAFETY: the fixed address range is the reservation that `mapping` owns.
-            unsafe {
-                mmap(address, length, access, flags | MapFlags::MAP_FIXED, file, offset as _)
-            }?;
+            unsafe { mmap(address, length, READ_WRITE, SHARED_FIXED, file, offset as _) }?;
         }
         Ok(Self { backing: Backing::Mapped(Arc::new(mapping)), offset: 0, bytes })
     }
 
+    /// The first `bytes` of a memory that the host cannot map.
     pub fn unmapped(memory: Arc<dyn UnmappedMemory>, bytes: u64) -> Self {
         Self { backing: Backing::Unmapped(memory), offset: 0, bytes: bytes as usize }
     }
 
+    /// Whether it can only be copied, and has no address.
     pub fn is_unmapped(&self) -> bool {
         matches!(self.backing, Backing::Unmapped(_))
     }
 
+    /// Its size in bytes.
     pub fn len(&self) -> u64 {
         self.bytes as u64
     }
 
+    /// Whether it has no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.bytes == 0
+    }
+
+    /// The address of its first byte.
     pub fn start(&self) -> *mut u8 {
-        let Backing::Mapped(mapping) = &self.backing else { panic!("far memory has no address") };
+        let Backing::Mapped(mapping) = &self.backing else {
+            panic!("unmapped memory has no address")
+        };
         mapping.start().wrapping_add(self.offset)
     }
 
@@ -163,6 +183,7 @@ impl Span {
         self.part(offset, self.len().saturating_sub(offset))
     }
 
+    /// Its 32-bit words. It must start on one.
     pub fn words(&self) -> &[AtomicU32] {
         assert!(self.start().cast::<AtomicU32>().is_aligned());
         // SAFETY: the bytes are mapped while `self` lives, aligned, and any bits are an atomic.
@@ -173,10 +194,9 @@ impl Span {
     pub fn replace_with(&self, memory: &SharedMemory) -> io::Result<()> {
         let part = self.part(0, memory.0.metadata()?.len());
         let length = NonZeroUsize::new(part.bytes).ok_or(io::ErrorKind::InvalidInput)?;
-        let (access, flags) = (ProtFlags::PROT_READ | ProtFlags::PROT_WRITE, MapFlags::MAP_SHARED);
         let address = NonZeroUsize::new(part.start().addr());
         // SAFETY: the range is this mapping's own, and stays shared bytes that anyone may change.
-        unsafe { mmap(address, length, access, flags | MapFlags::MAP_FIXED, &memory.0, 0) }?;
+        unsafe { mmap(address, length, READ_WRITE, SHARED_FIXED, &memory.0, 0) }?;
         Ok(())
     }
 
@@ -187,8 +207,8 @@ impl Span {
         unsafe { &*self.start().cast() }
     }
 
-    /// Copies the span into `out`, which is as long. Far memory that fails reads as all ones, as it
-    /// does on a bus.
+    /// Copies the span into `out`, which is as long. Unmapped memory that fails reads as all ones, as
+    /// it does on a bus.
     pub fn copy_out<T: Pod>(&self, out: &mut [T]) {
         assert_eq!(size_of_val(out), self.bytes);
         if let Backing::Unmapped(memory) = &self.backing {
@@ -204,7 +224,7 @@ impl Span {
     pub fn copy_in(&self, bytes: &[u8]) {
         assert_eq!(bytes.len(), self.bytes);
         if let Backing::Unmapped(memory) = &self.backing {
-            // Far memory that fails stops its board, and the driver reports that.
+            // Unmapped memory that fails stops its board, and the driver reports that.
             return memory.write(self.offset as u64, bytes).unwrap_or(());
         }
         // SAFETY: both are valid for this length, and a Rust slice is never mapped memory.
@@ -227,7 +247,7 @@ impl Span {
         unsafe { ptr::copy(source.start(), self.start(), self.bytes) };
     }
 
-    /// As [`copy_out`](Self::copy_out), for a device's memory, where an unaligned access may fault.
+    /// As [`copy_out`](Self::copy_out), for a BAR, where an unaligned access may fault.
     pub fn read_aligned(&self, out: &mut [u8]) {
         self.each_aligned(out.len(), |from, at, bytes| {
             // SAFETY: `each_aligned` gives mapped bytes, and aligned ones for a whole word.
@@ -257,7 +277,8 @@ impl Span {
     /// offset and the size of each.
     fn each_aligned(&self, length: usize, mut visit: impl FnMut(*mut u8, usize, usize)) {
         assert_eq!(length, self.bytes);
-        let (start, mut at) = (self.start(), 0);
+        let start = self.start();
+        let mut at = 0;
         while at < length {
             let address = start.wrapping_add(at);
             let bytes = if address.cast::<u64>().is_aligned() && length - at >= 8 { 8 } else { 1 };
@@ -295,9 +316,10 @@ impl Span {
 
     /// Makes a huge page of the mapping's page `number`, if that lies wholly inside this span.
     pub fn use_huge_page(&self, number: usize) {
-        let (Backing::Mapped(mapping), start) = (&self.backing, number * HUGE_PAGE) else { return };
+        let Backing::Mapped(mapping) = &self.backing else { return };
+        let start = number * HUGE_PAGE;
         if self.offset <= start && start + HUGE_PAGE <= self.offset + self.bytes {
-            // SAFETY: the run lies in this span.
+            // SAFETY: the range lies in this span.
             unsafe { platform::use_huge_pages(mapping.start().wrapping_add(start), HUGE_PAGE) };
         }
     }

@@ -1,4 +1,5 @@
-//! Starts processes that cannot outlive the host, and takes over what such a process inherits.
+//! Starts child processes that cannot outlive the host, and takes over the descriptors that such a
+//! process inherits.
 
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
@@ -10,7 +11,7 @@ use std::{io, thread};
 use nix::errno::Errno;
 use nix::unistd::{getpid, getppid};
 
-use super::platform;
+use crate::platform;
 
 /// A child in a process group of its own, so that Ctrl-C reaches the host alone. It is killed when
 /// this is dropped, and when the host dies.
@@ -40,7 +41,8 @@ impl ChildGuard {
         // SAFETY: `prepare` only makes async-signal-safe calls, and allocates nothing.
         unsafe { command.process_group(0).pre_exec(prepare) };
 
-        let ((report, spawned), (parent_thread, released)) = (mpsc::channel(), mpsc::channel());
+        let (report, spawned) = mpsc::channel();
+        let (parent_thread, released) = mpsc::channel();
         thread::Builder::new().name("board-parent".into()).spawn(move || {
             if report.send(command.spawn()).is_ok() {
                 let _ = released.recv();
@@ -52,6 +54,7 @@ impl ChildGuard {
         })
     }
 
+    /// Its process id.
     pub fn id(&self) -> u32 {
         self.child.id()
     }

@@ -7,14 +7,14 @@ use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction
 
 static CAUGHT: AtomicI32 = AtomicI32::new(0);
 
-extern "C" fn note(signal: libc::c_int) {
+extern "C" fn record_stop(signal: libc::c_int) {
     CAUGHT.store(signal, Ordering::Relaxed);
 }
 
-/// From now on the first of each signal is only noted. A second one ends the process at once.
+/// From now on the first of each signal is only recorded. A second one ends the process at once.
 pub fn catch_stop_requests() -> io::Result<()> {
     let flags = SaFlags::SA_RESETHAND | SaFlags::SA_RESTART;
-    let action = SigAction::new(SigHandler::Handler(note), flags, SigSet::empty());
+    let action = SigAction::new(SigHandler::Handler(record_stop), flags, SigSet::empty());
     for signal in [Signal::SIGINT, Signal::SIGTERM] {
         // SAFETY: the handler only stores to an atomic.
         unsafe { sigaction(signal, &action) }?;
@@ -29,24 +29,26 @@ pub fn stop_request() -> Option<i32> {
 
 static INTERRUPTED: AtomicBool = AtomicBool::new(false);
 
-extern "C" fn note_interrupt(_: libc::c_int) {
+extern "C" fn record_interrupt(_: libc::c_int) {
     INTERRUPTED.store(true, Ordering::Relaxed);
 }
 
-/// While this lives, Ctrl-C is only noted, and no step is broken off for it.
+/// While this lives, Ctrl-C is only recorded, and does not abort a step.
 pub struct Interrupts {
     before: Option<SigAction>,
 }
 
 impl Interrupts {
+    /// Installs the handler, and forgets any earlier Ctrl-C.
     pub fn catch() -> Self {
-        let handler = SigHandler::Handler(note_interrupt);
+        let handler = SigHandler::Handler(record_interrupt);
         let action = SigAction::new(handler, SaFlags::SA_RESTART, SigSet::empty());
         INTERRUPTED.store(false, Ordering::Relaxed);
         // SAFETY: the handler only stores to an atomic.
         Self { before: unsafe { sigaction(Signal::SIGINT, &action) }.ok() }
     }
 
+    /// Whether Ctrl-C has been pressed since.
     pub fn is_pending(&self) -> bool {
         INTERRUPTED.load(Ordering::Relaxed)
     }

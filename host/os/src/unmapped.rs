@@ -1,6 +1,6 @@
-//! Memory that only its driver can copy to and from, such as a card's.
+//! Unmapped device memory, which only its transport can copy to and from, such as a card's.
 //!
-//! The kernel cannot read straight into a BAR, so files reach such memory through a small buffer.
+//! The kernel cannot read straight into a BAR, so files reach such memory through a bounce buffer.
 
 use std::fmt::Debug;
 use std::fs::File;
@@ -12,8 +12,14 @@ use forebay_shared::plan::BLOCK_BYTES;
 /// The most that one call moves.
 const BUFFER_BYTES: usize = 128 << 10;
 
+/// Device memory that is reached by copies, through a BAR or a DMA engine. Several threads copy at
+/// once, to ranges that do not overlap.
+///
+/// A copy that fails must also stop the board, so that it reports no step that lacked those bytes.
 pub trait UnmappedMemory: Debug + Send + Sync {
+    /// Copies the bytes from `offset` on into `out`.
     fn read(&self, offset: u64, out: &mut [u8]) -> io::Result<()>;
+    /// Copies `bytes` to `offset`. The board must see them once this returns.
     fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()>;
 }
 
@@ -46,7 +52,7 @@ impl dyn UnmappedMemory {
     }
 }
 
-/// Lends a buffer for the first part of `bytes`, aligned for direct I/O.
+/// Calls `work` with a bounce buffer for the first part of `bytes`, aligned for direct I/O.
 pub(super) fn with_buffer<R>(bytes: usize, work: impl FnOnce(&mut [u8]) -> R) -> R {
     let bytes = bytes.min(BUFFER_BYTES);
     let mut memory = vec![0; bytes + BLOCK_BYTES as usize];

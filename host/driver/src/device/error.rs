@@ -7,64 +7,202 @@ use std::time::Duration;
 use forebay_shared::device::{Failure, WIRE_VERSION};
 use forebay_shared::flash::file::ImageFileError;
 
+/// A failure of a board or its transport. A message's second line says what to do.
 #[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
 pub enum DeviceError {
+    /// No built-in board, file or bus address has this name.
     #[error("there is no board named `{name}`\n`forebay devices` lists the boards")]
-    UnknownBoard { name: String },
+    UnknownBoard {
+        /// The name that was given.
+        name: String,
+    },
+    /// `FOREBAY_ISA` names an instruction set that this CPU lacks.
     #[error(
         "FOREBAY_ISA is `{name}`, which is not an instruction set that this CPU has\nuse one of: {}",
         .available.join(", ")
     )]
-    Isa { name: String, available: Vec<&'static str> },
+    Isa {
+        /// The name that was given.
+        name: String,
+        /// The names that would do.
+        available: Vec<&'static str>,
+    },
+    /// A board's description file cannot be read, or is not valid.
     #[error("{} does not describe a board: {cause}", .path.display())]
-    Description { path: PathBuf, cause: String },
+    Description {
+        /// The file.
+        path: PathBuf,
+        /// What went wrong.
+        cause: String,
+    },
+    /// A flash file was given for a board that is not emulated.
     #[error("--flash is for emulated boards, and {board} is not one")]
-    TakesNoFlash { board: String },
+    TakesNoFlash {
+        /// The board's name.
+        board: String,
+    },
+    /// More cores were asked for than the board has.
     #[error("board {board} has fewer cores than were asked for\ntry --cores {max}")]
-    TooManyCores { board: String, max: usize },
+    TooManyCores {
+        /// The board's name.
+        board: String,
+        /// The cores that it has.
+        max: usize,
+    },
+    /// An emulated board's flash file holds no firmware for it.
     #[error(
         "board {board} cannot boot {}: {reason}\nwrite its firmware with `{command}`",
         .path.display()
     )]
-    Unbootable { board: String, path: PathBuf, reason: ImageFileError, command: String },
+    Unbootable {
+        /// The board's name.
+        board: String,
+        /// The file.
+        path: PathBuf,
+        /// What is wrong with the file.
+        reason: ImageFileError,
+        /// The command that writes it.
+        command: String,
+    },
+    /// Another host holds the lock on the device or its flash file.
     #[error("board {board} is in use: another program holds {}\nwait until it ends", .path.display())]
-    InUse { board: String, path: PathBuf },
+    InUse {
+        /// The board's name.
+        board: String,
+        /// The file.
+        path: PathBuf,
+    },
+    /// QEMU is not installed.
     #[error("board {board} needs {program}, which is not on the PATH\ninstall QEMU")]
-    NoEmulator { board: String, program: String },
+    NoEmulator {
+        /// The board's name.
+        board: String,
+        /// QEMU's program.
+        program: String,
+    },
+    /// The board's memory, process or threads could not be created.
     #[error("could not start board {board}: {source}")]
-    Start { board: String, source: io::Error },
+    Start {
+        /// The board's name.
+        board: String,
+        /// The system's error.
+        source: io::Error,
+    },
+    /// A PCI or UIO device could not be opened or mapped.
     #[error(
         "cannot reach board {board}: {source}\ncheck its address, and your right to write to it"
     )]
-    Unreachable { board: String, source: io::Error },
+    Unreachable {
+        /// The board's name.
+        board: String,
+        /// The system's error.
+        source: io::Error,
+    },
+    /// The device's memory does not start with a descriptor.
     #[error(
         "board {board} shows no Forebay firmware\nload one with `cargo xtask flash --erase` and the board's description file"
     )]
-    NoFirmware { board: String },
+    NoFirmware {
+        /// The board's name.
+        board: String,
+    },
+    /// A staged run was asked of a firmware that has no such mode.
     #[error(
         "board {board} was not built to run staged\nleave --staged out, or set `staged` in its description"
     )]
-    NotStaged { board: String },
+    NotStaged {
+        /// The board's name.
+        board: String,
+    },
+    /// A part of the board's memory is smaller than the plan needs.
     #[error(
         "board {board} has {has} bytes for its {part}, and the plan needs {needs}\ntry a smaller --context, or give the board more in its description"
     )]
-    TooSmall { board: String, part: &'static str, has: u64, needs: u64 },
+    TooSmall {
+        /// The board's name.
+        board: String,
+        /// `tables`, `SRAM` or `HBM`.
+        part: &'static str,
+        /// Its size in bytes.
+        has: u64,
+        /// The bytes that the plan needs.
+        needs: u64,
+    },
+    /// A firmware image is not for this board.
     #[error("{} cannot go on board {board}: {reason}", .path.display())]
-    Unfit { board: String, path: PathBuf, reason: ImageFileError },
+    Unfit {
+        /// The board's name.
+        board: String,
+        /// The file.
+        path: PathBuf,
+        /// What is wrong with the file.
+        reason: ImageFileError,
+    },
+    /// An update failed its trial boot.
     #[error(
         "board {board} has gone back to firmware {version}, since the new one failed its trial\n{cause}"
     )]
-    RolledBack { board: String, version: String, cause: Box<Self> },
+    RolledBack {
+        /// The board's name.
+        board: String,
+        /// The firmware's version.
+        version: String,
+        /// What went wrong.
+        cause: Box<Self>,
+    },
+    /// The firmware speaks another version of the host-device protocol.
     #[error("board {board} speaks wire version {version}, and this host {WIRE_VERSION}\n{remedy}")]
-    Wire { board: String, version: u32, remedy: String },
+    Wire {
+        /// The board's name.
+        board: String,
+        /// The firmware's version.
+        version: u32,
+        /// What to do.
+        remedy: String,
+    },
+    /// The board is gone.
     #[error("board {board} died while {phase}: {cause}")]
-    Died { board: String, phase: &'static str, cause: String },
+    Died {
+        /// The board's name.
+        board: String,
+        /// What the host was waiting for.
+        phase: &'static str,
+        /// What went wrong.
+        cause: String,
+    },
+    /// The firmware left a crash report.
     #[error("the firmware of board {board} crashed: {cause}")]
-    Crashed { board: String, cause: String },
+    Crashed {
+        /// The board's name.
+        board: String,
+        /// What went wrong.
+        cause: String,
+    },
+    /// The heartbeat stopped.
     #[error("board {board} made no progress for {} s while {phase}", .timeout.as_secs())]
-    Stalled { board: String, phase: &'static str, timeout: Duration },
+    Stalled {
+        /// The board's name.
+        board: String,
+        /// What the host was waiting for.
+        phase: &'static str,
+        /// How long the host waited.
+        timeout: Duration,
+    },
+    /// The firmware reported that a command failed.
     #[error("board {board} gave up: {failure}")]
-    Refused { board: String, failure: Failure },
+    Refused {
+        /// The board's name.
+        board: String,
+        /// The firmware's report.
+        failure: Failure,
+    },
+    /// The board wrote something that the protocol forbids.
     #[error("board {board} broke the protocol: {cause}")]
-    Protocol { board: String, cause: String },
+    Protocol {
+        /// The board's name.
+        board: String,
+        /// What went wrong.
+        cause: String,
+    },
 }

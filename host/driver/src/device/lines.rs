@@ -1,14 +1,15 @@
-//! Finds the place in the source of a trap, in the table that xtask leaves beside a flash.
+//! Finds the source line of a firmware trap, in the line table that xtask leaves beside a flash.
 //!
 //! Its first line is the checksum of the image that it is for. Each other is `ADDRESS FILE:LINE`.
 
 use std::fs;
 use std::path::Path;
 
-/// `cause`, with the place of the `pc` that it ends in, if `table` is that of the running image.
+/// `cause`, with the source line of the `pc` that it ends in, if `table` is that of the running image.
 pub(super) fn locate(cause: &str, table: &Path, image_checksum: u32) -> Option<String> {
     let (_, pc) = cause.rsplit_once("pc 0x")?;
-    let (pc, table) = (u64::from_str_radix(pc, 16).ok()?, fs::read_to_string(table).ok()?);
+    let pc = u64::from_str_radix(pc, 16).ok()?;
+    let table = fs::read_to_string(table).ok()?;
     let mut lines = table.trim_start_matches('\u{feff}').lines().filter(|line| !line.is_empty());
     u32::from_str_radix(lines.next()?, 16).ok().filter(|&sum| sum == image_checksum)?;
     let rows = lines.map_while(|line| {

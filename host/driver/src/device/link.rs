@@ -1,4 +1,5 @@
-//! The host's end of a board's rings and doorbell. Every wait here has a deadline.
+//! The host's end of a board's command, event and log rings, and of its doorbell. Every wait here has
+//! a timeout.
 
 use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -13,7 +14,7 @@ use super::error::DeviceError;
 use super::lines;
 use super::transport::{GONE, Transport};
 
-/// A chip that stands still holds all the others up, so it is named sooner.
+/// A chip that hangs stalls all the others, so it times out sooner.
 const TIMEOUT_AMONG_PEERS: Duration = Duration::from_secs(4);
 
 pub struct Link {
@@ -52,7 +53,8 @@ impl Link {
 
     /// Makes the board chip number `chip` of several.
     pub(super) fn set_chip(&mut self, chip: usize) {
-        (self.board, self.has_peers) = (format!("{} (chip {chip})", self.board), true);
+        self.board = format!("{} (chip {chip})", self.board);
+        self.has_peers = true;
     }
 
     /// Has the board drop whatever an earlier host left it with, and takes over that host's rings.
@@ -60,7 +62,7 @@ impl Link {
         let session = self.control().session().wrapping_add(1).max(1);
         self.control().open_session(session);
         self.ring();
-        self.wait_for("turning to this host", |link| {
+        self.wait_for("opening a session", |link| {
             Ok((link.control().served_session() == session).then_some(()))
         })?;
         self.session = Some(session);
@@ -69,10 +71,10 @@ impl Link {
         Ok(())
     }
 
-    /// Takes the lines that wait, and no endless stream of them.
+    /// Drains the log ring, a bounded number of lines at a time.
     fn read_log(&mut self) {
-        let (log, ring) = (&mut self.log, &self.transport.memory().control().log);
-        for line in iter::from_fn(|| log.pop(ring).ok().flatten()).take(16) {
+        let ring = &self.transport.memory().control().log;
+        for line in iter::from_fn(|| self.log.pop(ring).ok().flatten()).take(16) {
             if self.shows_log {
                 let _ = writeln!(io::stderr(), "{}: {}", self.board, line.escape_debug());
             }
@@ -105,8 +107,8 @@ impl Link {
 
     pub fn watchdog(&self) -> Watchdog {
         let timeout = self.transport.timeout();
-        let is_endless = timeout == Duration::MAX;
-        Watchdog::new(if self.has_peers && !is_endless { TIMEOUT_AMONG_PEERS } else { timeout })
+        let is_disabled = timeout == Duration::MAX;
+        Watchdog::new(if self.has_peers && !is_disabled { TIMEOUT_AMONG_PEERS } else { timeout })
     }
 
     /// Sleeps until the board rings, `also` can be read, or one tick of the watchdog has passed.
@@ -124,19 +126,19 @@ impl Link {
         self.check(rung, watchdog, phase).map(|()| ready)
     }
 
-    /// After a sleep: fails if the board has crashed, died or stood still for too long.
+    /// After a sleep: fails if the board has crashed, died or timed out.
     pub fn check(
         &mut self,
         rung: bool,
         watchdog: &mut Watchdog,
         phase: &'static str,
     ) -> Result<(), DeviceError> {
-        let is_there = !rung || self.transport.doorbell().acknowledge();
+        let is_connected = !rung || self.transport.doorbell().acknowledge();
         if let Some(report) = self.control().crash() {
             self.read_log();
             return Err(self.crashed(report.text()));
         }
-        if !is_there {
+        if !is_connected {
             return Err(DeviceError::Died {
                 board: self.board.clone(),
                 phase,

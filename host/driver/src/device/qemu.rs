@@ -1,4 +1,4 @@
-//! A bare-metal board under QEMU. Its RAM is memory that we share, and its UART is the doorbell.
+//! The QEMU transport: a bare-metal board whose RAM is shared memory, and whose UART is the doorbell.
 
 use std::fs::File;
 use std::io::{self, Read, Seek};
@@ -40,7 +40,7 @@ struct Running {
     memory: Span,
     doorbell: Doorbell,
     process: ChildGuard,
-    complaints: File,
+    stderr: File,
     is_debugged: bool,
     /// Open for its lock.
     _flash: File,
@@ -57,10 +57,13 @@ impl Emulated {
 
     /// Opens, locks and checks the file to boot.
     pub(super) fn open_flash(&self) -> Result<(File, Contents), DeviceError> {
-        let (board, path) = (self.description.name.clone(), self.flash.clone());
-        let unbootable = |reason| {
-            let (board, path, command) = (board.clone(), path.clone(), self.flash_command.clone());
-            DeviceError::Unbootable { board, path, reason, command }
+        let board = self.description.name.clone();
+        let path = self.flash.clone();
+        let unbootable = |reason| DeviceError::Unbootable {
+            board: board.clone(),
+            path: path.clone(),
+            reason,
+            command: self.flash_command.clone(),
         };
         let opened = file::lock(&path, self.writes_flash);
         let Some(file) = opened.map_err(|error| unbootable(ImageFileError::Io(error)))? else {
@@ -76,16 +79,21 @@ impl Emulated {
         match self.launch(request, flash, &contents) {
             Ok(running) => Ok(Box::new(running)),
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                let (board, program) = (self.description.name.clone(), self.qemu.program.clone());
-                Err(DeviceError::NoEmulator { board, program })
+                let board = self.description.name.clone();
+                Err(DeviceError::NoEmulator { board, program: self.qemu.program.clone() })
             }
             Err(source) => Err(DeviceError::Start { board: self.description.name.clone(), source }),
         }
     }
 
-    fn launch(&self, asked: &BootRequest, flash: File, holds: &Contents) -> io::Result<Running> {
+    fn launch(
+        &self,
+        request: &BootRequest,
+        flash: File,
+        contents: &Contents,
+    ) -> io::Result<Running> {
         let Description { memory: map, banks, .. } = &self.description;
-        let shared_bytes = banks.map_or(asked.layout, |banks| banks.layout()).bytes();
+        let shared_bytes = banks.map_or(request.layout, |banks| banks.layout()).bytes();
         let ram_bytes = self.qemu.ram_bytes(map, shared_bytes);
         let ram = SharedMemory::new(ram_bytes)?;
         let whole = ram.map()?;
@@ -93,8 +101,8 @@ impl Emulated {
 
         let memory = at(map.shared.start, shared_bytes);
         let kernels = Descriptor::label(&env::var("FOREBAY_ISA").unwrap_or_default());
-        memory.control().request_boot(&BootRequest { kernels, ..*asked });
-        if let Contents::Image(image) = holds {
+        memory.control().request_boot(&BootRequest { kernels, ..*request });
+        if let Contents::Image(image) = contents {
             at(map.firmware.start, image.payload.len() as u64).copy_in(&image.payload);
             memory.control().announce_image(&image.header);
         }
@@ -104,7 +112,12 @@ impl Emulated {
         let [ram_file, flash_file, socket] = inherited.map(|descriptor| descriptor.as_raw_fd());
         let mut command = Command::new(&self.qemu.program);
         let ram_path = format!("/dev/fd/{ram_file}");
-        command.args(self.qemu.command_line(&self.description, asked.cores, &ram_path, ram_bytes));
+        command.args(self.qemu.command_line(
+            &self.description,
+            request.cores,
+            &ram_path,
+            ram_bytes,
+        ));
         command.args(["-accel", &format!("tcg,tb-size={CODE_CACHE_MIB}")]);
         command.args(["-chardev", &format!("socket,id=bell,fd={socket}")]);
         command.args(["-serial", "chardev:bell"]);
@@ -117,10 +130,11 @@ impl Emulated {
         let debugger = env::var("FOREBAY_GDB").ok().filter(|address| !address.is_empty());
         command.args(debugger.iter().flat_map(|address| ["-S", "-gdb", address]));
 
-        let complaints = platform::anonymous_memory()?;
-        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(complaints.try_clone()?);
-        let (process, is_debugged) = (ChildGuard::spawn(command, &inherited)?, debugger.is_some());
-        Ok(Running { memory, doorbell, process, complaints, is_debugged, _flash: flash, _ram: ram })
+        let stderr = platform::anonymous_memory()?;
+        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(stderr.try_clone()?);
+        let process = ChildGuard::spawn(command, &inherited)?;
+        let is_debugged = debugger.is_some();
+        Ok(Running { memory, doorbell, process, stderr, is_debugged, _flash: flash, _ram: ram })
     }
 }
 
@@ -142,12 +156,12 @@ impl Transport for Running {
             Some(status) => format!("QEMU ended with {status}"),
             None => "QEMU closed its doorbell".to_owned(),
         };
-        let mut said = Vec::new();
-        // Without its last words, the status has to do.
-        let _ = self.complaints.rewind();
-        let _ = (&self.complaints).take(4096).read_to_end(&mut said);
-        let said = String::from_utf8_lossy(&said);
-        iter::once(ending.as_str()).chain(said.lines()).collect::<Vec<_>>().join("\n")
+        let mut output = Vec::new();
+        // If its stderr cannot be read, the exit status has to do.
+        let _ = self.stderr.rewind();
+        let _ = (&self.stderr).take(4096).read_to_end(&mut output);
+        let output = String::from_utf8_lossy(&output);
+        iter::once(ending.as_str()).chain(output.lines()).collect::<Vec<_>>().join("\n")
     }
 
     fn private_bytes(&self) -> u64 {

@@ -1,4 +1,4 @@
-//! Which board to start. This is the one place that knows the kinds of board.
+//! Which built-in board to start. This is the one place that knows their kinds.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -53,19 +53,20 @@ impl BoardSpec {
     }
 
     fn described(name: &str, flash: Option<&Path>) -> Result<Kind, DeviceError> {
-        let undescribed = |cause| DeviceError::Description { path: name.into(), cause };
+        let bad_description = |cause| DeviceError::Description { path: name.into(), cause };
         let text = match BOARDS.iter().find(|(known, _)| *known == name) {
             Some((_, text)) => (*text).to_owned(),
             None if Path::new(name).is_file() => {
-                fs::read_to_string(name).map_err(|error| undescribed(error.to_string()))?
+                fs::read_to_string(name).map_err(|error| bad_description(error.to_string()))?
             }
             None => return Err(DeviceError::UnknownBoard { name: name.to_owned() }),
         };
-        let description = Description::parse(&text).map_err(|it| undescribed(it.to_string()))?;
+        let description =
+            Description::parse(&text).map_err(|it| bad_description(it.to_string()))?;
         let Some(qemu) = description.qemu.clone() else {
             let device = description.hardware.and_then(|it| Self::attached(&it.device));
             let rule = "`device` must be `pci:ADDRESS` or `uio:DEVICE`";
-            return device.unwrap_or_else(|| Err(undescribed(rule.into())));
+            return device.unwrap_or_else(|| Err(bad_description(rule.into())));
         };
         let flag = flash.map(|path| format!(" --flash {}", path.display())).unwrap_or_default();
         Ok(Kind::Emulated(Box::new(Emulated {

@@ -1,4 +1,4 @@
-//! Updates a board through its running firmware, which writes the spare slot of its own flash.
+//! An A/B firmware update: the running firmware writes the new image to its spare flash slot.
 //!
 //! The old image stays until the new one has booted on trial, answered, and been confirmed. Any
 //! other ending, a power cut included, leaves the bootloader to go back to it.
@@ -11,8 +11,8 @@ use super::error::DeviceError;
 use super::running::Device;
 use super::spec::BoardSpec;
 
-/// The most pages in one request, so that a slow flash answers within the driver's patience.
-const PAGES_AT_ONCE: usize = 64;
+/// The most pages in one admin command, so that a slow flash answers within the timeout.
+const MAX_PAGES_PER_COMMAND: usize = 64;
 
 /// How far an update has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,12 +21,14 @@ pub enum Updated {
     Unchanged,
     /// The image waits for its trial, on a board that the host cannot reset.
     AwaitsReset,
+    /// The image has booted on trial, and the board keeps it.
     Confirmed,
 }
 
+/// Has `board` write `image` to its flash, then boots it on trial and confirms it.
 pub fn update(board: &BoardSpec, image: &Image) -> Result<Updated, DeviceError> {
     let board = board.for_update();
-    let boot = || Device::idle(&board, 1, (PAGES_AT_ONCE * PAGE) as u64, 0);
+    let boot = || Device::idle(&board, 1, (MAX_PAGES_PER_COMMAND * PAGE) as u64, 0);
     let mut device = boot()?;
     if device.image() == Some(image.header) {
         return match confirm(&mut device, &image.header) {
@@ -55,20 +57,20 @@ fn confirm(device: &mut Device, header: &ImageHeader) -> Result<Updated, DeviceE
 }
 
 fn write(device: &mut Device, image: &Image) -> Result<(), DeviceError> {
-    let room = (device.memory().tables.len() as usize / PAGE).clamp(1, PAGES_AT_ONCE);
-    let mut send = |request: fn(Table<ImagePage>) -> AdminCommand, bytes: &[u8]| {
+    let max_pages = (device.memory().tables.len() as usize / PAGE).clamp(1, MAX_PAGES_PER_COMMAND);
+    let mut send = |command: fn(Table<ImagePage>) -> AdminCommand, bytes: &[u8]| {
         let table = Table::new(0, bytes.len().div_ceil(PAGE) as u32);
         for (index, piece) in (0..).zip(bytes.chunks(PAGE)) {
             let page: [u8; PAGE] = std::array::from_fn(|at| *piece.get(at).unwrap_or(&ERASED));
             let written = table.set(device.memory().tables.words(), index, &bytemuck::cast(page));
             written.ok_or_else(|| device.link().protocol("its tables do not hold one page"))?;
         }
-        device.admin_command(request(table)).map(drop)
+        device.admin_command(command(table)).map(drop)
     };
     send(AdminCommand::BeginImage, &image.header.to_page())?;
     image
         .payload
-        .chunks(room * PAGE)
+        .chunks(max_pages * PAGE)
         .try_for_each(|pages| send(AdminCommand::AppendImage, pages))?;
     device.admin_command(AdminCommand::SealImage).map(drop)
 }

@@ -1,4 +1,4 @@
-//! Runs over a disk that fails, fills up, or answers short or late.
+//! Fault injection: runs over a disk that fails, fills up, or answers short or late.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
@@ -19,7 +19,8 @@ type Fault = fn(u32, Direction, usize) -> io::Result<usize>;
 
 #[test]
 fn short_interrupted_and_refused_transfers_are_completed() {
-    let (model, tokens) = (fixture("llama"), tokens(SPILLING, 1));
+    let model = fixture("llama");
+    let tokens = tokens(SPILLING, 1);
     let expected = alone(&model, &tokens);
     let faults: [Fault; 3] = [
         |_, _, moved| Ok(moved.min(4096)),
@@ -42,7 +43,8 @@ fn short_interrupted_and_refused_transfers_are_completed() {
 
 #[test]
 fn a_failed_read_is_an_error_wherever_it_falls() {
-    let (model, tokens) = (fixture("llama"), tokens(30, 1));
+    let model = fixture("llama");
+    let tokens = tokens(30, 1);
     for failing in (0..60).step_by(3) {
         let fault = move |call, direction, moved| match direction {
             Direction::Read if call >= failing => Err(io::Error::from_raw_os_error(libc::EIO)),
@@ -88,7 +90,7 @@ impl DiskFault {
         Self::DiskFull,
     ];
 
-    fn strike(self, rng: &mut Rng, moved: usize) -> io::Result<usize> {
+    fn inject(self, rng: &mut Rng, moved: usize) -> io::Result<usize> {
         let failure = |code| Err(io::Error::from_raw_os_error(code));
         match self {
             Self::Short => Ok(rng.usize(1..=moved)),
@@ -104,7 +106,7 @@ impl DiskFault {
         }
     }
 
-    /// What its error must say, if a run cannot outlast it.
+    /// What its error must say, if a run cannot recover from it.
     fn words(self) -> Option<&'static str> {
         match self {
             Self::ReadFails => Some("Input/output error"),
@@ -120,21 +122,22 @@ fn seeded_disk_faults_end_in_the_right_logits_or_a_clear_error() {
     let tokens = tokens(SPILLING, 1);
     let models = ["llama", "qwen3-moe"].map(fixture).map(|model| (alone(&model, &tokens), model));
     for seed in 0..SEEDED_FAULTS {
-        let (disk_fault, mut rng) =
-            (DiskFault::ALL[seed as usize % DiskFault::ALL.len()], Rng::with_seed(seed));
+        let disk_fault = DiskFault::ALL[seed as usize % DiskFault::ALL.len()];
+        let mut rng = Rng::with_seed(seed);
         // Only a long run spills, and so writes.
-        let (struck, length, spared) = match disk_fault {
+        let (faulty_direction, length, first) = match disk_fault {
             DiskFault::DiskFull => (Direction::Write, tokens.len(), rng.u32(..8)),
             _ => (Direction::Read, 12, rng.u32(..60)),
         };
         let last =
-            spared + if matches!(disk_fault, DiskFault::DirectRefused) { 0 } else { rng.u32(..6) };
-        let ((expected, model), calls) = (&models[rng.usize(..2)], Arc::new(AtomicU32::new(0)));
+            first + if matches!(disk_fault, DiskFault::DirectRefused) { 0 } else { rng.u32(..6) };
+        let (expected, model) = &models[rng.usize(..2)];
+        let calls = Arc::new(AtomicU32::new(0));
         let counted = Arc::clone(&calls);
         let fault = move |_, direction, moved| {
-            let is_due =
-                direction == struck && (spared..=last).contains(&counted.fetch_add(1, Relaxed));
-            if is_due { disk_fault.strike(&mut rng, moved) } else { Ok(moved) }
+            let is_due = direction == faulty_direction
+                && (first..=last).contains(&counted.fetch_add(1, Relaxed));
+            if is_due { disk_fault.inject(&mut rng, moved) } else { Ok(moved) }
         };
 
         let mut engine = start(slice::from_ref(model), false, fault);
@@ -144,7 +147,7 @@ fn seeded_disk_faults_end_in_the_right_logits_or_a_clear_error() {
             assert!(row[0] == *expected, "seed {seed}: {disk_fault:?} changed the logits");
             Ok::<_, String>(())
         });
-        assert!(calls.load(Relaxed) > spared, "seed {seed}: {disk_fault:?} never struck");
+        assert!(calls.load(Relaxed) > first, "seed {seed}: {disk_fault:?} was never injected");
         match (outcome, disk_fault.words()) {
             (Ok(()), None) => {}
             (Err(error), Some(words)) if error.contains(words) => {}

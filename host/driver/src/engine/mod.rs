@@ -26,6 +26,7 @@ mod trace;
 use std::io::Write;
 use std::sync::Arc;
 
+pub use forebay_os::WeightFile;
 use forebay_planner::{Planned, Traffic};
 use forebay_shared::device::Descriptor;
 

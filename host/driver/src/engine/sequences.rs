@@ -1,4 +1,4 @@
-//! The sequences of one model: their tokens, and which blocks of the KV cache each one holds.
+//! The paged KV cache of one model: each sequence's tokens and block table, and the free blocks.
 
 use std::collections::BTreeSet;
 
@@ -18,8 +18,9 @@ struct Sequence {
 
 #[derive(Debug)]
 pub(super) struct Sequences {
+    /// Indexed by sequence slot.
     slots: Vec<Sequence>,
-    /// The lowest is taken first, because the plan gives low blocks the fastest homes.
+    /// The lowest is taken first, because the plan gives low blocks the fastest placement.
     free_blocks: BTreeSet<u32>,
     context: u32,
     is_recurrent: bool,
@@ -44,8 +45,8 @@ impl Sequences {
 
     pub fn roll_back(&mut self, slot: u32, length: usize) -> usize {
         let Sequence { tokens, blocks, snapshots } = &mut self.slots[slot as usize];
-        let is_forgotten = self.is_recurrent && length < tokens.len();
-        tokens.truncate(if is_forgotten { snapshots.roll_back(length) } else { length });
+        let needs_snapshot = self.is_recurrent && length < tokens.len();
+        tokens.truncate(if needs_snapshot { snapshots.roll_back(length) } else { length });
         self.free_blocks.extend(blocks.drain(tokens.len().div_ceil(KV_BLOCK_POSITIONS)..));
         tokens.len()
     }
@@ -53,18 +54,18 @@ impl Sequences {
     /// The length that `roll_back` would leave.
     pub fn rollback_length(&self, slot: u32, length: usize) -> usize {
         let Sequence { tokens, snapshots, .. } = &self.slots[slot as usize];
-        let is_forgotten = self.is_recurrent && length < tokens.len();
-        if is_forgotten { snapshots.rollback_length(length) } else { length.min(tokens.len()) }
+        let needs_snapshot = self.is_recurrent && length < tokens.len();
+        if needs_snapshot { snapshots.rollback_length(length) } else { length.min(tokens.len()) }
     }
 
-    /// Where a sequence's state is now: its page in each recurrent set, and in each cache.
+    /// Where a sequence's state is: its page in each recurrent set, and its KV blocks.
     pub fn pages(&self, slot: u32) -> (u32, &[u32]) {
         let Sequence { blocks, snapshots, .. } = &self.slots[slot as usize];
         let copy = snapshots.source().map_or(0, |snapshot| 1 + snapshot as u32);
         (slot + copy * self.slots.len() as u32, blocks)
     }
 
-    /// Replaces a sequence's tokens with no step, and so with no mark.
+    /// Replaces a sequence's tokens with no step, and so with no snapshot.
     pub fn set_tokens(&mut self, sequence: SequenceId, tokens: &[u32]) -> Result<(), EngineError> {
         self.roll_back(sequence.slot, 0);
         self.check_room(sequence.slot, tokens.len())?;
@@ -74,7 +75,8 @@ impl Sequences {
     }
 
     pub fn check_room(&self, slot: u32, more: usize) -> Result<(), EngineError> {
-        let (tokens, context) = (self.tokens(slot).len() + more, self.context);
+        let tokens = self.tokens(slot).len() + more;
+        let context = self.context;
         if tokens > context as usize {
             Err(EngineError::ContextFull { tokens, context })
         } else {
@@ -84,22 +86,24 @@ impl Sequences {
 
     /// Appends tokens for which there is room, and the sequence's block table to `table`.
     pub fn extend(&mut self, entry: &BatchEntry<'_>, table: &mut Vec<u32>) -> SequenceRun {
-        let (slot, new, count) = (entry.sequence.slot, entry.tokens, self.slots.len() as u32);
+        let slot = entry.sequence.slot;
+        let count = self.slots.len() as u32;
         let Sequence { tokens, blocks, snapshots } = &mut self.slots[slot as usize];
         let page = |snapshot: Option<usize>| {
             snapshot.map_or(slot, |snapshot| slot + count * (1 + snapshot as u32))
         };
         let source = page(snapshots.take_source());
-        let left = if self.has_snapshots { snapshots.record(tokens.len(), entry) } else { None };
-        let (snapshot, snapshot_rows) =
-            (page(left.map(|it| it.0)), left.map_or(0, |it| it.1 as u32));
-        let (first_position, block_table) = (tokens.len() as u32, table.len() as u32);
-        tokens.extend_from_slice(new);
+        let taken = if self.has_snapshots { snapshots.record(tokens.len(), entry) } else { None };
+        let snapshot = page(taken.map(|it| it.index));
+        let snapshot_rows = taken.map_or(0, |it| it.after_rows as u32);
+        let first_position = tokens.len() as u32;
+        let block_table = table.len() as u32;
+        tokens.extend_from_slice(entry.tokens);
         let take =
             || self.free_blocks.pop_first().expect("there are blocks for every full context");
         blocks.resize_with(tokens.len().div_ceil(KV_BLOCK_POSITIONS), take);
         table.extend_from_slice(blocks);
-        let rows = new.len() as u32;
+        let rows = entry.tokens.len() as u32;
         SequenceRun { rows, first_position, slot, source, snapshot, snapshot_rows, block_table }
     }
 }

@@ -1,7 +1,8 @@
-//! Chooses where a sequence keeps copies of its recurrent state, which cannot be wound back.
+//! Chooses where a sequence takes snapshots of its recurrent state (DeltaNet, convolutions), which
+//! cannot be truncated as a KV cache can.
 //!
-//! Sequences are cut back for two reasons, and each has a mark: a guess was wrong, or the next
-//! prompt parts from this one near its end.
+//! A sequence rolls back for two reasons, and each has a snapshot: speculative decoding has rejected
+//! a draft token, or the next prompt diverges from this one near its end.
 
 use forebay_planner::graph::RECURRENT_SNAPSHOTS;
 
@@ -13,16 +14,25 @@ const IN_PROMPT: usize = 1;
 /// Chat templates end a prompt with a few tokens that they write otherwise in the next turn.
 const PROMPT_TAIL: usize = 16;
 
+/// A snapshot that a step takes.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Snapshot {
+    /// Which of the sequence's snapshots it overwrites.
+    pub index: usize,
+    /// How many of the sequence's rows in the step it has seen.
+    pub after_rows: usize,
+}
+
 #[derive(Clone, Debug, Default)]
 pub(super) struct Snapshots {
-    /// The tokens that each mark has seen; 0 if it is unused.
+    /// The tokens that each snapshot has seen; 0 if it is unused.
     lengths: [usize; RECURRENT_SNAPSHOTS],
-    /// The mark that holds the state, from a cut until the next step.
+    /// The snapshot that holds the state, from a rollback until the next step.
     source: Option<usize>,
 }
 
 impl Snapshots {
-    /// Goes back to the last mark within `length` tokens, or to the start. Returns its length.
+    /// Goes back to the last snapshot within `length` tokens, or to the start. Returns its length.
     pub fn roll_back(&mut self, length: usize) -> usize {
         self.lengths = self.lengths.map(|seen| if seen <= length { seen } else { 0 });
         let used = (0..RECURRENT_SNAPSHOTS).filter(|&snapshot| self.lengths[snapshot] > 0);
@@ -43,8 +53,8 @@ impl Snapshots {
         self.source.take()
     }
 
-    /// The mark that a feed after `length` tokens leaves, and after how many of its rows.
-    pub fn record(&mut self, length: usize, entry: &BatchEntry<'_>) -> Option<(usize, usize)> {
+    /// The snapshot that `entry` takes in a sequence of `length` tokens.
+    pub fn record(&mut self, length: usize, entry: &BatchEntry<'_>) -> Option<Snapshot> {
         let (snapshot, rows_after) = match entry.outputs {
             // With chunks this short, the chunk that follows has to serve as the tail.
             0 if entry.tokens.len() <= PROMPT_TAIL => (IN_PROMPT, 0),
@@ -53,6 +63,6 @@ impl Snapshots {
         };
         let rows = entry.tokens.len().checked_sub(rows_after).filter(|&rows| rows > 0)?;
         self.lengths[snapshot] = length + rows;
-        Some((snapshot, rows))
+        Some(Snapshot { index: snapshot, after_rows: rows })
     }
 }

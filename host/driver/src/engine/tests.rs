@@ -1,4 +1,4 @@
-//! Steps of every shape, over a disk whose answers a test may change.
+//! Steps of every shape, over a disk into which a test may inject faults.
 
 use std::io;
 use std::os::fd::BorrowedFd;
@@ -67,7 +67,7 @@ impl<F: FnMut(u32, Direction, usize) -> io::Result<usize> + Send> Queue for Faul
         let moved = moved.and_then(|moved| (self.fault)(self.calls, request.direction, moved));
         self.calls += 1;
         if request.direction == Direction::Read {
-            // What a read is said not to have brought must not be there.
+            // The bytes that a short or failed read did not deliver must not be there.
             let unread = request.memory.rest(*moved.as_ref().unwrap_or(&0) as u64);
             unread.copy_in(&vec![0xff; unread.len() as usize]);
         }
@@ -105,7 +105,8 @@ pub(super) fn start(
     };
     let board = BoardSpec::new("native", None, false).unwrap();
 
-    let (mut workloads, mut files) = (Vec::new(), Vec::new());
+    let mut workloads = Vec::new();
+    let mut files = Vec::new();
     for model in models {
         workloads.push(Workload {
             graph: &model.graph,
@@ -125,7 +126,7 @@ pub(super) fn start(
     Engine::start(planned, setup).unwrap()
 }
 
-fn sound(_: u32, _: Direction, moved: usize) -> io::Result<usize> {
+fn no_fault(_: u32, _: Direction, moved: usize) -> io::Result<usize> {
     Ok(moved)
 }
 
@@ -149,15 +150,16 @@ pub(super) fn decode(
 }
 
 pub(super) fn alone(model: &Model, tokens: &[u32]) -> Vec<Vec<u32>> {
-    decode(&mut start(std::slice::from_ref(model), true, sound), FIRST, tokens).unwrap()
+    decode(&mut start(std::slice::from_ref(model), true, no_fault), FIRST, tokens).unwrap()
 }
 
 #[test]
-fn sequences_that_share_steps_give_what_they_give_alone() {
+fn sequences_in_a_batch_give_what_they_give_alone() {
     for (name, resident) in [("llama", true), ("llama", false), ("lfm2", true), ("lfm2", false)] {
-        let (model, [a, b]) = (fixture(name), [tokens(70, 1), tokens(35, 2)]);
+        let model = fixture(name);
+        let [a, b] = [tokens(70, 1), tokens(35, 2)];
         let [a_alone, b_alone] = [&a, &b].map(|tokens| alone(&model, tokens));
-        let mut engine = start(&[model], resident, sound);
+        let mut engine = start(&[model], resident, no_fault);
         for (step, (a, b)) in a.chunks(2).zip(b.chunks(1)).enumerate() {
             let first = BatchEntry { sequence: FIRST, tokens: a, outputs: 2 };
             engine.step(&[BatchEntry { sequence: SECOND, tokens: b, outputs: 1 }, first]).unwrap();
@@ -168,11 +170,12 @@ fn sequences_that_share_steps_give_what_they_give_alone() {
 }
 
 #[test]
-fn a_sequence_that_is_cut_back_forgets_what_followed() {
-    let (model, kept) = (fixture("llama"), tokens(80, 1));
+fn a_sequence_that_is_rolled_back_forgets_what_followed() {
+    let model = fixture("llama");
+    let kept = tokens(80, 1);
     let expected = alone(&model, &kept);
     for (resident, length) in [(true, 0), (true, 33), (false, 31), (false, 64)] {
-        let mut engine = start(std::slice::from_ref(&model), resident, sound);
+        let mut engine = start(std::slice::from_ref(&model), resident, no_fault);
         decode(&mut engine, FIRST, &[&kept[..length], &tokens(40, 2)].concat()).unwrap();
         assert_eq!(engine.roll_back(FIRST, length), length);
         assert!(decode(&mut engine, FIRST, &kept[length..]).unwrap() == expected[length..]);
@@ -181,10 +184,11 @@ fn a_sequence_that_is_cut_back_forgets_what_followed() {
 
 #[test]
 fn two_models_take_turns_on_one_board() {
-    let (models, tokens) = (["llama", "gpt2"].map(fixture), tokens(12, 1));
+    let models = ["llama", "gpt2"].map(fixture);
+    let tokens = tokens(12, 1);
     let expected = models.each_ref().map(|model| alone(model, &tokens));
     for resident in [true, false] {
-        let mut engine = start(&models, resident, sound);
+        let mut engine = start(&models, resident, no_fault);
         for (at, model) in (0..tokens.len()).flat_map(|at| [(at, 0), (at, 1)]) {
             let rows = decode(&mut engine, SequenceId { model, slot: 0 }, &tokens[at..=at]);
             assert!(rows.unwrap()[0] == expected[model][at], "model {model} at {at}");
@@ -193,10 +197,11 @@ fn two_models_take_turns_on_one_board() {
 }
 
 #[test]
-fn weights_lodge_in_the_kv_cache_until_it_needs_the_room() {
-    let (model, tokens) = (fixture("llama"), tokens(SPILLING, 1));
+fn weights_are_cached_in_unused_kv_blocks_until_those_are_needed() {
+    let model = fixture("llama");
+    let tokens = tokens(SPILLING, 1);
     let expected = alone(&model, &tokens);
-    let mut engine = start(&[model], false, sound);
+    let mut engine = start(&[model], false, no_fault);
     let planned = engine.planned().traffic;
     let mut rows = decode(&mut engine, FIRST, &tokens[..10]).unwrap();
     assert!(engine.traffic().pinned > planned.pinned);

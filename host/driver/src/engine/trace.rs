@@ -14,13 +14,29 @@ const STALLS: usize = 3;
 /// Transfers overlap, so they take as many tracks from here on as are in flight.
 const DISK: usize = 4;
 
+/// The board's wait for a page, from its page fault on.
+struct Stall {
+    page: PageId,
+    since: Instant,
+    until: Instant,
+}
+
+/// The experts that the router of an MoE layer chose.
+struct Routing {
+    layer: PageId,
+    experts: ExpertSet,
+    reported: Instant,
+}
+
+/// One chip's events.
 pub(super) struct Trace {
     out: Vec<u8>,
     chip: usize,
     origin: Instant,
+    /// The page that the board waits for, and since when.
     awaited: Option<(PageId, Instant)>,
-    stalls: Vec<(PageId, Instant, Instant)>,
-    chosen: Vec<(PageId, ExpertSet, Instant)>,
+    stalls: Vec<Stall>,
+    routings: Vec<Routing>,
     /// When each of the disk's tracks comes free.
     disk_tracks: Vec<Instant>,
 }
@@ -32,8 +48,15 @@ pub(super) const CLOSING: &str = "\n]}\n";
 
 impl Trace {
     pub fn new(chip: usize, origin: Instant) -> io::Result<Self> {
-        let (out, awaited, stalls, chosen, disk_tracks) = Default::default();
-        let mut trace = Self { out, chip, origin, awaited, stalls, chosen, disk_tracks };
+        let mut trace = Self {
+            out: Vec::new(),
+            chip,
+            origin,
+            awaited: None,
+            stalls: Vec::new(),
+            routings: Vec::new(),
+            disk_tracks: Vec::new(),
+        };
         let fields = format_args!(r#""name":"process_name","args":{{"name":"chip {chip}"}}"#);
         write!(trace.out, ",\n{{\"ph\":\"M\",\"pid\":{},{fields}}}", chip + 1)?;
         for (track, name) in [(STEPS, "steps"), (KERNELS, "kernels"), (STALLS, "faults and stalls")]
@@ -49,12 +72,12 @@ impl Trace {
     }
 
     pub fn experts(&mut self, layer: PageId, experts: ExpertSet) {
-        self.chosen.push((layer, experts, Instant::now()));
+        self.routings.push(Routing { layer, experts, reported: Instant::now() });
     }
 
-    pub fn end_stall_if(&mut self, has_come: impl FnOnce(PageId) -> bool) {
-        if let Some((page, since)) = self.awaited.take_if(|(page, _)| has_come(*page)) {
-            self.stalls.push((page, since, Instant::now()));
+    pub fn end_stall_if(&mut self, has_arrived: impl FnOnce(PageId) -> bool) {
+        if let Some((page, since)) = self.awaited.take_if(|(page, _)| has_arrived(*page)) {
+            self.stalls.push(Stall { page, since, until: Instant::now() });
         }
     }
 
@@ -81,12 +104,14 @@ impl Trace {
             )?;
         }
         self.end_stall_if(|_| true);
-        for (page, since, until) in std::mem::take(&mut self.stalls) {
+        for Stall { page, since, until } in std::mem::take(&mut self.stalls) {
             self.span(STALLS, "fault", since, until - since, ("page", page.0.into()))?;
         }
-        for (PageId(layer), experts, heard) in std::mem::take(&mut self.chosen) {
-            let (time, chosen) =
-                ((heard - self.origin).as_micros(), Vec::from_iter(experts.iter()));
+        for Routing { layer: PageId(layer), experts, reported } in
+            std::mem::take(&mut self.routings)
+        {
+            let time = (reported - self.origin).as_micros();
+            let chosen = Vec::from_iter(experts.iter());
             let fields =
                 format_args!(r#""ts":{time},"args":{{"layer":{layer},"chosen":{chosen:?}}}"#);
             write!(
@@ -96,8 +121,8 @@ impl Trace {
             )?;
         }
         for &DiskTransfer { page, is_write, bytes, started, ended } in transfers {
-            let (track, verb) =
-                (self.disk_track(started, ended)?, if is_write { "write" } else { "read" });
+            let track = self.disk_track(started, ended)?;
+            let verb = if is_write { "write" } else { "read" };
             self.span(
                 track,
                 &format!("{verb} page {}", page.0),
@@ -137,7 +162,8 @@ impl Trace {
         length: Duration,
         (key, value): (&str, u64),
     ) -> io::Result<()> {
-        let (start, length) = ((start - self.origin).as_micros(), length.as_micros());
+        let start = (start - self.origin).as_micros();
+        let length = length.as_micros();
         let fields = format_args!(
             r#""name":"{name}","ts":{start},"dur":{length},"args":{{"{key}":{value}}}"#
         );

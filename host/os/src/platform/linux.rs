@@ -1,4 +1,4 @@
-//! What Linux does better than POSIX. `posix.rs` has the same functions.
+//! Linux's own calls: memfd, direct I/O, futexes and huge pages. `posix.rs` has the same functions.
 
 use std::fs::{self, File, OpenOptions};
 use std::os::unix::fs::OpenOptionsExt;
@@ -33,7 +33,7 @@ pub fn is_in_memory(folder: &Path) -> bool {
     statfs(folder).is_ok_and(|found| [TMPFS_MAGIC, RAMFS_MAGIC].contains(&found.filesystem_type()))
 }
 
-/// Makes reads and writes pass the page cache by, or go through it with no read-ahead.
+/// Turns direct I/O (`O_DIRECT`) on, or uses the page cache with no read-ahead.
 pub fn set_direct(file: &File, direct: bool) -> io::Result<()> {
     if direct && !direct_alignments(file).is_none_or(suit_blocks) {
         return Err(io::ErrorKind::Unsupported.into());
@@ -49,7 +49,8 @@ pub fn set_direct(file: &File, direct: bool) -> io::Result<()> {
 #[cfg(target_env = "gnu")]
 fn direct_alignments(file: &File) -> Option<[u32; 2]> {
     use std::os::fd::AsRawFd;
-    let (descriptor, wanted) = (file.as_raw_fd(), libc::STATX_DIOALIGN);
+    let descriptor = file.as_raw_fd();
+    let wanted = libc::STATX_DIOALIGN;
     // SAFETY: the record is all integers.
     let mut found: libc::statx = unsafe { std::mem::zeroed() };
     // SAFETY: the path is a C string, and the kernel writes one record.
@@ -79,7 +80,7 @@ fn suit_blocks(alignments: [u32; 2]) -> bool {
     alignments.into_iter().all(|bytes| BLOCK_BYTES.is_multiple_of(bytes.into()))
 }
 
-/// Drops a clean run of a file from the page cache.
+/// Drops a clean range of a file from the page cache.
 pub fn drop_cached(file: &File, offset: u64, bytes: u64) {
     // It is advice: a refusal leaves pages that the kernel can still reclaim.
     let _ = posix_fadvise(file, offset as _, bytes as _, PosixFadviseAdvice::POSIX_FADV_DONTNEED);
@@ -101,18 +102,18 @@ pub fn unpark(word: &AtomicU32) {
 }
 
 fn futex(word: &AtomicU32, operation: libc::c_int, value: u32) {
-    let (operation, no_timeout) =
-        (operation | libc::FUTEX_PRIVATE_FLAG, ptr::null::<libc::timespec>());
+    let operation = operation | libc::FUTEX_PRIVATE_FLAG;
+    let no_timeout = ptr::null::<libc::timespec>();
     // SAFETY: `word` is a live, aligned 32-bit word, and these two operations only read it.
     unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), operation, value, no_timeout) };
 }
 
-/// Backs a huge-page-aligned run of shared memory with huge pages, where the kernel can.
+/// Backs a huge-page-aligned range of shared memory with huge pages, where the kernel can.
 ///
 /// Shared memory gets none by default, but `MADV_COLLAPSE` (Linux 6.1) does not ask that setting.
 ///
 /// # Safety
-/// The run lies in a shared, writable mapping.
+/// The range lies in a shared, writable mapping.
 pub unsafe fn use_huge_pages(start: *mut u8, bytes: usize) {
     const MADV_COLLAPSE: libc::c_int = 25;
     // SAFETY: neither call changes the contents. The first gives the second a page to start from.
@@ -136,7 +137,7 @@ pub fn trim_heap() {
 pub fn private_bytes(process: u32) -> Option<u64> {
     let status = fs::read_to_string(format!("/proc/{process}/status")).ok()?;
     let fields = ["RssAnon:", "VmPTE:"].into_iter();
-    fields.map(|field| Some(super::limits::number_after(&status, field)? << 10)).sum()
+    fields.map(|field| Some(crate::procfs::number_after(&status, field)? << 10)).sum()
 }
 
 #[cfg(test)]

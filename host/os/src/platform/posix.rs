@@ -36,7 +36,7 @@ pub fn is_in_memory(_folder: &Path) -> bool {
     false
 }
 
-/// Makes reads and writes pass the cache by, which only macOS can.
+/// Turns direct I/O on or off. Only macOS has it here, as `F_NOCACHE`.
 pub fn set_direct(file: &File, direct: bool) -> io::Result<()> {
     #[cfg(target_os = "macos")]
     {
@@ -54,7 +54,7 @@ pub fn set_direct(file: &File, direct: bool) -> io::Result<()> {
     }
 }
 
-/// Drops a clean run of a file from the cache.
+/// Drops a clean range of a file from the page cache.
 #[cfg_attr(target_os = "macos", allow(unused_variables))]
 pub fn drop_cached(file: &File, offset: u64, bytes: u64) {
     #[cfg(not(target_os = "macos"))]

@@ -1,6 +1,9 @@
-//! The other processes of an `mpirun`. A thread of its own carries messages, so that the engine can
-//! sleep on a descriptor, and hears from a rank that is busy for as long as it lives.
+//! Messages between the MPI ranks of an `mpirun`.
+//!
+//! A progress thread makes all MPI calls. So the engine can sleep on a descriptor, and a rank sends
+//! heartbeats however busy it is.
 
+mod channels;
 #[cfg(feature = "mpi")]
 mod progress_thread;
 
@@ -9,31 +12,24 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 use std::{env, io, thread};
 
-use super::Watchdog;
-use super::doorbell::Doorbell;
+use self::channels::{Channels, Envelope, Started};
+use crate::doorbell::Doorbell;
+use crate::watchdog::Watchdog;
 
-/// A rank that lives is heard from several times within this.
+/// A live rank sends several heartbeats within this.
 const TIMEOUT: Duration = Duration::from_secs(3);
 
-/// A rank and some bytes. No bytes only say that the rank lives.
-type Envelope = (usize, Vec<u8>);
-
-/// The carrier's ends.
-#[cfg_attr(not(feature = "mpi"), expect(dead_code))]
-struct Wire {
-    outgoing: Receiver<Envelope>,
-    incoming: Sender<Envelope>,
-    bell: Doorbell,
-}
-
+/// This process's connection to the other ranks.
 pub struct Ranks {
+    /// Its own rank.
     pub rank: usize,
+    /// The number of ranks.
     pub count: usize,
     outgoing: Option<Sender<Envelope>>,
     incoming: Receiver<Envelope>,
-    bell: Doorbell,
+    doorbell: Doorbell,
     /// For each rank.
-    silences: Vec<Watchdog>,
+    watchdogs: Vec<Watchdog>,
     progress_thread: thread::JoinHandle<()>,
 }
 
@@ -44,47 +40,49 @@ impl Ranks {
         ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE"].into_iter().filter_map(count).any(|count| count > 1)
     }
 
+    /// Initialises MPI, which a process can do once.
     pub fn join() -> io::Result<Self> {
-        let ((outgoing, to_carry), (carried, incoming)) = (mpsc::channel(), mpsc::channel());
-        let (bell, far_end) = Doorbell::pair()?;
-        let wire = Wire { outgoing: to_carry, incoming: carried, bell: far_end };
-        let (progress_thread, rank, count) = progress_thread::start(wire)?;
-        let silences = (0..count).map(|_| Watchdog::new(TIMEOUT)).collect();
+        let (outgoing, to_send) = mpsc::channel();
+        let (received, incoming) = mpsc::channel();
+        let (doorbell, far_end) = Doorbell::pair()?;
+        let channels = Channels { outgoing: to_send, incoming: received, doorbell: far_end };
+        let Started { thread, rank, count } = progress_thread::start(channels)?;
         Ok(Self {
             rank,
             count,
             outgoing: Some(outgoing),
             incoming,
-            bell,
-            silences,
-            progress_thread,
+            doorbell,
+            watchdogs: (0..count).map(|_| Watchdog::new(TIMEOUT)).collect(),
+            progress_thread: thread,
         })
     }
 
     /// Readable when there is something to receive.
     pub fn poll_fd(&self) -> BorrowedFd<'_> {
-        self.bell.as_fd()
+        self.doorbell.as_fd()
     }
 
-    /// Messages to one rank arrive in order. If the carrier is gone, the silence will tell.
+    /// Messages to one rank arrive in order. If the progress thread is gone, the heartbeats stop.
     pub fn send(&self, to: usize, bytes: Vec<u8>) {
         if let Some(outgoing) = &self.outgoing {
             let _ = outgoing.send((to, bytes));
         }
     }
 
-    pub fn receive(&mut self) -> Vec<Envelope> {
-        self.bell.acknowledge();
-        self.silences.iter_mut().for_each(|silence| _ = silence.has_expired(0));
-        self.silences[self.rank].reset();
-        let letters = self.incoming.try_iter().inspect(|it| self.silences[it.0].reset());
-        letters.filter(|(_, bytes)| !bytes.is_empty()).collect()
+    /// The messages that have arrived, each with its sender's rank. It never blocks.
+    pub fn receive(&mut self) -> Vec<(usize, Vec<u8>)> {
+        self.doorbell.acknowledge();
+        self.watchdogs.iter_mut().for_each(|watchdog| _ = watchdog.has_expired(0));
+        self.watchdogs[self.rank].reset();
+        let arrived = self.incoming.try_iter().inspect(|it| self.watchdogs[it.0].reset());
+        arrived.filter(|(_, bytes)| !bytes.is_empty()).collect()
     }
 
     /// The rank that has been silent for longest, if that is too long.
     pub fn timed_out_rank(&self) -> Option<usize> {
         let overdue =
-            (0..self.count).filter_map(|rank| Some((self.silences[rank].overdue()?, rank)));
+            (0..self.count).filter_map(|rank| Some((self.watchdogs[rank].overdue()?, rank)));
         overdue.max().map(|(_, rank)| rank)
     }
 }
@@ -104,9 +102,11 @@ impl Drop for Ranks {
 
 #[cfg(not(feature = "mpi"))]
 mod progress_thread {
-    use std::{io, thread};
+    use std::io;
 
-    pub(super) fn start(_: super::Wire) -> io::Result<(thread::JoinHandle<()>, usize, usize)> {
+    use super::channels::{Channels, Started};
+
+    pub(super) fn start(_: Channels) -> io::Result<Started> {
         Err(io::Error::other("this forebay was built without MPI\nbuild it with `--features mpi`"))
     }
 }

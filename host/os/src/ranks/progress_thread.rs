@@ -1,4 +1,4 @@
-//! The one thread that calls MPI.
+//! The MPI progress thread: the only one that calls MPI.
 
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
@@ -8,40 +8,41 @@ use mpi::Threading;
 use mpi::topology::SimpleCommunicator;
 use mpi::traits::{Communicator, Destination, MatchedReceiveVec, Source};
 
-use super::Wire;
+use super::channels::{Channels, Started};
 
 const HEARTBEAT: Duration = Duration::from_millis(400);
-/// MPI has no descriptor to sleep on, and its own waits spin. So the carrier looks again after a
-/// share of the time for which nothing has happened.
-const PAUSES: [Duration; 2] = [Duration::from_micros(10), Duration::from_millis(2)];
+/// MPI has no descriptor to sleep on, and its own waits spin. So the thread polls, and pauses for a
+/// share of the time for which it has been idle.
+const MIN_PAUSE: Duration = Duration::from_micros(10);
+const MAX_PAUSE: Duration = Duration::from_millis(2);
 
-/// Returns the thread, this process's rank, and the number of ranks.
-pub(super) fn start(wire: Wire) -> io::Result<(thread::JoinHandle<()>, usize, usize)> {
+pub(super) fn start(channels: Channels) -> io::Result<Started> {
     let (report, started) = mpsc::channel();
-    let progress_thread = thread::Builder::new().name("mpi".into()).spawn(move || {
+    let thread = thread::Builder::new().name("mpi".into()).spawn(move || {
         let Some((universe, _)) = mpi::initialize_with_threading(Threading::Funneled) else {
             return;
         };
         let world = universe.world();
         if report.send((world.rank() as usize, world.size() as usize)).is_ok() {
-            ProgressThread { world, wire }.run();
+            ProgressThread { world, channels }.run();
         }
     })?;
     let (rank, count) = started.recv().map_err(|_| io::Error::other("MPI did not start"))?;
-    Ok((progress_thread, rank, count))
+    Ok(Started { thread, rank, count })
 }
 
 struct ProgressThread {
     world: SimpleCommunicator,
-    wire: Wire,
+    channels: Channels,
 }
 
 impl ProgressThread {
     fn run(&self) {
-        let (mut beat, mut busy) = (Instant::now(), Instant::now());
+        let mut last_heartbeat = Instant::now();
+        let mut last_busy = Instant::now();
         loop {
-            let pause = (busy.elapsed() / 16).clamp(PAUSES[0], PAUSES[1]);
-            let has_sent = match self.wire.outgoing.recv_timeout(pause) {
+            let pause = (last_busy.elapsed() / 16).clamp(MIN_PAUSE, MAX_PAUSE);
+            let has_sent = match self.channels.outgoing.recv_timeout(pause) {
                 Ok((rank, bytes)) => {
                     self.send(rank as i32, &bytes);
                     true
@@ -50,12 +51,12 @@ impl ProgressThread {
                 Err(RecvTimeoutError::Disconnected) => return,
             };
             if self.receive() || has_sent {
-                busy = Instant::now();
+                last_busy = Instant::now();
             }
-            if beat.elapsed() > HEARTBEAT {
+            if last_heartbeat.elapsed() > HEARTBEAT {
                 let others = (0..self.world.size()).filter(|&rank| rank != self.world.rank());
                 others.for_each(|rank| self.send(rank, &[]));
-                beat = Instant::now();
+                last_heartbeat = Instant::now();
             }
         }
     }
@@ -67,7 +68,7 @@ impl ProgressThread {
             while let Err(pending) = request.test() {
                 request = pending;
                 if !self.receive() {
-                    thread::sleep(PAUSES[0]);
+                    thread::sleep(MIN_PAUSE);
                 }
             }
         });
@@ -79,8 +80,8 @@ impl ProgressThread {
         while let Some(probed) = self.world.any_process().immediate_matched_probe() {
             let (bytes, status) = probed.matched_receive_vec::<u8>();
             has_news |= !bytes.is_empty();
-            if self.wire.incoming.send((status.source_rank() as usize, bytes)).is_ok() {
-                self.wire.bell.ring();
+            if self.channels.incoming.send((status.source_rank() as usize, bytes)).is_ok() {
+                self.channels.doorbell.ring();
             }
         }
         has_news

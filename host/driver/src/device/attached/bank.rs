@@ -1,4 +1,5 @@
-//! A bank of an attached board: the part inside the window is copied to, and the rest is ferried.
+//! A bank of an attached board. The host copies to the part that the BAR maps, and the board's DMA
+//! moves the rest through a bounce buffer.
 
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
@@ -13,15 +14,15 @@ const PAUSE: Duration = Duration::from_micros(20);
 
 #[derive(Debug)]
 pub(super) struct BarBank {
-    /// The start of the bank, as far as the window reaches.
+    /// The start of the bank, as far as the BAR reaches.
     pub mapped: Span,
     pub bounce: Option<Mutex<BounceBuffer>>,
 }
 
-/// The spare end of the tables, through which the ferry's bytes pass.
+/// The spare end of the tables, through which the bytes beyond the BAR pass.
 #[derive(Debug)]
 pub(super) struct BounceBuffer {
-    /// The board's window, from its control block on.
+    /// The board's BAR, from its control block on.
     pub bar: Span,
     pub bytes: Span,
     pub table_offset: u64,
@@ -29,60 +30,64 @@ pub(super) struct BounceBuffer {
 }
 
 impl BarBank {
-    /// The mapped part of a run of the bank.
-    fn near(&self, offset: u64, bytes: usize) -> Span {
+    /// The mapped part of a range of the bank.
+    fn mapped_part(&self, offset: u64, bytes: usize) -> Span {
         let rest = self.mapped.rest(offset.min(self.mapped.len()));
         rest.part(0, rest.len().min(bytes as u64))
     }
 
-    /// Has `trip` move each piece of a run that starts at `offset`, given its place in the run.
+    /// Has `transfer` move each piece of `range`, which is a part of a copy that starts at `offset`.
     fn bounce(
         &self,
         offset: u64,
-        run: std::ops::Range<usize>,
-        mut trip: impl FnMut(&mut BounceBuffer, u64, std::ops::Range<usize>) -> io::Result<()>,
+        range: std::ops::Range<usize>,
+        mut transfer: impl FnMut(&mut BounceBuffer, u64, std::ops::Range<usize>) -> io::Result<()>,
     ) -> io::Result<()> {
-        let Some(buffer) = self.bounce.as_ref().filter(|_| !run.is_empty()) else { return Ok(()) };
+        let Some(buffer) = self.bounce.as_ref().filter(|_| !range.is_empty()) else {
+            return Ok(());
+        };
         let mut buffer = buffer.lock().unwrap_or_else(PoisonError::into_inner);
         let max = buffer.bytes.len() as usize;
-        (run.clone().step_by(max))
-            .try_for_each(|at| trip(&mut buffer, offset + at as u64, at..run.end.min(at + max)))
+        (range.clone().step_by(max)).try_for_each(|at| {
+            transfer(&mut buffer, offset + at as u64, at..range.end.min(at + max))
+        })
     }
 }
 
 impl UnmappedMemory for BarBank {
     fn read(&self, offset: u64, out: &mut [u8]) -> io::Result<()> {
-        let near = self.near(offset, out.len());
-        near.read_aligned(&mut out[..near.len() as usize]);
-        self.bounce(offset, near.len() as usize..out.len(), |buffer, offset, piece| {
-            buffer.run(offset, piece.len(), false)?;
+        let mapped = self.mapped_part(offset, out.len());
+        mapped.read_aligned(&mut out[..mapped.len() as usize]);
+        self.bounce(offset, mapped.len() as usize..out.len(), |buffer, offset, piece| {
+            buffer.transfer(offset, piece.len(), false)?;
             buffer.bytes.part(0, piece.len() as u64).read_aligned(&mut out[piece]);
             Ok(())
         })
     }
 
     fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
-        let near = self.near(offset, bytes.len());
-        near.write_aligned(&bytes[..near.len() as usize]);
-        self.bounce(offset, near.len() as usize..bytes.len(), |buffer, offset, piece| {
+        let mapped = self.mapped_part(offset, bytes.len());
+        mapped.write_aligned(&bytes[..mapped.len() as usize]);
+        self.bounce(offset, mapped.len() as usize..bytes.len(), |buffer, offset, piece| {
             buffer.bytes.part(0, piece.len() as u64).write_aligned(&bytes[piece.clone()]);
-            buffer.run(offset, piece.len(), true)
+            buffer.transfer(offset, piece.len(), true)
         })
     }
 }
 
 impl BounceBuffer {
-    fn run(&mut self, hbm_offset: u64, bytes: usize, is_inbound: bool) -> io::Result<()> {
-        let (control, table_offset) = (self.bar.control(), self.table_offset);
+    /// Posts a descriptor, and waits until the board has copied to HBM (`is_inbound`) or from it.
+    fn transfer(&mut self, hbm_offset: u64, bytes: usize, is_inbound: bool) -> io::Result<()> {
+        let control = self.bar.control();
         if !self.has_failed {
             let descriptor = BounceDescriptor {
                 hbm_offset,
-                table_offset,
+                table_offset: self.table_offset,
                 bytes: bytes as u32,
                 is_inbound: is_inbound.into(),
             };
-            let (number, mut watchdog) =
-                (control.bounce.post(&descriptor), Watchdog::new(DEFAULT_TIMEOUT));
+            let number = control.bounce.post(&descriptor);
+            let mut watchdog = Watchdog::new(DEFAULT_TIMEOUT);
             let is_up = || control.descriptor().is_some() && control.crash().is_none();
             while control.bounce.outcome(number).is_none() && is_up() && !watchdog.has_expired(0) {
                 thread::sleep(PAUSE);
@@ -94,6 +99,6 @@ impl BounceBuffer {
             control.open_session(control.session().wrapping_add(1));
             self.has_failed = true;
         }
-        Err(io::Error::other("the board did not copy to or from the HBM beyond its window"))
+        Err(io::Error::other("the board did not copy to or from the HBM beyond its BAR"))
     }
 }

@@ -1,4 +1,4 @@
-//! Finds a device's memory through sysfs or UIO, which need no kernel module of ours.
+//! Finds a device's BAR and interrupt through sysfs or UIO, which need no kernel module of ours.
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
@@ -32,14 +32,14 @@ pub(super) struct BarMapping {
     pub path: PathBuf,
     pub offset: u64,
     /// A mapping starts on a page, and the memory this many bytes into it.
-    pub lead: u64,
+    pub page_offset: u64,
     pub bytes: u64,
 }
 
 /// A BAR or a UIO map, in the terms of [`BarMapping`].
 #[derive(Debug, Default, PartialEq)]
 struct Memory {
-    lead: u64,
+    page_offset: u64,
     bytes: u64,
 }
 
@@ -65,13 +65,13 @@ impl Address {
         };
         let largest =
             (0..).zip(memories).filter(|(_, it)| it.bytes > 0).max_by_key(|(_, it)| it.bytes);
-        let (index, Memory { lead, bytes }) =
+        let (index, Memory { page_offset, bytes }) =
             largest.ok_or_else(|| io::Error::other("it has no memory to map"))?;
         let (path, offset) = match self {
             Self::Pci(folder) => (folder.join(format!("resource{index}")), 0),
             Self::Uio(node) => (node.clone(), index * page_bytes()),
         };
-        Ok(BarMapping { path, offset, lead, bytes })
+        Ok(BarMapping { path, offset, page_offset, bytes })
     }
 
     /// Has a PCI device answer to its addresses, if no driver has seen to that.
@@ -135,7 +135,7 @@ fn bars(resource: &str, page_bytes: u64) -> Vec<Memory> {
     let bar = |line: &str| match line.split_whitespace().map(hex).collect::<Option<Vec<_>>>()?[..] {
         [first, last, flags] if flags & IS_MEMORY != 0 => {
             let bytes = last.checked_add(1)?.checked_sub(first)?;
-            Some(Memory { lead: first % page_bytes, bytes })
+            Some(Memory { page_offset: first % page_bytes, bytes })
         }
         _ => None,
     };
@@ -150,8 +150,8 @@ fn maps(folder: &Path) -> Vec<Memory> {
             let text = read(&folder.join(format!("maps/map{index}/{name}"))).ok()?;
             Some(hex(text.trim()).unwrap_or(0))
         };
-        let lead = number("offset").unwrap_or(0);
-        Some(Memory { lead, bytes: number("size")?.saturating_sub(lead) })
+        let page_offset = number("offset").unwrap_or(0);
+        Some(Memory { page_offset, bytes: number("size")?.saturating_sub(page_offset) })
     };
     (0..).map_while(map).collect()
 }
@@ -189,11 +189,11 @@ mod tests {
     }
 
     #[test]
-    fn a_memory_may_start_inside_a_page() {
+    fn a_bar_may_start_inside_a_page() {
         let found = bars("0xe0008000 0xe000ffff 0x40200\n0x1000 0x10ff 0x40101\n", 64 << 10);
-        assert_eq!(found, [Memory { lead: 0x8000, bytes: 0x8000 }, Memory::default()]);
+        assert_eq!(found, [Memory { page_offset: 0x8000, bytes: 0x8000 }, Memory::default()]);
         let folder = sysfs(&[("maps/map0/size", b"0x20000\n"), ("maps/map0/offset", b"0x1000\n")]);
-        assert_eq!(maps(folder.path()), [Memory { lead: 0x1000, bytes: 0x1f000 }]);
+        assert_eq!(maps(folder.path()), [Memory { page_offset: 0x1000, bytes: 0x1f000 }]);
     }
 
     #[test]

@@ -1,4 +1,5 @@
-//! A board that runs on its own, and shows its memory in a PCI BAR or a UIO map.
+//! The `pci:` and `uio:` transports: a board that runs on its own, and shows its memory in a PCI BAR
+//! or a UIO map.
 //!
 //! The host neither starts nor stops it, and writes nothing to a memory that does not open with
 //! Forebay's descriptor. Such a board polls for its host.
@@ -28,7 +29,7 @@ pub(super) const OVERHEAD_BYTES: u64 = 2 << 20;
 
 pub(super) const REFLASH: &str = "run `cargo xtask flash --erase` with its description file";
 
-/// The share of the tables that the ferry takes, on a board that needs one.
+/// The share of the tables that the bounce buffer takes, on a board that needs one.
 const BOUNCE_BUFFER_SHARE: u64 = 4;
 
 /// A board that was there, and running, when it was named.
@@ -77,8 +78,9 @@ fn unreachable_board(board: &str, source: io::Error) -> DeviceError {
 
 /// Locks a device against other hosts, maps it, and reads its descriptor.
 fn open(name: &str, address: &Address) -> Result<(File, Span, Descriptor), DeviceError> {
-    let (board, failed) = (name.to_owned(), |source| unreachable_board(name, source));
-    let BarMapping { path, offset, lead, bytes } = address.bar_mapping().map_err(failed)?;
+    let board = name.to_owned();
+    let failed = |source| unreachable_board(name, source);
+    let BarMapping { path, offset, page_offset, bytes } = address.bar_mapping().map_err(failed)?;
     let file = File::options().read(true).write(true).open(&path);
     let file = file.map_err(bus::path_error(&path)).map_err(failed)?;
     match file.try_lock() {
@@ -86,12 +88,14 @@ fn open(name: &str, address: &Address) -> Result<(File, Span, Descriptor), Devic
         Err(TryLockError::WouldBlock) => return Err(DeviceError::InUse { board, path }),
         Err(TryLockError::Error(error)) => return Err(failed(error)),
     }
-    if bytes < size_of::<Control>() as u64 || !lead.is_multiple_of(align_of::<Control>() as u64) {
+    if bytes < size_of::<Control>() as u64
+        || !page_offset.is_multiple_of(align_of::<Control>() as u64)
+    {
         return Err(DeviceError::NoFirmware { board });
     }
     address.enable().map_err(failed)?;
-    let bar = Span::map(&file, offset, lead + bytes).map_err(bus::path_error(&path));
-    let bar = bar.map_err(failed)?.rest(lead);
+    let bar = Span::map(&file, offset, page_offset + bytes).map_err(bus::path_error(&path));
+    let bar = bar.map_err(failed)?.rest(page_offset);
     match (bar.control().crash(), bar.control().descriptor()) {
         (Some(report), _) => {
             Err(DeviceError::Crashed { board, cause: format!("{}\nreset it", report.text()) })
@@ -109,13 +113,14 @@ impl Transport for Connected {
         &self.bar
     }
 
-    /// All but HBM must lie in the window.
+    /// All but HBM must lie in the BAR.
     fn regions(&self, layout: &Layout) -> Option<DeviceMemory> {
-        let (bar, Layout { tables, banks }) = (&self.bar, layout);
+        let bar = &self.bar;
+        let Layout { tables, banks } = layout;
         let is_whole = layout.bytes() <= bar.len();
         let spare = if is_whole { 0 } else { tables.bytes / BOUNCE_BUFFER_SHARE / 64 * 64 };
-        let is_sound = layout.fits(1 << 56) && banks[0].end() <= bar.len();
-        (is_sound && (is_whole || spare > 0)).then_some(())?;
+        let is_valid = layout.fits(1 << 56) && banks[0].end() <= bar.len();
+        (is_valid && (is_whole || spare > 0)).then_some(())?;
 
         let table_offset = (tables.bytes - spare) / 4 * 4;
         let banks = Bank::ALL.map(|bank| {

@@ -1,4 +1,4 @@
-//! Rings the driver's doorbell for a board that has no socket to ring it with.
+//! Turns a card's interrupts into rings of the driver's doorbell.
 //!
 //! A thread watches the board's count of its rings. It sleeps on the board's interrupt if there is
 //! one, and otherwise polls, less often the longer nothing happens.
@@ -31,7 +31,9 @@ pub(super) fn spawn(
 
 fn watch(memory: &Span, driver: &Doorbell, interrupt: Option<&Interrupt>) -> io::Result<()> {
     let control = memory.control();
-    let (mut rings, mut was_served, mut pause) = (None, false, MIN_PAUSE);
+    let mut rings = None;
+    let mut was_served = false;
+    let mut pause = MIN_PAUSE;
     // A device that has left the bus reads as all ones, and a reset forgets its session.
     while control.descriptor().is_some() && driver.acknowledge() {
         let is_served = control.served_session() != 0;

@@ -1,4 +1,4 @@
-//! The firmware's side of the `native` board: a thread for each core.
+//! The firmware's side of the `native` board: a thread for each core of its worker pool.
 
 use std::convert::Infallible;
 use std::panic::{self, AssertUnwindSafe, Location};
@@ -42,12 +42,12 @@ pub(super) fn run(
     let hbm = request.layout.banks[Bank::HBM.index()];
     let dma_only_hbm =
         (request.staged != 0).then(|| Mapping::reserve(hbm.bytes as usize)).transpose()?;
-    let dma_only_hbm =
-        dma_only_hbm.map(|seen| DmaOnlyHbm { seen, real: span.part(hbm.offset, hbm.bytes) });
+    let dma_only_hbm = dma_only_hbm
+        .map(|reserved| DmaOnlyHbm { reserved, real: span.part(hbm.offset, hbm.bytes) });
     if let Some(hbm) = &dma_only_hbm {
         // SAFETY: the addresses stay reserved. A staged firmware only hands them to `start_dma`,
         // and a core that touched them would fault.
-        memory = unsafe { memory.with_bank_at(Bank::HBM, hbm.seen.start()) };
+        memory = unsafe { memory.with_bank_at(Bank::HBM, hbm.reserved.start()) };
     }
 
     let info = BoardInfo {
@@ -57,35 +57,35 @@ pub(super) fn run(
         ticks_per_second: 1_000_000_000,
         kernels,
     };
-    let (board, pool) = (
-        NativeBoard {
-            info,
-            memory,
-            dma_only_hbm: dma_only_hbm.as_ref(),
-            booted: Instant::now(),
-            log: Mutex::default(),
-        },
-        WorkerPool::new(),
-    );
+    let board = &NativeBoard {
+        info,
+        memory,
+        dma_only_hbm: dma_only_hbm.as_ref(),
+        booted: Instant::now(),
+        log: Mutex::default(),
+    };
+    let pool = &WorkerPool::new();
     thread::scope(|scope| {
-        let (board, pool) = (&board, &pool);
         let started = (1..info.cores).try_for_each(|core| {
             // SAFETY: each number is used once.
-            let work = move || board.guard(doorbell, || unsafe { pool.work(board, core) });
+            let work = move || board.report_panics(doorbell, || unsafe { pool.work(board, core) });
             thread::Builder::new().name(format!("core-{core}")).spawn_scoped(scope, work).map(drop)
         });
         if started.is_err() {
-            // The first core still has to serve, if only to dismiss the cores that did start.
+            // The first core still has to serve, if only to shut down the cores that did start.
             doorbell.hang_up();
         }
-        board.guard(doorbell, || forebay_firmware::serve(board, pool, &mut Socket(doorbell)));
+        board.report_panics(doorbell, || {
+            forebay_firmware::serve(board, pool, &mut Socket(doorbell))
+        });
         started
     })
 }
 
-/// HBM as a staged chip has it: the cores know its addresses, and only the copy engine reaches it.
+/// HBM as a staged chip has it: the cores know its addresses, and only the DMA engine reaches it.
 struct DmaOnlyHbm {
-    seen: Mapping,
+    /// The addresses that the cores know. Nothing is mapped there.
+    reserved: Mapping,
     real: forebay_os::Span,
 }
 
@@ -99,7 +99,7 @@ struct NativeBoard<'a> {
 
 impl NativeBoard<'_> {
     /// Runs a core, and leaves the cause of a panic where the host looks for it.
-    fn guard(&self, doorbell: &Doorbell, core: impl FnOnce()) {
+    fn report_panics(&self, doorbell: &Doorbell, core: impl FnOnce()) {
         if let Err(panic) = panic::catch_unwind(AssertUnwindSafe(core)) {
             let text = panic.downcast_ref::<String>().map(String::as_str);
             let cause = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("a panic");
@@ -128,13 +128,14 @@ impl Board for NativeBoard<'_> {
     }
 
     fn start_dma(&self, _core: usize, mut transfer: DmaTransfer<'_>) -> DmaTicket {
-        if let Some(DmaOnlyHbm { seen, real }) = self.dma_only_hbm {
-            let reach = |address: *mut u8| match address.addr().wrapping_sub(seen.start().addr()) {
-                offset if (offset as u64) < real.len() => real.start().wrapping_add(offset),
-                _ => address,
-            };
-            // SAFETY: an address among those of `seen` stands for the same offset in `real`.
-            transfer = unsafe { transfer.translated(reach) };
+        if let Some(DmaOnlyHbm { reserved, real }) = self.dma_only_hbm {
+            let translate =
+                |address: *mut u8| match address.addr().wrapping_sub(reserved.start().addr()) {
+                    offset if (offset as u64) < real.len() => real.start().wrapping_add(offset),
+                    _ => address,
+                };
+            // SAFETY: an address among those of `reserved` stands for the same offset in `real`.
+            transfer = unsafe { transfer.translated(translate) };
         }
         transfer.copy_now();
         DmaTicket::default()

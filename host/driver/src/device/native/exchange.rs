@@ -1,4 +1,5 @@
-//! The exchange window of several native boards: one memory, mapped over a part of each one's tables.
+//! The exchange area of several native boards, through which they all-reduce and all-gather: one
+//! shared memory, mapped over a part of each one's tables.
 
 use std::sync::Arc;
 use std::{env, io};

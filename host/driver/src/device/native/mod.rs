@@ -1,4 +1,4 @@
-//! The `native` board: the firmware on this machine's own cores, over shared memory.
+//! The `native` transport: the firmware on this machine's own cores, over shared memory.
 //!
 //! This file is the host's side. `board.rs` is the firmware's, and sees nothing but the memory and
 //! the doorbell.
@@ -52,7 +52,7 @@ pub(super) fn overhead_bytes(cores: u32) -> u64 {
     (768 << 10) + u64::from(cores) * (128 << 10)
 }
 
-/// The best kernels of this CPU, or those that `FOREBAY_ISA` names.
+/// The kernels that a native board runs: the best of this CPU, or those that `FOREBAY_ISA` names.
 pub fn kernels() -> Result<Kernels, DeviceError> {
     let Some(name) = env::var_os("FOREBAY_ISA").filter(|name| !name.is_empty()) else {
         return Ok(Kernels::best());
@@ -140,7 +140,8 @@ impl Native {
                 Runner::Process(ChildGuard::spawn(command, &inherited)?)
             }
             Isolation::Threads => {
-                let (shared, exchange) = (shared.try_clone()?, exchange.clone());
+                let shared = shared.try_clone()?;
+                let exchange = exchange.clone();
                 let first_core = thread::Builder::new().name("core-0".into());
                 Runner::Threads(Some(
                     first_core
