@@ -1,4 +1,4 @@
-//! The `pci:` transport, on a card whose caches are not coherent and whose HBM outgrows its window.
+//! The `pci:` transport, on a card whose caches are not coherent and whose HBM outgrows its BAR.
 //!
 //! The card is the real firmware on a thread, behind a folder that looks like one of sysfs.
 
@@ -25,13 +25,14 @@ const BYTES: usize = LAYOUT.bytes() as usize;
 const SMALL_BAR: usize = 256 << 10;
 const CACHE_LINE: usize = 64;
 
-/// Its cores work on a copy of the banks, which meets the real ones only where the firmware says.
+/// Its cores work on a copy of the banks, as on a write-back cache. Only the firmware's cleans and
+/// invalidates bring the copy and the real memory together.
 struct Card {
     memory: Memory<'static>,
     /// The addresses of the real memory and of the copy.
     real: usize,
     cached: usize,
-    keeps_caches: bool,
+    maintains_caches: bool,
     is_unplugged: AtomicBool,
     booted: Instant,
 }
@@ -40,7 +41,7 @@ impl Card {
     fn copy_lines(&self, addresses: Range<usize>, from: usize, to: usize) {
         let start = (addresses.start - self.cached) / CACHE_LINE * CACHE_LINE;
         let bytes = (addresses.end - self.cached).next_multiple_of(CACHE_LINE) - start;
-        if self.keeps_caches && !addresses.is_empty() {
+        if self.maintains_caches && !addresses.is_empty() {
             // SAFETY: both memories have `BYTES`, and the firmware names only addresses in its banks.
             unsafe { ptr::copy((from + start) as *const u8, (to + start) as *mut u8, bytes) };
         }
@@ -49,7 +50,8 @@ impl Card {
 
 impl Board for Card {
     fn info(&self) -> BoardInfo {
-        let (ticks_per_second, kernels) = (1_000_000, crate::fixture::kernels());
+        let ticks_per_second = 1_000_000;
+        let kernels = crate::fixture::kernels();
         BoardInfo { name: "card", cores: 1, staged: false, ticks_per_second, kernels }
     }
 
@@ -109,8 +111,8 @@ impl DelayNs for Polled<'_> {
     }
 }
 
-/// A device with registers in BAR 0, and `window` bytes of a memory full of noise in BAR 2.
-fn slot(folder: &Path, bar_bytes: usize) -> (File, Options) {
+/// A device with registers in BAR 0, and `bar_bytes` of a memory full of noise in BAR 2.
+fn pci_device(folder: &Path, bar_bytes: usize) -> (File, Options) {
     let bars = format!("0x1000 0x10ff 0x40200\n0x0 0x0 0x0\n0x0 {:#x} 0x14220c\n", bar_bytes - 1);
     fs::write(folder.join("resource"), bars).unwrap();
     fs::write(folder.join("enable"), "0\n").unwrap();
@@ -119,7 +121,7 @@ fn slot(folder: &Path, bar_bytes: usize) -> (File, Options) {
     (bar, Options::default().board(format!("pci:{}", folder.display())))
 }
 
-fn with_card(bar_bytes: usize, keeps_caches: bool, test: impl FnOnce(&Options, &Card)) {
+fn with_card(bar_bytes: usize, maintains_caches: bool, test: impl FnOnce(&Options, &Card)) {
     struct Unplug<'a>(&'a Card);
     impl Drop for Unplug<'_> {
         fn drop(&mut self) {
@@ -128,7 +130,7 @@ fn with_card(bar_bytes: usize, keeps_caches: bool, test: impl FnOnce(&Options, &
     }
 
     let folder = tempfile::tempdir().unwrap();
-    let (bar, options) = slot(folder.path(), bar_bytes);
+    let (bar, options) = pci_device(folder.path(), bar_bytes);
     let [real, cached] = [libc::MAP_SHARED, libc::MAP_PRIVATE].map(|sharing| {
         let access = libc::PROT_READ | libc::PROT_WRITE;
         // SAFETY: the kernel picks the address.
@@ -146,8 +148,10 @@ fn with_card(bar_bytes: usize, keeps_caches: bool, test: impl FnOnce(&Options, &
         })
     };
     memory.control().reset();
-    let (real, cached, booted) = (real as usize, cached as usize, Instant::now());
-    let card = Card { memory, real, cached, keeps_caches, is_unplugged: false.into(), booted };
+    let real = real as usize;
+    let cached = cached as usize;
+    let booted = Instant::now();
+    let card = Card { memory, real, cached, maintains_caches, is_unplugged: false.into(), booted };
     thread::scope(|scope| {
         scope.spawn(|| {
             forebay_firmware::serve(&card, &WorkerPool::new(), &mut Polled(&card.is_unplugged))
@@ -169,8 +173,8 @@ fn model(name: &str) -> Model {
 fn logits(model: &Model, options: &Options) -> Result<Vec<u32>, Error> {
     let mut session = model.load(&options.clone().context(256))?;
     let prompt: Vec<u32> = (3..40).collect();
-    let (mut generation, mut bits) =
-        (session.generate(&prompt, Sampling::default())?.stop_at(&[]), vec![]);
+    let mut generation = session.generate(&prompt, Sampling::default())?.stop_at(&[]);
+    let mut bits = vec![];
     for _ in 0..3 {
         generation.next().transpose()?;
         bits.extend(generation.logits().iter().map(|logit| logit.to_bits()));
@@ -194,14 +198,14 @@ fn a_card_gives_the_bits_of_the_native_board_to_one_host_after_another() {
 }
 
 #[test]
-fn the_card_really_needs_its_caches_kept() {
+fn the_card_gives_other_bits_without_cache_maintenance() {
     let model = model("llama");
     let expected = logits(&model, &Options::default()).unwrap();
     with_card(BYTES, false, |card, _| assert!(logits(&model, card).ok() != Some(expected)));
 }
 
 #[test]
-fn a_second_host_is_turned_away_and_a_reset_is_noticed() {
+fn a_second_host_is_refused_and_a_reset_is_noticed() {
     let model = model("llama");
     with_card(BYTES, true, |options, card| {
         let mut session = model.load(options).unwrap();
@@ -217,7 +221,7 @@ fn a_second_host_is_turned_away_and_a_reset_is_noticed() {
 #[test]
 fn a_device_without_the_firmware_is_not_written_to() {
     let folder = tempfile::tempdir().unwrap();
-    let refusal = model("llama").load(&slot(folder.path(), BYTES).1).unwrap_err().to_string();
+    let refusal = model("llama").load(&pci_device(folder.path(), BYTES).1).unwrap_err().to_string();
     assert!(refusal.contains("no Forebay firmware"), "{refusal}");
     assert!(fs::read(folder.path().join("resource2")).unwrap() == vec![0xa5; BYTES]);
 }

@@ -38,19 +38,20 @@ fn gradients_on_arm_match_autograd_for_all_nine_pairs_of_strategies() {
 #[test]
 #[ignore = "needs the firmware, which `cargo xtask test` builds"]
 fn tensor_core_is_refused_on_an_arm_cpu_without_bf16() {
-    let (folder, (_, description)) = (scratch(), BOARDS.iter().find(|it| it.0 == ARM).unwrap());
+    let folder = scratch();
+    let (_, description) = BOARDS.iter().find(|it| it.0 == ARM).unwrap();
     let file = folder.path().join("board.toml");
     fs::write(&file, description.replace("\"max,", "\"neoverse-n1,")).unwrap();
     let older = on(ARM).board(file.to_str().unwrap());
-    let product = |options: Options, strategy| {
+    let gemm = |options: Options, strategy| {
         let weights = Stack::new([1, 1, 1], &[bf16::PI]);
         SegmentedGemm::new(&options.expert_strategy(strategy), weights, 1)?
             .forward(&[bf16::ONE], &[0, 1])
     };
-    let error = product(older.clone(), TensorCore).unwrap_err();
+    let error = gemm(older.clone(), TensorCore).unwrap_err();
     assert!(error.kind() == ErrorKind::Usage && error.to_string().contains("neon-dot"), "{error}");
-    assert_eq!(product(older, Auto).unwrap(), [bf16::PI]);
-    assert_eq!(product(on(ARM), TensorCore).unwrap(), [bf16::PI]);
+    assert_eq!(gemm(older, Auto).unwrap(), [bf16::PI]);
+    assert_eq!(gemm(on(ARM), TensorCore).unwrap(), [bf16::PI]);
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! Several chips give the logits of one, bit for bit.
+//! Tensor and expert parallelism: several chips give the logits of one, bit for bit.
 
 use std::fs;
 use std::path::Path;
@@ -45,7 +45,7 @@ fn counts_that_do_not_divide_give_the_same_bits() {
 }
 
 #[test]
-fn chips_give_the_same_bits_wherever_their_slices_rest() {
+fn chips_give_the_same_bits_with_any_placement() {
     let choices = [
         on(2).residency(ExecutionResidency::LayerwiseHost),
         on(2).sram(64 * KIB).hbm(256 * KIB).host_cache(0).staged(true),
@@ -58,7 +58,8 @@ fn chips_give_the_same_bits_wherever_their_slices_rest() {
 
 /// The report and the logits of a run of the command.
 fn run(flags: &str, relay: &str) -> (Value, Vec<u8>) {
-    let (fixture, folder) = (Fixture::named("qwen2-moe"), scratch());
+    let fixture = Fixture::named("qwen2-moe");
+    let folder = scratch();
     let file = folder.path().join("logits");
     let flags =
         format!("--tokens {} -n 4 --ignore-eos --memory 128MiB {flags}", fixture.token_list());
@@ -68,7 +69,7 @@ fn run(flags: &str, relay: &str) -> (Value, Vec<u8>) {
 }
 
 #[test]
-fn board_processes_exchange_through_a_window_or_through_the_host() {
+fn board_processes_exchange_through_a_shared_area_or_through_the_host() {
     let (_, alone) = run("", "");
     for relay in ["", "1"] {
         let (report, together) = run("--chips 3", relay);
@@ -77,7 +78,8 @@ fn board_processes_exchange_through_a_window_or_through_the_host() {
 }
 
 fn saved_plan(folder: &Path) -> Plan {
-    let (model, file) = (Fixture::named("phi3").safetensors().unwrap(), folder.join("plan"));
+    let model = Fixture::named("phi3").safetensors().unwrap();
+    let file = folder.join("plan");
     let report = json(forebay("plan", model.path(), "--chips 2 --memory 128MiB -o").arg(&file));
     assert!(report["collective_bytes_per_token"].as_u64() > Some(0));
     json(forebay("run", model.path(), "--tokens 1,2 -n 2 --plan").arg(&file));

@@ -1,5 +1,5 @@
-//! Seeded faults of a board's process, in the middle of a run. Those of the disk are in
-//! `src/engine/faults.rs`, and those of a download in `downloads.rs`.
+//! Fault injection: seeded faults of a board's process, in the middle of a run. Those of the disk are
+//! in the driver's `engine/faults.rs`, and those of a download in `downloads.rs`.
 #![cfg(target_os = "linux")]
 
 use std::fs::{self, File};
@@ -21,7 +21,7 @@ use crate::fixture::{Fixture, assert_refused, forebay, scratch};
 use crate::seeds::{finish, tally};
 use crate::survival::{children_of, ends_soon, is_running};
 
-/// Most of a case is spent asleep, waiting for a deadline.
+/// Most of a case is spent asleep, waiting for a timeout.
 const THREADS: usize = 16;
 const TOKENS: usize = 96;
 
@@ -42,7 +42,7 @@ enum Fault {
     ScribblesOnControl,
     ScribblesOnTables,
     /// Nothing can tell these from the board's own arithmetic, so the tokens may change.
-    ScribblesOnNumbers,
+    ScribblesOnBanks,
 }
 
 fn command((fixture, flags): (&str, &str), folder: &Path) -> Command {
@@ -71,7 +71,7 @@ fn scribble(memory: &File, fault: Fault, rng: &mut Rng) {
         _ => layout.banks[0].offset..layout.bytes(),
     };
     let start = rng.u64(place.clone()) / 4 * 4;
-    let max_bytes = if fault == Fault::ScribblesOnNumbers { 1 << 16 } else { 4 << rng.u32(..7) };
+    let max_bytes = if fault == Fault::ScribblesOnBanks { 1 << 16 } else { 4 << rng.u32(..7) };
     let mut bytes = vec![[0, 0xff][rng.usize(..2)]; (place.end - start).min(max_bytes) as usize];
     if rng.bool() {
         rng.fill(&mut bytes);
@@ -79,7 +79,7 @@ fn scribble(memory: &File, fault: Fault, rng: &mut Rng) {
     memory.write_all_at(&bytes, start).unwrap();
 }
 
-/// Returns whether the board was still there to suffer it.
+/// Returns whether the board was still running.
 fn inject(fault: Fault, board: Pid, rng: &mut Rng) -> bool {
     let signal = |signal| is_running(board) && kill(board, signal).is_ok();
     match fault {
@@ -105,24 +105,25 @@ fn references() -> [(Vec<u8>, Vec<u8>); RUNS.len()] {
 }
 
 /// The outcome, or `None` if the run was over before the fault.
-fn suffer(
+fn run_with_fault(
     fault: Fault,
     run: usize,
     expected: &(Vec<u8>, Vec<u8>),
     rng: &mut Rng,
 ) -> Option<String> {
-    let ((text, logits), folder) = (expected, scratch());
+    let (text, logits) = expected;
+    let folder = scratch();
     let mut host = command(RUNS[run], folder.path()).spawn().unwrap();
     let mut printed = vec![0; rng.usize(1..text.len() / 3)];
     host.stdout.as_mut().unwrap().read_exact(&mut printed).unwrap();
     let boards = children_of(host.id());
     sleep(Duration::from_micros(rng.u64(..1000)));
-    let has_struck = rng.choice(&boards).is_some_and(|&board| inject(fault, board, rng));
+    let was_injected = rng.choice(&boards).is_some_and(|&board| inject(fault, board, rng));
 
     let output = finish(host);
     printed.extend(&output.stdout);
-    let (case, is_checked) =
-        (format!("{fault:?} in {:?}", RUNS[run]), fault != Fault::ScribblesOnNumbers);
+    let case = format!("{fault:?} in {:?}", RUNS[run]);
+    let is_checked = fault != Fault::ScribblesOnBanks;
     assert!(boards.into_iter().all(ends_soon), "{case}: a board is left");
     let files = fs::read_dir(folder.path()).unwrap().count();
     assert_eq!(files, usize::from(output.status.success()), "{case}: a file is left");
@@ -136,16 +137,18 @@ fn suffer(
         assert_refused(&output, 1, if is_checked { &["board native"] } else { &[] });
         "an error"
     };
-    has_struck.then(|| format!("{fault:?}: {outcome}"))
+    was_injected.then(|| format!("{fault:?}: {outcome}"))
 }
 
-fn suffer_each(faults: &[Fault], cases: u64) -> Vec<String> {
+fn run_with_each(faults: &[Fault], cases: u64) -> Vec<String> {
     let references = references();
     let outcomes = tally(cases, THREADS, |seed, rng| {
         let fault = faults[seed as usize % faults.len()];
-        // With two chips the tables also hold the numbers that they exchange.
+        // With two chips the tables also hold their exchange area.
         let run = rng.usize(..RUNS.len() - usize::from(fault == Fault::ScribblesOnTables));
-        (0..50).find_map(|_| suffer(fault, run, &references[run], rng)).expect("it never struck")
+        (0..50)
+            .find_map(|_| run_with_fault(fault, run, &references[run], rng))
+            .expect("it was never injected")
     });
     outcomes.into_keys().collect()
 }
@@ -153,7 +156,7 @@ fn suffer_each(faults: &[Fault], cases: u64) -> Vec<String> {
 #[test]
 fn a_board_that_is_killed_or_stopped_gives_the_right_logits_or_a_clear_error() {
     use Fault::*;
-    let outcomes = suffer_each(&[Killed, Paused, Killed, Stopped, Paused], 80);
+    let outcomes = run_with_each(&[Killed, Paused, Killed, Stopped, Paused], 80);
     for outcome in ["Killed: an error", "Stopped: an error", "Paused: the right logits"] {
         assert!(outcomes.contains(&outcome.to_owned()), "{outcomes:?}");
     }
@@ -161,11 +164,11 @@ fn a_board_that_is_killed_or_stopped_gives_the_right_logits_or_a_clear_error() {
 
 #[test]
 fn a_board_that_scribbles_gives_the_right_logits_or_a_clear_error() {
-    let outcomes = suffer_each(&[Fault::ScribblesOnControl, Fault::ScribblesOnTables], 160);
+    let outcomes = run_with_each(&[Fault::ScribblesOnControl, Fault::ScribblesOnTables], 160);
     assert_eq!(outcomes.len(), 4, "each must be both harmless and caught at times: {outcomes:?}");
 }
 
 #[test]
-fn changed_numbers_never_hang_or_crash_a_run() {
-    suffer_each(&[Fault::ScribblesOnNumbers], 32);
+fn corrupt_banks_never_hang_or_crash_a_run() {
+    run_with_each(&[Fault::ScribblesOnBanks], 32);
 }

@@ -1,4 +1,5 @@
-//! Machines that lack something. `cargo xtask test` installs what these need, and runs them.
+//! Hosts with a full disk or `/dev/shm`, or with a baseline CPU. `cargo xtask test` installs what
+//! these tests need, and runs them.
 #![cfg(target_os = "linux")]
 
 use std::process::Command;
@@ -52,7 +53,8 @@ fn a_baseline_x86_64_cpu_gives_the_same_tokens() {
     use std::process::Stdio;
 
     const EMULATOR: &str = "qemu-x86_64 -cpu qemu64";
-    let (model, folder) = (crate::talk::talker("llama"), scratch());
+    let model = crate::talk::talker("llama");
+    let folder = scratch();
     let [program, prompt] = ["forebay", "prompt"].map(|name| folder.path().join(name));
     let flags = "--memory 96MiB --cores 2 -n 8 --ignore-eos --json";
     let expected = json(forebay("run", model.path(), "-n 8 --ignore-eos").args(["-p", "Hello"]));

@@ -1,4 +1,4 @@
-//! Several machines, as two ranks of an `mpirun` on this one.
+//! Several machines, as two MPI ranks of an `mpirun` on this one.
 
 use crate::fixture::{Fixture, assert_refused, forebay};
 
@@ -45,7 +45,8 @@ mod launched {
 
     #[test]
     fn two_ranks_give_the_bits_of_one_chip() {
-        let (fixture, folder) = (Fixture::named("qwen2-moe"), scratch());
+        let fixture = Fixture::named("qwen2-moe");
+        let folder = scratch();
         let file = folder.path().join("logits");
         let run = |more: &str| {
             let tokens = fixture.token_list();
@@ -58,7 +59,8 @@ mod launched {
         let alone = fs::read(&file).unwrap();
         for (more, chips) in [("", 2), ("--chips 2 --sram 64KiB --hbm 128KiB --host-cache 0", 4)] {
             fs::remove_file(&file).unwrap();
-            let (leader, follower) = (run(&format!("{more} --json")), run(more));
+            let leader = run(&format!("{more} --json"));
+            let follower = run(more);
             assert_eq!(json(&mut mpirun(&[&leader, &follower]))["chips"], chips);
             assert!(fs::read(&file).unwrap() == alone, "{more}");
         }

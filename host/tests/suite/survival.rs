@@ -1,4 +1,4 @@
-//! What becomes of a run when its processes or its files are interfered with.
+//! How a run ends when its processes get signals, or its checkpoint changes under it.
 #![cfg(target_os = "linux")]
 
 use std::fs::{self, File};
@@ -31,7 +31,8 @@ impl Running {
     }
 
     fn with(more_flags: &str) -> Self {
-        let (model, spill) = (Fixture::named("llama").safetensors().unwrap(), scratch());
+        let model = Fixture::named("llama").safetensors().unwrap();
+        let spill = scratch();
         let config = model.path().join("config.json");
         let mut settings: serde_json::Value =
             serde_json::from_slice(&fs::read(&config).unwrap()).unwrap();
@@ -115,10 +116,10 @@ fn a_killed_board_is_an_error() {
 
 #[test]
 fn a_chip_that_is_killed_or_stopped_is_named() {
-    for (signal, fate) in [(Signal::SIGKILL, "died"), (Signal::SIGSTOP, "made no progress")] {
+    for (signal, words) in [(Signal::SIGKILL, "died"), (Signal::SIGSTOP, "made no progress")] {
         let run = Running::with("--chips 2");
         kill(run.board, signal).unwrap();
-        assert_refused(&run.end(), 1, &[&format!("native (chip 1) {fate}")]);
+        assert_refused(&run.end(), 1, &[&format!("native (chip 1) {words}")]);
     }
 }
 
@@ -134,7 +135,7 @@ fn a_request_to_stop_ends_with_the_summary() {
 }
 
 #[test]
-fn a_killed_host_takes_even_a_stopped_board_along() {
+fn a_killed_host_kills_even_a_stopped_board() {
     let run = Running::start();
     kill(run.board, Signal::SIGSTOP).unwrap();
     kill(run.host(), Signal::SIGKILL).unwrap();
