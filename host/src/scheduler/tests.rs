@@ -151,3 +151,37 @@ fn a_plain_run_has_no_outputs_for_draft_tokens() {
         assert_eq!(outputs, 1);
     }
 }
+
+#[test]
+fn a_prompt_that_is_prefilled_chunk_by_chunk_gives_the_same_bits() {
+    let request = greedy(1, 48);
+    for model in FAMILIES.map(model) {
+        let expected = alone(&model, std::slice::from_ref(&request)).remove(0);
+        let mut session = model.load(&resident().chunk(16)).unwrap();
+        session.warm_up().unwrap();
+        let generation = session.generate(&request.prompt, request.sampling).unwrap();
+        let mut generation = generation.stop_at(&[]);
+        assert_eq!(generation.cached_tokens(), 0);
+        for left in [48, 32, 16] {
+            assert_eq!(generation.prefill_tokens_left(), left);
+            generation.prefill_chunk().unwrap();
+        }
+        for (token, bits) in &expected {
+            // With no prompt left, it does nothing.
+            generation.prefill_chunk().unwrap();
+            assert_eq!(generation.prefill_tokens_left(), 0);
+            assert_eq!(generation.next().unwrap().unwrap(), *token);
+            assert!(bytemuck::cast_slice::<_, u32>(generation.logits()) == bits, "{model:?}");
+        }
+        assert_eq!(session.engine.totals().steps, 1 + 3 + 39);
+    }
+}
+
+#[test]
+fn a_generation_reports_the_prefix_that_it_reuses() {
+    let mut session = model("llama").load(&resident()).unwrap();
+    assert_eq!(session.memory(), 64 << 20);
+    session.generate(&[1, 2, 3, 4], Sampling::default()).unwrap().next().unwrap().unwrap();
+    let generation = session.generate(&[1, 2, 3, 9, 9], Sampling::default()).unwrap();
+    assert_eq!([generation.cached_tokens(), generation.prefill_tokens_left()], [3, 2]);
+}

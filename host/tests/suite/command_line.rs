@@ -1,4 +1,4 @@
-//! The contract of `forebay run`: its JSON, its files and its exit statuses.
+//! The contract of the command line: its JSON, its files and its exit statuses.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -60,8 +60,10 @@ fn every_reader_streams_and_spills_to_the_same_bits() {
 #[cfg(target_os = "linux")]
 fn streams_from_tmpfs_through_a_link() {
     let fixture = Fixture::named("llama");
-    let (in_memory, links) = (tempfile::tempdir_in("/dev/shm").unwrap(), scratch());
-    let (file, link) = (in_memory.path().join("blob"), links.path().join("model.gguf"));
+    let in_memory = tempfile::tempdir_in("/dev/shm").unwrap();
+    let links = scratch();
+    let file = in_memory.path().join("blob");
+    let link = links.path().join("model.gguf");
     fs::copy(fixture.gguf().unwrap(), &file).unwrap();
     symlink(file, &link).unwrap();
     let [linked, plain] =
@@ -71,7 +73,8 @@ fn streams_from_tmpfs_through_a_link() {
 
 #[test]
 fn a_trace_has_kernels_and_reads_on_one_timeline() {
-    let (fixture, folder) = (Fixture::named("llama"), scratch());
+    let fixture = Fixture::named("llama");
+    let folder = scratch();
     let file = folder.path().join("trace.json");
     let flags = format!("{STREAMED} --trace {}", file.display());
     run(&fixture, &fixture.gguf().unwrap(), &flags, "");

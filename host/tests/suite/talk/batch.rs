@@ -22,7 +22,8 @@ fn batch(model: &Path, flags: &str) -> Command {
 #[test]
 fn each_line_gets_the_tokens_that_it_gets_alone_and_a_torn_file_is_resumed() {
     let folder = talker("llama");
-    let (model, results) = (folder.path(), folder.path().join("in.results.jsonl"));
+    let model = folder.path();
+    let results = model.join("in.results.jsonl");
     fs::write(model.join("in.jsonl"), BATCH).unwrap();
     assert_eq!(json(&mut batch(model, "-n 12 --residency layerwise-host"))["answered"], 3);
 
@@ -60,7 +61,8 @@ fn each_line_gets_the_tokens_that_it_gets_alone_and_a_torn_file_is_resumed() {
 #[test]
 fn a_bad_line_is_named_and_no_other_file_is_written_to() {
     let folder = talker("llama");
-    let (model, input) = (folder.path(), folder.path().join("in.jsonl"));
+    let model = folder.path();
+    let input = model.join("in.jsonl");
     let long = "x ".repeat(1 << 20);
     let long_prompt = format!(r#"{{"prompt": "{long}"}}"#);
     let long_message = format!(r#"{{"messages": [{{"role": "user", "content": "{long}"}}]}}"#);

@@ -33,7 +33,7 @@ fn answers(model: &Path, flags: &str, messages: &str) -> Vec<Value> {
 }
 
 #[test]
-fn a_cache_carries_a_conversation_into_the_next_run() {
+fn a_prompt_cache_resumes_a_conversation_in_the_next_run() {
     let first = "a message that fills more than one block of the cache, and then some more of it\n";
     for name in ["llama", "lfm2"] {
         let folder = talker(name);
@@ -46,9 +46,11 @@ fn a_cache_carries_a_conversation_into_the_next_run() {
 }
 
 #[test]
-fn a_cache_of_another_model_or_a_damaged_one_is_refused_and_kept() {
-    let (folder, flags) = (talker("llama"), "--prompt-cache cache");
-    let (model, cache) = (folder.path(), folder.path().join("cache"));
+fn a_prompt_cache_of_another_model_or_a_damaged_one_is_refused_and_kept() {
+    let folder = talker("llama");
+    let flags = "--prompt-cache cache";
+    let model = folder.path();
+    let cache = model.join("cache");
     answers(model, flags, "hello\n");
     let whole = fs::read(&cache).unwrap();
     let mut flipped = whole.clone();
@@ -64,7 +66,8 @@ fn a_cache_of_another_model_or_a_damaged_one_is_refused_and_kept() {
         assert!(fs::read(&cache).unwrap() == bytes);
     }
 
-    let (rescaled, tuned) = (talker("llama"), talker("llama"));
+    let rescaled = talker("llama");
+    let tuned = talker("llama");
     configure(rescaled.path(), "rope_theta", 999.into());
     edit_tensors(tuned.path(), |tensors| tensors.get_mut("lm_head.weight").unwrap().bytes[0] ^= 1);
     for other in [rescaled, tuned] {

@@ -21,7 +21,8 @@ const SCRIPT: [&str; 5] = ["<think>", "Hm", "</think>", "So", CALL];
 const TEMPLATE: &str = "{% for m in messages %}{{ m.role }}:{{ m.content }}</s>{% endfor %}\
     {% if tools %}+{% endif %}{% if enable_thinking is false %}<think></think>{% else %}:{% endif %}";
 
-/// A fixture whose 101 tokens are three special ones, the script's, and single characters.
+/// A fixture with a chat template and a tokenizer, whose 101 tokens are three special ones, the
+/// script's, and single characters.
 pub fn talker(name: &str) -> TempDir {
     let folder = Fixture::named(name).safetensors().unwrap();
     let added = ["<unk>", "<s>", "</s>"].into_iter().chain(SCRIPT);
@@ -36,8 +37,8 @@ pub fn talker(name: &str) -> TempDir {
     let text = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/text");
     fs::copy(text.join("smollm/tokenizer.json"), &tokenizer).unwrap();
     edit_json(&tokenizer, |tokenizer| {
-        (tokenizer["model"]["vocab"], tokenizer["model"]["merges"]) =
-            (vocabulary.into(), json!([]));
+        tokenizer["model"]["vocab"] = vocabulary.into();
+        tokenizer["model"]["merges"] = json!([]);
         tokenizer["added_tokens"] = added.into();
     });
     fs::write(folder.path().join("chat_template.jinja"), TEMPLATE).unwrap();
@@ -45,9 +46,9 @@ pub fn talker(name: &str) -> TempDir {
     folder
 }
 
-/// A talker whose layers do nothing, and whose head maps each token to the script's next.
+/// A talker whose layers do nothing, and whose LM head maps each token to the script's next.
 fn scripted() -> TempDir {
-    const WIDTH: usize = 64;
+    const HIDDEN_SIZE: usize = 64;
     const ONE: [u8; 2] = [0x80, 0x3f];
     let folder = talker("llama");
     let end = 3 + SCRIPT.len();
@@ -63,11 +64,11 @@ fn scripted() -> TempDir {
     edit_tensors(folder.path(), |tensors| {
         tensors.values_mut().for_each(|tensor| tensor.bytes.fill(0));
         let mut set = |name: &str, row: usize, column: usize| {
-            let at = 2 * (row * WIDTH + column);
+            let at = 2 * (row * HIDDEN_SIZE + column);
             tensors.get_mut(name).unwrap().bytes[at..at + 2].copy_from_slice(&ONE);
         };
         (0..101).for_each(|token| set("model.embed_tokens.weight", token, token.min(end)));
-        (0..WIDTH).for_each(|column| set("model.norm.weight", 0, column));
+        (0..HIDDEN_SIZE).for_each(|column| set("model.norm.weight", 0, column));
         (0..=end).for_each(|token| set("lm_head.weight", next(token), token));
     });
     folder

@@ -114,7 +114,8 @@ fn reasoning_content_and_calls_arrive_whole_or_streamed() {
     assert_eq!(choice["message"]["tool_calls"][0]["function"], function);
     assert_eq!([&choice["message"]["content"], &choice["finish_reason"]], ["So", "tool_calls"]);
 
-    (request["stream"], request["stream_options"]) = (true.into(), json!({"include_usage": true}));
+    request["stream"] = true.into();
+    request["stream_options"] = json!({"include_usage": true});
     request["reasoning_effort"] = "none".into();
     let chunks = events(&response(server.post(CHAT, &request)).1);
     let parts = [
@@ -182,7 +183,7 @@ fn bad_requests_get_the_errors_of_the_api() {
 }
 
 #[test]
-fn a_client_that_leaves_stops_its_work_and_leaves_its_prefix() {
+fn a_disconnect_cancels_the_request_and_keeps_its_prefix_cached() {
     let model = talker("llama");
     let server = Server::start(model.path(), "--context 30000 --parallel 2");
     let mut request =
@@ -190,7 +191,8 @@ fn a_client_that_leaves_stops_its_work_and_leaves_its_prefix() {
     skip_to(&mut server.post(TEXT, &request), "data: ");
     server.await_metric("requests_cancelled_total 1");
     server.await_metric("requests_running 0");
-    (request["max_tokens"], request["stream"]) = (1.into(), false.into());
+    request["max_tokens"] = 1.into();
+    request["stream"] = false.into();
     assert_eq!(
         server.answer(TEXT, &request)["usage"]["prompt_tokens_details"]["cached_tokens"],
         39
