@@ -1,7 +1,7 @@
 //! `forebay perplexity`: how well a model predicts a text, scored as `llama-perplexity` does.
 //!
-//! The text is cut into stretches of `--window` tokens, and each is a sequence of its own. Only its
-//! second half is scored, so that every scored token has context.
+//! The text is cut into sequences of `--window` tokens. Only the second half of each is
+//! scored, so that every scored token has context.
 
 use std::path::PathBuf;
 

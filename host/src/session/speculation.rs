@@ -59,7 +59,8 @@ pub(super) fn check_draft_model(models: ModelSet<'_>) -> Result<(), Error> {
 #[cfg(feature = "text")]
 fn tokenizers_differ(model: &Model, draft: &Model) -> bool {
     let vocabulary = |model: &Model| model.tokenizer().map(|tokenizer| tokenizer.vocabulary());
-    let (Ok(ours), Ok(theirs)) = (vocabulary(model), vocabulary(draft)) else { return false };
+    let Ok(ours) = vocabulary(model) else { return false };
+    let Ok(theirs) = vocabulary(draft) else { return false };
     let size = model.vocabulary_size() as u32;
     let differing = (0..size).filter(|&token| ours.printed(token) != theirs.printed(token));
     differing.count() as u32 > size / 16
