@@ -1,4 +1,5 @@
-//! The one error type that callers see. It wraps the error of each crate below, which has the numbers.
+//! The one error type that callers see. It wraps the error of each crate below, which has the
+//! numbers.
 
 use std::io;
 use std::path::PathBuf;

@@ -1,4 +1,5 @@
-//! Atomic output files: one appears whole or not at all, even after `kill -9`, and takes no page cache.
+//! Atomic output files: one appears whole or not at all, even after `kill -9`, and takes no page
+//! cache.
 
 use std::fs::{self, File};
 use std::io::{self, Seek, Write};

@@ -118,7 +118,8 @@ impl GemvProbe {
             let tile = WeightTile { ty, rows, columns, data, scales: &scales };
             kernels.matmul(tile, packing, packed, black_box(&mut out), &mut scratch.frame());
             meter.bytes.fetch_add(tile_bytes as u64, Ordering::Relaxed);
-            // The firmware's cores have a barrier after each GEMV, so one that is held up holds up all.
+            // The firmware's cores have a barrier after each GEMV, so one that is held up holds up
+            // all.
             let due = round * u64::from(cores) * tile_bytes as u64;
             loop {
                 if meter.is_done.load(Ordering::Relaxed) {

@@ -15,7 +15,8 @@ use crate::server::{self, Defaults, Settings};
 use crate::session::budget::default_memory;
 use crate::{Error, Options};
 
-/// By default a request may be one part in this many of the budget, since tokenizing it takes far more.
+/// By default a request may be one part in this many of the budget, since tokenizing it takes far
+/// more.
 const REQUEST_SHARE: u64 = 4096;
 
 #[derive(Debug, clap::Args)]

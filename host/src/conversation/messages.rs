@@ -1,4 +1,5 @@
-//! A conversation's messages and tools as OpenAI's API gives them, and as a chat template takes them.
+//! A conversation's messages and tools as OpenAI's API gives them, and as a chat template takes
+//! them.
 
 use std::collections::BTreeMap;
 

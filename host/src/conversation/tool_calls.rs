@@ -96,7 +96,8 @@ pub(super) fn is_marked_in(template: &str) -> bool {
     TOOL_CALL_FORMATS.iter().any(|it| it.open != "<|python_tag|>" && template.contains(it.open))
 }
 
-/// The start of an answer that can only continue as a tool call. `template` is one that knows of tools.
+/// The start of an answer that can only continue as a tool call. `template` is one that knows of
+/// tools.
 pub(super) fn forced_prefix(template: Option<&str>, name: Option<&str>) -> Option<String> {
     let has = |marker: &str| template.is_some_and(|template| template.contains(marker));
     let (before, after) = if has("<function=") {

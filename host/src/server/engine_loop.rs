@@ -1,5 +1,6 @@
 //! The engine loop, which owns the session: admits and releases requests between steps, and
-//! restarts a board that fails. Requests outlive the board, since the scheduler has all their tokens.
+//! restarts a board that fails. Requests outlive the board, since the scheduler has all their
+//! tokens.
 
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering;

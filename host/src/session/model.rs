@@ -27,7 +27,8 @@ struct Opened {
 impl Model {
     /// Opens a folder, a `.safetensors` or `.gguf` file or, with the `hub` feature, a Hugging Face
     /// name such as `owner/name`, which is downloaded unless the hub's cache has it. A model
-    /// that cannot run, or that the disk has no room for, is refused before its weights are downloaded.
+    /// that cannot run, or that the disk has no room for, is refused before its weights are
+    /// downloaded.
     pub fn open(model: impl AsRef<Path>) -> Result<Self, Error> {
         #[cfg(feature = "hub")]
         return Self::open_with_progress(model, |_| {});

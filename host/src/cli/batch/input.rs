@@ -149,7 +149,8 @@ pub(super) fn encode(
 }
 
 impl Fields {
-    /// The text that every template keeps. Some leave out the assistant's reasoning, or results of tools.
+    /// The text that every template keeps. Some leave out the assistant's reasoning, or results of
+    /// tools.
     fn user_text(&self) -> String {
         let asked = self.messages.iter().flatten().filter(|turn| turn.role == "user");
         self.prompt.iter().chain(asked.map(|turn| &turn.content)).map(String::as_str).collect()
