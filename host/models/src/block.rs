@@ -1,8 +1,8 @@
 //! Blocks, of which a layer is a list, and the residual connection that most of them are.
 //!
 //! A [`Sublayer`] is a function of the hidden state: a token mixer such as attention, or an FFN.
-//! [`Residual::around`] makes it a [`Block`]. A family with a new mixer implements `Sublayer` in its
-//! own file, and one with other wiring, such as hyper-connections, implements `Block`.
+//! [`Residual::around`] makes it a [`Block`]. A family with a new mixer implements `Sublayer` in
+//! its own file, and one with other wiring, such as hyper-connections, implements `Block`.
 
 use forebay_planner::graph::{Builder, Epilogue, Input, Norm, View};
 use forebay_shared::program::Segments;

@@ -21,7 +21,7 @@ pub(crate) const MAX_KERNEL_SIZE: u32 = 16;
 
 /// A setting's name in `config.json`, and its name in GGUF after the architecture. A format that
 /// lacks the setting has an empty name.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) struct Key(pub &'static str, pub &'static str);
 
 impl Key {

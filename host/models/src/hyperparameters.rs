@@ -15,7 +15,7 @@ use crate::context::NormSpec;
 use crate::error::ModelError;
 use crate::model::{Embedding, Head, Model};
 use crate::names::Names;
-use crate::rope::Rope;
+use crate::rope::{PARTIAL_ROTARY_FACTOR, Rope};
 
 pub(crate) const TIED: Key = Key::json("tie_word_embeddings");
 pub(crate) const KV_HEADS: Key = Key("num_key_value_heads", "attention.head_count_kv");
@@ -47,16 +47,14 @@ pub(crate) struct Hyperparameters {
 }
 
 impl Hyperparameters {
-    /// Refuses a RoPE that leaves a part of each head unrotated.
+    /// Refuses the settings that few families implement, such as partial RoPE or softcapping.
     pub fn read(config: &Config) -> Result<Self, ModelError> {
-        let params = Self::read_with_partial_rope(config)?;
-        params.rope.refuse_partial(config, params.head_dim)?;
-        Ok(params)
+        Self::read_allowing(config, &[])
     }
 
-    /// For a family that honours `partial_rotary_factor`.
-    pub fn read_with_partial_rope(config: &Config) -> Result<Self, ModelError> {
-        refuse_unimplemented(config)?;
+    /// The same, for a family that implements the settings `allowed`.
+    pub fn read_allowing(config: &Config, allowed: &[Key]) -> Result<Self, ModelError> {
+        refuse_rare_settings(config, allowed)?;
         let hidden_size = config.required_count(HIDDEN_SIZE, MAX_SIZE)?;
         let context = Key("max_position_embeddings", "context_length");
         let context = config.required_count(context, u32::MAX)?;
@@ -69,7 +67,7 @@ impl Hyperparameters {
         let epsilon = Key("rms_norm_eps", "attention.layer_norm_rms_epsilon");
         let epsilon = config.required_positive(epsilon)? as f32;
         let tied = config.flag(TIED)?.unwrap_or(false);
-        Ok(Self {
+        let params = Self {
             names: if config.is_gguf() { Names::GGUF } else { Names::TRANSFORMERS },
             vocabulary: config.count(Key::json("vocab_size"), MAX_SIZE)?,
             hidden_size,
@@ -83,7 +81,11 @@ impl Hyperparameters {
             norm: NormSpec::rms(epsilon),
             tied: (!config.is_gguf()).then_some(tied),
             ffn: read_ffn(config, hidden_size)?,
-        })
+        };
+        if !allowed.contains(&PARTIAL_ROTARY_FACTOR) {
+            params.rope.refuse_partial(config, head_dim)?;
+        }
+        Ok(params)
     }
 
     /// Each layer's sliding window. The config's size, if it has one, goes to the layers that
@@ -242,8 +244,7 @@ fn read_ffn(config: &Config, hidden_size: u32) -> Result<Ffn, ModelError> {
     })
 }
 
-/// Settings that no family reads.
-fn refuse_unimplemented(config: &Config) -> Result<(), ModelError> {
+fn refuse_rare_settings(config: &Config, allowed: &[Key]) -> Result<(), ModelError> {
     const FEATURES: [Key; 9] = [
         Key("attn_logit_softcapping", "attn_logit_softcapping"),
         Key("final_logit_softcapping", "final_logit_softcapping"),
@@ -255,6 +256,8 @@ fn refuse_unimplemented(config: &Config) -> Result<(), ModelError> {
         Key::gguf("attention.max_alibi_bias"),
         Key::gguf("attention.temperature_scale"),
     ];
-    FEATURES.iter().try_for_each(|&key| config.refuse_if_on(key, CHANGES_RESULT))?;
+    for key in FEATURES.into_iter().filter(|key| !allowed.contains(key)) {
+        config.refuse_if_on(key, CHANGES_RESULT)?;
+    }
     config.refuse_if_off(Key("is_causal", "attention.causal"), "only causal models generate text")
 }

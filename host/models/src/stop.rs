@@ -1,4 +1,5 @@
-//! Collects the stop tokens (EOS and end-of-turn ids) from every place where a checkpoint states them.
+//! Collects the stop tokens (EOS and end-of-turn ids) from every place where a checkpoint states
+//! them.
 
 use std::collections::BTreeSet;
 use std::slice;

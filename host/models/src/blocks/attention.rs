@@ -23,7 +23,8 @@ pub(crate) struct Attention {
     pub sliding_window: Option<u32>,
     /// `None` leaves queries and keys unrotated (NoPE).
     pub rope: Option<Rc<Rope>>,
-    /// Whether RoPE pairs neighbouring values, as in GPT-J, and not a head's halves, as in GPT-NeoX.
+    /// Whether RoPE pairs neighbouring values, as in GPT-J, and not a head's halves, as in
+    /// GPT-NeoX.
     pub interleaved_rope: bool,
     pub qk_norm: QkNorm,
     /// The kind of that norm.

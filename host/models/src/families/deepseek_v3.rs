@@ -99,7 +99,8 @@ pub(super) fn read_moe(
 ) -> Result<Vec<Option<Moe>>, ModelError> {
     const SCORING: Key = Key("scoring_func", "expert_gating_func");
     const GROUPS: Key = Key("n_group", "expert_group_count");
-    // DeepSeek-V2 has the same architecture in GGUF, where a sigmoid is 2 and a softmax the default.
+    // DeepSeek-V2 has the same architecture in GGUF, where a sigmoid is 2 and a softmax the
+    // default.
     let is_sigmoid = config.get(SCORING).map_or(!config.is_gguf(), |it| it == "sigmoid" || it == 2);
     if !is_sigmoid {
         return Err(config.unsupported(SCORING, "this family's router must score by a sigmoid"));

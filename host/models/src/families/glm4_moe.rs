@@ -10,6 +10,7 @@ use crate::family::Family;
 use crate::hyperparameters::Hyperparameters;
 use crate::model::Model;
 use crate::names::Names;
+use crate::rope::PARTIAL_ROTARY_FACTOR;
 
 pub(super) const FAMILY: Family = Family {
     name: "glm4_moe",
@@ -32,7 +33,7 @@ pub(super) const FAMILY: Family = Family {
 };
 
 fn build(config: &Config) -> Result<Model, ModelError> {
-    let mut params = Hyperparameters::read_with_partial_rope(config)?;
+    let mut params = Hyperparameters::read_allowing(config, &[PARTIAL_ROTARY_FACTOR])?;
     params.refuse_sliding_window(config)?;
     if config.is_gguf() {
         params.names = Names::GGUF_POST_ATTENTION;

@@ -8,6 +8,7 @@ use crate::error::ModelError;
 use crate::family::Family;
 use crate::hyperparameters::Hyperparameters;
 use crate::model::Model;
+use crate::rope::PARTIAL_ROTARY_FACTOR;
 
 pub(super) const FAMILY: Family = Family {
     name: "phi3",
@@ -24,7 +25,7 @@ pub(super) const FAMILY: Family = Family {
 };
 
 fn build(config: &Config) -> Result<Model, ModelError> {
-    let mut params = Hyperparameters::read_with_partial_rope(config)?;
+    let mut params = Hyperparameters::read_allowing(config, &[PARTIAL_ROTARY_FACTOR])?;
     params.ffn.gate = Gate::Fused;
     let windows = params.sliding_windows(config, |_| true)?;
     Ok(params.model(|layer| {

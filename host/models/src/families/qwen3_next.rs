@@ -1,4 +1,5 @@
-//! Qwen3-Next: a hybrid with Gated DeltaNet in most layers, gated attention in the rest, and an MoE.
+//! Qwen3-Next: a hybrid with Gated DeltaNet in most layers, gated attention in the rest, and an
+//! MoE.
 
 use serde_json::{Value, json};
 
@@ -12,6 +13,7 @@ use crate::family::Family;
 use crate::hyperparameters::Hyperparameters;
 use crate::model::Model;
 use crate::names::Names;
+use crate::rope::PARTIAL_ROTARY_FACTOR;
 
 pub(super) const FAMILY: Family = Family {
     name: "qwen3_next",
@@ -61,7 +63,7 @@ impl Hybrid {
         )?;
         config
             .refuse_if_on(Key::json("use_sliding_window"), "this family has no sliding window")?;
-        let mut params = Hyperparameters::read_with_partial_rope(config)?;
+        let mut params = Hyperparameters::read_allowing(config, &[PARTIAL_ROTARY_FACTOR])?;
         if config.is_gguf() {
             params.names = Names::GGUF_POST_ATTENTION;
         } else {

@@ -10,7 +10,7 @@ use crate::error::ModelError;
 
 const THETA: Key = Key("rope_theta", "rope.freq_base");
 pub(crate) const PARAMETERS: Key = Key::json("rope_parameters");
-const PARTIAL_ROTARY_FACTOR: Key = Key::json("partial_rotary_factor");
+pub(crate) const PARTIAL_ROTARY_FACTOR: Key = Key::json("partial_rotary_factor");
 const SCALING: Key = Key::json("rope_scaling");
 const KIND: Key = Key("rope_type", "rope.scaling.type");
 const OLD_KIND: Key = Key::json("type");
@@ -127,7 +127,8 @@ impl Rope {
         let stretch = factor.unwrap_or(f64::from(self.max_positions) / f64::from(original));
 
         let kind_key = if rope.get(KIND).is_some() { KIND } else { OLD_KIND };
-        // Phi-3's GGUF tells of its LongRoPE only through the attention factor and the tensors of factors.
+        // Phi-3's GGUF tells of its LongRoPE only through the attention factor and the tensors of
+        // factors.
         let is_longrope = rope.get(SHORT_FACTORS).is_some()
             || (rope.get(EXTRA_ATTENTION_FACTOR).is_some() && stated.is_some() && factor.is_none());
         match rope.text(kind_key)? {
@@ -197,8 +198,8 @@ impl Rope {
         Ok(())
     }
 
-    /// LongRoPE rotates all positions by other angles once a sequence outgrows the original context.
-    /// A row's result may not depend on what follows it, so the context ends there.
+    /// LongRoPE rotates all positions by other angles once a sequence outgrows the original
+    /// context. A row's result may not depend on what follows it, so the context ends there.
     fn longrope(&mut self, rope: &Config, original: u32, factor: f64) -> Result<(), ModelError> {
         self.max_positions = self.max_positions.min(original);
         if rope.is_gguf() {

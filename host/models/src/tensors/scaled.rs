@@ -1,4 +1,5 @@
-//! Quantized safetensors, whose scales are a tensor beside the weights: block-scaled FP8, and MXFP4.
+//! Quantized safetensors, whose scales are a tensor beside the weights: block-scaled FP8, and
+//! MXFP4.
 
 use forebay_checkpoint::{Encoding, Tensor};
 use forebay_planner::graph::{Location, Stored};

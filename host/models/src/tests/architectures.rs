@@ -2,6 +2,7 @@
 //! Each is planned, run on the native board, and compared with the [`Naive`] computation.
 
 use std::fs;
+use std::path::Path;
 use std::rc::Rc;
 
 use forebay_checkpoint::Checkpoint;
@@ -15,7 +16,7 @@ use serde_json::json;
 use super::naive::{self, Heads, Naive, Rows, add, zip_with};
 use crate::block::{Block, Residual};
 use crate::blocks::{Attention, Moe};
-use crate::config::Config;
+use crate::config::{Config, Key};
 use crate::context::Context;
 use crate::error::ModelError;
 use crate::hyperparameters::Hyperparameters;
@@ -154,6 +155,17 @@ fn a_layer_may_have_no_positions() {
             x
         });
     }
+}
+
+#[test]
+fn a_rare_setting_is_refused_unless_the_family_allows_it() {
+    let path =
+        Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/models/llama/config.json");
+    let config = Config::from_json(path).unwrap().unwrap();
+    let config = config.with_family_keys(&[], json!({"no_rope_layers": [1, 0]}));
+    let error = Hyperparameters::read(&config).err().unwrap();
+    assert!(error.to_string().contains("no_rope_layers"), "{error}");
+    assert!(Hyperparameters::read_allowing(&config, &[Key::json("no_rope_layers")]).is_ok());
 }
 
 #[test]

@@ -91,7 +91,8 @@ fn longrope_ends_the_context_where_its_angles_would_change() {
     assert_eq!(described(&fixture("phi3-longrope/model.gguf")).max_positions, 128);
 }
 
-/// The bytes of a fixture's headers: all of `config.json`, and a weight file up to its first tensor.
+/// The bytes of a fixture's headers: all of `config.json`, and a weight file up to its first
+/// tensor.
 fn header_bytes(folder: &Path, file: &str) -> usize {
     match Checkpoint::open(&folder.join(file)) {
         Ok(checkpoint) => checkpoint.tensors().map(|(_, t)| t.offset).min().unwrap() as usize,
