@@ -5,16 +5,19 @@ use std::path::{Path, PathBuf};
 
 const FETCH_AGAIN: &str = "download or copy the file again";
 
-/// A defect, and the file that has it.
+/// A format error, and the file that has it.
 #[derive(Debug, thiserror::Error)]
 #[error("{}: {reason}", path.display())]
 pub struct CheckpointError {
+    /// The file or folder.
     pub path: PathBuf,
+    /// What is wrong with it.
     pub reason: FormatError,
 }
 
 /// What is wrong with one file or folder.
 #[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "each message documents its variant")]
 pub enum FormatError {
     #[error("no such file or folder")]
     Absent,
@@ -100,7 +103,7 @@ pub enum FormatError {
 }
 
 impl FormatError {
-    /// Names the file that has this defect.
+    /// Names the file that has this error.
     pub fn at(self, path: &Path) -> CheckpointError {
         CheckpointError { path: path.to_owned(), reason: self }
     }

@@ -6,12 +6,12 @@ use std::path::Path;
 
 use forebay_os::{FileIdentity, WeightFile};
 
-use super::{CheckpointError, FormatError};
+use crate::error::{CheckpointError, FormatError};
 
 const LFS_POINTER_START: &[u8] = b"version https://git-lfs";
 
 /// Runs `parse` on the file's content and length, and names the file in any error.
-pub(super) fn parse<T>(
+pub(crate) fn parse<T>(
     path: &Path,
     parse: impl FnOnce(BufReader<File>, FileIdentity) -> Result<T, FormatError>,
 ) -> Result<(WeightFile, T), CheckpointError> {
@@ -21,7 +21,7 @@ pub(super) fn parse<T>(
 }
 
 /// Whether the folder has this name, be it only as a dangling link.
-pub(super) fn is_listed(path: &Path) -> bool {
+pub(crate) fn is_listed(path: &Path) -> bool {
     path.symlink_metadata().is_ok()
 }
 

@@ -6,22 +6,25 @@ use std::os::unix::fs::FileExt;
 use crc::{CRC_64_XZ, Crc};
 use forebay_shared::plan::Fingerprint;
 
-use super::{Checkpoint, CheckpointError, FormatError};
+use crate::checkpoint::Checkpoint;
+use crate::error::{CheckpointError, FormatError};
 
 static CHECKSUM: Crc<u64> = Crc::<u64>::new(&CRC_64_XZ);
 const SAMPLED_TENSORS: usize = 32;
 const SAMPLE_BYTES: u64 = 64;
 
 impl Checkpoint {
+    /// A checksum of the tensor table and, if the files hold their weights, one of samples of
+    /// those.
     pub fn fingerprint(&self, has_weights: bool) -> Result<Fingerprint, CheckpointError> {
         let mut headers = CHECKSUM.digest();
         for (name, tensor) in self.tensors() {
             headers.update(format!("{name}\0{}\0", tensor.encoding).as_bytes());
-            let place = [tensor.file as u64, tensor.offset, tensor.bytes];
+            let extent = [tensor.file as u64, tensor.offset, tensor.bytes];
             tensor
                 .shape
                 .iter()
-                .chain(&place)
+                .chain(&extent)
                 .for_each(|number| headers.update(&number.to_le_bytes()));
         }
         let weights = has_weights.then(|| self.sample_weights()).transpose()?;
@@ -29,8 +32,8 @@ impl Checkpoint {
     }
 
     fn sample_weights(&self) -> Result<u64, CheckpointError> {
-        let (mut samples, stride) =
-            (CHECKSUM.digest(), self.tensors().count().div_ceil(SAMPLED_TENSORS));
+        let mut samples = CHECKSUM.digest();
+        let stride = self.tensors().count().div_ceil(SAMPLED_TENSORS);
         for (_, tensor) in self.tensors().step_by(stride.max(1)) {
             let path = &self.files()[tensor.file].path;
             let mut sample = vec![0; tensor.bytes.min(SAMPLE_BYTES) as usize];

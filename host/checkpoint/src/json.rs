@@ -5,8 +5,9 @@ use std::path::Path;
 
 use serde::de::DeserializeOwned;
 
-use super::json_limits::JsonLimiter;
-use super::{CheckpointError, FormatError, file, limits};
+use crate::error::{CheckpointError, FormatError};
+use crate::json_limits::JsonLimiter;
+use crate::{file, limits};
 
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 const NOT_FINITE: [&[u8]; 3] = [b"NaN", b"Infinity", b"-Infinity"];
@@ -19,7 +20,8 @@ pub fn read_json(path: &Path) -> Result<Option<serde_json::Value>, CheckpointErr
     file::is_listed(path).then(|| read_as(path)).transpose()
 }
 
-pub fn read_as<T: DeserializeOwned>(path: &Path) -> Result<T, CheckpointError> {
+/// As [`read_json`], for a file that must exist and have the shape of `T`.
+pub(crate) fn read_as<T: DeserializeOwned>(path: &Path) -> Result<T, CheckpointError> {
     let (_, value) = file::parse(path, |reader, identity| {
         let mut text = Vec::with_capacity(limits::JSON_BYTES.check(identity.bytes)?);
         reader.take(identity.bytes).read_to_end(&mut text)?;

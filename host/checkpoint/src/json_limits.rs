@@ -1,15 +1,15 @@
-//! Holds JSON to its limits on the way to the parser, so that a refusal costs no tree.
+//! Limits the depth and size of JSON as it streams to the parser, before any tree is allocated.
 
 use std::io::{self, BufReader, Read};
 
-use super::FormatError;
-use super::limits::{self, Limit};
+use crate::error::FormatError;
+use crate::limits::{self, Limit};
 
 /// Follows strings and brackets. Whether the text is valid is left to the parser.
-pub(super) struct JsonLimiter {
+pub(crate) struct JsonLimiter {
     max_values: Limit,
     /// For the strings of the outermost object.
-    longest_outer_string: Limit,
+    max_outer_string: Limit,
     depth: u64,
     values: u64,
     /// The bytes so far of the string that is open.
@@ -18,15 +18,8 @@ pub(super) struct JsonLimiter {
 }
 
 impl JsonLimiter {
-    pub fn new(max_values: Limit, longest_outer_string: Limit) -> Self {
-        Self {
-            max_values,
-            longest_outer_string,
-            depth: 0,
-            values: 0,
-            string: None,
-            is_escaped: false,
-        }
+    pub fn new(max_values: Limit, max_outer_string: Limit) -> Self {
+        Self { max_values, max_outer_string, depth: 0, values: 0, string: None, is_escaped: false }
     }
 
     /// Takes the next bytes of the text.
@@ -38,7 +31,7 @@ impl JsonLimiter {
                     self.is_escaped = byte == b'\\' && !self.is_escaped;
                     self.string = Some(length + 1);
                     if self.depth == 1 {
-                        self.longest_outer_string.check(length + 1)?;
+                        self.max_outer_string.check(length + 1)?;
                     }
                 }
                 (None, b'"') => self.string = Some(0),
@@ -61,7 +54,7 @@ impl JsonLimiter {
     }
 }
 
-/// For a file that is too large to be parsed as one tree.
+/// Applies the limits to a JSON file that is too large to be parsed as one tree.
 pub fn stream_json(reader: impl Read) -> BufReader<impl Read> {
     JsonLimiter::new(limits::STREAMED_JSON_VALUES, limits::STRING_BYTES).around(reader)
 }

@@ -5,8 +5,10 @@ use std::fs;
 use std::io::BufRead;
 use std::path::{Path, PathBuf};
 
-use super::safetensors::ShardIndex;
-use super::{CheckpointError, FormatError, file, gguf};
+use crate::error::{CheckpointError, FormatError};
+use crate::safetensors::ShardIndex;
+use crate::split_name::SplitName;
+use crate::{file, gguf};
 
 const INDEX: &str = "model.safetensors.index.json";
 const SINGLE: &str = "model.safetensors";
@@ -15,14 +17,14 @@ const INDEX_SUFFIX: &str = ".safetensors.index.json";
 const ZIP_MAGIC: &[u8] = b"PK\x03\x04";
 
 /// Where reading starts.
-pub(super) enum Entry {
+pub(crate) enum Entry {
     Safetensors(PathBuf),
     Shards(ShardIndex),
     Gguf(PathBuf),
 }
 
 /// The model's folder, and the entry that `path` stands for.
-pub(super) fn entry(path: &Path) -> Result<(PathBuf, Entry), CheckpointError> {
+pub(crate) fn entry(path: &Path) -> Result<(PathBuf, Entry), CheckpointError> {
     if path.is_dir() {
         Ok((path.to_owned(), entry_of_folder(path)?))
     } else {
@@ -31,7 +33,8 @@ pub(super) fn entry(path: &Path) -> Result<(PathBuf, Entry), CheckpointError> {
 }
 
 fn entry_of_folder(folder: &Path) -> Result<Entry, CheckpointError> {
-    let (index, single) = (folder.join(INDEX), folder.join(SINGLE));
+    let index = folder.join(INDEX);
+    let single = folder.join(SINGLE);
     if file::is_listed(&index) {
         let index = ShardIndex::read(&index)?;
         // Tools that merge shards into one file often leave the old index behind.
@@ -100,27 +103,4 @@ fn entry_of_file(path: &Path) -> Result<Entry, CheckpointError> {
         }
     }
     Ok(Entry::Safetensors(path.to_owned()))
-}
-
-/// A file name of the form `STEM-00002-of-00003.EXTENSION`, which both formats use for parts.
-#[derive(Clone, Copy)]
-pub(super) struct SplitName<'a> {
-    stem: &'a str,
-    parts: usize,
-    extension: &'a str,
-}
-
-impl<'a> SplitName<'a> {
-    pub fn parse(name: &'a str) -> Option<Self> {
-        let (name, extension) = name.rsplit_once('.')?;
-        let (name, parts) = name.rsplit_once("-of-")?;
-        let (stem, part) = name.rsplit_once('-')?;
-        part.parse::<usize>().ok()?;
-        Some(Self { stem, parts: parts.parse().ok()?, extension })
-    }
-
-    /// The name of another part, counted from 1.
-    pub fn sibling(self, part: usize) -> String {
-        format!("{}-{part:05}-of-{:05}.{}", self.stem, self.parts, self.extension)
-    }
 }

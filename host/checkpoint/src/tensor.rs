@@ -3,26 +3,31 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+use forebay_os::WeightFile;
 use forebay_shared::weight::WeightType;
 
-use super::{CheckpointError, FormatError, WeightFile, limits};
+use crate::error::{CheckpointError, FormatError};
+use crate::limits;
 
 /// One tensor of a checkpoint.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Tensor {
     /// Outermost dimension first, in both formats.
     pub shape: Vec<u64>,
+    /// Its type.
     pub encoding: Encoding,
     /// An index into the checkpoint's files.
     pub file: usize,
     /// From the start of the file.
     pub offset: u64,
+    /// Its stored size.
     pub bytes: u64,
 }
 
 /// How a tensor's values are stored.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Encoding {
+    /// A type that the kernels read.
     Weights(WeightType),
     /// A type that no kernel reads. It is an error only in a tensor that the model needs.
     Other(Box<str>),
@@ -38,13 +43,30 @@ impl fmt::Display for Encoding {
 }
 
 /// The tensors of one file, with their names. [`Tensor::file`] is not yet set.
-pub(super) type FileTensors = Vec<(String, Tensor)>;
+pub(crate) type FileTensors = Vec<(String, Tensor)>;
 
-/// The bytes of a tensor whose rows are whole blocks of `block_weights` in `block_bytes`.
-pub(super) fn stored_bytes(
+/// The unit in which a type is stored: a quantization block, or one value.
+#[derive(Clone, Copy)]
+pub(crate) struct BlockSize {
+    weights: usize,
+    bytes: usize,
+}
+
+impl BlockSize {
+    pub const fn new(weights: usize, bytes: usize) -> Self {
+        Self { weights, bytes }
+    }
+
+    pub fn of(ty: WeightType) -> Self {
+        Self::new(ty.block_weights(), ty.block_bytes())
+    }
+}
+
+/// The bytes of a tensor, whose rows must be whole blocks.
+pub(crate) fn stored_bytes(
     name: &str,
     shape: &[u64],
-    (block_weights, block_bytes): (usize, usize),
+    BlockSize { weights: block_weights, bytes: block_bytes }: BlockSize,
 ) -> Result<u64, FormatError> {
     let (&columns, outer) = shape.split_last().unwrap_or((&1, &[]));
     if !columns.is_multiple_of(block_weights as u64) {
@@ -61,7 +83,7 @@ pub(super) fn stored_bytes(
 }
 
 /// Checks that the tensors lie apart from each other and inside a file of `file_bytes`.
-pub(super) fn check_extents(tensors: &mut FileTensors, file_bytes: u64) -> Result<(), FormatError> {
+pub(crate) fn check_extents(tensors: &mut FileTensors, file_bytes: u64) -> Result<(), FormatError> {
     tensors.sort_unstable_by_key(|(_, tensor)| (tensor.offset, tensor.bytes));
     let mut end = 0;
     for (name, tensor) in tensors.iter().filter(|(_, tensor)| tensor.bytes > 0) {
@@ -78,7 +100,7 @@ pub(super) fn check_extents(tensors: &mut FileTensors, file_bytes: u64) -> Resul
 
 /// The tensors of all the files read so far.
 #[derive(Debug, Default)]
-pub(super) struct TensorTable {
+pub(crate) struct TensorTable {
     pub files: Vec<WeightFile>,
     pub tensors: BTreeMap<String, Tensor>,
 }

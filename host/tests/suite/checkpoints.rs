@@ -130,8 +130,8 @@ fn a_file_that_is_cut_short_is_refused_with_both_sizes() {
     fs::copy(Fixture::named("llama").gguf().unwrap(), folder.path().join("model.gguf")).unwrap();
     for name in [WEIGHTS, "model.gguf"] {
         let path = folder.path().join(name);
-        let (file, whole) =
-            (File::options().write(true).open(&path).unwrap(), path.metadata().unwrap().len());
+        let file = File::options().write(true).open(&path).unwrap();
+        let whole = path.metadata().unwrap().len();
         let model = Model::open(&path).unwrap();
         file.set_len(whole - 1).unwrap();
         let error = model.load(&options()).unwrap_err().to_string();
@@ -145,8 +145,9 @@ fn a_file_that_is_cut_short_is_refused_with_both_sizes() {
 }
 
 #[test]
-fn a_snapshot_of_links_finds_its_shards_and_names_a_dangling_one() {
-    let (source, cache) = (three_shards(), scratch());
+fn a_hub_snapshot_of_links_finds_its_shards_and_names_a_dangling_one() {
+    let source = three_shards();
+    let cache = scratch();
     let [blobs, snapshot] = ["blobs", "snapshots/commit"].map(|name| cache.path().join(name));
     [&blobs, &snapshot].into_iter().for_each(|folder| fs::create_dir_all(folder).unwrap());
     for (blob, entry) in fs::read_dir(source.path()).unwrap().flatten().enumerate() {
@@ -160,7 +161,8 @@ fn a_snapshot_of_links_finds_its_shards_and_names_a_dangling_one() {
 
 #[test]
 fn a_split_gguf_loads_from_any_part_and_names_a_missing_one() {
-    let (first, folder) = (Fixture::named("llama-llama3").gguf().unwrap(), scratch());
+    let first = Fixture::named("llama-llama3").gguf().unwrap();
+    let folder = scratch();
     let names = [1, 2, 3].map(|part| format!("model-0000{part}-of-00003.gguf"));
     for name in &names {
         fs::copy(first.with_file_name(name), folder.path().join(name)).unwrap();
@@ -174,8 +176,10 @@ fn a_split_gguf_loads_from_any_part_and_names_a_missing_one() {
 
 #[test]
 fn any_gguf_alignment_but_zero_gives_the_same_logits() {
-    let (original, folder) = (Fixture::named("qwen3-q8_0").gguf().unwrap(), scratch());
-    let (gguf, path) = (Gguf::read(&original), folder.path().join("model.gguf"));
+    let original = Fixture::named("qwen3-q8_0").gguf().unwrap();
+    let folder = scratch();
+    let gguf = Gguf::read(&original);
+    let path = folder.path().join("model.gguf");
     for alignment in [16, 64, 4096] {
         gguf.write(&path, alignment);
         assert!(late_bits(&path) == late_bits(&original), "{alignment}");
@@ -186,7 +190,8 @@ fn any_gguf_alignment_but_zero_gives_the_same_logits() {
 
 #[test]
 fn a_gguf_type_that_no_kernel_reads_is_named_with_those_that_are() {
-    let (mut gguf, folder) = (Gguf::read(&Fixture::named("llama").gguf().unwrap()), scratch());
+    let mut gguf = Gguf::read(&Fixture::named("llama").gguf().unwrap());
+    let folder = scratch();
     let path = folder.path().join("model.gguf");
     for (code, name) in [(999, "type 999"), (26, "type I32"), (43, "type GGUF F8_E4M3")] {
         gguf.tensors[1].type_code = code;
@@ -197,8 +202,10 @@ fn a_gguf_type_that_no_kernel_reads_is_named_with_those_that_are() {
 
 #[test]
 fn a_deepseek_gguf_from_before_its_matrices_were_split_still_runs() {
-    let (fixture, folder) = (Fixture::named("kimi-k2"), copy_of("kimi-k2"));
-    let (mut gguf, path) = (Gguf::read(&fixture.gguf().unwrap()), folder.path().join("old.gguf"));
+    let fixture = Fixture::named("kimi-k2");
+    let folder = copy_of("kimi-k2");
+    let mut gguf = Gguf::read(&fixture.gguf().unwrap());
+    let path = folder.path().join("old.gguf");
     for size in ["key_length", "value_length"] {
         let key = format!("deepseek2.attention.{size}");
         gguf.rename_key(&key, &format!("unused.{size}"));
@@ -227,7 +234,8 @@ fn rope_scaling_is_read_under_each_of_its_names_and_never_ignored() {
             ("rope_scaling", "rope_type"),
             ("rope_parameters", "rope_type"),
         ] {
-            let (folder, mut scaling) = (copy_of("llama"), scaling.clone());
+            let folder = copy_of("llama");
+            let mut scaling = scaling.clone();
             scaling[key] = kind.clone();
             configure(folder.path(), section, scaling.clone());
             assert_same_logits(folder.path(), fixture);
@@ -328,7 +336,7 @@ fn any_stop_token_ends_the_answer_and_is_not_given_out() {
 }
 
 #[test]
-fn a_recurrent_model_goes_back_to_a_mark_and_gives_the_same_logits() {
+fn a_recurrent_model_rolls_back_to_a_state_snapshot_and_gives_the_same_logits() {
     let fixture = Fixture::named("lfm2");
     let model = fixture.safetensors().unwrap();
     let mut session = Model::open(model.path()).unwrap().load(&options()).unwrap();
@@ -343,7 +351,7 @@ fn a_recurrent_model_goes_back_to_a_mark_and_gives_the_same_logits() {
 }
 
 /// Why a file that starts with `bytes`, and goes on with zeros, is not opened.
-fn complaint(name: &str, bytes: &[u8], zeros: u64) -> String {
+fn open_error(name: &str, bytes: &[u8], zeros: u64) -> String {
     let folder = copy_of("llama");
     let path = folder.path().join(name);
     fs::write(&path, bytes).unwrap();
@@ -359,7 +367,8 @@ fn a_safetensors_header_that_breaks_the_format_or_a_limit_is_refused() {
     let entry = |name: &str, start: u64| {
         format!(r#""{name}":{{"dtype":"F32","shape":[1],"data_offsets":[{start},{}]}}"#, start + 4)
     };
-    let (a, ones) = (entry("a", 0), "1,".repeat(1000));
+    let a = entry("a", 0);
+    let ones = "1,".repeat(1000);
     for (entries, data_bytes, words) in [
         (a.clone(), 5, "too long"),
         (entry("a", 4), 8, "bytes before tensor a"),
@@ -373,10 +382,10 @@ fn a_safetensors_header_that_breaks_the_format_or_a_limit_is_refused() {
     ] {
         let header = format!("{{{entries}}}");
         let file = [&(header.len() as u64).to_le_bytes(), header.as_bytes()].concat();
-        let error = complaint(WEIGHTS, &file, data_bytes);
+        let error = open_error(WEIGHTS, &file, data_bytes);
         assert!(error.contains(words), "{error}");
     }
-    let error = complaint(WEIGHTS, &[&100_000_001u64.to_le_bytes()[..], b"{"].concat(), 1 << 30);
+    let error = open_error(WEIGHTS, &[&100_000_001u64.to_le_bytes()[..], b"{"].concat(), 1 << 30);
     assert!(error.contains("bytes of header"), "{error}");
 }
 
@@ -414,7 +423,8 @@ fn a_gguf_header_past_a_limit_is_refused_at_the_number_that_says_so() {
         (vec![key(9), word(0), long(1 << 29)], "items in one array"),
         (vec![key(9), [word(9), long(1)].concat().repeat(9)], "nested arrays"),
     ] {
-        let error = complaint("model.gguf", &[b"GGUF".to_vec(), header.concat()].concat(), 1 << 30);
+        let error =
+            open_error("model.gguf", &[b"GGUF".to_vec(), header.concat()].concat(), 1 << 30);
         assert!(error.contains(words), "{error}");
     }
 }
@@ -426,7 +436,7 @@ fn a_gguf_type_that_is_only_listed_has_the_size_that_ggml_gives_it() {
         // One tensor and no key. It has no name, and one dimension of 64.
         file.extend([1, 0, 0].map(u64::to_le_bytes).concat());
         file.extend([&1u32.to_le_bytes()[..], &64u64.to_le_bytes(), &code.to_le_bytes()].concat());
-        let error = complaint("model.gguf", &file, 8);
+        let error = open_error("model.gguf", &file, 8);
         assert!(error.contains(&format!("at least {} bytes", 64 + bytes)), "{error}");
     }
 }
@@ -441,12 +451,12 @@ fn a_config_or_an_index_past_a_limit_is_refused() {
             (wide.as_str(), 0, "JSON values"),
             ("{", 1 << 30, "bytes of JSON"),
         ] {
-            let error = complaint(name, text.as_bytes(), zeros);
+            let error = open_error(name, text.as_bytes(), zeros);
             assert!(error.contains(words), "{error}");
         }
     }
     let shards: serde_json::Map<_, _> =
         (0..10_001).map(|shard| (shard.to_string(), shard.to_string().into())).collect();
-    let error = complaint(INDEX, json!({"weight_map": shards}).to_string().as_bytes(), 0);
+    let error = open_error(INDEX, json!({"weight_map": shards}).to_string().as_bytes(), 0);
     assert!(error.contains("10001 weight files"), "{error}");
 }

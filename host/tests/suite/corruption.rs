@@ -1,4 +1,4 @@
-//! A thousand checkpoints, each damaged at random. One may run or be refused, and nothing else.
+//! Seeded corruption of a thousand checkpoints. Each may run or be refused, and nothing else.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -106,7 +106,8 @@ fn no_damaged_checkpoint_panics_hangs_or_outgrows_its_cap() {
         damage(&path, rng);
 
         let prompt = if file == "tokenizer.json" { "-p Hello" } else { "--tokens 1,2" };
-        let (run, mut shell) = (forebay("run", folder.path(), prompt), Command::new("sh"));
+        let run = forebay("run", folder.path(), prompt);
+        let mut shell = Command::new("sh");
         shell.args(["-c", CAPPED, "sh"]).arg(run.get_program()).args(run.get_args());
         let output = finish(shell.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap());
         if output.status.success() {

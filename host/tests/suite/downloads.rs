@@ -1,4 +1,4 @@
-//! The command against a stand-in for the hub.
+//! The command against a mock hub.
 
 #[allow(dead_code, reason = "the tests in `forebay-checkpoint` use the rest of it")]
 #[path = "../../checkpoint/src/hub/mock.rs"]
@@ -51,7 +51,8 @@ fn two_runs_share_a_download_through_faults_and_a_third_needs_no_network() {
     let model = Fixture::named("qwen3.5-moe").safetensors().unwrap();
     shard(model.path(), 3);
     let answer = |mut command: Command| fixture::json(&mut command)["tokens"].take();
-    let (hub, expected) = (Hub::serving(model.path()), answer(forebay("run", model.path(), RUN)));
+    let hub = Hub::serving(model.path());
+    let expected = answer(forebay("run", model.path(), RUN));
     hub.server.state().faults.extend([Fault::Status(429), Fault::CutAfter(4)]);
     thread::scope(|scope| {
         for _ in 0..2 {
@@ -102,7 +103,7 @@ fn seeded_faults_of_a_download_end_in_the_right_tokens_or_a_clear_error() {
         };
 
         let first = run();
-        assert!(hub.server.state().faults.len() < script[1].len(), "it never struck");
+        assert!(hub.server.state().faults.len() < script[1].len(), "no fault was injected");
         let has_failed = !first.status.success();
         if has_failed {
             assert_refused(&first, 1, &["model.safetensors"]);

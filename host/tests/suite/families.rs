@@ -6,10 +6,10 @@ use forebay::Options;
 
 use crate::fixture::{Fixture, forebay, json, largest_difference, logits, options};
 
-/// Half the tokens go in as one prompt and the rest one by one, which crosses a block of the cache.
+/// Half the tokens are prefilled and the rest decoded one by one, which crosses a KV cache block.
 const PROMPT: usize = 36;
 
-/// Logits deviate by 1 or more. With these weights only the F16 cache rounds.
+/// Logits deviate by 1 or more. With these weights only the F16 KV cache rounds.
 const EXACT_TYPES: [&str; 3] = ["F32", "F16", "F8_E4M3"];
 const EXACT_TOLERANCE: f32 = 0.01;
 /// Other weights meet activations that are rounded to BF16 or to 8 bits.
@@ -27,7 +27,8 @@ fn tolerance(model: &Path) -> f32 {
 
 /// Reports every fixture that is wrong, and not only the first.
 pub fn assert_all_match<M: AsRef<Path>>(options: &Options, form: impl Fn(&Fixture) -> Option<M>) {
-    let (mut checked, mut wrong) = (0, Vec::new());
+    let mut checked = 0;
+    let mut wrong = Vec::new();
     for fixture in Fixture::all() {
         let Some(model) = form(&fixture) else { continue };
         let found = logits(model.as_ref(), options, &fixture.tokens, PROMPT);

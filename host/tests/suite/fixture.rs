@@ -66,7 +66,7 @@ impl Fixture {
     }
 }
 
-/// Those that the native board takes: the CPU's best, unless `FOREBAY_ISA` names others.
+/// The kernels that the native board takes: the CPU's best, unless `FOREBAY_ISA` names others.
 pub fn kernels() -> Kernels {
     let named = std::env::var("FOREBAY_ISA").ok().and_then(|name| Isa::from_name(&name));
     named.and_then(Kernels::new).unwrap_or_else(Kernels::best)
@@ -101,7 +101,8 @@ pub fn logits(model: &Path, options: &Options, tokens: &[u32], first: usize) -> 
 
 /// NaN, which no bound admits, if either side has one.
 pub fn largest_difference(a: &[Vec<f32>], b: &[Vec<f32>]) -> f32 {
-    let (a, b) = (a.concat(), b.concat());
+    let a = a.concat();
+    let b = b.concat();
     assert_eq!(a.len(), b.len());
     a.iter().zip(b).map(|(a, b)| (a - b).abs()).max_by(f32::total_cmp).unwrap()
 }

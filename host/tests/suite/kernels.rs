@@ -8,8 +8,10 @@ use crate::fixture::{Fixture, assert_refused, floats, forebay, json, largest_dif
 
 #[test]
 fn every_instruction_set_can_be_chosen_and_matches_transformers() {
-    let (fixture, folder) = (Fixture::named("llama"), scratch());
-    let (model, file) = (fixture.safetensors().unwrap(), folder.path().join("logits"));
+    let fixture = Fixture::named("llama");
+    let folder = scratch();
+    let model = fixture.safetensors().unwrap();
+    let file = folder.path().join("logits");
     let flags = format!("--tokens {} -n 1 --ignore-eos --memory 64MiB", fixture.token_list());
     let mut results = Vec::new();
     for isa in Isa::ALL.iter().filter(|&&isa| Kernels::new(isa).is_some()) {
@@ -30,17 +32,20 @@ fn every_instruction_set_can_be_chosen_and_matches_transformers() {
 #[test]
 fn perplexity_scores_the_second_half_of_each_window() {
     let fixture = Fixture::named("llama");
-    let (model, tokens, window) = (fixture.gguf().unwrap(), &fixture.tokens, fixture.tokens.len());
-    let surprise = |at: usize| {
+    let model = fixture.gguf().unwrap();
+    let tokens = &fixture.tokens;
+    let length = fixture.tokens.len();
+    let negative_log_likelihood = |at: usize| {
         let logits = &fixture.expected[at - 1];
         let sum: f64 = logits.iter().map(|&logit| f64::from(logit).exp()).sum();
         sum.ln() - f64::from(logits[tokens[at] as usize])
     };
-    let scored = window / 2 + 1..window;
-    let expected = (scored.clone().map(surprise).sum::<f64>() / scored.len() as f64).exp();
+    let scored = length / 2 + 1..length;
+    let expected =
+        (scored.clone().map(negative_log_likelihood).sum::<f64>() / scored.len() as f64).exp();
 
     let list = fixture.token_list();
-    let flags = format!("--tokens {list},{list},1 --window {window} --memory 64MiB");
+    let flags = format!("--tokens {list},{list},1 --window {length} --memory 64MiB");
     for more in ["", "--chunk 5"] {
         let report = json(&mut forebay("perplexity", &model, &format!("{flags} {more}")));
         assert_eq!(report["scored_tokens"], 2 * scored.len());

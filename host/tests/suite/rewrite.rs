@@ -34,7 +34,8 @@ pub fn read_safetensors(path: &Path) -> Tensors {
 }
 
 pub fn write_safetensors(path: &Path, tensors: &Tensors) {
-    let (mut header, mut data) = (Map::new(), Vec::new());
+    let mut header = Map::new();
+    let mut data = Vec::new();
     for (name, Tensor { dtype, shape, bytes }) in tensors {
         let offsets = [data.len(), data.len() + bytes.len()];
         header
@@ -71,10 +72,11 @@ pub fn shard_name(number: usize, count: usize) -> String {
     format!("model-{number:05}-of-{count:05}.safetensors")
 }
 
-/// Deals the tensors of a folder's `model.safetensors` out to shards, in turn.
+/// Splits the tensors of a folder's `model.safetensors` into shards, round-robin.
 pub fn shard(folder: &Path, count: usize) {
     let single = folder.join("model.safetensors");
-    let (mut shards, mut map) = (vec![Tensors::new(); count], Map::new());
+    let mut shards = vec![Tensors::new(); count];
+    let mut map = Map::new();
     for (at, (name, tensor)) in read_safetensors(&single).into_iter().enumerate() {
         map.insert(name.clone(), shard_name(at % count + 1, count).into());
         shards[at % count].insert(name, tensor);
@@ -137,7 +139,8 @@ impl Gguf {
     pub fn read(path: &Path) -> Self {
         let file = fs::read(path).unwrap();
         let mut reader = Reader(&file[8..]);
-        let (tensors, keys) = (reader.number(8), reader.number(8));
+        let tensors = reader.number(8);
+        let keys = reader.number(8);
         for _ in 0..keys {
             reader.string();
             let type_code = reader.number(4);
@@ -147,7 +150,8 @@ impl Gguf {
         let mut record = || {
             let name = String::from_utf8(reader.string().into()).unwrap();
             let count = reader.number(4);
-            let (dimensions, type_code) = (reader.bytes(8 * count).into(), reader.number(4) as u32);
+            let dimensions = reader.bytes(8 * count).into();
+            let type_code = reader.number(4) as u32;
             (GgufTensor { name, type_code, dimensions, bytes: Vec::new() }, reader.number(8))
         };
         let (mut tensors, offsets): (Vec<_>, Vec<_>) = (0..tensors).map(|_| record()).unzip();

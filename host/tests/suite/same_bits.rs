@@ -1,4 +1,5 @@
-//! A row's logits depend on the model and its tokens, and on nothing that a user can choose.
+//! Determinism: a row's logits depend on the model and its tokens, and are bit-identical at any
+//! budget, residency, prefill chunk and number of cores.
 
 use std::path::Path;
 
@@ -10,7 +11,7 @@ use crate::fixture::{Fixture, KIB, bits, largest_difference, logits, options};
 /// Long enough to cross a block of the KV cache, and to leave some tokens to decode.
 const PROMPT: usize = 66;
 
-fn choices() -> Vec<Options> {
+fn option_sets() -> Vec<Options> {
     let streamed = options().residency(DenseDiskStream).host_cache(0).sram(128 * KIB);
     vec![
         options().residency(FullyResident).cores(1),
@@ -30,14 +31,14 @@ fn choices() -> Vec<Options> {
 fn assert_same_bits(fixture: &Fixture, model: &Path) {
     let plain = logits(model, &options(), &fixture.tokens, PROMPT);
     assert!(largest_difference(&plain, &fixture.expected[PROMPT..]) < 0.25);
-    for choice in choices() {
-        let chosen = logits(model, &choice, &fixture.tokens, PROMPT);
-        assert!(bits(&chosen) == bits(&plain), "{} differs with {choice:?}", fixture.name);
+    for options in option_sets() {
+        let found = logits(model, &options, &fixture.tokens, PROMPT);
+        assert!(bits(&found) == bits(&plain), "{} differs with {options:?}", fixture.name);
     }
 }
 
 #[test]
-fn float_weights_give_the_same_bits_whatever_is_chosen() {
+fn float_weights_give_the_same_bits_with_any_options() {
     // Rows and columns stored either way, a sliding window, and recurrent state.
     for fixture in ["llama", "gpt2", "gemma3", "lfm2"].map(Fixture::named) {
         assert_same_bits(&fixture, fixture.safetensors().unwrap().path());
@@ -45,28 +46,28 @@ fn float_weights_give_the_same_bits_whatever_is_chosen() {
 }
 
 #[test]
-fn experts_give_the_same_bits_whatever_is_chosen() {
-    // Experts in one tensor and one by one, and a shared one.
+fn experts_give_the_same_bits_with_any_options() {
+    // Experts in one tensor and in a tensor each, and a shared expert.
     for fixture in ["granite-moe", "qwen2-moe"].map(Fixture::named) {
         assert_same_bits(&fixture, fixture.safetensors().unwrap().path());
     }
 }
 
 #[test]
-fn quantized_weights_give_the_same_bits_whatever_is_chosen() {
+fn quantized_weights_give_the_same_bits_with_any_options() {
     let fixture = Fixture::named("qwen3-q8_0");
     assert_same_bits(&fixture, &fixture.gguf().unwrap());
 }
 
 #[test]
-fn sinks_latents_and_the_delta_rule_give_the_same_bits_whatever_is_chosen() {
+fn attention_sinks_mla_and_gated_delta_net_give_the_same_bits_with_any_options() {
     for name in
         ["gpt-oss", "deepseek-v3", "deepseek-v3-fp8", "glm4-moe", "qwen3-next", "qwen3.5-moe"]
     {
         let fixture = Fixture::named(name);
         assert_same_bits(&fixture, fixture.safetensors().unwrap().path());
     }
-    // GGUF has the keys' matrices the other way round.
+    // GGUF stores MLA's key up projections transposed.
     for fixture in ["kimi-k2", "deepseek-v3-q8_0"].map(Fixture::named) {
         assert_same_bits(&fixture, &fixture.gguf().unwrap());
     }

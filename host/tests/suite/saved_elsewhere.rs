@@ -63,8 +63,10 @@ fn a_checkpoints_text_files_may_be_saved_in_any_way() {
 
 #[test]
 fn a_chip_file_may_be_saved_in_any_way() {
-    let (model, folder) = (talker("llama"), scratch());
-    let (path, text) = (folder.path().join("chip.toml"), include_str!("../../examples/chip.toml"));
+    let model = talker("llama");
+    let folder = scratch();
+    let path = folder.path().join("chip.toml");
+    let text = include_str!("../../examples/chip.toml");
     assert_same(&path, text, &[BLANK_LINES, LAST_LINE_FIRST], || {
         let plan = json(forebay("plan", model.path(), "--memory 1GiB --chip").arg(&path));
         serde_json::json!([plan["residency"], plan["predicted_tokens_per_second"]])
@@ -74,7 +76,7 @@ fn a_chip_file_may_be_saved_in_any_way() {
 #[test]
 fn a_prompt_file_may_be_saved_in_any_way() {
     let model = talker("llama");
-    // It must know a line feed, a carriage return and the mark's first byte, or it would drop them.
+    // It must know a line feed, a carriage return and a BOM's first byte, or it would drop them.
     edit_json(&model.path().join("tokenizer.json"), |tokenizer| {
         let vocabulary = tokenizer["model"]["vocab"].as_object_mut().unwrap();
         for (unused, piece) in [("#", "Ċ"), ("$", "č"), ("%", "ï")] {
@@ -91,8 +93,10 @@ fn a_prompt_file_may_be_saved_in_any_way() {
 
 #[test]
 fn a_batch_file_may_be_saved_in_any_way() {
-    let (model, folder) = (talker("llama"), scratch());
-    let (path, results) = (folder.path().join("in.jsonl"), folder.path().join("in.results.jsonl"));
+    let model = talker("llama");
+    let folder = scratch();
+    let path = folder.path().join("in.jsonl");
+    let results = folder.path().join("in.results.jsonl");
     let text = "{\"id\": \"a\", \"prompt\": \"One\"}\n{\"id\": \"b\", \"tokens\": [9, 8]}\n";
     let reordered: Saving =
         |text| text.lines().map(|line| with_keys_reversed(line) + "\n").collect();

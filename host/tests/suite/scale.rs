@@ -20,7 +20,8 @@ fn tensors_past_4_gib_in_a_file_give_the_same_bits() {
     let expected = bits(&logits(model.path(), &options(), &fixture.tokens, 68));
 
     // A hole comes first, of such a size that one tensor lies across the boundary.
-    let (path, hole) = (model.path().join("model.safetensors"), FOUR_GIB - 50_001);
+    let path = model.path().join("model.safetensors");
+    let hole = FOUR_GIB - 50_001;
     let file = fs::read(&path).unwrap();
     let (length, rest) = file.split_first_chunk().unwrap();
     let (header, data) = rest.split_at(u64::from_le_bytes(*length) as usize);
@@ -47,7 +48,7 @@ fn tensors_past_4_gib_in_a_file_give_the_same_bits() {
 
 #[test]
 fn weights_past_4_gib_in_hbm_give_the_same_bits() {
-    // Its heads are repeated until a long context's cache, which is never touched, takes 5 GiB.
+    // Its heads are repeated until a long context's KV cache, which is never touched, takes 5 GiB.
     const REPEATS: u64 = 256;
     const CONTEXT: u32 = 81_920;
     let fixture = Fixture::named("llama");
@@ -67,7 +68,8 @@ fn weights_past_4_gib_in_hbm_give_the_same_bits() {
         configure(model.path(), key, value.into());
     }
 
-    let (path, tokens) = (model.path().join("plan"), &fixture.tokens[..4]);
+    let path = model.path().join("plan");
+    let tokens = &fixture.tokens[..4];
     let flags = format!(
         "--memory 32GiB --cores 2 --chunk 4 --context {CONTEXT} --residency fully-resident -o"
     );
@@ -79,17 +81,18 @@ fn weights_past_4_gib_in_hbm_give_the_same_bits() {
             .any(|page| matches!(page.home, PagePlacement::Device(Bank::HBM, at) if at > FOUR_GIB))
     );
 
-    let far = options().memory(8 * FOUR_GIB).chunk(4).context(CONTEXT).residency(FullyResident);
-    let [near, far] =
-        [options().context(32), far].map(|options| logits(model.path(), &options, tokens, 2));
-    assert!(bits(&near) == bits(&far));
+    let large = options().memory(8 * FOUR_GIB).chunk(4).context(CONTEXT).residency(FullyResident);
+    let [small, large] =
+        [options().context(32), large].map(|options| logits(model.path(), &options, tokens, 2));
+    assert!(bits(&small) == bits(&large));
 }
 
 #[test]
-fn an_embedding_and_a_head_eight_times_the_only_tier_stream_in_tiles() {
+fn an_embedding_and_an_lm_head_eight_times_the_only_tier_stream_in_tiles() {
     const REPEATS: usize = 84;
     let fixture = Fixture::named("llama");
-    let (model, sram) = (fixture.safetensors().unwrap(), 128 * KIB);
+    let model = fixture.safetensors().unwrap();
+    let sram = 128 * KIB;
     edit_tensors(model.path(), |tensors| {
         for name in ["model.embed_tokens.weight", "lm_head.weight"] {
             let tensor = tensors.get_mut(name).unwrap();

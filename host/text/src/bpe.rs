@@ -1,7 +1,8 @@
-//! Byte-pair encoding of one word, over flat tables.
+//! Byte-pair encoding (BPE) of one word, over flat tables.
 //!
 //! The `tokenizers` crate normalizes text and splits it into words. Its own BPE model keeps two
-//! `String`s for each token and cannot rank by score as SentencePiece does, so this one stands in.
+//! `String`s for each token and cannot rank by score as SentencePiece does, so this one replaces
+//! it.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -9,10 +10,10 @@ use std::hash::{BuildHasher, RandomState};
 
 use hashbrown::HashTable;
 
-use super::strings::Strings;
+use crate::strings::Strings;
 
 /// Which pairs of tokens merge, and which first.
-pub(super) enum MergeRule {
+pub(crate) enum MergeRule {
     /// Left and right halves in turn, the first pair merging first.
     Listed(Strings),
     /// SentencePiece: any pair that spells a token merges, by that token's rank, lowest first.
@@ -20,17 +21,17 @@ pub(super) enum MergeRule {
 }
 
 #[derive(Clone, Copy, Default)]
-pub(super) struct Options {
+pub(crate) struct Options {
     /// Stands for a character that has no token. Without it such a character is dropped.
     pub unknown: Option<u32>,
     pub fuse_unknown: bool,
-    /// Spells a character that has no token with the tokens `<0x00>` to `<0xFF>`.
+    /// Encodes a character that has no token with the tokens `<0x00>` to `<0xFF>`.
     pub byte_fallback: bool,
     /// A word that is a token is taken whole, whatever the merges would make of it.
-    pub whole_words: bool,
+    pub ignore_merges: bool,
 }
 
-pub(super) struct Merge {
+pub(crate) struct Merge {
     pair: (u32, u32),
     rank: u32,
     token: u32,
@@ -42,7 +43,7 @@ enum Merges {
     Ranked(Vec<Option<u32>>),
 }
 
-pub(super) struct Bpe {
+pub(crate) struct Bpe {
     pieces: Strings,
     /// Token ids, hashed by their pieces.
     index: HashTable<u32>,
@@ -65,7 +66,8 @@ const NOWHERE: usize = usize::MAX;
 impl Bpe {
     /// Fails with a description of the first merge that involves something other than tokens.
     pub fn new(pieces: Strings, rule: MergeRule, options: Options) -> Result<Self, String> {
-        let (index, hasher) = (HashTable::with_capacity(pieces.len()), RandomState::new());
+        let index = HashTable::with_capacity(pieces.len());
+        let hasher = RandomState::new();
         let mut bpe = Self { pieces, index, hasher, merges: Merges::Listed(Vec::new()), options };
         for (token, piece) in (0..).zip(bpe.pieces.iter()) {
             let hash = |&token: &u32| bpe.hasher.hash_one(bpe.pieces.get(token));
@@ -91,7 +93,7 @@ impl Bpe {
 
     /// Appends the tokens of `word`.
     pub fn encode(&self, word: &str, tokens: &mut Vec<u32>) {
-        if let Some(token) = self.token(word.as_bytes()).filter(|_| self.options.whole_words) {
+        if let Some(token) = self.token(word.as_bytes()).filter(|_| self.options.ignore_merges) {
             return tokens.push(token);
         }
         let link = |(at, token): (usize, u32)| Symbol {
@@ -99,7 +101,8 @@ impl Bpe {
             previous: at.checked_sub(1).unwrap_or(NOWHERE),
             next: at + 1,
         };
-        let mut symbols: Vec<_> = self.spell(word).into_iter().enumerate().map(link).collect();
+        let mut symbols: Vec<_> =
+            self.initial_tokens(word).into_iter().enumerate().map(link).collect();
         let merge_at = |symbols: &[Symbol], at: usize| {
             let left = symbols.get(at)?;
             let (rank, token) = self.merge(left.token, symbols.get(left.next)?.token)?;
@@ -125,7 +128,7 @@ impl Bpe {
     }
 
     /// The word's tokens before any merge.
-    fn spell(&self, word: &str) -> Vec<u32> {
+    fn initial_tokens(&self, word: &str) -> Vec<u32> {
         let Options { unknown, fuse_unknown, byte_fallback, .. } = self.options;
         let mut tokens = Vec::with_capacity(word.len());
         for character in word.split_inclusive(|_| true) {
@@ -166,7 +169,8 @@ impl Bpe {
                     format!("merge {rank} needs the token {:?}", String::from_utf8_lossy(piece))
                 })
             };
-            let (left, right) = (halves.get(2 * rank), halves.get(2 * rank + 1));
+            let left = halves.get(2 * rank);
+            let right = halves.get(2 * rank + 1);
             let token = find(&[left, right].concat())?;
             merges.push(Merge { pair: (find(left)?, find(right)?), rank, token });
         }

@@ -1,4 +1,4 @@
-//! Renders a conversation with the model's Jinja template, in the dialect that transformers uses.
+//! Renders messages with the model's Jinja chat template, in the dialect that transformers uses.
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
@@ -9,11 +9,12 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Value, ValueKind};
 use minijinja::{Environment, Error, ErrorKind, State};
 
-use super::TextError;
-use super::template_limits::{
-    Allowance, MAX_LINKS, MAX_TEMPLATE_BYTES, longest_chain, pay, pay_for_text, python_method,
+use crate::error::TextError;
+use crate::template_limits::{
+    MAX_LINKS, MAX_TEMPLATE_BYTES, RenderLimits, charge, charge_for_text, longest_chain,
+    python_method,
 };
-use super::tojson::tojson;
+use crate::tojson::tojson;
 
 /// The most that a byte of a time format prints: `%+` gives 35.
 const TIME_BYTES_PER_BYTE: usize = 18;
@@ -43,7 +44,8 @@ impl Message {
     }
 }
 
-/// Kept as text and compiled for each use, so a broken template does not stop a raw prompt.
+/// A Jinja chat template. It is compiled for each use, so a broken template does not stop a raw
+/// prompt.
 pub struct ChatTemplate {
     path: PathBuf,
     /// Empty if it is too long.
@@ -53,7 +55,7 @@ pub struct ChatTemplate {
 }
 
 impl ChatTemplate {
-    pub(super) fn new(
+    pub(crate) fn new(
         path: PathBuf,
         text: &str,
         special_tokens: BTreeMap<&'static str, String>,
@@ -77,11 +79,13 @@ impl ChatTemplate {
         self.render_with(turns.collect(), BTreeMap::new())
     }
 
+    /// The source of the template.
     pub fn text(&self) -> &str {
         &self.text
     }
 
-    /// The same for messages of any shape, and with more variables, such as `tools`.
+    /// As [`render`](Self::render), for messages of any shape and with more variables, such as
+    /// `tools`.
     pub fn render_with(
         &self,
         messages: Vec<Value>,
@@ -106,7 +110,7 @@ impl ChatTemplate {
         if longest_chain(&self.text) > MAX_LINKS {
             return Err(failed(format!("it chains more than {MAX_LINKS} operators or branches")));
         }
-        let Allowance { fuel, output_bytes } = Allowance::new(&self.text, &variables, count);
+        let RenderLimits { fuel, output_bytes } = RenderLimits::new(&self.text, &variables, count);
         let prompt = environment(fuel)
             .and_then(|jinja| jinja.render_named_str("template", &self.text, variables))
             .map_err(|cause| match cause.kind() {
@@ -116,7 +120,8 @@ impl ChatTemplate {
                 _ => failed(cause.to_string()),
             })?;
         if prompt.len() > output_bytes {
-            let (found, max) = (Size(prompt.len() as u64), Size(output_bytes as u64));
+            let found = Size(prompt.len() as u64);
+            let max = Size(output_bytes as u64);
             return Err(failed(format!(
                 "it wrote {found}, and the limit for these messages is {max}"
             )));
@@ -136,7 +141,7 @@ fn environment(fuel: u64) -> Result<Environment<'static>, Error> {
         value.kind() != ValueKind::None && value.try_iter().is_ok()
     });
     jinja.add_function("raise_exception", |state: &State, message: &Value| -> Result<(), Error> {
-        pay_for_text(state, message, 1)?;
+        charge_for_text(state, message, 1)?;
         Err(Error::new(ErrorKind::InvalidOperation, message.to_string()))
     });
     jinja.add_function("strftime_now", strftime_now);
@@ -144,7 +149,7 @@ fn environment(fuel: u64) -> Result<Environment<'static>, Error> {
 }
 
 fn strftime_now(state: &State, format: &str) -> Result<String, Error> {
-    pay(state, format.len() * TIME_BYTES_PER_BYTE)?;
+    charge(state, format.len() * TIME_BYTES_PER_BYTE)?;
     let mut text = String::new();
     write!(text, "{}", chrono::Local::now().format(format))
         .map_err(|_| Error::new(ErrorKind::InvalidOperation, format!("time format {format:?}")))?;

@@ -8,10 +8,11 @@ use std::path::{Path, PathBuf};
 use forebay_checkpoint::{Checkpoint, GgufMetadata, read_json};
 use serde_json::Value;
 
-use super::bpe::Bpe;
-use super::chat::ChatTemplate;
-use super::template_limits::MAX_TEMPLATE_BYTES;
-use super::{TextError, source};
+use crate::bpe::Bpe;
+use crate::chat::ChatTemplate;
+use crate::error::TextError;
+use crate::formats;
+use crate::template_limits::MAX_TEMPLATE_BYTES;
 
 /// Each special token's name in templates, and in GGUF keys.
 const SPECIAL_TOKENS: [(&str, &str); 6] = [
@@ -25,7 +26,7 @@ const SPECIAL_TOKENS: [(&str, &str); 6] = [
 
 /// A GGUF often names one stop token where `generation_config.json` had several. These are the
 /// others, in Llama 3, ChatML, Gemma, Phi-3 and gpt-oss.
-const TURN_ENDS: [&str; 9] = [
+const END_OF_TURN_TOKENS: [&str; 9] = [
     "<|eot_id|>",
     "<|eom_id|>",
     "<|end_of_text|>",
@@ -37,14 +38,14 @@ const TURN_ENDS: [&str; 9] = [
     "<|call|>",
 ];
 
-pub(super) struct Config {
+pub(crate) struct Config {
     pub stop_tokens: Vec<u32>,
     pub template: Option<ChatTemplate>,
 }
 
 impl Config {
     pub fn read(checkpoint: &Checkpoint, bpe: &Bpe) -> Result<Self, TextError> {
-        match source::embedded(checkpoint) {
+        match formats::embedded(checkpoint) {
             Some(metadata) => Ok(Self::from_gguf(metadata, bpe)),
             None => Self::from_folder(checkpoint.folder(), bpe),
         }
@@ -62,8 +63,8 @@ impl Config {
         });
 
         // In gpt-oss `<|end|>` closes a message inside the turn.
-        let goes_on = |piece: &str| piece == "<|end|>" && bpe.token(b"<|return|>").is_some();
-        let turn_ends = TURN_ENDS.iter().filter(|piece| !goes_on(piece));
+        let is_inside_turn = |piece: &str| piece == "<|end|>" && bpe.token(b"<|return|>").is_some();
+        let turn_ends = END_OF_TURN_TOKENS.iter().filter(|piece| !is_inside_turn(piece));
         let mut stop_tokens: Vec<u32> = ["eos", "eot", "eom"].into_iter().filter_map(id).collect();
         stop_tokens.extend(turn_ends.filter_map(|piece| bpe.token(piece.as_bytes())));
         stop_tokens.sort_unstable();

@@ -10,6 +10,7 @@ const USE_RAW: &str = "--raw sends the prompt as it is";
 
 /// Why text could not be turned into tokens.
 #[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "each message documents its variant")]
 pub enum TextError {
     #[error(
         "{} has no tokenizer\n  put the model's tokenizer.json beside its weights; {USE_IDS}",
@@ -31,15 +32,15 @@ pub enum TextError {
 }
 
 impl TextError {
-    pub(super) fn damaged(path: &Path, reason: impl Display) -> Self {
+    pub(crate) fn damaged(path: &Path, reason: impl Display) -> Self {
         Self::Damaged { path: path.into(), reason: reason.to_string() }
     }
 
-    pub(super) fn unsupported(path: &Path, what: impl Display) -> Self {
+    pub(crate) fn unsupported(path: &Path, what: impl Display) -> Self {
         Self::Unsupported { path: path.into(), what: what.to_string() }
     }
 
-    pub(super) fn unreadable(error: CheckpointError) -> Self {
+    pub(crate) fn unreadable(error: CheckpointError) -> Self {
         Self::Unreadable { path: error.path, reason: error.reason.to_string() }
     }
 }

@@ -4,11 +4,11 @@
 //! channel and perhaps a recipient. Reasoning comes out inside `<think>`, a call inside
 //! `<tool_call>`, and anything else as it is.
 
-use super::source::Source;
+use crate::spec::TokenizerSpec;
 
 /// The ids of the tokens that give an answer its structure.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Markers {
+pub(crate) struct Markers {
     channel: u32,
     constrain: Option<u32>,
     message: u32,
@@ -16,8 +16,8 @@ pub(super) struct Markers {
 }
 
 impl Markers {
-    pub fn of(source: &Source) -> Option<Self> {
-        let id = |name| Some(source.added.iter().find(|(_, token)| token.content == name)?.0);
+    pub fn of(spec: &TokenizerSpec) -> Option<Self> {
+        let id = |name| Some(spec.added.iter().find(|(_, token)| token.content == name)?.0);
         Some(Self {
             channel: id("<|channel|>")?,
             constrain: id("<|constrain|>"),
@@ -28,7 +28,7 @@ impl Markers {
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct Harmony {
+pub(crate) struct Harmony {
     markers: Markers,
     part: Part,
 }

@@ -1,17 +1,17 @@
-//! Between text and tokens: the tokenizer, chat templates, and the decoding of a stream of tokens.
+//! Between text and tokens: the BPE tokenizer, Jinja chat templates and streaming detokenization.
 //!
 //! Memory that stays here is taken from the weights, so a [`Tokenizer`] is compact and can be
 //! dropped once the prompt is encoded. The [`Vocabulary`] that remains is enough to print tokens.
 
-#![allow(missing_docs)]
-
 mod bpe;
+mod byte_level;
 mod chat;
 mod config;
 mod error;
+mod formats;
 mod harmony;
 mod memory;
-mod source;
+mod spec;
 mod strings;
 mod template_limits;
 #[cfg(test)]
@@ -20,9 +20,9 @@ mod tojson;
 mod tokenizer;
 mod vocabulary;
 
-pub use chat::Message;
+pub use chat::{ChatTemplate, Message};
 pub use error::TextError;
-pub use memory::tokenizer_memory;
-pub use source::has_tokenizer;
+pub use formats::has_tokenizer;
+pub use memory::{TokenizerMemory, tokenizer_memory};
 pub use tokenizer::Tokenizer;
 pub use vocabulary::{Decoder, Vocabulary};

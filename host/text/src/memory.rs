@@ -6,11 +6,11 @@
 use forebay_checkpoint::Checkpoint;
 use forebay_os::platform;
 
-use super::Vocabulary;
-use super::bpe::{Merge, MergeRule};
-use super::source::Source;
+use crate::bpe::{Merge, MergeRule};
+use crate::formats;
+use crate::vocabulary::Vocabulary;
 
-/// The compiled patterns that split words, and their caches.
+/// The pre-tokenizer's compiled patterns, and their caches.
 const PATTERN_BYTES: usize = 1152 << 10;
 /// What outlives the tokenizer: the regex engine's statics and pages that are only partly free.
 const PATTERN_REMAINS_BYTES: usize = 512 << 10;
@@ -25,14 +25,14 @@ const ADDED_TOKEN_BYTES: usize = 1 << 10;
 pub struct TokenizerMemory {
     /// The peak while it loads.
     pub loading_bytes: u64,
-    /// What a loaded [`Tokenizer`](super::Tokenizer) holds, with its vocabulary.
+    /// What a loaded [`Tokenizer`](crate::Tokenizer) holds, with its vocabulary.
     pub loaded_bytes: u64,
     /// What stays when only the [`Vocabulary`] is kept.
     pub vocabulary_bytes: u64,
 }
 
 /// Gives the heap's free pages back to the system, which the allocator would otherwise keep.
-pub(super) struct TrimOnDrop;
+pub(crate) struct TrimOnDrop;
 
 impl Drop for TrimOnDrop {
     fn drop(&mut self) {
@@ -44,19 +44,19 @@ impl Drop for TrimOnDrop {
 pub fn tokenizer_memory(checkpoint: &Checkpoint) -> TokenizerMemory {
     let _trim = TrimOnDrop;
     // Loading reports what is wrong, and only if the tokenizer is needed.
-    let Ok(source) = Source::read(checkpoint) else { return TokenizerMemory::default() };
-    let vocabulary = Vocabulary::new(&source).heap_bytes();
-    let (merges, merge_text) = match &source.rule {
+    let Ok(spec) = formats::read(checkpoint) else { return TokenizerMemory::default() };
+    let vocabulary = Vocabulary::new(&spec).heap_bytes();
+    let (merges, merge_text) = match &spec.rule {
         MergeRule::Listed(halves) => (halves.len() / 2 * size_of::<Merge>(), halves.heap_bytes()),
         MergeRule::Ranked(ranks) => (size_of_val(ranks.as_slice()), 0),
     };
     // An id and a control byte for each bucket, seven eighths full at most.
-    let index = 5 * (source.pieces.len() * 8 / 7).next_power_of_two();
-    let kept = source.pieces.heap_bytes() + source.added.len() * ADDED_TOKEN_BYTES;
+    let index = 5 * (spec.pieces.len() * 8 / 7).next_power_of_two();
+    let kept = spec.pieces.heap_bytes() + spec.added.len() * ADDED_TOKEN_BYTES;
     let built = index + merges + vocabulary;
     // Tables that grow leave holes in the heap.
-    let peak = (kept + merge_text + built.max(source.scratch_bytes)) * 9 / 8;
-    let (patterns, pattern_remains) = match source.word_splitter {
+    let peak = (kept + merge_text + built.max(spec.scratch_bytes)) * 9 / 8;
+    let (patterns, pattern_remains) = match spec.pre_tokenizer {
         Some(_) => (PATTERN_BYTES, PATTERN_REMAINS_BYTES),
         None => (0, 0),
     };

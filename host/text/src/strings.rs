@@ -1,8 +1,9 @@
-//! Many short byte strings in two allocations: four bytes of overhead each, where a `String` has 50.
+//! Many short byte strings in two allocations: four bytes of overhead each, where a `String` has
+//! 50.
 
 /// An append-only list of byte strings, of 4 GiB at most in all.
 #[derive(Default)]
-pub(super) struct Strings {
+pub(crate) struct Strings {
     bytes: Vec<u8>,
     ends: Vec<u32>,
 }

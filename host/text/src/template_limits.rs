@@ -1,7 +1,8 @@
-//! Bounds the time, the memory and the output of a chat template, which is a stranger's program.
+//! Bounds the time, the memory and the output of a chat template, which is untrusted code.
 //!
-//! MiniJinja takes one unit of fuel for an instruction, and one for 64 bytes that it makes. Code that
-//! it calls pays only afterwards, so whatever can make much from little pays in advance here.
+//! MiniJinja charges one unit of fuel for an instruction, and one for 64 bytes that it allocates.
+//! Code that it calls is charged only afterwards, so any function whose output can be far larger
+//! than its input is charged in advance here.
 
 use std::fmt::{self, Write};
 
@@ -10,26 +11,29 @@ use minijinja::{Error, ErrorKind, State};
 use minijinja_contrib::pycompat;
 
 /// Six times the largest template that llama.cpp ships.
-pub(super) const MAX_TEMPLATE_BYTES: usize = 1 << 20;
+pub(crate) const MAX_TEMPLATE_BYTES: usize = 1 << 20;
 
 const BYTES_PER_FUEL: usize = 64;
-/// Real templates take some hundreds for each message, and some look at all the others for each.
+/// Real templates take some hundreds of units for each message, and some look at all the others for
+/// each.
 const BASE_FUEL: usize = 250_000;
 const FUEL_PER_MESSAGE: usize = 20_000;
 const MAX_FUEL: usize = 16_000_000;
 /// Encoding takes a hundred times the size of a prompt, so the prompt has a tighter bound.
 const BASE_OUTPUT_BYTES: usize = 256 << 10;
 const OUTPUT_PER_INPUT_BYTE: usize = 8;
-/// What a value counts for beside its text.
+/// The bytes charged for a value beside its text.
 const VALUE_BYTES: usize = 24;
 
-/// MiniJinja recurses once for each link of a chain, be it of operators or of `elif`s, with no limit.
-pub(super) const MAX_LINKS: usize = 512;
+/// MiniJinja recurses once for each link of a chain, be it of operators or of `elif`s, with no
+/// limit.
+pub(crate) const MAX_LINKS: usize = 512;
 
 /// An upper bound on the longest chain: the operators of one tag, or the template's `elif`s.
-pub(super) fn longest_chain(template: &str) -> usize {
+pub(crate) fn longest_chain(template: &str) -> usize {
     const WORDS: [&str; 6] = ["and", "if", "in", "is", "not", "or"];
-    let (mut longest, mut rest) = (template.matches("elif").count(), template);
+    let mut longest = template.matches("elif").count();
+    let mut rest = template;
     while let Some(start) = rest.find('{') {
         rest = &rest[start + 1..];
         if rest.starts_with('#') {
@@ -47,7 +51,9 @@ pub(super) fn longest_chain(template: &str) -> usize {
 /// Takes a tag off `rest`, which starts with its second character. Returns it without its strings.
 fn take_code(rest: &mut &str) -> String {
     let end = if rest.starts_with('%') { "%}" } else { "}}" };
-    let (mut code, mut letters, mut braces) = (String::new(), rest[1..].chars(), 0usize);
+    let mut code = String::new();
+    let mut letters = rest[1..].chars();
+    let mut braces = 0usize;
     while (braces > 0 || !letters.as_str().starts_with(end))
         && let Some(letter) = letters.next()
     {
@@ -69,13 +75,13 @@ fn take_code(rest: &mut &str) -> String {
     code
 }
 
-/// What one rendering may take.
-pub(super) struct Allowance {
+/// The limits of one rendering.
+pub(crate) struct RenderLimits {
     pub fuel: u64,
     pub output_bytes: usize,
 }
 
-impl Allowance {
+impl RenderLimits {
     /// `messages` counts the tools too.
     pub fn new(template: &str, variables: &Value, messages: usize) -> Self {
         let input = bytes_in(variables);
@@ -98,25 +104,25 @@ fn bytes_in(value: &Value) -> usize {
         }
 }
 
-/// Pays for `bytes` that are about to be made.
-pub(super) fn pay(state: &State, bytes: usize) -> Result<(), Error> {
+/// Charges fuel for `bytes` that are about to be allocated.
+pub(crate) fn charge(state: &State, bytes: usize) -> Result<(), Error> {
     state.consume_fuel(bytes.div_ceil(BYTES_PER_FUEL) as u64)
 }
 
-/// Pays for `copies` of a value's text, without making it.
-pub(super) fn pay_for_text(state: &State, value: &Value, copies: usize) -> Result<(), Error> {
+/// Charges fuel for `copies` of a value's text, without allocating it.
+pub(crate) fn charge_for_text(state: &State, value: &Value, copies: usize) -> Result<(), Error> {
     struct Meter<F>(F);
     impl<F: Fn(usize) -> bool> Write for Meter<F> {
         fn write_str(&mut self, text: &str) -> fmt::Result {
             if (self.0)(text.len()) { Ok(()) } else { Err(fmt::Error) }
         }
     }
-    let mut meter = Meter(|bytes: usize| pay(state, bytes.saturating_mul(copies)).is_ok());
+    let mut meter = Meter(|bytes: usize| charge(state, bytes.saturating_mul(copies)).is_ok());
     write!(meter, "{value}").map_err(|_| ErrorKind::OutOfFuel.into())
 }
 
 /// Python's methods of strings, lists and dictionaries.
-pub(super) fn python_method(
+pub(crate) fn python_method(
     state: &mut State,
     value: &Value,
     method: &str,
@@ -125,8 +131,8 @@ pub(super) fn python_method(
     match (value.as_str(), method, args) {
         (Some(_), "join", [items]) => {
             for item in items.try_iter()? {
-                pay(state, VALUE_BYTES)?;
-                pay_for_text(state, &item, 1)?;
+                charge(state, VALUE_BYTES)?;
+                charge_for_text(state, &item, 1)?;
             }
         }
         (Some(text), "format", _) => {
@@ -134,10 +140,10 @@ pub(super) fn python_method(
             // Widths and precisions.
             let specs = fields.clone().filter_map(|field| Some(field.split_once(':')?.1));
             for digits in specs.flat_map(|spec| spec.split(|it: char| !it.is_ascii_digit())) {
-                pay(state, digits.parse().unwrap_or(0))?;
+                charge(state, digits.parse().unwrap_or(0))?;
             }
             let copies = fields.count();
-            args.iter().try_for_each(|arg| pay_for_text(state, arg, copies))?;
+            args.iter().try_for_each(|arg| charge_for_text(state, arg, copies))?;
         }
         (Some(text), "split" | "splitlines", _) => {
             let parts = match args.first().and_then(Value::as_str) {
@@ -145,10 +151,10 @@ pub(super) fn python_method(
                 None if method == "split" => text.split_whitespace().count(),
                 None => text.lines().count(),
             };
-            pay(state, parts * VALUE_BYTES)?;
+            charge(state, parts * VALUE_BYTES)?;
         }
         (None, "count", [wanted]) if value.kind() == ValueKind::Seq => {
-            pay_for_text(state, wanted, value.len().unwrap_or(1))?;
+            charge_for_text(state, wanted, value.len().unwrap_or(1))?;
         }
         _ => {}
     }

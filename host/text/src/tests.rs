@@ -105,8 +105,8 @@ fn both_formats_encode_and_decode_as_transformers_does() {
 
 #[test]
 fn a_tiktoken_model_encodes_as_tiktoken_does() {
-    let (folder, ranks) =
-        (Folder::of("kimi-k2"), fs::read(fixture("kimi-k2/tiktoken.model")).unwrap());
+    let folder = Folder::of("kimi-k2");
+    let ranks = fs::read(fixture("kimi-k2/tiktoken.model")).unwrap();
     fs::remove_file(folder.0.path().join("tokenizer.json")).unwrap();
     let tokenizer = folder.write("tiktoken.model", ranks).load().unwrap();
     for (text, ids) in read::<Vec<(String, Vec<u32>)>>("kimi-k2/tiktoken.json") {
@@ -262,10 +262,10 @@ fn a_template_that_refuses_breaks_or_runs_away_is_an_error() {
 }
 
 #[test]
-fn a_template_cannot_make_much_from_little() {
-    let grown = |step: &str, end: &str| {
+fn a_template_cannot_expand_past_its_limits() {
+    let grown = |growth: &str, end: &str| {
         format!(
-            "{{% set n = namespace(x='ab') %}}{{% for _ in range(50) %}}{{% set n.x = {step} %}}\
+            "{{% set n = namespace(x='ab') %}}{{% for _ in range(50) %}}{{% set n.x = {growth} %}}\
              {{% endfor %}}{{{{ {end} }}}}"
         )
     };

@@ -3,12 +3,12 @@
 use minijinja::value::{Kwargs, Value, ValueKind};
 use minijinja::{Error, ErrorKind, State};
 
-use super::template_limits::pay;
+use crate::template_limits::charge;
 
-const DEEPEST: usize = 64;
-const WIDEST_INDENT: usize = 64;
+const MAX_DEPTH: usize = 64;
+const MAX_INDENT: usize = 64;
 /// `\u0000`
-const MAX_ESCAPE: usize = 6;
+const MAX_ESCAPE_BYTES: usize = 6;
 
 struct Style {
     indent: Option<usize>,
@@ -18,7 +18,7 @@ struct Style {
     ensure_ascii: bool,
 }
 
-pub(super) fn tojson(state: &State, value: &Value, options: Kwargs) -> Result<String, Error> {
+pub(crate) fn tojson(state: &State, value: &Value, options: Kwargs) -> Result<String, Error> {
     let indent: Option<usize> = options.get("indent")?;
     let separators: Option<Value> = options.get("separators")?;
     let separators = separators
@@ -30,23 +30,24 @@ pub(super) fn tojson(state: &State, value: &Value, options: Kwargs) -> Result<St
             _ => (", ", ": "),
         };
     let style = Style {
-        indent: indent.map(|width| width.min(WIDEST_INDENT)),
+        indent: indent.map(|width| width.min(MAX_INDENT)),
         between_items: between_items.into(),
         after_key: after_key.into(),
         sort_keys: options.get::<Option<bool>>("sort_keys")?.unwrap_or(false),
         ensure_ascii: options.get::<Option<bool>>("ensure_ascii")?.unwrap_or(false),
     };
     options.assert_all_used()?;
-    let mut writer = Writer { style: &style, pay: &|bytes| pay(state, bytes), text: String::new() };
+    let mut writer =
+        Writer { style: &style, charge: &|bytes| charge(state, bytes), text: String::new() };
     writer.dump(value, 0)?;
     Ok(writer.text)
 }
 
-/// Pays for the text as it grows: a list that holds another many times over is small, but its JSON
-/// is not.
+/// Charges fuel for the text as it grows: a list that holds another many times over is small, but
+/// its JSON is not.
 struct Writer<'a> {
     style: &'a Style,
-    pay: &'a dyn Fn(usize) -> Result<(), Error>,
+    charge: &'a dyn Fn(usize) -> Result<(), Error>,
     text: String,
 }
 
@@ -57,10 +58,10 @@ impl Writer<'_> {
             ValueKind::Bool => self.push(&value.is_true().to_string()),
             ValueKind::Number => self.push(&value.to_string()),
             ValueKind::String => self.quote(value),
-            ValueKind::Seq | ValueKind::Iterable if depth < DEEPEST => {
+            ValueKind::Seq | ValueKind::Iterable if depth < MAX_DEPTH => {
                 self.list(["[", "]"], value.try_iter()?, depth, |to, item| to.dump(item, depth + 1))
             }
-            ValueKind::Map if depth < DEEPEST => {
+            ValueKind::Map if depth < MAX_DEPTH => {
                 let mut keys: Vec<Value> = value.try_iter()?.collect();
                 if self.style.sort_keys {
                     keys.sort();
@@ -85,7 +86,8 @@ impl Writer<'_> {
         depth: usize,
         write: impl Fn(&mut Self, &Value) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        let (style, mut is_empty) = (self.style, true);
+        let style = self.style;
+        let mut is_empty = true;
         self.push(open)?;
         for item in items {
             if !std::mem::take(&mut is_empty) {
@@ -112,7 +114,7 @@ impl Writer<'_> {
             return Err(Error::new(ErrorKind::InvalidOperation, "no JSON for such a key"));
         }
         let text = text.to_string();
-        (self.pay)(text.len() * MAX_ESCAPE)?;
+        (self.charge)(text.len() * MAX_ESCAPE_BYTES)?;
         let quoted = serde_json::Value::from(text).to_string();
         let escape = |unit: u16| match u8::try_from(unit) {
             Ok(byte @ ..0x7f) => char::from(byte).to_string(),
@@ -126,7 +128,7 @@ impl Writer<'_> {
     }
 
     fn push(&mut self, text: &str) -> Result<(), Error> {
-        (self.pay)(text.len())?;
+        (self.charge)(text.len())?;
         self.text += text;
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! Turns text and conversations into token ids.
+//! The tokenizer: added tokens, normalizer, pre-tokenizer, BPE and post-processor, in that order.
 
 use std::fmt;
 
@@ -9,22 +9,25 @@ use tokenizers::{
     PreTokenizerWrapper,
 };
 
-use super::bpe::Bpe;
-use super::chat::ChatTemplate;
-use super::config::Config;
-use super::memory::TrimOnDrop;
-use super::source::{Frame, Source};
-use super::{Message, TextError, Vocabulary};
+use crate::bpe::Bpe;
+use crate::chat::{ChatTemplate, Message};
+use crate::config::Config;
+use crate::error::TextError;
+use crate::formats;
+use crate::memory::TrimOnDrop;
+use crate::spec::{Affixes, TokenizerSpec};
+use crate::vocabulary::Vocabulary;
 
 /// A model's tokenizer and chat template.
 pub struct Tokenizer {
-    /// Finds the added tokens in a text. It numbers them from 0, and `added_ids` has their real ids.
+    /// Finds the added tokens in a text. It numbers them from 0, and `added_ids` has their real
+    /// ids.
     added: AddedVocabulary,
     added_ids: Vec<u32>,
     normalizer: Option<NormalizerWrapper>,
-    word_splitter: Option<PreTokenizerWrapper>,
+    pre_tokenizer: Option<PreTokenizerWrapper>,
     bpe: Bpe,
-    frame: Frame,
+    affixes: Affixes,
     config: Config,
     vocabulary: Vocabulary,
     /// Last, so that it is dropped after the tables.
@@ -35,18 +38,20 @@ impl Tokenizer {
     /// Loads the tokenizer inside a GGUF, or else the `tokenizer.json` beside the weights.
     pub fn load(checkpoint: &Checkpoint) -> Result<Self, TextError> {
         let _trim_scratch = TrimOnDrop;
-        let source = Source::read(checkpoint)?;
-        let vocabulary = Vocabulary::new(&source);
-        let Source { path, pieces, rule, options, normalizer, word_splitter, frame, .. } = source;
+        let spec = formats::read(checkpoint)?;
+        let vocabulary = Vocabulary::new(&spec);
+        let TokenizerSpec {
+            path, pieces, rule, options, normalizer, pre_tokenizer, affixes, ..
+        } = spec;
         let bpe = Bpe::new(pieces, rule, options).map_err(|why| TextError::damaged(&path, why))?;
 
         let mut added = AddedVocabulary::new();
-        let tokens = source.added.iter().map(|(_, token)| token.clone());
+        let tokens = spec.added.iter().map(|(_, token)| token.clone());
         added
             .add_tokens(tokens, &WordLevel::default(), normalizer.as_ref())
             .map_err(|cause| TextError::damaged(&path, cause))?;
-        let mut added_ids = vec![0; source.added.len()];
-        for (id, token) in source.added {
+        let mut added_ids = vec![0; spec.added.len()];
+        for (id, token) in spec.added {
             if let Some(&number) = added.get_vocab().get(&token.content) {
                 added_ids[number as usize] = id;
             }
@@ -57,18 +62,19 @@ impl Tokenizer {
             added,
             added_ids,
             normalizer,
-            word_splitter,
+            pre_tokenizer,
             bpe,
-            frame,
+            affixes,
             config,
             vocabulary,
             _trim: TrimOnDrop,
         })
     }
 
-    /// With the special tokens that this tokenizer puts around any text.
+    /// Encodes `text` with the special tokens that this tokenizer puts around any text.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>, TextError> {
-        Ok([self.frame.before.as_slice(), &self.encode_bare(text)?, &self.frame.after].concat())
+        Ok([self.affixes.prefix.as_slice(), &self.encode_bare(text)?, &self.affixes.suffix]
+            .concat())
     }
 
     /// A conversation by the model's chat template, ready for the assistant's next turn.
@@ -91,15 +97,16 @@ impl Tokenizer {
         &self.config.stop_tokens
     }
 
+    /// The model's chat template, or the error that it has none.
     pub fn chat_template(&self) -> Result<&ChatTemplate, TextError> {
         self.config.template.as_ref().ok_or(TextError::NoChatTemplate)
     }
 
-    /// With no special tokens but those that `text` spells.
+    /// Encodes `text` with no special tokens but those written in it.
     pub fn encode_bare(&self, text: &str) -> Result<Vec<u32>, TextError> {
         let mut words = self.added.extract_and_normalize(self.normalizer.as_ref(), text);
-        if let Some(splitter) = &self.word_splitter {
-            splitter
+        if let Some(pre_tokenizer) = &self.pre_tokenizer {
+            pre_tokenizer
                 .pre_tokenize(&mut words)
                 .map_err(|cause| TextError::Encoding { reason: cause.to_string() })?;
         }

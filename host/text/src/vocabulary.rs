@@ -1,11 +1,13 @@
-//! Turns tokens back into text, one at a time, from a table of the bytes that each prints.
+//! Streaming detokenization: turns tokens back into text, one at a time, from a table of the bytes
+//! of each.
 
 use std::fmt;
 use std::sync::Arc;
 
-use super::harmony::{Harmony, Markers};
-use super::source::{Source, Spelling};
-use super::strings::Strings;
+use crate::byte_level::byte_of;
+use crate::harmony::{Harmony, Markers};
+use crate::spec::{DecodeRules, TokenizerSpec};
+use crate::strings::Strings;
 
 /// What each token prints. It is small, and its clones share one table.
 #[derive(Clone)]
@@ -16,20 +18,22 @@ pub struct Vocabulary {
 }
 
 impl Vocabulary {
-    pub(super) fn new(source: &Source) -> Self {
-        let printed = (0..).zip(source.pieces.iter()).map(|(id, piece)| {
-            let added = source.added.binary_search_by_key(&id, |&(id, _)| id);
-            match added.map(|at| source.added[at].1.special) {
+    pub(crate) fn new(spec: &TokenizerSpec) -> Self {
+        let printed = (0..).zip(spec.pieces.iter()).map(|(id, piece)| {
+            let added = spec.added.binary_search_by_key(&id, |&(id, _)| id);
+            match added.map(|at| spec.added[at].1.special) {
                 Ok(true) => Vec::new(),
                 // An added token is stored as plain text, even in a byte-level vocabulary.
-                Ok(false) => unspell(piece, Spelling { byte_level: false, ..source.spelling }),
-                Err(_) => unspell(piece, source.spelling),
+                Ok(false) => {
+                    piece_bytes(piece, DecodeRules { byte_level: false, ..spec.decode_rules })
+                }
+                Err(_) => piece_bytes(piece, spec.decode_rules),
             }
         });
         Self {
             printed: Arc::new(printed.collect()),
-            leading_space: source.spelling.leading_space,
-            harmony: Markers::of(source),
+            leading_space: spec.decode_rules.leading_space,
+            harmony: Markers::of(spec),
         }
     }
 
@@ -54,12 +58,13 @@ impl Vocabulary {
         }
     }
 
-    /// Nothing for a special token or an unknown id.
+    /// The bytes of `token`: none for a special token or an unknown id.
+    #[doc(hidden)] // For `forebay`, which re-exports this type but does not promise this method.
     pub fn printed(&self, token: u32) -> &[u8] {
         self.printed.get(token)
     }
 
-    pub(super) fn heap_bytes(&self) -> usize {
+    pub(crate) fn heap_bytes(&self) -> usize {
         self.printed.heap_bytes()
     }
 }
@@ -92,8 +97,8 @@ impl Decoder {
         self.pending.extend_from_slice(bytes);
 
         let tail = self.pending.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
-        let may_go_on = str::from_utf8(tail).is_err_and(|error| error.error_len().is_none());
-        let whole = self.pending.len() - if may_go_on { tail.len() } else { 0 };
+        let is_incomplete = str::from_utf8(tail).is_err_and(|error| error.error_len().is_none());
+        let whole = self.pending.len() - if is_incomplete { tail.len() } else { 0 };
         let text = String::from_utf8_lossy(self.pending.drain(..whole).as_slice()).into_owned();
         match &mut self.harmony {
             Some(harmony) => harmony.push(token, text),
@@ -109,28 +114,17 @@ impl Decoder {
 }
 
 /// The bytes that a piece stands for.
-fn unspell(piece: &[u8], spelling: Spelling) -> Vec<u8> {
+fn piece_bytes(piece: &[u8], decode_rules: DecodeRules) -> Vec<u8> {
     let text = String::from_utf8_lossy(piece);
     let digits = text.strip_prefix("<0x").and_then(|rest| rest.strip_suffix('>'));
-    let digits = digits.filter(|digits| spelling.byte_tokens && digits.len() == 2);
+    let digits = digits.filter(|digits| decode_rules.byte_fallback && digits.len() == 2);
     if let Some(byte) = digits.and_then(|digits| u8::from_str_radix(digits, 16).ok()) {
         vec![byte]
-    } else if spelling.byte_level {
+    } else if decode_rules.byte_level {
         text.chars().map(byte_of).collect::<Option<_>>().unwrap_or_else(|| piece.into())
-    } else if spelling.marked_spaces {
+    } else if decode_rules.metaspace {
         text.replace('▁', " ").into()
     } else {
         piece.into()
-    }
-}
-
-/// GPT-2's alphabet: a printable Latin-1 byte is itself, and the 68 others follow from U+0100 on.
-pub(super) fn byte_of(character: char) -> Option<u8> {
-    match u32::from(character) {
-        code @ (0x21..=0x7e | 0xa1..=0xac | 0xae..=0xff) => Some(code as u8),
-        code @ 0x100..=0x120 => Some((code - 0x100) as u8),
-        code @ 0x121..=0x142 => Some((code - 0x121 + 0x7f) as u8),
-        0x143 => Some(0xad),
-        _ => None,
     }
 }

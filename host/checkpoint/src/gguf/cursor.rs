@@ -2,7 +2,7 @@
 
 use std::io::Read;
 
-use crate::FormatError;
+use crate::error::FormatError;
 use crate::limits::{self, Limit};
 
 /// A metadata value.

@@ -5,8 +5,9 @@ use std::io::Read;
 
 use super::cursor::{Cursor, Value};
 use super::types;
-use crate::tensor::{self, FileTensors};
-use crate::{FormatError, Tensor, limits};
+use crate::error::FormatError;
+use crate::limits;
+use crate::tensor::{self, FileTensors, Tensor};
 
 pub(crate) const MAGIC: &[u8; 4] = b"GGUF";
 const DEFAULT_ALIGNMENT: u64 = 32;

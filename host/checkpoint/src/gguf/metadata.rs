@@ -3,8 +3,11 @@
 use std::collections::BTreeMap;
 use std::io::{Seek, SeekFrom};
 
+use forebay_os::WeightFile;
+
 use super::cursor::{Cursor, Value};
-use crate::{CheckpointError, FormatError, WeightFile, file};
+use crate::error::{CheckpointError, FormatError};
+use crate::file;
 
 /// The metadata of a GGUF checkpoint. A single value of another type than asked for is `None`.
 #[derive(Debug)]
@@ -23,10 +26,12 @@ impl GgufMetadata {
         &self.file
     }
 
+    /// Every key, in alphabetical order.
     pub fn keys(&self) -> impl Iterator<Item = &str> {
         self.values.keys().map(String::as_str)
     }
 
+    /// A UTF-8 string.
     pub fn string(&self, key: &str) -> Option<&str> {
         match self.values.get(key)? {
             Value::String(bytes) => str::from_utf8(bytes).ok(),
@@ -34,14 +39,17 @@ impl GgufMetadata {
         }
     }
 
+    /// An integer of any stored size that fits an `i64`.
     pub fn integer(&self, key: &str) -> Option<i64> {
         self.values.get(key).and_then(as_integer)
     }
 
+    /// A number, stored as a float or as an integer.
     pub fn float(&self, key: &str) -> Option<f64> {
         self.values.get(key).and_then(as_float)
     }
 
+    /// A Boolean.
     pub fn boolean(&self, key: &str) -> Option<bool> {
         match self.values.get(key)? {
             &Value::Boolean(value) => Some(value),

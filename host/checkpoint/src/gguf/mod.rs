@@ -7,16 +7,17 @@ mod types;
 
 use std::path::Path;
 
-pub(super) use header::MAGIC;
+pub(crate) use header::MAGIC;
 pub use metadata::GgufMetadata;
-pub(super) use types::unsupported;
+pub(crate) use types::unsupported;
 
-use super::locate::SplitName;
-use super::tensor::{FileTensors, TensorTable};
-use super::{CheckpointError, FormatError, file, limits};
+use crate::error::{CheckpointError, FormatError};
+use crate::split_name::SplitName;
+use crate::tensor::{FileTensors, TensorTable};
+use crate::{file, limits};
 
 /// Reads the model that `path` is, or is any part of. The metadata is that of the first part.
-pub(super) fn read(path: &Path) -> Result<(TensorTable, GgufMetadata), CheckpointError> {
+pub(crate) fn read(path: &Path) -> Result<(TensorTable, GgufMetadata), CheckpointError> {
     let (metadata, tensors) = read_file(path)?;
     let mut table = TensorTable::default();
     let parts = metadata.integer("split.count").unwrap_or(1).max(1).unsigned_abs();
@@ -56,9 +57,9 @@ pub(super) fn read(path: &Path) -> Result<(TensorTable, GgufMetadata), Checkpoin
     }
 }
 
-/// Reads to the end of a header, or to its first defect.
+/// Reads to the end of a header, or to its first format error.
 #[cfg(feature = "hub")]
-pub fn skip_header(reader: impl std::io::Read, file_bytes: u64) {
+pub(crate) fn skip_header(reader: impl std::io::Read, file_bytes: u64) {
     let _ = header::parse(reader, file_bytes);
 }
 

@@ -3,7 +3,8 @@
 
 use forebay_shared::weight::WeightType;
 
-use crate::{Encoding, FormatError};
+use crate::error::FormatError;
+use crate::tensor::{BlockSize, Encoding};
 
 const SUPPORTED: [(u32, WeightType); 23] = [
     (0, WeightType::F32),
@@ -32,27 +33,27 @@ const SUPPORTED: [(u32, WeightType); 23] = [
 ];
 
 /// Types that we can list but not run: code, name, and the weights and bytes of a block.
-const LISTED: [(u32, &str, (usize, usize)); 13] = [
-    (9, "Q8_1", (32, 36)),
-    (15, "Q8_K", (256, 292)),
-    (24, "I8", (1, 1)),
-    (25, "I16", (1, 2)),
-    (26, "I32", (1, 4)),
-    (27, "I64", (1, 8)),
-    (28, "F64", (1, 8)),
-    (34, "TQ1_0", (256, 54)),
-    (35, "TQ2_0", (256, 66)),
-    (40, "NVFP4", (64, 36)),
-    (41, "Q1_0", (128, 18)),
-    (42, "Q2_0", (64, 18)),
+const LISTED: [(u32, &str, BlockSize); 13] = [
+    (9, "Q8_1", BlockSize::new(32, 36)),
+    (15, "Q8_K", BlockSize::new(256, 292)),
+    (24, "I8", BlockSize::new(1, 1)),
+    (25, "I16", BlockSize::new(1, 2)),
+    (26, "I32", BlockSize::new(1, 4)),
+    (27, "I64", BlockSize::new(1, 8)),
+    (28, "F64", BlockSize::new(1, 8)),
+    (34, "TQ1_0", BlockSize::new(256, 54)),
+    (35, "TQ2_0", BlockSize::new(256, 66)),
+    (40, "NVFP4", BlockSize::new(64, 36)),
+    (41, "Q1_0", BlockSize::new(128, 18)),
+    (42, "Q2_0", BlockSize::new(64, 18)),
     // Not the safetensors type of that name, which goes with a tensor of scales.
-    (43, "GGUF F8_E4M3", (1, 1)),
+    (43, "GGUF F8_E4M3", BlockSize::new(1, 1)),
 ];
 
-/// The encoding that `code` stands for, with the weights and bytes of its block.
-pub(super) fn by_code(code: u32) -> Option<(Encoding, (usize, usize))> {
+/// The encoding that `code` stands for, with the size of its block.
+pub(super) fn by_code(code: u32) -> Option<(Encoding, BlockSize)> {
     if let Some(&(_, known)) = SUPPORTED.iter().find(|entry| entry.0 == code) {
-        return Some((Encoding::Weights(known), (known.block_weights(), known.block_bytes())));
+        return Some((Encoding::Weights(known), BlockSize::of(known)));
     }
     let &(_, name, block) = LISTED.iter().find(|entry| entry.0 == code)?;
     Some((Encoding::Other(name.into()), block))

@@ -1,7 +1,7 @@
 //! One repository's folder in the standard hub cache.
 //!
 //! ```text
-//! models--OWNER--NAME/blobs/HASH              a whole, verified file
+//! models--OWNER--NAME/blobs/HASH              a complete, verified file
 //!                     snapshots/COMMIT/FILE   a relative link to a blob
 //!                     refs/main               the commit in use
 //!                     .no_exist/COMMIT/FILE   the repository has no such file
@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::{fs, io, process};
 
-use super::HubError;
+use super::error::HubError;
 use super::name::{HubName, check_file_name, is_hash};
 use super::select::{SHARD_INDEX, SINGLE_FILE, Selection, TOKENIZER_FILES};
 
@@ -46,11 +46,11 @@ impl RepoCache {
     }
 
     pub fn set_main(&self, commit: &str) -> Result<(), HubError> {
-        replace(&self.folder.join("refs/main"), |draft| fs::write(draft, commit))
+        replace(&self.folder.join("refs/main"), |temporary| fs::write(temporary, commit))
     }
 
     /// The model's path, if nothing that it needs is missing. Offline, the weights are enough.
-    pub fn find_whole(&self, name: &HubName, offline: bool) -> Option<PathBuf> {
+    pub fn find_complete(&self, name: &HubName, offline: bool) -> Option<PathBuf> {
         let commit = fs::read_to_string(self.folder.join("refs/main")).ok()?;
         let snapshot = self.snapshot(Some(commit.trim()).filter(|commit| is_hash(commit, 40))?);
         let files = list_files(&snapshot.files);
@@ -59,16 +59,15 @@ impl RepoCache {
         let selection = Selection::choose(name, &files).ok()?;
         let weights = selection.weights(&snapshot.path(SHARD_INDEX)).ok()?;
         // Files that would change the answer if the repository had them.
-        let deciding: &[&str] = match selection {
+        let relevant: &[&str] = match selection {
             Selection::Safetensors { .. } => &TOKENIZER_FILES,
             Selection::Gguf { .. } if name.variant.is_none() => &WEIGHT_ENTRIES,
             Selection::Gguf { .. } => &[],
         };
-        let is_settled =
-            |file: &&str| files.contains(file) || snapshot.absences.join(file).exists();
-        let is_whole = weights.iter().all(|file| files.contains(&file.as_str()))
-            && (offline || deciding.iter().all(is_settled));
-        is_whole.then(|| snapshot.path(selection.entry()))
+        let is_known = |file: &&str| files.contains(file) || snapshot.absences.join(file).exists();
+        let is_complete = weights.iter().all(|file| files.contains(&file.as_str()))
+            && (offline || relevant.iter().all(is_known));
+        is_complete.then(|| snapshot.path(selection.entry()))
     }
 }
 
@@ -86,15 +85,15 @@ impl Snapshot {
     pub fn link(&self, file: &str, hash: &str) -> Result<(), HubError> {
         let file = check_file_name(file)?;
         let target = format!("{}blobs/{hash}", "../".repeat(file.components().count() + 1));
-        replace(&self.files.join(file), |draft| symlink(&target, draft))
+        replace(&self.files.join(file), |temporary| symlink(&target, temporary))
     }
 
-    /// Notes which of the usual files the repository lacks, so that the next run need not ask.
+    /// Records which of the usual files the repository lacks, so that the next run need not ask.
     pub fn record_absences(&self, present: &[&str]) -> Result<(), HubError> {
         let usual = TOKENIZER_FILES.iter().chain(&WEIGHT_ENTRIES);
-        usual
-            .filter(|file| !present.contains(file))
-            .try_for_each(|file| replace(&self.absences.join(file), |draft| fs::write(draft, "")))
+        usual.filter(|file| !present.contains(file)).try_for_each(|file| {
+            replace(&self.absences.join(file), |temporary| fs::write(temporary, ""))
+        })
     }
 }
 
@@ -118,13 +117,13 @@ pub(super) fn create_parent(path: &Path) -> Result<(), HubError> {
 
 /// Creates `path` under another name and renames it, so that nobody sees it half made.
 fn replace(path: &Path, create: impl Fn(&Path) -> io::Result<()>) -> Result<(), HubError> {
-    static DRAFTS: AtomicU32 = AtomicU32::new(0);
+    static SERIAL: AtomicU32 = AtomicU32::new(0);
     create_parent(path)?;
-    let serial = DRAFTS.fetch_add(1, Ordering::Relaxed);
-    let draft = path.with_added_extension(format!("{}-{serial}.tmp", process::id()));
-    let outcome = create(&draft).and_then(|()| fs::rename(&draft, path));
+    let serial = SERIAL.fetch_add(1, Ordering::Relaxed);
+    let temporary = path.with_added_extension(format!("{}-{serial}.tmp", process::id()));
+    let outcome = create(&temporary).and_then(|()| fs::rename(&temporary, path));
     if outcome.is_err() {
-        let _ = fs::remove_file(&draft);
+        let _ = fs::remove_file(&temporary);
     }
     outcome.map_err(HubError::at(path))
 }

@@ -10,11 +10,11 @@ use ureq::http::{Response, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
-use super::HubError;
+use super::error::HubError;
 use super::settings::Settings;
 
 /// How often in a row something may fail without progress.
-pub(super) const ATTEMPTS: u32 = 5;
+pub(super) const MAX_ATTEMPTS: u32 = 5;
 const MAX_REDIRECTS: u32 = 10;
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(60);
 
@@ -47,7 +47,8 @@ impl<'a> Client<'a> {
         Self { settings, repo, agent: config.new_agent() }
     }
 
-    /// Asks for `url` from byte `offset` on, waiting out a busy server. The answer is a 200 or a 206.
+    /// Asks for `url` from byte `offset` on, waiting out a busy server. The answer is a 200 or a
+    /// 206.
     pub fn get(&self, url: &str, offset: u64) -> Result<Response<Body>, HubError> {
         self.request(url, (offset > 0).then(|| format!("bytes={offset}-")).as_deref())
     }
@@ -65,10 +66,11 @@ impl<'a> Client<'a> {
         let mut attempt = 1;
         loop {
             let (response, from_hub) = self.follow_redirects(url, range)?;
-            let (repo, endpoint) = (self.repo.to_owned(), self.settings.endpoint.clone());
+            let repo = self.repo.to_owned();
+            let endpoint = self.settings.endpoint.clone();
             match response.status().as_u16() {
                 200 | 206 => return Ok(response),
-                408 | 429 | 500 | 502..=504 if attempt < ATTEMPTS => {
+                408 | 429 | 500 | 502..=504 if attempt < MAX_ATTEMPTS => {
                     sleep(wait_asked_for(&response).unwrap_or(self.backoff(attempt)));
                 }
                 _ if header(&response, "x-error-code") == Some("GatedRepo") => {

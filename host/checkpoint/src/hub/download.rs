@@ -12,21 +12,33 @@ use forebay_shared::size::Size;
 use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 
 use super::cache::{RepoCache, create_parent};
-use super::client::{ATTEMPTS, Client, header};
+use super::client::{Client, MAX_ATTEMPTS, header};
+use super::error::HubError;
 use super::listing::RemoteFile;
 use super::name::HubName;
-use super::{Download, HubError};
 
-/// The extension of a blob that is not whole yet.
-const UNFINISHED: &str = "incomplete";
+/// The extension of a blob that is still being downloaded.
+const INCOMPLETE: &str = "incomplete";
 const BUFFER_BYTES: usize = 64 << 10;
 /// The most that a download keeps in the page cache. Dirty pages cannot be reclaimed, so without a
 /// bound a fast network gets a small cgroup killed.
-const CACHED_BYTES: u64 = 8 << 20;
+const MAX_CACHED_BYTES: u64 = 8 << 20;
 const LOCK_POLL: Duration = Duration::from_millis(100);
 
+/// How far the download of one file has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Download<'a> {
+    /// The file's path in its repository.
+    pub file: &'a str,
+    /// The bytes on disk so far, with those of an earlier attempt.
+    pub done_bytes: u64,
+    /// The size of the whole file.
+    pub total_bytes: u64,
+}
+
 /// Refuses `files` if the cache's disk cannot take what is still missing of them.
-pub(super) fn check_room(
+pub(super) fn check_disk_space(
     model: &HubName,
     cache: &RepoCache,
     files: &[RemoteFile],
@@ -35,12 +47,12 @@ pub(super) fn check_room(
     fs::create_dir_all(&folder).map_err(HubError::at(&folder))?;
     let missing = |file: &RemoteFile| {
         let blob = folder.join(&file.hash);
-        let here = blob.metadata().or_else(|_| blob.with_extension(UNFINISHED).metadata());
+        let here = blob.metadata().or_else(|_| blob.with_extension(INCOMPLETE).metadata());
         file.size.saturating_sub(here.map_or(0, |here| here.len()))
     };
     let needed = files.iter().map(missing).fold(0, u64::saturating_add);
     match limits::free_disk(&folder) {
-        Some(free) if free < needed => Err(HubError::NoRoom {
+        Some(free) if free < needed => Err(HubError::NoDiskSpace {
             model: model.to_string(),
             folder,
             needed: Size(needed),
@@ -70,7 +82,7 @@ pub(super) fn fetch_blob(
         return Ok(());
     }
 
-    let mut partial = Partial::open(blob.with_extension(UNFINISHED), remote)?;
+    let mut partial = Partial::open(blob.with_extension(INCOMPLETE), remote)?;
     let resumed = partial.length > 0;
     partial.complete(client, &mut report)?;
     if resumed && partial.hash() != remote.hash {
@@ -78,10 +90,12 @@ pub(super) fn fetch_blob(
         partial.restart()?;
         partial.complete(client, &mut report)?;
     }
-    let (path, actual) = (&partial.path, partial.hash());
+    let path = &partial.path;
+    let actual = partial.hash();
     if actual != remote.hash {
         fs::remove_file(path).map_err(HubError::at(path))?;
-        let (file, expected) = (remote.name.into(), remote.hash.clone());
+        let file = remote.name.into();
+        let expected = remote.hash.clone();
         return Err(HubError::Damaged { file, expected, actual });
     }
     page_cache::sync_and_drop(&partial.file).map_err(HubError::at(path))?;
@@ -102,8 +116,9 @@ fn lock(
     // As `huggingface_hub` does, for a cache that a group shares. Only the file's owner can.
     let _ = lock.set_permissions(Permissions::from_mode(0o664));
     // Long enough for the holder to use up its own attempts.
-    let timeout = client.settings.timeout * 2 * ATTEMPTS;
-    let (mut seen_bytes, mut seen_at) = (0, Instant::now());
+    let timeout = client.settings.timeout * 2 * MAX_ATTEMPTS;
+    let mut seen_bytes = 0;
+    let mut seen_at = Instant::now();
     loop {
         match lock.try_lock() {
             Ok(()) => return Ok(lock),
@@ -111,13 +126,15 @@ fn lock(
             Err(TryLockError::WouldBlock) => sleep(LOCK_POLL),
         }
         let blobs = fs::read_dir(cache.blobs()).into_iter().flatten().flatten();
-        let drafts = blobs.filter(|blob| blob.file_name().to_string_lossy().contains(&remote.hash));
-        let bytes = drafts.filter_map(|draft| Some(draft.metadata().ok()?.len())).sum();
+        let partials =
+            blobs.filter(|blob| blob.file_name().to_string_lossy().contains(&remote.hash));
+        let bytes = partials.filter_map(|partial| Some(partial.metadata().ok()?.len())).sum();
         report(remote.size.min(bytes));
         if bytes != seen_bytes {
             (seen_bytes, seen_at) = (bytes, Instant::now());
         } else if seen_at.elapsed() > timeout {
-            let (file, seconds) = (remote.name.into(), timeout.as_secs());
+            let file = remote.name.into();
+            let seconds = timeout.as_secs();
             return Err(HubError::Locked { file, lock: path, seconds });
         }
     }
@@ -157,7 +174,7 @@ impl<'a> Partial<'a> {
     fn absorb(&mut self, bytes: &[u8]) -> io::Result<()> {
         self.digest.update(bytes);
         self.length += bytes.len() as u64;
-        if self.length % CACHED_BYTES < bytes.len() as u64 {
+        if self.length % MAX_CACHED_BYTES < bytes.len() as u64 {
             page_cache::sync_and_drop(&self.file)?;
         }
         Ok(())
@@ -174,7 +191,8 @@ impl<'a> Partial<'a> {
 
     /// Fetches the rest, and goes on after a lost connection for as long as attempts get further.
     fn complete(&mut self, client: &Client, report: &mut dyn FnMut(u64)) -> Result<(), HubError> {
-        let (mut furthest, mut failures) = (self.length, 0);
+        let mut furthest = self.length;
+        let mut failures = 0;
         while self.length < self.remote.size {
             report(self.length);
             let reason = match self.transfer(client, report) {
@@ -183,7 +201,7 @@ impl<'a> Partial<'a> {
             };
             failures = if self.length > furthest { 1 } else { failures + 1 };
             furthest = furthest.max(self.length);
-            if failures == ATTEMPTS {
+            if failures == MAX_ATTEMPTS {
                 return Err(HubError::Interrupted {
                     file: self.remote.name.into(),
                     done_bytes: self.length,

@@ -71,7 +71,7 @@ pub enum HubError {
          free some space, or set HF_HOME to a folder on a larger disk",
         folder.display()
     )]
-    NoRoom { model: String, folder: PathBuf, needed: Size, free: Size },
+    NoDiskSpace { model: String, folder: PathBuf, needed: Size, free: Size },
     #[error("cannot write {}: {cause}\n  HF_HOME chooses where downloads go", path.display())]
     Cache { path: PathBuf, cause: io::Error },
 }

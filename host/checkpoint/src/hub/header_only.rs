@@ -1,4 +1,4 @@
-//! A model without its weights: enough to plan it.
+//! A header-only checkpoint: a model without its weights, which is enough to plan it.
 //!
 //! Each weight file becomes a sparse file of its real length that holds only its header, fetched by
 //! range requests. These lie in a temporary folder, never in the cache, so nothing can run them.
@@ -12,13 +12,15 @@ use std::thread;
 use tempfile::TempDir;
 
 use super::cache::{RepoCache, create_parent};
-use super::client::{ATTEMPTS, Client, header};
+use super::client::{Client, MAX_ATTEMPTS, header};
+use super::download::{self, Download};
+use super::error::HubError;
 use super::listing::{Listing, RemoteFile};
 use super::name::HubName;
+use super::resolve::resolve;
 use super::select::{SHARD_INDEX, Selection};
 use super::settings::Settings;
-use super::{Download, HubError, download};
-use crate::skip_gguf_header;
+use crate::gguf;
 
 /// A large model has some hundreds of files, and each costs two round trips.
 const CONNECTIONS: usize = 8;
@@ -29,6 +31,7 @@ const FIRST_PIECE_BYTES: u64 = 4096;
 
 /// Where a model's headers can be read.
 pub struct HeaderOnlyCheckpoint {
+    /// What [`Checkpoint::open`](crate::Checkpoint::open) takes.
     pub path: PathBuf,
     /// For a model whose weights are not here: the sparse files, and where the real ones would go.
     absent: Option<(TempDir, PathBuf)>,
@@ -56,8 +59,8 @@ impl HeaderOnlyCheckpoint {
         progress: &mut dyn FnMut(Download),
     ) -> Result<Self, HubError> {
         let cache = RepoCache::new(&settings.cache, &name.repo);
-        if settings.offline || cache.find_whole(name, false).is_some() {
-            return Ok(Self { path: super::resolve(name, settings, progress)?, absent: None });
+        if settings.offline || cache.find_complete(name, false).is_some() {
+            return Ok(Self { path: resolve(name, settings, progress)?, absent: None });
         }
         let client = Client::new(settings, &name.repo);
         let listing = Listing::fetch(&client)?;
@@ -70,7 +73,8 @@ impl HeaderOnlyCheckpoint {
         std::fs::create_dir_all(&root).map_err(HubError::at(&root))?;
 
         for file in selection.small_files() {
-            let (remote, link) = (listing.small_file(file)?, root.join(file));
+            let remote = listing.small_file(file)?;
+            let link = root.join(file);
             download::fetch_blob(&client, &cache, &remote, progress)?;
             let blob = path::absolute(cache.blobs().join(&remote.hash));
             blob.and_then(|blob| symlink(blob, &link)).map_err(HubError::at(&link))?;
@@ -93,9 +97,9 @@ impl HeaderOnlyCheckpoint {
 }
 
 fn fetch_header(client: &Client, remote: &RemoteFile, path: &Path) -> Result<(), HubError> {
-    let mut start = FileStart { client, remote, bytes: Vec::new(), position: 0, failure: None };
+    let mut start = RemotePrefix { client, remote, bytes: Vec::new(), position: 0, failure: None };
     if remote.name.ends_with(".gguf") {
-        skip_gguf_header(&mut start, remote.size);
+        gguf::skip_header(&mut start, remote.size);
         start.failure.take().map_or(Ok(()), Err)?;
     } else {
         // The length, and the brace that must follow it.
@@ -110,7 +114,7 @@ fn fetch_header(client: &Client, remote: &RemoteFile, path: &Path) -> Result<(),
 }
 
 /// The start of a remote file, which grows as it is read.
-struct FileStart<'a> {
+struct RemotePrefix<'a> {
     client: &'a Client<'a>,
     remote: &'a RemoteFile<'a>,
     bytes: Vec<u8>,
@@ -119,12 +123,13 @@ struct FileStart<'a> {
     failure: Option<HubError>,
 }
 
-impl FileStart<'_> {
+impl RemotePrefix<'_> {
     fn extend_to(&mut self, end: u64) -> Result<(), HubError> {
-        let (end, mut failures) = (end.min(self.remote.size), 0);
+        let end = end.min(self.remote.size);
+        let mut failures = 0;
         while (self.bytes.len() as u64) < end {
             match self.transfer(end) {
-                Err(HubError::Unreachable { .. }) if failures + 1 < ATTEMPTS => {
+                Err(HubError::Unreachable { .. }) if failures + 1 < MAX_ATTEMPTS => {
                     failures += 1;
                     thread::sleep(self.client.backoff(failures));
                 }
@@ -135,7 +140,8 @@ impl FileStart<'_> {
     }
 
     fn transfer(&mut self, end: u64) -> Result<(), HubError> {
-        let (url, start) = (&self.remote.url, self.bytes.len() as u64);
+        let url = &self.remote.url;
+        let start = self.bytes.len() as u64;
         let response = self.client.get_part(url, start..end)?;
         let range = header(&response, "content-range").unwrap_or_default();
         if response.status() == 200 {
@@ -155,7 +161,7 @@ impl FileStart<'_> {
     }
 }
 
-impl Read for FileStart<'_> {
+impl Read for RemotePrefix<'_> {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
         if self.position == self.bytes.len() {
             let end = FIRST_PIECE_BYTES.max(self.position as u64 * 3 / 2);

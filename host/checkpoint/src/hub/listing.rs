@@ -6,8 +6,8 @@ use forebay_shared::size::Size;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::HubError;
 use super::client::{Client, header};
+use super::error::HubError;
 use super::name::{check_file_name, is_hash};
 
 /// A page lists up to 1,000 files, in about 300 kB.
@@ -81,7 +81,8 @@ impl<'a> Listing<'a> {
     pub fn small_file(&self, name: &str) -> Result<RemoteFile<'_>, HubError> {
         let file = self.file(name)?;
         if file.size > MAX_SMALL_FILE_BYTES {
-            let (size, max) = (Size(file.size), Size(MAX_SMALL_FILE_BYTES));
+            let size = Size(file.size);
+            let max = Size(MAX_SMALL_FILE_BYTES);
             return Err(HubError::TooLarge { url: file.url, size, max });
         }
         Ok(file)

@@ -1,4 +1,4 @@
-//! A hub on the loopback interface, with one repository and a script of faults.
+//! A mock hub on the loopback interface, with one repository and a script of faults.
 //!
 //! Like the real one, it pages its list of files and redirects downloads: a small file to a path of
 //! its own, and a large one to a second server.

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::path::Path;
 
-use super::HubError;
+use super::error::HubError;
 
 /// `owner/name`, with an optional `:Q4_K_M` or `:file.gguf`.
 #[derive(Debug, PartialEq)]

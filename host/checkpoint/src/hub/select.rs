@@ -5,9 +5,10 @@ use std::path::Path;
 
 use serde::Deserialize;
 
-use super::HubError;
+use super::error::HubError;
 use super::name::HubName;
-use crate::{CheckpointError, read_json_as};
+use crate::error::CheckpointError;
+use crate::json;
 
 const CONFIG: &str = "config.json";
 pub(super) const SINGLE_FILE: &str = "model.safetensors";
@@ -95,11 +96,11 @@ fn read_shard_names(index: &Path) -> Result<Vec<String>, CheckpointError> {
     struct Index {
         weight_map: BTreeMap<String, String>,
     }
-    let index: Index = read_json_as(index)?;
+    let index: Index = json::read_as(index)?;
     Ok(BTreeSet::from_iter(index.weight_map.into_values()).into_iter().collect())
 }
 
-/// `STEM.gguf`, or all of `STEM-00001-of-00003.gguf` and its fellows.
+/// `STEM.gguf`, or all of `STEM-00001-of-00003.gguf` and the other parts.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct GgufName<'a> {
     stem: &'a str,

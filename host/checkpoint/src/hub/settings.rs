@@ -8,7 +8,7 @@ use std::{env, fs};
 use ureq::Proxy;
 use ureq::http::Uri;
 
-use super::HubError;
+use super::error::HubError;
 
 pub(super) struct Settings {
     pub cache: PathBuf,

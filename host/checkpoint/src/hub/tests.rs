@@ -1,21 +1,27 @@
-//! Names, choices of files and transfers, against the stand-in for the hub.
+//! Names, choices of files and transfers, against the mock hub.
 
 use std::fs::{self, File};
 use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::Duration;
 
 use tempfile::TempDir;
 
+use super::cache::{self, RepoCache};
 use super::mock::{COMMIT, Fault, MockHub, REPO};
-use super::*;
+use super::name::HubName;
+use super::resolve::resolve;
+use super::select::SHARD_INDEX;
+use super::settings::Settings;
+use super::{Download, HeaderOnlyCheckpoint, HubError, locate};
 
 const WEIGHTS: &str = "model.safetensors";
 const PLAIN: &[&str] = &["README.md", "config.json", WEIGHTS, "model.bin", "tokenizer.json"];
 /// `git hash-object` of `{}`.
 const CONFIG_HASH: &str = "9e26dfeeb6e641a33dae4961196235bdb965b21b";
 
-struct Scene {
+struct Harness {
     hub: MockHub,
     settings: Settings,
     _cache: TempDir,
@@ -28,7 +34,7 @@ fn content(file: &str) -> Vec<u8> {
     }
 }
 
-impl Scene {
+impl Harness {
     fn new(files: &[&str]) -> Self {
         let hub = MockHub::start(files.iter().map(|&file| (file.into(), content(file))).collect());
         let cache = tempfile::tempdir().unwrap();
@@ -45,15 +51,15 @@ impl Scene {
     }
 
     fn with_faults(faults: &[Fault]) -> Self {
-        let scene = Self::new(PLAIN);
-        scene.hub.state().faults.extend(faults);
-        scene
+        let harness = Self::new(PLAIN);
+        harness.hub.state().faults.extend(faults);
+        harness
     }
 
     fn with_index(files: &[&str], index: &str) -> Self {
-        let scene = Self::new(files);
-        scene.hub.state().files.push((SHARD_INDEX.into(), index.into()));
-        scene
+        let harness = Self::new(files);
+        harness.hub.state().files.push((SHARD_INDEX.into(), index.into()));
+        harness
     }
 
     fn get(&self, variant: &str) -> Result<PathBuf, HubError> {
@@ -97,42 +103,42 @@ fn an_existing_path_wins_and_a_missing_one_is_not_taken_for_a_name() {
 
 #[test]
 fn only_the_needed_files_are_fetched_into_the_standard_layout() {
-    let scene = Scene::new(PLAIN);
+    let harness = Harness::new(PLAIN);
     let mut last = None;
     let mut note = |it: Download| last = Some((it.file.to_owned(), it.done_bytes, it.total_bytes));
-    let folder = resolve(&HubName::parse(REPO).unwrap(), &scene.settings, &mut note).unwrap();
+    let folder = resolve(&HubName::parse(REPO).unwrap(), &harness.settings, &mut note).unwrap();
 
     assert_eq!(last, Some((WEIGHTS.into(), 200_000, 200_000)));
-    assert_eq!(scene.sent(), ["config.json", "tokenizer.json", WEIGHTS]);
-    assert_eq!(folder, scene.in_repo("snapshots").join(COMMIT));
-    assert_eq!(fs::read_to_string(scene.in_repo("refs/main")).unwrap(), COMMIT);
+    assert_eq!(harness.sent(), ["config.json", "tokenizer.json", WEIGHTS]);
+    assert_eq!(folder, harness.in_repo("snapshots").join(COMMIT));
+    assert_eq!(fs::read_to_string(harness.in_repo("refs/main")).unwrap(), COMMIT);
     let link = fs::read_link(folder.join("config.json")).unwrap();
     assert_eq!(link, Path::new("../../blobs").join(CONFIG_HASH));
-    scene.assert_gets_whole_weights();
-    scene.assert_needs_no_network("");
+    harness.assert_gets_whole_weights();
+    harness.assert_needs_no_network("");
 }
 
 #[test]
 fn a_deleted_blob_is_fetched_again_and_nothing_else() {
-    let scene = Scene::new(PLAIN);
+    let harness = Harness::new(PLAIN);
     for file in ["tokenizer.json", WEIGHTS] {
-        fs::remove_file(scene.get("").unwrap().join(file).canonicalize().unwrap()).unwrap();
-        scene.sent();
-        scene.assert_gets_whole_weights();
-        assert_eq!(scene.sent(), [file]);
+        fs::remove_file(harness.get("").unwrap().join(file).canonicalize().unwrap()).unwrap();
+        harness.sent();
+        harness.assert_gets_whole_weights();
+        assert_eq!(harness.sent(), [file]);
     }
 }
 
 #[test]
 fn offline_mode_uses_the_cache_or_says_why_not() {
-    let mut scene = Scene::new(PLAIN);
-    scene.settings.offline = true;
-    assert!(matches!(scene.get(""), Err(HubError::Offline { .. })));
-    assert_eq!(scene.hub.state().requests.len(), 0);
-    scene.settings.offline = false;
-    fs::remove_file(scene.get("").unwrap().join("tokenizer.json")).unwrap();
-    scene.settings.offline = true;
-    scene.assert_needs_no_network("");
+    let mut harness = Harness::new(PLAIN);
+    harness.settings.offline = true;
+    assert!(matches!(harness.get(""), Err(HubError::Offline { .. })));
+    assert_eq!(harness.hub.state().requests.len(), 0);
+    harness.settings.offline = false;
+    fs::remove_file(harness.get("").unwrap().join("tokenizer.json")).unwrap();
+    harness.settings.offline = true;
+    harness.assert_needs_no_network("");
 }
 
 #[test]
@@ -140,10 +146,10 @@ fn shards_are_those_that_the_index_names() {
     let files = ["config.json", "a.safetensors", "b.safetensors", "consolidated.safetensors"];
     let index =
         r#"{"weight_map": {"x": "b.safetensors", "y": "a.safetensors", "z": "a.safetensors"}}"#;
-    let scene = Scene::with_index(&files, index);
-    scene.get("").unwrap();
-    assert_eq!(scene.sent(), ["config.json", SHARD_INDEX, "a.safetensors", "b.safetensors"]);
-    scene.assert_needs_no_network("");
+    let harness = Harness::with_index(&files, index);
+    harness.get("").unwrap();
+    assert_eq!(harness.sent(), ["config.json", SHARD_INDEX, "a.safetensors", "b.safetensors"]);
+    harness.assert_needs_no_network("");
 }
 
 #[test]
@@ -158,165 +164,168 @@ fn a_type_or_a_file_name_picks_one_gguf_with_all_its_parts() {
         (":Q4_K", &["m-Q4_K.gguf"]),
         (":m-BF16.gguf", &["m-BF16.gguf"]),
     ] {
-        let scene = Scene::new(&[PLAIN, &others, &parts].concat());
-        assert!(fs::read(scene.get(variant).unwrap()).unwrap() == content(expected[0]));
-        assert_eq!(scene.sent(), expected);
-        scene.assert_needs_no_network(variant);
-        scene.assert_gets_whole_weights();
+        let harness = Harness::new(&[PLAIN, &others, &parts].concat());
+        assert!(fs::read(harness.get(variant).unwrap()).unwrap() == content(expected[0]));
+        assert_eq!(harness.sent(), expected);
+        harness.assert_needs_no_network(variant);
+        harness.assert_gets_whole_weights();
     }
 }
 
 #[test]
 fn an_unclear_choice_lists_what_there_is() {
-    let scene = Scene::new(&["m-Q4_0.gguf", "m-Q8_0.gguf"]);
+    let harness = Harness::new(&["m-Q4_0.gguf", "m-Q8_0.gguf"]);
     for variant in ["", ":Q5_0", ":other.gguf"] {
-        let message = scene.get(variant).unwrap_err().to_string();
+        let message = harness.get(variant).unwrap_err().to_string();
         assert!(
             message.ends_with("owner/model:m-Q4_0.gguf\n  owner/model:m-Q8_0.gguf"),
             "{message}"
         );
     }
-    assert!(Scene::new(&["only.gguf"]).get("").unwrap().ends_with("only.gguf"));
-    assert!(matches!(Scene::new(&["model.bin"]).get(""), Err(HubError::NoWeights { .. })));
+    assert!(Harness::new(&["only.gguf"]).get("").unwrap().ends_with("only.gguf"));
+    assert!(matches!(Harness::new(&["model.bin"]).get(""), Err(HubError::NoWeights { .. })));
 }
 
 #[test]
-fn cuts_and_rate_limits_are_outlasted() {
+fn dropped_connections_and_rate_limits_are_retried() {
     let cut = Fault::CutAfter(1000);
-    let scene = Scene::with_faults(&[cut, Fault::Status(429), Fault::Status(503), cut, cut]);
-    scene.assert_gets_whole_weights();
-    assert_eq!(scene.offsets_of_weights(), [0, 1000, 1000, 1000, 2000, 3000]);
-    Scene::with_faults(&[cut; 12]).assert_gets_whole_weights();
-    Scene::with_faults(&[cut, Fault::IgnoreRange]).assert_gets_whole_weights();
+    let harness = Harness::with_faults(&[cut, Fault::Status(429), Fault::Status(503), cut, cut]);
+    harness.assert_gets_whole_weights();
+    assert_eq!(harness.offsets_of_weights(), [0, 1000, 1000, 1000, 2000, 3000]);
+    Harness::with_faults(&[cut; 12]).assert_gets_whole_weights();
+    Harness::with_faults(&[cut, Fault::IgnoreRange]).assert_gets_whole_weights();
 }
 
 #[test]
 fn a_server_that_never_delivers_ends_in_an_error() {
-    let scene = Scene::with_faults(&[Fault::Status(429); 5]);
-    assert!(matches!(scene.get(""), Err(HubError::Status { status: 429, .. })));
-    let mut scene = Scene::with_faults(&[Fault::Stall; 5]);
-    scene.settings.timeout = Duration::from_secs(1);
-    assert!(matches!(scene.get(""), Err(HubError::Interrupted { done_bytes: 0, .. })));
+    let harness = Harness::with_faults(&[Fault::Status(429); 5]);
+    assert!(matches!(harness.get(""), Err(HubError::Status { status: 429, .. })));
+    let mut harness = Harness::with_faults(&[Fault::Stall; 5]);
+    harness.settings.timeout = Duration::from_secs(1);
+    assert!(matches!(harness.get(""), Err(HubError::Interrupted { done_bytes: 0, .. })));
 }
 
 #[test]
 fn a_later_run_resumes_and_starts_over_if_what_was_left_is_damaged() {
     for (damage, offsets) in [(false, &[5000][..]), (true, &[5000, 0])] {
-        let scene = Scene::with_faults(&[5000, 0, 0, 0, 0].map(Fault::CutAfter));
-        assert!(matches!(scene.get(""), Err(HubError::Interrupted { done_bytes: 5000, .. })));
-        let mut blobs = fs::read_dir(scene.in_repo("blobs")).unwrap().map(|it| it.unwrap().path());
+        let harness = Harness::with_faults(&[5000, 0, 0, 0, 0].map(Fault::CutAfter));
+        assert!(matches!(harness.get(""), Err(HubError::Interrupted { done_bytes: 5000, .. })));
+        let mut blobs =
+            fs::read_dir(harness.in_repo("blobs")).unwrap().map(|it| it.unwrap().path());
         let partial = blobs.find(|path| path.extension().is_some()).unwrap();
         if damage {
             fs::write(partial, [0; 5000]).unwrap();
         }
-        scene.sent();
-        scene.assert_gets_whole_weights();
-        assert_eq!(scene.offsets_of_weights(), offsets);
+        harness.sent();
+        harness.assert_gets_whole_weights();
+        assert_eq!(harness.offsets_of_weights(), offsets);
     }
 }
 
 #[test]
 fn weights_that_the_disk_cannot_take_are_not_begun() {
-    let scene = Scene::new(PLAIN);
-    scene.hub.state().overstated_bytes = 1 << 60;
-    assert!(matches!(scene.get(""), Err(HubError::NoRoom { .. })));
-    assert_eq!(scene.sent(), ["config.json", "tokenizer.json"]);
+    let harness = Harness::new(PLAIN);
+    harness.hub.state().overstated_bytes = 1 << 60;
+    assert!(matches!(harness.get(""), Err(HubError::NoDiskSpace { .. })));
+    assert_eq!(harness.sent(), ["config.json", "tokenizer.json"]);
 }
 
 #[test]
 fn a_damaged_file_never_enters_the_cache() {
-    let scene = Scene::with_faults(&[Fault::FlipByte]);
-    assert!(matches!(scene.get(""), Err(HubError::Damaged { .. })));
-    assert_eq!(fs::read_dir(scene.in_repo("blobs")).unwrap().count(), 2);
-    scene.assert_gets_whole_weights();
+    let harness = Harness::with_faults(&[Fault::FlipByte]);
+    assert!(matches!(harness.get(""), Err(HubError::Damaged { .. })));
+    assert_eq!(fs::read_dir(harness.in_repo("blobs")).unwrap().count(), 2);
+    harness.assert_gets_whole_weights();
 }
 
 #[test]
 fn runs_at_the_same_time_share_one_download() {
-    let scene = Scene::new(PLAIN);
+    let harness = Harness::new(PLAIN);
     thread::scope(|scope| {
         for _ in 0..4 {
-            scope.spawn(|| scene.assert_gets_whole_weights());
+            scope.spawn(|| harness.assert_gets_whole_weights());
         }
     });
-    assert_eq!(scene.offsets_of_weights(), [0]);
+    assert_eq!(harness.offsets_of_weights(), [0]);
 }
 
 #[test]
 fn a_lock_whose_holder_is_stuck_is_named() {
-    let mut scene = Scene::new(PLAIN);
-    scene.settings.timeout = Duration::from_millis(500);
-    let path = scene.settings.cache.join(format!(".locks/models--owner--model/{CONFIG_HASH}.lock"));
+    let mut harness = Harness::new(PLAIN);
+    harness.settings.timeout = Duration::from_millis(500);
+    let path =
+        harness.settings.cache.join(format!(".locks/models--owner--model/{CONFIG_HASH}.lock"));
     cache::create_parent(&path).unwrap();
     let held = File::create(&path).unwrap();
     held.lock().unwrap();
-    assert!(matches!(scene.get(""), Err(HubError::Locked { lock, .. }) if lock == path));
+    assert!(matches!(harness.get(""), Err(HubError::Locked { lock, .. }) if lock == path));
 }
 
 #[test]
 fn the_token_goes_to_the_hub_and_not_to_where_it_redirects() {
-    let scene = Scene::new(PLAIN);
-    scene.get("").unwrap();
-    assert_eq!(scene.offsets_of_weights().len(), 1);
-    assert!(scene.hub.state().requests.iter().all(|it| it.has_token != it.to_storage));
+    let harness = Harness::new(PLAIN);
+    harness.get("").unwrap();
+    assert_eq!(harness.offsets_of_weights().len(), 1);
+    assert!(harness.hub.state().requests.iter().all(|it| it.has_token != it.to_storage));
 }
 
 #[test]
 fn gated_and_missing_repositories_are_told_apart() {
-    let scene = Scene::new(PLAIN);
-    assert!(matches!(scene.get("-misspelt"), Err(HubError::NoSuchRepository { .. })));
-    scene.hub.state().gated = true;
-    assert!(matches!(scene.get(""), Err(HubError::Gated { .. })));
+    let harness = Harness::new(PLAIN);
+    assert!(matches!(harness.get("-misspelt"), Err(HubError::NoSuchRepository { .. })));
+    harness.hub.state().gated = true;
+    assert!(matches!(harness.get(""), Err(HubError::Gated { .. })));
 }
 
 #[test]
 fn names_that_leave_the_snapshot_are_refused() {
-    let listed = Scene::new(&["../../m-Q4_0.gguf"]);
-    let indexed = Scene::with_index(&["config.json", "../a"], r#"{"weight_map": {"x": "../a"}}"#);
+    let listed = Harness::new(&["../../m-Q4_0.gguf"]);
+    let indexed = Harness::with_index(&["config.json", "../a"], r#"{"weight_map": {"x": "../a"}}"#);
     for outcome in [listed.get(":Q4_0"), listed.get(":../m.gguf"), indexed.get("")] {
         assert!(matches!(outcome, Err(HubError::UnsafeName(_))), "{outcome:?}");
     }
 }
 
 #[test]
-fn an_outline_has_the_tensors_of_the_real_files_and_none_of_their_weights() {
+fn a_header_only_checkpoint_has_the_tensors_of_the_real_files_and_none_of_their_weights() {
     use crate::Checkpoint;
 
     let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/models/gpt2");
     for (variant, file, max_excess) in [("", WEIGHTS, 0), (":model.gguf", "model.gguf", 4096)] {
-        let scene = Scene::new(&[]);
+        let harness = Harness::new(&[]);
         let read = |file: &str| (file.to_owned(), fs::read(fixture.join(file)).unwrap());
-        scene.hub.state().files.extend([read("config.json"), read(file)]);
-        scene.hub.state().faults.extend([Fault::CutAfter(4), Fault::IgnoreRange]);
+        harness.hub.state().files.extend([read("config.json"), read(file)]);
+        harness.hub.state().faults.extend([Fault::CutAfter(4), Fault::IgnoreRange]);
         let name = HubName::parse(&format!("{REPO}{variant}")).unwrap();
-        let header_only = HeaderOnlyCheckpoint::fetch(&name, &scene.settings, &mut |_| {}).unwrap();
+        let header_only =
+            HeaderOnlyCheckpoint::fetch(&name, &harness.settings, &mut |_| {}).unwrap();
 
         let real = Checkpoint::open(&fixture.join(file)).unwrap();
         assert!(Checkpoint::open(&header_only.path).unwrap().tensors().eq(real.tensors()));
         let header_end = real.tensors().map(|(_, tensor)| tensor.offset as usize).min().unwrap();
-        for request in scene.hub.state().requests.iter().filter(|request| request.to_storage) {
+        for request in harness.hub.state().requests.iter().filter(|request| request.to_storage) {
             assert!(request.end.unwrap() <= header_end + max_excess, "{file}");
         }
-        let cache = RepoCache::new(&scene.settings.cache, REPO);
-        assert_eq!(cache.find_whole(&name, true), None);
+        let cache = RepoCache::new(&harness.settings.cache, REPO);
+        assert_eq!(cache.find_complete(&name, true), None);
     }
 }
 
 #[test]
 fn files_are_asked_for_as_they_are_stored_under_locks_that_a_group_can_share() {
-    let scene = Scene::new(PLAIN);
-    scene.get("").unwrap();
-    assert!(scene.hub.state().requests.iter().all(|request| request.forbids_compression));
-    let lock = RepoCache::new(&scene.settings.cache, REPO).lock(CONFIG_HASH);
+    let harness = Harness::new(PLAIN);
+    harness.get("").unwrap();
+    assert!(harness.hub.state().requests.iter().all(|request| request.forbids_compression));
+    let lock = RepoCache::new(&harness.settings.cache, REPO).lock(CONFIG_HASH);
     assert_eq!(lock.metadata().unwrap().permissions().mode() & 0o777, 0o664);
 }
 
 #[test]
 fn a_tokenizer_that_no_reader_would_take_is_not_fetched() {
-    let scene = Scene::new(&["config.json", "tiktoken.model", WEIGHTS]);
-    scene.hub.state().overstated_bytes = 1 << 30;
-    assert!(matches!(scene.get(""), Err(HubError::TooLarge { .. })));
-    assert_eq!(scene.sent(), ["config.json"]);
+    let harness = Harness::new(&["config.json", "tiktoken.model", WEIGHTS]);
+    harness.hub.state().overstated_bytes = 1 << 30;
+    assert!(matches!(harness.get(""), Err(HubError::TooLarge { .. })));
+    assert_eq!(harness.sent(), ["config.json"]);
 }
 
 #[test]
@@ -324,7 +333,7 @@ fn an_index_is_read_as_a_local_one_is() {
     let files = ["config.json", "a.safetensors"];
     let index =
         |more: &str| format!(r#"{{"weight_map": {{"x": "a.safetensors"}}, "more": {more}}}"#);
-    Scene::with_index(&files, &format!("\u{feff}{}", index("NaN"))).get("").unwrap();
-    let deep = Scene::with_index(&files, &index(&("[".repeat(200) + &"]".repeat(200))));
+    Harness::with_index(&files, &format!("\u{feff}{}", index("NaN"))).get("").unwrap();
+    let deep = Harness::with_index(&files, &index(&("[".repeat(200) + &"]".repeat(200))));
     assert!(matches!(deep.get(""), Err(HubError::BadIndex { .. })));
 }

@@ -1,4 +1,4 @@
-//! Parses a safetensors header: its length in 8 bytes, then a JSON object with an entry a tensor.
+//! Parses a safetensors header: its length in 8 bytes, then a JSON object with an entry per tensor.
 
 use std::fmt;
 use std::io::{self, Read};
@@ -7,9 +7,10 @@ use forebay_shared::weight::WeightType;
 use serde::Deserialize;
 use serde::de::{self, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 
+use crate::error::FormatError;
 use crate::json_limits::JsonLimiter;
-use crate::tensor::{self, FileTensors};
-use crate::{Encoding, FormatError, Tensor, limits};
+use crate::limits;
+use crate::tensor::{self, BlockSize, Encoding, FileTensors, Tensor};
 
 /// The length, and the brace that must follow it.
 const PREFIX_BYTES: usize = 9;
@@ -68,7 +69,7 @@ fn check_no_holes(
     Ok(())
 }
 
-/// Without the advice on the defect's second line, which the caller's error repeats.
+/// Without the advice on the error's second line, which the caller's error repeats.
 fn refuse<E: de::Error>(reason: FormatError) -> E {
     match reason {
         FormatError::Header(cause) => E::custom(cause),
@@ -113,10 +114,10 @@ impl Entry {
         let Self { dtype, shape: Shape(shape), data_offsets: [start, end] } = self;
         let float = WeightType::ALL.iter().find(|known| known.is_float() && known.name() == dtype);
         let bytes = match float {
-            Some(float) => tensor::stored_bytes(name, &shape, (1, float.block_bytes()))?,
+            Some(float) => tensor::stored_bytes(name, &shape, BlockSize::of(*float))?,
             // Quantized weights, and the scales of some.
             None if matches!(&*dtype, "U8" | "F8_E4M3") => {
-                tensor::stored_bytes(name, &shape, (1, 1))?
+                tensor::stored_bytes(name, &shape, BlockSize::new(1, 1))?
             }
             None => end.saturating_sub(start),
         };

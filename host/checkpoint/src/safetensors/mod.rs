@@ -5,13 +5,15 @@ mod header;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Component, Path, PathBuf};
 
+use forebay_os::WeightFile;
 use serde::Deserialize;
 
-use super::tensor::{FileTensors, TensorTable};
-use super::{CheckpointError, FormatError, WeightFile, file, json, limits};
+use crate::error::{CheckpointError, FormatError};
+use crate::tensor::{FileTensors, TensorTable};
+use crate::{file, json, limits};
 
 /// Which shard holds which tensor. A tensor that it does not name does not exist.
-pub(super) struct ShardIndex {
+pub(crate) struct ShardIndex {
     folder: PathBuf,
     tensors_by_shard: BTreeMap<String, BTreeSet<String>>,
 }
@@ -36,7 +38,7 @@ impl ShardIndex {
         if limits::FILES.check(self.tensors_by_shard.len() as u64)? == 0 {
             return Err(FormatError::Header("its weight_map is empty".to_owned()));
         }
-        let descends = |step: Component| matches!(step, Component::Normal(_) | Component::CurDir);
+        let descends = |part: Component| matches!(part, Component::Normal(_) | Component::CurDir);
         match self.tensors_by_shard.keys().find(|name| !Path::new(name).components().all(descends))
         {
             Some(shard) => Err(FormatError::ShardOutsideFolder { shard: shard.clone() }),
@@ -49,14 +51,14 @@ impl ShardIndex {
     }
 }
 
-pub(super) fn read_single(path: &Path) -> Result<TensorTable, CheckpointError> {
+pub(crate) fn read_single(path: &Path) -> Result<TensorTable, CheckpointError> {
     let (file, tensors) = read_file(path)?;
     let mut table = TensorTable::default();
     table.add(file, tensors)?;
     Ok(table)
 }
 
-pub(super) fn read_shards(index: &ShardIndex) -> Result<TensorTable, CheckpointError> {
+pub(crate) fn read_shards(index: &ShardIndex) -> Result<TensorTable, CheckpointError> {
     let mut table = TensorTable::default();
     let parts = index.tensors_by_shard.len();
     for (part, (path, named)) in (1..).zip(index.shard_paths().zip(index.tensors_by_shard.values()))

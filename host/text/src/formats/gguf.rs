@@ -5,10 +5,10 @@ use tokenizers::AddedToken;
 use tokenizers::normalizers::{self, NFC, Prepend, Replace};
 
 use super::json_tables::MergeList;
-use super::word_patterns::WordPatterns;
-use super::{Frame, Source, Spelling};
-use crate::TextError;
+use super::pre_tokenizers::PreTokenizerKind;
 use crate::bpe::{MergeRule, Options};
+use crate::error::TextError;
+use crate::spec::{Affixes, DecodeRules, TokenizerSpec};
 use crate::strings::Strings;
 
 pub(super) const TOKENS: &str = "tokenizer.ggml.tokens";
@@ -23,7 +23,7 @@ const CONTROL: i64 = 3;
 const USER_DEFINED: i64 = 4;
 const UNUSED: i64 = 5;
 
-pub(super) fn read(metadata: &GgufMetadata) -> Result<Source, TextError> {
+pub(super) fn read(metadata: &GgufMetadata) -> Result<TokenizerSpec, TextError> {
     let path = &metadata.file().path;
     let tokens = read_strings(metadata, TOKENS)?;
     let types = metadata.integers(TOKEN_TYPES).map_err(TextError::unreadable)?;
@@ -34,7 +34,7 @@ pub(super) fn read(metadata: &GgufMetadata) -> Result<Source, TextError> {
 
     let typed = || tokens.iter().zip(types.iter().copied());
     let added = (0..).zip(typed()).filter(|(_, (_, kind))| (UNKNOWN..=USER_DEFINED).contains(kind));
-    let mut source = Source {
+    let mut spec = TokenizerSpec {
         path: path.clone(),
         pieces: typed().map(|(piece, kind)| if kind == UNUSED { "" } else { piece }).collect(),
         rule: MergeRule::Ranked(Vec::new()),
@@ -45,34 +45,34 @@ pub(super) fn read(metadata: &GgufMetadata) -> Result<Source, TextError> {
             })
             .collect(),
         normalizer: None,
-        word_splitter: None,
-        frame: Frame::default(),
-        spelling: Spelling::default(),
+        pre_tokenizer: None,
+        affixes: Affixes::default(),
+        decode_rules: DecodeRules::default(),
         scratch_bytes: heap_bytes(&tokens) + size_of_val(types.as_slice()),
     };
     drop(tokens);
 
     let adds_bos = match metadata.string("tokenizer.ggml.model").unwrap_or_default() {
-        "gpt2" => read_byte_level(metadata, &mut source)?,
-        "llama" => read_sentencepiece(metadata, &types, &mut source).map(|()| true)?,
+        "gpt2" => read_byte_level(metadata, &mut spec)?,
+        "llama" => read_sentencepiece(metadata, &types, &mut spec).map(|()| true)?,
         other => return Err(TextError::unsupported(path, format!("model {other:?}"))),
     };
-    let framing = |name: &str, by_default: bool| {
+    let affix = |name: &str, by_default: bool| {
         let is_added = metadata.boolean(&format!("tokenizer.ggml.add_{name}_token"));
         let id = metadata.integer(&format!("tokenizer.ggml.{name}_token_id"));
         let id = id.and_then(|id| u32::try_from(id).ok());
         id.filter(|_| is_added.unwrap_or(by_default)).into_iter().collect()
     };
-    source.frame = Frame { before: framing("bos", adds_bos), after: framing("eos", false) };
-    Ok(source)
+    spec.affixes = Affixes { prefix: affix("bos", adds_bos), suffix: affix("eos", false) };
+    Ok(spec)
 }
 
 /// Returns whether this kind of tokenizer starts a text with BOS by default.
-fn read_byte_level(metadata: &GgufMetadata, source: &mut Source) -> Result<bool, TextError> {
+fn read_byte_level(metadata: &GgufMetadata, spec: &mut TokenizerSpec) -> Result<bool, TextError> {
     let path = &metadata.file().path;
-    let kind = metadata.string("tokenizer.ggml.pre").unwrap_or("default");
-    let words = WordPatterns::named(kind)
-        .ok_or_else(|| TextError::unsupported(path, format!("tokenizer.ggml.pre {kind:?}")))?;
+    let name = metadata.string("tokenizer.ggml.pre").unwrap_or("default");
+    let kind = PreTokenizerKind::named(name)
+        .ok_or_else(|| TextError::unsupported(path, format!("tokenizer.ggml.pre {name:?}")))?;
 
     let lines = read_strings(metadata, MERGES)?;
     let text_bytes = lines.iter().map(|line| line.len().saturating_sub(1)).sum();
@@ -80,45 +80,45 @@ fn read_byte_level(metadata: &GgufMetadata, source: &mut Source) -> Result<bool,
     for line in &lines {
         merges.push_joined(line).map_err(|reason| TextError::damaged(path, reason))?;
     }
-    source.scratch_bytes = source.scratch_bytes.max(heap_bytes(&lines) + 8 * source.pieces.len());
+    spec.scratch_bytes = spec.scratch_bytes.max(heap_bytes(&lines) + 8 * spec.pieces.len());
     drop(lines);
 
-    source.rule = MergeRule::Listed(merges.0);
-    source.options.whole_words = words.whole_words;
-    source.normalizer = words.composed.then(|| NFC.into());
-    source.word_splitter = Some(words.splitter().map_err(|cause| TextError::damaged(path, cause))?);
-    source.spelling.byte_level = true;
-    Ok(words.adds_bos)
+    spec.rule = MergeRule::Listed(merges.0);
+    spec.options.ignore_merges = kind.ignore_merges;
+    spec.normalizer = kind.nfc.then(|| NFC.into());
+    spec.pre_tokenizer = Some(kind.build().map_err(|cause| TextError::damaged(path, cause))?);
+    spec.decode_rules.byte_level = true;
+    Ok(kind.adds_bos)
 }
 
 fn read_sentencepiece(
     metadata: &GgufMetadata,
     types: &[i64],
-    source: &mut Source,
+    spec: &mut TokenizerSpec,
 ) -> Result<(), TextError> {
     let path = &metadata.file().path;
     let scores = metadata.floats(SCORES).map_err(TextError::unreadable)?;
     let scores = scores.filter(|scores| scores.len() == types.len());
     let scores = scores.ok_or_else(|| TextError::damaged(path, format!("no full {SCORES}")))?;
-    source.rule = MergeRule::Ranked(ranks(&scores, types));
-    source.options = Options {
+    spec.rule = MergeRule::Ranked(ranks(&scores, types));
+    spec.options = Options {
         unknown: types.iter().position(|&kind| kind == UNKNOWN).map(|id| id as u32),
         fuse_unknown: true,
         byte_fallback: true,
-        whole_words: false,
+        ignore_merges: false,
     };
 
     let leading_space = metadata.boolean("tokenizer.ggml.add_space_prefix").unwrap_or(true);
-    let mark = Replace::new(" ", "▁").map_err(|cause| TextError::damaged(path, cause))?;
+    let metaspace = Replace::new(" ", "▁").map_err(|cause| TextError::damaged(path, cause))?;
     let prepend = leading_space.then(|| Prepend::new("▁".into()).into());
-    let components = prepend.into_iter().chain([mark.into()]).collect();
-    source.normalizer = Some(normalizers::Sequence::new(components).into());
-    source.spelling =
-        Spelling { byte_level: false, marked_spaces: true, byte_tokens: true, leading_space };
+    let components = prepend.into_iter().chain([metaspace.into()]).collect();
+    spec.normalizer = Some(normalizers::Sequence::new(components).into());
+    spec.decode_rules =
+        DecodeRules { byte_level: false, metaspace: true, byte_fallback: true, leading_space };
 
-    // Phi-3's role tokens swallow the white space after them, which GGUF has no key for.
+    // Phi-3's role tokens strip the white space after them (`rstrip`), which GGUF has no key for.
     if metadata.string("general.architecture") == Some("phi3") {
-        for (_, token) in &mut source.added {
+        for (_, token) in &mut spec.added {
             token.rstrip = !["<unk>", "<s>", "<|endoftext|>"].contains(&token.content.as_str());
         }
     }

@@ -1,6 +1,7 @@
 //! Reads `tokenizer.json` as a stream, so that neither the file nor a tree of it is ever in memory.
 //!
-//! Truncation and padding are not read: a prompt is never cut. Nor is dropout, which is for training.
+//! Truncation and padding are not read: a prompt is never cut. Nor is dropout, which is for
+//! training.
 
 use std::fs::File;
 use std::io::{self, Read, Seek};
@@ -12,9 +13,9 @@ use serde_json::Value;
 use tokenizers::{AddedToken, NormalizerWrapper, PreTokenizerWrapper};
 
 use super::json_tables::{MergeList, Vocab};
-use super::{Frame, Source, Spelling};
-use crate::TextError;
 use crate::bpe::{MergeRule, Options};
+use crate::error::TextError;
+use crate::spec::{Affixes, DecodeRules, TokenizerSpec};
 use crate::strings::Strings;
 
 /// Sixteen times the largest vocabulary in use. A table has an entry for every id up to its last.
@@ -53,7 +54,7 @@ struct Model {
     end_of_word_suffix: Option<String>,
 }
 
-pub(super) fn read(path: &Path) -> Result<Source, TextError> {
+pub(super) fn read(path: &Path) -> Result<TokenizerSpec, TextError> {
     let Document { added_tokens, normalizer, pre_tokenizer, post_processor, decoder, model } =
         parse(path)?;
     let Some(MergeList(halves)) = model.merges else {
@@ -75,28 +76,29 @@ pub(super) fn read(path: &Path) -> Result<Source, TextError> {
         unknown: model.unk_token.and_then(id_of).map(|id| id as u32),
         fuse_unknown: model.fuse_unk.unwrap_or(false),
         byte_fallback: model.byte_fallback.unwrap_or(false),
-        whole_words: model.ignore_merges.unwrap_or(false),
+        ignore_merges: model.ignore_merges.unwrap_or(false),
     };
 
-    let (mut frame, mut spelling) = (Frame::default(), Spelling::default());
+    let mut affixes = Affixes::default();
+    let mut decode_rules = DecodeRules::default();
     for component in components(&post_processor, "processors") {
         let unsupported = || TextError::unsupported(path, format!("post_processor {component}"));
-        add_to_frame(component, &mut frame).ok_or_else(unsupported)?;
+        read_post_processor(component, &mut affixes).ok_or_else(unsupported)?;
     }
     for component in components(&decoder, "decoders") {
         let unsupported = || TextError::unsupported(path, format!("decoder {component}"));
-        add_to_spelling(component, &mut spelling).ok_or_else(unsupported)?;
+        read_decoder(component, &mut decode_rules).ok_or_else(unsupported)?;
     }
-    Ok(Source {
+    Ok(TokenizerSpec {
         path: path.into(),
         pieces,
         rule: MergeRule::Listed(halves),
         options,
         added,
         normalizer,
-        word_splitter: pre_tokenizer,
-        frame,
-        spelling,
+        pre_tokenizer,
+        affixes,
+        decode_rules,
         scratch_bytes,
     })
 }
@@ -119,7 +121,8 @@ pub(super) fn open(path: &Path) -> Result<File, TextError> {
         return Err(unreadable("not a regular file of at most 1 GiB".into()));
     }
     let open = || {
-        let (mut file, mut start) = (File::open(path)?, [0; 3]);
+        let mut file = File::open(path)?;
+        let mut start = [0; 3];
         if file.read_exact(&mut start).is_err() || start != "\u{feff}".as_bytes() {
             file.rewind()?;
         }
@@ -135,14 +138,14 @@ pub(super) fn in_id_order(vocab: Vocab, added: &[(u32, AddedToken)]) -> Option<S
         ids.push(*id);
     }
     let last = Some(ids.iter().max().map_or(0, |&id| id)).filter(|&id| id <= MAX_TOKENS)?;
-    let mut places = vec![u32::MAX; last as usize + 1];
-    for (place, id) in (0..).zip(ids) {
-        places[id as usize] = place;
+    let mut entries = vec![u32::MAX; last as usize + 1];
+    for (entry, id) in (0..).zip(ids) {
+        entries[id as usize] = entry;
     }
-    Some(places.into_iter().map(|place| pieces.get(place)).collect())
+    Some(entries.into_iter().map(|entry| pieces.get(entry)).collect())
 }
 
-/// A stage's steps: none, itself, or the list under `key` of a `Sequence`.
+/// A stage's components: none, itself, or the list under `key` of a `Sequence`.
 fn components<'a>(stage: &'a Value, key: &str) -> Vec<&'a Value> {
     match stage[key].as_array() {
         Some(inner) => inner.iter().flat_map(|component| components(component, key)).collect(),
@@ -151,7 +154,7 @@ fn components<'a>(stage: &'a Value, key: &str) -> Vec<&'a Value> {
     }
 }
 
-fn add_to_frame(component: &Value, frame: &mut Frame) -> Option<()> {
+fn read_post_processor(component: &Value, affixes: &mut Affixes) -> Option<()> {
     let (before, after): (Vec<u32>, Vec<u32>) = match component["type"].as_str()? {
         "ByteLevel" => return Some(()),
         "RobertaProcessing" | "BertProcessing" => {
@@ -172,27 +175,27 @@ fn add_to_frame(component: &Value, frame: &mut Frame) -> Option<()> {
         }
         _ => return None,
     };
-    frame.before.splice(..0, before);
-    frame.after.extend(after);
+    affixes.prefix.splice(..0, before);
+    affixes.suffix.extend(after);
     Some(())
 }
 
-fn add_to_spelling(component: &Value, spelling: &mut Spelling) -> Option<()> {
+fn read_decoder(component: &Value, decode_rules: &mut DecodeRules) -> Option<()> {
     match component["type"].as_str()? {
         "Fuse" => {}
-        "ByteLevel" => spelling.byte_level = true,
-        "ByteFallback" => spelling.byte_tokens = true,
+        "ByteLevel" => decode_rules.byte_level = true,
+        "ByteFallback" => decode_rules.byte_fallback = true,
         "Replace" if component["pattern"]["String"] == "▁" && component["content"] == " " => {
-            spelling.marked_spaces = true;
+            decode_rules.metaspace = true;
         }
         "Strip"
             if component["content"] == " " && component["start"] == 1 && component["stop"] == 0 =>
         {
-            spelling.leading_space = true;
+            decode_rules.leading_space = true;
         }
         "Metaspace" if component["replacement"] == "▁" => {
-            spelling.marked_spaces = true;
-            spelling.leading_space =
+            decode_rules.metaspace = true;
+            decode_rules.leading_space =
                 component["prepend_scheme"] != "never" && component["add_prefix_space"] != false;
         }
         _ => return None,

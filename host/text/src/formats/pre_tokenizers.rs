@@ -1,4 +1,4 @@
-//! How each kind of byte-level tokenizer splits text into words.
+//! Pre-tokenizers: the regular expressions by which each byte-level BPE splits text into words.
 //!
 //! A GGUF names its kind in `tokenizer.ggml.pre` and leaves out the patterns. These are the ones in
 //! the publishers' tokenizers, under the names that llama.cpp's converter gives them.
@@ -17,45 +17,44 @@ const WORD_START: &str = r"[^\r\n\p{L}\p{N}]?";
 
 pub(super) const KIMI: &str = "kimi-k2";
 
-pub(super) struct WordPatterns {
+pub(super) struct PreTokenizerKind {
     /// Each splits what the one before it left.
     patterns: Vec<String>,
-    /// Whether text is composed (Unicode NFC) first.
-    pub composed: bool,
-    pub whole_words: bool,
+    /// Whether text is normalised to Unicode NFC first.
+    pub nfc: bool,
+    pub ignore_merges: bool,
     /// Whether a text starts with the BOS token when the file does not say.
     pub adds_bos: bool,
 }
 
-impl WordPatterns {
+impl PreTokenizerKind {
     pub fn named(kind: &str) -> Option<Self> {
-        let plain =
-            |patterns| Self { patterns, composed: false, whole_words: false, adds_bos: false };
+        let plain = |patterns| Self { patterns, nfc: false, ignore_merges: false, adds_bos: false };
         Some(match kind {
             "gpt-2" | "phi-2" => plain(vec![GPT2.into()]),
-            "olmo" | "mpt" => Self { composed: true, ..plain(vec![GPT2.into()]) },
+            "olmo" | "mpt" => Self { nfc: true, ..plain(vec![GPT2.into()]) },
             "smollm" | "refact" | "starcoder" => plain(vec![DIGIT.into(), GPT2.into()]),
-            "command-r" | "exaone" => {
-                Self { composed: true, ..plain(vec![DIGIT.into(), GPT2.into()]) }
-            }
+            "command-r" | "exaone" => Self { nfc: true, ..plain(vec![DIGIT.into(), GPT2.into()]) },
             "llama-bpe" | "llama3" | "llama-v3" | "lfm2" => {
-                Self { whole_words: true, adds_bos: true, ..plain(vec![gpt4(THREE_DIGITS)]) }
+                Self { ignore_merges: true, adds_bos: true, ..plain(vec![gpt4(THREE_DIGITS)]) }
             }
-            "glm4" => Self { whole_words: true, ..plain(vec![gpt4(THREE_DIGITS)]) },
+            "glm4" => Self { ignore_merges: true, ..plain(vec![gpt4(THREE_DIGITS)]) },
             "dbrx" | "smaug-bpe" | "chatglm-bpe" => plain(vec![gpt4(THREE_DIGITS)]),
-            "qwen2" | "deepseek-r1-qwen" => Self { composed: true, ..plain(vec![gpt4(DIGIT)]) },
+            "qwen2" | "deepseek-r1-qwen" => Self { nfc: true, ..plain(vec![gpt4(DIGIT)]) },
             "stablelm2" => plain(vec![gpt4(DIGIT)]),
-            "qwen35" => Self { composed: true, ..plain(vec![qwen35()]) },
-            "tekken" | "pixtral" => {
-                Self { whole_words: true, adds_bos: true, ..plain(vec![cased("", "", DIGIT, "/")]) }
-            }
+            "qwen35" => Self { nfc: true, ..plain(vec![qwen35()]) },
+            "tekken" | "pixtral" => Self {
+                ignore_merges: true,
+                adds_bos: true,
+                ..plain(vec![cased("", "", DIGIT, "/")])
+            },
             "gpt-4o" | "llama4" => {
                 let pattern = cased("", &format!("{CONTRACTION}?"), THREE_DIGITS, "/");
-                Self { whole_words: true, ..plain(vec![pattern]) }
+                Self { ignore_merges: true, ..plain(vec![pattern]) }
             }
             KIMI => {
                 let rest = cased(r"&&[^\p{Han}]", &format!("{CONTRACTION}?"), THREE_DIGITS, "");
-                Self { whole_words: true, ..plain(vec![format!(r"\p{{Han}}+|{rest}")]) }
+                Self { ignore_merges: true, ..plain(vec![format!(r"\p{{Han}}+|{rest}")]) }
             }
             "deepseek-v3" => plain(deepseek_v3()),
             _ => return None,
@@ -63,7 +62,7 @@ impl WordPatterns {
     }
 
     /// Splits by the patterns, then spells each word's bytes in GPT-2's alphabet.
-    pub fn splitter(&self) -> tokenizers::Result<PreTokenizerWrapper> {
+    pub fn build(&self) -> tokenizers::Result<PreTokenizerWrapper> {
         let mut components: Vec<PreTokenizerWrapper> = Vec::new();
         for pattern in &self.patterns {
             let pattern = SplitPattern::Regex(pattern.clone());

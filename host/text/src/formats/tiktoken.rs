@@ -13,22 +13,22 @@ use tokenizers::AddedToken;
 
 use super::json::{in_id_order, open};
 use super::json_tables::Vocab;
-use super::word_patterns::{KIMI, WordPatterns};
-use super::{Frame, Source, Spelling};
-use crate::TextError;
+use super::pre_tokenizers::{KIMI, PreTokenizerKind};
 use crate::bpe::{MergeRule, Options};
+use crate::byte_level::byte_of;
+use crate::error::TextError;
+use crate::spec::{Affixes, DecodeRules, TokenizerSpec};
 use crate::strings::Strings;
-use crate::vocabulary::byte_of;
 
 const CLASS: &str = "TikTokenTokenizer";
 
-pub(super) fn read(path: &Path) -> Result<Source, TextError> {
+pub(super) fn read(path: &Path) -> Result<TokenizerSpec, TextError> {
     let config_path = path.with_file_name("tokenizer_config.json");
     let config = read_json(&config_path).map_err(TextError::unreadable)?.unwrap_or_default();
     let class = &config["tokenizer_class"];
-    let words = WordPatterns::named(KIMI).filter(|_| class == CLASS);
-    let words =
-        words.ok_or_else(|| TextError::unsupported(&config_path, format!("class {class}")))?;
+    let kind = PreTokenizerKind::named(KIMI).filter(|_| class == CLASS);
+    let kind =
+        kind.ok_or_else(|| TextError::unsupported(&config_path, format!("class {class}")))?;
     let added = BTreeMap::<u32, AddedToken>::deserialize(&config["added_tokens_decoder"]);
     let added = Vec::from_iter(added.map_err(|cause| TextError::damaged(&config_path, cause))?);
 
@@ -49,16 +49,16 @@ pub(super) fn read(path: &Path) -> Result<Source, TextError> {
         .ok_or_else(|| TextError::damaged(path, "a token id is too large"))?;
     let mut ranks = Vec::from_iter((0..pieces.len() as u32).map(Some));
     added.iter().for_each(|&(id, _)| ranks[id as usize] = None);
-    Ok(Source {
+    Ok(TokenizerSpec {
         path: path.into(),
         pieces,
         rule: MergeRule::Ranked(ranks),
-        options: Options { whole_words: words.whole_words, ..Options::default() },
+        options: Options { ignore_merges: kind.ignore_merges, ..Options::default() },
         added,
         normalizer: None,
-        word_splitter: Some(words.splitter().map_err(|cause| TextError::damaged(path, cause))?),
-        frame: Frame::default(),
-        spelling: Spelling { byte_level: true, ..Spelling::default() },
+        pre_tokenizer: Some(kind.build().map_err(|cause| TextError::damaged(path, cause))?),
+        affixes: Affixes::default(),
+        decode_rules: DecodeRules { byte_level: true, ..DecodeRules::default() },
         scratch_bytes,
     })
 }
