@@ -18,7 +18,7 @@
 //!     let files = [WeightFile::at("weights.bin")?];
 //!     let mut engine = Engine::start(planned, Setup::on_devices(vec![device], &files))?;
 //!     let sequence = SequenceId { model: 0, slot: 0 };
-//!     engine.step(&[BatchEntry { sequence, tokens: prompt, outputs: 1 }])?;
+//!     engine.step(&[BatchEntry::new(sequence, prompt, 1)])?;
 //!     engine.read_result(0, logits);
 //!     Ok(())
 //! }

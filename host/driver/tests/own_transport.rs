@@ -254,19 +254,17 @@ impl Model {
     }
 }
 
-fn entry(sequence: SequenceId, tokens: &[u32], outputs: usize) -> BatchEntry<'_> {
-    BatchEntry { sequence, tokens, outputs }
-}
-
 #[test]
 fn prefill_and_batched_decode_match_plain_loops_on_one_chip_and_on_two() {
     let model = Model::new();
     for chips in [1, 2] {
         let mut engine = model.load(chips, &vec![LAYOUT; chips as usize]).unwrap();
-        engine.step(&[entry(FIRST, &[5, 90, 17, 0, 33, 64], 2)]).unwrap();
+        engine.step(&[BatchEntry::new(FIRST, &[5, 90, 17, 0, 33, 64], 2)]).unwrap();
         model.assert_results(&engine, &[(33, 4), (64, 5)]);
         for (at, token) in [95, 1, 48].into_iter().enumerate() {
-            engine.step(&[entry(SECOND, &[token], 1), entry(FIRST, &[7], 1)]).unwrap();
+            engine
+                .step(&[BatchEntry::new(SECOND, &[token], 1), BatchEntry::new(FIRST, &[7], 1)])
+                .unwrap();
             model.assert_results(&engine, &[(token, at), (7, 6 + at)]);
         }
         assert!(chips > 1 || engine.totals().disk.streamed_bytes > HBM_BYTES);
@@ -277,19 +275,28 @@ fn prefill_and_batched_decode_match_plain_loops_on_one_chip_and_on_two() {
 fn a_bad_batch_is_refused_and_changes_nothing() {
     let model = Model::new();
     let mut engine = model.load(1, &[LAYOUT]).unwrap();
-    let good = entry(FIRST, &[3], 1);
+    let good = BatchEntry::new(FIRST, &[3], 1);
     let refusals: [(&[BatchEntry<'_>], &str); _] = [
         (&[], "sequences that the plan has"),
-        (&[entry(SequenceId { model: 1, slot: 0 }, &[3], 1)], "sequences that the plan has"),
-        (&[good, entry(SequenceId { model: 0, slot: 2 }, &[3], 1)], "sequences that the plan has"),
-        (&[good, entry(SequenceId { model: 1, slot: 0 }, &[3], 1)], "of one model"),
+        (
+            &[BatchEntry::new(SequenceId { model: 1, slot: 0 }, &[3], 1)],
+            "sequences that the plan has",
+        ),
+        (
+            &[good, BatchEntry::new(SequenceId { model: 0, slot: 2 }, &[3], 1)],
+            "sequences that the plan has",
+        ),
+        (&[good, BatchEntry::new(SequenceId { model: 1, slot: 0 }, &[3], 1)], "of one model"),
         (&[good, good], "a sequence once"),
-        (&[good, entry(SECOND, &[], 0)], "a token for each"),
-        (&[good, entry(SECOND, &[3], 2)], "a token for each"),
-        (&[good, entry(SECOND, &[VOCABULARY as u32], 1)], "not in the model's vocabulary"),
-        (&[good, entry(SECOND, &[3; CONTEXT + 1], 1)], "do not fit in a context"),
-        (&[good, entry(SECOND, &[3; CONTEXT], 1)], "33 rows"),
-        (&[good, entry(SECOND, &[3; 3], 3)], "4 outputs"),
+        (&[good, BatchEntry::new(SECOND, &[], 0)], "a token for each"),
+        (&[good, BatchEntry::new(SECOND, &[3], 2)], "a token for each"),
+        (
+            &[good, BatchEntry::new(SECOND, &[VOCABULARY as u32], 1)],
+            "not in the model's vocabulary",
+        ),
+        (&[good, BatchEntry::new(SECOND, &[3; CONTEXT + 1], 1)], "do not fit in a context"),
+        (&[good, BatchEntry::new(SECOND, &[3; CONTEXT], 1)], "33 rows"),
+        (&[good, BatchEntry::new(SECOND, &[3; 3], 3)], "4 outputs"),
     ];
     for (batch, words) in refusals {
         let message = engine.step(batch).unwrap_err().to_string();

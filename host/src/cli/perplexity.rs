@@ -99,12 +99,12 @@ fn score(
     let middle = tokens.len() / 2;
     engine.roll_back(sequence, 0);
     for tokens in tokens[..middle].chunks(engine.planned().chunk as usize) {
-        engine.step(&[BatchEntry { sequence, tokens, outputs: 0 }])?;
+        engine.step(&[BatchEntry::new(sequence, tokens, 0)])?;
     }
     let inputs = &tokens[middle..tokens.len() - 1];
     let predicted = &tokens[middle + 1..];
     for (tokens, predicted) in inputs.chunks(OUTPUTS).zip(predicted.chunks(OUTPUTS)) {
-        engine.step(&[BatchEntry { sequence, tokens, outputs: tokens.len() }])?;
+        engine.step(&[BatchEntry::new(sequence, tokens, tokens.len())])?;
         for (output, &token) in predicted.iter().enumerate() {
             engine.read_result(output, logits);
             let top = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);

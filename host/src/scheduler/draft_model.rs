@@ -77,10 +77,12 @@ impl DraftModel {
             }
             // A second output makes the engine snapshot recurrent state before the draft tokens.
             let max_outputs = if engine.is_recurrent(DRAFT_MODEL) { 2 } else { 1 };
-            let entries = drafting.iter().zip(&rows).map(|(&index, tokens)| BatchEntry {
-                sequence: queries[index].slot.draft_sequence(),
-                tokens,
-                outputs: tokens.len().min(max_outputs),
+            let entries = drafting.iter().zip(&rows).map(|(&index, tokens)| {
+                BatchEntry::new(
+                    queries[index].slot.draft_sequence(),
+                    tokens,
+                    tokens.len().min(max_outputs),
+                )
             });
             let entries: Vec<_> = entries.collect();
             let started = Instant::now();
@@ -133,7 +135,7 @@ fn catch_up<'a>(
     while missing.len() > max_rows {
         let chunk = (missing.len() - max_rows.min(2)).min(engine.planned().chunk as usize);
         let (tokens, rest) = missing.split_at(chunk);
-        engine.step(&[BatchEntry { sequence, tokens, outputs: 0 }])?;
+        engine.step(&[BatchEntry::new(sequence, tokens, 0)])?;
         missing = rest;
     }
     Ok(missing)

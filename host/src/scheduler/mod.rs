@@ -173,10 +173,8 @@ impl Scheduler {
         }
 
         let before = engine.totals();
-        let entries = batch.iter().map(|ScheduledRequest { request, rows, outputs }| BatchEntry {
-            sequence: self.running[*request].slot.sequence(),
-            tokens: rows,
-            outputs: *outputs,
+        let entries = batch.iter().map(|ScheduledRequest { request, rows, outputs }| {
+            BatchEntry::new(self.running[*request].slot.sequence(), rows, *outputs)
         });
         engine.step(&entries.collect::<Vec<_>>())?;
         let mut first = 0;

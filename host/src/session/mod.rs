@@ -60,11 +60,7 @@ impl Session {
         let _lock = options.memory.is_none().then(FreeMemoryLock::acquire);
         let (budget, planned) = plan::make_or_restore(model, options, &board)?;
         machines.broadcast_plan(|| {
-            models.fingerprints().map(|checkpoints| PlanBroadcast {
-                plan: planned.plan.encode(),
-                context: planned.context,
-                checkpoints,
-            })
+            models.fingerprints().map(|checkpoints| PlanBroadcast::new(&planned, checkpoints))
         })?;
         let policy = speculation::policy(model, options, &planned);
         let files = models.files();

@@ -8,6 +8,7 @@ use std::os::fd::BorrowedFd;
 
 use forebay_os::ranks::Ranks;
 use forebay_os::{Watchdog, doorbell};
+use forebay_planner::Planned;
 use forebay_shared::plan::Fingerprint;
 use serde::{Deserialize, Serialize};
 
@@ -18,6 +19,7 @@ const LEADER: usize = 0;
 
 /// What a follower needs to start its chips.
 #[derive(Debug, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct PlanBroadcast {
     /// The plan in its stored form. A follower verifies it again.
     pub plan: Vec<u8>,
@@ -25,6 +27,13 @@ pub struct PlanBroadcast {
     pub context: u32,
     /// The leader's checkpoint of each model, for a follower to compare with its own.
     pub checkpoints: Vec<Fingerprint>,
+}
+
+impl PlanBroadcast {
+    /// The broadcast of `planned`, which was made from these `checkpoints`.
+    pub fn new(planned: &Planned, checkpoints: Vec<Fingerprint>) -> Self {
+        Self { plan: planned.plan.encode(), context: planned.context, checkpoints }
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -15,6 +15,7 @@ pub struct SequenceId {
 
 /// One sequence's share of a batch.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct BatchEntry<'a> {
     /// The sequence to extend.
     pub sequence: SequenceId,
@@ -22,6 +23,13 @@ pub struct BatchEntry<'a> {
     pub tokens: &'a [u32],
     /// How many of the last tokens want logits.
     pub outputs: usize,
+}
+
+impl<'a> BatchEntry<'a> {
+    /// Appends `tokens` to `sequence`, and asks for the logits of the last `outputs` of them.
+    pub fn new(sequence: SequenceId, tokens: &'a [u32], outputs: usize) -> Self {
+        Self { sequence, tokens, outputs }
+    }
 }
 
 /// A step as the device's tables hold it, with the tokens, which stay on the host.

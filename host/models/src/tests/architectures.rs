@@ -73,7 +73,7 @@ fn assert_matches(
     let mut found = Vec::new();
     for tokens in [prompt].into_iter().chain(decoded.chunks(1)) {
         let sequence = SequenceId { model: 0, slot: 0 };
-        engine.step(&[BatchEntry { sequence, tokens, outputs: 1 }]).unwrap();
+        engine.step(&[BatchEntry::new(sequence, tokens, 1)]).unwrap();
         let mut logits = [0.0; naive::VOCABULARY];
         engine.read_result(0, &mut logits);
         found.extend(logits);

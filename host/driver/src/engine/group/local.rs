@@ -194,7 +194,8 @@ impl Chips for LocalChips {
         }
         match (self.phase, &self.step) {
             (Phase::Preparing, Some(input)) => {
-                if self.chips.iter_mut().all(|chip| chip.prepare(input)) {
+                let can_begin = self.chips.iter_mut().all(|chip| chip.prepare(input));
+                if can_begin {
                     self.chips.iter_mut().try_for_each(|chip| chip.begin(input))?;
                     self.phase = Phase::Running;
                 }
