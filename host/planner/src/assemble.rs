@@ -3,20 +3,21 @@
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 
-use forebay_shared::device::ExchangeArea;
+use forebay_shared::device::{ExchangeArea, Table};
 use forebay_shared::plan::{
     Chip, ChipPlan, MemoryPlan, NameId, Names, Placement, Plan, PlannedBuffer, ProgramHeader,
-    ProgramId, Reserve, ResidencyPlan, Role, StepTables,
+    Reserve, ResidencyPlan, Role, StepTables,
 };
 use forebay_shared::program::{BufferRecord, Op, PageSetRecord};
 
-use super::buffers::Buffers;
+use super::PlanError;
 use super::chips::{ChipFit, Chips, Division};
 use super::fit::Fit;
-use super::liveness::{Analysis, row_bytes};
+use super::liveness::Analysis;
+use super::pack::{self, Block};
+use super::programs::{self, ProgramLayout};
 use super::request::PlanRequest;
 use super::tables::TableWriter;
-use super::{PlanError, pack};
 use crate::graph::PageSetKind;
 
 pub(super) fn assemble(
@@ -76,15 +77,13 @@ fn chip(
         let ops = tables.write(&graph.ops.iter().map(Op::encode).collect::<Vec<_>>())?;
         let (weights, page_sets) = (tables.write(&pages.weights)?, tables.write(&pages.sets)?);
         let (constants, result) = (tables.write(&graph.constants)?, graph.result.buffer);
-        for placed in ProgramId::of_model(index).map(|id| &fit.programs[id.index()]) {
-            let buffers = tables.write(&buffer_records(model, placed, fit))?;
-            let (step_rows, output_rows) = (placed.shape.rows, placed.shape.outputs);
+        for program in programs::of_model(index, model, fit) {
             let header = ProgramHeader {
-                step_rows,
-                output_rows,
+                step_rows: program.placed.shape.rows,
+                output_rows: program.placed.shape.outputs,
                 result,
-                ops,
-                buffers,
+                ops: part_of(ops, &program.ops),
+                buffers: tables.write(&program.buffers)?,
                 weights,
                 page_sets,
                 constants,
@@ -119,19 +118,10 @@ fn chip(
     Some(Chip { plan, words: tables.words, pages: fit.pages.clone() })
 }
 
-fn buffer_records(model: &Analysis<'_>, placed: &Buffers, fit: &Fit) -> Vec<BufferRecord> {
-    let values = model.graph().values.iter().zip(&model.live_ranges).zip(&placed.places);
-    values
-        .map(|((value, live_range), &(bank, offset))| BufferRecord {
-            offset: fit.banks[bank.index()].buffers + offset,
-            bank,
-            rows: value.rows,
-            row_bytes: row_bytes(value),
-            first_op: live_range.first_op,
-            last_op: live_range.last_op,
-            reserved: 0,
-        })
-        .collect()
+/// Some of the records of a table.
+fn part_of<T: bytemuck::Pod>(table: Table<T>, records: &Range<u32>) -> Table<T> {
+    let skipped_words = records.start * (size_of::<T>() / 4) as u32;
+    Table::new(table.words().start as u32 + skipped_words, records.len() as u32)
 }
 
 struct Report<'a> {
@@ -146,23 +136,24 @@ impl Report<'_> {
     fn model(&mut self, index: usize, model: &Analysis<'_>) {
         let fit = self.fit;
         let graph = model.graph();
-        let both_programs = ProgramId::decode(index).bit() | ProgramId::prefill(index).bit();
+        let programs = programs::of_model(index, model, fit);
+        let all_programs = programs.iter().map(|program| program.id.bit()).sum();
         let pages = &fit.models[index];
         for &id in model.weights() {
             self.paged(
                 &model.workload.name_of(&graph.weights[id.index()].name),
                 Role::Weight,
-                both_programs,
+                all_programs,
                 pages.of_weight(id),
             );
         }
         for (set, record) in graph.page_sets.iter().zip(&pages.sets) {
             let name = model.workload.name_of(&set.name);
             if let PageSetKind::Lookup { .. } = set.kind {
-                self.input(&name, both_programs, record);
+                self.input(&name, all_programs, record);
             } else {
                 let first = record.first_page.index();
-                self.paged(&name, Role::State, both_programs, first..first + record.pages as usize);
+                self.paged(&name, Role::State, all_programs, first..first + record.pages as usize);
             }
         }
         let names: Vec<_> = graph
@@ -170,15 +161,20 @@ impl Report<'_> {
             .iter()
             .map(|value| self.names.own(&model.workload.name_of(&value.name)))
             .collect();
-        for program in ProgramId::of_model(index) {
-            let memory = memory_plan(model, &fit.programs[program.index()], fit, &names);
-            for (buffer, id) in memory.buffers.iter().zip(0..) {
-                let role =
-                    if id == graph.result.buffer.0 { Role::Result } else { Role::Intermediate };
+        for program in &programs {
+            let memory = memory_plan(program, &names);
+            for (buffer, id) in
+                memory.buffers.iter().zip(0..).filter(|(buffer, _)| buffer.bytes > 0)
+            {
+                let role = match program.buffers[id as usize] {
+                    record if record.outlives_step() => Role::State,
+                    _ if id == graph.result.buffer.0 => Role::Result,
+                    _ => Role::Intermediate,
+                };
                 let PlannedBuffer { name: tensor, tier, bytes, .. } = *buffer;
                 self.residency.record(Placement {
                     tensor,
-                    programs: program.bit(),
+                    programs: program.id.bit(),
                     chip: self.chip,
                     role,
                     tier,
@@ -214,12 +210,19 @@ impl Report<'_> {
     }
 }
 
-fn memory_plan(model: &Analysis<'_>, placed: &Buffers, fit: &Fit, names: &[NameId]) -> MemoryPlan {
+fn memory_plan(program: &ProgramLayout<'_>, names: &[NameId]) -> MemoryPlan {
+    let ProgramLayout { placed, buffers: records, .. } = program;
+    let block = |(record, whole): (&BufferRecord, &Block)| Block {
+        live_range: record.first_op..record.last_op.saturating_add(1),
+        bytes: if record.row_bytes > 0 { whole.bytes } else { 0 },
+    };
+    let blocks: Vec<_> = records.iter().zip(&placed.blocks).map(block).collect();
+    let live: Vec<_> = blocks.iter().filter(|block| block.bytes > 0).cloned().collect();
     let mut plan = MemoryPlan::default();
-    (plan.max_live_tensors, plan.lower_bound_bytes) = pack::lower_bound(&placed.blocks);
+    (plan.max_live_tensors, plan.lower_bound_bytes) = pack::lower_bound(&live);
     plan.peak_memory_bytes = placed.bytes.iter().sum();
-    let records = buffer_records(model, placed, fit);
-    for ((record, block), &name) in records.iter().zip(&placed.blocks).zip(names) {
+
+    for ((record, block), &name) in records.iter().zip(&blocks).zip(names) {
         let BufferRecord { offset, first_op, last_op, .. } = *record;
         let buffer = PlannedBuffer {
             name,
@@ -232,7 +235,9 @@ fn memory_plan(model: &Analysis<'_>, placed: &Buffers, fit: &Fit, names: &[NameI
         let was_there = |old: &PlannedBuffer| {
             old.tier == buffer.tier && (old.offset..old.offset + old.bytes).contains(&offset)
         };
-        if let Some(earlier) = plan.buffers.iter().rposition(was_there) {
+        if block.bytes > 0
+            && let Some(earlier) = plan.buffers.iter().rposition(was_there)
+        {
             plan.reuse_opportunities.push((earlier as u32, plan.buffers.len() as u32));
         }
         plan.buffers.push(buffer);

@@ -35,6 +35,10 @@ pub(super) struct Division<'a> {
 
 impl<'a> Division<'a> {
     pub fn new(workloads: &'a [Workload<'a>], chips: u32) -> Result<Self, PlanError> {
+        // Any other program would overwrite the values that a phase has saved.
+        if workloads.iter().any(|it| it.graph.has_phases()) && (workloads.len() > 1 || chips > 1) {
+            return Err(PlanError::PhasesNotAlone);
+        }
         let divided = workloads.iter().filter(|_| chips > 1);
         let sharded = divided.map(|it| Sharded::new(it.graph, chips)).collect::<Result<_, _>>()?;
         Ok(Self { workloads, chips, sharded })

@@ -23,6 +23,8 @@ pub enum PlanError {
         "it needs more pages, programs or tables than a board can hold\ntry a smaller --context"
     )]
     TooLarge,
+    #[error("a graph with phases must be alone on one chip")]
+    PhasesNotAlone,
     #[error("the planner made an unsafe plan, which is a bug: {0}")]
     Unsound(#[from] VerifyError),
 }

@@ -112,6 +112,7 @@ fn wholly_in_sram(models: &[Analysis<'_>], request: &PlanRequest, fit: &Fit) -> 
     let pages = fit.pages.pages.iter().filter(|page| page.content != Content::Row);
     let sram = request.sram.unwrap_or(u64::from(request.cores) * SRAM_PER_CORE);
     if fit.mode != FullyResident
+        || has_phases(models)
         || fit.banks[1].bytes == 0
         || pages.map(PlannedPage::span_bytes).sum::<u64>() >= sram
     {
@@ -165,6 +166,8 @@ impl Attempt<'_> {
 
         let (scratch_bytes, [sram, hbm]) = self.scratch_and_banks();
         let all_scratch = scratch_bytes * u64::from(cores);
+        // Training works on whole batches, whose activations and weights are far larger than SRAM.
+        let sram = if has_phases(self.models) && hbm > 0 { sram.min(all_scratch) } else { sram };
         let sram_left = sram.checked_sub(all_scratch).ok_or(Limit::Sram)?;
         let (main_limit, usable) =
             if hbm == 0 { (Limit::Sram, ram.min(sram_left)) } else { (Limit::Hbm, ram.min(hbm)) };
@@ -209,10 +212,13 @@ impl Attempt<'_> {
             banks: free.clone(),
             host: 0..self.request.host_cache.unwrap_or(u64::MAX),
         };
+        let ranking = Ranking::new(self.models, &inventory, sizes);
+        let weight_pages: Vec<_> =
+            ranking.weights().chain(ranking.mutable.iter().copied()).collect();
         let placer = Placer {
             request: self.request,
             mode: self.mode,
-            ranking: Ranking::new(self.models, &inventory, sizes),
+            ranking,
             pages: inventory.pages,
             space,
             main_limit,
@@ -225,7 +231,10 @@ impl Attempt<'_> {
             bank.bytes = if after.start > before.start { after.start } else { bank.frames };
         }
 
-        let mode = self.request.residency.unwrap_or_else(|| mode_of(&pages.pages));
+        let mode = self
+            .request
+            .residency
+            .unwrap_or_else(|| mode_of(weight_pages.iter().map(|&page| &pages.pages[page])));
         let (chunk, kv_blocks, models) = (long.rows, sizes.kv_blocks() as u32, inventory.models);
         Ok(Fit {
             mode,
@@ -314,6 +323,10 @@ impl Attempt<'_> {
         } else {
             PAGE_BYTES.min(usable / (6 * STAGING_RING_PAGES)) >> self.halvings
         };
+        if has_phases(self.models) {
+            // Mutable weights are never cut finer than a group of terms, which is floor enough.
+            return wish.max(total / MAX_WEIGHT_PAGES);
+        }
         // Below this size, the records of more pages cost more than a window of smaller ones saves.
         let cheapest =
             (total * PAGE_RECORD_BYTES / MIN_STAGING_RING_PAGES).isqrt().min(usable / 16);
@@ -332,8 +345,12 @@ impl Attempt<'_> {
     }
 }
 
-fn mode_of(pages: &[PlannedPage]) -> ExecutionResidency {
-    match pages.iter().filter(|page| page.is_weights()).map(|page| page.home.tier()).max() {
+fn has_phases(models: &[Analysis<'_>]) -> bool {
+    models.iter().any(|model| model.graph().has_phases())
+}
+
+fn mode_of<'a>(weights: impl Iterator<Item = &'a PlannedPage>) -> ExecutionResidency {
+    match weights.map(|page| page.home.tier()).max() {
         Some(Tier::Disk) => DenseDiskStream,
         Some(Tier::Host) => LayerwiseHost,
         _ => FullyResident,

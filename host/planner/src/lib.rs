@@ -20,6 +20,7 @@ mod paging;
 mod pinning;
 mod placement;
 pub mod plan_file;
+mod programs;
 mod request;
 mod shard;
 mod tables;
@@ -32,11 +33,11 @@ pub use self::adopt::adopt;
 use self::chips::Division;
 pub use self::chips::ModelShard;
 pub use self::cost::TokenCost;
-pub use self::error::{PlanError, smallest_memory};
+pub use self::error::{PlanError, Shortfall, smallest_memory};
 pub use self::pack::{Block, lower_bound, pack_within};
-pub use self::placement::MIN_STAGING_RING_PAGES;
+
 pub use self::request::{HostShare, Limit, OptionalCapacity, PlanRequest};
-pub use self::tables::TableWriter;
+
 pub use self::traffic::Traffic;
 use crate::graph::Graph;
 

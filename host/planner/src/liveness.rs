@@ -29,6 +29,8 @@ pub(super) struct Analysis<'a> {
     pub looked_up: Vec<WeightId>,
     /// The stacks of which steps read only the experts that they choose.
     pub experts: Vec<WeightId>,
+    /// The weights that operations may write, in the order of their ids. They are in no other list.
+    pub mutable: Vec<WeightId>,
     pub scratch_bytes: u64,
     /// The weights with ids below this are held by every chip, so streaming one would cost each a read.
     pub spine_weights: usize,
@@ -60,6 +62,12 @@ impl<'a> Analysis<'a> {
                 list.push(id);
             }
         };
+        let mut mutable = Vec::new();
+        for (weight, id) in graph.weights.iter().zip(0..) {
+            if weight.is_mutable() {
+                list(&mut mutable, WeightId(id));
+            }
+        }
         for (op, index) in graph.ops.iter().zip(0..) {
             let demands = demands(graph, op)?;
             scratch_bytes = scratch_bytes.max(demands.scratch_bytes as u64);
@@ -79,6 +87,7 @@ impl<'a> Analysis<'a> {
         if let Some(result) = live_ranges.get_mut(graph.result.buffer.index()) {
             result.last_op = graph.ops.len() as u32;
         }
+        extend_for_host(graph, &mut live_ranges);
         // Buffers are listed by birth, also those that a chip skips or gets late from another.
         let mut next_birth = graph.ops.len() as u32;
         for live_range in live_ranges.iter_mut().rev() {
@@ -99,6 +108,7 @@ impl<'a> Analysis<'a> {
             streamed,
             looked_up,
             experts,
+            mutable,
             scratch_bytes,
             spine_weights: 0,
         })
@@ -106,11 +116,28 @@ impl<'a> Analysis<'a> {
 
     /// Every weight that has pages, in the order of their numbers.
     pub fn weights(&self) -> impl Iterator<Item = &WeightId> {
-        self.streamed.iter().chain(&self.looked_up).chain(&self.experts)
+        self.streamed.iter().chain(&self.looked_up).chain(&self.experts).chain(&self.mutable)
     }
 
     pub fn graph(&self) -> &'a Graph {
         self.workload.graph
+    }
+}
+
+/// The host writes and reads between steps. What it reads lives to the end of its phase, and what it
+/// writes lives throughout.
+fn extend_for_host(graph: &Graph, live_ranges: &mut [LiveRange]) {
+    for phase in &graph.phases {
+        for op in &graph.ops[phase.start as usize..phase.end as usize] {
+            let Op::Share(sync) = op else { continue };
+            let live_range = &mut live_ranges[sync.values.buffer.index()];
+            if sync.to_host == 1 {
+                live_range.last_op = live_range.last_op.max(phase.end - 1);
+            } else {
+                live_range.first_op = 0;
+                live_range.last_op = graph.ops.len() as u32;
+            }
+        }
     }
 }
 

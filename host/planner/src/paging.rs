@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use forebay_shared::plan::{Content, PagePlacement, PlannedPage};
-use forebay_shared::program::{PageId, PageSetRecord, WeightId, WeightRecord};
+use forebay_shared::program::{PageId, PageSetRecord, TERM_GROUP, WeightId, WeightRecord};
 use forebay_shared::weight::KV_BLOCK_POSITIONS;
 
 use super::liveness::Analysis;
@@ -70,6 +70,12 @@ pub(super) fn record(weight: &Weight, rows_per_page: u32, first_page: PageId) ->
 
 /// Pages of about equal size and near `page_bytes`, in whole register blocks where there is room.
 fn rows_per_page(weight: &Weight, page_bytes: u64) -> u32 {
+    if weight.is_mutable() {
+        // Sized as F32, so that a weight and its gradient are cut alike. A backward GEMM needs whole
+        // groups of terms.
+        let groups = page_bytes / (4 * u64::from(weight.columns).max(1)) / TERM_GROUP as u64;
+        return (groups.max(1) * TERM_GROUP as u64).min(weight.rows.into()) as u32;
+    }
     let max = (page_bytes / weight.row_bytes().max(1)).clamp(1, weight.rows.max(1).into()) as u32;
     let even = weight.rows.div_ceil(weight.rows.div_ceil(max).max(1)).max(1);
     let shared = weight.ty.rows_per_scale() as u32;
@@ -129,8 +135,15 @@ impl Inventory {
                     weight.ty.scale_span(first as usize..end as usize, weight.columns as usize);
                 let planes = [Some((stored.data, data)), stored.scales.map(|at| (at, scales))];
                 for (at, span) in planes.into_iter().flatten() {
-                    let (file, offset) = (first_file + at.file as u32, at.offset + span.start);
-                    self.add(Content::Weights { file, offset }, (span.end - span.start) as u32);
+                    let content = if weight.is_mutable() {
+                        Content::State
+                    } else {
+                        Content::Weights {
+                            file: first_file + at.file as u32,
+                            offset: at.offset + span.start,
+                        }
+                    };
+                    self.add(content, (span.end - span.start) as u32);
                 }
             }
         }

@@ -25,6 +25,9 @@ const SMALL_PAGE_BYTES: u64 = 32 * KIB;
 pub(super) struct Ranking {
     /// By the bytes that a step moves for each byte held.
     pub state: Vec<usize>,
+    /// Trained weights and their gradients. They are also at the end of `state`, since they too are
+    /// written back.
+    pub mutable: Vec<usize>,
     /// Read by every step of a draft.
     pub draft: Vec<usize>,
     pub small: Vec<usize>,
@@ -52,6 +55,7 @@ impl Ranking {
             let experts =
                 if model.workload.is_draft { &mut ranking.draft } else { &mut ranking.experts };
             experts.extend(model.experts.iter().flat_map(|&id| pages.of_weight(id)));
+            ranking.mutable.extend(model.mutable.iter().flat_map(|&id| pages.of_weight(id)));
             ranking.tables.extend(model.looked_up.iter().flat_map(|&id| pages.of_weight(id)));
             for (set, record) in model.graph().page_sets.iter().zip(&pages.sets) {
                 state.extend((0..record.pages).filter_map(|index| {
@@ -62,6 +66,7 @@ impl Ranking {
         }
         state.sort_unstable();
         ranking.state = state.into_iter().map(|(.., page)| page as usize).collect();
+        ranking.state.extend(&ranking.mutable);
         ranking
     }
 

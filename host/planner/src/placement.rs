@@ -3,7 +3,9 @@
 use forebay_shared::plan::ExecutionResidency::{
     self, DenseDiskStream, FullyResident, LayerwiseHost,
 };
-use forebay_shared::plan::{BLOCK_BYTES, FrameRegion, PagePlacement, PagePlan, PlannedPage};
+use forebay_shared::plan::{
+    BLOCK_BYTES, Content, FrameRegion, PagePlacement, PagePlan, PlannedPage,
+};
 
 use super::experts;
 use super::pinning::{Level, Ranking, Space};
@@ -12,7 +14,7 @@ use super::request::{Limit, PlanRequest};
 /// Half are in flight while the cores use the others. Fewer leave a fast disk idle.
 pub(super) const STAGING_RING_PAGES: u64 = 16;
 /// With less, the second page of an operation might find no room beside its first.
-pub const MIN_STAGING_RING_PAGES: u64 = 3;
+pub(super) const MIN_STAGING_RING_PAGES: u64 = 3;
 
 pub(super) struct Placer<'a> {
     pub request: &'a PlanRequest,
@@ -51,6 +53,9 @@ impl Placer<'_> {
         let weight_ring =
             if is_unused { 0 } else { self.weight_ring.min(STAGING_RING_PAGES * largest_weights) };
         let demand_ring = self.demand_ring / if state_bytes > state_share { 1 } else { 8 };
+        let demand_ring = self
+            .mutable_ring(state_bytes + weight_bytes, largest_other)
+            .unwrap_or(demand_ring.max(MIN_STAGING_RING_PAGES * largest_other));
         let largest_expert = self.ranking.experts.iter().copied().map(span).max().unwrap_or(0);
         let expert_ring = self
             .weight_ring
@@ -61,7 +66,7 @@ impl Placer<'_> {
             } else {
                 weight_ring.max(MIN_STAGING_RING_PAGES * largest_weights)
             },
-            demand_ring.max(MIN_STAGING_RING_PAGES * largest_other),
+            demand_ring,
             if mode == FullyResident { 0 } else { expert_ring },
         ];
         let [weight_ring, demand_ring, expert_ring] = rings.map(|bytes| {
@@ -109,6 +114,10 @@ impl Placer<'_> {
         for level in [Level::Device, Level::Host] {
             space.place_first(level, pages, &ranking.state, u64::MAX);
         }
+        let is_off_device = |&page: &usize| !matches!(pages[page].home, PagePlacement::Device(..));
+        if mode == FullyResident && ranking.mutable.iter().any(is_off_device) {
+            return Err(self.main_limit);
+        }
         let mut spill_bytes = 0;
         for &page in &ranking.state {
             if pages[page].home == PagePlacement::Source {
@@ -129,6 +138,22 @@ impl Placer<'_> {
             },
             self.space,
         ))
+    }
+
+    /// The size of the demand ring, if mutable weights pass through it. They stream like other weights,
+    /// and need no ring if all `page_bytes` fit on the device.
+    fn mutable_ring(&self, page_bytes: u64, largest_page: u64) -> Option<u64> {
+        if self.ranking.mutable.is_empty() {
+            return None;
+        }
+        let has_rows = self.pages.iter().any(|page| page.content == Content::Row);
+        if self.mode == FullyResident && !has_rows && page_bytes <= self.space.room(Level::Device) {
+            return Some(0);
+        }
+        Some(
+            self.weight_ring
+                .clamp(MIN_STAGING_RING_PAGES * largest_page, STAGING_RING_PAGES * largest_page),
+        )
     }
 
     /// The cap that keeps `bytes` more out of a level.

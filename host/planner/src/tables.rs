@@ -5,7 +5,7 @@ use forebay_shared::device::Table;
 
 /// Its methods give `None` for a table that 32 bits cannot place.
 #[derive(Default)]
-pub struct TableWriter {
+pub(super) struct TableWriter {
     /// Up to the end of the last table that was written.
     pub words: Vec<u32>,
     /// The word after the last table.
@@ -14,7 +14,7 @@ pub struct TableWriter {
 
 impl TableWriter {
     /// The words in a cache line.
-    pub const LINE_WORDS: u64 = 16;
+    const LINE_WORDS: u64 = 16;
 
     /// A table that is filled during the run. It starts on a cache line, so that no line has two
     /// writers.

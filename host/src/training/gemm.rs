@@ -1,16 +1,16 @@
-//! The segmented product as a call of its own.
+//! The segmented (grouped) GEMM on its own, with its backward pass.
 
 use std::fmt;
 use std::marker::PhantomData;
 
-use forebay_shared::program::{
-    Choice, Dispatch, ExpertMatMul, ExpertMatMulTransposed, ExpertSet, ExpertWeightGradient, Norm,
-    Segments, View,
-};
+use forebay_planner::graph::{Builder, Epilogue, Input, View};
+use forebay_shared::plan::ProgramId;
+use forebay_shared::program::{Choice, Segments};
 
-use super::blueprint::{Blueprint, ProgramId, sizes};
-use super::board::{Board, Parameters, Pass};
-use super::{Element, Gradients, Stack, Wanted, check_length};
+use super::arrays::{Gradients, Stack, Wanted, check_length, check_shape};
+use super::element::Element;
+use super::parameters::Parameters;
+use super::trainer::{Direction, RoutedRows, Trainer};
 use crate::{Error, Options};
 
 /// Weights `W [E, N, K]` on a board, which multiply the segments of an input `X [M, K]`.
@@ -18,7 +18,7 @@ use crate::{Error, Options};
 /// Expert `e` has the rows from `offsets[e]` up to `offsets[e + 1]`, which may be none. So the
 /// `E + 1` offsets start at 0, never fall, and end at `M`. Any others are refused.
 pub struct SegmentedGemm<T> {
-    pub(super) board: Board,
+    pub(super) trainer: Trainer,
     parameters: Parameters<1>,
     shape: [usize; 3],
     pub(super) routes: View,
@@ -26,63 +26,61 @@ pub struct SegmentedGemm<T> {
     input: View,
     output: View,
     pub(super) forward: ProgramId,
-    input_gradient: ProgramId,
     weight_gradient: ProgramId,
+    input_gradient: ProgramId,
+    sgd_step: ProgramId,
     element: PhantomData<T>,
 }
 
 impl<T: Element> SegmentedGemm<T> {
     /// Starts a board with these weights, and with room for inputs of `max_rows` rows.
     pub fn new(options: &Options, weights: Stack<'_, T>, max_rows: usize) -> Result<Self, Error> {
-        let shape @ [experts, outputs, inputs] = sizes(weights.shape)?;
+        let shape @ [experts, outputs, inputs] = check_shape(weights.shape)?;
         check_length("W", weights.values, &weights.shape)?;
-        let mut plan = Blueprint::new(options, max_rows)?;
-        let parameters = Parameters::new(&mut plan, T::TYPE, [shape]);
-        let [routes, input, output] =
-            [Choice::WORDS, inputs, outputs].map(|width| plan.buffer(width));
-        let (packed, segments) =
-            (plan.packed(1, T::TYPE, inputs), Segments { routes, first: 0, experts });
+        let mut builder = Builder::default();
+        let parameters = Parameters::declare(&mut builder, T::TYPE, [("weights", shape)]);
+        let [stack] = parameters.weights;
+        let routes = builder.host_value("routes", Choice::WORDS);
+        let input = builder.host_value("input", inputs);
+        let output = builder.host_value("output", outputs);
+        let segments = Segments { routes, first: 0, experts };
 
-        let ([stack], format_code) = (parameters.weights, T::TYPE.activation_format() as u32);
-        let ops = [
-            Dispatch { segments, input, norm: Norm::NONE, format_code, out: packed }.into(),
-            ExpertMatMul { segments, packed, stack, out: output }.into(),
-        ];
-        let forward = plan.program(&[routes, input], &ops, &[output]);
-        let op =
-            ExpertMatMulTransposed { segments, input: output, stack, out: input, accumulate: 0 };
-        let input_gradient = plan.program(&[routes, output], &[op.into()], &[input]);
-        let op = ExpertWeightGradient {
-            segments,
-            gradient: output,
-            input,
-            stack: parameters.gradients[0],
-        };
-        let weight_gradient = plan.program(&[routes, input, output], &[op.into()], &[]);
+        builder.begin_phase(&[routes, input]);
+        builder.expert_linear_into(output, segments, &Input::new(input), stack);
+        let forward = builder.end_phase(&[output]);
 
-        let mut board = Board::start(&plan, T::TYPE)?;
-        board.write_stack(stack, weights.values)?;
-        let (shape, element) = (weights.shape, PhantomData);
+        builder.begin_phase(&[routes, input, output]);
+        builder.expert_weight_gradient_into(parameters.gradients[0], segments, output, input);
+        let weight_gradient = builder.end_phase(&[]);
+
+        builder.begin_phase(&[routes, output]);
+        builder.expert_input_gradient_into(input, Epilogue::STORE, segments, output, stack);
+        let input_gradient = builder.end_phase(&[input]);
+
+        let sgd_step = parameters.sgd_phase(&mut builder);
+        let mut trainer = Trainer::start(options, &builder.finish_phases(), T::TYPE, max_rows)?;
+        trainer.write_weight(stack, weights.values)?;
         Ok(Self {
-            board,
+            trainer,
             parameters,
-            shape,
+            shape: weights.shape,
             routes,
             input,
             output,
             forward,
-            input_gradient,
             weight_gradient,
-            element,
+            input_gradient,
+            sgd_step,
+            element: PhantomData,
         })
     }
 
     /// `Y [M, N]`, in which each segment of `x` is multiplied by its expert's matrix, transposed.
     pub fn forward(&mut self, x: &[T], offsets: &[usize]) -> Result<Vec<T>, Error> {
-        let (rows, chosen) = self.write_segments(x, offsets)?;
-        self.board.write(self.input, x);
-        self.board.run(self.forward, Pass::Forward, rows, chosen)?;
-        Ok(self.board.read(self.output, rows))
+        let routed = self.write_segments(x, offsets)?;
+        self.trainer.write(self.input, x);
+        self.trainer.run(self.forward, Direction::Forward, routed)?;
+        Ok(self.trainer.read(self.forward, self.output, routed.rows))
     }
 
     /// The gradients of `X` and of `W`, given `dY [M, N]`. That of `W` replaces any earlier one.
@@ -93,21 +91,19 @@ impl<T: Element> SegmentedGemm<T> {
         dy: &[T],
         wanted: Wanted,
     ) -> Result<Gradients<T>, Error> {
-        let (rows, chosen) = self.write_segments(x, offsets)?;
-        check_length("dY", dy, &[rows, self.shape[1]])?;
-        self.board.write(self.output, dy);
+        let routed = self.write_segments(x, offsets)?;
+        check_length("dY", dy, &[routed.rows, self.shape[1]])?;
+        let trainer = &mut self.trainer;
+        trainer.write(self.output, dy);
         if wanted.weights {
-            self.board.write(self.input, x);
-            self.board.run(self.weight_gradient, Pass::Backward, rows, chosen)?;
-            if rows == 0 {
-                self.board.clear_stack(self.parameters.gradients[0])?;
-            }
-            self.parameters.has_gradients = true;
+            trainer.write(self.input, x);
+            self.parameters.compute_gradients(trainer, self.weight_gradient, routed)?;
         }
         if wanted.input {
-            self.board.run(self.input_gradient, Pass::Backward, rows, chosen)?;
+            trainer.run(self.input_gradient, Direction::Backward, routed)?;
         }
-        let input = wanted.input.then(|| self.board.read(self.input, rows));
+        let input =
+            wanted.input.then(|| trainer.read(self.input_gradient, self.input, routed.rows));
         Ok(Gradients { input, router_logits: None })
     }
 
@@ -115,32 +111,38 @@ impl<T: Element> SegmentedGemm<T> {
     /// had no rows.
     pub fn weight_gradient(&mut self) -> Result<Vec<f32>, Error> {
         self.parameters.check_gradients()?;
-        self.board.read_stack(self.parameters.gradients[0])
+        self.trainer.read_weight(self.parameters.gradients[0])
     }
 
-    /// `W -= rate * dW`, on the board.
+    /// One SGD step, `W -= learning_rate * dW`, on the board.
     pub fn sgd_step(&mut self, learning_rate: f32) -> Result<(), Error> {
-        self.parameters.sgd_step(&mut self.board, learning_rate)
+        self.parameters.sgd_step(&mut self.trainer, self.sgd_step, learning_rate)
+    }
+
+    /// Renamed to [`sgd_step`](Self::sgd_step).
+    #[deprecated(note = "renamed to `sgd_step`")]
+    pub fn descend(&mut self, learning_rate: f32) -> Result<(), Error> {
+        self.sgd_step(learning_rate)
     }
 
     /// A copy of `W`.
     pub fn weights(&mut self) -> Result<Vec<T>, Error> {
-        self.board.read_stack(self.parameters.weights[0])
+        self.trainer.read_weight(self.parameters.weights[0])
     }
 
     /// Replaces `W`, for an optimiser of the caller's own.
     pub fn set_weights(&mut self, weights: &[T]) -> Result<(), Error> {
         check_length("W", weights, &self.shape)?;
-        self.board.write_stack(self.parameters.weights[0], weights)
+        self.trainer.write_weight(self.parameters.weights[0], weights)
     }
 
-    /// Returns the number of rows, and the experts that have some.
-    fn write_segments(&self, x: &[T], offsets: &[usize]) -> Result<(usize, ExpertSet), Error> {
+    /// Routes each row to the expert of its segment.
+    fn write_segments(&self, x: &[T], offsets: &[usize]) -> Result<RoutedRows, Error> {
         let [experts, _, inputs] = self.shape;
         let rows = x.len() / inputs;
         check_length("X", x, &[rows, inputs])?;
         check_offsets(offsets, experts, rows)?;
-        self.board.check_rows(rows)?;
+        self.trainer.check_rows(rows)?;
         let segment = |expert: usize| offsets[expert]..offsets[expert + 1];
         let choices = (0..experts).flat_map(|expert| {
             segment(expert).map(move |row| Choice {
@@ -149,8 +151,9 @@ impl<T: Element> SegmentedGemm<T> {
                 slot: row as u32,
             })
         });
-        self.board.write::<f32>(self.routes, bytemuck::cast_slice(&Vec::from_iter(choices)));
-        Ok((rows, (0..experts).filter(|&expert| !segment(expert).is_empty()).collect()))
+        self.trainer.write::<f32>(self.routes, bytemuck::cast_slice(&Vec::from_iter(choices)));
+        let experts = (0..experts).filter(|&expert| !segment(expert).is_empty()).collect();
+        Ok(RoutedRows { rows, experts })
     }
 }
 

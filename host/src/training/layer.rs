@@ -1,18 +1,19 @@
-//! A whole layer of experts: routing, three segmented products, and their gradients.
+//! A whole MoE layer: top-k routing, three grouped GEMMs with SwiGLU, and their backward pass.
 
 use std::fmt;
 use std::marker::PhantomData;
 
+use forebay_planner::graph::{Builder, ExpertProjection, ExpertStacks, Input, Weight};
+use forebay_shared::plan::ProgramId;
 use forebay_shared::program::{
-    Choice, Dispatch, Epilogue, ExpertGate, ExpertMatMul, ExpertMatMulTransposed, ExpertSet,
-    ExpertWeightGradient, Function, GateGradient, Gating, MAX_CHOICES, Mix, Norm, Op, Route,
-    RouteGradient, Routing, Scatter, Scoring, Segments, View, WeightId,
+    Choice, Epilogue, Function, Gating, MAX_CHOICES, Routing, Scoring, View, WeightId,
 };
 use forebay_shared::weight::WeightType;
 
-use super::blueprint::{Blueprint, ProgramId, sizes};
-use super::board::{Board, Parameters, Pass};
-use super::{Element, Gradients, Stack, Wanted, check_length};
+use super::arrays::{Gradients, Stack, Wanted, check_length, check_shape};
+use super::element::Element;
+use super::parameters::Parameters;
+use super::trainer::{Direction, RoutedRows, Trainer};
 use crate::{Error, Options};
 
 /// How each row's logits pick and weigh its experts. Ties go to the lower id, and no row is dropped.
@@ -74,18 +75,18 @@ impl Router {
 ///
 /// A row's output is the sum over the experts that its router logits choose, by their weights.
 pub struct ExpertLayer<T> {
-    board: Board,
+    trainer: Trainer,
     parameters: Parameters<3>,
     shapes: [[usize; 3]; 3],
-    buffers: Buffers,
-    programs: Programs,
+    values: HostValues,
+    phases: Phases,
     /// The rows and the experts of a forward pass, until a backward pass has used up what it left.
-    saved: Option<(usize, ExpertSet)>,
+    saved: Option<RoutedRows>,
     element: PhantomData<T>,
 }
 
-/// Those that the host reads or writes.
-struct Buffers {
+/// The values that the host reads or writes.
+struct HostValues {
     input: View,
     logits: View,
     routes: View,
@@ -94,26 +95,27 @@ struct Buffers {
     logit_gradient: View,
 }
 
-struct Programs {
+struct Phases {
     route: ProgramId,
     forward: ProgramId,
     /// What both kinds of gradient need.
     backward: ProgramId,
     weight_gradients: ProgramId,
     input_gradients: ProgramId,
+    sgd_step: ProgramId,
 }
 
 impl<T: Element> ExpertLayer<T> {
     /// Starts a board with room for inputs of `max_rows` rows. The weights are gate `[E, I, H]`, up
-    /// `[E, I, H]` and down `[E, H, I]`, for inputs that are `H` wide.
+    /// `[E, I, H]` and down `[E, H, I]`, for a hidden size of `H`.
     pub fn new(
         options: &Options,
         router: &Router,
         weights: [Stack<'_, T>; 3],
         max_rows: usize,
     ) -> Result<Self, Error> {
-        let [experts, inner, width] = weights[0].shape;
-        let shapes = [[experts, inner, width], [experts, inner, width], [experts, width, inner]];
+        let shape @ [experts, intermediate_size, hidden_size] = weights[0].shape;
+        let shapes = [shape, shape, [experts, hidden_size, intermediate_size]];
         for ((name, stack), shape) in NAMES.iter().zip(weights).zip(shapes) {
             if stack.shape != shape {
                 return Err(Error::usage(format!(
@@ -123,78 +125,73 @@ impl<T: Element> ExpertLayer<T> {
             }
             check_length(name, stack.values, &shape)?;
         }
-        let [rising, falling] = [sizes(shapes[0])?, sizes(shapes[2])?];
-        router.check(rising[0])?;
+        let up_shape = check_shape(shapes[0])?;
+        let down_shape = check_shape(shapes[2])?;
+        router.check(up_shape[0])?;
 
-        let mut plan = Blueprint::new(options, max_rows)?;
-        let bias =
-            router.choice_bias.as_ref().map(|_| plan.stack(WeightType::F32, [1, 1, rising[0]]));
-        let parameters = Parameters::new(&mut plan, T::TYPE, [rising, rising, falling]);
-        let (buffers, programs) =
-            write_programs(&mut plan, router, bias, &parameters, T::TYPE, rising);
-        let mut board = Board::start(&plan, T::TYPE)?;
-        if let Some((stack, values)) = bias.zip(router.choice_bias.as_ref()) {
-            board.write_stack(stack, values)?;
+        let mut builder = Builder::default();
+        let bias = router.choice_bias.as_ref().map(|_| {
+            builder.weight(Weight::mutable("choice_bias", WeightType::F32, [1, 1, up_shape[0]]))
+        });
+        let stacks = [(NAMES[0], up_shape), (NAMES[1], up_shape), (NAMES[2], down_shape)];
+        let parameters = Parameters::declare(&mut builder, T::TYPE, stacks);
+        let (values, phases) = build_phases(&mut builder, router, bias, &parameters, up_shape);
+        let mut trainer = Trainer::start(options, &builder.finish_phases(), T::TYPE, max_rows)?;
+        if let Some((id, values)) = bias.zip(router.choice_bias.as_ref()) {
+            trainer.write_weight(id, values)?;
         }
-        let mut layer = Self {
-            board,
-            parameters,
-            shapes,
-            buffers,
-            programs,
-            saved: None,
-            element: PhantomData,
-        };
+        let mut layer =
+            Self { trainer, parameters, shapes, values, phases, saved: None, element: PhantomData };
         layer.set_weights(weights.map(|stack| stack.values)).map(|()| layer)
     }
 
     /// The output `[M, H]` for an input `[M, H]` and its router logits `[M, E]`.
     pub fn forward(&mut self, x: &[T], router_logits: &[f32]) -> Result<Vec<T>, Error> {
-        let ([experts, _, width], board) = (self.shapes[0], &mut self.board);
-        let rows = x.len() / width;
-        check_length("the input", x, &[rows, width])?;
+        let [experts, _, hidden_size] = self.shapes[0];
+        let Self { trainer, values, phases, .. } = self;
+        let rows = x.len() / hidden_size;
+        check_length("the input", x, &[rows, hidden_size])?;
         check_length("the router's logits", router_logits, &[rows, experts])?;
-        board.check_rows(rows)?;
-        board.write(self.buffers.input, x);
-        board.write(self.buffers.logits, router_logits);
-        board.run(self.programs.route, Pass::Forward, rows, ExpertSet::default())?;
+        trainer.check_rows(rows)?;
+        trainer.write(values.input, x);
+        trainer.write(values.logits, router_logits);
+        trainer.run(phases.route, Direction::Forward, RoutedRows::unrouted(rows))?;
 
         // Only the chosen experts are paged in.
-        let routes = board.read::<f32>(self.buffers.routes, rows);
+        let routes = trainer.read::<f32>(phases.route, values.routes, rows);
         let chosen =
             bytemuck::cast_slice(&routes).iter().map(|choice: &Choice| choice.expert as usize);
-        let chosen = chosen.filter(|&expert| expert < experts).collect();
-        board.run(self.programs.forward, Pass::Forward, rows, chosen)?;
-        self.saved = Some((rows, chosen));
-        Ok(board.read(self.buffers.result, rows))
+        let routed =
+            RoutedRows { rows, experts: chosen.filter(|&expert| expert < experts).collect() };
+        trainer.run(phases.forward, Direction::Forward, routed)?;
+        self.saved = Some(routed);
+        Ok(trainer.read(phases.forward, values.result, rows))
     }
 
     /// The gradients of the last forward pass, given that of its output. Each forward pass serves one
     /// backward pass. The weights' gradients replace any earlier ones.
     pub fn backward(&mut self, dy: &[T], wanted: Wanted) -> Result<Gradients<T>, Error> {
-        let (rows, chosen) = self.saved.ok_or_else(|| {
+        let routed = self.saved.ok_or_else(|| {
             Error::usage(
                 "no forward pass with these weights waits for a backward pass\nrun one first",
             )
         })?;
-        check_length("the output's gradient", dy, &[rows, self.shapes[0][2]])?;
+        check_length("the output's gradient", dy, &[routed.rows, self.shapes[0][2]])?;
         self.saved = None;
-        let Self { board, buffers, programs, parameters, .. } = self;
-        board.write(buffers.result, dy);
-        board.run(programs.backward, Pass::Backward, rows, chosen)?;
+        let Self { trainer, values, phases, parameters, .. } = self;
+        trainer.write(values.result, dy);
+        trainer.run(phases.backward, Direction::Backward, routed)?;
         if wanted.weights {
-            board.run(programs.weight_gradients, Pass::Backward, rows, chosen)?;
-            if rows == 0 {
-                parameters.gradients.iter().try_for_each(|&stack| board.clear_stack(stack))?;
-            }
-            parameters.has_gradients = true;
+            parameters.compute_gradients(trainer, phases.weight_gradients, routed)?;
         }
-        if wanted.input {
-            board.run(programs.input_gradients, Pass::Backward, rows, chosen)?;
+        if !wanted.input {
+            return Ok(Gradients { input: None, router_logits: None });
         }
+        let phase = phases.input_gradients;
+        trainer.run(phase, Direction::Backward, routed)?;
         Ok(Gradients {
-            input: wanted.input.then(|| board.read(buffers.result, rows)),
-            router_logits: wanted.input.then(|| board.read(buffers.logit_gradient, rows)),
+            input: Some(trainer.read(phase, values.result, routed.rows)),
+            router_logits: Some(trainer.read(phase, values.logit_gradient, routed.rows)),
         })
     }
 
@@ -202,19 +199,26 @@ impl<T: Element> ExpertLayer<T> {
     /// zeros for an expert that no row chose.
     pub fn weight_gradients(&mut self) -> Result<[Vec<f32>; 3], Error> {
         self.parameters.check_gradients()?;
-        let [gate, up, down] = self.parameters.gradients.map(|stack| self.board.read_stack(stack));
+        let [gate, up, down] =
+            self.parameters.gradients.map(|stack| self.trainer.read_weight(stack));
         Ok([gate?, up?, down?])
     }
 
-    /// Takes `rate` times its gradient from every weight, on the board.
+    /// One SGD step on the board: subtracts `learning_rate` times its gradient from every weight.
     pub fn sgd_step(&mut self, learning_rate: f32) -> Result<(), Error> {
         self.saved = None;
-        self.parameters.sgd_step(&mut self.board, learning_rate)
+        self.parameters.sgd_step(&mut self.trainer, self.phases.sgd_step, learning_rate)
+    }
+
+    /// Renamed to [`sgd_step`](Self::sgd_step).
+    #[deprecated(note = "renamed to `sgd_step`")]
+    pub fn descend(&mut self, learning_rate: f32) -> Result<(), Error> {
+        self.sgd_step(learning_rate)
     }
 
     /// Copies of gate, up and down.
     pub fn weights(&mut self) -> Result<[Vec<T>; 3], Error> {
-        let [gate, up, down] = self.parameters.weights.map(|stack| self.board.read_stack(stack));
+        let [gate, up, down] = self.parameters.weights.map(|stack| self.trainer.read_weight(stack));
         Ok([gate?, up?, down?])
     }
 
@@ -222,78 +226,64 @@ impl<T: Element> ExpertLayer<T> {
     pub fn set_weights(&mut self, weights: [&[T]; 3]) -> Result<(), Error> {
         (0..3).try_for_each(|at| check_length(NAMES[at], weights[at], &self.shapes[at]))?;
         self.saved = None;
-        (0..3).try_for_each(|at| self.board.write_stack(self.parameters.weights[at], weights[at]))
+        (0..3)
+            .try_for_each(|at| self.trainer.write_weight(self.parameters.weights[at], weights[at]))
     }
 }
 
 const NAMES: [&str; 3] = ["gate", "up", "down"];
 
-fn write_programs(
-    plan: &mut Blueprint<'_>,
+fn build_phases(
+    builder: &mut Builder,
     router: &Router,
     choice_bias: Option<WeightId>,
     parameters: &Parameters<3>,
-    ty: WeightType,
-    [experts, inner, width]: [u32; 3],
-) -> (Buffers, Programs) {
-    let (choices, routing) = (router.choices as u32, router.routing);
-    let [input, result, logits, logit_gradient, routes] =
-        [width, width, experts, experts, choices * Choice::WORDS].map(|width| plan.buffer(width));
-    let [gate, up, hidden, parts, copies] =
-        [inner, inner, inner, width, width].map(|width| plan.slots(choices, width));
-    let [packed, packed_hidden] = [width, inner].map(|width| plan.packed(choices, ty, width));
-    let (segments, format_code) =
-        (Segments { routes, first: 0, experts }, ty.activation_format() as u32);
-    let ([w_gate, w_up, w_down], [d_gate, d_up, d_down]) =
-        (parameters.weights, parameters.gradients);
+    [experts, intermediate_size, hidden_size]: [u32; 3],
+) -> (HostValues, Phases) {
+    let [w_gate, w_up, w_down] = parameters.weights;
+    let [dw_gate, dw_up, dw_down] = parameters.gradients;
+    let input = builder.host_value("input", hidden_size);
+    let logits = builder.host_value("logits", experts);
+    let result = builder.host_value("result", hidden_size);
 
-    let product = |packed, stack, out| Op::from(ExpertMatMul { segments, packed, stack, out });
-    let back = |input, stack, out, accumulate| {
-        Op::from(ExpertMatMulTransposed { segments, input, stack, out, accumulate })
-    };
-    let outer = |gradient, input, stack| {
-        Op::from(ExpertWeightGradient { segments, gradient, input, stack })
-    };
-    let mix =
-        |parts| Op::from(Mix { routes, parts, out: result, merge: Epilogue::STORE, scale: 1.0 });
-    let (choice_bias, gating) =
-        (choice_bias.unwrap_or(WeightId::NONE), Gating::plain(Function::SILU));
+    builder.begin_phase(&[logits]);
+    let segments = builder.route(logits, router.choices as u32, router.routing, choice_bias);
+    let route = builder.end_phase(&[segments.routes]);
 
-    let route = [Route { logits, choice_bias, routing, out: routes }.into()];
-    let forward = [
-        Dispatch { segments, input, norm: Norm::NONE, format_code, out: packed }.into(),
-        product(packed, w_gate, gate),
-        product(packed, w_up, up),
-        ExpertGate { segments, gate, up, gating, format_code, out: packed_hidden }.into(),
-        product(packed_hidden, w_down, parts),
-        mix(parts),
-    ];
-    let backward = [
-        Scatter { routes, input: result, weighted: 0, out: copies }.into(),
-        back(copies, w_down, hidden, 0),
-        GateGradient { routes, gate, up, gradient: hidden }.into(),
-    ];
-    let weight_gradients = [
-        outer(copies, hidden, d_down),
-        Scatter { routes, input, weighted: 1, out: copies }.into(),
-        outer(gate, copies, d_gate),
-        outer(up, copies, d_up),
-    ];
-    let input_gradients = [
-        RouteGradient { logits, routing, routes, parts, gradient: result, out: logit_gradient }
-            .into(),
-        back(gate, w_gate, copies, 0),
-        back(up, w_up, copies, 1),
-        mix(copies),
-    ];
-    let programs = Programs {
-        route: plan.program(&[logits], &route, &[routes]),
-        forward: plan.program(&[input], &forward, &[result]),
-        backward: plan.program(&[result], &backward, &[]),
-        weight_gradients: plan.program(&[], &weight_gradients, &[]),
-        input_gradients: plan.program(&[], &input_gradients, &[result, logit_gradient]),
-    };
-    (Buffers { input, logits, routes, result, logit_gradient }, programs)
+    builder.begin_phase(&[input]);
+    let [gate, up, down] = parameters.weights.map(|stack| ExpertProjection { stack, bias: None });
+    let stacks = ExpertStacks { gate, up: Some(up), down, gating: Gating::plain(Function::SILU) };
+    let saved = builder.expert_activations(segments, &Input::new(input), &stacks);
+    builder.mix_into(result, Epilogue::STORE, segments, saved.out, 1.0);
+    let forward = builder.end_phase(&[result]);
+
+    builder.begin_phase(&[result]);
+    let dy = builder.scatter("output_gradient", segments, result, false);
+    let gated = builder.choice_slots("gated", segments, intermediate_size);
+    builder.expert_input_gradient_into(gated, Epilogue::STORE, segments, dy, w_down);
+    builder.gate_gradient(segments, saved, gated);
+    let backward = builder.end_phase(&[]);
+
+    builder.begin_phase(&[]);
+    builder.expert_weight_gradient_into(dw_down, segments, dy, gated);
+    let weighted_input = builder.scatter("weighted_input", segments, input, true);
+    builder.expert_weight_gradient_into(dw_gate, segments, saved.gate, weighted_input);
+    builder.expert_weight_gradient_into(dw_up, segments, saved.up, weighted_input);
+    let weight_gradients = builder.end_phase(&[]);
+
+    builder.begin_phase(&[]);
+    let logit_gradient = builder.route_gradient(segments, logits, router.routing, saved, result);
+    let dx = builder.choice_slots("input_gradient", segments, hidden_size);
+    builder.expert_input_gradient_into(dx, Epilogue::STORE, segments, saved.gate, w_gate);
+    builder.expert_input_gradient_into(dx, Epilogue::ADD, segments, saved.up, w_up);
+    builder.mix_into(result, Epilogue::STORE, segments, dx, 1.0);
+    let input_gradients = builder.end_phase(&[result, logit_gradient]);
+
+    let sgd_step = parameters.sgd_phase(builder);
+    (
+        HostValues { input, logits, routes: segments.routes, result, logit_gradient },
+        Phases { route, forward, backward, weight_gradients, input_gradients, sgd_step },
+    )
 }
 
 impl<T> fmt::Debug for ExpertLayer<T> {

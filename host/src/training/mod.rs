@@ -1,7 +1,9 @@
-//! Segmented products and layers of experts, forward and backward, on any board.
+//! Training of MoE experts on any board: a segmented (grouped) GEMM and a whole expert layer, each
+//! with a forward pass, a backward pass and an SGD step. Each is a graph, which is planned, verified
+//! and run like a model's.
 //!
 //! Weights and their gradients stay with the board between calls. Those that its HBM cannot hold
-//! pass through it page by page, from the host's RAM or from a scratch file. [`Options`] chooses the
+//! pass through it page by page, from the host's RAM or from a spill file. [`Options`] chooses the
 //! board, the caps and the two strategies; no cap changes a bit of any result.
 //!
 //! All arrays are dense and row-major. Sums are FP32.
@@ -24,68 +26,18 @@
 //!
 //! [`Options`]: crate::Options
 
-mod blueprint;
-mod board;
+mod arrays;
 mod element;
 mod gemm;
 mod layer;
+mod parameters;
 #[cfg(test)]
 mod tests;
+mod trainer;
 
 pub use half::{bf16, f16};
 
+pub use self::arrays::{Gradients, Stack, Wanted};
 pub use self::element::Element;
 pub use self::gemm::SegmentedGemm;
 pub use self::layer::{ExpertLayer, Router};
-use crate::Error;
-
-/// A matrix for each expert.
-#[derive(Clone, Copy, Debug)]
-pub struct Stack<'a, T> {
-    shape: [usize; 3],
-    values: &'a [T],
-}
-
-impl<'a, T> Stack<'a, T> {
-    /// `shape` is `[E, N, K]`: the experts, then the outputs and the inputs of each.
-    pub fn new(shape: [usize; 3], values: &'a [T]) -> Self {
-        Self { shape, values }
-    }
-}
-
-/// The gradients that a backward pass computes. It spends nothing on the others.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Wanted {
-    input: bool,
-    weights: bool,
-}
-
-impl Wanted {
-    /// The gradients of the input and, for a layer, of the router's logits.
-    pub const INPUT: Self = Self { input: true, weights: false };
-    /// The gradients of the weights, which stay with the board.
-    pub const WEIGHTS: Self = Self { input: false, weights: true };
-    /// Both [`INPUT`](Self::INPUT) and [`WEIGHTS`](Self::WEIGHTS).
-    pub const ALL: Self = Self { input: true, weights: true };
-}
-
-/// What a backward pass hands to the step before it. Each is there only if it was [`Wanted`].
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct Gradients<T> {
-    /// In the shape of the input.
-    pub input: Option<Vec<T>>,
-    /// Of a layer, in the shape of its router's logits.
-    pub router_logits: Option<Vec<f32>>,
-}
-
-fn check_length<T>(name: &str, values: &[T], shape: &[usize]) -> Result<(), Error> {
-    let length = shape.iter().try_fold(1usize, |length, &size| length.checked_mul(size));
-    if length == Some(values.len()) {
-        return Ok(());
-    }
-    Err(Error::usage(format!(
-        "{name} has {} values, and should have the shape {shape:?}",
-        values.len()
-    )))
-}

@@ -1,11 +1,11 @@
 //! Launches that fail, which no caller can bring about.
 
 use bytemuck::Zeroable;
-use forebay_shared::program::{Choice, ExpertKernel, ExpertSet, OpRecord};
+use forebay_shared::program::{Choice, ExpertKernel, OpRecord};
 
-use super::board::Pass;
+use super::trainer::{Direction, RoutedRows};
 use super::*;
-use crate::{MoeExpertStrategy, Options};
+use crate::{Error, MoeExpertStrategy, Options};
 
 const OFFSETS: [usize; 3] = [0, 1, 2];
 
@@ -29,24 +29,24 @@ fn assert_fails<T>(outcome: Result<T, Error>, words: &str) {
 fn a_launch_that_fails_under_auto_is_an_error_and_nothing_stands_in() {
     let (mut gemm, x) = under_auto::<bf16>();
     let (ops, words) = (
-        gemm.board.chip.plan.programs[gemm.forward.0].ops,
-        gemm.board.device.memory().tables.clone(),
+        gemm.trainer.engine.planned().plan.chips[0].plan.programs[gemm.forward.index()].ops,
+        gemm.trainer.engine.device_memory().tables.clone(),
     );
-    let product = ops.capacity() - 2;
-    let sound = ops.get(words.words(), product).unwrap();
-    ops.set(words.words(), product, &OpRecord::zeroed()).unwrap();
+    let matmul = ops.capacity() - 2;
+    let sound = ops.get(words.words(), matmul).unwrap();
+    ops.set(words.words(), matmul, &OpRecord::zeroed()).unwrap();
     assert_fails(gemm.forward(&x, &OFFSETS), "gave up");
-    ops.set(words.words(), product, &sound).unwrap();
+    ops.set(words.words(), matmul, &sound).unwrap();
     assert_fails(gemm.forward(&x, &OFFSETS), "an earlier step failed");
 }
 
 #[test]
 fn a_matrix_unit_that_auto_counted_on_is_not_replaced_by_vectors() {
-    for pass in [Pass::Forward, Pass::Backward] {
+    for direction in [Direction::Forward, Direction::Backward] {
         let (mut gemm, x) = under_auto::<f32>();
-        assert_eq!(gemm.board.kernels, [ExpertKernel::VECTOR; 2]);
+        assert_eq!(gemm.trainer.kernels, [ExpertKernel::VECTOR; 2]);
         // As if the board had claimed a unit for F32.
-        gemm.board.kernels[pass as usize] = ExpertKernel::MATRIX;
+        gemm.trainer.kernels[direction as usize] = ExpertKernel::MATRIX;
         let both =
             gemm.forward(&x, &OFFSETS).and_then(|y| gemm.backward(&x, &OFFSETS, &y, Wanted::INPUT));
         assert_fails(both, "no matrix instructions");
@@ -57,6 +57,9 @@ fn a_matrix_unit_that_auto_counted_on_is_not_replaced_by_vectors() {
 fn the_firmware_refuses_a_choice_of_no_expert() {
     let (mut gemm, _) = under_auto::<f32>();
     let choice = Choice { expert: u32::MAX, weight: 1.0, slot: 0 };
-    gemm.board.write::<f32>(gemm.routes, bytemuck::cast_slice(&[choice]));
-    assert_fails(gemm.board.run(gemm.forward, Pass::Forward, 2, ExpertSet::default()), "segments");
+    gemm.trainer.write::<f32>(gemm.routes, bytemuck::cast_slice(&[choice]));
+    assert_fails(
+        gemm.trainer.run(gemm.forward, Direction::Forward, RoutedRows::unrouted(2)),
+        "segments",
+    );
 }

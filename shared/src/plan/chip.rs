@@ -124,6 +124,16 @@ impl<W: Words + ?Sized> Program<'_, W> {
     pub fn op(&self, index: u32) -> Option<Op> {
         Op::decode(&self.header.ops.get(self.words, index)?)
     }
+
+    /// The operations, up to the first of an unknown kind.
+    pub fn ops(&self) -> impl Iterator<Item = Op> {
+        (0..).map_while(|index| self.op(index))
+    }
+
+    /// The buffers, in the order of their ids.
+    pub fn buffers(&self) -> impl Iterator<Item = BufferRecord> {
+        (0..).map_while(|id| self.buffer(BufferId(id)))
+    }
 }
 
 impl<W: Words + ?Sized> Tables for Program<'_, W> {

@@ -6,7 +6,7 @@ use core::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use super::Tier;
-use crate::program::Bank;
+use crate::program::{Bank, WeightRecord};
 
 /// The alignment of direct I/O, in the file and in memory. It covers every common device.
 pub const BLOCK_BYTES: u64 = 4096;
@@ -26,7 +26,7 @@ pub enum Content {
         /// Bytes from its start.
         offset: u64,
     },
-    /// State that the device writes.
+    /// What the device may write: the KV cache, recurrent state, trained weights and their gradients.
     State,
     /// One row of another page, picked anew for each step.
     Row,
@@ -117,4 +117,11 @@ pub struct PagePlan {
     pub host_cache_bytes: u64,
     /// The size of the scratch file when all of it is used.
     pub spill_bytes: u64,
+}
+
+impl PagePlan {
+    /// Whether the device may write a weight. It then lies in pages of state, and in no checkpoint.
+    pub fn is_mutable(&self, weight: &WeightRecord) -> bool {
+        self.pages.get(weight.first_page.index()).is_some_and(|page| page.content == Content::State)
+    }
 }

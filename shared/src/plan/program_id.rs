@@ -1,4 +1,5 @@
-//! Numbers the programs of a plan: each model has one for decode and one for prefill.
+//! Numbers the programs of a plan: each model has one for decode and one for prefill, and a
+//! training graph has one for each of its phases.
 
 /// Which of a model's two programs. They share their operations and differ in their buffers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,6 +30,12 @@ impl ProgramId {
     /// A model's prefill program.
     pub const fn prefill(model: usize) -> Self {
         Self::new(model, ProgramKind::Prefill)
+    }
+
+    /// Phase number `phase` of a graph that has phases. Such a graph is alone in its plan, and its
+    /// programs have no [`model`](Self::model) or [`kind`](Self::kind).
+    pub const fn phase(phase: usize) -> Self {
+        Self(phase as u32)
     }
 
     /// A model's programs, in the plan's order.

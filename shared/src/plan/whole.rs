@@ -63,6 +63,13 @@ impl Chip {
     pub fn programs(&self) -> impl Iterator<Item = Program<'_, [u32]>> {
         (0..self.plan.programs.len()).map(|index| self.program(index))
     }
+
+    /// Whether the programs are the *phases* of one graph, such as the forward pass, the backward
+    /// pass and the SGD step of training. Phases run in order, one for each step, and hand buffers
+    /// on.
+    pub fn has_phases(&self) -> bool {
+        self.programs().any(|program| program.buffers().any(|buffer| buffer.outlives_step()))
+    }
 }
 
 /// Where every byte of a run lives.

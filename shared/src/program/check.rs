@@ -92,7 +92,8 @@ pub struct Demands {
     pub rows: Rows,
     /// Its views.
     pub operands: Vec<Operand, 5>,
-    /// Its pages, in the order in which it takes them.
+    /// Its pages, in the order in which it takes them. It takes two weights in lockstep, a page of
+    /// each. [`Op::page_access`] says which it writes.
     pub pages: Vec<PageUse, 2>,
     /// The least scratch with which a core can run it, staged or not.
     pub scratch_bytes: usize,

@@ -3,12 +3,14 @@
 //! Everything here is a fixed-size record, so that the firmware can read a program of any length in
 //! place. Copy a record out, then [`check`](Op::check) it.
 
+mod access;
 mod check;
 mod deprecated;
 mod experts;
 mod op;
 mod records;
 
+pub use access::PageAccess;
 pub use check::{Access, Demands, OpError, Operand, PageUse};
 pub use deprecated::*;
 pub use experts::*;

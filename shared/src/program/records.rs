@@ -67,10 +67,21 @@ pub struct BufferRecord {
     pub row_bytes: u32,
     /// The first operation that may use it. Buffers are listed in this order.
     pub first_op: u32,
-    /// The last operation that may use it.
+    /// The last operation that may use it, or [`OUTLIVES_STEP`](Self::OUTLIVES_STEP).
     pub last_op: u32,
     /// Zero.
     pub reserved: u32,
+}
+
+impl BufferRecord {
+    /// The `last_op` of a buffer that the next program takes over, such as an activation that a
+    /// forward pass saves for the backward pass.
+    pub const OUTLIVES_STEP: u32 = u32::MAX;
+
+    /// Whether the next program takes the buffer over.
+    pub const fn outlives_step(&self) -> bool {
+        self.last_op == Self::OUTLIVES_STEP
+    }
 }
 
 /// A run of columns of a buffer, counted in 32-bit words.

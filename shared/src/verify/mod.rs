@@ -8,6 +8,8 @@ mod chip;
 #[cfg(feature = "alloc")]
 mod manifest;
 #[cfg(feature = "alloc")]
+mod phases;
+#[cfg(feature = "alloc")]
 mod whole;
 
 use core::ops::Deref;
@@ -77,10 +79,18 @@ pub enum VerifyError {
     OutOfStep { chip: u32 },
     #[error("the manifest names a chip that the plan does not have")]
     Manifest,
-    #[error("two sets of pages share page {page}")]
+    #[error("two sets or mutable weights share page {page}")]
     PageShared { page: u32 },
     #[error("the memory plan or the reserve of chip {chip} is not what its programs do")]
     Report { chip: u32 },
+    #[error("an operation writes page {page}, which is the checkpoint's and so read-only")]
+    ReadOnlyPage { page: u32 },
+    #[error("program {program} does not find buffer {buffer} as the programs before it left it")]
+    NotSaved { program: u32, buffer: u32 },
+    #[error("program {program}, operation {op} reads buffer {buffer} before anything writes it")]
+    NotWritten { program: u32, op: u32, buffer: u32 },
+    #[error("program {program}: buffer {buffer} is not live, or not synced, when the host uses it")]
+    HostBuffer { program: u32, buffer: u32 },
 }
 
 fn require(holds: bool, error: VerifyError) -> Result<(), VerifyError> {

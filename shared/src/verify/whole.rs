@@ -7,7 +7,7 @@ use crate::plan::{
     BLOCK_BYTES, Chip, Content, MemoryPlan, PagePlacement, PagePlan, Plan, PlannedBuffer,
     PlannedPage, Program, Reserve,
 };
-use crate::program::{BufferId, Op, PageSetId, PageUse, Tables, WeightRecord};
+use crate::program::{BufferId, Op, PageAccess, PageSetId, PageUse, Tables, WeightRecord};
 
 /// No file or memory is this large, so sums of a few offsets cannot overflow.
 const MAX_OFFSET: u64 = 1 << 60;
@@ -28,7 +28,10 @@ pub fn plan(plan: Plan) -> Result<Verified<Plan>, VerifyError> {
         require(tables_hold_all, VerifyError::Tables)?;
         placements(chip)?;
         uses(chip)?;
-        sets_apart(chip)?;
+        mutable_pages_apart(chip)?;
+        if chip.has_phases() {
+            super::phases::check(chip)?;
+        }
     }
     reports(&plan)?;
     Ok(Verified(plan))
@@ -61,21 +64,30 @@ fn describes(memory: &MemoryPlan, program: &Program<'_, [u32]>) -> bool {
         && memory.buffers.iter().zip(0..).all(agrees)
 }
 
-/// No page belongs to two sets. Programs that share a table of sets share their state.
-fn sets_apart(chip: &Chip) -> Result<(), VerifyError> {
-    let mut sets = Vec::new();
+/// No page belongs to two sets or mutable weights. Programs that share a table share its pages.
+fn mutable_pages_apart(chip: &Chip) -> Result<(), VerifyError> {
+    let mut claims = Vec::new();
     for program in chip.programs() {
         let table = program.header.page_sets;
         let records =
             (0..table.capacity()).map_while(|id| Some((program.page_set(PageSetId(id))?, id)));
-        sets.extend(
+        claims.extend(
             records.map(|(set, id)| (set.first_page.0, set.pages, table.words().start, id)),
         );
+        let table = program.header.weights.words().start;
+        let demands = program.ops().filter_map(|op| op.check(&program).ok());
+        for used in demands.flat_map(|demands| demands.pages) {
+            if let PageUse::Weight(id, weight) | PageUse::Experts(id, weight) = used
+                && chip.pages.is_mutable(&weight)
+            {
+                claims.push((weight.first_page.0, used.pages().len() as u32, table, id.0));
+            }
+        }
     }
-    sets.sort_unstable();
-    sets.dedup();
+    claims.sort_unstable();
+    claims.dedup();
     let mut end = 0;
-    for (page, count, ..) in sets {
+    for (page, count, ..) in claims {
         require(end <= page, VerifyError::PageShared { page })?;
         end = page.saturating_add(count);
     }
@@ -123,14 +135,28 @@ fn placements(chip: &Chip) -> Result<(), VerifyError> {
     Ok(())
 }
 
-/// Every page has the size and kind that its operation expects, and can pass through its window.
+/// Every page has the size and kind that its operation expects, allows its access mode, and can pass
+/// through its staging ring.
 fn uses(chip: &Chip) -> Result<(), VerifyError> {
+    let has_phases = chip.has_phases();
     for program in chip.programs() {
-        for op in (0..program.header.ops.capacity()).filter_map(|index| program.op(index)) {
+        for op in program.ops() {
             for used in op.check(&program).into_iter().flat_map(|demands| demands.pages) {
+                let is_written = op.page_access(&used) != PageAccess::Read;
+                let is_mutable = match used {
+                    PageUse::Weight(_, weight) | PageUse::Experts(_, weight) => {
+                        has_phases && chip.pages.is_mutable(&weight)
+                    }
+                    PageUse::Set(..) => !matches!(op, Op::Lookup(_)),
+                };
                 for page in used.pages() {
                     let planned = &chip.pages.pages[page as usize];
-                    let holds = holds(planned, &op, &used, page - used.pages().start);
+                    require(
+                        !(is_written && planned.is_weights()),
+                        VerifyError::ReadOnlyPage { page },
+                    )?;
+                    let holds = (planned.content == Content::State) == is_mutable
+                        && holds(planned, &used, page - used.pages().start);
                     require(holds, VerifyError::PageContent { page })?;
                     require(can_pass(planned, &used, &chip.pages), VerifyError::Window)?;
                 }
@@ -140,15 +166,13 @@ fn uses(chip: &Chip) -> Result<(), VerifyError> {
     Ok(())
 }
 
-fn holds(page: &PlannedPage, op: &Op, used: &PageUse, index: u32) -> bool {
+fn holds(page: &PlannedPage, used: &PageUse, index: u32) -> bool {
     match (used, page.content) {
-        (PageUse::Weight(_, weight) | PageUse::Experts(_, weight), Content::Weights { .. }) => {
-            weight_page_bytes(weight, index) == Some(page.bytes.into())
-        }
-        (PageUse::Set(_, set), Content::Row | Content::State) => {
-            page.bytes == set.page_bytes
-                && (page.content == Content::Row) == matches!(op, Op::Lookup(_))
-        }
+        (
+            PageUse::Weight(_, weight) | PageUse::Experts(_, weight),
+            Content::Weights { .. } | Content::State,
+        ) => weight_page_bytes(weight, index) == Some(page.bytes.into()),
+        (PageUse::Set(_, set), Content::Row | Content::State) => page.bytes == set.page_bytes,
         _ => false,
     }
 }
@@ -163,7 +187,7 @@ fn weight_page_bytes(weight: &WeightRecord, index: u32) -> Option<u64> {
 fn can_pass(page: &PlannedPage, used: &PageUse, plan: &PagePlan) -> bool {
     let window = match (page.content, page.home) {
         (_, PagePlacement::Device(..)) => return true,
-        _ if matches!(used, PageUse::Experts(..)) => plan.expert_window,
+        (Content::Weights { .. }, _) if matches!(used, PageUse::Experts(..)) => plan.expert_window,
         (Content::Weights { .. }, _) => plan.weight_window,
         (Content::State | Content::Row, _) => plan.demand_window,
     };

@@ -114,13 +114,6 @@ impl Device {
         Ok((chips.iter().map(start).collect::<Result<_, _>>()?, area.is_some()))
     }
 
-    /// Starts a board for a chip that is no part of a plan, and loads it. Its firmware verifies it.
-    pub fn for_chip(board: &BoardSpec, chip: &Chip, staged: bool) -> Result<Self, DeviceError> {
-        let mut device = Self::start(board, &boot_request(chip, staged))?;
-        device.load_chip(chip)?;
-        Ok(device)
-    }
-
     /// Loads the plan's chip number `chip`. The firmware verifies it again.
     pub(crate) fn load(&mut self, plan: &Verified<Plan>, chip: usize) -> Result<(), DeviceError> {
         self.load_chip(&plan.chips[chip])?;

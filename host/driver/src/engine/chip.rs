@@ -22,7 +22,7 @@ pub(super) struct RunningChip {
     pub device: Device,
     pub pager: Pager,
     pub trace: Option<Trace>,
-    /// For each model.
+    /// For each program.
     schedules: Vec<Schedule>,
     tables: StepTables,
     expert_kernel: ExpertKernel,
@@ -41,15 +41,18 @@ impl RunningChip {
         shards: &[ModelShard],
         expert_kernel: ExpertKernel,
     ) -> Self {
-        let schedule = |model: usize, pager: &Pager| {
-            let program = chip.program(ProgramId::decode(model).index());
-            Schedule::new(&shards[model].sets, &program, |page| pager.is_streamed(page))
+        let has_phases = chip.has_phases();
+        let programs = 0..chip.plan.programs.len();
+        let model_of = ProgramId::all(shards.len()).map(ProgramId::model).collect::<Vec<_>>();
+        let schedule = |program: usize, pager: &Pager| {
+            let sets = &shards[if has_phases { 0 } else { model_of[program] }].sets;
+            Schedule::new(sets, chip, program, |page| pager.is_streamed(page))
         };
         let as_planned = schedule(0, &pager);
         pager.cache_weights_in_kv(as_planned.all_weights());
         Self {
             number: chip.plan.exchange.chip as usize,
-            schedules: (0..shards.len()).map(|model| schedule(model, &pager)).collect(),
+            schedules: programs.map(|program| schedule(program, &pager)).collect(),
             board_deadline: device.link().watchdog(),
             device,
             pager,
@@ -79,27 +82,27 @@ impl RunningChip {
 
     /// Returns whether the step can begin, or has to wait for the disk first.
     pub fn prepare(&mut self, input: &StepInput) -> bool {
-        let schedule = &self.schedules[input.model()];
+        let schedule = &self.schedules[input.program.index()];
         self.pager.make_room(schedule.demand(input).map(|access| access.page))
             && self.pager.can_begin(schedule.weights(input))
     }
 
     pub fn begin(&mut self, input: &StepInput) -> Result<(), EngineError> {
-        let schedule = &self.schedules[input.model()];
+        let schedule = &self.schedules[input.program.index()];
         self.write(self.tables.runs, &input.runs);
         self.write(self.tables.outputs, &input.outputs);
         self.write(self.tables.blocks, &input.blocks);
         self.pager.begin_step(schedule.weights(input), schedule.demand(input));
         self.pager.pump()?;
 
-        let (runs, outputs) = (input.runs.len() as u32, input.outputs.len() as u32);
+        let (runs, outputs) = (input.runs.len() as u32, input.output_rows());
         let (program, trace) = (input.program.index() as u32, self.trace.is_some());
         let (are_paged, can_prefetch) = self.pager.wants_experts();
         // A chunk of a prompt chooses most experts, whatever its last row does.
         let prefetch =
             can_prefetch && schedule.can_prefetch() && input.tokens.len() == input.outputs.len();
         let experts = ExpertMode {
-            kernel: self.expert_kernel,
+            kernel: input.phase.map_or(self.expert_kernel, |phase| phase.kernel),
             announce: are_paged || trace,
             guess: prefetch,
         };

@@ -58,6 +58,8 @@ fn layers(chip: &Chip) -> Vec<ExpertLayer> {
             }
             if let (Some(&PageUse::Experts(_, stack)), Some(layer)) =
                 (demands.pages.first(), layers.last_mut())
+ // A cached copy of a mutable expert would go stale.
+ && !chip.pages.is_mutable(&stack)
             {
                 layer.0.push(stack);
             }

@@ -2,7 +2,8 @@
 //! KV cache and recurrent state. It knows tokens and sequences, and nothing of text or sampling.
 //!
 //! One shape of step serves prefill, decode, continuous batching and speculative decoding: some
-//! tokens for each of some sequences of one model, of which the last few want logits.
+//! tokens for each of some sequences of one model, of which the last few want logits. A step
+//! of a training graph runs one of its phases, in the same loop.
 
 mod chip;
 mod error;
@@ -26,9 +27,12 @@ mod trace;
 use std::io::Write;
 use std::sync::Arc;
 
+use forebay_os::Span;
 pub use forebay_os::WeightFile;
 use forebay_planner::{Planned, Traffic};
 use forebay_shared::device::Descriptor;
+use forebay_shared::plan::ProgramId;
+use forebay_shared::program::{View, WeightId};
 
 pub use self::error::EngineError;
 pub use self::experts::MoeExpertStrategy;
@@ -37,8 +41,10 @@ pub use self::machines::{Machines, PlanBroadcast};
 use self::model::LoadedModel;
 pub use self::setup::Setup;
 pub use self::state::StatePage;
-pub use self::step::{BatchEntry, SequenceId};
+use self::step::StepInput;
+pub use self::step::{BatchEntry, PhaseInput, SequenceId};
 pub use self::totals::{TierBytes, Totals};
+use crate::device::DeviceMemory;
 use crate::pager::{Pager, PagerError, Reader};
 
 /// A plan, loaded on its boards. Dropping it stops the boards that it started.
@@ -65,7 +71,9 @@ impl Engine {
         let planned = Arc::new(planned);
         let group = Group::start(Arc::clone(&planned), setup)?;
         let load = |model| LoadedModel::new(&planned, model, group.local.chips.len());
-        let models = (0..planned.shards[0].len()).map(load).collect();
+        // A training graph has no sequences.
+        let count = if planned.plan.chips[0].has_phases() { 0 } else { planned.shards[0].len() };
+        let models = (0..count).map(load).collect();
         Ok(Self { planned, group, models, is_broken: false })
     }
 
@@ -175,6 +183,15 @@ impl Engine {
     /// Replaces the contents of `into` with those of a page.
     pub fn read_state(&mut self, page: StatePage, into: &mut Vec<u8>) -> Result<(), EngineError> {
         into.resize(page.bytes, 0);
+        self.read_state_into(page, into)
+    }
+
+    /// Copies out a page.
+    ///
+    /// # Panics
+    /// If `into` is not as long as the page.
+    pub fn read_state_into(&mut self, page: StatePage, into: &mut [u8]) -> Result<(), EngineError> {
+        assert_eq!(into.len(), page.bytes);
         self.when_settled(page, |pager| pager.read_state(page.page, into))
     }
 
@@ -200,6 +217,38 @@ impl Engine {
             })?;
             Ok(copy(&mut group.local.chips[chip].pager)?)
         })
+    }
+}
+
+/// Training. These methods panic on a phase, value or weight that the planned graph lacks.
+impl Engine {
+    /// Runs one phase of a training graph, and waits until its dirty pages are written back. The
+    /// earlier phases whose values it reads must have run.
+    pub fn run_phase(&mut self, program: ProgramId, phase: PhaseInput) -> Result<(), EngineError> {
+        assert!(self.models.is_empty() && phase.rows <= self.planned.plan.max_outputs());
+        self.or_break(|group| {
+            if phase.rows > 0 {
+                group.run(&StepInput { phase: Some(phase), ..StepInput::new(program) })?;
+            }
+            group.wait_until(|group| group.local.chips[0].pager.is_settled())
+        })
+    }
+
+    /// The memory of each row of a value that the host gives to `program`, or takes from it.
+    pub fn value_rows(&self, program: ProgramId, value: View) -> impl Iterator<Item = Span> {
+        let plan = &self.planned.plan;
+        let row = move |row| self.group.local.chips[0].result(&plan.chips[0], program, value, row);
+        (0..plan.max_outputs() as usize).map(row)
+    }
+
+    /// The pages of a mutable weight, to read and write like those of a sequence's state.
+    pub fn weight_pages(&self, weight: WeightId) -> Vec<StatePage> {
+        state::weight_pages(&self.planned.plan.chips[0], weight)
+    }
+
+    /// The first chip's tables and banks.
+    pub fn device_memory(&self) -> &DeviceMemory {
+        self.group.local.chips[0].device.memory()
     }
 }
 

@@ -2,7 +2,7 @@
 
 use forebay_planner::graph::{LookupKey, PageSetKind};
 use forebay_shared::device::SequenceRun;
-use forebay_shared::plan::Program;
+use forebay_shared::plan::Chip;
 use forebay_shared::program::{PageId, PageSetRecord, PageUse, Rows, Tables, WeightRecord};
 use forebay_shared::weight::KV_BLOCK_POSITIONS;
 
@@ -10,6 +10,14 @@ use super::step::StepInput;
 use crate::pager::{Access, AccessKind};
 
 const BLOCK: u32 = KV_BLOCK_POSITIONS as u32;
+
+/// One operation's use of pages that only a step can name, or that it may write.
+#[derive(Debug)]
+enum OnDemand {
+    Set(PageSetRecord, Pick),
+    /// Mutable weights, which the operation takes in lockstep.
+    Weights(Vec<(PageUse, AccessKind)>),
+}
 
 /// How a step picks its pages of a set.
 #[derive(Clone, Copy, Debug)]
@@ -23,8 +31,8 @@ enum Pick {
 pub(super) struct Schedule {
     /// The streamed pages of weights: of a step that wants no result, and of one that does.
     weights: [Vec<PageId>; 2],
-    /// The sets that may have a page away from the device.
-    sets: Vec<(PageSetRecord, Pick)>,
+    /// Those uses that may have a page away from the device, in order.
+    on_demand: Vec<OnDemand>,
     /// Whether a guess at experts would have to wait for weights of its own.
     prefetch_streams: bool,
 }
@@ -32,15 +40,24 @@ pub(super) struct Schedule {
 impl Schedule {
     pub fn new(
         kinds: &[PageSetKind],
-        program: &Program<'_, [u32]>,
+        chip: &Chip,
+        program: usize,
         is_streamed: impl Fn(PageId) -> bool,
     ) -> Self {
         let mut schedule = Self::default();
-        let ops = (0..).map_while(|index| program.op(index));
-        for demands in ops.map(|op| op.check(program).expect("the plan is verified")) {
+        let program = chip.program(program);
+        for op in program.ops() {
+            let demands = op.check(&program).expect("the plan is verified");
+            let mut mutable = Vec::new();
             for used in demands.pages {
                 let mut streamed = used.pages().map(PageId).filter(|&page| is_streamed(page));
                 match used {
+                    PageUse::Weight(_, weight) | PageUse::Experts(_, weight)
+                        if chip.pages.is_mutable(&weight) =>
+                    {
+                        mutable
+                            .extend(streamed.next().map(|_| (used, op.page_access(&used).into())))
+                    }
                     PageUse::Experts(..) => {}
                     PageUse::Weight(..) if demands.rows == Rows::PREFETCH => {
                         schedule.prefetch_streams |= streamed.next().is_some()
@@ -64,9 +81,14 @@ impl Schedule {
                                 first_row,
                             },
                         };
-                        schedule.sets.extend(streamed.next().map(|_| (set, pick)));
+                        schedule
+                            .on_demand
+                            .extend(streamed.next().map(|_| OnDemand::Set(set, pick)));
                     }
                 }
+            }
+            if !mutable.is_empty() {
+                schedule.on_demand.push(OnDemand::Weights(mutable));
             }
         }
         schedule
@@ -82,12 +104,16 @@ impl Schedule {
     }
 
     pub fn weights(&self, input: &StepInput) -> &[PageId] {
-        &self.weights[usize::from(!input.outputs.is_empty())]
+        &self.weights[usize::from(input.output_rows() > 0)]
     }
 
-    /// The pages that only this step names: rows of tables, and state.
+    /// The pages that only this step names: rows of tables, state and mutable weights.
     pub fn demand(&self, input: &StepInput) -> impl Iterator<Item = Access> {
-        self.sets.iter().flat_map(|&(set, pick)| {
+        self.on_demand.iter().flat_map(|used| {
+            let (set, pick) = match *used {
+                OnDemand::Set(set, pick) => (set, pick),
+                OnDemand::Weights(ref uses) => return in_lockstep(uses, input),
+            };
             let picks: Vec<_> = match pick {
                 Pick::Rows { table, key: LookupKey::Token, first_row } => {
                     rows(input.tokens.iter().copied(), (table, first_row), set)
@@ -105,8 +131,28 @@ impl Schedule {
             picks
                 .into_iter()
                 .map(move |(index, kind)| Access { page: PageId(set.first_page.0 + index), kind })
+                .collect()
         })
     }
+}
+
+/// The first page of each weight, then the second of each, and so on.
+fn in_lockstep(uses: &[(PageUse, AccessKind)], input: &StepInput) -> Vec<Access> {
+    let chosen = input.phase.expect("only phases have mutable weights").experts;
+    let mut accesses = Vec::new();
+    for &(used, kind) in uses {
+        let is_taken = |page: &u32| match used {
+            PageUse::Experts(_, stack) => {
+                let pages_each = stack.runs() * stack.planes();
+                chosen.contains(((page - stack.first_page.0) / pages_each) as usize)
+            }
+            _ => true,
+        };
+        let pages = used.pages().filter(is_taken);
+        accesses.extend(pages.map(|page| Access { page: PageId(page), kind }).enumerate());
+    }
+    accesses.sort_by_key(|&(turn, _)| turn);
+    accesses.into_iter().map(|(_, access)| access).collect()
 }
 
 fn positions(run: &SequenceRun) -> std::ops::Range<u32> {

@@ -1,8 +1,8 @@
 //! Finds the pages that hold a sequence's KV cache and recurrent state, so that they can be copied.
 
 use forebay_planner::graph::PageSetKind;
-use forebay_shared::plan::Program;
-use forebay_shared::program::{PageId, PageSetId, PageSetRecord, Tables};
+use forebay_shared::plan::{Chip, Program};
+use forebay_shared::program::{PageId, PageSetId, PageSetRecord, PageUse, Tables, WeightId};
 
 /// The page sets of one model that hold state.
 pub(super) struct StateSets {
@@ -10,7 +10,7 @@ pub(super) struct StateSets {
     recurrent: Vec<PageSetRecord>,
 }
 
-/// One page of a sequence's KV cache or recurrent state.
+/// One page of a sequence's KV cache or recurrent state, or of a mutable weight.
 #[derive(Clone, Copy, Debug)]
 pub struct StatePage {
     pub(super) chip: usize,
@@ -62,4 +62,12 @@ pub(super) fn pages(chips: &[StateSets], recurrent_page: u32, kv_blocks: &[u32])
         across(chips, |it| &it.recurrent, recurrent_page).filter(|_| !kv_blocks.is_empty());
     let kv = kv_blocks.iter().flat_map(|&block| across(chips, |it| &it.caches, block));
     recurrent.chain(kv).collect()
+}
+
+/// The pages of a mutable weight of a plan's only chip, in the order of its rows.
+pub(super) fn weight_pages(chip: &Chip, id: WeightId) -> Vec<StatePage> {
+    let weight = chip.program(0).weight(id).filter(|weight| chip.pages.is_mutable(weight));
+    let pages = PageUse::Weight(id, weight.expect("the weight is mutable")).pages().map(PageId);
+    let bytes = |page: PageId| chip.pages.pages[page.index()].bytes as usize;
+    pages.map(|page| StatePage { chip: 0, page, bytes: bytes(page) }).collect()
 }

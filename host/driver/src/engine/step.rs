@@ -2,6 +2,7 @@
 
 use forebay_shared::device::SequenceRun;
 use forebay_shared::plan::ProgramId;
+use forebay_shared::program::{ExpertKernel, ExpertSet};
 use serde::{Deserialize, Serialize};
 
 /// One of the sequences that the plan has room for. All start empty.
@@ -32,6 +33,17 @@ impl<'a> BatchEntry<'a> {
     }
 }
 
+/// A step of a training graph, which runs one of its phases.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct PhaseInput {
+    /// The rows of each buffer.
+    pub rows: u32,
+    /// The experts that have rows. Only their weights are paged in.
+    pub experts: ExpertSet,
+    /// The kernels that multiply by them.
+    pub kernel: ExpertKernel,
+}
+
 /// A step as the device's tables hold it, with the tokens, which stay on the host.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct StepInput {
@@ -42,15 +54,18 @@ pub(super) struct StepInput {
     /// The sequences' KV block tables.
     pub blocks: Vec<u32>,
     pub tokens: Vec<u32>,
+    /// For a training graph, which has no sequences.
+    pub phase: Option<PhaseInput>,
 }
 
 impl StepInput {
     pub fn new(program: ProgramId) -> Self {
-        Self { program, runs: vec![], outputs: vec![], blocks: vec![], tokens: vec![] }
+        Self { program, runs: vec![], outputs: vec![], blocks: vec![], tokens: vec![], phase: None }
     }
 
-    pub fn model(&self) -> usize {
-        self.program.model()
+    /// The number of rows that want a result.
+    pub fn output_rows(&self) -> u32 {
+        self.phase.map_or(self.outputs.len() as u32, |phase| phase.rows)
     }
 }
 

@@ -29,7 +29,7 @@ use std::time::{Duration, Instant};
 
 use forebay_os::{Watchdog, WeightFile};
 use forebay_shared::plan::Chip;
-use forebay_shared::program::{ExpertSet, PageId, PrefetchList};
+use forebay_shared::program::{ExpertSet, PageAccess, PageId, PrefetchList};
 
 #[cfg(test)]
 pub use self::disk::{Direction, IoRequest};
@@ -68,6 +68,16 @@ pub enum AccessKind {
         of: PageId,
         offset: u32,
     },
+}
+
+impl From<PageAccess> for AccessKind {
+    fn from(access: PageAccess) -> Self {
+        match access {
+            PageAccess::Read => Self::Read,
+            PageAccess::Write => Self::Create,
+            _ => Self::Update,
+        }
+    }
 }
 
 /// A finished read or write, for a trace.

@@ -91,6 +91,14 @@ impl Store {
                 store.huge_banks[bank.index()].cover(0, offset + bytes);
             }
         }
+        // Training touches all of its buffers and pinned pages, and no preload announces them.
+        if chip.has_phases() {
+            for (huge, bank) in store.huge_banks.iter_mut().zip(chip.plan.banks) {
+                if bank.bytes > bank.buffers {
+                    huge.cover(0, bank.bytes);
+                }
+            }
+        }
         for page in store.page_ids() {
             if store.page(page).content == Content::State {
                 store.finish_preload(page);

@@ -5,8 +5,10 @@
 
 mod experts;
 mod mixers;
+mod training;
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 use forebay_shared::program::{
     Activate, AddBias, Attention, BufferId, Combine, Convolve, Lookup, MatMul, MatMulTransposed,
@@ -14,7 +16,7 @@ use forebay_shared::program::{
 };
 use forebay_shared::weight::{ActivationFormat, kv_head_block_bytes};
 
-pub use self::experts::{ExpertProjection, ExpertStacks};
+pub use self::experts::{ExpertActivations, ExpertProjection, ExpertStacks};
 pub use self::mixers::DeltaNetSpec;
 use super::{
     Epilogue, Function, Graph, LookupKey, Norm, PageSet, PageSetKind, Value, View, Weight, WeightId,
@@ -59,6 +61,7 @@ pub struct Builder {
     weights: Vec<Weight>,
     page_sets: Vec<PageSet>,
     constants: Vec<f32>,
+    phases: Vec<Range<u32>>,
     scope: String,
     name_counts: HashMap<String, u32>,
 }
@@ -204,8 +207,8 @@ impl Builder {
 
     /// `result` must follow from [`select_outputs`](Self::select_outputs).
     pub fn finish(self, result: View) -> Graph {
-        let Self { ops, values, weights, page_sets, constants, .. } = self;
-        Graph { ops, values, weights, page_sets, constants, result }
+        let Self { ops, values, weights, page_sets, constants, phases, .. } = self;
+        Graph { ops, values, weights, page_sets, constants, result, phases }
     }
 
     fn lookup(

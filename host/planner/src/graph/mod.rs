@@ -5,7 +5,11 @@
 
 mod builder;
 
-pub use builder::{AttentionSpec, Builder, DeltaNetSpec, ExpertProjection, ExpertStacks, Input};
+use std::ops::Range;
+
+pub use builder::{
+    AttentionSpec, Builder, DeltaNetSpec, ExpertActivations, ExpertProjection, ExpertStacks, Input,
+};
 pub use forebay_shared::program::{Epilogue, Function, Norm, View, WeightId};
 use forebay_shared::program::{Op, Rows};
 use forebay_shared::weight::WeightType;
@@ -23,6 +27,16 @@ pub struct Graph {
     pub constants: Vec<f32>,
     /// What the host reads back: one row for each token that asked.
     pub result: View,
+    /// The operations of each phase of a training graph. Empty for a model, whose every step runs
+    /// all of its operations.
+    pub phases: Vec<Range<u32>>,
+}
+
+impl Graph {
+    /// Whether a step runs one phase, and not the whole graph.
+    pub fn has_phases(&self) -> bool {
+        !self.phases.is_empty()
+    }
 }
 
 /// An intermediate.
@@ -49,6 +63,11 @@ pub struct Stored {
     pub scales: Option<Location>,
 }
 
+impl Stored {
+    /// A matrix of a mutable weight, which lies in no file.
+    const NOWHERE: Self = Self { data: Location { file: usize::MAX, offset: 0 }, scales: None };
+}
+
 /// A matrix, or a stack of them, in the checkpoint's own layout. A vector is one row.
 #[derive(Clone, Debug)]
 pub struct Weight {
@@ -64,6 +83,18 @@ impl Weight {
     pub fn new(name: &str, ty: WeightType, rows: u32, columns: u32, data: Location) -> Self {
         let matrices = vec![Stored { data, scales: None }];
         Self { name: name.to_owned(), ty, rows, columns, matrices }
+    }
+
+    /// A stack `[matrices, rows, columns]` that the host fills and operations may write: a trained
+    /// weight, or its gradient.
+    pub fn mutable(name: &str, ty: WeightType, [matrices, rows, columns]: [u32; 3]) -> Self {
+        let matrices = vec![Stored::NOWHERE; matrices as usize];
+        Self { name: name.to_owned(), ty, rows, columns, matrices }
+    }
+
+    /// Whether [`mutable`](Self::mutable) made it.
+    pub fn is_mutable(&self) -> bool {
+        self.matrices.first() == Some(&Stored::NOWHERE)
     }
 
     /// Bytes of all its matrices, without separate scales.

@@ -135,6 +135,53 @@ pub fn random_graph(dice: &mut Dice) -> Graph {
     sketch.finish(dice.pick(&values))
 }
 
+/// A chain of grouped GEMMs, each with its forward and its backward phase, and then an SGD step. So
+/// values are saved across phases that do not use them.
+pub fn random_training_graph(dice: &mut Dice) -> Graph {
+    const WIDTHS: [u32; 4] = [8, 40, 96, 256];
+    let mut builder = Builder::default();
+    let experts = dice.pick(&[2, 5]);
+    let learning_rate = builder.host_value("learning_rate", 1);
+    let logits = builder.host_value("logits", experts);
+    let input = builder.host_value("input", dice.pick(&WIDTHS));
+    builder.begin_phase(&[logits, input]);
+    let segments = builder.route(logits, 1, Routing::new(Scoring::SOFTMAX, false), None);
+    let mut activations = vec![builder.scatter("scattered", segments, input, false)];
+    builder.end_phase(&[segments.routes]);
+
+    let mut layers = Vec::new();
+    for layer in 0..1 + dice.below(3) {
+        let shape = [experts, dice.pick(&WIDTHS), activations[layer].width];
+        let types = [dice.pick(&[WeightType::F32, WeightType::Bf16]), WeightType::F32];
+        let [weight, gradient] = [0, 1].map(|at| {
+            builder.weight(Weight::mutable(&format!("weight.{layer}.{at}"), types[at], shape))
+        });
+        builder.begin_phase(&[]);
+        let out = builder.choice_slots("out", segments, shape[1]);
+        builder.expert_linear_into(out, segments, &Input::new(activations[layer]), weight);
+        builder.end_phase(&[out]);
+        activations.push(out);
+        layers.push((weight, gradient));
+    }
+    let mut dy = activations[layers.len()];
+    for (layer, &(weight, gradient)) in layers.iter().enumerate().rev() {
+        builder.begin_phase(&[]);
+        builder.expert_weight_gradient_into(gradient, segments, dy, activations[layer]);
+        let dx = if layer == 0 {
+            input
+        } else {
+            builder.choice_slots("dx", segments, activations[layer].width)
+        };
+        builder.expert_input_gradient_into(dx, Epilogue::STORE, segments, dy, weight);
+        builder.end_phase(&[dx, dy]);
+        dy = dx;
+    }
+    builder.begin_phase(&[learning_rate]);
+    layers.iter().for_each(|&(weight, gradient)| builder.sgd_step(weight, gradient, learning_rate));
+    builder.end_phase(&[]);
+    builder.finish_phases()
+}
+
 /// It may be too small.
 pub fn random_request(dice: &mut Dice) -> PlanRequest {
     let sequences = dice.pick(&[1, 1, 3]);

@@ -14,8 +14,8 @@ use forebay_shared::plan::{MemoryPlan, Plan, Slice, Tier};
 use forebay_shared::size::MIB;
 use forebay_shared::verify;
 
-use self::graphs::{Dice, random_graph, random_request};
-use self::mutations::MUTATIONS;
+use self::graphs::{Dice, random_graph, random_request, random_training_graph};
+use self::mutations::{MUTATIONS, Mutation, TRAINING_MUTATIONS};
 
 const RANDOM_GRAPHS: u64 = 1000;
 
@@ -60,7 +60,7 @@ fn plan_as_advised(graph: &Graph, request: &mut PlanRequest) -> Planned {
     panic!("the advice leads nowhere: {request:?}");
 }
 
-fn assert_keeps_its_word(graph: &Graph, plan: &Plan, request: &PlanRequest) {
+fn assert_within_caps(plan: &Plan, request: &PlanRequest) {
     let residency = &plan.residency;
     let host_cache = plan.chips.iter().map(|chip| chip.pages.host_cache_bytes).sum();
     let taken = [residency.sram_bytes, residency.hbm_bytes, host_cache];
@@ -70,7 +70,11 @@ fn assert_keeps_its_word(graph: &Graph, plan: &Plan, request: &PlanRequest) {
     let banks: u64 =
         plan.chips.iter().flat_map(|chip| chip.plan.banks).map(|bank| bank.bytes).sum();
     assert!(banks + residency.host_bytes <= request.memory, "{request:?}");
+}
 
+fn assert_keeps_its_word(graph: &Graph, plan: &Plan, request: &PlanRequest) {
+    assert_within_caps(plan, request);
+    let residency = &plan.residency;
     if request.chips > 1 {
         let has_tier = |slice: &Slice| residency.tier_of(0, slice.tensor).is_some();
         return assert!(plan.manifest.slices.iter().all(has_tier));
@@ -90,7 +94,17 @@ fn try_to_break(graph: &Graph, dice: &mut Dice, applied: &mut [u32]) {
     let mut request = random_request(dice);
     let plan = plan_as_advised(graph, &mut request).plan.into_inner();
     assert_keeps_its_word(graph, &plan, &request);
-    for (mutation, applied) in MUTATIONS.iter().zip(applied) {
+    apply_each(MUTATIONS, &plan, &request, dice, applied);
+}
+
+fn apply_each(
+    mutations: &[Mutation],
+    plan: &Plan,
+    request: &PlanRequest,
+    dice: &mut Dice,
+    applied: &mut [u32],
+) {
+    for (mutation, applied) in mutations.iter().zip(applied) {
         let mut broken = plan.clone();
         if (mutation.apply)(&mut broken, dice).is_none() {
             continue;
@@ -109,8 +123,8 @@ fn try_to_break(graph: &Graph, dice: &mut Dice, applied: &mut [u32]) {
     }
 }
 
-fn assert_each_applied(applied: &[u32], times: u32) {
-    for (mutation, &applied) in MUTATIONS.iter().zip(applied) {
+fn assert_each_applied(mutations: &[Mutation], applied: &[u32], times: u32) {
+    for (mutation, &applied) in mutations.iter().zip(applied) {
         assert!(applied >= times, "{} applied only {applied} times", mutation.name);
     }
 }
@@ -136,7 +150,7 @@ fn plans_of_random_graphs_are_accepted_until_they_are_broken() {
         let mut dice = Dice(seed);
         try_to_break(&random_graph(&mut dice), &mut dice, &mut applied);
     }
-    assert_each_applied(&applied, 100);
+    assert_each_applied(MUTATIONS, &applied, 100);
 }
 
 #[test]
@@ -145,7 +159,36 @@ fn plans_of_every_family_are_accepted_until_they_are_broken() {
     for (_, graph) in family_graphs() {
         (0..3).for_each(|_| try_to_break(&graph, &mut dice, &mut applied));
     }
-    assert_each_applied(&applied, 10);
+    assert_each_applied(MUTATIONS, &applied, 10);
+}
+
+#[test]
+fn plans_of_training_graphs_are_accepted_until_they_are_broken() {
+    let mut applied = [0; TRAINING_MUTATIONS.len()];
+    for seed in 0..RANDOM_GRAPHS / 2 {
+        let dice = &mut Dice(seed);
+        let graph = random_training_graph(dice);
+        let outputs = dice.pick(&[3, 50]);
+        let mut request =
+            PlanRequest { chips: 1, outputs, residency: None, ..random_request(dice) };
+        let plan = plan_as_advised(&graph, &mut request).plan.into_inner();
+        assert_within_caps(&plan, &request);
+        assert_eq!(Plan::decode(&plan.encode()).as_ref(), Ok(&plan));
+        apply_each(TRAINING_MUTATIONS, &plan, &request, dice, &mut applied);
+    }
+    assert_each_applied(TRAINING_MUTATIONS, &applied, 50);
+}
+
+#[test]
+fn a_training_graph_shares_its_chip_with_nothing() {
+    let training = random_training_graph(&mut Dice(1));
+    let model = random_graph(&mut Dice(1));
+    for outcome in [
+        plan(&[workload(&model), workload(&training)], &request()),
+        plan(&[workload(&training)], &PlanRequest { chips: 2, ..request() }),
+    ] {
+        assert!(matches!(outcome, Err(PlanError::PhasesNotAlone)));
+    }
 }
 
 /// The most bytes that are live at once in some tiers, counted apart from the planner.

@@ -3,7 +3,9 @@
 use bytemuck::Pod;
 use forebay_shared::device::Table;
 use forebay_shared::plan::{BLOCK_BYTES, Chip, Content, PagePlacement, Plan};
-use forebay_shared::program::{Bank, BufferRecord, OpRecord, PageId, PageUse};
+use forebay_shared::program::{
+    Bank, BufferId, BufferRecord, CacheSync, Op, OpRecord, PageAccess, PageId, PageUse, Tables,
+};
 use forebay_shared::verify::VerifyError::{self, *};
 
 use super::graphs::Dice;
@@ -18,8 +20,8 @@ pub struct Mutation {
 }
 
 macro_rules! mutations {
-    ($($shows_on_chip:literal, $name:ident => $error:pat,)*) => {
-        pub const MUTATIONS: &[Mutation] = &[$(Mutation {
+    ($list:ident: $($shows_on_chip:literal, $name:ident => $error:pat,)*) => {
+        pub const $list: &[Mutation] = &[$(Mutation {
             name: stringify!($name),
             shows_on_chip: $shows_on_chip,
             apply: $name,
@@ -29,14 +31,15 @@ macro_rules! mutations {
 }
 
 mutations! {
+    MUTATIONS:
     true, overlap_two_live_buffers => BuffersOverlap { .. },
     true, push_a_buffer_into_the_frames => BufferOutside { .. } | BuffersOverlap { .. },
     true, sink_a_buffer_into_scratch => BufferOutside { .. } | BuffersOverlap { .. },
     true, end_a_life_early => NotLive { .. } | Result { .. },
-    true, narrow_a_buffer => Op { .. },
+    true, narrow_a_buffer => VerifyError::Op { .. },
     true, take_scratch_away => Scratch { .. },
     true, add_a_core => Banks,
-    true, forge_an_operation => Op { .. } | OutOfStep { .. },
+    true, forge_an_operation => VerifyError::Op { .. } | OutOfStep { .. },
     true, move_a_weight_off_the_page_table => PagesOutside { .. },
     true, overlap_the_page_tables_halves => Tables,
     false, give_two_pages_one_home => PageHome { .. },
@@ -48,6 +51,22 @@ mutations! {
     false, let_two_layers_share_their_state => PageShared { .. },
     false, exceed_a_tier => Capacity,
     false, misreport_an_offset => Report { .. },
+}
+
+mutations! {
+    TRAINING_MUTATIONS:
+    true, overwrite_a_saved_value => BuffersOverlap { .. },
+    false, drop_a_saved_value => NotSaved { .. },
+    false, move_a_saved_value => NotSaved { .. },
+    false, leave_a_value_unwritten => NotWritten { .. },
+    false, let_a_host_input_die => HostBuffer { .. },
+    false, end_an_output_before_its_phase => HostBuffer { .. },
+    false, leave_a_host_input_dirty => HostBuffer { .. },
+    false, write_to_the_checkpoint => ReadOnlyPage { .. },
+    false, let_a_weight_and_its_gradient_share_pages => PageShared { .. },
+    false, leave_state_homeless => PageHome { .. },
+    false, give_two_pages_one_home => PageHome { .. },
+    false, leave_no_room_to_write_back => Window,
 }
 
 fn records<T: Pod>(chip: &Chip, table: Table<T>) -> Vec<T> {
@@ -277,5 +296,171 @@ fn misreport_an_offset(plan: &mut Plan, dice: &mut Dice) -> Option<()> {
     let buffers = &mut plan.memory[program].buffers;
     let buffer = dice.below(buffers.len());
     buffers[buffer].offset += 64;
+    Some(())
+}
+
+/// Each operation, with its program's number and its own.
+fn all_ops(chip: &Chip) -> Vec<(usize, usize, Op)> {
+    let of_program = |program| Vec::from_iter(chip.program(program).ops());
+    let numbered = |program| {
+        of_program(program).into_iter().enumerate().map(move |(at, op)| (program, at, op))
+    };
+    (0..chip.plan.programs.len()).flat_map(numbered).collect()
+}
+
+fn syncs(chip: &Chip, to_host: u32) -> Vec<(usize, usize, CacheSync)> {
+    let sync = |(program, at, op)| match op {
+        Op::Share(sync) if sync.to_host == to_host => Some((program, at, sync)),
+        _ => None,
+    };
+    all_ops(chip).into_iter().filter_map(sync).collect()
+}
+
+fn is_host_input(chip: &Chip, buffer: usize) -> bool {
+    syncs(chip, 0).iter().any(|(.., sync)| sync.values.buffer.index() == buffer)
+}
+
+/// A phase, and a value that it hands on and the host does not write.
+fn any_saved_value(chip: &Chip, dice: &mut Dice) -> Option<(usize, usize)> {
+    let saved = chip.programs().enumerate().flat_map(|(phase, program)| {
+        let buffers = program.buffers().enumerate().filter(|(_, buffer)| buffer.outlives_step());
+        Vec::from_iter(buffers.map(|(id, _)| (phase, id)))
+    });
+    dice.any(saved.filter(|&(_, id)| !is_host_input(chip, id)))
+}
+
+fn edit_buffer(
+    chip: &mut Chip,
+    program: usize,
+    id: usize,
+    change: impl FnOnce(&mut BufferRecord),
+) -> Option<()> {
+    edit(chip, chip.plan.programs[program].buffers, |buffers| buffers.get_mut(id).map(change))
+}
+
+fn replace_op(chip: &mut Chip, program: usize, at: usize, op: Op) -> Option<()> {
+    edit(chip, chip.plan.programs[program].ops, |ops| ops.get_mut(at).map(|it| *it = op.encode()))
+}
+
+fn last_op(chip: &Chip, program: usize) -> u32 {
+    chip.plan.programs[program].ops.capacity() - 1
+}
+
+/// Puts a value that the next phase computes where the saved one lies.
+fn overwrite_a_saved_value(plan: &mut Plan, dice: &mut Dice) -> Option<()> {
+    let chip = &mut plan.chips[0];
+    let (phase, id) = any_saved_value(chip, dice)?;
+    edit(chip, chip.plan.programs[phase + 1].buffers, |buffers| {
+        let saved = buffers[id];
+        let meets = |other: &BufferRecord| {
+            (1..=saved.row_bytes).contains(&other.row_bytes) && other.first_op <= saved.last_op
+        };
+        let other = dice.any((id + 1..buffers.len()).filter(|&other| meets(&buffers[other])))?;
+        buffers[other].offset = saved.offset;
+        Some(())
+    })
+}
+
+fn drop_a_saved_value(plan: &mut Plan, dice: &mut Dice) -> Option<()> {
+    let chip = &mut plan.chips[0];
+    let (phase, id) = any_saved_value(chip, dice)?;
+    let last_op = last_op(chip, phase);
+    edit_buffer(chip, phase, id, |buffer| buffer.last_op = last_op)
+}
+
+/// The next phase looks for it in free memory, where it is sound but for its contents.
+fn move_a_saved_value(plan: &mut Plan, dice: &mut Dice) -> Option<()> {
+    let chip = &mut plan.chips[0];
+    let (phase, id) = any_saved_value(chip, dice)?;
+    let buffers = &plan.memory[phase + 1].buffers;
+    let bank = chip.plan.banks[chip.program(phase).buffer(BufferId(id as u32))?.bank.index()];
+    let is_free = |&start: &u64| {
+        let end = start + buffers[id].bytes;
+        end <= bank.frames
+            && buffers.iter().all(|it| it.offset.max(start) >= end.min(it.offset + it.bytes))
+    };
+    let offset = dice.any(buffers.iter().map(|it| it.offset + it.bytes).filter(is_free))?;
+    edit_buffer(chip, phase + 1, id, |buffer| buffer.offset = offset)
+}
+
+/// Replaces the operation that first writes a value with one that changes nothing.
+fn leave_a_value_unwritten(plan: &mut Plan, dice: &mut Dice) -> Option<()> {
+    let chip = &mut plan.chips[0];
+    let writes_first = |(.., op): &(usize, usize, Op)| {
+        matches!(op, Op::Route(_) | Op::Dispatch(_) | Op::ExpertMatMul(_))
+    };
+    let (program, at, _) = dice.any(all_ops(chip).into_iter().filter(writes_first))?;
+    let (.., sync) = dice.any(syncs(chip, 0))?;
+    replace_op(chip, program, at, sync.into())
+}
+
+/// In the last phase, after which only the host needs it.
+fn let_a_host_input_die(plan: &mut Plan, dice: &mut Dice) -> Option<()> {
+    let chip = &mut plan.chips[0];
+    let (.., sync) = dice.any(syncs(chip, 0))?;
+    let phase = chip.plan.programs.len() - 1;
+    let last_op = last_op(chip, phase);
+    edit_buffer(chip, phase, sync.values.buffer.index(), |buffer| buffer.last_op = last_op)
+}
+
+/// Swaps a phase's last two outputs, and ends the life of the first with its sync.
+fn end_an_output_before_its_phase(plan: &mut Plan, dice: &mut Dice) -> Option<()> {
+    let chip = &mut plan.chips[0];
+    let outputs = syncs(chip, 1);
+    let pairs = outputs.windows(2).filter(|pair| pair[0].0 == pair[1].0);
+    let [(program, at, first), (.., second)] = dice.any(pairs.map(|pair| [pair[0], pair[1]]))?;
+    chip.program(program).buffer(second.values.buffer).filter(|it| !it.outlives_step())?;
+    replace_op(chip, program, at, second.into())?;
+    replace_op(chip, program, at + 1, first.into())?;
+    edit_buffer(chip, program, second.values.buffer.index(), |buffer| buffer.last_op = at as u32)
+}
+
+fn leave_a_host_input_dirty(plan: &mut Plan, dice: &mut Dice) -> Option<()> {
+    let chip = &mut plan.chips[0];
+    let outputs = syncs(chip, 1).into_iter();
+    let (program, at, sync) =
+        dice.any(outputs.filter(|(.., sync)| is_host_input(chip, sync.values.buffer.index())))?;
+    replace_op(chip, program, at, CacheSync { to_host: 0, ..sync }.into())
+}
+
+/// Some weight's pages that an operation writes.
+fn any_written_weight(chip: &Chip, dice: &mut Dice) -> Option<PageUse> {
+    let written = all_ops(chip).into_iter().flat_map(|(program, _, op)| {
+        let uses = op.check(&chip.program(program)).unwrap().pages.into_iter();
+        uses.filter(move |used| op.page_access(used) != PageAccess::Read)
+    });
+    dice.any(written)
+}
+
+/// A whole weight is read from a file, which would be sound if nothing wrote it.
+fn write_to_the_checkpoint(plan: &mut Plan, dice: &mut Dice) -> Option<()> {
+    let chip = &mut plan.chips[0];
+    for page in any_written_weight(chip, dice)?.pages() {
+        let page = &mut chip.pages.pages[page as usize];
+        matches!(page.home, PagePlacement::Device(..)).then_some(())?;
+        page.content = Content::Weights { file: 0, offset: 0 };
+    }
+    Some(())
+}
+
+fn let_a_weight_and_its_gradient_share_pages(plan: &mut Plan, dice: &mut Dice) -> Option<()> {
+    let chip = &mut plan.chips[0];
+    let steps = all_ops(chip).into_iter().filter_map(|(.., op)| match op {
+        Op::Descend(step) => Some(step),
+        _ => None,
+    });
+    let step = dice.any(steps)?;
+    edit(chip, chip.plan.programs[0].weights, |weights| {
+        let weight = weights[step.stack.index()];
+        let gradient = &mut weights[step.gradient.index()];
+        (gradient.type_code == weight.type_code).then(|| gradient.first_page = weight.first_page)
+    })
+}
+
+/// The SGD step holds a page of a weight and one of its gradient at once.
+fn leave_no_room_to_write_back(plan: &mut Plan, dice: &mut Dice) -> Option<()> {
+    let chip = &mut plan.chips[0];
+    let page = dice.any(pages_where(chip, |_, home| !matches!(home, PagePlacement::Device(..))))?;
+    chip.pages.demand_window.bytes = 2 * chip.pages.pages[page].span_bytes();
     Some(())
 }

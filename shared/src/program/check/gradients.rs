@@ -34,7 +34,8 @@ impl<T: Tables> Checker<'_, T> {
         op: &ExpertWeightGradient,
     ) -> Result<(), OpError> {
         let choices = self.segments(op.segments)?;
-        let (ty, rows, columns) = self.stack(op.stack, op.segments)?;
+        // An expert without rows gets zeros, so every page is used.
+        let (ty, rows, columns) = self.matrices(op.stack, op.segments.experts)?;
         known(ty == WeightType::F32)?;
         self.scratch(GEMM_SCRATCH);
         shape(self.choice_slots(op.gradient, Access::Read, choices)? == rows)?;
@@ -63,18 +64,17 @@ impl<T: Tables> Checker<'_, T> {
     pub(super) fn sgd_step(&mut self, op: &SgdStep) -> Result<(), OpError> {
         shape(self.read(op.rate)? == 1)?;
         let experts = self.tables.weight(op.stack).ok_or(OpError::UnknownOperand)?.matrices;
-        let all = Segments { routes: op.rate, first: 0, experts };
-        let (ty, rows, columns) = self.stack(op.stack, all)?;
+        let (ty, rows, columns) = self.matrices(op.stack, experts)?;
         let per_page = self.last_stack()?.rows_per_page;
         known(is_trainable(ty))?;
         self.scratch(12 * columns);
-        shape(self.stack(op.gradient, all)? == (WeightType::F32, rows, columns))?;
+        shape(self.matrices(op.gradient, experts)? == (WeightType::F32, rows, columns))?;
         shape(self.last_stack()?.rows_per_page == per_page && op.stack != op.gradient)
     }
 
     fn last_stack(&self) -> Result<WeightRecord, OpError> {
         match self.demands.pages.last() {
-            Some(&PageUse::Experts(_, stack)) => Ok(stack),
+            Some(&(PageUse::Weight(_, stack) | PageUse::Experts(_, stack))) => Ok(stack),
             _ => Err(OpError::UnknownOperand),
         }
     }

@@ -23,7 +23,7 @@ use crate::engine::trace::{self, Trace};
 use crate::pager::{self, Backing, Pager};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Phase {
+enum StepState {
     /// Between steps. The pagers go on with the preload and the read-ahead.
     Idle,
     /// A step waits until every pager can take it.
@@ -35,7 +35,7 @@ pub struct LocalChips {
     pub chips: Vec<RunningChip>,
     planned: Arc<Planned>,
     relay: Relay,
-    phase: Phase,
+    state: StepState,
     /// The step that runs, or the last one.
     step: Option<StepInput>,
     trace: Option<Box<dyn Write + Send>>,
@@ -85,7 +85,7 @@ impl LocalChips {
             chips,
             planned,
             relay,
-            phase: Phase::Idle,
+            state: StepState::Idle,
             step: None,
             trace: None,
             peak_host_bytes: 0,
@@ -160,7 +160,7 @@ impl LocalChips {
     }
 
     fn end_step(&mut self) -> Result<(), EngineError> {
-        self.phase = Phase::Idle;
+        self.state = StepState::Idle;
         if let Some(out) = &mut self.trace {
             let mut traces = self.chips.iter_mut().flat_map(|chip| &mut chip.trace);
             traces.try_for_each(|it| out.write_all(&it.take_text())).map_err(EngineError::Trace)?;
@@ -180,27 +180,27 @@ impl LocalChips {
 impl Chips for LocalChips {
     fn begin_step(&mut self, input: &StepInput) {
         self.step = Some(input.clone());
-        self.phase = Phase::Preparing;
+        self.state = StepState::Preparing;
     }
 
     fn is_busy(&self) -> bool {
-        self.phase != Phase::Idle
+        self.state != StepState::Idle
     }
 
     fn progress(&mut self) -> Result<Vec<Packet>, EngineError> {
         let mut packets = Vec::new();
-        if self.phase != Phase::Running {
+        if self.state != StepState::Running {
             self.chips.iter_mut().try_for_each(|chip| chip.pager.pump().map(drop))?;
         }
-        match (self.phase, &self.step) {
-            (Phase::Preparing, Some(input)) => {
+        match (self.state, &self.step) {
+            (StepState::Preparing, Some(input)) => {
                 let can_begin = self.chips.iter_mut().all(|chip| chip.prepare(input));
                 if can_begin {
                     self.chips.iter_mut().try_for_each(|chip| chip.begin(input))?;
-                    self.phase = Phase::Running;
+                    self.state = StepState::Running;
                 }
             }
-            (Phase::Running, Some(input)) => {
+            (StepState::Running, Some(input)) => {
                 let mut has_posted = false;
                 for chip in &mut self.chips {
                     has_posted |= chip.serve(&self.planned.plan.chips[chip.number], input)?;

@@ -25,6 +25,18 @@ pub struct ExpertStacks {
     pub gating: Gating,
 }
 
+/// What a layer of experts computes for each choice, each in a choice slot. A backward pass reads
+/// all three.
+#[derive(Clone, Copy, Debug)]
+pub struct ExpertActivations {
+    /// The output of the gate projection.
+    pub gate: View,
+    /// The output of the up projection.
+    pub up: View,
+    /// The output of the down projection.
+    pub out: View,
+}
+
 impl Builder {
     /// Picks `choices` experts for each row of `logits`.
     pub fn route(
@@ -61,30 +73,43 @@ impl Builder {
 
     /// The output of each choice, in a slot of its own.
     pub fn experts(&mut self, segments: Segments, input: &Input, stacks: &ExpertStacks) -> View {
+        self.expert_activations(segments, input, stacks).out
+    }
+
+    /// As [`experts`](Self::experts), and also gives what a backward pass needs.
+    pub fn expert_activations(
+        &mut self,
+        segments: Segments,
+        input: &Input,
+        stacks: &ExpertStacks,
+    ) -> ExpertActivations {
         let format = |this: &Self, of: ExpertProjection| {
             this.weights[of.stack.index()].ty.activation_format()
         };
-        let dispatch = |this: &mut Self, to: ExpertProjection| {
-            let (out, format_code) = this.packed_choice_slots(segments, to.stack);
-            this.push(Dispatch {
-                segments,
-                input: input.values,
-                norm: input.norm,
-                format_code,
-                out,
-            });
-            out
-        };
-        let packed = dispatch(self, stacks.gate);
+        let packed = self.dispatch(segments, input, stacks.gate.stack);
         let gate = self.project("expert_gate", segments, packed, stacks.gate);
         let up = stacks.up.map_or(gate, |up| {
             let is_shared = format(self, up) == format(self, stacks.gate);
-            let packed = if is_shared { packed } else { dispatch(self, up) };
+            let packed = if is_shared { packed } else { self.dispatch(segments, input, up.stack) };
             self.project("expert_up", segments, packed, up)
         });
         let (out, format_code) = self.packed_choice_slots(segments, stacks.down.stack);
         self.push(ExpertGate { segments, gate, up, gating: stacks.gating, format_code, out });
-        self.project("expert_down", segments, out, stacks.down)
+        let out = self.project("expert_down", segments, out, stacks.down);
+        ExpertActivations { gate, up, out }
+    }
+
+    /// A grouped GEMM: each choice's row of `input` times its expert's matrix, into the choice slots
+    /// `out`.
+    pub fn expert_linear_into(
+        &mut self,
+        out: View,
+        segments: Segments,
+        input: &Input,
+        stack: WeightId,
+    ) {
+        let packed = self.dispatch(segments, input, stack);
+        self.push(ExpertMatMul { segments, packed, stack, out });
     }
 
     /// Merges `scale` times each row's weighted sum of its `parts` into `out`.
@@ -97,6 +122,13 @@ impl Builder {
         scale: f32,
     ) {
         self.push(Mix { routes: segments.routes, parts, out, merge: epilogue, scale });
+    }
+
+    /// Packs each row of `input` into its choice slots, in the activation format of `stack`.
+    fn dispatch(&mut self, segments: Segments, input: &Input, stack: WeightId) -> View {
+        let (out, format_code) = self.packed_choice_slots(segments, stack);
+        self.push(Dispatch { segments, input: input.values, norm: input.norm, format_code, out });
+        out
     }
 
     fn project(
@@ -122,7 +154,8 @@ impl Builder {
         (self.choice_slots("expert_packed", segments, words as u32), format as u32)
     }
 
-    fn choice_slots(&mut self, name: &str, segments: Segments, width: u32) -> View {
+    /// A value with a choice slot of `width` for each choice of each row.
+    pub fn choice_slots(&mut self, name: &str, segments: Segments, width: u32) -> View {
         self.value(name, self.rows(segments.routes), choice_slots_width(segments.choices(), width))
     }
 }
