@@ -83,7 +83,7 @@ impl Trainer {
         routed: RoutedRows,
     ) -> Result<(), Error> {
         let kernel = self.kernels[direction as usize];
-        let input = PhaseInput { rows: routed.rows as u32, experts: routed.experts, kernel };
+        let input = PhaseInput::new(routed.rows as u32, routed.experts, kernel);
         Ok(self.engine.run_phase(phase, input)?)
     }
 

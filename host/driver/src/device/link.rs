@@ -2,7 +2,7 @@
 //! a timeout.
 
 use std::io::{self, Write};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::time::Duration;
 use std::{env, iter};
@@ -111,29 +111,14 @@ impl Link {
         Watchdog::new(if self.has_peers && !is_disabled { TIMEOUT_AMONG_PEERS } else { timeout })
     }
 
-    /// Sleeps until the board rings, `also` can be read, or one tick of the watchdog has passed.
-    /// Returns whether `also` can be read.
-    pub fn sleep(
-        &mut self,
-        also: Option<BorrowedFd<'_>>,
-        watchdog: &mut Watchdog,
-        phase: &'static str,
-    ) -> Result<bool, DeviceError> {
-        let bell = self.transport.doorbell();
-        let slept =
-            doorbell::wait([bell.as_fd(), also.unwrap_or(bell.as_fd())], Some(Watchdog::TICK));
-        let [rung, ready] = slept.map_err(|error| self.protocol(error))?;
-        self.check(rung, watchdog, phase).map(|()| ready)
-    }
-
     /// After a sleep: fails if the board has crashed, died or timed out.
     pub fn check(
         &mut self,
-        rung: bool,
+        has_rung: bool,
         watchdog: &mut Watchdog,
         phase: &'static str,
     ) -> Result<(), DeviceError> {
-        let is_connected = !rung || self.transport.doorbell().acknowledge();
+        let is_connected = !has_rung || self.transport.doorbell().acknowledge();
         if let Some(report) = self.control().crash() {
             self.read_log();
             return Err(self.crashed(report.text()));
@@ -163,6 +148,7 @@ impl Link {
         self.protocol("it wrote over tables that only the host may write")
     }
 
+    /// Sleeps on the doorbell until `ready` has an answer. An error names `phase`.
     pub(super) fn wait_for<T>(
         &mut self,
         phase: &'static str,
@@ -173,7 +159,9 @@ impl Link {
             if let Some(answer) = ready(self)? {
                 return Ok(answer);
             }
-            self.sleep(None, &mut watchdog, phase)?;
+            let slept = doorbell::wait([self.transport.doorbell().as_fd()], Some(Watchdog::TICK));
+            let [has_rung] = slept.map_err(|error| self.protocol(error))?;
+            self.check(has_rung, &mut watchdog, phase)?;
         }
     }
 

@@ -134,7 +134,7 @@ impl Device {
     }
 
     /// The command and event rings.
-    pub fn link(&mut self) -> &mut Link {
+    pub(crate) fn link(&mut self) -> &mut Link {
         &mut self.link
     }
 

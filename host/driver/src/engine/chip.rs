@@ -1,4 +1,5 @@
-//! One board and its pager. Nothing here blocks: the group sleeps for all its chips at once.
+//! One chip in a step: writes the step's tables, starts it, and answers the firmware's page faults and
+//! expert choices through its pager. Nothing here blocks: the step loop sleeps for all chips at once.
 
 use std::time::{Duration, Instant};
 
@@ -28,7 +29,7 @@ pub(super) struct RunningChip {
     expert_kernel: ExpertKernel,
     /// When the step that runs was started.
     started: Option<Instant>,
-    board_deadline: Watchdog,
+    watchdog: Watchdog,
     totals: Totals,
     peak_bytes: [u64; 2],
 }
@@ -53,7 +54,7 @@ impl RunningChip {
         Self {
             number: chip.plan.exchange.chip as usize,
             schedules: programs.map(|program| schedule(program, &pager)).collect(),
-            board_deadline: device.link().watchdog(),
+            watchdog: device.link().watchdog(),
             device,
             pager,
             trace: None,
@@ -69,7 +70,7 @@ impl RunningChip {
         Totals { disk: self.pager.counters(), ..self.totals }
     }
 
-    /// For the host, what this chip adds to the process.
+    /// The host's figure is what this chip adds to the process.
     pub fn peak_bytes(&self) -> TierBytes {
         let shared = self.pager.host_cache_bytes() + self.device.memory().tables.len();
         let [sram, hbm] = self.peak_bytes;
@@ -95,10 +96,12 @@ impl RunningChip {
         self.pager.begin_step(schedule.weights(input), schedule.demand(input));
         self.pager.pump()?;
 
-        let (runs, outputs) = (input.runs.len() as u32, input.output_rows());
-        let (program, trace) = (input.program.index() as u32, self.trace.is_some());
+        let program = input.program.index() as u32;
+        let runs = input.runs.len() as u32;
+        let outputs = input.output_rows();
+        let trace = self.trace.is_some();
         let (are_paged, can_prefetch) = self.pager.wants_experts();
-        // A chunk of a prompt chooses most experts, whatever its last row does.
+        // A prefill chunk routes to most experts, so a prefetch for its last row is of no use.
         let prefetch =
             can_prefetch && schedule.can_prefetch() && input.tokens.len() == input.outputs.len();
         let experts = ExpertMode {
@@ -107,18 +110,19 @@ impl RunningChip {
             guess: prefetch,
         };
         self.started = Some(Instant::now());
-        self.board_deadline.reset();
+        self.watchdog.reset();
         Ok(self.device.link().send(&Command::Step { program, runs, outputs, trace, experts })?)
     }
 
-    /// Takes the board's events, and keeps its pages coming. Returns whether it has posted a round
-    /// that other chips wait for.
+    /// Handles the board's events, and keeps its pages coming. Returns whether it has posted a round
+    /// of an all-reduce or all-gather that other chips wait for.
     pub fn serve(&mut self, chip: &Chip, input: &StepInput) -> Result<bool, EngineError> {
-        let (mut has_heard, mut has_posted) = (false, false);
+        let mut had_events = false;
+        let mut has_posted = false;
         while let Some(started) = self.started
             && let Some(event) = self.device.link().next_event()?
         {
-            has_heard = true;
+            had_events = true;
             match event {
                 Event::StepDone(report) => self.end(chip, input, started, &report)?,
                 Event::Posted => has_posted = true,
@@ -136,8 +140,8 @@ impl RunningChip {
                 other => return Err(self.device.link().unexpected(&other).into()),
             }
         }
-        // The board may be waiting for room in the ring of events.
-        if (self.pager.pump()? || has_heard) && self.is_running() {
+        // The board may be waiting for room in the event ring.
+        if (self.pager.pump()? || had_events) && self.is_running() {
             self.device.link().ring();
         }
         if let Some(trace) = &mut self.trace {
@@ -146,14 +150,14 @@ impl RunningChip {
         Ok(has_posted)
     }
 
-    /// After a sleep: fails if the board is gone, or if it or the disk has stood still for too long.
-    /// A board is not to blame while the disk or another chip keeps it waiting.
+    /// After a sleep: fails if the board is gone, or if it or the disk has timed out. Waiting for the
+    /// disk or for another chip resets the board's watchdog.
     pub fn watch(&mut self, has_rung: bool, awaits_peer: bool) -> Result<(), EngineError> {
         if self.pager.is_waiting_for_disk() || awaits_peer || !self.is_running() {
-            self.board_deadline.reset();
+            self.watchdog.reset();
         }
         self.pager.watch_disk()?;
-        Ok(self.device.link().check(has_rung, &mut self.board_deadline, "running a step")?)
+        Ok(self.device.link().check(has_rung, &mut self.watchdog, "running a step")?)
     }
 
     /// This chip's `columns` of one result of the last step.
@@ -174,18 +178,18 @@ impl RunningChip {
     ) -> Result<(), EngineError> {
         self.started = None;
         self.pager.end_step()?;
-        self.audit(chip, input)?;
+        self.check_tables(chip, input)?;
         let rate = self.device.descriptor().ticks_per_second as f64;
         let [length, stalled] = [report.ticks, report.stalled_ticks]
             .map(|ticks| Duration::try_from_secs_f64(ticks as f64 / rate).unwrap_or_default());
-        let Totals { steps, running, stalled: all_stalled, .. } = &mut self.totals;
-        (*steps, *running, *all_stalled) =
-            (*steps + 1, running.saturating_add(length), all_stalled.saturating_add(stalled));
+        self.totals.steps += 1;
+        self.totals.running = self.totals.running.saturating_add(length);
+        self.totals.stalled = self.totals.stalled.saturating_add(stalled);
         self.peak_bytes = report.peak_bytes;
 
         let Some(trace) = &mut self.trace else { return Ok(()) };
-        let (words, program) =
-            (self.device.memory().tables.words(), chip.program(input.program.index()));
+        let words = self.device.memory().tables.words();
+        let program = chip.program(input.program.index());
         let ops = (0..).map_while(|index| {
             Some((program.op(index)?, self.tables.op_starts.get(words, index)?))
         });
@@ -194,7 +198,7 @@ impl RunningChip {
     }
 
     /// A result counts only if the tables that led to it are still as the host wrote them.
-    fn audit(&mut self, chip: &Chip, input: &StepInput) -> Result<(), EngineError> {
+    fn check_tables(&mut self, chip: &Chip, input: &StepInput) -> Result<(), EngineError> {
         let memory = self.device.memory();
         let is_intact = memory.is_behind_bus()
             || (memory.tables_start_with(&chip.words)

@@ -1,4 +1,4 @@
-//! What the engine decides about experts: their kernels, and which of them the pager has to know.
+//! What the engine decides about MoE experts: their kernels, and which layers the expert cache serves.
 
 use forebay_firmware::kernels::Isa;
 use forebay_shared::device::Descriptor;
@@ -18,7 +18,7 @@ pub enum MoeExpertStrategy {
     /// The board's matrix instructions if it has them for the weights' type, else its vector ones.
     #[default]
     Auto,
-    /// One product at a time: slow, and a reference for the others.
+    /// One multiply-add at a time: slow, and a reference for the others.
     Scalar,
     /// The board's matrix instructions, which round activations to BF16. It is an error if the board
     /// has none for the weights' type.
@@ -47,7 +47,7 @@ impl MoeExpertStrategy {
     }
 }
 
-/// The layers of experts in a chip's programs, each once.
+/// The MoE layers in a chip's programs, each once.
 fn layers(chip: &Chip) -> Vec<ExpertLayer> {
     let mut layers = Vec::<ExpertLayer>::new();
     for program in chip.programs() {
@@ -56,10 +56,10 @@ fn layers(chip: &Chip) -> Vec<ExpertLayer> {
             if matches!(op, Op::Announce(_)) && demands.rows != Rows::PREFETCH {
                 layers.push(ExpertLayer::default());
             }
-            if let (Some(&PageUse::Experts(_, stack)), Some(layer)) =
-                (demands.pages.first(), layers.last_mut())
- // A cached copy of a mutable expert would go stale.
- && !chip.pages.is_mutable(&stack)
+            // A cached copy of a mutable expert would go stale.
+            if let Some(&PageUse::Experts(_, stack)) = demands.pages.first()
+                && let Some(layer) = layers.last_mut()
+                && !chip.pages.is_mutable(&stack)
             {
                 layer.0.push(stack);
             }
@@ -72,7 +72,7 @@ fn layers(chip: &Chip) -> Vec<ExpertLayer> {
     layers
 }
 
-/// The layers whose experts do not rest on the device.
+/// The layers whose experts are not all pinned on the device.
 pub(super) fn paged_layers(chip: &Chip) -> Vec<ExpertLayer> {
     let is_paged = |stack: &WeightRecord| {
         let pages = stack.first_page.index()..stack.page(stack.matrices, 0).index();

@@ -1,4 +1,5 @@
-//! Tells the pager, which knows no operations, the order in which a step will take its pages.
+//! The access schedule of a program: the order in which a step will use its weights, embedding rows,
+//! KV blocks and recurrent state. The pager, which knows no operations, reads ahead by it.
 
 use forebay_planner::graph::{LookupKey, PageSetKind};
 use forebay_shared::device::SequenceRun;
@@ -31,9 +32,9 @@ enum Pick {
 pub(super) struct Schedule {
     /// The streamed pages of weights: of a step that wants no result, and of one that does.
     weights: [Vec<PageId>; 2],
-    /// Those uses that may have a page away from the device, in order.
+    /// Those uses that may have a page that is not pinned on the device, in order.
     on_demand: Vec<OnDemand>,
-    /// Whether a guess at experts would have to wait for weights of its own.
+    /// Whether the routing for an expert prefetch would itself have to wait for streamed weights.
     prefetch_streams: bool,
 }
 
@@ -98,7 +99,7 @@ impl Schedule {
         !self.prefetch_streams
     }
 
-    /// Those of a step that wants a result.
+    /// The streamed weights of a step that wants a result.
     pub fn all_weights(&self) -> &[PageId] {
         &self.weights[1]
     }
@@ -107,7 +108,7 @@ impl Schedule {
         &self.weights[usize::from(input.output_rows() > 0)]
     }
 
-    /// The pages that only this step names: rows of tables, state and mutable weights.
+    /// The pages that only this step names: embedding rows, state and mutable weights.
     pub fn demand(&self, input: &StepInput) -> impl Iterator<Item = Access> {
         self.on_demand.iter().flat_map(|used| {
             let (set, pick) = match *used {
@@ -116,10 +117,10 @@ impl Schedule {
             };
             let picks: Vec<_> = match pick {
                 Pick::Rows { table, key: LookupKey::Token, first_row } => {
-                    rows(input.tokens.iter().copied(), (table, first_row), set)
+                    rows(input.tokens.iter().copied(), table, first_row, set)
                 }
                 Pick::Rows { table, key: LookupKey::Position, first_row } => {
-                    rows(input.runs.iter().flat_map(positions), (table, first_row), set)
+                    rows(input.runs.iter().flat_map(positions), table, first_row, set)
                 }
                 Pick::Blocks { sliding_window } => input
                     .runs
@@ -163,7 +164,7 @@ fn written(is_new: bool) -> AccessKind {
     if is_new { AccessKind::Create } else { AccessKind::Update }
 }
 
-/// The mark that the run starts from, its own state, and the mark that it leaves.
+/// The snapshot that the run starts from, its own recurrent state, and the snapshot that it takes.
 fn states(run: &SequenceRun) -> impl Iterator<Item = (u32, AccessKind)> {
     let source = (run.source != run.slot).then_some((run.source, AccessKind::Read));
     let own = (run.slot, written(run.first_position == 0 || source.is_some()));
@@ -171,9 +172,11 @@ fn states(run: &SequenceRun) -> impl Iterator<Item = (u32, AccessKind)> {
     [source, Some(own), snapshot].into_iter().flatten()
 }
 
+/// The embedding row of each key. One that another chip holds reads as zeros.
 fn rows(
     keys: impl Iterator<Item = u32>,
-    (table, first_row): (WeightRecord, u32),
+    table: WeightRecord,
+    first_row: u32,
     set: PageSetRecord,
 ) -> Vec<(u32, AccessKind)> {
     let row = |key: u32| match key.wrapping_sub(first_row) {
@@ -186,13 +189,14 @@ fn rows(
     (0..).zip(keys.map(row)).collect()
 }
 
-/// From the oldest block that the run's first row sees, to the one that its last row is stored in.
+/// The KV blocks from the oldest that the run's first row attends to, to that of its last row.
 fn blocks(
     run: &SequenceRun,
     sliding_window: Option<u32>,
     table: &[u32],
 ) -> impl Iterator<Item = (u32, AccessKind)> {
-    let (new, table) = (positions(run), &table[run.block_table as usize..]);
+    let new = positions(run);
+    let table = &table[run.block_table as usize..];
     let oldest =
         sliding_window.map_or(0, |sliding_window| (new.start + 1).saturating_sub(sliding_window));
     (oldest / BLOCK..new.end.div_ceil(BLOCK)).map(move |block| {

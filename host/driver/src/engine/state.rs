@@ -4,9 +4,9 @@ use forebay_planner::graph::PageSetKind;
 use forebay_shared::plan::{Chip, Program};
 use forebay_shared::program::{PageId, PageSetId, PageSetRecord, PageUse, Tables, WeightId};
 
-/// The page sets of one model that hold state.
+/// The page sets of one model that hold its KV caches and recurrent state.
 pub(super) struct StateSets {
-    caches: Vec<PageSetRecord>,
+    kv_caches: Vec<PageSetRecord>,
     recurrent: Vec<PageSetRecord>,
 }
 
@@ -26,7 +26,7 @@ impl StateSets {
             wanted.filter_map(|(id, _)| program.page_set(PageSetId(id))).collect()
         };
         Self {
-            caches: sets(|kind| matches!(kind, PageSetKind::KvCache { .. })),
+            kv_caches: sets(|kind| matches!(kind, PageSetKind::KvCache { .. })),
             recurrent: sets(|kind| kind == PageSetKind::Recurrent),
         }
     }
@@ -60,7 +60,7 @@ fn across(
 pub(super) fn pages(chips: &[StateSets], recurrent_page: u32, kv_blocks: &[u32]) -> Vec<StatePage> {
     let recurrent =
         across(chips, |it| &it.recurrent, recurrent_page).filter(|_| !kv_blocks.is_empty());
-    let kv = kv_blocks.iter().flat_map(|&block| across(chips, |it| &it.caches, block));
+    let kv = kv_blocks.iter().flat_map(|&block| across(chips, |it| &it.kv_caches, block));
     recurrent.chain(kv).collect()
 }
 

@@ -35,6 +35,7 @@ impl<'a> BatchEntry<'a> {
 
 /// A step of a training graph, which runs one of its phases.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct PhaseInput {
     /// The rows of each buffer.
     pub rows: u32,
@@ -42,6 +43,13 @@ pub struct PhaseInput {
     pub experts: ExpertSet,
     /// The kernels that multiply by them.
     pub kernel: ExpertKernel,
+}
+
+impl PhaseInput {
+    /// A phase over `rows` rows, which are routed to `experts`.
+    pub fn new(rows: u32, experts: ExpertSet, kernel: ExpertKernel) -> Self {
+        Self { rows, experts, kernel }
+    }
 }
 
 /// A step as the device's tables hold it, with the tokens, which stay on the host.
