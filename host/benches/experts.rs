@@ -1,7 +1,8 @@
-//! Times a layer of experts and one segmented product, forward and backward, and prints the
-//! milliseconds as JSON. `cargo xtask bench experts` runs it in turn with `scripts/bench_experts.py`.
+//! Times a layer of experts and one segmented GEMM, forward and backward, and prints the
+//! milliseconds as JSON. `cargo xtask bench experts` runs it in turn with
+//! `scripts/bench_experts.py`.
 //!
-//! Arguments: the type, then the cores, rows, experts, choices, width and inner width.
+//! Arguments: the type, then the cores, rows, experts, choices, hidden size and intermediate size.
 
 use std::error::Error;
 use std::time::Instant;
@@ -42,29 +43,33 @@ fn measure<T: Element>(
     sizes: [usize; 6],
     narrow: fn(f32) -> T,
 ) -> Result<Vec<f64>, forebay::Error> {
-    let [cores, rows, experts, choices, width, inner] = sizes;
-    let (options, slots) = (Options::default().cores(cores as u32), rows * choices);
-    let weights = noise(experts * inner * width, 0.1, narrow);
-    let [rising, falling] =
-        [[experts, inner, width], [experts, width, inner]].map(|shape| Stack::new(shape, &weights));
+    let [cores, rows, experts, choices, hidden_size, intermediate_size] = sizes;
+    let options = Options::default().cores(cores as u32);
+    let routed_rows = rows * choices;
+    let weights = noise(experts * intermediate_size * hidden_size, 0.1, narrow);
+    let [up, down] =
+        [[experts, intermediate_size, hidden_size], [experts, hidden_size, intermediate_size]]
+            .map(|shape| Stack::new(shape, &weights));
 
-    let (x, dy) = (noise(slots * width, 2.0, narrow), noise(slots * inner, 2.0, narrow));
-    let offsets: Vec<_> = (0..=experts).map(|expert| expert * slots / experts).collect();
-    let mut gemm = SegmentedGemm::new(&options, rising, slots)?;
-    let product = time(|is_backward| match is_backward {
+    let x = noise(routed_rows * hidden_size, 2.0, narrow);
+    let dy = noise(routed_rows * intermediate_size, 2.0, narrow);
+    let offsets: Vec<_> = (0..=experts).map(|expert| expert * routed_rows / experts).collect();
+    let mut gemm = SegmentedGemm::new(&options, up, routed_rows)?;
+    let gemm_times = time(|is_backward| match is_backward {
         false => gemm.forward(&x, &offsets).map(drop),
         true => gemm.backward(&x, &offsets, &dy, Wanted::ALL).map(drop),
     })?;
     drop(gemm);
 
-    let (x, logits) = (&x[..rows * width], noise(rows * experts, 2.0, f32::from));
+    let x = &x[..rows * hidden_size];
+    let logits = noise(rows * experts, 2.0, f32::from);
     let router = Router::softmax(choices).renormalized();
-    let mut layer = ExpertLayer::new(&options, &router, [rising, rising, falling], rows)?;
-    let whole = time(|is_backward| match is_backward {
+    let mut layer = ExpertLayer::new(&options, &router, [up, up, down], rows)?;
+    let layer_times = time(|is_backward| match is_backward {
         false => layer.forward(x, &logits).map(drop),
         true => layer.backward(x, Wanted::ALL).map(drop),
     })?;
-    Ok([product, whole].concat())
+    Ok([gemm_times, layer_times].concat())
 }
 
 fn main() -> Result<(), Box<dyn Error>> {

@@ -1,10 +1,12 @@
-//! Plans a graph of its own for a chip with 4 MiB of SRAM and no HBM, verifies the plan and saves it.
+//! Plans a graph of its own for a chip with 4 MiB of SRAM and no HBM, verifies the plan and saves
+//! it.
 
 use forebay::Options;
 use forebay::planning::{self, GraphBuilder, Tier, WeightType};
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let (mut graph, mut end) = (GraphBuilder::default(), 0);
+    let mut graph = GraphBuilder::default();
+    let mut end = 0;
     let mut weight = |graph: &mut GraphBuilder, name: &str, [rows, columns]: [u32; 2]| {
         let offset = end;
         end += 2 * u64::from(rows * columns);

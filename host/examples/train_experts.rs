@@ -1,11 +1,12 @@
-//! Trains a layer of experts to imitate another, on a board whose HBM cannot hold its weights.
+//! Trains a layer of experts with SGD to imitate another, on a board whose HBM cannot hold its
+//! weights.
 
 use forebay::Options;
 use forebay::training::{ExpertLayer, Router, Stack, Wanted};
 
 const EXPERTS: usize = 32;
-const WIDTH: usize = 128;
-const INNER: usize = 128;
+const HIDDEN_SIZE: usize = 128;
+const INTERMEDIATE_SIZE: usize = 128;
 const ROWS: usize = 96;
 const HBM_BYTES: u64 = 2 << 20;
 
@@ -19,21 +20,28 @@ fn noise(count: usize, deviation: f32, seed: &mut u32) -> Vec<f32> {
 }
 
 fn random_layer(seed: &mut u32) -> Result<ExpertLayer<f32>, forebay::Error> {
-    let shapes = [[EXPERTS, INNER, WIDTH], [EXPERTS, INNER, WIDTH], [EXPERTS, WIDTH, INNER]];
+    let shapes = [
+        [EXPERTS, INTERMEDIATE_SIZE, HIDDEN_SIZE],
+        [EXPERTS, INTERMEDIATE_SIZE, HIDDEN_SIZE],
+        [EXPERTS, HIDDEN_SIZE, INTERMEDIATE_SIZE],
+    ];
     let values =
         shapes.map(|[experts, n, k]| noise(experts * n * k, (k as f32).sqrt().recip(), seed));
     let weights = [0, 1, 2].map(|at| Stack::new(shapes[at], &values[at]));
-    let (options, router) = (Options::default().hbm(HBM_BYTES), Router::softmax(2).renormalized());
+    let options = Options::default().hbm(HBM_BYTES);
+    let router = Router::softmax(2).renormalized();
     ExpertLayer::new(&options, &router, weights, ROWS)
 }
 
-/// The loss before each step.
+/// The loss before each SGD step.
 fn train(steps: usize) -> Result<Vec<f32>, forebay::Error> {
     let seed = &mut 1;
-    let (x, mut logits) = (noise(ROWS * WIDTH, 1.0, seed), noise(ROWS * EXPERTS, 1.0, seed));
+    let x = noise(ROWS * HIDDEN_SIZE, 1.0, seed);
+    let mut logits = noise(ROWS * EXPERTS, 1.0, seed);
     let target = random_layer(seed)?.forward(&x, &logits)?;
 
-    let (mut layer, mut losses) = (random_layer(seed)?, Vec::new());
+    let mut layer = random_layer(seed)?;
+    let mut losses = Vec::new();
     for _ in 0..steps {
         let y = layer.forward(&x, &logits)?;
         let error: Vec<f32> = y.iter().zip(&target).map(|(y, target)| y - target).collect();
@@ -52,7 +60,7 @@ fn train(steps: usize) -> Result<Vec<f32>, forebay::Error> {
 fn main() -> Result<(), forebay::Error> {
     println!(
         "{} MiB of weights, {} MiB of HBM",
-        (12 * EXPERTS * INNER * WIDTH) >> 20,
+        (12 * EXPERTS * INTERMEDIATE_SIZE * HIDDEN_SIZE) >> 20,
         HBM_BYTES >> 20
     );
     for (step, loss) in train(41)?.iter().enumerate().step_by(5) {

@@ -28,5 +28,4 @@
 
 pub mod device;
 pub mod engine;
-#[allow(missing_docs)]
 pub mod pager;

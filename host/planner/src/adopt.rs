@@ -1,7 +1,7 @@
-//! Takes over a plan that was made earlier.
+//! Adopts a plan that was made earlier: from a plan file, or by another MPI rank.
 //!
 //! The verifier has shown that it is safe. This shows that it computes these graphs from these
-//! files, whatever sizes and places its planner chose.
+//! files, whatever sizes and placements its planner chose.
 
 use bytemuck::Pod;
 use forebay_shared::device::Table;
@@ -9,10 +9,13 @@ use forebay_shared::plan::{Chip, Plan, PlannedPage, ProgramHeader, ProgramId};
 use forebay_shared::program::{Op, PageSetId, Tables};
 use forebay_shared::verify::Verified;
 
-use super::liveness::Analysis;
-use super::paging::{Inventory, ModelPages, SetSizes};
-use super::{Division, Planned, Traffic, Workload};
+use crate::chips::Division;
 use crate::graph::{Graph, PageSetKind};
+use crate::liveness::Analysis;
+use crate::paging::{Inventory, ModelPages, SetSizes};
+use crate::planned::Planned;
+use crate::request::Workload;
+use crate::traffic::Traffic;
 
 /// `None` if the plan is not one of `workloads` with this `context`.
 pub fn adopt(workloads: &[Workload<'_>], plan: Verified<Plan>, context: u32) -> Option<Planned> {
@@ -24,7 +27,8 @@ pub fn adopt(workloads: &[Workload<'_>], plan: Verified<Plan>, context: u32) -> 
     let shape = |chip: &Chip| [chip.plan.max_sequences(), chip.plan.max_outputs()];
     let are_alike = plan.chips.iter().all(|chip| shape(chip) == shape(&plan.chips[0]))
         && sizes.iter().all(|it| it.snapshots == sizes[0].snapshots);
-    let (chunk, traffic) = (sizes.iter().map(|it| it.chunk).min()?, traffic.into_iter().sum());
+    let chunk = sizes.iter().map(|it| it.chunk).min()?;
+    let traffic = traffic.into_iter().sum();
     are_alike.then(|| Planned { plan, context, chunk, traffic, shards: chips.shards() })
 }
 

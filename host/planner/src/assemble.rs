@@ -1,4 +1,5 @@
-//! Writes a fit down: the records that the firmware reads, and the three plans that people read.
+//! Writes a fit down: the tables that the firmware reads, and the `MemoryPlan`, `ResidencyPlan` and
+//! `TpManifest` that people read.
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
@@ -10,26 +11,28 @@ use forebay_shared::plan::{
 };
 use forebay_shared::program::{BufferRecord, Op, PageSetRecord};
 
-use super::PlanError;
-use super::chips::{ChipFit, Chips, Division};
-use super::fit::Fit;
-use super::liveness::Analysis;
-use super::pack::{self, Block};
-use super::programs::{self, ProgramLayout};
-use super::request::PlanRequest;
-use super::tables::TableWriter;
+use crate::chips::{ChipFit, Chips, Division};
+use crate::error::PlanError;
+use crate::fit::Fit;
 use crate::graph::PageSetKind;
+use crate::liveness::Analysis;
+use crate::pack::{self, Block};
+use crate::programs::{self, ProgramLayout};
+use crate::request::PlanRequest;
+use crate::tables::TableWriter;
 
 pub(super) fn assemble(
     division: &Division<'_>,
     analysed: &Chips<'_>,
     fits: &[ChipFit],
 ) -> Result<Plan, PlanError> {
-    let (mut names, mut residency) = (NameTable::default(), ResidencyPlan::default());
-    let (mut memory, mut chips) = (Vec::new(), Vec::new());
+    let mut names = NameTable::default();
+    let mut residency = ResidencyPlan::default();
+    let mut memory = Vec::new();
+    let mut chips = Vec::new();
     for (number, (models, (request, fit))) in analysed.0.iter().zip(fits).enumerate() {
-        let window = analysed.exchange_area(number);
-        chips.push(chip(models, request, fit, window).ok_or(PlanError::TooLarge)?);
+        let exchange_area = analysed.exchange_area(number);
+        chips.push(chip(models, request, fit, exchange_area).ok_or(PlanError::TooLarge)?);
         let [sram, hbm] = fit.banks;
         residency.mode = residency.mode.max(fit.mode);
         residency.sram_bytes = residency.sram_bytes.max(sram.bytes);
@@ -37,7 +40,9 @@ pub(super) fn assemble(
         residency.host_bytes += fit.host_bytes(request);
         residency.reserve.push(Reserve { sram_bytes: sram.frames, hbm_bytes: hbm.frames });
 
-        let (names, memory, residency) = (&mut names, &mut memory, &mut residency);
+        let names = &mut names;
+        let memory = &mut memory;
+        let residency = &mut residency;
         let mut report = Report { fit, chip: number as u32, names, memory, residency };
         models.iter().enumerate().for_each(|(index, model)| report.model(index, model));
     }
@@ -71,12 +76,15 @@ fn chip(
     fit: &Fit,
     mut exchange: ExchangeArea,
 ) -> Option<Chip> {
-    let (mut tables, mut programs) = (TableWriter::default(), heapless::Vec::new());
+    let mut tables = TableWriter::default();
+    let mut programs = heapless::Vec::new();
     for (index, (model, pages)) in models.iter().zip(&fit.models).enumerate() {
         let graph = model.graph();
         let ops = tables.write(&graph.ops.iter().map(Op::encode).collect::<Vec<_>>())?;
-        let (weights, page_sets) = (tables.write(&pages.weights)?, tables.write(&pages.sets)?);
-        let (constants, result) = (tables.write(&graph.constants)?, graph.result.buffer);
+        let weights = tables.write(&pages.weights)?;
+        let page_sets = tables.write(&pages.sets)?;
+        let constants = tables.write(&graph.constants)?;
+        let result = graph.result.buffer;
         for program in programs::of_model(index, model, fit) {
             let header = ProgramHeader {
                 step_rows: program.placed.shape.rows,
@@ -185,15 +193,18 @@ impl Report<'_> {
         }
     }
 
-    /// The rows that a step looks up, which pass through the demand window.
+    /// The rows that a step looks up, which pass through the demand ring.
     fn input(&mut self, name: &str, programs: u32, set: &PageSetRecord) {
-        let (tensor, tier) = (self.names.shared(name), self.fit.pages.demand_window.bank.into());
-        let (role, bytes) = (Role::Input, u64::from(set.pages) * u64::from(set.page_bytes));
+        let tensor = self.names.shared(name);
+        let tier = self.fit.pages.demand_window.bank.into();
+        let role = Role::Input;
+        let bytes = u64::from(set.pages) * u64::from(set.page_bytes);
         self.residency.record(Placement { tensor, programs, chip: self.chip, role, tier, bytes });
     }
 
     fn paged(&mut self, name: &str, role: Role, programs: u32, pages: Range<usize>) {
-        let (tensor, mut by_tier) = (self.names.shared(name), BTreeMap::new());
+        let tensor = self.names.shared(name);
+        let mut by_tier = BTreeMap::new();
         for page in &self.fit.pages.pages[pages] {
             *by_tier.entry(page.home.tier()).or_default() += u64::from(page.bytes);
         }

@@ -1,9 +1,9 @@
-//! Places one program's intermediates: in SRAM, or in HBM for those that cost least there.
+//! Places one program's activation buffers: in SRAM, spilling to HBM those that cost least there.
 
 use forebay_shared::program::{Bank, Rows};
 
-use super::liveness::{Analysis, row_bytes};
-use super::pack::{self, Block, Packing};
+use crate::liveness::{Analysis, row_bytes};
+use crate::pack::{self, Block, Packing};
 
 /// Costs of spilling that lie within this factor count as alike.
 const SMALL_SAVING: f64 = 1.25;
@@ -72,9 +72,9 @@ fn least_costly_split(model: &Analysis<'_>, blocks: &[Block], sram_bytes: u64) -
     let cost = |index: usize| uses(index) * blocks[index].bytes as f64;
     let density = |index: usize| uses(index) / blocks[index].live_range.len() as f64;
     // It is a knapsack in two dimensions, for which no one order is best.
-    let splits = [&density as &dyn Fn(usize) -> f64, &cost, &uses].map(|worth| {
+    let splits = [&density as &dyn Fn(usize) -> f64, &cost, &uses].map(|priority| {
         let mut order: Vec<_> = (0..blocks.len()).collect();
-        order.sort_by(|&a, &b| worth(b).total_cmp(&worth(a)));
+        order.sort_by(|&a, &b| priority(b).total_cmp(&priority(a)));
         pack::first_fit(blocks, &order, sram_bytes)
     });
     let splits = splits.into_iter().chain([vec![None; blocks.len()]]).map(|split| {
@@ -86,7 +86,8 @@ fn least_costly_split(model: &Analysis<'_>, blocks: &[Block], sram_bytes: u64) -
     let mut splits: Vec<_> = splits.collect();
     splits.sort_by(|a, b| a.0.total_cmp(&b.0));
     // Two banks that peak at different times waste memory, which a small saving does not repay.
-    let (least_cost, bound) = (splits[0].0, pack::lower_bound(blocks).1);
+    let least_cost = splits[0].0;
+    let bound = pack::lower_bound(blocks).1;
     let tight = splits.iter().position(|&(cost, bytes, _)| {
         bytes <= bound + bound / 50 && cost <= least_cost * SMALL_SAVING
     });

@@ -1,18 +1,19 @@
-//! Plans several chips as one: each gets its part of the models and of the budget, and all take the
-//! same steps.
+//! Plans the chips of a tensor-parallel run as one: each gets its shard of the models and its share
+//! of the budget, and all take the same steps.
 
 use forebay_shared::device::ExchangeArea;
 use forebay_shared::plan::{NameId, TpManifest};
 use forebay_shared::program::Op;
 
-use super::fit::Fit;
-use super::liveness::Analysis;
-use super::request::{HostShare, Limit, OptionalCapacity, PlanRequest};
-use super::shard::Sharded;
-use super::{PlanError, Workload};
+use crate::error::PlanError;
+use crate::fit::Fit;
 use crate::graph::{Graph, PageSetKind, View};
+use crate::liveness::Analysis;
+use crate::request::{HostShare, Limit, OptionalCapacity, PlanRequest, Workload};
+use crate::shard::Sharded;
 
-/// A slot holds this many rows of the widest part, up to a size that stays in the cores' caches.
+/// An exchange buffer holds this many rows of the widest shard, up to a size that stays in the
+/// cores' caches.
 const EXCHANGE_BUFFER_ROWS: u32 = 32;
 const EXCHANGE_BUFFER_WORDS: u32 = 16 << 10;
 
@@ -25,7 +26,7 @@ pub struct ModelShard {
     pub result: View,
 }
 
-/// The models, divided.
+/// The models, sharded.
 pub(super) struct Division<'a> {
     workloads: &'a [Workload<'a>],
     chips: u32,
@@ -59,7 +60,8 @@ impl<'a> Division<'a> {
     }
 
     pub fn manifest(&self, name: &mut impl FnMut(&str) -> NameId) -> TpManifest {
-        let (mut manifest, mut next) = (TpManifest::new(self.chips), 0);
+        let mut manifest = TpManifest::new(self.chips);
+        let mut next = 0;
         let mut first_statements = vec![Vec::new(); self.sharded.len()];
         for chip in 0..self.chips as usize {
             for (model, firsts) in self.sharded.iter().zip(&mut first_statements) {
@@ -76,7 +78,7 @@ impl<'a> Division<'a> {
     }
 }
 
-/// For each chip, its part of each model.
+/// For each chip, its shard of each model.
 pub(super) struct Chips<'a>(pub Vec<Vec<Analysis<'a>>>);
 
 /// What was asked of one chip, and what came of it.
@@ -104,7 +106,8 @@ impl Chips<'_> {
             Some(least @ [context, chunk, outputs])
                 if fits.iter().any(|fit| sizes(fit) != least) =>
             {
-                let (context, longest_prompt) = (Some(context), Some(chunk));
+                let context = Some(context);
+                let longest_prompt = Some(chunk);
                 let optional = OptionalCapacity { outputs: 0, ..request.optional };
                 fit_all(&PlanRequest {
                     context,
@@ -126,7 +129,7 @@ impl Chips<'_> {
         self.0.iter().map(|models| models.iter().map(Analysis::graph).map(part).collect()).collect()
     }
 
-    /// A chip's window, not yet placed among its tables.
+    /// A chip's exchange area, not yet placed among its tables.
     pub fn exchange_area(&self, chip: usize) -> ExchangeArea {
         let ops = self.0[0].iter().flat_map(|model| &model.graph().ops);
         let widest = ops.map(|op| if let Op::Exchange(op) = op { op.widest() } else { 0 });
@@ -143,7 +146,8 @@ impl Chips<'_> {
         };
         let per_machine = self.0.len() / request.machines as usize;
         let machine = &self.0[chip / per_machine * per_machine..][..per_machine];
-        let (own, all) = (bytes(&self.0[chip]), machine.iter().map(bytes).sum::<u128>());
+        let own = bytes(&self.0[chip]);
+        let all = machine.iter().map(bytes).sum::<u128>();
         let cap = |whole: u64| (u128::from(whole) * own / all) as u64;
         let need = |whole: u64| (u128::from(whole) * own).div_ceil(all) as u64;
         let HostShare { processes, tokenizer, tokenizer_peak } = request.host;

@@ -1,4 +1,5 @@
-//! What one decoded token costs a chip, counted from its program and its pages' homes.
+//! The cost model of decode: the bytes and operations of one token on one chip, counted from its
+//! program and its pages' placements.
 //!
 //! Experts are taken to be chosen evenly, which is the worst case for their cache.
 
@@ -26,9 +27,12 @@ pub struct TokenCost {
 impl TokenCost {
     /// For the token that makes a sequence of the chip's first model `length` long.
     pub fn of(chip: &Chip, length: u32) -> Self {
-        let (mut cost, program) = (Self::default(), chip.program(0));
-        // What all experts would cost, each weighed by its chance of being chosen.
-        let (mut experts, mut probability, mut away_bytes) = (Self::default(), 0.0, 0);
+        let mut cost = Self::default();
+        let program = chip.program(0);
+        // What all experts would cost, each weighed by its probability of being chosen.
+        let mut experts = Self::default();
+        let mut probability = 0.0;
+        let mut off_chip_bytes = 0;
         for op in (0..).map_while(|index| program.op(index)) {
             let demands = op.check(&program).expect("the plan is verified");
             if demands.rows == Rows::PREFETCH {
@@ -51,15 +55,15 @@ impl TokenCost {
                     PageUse::Experts(_, stack) => {
                         let mut all = Self::default();
                         all.add_weight(chip, stack);
-                        away_bytes += all.host + all.disk;
+                        off_chip_bytes += all.host + all.disk;
                         experts = experts + all.scaled(probability, probability);
                     }
                     PageUse::Set(_, set) => cost.add_set(chip, &op, set, length),
                 }
             }
         }
-        cost.disk = cost.disk.saturating_sub(unreached_bytes(chip, length));
-        let cached = chip.pages.expert_cache.bytes as f64 / away_bytes.max(1) as f64;
+        cost.disk = cost.disk.saturating_sub(unused_kv_bytes(chip, length));
+        let cached = chip.pages.expert_cache.bytes as f64 / off_chip_bytes.max(1) as f64;
         cost + experts.scaled(1.0, 1.0 - cached.min(1.0))
     }
 
@@ -84,8 +88,8 @@ impl TokenCost {
 
     fn add_set(&mut self, chip: &Chip, op: &Op, set: &PageSetRecord, length: u32) {
         const BLOCK: u32 = KV_BLOCK_POSITIONS as u32;
-        // The positions that are attended to, and the products for each.
-        let (seen, products) = match op {
+        // The positions that are attended to, and the multiply-adds for each.
+        let (seen, multiply_adds) = match op {
             Op::Attention(op) if op.window > 0 => {
                 (length.saturating_sub(op.window)..length, 2 * op.query.width)
             }
@@ -93,7 +97,7 @@ impl TokenCost {
             Op::LatentAttention(op) => (0..length, 2 * op.query.width + op.rotary_query.width),
             _ => (0..1, 0),
         };
-        self.operations += 2 * seen.len() as u64 * u64::from(products);
+        self.operations += 2 * seen.len() as u64 * u64::from(multiply_adds);
         let picked = seen.start / BLOCK..seen.end.div_ceil(BLOCK);
         for index in picked.take_while(|&index| index < set.pages) {
             self.add_page(chip, &chip.pages.pages[(set.first_page.0 + index) as usize]);
@@ -101,14 +105,13 @@ impl TokenCost {
     }
 
     fn add_page(&mut self, chip: &Chip, page: &PlannedPage) {
-        let (plan, bytes) = (&chip.pages, u64::from(page.bytes));
-        let sliding_window =
-            if page.is_weights() { plan.weight_window } else { plan.demand_window };
-        let bank =
-            if let PagePlacement::Device(bank, _) = page.home { bank } else { sliding_window.bank };
+        let plan = &chip.pages;
+        let bytes = u64::from(page.bytes);
+        let ring = if page.is_weights() { plan.weight_window } else { plan.demand_window };
+        let bank = if let PagePlacement::Device(bank, _) = page.home { bank } else { ring.bank };
         self.banks[bank.index()] += bytes;
         match (page.home, page.content) {
-            // A row that is looked up is nothing beside the rest, wherever its table rests.
+            // A row that is looked up is nothing beside the rest, wherever its table is placed.
             (PagePlacement::Device(..), _) | (_, Content::Row) => {}
             (PagePlacement::Host(_), _) => self.host += bytes,
             (PagePlacement::Source | PagePlacement::Spill(_), _) => self.disk += bytes,
@@ -116,8 +119,8 @@ impl TokenCost {
     }
 }
 
-/// The room on the chip of the KV blocks past `length`, where streamed weights lodge until then.
-fn unreached_bytes(chip: &Chip, length: u32) -> u64 {
+/// The room on the chip of the KV blocks past `length`, which caches streamed weights until then.
+fn unused_kv_bytes(chip: &Chip, length: u32) -> u64 {
     let program = chip.program(0);
     let caches = (0..).map_while(|index| program.op(index)).filter_map(|op| match op {
         Op::Attention(op) => program.page_set(op.cache),

@@ -1,4 +1,4 @@
-//! Where experts rest.
+//! Places MoE experts: pinned, or on disk behind an expert cache.
 //!
 //! A token reads a few of them, and no plan can know which. So unless all fit on the device none is
 //! pinned there: the room that the other weights leave becomes a cache, which the pager fills with
@@ -8,7 +8,7 @@ use forebay_shared::plan::{
     BLOCK_BYTES, ExecutionResidency, FrameRegion, PagePlacement, PlannedPage,
 };
 
-use super::pinning::{Level, Ranking, Space};
+use crate::pinning::{Level, Ranking, Space};
 
 /// Pins the experts, or takes a cache for them. The weights that every token reads have had their
 /// turn.
@@ -30,7 +30,7 @@ pub(super) fn pin_or_cache(
 
     let mut ram = space.ram;
     if mode == ExecutionResidency::LayerwiseHost {
-        // The cache holds copies, and this mode has yet to house the originals.
+        // The cache holds copies, and this mode has yet to place the originals.
         let unplaced = ranking
             .weights()
             .map(|page| &pages[page])

@@ -1,6 +1,6 @@
-//! Divides the budget between scratch, buffers, windows, state and weights.
+//! Divides the budget between scratch, buffers, staging rings, the KV cache and weights.
 //!
-//! An attempt takes comfortable sizes, halved some number of times. The first attempt that fits
+//! An attempt takes the preferred sizes, halved some number of times. The first attempt that fits
 //! wins, so a budget is refused only if the leanest one fails.
 
 use forebay_shared::plan::ExecutionResidency::{
@@ -13,13 +13,13 @@ use forebay_shared::plan::{
 use forebay_shared::size::{KIB, MIB};
 use forebay_shared::weight::KV_BLOCK_POSITIONS;
 
-use super::buffers::{self, Buffers, StepShape};
-use super::liveness::Analysis;
-use super::paging::{Inventory, ModelPages, SetSizes};
-use super::pinning::{Ranking, Space};
-use super::placement::{MIN_STAGING_RING_PAGES, Placer, STAGING_RING_PAGES};
-use super::request::{Limit, PlanRequest};
+use crate::buffers::{self, Buffers, StepShape};
 use crate::graph::{PageSetKind, Weight};
+use crate::liveness::Analysis;
+use crate::paging::{Inventory, ModelPages, SetSizes};
+use crate::pinning::{Ranking, Space};
+use crate::placement::{MIN_STAGING_RING_PAGES, Placer, STAGING_RING_PAGES};
+use crate::request::{Limit, PlanRequest};
 
 const SRAM_PER_CORE: u64 = MIB;
 const MAX_SCRATCH: u64 = 768 * KIB;
@@ -44,7 +44,7 @@ const STREAMED_CHUNK: u32 = 8192;
 /// With this many halvings every size is at its least.
 const LEANEST: u32 = 16;
 
-/// Everything has a place.
+/// One chip's budget, divided: every buffer and page has a placement.
 #[derive(Debug)]
 pub(super) struct Fit {
     pub mode: ExecutionResidency,
@@ -52,7 +52,7 @@ pub(super) struct Fit {
     pub chunk: u32,
     pub kv_blocks: u32,
     pub scratch_bytes: u64,
-    /// Two for each model.
+    /// Indexed by `ProgramId`: decode and prefill, for each model.
     pub programs: Vec<Buffers>,
     pub banks: [BankPlan; 2],
     pub pages: PagePlan,
@@ -72,7 +72,8 @@ impl Fit {
 
     /// What the memory goes to at its peak, for a message.
     pub fn memory_parts(&self, request: &PlanRequest) -> Vec<(u64, &'static str)> {
-        let (host, banks) = (request.host, self.banks[0].bytes + self.banks[1].bytes);
+        let host = request.host;
+        let banks = self.banks[0].bytes + self.banks[1].bytes;
         let weights = self
             .pages
             .pages
@@ -103,7 +104,7 @@ impl Fit {
 }
 
 pub(super) fn best(models: &[Analysis<'_>], request: &PlanRequest) -> Result<Fit, Limit> {
-    let fit = roomiest(models, request)?;
+    let fit = preferred(models, request)?;
     Ok(wholly_in_sram(models, request, &fit).unwrap_or(fit))
 }
 
@@ -124,7 +125,7 @@ fn wholly_in_sram(models: &[Analysis<'_>], request: &PlanRequest, fit: &Fit) -> 
         .find(|fit| fit.pages.host_cache_bytes + fit.pages.spill_bytes == 0)
 }
 
-fn roomiest(models: &[Analysis<'_>], request: &PlanRequest) -> Result<Fit, Limit> {
+fn preferred(models: &[Analysis<'_>], request: &PlanRequest) -> Result<Fit, Limit> {
     let attempt = |mode, halvings| Attempt { models, request, mode, halvings }.run();
     if request.residency.is_none() {
         // Resident weights are worth a shorter chunk, but not a cache that spills.
@@ -173,20 +174,20 @@ impl Attempt<'_> {
             if hbm == 0 { (Limit::Sram, ram.min(sram_left)) } else { (Limit::Hbm, ram.min(hbm)) };
 
         let context = self.context(usable);
-        let short = StepShape { rows: sequences.max(outputs), outputs };
-        let long = self.longest_step(short, context, (usable / 6) >> self.halvings);
+        let decode = StepShape { rows: sequences.max(outputs), outputs };
+        let prefill = self.prefill_shape(decode, context, (usable / 6) >> self.halvings);
         let for_buffers = if hbm == 0 { u64::MAX } else { sram_left };
         let programs = ProgramId::all(self.models.len()).map(|id| {
             let shape = match id.kind() {
-                ProgramKind::Decode => short,
-                ProgramKind::Prefill => long,
+                ProgramKind::Decode => decode,
+                ProgramKind::Prefill => prefill,
             };
             buffers::place(&self.models[id.model()], shape, for_buffers)
         });
         let programs: Vec<_> = programs.collect();
 
         let snapshots = optional.snapshots || outputs > sequences;
-        let sizes = SetSizes { context, sequences, snapshots, chunk: long.rows };
+        let sizes = SetSizes { context, sequences, snapshots, chunk: prefill.rows };
         let set_pages: u64 = self.models.iter().map(|model| sizes.all_pages(model.graph())).sum();
         if set_pages > MAX_PAGES {
             return Err(Limit::Memory);
@@ -235,7 +236,9 @@ impl Attempt<'_> {
             .request
             .residency
             .unwrap_or_else(|| mode_of(weight_pages.iter().map(|&page| &pages.pages[page])));
-        let (chunk, kv_blocks, models) = (long.rows, sizes.kv_blocks() as u32, inventory.models);
+        let chunk = prefill.rows;
+        let kv_blocks = sizes.kv_blocks() as u32;
+        let models = inventory.models;
         Ok(Fit {
             mode,
             context,
@@ -252,21 +255,22 @@ impl Attempt<'_> {
 
     /// Each core's scratch, and the caps on SRAM and HBM.
     fn scratch_and_banks(&self) -> (u64, [u64; 2]) {
-        let (request, cores) = (self.request, u64::from(self.request.cores));
-        let least = self
+        let request = self.request;
+        let cores = u64::from(self.request.cores);
+        let min_scratch = self
             .models
             .iter()
             .map(|model| model.scratch_bytes)
             .max()
             .unwrap_or(0)
             .next_multiple_of(64);
-        let sram = request.sram.unwrap_or(cores * SRAM_PER_CORE.max(2 * least));
+        let sram = request.sram.unwrap_or(cores * SRAM_PER_CORE.max(2 * min_scratch));
         let hbm = request.hbm.unwrap_or(u64::MAX);
         // Without HBM, most of SRAM is needed for frames.
         let share = if hbm == 0 { sram / 4 } else { sram / 4 * 3 };
-        let wish = (share.min(request.memory / 16) / cores).min(MAX_SCRATCH)
+        let preferred = (share.min(request.memory / 16) / cores).min(MAX_SCRATCH)
             >> self.halvings.saturating_sub(3);
-        (least.max(wish / 64 * 64), [sram, hbm])
+        (min_scratch.max(preferred / 64 * 64), [sram, hbm])
     }
 
     fn context(&self, usable: u64) -> u32 {
@@ -288,14 +292,14 @@ impl Attempt<'_> {
         })
     }
 
-    /// State is housed before any weight up to this much: a quarter of the budget.
+    /// State is placed before any weight up to this much: a quarter of the budget.
     fn state_share(&self, usable: u64) -> u64 {
         let is_capped = usable < self.request.memory / 2;
         (if is_capped { usable } else { self.request.memory }) / 4
     }
 
     /// The longest chunk of a prompt whose buffers can fit in `allowance`.
-    fn longest_step(&self, short: StepShape, context: u32, allowance: u64) -> StepShape {
+    fn prefill_shape(&self, decode: StepShape, context: u32, allowance: u64) -> StepShape {
         let max = if self.mode == FullyResident { RESIDENT_CHUNK } else { STREAMED_CHUNK }
             >> self.halvings;
         let prompt =
@@ -303,7 +307,7 @@ impl Attempt<'_> {
         let fits = |rows| {
             self.models
                 .iter()
-                .all(|model| buffers::lower_bound(model, StepShape { rows, ..short }) <= allowance)
+                .all(|model| buffers::lower_bound(model, StepShape { rows, ..decode }) <= allowance)
         };
         let candidates: Vec<u32> = (1..=max.min(prompt)).collect();
         let longest = (candidates.partition_point(|&rows| fits(rows)) as u32).max(1);
@@ -312,25 +316,26 @@ impl Attempt<'_> {
             .request
             .longest_prompt
             .map_or(longest, |prompt| prompt.div_ceil(prompt.div_ceil(longest).max(1)));
-        StepShape { rows: rows.max(short.rows), ..short }
+        StepShape { rows: rows.max(decode.rows), ..decode }
     }
 
     fn page_bytes(&self, usable: u64) -> u64 {
         let weights = self.models.iter().flat_map(|model| &model.graph().weights);
         let total: u64 = weights.map(Weight::bytes).sum();
-        let wish = if self.mode == FullyResident {
+        let preferred = if self.mode == FullyResident {
             PAGE_BYTES
         } else {
             PAGE_BYTES.min(usable / (6 * STAGING_RING_PAGES)) >> self.halvings
         };
         if has_phases(self.models) {
             // Mutable weights are never cut finer than a group of terms, which is floor enough.
-            return wish.max(total / MAX_WEIGHT_PAGES);
+            return preferred.max(total / MAX_WEIGHT_PAGES);
         }
-        // Below this size, the records of more pages cost more than a window of smaller ones saves.
+        // Below this size, the records of more pages cost more than a staging ring of smaller ones
+        // saves.
         let cheapest =
             (total * PAGE_RECORD_BYTES / MIN_STAGING_RING_PAGES).isqrt().min(usable / 16);
-        wish.max(cheapest).max(MIN_PAGE_BYTES).max(total / MAX_WEIGHT_PAGES)
+        preferred.max(cheapest).max(MIN_PAGE_BYTES).max(total / MAX_WEIGHT_PAGES)
     }
 
     /// The sizes are those of the host's and the tables' records, rounded up.

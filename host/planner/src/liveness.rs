@@ -1,13 +1,14 @@
-//! What a graph needs whatever the budget: when each value is live, the order in which weights are
-//! used, and the least scratch.
+//! Liveness analysis, and what else a graph needs whatever the budget: the order in which weights
+//! are used, and the least scratch.
 
 use forebay_shared::program::{
     Bank, BufferId, BufferRecord, Demands, Op, PageId, PageSetId, PageSetRecord, PageUse, Tables,
     WeightId, WeightRecord,
 };
 
-use super::{PlanError, Workload};
+use crate::error::PlanError;
 use crate::graph::{Graph, PageSetKind, Value};
+use crate::request::Workload;
 
 /// When a value is used.
 #[derive(Clone, Copy, Debug)]
@@ -32,7 +33,8 @@ pub(super) struct Analysis<'a> {
     /// The weights that operations may write, in the order of their ids. They are in no other list.
     pub mutable: Vec<WeightId>,
     pub scratch_bytes: u64,
-    /// The weights with ids below this are held by every chip, so streaming one would cost each a read.
+    /// The weights with ids below this are held by every chip, so streaming one would cost each a
+    /// read.
     pub spine_weights: usize,
 }
 
@@ -55,7 +57,9 @@ impl<'a> Analysis<'a> {
         let graph = workload.graph;
         let mut live_ranges =
             vec![LiveRange { first_op: 0, last_op: 0, uses: 0 }; graph.values.len()];
-        let (mut streamed, mut experts, mut scratch_bytes) = (Vec::new(), Vec::new(), 0);
+        let mut streamed = Vec::new();
+        let mut experts = Vec::new();
+        let mut scratch_bytes = 0;
         let mut is_listed = vec![false; graph.weights.len()];
         let mut list = |list: &mut Vec<WeightId>, id: WeightId| {
             if !std::mem::replace(&mut is_listed[id.index()], true) {
@@ -88,13 +92,16 @@ impl<'a> Analysis<'a> {
             result.last_op = graph.ops.len() as u32;
         }
         extend_for_host(graph, &mut live_ranges);
-        // Buffers are listed by birth, also those that a chip skips or gets late from another.
-        let mut next_birth = graph.ops.len() as u32;
+        // Buffers are listed by first use, also those that a chip skips or gets late from another.
+        let mut next_first_op = graph.ops.len() as u32;
         for live_range in live_ranges.iter_mut().rev() {
-            next_birth =
-                if live_range.uses == 0 { next_birth } else { next_birth.min(live_range.first_op) };
-            (live_range.first_op, live_range.last_op) =
-                (next_birth, live_range.last_op.max(next_birth));
+            next_first_op = if live_range.uses == 0 {
+                next_first_op
+            } else {
+                next_first_op.min(live_range.first_op)
+            };
+            live_range.first_op = next_first_op;
+            live_range.last_op = live_range.last_op.max(next_first_op);
         }
         let mut looked_up = Vec::new();
         for set in &graph.page_sets {
@@ -124,8 +131,8 @@ impl<'a> Analysis<'a> {
     }
 }
 
-/// The host writes and reads between steps. What it reads lives to the end of its phase, and what it
-/// writes lives throughout.
+/// The host writes and reads between steps. What it reads lives to the end of its phase, and what
+/// it writes lives throughout.
 fn extend_for_host(graph: &Graph, live_ranges: &mut [LiveRange]) {
     for phase in &graph.phases {
         for op in &graph.ops[phase.start as usize..phase.end as usize] {
@@ -141,19 +148,20 @@ fn extend_for_host(graph: &Graph, live_ranges: &mut [LiveRange]) {
     }
 }
 
-/// A graph's tables before anything has a place, which is enough to check its operations.
+/// A graph's tables before anything is placed, which is enough to check its operations.
 struct Unplaced<'a>(&'a Graph);
 
 impl Tables for Unplaced<'_> {
     fn buffer(&self, id: BufferId) -> Option<BufferRecord> {
         let value = self.0.values.get(id.index())?;
-        let (rows, row_bytes) = (value.rows, row_bytes(value));
+        let rows = value.rows;
+        let row_bytes = row_bytes(value);
         Some(BufferRecord { bank: Bank::SRAM, rows, row_bytes, ..bytemuck::Zeroable::zeroed() })
     }
 
     fn weight(&self, id: WeightId) -> Option<WeightRecord> {
         let weight = self.0.weights.get(id.index())?;
-        Some(super::paging::record(weight, weight.rows, PageId(0)))
+        Some(weight.record(weight.rows, PageId(0)))
     }
 
     fn page_set(&self, id: PageSetId) -> Option<PageSetRecord> {

@@ -6,15 +6,15 @@ use forebay_shared::plan::{Content, PagePlacement, PlannedPage};
 use forebay_shared::program::{PageId, PageSetRecord, TERM_GROUP, WeightId, WeightRecord};
 use forebay_shared::weight::KV_BLOCK_POSITIONS;
 
-use super::liveness::Analysis;
 use crate::graph::{Graph, PageSetKind, RECURRENT_SNAPSHOTS, Weight};
+use crate::liveness::Analysis;
 
 /// How many pages each kind of set needs.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct SetSizes {
     pub context: u32,
     pub sequences: u32,
-    /// Whether recurrent state can be cut back.
+    /// Whether recurrent state has snapshots to roll back to.
     pub snapshots: bool,
     pub chunk: u32,
 }
@@ -55,24 +55,18 @@ impl ModelPages {
     }
 }
 
-/// Every page of a chip. None has a home yet.
+/// Every page of a chip. None is placed yet.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Inventory {
     pub pages: Vec<PlannedPage>,
     pub models: Vec<ModelPages>,
 }
 
-pub(super) fn record(weight: &Weight, rows_per_page: u32, first_page: PageId) -> WeightRecord {
-    let (type_code, matrices) = (weight.ty as u32, weight.matrices.len() as u32);
-    let Weight { rows, columns, .. } = *weight;
-    WeightRecord { type_code, matrices, rows, columns, rows_per_page, first_page }
-}
-
 /// Pages of about equal size and near `page_bytes`, in whole register blocks where there is room.
 fn rows_per_page(weight: &Weight, page_bytes: u64) -> u32 {
     if weight.is_mutable() {
-        // Sized as F32, so that a weight and its gradient are cut alike. A backward GEMM needs whole
-        // groups of terms.
+        // Sized as F32, so that a weight and its gradient are cut alike. A backward GEMM needs
+        // whole groups of terms.
         let groups = page_bytes / (4 * u64::from(weight.columns).max(1)) / TERM_GROUP as u64;
         return (groups.max(1) * TERM_GROUP as u64).min(weight.rows.into()) as u32;
     }
@@ -109,7 +103,8 @@ impl Inventory {
                     inventory.add_weight(weight, rows, model.workload.first_file);
             }
             for set in &graph.page_sets {
-                let (count, page_bytes) = (sizes.pages(set.kind), set.page_bytes);
+                let count = sizes.pages(set.kind);
+                let page_bytes = set.page_bytes;
                 pages.sets.push(PageSetRecord {
                     first_page: inventory.next_page(),
                     pages: count as u32,
@@ -125,7 +120,7 @@ impl Inventory {
     }
 
     fn add_weight(&mut self, weight: &Weight, rows_per_page: u32, first_file: u32) -> WeightRecord {
-        let record = record(weight, rows_per_page, self.next_page());
+        let record = weight.record(rows_per_page, self.next_page());
         for stored in &weight.matrices {
             for first in (0..weight.rows).step_by(record.rows_per_page as usize) {
                 let end = weight.rows.min(first + record.rows_per_page);

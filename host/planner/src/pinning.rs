@@ -1,9 +1,9 @@
-//! Gives each page the fastest home that still has room.
+//! Pins each page in the fastest tier that still has room.
 //!
 //! A dense model reads all its weights in the same order for every token, so there is nothing to
-//! learn while it runs: a cache that evicts would only throw out what is needed soonest. What fits
-//! is pinned for good, and the rest is spread evenly through the step, so that the disk and the
-//! cores are both always busy.
+//! learn while it runs: an LRU cache would only evict what is needed soonest. What fits is pinned
+//! for good, and the rest is spread evenly through the step, so that the disk and the cores are
+//! both always busy.
 
 use std::cmp::Reverse;
 use std::ops::Range;
@@ -13,14 +13,14 @@ use forebay_shared::program::Bank;
 use forebay_shared::size::KIB;
 use forebay_shared::weight::KV_BLOCK_POSITIONS;
 
-use super::liveness::Analysis;
-use super::paging::{Inventory, SetSizes};
 use crate::graph::PageSetKind;
+use crate::liveness::Analysis;
+use crate::paging::{Inventory, SetSizes};
 
 /// A page this small costs a whole read for next to nothing, so it is pinned before any other.
 const SMALL_PAGE_BYTES: u64 = 32 * KIB;
 
-/// The page numbers of a chip, by how much each byte gains from a fast home.
+/// The page numbers of a chip, by how much each byte gains from a fast tier.
 #[derive(Debug, Default)]
 pub(super) struct Ranking {
     /// By the bytes that a step moves for each byte held.
@@ -28,7 +28,7 @@ pub(super) struct Ranking {
     /// Trained weights and their gradients. They are also at the end of `state`, since they too are
     /// written back.
     pub mutable: Vec<usize>,
-    /// Read by every step of a draft.
+    /// Read by every step of a draft model.
     pub draft: Vec<usize>,
     pub small: Vec<usize>,
     /// Read once by every step, in this order.
@@ -41,7 +41,8 @@ pub(super) struct Ranking {
 
 impl Ranking {
     pub fn new(models: &[Analysis<'_>], inventory: &Inventory, sizes: SetSizes) -> Self {
-        let (mut ranking, mut state) = (Self::default(), Vec::new());
+        let mut ranking = Self::default();
+        let mut state = Vec::new();
         for (model, pages) in models.iter().zip(&inventory.models) {
             let streamed = model.streamed.iter();
             for (id, page) in
@@ -87,9 +88,10 @@ fn moves_of_state(kind: PageSetKind, index: u32, sizes: SetSizes) -> Option<u64>
     const BLOCK: u32 = KV_BLOCK_POSITIONS as u32;
     match kind {
         PageSetKind::Recurrent if index < sizes.sequences => Some(2 * u64::from(sizes.context)),
-        // A mark, which only some steps write.
+        // A snapshot, which only some steps write.
         PageSetKind::Recurrent => Some(sizes.context.into()),
-        // Sequences take the lowest free block. Every later token reads it, until a window leaves it.
+        // Sequences take the lowest free block. Every later token reads it, until a sliding window
+        // leaves it.
         PageSetKind::KvCache { sliding_window } => {
             let later = sizes.context - index / sizes.sequences * BLOCK;
             Some(
@@ -102,7 +104,7 @@ fn moves_of_state(kind: PageSetKind, index: u32, sizes: SetSizes) -> Option<u64>
     }
 }
 
-/// The memories that pages can rest in.
+/// The memories that pages can be placed in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Level {
     Device,
@@ -133,14 +135,14 @@ impl Space {
             let end = Some(free.start + bytes).filter(|&end| end <= free.end)?;
             Some(std::mem::replace(&mut free.start, end))
         };
-        let home = match level {
+        let placement = match level {
             Level::Host => PagePlacement::Host(take(&mut self.host)?),
             Level::Device => Bank::ALL.into_iter().find_map(|bank| {
                 Some(PagePlacement::Device(bank, take(&mut self.banks[bank.index()])?))
             })?,
         };
         self.ram = ram;
-        Some(home)
+        Some(placement)
     }
 
     pub fn allocate_region(&mut self, bytes: u64) -> Option<FrameRegion> {
@@ -150,7 +152,8 @@ impl Space {
         }
     }
 
-    /// Houses the pages of `order` that have no home, up to `share` bytes, until one does not fit.
+    /// Places the pages of `order` that are not placed yet, up to `share` bytes, until one does not
+    /// fit.
     pub fn place_first(
         &mut self,
         level: Level,
@@ -160,40 +163,45 @@ impl Space {
     ) {
         let mut left = share;
         for &page in order {
-            let (bytes, page) = (pages[page].span_bytes(), &mut pages[page]);
+            let bytes = pages[page].span_bytes();
+            let page = &mut pages[page];
             if page.home != PagePlacement::Source {
                 continue;
             }
-            let Some(home) = (bytes <= left).then(|| self.allocate(level, bytes)).flatten() else {
+            let Some(placement) = (bytes <= left).then(|| self.allocate(level, bytes)).flatten()
+            else {
                 return;
             };
-            (page.home, left) = (home, left - bytes);
+            page.home = placement;
+            left -= bytes;
         }
     }
 
-    /// Houses as many of the weights as fit, one list after the other.
+    /// Places as many of the weights as fit, one list after the other.
     pub fn place_weights(&mut self, level: Level, pages: &mut [PlannedPage], orders: &[&[usize]]) {
         for order in orders {
             self.place_evenly(level, pages, order);
         }
     }
 
-    /// Houses pages so that those left over lie evenly through `order`.
+    /// Places pages so that those left over lie evenly through `order`.
     fn place_evenly(&mut self, level: Level, pages: &mut [PlannedPage], order: &[usize]) {
         let unplaced =
             |page: &PlannedPage| (page.home == PagePlacement::Source).then(|| page.span_bytes());
         let total: u64 = order.iter().filter_map(|&page| unplaced(&pages[page])).sum();
         let share = self.room(level) as f64 / total as f64;
-        let (mut seen, mut placed_bytes) = (0, 0);
+        let mut seen = 0;
+        let mut placed_bytes = 0;
         for fill_gaps in [false, true] {
             for &page in order {
                 let Some(bytes) = unplaced(&pages[page]) else { continue };
                 seen += bytes;
                 let is_due = (placed_bytes + bytes / 2) as f64 <= share * seen as f64;
-                if let Some(home) =
+                if let Some(placement) =
                     (is_due || fill_gaps).then(|| self.allocate(level, bytes)).flatten()
                 {
-                    (pages[page].home, placed_bytes) = (home, placed_bytes + bytes);
+                    pages[page].home = placement;
+                    placed_bytes += bytes;
                 }
             }
         }

@@ -1,4 +1,5 @@
-//! The second half of an attempt to fit: windows, then a home for each page as the mode allows.
+//! The second half of an attempt to fit: sizes the staging rings, then places each page as the
+//! residency mode allows.
 
 use forebay_shared::plan::ExecutionResidency::{
     self, DenseDiskStream, FullyResident, LayerwiseHost,
@@ -7,9 +8,9 @@ use forebay_shared::plan::{
     BLOCK_BYTES, Content, FrameRegion, PagePlacement, PagePlan, PlannedPage,
 };
 
-use super::experts;
-use super::pinning::{Level, Ranking, Space};
-use super::request::{Limit, PlanRequest};
+use crate::experts;
+use crate::pinning::{Level, Ranking, Space};
+use crate::request::{Limit, PlanRequest};
 
 /// Half are in flight while the cores use the others. Fewer leave a fast disk idle.
 pub(super) const STAGING_RING_PAGES: u64 = 16;
@@ -24,9 +25,9 @@ pub(super) struct Placer<'a> {
     pub space: Space,
     /// The cap on the bank that holds most frames.
     pub main_limit: Limit,
-    /// State is housed before any weight up to this much.
+    /// State is placed before any weight up to this much.
     pub state_share: u64,
-    /// The sizes that the windows would like. They get more if their pages need it.
+    /// The preferred sizes of the staging rings. They get more if their pages need it.
     pub weight_ring: u64,
     pub demand_ring: u64,
 }
@@ -73,7 +74,9 @@ impl Placer<'_> {
             let bytes = bytes.next_multiple_of(BLOCK_BYTES);
             self.space.allocate_region(bytes).ok_or(self.limit(Level::Device, bytes))
         });
-        let (weight_ring, demand_ring, expert_ring) = (weight_ring?, demand_ring?, expert_ring?);
+        let weight_ring = weight_ring?;
+        let demand_ring = demand_ring?;
+        let expert_ring = expert_ring?;
 
         let draft_bytes: u64 =
             self.ranking.draft.iter().map(|&page| self.pages[page].span_bytes()).sum();
@@ -83,7 +86,7 @@ impl Placer<'_> {
             return Err(no_room);
         }
 
-        // State goes first, but not at the cost of weights that the mode says must be housed.
+        // State goes first, but not at the cost of weights that the mode says must be placed.
         let slack = weight_bytes - draft_bytes + 2 * largest_weights;
         let [on_device, on_host] = [Level::Device, Level::Host].map(|level| self.space.room(level));
         let spare = match mode {
@@ -91,7 +94,9 @@ impl Placer<'_> {
             LayerwiseHost => self.space.ram.min(on_device + on_host).saturating_sub(slack),
             _ => u64::MAX,
         };
-        let (space, pages, ranking) = (&mut self.space, &mut self.pages, &self.ranking);
+        let space = &mut self.space;
+        let pages = &mut self.pages;
+        let ranking = &self.ranking;
         space.place_first(Level::Device, pages, &ranking.state, state_share.min(spare));
         let Ranking { small, large, experts, tables, .. } = ranking;
         let mut expert_cache = FrameRegion::EMPTY;
@@ -140,8 +145,8 @@ impl Placer<'_> {
         ))
     }
 
-    /// The size of the demand ring, if mutable weights pass through it. They stream like other weights,
-    /// and need no ring if all `page_bytes` fit on the device.
+    /// The size of the demand ring, if mutable weights pass through it. They stream like other
+    /// weights, and need no ring if all `page_bytes` fit on the device.
     fn mutable_ring(&self, page_bytes: u64, largest_page: u64) -> Option<u64> {
         if self.ranking.mutable.is_empty() {
             return None;

@@ -19,8 +19,11 @@ const MAX_BYTES: u64 = 1024 * MIB;
 pub struct Origin {
     /// Only for people: a checkpoint may be moved and renamed.
     pub model: String,
+    /// Identifies the checkpoint.
     pub checkpoint: Fingerprint,
+    /// The board's name.
     pub board: String,
+    /// The most tokens in a sequence.
     pub context: u32,
     /// The least `--memory` that the plan keeps within.
     pub memory_bytes: u64,
@@ -28,16 +31,21 @@ pub struct Origin {
     pub unplaced_bytes: u64,
 }
 
+/// A plan file that cannot be used.
 #[derive(Debug, thiserror::Error)]
 #[error("{}: {reason}", path.display())]
 pub struct PlanFileError {
+    /// The file.
     pub path: PathBuf,
+    /// What is wrong with it.
     pub reason: PlanFileErrorKind,
 }
 
 const ADVICE: &str = "make a new one with `forebay plan MODEL -o FILE`";
 
+/// What is wrong with a plan file.
 #[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "each message says what its variant and fields mean")]
 pub enum PlanFileErrorKind {
     #[error("it cannot be read: {0}")]
     Unreadable(#[from] io::Error),
@@ -68,11 +76,14 @@ pub enum PlanFileErrorKind {
 }
 
 impl PlanFileErrorKind {
+    /// Blames the file at `path`.
     pub fn at(self, path: &Path) -> PlanFileError {
+        /// A plan file that cannot be used.
         PlanFileError { path: path.to_owned(), reason: self }
     }
 }
 
+/// The bytes of a plan file.
 pub fn encode(plan: &Verified<Plan>, origin: &Origin) -> Vec<u8> {
     plan.sections().section(ORIGIN, origin).finish()
 }
@@ -93,7 +104,8 @@ pub fn read(path: &Path) -> Result<(Verified<Plan>, Option<Origin>), PlanFileErr
         if bytes.len() > reader.stored_bytes() {
             return Err(PlanFileErrorKind::Trailing(bytes.len() - reader.stored_bytes()));
         }
-        let (plan, origin) = (Plan::decode(&bytes)?, reader.all(ORIGIN).next().transpose()?);
+        let plan = Plan::decode(&bytes)?;
+        let origin = reader.all(ORIGIN).next().transpose()?;
         Ok((verify::plan(plan)?, origin))
     };
     read().map_err(|reason| reason.at(path))

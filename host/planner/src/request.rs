@@ -1,41 +1,72 @@
-//! What a plan has to respect.
+//! What the planner is asked: the graphs, and the budgets and shapes that their plan must respect.
 
 use forebay_shared::plan::ExecutionResidency;
+
+use crate::graph::Graph;
+
+/// One model among those that a board is to hold.
+#[derive(Clone, Copy, Debug)]
+pub struct Workload<'a> {
+    /// What it computes.
+    pub graph: &'a Graph,
+    /// The number that the graph's file 0 has among the files of all the models.
+    pub first_file: u32,
+    /// The longest sequence that the model was made for.
+    pub max_positions: u32,
+    /// A draft model (for speculative decoding) runs many times for each pass of its model, so all
+    /// its weights must be pinned.
+    pub is_draft: bool,
+}
+
+impl Workload<'_> {
+    /// What a plan calls one of this model's tensors.
+    pub(super) fn name_of(&self, tensor: &str) -> String {
+        format!("{}{tensor}", if self.is_draft { "draft." } else { "" })
+    }
+}
 
 /// Budgets and shapes. `None` leaves a choice to the planner.
 #[derive(Clone, Debug)]
 pub struct PlanRequest {
     /// The cap on everything together.
     pub memory: u64,
+    /// The cap on each chip's SRAM.
     pub sram: Option<u64>,
+    /// The cap on each chip's HBM.
     pub hbm: Option<u64>,
+    /// The cap on the pages in the host's RAM.
     pub host_cache: Option<u64>,
+    /// Which tiers may hold weights.
     pub residency: Option<ExecutionResidency>,
     /// On all machines together. Each machine has as many, and a `memory` of its own.
     pub chips: u32,
+    /// The MPI ranks.
     pub machines: u32,
     /// On each chip.
     pub cores: u32,
+    /// The most tokens in a sequence.
     pub context: Option<u32>,
     /// Where it is known, no default context is longer than the longest sequence.
     pub longest_sequence: Option<u32>,
     /// Where it is known, no chunk is longer than the longest prompt.
     pub longest_prompt: Option<u32>,
-    /// Sequences that exist at one time.
+    /// The largest batch: sequences that exist at one time.
     pub sequences: u32,
-    /// Rows of one step that may want a result.
+    /// Rows of one step that may want a result. In a training graph every row does.
     pub outputs: u32,
+    /// Room for speculation and the prefix cache.
     pub optional: OptionalCapacity,
+    /// What the host's processes need.
     pub host: HostShare,
 }
 
 /// Room for work that saves passes. A run that asks for none pays for none.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct OptionalCapacity {
-    /// Further results of a step, for guessed tokens. They repay their memory only while weights
+    /// Further results of a step, for draft tokens. They repay their memory only while weights
     /// stream, and a tight budget gets fewer.
     pub outputs: u32,
-    /// Marks in recurrent state, for later prompts to go on from. Guesses bring them in any case.
+    /// Snapshots of recurrent state, for the prefix cache. Draft tokens bring them in any case.
     pub snapshots: bool,
 }
 
@@ -53,8 +84,12 @@ pub struct HostShare {
 /// A cap that a plan can run into.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Limit {
+    /// The cap on everything together.
     Memory,
+    /// The cap on each chip's SRAM.
     Sram,
+    /// The cap on each chip's HBM.
     Hbm,
+    /// The cap on the pages in the host's RAM.
     HostCache,
 }

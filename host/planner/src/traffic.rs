@@ -1,15 +1,16 @@
-//! How far the weights travel for each pass.
+//! The bytes of weights in each tier, and so what each forward pass must move.
 
 use forebay_shared::plan::{PagePlan, Tier};
 
-use super::liveness::Analysis;
-use super::paging::ModelPages;
+use crate::liveness::Analysis;
+use crate::paging::ModelPages;
 
-/// The bytes of all weights, by where they rest.
+/// The bytes of all weights, by placement.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Traffic {
     /// On the device.
     pub pinned: u64,
+    /// In the host cache.
     pub on_host: u64,
     /// Read for every pass.
     pub on_disk: u64,
@@ -24,8 +25,8 @@ impl Traffic {
         let mut traffic = Self::default();
         for (model, pages) in models.iter().zip(numbers) {
             for &id in model.weights() {
-                let (is_table, is_expert) =
-                    (model.looked_up.contains(&id), model.experts.contains(&id));
+                let is_table = model.looked_up.contains(&id);
+                let is_expert = model.experts.contains(&id);
                 for page in &plan.pages[pages.of_weight(id)] {
                     *match page.home.tier() {
                         Tier::Disk if is_table => &mut traffic.by_row,
@@ -40,6 +41,7 @@ impl Traffic {
         traffic
     }
 
+    /// The bytes of all weights.
     pub fn total(&self) -> u64 {
         self.pinned + self.on_host + self.on_disk + self.by_row + self.by_choice
     }

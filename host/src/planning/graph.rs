@@ -24,12 +24,13 @@ pub struct Weight(WeightId);
 #[derive(Debug)]
 pub struct Value(View);
 
-/// Builds a [`Graph`] one operation at a time. Shapes that disagree are an error when it is planned.
+/// Builds a [`Graph`] one operation at a time. Shapes that disagree are an error when it is
+/// planned.
 #[derive(Debug, Default)]
 pub struct GraphBuilder {
     builder: Builder,
     /// The first weight that cannot be stored as it was declared.
-    misfit: Option<String>,
+    bad_weight: Option<String>,
 }
 
 impl GraphBuilder {
@@ -48,7 +49,8 @@ impl GraphBuilder {
         offset: u64,
     ) -> Weight {
         if ty.block_scale_bytes() > 0 || offset > MAX_OFFSET {
-            self.misfit.get_or_insert(format!("{name} cannot be one run of {ty} at byte {offset}"));
+            self.bad_weight
+                .get_or_insert(format!("{name} cannot be one run of {ty} at byte {offset}"));
         }
         let data = Location { file: 0, offset };
         Weight(self.builder.weight(graph::Weight::new(name, ty, rows, columns, data)))
@@ -69,31 +71,31 @@ impl GraphBuilder {
         Value(self.builder.copy(name, input.0))
     }
 
-    /// RMSNorm, with one row of `gains`.
+    /// RMSNorm, with a `norm_weight` of one row.
     pub fn normalize(&mut self, values: Value, norm_weight: Weight, epsilon: f32) -> Value {
         self.builder.normalize(values.0, Norm::rms(norm_weight.0, epsilon));
         values
     }
 
-    /// `x * sigmoid(x)`.
+    /// SiLU: `x * sigmoid(x)`.
     pub fn silu(&mut self, values: Value) -> Value {
         self.builder.activate(values.0, Function::SILU);
         values
     }
 
-    /// The sum, value by value.
+    /// The element-wise sum.
     pub fn add(&mut self, values: Value, other: &Value) -> Value {
         self.builder.combine(values.0, Epilogue::ADD, other.0, 1.0);
         values
     }
 
-    /// The product, value by value.
+    /// The element-wise product.
     pub fn multiply(&mut self, values: Value, other: &Value) -> Value {
         self.builder.combine(values.0, Epilogue::MULTIPLY, other.0, 1.0);
         values
     }
 
-    /// Causal attention with grouped queries, over a KV cache of its own.
+    /// Causal grouped-query attention (GQA), over a KV cache of its own.
     pub fn attention(&mut self, query: &Value, key: &Value, value: &Value, head_dim: u32) -> Value {
         let scale = (head_dim as f32).sqrt().recip();
         let spec = AttentionSpec { head_dim, scale, sliding_window: None, sinks: None };
@@ -103,8 +105,8 @@ impl GraphBuilder {
     /// Ends the graph. Its result is `input` times the transpose of `head`, computed only for the
     /// tokens that want one.
     pub fn finish(mut self, input: &Value, head: Weight) -> Result<Graph, Error> {
-        if let Some(misfit) = self.misfit {
-            return Err(Error::usage(misfit));
+        if let Some(bad_weight) = self.bad_weight {
+            return Err(Error::usage(bad_weight));
         }
         self.builder.scope("head");
         let selected = Value(self.builder.select_outputs(input.0));

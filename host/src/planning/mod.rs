@@ -22,8 +22,8 @@ use crate::error::Cause;
 use crate::session::budget;
 use crate::{Error, Options};
 
-/// Plans `graph` within the sizes that `options` give. Program 0 of the plan takes one token, and
-/// program 1 a chunk of a prompt.
+/// Plans `graph` within the sizes that `options` give. Program 0 of the plan is for decode, and
+/// takes one token. Program 1 is for prefill, and takes a chunk of a prompt.
 ///
 /// The memory that it counts is the plan's alone, with nothing for the calling program.
 pub fn plan(graph: &Graph, options: &Options) -> Result<Plan, Error> {

@@ -44,7 +44,7 @@ impl Stored for f16 {
     }
 }
 
-/// `half`'s own conversions branch, and would take as long as a small product.
+/// `half`'s own conversions branch, and would take as long as a small GEMM.
 impl Stored for bf16 {
     const TYPE: WeightType = WeightType::Bf16;
 

@@ -107,8 +107,8 @@ impl<T: Element> SegmentedGemm<T> {
         Ok(Gradients { input, router_logits: None })
     }
 
-    /// A copy of `dW [E, N, K]` from the last backward pass that wanted it: zeros for an expert that
-    /// had no rows.
+    /// A copy of `dW [E, N, K]` from the last backward pass that wanted it: zeros for an expert
+    /// that had no rows.
     pub fn weight_gradient(&mut self) -> Result<Vec<f32>, Error> {
         self.parameters.check_gradients()?;
         self.trainer.read_weight(self.parameters.gradients[0])

@@ -16,7 +16,8 @@ use super::parameters::Parameters;
 use super::trainer::{Direction, RoutedRows, Trainer};
 use crate::{Error, Options};
 
-/// How each row's logits pick and weigh its experts. Ties go to the lower id, and no row is dropped.
+/// How each row's logits pick and weigh its experts. Ties go to the lower id, and no row is
+/// dropped.
 #[derive(Clone, Debug, PartialEq)]
 #[must_use]
 pub struct Router {
@@ -46,8 +47,8 @@ impl Router {
         Self { routing: Routing { scale, ..self.routing }, ..self }
     }
 
-    /// Cuts the experts into equal `groups`, and chooses among the `kept` whose two best scores have
-    /// the largest sums.
+    /// Cuts the experts into equal `groups`, and chooses among the `kept` whose two best scores
+    /// have the largest sums.
     pub fn grouped(self, groups: u32, kept: u32) -> Self {
         Self { routing: Routing { groups, groups_kept: kept, ..self.routing }, ..self }
     }
@@ -58,7 +59,8 @@ impl Router {
     }
 
     fn check(&self, experts: u32) -> Result<(), Error> {
-        let (choices, Routing { groups, groups_kept, .. }) = (self.choices, self.routing);
+        let choices = self.choices;
+        let Routing { groups, groups_kept, .. } = self.routing;
         let is_even = groups > 0 && experts.is_multiple_of(groups) && groups_kept <= groups;
         let open = if is_even { experts / groups * groups_kept } else { 0 };
         if !(1..=MAX_CHOICES.min(open as usize)).contains(&choices) {
@@ -168,8 +170,8 @@ impl<T: Element> ExpertLayer<T> {
         Ok(trainer.read(phases.forward, values.result, rows))
     }
 
-    /// The gradients of the last forward pass, given that of its output. Each forward pass serves one
-    /// backward pass. The weights' gradients replace any earlier ones.
+    /// The gradients of the last forward pass, given that of its output. Each forward pass serves
+    /// one backward pass. The weights' gradients replace any earlier ones.
     pub fn backward(&mut self, dy: &[T], wanted: Wanted) -> Result<Gradients<T>, Error> {
         let routed = self.saved.ok_or_else(|| {
             Error::usage(

@@ -1,6 +1,6 @@
 //! Training of MoE experts on any board: a segmented (grouped) GEMM and a whole expert layer, each
-//! with a forward pass, a backward pass and an SGD step. Each is a graph, which is planned, verified
-//! and run like a model's.
+//! with a forward pass, a backward pass and an SGD step. Each is a graph, which is planned,
+//! verified and run like a model's.
 //!
 //! Weights and their gradients stay with the board between calls. Those that its HBM cannot hold
 //! pass through it page by page, from the host's RAM or from a spill file. [`Options`] chooses the

@@ -10,7 +10,8 @@ use crate::{Error, MoeExpertStrategy, Options};
 const OFFSETS: [usize; 3] = [0, 1, 2];
 
 fn under_auto<T: Element>() -> (SegmentedGemm<T>, [T; 4]) {
-    let (mut values, mut y) = ([T::zeroed(); 4], [0.0; 2]);
+    let mut values = [T::zeroed(); 4];
+    let mut y = [0.0; 2];
     T::narrow(&[1.0, 2.0, 3.0, 4.0], &mut values);
     let options = Options::default().cores(2).expert_strategy(MoeExpertStrategy::Auto);
     let mut gemm = SegmentedGemm::new(&options, Stack::new([2, 1, 2], &values), 2).unwrap();
@@ -28,10 +29,8 @@ fn assert_fails<T>(outcome: Result<T, Error>, words: &str) {
 #[test]
 fn a_launch_that_fails_under_auto_is_an_error_and_nothing_stands_in() {
     let (mut gemm, x) = under_auto::<bf16>();
-    let (ops, words) = (
-        gemm.trainer.engine.planned().plan.chips[0].plan.programs[gemm.forward.index()].ops,
-        gemm.trainer.engine.device_memory().tables.clone(),
-    );
+    let ops = gemm.trainer.engine.planned().plan.chips[0].plan.programs[gemm.forward.index()].ops;
+    let words = gemm.trainer.engine.device_memory().tables.clone();
     let matmul = ops.capacity() - 2;
     let sound = ops.get(words.words(), matmul).unwrap();
     ops.set(words.words(), matmul, &OpRecord::zeroed()).unwrap();

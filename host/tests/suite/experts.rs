@@ -1,4 +1,4 @@
-//! Mixtures of experts: their layouts, their kernels, and how they are paged.
+//! Mixtures of experts (MoE): their layouts and kernels, the expert cache and prefetch.
 
 use std::collections::HashSet;
 use std::fs;
@@ -112,7 +112,7 @@ fn a_step_reads_each_chosen_expert_once_and_no_other() {
                 .iter()
                 .all(|page| (1..=steps).contains(&read.iter().filter(|&it| it == page).count()))
         );
-        // A step of one token also reads its guesses.
+        // A step of one token also prefetches.
         assert!(tokens == 1 || read.iter().all(|page| chosen.contains(page)));
     }
 }

@@ -86,7 +86,8 @@ fn the_table_names_the_smallest_budget_that_plans_and_runs() {
 
 #[test]
 fn a_described_chip_is_bound_by_its_slowest_part() {
-    let (model, folder) = (Fixture::named("llama").gguf().unwrap(), scratch());
+    let model = Fixture::named("llama").gguf().unwrap();
+    let folder = scratch();
     let example = fs::read_to_string(in_crate("examples/chip.toml")).unwrap();
     let plan_with = |old: &str, new: &str, flags: &str| {
         let file = folder.path().join("chip.toml");
@@ -108,7 +109,8 @@ fn a_described_chip_is_bound_by_its_slowest_part() {
         assert!((rate - 1e6).abs() < 1.0, "{bound_by}: {rate}");
     }
 
-    // A multiplication and an addition for each parameter but the embedding, and a little attention.
+    // A multiplication and an addition for each parameter but the embedding, and a little
+    // attention.
     let parameters = number(&json(&mut forebay("inspect", &model, ""))["parameters"]);
     let operations = number(&plan_with("", "", "")["operations_per_token"]);
     assert!((1.7..2.1).contains(&(operations / parameters)), "{operations} for {parameters}");
@@ -148,10 +150,12 @@ fn measured_peaks_stay_within_the_plan_in_every_tier() {
 
 #[test]
 fn a_saved_plan_is_followed_wherever_the_checkpoint_moves() {
-    let (fixture, folder) = (Fixture::named("lfm2"), scratch());
+    let fixture = Fixture::named("lfm2");
+    let folder = scratch();
     let file = folder.path().join("saved");
     save(fixture.safetensors().unwrap().path(), STREAMED, &file);
-    let (moved, saved) = (fixture.safetensors().unwrap(), json(&mut forebay("inspect", &file, "")));
+    let moved = fixture.safetensors().unwrap();
+    let saved = json(&mut forebay("inspect", &file, ""));
     let run = json(&mut run_with(moved.path(), &file, ""));
     assert_eq!((&saved["kind"], &saved["board"]), (&value!("plan"), &value!("native")));
     assert_eq!(
@@ -167,7 +171,8 @@ fn a_saved_plan_is_followed_wherever_the_checkpoint_moves() {
 
 #[test]
 fn a_plan_for_several_chips_shows_each_share_and_runs() {
-    let (model, folder) = (Fixture::named("llama").gguf().unwrap(), scratch());
+    let model = Fixture::named("llama").gguf().unwrap();
+    let folder = scratch();
     let file = folder.path().join("two.plan");
     let table = text(forebay("plan", &model, "--chips 2 --memory 64MiB -o").arg(&file));
     assert!(table.contains("\nchip 0 ") && table.contains("\nchip 1 "), "{table}");
@@ -178,8 +183,10 @@ fn a_plan_for_several_chips_shows_each_share_and_runs() {
 
 #[test]
 fn a_saved_plan_is_refused_with_any_other_checkpoint_board_or_choice() {
-    let (fixture, folder) = (Fixture::named("llama"), scratch());
-    let (model, file) = (fixture.safetensors().unwrap(), folder.path().join("saved.plan"));
+    let fixture = Fixture::named("llama");
+    let folder = scratch();
+    let model = fixture.safetensors().unwrap();
+    let file = folder.path().join("saved.plan");
     save(model.path(), GOLDEN_FLAGS, &file);
     let refused = |model: &Path, flags: &str, status, word: &str| {
         assert_refused(
@@ -220,9 +227,10 @@ fn a_saved_plan_is_refused_with_any_other_checkpoint_board_or_choice() {
 
 #[test]
 fn a_damaged_or_newer_plan_file_says_so() {
-    let (model, folder) = (Fixture::named("llama").gguf().unwrap(), scratch());
-    let (good, file) =
-        (fs::read(in_crate("tests/fixtures/golden.plan")).unwrap(), folder.path().join("bad.plan"));
+    let model = Fixture::named("llama").gguf().unwrap();
+    let folder = scratch();
+    let good = fs::read(in_crate("tests/fixtures/golden.plan")).unwrap();
+    let file = folder.path().join("bad.plan");
     let changed = |at: usize| [&good[..at], &[good[at] + 1], &good[at + 1..]].concat();
     for (bytes, word) in [
         (Vec::new(), "cut short"),
@@ -248,14 +256,16 @@ fn a_damaged_or_newer_plan_file_says_so() {
 /// A failure here means that saved plans no longer load. `docs/formats.md` says what to do then.
 #[test]
 fn the_golden_plan_still_reads_writes_and_runs() {
-    let (fixture, file) = (Fixture::named("llama"), in_crate("tests/fixtures/golden.plan"));
+    let fixture = Fixture::named("llama");
+    let file = in_crate("tests/fixtures/golden.plan");
     let model = fixture.gguf().unwrap();
     if std::env::var_os("FOREBAY_NEW_GOLDEN").is_some() {
         save(&model, GOLDEN_FLAGS, &file);
     }
     let advice = "before a release, FOREBAY_NEW_GOLDEN=1 makes this test write a new one";
     let plan = planning::load(&file).expect(advice);
-    let (stored, written) = (fs::read(&file).unwrap(), plan.encode());
+    let stored = fs::read(&file).unwrap();
+    let written = plan.encode();
     assert!(stored[20..].starts_with(&written[20..]), "{advice}");
     assert!(run_with(&model, &file, "").output().unwrap().status.success(), "{advice}");
 
@@ -280,8 +290,8 @@ fn open_in_browser(page: &Path) -> String {
 
 /// The page of a model whose file name is markup.
 fn draw(folder: &Path) -> PathBuf {
-    let (model, page) =
-        (folder.join("<img src=x onerror=alert(1)>&amp;.gguf"), folder.join("plan.html"));
+    let model = folder.join("<img src=x onerror=alert(1)>&amp;.gguf");
+    let page = folder.join("plan.html");
     fs::copy(Fixture::named("llama").gguf().unwrap(), &model).unwrap();
     text(forebay("plan", &model, STREAMED).arg("--html").arg(&page));
     page
@@ -319,13 +329,11 @@ fn a_graph_of_ones_own_is_planned_verified_and_saved() {
     let graph_with = |columns| {
         let mut graph = GraphBuilder::default();
         let table = graph.weight("table", WeightType::F16, [4096, 64], 0);
-        let (gains, mix) = (
-            graph.weight("gains", WeightType::F32, [1, 64], MIB),
-            graph.weight("mix", WeightType::Q8_0, [64, columns], 2 * MIB),
-        );
+        let norm_weight = graph.weight("norm_weight", WeightType::F32, [1, 64], MIB);
+        let mix = graph.weight("mix", WeightType::Q8_0, [64, columns], 2 * MIB);
         let hidden = graph.embed(table);
         let normal = graph.copy("normal", &hidden);
-        let normal = graph.normalize(normal, gains, 1e-5);
+        let normal = graph.normalize(normal, norm_weight, 1e-5);
         let mixed = graph.linear("mixed", &normal, mix);
         let seen = graph.attention(&mixed, &normal, &hidden, 32);
         let gated = graph.multiply(seen, &hidden);

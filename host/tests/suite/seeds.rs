@@ -22,7 +22,8 @@ pub fn tally(
     case: impl Fn(u64, &mut Rng) -> String + Sync,
 ) -> BTreeMap<String, usize> {
     let first = std::env::var("FOREBAY_SEED").map_or(0, |seed| seed.parse().unwrap());
-    let (seeds, results) = (Mutex::new(first..first + cases), Mutex::new(Vec::new()));
+    let seeds = Mutex::new(first..first + cases);
+    let results = Mutex::new(Vec::new());
     let next = || seeds.lock().unwrap().next();
     let work = || {
         while let Some(seed) = next() {
@@ -32,7 +33,8 @@ pub fn tally(
     };
     thread::scope(|scope| (0..threads).for_each(|_| drop(scope.spawn(work))));
 
-    let (mut outcomes, mut failed) = (BTreeMap::new(), Vec::new());
+    let mut outcomes = BTreeMap::new();
+    let mut failed = Vec::new();
     for (seed, outcome) in results.into_inner().unwrap() {
         match outcome {
             Some(outcome) => *outcomes.entry(outcome).or_default() += 1,
@@ -46,7 +48,8 @@ pub fn tally(
 
 /// Waits for a process, and fails instead if it hangs.
 pub fn finish(child: Child) -> Output {
-    let (process, (done, waiting)) = (Pid::from_raw(child.id() as i32), mpsc::channel::<()>());
+    let process = Pid::from_raw(child.id() as i32);
+    let (done, waiting) = mpsc::channel::<()>();
     let guard = thread::spawn(move || {
         waiting.recv_timeout(HANG) == Err(RecvTimeoutError::Timeout)
             && kill(process, Signal::SIGKILL).is_ok()

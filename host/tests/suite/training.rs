@@ -1,4 +1,4 @@
-//! Segmented products and layers of experts against PyTorch's autograd.
+//! Training: the segmented GEMM and the expert layer against PyTorch's autograd.
 
 use std::path::Path;
 
@@ -184,7 +184,8 @@ fn assert_same_bits<T: Number>() {
             .map(f32::to_bits)
             .collect::<Vec<_>>()
     };
-    let (plain, small) = (run(&options()), options().hbm(200 * KIB));
+    let plain = run(&options());
+    let small = options().hbm(200 * KIB);
     for options in [
         options().cores(1),
         options().cores(5).sram(200 * KIB),
@@ -204,16 +205,18 @@ fn no_cap_or_core_count_changes_a_bit() {
 }
 
 #[test]
-fn descending_takes_the_gradient_from_the_weights_on_the_board() {
+fn an_sgd_step_takes_the_gradient_from_the_weights_on_the_board() {
     let reference = Reference::read();
     let mut gemm = reference.gemm::<f32>(&options());
     assert_eq!(gemm.sgd_step(0.5).unwrap_err().kind(), ErrorKind::Usage);
-    let (x, dy) = (reference.array("gemm.x"), reference.array("gemm.dy"));
+    let x = reference.array("gemm.x");
+    let dy = reference.array("gemm.dy");
     assert!(gemm.backward(&x, &OFFSETS, &dy, Wanted::INPUT).unwrap().input.is_some());
     assert!(gemm.weight_gradient().is_err());
     assert!(gemm.backward(&x, &OFFSETS, &dy, Wanted::WEIGHTS).unwrap().input.is_none());
     gemm.sgd_step(0.5).unwrap();
-    let (before, dw) = (reference.array::<f32>("gemm.w"), reference.array::<f32>("gemm.dw"));
+    let before = reference.array::<f32>("gemm.w");
+    let dw = reference.array::<f32>("gemm.dw");
     let expected = before.iter().zip(dw).map(|(w, dw)| w - 0.5 * dw);
     assert!(gemm.weights().unwrap().iter().zip(expected).all(|(a, b)| (a - b).abs() < 1e-5));
 }
@@ -223,12 +226,14 @@ fn empty_segments_read_nothing_and_leave_no_stale_value() {
     let weights = [f32::NAN, 2.0, f32::NAN, 3.0];
     let mut gemm = SegmentedGemm::new(&options(), Stack::new([4, 1, 1], &weights), 8).unwrap();
     let poison = |gemm: &mut SegmentedGemm<f32>| {
-        let (nans, offsets) = ([f32::NAN; 8], [0, 2, 4, 6, 8]);
+        let nans = [f32::NAN; 8];
+        let offsets = [0, 2, 4, 6, 8];
         gemm.forward(&nans, &offsets)
             .and_then(|_| gemm.backward(&nans, &offsets, &nans, Wanted::ALL))
             .unwrap();
     };
-    let (ones, offsets) = ([1.0; 6], [0, 0, 5, 5, 6]);
+    let ones = [1.0; 6];
+    let offsets = [0, 0, 5, 5, 6];
     poison(&mut gemm);
     assert_eq!(gemm.forward(&ones, &offsets).unwrap(), [2.0, 2.0, 2.0, 2.0, 2.0, 3.0]);
     let dx = gemm.backward(&ones, &offsets, &ones, Wanted::ALL).unwrap().input.unwrap();

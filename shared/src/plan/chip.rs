@@ -30,9 +30,10 @@ pub struct ChipPlan {
     pub page_returns: Table<u32>,
     /// The tables that change with each step.
     pub step: StepTables,
-    /// Where it meets the other chips.
+    /// The exchange area, for all-reduce and all-gather with the other chips.
     pub exchange: ExchangeArea,
-    /// The programs, of one model or several. They run one at a time, and share the buffers' place.
+    /// The programs, of one model or several, or the phases of a training graph. They run one at a
+    /// time, and share the buffers' memory.
     pub programs: heapless::Vec<ProgramHeader, MAX_PROGRAMS>,
 }
 
@@ -78,7 +79,8 @@ pub struct StepTables {
     pub outputs: Table<u32>,
     /// The sequences' block tables.
     pub blocks: Table<u32>,
-    /// Written by the device when it traces: microseconds from the step's start to each operation's.
+    /// Written by the device when it traces: microseconds from the step's start to each
+    /// operation's.
     pub op_starts: Table<u32>,
 }
 

@@ -1,4 +1,4 @@
-//! How a model is divided between chips.
+//! The tensor-parallel manifest: how a model is sharded between chips, and its collectives.
 
 use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
@@ -45,9 +45,9 @@ pub struct Slice {
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum CollectiveKind {
-    /// Summed, in chip order.
+    /// All-reduce: summed, in chip order.
     AllReduce,
-    /// Joined, in chip order.
+    /// All-gather: concatenated, in chip order.
     AllGather,
     /// Copied from the one chip that has it.
     Broadcast,
@@ -62,7 +62,7 @@ pub struct Collective {
     pub result: NameId,
     /// What each chip brings.
     pub partials: Vec<NameId>,
-    /// The statements that fold them, one on each chip. Statements are numbered through the first
+    /// The operations that run it, one on each chip. They are numbered through the first
     /// chip's models, then through the next one's.
     pub statements: Vec<u32>,
 }
@@ -78,7 +78,7 @@ impl TpManifest {
         self.chip_of.insert(tensor, chip);
     }
 
-    /// The collective that a statement is a part of.
+    /// The collective that an operation (a `statement`) is a part of.
     pub fn collective_folding(&self, statement: u32) -> Option<&Collective> {
         self.collectives.iter().find(|collective| collective.statements.contains(&statement))
     }

@@ -1,4 +1,4 @@
-//! Where one program's intermediates lie.
+//! The static memory plan: where one program's activation buffers lie.
 
 use alloc::vec::Vec;
 

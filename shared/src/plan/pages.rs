@@ -1,4 +1,4 @@
-//! Where each page comes from, and where it rests between its uses.
+//! Where each page comes from, its placement between uses, and the staging rings.
 
 use alloc::vec::Vec;
 use core::ops::Range;
@@ -26,20 +26,21 @@ pub enum Content {
         /// Bytes from its start.
         offset: u64,
     },
-    /// What the device may write: the KV cache, recurrent state, trained weights and their gradients.
+    /// What the device may write: the KV cache, recurrent state, trained weights and their
+    /// gradients.
     State,
     /// One row of another page, picked anew for each step.
     Row,
 }
 
-/// Where a page rests. Offsets are those of its aligned span.
+/// Where a page is kept between uses. Offsets are those of its aligned span.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum PagePlacement {
     /// Pinned in a bank of the device.
     Device(Bank, u64),
     /// In the host's cache.
     Host(u64),
-    /// In the scratch file.
+    /// In the spill file.
     Spill(u64),
     /// Nowhere but where it came from.
     Source,
@@ -63,7 +64,7 @@ pub struct PlannedPage {
     pub content: Content,
     /// Its size.
     pub bytes: u32,
-    /// Where it rests.
+    /// Its placement.
     pub home: PagePlacement,
 }
 
@@ -84,7 +85,7 @@ impl PlannedPage {
     }
 }
 
-/// Frames that pages pass through, first in, first out.
+/// A run of frames: a staging ring, or the expert cache.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct FrameRegion {
     /// The bank that holds it.
@@ -105,17 +106,18 @@ impl FrameRegion {
 pub struct PagePlan {
     /// Indexed by `PageId`.
     pub pages: Vec<PlannedPage>,
-    /// For weights, which are read ahead, also across steps.
+    /// The staging ring for weights, which are read ahead, also across steps.
     pub weight_window: FrameRegion,
-    /// For state and rows, which only the step names. Read-ahead cannot starve it.
+    /// The staging ring for state and embedding rows, which only the step names. Read-ahead cannot
+    /// starve it.
     pub demand_window: FrameRegion,
-    /// For experts that are used once and not cached.
+    /// The staging ring for experts that are used once and not cached.
     pub expert_window: FrameRegion,
     /// For the experts that are used most. The pager divides it, and evicts from it.
     pub expert_cache: FrameRegion,
     /// The size of the host's cache.
     pub host_cache_bytes: u64,
-    /// The size of the scratch file when all of it is used.
+    /// The size of the spill file when all of it is used.
     pub spill_bytes: u64,
 }
 

@@ -19,7 +19,7 @@ pub enum Tier {
     Hbm,
     /// The host's RAM.
     Host,
-    /// The checkpoint, or a scratch file.
+    /// The checkpoint, or a spill file.
     Disk,
 }
 
@@ -29,7 +29,7 @@ impl From<Bank> for Tier {
     }
 }
 
-/// Where the weights rest between their uses. All modes give the same bits.
+/// Which tiers hold the weights between their uses. All modes give the same bits.
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
 )]
@@ -39,7 +39,7 @@ pub enum ExecutionResidency {
     /// They are loaded once, and stay on the device.
     #[default]
     FullyResident,
-    /// They rest in host RAM, and pass through a window on the device.
+    /// They are kept in host RAM, and pass through a staging ring on the device.
     LayerwiseHost,
     /// What fits stays in memory. The rest is read from disk for each pass.
     DenseDiskStream,
@@ -60,11 +60,11 @@ impl fmt::Display for ExecutionResidency {
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Role {
-    /// Read from the checkpoint.
+    /// Read from the checkpoint, or trained.
     Weight,
     /// The rows of a table that a step looks up.
     Input,
-    /// Carried from step to step.
+    /// Outlives a step: the KV cache, recurrent state, or an activation saved for a backward pass.
     State,
     /// Lives inside one step.
     Intermediate,
@@ -102,7 +102,7 @@ pub struct Reserve {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct ResidencyPlan {
-    /// Where the weights rest.
+    /// Which tiers hold the weights.
     pub mode: ExecutionResidency,
     /// The SRAM that each chip needs.
     pub sram_bytes: u64,
@@ -112,7 +112,7 @@ pub struct ResidencyPlan {
     pub host_bytes: u64,
     /// For each chip.
     pub reserve: Vec<Reserve>,
-    /// Carried state.
+    /// The KV cache, and other state that outlives a step.
     pub placed: Vec<Placement>,
     /// Weights, inputs, results and spilled intermediates that lie outside SRAM.
     pub off_chip: Vec<Placement>,

@@ -81,7 +81,7 @@ pub struct Plan {
     pub memory: Vec<MemoryPlan>,
     /// The tier of every tensor.
     pub residency: ResidencyPlan,
-    /// The division between chips.
+    /// The sharding between chips.
     pub manifest: TpManifest,
     /// For each chip.
     pub chips: Vec<Chip>,

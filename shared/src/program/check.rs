@@ -1,7 +1,8 @@
-//! What an operation touches, and whether its operands fit together.
+//! The one description of an operation: what it touches, and whether its operands' shapes agree.
 //!
-//! The verifier asks this once for a whole program. The executor asks again for each record that it
-//! copies out, so kernels never see shapes that disagree.
+//! The planner derives liveness, paging, cost and sharding from it. The verifier asks once for a
+//! whole program. The executor asks again for each record that it copies out, so kernels never see
+//! shapes that disagree.
 
 mod experts;
 mod gradients;
@@ -210,7 +211,8 @@ impl<T: Tables> Checker<'_, T> {
                 self.scratch(6 * width);
             }
             Op::Rope(op) => {
-                let (width, rotated) = (self.write(op.values)?, self.read(op.table)?);
+                let width = self.write(op.values)?;
+                let rotated = self.read(op.table)?;
                 known(op.interleaved <= 1)?;
                 divides(op.head_dim as usize, width)?;
                 divides(2, rotated)?;
@@ -219,7 +221,8 @@ impl<T: Tables> Checker<'_, T> {
             }
             Op::Attention(op) => self.attention(&op)?,
             Op::Exchange(op) => {
-                let (width, mut parts) = (self.write(op.values)?, op.widths.into_iter());
+                let width = self.write(op.values)?;
+                let mut parts = op.widths.into_iter();
                 known(op.fold.is_known())?;
                 shape(match op.fold {
                     CollectiveOp::ALL_GATHER => parts.map(u64::from).sum::<u64>() == width as u64,
@@ -242,7 +245,8 @@ impl<T: Tables> Checker<'_, T> {
             Op::Descend(op) => self.sgd_step(&op)?,
             Op::Share(op) => known(op.to_host <= 1).and(self.write(op.values).map(drop))?,
             Op::Convolve(op) => {
-                let (width, (ty, rows, taps)) = (self.write(op.values)?, self.matrix(op.taps)?);
+                let width = self.write(op.values)?;
+                let (ty, rows, taps) = self.matrix(op.taps)?;
                 known(ty.is_float())?;
                 divides(width, taps)?;
                 shape(rows == 1 && taps > width)?;
@@ -250,7 +254,8 @@ impl<T: Tables> Checker<'_, T> {
                 self.scratch(16 * (taps / width) * width.min(Convolve::TILE_COLUMNS));
             }
             Op::Extract(op) => {
-                let (all, parts) = (self.read(op.input)?, self.write(op.out)?);
+                let all = self.read(op.input)?;
+                let parts = self.write(op.out)?;
                 let groups = op.groups as usize;
                 divides(groups, all)?;
                 divides(groups, parts)?;
@@ -277,7 +282,8 @@ impl<T: Tables> Checker<'_, T> {
 
     fn attention(&mut self, op: &Attention) -> Result<(), OpError> {
         let head_dim = op.head_dim as usize;
-        let (queries, keys) = (self.read(op.query)?, self.read(op.key)?);
+        let queries = self.read(op.query)?;
+        let keys = self.read(op.key)?;
         divides(2, head_dim)?;
         divides(head_dim, keys)?;
         divides(keys, queries)?;
@@ -310,8 +316,10 @@ impl<T: Tables> Checker<'_, T> {
     }
 
     fn latent_attention(&mut self, op: &LatentAttention) -> Result<(), OpError> {
-        let (queries, rotary) = (self.read(op.query)?, self.read(op.rotary_query)?);
-        let (width, softmax) = (self.read(op.latent)?, self.write(op.softmax)?);
+        let queries = self.read(op.query)?;
+        let rotary = self.read(op.rotary_query)?;
+        let width = self.read(op.latent)?;
+        let softmax = self.write(op.softmax)?;
         divides(2, softmax)?;
         let heads = softmax / 2;
         divides(heads, queries)?;
@@ -323,8 +331,10 @@ impl<T: Tables> Checker<'_, T> {
     }
 
     fn gated_delta_net(&mut self, op: &GatedDeltaNet) -> Result<(), OpError> {
-        let (all, values) = (self.read(op.input)?, self.write(op.out)?);
-        let (heads, key_dim) = (self.read(op.strength)?, op.key_dim as usize);
+        let all = self.read(op.input)?;
+        let values = self.write(op.out)?;
+        let heads = self.read(op.strength)?;
+        let key_dim = op.key_dim as usize;
         known(op.log_rates <= 1 && op.in_turn <= 1)?;
         shape(self.read(op.time)? == heads && self.vector(op.rates)? == heads)?;
         shape(all > values && op.key_dim <= MAX_WIDTH)?;

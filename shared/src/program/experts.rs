@@ -1,11 +1,12 @@
-//! What the operations of a mixture of experts have in common.
+//! What the operations of a mixture of experts (MoE) have in common: routing, gating and segments.
 //!
-//! A [`Route`](super::Route) gives each row of a step some *choices* of an expert, and each choice a
-//! *slot*. Slots are numbered by expert and then by row, so an expert's slots are one *segment*.
+//! A [`Route`](super::Route) gives each row of a step its top-k *choices* of an expert, and each
+//! choice a *choice slot*. These are numbered by expert and then by row, so an expert's choice
+//! slots are one *segment* of a grouped GEMM.
 //!
-//! A buffer of slots has as many of them in each of its rows as a row has choices, all the same
-//! number of cache lines apart. Its view runs from the first value of a row's first slot to the last
-//! value of its last.
+//! A buffer of choice slots has as many in each of its rows as a row has choices, all the same
+//! number of cache lines apart. Its view runs from the first value of a row's first choice slot to
+//! the last value of its last.
 
 use bytemuck::{Pod, Zeroable};
 use serde::{Deserialize, Serialize};
@@ -18,7 +19,7 @@ pub const MAX_EXPERTS: usize = 896;
 /// The most choices of one row.
 pub const MAX_CHOICES: usize = 32;
 
-/// A backward product may sum this many terms apart, counted from the first. So it is part of every
+/// A backward GEMM may sum this many terms apart, counted from the first. So it is part of every
 /// result, and no page or block ends inside a group.
 pub const TERM_GROUP: usize = 32;
 
@@ -35,7 +36,7 @@ code! {
 code! {
     /// The kernels that multiply by experts' weights.
     ExpertKernel {
-        /// One product at a time, summed in FP32.
+        /// One multiply-add at a time, summed in FP32.
         SCALAR = 0,
         /// Vector instructions, without the matrix unit.
         VECTOR = 1,
@@ -44,7 +45,7 @@ code! {
     }
 }
 
-/// How a row picks its experts and weighs them. Ties go to the lower id.
+/// Top-k routing: how a row picks its experts and weighs them. Ties go to the lower id.
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Routing {
@@ -75,7 +76,7 @@ pub struct Choice {
     pub expert: u32,
     /// The factor on its output.
     pub weight: f32,
-    /// Where its input and its output lie.
+    /// The choice slot of its input and its output.
     pub slot: u32,
 }
 
@@ -103,13 +104,13 @@ impl Segments {
     }
 }
 
-/// The width of a view of `choices` slots, each `width` wide.
+/// The width of a view of `choices` choice slots, each `width` wide.
 pub const fn choice_slots_width(choices: u32, width: u32) -> u32 {
     choices.saturating_sub(1).saturating_mul(width.next_multiple_of(16)).saturating_add(width)
 }
 
-/// `f(slope * g) / slope * (u + up_offset)`, where `g = min(gate, limit)` and `u` is `up` clamped to
-/// within `limit` of zero.
+/// A gated activation such as SwiGLU: `f(slope * g) / slope * (u + up_offset)`, where `g =
+/// min(gate, limit)` and `u` is `up` clamped to within `limit` of zero.
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Gating {
@@ -189,7 +190,7 @@ impl FromIterator<usize> for ExpertSet {
     }
 }
 
-/// The experts that a layer is expected to choose, the likeliest first. Unused places hold
+/// The experts that a layer is expected to choose, the likeliest first. Unused entries hold
 /// `u16::MAX`.
 pub type PrefetchList = [u16; 16];
 
@@ -201,7 +202,8 @@ mod tests {
 
     #[test]
     fn the_fullest_set_of_experts_crosses_the_ring() {
-        let (ring, experts) = (Ring::default(), (0..MAX_EXPERTS).collect::<ExpertSet>());
+        let ring = Ring::default();
+        let experts = (0..MAX_EXPERTS).collect::<ExpertSet>();
         assert!(experts.iter().eq(0..MAX_EXPERTS));
         let event = Event::ExpertsChosen { layer: PageId::NONE, experts };
         Producer::default().push(&ring, &event).unwrap();

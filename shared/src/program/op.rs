@@ -6,7 +6,7 @@ use super::{Gating, PageSetId, Routing, Segments, View, WeightId};
 use crate::device::MAX_CHIPS;
 
 code! {
-    /// How a result `y`, already scaled, meets what its destination `d` holds.
+    /// The fused epilogue: how a result `y`, already scaled, combines with its destination `d`.
     Epilogue {
         /// `d = y`
         STORE = 0,
@@ -22,17 +22,18 @@ code! {
 }
 
 code! {
-    /// How the chips' parts of a value become the whole.
+    /// A collective: how the chips' shards of a value become the whole.
     CollectiveOp {
-        /// The parts are runs of columns that follow each other.
+        /// All-gather: the shards are consecutive runs of columns.
         ALL_GATHER = 0,
-        /// Each part is as wide as the whole, or empty. They are added in the order of the chips.
+        /// All-reduce: each shard is as wide as the whole, or empty. They are added in the order of
+        /// the chips.
         ALL_REDUCE = 1,
     }
 }
 
 code! {
-    /// A function of one value.
+    /// An activation function.
     Function {
         /// `x * sigmoid(x)`
         SILU = 0,
@@ -47,7 +48,8 @@ code! {
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Norm {
-    /// One row of gains. A wider input is normalised in groups of this width, such as heads.
+    /// The norm weight: one row. A wider input is normalised in groups of this width, such as
+    /// heads.
     pub weight: WeightId,
     /// One row of offsets, or none.
     pub bias: WeightId,
@@ -105,7 +107,7 @@ macro_rules! operations {
             }
         )*
 
-        /// One statement of a program.
+        /// One operation of a program.
         #[derive(Clone, Copy, Debug, PartialEq)]
         pub enum Op {
             $($(#[$doc])* $variant($name),)*
@@ -150,7 +152,7 @@ operations! {
         pub type_code: u32,
         /// The destination.
         pub out: View,
-        /// The epilogue: how the row meets the destination.
+        /// The epilogue: how the row combines with the destination.
         pub merge: Epilogue,
         /// Multiplies the row.
         pub scale: f32,
@@ -176,7 +178,7 @@ operations! {
         pub out: View,
     }
 
-    /// Multiplies by a weight stored `[N, K]`.
+    /// GEMM or GEMV by a weight stored `[N, K]`.
     MatMul = 4 {
         /// What a [`Pack`] wrote.
         pub packed: View,
@@ -184,9 +186,9 @@ operations! {
         pub weight: WeightId,
         /// The destination, N wide.
         pub out: View,
-        /// The epilogue: how the product meets the destination.
+        /// The epilogue: how the result combines with the destination.
         pub merge: Epilogue,
-        /// Multiplies the product.
+        /// Multiplies the result.
         pub scale: f32,
     }
 
@@ -200,13 +202,13 @@ operations! {
         pub out: View,
     }
 
-    /// Merges one buffer into another, value by value.
+    /// Combines one buffer into another, element by element.
     Combine = 6 {
         /// The source.
         pub input: View,
         /// The destination.
         pub out: View,
-        /// The epilogue: how the source meets the destination.
+        /// The epilogue: how the source combines with the destination.
         pub merge: Epilogue,
         /// Multiplies the source.
         pub scale: f32,
@@ -240,7 +242,7 @@ operations! {
         pub out: View,
     }
 
-    /// Rotates the first values of each head in place, as many as the table is wide.
+    /// RoPE: rotates the first values of each head in place, as many as the table is wide.
     Rope = 10 {
         /// The heads.
         pub values: View,
@@ -252,7 +254,8 @@ operations! {
         pub interleaved: u32,
     }
 
-    /// Appends keys and values to a cache, then attends to it causally, with grouped queries.
+    /// Causal grouped-query attention (GQA): appends keys and values to the KV cache, then attends
+    /// to it.
     #[doc(alias = "GQA")]
     Attention = 11 {
         /// The query heads.
@@ -263,7 +266,7 @@ operations! {
         pub value: View,
         /// The destination, as wide as the queries.
         pub out: View,
-        /// Two words for each query head, which carry the softmax from one page to the next.
+        /// Two words for each query head, which carry the online softmax from one page to the next.
         pub softmax: View,
         /// One page for each block of positions.
         pub cache: PageSetId,
@@ -273,7 +276,8 @@ operations! {
         pub window: u32,
         /// Multiplies the scores.
         pub scale: f32,
-        /// One row with a score for each query head, which joins its softmax but has no value; or none.
+        /// Attention sinks: one row with a score for each query head, which joins its softmax but
+        /// has no value; or none.
         pub sinks: WeightId,
     }
 
@@ -311,19 +315,19 @@ operations! {
         pub transposed: u32,
     }
 
-    /// Appends a latent to a cache, then attends to it causally. Each position's latent is the key
-    /// of every head, and its start is their value.
+    /// Multi-head latent attention (MLA): appends a latent to the KV cache, then attends to it
+    /// causally. Each position's latent is the key of every head, and its start is their value.
     #[doc(alias = "MLA")]
     LatentAttention = 32 {
-        /// The part of each query head that meets the latent's start.
+        /// The part of each query head that is multiplied by the latent's start.
         pub query: View,
-        /// The part of each query head that meets the rest, which RoPE has turned.
+        /// The part of each query head that is multiplied by the rest, with RoPE applied.
         pub rotary_query: View,
         /// The new latents.
         pub latent: View,
         /// The destination, as wide as `query`.
         pub out: View,
-        /// Two words for each head, which carry the softmax from one page to the next.
+        /// Two words for each head, which carry the online softmax from one page to the next.
         pub softmax: View,
         /// One page for each block of positions.
         pub cache: PageSetId,
@@ -331,11 +335,11 @@ operations! {
         pub scale: f32,
     }
 
-    /// The gated delta rule: each head fades a matrix of state, corrects what that recalls for the
-    /// key towards the value, and answers the query from it.
+    /// Gated DeltaNet. For each head and token, with `decay = exp(-exp(A_log) * softplus(dt))`: `S
+    /// = decay * S`, then `S += beta * k (v - S^T k)^T`, and the output is `S^T q`.
     GatedDeltaNet = 33 as DeltaRule {
-        /// All query heads, as many key heads, then the value heads. Queries and keys count only by
-        /// their direction.
+        /// All query heads, as many key heads, then the value heads. Queries and keys are
+        /// L2-normalised.
         pub input: View,
         /// Beta for each value head, before its sigmoid.
         pub strength: View,
@@ -363,9 +367,9 @@ operations! {
         pub out: View,
     }
 
-    /// Gives every chip the whole of a value of which each has computed a part.
+    /// All-gather or all-reduce: gives every chip the whole of a value of which each has a shard.
     Exchange = 20 {
-        /// The whole, with this chip's part in place.
+        /// The whole, with this chip's shard in place.
         pub values: View,
         /// The collective: all-gather or all-reduce.
         pub fold: CollectiveOp,
@@ -373,7 +377,7 @@ operations! {
         pub widths: [u32; MAX_CHIPS],
     }
 
-    /// Picks each row's experts, and groups the choices by expert.
+    /// Top-k routing: picks each row's experts, and groups the choices by expert.
     Route = 64 {
         /// One for each expert.
         pub logits: View,
@@ -393,9 +397,9 @@ operations! {
         pub stack: WeightId,
     }
 
-    /// As [`Pack`], into the slot of each of a row's choices.
+    /// As [`Pack`], into the choice slot of each of a row's choices.
     Dispatch = 66 {
-        /// The slots to fill.
+        /// The choice slots to fill.
         pub segments: Segments,
         /// The activations.
         pub input: View,
@@ -403,11 +407,11 @@ operations! {
         pub norm: Norm,
         /// The code of an activation format.
         pub format_code: u32,
-        /// Packed slots.
+        /// Packed choice slots.
         pub out: View,
     }
 
-    /// Multiplies each segment by its expert's matrix, stored `[N, K]`.
+    /// Grouped GEMM: multiplies each segment by its expert's matrix, stored `[N, K]`.
     ExpertMatMul = 67 {
         /// The segments. The matrix of an empty one is not read.
         pub segments: Segments,
@@ -415,52 +419,52 @@ operations! {
         pub packed: View,
         /// The matrices.
         pub stack: WeightId,
-        /// Slots, N wide. Those of other experts become zero, so the results of several runs of
-        /// experts add up without rounding.
+        /// Choice slots, N wide. Those of other experts become zero, so the results of several runs
+        /// of experts add up without rounding.
         pub out: View,
     }
 
-    /// Adds its expert's row to each slot of a segment, in place.
+    /// Adds its expert's row to each choice slot of a segment, in place.
     ExpertBias = 68 {
         /// The segments.
         pub segments: Segments,
-        /// The slots.
+        /// The choice slots.
         pub values: View,
         /// One row for each expert.
         pub stack: WeightId,
     }
 
-    /// Gates each slot, and packs the result.
+    /// Gates each choice slot, and packs the result.
     ExpertGate = 69 {
         /// The segments.
         pub segments: Segments,
-        /// Slots.
+        /// Choice slots.
         pub gate: View,
-        /// Slots. If this is `gate`, their values take turns there, the gate's first.
+        /// Choice slots. If this is `gate`, their values are interleaved there, the gate's first.
         pub up: View,
         /// The function of the two.
         pub gating: Gating,
         /// The code of an activation format.
         pub format_code: u32,
-        /// Packed slots.
+        /// Packed choice slots.
         pub out: View,
     }
 
-    /// Sums each row's slots by their weights, in the order of their experts.
+    /// Sums each row's choice slots by their weights, in the order of their experts.
     Mix = 70 {
         /// What a [`Route`] wrote.
         pub routes: View,
-        /// The slots.
+        /// The choice slots.
         pub parts: View,
         /// The destination.
         pub out: View,
-        /// The epilogue: how the sum meets the destination.
+        /// The epilogue: how the sum combines with the destination.
         pub merge: Epilogue,
         /// Multiplies the sum.
         pub scale: f32,
     }
 
-    /// Copies each row into the slot of each of its choices.
+    /// Copies each row into the choice slot of each of its choices.
     Scatter = 71 {
         /// What a [`Route`] wrote.
         pub routes: View,
@@ -468,20 +472,21 @@ operations! {
         pub input: View,
         /// 1 multiplies each copy by its choice's weight.
         pub weighted: u32,
-        /// The slots.
+        /// The choice slots.
         pub out: View,
     }
 
     /// Multiplies each segment by its expert's floating-point matrix, stored `[K, N]`. With the
-    /// matrices of an [`ExpertMatMul`], it turns the gradient of that one's output into its input's.
+    /// matrices of an [`ExpertMatMul`], it turns the gradient of that one's output into its
+    /// input's.
     ExpertMatMulTransposed = 72 {
         /// The segments.
         pub segments: Segments,
-        /// Slots, K wide.
+        /// Choice slots, K wide.
         pub input: View,
         /// The matrices, in pages of a multiple of [`TERM_GROUP`](super::TERM_GROUP) rows.
         pub stack: WeightId,
-        /// Slots, N wide.
+        /// Choice slots, N wide.
         pub out: View,
         /// 1 adds to what they hold.
         pub accumulate: u32,
@@ -491,9 +496,9 @@ operations! {
     ExpertWeightGradient = 73 {
         /// The segments.
         pub segments: Segments,
-        /// Slots: the gradient of the product's output.
+        /// Choice slots: the gradient of the GEMM's output.
         pub gradient: View,
-        /// Slots: the product's input.
+        /// Choice slots: the GEMM's input.
         pub input: View,
         /// The destination, in F32. The device writes its pages.
         pub stack: WeightId,
@@ -503,11 +508,12 @@ operations! {
     GateGradient = 74 {
         /// What a [`Route`] wrote.
         pub routes: View,
-        /// Slots, which become their own gradient.
+        /// Choice slots, which become their own gradient.
         pub gate: View,
         /// The same.
         pub up: View,
-        /// Slots with the gradient of the result. They become the result times its choice's weight.
+        /// Choice slots with the gradient of the result. They become the result times its choice's
+        /// weight.
         pub gradient: View,
     }
 
@@ -519,7 +525,7 @@ operations! {
         pub routing: Routing,
         /// What the `Route` wrote.
         pub routes: View,
-        /// The slots that were mixed.
+        /// The choice slots that were mixed.
         pub parts: View,
         /// The gradient of their sum.
         pub gradient: View,
@@ -527,7 +533,8 @@ operations! {
         pub out: View,
     }
 
-    /// Takes a multiple of their gradient from floating-point weights. The device writes their pages.
+    /// The SGD step: `weights -= learning_rate * gradient`, for floating-point weights. The device
+    /// writes their pages.
     SgdStep = 76 as Descend {
         /// One value for each row. The first row's is the learning rate.
         pub rate: View,
@@ -537,7 +544,8 @@ operations! {
         pub gradient: WeightId,
     }
 
-    /// Passes a buffer between the host and the cores' caches, on a board that does not do so itself.
+    /// Cache maintenance on a board that is not coherent: cleans a buffer that the host will read,
+    /// or invalidates one that it has written.
     CacheSync = 77 as Share {
         /// The buffer.
         pub values: View,
@@ -550,7 +558,7 @@ impl Exchange {
     /// The most columns that a core moves at a time.
     pub const TILE_COLUMNS: usize = 1024;
 
-    /// The width of the widest part.
+    /// The width of the widest shard.
     pub fn widest(&self) -> u32 {
         self.widths.into_iter().fold(0, u32::max)
     }

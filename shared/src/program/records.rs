@@ -26,7 +26,7 @@ code! {
     Bank {
         /// Small, and next to the cores.
         SRAM = 0,
-        /// Large. The cores of a staged board reach it only through the copy engine.
+        /// Large. The cores of a staged board reach it only by DMA.
         HBM = 1,
     }
 }
@@ -48,7 +48,7 @@ code! {
         STEP = 0,
         /// One for each token that wants a result.
         OUTPUT = 1,
-        /// As many as `OUTPUT` in a step that guesses experts, and otherwise none.
+        /// As many as `OUTPUT` in a step that prefetches experts, and otherwise none.
         PREFETCH = 2,
     }
 }
@@ -150,7 +150,8 @@ impl WeightRecord {
 
     /// Bytes in the page of weights and in the page of scales of one run of rows.
     pub fn run_bytes(&self, run: u32) -> Option<[u64; 2]> {
-        let (ty, columns) = (self.weight_type()?, self.columns as usize);
+        let ty = self.weight_type()?;
+        let columns = self.columns as usize;
         let first = run.checked_mul(self.rows_per_page)?;
         let rows = self.rows.checked_sub(first)?.min(self.rows_per_page);
         let scales = ty.scale_span(first as usize..(first + rows) as usize, columns);

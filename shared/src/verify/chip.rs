@@ -2,7 +2,7 @@
 
 use core::ops::Range;
 
-use super::{Verified, VerifyError, require};
+use super::verdict::{Verified, VerifyError, require};
 use crate::device::{ExchangeArea, MAX_CHIPS, Words};
 use crate::plan::{ChipPlan, MAX_PROGRAMS, Program};
 use crate::program::{BufferId, BufferRecord, Op, OpError, PageUse, Rows, Tables};
@@ -34,13 +34,13 @@ fn tables(plan: &ChipPlan) -> Result<(), VerifyError> {
     let mut tables = heapless::Vec::<Range<u64>, { 7 + 5 * MAX_PROGRAMS }>::new();
     tables.extend([plan.page_entries.words(), plan.page_returns.words(), step.runs.words()]);
     tables.extend([step.outputs.words(), step.blocks.words(), step.op_starts.words()]);
-    let window = plan.exchange;
-    let is_sound = window.chip < window.chips
-        && window.chips as usize <= MAX_CHIPS
-        && window.words().start.is_multiple_of(ExchangeArea::PAGE_WORDS)
-        && window.slot_words.is_multiple_of(16);
-    require(is_sound, VerifyError::OutOfStep { chip: window.chip })?;
-    tables.extend([window.words()]);
+    let exchange_area = plan.exchange;
+    let is_sound = exchange_area.chip < exchange_area.chips
+        && exchange_area.chips as usize <= MAX_CHIPS
+        && exchange_area.words().start.is_multiple_of(ExchangeArea::PAGE_WORDS)
+        && exchange_area.slot_words.is_multiple_of(16);
+    require(is_sound, VerifyError::OutOfStep { chip: exchange_area.chip })?;
+    tables.extend([exchange_area.words()]);
     for program in &plan.programs {
         let fits_step = program.ops.capacity() <= step.op_starts.capacity()
             && program.output_rows <= step.outputs.capacity();
@@ -70,14 +70,15 @@ struct ProgramChecks<'a, W: ?Sized> {
 
 impl<W: Words + ?Sized> ProgramChecks<'_, W> {
     fn buffers(&self) -> Result<(), VerifyError> {
-        let (program, header) = (self.index, self.program.header);
-        let mut latest_birth = 0;
+        let program = self.index;
+        let header = self.program.header;
+        let mut latest_first_op = 0;
         for first in 0..header.buffers.capacity() {
             let (a, a_bytes) = self.placed(first)?;
-            let in_order = latest_birth <= a.first_op && a.first_op <= a.last_op;
+            let in_order = latest_first_op <= a.first_op && a.first_op <= a.last_op;
             require(in_order, VerifyError::BufferOutside { program, buffer: first })?;
-            latest_birth = a.first_op;
-            // Buffers come in the order of their birth, so those that meet this one follow it.
+            latest_first_op = a.first_op;
+            // Buffers come in the order of their first use, so those that meet this one follow it.
             for second in first + 1..header.buffers.capacity() {
                 let (b, b_bytes) = self.placed(second)?;
                 if b.first_op > a.last_op {
@@ -113,7 +114,8 @@ impl<W: Words + ?Sized> ProgramChecks<'_, W> {
                 .and_then(|decoded| decoded.check(&self.program))
                 .map_err(|error| VerifyError::Op { program, op, error })?;
 
-            let (needs, has) = (demands.scratch_bytes as u64, self.plan.scratch_bytes);
+            let needs = demands.scratch_bytes as u64;
+            let has = self.plan.scratch_bytes;
             require(needs <= has.into(), VerifyError::Scratch { program, op, needs, has })?;
             for operand in &demands.operands {
                 let live = (operand.buffer.first_op..=operand.buffer.last_op).contains(&op);

@@ -1,9 +1,10 @@
-//! The checks of a model's division between chips.
+//! The checks of tensor parallelism: slices that tile their tensor, and collectives on which all
+//! chips agree.
 
 use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
 
-use super::{VerifyError, require};
+use super::verdict::{VerifyError, require};
 use crate::plan::{Chip, Plan, Program, TpManifest};
 use crate::program::{Op, Tables};
 
@@ -18,7 +19,8 @@ pub(super) fn check(plan: &Plan) -> Result<(), VerifyError> {
     require(chips_exist, VerifyError::Manifest)?;
     slices(manifest)?;
     plan.chips.iter().zip(0..).try_for_each(|(chip, number)| {
-        let (own, first) = (chip.plan.exchange, plan.chips[0].plan.exchange);
+        let own = chip.plan.exchange;
+        let first = plan.chips[0].plan.exchange;
         let agrees = (own.chip, own.chips, own.slot_words)
             == (number, manifest.chips, first.slot_words)
             && (manifest.chips == 1 || collectives(chip) == collectives(&plan.chips[0]));
@@ -32,7 +34,8 @@ fn slices(manifest: &TpManifest) -> Result<(), VerifyError> {
         tensors.entry(slice.source.0).or_default().push(slice);
     }
     for (tensor, slices) in tensors {
-        let (axis, length) = (slices[0].axis, slices[0].length);
+        let axis = slices[0].axis;
+        let length = slices[0].length;
         let mut ranges: Vec<_> = slices.iter().flat_map(|slice| &slice.ranges).collect();
         ranges.sort_unstable_by_key(|range| (range.start, range.end));
         ranges.dedup();
@@ -48,7 +51,8 @@ fn slices(manifest: &TpManifest) -> Result<(), VerifyError> {
     Ok(())
 }
 
-/// For each program, what decides the rounds of each exchange. Chips that differ would wait for ever.
+/// For each program, what decides the rounds of each exchange. Chips that differ would wait for
+/// ever.
 fn collectives(chip: &Chip) -> Vec<Vec<impl PartialEq + use<>>> {
     let of_program = |program: Program<'_, [u32]>| {
         let exchanges = (0..).map_while(|index| program.op(index)).filter_map(|op| match op {

@@ -1,98 +1,21 @@
-//! Proves a plan safe to run: every access in bounds, no two live buffers overlapping, every tier
-//! within its capacity.
+//! The plan verifier. It proves a plan safe to run: every access in bounds, no two live buffers
+//! overlapping, no write to a read-only page, every saved value intact, every tier within its
+//! capacity.
 //!
-//! It shares no code with the planner. The host runs all of it; the firmware runs [`chip`] on what
-//! it is given.
+//! It takes what an operation touches from [`Op::check`](crate::program::Op::check), as the planner
+//! and the executor do, so a mistake there is common to all three. It shares none of the planner's
+//! placement code. The host runs all of it; the firmware runs [`chip`] on what it is given.
 
 mod chip;
 #[cfg(feature = "alloc")]
 mod manifest;
 #[cfg(feature = "alloc")]
 mod phases;
+mod verdict;
 #[cfg(feature = "alloc")]
 mod whole;
 
-use core::ops::Deref;
-
 pub use chip::chip;
-use serde::{Deserialize, Serialize};
+pub use verdict::{Verified, VerifyError};
 #[cfg(feature = "alloc")]
 pub use whole::plan;
-
-use crate::program::OpError;
-
-/// A plan that the verifier has accepted. Nothing else makes one.
-#[derive(Clone, Debug)]
-pub struct Verified<T>(T);
-
-impl<T> Verified<T> {
-    /// The plan, to be changed and verified again.
-    pub fn into_inner(self) -> T {
-        self.0
-    }
-}
-
-impl<T> Deref for Verified<T> {
-    type Target = T;
-
-    fn deref(&self) -> &T {
-        &self.0
-    }
-}
-
-/// What is unsafe about a plan.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
-#[non_exhaustive]
-#[allow(missing_docs, reason = "each message says what its variant and fields mean")]
-pub enum VerifyError {
-    #[error("scratch, buffers and frames do not follow each other inside their bank")]
-    Banks,
-    #[error("two tables overlap, or one is too short or lies outside the tables")]
-    Tables,
-    #[error("program {program}, operation {op}: {error}")]
-    Op { program: u32, op: u32, error: OpError },
-    #[error("program {program}, operation {op} needs {needs} bytes of scratch and has {has}")]
-    Scratch { program: u32, op: u32, needs: u64, has: u32 },
-    #[error("program {program}, operation {op} uses pages past the end of the page table")]
-    PagesOutside { program: u32, op: u32 },
-    #[error("program {program}, operation {op} uses buffer {buffer} outside its life")]
-    NotLive { program: u32, op: u32, buffer: u32 },
-    #[error("program {program}: buffer {buffer} is out of order, or lies outside its place")]
-    BufferOutside { program: u32, buffer: u32 },
-    #[error("program {program}: buffers {first} and {second} overlap while both are live")]
-    BuffersOverlap { program: u32, first: u32, second: u32 },
-    #[error("program {program} has no result that lives to its end")]
-    Result { program: u32 },
-    #[error("page {page} does not hold what its operation expects")]
-    PageContent { page: u32 },
-    #[error("page {page} overlaps another, or rests where it cannot")]
-    PageHome { page: u32 },
-    #[error("a window overlaps other memory, or is too small for its pages")]
-    Window,
-    #[error("a chip needs more of a tier than the residency plan gives it")]
-    Capacity,
-    #[error("the manifest's slices of tensor {tensor} overlap at {at}")]
-    SlicesOverlap { tensor: u32, at: u64 },
-    #[error("the manifest's slices of tensor {tensor} leave a gap at {at}")]
-    SlicesGap { tensor: u32, at: u64 },
-    #[error("the exchanges of chip {chip} do not match its window, or those of the other chips")]
-    OutOfStep { chip: u32 },
-    #[error("the manifest names a chip that the plan does not have")]
-    Manifest,
-    #[error("two sets or mutable weights share page {page}")]
-    PageShared { page: u32 },
-    #[error("the memory plan or the reserve of chip {chip} is not what its programs do")]
-    Report { chip: u32 },
-    #[error("an operation writes page {page}, which is the checkpoint's and so read-only")]
-    ReadOnlyPage { page: u32 },
-    #[error("program {program} does not find buffer {buffer} as the programs before it left it")]
-    NotSaved { program: u32, buffer: u32 },
-    #[error("program {program}, operation {op} reads buffer {buffer} before anything writes it")]
-    NotWritten { program: u32, op: u32, buffer: u32 },
-    #[error("program {program}: buffer {buffer} is not live, or not synced, when the host uses it")]
-    HostBuffer { program: u32, buffer: u32 },
-}
-
-fn require(holds: bool, error: VerifyError) -> Result<(), VerifyError> {
-    holds.then_some(()).ok_or(error)
-}

@@ -1,14 +1,14 @@
 //! The checks of values that outlive a step: activations that a forward pass saves for the backward
 //! pass, and buffers that the host writes or reads between steps.
 //!
-//! The checks of each program show that no two of its live buffers overlap. These show that a buffer
-//! is live, in one place, through every phase between its first use and its last. A phase may then
-//! be skipped, since it can touch a saved value only by naming it.
+//! The checks of each program show that no two of its live buffers overlap. These show that a
+//! buffer is live, in one place, through every phase between its first use and its last. A phase
+//! may then be skipped, since it can touch a saved value only by naming it.
 
 use alloc::collections::BTreeSet;
 use alloc::vec::Vec;
 
-use super::{VerifyError, require};
+use super::verdict::{VerifyError, require};
 use crate::plan::{Chip, Program};
 use crate::program::{Access, BufferId, BufferRecord, Op, Tables};
 

@@ -1,8 +1,9 @@
-//! The checks that only the host can make: where pages rest, and what the tiers add up to.
+//! The checks that only the host can make: pages' placements and access modes, and what the tiers
+//! add up to.
 
 use alloc::vec::Vec;
 
-use super::{Verified, VerifyError, require};
+use super::verdict::{Verified, VerifyError, require};
 use crate::plan::{
     BLOCK_BYTES, Chip, Content, MemoryPlan, PagePlacement, PagePlan, Plan, PlannedBuffer,
     PlannedPage, Program, Reserve,
@@ -94,21 +95,21 @@ fn mutable_pages_apart(chip: &Chip) -> Result<(), VerifyError> {
     Ok(())
 }
 
-/// Every home and window lies inside its memory, aligned, and apart from all others.
+/// Every placement and frame region lies inside its memory, aligned, and apart from all others.
 fn placements(chip: &Chip) -> Result<(), VerifyError> {
     const HOST: usize = 2;
     const SPILL: usize = 3;
     let PagePlan { pages, weight_window, demand_window, host_cache_bytes, spill_bytes, .. } =
         &chip.pages;
-    let windows =
+    let regions =
         [weight_window, demand_window, &chip.pages.expert_window, &chip.pages.expert_cache];
     let [sram, hbm] = chip.plan.banks.map(|bank| bank.frames..bank.bytes);
     let mut free = [sram, hbm, 0..*host_cache_bytes, 0..*spill_bytes];
 
     let mut claims = Vec::with_capacity(pages.len() + 2);
-    for window in windows.into_iter().filter(|window| window.bytes > 0) {
-        require(window.bank.is_known(), VerifyError::Window)?;
-        claims.push((window.bank.index(), window.offset, window.bytes, VerifyError::Window));
+    for region in regions.into_iter().filter(|region| region.bytes > 0) {
+        require(region.bank.is_known(), VerifyError::Window)?;
+        claims.push((region.bank.index(), region.offset, region.bytes, VerifyError::Window));
     }
     for (planned, page) in pages.iter().zip(0..) {
         let error = VerifyError::PageHome { page };
@@ -125,7 +126,8 @@ fn placements(chip: &Chip) -> Result<(), VerifyError> {
     }
     claims.sort_unstable_by_key(|&(memory, offset, ..)| (memory, offset));
     for (memory, offset, bytes, error) in claims {
-        let (free, end) = (&mut free[memory], offset.saturating_add(bytes));
+        let free = &mut free[memory];
+        let end = offset.saturating_add(bytes);
         require(
             offset.is_multiple_of(BLOCK_BYTES) && free.start <= offset && end <= free.end,
             error,
@@ -135,8 +137,8 @@ fn placements(chip: &Chip) -> Result<(), VerifyError> {
     Ok(())
 }
 
-/// Every page has the size and kind that its operation expects, allows its access mode, and can pass
-/// through its staging ring.
+/// Every page has the size and kind that its operation expects, allows its access mode, and can
+/// pass through its staging ring.
 fn uses(chip: &Chip) -> Result<(), VerifyError> {
     let has_phases = chip.has_phases();
     for program in chip.programs() {
@@ -158,7 +160,7 @@ fn uses(chip: &Chip) -> Result<(), VerifyError> {
                     let holds = (planned.content == Content::State) == is_mutable
                         && holds(planned, &used, page - used.pages().start);
                     require(holds, VerifyError::PageContent { page })?;
-                    require(can_pass(planned, &used, &chip.pages), VerifyError::Window)?;
+                    require(fits_ring(planned, &used, &chip.pages), VerifyError::Window)?;
                 }
             }
         }
@@ -178,18 +180,19 @@ fn holds(page: &PlannedPage, used: &PageUse, index: u32) -> bool {
 }
 
 fn weight_page_bytes(weight: &WeightRecord, index: u32) -> Option<u64> {
-    let (run, plane) = (index / weight.planes() % weight.runs(), index % weight.planes());
+    let run = index / weight.planes() % weight.runs();
+    let plane = index % weight.planes();
     Some(weight.run_bytes(run)?[plane as usize])
 }
 
-/// An operation holds two pages at once at most. In a ring of frames, the second is sure to find
+/// An operation holds two pages at once at most. In a staging ring, the second is sure to find
 /// room beside the first only if the ring holds three.
-fn can_pass(page: &PlannedPage, used: &PageUse, plan: &PagePlan) -> bool {
-    let window = match (page.content, page.home) {
+fn fits_ring(page: &PlannedPage, used: &PageUse, plan: &PagePlan) -> bool {
+    let ring = match (page.content, page.home) {
         (_, PagePlacement::Device(..)) => return true,
         (Content::Weights { .. }, _) if matches!(used, PageUse::Experts(..)) => plan.expert_window,
         (Content::Weights { .. }, _) => plan.weight_window,
         (Content::State | Content::Row, _) => plan.demand_window,
     };
-    3 * page.span_bytes() <= window.bytes
+    3 * page.span_bytes() <= ring.bytes
 }

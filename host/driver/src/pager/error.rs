@@ -3,7 +3,9 @@
 use std::io;
 use std::path::PathBuf;
 
+/// Why a page could not be read or written back.
 #[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "each message says what its variant and fields mean")]
 pub enum PagerError {
     #[error("could not open {}: {source}", .path.display())]
     Open { path: PathBuf, source: io::Error },

@@ -1,7 +1,7 @@
-//! The open files: the checkpoint's, read-only, and the scratch file that state spills to.
+//! The open files: the checkpoint's, read-only, and the spill file for state.
 //!
-//! A checkpoint may have more shards than a process may have descriptors. Then those that have
-//! rested longest are closed, and each is checked to be the same file when it is opened again.
+//! A checkpoint may have more shards than a process may have descriptors. Then the least recently
+//! used are closed, and each is checked to be the same file when it is opened again.
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -11,18 +11,11 @@ use std::{env, io};
 
 use forebay_os::{FileIdentity, WeightFile, limits, platform};
 
-use super::disk::DiskFile;
+use super::disk::{DiskFile, FileId};
 use super::error::PagerError;
 
 /// Weight files open in this process, whose pagers share one limit.
 static OPEN_FILES: AtomicUsize = AtomicUsize::new(0);
-
-/// A file that pages lie in.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum FileId {
-    Weights(u32),
-    Spill,
-}
 
 struct Source {
     listed: WeightFile,
@@ -42,7 +35,7 @@ pub(super) struct Files {
 }
 
 impl Files {
-    /// `spill` says whether a scratch file is needed and, if the user has chosen, where.
+    /// `spill` says whether a spill file is needed and, if the user has chosen, where.
     pub fn open(
         listed: &[WeightFile],
         spill: Option<Option<&Path>>,
@@ -71,7 +64,7 @@ impl Files {
 
     pub fn get(&mut self, id: FileId) -> Result<Arc<DiskFile>, PagerError> {
         let FileId::Weights(index) = id else {
-            let (_, file) = self.spill.as_ref().expect("a plan that spills has a scratch file");
+            let (_, file) = self.spill.as_ref().expect("a plan that spills has a spill file");
             return Ok(Arc::clone(file));
         };
         if self.sources[index as usize].file.is_none() {
@@ -163,7 +156,8 @@ impl Source {
     }
 
     fn check(&self) -> Result<(), PagerError> {
-        let (path, expected) = (|| self.listed.path.clone(), self.listed.identity);
+        let path = || self.listed.path.clone();
+        let expected = self.listed.identity;
         let Some(file) = &self.file else { return Ok(()) };
         let metadata =
             file.file().metadata().map_err(|source| PagerError::Open { path: path(), source })?;

@@ -1,6 +1,6 @@
-//! Hands out the frames of a window, first in, first out.
+//! Allocates the frames of a staging ring, first in, first out.
 //!
-//! A frame is as large as its page, so that a window holds a few large pages or many small ones.
+//! A frame is as large as its page, so that a ring holds a few large pages or many small ones.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -47,7 +47,8 @@ mod tests {
 
         #[test]
         fn frames_never_overlap_and_two_always_fit_in_room_for_three(sizes in prop::collection::vec(1..=10u64, 1..200)) {
-            let (mut ring, mut live) = (FrameAllocator::new(30), VecDeque::<Range<u64>>::new());
+            let mut ring = FrameAllocator::new(30);
+            let mut live = VecDeque::<Range<u64>>::new();
             for bytes in sizes {
                 let start = loop {
                     match ring.allocate(bytes) {

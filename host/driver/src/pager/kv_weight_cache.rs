@@ -1,7 +1,7 @@
-//! Lets streamed weights rest in the homes of state that no sequence has reached yet.
+//! Caches streamed weights in unused KV blocks.
 //!
-//! The plan sets room aside for a full context, and most sequences stay far shorter. Until a step
-//! first names a page of that room, the weights that lodge there cost no read. Then they move out,
+//! The plan reserves a KV cache for a full context, and most sequences stay far shorter. Until a
+//! step first names a block, the weights that are cached there cost no read. Then they are evicted
 //! for good, and stream as planned.
 
 use std::collections::{BTreeMap, HashSet};
@@ -12,7 +12,8 @@ use forebay_shared::program::{Bank, PageId};
 use super::preload::Preload;
 use super::store::Store;
 
-/// 2^32 over the golden ratio. Sorted by multiples of it, any first few of a list are evenly spread.
+/// 2^32 over the golden ratio. Sorted by multiples of it, any first few of a list are evenly
+/// spread.
 const SCATTER: u32 = 0x9e37_79b9;
 
 /// A bank's index, and an offset in it.
@@ -27,7 +28,7 @@ pub(super) struct KvWeightCache {
 }
 
 impl KvWeightCache {
-    /// Houses what fits of `weights`, which are in the order of their use. The state that sequences
+    /// Caches what fits of `weights`, which are in the order of their use. The state that sequences
     /// reach last lies last, so that is filled first.
     pub fn new(weights: &[PageId], store: &mut Store) -> Self {
         let on_disk =
@@ -58,7 +59,7 @@ impl KvWeightCache {
         self.pages.contains(&page)
     }
 
-    /// A lodger in the home of a page of state.
+    /// A page of weights that is cached in the memory of a page of state.
     pub fn occupant_of(&self, state: PageId, store: &Store) -> Option<(Address, PageId)> {
         let ((bank, start), end) =
             device_range(state, store).filter(|_| !self.by_address.is_empty())?;
@@ -66,7 +67,7 @@ impl KvWeightCache {
         (address.1 + store.page(page).span_bytes() > start).then_some((address, page))
     }
 
-    /// Moves them all out of that home, while the device is idle. Returns false if the disk has yet
+    /// Evicts all such pages, while the device is idle. Returns false if the disk has yet
     /// to finish with one.
     pub fn evict(&mut self, state: PageId, store: &mut Store, preload: &mut Preload) -> bool {
         while let Some((address, page)) = self.occupant_of(state, store) {
@@ -82,7 +83,7 @@ impl KvWeightCache {
     }
 }
 
-/// Where a page of state starts and ends, if it rests on the device.
+/// Where a page of state starts and ends, if it is on the device.
 fn device_range(page: PageId, store: &Store) -> Option<(Address, u64)> {
     let page = store.page(page);
     let (Content::State, PagePlacement::Device(bank, start)) = (page.content, page.home) else {
@@ -91,7 +92,7 @@ fn device_range(page: PageId, store: &Store) -> Option<(Address, u64)> {
     Some(((bank.index(), start), start + page.span_bytes()))
 }
 
-/// The runs of such homes that follow each other.
+/// Those ranges, with neighbours merged.
 fn unused_ranges(store: &Store) -> Vec<(Address, u64)> {
     let mut unused_ranges: Vec<_> =
         store.page_ids().filter_map(|page| device_range(page, store)).collect();

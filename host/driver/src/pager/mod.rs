@@ -1,15 +1,21 @@
-//! Keeps pages coming: disk, then the host's cache, then frames on the device.
+//! The pager: demand paging and read-ahead of weights and state, from disk through the host cache
+//! to frames on the device.
 //!
-//! It knows no operations. A step tells it which pages will be used, in order, and the plan where
-//! each one rests. Four queues then share the disk:
+//! It knows no operations. A step tells it which pages it will use, in order, and the plan gives
+//! each page's placement. Four clients then share the disk:
 //!
-//! - the *preload* brings pinned weights home while the first step already runs;
-//! - the *weight lane* streams the others, and reads on into the next step;
-//! - the *demand lane* serves what only this step knows: embedding rows and spilled state;
-//! - the *experts* come when the device has chosen them, and the most useful stay.
+//! - the *preload* reads pinned weights while the first step already runs;
+//! - the *weight ring*, a staging ring, streams the other weights, and reads ahead into the next step;
+//! - the *demand ring* stages what only a step can name or may write: embedding rows, the spilled KV
+//!   cache and trained weights. It writes dirty pages back;
+//! - the *expert cache* holds the MoE experts that are chosen most, and prefetches the next layer's.
 //!
-//! Nothing here blocks. The caller sleeps until the board or the disk stirs, then calls `pump`.
+//! A staged page is given to the device under a *lease*, and its frame is reused once the device
+//! has released that. Nothing here blocks. The caller sleeps until the board or the disk has news,
+//! then calls `pump`.
 
+mod access;
+mod counters;
 mod disk;
 mod error;
 mod experts;
@@ -19,24 +25,28 @@ mod huge;
 mod kv_weight_cache;
 mod preload;
 mod staging_ring;
-mod state;
+
 mod store;
 mod table;
 
 use std::os::fd::BorrowedFd;
 use std::path::Path;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use forebay_os::{Watchdog, WeightFile};
 use forebay_shared::plan::Chip;
-use forebay_shared::program::{ExpertSet, PageAccess, PageId, PrefetchList};
+use forebay_shared::program::{ExpertSet, PageId, PrefetchList};
 
+pub(crate) use self::access::{Access, AccessKind};
+pub(crate) use self::counters::DiskTransfer;
+pub use self::counters::{Counters, ExpertCounters};
+pub use self::disk::Reader;
 #[cfg(test)]
-pub use self::disk::{Direction, IoRequest};
-pub use self::disk::{Queue, Reader, default_queue};
+pub(crate) use self::disk::{Direction, IoRequest};
+pub(crate) use self::disk::{Queue, default_queue};
 pub use self::error::PagerError;
+pub(crate) use self::experts::ExpertLayer;
 use self::experts::Experts;
-pub use self::experts::{ExpertCounters, ExpertLayer};
 use self::files::Files;
 use self::kv_weight_cache::KvWeightCache;
 use self::preload::Preload;
@@ -47,96 +57,20 @@ use crate::device::DeviceMemory;
 /// A disk that has to spin up, or a network file system that has to reconnect, answers in less.
 const DISK_TIMEOUT: Duration = Duration::from_secs(120);
 
-/// One use of a page by the device.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Access {
-    pub page: PageId,
-    pub kind: AccessKind,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum AccessKind {
-    Read,
-    /// Reads and writes state.
-    Update,
-    /// Writes state whose old contents do not matter.
-    Create,
-    /// Reads the page as a stand-in for a row that another chip holds: zeros.
-    Blank,
-    /// Reads the page as a stand-in for the bytes at `offset` in the weights' page `of`.
-    Row {
-        of: PageId,
-        offset: u32,
-    },
-}
-
-impl From<PageAccess> for AccessKind {
-    fn from(access: PageAccess) -> Self {
-        match access {
-            PageAccess::Read => Self::Read,
-            PageAccess::Write => Self::Create,
-            _ => Self::Update,
-        }
-    }
-}
-
-/// A finished read or write, for a trace.
-#[derive(Clone, Copy, Debug)]
-pub struct DiskTransfer {
-    pub page: PageId,
-    pub is_write: bool,
-    pub bytes: u64,
-    pub started: Instant,
-    pub ended: Instant,
-}
-
-/// What the pager has done since it was made.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Counters {
-    /// Read for one use: streamed weights, rows and spilled state.
-    pub streamed_bytes: u64,
-    pub spilled_bytes: u64,
-    pub transfers: u64,
-    /// The time with at least one transfer in flight.
-    pub busy: Duration,
-    pub experts: ExpertCounters,
-}
-
-/// Of several pagers, which share the disks.
-impl std::ops::Add for Counters {
-    type Output = Self;
-
-    fn add(self, other: Self) -> Self {
-        let (one, two) = (self.experts, other.experts);
-        Self {
-            streamed_bytes: self.streamed_bytes + other.streamed_bytes,
-            spilled_bytes: self.spilled_bytes + other.spilled_bytes,
-            transfers: self.transfers + other.transfers,
-            busy: self.busy.max(other.busy),
-            experts: ExpertCounters {
-                hits: one.hits + two.hits,
-                misses: one.misses + two.misses,
-                prefetch_hits: one.prefetch_hits + two.prefetch_hits,
-                wasted_reads: one.wasted_reads + two.wasted_reads,
-            },
-        }
-    }
-}
-
-pub struct Pager {
+pub(crate) struct Pager {
     store: Store,
     preload: Preload,
     weights: StagingRing,
     demand: StagingRing,
     experts: Experts,
     kv_weight_cache: KvWeightCache,
-    /// The rows that the last step was shown in place.
+    /// The embedding rows that the last step read in place, from pinned pages of their table.
     aliases: Vec<PageId>,
     disk_deadline: Watchdog,
 }
 
 /// Where a pager's bytes come from and go to.
-pub struct Backing<'a> {
+pub(crate) struct Backing<'a> {
     pub files: &'a [WeightFile],
     pub spill_folder: Option<&'a Path>,
     pub queue: Box<dyn Queue>,
@@ -170,13 +104,13 @@ impl Pager {
         })
     }
 
-    /// Before the first `pump`: lets some of a step's `weights` rest where state will later.
+    /// Before the first `pump`: caches some of a step's `weights` in unused KV blocks.
     pub fn cache_weights_in_kv(&mut self, weights: &[PageId]) {
         self.kv_weight_cache = KvWeightCache::new(weights, &mut self.store);
         self.preload = Preload::new(&self.store);
     }
 
-    /// The weights that rest on the device beyond those that the plan pins.
+    /// The bytes of weights that are cached in unused KV blocks.
     pub fn kv_cached_weight_bytes(&self) -> u64 {
         self.kv_weight_cache.bytes()
     }
@@ -188,27 +122,29 @@ impl Pager {
             || self.kv_weight_cache.occupant_of(page, &self.store).is_some()
     }
 
-    /// Gives these pages their homes back, while the device is idle. Returns false until it has.
+    /// Evicts the weights that are cached in these pages of state, while the device is idle.
+    /// Returns false until it has.
     pub fn make_room(&mut self, mut pages: impl Iterator<Item = PageId>) -> bool {
         self.kv_weight_cache.bytes() == 0
             || pages
                 .all(|page| self.kv_weight_cache.evict(page, &mut self.store, &mut self.preload))
     }
 
-    /// Whether the lanes can take a new step: the last one's read-ahead was right or has landed.
+    /// Whether the staging rings can take a new step: the last one's read-ahead was right or has
+    /// landed.
     pub fn can_begin(&self, weights: &[PageId]) -> bool {
-        self.weights.is_idle() || !self.has_read_wrongly(weights)
+        self.weights.is_idle() || !self.has_wrong_read_ahead(weights)
     }
 
-    /// A resident draft's step leaves alone what was read ahead for the model that it serves.
-    fn has_read_wrongly(&self, weights: &[PageId]) -> bool {
+    /// A resident draft model's step leaves alone what was read ahead for the model that it serves.
+    fn has_wrong_read_ahead(&self, weights: &[PageId]) -> bool {
         let mut weights = self.store.off_device(weights).peekable();
         weights.peek().is_some() && !self.weights.is_prefix_of(weights)
     }
 
     /// Announces a step while the device is idle. Each list is in the order of use.
     pub fn begin_step(&mut self, weights: &[PageId], demand: impl Iterator<Item = Access>) {
-        if self.has_read_wrongly(weights) {
+        if self.has_wrong_read_ahead(weights) {
             self.weights.withdraw_all(&self.store);
         }
         // The next step is expected to read the same weights.
@@ -217,7 +153,8 @@ impl Pager {
         self.weights.expect(reads.skip(self.weights.len()));
 
         self.aliases.drain(..).for_each(|page| self.store.withdraw(page));
-        let (store, aliases) = (&mut self.store, &mut self.aliases);
+        let store = &mut self.store;
+        let aliases = &mut self.aliases;
         self.demand.expect(demand.filter(|access| match access.kind {
             AccessKind::Row { of, offset } if store.map_in_place(access.page, of, offset) => {
                 aliases.push(access.page);
@@ -239,7 +176,7 @@ impl Pager {
         self.preload.prioritize(page);
     }
 
-    /// Whether the device has to announce its experts, and whether its guesses are of use.
+    /// Whether the device has to announce its experts, and whether prefetch hints are of use.
     pub fn wants_experts(&self) -> (bool, bool) {
         (self.experts.are_paged(), self.experts.can_prefetch())
     }
@@ -284,6 +221,23 @@ impl Pager {
         self.preload.advance(&mut self.store);
         self.store.submit()?;
         Ok(self.store.published() != published)
+    }
+
+    /// Whether every dirty page has been written back. Weights may still be in flight.
+    pub fn is_settled(&self) -> bool {
+        self.demand.len() == 0
+    }
+
+    /// Overwrites a page of state in whichever tier it is, while the device is idle.
+    pub fn write_state(&mut self, page: PageId, bytes: &[u8]) -> Result<(), PagerError> {
+        assert!(self.is_settled());
+        self.store.write_state(page, bytes)
+    }
+
+    /// Copies out a page of state from whichever tier it is in, while the device is idle.
+    pub fn read_state(&mut self, page: PageId, bytes: &mut [u8]) -> Result<(), PagerError> {
+        assert!(self.is_settled());
+        self.store.read_state(page, bytes)
     }
 
     /// Readable when a transfer has finished.

@@ -1,4 +1,5 @@
-//! Brings pinned and cached weights home, in the order of their use, behind the first step.
+//! The preload: reads pinned and host-cached weights into place, in the order of their use, while
+//! the first step runs.
 //!
 //! Each disk has a queue of its own, so shards that lie on several are read at the same time.
 

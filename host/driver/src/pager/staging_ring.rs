@@ -1,11 +1,12 @@
-//! Passes pages through one window, in the order in which the device will use them.
+//! The staging ring: streams pages through a ring of frames, in the order in which the device will
+//! use them. Each is filled, leased to the device, and written back if it is dirty.
 //!
 //! ```text
-//! expected ─► Filling ─► Lent ─► Draining (if written) ─► Done
+//! expected ─► Filling ─► Leased ─► WritingBack (if dirty) ─► Done
 //! ```
 //!
-//! A page is in a lane once at most, so it is never read from its home while a newer version is
-//! still on its way there.
+//! A page is in a ring once at most, so it is never read in while a newer version is still being
+//! written back.
 
 use std::collections::VecDeque;
 
@@ -13,23 +14,23 @@ use forebay_shared::device::{Frame, Lease};
 use forebay_shared::plan::FrameRegion;
 use forebay_shared::program::PageId;
 
+use super::access::{Access, AccessKind};
 use super::frames::FrameAllocator;
 use super::store::{Progress, Store};
-use super::{Access, AccessKind};
 
-/// With all lanes and the preload, this stays inside the disk's queue.
+/// With all rings and the preload, this stays inside the disk's queue.
 const MAX_IN_FLIGHT: usize = 48;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Stage {
     Filling,
     Leased(Lease),
-    Draining,
+    WritingBack,
     Done,
 }
 
 #[derive(Debug)]
-struct InFlight {
+struct StagedPage {
     access: Access,
     frame: Frame,
     stage: Stage,
@@ -40,8 +41,8 @@ pub(super) struct StagingRing {
     region: FrameRegion,
     frames: FrameAllocator,
     expected: VecDeque<Access>,
-    flights: VecDeque<InFlight>,
-    /// Kept to about half the window. Many disks report a whole queue at once, and with every
+    staged: VecDeque<StagedPage>,
+    /// Kept to about half the ring. Many disks report a whole queue at once, and with every
     /// frame in that queue they would then stand idle until the device has given some back.
     filling_bytes: u64,
 }
@@ -52,24 +53,26 @@ impl StagingRing {
             region,
             frames: FrameAllocator::new(region.bytes),
             expected: VecDeque::new(),
-            flights: VecDeque::new(),
+            staged: VecDeque::new(),
             filling_bytes: 0,
         }
     }
 
     /// Pages that have a frame.
     pub fn len(&self) -> usize {
-        self.flights.len()
+        self.staged.len()
     }
 
     /// Whether the pages that have a frame are the first of `pages`.
     pub fn is_prefix_of(&self, mut pages: impl Iterator<Item = PageId>) -> bool {
-        self.flights.iter().all(|flight| pages.next() == Some(flight.access.page))
+        self.staged.iter().all(|staged_page| pages.next() == Some(staged_page.access.page))
     }
 
     /// Whether the disk has none of its frames.
     pub fn is_idle(&self) -> bool {
-        self.flights.iter().all(|flight| matches!(flight.stage, Stage::Leased(_) | Stage::Done))
+        self.staged
+            .iter()
+            .all(|staged_page| matches!(staged_page.stage, Stage::Leased(_) | Stage::Done))
     }
 
     /// Whether every access has a frame.
@@ -83,49 +86,51 @@ impl StagingRing {
         self.expected.extend(accesses);
     }
 
-    /// Takes back every frame. The lane and the device must be idle.
+    /// Takes back every frame. The ring and the device must be idle.
     pub fn withdraw_all(&mut self, store: &Store) {
         assert!(self.is_idle());
-        for flight in self.flights.drain(..) {
-            store.withdraw(flight.access.page);
+        for staged_page in self.staged.drain(..) {
+            store.withdraw(staged_page.access.page);
             self.frames.free_oldest();
         }
     }
 
-    /// Takes the news of a finished transfer, if it is this lane's.
+    /// Handles a finished transfer, if it is this ring's.
     pub fn finished(&mut self, page: PageId, store: &mut Store) -> bool {
-        let Some(flight) = self.flights.iter_mut().find(|flight| flight.access.page == page) else {
+        let Some(staged_page) =
+            self.staged.iter_mut().find(|staged_page| staged_page.access.page == page)
+        else {
             return false;
         };
-        flight.stage = match flight.stage {
+        staged_page.stage = match staged_page.stage {
             Stage::Filling => {
                 self.filling_bytes -= store.page(page).span_bytes();
-                Stage::Leased(store.lease(flight.access, flight.frame))
+                Stage::Leased(store.lease(staged_page.access, staged_page.frame))
             }
             _ => Stage::Done,
         };
         true
     }
 
-    /// Frees the frames that have come back, and fills as many as it can. Returns a page that it
-    /// waits for the preload to bring home.
+    /// Frees the frames whose leases have ended, and fills as many as it can. Returns a page that
+    /// is waiting for the preload.
     pub fn advance(&mut self, store: &mut Store) -> Option<PageId> {
-        for InFlight { access, frame, stage } in &mut self.flights {
+        for StagedPage { access, frame, stage } in &mut self.staged {
             if matches!(*stage, Stage::Leased(lease) if store.table().reclaim(access.page, lease)) {
-                let is_written = matches!(access.kind, AccessKind::Update | AccessKind::Create);
-                let is_draining =
-                    is_written && store.write_back(access.page, *frame) == Progress::Started;
-                *stage = if is_draining { Stage::Draining } else { Stage::Done };
+                let is_dirty = matches!(access.kind, AccessKind::Update | AccessKind::Create);
+                let is_writing_back =
+                    is_dirty && store.write_back(access.page, *frame) == Progress::Started;
+                *stage = if is_writing_back { Stage::WritingBack } else { Stage::Done };
             }
         }
-        while self.flights.pop_front_if(|flight| flight.stage == Stage::Done).is_some() {
+        while self.staged.pop_front_if(|staged_page| staged_page.stage == Stage::Done).is_some() {
             self.frames.free_oldest();
         }
 
         while let Some(&access) = self.expected.front() {
-            if self.flights.len() == MAX_IN_FLIGHT
+            if self.staged.len() == MAX_IN_FLIGHT
                 || self.filling_bytes >= self.region.bytes / 2
-                || self.flights.iter().any(|flight| flight.access.page == access.page)
+                || self.staged.iter().any(|staged_page| staged_page.access.page == access.page)
             {
                 break;
             }
@@ -143,7 +148,7 @@ impl StagingRing {
                 }
                 Progress::Finished => Stage::Leased(store.lease(access, frame)),
             };
-            self.flights.push_back(InFlight { access, frame, stage });
+            self.staged.push_back(StagedPage { access, frame, stage });
             self.expected.pop_front();
         }
         None

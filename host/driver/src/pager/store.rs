@@ -1,7 +1,8 @@
-//! Moves one page's bytes between its file, its home and a frame, and keeps the page table.
+//! Moves one page's bytes between its file, its placement and a frame, and publishes it in the page
+//! table.
 //!
-//! A file's tensors are not aligned to blocks, so every copy of a weights' page is its whole aligned
-//! span, and the device is told where in that span the page starts.
+//! A file's tensors are not aligned to blocks, so every copy of a page of weights is its whole
+//! aligned span, and the device is told where in that span the page starts.
 
 use forebay_os::{SharedMemory, Span};
 use forebay_shared::device::{Frame, Lease};
@@ -10,12 +11,13 @@ use forebay_shared::plan::{
 };
 use forebay_shared::program::{Bank, PageId};
 
-use super::disk::{Direction, Disk, IoRequest, Queue};
+use super::access::{Access, AccessKind};
+use super::counters::DiskTransfer;
+use super::disk::{Direction, Disk, FileId, IoRequest, Queue};
 use super::error::PagerError;
-use super::files::{FileId, Files};
+use super::files::Files;
 use super::huge::HugePages;
 use super::table::HostTable;
-use super::{Access, AccessKind, DiskTransfer};
 use crate::device::DeviceMemory;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -115,12 +117,12 @@ impl Store {
         &self.pages[page.index()].planned
     }
 
-    /// Whether the page rests anywhere but on the device.
+    /// Whether the page is placed anywhere but on the device.
     pub fn is_off_device(&self, page: PageId) -> bool {
         !matches!(self.page(page).home, PagePlacement::Device(..))
     }
 
-    /// Those of `pages` that do.
+    /// Those of `pages` that are.
     pub fn off_device(&self, pages: &[PageId]) -> impl Iterator<Item = PageId> {
         pages.iter().copied().filter(|&page| self.is_off_device(page))
     }
@@ -138,15 +140,15 @@ impl Store {
     }
 
     pub fn start_preload(&mut self, page: PageId) {
-        let Some(home) = self.resident_span(page) else { return };
+        let Some(placement) = self.resident_span(page) else { return };
         match self.page(page).home {
             PagePlacement::Device(bank, offset) => {
-                self.huge_banks[bank.index()].cover(offset, home.len())
+                self.huge_banks[bank.index()].cover(offset, placement.len())
             }
-            PagePlacement::Host(offset) => self.huge_host_cache.cover(offset, home.len()),
+            PagePlacement::Host(offset) => self.huge_host_cache.cover(offset, placement.len()),
             PagePlacement::Spill(_) | PagePlacement::Source => {}
         }
-        self.read(page, &self.whole(page), home);
+        self.read(page, &self.whole(page), placement);
     }
 
     pub fn finish_preload(&mut self, page: PageId) {
@@ -156,18 +158,19 @@ impl Store {
         }
     }
 
-    /// Gives a page of weights another home, which is empty. The disk must not be filling the old one.
-    pub fn set_placement(&mut self, page: PageId, home: PagePlacement) {
+    /// Gives a page of weights another placement, which is empty. The disk must not be filling the
+    /// old one.
+    pub fn set_placement(&mut self, page: PageId, placement: PagePlacement) {
         self.withdraw(page);
         let state = &mut self.pages[page.index()];
-        (state.planned.home, state.is_loaded) = (home, false);
+        (state.planned.home, state.is_loaded) = (placement, false);
     }
 
     /// Points `row` at its bytes inside the page `of`, if that is on the device.
     pub fn map_in_place(&mut self, row: PageId, of: PageId, offset: u32) -> bool {
-        let PagePlacement::Device(bank, home) = self.page(of).home else { return false };
+        let PagePlacement::Device(bank, placement) = self.page(of).home else { return false };
         if self.pages[of.index()].is_loaded {
-            let frame = Frame { bank, offset: home + u64::from(offset) };
+            let frame = Frame { bank, offset: placement + u64::from(offset) };
             self.publish(row, frame, self.whole(of).offset, Lease::PERSISTENT);
         }
         self.pages[of.index()].is_loaded
@@ -187,9 +190,9 @@ impl Store {
         }
         match self.resident_span(extent.page).filter(|_| self.pages[extent.page.index()].is_loaded)
         {
-            Some(home) => {
+            Some(placement) => {
                 let first_block = self.whole(extent.page).offset / BLOCK_BYTES * BLOCK_BYTES;
-                to.copy_from(&home.part(span.start - first_block, to.len()));
+                to.copy_from(&placement.part(span.start - first_block, to.len()));
                 Progress::Finished
             }
             None => {
@@ -199,7 +202,7 @@ impl Store {
         }
     }
 
-    /// Lends a filled frame to the device.
+    /// Leases a filled frame to the device.
     pub fn lease(&mut self, access: Access, frame: Frame) -> Lease {
         let last_lease = &mut self.pages[access.page.index()].last_lease;
         *last_lease = last_lease.next_single_use();
@@ -221,11 +224,11 @@ impl Store {
         self.table.withdraw(page);
     }
 
-    /// Takes written state from `frame` to its home.
+    /// Writes a dirty page back from `frame` to its placement.
     pub fn write_back(&mut self, page: PageId, frame: Frame) -> Progress {
         let from = self.frame(frame, self.page(page).span_bytes());
-        if let Some(home) = self.resident_span(page) {
-            home.copy_from(&from);
+        if let Some(placement) = self.resident_span(page) {
+            placement.copy_from(&from);
             return Progress::Finished;
         }
         self.transfer(page, page, Direction::Write, 0..from.len(), from);
@@ -237,7 +240,7 @@ impl Store {
         self.huge_banks[frame.bank.index()].cover(frame.offset, bytes);
     }
 
-    /// Copies out a page of state that is in no lane.
+    /// Copies out a page of state that is in no staging ring.
     pub fn read_state(&mut self, page: PageId, into: &mut [u8]) -> Result<(), PagerError> {
         let from = self.resident_span(page).map_or_else(|| self.spill_buffer(page), Ok)?;
         self.move_spilled(page, Direction::Read, &from)?;
@@ -245,7 +248,7 @@ impl Store {
         Ok(())
     }
 
-    /// Overwrites a page of state that is in no lane.
+    /// Overwrites a page of state that is in no staging ring.
     pub fn write_state(&mut self, page: PageId, bytes: &[u8]) -> Result<(), PagerError> {
         let to = self.resident_span(page).map_or_else(|| self.spill_buffer(page), Ok)?;
         to.part(0, bytes.len() as u64).copy_in(bytes);
@@ -258,7 +261,7 @@ impl Store {
             .map_err(|source| PagerError::Setup { what: "a buffer for spilled state", source })
     }
 
-    /// Waits for the transfer, if the page's home is the scratch file.
+    /// Waits for the transfer, if the page is placed in the spill file.
     fn move_spilled(
         &mut self,
         page: PageId,
@@ -266,10 +269,17 @@ impl Store {
         memory: &Span,
     ) -> Result<(), PagerError> {
         let PagePlacement::Spill(offset) = self.page(page).home else { return Ok(()) };
-        let file = (FileId::Spill, self.files.get(FileId::Spill)?);
-        IoRequest::new(page, file, direction, offset..offset + memory.len(), memory.clone())
-            .run_to_end()
-            .map_err(|error| self.files.explain_error(FileId::Spill, offset, error))
+        let file = self.files.get(FileId::Spill)?;
+        IoRequest::new(
+            page,
+            FileId::Spill,
+            file,
+            direction,
+            offset..offset + memory.len(),
+            memory.clone(),
+        )
+        .run_to_end()
+        .map_err(|error| self.files.explain_error(FileId::Spill, offset, error))
     }
 
     /// Counts the pages that the device has been given.
@@ -326,7 +336,7 @@ impl Store {
         }
     }
 
-    /// The page's aligned span in memory, if that is where it rests.
+    /// The page's aligned span in memory, if that is where it is placed.
     fn resident_span(&self, page: PageId) -> Option<Span> {
         let page = self.page(page);
         match page.home {
@@ -365,7 +375,7 @@ impl Store {
         let (file_id, base) = match (self.page(page).content, self.page(page).home) {
             (Content::Weights { file, .. }, _) => (FileId::Weights(file), 0),
             (_, PagePlacement::Spill(offset)) => (FileId::Spill, offset),
-            _ => unreachable!("the verifier gives all state a home"),
+            _ => unreachable!("the verifier gives all state a placement"),
         };
         let file = match self.files.get(file_id) {
             Ok(file) => file,
@@ -373,7 +383,8 @@ impl Store {
         };
         self.disk.start(IoRequest::new(
             report_as,
-            (file_id, file),
+            file_id,
+            file,
             direction,
             base + needed.start..base + needed.end,
             memory,

@@ -1,4 +1,5 @@
-//! The host's half of the page table, and a private copy that shows whether anyone else wrote to it.
+//! The host's half of the page table, and a private copy that shows whether anyone else wrote to
+//! it.
 
 use std::cell::Cell;
 use std::sync::atomic::AtomicU32;
@@ -25,7 +26,8 @@ pub(super) struct HostTable {
 
 impl HostTable {
     pub fn new(plan: &ChipPlan, memory: &DeviceMemory) -> Self {
-        let (entries, returns) = (plan.page_entries, plan.page_returns);
+        let entries = plan.page_entries;
+        let returns = plan.page_returns;
         let copied = if memory.is_behind_bus() { 0 } else { entries.capacity() as usize };
         let copy = (0..copied * ENTRY_WORDS).map(|_| AtomicU32::new(0)).collect();
         Self { words: memory.tables.clone(), entries, returns, copy, was_changed: false.into() }
@@ -39,8 +41,8 @@ impl HostTable {
         self.change(page, |table| table.withdraw(page));
     }
 
-    /// Whether the device has ended this loan. The page is then withdrawn as well, so that no later
-    /// damage to the device's half can make its old frame seem present.
+    /// Whether the device has released this lease. The page is then withdrawn as well, so that no
+    /// later damage to the device's half can make its old frame seem present.
     pub fn reclaim(&self, page: PageId, lease: Lease) -> bool {
         let is_released = self.shared().is_released(page, lease);
         if is_released {

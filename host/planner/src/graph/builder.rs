@@ -11,18 +11,17 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use forebay_shared::program::{
-    Activate, AddBias, Attention, BufferId, Combine, Convolve, Lookup, MatMul, MatMulTransposed,
-    Normalize, Op, Pack, PageSetId, Rope, RopeTable, Rows, Select,
+    Activate, AddBias, Attention, BufferId, Combine, Convolve, Epilogue, Function, Lookup, MatMul,
+    MatMulTransposed, Norm, Normalize, Op, Pack, PageSetId, Rope, RopeTable, Rows, Select, View,
+    WeightId,
 };
 use forebay_shared::weight::{ActivationFormat, kv_head_block_bytes};
 
 pub use self::experts::{ExpertActivations, ExpertProjection, ExpertStacks};
 pub use self::mixers::DeltaNetSpec;
-use super::{
-    Epilogue, Function, Graph, LookupKey, Norm, PageSet, PageSetKind, Value, View, Weight, WeightId,
-};
+use super::ir::{Graph, LookupKey, PageSet, PageSetKind, Value, Weight};
 
-/// The input of one or more products. It is normalised and packed once for each activation format
+/// The input of one or more GEMMs. It is normalised and packed once for each activation format
 /// that they need, at its first use, so its values must not change in between.
 #[derive(Debug)]
 pub struct Input {
@@ -32,6 +31,7 @@ pub struct Input {
 }
 
 impl Input {
+    /// Without a norm.
     pub fn new(values: View) -> Self {
         Self::normalized(values, Norm::NONE)
     }
@@ -45,15 +45,17 @@ impl Input {
 /// The settings of one attention layer. Head counts follow from the widths of its operands.
 #[derive(Clone, Copy, Debug)]
 pub struct AttentionSpec {
+    /// Values in a head.
     pub head_dim: u32,
     /// Multiplies the scores.
     pub scale: f32,
     /// Positions that a query sees, its own included.
     pub sliding_window: Option<u32>,
-    /// A score for each query head that joins its softmax.
+    /// Attention sinks: a score for each query head that joins its softmax.
     pub sinks: Option<WeightId>,
 }
 
+/// A graph under construction.
 #[derive(Debug, Default)]
 pub struct Builder {
     ops: Vec<Op>,
@@ -103,7 +105,7 @@ impl Builder {
         out
     }
 
-    /// Merges `scale * input * weight^T` into `out`: the fused residual and gate steps.
+    /// `scale * input * weight^T` with a fused `epilogue` on `out`, such as a residual add or a gate.
     pub fn linear_into(
         &mut self,
         out: View,
@@ -128,26 +130,29 @@ impl Builder {
         out
     }
 
+    /// A new value with the contents of `input`.
     pub fn copy(&mut self, name: &str, input: View) -> View {
         let out = self.value(name, self.rows(input), input.width);
         self.combine(out, Epilogue::STORE, input, 1.0);
         out
     }
 
-    /// Merges `scale * input` into `out`.
+    /// Applies `epilogue` to `out` and `scale * input`, element by element.
     pub fn combine(&mut self, out: View, epilogue: Epilogue, input: View, scale: f32) {
         self.push(Combine { input, out, merge: epilogue, scale });
     }
 
+    /// Adds one row of weights in place.
     pub fn add_bias(&mut self, values: View, bias: WeightId) {
         self.push(AddBias { values, bias });
     }
 
+    /// Applies an activation function in place.
     pub fn activate(&mut self, values: View, function: Function) {
         self.push(Activate { values, function });
     }
 
-    /// The angles that [`rope`](Self::rope) turns by. One table serves every layer.
+    /// The RoPE cosines and sines that [`rope`](Self::rope) takes. One table serves every layer.
     pub fn rope_table(
         &mut self,
         frequencies: &[f32],
@@ -166,7 +171,7 @@ impl Builder {
         self.push(Rope { values, table, head_dim, interleaved: interleaved.into() });
     }
 
-    /// Causal attention over a KV cache of its own.
+    /// Causal grouped-query attention (GQA) over a KV cache of its own.
     pub fn attention(&mut self, query: View, key: View, value: View, spec: AttentionSpec) -> View {
         let AttentionSpec { head_dim, scale, sliding_window, sinks } = spec;
         let heads = |view: View| view.width.checked_div(head_dim).unwrap_or(0);
@@ -174,8 +179,8 @@ impl Builder {
         let cache = self.page_set("kv", page_bytes, PageSetKind::KvCache { sliding_window });
         let out = self.value("attention", Rows::STEP, query.width);
         let softmax = self.value("softmax", Rows::STEP, 2 * heads(query));
-        let (sliding_window, sinks) =
-            (sliding_window.unwrap_or(0), sinks.unwrap_or(WeightId::NONE));
+        let sliding_window = sliding_window.unwrap_or(0);
+        let sinks = sinks.unwrap_or(WeightId::NONE);
         self.push(Attention {
             query,
             key,
@@ -220,7 +225,8 @@ impl Builder {
         scale: f32,
     ) {
         let weight = &self.weights[table.index()];
-        let (type_code, row_bytes) = (weight.ty as u32, weight.row_bytes() as u32);
+        let type_code = weight.ty as u32;
+        let row_bytes = weight.row_bytes() as u32;
         let name = if key == LookupKey::Token { "tokens" } else { "positions" };
         let rows = self.page_set(name, row_bytes, PageSetKind::Lookup { table, key, first_row: 0 });
         self.push(Lookup { rows, type_code, out, merge: epilogue, scale });

@@ -1,32 +1,22 @@
-//! Gives offsets to blocks whose lives are known, so that no two that live at once overlap.
+//! Static buffer allocation: gives offsets to blocks whose live ranges are known, so that no two
+//! that are live at once overlap.
 //!
-//! First fit, largest first, often reaches the lower bound. Where it does not, a [`search`] takes over.
+//! First fit, largest first, often reaches the lower bound. Where it does not, a backtracking
+//! [`search`] takes over.
 
+mod block;
 mod search;
 mod skyline;
 #[cfg(test)]
 mod tests;
 
 use std::cmp::Reverse;
-use std::ops::Range;
 
+pub use self::block::Block;
 use self::search::Search;
 
 /// The layers of a model are alike, and a few attempts reach their bound.
 const PLANNING_ATTEMPTS: u32 = 12;
-
-/// A block that is live during `life`, which is never empty.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Block {
-    pub live_range: Range<u32>,
-    pub bytes: u64,
-}
-
-impl Block {
-    fn overlaps(&self, other: &Self) -> bool {
-        self.live_range.start < other.live_range.end && other.live_range.start < self.live_range.end
-    }
-}
 
 /// The most blocks, and the most bytes, that are live at one time.
 pub fn lower_bound(blocks: &[Block]) -> (u32, u64) {
@@ -40,7 +30,8 @@ pub fn lower_bound(blocks: &[Block]) -> (u32, u64) {
         })
         .collect();
     events.sort_unstable();
-    let (mut live, mut max) = ((0, 0), (0, 0));
+    let mut live = (0, 0);
+    let mut max = (0, 0);
     for (_, is_birth, bytes) in events {
         live = if is_birth { (live.0 + 1, live.1 + bytes) } else { (live.0 - 1, live.1 - bytes) };
         max = (max.0.max(live.0), max.1.max(live.1));
@@ -54,7 +45,8 @@ pub(super) fn first_fit(blocks: &[Block], order: &[usize], capacity: u64) -> Vec
     let mut offsets = vec![None; blocks.len()];
     let mut by_offset: Vec<(u64, &Block)> = Vec::with_capacity(order.len());
     for &index in order {
-        let (block, mut offset) = (&blocks[index], 0);
+        let block = &blocks[index];
+        let mut offset = 0;
         for (start, other) in by_offset.iter().filter(|(_, other)| other.overlaps(block)) {
             if offset + block.bytes <= *start {
                 break;
@@ -73,6 +65,7 @@ pub(super) fn first_fit(blocks: &[Block], order: &[usize], capacity: u64) -> Vec
 /// An offset for each block.
 #[derive(Clone, Debug, Default)]
 pub struct Packing {
+    /// In the order of the blocks.
     pub offsets: Vec<u64>,
     /// The memory that they take.
     pub height: u64,
@@ -94,7 +87,8 @@ pub(super) fn pack(blocks: &[Block]) -> Packing {
 /// The lowest packing found by the time that one is no higher than `goal` or the lower bound, or
 /// `has_time` says no. It is asked before each attempt, which takes some milliseconds.
 pub fn pack_within(blocks: &[Block], goal: u64, mut has_time: impl FnMut() -> bool) -> Packing {
-    let (mut best, goal) = (largest_first(blocks), goal.max(lower_bound(blocks).1));
+    let mut best = largest_first(blocks);
+    let goal = goal.max(lower_bound(blocks).1);
     let mut search = None;
     // The goal may be impossible, so every other attempt only tries to gain a share of the gap.
     for share in [1, 2, 1, 4, 1, 16].into_iter().cycle() {

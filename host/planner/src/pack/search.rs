@@ -1,24 +1,24 @@
-//! Looks for a packing under a given capacity, depth first, in many short attempts.
+//! Depth-first search with random restarts for a packing under a given capacity.
 //!
-//! Each decision takes one section of a valley and says which piece lies on its floor, or that none
+//! Each decision takes one section of a valley and says which item lies on its floor, or that none
 //! does, so no packing is reached twice. The section is the one likeliest to fail: it has little
 //! slack and few candidates, and has overflowed before. An early mistake can take for ever to undo,
-//! so an attempt soon gives up, and the next one ranks the pieces differently.
+//! so an attempt soon gives up, and the next one ranks the items differently.
 
 use std::ops::Range;
 
-use super::Block;
+use super::block::Block;
 use super::skyline::Skyline;
 
-/// The steps of the shortest attempt, for each piece.
+/// The decisions of the shortest attempt, for each item.
 const DECISIONS_PER_ITEM: usize = 3;
 /// The share of a section's failures that the next attempt remembers.
-const MEMORY: f64 = 0.7;
+const FAILURE_DECAY: f64 = 0.7;
 
-/// What makes a piece worth trying first. No one taste suits every problem.
+/// What makes an item worth trying first. No one heuristic suits every problem.
 #[derive(Clone, Copy)]
 struct Heuristic {
-    /// The weights of the logarithms of its life and its size.
+    /// The weights of the logarithms of its live range and its size.
     live_range: f64,
     size: f64,
     /// The weight of the fullest section that it crosses.
@@ -30,9 +30,9 @@ const HEURISTICS: [Heuristic; 3] = [
     Heuristic { live_range: 2.0, size: 0.1, crowding: 0.0 },
     Heuristic { live_range: 1.0, size: 0.5, crowding: 30.0 },
 ];
-/// What a piece gains for each edge that it lines up with the valley's.
+/// What an item gains for each edge that it lines up with the valley's.
 const TIDINESS: [f64; 3] = [0.0, 1.0, 4.0];
-/// The most that chance adds to a rank.
+/// The most that noise adds to a rank.
 const NOISE: f64 = 0.5;
 
 enum Choice {
@@ -52,7 +52,7 @@ pub(super) struct Search<'a> {
     skyline: Skyline,
     /// For each section.
     failures: Vec<f64>,
-    /// For each piece, in this attempt.
+    /// For each item, in this attempt.
     ranks: Vec<f64>,
     tidiness: f64,
     attempts: u32,
@@ -63,7 +63,8 @@ pub(super) struct Search<'a> {
 impl<'a> Search<'a> {
     pub fn new(blocks: &'a [Block]) -> Self {
         let skyline = Skyline::new(blocks);
-        let (failures, random_state) = (vec![0.0; skyline.sections.len()], 0x9e37_79b9_7f4a_7c15);
+        let failures = vec![0.0; skyline.sections.len()];
+        let random_state = 0x9e37_79b9_7f4a_7c15;
         Self {
             blocks,
             skyline,
@@ -79,11 +80,11 @@ impl<'a> Search<'a> {
     pub fn attempt(&mut self, capacity: u64) -> Option<Vec<u64>> {
         self.restart(capacity);
         // One attempt in 4 is twice as long, one in 16 four times, and so on.
-        let mut steps =
+        let mut decisions_left =
             (DECISIONS_PER_ITEM * self.blocks.len()) << (self.attempts.trailing_zeros() / 2);
         let mut decisions = Vec::new();
         while let Some(decision) = self.next_decision(capacity) {
-            steps = steps.checked_sub(1)?;
+            decisions_left = decisions_left.checked_sub(1)?;
             decisions.push(decision);
             while !self.choose(decisions.last_mut()?, capacity) {
                 decisions.pop();
@@ -95,8 +96,9 @@ impl<'a> Search<'a> {
     fn restart(&mut self, capacity: u64) {
         self.skyline.rewind(0);
         self.attempts += 1;
-        self.failures.iter_mut().for_each(|failures| *failures *= MEMORY);
-        let (heuristic, tidiness) = (self.pick(&HEURISTICS), self.pick(&TIDINESS));
+        self.failures.iter_mut().for_each(|failures| *failures *= FAILURE_DECAY);
+        let heuristic = self.pick(&HEURISTICS);
+        let tidiness = self.pick(&TIDINESS);
         let blocks = self.blocks.iter().enumerate();
         let rank = |(index, Block { live_range, bytes }): (usize, &Block)| {
             let crossed = &self.skyline.sections[self.skyline.items[index].sections.clone()];
@@ -106,10 +108,11 @@ impl<'a> Search<'a> {
                 + heuristic.crowding * fullest as f64 / capacity as f64
                 + NOISE * self.random()
         };
-        (self.ranks, self.tidiness) = (blocks.map(rank).collect(), tidiness);
+        self.ranks = blocks.map(rank).collect();
+        self.tidiness = tidiness;
     }
 
-    /// `None` once every piece is placed.
+    /// `None` once every item is placed.
     fn next_decision(&self, capacity: u64) -> Option<Decision> {
         let slack = |section: usize| self.skyline.sections[section].slack(capacity).unwrap_or(0);
         let ease = |section: usize| {
@@ -123,8 +126,8 @@ impl<'a> Search<'a> {
             .min_by(|a, b| a.0.total_cmp(&b.0))?;
 
         let mut items: Vec<_> = self.skyline.candidates(section).collect();
-        items.sort_by(|&a, &b| self.appeal(a, &valley).total_cmp(&self.appeal(b, &valley)));
-        // Of two pieces with the same shape, either can stand for the other.
+        items.sort_by(|&a, &b| self.score(a, &valley).total_cmp(&self.score(b, &valley)));
+        // Of two items with the same shape, either can stand for the other.
         items.dedup_by_key(|&mut index| {
             let item = &self.skyline.items[index];
             (item.sections.clone(), item.bytes)
@@ -134,8 +137,8 @@ impl<'a> Search<'a> {
         Some(Decision { savepoint: self.skyline.savepoint(), untried })
     }
 
-    /// A piece that meets a wall leaves no sliver there, and one that is level with it no step.
-    fn appeal(&self, index: usize, valley: &Range<usize>) -> f64 {
+    /// An item that meets a wall leaves no sliver there, and one that is level with it no ledge.
+    fn score(&self, index: usize, valley: &Range<usize>) -> f64 {
         let item = &self.skyline.items[index];
         let overlaps = [item.sections.start == valley.start, item.sections.end == valley.end];
         let walls =

@@ -1,11 +1,11 @@
-//! A packing that is built from the bottom up, and can be taken back to any earlier state.
+//! A skyline packing, built from the bottom up, with an undo trail for backtracking.
 //!
 //! Time is cut into sections: the moments at which a set of blocks is live that no other moment's
 //! set contains. Two blocks meet exactly if they share a section.
 
 use std::ops::Range;
 
-use super::Block;
+use super::block::Block;
 
 /// The floor of a section whose blocks are all placed. To its neighbours it is a wall.
 const FINISHED: u64 = u64::MAX;
@@ -19,7 +19,7 @@ pub(super) struct Item {
     is_placed: bool,
 }
 
-/// What a section's unplaced pieces add up to.
+/// What a section's unplaced items add up to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Section {
     /// The lowest offset that is open to any of them.
@@ -30,7 +30,7 @@ pub(super) struct Section {
 }
 
 impl Section {
-    /// What may still be left empty, unless the waiting pieces no longer fit.
+    /// What may still be left empty, unless the waiting items no longer fit.
     pub fn slack(&self, capacity: u64) -> Option<u64> {
         capacity.checked_sub(self.floor.checked_add(self.waiting_bytes)?)
     }
@@ -46,9 +46,9 @@ enum Undo {
 pub(super) struct Skyline {
     pub items: Vec<Item>,
     pub sections: Vec<Section>,
-    /// For each section, the pieces that cross it.
+    /// For each section, the items that cross it.
     residents: Vec<Vec<usize>>,
-    /// For each piece, the others that it meets.
+    /// For each item, the others that it meets.
     neighbours: Vec<Vec<usize>>,
     trail: Vec<Undo>,
 }
@@ -64,7 +64,8 @@ impl Skyline {
         let moments: Vec<_> = last_births.map(|pair| pair[0].0).collect();
         let section_at = |time| moments.partition_point(|&moment| moment < time);
 
-        let (mut items, mut residents) = (Vec::new(), vec![Vec::new(); moments.len()]);
+        let mut items = Vec::new();
+        let mut residents = vec![Vec::new(); moments.len()];
         for (index, Block { live_range, bytes }) in blocks.iter().enumerate() {
             let sections = section_at(live_range.start)..section_at(live_range.end);
             residents[sections.clone()].iter_mut().for_each(|list| list.push(index));
@@ -83,7 +84,7 @@ impl Skyline {
         skyline
     }
 
-    /// The runs of level floor that have higher ground on both sides. A piece that can lie on a
+    /// The runs of level floor that have higher ground on both sides. An item that can lie on a
     /// valley's floor lies wholly inside the valley.
     pub fn valleys(&self) -> impl Iterator<Item = Range<usize>> {
         let mut end = 0;
@@ -101,16 +102,17 @@ impl Skyline {
             .map(|index| self.sections.get(index).map_or(FINISHED, |section| section.floor))
     }
 
-    /// The pieces that could lie on a section's floor.
+    /// The items that could lie on a section's floor.
     pub fn candidates(&self, section: usize) -> impl Iterator<Item = usize> {
         let floor = self.sections[section].floor;
         self.waiting(&self.residents[section]).filter(move |&it| self.items[it].lowest == floor)
     }
 
-    /// Puts a piece as low as it can go. Returns the sections that this may have changed.
+    /// Puts an item as low as it can go. Returns the sections that this may have changed.
     pub fn place(&mut self, index: usize) -> Range<usize> {
         let item = &mut self.items[index];
-        let (top, sections) = (item.lowest + item.bytes, item.sections.clone());
+        let top = item.lowest + item.bytes;
+        let sections = item.sections.clone();
         item.is_placed = true;
         self.trail.push(Undo::Place(index));
         self.lift(self.waiting(&self.neighbours[index]).collect(), top, sections)
@@ -119,8 +121,8 @@ impl Skyline {
     /// Decides that nothing lies on a section's floor. Returns the sections that this may have
     /// changed, or `None` if a gap there could not help.
     pub fn leave_gap(&mut self, section: usize) -> Option<Range<usize>> {
-        // In a packing where nothing can sink, the section's lowest piece is then one that was
-        // higher already, or else rests on a piece that lies beside the section.
+        // In a packing where nothing can sink, the section's lowest item is then one that was
+        // higher already, or else rests on an item that lies beside the section.
         let floor = self.sections[section].floor;
         let waiting = self.waiting(&self.residents[section]).map(|it| self.items[it].lowest);
         let supports = (self.candidates(section))
@@ -177,7 +179,8 @@ impl Skyline {
         let mut section = Section { floor: FINISHED, candidates: 0, waiting_bytes: 0 };
         for item in self.waiting(&self.residents[index]).map(|item| &self.items[item]) {
             if item.lowest < section.floor {
-                (section.floor, section.candidates) = (item.lowest, 0);
+                section.floor = item.lowest;
+                section.candidates = 0;
             }
             section.candidates += u32::from(item.lowest == section.floor);
             section.waiting_bytes += item.bytes;

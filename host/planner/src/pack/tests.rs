@@ -11,10 +11,8 @@ fn cut_rectangle(height: u64, cuts: &[(usize, bool, u32)]) -> Vec<Block> {
     for &(which, in_time, percent) in cuts {
         let which = which % blocks.len();
         let Block { live_range, bytes } = blocks[which].clone();
-        let (time, part) = (
-            live_range.start + live_range.len() as u32 * percent / 100,
-            bytes * u64::from(percent) / 100,
-        );
+        let time = live_range.start + live_range.len() as u32 * percent / 100;
+        let part = bytes * u64::from(percent) / 100;
         if in_time && time > live_range.start {
             blocks[which].live_range.end = time;
             blocks.push(Block { live_range: time..live_range.end, bytes });
@@ -50,7 +48,8 @@ proptest! {
     fn puts_a_cut_rectangle_together_again(
         cuts in prop::collection::vec((any::<usize>(), any::<bool>(), 10..90u32), 0..40),
     ) {
-        let (blocks, mut attempts) = (cut_rectangle(1 << 20, &cuts), 0..1000);
+        let blocks = cut_rectangle(1 << 20, &cuts);
+        let mut attempts = 0..1000;
         let packing = pack_within(&blocks, 0, || attempts.next().is_some());
         assert_sound(&blocks, &packing);
         prop_assert_eq!(packing.height, 1 << 20);

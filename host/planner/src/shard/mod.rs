@@ -1,8 +1,9 @@
-//! Divides a graph between chips: one graph for each, and the manifest that describes them.
+//! Tensor and expert parallelism: shards a graph into one for each chip, joined by all-gather and
+//! all-reduce, with the manifest that describes them.
 //!
-//! Nothing that one chip would sum is split between two. Matrices are cut by output rows, attention
-//! by heads and experts by chip, so the logits have the same bits on any number of chips. Every chip
-//! keeps every buffer, and fills its own columns of those that are spread.
+//! No sum is split between two chips. Matrices are cut by output rows, attention by heads and
+//! experts by chip, so the logits have the same bits on any number of chips. Every chip keeps every
+//! buffer, and fills its own columns of those that are sharded.
 
 mod partition;
 mod rules;
@@ -15,14 +16,14 @@ use forebay_shared::program::PageUse;
 use self::partition::Partition;
 use self::rules::Sharder;
 use self::slices::Slices;
-use super::PlanError;
+use super::error::PlanError;
 use super::liveness::demands;
 use crate::graph::{Graph, PageSetKind};
 
 #[derive(Debug)]
 pub(super) struct Sharded {
-    /// Each has the whole graph's weights under their ids, and then its own slices. Their results are
-    /// runs of the whole one's columns, which the host reads side by side.
+    /// Each has the whole graph's weights under their ids, and then its own slices. Their results
+    /// are runs of the whole one's columns, which the host reads side by side.
     pub graphs: Vec<Graph>,
     slices: Slices,
 }

@@ -35,9 +35,11 @@ impl Partition {
 
     /// The query heads and the KV heads. A chip has all the KV heads that its queries read.
     pub fn heads(queries: u32, keys: u32, chips: u32) -> [Self; 2] {
-        let (of_keys, group) = (Self::covering(keys, chips), queries / keys);
+        let of_keys = Self::covering(keys, chips);
+        let group = queries / keys;
         let of_queries = of_keys.0.chunk_by(PartialEq::eq).flat_map(|sharers| {
-            let (first, count) = (sharers[0].start * group, sharers[0].len() as u32 * group);
+            let first = sharers[0].start * group;
+            let count = sharers[0].len() as u32 * group;
             let runs = Self::covering(count, sharers.len() as u32).0.into_iter();
             runs.map(move |run| first + run.start..first + run.end)
         });

@@ -1,4 +1,5 @@
-//! How each operation is divided. One without a rule belongs to the spine, and runs on every chip.
+//! The sharding rule of each operation. One without a rule belongs to the spine, and is replicated
+//! on every chip.
 
 use std::collections::HashMap;
 
@@ -18,7 +19,7 @@ pub(super) struct Sharder<'a> {
     pub graphs: Vec<Graph>,
     pub slices: Slices,
     pub shardings: Shardings,
-    /// How the operation that reads a product wants it divided; `None` for not at all.
+    /// How the operation that reads a GEMM's output wants it sharded; `None` for not at all.
     preferred_partitions: HashMap<View, Option<Partition>>,
     /// For each chip, the weights that it alone holds whole.
     owned_bytes: Vec<u64>,
@@ -98,10 +99,10 @@ impl<'a> Sharder<'a> {
     /// By output rows, so that no sum is divided.
     fn gemm(&mut self, op: MatMul) -> Option<()> {
         let least = self.whole.weights[op.weight.index()].ty.rows_per_scale() as u32;
-        let wish = self.preferred_partitions.get(&op.out).cloned().unwrap_or_else(|| {
+        let preferred = self.preferred_partitions.get(&op.out).cloned().unwrap_or_else(|| {
             self.shardings.split_of(op.out).or_else(|| Some(self.rows(op.weight)))
         })?;
-        let parts = if wish.is_in_units_of(least) { wish } else { self.rows(op.weight) };
+        let parts = if preferred.is_in_units_of(least) { preferred } else { self.rows(op.weight) };
         self.shardings.need_whole(&mut self.graphs, op.packed);
         self.need(op.out, &parts);
         let weight = self.cut(op.weight, Axis::Rows, &parts);
@@ -178,7 +179,7 @@ impl<'a> Sharder<'a> {
         self.split(op.out, parts(op.out))
     }
 
-    /// Each chip fills the slots of its own experts, and leaves the others zero.
+    /// Each chip fills the choice slots of its own experts, and leaves the others zero.
     fn experts(&mut self, op: &Op) -> Option<()> {
         let (segments, stack) = match *op {
             Op::Announce(Announce { segments, stack })
@@ -194,8 +195,8 @@ impl<'a> Sharder<'a> {
             self.shardings.need_whole(&mut self.graphs, op.input);
         }
         for (chip, graph) in self.graphs.iter_mut().enumerate() {
-            let (first, experts) =
-                (segments.first + parts.of(chip).start, parts.of(chip).len() as u32);
+            let first = segments.first + parts.of(chip).start;
+            let experts = parts.of(chip).len() as u32;
             let segments = Segments { first, experts, ..segments };
             graph.ops.extend((experts > 0).then(|| match *op {
                 Op::ExpertMatMul(op) => ExpertMatMul { segments, stack, ..op }.into(),
@@ -211,7 +212,7 @@ impl<'a> Sharder<'a> {
         }
     }
 
-    /// What treats columns or heads alone goes on where they are.
+    /// An operation on single columns or heads runs on the shards as they are.
     fn columnwise(&mut self, op: &Op) -> Option<()> {
         let (values, input, unit) = match *op {
             Op::Normalize(op) => {

@@ -1,4 +1,5 @@
-//! Tracks which values no chip has whole, and puts an exchange before whatever needs more of one.
+//! Tracks which values are sharded, and inserts an all-gather or an all-reduce before an operation
+//! that needs more of one.
 
 use forebay_shared::device::MAX_CHIPS;
 use forebay_shared::program::{CollectiveOp, Exchange};
@@ -15,7 +16,7 @@ pub(super) enum Sharding {
     PartialSum { shard_widths: [u32; MAX_CHIPS], terms: u32 },
 }
 
-/// For each buffer, its views that are spread. They never overlap.
+/// For each buffer, its views that are sharded. They never overlap.
 #[derive(Debug)]
 pub(super) struct Shardings(Vec<Vec<(View, Sharding)>>);
 
@@ -36,21 +37,21 @@ impl Shardings {
         }
     }
 
-    /// Notes what an operation has left in a view that is whole, or was spread as one.
+    /// Notes what an operation has left in a view that is whole, or was sharded as one.
     pub fn set(&mut self, view: View, sharding: Sharding) {
         let shardings = &mut self.0[view.buffer.index()];
         shardings.retain(|(other, _)| *other != view);
         shardings.push((view, sharding));
     }
 
-    /// Sees to it that each chip has its part of `view`.
+    /// Ensures that each chip has its part of `view`.
     pub fn need_parts(&mut self, graphs: &mut [Graph], view: View, parts: &Partition) {
         if !self.split_of(view).is_some_and(|held| held.covers(parts)) {
             self.need_whole(graphs, view);
         }
     }
 
-    /// Sees to it that every chip has all of `view`.
+    /// Ensures that every chip has all of `view`.
     pub fn need_whole(&mut self, graphs: &mut [Graph], view: View) {
         let overlaps = |(other, _): &mut (View, Sharding)| {
             view.column < other.column + other.width && other.column < view.column + view.width

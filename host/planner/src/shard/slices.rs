@@ -1,4 +1,5 @@
-//! Cuts weights and state, and keeps the record of the cuts from which the manifest is written.
+//! Shards weights and KV caches, and keeps the record of the slices from which the manifest is
+//! written.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -80,7 +81,8 @@ impl Slices {
         for (whole, cuts) in &self.tensors {
             let source = name(whole);
             for chip in 0..graphs.len() {
-                let (mut length, mut ranges) = (0, Vec::new());
+                let mut length = 0;
+                let mut ranges = Vec::new();
                 for (count, parts) in cuts.values() {
                     let run = parts.of(chip);
                     ranges.push(length + u64::from(run.start)..length + u64::from(run.end));
@@ -135,7 +137,8 @@ impl Slices {
 }
 
 fn cut(whole: &Weight, name: String, axis: Axis, run: std::ops::Range<u32>) -> Weight {
-    let (first, count) = (run.start as usize, run.len() as u32);
+    let first = run.start as usize;
+    let count = run.len() as u32;
     let Weight { ty, rows, columns, .. } = *whole;
     let skip = |at: Location, bytes: u64| Location { offset: at.offset + bytes, ..at };
     let from = |data_bytes: u64, scale_bytes: u64| {

@@ -13,9 +13,9 @@ use forebay_shared::weight::WeightType;
 use super::request;
 
 /// SplitMix64.
-pub struct Dice(pub u64);
+pub struct Rng(pub u64);
 
-impl Dice {
+impl Rng {
     pub fn below(&mut self, bound: usize) -> usize {
         self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
         let mixed = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
@@ -36,21 +36,19 @@ impl Dice {
 
 /// A builder whose weights follow each other in one file, at odd offsets.
 #[derive(Default)]
-pub struct Sketch {
+pub struct TestGraph {
     pub builder: Builder,
     end: u64,
 }
 
-impl Sketch {
+impl TestGraph {
     pub fn weight(&mut self, ty: WeightType, rows: u32, columns: u32) -> WeightId {
         self.stack(1, ty, rows, columns)
     }
 
     fn stack(&mut self, count: u32, ty: WeightType, rows: u32, columns: u32) -> WeightId {
-        let (name, bytes) = (
-            format!("weight@{}", self.end),
-            u64::from(rows) * ty.row_bytes(columns as usize) as u64,
-        );
+        let name = format!("weight@{}", self.end);
+        let bytes = u64::from(rows) * ty.row_bytes(columns as usize) as u64;
         let matrix = |_| {
             self.end += 6 + bytes;
             Stored { data: Location { file: 0, offset: self.end - bytes }, scales: None }
@@ -102,29 +100,30 @@ impl Sketch {
     }
 }
 
-/// Each operation takes any earlier value, so lives cross in ways that no model has.
-pub fn random_graph(dice: &mut Dice) -> Graph {
+/// Each operation takes any earlier value, so live ranges cross in ways that no model has.
+pub fn random_graph(rng: &mut Rng) -> Graph {
     const WIDTHS: [u32; 6] = [32, 64, 96, 160, 256, 512];
     const TYPES: [WeightType; 4] =
         [WeightType::F32, WeightType::Bf16, WeightType::Q8_0, WeightType::Q4_0];
-    let mut sketch = Sketch::default();
-    let mut values = vec![sketch.embed(dice.pick(&WIDTHS))];
-    for _ in 0..2 + dice.below(20) {
-        let (value, other) = (dice.pick(&values), dice.pick(&values));
-        match dice.below(11) {
+    let mut test_graph = TestGraph::default();
+    let mut values = vec![test_graph.embed(rng.pick(&WIDTHS))];
+    for _ in 0..2 + rng.below(20) {
+        let value = rng.pick(&values);
+        let other = rng.pick(&values);
+        match rng.below(11) {
             0..3 => {
-                values.push(sketch.linear("product", value, dice.pick(&TYPES), dice.pick(&WIDTHS)))
+                values.push(test_graph.linear("gemm", value, rng.pick(&TYPES), rng.pick(&WIDTHS)))
             }
-            3 => values.push(sketch.attend(value, dice.pick(&[None, Some(40)]))),
-            4 => sketch.convolve(value),
-            7 => sketch.mix_experts(value, dice.pick(&[2, 5]), dice.pick(&TYPES)),
-            5 => sketch.builder.activate(value, Function::SILU),
+            3 => values.push(test_graph.attend(value, rng.pick(&[None, Some(40)]))),
+            4 => test_graph.convolve(value),
+            7 => test_graph.mix_experts(value, rng.pick(&[2, 5]), rng.pick(&TYPES)),
+            5 => test_graph.builder.activate(value, Function::SILU),
             6 => {
-                let gains = sketch.weight(WeightType::F32, 1, value.width);
-                sketch.builder.normalize(value, Norm::rms(gains, 1e-5));
+                let norm_weight = test_graph.weight(WeightType::F32, 1, value.width);
+                test_graph.builder.normalize(value, Norm::rms(norm_weight, 1e-5));
             }
-            _ if value == other => values.push(sketch.builder.copy("copy", value)),
-            _ => sketch.builder.combine(
+            _ if value == other => values.push(test_graph.builder.copy("copy", value)),
+            _ => test_graph.builder.combine(
                 value.columns(0, 32),
                 Epilogue::ADD,
                 other.columns(0, 32),
@@ -132,27 +131,27 @@ pub fn random_graph(dice: &mut Dice) -> Graph {
             ),
         }
     }
-    sketch.finish(dice.pick(&values))
+    test_graph.finish(rng.pick(&values))
 }
 
 /// A chain of grouped GEMMs, each with its forward and its backward phase, and then an SGD step. So
 /// values are saved across phases that do not use them.
-pub fn random_training_graph(dice: &mut Dice) -> Graph {
+pub fn random_training_graph(rng: &mut Rng) -> Graph {
     const WIDTHS: [u32; 4] = [8, 40, 96, 256];
     let mut builder = Builder::default();
-    let experts = dice.pick(&[2, 5]);
+    let experts = rng.pick(&[2, 5]);
     let learning_rate = builder.host_value("learning_rate", 1);
     let logits = builder.host_value("logits", experts);
-    let input = builder.host_value("input", dice.pick(&WIDTHS));
+    let input = builder.host_value("input", rng.pick(&WIDTHS));
     builder.begin_phase(&[logits, input]);
     let segments = builder.route(logits, 1, Routing::new(Scoring::SOFTMAX, false), None);
     let mut activations = vec![builder.scatter("scattered", segments, input, false)];
     builder.end_phase(&[segments.routes]);
 
     let mut layers = Vec::new();
-    for layer in 0..1 + dice.below(3) {
-        let shape = [experts, dice.pick(&WIDTHS), activations[layer].width];
-        let types = [dice.pick(&[WeightType::F32, WeightType::Bf16]), WeightType::F32];
+    for layer in 0..1 + rng.below(3) {
+        let shape = [experts, rng.pick(&WIDTHS), activations[layer].width];
+        let types = [rng.pick(&[WeightType::F32, WeightType::Bf16]), WeightType::F32];
         let [weight, gradient] = [0, 1].map(|at| {
             builder.weight(Weight::mutable(&format!("weight.{layer}.{at}"), types[at], shape))
         });
@@ -183,26 +182,26 @@ pub fn random_training_graph(dice: &mut Dice) -> Graph {
 }
 
 /// It may be too small.
-pub fn random_request(dice: &mut Dice) -> PlanRequest {
-    let sequences = dice.pick(&[1, 1, 3]);
+pub fn random_request(rng: &mut Rng) -> PlanRequest {
+    let sequences = rng.pick(&[1, 1, 3]);
     PlanRequest {
-        memory: dice.pick(&[MIB, 2 * MIB, 8 * MIB, 256 * MIB]),
-        sram: dice.pick(&[None, Some(96 * KIB), Some(300 * KIB), Some(8 * MIB)]),
-        hbm: dice.pick(&[None, None, Some(0), Some(400 * KIB), Some(MIB)]),
-        host_cache: dice.pick(&[None, Some(0), Some(200 * KIB)]),
-        residency: dice.pick(&[
+        memory: rng.pick(&[MIB, 2 * MIB, 8 * MIB, 256 * MIB]),
+        sram: rng.pick(&[None, Some(96 * KIB), Some(300 * KIB), Some(8 * MIB)]),
+        hbm: rng.pick(&[None, None, Some(0), Some(400 * KIB), Some(MIB)]),
+        host_cache: rng.pick(&[None, Some(0), Some(200 * KIB)]),
+        residency: rng.pick(&[
             None,
             None,
             Some(FullyResident),
             Some(LayerwiseHost),
             Some(DenseDiskStream),
         ]),
-        chips: dice.pick(&[1, 1, 1, 2, 3]),
-        cores: dice.pick(&[1, 2, 3]),
-        context: Some(dice.pick(&[8, 33, 200])),
-        longest_prompt: dice.pick(&[None, Some(7), Some(48)]),
+        chips: rng.pick(&[1, 1, 1, 2, 3]),
+        cores: rng.pick(&[1, 2, 3]),
+        context: Some(rng.pick(&[8, 33, 200])),
+        longest_prompt: rng.pick(&[None, Some(7), Some(48)]),
         sequences,
-        outputs: sequences + dice.pick(&[0, 2]),
+        outputs: sequences + rng.pick(&[0, 2]),
         optional: Default::default(),
         machines: 1,
         ..request()

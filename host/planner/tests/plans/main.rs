@@ -1,4 +1,4 @@
-//! The planner against the verifier, and against what it promises about tiers.
+//! The planner anorm_weightt the verifier, and anorm_weightt what it promises about tiers.
 
 mod graphs;
 mod mutations;
@@ -14,7 +14,7 @@ use forebay_shared::plan::{MemoryPlan, Plan, Slice, Tier};
 use forebay_shared::size::MIB;
 use forebay_shared::verify;
 
-use self::graphs::{Dice, random_graph, random_request, random_training_graph};
+use self::graphs::{Rng, random_graph, random_request, random_training_graph};
 use self::mutations::{MUTATIONS, Mutation, TRAINING_MUTATIONS};
 
 const RANDOM_GRAPHS: u64 = 1000;
@@ -72,7 +72,7 @@ fn assert_within_caps(plan: &Plan, request: &PlanRequest) {
     assert!(banks + residency.host_bytes <= request.memory, "{request:?}");
 }
 
-fn assert_keeps_its_word(graph: &Graph, plan: &Plan, request: &PlanRequest) {
+fn assert_places_everything(graph: &Graph, plan: &Plan, request: &PlanRequest) {
     assert_within_caps(plan, request);
     let residency = &plan.residency;
     if request.chips > 1 {
@@ -89,24 +89,25 @@ fn assert_keeps_its_word(graph: &Graph, plan: &Plan, request: &PlanRequest) {
     }
 }
 
-/// Plans a graph in a random budget, then breaks the plan in every way. Counts the ways that applied.
-fn try_to_break(graph: &Graph, dice: &mut Dice, applied: &mut [u32]) {
-    let mut request = random_request(dice);
+/// Plans a graph in a random budget, then breaks the plan in every way. Counts the ways that
+/// applied.
+fn try_to_break(graph: &Graph, rng: &mut Rng, applied: &mut [u32]) {
+    let mut request = random_request(rng);
     let plan = plan_as_advised(graph, &mut request).plan.into_inner();
-    assert_keeps_its_word(graph, &plan, &request);
-    apply_each(MUTATIONS, &plan, &request, dice, applied);
+    assert_places_everything(graph, &plan, &request);
+    apply_each(MUTATIONS, &plan, &request, rng, applied);
 }
 
 fn apply_each(
     mutations: &[Mutation],
     plan: &Plan,
     request: &PlanRequest,
-    dice: &mut Dice,
+    rng: &mut Rng,
     applied: &mut [u32],
 ) {
     for (mutation, applied) in mutations.iter().zip(applied) {
         let mut broken = plan.clone();
-        if (mutation.apply)(&mut broken, dice).is_none() {
+        if (mutation.apply)(&mut broken, rng).is_none() {
             continue;
         }
         *applied += 1;
@@ -147,17 +148,18 @@ fn family_graphs() -> Vec<(String, Graph)> {
 fn plans_of_random_graphs_are_accepted_until_they_are_broken() {
     let mut applied = [0; MUTATIONS.len()];
     for seed in 0..RANDOM_GRAPHS {
-        let mut dice = Dice(seed);
-        try_to_break(&random_graph(&mut dice), &mut dice, &mut applied);
+        let mut rng = Rng(seed);
+        try_to_break(&random_graph(&mut rng), &mut rng, &mut applied);
     }
     assert_each_applied(MUTATIONS, &applied, 100);
 }
 
 #[test]
 fn plans_of_every_family_are_accepted_until_they_are_broken() {
-    let (mut dice, mut applied) = (Dice(1), [0; MUTATIONS.len()]);
+    let mut rng = Rng(1);
+    let mut applied = [0; MUTATIONS.len()];
     for (_, graph) in family_graphs() {
-        (0..3).for_each(|_| try_to_break(&graph, &mut dice, &mut applied));
+        (0..3).for_each(|_| try_to_break(&graph, &mut rng, &mut applied));
     }
     assert_each_applied(MUTATIONS, &applied, 10);
 }
@@ -166,23 +168,22 @@ fn plans_of_every_family_are_accepted_until_they_are_broken() {
 fn plans_of_training_graphs_are_accepted_until_they_are_broken() {
     let mut applied = [0; TRAINING_MUTATIONS.len()];
     for seed in 0..RANDOM_GRAPHS / 2 {
-        let dice = &mut Dice(seed);
-        let graph = random_training_graph(dice);
-        let outputs = dice.pick(&[3, 50]);
-        let mut request =
-            PlanRequest { chips: 1, outputs, residency: None, ..random_request(dice) };
+        let rng = &mut Rng(seed);
+        let graph = random_training_graph(rng);
+        let outputs = rng.pick(&[3, 50]);
+        let mut request = PlanRequest { chips: 1, outputs, residency: None, ..random_request(rng) };
         let plan = plan_as_advised(&graph, &mut request).plan.into_inner();
         assert_within_caps(&plan, &request);
         assert_eq!(Plan::decode(&plan.encode()).as_ref(), Ok(&plan));
-        apply_each(TRAINING_MUTATIONS, &plan, &request, dice, &mut applied);
+        apply_each(TRAINING_MUTATIONS, &plan, &request, rng, &mut applied);
     }
     assert_each_applied(TRAINING_MUTATIONS, &applied, 50);
 }
 
 #[test]
 fn a_training_graph_shares_its_chip_with_nothing() {
-    let training = random_training_graph(&mut Dice(1));
-    let model = random_graph(&mut Dice(1));
+    let training = random_training_graph(&mut Rng(1));
+    let model = random_graph(&mut Rng(1));
     for outcome in [
         plan(&[workload(&model), workload(&training)], &request()),
         plan(&[workload(&training)], &PlanRequest { chips: 2, ..request() }),
@@ -214,8 +215,8 @@ fn every_familys_buffers_come_within_two_percent_of_the_lower_bound() {
                 // Where SRAM is scarce, each tier has a peak of its own.
                 let apart =
                     max_live_bytes(memory, &[Tier::Sram]) + max_live_bytes(memory, &[Tier::Hbm]);
-                let (bound, peak) =
-                    (if sram.is_some() { apart } else { whole }, memory.peak_memory_bytes);
+                let bound = if sram.is_some() { apart } else { whole };
+                let peak = memory.peak_memory_bytes;
                 assert!(
                     (bound..=bound + bound / 50).contains(&peak),
                     "{name}, {sram:?}: {peak} for {bound}"
@@ -227,13 +228,14 @@ fn every_familys_buffers_come_within_two_percent_of_the_lower_bound() {
 
 #[test]
 fn a_plan_is_adopted_only_for_its_own_graph_and_context() {
-    let graph = random_graph(&mut Dice(7));
+    let graph = random_graph(&mut Rng(7));
     let planned = plan(&[workload(&graph)], &request()).unwrap();
     let adopted = |graph: &Graph, context| adopt(&[workload(graph)], planned.plan.clone(), context);
     let same = adopted(&graph, 64).unwrap();
     assert_eq!((same.chunk, same.traffic), (planned.chunk, planned.traffic));
 
-    let (mut moved, mut shorter) = (graph.clone(), graph.clone());
+    let mut moved = graph.clone();
+    let mut shorter = graph.clone();
     moved.weights[1].matrices[0].data.offset += 2;
     shorter.ops.remove(graph.ops.len() - 1);
     assert!(

@@ -6,7 +6,7 @@ use forebay_shared::plan::{ExecutionResidency, Placement, Plan, Role, Tier};
 use forebay_shared::size::{KIB, MIB};
 use forebay_shared::weight::WeightType;
 
-use super::graphs::Sketch;
+use super::graphs::TestGraph;
 use super::{request, workload};
 
 fn plan_of(graph: &Graph, request: PlanRequest) -> Plan {
@@ -19,13 +19,13 @@ fn bytes_where(plan: &Plan, wanted: impl Fn(&Placement) -> bool) -> u64 {
 
 /// Layers of 256 KiB of weights each.
 fn stack(layers: u32) -> Graph {
-    let mut sketch = Sketch::default();
-    let mut hidden = sketch.embed(256);
+    let mut test_graph = TestGraph::default();
+    let mut hidden = test_graph.embed(256);
     for _ in 0..layers {
-        hidden = sketch.linear("hidden", hidden, WeightType::F32, 256);
-        hidden = sketch.attend(hidden, None);
+        hidden = test_graph.linear("hidden", hidden, WeightType::F32, 256);
+        hidden = test_graph.attend(hidden, None);
     }
-    sketch.finish(hidden)
+    test_graph.finish(hidden)
 }
 
 #[test]
@@ -61,16 +61,16 @@ fn the_reserve_is_what_the_larger_program_takes() {
 
 #[test]
 fn state_that_moves_most_gets_the_fastest_tier() {
-    let mut sketch = Sketch::default();
-    let hidden = sketch.embed(256);
-    sketch.builder.scope("local");
-    let hidden = sketch.attend(hidden, Some(32));
-    sketch.builder.scope("global");
-    let hidden = sketch.attend(hidden, None);
-    sketch.convolve(hidden);
+    let mut test_graph = TestGraph::default();
+    let hidden = test_graph.embed(256);
+    test_graph.builder.scope("local");
+    let hidden = test_graph.attend(hidden, Some(32));
+    test_graph.builder.scope("global");
+    let hidden = test_graph.attend(hidden, None);
+    test_graph.convolve(hidden);
     // Too large for SRAM, so that the whole model cannot move there.
-    sketch.linear("unused", hidden, WeightType::F32, 1024);
-    let graph = sketch.finish(hidden);
+    test_graph.linear("unused", hidden, WeightType::F32, 1024);
+    let graph = test_graph.finish(hidden);
 
     // Each cache takes 256 KiB.
     let scarce =
@@ -86,14 +86,14 @@ fn state_that_moves_most_gets_the_fastest_tier() {
 
 #[test]
 fn the_intermediate_that_is_used_least_is_the_one_spilled() {
-    let mut sketch = Sketch::default();
-    let idle = sketch.embed(1024);
-    let busy = sketch.builder.copy("busy", idle);
-    (0..8).for_each(|_| sketch.builder.activate(busy, Function::SILU));
-    sketch.builder.combine(busy, Epilogue::ADD, idle, 1.0);
+    let mut test_graph = TestGraph::default();
+    let idle = test_graph.embed(1024);
+    let busy = test_graph.builder.copy("busy", idle);
+    (0..8).for_each(|_| test_graph.builder.activate(busy, Function::SILU));
+    test_graph.builder.combine(busy, Epilogue::ADD, idle, 1.0);
     // Too large for SRAM, so that the whole model cannot move there.
-    sketch.linear("unused", busy.columns(0, 512), WeightType::F32, 512);
-    let graph = sketch.finish(busy);
+    test_graph.linear("unused", busy.columns(0, 512), WeightType::F32, 512);
+    let graph = test_graph.finish(busy);
 
     // Scratch leaves 256 KiB, and each of the two takes 192.
     let plan = plan_of(

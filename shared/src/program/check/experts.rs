@@ -1,4 +1,4 @@
-//! The checks of the operations on experts.
+//! The checks of the MoE operations.
 
 use super::{Access, Checker, OpError, PageUse, divides, known, shape};
 use crate::program::*;
@@ -30,7 +30,8 @@ impl<T: Tables> Checker<'_, T> {
     }
 
     pub(super) fn dispatch(&mut self, op: &Dispatch) -> Result<(), OpError> {
-        let (choices, width) = (self.segments(op.segments)?, self.read(op.input)?);
+        let choices = self.segments(op.segments)?;
+        let width = self.read(op.input)?;
         self.packed_choice_slots(op.out, Access::Write, choices, op.format_code, width)?;
         if op.norm.weight != WeightId::NONE {
             self.norm(op.norm, width)?;
@@ -72,7 +73,8 @@ impl<T: Tables> Checker<'_, T> {
     }
 
     pub(super) fn mix(&mut self, op: &Mix) -> Result<(), OpError> {
-        let (choices, width) = (self.routes(op.routes, Access::Read)?, self.write(op.out)?);
+        let choices = self.routes(op.routes, Access::Read)?;
+        let width = self.write(op.out)?;
         known(op.merge.is_known())?;
         shape(self.choice_slots(op.parts, Access::Read, choices)? == width)?;
         self.scratch(8 * width);
@@ -95,7 +97,7 @@ impl<T: Tables> Checker<'_, T> {
         self.routes(segments.routes, Access::Read)
     }
 
-    /// Returns the width of one slot.
+    /// Returns the width of one choice slot.
     pub(super) fn choice_slots(
         &mut self,
         view: View,
@@ -108,7 +110,7 @@ impl<T: Tables> Checker<'_, T> {
         shape(view.column == 0 && width > 0).map(|()| width)
     }
 
-    /// Packed rows fill their slots, so that a segment of them is contiguous.
+    /// Packed rows fill their choice slots, so that a segment of them is contiguous.
     fn packed_choice_slots(
         &mut self,
         view: View,

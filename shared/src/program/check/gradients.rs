@@ -1,15 +1,16 @@
-//! The checks of the operations that train experts.
+//! The checks of the training operations: the backward pass of experts, and the SGD step.
 
 use super::{Access, Checker, OpError, PageUse, known, shape};
 use crate::program::*;
 use crate::weight::WeightType;
 
-/// The smallest block of a backward product, with its operands both staged and packed.
+/// The smallest block of a backward GEMM, with its operands both staged and packed.
 const GEMM_SCRATCH: usize = 24 << 10;
 
 impl<T: Tables> Checker<'_, T> {
     pub(super) fn scatter(&mut self, op: &Scatter) -> Result<(), OpError> {
-        let (choices, width) = (self.routes(op.routes, Access::Read)?, self.read(op.input)?);
+        let choices = self.routes(op.routes, Access::Read)?;
+        let width = self.read(op.input)?;
         known(op.weighted <= 1)?;
         self.scratch(4 * width);
         shape(self.choice_slots(op.out, Access::Write, choices)? == width)
@@ -51,7 +52,8 @@ impl<T: Tables> Checker<'_, T> {
     }
 
     pub(super) fn route_gradient(&mut self, op: &RouteGradient) -> Result<(), OpError> {
-        let (choices, experts) = (self.routes(op.routes, Access::Read)?, self.read(op.logits)?);
+        let choices = self.routes(op.routes, Access::Read)?;
+        let experts = self.read(op.logits)?;
         let width = self.read(op.gradient)?;
         known(op.routing.scoring.is_known() && op.routing.renormalize <= 1)?;
         self.scratch(8 * (experts + width));

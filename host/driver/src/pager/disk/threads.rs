@@ -1,4 +1,4 @@
-//! The queue on a pool of threads, for where io_uring is missing or forbidden.
+//! The queue on a thread pool, for where io_uring is missing or forbidden.
 
 use std::collections::hash_map::{Entry, HashMap};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -9,7 +9,8 @@ use std::{io, thread};
 
 use forebay_os::doorbell::Doorbell;
 
-use super::{IoRequest, Queue};
+use super::queue::Queue;
+use super::request::IoRequest;
 
 const THREADS: usize = 6;
 const STACK_BYTES: usize = 64 << 10;
@@ -42,7 +43,8 @@ impl Reporter {
 
 impl Threads {
     pub fn new() -> io::Result<Self> {
-        let ((report, outcomes), (doorbell, far_end)) = (mpsc::channel(), Doorbell::pair()?);
+        let (report, outcomes) = mpsc::channel();
+        let (doorbell, far_end) = Doorbell::pair()?;
         let reporter = Reporter(report, Arc::new(far_end));
         Ok(Self { pools: HashMap::new(), reporter, outcomes, doorbell, outstanding: 0 })
     }
@@ -55,7 +57,8 @@ impl Threads {
         let (requests, waiting) = mpsc::channel::<IoRequest>();
         let waiting = Arc::new(Mutex::new(waiting));
         for _ in 0..THREADS {
-            let (waiting, reporter) = (Arc::clone(&waiting), self.reporter.clone());
+            let waiting = Arc::clone(&waiting);
+            let reporter = self.reporter.clone();
             thread::Builder::new().name("reader".into()).stack_size(STACK_BYTES).spawn(
                 move || {
                     let next = || waiting.lock().ok()?.recv().ok();
@@ -71,8 +74,8 @@ impl Threads {
 }
 
 impl Drop for Threads {
-    /// A request that ran on would write to a card after its session, and its mapping would keep the
-    /// card locked against the next one.
+    /// A request that ran on would write to a card after its session, and its mapping would keep
+    /// the card locked against the next one.
     fn drop(&mut self) {
         while self.outstanding > 0 && self.outcomes.recv_timeout(TIMEOUT).is_ok() {
             self.outstanding -= 1;
@@ -120,7 +123,8 @@ mod tests {
     use forebay_os::SharedMemory;
     use forebay_shared::program::PageId;
 
-    use super::super::{Direction, DiskFile, FileId};
+    use super::super::file::{DiskFile, FileId};
+    use super::super::request::Direction;
     use super::*;
 
     #[test]
@@ -130,8 +134,15 @@ mod tests {
         let mut threads = Threads::new().unwrap();
         for page in 0..4 * THREADS as u32 {
             let memory = SharedMemory::new(BYTES).unwrap().map().unwrap();
-            let source = (FileId::Spill, Arc::clone(&file));
-            threads.push(IoRequest::new(PageId(page), source, Direction::Read, 0..BYTES, memory));
+            let file = Arc::clone(&file);
+            threads.push(IoRequest::new(
+                PageId(page),
+                FileId::Spill,
+                file,
+                Direction::Read,
+                0..BYTES,
+                memory,
+            ));
         }
         drop(threads);
         assert_eq!(Arc::strong_count(&file), 1);

@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use forebay_os::uring::Uring;
 
-use super::{Direction, IoRequest, Queue};
+use super::queue::Queue;
+use super::request::{Direction, IoRequest};
 
 impl Queue for Uring<IoRequest> {
     fn name(&self) -> &'static str {
@@ -14,7 +15,8 @@ impl Queue for Uring<IoRequest> {
     }
 
     fn push(&mut self, request: IoRequest) {
-        let (file, memory) = (Arc::clone(request.file.file()), request.memory.clone());
+        let file = Arc::clone(request.file.file());
+        let memory = request.memory.clone();
         self.push(file, request.offset, memory, request.direction == Direction::Write, request);
     }
 

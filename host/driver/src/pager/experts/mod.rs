@@ -1,13 +1,17 @@
-//! Brings in the experts that the device has chosen, and keeps the most useful.
+//! The expert cache: pages in the MoE experts that the device has chosen, keeps the most useful,
+//! and prefetches those that the next layer is likely to choose.
 //!
-//! A missing expert goes into the cache if it is worth another's place. Otherwise it passes through
-//! a window page by page, so any cache will do, even none. Either way it is read once for a step.
+//! A missing expert is admitted to the cache if it is worth more than another. Otherwise it passes
+//! through a staging ring page by page, so any cache will do, even none. Either way it is read once
+//! for a step.
 //!
-//! **Eviction** happens only in [`Experts::choose`], before the missing expert is shown. The device
-//! cannot leave the layer without that one, so it cannot be using any that it did not announce.
+//! **Eviction** happens only in [`Experts::choose`], before the missing expert is published. The
+//! device cannot leave the layer without that one, so it cannot be using any that it did not
+//! announce.
 //!
-//! **Guesses** are read into spare places while the disk has nothing else to start on, and stay hidden until they are
-//! chosen. So a wrong one can be dropped at any time.
+//! **Prefetch** reads into spare cache slots while the disk has nothing else to start on. A
+//! prefetched expert stays hidden from the device until it is chosen, so a wrong one can be dropped
+//! at any time.
 
 mod policy;
 mod size_classes;
@@ -20,9 +24,10 @@ use forebay_shared::program::{Bank, ExpertSet, PageId, PrefetchList, WeightRecor
 
 use self::policy::{Admission, Usage};
 use self::size_classes::SizeClass;
+use super::access::{Access, AccessKind};
+use super::counters::ExpertCounters;
 use super::staging_ring::StagingRing;
 use super::store::{Progress, Store};
-use super::{Access, AccessKind};
 
 /// Enough to keep a disk busy, and little enough that pages land in the order of their use.
 const MAX_BYTES_IN_FLIGHT: u64 = 4 << 20;
@@ -50,33 +55,6 @@ impl ExpertLayer {
     }
 }
 
-/// What became of the experts that steps have chosen. One counts once for each step.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
-pub struct ExpertCounters {
-    /// They were in the cache.
-    pub hits: u64,
-    /// They were not.
-    pub misses: u64,
-    /// The misses whose reads a guess had started.
-    #[serde(rename = "foreseen")]
-    pub prefetch_hits: u64,
-    /// Experts that were read for a guess, wholly or in part, and then not chosen.
-    pub wasted_reads: u64,
-}
-
-impl std::ops::Sub for ExpertCounters {
-    type Output = Self;
-
-    fn sub(self, earlier: Self) -> Self {
-        Self {
-            hits: self.hits - earlier.hits,
-            misses: self.misses - earlier.misses,
-            prefetch_hits: self.prefetch_hits - earlier.prefetch_hits,
-            wasted_reads: self.wasted_reads - earlier.wasted_reads,
-        }
-    }
-}
-
 struct Layer {
     stacks: ExpertLayer,
     /// The number of its first expert among all of the chip's.
@@ -84,7 +62,7 @@ struct Layer {
     size_class: usize,
 }
 
-/// An expert's place in the cache.
+/// The memory of one expert in the cache.
 #[derive(Clone, Copy, Debug)]
 struct CacheSlot {
     offset: u64,
@@ -110,10 +88,10 @@ pub(super) struct Experts {
     usage: Usage,
     ring: StagingRing,
     /// For each page that the device will wait for, its expert.
-    owed: VecDeque<usize>,
-    /// The guessed experts that are still to be read, the likeliest first.
+    demanded: VecDeque<usize>,
+    /// The experts that are still to be prefetched, the likeliest first.
     prefetch_queue: VecDeque<usize>,
-    /// Those with a spare place, and whether their layer has since chosen without them.
+    /// Those in a spare cache slot, and whether their layer has since chosen without them.
     hidden: Vec<(usize, bool)>,
     in_flight: Vec<Fill>,
     counters: ExpertCounters,
@@ -121,8 +99,10 @@ pub(super) struct Experts {
 
 impl Experts {
     pub fn new(plan: &PagePlan, all: Vec<ExpertLayer>) -> Self {
-        let (mut layers, mut first) = (Vec::new(), 0);
-        let (mut sizes, mut kinds) = (Vec::new(), Vec::new());
+        let mut layers = Vec::new();
+        let mut first = 0;
+        let mut sizes = Vec::new();
+        let mut kinds = Vec::new();
         for stacks in all {
             let pages = |expert| stacks.pages(expert).map(|page| &plan.pages[page.index()]);
             let size: u64 = pages(0).map(|page| u64::from(page.bytes)).sum();
@@ -131,7 +111,8 @@ impl Experts {
                 kinds.push((0, 0));
                 sizes.len() - 1
             });
-            let (count, (experts, bytes)) = (stacks.experts(), &mut kinds[size_class]);
+            let count = stacks.experts();
+            let (experts, bytes) = &mut kinds[size_class];
             let spans = (0..count).map(|expert| pages(expert).map(|page| page.span_bytes()).sum());
             (*experts, *bytes) = (*experts + count, spans.fold(*bytes, u64::max));
             layers.push(Layer { stacks, first, size_class });
@@ -146,7 +127,7 @@ impl Experts {
             cache_slots: vec![None; first],
             usage: Usage::new(first),
             ring: StagingRing::new(plan.expert_window),
-            owed: VecDeque::new(),
+            demanded: VecDeque::new(),
             prefetch_queue: VecDeque::new(),
             hidden: Vec::new(),
             in_flight: Vec::new(),
@@ -162,7 +143,7 @@ impl Experts {
         !self.hidden.is_empty() || self.size_classes.iter().any(SizeClass::has_prefetch_slot)
     }
 
-    /// The most experts that the cache holds, without its spare places.
+    /// The most experts that the cache holds, without its spare cache slots.
     pub fn capacity(&self) -> usize {
         self.size_classes.iter().map(|size_class| size_class.capacity).sum()
     }
@@ -174,7 +155,8 @@ impl Experts {
     /// The device has announced a layer's experts.
     pub fn choose(&mut self, name: PageId, chosen: ExpertSet, store: &mut Store) {
         let Some(&index) = self.by_name.get(&name) else { return };
-        let (first, count) = (self.layers[index].first, self.layers[index].stacks.experts());
+        let first = self.layers[index].first;
+        let count = self.layers[index].stacks.experts();
         let chosen =
             chosen.iter().take_while(|&expert| expert < count).map(|expert| first + expert);
         self.usage.record(first..first + count, chosen.clone());
@@ -186,27 +168,29 @@ impl Experts {
         self.counters.misses += missing.len() as u64;
 
         missing.iter().for_each(|&expert| self.make_room(expert, store));
-        missing.iter().for_each(|&expert| self.show(expert, store));
+        missing.iter().for_each(|&expert| self.publish(expert, store));
         self.prefetch_queue.clear();
         for (_, is_wrong) in &mut self.hidden {
             self.counters.wasted_reads += u64::from(!std::mem::replace(is_wrong, true));
         }
 
         // The device takes one stack of all its experts before the next.
-        let (stacks, mut passing, mut before) = (&self.layers[index].stacks, Vec::new(), 0);
+        let stacks = &self.layers[index].stacks;
+        let mut uncached = Vec::new();
+        let mut before = 0;
         for stack in 0..stacks.0.len() {
             for &expert in &missing {
                 for (number, page) in (before..).zip(stacks.pages_of(stack, expert - first)) {
                     match self.cache_slots[expert] {
                         Some(cache_slot) if number < cache_slot.started => {}
-                        Some(_) => self.owed.push_back(expert),
-                        None => passing.push(Access { page, kind: AccessKind::Read }),
+                        Some(_) => self.demanded.push_back(expert),
+                        None => uncached.push(Access { page, kind: AccessKind::Read }),
                     }
                 }
             }
             before += stacks.pages_of(stack, 0).count();
         }
-        self.ring.expect(passing);
+        self.ring.expect(uncached);
     }
 
     /// The device expects a layer to choose these experts.
@@ -218,7 +202,7 @@ impl Experts {
         self.prefetch_queue.retain(|&expert| self.cache_slots[expert].is_none());
     }
 
-    /// Takes the news of a finished read, if it is an expert's.
+    /// Handles a finished read, if it is an expert's.
     pub fn finished(&mut self, page: PageId, store: &mut Store) -> bool {
         let Some(index) = self.in_flight.iter().position(|fill| fill.page == page) else {
             return self.ring.finished(page, store);
@@ -228,27 +212,27 @@ impl Experts {
         true
     }
 
-    /// Starts as many reads as it should. Returns a page that it waits for the preload to bring to
-    /// the host's cache.
+    /// Starts as many reads as it should. Returns a page that is waiting for the preload to bring
+    /// it to the host cache.
     pub fn advance(&mut self, store: &mut Store) -> Option<PageId> {
         let awaited = self.ring.advance(store);
         while let Some(&expert) =
-            self.owed.front().filter(|_| self.has_room(store, MAX_BYTES_IN_FLIGHT))
+            self.demanded.front().filter(|_| self.has_room(store, MAX_BYTES_IN_FLIGHT))
         {
             match self.next_fill(expert, store) {
                 Some(fill) if store.awaits_preload(fill.page) => return Some(fill.page),
                 fill => fill.into_iter().for_each(|fill| self.start(fill, store)),
             }
-            self.owed.pop_front();
+            self.demanded.pop_front();
         }
         self.drop_wrong_prefetches();
-        while self.is_disk_free(store) && self.read_ahead(store).is_some() {}
+        while self.is_disk_free(store) && self.prefetch_page(store).is_some() {}
         awaited
     }
 
     /// Whether no read that the device needs is still to be started, and the disk is about to idle.
     fn is_disk_free(&self, store: &Store) -> bool {
-        self.owed.is_empty()
+        self.demanded.is_empty()
             && self.ring.has_started_all()
             && self.has_room(store, MAX_BYTES_BEFORE_PREFETCH)
     }
@@ -262,7 +246,7 @@ impl Experts {
         &self.layers[self.layers.partition_point(|layer| layer.first <= expert) - 1]
     }
 
-    /// An expert's pages, and their frames in its place.
+    /// An expert's pages, and their frames in its cache slot.
     fn fills<'a>(
         &'a self,
         expert: usize,
@@ -281,12 +265,12 @@ impl Experts {
         self.fills(expert, cache_slot, store).nth(cache_slot.started)
     }
 
-    /// Gives a missing expert a place, if it deserves one.
+    /// Gives a missing expert a cache slot, if it deserves one.
     fn make_room(&mut self, expert: usize, store: &Store) {
-        let (size_class, has_landed) =
-            (self.layer_of(expert).size_class, self.cache_slots[expert].is_some());
+        let size_class = self.layer_of(expert).size_class;
+        let is_prefetched = self.cache_slots[expert].is_some();
         let SizeClass { held, capacity, .. } = &mut self.size_classes[size_class];
-        match self.usage.admit(expert, has_landed, held, *capacity) {
+        match self.usage.admit(expert, is_prefetched, held, *capacity) {
             Admission::Refused => return,
             Admission::Free => {}
             Admission::Evict(victim) => {
@@ -295,7 +279,7 @@ impl Experts {
                 self.vacate(victim);
             }
         }
-        if has_landed {
+        if is_prefetched {
             self.counters.prefetch_hits += 1;
             self.hidden.retain(|&(hidden, _)| hidden != expert);
         } else {
@@ -308,7 +292,7 @@ impl Experts {
         let offset = self.size_classes[size_class]
             .free
             .pop()
-            .expect("a shelf has a place for all it admits");
+            .expect("a size class has a cache slot for all it admits");
         self.cache_slots[expert] = Some(CacheSlot { offset, started: 0, is_hidden: true });
     }
 
@@ -320,7 +304,7 @@ impl Experts {
     }
 
     /// Lets the device see those pages of an expert that have landed, and the others as they do.
-    fn show(&mut self, expert: usize, store: &mut Store) {
+    fn publish(&mut self, expert: usize, store: &mut Store) {
         let Some(cache_slot) = self.cache_slots[expert] else { return };
         self.cache_slots[expert] = Some(CacheSlot { is_hidden: false, ..cache_slot });
         let mut landed: Vec<_> =
@@ -344,8 +328,8 @@ impl Experts {
         }
     }
 
-    /// Starts on one more page of the likeliest guess, or moves on to the next guess.
-    fn read_ahead(&mut self, store: &mut Store) -> Option<()> {
+    /// Starts on one more page of the likeliest expert to prefetch, or moves on to the next expert.
+    fn prefetch_page(&mut self, store: &mut Store) -> Option<()> {
         let &expert = self.prefetch_queue.front()?;
         if self.cache_slots[expert].is_none() {
             self.size_classes[self.layer_of(expert).size_class].has_prefetch_slot().then_some(())?;

@@ -1,14 +1,15 @@
-//! Which experts a cache holds: those that are expected to be chosen soonest.
+//! The expert cache's admission and eviction policy: it holds the experts that are expected to be
+//! chosen soonest.
 //!
-//! An expert's chance of being chosen blends how recently and how often it has been. Recency alone
-//! does badly: layers take turns, so the expert that has waited longest often belongs to the very
-//! next layer. The constants were chosen on the tuning traces of `scripts/record_routing.py`.
+//! An expert's probability of being chosen blends recency (LRU) and frequency (LFU). LRU alone does
+//! badly: layers take turns, so the least recently used expert often belongs to the very next
+//! layer. The constants were chosen on the tuning traces of `scripts/record_routing.py`.
 
 use std::ops::Range;
 
-/// The share of each of the two averages that a pass through the layer leaves standing.
+/// The decay of each of the two moving averages, for each pass through the layer.
 const DECAYS: [f32; 2] = [0.5, 0.97];
-/// Their parts in an expert's chance.
+/// Their weights in an expert's probability.
 const BLEND: [f32; 2] = [0.3, 0.7];
 /// Keeps the averages out of the denormal numbers, and a wait short enough to add a layer to.
 const MIN_PROBABILITY: f32 = 1e-4;
@@ -16,9 +17,9 @@ const MIN_PROBABILITY: f32 = 1e-4;
 /// Where an expert that is not in the cache can go.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Admission {
-    /// Into a place that was free.
+    /// Into a cache slot that was free.
     Free,
-    /// Into the place of this expert.
+    /// Into the cache slot of this expert.
     Evict(usize),
     /// Nowhere: all that could make room are expected sooner.
     Refused,
@@ -68,21 +69,21 @@ impl Usage {
     }
 
     /// Adds `expert` to `held`, which has room for `capacity`. No expert that the last layer chose
-    /// makes room. One that `has_landed` in a spare place is never refused.
+    /// makes room. One that `is_prefetched` into a spare cache slot is never refused.
     pub fn admit(
         &self,
         expert: usize,
-        has_landed: bool,
+        is_prefetched: bool,
         held: &mut Vec<usize>,
         capacity: usize,
     ) -> Admission {
         if held.len() >= capacity {
             let idle = held.iter_mut().filter(|held| !self.records[**held].is_in_use);
             match idle.map(|held| (self.wait(*held), held)).max_by(|a, b| a.0.total_cmp(&b.0)) {
-                Some((wait, last)) if has_landed || wait > self.wait(expert) => {
+                Some((wait, last)) if is_prefetched || wait > self.wait(expert) => {
                     return Admission::Evict(std::mem::replace(last, expert));
                 }
-                None if has_landed => {}
+                None if is_prefetched => {}
                 _ => return Admission::Refused,
             }
         }
@@ -116,7 +117,9 @@ mod tests {
     }
 
     fn our_misses(trace: &[Vec<usize>], are_prefetched: bool) -> usize {
-        let (mut usage, mut held, mut misses) = (Usage::new(LAYERS * EXPERTS), Vec::new(), 0);
+        let mut usage = Usage::new(LAYERS * EXPERTS);
+        let mut held = Vec::new();
+        let mut misses = 0;
         for chosen in trace {
             let first = chosen[0] / EXPERTS * EXPERTS;
             usage.record(first..first + EXPERTS, chosen.iter().copied());
@@ -134,7 +137,9 @@ mod tests {
 
     /// For a cache that drops the experts of the lowest `rank`, which is set at each use.
     fn misses_by_rank(trace: &[Vec<usize>], rank: impl Fn(usize, usize) -> usize) -> usize {
-        let (mut held, mut ranks, mut misses) = (BTreeSet::new(), [0; LAYERS * EXPERTS], 0);
+        let mut held = BTreeSet::new();
+        let mut ranks = [0; LAYERS * EXPERTS];
+        let mut misses = 0;
         for (time, chosen) in trace.iter().enumerate() {
             for &expert in chosen {
                 misses += usize::from(!held.remove(&(ranks[expert], expert)));
@@ -159,7 +164,7 @@ mod tests {
         let ours = [false, true].map(|are_prefetched| our_misses(&trace, are_prefetched));
         let choices = trace.len() * CHOICES;
         println!("misses of {choices} choices: LRU {lru}, Belady's optimum {optimum}");
-        println!("ours {} if none is foreseen, and {} if all are", ours[0], ours[1]);
+        println!("ours {} if none is prefetched, and {} if all are", ours[0], ours[1]);
         assert!(ours.iter().all(|&ours| optimum <= ours && 100 * ours <= 85 * lru));
     }
 }

@@ -1,17 +1,18 @@
-//! Divides the expert cache into places, each for all the pages of one expert.
+//! Divides the expert cache into cache slots, each for all the pages of one expert.
 //!
-//! A file may quantize its layers differently, so each size of expert has a shelf of its own.
+//! A file may quantize its layers differently, so each size of expert is a size class with cache
+//! slots of its own.
 
 use std::ops::Range;
 
-/// Places that are kept for guesses, so that a wrong one evicts nothing.
+/// Cache slots that are kept for prefetch, so that a wrong one evicts nothing.
 const MAX_PREFETCH_SLOTS: usize = 4;
-/// A shelf gives up one place in this many for them.
+/// A size class gives up one cache slot in this many for them.
 const SLOTS_PER_PREFETCH_SLOT: usize = 16;
 
 #[derive(Debug)]
 pub(super) struct SizeClass {
-    /// The offsets of the places that hold nothing, the lowest last.
+    /// The offsets of the cache slots that hold nothing, the lowest last.
     pub free: Vec<u64>,
     /// The experts that the device can see.
     pub held: Vec<usize>,
@@ -20,14 +21,14 @@ pub(super) struct SizeClass {
 }
 
 impl SizeClass {
-    /// Whether a guess can have a place without taking one from an expert that is chosen.
+    /// Whether a prefetch can have a cache slot without taking one from an expert that is chosen.
     pub fn has_prefetch_slot(&self) -> bool {
         self.free.len() > self.capacity.saturating_sub(self.held.len())
     }
 }
 
-/// A shelf for each of `kinds`: so many experts, of so many bytes each. All hold about the same share
-/// of their experts.
+/// A size class for each of `kinds`: so many experts, of so many bytes each. All hold about the
+/// same share of their experts.
 pub(super) fn divide(mut cache: Range<u64>, kinds: &[(usize, u64)]) -> Vec<SizeClass> {
     let mut wanted: u128 =
         kinds.iter().map(|&(experts, bytes)| experts as u128 * u128::from(bytes)).sum();
@@ -55,7 +56,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn places_lie_apart_inside_the_cache_and_in_proportion() {
+    fn cache_slots_lie_apart_inside_the_cache_and_in_proportion() {
         let kinds = [(100, 30), (300, 10), (2, 5000)];
         let size_classes = divide(64..4064, &kinds);
         assert_eq!(

@@ -1,27 +1,32 @@
-//! The operations of a mixture of experts.
+//! The operations of a mixture of experts (MoE): top-k routing, grouped GEMMs and their weighted
+//! sum.
 
 use forebay_shared::program::{
-    Announce, Choice, Dispatch, ExpertBias, ExpertGate, ExpertMatMul, Gating, Mix, Route, Routing,
-    Rows, Segments, Select, choice_slots_width,
+    Announce, Choice, Dispatch, Epilogue, ExpertBias, ExpertGate, ExpertMatMul, Gating, Mix, Route,
+    Routing, Rows, Segments, Select, View, WeightId, choice_slots_width,
 };
 
 use super::{Builder, Input};
-use crate::graph::{Epilogue, View, WeightId};
 
 /// A stack of matrices with one for each expert, and the stack of their biases.
 #[derive(Clone, Copy, Debug)]
 pub struct ExpertProjection {
+    /// The matrices.
     pub stack: WeightId,
+    /// One row for each expert.
     pub bias: Option<WeightId>,
 }
 
 /// The experts of one layer. Each computes `down(gating(gate, up))`.
 #[derive(Clone, Copy, Debug)]
 pub struct ExpertStacks {
+    /// The gate projection.
     pub gate: ExpertProjection,
-    /// `None` if the rows of `gate` take turns: one of the gate's, then one of these.
+    /// `None` if these rows are interleaved with those of `gate`, the gate's first.
     pub up: Option<ExpertProjection>,
+    /// The down projection.
     pub down: ExpertProjection,
+    /// The activation between the projections, such as SwiGLU.
     pub gating: Gating,
 }
 
@@ -57,13 +62,13 @@ impl Builder {
     }
 
     /// Has the chosen experts paged in. What comes between this and [`experts`](Self::experts) runs
-    /// while they arrive. For routes that follow from [`select_prefetch`](Self::select_prefetch) it is
-    /// only a hint.
+    /// while they arrive. For routes that follow from [`select_prefetch`](Self::select_prefetch) it
+    /// is only a prefetch hint.
     pub fn announce(&mut self, segments: Segments, stacks: &ExpertStacks) {
         self.push(Announce { segments, stack: stacks.gate.stack });
     }
 
-    /// The rows that want a result, in steps that read experts ahead. What follows from them is
+    /// The rows that want a result, in steps that prefetch experts. What follows from them is
     /// skipped in all others.
     pub fn select_prefetch(&mut self, input: View) -> View {
         let out = self.value("guess", Rows::PREFETCH, input.width);
@@ -71,7 +76,7 @@ impl Builder {
         out
     }
 
-    /// The output of each choice, in a slot of its own.
+    /// The output of each choice, in a choice slot of its own.
     pub fn experts(&mut self, segments: Segments, input: &Input, stacks: &ExpertStacks) -> View {
         self.expert_activations(segments, input, stacks).out
     }
@@ -99,8 +104,8 @@ impl Builder {
         ExpertActivations { gate, up, out }
     }
 
-    /// A grouped GEMM: each choice's row of `input` times its expert's matrix, into the choice slots
-    /// `out`.
+    /// A grouped GEMM: each choice's row of `input` times its expert's matrix, into the choice
+    /// slots `out`.
     pub fn expert_linear_into(
         &mut self,
         out: View,
@@ -112,7 +117,7 @@ impl Builder {
         self.push(ExpertMatMul { segments, packed, stack, out });
     }
 
-    /// Merges `scale` times each row's weighted sum of its `parts` into `out`.
+    /// Applies `epilogue` to `out` and `scale` times each row's weighted sum of its `parts`.
     pub fn mix_into(
         &mut self,
         out: View,
@@ -146,7 +151,7 @@ impl Builder {
         out
     }
 
-    /// Slots for the input of `stack`, and the code of their format.
+    /// Choice slots for the input of `stack`, and the code of their format.
     fn packed_choice_slots(&mut self, segments: Segments, stack: WeightId) -> (View, u32) {
         let weight = &self.weights[stack.index()];
         let format = weight.ty.activation_format();

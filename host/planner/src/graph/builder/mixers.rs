@@ -1,20 +1,23 @@
-//! The operations of latent attention and of the gated delta rule.
+//! The operations of multi-head latent attention (MLA) and of Gated DeltaNet.
 
-use forebay_shared::program::{Extract, GatedDeltaNet, LatentAttention, MatMulHeads, Rows};
+use forebay_shared::program::{
+    Extract, GatedDeltaNet, LatentAttention, MatMulHeads, Rows, View, WeightId,
+};
 use forebay_shared::weight::latent_block_bytes;
 
 use super::Builder;
-use crate::graph::{PageSetKind, View, WeightId};
+use crate::graph::ir::PageSetKind;
 
-/// The settings of one layer with the delta rule. Head counts follow from its operands.
+/// The settings of one Gated DeltaNet layer. Head counts follow from its operands.
 #[derive(Clone, Copy, Debug)]
 pub struct DeltaNetSpec {
+    /// Values in a key head.
     pub key_dim: u32,
-    /// How fast each value head fades.
+    /// `A_log`: the decay rate of each value head.
     pub a_log: WeightId,
-    /// Whether `rates` are logarithms, and not negatives.
+    /// Whether `a_log` holds `A_log` itself, and not `-exp(A_log)` as in GGUF.
     pub a_is_log: bool,
-    /// Whether value heads take the key heads in turn, and neighbours do not share one.
+    /// Whether the key heads are tiled over the value heads. Otherwise neighbours share one.
     pub tiled_heads: bool,
 }
 
@@ -23,7 +26,8 @@ impl Builder {
     /// all groups, then the second part of all, and so on.
     pub fn ungroup<const N: usize>(&mut self, name: &str, input: View, widths: [u32; N]) -> View {
         let groups = input.width / widths.iter().sum::<u32>();
-        let (all, mut first) = (self.value(name, self.rows(input), input.width), 0);
+        let all = self.value(name, self.rows(input), input.width);
+        let mut first = 0;
         for width in widths {
             let out = all.columns(groups * first, groups * width);
             self.push(Extract { input, out, groups, first });
@@ -48,8 +52,8 @@ impl Builder {
         out
     }
 
-    /// Causal attention over a cache of its own that holds only `latent`. Each head of `query`,
-    /// followed by its head of `rotary_query`, is as wide as that.
+    /// MLA: causal attention over a KV cache of its own that holds only `latent`. Each head of
+    /// `query`, followed by its head of `rotary_query`, is as wide as that.
     pub fn latent_attention(
         &mut self,
         [query, rotary_query]: [View; 2],
@@ -66,7 +70,8 @@ impl Builder {
         out
     }
 
-    /// The delta rule over a state of its own. `input` ends with `values` columns of values.
+    /// Gated DeltaNet over a recurrent state of its own. `input` ends with `values` columns of
+    /// values.
     pub fn gated_delta_net(
         &mut self,
         input: View,
@@ -77,7 +82,8 @@ impl Builder {
         let DeltaNetSpec { key_dim, a_log, a_is_log, tiled_heads } = spec;
         let state = self.page_set("delta", 4 * key_dim * values, PageSetKind::Recurrent);
         let out = self.value("recalled", Rows::STEP, values);
-        let (a_is_log, tiled_heads) = (a_is_log.into(), tiled_heads.into());
+        let a_is_log = a_is_log.into();
+        let tiled_heads = tiled_heads.into();
         self.push(GatedDeltaNet {
             input,
             strength: beta,

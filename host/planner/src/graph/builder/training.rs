@@ -11,7 +11,7 @@ use forebay_shared::program::{
 };
 
 use super::{Builder, ExpertActivations};
-use crate::graph::Graph;
+use crate::graph::ir::Graph;
 
 impl Builder {
     /// A value that the host writes between steps. It shares its memory with no other. Values are
