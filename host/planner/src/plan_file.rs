@@ -78,7 +78,6 @@ pub enum PlanFileErrorKind {
 impl PlanFileErrorKind {
     /// Blames the file at `path`.
     pub fn at(self, path: &Path) -> PlanFileError {
-        /// A plan file that cannot be used.
         PlanFileError { path: path.to_owned(), reason: self }
     }
 }

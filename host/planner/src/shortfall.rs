@@ -79,7 +79,8 @@ fn memory_parts(fits: &[ChipFit]) -> Vec<(u64, &'static str)> {
 fn least(mut fails: u64, works: impl Fn(u64) -> bool) -> u64 {
     let mut succeeds = 2 * fails + 1;
     while !works(succeeds) {
-        (fails, succeeds) = (succeeds, 2 * succeeds);
+        fails = succeeds;
+        succeeds *= 2;
     }
     while succeeds - fails > 1 {
         let middle = fails.midpoint(succeeds);

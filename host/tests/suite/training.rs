@@ -64,8 +64,9 @@ impl Reference {
     }
 
     fn run_gemm<T: Number>(&self, options: &Options) -> Results {
-        let (mut gemm, x, dy) =
-            (self.gemm::<T>(options), self.array("gemm.x"), self.array("gemm.dy"));
+        let mut gemm = self.gemm::<T>(options);
+        let x = self.array("gemm.x");
+        let dy = self.array("gemm.dy");
         let y = gemm.forward(&x, &OFFSETS).unwrap();
         let dx = gemm.backward(&x, &OFFSETS, &dy, Wanted::ALL).unwrap().input.unwrap();
         let found = [("y", wide(y)), ("dx", wide(dx)), ("dw", gemm.weight_gradient().unwrap())];

@@ -335,8 +335,9 @@ operations! {
         pub scale: f32,
     }
 
-    /// Gated DeltaNet. For each head and token, with `decay = exp(-exp(A_log) * softplus(dt))`: `S
-    /// = decay * S`, then `S += beta * k (v - S^T k)^T`, and the output is `S^T q`.
+    /// Gated DeltaNet. For each head and token, the state decays,
+    /// `S *= exp(-exp(A_log) * softplus(dt))`, and is corrected, `S += beta * k (v - S^T k)^T`.
+    /// The output is `S^T q`.
     GatedDeltaNet = 33 as DeltaRule {
         /// All query heads, as many key heads, then the value heads. Queries and keys are
         /// L2-normalised.

@@ -1,6 +1,6 @@
 //! Backs memory with huge pages just before it is first filled.
 //!
-//! A matrix-vector product misses the TLB on every small page that it touches. And a direct read
+//! A GEMV misses the TLB on every small page that it touches. And a direct read
 //! into small pages is pinned, and handed to the disk, in 4 KiB pieces, which can halve its speed.
 
 use forebay_os::Span;

@@ -5,10 +5,10 @@
 //! each page's placement. Four clients then share the disk:
 //!
 //! - the *preload* reads pinned weights while the first step already runs;
-//! - the *weight ring*, a staging ring, streams the other weights, and reads ahead into the next step;
-//! - the *demand ring* stages what only a step can name or may write: embedding rows, the spilled KV
-//!   cache and trained weights. It writes dirty pages back;
-//! - the *expert cache* holds the MoE experts that are chosen most, and prefetches the next layer's.
+//! - the *weight ring*, a staging ring, streams the other weights, and reads ahead across steps;
+//! - the *demand ring* stages what only a step can name or may write: embedding rows, the spilled
+//!   KV cache and trained weights. It writes dirty pages back;
+//! - the *expert cache* holds the most chosen MoE experts, and prefetches the next layer's.
 //!
 //! A staged page is given to the device under a *lease*, and its frame is reused once the device
 //! has released that. Nothing here blocks. The caller sleeps until the board or the disk has news,

@@ -46,7 +46,8 @@ pub(super) struct Store {
     pages: Vec<PageState>,
     table: HostTable,
     memory: DeviceMemory,
-    host_cache: (SharedMemory, Span),
+    host_cache_memory: SharedMemory,
+    host_cache: Span,
     huge_banks: [HugePages; 2],
     huge_host_cache: HugePages,
     files: Files,
@@ -80,7 +81,8 @@ impl Store {
                 HugePages::new(memory.banks[bank].part(0, chip.plan.banks[bank].bytes))
             }),
             huge_host_cache: HugePages::new(span.clone()),
-            host_cache: (shared, span),
+            host_cache_memory: shared,
+            host_cache: span,
             files,
             failure: None,
             disk: Disk::new(queue),
@@ -317,7 +319,7 @@ impl Store {
     }
 
     pub fn host_cache_bytes(&self) -> u64 {
-        self.host_cache.0.resident_bytes()
+        self.host_cache_memory.resident_bytes()
     }
 
     fn whole(&self, page: PageId) -> Extent {
@@ -343,7 +345,7 @@ impl Store {
             PagePlacement::Device(bank, offset) => {
                 Some(self.frame(Frame { bank, offset }, page.span_bytes()))
             }
-            PagePlacement::Host(offset) => Some(self.host_cache.1.part(offset, page.span_bytes())),
+            PagePlacement::Host(offset) => Some(self.host_cache.part(offset, page.span_bytes())),
             PagePlacement::Spill(_) | PagePlacement::Source => None,
         }
     }

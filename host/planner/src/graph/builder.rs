@@ -105,7 +105,7 @@ impl Builder {
         out
     }
 
-    /// `scale * input * weight^T` with a fused `epilogue` on `out`, such as a residual add or a gate.
+    /// `scale * input * weight^T` with a fused `epilogue` on `out`, such as a residual add.
     pub fn linear_into(
         &mut self,
         out: View,
@@ -198,8 +198,8 @@ impl Builder {
 
     /// A causal convolution of each column, in place. `taps` is declared as one row.
     pub fn convolve(&mut self, values: View, taps: WeightId) {
-        let carried = self.weights[taps.index()].columns.saturating_sub(values.width);
-        let state = self.page_set("convolution", 4 * carried, PageSetKind::Recurrent);
+        let history = self.weights[taps.index()].columns.saturating_sub(values.width);
+        let state = self.page_set("convolution", 4 * history, PageSetKind::Recurrent);
         self.push(Convolve { values, taps, state });
     }
 

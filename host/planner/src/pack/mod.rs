@@ -32,8 +32,8 @@ pub fn lower_bound(blocks: &[Block]) -> (u32, u64) {
     events.sort_unstable();
     let mut live = (0, 0);
     let mut max = (0, 0);
-    for (_, is_birth, bytes) in events {
-        live = if is_birth { (live.0 + 1, live.1 + bytes) } else { (live.0 - 1, live.1 - bytes) };
+    for (_, is_start, bytes) in events {
+        live = if is_start { (live.0 + 1, live.1 + bytes) } else { (live.0 - 1, live.1 - bytes) };
         max = (max.0.max(live.0), max.1.max(live.1));
     }
     max

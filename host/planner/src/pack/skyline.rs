@@ -60,8 +60,8 @@ impl Skyline {
             .flat_map(|it| [(it.live_range.start, true), (it.live_range.end, false)])
             .collect();
         events.sort_unstable();
-        let last_births = events.windows(2).filter(|pair| pair[0].1 && !pair[1].1);
-        let moments: Vec<_> = last_births.map(|pair| pair[0].0).collect();
+        let last_starts = events.windows(2).filter(|pair| pair[0].1 && !pair[1].1);
+        let moments: Vec<_> = last_starts.map(|pair| pair[0].0).collect();
         let section_at = |time| moments.partition_point(|&moment| moment < time);
 
         let mut items = Vec::new();

@@ -258,7 +258,7 @@ impl<'a> Sharder<'a> {
     }
 
     fn cut(&mut self, id: WeightId, axis: Axis, parts: &Partition) -> WeightId {
-        self.slices.weight(&mut self.graphs, (id, &self.whole.weights[id.index()]), axis, parts)
+        self.slices.weight(&mut self.graphs, id, &self.whole.weights[id.index()], axis, parts)
     }
 
     fn need(&mut self, view: View, parts: &Partition) {

@@ -38,7 +38,8 @@ impl Slices {
     pub fn weight(
         &mut self,
         graphs: &mut [Graph],
-        (id, whole): (WeightId, &Weight),
+        id: WeightId,
+        whole: &Weight,
         axis: Axis,
         parts: &Partition,
     ) -> WeightId {

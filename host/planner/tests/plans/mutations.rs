@@ -209,7 +209,7 @@ fn overlap_the_page_tables_halves(plan: &mut Plan, _: &mut Rng) -> Option<()> {
 
 fn give_two_pages_one_placement(plan: &mut Plan, rng: &mut Rng) -> Option<()> {
     let chip = &mut plan.chips[0];
-    let placed = pages_where(chip, |_, home| home != PagePlacement::Source);
+    let placed = pages_where(chip, |_, placement| placement != PagePlacement::Source);
     let first = rng.any(placed.iter().copied())?;
     let second = rng.any(placed.into_iter().filter(|&page| page != first))?;
     chip.pages.pages[second].home = chip.pages.pages[first].home;
@@ -218,7 +218,7 @@ fn give_two_pages_one_placement(plan: &mut Plan, rng: &mut Rng) -> Option<()> {
 
 fn place_a_page_past_its_memory(plan: &mut Plan, rng: &mut Rng) -> Option<()> {
     let chip = &mut plan.chips[0];
-    let page = rng.any(pages_where(chip, |_, home| home != PagePlacement::Source))?;
+    let page = rng.any(pages_where(chip, |_, placement| placement != PagePlacement::Source))?;
     let page = &mut chip.pages.pages[page];
     page.home = match page.home {
         PagePlacement::Device(bank, _) => {
@@ -463,7 +463,8 @@ fn let_a_weight_and_its_gradient_share_pages(plan: &mut Plan, rng: &mut Rng) -> 
 /// The SGD step holds a page of a weight and one of its gradient at once.
 fn leave_no_room_to_write_back(plan: &mut Plan, rng: &mut Rng) -> Option<()> {
     let chip = &mut plan.chips[0];
-    let page = rng.any(pages_where(chip, |_, home| !matches!(home, PagePlacement::Device(..))))?;
+    let page =
+        rng.any(pages_where(chip, |_, placement| !matches!(placement, PagePlacement::Device(..))))?;
     chip.pages.demand_window.bytes = 2 * chip.pages.pages[page].span_bytes();
     Some(())
 }

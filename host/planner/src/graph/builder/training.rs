@@ -14,8 +14,8 @@ use super::{Builder, ExpertActivations};
 use crate::graph::ir::Graph;
 
 impl Builder {
-    /// A value that the host writes between steps. It shares its memory with no other. Values are
-    /// born in the order of their declaration, so declare these first.
+    /// A value that the host writes between steps. It shares its memory with no other. Live ranges
+    /// start in the order of declaration, so declare these first.
     pub fn host_value(&mut self, name: &str, width: u32) -> View {
         self.value(name, Rows::OUTPUT, width)
     }
