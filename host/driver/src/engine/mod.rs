@@ -32,7 +32,7 @@ pub use forebay_os::WeightFile;
 use forebay_planner::{Planned, Traffic};
 use forebay_shared::device::Descriptor;
 use forebay_shared::plan::ProgramId;
-use forebay_shared::program::{View, WeightId};
+use forebay_shared::program::{Tables, View, WeightId};
 
 pub use self::error::EngineError;
 pub use self::experts::MoeExpertStrategy;
@@ -237,8 +237,13 @@ impl Engine {
     /// The memory of each row of a value that the host gives to `program`, or takes from it.
     pub fn value_rows(&self, program: ProgramId, value: View) -> impl Iterator<Item = Span> {
         let plan = &self.planned.plan;
-        let row = move |row| self.group.local.chips[0].result(&plan.chips[0], program, value, row);
-        (0..plan.max_outputs() as usize).map(row)
+        let buffer = plan.chips[0].program(program.index()).buffer(value.buffer);
+        let buffer = buffer.expect("the plan has the graph's values");
+        let bank = &self.device_memory().banks[buffer.bank.index()];
+        let first = buffer.offset + 4 * u64::from(value.column);
+        let bytes = 4 * u64::from(value.width);
+        let rows = 0..u64::from(plan.max_outputs());
+        rows.map(move |row| bank.part(first + row * u64::from(buffer.row_bytes), bytes))
     }
 
     /// The pages of a mutable weight, to read and write like those of a sequence's state.
