@@ -119,7 +119,8 @@ pub fn run(
         KernelTest::Attention => attention(kernels, x, out, stack)?,
         KernelTest::LatentAttention => latent_attention(kernels, x, out, stack)?,
         KernelTest::Recurrences => recurrences(kernels, x, out),
-        KernelTest::Gradients => gradients(kernels, x, out, stack)?,
+        KernelTest::Gradients if cfg!(feature = "training") => gradients(kernels, x, out, stack)?,
+        KernelTest::Gradients => panic!("this test needs the `training` feature"),
         KernelTest::Allocators => allocators(out, stack.alloc(16 * ALIGN)?)?,
     }
     Ok(())

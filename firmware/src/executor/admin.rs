@@ -1,4 +1,4 @@
-//! Serves the requests for upkeep that any board can, and hands the others to the board.
+//! Admin commands: answers those that any board can, and hands the others to the port.
 
 use forebay_shared::device::{AdminCommand, Event, Failure, KernelTest};
 use forebay_shared::program::Bank;
@@ -7,27 +7,39 @@ use super::mailbox::Mailbox;
 use crate::board::Board;
 use crate::selftest::{self, OperandLayout};
 
-pub(super) fn serve(
+/// # Safety
+/// No step is running: a kernel test takes all of SRAM.
+pub(super) unsafe fn serve(
     board: &dyn Board,
     mailbox: &mut Mailbox<'_>,
     request: AdminCommand,
 ) -> Result<Event, Failure> {
     match request {
         AdminCommand::Echo(number) => Ok(Event::Done(number)),
-        AdminCommand::Exercise(test) => run(board, test).map(Event::Done),
+        AdminCommand::Exercise(KernelTest::Gradients) if !cfg!(feature = "training") => {
+            Err(Failure::Unsupported)
+        }
+        // SAFETY: the caller vouches that no step is running.
+        AdminCommand::Exercise(test) => unsafe { test_kernels(board, test) }.map(Event::Done),
         _ => mailbox.admin_command(request),
     }
 }
 
 /// Returns the ticks that it took. It overwrites the cores' scratch and the buffers in SRAM.
-fn run(board: &dyn Board, test: KernelTest) -> Result<u32, Failure> {
-    let (memory, kernels) = (board.memory(), board.info().kernels);
+///
+/// # Safety
+/// No step is running.
+unsafe fn test_kernels(board: &dyn Board, test: KernelTest) -> Result<u32, Failure> {
+    let memory = board.memory();
+    let kernels = board.info().kernels;
     let layout = OperandLayout::of(test).ok_or(Failure::BadCommand)?;
-    let sram = memory.area(Bank::SRAM, 0..memory.layout().banks[Bank::SRAM.index()].bytes);
+    let sram = memory.span(Bank::SRAM, 0..memory.layout().banks[Bank::SRAM.index()].bytes);
     let sram = sram.ok_or(Failure::BadCommand)?;
     board.invalidate(sram.addresses());
+    // SAFETY: only a step holds areas, and the host waits for the answer.
+    let bytes = unsafe { sram.assume_exclusive() }.into_slice();
     let start = board.ticks();
-    let outcome = sram.edit(|sram| selftest::run(kernels, test, &layout, sram));
+    let outcome = selftest::run(kernels, test, &layout, bytes);
     let ticks = board.ticks() - start;
     board.clean(sram.addresses());
     Ok(outcome.map(|()| ticks as u32)?)

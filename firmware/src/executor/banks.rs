@@ -1,5 +1,5 @@
-//! Turns the places that the host names into areas. Buffers and frames each stay inside the part
-//! of a bank that the plan gave them, and the highest byte reached in each part is recorded.
+//! Bounds-checks the offsets that the host names. Buffers and frames each stay inside the part of a
+//! bank that the plan gave them, and each part's high-water mark is recorded.
 
 use core::cell::Cell;
 use core::ops::Range;
@@ -7,8 +7,9 @@ use core::ops::Range;
 use forebay_shared::device::Frame;
 use forebay_shared::plan::ChipPlan;
 use forebay_shared::program::{Bank, BufferRecord};
+use forebay_shared::verify::Verified;
 
-use crate::memory::{Area, Memory};
+use crate::memory::{Memory, Span};
 
 struct Part {
     bytes: Range<u64>,
@@ -23,9 +24,9 @@ pub(super) struct Banks<'a> {
 
 impl<'a> Banks<'a> {
     /// `None` if the plan wants more of a bank than there is.
-    pub fn new(memory: Memory<'a>, plan: &ChipPlan) -> Option<Self> {
+    pub fn new(memory: Memory<'a>, plan: &Verified<ChipPlan>) -> Option<Self> {
         for bank in Bank::ALL {
-            memory.area(bank, 0..plan.banks[bank.index()].bytes)?;
+            memory.span(bank, 0..plan.banks[bank.index()].bytes)?;
         }
         let part = |bytes| Part { bytes, high_water: Cell::new(0) };
         let buffers = plan.banks.map(|bank| part(bank.buffers..bank.frames));
@@ -33,13 +34,13 @@ impl<'a> Banks<'a> {
     }
 
     /// The first `rows` rows of a buffer.
-    pub fn rows(&self, buffer: &BufferRecord, rows: u32) -> Option<Area<'a>> {
+    pub fn rows(&self, buffer: &BufferRecord, rows: u32) -> Option<Span<'a>> {
         let bytes = u64::from(rows) * u64::from(buffer.row_bytes);
         let whole = self.reach(&self.buffers, buffer.bank, buffer.offset, bytes)?;
         (buffer.row_bytes > 0).then(|| whole.in_rows_of(buffer.row_bytes as usize))
     }
 
-    pub fn frame(&self, frame: Frame, bytes: u64) -> Option<Area<'a>> {
+    pub fn frame(&self, frame: Frame, bytes: u64) -> Option<Span<'a>> {
         self.reach(&self.frames, frame.bank, frame.offset, bytes)
     }
 
@@ -48,10 +49,10 @@ impl<'a> Banks<'a> {
         [0, 1].map(|bank| self.buffers[bank].high_water.get() + self.frames[bank].high_water.get())
     }
 
-    fn reach(&self, parts: &[Part; 2], bank: Bank, offset: u64, bytes: u64) -> Option<Area<'a>> {
+    fn reach(&self, parts: &[Part; 2], bank: Bank, offset: u64, bytes: u64) -> Option<Span<'a>> {
         let (part, end) = (parts.get(bank.index())?, offset.checked_add(bytes)?);
         (part.bytes.start <= offset && end <= part.bytes.end).then_some(())?;
         part.high_water.set(part.high_water.get().max(end - part.bytes.start));
-        self.memory.area(bank, offset..end)
+        self.memory.span(bank, offset..end)
     }
 }

@@ -1,12 +1,13 @@
-//! Carries bytes between the tables and the HBM that lies beyond the host's window.
+//! Bounce-buffer transfers: DMA between the tables and the HBM that lies beyond the host's BAR.
 
 use forebay_shared::device::{BounceChannel, BounceDescriptor};
 use forebay_shared::program::Bank;
 
 use crate::board::Board;
+use crate::memory::DmaTransfer;
 
-/// Runs the host's errand, and says whether it had one. The first core calls this between tiles
-/// and while it waits.
+/// Runs the host's descriptor, and says whether one was posted. The first core calls this between
+/// tiles and while it waits.
 #[inline]
 pub(super) fn serve(board: &dyn Board, bounce: &BounceChannel) -> bool {
     bounce.serve(|descriptor| run(board, descriptor).is_some())
@@ -14,19 +15,19 @@ pub(super) fn serve(board: &dyn Board, bounce: &BounceChannel) -> bool {
 
 #[cold]
 fn run(board: &dyn Board, descriptor: BounceDescriptor) -> Option<()> {
-    let (memory, bytes) = (board.memory(), u64::from(descriptor.bytes));
-    let hbm =
-        memory.area(Bank::HBM, descriptor.hbm_offset..descriptor.hbm_offset.checked_add(bytes)?)?;
-    let tables = memory.table_area(0..memory.tables().len() as u64)?;
-    tables.checked(descriptor.table_offset..descriptor.table_offset.checked_add(bytes)?)?.edit(
-        |dock| {
-            let is_inbound = descriptor.is_inbound != 0;
-            let transfer = if is_inbound { hbm.transfer_from(dock) } else { hbm.transfer_to(dock) };
-            board.wait_dma(0, board.start_dma(0, transfer));
-            if is_inbound {
-                board.clean(hbm.addresses());
-            }
-        },
-    );
+    let memory = board.memory();
+    let bytes_from = |offset: u64| Some(offset..offset.checked_add(descriptor.bytes.into())?);
+    let hbm = memory.span(Bank::HBM, bytes_from(descriptor.hbm_offset)?)?;
+    let tables = memory.table_span(0..memory.tables().len() as u64)?;
+    let bounce_buffer = tables.checked(bytes_from(descriptor.table_offset)?)?;
+    let is_inbound = descriptor.is_inbound != 0;
+    let [from, to] = if is_inbound { [bounce_buffer, hbm] } else { [hbm, bounce_buffer] };
+    // SAFETY: the tables and HBM are apart. This is the host's own access, made on its behalf, and
+    // `Memory::new` binds the host to bytes that no core is using.
+    let transfer = unsafe { DmaTransfer::between(from, to) };
+    board.wait_dma(0, board.start_dma(0, transfer));
+    if is_inbound {
+        board.clean(hbm.addresses());
+    }
     Some(())
 }

@@ -1,12 +1,26 @@
-//! Serves the host's commands: loads a plan, then runs steps of its programs.
+//! The executor: serves the host's commands, which load a plan and run steps of its programs.
 //!
-//! The first core alone talks to the host, reads the tables and takes pages. It checks what it has
-//! copied out, and hands the other cores nothing but tiles of checked areas.
+//! The first core alone talks to the host, reads the tables and acquires pages. It checks what it
+//! has copied out, and hands the other cores nothing but tiles of checked areas.
+//!
+//! Each layer imports only those below it:
+//!
+//! ```text
+//! interpreter, admin               one command
+//! ops                              one operation
+//! step, operands, input            what an operation can reach
+//! pages, peers, parallel_for       paging, collectives, the cores
+//! worker, tiles, banks, mailbox    one core, work sharing, bounds, rings
+//! bounce                           DMA for the host
+//! ```
 
 mod admin;
 mod banks;
 mod bounce;
+mod input;
+mod interpreter;
 mod mailbox;
+mod operands;
 mod ops;
 mod pages;
 mod parallel_for;
@@ -15,29 +29,15 @@ mod step;
 mod tiles;
 mod worker;
 
-use forebay_shared::device::{Command, Descriptor, Event, Failure, Table};
-use forebay_shared::plan::ChipPlan;
-use forebay_shared::plan::container::{Reader, Tag};
-use forebay_shared::verify::{self, Verified};
+use forebay_shared::device::{Command, Descriptor, Event, Failure};
 
-use self::banks::Banks;
+use self::input::StepCommand;
+use self::interpreter::Loaded;
 use self::mailbox::Mailbox;
 use self::parallel_for::Workers;
-use self::peers::Peers;
-use self::step::{Shape, Step};
 use crate::board::{Board, HostLink};
 use crate::sram::OutOfSram;
 use crate::worker_pool::WorkerPool;
-
-/// The container of a plan with every program slot taken is under half of this.
-const CONTAINER_WORDS: usize = 512;
-
-/// What a board keeps from one step to the next.
-struct Loaded<'a> {
-    plan: Verified<ChipPlan>,
-    banks: Banks<'a>,
-    peers: Peers<'a>,
-}
 
 impl From<OutOfSram> for Failure {
     fn from(OutOfSram { wanted, free }: OutOfSram) -> Self {
@@ -69,19 +69,16 @@ fn serve_mailbox<'a>(board: &'a dyn Board, pool: &'a WorkerPool, mut mailbox: Ma
         let outcome = mailbox.receive().and_then(|command| match command {
             Command::Load { container } => {
                 loaded = None;
-                let plan = load(board, container)?;
-                let banks = Banks::new(memory, &plan).ok_or(Failure::PlanTooLarge)?;
-                workers.assign(&plan)?;
-                let peers = Peers::new(memory, plan.exchange);
-                loaded = Some(Loaded { plan, banks, peers });
+                loaded = Some(Loaded::new(board, container, &mut workers)?);
                 Ok(Event::Loaded)
             }
             Command::Step { program, runs, outputs, trace, experts } => {
-                let loaded = loaded.as_ref().ok_or(Failure::BadStep)?;
-                let shape = Shape { program, runs, outputs, experts };
-                Step::new(board, loaded, shape, &mut workers, &mut mailbox)?.run(trace)
+                let loaded = loaded.as_mut().ok_or(Failure::BadStep)?;
+                let command = StepCommand { program, runs, outputs, trace, experts };
+                loaded.run(command, &mut workers, &mut mailbox).map(Event::StepDone)
             }
-            Command::Admin(request) => admin::serve(board, &mut mailbox, request),
+            // SAFETY: commands run one at a time, so no step is running.
+            Command::Admin(request) => unsafe { admin::serve(board, &mut mailbox, request) },
         });
         let sent = match outcome {
             Ok(event) => mailbox.send(&event),
@@ -98,20 +95,4 @@ fn serve_mailbox<'a>(board: &'a dyn Board, pool: &'a WorkerPool, mut mailbox: Ma
             loaded = None;
         }
     }
-}
-
-fn load(board: &dyn Board, container: Table<u32>) -> Result<Verified<ChipPlan>, Failure> {
-    let tables = board.memory().tables();
-    let mut words = heapless::Vec::<u32, CONTAINER_WORDS>::new();
-    for index in 0..container.capacity() {
-        let word = container.get(tables, index).ok_or(Failure::BadContainer)?;
-        words.push(word).or(Err(Failure::BadContainer))?;
-    }
-    let plan: ChipPlan = Reader::new(bytemuck::cast_slice(&words))
-        .and_then(|reader| reader.one(Tag::CHIP))
-        .or(Err(Failure::BadContainer))?;
-    if plan.table_words as usize > tables.len() {
-        return Err(Failure::PlanTooLarge);
-    }
-    verify::chip(plan, tables).map_err(Failure::Unsound)
 }

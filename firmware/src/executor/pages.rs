@@ -1,62 +1,126 @@
-//! Takes pages from the page table and gives them back. A missing page is a fault for the host.
+//! Demand paging on the device: acquires pages from the page table and releases their leases. A
+//! missing page is a page fault for the host.
+//!
+//! The host names the frames, so each is compared with those that are held: one that is written
+//! overlaps no other.
+
+use core::ops::Range;
 
 use forebay_shared::device::{Event, Failure, Frame, Lease, PageTable};
-use forebay_shared::program::PageId;
+use forebay_shared::program::{Access, PageId};
 use heapless::Vec;
 
 use super::banks::Banks;
 use super::mailbox::Mailbox;
 use crate::board::Board;
-use crate::memory::Area;
+use crate::memory::{Area, AreaMut, Span};
 use crate::sram::ALIGN;
 
-/// The most pages that one job works on.
+/// The most pages that one parallel-for works on.
 pub(super) const MAX_HELD: usize = 64;
 
-/// A job takes no further page once it has borrowed this much, so that frames go back to the host
-/// early and the disk never waits for them.
+/// An operation may also hold a few vectors, such as attention sinks.
+const MAX_FRAMES_IN_USE: usize = MAX_HELD + 4;
+
+/// A parallel-for gets no further page once it has this much on single-use leases, so that frames
+/// go back to the host early and the disk never waits for them.
 const LEASED_BYTES_PER_TASK: usize = 1 << 20;
 
-/// A page that the device holds.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct HeldPage<'a> {
-    pub area: Area<'a>,
+/// A page that the device holds. Its bytes are borrowed from it, so they are not used after its release.
+#[derive(Debug)]
+pub(super) struct HeldPage<'s> {
+    span: Span<'s>,
+    access: Access,
     page: PageId,
     lease: Lease,
 }
 
 impl HeldPage<'_> {
+    pub fn area(&self) -> Area<'_> {
+        // SAFETY: the lease keeps the host out, `Pages::hold` lets no other held page write here,
+        // and `self` is borrowed.
+        unsafe { self.span.assume_shared() }
+    }
+
+    /// It panics unless the page was acquired for writing.
+    pub fn area_mut(&mut self) -> AreaMut<'_> {
+        assert!(self.access == Access::Write);
+        // SAFETY: the lease keeps the host out, `Pages::hold` lets no other held page overlap this
+        // one, and `self` is borrowed exclusively.
+        unsafe { self.span.assume_exclusive() }
+    }
+
     /// Weights may start anywhere, but kernels take a page of state as whole vectors.
     pub fn check_aligned(&self) -> Result<(), Failure> {
-        let aligned = self.area.addresses().start.is_multiple_of(ALIGN);
+        let aligned = self.span.addresses().start.is_multiple_of(ALIGN);
         aligned.then_some(()).ok_or(Failure::BadFrame(self.page))
+    }
+
+    fn frame_use(&self) -> FrameUse {
+        FrameUse { addresses: self.span.addresses(), access: self.access }
     }
 }
 
-pub(super) type HeldPages<'a> = Vec<HeldPage<'a>, MAX_HELD>;
+pub(super) type HeldPages<'s> = Vec<HeldPage<'s>, MAX_HELD>;
 
 /// A page and its size.
-pub(super) type PageRequest = (PageId, u64);
-
-pub(super) struct Pages<'s, 'a> {
-    pub board: &'a dyn Board,
-    pub table: PageTable<'a>,
-    pub banks: &'s Banks<'a>,
-    pub mailbox: &'s mut Mailbox<'a>,
-    pub stalled_ticks: u64,
+#[derive(Clone, Copy)]
+pub(super) struct PageRequest {
+    pub page: PageId,
+    pub bytes: u64,
 }
 
-impl<'a> Pages<'_, 'a> {
+#[derive(PartialEq)]
+struct FrameUse {
+    addresses: Range<usize>,
+    access: Access,
+}
+
+impl FrameUse {
+    fn conflicts_with(&self, other: &Self) -> bool {
+        (self.access == Access::Write || other.access == Access::Write)
+            && self.addresses.start < other.addresses.end
+            && other.addresses.start < self.addresses.end
+    }
+}
+
+/// There is one at a time, since it borrows the mailbox. So does every page that it hands out.
+pub(super) struct Pages<'s, 'a> {
+    pub board: &'a dyn Board,
+    pub mailbox: &'s mut Mailbox<'a>,
+    pub stalled_ticks: u64,
+    table: PageTable<'a>,
+    banks: &'s Banks<'a>,
+    /// One for each [`HeldPage`].
+    in_use: Vec<FrameUse, MAX_FRAMES_IN_USE>,
+}
+
+impl<'s, 'a> Pages<'s, 'a> {
+    pub fn new(
+        board: &'a dyn Board,
+        table: PageTable<'a>,
+        banks: &'s Banks<'a>,
+        mailbox: &'s mut Mailbox<'a>,
+    ) -> Self {
+        Self { board, mailbox, stalled_ticks: 0, table, banks, in_use: Vec::new() }
+    }
+
     /// Waits for a page.
-    pub fn acquire(&mut self, wanted @ (page, _): PageRequest) -> Result<HeldPage<'a>, Failure> {
-        if let Some(held) = self.try_acquire(wanted)? {
+    pub fn acquire(
+        &mut self,
+        wanted: PageRequest,
+        access: Access,
+    ) -> Result<HeldPage<'s>, Failure> {
+        if let Some(held) = self.try_acquire(wanted, access)? {
             return Ok(held);
         }
-        let (since, table) = (self.board.ticks(), self.table);
-        self.mailbox.send(&Event::PageFault(page))?;
-        let found = self.mailbox.wait_for(|_| table.look_up(page).ok_or(Failure::BadStep))?;
+        let since = self.board.ticks();
+        let table = self.table;
+        self.mailbox.send(&Event::PageFault(wanted.page))?;
+        let (frame, lease) =
+            self.mailbox.wait_for(|_| table.look_up(wanted.page).ok_or(Failure::BadStep))?;
         self.stalled_ticks += self.board.ticks() - since;
-        self.hold(wanted, found)
+        self.hold(wanted, access, frame, lease)
     }
 
     /// Waits for the first `group` pages, and adds further whole groups that are already present.
@@ -64,71 +128,110 @@ impl<'a> Pages<'_, 'a> {
         &mut self,
         wanted: impl Iterator<Item = Result<PageRequest, Failure>>,
         group: usize,
-    ) -> Result<HeldPages<'a>, Failure> {
-        let (mut run, mut borrowed) = (HeldPages::new(), 0);
+        access: Access,
+    ) -> Result<HeldPages<'s>, Failure> {
+        let mut run = HeldPages::new();
+        let mut leased = 0;
         for wanted in wanted.take(MAX_HELD / group * group) {
             let held = if run.len() < group {
-                Some(self.acquire(wanted?)?)
-            } else if borrowed < LEASED_BYTES_PER_TASK {
-                self.try_acquire(wanted?)?
+                Some(self.acquire(wanted?, access)?)
+            } else if leased < LEASED_BYTES_PER_TASK {
+                self.try_acquire(wanted?, access)?
             } else {
                 None
             };
             let Some(held) = held else { break };
-            borrowed += if held.lease.is_single_use() { held.area.dense_bytes() } else { 0 };
+            leased += if held.lease.is_single_use() { held.span.dense_bytes() } else { 0 };
             run.extend([held]);
         }
-        // Looking at a page takes nothing from the host, so a part of a group is simply forgotten.
-        run.truncate(run.len() / group * group);
+        let whole_groups = run.len() / group * group;
+        self.truncate(&mut run, whole_groups);
         Ok(run)
     }
 
-    /// Adds the pages to `run` if all are present and have room there. Never waits.
+    /// Adds the pages to `run`, for reading, if all are present and have room there. Never waits.
     pub fn try_acquire_all(
         &mut self,
         wanted: impl Iterator<Item = Result<PageRequest, Failure>>,
-        run: &mut HeldPages<'a>,
+        run: &mut HeldPages<'s>,
     ) -> Result<bool, Failure> {
         let before = run.len();
         for wanted in wanted {
-            if self.try_acquire(wanted?)?.is_none_or(|held| run.push(held).is_err()) {
-                run.truncate(before);
+            let held = if run.is_full() { None } else { self.try_acquire(wanted?, Access::Read)? };
+            let Some(held) = held else {
+                self.truncate(run, before);
                 return Ok(false);
-            }
+            };
+            run.extend([held]);
         }
         Ok(true)
     }
 
-    /// Ends the use of pages that were only read.
-    pub fn release(&mut self, pages: &[HeldPage<'a>]) {
-        let mut any_returned = false;
-        for held in pages.iter().filter(|held| held.lease.is_single_use()) {
-            any_returned |= self.table.release(held.page, held.lease).is_some();
-        }
-        if any_returned {
+    /// Ends the use of a page.
+    pub fn release(&mut self, page: HeldPage<'s>) {
+        if self.end_use(&page) {
             self.mailbox.ring();
         }
     }
 
-    /// Ends the use of pages that may have been written.
-    pub fn release_written(&mut self, pages: &[HeldPage<'a>]) {
-        pages.iter().for_each(|held| self.board.clean(held.area.addresses()));
-        self.release(pages);
+    /// Ends the use of all these pages, and rings once.
+    pub fn release_run(&mut self, run: &mut HeldPages<'s>) {
+        let mut any_released = false;
+        for page in run.iter() {
+            any_released |= self.end_use(page);
+        }
+        run.clear();
+        if any_released {
+            self.mailbox.ring();
+        }
     }
 
-    fn try_acquire(&self, wanted: PageRequest) -> Result<Option<HeldPage<'a>>, Failure> {
-        let found = self.table.look_up(wanted.0).ok_or(Failure::BadStep)?;
-        found.map(|found| self.hold(wanted, found)).transpose()
+    /// Returns whether the host got a frame back. The caller drops the page.
+    fn end_use(&mut self, held: &HeldPage<'s>) -> bool {
+        self.forget(held);
+        if held.access == Access::Write {
+            self.board.clean(held.span.addresses());
+        }
+        held.lease.is_single_use() && self.table.release(held.page, held.lease).is_some()
+    }
+
+    /// Looking a page up takes nothing from the host, so an unused one is dropped with its lease intact.
+    fn truncate(&mut self, run: &mut HeldPages<'s>, length: usize) {
+        run[length..].iter().for_each(|held| self.forget(held));
+        run.truncate(length);
+    }
+
+    fn forget(&mut self, held: &HeldPage<'s>) {
+        let frame_use = held.frame_use();
+        if let Some(index) = self.in_use.iter().position(|other| *other == frame_use) {
+            self.in_use.swap_remove(index);
+        }
+    }
+
+    fn try_acquire(
+        &mut self,
+        wanted: PageRequest,
+        access: Access,
+    ) -> Result<Option<HeldPage<'s>>, Failure> {
+        let found = self.table.look_up(wanted.page).ok_or(Failure::BadStep)?;
+        found.map(|(frame, lease)| self.hold(wanted, access, frame, lease)).transpose()
     }
 
     fn hold(
-        &self,
-        (page, bytes): PageRequest,
-        found: (Frame, Lease),
-    ) -> Result<HeldPage<'a>, Failure> {
-        let (frame, lease) = found;
-        let area = self.banks.frame(frame, bytes).ok_or(Failure::BadFrame(page))?;
-        self.board.invalidate(area.addresses());
-        Ok(HeldPage { area, page, lease })
+        &mut self,
+        PageRequest { page, bytes }: PageRequest,
+        access: Access,
+        frame: Frame,
+        lease: Lease,
+    ) -> Result<HeldPage<'s>, Failure> {
+        let span = self.banks.frame(frame, bytes).ok_or(Failure::BadFrame(page))?;
+        let held = HeldPage { span, access, page, lease };
+        let frame_use = held.frame_use();
+        if self.in_use.iter().any(|other| other.conflicts_with(&frame_use)) {
+            return Err(Failure::BadFrame(page));
+        }
+        self.in_use.push(frame_use).or(Err(Failure::BadStep))?;
+        self.board.invalidate(span.addresses());
+        Ok(held)
     }
 }

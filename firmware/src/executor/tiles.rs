@@ -65,6 +65,11 @@ impl Tiles {
         Self { partitions, partition_length, ..self }
     }
 
+    /// The start of its range.
+    pub fn first_item(&self) -> usize {
+        self.range.start
+    }
+
     /// Whether a second core could get a tile.
     pub fn can_be_shared(&self) -> bool {
         self.range.len() > self.multiple.min(self.tile_boundary)

@@ -11,7 +11,7 @@ use forebay_shared::weight::{KV_BLOCK_POSITIONS as BLOCK_POSITIONS, kv_head_bloc
 use super::float::Rows;
 use super::isa::with_floats;
 use super::simd::{MAX_LANES, Simd};
-use super::{Kernels, Shape, elementwise};
+use super::{Kernels, Shape, Strided, elementwise};
 
 /// Queries whose scores are held at once.
 const BATCH: usize = 12;
@@ -143,8 +143,9 @@ impl Batch<'_> {
         let scores = &mut scores.0[..count];
         scores.fill([0.0; BLOCK_POSITIONS]);
         let shape = Shape { m: count, n: BLOCK_POSITIONS, k: head_dim };
-        let keys = Rows { bytes: keys, stride: 2 * BLOCK_POSITIONS, ahead };
-        kernels.accumulate_f16(s, keys, q, head_dim, shape, scores.as_flattened_mut());
+        let bytes = Strided::new(keys, 2 * BLOCK_POSITIONS, head_dim, 2 * BLOCK_POSITIONS);
+        let q = Strided::new(q, head_dim, count, head_dim);
+        kernels.accumulate_f16(s, Rows { bytes, ahead }, q, shape, scores.as_flattened_mut());
 
         let mut shared = 0..BLOCK_POSITIONS;
         for (query, acc) in acc.chunks_exact_mut(head_dim).enumerate() {
@@ -161,11 +162,12 @@ impl Batch<'_> {
             if !block_positions.is_empty() {
                 let shape = Shape { m: queries.len(), n: head_dim, k: block_positions.len() };
                 let bytes = &values[block_positions.start * 2 * head_dim..];
-                let values = Rows { bytes, stride: 2 * head_dim, ahead };
+                let bytes = Strided::new(bytes, 2 * head_dim, shape.k, 2 * head_dim);
                 let weights = &scores.as_flattened()
                     [queries.start * BLOCK_POSITIONS + block_positions.start..];
+                let weights = Strided::new(weights, BLOCK_POSITIONS, shape.m, shape.k);
                 let acc = &mut acc[queries.start * head_dim..queries.end * head_dim];
-                kernels.accumulate_f16(s, values, weights, BLOCK_POSITIONS, shape, acc);
+                kernels.accumulate_f16(s, Rows { bytes, ahead }, weights, shape, acc);
             }
         };
         if shared.is_empty() {

@@ -13,7 +13,7 @@ use half::{bf16, f16};
 use super::float::{Element, F32, with_element};
 use super::isa::with_floats;
 use super::simd::{MAX_LANES, Simd, enter};
-use super::{Kernels, Shape, WeightTile};
+use super::{Kernels, Shape, Strided, WeightTile};
 use crate::sram::{OutOfSram, Stack};
 
 /// Rows of a register block. With 4 or 2 vectors across, the sums take three quarters of the
@@ -48,16 +48,30 @@ pub enum Orientation {
 }
 
 impl<'a> Factor<'a> {
+    fn strided(self, rows: usize, columns: usize) -> StridedFactor<'a> {
+        let Self { ty, bytes, stride } = self;
+        StridedFactor { ty, rows: Strided::new(bytes, stride, rows, ty.row_bytes(columns)) }
+    }
+}
+
+/// A [`Factor`] that may have other cores' columns between its rows.
+#[derive(Clone, Copy)]
+pub(crate) struct StridedFactor<'a> {
+    pub ty: WeightType,
+    pub rows: Strided<'a, u8>,
+}
+
+impl<'a> StridedFactor<'a> {
     /// The first `bytes` of one of its `rows`, or nothing for a row after them.
     #[inline(always)]
     fn row(self, row: usize, rows: usize, bytes: usize) -> &'a [u8] {
-        if row < rows { &self.bytes[row * self.stride..][..bytes] } else { &[] }
+        if row < rows { &self.rows.row(row)[..bytes] } else { &[] }
     }
 
     /// Widens the values of `row` from `first` on, as many as `out` takes.
     #[inline(always)]
     fn widen(self, kernels: &Kernels, row: usize, first: usize, out: &mut [f32]) {
-        let data = &self.bytes[row * self.stride + self.ty.row_bytes(first)..];
+        let data = &self.rows.row(row)[self.ty.row_bytes(first)..];
         kernels.decode(
             WeightTile { ty: self.ty, rows: 1, columns: out.len(), data, scales: &[] },
             out,
@@ -110,13 +124,13 @@ impl<S: Simd, D: super::simd::PairDot<S>> ElementProduct<S> for super::float::Pa
 
 /// The operands of one call.
 #[derive(Clone, Copy)]
-struct GradientGemm<'a> {
-    kernels: &'a Kernels,
-    a: Factor<'a>,
-    orientation: Orientation,
-    b: Factor<'a>,
-    shape: Shape,
-    destination: Destination,
+pub(crate) struct GradientGemm<'a> {
+    pub kernels: &'a Kernels,
+    pub a: StridedFactor<'a>,
+    pub orientation: Orientation,
+    pub b: StridedFactor<'a>,
+    pub shape: Shape,
+    pub destination: Destination,
 }
 
 impl Kernels {
@@ -139,24 +153,13 @@ impl Kernels {
         scratch: &mut Stack,
     ) -> Result<(), OutOfSram> {
         assert_eq!((a.ty, Some(sums.len())), (WeightType::F32, shape.m.checked_mul(shape.n)));
-        let (gemm, scratch) = (
-            GradientGemm { kernels: self, a, orientation, b, shape, destination },
-            &mut scratch.frame(),
-        );
-        if sums.is_empty() || shape.k == 0 {
+        let Shape { m, n, k } = shape;
+        if sums.is_empty() || k == 0 {
             return Ok(());
         }
-        #[cfg(target_arch = "x86_64")]
-        if let (super::isa::Floats::Avx512(s), Some(dot)) = (self.floats, self.bf16) {
-            return gemm.with_elements(s, super::float::Pairs(dot), sums, scratch);
-        }
-        if self.isa().has_matrix_unit_for(WeightType::Bf16) {
-            return gemm.in_groups(sums, scratch);
-        }
-        if super::compact::COMPACT {
-            return gemm.with_elements(super::simd::Scalar, Singles, sums, scratch);
-        }
-        with_floats!(self, |s| gemm.with_elements(s, Singles, sums, scratch))
+        let a = if orientation == Orientation::Plain { a.strided(m, k) } else { a.strided(k, m) };
+        GradientGemm { kernels: self, a, orientation, b: b.strided(k, n), shape, destination }
+            .add_to(sums, scratch)
     }
 
     /// Given the gradient of `silu(gate) * up`, replaces `gate` and `up` with their own gradients, and
@@ -205,7 +208,7 @@ fn gate_gradient<S: Simd>(s: S, [gate, up, gradient]: [&mut [f32]; 3], weight: f
 #[inline(never)]
 fn pack_across<S: Simd, C: ElementProduct<S>, E: Element>(
     s: S,
-    of: Factor,
+    of: StridedFactor,
     [k, columns]: [usize; 2],
     width: usize,
     out: &mut [f32],
@@ -238,7 +241,7 @@ fn pack_across<S: Simd, C: ElementProduct<S>, E: Element>(
 #[inline(never)]
 fn pack_along<S: Simd, C: ElementProduct<S>>(
     s: S,
-    of: Factor,
+    of: StridedFactor,
     [m, k]: [usize; 2],
     out: &mut [f32],
 ) {
@@ -364,6 +367,27 @@ impl Packed<'_> {
 }
 
 impl GradientGemm<'_> {
+    /// As [`Kernels::gemm_accumulate`].
+    pub fn add_to(self, sums: &mut [f32], scratch: &mut Stack) -> Result<(), OutOfSram> {
+        let Self { kernels, a, shape, .. } = self;
+        assert_eq!((a.ty, Some(sums.len())), (WeightType::F32, shape.m.checked_mul(shape.n)));
+        let scratch = &mut scratch.frame();
+        if sums.is_empty() || shape.k == 0 {
+            return Ok(());
+        }
+        #[cfg(target_arch = "x86_64")]
+        if let (super::isa::Floats::Avx512(s), Some(dot)) = (kernels.floats, kernels.bf16) {
+            return self.with_elements(s, super::float::Pairs(dot), sums, scratch);
+        }
+        if kernels.isa().has_matrix_unit_for(WeightType::Bf16) {
+            return self.in_groups(sums, scratch);
+        }
+        if super::compact::COMPACT {
+            return self.with_elements(super::simd::Scalar, Singles, sums, scratch);
+        }
+        with_floats!(kernels, |s| self.with_elements(s, Singles, sums, scratch))
+    }
+
     #[inline(never)]
     fn with_elements<S: Simd, C: ElementProduct<S>>(
         self,
@@ -485,6 +509,12 @@ mod tests {
                 kernels
                     .gemm_accumulate((a, orientation), b, shape, (&mut direct, None), scratch)
                     .unwrap();
+                let a = if orientation == Orientation::Plain {
+                    a.strided(m, k)
+                } else {
+                    a.strided(k, m)
+                };
+                let b = b.strided(k, n);
                 GradientGemm { kernels: &kernels, a, orientation, b, shape, destination: None }
                     .in_groups(&mut grouped, scratch)
                     .unwrap();

@@ -5,38 +5,11 @@ use forebay_shared::weight::{ActivationFormat, WeightType};
 use super::compact::COMPACT;
 use super::float::{self, Activations, MAX_PANELS, Order, with_element};
 use super::isa::{Integers, with_floats, with_vectors};
-use super::{Isa, Kernels, quant};
+use super::{Isa, Kernels, WeightTile, quant};
 use crate::sram::Stack;
 
 /// The fewest rows of activations that repay packing floating-point weights into panels.
 const PANEL_ROWS: usize = 16;
-
-/// Consecutive rows of a weight matrix, as the checkpoint stores them.
-#[derive(Clone, Copy, Debug)]
-pub struct WeightTile<'a> {
-    /// The encoding.
-    pub ty: WeightType,
-    /// Rows in the tile.
-    pub rows: usize,
-    /// Weights in a row: a whole number of blocks.
-    pub columns: usize,
-    /// The rows, at any alignment. Any bytes after them are wanted next, and may be prefetched.
-    pub data: &'a [u8],
-    /// The rows' scales, for a type that keeps them in a second tensor; otherwise empty. Where rows
-    /// share their scales, this is the one row that serves the whole tile.
-    pub scales: &'a [u8],
-}
-
-impl WeightTile<'_> {
-    /// The tile, if it has all its rows, with no scales but theirs.
-    fn checked(self) -> Self {
-        assert!(self.columns > 0 && self.columns.is_multiple_of(self.ty.block_weights()));
-        assert!(self.data.len() >= self.rows * self.ty.row_bytes(self.columns));
-        let scale_rows = if self.ty.rows_per_scale() > 1 { 1 } else { self.rows };
-        let scales = &self.scales[..scale_rows * self.ty.row_scale_bytes(self.columns)];
-        Self { scales, ..self }
-    }
-}
 
 /// How rows of activations are packed. Row `r` lies at `r * row_bytes()`, and any run of rows is an
 /// operand of [`Kernels::matmul`].
@@ -97,7 +70,7 @@ impl Kernels {
         if packing.is_float() && rows >= PANEL_ROWS && !COMPACT {
             packing.panels = with_vectors!(self, |s| {
                 let elements = if self.rounds(format) { columns.div_ceil(2) } else { columns };
-let panel = float::panel_bytes(s, elements);
+                let panel = float::panel_bytes(s, elements);
                 let outputs = rows.saturating_mul(4 * float::panel_rows(s));
                 // A single panel is still worth it if its outputs must be taken in parts.
                 let least = usize::from(scratch_bytes >= 2 * panel);

@@ -31,12 +31,18 @@ mod recurrent;
 #[cfg(all(target_arch = "riscv64", target_os = "none"))]
 mod rvv;
 mod simd;
+mod strided;
+mod weight_tile;
 
 pub use attention::{KvBlock, Softmax};
 pub use elementwise::Activation;
 pub use float::Shape;
 pub use gradient::{Destination, Factor, Orientation, round_to_bf16};
+#[cfg(feature = "training")]
+pub(crate) use gradient::{GradientGemm, StridedFactor};
 pub use isa::{Isa, Kernels};
-pub use matmul::{Packing, TileRows, WeightTile};
+pub use matmul::{Packing, TileRows};
 pub use mla::LatentQueries;
 pub use recurrent::Delta;
+pub(crate) use strided::Strided;
+pub use weight_tile::WeightTile;

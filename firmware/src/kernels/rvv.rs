@@ -13,7 +13,7 @@ use core::arch::asm;
 
 use forebay_shared::weight::WeightType;
 
-use super::{Shape, WeightTile};
+use super::{Shape, Strided, WeightTile};
 
 const F32: u32 = WeightType::F32 as u32;
 const F16: u32 = WeightType::F16 as u32;
@@ -105,9 +105,13 @@ impl Rvv {
     /// The product of every row of `x`, `x_stride` floats apart, with every row of `w`.
     pub fn multiply(self, w: WeightTile, x: &[f32], x_stride: usize, out: &mut [f32]) {
         let shape = Shape { m: out.len() / w.rows, n: w.rows, k: w.columns };
-        let operands =
-            Operands { w: w.data, w_stride: w.ty.row_bytes(w.columns), x, x_stride, shape };
-        operands.check(w.rows, operands.w_stride, out);
+        let row_bytes = w.ty.row_bytes(w.columns);
+        let operands = Operands {
+            w: Strided::new(w.data, row_bytes, w.rows, row_bytes),
+            x: Strided::new(x, x_stride, shape.m, shape.k),
+            shape,
+        };
+        operands.check(w.rows, row_bytes, out);
         // SAFETY: the token proves the instructions, and `check` the lengths.
         unsafe { for_type!(w.ty, multiply(operands, out.as_mut_ptr())) }
     }
@@ -146,13 +150,11 @@ impl Rvv {
     }
 }
 
-/// Weights and activations, with the bytes and the floats from one row to the next.
+/// Weights and activations.
 #[derive(Clone, Copy)]
 pub struct Operands<'a> {
-    pub w: &'a [u8],
-    pub w_stride: usize,
-    pub x: &'a [f32],
-    pub x_stride: usize,
+    pub w: Strided<'a, u8>,
+    pub x: Strided<'a, f32>,
     pub shape: Shape,
 }
 
@@ -160,10 +162,7 @@ impl Operands<'_> {
     fn check(&self, w_rows: usize, w_row_bytes: usize, out: &[f32]) {
         let Shape { m, n, k } = self.shape;
         assert!(m > 0 && n > 0 && k > 0 && m.checked_mul(n) == Some(out.len()));
-        assert!(
-            (w_rows - 1).saturating_mul(self.w_stride).saturating_add(w_row_bytes) <= self.w.len()
-        );
-        assert!((m - 1).saturating_mul(self.x_stride).saturating_add(k) <= self.x.len());
+        assert!(self.w.holds(w_rows, w_row_bytes) && self.x.holds(m, k));
     }
 }
 
@@ -208,10 +207,10 @@ macro_rules! dot_block {
                             "addi {out}, {out}, 4",
                         )*
                     ]
-                    w = inout(reg) it.w.as_ptr().add(n * it.w_stride) => _,
-                    x = inout(reg) it.x.as_ptr().add(m * it.x_stride) => _,
+                    w = inout(reg) it.w.as_ptr().add(n * it.w.stride()) => _,
+                    x = inout(reg) it.x.as_ptr().add(m * it.x.stride()) => _,
                     out = inout(reg) out.add(m * it.shape.n + n) => _,
-                    w_stride = in(reg) it.w_stride, x_stride = in(reg) 4 * it.x_stride,
+                    w_stride = in(reg) it.w.stride(), x_stride = in(reg) 4 * it.x.stride(),
                     out_stride = in(reg) 4 * it.shape.n,
                     left = inout(reg) it.shape.k => _, total = out(freg) _,
                 );
@@ -247,7 +246,7 @@ macro_rules! accumulate_block {
         unsafe fn $name<const TYPE: u32>(it: Operands, m: usize, acc: *mut f32) {
             // SAFETY: the caller vouches for the instructions, and that the rows are in the shape.
             unsafe {
-                let x = it.x.as_ptr().add(m * it.x_stride);
+                let x = it.x.as_ptr().add(m * it.x.stride());
                 weights_asm!(
                     TYPE,
                     [
@@ -277,9 +276,9 @@ macro_rules! accumulate_block {
                         "add {acc}, {acc}, {lanes}",
                         "bnez {left}, 2b",
                     ]
-                    w = inout(reg) it.w.as_ptr() => _, w_stride = in(reg) it.w_stride,
+                    w = inout(reg) it.w.as_ptr() => _, w_stride = in(reg) it.w.stride(),
                     x = in(reg) x, x_end = in(reg) x.add(it.shape.k),
-                    x_stride = in(reg) 4 * it.x_stride,
+                    x_stride = in(reg) 4 * it.x.stride(),
                     acc = inout(reg) acc.add(m * it.shape.n) => _,
                     acc_stride = in(reg) 4 * it.shape.n, left = inout(reg) it.shape.n => _,
                     row = out(reg) _, term = out(reg) _, factor = out(freg) _,

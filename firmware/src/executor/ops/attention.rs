@@ -1,24 +1,27 @@
-//! Causal attention over a paged KV cache.
+//! Causal attention over a paged KV cache, with grouped queries (GQA), a sliding window and sinks.
 //!
-//! Each sequence's blocks are taken once, oldest first, a few at a time. New keys and values go
-//! into their blocks, then every query folds those blocks into its running softmax. So the memory
-//! needed does not grow with the context, and a cache that has spilled streams like a weight.
+//! Each sequence's blocks are acquired once, oldest first, a few at a time. New keys and values go
+//! into their blocks, then every query folds those blocks into its online softmax, as in
+//! FlashAttention. So the memory needed does not grow with the context, and a KV cache that has
+//! spilled streams like a weight.
 
 use core::ops::Range;
 
 use forebay_shared::device::Failure;
-use forebay_shared::program::Attention;
+use forebay_shared::program::{Access, Attention};
 use forebay_shared::weight::{KV_BLOCK_POSITIONS, kv_head_block_bytes};
 use heapless::Vec;
 
 use super::vector::Vector;
-use crate::executor::pages::HeldPage;
+use crate::executor::operands::Operands;
+use crate::executor::pages::{HeldPage, MAX_HELD};
 use crate::executor::parallel_for::Workers;
-use crate::executor::step::{Operands, Step};
+use crate::executor::step::Step;
 use crate::executor::tiles::Tiles;
 use crate::executor::worker::Core;
 use crate::kernels::{KvBlock, Softmax};
-use crate::memory::Area;
+use crate::memory::split::{ByCells, ByRowOfEach, Cuts, Grid, GridCell, RowOfEach, Walk};
+use crate::memory::{Area, AreaMut};
 use crate::sram::{ALIGN, OutOfSram};
 
 const BLOCK: u32 = KV_BLOCK_POSITIONS as u32;
@@ -27,57 +30,64 @@ const BLOCK: u32 = KV_BLOCK_POSITIONS as u32;
 const MAX_QUERIES: usize = 64;
 const MAX_BLOCKS: usize = 32;
 
-pub(super) fn attend<'a>(
-    step: &mut Step<'_, 'a>,
+pub(super) fn attend(
+    step: &mut Step<'_, '_>,
     op: &Attention,
-    operands: &Operands<'_, 'a>,
+    operands: &Operands<'_>,
 ) -> Result<(), Failure> {
-    let (cache, input) = (operands.page_set()?, step.input);
+    let cache = operands.page_set()?;
+    let input = step.input;
+    let mut out = operands.write(op.out)?;
+    let mut softmax = operands.write(op.softmax)?;
     let sinks = Vector::acquire_optional(step, operands, op.sinks)?;
     for run in input.runs() {
         let run = run?;
-        let area = |view| operands.area(view).map(|area| area.rows(run.rows.clone()));
+        let read = |view| operands.read(view).map(|area| area.rows(run.rows.clone()));
         let sequence = Sequence {
             op,
-            sinks,
+            sinks: sinks.as_ref(),
             positions: run.positions.clone(),
-            query: area(op.query)?,
-            key: area(op.key)?,
-            value: area(op.value)?,
-            out: area(op.out)?,
-            softmax: area(op.softmax)?,
+            query: read(op.query)?,
+            key: read(op.key)?,
+            value: read(op.value)?,
         };
         let all = sequence.visible(0).start / BLOCK..run.positions.end.div_ceil(BLOCK);
         let mut first = all.start;
         while first < all.end {
             let wanted = (first..all.end).map(|block| input.block(&run, &cache, block));
-            let pages = step.pages.acquire_run(wanted, 1)?;
+            let mut pages = step.pages.acquire_run(wanted, 1, Access::Write)?;
             pages.iter().try_for_each(HeldPage::check_aligned)?;
             let blocks = first..first + pages.len() as u32;
-            let (is_first, is_last) = (blocks.start == all.start, blocks.end == all.end);
             first = blocks.end;
-            AttentionTask { sequence: &sequence, pages: &pages, blocks, is_first, is_last }
-                .run(step.workers)?;
-            step.pages.release_written(&pages);
+            let task = AttentionTask {
+                sequence: &sequence,
+                is_first: blocks.start == all.start,
+                is_last: blocks.end == all.end,
+                blocks,
+            };
+            let out = out.reborrow().rows(run.rows.clone());
+            let softmax = softmax.reborrow().rows(run.rows.clone());
+            task.run(step.workers, &mut pages, out, softmax)?;
+            step.pages.release_run(&mut pages);
         }
     }
-    step.pages.release(sinks.map(|sinks| sinks.page).as_slice());
+    if let Some(sinks) = sinks {
+        sinks.release(step);
+    }
     Ok(())
 }
 
-/// One sequence's rows of the operands.
-struct Sequence<'o, 'a> {
-    op: &'o Attention,
-    sinks: Option<Vector<'a>>,
+/// One sequence's rows of the inputs.
+struct Sequence<'a> {
+    op: &'a Attention,
+    sinks: Option<&'a Vector<'a>>,
     positions: Range<u32>,
     query: Area<'a>,
     key: Area<'a>,
     value: Area<'a>,
-    out: Area<'a>,
-    softmax: Area<'a>,
 }
 
-impl Sequence<'_, '_> {
+impl Sequence<'_> {
     fn head_dim(&self) -> usize {
         self.op.head_dim as usize
     }
@@ -99,41 +109,60 @@ impl Sequence<'_, '_> {
 }
 
 /// The work on the blocks that the device holds at one time.
-struct AttentionTask<'p, 'a> {
-    sequence: &'p Sequence<'p, 'a>,
-    pages: &'p [HeldPage<'a>],
+struct AttentionTask<'a> {
+    sequence: &'a Sequence<'a>,
     blocks: Range<u32>,
     is_first: bool,
     is_last: bool,
 }
 
-impl<'a> AttentionTask<'_, 'a> {
-    fn run(&self, workers: &mut Workers<'_>) -> Result<(), Failure> {
+impl AttentionTask<'_> {
+    fn run(
+        &self,
+        workers: &mut Workers<'_>,
+        pages: &mut [HeldPage<'_>],
+        out: AreaMut<'_>,
+        softmax: AreaMut<'_>,
+    ) -> Result<(), Failure> {
         let sequence = self.sequence;
-        let (heads, rows) = (sequence.kv_heads(), sequence.query.row_count());
-        let for_queries = workers
-            .scratch_bytes()
-            .saturating_sub(kv_head_block_bytes(sequence.head_dim()) + 4 * ALIGN);
+        let heads = sequence.kv_heads();
+        let rows = sequence.query.row_count();
+        let head_bytes = kv_head_block_bytes(sequence.head_dim());
+        let for_queries = workers.scratch_bytes().saturating_sub(head_bytes + 4 * ALIGN);
         let queries =
             MAX_QUERIES.min(for_queries / (8 * sequence.head_dim() + size_of::<Softmax>()));
         let rows_per_tile = (queries / sequence.group()).max(1);
-        let tiles_per_head = rows.div_ceil(rows_per_tile);
+
+        // A tile is some rows of one KV head.
+        let grid = Grid {
+            rows: Cuts::every(rows_per_tile, rows),
+            columns: Cuts::every(1, heads),
+            walk: Walk::ColumnsUpwards,
+        };
+        let tiles = Tiles::new(grid.items()).sized(1, 1);
+        let outputs = (ByCells::new(out, grid), ByCells::new(softmax, grid));
+        // Each block has a row for each KV head.
+        let mut cache: Vec<_, MAX_HELD> =
+            pages.iter_mut().map(|page| page.area_mut().in_rows_of(head_bytes)).collect();
 
         // Where one core has a whole head, it can store the head's keys without a barrier.
-        if tiles_per_head > 1 {
-            workers.parallel_for(Tiles::new(heads), &|core, tiles| {
-                core.for_each(tiles, |core, head| self.store(core, head))
-            })?;
+        if rows <= rows_per_tile {
+            let outputs = (ByRowOfEach::new(&mut cache), outputs);
+            return workers.parallel_for(tiles, outputs, |core, tiles| {
+                tiles.for_each(core, |core, head, (mut blocks, (out, softmax))| {
+                    self.store(core, head, &mut blocks)?;
+                    self.fold(core, grid.cell(head), &|index| blocks.get(index), out, softmax)
+                })
+            });
         }
-        workers.parallel_for(Tiles::new(heads * tiles_per_head).sized(1, 1), &|core, tiles| {
-            core.for_each(tiles, |core, item| {
-                // The last rows see the most, so they go first and the cores finish together.
-                let (head, tile) =
-                    (item / tiles_per_head, tiles_per_head - 1 - item % tiles_per_head);
-                if tiles_per_head == 1 {
-                    self.store(core, head)?;
-                }
-                self.fold(core, head, tile * rows_per_tile..rows.min((tile + 1) * rows_per_tile))
+        workers.parallel_for(Tiles::new(heads), ByRowOfEach::new(&mut cache), |core, tiles| {
+            tiles.for_each(core, |core, head, mut blocks| self.store(core, head, &mut blocks))
+        })?;
+        workers.parallel_for(tiles, outputs, |core, tiles| {
+            tiles.for_each(core, |core, item, (out, softmax)| {
+                let cell = grid.cell(item);
+                let head = cell.columns.start;
+                self.fold(core, cell, &|index| cache[index].shared().row(head), out, softmax)
             })
         })
     }
@@ -144,21 +173,27 @@ impl<'a> AttentionTask<'_, 'a> {
             ..self.blocks.end.min(positions.end.div_ceil(BLOCK))
     }
 
-    fn head_block(&self, block: u32, head: usize) -> Area<'a> {
-        let page = self.pages[(block - self.blocks.start) as usize].area;
-        page.in_rows_of(kv_head_block_bytes(self.sequence.head_dim())).row(head)
+    /// A block's place among those that are held.
+    fn held_index(&self, block: u32) -> usize {
+        (block - self.blocks.start) as usize
     }
 
     /// Writes one head's new keys and values to the held blocks that they belong in.
-    fn store(&self, core: &mut Core<'_>, head: usize) -> Result<(), OutOfSram> {
+    fn store(
+        &self,
+        core: &mut Core<'_>,
+        head: usize,
+        head_blocks: &mut RowOfEach<'_>,
+    ) -> Result<(), OutOfSram> {
         let Sequence { positions, key, value, .. } = self.sequence;
         let columns = head * self.sequence.head_dim()..(head + 1) * self.sequence.head_dim();
         self.covering(positions).try_for_each(|block| {
             let new = positions.start.max(block * BLOCK)
                 ..positions.end.min((block * BLOCK).saturating_add(BLOCK));
-            core.update_with(self.head_block(block, head), |core, bytes| {
+            core.update_with(head_blocks.get_mut(self.held_index(block)), |core, bytes| {
                 new.into_iter().try_for_each(|position| {
-                    let (mut core, row) = (core.frame(), (position - positions.start) as usize);
+                    let mut core = core.frame();
+                    let row = (position - positions.start) as usize;
                     let key = core.read(key.row(row).columns(columns.clone()))?;
                     let value = core.read(value.row(row).columns(columns.clone()))?;
                     core.kernels.store_kv(bytes, (position % BLOCK) as usize, key, value);
@@ -168,27 +203,35 @@ impl<'a> AttentionTask<'_, 'a> {
         })
     }
 
-    /// Folds the held blocks into the queries of `rows` that share one KV head.
-    fn fold(&self, core: &mut Core<'_>, head: usize, rows: Range<usize>) -> Result<(), OutOfSram> {
+    /// Folds the held blocks into the queries of some rows that share one KV head. `head_block`
+    /// gives that head's part of each.
+    fn fold<'c>(
+        &self,
+        core: &mut Core<'_>,
+        GridCell { rows, columns: kv_heads }: GridCell,
+        head_block: &dyn Fn(usize) -> Area<'c>,
+        out: AreaMut<'_>,
+        softmax: AreaMut<'_>,
+    ) -> Result<(), OutOfSram> {
         let sequence = self.sequence;
-        let (head_dim, group) = (sequence.head_dim(), sequence.group());
+        let head_dim = sequence.head_dim();
+        let group = sequence.group();
         let seen = self
             .covering(&(sequence.visible(rows.start).start..sequence.visible(rows.end - 1).end));
         if seen.is_empty() && !self.is_first && !self.is_last {
             return Ok(());
         }
-        let part = |area: Area<'a>, words: usize| {
-            area.rows(rows.clone()).columns(head * group * words..(head + 1) * group * words)
-        };
-        let (out, softmax) = (part(sequence.out, head_dim), part(sequence.softmax, 2));
-        let queries: &[f32] = core.read(part(sequence.query, head_dim))?;
-        let (sums, states) = (core.load::<f32>(out)?, core.load::<Softmax>(softmax)?);
+        let query_heads = kv_heads.start * group..kv_heads.end * group;
+        let columns = query_heads.start * head_dim..query_heads.end * head_dim;
+        let queries: &[f32] = core.read(sequence.query.rows(rows.clone()).columns(columns))?;
+        let sums = core.load::<f32>(out.shared())?;
+        let states = core.load::<Softmax>(softmax.shared())?;
         if self.is_first {
             sums.fill(0.0);
             states.fill(Softmax::EMPTY);
             if let Some(sinks) = sequence.sinks {
                 let mut core = core.frame();
-                let sinks = sinks.decode_part(&mut core, head * group..(head + 1) * group)?;
+                let sinks = sinks.decode_part(&mut core, query_heads)?;
                 for (state, &max) in states.iter_mut().zip(sinks.iter().cycle()) {
                     *state = Softmax { max, sum: 1.0 };
                 }
@@ -199,7 +242,7 @@ impl<'a> AttentionTask<'_, 'a> {
         for first_block in seen.clone().step_by(blocks_per_call) {
             let mut core = core.frame();
             let blocks = (first_block..seen.end).take(blocks_per_call).map(|block| {
-                let bytes = core.read(self.head_block(block, head))?;
+                let bytes = core.read(head_block(self.held_index(block)))?;
                 Ok(KvBlock { first_position: block * BLOCK, bytes })
             });
             let blocks: Vec<_, MAX_BLOCKS> = blocks.collect::<Result<_, _>>()?;

@@ -1,41 +1,46 @@
-//! A short causal convolution, whose last inputs are a recurrent state of fixed size.
+//! A short causal depthwise convolution (conv1d), whose last inputs are recurrent state.
 //!
-//! Each row needs those before it, so a tile is a run of columns.
+//! Each row needs those before it, so a tile is a range of columns.
 
 use forebay_shared::device::Failure;
 use forebay_shared::program::Convolve;
 
 use super::recurrent::advance_state;
 use super::vector::Vector;
-use crate::executor::step::{Operands, Step};
+use crate::executor::operands::Operands;
+use crate::executor::step::Step;
 use crate::executor::tiles::Tiles;
+use crate::memory::split::ByColumns;
 
-pub(super) fn convolve<'a>(
-    step: &mut Step<'_, 'a>,
+pub(super) fn convolve(
+    step: &mut Step<'_, '_>,
     op: &Convolve,
-    operands: &Operands<'_, 'a>,
+    operands: &Operands<'_>,
 ) -> Result<(), Failure> {
-    let (values, states) = (operands.area(op.values)?, operands.page_set()?);
+    let mut values = operands.write(op.values)?;
+    let states = operands.page_set()?;
     let stored = Vector::acquire(step, operands, op.taps)?;
     let count = 1 + states.page_bytes as usize / values.row_bytes();
     advance_state(step, &states, |workers, state, rows| {
         let tiles =
             Tiles::new(values.width()).sized(Convolve::TILE_COLUMNS, Convolve::TILE_COLUMNS);
-        workers.parallel_for(tiles, &|core, tiles| {
-            while let Some(columns) = core.claim(tiles) {
-                let (mut core, width) = (core.frame(), columns.len());
+        let state = ByColumns::new(state.in_rows_of(values.row_bytes()));
+        let values = ByColumns::new(values.reborrow().rows(rows));
+        workers.parallel_for(tiles, (state, values), |core, tiles| {
+            while let Some((columns, (state, mut values))) = tiles.claim(core) {
+                let mut core = core.frame();
                 // The file has each column's taps together, and the kernel wants a row for each age.
                 let by_column =
                     stored.decode_part(&mut core, columns.start * count..columns.end * count)?;
                 let taps = core.stack.alloc::<f32>(by_column.len())?;
-                for (age, taps) in taps.chunks_exact_mut(width).enumerate() {
+                for (age, taps) in taps.chunks_exact_mut(columns.len()).enumerate() {
                     let of_age = by_column[age..].iter().step_by(count);
                     taps.iter_mut().zip(of_age).for_each(|(to, tap)| *to = *tap);
                 }
-                let state = state.in_rows_of(values.row_bytes()).columns(columns.clone());
-                let (kernels, history) = (core.kernels, core.load::<f32>(state)?);
-                for row in rows.clone() {
-                    let row = values.row(row).columns(columns.clone());
+                let kernels = core.kernels;
+                let history = core.load::<f32>(state.shared())?;
+                for row in 0..values.row_count() {
+                    let row = values.reborrow().row(row);
                     core.update(row, |row| kernels.convolve(row, history, taps))?;
                 }
                 core.store(state, history);
@@ -43,6 +48,6 @@ pub(super) fn convolve<'a>(
             Ok(())
         })
     })?;
-    step.pages.release(&[stored.page]);
+    stored.release(step);
     Ok(())
 }

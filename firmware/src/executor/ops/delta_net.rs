@@ -1,4 +1,12 @@
-//! The gated delta rule. A tile is one value head, whose state stays with a core for all its rows.
+//! Gated DeltaNet, a linear attention. For each position and head, with `S` its recurrent state:
+//!
+//! ```text
+//! S = exp(-exp(A_log) * softplus(dt)) * S
+//! S = S + sigmoid(beta) * k (v - S^T k)^T
+//! y = S^T q
+//! ```
+//!
+//! A tile is one value head, whose state stays with a core for all its rows.
 
 use core::ops::Range;
 
@@ -7,83 +15,96 @@ use forebay_shared::program::GatedDeltaNet;
 
 use super::recurrent::advance_state;
 use super::vector::Vector;
-use crate::executor::step::{Operands, Step};
+use crate::executor::operands::Operands;
+use crate::executor::step::Step;
 use crate::executor::tiles::Tiles;
 use crate::executor::worker::Core;
 use crate::kernels::Delta;
-use crate::memory::Area;
+use crate::memory::split::{ByColumns, ByRows};
+use crate::memory::{Area, AreaMut};
 use crate::sram::OutOfSram;
 
-pub(super) fn apply<'a>(
-    step: &mut Step<'_, 'a>,
+pub(super) fn apply(
+    step: &mut Step<'_, '_>,
     op: &GatedDeltaNet,
-    operands: &Operands<'_, 'a>,
+    operands: &Operands<'_>,
 ) -> Result<(), Failure> {
+    let mut out = operands.write(op.out)?;
     let heads = Heads {
         op,
-        input: operands.area(op.input)?,
-        beta: operands.area(op.strength)?,
-        dt: operands.area(op.time)?,
-        out: operands.area(op.out)?,
+        input: operands.read(op.input)?,
+        beta: operands.read(op.strength)?,
+        dt: operands.read(op.time)?,
+        value_width: out.width(),
     };
     let a_log = Vector::acquire(step, operands, op.rates)?;
     advance_state(step, &operands.page_set()?, |workers, state, rows| {
-        let states = state.in_rows_of(state.row_bytes() / heads.count());
-        workers.parallel_for(Tiles::new(heads.count()), &|core, tiles| {
+        let state_bytes = state.row_bytes() / heads.count();
+        let states = ByRows::new(state.in_rows_of(state_bytes));
+        let out = ByColumns::of_bytes(out.reborrow().rows(rows.clone()), 4 * heads.value_dim());
+        workers.parallel_for(Tiles::new(heads.count()), (states, out), |core, tiles| {
             let a_log = a_log.decode(core)?;
-            core.for_each(tiles, |core, head| {
+            tiles.for_each(core, |core, head, (state, out)| {
                 let rate = if op.log_rates == 1 { libm::expf(a_log[head]) } else { -a_log[head] };
-                core.update_with(states.row(head), |core, state| {
-                    heads.advance(core, head, rate, state, rows.clone())
+                core.update_with(state, |core, state| {
+                    heads.advance(core, head, rate, state, rows.clone(), out)
                 })
             })
         })
     })?;
-    step.pages.release(&[a_log.page]);
+    a_log.release(step);
     Ok(())
 }
 
-struct Heads<'o, 'a> {
-    op: &'o GatedDeltaNet,
+struct Heads<'a> {
+    op: &'a GatedDeltaNet,
     input: Area<'a>,
     beta: Area<'a>,
     dt: Area<'a>,
-    out: Area<'a>,
+    /// Of all value heads together.
+    value_width: usize,
 }
 
-impl Heads<'_, '_> {
+impl Heads<'_> {
     fn count(&self) -> usize {
         self.beta.width()
     }
 
+    fn value_dim(&self) -> usize {
+        self.value_width / self.count()
+    }
+
+    /// Takes one head's state through `rows`, and writes a row of `out` for each.
     fn advance(
         &self,
         core: &mut Core<'_>,
         head: usize,
-        rate: f32,
+        decay_rate: f32,
         state: &mut [f32],
         rows: Range<usize>,
+        mut out: AreaMut<'_>,
     ) -> Result<(), OutOfSram> {
-        let (key_dim, value_dim) = (self.op.key_dim as usize, self.out.width() / self.count());
-        let keys = (self.input.width() - self.out.width()) / 2;
+        let key_dim = self.op.key_dim as usize;
+        let value_dim = self.value_dim();
+        let keys = (self.input.width() - self.value_width) / 2;
         let key_heads = keys / key_dim;
         let key_head =
             if self.op.in_turn == 1 { head % key_heads } else { head / (self.count() / key_heads) };
         for row in rows {
-            let (kernels, mut core) = (core.kernels, core.frame());
-            let part = |area: Area<'_>, core: &mut Core<'_>, first: usize| {
-                core.read::<f32>(area.row(row).columns(first..first + 1)).map(|values| values[0])
+            let kernels = core.kernels;
+            let mut core = core.frame();
+            let of_head = |area: Area<'_>, core: &mut Core<'_>| {
+                core.read::<f32>(area.row(row).columns(head..head + 1)).map(|values| values[0])
             };
             let input = |first: usize, width| self.input.row(row).columns(first..first + width);
             let delta = Delta {
-                decay: libm::expf(-rate * softplus(part(self.dt, &mut core, head)?)),
-                strength: 1.0 / (1.0 + libm::expf(-part(self.beta, &mut core, head)?)),
+                decay: libm::expf(-decay_rate * softplus(of_head(self.dt, &mut core)?)),
+                strength: 1.0 / (1.0 + libm::expf(-of_head(self.beta, &mut core)?)),
                 query: core.read(input(key_head * key_dim, key_dim))?,
                 key: core.read(input(keys + key_head * key_dim, key_dim))?,
                 value: core.read(input(2 * keys + head * value_dim, value_dim))?,
             };
-            let out = self.out.row(row).columns(head * value_dim..(head + 1) * value_dim);
-            core.update(out, |out| kernels.delta_rule(delta, state, out))?;
+            core.update(out.split_off_rows(1), |out| kernels.delta_rule(delta, state, out))?;
         }
         Ok(())
     }

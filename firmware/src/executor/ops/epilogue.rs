@@ -1,16 +1,16 @@
-//! How a result meets its destination: the fused residual and gate steps.
+//! Fused epilogues: store, residual add, SwiGLU and GeGLU gates, and elementwise multiply.
 
 use forebay_shared::program::Epilogue;
 
 use crate::executor::worker::Core;
 use crate::kernels::Activation;
-use crate::memory::Area;
+use crate::memory::AreaMut;
 use crate::sram::OutOfSram;
 
-/// Merges `scale * result`, rows without gaps, into `out`.
+/// Combines `scale * result`, rows without gaps, with `out`.
 pub(super) fn epilogue(
     core: &mut Core<'_>,
-    out: Area<'_>,
+    mut out: AreaMut<'_>,
     result: &mut [f32],
     how: Epilogue,
     scale: f32,
@@ -24,7 +24,7 @@ pub(super) fn epilogue(
         return Ok(());
     }
     result.chunks_exact(out.width()).enumerate().try_for_each(|(row, result)| {
-        core.update(out.row(row), |out: &mut [f32]| match how {
+        core.update(out.reborrow().row(row), |out: &mut [f32]| match how {
             Epilogue::ADD => kernels.add_scaled(out, result, 1.0),
             Epilogue::SILU_GATE => kernels.gate(Activation::Silu, out, result),
             Epilogue::GELU_GATE => kernels.gate(Activation::GeluTanh, out, result),

@@ -1,4 +1,5 @@
-//! Products in which each head has a matrix of its own. Those are small, so a tile is one of them.
+//! Batched GEMM with a matrix for each head, as in MLA's absorbed projections. The matrices are
+//! small, so a tile is one of them.
 
 use core::ops::Range;
 
@@ -7,57 +8,63 @@ use forebay_shared::program::MatMulHeads;
 use forebay_shared::weight::WeightType;
 
 use super::matrix::{Matrix, RowPanel};
-use crate::executor::step::{Operands, Step};
+use crate::executor::operands::Operands;
+use crate::executor::step::Step;
 use crate::executor::tiles::Tiles;
 use crate::executor::worker::Core;
 use crate::kernels::{Shape, WeightTile};
-use crate::memory::Area;
+use crate::memory::split::ByColumns;
+use crate::memory::{Area, AreaMut};
 use crate::sram::{ALIGN, OutOfSram};
 
 /// Decoded rows should still be in the first-level cache when they are used.
 const DECODED_BYTES: usize = 32 << 10;
 
-pub(super) fn multiply<'a>(
-    step: &mut Step<'_, 'a>,
+pub(super) fn multiply(
+    step: &mut Step<'_, '_>,
     op: &MatMulHeads,
-    operands: &Operands<'_, 'a>,
+    operands: &Operands<'_>,
 ) -> Result<(), Failure> {
-    let weight @ (record, _) = operands.weight(op.weight)?;
-    let (input, out) = (operands.area(op.input)?, operands.area(op.out)?);
-    let (matrix, quarter) =
-        (Matrix::new(weight, 0), step.workers.scratch_bytes().saturating_sub(8 * ALIGN) / 4);
-    matrix.for_each_group(record.matrices, step, |workers, panels| {
-        workers.parallel_for(Tiles::new(panels.len()), &|core, tiles| {
-            core.for_each(tiles, |core, panel| {
+    let weight = operands.weight(op.weight)?;
+    let input = operands.read(op.input)?;
+    let mut out = operands.write(op.out)?;
+    let heads = weight.record.matrices;
+    let input_width = input.width() / heads as usize;
+    let out_width = out.width() / heads as usize;
+    let matrix = Matrix::new(weight, 0);
+    let quarter = step.workers.scratch_bytes().saturating_sub(8 * ALIGN) / 4;
+    matrix.for_each_group(heads, step, |workers, panels| {
+        let held = panels[0].index()..panels[0].index() + panels.len();
+        let out = out.reborrow().columns(held.start * out_width..held.end * out_width);
+        let out = ByColumns::of_bytes(out, 4 * out_width);
+        workers.parallel_for(Tiles::new(panels.len()), out, |core, tiles| {
+            tiles.for_each(core, |core, panel, out| {
                 let panel = &panels[panel];
-                let [input, out] = [input, out].map(|area| {
-                    let width = area.width() / record.matrices as usize;
-                    area.columns(panel.index() * width..(panel.index() + 1) * width)
-                });
-                let head = Head { matrix, panel, input, out, quarter };
-                if op.transposed == 1 { head.transposed(core) } else { head.plain(core) }
+                let first = panel.index() * input_width;
+                let input = input.columns(first..first + input_width);
+                let head = Head { matrix, panel, input, quarter };
+                if op.transposed == 1 { head.transposed(core, out) } else { head.plain(core, out) }
             })
         })
     })
 }
 
-/// One head's operands, and the rows of its matrix that the device holds.
-struct Head<'h, 'a> {
+/// One head's input, and the rows of its matrix that the device holds.
+struct Head<'a> {
     matrix: Matrix,
-    panel: &'h RowPanel<'h, 'a>,
+    panel: &'a RowPanel<'a>,
     input: Area<'a>,
-    out: Area<'a>,
     /// Of the scratch. Activations take two quarters, weights one, and the kernel the last.
     quarter: usize,
 }
 
-impl Head<'_, '_> {
-    /// For a matrix stored `[N, K]`: each band gives some columns of the result.
-    fn plain(&self, core: &mut Core<'_>) -> Result<(), OutOfSram> {
+impl Head<'_> {
+    /// For a matrix stored `[N, K]`: each row panel gives some columns of the result.
+    fn plain(&self, core: &mut Core<'_>, mut out: AreaMut<'_>) -> Result<(), OutOfSram> {
         let (kernels, columns) = (core.kernels, self.matrix.columns());
         let format = self.matrix.ty.activation_format();
         let stored_bytes: usize = self.matrix.row_bytes().iter().sum();
-        for rows in self.row_groups(format.packed_row_bytes(columns)) {
+        for rows in self.row_groups(format.packed_row_bytes(columns) + out.row_bytes()) {
             let mut core = core.frame();
             let packing = kernels.packing(format, columns, rows.len(), self.quarter);
             let packed = core.stack.alloc::<u8>(rows.len() * packing.row_bytes())?;
@@ -67,22 +74,22 @@ impl Head<'_, '_> {
             self.for_each_tile(&mut core, self.quarter / stored_bytes, |core, tile, outputs| {
                 let result = core.stack.alloc::<f32>(rows.len() * outputs.len())?;
                 kernels.matmul(tile, packing, packed, result, &mut core.stack.frame());
-                core.store(self.out.rows(rows.clone()).columns(outputs), result);
+                core.store(out.reborrow().rows(rows.clone()).columns(outputs), result);
                 Ok(())
             })?;
         }
         Ok(())
     }
 
-    /// For a matrix stored `[K, N]`: each band adds terms to all sums, in the order of K.
-    fn transposed(&self, core: &mut Core<'_>) -> Result<(), OutOfSram> {
+    /// For a matrix stored `[K, N]`: each row panel adds terms to all sums, in the order of K.
+    fn transposed(&self, core: &mut Core<'_>, mut out: AreaMut<'_>) -> Result<(), OutOfSram> {
         let (kernels, n) = (core.kernels, self.matrix.columns());
         // A staged row is held as stored and as decoded.
         let max = (self.quarter / 2).min(DECODED_BYTES) / (4 * n);
-        for rows in self.row_groups(self.input.row_bytes()) {
-            let (mut core, out) = (core.frame(), self.out.rows(rows.clone()));
+        for rows in self.row_groups(self.input.row_bytes() + out.row_bytes()) {
+            let (mut core, out) = (core.frame(), out.reborrow().rows(rows.clone()));
             let input: &[f32] = core.read(self.input.rows(rows.clone()))?;
-            let sums = core.load::<f32>(out)?;
+            let sums = core.load::<f32>(out.shared())?;
             if self.panel.rows.start == 0 {
                 sums.fill(0.0);
             }
@@ -104,14 +111,14 @@ impl Head<'_, '_> {
         Ok(())
     }
 
-    /// The step's rows in groups that fit, if each one's input takes `input_bytes`.
-    fn row_groups(&self, input_bytes: usize) -> impl Iterator<Item = Range<usize>> + use<> {
-        let rows = self.out.row_count();
-        let max = (2 * self.quarter / (input_bytes + self.out.row_bytes())).max(1);
+    /// The step's rows in groups that fit, if each one's input and output take `row_bytes`.
+    fn row_groups(&self, row_bytes: usize) -> impl Iterator<Item = Range<usize>> + use<> {
+        let rows = self.input.row_count();
+        let max = (2 * self.quarter / row_bytes).max(1);
         (0..rows).step_by(max).map(move |first| first..rows.min(first + max))
     }
 
-    /// Hands the band to `work` in order, `most` rows at a time, with their place in the matrix.
+    /// Hands the row panel to `work` in order, `max` rows at a time, with their place in the matrix.
     fn for_each_tile(
         &self,
         core: &mut Core<'_>,

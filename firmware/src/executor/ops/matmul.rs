@@ -1,7 +1,7 @@
-//! Products with weights stored `[N, K]`, for one row or for many.
+//! GEMM and GEMV with weights stored `[N, K]`, and the packing of their activations.
 //!
-//! A tile is a run of weight rows. One core multiplies it with every activation row, so each weight
-//! crosses the memory bus once, whatever the number of tokens.
+//! A tile is a range of weight rows. One core multiplies it with every activation row, so each
+//! weight crosses the memory bus once, whatever the number of tokens.
 
 use core::ops::Range;
 
@@ -13,16 +13,18 @@ use super::epilogue::epilogue;
 use super::matrix::{Matrix, RowPanel};
 use super::norm::HeldNorm;
 use super::rows::row_tiles;
+use crate::executor::operands::Operands;
 use crate::executor::pages::HeldPage;
-use crate::executor::parallel_for::Workers;
-use crate::executor::step::{Operands, Step};
+use crate::executor::parallel_for::{Tiled, Workers};
+use crate::executor::step::Step;
 use crate::executor::tiles::Tiles;
-use crate::executor::worker::{Core, Prefetch};
+use crate::executor::worker::Core;
 use crate::kernels::{Kernels, Packing, WeightTile};
-use crate::memory::Area;
+use crate::memory::split::{ByColumns, ByRows};
+use crate::memory::{Area, AreaMut};
 use crate::sram::{ALIGN, OutOfSram, Pool};
 
-/// The same for a `Pack` and for the products that read it.
+/// Chooses a packing, the same for a `Pack` and for the GEMMs that read it.
 pub(super) struct Packer {
     kernels: Kernels,
     format: ActivationFormat,
@@ -41,20 +43,20 @@ impl Packer {
     }
 }
 
-pub(super) fn pack<'a>(
-    step: &mut Step<'_, 'a>,
+pub(super) fn pack(
+    step: &mut Step<'_, '_>,
     op: &Pack,
-    operands: &Operands<'_, 'a>,
+    operands: &Operands<'_>,
 ) -> Result<(), Failure> {
     let format = ActivationFormat::from_code(op.format_code).ok_or(Failure::BadStep)?;
-    let (input, out) = (operands.area(op.input)?, operands.area(op.out)?);
+    let (input, out) = (operands.read(op.input)?, operands.write(op.out)?);
     let packing = Packer::new(step.workers, format, input.width()).of(input.row_count());
     let norm =
         op.norm.weight.get().map(|_| HeldNorm::acquire(step, operands, op.norm)).transpose()?;
-    step.workers.parallel_for(row_tiles(input), &|core, tiles| {
+    step.workers.parallel_for(row_tiles(&input), ByRows::new(out), |core, tiles| {
         let (kernels, norm) =
             (core.kernels, norm.as_ref().map(|norm| norm.decode(core)).transpose()?);
-        core.for_each(tiles, |core, row| {
+        tiles.for_each(core, |core, row, out| {
             let values = match &norm {
                 Some(norm) => {
                     let values = core.load(input.row(row))?;
@@ -63,7 +65,7 @@ pub(super) fn pack<'a>(
                 }
                 None => core.read(input.row(row))?,
             };
-            core.update(out.row(row), |out| kernels.pack(packing, values, out))
+            core.update(out, |out| kernels.pack(packing, values, out))
         })
     })?;
     if let Some(norm) = norm {
@@ -72,16 +74,18 @@ pub(super) fn pack<'a>(
     Ok(())
 }
 
-pub(super) fn multiply<'a>(
-    step: &mut Step<'_, 'a>,
+pub(super) fn multiply(
+    step: &mut Step<'_, '_>,
     op: &MatMul,
-    operands: &Operands<'_, 'a>,
+    operands: &Operands<'_>,
 ) -> Result<(), Failure> {
     let matrix = Matrix::new(operands.weight(op.weight)?, 0);
-    let (packed, out) = (operands.area(op.packed)?, operands.area(op.out)?);
+    let (packed, out) = (operands.read(op.packed)?, operands.write(op.out)?);
     let packing = Packer::new(step.workers, matrix.ty.activation_format(), matrix.columns())
         .of(packed.row_count());
-    Gemm::new(step.workers, matrix, packing, [packed, out], (op.merge, op.scale)).run(step)
+    Gemm::new(step.workers, matrix, packing, packed)
+        .with_epilogue(op.merge, op.scale)
+        .run(step, out)
 }
 
 /// How much of each operand one call of the kernel gets.
@@ -98,46 +102,45 @@ impl Blocking {
     fn new(workers: &Workers<'_>, matrix: Matrix, packing: Packing, packed: Area<'_>) -> Self {
         let (chip, quarter) =
             (workers.chip(), workers.scratch_bytes().saturating_sub(8 * ALIGN) / 4);
-        let wish = chip.kernels.tile_rows(matrix.ty, packing);
-        let mut weight_rows = wish.most.min(matrix.tile_boundary()).min(quarter / 8);
+        let preferred = chip.kernels.tile_rows(matrix.ty, packing);
+        let mut weight_rows = preferred.most.min(matrix.tile_boundary()).min(quarter / 8);
         let mut activation_rows = packed.row_count();
         if chip.staged {
             weight_rows = weight_rows.min(quarter / (2 * matrix.row_bytes().iter().sum::<usize>()));
         }
-        if !chip.reaches(packed) {
+        if !chip.reaches(&packed) {
             activation_rows = activation_rows.min(quarter / packed.row_bytes());
         }
         let weight_rows = weight_rows.max(1);
-        // One more row of results' width is for a staged merge.
+        // One more row of results' width is for a staged epilogue.
         activation_rows =
             activation_rows.min((quarter / (4 * weight_rows)).saturating_sub(1)).max(1);
         // Groups of equal height, since a low last one would use the weights' panel badly.
         let activation_rows =
             packed.row_count().div_ceil(packed.row_count().div_ceil(activation_rows));
-        Self { multiple: wish.multiple, weight_rows, activation_rows }
+        Self { multiple: preferred.multiple, weight_rows, activation_rows }
     }
 }
 
 /// One matrix times some packed rows.
 pub(super) struct Gemm<'a> {
-    epilogue: (Epilogue, f32),
     matrix: Matrix,
     packing: Packing,
     packed: Area<'a>,
-    out: Area<'a>,
     blocking: Blocking,
+    epilogue: Epilogue,
+    scale: f32,
 }
 
 impl<'a> Gemm<'a> {
-    pub fn new(
-        workers: &Workers<'_>,
-        matrix: Matrix,
-        packing: Packing,
-        [packed, out]: [Area<'a>; 2],
-        epilogue: (Epilogue, f32),
-    ) -> Self {
+    /// It stores its result unscaled.
+    pub fn new(workers: &Workers<'_>, matrix: Matrix, packing: Packing, packed: Area<'a>) -> Self {
         let blocking = Blocking::new(workers, matrix, packing, packed);
-        Self { epilogue, matrix, packing, packed, out, blocking }
+        Self { matrix, packing, packed, blocking, epilogue: Epilogue::STORE, scale: 1.0 }
+    }
+
+    fn with_epilogue(self, epilogue: Epilogue, scale: f32) -> Self {
+        Self { epilogue, scale, ..self }
     }
 
     /// Tiles are best a multiple of this many weight rows.
@@ -146,34 +149,37 @@ impl<'a> Gemm<'a> {
     }
 
     /// All of it, on all cores, as its pages come.
-    pub fn run(&self, step: &mut Step<'_, 'a>) -> Result<(), Failure> {
+    pub fn run(&self, step: &mut Step<'_, '_>, mut out: AreaMut<'_>) -> Result<(), Failure> {
         let Blocking { multiple, weight_rows, .. } = self.blocking;
         self.matrix.for_each_row_panel(step, |workers, panel| {
             let tiles = Tiles::new(panel.rows.len())
                 .sized(multiple, weight_rows)
                 .with_boundary(self.matrix.tile_boundary())
                 .partitioned(workers.chip().cores);
-            workers.parallel_for(tiles, &|core, tiles| self.work(core, tiles, panel))
+            let out = ByColumns::new(out.reborrow().columns(panel.rows.clone()));
+            workers.parallel_for(tiles, out, |core, tiles| self.work(core, tiles, panel))
         })
     }
 
-    /// Some weight rows, on one core. `pages` are all of the matrix's.
-    pub fn run_alone(
+    /// Some weight rows, on one core. `pages` are all of the matrix's, and `out` has a column for
+    /// each of `rows`.
+    pub fn run_on_core(
         &self,
         core: &mut Core<'_>,
-        pages: &[HeldPage<'a>],
+        pages: &[HeldPage<'_>],
         rows: Range<usize>,
+        out: AreaMut<'_>,
     ) -> Result<(), OutOfSram> {
         let max = self.blocking.weight_rows;
         let tiles = Tiles::of(rows).sized(max, max).with_boundary(self.matrix.tile_boundary());
-        self.work(core, &tiles, &self.matrix.whole(pages))
+        self.work(core, &Tiled::new(tiles, ByColumns::new(out)), &self.matrix.whole(pages))
     }
 
     fn work(
         &self,
         core: &mut Core<'_>,
-        tiles: &Tiles,
-        panel: &RowPanel<'_, '_>,
+        tiles: &Tiled<ByColumns<'_>>,
+        panel: &RowPanel<'_>,
     ) -> Result<(), OutOfSram> {
         if core.chip.staged {
             self.staged(core, tiles, panel)
@@ -182,71 +188,60 @@ impl<'a> Gemm<'a> {
         }
     }
 
-    /// The weights are used where they lie.
+    /// The weights are used in place.
     fn direct(
         &self,
         core: &mut Core<'_>,
-        tiles: &Tiles,
-        panel: &RowPanel<'_, '_>,
+        tiles: &Tiled<ByColumns<'_>>,
+        panel: &RowPanel<'_>,
     ) -> Result<(), OutOfSram> {
-        while let Some(rows) = core.claim(tiles) {
+        while let Some((rows, out)) = tiles.claim(core) {
             // The kernel prefetches past the tile, into what this core will most likely claim next.
-            self.tile(
-                core,
-                panel,
-                &rows,
-                panel.tile(&tiles.with_lookahead(&rows)).map(Area::borrow),
-            )?;
+            self.tile(core, panel.tile(&tiles.with_lookahead(&rows)).map(Area::as_slice), out)?;
         }
         Ok(())
     }
 
-    /// The copy engine fetches the next tile while the core multiplies this one.
+    /// Double buffering: DMA fetches the next tile while the core multiplies this one.
     fn staged<'c>(
         &self,
         core: &mut Core<'c>,
-        tiles: &Tiles,
-        panel: &RowPanel<'_, '_>,
+        tiles: &Tiled<ByColumns<'_>>,
+        panel: &RowPanel<'_>,
     ) -> Result<(), OutOfSram> {
         let [data_bytes, scale_bytes] = self.matrix.row_bytes();
         let block_bytes = self.blocking.weight_rows * (data_bytes + scale_bytes);
         let mut blocks = Pool::<2>::new(&mut core.stack, block_bytes)?;
         let fetch = |core: &Core<'c>, blocks: &mut Pool<'c, 2>| {
-            let start = |rows| {
-                Ok::<(Prefetch<'c>, _), _>((
-                    core.prefetch(panel.tile(&rows), blocks.alloc()?),
-                    rows,
-                ))
-            };
-            core.claim(tiles).map(start).transpose()
+            let Some((rows, out)) = tiles.claim(core) else { return Ok(None) };
+            Ok(Some((core.prefetch(panel.tile(&rows), blocks.alloc()?), out)))
         };
         let mut next = fetch(core, &mut blocks)?;
-        while let Some((prefetch, rows)) = next {
+        while let Some((prefetch, out)) = next {
             next = fetch(core, &mut blocks)?;
             let block = prefetch.wait();
-            self.tile(core, panel, &rows, block.split_at(rows.len() * data_bytes).into())?;
+            self.tile(core, block.split_at(out.width() * data_bytes).into(), out)?;
             blocks.free(block);
         }
         Ok(())
     }
 
+    /// Multiplies by a weight row for each column of `out`.
     fn tile(
         &self,
         core: &mut Core<'_>,
-        panel: &RowPanel<'_, '_>,
-        rows: &Range<usize>,
         [data, scales]: [&[u8]; 2],
+        mut out: AreaMut<'_>,
     ) -> Result<(), OutOfSram> {
-        let (ty, columns) = (self.matrix.ty, self.matrix.columns());
-        let weights = WeightTile { ty, rows: rows.len(), columns, data, scales };
-        let out = self.out.columns(panel.rows.start + rows.start..panel.rows.start + rows.end);
+        let columns = self.matrix.columns();
+        let weights = WeightTile { ty: self.matrix.ty, rows: out.width(), columns, data, scales };
         for first in (0..out.row_count()).step_by(self.blocking.activation_rows) {
             let group = first..out.row_count().min(first + self.blocking.activation_rows);
             let mut core = core.frame();
             let packed = core.read(self.packed.rows(group.clone()))?;
-            let result = core.stack.alloc(group.len() * rows.len())?;
+            let result = core.stack.alloc(group.len() * weights.rows)?;
             core.kernels.matmul(weights, self.packing, packed, result, &mut core.stack.frame());
-            epilogue(&mut core, out.rows(group), result, self.epilogue.0, self.epilogue.1)?;
+            epilogue(&mut core, out.reborrow().rows(group), result, self.epilogue, self.scale)?;
         }
         Ok(())
     }

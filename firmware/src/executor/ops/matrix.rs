@@ -1,12 +1,13 @@
-//! Walks a weight matrix page by page, as many at a time as are present.
+//! Streams a weight matrix as row panels: as many of its pages at a time as are present.
 
 use core::ops::Range;
 
 use forebay_shared::device::Failure;
-use forebay_shared::program::{PageId, WeightRecord};
+use forebay_shared::program::{Access, PageId, WeightRecord};
 use forebay_shared::weight::WeightType;
 use heapless::Vec;
 
+use crate::executor::operands::Weight;
 use crate::executor::pages::{HeldPage, MAX_HELD, PageRequest};
 use crate::executor::parallel_for::Workers;
 use crate::executor::step::Step;
@@ -21,15 +22,15 @@ pub(super) struct Matrix {
 }
 
 /// Rows of a matrix whose pages the device holds.
-pub(super) struct RowPanel<'p, 'a> {
+pub(super) struct RowPanel<'p> {
     /// Within the matrix.
     pub rows: Range<usize>,
     matrix: Matrix,
-    pages: &'p [HeldPage<'a>],
+    pages: &'p [HeldPage<'p>],
 }
 
 impl Matrix {
-    pub fn new((record, ty): (WeightRecord, WeightType), index: u32) -> Self {
+    pub fn new(Weight { record, ty }: Weight, index: u32) -> Self {
         assert!(index < record.matrices);
         Self { ty, record, index }
     }
@@ -61,8 +62,8 @@ impl Matrix {
         self.pages_of(self.index * self.record.runs()..(self.index + 1) * self.record.runs())
     }
 
-    /// The band of all its [`pages`](Self::pages).
-    pub fn whole<'p, 'a>(self, pages: &'p [HeldPage<'a>]) -> RowPanel<'p, 'a> {
+    /// The row panel of all its [`pages`](Self::pages).
+    pub fn whole<'p>(self, pages: &'p [HeldPage<'p>]) -> RowPanel<'p> {
         RowPanel { rows: 0..self.record.rows as usize, matrix: self, pages }
     }
 
@@ -73,34 +74,36 @@ impl Matrix {
             let (matrix, run) = (at / record.runs(), at % record.runs());
             let (first, bytes) = (record.page(matrix, run), record.run_bytes(run));
             (0..record.planes()).map(move |plane| {
-                Ok((PageId(first.0 + plane), bytes.ok_or(Failure::BadStep)?[plane as usize]))
+                let bytes = bytes.ok_or(Failure::BadStep)?[plane as usize];
+                Ok(PageRequest { page: PageId(first.0 + plane), bytes })
             })
         })
     }
 
-    /// Calls `work` for bands that cover the matrix in order, giving each one's pages back after it.
+    /// Calls `work` for row panels that cover the matrix in order, and releases each one's pages.
     pub fn for_each_row_panel<'a>(
         self,
         step: &mut Step<'_, 'a>,
-        mut work: impl FnMut(&mut Workers<'a>, &RowPanel<'_, 'a>) -> Result<(), Failure>,
+        mut work: impl FnMut(&mut Workers<'a>, &RowPanel<'_>) -> Result<(), Failure>,
     ) -> Result<(), Failure> {
         self.for_each_group(1, step, |workers, panels| work(workers, &panels[0]))
     }
 
-    /// The same for this matrix and those after it, `count` in all. `work` gets bands of as many
-    /// matrices as are present.
+    /// The same for this matrix and those after it, `count` in all. `work` gets a row panel of as
+    /// many consecutive matrices as are present.
     pub fn for_each_group<'a>(
         self,
         count: u32,
         step: &mut Step<'_, 'a>,
-        mut work: impl FnMut(&mut Workers<'a>, &[RowPanel<'_, 'a>]) -> Result<(), Failure>,
+        mut work: impl FnMut(&mut Workers<'a>, &[RowPanel<'_>]) -> Result<(), Failure>,
     ) -> Result<(), Failure> {
         let (record, planes) = (self.record, self.record.planes());
         let runs = record.runs();
         let first_row = |run: u32| (run * record.rows_per_page).min(record.rows) as usize;
         let mut left = self.index * runs..(self.index + count) * runs;
         while !left.is_empty() {
-            let held = step.pages.acquire_run(self.pages_of(left.clone()), planes as usize)?;
+            let wanted = self.pages_of(left.clone());
+            let mut held = step.pages.acquire_run(wanted, planes as usize, Access::Read)?;
             let (mut panels, mut rest) = (Vec::<_, MAX_HELD>::new(), &held[..]);
             while !rest.is_empty() {
                 let (matrix, run) = (Self { index: left.start / runs, ..self }, left.start % runs);
@@ -111,21 +114,22 @@ impl Matrix {
                 left.start += end - run;
             }
             work(step.workers, &panels)?;
-            step.pages.release(&held);
+            drop(panels);
+            step.pages.release_run(&mut held);
         }
         Ok(())
     }
 }
 
-impl<'a> RowPanel<'_, 'a> {
+impl<'p> RowPanel<'p> {
     /// The matrix's place in its stack.
     pub fn index(&self) -> usize {
         self.matrix.index as usize
     }
 
-    /// The weights and the separate scales of `rows`, which count from the band's first and cross
+    /// The weights and the separate scales of `rows`, which count from the panel's first and cross
     /// no [`tile_boundary`](Matrix::tile_boundary).
-    pub fn tile(&self, rows: &Range<usize>) -> [Area<'a>; 2] {
+    pub fn tile(&self, rows: &Range<usize>) -> [Area<'p>; 2] {
         let (per_page, [data_bytes, scale_bytes]) =
             (self.matrix.rows_per_page(), self.matrix.row_bytes());
         let planes = 1 + usize::from(scale_bytes > 0);
@@ -133,8 +137,8 @@ impl<'a> RowPanel<'_, 'a> {
         let end = first + rows.len();
         let scales = self.matrix.ty.scale_span(first..end, self.matrix.columns());
         [
-            self.pages[page].area.bytes(first * data_bytes..end * data_bytes),
-            self.pages[page + planes - 1].area.bytes(scales.start as usize..scales.end as usize),
+            self.pages[page].area().bytes(first * data_bytes..end * data_bytes),
+            self.pages[page + planes - 1].area().bytes(scales.start as usize..scales.end as usize),
         ]
     }
 }

@@ -1,4 +1,7 @@
-//! The operations. Each takes its pages, cuts its work into tiles and calls the kernels.
+//! The operations. Each acquires its pages, cuts its work into tiles and calls the kernels.
+//! `docs/operations.md` says how to add one.
+
+#![deny(unsafe_code)]
 
 mod attention;
 mod convolve;
@@ -20,12 +23,25 @@ mod vector;
 use forebay_shared::device::Failure;
 use forebay_shared::program::Op;
 
-use super::step::{Operands, Step};
+use super::operands::Operands;
+use super::step::Step;
 
-pub(super) fn run<'a>(
-    step: &mut Step<'_, 'a>,
+#[cfg(not(feature = "training"))]
+macro_rules! training_op {
+    () => {
+        Op::Scatter(_)
+            | Op::ExpertMatMulTransposed(_)
+            | Op::ExpertWeightGradient(_)
+            | Op::GateGradient(_)
+            | Op::RouteGradient(_)
+            | Op::Descend(_)
+    };
+}
+
+pub(super) fn run(
+    step: &mut Step<'_, '_>,
     op: &Op,
-    operands: &Operands<'_, 'a>,
+    operands: &Operands<'_>,
 ) -> Result<(), Failure> {
     match op {
         Op::Lookup(op) => rows::lookup(step, op, operands),
@@ -55,16 +71,31 @@ pub(super) fn run<'a>(
         Op::ExpertBias(op) => experts::add_bias(step, op, operands),
         Op::ExpertGate(op) => experts::with_kernels(step, |it| experts::gate(it, op, operands)),
         Op::Mix(op) => experts::mix(step, op, operands),
+        Op::Share(op) => rows::sync_cache(step, op, operands),
+        #[cfg(feature = "training")]
         Op::Scatter(op) => experts::scatter(step, op, operands),
+        #[cfg(feature = "training")]
         Op::ExpertMatMulTransposed(op) => {
             experts::with_kernels(step, |it| experts::multiply_transposed(it, op, operands))
         }
+        #[cfg(feature = "training")]
         Op::ExpertWeightGradient(op) => {
             experts::with_kernels(step, |it| experts::weight_gradient(it, op, operands))
         }
+        #[cfg(feature = "training")]
         Op::GateGradient(op) => experts::gate_gradient(step, op, operands),
+        #[cfg(feature = "training")]
         Op::RouteGradient(op) => experts::route_gradient(step, op, operands),
+        #[cfg(feature = "training")]
         Op::Descend(op) => experts::sgd_step(step, op, operands),
-        Op::Share(op) => experts::sync_cache(step, op, operands),
+        // The plan had none when it was loaded, so the host has changed it since.
+        #[cfg(not(feature = "training"))]
+        training_op!() => Err(Failure::Unsupported),
     }
+}
+
+/// Whether the operation needs the `training` feature.
+#[cfg(not(feature = "training"))]
+pub(super) fn is_training(op: &Op) -> bool {
+    matches!(op, training_op!())
 }

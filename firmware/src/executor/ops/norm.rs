@@ -1,13 +1,15 @@
-//! RMSNorm and LayerNorm, alone or on the way into a product.
+//! RMSNorm and LayerNorm, alone or fused with the packing for a GEMM.
 
 use forebay_shared::device::Failure;
 use forebay_shared::program::{Norm, Normalize};
 
 use super::rows::row_tiles;
 use super::vector::Vector;
-use crate::executor::step::{Operands, Step};
+use crate::executor::operands::Operands;
+use crate::executor::step::Step;
 use crate::executor::worker::Core;
 use crate::kernels::Kernels;
+use crate::memory::split::ByRows;
 use crate::sram::OutOfSram;
 
 /// A norm whose pages the device holds.
@@ -27,8 +29,8 @@ pub(super) struct Normalizer<'c> {
 
 impl<'a> HeldNorm<'a> {
     pub fn acquire(
-        step: &mut Step<'_, 'a>,
-        operands: &Operands<'_, 'a>,
+        step: &mut Step<'a, '_>,
+        operands: &Operands<'_>,
         norm: Norm,
     ) -> Result<Self, Failure> {
         let norm_weight = Vector::acquire(step, operands, norm.weight)?;
@@ -38,15 +40,16 @@ impl<'a> HeldNorm<'a> {
     pub fn decode<'c>(&self, core: &mut Core<'c>) -> Result<Normalizer<'c>, OutOfSram> {
         let norm_weight = self.norm_weight.decode(core)?;
         if self.norm.gain_offset != 0.0 {
-            norm_weight.iter_mut().for_each(|gain| *gain += self.norm.gain_offset);
+            norm_weight.iter_mut().for_each(|weight| *weight += self.norm.gain_offset);
         }
-        let bias = self.bias.map(|bias| bias.decode(core)).transpose()?;
+        let bias = self.bias.as_ref().map(|bias| bias.decode(core)).transpose()?;
         Ok(Normalizer { kernels: core.kernels, epsilon: self.norm.epsilon, norm_weight, bias })
     }
 
-    pub fn release(self, step: &mut Step<'_, 'a>) {
-        for vector in [Some(self.norm_weight), self.bias].into_iter().flatten() {
-            step.pages.release(&[vector.page]);
+    pub fn release(self, step: &mut Step<'a, '_>) {
+        self.norm_weight.release(step);
+        if let Some(bias) = self.bias {
+            bias.release(step);
         }
     }
 }
@@ -62,16 +65,16 @@ impl Normalizer<'_> {
     }
 }
 
-pub(super) fn normalize<'a>(
-    step: &mut Step<'_, 'a>,
+pub(super) fn normalize(
+    step: &mut Step<'_, '_>,
     op: &Normalize,
-    operands: &Operands<'_, 'a>,
+    operands: &Operands<'_>,
 ) -> Result<(), Failure> {
-    let values = operands.area(op.values)?;
+    let values = operands.write(op.values)?;
     let norm = HeldNorm::acquire(step, operands, op.norm)?;
-    step.workers.parallel_for(row_tiles(values), &|core, tiles| {
+    step.workers.parallel_for(row_tiles(&values), ByRows::new(values), |core, tiles| {
         let norm = norm.decode(core)?;
-        core.for_each(tiles, |core, row| core.update(values.row(row), |row| norm.apply(row)))
+        tiles.for_each(core, |core, _, row| core.update(row, |row| norm.apply(row)))
     })?;
     norm.release(step);
     Ok(())

@@ -1,50 +1,56 @@
-//! Carries recurrent state through a step.
+//! Takes recurrent state through a step, with state snapshots.
 //!
-//! Such state cannot be wound back. So a run may leave a copy of it, a mark, part of the way
-//! through, and a later run may start from that mark.
+//! Unlike a KV cache, such state cannot be truncated. So a run may leave a snapshot of it part of the
+//! way through, and a later run may roll back to that snapshot.
 
 use core::ops::Range;
 
 use forebay_shared::device::Failure;
-use forebay_shared::program::PageSetRecord;
+use forebay_shared::program::{Access, PageSetRecord};
 
+use crate::executor::input::{Snapshot, member};
 use crate::executor::pages::HeldPage;
 use crate::executor::parallel_for::Workers;
-use crate::executor::step::{Step, member};
+use crate::executor::step::Step;
 use crate::executor::tiles::Tiles;
-use crate::memory::Area;
+use crate::memory::split::ByColumns;
+use crate::memory::{Area, AreaMut};
 
 /// Has `advance` take each sequence's state through its rows of the step, in order.
-pub(super) fn advance_state<'a>(
-    step: &mut Step<'_, 'a>,
+pub(super) fn advance_state<'s, 'a>(
+    step: &mut Step<'s, 'a>,
     states: &PageSetRecord,
-    advance: impl Fn(&mut Workers<'a>, Area<'a>, Range<usize>) -> Result<(), Failure>,
+    mut advance: impl FnMut(&mut Workers<'a>, AreaMut<'_>, Range<usize>) -> Result<(), Failure>,
 ) -> Result<(), Failure> {
-    let take = |step: &mut Step<'_, 'a>, slot| -> Result<HeldPage<'a>, Failure> {
-        let page = step.pages.acquire(member(states, slot)?)?;
+    let acquire = |step: &mut Step<'s, 'a>, state_slot, access| -> Result<HeldPage<'s>, Failure> {
+        let page = step.pages.acquire(member(states, state_slot)?, access)?;
         page.check_aligned().map(|()| page)
     };
     for run in step.input.runs() {
         let run = run?;
-        let source = (run.source != run.slot).then(|| take(step, run.source)).transpose()?;
-        let state = take(step, run.slot)?;
-        if source.is_some() || run.positions.start == 0 {
-            overwrite(step.workers, state.area, source.map(|source| source.area))?;
+        let rolls_back = run.source_slot != run.state_slot;
+        let source =
+            rolls_back.then(|| acquire(step, run.source_slot, Access::Read)).transpose()?;
+        let mut state = acquire(step, run.state_slot, Access::Write)?;
+        if rolls_back || run.positions.start == 0 {
+            overwrite(step.workers, state.area_mut(), source.as_ref().map(HeldPage::area))?;
         }
-        step.pages.release(source.as_slice());
+        if let Some(source) = source {
+            step.pages.release(source);
+        }
 
         let mut rows = run.rows;
-        if let Some((slot, count)) = run.snapshot {
-            advance(step.workers, state.area, rows.start..rows.start + count)?;
-            rows.start += count;
-            let snapshot = take(step, slot)?;
-            overwrite(step.workers, snapshot.area, Some(state.area))?;
-            step.pages.release_written(&[snapshot]);
+        if let Some(Snapshot { state_slot, after_rows }) = run.snapshot {
+            advance(step.workers, state.area_mut(), rows.start..rows.start + after_rows)?;
+            rows.start += after_rows;
+            let mut snapshot = acquire(step, state_slot, Access::Write)?;
+            overwrite(step.workers, snapshot.area_mut(), Some(state.area()))?;
+            step.pages.release(snapshot);
         }
         if !rows.is_empty() {
-            advance(step.workers, state.area, rows)?;
+            advance(step.workers, state.area_mut(), rows)?;
         }
-        step.pages.release_written(&[state]);
+        step.pages.release(state);
     }
     Ok(())
 }
@@ -52,13 +58,14 @@ pub(super) fn advance_state<'a>(
 /// Fills a page with another's bytes, or else with zeros.
 fn overwrite(
     workers: &mut Workers<'_>,
-    page: Area<'_>,
+    page: AreaMut<'_>,
     with: Option<Area<'_>>,
 ) -> Result<(), Failure> {
-    let piece = (workers.scratch_bytes() / 2).min(64 << 10);
-    workers.parallel_for(Tiles::new(page.row_bytes()).sized(piece, piece), &|core, tiles| {
-        while let Some(bytes) = core.claim(tiles) {
-            let (mut core, to) = (core.frame(), page.bytes(bytes.clone()));
+    let tile_bytes = (workers.scratch_bytes() / 2).min(64 << 10);
+    let tiles = Tiles::new(page.row_bytes()).sized(tile_bytes, tile_bytes);
+    workers.parallel_for(tiles, ByColumns::of_bytes(page, 1), |core, tiles| {
+        while let Some((bytes, to)) = tiles.claim(core) {
+            let mut core = core.frame();
             match with {
                 Some(from) => {
                     let bytes: &[u8] = core.read(from.bytes(bytes))?;

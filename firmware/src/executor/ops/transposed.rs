@@ -1,7 +1,7 @@
-//! Products with weights stored `[K, N]`.
+//! GEMM with transposed weights, stored `[K, N]`.
 //!
 //! A page holds some of the terms of every sum, so the sums stay in the destination between pages.
-//! They grow in the order of K, wherever the pages end. A tile is a run of columns.
+//! They grow in the order of K, wherever the pages end. A tile is a range of columns.
 
 use core::ops::Range;
 
@@ -9,40 +9,45 @@ use forebay_shared::device::Failure;
 use forebay_shared::program::MatMulTransposed;
 
 use super::matrix::{Matrix, RowPanel};
-use crate::executor::step::{Operands, Step};
+use crate::executor::operands::Operands;
+use crate::executor::step::Step;
 use crate::executor::tiles::Tiles;
 use crate::executor::worker::Core;
 use crate::kernels::Shape;
-use crate::memory::Area;
+use crate::memory::split::ByColumns;
+use crate::memory::{Area, AreaMut};
 use crate::sram::{ALIGN, OutOfSram};
 
 /// A register block is this wide.
 const COLUMN_MULTIPLE: usize = 64;
 
-pub(super) fn multiply<'a>(
-    step: &mut Step<'_, 'a>,
+pub(super) fn multiply(
+    step: &mut Step<'_, '_>,
     op: &MatMulTransposed,
-    operands: &Operands<'_, 'a>,
+    operands: &Operands<'_>,
 ) -> Result<(), Failure> {
     let matrix = Matrix::new(operands.weight(op.weight)?, 0);
-    let (input, out) = (operands.area(op.input)?, operands.area(op.out)?);
+    let (input, mut out) = (operands.read(op.input)?, operands.write(op.out)?);
 
     // Sums, staged weights and staged inputs each take a third of the scratch at most.
     let values = step.workers.scratch_bytes().saturating_sub(3 * ALIGN) / 3 / 4;
-    let share = out.width().div_ceil(step.workers.chip().cores).next_multiple_of(COLUMN_MULTIPLE);
-    let n = share.min(values / out.row_count().min(values.isqrt()).max(1)).max(1);
+    let per_core =
+        out.width().div_ceil(step.workers.chip().cores).next_multiple_of(COLUMN_MULTIPLE);
+    let n = per_core.min(values / out.row_count().min(values.isqrt()).max(1)).max(1);
     let m = (values / n).clamp(1, out.row_count());
     let k = if step.workers.chip().staged { (values / n.max(m)).max(1) } else { usize::MAX };
-    let gemm = TransposedGemm { matrix, input, out, max: Shape { m, n, k } };
+    let gemm = TransposedGemm { matrix, input, max: Shape { m, n, k } };
 
     matrix.for_each_row_panel(step, |workers, panel| {
         // Wide tiles, because the prefetcher follows long runs of each stored row best.
         let width = if n > COLUMN_MULTIPLE { n / COLUMN_MULTIPLE * COLUMN_MULTIPLE } else { n };
-        workers.parallel_for(Tiles::new(out.width()).sized(width, width), &|core, tiles| {
-            while let Some(columns) = core.claim(tiles) {
+        let tiles = Tiles::new(out.width()).sized(width, width);
+        workers.parallel_for(tiles, ByColumns::new(out.reborrow()), |core, tiles| {
+            while let Some((columns, mut out)) = tiles.claim(core) {
                 for first in (0..out.row_count()).step_by(m) {
                     let rows = first..out.row_count().min(first + m);
-                    gemm.block(&mut core.frame(), panel, rows, columns.clone())?;
+                    let out = out.reborrow().rows(rows.clone());
+                    gemm.block(&mut core.frame(), panel, rows, columns.clone(), out)?;
                 }
             }
             Ok(())
@@ -53,23 +58,22 @@ pub(super) fn multiply<'a>(
 struct TransposedGemm<'a> {
     matrix: Matrix,
     input: Area<'a>,
-    out: Area<'a>,
     max: Shape,
 }
 
 impl TransposedGemm<'_> {
-    /// Adds a band's terms to one block of sums.
+    /// Adds a row panel's terms to one block of sums.
     fn block(
         &self,
         core: &mut Core<'_>,
-        panel: &RowPanel<'_, '_>,
+        panel: &RowPanel<'_>,
         rows: Range<usize>,
         columns: Range<usize>,
+        out: AreaMut<'_>,
     ) -> Result<(), OutOfSram> {
         let (ty, per_page) = (self.matrix.ty, self.matrix.rows_per_page());
-        let (input, out) =
-            (self.input.rows(rows.clone()), self.out.rows(rows).columns(columns.clone()));
-        let sums = core.load::<f32>(out)?;
+        let input = self.input.rows(rows);
+        let sums = core.load::<f32>(out.shared())?;
         if panel.rows.start == 0 {
             sums.fill(0.0);
         }
@@ -81,20 +85,12 @@ impl TransposedGemm<'_> {
             let terms = panel.rows.start + first..panel.rows.start + first + k;
 
             let mut core = core.frame();
-            let (w, w_stride) = core.read_strided(
+            let w = core.read_strided(
                 stored.bytes(ty.row_bytes(columns.start)..ty.row_bytes(columns.end)),
             )?;
-            let (x, x_stride) = core.read_strided(input.columns(terms))?;
+            let x = core.read_strided(input.columns(terms))?.as_floats();
             let shape = Shape { m: out.row_count(), n: columns.len(), k };
-            core.kernels.accumulate_transposed(
-                ty,
-                w,
-                w_stride,
-                bytemuck::cast_slice(x),
-                x_stride / 4,
-                shape,
-                sums,
-            );
+            core.kernels.accumulate_strided(ty, w, x, shape, sums);
             first += k;
         }
         core.store(out, sums);

@@ -1,48 +1,54 @@
-//! Weights of one row: gains, biases, taps. Each core decodes its own copy.
+//! Weights of one row: norm weights, biases, convolution taps. Each core decodes its own copy.
 
 use core::ops::Range;
 
 use forebay_shared::device::Failure;
-use forebay_shared::program::WeightId;
+use forebay_shared::program::{Access, WeightId};
 use forebay_shared::weight::WeightType;
 
-use crate::executor::pages::HeldPage;
-use crate::executor::step::{Operands, Step};
+use crate::executor::operands::{Operands, Weight};
+use crate::executor::pages::{HeldPage, PageRequest};
+use crate::executor::step::Step;
 use crate::executor::worker::Core;
 use crate::kernels::WeightTile;
 use crate::memory::Area;
 use crate::sram::OutOfSram;
 
-#[derive(Clone, Copy)]
+/// A weight of one row, whose page the device holds.
 pub(super) struct Vector<'a> {
-    pub page: HeldPage<'a>,
+    page: HeldPage<'a>,
     ty: WeightType,
     width: usize,
 }
 
 impl<'a> Vector<'a> {
     pub fn acquire(
-        step: &mut Step<'_, 'a>,
-        operands: &Operands<'_, 'a>,
+        step: &mut Step<'a, '_>,
+        operands: &Operands<'_>,
         id: WeightId,
     ) -> Result<Self, Failure> {
-        let (record, ty) = operands.weight(id)?;
+        let Weight { record, ty } = operands.weight(id)?;
         let width = record.columns as usize;
-        let page = step.pages.acquire((record.first_page, ty.row_bytes(width) as u64))?;
+        let wanted = PageRequest { page: record.first_page, bytes: ty.row_bytes(width) as u64 };
+        let page = step.pages.acquire(wanted, Access::Read)?;
         Ok(Self { page, ty, width })
     }
 
-    /// As [`take`](Self::acquire), for an id that may be absent.
+    /// As [`acquire`](Self::acquire), for an id that may be absent.
     pub fn acquire_optional(
-        step: &mut Step<'_, 'a>,
-        operands: &Operands<'_, 'a>,
+        step: &mut Step<'a, '_>,
+        operands: &Operands<'_>,
         id: WeightId,
     ) -> Result<Option<Self>, Failure> {
         id.get().map(|id| Self::acquire(step, operands, id)).transpose()
     }
 
+    pub fn release(self, step: &mut Step<'a, '_>) {
+        step.pages.release(self.page);
+    }
+
     pub fn decode<'c>(&self, core: &mut Core<'c>) -> Result<&'c mut [f32], OutOfSram> {
-        decode_row(core, self.page.area, self.ty, self.width)
+        decode_row(core, self.page.area(), self.ty, self.width)
     }
 
     /// Decodes some columns of a floating-point row.
@@ -52,7 +58,7 @@ impl<'a> Vector<'a> {
         columns: Range<usize>,
     ) -> Result<&'c mut [f32], OutOfSram> {
         let bytes = self.ty.row_bytes(columns.start)..self.ty.row_bytes(columns.end);
-        decode_row(core, self.page.area.bytes(bytes), self.ty, columns.len())
+        decode_row(core, self.page.area().bytes(bytes), self.ty, columns.len())
     }
 }
 

@@ -3,10 +3,10 @@
 use forebay_shared::weight::WeightType;
 
 use super::{Element, with_element};
-use crate::kernels::Kernels;
 use crate::kernels::compact::{COMPACT, across, zeros};
 use crate::kernels::isa::with_floats;
 use crate::kernels::simd::{LINE_BYTES, Simd, enter};
+use crate::kernels::{Kernels, Strided};
 
 /// The sizes of a product of `[m, k]` and `[k, n]`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,8 +25,7 @@ const ROWS_AHEAD: usize = 8;
 /// Weights stored `[K, N]`.
 #[derive(Clone, Copy)]
 pub struct Rows<'a> {
-    pub bytes: &'a [u8],
-    pub stride: usize,
+    pub bytes: Strided<'a, u8>,
     /// What lies this many bytes past a weight, wrapping around, is fetched as the weight is read.
     pub ahead: usize,
 }
@@ -45,13 +44,29 @@ impl Kernels {
         shape: Shape,
         acc: &mut [f32],
     ) {
+        assert_eq!(Some(acc.len()), shape.m.checked_mul(shape.n));
+        if !acc.is_empty() && shape.k > 0 {
+            let w = Strided::new(w, w_stride, shape.k, ty.row_bytes(shape.n));
+            self.accumulate_strided(ty, w, Strided::new(x, x_stride, shape.m, shape.k), shape, acc);
+        }
+    }
+
+    /// The same, for operands that have other cores' columns between their rows.
+    pub(crate) fn accumulate_strided(
+        &self,
+        ty: WeightType,
+        w: Strided<u8>,
+        x: Strided<f32>,
+        shape: Shape,
+        acc: &mut [f32],
+    ) {
         #[cfg(all(target_arch = "riscv64", target_os = "none"))]
         if let Some(rvv) = self.rvv {
-            let operands = crate::kernels::rvv::Operands { w, w_stride, x, x_stride, shape };
-            return rvv.accumulate(ty, operands, acc);
+            return rvv.accumulate(ty, crate::kernels::rvv::Operands { w, x, shape }, acc);
         }
+        let w = Rows { bytes: w, ahead: ROWS_AHEAD * w.stride() };
         with_floats!(self, |s| with_element!(ty, E, {
-            accumulate::<_, E>(s, Rows { bytes: w, stride: w_stride, ahead: ROWS_AHEAD * w_stride }, x, x_stride, shape, acc)
+            accumulate::<_, E>(s, w, x, shape, acc)
         }, F32 => F32, F16 => F16, Bf16 => Bf16));
     }
 
@@ -61,45 +76,28 @@ impl Kernels {
         &self,
         s: S,
         w: Rows,
-        x: &[f32],
-        x_stride: usize,
+        x: Strided<f32>,
         shape: Shape,
         acc: &mut [f32],
     ) {
         #[cfg(all(target_arch = "riscv64", target_os = "none"))]
         if self.rvv.is_some() {
-            return self.accumulate_transposed(
-                WeightType::F16,
-                w.bytes,
-                w.stride,
-                x,
-                x_stride,
-                shape,
-                acc,
-            );
+            return self.accumulate_strided(WeightType::F16, w.bytes, x, shape, acc);
         }
-        accumulate::<S, super::F16>(s, w, x, x_stride, shape, acc);
+        accumulate::<S, super::F16>(s, w, x, shape, acc);
     }
 }
 
 /// [`Kernels::accumulate_transposed`] for one type.
 #[inline(never)]
-pub fn accumulate<S: Simd, E: Element>(
-    s: S,
-    w: Rows,
-    x: &[f32],
-    x_stride: usize,
-    shape: Shape,
-    acc: &mut [f32],
-) {
+fn accumulate<S: Simd, E: Element>(s: S, w: Rows, x: Strided<f32>, shape: Shape, acc: &mut [f32]) {
     let Shape { m, n, k } = shape;
     assert_eq!(Some(acc.len()), m.checked_mul(n));
     if acc.is_empty() || k == 0 {
         return;
     }
-    assert!((k - 1).saturating_mul(w.stride).saturating_add(n * E::BYTES) <= w.bytes.len());
-    assert!((m - 1).saturating_mul(x_stride).saturating_add(k) <= x.len());
-    let operands = Operands { w, x, x_stride, shape };
+    assert!(w.bytes.holds(k, n * E::BYTES) && x.holds(m, k));
+    let operands = Operands { w, x, shape };
     enter!(s, {
         let mut column = 0;
         if const { S::REGISTERS >= 32 && !COMPACT } {
@@ -110,11 +108,10 @@ pub fn accumulate<S: Simd, E: Element>(
     });
 }
 
-/// Operands whose lengths were checked against the shape.
+/// Operands whose sizes were checked against the shape.
 struct Operands<'a> {
     w: Rows<'a>,
-    x: &'a [f32],
-    x_stride: usize,
+    x: Strided<'a, f32>,
     shape: Shape,
 }
 
@@ -160,9 +157,10 @@ impl Operands<'_> {
         column: usize,
         acc: &mut [f32],
     ) -> usize {
-        let Self { w: Rows { bytes, stride, ahead }, x_stride, shape: Shape { n, k, .. }, .. } =
-            *self;
-        // SAFETY: every index is within the shape, which `accumulate` checked against the slices.
+        let Self { w: Rows { bytes, ahead }, shape: Shape { n, k, .. }, .. } = *self;
+        let stride = bytes.stride();
+        let x_stride = self.x.stride();
+        // SAFETY: every index is within the shape, which `accumulate` checked against the operands.
         unsafe {
             let acc = acc.as_mut_ptr().add(row * n + column);
             let x = self.x.as_ptr().add(row * x_stride);
@@ -203,9 +201,8 @@ impl Operands<'_> {
             for row in 0..m {
                 let acc = &mut acc[row * n..][column..n];
                 let mut sum = s.load_some(acc);
-                for (k_index, &x) in self.x[row * self.x_stride..][..k].iter().enumerate() {
-                    let w =
-                        &self.w.bytes[k_index * self.w.stride..][column * E::BYTES..n * E::BYTES];
+                for (k_index, &x) in self.x.row(row)[..k].iter().enumerate() {
+                    let w = &self.w.bytes.row(k_index)[column * E::BYTES..n * E::BYTES];
                     sum = s.mul_add(s.splat(x), E::load_some(s, w), sum);
                 }
                 s.store_some(acc, sum);

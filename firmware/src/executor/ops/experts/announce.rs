@@ -1,15 +1,16 @@
-//! Tells the host which experts a layer has chosen, or is likely to choose.
+//! Tells the host which experts a layer has chosen, or which to prefetch for a later one.
 
 use forebay_shared::device::{Event, Failure};
 use forebay_shared::program::{Announce, MAX_EXPERTS, PrefetchList, Rows, Tables};
 
 use super::segments::{Offsets, Routes};
-use crate::executor::step::{Operands, Step};
+use crate::executor::operands::Operands;
+use crate::executor::step::Step;
 
-pub(in crate::executor) fn announce<'a>(
-    step: &mut Step<'_, 'a>,
+pub(in crate::executor) fn announce(
+    step: &mut Step<'_, '_>,
     op: &Announce,
-    operands: &Operands<'_, 'a>,
+    operands: &Operands<'_>,
 ) -> Result<(), Failure> {
     if !step.input.experts().announce {
         return Ok(());
@@ -18,21 +19,21 @@ pub(in crate::executor) fn announce<'a>(
     let event = if operands.rows() == Rows::PREFETCH {
         Event::PrefetchExperts { layer, experts: ranked(step, op, operands)? }
     } else {
-        let experts = Offsets::count(step.workers, operands, op.segments)?.chosen();
+        let experts = Offsets::of(step.workers, operands, op.segments)?.chosen();
         Event::ExpertsChosen { layer, experts }
     };
     step.pages.mailbox.send(&event)
 }
 
 /// The experts with the most weight over all rows.
-fn ranked<'a>(
-    step: &mut Step<'_, 'a>,
+fn ranked(
+    step: &mut Step<'_, '_>,
     op: &Announce,
-    operands: &Operands<'_, 'a>,
+    operands: &Operands<'_>,
 ) -> Result<PrefetchList, Failure> {
     let mut totals = [0.0; MAX_EXPERTS];
     let totals = &mut totals[..op.segments.experts as usize];
-    Routes(operands.area(op.segments.routes)?).visit(step.workers, |_, _, choices| {
+    Routes(operands.read(op.segments.routes)?).visit(step.workers, |choices| {
         for choice in choices {
             let expert = choice.expert.wrapping_sub(op.segments.first) as usize;
             totals.get_mut(expert).into_iter().for_each(|total| *total += choice.weight);

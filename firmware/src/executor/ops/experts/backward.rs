@@ -1,4 +1,4 @@
-//! The two products of a backward pass: `dX = dY W` and `dW = dY^T X`, for each segment.
+//! The two grouped GEMMs of an MoE backward pass: `dX = dY W` and `dW = dY^T X`, for each segment.
 //!
 //! A tile is a block of the result. One core keeps its sums in scratch through all the terms that
 //! are present, in their order.
@@ -6,18 +6,20 @@
 use core::ops::Range;
 
 use forebay_shared::device::Failure;
-use forebay_shared::program::{ExpertMatMulTransposed, ExpertWeightGradient, TERM_GROUP};
+use forebay_shared::program::{Access, ExpertMatMulTransposed, ExpertWeightGradient, TERM_GROUP};
 use forebay_shared::weight::WeightType;
 
 use super::grouped_gemm::check_kernel;
 use super::segments::Offsets;
+use crate::executor::operands::Operands;
 use crate::executor::ops::matrix::Matrix;
 use crate::executor::parallel_for::Workers;
-use crate::executor::step::{Operands, Step};
+use crate::executor::step::Step;
 use crate::executor::tiles::Tiles;
 use crate::executor::worker::Core;
-use crate::kernels::{Destination, Factor, Orientation, Shape};
-use crate::memory::Area;
+use crate::kernels::{Destination, GradientGemm, Orientation, Shape, StridedFactor};
+use crate::memory::split::{ByCells, Cuts, Grid, GridCell, Walk};
+use crate::memory::{Area, AreaMut};
 use crate::sram::{ALIGN, OutOfSram};
 
 /// The largest that fits is used. The first fills most of a second-level cache of 1 MiB.
@@ -30,30 +32,31 @@ const BLOCKS: [Shape; 6] = [
     Shape { m: 6, n: 64, k: TERM_GROUP },
 ];
 
-pub(in crate::executor) fn multiply_transposed<'a>(
-    step: &mut Step<'_, 'a>,
+pub(in crate::executor) fn multiply_transposed(
+    step: &mut Step<'_, '_>,
     op: &ExpertMatMulTransposed,
-    operands: &Operands<'_, 'a>,
+    operands: &Operands<'_>,
 ) -> Result<(), Failure> {
-    let stack @ (_, ty) = operands.weight(op.stack)?;
+    let stack = operands.weight(op.stack)?;
+    let ty = stack.ty;
     check_kernel(step, ty)?;
-    let offsets = Offsets::count(step.workers, operands, op.segments)?;
-    let input = offsets.routes.choice_slots(operands, op.input)?;
-    let out = offsets.routes.choice_slots(operands, op.out)?;
+    let offsets = Offsets::of(step.workers, operands, op.segments)?;
+    let input = operands.read(op.input)?.split_rows(offsets.choices);
+    let mut out = operands.write(op.out)?.split_rows(offsets.choices);
     for expert in offsets.chosen().iter() {
         let (matrix, rows) = (Matrix::new(stack, expert as u32), offsets.segment(expert));
-        let (input, out, per_page) =
-            (input.rows(rows.clone()), out.rows(rows), matrix.rows_per_page());
+        let (input, mut out, per_page) =
+            (input.rows(rows.clone()), out.reborrow().rows(rows), matrix.rows_per_page());
         matrix.for_each_row_panel(step, |workers, panel| {
             let is_fresh = panel.rows.start == 0 && op.accumulate == 0;
-            for_each_block(workers, out, is_fresh, &|core, block| {
+            for_each_block(workers, out.reborrow(), is_fresh, &|core, block| {
                 let mut pages = (0..panel.rows.len()).step_by(per_page);
                 pages.try_for_each(|first| {
                     let terms = first..panel.rows.len().min(first + per_page);
                     let weights = panel.tile(&terms)[0].in_rows_of(matrix.row_bytes()[0]);
                     let input =
                         input.columns(panel.rows.start + terms.start..panel.rows.start + terms.end);
-                    block.add(core, (input, Orientation::Plain), (weights, ty))
+                    block.add(core, input, Orientation::Plain, weights, ty)
                 })
             })
         })?;
@@ -61,29 +64,29 @@ pub(in crate::executor) fn multiply_transposed<'a>(
     Ok(())
 }
 
-pub(in crate::executor) fn weight_gradient<'a>(
-    step: &mut Step<'_, 'a>,
+pub(in crate::executor) fn weight_gradient(
+    step: &mut Step<'_, '_>,
     op: &ExpertWeightGradient,
-    operands: &Operands<'_, 'a>,
+    operands: &Operands<'_>,
 ) -> Result<(), Failure> {
-    let stack @ (record, _) = operands.weight(op.stack)?;
+    let stack = operands.weight(op.stack)?;
     // Both factors are activations, which a matrix unit takes as BF16.
     check_kernel(step, WeightType::Bf16)?;
-    let offsets = Offsets::count(step.workers, operands, op.segments)?;
-    let gradient = offsets.routes.choice_slots(operands, op.gradient)?;
-    let input = offsets.routes.choice_slots(operands, op.input)?;
-    for expert in 0..record.matrices {
+    let offsets = Offsets::of(step.workers, operands, op.segments)?;
+    let gradient = operands.read(op.gradient)?.split_rows(offsets.choices);
+    let input = operands.read(op.input)?.split_rows(offsets.choices);
+    for expert in 0..stack.record.matrices {
         let (matrix, rows) = (Matrix::new(stack, expert), offsets.segment(expert as usize));
         let (gradient, input) = (gradient.rows(rows.clone()), input.rows(rows));
         for (first, wanted) in (0..).step_by(matrix.rows_per_page()).zip(matrix.pages()) {
-            let page = step.pages.acquire(wanted?)?;
+            let mut page = step.pages.acquire(wanted?, Access::Write)?;
             page.check_aligned()?;
-            let out = page.area.in_rows_of(input.row_bytes());
+            let out = page.area_mut().in_rows_of(input.row_bytes());
             let gradient = gradient.columns(first..first + out.row_count());
             for_each_block(step.workers, out, true, &|core, block| {
-                block.add(core, (gradient, Orientation::Transposed), (input, WeightType::F32))
+                block.add(core, gradient, Orientation::Transposed, input, WeightType::F32)
             })?;
-            step.pages.release_written(&[page]);
+            step.pages.release(page);
         }
     }
     Ok(())
@@ -103,7 +106,7 @@ type Work<'w> = dyn Fn(&mut Core<'_>, &mut Block<'_>) -> Result<(), OutOfSram> +
 /// Has `work` add to each block of `out`, which starts from zeros if it `is_fresh`.
 fn for_each_block(
     workers: &mut Workers<'_>,
-    out: Area<'_>,
+    out: AreaMut<'_>,
     is_fresh: bool,
     work: &Work<'_>,
 ) -> Result<(), Failure> {
@@ -117,23 +120,26 @@ fn for_each_block(
     let down = rows.div_ceil(max.m);
     let height = rows.div_ceil(down).next_multiple_of(6);
     let width = max.n.min(columns.div_ceil(chip.cores.div_ceil(down)).next_multiple_of(64));
-    let across = columns.div_ceil(width);
-    workers.parallel_for(Tiles::new(rows.div_ceil(height) * across).sized(1, 1), &|core, tiles| {
-        core.for_each(tiles, |core, index| {
-            let (top, left) = (index / across * height, index % across * width);
-            let (rows, columns) = (top..rows.min(top + height), left..columns.min(left + width));
-            let out = out.rows(rows.clone()).columns(columns.clone());
+    let grid = Grid {
+        rows: Cuts::every(height, rows),
+        columns: Cuts::every(width, columns),
+        walk: Walk::RowsDownwards,
+    };
+    let tiles = Tiles::new(grid.items()).sized(1, 1);
+    workers.parallel_for(tiles, ByCells::new(out, grid), |core, tiles| {
+        tiles.for_each(core, |core, item, out| {
+            let GridCell { rows, columns } = grid.cell(item);
             let sums = if is_fresh {
                 core.stack.alloc(rows.len() * columns.len())?
             } else {
-                core.load(out)?
+                core.load(out.shared())?
             };
             if is_fresh {
                 sums.fill(0.0);
             }
-            // A block that was loaded has left its place in the cache.
-            let is_far = is_fresh && core.chip.reaches(out);
-            let destination = is_far.then(|| (out.addresses().start, out.stride()));
+            // A block that was loaded is in the cache already, and needs no prefetch.
+            let is_cold = is_fresh && core.chip.reaches(&out);
+            let destination = is_cold.then(|| (out.addresses().start, out.stride()));
             let mut block = Block { rows, columns, max_terms: max.k, sums, destination };
             work(core, &mut block)?;
             core.store(out, block.sums);
@@ -147,27 +153,30 @@ impl Block<'_> {
     fn add(
         &mut self,
         core: &mut Core<'_>,
-        (a, orientation): (Area<'_>, Orientation),
-        (b, ty): (Area<'_>, WeightType),
+        a: Area<'_>,
+        orientation: Orientation,
+        b: Area<'_>,
+        b_type: WeightType,
     ) -> Result<(), OutOfSram> {
-        let b = b.bytes(ty.row_bytes(self.columns.start)..ty.row_bytes(self.columns.end));
+        let b = b.bytes(b_type.row_bytes(self.columns.start)..b_type.row_bytes(self.columns.end));
         for first in (0..b.row_count()).step_by(self.max_terms) {
             let (terms, mut core) =
                 (first..b.row_count().min(first + self.max_terms), core.frame());
             let shape = Shape { m: self.rows.len(), n: self.columns.len(), k: terms.len() };
-            let (bytes, stride) = core.read_strided(match orientation {
+            let a_rows = core.read_strided(match orientation {
                 Orientation::Plain => a.rows(self.rows.clone()).columns(terms.clone()),
                 Orientation::Transposed => a.rows(terms.clone()).columns(self.rows.clone()),
             })?;
-            let a = (Factor { ty: WeightType::F32, bytes, stride }, orientation);
-            let (bytes, stride) = core.read_strided(b.rows(terms))?;
-            core.kernels.gemm_accumulate(
-                a,
-                Factor { ty, bytes, stride },
+            let b_rows = core.read_strided(b.rows(terms))?;
+            let gemm = GradientGemm {
+                kernels: &core.kernels,
+                a: StridedFactor { ty: WeightType::F32, rows: a_rows },
+                orientation,
+                b: StridedFactor { ty: b_type, rows: b_rows },
                 shape,
-                (self.sums, self.destination.take()),
-                &mut core.stack,
-            )?;
+                destination: self.destination.take(),
+            };
+            gemm.add_to(self.sums, &mut core.stack)?;
         }
         Ok(())
     }

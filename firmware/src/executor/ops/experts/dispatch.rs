@@ -1,42 +1,45 @@
-//! The way into slots, between their two products, and out of them.
+//! MoE dispatch and combine: rows into their choice slots, the gate between an expert's two GEMMs,
+//! and the weighted sum back into rows.
 //!
-//! A slot is packed as suits the height of its own segment, since that is what its product meets.
+//! A choice slot is packed as suits the height of its own segment, since that is its GEMM's height.
 
 use forebay_shared::device::Failure;
 use forebay_shared::program::{Dispatch, ExpertGate, Function, Gating, Mix};
 use forebay_shared::weight::ActivationFormat;
 
+use super::by_slots::BySlots;
 use super::segments::{Offsets, Routes};
+use crate::executor::operands::Operands;
 use crate::executor::ops::epilogue::epilogue;
 use crate::executor::ops::matmul::Packer;
 use crate::executor::ops::norm::HeldNorm;
 use crate::executor::ops::rows::row_tiles;
-use crate::executor::step::{Operands, Step};
+use crate::executor::step::Step;
 use crate::kernels::{Activation, Kernels};
+use crate::memory::split::ByRows;
 
-pub(in crate::executor) fn dispatch<'a>(
-    step: &mut Step<'_, 'a>,
+pub(in crate::executor) fn dispatch(
+    step: &mut Step<'_, '_>,
     op: &Dispatch,
-    operands: &Operands<'_, 'a>,
+    operands: &Operands<'_>,
 ) -> Result<(), Failure> {
     let format = ActivationFormat::from_code(op.format_code).ok_or(Failure::BadStep)?;
-    let offsets = Offsets::count(step.workers, operands, op.segments)?;
-    let (input, out) = (operands.area(op.input)?, offsets.routes.choice_slots(operands, op.out)?);
+    let routes = Routes(operands.read(op.segments.routes)?);
+    let offsets = Offsets::count(step.workers, routes, op.segments)?;
+    let input = operands.read(op.input)?;
+    let out = BySlots::new(step.workers, routes, &offsets, [operands.write(op.out)?])?;
     let packer = Packer::new(step.workers, format, input.width());
     let norm =
         op.norm.weight.get().map(|_| HeldNorm::acquire(step, operands, op.norm)).transpose()?;
-    step.workers.parallel_for(row_tiles(input), &|core, tiles| {
+    step.workers.parallel_for(row_tiles(&input), out, |core, tiles| {
         let norm = norm.as_ref().map(|norm| norm.decode(core)).transpose()?;
-        core.for_each(tiles, |core, row| {
+        tiles.for_each(core, |core, row, slots| {
             let (kernels, values) = (core.kernels, core.load(input.row(row))?);
             norm.iter().for_each(|norm| norm.apply(values));
-            for choice in offsets.routes.of_row(core, row)? {
-                if let Some(segment) = offsets.of_choice(&choice) {
-                    let (slot, packing) = (choice.slot as usize, packer.of(segment.len()));
-                    core.update(out.row(slot), |out| kernels.pack(packing, values, out))?;
-                }
-            }
-            Ok(())
+            slots.for_each(core, |core, _, segment, [out]| {
+                let packing = packer.of(segment.len());
+                core.update(out, |out| kernels.pack(packing, values, out))
+            })
         })
     })?;
     if let Some(norm) = norm {
@@ -45,21 +48,21 @@ pub(in crate::executor) fn dispatch<'a>(
     Ok(())
 }
 
-pub(in crate::executor) fn gate<'a>(
-    step: &mut Step<'_, 'a>,
+pub(in crate::executor) fn gate(
+    step: &mut Step<'_, '_>,
     op: &ExpertGate,
-    operands: &Operands<'_, 'a>,
+    operands: &Operands<'_>,
 ) -> Result<(), Failure> {
     let format = ActivationFormat::from_code(op.format_code).ok_or(Failure::BadStep)?;
-    let offsets = Offsets::count(step.workers, operands, op.segments)?;
-    let slots =
-        |view| Ok::<_, Failure>(offsets.routes.choice_slots(operands, view)?.rows(offsets.slots()));
-    let (gates, ups, out) = (slots(op.gate)?, slots(op.up)?, slots(op.out)?);
+    let offsets = Offsets::of(step.workers, operands, op.segments)?;
+    let gates = operands.read(op.gate)?.split_rows(offsets.choices).rows(offsets.slots());
+    let ups = operands.read(op.up)?.split_rows(offsets.choices).rows(offsets.slots());
+    let out = operands.write(op.out)?.split_rows(offsets.choices).rows(offsets.slots());
     let is_interleaved = op.gate == op.up;
     let width = gates.width() >> usize::from(is_interleaved);
     let packer = Packer::new(step.workers, format, width);
-    step.workers.parallel_for(row_tiles(gates), &|core, tiles| {
-        core.for_each(tiles, |core, row| {
+    step.workers.parallel_for(row_tiles(&gates), ByRows::new(out), |core, tiles| {
+        tiles.for_each(core, |core, row, out| {
             let (kernels, gate) = (core.kernels, core.load(gates.row(row))?);
             let up = if is_interleaved {
                 let up = core.stack.alloc(width)?;
@@ -71,7 +74,7 @@ pub(in crate::executor) fn gate<'a>(
             let gate = &mut gate[..width];
             apply(kernels, op.gating, gate, up);
             let packing = packer.of(offsets.around(offsets.slots().start + row).len());
-            core.update(out.row(row), |out| kernels.pack(packing, gate, out))
+            core.update(out, |out| kernels.pack(packing, gate, out))
         })
     })
 }
@@ -89,14 +92,15 @@ fn apply(kernels: Kernels, gating: Gating, gate: &mut [f32], up: &mut [f32]) {
     kernels.gate(function, gate, up);
 }
 
-pub(in crate::executor) fn mix<'a>(
-    step: &mut Step<'_, 'a>,
+pub(in crate::executor) fn mix(
+    step: &mut Step<'_, '_>,
     op: &Mix,
-    operands: &Operands<'_, 'a>,
+    operands: &Operands<'_>,
 ) -> Result<(), Failure> {
-    let routes = Routes(operands.area(op.routes)?);
-    let (parts, out) = (routes.choice_slots(operands, op.parts)?, operands.area(op.out)?);
-    routes.for_each_row(step.workers, row_tiles(out), &|core, row, choices| {
+    let routes = Routes(operands.read(op.routes)?);
+    let (parts, out) =
+        (operands.read(op.parts)?.split_rows(routes.choices()), operands.write(op.out)?);
+    routes.for_each_row(step.workers, row_tiles(&out), out, &|core, _, choices, out| {
         let sum = core.stack.alloc(out.width())?;
         sum.fill(0.0);
         for choice in choices {
@@ -104,7 +108,7 @@ pub(in crate::executor) fn mix<'a>(
             let part = core.read(parts.row(choice.slot as usize))?;
             core.kernels.add_scaled(sum, part, choice.weight);
         }
-        epilogue(core, out.row(row), sum, op.merge, op.scale)
+        epilogue(core, out, sum, op.merge, op.scale)
     })
 }
 

@@ -1,56 +1,70 @@
-//! The parts of a backward pass that are not products, and the step that follows it.
+//! The elementwise parts of an MoE backward pass, the router's gradient, and the SGD step.
 //!
-//! Every gradient is linear in the weight of its choice, so slots carry theirs unweighted. The weight
-//! comes in at the end: with the other factor of a weight's gradient, or in a `Mix`.
+//! Every gradient is linear in the weight of its choice, so choice slots carry theirs unweighted. The
+//! weight comes in at the end: with the other factor of a weight's gradient, or in a `Mix`.
 
 use forebay_shared::device::Failure;
 use forebay_shared::program::{
-    CacheSync, GateGradient, MAX_CHOICES, RouteGradient, Routing, Scatter, Scoring, SgdStep,
+    Access, GateGradient, MAX_CHOICES, MAX_EXPERTS, RouteGradient, Routing, Scatter, Scoring,
+    Segments, SgdStep, View,
 };
 
+use super::by_slots::BySlots;
 use super::route::{NEVER_ZERO, to_scores};
-use super::segments::Routes;
+use super::segments::{Offsets, Routes};
+use crate::executor::operands::{Operands, Weight};
 use crate::executor::ops::matrix::Matrix;
 use crate::executor::ops::rows::row_tiles;
 use crate::executor::ops::vector::decode_row;
-use crate::executor::step::{Operands, Step};
+use crate::executor::step::Step;
+use crate::memory::split::ByRows;
 
-pub(in crate::executor) fn scatter<'a>(
-    step: &mut Step<'_, 'a>,
+fn all_experts(routes: View) -> Segments {
+    Segments { routes, first: 0, experts: MAX_EXPERTS as u32 }
+}
+
+pub(in crate::executor) fn scatter(
+    step: &mut Step<'_, '_>,
     op: &Scatter,
-    operands: &Operands<'_, 'a>,
+    operands: &Operands<'_>,
 ) -> Result<(), Failure> {
-    let routes = Routes(operands.area(op.routes)?);
-    let (input, out) = (operands.area(op.input)?, routes.choice_slots(operands, op.out)?);
-    routes.for_each_row(step.workers, row_tiles(input), &|core, row, choices| {
-        choices.iter().try_for_each(|choice| {
-            let mut core = core.frame();
-            let values = core.load(input.row(row))?;
-            if op.weighted == 1 {
-                core.kernels.scale(values, choice.weight);
-            }
-            core.store(out.row(choice.slot as usize), values);
-            Ok(())
+    let routes = Routes(operands.read(op.routes)?);
+    let offsets = Offsets::count(step.workers, routes, all_experts(op.routes))?;
+    let input = operands.read(op.input)?;
+    let out = BySlots::new(step.workers, routes, &offsets, [operands.write(op.out)?])?;
+    step.workers.parallel_for(row_tiles(&input), out, |core, tiles| {
+        tiles.for_each(core, |core, row, slots| {
+            slots.for_each(core, |core, choice, _, [out]| {
+                let values = core.load(input.row(row))?;
+                if op.weighted == 1 {
+                    core.kernels.scale(values, choice.weight);
+                }
+                core.store(out, values);
+                Ok(())
+            })
         })
     })
 }
 
-pub(in crate::executor) fn gate_gradient<'a>(
-    step: &mut Step<'_, 'a>,
+pub(in crate::executor) fn gate_gradient(
+    step: &mut Step<'_, '_>,
     op: &GateGradient,
-    operands: &Operands<'_, 'a>,
+    operands: &Operands<'_>,
 ) -> Result<(), Failure> {
-    let routes = Routes(operands.area(op.routes)?);
-    let [gates, ups, gradients] =
-        [op.gate, op.up, op.gradient].map(|view| routes.choice_slots(operands, view));
-    let (gates, ups, gradients) = (gates?, ups?, gradients?);
-    routes.for_each_row(step.workers, row_tiles(operands.area(op.gate)?), &|core, _, choices| {
-        choices.iter().try_for_each(|choice| {
-            let (slot, kernels) = (choice.slot as usize, core.kernels);
-            core.update_with(gates.row(slot), |core, gate| {
-                core.update_with(ups.row(slot), |core, up| {
-                    core.update(gradients.row(slot), |it| {
-                        kernels.gate_gradient(gate, up, it, choice.weight)
+    let routes = Routes(operands.read(op.routes)?);
+    let offsets = Offsets::count(step.workers, routes, all_experts(op.routes))?;
+    let buffers = [operands.write(op.gate)?, operands.write(op.up)?, operands.write(op.gradient)?];
+    let tiles = row_tiles(&buffers[0]);
+    let buffers = BySlots::new(step.workers, routes, &offsets, buffers)?;
+    step.workers.parallel_for(tiles, buffers, |core, tiles| {
+        let kernels = core.kernels;
+        tiles.for_each(core, |core, _, slots| {
+            slots.for_each(core, |core, choice, _, [gate, up, gradient]| {
+                core.update_with(gate, |core, gate| {
+                    core.update_with(up, |core, up| {
+                        core.update(gradient, |it| {
+                            kernels.gate_gradient(gate, up, it, choice.weight)
+                        })
                     })
                 })
             })
@@ -58,15 +72,16 @@ pub(in crate::executor) fn gate_gradient<'a>(
     })
 }
 
-pub(in crate::executor) fn route_gradient<'a>(
-    step: &mut Step<'_, 'a>,
+pub(in crate::executor) fn route_gradient(
+    step: &mut Step<'_, '_>,
     op: &RouteGradient,
-    operands: &Operands<'_, 'a>,
+    operands: &Operands<'_>,
 ) -> Result<(), Failure> {
-    let routes = Routes(operands.area(op.routes)?);
-    let (logits, out) = (operands.area(op.logits)?, operands.area(op.out)?);
-    let (parts, gradient) = (routes.choice_slots(operands, op.parts)?, operands.area(op.gradient)?);
-    routes.for_each_row(step.workers, row_tiles(gradient), &|core, row, choices| {
+    let routes = Routes(operands.read(op.routes)?);
+    let (logits, out) = (operands.read(op.logits)?, operands.write(op.out)?);
+    let (parts, gradient) =
+        (operands.read(op.parts)?.split_rows(routes.choices()), operands.read(op.gradient)?);
+    routes.for_each_row(step.workers, row_tiles(&gradient), out, &|core, row, choices, out| {
         let (scores, gradient) = (core.load(logits.row(row))?, core.read(gradient.row(row))?);
         to_scores(op.routing.scoring, scores);
         let mut of_weights = heapless::Vec::<_, MAX_CHOICES>::new();
@@ -77,19 +92,19 @@ pub(in crate::executor) fn route_gradient<'a>(
         }
         let of_logits = core.stack.alloc(scores.len())?;
         through_router(&op.routing, scores, &of_weights, of_logits);
-        core.store(out.row(row), of_logits);
+        core.store(out, of_logits);
         Ok(())
     })
 }
 
-/// In eight chains, which the compiler vectorises.
+/// In eight accumulators, which the compiler vectorises.
 fn dot(a: &[f32], b: &[f32]) -> f32 {
     let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<8>(), b.as_chunks::<8>());
-    let mut chains = [0.0; 8];
+    let mut accumulators = [0.0; 8];
     for (a, b) in a.iter().zip(b) {
-        chains = core::array::from_fn(|lane| chains[lane] + a[lane] * b[lane]);
+        accumulators = core::array::from_fn(|lane| accumulators[lane] + a[lane] * b[lane]);
     }
-    chains.into_iter().chain(a_rest.iter().zip(b_rest).map(|(a, b)| a * b)).sum()
+    accumulators.into_iter().chain(a_rest.iter().zip(b_rest).map(|(a, b)| a * b)).sum()
 }
 
 /// From the gradients of the chosen experts' weights to those of all logits.
@@ -114,48 +129,37 @@ fn through_router(routing: &Routing, scores: &[f32], of_weights: &[(usize, f32)]
     }
 }
 
-pub(in crate::executor) fn sgd_step<'a>(
-    step: &mut Step<'_, 'a>,
+pub(in crate::executor) fn sgd_step(
+    step: &mut Step<'_, '_>,
     op: &SgdStep,
-    operands: &Operands<'_, 'a>,
+    operands: &Operands<'_>,
 ) -> Result<(), Failure> {
-    let (stack @ (record, ty), gradients) =
-        (operands.weight(op.stack)?, operands.weight(op.gradient)?);
-    let (columns, learning_rates, mut learning_rate) =
-        (record.columns as usize, operands.area(op.rate)?, 0.0);
+    let stack @ Weight { record, ty } = operands.weight(op.stack)?;
+    let gradients = operands.weight(op.gradient)?;
+    let columns = record.columns as usize;
+    let learning_rates = operands.read(op.rate)?;
+    let mut learning_rate = 0.0;
     step.workers.run_serial(|core| {
         core.load::<f32>(learning_rates.row(0)).map(|copy| learning_rate = copy[0])
     })?;
     let pages =
         |stack| (0..record.matrices).flat_map(move |expert| Matrix::new(stack, expert).pages());
     for (weights, gradients) in pages(stack).zip(pages(gradients)) {
-        let pages = [step.pages.acquire(weights?)?, step.pages.acquire(gradients?)?];
-        pages[1].check_aligned()?;
-        let weights = pages[0].area.in_rows_of(ty.row_bytes(columns));
-        let gradients = pages[1].area.in_rows_of(4 * columns);
-        step.workers.parallel_for(row_tiles(gradients), &|core, tiles| {
-            core.for_each(tiles, |core, row| {
-                let (kernels, values) =
-                    (core.kernels, decode_row(core, weights.row(row), ty, columns)?);
+        let mut weight_page = step.pages.acquire(weights?, Access::Write)?;
+        let gradient_page = step.pages.acquire(gradients?, Access::Read)?;
+        gradient_page.check_aligned()?;
+        let weights = ByRows::new(weight_page.area_mut().in_rows_of(ty.row_bytes(columns)));
+        let gradients = gradient_page.area().in_rows_of(4 * columns);
+        step.workers.parallel_for(row_tiles(&gradients), weights, |core, tiles| {
+            tiles.for_each(core, |core, row, weights| {
+                let kernels = core.kernels;
+                let values = decode_row(core, weights.shared(), ty, columns)?;
                 kernels.add_scaled(values, core.read(gradients.row(row))?, -learning_rate);
-                core.update(weights.row(row), |stored| kernels.encode(ty, values, stored))
+                core.update(weights, |stored| kernels.encode(ty, values, stored))
             })
         })?;
-        step.pages.release_written(&pages);
-    }
-    Ok(())
-}
-
-pub(in crate::executor) fn sync_cache(
-    step: &Step<'_, '_>,
-    op: &CacheSync,
-    operands: &Operands<'_, '_>,
-) -> Result<(), Failure> {
-    let (board, addresses) = (step.pages.board, operands.area(op.values)?.addresses());
-    if op.to_host == 1 {
-        board.clean(addresses)
-    } else {
-        board.invalidate(addresses)
+        step.pages.release(weight_page);
+        step.pages.release(gradient_page);
     }
     Ok(())
 }

@@ -1,63 +1,72 @@
-//! The segmented product: each expert's matrix times its own rows.
+//! The MoE grouped GEMM: each expert's matrix times its own segment of rows.
 //!
-//! A decoded token meets several small matrices, so all that are present share one job. Only when
-//! none is does the device wait, and then for the lowest: the host sends them in that order.
+//! A decoded token meets several small matrices, so all that are present share one parallel-for.
+//! Only when none is does the device wait, and then for the lowest: the host sends them in that order.
 
 use forebay_shared::device::Failure;
-use forebay_shared::program::{Epilogue, ExpertBias, ExpertKernel, ExpertMatMul, ExpertSet};
+use forebay_shared::program::{Access, ExpertBias, ExpertKernel, ExpertMatMul, ExpertSet};
 use forebay_shared::weight::WeightType;
 use heapless::Vec;
 
 use super::segments::Offsets;
+use crate::executor::operands::{Operands, Weight};
 use crate::executor::ops::matmul::{Gemm, Packer};
 use crate::executor::ops::matrix::Matrix;
 use crate::executor::ops::rows::row_tiles;
 use crate::executor::ops::vector::decode_row;
-use crate::executor::pages::HeldPages;
+use crate::executor::pages::{HeldPage, HeldPages, PageRequest};
 use crate::executor::parallel_for::Workers;
-use crate::executor::step::{Operands, Step};
+use crate::executor::step::Step;
 use crate::executor::tiles::Tiles;
-use crate::memory::Area;
+use crate::memory::AreaMut;
+use crate::memory::split::{ByColumnsInTurn, ByRows};
 
-/// The most experts in one job.
-const MAX_BATCH: usize = 16;
+/// The most experts in one parallel-for.
+const MAX_GROUP: usize = 16;
 
-pub(in crate::executor) fn multiply<'a>(
-    step: &mut Step<'_, 'a>,
+pub(in crate::executor) fn multiply(
+    step: &mut Step<'_, '_>,
     op: &ExpertMatMul,
-    operands: &Operands<'_, 'a>,
+    operands: &Operands<'_>,
 ) -> Result<(), Failure> {
-    let stack @ (record, ty) = operands.weight(op.stack)?;
+    let stack @ Weight { record, ty } = operands.weight(op.stack)?;
     check_kernel(step, ty)?;
-    let offsets = Offsets::count(step.workers, operands, op.segments)?;
-    let packed = offsets.routes.choice_slots(operands, op.packed)?;
-    let out = offsets.routes.choice_slots(operands, op.out)?;
-    clear(step.workers, out.rows(0..offsets.slots().start))?;
-    clear(step.workers, out.rows(offsets.slots().end..out.row_count()))?;
+    let offsets = Offsets::of(step.workers, operands, op.segments)?;
+    let packed = operands.read(op.packed)?.split_rows(offsets.choices);
+    let mut out = operands.write(op.out)?.split_rows(offsets.choices);
+    let all_slots = out.row_count();
+    clear(step.workers, out.reborrow().rows(0..offsets.slots().start))?;
+    clear(step.workers, out.reborrow().rows(offsets.slots().end..all_slots))?;
 
     let packer = Packer::new(step.workers, ty.activation_format(), record.columns as usize);
     let gemm = |workers: &Workers<'_>, expert: usize| {
-        let (matrix, rows) = (Matrix::new(stack, expert as u32), offsets.segment(expert));
-        let (packing, operands) =
-            (packer.of(rows.len()), [packed, out].map(|all| all.rows(rows.clone())));
-        Gemm::new(workers, matrix, packing, operands, (Epilogue::STORE, 1.0))
+        let rows = offsets.segment(expert);
+        let packing = packer.of(rows.len());
+        Gemm::new(workers, Matrix::new(stack, expert as u32), packing, packed.rows(rows))
     };
     let mut pending: ExpertSet = offsets.chosen();
     while let Some(lowest) = pending.iter().next() {
-        let (mut batch, mut pages) = (Vec::<Gemm<'a>, MAX_BATCH>::new(), HeldPages::new());
+        let mut group = Vec::<_, MAX_GROUP>::new();
+        let mut outputs = Vec::<_, MAX_GROUP>::new();
+        let mut pages = HeldPages::new();
+        // The slots after those in `outputs`.
+        let mut rest = out.reborrow();
         for expert in pending.iter() {
             let wanted = Matrix::new(stack, expert as u32).pages();
-            if !batch.is_full() && step.pages.try_acquire_all(wanted, &mut pages)? {
-                batch.extend([gemm(step.workers, expert)]);
+            if !group.is_full() && step.pages.try_acquire_all(wanted, &mut pages)? {
+                let segment = offsets.segment(expert);
+                rest.split_off_rows(segment.start - (all_slots - rest.row_count()));
+                outputs.extend([rest.split_off_rows(segment.len())]);
+                group.extend([gemm(step.workers, expert)]);
                 pending.remove(expert);
             }
         }
-        if batch.is_empty() {
-            gemm(step.workers, lowest).run(step)?;
+        if group.is_empty() {
+            gemm(step.workers, lowest).run(step, rest.rows(offsets.segment(lowest)))?;
             pending.remove(lowest);
         } else {
-            run_together(step.workers, &batch, &pages, record.rows as usize)?;
-            step.pages.release(&pages);
+            run_together(step.workers, &group, &pages, &mut outputs)?;
+            step.pages.release_run(&mut pages);
         }
     }
     Ok(())
@@ -70,60 +79,65 @@ pub(super) fn check_kernel(step: &Step<'_, '_>, ty: WeightType) -> Result<(), Fa
     if wants_unit && !has_unit { Err(Failure::NoMatrixUnit) } else { Ok(()) }
 }
 
-/// Shares out the rows of all the matrices, each `rows` high, as one range.
-fn run_together<'a>(
+/// One parallel-for over the weight rows of all the matrices, as one range.
+fn run_together(
     workers: &mut Workers<'_>,
-    batch: &[Gemm<'a>],
-    pages: &HeldPages<'a>,
-    rows: usize,
+    group: &[Gemm<'_>],
+    pages: &[HeldPage<'_>],
+    outputs: &mut [AreaMut<'_>],
 ) -> Result<(), Failure> {
-    let pages_each = pages.len() / batch.len();
-    let multiple = batch.iter().map(Gemm::row_multiple).max().unwrap_or(1);
-    let shares = Tiles::new(batch.len() * rows).sized(multiple, rows).with_boundary(rows);
-    workers.parallel_for(shares, &|core, shares| {
-        while let Some(share) = core.claim(shares) {
-            let (index, first) = (share.start / rows, share.start % rows);
+    let rows = outputs[0].width();
+    let pages_each = pages.len() / group.len();
+    let multiple = group.iter().map(Gemm::row_multiple).max().unwrap_or(1);
+    let tiles = Tiles::new(group.len() * rows).sized(multiple, rows).with_boundary(rows);
+    workers.parallel_for(tiles, ByColumnsInTurn::new(outputs, rows), |core, tiles| {
+        while let Some((tile, out)) = tiles.claim(core) {
+            let index = tile.start / rows;
+            let first = tile.start % rows;
             let pages = &pages[index * pages_each..][..pages_each];
-            batch[index].run_alone(&mut core.frame(), pages, first..first + share.len())?;
+            group[index].run_on_core(&mut core.frame(), pages, first..first + tile.len(), out)?;
         }
         Ok(())
     })
 }
 
-fn clear(workers: &mut Workers<'_>, slots: Area<'_>) -> Result<(), Failure> {
+fn clear(workers: &mut Workers<'_>, slots: AreaMut<'_>) -> Result<(), Failure> {
     if slots.row_count() == 0 {
         return Ok(());
     }
-    workers.parallel_for(row_tiles(slots), &|core, tiles| {
-        let zeros = core.stack.alloc(slots.width())?;
+    let width = slots.width();
+    workers.parallel_for(row_tiles(&slots), ByRows::new(slots), |core, tiles| {
+        let zeros = core.stack.alloc(width)?;
         zeros.fill(0.0f32);
-        core.for_each(tiles, |core, row| {
-            core.store(slots.row(row), zeros);
+        tiles.for_each(core, |core, _, slot| {
+            core.store(slot, zeros);
             Ok(())
         })
     })
 }
 
-pub(in crate::executor) fn add_bias<'a>(
-    step: &mut Step<'_, 'a>,
+pub(in crate::executor) fn add_bias(
+    step: &mut Step<'_, '_>,
     op: &ExpertBias,
-    operands: &Operands<'_, 'a>,
+    operands: &Operands<'_>,
 ) -> Result<(), Failure> {
-    let (record, ty) = operands.weight(op.stack)?;
-    let offsets = Offsets::count(step.workers, operands, op.segments)?;
-    let all = offsets.routes.choice_slots(operands, op.values)?;
+    let Weight { record, ty } = operands.weight(op.stack)?;
+    let offsets = Offsets::of(step.workers, operands, op.segments)?;
+    let mut all = operands.write(op.values)?.split_rows(offsets.choices);
+    let width = all.width();
     for expert in offsets.chosen().iter() {
-        let values = all.rows(offsets.segment(expert));
-        let page = step
-            .pages
-            .acquire((record.page(expert as u32, 0), ty.row_bytes(all.width()) as u64))?;
-        step.workers.parallel_for(row_tiles(values), &|core, tiles| {
-            let (kernels, bias) = (core.kernels, decode_row(core, page.area, ty, all.width())?);
-            core.for_each(tiles, |core, row| {
-                core.update(values.row(row), |row| kernels.add_scaled(row, bias, 1.0))
+        let values = all.reborrow().rows(offsets.segment(expert));
+        let wanted =
+            PageRequest { page: record.page(expert as u32, 0), bytes: ty.row_bytes(width) as u64 };
+        let page = step.pages.acquire(wanted, Access::Read)?;
+        step.workers.parallel_for(row_tiles(&values), ByRows::new(values), |core, tiles| {
+            let kernels = core.kernels;
+            let bias = decode_row(core, page.area(), ty, width)?;
+            tiles.for_each(core, |core, _, row| {
+                core.update(row, |row| kernels.add_scaled(row, bias, 1.0))
             })
         })?;
-        step.pages.release(&[page]);
+        step.pages.release(page);
     }
     Ok(())
 }

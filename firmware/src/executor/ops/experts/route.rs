@@ -1,12 +1,14 @@
-//! Top-k routing, and the grouping of choices by expert. No row is ever dropped.
+//! The MoE router: top-k gating, and the grouping of choices by expert. No row is ever dropped.
 
 use forebay_shared::device::Failure;
-use forebay_shared::program::{Choice, ExpertSet, MAX_EXPERTS, Route, Routing, Scoring, Segments};
+use forebay_shared::program::{Choice, ExpertSet, Route, Routing, Scoring, Segments};
 
 use super::segments::{Offsets, Routes};
+use crate::executor::operands::Operands;
 use crate::executor::ops::vector::Vector;
-use crate::executor::step::{Operands, Step};
+use crate::executor::step::Step;
 use crate::executor::tiles::Tiles;
+use crate::memory::split::ByRows;
 
 /// Below this many rows, waking a second core costs more than it saves.
 const ROWS_PER_TILE: usize = 8;
@@ -14,44 +16,52 @@ const ROWS_PER_TILE: usize = 8;
 /// Added to the sum of the chosen scores, since sigmoids can all be zero.
 pub(super) const NEVER_ZERO: f32 = 1e-20;
 
-pub(in crate::executor) fn route<'a>(
-    step: &mut Step<'_, 'a>,
+pub(in crate::executor) fn route(
+    step: &mut Step<'_, '_>,
     op: &Route,
-    operands: &Operands<'_, 'a>,
+    operands: &Operands<'_>,
 ) -> Result<(), Failure> {
-    let (logits, routes) = (operands.area(op.logits)?, Routes(operands.area(op.out)?));
+    let logits = operands.read(op.logits)?;
+    let mut routes = operands.write(op.out)?;
+    let top_k = Routes(routes.shared()).choices();
     let bias = Vector::acquire_optional(step, operands, op.choice_bias)?;
     let tiles = Tiles::new(logits.row_count()).sized(ROWS_PER_TILE, usize::MAX);
-    step.workers.parallel_for(tiles, &|core, tiles| {
-        let bias = bias.map(|bias| bias.decode(core)).transpose()?;
-        core.for_each(tiles, |core, row| {
+    step.workers.parallel_for(tiles, ByRows::new(routes.reborrow()), |core, tiles| {
+        let bias = bias.as_ref().map(|bias| bias.decode(core)).transpose()?;
+        tiles.for_each(core, |core, row, out| {
             let scores = core.load(logits.row(row))?;
-            let (ranks, groups) = (core.stack.alloc(scores.len())?, op.routing.groups as usize);
-            let (group_ranks, choices) =
-                (core.stack.alloc(groups)?, core.stack.alloc(routes.choices())?);
+            let ranks = core.stack.alloc(scores.len())?;
+            let group_ranks = core.stack.alloc(op.routing.groups as usize)?;
+            let choices = core.stack.alloc(top_k)?;
             score(op.routing.scoring, bias.as_deref(), scores, ranks);
-            let chosen = best(ranks, open_experts(&op.routing, ranks, group_ranks), choices.len());
+            let chosen = best(ranks, open_experts(&op.routing, ranks, group_ranks), top_k);
             weigh(&op.routing, scores, chosen, choices);
-            core.store(routes.0.row(row), choices);
+            core.store(out, choices);
             Ok(())
         })
     })?;
     if let Some(bias) = bias {
-        step.pages.release(&[bias.page]);
+        bias.release(step);
     }
 
-    // A counting sort, which keeps the rows of a segment in order.
+    // A counting sort numbers the choice slots, and keeps the rows of a segment in order.
     let all = Segments { routes: op.out, first: 0, experts: op.logits.width };
-    let offsets = Offsets::count(step.workers, operands, all)?;
-    let mut next = [0; MAX_EXPERTS];
-    (0..logits.width()).for_each(|expert| next[expert] = offsets.segment(expert).start as u32);
-    routes.visit(step.workers, |core, rows, choices| {
-        for choice in choices.iter_mut() {
-            if let Some(next) = next.get_mut(choice.expert as usize) {
-                (choice.slot, *next) = (*next, *next + 1);
+    let mut next_slots = Offsets::count(step.workers, Routes(routes.shared()), all)?.first_slots();
+    let groups = Routes(routes.shared()).row_groups(step.workers);
+    step.workers.run_serial(|core| {
+        for rows in groups {
+            let mut core = core.frame();
+            let rows = routes.reborrow().rows(rows);
+            let choices = core.load::<Choice>(rows.shared())?;
+            for choice in choices.iter_mut() {
+                if let Some(next) = next_slots.get_mut(choice.expert as usize) {
+                    choice.slot = *next;
+                    *next += 1;
+                }
             }
+            core.store(rows, choices);
         }
-        core.store(rows, choices);
+        Ok(())
     })
 }
 

@@ -1,19 +1,23 @@
-//! Reads routes: the one kind of buffer whose words are indices. Each is checked as it is copied.
+//! Reads MoE routes, and counts the segment of choice slots that each expert has.
+//!
+//! Routes are the one kind of buffer whose words are indices. Each is checked as it is copied.
 
 use core::ops::Range;
 use core::sync::atomic::{AtomicBool, Ordering};
 
 use forebay_shared::device::Failure;
-use forebay_shared::program::{Choice, ExpertSet, MAX_CHOICES, MAX_EXPERTS, Segments, View};
+use forebay_shared::program::{Choice, ExpertSet, MAX_CHOICES, MAX_EXPERTS, Segments};
 
+use crate::executor::operands::Operands;
 use crate::executor::parallel_for::Workers;
-use crate::executor::step::Operands;
 use crate::executor::tiles::Tiles;
 use crate::executor::worker::Core;
-use crate::memory::Area;
+use crate::memory::split::ByRows;
+use crate::memory::{Area, AreaMut};
 use crate::sram::{ALIGN, OutOfSram};
 
-type RowWork<'w> = dyn Fn(&mut Core<'_>, usize, &[Choice]) -> Result<(), OutOfSram> + Sync + 'w;
+type RowWork<'w> =
+    dyn Fn(&mut Core<'_>, usize, &[Choice], AreaMut<'_>) -> Result<(), OutOfSram> + Sync + 'w;
 
 /// Each row's choices.
 #[derive(Clone, Copy)]
@@ -33,74 +37,82 @@ impl<'a> Routes<'a> {
         Ok(core.frame().load(self.0.row(row))?.iter().copied().collect())
     }
 
-    /// Shares the rows out. `work` gets each one's number and choices, whose slots exist.
+    /// A parallel-for over the rows. `work` gets each one's number, its choices, whose slots exist,
+    /// and its row of `out`.
     pub fn for_each_row(
         &self,
         workers: &mut Workers<'_>,
         tiles: Tiles,
+        out: AreaMut<'_>,
         work: &RowWork<'_>,
     ) -> Result<(), Failure> {
-        let (slots, is_lost) = (self.0.row_count() * self.choices(), AtomicBool::new(false));
-        workers.parallel_for(tiles, &|core, tiles| {
-            core.for_each(tiles, |core, row| {
+        let slots = self.0.row_count() * self.choices();
+        let is_bad = AtomicBool::new(false);
+        workers.parallel_for(tiles, ByRows::new(out), |core, tiles| {
+            tiles.for_each(core, |core, row, out| {
                 let choices = self.of_row(core, row)?;
                 if choices.iter().all(|choice| (choice.slot as usize) < slots) {
-                    return work(core, row, &choices);
+                    return work(core, row, &choices, out);
                 }
-                is_lost.store(true, Ordering::Relaxed);
+                is_bad.store(true, Ordering::Relaxed);
                 Ok(())
             })
         })?;
-        if is_lost.into_inner() { Err(Failure::BadSegments) } else { Ok(()) }
+        if is_bad.into_inner() { Err(Failure::BadSegments) } else { Ok(()) }
+    }
+
+    /// Its rows in order, as many at a time as a core's scratch holds.
+    pub fn row_groups(&self, workers: &Workers<'_>) -> impl Iterator<Item = Range<usize>> + use<> {
+        let rows = self.0.row_count();
+        let height = (workers.scratch_bytes() - ALIGN) / self.0.row_bytes();
+        (0..rows).step_by(height).map(move |first| first..rows.min(first + height))
     }
 
     /// Shows the first core a copy of all choices, in order and many rows at a time.
     pub fn visit(
         &self,
         workers: &mut Workers<'_>,
-        mut visit: impl FnMut(&Core<'_>, Area<'a>, &mut [Choice]),
+        mut visit: impl FnMut(&[Choice]),
     ) -> Result<(), Failure> {
-        let (all, height) = (self.0, (workers.scratch_bytes() - ALIGN) / self.0.row_bytes());
+        let groups = self.row_groups(workers);
         workers.run_serial(|core| {
-            for first in (0..all.row_count()).step_by(height) {
-                let (rows, mut core) =
-                    (all.rows(first..all.row_count().min(first + height)), core.frame());
-                let choices = core.load(rows)?;
-                visit(&core, rows, choices);
+            for rows in groups {
+                visit(core.frame().load(self.0.rows(rows))?);
             }
             Ok(())
         })
     }
-
-    /// A buffer of slots, one slot to a row.
-    pub fn choice_slots(
-        &self,
-        operands: &Operands<'_, 'a>,
-        view: View,
-    ) -> Result<Area<'a>, Failure> {
-        Ok(operands.area(view)?.split_rows(self.choices()))
-    }
 }
 
-/// Which slots belong to each of a run of experts, counted from the run's first.
-pub(super) struct Offsets<'a> {
-    pub routes: Routes<'a>,
+/// Which choice slots belong to each of a range of experts, counted from its first.
+pub(super) struct Offsets {
+    /// The choices of each row. [`split_rows`](crate::memory::Rect::split_rows) by this gives a buffer
+    /// one choice slot to a row.
+    pub choices: usize,
     first: u32,
     experts: usize,
     /// Never falling, and never past the last slot: they are counts of choices.
     starts: [u32; MAX_EXPERTS + 1],
 }
 
-impl<'a> Offsets<'a> {
-    pub fn count(
+impl Offsets {
+    /// For routes that the operation only reads.
+    pub fn of(
         workers: &mut Workers<'_>,
-        operands: &Operands<'_, 'a>,
+        operands: &Operands<'_>,
         segments: Segments,
     ) -> Result<Self, Failure> {
-        let routes = Routes(operands.area(segments.routes)?);
+        Self::count(workers, Routes(operands.read(segments.routes)?), segments)
+    }
+
+    pub fn count(
+        workers: &mut Workers<'_>,
+        routes: Routes<'_>,
+        segments: Segments,
+    ) -> Result<Self, Failure> {
         let (first, experts) = (segments.first, segments.experts as usize);
         let (mut starts, mut are_known) = ([0; MAX_EXPERTS + 1], true);
-        routes.visit(workers, |_, _, choices| {
+        routes.visit(workers, |choices| {
             for choice in choices {
                 are_known &= (choice.expert as usize) < MAX_EXPERTS;
                 let after = choice.expert.saturating_add(1).saturating_sub(first) as usize;
@@ -110,7 +122,8 @@ impl<'a> Offsets<'a> {
             }
         })?;
         (0..experts).for_each(|expert| starts[expert + 1] += starts[expert]);
-        are_known.then_some(Self { routes, first, experts, starts }).ok_or(Failure::BadSegments)
+        let choices = routes.choices();
+        are_known.then_some(Self { choices, first, experts, starts }).ok_or(Failure::BadSegments)
     }
 
     pub fn segment(&self, expert: usize) -> Range<usize> {
@@ -132,10 +145,14 @@ impl<'a> Offsets<'a> {
         self.segment(self.starts[1..=self.experts].partition_point(|&end| end as usize <= slot))
     }
 
-    /// The segment of a choice, if that is one of these and holds the choice's slot.
-    pub fn of_choice(&self, choice: &Choice) -> Option<Range<usize>> {
+    /// A choice's expert, if it is one of these.
+    pub fn expert_of(&self, choice: &Choice) -> Option<usize> {
         let expert = choice.expert.checked_sub(self.first)? as usize;
-        let segment = (expert < self.experts).then(|| self.segment(expert))?;
-        segment.contains(&(choice.slot as usize)).then_some(segment)
+        (expert < self.experts).then_some(expert)
+    }
+
+    /// The first slot of each segment.
+    pub fn first_slots(&self) -> [u32; MAX_EXPERTS + 1] {
+        self.starts
     }
 }

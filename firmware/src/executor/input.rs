@@ -1,0 +1,138 @@
+//! A step's inputs: the batch's sequences, their KV block tables, and the rows that want logits.
+
+use core::ops::Range;
+use core::sync::atomic::AtomicU32;
+
+use forebay_shared::device::{Failure, SequenceRun};
+use forebay_shared::plan::{ProgramHeader, StepTables};
+use forebay_shared::program::{ExpertMode, PageId, PageSetRecord, Rows};
+
+use super::pages::PageRequest;
+
+/// What a step command says.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct StepCommand {
+    pub program: u32,
+    pub runs: u32,
+    pub outputs: u32,
+    pub trace: bool,
+    pub experts: ExpertMode,
+}
+
+/// The rows of one sequence in a step.
+#[derive(Clone, Debug)]
+pub(super) struct Run {
+    /// Never empty.
+    pub rows: Range<usize>,
+    /// As long as `rows`.
+    pub positions: Range<u32>,
+    /// The sequence's page in each set of recurrent state.
+    pub state_slot: u32,
+    /// The page that its recurrent state starts from.
+    pub source_slot: u32,
+    pub snapshot: Option<Snapshot>,
+    block_table: u32,
+}
+
+/// A copy of the recurrent state that a run leaves, so that its sequence can roll back.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Snapshot {
+    pub state_slot: u32,
+    pub after_rows: usize,
+}
+
+/// The step's tables. Each record is checked every time that it is read.
+#[derive(Clone, Copy)]
+pub(super) struct Input<'s> {
+    words: &'s [AtomicU32],
+    tables: StepTables,
+    command: StepCommand,
+    rows: u32,
+}
+
+impl<'s> Input<'s> {
+    /// Fails if the step has more rows or outputs than its program takes.
+    pub fn new(
+        words: &'s [AtomicU32],
+        tables: StepTables,
+        header: &ProgramHeader,
+        command: StepCommand,
+    ) -> Result<Self, Failure> {
+        let largest = Self { words, tables, command, rows: header.step_rows };
+        let rows = largest.runs().try_fold(0, |_, run| run.map(|run| run.rows.end as u32))?;
+        if command.outputs > header.output_rows {
+            return Err(Failure::BadStep);
+        }
+        Ok(Self { rows, ..largest })
+    }
+
+    /// How many rows of this kind the step has.
+    pub fn count(&self, rows: Rows) -> u32 {
+        match rows {
+            Rows::STEP => self.rows,
+            Rows::PREFETCH if !self.command.experts.guess => 0,
+            _ => self.command.outputs,
+        }
+    }
+
+    pub fn experts(&self) -> ExpertMode {
+        self.command.experts
+    }
+
+    pub fn runs(self) -> impl Iterator<Item = Result<Run, Failure>> + use<'s> {
+        let mut next_row = 0u32;
+        let mut read = move |index| {
+            let SequenceRun {
+                rows,
+                first_position,
+                slot,
+                source,
+                snapshot,
+                snapshot_rows,
+                block_table,
+            } = self.tables.runs.get(self.words, index)?;
+            let first_row = next_row;
+            next_row = first_row.checked_add(rows).filter(|&end| rows > 0 && end <= self.rows)?;
+            let positions = first_position..first_position.checked_add(rows)?;
+            if snapshot_rows > rows || (snapshot_rows > 0 && snapshot == slot) {
+                return None;
+            }
+            let snapshot = Snapshot { state_slot: snapshot, after_rows: snapshot_rows as usize };
+            let snapshot = (snapshot_rows > 0).then_some(snapshot);
+            let rows = first_row as usize..next_row as usize;
+            Some(Run {
+                rows,
+                positions,
+                state_slot: slot,
+                source_slot: source,
+                snapshot,
+                block_table,
+            })
+        };
+        (0..self.command.runs).map(move |index| read(index).ok_or(Failure::BadStep))
+    }
+
+    /// The step row behind an output row.
+    pub fn output(&self, index: usize) -> Result<usize, Failure> {
+        let row = self.tables.outputs.get(self.words, index as u32).filter(|&row| row < self.rows);
+        row.map(|row| row as usize).ok_or(Failure::BadStep)
+    }
+
+    /// The page of `cache` that holds a block of a run's sequence.
+    pub fn block(
+        &self,
+        run: &Run,
+        cache: &PageSetRecord,
+        block: u32,
+    ) -> Result<PageRequest, Failure> {
+        let entry = run.block_table.checked_add(block);
+        let index = entry.and_then(|entry| self.tables.blocks.get(self.words, entry));
+        member(cache, index.ok_or(Failure::BadStep)?)
+    }
+}
+
+/// One page of a set.
+pub(super) fn member(set: &PageSetRecord, index: u32) -> Result<PageRequest, Failure> {
+    let page = (index < set.pages).then(|| PageId(set.first_page.0 + index));
+    Ok(PageRequest { page: page.ok_or(Failure::BadStep)?, bytes: set.page_bytes.into() })
+}

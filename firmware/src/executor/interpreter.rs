@@ -1,0 +1,119 @@
+//! The interpreter: loads and verifies a plan, then runs a program's operations in order, checking
+//! each again as it is copied out.
+
+use forebay_shared::device::{Failure, StepReport, Table};
+use forebay_shared::plan::container::{Reader, Tag};
+use forebay_shared::plan::{ChipPlan, Program};
+use forebay_shared::program::{OpError, Rows, Tables};
+use forebay_shared::verify::{self, Verified};
+
+use super::banks::Banks;
+use super::input::{Input, StepCommand};
+use super::mailbox::Mailbox;
+use super::operands::Operands;
+use super::ops;
+use super::pages::Pages;
+use super::parallel_for::Workers;
+use super::peers::Peers;
+use super::step::Step;
+use crate::board::Board;
+
+/// The container of a plan with the most programs is under half of this.
+const CONTAINER_WORDS: usize = 512;
+
+/// What a board keeps from one step to the next.
+pub(super) struct Loaded<'a> {
+    board: &'a dyn Board,
+    plan: Verified<ChipPlan>,
+    banks: Banks<'a>,
+    peers: Peers<'a>,
+}
+
+impl<'a> Loaded<'a> {
+    /// Verifies the plan in `container`, and gives the workers its cores and their scratch.
+    pub fn new(
+        board: &'a dyn Board,
+        container: Table<u32>,
+        workers: &mut Workers<'a>,
+    ) -> Result<Self, Failure> {
+        let memory = board.memory();
+        let plan = verified_plan(board, container)?;
+        #[cfg(not(feature = "training"))]
+        refuse_training(board, &plan)?;
+        let banks = Banks::new(memory, &plan).ok_or(Failure::PlanTooLarge)?;
+        workers.assign(&plan)?;
+        let peers = Peers::new(memory, &plan);
+        Ok(Self { board, plan, banks, peers })
+    }
+
+    /// Runs one step.
+    pub fn run(
+        &mut self,
+        command: StepCommand,
+        workers: &mut Workers<'a>,
+        mailbox: &mut Mailbox<'a>,
+    ) -> Result<StepReport, Failure> {
+        let Self { board, ref plan, ref banks, ref mut peers } = *self;
+        let words = board.memory().tables();
+        let header = plan.programs.get(command.program as usize).ok_or(Failure::BadStep)?;
+        let input = Input::new(words, plan.step, header, command)?;
+        let pages = Pages::new(board, plan.page_table(words), banks, mailbox);
+        let mut step = Step { workers, pages, peers, input, program: Program { header, words } };
+
+        let start = board.ticks();
+        let ticks_per_second = board.info().ticks_per_second.max(1);
+        for index in 0..header.ops.capacity() {
+            if command.trace {
+                let micros = (board.ticks() - start).saturating_mul(1_000_000) / ticks_per_second;
+                plan.step.op_starts.set(words, index, &(micros as u32)).ok_or(Failure::BadStep)?;
+            }
+            let bad_op = |error| Failure::BadOp { op: index, error };
+            let op = step.program.op(index).ok_or(bad_op(OpError::UnknownCode))?;
+            let demands = op.check(&step.program).map_err(bad_op)?;
+            if input.count(demands.rows) > 0 {
+                // SAFETY: the operands of the operation before this one have been dropped.
+                let operands = unsafe { Operands::new(&demands, &input, banks) }?;
+                ops::run(&mut step, &op, &operands)?;
+            }
+        }
+
+        let result = step.program.buffer(header.result).ok_or(Failure::BadBuffer)?;
+        let result = banks.rows(&result, input.count(Rows::OUTPUT)).ok_or(Failure::BadBuffer)?;
+        board.clean(result.addresses());
+
+        let mut peak_bytes = banks.peak_bytes();
+        peak_bytes[0] += step.workers.peak_scratch_bytes();
+        let stalled_ticks = step.pages.stalled_ticks;
+        Ok(StepReport { ticks: board.ticks() - start, stalled_ticks, peak_bytes })
+    }
+}
+
+fn verified_plan(board: &dyn Board, container: Table<u32>) -> Result<Verified<ChipPlan>, Failure> {
+    let tables = board.memory().tables();
+    let mut words = heapless::Vec::<u32, CONTAINER_WORDS>::new();
+    for index in 0..container.capacity() {
+        let word = container.get(tables, index).ok_or(Failure::BadContainer)?;
+        words.push(word).or(Err(Failure::BadContainer))?;
+    }
+    let plan: ChipPlan = Reader::new(bytemuck::cast_slice(&words))
+        .and_then(|reader| reader.one(Tag::CHIP))
+        .or(Err(Failure::BadContainer))?;
+    if plan.table_words as usize > tables.len() {
+        return Err(Failure::PlanTooLarge);
+    }
+    verify::chip(plan, tables).map_err(Failure::Unsound)
+}
+
+/// Fails at load, before a step could leave weights half updated.
+#[cfg(not(feature = "training"))]
+fn refuse_training(board: &dyn Board, plan: &ChipPlan) -> Result<(), Failure> {
+    let words = board.memory().tables();
+    for header in &plan.programs {
+        let program = Program { header, words };
+        if (0..).map_while(|index| program.op(index)).any(|op| ops::is_training(&op)) {
+            board.log(format_args!("the plan trains, and this image lacks the `training` feature"));
+            return Err(Failure::Unsupported);
+        }
+    }
+    Ok(())
+}
