@@ -1,47 +1,36 @@
-//! Lends the first core's job to the others.
-//!
-//! A job is open while the first core works on it. Other cores join if they come in time, and the
-//! first core waits only for those that did. So a core that is asleep, or has lost its processor
-//! to the host, holds nobody up.
+//! How the cores of a worker pool open, join, leave and close a task, on one atomic word.
 
-use core::cell::UnsafeCell;
-use core::sync::atomic::AtomicU32;
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 
-use crate::board::Board;
+use super::sync::{AWAKE_ROUNDS, AtomicU32, Board, SPIN_ROUNDS, UnsafeCell, spin_loop};
 
 /// The most cores on one chip.
 pub const MAX_CORES: usize = 256;
 
-// `state` is: the job's number | DISMISSED | OPEN | the cores inside the job.
+// `state` is: the task's number | SHUT_DOWN | OPEN | the cores inside the task.
 const INSIDE: u32 = 0x3ff;
 const OPEN: u32 = 1 << 10;
 const SHUT_DOWN: u32 = 1 << 11;
 const ONE_TASK: u32 = 1 << 12;
 
-/// Rounds of waiting before a core lets others use its processor, and before it sleeps. Operations
-/// follow each other within the first; only a stall or the end of a step outlasts the second.
-const SPIN_ROUNDS: u32 = 400;
-const AWAKE_ROUNDS: u32 = 1000;
-
 type Task<'a> = &'a (dyn Fn(usize) + Sync + 'a);
 
-/// Where a chip's cores meet. It lies in memory that the host cannot write.
+/// The thread pool of a chip's cores. It lies in memory that the host cannot write.
 #[derive(Debug, Default)]
 #[repr(align(64))]
 pub struct WorkerPool {
-    state: AtomicU32,
-    parked: AtomicU32,
-    led: AtomicU32,
-    task: UnsafeCell<Option<*const (dyn Fn(usize) + Sync)>>,
+    pub(super) state: AtomicU32,
+    pub(super) parked: AtomicU32,
+    pub(super) has_leader: AtomicU32,
+    pub(super) task: UnsafeCell<Option<*const (dyn Fn(usize) + Sync)>>,
 }
 
-// SAFETY: only the one `Leader` writes `job`, and only while it is closed with no core inside.
+// SAFETY: only the one `Leader` writes `task`, and only while it is closed with no core inside.
 unsafe impl Sync for WorkerPool {}
-// SAFETY: `job` is not used while the crew can be moved.
+// SAFETY: `task` is not used while the pool can be moved.
 unsafe impl Send for WorkerPool {}
 
-/// Leaves a job that has panicked and disbands the crew, so that no half-done result is reported.
+/// Leaves a task that has panicked and shuts the pool down, so that no half-done result is reported.
 struct Abandon<'a>(&'a AtomicU32);
 
 impl Drop for Abandon<'_> {
@@ -53,16 +42,10 @@ impl Drop for Abandon<'_> {
 
 fn pause(board: &dyn Board, rounds: &mut u32) {
     *rounds = rounds.saturating_add(1);
-    if *rounds < SPIN_ROUNDS { core::hint::spin_loop() } else { board.relax() }
+    if *rounds < SPIN_ROUNDS { spin_loop() } else { board.relax() }
 }
 
 impl WorkerPool {
-    /// A crew with no job.
-    pub const fn new() -> Self {
-        let [state, parked, led] = [const { AtomicU32::new(0) }; 3];
-        Self { state, parked, led, task: UnsafeCell::new(None) }
-    }
-
     /// Works as core number `core`, from 1 up, until the first core stops serving.
     ///
     /// # Safety
@@ -77,12 +60,13 @@ impl WorkerPool {
             } else if state & OPEN != 0 && state / ONE_TASK != finished {
                 if self.state.compare_exchange_weak(state, state + 1, Acquire, Relaxed).is_ok() {
                     let abandon = Abandon(&self.state);
-                    // SAFETY: this core is inside an open job, so the leader neither changes `job`
+                    // SAFETY: this core is inside an open task, so the leader neither changes `task`
                     // nor lets its borrow end until the core has left.
-                    unsafe { (*self.task.get()).inspect(|&task| (*task)(core)) };
+                    self.task.with(|task| unsafe { (*task).inspect(|&task| (*task)(core)) });
                     core::mem::forget(abandon);
                     self.state.fetch_sub(1, Release);
-                    (finished, rounds) = (state / ONE_TASK, 0);
+                    finished = state / ONE_TASK;
+                    rounds = 0;
                 }
             } else if rounds < AWAKE_ROUNDS {
                 pause(board, &mut rounds);
@@ -100,21 +84,21 @@ impl WorkerPool {
 
     /// Makes the caller the first core.
     pub(crate) fn lead<'a>(&'a self, board: &'a dyn Board) -> Leader<'a> {
-        assert_eq!(self.led.swap(1, Relaxed), 0, "a crew has one leader");
+        assert_eq!(self.has_leader.swap(1, Relaxed), 0, "a pool has one leader");
         Leader { pool: self, board }
     }
 }
 
-/// The first core's hold on its crew. Dropping it dismisses the others.
+/// The first core's hold on its pool. Dropping it shuts the pool down.
 pub(crate) struct Leader<'a> {
     pool: &'a WorkerPool,
     board: &'a dyn Board,
 }
 
 impl Leader<'_> {
-    /// Runs `job` as core 0, and on every other core that comes before that returns.
+    /// Runs `task` as core 0, and on every other core that comes before that returns.
     pub fn run_on_all(&mut self, task: Task<'_>) {
-        /// Ends the job even if it panics, since the others still borrow it.
+        /// Ends the task even if it panics, since the others still borrow it.
         struct Close<'a, 'b>(&'a Leader<'b>);
 
         impl Drop for Close<'_, '_> {
@@ -128,14 +112,15 @@ impl Leader<'_> {
             }
         }
 
-        // SAFETY: no job is open, so no other core looks at `job`. `Close` waits for every core
+        // SAFETY: no task is open, so no other core looks at `task`. `Close` waits for every core
         // that joins, so none holds the pointer past the borrow whose lifetime is erased here.
-        unsafe {
-            *self.pool.task.get() = Some(core::mem::transmute::<Task<'_>, Task<'static>>(task))
-        };
+        self.pool.task.with_mut(|shared| unsafe {
+            *shared = Some(core::mem::transmute::<Task<'_>, Task<'static>>(task));
+        });
         self.pool.state.fetch_add(ONE_TASK | OPEN, SeqCst);
-        self.wake_parked();
         let close = Close(self);
+        // The board's code may panic too.
+        self.wake_parked();
         task(0);
         drop(close);
         assert!(self.pool.state.load(Relaxed) & SHUT_DOWN == 0, "another core panicked");

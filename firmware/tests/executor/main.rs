@@ -1,0 +1,6 @@
+//! The executor on a one-core board, with programs written by hand and a scripted host.
+
+mod aliasing;
+mod bench;
+mod released;
+mod training;
