@@ -6,10 +6,11 @@ use crate::board::Board;
 use crate::stages::Stages;
 use crate::workspace;
 
-const HOST_BUILDS: [&[&str]; 3] = [
+const HOST_BUILDS: [&[&str]; 4] = [
     &["--workspace", "--all-targets", "--features", "forebay/mpi"],
     &["--workspace", "--all-targets", "--features", "forebay/mpi,forebay/posix"],
     &["--package", "forebay", "--no-default-features"],
+    &["--package", "forebay-firmware", "--all-targets", "--no-default-features"],
 ];
 
 pub fn run() -> Result<()> {

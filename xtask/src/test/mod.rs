@@ -55,7 +55,12 @@ pub fn run(args: &Args) -> Result<()> {
     }
     stages.run("install MPI", install::mpi);
     stages.command("the workspace", &mut cargo_test());
-    // That step has built it.
+    let mut without_training = workspace::cargo();
+    without_training.args(["test", "--quiet", "--locked", "--package", "forebay-firmware"]);
+    // The compact kernels build far sooner.
+    without_training.args(["--no-default-features", "--features", "compact", "--test", "executor"]);
+    stages.command("the firmware without training", &mut without_training);
+    // The workspace's tests have built it.
     let built = workspace::target().join("debug/forebay");
     let host = HostFlag { forebay: args.host.forebay.clone().or(Some(built)) };
     for board in Board::all()?.iter().filter(|board| board.description.qemu.is_some()) {

@@ -107,6 +107,14 @@ pub enum DeviceError {
         /// The board's name.
         board: String,
     },
+    /// The plan trains, and the board's firmware lacks the gradient operations.
+    #[error(
+        "board {board} cannot train: its firmware was built without the `training` feature\nbuild it with that feature of forebay-firmware, and update the board"
+    )]
+    NoTraining {
+        /// The board's name.
+        board: String,
+    },
     /// A staged run was asked of a firmware that has no such mode.
     #[error(
         "board {board} was not built to run staged\nleave --staged out, or set `staged` in its description"

@@ -189,9 +189,13 @@ impl Device {
         }
 
         self.link.send(&Command::Load { container })?;
-        match self.link.wait_for("checking the plan", Link::next_event)? {
-            Event::Loaded => Ok(()),
-            other => Err(self.link.unexpected(&other)),
+        match self.link.wait_for("checking the plan", Link::next_event) {
+            Ok(Event::Loaded) => Ok(()),
+            Ok(other) => Err(self.link.unexpected(&other)),
+            Err(DeviceError::Refused { board, failure: Failure::Unsupported }) => {
+                Err(DeviceError::NoTraining { board })
+            }
+            Err(error) => Err(error),
         }
     }
 }

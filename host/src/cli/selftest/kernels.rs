@@ -1,8 +1,9 @@
 //! Runs the firmware's kernel tests on the board, and compares with the scalar kernels on the host.
 
+use forebay_driver::device::DeviceError;
 use forebay_firmware::kernels::{Kernels, WeightTile};
 use forebay_firmware::selftest::{self, OperandLayout};
-use forebay_shared::device::{AdminCommand, KernelTest};
+use forebay_shared::device::{AdminCommand, Failure, KernelTest};
 use forebay_shared::weight::WeightType;
 
 use super::harness::{SRAM_BYTES, Subject, Verdict};
@@ -54,7 +55,14 @@ pub(super) fn check(subject: &mut Subject, kernel_tests: &[KernelTest]) -> Resul
             return Ok(Verdict::Failed(format!("it needs {} bytes of SRAM", outputs.end)));
         }
         sram.part(0, outputs.end as u64).copy_in(&ours[..outputs.end]);
-        ticks += f64::from(device.admin_command(AdminCommand::Exercise(test))?);
+        ticks += match device.admin_command(AdminCommand::Exercise(test)) {
+            Err(DeviceError::Refused { failure: Failure::Unsupported, .. })
+                if test == KernelTest::Gradients =>
+            {
+                return Ok(Verdict::Skipped("its firmware lacks the `training` feature"));
+            }
+            answer => f64::from(answer?),
+        };
         let mut found = vec![0.0f32; outputs.len() / 4];
         sram.part(outputs.start as u64, outputs.len() as u64).copy_out(&mut found);
 
