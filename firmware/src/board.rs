@@ -1,4 +1,5 @@
-//! All that the firmware asks of a board. Nothing above this asks which board it is on.
+//! The hardware abstraction layer: clock, DMA, cache maintenance, core parking and the doorbell.
+//! Nothing above this asks which board it is on.
 
 use core::fmt;
 use core::ops::Range;
@@ -18,7 +19,7 @@ pub struct BoardInfo {
     pub name: &'static str,
     /// The cores that it has started, the first included.
     pub cores: usize,
-    /// Whether its cores reach HBM only through the copy engine.
+    /// Whether its cores reach HBM only through the DMA engine.
     pub staged: bool,
     /// The rate of [`Board::ticks`].
     pub ticks_per_second: u64,
@@ -26,12 +27,12 @@ pub struct BoardInfo {
     pub kernels: Kernels,
 }
 
-/// Names a transfer that the copy engine has started.
+/// Names a transfer that the DMA engine has started.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct DmaTicket(pub u32);
 
 /// The parts of a board that all its cores use. The defaults suit a cache-coherent board with no
-/// copy engine and no way to put a core to sleep.
+/// DMA engine and no way to put a core to sleep.
 pub trait Board: Sync {
     /// What the board is.
     fn info(&self) -> BoardInfo;
@@ -46,7 +47,7 @@ pub trait Board: Sync {
     #[track_caller]
     fn log(&self, line: fmt::Arguments<'_>);
 
-    /// Starts a transfer for `core`, which has four outstanding at most.
+    /// Starts a DMA transfer for `core`, which has four outstanding at most.
     #[expect(deprecated, reason = "a port may override the released name")]
     fn start_dma(&self, core: usize, transfer: DmaTransfer<'_>) -> DmaTicket {
         self.start_copy(core, transfer)
@@ -113,7 +114,8 @@ pub trait HostLink {
         Wake::NoInterrupt
     }
 
-    /// Measures the board, or updates its flash.
+    /// Serves an admin command that needs the hardware: measures the stacks, updates the flash, or
+    /// injects a fault.
     #[expect(deprecated, reason = "a port may override the released name")]
     fn admin_command(&mut self, request: AdminCommand) -> Result<u32, Failure> {
         self.upkeep(request)

@@ -2,6 +2,9 @@
 //!
 //! A port implements [`Board`] and [`HostLink`], then calls [`serve`] on its first core and
 //! [`WorkerPool::work`] on each of the others. On bare metal, the `bare` feature does both.
+//!
+//! The default feature `training` adds the backward pass and the SGD step. `compact` trades the
+//! kernels' speed for size.
 
 #![cfg_attr(not(test), no_std)]
 

@@ -1,7 +1,7 @@
-//! The exercises of `forebay selftest`: each runs one family of kernels on a small, fixed shape.
+//! The kernel tests of `forebay selftest`: each runs one family of kernels on a small, fixed shape.
 //!
-//! The host fills the operands in at the start of SRAM, and has the board run an exercise there. It
-//! runs the same one on its own copy with the scalar kernels, and compares the two outputs.
+//! The host fills the operands in at the start of SRAM, and has the board run a test there. It runs
+//! the same one on its own copy with the scalar kernels, and compares the two outputs.
 
 use core::cell::Cell;
 use core::ops::Range;
@@ -24,7 +24,7 @@ const RANK: usize = 17;
 const LATENTS: usize = 29;
 const POSITIONS: usize = KV_BLOCK_POSITIONS + 9;
 
-/// Where an exercise keeps its operands, in bytes from the start of SRAM.
+/// Where a test keeps its operands, in bytes from the start of SRAM.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct OperandLayout {
@@ -47,7 +47,7 @@ fn columns(ty: WeightType) -> usize {
 }
 
 impl OperandLayout {
-    /// `None` if the exercise names a type that it cannot take, or no rows.
+    /// `None` if the test names a type that it cannot take, or no rows.
     pub fn of(test: KernelTest) -> Option<Self> {
         let typed = WeightType::from_code;
         let (ty, inputs, outputs) = match test {
@@ -56,7 +56,8 @@ impl OperandLayout {
                 (Some(ty), 0, WEIGHT_ROWS * columns(ty))
             }
             KernelTest::Product { type_code, rows } => {
-                let (ty, rows) = (typed(type_code).filter(|_| rows > 0)?, usize::from(rows));
+                let ty = typed(type_code).filter(|_| rows > 0)?;
+                let rows = usize::from(rows);
                 (Some(ty), rows * columns(ty), rows * WEIGHT_ROWS)
             }
             KernelTest::Transposed { type_code } => {
@@ -88,28 +89,31 @@ impl OperandLayout {
     }
 }
 
-/// Runs an exercise in `sram`, which is aligned to 4 bytes at least.
+/// Runs a test in `sram`, which is aligned to 4 bytes at least.
 pub fn run(
     kernels: Kernels,
     test: KernelTest,
     layout: &OperandLayout,
     sram: &mut [u8],
 ) -> Result<(), OutOfSram> {
-    let (wanted, free) = (layout.outputs.end, sram.len());
+    let wanted = layout.outputs.end;
+    let free = sram.len();
     let (operands, scratch) =
         sram.split_at_mut_checked(wanted).ok_or(OutOfSram { wanted, free })?;
     let (given, out) = operands.split_at_mut(layout.outputs.start);
     let x: &[f32] = bytemuck::cast_slice(&given[layout.inputs.clone()]);
     let out: &mut [f32] = bytemuck::cast_slice_mut(out);
     let [data, scales] = layout.weights.clone().map(|bytes| &given[bytes]);
-    let (ty, high_water) = (layout.ty, Cell::new(0));
+    let ty = layout.ty;
+    let high_water = Cell::new(0);
     let w = WeightTile { ty, rows: WEIGHT_ROWS, columns: columns(ty), data, scales };
     let stack = &mut Stack::new(scratch, &high_water);
     match test {
         KernelTest::Decode { .. } => kernels.decode(w, out),
         KernelTest::Product { .. } => gemm(kernels, w, x, out, stack)?,
         KernelTest::Transposed { .. } => {
-            let (shape, stride) = (Shape { m: QUERIES, n: WIDTH, k: w.rows }, ty.row_bytes(WIDTH));
+            let shape = Shape { m: QUERIES, n: WIDTH, k: w.rows };
+            let stride = ty.row_bytes(WIDTH);
             out.fill(1.0);
             kernels.accumulate_transposed(ty, data, stride, x, w.rows, shape, out);
         }
@@ -145,7 +149,8 @@ fn pack<'a>(
     x: &[f32],
     stack: &mut Stack<'a>,
 ) -> Result<(Packing, &'a [u8]), OutOfSram> {
-    let (format, rows) = (ty.activation_format(), x.len() / columns);
+    let format = ty.activation_format();
+    let rows = x.len() / columns;
     let packed = stack.alloc(rows * format.packed_row_bytes(columns))?;
     let packing = kernels.packing(format, columns, rows, stack.free_bytes());
     for (row, to) in x.chunks(columns).zip(packed.chunks_mut(packing.row_bytes())) {
@@ -178,7 +183,7 @@ fn rows(kernels: Kernels, test: KernelTest, x: &[f32], out: &mut [f32]) {
     }
 }
 
-/// The last few positions attend to a window that spans two blocks.
+/// The last few positions attend to a sliding window that spans two blocks.
 fn attention(
     kernels: Kernels,
     x: &[f32],
@@ -188,7 +193,7 @@ fn attention(
     let (queries, keys_and_values) = x.split_at(QUERIES * HEAD_DIM);
     let block_bytes = kv_head_block_bytes(HEAD_DIM);
     let cache = stack.alloc::<u8>(2 * block_bytes)?;
-    // No query may see the slots that stay NaN.
+    // No query may see the positions that stay NaN.
     cache.fill(0xff);
     for (position, pair) in keys_and_values.chunks(2 * HEAD_DIM).enumerate() {
         let block = &mut cache[position / KV_BLOCK_POSITIONS * block_bytes..][..block_bytes];
@@ -245,7 +250,7 @@ fn recurrences(kernels: Kernels, x: &[f32], out: &mut [f32]) {
     kernels.delta_rule(Delta { query, key, value, decay: 0.9, strength: 0.6 }, state, recalled);
 }
 
-/// A product of two factors, whose first three rows then pass through the gate.
+/// A GEMM of two factors, whose first three rows then pass through the gate.
 fn gradients(
     kernels: Kernels,
     x: &[f32],
@@ -273,7 +278,8 @@ fn allocators(out: &mut [f32], memory: &mut [u8]) -> Result<(), OutOfSram> {
     let mut stack = Stack::new(memory, &high_water);
     let mut frame = stack.frame();
     let taken = (0..100).take_while(|_| frame.alloc::<u8>(3 * ALIGN - 1).is_ok()).count();
-    let (peak, freed) = (high_water.get(), stack.free_bytes());
+    let peak = high_water.get();
+    let freed = stack.free_bytes();
     let mut pool = Pool::<3>::new(&mut stack, ALIGN + 1)?;
     let first = pool.alloc()?;
     let others = (0..100).take_while(|_| pool.alloc().is_ok()).count();

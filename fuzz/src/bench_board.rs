@@ -20,12 +20,12 @@ const LAYOUT: Layout = Layout::packed(64 << 10, 256 << 10, 768 << 10);
 const TABLE_WORDS: usize = LAYOUT.tables.bytes as usize / 4;
 /// The end of the tables holds the plan's container.
 const CONTAINER_WORD: usize = TABLE_WORDS - 512;
-/// Where a ring's slots start, and the size of each.
-const SLOT_BYTES: usize = 128;
+/// Where a ring's entries start, and the size of each.
+const ENTRY_BYTES: usize = 128;
 
 /// What the host does once the plan is loaded.
 pub struct Script {
-    /// As they lie in a slot.
+    /// As they lie in a ring entry.
     pub commands: Vec<Vec<u8>>,
     /// The bytes of the step's runs, outputs and blocks, in turn.
     pub step_tables: Vec<u8>,
@@ -158,11 +158,11 @@ impl HostLink for Host<'_> {
             return Wake::Rung;
         }
         // A firmware that waits for a page takes no command, and the ring then fills.
-        let (ring, filler) =
-            (&self.control.commands, Command::Load { container: Table::new(0, 0) });
+        let ring = &self.control.commands;
+        let filler = Command::Load { container: Table::new(0, 0) };
         let command = self.commands.next().filter(|_| self.producer.push(ring, &filler).is_ok());
         let Some(command) = command else { return Wake::HungUp };
-        overwrite(ring, SLOT_BYTES * (1 + self.sent % 8), &command);
+        overwrite(ring, ENTRY_BYTES * (1 + self.sent % 8), &command);
         self.sent += 1;
         Wake::Rung
     }

@@ -27,7 +27,8 @@ pub fn flash(input: &[u8]) -> bool {
 }
 
 fn boot_and_update(bytes: &[u8], map: FlashMap) -> bool {
-    let (mut slots, ram) = (FlashSlots::new(Nor(bytes.to_vec()), map, TARGET), &mut [0; 0x2000]);
+    let mut slots = FlashSlots::new(Nor(bytes.to_vec()), map, TARGET);
+    let ram = &mut [0; 0x2000];
     let has_booted = accepted(slots.boot(ram)).is_some();
     let pages = bytes.as_chunks::<PAGE>().0;
     for (at, header) in pages.iter().enumerate() {

@@ -1,7 +1,7 @@
-//! One function for each format that Forebay parses itself. No input may make one panic, hang or
-//! take much memory. Each returns whether the input got through all of its stages.
+//! Fuzz targets for GGUF files, plans, programs, rings and flash images. No input may make one
+//! panic, hang or take much memory. Each returns whether the input got through all of its stages.
 //!
-//! Checksums are mended first, or a fuzzer would never get past them.
+//! Checksums are recomputed first, or a fuzzer would never get past them.
 
 mod bench_board;
 mod flash;

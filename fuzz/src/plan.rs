@@ -22,10 +22,10 @@ static MODEL: LazyLock<Model> = LazyLock::new(|| {
 /// Decodes and verifies the input, and generates two tokens by it if the host lets that be.
 pub fn plan(input: &[u8]) -> bool {
     accepted(Plan::decode(input));
-    let mended = mend(input);
+    let fixed = fix_checksum(input);
     let run = || {
-        accepted(verify::plan(accepted(Plan::decode(&mended))?))?;
-        let file = file(".plan", &mended);
+        accepted(verify::plan(accepted(Plan::decode(&fixed))?))?;
+        let file = file(".plan", &fixed);
         let options = Options::default().memory(64 << 20).plan(file.path());
         let mut session = accepted(MODEL.load(&options))?;
         let generation = accepted(session.generate(&[1, 2, 3], Sampling::default()))?;
@@ -36,14 +36,15 @@ pub fn plan(input: &[u8]) -> bool {
 
 /// Gives the first chip's programs to the firmware unverified, and has it run steps of each.
 pub fn program(input: &[u8]) -> bool {
-    let chip = Plan::decode(&mend(input)).ok().and_then(|plan| plan.chips.into_iter().next());
+    let chip =
+        Plan::decode(&fix_checksum(input)).ok().and_then(|plan| plan.chips.into_iter().next());
     chip.is_some_and(|chip| {
         [1, 4].iter().all(|&rows| bench_board::serve(&chip, Script::steps(&chip, rows)))
     })
 }
 
 /// The input, with the length and the checksum that its body has.
-fn mend(input: &[u8]) -> Vec<u8> {
+fn fix_checksum(input: &[u8]) -> Vec<u8> {
     let mut bytes = input.to_vec();
     if let Some((header, body)) = bytes.split_at_mut_checked(HEADER_BYTES) {
         let words = [body.len() as u32, checksum(body)].map(u32::to_le_bytes);

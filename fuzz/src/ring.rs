@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use crate::accepted;
 use crate::bench_board::{self, Script, overwrite};
 
-const SLOT_BYTES: usize = 128;
+const ENTRY_BYTES: usize = 128;
 /// The part of the input that is one command. None is longer.
 const COMMAND_BYTES: usize = 16;
 
@@ -37,14 +37,14 @@ pub fn ring(input: &[u8]) -> bool {
     bench_board::serve(&CHIP, Script { commands, step_tables: tables.to_vec() })
 }
 
-/// The messages in a ring whose indices and slots are `input`. Each must pass through it again.
+/// The messages in a ring whose indices and entries are `input`. Each must pass through it again.
 fn drain<M: Serialize + DeserializeOwned + PartialEq + Debug>(input: &[u8]) -> Vec<M> {
-    let Some((&[produced, consumed], slots)) = input.split_first_chunk() else { return vec![] };
-    let mut memory = vec![0; SLOT_BYTES];
+    let Some((&[produced, consumed], entries)) = input.split_first_chunk() else { return vec![] };
+    let mut memory = vec![0; ENTRY_BYTES];
     for (at, index) in [(0, produced), (64, consumed)] {
         memory[at..at + 4].copy_from_slice(&i32::from(index as i8).to_le_bytes());
     }
-    memory.extend(slots);
+    memory.extend(entries);
     let ring = Ring::<M>::default();
     overwrite(&ring, 0, &memory);
 

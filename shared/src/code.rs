@@ -1,4 +1,4 @@
-//! Words that the other side writes. They are newtypes, not enums, so that any bits are a value.
+//! Macros for ids and codes on the wire. They are newtypes, not enums, so that any bits are a value.
 
 /// Declares a 32-bit index that cannot pass for another.
 macro_rules! id {

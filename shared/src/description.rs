@@ -1,4 +1,5 @@
-//! A board's description file: the one place where its addresses are written.
+//! `board.toml`, a board's memory map and build settings: the one place where its addresses are
+//! written.
 //!
 //! xtask derives the linker script and the firmware's constants from it, and the host the QEMU
 //! command line. `docs/porting.md` explains each key.
@@ -82,7 +83,7 @@ pub struct Build {
     pub rustflags: Vec<String>,
 }
 
-/// A run of physical addresses.
+/// A range of physical addresses.
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Extent {
@@ -123,7 +124,7 @@ pub struct Banks {
     pub sram_bytes: u64,
     /// HBM, or 0.
     pub hbm_bytes: u64,
-    /// Whether its cores reach HBM only through the copy engine.
+    /// Whether its cores reach HBM only through the DMA engine.
     #[serde(default)]
     pub staged: bool,
 }
@@ -135,7 +136,7 @@ impl Banks {
     }
 }
 
-/// A board's flash: the bootloader, then two slots.
+/// A board's flash: the bootloader, then two flash slots.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Flash {
@@ -147,7 +148,7 @@ pub struct Flash {
     pub sector_bytes: u32,
     /// The room for the bootloader.
     pub bootloader_bytes: u32,
-    /// The size of each slot.
+    /// The size of each flash slot.
     pub slot_bytes: u32,
     /// The bootloader's binary, in the same package as the firmware's.
     pub bootloader: String,
@@ -156,7 +157,7 @@ pub struct Flash {
 }
 
 impl Flash {
-    /// Where its slots lie.
+    /// Where its flash slots lie.
     pub fn map(&self) -> FlashMap {
         let Self { bytes, sector_bytes, slot_bytes, bootloader_bytes: first, .. } = *self;
         let slots = [first, first.saturating_add(slot_bytes)];
@@ -242,7 +243,7 @@ impl Description {
         let mut ram = Vec::from([firmware, shared]);
         ram.extend(flash.map(|flash| flash.bootloader_ram));
         ram.sort_by_key(|extent| extent.start);
-        let paged = |number: u64| number.is_multiple_of(Layout::ALIGN);
+        let page_aligned = |number: u64| number.is_multiple_of(Layout::ALIGN);
         let is_word = |text: &str, joiner| {
             let plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == joiner;
             text.starts_with(|c: char| c.is_ascii_lowercase()) && text.chars().all(plain)
@@ -264,9 +265,9 @@ impl Description {
             ((1..=256).contains(&self.cores), "`cores` must be from 1 to 256"),
             (self.ticks_per_second > 0, "`ticks_per_second` must not be 0"),
             (
-                ram.iter().all(|extent| paged(extent.start) && paged(extent.bytes))
-                    && paged(stack_bytes)
-                    && paged(guard_bytes),
+                ram.iter().all(|extent| page_aligned(extent.start) && page_aligned(extent.bytes))
+                    && page_aligned(stack_bytes)
+                    && page_aligned(guard_bytes),
                 "RAM regions, stacks and guards must be multiples of 4096 bytes",
             ),
             (

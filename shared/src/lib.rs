@@ -1,4 +1,7 @@
-//! What the host and the firmware must agree on, and nothing else.
+//! What the host and the firmware must agree on, and nothing else. It is `no_std`, with no heap.
+//!
+//! [`device`] is their protocol over shared memory, [`program`] the operations, [`plan`] the memory
+//! plan, [`verify`] its verifier, [`weight`] the quantization types, and [`flash`] the A/B images.
 
 #![cfg_attr(not(test), no_std)]
 

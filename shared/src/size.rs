@@ -1,4 +1,4 @@
-//! Sizes as people write and read them.
+//! Parses and prints byte sizes, such as `512MiB`.
 
 use std::str::FromStr;
 use std::string::{String, ToString};
@@ -51,7 +51,8 @@ impl FromStr for Size {
     fn from_str(text: &str) -> Result<Self, NotASize> {
         let text = text.trim().to_ascii_lowercase();
         let digits = text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len());
-        let (number, unit) = (&text[..digits], text[digits..].trim_start());
+        let number = &text[..digits];
+        let unit = text[digits..].trim_start();
         let power = |letter: &str| {
             Some(["k", "m", "g", "t"].iter().position(|known| *known == letter)? as i32 + 1)
         };

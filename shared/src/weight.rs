@@ -1,4 +1,4 @@
-//! How weights are stored, and how activations are prepared to meet them.
+//! Weight types (floats and block quantization), packed activation formats, and KV block sizes.
 //!
 //! Block sizes are those of the GGUF format (`GGML_QUANT_SIZES` in the `gguf` Python package).
 
@@ -141,7 +141,8 @@ impl WeightType {
 
     /// The bytes of the tensor of scales that these rows of `columns` weights use.
     pub const fn scale_span(self, rows: Range<usize>, columns: usize) -> Range<u64> {
-        let (shared, row_bytes) = (self.rows_per_scale(), self.row_scale_bytes(columns) as u64);
+        let shared = self.rows_per_scale();
+        let row_bytes = self.row_scale_bytes(columns) as u64;
         (rows.start / shared) as u64 * row_bytes..rows.end.div_ceil(shared) as u64 * row_bytes
     }
 
@@ -159,7 +160,7 @@ impl fmt::Display for WeightType {
 
 /// A form of packed activations. One packed row serves every weight type that shares its format.
 ///
-/// The bytes inside a packed row are the kernels' affair; only its size is agreed here.
+/// The bytes inside a packed row are up to the kernels; only its size is agreed here.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 #[repr(u32)]
@@ -198,7 +199,7 @@ pub const fn kv_head_block_bytes(head_dim: usize) -> usize {
     2 * KV_BLOCK_POSITIONS * head_dim * 2
 }
 
-/// Bytes of one block of a cache of latents, each `width` values in F16.
+/// Bytes of one block of an MLA KV cache of latents, each `width` values in F16.
 pub const fn latent_block_bytes(width: usize) -> usize {
     KV_BLOCK_POSITIONS * width * 2
 }

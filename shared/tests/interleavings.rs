@@ -1,7 +1,8 @@
 //! The rings and the page table under loom, which tries their interleavings and stale reads.
 //!
 //! Their source is compiled here again, over loom's atomics. The two sides' wait loops are restated:
-//! look, then sleep; publish, then ring. Each model also runs with one step left out, and must fail.
+//! look, then sleep; publish, then ring. Each model also runs with one action left out, and must
+//! fail.
 
 #[allow(dead_code, reason = "the crate's own build uses all of it")]
 #[path = "../src/device"]
@@ -80,14 +81,14 @@ impl Shared {
         PageTable::new(&self.words, Table::new(0, 2), Table::new(8, 2))
     }
 
-    /// Fills a frame with `value`, and shows it as `page`.
-    fn show(&self, page: u32, offset: u64, lease: Lease, value: u32) {
+    /// Fills a frame with `value`, and publishes it as `page`.
+    fn publish(&self, page: u32, offset: u64, lease: Lease, value: u32) {
         self.frames[offset as usize].write(value);
         self.table().publish(PageId(page), Frame { bank: Bank::HBM, offset }, lease).unwrap();
         self.to_device.ring();
     }
 
-    fn take(&self, page: u32) -> (&Bytes, Lease) {
+    fn acquire(&self, page: u32) -> (&Bytes, Lease) {
         let (frame, lease) =
             self.to_device.wait_for(|| self.table().look_up(PageId(page)).unwrap());
         assert_eq!(frame.bank, Bank::HBM);
@@ -155,7 +156,7 @@ fn a_ring_loses_no_message_and_no_wake_up() {
     check(|_| (), |it| send_with_frames(it, 0..3), |it| receive_with_frames(it, 0..3));
 }
 
-/// The device finds the ring full, and then reuses its first two slots.
+/// The device finds the ring full, and then reuses its first two entries.
 fn wait_for_room(host_rings: bool) {
     let host = move |shared: &Shared| {
         receive_with_frames(shared, 0..2);
@@ -178,11 +179,11 @@ fn a_host_that_makes_room_without_ringing_is_caught() {
 }
 
 /// Pages 0, 1 and 0 again pass through one frame. The device writes to each, as to a KV page.
-fn lend_one_frame(host_waits: bool) {
+fn lease_one_frame(host_waits: bool) {
     const PAGES: [u32; 3] = [0, 1, 0];
     let device = |shared: &Shared| {
         for (turn, page) in (0..).zip(PAGES) {
-            let (frame, lease) = shared.take(page);
+            let (frame, lease) = shared.acquire(page);
             assert_eq!(frame.read(), turn);
             frame.write(100 + turn);
             shared.table().release(PageId(page), lease).unwrap();
@@ -190,14 +191,14 @@ fn lend_one_frame(host_waits: bool) {
         }
     };
     let host = move |shared: &Shared| {
-        let mut loans = [Lease::PERSISTENT; 2];
+        let mut leases = [Lease::PERSISTENT; 2];
         for (turn, page) in (0..).zip(PAGES) {
-            let lease = &mut loans[page as usize];
+            let lease = &mut leases[page as usize];
             *lease = lease.next_single_use();
-            shared.show(page, 0, *lease, turn);
+            shared.publish(page, 0, *lease, turn);
             if host_waits {
-                let is_back = || shared.table().is_released(PageId(page), *lease).then_some(());
-                shared.to_host.wait_for(is_back);
+                let is_released = || shared.table().is_released(PageId(page), *lease).then_some(());
+                shared.to_host.wait_for(is_released);
                 shared.table().withdraw(PageId(page)).unwrap();
                 assert_eq!(shared.frames[0].read(), 100 + turn);
             }
@@ -207,23 +208,23 @@ fn lend_one_frame(host_waits: bool) {
 }
 
 #[test]
-fn a_lent_frame_is_never_reused_while_it_is_read() {
-    lend_one_frame(true);
+fn a_leased_frame_is_never_reused_while_it_is_read() {
+    lease_one_frame(true);
 }
 
 #[test]
 #[should_panic]
-fn a_host_that_refills_a_frame_before_its_return_is_caught() {
-    lend_one_frame(false);
+fn a_host_that_refills_a_frame_before_its_release_is_caught() {
+    lease_one_frame(false);
 }
 
-/// Experts 0 and 1 take turns in a cache with room for one. They are kept, and never given back.
+/// Experts 0 and 1 take turns in a cache with room for one. Their leases are persistent.
 fn evict_experts(host_waits: bool) {
     let device = |shared: &Shared| {
         let mut producer = Producer::default();
         for expert in [0, 1, 0] {
             shared.send(&mut producer, expert);
-            assert_eq!(shared.take(expert).0.read(), 100 + expert);
+            assert_eq!(shared.acquire(expert).0.read(), 100 + expert);
         }
     };
     let host = move |shared: &Shared| {
@@ -234,10 +235,10 @@ fn evict_experts(host_waits: bool) {
                 assert_eq!(shared.receive(&mut consumer), expert);
             }
             shared.table().withdraw(PageId(1 - expert)).unwrap();
-            shared.show(expert, 0, Lease::PERSISTENT, 100 + expert);
+            shared.publish(expert, 0, Lease::PERSISTENT, 100 + expert);
         }
     };
-    check(|shared| shared.show(0, 0, Lease::PERSISTENT, 100), device, host);
+    check(|shared| shared.publish(0, 0, Lease::PERSISTENT, 100), device, host);
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! A whole product as the executor does it: rows are packed, tiles go to whichever core is free, and
+//! A whole GEMM as the executor does it: rows are packed, tiles go to whichever core is free, and
 //! their results are copied from scratch to their place.
 
 use std::cell::Cell;
@@ -23,12 +23,18 @@ pub fn rate(timer: Timer, kernels: Kernels, ty: WeightType, [m, n, k]: [usize; 3
     let x = Buffer::new(4 * m * k, &random_blocks(kernels, WeightType::F32)[0]);
     let packing = kernels.packing(ty.activation_format(), k, m, SCRATCH_BYTES);
     let row_bytes = packing.row_bytes();
-    let (packed, out) = (Buffer::new(m * row_bytes, &[0; 64]), Buffer::new(4 * m * n, &[0; 64]));
+    let packed = Buffer::new(m * row_bytes, &[0; 64]);
+    let out = Buffer::new(4 * m * n, &[0; 64]);
     let TileRows { multiple, most } = kernels.tile_rows(ty, packing);
     let fresh_tiles = || Tiles::new(n).sized(multiple, most).partitioned(timer.threads);
     let tiles = RwLock::new(fresh_tiles());
 
-    let (data, scales, x, packed, out, tiles) = (&data, &scales, &x, &packed, &out, &tiles);
+    let data = &data;
+    let scales = &scales;
+    let x = &x;
+    let packed = &packed;
+    let out = &out;
+    let tiles = &tiles;
     let seconds = timer.median(|thread| {
         let mut scratch = Buffer::new(SCRATCH_BYTES, &[0; 64]);
         move |barrier: &Barrier| {
@@ -82,9 +88,11 @@ fn random_blocks(kernels: Kernels, ty: WeightType) -> [Vec<u8>; 2] {
         };
         (0..count).map(byte).collect()
     };
-    let (mut blocks, mut values) = ([Vec::new(), Vec::new()], vec![0.0; ty.block_weights()]);
+    let mut blocks = [Vec::new(), Vec::new()];
+    let mut values = vec![0.0; ty.block_weights()];
     while blocks[0].len() < 1 << 14 {
-        let (data, scales) = (&random(ty.block_bytes()), &random(ty.block_scale_bytes()));
+        let data = &random(ty.block_bytes());
+        let scales = &random(ty.block_scale_bytes());
         kernels
             .decode(WeightTile { ty, rows: 1, columns: values.len(), data, scales }, &mut values);
         if values.iter().all(|w| w.abs() < 16.0) && values.iter().any(|w| w.abs() > 0.01) {

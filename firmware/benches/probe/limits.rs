@@ -1,4 +1,5 @@
-//! The two roofs: how fast the cores read memory, and how fast they multiply and add.
+//! The two limits of the roofline: how fast the cores read memory, and how fast they multiply and
+//! add.
 
 use std::hint::black_box;
 
@@ -15,7 +16,7 @@ const BYTES: usize = 512 << 20;
 pub fn bandwidth(timer: Timer) -> f64 {
     let memory = Buffer::new(BYTES, &[1; 4096]);
     let lines: &[[u64; 8]] = memory.values();
-    let share = lines.len() / timer.threads;
+    let per_thread = lines.len() / timer.threads;
     let readers = [
         read::<1, 32, true>,
         read::<1, 128, true>,
@@ -24,8 +25,9 @@ pub fn bandwidth(timer: Timer) -> f64 {
         read::<8, 0, false>,
     ];
     let timer = Timer { length: timer.length / readers.len() as u32, ..timer };
-    let seconds = readers
-        .map(|read| timer.median(|thread| move |_: &_| read(&lines[thread * share..][..share])));
+    let seconds = readers.map(|read| {
+        timer.median(|thread| move |_: &_| read(&lines[thread * per_thread..][..per_thread]))
+    });
     BYTES as f64 / seconds.into_iter().fold(f64::INFINITY, f64::min)
 }
 
@@ -66,7 +68,8 @@ pub fn peak(timer: Timer, isa: Isa) -> f64 {
 
     #[inline(always)]
     fn multiply_add<const LANES: usize>() {
-        let (mut sums, factor) = (black_box([[1.0f32; LANES]; SUMS]), black_box(0.5));
+        let mut sums = black_box([[1.0f32; LANES]; SUMS]);
+        let factor = black_box(0.5);
         for _ in 0..ROUNDS {
             for sum in &mut sums {
                 *sum = sum.map(|lane| lane.mul_add(factor, factor));

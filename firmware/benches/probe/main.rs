@@ -1,15 +1,15 @@
-//! Times the machine's limits and the product kernels, and prints one number for each job.
+//! Times the machine's limits and the GEMM kernels, and prints one number for each probe.
 //!
-//!     probe THREADS SECONDS JOB...
+//!     probe THREADS SECONDS PROBE...
 //!
-//! A job is `bandwidth` (bytes a second), `peak` (FP32 operations a second) or `TYPE:M:N:K`, the
-//! product of `M` rows of activations with `N` rows of `K` weights (operations a second).
+//! A probe is `bandwidth` (bytes a second), `peak` (FP32 operations a second) or `TYPE:M:N:K`, the
+//! GEMM of `M` rows of activations with `N` rows of `K` weights (operations a second).
 //! `FOREBAY_ISA` names the instruction set.
 
 mod gemm;
 mod limits;
 mod memory;
-// The executor's own way to share out rows.
+// The executor's own tile scheduler.
 #[allow(unused)]
 #[path = "../../src/executor/tiles.rs"]
 mod tiles;
@@ -25,7 +25,7 @@ use crate::timer::Timer;
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let arguments: Vec<String> = env::args().skip(1).collect();
-    let [threads, seconds, jobs @ ..] = &arguments[..] else {
+    let [threads, seconds, probes @ ..] = &arguments[..] else {
         eprintln!("`cargo xtask bench kernels` runs this program");
         return Ok(());
     };
@@ -37,8 +37,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             .ok_or(format!("FOREBAY_ISA is `{name}`, which this CPU does not have"))?,
         None => Kernels::best(),
     };
-    for job in jobs {
-        let rate = match job.split(':').collect::<Vec<_>>()[..] {
+    for probe in probes {
+        let rate = match probe.split(':').collect::<Vec<_>>()[..] {
             ["bandwidth"] => limits::bandwidth(timer),
             ["peak"] => limits::peak(timer, kernels.isa()),
             [name, m, n, k] => {
@@ -46,7 +46,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
                 let ty = *ty.ok_or(format!("there is no type {name}"))?;
                 gemm::rate(timer, kernels, ty, [m.parse()?, n.parse()?, k.parse()?])
             }
-            _ => return Err(format!("`{job}` is not a job").into()),
+            _ => return Err(format!("`{probe}` is not a probe").into()),
         };
         println!("{rate:.4e}");
     }

@@ -1,4 +1,4 @@
-//! Repeats a pass on several threads in step, and times it.
+//! Repeats a benchmark on several threads in lockstep, and times it.
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
@@ -27,19 +27,21 @@ impl Barrier {
 }
 
 impl Timer {
-    /// The median seconds of a pass. Each thread makes its own from its number.
-    pub fn median<P: FnMut(&Barrier)>(self, make_pass: impl Fn(usize) -> P + Sync) -> f64 {
+    /// The median seconds of a round. Each thread makes its own from its number.
+    pub fn median<P: FnMut(&Barrier)>(self, make_round: impl Fn(usize) -> P + Sync) -> f64 {
         let barrier = Barrier { threads: self.threads, arrivals: AtomicUsize::new(0) };
-        let (over, start) = (AtomicBool::new(false), Instant::now());
+        let over = AtomicBool::new(false);
+        let start = Instant::now();
         let run = |number: usize| {
-            let (mut pass, mut times) = (make_pass(number), Vec::new());
+            let mut round = make_round(number);
+            let mut times = Vec::new();
             loop {
                 barrier.wait();
                 if over.load(Relaxed) {
                     return times;
                 }
                 let started = Instant::now();
-                pass(&barrier);
+                round(&barrier);
                 barrier.wait();
                 times.push(started.elapsed());
                 if number == 0 {

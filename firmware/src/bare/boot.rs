@@ -14,8 +14,8 @@ static ARRIVED: AtomicUsize = AtomicUsize::new(0);
 /// The firmware's entry, plus 1, once it is loaded.
 static ENTRY: AtomicUsize = AtomicUsize::new(0);
 
-/// Brings every other hart into [`park_secondary`]. They all start in the flash, which answers with its
-/// status in place of their code while it is written.
+/// Brings every other hart into [`park_secondary`]. They all start in the flash, which answers with
+/// its status in place of their code while it is written.
 #[cfg(any(target_arch = "riscv32", target_arch = "riscv64"))]
 pub fn park_secondary_harts(clint: super::drivers::Clint, max: usize) {
     for hart in 1..max {
@@ -36,7 +36,8 @@ pub unsafe fn boot_primary(map: &Map, flash: impl NorFlash) -> ! {
     // SAFETY: the caller vouches for the map.
     let control = unsafe { map.control() };
     control.reset();
-    let (start, end) = (map.target.firmware.start as usize, map.target.firmware.end as usize);
+    let start = map.target.firmware.start as usize;
+    let end = map.target.firmware.end as usize;
     // SAFETY: the caller vouches that this RAM is there and unused.
     let ram = unsafe {
         core::slice::from_raw_parts_mut(core::ptr::with_exposed_provenance_mut(start), end - start)

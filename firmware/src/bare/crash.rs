@@ -1,4 +1,4 @@
-//! Turns a panic or a trap into words for `forebay_crash`.
+//! The panic handler and the trap report, which format a message for `forebay_crash`.
 
 use core::fmt;
 use core::panic::PanicInfo;
@@ -11,7 +11,8 @@ unsafe extern "Rust" {
 
 #[panic_handler]
 fn panic(info: &PanicInfo<'_>) -> ! {
-    let (core, message) = (arch::core(), info.message());
+    let core = arch::core();
+    let message = info.message();
     match info.location() {
         Some(place) => forebay_crash(format_args!("core {core} panicked at {place}: {message}")),
         None => forebay_crash(format_args!("core {core} panicked: {message}")),

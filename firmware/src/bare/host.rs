@@ -1,4 +1,4 @@
-//! The first core's link to the host, and its answers to requests for upkeep.
+//! The first core's doorbell to the host, and the admin commands that need the hardware.
 
 use core::hint::black_box;
 use core::marker::PhantomData;
@@ -39,7 +39,8 @@ impl<P: Port, L: OutputPin, F: NorFlash> HostLink for Link<'_, P, L, F> {
     }
 
     fn admin_command(&mut self, request: AdminCommand) -> Result<u32, Failure> {
-        let (board, slots) = (self.board, self.slots.as_mut().ok_or(Failure::Unsupported));
+        let board = self.board;
+        let slots = self.slots.as_mut().ok_or(Failure::Unsupported);
         let page = |table: Table<ImagePage>, index| {
             let page = table.get(board.memory().tables(), index).ok_or(FlashError::OutOfTurn);
             page.map(bytemuck::cast::<ImagePage, [u8; PAGE]>)

@@ -1,4 +1,4 @@
-//! All that the runtime asks of a bare-metal board.
+//! The board support trait: all that the bare-metal runtime asks of a board.
 
 use core::ops::Range;
 
@@ -23,9 +23,9 @@ pub struct Map {
     pub shared_bytes: usize,
     /// Its tiers, unless the host sizes them.
     pub layout: Option<Layout>,
-    /// Whether its cores reach HBM only through the copy engine.
+    /// Whether its cores reach HBM only through the DMA engine.
     pub staged: bool,
-    /// Its slots, if it has a flash.
+    /// Its flash slots, if it has a flash.
     pub flash: Option<FlashMap>,
 }
 

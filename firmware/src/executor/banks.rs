@@ -50,7 +50,8 @@ impl<'a> Banks<'a> {
     }
 
     fn reach(&self, parts: &[Part; 2], bank: Bank, offset: u64, bytes: u64) -> Option<Span<'a>> {
-        let (part, end) = (parts.get(bank.index())?, offset.checked_add(bytes)?);
+        let part = parts.get(bank.index())?;
+        let end = offset.checked_add(bytes)?;
         (part.bytes.start <= offset && end <= part.bytes.end).then_some(())?;
         part.high_water.set(part.high_water.get().max(end - part.bytes.start));
         self.memory.span(bank, offset..end)

@@ -70,6 +70,7 @@ impl<'s> Input<'s> {
     pub fn count(&self, rows: Rows) -> u32 {
         match rows {
             Rows::STEP => self.rows,
+            // `guess` turns expert prefetch on.
             Rows::PREFETCH if !self.command.experts.guess => 0,
             _ => self.command.outputs,
         }

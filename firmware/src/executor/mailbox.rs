@@ -1,4 +1,4 @@
-//! The first core's end of the rings and the doorbell.
+//! The first core's end of the command and event rings, and of the doorbell.
 
 use embedded_hal::delay::DelayNs;
 use embedded_hal::digital::OutputPin;
@@ -52,9 +52,16 @@ pub(super) struct Mailbox<'a> {
 
 impl<'a> Mailbox<'a> {
     pub fn new(board: &'a dyn Board, host: &'a mut impl HostLink) -> Self {
-        let (commands, events, session, rings) = Default::default();
         let control = board.memory().control();
-        Self { board, control, doorbell: host, commands, events, session, rings }
+        Self {
+            board,
+            control,
+            doorbell: host,
+            commands: Consumer::default(),
+            events: Producer::default(),
+            session: 0,
+            rings: 0,
+        }
     }
 
     /// Turns to the next host, if one has opened a session.

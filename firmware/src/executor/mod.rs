@@ -52,7 +52,8 @@ pub fn serve(board: &dyn Board, pool: &WorkerPool, host: &mut impl HostLink) {
 
 /// Not generic, so that the executor is compiled here, once, and not into each board.
 fn serve_mailbox<'a>(board: &'a dyn Board, pool: &'a WorkerPool, mut mailbox: Mailbox<'a>) {
-    let (info, memory) = (board.info(), board.memory());
+    let info = board.info();
+    let memory = board.memory();
     let mut workers = Workers::new(board, pool);
     memory.control().describe(&Descriptor {
         layout: memory.layout(),

@@ -75,20 +75,18 @@ impl<'a> Operands<'a> {
     }
 
     /// This step's rows of a view that the operation only reads.
-    pub fn read(&self, view: View) -> Result<Area<'_>, Failure> {
-        let buffer = self.find(view, Access::Read)?;
+    pub fn read(&self, view: View) -> Area<'_> {
+        let buffer = self.find(view, Access::Read);
         // SAFETY: `new` found it apart from all that `write` hands out.
-        Ok(unsafe { buffer.span.assume_shared() })
+        unsafe { buffer.span.assume_shared() }
     }
 
-    /// This step's rows of a view that the operation writes. It fails the second time.
-    pub fn write(&self, view: View) -> Result<AreaMut<'_>, Failure> {
-        let buffer = self.find(view, Access::Write)?;
-        if buffer.is_taken.replace(true) {
-            return Err(Failure::BadBuffer);
-        }
+    /// This step's rows of a view that the operation writes. It panics the second time.
+    pub fn write(&self, view: View) -> AreaMut<'_> {
+        let buffer = self.find(view, Access::Write);
+        assert!(!buffer.is_taken.replace(true), "an operand was taken twice");
         // SAFETY: `new` found it apart from all other operands, and it is handed out once.
-        Ok(unsafe { buffer.span.assume_exclusive() })
+        unsafe { buffer.span.assume_exclusive() }
     }
 
     pub fn weight(&self, id: WeightId) -> Result<Weight, Failure> {
@@ -110,8 +108,9 @@ impl<'a> Operands<'a> {
         found.ok_or(Failure::BadStep)
     }
 
-    fn find(&self, view: View, access: Access) -> Result<&Buffer<'a>, Failure> {
+    /// The views are those of the checked operation, so no host can make this fail.
+    fn find(&self, view: View, access: Access) -> &Buffer<'a> {
         let found = self.buffers.iter().find(|it| it.view == view && it.access == access);
-        found.ok_or(Failure::BadBuffer)
+        found.expect("`Op::check` declares each view, with its access")
     }
 }

@@ -26,7 +26,8 @@ const MAX_FRAMES_IN_USE: usize = MAX_HELD + 4;
 /// go back to the host early and the disk never waits for them.
 const LEASED_BYTES_PER_TASK: usize = 1 << 20;
 
-/// A page that the device holds. Its bytes are borrowed from it, so they are not used after its release.
+/// A page that the device holds. Its bytes are borrowed from it, so they are not used after its
+/// release.
 #[derive(Debug)]
 pub(super) struct HeldPage<'s> {
     span: Span<'s>,
@@ -195,7 +196,8 @@ impl<'s, 'a> Pages<'s, 'a> {
         held.lease.is_single_use() && self.table.release(held.page, held.lease).is_some()
     }
 
-    /// Looking a page up takes nothing from the host, so an unused one is dropped with its lease intact.
+    /// Looking a page up takes nothing from the host, so an unused one is dropped with its lease
+    /// intact.
     fn truncate(&mut self, run: &mut HeldPages<'s>, length: usize) {
         run[length..].iter().for_each(|held| self.forget(held));
         run.truncate(length);

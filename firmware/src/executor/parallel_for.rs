@@ -84,7 +84,8 @@ impl<'a> Workers<'a> {
 
     /// Takes the number of cores and their scratch from a plan.
     pub fn assign(&mut self, plan: &Verified<ChipPlan>) -> Result<(), Failure> {
-        let (board, cores) = (self.chip.board, plan.cores as usize);
+        let board = self.chip.board;
+        let cores = plan.cores as usize;
         let bytes = u64::from(plan.cores) * u64::from(plan.scratch_bytes);
         let scratch = board.memory().span(Bank::SRAM, 0..bytes);
         let scratch = scratch.filter(|_| bytes > 0 && cores <= board.info().cores.min(MAX_CORES));
@@ -119,7 +120,8 @@ impl<'a> Workers<'a> {
         &mut self,
         task: impl FnOnce(&mut Core<'_>) -> Result<(), OutOfSram>,
     ) -> Result<(), Failure> {
-        let (scratch, used) = (self.scratch.ok_or(Failure::BadStep)?, Cell::new(0));
+        let scratch = self.scratch.ok_or(Failure::BadStep)?;
+        let used = Cell::new(0);
         // SAFETY: the plan keeps scratch apart from all else, and `&mut self` keeps other tasks out.
         let memory = unsafe { scratch.row(0).assume_exclusive() }.into_slice();
         let outcome = task(&mut Core::new(&self.chip, 0, Stack::new(memory, &used)));
@@ -143,7 +145,8 @@ impl<'a> Workers<'a> {
     /// Not generic, so that an image has one copy of it.
     fn run(&mut self, can_be_shared: bool, task: &CoreTask<'_>) -> Result<(), Failure> {
         let scratch = self.scratch.ok_or(Failure::BadStep)?;
-        let (chip, high_water) = (&self.chip, &self.high_water);
+        let chip = &self.chip;
+        let high_water = &self.high_water;
         let shortfall = [const { AtomicUsize::new(0) }; 2];
         let on_core = |index: usize| {
             if index >= chip.cores {

@@ -54,7 +54,8 @@ impl<'a> Peers<'a> {
         mailbox: &mut Mailbox<'_>,
         words: usize,
     ) -> Result<(), Failure> {
-        let (exchange, round) = (self.exchange, self.round.wrapping_add(1));
+        let exchange = self.exchange;
+        let round = self.round.wrapping_add(1);
         let tables: &[AtomicU32] = self.memory.tables();
         let own = exchange.status(tables, exchange.chip).ok_or(Failure::BadStep)?;
         let others = (0..exchange.chips).filter(|&chip| chip != exchange.chip);
@@ -66,8 +67,8 @@ impl<'a> Peers<'a> {
             mailbox.send(&Event::Posted)?;
         }
         let have_come = || others.clone().all(|other| other.has_reached(round));
-        let (since, awake) =
-            (board.ticks(), board.info().ticks_per_second * AWAKE_MICROS / 1_000_000);
+        let since = board.ticks();
+        let awake = board.info().ticks_per_second * AWAKE_MICROS / 1_000_000;
         while board.ticks() - since < awake {
             for _ in 0..64 {
                 if have_come() {

@@ -1,16 +1,17 @@
-//! Shares a range out to cores as they come free. No two claims overlap.
+//! Guided self-scheduling with work stealing: hands a range out to cores, tile by tile, as they come
+//! free. No two claims overlap, which the soundness of `parallel_for` rests on.
 
 use core::ops::Range;
 use core::sync::atomic::{AtomicUsize, Ordering};
 
-/// On a larger chip, several cores start on each share.
+/// On a larger chip, several cores start on each partition.
 const MAX_PARTITIONS: usize = 8;
 
 /// Claims are large while much is left and shrink towards the end, so that the cores finish
 /// together without meeting at a counter often.
 #[derive(Debug)]
 pub(super) struct Tiles {
-    /// How much of each share has been claimed.
+    /// How much of each partition has been claimed.
     claimed: [Counter; MAX_PARTITIONS],
     range: Range<usize>,
     partitions: usize,
@@ -32,7 +33,9 @@ impl Tiles {
 
     /// Tiles of `range`, of any size.
     pub fn of(range: Range<usize>) -> Self {
-        let (claimed, partition_length, max) = (Default::default(), range.len(), usize::MAX);
+        let claimed = Default::default();
+        let partition_length = range.len();
+        let max = usize::MAX;
         Self {
             claimed,
             range,
@@ -44,20 +47,20 @@ impl Tiles {
         }
     }
 
-    /// Tiles are `most` long at most and, where that allows it, a multiple of `multiple`.
+    /// Tiles are `max` long at most and, where that allows it, a multiple of `multiple`.
     pub fn sized(self, multiple: usize, max: usize) -> Self {
         let max = max.max(1);
         let multiple = multiple.clamp(1, max);
         Self { multiple, max: max / multiple * multiple, ..self }
     }
 
-    /// No tile crosses a multiple of `fence`.
+    /// No tile crosses a multiple of `tile_boundary`.
     pub fn with_boundary(self, tile_boundary: usize) -> Self {
         Self { tile_boundary, ..self }
     }
 
-    /// Each of `cores` starts on a share of its own, and helps with the others once that is done. Its
-    /// tiles then follow each other, and its counter stays in its cache.
+    /// Each of `cores` starts on a partition of its own, and steals from the others once that is
+    /// done. Its tiles then follow each other, and its counter stays in its cache.
     pub fn partitioned(self, cores: usize) -> Self {
         let partitions = cores.min(MAX_PARTITIONS);
         let partition_length =
@@ -83,7 +86,7 @@ impl Tiles {
             .find_map(|partition| self.claim_from(partition % self.partitions, parts))
     }
 
-    /// `tile`, and what follows it in its share and before a fence.
+    /// `tile`, and what follows it in its partition and before a tile boundary.
     pub fn with_lookahead(&self, tile: &Range<usize>) -> Range<usize> {
         let partition = self.partition((tile.start - self.range.start) / self.partition_length);
         tile.start
@@ -98,11 +101,14 @@ impl Tiles {
         edge(index)..edge(index + 1)
     }
 
-    /// Takes about one of `parts` of what is left of a share.
+    /// Takes about one of `parts` of what is left of a partition.
     fn claim_from(&self, index: usize, parts: usize) -> Option<Range<usize>> {
-        let (partition, counter, mut length) = (self.partition(index), &self.claimed[index].0, 0);
+        let partition = self.partition(index);
+        let counter = &self.claimed[index].0;
+        let mut length = 0;
         let advance = |claimed: usize| {
-            let (start, left) = (partition.start + claimed, partition.len() - claimed);
+            let start = partition.start + claimed;
+            let left = partition.len() - claimed;
             let part = (left / parts).max(1).next_multiple_of(self.multiple);
             length =
                 part.min(self.max).min(left).min(self.tile_boundary - start % self.tile_boundary);
@@ -122,13 +128,14 @@ mod tests {
         let cases =
             [(0, 1, 1, 1, 1), (1000, 8, 64, 100, 2), (77, 16, 5, 1000, 3), (960, 64, 192, 192, 11)];
         for (end, multiple, max, tile_boundary, cores) in cases {
-            // In one share or in many, and with one core at work or all of them.
+            // In one partition or in many, and with one core at work or all of them.
             for (partitions, working) in [(1, cores), (cores, cores), (cores, 1)] {
                 let tiles = Tiles::new(end)
                     .sized(multiple, max)
                     .with_boundary(tile_boundary)
                     .partitioned(partitions);
-                let (mut claims, mut turns) = ([0; 1000], (0..working).cycle());
+                let mut claims = [0; 1000];
+                let mut turns = (0..working).cycle();
                 while let Some(tile) = tiles.claim(turns.next().unwrap(), cores) {
                     let lookahead = tiles.with_lookahead(&tile);
                     assert!((1..=max).contains(&tile.len()));

@@ -32,7 +32,8 @@ struct Heartbeat(AtomicU32);
 
 impl<'a> Chip<'a> {
     pub fn new(board: &'a dyn Board) -> Self {
-        let (info, control) = (board.info(), board.memory().control());
+        let info = board.info();
+        let control = board.memory().control();
         let heartbeat = Heartbeat(AtomicU32::new(0));
         Self { board, kernels: info.kernels, staged: info.staged, cores: 1, control, heartbeat }
     }
@@ -67,7 +68,8 @@ impl<'a> Core<'a> {
         Core::new(self.chip, self.index, self.stack.frame())
     }
 
-    /// The next tile. Between tiles the first core also beats the heartbeat and serves the bounce buffer.
+    /// The next tile. Between tiles the first core also beats the heartbeat and serves the bounce
+    /// buffer.
     pub fn claim(&self, tiles: &Tiles) -> Option<Range<usize>> {
         if self.index == 0 {
             self.chip.beat();

@@ -1,7 +1,7 @@
 //! The layout of a KV block, and attention over such blocks with an online softmax.
 //!
 //! A block holds its keys as `[head_dim][position]` and then its values as `[position][head_dim]`.
-//! Both products are then sums of scaled rows, with no reduction across lanes.
+//! Both GEMMs are then sums of scaled rows, with no reduction across lanes.
 
 use core::ops::Range;
 
@@ -14,14 +14,14 @@ use super::simd::{MAX_LANES, Simd};
 use super::{Kernels, Shape, Strided, elementwise};
 
 /// Queries whose scores are held at once.
-const BATCH: usize = 12;
+const QUERY_TILE: usize = 12;
 
-/// One KV head's share of a block of the cache.
+/// One KV head's part of a block of the KV cache.
 #[derive(Clone, Copy, Debug)]
 pub struct KvBlock<'a> {
-    /// The position in slot 0.
+    /// Its first position.
     pub first_position: u32,
-    /// What [`Kernels::store_kv`] wrote. Slots that no query sees may hold anything.
+    /// What [`Kernels::store_kv`] wrote. Positions that no query sees may hold anything.
     pub bytes: &'a [u8],
 }
 
@@ -41,7 +41,7 @@ impl Softmax {
 }
 
 impl Kernels {
-    /// Writes one position's key and value into `slot` of a block, rounded to the nearest finite
+    /// Writes one position's key and value into a block, rounded to the nearest finite
     /// F16.
     pub fn store_kv(&self, block: &mut [u8], position_in_block: usize, key: &[f32], value: &[f32]) {
         let head_dim = key.len();
@@ -71,15 +71,15 @@ impl Kernels {
     ) {
         assert!(q.len() == visible.len() * head_dim && acc.len() == q.len());
         assert_eq!(state.len(), visible.len());
-        let mut scores = Scores([[0.0; BLOCK_POSITIONS]; BATCH]);
+        let mut scores = Scores([[0.0; BLOCK_POSITIONS]; QUERY_TILE]);
         with_floats!(self, |s| for (index, block) in blocks.iter().enumerate() {
             assert_eq!(block.bytes.len(), kv_head_block_bytes(head_dim));
             // Blocks lie far apart, where no hardware prefetcher would look for the next.
             let next = blocks.get(index + 1).unwrap_or(block).bytes.as_ptr().addr();
             let ahead = next.wrapping_sub(block.bytes.as_ptr().addr());
-            for first in (0..visible.len()).step_by(BATCH) {
-                let end = visible.len().min(first + BATCH);
-                let batch = Batch {
+            for first in (0..visible.len()).step_by(QUERY_TILE) {
+                let end = visible.len().min(first + QUERY_TILE);
+                let tile = QueryTile {
                     head_dim,
                     scale,
                     q: &q[first * head_dim..end * head_dim],
@@ -87,7 +87,7 @@ impl Kernels {
                     acc: &mut acc[first * head_dim..end * head_dim],
                     state: &mut state[first..end],
                 };
-                batch.fold(s, self, block, ahead, &mut scores);
+                tile.fold(s, self, block, ahead, &mut scores);
             }
         });
     }
@@ -107,10 +107,10 @@ pub(super) fn round_to_f16<S: Simd>(s: S, values: &[f32], mut put: impl FnMut(us
 }
 
 #[repr(align(64))]
-struct Scores([[f32; BLOCK_POSITIONS]; BATCH]);
+struct Scores([[f32; BLOCK_POSITIONS]; QUERY_TILE]);
 
-/// At most [`BATCH`] queries.
-struct Batch<'a> {
+/// At most [`QUERY_TILE`] queries.
+struct QueryTile<'a> {
     head_dim: usize,
     scale: f32,
     q: &'a [f32],
@@ -119,7 +119,7 @@ struct Batch<'a> {
     state: &'a mut [Softmax],
 }
 
-impl Batch<'_> {
+impl QueryTile<'_> {
     #[inline(always)]
     fn fold<S: Simd>(
         self,
@@ -156,7 +156,7 @@ impl Batch<'_> {
             }
         }
 
-        // A hidden value may be NaN, so it is skipped, not multiplied by 0. The slots that all
+        // A hidden value may be NaN, so it is skipped, not multiplied by 0. The positions that all
         // queries see are taken together, and each query still meets its own in ascending order.
         let mut weigh = |queries: Range<usize>, block_positions: Range<usize>| {
             if !block_positions.is_empty() {

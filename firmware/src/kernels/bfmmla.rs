@@ -1,10 +1,10 @@
-//! Products of BF16 weights with BF16 activations on Arm's matrix instruction.
+//! GEMM of BF16 weights with BF16 activations on Arm's matrix instruction.
 //!
 //! `BFMMLA` adds the product of two 2x4 matrices to a 2x2 one. Rows are read in place, eight terms
 //! at a time, and two rows are zipped into two such matrices, so nothing is packed into panels.
 //!
-//! **Order of summation.** An output is one chain: it starts from zero and takes in its terms four
-//! at a time, in order. The row that it shares an instruction with has no part in it.
+//! **Order of summation.** An output has one accumulator: it starts from zero and takes in its
+//! terms four at a time, in order. The row that it shares an instruction with has no part in it.
 
 use core::arch::aarch64::*;
 use core::arch::asm;
@@ -15,7 +15,7 @@ use half::bf16;
 use super::WeightTile;
 use super::compact::{COMPACT, across};
 
-/// The bytes of a row in one step.
+/// The bytes of a row in one vector.
 const K_BYTES: usize = 16;
 
 /// Proof that the CPU has the BF16 instructions.
@@ -41,7 +41,7 @@ impl Bfmmla {
         }
     }
 
-    /// The product of every packed row, `row_bytes` apart, with every row of `w`.
+    /// The dot product of every packed row, `row_bytes` apart, with every row of `w`.
     pub fn multiply(self, w: WeightTile, packed: &[u8], row_bytes: usize, out: &mut [f32]) {
         let width = 2 * w.columns;
         let x = Rows { bytes: packed, count: out.len() / w.rows, stride: row_bytes, width };
@@ -68,10 +68,11 @@ struct Rows<'a> {
 type Pairs<T, const N: usize> = [[T; 2]; N];
 
 impl Rows<'_> {
-    /// The starts of `N` pairs of rows from `first` on, and what follows their whole steps, padded
+    /// The starts of `N` pairs of rows from `first` on, and what follows their whole vectors, padded
     /// with zeros. At the edge the last row repeats.
     fn pairs<const N: usize>(self, first: usize) -> (Pairs<*const u8, N>, Pairs<[u8; K_BYTES], N>) {
-        let (mut starts, mut ends) = ([[self.bytes.as_ptr(); 2]; N], [[[0; K_BYTES]; 2]; N]);
+        let mut starts = [[self.bytes.as_ptr(); 2]; N];
+        let mut ends = [[[0; K_BYTES]; 2]; N];
         for at in 0..2 * N {
             let row = &self.bytes[(first + at).min(self.count - 1) * self.stride..][..self.width];
             starts[at / 2][at % 2] = row.as_ptr();
@@ -95,13 +96,14 @@ fn blocks<const M: usize, const N: usize>(x: Rows, w: Rows, out: &mut [f32]) {
             let mut sums: [[float32x4_t; N]; M] = bytemuck::Zeroable::zeroed();
             let mut at = 0;
             while at < whole {
-                // SAFETY: every row has `width` bytes, of which this step is within `whole`.
+                // SAFETY: every row has `width` bytes, of which this vector is within `whole`.
                 unsafe { multiply_add(&mut sums, &activations, &weights, at) };
                 at += K_BYTES;
             }
             if whole < w.width {
-                let (x, w) = (starts(&last_activations), starts(&last_weights));
-                // SAFETY: each padded end is one step.
+                let x = starts(&last_activations);
+                let w = starts(&last_weights);
+                // SAFETY: each padded end is one vector.
                 unsafe { multiply_add(&mut sums, &x, &w, 0) };
             }
             // Only this copy is indexed by variables, so the sums can stay in registers.
@@ -126,7 +128,7 @@ fn starts<const N: usize>(ends: &Pairs<[u8; K_BYTES], N>) -> Pairs<*const u8, N>
 }
 
 /// # Safety
-/// The CPU has the instructions, and each row has a step at `at`.
+/// The CPU has the instructions, and each row has a vector at `at`.
 #[inline(always)]
 unsafe fn multiply_add<const M: usize, const N: usize>(
     sums: &mut [[float32x4_t; N]; M],
@@ -156,10 +158,10 @@ unsafe fn multiply_add<const M: usize, const N: usize>(
     }
 }
 
-/// The two 2x4 matrices of a step.
+/// The two 2x4 matrices of a vector.
 ///
 /// # Safety
-/// Both rows have a step at `at`.
+/// Both rows have a vector at `at`.
 #[inline(always)]
 unsafe fn zip([upper, lower]: [*const u8; 2], at: usize) -> [uint64x2_t; 2] {
     // SAFETY: the target has NEON, and the caller vouches for the rows.

@@ -1,4 +1,4 @@
-//! Norms, rotations and activations of one row.
+//! Elementwise kernels on one row: RMSNorm, LayerNorm, RoPE, SiLU, GELU and their gates.
 //!
 //! The ragged end of a slice goes through the same vector code as the rest, so a value's result
 //! does not depend on where it lies.

@@ -1,8 +1,9 @@
-//! The kernels of a backward pass. Its products are `C += A B`, with B stored `[K, N]`.
+//! The kernels of a backward pass. Its GEMMs are `C += A B`, with B stored `[K, N]`.
 //!
-//! Both factors are copied into *cells*: single terms, or pairs of BF16 terms where the CPU multiplies
-//! pairs. A keeps its orientation, so neither `dY W` nor `dY^T X` needs a transposition. B is cut
-//! into strips as wide as a register block. An output is one chain in ascending `k`.
+//! Both factors are packed into 32-bit *elements*: single terms, or pairs of BF16 terms where the
+//! CPU multiplies pairs. A keeps its orientation, so neither `dY W` nor `dY^T X` needs a
+//! transposition. B is cut into strips as wide as a register block. An output has one accumulator,
+//! in ascending `k`.
 //!
 //! Any other matrix unit is reached through [`Kernels::matmul`], a group of terms at a time.
 
@@ -35,7 +36,7 @@ pub struct Factor<'a> {
 }
 
 /// Where sums will be copied afterwards: the address of their first row, and the bytes from one to
-/// the next. A product fetches it into the cache as it goes, so that the copy waits for no memory.
+/// the next. A GEMM prefetches it into the cache as it goes, so that the copy waits for no memory.
 pub type Destination = Option<(usize, usize)>;
 
 /// How the left factor lies.
@@ -93,7 +94,7 @@ fn pair(first: f32, second: f32) -> f32 {
     f32::from_bits(u32::from(round_to_bf16(first)) | u32::from(round_to_bf16(second)) << 16)
 }
 
-/// How two cells meet.
+/// How two elements are multiplied.
 trait ElementProduct<S: Simd>: Copy {
     const ARE_PAIRS: bool;
 
@@ -134,7 +135,8 @@ pub(crate) struct GradientGemm<'a> {
 }
 
 impl Kernels {
-    /// The scratch that [`gemm_accumulate`](Self::gemm_accumulate) needs for a shape of whole groups of terms.
+    /// The scratch that [`gemm_accumulate`](Self::gemm_accumulate) needs for a shape of whole
+    /// groups of terms.
     pub fn gemm_scratch_bytes(&self, Shape { m, n, k }: Shape) -> usize {
         #[cfg(target_arch = "x86_64")]
         let k = if self.bf16.is_some() { k.div_ceil(2).max(TERM_GROUP) } else { k };
@@ -142,8 +144,9 @@ impl Kernels {
         4 * (m + n.next_multiple_of(4 * MAX_LANES)) * k
     }
 
-    /// `sums += a * b`, where `a` is F32 and `sums` is dense. Kernels with a matrix unit round both factors to BF16.
-    /// A longer sum gives the same bits if it is cut at multiples of [`TERM_GROUP`].
+    /// `sums += a * b`, where `a` is F32 and `sums` is dense. Kernels with a matrix unit round both
+    /// factors to BF16. A longer sum gives the same bits if it is cut at multiples of
+    /// [`TERM_GROUP`].
     pub fn gemm_accumulate(
         &self,
         (a, orientation): (Factor, Orientation),
@@ -162,8 +165,8 @@ impl Kernels {
             .add_to(sums, scratch)
     }
 
-    /// Given the gradient of `silu(gate) * up`, replaces `gate` and `up` with their own gradients, and
-    /// `gradient` with `weight * silu(gate) * up`.
+    /// Given the gradient of `silu(gate) * up`, replaces `gate` and `up` with their own gradients,
+    /// and `gradient` with `weight * silu(gate) * up`.
     pub fn gate_gradient(
         &self,
         gate: &mut [f32],
@@ -191,10 +194,12 @@ impl Kernels {
 
 #[inline(always)]
 fn gate_gradient<S: Simd>(s: S, [gate, up, gradient]: [&mut [f32]; 3], weight: f32) {
-    let (one, minus_one) = (s.splat(1.0), s.splat(-1.0));
+    let one = s.splat(1.0);
+    let minus_one = s.splat(-1.0);
     for at in (0..gate.len()).step_by(S::LANES) {
-        let (g, u, d) =
-            (s.load_some(&gate[at..]), s.load_some(&up[at..]), s.load_some(&gradient[at..]));
+        let g = s.load_some(&gate[at..]);
+        let u = s.load_some(&up[at..]);
+        let d = s.load_some(&gradient[at..]);
         let sigmoid = s.div(one, s.add(one, s.exp(s.mul(g, minus_one))));
         let silu = s.mul(g, sigmoid);
         let slope = s.mul_add(silu, s.mul_add(sigmoid, minus_one, one), sigmoid);
@@ -204,7 +209,7 @@ fn gate_gradient<S: Simd>(s: S, [gate, up, gradient]: [&mut [f32]; 3], weight: f
     }
 }
 
-/// Lays a factor whose `k` rows are terms out as `[strip][step][width]`, padded with zeros.
+/// Lays a factor whose `k` rows are terms out as `[strip][k][width]`, padded with zeros.
 #[inline(never)]
 fn pack_across<S: Simd, C: ElementProduct<S>, E: Element>(
     s: S,
@@ -213,8 +218,10 @@ fn pack_across<S: Simd, C: ElementProduct<S>, E: Element>(
     width: usize,
     out: &mut [f32],
 ) {
-    let (terms, row_bytes) = (1 + usize::from(C::ARE_PAIRS), columns * E::BYTES);
-    let (depth, row) = (k.div_ceil(terms), |term: usize| of.row(term, k, row_bytes));
+    let terms = 1 + usize::from(C::ARE_PAIRS);
+    let row_bytes = columns * E::BYTES;
+    let depth = k.div_ceil(terms);
+    let row = |term: usize| of.row(term, k, row_bytes);
     enter!(s, {
         for k_index in 0..depth {
             let rows = [row(terms * k_index), row(terms * k_index + terms - 1)];
@@ -237,7 +244,7 @@ fn pack_across<S: Simd, C: ElementProduct<S>, E: Element>(
     });
 }
 
-/// Lays `m` rows of `k` F32 terms out as `[row][step]`, padded with zeros.
+/// Lays `m` rows of `k` F32 terms out as `[row][k]`, padded with zeros.
 #[inline(never)]
 fn pack_along<S: Simd, C: ElementProduct<S>>(
     s: S,
@@ -262,10 +269,10 @@ fn pack_along<S: Simd, C: ElementProduct<S>>(
     });
 }
 
-/// Both factors, in cells.
+/// Both factors, in elements.
 struct Packed<'a> {
     a: &'a [f32],
-    /// From one of A's rows to the next, and from one of its steps to the next.
+    /// From one of A's rows to the next, and from one of its k indices to the next.
     strides: [usize; 2],
     strips: &'a [f32],
     depth: usize,
@@ -283,14 +290,16 @@ impl Packed<'_> {
         elements: C,
         sums: &mut [f32],
     ) {
-        let (&Self { m, n, .. }, width) = (self, VECTORS * S::LANES);
+        let &Self { m, n, .. } = self;
+        let width = VECTORS * S::LANES;
         enter!(s, {
             for (column, strip) in
                 (0..).step_by(width).zip(self.strips.chunks_exact(self.depth * width))
             {
                 for row in (0..m).step_by(ROWS) {
-                    let (sums, rows, columns) =
-                        (&mut sums[row * n + column..], ROWS.min(m - row), width.min(n - column));
+                    let sums = &mut sums[row * n + column..];
+                    let rows = ROWS.min(m - row);
+                    let columns = width.min(n - column);
                     if let Some((start, stride)) = self.destination {
                         for i in row..row + rows {
                             for j in (column..column + columns).step_by(16) {
@@ -333,11 +342,12 @@ impl Packed<'_> {
         strip: &[f32],
         (sums, stride): (&mut [f32], usize),
     ) {
-        let ([down, along], width) = (self.strides, VECTORS * S::LANES);
+        let [down, along] = self.strides;
+        let width = VECTORS * S::LANES;
         let a = &self.a[row * down..][..=(ROWS - 1) * down + (self.depth - 1) * along];
         let sums = &mut sums[..(ROWS - 1) * stride + width];
         let mut accumulators = [[s.splat(0.0); VECTORS]; ROWS];
-        // SAFETY: `a` and `sums` were cut to end with the block, and a strip has `steps` rows.
+        // SAFETY: `a` and `sums` were cut to end with the block, and a strip has `depth` rows.
         unsafe {
             for i in 0..ROWS {
                 for j in 0..VECTORS {
@@ -396,12 +406,12 @@ impl GradientGemm<'_> {
         sums: &mut [f32],
         scratch: &mut Stack,
     ) -> Result<(), OutOfSram> {
-        let (Shape { m, n, k }, width) =
-            (self.shape, S::LANES * if S::REGISTERS >= 32 { 4 } else { 2 });
+        let Shape { m, n, k } = self.shape;
+        let width = S::LANES * if S::REGISTERS >= 32 { 4 } else { 2 };
         let depth = k.div_ceil(1 + usize::from(C::ARE_PAIRS));
         let height = m.next_multiple_of(ROWS).next_multiple_of(S::LANES);
-        let (a, strips) =
-            (scratch.alloc(height * depth)?, scratch.alloc(n.next_multiple_of(width) * depth)?);
+        let a = scratch.alloc(height * depth)?;
+        let strips = scratch.alloc(n.next_multiple_of(width) * depth)?;
         with_element!(self.b.ty, |E| pack_across::<S, C, E>(s, self.b, [k, n], width, strips));
         let strides = if self.orientation == Orientation::Transposed {
             pack_across::<S, C, F32>(s, self.a, [k, m], height, a);
@@ -421,9 +431,11 @@ impl GradientGemm<'_> {
 
     /// Turns each group of B's terms into rows of weights, and of A's into activations.
     fn in_groups(self, sums: &mut [f32], scratch: &mut Stack) -> Result<(), OutOfSram> {
-        let (kernels, Shape { m, n, k }) = (self.kernels, self.shape);
+        let kernels = self.kernels;
+        let Shape { m, n, k } = self.shape;
         let packing = kernels.packing(ActivationFormat::Bf16, TERM_GROUP, 2, 0);
-        let (weights, products) = (scratch.alloc::<u16>(n * TERM_GROUP)?, scratch.alloc(2 * n)?);
+        let weights = scratch.alloc::<u16>(n * TERM_GROUP)?;
+        let products = scratch.alloc(2 * n)?;
         let packed = scratch.alloc(2 * packing.row_bytes())?;
         for first in (0..k).step_by(TERM_GROUP) {
             let count = TERM_GROUP.min(k - first);
@@ -478,14 +490,16 @@ mod tests {
     }
 
     #[test]
-    fn products_equal_a_naive_loop_around_every_edge_within_their_scratch() {
+    fn gemms_equal_a_naive_loop_around_every_edge_within_their_scratch() {
         let shapes = [(1, 1, 1), (6, 64, 32), (7, 65, 33), (5, 15, 2), (13, 130, 67), (3, 4, 0)];
         for kernels in Isa::ALL.iter().filter_map(|&isa| Kernels::new(isa)) {
             for ((m, n, k), orientation) in shapes.into_iter().flat_map(|shape| {
                 [Orientation::Plain, Orientation::Transposed]
                     .map(|orientation| (shape, orientation))
             }) {
-                let (a, b, start) = (numbers(m * k, 1), numbers(k * n, 2), numbers(m * n, 3));
+                let a = numbers(m * k, 1);
+                let b = numbers(k * n, 2);
+                let start = numbers(m * n, 3);
                 let (down, along) = if orientation == Orientation::Plain { (k, 1) } else { (1, m) };
                 let term = |at: usize, term| a[at / n * down + term * along] * b[term * n + at % n];
                 let sum = |at| start[at] + (0..k).map(|it| term(at, it)).sum::<f32>();
@@ -496,14 +510,12 @@ mod tests {
                     bytes: bytemuck::cast_slice(values),
                     stride: 4 * row,
                 };
-                let (a, b) = (
-                    factor(&a, if orientation == Orientation::Plain { k } else { m }),
-                    factor(&b, n),
-                );
+                let a = factor(&a, if orientation == Orientation::Plain { k } else { m });
+                let b = factor(&b, n);
                 let shape = Shape { m, n, k };
                 let roomy = Shape { k: k.max(TERM_GROUP), ..shape };
-                let (mut memory, used) =
-                    (vec![0xff; kernels.gemm_scratch_bytes(roomy) + 64], Cell::new(0));
+                let mut memory = vec![0xff; kernels.gemm_scratch_bytes(roomy) + 64];
+                let used = Cell::new(0);
                 let scratch = &mut Stack::new(&mut memory, &used);
                 let [mut direct, mut grouped] = [start.clone(), start.clone()];
                 kernels

@@ -1,4 +1,4 @@
-//! The instruction sets, and the choice between them.
+//! The instruction sets, and the run-time dispatch between them.
 
 use forebay_shared::weight::WeightType;
 
@@ -77,7 +77,7 @@ pub struct Kernels {
     pub(super) bf16: Option<simd::Avx512Bf16>,
     #[cfg(all(target_arch = "aarch64", target_feature = "neon"))]
     pub(super) bfmmla: Option<super::bfmmla::Bfmmla>,
-    /// It takes over the products from the scalar kernels.
+    /// It takes over the GEMMs from the scalar kernels.
     #[cfg(all(target_arch = "riscv64", target_os = "none"))]
     pub(super) rvv: Option<super::rvv::Rvv>,
 }
@@ -94,7 +94,7 @@ pub(super) enum Floats {
     Neon(simd::Neon<false>),
 }
 
-/// The vectors that quantized products run on.
+/// The vectors that quantized GEMMs run on.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Integers {
     Scalar,

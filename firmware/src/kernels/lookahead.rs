@@ -1,12 +1,13 @@
-//! Prefetches weights in the order of their addresses, at the pace at which a kernel uses them.
+//! Software prefetch of weights, in the order of their addresses, at the pace at which a kernel
+//! uses them.
 //!
 //! A kernel reads several rows side by side, but memory is fastest for one stream that never
 //! pauses. Prefetches in bursts would stall the core, and leave memory idle in between.
 
 use super::simd::{LINE_BYTES, Simd};
 
-/// Bytes by which prefetches lead the rows in use: what memory delivers to a core within its latency.
-/// A longer lead would push rows out of the first-level cache before their turn.
+/// Bytes by which prefetches lead the rows in use: what memory delivers to a core within its
+/// latency. A longer lead would push rows out of the first-level cache before their turn.
 const LEAD: usize = 2 << 10;
 
 #[derive(Clone, Copy)]
@@ -29,7 +30,7 @@ impl Lookahead {
         Self { next: self.next.wrapping_add(bytes), ..self }
     }
 
-    /// Moves on by `bytes`, which are no more than the constant `most`.
+    /// Moves on by `bytes`, which are no more than the constant `max`.
     #[inline(always)]
     pub fn advance<S: Simd>(&mut self, s: S, bytes: usize, max: usize) {
         if self.next < self.end {

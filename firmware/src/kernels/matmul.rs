@@ -1,4 +1,4 @@
-//! Products with weights stored `[N, K]`: how activations are packed, and which kernel runs.
+//! GEMM and GEMV with weights stored `[N, K]`: how activations are packed, and which kernel runs.
 
 use forebay_shared::weight::{ActivationFormat, WeightType};
 
@@ -73,8 +73,8 @@ impl Kernels {
                 let panel = float::panel_bytes(s, elements);
                 let outputs = rows.saturating_mul(4 * float::panel_rows(s));
                 // A single panel is still worth it if its outputs must be taken in parts.
-                let least = usize::from(scratch_bytes >= 2 * panel);
-                (scratch_bytes / panel.saturating_add(outputs)).clamp(least, MAX_PANELS)
+                let min = usize::from(scratch_bytes >= 2 * panel);
+                (scratch_bytes / panel.saturating_add(outputs)).clamp(min, MAX_PANELS)
             }, else 0);
         }
         packing
@@ -100,12 +100,12 @@ impl Kernels {
         );
     }
 
-    /// Whether activations of this format are rounded to BF16, two to a cell.
+    /// Whether activations of this format are rounded to BF16, two to an element.
     fn rounds(&self, format: ActivationFormat) -> bool {
         format == ActivationFormat::Bf16 && self.isa() == Isa::Avx512Bf16
     }
 
-    /// How to cut weights of type `ty` that meet rows packed by `packing`.
+    /// How to cut weights of type `ty` that are multiplied with rows packed by `packing`.
     pub fn tile_rows(&self, ty: WeightType, packing: Packing) -> TileRows {
         if packing.panels > 0 {
             let multiple = with_vectors!(self, |s| float::panel_rows(s), else 1);
@@ -129,7 +129,8 @@ impl Kernels {
         out: &mut [f32],
         scratch: &mut Stack,
     ) {
-        let (w, row_bytes) = (w.checked(), packing.row_bytes());
+        let w = w.checked();
+        let row_bytes = packing.row_bytes();
         assert_eq!((w.ty.activation_format(), w.columns), (packing.format, packing.columns));
         assert!(packed.len().is_multiple_of(row_bytes));
         assert_eq!(out.len(), packed.len() / row_bytes * w.rows);
@@ -137,7 +138,8 @@ impl Kernels {
             return;
         }
         if packing.is_float() {
-            let (elements, order) = (bytemuck::cast_slice(packed), packing.order());
+            let elements = bytemuck::cast_slice(packed);
+            let order = packing.order();
             let x =
                 Activations { elements, rows: out.len() / w.rows, stride: row_bytes / 4, order };
             return self.multiply_floats(w, x, out, scratch);
@@ -193,7 +195,7 @@ impl Kernels {
         ));
     }
 
-    /// Writes the exact value of every weight of `w` to `out`.
+    /// Dequantizes: writes the exact value of every weight of `w` to `out`.
     pub fn decode(&self, w: WeightTile, out: &mut [f32]) {
         let w = w.checked();
         assert_eq!(out.len(), w.rows * w.columns);

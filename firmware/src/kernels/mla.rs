@@ -1,4 +1,5 @@
-//! Attention over a block of latents, which is `[position][width]` in F16.
+//! Multi-head latent attention (MLA) over one KV block of latents, which is `[position][width]` in
+//! F16.
 //!
 //! The block is held once and serves as two weights: `[N, K]` for the scores, and its first
 //! columns `[K, N]` for the values.
@@ -41,8 +42,11 @@ impl Kernels {
         scratch: &mut Stack<'_>,
     ) -> Result<(), OutOfSram> {
         let LatentQueries { packing, packed, scale, states, sums } = queries;
-        let (ty, columns, heads) = (WeightType::F16, packing.columns(), states.len());
-        let (seen, rank) = (latents.len() / ty.row_bytes(columns), sums.len() / heads);
+        let ty = WeightType::F16;
+        let columns = packing.columns();
+        let heads = states.len();
+        let seen = latents.len() / ty.row_bytes(columns);
+        let rank = sums.len() / heads;
         assert!((1..=BLOCK_POSITIONS).contains(&seen));
         let scores = scratch.alloc::<f32>(heads * seen)?;
         let keys = WeightTile { ty, rows: seen, columns, data: latents, scales: &[] };

@@ -1,4 +1,5 @@
-//! The compute kernels: single-core, safe to call, and unaware of pages, cores and boards.
+//! The compute kernels (GEMM, GEMV, dequantization, attention, norms): single-core, safe to call,
+//! and unaware of pages, cores and boards.
 //!
 //! Weights may start at any byte address; packed activations are aligned to 4 bytes at least. A
 //! kernel panics if the lengths of its slices disagree with its shapes.

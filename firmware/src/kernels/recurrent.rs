@@ -1,4 +1,5 @@
-//! One position of each recurrence: a short convolution, and the gated delta rule.
+//! One position of each recurrence: a short causal convolution, and the delta rule of Gated
+//! DeltaNet.
 
 use super::Kernels;
 use super::isa::with_floats;
@@ -16,9 +17,9 @@ pub struct Delta<'a> {
     pub key: &'a [f32],
     /// What the state should recall for the key.
     pub value: &'a [f32],
-    /// Multiplies the state first.
+    /// The decay, which multiplies the state first.
     pub decay: f32,
-    /// The share of the difference that is corrected.
+    /// Beta: the fraction of the difference that is corrected.
     pub strength: f32,
 }
 
@@ -74,7 +75,7 @@ fn delta_rule<S: Simd>(s: S, delta: Delta<'_>, state: &mut [f32], out: &mut [f32
 #[inline(always)]
 fn delta_columns<S: Simd, const N: usize>(
     s: S,
-    Delta { query, key, value, decay, strength }: Delta<'_>,
+    Delta { query, key, value, decay, strength: beta }: Delta<'_>,
     [query_scale, key_scale]: [f32; 2],
     first: usize,
     count: usize,
@@ -92,14 +93,14 @@ fn delta_columns<S: Simd, const N: usize>(
     for n in 0..N {
         let value = s.load_some(&value[first + n * S::LANES..]);
         let difference = s.mul_add(recalled[n], s.splat(-decay * key_scale), value);
-        correction[n] = s.mul(difference, s.splat(strength * key_scale));
+        correction[n] = s.mul(difference, s.splat(beta * key_scale));
     }
     let mut answer = [s.splat(0.0); N];
     for (row, (&key, &query)) in state.chunks_exact_mut(out.len()).zip(key.iter().zip(query)) {
         let row = &mut row[first..][..count];
         for n in 0..N {
-            let faded = s.mul(s.load_some(&row[n * S::LANES..]), s.splat(decay));
-            let new = s.mul_add(correction[n], s.splat(key), faded);
+            let decayed = s.mul(s.load_some(&row[n * S::LANES..]), s.splat(decay));
+            let new = s.mul_add(correction[n], s.splat(key), decayed);
             s.store_some(&mut row[n * S::LANES..], new);
             answer[n] = s.mul_add(new, s.splat(query), answer[n]);
         }

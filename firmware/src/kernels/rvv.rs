@@ -1,4 +1,4 @@
-//! RISC-V's vector extension, version 1.0, for any vector length.
+//! GEMM on RISC-V's vector extension (RVV), version 1.0, for any vector length.
 //!
 //! Stable Rust has no type for a vector of unknown length, so each loop is one block of assembly.
 //!
@@ -102,7 +102,7 @@ impl Rvv {
         (extensions >> (b'V' - b'A') & 1 == 1).then_some(Self(()))
     }
 
-    /// The product of every row of `x`, `x_stride` floats apart, with every row of `w`.
+    /// The dot product of every row of `x`, `x_stride` floats apart, with every row of `w`.
     pub fn multiply(self, w: WeightTile, x: &[f32], x_stride: usize, out: &mut [f32]) {
         let shape = Shape { m: out.len() / w.rows, n: w.rows, k: w.columns };
         let row_bytes = w.ty.row_bytes(w.columns);
@@ -166,8 +166,9 @@ impl Operands<'_> {
     }
 }
 
-/// Defines the product of a block that starts at row `m` of `x` and row `n` of `w`. The first list
-/// has a register for each row of `x`. Each row of `w` then pairs those with the registers of its sums.
+/// Defines the GEMM of a block that starts at row `m` of `x` and row `n` of `w`. The first list
+/// has a register for each row of `x`. Each row of `w` then pairs those with the registers of its
+/// sums.
 macro_rules! dot_block {
     ($name:ident, [$($x:literal)*], $([$($sum:literal $of:literal),*])*) => {
         unsafe fn $name<const TYPE: u32>(it: Operands, m: usize, n: usize, out: *mut f32) {

@@ -90,7 +90,8 @@ impl<'a> Memory<'a> {
         self.tables
     }
 
-    /// Words of the tables that hold values, unless they leave the tables. Cores reach them directly.
+    /// Words of the tables that hold values, unless they leave the tables. Cores reach them
+    /// directly.
     pub(crate) fn table_span(&self, words: Range<u64>) -> Option<Span<'a>> {
         let words = self.tables.get(words.start.try_into().ok()?..words.end.try_into().ok()?)?;
         // SAFETY: the tables stay mapped, and atomics may be written through a shared reference.

@@ -1,5 +1,5 @@
-//! Allocators over a core's share of SRAM. They refuse what does not fit, and remember the most
-//! that was ever taken.
+//! Allocators over a core's scratch in SRAM. They refuse what does not fit, and keep a high-water
+//! mark.
 
 mod pool;
 mod stack;

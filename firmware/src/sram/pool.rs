@@ -1,4 +1,5 @@
-//! Blocks of one size, freed in any order: the tiles that the copy engine fills.
+//! A pool allocator: blocks of one size, freed in any order, for the tiles that the DMA engine
+//! fills.
 
 use heapless::Vec;
 
@@ -48,11 +49,13 @@ mod tests {
 
     #[test]
     fn refuses_when_empty_and_reuses_blocks_in_any_order() {
-        let (mut memory, high_water) = ([0; 400], Cell::new(0));
+        let mut memory = [0; 400];
+        let high_water = Cell::new(0);
         let mut stack = Stack::new(&mut memory, &high_water);
         assert!(Pool::<4>::new(&mut stack.frame(), 100).is_err());
         let mut pool = Pool::<2>::new(&mut stack, 100).unwrap();
-        let (first, _second) = (pool.alloc().unwrap(), pool.alloc().unwrap());
+        let first = pool.alloc().unwrap();
+        let _second = pool.alloc().unwrap();
         assert_eq!(pool.alloc(), Err(OutOfSram { wanted: 100, free: 0 }));
         let address = first.as_ptr();
         pool.free(first);

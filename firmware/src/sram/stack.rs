@@ -1,4 +1,4 @@
-//! Tile scratch, freed in the reverse order of its allocation.
+//! A stack (bump) allocator for tile scratch, freed in the reverse order of its allocation.
 
 use core::cell::Cell;
 use core::mem;
@@ -57,7 +57,8 @@ mod tests {
 
     #[test]
     fn refuses_what_does_not_fit_and_stays_usable() {
-        let (mut memory, high_water) = (Memory([0; 256]), Cell::new(0));
+        let mut memory = Memory([0; 256]);
+        let high_water = Cell::new(0);
         let mut stack = Stack::new(&mut memory.0, &high_water);
         assert_eq!(stack.alloc::<f32>(17).unwrap().len(), 17);
         assert_eq!(stack.alloc::<u8>(129), Err(OutOfSram { wanted: 129, free: 128 }));
@@ -67,7 +68,8 @@ mod tests {
 
     #[test]
     fn a_frame_frees_its_memory_and_leaves_its_high_water_mark() {
-        let (mut memory, high_water) = (Memory([0; 256]), Cell::new(0));
+        let mut memory = Memory([0; 256]);
+        let high_water = Cell::new(0);
         let mut stack = Stack::new(&mut memory.0, &high_water);
         stack.alloc::<u8>(1).unwrap();
         stack.frame().alloc::<u8>(100).unwrap();
@@ -76,7 +78,8 @@ mod tests {
 
     #[test]
     fn unaligned_memory_gives_aligned_slices() {
-        let (mut memory, high_water) = (Memory([0; 256]), Cell::new(0));
+        let mut memory = Memory([0; 256]);
+        let high_water = Cell::new(0);
         let mut stack = Stack::new(&mut memory.0[3..250], &high_water);
         assert_eq!(stack.free_bytes(), 128);
         assert_eq!(stack.alloc::<u8>(1).unwrap().as_ptr().addr() % ALIGN, 0);

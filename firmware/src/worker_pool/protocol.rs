@@ -52,7 +52,8 @@ impl WorkerPool {
     /// No other core works under this number: it picks the core's scratch.
     pub unsafe fn work(&self, board: &dyn Board, core: usize) {
         assert!((1..MAX_CORES).contains(&core));
-        let (mut finished, mut rounds) = (0, 0);
+        let mut finished = 0;
+        let mut rounds = 0;
         loop {
             let state = self.state.load(Relaxed);
             if state & SHUT_DOWN != 0 {
@@ -103,7 +104,8 @@ impl Leader<'_> {
 
         impl Drop for Close<'_, '_> {
             fn drop(&mut self) {
-                let (Leader { pool, board }, mut rounds) = (self.0, 0);
+                let Leader { pool, board } = self.0;
+                let mut rounds = 0;
                 let mut state = pool.state.fetch_and(!OPEN, AcqRel);
                 while state & INSIDE != 0 {
                     pause(*board, &mut rounds);

@@ -1,4 +1,5 @@
-//! A board's memory, a plan for one operation, and a host that takes its turn when the firmware sleeps.
+//! A board's memory, a plan for one operation, and a host that takes its turn when the firmware
+//! sleeps.
 
 use std::convert::Infallible;
 use std::fmt;
@@ -218,8 +219,14 @@ pub struct Host<'a, S> {
 
 impl<'a, S> Host<'a, S> {
     pub fn new(memory: Memory<'a>, script: S) -> Self {
-        let (commands, events, answers) = Default::default();
-        Self { memory, script, commands, events, pins: Pins, answers }
+        Self {
+            memory,
+            script,
+            commands: Producer::default(),
+            events: Consumer::default(),
+            pins: Pins,
+            answers: Vec::new(),
+        }
     }
 }
 

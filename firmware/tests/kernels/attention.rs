@@ -18,9 +18,10 @@ struct Cache {
 }
 
 impl Cache {
-    /// Slots that were never written hold NaN.
+    /// Positions that were never written hold NaN.
     fn blocks(&self, kernels: Kernels) -> Vec<Vec<u8>> {
-        let (head_dim, mut blocks) = (self.head_dim, Vec::new());
+        let head_dim = self.head_dim;
+        let mut blocks = Vec::new();
         let pairs = self.keys.chunks(head_dim).zip(self.values.chunks(head_dim));
         for (position, (key, value)) in pairs.enumerate() {
             blocks
@@ -39,7 +40,8 @@ impl Cache {
         let bytes = self.blocks(kernels);
         let block = |(bytes, first_position)| KvBlock { first_position, bytes };
         let blocks = bytes.iter().map(Vec::as_slice).zip((0..).step_by(BLOCK_POSITIONS)).map(block);
-        let (mut acc, mut state) = (vec![0.0; q.len()], vec![Softmax::EMPTY; seen.len()]);
+        let mut acc = vec![0.0; q.len()];
+        let mut state = vec![Softmax::EMPTY; seen.len()];
         for blocks in blocks.collect::<Vec<_>>().chunks(at_once) {
             kernels.attend(self.head_dim, SCALE, q, seen, blocks, &mut acc, &mut state);
         }
@@ -70,18 +72,19 @@ impl Cache {
 fn attention_is_a_softmax_whose_bits_do_not_depend_on_the_batch() {
     let head_dims = prop_oneof![1..100usize, prop::sample::select(&[64, 128, 256])];
     let sizes = (head_dims, 1..200u32, 1..30u32, 1..5u32, 1..250u32);
-    for_all(60, sizes, |(head_dim, positions, rows, group, window), mut noise| {
+    for_all(60, sizes, |(head_dim, positions, rows, group, sliding_window), mut noise| {
         let [keys, values] = [2.0, 1.0].map(|top| noise.floats(positions as usize * head_dim, top));
         let cache = Cache { head_dim, keys, values };
         let ends =
             (positions.saturating_sub(rows) * group..positions * group).map(|i| i / group + 1);
-        let seen: Vec<_> = ends.map(|end| end.saturating_sub(window)..end).collect();
+        let seen: Vec<_> = ends.map(|end| end.saturating_sub(sliding_window)..end).collect();
         let q = noise.floats(seen.len() * head_dim, 2.0);
         let alone = noise.below(seen.len());
         let expected = q.chunks(head_dim).zip(&seen).map(|(q, at)| cache.expected(q, at.clone()));
         let expected: Vec<f64> = expected.flatten().collect();
         for kernels in every_isa() {
-            let (isa, found) = (kernels.isa(), cache.attend(kernels, &q, &seen, 32));
+            let isa = kernels.isa();
+            let found = cache.attend(kernels, &q, &seen, 32);
             for (&found, expected) in found.iter().zip(&expected) {
                 assert!((f64::from(found) - expected).abs() < 2e-5, "{isa:?}: {found} {expected}");
             }

@@ -13,12 +13,14 @@ const WEIGHTS: usize = 512;
 
 #[test]
 fn every_type_decodes_as_its_reference_does() {
-    let (mut rest, mut checked) = (FIXTURE, Vec::new());
+    let mut rest = FIXTURE;
+    let mut checked = Vec::new();
     while !rest.is_empty() {
         let mut take = |bytes: usize| rest.split_off(..bytes).unwrap();
         let name = str::from_utf8(take(20)).unwrap().trim_end();
         let ty = *WeightType::ALL.iter().find(|ty| ty.name() == name).expect(name);
-        let (data, scales) = (take(ty.row_bytes(WEIGHTS)), take(ty.row_scale_bytes(WEIGHTS)));
+        let data = take(ty.row_bytes(WEIGHTS));
+        let scales = take(ty.row_scale_bytes(WEIGHTS));
         let expected = take(4 * WEIGHTS).as_chunks().0.iter().map(|&it| f32::from_le_bytes(it));
         let expected: Vec<f32> = expected.collect();
         for kernels in every_isa() {

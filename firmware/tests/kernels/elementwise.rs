@@ -25,12 +25,15 @@ fn wide(values: &[f32]) -> Vec<f64> {
 fn norms_match_their_definitions() {
     for_all(60, 1..200usize, |length, mut noise| {
         let [input, weight, bias] = [3.0, 1.0, 1.0].map(|limit| noise.floats(length, limit));
-        let (x, w, b) = (wide(&input), wide(&weight), wide(&bias));
+        let x = wide(&input);
+        let w = wide(&weight);
+        let b = wide(&bias);
         let mean = x.iter().sum::<f64>() / length as f64;
         let spread = |centre: f64| {
             (x.iter().map(|x| (x - centre).powi(2)).sum::<f64>() / length as f64 + 0.01).sqrt()
         };
-        let (rms, deviation) = (spread(0.0), spread(mean));
+        let rms = spread(0.0);
+        let deviation = spread(mean);
         check(&input, |k, x| k.rms_norm(x, &weight, 0.01), |i| x[i] / rms * w[i]);
         let normal = |i: usize| (x[i] - mean) / deviation * w[i] + b[i];
         check(&input, |k, x| k.layer_norm(x, &weight, &bias, 0.01), normal);
@@ -41,7 +44,8 @@ fn norms_match_their_definitions() {
 fn pointwise_functions_match_their_definitions() {
     for_all(60, (0..70usize, 0..4i32), |(length, magnitude), mut noise| {
         let [input, other] = [10f32.powi(magnitude), 1.0].map(|limit| noise.floats(length, limit));
-        let (x, y) = (wide(&input), wide(&other));
+        let x = wide(&input);
+        let y = wide(&other);
         let silu: fn(f64) -> f64 = |x| x / (1.0 + (-x).exp());
         let gelu: fn(f64) -> f64 = |x| {
             let inner = (2.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x.powi(3));
@@ -61,7 +65,8 @@ fn pointwise_functions_match_their_definitions() {
 fn rope_rotates_its_pairs_and_leaves_the_rest() {
     for_all(60, (1..70usize, 0..9usize, 0..2), |(pairs, rest, layout), mut noise| {
         let [head, cos, sin] = [2 * pairs + rest, pairs, pairs].map(|n| noise.floats(n, 1.0));
-        let (x, interleaved) = (wide(&head), layout == 1);
+        let x = wide(&head);
+        let interleaved = layout == 1;
         let mut expected = x.clone();
         for (i, (cos, sin)) in wide(&cos).into_iter().zip(wide(&sin)).enumerate() {
             let (a, b) = if interleaved { (2 * i, 2 * i + 1) } else { (i, i + pairs) };

@@ -1,4 +1,4 @@
-//! Matrix products: their values, and the rule that they keep their bits however they are cut.
+//! GEMM and GEMV: their values, and the rule that they keep their bits however they are cut.
 
 use std::cell::Cell;
 
@@ -10,7 +10,7 @@ use proptest::prelude::*;
 
 use crate::inputs::{Matrix, Noise, bits, every_isa, for_all, scalar};
 
-/// How a product is cut into calls of the kernel.
+/// How a GEMM is cut into calls of the kernel.
 #[derive(Clone, Copy, Debug)]
 struct Cut {
     activation_rows: usize,
@@ -22,7 +22,8 @@ struct Cut {
 const WHOLE: Cut = Cut { activation_rows: 1000, weight_rows: 1000, scratch: [1 << 20; 2] };
 
 fn multiply(kernels: Kernels, w: &Matrix, x: &[f32], cut: Cut) -> Vec<f32> {
-    let (mut memory, used) = (vec![0xff; cut.scratch[1]], Cell::new(0));
+    let mut memory = vec![0xff; cut.scratch[1]];
+    let used = Cell::new(0);
     let mut out = Vec::new();
     for x in x.chunks(cut.activation_rows * w.columns) {
         let rows = x.len() / w.columns;
@@ -67,14 +68,16 @@ fn assert_close(found: &[f32], expected: &[f32], w: &Matrix, x: &[f32], error: f
     let x_norms: Vec<f32> = x.chunks(w.columns).map(norm).collect();
     assert_eq!(found.len(), expected.len());
     for (at, (found, expected)) in found.iter().zip(expected).enumerate() {
-        let (m, n, ty) = (at / w.rows, at % w.rows, w.ty);
+        let m = at / w.rows;
+        let n = at % w.rows;
+        let ty = w.ty;
         let close = (found - expected).abs() <= error * x_norms[m] * w_norms[n];
         assert!(close, "{isa:?} {ty} [{m}, {n}]: {found}, not {expected}");
     }
 }
 
 #[test]
-fn the_scalar_product_is_that_of_the_decoded_weights() {
+fn the_scalar_gemm_is_that_of_the_decoded_weights() {
     for &ty in WeightType::ALL {
         for_all(6, (1..4usize, 1..9usize, 1..800usize), |shape, mut noise| {
             let (w, x) = operands(ty, shape, &mut noise);
@@ -92,13 +95,14 @@ fn the_scalar_product_is_that_of_the_decoded_weights() {
 }
 
 #[test]
-fn vector_products_match_the_scalar_one() {
+fn vector_gemms_match_the_scalar_one() {
     for &ty in WeightType::ALL {
         for_all(24, shapes(), |shape, mut noise| {
             let (w, x) = operands(ty, shape, &mut noise);
             let expected = multiply(scalar(), &w, &x, WHOLE);
             for kernels in every_isa().skip(1) {
-                let (isa, found) = (kernels.isa(), multiply(kernels, &w, &x, WHOLE));
+                let isa = kernels.isa();
+                let found = multiply(kernels, &w, &x, WHOLE);
                 assert_eq!(bits(&w.values(kernels)), bits(&w.values(scalar())), "{isa:?} {ty}");
                 if matches!((isa, ty), (Isa::Avx512Bf16 | Isa::NeonBf16, WeightType::Bf16)) {
                     let x: Vec<f32> = x.iter().map(|&x| bf16::from_f32(x).to_f32()).collect();
@@ -112,7 +116,7 @@ fn vector_products_match_the_scalar_one() {
 }
 
 #[test]
-fn a_product_has_the_same_bits_however_it_is_cut() {
+fn a_gemm_has_the_same_bits_however_it_is_cut() {
     let scratch = || prop::sample::select(&[0, 5000, 60_000, 300_000, 1 << 20]);
     let cuts = (1..40usize, 1..100usize, [scratch(), scratch()]).prop_map(
         |(activation_rows, weight_rows, scratch)| Cut { activation_rows, weight_rows, scratch },
@@ -149,13 +153,15 @@ fn a_nan_activation_reaches_its_own_row_and_no_other() {
 }
 
 #[test]
-fn transposed_products_are_right_and_keep_their_bits_when_split() {
+fn transposed_gemms_are_right_and_keep_their_bits_when_split() {
     for &ty in WeightType::ALL.iter().filter(|ty| ty.is_float()) {
         for_all(40, (1..15usize, 1..170usize, 1..40usize), |(m, n, k), mut noise| {
             let w = Matrix::new(ty, k, n + 3, &mut noise);
-            let (x, weights) = (noise.floats(m * k, 1.0), w.values(scalar()));
+            let x = noise.floats(m * k, 1.0);
+            let weights = w.values(scalar());
             let run = |kernels: Kernels, first: usize, shape, x: &[f32], acc: &mut [f32]| {
-                let (data, stride) = (w.tile(first..k).data, ty.row_bytes(w.columns));
+                let data = w.tile(first..k).data;
+                let stride = ty.row_bytes(w.columns);
                 kernels.accumulate_transposed(ty, data, stride, &x[first..], k, shape, acc);
             };
             for kernels in every_isa() {

@@ -88,7 +88,8 @@ impl Matrix {
     pub fn new(ty: WeightType, rows: usize, columns: usize, noise: &mut Noise) -> Self {
         let blocks: Vec<_> = (0..61).map(|_| noise.block(ty)).collect();
         let skip = noise.below(64);
-        let (mut data, mut scales) = (vec![0xff; skip], Vec::new());
+        let mut data = vec![0xff; skip];
+        let mut scales = Vec::new();
         for _ in 0..rows * columns / ty.block_weights() {
             let (block, scale) = blocks[noise.below(blocks.len())].split_at(ty.block_bytes());
             data.extend(block);

@@ -1,4 +1,4 @@
-//! The convolution, the delta rule and latent attention against their definitions in `f64`.
+//! The convolution, Gated DeltaNet and MLA against their definitions in `f64`.
 
 use std::cell::Cell;
 
@@ -36,8 +36,8 @@ fn a_convolution_weighs_its_history_and_shifts_it() {
                 .sum()
         };
         for kernels in every_isa() {
-            let (mut history, mut row) =
-                (inputs[..past * width].to_vec(), inputs[past * width..].to_vec());
+            let mut history = inputs[..past * width].to_vec();
+            let mut row = inputs[past * width..].to_vec();
             kernels.convolve(&mut row, &mut history, &taps);
             assert_close(&row, &Vec::from_iter((0..width).map(column)));
             assert_eq!(history, inputs[width..]);
@@ -46,7 +46,7 @@ fn a_convolution_weighs_its_history_and_shifts_it() {
 }
 
 #[test]
-fn the_delta_rule_matches_its_definition() {
+fn gated_delta_net_matches_its_definition() {
     for_all(40, (1..40usize, 1..150usize), |(keys, values), mut noise| {
         let [query, key, value, before] =
             [keys, keys, values, keys * values].map(|count| noise.floats(count, 1.0));
@@ -55,20 +55,23 @@ fn the_delta_rule_matches_its_definition() {
         let column = |state: &[f64], at: usize, by: &[f32]| {
             dot(state[at..].iter().copied().step_by(values), by) / length(by)
         };
-        let faded = Vec::from_iter(wide(&before).map(|x| 0.75 * x));
+        let decayed = Vec::from_iter(wide(&before).map(|x| 0.75 * x));
         let after = Vec::from_iter(
-            faded.iter().enumerate().map(|(at, faded)| (at / values, at % values, faded)).map(
-                |(k, v, old)| {
+            decayed
+                .iter()
+                .enumerate()
+                .map(|(at, decayed)| (at / values, at % values, decayed))
+                .map(|(k, v, old)| {
                     old + f64::from(key[k]) / length(&key)
                         * 0.375
-                        * (f64::from(value[v]) - column(&faded, v, &key))
-                },
-            ),
+                        * (f64::from(value[v]) - column(&decayed, v, &key))
+                }),
         );
         let answer =
             Vec::from_iter((0..values).map(|v| column(&after, v, &query) / (keys as f64).sqrt()));
         for kernels in every_isa() {
-            let (mut state, mut out) = (before.clone(), vec![f32::NAN; values]);
+            let mut state = before.clone();
+            let mut out = vec![f32::NAN; values];
             kernels.delta_rule(delta, &mut state, &mut out);
             assert_close(&state, &after);
             assert_close(&out, &answer);
@@ -100,7 +103,8 @@ fn latent_attention_matches_a_softmax_over_the_rounded_latents() {
             };
             let expected = Vec::from_iter(queries.chunks(width).flat_map(attend));
 
-            let (mut memory, used) = (vec![0; 1 << 17], Cell::new(0));
+            let mut memory = vec![0; 1 << 17];
+            let used = Cell::new(0);
             for kernels in every_isa() {
                 let mut cache = vec![0; 2 * latents.len()];
                 let rows = cache.chunks_mut(2 * width).zip(latents.chunks(width));
@@ -112,8 +116,8 @@ fn latent_attention_matches_a_softmax_over_the_rounded_latents() {
                 let rows = packed.chunks_mut(packing.row_bytes()).zip(queries.chunks(width));
                 rows.for_each(|(row, query)| kernels.pack(packing, query, row));
 
-                let (states, sums) =
-                    (&mut vec![Softmax::EMPTY; heads], &mut vec![0.0; heads * rank]);
+                let states = &mut vec![Softmax::EMPTY; heads];
+                let sums = &mut vec![0.0; heads * rank];
                 let mut queries = LatentQueries { packing, packed, scale: 0.5, states, sums };
                 for block in cache.chunks(latent_block_bytes(width)) {
                     kernels

@@ -1,4 +1,4 @@
-//! What the host may ask of a board besides running programs.
+//! Admin commands: self-tests, firmware updates and fault injection.
 
 use serde::{Deserialize, Serialize};
 
@@ -7,12 +7,13 @@ use super::Table;
 /// One page of an image, as it lies in the tables.
 pub type ImagePage = [u32; crate::flash::PAGE / 4];
 
-/// A request that is answered by [`Event::Done`](super::Event::Done).
+/// A command that is answered by [`Event::Done`](super::Event::Done).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum AdminCommand {
     /// Answer with this number.
     Echo(u32),
-    /// Run kernels on the operands at the start of SRAM, and answer with the ticks that they took.
+    /// Run a kernel test on the operands at the start of SRAM, and answer with the ticks that they
+    /// took.
     Exercise(KernelTest),
     /// Answer with the most stack that any core has used, in bytes.
     MeasureStack,
@@ -24,7 +25,7 @@ pub enum AdminCommand {
     SealImage,
     /// Keep the image that is on trial, if its payload has this checksum.
     ConfirmImage(u32),
-    /// Fail on purpose, to prove that the cause reaches the host.
+    /// Inject a fault, to prove that the cause reaches the host.
     Provoke(InjectedFault),
 }
 
@@ -41,25 +42,25 @@ pub enum KernelTest {
     Activations,
     /// The KV cache, and attention over it.
     Attention,
-    /// Attention over latents.
+    /// Multi-head latent attention (MLA).
     LatentAttention,
-    /// The short convolution and the delta rule.
+    /// The short convolution and Gated DeltaNet.
     Recurrences,
-    /// The product and the gate of a backward pass.
+    /// The GEMM and the gate of a backward pass.
     Gradients,
-    /// Widens weights.
+    /// Dequantizes weights.
     Decode {
         /// Their `WeightType`.
         type_code: u32,
     },
-    /// Multiplies by weights stored `[N, K]`.
+    /// GEMM or GEMV with weights stored `[N, K]`.
     Product {
         /// Their `WeightType`.
         type_code: u32,
         /// Rows of activations.
         rows: u8,
     },
-    /// Multiplies by weights stored `[K, N]`.
+    /// GEMM or GEMV with weights stored `[K, N]`.
     Transposed {
         /// Their `WeightType`.
         type_code: u32,

@@ -1,7 +1,7 @@
-//! The way to HBM that lies beyond the window which the host can map.
+//! Bounce-buffer transfers, for HBM that lies beyond the BAR which the host can map.
 //!
-//! The host puts bytes in a spare part of the tables and posts an errand, and the device's copy
-//! engine takes them from there, or the other way round. One errand is under way at a time.
+//! The host puts bytes in the bounce buffer, a spare part of the tables, and posts a descriptor. The
+//! device's DMA engine copies them on, or the other way round. One transfer is in flight at a time.
 
 use core::sync::atomic::AtomicU32;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -11,10 +11,10 @@ use bytemuck::{Pod, Zeroable};
 use super::ring::Line;
 use super::words::{Words, copy_in};
 
-/// Marks the number of an errand that lay outside the device's memory.
+/// Set in the number of a transfer that lay outside the device's memory.
 const REFUSED: u32 = 1 << 31;
 
-/// One copy.
+/// One transfer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub struct BounceDescriptor {
@@ -28,7 +28,7 @@ pub struct BounceDescriptor {
     pub is_inbound: u32,
 }
 
-/// The shared part of the ferry.
+/// The shared words through which the host posts transfers, and the device completes them.
 #[derive(Debug)]
 #[repr(C)]
 pub struct BounceChannel {
@@ -43,7 +43,7 @@ impl BounceChannel {
         self.finished.0.store(0, Relaxed);
     }
 
-    /// Host: posts an errand, and returns its number.
+    /// Host: posts a transfer, and returns its number.
     pub fn post(&self, descriptor: &BounceDescriptor) -> u32 {
         let number = self.posted.load(Relaxed).wrapping_add(1) & !REFUSED;
         copy_in(&self.descriptor, descriptor);
@@ -51,13 +51,13 @@ impl BounceChannel {
         number
     }
 
-    /// Host: once the errand has ended, whether it succeeded.
+    /// Host: once the transfer has ended, whether it succeeded.
     pub fn outcome(&self, number: u32) -> Option<bool> {
         let finished = self.finished.0.load(Acquire);
         (finished & !REFUSED == number).then_some(finished == number)
     }
 
-    /// Device: has `run` do a waiting errand. Returns whether there was one.
+    /// Device: has `run` do a waiting transfer. Returns whether there was one.
     #[inline]
     pub fn serve(&self, run: impl FnOnce(BounceDescriptor) -> bool) -> bool {
         let number = self.posted.load(Acquire) & !REFUSED;

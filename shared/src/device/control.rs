@@ -1,4 +1,4 @@
-//! The control block at the start of a board's memory, and the handshake that it carries.
+//! The control block at the start of a board's memory, and the boot handshake that it carries.
 
 use core::fmt::{self, Write};
 use core::panic::Location;
@@ -16,7 +16,7 @@ pub const WIRE_VERSION: u32 = 1;
 
 const PUBLISHED: u32 = u32::from_le_bytes(*b"FBAY");
 
-/// A run of the board's memory.
+/// A range of the board's memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Region {
@@ -103,7 +103,7 @@ pub struct Descriptor {
     pub ticks_per_second: u64,
     /// Its cores.
     pub cores: u32,
-    /// 1 if its cores reach HBM only through the copy engine.
+    /// 1 if its cores reach HBM only through the DMA engine.
     pub staged: u32,
     /// The board's name, padded with zeros.
     pub board: [u8; 32],
@@ -124,7 +124,8 @@ impl Descriptor {
     }
 }
 
-/// A record that one side writes once. The mark and the version keep their place in every release.
+/// A record that one side writes once. The magic number and the version keep their place in every
+/// release.
 #[derive(Debug)]
 #[repr(C, align(64))]
 struct WriteOnce<const WORDS: usize> {
@@ -156,7 +157,7 @@ impl<const WORDS: usize> WriteOnce<WORDS> {
     }
 }
 
-/// The last words of a firmware that panicked or trapped.
+/// The message of a firmware that panicked or trapped.
 #[derive(Clone, Copy, Debug)]
 pub struct CrashReport {
     text: [u32; 126],
@@ -180,7 +181,7 @@ impl Write for CrashReport {
     }
 }
 
-/// A line of the firmware's log, cut to fit a slot of its ring.
+/// A line of the firmware's log, cut to fit an entry of its ring.
 pub type LogLine = heapless::String<126>;
 
 /// The start of a board's memory. It is atomics throughout, and all zeros or
@@ -215,7 +216,8 @@ const _: () = {
 };
 
 impl Control {
-    /// Device: forgets all but the boot request and the image, since RAM holds anything after a reset.
+    /// Device: forgets all but the boot request and the image, since RAM holds anything after a
+    /// reset.
     pub fn reset(&self) {
         let words =
             [&self.descriptor.magic, &self.crash.magic, &self.session.0, &self.served_session.0];
@@ -286,7 +288,8 @@ impl Control {
         self.heartbeat.0.load(Ordering::Relaxed)
     }
 
-    /// Device: logs a line. A long one loses its end, and a full ring the line: no core waits for a log.
+    /// Device: logs a line. A long one loses its end, and a full ring the line: no core waits for a
+    /// log.
     pub fn write_log(
         &self,
         producer: &mut Producer,
@@ -308,7 +311,8 @@ impl Control {
         self.rings.0.load(Ordering::Acquire)
     }
 
-    /// Device: leaves the cause of the first panic or trap. It takes no lock, so any core may call it.
+    /// Device: leaves the cause of the first panic or trap. It takes no lock, so any core may call
+    /// it.
     pub fn report_crash(&self, cause: fmt::Arguments<'_>) {
         if self.crash().is_some() {
             return;
@@ -341,13 +345,13 @@ mod tests {
     }
 
     #[test]
-    fn a_notice_of_another_wire_version_gives_that_version() {
-        let status =
+    fn a_record_of_another_wire_version_gives_that_version() {
+        let record =
             WriteOnce::<2> { magic: 0.into(), version: 0.into(), body: Default::default() };
-        assert_eq!(status.read::<u32>(), None);
-        status.publish(&7u32);
-        assert_eq!(status.read::<u32>(), Some(Ok(7)));
-        status.version.store(WIRE_VERSION + 1, Ordering::Relaxed);
-        assert_eq!(status.read::<u32>(), Some(Err(WIRE_VERSION + 1)));
+        assert_eq!(record.read::<u32>(), None);
+        record.publish(&7u32);
+        assert_eq!(record.read::<u32>(), Some(Ok(7)));
+        record.version.store(WIRE_VERSION + 1, Ordering::Relaxed);
+        assert_eq!(record.read::<u32>(), Some(Err(WIRE_VERSION + 1)));
     }
 }

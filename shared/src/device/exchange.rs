@@ -1,15 +1,15 @@
-//! The window through which chips exchange partial results.
+//! The exchange area, through which chips all-gather and all-reduce under tensor parallelism.
 //!
 //! ```text
-//! | a notice for each chip | two slots for each chip |
+//! | a status line for each chip | two exchange buffers for each chip |
 //! ```
 //!
-//! Exchanges go in numbered rounds. A chip fills its slot for the round's parity, posts the round,
-//! waits until all have, and reads their slots. So no chip is ever more than one round ahead of
-//! another, and a slot is never filled while it is read.
+//! Collectives go in numbered rounds. A chip fills its buffer for the round's parity, posts the
+//! round, waits at a barrier until all have, and reads their buffers. So no chip is ever more than
+//! one round ahead of another, and a buffer is never filled while it is read.
 //!
-//! Boards that can share memory all map one window. Otherwise each has its own, and the host writes
-//! the other chips' notices and slots there. The firmware cannot tell which.
+//! Boards that can share memory all map one exchange area. Otherwise each has its own, and the host
+//! writes the other chips' status lines and buffers there. The firmware cannot tell which.
 
 use core::ops::Range;
 use core::sync::atomic::{AtomicU32, Ordering, fence};
@@ -21,27 +21,27 @@ use super::Layout;
 /// The most chips that share a model.
 pub const MAX_CHIPS: usize = 16;
 
-/// A notice is one cache line: the round, the size of each slot's contents, and the wish to be rung.
+/// A status is one cache line: the round, the words in each buffer, and whether to ring the chip.
 const STATUS_WORDS: usize = 16;
 const ROUND: usize = 0;
 const SIZES: usize = 1;
 const WANTS_RING: usize = 3;
 
-/// Where the window lies among a chip's tables. It is empty for a chip that works alone.
+/// Where the exchange area lies among a chip's tables. It is empty for a chip that works alone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ExchangeArea {
     /// This chip's number.
     pub chip: u32,
     /// The number of chips.
     pub chips: u32,
-    /// Where the window starts.
+    /// Where it starts.
     pub first_word: u32,
-    /// The size of a slot.
+    /// The size of one exchange buffer.
     pub slot_words: u32,
 }
 
 impl ExchangeArea {
-    /// The window is whole pages of this size, so that it can be mapped on its own.
+    /// It is whole pages of this size, so that it can be mapped on its own.
     pub const PAGE_WORDS: u64 = Layout::ALIGN / 4;
 
     /// For a chip that works alone.
@@ -53,13 +53,13 @@ impl ExchangeArea {
         self.first_word.into()..u64::from(self.first_word) + used.next_multiple_of(Self::PAGE_WORDS)
     }
 
-    /// The words of the slot that a chip fills for a round.
+    /// The words of the buffer that a chip fills for a round.
     pub fn buffer(&self, chip: u32, round: u32) -> Range<u64> {
         let start = u64::from(self.first_word) + self.buffer_offset(chip, round);
         start..start + u64::from(self.slot_words)
     }
 
-    /// A chip's notice, unless it lies outside `tables`.
+    /// A chip's status, unless it lies outside `tables`.
     pub fn status<'a>(&self, tables: &'a [AtomicU32], chip: u32) -> Option<ExchangeStatus<'a>> {
         let statuses = tables.get(self.first_word as usize..)?.as_chunks().0;
         statuses.get(chip as usize).filter(|_| chip < self.chips).map(ExchangeStatus)
@@ -76,11 +76,12 @@ impl ExchangeArea {
 pub struct ExchangeStatus<'a>(&'a [AtomicU32; STATUS_WORDS]);
 
 impl ExchangeStatus<'_> {
-    /// Says that the first `words` of the chip's slot are ready.
+    /// Says that the first `words` of the chip's buffer are ready.
     pub fn post(self, round: u32, words: u32) {
         self.0[SIZES + round as usize % 2].store(words, Ordering::Relaxed);
         self.0[ROUND].store(round, Ordering::Release);
-        // With the fence in `want_ring`: either the poster sees the wish, or the sleeper the round.
+        // With the fence in `want_ring`: either the poster sees the request, or the sleeper the
+        // round.
         fence(Ordering::SeqCst);
     }
 
@@ -94,7 +95,7 @@ impl ExchangeStatus<'_> {
         self.round().wrapping_sub(round).cast_signed() >= 0
     }
 
-    /// How much of its slot the chip filled for a round that it has just posted.
+    /// How much of its buffer the chip filled for a round that it has just posted.
     pub fn words(self, round: u32) -> u32 {
         self.0[SIZES + round as usize % 2].load(Ordering::Relaxed)
     }

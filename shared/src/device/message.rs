@@ -1,4 +1,5 @@
-//! What the two sides say to each other. The host has one command outstanding at a time.
+//! Commands from the host and events from the device. The host has one command outstanding at a
+//! time.
 
 use bytemuck::{Pod, Zeroable};
 use serde::{Deserialize, Serialize};
@@ -29,7 +30,7 @@ pub enum Command {
         /// How to treat experts.
         experts: ExpertMode,
     },
-    /// Look after the board itself.
+    /// Test, measure or update the board itself.
     Admin(AdminCommand),
 }
 
@@ -41,13 +42,13 @@ pub struct SequenceRun {
     pub rows: u32,
     /// The position of the first.
     pub first_position: u32,
-    /// The sequence's page in each set of recurrent state.
+    /// The sequence's state slot: its page in each set of recurrent state.
     pub slot: u32,
-    /// The page whose state the run starts from: `slot`, or a mark that it was cut back to.
+    /// The page whose state the run starts from: `slot`, or a snapshot that it rolls back to.
     pub source: u32,
     /// The page that gets a copy of the state after `snapshot_rows` rows.
     pub snapshot: u32,
-    /// 0 if the run leaves no mark.
+    /// 0 if the run leaves no snapshot.
     pub snapshot_rows: u32,
     /// Where its block table starts. Entry `i` is the page of block `i` in each KV cache.
     pub block_table: u32,
@@ -66,7 +67,7 @@ pub enum Event {
     StepDone(StepReport),
     /// The command was refused or abandoned.
     Failed(Failure),
-    /// An [`AdminCommand`] request has been served, with its answer or 0.
+    /// An [`AdminCommand`] has been served, with its answer or 0.
     Done(u32),
     /// The device will use every page of these experts, and no other expert until it has. The
     /// missing ones are a fault, all at once.
@@ -76,7 +77,7 @@ pub enum Event {
         /// Counted from the stack's first.
         experts: ExpertSet,
     },
-    /// The device expects to choose these experts soon.
+    /// The device expects to choose these experts soon, so the host may prefetch them.
     PrefetchExperts {
         /// The first page of the layer's first stack.
         layer: PageId,
@@ -124,10 +125,11 @@ pub enum Failure {
         error: OpError,
     },
     /// A buffer changed after it was verified.
-    #[error("a buffer lies outside its place")]
+    #[error("a buffer lies outside its place, or overlaps another operand")]
     BadBuffer,
-    /// A page table entry points outside the memory that is set aside for pages.
-    #[error("page {} lies outside the frames", .0.0)]
+    /// A page table entry points outside the memory that is set aside for pages, or at a
+    /// frame that overlaps one which is being written.
+    #[error("page {} lies outside the frames, or overlaps another", .0.0)]
     BadFrame(PageId),
     /// A core's scratch is too small.
     #[error("a core wanted {wanted} bytes of SRAM, and had {free} left")]
@@ -137,7 +139,7 @@ pub enum Failure {
         /// Bytes that were left.
         free: u64,
     },
-    /// A row's choice names an expert or a slot that does not exist.
+    /// A row's choice names an expert that does not exist, or a choice slot that is not its own.
     #[error("the rows are not grouped into the segments of its experts")]
     BadSegments,
     /// The step asks for a kernel that the board does not have for these weights.
@@ -146,7 +148,8 @@ pub enum Failure {
     /// The host went away in the middle of a step.
     #[error("the host hung up")]
     HostGone,
-    /// The board has no flash, or no stacks of its own to measure.
+    /// The board has no flash, or no stacks of its own to measure. In answer to a load or a kernel
+    /// test: its firmware lacks the `training` feature.
     #[error("it has no means to do that")]
     Unsupported,
     /// An update failed.

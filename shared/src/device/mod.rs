@@ -1,4 +1,5 @@
-//! The memory that a board shows to its host.
+//! The host-device protocol: the memory that a board shares with its host. `docs/protocol.md`
+//! describes it as a whole.
 //!
 //! ```text
 //! | control | tables: programs, page table, step | SRAM | HBM |

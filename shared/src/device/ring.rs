@@ -1,4 +1,4 @@
-//! A ring of messages with one producer and one consumer.
+//! A lock-free single-producer single-consumer (SPSC) ring of messages.
 //!
 //! Each end keeps a private copy of the index that it publishes, and never reads it back.
 
@@ -39,15 +39,19 @@ pub enum RingError {
     /// The other side's index is impossible.
     #[error("the ring claims {0} messages, but holds {ENTRIES} at most")]
     BadIndex(u32),
-    /// A slot does not hold a message, or a message does not fit a slot.
+    /// An entry does not hold a message, or a message does not fit an entry.
     #[error("a message is malformed")]
     BadMessage,
 }
 
 impl<M> Default for Ring<M> {
     fn default() -> Self {
-        let (produced, consumed, entries) = Default::default();
-        Self { produced, consumed, entries, message: PhantomData }
+        Self {
+            produced: Line::default(),
+            consumed: Line::default(),
+            entries: Default::default(),
+            message: PhantomData,
+        }
     }
 }
 

@@ -10,7 +10,7 @@ const PAGE: PageId = PageId(1);
 const FRAME: Frame = Frame { bank: Bank::HBM, offset: 5 << 32 | 7 };
 
 #[test]
-fn a_loan_serves_one_use_and_a_kept_page_serves_until_withdrawn() {
+fn a_single_use_lease_serves_once_and_a_persistent_one_until_withdrawn() {
     let words: [AtomicU32; 10] = Default::default();
     let table = PageTable::new(&words, Table::new(0, 2), Table::new(8, 2));
     assert_eq!(table.look_up(PAGE), Some(None));
@@ -31,17 +31,19 @@ fn a_loan_serves_one_use_and_a_kept_page_serves_until_withdrawn() {
 }
 
 #[test]
-fn generations_wrap_without_meaning_kept() {
+fn generations_wrap_without_meaning_persistent() {
     let last = Lease(NonZeroU32::new(u32::MAX - 1).unwrap());
     assert_eq!(last.next_single_use(), Lease::PERSISTENT.next_single_use());
 }
 
 #[test]
 fn a_ring_keeps_order_across_the_wrap_of_its_indices() {
-    let (ring, start) = (Ring::<u64>::default(), u32::MAX - 3);
+    let ring = Ring::<u64>::default();
+    let start = u32::MAX - 3;
     ring.produced.0.store(start, Ordering::Relaxed);
     ring.consumed.0.store(start, Ordering::Relaxed);
-    let (mut producer, mut consumer) = (Producer::resume(&ring), Consumer::follow(&ring));
+    let mut producer = Producer::resume(&ring);
+    let mut consumer = Consumer::follow(&ring);
     (0..8).for_each(|message| producer.push(&ring, &message).unwrap());
     assert_eq!(producer.push(&ring, &8), Err(RingError::Full));
     (0..8).for_each(|message| assert_eq!(consumer.pop(&ring), Ok(Some(message))));
@@ -49,7 +51,7 @@ fn a_ring_keeps_order_across_the_wrap_of_its_indices() {
 }
 
 #[test]
-fn a_ring_refuses_an_index_or_a_slot_that_the_other_side_scribbled_on() {
+fn a_ring_refuses_an_index_or_an_entry_that_the_other_side_scribbled_on() {
     let ring = Ring::<bool>::default();
     ring.produced.0.store(1000, Ordering::Relaxed);
     assert_eq!(Consumer::default().pop(&ring), Err(RingError::BadIndex(1000)));

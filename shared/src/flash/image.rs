@@ -13,7 +13,7 @@ pub const FORMAT: u32 = 1;
 
 pub(super) static CRC: Crc<u32> = Crc::<u32>::new(&CRC_32_ISO_HDLC);
 
-/// The CRC-32 that images use, which is zlib's.
+/// The CRC-32 that images and plan containers use, which is zlib's.
 pub fn checksum(bytes: &[u8]) -> u32 {
     CRC.checksum(bytes)
 }

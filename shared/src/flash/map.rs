@@ -1,4 +1,5 @@
-//! Where the slots lie. A copy in the last page lets a tool open a flash that it knows nothing of.
+//! The partition table: where the two flash slots lie. A copy in the last page lets a tool open a
+//! flash that it knows nothing of.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -36,7 +37,8 @@ impl FlashMap {
 
     /// Whether the slots are whole sectors, in order, and clear of each other and the last page.
     pub fn is_sound(&self) -> bool {
-        let ([a, b], slot) = (self.slots.map(u64::from), u64::from(self.slot_bytes));
+        let [a, b] = self.slots.map(u64::from);
+        let slot = u64::from(self.slot_bytes);
         let aligned = [a, b, slot].iter().all(|at| at.is_multiple_of(self.sector_bytes.into()));
         let apart = a + slot <= b && b + slot + PAGE as u64 <= self.bytes.into();
         aligned && apart && self.sector_bytes.is_multiple_of(PAGE as u32) && slot > PAYLOAD.into()

@@ -1,4 +1,4 @@
-//! Firmware images, and the flash that holds two of them.
+//! Firmware images, and A/B updates of the flash that holds two of them.
 //!
 //! ```text
 //! flash: | bootloader | slot A | slot B | ... | map |
@@ -55,7 +55,7 @@ pub enum FlashError {
     /// It was linked for other addresses.
     #[error("the image was built for another memory map")]
     OtherMap,
-    /// It is larger than a slot.
+    /// It is larger than a flash slot.
     #[error("the image has {bytes} bytes, and a slot holds {room}")]
     TooLarge {
         /// The size of the payload.
@@ -66,10 +66,10 @@ pub enum FlashError {
     /// The flash failed or is write-protected.
     #[error("the flash refused an operation at offset {0:#x}")]
     Device(u32),
-    /// The steps of an update came in the wrong order.
+    /// The stages of an update came in the wrong order.
     #[error("a step of the update came out of turn")]
     OutOfTurn,
-    /// Neither slot can be booted.
+    /// Neither flash slot can be booted.
     #[error("neither slot holds a sound image")]
     NothingToBoot,
 }

@@ -1,4 +1,5 @@
-//! Reads what the two slots hold. The bootloader, the firmware and the host all judge by this.
+//! Scans and checks the images in the two flash slots. The bootloader, the firmware and the host
+//! all judge by this.
 
 use super::image::CRC;
 use super::{ERASED, FlashError, FlashMap, ImageHeader, PAGE};
@@ -92,7 +93,7 @@ fn slot(map: &FlashMap, index: usize, read: &mut ReadPage<'_>) -> Result<FlashSl
     }
     let mut state = FlashSlotState::Sealed;
     for later in [FlashSlotState::Tried, FlashSlotState::Confirmed, FlashSlotState::Rejected] {
-        // A torn mark counts: the decision had been made, and its page cannot be written again.
+        // A torn write counts: the decision had been made, and its page cannot be written again.
         if read(start + later.offset())? != [ERASED; PAGE] {
             state = later;
         }
@@ -100,7 +101,7 @@ fn slot(map: &FlashMap, index: usize, read: &mut ReadPage<'_>) -> Result<FlashSl
     Ok(FlashSlot { index, sequence, state, header: image(map, index, read, &mut |_| ())? })
 }
 
-/// Checks a slot's image, and shows its payload to `each` piece by piece.
+/// Checks a slot's image, and shows its payload to `each` page by page.
 pub(super) fn image(
     map: &FlashMap,
     index: usize,
@@ -115,9 +116,9 @@ pub(super) fn image(
     let mut digest = CRC.digest();
     for offset in (0..bytes).step_by(PAGE) {
         let page = read(map.slots[index] + PAYLOAD + offset)?;
-        let piece = &page[..PAGE.min((bytes - offset) as usize)];
-        digest.update(piece);
-        each(piece);
+        let payload = &page[..PAGE.min((bytes - offset) as usize)];
+        digest.update(payload);
+        each(payload);
     }
     (digest.finalize() == header.payload_checksum).then_some(header).ok_or(FlashError::Checksum)
 }

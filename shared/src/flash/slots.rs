@@ -1,7 +1,7 @@
-//! Boots and updates a flash, so that a power cut at any moment leaves an image to boot.
+//! A/B boot and update with rollback, so that a power cut at any moment leaves an image to boot.
 //!
-//! Two rules give that. The newest confirmed slot is never erased or written, and a slot counts
-//! only once its seal is written, which comes last.
+//! Two rules give that. The newest confirmed flash slot is never erased or written, and a slot
+//! counts only once its seal is written, which comes last.
 
 use embedded_storage::nor_flash::NorFlash;
 
@@ -52,21 +52,21 @@ impl<'a, F: NorFlash> FlashSlots<'a, F> {
     pub fn boot(&mut self, ram: &mut [u8]) -> Result<FlashSlot, FlashError> {
         let scan = self.scan();
         if let Some(failed) = scan.newest(FlashSlotState::Tried) {
-            // Unmarked, it is passed over all the same.
-            let _ = self.mark(failed, FlashSlotState::Rejected);
+            // If that fails, it is passed over all the same.
+            let _ = self.set_state(failed, FlashSlotState::Rejected);
         }
         // A trial that cannot be recorded could never be rolled back, so it does not start.
         let trial = scan.newest(FlashSlotState::Sealed);
-        let trial = trial.and_then(|slot| self.mark(slot, FlashSlotState::Tried).ok());
+        let trial = trial.and_then(|slot| self.set_state(slot, FlashSlotState::Tried).ok());
         let chosen = trial.or(scan.newest(FlashSlotState::Confirmed));
         // Any whole image is better than a dead board.
         let chosen = chosen.or(scan.any());
         let slot = chosen.ok_or(FlashError::NothingToBoot)?;
 
-        let mut pieces = ram.chunks_mut(PAGE);
+        let mut ram_pages = ram.chunks_mut(PAGE);
         let read = &mut |at| read_page(&mut self.flash, at);
-        scan::image(&self.map, slot.index, read, &mut |piece| {
-            pieces.next().into_iter().flatten().zip(piece).for_each(|(to, from)| *to = *from);
+        scan::image(&self.map, slot.index, read, &mut |page| {
+            ram_pages.next().into_iter().flatten().zip(page).for_each(|(to, from)| *to = *from);
         })?;
         Ok(slot)
     }
@@ -76,14 +76,15 @@ impl<'a, F: NorFlash> FlashSlots<'a, F> {
         self.incoming = None;
         let header = ImageHeader::from_page(header_page)?;
         header.check(&self.target)?;
-        let (bytes, room) = (header.payload_bytes, self.map.room());
+        let bytes = header.payload_bytes;
+        let room = self.map.room();
         if bytes > room {
             return Err(FlashError::TooLarge { bytes, room });
         }
         let scan = self.scan();
-        let kept = scan.newest(FlashSlotState::Confirmed).or(scan.any());
+        let fallback = scan.newest(FlashSlotState::Confirmed).or(scan.any());
         let (index, sequence) =
-            kept.map_or((0, 1), |kept| (1 - kept.index, kept.sequence.saturating_add(1)));
+            fallback.map_or((0, 1), |slot| (1 - slot.index, slot.sequence.saturating_add(1)));
 
         let start = self.map.slots[index];
         let missing = start + PAYLOAD..start + PAYLOAD + bytes;
@@ -117,10 +118,14 @@ impl<'a, F: NorFlash> FlashSlots<'a, F> {
     pub fn confirm(&mut self, checksum: u32) -> Result<(), FlashError> {
         let on_trial = self.scan().newest(FlashSlotState::Tried);
         let on_trial = on_trial.filter(|slot| slot.header.payload_checksum == checksum);
-        self.mark(on_trial.ok_or(FlashError::OutOfTurn)?, FlashSlotState::Confirmed).map(drop)
+        self.set_state(on_trial.ok_or(FlashError::OutOfTurn)?, FlashSlotState::Confirmed).map(drop)
     }
 
-    fn mark(&mut self, slot: FlashSlot, state: FlashSlotState) -> Result<FlashSlot, FlashError> {
+    fn set_state(
+        &mut self,
+        slot: FlashSlot,
+        state: FlashSlotState,
+    ) -> Result<FlashSlot, FlashError> {
         self.program(
             self.map.slots[slot.index] + state.offset(),
             &FlashSlotState::page(slot.sequence),

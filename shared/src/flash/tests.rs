@@ -70,7 +70,7 @@ fn a_power_cut_at_any_operation_of_an_update_leaves_the_old_or_the_new_image() {
             let operations = (0..).position(|survived| {
                 let mut flash = FakeFlash { cut: Some((survived, torn_write)), ..before.clone() };
                 let finished = update(&mut flash, 6).is_ok();
-                // The power also fails while the next boot writes its mark.
+                // The power also fails while the next boot writes its state page.
                 for cut in
                     TornWrite::ALL.map(|torn_write| Some((0, torn_write))).into_iter().chain([None])
                 {
@@ -88,7 +88,7 @@ fn a_power_cut_at_any_operation_of_an_update_leaves_the_old_or_the_new_image() {
                 }
                 finished
             });
-            // Three erases, the header, fifteen pages, and three marks.
+            // Three erases, the header, fifteen pages, and three state pages.
             assert_eq!(operations, Some(22));
         }
     }
@@ -96,7 +96,8 @@ fn a_power_cut_at_any_operation_of_an_update_leaves_the_old_or_the_new_image() {
 
 #[test]
 fn an_image_that_cannot_run_here_is_refused_before_anything_is_erased() {
-    let (mut flash, large) = (after_updates(2), vec![0; 5000]);
+    let mut flash = after_updates(2);
+    let large = vec![0; 5000];
     let before = flash.bytes.clone();
     for (target, payload, error) in [
         (Target { board: "other", ..TARGET }, &payload(3), FlashError::OtherBoard),

@@ -8,7 +8,6 @@
 //! | 4 | CRC-32 of the body |
 //! | | the body: for each section a 4-byte tag, a 4-byte length, and that many bytes |
 
-use crc::{CRC_32_ISO_HDLC, Crc};
 use serde::de::DeserializeOwned;
 
 /// The first bytes of every plan.
@@ -18,7 +17,6 @@ pub const MAGIC: [u8; 8] = *b"FOREBAYP";
 pub const VERSION: u32 = 1;
 
 const HEADER_BYTES: usize = 20;
-static CHECKSUM: Crc<u32> = Crc::<u32>::new(&CRC_32_ISO_HDLC);
 
 /// Names a section. Readers pass over the tags that they do not ask for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -87,7 +85,7 @@ impl<'a> Reader<'a> {
         let (checksum, rest) = take_word(rest).ok_or(truncated(HEADER_BYTES))?;
         let length = length as usize;
         let body = rest.get(..length).ok_or(truncated(length.saturating_add(HEADER_BYTES)))?;
-        if CHECKSUM.checksum(body) != checksum {
+        if crate::flash::checksum(body) != checksum {
             return Err(ContainerError::Checksum);
         }
         Ok(Self { body })
@@ -139,7 +137,7 @@ impl Writer {
 
     /// The header and the sections.
     pub fn finish(&self) -> alloc::vec::Vec<u8> {
-        let words = [VERSION, self.body.len() as u32, CHECKSUM.checksum(&self.body)];
+        let words = [VERSION, self.body.len() as u32, crate::flash::checksum(&self.body)];
         [&MAGIC, words.map(u32::to_le_bytes).as_flattened(), &self.body].concat()
     }
 }

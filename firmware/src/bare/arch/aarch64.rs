@@ -226,7 +226,8 @@ pub(super) unsafe fn enter(image: Range<usize>) -> ! {
         // SAFETY: writing a line back changes no value.
         unsafe { asm!("dc civac, {}", in(reg) line, options(nostack)) };
     }
-    // SAFETY: addresses map to themselves, so this code stays in place. The caller vouches for the rest.
+    // SAFETY: addresses map to themselves, so this code stays in place. The caller vouches for the
+    // rest.
     unsafe {
         asm!(
             "dsb sy", "msr sctlr_el1, {}", "ic iallu", "dsb sy", "isb", "br {}",

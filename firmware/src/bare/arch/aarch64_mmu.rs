@@ -1,4 +1,4 @@
-//! Maps each address to itself, but for the stack guards.
+//! Identity-mapped page tables, with holes for the stack guards.
 //!
 //! Without the MMU all memory is device memory: uncached, with no atomics and no unaligned loads.
 //! Every GiB below the one that holds the firmware is taken for devices, and the rest for RAM.
@@ -98,8 +98,8 @@ forebay_mmu_on:
 
 impl Table {
     fn fill(&self, start: usize, step: usize, entry: impl Fn(usize) -> usize) {
-        for (index, slot) in self.0.iter().enumerate() {
-            slot.store(entry(start + index * step), Relaxed);
+        for (index, descriptor) in self.0.iter().enumerate() {
+            descriptor.store(entry(start + index * step), Relaxed);
         }
     }
 
@@ -112,17 +112,18 @@ impl Table {
 pub(super) extern "C" fn build_tables() {
     let [root, middle, leaves @ ..] = &TABLES;
     let first = stacks::guard(0).start;
-    let (home, paged) = (first / GIBIBYTE * GIBIBYTE, first / BLOCK * BLOCK);
+    let own_gibibyte = first / GIBIBYTE * GIBIBYTE;
+    let paged = first / BLOCK * BLOCK;
     assert!(
         stacks::guard(stacks::count()).start <= paged + 2 * BLOCK,
         "the stacks take over 2 MiB"
     );
-    root.fill(0, GIBIBYTE, |address| match address.cmp(&home) {
+    root.fill(0, GIBIBYTE, |address| match address.cmp(&own_gibibyte) {
         core::cmp::Ordering::Less => address | DEVICE | IS_BLOCK,
         core::cmp::Ordering::Equal => middle.descriptor(),
         core::cmp::Ordering::Greater => address | RAM | IS_BLOCK,
     });
-    middle.fill(home, BLOCK, |address| {
+    middle.fill(own_gibibyte, BLOCK, |address| {
         let leaf = leaves.get(address.wrapping_sub(paged) / BLOCK);
         leaf.map_or(address | RAM | IS_BLOCK, Table::descriptor)
     });

@@ -1,4 +1,4 @@
-//! A parallel NOR flash with Intel's command set: two 16-bit chips on a 32-bit bus.
+//! A CFI parallel NOR flash with Intel's command set: two 16-bit chips on a 32-bit bus.
 
 use core::ops::Range;
 
@@ -25,7 +25,7 @@ const FAILED: u32 = 0x38 | LOCKED;
 /// The smallest write buffer of such chips, the J3's: 16 words in each.
 const BUFFER_BYTES: usize = 64;
 
-/// Looks at the status before a chip counts as dead. They outlast an erase of several seconds.
+/// The timeout, in reads of the status. It outlasts an erase of several seconds.
 const MAX_POLLS: u32 = 100_000_000;
 
 /// The same value for both chips.
@@ -67,8 +67,9 @@ impl<const SECTOR_BYTES: usize> Cfi<SECTOR_BYTES> {
         self.wait(offset)
     }
 
-    /// Runs one operation. Chips with instant locking, such as the P30, lock every sector at a reset.
-    /// Only a refusal unlocks one, because on others that command clears every sector's lock for good.
+    /// Runs one operation. Chips with instant locking, such as the P30, lock every sector at a
+    /// reset. Only a refusal unlocks one, because on others that command clears every sector's lock
+    /// for good.
     fn operate(&self, offset: usize, set_up: SetUp<'_>) -> Option<()> {
         let attempt = || set_up(offset).and_then(|()| self.commit(offset));
         let mut status = attempt()?;

@@ -64,7 +64,8 @@ impl Plic {
     }
 
     /// Claims the pending interrupt, has `quiet` lower it, and completes it ("Interrupt Claim
-    /// Process", "Interrupt Completion"). With none pending it claims 0, whose completion is ignored.
+    /// Process", "Interrupt Completion"). With none pending it claims 0, whose completion is
+    /// ignored.
     pub fn serve(self, quiet: impl FnOnce()) {
         let source: u32 = self.0.read(Self::CLAIM);
         quiet();

@@ -37,19 +37,19 @@ pub(super) fn attend(
 ) -> Result<(), Failure> {
     let cache = operands.page_set()?;
     let input = step.input;
-    let mut out = operands.write(op.out)?;
-    let mut softmax = operands.write(op.softmax)?;
+    let mut out = operands.write(op.out);
+    let mut softmax = operands.write(op.softmax);
     let sinks = Vector::acquire_optional(step, operands, op.sinks)?;
     for run in input.runs() {
         let run = run?;
-        let read = |view| operands.read(view).map(|area| area.rows(run.rows.clone()));
+        let read = |view| operands.read(view).rows(run.rows.clone());
         let sequence = Sequence {
             op,
             sinks: sinks.as_ref(),
             positions: run.positions.clone(),
-            query: read(op.query)?,
-            key: read(op.key)?,
-            value: read(op.value)?,
+            query: read(op.query),
+            key: read(op.key),
+            value: read(op.value),
         };
         let all = sequence.visible(0).start / BLOCK..run.positions.end.div_ceil(BLOCK);
         let mut first = all.start;
@@ -253,7 +253,8 @@ impl AttentionTask<'_> {
                     .clone()
                     .map(|query| sequence.visible(rows.start + query / group))
                     .collect();
-                let (queries, sums) = (&queries[values.clone()], &mut sums[values]);
+                let queries = &queries[values.clone()];
+                let sums = &mut sums[values];
                 core.kernels.attend(
                     head_dim,
                     sequence.op.scale,

@@ -17,7 +17,7 @@ pub(super) fn convolve(
     op: &Convolve,
     operands: &Operands<'_>,
 ) -> Result<(), Failure> {
-    let mut values = operands.write(op.values)?;
+    let mut values = operands.write(op.values);
     let states = operands.page_set()?;
     let stored = Vector::acquire(step, operands, op.taps)?;
     let count = 1 + states.page_bytes as usize / values.row_bytes();

@@ -29,12 +29,12 @@ pub(super) fn apply(
     op: &GatedDeltaNet,
     operands: &Operands<'_>,
 ) -> Result<(), Failure> {
-    let mut out = operands.write(op.out)?;
+    let mut out = operands.write(op.out);
     let heads = Heads {
         op,
-        input: operands.read(op.input)?,
-        beta: operands.read(op.strength)?,
-        dt: operands.read(op.time)?,
+        input: operands.read(op.input),
+        beta: operands.read(op.strength),
+        dt: operands.read(op.time),
         value_width: out.width(),
     };
     let a_log = Vector::acquire(step, operands, op.rates)?;

@@ -17,7 +17,7 @@ pub(super) fn exchange(
     op: &Exchange,
     operands: &Operands<'_>,
 ) -> Result<(), Failure> {
-    let mut all = operands.write(op.values)?;
+    let mut all = operands.write(op.values);
     let exchange = step.peers.exchange();
     let is_reduce = op.fold == CollectiveOp::ALL_REDUCE;
     let shards = (0..).zip(op.widths).filter(|&(_, width)| width > 0);

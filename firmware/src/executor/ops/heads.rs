@@ -26,8 +26,8 @@ pub(super) fn multiply(
     operands: &Operands<'_>,
 ) -> Result<(), Failure> {
     let weight = operands.weight(op.weight)?;
-    let input = operands.read(op.input)?;
-    let mut out = operands.write(op.out)?;
+    let input = operands.read(op.input);
+    let mut out = operands.write(op.out);
     let heads = weight.record.matrices;
     let input_width = input.width() / heads as usize;
     let out_width = out.width() / heads as usize;
@@ -61,7 +61,8 @@ struct Head<'a> {
 impl Head<'_> {
     /// For a matrix stored `[N, K]`: each row panel gives some columns of the result.
     fn plain(&self, core: &mut Core<'_>, mut out: AreaMut<'_>) -> Result<(), OutOfSram> {
-        let (kernels, columns) = (core.kernels, self.matrix.columns());
+        let kernels = core.kernels;
+        let columns = self.matrix.columns();
         let format = self.matrix.ty.activation_format();
         let stored_bytes: usize = self.matrix.row_bytes().iter().sum();
         for rows in self.row_groups(format.packed_row_bytes(columns) + out.row_bytes()) {
@@ -83,11 +84,13 @@ impl Head<'_> {
 
     /// For a matrix stored `[K, N]`: each row panel adds terms to all sums, in the order of K.
     fn transposed(&self, core: &mut Core<'_>, mut out: AreaMut<'_>) -> Result<(), OutOfSram> {
-        let (kernels, n) = (core.kernels, self.matrix.columns());
+        let kernels = core.kernels;
+        let n = self.matrix.columns();
         // A staged row is held as stored and as decoded.
         let max = (self.quarter / 2).min(DECODED_BYTES) / (4 * n);
         for rows in self.row_groups(self.input.row_bytes() + out.row_bytes()) {
-            let (mut core, out) = (core.frame(), out.reborrow().rows(rows.clone()));
+            let mut core = core.frame();
+            let out = out.reborrow().rows(rows.clone());
             let input: &[f32] = core.read(self.input.rows(rows.clone()))?;
             let sums = core.load::<f32>(out.shared())?;
             if self.panel.rows.start == 0 {
@@ -101,7 +104,8 @@ impl Head<'_> {
                     kernels.decode(tile, decoded);
                     (WeightType::F32, bytemuck::cast_slice(decoded))
                 };
-                let (x, stride) = (&input[terms.start..], self.input.width());
+                let x = &input[terms.start..];
+                let stride = self.input.width();
                 let shape = Shape { m: rows.len(), n, k: terms.len() };
                 kernels.accumulate_transposed(ty, weights, ty.row_bytes(n), x, stride, shape, sums);
                 Ok(())
@@ -125,13 +129,15 @@ impl Head<'_> {
         max: usize,
         mut work: impl FnMut(&mut Core<'_>, WeightTile<'_>, Range<usize>) -> Result<(), OutOfSram>,
     ) -> Result<(), OutOfSram> {
-        let (Self { matrix, panel, .. }, max) = (self, max.max(1));
+        let Self { matrix, panel, .. } = self;
+        let max = max.max(1);
         let tiles =
             Tiles::new(panel.rows.len()).sized(max, max).with_boundary(matrix.tile_boundary());
         while let Some(rows) = tiles.claim(0, 1) {
             let mut core = core.frame();
             let [data, scales] = panel.tile(&rows).map(|area| core.read(area));
-            let (ty, columns) = (matrix.ty, matrix.columns());
+            let ty = matrix.ty;
+            let columns = matrix.columns();
             let tile = WeightTile { ty, rows: rows.len(), columns, data: data?, scales: scales? };
             work(&mut core, tile, panel.rows.start + rows.start..panel.rows.start + rows.end)?;
         }

@@ -49,13 +49,14 @@ pub(super) fn pack(
     operands: &Operands<'_>,
 ) -> Result<(), Failure> {
     let format = ActivationFormat::from_code(op.format_code).ok_or(Failure::BadStep)?;
-    let (input, out) = (operands.read(op.input)?, operands.write(op.out)?);
+    let input = operands.read(op.input);
+    let out = operands.write(op.out);
     let packing = Packer::new(step.workers, format, input.width()).of(input.row_count());
     let norm =
         op.norm.weight.get().map(|_| HeldNorm::acquire(step, operands, op.norm)).transpose()?;
     step.workers.parallel_for(row_tiles(&input), ByRows::new(out), |core, tiles| {
-        let (kernels, norm) =
-            (core.kernels, norm.as_ref().map(|norm| norm.decode(core)).transpose()?);
+        let kernels = core.kernels;
+        let norm = norm.as_ref().map(|norm| norm.decode(core)).transpose()?;
         tiles.for_each(core, |core, row, out| {
             let values = match &norm {
                 Some(norm) => {
@@ -80,7 +81,8 @@ pub(super) fn multiply(
     operands: &Operands<'_>,
 ) -> Result<(), Failure> {
     let matrix = Matrix::new(operands.weight(op.weight)?, 0);
-    let (packed, out) = (operands.read(op.packed)?, operands.write(op.out)?);
+    let packed = operands.read(op.packed);
+    let out = operands.write(op.out);
     let packing = Packer::new(step.workers, matrix.ty.activation_format(), matrix.columns())
         .of(packed.row_count());
     Gemm::new(step.workers, matrix, packing, packed)
@@ -100,8 +102,8 @@ impl Blocking {
     /// Results take a quarter of the scratch at most, and staged weights and staged activations a
     /// quarter each. The kernel packs its panels in what is left.
     fn new(workers: &Workers<'_>, matrix: Matrix, packing: Packing, packed: Area<'_>) -> Self {
-        let (chip, quarter) =
-            (workers.chip(), workers.scratch_bytes().saturating_sub(8 * ALIGN) / 4);
+        let chip = workers.chip();
+        let quarter = workers.scratch_bytes().saturating_sub(8 * ALIGN) / 4;
         let preferred = chip.kernels.tile_rows(matrix.ty, packing);
         let mut weight_rows = preferred.most.min(matrix.tile_boundary()).min(quarter / 8);
         let mut activation_rows = packed.row_count();

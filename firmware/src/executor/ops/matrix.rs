@@ -71,8 +71,10 @@ impl Matrix {
     fn pages_of(self, runs: Range<u32>) -> impl Iterator<Item = Result<PageRequest, Failure>> {
         let record = self.record;
         runs.flat_map(move |at| {
-            let (matrix, run) = (at / record.runs(), at % record.runs());
-            let (first, bytes) = (record.page(matrix, run), record.run_bytes(run));
+            let matrix = at / record.runs();
+            let run = at % record.runs();
+            let first = record.page(matrix, run);
+            let bytes = record.run_bytes(run);
             (0..record.planes()).map(move |plane| {
                 let bytes = bytes.ok_or(Failure::BadStep)?[plane as usize];
                 Ok(PageRequest { page: PageId(first.0 + plane), bytes })
@@ -97,16 +99,19 @@ impl Matrix {
         step: &mut Step<'_, 'a>,
         mut work: impl FnMut(&mut Workers<'a>, &[RowPanel<'_>]) -> Result<(), Failure>,
     ) -> Result<(), Failure> {
-        let (record, planes) = (self.record, self.record.planes());
+        let record = self.record;
+        let planes = self.record.planes();
         let runs = record.runs();
         let first_row = |run: u32| (run * record.rows_per_page).min(record.rows) as usize;
         let mut left = self.index * runs..(self.index + count) * runs;
         while !left.is_empty() {
             let wanted = self.pages_of(left.clone());
             let mut held = step.pages.acquire_run(wanted, planes as usize, Access::Read)?;
-            let (mut panels, mut rest) = (Vec::<_, MAX_HELD>::new(), &held[..]);
+            let mut panels = Vec::<_, MAX_HELD>::new();
+            let mut rest = &held[..];
             while !rest.is_empty() {
-                let (matrix, run) = (Self { index: left.start / runs, ..self }, left.start % runs);
+                let matrix = Self { index: left.start / runs, ..self };
+                let run = left.start % runs;
                 let end = runs.min(run + rest.len() as u32 / planes);
                 let pages;
                 (pages, rest) = rest.split_at(((end - run) * planes) as usize);
@@ -130,10 +135,11 @@ impl<'p> RowPanel<'p> {
     /// The weights and the separate scales of `rows`, which count from the panel's first and cross
     /// no [`tile_boundary`](Matrix::tile_boundary).
     pub fn tile(&self, rows: &Range<usize>) -> [Area<'p>; 2] {
-        let (per_page, [data_bytes, scale_bytes]) =
-            (self.matrix.rows_per_page(), self.matrix.row_bytes());
+        let per_page = self.matrix.rows_per_page();
+        let [data_bytes, scale_bytes] = self.matrix.row_bytes();
         let planes = 1 + usize::from(scale_bytes > 0);
-        let (page, first) = (rows.start / per_page * planes, rows.start % per_page);
+        let page = rows.start / per_page * planes;
+        let first = rows.start % per_page;
         let end = first + rows.len();
         let scales = self.matrix.ty.scale_span(first..end, self.matrix.columns());
         [

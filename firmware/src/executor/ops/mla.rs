@@ -29,11 +29,11 @@ pub(super) fn attend(
 ) -> Result<(), Failure> {
     let cache = operands.page_set()?;
     let input = step.input;
-    let mut out = operands.write(op.out)?;
-    let mut softmax = operands.write(op.softmax)?;
+    let mut out = operands.write(op.out);
+    let mut softmax = operands.write(op.softmax);
     for run in input.runs() {
         let run = run?;
-        let read = |view| operands.read(view).map(|area| area.rows(run.rows.clone()));
+        let read = |view| operands.read(view).rows(run.rows.clone());
         let mut first = 0;
         let end = run.positions.end.div_ceil(BLOCK);
         while first < end {
@@ -44,9 +44,9 @@ pub(super) fn attend(
                 scale: op.scale,
                 heads: softmax.width() / 2,
                 positions: run.positions.clone(),
-                query: read(op.query)?,
-                rotary_query: read(op.rotary_query)?,
-                latent: read(op.latent)?,
+                query: read(op.query),
+                rotary_query: read(op.rotary_query),
+                latent: read(op.latent),
                 held: first * BLOCK..(first + pages.len() as u32).saturating_mul(BLOCK),
             };
             let out = out.reborrow().rows(run.rows.clone());
@@ -154,7 +154,8 @@ impl<'a> MlaTask<'a> {
             let words = area.width() / self.heads;
             area.row(row).columns(head * words..(head + 1) * words)
         };
-        let (kernels, width) = (core.kernels, self.latent.width());
+        let kernels = core.kernels;
+        let width = self.latent.width();
         let packing = kernels.packing(ActivationFormat::F32, width, heads.len(), room);
         let packed = core.stack.alloc::<u8>(heads.len() * packing.row_bytes())?;
         for (head, packed) in heads.clone().zip(packed.chunks_exact_mut(packing.row_bytes())) {
@@ -166,8 +167,8 @@ impl<'a> MlaTask<'a> {
             kernels.pack(packing, whole, packed);
         }
 
-        let (sums, states) =
-            (core.load::<f32>(out.shared())?, core.load::<Softmax>(softmax.shared())?);
+        let sums = core.load::<f32>(out.shared())?;
+        let states = core.load::<Softmax>(softmax.shared())?;
         if self.held.start == 0 {
             sums.fill(0.0);
             states.fill(Softmax::EMPTY);

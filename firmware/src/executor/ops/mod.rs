@@ -71,7 +71,10 @@ pub(super) fn run(
         Op::ExpertBias(op) => experts::add_bias(step, op, operands),
         Op::ExpertGate(op) => experts::with_kernels(step, |it| experts::gate(it, op, operands)),
         Op::Mix(op) => experts::mix(step, op, operands),
-        Op::Share(op) => rows::sync_cache(step, op, operands),
+        Op::Share(op) => {
+            rows::sync_cache(step, op, operands);
+            Ok(())
+        }
         #[cfg(feature = "training")]
         Op::Scatter(op) => experts::scatter(step, op, operands),
         #[cfg(feature = "training")]

@@ -70,7 +70,7 @@ pub(super) fn normalize(
     op: &Normalize,
     operands: &Operands<'_>,
 ) -> Result<(), Failure> {
-    let values = operands.write(op.values)?;
+    let values = operands.write(op.values);
     let norm = HeldNorm::acquire(step, operands, op.norm)?;
     step.workers.parallel_for(row_tiles(&values), ByRows::new(values), |core, tiles| {
         let norm = norm.decode(core)?;

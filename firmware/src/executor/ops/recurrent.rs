@@ -1,7 +1,7 @@
 //! Takes recurrent state through a step, with state snapshots.
 //!
-//! Unlike a KV cache, such state cannot be truncated. So a run may leave a snapshot of it part of the
-//! way through, and a later run may roll back to that snapshot.
+//! Unlike a KV cache, such state cannot be truncated. So a run may leave a snapshot of it part of
+//! the way through, and a later run may roll back to that snapshot.
 
 use core::ops::Range;
 

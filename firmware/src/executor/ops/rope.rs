@@ -14,7 +14,7 @@ pub(super) fn table(
     op: &RopeTable,
     operands: &Operands<'_>,
 ) -> Result<(), Failure> {
-    let mut all = operands.write(op.out)?;
+    let mut all = operands.write(op.out);
     let divisors = Vector::acquire_optional(step, operands, op.divisors)?;
     for run in step.input.runs() {
         let run = run?;
@@ -56,7 +56,8 @@ pub(super) fn rotate(
     op: &Rope,
     operands: &Operands<'_>,
 ) -> Result<(), Failure> {
-    let (values, table) = (operands.write(op.values)?, operands.read(op.table)?);
+    let values = operands.write(op.values);
+    let table = operands.read(op.table);
     step.workers.parallel_for(row_tiles(&values), ByRows::new(values), |core, tiles| {
         let kernels = core.kernels;
         tiles.for_each(core, |core, row, values| {

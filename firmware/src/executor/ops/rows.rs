@@ -1,4 +1,5 @@
-//! Row-wise operations: embedding lookup, residual add, bias, activation, and gathers of rows and columns.
+//! Row-wise operations: embedding lookup, residual add, bias, activation, and gathers of rows and
+//! columns.
 
 use forebay_shared::device::Failure;
 use forebay_shared::program::{
@@ -29,7 +30,8 @@ pub(super) fn lookup(
     operands: &Operands<'_>,
 ) -> Result<(), Failure> {
     let ty = WeightType::from_code(op.type_code).ok_or(Failure::BadStep)?;
-    let (mut all, set) = (operands.write(op.out)?, operands.page_set()?);
+    let mut all = operands.write(op.out);
+    let set = operands.page_set()?;
     let mut done = 0;
     while done < all.row_count() {
         let wanted = (done..all.row_count()).map(|row| member(&set, row as u32));
@@ -52,7 +54,8 @@ pub(super) fn combine(
     op: &Combine,
     operands: &Operands<'_>,
 ) -> Result<(), Failure> {
-    let (input, out) = (operands.read(op.input)?, operands.write(op.out)?);
+    let input = operands.read(op.input);
+    let out = operands.write(op.out);
     step.workers.parallel_for(row_tiles(&out), ByRows::new(out), |core, tiles| {
         tiles.for_each(core, |core, row, out| {
             let values = core.load(input.row(row))?;
@@ -66,10 +69,11 @@ pub(super) fn add_bias(
     op: &AddBias,
     operands: &Operands<'_>,
 ) -> Result<(), Failure> {
-    let values = operands.write(op.values)?;
+    let values = operands.write(op.values);
     let bias = Vector::acquire(step, operands, op.bias)?;
     step.workers.parallel_for(row_tiles(&values), ByRows::new(values), |core, tiles| {
-        let (kernels, bias) = (core.kernels, bias.decode(core)?);
+        let kernels = core.kernels;
+        let bias = bias.decode(core)?;
         tiles.for_each(core, |core, _, row| {
             core.update(row, |row| kernels.add_scaled(row, bias, 1.0))
         })
@@ -83,7 +87,7 @@ pub(super) fn activate(
     op: &Activate,
     operands: &Operands<'_>,
 ) -> Result<(), Failure> {
-    let values = operands.write(op.values)?;
+    let values = operands.write(op.values);
     let function = match op.function {
         Function::SILU => Activation::Silu,
         Function::GELU => Activation::GeluTanh,
@@ -100,7 +104,8 @@ pub(super) fn extract(
     op: &Extract,
     operands: &Operands<'_>,
 ) -> Result<(), Failure> {
-    let (input, out) = (operands.read(op.input)?, operands.write(op.out)?);
+    let input = operands.read(op.input);
+    let out = operands.write(op.out);
     let group = input.width() / op.groups as usize;
     let part = out.width() / op.groups as usize;
     step.workers.parallel_for(row_tiles(&out), ByRows::new(out), |core, tiles| {
@@ -120,7 +125,8 @@ pub(super) fn select(
     op: &Select,
     operands: &Operands<'_>,
 ) -> Result<(), Failure> {
-    let (input, mut out) = (operands.read(op.input)?, operands.write(op.out)?);
+    let input = operands.read(op.input);
+    let mut out = operands.write(op.out);
     (0..out.row_count()).try_for_each(|row| {
         let source = input.row(step.input.output(row)?);
         step.workers.run_serial(|core| {
@@ -132,17 +138,8 @@ pub(super) fn select(
 }
 
 /// Cache maintenance for a buffer that the host reads or has written.
-pub(super) fn sync_cache(
-    step: &Step<'_, '_>,
-    op: &CacheSync,
-    operands: &Operands<'_>,
-) -> Result<(), Failure> {
+pub(super) fn sync_cache(step: &Step<'_, '_>, op: &CacheSync, operands: &Operands<'_>) {
     let board = step.pages.board;
-    let addresses = operands.write(op.values)?.addresses();
-    if op.to_host == 1 {
-        board.clean(addresses)
-    } else {
-        board.invalidate(addresses)
-    }
-    Ok(())
+    let addresses = operands.write(op.values).addresses();
+    if op.to_host == 1 { board.clean(addresses) } else { board.invalidate(addresses) }
 }

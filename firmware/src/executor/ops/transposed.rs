@@ -27,7 +27,8 @@ pub(super) fn multiply(
     operands: &Operands<'_>,
 ) -> Result<(), Failure> {
     let matrix = Matrix::new(operands.weight(op.weight)?, 0);
-    let (input, mut out) = (operands.read(op.input)?, operands.write(op.out)?);
+    let input = operands.read(op.input);
+    let mut out = operands.write(op.out);
 
     // Sums, staged weights and staged inputs each take a third of the scratch at most.
     let values = step.workers.scratch_bytes().saturating_sub(3 * ALIGN) / 3 / 4;
@@ -71,7 +72,8 @@ impl TransposedGemm<'_> {
         columns: Range<usize>,
         out: AreaMut<'_>,
     ) -> Result<(), OutOfSram> {
-        let (ty, per_page) = (self.matrix.ty, self.matrix.rows_per_page());
+        let ty = self.matrix.ty;
+        let per_page = self.matrix.rows_per_page();
         let input = self.input.rows(rows);
         let sums = core.load::<f32>(out.shared())?;
         if panel.rows.start == 0 {

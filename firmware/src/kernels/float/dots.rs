@@ -1,4 +1,4 @@
-//! The product for few rows of activations: weights are read once, where they lie.
+//! GEMV, and GEMM for few rows of activations: weights are read once, in place.
 
 use super::{Activations, Element, MulAdd, SEGMENT_VECTORS, Scales, Weights};
 use crate::kernels::compact::{COMPACT, across, zeros};
@@ -42,7 +42,7 @@ fn in_blocks<S: Words, P: MulAdd<S>, const M: usize, const N: usize>(
     out: &mut [f32],
 ) {
     let depth = w.depth::<S, P>();
-    // All blocks that use the same weights share out the fetching of the next.
+    // All blocks that use the same weights divide among them the prefetching of the next.
     let pace = (N * S::LANES * P::BYTES).div_ceil(x.rows.div_ceil(M));
     enter!(s, {
         let mut lanes = [[0.0; MAX_LANES]; MAX_SUMS];
@@ -61,7 +61,8 @@ fn in_blocks<S: Words, P: MulAdd<S>, const M: usize, const N: usize>(
                 }
                 let mut sums = [0.0; MAX_SUMS];
                 let place = |sum: usize| {
-                    let (m, n) = (first_m + sum / N, first_n + sum % N);
+                    let m = first_m + sum / N;
+                    let n = first_n + sum % N;
                     (m < x.rows && n < w.rows).then_some(m * w.rows + n)
                 };
                 for sum in 0..M * N {
@@ -97,7 +98,8 @@ fn block<S: Words, P: MulAdd<S>, const M: usize, const N: usize>(
     (lookahead, pace): (&mut Lookahead, usize),
 ) {
     let vector_bytes = S::LANES * P::BYTES;
-    let (whole, depth) = (w[0].len() / vector_bytes, w[0].len().div_ceil(vector_bytes));
+    let whole = w[0].len() / vector_bytes;
+    let depth = w[0].len().div_ceil(vector_bytes);
     assert!(w.iter().all(|row| row.len() == w[0].len()));
     assert!(x.iter().all(|row| row.len() == depth * S::LANES));
     for first in (0..depth).step_by(SEGMENT_VECTORS) {
@@ -106,7 +108,7 @@ fn block<S: Words, P: MulAdd<S>, const M: usize, const N: usize>(
         for k_index in first..end.min(whole) {
             lookahead.advance(s, pace, N * vector_bytes);
             across!(j in N {
-                // SAFETY: every row has `whole` vectors of weights and `steps` of activations.
+                // SAFETY: every row has `whole` vectors of weights and `depth` of activations.
                 unsafe {
                     let at = w[j].as_ptr().add(k_index * vector_bytes);
                     let weights =
@@ -128,7 +130,7 @@ fn block<S: Words, P: MulAdd<S>, const M: usize, const N: usize>(
             for j in 0..N {
                 let weights = P::Storage::load_some(s, &w[j][whole * vector_bytes..]);
                 for i in 0..M {
-                    // SAFETY: the row has `steps` vectors, and `lanes` has room for any vector.
+                    // SAFETY: the row has `depth` vectors, and `lanes` has room for any vector.
                     unsafe {
                         let elements = s.read(x[i].as_ptr().add(whole * S::LANES));
                         let accumulator = lanes[i * N + j].as_mut_ptr();
@@ -147,7 +149,7 @@ fn block<S: Words, P: MulAdd<S>, const M: usize, const N: usize>(
             }
             continue;
         }
-        // Transposed, each vector is the same chain of `LANES` outputs.
+        // Transposed, each vector is the same accumulator of `LANES` outputs.
         for first in (0..M * N).step_by(S::LANES) {
             let bytes = bytemuck::cast_slice(&lanes[first..]);
             let strip = LaneRows::new(bytes, 4 * MAX_LANES, S::LANES, 4 * S::LANES);

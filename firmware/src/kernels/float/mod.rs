@@ -1,12 +1,13 @@
-//! Products with F32, F16, BF16 and FP8 weights, accumulated in FP32.
+//! GEMM and GEMV with F32, F16, BF16 and FP8 weights, accumulated in FP32.
 //!
-//! **Order of summation** for weights stored `[N, K]`. A row is a sequence of *cells*: single
-//! weights, or pairs where the CPU multiplies BF16 pairs. It is cut into *segments* of [`SEGMENT_VECTORS`]
-//! vectors. In a segment, *chain* `c` starts from zero and takes in cell `c` of each vector in turn.
-//! The output starts from zero and adds the chains in order, segment after segment.
+//! **Order of summation** for weights stored `[N, K]`. A row is a sequence of *elements*: single
+//! weights, or pairs where the CPU multiplies BF16 pairs. It is cut into *segments* of
+//! [`SEGMENT_VECTORS`] vectors. In a segment, *accumulator* `c` starts from zero and takes in
+//! element `c` of each vector in turn. The output starts from zero and adds the accumulators in
+//! order, segment after segment.
 //!
-//! [`dots`] holds a segment's chains in the lanes of one register. [`panels`] runs one chain at a
-//! time, with an output in each lane. So the two give the same bits.
+//! [`dots`] holds a segment's accumulators in the lanes of one register. [`panels`] runs one
+//! accumulator at a time, with an output in each lane. So the two give the same bits.
 
 mod dots;
 mod element;
@@ -30,8 +31,8 @@ use super::compact::COMPACT;
 use super::simd::{MAX_LANES, Scalar, Simd, Words};
 use crate::sram::Stack;
 
-/// Terms in a whole chain. Fewer would spend more time adding up chains; more would need more
-/// scratch for a panel.
+/// Terms that one accumulator takes. Fewer would spend more time adding up accumulators; more would
+/// need more scratch for a panel.
 const SEGMENT_VECTORS: usize = 64;
 
 /// Room for a segment of activations on any instruction set.
@@ -50,7 +51,7 @@ struct Weights<'a> {
 }
 
 impl Weights<'_> {
-    /// The segment that starts at `cell`.
+    /// The segment that starts at `element`.
     fn segment<S: Words, P: MulAdd<S>>(self, element: usize) -> Self {
         let width = (self.width - element * P::BYTES).min(SEGMENT_VECTORS * S::LANES * P::BYTES);
         Self {
@@ -72,12 +73,12 @@ impl Weights<'_> {
 pub(super) struct Activations<'a> {
     pub elements: &'a [f32],
     pub rows: usize,
-    /// Cells from one row to the next.
+    /// Elements from one row to the next.
     pub stride: usize,
     pub order: Order,
 }
 
-/// The product of every row of `x` with every row of `w`.
+/// The dot product of every row of `x` with every row of `w`.
 pub(super) fn multiply<S: Words, P: MulAdd<S>>(
     s: S,
     mul_add: P,
@@ -106,7 +107,7 @@ pub(super) fn decode<S: Simd, E: Element>(s: S, w: WeightTile, out: &mut [f32]) 
     }
 }
 
-/// The scalar product: one chain for each output.
+/// The scalar GEMM: one accumulator for each output.
 pub(super) fn reference<E: Element>(w: WeightTile, x: Activations, out: &mut [f32]) {
     for (n, row) in w.data.chunks_exact(w.columns * E::BYTES).take(w.rows).enumerate() {
         for (m, x) in x.elements.chunks_exact(x.stride).enumerate() {

@@ -1,16 +1,16 @@
-//! How a cell of weights meets a cell of activations.
+//! The multiply-add of one 32-bit element of activations with its weights, for each weight type.
 
 use super::{Bf16, Element, F16, F32, Fp8};
 use crate::kernels::simd::Words;
 
-/// One way to multiply. A cell of activations always has 32 bits.
+/// One way to multiply. An element of activations always has 32 bits.
 pub trait MulAdd<S: Words>: Copy {
-    /// How a cell of weights is stored.
+    /// How an element of weights is stored.
     type Storage: Element;
-    /// Bytes of a cell of weights.
+    /// Bytes of an element of weights.
     const BYTES: usize = <Self::Storage as Element>::BYTES;
 
-    /// Cell `index` of those that share each of `words`.
+    /// Element `index` of those that share each of `words`.
     fn element(s: S, words: S::I, index: usize) -> S::F;
 
     /// `sum + w * x`.
@@ -58,7 +58,7 @@ impl<S: Words> MulAdd<S> for Fp8 {
     }
 }
 
-/// BF16 weights and activations, two to a cell, multiplied by `D`.
+/// BF16 weights and activations, two to an element, multiplied by `D`.
 #[derive(Clone, Copy)]
 #[cfg(target_arch = "x86_64")]
 pub struct Pairs<D>(pub D);

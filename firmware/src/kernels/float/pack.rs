@@ -3,16 +3,16 @@
 use super::{SEGMENT_VECTORS, Segment};
 use crate::kernels::simd::{LaneRows, Words, enter};
 
-/// The order of the cells in each segment, which is padded with zeros to whole vectors.
+/// The order of the elements in each segment, which is padded with zeros to whole vectors.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Order {
-    /// As they come: step after step.
+    /// As they come: vector after vector.
     ByVector,
-    /// Chain after chain.
+    /// Accumulator after accumulator.
     ByAccumulator,
 }
 
-/// Packs `row` into `out`, rounded to BF16 and two to a cell if `pairs`.
+/// Packs `row` into `out`, rounded to BF16 and two to an element if `pairs`.
 pub fn pack<S: Words>(s: S, order: Order, pairs: bool, row: &[f32], out: &mut [f32]) {
     let elements = SEGMENT_VECTORS * S::LANES;
     if !pairs {
@@ -49,7 +49,8 @@ fn pack_segment<S: Words>(s: S, order: Order, elements: &[f32], out: &mut [f32])
         out[..elements.len()].copy_from_slice(elements);
         return out[elements.len()..].fill(0.0);
     }
-    // The vector part takes `LANES` steps at a time, and lets the last group overlap its neighbour.
+    // The vector part takes `LANES` vectors at a time, and lets the last group overlap its
+    // neighbour.
     let whole = Some(elements.len() / S::LANES).filter(|&whole| whole >= S::LANES).unwrap_or(0);
     enter!(s, {
         for first in (0..whole).step_by(S::LANES) {

@@ -1,8 +1,8 @@
-//! The product for many rows of activations: outer products with weights packed in scratch.
+//! GEMM for many rows of activations: outer products with weights packed in scratch.
 //!
 //! One segment of the weights is widened and transposed into *panels* of [`VECTORS`] vectors of
-//! rows, laid out `[chain][panel][step][row]`. The micro-kernel streams them in that order from the
-//! second-level cache, while a chain of activations and its outputs stay in the first.
+//! rows, laid out `[accumulator][panel][k][row]`. The micro-kernel streams them in that order from
+//! the second-level cache, while one accumulator's activations and its outputs stay in the first.
 
 use super::pack::restore_vector_order;
 use super::{Activations, MulAdd, Order, SEGMENT_VECTORS, Segment, Weights, dots};
@@ -16,7 +16,8 @@ const VECTORS: usize = 3;
 /// The most panels that are packed at a time. They must stay in the second-level cache.
 pub const MAX_PANELS: usize = 4;
 
-/// Floats in a cache line. Chains are an odd number of lines apart, to spread over the cache's sets.
+/// Floats in a cache line. Accumulators' weights are an odd number of lines apart, to spread over
+/// the cache's sets.
 const LINE: usize = 16;
 
 /// Weight rows in a panel.
@@ -97,7 +98,8 @@ fn without_scratch<S: Words, P: MulAdd<S>>(
 
 #[inline(never)]
 fn pack_panels<S: Words, P: MulAdd<S>>(s: S, w: Weights, panels: &mut [f32]) {
-    let (depth, panel_rows) = (w.depth::<S, P>(), panel_rows(s));
+    let depth = w.depth::<S, P>();
+    let panel_rows = panel_rows(s);
     let accumulator_floats = accumulator_floats(w.rows.next_multiple_of(panel_rows), depth);
     let per_word = 4 / P::BYTES;
     enter!(s, {
@@ -114,8 +116,9 @@ fn pack_panels<S: Words, P: MulAdd<S>>(s: S, w: Weights, panels: &mut [f32]) {
                 let words = strip.read_padded(s, at);
                 for i in 0..4 * per_word {
                     let element = at / P::BYTES + i;
-                    let (accumulator, k_index) = (element % S::LANES, element / S::LANES);
-                    // Sixteen bytes may hold more cells than a vector has lanes.
+                    let accumulator = element % S::LANES;
+                    let k_index = element / S::LANES;
+                    // Sixteen bytes may hold more elements than a vector has lanes.
                     if 4 * per_word <= S::LANES || k_index < depth {
                         let to = &mut panels
                             [accumulator * accumulator_floats + start + k_index * panel_rows..];
@@ -143,13 +146,14 @@ impl PanelGemm<'_> {
     #[inline(never)]
     fn run<S: Words, P: MulAdd<S>, const M: usize>(&self, s: S, mul_add: P, out: &mut [f32]) {
         let Self { panels, rows, depth, x, out_stride, fresh } = *self;
-        let (panel_rows, padded_rows) = (panel_rows(s), rows.next_multiple_of(panel_rows(s)));
+        let panel_rows = panel_rows(s);
+        let padded_rows = rows.next_multiple_of(panel_rows);
         let accumulator_floats = accumulator_floats(padded_rows, depth);
         assert!(
             panels.len() >= S::LANES * accumulator_floats && padded_rows <= MAX_PANELS * panel_rows
         );
         assert!(x.elements.len() >= (x.rows - 1) * x.stride + S::LANES * depth);
-        // A block's sums stay here for all chains: aligned, close together, and with no edges.
+        // A block's sums stay here for all accumulators: aligned, close together, and with no edges.
         let mut sums = [[[s.splat(0.0); VECTORS]; M]; MAX_PANELS];
         enter!(s, {
             for first in (0..x.rows).step_by(M) {
@@ -169,15 +173,16 @@ impl PanelGemm<'_> {
                         elements[i] =
                             elements[i].wrapping_add(row * x.stride + accumulator * depth);
                     }
-                    // Each chain fetches its share of the next block's activations.
-                    let (row, part) = (accumulator * M / S::LANES, accumulator * M % S::LANES);
+                    // Each accumulator prefetches its part of the next block's activations.
+                    let row = accumulator * M / S::LANES;
+                    let part = accumulator * M % S::LANES;
                     let upcoming = (first + M + row) * x.stride + part * depth;
                     let upcoming = x.elements.as_ptr().wrapping_add(upcoming);
                     for (row, sums) in (0..rows).step_by(panel_rows).zip(&mut sums) {
                         let panel =
                             panels[accumulator * accumulator_floats + row * depth..].as_ptr();
                         let block = Block { elements, panel, depth, upcoming };
-                        // SAFETY: the assertions above cover `steps` of each chain and panel.
+                        // SAFETY: the assertions above cover `depth` of each accumulator and panel.
                         unsafe {
                             match (rows - row).div_ceil(S::LANES) {
                                 1 => block.add_to::<S, P, 1>(s, mul_add, sums),
@@ -198,12 +203,12 @@ impl PanelGemm<'_> {
     }
 }
 
-/// One chain of `M` rows of activations against one panel.
+/// One accumulator's terms of `M` rows of activations, against one panel.
 struct Block<const M: usize> {
     elements: [*const f32; M],
     panel: *const f32,
     depth: usize,
-    /// `M * steps` cells that are needed soon.
+    /// `M * depth` elements that are needed soon.
     upcoming: *const f32,
 }
 
@@ -211,7 +216,7 @@ impl<const M: usize> Block<M> {
     /// The micro-kernel, for the first `N` vectors of the panel.
     ///
     /// # Safety
-    /// The panel and each row of cells must have `steps` steps.
+    /// The panel and each row of elements must have `depth` k indices.
     #[inline(always)]
     unsafe fn add_to<S: Words, P: MulAdd<S>, const N: usize>(
         &self,
@@ -225,11 +230,11 @@ impl<const M: usize> Block<M> {
             s.prefetch(upcoming.wrapping_add(M * k_index).cast());
             let mut weights = [s.splat(0.0); N];
             for j in 0..N {
-                // SAFETY: the caller vouches for this step of the panel.
+                // SAFETY: the caller vouches for this k index of the panel.
                 weights[j] = unsafe { s.read(panel.add((k_index * VECTORS + j) * S::LANES)) };
             }
             for i in 0..M {
-                // SAFETY: the caller vouches for this step of each row.
+                // SAFETY: the caller vouches for this k index of each row.
                 let element = s.splat(unsafe { *elements[i].add(k_index) });
                 for j in 0..N {
                     accumulators[i][j] =

@@ -1,4 +1,4 @@
-//! Products with weights stored `[K, N]`: each output is one chain, in ascending `k`.
+//! GEMM with weights stored `[K, N]`: each output has one accumulator, in ascending `k`.
 
 use forebay_shared::weight::WeightType;
 
@@ -8,7 +8,7 @@ use crate::kernels::isa::with_floats;
 use crate::kernels::simd::{LINE_BYTES, Simd, enter};
 use crate::kernels::{Kernels, Strided};
 
-/// The sizes of a product of `[m, k]` and `[k, n]`.
+/// The sizes of a GEMM of `[m, k]` and `[k, n]`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Shape {
     /// Rows of activations.

@@ -1,4 +1,4 @@
-//! Activations rounded to 8 bits.
+//! Dynamic quantization of activations to 8 bits, with a scale for each 32.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -31,7 +31,8 @@ pub fn pack<S: Simd>(s: S, row: &[f32], out: &mut [u8]) {
         // Magnitudes order as their bits do, and a NaN wins, so it reaches the result.
         let largest = f32::from_bits(values.iter().fold(0, |top, x| x.abs().to_bits().max(top)));
         let inverse = s.splat(if largest > 1e-36 { 127.0 / largest } else { 0.0 });
-        let (mut rounded, mut halves) = ([0.0; RUN], [s.splat(0.0); 2]);
+        let mut rounded = [0.0; RUN];
+        let mut halves = [s.splat(0.0); 2];
         for vector in 0..RUN / S::LANES {
             let at = vector * S::LANES;
             let levels = s.add(s.mul(s.load(&values[at..]), inverse), s.splat(ROUND));
@@ -42,7 +43,8 @@ pub fn pack<S: Simd>(s: S, row: &[f32], out: &mut [u8]) {
             out.levels[i] = rounded[i].to_bits() as i8;
         }
         // Sums of so few small integers are exact.
-        let (low, high) = (s.sum(halves[0]), s.sum(halves[1]));
+        let low = s.sum(halves[0]);
+        let high = s.sum(halves[1]);
         out.scale = largest / 127.0;
         for (span, sum) in [low, high, low + high].into_iter().enumerate() {
             out.negated_sums[span] = ROUND.to_bits().wrapping_sub((sum + ROUND).to_bits()) as i32;

@@ -10,7 +10,8 @@ struct Entries([u16; 4608]);
 
 static ENTRIES: Entries = {
     let file = include_bytes!("codebooks.bin").as_chunks().0;
-    let (mut entries, mut index) = ([0; _], 0);
+    let mut entries = [0; _];
+    let mut index = 0;
     while index < entries.len() {
         entries[index] = u16::from_le_bytes(file[index]);
         index += 1;

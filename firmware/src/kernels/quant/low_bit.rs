@@ -1,5 +1,6 @@
-//! Unpacks the types whose blocks hold indices into a [codebook](super::codebooks), in the manner
-//! of [`formats`](super::formats). A word holds two indices, which are looked up together.
+//! Unpacks the IQ1, IQ2 and IQ3 types, whose blocks hold indices into a
+//! [codebook](super::codebooks), in the manner of [`formats`](super::formats). A word holds two
+//! indices, which are looked up together.
 
 use super::codebooks::{Codebook, IQ1, IQ2_S, IQ2_XS, IQ2_XXS, IQ3_S, IQ3_XXS};
 use super::formats::{each_byte, fields, pick_bytes, unsigned, vectors};
@@ -12,7 +13,8 @@ pub const IQ1_OFFSET: u8 = 16;
 #[inline(always)]
 pub fn iq1_s<S: ByteDot>(s: S, block: LaneRows, sink: &mut impl Sink<S>) {
     let scale = s.mul(s.low_f16(block.read(s, 0)[0]), s.splat(0.125));
-    let (low, rest) = (block.read_eight(s, 2), block.read(s, 34));
+    let low = block.read_eight(s, 2);
+    let rest = block.read(s, 34);
     for run in 0..8 {
         let rest = s.shift_right(rest[run / 2], 16 * (run % 2));
         let indices = vectors!(2, |i| indices(s, low[run], i, s.shift_right(rest, 6 * i), 3));
@@ -24,7 +26,8 @@ pub fn iq1_s<S: ByteDot>(s: S, block: LaneRows, sink: &mut impl Sink<S>) {
 
 #[inline(always)]
 pub fn iq1_m<S: ByteDot>(s: S, block: LaneRows, sink: &mut impl Sink<S>) {
-    let (low, rest) = (block.read_eight(s, 0), block.read(s, 32));
+    let low = block.read_eight(s, 0);
+    let rest = block.read(s, 32);
     let [.., early, late] = block.read(s, 40);
     // The block's scale is the top nibbles of the four halves that hold the groups' scales.
     let bytes = vectors!(2, |i| {
@@ -49,7 +52,8 @@ pub fn iq2_xxs<S: ByteDot>(s: S, block: LaneRows, sink: &mut impl Sink<S>) {
     for pair in 0..4 {
         let words = block.read(s, 2 + 16 * pair);
         for part in 0..2 {
-            let (low, rest) = (words[2 * part], words[2 * part + 1]);
+            let low = words[2 * part];
+            let rest = words[2 * part + 1];
             let indices = vectors!(2, |i| two_bytes(s, low, i));
             let levels = eights(s, IQ2_XXS, indices, with_parity(s, sevens(s, rest)));
             sink.take(s, 2 * pair + part, levels, [odd_multiple(s, scale, rest, 28, 4)]);
@@ -64,7 +68,8 @@ pub fn iq2_xs<S: ByteDot>(s: S, block: LaneRows, sink: &mut impl Sink<S>) {
     for pair in 0..4 {
         let words = block.read(s, 2 + 16 * pair);
         for part in 0..2 {
-            let (run, [a, b]) = (2 * pair + part, [words[2 * part], words[2 * part + 1]]);
+            let run = 2 * pair + part;
+            let [a, b] = [words[2 * part], words[2 * part + 1]];
             let even = s.and(s.shift_right(a, 9), s.word(0x007f_007f));
             let odd = s.and(s.shift_right(b, 1), s.word(0x7f00_7f00));
             let signs = with_parity(s, pick_bytes(s, s.or(even, odd), [0, 2, 1, 3]));
@@ -77,7 +82,9 @@ pub fn iq2_xs<S: ByteDot>(s: S, block: LaneRows, sink: &mut impl Sink<S>) {
 #[inline(always)]
 pub fn iq2_s<S: ByteDot>(s: S, block: LaneRows, sink: &mut impl Sink<S>) {
     let scale = s.mul(s.low_f16(block.read(s, 0)[0]), s.splat(0.125));
-    let (low, signs, rest) = (block.read_eight(s, 2), block.read_eight(s, 34), block.read(s, 66));
+    let low = block.read_eight(s, 2);
+    let signs = block.read_eight(s, 34);
+    let rest = block.read(s, 66);
     for run in 0..8 {
         let high = s.shift_right(rest[run / 4], 8 * (run % 4));
         let indices = vectors!(2, |i| indices(s, low[run], i, s.shift_right(high, 4 * i), 2));
@@ -104,7 +111,9 @@ pub fn iq3_xxs<S: ByteDot>(s: S, block: LaneRows, sink: &mut impl Sink<S>) {
 #[inline(always)]
 pub fn iq3_s<S: ByteDot>(s: S, block: LaneRows, sink: &mut impl Sink<S>) {
     let scale = s.low_f16(block.read(s, 0)[0]);
-    let (high, signs, groups) = (block.read(s, 66), block.read_eight(s, 74), block.read(s, 94)[3]);
+    let high = block.read(s, 66);
+    let signs = block.read_eight(s, 74);
+    let groups = block.read(s, 94)[3];
     for pair in 0..4 {
         let low = block.read(s, 2 + 16 * pair);
         for part in 0..2 {
@@ -124,7 +133,8 @@ pub fn iq3_s<S: ByteDot>(s: S, block: LaneRows, sink: &mut impl Sink<S>) {
 fn ternary<S: ByteDot>(s: S, indices: [S::I; 2], down: [(S::I, u8); 4]) -> [S::I; LEVELS] {
     let entries = vectors!(2, |i| s.look_up_halves(IQ1.entries(), indices[i]));
     vectors!(LEVELS, |i| {
-        let (numbers, (bits, bit)) = (spread(s, entries[i / 4], i / 2 % 2), down[i / 2]);
+        let numbers = spread(s, entries[i / 4], i / 2 % 2);
+        let (bits, bit) = down[i / 2];
         let lower = translate(s, numbers, IQ1.levels[i % 2], 1, IQ1_OFFSET - 1);
         let higher = translate(s, numbers, IQ1.levels[i % 2], 1, IQ1_OFFSET + 1);
         s.select_bytes(bits, each_byte(s, bit), lower, higher)

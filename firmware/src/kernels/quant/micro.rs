@@ -23,7 +23,7 @@ pub struct MicroGemm<'a, S: ByteDot> {
 }
 
 impl<const KIND: u8, const GROUPS: usize> Layout<KIND, GROUPS> {
-    /// Adds the products of a pass to `out`.
+    /// Adds the dot products of one micro-GEMM to `out`.
     pub fn multiply<S: ByteDot>(s: S, gemm: &MicroGemm<S>, out: &mut [f32]) {
         enter!(s, {
             for first in (0..gemm.x_rows).step_by(4) {
@@ -67,7 +67,7 @@ impl<const KIND: u8, const GROUPS: usize> Layout<KIND, GROUPS> {
                 }
             }
         }
-        // The blocks of one row of activations share out the fetching of the next rows.
+        // The blocks of one row of activations divide among them the prefetching of the next rows.
         let upcoming =
             gemm.x.as_ptr().wrapping_add((first + M + row / (N * S::LANES) % M) * gemm.x_stride);
         for run in 0..runs {
@@ -88,7 +88,7 @@ impl<const KIND: u8, const GROUPS: usize> Layout<KIND, GROUPS> {
         }
     }
 
-    /// Adds one group of a run to `sums`. All products go through here, which gives them one order.
+    /// Adds one group of a run to `sums`. All GEMMs go through here, which gives them one order.
     #[inline(always)]
     pub fn add_group<S: ByteDot, const M: usize, const N: usize>(
         s: S,
@@ -110,7 +110,8 @@ impl<const KIND: u8, const GROUPS: usize> Layout<KIND, GROUPS> {
             }
         }
         // A lone sum would make each product wait for the one before, so it gets a second.
-        let (is_lone, mut second) = (M * N * GROUPS == 1, s.word(0));
+        let is_lone = M * N * GROUPS == 1;
+        let mut second = s.word(0);
         for pair in 0..LEVELS / GROUPS / 2 {
             let at = group * LEVELS / GROUPS + 2 * pair;
             for i in 0..M {

@@ -1,4 +1,4 @@
-//! Products with quantized weights, by integer dot products.
+//! GEMM and GEMV with block-quantized weights, by integer dot products.
 //!
 //! Every type is read as runs of [`RUN`] small integers, with a scale and perhaps a minimum for
 //! each run or half run. Activations are rounded to 8 bits in runs of the same length.
@@ -8,7 +8,7 @@
 //! [`tiles`] holds the loops around the two.
 //!
 //! **Order of summation.** The integer sums are exact. An output starts from zero and takes in each
-//! group of weights that share a scale in turn: first its scaled sum, then its minimum's share.
+//! group of weights that share a scale in turn: first its scaled sum, then its minimum's term.
 
 mod activations;
 mod codebooks;

@@ -1,4 +1,4 @@
-//! The quantized formats, one weight at a time: exact decoding and the scalar product.
+//! The quantized formats, one weight at a time: exact dequantization and the scalar GEMM.
 
 use core::array::from_fn;
 
@@ -33,7 +33,7 @@ pub fn dot_bytes(a: &[i8; 16], b: &[i8; 16]) -> i32 {
     a.iter().zip(b).map(|(&a, &b)| i32::from(a) * i32::from(b)).sum()
 }
 
-/// The product of every packed row, `row_bytes` apart, with every row of `w`.
+/// The dot product of every packed row, `row_bytes` apart, with every row of `w`.
 pub fn reference(
     w: WeightTile,
     packed: &[u8],
@@ -42,7 +42,8 @@ pub fn reference(
     dot_bytes: impl Fn(&[i8; 16], &[i8; 16]) -> i32,
 ) {
     let packed: &[ActivationRun] = bytemuck::cast_slice(packed);
-    let (runs, stride) = (w.columns / RUN, row_bytes / size_of::<ActivationRun>());
+    let runs = w.columns / RUN;
+    let stride = row_bytes / size_of::<ActivationRun>();
     out.fill(0.0);
     for n in 0..w.rows {
         for run in 0..runs {

@@ -23,10 +23,10 @@ pub struct BlockTile<'a> {
 
 /// The code for one weight type.
 pub struct Routines<S: ByteDot> {
-    /// Writes a piece to a panel.
+    /// Writes a block tile to a panel.
     pub unpack: fn(S, &BlockTile, &mut [S::I]),
     pub multiply: fn(S, &MicroGemm<S>, &mut [f32]),
-    /// Adds the products of a piece with one row of activations to a sum for each lane.
+    /// Adds the products of a block tile with one row of activations to a sum for each lane.
     pub dot: fn(S, &BlockTile, &[ActivationRun], &mut [f32]),
     /// Vectors in an unpacked run.
     pub vectors: usize,
@@ -44,7 +44,8 @@ macro_rules! routines {
         fn unpack<S: ByteDot>(s: S, tile: &mut BlockTile, sink: impl Sink<S>) {
             const BYTES: usize = TYPE.block_bytes();
             let block = tile.blocks.split_off(BYTES);
-            let (lookahead, bytes) = (&mut tile.lookahead, BYTES * S::LANES / RUNS);
+            let lookahead = &mut tile.lookahead;
+            let bytes = BYTES * S::LANES / RUNS;
             let sink = &mut Prefetching { sink, lookahead, bytes };
             $(
                 let $scales = tile.scales.read(s, 0)[0];
@@ -55,14 +56,16 @@ macro_rules! routines {
 
         Routines {
             unpack: |s, tile, panel| enter!(s, {
-                let (panel, tile) = (&mut panel[..tile.runs * VECTORS], &mut { *tile });
+                let panel = &mut panel[..tile.runs * VECTORS];
+                let tile = &mut { *tile };
                 for runs in panel.chunks_exact_mut(RUNS * VECTORS) {
                     unpack(s, tile, Store::<S, $kind, $groups>(runs));
                 }
             }),
             multiply: Layout::<$kind, $groups>::multiply,
             dot: |s, tile, x, out| enter!(s, {
-                let (mut sums, tile) = ([[s.load(out)]], &mut { *tile });
+                let mut sums = [[s.load(out)]];
+                let tile = &mut { *tile };
                 for x in x[..tile.runs].chunks_exact(RUNS) {
                     let sums = &mut sums;
                     unpack(s, tile, Dot::<S, $kind, $groups, OFFSET_BITS> { x, sums });
@@ -137,7 +140,8 @@ impl<S: ByteDot, const KIND: u8, const GROUPS: usize, const OFFSET_BITS: usize> 
 {
     #[inline(always)]
     fn take<const N: usize>(&mut self, s: S, index: usize, w: [S::I; LEVELS], factors: [S::F; N]) {
-        let (run, x) = (Layout::<KIND, GROUPS>::run(s, w, factors), &self.x[index]);
+        let run = Layout::<KIND, GROUPS>::run(s, w, factors);
+        let x = &self.x[index];
         for group in 0..GROUPS {
             Layout::<KIND, GROUPS>::add_group(s, [&run], [x], group, OFFSET_BITS, self.sums);
         }

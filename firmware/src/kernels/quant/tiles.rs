@@ -18,7 +18,7 @@ use crate::sram::Stack;
 /// Runs that are unpacked or copied to the stack at a time.
 const TILE_RUNS: usize = 16;
 
-/// The most bytes that a row has in one piece.
+/// The most bytes that a row has in one block tile.
 const TILE_ROW_BYTES: usize = WeightType::Q8_0.row_bytes(TILE_RUNS * RUN);
 
 /// Runs in a panel in scratch. Four rows of as many activations fit the first-level cache.
@@ -27,7 +27,7 @@ const DEPTH: usize = 64;
 /// The most rows of activations for which memory, not arithmetic, sets the pace.
 const FEW_ROWS: usize = 8;
 
-/// The product of every packed row, `row_bytes` apart, with every row of `w`.
+/// The dot product of every packed row, `row_bytes` apart, with every row of `w`.
 pub fn multiply<S: ByteDot>(
     s: S,
     w: WeightTile,
@@ -50,7 +50,7 @@ pub fn multiply<S: ByteDot>(
         return gemm.in_registers(out);
     }
     // Many rows of activations are read once for as many panels as the scratch holds. Few rows are
-    // multiplied with each piece as soon as it is unpacked, which also needs no scratch.
+    // multiplied with each block tile as soon as it is unpacked, which also needs no scratch.
     let mut scratch = scratch.frame();
     let panel_vectors = gemm.runs.min(DEPTH) * gemm.routines.vectors;
     let fitting = scratch.free_bytes() / (panel_vectors * size_of::<S::I>());
@@ -119,16 +119,18 @@ impl<S: ByteDot> QuantGemm<'_, S> {
         }
     }
 
-    /// Calls `work` with pieces that cover `runs` of the `LANES` rows from `row` on, and with the
-    /// first run of each. Rows past the tile's end read as zeros.
+    /// Calls `work` with block tiles that cover `runs` of the `LANES` rows from `row` on, and with
+    /// the first run of each. Rows past the tile's end read as zeros.
     fn for_each_block_tile(
         &self,
         row: usize,
         runs: Range<usize>,
         work: &mut dyn FnMut(&BlockTile, usize),
     ) {
-        let (w, rows) = (self.w, S::LANES.min(self.w.rows - row));
-        let (row_bytes, scale_bytes) = (w.ty.row_bytes(w.columns), w.ty.row_scale_bytes(w.columns));
+        let w = self.w;
+        let rows = S::LANES.min(self.w.rows - row);
+        let row_bytes = w.ty.row_bytes(w.columns);
+        let scale_bytes = w.ty.row_scale_bytes(w.columns);
         let length = if rows == S::LANES && scale_bytes == 0 { runs.len() } else { TILE_RUNS };
         for first in runs.clone().step_by(length) {
             let runs = length.min(runs.end - first);
@@ -157,8 +159,8 @@ impl<S: ByteDot> QuantGemm<'_, S> {
                     );
                 }
             }
-            let (blocks, lookahead) =
-                (LaneRows::new(bytes, stride, S::LANES, width), self.lookahead.get());
+            let blocks = LaneRows::new(bytes, stride, S::LANES, width);
+            let lookahead = self.lookahead.get();
             work(&BlockTile { blocks, runs, scales, lookahead }, first);
             self.lookahead.set(lookahead.skip(S::LANES * width));
         }

@@ -148,7 +148,8 @@ impl Words for Avx2 {
         fn to_floats(v: __m256i) -> __m256 { _mm256_cvtepi32_ps(v) }
         fn low_f16(v: __m256i) -> __m256 {
             let v = _mm256_and_si256(v, _mm256_set1_epi32(0xffff));
-            let (low, high) = (_mm256_castsi256_si128(v), _mm256_extracti128_si256::<1>(v));
+            let low = _mm256_castsi256_si128(v);
+            let high = _mm256_extracti128_si256::<1>(v);
             _mm256_cvtph_ps(_mm_packus_epi32(low, high))
         }
         fn as_words(v: __m256) -> __m256i { _mm256_castps_si256(v) }

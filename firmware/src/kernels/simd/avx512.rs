@@ -142,8 +142,8 @@ impl<const VNNI: bool> Words for Avx512<VNNI> {
                 early[r] = _mm512_shuffle_i64x2::<0b10_00_10_00>(low, high);
                 late[r] = _mm512_shuffle_i64x2::<0b11_01_11_01>(low, high);
             }
-            let ([a, b, c, d], [e, f, g, h]) =
-                (transpose_quarters(early), transpose_quarters(late));
+            let [a, b, c, d] = transpose_quarters(early);
+            let [e, f, g, h] = transpose_quarters(late);
             [a, b, c, d, e, f, g, h]
         }
     }

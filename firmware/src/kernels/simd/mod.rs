@@ -1,4 +1,4 @@
-//! The vector traits that every loop is written over, and one file for each instruction set.
+//! The SIMD traits that every loop is written over, and one file for each instruction set.
 //!
 //! A value of a type that implements [`Simd`] is a token: it exists only if the CPU has the
 //! instructions, which makes the methods safe. They become single instructions only when inlined
@@ -175,6 +175,13 @@ pub trait Simd: Copy {
         if from.len() >= Self::LANES {
             return self.load(from);
         }
+        self.load_ragged(from)
+    }
+
+    /// The rare half of [`load_some`](Self::load_some), of which a compact build has one copy.
+    #[cfg_attr(feature = "compact", inline(never))]
+    #[cfg_attr(not(feature = "compact"), inline(always))]
+    fn load_ragged(self, from: &[f32]) -> Self::F {
         let mut lanes = [0.0; MAX_LANES];
         lanes[..from.len()].copy_from_slice(from);
         self.load(&lanes)
@@ -186,6 +193,13 @@ pub trait Simd: Copy {
         if to.len() >= Self::LANES {
             return self.store(to, v);
         }
+        self.store_ragged(to, v);
+    }
+
+    /// The same for [`store_some`](Self::store_some).
+    #[cfg_attr(feature = "compact", inline(never))]
+    #[cfg_attr(not(feature = "compact"), inline(always))]
+    fn store_ragged(self, to: &mut [f32], v: Self::F) {
         let mut lanes = [0.0; MAX_LANES];
         self.store(&mut lanes, v);
         to.copy_from_slice(&lanes[..to.len()]);

@@ -92,8 +92,10 @@ impl<const DOT: bool> Words for Neon<DOT> {
         // SAFETY: the target has NEON, and the caller vouches for the memory.
         unsafe {
             let row = |r: usize| vreinterpretq_u32_u8(vld1q_u8(from.add(r * stride)));
-            let (even, odd) = (vzipq_u32(row(0), row(2)), vzipq_u32(row(1), row(3)));
-            let (early, late) = (vzipq_u32(even.0, odd.0), vzipq_u32(even.1, odd.1));
+            let even = vzipq_u32(row(0), row(2));
+            let odd = vzipq_u32(row(1), row(3));
+            let early = vzipq_u32(even.0, odd.0);
+            let late = vzipq_u32(even.1, odd.1);
             [early.0, early.1, late.0, late.1]
         }
     }
@@ -108,7 +110,8 @@ impl<const DOT: bool> Words for Neon<DOT> {
         fn shift_right(v: Self::I, by: usize) -> Self::I { vshlq_u32(v, vdupq_n_s32(-(by as i32))) }
         fn repeat(bytes: [u8; 16]) -> Self::I { vreinterpretq_u32_u8(vld1q_u8(bytes.as_ptr())) }
         fn look_up(table: Self::I, indices: Self::I) -> Self::I {
-            let (table, indices) = (vreinterpretq_u8_u32(table), vreinterpretq_u8_u32(indices));
+            let table = vreinterpretq_u8_u32(table);
+            let indices = vreinterpretq_u8_u32(indices);
             vreinterpretq_u32_u8(vqtbl1q_u8(table, indices))
         }
         fn add_sixteen_where(v: Self::I, bits: Self::I, mask: Self::I) -> Self::I {
@@ -154,7 +157,8 @@ impl<const DOT: bool> ByteDot for Neon<DOT> {
 pub fn dot_bytes(a: &[i8; 16], b: &[i8; 16]) -> i32 {
     // SAFETY: the target has NEON, and each array is one vector.
     unsafe {
-        let (a, b) = (vld1q_s8(a.as_ptr()), vld1q_s8(b.as_ptr()));
+        let a = vld1q_s8(a.as_ptr());
+        let b = vld1q_s8(b.as_ptr());
         let low = vpaddlq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)));
         vaddvq_s32(vpadalq_s16(low, vmull_high_s8(a, b)))
     }

@@ -37,6 +37,16 @@ impl Simd for Scalar {
         unsafe { to.write(v) }
     }
 
+    fn load_some(self, from: &[f32]) -> f32 {
+        from.first().copied().unwrap_or(0.0)
+    }
+
+    fn store_some(self, to: &mut [f32], v: f32) {
+        if let Some(first) = to.first_mut() {
+            *first = v;
+        }
+    }
+
     fn splat(self, x: f32) -> f32 {
         x
     }

@@ -33,7 +33,7 @@ fn ranked(
 ) -> Result<PrefetchList, Failure> {
     let mut totals = [0.0; MAX_EXPERTS];
     let totals = &mut totals[..op.segments.experts as usize];
-    Routes(operands.read(op.segments.routes)?).visit(step.workers, |choices| {
+    Routes(operands.read(op.segments.routes)).visit(step.workers, |choices| {
         for choice in choices {
             let expert = choice.expert.wrapping_sub(op.segments.first) as usize;
             totals.get_mut(expert).into_iter().for_each(|total| *total += choice.weight);

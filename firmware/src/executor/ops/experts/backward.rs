@@ -41,12 +41,14 @@ pub(in crate::executor) fn multiply_transposed(
     let ty = stack.ty;
     check_kernel(step, ty)?;
     let offsets = Offsets::of(step.workers, operands, op.segments)?;
-    let input = operands.read(op.input)?.split_rows(offsets.choices);
-    let mut out = operands.write(op.out)?.split_rows(offsets.choices);
+    let input = operands.read(op.input).split_rows(offsets.choices);
+    let mut out = operands.write(op.out).split_rows(offsets.choices);
     for expert in offsets.chosen().iter() {
-        let (matrix, rows) = (Matrix::new(stack, expert as u32), offsets.segment(expert));
-        let (input, mut out, per_page) =
-            (input.rows(rows.clone()), out.reborrow().rows(rows), matrix.rows_per_page());
+        let matrix = Matrix::new(stack, expert as u32);
+        let rows = offsets.segment(expert);
+        let input = input.rows(rows.clone());
+        let mut out = out.reborrow().rows(rows);
+        let per_page = matrix.rows_per_page();
         matrix.for_each_row_panel(step, |workers, panel| {
             let is_fresh = panel.rows.start == 0 && op.accumulate == 0;
             for_each_block(workers, out.reborrow(), is_fresh, &|core, block| {
@@ -73,11 +75,13 @@ pub(in crate::executor) fn weight_gradient(
     // Both factors are activations, which a matrix unit takes as BF16.
     check_kernel(step, WeightType::Bf16)?;
     let offsets = Offsets::of(step.workers, operands, op.segments)?;
-    let gradient = operands.read(op.gradient)?.split_rows(offsets.choices);
-    let input = operands.read(op.input)?.split_rows(offsets.choices);
+    let gradient = operands.read(op.gradient).split_rows(offsets.choices);
+    let input = operands.read(op.input).split_rows(offsets.choices);
     for expert in 0..stack.record.matrices {
-        let (matrix, rows) = (Matrix::new(stack, expert), offsets.segment(expert as usize));
-        let (gradient, input) = (gradient.rows(rows.clone()), input.rows(rows));
+        let matrix = Matrix::new(stack, expert);
+        let rows = offsets.segment(expert as usize);
+        let gradient = gradient.rows(rows.clone());
+        let input = input.rows(rows);
         for (first, wanted) in (0..).step_by(matrix.rows_per_page()).zip(matrix.pages()) {
             let mut page = step.pages.acquire(wanted?, Access::Write)?;
             page.check_aligned()?;
@@ -110,7 +114,9 @@ fn for_each_block(
     is_fresh: bool,
     work: &Work<'_>,
 ) -> Result<(), Failure> {
-    let (chip, rows, columns) = (workers.chip(), out.row_count(), out.width());
+    let chip = workers.chip();
+    let rows = out.row_count();
+    let columns = out.width();
     let fits = |block @ &Shape { m, n, k }: &Shape| {
         let staged = if chip.staged { (m + n) * k } else { 0 };
         4 * (m * n + staged) + chip.kernels.gemm_scratch_bytes(*block) + 4 * ALIGN
@@ -160,8 +166,8 @@ impl Block<'_> {
     ) -> Result<(), OutOfSram> {
         let b = b.bytes(b_type.row_bytes(self.columns.start)..b_type.row_bytes(self.columns.end));
         for first in (0..b.row_count()).step_by(self.max_terms) {
-            let (terms, mut core) =
-                (first..b.row_count().min(first + self.max_terms), core.frame());
+            let terms = first..b.row_count().min(first + self.max_terms);
+            let mut core = core.frame();
             let shape = Shape { m: self.rows.len(), n: self.columns.len(), k: terms.len() };
             let a_rows = core.read_strided(match orientation {
                 Orientation::Plain => a.rows(self.rows.clone()).columns(terms.clone()),

@@ -24,17 +24,18 @@ pub(in crate::executor) fn dispatch(
     operands: &Operands<'_>,
 ) -> Result<(), Failure> {
     let format = ActivationFormat::from_code(op.format_code).ok_or(Failure::BadStep)?;
-    let routes = Routes(operands.read(op.segments.routes)?);
+    let routes = Routes(operands.read(op.segments.routes));
     let offsets = Offsets::count(step.workers, routes, op.segments)?;
-    let input = operands.read(op.input)?;
-    let out = BySlots::new(step.workers, routes, &offsets, [operands.write(op.out)?])?;
+    let input = operands.read(op.input);
+    let out = BySlots::new(step.workers, routes, &offsets, [operands.write(op.out)])?;
     let packer = Packer::new(step.workers, format, input.width());
     let norm =
         op.norm.weight.get().map(|_| HeldNorm::acquire(step, operands, op.norm)).transpose()?;
     step.workers.parallel_for(row_tiles(&input), out, |core, tiles| {
         let norm = norm.as_ref().map(|norm| norm.decode(core)).transpose()?;
         tiles.for_each(core, |core, row, slots| {
-            let (kernels, values) = (core.kernels, core.load(input.row(row))?);
+            let kernels = core.kernels;
+            let values = core.load(input.row(row))?;
             norm.iter().for_each(|norm| norm.apply(values));
             slots.for_each(core, |core, _, segment, [out]| {
                 let packing = packer.of(segment.len());
@@ -55,15 +56,16 @@ pub(in crate::executor) fn gate(
 ) -> Result<(), Failure> {
     let format = ActivationFormat::from_code(op.format_code).ok_or(Failure::BadStep)?;
     let offsets = Offsets::of(step.workers, operands, op.segments)?;
-    let gates = operands.read(op.gate)?.split_rows(offsets.choices).rows(offsets.slots());
-    let ups = operands.read(op.up)?.split_rows(offsets.choices).rows(offsets.slots());
-    let out = operands.write(op.out)?.split_rows(offsets.choices).rows(offsets.slots());
+    let gates = operands.read(op.gate).split_rows(offsets.choices).rows(offsets.slots());
+    let ups = operands.read(op.up).split_rows(offsets.choices).rows(offsets.slots());
+    let out = operands.write(op.out).split_rows(offsets.choices).rows(offsets.slots());
     let is_interleaved = op.gate == op.up;
     let width = gates.width() >> usize::from(is_interleaved);
     let packer = Packer::new(step.workers, format, width);
     step.workers.parallel_for(row_tiles(&gates), ByRows::new(out), |core, tiles| {
         tiles.for_each(core, |core, row, out| {
-            let (kernels, gate) = (core.kernels, core.load(gates.row(row))?);
+            let kernels = core.kernels;
+            let gate = core.load(gates.row(row))?;
             let up = if is_interleaved {
                 let up = core.stack.alloc(width)?;
                 (0..width).for_each(|at| (gate[at], up[at]) = (gate[2 * at], gate[2 * at + 1]));
@@ -97,9 +99,9 @@ pub(in crate::executor) fn mix(
     op: &Mix,
     operands: &Operands<'_>,
 ) -> Result<(), Failure> {
-    let routes = Routes(operands.read(op.routes)?);
-    let (parts, out) =
-        (operands.read(op.parts)?.split_rows(routes.choices()), operands.write(op.out)?);
+    let routes = Routes(operands.read(op.routes));
+    let parts = operands.read(op.parts).split_rows(routes.choices());
+    let out = operands.write(op.out);
     routes.for_each_row(step.workers, row_tiles(&out), out, &|core, _, choices, out| {
         let sum = core.stack.alloc(out.width())?;
         sum.fill(0.0);

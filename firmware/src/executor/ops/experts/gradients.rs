@@ -1,7 +1,7 @@
 //! The elementwise parts of an MoE backward pass, the router's gradient, and the SGD step.
 //!
-//! Every gradient is linear in the weight of its choice, so choice slots carry theirs unweighted. The
-//! weight comes in at the end: with the other factor of a weight's gradient, or in a `Mix`.
+//! Every gradient is linear in the weight of its choice, so choice slots carry theirs unweighted.
+//! The weight comes in at the end: with the other factor of a weight's gradient, or in a `Mix`.
 
 use forebay_shared::device::Failure;
 use forebay_shared::program::{
@@ -28,10 +28,10 @@ pub(in crate::executor) fn scatter(
     op: &Scatter,
     operands: &Operands<'_>,
 ) -> Result<(), Failure> {
-    let routes = Routes(operands.read(op.routes)?);
+    let routes = Routes(operands.read(op.routes));
     let offsets = Offsets::count(step.workers, routes, all_experts(op.routes))?;
-    let input = operands.read(op.input)?;
-    let out = BySlots::new(step.workers, routes, &offsets, [operands.write(op.out)?])?;
+    let input = operands.read(op.input);
+    let out = BySlots::new(step.workers, routes, &offsets, [operands.write(op.out)])?;
     step.workers.parallel_for(row_tiles(&input), out, |core, tiles| {
         tiles.for_each(core, |core, row, slots| {
             slots.for_each(core, |core, choice, _, [out]| {
@@ -51,9 +51,9 @@ pub(in crate::executor) fn gate_gradient(
     op: &GateGradient,
     operands: &Operands<'_>,
 ) -> Result<(), Failure> {
-    let routes = Routes(operands.read(op.routes)?);
+    let routes = Routes(operands.read(op.routes));
     let offsets = Offsets::count(step.workers, routes, all_experts(op.routes))?;
-    let buffers = [operands.write(op.gate)?, operands.write(op.up)?, operands.write(op.gradient)?];
+    let buffers = [operands.write(op.gate), operands.write(op.up), operands.write(op.gradient)];
     let tiles = row_tiles(&buffers[0]);
     let buffers = BySlots::new(step.workers, routes, &offsets, buffers)?;
     step.workers.parallel_for(tiles, buffers, |core, tiles| {
@@ -77,12 +77,14 @@ pub(in crate::executor) fn route_gradient(
     op: &RouteGradient,
     operands: &Operands<'_>,
 ) -> Result<(), Failure> {
-    let routes = Routes(operands.read(op.routes)?);
-    let (logits, out) = (operands.read(op.logits)?, operands.write(op.out)?);
-    let (parts, gradient) =
-        (operands.read(op.parts)?.split_rows(routes.choices()), operands.read(op.gradient)?);
+    let routes = Routes(operands.read(op.routes));
+    let logits = operands.read(op.logits);
+    let out = operands.write(op.out);
+    let parts = operands.read(op.parts).split_rows(routes.choices());
+    let gradient = operands.read(op.gradient);
     routes.for_each_row(step.workers, row_tiles(&gradient), out, &|core, row, choices, out| {
-        let (scores, gradient) = (core.load(logits.row(row))?, core.read(gradient.row(row))?);
+        let scores = core.load(logits.row(row))?;
+        let gradient = core.read(gradient.row(row))?;
         to_scores(op.routing.scoring, scores);
         let mut of_weights = heapless::Vec::<_, MAX_CHOICES>::new();
         for choice in choices.iter().filter(|choice| (choice.expert as usize) < scores.len()) {
@@ -99,7 +101,8 @@ pub(in crate::executor) fn route_gradient(
 
 /// In eight accumulators, which the compiler vectorises.
 fn dot(a: &[f32], b: &[f32]) -> f32 {
-    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<8>(), b.as_chunks::<8>());
+    let (a, a_rest) = a.as_chunks::<8>();
+    let (b, b_rest) = b.as_chunks::<8>();
     let mut accumulators = [0.0; 8];
     for (a, b) in a.iter().zip(b) {
         accumulators = core::array::from_fn(|lane| accumulators[lane] + a[lane] * b[lane]);
@@ -109,7 +112,8 @@ fn dot(a: &[f32], b: &[f32]) -> f32 {
 
 /// From the gradients of the chosen experts' weights to those of all logits.
 fn through_router(routing: &Routing, scores: &[f32], of_weights: &[(usize, f32)], out: &mut [f32]) {
-    let (mut sum, mut mean) = (1.0, 0.0);
+    let mut sum = 1.0;
+    let mut mean = 0.0;
     if routing.renormalize == 1 {
         sum = of_weights.iter().map(|&(expert, _)| scores[expert]).sum::<f32>() + NEVER_ZERO;
         mean = of_weights.iter().map(|&(expert, it)| it * scores[expert]).sum::<f32>() / sum;
@@ -137,7 +141,7 @@ pub(in crate::executor) fn sgd_step(
     let stack @ Weight { record, ty } = operands.weight(op.stack)?;
     let gradients = operands.weight(op.gradient)?;
     let columns = record.columns as usize;
-    let learning_rates = operands.read(op.rate)?;
+    let learning_rates = operands.read(op.rate);
     let mut learning_rate = 0.0;
     step.workers.run_serial(|core| {
         core.load::<f32>(learning_rates.row(0)).map(|copy| learning_rate = copy[0])

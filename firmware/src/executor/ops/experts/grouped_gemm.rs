@@ -1,7 +1,8 @@
 //! The MoE grouped GEMM: each expert's matrix times its own segment of rows.
 //!
 //! A decoded token meets several small matrices, so all that are present share one parallel-for.
-//! Only when none is does the device wait, and then for the lowest: the host sends them in that order.
+//! Only when none is does the device wait, and then for the lowest: the host sends them in that
+//! order.
 
 use forebay_shared::device::Failure;
 use forebay_shared::program::{Access, ExpertBias, ExpertKernel, ExpertMatMul, ExpertSet};
@@ -32,8 +33,8 @@ pub(in crate::executor) fn multiply(
     let stack @ Weight { record, ty } = operands.weight(op.stack)?;
     check_kernel(step, ty)?;
     let offsets = Offsets::of(step.workers, operands, op.segments)?;
-    let packed = operands.read(op.packed)?.split_rows(offsets.choices);
-    let mut out = operands.write(op.out)?.split_rows(offsets.choices);
+    let packed = operands.read(op.packed).split_rows(offsets.choices);
+    let mut out = operands.write(op.out).split_rows(offsets.choices);
     let all_slots = out.row_count();
     clear(step.workers, out.reborrow().rows(0..offsets.slots().start))?;
     clear(step.workers, out.reborrow().rows(offsets.slots().end..all_slots))?;
@@ -123,7 +124,7 @@ pub(in crate::executor) fn add_bias(
 ) -> Result<(), Failure> {
     let Weight { record, ty } = operands.weight(op.stack)?;
     let offsets = Offsets::of(step.workers, operands, op.segments)?;
-    let mut all = operands.write(op.values)?.split_rows(offsets.choices);
+    let mut all = operands.write(op.values).split_rows(offsets.choices);
     let width = all.width();
     for expert in offsets.chosen().iter() {
         let values = all.reborrow().rows(offsets.segment(expert));

@@ -21,8 +21,8 @@ pub(in crate::executor) fn route(
     op: &Route,
     operands: &Operands<'_>,
 ) -> Result<(), Failure> {
-    let logits = operands.read(op.logits)?;
-    let mut routes = operands.write(op.out)?;
+    let logits = operands.read(op.logits);
+    let mut routes = operands.write(op.out);
     let top_k = Routes(routes.shared()).choices();
     let bias = Vector::acquire_optional(step, operands, op.choice_bias)?;
     let tiles = Tiles::new(logits.row_count()).sized(ROWS_PER_TILE, usize::MAX);
@@ -128,7 +128,8 @@ mod tests {
     use super::*;
 
     fn chosen(routing: Routing, bias: Option<&[f32]>, logits: &[f32], count: usize) -> Vec<Choice> {
-        let (mut scores, mut ranks) = (logits.to_vec(), logits.to_vec());
+        let mut scores = logits.to_vec();
+        let mut ranks = logits.to_vec();
         score(routing.scoring, bias, &mut scores, &mut ranks);
         let open = open_experts(&routing, &ranks, &mut vec![0.0; routing.groups as usize]);
         let mut choices = vec![Choice::default(); count];

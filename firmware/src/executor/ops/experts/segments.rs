@@ -86,8 +86,8 @@ impl<'a> Routes<'a> {
 
 /// Which choice slots belong to each of a range of experts, counted from its first.
 pub(super) struct Offsets {
-    /// The choices of each row. [`split_rows`](crate::memory::Rect::split_rows) by this gives a buffer
-    /// one choice slot to a row.
+    /// The choices of each row. [`split_rows`](crate::memory::Rect::split_rows) by this gives a
+    /// buffer one choice slot to a row.
     pub choices: usize,
     first: u32,
     experts: usize,
@@ -102,7 +102,7 @@ impl Offsets {
         operands: &Operands<'_>,
         segments: Segments,
     ) -> Result<Self, Failure> {
-        Self::count(workers, Routes(operands.read(segments.routes)?), segments)
+        Self::count(workers, Routes(operands.read(segments.routes)), segments)
     }
 
     pub fn count(
@@ -110,8 +110,10 @@ impl Offsets {
         routes: Routes<'_>,
         segments: Segments,
     ) -> Result<Self, Failure> {
-        let (first, experts) = (segments.first, segments.experts as usize);
-        let (mut starts, mut are_known) = ([0; MAX_EXPERTS + 1], true);
+        let first = segments.first;
+        let experts = segments.experts as usize;
+        let mut starts = [0; MAX_EXPERTS + 1];
+        let mut are_known = true;
         routes.visit(workers, |choices| {
             for choice in choices {
                 are_known &= (choice.expert as usize) < MAX_EXPERTS;
