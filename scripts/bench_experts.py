@@ -1,6 +1,6 @@
 """Times PyTorch's loop over experts, as host/benches/experts.rs times Forebay.
 
-Prints the milliseconds of a segmented product and of a whole layer, each forward and backward.
+Prints the milliseconds of a grouped GEMM and of a whole layer, each forward and backward.
 Each expert's matrices are tensors of their own, which spares autograd a full-size gradient for each.
 """
 
@@ -16,8 +16,8 @@ REPEATS = 4
 """The first is not counted."""
 
 
-def least_times(forward: Callable[[], Tensor], inputs: list[Tensor]) -> list[float]:
-    """The least time of the forward pass, and of the backward pass that follows it."""
+def min_times(forward: Callable[[], Tensor], inputs: list[Tensor]) -> list[float]:
+    """The shortest time of the forward pass, and of the backward pass that follows it."""
     dy, times = torch.randn_like(forward()), []
     for _ in range(REPEATS):
         started = time.perf_counter()
@@ -46,7 +46,7 @@ def main() -> None:
     grouped, x = noise(rows * choices, width, size=2), noise(rows, width, size=2)
     logits = torch.rand(rows, experts, requires_grad=True)
 
-    def product() -> Tensor:
+    def grouped_gemm() -> Tensor:
         segments = grouped.split(-(-len(grouped) // experts))
         return torch.cat([linear(part, w) for part, w in zip(segments, gate, strict=False)])
 
@@ -60,8 +60,8 @@ def main() -> None:
             y.index_add_(0, picked, weights[picked, places, None] * linear(hidden, down[expert]))
         return y
 
-    times = least_times(product, [grouped, *gate])
-    print(times + least_times(layer, [x, logits, *gate, *up, *down]))
+    times = min_times(grouped_gemm, [grouped, *gate])
+    print(times + min_times(layer, [x, logits, *gate, *up, *down]))
 
 
 if __name__ == "__main__":

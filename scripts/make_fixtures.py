@@ -33,7 +33,7 @@ WEIGHTS = "model.safetensors"
 QUANTIZED = {"q8_0"}
 CENTRES = {"sinks": 2.5, "A_log": -2.0}
 """Sinks that take a good share of each softmax, and recurrent state that fades slowly."""
-LEAST_VARIANT_EFFECT = 0.5
+MIN_VARIANT_EFFECT = 0.5
 """A variant must move some logit by this much, or its test could pass with the change ignored."""
 
 
@@ -161,7 +161,7 @@ def build(case: Case) -> None:
     if case.weights_of and not is_decoded:
         base = bytearray((FIXTURES / owner / "expected.f32").read_bytes())
         effect = (logits.flatten() - torch.frombuffer(base, dtype=torch.float32)).abs().max()
-        if effect < LEAST_VARIANT_EFFECT:
+        if effect < MIN_VARIANT_EFFECT:
             sys.exit(f"{case.name} differs from {owner} by only {effect:.3f}")
     expected = {
         "tokens": TOKENS,

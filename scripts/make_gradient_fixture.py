@@ -27,7 +27,7 @@ def noise(*shape: int, deviation: float = 1.0) -> Tensor:
 
 
 def segmented_product() -> dict[str, Tensor]:
-    """One product with empty and ragged segments."""
+    """One grouped GEMM with empty and ragged segments."""
     x, w = noise(OFFSETS[-1], 19), noise(len(OFFSETS) - 1, 67, 19, deviation=0.25)
     segments = pairwise(OFFSETS)
     y = torch.cat([linear(x[start:end], w[e]) for e, (start, end) in enumerate(segments)])

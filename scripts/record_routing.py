@@ -2,8 +2,8 @@
 
     python scripts/record_routing.py FOREBAY MODEL held-out host/tests/fixtures/routing.bin
 
-The file has a little-endian 32-bit set of experts for each of the 24 layers of each pass, the
-prompts' passes included. The cache's constants were chosen on the `tuning` questions alone.
+The file has a little-endian 32-bit set of experts for each of the 24 layers of each step, the
+prefill steps included. The cache's constants were chosen on the `tuning` questions alone.
 """
 
 import argparse

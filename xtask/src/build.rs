@@ -36,7 +36,8 @@ pub fn run(args: &Args) -> Result<()> {
 }
 
 pub fn build(board: &Board) -> Result<Built> {
-    let (description, mut files) = (&board.description, Vec::new());
+    let description = &board.description;
+    let mut files = Vec::new();
     let mut emit = |name: &str, bytes: &[u8]| {
         files.push(board.output(name));
         workspace::write(&board.output(name), bytes)

@@ -41,7 +41,8 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let (cargo_fuzz, mut stages) = (cargo_fuzz()?, Stages::default());
+    let cargo_fuzz = cargo_fuzz()?;
+    let mut stages = Stages::default();
     for &target in if args.targets.is_empty() { Target::value_variants() } else { &args.targets } {
         let name = format!("{target:?}").to_lowercase();
         let corpus = workspace::target().join("fuzz/corpus").join(&name);

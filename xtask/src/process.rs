@@ -35,10 +35,12 @@ pub fn run_watched(
     watch: &mut dyn FnMut() -> Result<()>,
 ) -> Result<Finished> {
     let shown = format!("{:.400}", format!("{command:?}"));
-    let (stdout, stderr) = (NamedTempFile::new()?, NamedTempFile::new()?);
+    let stdout = NamedTempFile::new()?;
+    let stderr = NamedTempFile::new()?;
     command.stdin(Stdio::null()).stdout(stdout.reopen()?).stderr(stderr.reopen()?);
 
-    let (start, disk_before) = (Instant::now(), children_disk_bytes()?);
+    let start = Instant::now();
+    let disk_before = children_disk_bytes()?;
     let mut child = command.spawn().with_context(|| format!("cannot start {shown}"))?;
     let status = loop {
         if let Some(status) = child.try_wait()? {

@@ -28,8 +28,10 @@ struct Measured {
 
 pub fn run(args: &Args) -> Result<()> {
     let board = args.board.open()?;
-    let (built, description) = (build::build(&board)?, &board.description);
-    let (firmware, memory) = (&built.firmware, description.memory);
+    let built = build::build(&board)?;
+    let description = &board.description;
+    let firmware = &built.firmware;
+    let memory = description.memory;
     let flash_bytes = |program: &Program| program.raw.len() as u64;
     println!("{:<28}{:>10}{:>10}", board.name(), "bytes", "of");
     match description.flash.as_ref().zip(built.bootloader.as_ref()) {

@@ -12,7 +12,7 @@ pub struct Stages {
 }
 
 impl Stages {
-    /// Returns whether the step passed.
+    /// Returns whether the stage passed.
     pub fn run(&mut self, name: &str, stage: impl FnOnce() -> Result<()>) -> bool {
         eprintln!("== {name}");
         let start = Instant::now();

@@ -24,7 +24,8 @@ impl Bytes {
 
 impl Tiers {
     pub fn check(&self) -> Result<()> {
-        let (peak, planned) = (self.peak_bytes, self.planned_bytes);
+        let peak = self.peak_bytes;
+        let planned = self.planned_bytes;
         let holds = (1..=planned.sram).contains(&peak.sram)
             && peak.hbm <= planned.hbm
             && peak.host <= planned.host;

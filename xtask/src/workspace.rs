@@ -28,7 +28,7 @@ pub fn run(command: &mut Command) -> Result<()> {
     Ok(())
 }
 
-/// Replaces a file in one step, and makes its folder if need be.
+/// Replaces a file atomically, and makes its folder if need be.
 pub fn write(path: &Path, bytes: &[u8]) -> Result<()> {
     let write = || {
         let path = std::path::absolute(path)?;

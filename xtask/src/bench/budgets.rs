@@ -1,9 +1,9 @@
-//! Holds `--memory` to its word: each budget runs in a cgroup of that size, with the context full.
+//! Checks the `--memory` cap: each budget runs in a cgroup of that size, with the context full.
 
 use anyhow::{Context, Result, ensure};
 
 use super::cgroup::Cgroups;
-use super::forebay::{Forebay, ForebayFlags, Job, Prompt, Report};
+use super::forebay::{Forebay, ForebayFlags, Prompt, Report, Workload};
 use super::process;
 use super::table::{self, MIB, mebibytes};
 
@@ -36,7 +36,7 @@ pub fn run(args: &Args) -> Result<()> {
     let context = usize::from(args.context);
     // One token for each word, in any common vocabulary.
     let text = vec!["the"; context - DECODED].join(" ");
-    let job = |cap_bytes| Job {
+    let workload = |cap_bytes| Workload {
         model: &model.folder,
         prompt: Prompt::Text(&text),
         new_tokens: context,
@@ -44,18 +44,20 @@ pub fn run(args: &Args) -> Result<()> {
         cap_bytes,
     };
 
-    let resident = forebay.run(&job(None))?;
+    let resident = forebay.run(&workload(None))?;
     let filled = resident.prompt_tokens.len() + resident.tokens.len();
     ensure!(filled >= context, "the run filled only {filled} of {context} tokens");
-    let smallest = smallest_mib(&forebay, &job(Some(MIB)))?;
-    let below = smallest_mib(&forebay, &job(Some((smallest - 1) * MIB)))?;
+    let smallest = smallest_mib(&forebay, &workload(Some(MIB)))?;
+    let below = smallest_mib(&forebay, &workload(Some((smallest - 1) * MIB)))?;
     ensure!(below == smallest, "the smallest budget is named as {smallest} and as {below} MiB");
 
-    let (mut rows, mut failures) = (Vec::new(), 0);
+    let mut rows = Vec::new();
+    let mut failures = 0;
     for mib in ladder(smallest, resident.weight_bytes / MIB + 2 * smallest, args.budgets) {
         eprintln!("{mib} MiB");
         let cgroup = cgroups.limited_to(mib * MIB)?;
-        let finished = process::run(&mut forebay.cold_command(&job(Some(mib * MIB)), &cgroup)?)?;
+        let finished =
+            process::run(&mut forebay.cold_command(&workload(Some(mib * MIB)), &cgroup)?)?;
         let report = (!cgroup.has_killed()?).then(|| finished.json::<Report>()).transpose()?;
         let peak = mebibytes(cgroup.peak_bytes()?);
         let outcome = match &report {
@@ -99,11 +101,11 @@ pub fn run(args: &Args) -> Result<()> {
 
     if args.growth_tokens > 0 {
         // Most weights are pinned, so that the run streams and is still quick.
-        let long = Job {
+        let long = Workload {
             prompt: Prompt::Text("Once upon a time"),
             new_tokens: args.growth_tokens,
             context: args.growth_tokens + 16,
-            ..job(Some((resident.weight_bytes / MIB).max(2 * smallest) * MIB))
+            ..workload(Some((resident.weight_bytes / MIB).max(2 * smallest) * MIB))
         };
         check_growth(&forebay, &cgroups, &long)?;
     }
@@ -111,10 +113,11 @@ pub fn run(args: &Args) -> Result<()> {
     Ok(())
 }
 
-/// The budget that the refusal of `job` recommends.
-fn smallest_mib(forebay: &Forebay, job: &Job) -> Result<u64> {
-    let refusal = process::run(&mut forebay.command(job))?;
-    let (status, message) = (refusal.status, refusal.stderr);
+/// The budget that the refusal of `workload` recommends.
+fn smallest_mib(forebay: &Forebay, workload: &Workload) -> Result<u64> {
+    let refusal = process::run(&mut forebay.command(workload))?;
+    let status = refusal.status;
+    let message = refusal.stderr;
     ensure!(status.code() == Some(DOES_NOT_FIT), "too small a budget gave {status}:\n{message}");
     let budgets = message.split("--memory ").skip(1);
     let named = budgets.filter_map(|rest| rest.split_once("MiB")?.0.parse().ok()).max();
@@ -131,20 +134,22 @@ fn ladder(first: u64, last: u64, count: u32) -> impl Iterator<Item = u64> {
 }
 
 /// Compares heaps and stacks early and late in a long run. Device memory has a fixed size.
-fn check_growth(forebay: &Forebay, cgroups: &Cgroups, job: &Job) -> Result<()> {
-    let cap_bytes = job.cap_bytes.context("the long run has no cap")?;
+fn check_growth(forebay: &Forebay, cgroups: &Cgroups, workload: &Workload) -> Result<()> {
+    let cap_bytes = workload.cap_bytes.context("the long run has no cap")?;
     let cgroup = cgroups.limited_to(cap_bytes)?;
     let mut sizes = Vec::new();
     let mut sample = || cgroup.anonymous_bytes().map(|bytes| sizes.push(bytes));
-    let finished = process::run_watched(&mut forebay.cold_command(job, &cgroup)?, &mut sample)?;
+    let finished =
+        process::run_watched(&mut forebay.cold_command(workload, &cgroup)?, &mut sample)?;
     let tokens = finished.json::<Report>()?.tokens.len();
-    ensure!(tokens == job.new_tokens, "the long run ended after {tokens} tokens");
+    ensure!(tokens == workload.new_tokens, "the long run ended after {tokens} tokens");
 
-    let most_in_tenth = |tenth: usize| {
+    let peak_in_tenth = |tenth: usize| {
         let span = &sizes[sizes.len() * tenth / 10..sizes.len() * (tenth + 1) / 10];
         span.iter().copied().max().context("the long run was too short to sample")
     };
-    let (early, late) = (most_in_tenth(1)?, most_in_tenth(9)?);
+    let early = peak_in_tenth(1)?;
+    let late = peak_in_tenth(9)?;
     println!(
         "\nOver {tokens} tokens in {} MiB, heaps and stacks went from {:.2} to {:.2} MiB, \
          and the peak was {:.1} MiB.",

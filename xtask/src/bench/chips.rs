@@ -1,10 +1,10 @@
-//! What dividing a model costs: several chips of one core beside one chip with all those cores.
+//! What tensor parallelism costs: several chips of one core beside one chip with all those cores.
 
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 
-use super::forebay::{ForebayFlags, Job, Prompt, Report};
+use super::forebay::{ForebayFlags, Prompt, Report, Workload};
 use super::process;
 use super::samples::Samples;
 use super::table::{self, mebibytes};
@@ -26,9 +26,10 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     let (mut forebay, model) = args.forebay.prepare()?;
-    let (cores, mut rows) = (forebay.threads, Vec::new());
+    let cores = forebay.threads;
+    let mut rows = Vec::new();
     for file in [&model.folder].into_iter().chain(&args.also) {
-        let job = Job {
+        let workload = Workload {
             model: file,
             prompt: Prompt::Tokens(PROMPT_TOKENS),
             new_tokens: NEW_TOKENS,
@@ -36,12 +37,13 @@ pub fn run(args: &Args) -> Result<()> {
             cap_bytes: None,
         };
         // Decode and prompt, on one chip and on several.
-        let (mut speeds, mut hbm_bytes) = (<[[Samples; 2]; 2]>::default(), [0; 2]);
+        let mut speeds = <[[Samples; 2]; 2]>::default();
+        let mut hbm_bytes = [0; 2];
         for _ in 0..args.rounds {
             let mut tokens = Vec::new();
             for (side, chips) in [1, cores].into_iter().enumerate() {
                 forebay.threads = cores / chips;
-                let mut command = forebay.command(&job);
+                let mut command = forebay.command(&workload);
                 let finished = process::run(command.arg(format!("--chips={chips}")))?;
                 let report: Report = finished.json()?;
                 speeds[0][side].push(report.decode_tokens_per_second);

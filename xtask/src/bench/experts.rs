@@ -1,4 +1,4 @@
-//! Training experts beside PyTorch's loop over them: a segmented product and a whole layer.
+//! MoE training beside PyTorch's loop over the experts: a grouped GEMM and a whole layer.
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -12,7 +12,7 @@ use super::{process, table};
 use crate::workspace;
 
 const PASSES: [&str; 4] =
-    ["product, forward", "product, backward", "layer, forward", "layer, backward"];
+    ["grouped GEMM, forward", "grouped GEMM, backward", "layer, forward", "layer, backward"];
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -21,7 +21,7 @@ pub struct Args {
     /// PyTorch's names of the types
     #[arg(long, value_delimiter = ',', default_value = "float32,bfloat16,float16")]
     types: Vec<String>,
-    /// Rows, experts, choices, width and inner width [default: a layer of granite-3.1-1b-a400m]
+    /// Rows, experts, top-k, hidden size and intermediate size [default: a layer of granite-3.1-1b-a400m]
     #[arg(long, num_args = 5, default_values_t = [512, 32, 8, 1024, 512], hide_default_value = true)]
     shape: Vec<usize>,
     /// Rounds of every row

@@ -58,8 +58,8 @@ pub enum Prompt<'a> {
     Text(&'a str),
 }
 
-/// One greedy run, with one token for each pass.
-pub struct Job<'a> {
+/// One greedy run, without speculation.
+pub struct Workload<'a> {
     pub model: &'a Path,
     pub prompt: Prompt<'a>,
     pub new_tokens: usize,
@@ -99,43 +99,46 @@ impl Forebay {
         let mut folder = PathBuf::from(given);
         if !folder.exists() {
             eprintln!("fetching {given}");
-            let (model, prompt) = (folder.as_path(), Prompt::Tokens(1));
-            self.run(&Job { model, prompt, new_tokens: 1, context: 16, cap_bytes: None })?;
+            let model = folder.as_path();
+            let prompt = Prompt::Tokens(1);
+            self.run(&Workload { model, prompt, new_tokens: 1, context: 16, cap_bytes: None })?;
             folder = cached_snapshot(given).context("the model is not in the hub cache")?;
         }
         let name = given.trim_end_matches('/').rsplit('/').next().unwrap_or_default().into();
         Ok(Model { name, folder })
     }
 
-    pub fn run(&self, job: &Job) -> Result<Report> {
-        process::run(&mut self.command(job))?.json()
+    pub fn run(&self, workload: &Workload) -> Result<Report> {
+        process::run(&mut self.command(workload))?.json()
     }
 
-    /// The job inside `cgroup`, with neither the model nor the binary in the page cache.
-    pub fn cold_command(&self, job: &Job, cgroup: &Cgroup) -> Result<Command> {
-        disk::evict(job.model)?;
+    /// The workload inside `cgroup`, with neither the model nor the binary in the page cache.
+    pub fn cold_command(&self, workload: &Workload, cgroup: &Cgroup) -> Result<Command> {
+        disk::evict(workload.model)?;
         disk::evict(&self.binary)?;
-        Ok(cgroup.enclose(&self.command(job)))
+        Ok(cgroup.enclose(&self.command(workload)))
     }
 
-    /// The tokens a second that `forebay plan` predicts for a job under a cap.
-    pub fn predict(&self, job: &Job) -> Result<f64> {
-        let plan = self.plan(job)?;
+    /// The tokens a second that `forebay plan` predicts for a workload under a cap.
+    pub fn predict(&self, workload: &Workload) -> Result<f64> {
+        let plan = self.plan(workload)?;
         plan["predicted_tokens_per_second"].as_f64().context("`forebay plan` predicts no speed")
     }
 
     /// The bytes that the cores touch for the first token: of experts, only those that it chooses.
-    pub fn bytes_per_token(&self, job: &Job) -> Result<u64> {
-        let plan = self.plan(job)?;
+    pub fn bytes_per_token(&self, workload: &Workload) -> Result<u64> {
+        let plan = self.plan(workload)?;
         let banks = ["sram", "hbm"].iter().map(|bank| plan["bytes_per_token"][bank].as_u64());
         banks.sum::<Option<u64>>().context("`forebay plan` does not say what a token reads")
     }
 
-    pub fn plan(&self, job: &Job) -> Result<serde_json::Value> {
-        let mut command = self.verb("plan", job.model);
+    pub fn plan(&self, workload: &Workload) -> Result<serde_json::Value> {
+        let mut command = self.verb("plan", workload.model);
         command.args(["--json", "--no-speculation"]);
-        command.arg(format!("--context={}", job.context)).arg(format!("--cores={}", self.threads));
-        match job.cap_bytes {
+        command
+            .arg(format!("--context={}", workload.context))
+            .arg(format!("--cores={}", self.threads));
+        match workload.cap_bytes {
             Some(bytes) => command.arg(format!("--memory={bytes}")),
             None => command.args(["--residency", "fully-resident"]),
         };
@@ -148,19 +151,22 @@ impl Forebay {
         command
     }
 
-    pub fn command(&self, job: &Job) -> Command {
-        let mut command = self.verb("run", job.model);
+    pub fn command(&self, workload: &Workload) -> Command {
+        let mut command = self.verb("run", workload.model);
         command.args(["--json", "--ignore-eos", "--no-speculation", "--temperature", "0"]);
-        let counts =
-            [("-n", job.new_tokens), ("--context", job.context), ("--cores", self.threads)];
+        let counts = [
+            ("-n", workload.new_tokens),
+            ("--context", workload.context),
+            ("--cores", self.threads),
+        ];
         for (flag, count) in counts {
             command.arg(flag).arg(count.to_string());
         }
-        match job.cap_bytes {
+        match workload.cap_bytes {
             Some(bytes) => command.args(["--memory", &format!("{}MiB", bytes / MIB)]),
             None => command.args(["--residency", "fully-resident", "--warm-up"]),
         };
-        match job.prompt {
+        match workload.prompt {
             Prompt::Text(text) => command.args(["--raw", "--prompt", text]),
             Prompt::Tokens(count) => {
                 let ids: Vec<_> = (0..count).map(|at| (1 + at * 37 % 100).to_string()).collect();

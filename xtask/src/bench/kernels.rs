@@ -1,5 +1,4 @@
-//! The machine's limits, FP32 GEMM beside a BLAS, and each type's matrix-vector product beside
-//! llama.cpp's.
+//! The machine's roofline, FP32 GEMM beside a BLAS, and each type's GEMV beside llama.cpp's.
 
 use std::num::NonZeroUsize;
 
@@ -14,10 +13,10 @@ use super::samples::Samples;
 use super::table;
 use super::tuned::Tuned;
 
-const SCRIPT: &str = "bench_products.py";
+const SCRIPT: &str = "bench_gemm.py";
 const GIGA: f64 = 1e9;
 
-/// `[M, N, K]`: a cube, and the four products of SmolLM2-360M with a prompt of 512 tokens.
+/// `[M, N, K]`: a cube, and the four GEMMs of SmolLM2-360M with a prompt of 512 tokens.
 const GEMMS: [[usize; 3]; 5] =
     [[1024; 3], [512, 960, 960], [512, 320, 960], [512, 2560, 960], [512, 960, 2560]];
 
@@ -35,7 +34,7 @@ pub struct Args {
     /// The tables to measure
     #[arg(long, value_delimiter = ',', default_value = "gemm,gemv")]
     tables: Vec<Table>,
-    /// The types of the matrix-vector table [default: all]
+    /// The types of the GEMV table [default: all]
     #[arg(long, value_delimiter = ',', value_parser = weight_type)]
     types: Vec<WeightType>,
     /// Rounds of each measurement
@@ -48,9 +47,9 @@ pub struct Args {
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
 enum Table {
-    /// FP32 products with many rows
+    /// FP32 GEMM
     Gemm,
-    /// Products with one row
+    /// GEMV, for each weight type
     Gemv,
 }
 
@@ -63,7 +62,8 @@ pub fn run(args: &Args) -> Result<()> {
     args.peers.require_python(&["numpy", "gguf"])?;
     let threads = args.threads.count()?;
     let probe = args.probe.prepare(threads)?;
-    let (mut bandwidth, mut peak) = (Samples::default(), Samples::default());
+    let mut bandwidth = Samples::default();
+    let mut peak = Samples::default();
     for _ in 0..args.rounds.get() {
         bandwidth.push(probe.bandwidth()? / GIGA);
         peak.push(probe.rate(args.seconds, "peak")? / GIGA);
@@ -79,19 +79,21 @@ fn gemm(args: &Args, probe: &Probe) -> Result<()> {
     let mut rows = Vec::new();
     let mut blas_cores = openblas_cores();
     for [m, n, k] in GEMMS {
-        let job = format!("F32:{m}:{n}:{k}");
-        let (mut ours, mut blas) = (Samples::default(), Tuned::new(blas_cores));
-        eprintln!("{job}");
+        let workload = format!("F32:{m}:{n}:{k}");
+        let mut ours = Samples::default();
+        let mut blas = Tuned::new(blas_cores);
+        eprintln!("{workload}");
         for _ in 0..args.rounds.get() {
-            ours.push(probe.rate(args.seconds, &job)? / GIGA);
+            ours.push(probe.rate(args.seconds, &workload)? / GIGA);
             blas.round(|core| {
                 let mut script = args.peers.script(SCRIPT);
                 script.envs((core != "detected").then_some(("OPENBLAS_CORETYPE", core)));
-                Ok(Some(probe.rate_of(script.arg("blas"), args.seconds, &job)? / GIGA))
+                Ok(Some(probe.rate_of(script.arg("blas"), args.seconds, &workload)? / GIGA))
             })?;
         }
         blas_cores = vec![blas.flags().into()];
-        let (theirs, core) = (&blas.speeds, blas.flags().into());
+        let theirs = &blas.speeds;
+        let core = blas.flags().into();
         let shape = format!("{m} x {n} x {k}");
         rows.push([
             shape,
@@ -116,7 +118,8 @@ fn openblas_cores() -> Vec<String> {
 }
 
 fn gemv(args: &Args, probe: &Probe) -> Result<()> {
-    let (libraries, [n, k]) = (args.peers.llama_libraries()?, MATRIX);
+    let libraries = args.peers.llama_libraries()?;
+    let [n, k] = MATRIX;
     let mut rows = Vec::new();
     for &ty in if args.types.is_empty() { WeightType::ALL } else { &args.types } {
         // llama.cpp has no type with separate scales; its converter turns them into these.
@@ -125,16 +128,16 @@ fn gemv(args: &Args, probe: &Probe) -> Result<()> {
             WeightType::Fp8 | WeightType::Fp8Bf16 => WeightType::Q8_0,
             same => same,
         };
-        let job = |ty: WeightType| format!("{ty}:1:{n}:{k}");
+        let workload = |ty: WeightType| format!("{ty}:1:{n}:{k}");
         let [mut ours, mut theirs, mut bytes] = <[Samples; 3]>::default();
-        eprintln!("{}", job(ty));
+        eprintln!("{}", workload(ty));
         for _ in 0..args.rounds.get() {
-            let weights = probe.rate(args.seconds, &job(ty))? / 2.0 / GIGA;
+            let weights = probe.rate(args.seconds, &workload(ty))? / 2.0 / GIGA;
             ours.push(weights);
             bytes.push(weights * ty.row_bytes(k) as f64 / k as f64);
             let mut script = args.peers.script(SCRIPT);
             theirs.push(
-                probe.rate_of(script.arg(&libraries), args.seconds, &job(peer))? / 2.0 / GIGA,
+                probe.rate_of(script.arg(&libraries), args.seconds, &workload(peer))? / 2.0 / GIGA,
             );
         }
         let name = if peer == ty { ty.to_string() } else { format!("{ty}, beside {peer}") };

@@ -10,7 +10,6 @@ mod forebay;
 mod giant;
 mod kernels;
 mod pack;
-mod passes;
 mod peers;
 mod perplexity;
 mod plan;
@@ -18,6 +17,7 @@ mod probe;
 mod resident;
 mod samples;
 mod scaling;
+mod serving;
 mod stand_ins;
 mod stream;
 mod table;
@@ -29,7 +29,7 @@ use crate::process;
 pub enum Bench {
     /// Decode and prompt speed beside llama.cpp, with all the weights in memory
     Resident(resident::Args),
-    /// The machine's limits, and single products beside a BLAS and llama.cpp
+    /// The machine's roofline, and GEMM and GEMV beside a BLAS and llama.cpp
     Kernels(kernels::Args),
     /// Perplexity beside llama.cpp, on the same text and GGUF files
     Perplexity(perplexity::Args),
@@ -37,16 +37,16 @@ pub enum Bench {
     Stream(stream::Args),
     /// Run budgets from the smallest up, each in a cgroup of that size
     Budgets(budgets::Args),
-    /// Segmented products and a layer of experts, forward and backward, beside PyTorch
+    /// Grouped GEMM and an MoE layer, forward and backward, beside PyTorch
     Experts(experts::Args),
     /// Several chips of one core beside one chip with all those cores
     Chips(chips::Args),
-    /// Decode speed under a cap with no guesses, the default ones and a draft, beside llama.cpp
-    Speculation(passes::speculation::Args),
-    /// Eight sequences in each pass against one, under a cap
-    Batch(passes::batch::Args),
-    /// The server under a cap, with the official client and then with a crowd
-    Serve(passes::serve::Args),
+    /// Speculative decoding under a cap: none, n-gram and a draft model, beside llama.cpp
+    Speculation(serving::speculation::Args),
+    /// A batch of eight sequences against one, under a cap
+    Batch(serving::batch::Args),
+    /// The server under a cap, with the official client and then under load
+    Serve(serving::serve::Args),
     /// Pack a folder of allocation problems with the planner's packer
     Pack(pack::Args),
     /// Time `forebay plan` on sparse files with the shapes of very large models
@@ -67,9 +67,9 @@ impl Bench {
             Self::Budgets(args) => budgets::run(args),
             Self::Experts(args) => experts::run(args),
             Self::Chips(args) => chips::run(args),
-            Self::Speculation(args) => passes::speculation::run(args),
-            Self::Batch(args) => passes::batch::run(args),
-            Self::Serve(args) => passes::serve::run(args),
+            Self::Speculation(args) => serving::speculation::run(args),
+            Self::Batch(args) => serving::batch::run(args),
+            Self::Serve(args) => serving::serve::run(args),
             Self::Pack(args) => pack::run(args),
             Self::Plan(args) => plan::run(args),
             Self::Giant(args) => giant::run(args),

@@ -34,7 +34,8 @@ pub fn run(args: &Args) -> Result<()> {
     ensure!(!files.is_empty(), "{} has no .csv file", args.folder.display());
     let binary = probe::build_bench("forebay-planner", "pack")?;
 
-    let (mut rows, mut excesses) = (Vec::new(), Vec::new());
+    let mut rows = Vec::new();
+    let mut excesses = Vec::new();
     for file in &files {
         let (capacity, buffers) = read(file).with_context(|| file.display().to_string())?;
         let input = tempfile::NamedTempFile::new()?;

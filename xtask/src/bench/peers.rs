@@ -84,7 +84,7 @@ impl Peers {
         })
     }
 
-    /// Random weights of a width at which Q4_K_M really is made of K types.
+    /// Random weights of a hidden size at which Q4_K_M really is made of K types.
     pub fn wide_stand_in(&self) -> Result<PathBuf> {
         self.make_once("stand-in-2048-Q4_K_M.gguf", |draft| {
             self.require_python(&["gguf"])?;

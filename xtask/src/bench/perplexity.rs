@@ -36,8 +36,10 @@ pub fn run(args: &Args) -> Result<()> {
     let (forebay, model) = args.forebay.prepare()?;
     let docs = joined_docs()?;
     let text = args.text.as_deref().unwrap_or(docs.path());
-    let (threads, windows) = (forebay.threads.to_string(), args.windows.to_string());
-    let (mut rows, mut worst) = (Vec::new(), 0.0f64);
+    let threads = forebay.threads.to_string();
+    let windows = args.windows.to_string();
+    let mut rows = Vec::new();
+    let mut worst = 0.0f64;
     for kind in &args.weights {
         let gguf = args.peers.gguf(&model, kind)?;
         eprintln!("{kind}");

@@ -52,23 +52,28 @@ struct Program {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let (binary, cgroups) = (args.binary.prepare()?, Cgroups::open()?);
+    let binary = args.binary.prepare()?;
+    let cgroups = Cgroups::open()?;
     fs::create_dir_all(workspace::target())?;
-    let (scratch, mut models) = (tempfile::tempdir_in(workspace::target())?, Vec::new());
+    let scratch = tempfile::tempdir_in(workspace::target())?;
+    let mut models = Vec::new();
     for (name, config) in stand_ins::configs() {
         let folder = args.keep.as_deref().unwrap_or(scratch.path()).join(name);
         eprintln!("{name}: {} parameters", stand_ins::write(&folder, &config)?);
         models.push(folder);
     }
 
-    let (mut rows, mut misses) = (Vec::new(), 0);
+    let mut rows = Vec::new();
+    let mut misses = 0;
     for (model, budget) in
         models.iter().chain(&args.models).flat_map(|model| BUDGETS.map(|it| (model, it)))
     {
-        let (cgroup, mut command) = (cgroups.limited_to(4 * MAX_BYTES)?, Command::new(&binary));
+        let cgroup = cgroups.limited_to(4 * MAX_BYTES)?;
+        let mut command = Command::new(&binary);
         command.arg("plan").arg(model).args(["--json", "--memory", budget]);
         let finished = process::run(&mut cgroup.enclose(&command))?;
-        let (report, peak) = (finished.json::<Report>()?, cgroup.peak_bytes()?);
+        let report = finished.json::<Report>()?;
+        let peak = cgroup.peak_bytes()?;
         let excess_over = |bound: fn(&Program) -> f64| {
             let programs = report.chips.iter().flat_map(|chip| &chip.programs);
             100.0 * programs.map(|it| it.peak_memory_bytes / bound(it) - 1.0).fold(0.0, f64::max)

@@ -1,4 +1,4 @@
-//! Builds and runs the firmware's probe, which times the machine's limits and single products.
+//! Builds and runs the firmware's probe, which times the roofline, GEMM and GEMV.
 
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
@@ -33,14 +33,15 @@ impl Probe {
         self.rate(0.5, "bandwidth")
     }
 
-    /// What one of the probe's jobs does in a second, timed for `seconds`.
-    pub fn rate(&self, seconds: f64, job: &str) -> Result<f64> {
-        self.rate_of(&mut Command::new(&self.program), seconds, job)
+    /// What one of the probe's workloads does in a second, timed for `seconds`.
+    pub fn rate(&self, seconds: f64, workload: &str) -> Result<f64> {
+        self.rate_of(&mut Command::new(&self.program), seconds, workload)
     }
 
     /// The same from another program that takes the probe's arguments.
-    pub fn rate_of(&self, command: &mut Command, seconds: f64, job: &str) -> Result<f64> {
-        process::run(command.args([&self.threads.to_string(), &seconds.to_string(), job]))?.json()
+    pub fn rate_of(&self, command: &mut Command, seconds: f64, workload: &str) -> Result<f64> {
+        process::run(command.args([&self.threads.to_string(), &seconds.to_string(), workload]))?
+            .json()
     }
 }
 

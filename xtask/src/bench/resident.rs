@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use clap::ValueEnum;
 
-use super::forebay::{Forebay, ForebayFlags, Job, Model, Prompt};
+use super::forebay::{Forebay, ForebayFlags, Model, Prompt, Workload};
 use super::peers::{Peers, llama_speed};
 use super::probe::{Probe, ProbeFlag};
 use super::samples::Samples;
@@ -49,7 +49,7 @@ enum Weights {
     Q8,
     #[value(name = "q4_k_m")]
     Q4,
-    /// Random weights of width 2,048 in Q4_K_M
+    /// Random weights of hidden size 2,048 in Q4_K_M
     Wide,
 }
 
@@ -121,15 +121,25 @@ impl Test {
     }
 
     /// The same work for Forebay, and in `llama-bench`'s flags.
-    fn work(self, model: &Path, tokens: usize) -> (Job<'_>, String) {
+    fn work(self, model: &Path, tokens: usize) -> (Workload<'_>, String) {
         let (prompt, decoded, flags) = match self {
             Self::Decode => (1, tokens, format!("-p 0 -n {tokens}")),
             Self::Deep => (DEPTH, tokens, format!("-p 0 -n {tokens} -d {DEPTH}")),
             Self::Prompt => (PROMPT_TOKENS, 0, format!("-p {PROMPT_TOKENS} -n 0")),
         };
-        // Forebay's first token comes from the prompt's pass.
-        let (new_tokens, context) = (decoded + 1, prompt + decoded + 1);
-        (Job { model, prompt: Prompt::Tokens(prompt), new_tokens, context, cap_bytes: None }, flags)
+        // Forebay's first token comes from prefill.
+        let new_tokens = decoded + 1;
+        let context = prompt + decoded + 1;
+        (
+            Workload {
+                model,
+                prompt: Prompt::Tokens(prompt),
+                new_tokens,
+                context,
+                cap_bytes: None,
+            },
+            flags,
+        )
     }
 }
 
@@ -153,17 +163,18 @@ fn measure(
     test: Test,
     loading: &str,
 ) -> Result<[String; 8]> {
-    let (job, work) = test.work(&files.ours, args.tokens);
-    let touched_bytes = forebay.bytes_per_token(&job)?;
+    let (workload, work) = test.work(&files.ours, args.tokens);
+    let touched_bytes = forebay.bytes_per_token(&workload)?;
     let mut llama = Tuned::new(["on", "off"].map(|flash| format!("{loading} -fa {flash}")));
     let [mut ours, mut bandwidths, mut shares] = <[Samples; 3]>::default();
     for round in 1..=if test == Test::Deep { args.deep_rounds } else { args.rounds } {
         eprintln!("{}: {}, round {round}", files.label, test.label());
-        let report = forebay.run(&job)?;
+        let report = forebay.run(&workload)?;
         if test == Test::Prompt {
             ours.push(report.prefill_tokens_per_second);
         } else {
-            let (speed, bandwidth) = (report.decode_tokens_per_second, probe.bandwidth()?);
+            let speed = report.decode_tokens_per_second;
+            let bandwidth = probe.bandwidth()?;
             ours.push(speed);
             bandwidths.push(bandwidth / 1e9);
             // A dense model touches its buffers too, which stay in the caches.

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
 use super::flags::RoundsFlag;
-use super::forebay::{Forebay, ForebayFlags, Job, Prompt, Report};
+use super::forebay::{Forebay, ForebayFlags, Prompt, Report, Workload};
 use super::samples::Samples;
 use super::table::{self, MIB, mebibytes};
 use super::{process, stand_ins};
@@ -48,13 +48,15 @@ pub fn run(args: &Args) -> Result<()> {
         ("tokens of output", OUTPUT_TOKENS, &|tokens| output(&forebay, &model.folder, tokens)),
         ("layers of 512 experts", LAYERS, &|layers| tensors(&forebay, scratch.path(), layers)),
     ];
-    let (mut rows, mut too_fast) = (Vec::new(), Vec::new());
+    let mut rows = Vec::new();
+    let mut too_fast = Vec::new();
     for (name, usual, measure) in cases {
         let [mut work, mut time, mut memory] = <[Samples; 3]>::default();
         let mut last = String::new();
         for round in 1..=args.rounds.count {
             eprintln!("{name}, round {round}");
-            let (small, large) = (measure(usual)?, measure(10 * usual)?);
+            let small = measure(usual)?;
+            let large = measure(10 * usual)?;
             work.push(large.work / small.work);
             time.push(large.seconds / small.seconds);
             memory.push(large.bytes as f64 / small.bytes as f64);
@@ -74,30 +76,32 @@ pub fn run(args: &Args) -> Result<()> {
     Ok(())
 }
 
-/// The sum over a job's tokens of a cost that rises evenly from the first to the last.
-fn work(forebay: &Forebay, job: &Job, cost: fn(&Value) -> Option<f64>) -> Result<f64> {
-    let plan = forebay.plan(job)?;
+/// The sum over a workload's tokens of a cost that rises evenly from the first to the last.
+fn work(forebay: &Forebay, workload: &Workload, cost: fn(&Value) -> Option<f64>) -> Result<f64> {
+    let plan = forebay.plan(workload)?;
     let ends = cost(&plan).zip(cost(&plan["context_full"])).context("the plan counts no cost")?;
-    Ok(job.context as f64 * (ends.0 + ends.1) / 2.0)
+    Ok(workload.context as f64 * (ends.0 + ends.1) / 2.0)
 }
 
 fn prompt(forebay: &Forebay, model: &Path, tokens: usize) -> Result<Taken> {
-    let (prompt, context) = (Prompt::Tokens(tokens), tokens + 1);
-    let job = Job { model, prompt, new_tokens: 1, context, cap_bytes: None };
-    let report = forebay.run(&job)?;
+    let prompt = Prompt::Tokens(tokens);
+    let context = tokens + 1;
+    let workload = Workload { model, prompt, new_tokens: 1, context, cap_bytes: None };
+    let report = forebay.run(&workload)?;
     Ok(Taken {
-        work: work(forebay, &job, |token| token["operations_per_token"].as_f64())?,
+        work: work(forebay, &workload, |token| token["operations_per_token"].as_f64())?,
         seconds: tokens as f64 / report.prefill_tokens_per_second,
         bytes: report.tiers.peak_bytes.total(),
     })
 }
 
 fn output(forebay: &Forebay, model: &Path, tokens: usize) -> Result<Taken> {
-    let (prompt, context) = (Prompt::Tokens(1), tokens + 2);
-    let job = Job { model, prompt, new_tokens: tokens + 1, context, cap_bytes: None };
-    let report = forebay.run(&job)?;
+    let prompt = Prompt::Tokens(1);
+    let context = tokens + 2;
+    let workload = Workload { model, prompt, new_tokens: tokens + 1, context, cap_bytes: None };
+    let report = forebay.run(&workload)?;
     Ok(Taken {
-        work: work(forebay, &job, |token| token["bytes_per_token"]["hbm"].as_f64())?,
+        work: work(forebay, &workload, |token| token["bytes_per_token"]["hbm"].as_f64())?,
         seconds: tokens as f64 / report.decode_tokens_per_second,
         bytes: report.tiers.peak_bytes.total(),
     })
@@ -114,9 +118,10 @@ fn tensors(forebay: &Forebay, scratch: &Path, layers: usize) -> Result<Taken> {
     if !model.exists() {
         stand_ins::write_shards(model, &config, layers as u64, |name| !name.ends_with("_proj"))?;
     }
-    let (prompt, cap_bytes) = (Prompt::Tokens(2), Some(256 * MIB));
-    let job = Job { model, prompt, new_tokens: 4, context: 16, cap_bytes };
-    let finished = process::run(&mut forebay.command(&job))?;
+    let prompt = Prompt::Tokens(2);
+    let cap_bytes = Some(256 * MIB);
+    let workload = Workload { model, prompt, new_tokens: 4, context: 16, cap_bytes };
+    let finished = process::run(&mut forebay.command(&workload))?;
     let bytes = finished.json::<Report>()?.tiers.peak_bytes.host;
     Ok(Taken { work: layers as f64, seconds: finished.seconds, bytes })
 }

@@ -35,7 +35,9 @@ pub fn configs() -> [(&'static str, Value); 2] {
 
 fn tensors(config: &Value) -> Vec<(String, Vec<u64>)> {
     let size = |key: &str| config[key].as_u64().unwrap_or(0);
-    let (width, head, experts) = (size("hidden_size"), size("head_dim"), size("num_experts"));
+    let width = size("hidden_size");
+    let head = size("head_dim");
+    let experts = size("num_experts");
     let [queries, keys] =
         ["num_attention_heads", "num_key_value_heads"].map(|key| size(key) * head);
     let feed_forward = |name: &str, hidden: u64| {
@@ -104,11 +106,16 @@ pub fn write_shards(
 ) -> Result<()> {
     fs::create_dir_all(folder)?;
     let tensors = tensors(config);
-    let (all_bytes, mut tensors) = (total_bytes(&tensors), tensors.into_iter());
-    let (mut index, mut written, mut noise) = (Map::new(), 0, Noise(1));
+    let all_bytes = total_bytes(&tensors);
+    let mut tensors = tensors.into_iter();
+    let mut index = Map::new();
+    let mut written = 0;
+    let mut noise = Noise(1);
     for number in 1..=shards {
         let file = format!("model-{number:05}-of-{shards:05}.safetensors");
-        let (mut header, mut random, mut end) = (Map::new(), Vec::new(), 0);
+        let mut header = Map::new();
+        let mut random = Vec::new();
+        let mut end = 0;
         while written + end < all_bytes * number / shards
             && let Some((name, shape)) = tensors.next()
         {
@@ -119,7 +126,8 @@ pub fn write_shards(
             header.insert(format!("{name}.weight"), entry);
             index.insert(format!("{name}.weight"), file.as_str().into());
         }
-        let (header, shard) = (serde_json::to_vec(&header)?, File::create(folder.join(file))?);
+        let header = serde_json::to_vec(&header)?;
+        let shard = File::create(folder.join(file))?;
         let header = [&(header.len() as u64).to_le_bytes()[..], &header].concat();
         shard.write_all_at(&header, 0)?;
         for extent in random {

@@ -1,4 +1,4 @@
-//! Gives a peer its best flags: the first round tries them all, and later ones keep the fastest.
+//! Tunes a peer's flags: the first round tries them all, and later ones keep the fastest.
 
 use anyhow::Result;
 

@@ -32,8 +32,8 @@ impl Board {
     pub fn compile(&self, role: Role) -> Result<Program> {
         // Two descriptions may name one binary, and cargo gives that one place.
         fs::create_dir_all(target_folder())?;
-        let turn = File::create(target_folder().join("xtask.lock"))?;
-        turn.lock()?;
+        let lock = File::create(target_folder().join("xtask.lock"))?;
+        lock.lock()?;
 
         let (mut cargo, script) = self.cargo("rustc", role)?;
         cargo.arg("--").arg(format!("-Clink-arg=-T{}", script.display()));

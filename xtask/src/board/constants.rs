@@ -7,7 +7,8 @@ use forebay_shared::description::Description;
 /// `MAP`, the three `FLASH` constants, and one for each key of `[devices]`.
 pub fn constants(description: &Description) -> String {
     let Description { name, cores, ticks_per_second, memory, banks, flash, .. } = description;
-    let (firmware, shared) = (memory.firmware.range(), memory.shared);
+    let firmware = memory.firmware.range();
+    let shared = memory.shared;
     let layout = banks.map(|banks| banks.layout());
     let staged = banks.is_some_and(|banks| banks.staged);
     let slots = flash.as_ref().map(|flash| flash.map());

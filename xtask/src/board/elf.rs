@@ -17,7 +17,8 @@ pub struct Program {
 
 impl Program {
     pub fn new(elf: Vec<u8>) -> Result<Self> {
-        let (file, mut raw) = (object::File::parse(&*elf)?, Vec::new());
+        let file = object::File::parse(&*elf)?;
+        let mut raw = Vec::new();
         for section in LOADED.iter().filter_map(|name| file.section_by_name(name)) {
             let offset = section.address().checked_sub(file.entry());
             raw.resize(offset.context("the program does not start with `_start`")? as usize, 0);
@@ -40,7 +41,8 @@ impl Program {
         })?;
         let context = addr2line::Context::from_dwarf(dwarf)?;
         let code = file.entry()..file.entry() + self.section_bytes(".text");
-        let (mut table, mut last) = (String::new(), None);
+        let mut table = String::new();
+        let mut last = None;
         for address in code.step_by(2) {
             let mut frames = context.find_frames(address).skip_all_loads()?;
             let mut place = None;

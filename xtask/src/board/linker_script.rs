@@ -13,12 +13,14 @@ const SMALL_STACK: u64 = 0x4000;
 const SMALL_GUARD: u64 = 0x1000;
 
 pub fn linker_script(description: &Description, role: Role) -> String {
-    let (memory, cores) = (description.memory, description.cores);
+    let memory = description.memory;
+    let cores = description.cores;
     let (Extent { start, bytes }, stack, guard) = match (role, &description.flash) {
         (Role::Bootloader, Some(flash)) => (flash.bootloader_ram, SMALL_STACK, SMALL_GUARD),
         _ => (memory.firmware, memory.stack_bytes, memory.guard_bytes),
     };
-    let (region, stride) = (role.name(), stack + guard);
+    let region = role.name();
+    let stride = stack + guard;
     format!(
         "ENTRY(_start)
 MEMORY {{ {region} : ORIGIN = {start:#x}, LENGTH = {bytes:#x} }}

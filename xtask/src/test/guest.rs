@@ -33,12 +33,14 @@ impl Drop for Running {
 pub fn a_tiny_model_runs_through_pci_and_uio(rig: &Rig) -> Result<()> {
     ensure!(cfg!(target_arch = "x86_64"), "the guest runs this machine's `forebay` on x86-64");
     install::programs(&[("qemu-system-x86_64", "qemu-system-x86"), ("busybox", "busybox-static")])?;
-    let (kernel, tiny, folder) =
-        (install::guest_kernel()?, Tiny::open("llama")?, rig.folder.path());
+    let kernel = install::guest_kernel()?;
+    let tiny = Tiny::open("llama")?;
+    let folder = rig.folder.path();
     let initramfs = initramfs(rig, &kernel, &tiny)?;
     let (_board, ram) = start_board(rig)?;
 
-    let (console, logits) = (folder.join("console"), folder.join("logits"));
+    let console = folder.join("console");
+    let logits = folder.join("logits");
     let bar = rig.board.description.memory.shared.bytes;
     let mut qemu = Command::new("qemu-system-x86_64");
     qemu.args(["-nodefaults", "-display", "none", "-no-reboot", "-m", "384M", "-cpu", "max"]);
@@ -64,9 +66,10 @@ pub fn a_tiny_model_runs_through_pci_and_uio(rig: &Rig) -> Result<()> {
 /// Boots the board with no host, as hardware would. Also returns the file that is its RAM.
 fn start_board(rig: &Rig) -> Result<(Running, PathBuf)> {
     let description = &rig.board.description;
-    let (qemu, memory) = (description.qemu.as_ref().context("no [qemu]")?, description.memory);
-    let (path, bytes) =
-        (rig.folder.path().join("ram"), qemu.ram_bytes(&memory, memory.shared.bytes));
+    let qemu = description.qemu.as_ref().context("no [qemu]")?;
+    let memory = description.memory;
+    let path = rig.folder.path().join("ram");
+    let bytes = qemu.ram_bytes(&memory, memory.shared.bytes);
     let ram = File::create(&path)?;
     ram.set_len(bytes)?;
     let image = Image::open(&rig.board.output(build::IMAGE))?;
@@ -78,7 +81,8 @@ fn start_board(rig: &Rig) -> Result<(Running, PathBuf)> {
 /// Whether the board can be the far side of a BAR: its shared memory opens its RAM, and it polls.
 pub fn suits(rig: &Rig) -> bool {
     let description = &rig.board.description;
-    let (shared, qemu) = (description.memory.shared, description.qemu.as_ref());
+    let shared = description.memory.shared;
+    let qemu = description.qemu.as_ref();
     qemu.is_some_and(|qemu| qemu.ram_start == shared.start)
         && shared.bytes.is_power_of_two()
         && description.flash.is_none()

@@ -34,7 +34,7 @@ pub struct Args {
     /// Also run the `pci:` and `uio:` transports in a Linux guest; needs Debian on x86-64
     #[arg(long)]
     guest: bool,
-    /// Run only the steps whose name has this in it
+    /// Run only the stages whose name has this in it
     #[arg(long, value_name = "TEXT", requires = "board", conflicts_with = "real")]
     only: Option<String>,
     #[command(flatten)]
@@ -122,7 +122,7 @@ fn is_small(rig: &Rig) -> Result<()> {
     Ok(())
 }
 
-/// Always of the whole workspace, so that every step shares one build of the dependencies.
+/// Always of the whole workspace, so that every stage shares one build of the dependencies.
 fn cargo_test() -> Command {
     let mut cargo = workspace::cargo();
     cargo.args(["test", "--quiet", "--locked", "--workspace", "--no-fail-fast"]);

@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::rig::Rig;
 use crate::{process, workspace};
 
-/// The least by which vector kernels must cut the instructions of a GEMM.
+/// The minimum factor by which vector kernels must cut the instructions of a GEMM.
 const MIN_SAVING: f64 = 4.0;
 
 /// Other CPUs for each emulator, and the kernels that a firmware must choose on them.

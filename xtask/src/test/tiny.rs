@@ -55,7 +55,7 @@ impl Tiny {
     }
 }
 
-/// Each is an emulator of its own, and the host carries their exchanges.
+/// Each is an emulator of its own, and the host relays their collectives.
 pub fn two_chips_give_the_bits_of_one(rig: &Rig) -> Result<()> {
     let tiny = Tiny::open("qwen3-moe-odd-counts")?;
     let bits = |chips| {

@@ -60,7 +60,8 @@ fn booted(rig: &Rig) -> Result<u32> {
 }
 
 pub fn a_good_image_is_kept_and_a_bad_one_is_not(rig: &Rig) -> Result<()> {
-    let (flash, target) = (rig.flash().context("no flash")?, rig.board.description.target());
+    let flash = rig.flash().context("no flash")?;
+    let target = rig.board.description.target();
     for version in ["in-slot-b", "in-slot-a"] {
         let release = Release::working(rig, version)?;
         rig.install(Some(release.file))?;
@@ -80,12 +81,14 @@ pub fn a_good_image_is_kept_and_a_bad_one_is_not(rig: &Rig) -> Result<()> {
 /// Each kill falls at a random moment of its own share of the time that an update takes.
 pub fn a_killed_update_leaves_the_old_or_the_new_image(rig: &Rig, kills: u32) -> Result<()> {
     let flash = rig.flash().context("no flash")?;
-    let (old, new) = (Release::working(rig, "old")?, Release::working(rig, "new")?);
+    let old = Release::working(rig, "old")?;
+    let new = Release::working(rig, "new")?;
     process::run(&mut old.update(rig))?.check()?;
     let before = fs::read(&flash)?;
     let started = Instant::now();
     process::run(&mut new.update(rig))?.check()?;
-    let (length, mut endings) = (started.elapsed(), BTreeMap::<String, u32>::new());
+    let length = started.elapsed();
+    let mut endings = BTreeMap::<String, u32>::new();
 
     for kill in 0..kills {
         fs::write(&flash, &before)?;
@@ -99,7 +102,8 @@ pub fn a_killed_update_leaves_the_old_or_the_new_image(rig: &Rig, kills: u32) ->
         update.wait()?;
         fs::File::open(&flash)?.lock()?;
 
-        let (left, image) = (slots(&flash)?, booted(rig)?);
+        let left = slots(&flash)?;
+        let image = booted(rig)?;
         let image =
             [(old.checksum, "old"), (new.checksum, "new")].into_iter().find(|it| it.0 == image);
         let (_, image) = image.with_context(|| format!("a third image boots after {moment:?}"))?;

@@ -12,7 +12,7 @@ use anyhow::{Context, Result};
 use super::cgroup::Cgroups;
 use super::disk;
 use super::flags::RoundsFlag;
-use super::forebay::{Forebay, ForebayFlags, Job, Model, Prompt, Report};
+use super::forebay::{Forebay, ForebayFlags, Model, Prompt, Report, Workload};
 use super::peers::{Peers, completion_speed, llama_speed};
 use super::process::{self, Finished};
 use super::table::{MIB, mebibytes};
@@ -102,7 +102,7 @@ pub fn run(args: &Args) -> Result<()> {
         if args.real_prompts {
             arena.prompt = PROMPTS[usize::from(round - 1) % PROMPTS.len()];
         }
-        let resident = arena.forebay.run(&arena.job(args.tokens.into(), None))?;
+        let resident = arena.forebay.run(&arena.workload(args.tokens.into(), None))?;
         if rows.is_empty() {
             rows.extend(args.caps.iter().map(|&cap| arena.row(cap, resident.weight_bytes)));
             rows.sort_by_key(|row| row.percent);
@@ -130,7 +130,8 @@ pub fn run(args: &Args) -> Result<()> {
 
 impl Arena<'_> {
     fn row(&self, percent: u64, weight_bytes: u64) -> Row {
-        let (cap_mib, threads) = (weight_bytes * percent / 100 / MIB, self.forebay.threads);
+        let cap_mib = weight_bytes * percent / 100 / MIB;
+        let threads = self.forebay.threads;
         let no_repack = if self.args.real_prompts { "--no-repack" } else { "--repack 0" };
         // Only a mapping survives the cap. More threads put more page faults in flight.
         let llama = Tuned::new([
@@ -144,16 +145,17 @@ impl Arena<'_> {
         Row { percent, cap_bytes: cap_mib * MIB, llama, accelerate, ..Row::default() }
     }
 
-    fn job(&self, new_tokens: usize, cap_bytes: Option<u64>) -> Job<'_> {
-        let (model, prompt) = (self.weights.as_path(), Prompt::Text(self.prompt));
-        Job { model, prompt, new_tokens, context: CONTEXT, cap_bytes }
+    fn workload(&self, new_tokens: usize, cap_bytes: Option<u64>) -> Workload<'_> {
+        let model = self.weights.as_path();
+        let prompt = Prompt::Text(self.prompt);
+        Workload { model, prompt, new_tokens, context: CONTEXT, cap_bytes }
     }
 
     fn time_forebay(&self, row: &mut Row, resident: &Report) -> Result<()> {
         let run = |new_tokens| -> Result<(Finished, Report, u64)> {
             let cgroup = self.cgroups.limited_to(row.cap_bytes)?;
-            let job = self.job(new_tokens, Some(row.cap_bytes));
-            let finished = process::run(&mut self.forebay.cold_command(&job, &cgroup)?)?;
+            let workload = self.workload(new_tokens, Some(row.cap_bytes));
+            let finished = process::run(&mut self.forebay.cold_command(&workload, &cgroup)?)?;
             let report = finished.json()?;
             Ok((finished, report, cgroup.peak_bytes()?))
         };
@@ -163,7 +165,7 @@ impl Arena<'_> {
         let (short, ..) = run(SHORT_TOKENS)?;
         let (long, report, peak_bytes) = run(SHORT_TOKENS + usize::from(self.args.tokens))?;
         let disk_speed = disk::direct_read_speed(&largest_file(&self.weights)?)?;
-        let predicted = self.forebay.predict(&self.job(0, Some(row.cap_bytes)))?;
+        let predicted = self.forebay.predict(&self.workload(0, Some(row.cap_bytes)))?;
         let same = report.tokens.starts_with(&resident.tokens);
         anyhow::ensure!(same, "Forebay gave other tokens under the cap than without it");
 
@@ -191,8 +193,8 @@ impl Arena<'_> {
     fn time_llama(&self, gguf: &Path, cap_bytes: u64, flags: &str) -> Result<Option<f64>> {
         if self.args.real_prompts {
             let mut command = self.args.peers.llama("llama-completion")?;
-            let (tokens, greedy) =
-                (1 + u32::from(self.args.peer_tokens), "--temp 0 --ignore-eos -no-cnv");
+            let tokens = 1 + u32::from(self.args.peer_tokens);
+            let greedy = "--temp 0 --ignore-eos -no-cnv";
             let flags = format!(
                 "-n {tokens} -c {CONTEXT} -b 32 -ub 32 {greedy} --perf --no-warmup -fit off {flags}"
             );

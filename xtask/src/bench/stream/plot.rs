@@ -56,7 +56,8 @@ impl Plot<'_> {
             svg += &text((LEFT - 8.0, y(speed) + 4.0), FAINT_INK, "text-anchor='end'", &label);
         }
         for (cap, note) in &self.caps {
-            let (x, centred) = (self.x(*cap), "text-anchor='middle'");
+            let x = self.x(*cap);
+            let centred = "text-anchor='middle'";
             svg += &text((x, BOTTOM + 22.0), INK, centred, &format!("{cap:.0} MiB"));
             svg += &text((x, BOTTOM + 22.0 + LINE_HEIGHT), FAINT_INK, centred, note);
         }
@@ -67,7 +68,8 @@ impl Plot<'_> {
     }
 
     fn x(&self, cap: f64) -> f64 {
-        let (first, last) = (self.caps[0].0, self.caps[self.caps.len() - 1].0);
+        let first = self.caps[0].0;
+        let last = self.caps[self.caps.len() - 1].0;
         let share = if last > first { (cap - first) / (last - first) } else { 1.0 };
         LEFT + 48.0 + share * (RIGHT - LEFT - 60.0)
     }
@@ -83,7 +85,9 @@ impl Plot<'_> {
             };
             write!(points, "{x:.1},{:.1} ", y(median))?;
             if !series.is_computed {
-                let (low, middle, high) = (y(least), y(median), y(greatest));
+                let low = y(least);
+                let middle = y(median);
+                let high = y(greatest);
                 writeln!(svg, "<path d='M{x:.1} {low:.1}V{high:.1}' stroke='{colour}'/>")?;
                 writeln!(svg, "<circle cx='{x:.1}' cy='{middle:.1}' r='4' fill='{colour}'/>")?;
             }

@@ -1,4 +1,4 @@
-//! One client of a crowd: it asks without pause, streamed or not, and sometimes hangs up.
+//! One client of the load test: it sends requests without pause, streamed or not, and sometimes hangs up.
 
 use std::io::{self, Write};
 use std::net::TcpStream;
@@ -35,7 +35,8 @@ pub fn client(address: &str, number: u64, until: Instant) -> Tally {
 }
 
 fn ask(address: &str, number: u64, turn: u64, tally: &mut Tally) -> Result<()> {
-    let (prompt, is_streamed) = (PROMPTS[(turn % 8) as usize].1, turn.is_multiple_of(3));
+    let prompt = PROMPTS[(turn % 8) as usize].1;
+    let is_streamed = turn.is_multiple_of(3);
     // Some prompts are long, so that the KV cache fills its share and spills.
     let repeats = if turn.is_multiple_of(7) { 10 } else { 1 };
     let content = format!("I am client {number}. {}", prompt.repeat(repeats));

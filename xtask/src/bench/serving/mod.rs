@@ -1,4 +1,4 @@
-//! More tokens for each pass over streamed weights: guesses, batches, and the server under load.
+//! Serving with streamed weights: speculative decoding, batching, and the server under load.
 
 pub mod batch;
 mod load;

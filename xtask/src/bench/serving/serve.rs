@@ -1,4 +1,4 @@
-//! Holds the server to its promises: the official client, then a crowd, in a cgroup of its budget.
+//! Tests the server under a cap: the official client, then a load test, in a cgroup.
 
 use std::fs;
 use std::io::{BufRead, BufReader};
@@ -27,10 +27,10 @@ pub struct Args {
     peers: Peers,
     #[command(flatten)]
     cap: CapFlag,
-    /// The clients of the crowd; 0 leaves it out
+    /// The clients of the load test; 0 leaves it out
     #[arg(long, default_value_t = 32)]
     clients: u64,
-    /// How long the crowd stays. The board is killed half-way
+    /// How long the load test runs. The board is killed half-way
     #[arg(long, default_value_t = 300)]
     seconds: u64,
 }
@@ -84,14 +84,14 @@ pub fn run(args: &Args) -> Result<()> {
         let checked = process::run(args.peers.script("check_openai.py").args([&server.url, KEY]))?;
         print!("{}", checked.check()?.stdout);
     }
-    if args.clients > 0 { crowd(args, &capped) } else { Ok(()) }
+    if args.clients > 0 { load_test(args, &capped) } else { Ok(()) }
 }
 
-fn crowd(args: &Args, capped: &Capped<'_>) -> Result<()> {
+fn load_test(args: &Args, capped: &Capped<'_>) -> Result<()> {
     let cgroup = capped.cgroup()?;
     let server = Server::start(capped, &cgroup, &[])?;
-    let (address, length) =
-        (server.url.trim_start_matches("http://"), Duration::from_secs(args.seconds));
+    let address = server.url.trim_start_matches("http://");
+    let length = Duration::from_secs(args.seconds);
     let started = Instant::now();
     let (tallies, killed) = thread::scope(|scope| {
         let client = |number| scope.spawn(move || load::client(address, number, started + length));
@@ -124,7 +124,8 @@ fn crowd(args: &Args, capped: &Capped<'_>) -> Result<()> {
 
     let metric = |name| load::metric(address, name);
     let restarts = metric("board_restarts_total")?;
-    let (cached, computed) = (metric("cached_tokens_total")?, metric("prompt_tokens_total")?);
+    let cached = metric("cached_tokens_total")?;
+    let computed = metric("prompt_tokens_total")?;
     println!(
         "{:.1} tokens a second; {:.0}% of prompt tokens reused; {restarts} restart of the board",
         metric("generated_tokens_total")? / started.elapsed().as_secs_f64(),

@@ -1,4 +1,4 @@
-//! Eight sequences in each pass against one, on the same prompts, with no guesses.
+//! Continuous batching: eight sequences against one, on the same prompts, without speculation.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -30,7 +30,7 @@ pub struct Args {
 #[derive(Deserialize)]
 struct Report {
     decode_tokens_per_second: f64,
-    /// With the prompts' passes.
+    /// With prefill.
     tokens_per_second: f64,
 }
 
@@ -42,16 +42,19 @@ struct Answer {
 
 pub fn run(args: &Args) -> Result<()> {
     let (forebay, model) = args.forebay.prepare()?;
-    let (cgroups, folder) = (Cgroups::open()?, tempfile::tempdir()?);
+    let cgroups = Cgroups::open()?;
+    let folder = tempfile::tempdir()?;
     let capped =
         Capped { forebay: &forebay, cgroups: &cgroups, model: &model.folder, mib: args.cap.mib };
-    let (input, output) = (folder.path().join("in.jsonl"), folder.path().join("out.jsonl"));
+    let input = folder.path().join("in.jsonl");
+    let output = folder.path().join("out.jsonl");
     fs::write(
         &input,
         PROMPTS.map(|(id, prompt)| json!({"id": id, "prompt": prompt}).to_string()).join("\n"),
     )?;
 
-    let (mut speeds, mut first) = (<[[Samples; 2]; 2]>::default(), None);
+    let mut speeds = <[[Samples; 2]; 2]>::default();
+    let mut first = None;
     for _ in 0..args.rounds.count {
         for (sequences, [decode, whole]) in [1, PROMPTS.len()].into_iter().zip(&mut speeds) {
             let mut command = capped.command("run");
@@ -70,7 +73,10 @@ pub fn run(args: &Args) -> Result<()> {
             let results = fs::read_to_string(&output)?;
             let answers: BTreeMap<_, _> = results.lines().map(parse).collect::<Result<_, _>>()?;
             ensure!(answers.len() == PROMPTS.len(), "only {} prompts were answered", answers.len());
-            ensure!(*first.get_or_insert(answers.clone()) == answers, "company changed the tokens");
+            ensure!(
+                *first.get_or_insert(answers.clone()) == answers,
+                "batching changed the tokens"
+            );
             fs::remove_file(&output)?;
         }
     }
@@ -86,6 +92,6 @@ pub fn run(args: &Args) -> Result<()> {
     let rows = ["decoding", "with the prompts"].into_iter().enumerate().map(row);
     println!("{} in {} MiB, in tokens a second:\n", model.name, args.cap.mib);
     println!("{}", table::markdown(["", "one sequence", "eight", "ratio"], rows));
-    println!("Each sequence gave the same {} tokens in company as alone.", args.tokens);
+    println!("Each sequence gave the same {} tokens in a batch as alone.", args.tokens);
     Ok(())
 }

@@ -1,9 +1,9 @@
-"""Times products in the peers, and prints the operations a second of each job.
+"""Times GEMM and GEMV in the peers, and prints the operations a second of each workload.
 
-    python scripts/bench_products.py blas THREADS SECONDS F32:M:N:K...
-    python scripts/bench_products.py LLAMA_CPP/build/bin THREADS SECONDS TYPE:M:N:K...
+    python scripts/bench_gemm.py blas THREADS SECONDS F32:M:N:K...
+    python scripts/bench_gemm.py LLAMA_CPP/build/bin THREADS SECONDS TYPE:M:N:K...
 
-The jobs are those of firmware/benches/probe. `blas` takes the library that NumPy is built
+The workloads are those of firmware/benches/probe. `blas` takes the library that NumPy is built
 with. A folder takes the kernels of llama.cpp, in the faster of their plain and repacked layouts.
 """
 
@@ -23,11 +23,11 @@ for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
 import numpy as np
 
 
-def median_seconds(product: Callable[[], object]) -> float:
+def median_seconds(multiply: Callable[[], object]) -> float:
     times: list[float] = []
     while len(times) < 3 or sum(times) < SECONDS:
         started = time.perf_counter()
-        product()
+        multiply()
         times.append(time.perf_counter() - started)
     return statistics.median(times)
 
@@ -93,8 +93,8 @@ def ggml_seconds(name: str, m: int, n: int, k: int) -> float:
 
 
 if __name__ == "__main__":
-    for job in sys.argv[4:]:
-        name, *sizes = job.split(":")
+    for workload in sys.argv[4:]:
+        name, *sizes = workload.split(":")
         m, n, k = map(int, sizes)
         taken = blas_seconds(m, n, k) if PEER == "blas" else ggml_seconds(name, m, n, k)
         print(f"{2 * m * n * k / taken:.4e}", flush=True)

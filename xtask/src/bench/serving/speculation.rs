@@ -1,4 +1,4 @@
-//! Decode speed with no guesses, with the default ones, and with a draft, beside llama.cpp's draft.
+//! Speculative decoding: none, n-gram (the default) and a draft model, beside llama.cpp's.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -26,7 +26,7 @@ pub struct Args {
     /// The hub name or folder of the draft, which is quantized to Q4_K_M
     #[arg(long, default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
     draft: String,
-    /// Measure only the default guesses, as for a model that has no draft
+    /// Measure only n-gram speculation, as for a model that has no draft model
     #[arg(long)]
     no_draft: bool,
     /// The prompts, by name
@@ -53,7 +53,7 @@ struct Report {
     accepted_tokens: u32,
 }
 
-/// One way of guessing, on one prompt.
+/// One proposer, on one prompt.
 #[derive(Default)]
 struct Way {
     speeds: Samples,
@@ -104,7 +104,7 @@ pub fn run(args: &Args) -> Result<()> {
                 let mut others = row.ways.iter().filter_map(|way| way.last.as_ref());
                 ensure!(
                     others.all(|other| other.tokens == report.tokens),
-                    "guesses changed the tokens"
+                    "speculation changed the tokens"
                 );
                 row.ways[way].speeds.push(report.decode_tokens_per_second);
                 row.ways[way].last = Some(report);
@@ -123,7 +123,7 @@ pub fn run(args: &Args) -> Result<()> {
 }
 
 impl Way {
-    /// Right guesses of all, tokens a pass, and MiB read for a token.
+    /// Accepted tokens of all drafted, tokens a step, and MiB read for a token.
     fn counts(&self) -> [String; 3] {
         self.last.as_ref().map_or_else(Default::default, |last| {
             let tokens = f64::from(last.decode_steps + last.accepted_tokens);
@@ -138,34 +138,27 @@ impl Way {
 
 fn print_default(rows: &[Row]) {
     let line = |Row { name, ways: [plain, default, _], .. }: &Row| {
-        let ([.., plain_mib], [right, per_pass, mib]) = (plain.counts(), default.counts());
-        let (speeds, ratio) = (
-            [plain, default].map(|way| format!("{:.2}", way.speeds)),
-            default.speeds.ratio_to(&plain.speeds),
-        );
+        let [.., plain_mib] = plain.counts();
+        let [accepted, per_step, mib] = default.counts();
+        let speeds = [plain, default].map(|way| format!("{:.2}", way.speeds));
+        let ratio = default.speeds.ratio_to(&plain.speeds);
         let [plain, default] = speeds;
-        [name.to_string(), plain, default, ratio, right, per_pass, format!("{plain_mib}, {mib}")]
+        [name.to_string(), plain, default, ratio, accepted, per_step, format!("{plain_mib}, {mib}")]
     };
-    let header = [
-        "prompt",
-        "plain",
-        "default",
-        "ratio",
-        "right guesses",
-        "tokens a pass",
-        "MiB a token, both",
-    ];
+    let header =
+        ["prompt", "plain", "default", "ratio", "accepted", "tokens a step", "MiB a token, both"];
     println!("{}", table::markdown(header, rows.iter().map(line)));
 }
 
 fn print_draft(rows: &[Row], peer: Option<&Peer>) {
     let line = |(index, Row { name, ways: [plain, _, draft], .. }): (usize, &Row)| {
-        let ([right, per_pass, _], ratio) = (draft.counts(), draft.speeds.ratio_to(&plain.speeds));
+        let [accepted, per_step, _] = draft.counts();
+        let ratio = draft.speeds.ratio_to(&plain.speeds);
         let llama = peer.map_or("-".into(), |peer| peer.rows[index].summary());
-        [name.to_string(), format!("{:.2}", draft.speeds), ratio, right, per_pass, llama]
+        [name.to_string(), format!("{:.2}", draft.speeds), ratio, accepted, per_step, llama]
     };
     let header =
-        ["prompt", "draft", "to plain", "right guesses", "tokens a pass", "llama.cpp, same draft"];
+        ["prompt", "draft", "to plain", "accepted", "tokens a step", "llama.cpp, same draft"];
     println!("{}", table::markdown(header, rows.iter().enumerate().map(line)));
 
     let seconds = |way: usize| -> f64 {
