@@ -43,6 +43,10 @@ impl Board {
         Program::new(fs::read(folder.join(self.binary(role)))?)
     }
 
+    pub fn check(&self, role: Role) -> Result<Command> {
+        Ok(self.cargo("check", role)?.0)
+    }
+
     pub fn clippy(&self, role: Role) -> Result<Command> {
         let (mut cargo, _) = self.cargo("clippy", role)?;
         cargo.args(["--", "--deny", "warnings"]);

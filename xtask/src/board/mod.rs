@@ -69,8 +69,17 @@ impl Board {
 
     /// The boards of the firmware's package, then those among the examples.
     pub fn all() -> Result<Vec<Self>> {
+        Self::under(&["firmware/boards", "examples"])
+    }
+
+    /// The ports as they were released, which stand for those of users.
+    pub fn released() -> Result<Vec<Self>> {
+        Self::under(&["examples/released/boards"])
+    }
+
+    fn under(parents: &[&str]) -> Result<Vec<Self>> {
         let mut boards = Vec::new();
-        for parent in ["firmware/boards", "examples"] {
+        for parent in parents {
             let folders = fs::read_dir(workspace::root().join(parent))?.flatten();
             let mut files: Vec<_> = folders.map(|folder| folder.path().join(FILE_NAME)).collect();
             files.sort();

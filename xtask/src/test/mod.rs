@@ -63,6 +63,8 @@ pub fn run(args: &Args) -> Result<()> {
     // The workspace's tests have built it.
     let built = workspace::target().join("debug/forebay");
     let host = HostFlag { forebay: args.host.forebay.clone().or(Some(built)) };
+    // First, because they build into the folders of today's boards of the same names.
+    test_released_boards(&mut stages, &host)?;
     for board in Board::all()?.iter().filter(|board| board.description.qemu.is_some()) {
         test_board(&mut stages, board, &host, args)?;
     }
@@ -111,6 +113,25 @@ fn test_board(stages: &mut Stages, board: &Board, host: &HostFlag, args: &Args) 
     ensure!(chosen.peek().is_some(), "no test of {} has `{only}` in its name", board.name());
     for (what, _, check) in chosen {
         stages.run(&name(what), || check(&rig));
+    }
+    Ok(())
+}
+
+/// Every released port still compiles, and the one that needs no flash still passes its selftest.
+fn test_released_boards(stages: &mut Stages, host: &HostFlag) -> Result<()> {
+    let boards = Board::released()?;
+    ensure!(!boards.is_empty(), "examples/released/boards has no board");
+    for board in &boards {
+        if board.description.flash.is_none() {
+            let rig = Rig::new(board, host)?;
+            let name = format!("released {}: selftest", board.name());
+            stages.run(&name, || rig.install(None).and_then(|()| selftest::passes(&rig)));
+            continue;
+        }
+        for role in board.roles() {
+            let name = format!("released {}: the {} compiles", board.name(), role.name());
+            stages.command(&name, &mut board.check(role)?);
+        }
     }
     Ok(())
 }
