@@ -1,4 +1,4 @@
-//! Builds, flashes, tests and benchmarks Forebay. Each verb has a module of its own.
+//! Builds, flashes, tests and benchmarks Forebay. Each subcommand has a module of its own.
 
 mod bench;
 mod board;

@@ -1,4 +1,4 @@
-//! Makes a [`Board`] of a [`Port`], and runs the firmware on its cores.
+//! Implements [`Board`] on top of a [`Port`], and starts the firmware on each core.
 
 use core::cell::UnsafeCell;
 use core::fmt;

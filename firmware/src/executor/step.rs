@@ -1,4 +1,5 @@
-//! All that an operation can reach during a step, which is one forward pass over a batch.
+//! The execution context of a step (one forward pass): program, inputs, pages, workers and
+//! collectives.
 
 use core::sync::atomic::AtomicU32;
 

@@ -1,4 +1,4 @@
-//! What keeps register blocks in registers in a build for size, where the compiler unrolls no loop.
+//! Manual loop unrolling, so that accumulators stay in registers in a build for size.
 
 /// Whether the kernels trade speed for size.
 pub const COMPACT: bool = cfg!(feature = "compact");

@@ -1,4 +1,4 @@
-//! Ways to deal an exclusive area out to cores: `chunks_mut`, for the items of a parallel-for.
+//! Partitions a mutable view into disjoint parts for a parallel-for, like `chunks_mut`.
 //!
 //! Each takes its area by value, and maps different items to parts that share no byte.
 

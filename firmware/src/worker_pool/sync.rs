@@ -1,4 +1,4 @@
-//! All that the worker pool's protocol needs of the machine, in the form that loom has it.
+//! The worker pool's synchronization primitives, which loom replaces in its model.
 
 pub(super) use core::hint::spin_loop;
 pub(super) use core::sync::atomic::AtomicU32;

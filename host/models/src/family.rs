@@ -1,4 +1,4 @@
-//! What each file in `families` provides.
+//! `Family`: a model architecture's name, and the function that builds it from a config.
 
 use serde_json::Value;
 

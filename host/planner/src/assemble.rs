@@ -1,5 +1,5 @@
-//! Writes a fit down: the tables that the firmware reads, and the `MemoryPlan`, `ResidencyPlan` and
-//! `TpManifest` that people read.
+//! Builds the plan from the chosen placements: the firmware's tables, and the `MemoryPlan`,
+//! `ResidencyPlan` and `TpManifest`.
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;

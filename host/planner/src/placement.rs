@@ -1,5 +1,4 @@
-//! The second half of an attempt to fit: sizes the staging rings, then places each page as the
-//! residency mode allows.
+//! Sizes the staging rings, and assigns each page a tier as the residency mode allows.
 
 use forebay_shared::plan::ExecutionResidency::{
     self, DenseDiskStream, FullyResident, LayerwiseHost,

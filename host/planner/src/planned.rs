@@ -1,4 +1,5 @@
-//! What the planner hands to the engine.
+//! The planner's output: a verified plan, with its context length, prefill chunk and memory
+//! traffic.
 
 use forebay_shared::plan::Plan;
 use forebay_shared::verify::Verified;

@@ -1,4 +1,4 @@
-//! Lays a chip's tables out, one after the other.
+//! Serializes a chip's tables into one array of words.
 
 use bytemuck::Pod;
 use forebay_shared::device::Table;

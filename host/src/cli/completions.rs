@@ -1,4 +1,4 @@
-//! `forebay completions`: a script that lets a shell complete verbs and flags.
+//! `forebay completions`: a script that lets a shell complete subcommands and flags.
 
 use clap_complete::Shell;
 

@@ -1,5 +1,5 @@
-//! The `forebay` command: parses the command line, runs a verb, and turns an error into an exit
-//! status. Each verb has a module; the other modules hold flags and output that verbs share.
+//! The `forebay` command: parses the command line, runs a subcommand, and turns an error into an
+//! exit status. Each subcommand has a module; the others hold the flags and output that they share.
 
 mod answer_flags;
 mod batch;

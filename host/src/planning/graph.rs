@@ -1,4 +1,4 @@
-//! The public face of the graph builder, in which ownership says what is done in place.
+//! The public graph builder. An operation that takes a value by move reuses its buffer.
 
 use forebay_planner::graph::{
     self, AttentionSpec, Builder, Epilogue, Function, Input, Location, Norm, View, WeightId,

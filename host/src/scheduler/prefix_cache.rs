@@ -1,5 +1,5 @@
-//! The prefix cache: a request reuses the KV cache and recurrent state of any sequence, idle or
-//! running, that starts with the same tokens.
+//! The prefix cache (automatic prefix caching): a request reuses the KV cache and recurrent state
+//! of any sequence, idle or running, that starts with the same tokens.
 //!
 //! It has no index of its own. It compares a prompt with the tokens that the engine holds.
 

@@ -1,4 +1,4 @@
-//! Names the checkpoint that a plan was made for.
+//! The checksums that identify a plan's checkpoint.
 
 use serde::{Deserialize, Serialize};
 

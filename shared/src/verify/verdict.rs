@@ -1,4 +1,4 @@
-//! The two outcomes of verification.
+//! The verifier's results: `Verified<T>` and `VerifyError`.
 
 use core::ops::Deref;
 

@@ -1,4 +1,5 @@
-//! Tunes a peer's flags: the first round tries them all, and later ones keep the fastest.
+//! Tunes the flags of llama.cpp or accelerate: the first round tries all, and later ones keep the
+//! fastest.
 
 use anyhow::Result;
 

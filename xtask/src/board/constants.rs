@@ -1,4 +1,4 @@
-//! A description as Rust, which a board's program includes through `FOREBAY_BOARD`.
+//! Generates Rust constants from `board.toml`, which a port includes through `FOREBAY_BOARD`.
 
 use std::fmt::Write;
 

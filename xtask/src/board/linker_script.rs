@@ -1,4 +1,4 @@
-//! Lays a program out in its RAM.
+//! Generates a board's linker script.
 //!
 //! ```text
 //! | code | constants | data | zeros | guard | stack 0 | guard | stack 1 | ... | trap stack |

@@ -1,4 +1,4 @@
-//! The loops that take a tile of quantized weights apart, `LANES` rows at a time.
+//! The outer loops of quantized GEMM and GEMV: unpack `LANES` weight rows, then multiply.
 
 use core::cell::Cell;
 use core::ops::Range;

@@ -1,4 +1,5 @@
-//! The paged KV cache of one model: each sequence's tokens and block table, and the free blocks.
+//! The paged KV cache of one model, as in PagedAttention: each sequence's tokens and block table,
+//! and the free blocks.
 
 use std::collections::BTreeSet;
 

@@ -1,4 +1,4 @@
-//! What a step (one forward pass) takes, and what chips hand to each other during it.
+//! The inputs of a step (one forward pass), and the data of its collectives.
 
 use forebay_shared::device::SequenceRun;
 use forebay_shared::plan::ProgramId;

@@ -112,9 +112,8 @@ impl GatedDeltaNet {
                 ["ssm_beta", "ssm_alpha"],
             ),
         };
-        // Plan files and traces know the two by these labels.
-        let beta = Linear::new("strength", cx.hidden_size, self.value_heads);
-        let dt = Linear::new("time", cx.hidden_size, self.value_heads);
+        let beta = Linear::new("beta", cx.hidden_size, self.value_heads);
+        let dt = Linear::new("dt", cx.hidden_size, self.value_heads);
         project_pair(cx, input, names, [beta, dt], [self.value_heads / self.key_heads; 2])
     }
 }

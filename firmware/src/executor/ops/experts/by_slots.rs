@@ -1,5 +1,5 @@
-//! The MoE scatter: deals a buffer's choice slots out to the cores that hold the rows which chose
-//! them.
+//! The MoE scatter: gives each core exclusive access to its tokens' choice slots in the expert-
+//! sorted buffer.
 //!
 //! Slot numbers are data, and two equal ones would give two cores the same bytes. So they are first
 //! checked to be what `Route` makes: numbered by expert, and then by row.

@@ -1,4 +1,4 @@
-//! What the step loop asks of a set of chips, wherever they are.
+//! The `Chips` trait: the step loop's interface to local chips and to remote MPI ranks.
 
 use std::os::fd::BorrowedFd;
 

@@ -71,7 +71,7 @@ impl Builder {
     /// The rows that want a result, in steps that prefetch experts. What follows from them is
     /// skipped in all others.
     pub fn select_prefetch(&mut self, input: View) -> View {
-        let out = self.value("guess", Rows::PREFETCH, input.width);
+        let out = self.value("prefetch_rows", Rows::PREFETCH, input.width);
         self.push(Select { input, out });
         out
     }

@@ -81,7 +81,7 @@ impl Builder {
     ) -> View {
         let DeltaNetSpec { key_dim, a_log, a_is_log, tiled_heads } = spec;
         let state = self.page_set("delta", 4 * key_dim * values, PageSetKind::Recurrent);
-        let out = self.value("recalled", Rows::STEP, values);
+        let out = self.value("delta_net", Rows::STEP, values);
         let a_is_log = a_is_log.into();
         let tiled_heads = tiled_heads.into();
         self.push(GatedDeltaNet {
