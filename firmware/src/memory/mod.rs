@@ -14,7 +14,8 @@
 //!
 //! No type binds the host. One that writes where it has promised not to (see [`Memory::new`])
 //! changes numbers and nothing else: these bytes are used as floats and packed integers, never as a
-//! length or a pointer. The routes of experts are indices, and are copied and checked first.
+//! length or a pointer. The routes of experts are indices, and are copied and checked first. That
+//! keeps every access in bounds; that no two cores get one choice slot rests on the host's promise.
 
 mod area;
 mod dma;

@@ -62,3 +62,17 @@ fn the_firmware_refuses_a_choice_of_no_expert() {
         "segments",
     );
 }
+
+#[test]
+fn a_phase_that_names_an_expert_without_rows_fails_and_does_not_hang() {
+    let weights = vec![1.0f32; 4 * 256 * 512];
+    let options = Options::default().cores(1).sram(256 << 10).hbm(1 << 20);
+    let mut gemm = SegmentedGemm::new(&options, Stack::new([4, 256, 512], &weights), 1).unwrap();
+    let choice = Choice { expert: 2, weight: 1.0, slot: 0 };
+    gemm.trainer.write::<f32>(gemm.routes, bytemuck::cast_slice(&[choice]));
+    let routed = RoutedRows { rows: 1, experts: [2, 3].into_iter().collect() };
+    assert_fails(
+        gemm.trainer.run(gemm.forward, Direction::Forward, routed),
+        "experts that have rows",
+    );
+}

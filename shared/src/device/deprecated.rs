@@ -12,7 +12,16 @@ pub use super::AdminCommand as Upkeep;
 pub use super::InjectedFault as Mishap;
 #[deprecated(note = "renamed to `KernelTest`")]
 pub use super::KernelTest as Exercise;
-use super::{ExchangeArea, ExchangeStatus};
+use super::{BounceChannel, BounceDescriptor, ExchangeArea, ExchangeStatus, Lease, PageTable};
+use crate::program::PageId;
+
+/// Renamed to [`BounceChannel`].
+#[deprecated(note = "renamed to `BounceChannel`")]
+pub type Ferry = BounceChannel;
+
+/// Renamed to [`BounceDescriptor`].
+#[deprecated(note = "renamed to `BounceDescriptor`")]
+pub type Errand = BounceDescriptor;
 
 /// Renamed to [`ExchangeArea`].
 #[deprecated(note = "renamed to `ExchangeArea`")]
@@ -33,5 +42,37 @@ impl ExchangeArea {
     #[deprecated(note = "renamed to `status`")]
     pub fn notice<'a>(&self, tables: &'a [AtomicU32], chip: u32) -> Option<ExchangeStatus<'a>> {
         self.status(tables, chip)
+    }
+}
+
+impl Lease {
+    /// Renamed to [`PERSISTENT`](Self::PERSISTENT).
+    #[deprecated(note = "renamed to `PERSISTENT`")]
+    pub const KEPT: Self = Self::PERSISTENT;
+
+    /// Renamed to [`next_single_use`](Self::next_single_use).
+    #[deprecated(note = "renamed to `next_single_use`")]
+    pub fn next_loan(self) -> Self {
+        self.next_single_use()
+    }
+
+    /// Renamed to [`is_single_use`](Self::is_single_use).
+    #[deprecated(note = "renamed to `is_single_use`")]
+    pub fn is_loan(self) -> bool {
+        self.is_single_use()
+    }
+}
+
+impl PageTable<'_> {
+    /// Renamed to [`is_released`](Self::is_released).
+    #[deprecated(note = "renamed to `is_released`")]
+    pub fn is_returned(&self, page: PageId, lease: Lease) -> bool {
+        self.is_released(page, lease)
+    }
+
+    /// Renamed to [`release`](Self::release).
+    #[deprecated(note = "renamed to `release`")]
+    pub fn give_back(&self, page: PageId, lease: Lease) -> Option<()> {
+        self.release(page, lease)
     }
 }

@@ -27,6 +27,8 @@ pub enum MoeExpertStrategy {
 
 impl MoeExpertStrategy {
     /// The kernel for weights of these types, from what the board says of itself.
+    // The `forebay` crate exports this type, and makes no promise about this method.
+    #[doc(hidden)]
     pub fn kernel(
         self,
         board: &Descriptor,

@@ -230,7 +230,12 @@ impl Engine {
             if phase.rows > 0 {
                 group.run(&StepInput { phase: Some(phase), ..StepInput::new(program) })?;
             }
-            group.wait_until(|group| group.local.chips[0].pager.is_settled())
+            group.wait_until(|group| !group.local.chips[0].pager.is_waiting_for_disk())?;
+            // With the board and the disk idle, a lease that is still out would never come back.
+            let is_settled = group.local.chips[0].pager.is_settled();
+            is_settled
+                .then_some(())
+                .ok_or(EngineError::BadBatch("name only experts that have rows"))
         })
     }
 
