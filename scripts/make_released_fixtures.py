@@ -97,8 +97,8 @@ def main(binary: Path, out: Path, scratch: Path) -> None:
     (out / "chat_template.jinja").write_text(TEMPLATE)
     (out / "prompts.jsonl").write_text("".join(json.dumps(line) + "\n" for line in PROMPTS))
 
-    plans = []
-    caches = []
+    plans: list[dict[str, Any]] = []
+    caches: list[dict[str, Any]] = []
     for name in MODELS:
         model = copy_model(name, scratch)
         for kind, flags in PLANS.items():
@@ -117,7 +117,7 @@ def main(binary: Path, out: Path, scratch: Path) -> None:
         case = {"model": name, "file": cache.name, "flags": CHAT, "message": NEXT_MESSAGE}
         caches.append(case | {"answer": resumed["answers"][0]})
 
-    batches = []
+    batches: list[dict[str, Any]] = []
     for kind, flags in BATCHES.items():
         file = f"{kind}.results.jsonl"
         forebay("run", scratch / "llama", flags, "--batch", out / "prompts.jsonl", "-o", out / file)
