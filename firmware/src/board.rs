@@ -10,6 +10,7 @@ use embedded_hal::digital::OutputPin;
 use forebay_shared::device::{AdminCommand, Failure};
 
 use crate::kernels::Kernels;
+use crate::matrix_engine::MatrixEngine;
 use crate::memory::{DmaTransfer, Memory};
 
 /// The facts that a board puts in its descriptor.
@@ -46,6 +47,11 @@ pub trait Board: Sync {
     /// Writes a line to the log port. `Location::caller` gives its place in the source.
     #[track_caller]
     fn log(&self, line: fmt::Arguments<'_>);
+
+    /// Its matrix engine: the same on every call. Without one, the cores' kernels do every GEMM.
+    fn matrix_engine(&self) -> Option<&dyn MatrixEngine> {
+        None
+    }
 
     /// Starts a DMA transfer for `core`, which has four outstanding at most.
     #[expect(deprecated, reason = "a port may override the released name")]

@@ -14,6 +14,7 @@ mod board;
 mod deprecated;
 mod executor;
 pub mod kernels;
+pub mod matrix_engine;
 mod memory;
 #[doc(hidden)]
 pub mod selftest;

@@ -13,6 +13,7 @@ use forebay_shared::device::{BootRequest, Descriptor, Producer};
 
 use super::{Port, arch, host, stacks};
 use crate::kernels::{Isa, Kernels};
+use crate::matrix_engine::MatrixEngine;
 use crate::{Board, BoardInfo, DmaTicket, DmaTransfer, Memory, WorkerPool};
 
 static POOL: WorkerPool = WorkerPool::new();
@@ -123,6 +124,10 @@ impl<P: Port> Board for Chip<P> {
         let producer = unsafe { &mut *self.log.producer.get() };
         self.memory.control().write_log(producer, Location::caller(), line);
         self.log.busy.store(false, Release);
+    }
+
+    fn matrix_engine(&self) -> Option<&dyn MatrixEngine> {
+        P::matrix_engine()
     }
 
     fn start_dma(&self, core: usize, transfer: DmaTransfer<'_>) -> DmaTicket {

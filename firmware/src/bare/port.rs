@@ -8,6 +8,7 @@ use forebay_shared::device::{Control, Layout};
 use forebay_shared::flash::{FlashMap, Target};
 
 use super::drivers::Cfi;
+use crate::matrix_engine::MatrixEngine;
 use crate::{DmaTicket, DmaTransfer, Memory, Wake};
 
 /// A board's description, as xtask hands it to the firmware.
@@ -82,6 +83,11 @@ pub unsafe trait Port: 'static {
     /// The flash, so that the host can update the firmware.
     fn flash() -> Option<impl NorFlash> {
         None::<Cfi<0>>
+    }
+
+    /// As [`Board::matrix_engine`](crate::Board::matrix_engine).
+    fn matrix_engine() -> Option<&'static dyn MatrixEngine> {
+        None
     }
 
     /// As [`Board::start_dma`](crate::Board::start_dma).

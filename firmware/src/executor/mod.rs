@@ -29,7 +29,7 @@ mod step;
 mod tiles;
 mod worker;
 
-use forebay_shared::device::{Command, Descriptor, Event, Failure};
+use forebay_shared::device::{Capabilities, Command, Descriptor, Event, Failure, WeightTypes};
 
 use self::input::StepCommand;
 use self::interpreter::Loaded;
@@ -55,6 +55,7 @@ fn serve_mailbox<'a>(board: &'a dyn Board, pool: &'a WorkerPool, mut mailbox: Ma
     let info = board.info();
     let memory = board.memory();
     let mut workers = Workers::new(board, pool);
+    memory.control().state_capabilities(&capabilities(board));
     memory.control().describe(&Descriptor {
         layout: memory.layout(),
         ticks_per_second: info.ticks_per_second,
@@ -96,4 +97,14 @@ fn serve_mailbox<'a>(board: &'a dyn Board, pool: &'a WorkerPool, mut mailbox: Ma
             loaded = None;
         }
     }
+}
+
+fn capabilities(board: &dyn Board) -> Capabilities {
+    let isa = board.info().kernels.isa();
+    let mut all = Capabilities::new(board.matrix_engine().map(|engine| engine.capabilities()));
+    all.operations = ops::supported();
+    all.weight_types = WeightTypes::ALL;
+    all.matrix_instructions =
+        WeightTypes::ALL.iter().filter(|&ty| isa.has_matrix_unit_for(ty)).collect();
+    all
 }

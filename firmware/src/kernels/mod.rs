@@ -27,7 +27,7 @@ mod isa;
 mod lookahead;
 mod matmul;
 mod mla;
-mod quant;
+pub(crate) mod quant;
 mod recurrent;
 #[cfg(all(target_arch = "riscv64", target_os = "none"))]
 mod rvv;

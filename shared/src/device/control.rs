@@ -8,7 +8,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::ring::Line;
 use super::words::{Words, copy_in};
-use super::{BounceChannel, Command, Event, Producer, Ring};
+use super::{BounceChannel, Capabilities, Command, Event, Producer, Ring};
 use crate::flash::ImageHeader;
 
 /// Raised with every change to the layout, the messages or the operations.
@@ -207,7 +207,11 @@ pub struct Control {
     pub bounce: BounceChannel,
 }
 
+/// The capabilities follow the descriptor in its record.
+const CAPABILITIES_AT: usize = size_of::<Descriptor>() / 4;
+
 const _: () = {
+    assert!(4 * CAPABILITIES_AT + size_of::<Capabilities>() <= 4 * 62);
     assert!(core::mem::offset_of!(Control, descriptor) == 0);
     assert!(core::mem::offset_of!(Control, request) == 256);
     assert!(core::mem::offset_of!(Control, crash) == 512);
@@ -266,6 +270,17 @@ impl Control {
     /// Host: the image that runs, if its loader has said so.
     pub fn image(&self) -> Option<ImageHeader> {
         self.image.read_lasting()
+    }
+
+    /// Device: states what the board can do, before it announces it.
+    pub fn state_capabilities(&self, capabilities: &Capabilities) {
+        copy_in(&self.descriptor.body[CAPABILITIES_AT..], capabilities);
+    }
+
+    /// Host: what the board can do, once it has a descriptor of this wire version.
+    pub fn capabilities(&self) -> Option<Capabilities> {
+        self.descriptor()?.ok()?;
+        self.descriptor.body[CAPABILITIES_AT..].record(0)
     }
 
     /// Device: announces the board.

@@ -11,6 +11,7 @@
 
 mod admin;
 mod bounce;
+mod capabilities;
 mod control;
 mod deprecated;
 mod exchange;
@@ -26,6 +27,7 @@ use core::sync::atomic;
 
 pub use admin::{AdminCommand, ImagePage, InjectedFault, KernelTest};
 pub use bounce::{BounceChannel, BounceDescriptor};
+pub use capabilities::{Capabilities, EngineCapabilities, GemmLayout, HardwareFault, WeightTypes};
 pub use control::{
     BootRequest, Control, CrashReport, Descriptor, Layout, LogLine, Region, WIRE_VERSION,
 };

@@ -9,6 +9,7 @@ mod deprecated;
 mod experts;
 mod op;
 mod records;
+mod unit;
 
 pub use access::PageAccess;
 pub use check::{Access, Demands, OpError, Operand, PageUse};
@@ -28,3 +29,4 @@ pub trait Tables {
     /// A constant.
     fn constant(&self, index: u32) -> Option<f32>;
 }
+pub use unit::Unit;

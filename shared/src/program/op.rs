@@ -2,6 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use super::unit::Unit;
 use super::{Gating, PageSetId, Routing, Segments, View, WeightId};
 use crate::device::MAX_CHIPS;
 
@@ -78,8 +79,27 @@ impl Norm {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub struct OpRecord {
+    /// The kind in the low half, and the [`Unit`] in the high one.
     kind: u32,
     body: [u32; 23],
+}
+
+impl OpRecord {
+    /// The number of its kind of operation.
+    pub const fn kind(&self) -> u32 {
+        self.kind & 0xffff
+    }
+
+    /// The unit that the plan assigns it to.
+    pub const fn unit(&self) -> Unit {
+        Unit::from_bits(self.kind >> 16)
+    }
+
+    /// The same operation on another unit.
+    #[must_use]
+    pub const fn on(self, unit: Unit) -> Self {
+        Self { kind: self.kind() | unit.bits() << 16, ..self }
+    }
 }
 
 /// Declares each operation's record, and the enum over them. `as` names a variant that differs
@@ -134,7 +154,8 @@ macro_rules! operations {
             /// The operation in a record, unless its kind is unknown.
             pub fn decode(record: &OpRecord) -> Option<Self> {
                 let body = bytemuck::bytes_of(&record.body);
-                match record.kind {
+                record.unit().is_known().then_some(())?;
+                match record.kind() {
                     $($kind => Some(Self::$variant(*bytemuck::from_bytes(&body[..size_of::<$name>()]))),)*
                     _ => None,
                 }

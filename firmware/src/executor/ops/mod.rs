@@ -21,7 +21,7 @@ mod transposed;
 mod vector;
 
 use forebay_shared::device::Failure;
-use forebay_shared::program::Op;
+use forebay_shared::program::{Op, OpRecord};
 
 use super::operands::Operands;
 use super::step::Step;
@@ -101,4 +101,17 @@ pub(super) fn run(
 #[cfg(not(feature = "training"))]
 pub(super) fn is_training(op: &Op) -> bool {
     matches!(op, training_op!())
+}
+
+/// Bit `n` is set if this image has the operation of kind `n`.
+pub(super) fn supported() -> u64 {
+    let is_supported = |&kind: &u32| {
+        let mut words = [0; size_of::<OpRecord>() / 4];
+        words[0] = kind;
+        let op = Op::decode(&bytemuck::cast(words));
+        #[cfg(not(feature = "training"))]
+        let op = op.filter(|op| !is_training(op));
+        op.is_some()
+    };
+    (0..u64::BITS).filter(is_supported).fold(0, |set, kind| set | 1 << kind)
 }

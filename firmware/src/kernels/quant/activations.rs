@@ -7,7 +7,7 @@ use crate::kernels::simd::Simd;
 
 /// A run of activations, with the sums that offsets and minimums of weights call for. It fills one
 /// cache line.
-#[derive(Clone, Copy, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct ActivationRun {
     /// From -127 to 127.

@@ -20,12 +20,14 @@ mod reference;
 mod routines;
 mod tiles;
 
+pub use activations::ActivationRun;
 pub(super) use activations::pack;
-pub(super) use reference::{decode, dot_bytes, reference};
+pub use reference::{RunForm, WeightRun};
+pub(crate) use reference::{decode, dot_bytes, reference};
 pub(super) use tiles::multiply;
 
 /// Weights in a run.
-const RUN: usize = 32;
+pub const RUN: usize = 32;
 
 /// The levels of IQ4_NL and IQ4_XS (`IQ4_NL.kvalues` in the `gguf` Python package).
 const IQ4_LEVELS: [i8; 16] =

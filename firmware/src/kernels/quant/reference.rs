@@ -10,11 +10,73 @@ use super::codebooks::{IQ1, IQ2_S, IQ2_XS, IQ2_XXS, IQ3_S, IQ3_XXS};
 use super::{E2M1_DOUBLED, IQ4_LEVELS, RUN};
 use crate::kernels::WeightTile;
 
-/// Weight `i` is `scales[i / 16] * levels[i] + minimums[i / 16]`.
-struct WeightRun {
-    levels: [i8; RUN],
-    scales: [f32; 2],
-    minimums: [f32; 2],
+/// A run of quantized weights, unpacked. Weight `i` is `scales[i / 16] * levels[i] + minimums[i / 16]`.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct WeightRun {
+    /// The integers.
+    pub levels: [i8; RUN],
+    /// For each half.
+    pub scales: [f32; 2],
+    /// For each half.
+    pub minimums: [f32; 2],
+}
+
+/// Which terms a run of some weight type adds to a sum.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct RunForm {
+    /// 2 if each half of a run has a scale of its own, or else 1.
+    pub groups: usize,
+    /// Whether each group also has a minimum.
+    pub has_minimum: bool,
+}
+
+impl RunForm {
+    /// The form of a quantized type.
+    pub const fn of(ty: WeightType) -> Self {
+        use WeightType::*;
+        Self {
+            groups: if matches!(ty, Q2K | Q3K | Q6K | Iq1M | Iq2Xs | Iq2S) { 2 } else { 1 },
+            has_minimum: matches!(ty, Q4_1 | Q5_1 | Q2K | Q4K | Q5K),
+        }
+    }
+}
+
+impl WeightRun {
+    /// Run `index` of a tile of quantized weights, counted through all its rows.
+    pub fn unpack(tile: WeightTile, index: usize) -> Self {
+        weight_run(tile, index)
+    }
+
+    /// Adds the run's terms to `sum`, given the integer dot product of each half with `x`.
+    ///
+    /// This defines the bits of a quantized GEMM on every instruction set and engine: a sum starts
+    /// from zero and takes the runs in order, each by these fused multiply-adds.
+    #[inline(always)]
+    pub fn accumulate(
+        &self,
+        form: RunForm,
+        x: &ActivationRun,
+        dots: [i32; 2],
+        mut sum: f32,
+    ) -> f32 {
+        for group in 0..form.groups {
+            let (dot, span) =
+                if form.groups == 1 { (dots[0] + dots[1], 2) } else { (dots[group], group) };
+            sum = fused(dot as f32, self.scales[group] * x.scale, sum);
+            if form.has_minimum {
+                sum = fused(self.minimums[group], x.scaled_sums[span], sum);
+            }
+        }
+        sum
+    }
+}
+
+/// `a * b + c`, rounded once.
+#[inline(always)]
+fn fused(a: f32, b: f32, c: f32) -> f32 {
+    libm::fmaf(a, b, c)
 }
 
 /// Adding -0.0 changes nothing, not even the sign of a zero.
@@ -44,20 +106,17 @@ pub fn reference(
     let packed: &[ActivationRun] = bytemuck::cast_slice(packed);
     let runs = w.columns / RUN;
     let stride = row_bytes / size_of::<ActivationRun>();
+    let form = RunForm::of(w.ty);
     out.fill(0.0);
     for n in 0..w.rows {
         for run in 0..runs {
             let weights = weight_run(w, n * runs + run);
             for (x, out) in packed.chunks_exact(stride).zip(out.chunks_exact_mut(w.rows)) {
                 let x = &x[run];
-                for half in 0..2 {
-                    let dot = dot_bytes(
-                        &weights.levels.as_chunks().0[half],
-                        &x.levels.as_chunks().0[half],
-                    );
-                    out[n] += weights.scales[half] * x.scale * dot as f32
-                        + weights.minimums[half] * x.scaled_sums[half];
-                }
+                let dots = from_fn(|half| {
+                    dot_bytes(&weights.levels.as_chunks().0[half], &x.levels.as_chunks().0[half])
+                });
+                out[n] = weights.accumulate(form, x, dots, out[n]);
             }
         }
     }
