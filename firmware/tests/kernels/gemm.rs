@@ -116,6 +116,24 @@ fn vector_gemms_match_the_scalar_one() {
 }
 
 #[test]
+fn quantized_gemms_have_the_same_bits_on_every_instruction_set() {
+    let quantized = |ty: &&WeightType| ty.activation_format() == ActivationFormat::Block32;
+    for &ty in WeightType::ALL.iter().filter(quantized) {
+        // The smallest activations make subnormal scales and sums.
+        let magnitudes = prop::sample::select(&[1.0, 1e-35, 1e30]);
+        for_all(16, (shapes(), magnitudes), |(shape, magnitude), mut noise| {
+            let (w, mut x) = operands(ty, shape, &mut noise);
+            x.iter_mut().for_each(|x| *x *= magnitude);
+            let expected = multiply(scalar(), &w, &x, WHOLE);
+            for kernels in every_isa().skip(1) {
+                let same = bits(&multiply(kernels, &w, &x, WHOLE)) == bits(&expected);
+                assert!(same, "{:?} {ty}", kernels.isa());
+            }
+        });
+    }
+}
+
+#[test]
 fn a_gemm_has_the_same_bits_however_it_is_cut() {
     let scratch = || prop::sample::select(&[0, 5000, 60_000, 300_000, 1 << 20]);
     let cuts = (1..40usize, 1..100usize, [scratch(), scratch()]).prop_map(

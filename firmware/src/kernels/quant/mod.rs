@@ -9,10 +9,12 @@
 //!
 //! **Order of summation.** The integer sums are exact. An output starts from zero and takes in each
 //! group of weights that share a scale in turn: first its scaled sum, then its minimum's term.
+//! [`WeightRun::accumulate`] defines the rounding, which is the same on every instruction set.
 
 mod activations;
 mod codebooks;
 mod formats;
+mod fused;
 mod low_bit;
 mod micro;
 mod panel;

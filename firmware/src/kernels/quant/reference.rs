@@ -7,6 +7,7 @@ use half::f16;
 
 use super::activations::ActivationRun;
 use super::codebooks::{IQ1, IQ2_S, IQ2_XS, IQ2_XXS, IQ3_S, IQ3_XXS};
+use super::fused::fused;
 use super::{E2M1_DOUBLED, IQ4_LEVELS, RUN};
 use crate::kernels::WeightTile;
 
@@ -71,12 +72,6 @@ impl WeightRun {
         }
         sum
     }
-}
-
-/// `a * b + c`, rounded once.
-#[inline(always)]
-fn fused(a: f32, b: f32, c: f32) -> f32 {
-    libm::fmaf(a, b, c)
 }
 
 /// Adding -0.0 changes nothing, not even the sign of a zero.

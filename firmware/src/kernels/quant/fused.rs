@@ -1,0 +1,35 @@
+//! The scalar fused multiply-add, which `core` lacks.
+
+/// `a * b + c`, rounded once.
+#[inline(always)]
+#[allow(unreachable_code)]
+pub fn fused(a: f32, b: f32, c: f32) -> f32 {
+    #[cfg(all(target_arch = "aarch64", target_feature = "neon"))]
+    {
+        let sum;
+        // SAFETY: the target has the instruction, which touches only these registers.
+        unsafe {
+            core::arch::asm!(
+                "fmadd {:s}, {:s}, {:s}, {:s}",
+                lateout(vreg) sum, in(vreg) a, in(vreg) b, in(vreg) c,
+                options(pure, nomem, nostack),
+            );
+        }
+        return sum;
+    }
+    // Stable Rust does not show the F extension to `cfg`, but the runtime requires it.
+    #[cfg(all(target_arch = "riscv64", any(feature = "bare", target_os = "linux")))]
+    {
+        let sum;
+        // SAFETY: the target has the instruction, which touches only these registers.
+        unsafe {
+            core::arch::asm!(
+                "fmadd.s {}, {}, {}, {}",
+                lateout(freg) sum, in(freg) a, in(freg) b, in(freg) c,
+                options(pure, nomem, nostack),
+            );
+        }
+        return sum;
+    }
+    libm::fmaf(a, b, c)
+}
