@@ -84,7 +84,13 @@ impl Error {
                 EngineError::UnknownToken { .. }
                 | EngineError::ContextFull { .. }
                 | EngineError::NoMatrixUnit { .. }
-                | EngineError::Device(DeviceError::UnknownBoard { .. } | DeviceError::Isa { .. })
+                | EngineError::Device(
+                    DeviceError::UnknownBoard { .. }
+                    | DeviceError::Isa { .. }
+                    | DeviceError::UnknownEngine { .. }
+                    | DeviceError::NoEngine { .. }
+                    | DeviceError::GpuNotNative { .. },
+                )
                 | EngineError::Pager(PagerError::UnknownReader(_)),
             ) => ErrorKind::Usage,
             _ => ErrorKind::Failed,

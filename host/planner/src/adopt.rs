@@ -9,6 +9,7 @@ use forebay_shared::plan::{Chip, Plan, PlannedPage, ProgramHeader, ProgramId};
 use forebay_shared::program::{Op, PageSetId, Tables};
 use forebay_shared::verify::Verified;
 
+use crate::assignment::unassigned;
 use crate::chips::Division;
 use crate::graph::{Graph, PageSetKind};
 use crate::liveness::Analysis;
@@ -17,8 +18,10 @@ use crate::planned::Planned;
 use crate::request::Workload;
 use crate::traffic::Traffic;
 
-/// `None` if the plan is not one of `workloads` with this `context`.
+/// `None` if the plan is not one of `workloads` with this `context`. An assignment to a matrix
+/// engine is dropped, since it was made for another board.
 pub fn adopt(workloads: &[Workload<'_>], plan: Verified<Plan>, context: u32) -> Option<Planned> {
+    let plan = unassigned(plan).ok()?;
     let division = Division::new(workloads, plan.manifest.chips).ok()?;
     let chips = division.analyse().ok()?;
     let adopted =

@@ -3,13 +3,15 @@
 //!
 //! It shards a [`graph`] for tensor parallelism, packs buffers by liveness, cuts weights into
 //! pages, and places those in SRAM, HBM, host RAM or on disk. Inference and training take the same
-//! path. It knows no checkpoint formats and no boards.
+//! path. It knows no checkpoint formats, and of a board only the capabilities by which it [`assign`]s
+//! GEMMs to a matrix engine.
 //!
 //! What it makes runs only once the verifier has accepted it. The two share the description of an
 //! operation, `Op::check`, and none of the code that places anything.
 
 mod adopt;
 mod assemble;
+mod assignment;
 mod buffers;
 mod chips;
 mod cost;
@@ -34,6 +36,7 @@ mod traffic;
 use forebay_shared::verify;
 
 pub use self::adopt::adopt;
+pub use self::assignment::{Assignment, EngineRequest, assign};
 use self::chips::Division;
 pub use self::chips::ModelShard;
 pub use self::cost::TokenCost;

@@ -19,6 +19,9 @@ pub(super) struct ModelFlags {
     /// The board to run on; `forebay devices` lists them
     #[arg(long, value_name = "NAME", default_value = "native", help_heading = "Board")]
     board: String,
+    /// The matrix engine: auto, cpu, vulkan, vulkan:N, board, or the board's own by name, such as sme
+    #[arg(long, value_name = "NAME", default_value = "auto", help_heading = "Board")]
+    engine: String,
     /// The flash file that an emulated board boots
     #[arg(long, value_name = "FILE", help_heading = "Board")]
     flash: Option<PathBuf>,
@@ -44,6 +47,9 @@ pub(super) struct ModelFlags {
     /// A cap on each chip's HBM; 0 is a chip with none
     #[arg(long, value_name = "SIZE", help_heading = "Memory")]
     hbm: Option<Size>,
+    /// A cap on the weights that stay in the matrix engine's own memory [default: what it offers]
+    #[arg(long, value_name = "SIZE", help_heading = "Memory")]
+    engine_memory: Option<Size>,
     /// A cap on the pages that wait in host RAM
     #[arg(long, value_name = "SIZE", help_heading = "Memory")]
     host_cache: Option<Size>,
@@ -108,6 +114,8 @@ impl ModelFlags {
             [self.memory, self.sram, self.hbm, self.host_cache].map(|size| size.map(|size| size.0));
         Options {
             board: self.board.clone(),
+            engine: self.engine.clone(),
+            engine_memory: self.engine_memory.map(|size| size.0),
             flash: self.flash.clone(),
             chips: self.chips,
             cores: self.cores,

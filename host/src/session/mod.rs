@@ -129,6 +129,8 @@ pub(crate) fn engine_setup<'a>(
 ) -> Setup<'a> {
     let mut setup = Setup::on_board(board, options.staged, files);
     setup.expert_strategy = options.expert_strategy;
+    setup.expert_backward_strategy = options.expert_backward_strategy;
+    setup.engine_memory = options.engine_memory;
     setup.spill_folder = options.spill_dir.as_deref();
     setup.machines = machines;
     setup

@@ -9,7 +9,7 @@ use forebay_shared::plan::ExecutionResidency;
 use super::model::Model;
 
 /// The board and the budgets of a [`Session`](super::Session). No choice here changes a logit,
-/// except those of the board and of the experts' strategy.
+/// except those of the board, the matrix engine and the experts' strategy.
 ///
 /// Sizes are in bytes. What is not chosen follows the machine.
 ///
@@ -20,6 +20,8 @@ use super::model::Model;
 #[must_use]
 pub struct Options {
     pub(crate) board: String,
+    pub(crate) engine: String,
+    pub(crate) engine_memory: Option<u64>,
     pub(crate) flash: Option<PathBuf>,
     pub(crate) chips: Option<u32>,
     /// MPI ranks, each with `chips` and `memory` of its own.
@@ -58,6 +60,8 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             board: "native".to_owned(),
+            engine: "auto".to_owned(),
+            engine_memory: None,
             flash: None,
             chips: None,
             machines: 1,
@@ -100,6 +104,12 @@ impl Options {
     /// The board, by a name that `forebay devices` lists. `native` runs on threads of this process.
     pub fn board(self, board: impl Into<String>) -> Self {
         Self { board: board.into(), ..self }
+    }
+
+    /// The matrix engine: `auto`, `cpu`, `vulkan`, `vulkan:N`, `board`, or the name of the board's
+    /// own, such as `sme`. Quantized weights give the same logits on all of them.
+    pub fn engine(self, engine: impl Into<String>) -> Self {
+        Self { engine: engine.into(), ..self }
     }
 
     /// Whether kernels read only SRAM, fed by the DMA engine.
@@ -145,6 +155,8 @@ impl Options {
         sram: u64,
         /// A cap on each chip's HBM. 0 is a chip with none.
         hbm: u64,
+        /// A cap on the weights that each chip keeps in its matrix engine's own memory.
+        engine_memory: u64,
         /// A cap on the pages that wait in the host's RAM.
         host_cache: u64,
         /// The placement of the weights. By default they stay on the chip as far as they fit.
@@ -161,6 +173,7 @@ impl Options {
     }
 
     pub(crate) fn board_spec(&self) -> Result<BoardSpec, DeviceError> {
-        BoardSpec::new(&self.board, self.flash.as_deref(), self.own_process)
+        BoardSpec::new(&self.board, self.flash.as_deref(), self.own_process)?
+            .with_engine(self.engine.parse()?)
     }
 }

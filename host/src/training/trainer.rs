@@ -2,9 +2,10 @@
 
 use bytemuck::Pod;
 use forebay_driver::device::BoardSpec;
-use forebay_driver::engine::{Engine, PhaseInput, Setup};
+use forebay_driver::engine::{Engine, Machines, MoeExpertStrategy, PhaseInput};
 use forebay_planner::graph::Graph;
 use forebay_planner::{Limit, PlanError, PlanRequest, Workload};
+use forebay_shared::device::GemmLayout;
 use forebay_shared::plan::ProgramId;
 use forebay_shared::program::{ExpertKernel, ExpertSet, View, WeightId};
 use forebay_shared::size::{MIB, Size};
@@ -12,6 +13,7 @@ use forebay_shared::weight::WeightType;
 
 use super::element::Element;
 use crate::error::Cause;
+use crate::session::engine_setup;
 use crate::{Error, Options};
 
 const MAX_ROWS: usize = 1 << 24;
@@ -58,12 +60,14 @@ impl Trainer {
         let workload = Workload { graph, first_file: 0, max_positions: 1, is_draft: false };
         let planned = forebay_planner::plan(&[workload], &request)
             .map_err(|error| explain(error, request.outputs))?;
-        let mut setup = Setup::on_board(&board, options.staged, &[]);
-        setup.spill_folder = options.spill_dir.as_deref();
+        let setup = engine_setup(options, &board, &[], Machines::default());
         let engine = Engine::start(planned, setup)?;
-        let [forward, backward] = [options.expert_strategy, options.expert_backward_strategy]
-            .map(|strategy| strategy.kernel(engine.descriptor(), [ty].into_iter()));
-        Ok(Self { engine, kernels: [forward?, backward?] })
+        let kernel = |strategy: MoeExpertStrategy, layout| {
+            strategy.kernel(engine.device(), &[layout], [ty].into_iter())
+        };
+        let forward = kernel(options.expert_strategy, GemmLayout::Nt)?;
+        let backward = kernel(options.expert_backward_strategy, GemmLayout::Nn)?;
+        Ok(Self { engine, kernels: [forward, backward] })
     }
 
     pub fn check_rows(&self, rows: usize) -> Result<(), Error> {

@@ -7,6 +7,7 @@ mod access;
 mod check;
 mod deprecated;
 mod experts;
+mod gemm;
 mod op;
 mod records;
 mod unit;
@@ -15,6 +16,7 @@ pub use access::PageAccess;
 pub use check::{Access, Demands, OpError, Operand, PageUse};
 pub use deprecated::*;
 pub use experts::*;
+pub use gemm::GemmOp;
 pub use op::*;
 pub use records::*;
 

@@ -4,8 +4,8 @@ code! {
     /// The compute unit that an operation is assigned to. It lies in the operation's record, and is
     /// no part of what the operation computes.
     ///
-    /// A step with fewer rows than the engine's `min_rows` stays on the cores in any case. On a `Pack`
-    /// or a `Dispatch`, anything but `CORES` says that the engine reads the packed rows.
+    /// A step with fewer rows than the engine's `min_rows` stays on the cores in any case. On a `Pack`,
+    /// `Dispatch` or `ExpertGate` of floats, anything but `CORES` says that the engine reads the packed rows.
     Unit {
         /// The CPU kernels.
         CORES = 0,

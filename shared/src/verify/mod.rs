@@ -11,11 +11,15 @@ mod chip;
 mod manifest;
 #[cfg(feature = "alloc")]
 mod phases;
+#[cfg(feature = "alloc")]
+mod units;
 mod verdict;
 #[cfg(feature = "alloc")]
 mod whole;
 
 pub use chip::chip;
+#[cfg(feature = "alloc")]
+pub use units::assignment;
 pub use verdict::{Verified, VerifyError};
 #[cfg(feature = "alloc")]
 pub use whole::plan;

@@ -80,6 +80,10 @@ pub enum VerifyError {
     NotWritten { program: u32, op: u32, buffer: u32 },
     #[error("program {program}: buffer {buffer} is not live, or not synced, when the host uses it")]
     HostBuffer { program: u32, buffer: u32 },
+    #[error("program {program}, operation {op} cannot run on the unit that it is assigned to")]
+    Unit { program: u32, op: u32 },
+    #[error("program {program}, operation {op}: buffer {buffer} is packed for another unit")]
+    PackedUnit { program: u32, op: u32, buffer: u32 },
 }
 
 pub(super) fn require(holds: bool, error: VerifyError) -> Result<(), VerifyError> {

@@ -30,6 +30,7 @@ pub fn plan(plan: Plan) -> Result<Verified<Plan>, VerifyError> {
         placements(chip)?;
         uses(chip)?;
         mutable_pages_apart(chip)?;
+        super::units::check(chip)?;
         if chip.has_phases() {
             super::phases::check(chip)?;
         }

@@ -28,6 +28,41 @@ pub enum DeviceError {
         /// The names that would do.
         available: Vec<&'static str>,
     },
+    /// `--engine` has a malformed value.
+    #[error("there is no matrix engine named `{name}`\nuse auto, cpu, board, vulkan or vulkan:N")]
+    UnknownEngine {
+        /// The name that was given.
+        name: String,
+    },
+    /// The board lacks the matrix engine that was asked for.
+    #[error(
+        "--engine is {asked}, and board {board} has {}\n`forebay devices` lists the engines; try --engine auto",
+        .has.as_ref().map_or("no matrix engine of its own".into(), |name| format!("the matrix engine {name}"))
+    )]
+    NoEngine {
+        /// The board's name.
+        board: String,
+        /// The name that was given.
+        asked: String,
+        /// The name of the engine that it has.
+        has: Option<String>,
+    },
+    /// A GPU was asked of a board that does not run on this machine's cores.
+    #[error("only the native board drives a GPU, and {board} is not it\ntry --engine auto")]
+    GpuNotNative {
+        /// The board's name.
+        board: String,
+    },
+    /// The board's image was built without something that the plan uses.
+    #[error(
+        "board {board} cannot run this model: its firmware lacks {what}\nbuild it with that, and update the board"
+    )]
+    Lacks {
+        /// The board's name.
+        board: String,
+        /// An operation or a weight type, by name.
+        what: String,
+    },
     /// A board's description file cannot be read, or is not valid.
     #[error("{} does not describe a board: {cause}", .path.display())]
     Description {

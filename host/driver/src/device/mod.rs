@@ -5,6 +5,7 @@
 //! writes is checked.
 
 mod attached;
+mod engine_choice;
 mod error;
 mod lines;
 mod link;
@@ -19,6 +20,7 @@ mod update;
 pub use forebay_os::doorbell::Doorbell;
 pub use forebay_os::{SharedMemory, Span, UnmappedMemory};
 
+pub use self::engine_choice::EngineChoice;
 pub use self::error::DeviceError;
 pub use self::memory::DeviceMemory;
 pub use self::native::{kernels as native_kernels, serve_if_board_process};

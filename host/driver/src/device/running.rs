@@ -7,12 +7,15 @@ use std::sync::atomic::Ordering;
 
 use forebay_os::HUGE_PAGE;
 use forebay_shared::device::{
-    AdminCommand, BootRequest, Command, Control, Descriptor, Event, Failure, Layout, Table,
+    AdminCommand, BootRequest, Capabilities, Command, Control, Descriptor, EngineCapabilities,
+    Event, Failure, Layout, Table,
 };
 use forebay_shared::flash::ImageHeader;
 use forebay_shared::plan::container::{Tag, Writer};
 use forebay_shared::plan::{Chip, Plan};
+use forebay_shared::program::{Op, PageUse};
 use forebay_shared::verify::Verified;
+use forebay_shared::weight::WeightType;
 
 use super::error::DeviceError;
 use super::link::Link;
@@ -27,6 +30,9 @@ const CONTAINER_BYTES: u64 = 2048;
 pub struct Device {
     link: Link,
     descriptor: Descriptor,
+    capabilities: Capabilities,
+    /// The board's engine, unless the user has chosen the cores.
+    engine: Option<EngineCapabilities>,
     memory: DeviceMemory,
 }
 
@@ -60,6 +66,16 @@ impl Device {
     /// What the board says of itself: its name, cores, instruction set and memory layout.
     pub fn descriptor(&self) -> &Descriptor {
         &self.descriptor
+    }
+
+    /// What its image was built with, and what its hardware adds.
+    pub fn capabilities(&self) -> &Capabilities {
+        &self.capabilities
+    }
+
+    /// The matrix engine that its GEMMs may go to: the board's, unless the cores were chosen.
+    pub fn matrix_engine(&self) -> Option<&EngineCapabilities> {
+        self.engine.as_ref()
     }
 
     /// Its tables and banks.
@@ -116,6 +132,7 @@ impl Device {
 
     /// Loads the plan's chip number `chip`. The firmware verifies it again.
     pub(crate) fn load(&mut self, plan: &Verified<Plan>, chip: usize) -> Result<(), DeviceError> {
+        self.check_image_has(&plan.chips[chip])?;
         self.load_chip(&plan.chips[chip])?;
         if plan.chips.len() > 1 {
             self.link.set_chip(chip);
@@ -140,7 +157,9 @@ impl Device {
 
     fn start(board: &BoardSpec, request: &BootRequest) -> Result<Self, DeviceError> {
         let link = Link::new(board.name(), board.start(request)?, board.line_table());
-        Self::handshake(link, &board.wire_remedy(), request.staged != 0)
+        let mut device = Self::handshake(link, &board.wire_remedy(), request.staged != 0)?;
+        device.engine = board.engine().pick(&device.link.board, &device.capabilities)?;
+        Ok(device)
     }
 
     /// Waits for the descriptor and opens a session. `wire_remedy` says what to do about a firmware
@@ -159,8 +178,42 @@ impl Device {
         if staged && descriptor.staged == 0 {
             return Err(DeviceError::NotStaged { board: link.board });
         }
+        let capabilities = link.control().capabilities();
+        let capabilities =
+            capabilities.ok_or_else(|| link.protocol("it states no capabilities"))?;
         link.open_session()?;
-        Ok(Self { link, descriptor, memory })
+        Ok(Self { link, descriptor, capabilities, engine: capabilities.engine().copied(), memory })
+    }
+
+    /// Refuses, by its name, an operation or a weight type that the board's image lacks.
+    fn check_image_has(&self, chip: &Chip) -> Result<(), DeviceError> {
+        let Capabilities { operations, weight_types, .. } = self.capabilities;
+        let board = || self.link.board.clone();
+        for program in chip.programs() {
+            for op in program.ops() {
+                if operations.checked_shr(op.encode().kind()).is_some_and(|bits| bits & 1 == 0) {
+                    return Err(if chip.has_phases() {
+                        DeviceError::NoTraining { board: board() }
+                    } else {
+                        DeviceError::Lacks {
+                            board: board(),
+                            what: format!("the operation {}", op.name()),
+                        }
+                    });
+                }
+                let pages = op.check(&program).into_iter().flat_map(|demands| demands.pages);
+                let mut types = pages.filter_map(|used| match (used, op) {
+                    (PageUse::Weight(_, it) | PageUse::Experts(_, it), _) => it.weight_type(),
+                    (_, Op::Lookup(op)) => WeightType::from_code(op.type_code),
+                    _ => None,
+                });
+                if let Some(ty) = types.find(|&ty| !weight_types.contains(ty)) {
+                    let what = format!("the weight type {ty}");
+                    return Err(DeviceError::Lacks { board: board(), what });
+                }
+            }
+        }
+        Ok(())
     }
 
     fn load_chip(&mut self, chip: &Chip) -> Result<(), DeviceError> {

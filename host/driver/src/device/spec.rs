@@ -11,6 +11,7 @@ use forebay_shared::device::{BootRequest, ExchangeArea, Layout};
 use forebay_shared::flash::file::{Image, ImageFileError};
 
 use super::attached::{self, Attached};
+use super::engine_choice::EngineChoice;
 use super::error::DeviceError;
 use super::native::{self, Isolation, Launch, SharedExchangeArea};
 use super::qemu::Emulated;
@@ -18,7 +19,10 @@ use super::transport::Transport;
 
 /// One of the built-in boards, named but not yet started.
 #[derive(Clone, Debug)]
-pub struct BoardSpec(Kind);
+pub struct BoardSpec {
+    kind: Kind,
+    engine: EngineChoice,
+}
 
 #[derive(Clone, Debug)]
 enum Kind {
@@ -37,15 +41,29 @@ impl BoardSpec {
     /// With `own_process` a native board is this program, started again, which must then call
     /// [`serve_if_board_process`](super::serve_if_board_process). Otherwise it runs on threads.
     pub fn new(name: &str, flash: Option<&Path>, own_process: bool) -> Result<Self, DeviceError> {
-        let board = Self(match name {
+        let kind = match name {
             native::NAME if own_process => Kind::Native(Isolation::Process.into()),
             native::NAME => Kind::Native(Isolation::Threads.into()),
             _ => Self::attached(name).unwrap_or_else(|| Self::described(name, flash))?,
-        });
-        match (&board.0, flash) {
+        };
+        let board = Self { kind, engine: EngineChoice::Auto };
+        match (&board.kind, flash) {
             (Kind::Emulated(_), _) | (_, None) => Ok(board),
             _ => Err(DeviceError::TakesNoFlash { board: board.name() }),
         }
+    }
+
+    /// The same board, with this choice of a matrix engine. Only the native board drives a GPU.
+    pub fn with_engine(self, engine: EngineChoice) -> Result<Self, DeviceError> {
+        if matches!(engine, EngineChoice::Vulkan(_)) && !self.is_native() {
+            return Err(DeviceError::GpuNotNative { board: self.name() });
+        }
+        Ok(Self { engine, ..self })
+    }
+
+    /// The choice of a matrix engine.
+    pub fn engine(&self) -> &EngineChoice {
+        &self.engine
     }
 
     fn attached(name: &str) -> Option<Result<Kind, DeviceError>> {
@@ -80,12 +98,12 @@ impl BoardSpec {
 
     /// Whether it runs on this machine's own cores.
     pub fn is_native(&self) -> bool {
-        matches!(self.0, Kind::Native(_))
+        matches!(self.kind, Kind::Native(_))
     }
 
     /// What messages call it.
     pub fn name(&self) -> String {
-        match &self.0 {
+        match &self.kind {
             Kind::Native(_) => native::NAME.to_owned(),
             Kind::Emulated(board) => board.description.name.clone(),
             Kind::Attached(board) => board.name.clone(),
@@ -94,7 +112,7 @@ impl BoardSpec {
 
     /// The cores that it gets unless the user says otherwise.
     pub fn default_cores(&self) -> usize {
-        match &self.0 {
+        match &self.kind {
             Kind::Native(_) | Kind::Emulated(_) => {
                 forebay_os::limits::physical_cores().min(self.max_cores())
             }
@@ -104,7 +122,7 @@ impl BoardSpec {
 
     /// The most cores that it can start.
     pub fn max_cores(&self) -> usize {
-        match &self.0 {
+        match &self.kind {
             Kind::Native(_) => forebay_firmware::MAX_CORES,
             Kind::Emulated(board) => board.description.cores as usize,
             Kind::Attached(board) => {
@@ -115,7 +133,7 @@ impl BoardSpec {
 
     /// Its memory, unless the host sizes that for each run.
     pub fn fixed_layout(&self) -> Option<Layout> {
-        match &self.0 {
+        match &self.kind {
             Kind::Native(_) => None,
             Kind::Emulated(board) => board.description.banks.map(|banks| banks.layout()),
             Kind::Attached(board) => Some(board.descriptor.layout),
@@ -130,7 +148,7 @@ impl BoardSpec {
 
     /// The most that it takes of the host's RAM, beside its banks and tables.
     pub fn overhead_bytes(&self, cores: u32) -> u64 {
-        match &self.0 {
+        match &self.kind {
             Kind::Native(_) => native::overhead_bytes(cores),
             Kind::Emulated(board) => board.overhead_bytes(),
             Kind::Attached(_) => attached::OVERHEAD_BYTES,
@@ -142,7 +160,7 @@ impl BoardSpec {
         if request.cores as usize > max {
             return Err(DeviceError::TooManyCores { board: self.name(), max });
         }
-        match &self.0 {
+        match &self.kind {
             Kind::Native(launch) => native::start(launch, request),
             Kind::Emulated(board) => board.start(request),
             Kind::Attached(board) => board.connect(),
@@ -151,7 +169,7 @@ impl BoardSpec {
 
     /// Where xtask has left the line table of its firmware.
     pub(super) fn line_table(&self) -> Option<PathBuf> {
-        match &self.0 {
+        match &self.kind {
             Kind::Native(_) => None,
             Kind::Emulated(board) => Some(description::line_table(&board.flash)),
             Kind::Attached(board) => {
@@ -162,12 +180,12 @@ impl BoardSpec {
 
     /// Whether it runs on when the host is done with it, so that the host cannot reset it.
     pub fn outlives_host(&self) -> bool {
-        matches!(self.0, Kind::Attached(_))
+        matches!(self.kind, Kind::Attached(_))
     }
 
     /// Whether `image` is for this board, as far as the host can tell.
     pub fn check_image(&self, image: &Image) -> Result<(), ImageFileError> {
-        match &self.0 {
+        match &self.kind {
             Kind::Native(_) => image.check_name(native::NAME),
             Kind::Emulated(board) => image.check(&board.description),
             Kind::Attached(board) => image.check_name(board.firmware_name()),
@@ -177,7 +195,7 @@ impl BoardSpec {
     /// The same board, allowed to write its flash.
     pub(super) fn for_update(&self) -> Self {
         let mut board = self.clone();
-        if let Kind::Emulated(emulated) = &mut board.0 {
+        if let Kind::Emulated(emulated) = &mut board.kind {
             emulated.writes_flash = true;
         }
         board
@@ -201,7 +219,7 @@ impl BoardSpec {
         area: &ExchangeArea,
     ) -> Self {
         let mut board = self.clone();
-        if let Kind::Native(launch) = &mut board.0 {
+        if let Kind::Native(launch) = &mut board.kind {
             launch.exchange = memory.map(|memory| SharedExchangeArea::new(memory, area));
         }
         board
@@ -209,7 +227,7 @@ impl BoardSpec {
 
     /// What to do if its firmware speaks another wire version.
     pub(super) fn wire_remedy(&self) -> String {
-        match &self.0 {
+        match &self.kind {
             Kind::Native(_) => "the program was replaced while it started; run it again".to_owned(),
             Kind::Emulated(board) => format!("run `{}`", board.flash_command),
             Kind::Attached(_) => attached::REFLASH.to_owned(),

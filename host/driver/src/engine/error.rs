@@ -2,6 +2,7 @@
 
 use std::io;
 
+use forebay_shared::verify::VerifyError;
 use forebay_shared::weight::WeightType;
 
 use crate::device::DeviceError;
@@ -70,6 +71,17 @@ pub enum EngineError {
         /// The experts' weight type.
         ty: WeightType,
     },
+    /// The chips of one machine have different matrix engines.
+    #[error(
+        "chip {chip} has another matrix engine than chip 0, and would round differently\ntry --engine cpu"
+    )]
+    OtherEngine {
+        /// The chip that differs.
+        chip: usize,
+    },
+    /// The verifier refused the assignment of GEMMs to the matrix engine.
+    #[error("the planner made an unsafe assignment to the matrix engine, which is a bug: {0}")]
+    Unsound(VerifyError),
     /// MPI did not start.
     #[error("could not join the other ranks: {0}")]
     Join(io::Error),
@@ -81,9 +93,9 @@ pub enum EngineError {
         /// What became of it.
         cause: String,
     },
-    /// Two MPI ranks have different instruction sets.
+    /// Two MPI ranks have different instruction sets or matrix engines.
     #[error(
-        "rank {rank} computes with {kernels} and rank 0 with {ours}, which round differently\nset FOREBAY_ISA on all ranks to one that they all have"
+        "rank {rank} computes with {kernels} and rank 0 with {ours}, which round differently\nset FOREBAY_ISA and --engine on all ranks to what they all have"
     )]
     OtherKernels {
         /// The rank that differs from rank 0.

@@ -1,12 +1,12 @@
 //! What the engine decides about MoE experts: their kernels, and which layers the expert cache serves.
 
-use forebay_firmware::kernels::Isa;
-use forebay_shared::device::Descriptor;
+use forebay_shared::device::{Descriptor, GemmLayout};
 use forebay_shared::plan::{Chip, PagePlacement};
 use forebay_shared::program::{ExpertKernel, Op, PageUse, Rows, WeightRecord};
 use forebay_shared::weight::WeightType;
 
 use super::error::EngineError;
+use crate::device::Device;
 use crate::pager::ExpertLayer;
 
 /// The kernels that multiply by the weights of experts. All run on the board and sum in FP32.
@@ -15,36 +15,42 @@ use crate::pager::ExpertLayer;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum MoeExpertStrategy {
-    /// The board's matrix instructions if it has them for the weights' type, else its vector ones.
+    /// The board's matrix engine, else its matrix instructions, if it has either for the weights'
+    /// type. Else its vector instructions.
     #[default]
     Auto,
-    /// One multiply-add at a time: slow, and a reference for the others.
+    /// One multiply-add at a time, on the cores: slow, and a reference for the others.
     Scalar,
-    /// The board's matrix instructions, which round activations to BF16. It is an error if the board
-    /// has none for the weights' type.
+    /// The board's matrix engine, or else its matrix instructions, which round activations to BF16.
+    /// It is an error if the board has neither for the weights' type.
     TensorCore,
 }
 
 impl MoeExpertStrategy {
-    /// The kernel for weights of these types, from what the board says of itself.
+    /// The cores' kernel for weights of these types in GEMMs of these `layouts`, from what the board says of itself.
     // The `forebay` crate exports this type, and makes no promise about this method.
     #[doc(hidden)]
     pub fn kernel(
         self,
-        board: &Descriptor,
-        mut types: impl Iterator<Item = WeightType>,
+        device: &Device,
+        layouts: &[GemmLayout],
+        types: impl Iterator<Item = WeightType>,
     ) -> Result<ExpertKernel, EngineError> {
-        let kernels = Descriptor::text(&board.kernels);
-        let isa = Isa::from_name(kernels);
-        let without_unit = types.find(|&ty| !isa.is_some_and(|isa| isa.has_matrix_unit_for(ty)));
-        match (self, without_unit) {
+        let instructions = device.capabilities().matrix_instructions;
+        let without_instructions: Vec<_> = types.filter(|&ty| !instructions.contains(ty)).collect();
+        let engine_takes = |ty| {
+            let engine = device.matrix_engine();
+            engine.is_some_and(|it| layouts.iter().all(|&layout| it.types(layout).contains(ty)))
+        };
+        match (self, without_instructions.iter().find(|&&ty| !engine_takes(ty))) {
             (Self::Scalar, _) => Ok(ExpertKernel::SCALAR),
-            (_, None) => Ok(ExpertKernel::MATRIX),
-            (Self::Auto, Some(_)) => Ok(ExpertKernel::VECTOR),
-            (Self::TensorCore, Some(ty)) => {
-                let board = Descriptor::text(&board.board).to_owned();
-                Err(EngineError::NoMatrixUnit { board, kernels: kernels.to_owned(), ty })
+            (Self::TensorCore, Some(&ty)) => {
+                let Descriptor { board, kernels, .. } = device.descriptor();
+                let [board, kernels] = [board, kernels].map(|it| Descriptor::text(it).to_owned());
+                Err(EngineError::NoMatrixUnit { board, kernels, ty })
             }
+            _ if without_instructions.is_empty() => Ok(ExpertKernel::MATRIX),
+            _ => Ok(ExpertKernel::VECTOR),
         }
     }
 }

@@ -29,7 +29,7 @@ use std::sync::Arc;
 
 use forebay_os::Span;
 pub use forebay_os::WeightFile;
-use forebay_planner::{Planned, Traffic};
+use forebay_planner::{Assignment, Planned, Traffic};
 use forebay_shared::device::Descriptor;
 use forebay_shared::plan::ProgramId;
 use forebay_shared::program::{Tables, View, WeightId};
@@ -44,7 +44,7 @@ pub use self::state::StatePage;
 use self::step::StepInput;
 pub use self::step::{BatchEntry, PhaseInput, SequenceId};
 pub use self::totals::{TierBytes, Totals};
-use crate::device::DeviceMemory;
+use crate::device::{Device, DeviceMemory};
 use crate::pager::{Pager, PagerError, Reader};
 
 /// A plan, loaded on its boards. Dropping it stops the boards that it started.
@@ -61,15 +61,15 @@ pub struct Engine {
 
 /// On an MPI rank other than 0: runs rank 0's steps on this machine's chips, until it shuts down.
 pub fn run_follower(planned: Planned, setup: Setup<'_>) -> Result<(), EngineError> {
-    Group::start(Arc::new(planned), setup)?.follow()
+    Group::start(planned, setup)?.follow()
 }
 
 /// Steps and sequences.
 impl Engine {
     /// Loads the plan on its boards. Pinned weights are read while the first step runs.
     pub fn start(planned: Planned, setup: Setup<'_>) -> Result<Self, EngineError> {
-        let planned = Arc::new(planned);
-        let group = Group::start(Arc::clone(&planned), setup)?;
+        let group = Group::start(planned, setup)?;
+        let planned = Arc::clone(&group.local.planned);
         let load = |model| LoadedModel::new(&planned, model, group.local.chips.len());
         // A training graph has no sequences.
         let count = if planned.plan.chips[0].has_phases() { 0 } else { planned.shards[0].len() };
@@ -267,6 +267,22 @@ impl Engine {
     /// What the first chip's board says of itself.
     pub fn descriptor(&self) -> &Descriptor {
         self.group.local.descriptor()
+    }
+
+    /// The first chip's board.
+    pub fn device(&self) -> &Device {
+        &self.group.local.chips[0].device
+    }
+
+    /// What the plan gives to the boards' matrix engine, if one is in use.
+    pub fn assignment(&self) -> Option<&Assignment> {
+        self.group.local.assignment.as_ref()
+    }
+
+    /// Names what decides the last bits of a result: the instruction set and, if it sums floats in
+    /// an order of its own, the matrix engine.
+    pub fn arithmetic(&self) -> String {
+        self.group.local.arithmetic()
     }
 
     /// How the weight files are being read.

@@ -3,6 +3,8 @@
 use std::path::Path;
 
 use forebay_os::WeightFile;
+use forebay_planner::EngineRequest;
+use forebay_shared::device::EngineCapabilities;
 
 use super::experts::MoeExpertStrategy;
 use super::machines::Machines;
@@ -26,6 +28,10 @@ pub struct Setup<'a> {
     pub spill_folder: Option<&'a Path>,
     /// The kernels for MoE experts.
     pub expert_strategy: MoeExpertStrategy,
+    /// The kernels for the experts of a backward pass.
+    pub expert_backward_strategy: MoeExpertStrategy,
+    /// A cap on the weights that each chip pins in its matrix engine's memory.
+    pub engine_memory: Option<u64>,
     /// The MPI ranks that share the plan. By default this machine has all its chips.
     pub machines: Machines,
     pub(super) boards: Boards<'a>,
@@ -45,11 +51,21 @@ impl<'a> Setup<'a> {
         Self::new(Boards::Open(devices), files)
     }
 
+    /// What the plan may give to `engine`.
+    pub fn engine_request(&self, engine: EngineCapabilities) -> EngineRequest {
+        let mut request = EngineRequest::new(engine, self.engine_memory);
+        request.forward_experts = self.expert_strategy != MoeExpertStrategy::Scalar;
+        request.backward_experts = self.expert_backward_strategy != MoeExpertStrategy::Scalar;
+        request
+    }
+
     fn new(boards: Boards<'a>, files: &'a [WeightFile]) -> Self {
         Self {
             files,
             spill_folder: None,
             expert_strategy: MoeExpertStrategy::default(),
+            expert_backward_strategy: MoeExpertStrategy::default(),
+            engine_memory: None,
             machines: Machines::default(),
             boards,
             queue: None,

@@ -1,14 +1,15 @@
 //! This machine's chips, each with its board and its pager.
 
 use std::io::{self, Write};
+use std::mem;
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Instant;
 
 use forebay_os::{Span, platform};
-use forebay_planner::Planned;
-use forebay_shared::device::Descriptor;
+use forebay_planner::{Assignment, Planned};
+use forebay_shared::device::{Descriptor, EngineCapabilities, GemmLayout};
 
 use super::chips::Chips;
 use super::relay::Relay;
@@ -33,7 +34,9 @@ enum StepState {
 
 pub struct LocalChips {
     pub chips: Vec<RunningChip>,
-    planned: Arc<Planned>,
+    /// With its GEMMs assigned for these boards.
+    pub planned: Arc<Planned>,
+    pub assignment: Option<Assignment>,
     relay: Relay,
     state: StepState,
     /// The step that runs, or the last one.
@@ -43,9 +46,10 @@ pub struct LocalChips {
 }
 
 impl LocalChips {
-    /// Loads the plan's chips with these `numbers`.
+    /// Starts the plan's chips with these `numbers`, assigns its GEMMs by what they state, and loads
+    /// it.
     pub fn start(
-        planned: Arc<Planned>,
+        mut planned: Planned,
         numbers: Range<usize>,
         mut setup: Setup<'_>,
     ) -> Result<Self, EngineError> {
@@ -53,7 +57,8 @@ impl LocalChips {
         let queues =
             numbers.clone().map(|_| setup.queue.take().map_or_else(pager::default_queue, Ok));
         let queues = queues.collect::<Result<Vec<_>, _>>()?;
-        let (devices, shares_area) = match setup.boards {
+        let (devices, shares_area) = match mem::replace(&mut setup.boards, Boards::Open(Vec::new()))
+        {
             Boards::ToStart { board, staged } => {
                 Device::start_chips(board, plan, numbers.clone(), staged)?
             }
@@ -66,12 +71,22 @@ impl LocalChips {
             }
         };
 
+        let request = common_engine(&devices)?.map(|engine| setup.engine_request(engine));
+        let (plan, assignment) = forebay_planner::assign(planned.plan, request.as_ref())
+            .map_err(EngineError::Unsound)?;
+        planned.plan = plan;
+        let planned = Arc::new(planned);
+        let plan = &planned.plan;
+
         let mut chips = Vec::new();
         for ((number, mut device), (queue, direct)) in numbers.zip(devices).zip(queues) {
             let chip = &plan.chips[number];
             device.load(plan, number)?;
-            let kernel =
-                setup.expert_strategy.kernel(device.descriptor(), experts::weight_types(chip))?;
+            let kernel = setup.expert_strategy.kernel(
+                &device,
+                &[GemmLayout::Nt],
+                experts::weight_types(chip),
+            )?;
             let backing =
                 Backing { files: setup.files, spill_folder: setup.spill_folder, queue, direct };
             let pager = Pager::new(chip, device.memory(), backing, experts::paged_layers(chip))?;
@@ -84,6 +99,7 @@ impl LocalChips {
         Ok(Self {
             chips,
             planned,
+            assignment,
             relay,
             state: StepState::Idle,
             step: None,
@@ -95,6 +111,16 @@ impl LocalChips {
     /// The first chip's, which stands for all.
     pub fn descriptor(&self) -> &Descriptor {
         self.chips[0].device.descriptor()
+    }
+
+    /// Names all that decides how these chips round: their kernels, and a matrix engine that sums
+    /// floats in an order of its own.
+    pub fn arithmetic(&self) -> String {
+        let kernels = Descriptor::text(&self.descriptor().kernels);
+        match self.assignment.filter(|assignment| assignment.changes_bits) {
+            Some(assignment) => format!("{kernels}+{}", assignment.engine.name()),
+            None => kernels.to_owned(),
+        }
     }
 
     pub fn shares_exchange_area(&self) -> bool {
@@ -174,6 +200,23 @@ impl LocalChips {
 
     fn ring_all(&mut self) {
         self.chips.iter_mut().for_each(|chip| chip.device.link().ring());
+    }
+}
+
+/// The engine that all `devices` have, with the least memory of any. Chips that rounded differently
+/// could disagree on a token's experts.
+fn common_engine(devices: &[Device]) -> Result<Option<EngineCapabilities>, EngineError> {
+    let memories = devices.iter().filter_map(Device::matrix_engine).map(|it| it.memory_bytes);
+    let least_memory = memories.min().unwrap_or(0);
+    let mut engines = devices.iter().map(|device| {
+        let mut engine = *device.matrix_engine()?;
+        engine.memory_bytes = least_memory;
+        Some(engine)
+    });
+    let first = engines.next().flatten();
+    match engines.position(|engine| engine != first) {
+        Some(index) => Err(EngineError::OtherEngine { chip: index + 1 }),
+        None => Ok(first),
     }
 }
 

@@ -10,11 +10,9 @@ mod relay;
 mod remote;
 
 use std::mem;
-use std::sync::Arc;
 
 use forebay_os::{Watchdog, doorbell, signals};
 use forebay_planner::Planned;
-use forebay_shared::device::Descriptor;
 
 use self::chips::Chips;
 use self::local::LocalChips;
@@ -32,12 +30,12 @@ pub(super) struct Group {
 impl Group {
     /// Loads the plan on this machine's chips. On rank 0 this is a barrier: it returns when all ranks
     /// have done so.
-    pub fn start(planned: Arc<Planned>, mut setup: Setup<'_>) -> Result<Self, EngineError> {
+    pub fn start(planned: Planned, mut setup: Setup<'_>) -> Result<Self, EngineError> {
         let machines = mem::take(&mut setup.machines);
         let per_machine = planned.plan.chips.len() / machines.count();
         let first = machines.rank() * per_machine;
         let local = LocalChips::start(planned, first..first + per_machine, setup)?;
-        let remote = RemoteChips::new(machines, Descriptor::text(&local.descriptor().kernels));
+        let remote = RemoteChips::new(machines, &local.arithmetic());
         let mut group = Self { local, remote };
         if group.remote.is_busy() {
             group.wait_until_idle()?;
