@@ -162,8 +162,8 @@ impl EngineCapabilities {
 #[repr(C)]
 #[non_exhaustive]
 pub struct Capabilities {
-    /// Bit `n` stands for the operation of kind `n`.
-    pub operations: u64,
+    /// Bit `n % 64` of word `n / 64` stands for the operation of kind `n`.
+    pub operations: [u64; 2],
     /// The types that its kernels decode.
     pub weight_types: WeightTypes,
     /// The types that its cores multiply with matrix instructions.
@@ -176,6 +176,11 @@ impl Capabilities {
     /// A board with this engine, and nothing else yet.
     pub fn new(engine: Option<EngineCapabilities>) -> Self {
         Self { engine: engine.unwrap_or(Zeroable::zeroed()), ..Self::zeroed() }
+    }
+
+    /// Whether its image has the operation of this kind.
+    pub fn has_operation(&self, kind: u32) -> bool {
+        self.operations.get(kind as usize / 64).is_some_and(|bits| bits >> (kind % 64) & 1 == 1)
     }
 
     /// Its matrix engine.

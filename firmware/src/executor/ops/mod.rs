@@ -103,8 +103,8 @@ pub(super) fn is_training(op: &Op) -> bool {
     matches!(op, training_op!())
 }
 
-/// Bit `n` is set if this image has the operation of kind `n`.
-pub(super) fn supported() -> u64 {
+/// A bit for each kind of operation that this image has.
+pub(super) fn supported() -> [u64; 2] {
     let is_supported = |&kind: &u32| {
         let mut words = [0; size_of::<OpRecord>() / 4];
         words[0] = kind;
@@ -113,5 +113,6 @@ pub(super) fn supported() -> u64 {
         let op = op.filter(|op| !is_training(op));
         op.is_some()
     };
-    (0..u64::BITS).filter(is_supported).fold(0, |set, kind| set | 1 << kind)
+    let bits = |first| (first..first + 64).filter(is_supported).map(|kind| 1 << (kind % 64)).sum();
+    [0, 64].map(bits)
 }

@@ -187,11 +187,11 @@ impl Device {
 
     /// Refuses, by its name, an operation or a weight type that the board's image lacks.
     fn check_image_has(&self, chip: &Chip) -> Result<(), DeviceError> {
-        let Capabilities { operations, weight_types, .. } = self.capabilities;
+        let weight_types = self.capabilities.weight_types;
         let board = || self.link.board.clone();
         for program in chip.programs() {
             for op in program.ops() {
-                if operations.checked_shr(op.encode().kind()).is_some_and(|bits| bits & 1 == 0) {
+                if !self.capabilities.has_operation(op.encode().kind()) {
                     return Err(if chip.has_phases() {
                         DeviceError::NoTraining { board: board() }
                     } else {
