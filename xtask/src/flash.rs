@@ -1,7 +1,8 @@
 //! `cargo xtask flash`: puts a firmware on a board.
 //!
 //! A board that boots is updated through the driver, which keeps the old image until the new one has
-//! passed its trial. Only a blank board, or one that cannot be talked to, is written whole.
+//! passed its trial. That holds for a released firmware of an older wire version too. Only a blank
+//! board, or one that cannot boot, is written whole.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -96,11 +97,7 @@ fn plan(board: &Board, flash: &Path, image: &Image) -> Result<Work> {
             _ => Ok(Work::Update),
         },
         Ok(Contents::Image(_)) => Ok(Work::Whole),
-        Err(
-            reason @ (ImageFileError::Wire(_)
-            | ImageFileError::Outdated
-            | ImageFileError::Unbootable),
-        ) => {
+        Err(reason @ (ImageFileError::Outdated | ImageFileError::Unbootable)) => {
             eprintln!("{} cannot be updated: {reason}", flash.display());
             Ok(Work::Whole)
         }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use forebay_driver::device::{BoardSpec, Device, DeviceError};
-use forebay_shared::device::Descriptor;
+use forebay_shared::device::{Descriptor, WIRE_VERSION};
 use forebay_shared::flash::ImageHeader;
 use forebay_shared::size::Size;
 use serde_json::{Value, json};
@@ -39,6 +39,10 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
         return print_json(&json!({"boards": boards.collect::<Vec<_>>()}));
     }
     boards.iter().try_for_each(|(name, found)| match found {
+        Ok(report @ BoardReport { outdated: Some(error), .. }) => {
+            let reason = error.to_string().replace('\n', "; ");
+            print(format_args!("{name:13} not ready: {}; {reason}\n", report.text()))
+        }
         Ok(report) => print(format_args!("{name:13} ready: {}\n", report.text())),
         Err(error) => {
             print(format_args!("{name:13} not ready: {}\n", error.to_string().replace('\n', "; ")))
@@ -51,20 +55,34 @@ struct BoardReport {
     image: Option<ImageHeader>,
     /// SRAM and HBM, unless each run sizes them.
     bank_bytes: Option<[u64; 2]>,
+    /// Why it runs no model until its firmware is updated.
+    outdated: Option<DeviceError>,
 }
 
 fn describe(name: &str, args: &Args) -> Result<BoardReport, DeviceError> {
     let board = BoardSpec::new(name, args.flash.as_deref(), true)?;
-    let device = Device::idle(&board, board.default_cores() as u32, 0, 0)?;
+    let device = Device::for_maintenance(&board, board.default_cores() as u32, 0)?;
+    let outdated = Some(device.wire_version()).filter(|&version| version != WIRE_VERSION);
+    let outdated = outdated.map(|version| DeviceError::Wire {
+        board: board.name(),
+        version,
+        remedy: board.update_remedy(),
+    });
     let bank_bytes = board.fixed_layout().map(|layout| layout.banks.map(|bank| bank.bytes));
-    Ok(BoardReport { descriptor: *device.descriptor(), image: device.image(), bank_bytes })
+    Ok(BoardReport {
+        descriptor: *device.descriptor(),
+        image: device.image(),
+        bank_bytes,
+        outdated,
+    })
 }
 
 impl BoardReport {
     fn json(&self, name: &str) -> Value {
         let Descriptor { cores, kernels, staged, .. } = &self.descriptor;
         json!({
-            "name": name, "ready": true, "cores": cores, "kernels": Descriptor::text(kernels),
+            "name": name, "ready": self.outdated.is_none(),
+            "reason": self.outdated.as_ref().map(ToString::to_string), "cores": cores, "kernels": Descriptor::text(kernels),
             "staged_only": *staged != 0, "firmware": self.image.as_ref().map(firmware::header_json),
             "sram_bytes": self.bank_bytes.map(|it| it[0]), "hbm_bytes": self.bank_bytes.map(|it| it[1]),
         })

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use forebay_driver::device::{self, BoardSpec, DeviceError, Updated};
+use forebay_shared::device::WIRE_VERSION;
 use forebay_shared::flash::file::Image;
 
 use super::console::note;
@@ -40,5 +41,11 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
             "{name} will try firmware {version} once: reset it, then run this command again to keep it"
         ),
     });
+    let wire = image.header.wire_version;
+    if wire != WIRE_VERSION {
+        note(format_args!(
+            "it speaks wire version {wire}: this host can update it, but runs models only on version {WIRE_VERSION}"
+        ));
+    }
     Ok(())
 }

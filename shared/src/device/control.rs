@@ -1,6 +1,7 @@
 //! The control block at the start of a board's memory, and the boot handshake that it carries.
 
 use core::fmt::{self, Write};
+use core::ops::RangeInclusive;
 use core::panic::Location;
 use core::sync::atomic::{AtomicU32, Ordering};
 
@@ -12,7 +13,15 @@ use super::{BounceChannel, Capabilities, Command, Event, Producer, Ring};
 use crate::flash::ImageHeader;
 
 /// Raised with every change to the layout, the messages or the operations.
-pub const WIRE_VERSION: u32 = 1;
+pub const WIRE_VERSION: u32 = 2;
+
+/// The wire versions of the boards that this host can boot, describe and update. They share the
+/// control block's layout, the descriptor and the messages of an update.
+pub const UPDATABLE_WIRE_VERSIONS: RangeInclusive<u32> = 1..=WIRE_VERSION;
+
+/// The version on a boot request. It does not follow [`WIRE_VERSION`]: the host writes the request
+/// before the bootloader has chosen an image, and a firmware of version 1 reads no other.
+const BOOT_REQUEST_VERSION: u32 = 1;
 
 const PUBLISHED: u32 = u32::from_le_bytes(*b"FBAY");
 
@@ -135,10 +144,10 @@ struct WriteOnce<const WORDS: usize> {
 }
 
 impl<const WORDS: usize> WriteOnce<WORDS> {
-    fn publish<T: Pod>(&self, record: &T) {
+    fn publish<T: Pod>(&self, version: u32, record: &T) {
         const { assert!(size_of::<T>() <= 4 * WORDS) };
         copy_in(&self.body, record);
-        self.version.store(WIRE_VERSION, Ordering::Relaxed);
+        self.version.store(version, Ordering::Relaxed);
         self.magic.store(PUBLISHED, Ordering::Release);
     }
 
@@ -147,11 +156,11 @@ impl<const WORDS: usize> WriteOnce<WORDS> {
         (self.magic.load(Ordering::Acquire) == PUBLISHED).then(|| self.body.record(0))?
     }
 
-    /// The record, or the other side's version where it differs from ours.
-    fn read<T: Pod>(&self) -> Option<Result<T, u32>> {
+    /// The record, or the other side's version if that is not among `versions`.
+    fn read<T: Pod>(&self, versions: RangeInclusive<u32>) -> Option<Result<T, u32>> {
         (self.magic.load(Ordering::Acquire) == PUBLISHED).then_some(())?;
         match self.version.load(Ordering::Relaxed) {
-            WIRE_VERSION => self.body.record(0).map(Ok),
+            version if versions.contains(&version) => self.body.record(0).map(Ok),
             other => Some(Err(other)),
         }
     }
@@ -216,6 +225,14 @@ const _: () = {
     assert!(core::mem::offset_of!(Control, request) == 256);
     assert!(core::mem::offset_of!(Control, crash) == 512);
     assert!(core::mem::offset_of!(Control, image) == 1024);
+    assert!(core::mem::offset_of!(Control, heartbeat) == 1152);
+    assert!(core::mem::offset_of!(Control, commands) == 1216);
+    assert!(core::mem::offset_of!(Control, events) == 2368);
+    assert!(core::mem::offset_of!(Control, log) == 3520);
+    assert!(core::mem::offset_of!(Control, session) == 4672);
+    assert!(core::mem::offset_of!(Control, served_session) == 4736);
+    assert!(core::mem::offset_of!(Control, rings) == 4800);
+    assert!(size_of::<Descriptor>() == 128 && size_of::<BootRequest>() == 88);
     assert!(size_of::<Control>() == 4992);
 };
 
@@ -254,17 +271,17 @@ impl Control {
 
     /// Host: states the request, before the board starts.
     pub fn request_boot(&self, request: &BootRequest) {
-        self.request.publish(request);
+        self.request.publish(BOOT_REQUEST_VERSION, request);
     }
 
-    /// Device: the host's request, or the host's wire version if it is not ours.
+    /// Device: the host's request, or its version if that is unknown.
     pub fn boot_request(&self) -> Option<Result<BootRequest, u32>> {
-        self.request.read()
+        self.request.read(BOOT_REQUEST_VERSION..=BOOT_REQUEST_VERSION)
     }
 
     /// Whoever loads the firmware: says which image that is.
     pub fn announce_image(&self, header: &ImageHeader) {
-        self.image.publish(header);
+        self.image.publish(WIRE_VERSION, header);
     }
 
     /// Host: the image that runs, if its loader has said so.
@@ -285,12 +302,17 @@ impl Control {
 
     /// Device: announces the board.
     pub fn describe(&self, descriptor: &Descriptor) {
-        self.descriptor.publish(descriptor);
+        self.descriptor.publish(WIRE_VERSION, descriptor);
     }
 
     /// Host: the descriptor once there is one, or the firmware's wire version if it is not ours.
     pub fn descriptor(&self) -> Option<Result<Descriptor, u32>> {
-        self.descriptor.read()
+        self.descriptor.read(WIRE_VERSION..=WIRE_VERSION)
+    }
+
+    /// Host: as [`descriptor`](Self::descriptor), for any of the [`UPDATABLE_WIRE_VERSIONS`].
+    pub fn updatable_descriptor(&self) -> Option<Result<Descriptor, u32>> {
+        self.descriptor.read(UPDATABLE_WIRE_VERSIONS)
     }
 
     /// Device: shows that work goes on. Any change of the count will do.
@@ -335,7 +357,7 @@ impl Control {
         let mut report = CrashReport { text: [0; 126], length: 0 };
         // The writer cuts long text short and never fails.
         let _ = report.write_fmt(cause);
-        self.crash.publish(&report.text);
+        self.crash.publish(WIRE_VERSION, &report.text);
     }
 
     /// Host: the cause of a panic or trap, if there was one.
@@ -363,10 +385,11 @@ mod tests {
     fn a_record_of_another_wire_version_gives_that_version() {
         let record =
             WriteOnce::<2> { magic: 0.into(), version: 0.into(), body: Default::default() };
-        assert_eq!(record.read::<u32>(), None);
-        record.publish(&7u32);
-        assert_eq!(record.read::<u32>(), Some(Ok(7)));
-        record.version.store(WIRE_VERSION + 1, Ordering::Relaxed);
-        assert_eq!(record.read::<u32>(), Some(Err(WIRE_VERSION + 1)));
+        assert_eq!(record.read::<u32>(1..=2), None);
+        record.publish(1, &7u32);
+        assert_eq!(record.read::<u32>(1..=2), Some(Ok(7)));
+        assert_eq!(record.read::<u32>(2..=2), Some(Err(1)));
+        record.publish(3, &7u32);
+        assert_eq!(record.read::<u32>(1..=2), Some(Err(3)));
     }
 }

@@ -29,7 +29,8 @@ pub use admin::{AdminCommand, ImagePage, InjectedFault, KernelTest};
 pub use bounce::{BounceChannel, BounceDescriptor};
 pub use capabilities::{Capabilities, EngineCapabilities, GemmLayout, HardwareFault, WeightTypes};
 pub use control::{
-    BootRequest, Control, CrashReport, Descriptor, Layout, LogLine, Region, WIRE_VERSION,
+    BootRequest, Control, CrashReport, Descriptor, Layout, LogLine, Region,
+    UPDATABLE_WIRE_VERSIONS, WIRE_VERSION,
 };
 pub use deprecated::*;
 pub use exchange::{ExchangeArea, ExchangeStatus, MAX_CHIPS};

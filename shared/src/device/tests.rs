@@ -1,9 +1,10 @@
-//! Rings and the page table on one thread. `tests/interleavings.rs` has them on two.
+//! Rings, the page table and the messages of an update, on one thread. `tests/interleavings.rs` has them on two.
 
 use core::num::NonZeroU32;
 
 use super::atomic::{AtomicU32, Ordering};
 use super::*;
+use crate::flash::FlashError;
 use crate::program::{Bank, PageId};
 
 const PAGE: PageId = PageId(1);
@@ -59,4 +60,43 @@ fn a_ring_refuses_an_index_or_an_entry_that_the_other_side_scribbled_on() {
     ring.entries[0][0].store(7, Ordering::Relaxed);
     assert_eq!(Consumer::default().pop(&ring), Err(RingError::BadMessage));
     assert_eq!(Producer::default().push(&ring, &true), Err(RingError::BadIndex(u32::MAX)));
+}
+
+fn assert_encodes_as<M>(message: M, bytes: &[u8])
+where
+    M: serde::Serialize + serde::de::DeserializeOwned + PartialEq + core::fmt::Debug,
+{
+    assert_eq!(postcard::to_slice(&message, &mut [0; 128]).unwrap(), bytes, "{message:?}");
+    assert_eq!(postcard::from_bytes::<M>(bytes), Ok(message));
+}
+
+/// A board in the field reads and writes these bytes, so new variants go after these.
+#[test]
+fn the_messages_of_an_update_keep_their_bytes_of_wire_version_1() {
+    for (command, bytes) in [
+        (AdminCommand::Echo(5), &[2, 0, 5][..]),
+        (AdminCommand::MeasureStack, &[2, 2]),
+        (AdminCommand::BeginImage(Table::new(0, 1)), &[2, 3, 0, 1]),
+        (AdminCommand::AppendImage(Table::new(300, 64)), &[2, 4, 0xac, 2, 64]),
+        (AdminCommand::SealImage, &[2, 5]),
+        (AdminCommand::ConfirmImage(u32::MAX), &[2, 6, 0xff, 0xff, 0xff, 0xff, 0x0f]),
+    ] {
+        assert_encodes_as(Command::Admin(command), bytes);
+    }
+    assert_encodes_as(Event::Done(7), &[5, 7]);
+    assert_encodes_as(Event::Failed(Failure::BadCommand), &[4, 0]);
+    assert_encodes_as(Event::Failed(Failure::Unsupported), &[4, 12]);
+    for (error, bytes) in [
+        (FlashError::NotAnImage, &[4, 13, 0][..]),
+        (FlashError::Format(2), &[4, 13, 1, 2]),
+        (FlashError::Checksum, &[4, 13, 2]),
+        (FlashError::OtherBoard, &[4, 13, 3]),
+        (FlashError::OtherMap, &[4, 13, 4]),
+        (FlashError::TooLarge { bytes: 9, room: 8 }, &[4, 13, 5, 9, 8]),
+        (FlashError::Device(1), &[4, 13, 6, 1]),
+        (FlashError::OutOfTurn, &[4, 13, 7]),
+        (FlashError::NothingToBoot, &[4, 13, 8]),
+    ] {
+        assert_encodes_as(Event::Failed(Failure::Flash(error)), bytes);
+    }
 }

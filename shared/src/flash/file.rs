@@ -10,7 +10,7 @@ use std::{io, vec};
 pub use self::ImageFileError as Defect;
 use super::{FlashError, FlashMap, FlashScan, FlashSlotState, ImageHeader, PAGE};
 use crate::description::Description;
-use crate::device::WIRE_VERSION;
+use crate::device::{UPDATABLE_WIRE_VERSIONS, WIRE_VERSION};
 
 /// Far above any firmware, and low enough to read whole.
 const MAX_IMAGE_BYTES: u64 = 16 << 20;
@@ -34,7 +34,7 @@ pub enum ImageFileError {
     /// It is a flash with two damaged slots.
     #[error("{}", FlashError::NothingToBoot)]
     Unbootable,
-    /// It is from a release with another protocol.
+    /// It is from a release whose protocol this host does not know.
     #[error("its firmware speaks wire version {0}, and this host {WIRE_VERSION}")]
     Wire(u32),
     /// An image was wanted.
@@ -87,20 +87,17 @@ impl Image {
         [&self.header.to_page()[..], &self.payload].concat()
     }
 
-    /// Whether it runs on `board`, and speaks our protocol.
+    /// Whether it runs on `board`, and speaks a wire version that this host can update.
     pub fn check(&self, board: &Description) -> Result<(), ImageFileError> {
         check_header(&self.header, board)
     }
 
     /// As [`check`](Self::check), for a board of which only the name is known. It checks the rest.
     pub fn check_name(&self, board: &str) -> Result<(), ImageFileError> {
-        match self.header {
-            header if header.board() != board => {
-                Err(ImageFileError::OtherBoard(header.board().to_owned()))
-            }
-            ImageHeader { wire_version: WIRE_VERSION, .. } => Ok(()),
-            ImageHeader { wire_version, .. } => Err(ImageFileError::Wire(wire_version)),
+        if self.header.board() != board {
+            return Err(ImageFileError::OtherBoard(self.header.board().to_owned()));
         }
+        check_wire_version(&self.header)
     }
 
     /// Reads a file that holds one image.
@@ -140,7 +137,7 @@ impl Contents {
         Ok(Self::Flash(map, Box::new(scan)))
     }
 
-    /// Whether `board` boots from this into a firmware that we can talk to.
+    /// Whether `board` boots from this into a firmware that this host can at least update.
     pub fn check(&self, board: &Description) -> Result<(), ImageFileError> {
         let header = match self {
             Self::Image(image) => image.header,
@@ -165,9 +162,11 @@ fn check_header(header: &ImageHeader, board: &Description) -> Result<(), ImageFi
     match header.check(&board.target()) {
         Err(FlashError::OtherBoard) => Err(ImageFileError::OtherBoard(header.board().to_owned())),
         Err(_) => Err(ImageFileError::Outdated),
-        Ok(()) if header.wire_version != WIRE_VERSION => {
-            Err(ImageFileError::Wire(header.wire_version))
-        }
-        Ok(()) => Ok(()),
+        Ok(()) => check_wire_version(header),
     }
+}
+
+fn check_wire_version(header: &ImageHeader) -> Result<(), ImageFileError> {
+    let is_known = UPDATABLE_WIRE_VERSIONS.contains(&header.wire_version);
+    is_known.then_some(()).ok_or(ImageFileError::Wire(header.wire_version))
 }

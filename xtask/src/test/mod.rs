@@ -100,6 +100,11 @@ fn test_board(stages: &mut Stages, board: &Board, host: &HostFlag, args: &Args) 
         ("a tiny model in every mode", true, &tiny::every_residency_gives_the_same_right_logits),
         ("two chips", board.description.banks.is_none(), &tiny::two_chips_give_the_bits_of_one),
         ("updates", has_flash_file, &updates::a_good_image_is_kept_and_a_bad_one_is_not),
+        (
+            "an update of the released firmware",
+            has_flash_file && updates::has_release(&rig),
+            &updates::the_released_firmware_takes_an_update,
+        ),
         ("killed updates", has_flash_file && args.kills > 0, &kills),
         (
             "a Linux guest",

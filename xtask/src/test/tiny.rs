@@ -47,7 +47,7 @@ impl Tiny {
         Ok(())
     }
 
-    fn run(&self, mut run: Command, flags: &[&str]) -> Result<Answer> {
+    pub fn run(&self, mut run: Command, flags: &[&str]) -> Result<Answer> {
         run.arg(&self.folder).args(["--no-speculation", "--tokens", &self.prompt()]);
         let answer = Answer::of(run.args(flags), 3)?;
         self.check(&answer.logits, &answer.kernels)?;

@@ -8,12 +8,14 @@ use std::time::Instant;
 use std::{fs, thread};
 
 use anyhow::{Context, Result, bail, ensure};
+use forebay_shared::device::WIRE_VERSION;
 use forebay_shared::flash::file::{Contents, Image};
 use forebay_shared::flash::{ImageHeader, Target};
 use serde_json::Value;
 
 use super::rig::Rig;
-use crate::{build, process};
+use super::tiny::Tiny;
+use crate::{build, process, workspace};
 
 /// An image, saved in the rig's folder.
 struct Release {
@@ -36,6 +38,10 @@ impl Release {
         Ok(Self { file, checksum: image.header.payload_checksum })
     }
 
+    fn open(file: PathBuf) -> Result<Self> {
+        Ok(Self { checksum: Image::open(&file)?.header.payload_checksum, file })
+    }
+
     fn update(&self, rig: &Rig) -> Command {
         let mut update = rig.command("update");
         update.arg(&self.file);
@@ -44,12 +50,23 @@ impl Release {
 
     fn is_refused(&self, rig: &Rig, words: &str) -> Result<()> {
         let before = booted(rig)?;
-        let update = process::run(&mut self.update(rig))?;
-        let is_clear = update.status.code() == Some(1) && update.stderr.contains(words);
-        ensure!(is_clear, "`{words}` was expected, and not {}: {}", update.status, update.stderr);
+        fails_with(&mut self.update(rig), words)?;
         ensure!(booted(rig)? == before, "the board boots another image");
         Ok(())
     }
+}
+
+fn fails_with(command: &mut Command, words: &str) -> Result<()> {
+    let ended = process::run(command)?;
+    let is_clear = ended.status.code() == Some(1) && ended.stderr.contains(words);
+    ensure!(is_clear, "`{words}` was expected, and not {}: {}", ended.status, ended.stderr);
+    Ok(())
+}
+
+fn shows(command: &mut Command, parts: &[&str]) -> Result<()> {
+    let shown = process::run(command)?.stdout;
+    ensure!(parts.iter().all(|it| shown.contains(it)), "{parts:?} are not all in\n{shown}");
+    Ok(())
 }
 
 /// The checksum of the image that the board boots into.
@@ -72,10 +89,55 @@ pub fn a_good_image_is_kept_and_a_bad_one_is_not(rig: &Rig) -> Result<()> {
     // Zeros are an illegal instruction on every architecture here.
     Release::new(rig, &target, "broken", vec![0; 64])?.is_refused(rig, "gone back to")?;
 
-    let shown = process::run(rig.host.verb("inspect").arg(flash))?;
     let lines = ["slot A  confirmed", "in-slot-a", "slot B  rejected", "broken", "boots   slot A"];
-    ensure!(lines.iter().all(|it| shown.stdout.contains(it)), "`inspect` shows\n{}", shown.stdout);
-    Ok(())
+    shows(rig.host.verb("inspect").arg(flash), &lines)
+}
+
+/// Where the board's bootloader and image of wire version 1 are kept, as they were released.
+fn release_folder(rig: &Rig) -> PathBuf {
+    workspace::root().join("examples/released/firmware").join(rig.board.name())
+}
+
+pub fn has_release(rig: &Rig) -> bool {
+    release_folder(rig).is_dir()
+}
+
+/// From the released flash through a failed trial to today's image, and back. The released
+/// bootloader boots them all.
+pub fn the_released_firmware_takes_an_update(rig: &Rig) -> Result<()> {
+    let rig = &Rig::new(rig.board, rig.host)?;
+    let flash = rig.flash().context("no flash")?;
+    let layout = rig.board.description.flash.as_ref().context("no flash")?;
+    let bootloader = fs::read(release_folder(rig).join("bootloader.bin"))?;
+    let released = Release::open(release_folder(rig).join(build::IMAGE))?;
+    fs::write(&flash, build::whole_flash(layout, &bootloader, &fs::read(&released.file)?)?)?;
+    let inspect = |file: &Path, parts: &[&str]| shows(rig.host.verb("inspect").arg(file), parts);
+    let tiny = Tiny::open("llama")?;
+    let runs_no_model = || {
+        let mut run = rig.command("run");
+        run.arg(&tiny.folder).args(["--tokens", "1"]);
+        fails_with(&mut run, "update its firmware")
+    };
+
+    inspect(&released.file, &["wire version 1"])?;
+    inspect(&flash, &["slot A  confirmed", "wire version 1", "slot B  empty"])?;
+    shows(&mut rig.command("devices"), &["not ready", "kernels", "speaks wire version 1"])?;
+    runs_no_model()?;
+
+    let broken = Release::new(rig, &rig.board.description.target(), "broken", vec![0; 64])?;
+    broken.is_refused(rig, "gone back to firmware 0.1.0 of wire version 1")?;
+
+    let today = Release::open(rig.board.output(build::IMAGE))?;
+    rig.install(Some(today.file))?;
+    ensure!(booted(rig)? == today.checksum, "the board does not boot today's image");
+    let wire = format!("wire version {WIRE_VERSION}");
+    inspect(&flash, &["wire version 1", "slot B  confirmed", &wire, "boots   slot B"])?;
+    ensure!(fs::read(&flash)?.starts_with(&bootloader), "the bootloader was overwritten");
+    tiny.run(rig.command("run"), &[])?;
+
+    process::run(&mut released.update(rig))?.check()?;
+    ensure!(booted(rig)? == released.checksum, "the board does not go back to the release");
+    runs_no_model()
 }
 
 /// Each kill falls at a random moment of its own share of the time that an update takes.

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering;
 use forebay_os::HUGE_PAGE;
 use forebay_shared::device::{
     AdminCommand, BootRequest, Capabilities, Command, Control, Descriptor, EngineCapabilities,
-    Event, Failure, Layout, Table,
+    Event, Failure, Layout, Table, WIRE_VERSION,
 };
 use forebay_shared::flash::ImageHeader;
 use forebay_shared::plan::container::{Tag, Writer};
@@ -25,6 +25,8 @@ use super::transport::Transport;
 
 /// Room after a plan's tables for the container that describes them.
 const CONTAINER_BYTES: u64 = 2048;
+
+const UPDATE_IT: &str = "update its firmware with `forebay update`";
 
 /// A board whose firmware has answered. An [`Engine`](crate::engine::Engine) loads a plan on it.
 pub struct Device {
@@ -49,7 +51,10 @@ impl Device {
             return Err(DeviceError::Protocol { board: name.to_owned(), cause });
         }
         let link = Link::new(name.to_owned(), Box::new(transport), None);
-        Self::handshake(link, "build its firmware from this version of Forebay", false)
+        let remedy = "build its firmware from this version of Forebay";
+        let device = Self::handshake(link, remedy, false)?;
+        device.check_wire(remedy)?;
+        Ok(device)
     }
 
     /// Starts a built-in board with no plan. The sizes are for a board whose memory the host sizes.
@@ -61,6 +66,21 @@ impl Device {
     ) -> Result<Self, DeviceError> {
         let layout = Layout::packed(table_bytes, sram_bytes, 0);
         Self::start(board, &BootRequest::new(layout, cores, false))
+    }
+
+    /// As [`idle`](Self::idle), but it also starts a board whose firmware is of an older wire
+    /// version, to describe or update it. Such a board takes no plan and no kernel test.
+    pub fn for_maintenance(
+        board: &BoardSpec,
+        cores: u32,
+        table_bytes: u64,
+    ) -> Result<Self, DeviceError> {
+        Self::boot(board, &BootRequest::new(Layout::packed(table_bytes, 0, 0), cores, false))
+    }
+
+    /// The wire version that its firmware speaks.
+    pub fn wire_version(&self) -> u32 {
+        self.link.control().descriptor().and_then(Result::err).unwrap_or(WIRE_VERSION)
     }
 
     /// What the board says of itself: its name, cores, instruction set and memory layout.
@@ -90,6 +110,9 @@ impl Device {
 
     /// Sends an admin command, and waits for its answer.
     pub fn admin_command(&mut self, command: AdminCommand) -> Result<u32, DeviceError> {
+        if matches!(command, AdminCommand::Exercise(_)) {
+            self.check_wire(UPDATE_IT)?;
+        }
         self.link.send(&Command::Admin(command))?;
         match self.link.wait_for("serving an admin command", Link::next_event)? {
             Event::Done(answer) => Ok(answer),
@@ -132,6 +155,7 @@ impl Device {
 
     /// Loads the plan's chip number `chip`. The firmware verifies it again.
     pub(crate) fn load(&mut self, plan: &Verified<Plan>, chip: usize) -> Result<(), DeviceError> {
+        self.check_wire(UPDATE_IT)?;
         self.check_image_has(&plan.chips[chip])?;
         self.load_chip(&plan.chips[chip])?;
         if plan.chips.len() > 1 {
@@ -156,16 +180,30 @@ impl Device {
     }
 
     fn start(board: &BoardSpec, request: &BootRequest) -> Result<Self, DeviceError> {
-        let link = Link::new(board.name(), board.start(request)?, board.line_table());
-        let mut device = Self::handshake(link, &board.wire_remedy(), request.staged != 0)?;
+        let mut device = Self::boot(board, request)?;
+        device.check_wire(&board.update_remedy())?;
         device.engine = board.engine().pick(&device.link.board, &device.capabilities)?;
         Ok(device)
     }
 
+    /// Fails on a firmware that can only be described and updated.
+    fn check_wire(&self, remedy: &str) -> Result<(), DeviceError> {
+        let board = self.link.board.clone();
+        match self.wire_version() {
+            WIRE_VERSION => Ok(()),
+            version => Err(DeviceError::Wire { board, version, remedy: remedy.to_owned() }),
+        }
+    }
+
+    fn boot(board: &BoardSpec, request: &BootRequest) -> Result<Self, DeviceError> {
+        let link = Link::new(board.name(), board.start(request)?, board.line_table());
+        Self::handshake(link, &board.wire_remedy(), request.staged != 0)
+    }
+
     /// Waits for the descriptor and opens a session. `wire_remedy` says what to do about a firmware
-    /// of another wire version.
+    /// of an unknown wire version.
     fn handshake(mut link: Link, wire_remedy: &str, staged: bool) -> Result<Self, DeviceError> {
-        let found = link.wait_for("booting", |link| Ok(link.control().descriptor()))?;
+        let found = link.wait_for("booting", |link| Ok(link.control().updatable_descriptor()))?;
         let descriptor = found.map_err(|version| DeviceError::Wire {
             board: link.board.clone(),
             version,
@@ -178,9 +216,8 @@ impl Device {
         if staged && descriptor.staged == 0 {
             return Err(DeviceError::NotStaged { board: link.board });
         }
-        let capabilities = link.control().capabilities();
-        let capabilities =
-            capabilities.ok_or_else(|| link.protocol("it states no capabilities"))?;
+        // A firmware of an older wire version states none.
+        let capabilities = link.control().capabilities().unwrap_or(Capabilities::new(None));
         link.open_session()?;
         Ok(Self { link, descriptor, capabilities, engine: capabilities.engine().copied(), memory })
     }

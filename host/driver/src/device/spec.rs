@@ -225,7 +225,18 @@ impl BoardSpec {
         board
     }
 
-    /// What to do if its firmware speaks another wire version.
+    /// What to do if its firmware speaks an older wire version.
+    pub fn update_remedy(&self) -> String {
+        match &self.kind {
+            Kind::Native(_) => self.wire_remedy(),
+            Kind::Emulated(board) => format!("update its firmware: run `{}`", board.flash_command),
+            Kind::Attached(_) => {
+                "update its firmware: run `cargo xtask flash` with its description file".to_owned()
+            }
+        }
+    }
+
+    /// What to do if its firmware speaks an unknown wire version.
     pub(super) fn wire_remedy(&self) -> String {
         match &self.kind {
             Kind::Native(_) => "the program was replaced while it started; run it again".to_owned(),

@@ -1,9 +1,10 @@
 //! An A/B firmware update: the running firmware writes the new image to its spare flash slot.
 //!
 //! The old image stays until the new one has booted on trial, answered, and been confirmed. Any
-//! other ending, a power cut included, leaves the bootloader to go back to it.
+//! other ending, a power cut included, leaves the bootloader to go back to it. Either image may be
+//! of an older wire version: all that is sent here has the same bytes in each.
 
-use forebay_shared::device::{AdminCommand, Failure, ImagePage, Table};
+use forebay_shared::device::{AdminCommand, Failure, ImagePage, Table, WIRE_VERSION};
 use forebay_shared::flash::file::Image;
 use forebay_shared::flash::{ERASED, FlashError, ImageHeader, PAGE};
 
@@ -28,7 +29,7 @@ pub enum Updated {
 /// Has `board` write `image` to its flash, then boots it on trial and confirms it.
 pub fn update(board: &BoardSpec, image: &Image) -> Result<Updated, DeviceError> {
     let board = board.for_update();
-    let boot = || Device::idle(&board, 1, (MAX_PAGES_PER_COMMAND * PAGE) as u64, 0);
+    let boot = || Device::for_maintenance(&board, 1, (MAX_PAGES_PER_COMMAND * PAGE) as u64);
     let mut device = boot()?;
     if device.image() == Some(image.header) {
         return match confirm(&mut device, &image.header) {
@@ -45,9 +46,17 @@ pub fn update(board: &BoardSpec, image: &Image) -> Result<Updated, DeviceError> 
     }
 
     boot().and_then(|mut device| confirm(&mut device, &image.header)).or_else(|cause| {
-        let version = boot()?.image().map(|old| old.version().to_owned()).unwrap_or_default();
+        let version = boot()?.image().map(|old| release_name(&old)).unwrap_or_default();
         Err(DeviceError::RolledBack { board: board.name(), cause: Box::new(cause), version })
     })
+}
+
+/// Two builds of one package version may differ in their wire.
+fn release_name(header: &ImageHeader) -> String {
+    match header.wire_version {
+        WIRE_VERSION => header.version().to_owned(),
+        older => format!("{} of wire version {older}", header.version()),
+    }
 }
 
 fn confirm(device: &mut Device, header: &ImageHeader) -> Result<Updated, DeviceError> {

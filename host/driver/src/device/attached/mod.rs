@@ -96,7 +96,7 @@ fn open(name: &str, address: &Address) -> Result<(File, Span, Descriptor), Devic
     address.enable().map_err(failed)?;
     let bar = Span::map(&file, offset, page_offset + bytes).map_err(bus::path_error(&path));
     let bar = bar.map_err(failed)?.rest(page_offset);
-    match (bar.control().crash(), bar.control().descriptor()) {
+    match (bar.control().crash(), bar.control().updatable_descriptor()) {
         (Some(report), _) => {
             Err(DeviceError::Crashed { board, cause: format!("{}\nreset it", report.text()) })
         }
