@@ -6,8 +6,9 @@
 use embedded_hal::digital::OutputPin;
 use embedded_storage::nor_flash::NorFlash;
 use forebay_firmware::Wake;
-use forebay_firmware::bare::drivers::{Cfi, Gic, Pl011};
+use forebay_firmware::bare::drivers::{Cfi, Gic, Pl011, Sme};
 use forebay_firmware::bare::{Map, Port, arch};
+use forebay_firmware::matrix_engine::MatrixEngine;
 
 include!(env!("FOREBAY_BOARD"));
 
@@ -23,6 +24,7 @@ unsafe impl Port for Virt {
     const MAP: Map = MAP;
 
     fn init(core: usize) {
+        Sme::enable();
         GIC.join();
         if core == 0 {
             DOORBELL.listen();
@@ -55,6 +57,10 @@ unsafe impl Port for Virt {
     fn sleep_core() {
         arch::wait_for_interrupt();
         GIC.serve(|| ());
+    }
+
+    fn matrix_engine() -> Option<&'static dyn MatrixEngine> {
+        Sme::engine()
     }
 
     fn flash() -> Option<impl NorFlash> {

@@ -80,7 +80,10 @@ trap:                               // The first core to trap gets the spare sta
     cbnz    w1, 5b
     ldr     x0, =__trap_stack_end
     mov     sp, x0
-    mrs     x0, esr_el1
+    mrs     x0, cpacr_el1           // Compiled code cannot run in SME's streaming mode.
+    tbz     x0, #{SME_ON_BIT}, 9f
+    .inst   {SMSTOP}
+9:  mrs     x0, esr_el1
     mrs     x1, elr_el1
     mrs     x2, far_el1
     b       {trapped}
@@ -106,6 +109,8 @@ trap_taken:
     .text
     "#,
     FLOATS_ON = const 3 << 20,
+    SME_ON_BIT = const 24,
+    SMSTOP = const 0xd503_467fu32,
     PAINT = const stacks::PAINT,
     THREADED_BIT = const THREADED_BIT,
     SMALLEST_CACHE_LINE = const SMALLEST_CACHE_LINE,
@@ -125,6 +130,7 @@ unsafe extern "C" {
 extern "C" fn trapped(syndrome: usize, pc: usize, address: usize) -> ! {
     let kind = match syndrome >> 26 & 0x3f {
         0x00 => "an illegal instruction",
+        0x1d => "an SME instruction, or one that streaming mode forbids",
         0x21 | 0x22 => "a bad instruction address",
         0x25 => "an access to a bad address",
         0x26 => "a misaligned stack",

@@ -1,10 +1,13 @@
-//! Common devices, with as much of each as a doorbell, a sleeping core and an update need.
+//! Common devices, with as much of each as a doorbell, a sleeping core and an update need, and Arm's
+//! matrix engine.
 
 mod cfi;
 #[cfg(target_arch = "aarch64")]
 mod gic;
 #[cfg(any(target_arch = "riscv32", target_arch = "riscv64"))]
 mod plic;
+#[cfg(all(target_arch = "aarch64", target_feature = "neon"))]
+mod sme;
 mod uart;
 
 pub use cfi::Cfi;
@@ -12,6 +15,8 @@ pub use cfi::Cfi;
 pub use gic::Gic;
 #[cfg(any(target_arch = "riscv32", target_arch = "riscv64"))]
 pub use plic::{Clint, Plic};
+#[cfg(all(target_arch = "aarch64", target_feature = "neon"))]
+pub use sme::Sme;
 pub use uart::{Ns16550, Pl011};
 
 use super::arch::device_fence;

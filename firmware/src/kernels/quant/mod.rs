@@ -26,6 +26,8 @@ pub use activations::ActivationRun;
 pub(super) use activations::pack;
 pub use reference::{RunForm, WeightRun};
 pub(crate) use reference::{decode, dot_bytes, reference};
+#[cfg(all(feature = "bare", target_arch = "aarch64", target_feature = "neon"))]
+pub(crate) use routines::wide_panel::WideUnpacker;
 pub(super) use tiles::multiply;
 
 /// Weights in a run.

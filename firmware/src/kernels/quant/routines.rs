@@ -33,12 +33,11 @@ pub struct Routines<S: ByteDot> {
     pub offset_bits: usize,
 }
 
-macro_rules! routines {
-    ($ty:ident: $unpack:ident $(($scales:ident))?, $kind:ident, $groups:literal, $offset:expr) => {{
+/// Defines `unpack`, which hands the runs of a tile's next block to a sink, and `RUNS`, their count.
+macro_rules! unpacker {
+    ($ty:ident: $unpack:ident $(($scales:ident))?) => {
         const TYPE: WeightType = WeightType::$ty;
         const RUNS: usize = TYPE.block_weights() / RUN;
-        const OFFSET_BITS: usize = u8::trailing_zeros($offset) as usize;
-        const VECTORS: usize = Layout::<$kind, $groups>::VECTORS;
 
         #[inline(always)]
         fn unpack<S: ByteDot>(s: S, tile: &mut BlockTile, sink: impl Sink<S>) {
@@ -53,6 +52,14 @@ macro_rules! routines {
             )?
             $unpack(s, block, $($scales,)? sink);
         }
+    };
+}
+
+macro_rules! routines {
+    ($ty:ident: $unpack:ident $(($scales:ident))?, $kind:ident, $groups:literal, $offset:expr) => {{
+        const OFFSET_BITS: usize = u8::trailing_zeros($offset) as usize;
+        const VECTORS: usize = Layout::<$kind, $groups>::VECTORS;
+        unpacker!($ty: $unpack $(($scales))?);
 
         Routines {
             unpack: |s, tile, panel| enter!(s, {
@@ -78,21 +85,11 @@ macro_rules! routines {
     }};
 }
 
-impl<S: ByteDot> Routines<S> {
-    pub fn of(ty: WeightType) -> Self {
-        macro_rules! table {
-            ($($ty:ident: $unpack:ident $(($scales:ident))?, $kind:ident, $groups:literal,
-               $offset:expr;)*) => {
-                match ty {
-                    $(WeightType::$ty => {
-                        routines!($ty: $unpack $(($scales))?, $kind, $groups, $offset)
-                    })*
-                    _ => unreachable!("{ty} is not quantized"),
-                }
-            };
-        }
+/// Expands `$row!` with the row of the table that `$of` names.
+macro_rules! for_type {
+    ($of:expr, $row:ident) => {
         // The unpacker, the kind of levels, the groups in a run, and the offset of the levels.
-        table! {
+        for_type! { $of, $row;
             Q8_0: q8_0, WIDE, 1, 0;
             Q4_0: q4_0, OFFSET, 1, 8;
             Q4_1: q4_1, MINIMUM, 1, 0;
@@ -115,8 +112,26 @@ impl<S: ByteDot> Routines<S> {
             Iq3Xxs: iq3_xxs, WIDE, 1, 0;
             Iq3S: iq3_s, WIDE, 1, 0;
         }
+    };
+    ($of:expr, $row:ident; $($ty:ident: $unpack:ident $(($scales:ident))?, $kind:ident,
+     $groups:literal, $offset:expr;)*) => {
+        match $of {
+            $(WeightType::$ty => $row!($ty: $unpack $(($scales))?, $kind, $groups, $offset),)*
+            other => unreachable!("{other} is not quantized"),
+        }
+    };
+}
+
+impl<S: ByteDot> Routines<S> {
+    pub fn of(ty: WeightType) -> Self {
+        for_type!(ty, routines)
     }
 }
+
+// Declared here, so that it sees the macros above.
+#[cfg(all(feature = "bare", target_arch = "aarch64", target_feature = "neon"))]
+#[path = "wide_panel.rs"]
+pub mod wide_panel;
 
 /// Writes runs to a block's part of a panel.
 struct Store<'a, S: ByteDot, const KIND: u8, const GROUPS: usize>(&'a mut [S::I]);

@@ -1,6 +1,7 @@
 //! The outer loops of quantized GEMM and GEMV: unpack `LANES` weight rows, then multiply.
 
 use core::cell::Cell;
+use core::marker::PhantomData;
 use core::ops::Range;
 
 use forebay_shared::weight::WeightType;
@@ -44,7 +45,7 @@ pub fn multiply<S: ByteDot>(
         x: bytemuck::cast_slice(packed),
         x_rows: packed.len() / row_bytes,
         x_stride: row_bytes / size_of::<ActivationRun>(),
-        lookahead: Cell::new(Lookahead::start(s, w.data, S::LANES * w.ty.row_bytes(w.columns))),
+        tiles: BlockTiles::new(s, w),
     };
     if gemm.x_rows == 1 {
         return gemm.in_registers(out);
@@ -69,7 +70,7 @@ struct QuantGemm<'a, S: ByteDot> {
     x: &'a [ActivationRun],
     x_rows: usize,
     x_stride: usize,
-    lookahead: Cell<Lookahead>,
+    tiles: BlockTiles<'a, S>,
 }
 
 impl<S: ByteDot> QuantGemm<'_, S> {
@@ -79,7 +80,7 @@ impl<S: ByteDot> QuantGemm<'_, S> {
             // The last rows overlap the ones before, rather than be copied and padded.
             let row = row.min(out.len().saturating_sub(S::LANES));
             let mut sums = [0.0; MAX_LANES];
-            self.for_each_block_tile(row, 0..self.runs, &mut |tile, run| {
+            self.tiles.for_each(row, 0..self.runs, &mut |tile, run| {
                 (self.routines.dot)(self.s, tile, &self.x[run..], &mut sums);
             });
             match out[row..].get_mut(..S::LANES) {
@@ -98,7 +99,7 @@ impl<S: ByteDot> QuantGemm<'_, S> {
                 let runs = depth.min(self.runs - first_run);
                 for strip in 0..weight_rows.div_ceil(S::LANES) {
                     let row = first_row + strip * S::LANES;
-                    self.for_each_block_tile(row, first_run..first_run + runs, &mut |tile, run| {
+                    self.tiles.for_each(row, first_run..first_run + runs, &mut |tile, run| {
                         let at = (strip * runs + run - first_run) * routines.vectors;
                         (routines.unpack)(s, tile, &mut panels[at..]);
                     });
@@ -118,10 +119,25 @@ impl<S: ByteDot> QuantGemm<'_, S> {
             }
         }
     }
+}
+
+/// Cuts weights into block tiles, and prefetches ahead of them.
+pub struct BlockTiles<'a, S> {
+    w: WeightTile<'a>,
+    lookahead: Cell<Lookahead>,
+    lanes: PhantomData<S>,
+}
+
+impl<'a, S: ByteDot> BlockTiles<'a, S> {
+    #[inline(always)]
+    pub fn new(s: S, w: WeightTile<'a>) -> Self {
+        let lookahead = Lookahead::start(s, w.data, S::LANES * w.ty.row_bytes(w.columns));
+        Self { w, lookahead: Cell::new(lookahead), lanes: PhantomData }
+    }
 
     /// Calls `work` with block tiles that cover `runs` of the `LANES` rows from `row` on, and with
     /// the first run of each. Rows past the tile's end read as zeros.
-    fn for_each_block_tile(
+    pub fn for_each(
         &self,
         row: usize,
         runs: Range<usize>,
