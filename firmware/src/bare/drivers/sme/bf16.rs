@@ -23,7 +23,12 @@ pub(super) fn multiply(gemm: &mut Gemm, w: WeightTile) {
             }
             // SAFETY: SME is on, and the panel and the block's rows hold these terms.
             let kernel = |block: &Block| unsafe { micro_kernel(block, terms.len()) };
-            gemm.for_each_block(columns.clone(), 4 * terms.start..4 * terms.end, kernel);
+            gemm.for_each_block(
+                gemm.lanes,
+                columns.clone(),
+                4 * terms.start..4 * terms.end,
+                kernel,
+            );
         }
     }
 }
@@ -95,7 +100,7 @@ unsafe fn micro_kernel(block: &Block, terms: usize) {
             cntw    {lanes}
             whilelo p1.s, xzr, {columns}
             whilelo p2.s, {lanes}, {columns}
-            cbz     {started}, 3f
+            cbz     {resumes}, 3f
 
             mov     {row}, {out}                        // Resume the sums of earlier panels.
             mov     w12, #0
@@ -154,7 +159,7 @@ unsafe fn micro_kernel(block: &Block, terms: usize) {
             out_stride = in(reg) block.out_stride,
             rows = in(reg) block.rows,
             columns = in(reg) block.columns,
-            started = in(reg) block.started,
+            resumes = in(reg) usize::from(block.resumes),
             left = inout(reg) terms => _,
             lanes = out(reg) _,
             row = out(reg) _,

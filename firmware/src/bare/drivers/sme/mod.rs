@@ -1,7 +1,7 @@
 //! Arm's Scalable Matrix Extension (SME) as a matrix engine, at any streaming vector length.
 //!
 //! With `lanes` words in a streaming vector, the ZA array is four tiles of `lanes` by `lanes` words.
-//! Both micro-kernels compute `lanes` rows of activations by `2 * lanes` weight rows:
+//! Both micro-kernels compute up to `lanes` rows of activations by `2 * lanes` weight rows:
 //!
 //! | tile | holds |
 //! |---|---|
@@ -15,8 +15,8 @@
 //! It needs SME 1 and nothing optional. Streaming mode never outlasts a block of assembly, so no
 //! compiled code runs in it, and `FEAT_SME_FA64` is not needed.
 
-/// `asm!` in streaming mode, with ZA all zeros and `p0` all true. The code may use `w12`, the index
-/// of tile slices, and any vector or predicate: a change of mode clears them all anyway.
+/// `asm!` in streaming mode, with ZA and all vectors zero, and `p0` all true. The code may use `w12`,
+/// the index of tile slices, and any vector or predicate: a change of mode clears them all anyway.
 macro_rules! streaming_asm {
     ($code:literal, $($operands:tt)*) => {
         core::arch::asm!(
@@ -207,16 +207,17 @@ struct Block {
     rows: usize,
     /// From 1 to the panel's width.
     columns: usize,
-    /// `columns` if `out` holds the sums of earlier panels, or else 0.
-    started: usize,
+    /// Whether `out` holds the sums of earlier panels.
+    resumes: bool,
 }
 
 impl Gemm<'_> {
-    /// Calls `kernel` for each block of the panel, which holds the weight rows `columns`. It meets
-    /// `x_bytes` of each row of activations.
+    /// Calls `kernel` for each `height` rows of activations. The panel holds the weight rows
+    /// `columns`, as far as they meet `x_bytes` of a row of activations.
     #[inline(always)]
     fn for_each_block(
         &mut self,
+        height: usize,
         columns: Range<usize>,
         x_bytes: Range<usize>,
         kernel: impl Fn(&Block),
@@ -226,7 +227,7 @@ impl Gemm<'_> {
                 && x_bytes.end <= self.activations.row(self.rows - 1).len()
         );
         let x_stride = self.activations.stride();
-        for rows in pieces(self.rows, self.lanes) {
+        for rows in pieces(self.rows, height) {
             kernel(&Block {
                 x: self.activations.as_ptr().wrapping_add(rows.start * x_stride + x_bytes.start),
                 x_stride,
@@ -236,7 +237,7 @@ impl Gemm<'_> {
                 out_stride: 4 * self.out_stride,
                 rows: rows.len(),
                 columns: columns.len(),
-                started: if x_bytes.start == 0 { 0 } else { columns.len() },
+                resumes: x_bytes.start > 0,
             });
         }
     }
