@@ -124,11 +124,17 @@ fn quantized_gemms_have_the_same_bits_on_every_instruction_set() {
         for_all(16, (shapes(), magnitudes), |(shape, magnitude), mut noise| {
             let (w, mut x) = operands(ty, shape, &mut noise);
             x.iter_mut().for_each(|x| *x *= magnitude);
-            let expected = multiply(scalar(), &w, &x, WHOLE);
-            for kernels in every_isa().skip(1) {
-                let same = bits(&multiply(kernels, &w, &x, WHOLE)) == bits(&expected);
-                assert!(same, "{:?} {ty}", kernels.isa());
-            }
+            let assert_same = |w: &Matrix| {
+                let expected = multiply(scalar(), w, &x, WHOLE);
+                for kernels in every_isa().skip(1) {
+                    for (a, b) in multiply(kernels, w, &x, WHOLE).iter().zip(&expected) {
+                        let same = a.to_bits() == b.to_bits() || a.is_nan() && b.is_nan();
+                        assert!(same, "{:?} {ty}: {a:e}, not {b:e}", kernels.isa());
+                    }
+                }
+            };
+            assert_same(&w);
+            assert_same(&w.scrambled(&mut noise));
         });
     }
 }

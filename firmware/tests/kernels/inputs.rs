@@ -99,6 +99,12 @@ impl Matrix {
         Self { ty, rows, columns, skip, data, scales }
     }
 
+    /// The same shape with any bytes, so its scales may be subnormal, infinite or NaN.
+    pub fn scrambled(mut self, noise: &mut Noise) -> Self {
+        self.data.iter_mut().chain(&mut self.scales).for_each(|byte| *byte = noise.next() as u8);
+        self
+    }
+
     pub fn tile(&self, rows: std::ops::Range<usize>) -> WeightTile<'_> {
         let Self { ty, columns, .. } = *self;
         let data = &self.data[self.skip + rows.start * ty.row_bytes(columns)..];

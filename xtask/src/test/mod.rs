@@ -21,6 +21,9 @@ use crate::{build, workspace};
 
 const MAX_IMAGE_BYTES: u64 = 256 << 10;
 
+/// With SME, and the NEON code that unpacks every quantized type for it.
+const MAX_ARM_IMAGE_BYTES: u64 = 384 << 10;
+
 type Check<'a> = &'a dyn Fn(&Rig) -> Result<()>;
 
 #[derive(Debug, clap::Args)]
@@ -144,7 +147,9 @@ fn test_released_boards(stages: &mut Stages, host: &HostFlag) -> Result<()> {
 fn is_small(rig: &Rig) -> Result<()> {
     let bytes = rig.board.output(build::IMAGE).metadata()?.len();
     eprintln!("the image has {bytes} bytes");
-    ensure!(bytes < MAX_IMAGE_BYTES, "it must stay under {MAX_IMAGE_BYTES}");
+    let is_arm = rig.board.description.build.target.starts_with("aarch64");
+    let max = if is_arm { MAX_ARM_IMAGE_BYTES } else { MAX_IMAGE_BYTES };
+    ensure!(bytes < max, "it must stay under {max}");
     Ok(())
 }
 

@@ -289,7 +289,8 @@ fn f16_pair<S: ByteDot>(s: S, v: S::I) -> [S::F; 2] {
 /// Half of the power of two that the low byte of each lane stands for.
 #[inline(always)]
 fn halved_e8m0<S: ByteDot>(s: S, v: S::I) -> S::F {
-    // The byte is an exponent field, except that 0 stands for the subnormal 2^-127.
+    // The byte is an exponent field, except that 0 stands for the subnormal 2^-127, and 255 for 2^128.
     let power = s.as_floats(s.shift_left(s.and(v, s.word(0xff)), 23));
-    s.mul(s.max(power, s.splat(f32::MIN_POSITIVE / 2.0)), s.splat(0.5))
+    let half = s.mul(s.max(power, s.splat(f32::MIN_POSITIVE / 2.0)), s.splat(0.5));
+    s.min(half, s.splat(f32::from_bits(254 << 23)))
 }

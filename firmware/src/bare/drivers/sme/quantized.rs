@@ -64,6 +64,36 @@ unsafe fn micro_kernel<const GROUPS: usize, const MINIMUM: bool>(block: &Block, 
     unsafe {
         streaming_asm!(
             r"
+        .macro scale_row r, half                        // Adds a group's terms to row `r`.
+          .if \r > 0
+            tbz     {live}, #\r, 5f
+            add     {row}, {row}, {x_stride}
+          .endif
+          .if \r > 0 && \r % 2 == 0                     // An immediate reaches 4 slices.
+            mov     w12, #2 * \r
+          .endif
+            ld1rw   {{z3.s}}, p0/z, [{row}, #{SCALE}]
+            mova    z0.s, p0/m, za0h.s[w12, #2 * \r % 4]
+            mova    z1.s, p0/m, za1h.s[w12, #2 * \r % 4]
+            scvtf   z0.s, p0/m, z0.s
+            scvtf   z1.s, p0/m, z1.s
+            fmul    z8.s, z4.s, z3.s
+            fmul    z9.s, z5.s, z3.s
+            fmla    z1\r\().s, p0/m, z0.s, z8.s         // sum += dot * (both scales)
+            fmla    z2\r\().s, p0/m, z1.s, z9.s
+          .if {MINIMUM}
+            ld1rw   {{z3.s}}, p0/z, [{row}, #{FIRST_SUM} + 4 * (\half - 2)]
+            fmla    z1\r\().s, p0/m, z6.s, z3.s         // sum += minimum * scaled sum
+            fmla    z2\r\().s, p0/m, z7.s, z3.s
+          .endif
+          .if {GROUPS} == 1 || \half == 2               // The next run replaces what is used up.
+            ld1w    {{za2h.s[w12, #2 * \r % 4]}}, p3/z, [{row}, {next_low}, lsl #2]
+          .endif
+          .if \half == 3
+            ld1w    {{za3h.s[w12, #2 * \r % 4]}}, p3/z, [{row}, {next_high}, lsl #2]
+          .endif
+        .endm
+
             cntw    {row}
             whilelo p1.s, xzr, {columns}
             whilelo p2.s, {row}, {columns}
@@ -115,33 +145,7 @@ unsafe fn micro_kernel<const GROUPS: usize, const MINIMUM: bool>(block: &Block, 
             mov     {row}, {x}
 
             .irp r, 0, 1, 2, 3, 4, 5, 6, 7
-            .if \r > 0
-            tbz     {live}, #\r, 5f
-            add     {row}, {row}, {x_stride}
-            .endif
-            .if \r > 0 && \r % 2 == 0                   // An immediate reaches 4 slices.
-            mov     w12, #2 * \r
-            .endif
-            ld1rw   {{z3.s}}, p0/z, [{row}, #{SCALE}]
-            mova    z0.s, p0/m, za0h.s[w12, #2 * \r % 4]
-            mova    z1.s, p0/m, za1h.s[w12, #2 * \r % 4]
-            scvtf   z0.s, p0/m, z0.s
-            scvtf   z1.s, p0/m, z1.s
-            fmul    z8.s, z4.s, z3.s
-            fmul    z9.s, z5.s, z3.s
-            fmla    z1\r\().s, p0/m, z0.s, z8.s         // sum += dot * (both scales)
-            fmla    z2\r\().s, p0/m, z1.s, z9.s
-            .if {MINIMUM}
-            ld1rw   {{z3.s}}, p0/z, [{row}, #{FIRST_SUM} + 4 * (\half - 2)]
-            fmla    z1\r\().s, p0/m, z6.s, z3.s         // sum += minimum * scaled sum
-            fmla    z2\r\().s, p0/m, z7.s, z3.s
-            .endif
-            .if {GROUPS} == 1 || \half == 2             // The next run replaces what is used up.
-            ld1w    {{za2h.s[w12, #2 * \r % 4]}}, p3/z, [{row}, {next_low}, lsl #2]
-            .endif
-            .if \half == 3
-            ld1w    {{za3h.s[w12, #2 * \r % 4]}}, p3/z, [{row}, {next_high}, lsl #2]
-            .endif
+            scale_row \r, \half
             .endr
         5:  zero    {{za0.s, za1.s}}
           .endif
@@ -156,6 +160,7 @@ unsafe fn micro_kernel<const GROUPS: usize, const MINIMUM: bool>(block: &Block, 
             add     {out}, {out}, {out_stride}
         .endr
         6:
+        .purgem scale_row
             ",
             x = inout(reg) block.x => _,
             x_stride = in(reg) block.x_stride,
