@@ -4,14 +4,15 @@
 use core::fmt;
 use core::ops::Range;
 use core::sync::atomic::AtomicU32;
+use core::task::Poll;
 
 use embedded_hal::delay::DelayNs;
 use embedded_hal::digital::OutputPin;
-use forebay_shared::device::{AdminCommand, Failure};
+use forebay_shared::device::{AdminCommand, Failure, HardwareFault};
 
 use crate::kernels::Kernels;
 use crate::matrix_engine::MatrixEngine;
-use crate::memory::{DmaTransfer, Memory};
+use crate::memory::{DmaAlignment, DmaTransfer, Memory};
 
 /// The facts that a board puts in its descriptor.
 #[derive(Clone, Copy, Debug)]
@@ -63,6 +64,25 @@ pub trait Board: Sync {
     #[expect(deprecated, reason = "a port may override the released name")]
     fn wait_dma(&self, core: usize, ticket: DmaTicket) {
         self.wait_copy(core, ticket);
+    }
+
+    /// Whether a transfer has ended, and how. After `Ready` the DMA engine has let go of both its
+    /// ends. The firmware polls until then, and times out a transfer that hangs. The default blocks
+    /// in [`wait_dma`](Self::wait_dma), which suits an engine that can neither fail nor hang.
+    fn poll_dma(&self, core: usize, ticket: DmaTicket) -> Poll<Result<(), HardwareFault>> {
+        self.wait_dma(core, ticket);
+        Poll::Ready(Ok(()))
+    }
+
+    /// Abandons a transfer that is not yet `Ready`, and returns once the DMA engine has let go of
+    /// both its ends. A board that implements [`poll_dma`](Self::poll_dma) implements this too.
+    fn abort_dma(&self, core: usize, ticket: DmaTicket) {
+        self.wait_dma(core, ticket);
+    }
+
+    /// The alignment that its DMA engine needs, if any: the same on every call.
+    fn dma_alignment(&self) -> Option<&DmaAlignment> {
+        None
     }
 
     /// The released name of [`start_dma`](Self::start_dma), whose default calls this.

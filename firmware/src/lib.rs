@@ -3,8 +3,8 @@
 //! A port implements [`Board`] and [`HostLink`], then calls [`serve`] on its first core and
 //! [`WorkerPool::work`] on each of the others. On bare metal, the `bare` feature does both.
 //!
-//! The default feature `training` adds the backward pass and the SGD step. `compact` trades the
-//! kernels' speed for size.
+//! The default feature `training` adds the backward pass and the SGD step, and `matrix-engine` the
+//! tile loop for a board's engine. `compact` trades the kernels' speed for size.
 
 #![cfg_attr(not(test), no_std)]
 
@@ -24,7 +24,7 @@ mod worker_pool;
 pub use board::{Board, BoardInfo, DmaTicket, HostLink, Wake};
 pub use deprecated::*;
 pub use executor::serve;
-pub use memory::{DmaTransfer, Memory};
+pub use memory::{DmaAlignment, DmaTransfer, Memory};
 pub use worker_pool::{MAX_CORES, WorkerPool};
 
 /// The name and the description file of each bare-metal board in this package.

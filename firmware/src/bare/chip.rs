@@ -7,14 +7,15 @@ use core::ops::Range;
 use core::panic::Location;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, fence};
+use core::task::Poll;
 
 use embedded_hal::digital::OutputPin;
-use forebay_shared::device::{BootRequest, Descriptor, Producer};
+use forebay_shared::device::{BootRequest, Descriptor, HardwareFault, Producer};
 
 use super::{Port, arch, host, stacks};
 use crate::kernels::{Isa, Kernels};
 use crate::matrix_engine::MatrixEngine;
-use crate::{Board, BoardInfo, DmaTicket, DmaTransfer, Memory, WorkerPool};
+use crate::{Board, BoardInfo, DmaAlignment, DmaTicket, DmaTransfer, Memory, WorkerPool};
 
 static POOL: WorkerPool = WorkerPool::new();
 
@@ -136,6 +137,18 @@ impl<P: Port> Board for Chip<P> {
 
     fn wait_dma(&self, core: usize, ticket: DmaTicket) {
         P::wait_dma(core, ticket);
+    }
+
+    fn poll_dma(&self, core: usize, ticket: DmaTicket) -> Poll<Result<(), HardwareFault>> {
+        P::poll_dma(core, ticket)
+    }
+
+    fn abort_dma(&self, core: usize, ticket: DmaTicket) {
+        P::abort_dma(core, ticket);
+    }
+
+    fn dma_alignment(&self) -> Option<&DmaAlignment> {
+        P::dma_alignment()
     }
 
     fn clean(&self, addresses: Range<usize>) {

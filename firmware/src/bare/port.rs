@@ -1,15 +1,16 @@
 //! The board support trait: all that the bare-metal runtime asks of a board.
 
 use core::ops::Range;
+use core::task::Poll;
 
 use embedded_hal::digital::OutputPin;
 use embedded_storage::nor_flash::NorFlash;
-use forebay_shared::device::{Control, Layout};
+use forebay_shared::device::{Control, HardwareFault, Layout};
 use forebay_shared::flash::{FlashMap, Target};
 
 use super::drivers::Cfi;
 use crate::matrix_engine::MatrixEngine;
-use crate::{DmaTicket, DmaTransfer, Memory, Wake};
+use crate::{DmaAlignment, DmaTicket, DmaTransfer, Memory, Wake};
 
 /// A board's description, as xtask hands it to the firmware.
 #[derive(Clone, Debug)]
@@ -100,6 +101,22 @@ pub unsafe trait Port: 'static {
     #[expect(deprecated, reason = "a port may override the released name")]
     fn wait_dma(core: usize, ticket: DmaTicket) {
         Self::wait_copy(core, ticket);
+    }
+
+    /// As [`Board::poll_dma`](crate::Board::poll_dma).
+    fn poll_dma(core: usize, ticket: DmaTicket) -> Poll<Result<(), HardwareFault>> {
+        Self::wait_dma(core, ticket);
+        Poll::Ready(Ok(()))
+    }
+
+    /// As [`Board::abort_dma`](crate::Board::abort_dma).
+    fn abort_dma(core: usize, ticket: DmaTicket) {
+        Self::wait_dma(core, ticket);
+    }
+
+    /// As [`Board::dma_alignment`](crate::Board::dma_alignment).
+    fn dma_alignment() -> Option<&'static DmaAlignment> {
+        None
     }
 
     /// The released name of [`start_dma`](Self::start_dma), whose default calls this.

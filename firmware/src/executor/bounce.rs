@@ -3,6 +3,7 @@
 use forebay_shared::device::{BounceChannel, BounceDescriptor};
 use forebay_shared::program::Bank;
 
+use super::dma::{Direction, Dma};
 use crate::board::Board;
 use crate::memory::DmaTransfer;
 
@@ -25,7 +26,11 @@ fn run(board: &dyn Board, descriptor: BounceDescriptor) -> Option<()> {
     // SAFETY: the tables and HBM are apart. This is the host's own access, made on its behalf, and
     // `Memory::new` binds the host to bytes that no core is using.
     let transfer = unsafe { DmaTransfer::between(from, to) };
-    board.wait_dma(0, board.start_dma(0, transfer));
+    let direction = if is_inbound { Direction::ToBank } else { Direction::FromBank };
+    if let Err(fault) = (Dma { board, core: 0 }).run(transfer, direction) {
+        board.log(format_args!("the DMA engine failed in a bounce-buffer transfer: {fault}"));
+        return None;
+    }
     if is_inbound {
         board.clean(hbm.addresses());
     }

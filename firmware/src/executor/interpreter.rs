@@ -4,10 +4,12 @@
 use forebay_shared::device::{Failure, StepReport, Table};
 use forebay_shared::plan::container::{Reader, Tag};
 use forebay_shared::plan::{ChipPlan, Program};
-use forebay_shared::program::{OpError, Rows, Tables};
+use forebay_shared::program::{Op, OpError, Rows, Tables};
 use forebay_shared::verify::{self, Verified};
 
 use super::banks::Banks;
+use super::engine::EngineState;
+use super::fault::in_operation;
 use super::input::{Input, StepCommand};
 use super::mailbox::Mailbox;
 use super::operands::Operands;
@@ -40,6 +42,8 @@ impl<'a> Loaded<'a> {
         let plan = verified_plan(board, container)?;
         #[cfg(not(feature = "training"))]
         refuse_training(board, &plan)?;
+        check_units(board, &plan, &workers.engine)?;
+        workers.engine.unpin_all();
         let banks = Banks::new(memory, &plan).ok_or(Failure::PlanTooLarge)?;
         workers.assign(&plan)?;
         let peers = Peers::new(memory, &plan);
@@ -58,6 +62,7 @@ impl<'a> Loaded<'a> {
         let header = plan.programs.get(command.program as usize).ok_or(Failure::BadStep)?;
         let input = Input::new(words, plan.step, header, command)?;
         let pages = Pages::new(board, plan.page_table(words), banks, mailbox);
+        workers.engine.begin_step();
         let mut step = Step { workers, pages, peers, input, program: Program { header, words } };
 
         let start = board.ticks();
@@ -68,12 +73,21 @@ impl<'a> Loaded<'a> {
                 plan.step.op_starts.set(words, index, &(micros as u32)).ok_or(Failure::BadStep)?;
             }
             let bad_op = |error| Failure::BadOp { op: index, error };
-            let op = step.program.op(index).ok_or(bad_op(OpError::UnknownCode))?;
+            let record = header.ops.get(words, index).ok_or(bad_op(OpError::UnknownCode))?;
+            let op = Op::decode(&record).ok_or(bad_op(OpError::UnknownCode))?;
             let demands = op.check(&step.program).map_err(bad_op)?;
             if input.count(demands.rows) > 0 {
                 // SAFETY: the operands of the operation before this one have been dropped.
                 let operands = unsafe { Operands::new(&demands, &input, banks) }?;
-                ops::run(&mut step, &op, &operands)?;
+                if !step
+                    .workers
+                    .engine
+                    .allows(record.unit(), &op, &|id| Some(operands.weight(id).ok()?.record))
+                {
+                    return Err(Failure::NotForEngine { program: command.program, op: index });
+                }
+                step.workers.engine.begin_operation(record.unit(), &operands);
+                ops::run(&mut step, &op, &operands).map_err(|it| in_operation(it, index))?;
             }
         }
 
@@ -102,6 +116,25 @@ fn verified_plan(board: &dyn Board, container: Table<u32>) -> Result<Verified<Ch
         return Err(Failure::PlanTooLarge);
     }
     verify::chip(plan, tables).map_err(Failure::Unsound)
+}
+
+/// Refuses a plan that gives the matrix engine what it does not take.
+fn check_units(
+    board: &dyn Board,
+    plan: &ChipPlan,
+    engine: &EngineState<'_>,
+) -> Result<(), Failure> {
+    let words = board.memory().tables();
+    for (number, header) in (0..).zip(&plan.programs) {
+        let program = Program { header, words };
+        for (index, record) in (0..).map_while(|at| Some((at, header.ops.get(words, at)?))) {
+            let is_allowed = |op| engine.allows(record.unit(), &op, &|id| program.weight(id));
+            if !Op::decode(&record).is_some_and(is_allowed) {
+                return Err(Failure::NotForEngine { program: number, op: index });
+            }
+        }
+    }
+    Ok(())
 }
 
 /// Fails at load, before a step could leave weights half updated.

@@ -10,13 +10,18 @@
 //! ops                              one operation
 //! step, operands, input            what an operation can reach
 //! pages, peers, parallel_for       paging, collectives, the cores
+//! engine, epilogue                 the matrix engine's tile loop
 //! worker, tiles, banks, mailbox    one core, work sharing, bounds, rings
-//! bounce                           DMA for the host
+//! bounce, dma, fault               DMA for the host, waits, errors
 //! ```
 
 mod admin;
 mod banks;
 mod bounce;
+mod dma;
+mod engine;
+mod epilogue;
+mod fault;
 mod input;
 mod interpreter;
 mod mailbox;
@@ -31,6 +36,7 @@ mod worker;
 
 use forebay_shared::device::{Capabilities, Command, Descriptor, Event, Failure, WeightTypes};
 
+use self::engine::Attached;
 use self::input::StepCommand;
 use self::interpreter::Loaded;
 use self::mailbox::Mailbox;
@@ -101,7 +107,7 @@ fn serve_mailbox<'a>(board: &'a dyn Board, pool: &'a WorkerPool, mut mailbox: Ma
 
 fn capabilities(board: &dyn Board) -> Capabilities {
     let isa = board.info().kernels.isa();
-    let mut all = Capabilities::new(board.matrix_engine().map(|engine| engine.capabilities()));
+    let mut all = Capabilities::new(Attached::to(board).map(|engine| engine.capabilities));
     all.operations = ops::supported();
     all.weight_types = WeightTypes::ALL;
     all.matrix_instructions =

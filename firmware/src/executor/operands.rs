@@ -4,6 +4,7 @@
 //! them. So the addresses are compared again here, before any is handed out.
 
 use core::cell::Cell;
+use core::ops::Range;
 
 use forebay_shared::device::Failure;
 use forebay_shared::program::{
@@ -72,6 +73,13 @@ impl<'a> Operands<'a> {
 
     pub fn rows(&self) -> Rows {
         self.demands.rows
+    }
+
+    /// Whether the operation may write one of these addresses.
+    pub fn writes_within(&self, addresses: &Range<usize>) -> bool {
+        let written = self.buffers.iter().filter(|buffer| buffer.access == Access::Write);
+        let mut written = written.map(|buffer| buffer.span.addresses());
+        written.any(|it| it.start < addresses.end && addresses.start < it.end)
     }
 
     /// This step's rows of a view that the operation only reads.

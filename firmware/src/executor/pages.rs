@@ -37,6 +37,10 @@ pub(super) struct HeldPage<'s> {
 }
 
 impl HeldPage<'_> {
+    pub fn id(&self) -> PageId {
+        self.page
+    }
+
     pub fn area(&self) -> Area<'_> {
         // SAFETY: the lease keeps the host out, `Pages::hold` lets no other held page write here,
         // and `self` is borrowed.

@@ -11,13 +11,15 @@ use forebay_shared::plan::ChipPlan;
 use forebay_shared::program::Bank;
 use forebay_shared::verify::Verified;
 
+use super::engine::EngineState;
+use super::fault::{FirstError, TaskError};
 use super::tiles::Tiles;
-use super::worker::{Chip, Core};
+use super::worker::{Chip, Core, Waits};
 use crate::board::Board;
 use crate::kernels::Kernels;
 use crate::memory::Span;
 use crate::memory::split::Split;
-use crate::sram::{OutOfSram, Stack};
+use crate::sram::Stack;
 use crate::worker_pool::{Leader, MAX_CORES, WorkerPool};
 
 /// The tiles of a loop, together with its outputs.
@@ -46,8 +48,8 @@ impl<P: Split> Tiled<P> {
     pub fn for_each(
         &self,
         core: &mut Core<'_>,
-        mut each: impl FnMut(&mut Core<'_>, usize, P::Part) -> Result<(), OutOfSram>,
-    ) -> Result<(), OutOfSram> {
+        mut each: impl FnMut(&mut Core<'_>, usize, P::Part) -> Result<(), TaskError>,
+    ) -> Result<(), TaskError> {
         let first = self.tiles.first_item();
         while let Some(tile) = core.claim(&self.tiles) {
             for item in tile {
@@ -65,7 +67,7 @@ impl<P: Split> Tiled<P> {
     }
 }
 
-type CoreTask<'t> = dyn Fn(&mut Core<'_>) -> Result<(), OutOfSram> + Sync + 't;
+type CoreTask<'t> = dyn Fn(&mut Core<'_>) -> Result<(), TaskError> + Sync + 't;
 
 /// The cores that a plan uses.
 pub(super) struct Workers<'a> {
@@ -73,13 +75,15 @@ pub(super) struct Workers<'a> {
     chip: Chip<'a>,
     /// One row for each core.
     scratch: Option<Span<'a>>,
-    high_water: [AtomicU32; MAX_CORES],
+    counters: [Counters; MAX_CORES],
+    pub engine: EngineState<'a>,
 }
 
 impl<'a> Workers<'a> {
     pub fn new(board: &'a dyn Board, pool: &'a WorkerPool) -> Self {
-        let high_water = [const { AtomicU32::new(0) }; MAX_CORES];
-        Self { leader: pool.lead(board), chip: Chip::new(board), scratch: None, high_water }
+        let counters = core::array::from_fn(|_| Counters::default());
+        let engine = EngineState::new(board);
+        Self { leader: pool.lead(board), chip: Chip::new(board), scratch: None, counters, engine }
     }
 
     /// Takes the number of cores and their scratch from a plan.
@@ -92,7 +96,7 @@ impl<'a> Workers<'a> {
         self.scratch =
             Some(scratch.ok_or(Failure::PlanTooLarge)?.in_rows_of(plan.scratch_bytes as _));
         self.chip.cores = cores;
-        self.high_water.fill_with(AtomicU32::default);
+        self.counters.fill_with(Counters::default);
         Ok(())
     }
 
@@ -112,22 +116,27 @@ impl<'a> Workers<'a> {
 
     /// The sum of each core's high-water mark.
     pub fn peak_scratch_bytes(&self) -> u64 {
-        self.high_water.iter().map(|bytes| u64::from(bytes.load(Relaxed))).sum()
+        self.counters.iter().map(|core| u64::from(core.high_water.load(Relaxed))).sum()
+    }
+
+    /// Each core's waits since the last call, from the first core on.
+    #[allow(dead_code)]
+    pub fn take_waits(&mut self) -> impl Iterator<Item = Waits> {
+        let take = |ticks: &mut AtomicUsize| core::mem::take(ticks.get_mut()) as u64;
+        self.counters[..self.chip.cores].iter_mut().map(move |core| Waits {
+            dma: take(&mut core.waits.dma),
+            engine: take(&mut core.waits.engine),
+        })
     }
 
     /// Runs `task` on the first core.
     pub fn run_serial(
         &mut self,
-        task: impl FnOnce(&mut Core<'_>) -> Result<(), OutOfSram>,
+        task: impl FnOnce(&mut Core<'_>) -> Result<(), TaskError>,
     ) -> Result<(), Failure> {
         let scratch = self.scratch.ok_or(Failure::BadStep)?;
-        let used = Cell::new(0);
-        // SAFETY: the plan keeps scratch apart from all else, and `&mut self` keeps other tasks out.
-        let memory = unsafe { scratch.row(0).assume_exclusive() }.into_slice();
-        let outcome = task(&mut Core::new(&self.chip, 0, Stack::new(memory, &used)));
-        let high_water = self.high_water[0].get_mut();
-        *high_water = (*high_water).max(used.get() as u32);
-        Ok(outcome?)
+        // SAFETY: `&mut self` keeps other tasks out.
+        Ok(unsafe { run_on_core(&self.chip, scratch, 0, &self.counters[0], task) }?)
     }
 
     /// Runs `task` until `tiles` are used up, on every core that it is worth waking for them.
@@ -135,43 +144,80 @@ impl<'a> Workers<'a> {
         &mut self,
         tiles: Tiles,
         outputs: P,
-        task: impl Fn(&mut Core<'_>, &Tiled<P>) -> Result<(), OutOfSram> + Sync,
+        task: impl Fn(&mut Core<'_>, &Tiled<P>) -> Result<(), TaskError> + Sync,
     ) -> Result<(), Failure> {
-        let can_be_shared = tiles.can_be_shared();
+        self.parallel_for_on(self.chip.cores, tiles, outputs, task)
+    }
+
+    /// The same on the first `cores` at most.
+    pub fn parallel_for_on<P: Split>(
+        &mut self,
+        cores: usize,
+        tiles: Tiles,
+        outputs: P,
+        task: impl Fn(&mut Core<'_>, &Tiled<P>) -> Result<(), TaskError> + Sync,
+    ) -> Result<(), Failure> {
+        let cores = if tiles.can_be_shared() { cores.min(self.chip.cores) } else { 1 };
         let tiled = Tiled::new(tiles, outputs);
-        self.run(can_be_shared, &|core| task(core, &tiled))
+        self.run(cores, &|core| task(core, &tiled))
     }
 
     /// Not generic, so that an image has one copy of it.
-    fn run(&mut self, can_be_shared: bool, task: &CoreTask<'_>) -> Result<(), Failure> {
+    fn run(&mut self, cores: usize, task: &CoreTask<'_>) -> Result<(), Failure> {
         let scratch = self.scratch.ok_or(Failure::BadStep)?;
         let chip = &self.chip;
-        let high_water = &self.high_water;
-        let shortfall = [const { AtomicUsize::new(0) }; 2];
+        let counters = &self.counters;
+        let first_error = FirstError::default();
         let on_core = |index: usize| {
-            if index >= chip.cores {
+            if index >= cores {
                 return;
             }
-            let used = Cell::new(0);
-            // SAFETY: as in `run_serial`, and the worker pool gives each number to one core.
-            let memory = unsafe { scratch.row(index).assume_exclusive() }.into_slice();
-            let outcome = task(&mut Core::new(chip, index, Stack::new(memory, &used)));
-            if used.get() as u32 > high_water[index].load(Relaxed) {
-                high_water[index].store(used.get() as u32, Relaxed);
-            }
-            if let Err(OutOfSram { wanted, free }) = outcome {
-                shortfall[0].store(wanted.max(1), Relaxed);
-                shortfall[1].store(free, Relaxed);
+            // SAFETY: `&mut self` keeps other tasks out, and the worker pool gives each number to
+            // one core.
+            let outcome = unsafe { run_on_core(chip, scratch, index, &counters[index], task) };
+            if let Err(error) = outcome {
+                first_error.report(error);
             }
         };
-        if chip.cores > 1 && can_be_shared {
+        if cores > 1 {
             self.leader.run_on_all(&on_core);
         } else {
             on_core(0);
         }
-        match shortfall.map(AtomicUsize::into_inner) {
-            [0, _] => Ok(()),
-            [wanted, free] => Err(OutOfSram { wanted, free }.into()),
+        Ok(first_error.into_result()?)
+    }
+}
+
+/// What one core has measured. Only that core writes it during a task.
+#[derive(Default)]
+struct Counters {
+    high_water: AtomicU32,
+    waits: Waits<AtomicUsize>,
+}
+
+/// # Safety
+/// Nothing else runs as core number `index`.
+unsafe fn run_on_core(
+    chip: &Chip<'_>,
+    scratch: Span<'_>,
+    index: usize,
+    counters: &Counters,
+    task: impl FnOnce(&mut Core<'_>) -> Result<(), TaskError>,
+) -> Result<(), TaskError> {
+    let used = Cell::new(0);
+    let waits = Waits::default();
+    // SAFETY: the plan keeps scratch apart from all else, and the caller vouches for this row.
+    let memory = unsafe { scratch.row(index).assume_exclusive() }.into_slice();
+    let outcome = task(&mut Core::new(chip, index, Stack::new(memory, &used), &waits));
+    // Neighbours share a cache line, so only a change is written.
+    if used.get() as u32 > counters.high_water.load(Relaxed) {
+        counters.high_water.store(used.get() as u32, Relaxed);
+    }
+    for (total, ticks) in [(&counters.waits.dma, waits.dma), (&counters.waits.engine, waits.engine)]
+    {
+        if ticks.get() > 0 {
+            total.store(total.load(Relaxed).saturating_add(ticks.get() as usize), Relaxed);
         }
     }
+    outcome
 }

@@ -1,20 +1,23 @@
 //! One core's loads and stores. On a direct board it uses an operand in place; on a staged one, DMA
 //! moves whatever lies in HBM through its scratch. Operations are written once, for both.
 
+use core::cell::Cell;
 use core::marker::PhantomData;
 use core::ops::Range;
 use core::ptr::NonNull;
 use core::sync::atomic::{AtomicU32, Ordering};
 
 use bytemuck::Pod;
-use forebay_shared::device::Control;
+use forebay_shared::device::{Control, HardwareFault};
 use forebay_shared::program::Bank;
 
+use super::dma::{Direction, Dma, InFlight};
+use super::fault::TaskError;
 use super::tiles::Tiles;
-use crate::board::{Board, DmaTicket};
+use crate::board::Board;
 use crate::kernels::{Kernels, Strided};
 use crate::memory::{Area, AreaMut, DmaTransfer, Rect};
-use crate::sram::{OutOfSram, Stack};
+use crate::sram::Stack;
 
 /// What the cores have in common.
 pub(super) struct Chip<'a> {
@@ -51,34 +54,52 @@ impl<'a> Chip<'a> {
     }
 }
 
+/// The ticks for which a core has waited for hardware. That includes the whole of a transfer or a
+/// GEMM that a synchronous engine does when it is started.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Waits<T = u64> {
+    pub dma: T,
+    pub engine: T,
+}
+
 pub(super) struct Core<'a> {
     pub chip: &'a Chip<'a>,
     pub kernels: Kernels,
     pub stack: Stack<'a>,
-    index: usize,
+    pub index: usize,
+    waits: &'a Waits<Cell<u64>>,
 }
 
 impl<'a> Core<'a> {
-    pub fn new(chip: &'a Chip<'a>, index: usize, stack: Stack<'a>) -> Self {
-        Self { chip, kernels: chip.kernels, stack, index }
+    pub fn new(
+        chip: &'a Chip<'a>,
+        index: usize,
+        stack: Stack<'a>,
+        waits: &'a Waits<Cell<u64>>,
+    ) -> Self {
+        Self { chip, kernels: chip.kernels, stack, index, waits }
     }
 
     /// A scope whose scratch is freed together.
     pub fn frame(&mut self) -> Core<'_> {
-        Core::new(self.chip, self.index, self.stack.frame())
+        Core::new(self.chip, self.index, self.stack.frame(), self.waits)
     }
 
-    /// The next tile. Between tiles the first core also beats the heartbeat and serves the bounce
-    /// buffer.
-    pub fn claim(&self, tiles: &Tiles) -> Option<Range<usize>> {
+    /// Between tiles the first core beats the heartbeat and serves the bounce buffer.
+    pub fn between_tiles(&self) {
         if self.index == 0 {
             self.chip.beat();
         }
+    }
+
+    /// The next tile.
+    pub fn claim(&self, tiles: &Tiles) -> Option<Range<usize>> {
+        self.between_tiles();
         tiles.claim(self.index, self.chip.cores)
     }
 
     /// The area's rows without gaps, in place if they can be.
-    pub fn read<'r, T: Pod>(&mut self, area: Area<'r>) -> Result<&'r [T], OutOfSram>
+    pub fn read<'r, T: Pod>(&mut self, area: Area<'r>) -> Result<&'r [T], TaskError>
     where
         'a: 'r,
     {
@@ -89,7 +110,7 @@ impl<'a> Core<'a> {
     }
 
     /// The area's rows, with or without gaps, in place if they can be.
-    pub fn read_strided<'r>(&mut self, area: Area<'r>) -> Result<Strided<'r, u8>, OutOfSram>
+    pub fn read_strided<'r>(&mut self, area: Area<'r>) -> Result<Strided<'r, u8>, TaskError>
     where
         'a: 'r,
     {
@@ -100,21 +121,23 @@ impl<'a> Core<'a> {
     }
 
     /// A copy of the area's rows in scratch, without gaps.
-    pub fn load<T: Pod>(&mut self, area: Area<'_>) -> Result<&'a mut [T], OutOfSram> {
+    pub fn load<T: Pod>(&mut self, area: Area<'_>) -> Result<&'a mut [T], TaskError> {
         let copy = self.stack.alloc(area.dense_bytes() / size_of::<T>())?;
         self.copy(
             self.chip.reaches(&area),
             DmaTransfer::gather(area, bytemuck::cast_slice_mut(copy)),
-        );
+            Direction::FromBank,
+        )?;
         Ok(copy)
     }
 
     /// Writes rows without gaps to the area.
-    pub fn store<T: Pod>(&self, area: AreaMut<'_>, values: &[T]) {
+    pub fn store<T: Pod>(&self, area: AreaMut<'_>, values: &[T]) -> Result<(), TaskError> {
         self.copy(
             self.chip.reaches(&area),
             DmaTransfer::scatter(bytemuck::cast_slice(values), area),
-        );
+            Direction::ToBank,
+        )
     }
 
     /// Changes the area's rows, in place if they can be.
@@ -122,7 +145,7 @@ impl<'a> Core<'a> {
         &mut self,
         area: AreaMut<'_>,
         change: impl FnOnce(&mut [T]),
-    ) -> Result<(), OutOfSram> {
+    ) -> Result<(), TaskError> {
         self.update_with(area, |_, values| {
             change(values);
             Ok(())
@@ -133,64 +156,106 @@ impl<'a> Core<'a> {
     pub fn update_with<T: Pod>(
         &mut self,
         area: AreaMut<'_>,
-        change: impl FnOnce(&mut Core<'_>, &mut [T]) -> Result<(), OutOfSram>,
-    ) -> Result<(), OutOfSram> {
+        change: impl FnOnce(&mut Core<'_>, &mut [T]) -> Result<(), TaskError>,
+    ) -> Result<(), TaskError> {
         let mut frame = self.frame();
         if frame.chip.reaches(&area) && area.is_dense() {
             return change(&mut frame, bytemuck::cast_slice_mut(area.into_slice()));
         }
         let copy = frame.load(area.shared())?;
         change(&mut frame, copy)?;
-        frame.store(area, copy);
-        Ok(())
+        frame.store(area, copy)
     }
 
     /// Starts DMA that fills `block` with these areas, one after the other, while the core works.
-    pub fn prefetch<'p>(&self, areas: [Area<'p>; 2], block: &'a mut [u8]) -> Prefetch<'a, 'p> {
+    pub fn prefetch<'p>(
+        &self,
+        areas: [Area<'p>; 2],
+        block: &'a mut [u8],
+    ) -> Result<Prefetch<'a, 'p>, TaskError>
+    where
+        'a: 'p,
+    {
         let mut block = NonNull::from(block);
         // SAFETY: the block was borrowed exclusively, and is next used once the engine has finished.
         let mut free = unsafe { block.as_mut() };
-        let tickets = areas.map(|area| {
-            let to = free.split_off_mut(..area.dense_bytes()).filter(|to| !to.is_empty())?;
-            Some(self.chip.board.start_dma(self.index, DmaTransfer::gather(area, to)))
-        });
-        Prefetch { board: self.chip.board, core: self.index, tickets, block, borrowed: PhantomData }
+        let mut transfers = [None, None];
+        for (area, transfer) in areas.into_iter().zip(&mut transfers) {
+            if let Some(to) = free.split_off_mut(..area.dense_bytes()).filter(|to| !to.is_empty()) {
+                *transfer = Some(self.start_fetch(area, to)?);
+            }
+        }
+        Ok(Prefetch { transfers, block, borrowed: PhantomData })
     }
 
-    fn copy(&self, is_in_reach: bool, transfer: DmaTransfer<'_>) {
+    /// Starts DMA that gathers the area's rows into `to`.
+    pub fn start_fetch<'t>(
+        &self,
+        area: Area<'t>,
+        to: &'t mut [u8],
+    ) -> Result<InFlight<'t>, TaskError>
+    where
+        'a: 't,
+    {
+        let transfer = DmaTransfer::gather(area, to);
+        self.in_dma(|| self.dma().start(transfer, Direction::FromBank))
+    }
+
+    /// Waits for transfers of [`start_fetch`](Self::start_fetch).
+    pub fn finish_fetches(&self, transfers: &mut [Option<InFlight<'_>>]) -> Result<(), TaskError> {
+        let mut transfers = transfers.iter_mut().filter_map(Option::take);
+        transfers.try_for_each(|transfer| self.in_dma(|| transfer.wait()))
+    }
+
+    /// Counts the time that `work` takes as a wait for the matrix engine.
+    pub fn in_engine<T>(
+        &self,
+        work: impl FnOnce() -> Result<T, HardwareFault>,
+    ) -> Result<T, TaskError> {
+        self.timed(&self.waits.engine, work).map_err(TaskError::Engine)
+    }
+
+    fn in_dma<T>(&self, work: impl FnOnce() -> Result<T, HardwareFault>) -> Result<T, TaskError> {
+        self.timed(&self.waits.dma, work).map_err(TaskError::Dma)
+    }
+
+    fn timed<T>(&self, total: &Cell<u64>, work: impl FnOnce() -> T) -> T {
+        let start = self.chip.board.ticks();
+        let outcome = work();
+        total.set(total.get() + (self.chip.board.ticks() - start));
+        outcome
+    }
+
+    fn dma(&self) -> Dma<'a> {
+        Dma { board: self.chip.board, core: self.index }
+    }
+
+    fn copy(
+        &self,
+        is_in_reach: bool,
+        transfer: DmaTransfer<'_>,
+        direction: Direction,
+    ) -> Result<(), TaskError> {
         if is_in_reach {
             transfer.copy_now();
-        } else {
-            let ticket = self.chip.board.start_dma(self.index, transfer);
-            self.chip.board.wait_dma(self.index, ticket);
+            return Ok(());
         }
+        self.in_dma(|| self.dma().run(transfer, direction))
     }
 }
 
-/// A block of scratch that the DMA engine is filling from areas that live for `'p`. Dropping it
-/// waits for the engine, so it must not be leaked.
+/// A block of scratch that the DMA engine is filling from areas that live for `'p`.
 pub(super) struct Prefetch<'a, 'p> {
-    board: &'a dyn Board,
-    core: usize,
-    tickets: [Option<DmaTicket>; 2],
+    transfers: [Option<InFlight<'p>>; 2],
     /// Not a reference, which would promise that nothing else writes it.
     block: NonNull<[u8]>,
-    borrowed: PhantomData<(&'a mut [u8], Area<'p>)>,
+    borrowed: PhantomData<&'a mut [u8]>,
 }
 
 impl<'a> Prefetch<'a, '_> {
-    pub fn wait(self) -> &'a mut [u8] {
-        let mut block = self.block;
-        drop(self);
+    pub fn wait(mut self, core: &Core<'_>) -> Result<&'a mut [u8], TaskError> {
+        core.finish_fetches(&mut self.transfers)?;
         // SAFETY: the block was borrowed exclusively for `'a`, and the engine has finished with it.
-        unsafe { block.as_mut() }
-    }
-}
-
-impl Drop for Prefetch<'_, '_> {
-    fn drop(&mut self) {
-        for ticket in self.tickets.into_iter().flatten() {
-            self.board.wait_dma(self.core, ticket);
-        }
+        Ok(unsafe { self.block.as_mut() })
     }
 }

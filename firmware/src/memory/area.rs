@@ -74,6 +74,12 @@ impl<A> Rect<A> {
         self.start.addr()..self.start.addr() + bytes
     }
 
+    /// Whether the two have the same rows.
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        let shape = |it: &Self| (it.start, it.rows, it.row_bytes, it.stride);
+        shape(self) == shape(other)
+    }
+
     /// Whether the two share no byte: one ends before the other, or lies in the other's gaps.
     pub fn is_apart_from(&self, other: &Self) -> bool {
         let [low, high] = if self.start <= other.start { [self, other] } else { [other, self] };
@@ -194,6 +200,13 @@ impl<'a> AreaMut<'a> {
     pub fn split_off_rows(&mut self, count: usize) -> Self {
         let first = self.with_access().rows(0..count);
         *self = self.with_access().rows(count..self.rows);
+        first
+    }
+
+    /// Cuts off the first `count` words of each row, and returns them.
+    pub fn split_off_columns(&mut self, count: usize) -> Self {
+        let first = self.with_access().columns(0..count);
+        *self = self.with_access().columns(count..self.width());
         first
     }
 

@@ -8,11 +8,11 @@ use super::area::{Area, AreaMut, Span};
 /// Work for the DMA engine. Its two ends are the engine's until the firmware has waited for it.
 #[derive(Debug)]
 pub struct DmaTransfer<'a> {
-    from: (*const u8, usize),
-    to: (*mut u8, usize),
-    rows: usize,
-    row_bytes: usize,
-    borrowed: PhantomData<&'a mut [u8]>,
+    pub(super) from: (*const u8, usize),
+    pub(super) to: (*mut u8, usize),
+    pub(super) rows: usize,
+    pub(super) row_bytes: usize,
+    pub(super) borrowed: PhantomData<&'a mut [u8]>,
 }
 
 impl<'a> DmaTransfer<'a> {

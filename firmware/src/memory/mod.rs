@@ -19,6 +19,7 @@
 
 mod area;
 mod dma;
+mod realign;
 pub(crate) mod split;
 
 use core::ops::Range;
@@ -29,6 +30,7 @@ pub(crate) use area::{Area, AreaMut, Rect, Span};
 pub use dma::DmaTransfer;
 use forebay_shared::device::{Control, Layout};
 use forebay_shared::program::Bank;
+pub use realign::DmaAlignment;
 
 /// The memory that a board shares with its host.
 #[derive(Clone, Copy, Debug)]

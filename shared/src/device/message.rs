@@ -155,4 +155,28 @@ pub enum Failure {
     /// An update failed.
     #[error("{0}")]
     Flash(FlashError),
+    /// The plan assigns an operation to a matrix engine that is absent, or does not take it.
+    #[error("it has no matrix engine that takes operation {op} of program {program}")]
+    NotForEngine {
+        /// The program's place in the plan.
+        program: u32,
+        /// The operation's place in the program.
+        op: u32,
+    },
+    /// A DMA transfer failed or hung.
+    #[error("its DMA engine failed in operation {op}: {fault}")]
+    DmaFault {
+        /// The operation's place in the step's program.
+        op: u32,
+        /// The cause.
+        fault: super::HardwareFault,
+    },
+    /// A GEMM on the matrix engine failed or hung.
+    #[error("its matrix engine failed in operation {op}: {fault}")]
+    EngineFault {
+        /// The operation's place in the step's program.
+        op: u32,
+        /// The cause.
+        fault: super::HardwareFault,
+    },
 }

@@ -13,6 +13,7 @@ use forebay_shared::weight::{KV_BLOCK_POSITIONS, kv_head_block_bytes};
 use heapless::Vec;
 
 use super::vector::Vector;
+use crate::executor::fault::TaskError;
 use crate::executor::operands::Operands;
 use crate::executor::pages::{HeldPage, MAX_HELD};
 use crate::executor::parallel_for::Workers;
@@ -22,7 +23,7 @@ use crate::executor::worker::Core;
 use crate::kernels::{KvBlock, Softmax};
 use crate::memory::split::{ByCells, ByRowOfEach, Cuts, Grid, GridCell, RowOfEach, Walk};
 use crate::memory::{Area, AreaMut};
-use crate::sram::{ALIGN, OutOfSram};
+use crate::sram::ALIGN;
 
 const BLOCK: u32 = KV_BLOCK_POSITIONS as u32;
 
@@ -184,7 +185,7 @@ impl AttentionTask<'_> {
         core: &mut Core<'_>,
         head: usize,
         head_blocks: &mut RowOfEach<'_>,
-    ) -> Result<(), OutOfSram> {
+    ) -> Result<(), TaskError> {
         let Sequence { positions, key, value, .. } = self.sequence;
         let columns = head * self.sequence.head_dim()..(head + 1) * self.sequence.head_dim();
         self.covering(positions).try_for_each(|block| {
@@ -212,7 +213,7 @@ impl AttentionTask<'_> {
         head_block: &dyn Fn(usize) -> Area<'c>,
         out: AreaMut<'_>,
         softmax: AreaMut<'_>,
-    ) -> Result<(), OutOfSram> {
+    ) -> Result<(), TaskError> {
         let sequence = self.sequence;
         let head_dim = sequence.head_dim();
         let group = sequence.group();
@@ -245,7 +246,7 @@ impl AttentionTask<'_> {
                 let bytes = core.read(head_block(self.held_index(block)))?;
                 Ok(KvBlock { first_position: block * BLOCK, bytes })
             });
-            let blocks: Vec<_, MAX_BLOCKS> = blocks.collect::<Result<_, _>>()?;
+            let blocks: Vec<_, MAX_BLOCKS> = blocks.collect::<Result<_, TaskError>>()?;
             for first in (0..states.len()).step_by(MAX_QUERIES) {
                 let some = first..states.len().min(first + MAX_QUERIES);
                 let values = some.start * head_dim..some.end * head_dim;
@@ -272,9 +273,8 @@ impl AttentionTask<'_> {
                 core.kernels.scale(sums, state.sum.recip());
             }
         } else {
-            core.store(softmax, states);
+            core.store(softmax, states)?;
         }
-        core.store(out, sums);
-        Ok(())
+        core.store(out, sums)
     }
 }

@@ -43,7 +43,7 @@ pub(super) fn convolve(
                     let row = values.reborrow().row(row);
                     core.update(row, |row| kernels.convolve(row, history, taps))?;
                 }
-                core.store(state, history);
+                core.store(state, history)?;
             }
             Ok(())
         })

@@ -15,6 +15,7 @@ use forebay_shared::program::GatedDeltaNet;
 
 use super::recurrent::advance_state;
 use super::vector::Vector;
+use crate::executor::fault::TaskError;
 use crate::executor::operands::Operands;
 use crate::executor::step::Step;
 use crate::executor::tiles::Tiles;
@@ -22,7 +23,6 @@ use crate::executor::worker::Core;
 use crate::kernels::Delta;
 use crate::memory::split::{ByColumns, ByRows};
 use crate::memory::{Area, AreaMut};
-use crate::sram::OutOfSram;
 
 pub(super) fn apply(
     step: &mut Step<'_, '_>,
@@ -83,7 +83,7 @@ impl Heads<'_> {
         state: &mut [f32],
         rows: Range<usize>,
         mut out: AreaMut<'_>,
-    ) -> Result<(), OutOfSram> {
+    ) -> Result<(), TaskError> {
         let key_dim = self.op.key_dim as usize;
         let value_dim = self.value_dim();
         let keys = (self.input.width() - self.value_width) / 2;

@@ -4,8 +4,8 @@
 use forebay_shared::device::Failure;
 use forebay_shared::program::{CollectiveOp, Epilogue, Exchange};
 
-use super::epilogue::epilogue;
 use super::rows::row_tiles;
+use crate::executor::epilogue::epilogue;
 use crate::executor::operands::Operands;
 use crate::executor::parallel_for::Workers;
 use crate::executor::step::Step;

@@ -8,6 +8,7 @@ use forebay_shared::program::MatMulHeads;
 use forebay_shared::weight::WeightType;
 
 use super::matrix::{Matrix, RowPanel};
+use crate::executor::fault::TaskError;
 use crate::executor::operands::Operands;
 use crate::executor::step::Step;
 use crate::executor::tiles::Tiles;
@@ -15,7 +16,7 @@ use crate::executor::worker::Core;
 use crate::kernels::{Shape, WeightTile};
 use crate::memory::split::ByColumns;
 use crate::memory::{Area, AreaMut};
-use crate::sram::{ALIGN, OutOfSram};
+use crate::sram::ALIGN;
 
 /// Decoded rows should still be in the first-level cache when they are used.
 const DECODED_BYTES: usize = 32 << 10;
@@ -60,7 +61,7 @@ struct Head<'a> {
 
 impl Head<'_> {
     /// For a matrix stored `[N, K]`: each row panel gives some columns of the result.
-    fn plain(&self, core: &mut Core<'_>, mut out: AreaMut<'_>) -> Result<(), OutOfSram> {
+    fn plain(&self, core: &mut Core<'_>, mut out: AreaMut<'_>) -> Result<(), TaskError> {
         let kernels = core.kernels;
         let columns = self.matrix.columns();
         let format = self.matrix.ty.activation_format();
@@ -75,15 +76,14 @@ impl Head<'_> {
             self.for_each_tile(&mut core, self.quarter / stored_bytes, |core, tile, outputs| {
                 let result = core.stack.alloc::<f32>(rows.len() * outputs.len())?;
                 kernels.matmul(tile, packing, packed, result, &mut core.stack.frame());
-                core.store(out.reborrow().rows(rows.clone()).columns(outputs), result);
-                Ok(())
+                core.store(out.reborrow().rows(rows.clone()).columns(outputs), result)
             })?;
         }
         Ok(())
     }
 
     /// For a matrix stored `[K, N]`: each row panel adds terms to all sums, in the order of K.
-    fn transposed(&self, core: &mut Core<'_>, mut out: AreaMut<'_>) -> Result<(), OutOfSram> {
+    fn transposed(&self, core: &mut Core<'_>, mut out: AreaMut<'_>) -> Result<(), TaskError> {
         let kernels = core.kernels;
         let n = self.matrix.columns();
         // A staged row is held as stored and as decoded.
@@ -110,7 +110,7 @@ impl Head<'_> {
                 kernels.accumulate_transposed(ty, weights, ty.row_bytes(n), x, stride, shape, sums);
                 Ok(())
             })?;
-            core.store(out, sums);
+            core.store(out, sums)?;
         }
         Ok(())
     }
@@ -127,8 +127,8 @@ impl Head<'_> {
         &self,
         core: &mut Core<'_>,
         max: usize,
-        mut work: impl FnMut(&mut Core<'_>, WeightTile<'_>, Range<usize>) -> Result<(), OutOfSram>,
-    ) -> Result<(), OutOfSram> {
+        mut work: impl FnMut(&mut Core<'_>, WeightTile<'_>, Range<usize>) -> Result<(), TaskError>,
+    ) -> Result<(), TaskError> {
         let Self { matrix, panel, .. } = self;
         let max = max.max(1);
         let tiles =

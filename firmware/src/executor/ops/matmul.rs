@@ -9,10 +9,12 @@ use forebay_shared::device::Failure;
 use forebay_shared::program::{Epilogue, MatMul, Pack};
 use forebay_shared::weight::ActivationFormat;
 
-use super::epilogue::epilogue;
+use super::engine_gemm::{self, EngineGemm};
 use super::matrix::{Matrix, RowPanel};
 use super::norm::HeldNorm;
 use super::rows::row_tiles;
+use crate::executor::epilogue::epilogue;
+use crate::executor::fault::TaskError;
 use crate::executor::operands::Operands;
 use crate::executor::pages::HeldPage;
 use crate::executor::parallel_for::{Tiled, Workers};
@@ -22,7 +24,7 @@ use crate::executor::worker::Core;
 use crate::kernels::{Kernels, Packing, WeightTile};
 use crate::memory::split::{ByColumns, ByRows};
 use crate::memory::{Area, AreaMut};
-use crate::sram::{ALIGN, OutOfSram, Pool};
+use crate::sram::{ALIGN, Pool};
 
 /// Chooses a packing, the same for a `Pack` and for the GEMMs that read it.
 pub(super) struct Packer {
@@ -30,16 +32,29 @@ pub(super) struct Packer {
     format: ActivationFormat,
     columns: usize,
     for_kernel: usize,
+    /// From so many rows on, the matrix engine reads them.
+    engine_rows: Option<usize>,
 }
 
 impl Packer {
     pub fn new(workers: &Workers<'_>, format: ActivationFormat, columns: usize) -> Self {
         let for_kernel = workers.scratch_bytes() / if workers.chip().staged { 4 } else { 1 };
-        Self { kernels: workers.chip().kernels, format, columns, for_kernel }
+        let engine_rows = workers.engine.min_rows();
+        Self { kernels: workers.chip().kernels, format, columns, for_kernel, engine_rows }
     }
 
     pub fn of(&self, rows: usize) -> Packing {
         self.kernels.packing(self.format, self.columns, rows, self.for_kernel)
+    }
+
+    /// Packs one of `rows` rows. A matrix engine gets floats as they are.
+    pub fn pack(&self, rows: usize, values: &[f32], out: &mut [u8]) {
+        let is_for_engine = self.engine_rows.is_some_and(|min| rows >= min);
+        if is_for_engine && self.format != ActivationFormat::Block32 {
+            out[..size_of_val(values)].copy_from_slice(bytemuck::cast_slice(values));
+        } else {
+            self.kernels.pack(self.of(rows), values, out);
+        }
     }
 }
 
@@ -51,11 +66,10 @@ pub(super) fn pack(
     let format = ActivationFormat::from_code(op.format_code).ok_or(Failure::BadStep)?;
     let input = operands.read(op.input);
     let out = operands.write(op.out);
-    let packing = Packer::new(step.workers, format, input.width()).of(input.row_count());
+    let packer = Packer::new(step.workers, format, input.width());
     let norm =
         op.norm.weight.get().map(|_| HeldNorm::acquire(step, operands, op.norm)).transpose()?;
     step.workers.parallel_for(row_tiles(&input), ByRows::new(out), |core, tiles| {
-        let kernels = core.kernels;
         let norm = norm.as_ref().map(|norm| norm.decode(core)).transpose()?;
         tiles.for_each(core, |core, row, out| {
             let values = match &norm {
@@ -66,7 +80,7 @@ pub(super) fn pack(
                 }
                 None => core.read(input.row(row))?,
             };
-            core.update(out, |out| kernels.pack(packing, values, out))
+            core.update(out, |out| packer.pack(input.row_count(), values, out))
         })
     })?;
     if let Some(norm) = norm {
@@ -83,6 +97,11 @@ pub(super) fn multiply(
     let matrix = Matrix::new(operands.weight(op.weight)?, 0);
     let packed = operands.read(op.packed);
     let out = operands.write(op.out);
+    if let Some(engine) = step.workers.engine.for_rows(packed.row_count()) {
+        let serial = step.workers.engine.number_rows(&packed);
+        let gemm = EngineGemm { matrix, packed, serial, epilogue: op.merge, scale: op.scale };
+        return engine_gemm::multiply(step, &engine, gemm, out);
+    }
     let packing = Packer::new(step.workers, matrix.ty.activation_format(), matrix.columns())
         .of(packed.row_count());
     Gemm::new(step.workers, matrix, packing, packed)
@@ -171,7 +190,7 @@ impl<'a> Gemm<'a> {
         pages: &[HeldPage<'_>],
         rows: Range<usize>,
         out: AreaMut<'_>,
-    ) -> Result<(), OutOfSram> {
+    ) -> Result<(), TaskError> {
         let max = self.blocking.weight_rows;
         let tiles = Tiles::of(rows).sized(max, max).with_boundary(self.matrix.tile_boundary());
         self.work(core, &Tiled::new(tiles, ByColumns::new(out)), &self.matrix.whole(pages))
@@ -182,7 +201,7 @@ impl<'a> Gemm<'a> {
         core: &mut Core<'_>,
         tiles: &Tiled<ByColumns<'_>>,
         panel: &RowPanel<'_>,
-    ) -> Result<(), OutOfSram> {
+    ) -> Result<(), TaskError> {
         if core.chip.staged {
             self.staged(core, tiles, panel)
         } else {
@@ -196,7 +215,7 @@ impl<'a> Gemm<'a> {
         core: &mut Core<'_>,
         tiles: &Tiled<ByColumns<'_>>,
         panel: &RowPanel<'_>,
-    ) -> Result<(), OutOfSram> {
+    ) -> Result<(), TaskError> {
         while let Some((rows, out)) = tiles.claim(core) {
             // The kernel prefetches past the tile, into what this core will most likely claim next.
             self.tile(core, panel.tile(&tiles.with_lookahead(&rows)).map(Area::as_slice), out)?;
@@ -210,18 +229,18 @@ impl<'a> Gemm<'a> {
         core: &mut Core<'c>,
         tiles: &Tiled<ByColumns<'_>>,
         panel: &RowPanel<'_>,
-    ) -> Result<(), OutOfSram> {
+    ) -> Result<(), TaskError> {
         let [data_bytes, scale_bytes] = self.matrix.row_bytes();
         let block_bytes = self.blocking.weight_rows * (data_bytes + scale_bytes);
         let mut blocks = Pool::<2>::new(&mut core.stack, block_bytes)?;
         let fetch = |core: &Core<'c>, blocks: &mut Pool<'c, 2>| {
             let Some((rows, out)) = tiles.claim(core) else { return Ok(None) };
-            Ok(Some((core.prefetch(panel.tile(&rows), blocks.alloc()?), out)))
+            core.prefetch(panel.tile(&rows), blocks.alloc()?).map(|it| Some((it, out)))
         };
         let mut next = fetch(core, &mut blocks)?;
         while let Some((prefetch, out)) = next {
             next = fetch(core, &mut blocks)?;
-            let block = prefetch.wait();
+            let block = prefetch.wait(core)?;
             self.tile(core, block.split_at(out.width() * data_bytes).into(), out)?;
             blocks.free(block);
         }
@@ -234,7 +253,7 @@ impl<'a> Gemm<'a> {
         core: &mut Core<'_>,
         [data, scales]: [&[u8]; 2],
         mut out: AreaMut<'_>,
-    ) -> Result<(), OutOfSram> {
+    ) -> Result<(), TaskError> {
         let columns = self.matrix.columns();
         let weights = WeightTile { ty: self.matrix.ty, rows: out.width(), columns, data, scales };
         for first in (0..out.row_count()).step_by(self.blocking.activation_rows) {

@@ -11,6 +11,7 @@ use crate::executor::operands::Weight;
 use crate::executor::pages::{HeldPage, MAX_HELD, PageRequest};
 use crate::executor::parallel_for::Workers;
 use crate::executor::step::Step;
+use crate::matrix_engine::WeightKey;
 use crate::memory::Area;
 
 /// One matrix of a weight's stack.
@@ -22,10 +23,11 @@ pub(super) struct Matrix {
 }
 
 /// Rows of a matrix whose pages the device holds.
+#[derive(Clone)]
 pub(super) struct RowPanel<'p> {
     /// Within the matrix.
     pub rows: Range<usize>,
-    matrix: Matrix,
+    pub matrix: Matrix,
     pages: &'p [HeldPage<'p>],
 }
 
@@ -130,6 +132,20 @@ impl<'p> RowPanel<'p> {
     /// The matrix's place in its stack.
     pub fn index(&self) -> usize {
         self.matrix.index as usize
+    }
+
+    /// Each of its pages, and the bytes of a row there.
+    pub fn planes(&self) -> impl Iterator<Item = (Area<'p>, usize)> {
+        let row_bytes = self.matrix.row_bytes().into_iter().filter(|&bytes| bytes > 0);
+        self.pages.iter().map(HeldPage::area).zip(row_bytes.cycle())
+    }
+
+    /// Names a row, which counts from the panel's first, for an engine that pins it.
+    pub fn key(&self, row: usize) -> WeightKey {
+        let per_page = self.matrix.rows_per_page();
+        let run = row / per_page;
+        let page = self.pages[run * self.matrix.record.planes() as usize].id();
+        WeightKey::new(page.0, per_page.min(self.rows.len() - run * per_page), row % per_page)
     }
 
     /// The weights and the separate scales of `rows`, which count from the panel's first and cross

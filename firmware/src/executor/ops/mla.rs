@@ -9,6 +9,7 @@ use forebay_shared::device::Failure;
 use forebay_shared::program::{Access, LatentAttention};
 use forebay_shared::weight::{ActivationFormat, KV_BLOCK_POSITIONS, latent_block_bytes};
 
+use crate::executor::fault::TaskError;
 use crate::executor::operands::Operands;
 use crate::executor::pages::HeldPage;
 use crate::executor::parallel_for::Workers;
@@ -18,7 +19,7 @@ use crate::executor::worker::Core;
 use crate::kernels::{LatentQueries, Softmax};
 use crate::memory::split::{ByCells, Cuts, Grid, Walk};
 use crate::memory::{Area, AreaMut};
-use crate::sram::{ALIGN, OutOfSram};
+use crate::sram::ALIGN;
 
 const BLOCK: u32 = KV_BLOCK_POSITIONS as u32;
 
@@ -134,7 +135,7 @@ impl<'a> MlaTask<'a> {
         core: &mut Core<'_>,
         pages: &mut [HeldPage<'_>],
         position: u32,
-    ) -> Result<(), OutOfSram> {
+    ) -> Result<(), TaskError> {
         let kernels = core.kernels;
         let latent = core.read(self.latent.row((position - self.positions.start) as usize))?;
         let page = pages[self.page_of(position)].area_mut();
@@ -149,7 +150,7 @@ impl<'a> MlaTask<'a> {
         pages: &[HeldPage<'_>],
         HeadTile { row, heads, out, softmax }: HeadTile<'_>,
         room: usize,
-    ) -> Result<(), OutOfSram> {
+    ) -> Result<(), TaskError> {
         let of_head = |area: Area<'a>, head: usize| {
             let words = area.width() / self.heads;
             area.row(row).columns(head * words..(head + 1) * words)
@@ -187,9 +188,8 @@ impl<'a> MlaTask<'a> {
                 kernels.scale(sums, state.sum.recip());
             }
         } else {
-            core.store(softmax, states);
+            core.store(softmax, states)?;
         }
-        core.store(out, sums);
-        Ok(())
+        core.store(out, sums)
     }
 }

@@ -6,7 +6,7 @@
 mod attention;
 mod convolve;
 mod delta_net;
-mod epilogue;
+mod engine_gemm;
 mod exchange;
 mod experts;
 mod heads;

@@ -5,12 +5,12 @@ use forebay_shared::program::{Norm, Normalize};
 
 use super::rows::row_tiles;
 use super::vector::Vector;
+use crate::executor::fault::TaskError;
 use crate::executor::operands::Operands;
 use crate::executor::step::Step;
 use crate::executor::worker::Core;
 use crate::kernels::Kernels;
 use crate::memory::split::ByRows;
-use crate::sram::OutOfSram;
 
 /// A norm whose pages the device holds.
 pub(super) struct HeldNorm<'a> {
@@ -37,7 +37,7 @@ impl<'a> HeldNorm<'a> {
         Ok(Self { norm, norm_weight, bias: Vector::acquire_optional(step, operands, norm.bias)? })
     }
 
-    pub fn decode<'c>(&self, core: &mut Core<'c>) -> Result<Normalizer<'c>, OutOfSram> {
+    pub fn decode<'c>(&self, core: &mut Core<'c>) -> Result<Normalizer<'c>, TaskError> {
         let norm_weight = self.norm_weight.decode(core)?;
         if self.norm.gain_offset != 0.0 {
             norm_weight.iter_mut().for_each(|weight| *weight += self.norm.gain_offset);

@@ -69,7 +69,7 @@ fn overwrite(
             match with {
                 Some(from) => {
                     let bytes: &[u8] = core.read(from.bytes(bytes))?;
-                    core.store(to, bytes);
+                    core.store(to, bytes)?;
                 }
                 None => core.update(to, |bytes: &mut [u8]| bytes.fill(0))?,
             }

@@ -7,8 +7,8 @@ use forebay_shared::program::{
 };
 use forebay_shared::weight::WeightType;
 
-use super::epilogue::epilogue;
 use super::vector::{Vector, decode_row};
+use crate::executor::epilogue::epilogue;
 use crate::executor::input::member;
 use crate::executor::operands::Operands;
 use crate::executor::step::Step;
@@ -131,8 +131,7 @@ pub(super) fn select(
         let source = input.row(step.input.output(row)?);
         step.workers.run_serial(|core| {
             let values: &[u8] = core.read(source)?;
-            core.store(out.reborrow().row(row), values);
-            Ok(())
+            core.store(out.reborrow().row(row), values)
         })
     })
 }

@@ -8,7 +8,9 @@ use core::ops::Range;
 use forebay_shared::device::Failure;
 use forebay_shared::program::MatMulTransposed;
 
+use super::engine_gemm;
 use super::matrix::{Matrix, RowPanel};
+use crate::executor::fault::TaskError;
 use crate::executor::operands::Operands;
 use crate::executor::step::Step;
 use crate::executor::tiles::Tiles;
@@ -16,7 +18,7 @@ use crate::executor::worker::Core;
 use crate::kernels::Shape;
 use crate::memory::split::ByColumns;
 use crate::memory::{Area, AreaMut};
-use crate::sram::{ALIGN, OutOfSram};
+use crate::sram::ALIGN;
 
 /// A register block is this wide.
 const COLUMN_MULTIPLE: usize = 64;
@@ -29,6 +31,12 @@ pub(super) fn multiply(
     let matrix = Matrix::new(operands.weight(op.weight)?, 0);
     let input = operands.read(op.input);
     let mut out = operands.write(op.out);
+    if let Some(engine) = step.workers.engine.for_rows(input.row_count()) {
+        return matrix.for_each_row_panel(step, |workers, panel| {
+            let is_fresh = panel.rows.start == 0;
+            engine_gemm::accumulate_panel(workers, &engine, input, panel, out.reborrow(), is_fresh)
+        });
+    }
 
     // Sums, staged weights and staged inputs each take a third of the scratch at most.
     let values = step.workers.scratch_bytes().saturating_sub(3 * ALIGN) / 3 / 4;
@@ -71,7 +79,7 @@ impl TransposedGemm<'_> {
         rows: Range<usize>,
         columns: Range<usize>,
         out: AreaMut<'_>,
-    ) -> Result<(), OutOfSram> {
+    ) -> Result<(), TaskError> {
         let ty = self.matrix.ty;
         let per_page = self.matrix.rows_per_page();
         let input = self.input.rows(rows);
@@ -95,7 +103,6 @@ impl TransposedGemm<'_> {
             core.kernels.accumulate_strided(ty, w, x, shape, sums);
             first += k;
         }
-        core.store(out, sums);
-        Ok(())
+        core.store(out, sums)
     }
 }

@@ -6,13 +6,13 @@ use forebay_shared::device::Failure;
 use forebay_shared::program::{Access, WeightId};
 use forebay_shared::weight::WeightType;
 
+use crate::executor::fault::TaskError;
 use crate::executor::operands::{Operands, Weight};
 use crate::executor::pages::{HeldPage, PageRequest};
 use crate::executor::step::Step;
 use crate::executor::worker::Core;
 use crate::kernels::WeightTile;
 use crate::memory::Area;
-use crate::sram::OutOfSram;
 
 /// A weight of one row, whose page the device holds.
 pub(super) struct Vector<'a> {
@@ -47,7 +47,7 @@ impl<'a> Vector<'a> {
         step.pages.release(self.page);
     }
 
-    pub fn decode<'c>(&self, core: &mut Core<'c>) -> Result<&'c mut [f32], OutOfSram> {
+    pub fn decode<'c>(&self, core: &mut Core<'c>) -> Result<&'c mut [f32], TaskError> {
         decode_row(core, self.page.area(), self.ty, self.width)
     }
 
@@ -56,7 +56,7 @@ impl<'a> Vector<'a> {
         &self,
         core: &mut Core<'c>,
         columns: Range<usize>,
-    ) -> Result<&'c mut [f32], OutOfSram> {
+    ) -> Result<&'c mut [f32], TaskError> {
         let bytes = self.ty.row_bytes(columns.start)..self.ty.row_bytes(columns.end);
         decode_row(core, self.page.area().bytes(bytes), self.ty, columns.len())
     }
@@ -68,7 +68,7 @@ pub(super) fn decode_row<'c>(
     stored: Area<'_>,
     ty: WeightType,
     columns: usize,
-) -> Result<&'c mut [f32], OutOfSram> {
+) -> Result<&'c mut [f32], TaskError> {
     let values = core.stack.alloc(columns)?;
     let mut frame = core.frame();
     let data = frame.read(stored)?;

@@ -11,7 +11,9 @@ use forebay_shared::weight::WeightType;
 
 use super::grouped_gemm::check_kernel;
 use super::segments::Offsets;
+use crate::executor::fault::TaskError;
 use crate::executor::operands::Operands;
+use crate::executor::ops::engine_gemm;
 use crate::executor::ops::matrix::Matrix;
 use crate::executor::parallel_for::Workers;
 use crate::executor::step::Step;
@@ -20,7 +22,7 @@ use crate::executor::worker::Core;
 use crate::kernels::{Destination, GradientGemm, Orientation, Shape, StridedFactor};
 use crate::memory::split::{ByCells, Cuts, Grid, GridCell, Walk};
 use crate::memory::{Area, AreaMut};
-use crate::sram::{ALIGN, OutOfSram};
+use crate::sram::ALIGN;
 
 /// The largest that fits is used. The first fills most of a second-level cache of 1 MiB.
 const BLOCKS: [Shape; 6] = [
@@ -51,6 +53,12 @@ pub(in crate::executor) fn multiply_transposed(
         let per_page = matrix.rows_per_page();
         matrix.for_each_row_panel(step, |workers, panel| {
             let is_fresh = panel.rows.start == 0 && op.accumulate == 0;
+            if let Some(engine) = workers.engine.for_rows(input.row_count()) {
+                let out = out.reborrow();
+                return engine_gemm::accumulate_panel(
+                    workers, &engine, input, panel, out, is_fresh,
+                );
+            }
             for_each_block(workers, out.reborrow(), is_fresh, &|core, block| {
                 let mut pages = (0..panel.rows.len()).step_by(per_page);
                 pages.try_for_each(|first| {
@@ -87,9 +95,14 @@ pub(in crate::executor) fn weight_gradient(
             page.check_aligned()?;
             let out = page.area_mut().in_rows_of(input.row_bytes());
             let gradient = gradient.columns(first..first + out.row_count());
-            for_each_block(step.workers, out, true, &|core, block| {
-                block.add(core, gradient, Orientation::Transposed, input, WeightType::F32)
-            })?;
+            match step.workers.engine.for_rows(input.row_count()) {
+                Some(engine) => {
+                    engine_gemm::weight_gradient(step.workers, &engine, gradient, input, out)?
+                }
+                None => for_each_block(step.workers, out, true, &|core, block| {
+                    block.add(core, gradient, Orientation::Transposed, input, WeightType::F32)
+                })?,
+            }
             step.pages.release(page);
         }
     }
@@ -105,7 +118,7 @@ struct Block<'s> {
     destination: Destination,
 }
 
-type Work<'w> = dyn Fn(&mut Core<'_>, &mut Block<'_>) -> Result<(), OutOfSram> + Sync + 'w;
+type Work<'w> = dyn Fn(&mut Core<'_>, &mut Block<'_>) -> Result<(), TaskError> + Sync + 'w;
 
 /// Has `work` add to each block of `out`, which starts from zeros if it `is_fresh`.
 fn for_each_block(
@@ -148,8 +161,7 @@ fn for_each_block(
             let destination = is_cold.then(|| (out.addresses().start, out.stride()));
             let mut block = Block { rows, columns, max_terms: max.k, sums, destination };
             work(core, &mut block)?;
-            core.store(out, block.sums);
-            Ok(())
+            core.store(out, block.sums)
         })
     })
 }
@@ -163,7 +175,7 @@ impl Block<'_> {
         orientation: Orientation,
         b: Area<'_>,
         b_type: WeightType,
-    ) -> Result<(), OutOfSram> {
+    ) -> Result<(), TaskError> {
         let b = b.bytes(b_type.row_bytes(self.columns.start)..b_type.row_bytes(self.columns.end));
         for first in (0..b.row_count()).step_by(self.max_terms) {
             let terms = first..b.row_count().min(first + self.max_terms);

@@ -10,11 +10,11 @@ use forebay_shared::device::Failure;
 use forebay_shared::program::Choice;
 
 use super::segments::{Offsets, Routes};
+use crate::executor::fault::TaskError;
 use crate::executor::parallel_for::Workers;
 use crate::executor::worker::Core;
 use crate::memory::split::Split;
 use crate::memory::{AreaMut, Span};
-use crate::sram::OutOfSram;
 
 /// An item is a row of the routes. Its part is the slots of its choices, in each of `N` buffers.
 pub(super) struct BySlots<'a, const N: usize>(Slots<'a, N>);
@@ -85,8 +85,8 @@ impl<'a, const N: usize> RowSlots<'a, N> {
             Choice,
             Range<usize>,
             [AreaMut<'a>; N],
-        ) -> Result<(), OutOfSram>,
-    ) -> Result<(), OutOfSram> {
+        ) -> Result<(), TaskError>,
+    ) -> Result<(), TaskError> {
         let Slots { routes, offsets, buffers } = self.all;
         for choice in routes.of_row(core, self.row)? {
             let slot = choice.slot as usize;

@@ -9,8 +9,8 @@ use forebay_shared::weight::ActivationFormat;
 
 use super::by_slots::BySlots;
 use super::segments::{Offsets, Routes};
+use crate::executor::epilogue::epilogue;
 use crate::executor::operands::Operands;
-use crate::executor::ops::epilogue::epilogue;
 use crate::executor::ops::matmul::Packer;
 use crate::executor::ops::norm::HeldNorm;
 use crate::executor::ops::rows::row_tiles;
@@ -34,12 +34,10 @@ pub(in crate::executor) fn dispatch(
     step.workers.parallel_for(row_tiles(&input), out, |core, tiles| {
         let norm = norm.as_ref().map(|norm| norm.decode(core)).transpose()?;
         tiles.for_each(core, |core, row, slots| {
-            let kernels = core.kernels;
             let values = core.load(input.row(row))?;
             norm.iter().for_each(|norm| norm.apply(values));
             slots.for_each(core, |core, _, segment, [out]| {
-                let packing = packer.of(segment.len());
-                core.update(out, |out| kernels.pack(packing, values, out))
+                core.update(out, |out| packer.pack(segment.len(), values, out))
             })
         })
     })?;
@@ -75,8 +73,8 @@ pub(in crate::executor) fn gate(
             };
             let gate = &mut gate[..width];
             apply(kernels, op.gating, gate, up);
-            let packing = packer.of(offsets.around(offsets.slots().start + row).len());
-            core.update(out, |out| kernels.pack(packing, gate, out))
+            let segment = offsets.around(offsets.slots().start + row);
+            core.update(out, |out| packer.pack(segment.len(), gate, out))
         })
     })
 }

@@ -39,8 +39,7 @@ pub(in crate::executor) fn scatter(
                 if op.weighted == 1 {
                     core.kernels.scale(values, choice.weight);
                 }
-                core.store(out, values);
-                Ok(())
+                core.store(out, values)
             })
         })
     })
@@ -94,8 +93,7 @@ pub(in crate::executor) fn route_gradient(
         }
         let of_logits = core.stack.alloc(scores.len())?;
         through_router(&op.routing, scores, &of_weights, of_logits);
-        core.store(out, of_logits);
-        Ok(())
+        core.store(out, of_logits)
     })
 }
 

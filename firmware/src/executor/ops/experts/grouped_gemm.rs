@@ -5,12 +5,15 @@
 //! order.
 
 use forebay_shared::device::Failure;
-use forebay_shared::program::{Access, ExpertBias, ExpertKernel, ExpertMatMul, ExpertSet};
+use forebay_shared::program::{
+    Access, Epilogue, ExpertBias, ExpertKernel, ExpertMatMul, ExpertSet,
+};
 use forebay_shared::weight::WeightType;
 use heapless::Vec;
 
 use super::segments::Offsets;
 use crate::executor::operands::{Operands, Weight};
+use crate::executor::ops::engine_gemm::{self, EngineGemm};
 use crate::executor::ops::matmul::{Gemm, Packer};
 use crate::executor::ops::matrix::Matrix;
 use crate::executor::ops::rows::row_tiles;
@@ -45,30 +48,59 @@ pub(in crate::executor) fn multiply(
         let packing = packer.of(rows.len());
         Gemm::new(workers, Matrix::new(stack, expert as u32), packing, packed.rows(rows))
     };
+    let serial = step.workers.engine.number_rows(&packed);
+    let engine_gemm = |expert: usize| {
+        let rows = offsets.segment(expert);
+        EngineGemm {
+            matrix: Matrix::new(stack, expert as u32),
+            serial: serial.after(rows.start),
+            packed: packed.rows(rows),
+            epilogue: Epilogue::STORE,
+            scale: 1.0,
+        }
+    };
+    let engine_rows = step.workers.engine.min_rows();
+    let is_for_engine =
+        |expert: usize| engine_rows.is_some_and(|min| offsets.segment(expert).len() >= min);
     let mut pending: ExpertSet = offsets.chosen();
     while let Some(lowest) = pending.iter().next() {
-        let mut group = Vec::<_, MAX_GROUP>::new();
+        // They all go to one unit.
+        let mut group = Vec::<usize, MAX_GROUP>::new();
         let mut outputs = Vec::<_, MAX_GROUP>::new();
         let mut pages = HeldPages::new();
         // The slots after those in `outputs`.
         let mut rest = out.reborrow();
         for expert in pending.iter() {
             let wanted = Matrix::new(stack, expert as u32).pages();
-            if !group.is_full() && step.pages.try_acquire_all(wanted, &mut pages)? {
+            let belongs =
+                group.first().is_none_or(|&it| is_for_engine(it) == is_for_engine(expert));
+            if belongs && !group.is_full() && step.pages.try_acquire_all(wanted, &mut pages)? {
                 let segment = offsets.segment(expert);
                 rest.split_off_rows(segment.start - (all_slots - rest.row_count()));
                 outputs.extend([rest.split_off_rows(segment.len())]);
-                group.extend([gemm(step.workers, expert)]);
+                group.extend([expert]);
                 pending.remove(expert);
             }
         }
+        let first = offsets.segment(*group.first().unwrap_or(&lowest));
+        let engine = step.workers.engine.for_rows(first.len());
         if group.is_empty() {
-            gemm(step.workers, lowest).run(step, rest.rows(offsets.segment(lowest)))?;
+            let out = rest.rows(first);
+            match engine {
+                Some(engine) => engine_gemm::multiply(step, &engine, engine_gemm(lowest), out)?,
+                None => gemm(step.workers, lowest).run(step, out)?,
+            }
             pending.remove(lowest);
-        } else {
-            run_together(step.workers, &group, &pages, &mut outputs)?;
-            step.pages.release_run(&mut pages);
+            continue;
         }
+        if let Some(engine) = engine {
+            let member = |index: usize| engine_gemm(group[index]);
+            engine_gemm::multiply_group(step.workers, &engine, &member, &pages, &mut outputs)?;
+        } else {
+            let gemms: Vec<_, MAX_GROUP> = group.iter().map(|&it| gemm(step.workers, it)).collect();
+            run_together(step.workers, &gemms, &pages, &mut outputs)?;
+        }
+        step.pages.release_run(&mut pages);
     }
     Ok(())
 }
@@ -76,7 +108,8 @@ pub(in crate::executor) fn multiply(
 /// Nothing stands in for a matrix unit that cannot take the weights.
 pub(super) fn check_kernel(step: &Step<'_, '_>, ty: WeightType) -> Result<(), Failure> {
     let wants_unit = step.input.experts().kernel == ExpertKernel::MATRIX;
-    let has_unit = step.workers.chip().kernels.isa().has_matrix_unit_for(ty);
+    let has_unit = step.workers.engine.min_rows().is_some()
+        || step.workers.chip().kernels.isa().has_matrix_unit_for(ty);
     if wants_unit && !has_unit { Err(Failure::NoMatrixUnit) } else { Ok(()) }
 }
 
@@ -110,10 +143,7 @@ fn clear(workers: &mut Workers<'_>, slots: AreaMut<'_>) -> Result<(), Failure> {
     workers.parallel_for(row_tiles(&slots), ByRows::new(slots), |core, tiles| {
         let zeros = core.stack.alloc(width)?;
         zeros.fill(0.0f32);
-        tiles.for_each(core, |core, _, slot| {
-            core.store(slot, zeros);
-            Ok(())
-        })
+        tiles.for_each(core, |core, _, slot| core.store(slot, zeros))
     })
 }
 

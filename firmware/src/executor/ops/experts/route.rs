@@ -36,8 +36,7 @@ pub(in crate::executor) fn route(
             score(op.routing.scoring, bias.as_deref(), scores, ranks);
             let chosen = best(ranks, open_experts(&op.routing, ranks, group_ranks), top_k);
             weigh(&op.routing, scores, chosen, choices);
-            core.store(out, choices);
-            Ok(())
+            core.store(out, choices)
         })
     })?;
     if let Some(bias) = bias {
@@ -59,7 +58,7 @@ pub(in crate::executor) fn route(
                     *next += 1;
                 }
             }
-            core.store(rows, choices);
+            core.store(rows, choices)?;
         }
         Ok(())
     })

@@ -8,16 +8,17 @@ use core::sync::atomic::{AtomicBool, Ordering};
 use forebay_shared::device::Failure;
 use forebay_shared::program::{Choice, ExpertSet, MAX_CHOICES, MAX_EXPERTS, Segments};
 
+use crate::executor::fault::TaskError;
 use crate::executor::operands::Operands;
 use crate::executor::parallel_for::Workers;
 use crate::executor::tiles::Tiles;
 use crate::executor::worker::Core;
 use crate::memory::split::ByRows;
 use crate::memory::{Area, AreaMut};
-use crate::sram::{ALIGN, OutOfSram};
+use crate::sram::ALIGN;
 
 type RowWork<'w> =
-    dyn Fn(&mut Core<'_>, usize, &[Choice], AreaMut<'_>) -> Result<(), OutOfSram> + Sync + 'w;
+    dyn Fn(&mut Core<'_>, usize, &[Choice], AreaMut<'_>) -> Result<(), TaskError> + Sync + 'w;
 
 /// Each row's choices.
 #[derive(Clone, Copy)]
@@ -33,7 +34,7 @@ impl<'a> Routes<'a> {
         &self,
         core: &mut Core<'_>,
         row: usize,
-    ) -> Result<heapless::Vec<Choice, MAX_CHOICES>, OutOfSram> {
+    ) -> Result<heapless::Vec<Choice, MAX_CHOICES>, TaskError> {
         Ok(core.frame().load(self.0.row(row))?.iter().copied().collect())
     }
 

@@ -2,10 +2,10 @@
 
 use forebay_shared::program::Epilogue;
 
+use crate::executor::fault::TaskError;
 use crate::executor::worker::Core;
 use crate::kernels::Activation;
 use crate::memory::AreaMut;
-use crate::sram::OutOfSram;
 
 /// Combines `scale * result`, rows without gaps, with `out`.
 pub(super) fn epilogue(
@@ -14,14 +14,13 @@ pub(super) fn epilogue(
     result: &mut [f32],
     how: Epilogue,
     scale: f32,
-) -> Result<(), OutOfSram> {
+) -> Result<(), TaskError> {
     let kernels = core.kernels;
     if scale != 1.0 {
         kernels.scale(result, scale);
     }
     if how == Epilogue::STORE {
-        core.store(out, result);
-        return Ok(());
+        return core.store(out, result);
     }
     result.chunks_exact(out.width()).enumerate().try_for_each(|(row, result)| {
         core.update(out.reborrow().row(row), |out: &mut [f32]| match how {
