@@ -32,6 +32,7 @@ mod shard;
 mod shortfall;
 mod tables;
 mod traffic;
+mod work;
 
 use forebay_shared::verify;
 
@@ -48,6 +49,7 @@ pub use self::shortfall::smallest_memory;
 pub use self::request::{HostShare, Limit, OptionalCapacity, PlanRequest, Workload};
 
 pub use self::traffic::Traffic;
+pub use self::work::{StepWork, predicted_engine_share};
 
 /// Plans `workloads` within the caps of `request`, and verifies the result.
 pub fn plan(workloads: &[Workload<'_>], request: &PlanRequest) -> Result<Planned, PlanError> {

@@ -1,16 +1,20 @@
-//! `forebay devices`: boots each board with no model, and prints its descriptor.
+//! `forebay devices`: boots each board with no model, and prints its descriptor and its matrix
+//! engine. Then it lists the GPUs.
 
 use std::path::PathBuf;
 
-use forebay_driver::device::{BoardSpec, Device, DeviceError};
-use forebay_shared::device::{Descriptor, WIRE_VERSION};
+use forebay_driver::device::{BoardSpec, Device, DeviceError, Gpu};
+use forebay_shared::device::{Descriptor, EngineCapabilities, WIRE_VERSION};
 use forebay_shared::flash::ImageHeader;
 use forebay_shared::size::Size;
 use serde_json::{Value, json};
 
 use super::console::{print, print_json};
-use super::firmware;
+use super::{engine, firmware};
 use crate::Error;
+
+/// Past the column of names.
+const INDENT: usize = 16;
 
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Example:\n  forebay devices --json")]
@@ -31,27 +35,48 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
         Some(name) => vec![(name.as_str(), Ok(describe(name, args)?))],
         None => BoardSpec::NAMES.iter().map(|&name| (name, describe(name, args))).collect(),
     };
+    let wants_gpus = args.board.as_deref().is_none_or(|name| name == BoardSpec::NAMES[0]);
+    // A machine without Vulkan has none.
+    let gpus = wants_gpus.then(Gpu::all).and_then(Result::ok).unwrap_or_default();
     if args.json {
         let boards = boards.iter().map(|(name, found)| match found {
             Ok(report) => report.json(name),
             Err(error) => json!({"name": name, "ready": false, "reason": error.to_string()}),
         });
-        return print_json(&json!({"boards": boards.collect::<Vec<_>>()}));
+        let gpus: Vec<_> = gpus.iter().map(engine::gpu_json).collect();
+        return print_json(&json!({"boards": boards.collect::<Vec<_>>(), "gpus": gpus}));
     }
     boards.iter().try_for_each(|(name, found)| match found {
         Ok(report @ BoardReport { outdated: Some(error), .. }) => {
             let reason = error.to_string().replace('\n', "; ");
             print(format_args!("{name:13} not ready: {}; {reason}\n", report.text()))
         }
-        Ok(report) => print(format_args!("{name:13} ready: {}\n", report.text())),
+        Ok(report) => {
+            let takes = report.engine.map(|it| engine::capabilities_text(&it, INDENT));
+            print(format_args!("{name:13} ready: {}\n{}", report.text(), takes.unwrap_or_default()))
+        }
         Err(error) => {
             print(format_args!("{name:13} not ready: {}\n", error.to_string().replace('\n', "; ")))
         }
-    })
+    })?;
+    gpus.iter().try_for_each(|gpu| print(gpu_text(gpu)))
+}
+
+fn gpu_text(gpu: &Gpu) -> String {
+    let Gpu { name, shaders, capabilities, .. } = gpu;
+    format!(
+        "{:13} GPU: {name}, {}, {shaders}, {} for weights; its driver takes {} of RAM\n{}",
+        format!("vulkan:{}", gpu.number),
+        gpu.kind.name(),
+        Size(capabilities.memory_bytes),
+        Size(gpu.host_bytes),
+        engine::capabilities_text(capabilities, INDENT)
+    )
 }
 
 struct BoardReport {
     descriptor: Descriptor,
+    engine: Option<EngineCapabilities>,
     image: Option<ImageHeader>,
     /// SRAM and HBM, unless each run sizes them.
     bank_bytes: Option<[u64; 2]>,
@@ -71,6 +96,7 @@ fn describe(name: &str, args: &Args) -> Result<BoardReport, DeviceError> {
     let bank_bytes = board.fixed_layout().map(|layout| layout.banks.map(|bank| bank.bytes));
     Ok(BoardReport {
         descriptor: *device.descriptor(),
+        engine: device.matrix_engine().copied(),
         image: device.image(),
         bank_bytes,
         outdated,
@@ -84,6 +110,7 @@ impl BoardReport {
             "name": name, "ready": self.outdated.is_none(),
             "reason": self.outdated.as_ref().map(ToString::to_string), "cores": cores, "kernels": Descriptor::text(kernels),
             "staged_only": *staged != 0, "firmware": self.image.as_ref().map(firmware::header_json),
+            "engine": self.engine.as_ref().map(engine::capabilities_json),
             "sram_bytes": self.bank_bytes.map(|it| it[0]), "hbm_bytes": self.bank_bytes.map(|it| it[1]),
         })
     }
@@ -95,6 +122,7 @@ impl BoardReport {
         let banks = self.bank_bytes.map(|banks| banks.map(Size));
         text.extend(banks.map(|[sram, hbm]| format!(", {sram} of SRAM, {hbm} of HBM")));
         text.extend(self.image.map(|image| format!(", firmware {}", image.version())));
+        text.extend(self.engine.map(|it| format!(", matrix engine {}", it.name().escape_debug())));
         text
     }
 }

@@ -8,6 +8,7 @@ mod chat;
 mod completions;
 mod console;
 mod devices;
+mod engine;
 mod firmware;
 mod flags;
 mod follower;

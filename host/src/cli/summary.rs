@@ -10,6 +10,7 @@ use forebay_shared::device::Descriptor;
 use forebay_shared::size::{MIB, Size};
 use serde_json::{Value, json};
 
+use super::engine::{self, EngineReport};
 use crate::scheduler::Timing;
 use crate::{ExecutionResidency, Finish, Options, Session};
 
@@ -19,6 +20,9 @@ const BOUND_BY_PAGES: f64 = 0.25;
 pub(super) struct Summary {
     model: String,
     descriptor: Descriptor,
+    engine: Option<EngineReport>,
+    /// Of all multiply-adds.
+    engine_share: f64,
     residency: ExecutionResidency,
     budget: PlanRequest,
     is_default_budget: bool,
@@ -70,6 +74,10 @@ impl Summary {
         Self {
             model: session.model.name().to_owned(),
             descriptor: *engine.descriptor(),
+            engine: engine
+                .assignment()
+                .map(|&assignment| EngineReport { assignment, gpu: session.gpu.clone() }),
+            engine_share: after.engine_share(),
             residency: residency.mode,
             budget: session.budget.clone(),
             is_default_budget: options.memory.is_none() && options.plan.is_none(),
@@ -112,7 +120,7 @@ impl Summary {
 
     pub fn json(&self) -> Value {
         let ExpertCounters { hits, misses, prefetch_hits, wasted_reads } = self.experts;
-        json!({
+        let mut whole = json!({
             "residency": self.residency,
             "prefill_tokens_per_second": self.prefill_speed(),
             "decode_tokens_per_second": self.decode_speed(),
@@ -146,7 +154,9 @@ impl Summary {
             "decode_passes": self.timing.decode_steps,
             "guesses": self.timing.drafted_tokens,
             "right_guesses": self.timing.accepted_tokens,
-        })
+        });
+        engine::add_json(&mut whole, self.engine.as_ref(), self.engine_share);
+        whole
     }
 
     /// `None` without a decoded token to judge by.
@@ -230,6 +240,11 @@ impl fmt::Display for Summary {
             .filter(|(bytes, _)| *bytes > 0)
             .map(|(bytes, tier)| format!("{} {tier}", Size(*bytes)));
         writeln!(f, "  weights {}; {reader}", tiers.collect::<Vec<_>>().join(", "))?;
+        if let Some(engine) = &self.engine {
+            let percent = 100.0 * self.engine_share;
+            writeln!(f, "  engine  {}: {percent:.0}% of the multiply-adds", engine.name())?;
+            engine.memory().map_or(Ok(()), |memory| writeln!(f, "          {memory}"))?;
+        }
         if self.spilled_bytes > 0 {
             writeln!(f, "  spilled {} of KV cache to disk", Size(self.spilled_bytes))?;
         }

@@ -185,7 +185,7 @@ impl Active {
 
 /// The same session on a new board. Its requests continue once their tokens are prefilled again.
 fn restart(session: Session, options: &Options) -> Result<Session, Error> {
-    let Session { engine, budget, model, scheduler } = session;
+    let Session { engine, budget, model, scheduler, .. } = session;
     // The old board's memory goes first, and the same budget gives the same plan.
     drop(engine);
     let restarted = model.load(&options.clone().memory(budget.memory))?;

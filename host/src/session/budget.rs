@@ -10,7 +10,7 @@ use forebay_shared::size::{KIB, MIB};
 use super::model::Model;
 use super::model_set::ModelSet;
 use super::options::Options;
-use super::speculation;
+use super::{gpu, speculation};
 use crate::error::Error;
 
 /// The host's code that a run touches, its stacks, and the kernel's memory for both processes.
@@ -41,7 +41,8 @@ pub(crate) fn for_model(
     let heap = TENSOR_BYTES * tensors.count() as u64
         + options.reserved_bytes
         + sampler_bytes(model, options);
-    let boards = u64::from(request.chips / request.machines) * board.overhead_bytes(request.cores);
+    let each = board.overhead_bytes(request.cores) + gpu::reserved_bytes(model, options, board);
+    let boards = u64::from(request.chips / request.machines) * each;
     let mpi = if options.machines > 1 { MPI_BYTES } else { 0 };
     request.host = HostShare {
         processes: PROCESS_BYTES + heap + boards + mpi,

@@ -5,6 +5,7 @@
 
 pub(crate) mod budget;
 mod generation;
+mod gpu;
 mod model;
 pub(crate) mod model_set;
 mod options;
@@ -12,7 +13,7 @@ pub(crate) mod plan;
 mod saved_plan;
 mod speculation;
 
-use forebay_driver::device::BoardSpec;
+use forebay_driver::device::{BoardSpec, Gpu};
 use forebay_driver::engine::{Engine, Machines, PlanBroadcast, Setup};
 use forebay_os::WeightFile;
 use forebay_os::limits::FreeMemoryLock;
@@ -23,6 +24,7 @@ pub use self::generation::Generation;
 pub use self::model::Model;
 use self::model_set::ModelSet;
 pub use self::options::Options;
+use self::plan::Prepared;
 use crate::error::Error;
 use crate::sampler::Sampling;
 use crate::scheduler::{Request, Scheduler, SequenceSlot};
@@ -32,6 +34,8 @@ pub struct Session {
     pub(crate) engine: Engine,
     /// What the plan was made within.
     pub(crate) budget: PlanRequest,
+    /// The board's matrix engine, if that is a GPU.
+    pub(crate) gpu: Option<Gpu>,
     pub(crate) model: Model,
     pub(crate) scheduler: Scheduler,
 }
@@ -58,17 +62,19 @@ impl Session {
         speculation::check_draft_model(models)?;
         // Until the board's memory exists, another run would count it as free.
         let _lock = options.memory.is_none().then(FreeMemoryLock::acquire);
-        let (budget, planned) = plan::make_or_restore(model, options, &board)?;
+        let Prepared { board, budget, planned, engine_memory } =
+            plan::prepare(model, options, board, true)?;
         machines.broadcast_plan(|| {
             models.fingerprints().map(|checkpoints| PlanBroadcast::new(&planned, checkpoints))
         })?;
         let policy = speculation::policy(model, options, &planned);
         let files = models.files();
-        let setup = engine_setup(options, &board, &files, machines);
+        let mut setup = engine_setup(options, &board, &files, machines);
+        setup.engine_memory = engine_memory;
         let engine = Engine::start(planned, setup)?;
         let scheduler = Scheduler::new(&engine, model.vocabulary_size(), policy);
         forebay_os::platform::trim_heap();
-        Ok(Self { engine, budget, model: model.clone(), scheduler })
+        Ok(Self { engine, budget, gpu: board.gpu().cloned(), model: model.clone(), scheduler })
     }
 
     /// The tokens that follow `prompt`. Nothing runs until the first is asked for.
@@ -112,6 +118,11 @@ impl Session {
     /// free, less headroom.
     pub fn memory(&self) -> u64 {
         self.budget.memory
+    }
+
+    /// The share of all multiply-adds so far that a matrix engine has done, from 0 to 1.
+    pub fn engine_share(&self) -> f64 {
+        self.engine.totals().engine_share()
     }
 
     /// Whether the weights are resident on the chip, or stream from host RAM or from the disk.

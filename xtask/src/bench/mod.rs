@@ -4,6 +4,7 @@ mod budgets;
 mod cgroup;
 mod chips;
 mod disk;
+mod engine;
 mod experts;
 mod flags;
 mod forebay;
@@ -14,6 +15,7 @@ mod peers;
 mod perplexity;
 mod plan;
 mod probe;
+mod random_gguf;
 mod resident;
 mod samples;
 mod scaling;
@@ -31,6 +33,8 @@ pub enum Bench {
     Resident(resident::Args),
     /// The machine's roofline, and GEMM and GEMV beside a BLAS and llama.cpp
     Kernels(kernels::Args),
+    /// Prompt speed on a GPU, beside the cores and llama.cpp's Vulkan build
+    Engine(engine::Args),
     /// Perplexity beside llama.cpp, on the same text and GGUF files
     Perplexity(perplexity::Args),
     /// Decode speed under a memory cap, beside llama.cpp, accelerate and the disk's limit
@@ -62,6 +66,7 @@ impl Bench {
         match self {
             Self::Resident(args) => resident::run(args),
             Self::Kernels(args) => kernels::run(args),
+            Self::Engine(args) => engine::run(args),
             Self::Perplexity(args) => perplexity::run(args),
             Self::Stream(args) => stream::run(args),
             Self::Budgets(args) => budgets::run(args),
@@ -92,6 +97,7 @@ mod tests {
             "bench serve --cap 64",
             "bench stream --rounds 1",
             "bench kernels --threads 1",
+            "bench engine --rounds 1 --threads 1 --forebay binary",
             "bench giant --forebay binary",
         ] {
             let command = Bench::augment_subcommands(Command::new("bench"));

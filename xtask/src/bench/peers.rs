@@ -27,6 +27,16 @@ pub struct Peers {
 }
 
 impl Peers {
+    pub fn has_llama_cpp(&self) -> bool {
+        self.llama_cpp.is_some()
+    }
+
+    /// A build without the Vulkan backend would run on the cores, and say nothing.
+    pub fn require_vulkan_build(&self) -> Result<()> {
+        let library = self.in_llama_cpp("build/bin/libggml-vulkan.so");
+        library.map(drop).context("build llama.cpp with -DGGML_VULKAN=ON")
+    }
+
     /// One of llama.cpp's programs.
     pub fn llama(&self, program: &str) -> Result<Command> {
         Ok(Command::new(self.in_llama_cpp(&format!("build/bin/{program}"))?))

@@ -53,6 +53,12 @@ pub enum DeviceError {
         /// The board's name.
         board: String,
     },
+    /// A GPU was asked for, and Vulkan offers none.
+    #[error("cannot use a GPU: {cause}\n`forebay devices` lists the GPUs; try --engine cpu")]
+    NoGpu {
+        /// What went wrong.
+        cause: String,
+    },
     /// The board's image was built without something that the plan uses.
     #[error(
         "board {board} cannot run this model: its firmware lacks {what}\nbuild it with that, and update the board"

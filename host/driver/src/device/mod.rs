@@ -23,7 +23,7 @@ pub use forebay_os::{SharedMemory, Span, UnmappedMemory};
 pub use self::engine_choice::EngineChoice;
 pub use self::error::DeviceError;
 pub use self::memory::DeviceMemory;
-pub use self::native::{kernels as native_kernels, serve_if_board_process};
+pub use self::native::{Gpu, GpuKind, kernels as native_kernels, serve_if_board_process};
 pub use self::running::Device;
 pub use self::spec::BoardSpec;
 pub use self::transport::Transport;

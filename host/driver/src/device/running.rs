@@ -180,7 +180,13 @@ impl Device {
     }
 
     fn start(board: &BoardSpec, request: &BootRequest) -> Result<Self, DeviceError> {
-        let mut device = Self::boot(board, request)?;
+        let mut device = Self::boot(board, request).map_err(|error| match error {
+            // Opening the GPU is all that can fail while a native board boots.
+            DeviceError::Crashed { cause, .. } if board.gpu().is_some() => {
+                DeviceError::NoGpu { cause }
+            }
+            error => error,
+        })?;
         device.check_wire(&board.update_remedy())?;
         device.engine = board.engine().pick(&device.link.board, &device.capabilities)?;
         Ok(device)

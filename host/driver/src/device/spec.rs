@@ -13,7 +13,7 @@ use forebay_shared::flash::file::{Image, ImageFileError};
 use super::attached::{self, Attached};
 use super::engine_choice::EngineChoice;
 use super::error::DeviceError;
-use super::native::{self, Isolation, Launch, SharedExchangeArea};
+use super::native::{self, Gpu, Isolation, Launch, SharedExchangeArea};
 use super::qemu::Emulated;
 use super::transport::Transport;
 
@@ -55,10 +55,40 @@ impl BoardSpec {
 
     /// The same board, with this choice of a matrix engine. Only the native board drives a GPU.
     pub fn with_engine(self, engine: EngineChoice) -> Result<Self, DeviceError> {
-        if matches!(engine, EngineChoice::Vulkan(_)) && !self.is_native() {
-            return Err(DeviceError::GpuNotNative { board: self.name() });
+        match engine {
+            EngineChoice::Vulkan(number) if self.is_native() => {
+                Ok(self.with_gpu(Gpu::find(number)?))
+            }
+            EngineChoice::Vulkan(_) => Err(DeviceError::GpuNotNative { board: self.name() }),
+            _ => Ok(Self { engine, ..self }),
         }
-        Ok(Self { engine, ..self })
+    }
+
+    /// The same board with `gpu` as its matrix engine, if it is the native one.
+    #[must_use]
+    pub fn with_gpu(mut self, gpu: Gpu) -> Self {
+        if let Kind::Native(launch) = &mut self.kind {
+            self.engine = EngineChoice::Vulkan(Some(gpu.number));
+            launch.gpu = Some(Box::new(gpu));
+        }
+        self
+    }
+
+    /// The same board as one of `chips`, each of which keeps at most `cap` bytes in the GPU.
+    pub(crate) fn with_gpu_memory(&self, cap: Option<u64>, chips: usize) -> Self {
+        let mut board = self.clone();
+        if let Kind::Native(Launch { gpu: Some(gpu), pinned_bytes, .. }) = &mut board.kind {
+            *pinned_bytes = cap.unwrap_or_else(|| gpu.default_pinned_bytes(chips));
+        }
+        board
+    }
+
+    /// The GPU that it drives.
+    pub fn gpu(&self) -> Option<&Gpu> {
+        match &self.kind {
+            Kind::Native(launch) => launch.gpu.as_deref(),
+            _ => None,
+        }
     }
 
     /// The choice of a matrix engine.
@@ -149,7 +179,7 @@ impl BoardSpec {
     /// The most that it takes of the host's RAM, beside its banks and tables.
     pub fn overhead_bytes(&self, cores: u32) -> u64 {
         match &self.kind {
-            Kind::Native(_) => native::overhead_bytes(cores),
+            Kind::Native(launch) => launch.overhead_bytes(cores),
             Kind::Emulated(board) => board.overhead_bytes(),
             Kind::Attached(_) => attached::OVERHEAD_BYTES,
         }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use bytemuck::Pod;
 use forebay_os::{Span, Watchdog};
-use forebay_planner::ModelShard;
+use forebay_planner::{ModelShard, StepWork};
 use forebay_shared::device::{Command, Event, StepReport, Table};
 use forebay_shared::plan::{Chip, ProgramId, StepTables};
 use forebay_shared::program::{ExpertKernel, ExpertMode, Tables, View};
@@ -25,6 +25,8 @@ pub(super) struct RunningChip {
     pub trace: Option<Trace>,
     /// For each program.
     schedules: Vec<Schedule>,
+    /// The same.
+    work: Vec<StepWork>,
     tables: StepTables,
     expert_kernel: ExpertKernel,
     /// When the step that runs was started.
@@ -54,6 +56,7 @@ impl RunningChip {
         Self {
             number: chip.plan.exchange.chip as usize,
             schedules: programs.map(|program| schedule(program, &pager)).collect(),
+            work: chip.programs().map(|program| StepWork::of(&program)).collect(),
             watchdog: device.link().watchdog(),
             device,
             pager,
@@ -186,6 +189,10 @@ impl RunningChip {
         self.totals.running = self.totals.running.saturating_add(length);
         self.totals.stalled = self.totals.stalled.saturating_add(stalled);
         self.peak_bytes = report.peak_bytes;
+        let positions = input.runs.iter().map(|it| it.first_position..it.first_position + it.rows);
+        let work = &self.work[input.program.index()];
+        let work = work.multiply_adds(input.tokens.len() as u32, input.output_rows(), positions);
+        self.totals.multiply_adds = self.totals.multiply_adds.saturating_add(work);
 
         let Some(trace) = &mut self.trace else { return Ok(()) };
         let words = self.device.memory().tables.words();

@@ -14,6 +14,10 @@ pub struct Totals {
     pub running: Duration,
     /// The part of `running` in which the board waited for a page.
     pub stalled: Duration,
+    /// Their multiply-adds, in GEMMs and in attention.
+    pub multiply_adds: u64,
+    /// Those that a matrix engine did, as the firmware counted them.
+    pub engine_multiply_adds: u64,
     /// What the pager has read and written.
     pub disk: Counters,
 }
@@ -25,8 +29,17 @@ impl Totals {
             steps: self.steps,
             running: self.running.max(other.running),
             stalled: self.stalled.max(other.stalled),
+            multiply_adds: self.multiply_adds.saturating_add(other.multiply_adds),
+            engine_multiply_adds: self
+                .engine_multiply_adds
+                .saturating_add(other.engine_multiply_adds),
             disk: self.disk + other.disk,
         }
+    }
+
+    /// The share of the multiply-adds that a matrix engine did, from 0 to 1.
+    pub fn engine_share(&self) -> f64 {
+        (self.engine_multiply_adds as f64 / self.multiply_adds.max(1) as f64).min(1.0)
     }
 }
 

@@ -1,5 +1,6 @@
-//! The planner anorm_weightt the verifier, and anorm_weightt what it promises about tiers.
+//! The planner against the verifier, and against what it promises about tiers.
 
+mod engines;
 mod graphs;
 mod mutations;
 mod tiers;

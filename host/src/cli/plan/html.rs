@@ -38,7 +38,7 @@ fn write_page(
         Escaped(&table::headline(report))
     )?;
     for (label, fact) in table::facts(report) {
-        writeln!(f, "<dt>{label}<dd>{fact}")?;
+        writeln!(f, "<dt>{label}<dd>{}", Escaped(&fact))?;
     }
     writeln!(f, "</dl>")?;
     if let [chip] = &plan.chips[..] {

@@ -4,12 +4,14 @@ use forebay_planner::{Block, TokenCost, lower_bound};
 use forebay_shared::plan::{MemoryPlan, Placement, Plan, Tier, TpManifest};
 use serde_json::{Value, json};
 
+use super::engine::PlannedEngine;
 use super::report::{Report, tensor_name};
 use super::speed::Machine;
 use super::table::Usage;
+use crate::cli::engine::add_json;
 
 pub(super) fn report(report: &Report<'_>) -> Value {
-    let Report { model, board, request, planned, smallest_memory, forecast } = report;
+    let Report { model, board, request, planned, engine, smallest_memory, forecast } = report;
     let moved = |TokenCost { banks: [sram, hbm], host, disk, .. }| json!({"sram": sram, "hbm": hbm, "host": host, "disk": disk});
     let [first, full] = [0, 1].map(|at| {
         let speed = forecast.speeds.map(|speeds| speeds[at]);
@@ -34,6 +36,14 @@ pub(super) fn report(report: &Report<'_>) -> Value {
         "cores_bytes_per_second": cores,
         "disk_bytes_per_second": forecast.machine.disk(),
     });
+    match engine {
+        PlannedEngine::Engine { report, share } => add_json(&mut whole, Some(report), *share),
+        _ => add_json(&mut whole, None, 0.0),
+    }
+    if matches!(engine, PlannedEngine::Unknown) {
+        whole["engine"] = Value::Null;
+        whole["engine_share"] = Value::Null;
+    }
     for part in [first, plan(&planned.plan)] {
         if let (Value::Object(whole), Value::Object(part)) = (&mut whole, part) {
             whole.extend(part);

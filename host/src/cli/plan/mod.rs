@@ -2,6 +2,7 @@
 
 mod charts;
 mod chip;
+mod engine;
 mod escape;
 mod html;
 mod inspect;
@@ -17,6 +18,7 @@ use forebay_checkpoint::hub::HeaderOnlyCheckpoint;
 use forebay_planner::plan_file;
 
 use self::chip::ChipFile;
+use self::engine::PlannedEngine;
 pub(super) use self::inspect::inspect;
 use self::measure::Disk;
 use self::report::Report;
@@ -27,7 +29,7 @@ use super::output::OutputFile;
 use super::progress::Progress;
 use crate::error::Cause;
 use crate::session::model_set::ModelSet;
-use crate::session::plan;
+use crate::session::plan::{self, Prepared};
 use crate::{Error, Model, Options};
 
 #[derive(Debug, clap::Args)]
@@ -38,7 +40,7 @@ pub(super) struct Args {
     #[command(flatten)]
     model: ModelFlags,
     /// Plan for a chip that this file describes: its sizes, bandwidths and arithmetic rate
-    #[arg(long, value_name = "FILE.toml", conflicts_with_all = ["board", "flash", "plan"], help_heading = "Board")]
+    #[arg(long, value_name = "FILE.toml", conflicts_with_all = ["board", "engine", "flash", "plan"], help_heading = "Board")]
     chip: Option<PathBuf>,
     /// Leave no room for draft tokens, as `run --no-speculation` does
     #[arg(long)]
@@ -81,13 +83,15 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
         ));
     }
     let board = options.board_spec()?;
-    let (request, planned) = match &chip {
-        None => plan::make_or_restore(&model, &options, &board)?,
+    let Prepared { board, budget: request, planned, engine_memory } = match &chip {
+        None => plan::prepare(&model, &options, board, has_weights)?,
         Some(chip) => {
             let budget = chip.budget(&model, &options, &board)?;
-            ModelSet::new(&model, &options).plan(&budget).map(|planned| (budget, planned))?
+            let planned = ModelSet::new(&model, &options).plan(&budget)?;
+            Prepared { board, budget, planned, engine_memory: None }
         }
     };
+    let engine = PlannedEngine::on(&board, &Options { engine_memory, ..options }, &planned)?;
     let smallest_memory = forebay_planner::smallest_memory(&[model.workload()], &request)
         .map_err(|error| Cause::Plan { model: model.name().to_owned(), error })?;
 
@@ -105,6 +109,7 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
         board: chip.map_or_else(|| board.name(), |chip| format!("chip {}", chip.name)),
         request: &request,
         planned: &planned,
+        engine,
         smallest_memory,
         forecast: machine.forecast(&planned),
     };

@@ -5,6 +5,7 @@ use forebay_planner::{PlanRequest, Planned};
 use forebay_shared::plan::{NameId, Plan};
 use forebay_shared::size::MIB;
 
+use super::engine::PlannedEngine;
 use super::speed::Forecast;
 use crate::session::model_set::ModelSet;
 use crate::{Error, Model};
@@ -17,6 +18,7 @@ pub(super) struct Report<'a> {
     pub board: String,
     pub request: &'a PlanRequest,
     pub planned: &'a Planned,
+    pub engine: PlannedEngine,
     pub smallest_memory: u64,
     pub forecast: Forecast,
 }

@@ -4,6 +4,7 @@ use forebay_planner::TokenCost;
 use forebay_shared::plan::{Chip, Content, PagePlacement, Plan, Tier};
 use forebay_shared::size::Size;
 
+use super::engine::PlannedEngine;
 use super::report::Report;
 use super::speed::{Machine, Speed};
 
@@ -130,6 +131,19 @@ pub(super) fn facts(report: &Report<'_>) -> Vec<(&'static str, String)> {
         let count = plan.manifest.collectives.len();
         let bytes = Size(first.exchanged);
         facts.push(("  between chips", format!("{bytes} in {count} collectives")));
+    }
+    match &report.engine {
+        PlannedEngine::Cores => {}
+        PlannedEngine::Unknown => {
+            facts.push(("matrix engine", "unknown, since the board did not answer".to_owned()));
+        }
+        PlannedEngine::Engine { report, share } => {
+            let percent = 100.0 * share;
+            facts.push(("matrix engine", report.name()));
+            facts
+                .push(("  its share", format!("{percent:.0}% of a prefill chunk's multiply-adds")));
+            facts.extend(report.memory().map(|memory| ("  its memory", memory)));
+        }
     }
     let speed = |Speed { tokens_per_second, bound_by }: Speed| {
         let bound_by =

@@ -10,6 +10,7 @@ use std::{fmt, io, thread};
 use embedded_hal::delay::DelayNs;
 use embedded_hal::digital::{ErrorType, OutputPin};
 use forebay_firmware::kernels::Kernels;
+use forebay_firmware::matrix_engine::MatrixEngine;
 use forebay_firmware::{
     Board, BoardInfo, DmaTicket, DmaTransfer, HostLink, Memory, Wake, WorkerPool,
 };
@@ -19,15 +20,18 @@ use forebay_shared::device::Producer;
 use forebay_shared::program::Bank;
 
 use super::exchange::SharedExchangeArea;
+use super::gpu::GpuRequest;
+use super::vulkan;
 
 pub const NAME: &str = "native";
 
-/// Runs the firmware until the host hangs up.
+/// Runs the firmware until the host hangs up. `gpu` becomes its matrix engine.
 pub(super) fn run(
     shared: &SharedMemory,
     exchange: Option<&SharedExchangeArea>,
     doorbell: &Doorbell,
     kernels: Kernels,
+    gpu: Option<GpuRequest>,
 ) -> io::Result<()> {
     let span = shared.map()?;
     let request = span.control().boot_request().and_then(Result::ok);
@@ -50,6 +54,15 @@ pub(super) fn run(
         memory = unsafe { memory.with_bank_at(Bank::HBM, hbm.reserved.start()) };
     }
 
+    let engine = match gpu.map(|gpu| vulkan::open(gpu, request.cores)).transpose() {
+        Ok(engine) => engine,
+        Err(cause) => {
+            memory.control().report_crash(format_args!("{cause}"));
+            doorbell.ring();
+            return Ok(());
+        }
+    };
+
     let info = BoardInfo {
         name: NAME,
         cores: (request.cores as usize).min(forebay_firmware::MAX_CORES),
@@ -61,6 +74,7 @@ pub(super) fn run(
         info,
         memory,
         dma_only_hbm: dma_only_hbm.as_ref(),
+        engine: engine.as_deref(),
         booted: Instant::now(),
         log: Mutex::default(),
     };
@@ -93,6 +107,7 @@ struct NativeBoard<'a> {
     info: BoardInfo,
     memory: Memory<'a>,
     dma_only_hbm: Option<&'a DmaOnlyHbm>,
+    engine: Option<&'a dyn MatrixEngine>,
     booted: Instant,
     log: Mutex<Producer>,
 }
@@ -139,6 +154,10 @@ impl Board for NativeBoard<'_> {
         }
         transfer.copy_now();
         DmaTicket::default()
+    }
+
+    fn matrix_engine(&self) -> Option<&dyn MatrixEngine> {
+        self.engine
     }
 
     fn relax(&self) {

@@ -5,6 +5,8 @@
 
 mod board;
 mod exchange;
+mod gpu;
+mod vulkan;
 
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::process::{Command, Stdio};
@@ -20,11 +22,19 @@ use forebay_shared::device::BootRequest;
 
 pub(super) use self::board::NAME;
 pub(super) use self::exchange::SharedExchangeArea;
+use self::gpu::GpuRequest;
+pub use self::gpu::{Gpu, GpuKind};
 use super::error::DeviceError;
 use super::transport::Transport;
 
 /// The first argument with which the program is run again as a board.
 const BOARD_ARGUMENT: &str = "__native-board";
+
+/// Precedes the request for the GPU that such a board drives.
+const GPU_ARGUMENT: &str = "--gpu";
+
+/// What a GPU may keep on a board with no plan: enough for a selftest.
+const IDLE_PINNED_BYTES: u64 = 16 << 20;
 
 /// Where the firmware runs.
 #[derive(Clone, Copy, Debug)]
@@ -40,16 +50,22 @@ pub enum Isolation {
 pub struct Launch {
     isolation: Isolation,
     pub exchange: Option<SharedExchangeArea>,
+    pub gpu: Option<Box<Gpu>>,
+    /// The cap on the weights that the GPU keeps.
+    pub pinned_bytes: u64,
 }
 
 impl From<Isolation> for Launch {
     fn from(isolation: Isolation) -> Self {
-        Self { isolation, exchange: None }
+        Self { isolation, exchange: None, gpu: None, pinned_bytes: IDLE_PINNED_BYTES }
     }
 }
 
-pub(super) fn overhead_bytes(cores: u32) -> u64 {
-    (768 << 10) + u64::from(cores) * (128 << 10)
+impl Launch {
+    pub fn overhead_bytes(&self, cores: u32) -> u64 {
+        let gpu = self.gpu.as_ref().map_or(0, |gpu| gpu.host_bytes);
+        (768 << 10) + u64::from(cores) * (128 << 10) + gpu
+    }
 }
 
 /// The kernels that a native board runs: the best of this CPU, or those that `FOREBAY_ISA` names.
@@ -80,16 +96,18 @@ pub(super) fn start(
 /// A program that gives its boards [their own processes](super::BoardSpec::new) calls this first in
 /// `main`, and exits if it returns an outcome.
 pub fn serve_if_board_process() -> Option<Result<(), DeviceError>> {
-    let mut arguments = env::args_os().skip(1);
+    let mut arguments = env::args_os().skip(1).peekable();
     arguments.next().filter(|first| first == BOARD_ARGUMENT)?;
+    let gpu = arguments.next_if(|it| it == GPU_ARGUMENT).and_then(|_| arguments.next());
+    let gpu = gpu.and_then(|request| GpuRequest::parse(request.to_str()?));
     let numbers: Option<Vec<u64>> = arguments.map(|it| it.to_str()?.parse().ok()).collect();
-    let serve = |kernels| serve(&numbers.unwrap_or_default(), kernels).map_err(start_error);
+    let serve = |kernels| serve(&numbers.unwrap_or_default(), kernels, gpu).map_err(start_error);
     Some(kernels().and_then(serve))
 }
 
 /// `arguments` are the inherited descriptors of the memory and the doorbell, and then perhaps that of
 /// a shared exchange area and its offset.
-fn serve(arguments: &[u64], kernels: Kernels) -> io::Result<()> {
+fn serve(arguments: &[u64], kernels: Kernels, gpu: Option<GpuRequest>) -> io::Result<()> {
     let inherit = |number| process::inherit(RawFd::try_from(number).map_err(io::Error::other)?);
     let (memory, doorbell, exchange) = match *arguments {
         [memory, doorbell] => (memory, doorbell, None),
@@ -100,7 +118,7 @@ fn serve(arguments: &[u64], kernels: Kernels) -> io::Result<()> {
         _ => return Err(io::Error::other(format!("only a host passes {BOARD_ARGUMENT}"))),
     };
     let doorbell = Doorbell::new(inherit(doorbell)?)?;
-    board::run(&inherit(memory)?.into(), exchange.as_ref(), &doorbell, kernels)
+    board::run(&inherit(memory)?.into(), exchange.as_ref(), &doorbell, kernels, gpu)
 }
 
 struct Native {
@@ -118,7 +136,7 @@ enum Runner {
 
 impl Native {
     fn start(
-        Launch { isolation, exchange }: &Launch,
+        Launch { isolation, exchange, gpu, pinned_bytes }: &Launch,
         kernels: Kernels,
         request: &BootRequest,
     ) -> io::Result<Self> {
@@ -127,14 +145,15 @@ impl Native {
         memory.control().request_boot(request);
         exchange.iter().try_for_each(|exchange| exchange.map_over(&memory, &request.layout))?;
         let (doorbell, far_end) = Doorbell::pair()?;
+        let gpu = gpu.as_ref().map(|gpu| GpuRequest { number: gpu.number, pinned_bytes: *pinned_bytes });
         let runner = match isolation {
             Isolation::Process => {
                 let mut inherited = vec![shared.as_fd(), far_end.as_fd()];
                 inherited.extend(exchange.iter().map(|exchange| exchange.memory.as_fd()));
                 let mut command = Command::new(env::current_exe()?);
-                command
-                    .arg(BOARD_ARGUMENT)
-                    .args(inherited.iter().map(|fd| fd.as_raw_fd().to_string()));
+                command.arg(BOARD_ARGUMENT);
+                command.args(gpu.iter().flat_map(|gpu| [GPU_ARGUMENT.to_owned(), gpu.argument()]));
+                command.args(inherited.iter().map(|fd| fd.as_raw_fd().to_string()));
                 command.args(exchange.iter().map(|exchange| exchange.offset.to_string()));
                 command.stdin(Stdio::null()).stdout(Stdio::null());
                 Runner::Process(ChildGuard::spawn(command, &inherited)?)
@@ -143,10 +162,9 @@ impl Native {
                 let shared = shared.try_clone()?;
                 let exchange = exchange.clone();
                 let first_core = thread::Builder::new().name("core-0".into());
-                Runner::Threads(Some(
-                    first_core
-                        .spawn(move || board::run(&shared, exchange.as_ref(), &far_end, kernels))?,
-                ))
+                Runner::Threads(Some(first_core.spawn(move || {
+                    board::run(&shared, exchange.as_ref(), &far_end, kernels, gpu)
+                })?))
             }
         };
         Ok(Self { memory, doorbell, runner, _shared: shared })

@@ -60,7 +60,8 @@ impl LocalChips {
         let (devices, shares_area) = match mem::replace(&mut setup.boards, Boards::Open(Vec::new()))
         {
             Boards::ToStart { board, staged } => {
-                Device::start_chips(board, plan, numbers.clone(), staged)?
+                let board = board.with_gpu_memory(setup.engine_memory, numbers.len());
+                Device::start_chips(&board, plan, numbers.clone(), staged)?
             }
             Boards::Open(devices) if devices.len() == numbers.len() => (devices, false),
             Boards::Open(devices) => {
