@@ -48,7 +48,8 @@ pub(super) fn pick(
     let usable = |gpu: &Gpu| gpu.kind != GpuKind::Software && gpu.host_bytes <= room;
     let gpu = Gpu::all().ok()?.into_iter().filter(usable).min_by_key(|gpu| gpu.kind)?;
 
-    let own_memory = if gpu.shares_host_memory() { spare.saturating_sub(gpu.host_bytes) } else { u64::MAX };
+    let own_memory =
+        if gpu.shares_host_memory() { spare.saturating_sub(gpu.host_bytes) } else { u64::MAX };
     let memory = own_memory.min(gpu.capabilities.memory_bytes);
     let memory = memory.min(options.engine_memory.unwrap_or(u64::MAX));
     // The trial pins its weight only if the run would pin all of them.

@@ -145,7 +145,8 @@ impl Native {
         memory.control().request_boot(request);
         exchange.iter().try_for_each(|exchange| exchange.map_over(&memory, &request.layout))?;
         let (doorbell, far_end) = Doorbell::pair()?;
-        let gpu = gpu.as_ref().map(|gpu| GpuRequest { number: gpu.number, pinned_bytes: *pinned_bytes });
+        let gpu =
+            gpu.as_ref().map(|gpu| GpuRequest { number: gpu.number, pinned_bytes: *pinned_bytes });
         let runner = match isolation {
             Isolation::Process => {
                 let mut inherited = vec![shared.as_fd(), far_end.as_fd()];
