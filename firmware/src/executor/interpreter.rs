@@ -98,7 +98,12 @@ impl<'a> Loaded<'a> {
         let mut peak_bytes = banks.peak_bytes();
         peak_bytes[0] += step.workers.peak_scratch_bytes();
         let stalled_ticks = step.pages.stalled_ticks;
-        Ok(StepReport { ticks: board.ticks() - start, stalled_ticks, peak_bytes })
+        Ok(StepReport {
+            ticks: board.ticks() - start,
+            stalled_ticks,
+            peak_bytes,
+            engine_multiply_adds: step.workers.engine.multiply_adds(),
+        })
     }
 }
 

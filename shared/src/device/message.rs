@@ -95,6 +95,8 @@ pub struct StepReport {
     pub stalled_ticks: u64,
     /// The most of SRAM and of HBM that has been in use since the plan was loaded.
     pub peak_bytes: [u64; 2],
+    /// The multiply-adds that it gave to the matrix engine.
+    pub engine_multiply_adds: u64,
 }
 
 /// Why the device gave up on a command.

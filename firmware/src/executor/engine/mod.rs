@@ -14,6 +14,7 @@ pub(super) use self::blocking::{Blocking, Staging};
 pub(super) use self::pipeline::{Destination, Pipeline, Tile};
 use super::operands::Operands;
 use crate::board::Board;
+use crate::kernels::Shape;
 use crate::matrix_engine::MatrixEngine;
 use crate::memory::Area;
 
@@ -79,11 +80,19 @@ pub(super) struct EngineState<'a> {
     packed: Range<usize>,
     /// Their numbers, among all the rows that it has ever read.
     serials: Range<u64>,
+    /// What it has been given in this step.
+    multiply_adds: u64,
 }
 
 impl<'a> EngineState<'a> {
     pub fn new(board: &'a dyn Board) -> Self {
-        Self { attached: Attached::to(board), unit: Unit::CORES, packed: 0..0, serials: 0..0 }
+        Self {
+            attached: Attached::to(board),
+            unit: Unit::CORES,
+            packed: 0..0,
+            serials: 0..0,
+            multiply_adds: 0,
+        }
     }
 
     /// Whether the board can run the operation on this unit.
@@ -100,6 +109,17 @@ impl<'a> EngineState<'a> {
     /// The host may have written any buffer since the last step.
     pub fn begin_step(&mut self) {
         self.packed = 0..0;
+        self.multiply_adds = 0;
+    }
+
+    /// The engine is given a GEMM of this shape.
+    pub fn count(&mut self, Shape { m, n, k }: Shape) {
+        self.multiply_adds += m as u64 * n as u64 * k as u64;
+    }
+
+    /// Those of this step.
+    pub fn multiply_adds(&self) -> u64 {
+        self.multiply_adds
     }
 
     /// An operation starts, on a unit that [`allows`](Self::allows) it.

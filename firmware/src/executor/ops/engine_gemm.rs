@@ -74,6 +74,7 @@ fn multiply_panels<'a>(
     let mut staging = Staging::default();
     for (gemm, panel) in (0..outputs.len()).map(panels) {
         max.m = max.m.max(gemm.packed.row_count());
+        workers.engine.count(Shape { m: gemm.packed.row_count(), n: width, k: max.k });
         staging.activations |= !engine.reads_parts(&gemm.packed, gemm.packed.stride());
         staging.weights |= panel.planes().any(|(page, row)| !engine.reads_parts(&page, row));
     }
@@ -178,6 +179,7 @@ impl Sum<'_, '_> {
         let mut staging = Staging::default();
         for [activations, weights] in (0..parts).map(part) {
             max.k = max.k.max(weights.row_count());
+            workers.engine.count(Shape { m: max.m, n: out.width(), k: weights.row_count() });
             staging.activations |= !engine.reads_parts(&activations, size_of::<f32>());
             staging.weights |= !engine.reads_parts(&weights, ty.row_bytes(1));
         }

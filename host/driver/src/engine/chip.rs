@@ -193,6 +193,8 @@ impl RunningChip {
         let work = &self.work[input.program.index()];
         let work = work.multiply_adds(input.tokens.len() as u32, input.output_rows(), positions);
         self.totals.multiply_adds = self.totals.multiply_adds.saturating_add(work);
+        let on_engine = &mut self.totals.engine_multiply_adds;
+        *on_engine = on_engine.saturating_add(report.engine_multiply_adds);
 
         let Some(trace) = &mut self.trace else { return Ok(()) };
         let words = self.device.memory().tables.words();

@@ -49,14 +49,17 @@ fn on_cores<'a>(graph: &'a Graph, plan: &Plan) -> Vec<&'a str> {
 }
 
 #[test]
-fn the_engine_gets_every_gemm_but_routers_and_the_head() {
+fn the_engine_gets_every_gemm_but_routers_and_those_of_few_rows() {
     let graph = family("/qwen3-moe/model.gguf");
     let left = on_cores(&graph, &assigned(&graph, &request(), &takes_all()));
     let (routers, others): (Vec<&str>, Vec<_>) =
         left.into_iter().partition(|name| name.contains("ffn_gate_inp"));
-    assert!(!routers.is_empty() && others.len() == 1 && !others[0].contains("blk"), "{others:?}");
+    // Past the last attention, only the rows that want a result go on.
+    let last = ["gate", "up", "down"].map(|part| format!("blk.1.ffn_{part}_exps.weight"));
+    assert!(!routers.is_empty());
+    assert_eq!(others, [&last[0], &last[1], &last[2], "output.weight"]);
 
-    // The head has rows enough in a batch.
+    // A batch has enough of those.
     let batch = PlanRequest { sequences: 4, outputs: 4, ..request() };
     let left = on_cores(&graph, &assigned(&graph, &batch, &takes_all()));
     assert!(left.iter().all(|name| name.contains("ffn_gate_inp")), "{left:?}");
@@ -89,10 +92,18 @@ fn streamed_weights_are_pinned_first_and_within_the_cap() {
         hbm: Some(KIB),
         ..request()
     };
-    let plan = plan_as_advised(&graph, &mut tight).plan;
-    let within = |cap| {
-        assign(plan.clone(), Some(&EngineRequest::new(engine(WeightTypes::ALL), cap))).unwrap()
+    plan_as_advised(&graph, &mut tight);
+    let mut any_rows = engine(WeightTypes::ALL);
+    any_rows.min_rows = 1;
+    // With the first cap under which some of the matrices are resident.
+    let plan = loop {
+        tight.hbm = tight.hbm.map(|bytes| bytes + 16 * KIB);
+        let planned = plan_as_advised(&graph, &mut tight);
+        if planned.traffic.pinned > planned.traffic.total() / 4 {
+            break planned.plan;
+        }
     };
+    let within = |cap| assign(plan.clone(), Some(&EngineRequest::new(any_rows, cap))).unwrap();
     let all = within(None).1.unwrap();
     assert!(all.pinned_bytes > 0 && all.unpinned_bytes == 0 && !all.changes_bits);
     assert_eq!(within(Some(0)).1.unwrap().unpinned_bytes, all.pinned_bytes);
@@ -103,10 +114,20 @@ fn streamed_weights_are_pinned_first_and_within_the_cap() {
     assert!((cap / 2..=cap).contains(&part.pinned_bytes));
     assert_eq!(part.pinned_bytes + part.unpinned_bytes, all.pinned_bytes);
     let chip = &plan.chips[0];
-    let (first, _) = units(&plan, 1).into_iter().find(|it| it.1 == Unit::ENGINE_PINNED).unwrap();
-    let weight = first.as_gemm(&chip.program(1)).unwrap().weight;
-    let mut pages = weight.first_page.index()..weight.page(1, 0).index();
-    assert!(pages.any(|page| chip.pages.pages[page].home == PagePlacement::Source));
+    // The bytes of the weights on a unit, if they are streamed or else resident.
+    let sizes = |wanted: Unit, streamed: bool| {
+        let on_unit = units(&plan, 1).into_iter().filter(move |(_, unit)| *unit == wanted);
+        on_unit.filter_map(move |(op, _)| {
+            let weight = op.as_gemm(&chip.program(1))?.weight;
+            let pages = &chip.pages.pages[weight.first_page.index()..weight.page(1, 0).index()];
+            let is_streamed = pages.iter().any(|page| page.home == PagePlacement::Source);
+            (is_streamed == streamed)
+                .then(|| pages.iter().map(|it| u64::from(it.bytes)).sum::<u64>())
+        })
+    };
+    let for_resident = cap - sizes(Unit::ENGINE_PINNED, true).sum::<u64>();
+    assert!(sizes(Unit::ENGINE, true).count() > 0 && sizes(Unit::ENGINE, false).count() > 0);
+    assert!(sizes(Unit::ENGINE, true).all(|bytes| bytes > for_resident));
 
     let engine = Some(&part.engine);
     assert_eq!(verify::assignment(&plan, 0, engine, cap), Ok(part.pinned_bytes));
@@ -137,8 +158,10 @@ fn the_multiply_adds_of_a_step_are_those_of_its_layers() {
     };
     let queries = graph.weights.iter().filter(|it| it.name.ends_with("attn_q.weight"));
     let per_position: u64 = queries.map(|it| 2 * u64::from(it.rows)).sum();
-    let in_layers = 64 * size("blk");
-    let all = in_layers + size("token_embd") + per_position * (1..=64).sum::<u64>();
+    // The last layer's MLP and the head see only the one row that wants a result.
+    let in_layers = 64 * (size("blk") - size("blk.1.ffn"));
+    let all =
+        in_layers + size("blk.1.ffn") + size("token_embd") + per_position * (1..=64).sum::<u64>();
 
     let plan = assigned(&graph, &request(), &takes_all());
     let work = StepWork::of(&plan.chips[0].program(1));
