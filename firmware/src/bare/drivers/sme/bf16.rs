@@ -87,8 +87,11 @@ unsafe fn pack(
     }
 }
 
-/// `p1` and `p2` are the columns of the left and the right half of the block. `p3` and `p4` are the
-/// terms in two vectors of FP32, which round to one of BF16.
+/// | predicates | select |
+/// |---|---|
+/// | `p1`, `p2` | the columns of the left and the right half of the block |
+/// | `p3`, `p4` | the terms in two vectors of FP32, which round to one of BF16 |
+/// | `p5`; `p6`, `p7` | both halves of the pair of each row; of each column |
 ///
 /// # Safety
 /// SME is on. The panel and each row of activations hold `terms` terms, which is not 0.
@@ -100,6 +103,10 @@ unsafe fn micro_kernel(block: &Block, terms: usize) {
             cntw    {lanes}
             whilelo p1.s, xzr, {columns}
             whilelo p2.s, {lanes}, {columns}
+            trn1    p6.h, p1.h, p1.h
+            trn1    p7.h, p2.h, p2.h
+            whilelo p5.s, xzr, {rows}
+            trn1    p5.h, p5.h, p5.h
             cbz     {resumes}, 3f
 
             mov     {row}, {out}                        // Resume the sums of earlier panels.
@@ -126,14 +133,14 @@ unsafe fn micro_kernel(block: &Block, terms: usize) {
             cmp     x12, {rows}
             b.lo    4b
 
-            whilelt p5.h, xzr, {left}
-            cntp    {pairs}, p0, p5.s
+            whilelt p3.h, xzr, {left}
+            cntp    {pairs}, p0, p3.s
             mov     w12, #0
         5:  mova    z0.s, p0/m, za2v.s[w12, 0]          // and multiply each column by a line.
             ld1w    {{z1.s}}, p1/z, [{line}]
             ld1w    {{z2.s}}, p2/z, [{line}, #1, mul vl]
-            bfmopa  za0.s, p0/m, p0/m, z0.h, z1.h
-            bfmopa  za1.s, p0/m, p0/m, z0.h, z2.h
+            bfmopa  za0.s, p5/m, p6/m, z0.h, z1.h
+            bfmopa  za1.s, p5/m, p7/m, z0.h, z2.h
             add     {line}, {line}, {line_bytes}
             add     w12, w12, #1
             cmp     x12, {pairs}

@@ -1,16 +1,17 @@
 //! Arm's Scalable Matrix Extension (SME) as a matrix engine, at any streaming vector length.
 //!
 //! With `lanes` words in a streaming vector, the ZA array is four tiles of `lanes` by `lanes` words.
-//! Both micro-kernels compute up to `lanes` rows of activations by `2 * lanes` weight rows:
+//! Both micro-kernels compute up to `lanes` rows of activations by up to `2 * lanes` weight rows:
 //!
 //! | tile | holds |
 //! |---|---|
 //! | `za0`, `za1` | the sums of outer products: the left and the right half of the block |
 //! | `za2`, `za3` | activations, written by rows and read by columns, which transposes them |
 //!
-//! So activations are read in place, and the workspace holds only a panel of weights: [`LINES`]
-//! lines, each with one word for every weight row. A panel serves all rows of activations, and the
-//! result carries the sums from one panel to the next along K.
+//! So activations are read in place, and only weights are packed: into a panel of [`LINES`] lines,
+//! each with one word for every weight row. A panel serves all rows of activations, and the result
+//! carries the sums from one panel to the next along K. It lies on the stack, so the engine runs in
+//! any scratch that the cores' kernels do.
 //!
 //! It needs SME 1 and nothing optional. Streaming mode never outlasts a block of assembly, so no
 //! compiled code runs in it, and `FEAT_SME_FA64` is not needed.
@@ -53,8 +54,12 @@ use crate::matrix_engine::{
 /// Lines in a panel: what a block of 256 weights takes in the largest form, that of Q2_K.
 const LINES: usize = 96;
 
-/// The most weight rows in a panel, which keeps the workspace to 24 KiB.
-const MAX_WIDTH: usize = 64;
+/// The most weight rows in a panel: two vectors of 512 bits.
+const MAX_WIDTH: usize = 32;
+
+/// 12 KiB, from the start of a cache line.
+#[repr(align(64))]
+struct Panel([u32; LINES * MAX_WIDTH]);
 
 /// Fewer rows of activations do not repay storing the unpacked weights.
 const MIN_ROWS: u32 = 4;
@@ -69,7 +74,7 @@ const LONGEST_VECTORS: usize = 0xf;
 ///
 /// A port calls [`enable`](Self::enable) in [`Port::init`](crate::bare::Port::init), and returns
 /// [`engine`](Self::engine) from [`Port::matrix_engine`](crate::bare::Port::matrix_engine). All cores
-/// must have the same streaming vector length.
+/// must have the same streaming vector length, and 16 KiB of stack to spare.
 #[derive(Debug)]
 pub struct Sme(());
 
@@ -142,7 +147,6 @@ unsafe impl MatrixEngine for Sme {
         engine.min_rows = MIN_ROWS;
         engine.m_multiple = self.lanes() as u32;
         engine.n_multiple = self.width() as u32;
-        engine.workspace_bytes = (4 * LINES * self.width()) as u32;
         engine.flags |= EngineCapabilities::READS_HBM;
         engine
     }
@@ -155,14 +159,13 @@ unsafe impl MatrixEngine for Sme {
         let weights = descriptor.weight_tile();
         let rows = descriptor.shape.m;
         let activations = descriptor.activations;
-        let (out, workspace) = descriptor.out_and_workspace();
-        let width = self.width();
-        let panel = workspace.get_mut(..4 * LINES * width).ok_or(HardwareFault::OutOfMemory)?;
+        let (out, _) = descriptor.out_and_workspace();
+        let panel = &mut Panel([0; _]);
         assert!(out.len() == rows * weights.rows);
         let gemm = &mut Gemm {
             lanes: self.lanes(),
-            width,
-            panel: bytemuck::cast_slice_mut(panel),
+            width: self.width(),
+            panel: &mut panel.0,
             activations,
             rows,
             out,
