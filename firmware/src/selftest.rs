@@ -1,4 +1,4 @@
-//! The kernel tests of `forebay selftest`: each runs one family of kernels on a small, fixed shape.
+//! The kernel tests of `forebay selftest`: each runs one family of kernels on a small shape.
 //!
 //! The host fills the operands in at the start of SRAM, and has the board run a test there. It runs
 //! the same one on its own copy with the scalar kernels, and compares the two outputs.
@@ -6,7 +6,7 @@
 use core::cell::Cell;
 use core::ops::Range;
 
-use forebay_shared::device::KernelTest;
+use forebay_shared::device::{GemmLayout, KernelTest};
 use forebay_shared::weight::{KV_BLOCK_POSITIONS, WeightType, kv_head_block_bytes};
 
 use crate::kernels::{
@@ -23,6 +23,9 @@ const QUERIES: usize = 5;
 const RANK: usize = 17;
 const LATENTS: usize = 29;
 const POSITIONS: usize = KV_BLOCK_POSITIONS + 9;
+
+/// Of a GEMM whose shape the host gives, so that no size overflows on a 32-bit core.
+const MAX_SIDE: u16 = 4096;
 
 /// Where a test keeps its operands, in bytes from the start of SRAM.
 #[derive(Clone, Debug)]
@@ -46,8 +49,19 @@ fn columns(ty: WeightType) -> usize {
     if ty.is_float() { WIDTH } else { 256 }
 }
 
+/// The rows and columns of a test's weights.
+fn stored_shape(test: KernelTest, ty: WeightType) -> [usize; 2] {
+    match test {
+        KernelTest::Gemm { layout: GemmLayout::Nt, shape: [_, n, k], .. } => {
+            [n, k].map(usize::from)
+        }
+        KernelTest::Gemm { shape: [_, n, k], .. } => [k, n].map(usize::from),
+        _ => [WEIGHT_ROWS, columns(ty)],
+    }
+}
+
 impl OperandLayout {
-    /// `None` if the test names a type that it cannot take, or no rows.
+    /// `None` if the test names a type that it cannot take, or a side of no length.
     pub fn of(test: KernelTest) -> Option<Self> {
         let typed = WeightType::from_code;
         let (ty, inputs, outputs) = match test {
@@ -74,22 +88,38 @@ impl OperandLayout {
             KernelTest::Recurrences => (None, (7 + HEAD_DIM) * HEAD_DIM, (4 + HEAD_DIM) * HEAD_DIM),
             KernelTest::Gradients => (None, WEIGHT_ROWS * (QUERIES + RANK), QUERIES * RANK),
             KernelTest::Allocators => (None, 0, 6),
+            KernelTest::Gemm { type_code, layout, shape, .. } => {
+                let [m, n, k] = shape.map(usize::from);
+                let is_valid = |ty: &WeightType| match layout {
+                    // Rows that share their scales are one tile's worth at most.
+                    GemmLayout::Nt => {
+                        k.is_multiple_of(ty.block_weights())
+                            && (ty.rows_per_scale() == 1 || n <= ty.rows_per_scale())
+                    }
+                    GemmLayout::Nn => ty.is_float(),
+                    _ => *ty == WeightType::F32,
+                };
+                shape.iter().all(|side| (1..=MAX_SIDE).contains(side)).then_some(())?;
+                (Some(typed(type_code).filter(is_valid)?), m * k, m * n)
+            }
         };
         let [data, scales] = ty.map_or([0; 2], |ty| {
-            [ty.row_bytes(columns(ty)), ty.row_scale_bytes(columns(ty))]
-                .map(|row| WEIGHT_ROWS * row)
+            let [rows, columns] = stored_shape(test, ty);
+            [ty.row_bytes(columns), ty.row_scale_bytes(columns)].map(|row| rows * row)
         });
+        // The "weights" of a Tn GEMM are activations, which are aligned.
+        let start = usize::from(!matches!(test, KernelTest::Gemm { layout: GemmLayout::Tn, .. }));
         let after = |end: usize, floats: usize| {
             end.next_multiple_of(ALIGN)..end.next_multiple_of(ALIGN) + 4 * floats
         };
-        let weights = [1..1 + data, 1 + data..1 + data + scales];
+        let weights = [start..start + data, start + data..start + data + scales];
         let inputs = after(weights[1].end, inputs);
         let outputs = after(inputs.end, outputs);
         Some(Self { ty: ty.unwrap_or(WeightType::F32), weights, inputs, outputs })
     }
 }
 
-/// Runs a test in `sram`, which is aligned to 4 bytes at least.
+/// Runs a test with the calling core in `sram`, which is aligned to 4 bytes at least.
 pub fn run(
     kernels: Kernels,
     test: KernelTest,
@@ -106,11 +136,20 @@ pub fn run(
     let [data, scales] = layout.weights.clone().map(|bytes| &given[bytes]);
     let ty = layout.ty;
     let high_water = Cell::new(0);
-    let w = WeightTile { ty, rows: WEIGHT_ROWS, columns: columns(ty), data, scales };
+    let [weight_rows, columns] = stored_shape(test, ty);
+    let w = WeightTile { ty, rows: weight_rows, columns, data, scales };
     let stack = &mut Stack::new(scratch, &high_water);
     match test {
         KernelTest::Decode { .. } => kernels.decode(w, out),
-        KernelTest::Product { .. } => gemm(kernels, w, x, out, stack)?,
+        KernelTest::Product { .. } | KernelTest::Gemm { layout: GemmLayout::Nt, .. } => {
+            gemm(kernels, w, x, out, stack)?
+        }
+        KernelTest::Gemm { layout, shape, .. } => {
+            let [m, n, k] = shape.map(usize::from);
+            let x = if layout == GemmLayout::Tn { transpose(x, m, stack)? } else { x };
+            out.fill(0.0);
+            kernels.accumulate_transposed(ty, data, ty.row_bytes(n), x, k, Shape { m, n, k }, out);
+        }
         KernelTest::Transposed { .. } => {
             let shape = Shape { m: QUERIES, n: WIDTH, k: w.rows };
             let stride = ty.row_bytes(WIDTH);
@@ -140,6 +179,15 @@ fn gemm(
     let (packing, packed) = pack(kernels, w.ty, w.columns, x, stack)?;
     kernels.matmul(w, packing, packed, out, stack);
     Ok(())
+}
+
+fn transpose<'a>(x: &[f32], width: usize, stack: &mut Stack<'a>) -> Result<&'a [f32], OutOfSram> {
+    let height = x.len() / width;
+    let transposed = stack.alloc(x.len())?;
+    for (at, &value) in x.iter().enumerate() {
+        transposed[at % width * height + at / width] = value;
+    }
+    Ok(transposed)
 }
 
 fn pack<'a>(

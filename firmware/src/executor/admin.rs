@@ -3,8 +3,10 @@
 use forebay_shared::device::{AdminCommand, Event, Failure, KernelTest};
 use forebay_shared::program::Bank;
 
+use super::engine;
 use super::mailbox::Mailbox;
 use crate::board::Board;
+use crate::kernels::Shape;
 use crate::selftest::{self, OperandLayout};
 
 /// # Safety
@@ -37,10 +39,16 @@ unsafe fn test_kernels(board: &dyn Board, test: KernelTest) -> Result<u32, Failu
     let sram = sram.ok_or(Failure::BadCommand)?;
     board.invalidate(sram.addresses());
     // SAFETY: only a step holds areas, and the host waits for the answer.
-    let bytes = unsafe { sram.assume_exclusive() }.into_slice();
+    let bytes = unsafe { sram.assume_exclusive() };
     let start = board.ticks();
-    let outcome = selftest::run(kernels, test, &layout, bytes);
+    let outcome = match test {
+        KernelTest::Gemm { layout: order, shape, on_engine: true, pinned, .. } => {
+            let [m, n, k] = shape.map(usize::from);
+            engine::selftest(board, order, Shape { m, n, k }, pinned, &layout, bytes)
+        }
+        _ => selftest::run(kernels, test, &layout, bytes.into_slice()).map_err(Failure::from),
+    };
     let ticks = board.ticks() - start;
     board.clean(sram.addresses());
-    Ok(outcome.map(|()| ticks as u32)?)
+    outcome.map(|()| ticks as u32)
 }

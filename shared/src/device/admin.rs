@@ -65,6 +65,19 @@ pub enum KernelTest {
         /// Their `WeightType`.
         type_code: u32,
     },
+    /// A GEMM of any shape, with the packing of its activations, on the cores or the matrix engine.
+    Gemm {
+        /// The weights' `WeightType`.
+        type_code: u32,
+        /// How the operands are stored.
+        layout: super::GemmLayout,
+        /// `M`, `N` and `K`.
+        shape: [u16; 3],
+        /// Whether the matrix engine multiplies.
+        on_engine: bool,
+        /// Whether that keeps the weights in its own memory.
+        pinned: bool,
+    },
 }
 
 /// A way to fail.

@@ -1,5 +1,7 @@
 //! Tile sizes for a matrix engine: the largest that it takes and that a core's scratch holds.
 
+use core::ops::Range;
+
 use forebay_shared::device::GemmLayout;
 use forebay_shared::weight::WeightType;
 
@@ -89,4 +91,9 @@ impl Blocking {
             if_staged(staging.weights, scales),
         ]
     }
+}
+
+/// `0..length` in ranges of `size`, but for the last.
+pub(in crate::executor) fn cut(length: usize, size: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..length).step_by(size).map(move |first| first..length.min(first + size))
 }

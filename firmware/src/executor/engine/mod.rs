@@ -3,6 +3,7 @@
 
 mod blocking;
 mod pipeline;
+mod selftest;
 
 use core::ops::Range;
 
@@ -10,8 +11,9 @@ use forebay_shared::device::{EngineCapabilities, GemmLayout};
 use forebay_shared::program::{Bank, Op, Unit, WeightId, WeightRecord};
 use forebay_shared::weight::WeightType;
 
-pub(super) use self::blocking::{Blocking, Staging};
+pub(super) use self::blocking::{Blocking, Staging, cut};
 pub(super) use self::pipeline::{Destination, Pipeline, Tile};
+pub(super) use self::selftest::selftest;
 use super::operands::Operands;
 use crate::board::Board;
 use crate::kernels::Shape;

@@ -1,14 +1,12 @@
 //! Cuts GEMMs into tiles for the matrix engine. Each of its queues gets a share of the result.
 
-use core::ops::Range;
-
 use forebay_shared::device::{Failure, GemmLayout};
 use forebay_shared::program::Epilogue;
 use forebay_shared::weight::WeightType;
 
 use super::matrix::{Matrix, RowPanel};
 use crate::executor::engine::{
-    Attached, Blocking, Destination, Pipeline, RowSerial, Staging, Tile,
+    Attached, Blocking, Destination, Pipeline, RowSerial, Staging, Tile, cut,
 };
 use crate::executor::pages::HeldPage;
 use crate::executor::parallel_for::Workers;
@@ -232,9 +230,4 @@ fn queues(workers: &Workers<'_>, engine: &Attached<'_>) -> usize {
 /// One queue's share of so many columns.
 fn share(columns: usize, queues: usize, engine: &Attached<'_>) -> usize {
     columns.div_ceil(queues).next_multiple_of(engine.capabilities.n_multiple.max(1) as usize)
-}
-
-/// `0..length` in ranges of `size`, but for the last.
-fn cut(length: usize, size: usize) -> impl Iterator<Item = Range<usize>> {
-    (0..length).step_by(size).map(move |first| first..length.min(first + size))
 }

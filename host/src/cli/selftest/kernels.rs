@@ -4,7 +4,7 @@ use forebay_driver::device::DeviceError;
 use forebay_firmware::kernels::{Kernels, WeightTile};
 use forebay_firmware::selftest::{self, OperandLayout};
 use forebay_shared::device::{AdminCommand, Failure, KernelTest};
-use forebay_shared::weight::WeightType;
+use forebay_shared::weight::{ActivationFormat, WeightType};
 
 use super::harness::{SRAM_BYTES, Subject, Verdict};
 use super::protocol::measure_stacks;
@@ -61,13 +61,24 @@ pub(super) fn check(subject: &mut Subject, kernel_tests: &[KernelTest]) -> Resul
             {
                 return Ok(Verdict::Skipped("its firmware lacks the `training` feature"));
             }
+            Err(DeviceError::Refused { failure: Failure::Unsupported, .. })
+                if is_on_engine(test) && device.capabilities().engine().is_none() =>
+            {
+                return Ok(Verdict::Skipped("it has no matrix engine"));
+            }
             answer => f64::from(answer?),
         };
         let mut found = vec![0.0f32; outputs.len() / 4];
         sram.part(outputs.start as u64, outputs.len() as u64).copy_out(&mut found);
 
         selftest::run(Kernels::SCALAR, test, &layout, ours).expect("the kernel tests fit");
-        let error = relative_error(&found, bytemuck::cast_slice(&ours[outputs]));
+        let expected = &ours[outputs];
+        let error = relative_error(&found, bytemuck::cast_slice(expected));
+        let is_exact =
+            is_on_engine(test) && layout.ty.activation_format() == ActivationFormat::Block32;
+        if is_exact && bytemuck::cast_slice::<f32, u8>(&found) != expected {
+            return Ok(Verdict::Failed(format!("{test:?} has other bits, off by {error:.1e}")));
+        }
         if error.is_nan() || error > TOLERANCE {
             return Ok(Verdict::Failed(format!("{test:?} is off by {error:.1e}")));
         }
@@ -76,6 +87,10 @@ pub(super) fn check(subject: &mut Subject, kernel_tests: &[KernelTest]) -> Resul
     subject.kernel_seconds = Some(ticks / subject.device()?.descriptor().ticks_per_second as f64);
     measure_stacks(subject)?;
     Ok(Verdict::Passed(format!("within {worst:.0e} of the scalar reference")))
+}
+
+fn is_on_engine(test: KernelTest) -> bool {
+    matches!(test, KernelTest::Gemm { on_engine: true, .. })
 }
 
 /// The largest difference, over the largest value that was expected. NaN if there is one.
@@ -87,7 +102,7 @@ pub(super) fn relative_error(found: &[f32], expected: &[f32]) -> f32 {
 
 /// An SRAM with a kernel test's operands, and NaN everywhere else.
 fn operands(layout: &OperandLayout) -> Vec<f32> {
-    let mut memory = vec![f32::NAN; SRAM_BYTES as usize / 4];
+    let mut memory = vec![f32::NAN; (SRAM_BYTES as usize).max(2 * layout.outputs.end) / 4];
     let mut noise = Noise::default();
     memory[layout.inputs.start / 4..layout.inputs.end / 4].fill_with(|| noise.float());
     let bytes: &mut [u8] = bytemuck::cast_slice_mut(&mut memory);

@@ -1,5 +1,6 @@
 //! `forebay selftest`: checks a board against reference results, with a line for each check.
 
+mod engine;
 mod harness;
 mod kernels;
 mod paging;
@@ -8,8 +9,7 @@ mod protocol;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use forebay_driver::device::BoardSpec;
-use forebay_shared::device::{Descriptor, InjectedFault};
+use forebay_shared::device::{Descriptor, EngineCapabilities, InjectedFault};
 use serde_json::json;
 
 use self::harness::{Subject, Verdict};
@@ -28,7 +28,10 @@ pub(super) struct Args {
     /// Cores to use [default: the physical cores that the CPU quota allows]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     cores: Option<u32>,
-    /// Run only the checks whose name starts with this
+    /// The matrix engine to check: auto, cpu, board, vulkan[:N], or the name of the board's own
+    #[arg(long, value_name = "NAME", default_value = "auto")]
+    engine: String,
+    /// Run only the checks whose name starts with this; `timed` adds those that time a large GEMM
     #[arg(long, value_name = "NAME", default_value = "", hide_default_value = true)]
     only: String,
     /// Print one JSON object
@@ -38,11 +41,18 @@ pub(super) struct Args {
 
 type Check = Box<dyn Fn(&mut Subject) -> Result<Verdict, Error>>;
 
-fn checks() -> Vec<(String, Check)> {
+fn checks(engine: Option<&EngineCapabilities>, only: &str) -> Vec<(String, Check)> {
     let named = |name: &str, check: Check| (name.to_owned(), check);
     let mut checks = vec![named("rings", Box::new(protocol::rings))];
-    for (name, kernel_tests) in kernels::kernel_tests() {
+    let on_engine = engine.into_iter().flat_map(engine::kernel_tests);
+    for (name, kernel_tests) in kernels::kernel_tests().into_iter().chain(on_engine) {
         checks.push((name, Box::new(move |subject| kernels::check(subject, &kernel_tests))));
+    }
+    if engine.is_none() && only.starts_with("engine") {
+        checks.push(named(only, Box::new(|_| Ok(Verdict::Skipped("it has no matrix engine")))));
+    }
+    for (name, test) in engine::timed_gemms().into_iter().filter(|_| only.starts_with("timed")) {
+        checks.push((name, Box::new(move |subject| engine::time(subject, test))));
     }
     checks.push(named("log", Box::new(protocol::log)));
     for (name, experts) in [("paging", 0), ("experts", 4)] {
@@ -56,22 +66,18 @@ fn checks() -> Vec<(String, Check)> {
     ] {
         checks.push(named(name, Box::new(move |subject| protocol::fault(subject, fault, words))));
     }
+    checks.retain(|(name, _)| name.starts_with(only));
     checks
 }
 
 /// A check that fails is a result, and sets the exit status.
 pub(super) fn run(args: &Args) -> Result<ExitCode, Error> {
-    let mut checks = checks();
-    checks.retain(|(name, _)| name.starts_with(&args.only));
-    if checks.is_empty() {
-        let only = &args.only;
-        return Err(Error::usage(format!("no check starts with `{only}`\nleave --only out")));
-    }
-    let board = BoardSpec::new(&args.board, args.flash.as_deref(), true)?;
-    let cores = args.cores.unwrap_or_else(|| board.default_cores() as u32);
     let options = Options { flash: args.flash.clone(), own_process: true, ..Options::default() };
+    let options = options.board(&args.board).engine(&args.engine);
+    let board = options.board_spec()?;
+    let cores = args.cores.unwrap_or_else(|| board.default_cores() as u32);
     let mut subject = Subject {
-        options: options.board(&args.board).cores(cores),
+        options: options.cores(cores),
         board,
         cores,
         device: None,
@@ -79,6 +85,11 @@ pub(super) fn run(args: &Args) -> Result<ExitCode, Error> {
         stack_bytes: None,
         peak_sram_bytes: 0,
     };
+    let checks = checks(subject.device()?.matrix_engine(), &args.only);
+    if checks.is_empty() {
+        let only = &args.only;
+        return Err(Error::usage(format!("no check starts with `{only}`\nleave --only out")));
+    }
     let descriptor = *subject.device()?.descriptor();
     let board = subject.board.name();
     let kernels = Descriptor::text(&descriptor.kernels);
