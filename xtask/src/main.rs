@@ -9,10 +9,12 @@ mod fuzz;
 mod host;
 mod lint;
 mod process;
+mod shaders;
 mod size;
 mod stages;
 mod test;
 mod tiers;
+mod vulkan;
 mod workspace;
 
 use clap::Parser;
@@ -35,6 +37,8 @@ enum Verb {
     Fuzz(fuzz::Args),
     /// Run rustfmt, and clippy on every feature set and board
     Lint,
+    /// Compile the Vulkan engine's shaders to the SPIR-V that is committed
+    Shaders,
     /// Measure Forebay beside its peers and this machine's limits
     #[command(subcommand)]
     Bench(bench::Bench),
@@ -49,6 +53,7 @@ fn main() -> anyhow::Result<()> {
         Verb::Test(args) => test::run(&args),
         Verb::Fuzz(args) => fuzz::run(&args),
         Verb::Lint => lint::run(),
+        Verb::Shaders => shaders::run(),
         Verb::Bench(bench) => bench.run(),
     }
 }

@@ -17,6 +17,7 @@ use self::rig::Rig;
 use crate::board::Board;
 use crate::host::HostFlag;
 use crate::stages::Stages;
+use crate::vulkan::Lavapipe;
 use crate::{build, workspace};
 
 const MAX_IMAGE_BYTES: u64 = 256 << 10;
@@ -79,6 +80,7 @@ pub fn run(args: &Args) -> Result<()> {
         let in_browser = ["--test", "suite", "--", "--ignored", "plans::"];
         stages.command("the plan's page in a browser", cargo_test().args(in_browser));
     }
+    test_vulkan(&mut stages);
     let posix = ["--features", "forebay/posix", "--test", "suite", "--"];
     let near_the_system = ["command_line::", "survival::", "same_bits::float", "chips::board"];
     stages.command("the host on plain POSIX calls", cargo_test().args(posix).args(near_the_system));
@@ -123,6 +125,14 @@ fn test_board(stages: &mut Stages, board: &Board, host: &HostFlag, args: &Args) 
         stages.run(&name(what), || check(&rig));
     }
     Ok(())
+}
+
+fn test_vulkan(stages: &mut Stages) {
+    let mut installed = None;
+    stages.run("install lavapipe", || Lavapipe::install().map(|it| installed = Some(it)));
+    let Some(lavapipe) = installed else { return };
+    let on_a_device = ["--test", "device", "--", "--ignored"];
+    stages.command("the Vulkan engine", lavapipe.configure(cargo_test().args(on_a_device)));
 }
 
 /// Every released port still compiles, and the one that needs no flash still passes its selftest.
