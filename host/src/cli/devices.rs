@@ -9,7 +9,7 @@ use forebay_shared::flash::ImageHeader;
 use forebay_shared::size::Size;
 use serde_json::{Value, json};
 
-use super::console::{print, print_json};
+use super::console::{note, print, print_json};
 use super::{engine, firmware};
 use crate::Error;
 
@@ -36,8 +36,11 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
         None => BoardSpec::NAMES.iter().map(|&name| (name, describe(name, args))).collect(),
     };
     let wants_gpus = args.board.as_deref().is_none_or(|name| name == BoardSpec::NAMES[0]);
-    // A machine without Vulkan has none.
-    let gpus = wants_gpus.then(Gpu::all).and_then(Result::ok).unwrap_or_default();
+    let gpus = wants_gpus.then(Gpu::all).transpose().unwrap_or_else(|error| {
+        note(error.to_string().lines().next().unwrap_or_default());
+        None
+    });
+    let gpus = gpus.unwrap_or_default();
     if args.json {
         let boards = boards.iter().map(|(name, found)| match found {
             Ok(report) => report.json(name),

@@ -15,7 +15,7 @@ const EXACT_TOLERANCE: f32 = 0.01;
 /// Other weights meet activations that are rounded to BF16 or to 8 bits.
 const ROUNDED_TOLERANCE: f32 = 0.15;
 
-fn tolerance(model: &Path) -> f32 {
+pub fn tolerance(model: &Path) -> f32 {
     let report = json(&mut forebay("inspect", model, ""));
     let mut types = report["bytes_by_type"].as_object().unwrap().keys();
     if types.all(|ty| EXACT_TYPES.contains(&ty.as_str())) {

@@ -13,6 +13,8 @@ mod chips;
 mod command_line;
 mod corruption;
 mod downloads;
+#[cfg(feature = "vulkan")]
+mod engines;
 mod experts;
 mod families;
 mod faults;

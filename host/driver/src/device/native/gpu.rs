@@ -62,7 +62,7 @@ impl Gpu {
         wanted.min_by_key(|gpu| gpu.kind).ok_or_else(|| DeviceError::NoGpu {
             cause: match number {
                 Some(number) => format!("there is no usable Vulkan device number {number}"),
-                None => "there is no usable Vulkan device".to_owned(),
+                None => "this machine has no Vulkan 1.3 device, or no driver for it".to_owned(),
             },
         })
     }

@@ -6,6 +6,7 @@
 mod board;
 mod exchange;
 mod gpu;
+#[cfg_attr(not(feature = "vulkan"), path = "no_vulkan.rs")]
 mod vulkan;
 
 use std::os::fd::{AsFd, AsRawFd, RawFd};
