@@ -11,6 +11,7 @@ use forebay_firmware::kernels::Kernels;
 use forebay_firmware::{Board, BoardInfo, HostLink, MAX_CORES, Memory, Wake, WorkerPool};
 use forebay_shared::device::{
     Command, Consumer, Control, Event, Frame, Layout, Lease, Producer, Ring, SequenceRun, Table,
+    TimelineBuffer,
 };
 use forebay_shared::plan::container::{Tag, Writer};
 use forebay_shared::plan::{Chip, PagePlacement};
@@ -90,6 +91,9 @@ fn fill_tables(tables: &[AtomicU32], chip: &Chip, step_tables: &[u8]) -> Table<u
         };
         chip.plan.page_table(tables).publish(PageId(page), frame, Lease::PERSISTENT);
     }
+    // It ends before the container, and this host never empties it.
+    TimelineBuffer::after(&tables[..CONTAINER_WORD], chip.plan.table_words)
+        .inspect(|it| it.offer());
     let container = Writer::default().section(Tag::CHIP, &chip.plan).finish();
     store(tables, CONTAINER_WORD, &container);
     Table::new(CONTAINER_WORD as u32, container.len().div_ceil(4) as u32)

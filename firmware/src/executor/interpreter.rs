@@ -18,6 +18,8 @@ use super::pages::Pages;
 use super::parallel_for::Workers;
 use super::peers::Peers;
 use super::step::Step;
+use super::stopwatch::Waits;
+use super::timeline::Timeline;
 use crate::board::Board;
 
 /// The container of a plan with the most programs is under half of this.
@@ -66,17 +68,18 @@ impl<'a> Loaded<'a> {
         let mut step = Step { workers, pages, peers, input, program: Program { header, words } };
 
         let start = board.ticks();
-        let ticks_per_second = board.info().ticks_per_second.max(1);
+        step.workers.time_tasks(None);
+        let timeline = command.trace.then(|| Timeline::new(board, plan.table_words, start));
+        let mut timeline = timeline.flatten();
         for index in 0..header.ops.capacity() {
-            if command.trace {
-                let micros = (board.ticks() - start).saturating_mul(1_000_000) / ticks_per_second;
-                plan.step.op_starts.set(words, index, &(micros as u32)).ok_or(Failure::BadStep)?;
-            }
             let bad_op = |error| Failure::BadOp { op: index, error };
             let record = header.ops.get(words, index).ok_or(bad_op(OpError::UnknownCode))?;
             let op = Op::decode(&record).ok_or(bad_op(OpError::UnknownCode))?;
             let demands = op.check(&step.program).map_err(bad_op)?;
             if input.count(demands.rows) > 0 {
+                if let Some(timeline) = &mut timeline {
+                    timeline.begin_operation(&mut step);
+                }
                 // SAFETY: the operands of the operation before this one have been dropped.
                 let operands = unsafe { Operands::new(&demands, &input, banks) }?;
                 if !step
@@ -88,6 +91,9 @@ impl<'a> Loaded<'a> {
                 }
                 step.workers.engine.begin_operation(record.unit(), &operands);
                 ops::run(&mut step, &op, &operands).map_err(|it| in_operation(it, index))?;
+                if let Some(timeline) = &mut timeline {
+                    timeline.end_operation(&mut step, index)?;
+                }
             }
         }
 
@@ -98,9 +104,18 @@ impl<'a> Loaded<'a> {
         let mut peak_bytes = banks.peak_bytes();
         peak_bytes[0] += step.workers.peak_scratch_bytes();
         let stalled_ticks = step.pages.stalled_ticks;
+        let ticks = board.ticks() - start;
+        let longest =
+            |a: Waits, b: Waits| Waits { dma: a.dma.max(b.dma), engine: a.engine.max(b.engine) };
+        let waits = step.workers.take_waits().fold(Waits::default(), longest);
+        if let Some(timeline) = &mut timeline {
+            timeline.flush(&mut step)?;
+        }
         Ok(StepReport {
-            ticks: board.ticks() - start,
+            ticks,
             stalled_ticks,
+            dma_wait_ticks: waits.dma,
+            engine_wait_ticks: waits.engine,
             peak_bytes,
             engine_multiply_adds: step.workers.engine.multiply_adds(),
         })

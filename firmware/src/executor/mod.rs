@@ -6,13 +6,13 @@
 //! Each layer imports only those below it:
 //!
 //! ```text
-//! interpreter, admin               one command
+//! interpreter, admin, timeline     one command, and its timing
 //! ops                              one operation
 //! step, operands, input            what an operation can reach
 //! pages, peers, parallel_for       paging, collectives, the cores
 //! engine, epilogue                 the matrix engine's tile loop
 //! worker, tiles, banks, mailbox    one core, work sharing, bounds, rings
-//! bounce, dma, fault               DMA for the host, waits, errors
+//! bounce, dma, fault, stopwatch    DMA for the host, waits, errors, time
 //! ```
 
 mod admin;
@@ -31,7 +31,9 @@ mod pages;
 mod parallel_for;
 mod peers;
 mod step;
+mod stopwatch;
 mod tiles;
+mod timeline;
 mod worker;
 
 use forebay_shared::device::{Capabilities, Command, Descriptor, Event, Failure, WeightTypes};

@@ -13,8 +13,9 @@ use forebay_shared::verify::Verified;
 
 use super::engine::EngineState;
 use super::fault::{FirstError, TaskError};
+use super::stopwatch::{CoreStopwatches, Lap, Waits};
 use super::tiles::Tiles;
-use super::worker::{Chip, Core, Waits};
+use super::worker::{Chip, Core};
 use crate::board::Board;
 use crate::kernels::Kernels;
 use crate::memory::Span;
@@ -96,6 +97,7 @@ impl<'a> Workers<'a> {
         self.scratch =
             Some(scratch.ok_or(Failure::PlanTooLarge)?.in_rows_of(plan.scratch_bytes as _));
         self.chip.cores = cores;
+        self.chip.stopwatches.fill_with(CoreStopwatches::default);
         self.counters.fill_with(Counters::default);
         Ok(())
     }
@@ -120,13 +122,22 @@ impl<'a> Workers<'a> {
     }
 
     /// Each core's waits since the last call, from the first core on.
-    #[allow(dead_code)]
     pub fn take_waits(&mut self) -> impl Iterator<Item = Waits> {
         let take = |ticks: &mut AtomicUsize| core::mem::take(ticks.get_mut()) as u64;
         self.counters[..self.chip.cores].iter_mut().map(move |core| Waits {
             dma: take(&mut core.waits.dma),
             engine: take(&mut core.waits.engine),
         })
+    }
+
+    /// Times the tasks that follow, in ticks since `origin`, or stops doing so.
+    pub fn time_tasks(&mut self, origin: Option<u64>) {
+        self.chip.timed_since = origin;
+    }
+
+    /// `None` for a core that is not timed.
+    pub fn stopwatches(&mut self, core: usize) -> Option<&mut CoreStopwatches> {
+        self.chip.stopwatches.get_mut(core)
     }
 
     /// Runs `task` on the first core.
@@ -208,15 +219,21 @@ unsafe fn run_on_core(
     let waits = Waits::default();
     // SAFETY: the plan keeps scratch apart from all else, and the caller vouches for this row.
     let memory = unsafe { scratch.row(index).assume_exclusive() }.into_slice();
+    let timed = chip.timed_since.zip(chip.stopwatches.get(index));
+    let start = timed.map_or(0, |_| chip.board.ticks());
     let outcome = task(&mut Core::new(chip, index, Stack::new(memory, &used), &waits));
+    if let Some((origin, watches)) = timed {
+        watches.tasks.add(Lap::default().and(start, chip.board.ticks()), origin);
+        watches.waits.dma.add(waits.dma.get(), origin);
+        watches.waits.engine.add(waits.engine.get(), origin);
+    }
     // Neighbours share a cache line, so only a change is written.
     if used.get() as u32 > counters.high_water.load(Relaxed) {
         counters.high_water.store(used.get() as u32, Relaxed);
     }
-    for (total, ticks) in [(&counters.waits.dma, waits.dma), (&counters.waits.engine, waits.engine)]
-    {
-        if ticks.get() > 0 {
-            total.store(total.load(Relaxed).saturating_add(ticks.get() as usize), Relaxed);
+    for (total, lap) in [(&counters.waits.dma, waits.dma), (&counters.waits.engine, waits.engine)] {
+        if lap.get().ticks > 0 {
+            total.store(total.load(Relaxed).saturating_add(lap.get().ticks as usize), Relaxed);
         }
     }
     outcome

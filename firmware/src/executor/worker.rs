@@ -13,6 +13,7 @@ use forebay_shared::program::Bank;
 
 use super::dma::{Direction, Dma, InFlight};
 use super::fault::TaskError;
+use super::stopwatch::{CoreStopwatches, Lap, TIMED_CORES, Waits};
 use super::tiles::Tiles;
 use crate::board::Board;
 use crate::kernels::{Kernels, Strided};
@@ -25,6 +26,9 @@ pub(super) struct Chip<'a> {
     pub kernels: Kernels,
     pub staged: bool,
     pub cores: usize,
+    /// When the operation started, in a traced step. Only then do the stopwatches run.
+    pub timed_since: Option<u64>,
+    pub stopwatches: [CoreStopwatches; TIMED_CORES],
     control: &'a Control,
     heartbeat: Heartbeat,
 }
@@ -38,7 +42,16 @@ impl<'a> Chip<'a> {
         let info = board.info();
         let control = board.memory().control();
         let heartbeat = Heartbeat(AtomicU32::new(0));
-        Self { board, kernels: info.kernels, staged: info.staged, cores: 1, control, heartbeat }
+        Self {
+            board,
+            kernels: info.kernels,
+            staged: info.staged,
+            cores: 1,
+            timed_since: None,
+            stopwatches: core::array::from_fn(|_| CoreStopwatches::default()),
+            control,
+            heartbeat,
+        }
     }
 
     /// Whether a core may touch the area itself.
@@ -54,20 +67,12 @@ impl<'a> Chip<'a> {
     }
 }
 
-/// The ticks for which a core has waited for hardware. That includes the whole of a transfer or a
-/// GEMM that a synchronous engine does when it is started.
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Waits<T = u64> {
-    pub dma: T,
-    pub engine: T,
-}
-
 pub(super) struct Core<'a> {
     pub chip: &'a Chip<'a>,
     pub kernels: Kernels,
     pub stack: Stack<'a>,
     pub index: usize,
-    waits: &'a Waits<Cell<u64>>,
+    waits: &'a Waits<Cell<Lap>>,
 }
 
 impl<'a> Core<'a> {
@@ -75,7 +80,7 @@ impl<'a> Core<'a> {
         chip: &'a Chip<'a>,
         index: usize,
         stack: Stack<'a>,
-        waits: &'a Waits<Cell<u64>>,
+        waits: &'a Waits<Cell<Lap>>,
     ) -> Self {
         Self { chip, kernels: chip.kernels, stack, index, waits }
     }
@@ -219,10 +224,10 @@ impl<'a> Core<'a> {
         self.timed(&self.waits.dma, work).map_err(TaskError::Dma)
     }
 
-    fn timed<T>(&self, total: &Cell<u64>, work: impl FnOnce() -> T) -> T {
+    fn timed<T>(&self, total: &Cell<Lap>, work: impl FnOnce() -> T) -> T {
         let start = self.chip.board.ticks();
         let outcome = work();
-        total.set(total.get() + (self.chip.board.ticks() - start));
+        total.set(total.get().and(start, self.chip.board.ticks()));
         outcome
     }
 

@@ -24,7 +24,7 @@
 //! }
 //! ```
 //!
-//! `tests/own_transport.rs` is a whole program of this kind.
+//! `tests/own_transport/main.rs` is a whole program of this kind.
 
 pub mod device;
 pub mod engine;

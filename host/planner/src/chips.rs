@@ -7,7 +7,7 @@ use forebay_shared::program::Op;
 
 use crate::error::PlanError;
 use crate::fit::Fit;
-use crate::graph::{Graph, PageSetKind, View};
+use crate::graph::{PageSetKind, View};
 use crate::liveness::Analysis;
 use crate::request::{HostShare, Limit, OptionalCapacity, PlanRequest, Workload};
 use crate::shard::Sharded;
@@ -24,6 +24,32 @@ pub struct ModelShard {
     pub sets: Vec<PageSetKind>,
     /// The columns of the result that this chip has.
     pub result: View,
+    /// What traces and profiles call its tensors.
+    pub names: TensorNames,
+}
+
+/// The names of a graph's tensors, as its plan has them.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct TensorNames {
+    /// Indexed by `BufferId`.
+    pub values: Vec<String>,
+    /// Indexed by `WeightId`.
+    pub weights: Vec<String>,
+    /// Indexed by `PageSetId`.
+    pub page_sets: Vec<String>,
+}
+
+impl TensorNames {
+    fn of(model: &Analysis<'_>) -> Self {
+        let graph = model.graph();
+        let name = |name| model.workload.name_of(name);
+        Self {
+            values: graph.values.iter().map(|value| name(&value.name)).collect(),
+            weights: graph.weights.iter().map(|weight| name(&weight.name)).collect(),
+            page_sets: graph.page_sets.iter().map(|set| name(&set.name)).collect(),
+        }
+    }
 }
 
 /// The models, sharded.
@@ -122,11 +148,12 @@ impl Chips<'_> {
     }
 
     pub fn shards(&self) -> Vec<Vec<ModelShard>> {
-        let part = |graph: &Graph| ModelShard {
-            sets: graph.page_sets.iter().map(|set| set.kind).collect(),
-            result: graph.result,
+        let part = |model: &Analysis<'_>| ModelShard {
+            sets: model.graph().page_sets.iter().map(|set| set.kind).collect(),
+            result: model.graph().result,
+            names: TensorNames::of(model),
         };
-        self.0.iter().map(|models| models.iter().map(Analysis::graph).map(part).collect()).collect()
+        self.0.iter().map(|models| models.iter().map(part).collect()).collect()
     }
 
     /// A chip's exchange area, not yet placed among its tables.

@@ -39,7 +39,7 @@ use forebay_shared::verify;
 pub use self::adopt::adopt;
 pub use self::assignment::{Assignment, EngineRequest, assign};
 use self::chips::Division;
-pub use self::chips::ModelShard;
+pub use self::chips::{ModelShard, TensorNames};
 pub use self::cost::TokenCost;
 pub use self::error::{PlanError, Shortfall};
 pub use self::pack::{Block, Packing, lower_bound, pack_within};

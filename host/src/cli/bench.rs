@@ -10,6 +10,7 @@ use serde_json::json;
 use super::console::{note, print, print_json};
 use super::flags::ModelFlags;
 use super::probe;
+use super::profile::ProfileReport;
 use super::summary::Summary;
 use crate::{Error, Sampling};
 
@@ -26,6 +27,9 @@ pub(super) struct Args {
     /// The tokens to decode
     #[arg(short = 'n', long, value_name = "N", default_value_t = 32, value_parser = clap::value_parser!(u32).range(1..), help_heading = "Measuring")]
     max_tokens: u32,
+    /// Show the firmware's time, bytes, multiply-adds and waits, by operation and by layer
+    #[arg(long, help_heading = "Measuring")]
+    profile: bool,
 }
 
 pub(super) fn run(args: &Args) -> Result<(), Error> {
@@ -38,12 +42,17 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
     let options = args.model.options_for(prompt.len(), Some(new_tokens)).speculation(false);
     let mut session = model.load(&options)?;
     session.warm_up()?;
+    if args.profile {
+        session.engine.start_profile();
+    }
     let mut generation = session.generate(&prompt, Sampling::default())?.stop_at(&[]);
     generation.by_ref().take(new_tokens).try_for_each(|token| token.map(drop))?;
     let first_token = session.scheduler.timing.prefill;
     let summary = Summary::new(&mut session, &options, first_token);
     let budget = session.budget.clone();
     note(&summary);
+    let profile = args.profile.then(|| ProfileReport::new(&session));
+    profile.iter().for_each(note);
     // In an MoE, a token reads only the experts that it is routed to.
     let chips = session.engine.planned().plan.chips.iter();
     let touched: u64 = chips.flat_map(|chip| TokenCost::of(chip, 1).banks).sum();
@@ -65,6 +74,7 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
     if args.model.json {
         let mut report = summary.json();
         report["limits"] = json!({"memory_bytes_per_second": memory, "disk_bytes_per_second": disk, "decode_tokens_per_second": limit});
+        profile.iter().for_each(|profile| report["profile"] = profile.json());
         return print_json(&report);
     }
     print(format_args!("memory  {:7.2} GB/s; a token reads {}\n", memory / 1e9, Size(weights)))?;

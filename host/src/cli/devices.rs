@@ -111,7 +111,8 @@ impl BoardReport {
         let Descriptor { cores, kernels, staged, .. } = &self.descriptor;
         json!({
             "name": name, "ready": self.outdated.is_none(),
-            "reason": self.outdated.as_ref().map(ToString::to_string), "cores": cores, "kernels": Descriptor::text(kernels),
+            "reason": self.outdated.as_ref().map(ToString::to_string),
+            "cores": cores, "kernels": Descriptor::text(kernels),
             "staged_only": *staged != 0, "firmware": self.image.as_ref().map(firmware::header_json),
             "engine": self.engine.as_ref().map(engine::capabilities_json),
             "sram_bytes": self.bank_bytes.map(|it| it[0]), "hbm_bytes": self.bank_bytes.map(|it| it[1]),

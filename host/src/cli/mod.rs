@@ -4,6 +4,7 @@
 mod answer_flags;
 mod batch;
 mod bench;
+mod bottleneck;
 mod chat;
 mod completions;
 mod console;
@@ -18,6 +19,7 @@ mod output;
 mod perplexity;
 mod plan;
 mod probe;
+mod profile;
 mod progress;
 mod prompt;
 mod run;

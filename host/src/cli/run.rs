@@ -10,6 +10,7 @@ use serde_json::json;
 
 use super::console::{note, print, print_json};
 use super::output::OutputFile;
+use super::profile::ProfileReport;
 use super::progress::Progress;
 use super::prompt::Prompt;
 use super::run_flags::RunFlags;
@@ -60,6 +61,9 @@ pub(super) fn run(args: &RunFlags) -> Result<(), Error> {
     if let Some(trace) = &trace {
         session.engine.start_trace(Box::new(trace.writer()?))?;
     }
+    if args.profile {
+        session.engine.start_profile();
+    }
     let stop_tokens = if args.ignore_eos { Vec::new() } else { stop_tokens };
     let max_tokens = args.answer.max_tokens.unwrap_or(usize::MAX);
     let request = Request { prompt: prompt.clone(), sampling, stop_tokens, max_tokens };
@@ -89,12 +93,15 @@ pub(super) fn run(args: &RunFlags) -> Result<(), Error> {
         ));
     }
     note(&summary);
+    let profile = args.profile.then(|| ProfileReport::new(&session));
+    profile.iter().for_each(note);
     if args.model.json {
         let mut report = summary.json();
         report["finish"] = json!(finish_name(finish));
         report["text"] = json!(answer.text);
         report["prompt_tokens"] = json!(prompt);
         report["tokens"] = json!(answer.tokens);
+        profile.iter().for_each(|profile| report["profile"] = profile.json());
         print_json(&report)?;
     }
     stopped

@@ -29,9 +29,12 @@ pub(super) struct RunFlags {
     /// Write each token's row of logits, as little-endian f32
     #[arg(long, value_name = "FILE", help_heading = "Measuring")]
     pub logits: Option<PathBuf>,
-    /// Write kernels, page faults, stalls and reads as a timeline that Perfetto opens
+    /// Write operations, cores, waits, page faults and reads as a timeline that Perfetto opens
     #[arg(long, value_name = "FILE", help_heading = "Measuring")]
     pub trace: Option<PathBuf>,
+    /// Show the firmware's time, bytes, multiply-adds and waits, by operation and by layer
+    #[arg(long, help_heading = "Measuring")]
+    pub profile: bool,
     /// Run one forward pass first and discard it, so that the speeds leave loading out
     #[arg(long, help_heading = "Measuring")]
     pub warm_up: bool,
@@ -41,7 +44,7 @@ pub(super) struct RunFlags {
 #[command(next_help_heading = "Batch")]
 pub(super) struct BatchFlags {
     /// Answer every line of a JSON Lines file, such as {"id": "a", "prompt": "Hi"}; - is stdin
-    #[arg(long, value_name = "FILE.jsonl", group = "source", conflicts_with_all = ["logits", "trace"])]
+    #[arg(long, value_name = "FILE.jsonl", group = "source", conflicts_with_all = ["logits", "trace", "profile"])]
     pub batch: Option<PathBuf>,
     /// Where the results go, and what a later run resumes from; - is stdout [default: FILE.results.jsonl]
     #[arg(short, long, value_name = "FILE", conflicts_with_all = ["prompt", "prompt_file", "tokens"])]

@@ -10,12 +10,10 @@ use forebay_shared::device::Descriptor;
 use forebay_shared::size::{MIB, Size};
 use serde_json::{Value, json};
 
+use super::bottleneck::{Bottleneck, WaitShares};
 use super::engine::{self, EngineReport};
 use crate::scheduler::Timing;
 use crate::{ExecutionResidency, Finish, Options, Session};
-
-/// A board that waits for pages for more than this share of its time is bound by them.
-const BOUND_BY_PAGES: f64 = 0.25;
 
 pub(super) struct Summary {
     model: String,
@@ -35,12 +33,12 @@ pub(super) struct Summary {
     peak: TierBytes,
     timing: Timing,
     first_token: Duration,
-    /// While decoding, as are `experts`, `stalled_share` and the disk's speed.
+    /// While decoding, as are `experts`, `waits` and the disk's speed.
     pub disk_bytes_per_token: u64,
     spilled_bytes: u64,
     experts: ExpertCounters,
     expert_capacity: usize,
-    stalled_share: f64,
+    waits: WaitShares,
     /// While the disk had reads in flight.
     disk_bytes_per_second: f64,
 }
@@ -98,10 +96,7 @@ impl Summary {
             spilled_bytes: after.disk.spilled_bytes,
             experts: after.disk.experts - before.disk.experts,
             expert_capacity: engine.expert_capacity(),
-            stalled_share: ratio(
-                seconds(after.stalled, before.stalled),
-                seconds(after.running, before.running),
-            ),
+            waits: WaitShares::between(&before, &after),
             disk_bytes_per_second: ratio(read as f64, seconds(after.disk.busy, before.disk.busy)),
         }
     }
@@ -160,14 +155,9 @@ impl Summary {
     }
 
     /// `None` without a decoded token to judge by.
-    fn bound_by(&self) -> Option<&'static str> {
-        (self.timing.decode_tokens > 0).then_some(match self.stalled_share {
-            ..BOUND_BY_PAGES => "cores",
-            _ if self.weights.on_disk + self.weights.by_choice > 0 || self.spilled_bytes > 0 => {
-                "disk"
-            }
-            _ => "host",
-        })
+    fn bound_by(&self) -> Option<Bottleneck> {
+        let on_disk = self.weights.on_disk + self.weights.by_choice + self.spilled_bytes;
+        (self.timing.decode_tokens > 0).then(|| self.waits.bottleneck(on_disk > 0))
     }
 
     fn residency_reason(&self) -> String {
@@ -203,7 +193,7 @@ impl Summary {
             let more = (more as f64 / self.tokens_per_step()) as u64;
             let reading =
                 self.disk_bytes_per_token.saturating_sub(more) as f64 / self.disk_bytes_per_second;
-            reading.max(token_seconds * (1.0 - self.stalled_share)).recip()
+            reading.max(token_seconds * (1.0 - self.waits.pages)).recip()
         };
         let [half, all] = [on_disk / 2, on_disk].map(|more| {
             let budget = Size((memory + more + more / 64).next_multiple_of(MIB));
@@ -263,7 +253,7 @@ impl fmt::Display for Summary {
             timing.decode_tokens,
             self.decode_speed()
         )?;
-        if bound == "disk" {
+        if bound == Bottleneck::Disk {
             write!(
                 f,
                 ": {} a token at {:.2} GB/s",

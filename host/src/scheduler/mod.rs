@@ -52,7 +52,7 @@ pub use self::request::Finish;
 pub(crate) use self::request::{ModelLimits, Request};
 use self::running::Running;
 pub(crate) use self::slot::SequenceSlot;
-pub(crate) use self::timing::Timing;
+pub(crate) use self::timing::{Profiles, Timing};
 use crate::error::Error;
 use crate::sampler::Sampler;
 
@@ -66,6 +66,8 @@ pub(crate) struct Scheduler {
     logits: Vec<f32>,
     was_decoding: bool,
     pub timing: Timing,
+    /// Empty unless the engine profiles.
+    pub profiles: Profiles,
 }
 
 impl Scheduler {
@@ -79,6 +81,7 @@ impl Scheduler {
             logits: Vec::new(),
             was_decoding: false,
             timing: Timing::default(),
+            profiles: Profiles::default(),
         }
     }
 
@@ -186,6 +189,10 @@ impl Scheduler {
         let after = engine.totals();
         let timing = &mut self.timing;
         self.was_decoding = prompt_rows == 0;
+        if let Some(profile) = engine.take_profile() {
+            let Profiles { prefill, decode } = &mut self.profiles;
+            if self.was_decoding { decode } else { prefill }.append(profile);
+        }
         if self.was_decoding {
             let rows = batch.iter().map(|scheduled| scheduled.rows.len()).sum();
             let cost = StepCost::between(&before, &after, rows, started.elapsed());

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use forebay_driver::engine::Totals;
+use forebay_driver::engine::{Profile, Totals};
 
 /// What the steps so far have taken. A step with any prompt token counts as prefill.
 #[derive(Clone, Copy, Debug, Default)]
@@ -20,4 +20,12 @@ pub(crate) struct Timing {
     /// Draft tokens that steps have verified.
     pub drafted_tokens: usize,
     pub accepted_tokens: usize,
+}
+
+/// The firmware's time by operation, divided as in [`Timing`]. A draft model's steps count with the
+/// step that they draft for.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Profiles {
+    pub prefill: Profile,
+    pub decode: Profile,
 }

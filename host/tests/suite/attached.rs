@@ -225,3 +225,17 @@ fn a_device_without_the_firmware_is_not_written_to() {
     assert!(refusal.contains("no Forebay firmware"), "{refusal}");
     assert!(fs::read(folder.path().join("resource2")).unwrap() == vec![0xa5; BYTES]);
 }
+
+#[test]
+fn a_card_of_another_wire_version_runs_no_model_and_the_error_says_what_to_do() {
+    with_card(BYTES, true, |options, card| {
+        // SAFETY: the version is the control block's second word, and is only used atomically.
+        let stated = unsafe { &*(card.real as *const std::sync::atomic::AtomicU32).add(1) };
+        for (version, remedy) in [(1, "update its firmware"), (99, "--erase")] {
+            stated.store(version, Relaxed);
+            let refusal = model("llama").load(options).unwrap_err().to_string();
+            let names_version = refusal.contains(&format!("speaks wire version {version},"));
+            assert!(names_version && refusal.contains(remedy), "{refusal}");
+        }
+    });
+}

@@ -21,6 +21,7 @@ mod faults;
 mod kernels;
 mod machines;
 mod plans;
+mod profile;
 mod ranks;
 mod released;
 mod same_bits;

@@ -1,5 +1,7 @@
 //! Commands from the host and events from the device. The host has one command outstanding at a
 //! time.
+//!
+//! A variant's place is its number on the wire, and those of an update never change: add new ones last.
 
 use bytemuck::{Pod, Zeroable};
 use serde::{Deserialize, Serialize};
@@ -25,7 +27,7 @@ pub enum Command {
         runs: u32,
         /// The number of rows that want a result.
         outputs: u32,
-        /// Whether to record when each operation starts.
+        /// Whether to time each operation, into the [`TimelineBuffer`](super::TimelineBuffer).
         trace: bool,
         /// How to treat experts.
         experts: ExpertMode,
@@ -84,6 +86,8 @@ pub enum Event {
         /// Counted from the stack's first.
         experts: PrefetchList,
     },
+    /// This many spans lie at the start of the [`TimelineBuffer`](super::TimelineBuffer).
+    Timed(u32),
 }
 
 /// What the device measured.
@@ -93,6 +97,10 @@ pub struct StepReport {
     pub ticks: u64,
     /// The part of it spent waiting for pages.
     pub stalled_ticks: u64,
+    /// The part spent waiting for DMA, by the core that waited longest.
+    pub dma_wait_ticks: u64,
+    /// The same for the matrix engine.
+    pub engine_wait_ticks: u64,
     /// The most of SRAM and of HBM that has been in use since the plan was loaded.
     pub peak_bytes: [u64; 2],
     /// The multiply-adds that it gave to the matrix engine.

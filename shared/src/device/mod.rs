@@ -20,6 +20,7 @@ mod page_table;
 mod ring;
 #[cfg(test)]
 mod tests;
+mod timeline;
 mod words;
 
 // The model checker compiles the rings and the page table with its own atomics in place of these.
@@ -37,4 +38,5 @@ pub use exchange::{ExchangeArea, ExchangeStatus, MAX_CHIPS};
 pub use message::{Command, Event, Failure, SequenceRun, StepReport};
 pub use page_table::{Frame, Lease, PageTable};
 pub use ring::{Consumer, Producer, Ring, RingError};
+pub use timeline::{Activity, TimedSpan, TimelineBuffer};
 pub use words::{Table, Words};

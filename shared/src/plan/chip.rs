@@ -79,8 +79,8 @@ pub struct StepTables {
     pub outputs: Table<u32>,
     /// The sequences' block tables.
     pub blocks: Table<u32>,
-    /// Written by the device when it traces: microseconds from the step's start to each
-    /// operation's.
+    /// A word for each operation, which a plan file of version 1 reserves. Nothing reads it: a
+    /// traced step writes to the [`TimelineBuffer`](crate::device::TimelineBuffer).
     pub op_starts: Table<u32>,
 }
 

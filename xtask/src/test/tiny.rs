@@ -77,6 +77,7 @@ pub fn every_residency_gives_the_same_right_logits(rig: &Rig) -> Result<()> {
         ("layerwise-host", &["--cores=1"][..]),
         ("dense-disk-stream", &["--host-cache=0"]),
         ("dense-disk-stream", &["--staged", "--chunk=1"]),
+        ("dense-disk-stream", &["--profile"]),
     ] {
         let flags = [&["--residency", mode], squeeze, more].concat();
         let answer = tiny.run(rig.command("run"), &flags)?;

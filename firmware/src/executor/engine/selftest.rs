@@ -8,7 +8,8 @@ use forebay_shared::weight::ActivationFormat;
 
 use super::{Attached, Blocking, Destination, Pipeline, Staging, Tile, cut};
 use crate::board::Board;
-use crate::executor::worker::{Chip, Core, Waits};
+use crate::executor::stopwatch::Waits;
+use crate::executor::worker::{Chip, Core};
 use crate::kernels::Shape;
 use crate::matrix_engine::WeightKey;
 use crate::memory::AreaMut;

@@ -144,6 +144,10 @@ impl Link {
         self.protocol(format_args!("it sent {event:?} out of turn"))
     }
 
+    pub fn bad_timeline(&self) -> DeviceError {
+        self.protocol("it reported the time of an operation or a core that the step does not have")
+    }
+
     pub fn overwrote_tables(&self) -> DeviceError {
         self.protocol("it wrote over tables that only the host may write")
     }

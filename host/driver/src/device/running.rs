@@ -23,8 +23,9 @@ use super::memory::DeviceMemory;
 use super::spec::BoardSpec;
 use super::transport::Transport;
 
-/// Room after a plan's tables for the container that describes them.
-const CONTAINER_BYTES: u64 = 2048;
+/// Room after a plan's tables: for the container that describes them, and once that is loaded for
+/// the timeline of a traced step.
+const SPARE_TABLE_BYTES: u64 = 16 << 10;
 
 const UPDATE_IT: &str = "update its firmware with `forebay update`";
 
@@ -299,7 +300,7 @@ impl Device {
 /// Asks for the cores and memory that `chip` needs.
 fn boot_request(chip: &Chip, staged: bool) -> BootRequest {
     let [sram, hbm] = chip.plan.banks.map(|bank| bank.bytes);
-    let table_bytes = 4 * u64::from(chip.plan.table_words) + CONTAINER_BYTES;
+    let table_bytes = 4 * u64::from(chip.plan.table_words) + SPARE_TABLE_BYTES;
     let mut layout = Layout::packed(table_bytes, sram, hbm);
     // The gap is never touched, and lets huge pages cover HBM from its first byte.
     if hbm >= HUGE_PAGE as u64 {

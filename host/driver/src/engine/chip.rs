@@ -6,15 +6,16 @@ use std::time::{Duration, Instant};
 use bytemuck::Pod;
 use forebay_os::{Span, Watchdog};
 use forebay_planner::{ModelShard, StepWork};
-use forebay_shared::device::{Command, Event, StepReport, Table};
+use forebay_shared::device::{Command, Event, StepReport, Table, TimelineBuffer};
 use forebay_shared::plan::{Chip, ProgramId, StepTables};
 use forebay_shared::program::{ExpertKernel, ExpertMode, Tables, View};
 
 use super::error::EngineError;
+use super::profile::{Labels, Profile, Timeline};
 use super::schedule::Schedule;
 use super::step::StepInput;
 use super::totals::{TierBytes, Totals};
-use super::trace::Trace;
+use super::trace::{Trace, TracedStep};
 use crate::device::Device;
 use crate::pager::Pager;
 
@@ -23,6 +24,13 @@ pub(super) struct RunningChip {
     pub device: Device,
     pub pager: Pager,
     pub trace: Option<Trace>,
+    pub profile: Option<Profile>,
+    /// Made for the first trace or profile.
+    pub labels: Option<Labels>,
+    /// Of the step that runs, if it is traced or profiled.
+    timeline: Option<Timeline>,
+    /// The words of the tables that the plan takes.
+    plan_words: u32,
     /// For each program.
     schedules: Vec<Schedule>,
     /// The same.
@@ -61,6 +69,10 @@ impl RunningChip {
             device,
             pager,
             trace: None,
+            profile: None,
+            labels: None,
+            timeline: None,
+            plan_words: chip.plan.table_words,
             tables: chip.plan.step,
             expert_kernel,
             started: None,
@@ -102,7 +114,11 @@ impl RunningChip {
         let program = input.program.index() as u32;
         let runs = input.runs.len() as u32;
         let outputs = input.output_rows();
-        let trace = self.trace.is_some();
+        let trace = self.trace.is_some() || self.profile.is_some();
+        self.timeline = trace.then(Timeline::default);
+        if trace {
+            timeline_buffer(&self.device, self.plan_words).offer();
+        }
         let (are_paged, can_prefetch) = self.pager.wants_experts();
         // A prefill chunk routes to most experts, so a prefetch for its last row is of no use.
         let prefetch =
@@ -136,6 +152,13 @@ impl RunningChip {
                 Event::ExpertsChosen { layer, experts } => {
                     self.pager.choose_experts(layer, experts);
                     self.trace.iter_mut().for_each(|trace| trace.experts(layer, experts));
+                    self.timeline.iter_mut().for_each(|it| it.choose_experts(layer, experts));
+                }
+                Event::Timed(count) => {
+                    let buffer = timeline_buffer(&self.device, self.plan_words);
+                    let timeline = self.timeline.as_mut();
+                    let read = timeline.and_then(|it| it.read(buffer, count, chip, input));
+                    read.ok_or_else(|| self.device.link().bad_timeline())?;
                 }
                 Event::PrefetchExperts { layer, experts } => {
                     self.pager.prefetch_experts(layer, experts)
@@ -143,7 +166,7 @@ impl RunningChip {
                 other => return Err(self.device.link().unexpected(&other).into()),
             }
         }
-        // The board may be waiting for room in the event ring.
+        // The board may be waiting for room in the event ring, or in the timeline's buffer.
         if (self.pager.pump()? || had_events) && self.is_running() {
             self.device.link().ring();
         }
@@ -183,11 +206,16 @@ impl RunningChip {
         self.pager.end_step()?;
         self.check_tables(chip, input)?;
         let rate = self.device.descriptor().ticks_per_second as f64;
-        let [length, stalled] = [report.ticks, report.stalled_ticks]
-            .map(|ticks| Duration::try_from_secs_f64(ticks as f64 / rate).unwrap_or_default());
+        let time = |ticks| Duration::try_from_secs_f64(ticks as f64 / rate).unwrap_or_default();
         self.totals.steps += 1;
-        self.totals.running = self.totals.running.saturating_add(length);
-        self.totals.stalled = self.totals.stalled.saturating_add(stalled);
+        for (total, ticks) in [
+            (&mut self.totals.running, report.ticks),
+            (&mut self.totals.stalled, report.stalled_ticks),
+            (&mut self.totals.dma_wait, report.dma_wait_ticks),
+            (&mut self.totals.engine_wait, report.engine_wait_ticks),
+        ] {
+            *total = total.saturating_add(time(ticks));
+        }
         self.peak_bytes = report.peak_bytes;
         let positions = input.runs.iter().map(|it| it.first_position..it.first_position + it.rows);
         let work = &self.work[input.program.index()];
@@ -196,14 +224,22 @@ impl RunningChip {
         let on_engine = &mut self.totals.engine_multiply_adds;
         *on_engine = on_engine.saturating_add(report.engine_multiply_adds);
 
+        let (Some(timeline), Some(labels)) = (self.timeline.take(), &self.labels) else {
+            return Ok(());
+        };
+        let ops = timeline.ops(labels, chip, input);
+        self.profile.iter_mut().for_each(|profile| profile.add_step(&ops));
         let Some(trace) = &mut self.trace else { return Ok(()) };
-        let words = self.device.memory().tables.words();
-        let program = chip.program(input.program.index());
-        let ops = (0..).map_while(|index| {
-            Some((program.op(index)?, self.tables.op_starts.get(words, index)?))
-        });
-        let transfers = self.pager.take_transfers();
-        trace.step(started, length, input.tokens.len(), ops, &transfers).map_err(EngineError::Trace)
+        let step = TracedStep {
+            started,
+            length: time(report.ticks),
+            ticks_per_second: self.device.descriptor().ticks_per_second,
+            rows: input.tokens.len(),
+            ops: &ops,
+            transfers: &self.pager.take_transfers(),
+            labels,
+        };
+        trace.step(&step).map_err(EngineError::Trace)
     }
 
     /// A result counts only if the tables that led to it are still as the host wrote them.
@@ -230,4 +266,9 @@ impl RunningChip {
                 .expect("steps are no larger than planned");
         }
     }
+}
+
+fn timeline_buffer(device: &Device, plan_words: u32) -> TimelineBuffer<'_> {
+    let buffer = TimelineBuffer::after(device.memory().tables.words(), plan_words);
+    buffer.expect("the plan's container lay there, and is larger than a span")
 }

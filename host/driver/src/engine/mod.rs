@@ -13,6 +13,7 @@ mod faults;
 mod group;
 mod machines;
 mod model;
+mod profile;
 mod schedule;
 mod sequences;
 mod setup;
@@ -39,6 +40,7 @@ pub use self::experts::MoeExpertStrategy;
 use self::group::Group;
 pub use self::machines::{Machines, PlanBroadcast};
 use self::model::LoadedModel;
+pub use self::profile::{Layer, OpCost, Profile};
 pub use self::setup::Setup;
 pub use self::state::StatePage;
 use self::step::StepInput;
@@ -325,6 +327,16 @@ impl Engine {
     /// The most that any core has had on its stack, on a board that can tell.
     pub fn stack_bytes(&mut self) -> Result<Option<u32>, EngineError> {
         Ok(self.group.local.chips[0].device.stack_bytes()?)
+    }
+
+    /// Has the firmware time each operation of the steps that follow.
+    pub fn start_profile(&mut self) {
+        self.group.local.start_profile();
+    }
+
+    /// The profile of the steps since the last call, once one has been started.
+    pub fn take_profile(&mut self) -> Option<Profile> {
+        self.group.local.take_profile()
     }
 
     /// Writes the steps that follow to `out`, as a timeline that Perfetto opens.

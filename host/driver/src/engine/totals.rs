@@ -14,6 +14,10 @@ pub struct Totals {
     pub running: Duration,
     /// The part of `running` in which the board waited for a page.
     pub stalled: Duration,
+    /// The part in which it waited for DMA, on the core that waited longest.
+    pub dma_wait: Duration,
+    /// The same for the matrix engine.
+    pub engine_wait: Duration,
     /// Their multiply-adds, in GEMMs and in attention.
     pub multiply_adds: u64,
     /// Those that a matrix engine did, as the firmware counted them.
@@ -29,6 +33,8 @@ impl Totals {
             steps: self.steps,
             running: self.running.max(other.running),
             stalled: self.stalled.max(other.stalled),
+            dma_wait: self.dma_wait.max(other.dma_wait),
+            engine_wait: self.engine_wait.max(other.engine_wait),
             multiply_adds: self.multiply_adds.saturating_add(other.multiply_adds),
             engine_multiply_adds: self
                 .engine_multiply_adds

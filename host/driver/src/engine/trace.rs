@@ -1,18 +1,75 @@
-//! Writes steps, kernels, stalls and transfers on one timeline, in the JSON form of Chrome's Trace
-//! Event Format. Each step is written as it ends, so a long run's trace takes no memory.
+//! Writes steps, operations, cores, waits and disk transfers on one timeline, in the JSON form of
+//! Chrome's Trace Event Format. Each step is written as it ends, so a long run's trace takes no memory.
 
+use std::collections::HashSet;
+use std::fmt::{self, Write as _};
 use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
-use forebay_shared::program::{ExpertSet, Op, PageId};
+use forebay_shared::device::{Activity, TimedSpan};
+use forebay_shared::program::{ExpertSet, PageId};
 
+use super::profile::{Labels, TimedOp};
 use crate::pager::DiskTransfer;
 
-const STEPS: usize = 1;
-const KERNELS: usize = 2;
-const STALLS: usize = 3;
-/// Transfers overlap, so they take as many tracks from here on as are in flight.
-const DISK: usize = 4;
+/// A row of the timeline.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Track {
+    Steps,
+    Kernels,
+    Stalls,
+    /// Transfers overlap, so they take as many tracks as are in flight.
+    Disk(u64),
+    Core(u64),
+    /// Each core's waits, which may overlap another's.
+    Dma(u64),
+    Engine(u64),
+}
+
+impl Track {
+    fn id(self) -> u64 {
+        match self {
+            Self::Steps => 1,
+            Self::Kernels => 2,
+            Self::Stalls => 3,
+            Self::Disk(index) => 4 + index,
+            Self::Core(core) => 10_000 + core,
+            Self::Dma(core) => 20_000 + core,
+            Self::Engine(core) => 30_000 + core,
+        }
+    }
+}
+
+impl fmt::Display for Track {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Steps => f.write_str("steps"),
+            Self::Kernels => f.write_str("kernels"),
+            Self::Stalls => f.write_str("faults and stalls"),
+            Self::Disk(index) => write!(f, "disk {index}"),
+            Self::Core(core) => write!(f, "core {core}"),
+            Self::Dma(core) => write!(f, "DMA, core {core}"),
+            Self::Engine(core) => write!(f, "matrix engine, core {core}"),
+        }
+    }
+}
+
+/// A JSON string. A tensor's name comes from a checkpoint, and may hold anything.
+struct Quoted<'a>(&'a str);
+
+impl fmt::Display for Quoted<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_char('"')?;
+        self.0.chars().try_for_each(|letter| match letter {
+            '"' | '\\' | ..' ' => write!(f, "\\u{:04x}", u32::from(letter)),
+            _ => f.write_char(letter),
+        })?;
+        f.write_char('"')
+    }
+}
+
+/// Microseconds from the trace's start.
+type Micros = std::ops::Range<f64>;
 
 /// The board's wait for a page, from its page fault on.
 struct Stall {
@@ -28,11 +85,24 @@ struct Routing {
     reported: Instant,
 }
 
+/// A step that has ended.
+pub(super) struct TracedStep<'a> {
+    /// When the host sent it, which stands for the zero of its spans.
+    pub started: Instant,
+    pub length: Duration,
+    pub ticks_per_second: u64,
+    pub rows: usize,
+    pub ops: &'a [TimedOp<'a>],
+    pub transfers: &'a [DiskTransfer],
+    pub labels: &'a Labels,
+}
+
 /// One chip's events.
 pub(super) struct Trace {
     out: Vec<u8>,
-    chip: usize,
+    process: usize,
     origin: Instant,
+    named_tracks: HashSet<Track>,
     /// The page that the board waits for, and since when.
     awaited: Option<(PageId, Instant)>,
     stalls: Vec<Stall>,
@@ -50,18 +120,17 @@ impl Trace {
     pub fn new(chip: usize, origin: Instant) -> io::Result<Self> {
         let mut trace = Self {
             out: Vec::new(),
-            chip,
+            process: chip + 1,
             origin,
+            named_tracks: HashSet::new(),
             awaited: None,
             stalls: Vec::new(),
             routings: Vec::new(),
             disk_tracks: Vec::new(),
         };
-        let fields = format_args!(r#""name":"process_name","args":{{"name":"chip {chip}"}}"#);
-        write!(trace.out, ",\n{{\"ph\":\"M\",\"pid\":{},{fields}}}", chip + 1)?;
-        for (track, name) in [(STEPS, "steps"), (KERNELS, "kernels"), (STALLS, "faults and stalls")]
-        {
-            trace.name_track(track, name)?;
+        trace.event('M', "process_name", format_args!(r#""args":{{"name":"chip {chip}"}}"#))?;
+        for track in [Track::Steps, Track::Kernels, Track::Stalls] {
+            trace.open(track)?;
         }
         Ok(trace)
     }
@@ -81,55 +150,35 @@ impl Trace {
         }
     }
 
-    /// `ops` come with the microseconds from the step's start to theirs.
-    pub fn step(
-        &mut self,
-        started: Instant,
-        length: Duration,
-        rows: usize,
-        ops: impl Iterator<Item = (Op, u32)>,
-        transfers: &[DiskTransfer],
-    ) -> io::Result<()> {
-        self.span(STEPS, "step", started, length, ("rows", rows as u64))?;
-        let mut ops =
-            ops.map(|(op, micros)| (op, Duration::from_micros(micros.into()))).zip(0..).peekable();
-        while let Some(((op, start), index)) = ops.next() {
-            let end = ops.peek().map_or(length, |((_, next), _)| *next);
-            self.span(
-                KERNELS,
-                op.name(),
-                started + start,
-                end.saturating_sub(start),
-                ("op", index),
-            )?;
+    pub fn step(&mut self, step: &TracedStep<'_>) -> io::Result<()> {
+        let start = self.micros(step.started);
+        let time = start..start + 1e6 * step.length.as_secs_f64();
+        self.span(Track::Steps, "step", time, format_args!(r#""rows":{}"#, step.rows))?;
+        for op in step.ops {
+            op.spans.iter().try_for_each(|span| self.board_span(step, op, span))?;
         }
         self.end_stall_if(|_| true);
         for Stall { page, since, until } in std::mem::take(&mut self.stalls) {
-            self.span(STALLS, "fault", since, until - since, ("page", page.0.into()))?;
+            let tensor = Quoted(step.labels.of_page(page));
+            let time = self.micros(since)..self.micros(until);
+            let args = format_args!(r#""page":{},"tensor":{tensor}"#, page.0);
+            self.span(Track::Stalls, "fault", time, args)?;
         }
-        for Routing { layer: PageId(layer), experts, reported } in
-            std::mem::take(&mut self.routings)
-        {
-            let time = (reported - self.origin).as_micros();
+        for Routing { layer, experts, reported } in std::mem::take(&mut self.routings) {
+            let track = Track::Stalls.id();
+            let time = self.micros(reported);
+            let tensor = Quoted(step.labels.of_page(layer));
             let chosen = Vec::from_iter(experts.iter());
-            let fields =
-                format_args!(r#""ts":{time},"args":{{"layer":{layer},"chosen":{chosen:?}}}"#);
-            write!(
-                self.out,
-                ",\n{{\"ph\":\"i\",\"pid\":{},\"tid\":{STALLS},\"name\":\"experts\",{fields}}}",
-                self.chip + 1
-            )?;
+            let args = format_args!(r#""layer":{},"tensor":{tensor},"chosen":{chosen:?}"#, layer.0);
+            let fields = format_args!(r#""tid":{track},"ts":{time:.3},"args":{{{args}}}"#);
+            self.event('i', "experts", fields)?;
         }
-        for &DiskTransfer { page, is_write, bytes, started, ended } in transfers {
-            let track = self.disk_track(started, ended)?;
-            let verb = if is_write { "write" } else { "read" };
-            self.span(
-                track,
-                &format!("{verb} page {}", page.0),
-                started,
-                ended - started,
-                ("bytes", bytes),
-            )?;
+        for &DiskTransfer { page, is_write, bytes, started, ended } in step.transfers {
+            let track = self.disk_track(started, ended);
+            let name = format!("{} page {}", if is_write { "write" } else { "read" }, page.0);
+            let tensor = Quoted(step.labels.of_page(page));
+            let time = self.micros(started)..self.micros(ended);
+            self.span(track, &name, time, format_args!(r#""bytes":{bytes},"tensor":{tensor}"#))?;
         }
         Ok(())
     }
@@ -139,34 +188,89 @@ impl Trace {
         std::mem::take(&mut self.out)
     }
 
-    fn disk_track(&mut self, started: Instant, ended: Instant) -> io::Result<usize> {
-        let index = self.disk_tracks.iter().take_while(|&&free| free > started).count();
-        if index == self.disk_tracks.len() {
-            self.disk_tracks.push(ended);
-            self.name_track(DISK + index, &format!("disk {index}"))?;
-        }
-        self.disk_tracks[index] = ended;
-        Ok(DISK + index)
+    fn board_span(
+        &mut self,
+        step: &TracedStep<'_>,
+        TimedOp { label, cost, .. }: &TimedOp<'_>,
+        span: &TimedSpan,
+    ) -> io::Result<()> {
+        let micros = |ticks: u64| 1e6 * ticks as f64 / step.ticks_per_second as f64;
+        let zero = self.micros(step.started);
+        let time = zero + micros(span.start)..zero + micros(span.end);
+        let counted = micros(span.ticks);
+        let op = span.op;
+        let (track, key) = match span.activity {
+            Activity::CORE => (Track::Core(span.core), "busy_us"),
+            Activity::DMA => (Track::Dma(span.core), "wait_us"),
+            Activity::ENGINE => (Track::Engine(span.core), "wait_us"),
+            _ => {
+                let args = format_args!(
+                    r#""op":{op},"layer":"{}","tensor":{},"output":{},"bytes":{},"multiply_adds":{},"page_wait_us":{counted:.3}"#,
+                    label.layer,
+                    Quoted(&label.tensor),
+                    Quoted(&label.output),
+                    cost.bytes,
+                    cost.multiply_adds
+                );
+                return self.span(Track::Kernels, label.kind, time, args);
+            }
+        };
+        let name = format!("{} {}", label.kind, label.tensor);
+        self.span(track, &name, time, format_args!(r#""op":{op},"{key}":{counted:.3}"#))
     }
 
-    fn name_track(&mut self, track: usize, name: &str) -> io::Result<()> {
-        let fields = format_args!(r#""name":"thread_name","args":{{"name":"{name}"}}"#);
-        write!(self.out, ",\n{{\"ph\":\"M\",\"pid\":{},\"tid\":{track},{fields}}}", self.chip + 1)
+    fn micros(&self, instant: Instant) -> f64 {
+        1e6 * (instant - self.origin).as_secs_f64()
+    }
+
+    fn disk_track(&mut self, started: Instant, ended: Instant) -> Track {
+        let index = self.disk_tracks.iter().take_while(|&&free| free > started).count();
+        match self.disk_tracks.get_mut(index) {
+            Some(free) => *free = ended,
+            None => self.disk_tracks.push(ended),
+        }
+        Track::Disk(index as u64)
+    }
+
+    /// Names a track before its first span.
+    fn open(&mut self, track: Track) -> io::Result<()> {
+        if !self.named_tracks.insert(track) {
+            return Ok(());
+        }
+        let id = track.id();
+        self.event('M', "thread_name", format_args!(r#""tid":{id},"args":{{"name":"{track}"}}"#))
     }
 
     fn span(
         &mut self,
-        track: usize,
+        track: Track,
         name: &str,
-        start: Instant,
-        length: Duration,
-        (key, value): (&str, u64),
+        time: Micros,
+        args: fmt::Arguments<'_>,
     ) -> io::Result<()> {
-        let start = (start - self.origin).as_micros();
-        let length = length.as_micros();
-        let fields = format_args!(
-            r#""name":"{name}","ts":{start},"dur":{length},"args":{{"{key}":{value}}}"#
-        );
-        write!(self.out, ",\n{{\"ph\":\"X\",\"pid\":{},\"tid\":{track},{fields}}}", self.chip + 1)
+        self.open(track)?;
+        let id = track.id();
+        // Both ends are rounded to nanoseconds first, so that spans which touch do not overlap.
+        let [start, end] = [time.start, time.end].map(|micros| (1e3 * micros).round() / 1e3);
+        let length = (end - start).max(0.0);
+        let fields =
+            format_args!(r#""tid":{id},"ts":{start:.3},"dur":{length:.3},"args":{{{args}}}"#);
+        self.event('X', name, fields)
+    }
+
+    fn event(&mut self, phase: char, name: &str, fields: fmt::Arguments<'_>) -> io::Result<()> {
+        let process = self.process;
+        let name = Quoted(name);
+        write!(self.out, ",\n{{\"ph\":\"{phase}\",\"pid\":{process},\"name\":{name},{fields}}}")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Quoted;
+
+    #[test]
+    fn a_name_with_quotes_and_control_characters_stays_one_json_string() {
+        assert_eq!(Quoted("a\"b\\c\né").to_string(), r#""a\u0022b\u005cc\u000aé""#);
     }
 }

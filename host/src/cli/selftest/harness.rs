@@ -3,6 +3,7 @@
 use forebay_driver::device::{BoardSpec, Device};
 use forebay_shared::size::KIB;
 
+use crate::cli::profile::ProfileReport;
 use crate::{Error, Options};
 
 /// What an emulated board gets. The kernel tests run in half of it, with smaller tiles.
@@ -31,6 +32,9 @@ pub(super) struct Subject {
     pub kernel_seconds: Option<f64>,
     pub stack_bytes: Option<u32>,
     pub peak_sram_bytes: u64,
+    pub wants_profile: bool,
+    /// Of the checks that run a model.
+    pub profile: Option<ProfileReport>,
 }
 
 impl Subject {

@@ -13,7 +13,8 @@ use forebay_shared::device::{Descriptor, EngineCapabilities, InjectedFault};
 use serde_json::json;
 
 use self::harness::{Subject, Verdict};
-use super::console::{note_error, print, print_json};
+use super::console::{note, note_error, print, print_json};
+use super::profile::ProfileReport;
 use crate::{Error, Options};
 
 #[derive(Debug, clap::Args)]
@@ -34,6 +35,9 @@ pub(super) struct Args {
     /// Run only the checks whose name starts with this; `timed` adds those that time a large GEMM
     #[arg(long, value_name = "NAME", default_value = "", hide_default_value = true)]
     only: String,
+    /// Show the firmware's time by operation, in the checks that run a model
+    #[arg(long)]
+    profile: bool,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -84,6 +88,8 @@ pub(super) fn run(args: &Args) -> Result<ExitCode, Error> {
         kernel_seconds: None,
         stack_bytes: None,
         peak_sram_bytes: 0,
+        wants_profile: args.profile,
+        profile: None,
     };
     let checks = checks(subject.device()?.matrix_engine(), &args.only);
     if checks.is_empty() {
@@ -117,8 +123,10 @@ pub(super) fn run(args: &Args) -> Result<ExitCode, Error> {
             json!({"name": name, "result": result, "detail": seen, "kernel_seconds": seconds}),
         );
     }
+    subject.profile.iter().for_each(note);
     if args.json {
         print_json(&json!({
+            "profile": subject.profile.as_ref().map(ProfileReport::json),
             "board": board, "kernels": kernels, "cores": descriptor.cores, "checks": lines,
             "passed": failed.is_empty(), "stack_bytes": subject.stack_bytes,
             "sram_bytes": descriptor.layout.banks[0].bytes, "peak_sram_bytes": subject.peak_sram_bytes,

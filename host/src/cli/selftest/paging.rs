@@ -9,6 +9,7 @@ use serde_json::{Map, json};
 
 use super::harness::{SRAM_BYTES, Subject, Verdict};
 use super::kernels::{Noise, relative_error};
+use crate::cli::profile::ProfileReport;
 use crate::{Error, ExecutionResidency, Model, Options, Sampling, Session};
 
 const HIDDEN_SIZE: usize = 64;
@@ -33,7 +34,14 @@ pub(super) fn check(subject: &mut Subject, experts: usize) -> Result<Verdict, Er
     let options = subject.options.clone().cores(subject.cores.min(2)).context(CONTEXT);
     let options = options.sram(sram).hbm(hbm).host_cache(64 * KIB);
     let mut session = model.load(&options.residency(ExecutionResidency::DenseDiskStream))?;
+    if subject.wants_profile {
+        session.engine.start_profile();
+    }
     let error = relative_error(&logits(&mut session)?, &expected);
+    match &mut subject.profile {
+        Some(earlier) => earlier.append(ProfileReport::new(&session)),
+        none => *none = subject.wants_profile.then(|| ProfileReport::new(&session)),
+    }
 
     let streamed = session.engine.totals().disk.streamed_bytes;
     subject.peak_sram_bytes = session.engine.peak_bytes().sram;

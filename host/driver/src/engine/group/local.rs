@@ -17,6 +17,7 @@ use crate::device::Device;
 use crate::engine::chip::RunningChip;
 use crate::engine::error::EngineError;
 use crate::engine::experts;
+use crate::engine::profile::{Labels, Profile};
 use crate::engine::setup::{Boards, Setup};
 use crate::engine::step::{Packet, ResultShard, StepInput};
 use crate::engine::totals::{TierBytes, Totals};
@@ -158,6 +159,7 @@ impl LocalChips {
 
     pub fn start_trace(&mut self, mut out: Box<dyn Write + Send>) -> io::Result<()> {
         out.write_all(trace::OPENING.as_bytes())?;
+        self.label_chips();
         let origin = Instant::now();
         for chip in &mut self.chips {
             chip.pager.take_transfers();
@@ -171,6 +173,24 @@ impl LocalChips {
         self.chips.iter_mut().for_each(|chip| chip.trace = None);
         let Some(mut out) = self.trace.take() else { return Ok(()) };
         out.write_all(trace::CLOSING.as_bytes()).and_then(|()| out.flush())
+    }
+
+    pub fn start_profile(&mut self) {
+        self.label_chips();
+        self.chips.iter_mut().for_each(|chip| chip.profile = Some(Profile::default()));
+    }
+
+    pub fn take_profile(&mut self) -> Option<Profile> {
+        self.chips[0].profile.as_ref()?;
+        let taken = self.chips.iter_mut().map(|chip| chip.profile.replace(Profile::default()));
+        Some(Profile::of_chips(taken.map(Option::unwrap_or_default)))
+    }
+
+    fn label_chips(&mut self) {
+        let Planned { plan, shards, .. } = &*self.planned;
+        for RunningChip { number, labels, .. } in &mut self.chips {
+            labels.get_or_insert_with(|| Labels::new(&plan.chips[*number], &shards[*number]));
+        }
     }
 
     /// Each chip's columns of one result, with the number of the first.

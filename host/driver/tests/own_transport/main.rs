@@ -4,7 +4,10 @@
 //! The host's side imports only the driver, the planner and `forebay_shared`. The module `board`
 //! stands in for the vendor's hardware.
 
+mod profile;
+
 use std::io::Write;
+use std::sync::Arc;
 use std::thread::JoinHandle;
 
 use forebay_driver::device::{Device, DeviceError, Doorbell, SharedMemory, Span, Transport};
@@ -15,6 +18,8 @@ use forebay_shared::device::Layout;
 use forebay_shared::size::{KIB, MIB};
 use forebay_shared::weight::WeightType;
 use tempfile::NamedTempFile;
+
+use self::profile::SlowUnits;
 
 const SRAM_BYTES: u64 = 128 * KIB;
 /// Less than the weights, so that some of them stream.
@@ -38,9 +43,14 @@ struct Simulator {
 
 impl Simulator {
     fn power_on(layout: Layout) -> Self {
+        Self::with(layout, None)
+    }
+
+    /// With `units` it is staged, has a matrix engine, and takes its time from them.
+    fn with(layout: Layout, units: Option<Arc<SlowUnits>>) -> Self {
         let memory = SharedMemory::new(layout.bytes()).unwrap().map().unwrap();
         let (doorbell, board_end) = Doorbell::pair().unwrap();
-        let firmware = Some(board::spawn(memory.clone(), layout, board_end));
+        let firmware = Some(board::spawn(memory.clone(), layout, board_end, units));
         Self { memory, doorbell, firmware }
     }
 }
@@ -65,21 +75,28 @@ impl Drop for Simulator {
 /// The firmware on a thread.
 mod board {
     use std::convert::Infallible;
+    use std::sync::atomic::Ordering::Relaxed;
     use std::time::{Duration, Instant};
     use std::{fmt, thread};
 
     use embedded_hal::delay::DelayNs;
     use embedded_hal::digital::{ErrorType, OutputPin};
     use forebay_firmware::kernels::Kernels;
-    use forebay_firmware::{Board, BoardInfo, HostLink, Memory, Wake, WorkerPool};
+    use forebay_firmware::matrix_engine::MatrixEngine;
+    use forebay_firmware::{Board, BoardInfo, DmaTicket, HostLink, Memory, Wake, WorkerPool};
 
-    use super::{Doorbell, Layout, Span};
+    use super::{Arc, Doorbell, Layout, SlowUnits, Span};
 
-    pub fn spawn(span: Span, layout: Layout, doorbell: Doorbell) -> thread::JoinHandle<()> {
+    pub fn spawn(
+        span: Span,
+        layout: Layout,
+        doorbell: Doorbell,
+        units: Option<Arc<SlowUnits>>,
+    ) -> thread::JoinHandle<()> {
         thread::spawn(move || {
             // SAFETY: `span` starts on a page and outlives `memory`, which only this firmware uses.
             let memory = unsafe { Memory::new(span.start(), span.len() as usize, layout) }.unwrap();
-            let chip = Chip { memory, booted: Instant::now() };
+            let chip = Chip { memory, booted: Instant::now(), units };
             forebay_firmware::serve(&chip, &WorkerPool::new(), &mut Interrupts(doorbell));
         })
     }
@@ -87,6 +104,7 @@ mod board {
     struct Chip<'a> {
         memory: Memory<'a>,
         booted: Instant,
+        units: Option<Arc<SlowUnits>>,
     }
 
     impl Board for Chip<'_> {
@@ -94,7 +112,7 @@ mod board {
             BoardInfo {
                 name: "simulator",
                 cores: 1,
-                staged: false,
+                staged: self.units.is_some(),
                 ticks_per_second: 1_000_000,
                 kernels: Kernels::best(),
             }
@@ -105,7 +123,18 @@ mod board {
         }
 
         fn ticks(&self) -> u64 {
-            self.booted.elapsed().as_micros() as u64
+            match &self.units {
+                Some(units) => units.ticks().iter().sum(),
+                None => self.booted.elapsed().as_micros() as u64,
+            }
+        }
+
+        fn matrix_engine(&self) -> Option<&dyn MatrixEngine> {
+            Some(self.units.as_deref()?)
+        }
+
+        fn wait_dma(&self, _: usize, _: DmaTicket) {
+            self.units.iter().for_each(|units| _ = units.dma.fetch_add(7, Relaxed));
         }
 
         fn log(&self, _: fmt::Arguments<'_>) {}

@@ -1,0 +1,81 @@
+//! Collects one chip's spans while a step runs, checks them, and groups them by operation.
+
+use std::collections::HashMap;
+
+use forebay_shared::device::{Activity, TimedSpan, TimelineBuffer};
+use forebay_shared::plan::Chip;
+use forebay_shared::program::{ExpertSet, PageId};
+
+use super::OpCost;
+use super::labels::{Labels, OpLabel};
+use super::work::WorkCounter;
+use crate::engine::step::StepInput;
+
+/// An operation that ran.
+pub struct TimedOp<'a> {
+    pub label: &'a OpLabel,
+    pub spans: &'a [TimedSpan],
+    pub cost: OpCost,
+}
+
+/// What the board has reported of the step that runs.
+#[derive(Default)]
+pub struct Timeline {
+    spans: Vec<TimedSpan>,
+    /// By the first page of each layer's first stack.
+    chosen: HashMap<PageId, ExpertSet>,
+}
+
+impl Timeline {
+    pub fn choose_experts(&mut self, layer: PageId, experts: ExpertSet) {
+        self.chosen.insert(layer, experts);
+    }
+
+    /// Copies `count` spans out, and frees the buffer. `None` if the board cannot have measured them.
+    pub fn read(
+        &mut self,
+        buffer: TimelineBuffer<'_>,
+        count: u32,
+        chip: &Chip,
+        input: &StepInput,
+    ) -> Option<()> {
+        let ops = chip.plan.programs[input.program.index()].ops.capacity();
+        let cores = u64::from(chip.plan.cores);
+        // One for the operation, and for each core its work and its two waits.
+        let most = u64::from(ops) * (1 + 3 * cores);
+        (count > 0 && self.spans.len() as u64 + u64::from(count) <= most).then_some(())?;
+        for index in 0..count {
+            let span = buffer.get(index)?;
+            let is_in_order = self.spans.last().is_none_or(|last| last.op <= span.op);
+            let is_known = span.op < ops && span.core < cores && span.activity.is_known();
+            (is_in_order && is_known).then(|| self.spans.push(span))?;
+        }
+        buffer.acknowledge(self.spans.len() as u32);
+        Some(())
+    }
+
+    pub fn ops<'a>(
+        &'a self,
+        labels: &'a Labels,
+        chip: &Chip,
+        input: &StepInput,
+    ) -> Vec<TimedOp<'a>> {
+        let labels = labels.of_program(input.program);
+        let mut counter = WorkCounter::new(chip, input, &self.chosen);
+        let timed = |spans: &'a [TimedSpan]| {
+            let of = |activity| spans.iter().filter(move |span| span.activity == activity);
+            let longest = |activity| of(activity).map(|span| span.ticks).max().unwrap_or(0);
+            let whole = of(Activity::OPERATION).next();
+            let cost = OpCost {
+                calls: 1,
+                ticks: whole.map_or(0, |span| span.end.saturating_sub(span.start)),
+                page_wait_ticks: longest(Activity::OPERATION),
+                dma_wait_ticks: longest(Activity::DMA),
+                engine_wait_ticks: longest(Activity::ENGINE),
+                ..counter.count(spans[0].op)
+            };
+            TimedOp { label: &labels[spans[0].op as usize], spans, cost }
+        };
+        self.spans.chunk_by(|a, b| a.op == b.op).map(timed).collect()
+    }
+}

@@ -1,0 +1,144 @@
+//! Counts the bytes and multiply-adds of each operation of a step, from its shapes.
+
+use std::collections::HashMap;
+
+use forebay_shared::plan::{Chip, Program};
+use forebay_shared::program::{
+    BufferId, ExpertSet, Op, PageId, PageSetRecord, PageUse, Rows, Segments, Tables, WeightRecord,
+};
+use forebay_shared::weight::KV_BLOCK_POSITIONS;
+
+use super::OpCost;
+use crate::engine::step::StepInput;
+
+/// Takes a step's operations in their order, since those of experts depend on the last routing.
+pub struct WorkCounter<'a> {
+    program: Program<'a, [u32]>,
+    input: &'a StepInput,
+    chosen_by_layer: &'a HashMap<PageId, ExpertSet>,
+    /// This chip's experts that have rows in the layer at hand.
+    chosen: u64,
+    /// The experts on all chips that each buffer of routes chooses among.
+    experts: HashMap<BufferId, u32>,
+}
+
+impl<'a> WorkCounter<'a> {
+    pub fn new(
+        chip: &'a Chip,
+        input: &'a StepInput,
+        chosen_by_layer: &'a HashMap<PageId, ExpertSet>,
+    ) -> Self {
+        let program = chip.program(input.program.index());
+        let chosen = input.phase.map_or(0, |phase| phase.experts.iter().count() as u64);
+        Self { program, input, chosen_by_layer, chosen, experts: HashMap::new() }
+    }
+
+    /// Leaves the times zero.
+    pub fn count(&mut self, index: u32) -> OpCost {
+        let op = self.program.op(index).expect("the plan is verified");
+        let demands = op.check(&self.program).expect("the plan is verified");
+        let rows = match demands.rows {
+            Rows::STEP => self.input.tokens.len() as u64,
+            _ => self.input.output_rows().into(),
+        };
+        if demands.rows != Rows::PREFETCH {
+            self.follow_routing(&op);
+        }
+        let columns: u64 = demands.operands.iter().map(|it| u64::from(it.view.width)).sum();
+        let mut weight_bytes = 0;
+        let mut state_bytes = 0;
+        let mut multiply_adds = 0;
+        for used in &demands.pages {
+            match (used, &op) {
+                (_, Op::Announce(_)) => {}
+                (PageUse::Weight(_, weight), _) => {
+                    weight_bytes += u64::from(weight.matrices) * matrix_bytes(weight);
+                    multiply_adds += self.uses_of_matrix(&op, weight, rows) * matrix_size(weight);
+                }
+                (PageUse::Experts(_, stack), _) => {
+                    weight_bytes += self.chosen.min(stack.matrices.into()) * matrix_bytes(stack);
+                    multiply_adds += self.uses_of_matrix(&op, stack, rows) * matrix_size(stack);
+                }
+                (PageUse::Set(_, set), Op::Lookup(_)) => {
+                    weight_bytes += rows * u64::from(set.page_bytes);
+                }
+                (PageUse::Set(_, set), _) => {
+                    let (bytes, work) = self.state_work(&op, set, rows);
+                    state_bytes += bytes;
+                    multiply_adds += work;
+                }
+            }
+        }
+        let bytes = weight_bytes + state_bytes + 4 * rows * columns;
+        OpCost { bytes, weight_bytes, multiply_adds, ..OpCost::default() }
+    }
+
+    fn follow_routing(&mut self, op: &Op) {
+        match op {
+            Op::Route(op) => _ = self.experts.insert(op.out.buffer, op.logits.width),
+            Op::Announce(op) => {
+                let layer = self.program.weight(op.stack).map(|stack| stack.first_page);
+                let chosen = layer.and_then(|layer| self.chosen_by_layer.get(&layer));
+                self.chosen = chosen.map_or(0, |experts| experts.iter().count() as u64);
+            }
+            _ => {}
+        }
+    }
+
+    /// How often a row is multiplied by a matrix of `weight`.
+    fn uses_of_matrix(&self, op: &Op, weight: &WeightRecord, rows: u64) -> u64 {
+        match op {
+            Op::MatMul(_) | Op::MatMulTransposed(_) | Op::MatMulHeads(_) | Op::Convolve(_) => {
+                rows * u64::from(weight.matrices)
+            }
+            Op::ExpertMatMul(op) => self.choices(op.segments, rows),
+            Op::ExpertMatMulTransposed(op) => self.choices(op.segments, rows),
+            Op::ExpertWeightGradient(op) => self.choices(op.segments, rows),
+            _ => 0,
+        }
+    }
+
+    /// This chip's share of the step's choices. The host does not see how they fall, so it divides
+    /// them as the experts are divided, in a way that keeps the sum over the chips exact.
+    fn choices(&self, segments: Segments, rows: u64) -> u64 {
+        let all = rows * u64::from(segments.choices());
+        let end = segments.first + segments.experts;
+        let experts = self.experts.get(&segments.routes.buffer).copied().unwrap_or(end);
+        let before = |expert: u32| all * u64::from(expert) / u64::from(experts);
+        before(end) - before(segments.first)
+    }
+
+    /// The bytes of the KV cache or recurrent state, and the multiply-adds with them.
+    fn state_work(&self, op: &Op, set: &PageSetRecord, rows: u64) -> (u64, u64) {
+        let page_bytes = u64::from(set.page_bytes);
+        let recurrent_bytes = self.input.runs.len() as u64 * page_bytes;
+        // The multiply-adds for each position that a row attends to: its scores, and its values.
+        let (window, per_position) = match op {
+            Op::Attention(op) => (op.window, 2 * op.query.width),
+            Op::LatentAttention(op) => (0, 2 * op.query.width + op.rotary_query.width),
+            // The recall, the correction and the output each pass over the state once.
+            Op::DeltaRule(op) => {
+                return (recurrent_bytes, 3 * rows * u64::from(op.key_dim * op.out.width));
+            }
+            _ => return (recurrent_bytes, 0),
+        };
+        let seen = |position: u32| if window > 0 { window.min(position + 1) } else { position + 1 };
+        let mut positions = 0;
+        let mut pairs = 0;
+        for run in &self.input.runs {
+            positions += u64::from(seen(run.first_position) + run.rows - 1);
+            let rows = run.first_position..run.first_position + run.rows;
+            pairs += rows.map(|position| u64::from(seen(position))).sum::<u64>();
+        }
+        (positions * page_bytes / KV_BLOCK_POSITIONS as u64, pairs * u64::from(per_position))
+    }
+}
+
+fn matrix_size(weight: &WeightRecord) -> u64 {
+    u64::from(weight.rows) * u64::from(weight.columns)
+}
+
+/// With its scales.
+fn matrix_bytes(weight: &WeightRecord) -> u64 {
+    (0..weight.runs()).filter_map(|run| weight.run_bytes(run)).flatten().sum()
+}
