@@ -68,12 +68,16 @@ impl VulkanError {
     }
 }
 
+/// The status of a pipeline that fails its probe. The driver gives it only for images.
+pub(crate) const WRONG_RESULTS: vk::Result = vk::Result::ERROR_FORMAT_NOT_SUPPORTED;
+
 pub(crate) fn fault(status: vk::Result) -> HardwareFault {
     match status {
         vk::Result::ERROR_DEVICE_LOST => HardwareFault::DeviceLost,
         vk::Result::ERROR_OUT_OF_DEVICE_MEMORY | vk::Result::ERROR_OUT_OF_HOST_MEMORY => {
             HardwareFault::OutOfMemory
         }
+        WRONG_RESULTS => HardwareFault::WrongResults,
         _ => HardwareFault::Status(status.as_raw() as u32),
     }
 }

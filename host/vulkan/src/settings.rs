@@ -38,6 +38,8 @@ pub struct Settings {
     /// Turns on the validation layer, as `FOREBAY_VULKAN_VALIDATE=1` does, with synchronization
     /// validation. Its first message aborts the process.
     pub validate: bool,
+    /// For tests: emulates fused multiply-adds even if the device has them.
+    pub emulate_fma: bool,
     /// For tests: the device seems lost after so many submissions, as with
     /// `FOREBAY_VULKAN_LOSE_AFTER`.
     pub lose_device_after: Option<u64>,

@@ -5,19 +5,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ash::prelude::VkResult;
-use ash::vk;
 use forebay_firmware::matrix_engine::GemmDescriptor;
 use forebay_shared::weight::WeightType;
 
 use crate::Settings;
 use crate::api::{Device, Layout, MappedBuffer, MatrixShape, Pipeline};
+use crate::error::WRONG_RESULTS;
 use crate::info::RESULT_BYTES;
 use crate::pipelines::{self, Fma};
 use crate::probe::Probe;
 use crate::ring::Ring;
-
-/// The status of a device that cannot give the cores' bits for a weight type.
-const WRONG_BITS: vk::Result = vk::Result::ERROR_FORMAT_NOT_SUPPORTED;
 
 pub struct Submitter {
     /// First, so that dropping it waits for the device before a pipeline or a result buffer goes.
@@ -46,7 +43,7 @@ impl Submitter {
             device: Arc::clone(device),
             layout,
             shape,
-            fma: Fma::Native,
+            fma: if settings.emulate_fma { Fma::Emulated } else { Fma::Native },
             pipelines: HashMap::new(),
             results,
             bounce: MappedBuffer::new(device, RESULT_BYTES)?,
@@ -90,7 +87,7 @@ impl Submitter {
             } else if self.fma == Fma::Native {
                 self.fma = Fma::Emulated;
             } else {
-                return Err(WRONG_BITS);
+                return Err(WRONG_RESULTS);
             }
         }
         Ok(Arc::clone(&self.pipelines[&ty]))

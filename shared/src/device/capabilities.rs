@@ -205,4 +205,7 @@ pub enum HardwareFault {
     /// Any other cause, with the hardware's own status.
     #[error("it reported status {0:#x}")]
     Status(u32),
+    /// It checks itself, and cannot give the cores' bits for these weights.
+    #[error("its results differ from the cores'")]
+    WrongResults,
 }

@@ -2,9 +2,9 @@
 
 use fastrand::Rng;
 use forebay_shared::weight::WeightType;
-use forebay_vulkan::ShaderPath;
+use forebay_vulkan::{Settings, ShaderPath};
 
-use crate::case::{Case, is_quantized, open, settings};
+use crate::case::{Case, PATHS, is_quantized, open, settings};
 
 /// Rows of activations and of weights around the edges of an invocation, a fragment and a tile,
 /// each with a number of blocks.
@@ -36,33 +36,63 @@ fn extreme(ty: WeightType) -> impl Iterator<Item = Case> {
     })
 }
 
-fn check_all(path: ShaderPath, cases: impl Iterator<Item = Case>) {
-    let engine = open(&settings(path));
-    assert_eq!(engine.info().shader_path, path);
+/// Sums with a last place of 2, and a term within a rounding error of 1 or -1. Rounding the term, or
+/// the sum of both errors, makes a tie that the exact sum does not have.
+fn near_ties() -> Case {
+    let mut case = Case::new(WeightType::Q8_0, 64, 128, 64);
+    let f16_one = 0x3c00u16.to_le_bytes();
+    for (row, blocks) in case.weights().chunks_exact_mut(68).enumerate() {
+        let level = (row as i8 / 2 + 1) * [1, -1][row % 2];
+        blocks.fill(0);
+        for (block, level) in blocks.chunks_exact_mut(34).zip([2, level]) {
+            block[..3].copy_from_slice(&[f16_one[0], f16_one[1], level as u8]);
+        }
+    }
+    case.set_activations(|row, column| match column {
+        0 => (127 << 17) as f32,
+        32 => 1.0 / (row + 1) as f32,
+        _ => 0.0,
+    });
+    case
+}
+
+fn check_all(settings: &Settings, cases: impl Iterator<Item = Case>) {
+    let engine = open(settings);
+    assert_eq!(Some(engine.info().shader_path), settings.shader_path);
     let failures: Vec<_> = cases.filter_map(|case| case.check(&engine).err()).collect();
     assert!(failures.is_empty(), "{}", failures.join("\n"));
 }
 
 fn quantized() -> impl Iterator<Item = Case> {
     let types = WeightType::ALL.iter().copied().filter(|&ty| is_quantized(ty));
-    types.flat_map(|ty| ragged(ty).chain(extreme(ty)))
+    types.flat_map(|ty| ragged(ty).chain(extreme(ty))).chain([near_ties()])
 }
 
 #[test]
 #[ignore = "needs a Vulkan device"]
 fn cooperative_matrices_give_the_cores_bits() {
-    check_all(ShaderPath::CooperativeMatrix, quantized());
+    check_all(&settings(ShaderPath::CooperativeMatrix), quantized());
 }
 
 #[test]
 #[ignore = "needs a Vulkan device"]
 fn integer_dot_products_give_the_cores_bits() {
-    check_all(ShaderPath::IntegerDot, quantized());
+    check_all(&settings(ShaderPath::IntegerDot), quantized());
 }
 
 #[test]
 #[ignore = "needs a Vulkan device"]
 fn floats_are_summed_as_accurately_as_f32_allows() {
     let types = WeightType::ALL.iter().copied().filter(|&ty| !is_quantized(ty));
-    check_all(ShaderPath::IntegerDot, types.flat_map(ragged));
+    check_all(&settings(ShaderPath::IntegerDot), types.flat_map(ragged));
+}
+
+#[test]
+#[ignore = "needs a Vulkan device"]
+fn emulated_multiply_adds_round_once() {
+    for path in PATHS {
+        let mut settings = settings(path);
+        settings.emulate_fma = true;
+        check_all(&settings, ragged(WeightType::Q2K).chain([near_ties()]));
+    }
 }

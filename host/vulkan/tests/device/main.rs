@@ -4,5 +4,6 @@
 
 mod arithmetic;
 mod case;
+mod environment;
 mod faults;
 mod memory;
