@@ -9,6 +9,8 @@ mod device;
 mod instance;
 mod pipeline;
 mod stream;
+#[cfg(test)]
+mod tests;
 
 pub use adapter::{Adapter, MatrixShape};
 pub use buffer::{Buffer, MappedBuffer, Span};
