@@ -131,6 +131,8 @@ fn test_vulkan(stages: &mut Stages) {
     let mut installed = None;
     stages.run("install lavapipe", || Lavapipe::install().map(|it| installed = Some(it)));
     let Some(lavapipe) = installed else { return };
+    let of_the_layer = ["--lib", "--", "--ignored", "vulkan_validation"];
+    stages.command("Vulkan validation is on", lavapipe.configure(cargo_test().args(of_the_layer)));
     let on_a_device = ["--test", "device", "--", "--ignored"];
     stages.command("the Vulkan engine", lavapipe.configure(cargo_test().args(on_a_device)));
 }
