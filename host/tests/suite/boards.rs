@@ -25,14 +25,16 @@ fn on(board: &str) -> Options {
 #[ignore = "needs the firmware, which `cargo xtask test` builds"]
 fn every_family_matches_transformers_on_every_board() {
     for (board, _) in BOARDS {
-        families::assert_all_match(&on(board), Fixture::safetensors);
+        families::assert_all_match(&on(board).engine("cpu"), Fixture::safetensors);
     }
 }
 
 #[test]
 #[ignore = "needs the firmware, which `cargo xtask test` builds"]
 fn gradients_on_arm_match_autograd_for_all_nine_pairs_of_strategies() {
-    training::assert_gradients_match(&on(ARM), true);
+    for engine in ["cpu", "sme"] {
+        training::assert_gradients_match(&on(ARM).engine(engine), true);
+    }
 }
 
 #[test]

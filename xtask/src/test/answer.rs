@@ -16,6 +16,9 @@ pub struct Answer {
     pub tokens: Vec<u32>,
     pub residency: String,
     pub kernels: String,
+    pub engine: String,
+    /// Of all multiply-adds.
+    pub engine_share: f64,
     pub weight_bytes: u64,
     pub pinned_bytes: u64,
     #[serde(flatten)]
@@ -34,6 +37,10 @@ impl Answer {
         let answer: Self = process::run(run.arg("--logits").arg(&logits))?.json()?;
         answer.tiers.check()?;
         Ok(Self { logits: read_floats(&logits)?, ..answer })
+    }
+
+    pub fn has_the_bits_of(&self, other: &Self) -> bool {
+        self.logits.iter().map(|it| it.to_bits()).eq(other.logits.iter().map(|it| it.to_bits()))
     }
 }
 

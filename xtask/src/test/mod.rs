@@ -6,6 +6,7 @@ pub mod install;
 mod real;
 mod rig;
 mod selftest;
+mod sme;
 mod tiny;
 mod updates;
 
@@ -94,6 +95,7 @@ fn test_board(stages: &mut Stages, board: &Board, host: &HostFlag, args: &Args) 
         return Ok(());
     }
     let has_vectors = selftest::other_cpus(&rig).next().is_some();
+    let has_sme = board.name() == sme::BOARD;
     let has_flash_file = board.description.flash.is_some() && rig.flash().is_some();
     let kills =
         |rig: &Rig| updates::a_killed_update_leaves_the_old_or_the_new_image(rig, args.kills);
@@ -103,6 +105,9 @@ fn test_board(stages: &mut Stages, board: &Board, host: &HostFlag, args: &Args) 
         ("selftest on other CPUs", has_vectors, &selftest::passes_on_other_cpus),
         ("instructions in a GEMM", has_vectors, &selftest::vectors_save_instructions),
         ("a tiny model in every mode", true, &tiny::every_residency_gives_the_same_right_logits),
+        ("SME selftest", has_sme, &sme::passes_at_every_length),
+        ("SME on tiny models", has_sme, &sme::tiny_models_give_the_right_logits),
+        ("SME instructions", has_sme, &sme::saves_instructions),
         ("two chips", board.description.banks.is_none(), &tiny::two_chips_give_the_bits_of_one),
         ("updates", has_flash_file, &updates::a_good_image_is_kept_and_a_bad_one_is_not),
         (

@@ -35,6 +35,7 @@ pub fn passes_on_other_cpus(rig: &Rig) -> Result<()> {
     for (cpu, kernels) in other_cpus(rig) {
         let report = report(&mut rig.with_arguments("selftest", &["-cpu", cpu])?)?;
         ensure!(report["kernels"] == kernels, "-cpu {cpu} got {} kernels", report["kernels"]);
+        ensure!(passed_on_engine(&report) == 0, "-cpu {cpu} got a matrix engine");
         eprintln!("-cpu {cpu}: passed with {kernels} kernels");
     }
     Ok(())
@@ -62,6 +63,17 @@ pub fn vectors_save_instructions(rig: &Rig) -> Result<()> {
     Ok(())
 }
 
-fn report(selftest: &mut Command) -> Result<Value> {
+pub fn report(selftest: &mut Command) -> Result<Value> {
     process::run(selftest.arg("--json"))?.json()
+}
+
+/// A report's checks that passed.
+pub fn passed(report: &Value) -> impl Iterator<Item = &Value> {
+    report["checks"].as_array().into_iter().flatten().filter(|check| check["result"] == "ok")
+}
+
+/// How many weight types passed on the matrix engine.
+pub fn passed_on_engine(report: &Value) -> usize {
+    let names = passed(report).filter_map(|check| check["name"].as_str());
+    names.filter(|name| name.starts_with("engine")).count()
 }

@@ -1,7 +1,7 @@
 //! Runs tiny checkpoints on a board, against the logits that transformers gave.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Result, ensure};
@@ -47,9 +47,15 @@ impl Tiny {
         Ok(())
     }
 
-    pub fn run(&self, mut run: Command, flags: &[&str]) -> Result<Answer> {
-        run.arg(&self.folder).args(["--no-speculation", "--tokens", &self.prompt()]);
-        let answer = Answer::of(run.args(flags), 3)?;
+    /// `model` is its folder, or a file in that.
+    pub fn answer(&self, mut run: Command, model: &Path, flags: &[&str]) -> Result<Answer> {
+        run.arg(model).args(["--no-speculation", "--tokens", &self.prompt()]);
+        Answer::of(run.args(flags), 3)
+    }
+
+    /// On the cores alone, whose float GEMMs have the same bits at any chunk.
+    pub fn run(&self, run: Command, flags: &[&str]) -> Result<Answer> {
+        let answer = self.answer(run, &self.folder, &[flags, &["--engine=cpu"]].concat())?;
         self.check(&answer.logits, &answer.kernels)?;
         Ok(answer)
     }
@@ -83,12 +89,7 @@ pub fn every_residency_gives_the_same_right_logits(rig: &Rig) -> Result<()> {
         let answer = tiny.run(rig.command("run"), &flags)?;
         ensure!(answer.residency == mode, "{flags:?} ran as {}", answer.residency);
         ensure!(answer.pinned_bytes < answer.weight_bytes, "{flags:?} streamed nothing");
-        let same = answer
-            .logits
-            .iter()
-            .map(|it| it.to_bits())
-            .eq(resident.logits.iter().map(|it| it.to_bits()));
-        ensure!(same, "{flags:?} changes the logits");
+        ensure!(answer.has_the_bits_of(&resident), "{flags:?} changes the logits");
     }
     Ok(())
 }
