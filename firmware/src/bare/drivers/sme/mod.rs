@@ -41,6 +41,7 @@ mod bf16;
 mod quantized;
 
 use core::arch::asm;
+use core::mem::MaybeUninit;
 use core::ops::Range;
 use core::task::Poll;
 
@@ -74,7 +75,7 @@ const LONGEST_VECTORS: usize = 0xf;
 ///
 /// A port calls [`enable`](Self::enable) in [`Port::init`](crate::bare::Port::init), and returns
 /// [`engine`](Self::engine) from [`Port::matrix_engine`](crate::bare::Port::matrix_engine). All cores
-/// must have the same streaming vector length, and 16 KiB of stack to spare.
+/// must have the same streaming vector length, and 96 KiB of stack.
 #[derive(Debug)]
 pub struct Sme(());
 
@@ -160,7 +161,13 @@ unsafe impl MatrixEngine for Sme {
         let rows = descriptor.shape.m;
         let activations = descriptor.activations;
         let (out, _) = descriptor.out_and_workspace();
-        let panel = &mut Panel([0; _]);
+        // Cleared in place: in a build for size, a value would be made and then copied.
+        let mut panel = MaybeUninit::<Panel>::uninit();
+        // SAFETY: zeros are words.
+        let panel = unsafe {
+            panel.as_mut_ptr().write_bytes(0, 1);
+            panel.assume_init_mut()
+        };
         assert!(out.len() == rows * weights.rows);
         let gemm = &mut Gemm {
             lanes: self.lanes(),
