@@ -21,8 +21,11 @@ pub const BOARD: &str = "qemu-aarch64";
 /// The minimum factor by which the engine must cut the instructions of the full NEON kernels.
 const MIN_SAVING: f64 = 4.0;
 
-/// Of a run's multiply-adds. Attention, decoding and experts with few rows stay on the cores.
-const MIN_SHARE: f64 = 0.6;
+/// Fixtures, and the least share of a run's multiply-adds that SME must take. Attention, MLA's
+/// per-head GEMMs, decoding and F16 weights stay on the cores. Of `gpt-oss` that leaves the experts.
+const QUANTIZED: [(&str, f64); 3] =
+    [("qwen3-q8_0", 0.7), ("deepseek-v3-q8_0", 0.35), ("gpt-oss", 0.35)];
+const BF16: [(&str, f64); 2] = [("llama", 0.7), ("qwen3-moe-odd-counts", 0.6)];
 
 /// `forebay VERB` with streaming vectors of `bits`, in which NEON instructions trap.
 fn with_sme(rig: &Rig, verb: &str, bits: u32, more: &[&str]) -> Result<Command> {
@@ -46,29 +49,32 @@ pub fn passes_at_every_length(rig: &Rig) -> Result<()> {
 /// Quantized weights give the cores' bits, and BF16 matches transformers.
 pub fn tiny_models_give_the_right_logits(rig: &Rig) -> Result<()> {
     let run = || with_sme(rig, "run", 512, &[]);
-    let used_sme = |name: &str, Answer { engine, engine_share, .. }: &Answer| {
-        eprintln!("{name}: {:.0}% of the multiply-adds on {engine}", 100.0 * engine_share);
-        ensure!(engine == "sme" && *engine_share >= MIN_SHARE, "SME must take {MIN_SHARE} of them");
-        Ok(())
-    };
-    let streamed = ["--residency=dense-disk-stream", "--sram=64KiB", "--staged", "--cores=2"];
-    for name in ["qwen3-q8_0", "deepseek-v3-q8_0"] {
+    let streamed =
+        ["--residency=dense-disk-stream", "--sram=64KiB", "--hbm=128KiB", "--staged", "--cores=2"];
+    for (name, min_share) in QUANTIZED {
         let tiny = Tiny::open(name)?;
         let model = tiny.folder.join("model.gguf");
         let cores = tiny.answer(run()?, &model, &["--engine=cpu"])?;
         ensure!(cores.engine_share == 0.0, "--engine cpu used {}", cores.engine);
         for flags in [&[][..], &streamed] {
             let answer = tiny.answer(run()?, &model, flags)?;
-            used_sme(name, &answer)?;
+            used_sme(name, &answer, min_share)?;
             ensure!(answer.has_the_bits_of(&cores), "SME changes {name}'s logits with {flags:?}");
         }
     }
-    for name in ["llama", "qwen3-moe"] {
+    for (name, min_share) in BF16 {
         let tiny = Tiny::open(name)?;
         let answer = tiny.answer(run()?, &tiny.folder, &[])?;
-        used_sme(name, &answer)?;
+        used_sme(name, &answer, min_share)?;
         tiny.check(&answer.logits, &answer.kernels)?;
     }
+    Ok(())
+}
+
+fn used_sme(name: &str, answer: &Answer, min_share: f64) -> Result<()> {
+    let Answer { engine, engine_share, .. } = answer;
+    eprintln!("{name}: {:.0}% of the multiply-adds on {engine}", 100.0 * engine_share);
+    ensure!(engine == "sme" && *engine_share >= min_share, "SME must take {min_share} of them");
     Ok(())
 }
 
