@@ -21,9 +21,9 @@ const PROMPT: usize = 66;
 const MIN_SHARE: f64 = 0.25;
 
 const RESIDENT: &str = "--residency fully-resident";
-/// Nothing is pinned, on the chip or in the engine.
-const STREAMED: &str =
-    "--residency dense-disk-stream --host-cache 0 --sram 256KiB --hbm 768KiB --engine-memory 0";
+/// Every weight passes through a staging ring, and is uploaded for each use.
+const STREAMED: &str = "--residency layerwise-host --engine-memory 0";
+const FROM_DISK: &str = "--residency dense-disk-stream --host-cache 0 --sram 96KiB --hbm 256KiB";
 
 fn run(model: &Path, fixture: &Fixture, flags: &str) -> Command {
     let tokens: Vec<_> = fixture.tokens[..PROMPT].iter().map(u32::to_string).collect();
@@ -64,9 +64,10 @@ fn assert_matches(fixture: &Fixture, model: &Path, shaders: &str, flags: &str) {
     assert!(report["engine_device"]["shaders"].as_str().unwrap().contains(shaders), "{case}");
     assert!(difference <= tolerance(model), "{case}: off by {difference}");
 
-    // GPT-2's safetensors are stored `[K, N]`, which the Vulkan engine does not take.
+    // GPT-2's safetensors are stored `[K, N]`.
+    let takes_transposed = report["engine_device"]["engine"]["weight_types"]["nn"][0].is_string();
     let is_gguf = model.extension().is_some_and(|it| it == "gguf");
-    if fixture.name.starts_with("gpt2") && !is_gguf {
+    if fixture.name.starts_with("gpt2") && !is_gguf && !takes_transposed {
         return assert_eq!(share, 0.0, "{case}");
     }
     assert!(share >= MIN_SHARE, "{case}: only {share} on the engine");
@@ -122,7 +123,8 @@ fn no_cap_chunk_chip_or_saved_plan_changes_a_bit_of_quantized_weights() {
         let expected = bits(&report_and_logits(&mut run(&model, &fixture, "--engine cpu")).1);
         json(forebay("plan", &model, "--memory 64MiB --cores 2 -o").arg(&saved));
         let follow = format!("--plan {}", saved.display());
-        for flags in ["--engine-memory 24KiB --chunk 20", "--staged", "--chips 2", &follow] {
+        let partly_pinned = "--engine-memory 24KiB --chunk 20";
+        for flags in [partly_pinned, FROM_DISK, "--staged", "--chips 2", &follow] {
             let command = &mut run(&model, &fixture, &format!("--engine vulkan:0 {flags}"));
             let (report, found) = report_and_logits(command);
             assert!(report["engine_share"].as_f64().unwrap() > 0.1, "{flags}: {report}");
