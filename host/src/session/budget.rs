@@ -51,7 +51,7 @@ pub(crate) fn for_model(
     Ok(request)
 }
 
-/// The budget of a bare graph, with nothing set aside for the host.
+/// The budget of a bare graph, with nothing set aside for the host but a GPU's driver.
 pub(crate) fn for_board(options: &Options, board: &BoardSpec) -> Result<PlanRequest, Error> {
     let &Options { sram, hbm, host_cache, residency, context, longest_sequence, machines, .. } =
         options;
@@ -63,6 +63,7 @@ pub(crate) fn for_board(options: &Options, board: &BoardSpec) -> Result<PlanRequ
     check_range("--context", context, usize::MAX, "")?;
     check_range("--chunk", options.chunk, usize::MAX, "")?;
 
+    let gpu_bytes = board.gpu().map_or(0, |gpu| gpu.host_bytes);
     let [sram, hbm] = board.within_banks([sram, hbm]);
     Ok(PlanRequest {
         memory: options.memory.map_or_else(default_memory, Ok)?,
@@ -79,7 +80,7 @@ pub(crate) fn for_board(options: &Options, board: &BoardSpec) -> Result<PlanRequ
         sequences: options.sequences,
         outputs: options.sequences,
         optional: OptionalCapacity::default(),
-        host: HostShare::default(),
+        host: HostShare { processes: u64::from(chips) * gpu_bytes, ..HostShare::default() },
     })
 }
 

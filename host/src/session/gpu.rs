@@ -138,7 +138,9 @@ impl<'a> Trial<'a> {
             Some(start.elapsed())
         };
         step()?;
-        step()
+        let time = step()?;
+        let has_used_gpu = engine.totals().engine_multiply_adds > 0;
+        (has_used_gpu == board.gpu().is_some()).then_some(time)
     }
 }
 
@@ -175,17 +177,28 @@ mod tests {
     use super::*;
     use crate::session::budget;
 
-    #[test]
-    fn the_trial_of_a_dense_and_of_an_moe_model_runs_on_a_board() {
+    fn assert_trials_run(engine: &str) {
         for name in ["llama/model.gguf", "qwen3-q8_0/model.gguf", "granite-moe/model.gguf"] {
             let path = format!("{}/tests/fixtures/models/{name}", env!("CARGO_MANIFEST_DIR"));
             let model = Model::open(path).unwrap();
-            let options = Options::default().memory(256 * MIB).cores(1);
+            let options = Options::default().memory(1024 * MIB).cores(1).engine(engine);
             let board = options.board_spec().unwrap();
             let budget = budget::for_model(&model, &options, &board).unwrap();
             let trial = Trial::new(&model, &budget, 48).expect(name);
             assert_eq!(trial.planned.chunk, 48);
             assert!(trial.time(&board, false, 0).is_some(), "{name}");
         }
+    }
+
+    #[test]
+    fn the_trial_of_a_dense_and_of_an_moe_model_runs_on_the_cores() {
+        assert_trials_run("cpu");
+    }
+
+    #[test]
+    #[cfg(feature = "vulkan")]
+    #[ignore = "needs lavapipe; `cargo xtask test` installs it and runs this"]
+    fn the_trial_runs_on_a_gpu() {
+        assert_trials_run("vulkan");
     }
 }

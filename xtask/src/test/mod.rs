@@ -140,7 +140,7 @@ fn test_vulkan(stages: &mut Stages) {
     stages.command("Vulkan validation is on", lavapipe.configure(cargo_test().args(of_the_layer)));
     let on_a_device = ["--test", "device", "--", "--ignored"];
     stages.command("the Vulkan engine", lavapipe.configure(cargo_test().args(on_a_device)));
-    let end_to_end = ["--test", "suite", "--", "--ignored", "engines::"];
+    let end_to_end = ["--test", "suite", "--lib", "--", "--ignored", "engines::", "session::gpu"];
     stages.command("the fixtures on Vulkan", lavapipe.configure(cargo_test().args(end_to_end)));
 }
 

@@ -4,6 +4,7 @@
 //! The host's side imports only the driver, the planner and `forebay_shared`. The module `board`
 //! stands in for the vendor's hardware.
 
+mod capabilities;
 mod profile;
 
 use std::io::Write;

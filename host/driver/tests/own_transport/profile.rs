@@ -30,7 +30,9 @@ impl SlowUnits {
 // SAFETY: it has finished with a GEMM when `start` returns.
 unsafe impl MatrixEngine for SlowUnits {
     fn capabilities(&self) -> EngineCapabilities {
-        EngineCapabilities::new("slow").with_types(GemmLayout::Nt, WeightTypes::ALL)
+        let floats = WeightTypes::of(&[WeightType::F32]);
+        let engine = EngineCapabilities::new("slow");
+        GemmLayout::ALL.iter().fold(engine, |engine, &layout| engine.with_types(layout, floats))
     }
 
     unsafe fn start(
