@@ -3,6 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
+use forebay_driver::device::Gpu;
 use forebay_driver::engine::TierBytes;
 use forebay_driver::pager::ExpertCounters;
 use forebay_planner::{PlanRequest, Traffic};
@@ -57,6 +58,15 @@ fn ratio(amount: f64, per: f64) -> f64 {
     if per > 0.0 { amount / per } else { 0.0 }
 }
 
+/// The weights that a GPU keeps in the host's RAM, in what the plan has left of the budget.
+fn pinned_in_spare_ram(session: &Session, options: &Options) -> u64 {
+    let takes_spare_ram = options.engine_memory.is_none()
+        && session.gpu.as_ref().is_some_and(Gpu::shares_host_memory);
+    let assignment = session.engine.assignment().filter(|_| takes_spare_ram);
+    let chips = session.budget.chips / session.budget.machines;
+    assignment.map_or(0, |assignment| u64::from(chips) * assignment.pinned_bytes)
+}
+
 impl Summary {
     /// Of the requests since the scheduler's last reset. `options` are the session's.
     pub fn new(session: &mut Session, options: &Options, first_token: Duration) -> Self {
@@ -87,7 +97,7 @@ impl Summary {
             planned: TierBytes {
                 sram: residency.sram_bytes,
                 hbm: residency.hbm_bytes,
-                host: residency.host_bytes,
+                host: residency.host_bytes + pinned_in_spare_ram(session, options),
             },
             peak,
             timing,
