@@ -82,11 +82,8 @@ impl<'a> Loaded<'a> {
                 }
                 // SAFETY: the operands of the operation before this one have been dropped.
                 let operands = unsafe { Operands::new(&demands, &input, banks) }?;
-                if !step
-                    .workers
-                    .engine
-                    .allows(record.unit(), &op, &|id| Some(operands.weight(id).ok()?.record))
-                {
+                let weights = |id| Some(operands.weight(id).ok()?.record);
+                if !step.workers.engine.allows(record.unit(), &op, &weights) {
                     return Err(Failure::NotForEngine { program: command.program, op: index });
                 }
                 step.workers.engine.begin_operation(record.unit(), &operands);

@@ -26,6 +26,10 @@ const MAX_FRAMES_IN_USE: usize = MAX_HELD + 4;
 /// go back to the host early and the disk never waits for them.
 const LEASED_BYTES_PER_TASK: usize = 1 << 20;
 
+/// The same for a matrix engine, whose pipeline drains at the end of each parallel-for. It is enough
+/// for the next page to upload while this one is multiplied.
+const LEASED_BYTES_PER_PIPELINE: usize = 8 << 20;
+
 /// A page that the device holds. Its bytes are borrowed from it, so they are not used after its
 /// release.
 #[derive(Debug)]
@@ -135,12 +139,31 @@ impl<'s, 'a> Pages<'s, 'a> {
         group: usize,
         access: Access,
     ) -> Result<HeldPages<'s>, Failure> {
+        self.acquire_leasing(LEASED_BYTES_PER_TASK, wanted, group, access)
+    }
+
+    /// As [`acquire_run`](Self::acquire_run), of weights for a matrix engine.
+    pub fn acquire_long_run(
+        &mut self,
+        wanted: impl Iterator<Item = Result<PageRequest, Failure>>,
+        group: usize,
+    ) -> Result<HeldPages<'s>, Failure> {
+        self.acquire_leasing(LEASED_BYTES_PER_PIPELINE, wanted, group, Access::Read)
+    }
+
+    fn acquire_leasing(
+        &mut self,
+        max_leased_bytes: usize,
+        wanted: impl Iterator<Item = Result<PageRequest, Failure>>,
+        group: usize,
+        access: Access,
+    ) -> Result<HeldPages<'s>, Failure> {
         let mut run = HeldPages::new();
         let mut leased = 0;
         for wanted in wanted.take(MAX_HELD / group * group) {
             let held = if run.len() < group {
                 Some(self.acquire(wanted?, access)?)
-            } else if leased < LEASED_BYTES_PER_TASK {
+            } else if leased < max_leased_bytes {
                 self.try_acquire(wanted?, access)?
             } else {
                 None

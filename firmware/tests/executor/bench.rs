@@ -16,8 +16,8 @@ use forebay_shared::device::{
 use forebay_shared::plan::container::{Tag, Writer};
 use forebay_shared::plan::{BankPlan, ChipPlan, ProgramHeader, StepTables};
 use forebay_shared::program::{
-    Bank, BufferId, BufferRecord, ExpertKernel, ExpertMode, Op, PageId, PageSetRecord, Rows, View,
-    WeightRecord,
+    Bank, BufferId, BufferRecord, ExpertKernel, ExpertMode, Op, PageId, PageSetRecord, Rows, Unit,
+    View, WeightRecord,
 };
 use forebay_shared::weight::{ActivationFormat, WeightType};
 
@@ -51,6 +51,7 @@ struct Line([u8; 64]);
 pub struct Bench {
     lines: *mut [Line],
     plan: ChipPlan,
+    op: Op,
     pub load: Command,
 }
 
@@ -91,12 +92,13 @@ impl Bench {
         bytes.resize(bytes.len().next_multiple_of(4), 0);
         let container = Table::new(CONTAINER_WORD, bytes.len() as u32 / 4);
         let lines = Box::into_raw(vec![Line::zeroed(); LAYOUT.bytes() as usize / 64].into());
-        let bench = Self { lines, plan, load: Command::Load { container } };
+        let op = op.into();
+        let bench = Self { lines, plan, op, load: Command::Load { container } };
 
         for (index, &word) in (0..).zip(bytes.as_chunks().0) {
             bench.set(container, index, u32::from_le_bytes(word));
         }
-        bench.set(header.ops, 0, op.into().encode());
+        bench.set(header.ops, 0, op.encode());
         (0..4).for_each(|buffer| bench.place_buffer(buffer, buffer.into()));
         let taps = WeightRecord {
             type_code: WeightType::F32 as u32,
@@ -111,6 +113,11 @@ impl Bench {
         bench.set(header.page_sets, 0, state);
         bench.set(bench.plan.step.runs, 0, SequenceRun { rows: ROWS, ..Zeroable::zeroed() });
         bench
+    }
+
+    /// Assigns the operation to a unit.
+    pub fn assign(&self, unit: Unit) {
+        self.set(self.plan.programs[0].ops, 0, self.op.encode().on(unit));
     }
 
     /// Puts a buffer where the one numbered `place` belongs.

@@ -4,3 +4,4 @@ mod aliasing;
 mod bench;
 mod released;
 mod training;
+mod units;

@@ -75,7 +75,7 @@ impl Board for Card {
 }
 
 /// No interrupt in either direction.
-struct Polled<'a>(&'a AtomicBool);
+pub struct Polled<'a>(pub &'a AtomicBool);
 
 impl HostLink for Polled<'_> {
     fn line(&mut self) -> &mut impl OutputPin {
@@ -113,10 +113,15 @@ impl DelayNs for Polled<'_> {
 
 /// A device with registers in BAR 0, and `bar_bytes` of a memory full of noise in BAR 2.
 fn pci_device(folder: &Path, bar_bytes: usize) -> (File, Options) {
+    pci_device_of(folder, bar_bytes, BYTES)
+}
+
+/// The same for a memory of `bytes`.
+pub fn pci_device_of(folder: &Path, bar_bytes: usize, bytes: usize) -> (File, Options) {
     let bars = format!("0x1000 0x10ff 0x40200\n0x0 0x0 0x0\n0x0 {:#x} 0x14220c\n", bar_bytes - 1);
     fs::write(folder.join("resource"), bars).unwrap();
     fs::write(folder.join("enable"), "0\n").unwrap();
-    fs::write(folder.join("resource2"), vec![0xa5; BYTES]).unwrap();
+    fs::write(folder.join("resource2"), vec![0xa5; bytes]).unwrap();
     let bar = File::options().read(true).write(true).open(folder.join("resource2")).unwrap();
     (bar, Options::default().board(format!("pci:{}", folder.display())))
 }

@@ -27,6 +27,7 @@ mod released;
 mod same_bits;
 mod saved_elsewhere;
 mod scale;
+mod strict;
 mod survival;
 mod talk;
 mod training;

@@ -140,6 +140,14 @@ fn wide<T: Number>(values: Vec<T>) -> Vec<f32> {
     values.into_iter().map(Into::into).collect()
 }
 
+/// Every type, with the strategies that `options` has.
+pub fn assert_gradients_match_by_default(options: &Options) {
+    let reference = Reference::read();
+    reference.assert_matches::<f32>(options);
+    reference.assert_matches::<f16>(options);
+    reference.assert_matches::<bf16>(options);
+}
+
 /// Every type, and every pair of the strategies that the board has.
 pub fn assert_gradients_match(options: &Options, has_matrix_unit: bool) {
     let reference = Reference::read();

@@ -34,7 +34,7 @@ pub(super) fn multiply(
     gemm: EngineGemm<'_>,
     mut out: AreaMut<'_>,
 ) -> Result<(), Failure> {
-    gemm.matrix.for_each_row_panel(step, |workers, panel| {
+    gemm.matrix.for_each_long_panel(step, |workers, panel| {
         let out = out.reborrow().columns(panel.rows.clone());
         multiply_panels(workers, engine, &|_| (gemm, panel.clone()), &mut [out])
     })
@@ -116,9 +116,22 @@ fn multiply_panels<'a>(
     })
 }
 
-/// Adds `input` times a row panel of `[K, N]` weights to `out`, which starts from zeros if it
-/// `is_fresh`.
-pub(super) fn accumulate_panel(
+/// Adds `input` times a `[K, N]` matrix to `out`, which starts from zeros if it `is_fresh`.
+pub(super) fn accumulate(
+    step: &mut Step<'_, '_>,
+    engine: &Attached<'_>,
+    input: Area<'_>,
+    matrix: Matrix,
+    mut out: AreaMut<'_>,
+    is_fresh: bool,
+) -> Result<(), Failure> {
+    matrix.for_each_long_panel(step, |workers, panel| {
+        let is_fresh = is_fresh && panel.rows.start == 0;
+        accumulate_panel(workers, engine, input, panel, out.reborrow(), is_fresh)
+    })
+}
+
+fn accumulate_panel(
     workers: &mut Workers<'_>,
     engine: &Attached<'_>,
     input: Area<'_>,

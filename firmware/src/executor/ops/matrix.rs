@@ -93,8 +93,31 @@ impl Matrix {
         self.for_each_group(1, step, |workers, panels| work(workers, &panels[0]))
     }
 
-    /// The same for this matrix and those after it, `count` in all. `work` gets a row panel of as
-    /// many consecutive matrices as are present.
+    /// The same for a matrix engine, which gets longer panels.
+    pub fn for_each_long_panel<'a>(
+        self,
+        step: &mut Step<'_, 'a>,
+        mut work: impl FnMut(&mut Workers<'a>, &RowPanel<'_>) -> Result<(), Failure>,
+    ) -> Result<(), Failure> {
+        let record = self.record;
+        let planes = record.planes() as usize;
+        let first_run = self.index * record.runs();
+        let first_row = |run: u32| (run * record.rows_per_page).min(record.rows) as usize;
+        let mut run = 0;
+        while run < record.runs() {
+            let wanted = self.pages_of(first_run + run..first_run + record.runs());
+            let mut held = step.pages.acquire_long_run(wanted, planes)?;
+            let end = run + (held.len() / planes) as u32;
+            let rows = first_row(run)..first_row(end);
+            work(step.workers, &RowPanel { rows, matrix: self, pages: &held })?;
+            step.pages.release_run(&mut held);
+            run = end;
+        }
+        Ok(())
+    }
+
+    /// As [`for_each_row_panel`](Self::for_each_row_panel), for this matrix and those after it,
+    /// `count` in all. `work` gets a row panel of as many consecutive matrices as are present.
     pub fn for_each_group<'a>(
         self,
         count: u32,

@@ -32,10 +32,7 @@ pub(super) fn multiply(
     let input = operands.read(op.input);
     let mut out = operands.write(op.out);
     if let Some(engine) = step.workers.engine.for_rows(input.row_count()) {
-        return matrix.for_each_row_panel(step, |workers, panel| {
-            let is_fresh = panel.rows.start == 0;
-            engine_gemm::accumulate_panel(workers, &engine, input, panel, out.reborrow(), is_fresh)
-        });
+        return engine_gemm::accumulate(step, &engine, input, matrix, out, true);
     }
 
     // Sums, staged weights and staged inputs each take a third of the scratch at most.

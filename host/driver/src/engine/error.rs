@@ -2,6 +2,7 @@
 
 use std::io;
 
+use forebay_shared::device::{Failure, HardwareFault};
 use forebay_shared::verify::VerifyError;
 use forebay_shared::weight::WeightType;
 
@@ -117,4 +118,26 @@ pub enum EngineError {
     /// An earlier failure has left the boards in an unknown state.
     #[error("an earlier step failed\nload the model again")]
     Broken,
+    /// A board's DMA engine or matrix engine failed or hung.
+    #[error("board {board} gave up on {operation} of {tensor}: {failure}\n{}", remedy(.failure))]
+    Hardware {
+        /// The board's name.
+        board: String,
+        /// The firmware's report.
+        failure: Failure,
+        /// The kind of the operation.
+        operation: &'static str,
+        /// Its weight or state or, if it has neither, the value that it writes.
+        tensor: String,
+    },
+}
+
+fn remedy(failure: &Failure) -> &'static str {
+    match failure {
+        Failure::EngineFault { fault: HardwareFault::OutOfMemory, .. } => {
+            "lower --engine-memory, or try --engine cpu"
+        }
+        Failure::EngineFault { .. } => "check it with `forebay selftest`, or try --engine cpu",
+        _ => "check the board with `forebay selftest`",
+    }
 }

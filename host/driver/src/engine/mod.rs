@@ -11,6 +11,7 @@ mod experts;
 #[cfg(test)]
 mod faults;
 mod group;
+mod hardware_fault;
 mod machines;
 mod model;
 mod profile;

@@ -50,15 +50,13 @@ pub(in crate::executor) fn multiply_transposed(
         let rows = offsets.segment(expert);
         let input = input.rows(rows.clone());
         let mut out = out.reborrow().rows(rows);
+        if let Some(engine) = step.workers.engine.for_rows(input.row_count()) {
+            engine_gemm::accumulate(step, &engine, input, matrix, out, op.accumulate == 0)?;
+            continue;
+        }
         let per_page = matrix.rows_per_page();
         matrix.for_each_row_panel(step, |workers, panel| {
             let is_fresh = panel.rows.start == 0 && op.accumulate == 0;
-            if let Some(engine) = workers.engine.for_rows(input.row_count()) {
-                let out = out.reborrow();
-                return engine_gemm::accumulate_panel(
-                    workers, &engine, input, panel, out, is_fresh,
-                );
-            }
             for_each_block(workers, out.reborrow(), is_fresh, &|core, block| {
                 let mut pages = (0..panel.rows.len()).step_by(per_page);
                 pages.try_for_each(|first| {

@@ -16,12 +16,12 @@ use super::relay::Relay;
 use crate::device::Device;
 use crate::engine::chip::RunningChip;
 use crate::engine::error::EngineError;
-use crate::engine::experts;
 use crate::engine::profile::{Labels, Profile};
 use crate::engine::setup::{Boards, Setup};
 use crate::engine::step::{Packet, ResultShard, StepInput};
 use crate::engine::totals::{TierBytes, Totals};
 use crate::engine::trace::{self, Trace};
+use crate::engine::{experts, hardware_fault};
 use crate::pager::{self, Backing, Pager};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -267,7 +267,15 @@ impl Chips for LocalChips {
             (StepState::Running, Some(input)) => {
                 let mut has_posted = false;
                 for chip in &mut self.chips {
-                    has_posted |= chip.serve(&self.planned.plan.chips[chip.number], input)?;
+                    let served = chip.serve(&self.planned.plan.chips[chip.number], input);
+                    has_posted |= served.map_err(|error| {
+                        hardware_fault::with_operation(
+                            error,
+                            &self.planned,
+                            chip.number,
+                            input.program,
+                        )
+                    })?;
                 }
                 if has_posted {
                     packets = self.relay.forward();
