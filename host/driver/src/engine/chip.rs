@@ -156,8 +156,9 @@ impl RunningChip {
                 }
                 Event::Timed(count) => {
                     let buffer = timeline_buffer(&self.device, self.plan_words);
+                    let ops = chip.plan.programs[input.program.index()].ops.capacity();
                     let timeline = self.timeline.as_mut();
-                    let read = timeline.and_then(|it| it.read(buffer, count, chip, input));
+                    let read = timeline.and_then(|it| it.read(buffer, count, ops, chip.plan.cores));
                     read.ok_or_else(|| self.device.link().bad_timeline())?;
                 }
                 Event::PrefetchExperts { layer, experts } => {

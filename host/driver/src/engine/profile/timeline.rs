@@ -31,16 +31,16 @@ impl Timeline {
         self.chosen.insert(layer, experts);
     }
 
-    /// Copies `count` spans out, and frees the buffer. `None` if the board cannot have measured them.
+    /// Copies `count` spans out, and frees the buffer. `None` if a step of `ops` operations on
+    /// `cores` cores cannot have them.
     pub fn read(
         &mut self,
         buffer: TimelineBuffer<'_>,
         count: u32,
-        chip: &Chip,
-        input: &StepInput,
+        ops: u32,
+        cores: u32,
     ) -> Option<()> {
-        let ops = chip.plan.programs[input.program.index()].ops.capacity();
-        let cores = u64::from(chip.plan.cores);
+        let cores = u64::from(cores);
         // One for the operation, and for each core its work and its two waits.
         let most = u64::from(ops) * (1 + 3 * cores);
         (count > 0 && self.spans.len() as u64 + u64::from(count) <= most).then_some(())?;
@@ -77,5 +77,33 @@ impl Timeline {
             TimedOp { label: &labels[spans[0].op as usize], spans, cost }
         };
         self.spans.chunk_by(|a, b| a.op == b.op).map(timed).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::AtomicU32;
+
+    use super::*;
+
+    #[test]
+    fn spans_that_a_step_cannot_have_are_refused() {
+        let words = [const { AtomicU32::new(0) }; 128];
+        let buffer = TimelineBuffer::after(&words, 0).unwrap();
+        let read = |spans: &[TimedSpan], count| {
+            (0..).zip(spans).for_each(|(index, span)| buffer.set(index, span).unwrap());
+            Timeline::default().read(buffer, count, 2, 1).is_some()
+        };
+        let good = TimedSpan { op: 1, ..bytemuck::Zeroable::zeroed() };
+        assert!(read(&[good; 8], 8) && buffer.acknowledged() == 8);
+        assert!(!read(&[good; 9], 9) && !read(&[], 0) && !read(&[], u32::MAX));
+        for bad in [
+            TimedSpan { op: 0, ..good },
+            TimedSpan { op: 2, ..good },
+            TimedSpan { core: 1, ..good },
+            TimedSpan { activity: bytemuck::cast(4u32), ..good },
+        ] {
+            assert!(!read(&[good, bad], 2), "{bad:?}");
+        }
     }
 }
