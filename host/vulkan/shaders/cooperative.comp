@@ -13,7 +13,9 @@ layout(constant_id = 7) const uint N = 16;
 layout(constant_id = 8) const uint K = 16;
 layout(constant_id = 9) const uint SUBGROUP_SIZE = 32;
 
-const uint FRAGMENTS = TILE / M * (TILE / N) / (INVOCATIONS / SUBGROUP_SIZE);
+const uint SUBGROUPS = INVOCATIONS / SUBGROUP_SIZE;
+// For each subgroup. Where there are too few to go round, the last subgroups only stage.
+const uint FRAGMENTS = (TILE / M * (TILE / N) + SUBGROUPS - 1) / SUBGROUPS;
 // The multiplications that one group takes.
 const uint STEPS = (32 / GROUPS + K - 1) / K;
 
@@ -27,6 +29,7 @@ const int COLUMN_MAJOR = gl_CooperativeMatrixLayoutColumnMajor;
 void main() {
     uint row = gl_SubgroupID * FRAGMENTS / (TILE / N) * M;
     uint column = gl_SubgroupID * FRAGMENTS % (TILE / N) * N;
+    bool has_results = row < TILE && first_m() + row < gemm.m;
 
     // Which elements an invocation holds is up to the device. A matrix of positions tells it.
     for (uint i = gl_LocalInvocationIndex; i < M * N; i += INVOCATIONS) levels[i] = i;
@@ -42,7 +45,7 @@ void main() {
     for (uint first_run = 0; first_run < runs(); first_run += DEPTH) {
         stage(first_run);
         barrier();
-        uint groups = first_m() + row < gemm.m ? min(DEPTH, runs() - first_run) * GROUPS : 0;
+        uint groups = has_results ? min(DEPTH, runs() - first_run) * GROUPS : 0;
         [[dont_unroll]] for (uint term = 0; term < groups; term++) {
             uint group = term % GROUPS;
             uint x = term / GROUPS * TILE + row;

@@ -21,11 +21,8 @@ pub struct MatrixShape {
 impl MatrixShape {
     /// Whether the shader can give each subgroup whole fragments from one row of them.
     fn suits_the_tile(&self) -> bool {
-        let subgroups = INVOCATIONS / self.subgroup_size;
-        let rows = TILE as u32 / self.m.max(1);
-        let columns = TILE as u32 / self.n.max(1);
         [self.m, self.n, self.k].iter().all(|side| [8, 16, 32].contains(side))
-            && (rows..=rows * columns).contains(&subgroups)
+            && INVOCATIONS / self.subgroup_size >= TILE as u32 / self.m
     }
 }
 
