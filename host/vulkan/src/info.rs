@@ -17,8 +17,10 @@ pub(crate) const RESULT_BYTES: usize = MAX_M * MAX_N * size_of::<f32>();
 /// With fewer rows a GEMM is bound by its weights' bytes, and the cores are as near to those.
 const MIN_ROWS: u32 = 16;
 
-/// An allowance for the driver, its shader compiler and the pipelines of every weight type.
-const DRIVER_BYTES: u64 = 256 << 20;
+/// Allowances for the driver, its shader compiler and the pipelines of every weight type. Lavapipe
+/// takes 337 MiB, mostly for LLVM. No GPU's driver has been measured.
+const SOFTWARE_DRIVER_BYTES: u64 = 352 << 20;
+const GPU_DRIVER_BYTES: u64 = 256 << 20;
 
 /// What a device is, from the most to the least promising.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -120,7 +122,9 @@ impl DeviceInfo {
     /// staging and result buffers, and device memory where that is the host's.
     pub fn host_bytes(&self, settings: &Settings) -> u64 {
         let result_buffers = u64::from(settings.queue_count()) * QUEUE_DEPTH as u64 + 1;
-        let host = DRIVER_BYTES + ring::STAGING_BYTES + result_buffers * RESULT_BYTES as u64;
+        let is_software = self.kind == DeviceKind::Software;
+        let driver = if is_software { SOFTWARE_DRIVER_BYTES } else { GPU_DRIVER_BYTES };
+        let host = driver + ring::STAGING_BYTES + result_buffers * RESULT_BYTES as u64;
         let device = settings.pinned_bytes.saturating_add(ring::DEVICE_BYTES + pinned::SLACK_BYTES);
         host.saturating_add(if self.shares_host_memory() { device } else { 0 })
     }
