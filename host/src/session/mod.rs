@@ -35,6 +35,7 @@ pub struct Session {
     /// What the plan was made within.
     pub(crate) budget: PlanRequest,
     /// The board's matrix engine, if that is a GPU.
+    #[cfg_attr(not(feature = "cli"), expect(dead_code, reason = "only the summary reads it"))]
     pub(crate) gpu: Option<Gpu>,
     pub(crate) model: Model,
     pub(crate) scheduler: Scheduler,
