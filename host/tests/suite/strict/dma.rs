@@ -47,7 +47,8 @@ impl StrictDma {
         let is_bounced = self.tables.contains(&from.addr()) || self.tables.contains(&to.addr());
         self.bounced.fetch_add(is_bounced.into(), Relaxed);
         // SAFETY: the firmware keeps both ends until it has seen the transfer end, or aborted it.
-        let transfer = unsafe { std::mem::transmute::<DmaTransfer<'_>, _>(transfer) };
+        let transfer =
+            unsafe { std::mem::transmute::<DmaTransfer<'_>, DmaTransfer<'static>>(transfer) };
         let (ticket, depth) = self.queue.start(core, transfer);
         assert!(depth <= MAX_OUTSTANDING, "core {core} has {depth} transfers outstanding");
         self.deepest.fetch_max(depth, Relaxed);

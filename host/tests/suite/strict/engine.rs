@@ -163,7 +163,9 @@ unsafe impl MatrixEngine for StrictEngine {
         out.fill(f32::NAN);
         workspace.fill(POISON);
         // SAFETY: the caller keeps its memory borrowed for as long as it is in the queue.
-        let mut gemm = Some(unsafe { std::mem::transmute::<GemmDescriptor<'_>, _>(gemm) });
+        let mut gemm = Some(unsafe {
+            std::mem::transmute::<GemmDescriptor<'_>, GemmDescriptor<'static>>(gemm)
+        });
         if let Some(gemm) = gemm.take_if(|_| self.kind == Kind::Instructions) {
             self.run(gemm);
         }
