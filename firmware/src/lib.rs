@@ -3,8 +3,8 @@
 //! A port implements [`Board`] and [`HostLink`], then calls [`serve`] on its first core and
 //! [`WorkerPool::work`] on each of the others. On bare metal, the `bare` feature does both.
 //!
-//! The default feature `training` adds the backward pass and the SGD step, and `matrix-engine` the
-//! tile loop for a board's engine. `compact` trades the kernels' speed for size.
+//! The default feature `training` adds the backward pass and the SGD step. On bare metal,
+//! `matrix-engine` adds the tile loop for a board's engine. `compact` trades the kernels' speed for size.
 
 #![cfg_attr(not(test), no_std)]
 

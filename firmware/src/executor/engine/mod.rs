@@ -20,7 +20,8 @@ use crate::kernels::Shape;
 use crate::matrix_engine::MatrixEngine;
 use crate::memory::Area;
 
-const IS_BUILT_IN: bool = cfg!(feature = "matrix-engine");
+/// Where it is false, the callers of `to` and `for_rows` drop the tile loop from the image.
+const IS_BUILT_IN: bool = cfg!(any(feature = "matrix-engine", not(target_os = "none")));
 
 /// The bits of an activations id that hold the tile's height.
 const HEIGHT_BITS: u32 = 16;
@@ -36,8 +37,14 @@ pub(super) struct Attached<'a> {
 }
 
 impl<'a> Attached<'a> {
+    #[inline(always)]
     pub fn to(board: &'a dyn Board) -> Option<Self> {
-        let engine = board.matrix_engine().filter(|_| IS_BUILT_IN)?;
+        let engine = board.matrix_engine()?;
+        if !IS_BUILT_IN {
+            panic!(
+                "the board has a matrix engine, and its firmware lacks the `matrix-engine` feature"
+            );
+        }
         let capabilities = engine.capabilities();
         let reads_hbm = capabilities.has(EngineCapabilities::READS_HBM) && !board.info().staged;
         (capabilities.queues > 0).then_some(Self { engine, capabilities, reads_hbm })
@@ -140,8 +147,9 @@ impl<'a> EngineState<'a> {
     }
 
     /// The engine, if the running operation multiplies so many rows there.
+    #[inline(always)]
     pub fn for_rows(&self, rows: usize) -> Option<Attached<'a>> {
-        if rows >= self.min_rows()? { self.attached } else { None }
+        if IS_BUILT_IN && rows >= self.min_rows()? { self.attached } else { None }
     }
 
     /// Whether the engine keeps the running operation's weights.
