@@ -6,8 +6,10 @@
 use std::ops::Add;
 
 use forebay_shared::plan::{Chip, Content, PagePlacement, PlannedPage};
-use forebay_shared::program::{Choice, Op, PageSetRecord, PageUse, Rows, Tables, WeightRecord};
+use forebay_shared::program::{Op, PageSetRecord, PageUse, Rows, Tables, WeightRecord};
 use forebay_shared::weight::KV_BLOCK_POSITIONS;
+
+use crate::routing::ChoiceProbabilities;
 
 /// Bytes moved and arithmetic done for one token.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -31,17 +33,14 @@ impl TokenCost {
         let program = chip.program(0);
         // What all experts would cost, each weighed by its probability of being chosen.
         let mut experts = Self::default();
-        let mut probability = 0.0;
+        let mut probabilities = ChoiceProbabilities::default();
         let mut off_chip_bytes = 0;
         for op in (0..).map_while(|index| program.op(index)) {
             let demands = op.check(&program).expect("the plan is verified");
             if demands.rows == Rows::PREFETCH {
                 continue;
             }
-            if let Op::Route(route) = op {
-                probability =
-                    f64::from(route.out.width / Choice::WORDS) / f64::from(route.logits.width);
-            }
+            let probability = probabilities.follow(&op);
             if let Op::Exchange(exchange) = op {
                 cost.exchanged += 4 * u64::from(exchange.widths[chip.plan.exchange.chip as usize]);
             }

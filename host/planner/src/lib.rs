@@ -28,6 +28,7 @@ pub mod plan_file;
 mod planned;
 mod programs;
 mod request;
+mod routing;
 mod shard;
 mod shortfall;
 mod tables;

@@ -4,7 +4,9 @@
 use std::ops::Range;
 
 use forebay_shared::plan::{Plan, Program, ProgramId};
-use forebay_shared::program::{Choice, Op, Rows, Tables, Unit};
+use forebay_shared::program::{Op, Rows, Tables, Unit};
+
+use crate::routing::ChoiceProbabilities;
 
 /// The multiply-adds of one program on one chip, as a function of a step's shape. Experts that are
 /// spread over chips are taken to be chosen evenly, so the sum over all chips is exact.
@@ -35,17 +37,13 @@ impl StepWork {
     /// Of a verified program.
     pub fn of(program: &Program<'_, [u32]>) -> Self {
         let mut work = Self::default();
-        let mut probability = 1.0;
+        let mut probabilities = ChoiceProbabilities::default();
         for (op, index) in program.ops().zip(0..) {
             let rows = op.check(program).expect("the plan is verified").rows;
             let gemm = op.as_gemm(program);
+            let row_share = probabilities.follow(&op);
             let weight = match op {
                 _ if rows == Rows::PREFETCH => continue,
-                Op::Route(op) => {
-                    probability =
-                        f64::from(op.out.width / Choice::WORDS) / f64::from(op.logits.width);
-                    continue;
-                }
                 Op::Attention(op) => {
                     work.add_attention(op.window, 2 * op.query.width);
                     continue;
@@ -59,7 +57,6 @@ impl StepWork {
             };
             let Some(weight) = weight else { continue };
             let record = program.header.ops.get(program.words, index);
-            let row_share = if gemm.is_some_and(|it| it.is_grouped) { probability } else { 1.0 };
             let sizes = [weight.matrices, weight.rows, weight.columns].map(f64::from);
             work.add_gemm(GemmWork {
                 rows,

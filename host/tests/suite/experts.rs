@@ -181,3 +181,18 @@ fn tensor_cores_are_refused_before_the_run_where_the_type_or_the_board_lacks_the
     let mut run = forebay("run", model.path(), "--tokens 1 --expert-strategy tensor-core");
     assert_refused(&run.env("FOREBAY_ISA", "scalar").output().unwrap(), 2, &["BF16", "scalar"]);
 }
+
+#[test]
+fn a_gated_shared_expert_does_not_make_the_plan_count_every_routed_one() {
+    let model = Fixture::named("qwen2-moe").safetensors().unwrap();
+    let path = model.path().join("config.json");
+    let mut config: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+    let [two, four] = [2, 4].map(|top_k| {
+        config["num_experts_per_tok"] = top_k.into();
+        fs::write(&path, config.to_string()).unwrap();
+        let plan = json(&mut forebay("plan", model.path(), "--memory 64MiB --cores 1"));
+        plan["operations_per_token"].as_u64().unwrap()
+    });
+    // Two more experts, of three 24 x 32 matrices, in each of 2 layers; a multiply and an add each.
+    assert_eq!(four - two, 2 * 3 * 24 * 32 * 2 * 2);
+}
