@@ -41,6 +41,7 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
     let new_tokens = args.max_tokens as usize + 1;
     let options = args.model.options_for(prompt.len(), Some(new_tokens)).speculation(false);
     let mut session = model.load(&options)?;
+    super::engine::note_unused_gpu(&session);
     session.warm_up()?;
     if args.profile {
         session.engine.start_profile();

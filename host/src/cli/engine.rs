@@ -6,6 +6,9 @@ use forebay_shared::device::{EngineCapabilities, GemmLayout};
 use forebay_shared::size::Size;
 use serde_json::{Value, json};
 
+use super::console::note;
+use crate::Session;
+
 /// The engine of one run or plan.
 #[derive(Clone, Debug)]
 pub(super) struct EngineReport {
@@ -14,6 +17,11 @@ pub(super) struct EngineReport {
 }
 
 impl EngineReport {
+    pub fn of(session: &Session) -> Option<Self> {
+        let &assignment = session.engine.assignment()?;
+        Some(Self { assignment, gpu: session.gpu.clone() })
+    }
+
     pub fn name(&self) -> String {
         match &self.gpu {
             Some(Gpu { number, name, shaders, .. }) => {
@@ -30,6 +38,20 @@ impl EngineReport {
         (engine.memory_bytes > 0 || self.gpu.is_some()).then(|| {
             format!("{pinned} of weights pinned in {cap}, {unpinned} uploaded for each use")
         })
+    }
+}
+
+/// Names the session's matrix engine, for a command that prints no summary.
+pub(super) fn note_choice(session: &Session) {
+    if let Some(report) = EngineReport::of(session) {
+        note(format_args!("matrix engine: {}", report.name()));
+    }
+    note_unused_gpu(session);
+}
+
+pub(super) fn note_unused_gpu(session: &Session) {
+    if let Some(reason) = session.why_no_gpu() {
+        note(format_args!("not using the GPU: {reason}"));
     }
 }
 

@@ -66,6 +66,7 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
     };
     let options = options.vocabulary_only(text.map_or(0, |text| text.len() as u64));
     let mut session = model.load(&options.speculation(false))?;
+    super::engine::note_choice(&session);
     if session.context() < length {
         let context = session.context();
         return Err(Error::usage(format!(

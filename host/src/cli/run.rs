@@ -55,6 +55,7 @@ pub(super) fn run(args: &RunFlags) -> Result<(), Error> {
     // Where signals cannot be caught they still end the run, only without its summary.
     let _ = signals::catch_stop_requests();
     let mut session = Session::start(&model, &options, machines)?;
+    super::engine::note_unused_gpu(&session);
     if args.warm_up {
         session.warm_up()?;
     }

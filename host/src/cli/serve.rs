@@ -101,6 +101,7 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
     let codec = ChatCodec::new(model.tokenizer()?, &model.description().stop_tokens);
     let _ = signals::catch_stop_requests();
     let mut session = model.load(&options)?;
+    super::engine::note_choice(&session);
     session.warm_up()?;
 
     let url = format!("http://{address}");

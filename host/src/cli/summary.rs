@@ -82,9 +82,7 @@ impl Summary {
         Self {
             model: session.model.name().to_owned(),
             descriptor: *engine.descriptor(),
-            engine: engine
-                .assignment()
-                .map(|&assignment| EngineReport { assignment, gpu: session.gpu.clone() }),
+            engine: EngineReport::of(session),
             engine_share: after.engine_share(),
             residency: residency.mode,
             budget: session.budget.clone(),

@@ -25,7 +25,7 @@ use crate::{Error, Options};
 /// Plans `graph` within the sizes that `options` give. Program 0 of the plan is for decode, and
 /// takes one token. Program 1 is for prefill, and takes a chunk of a prompt.
 ///
-/// The memory that it counts is the plan's alone, with nothing for the calling program.
+/// The memory that it counts is the plan's and a GPU driver's, with nothing for the calling program.
 pub fn plan(graph: &Graph, options: &Options) -> Result<Plan, Error> {
     let board = options.board_spec()?;
     let request = budget::for_board(options, &board)?;

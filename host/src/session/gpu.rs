@@ -27,14 +27,15 @@ const TRIAL_GEMMS: usize = 4;
 /// The GPU must take at most this part of the cores' time, so that noise does not choose.
 const MAX_TIME_RATIO: f64 = 0.75;
 
-/// The GPU that `--engine auto` takes for a run that the cores would do by `planned`.
+/// The GPU that `--engine auto` takes for a run that the cores would do by `planned`. An error
+/// says why it passes over one that it has tried.
 pub(super) fn pick(
     model: &Model,
     options: &Options,
     board: &BoardSpec,
     budget: &PlanRequest,
     planned: &Planned,
-) -> Option<Gpu> {
+) -> Result<Option<Gpu>, String> {
     // Ranks that measured apart could disagree, and a saved plan has no room set aside.
     let may_choose = *board.engine() == EngineChoice::Auto
         && board.is_native()
@@ -43,10 +44,13 @@ pub(super) fn pick(
     let spare = spare_bytes(budget, planned);
     let room = spare.max(budget.memory / MAX_BUDGET_SHARE);
     if !may_choose || room < MIN_DRIVER_BYTES || chunk_work(planned) < MIN_MULTIPLY_ADDS {
-        return None;
+        return Ok(None);
     }
     let usable = |gpu: &Gpu| gpu.kind != GpuKind::Software && gpu.host_bytes <= room;
-    let gpu = Gpu::all().ok()?.into_iter().filter(usable).min_by_key(|gpu| gpu.kind)?;
+    let gpus = Gpu::all().map_err(|error| error.to_string())?;
+    let Some(gpu) = gpus.into_iter().filter(usable).min_by_key(|gpu| gpu.kind) else {
+        return Ok(None);
+    };
 
     let own_memory =
         if gpu.shares_host_memory() { spare.saturating_sub(gpu.host_bytes) } else { u64::MAX };
@@ -54,10 +58,17 @@ pub(super) fn pick(
     let memory = memory.min(options.engine_memory.unwrap_or(u64::MAX));
     // The trial pins its weight only if the run would pin all of them.
     let pinned_bytes = if planned.traffic.total() <= memory { memory } else { 0 };
-    let trial = Trial::new(model, budget, planned.chunk)?;
-    let on_cores = trial.time(board, options.staged, 0)?;
-    let on_gpu = trial.time(&board.clone().with_gpu(gpu.clone()), options.staged, pinned_bytes)?;
-    (on_gpu <= on_cores.mul_f64(MAX_TIME_RATIO)).then_some(gpu)
+    let failed = |cause: String| format!("the trial of {} failed: {cause}", gpu.name);
+    let trial = Trial::new(model, budget, planned.chunk);
+    let trial = trial.ok_or_else(|| failed("it could not be planned".into()))?;
+    let on_cores = trial.time(board, options.staged, 0).map_err(failed)?;
+    let with_gpu = board.clone().with_gpu(gpu.clone());
+    let on_gpu = trial.time(&with_gpu, options.staged, pinned_bytes).map_err(failed)?;
+    let ratio = on_gpu.div_duration_f64(on_cores);
+    if ratio > MAX_TIME_RATIO {
+        return Err(format!("{} took {ratio:.2} times the cores' time", gpu.name));
+    }
+    Ok(Some(gpu))
 }
 
 /// What the budget sets aside on each chip for weights that a GPU keeps in the host's RAM.
@@ -125,22 +136,23 @@ impl<'a> Trial<'a> {
     }
 
     /// The time of the second of two steps. The first loads the weights and compiles shaders.
-    fn time(&self, board: &BoardSpec, staged: bool, pinned_bytes: u64) -> Option<Duration> {
+    fn time(&self, board: &BoardSpec, staged: bool, pinned_bytes: u64) -> Result<Duration, String> {
         let mut setup = Setup::on_board(board, staged, self.model.checkpoint().files());
         setup.engine_memory = Some(pinned_bytes);
-        let mut engine = Engine::start(self.planned.clone(), setup).ok()?;
+        let mut engine =
+            Engine::start(self.planned.clone(), setup).map_err(|error| error.to_string())?;
         let sequence = SequenceId { model: 0, slot: 0 };
         let tokens = vec![0; self.planned.chunk as usize];
         let mut step = || {
             engine.roll_back(sequence, 0);
             let start = Instant::now();
-            engine.step(&[BatchEntry::new(sequence, &tokens, 1)]).ok()?;
-            Some(start.elapsed())
+            let outcome = engine.step(&[BatchEntry::new(sequence, &tokens, 1)]);
+            outcome.map(|_| start.elapsed()).map_err(|error| error.to_string())
         };
         step()?;
         let time = step()?;
         let has_used_gpu = engine.totals().engine_multiply_adds > 0;
-        (has_used_gpu == board.gpu().is_some()).then_some(time)
+        (has_used_gpu == board.gpu().is_some()).then_some(time).ok_or("it took no GEMM".into())
     }
 }
 
@@ -186,7 +198,7 @@ mod tests {
             let budget = budget::for_model(&model, &options, &board).unwrap();
             let trial = Trial::new(&model, &budget, 48).expect(name);
             assert_eq!(trial.planned.chunk, 48);
-            assert!(trial.time(&board, false, 0).is_some(), "{name}");
+            trial.time(&board, false, 0).expect(name);
         }
     }
 

@@ -35,8 +35,8 @@ pub struct Session {
     /// What the plan was made within.
     pub(crate) budget: PlanRequest,
     /// The board's matrix engine, if that is a GPU.
-    #[cfg_attr(not(feature = "cli"), expect(dead_code, reason = "only the summary reads it"))]
     pub(crate) gpu: Option<Gpu>,
+    pub(crate) why_no_gpu: Option<String>,
     pub(crate) model: Model,
     pub(crate) scheduler: Scheduler,
 }
@@ -63,7 +63,7 @@ impl Session {
         speculation::check_draft_model(models)?;
         // Until the board's memory exists, another run would count it as free.
         let _lock = options.memory.is_none().then(FreeMemoryLock::acquire);
-        let Prepared { board, budget, planned, engine_memory } =
+        let Prepared { board, budget, planned, engine_memory, why_no_gpu } =
             plan::prepare(model, options, board, true)?;
         machines.broadcast_plan(|| {
             models.fingerprints().map(|checkpoints| PlanBroadcast::new(&planned, checkpoints))
@@ -75,7 +75,14 @@ impl Session {
         let engine = Engine::start(planned, setup)?;
         let scheduler = Scheduler::new(&engine, model.vocabulary_size(), policy);
         forebay_os::platform::trim_heap();
-        Ok(Self { engine, budget, gpu: board.gpu().cloned(), model: model.clone(), scheduler })
+        Ok(Self {
+            engine,
+            budget,
+            gpu: board.gpu().cloned(),
+            why_no_gpu,
+            model: model.clone(),
+            scheduler,
+        })
     }
 
     /// The tokens that follow `prompt`. Nothing runs until the first is asked for.
@@ -104,7 +111,12 @@ impl Session {
     /// Runs one forward pass and discards it, so that the first prompt does not wait for the pinned
     /// weights to load. The prefix of an earlier generation is discarded too.
     pub fn warm_up(&mut self) -> Result<(), Error> {
-        self.generate(&[0], Sampling::default())?.next().transpose()?;
+        // Only a whole chunk makes a GPU compile its shaders and take its weights.
+        let chunk = (self.engine.planned().chunk as usize).min(self.context() - 1).max(1);
+        let rows = if self.gpu.is_some() { chunk } else { 1 };
+        let prompt: Vec<u32> =
+            (0..self.model.vocabulary_size() as u32).cycle().take(rows).collect();
+        self.generate(&prompt, Sampling::default())?.next().transpose()?;
         self.scheduler.reset();
         self.engine.roll_back(SequenceSlot::FIRST.sequence(), 0);
         Ok(())
@@ -119,6 +131,11 @@ impl Session {
     /// free, less headroom.
     pub fn memory(&self) -> u64 {
         self.budget.memory
+    }
+
+    /// Why the engine `auto` left the GEMMs on the cores, if it tried a GPU first.
+    pub fn why_no_gpu(&self) -> Option<&str> {
+        self.why_no_gpu.as_deref()
     }
 
     /// The share of all multiply-adds so far that a matrix engine has done, from 0 to 1.

@@ -9,7 +9,8 @@ use forebay_shared::plan::ExecutionResidency;
 use super::model::Model;
 
 /// The board and the budgets of a [`Session`](super::Session). No choice here changes a logit,
-/// except those of the board, the matrix engine and the experts' strategy.
+/// except those of the board, the matrix engine and the experts' strategy. With float weights on
+/// a matrix engine, the last bits also depend on the chunk and the batch.
 ///
 /// Sizes are in bytes. What is not chosen follows the machine.
 ///

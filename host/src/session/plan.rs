@@ -16,6 +16,8 @@ pub(crate) struct Prepared {
     pub planned: Planned,
     /// The cap on the weights in each chip's matrix engine.
     pub engine_memory: Option<u64>,
+    /// Why `--engine auto` did not take a GPU that it tried.
+    pub why_no_gpu: Option<String>,
 }
 
 /// As [`make_or_restore`], and lets `--engine auto` take a GPU if the weights are there to time it.
@@ -26,17 +28,22 @@ pub(crate) fn prepare(
     has_weights: bool,
 ) -> Result<Prepared, Error> {
     let (mut budget, mut planned) = make_or_restore(model, options, &board)?;
-    if has_weights && let Some(gpu) = gpu::pick(model, options, &board, &budget, &planned) {
+    let picked =
+        if has_weights { gpu::pick(model, options, &board, &budget, &planned) } else { Ok(None) };
+    let mut why_no_gpu = picked.as_ref().err().cloned();
+    if let Ok(Some(gpu)) = picked {
         let with_gpu = board.clone().with_gpu(gpu);
         let same_budget = options.clone().memory(budget.memory);
-        // What does not fit beside the GPU's driver stays on the cores.
-        if let Ok(beside_driver) = make_or_restore(model, &same_budget, &with_gpu) {
-            (budget, planned) = beside_driver;
-            board = with_gpu;
+        match make_or_restore(model, &same_budget, &with_gpu) {
+            Ok(beside_driver) => {
+                (budget, planned) = beside_driver;
+                board = with_gpu;
+            }
+            Err(_) => why_no_gpu = Some("the model does not fit beside its driver".into()),
         }
     }
     let engine_memory = gpu::memory_cap(model, options, &board, &budget, &planned);
-    Ok(Prepared { board, budget, planned, engine_memory })
+    Ok(Prepared { board, budget, planned, engine_memory, why_no_gpu })
 }
 
 /// The saved plan that the options name, or else a new one, with the budget that it is made within.

@@ -4,7 +4,7 @@ use bytemuck::Pod;
 use forebay_driver::device::BoardSpec;
 use forebay_driver::engine::{Engine, Machines, MoeExpertStrategy, PhaseInput};
 use forebay_planner::graph::Graph;
-use forebay_planner::{Limit, PlanError, PlanRequest, Workload};
+use forebay_planner::{HostShare, Limit, PlanError, PlanRequest, Workload};
 use forebay_shared::device::GemmLayout;
 use forebay_shared::plan::ProgramId;
 use forebay_shared::program::{ExpertKernel, ExpertSet, View, WeightId};
@@ -171,7 +171,10 @@ fn plan_request(
         sequences: 1,
         outputs: max_rows as u32,
         optional: Default::default(),
-        host: Default::default(),
+        host: HostShare {
+            processes: board.gpu().map_or(0, |gpu| gpu.host_bytes),
+            ..HostShare::default()
+        },
     })
 }
 

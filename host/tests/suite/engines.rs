@@ -159,6 +159,9 @@ fn the_share_is_of_what_ran_and_the_plan_predicts_it() {
     let flags = format!("--engine vulkan --memory 1GiB --chunk {PROMPT}");
     assert_eq!(ran, share(&mut forebay("plan", &model, &flags)));
     assert_eq!(share(&mut run(&model, &fixture, "--engine vulkan --chunk 3")), 0.0);
+    // The warm-up of a GPU is a whole chunk, so it is on the engine though this prompt is not.
+    let warmed = "--tokens 1 -n 1 --context 64 --chunk 32 --memory 1GiB --engine vulkan --warm-up";
+    assert!(share(&mut forebay("run", &model, warmed)) >= MIN_SHARE);
     // A software device is never picked unasked.
     assert_eq!(json(&mut run(&model, &fixture, ""))["engine"], "cpu");
 
@@ -185,6 +188,11 @@ fn the_driver_counts_in_the_budget_and_a_lost_device_is_an_error() {
     assert!(with_gpu + MIB >= cores + gpu["host_bytes"].as_u64().unwrap());
     let small = forebay("run", &model, "--tokens 1 --memory 64MiB --engine vulkan").output();
     assert_refused(&small.unwrap(), 3, &["does not fit in 64", "try --memory"]);
+
+    let weights = forebay::training::Stack::new([1, 1, 32], &[0.0f32; 32]);
+    let training = options().memory(64 * MIB).engine("vulkan");
+    let refused = forebay::training::SegmentedGemm::new(&training, weights, 16).err().unwrap();
+    assert_eq!(refused.kind(), forebay::ErrorKind::DoesNotFit, "{refused}");
 
     let mut lost = run(&model, &fixture, "--engine vulkan");
     let lost = lost.env("FOREBAY_VULKAN_LOSE_AFTER", "2").output().unwrap();

@@ -36,7 +36,7 @@ pub enum DeviceError {
     },
     /// The board lacks the matrix engine that was asked for.
     #[error(
-        "--engine is {asked}, and board {board} has {}\n`forebay devices` lists the engines; try --engine auto",
+        "--engine is {asked}, and board {board} has {}\n`forebay devices` lists the engines; try --engine auto, or --engine vulkan for a GPU",
         .has.as_ref().map_or("no matrix engine of its own".into(), |name| format!("the matrix engine {name}"))
     )]
     NoEngine {

@@ -62,6 +62,7 @@ pub(super) fn run(args: &RunFlags, path: &Path, machines: Machines) -> Result<()
                 .map_err(|error| input::line_error(path, entry.line, error))?;
         }
         if args.warm_up {
+            super::engine::note_unused_gpu(&session);
             session.warm_up()?;
         }
         let answered = entries.len();

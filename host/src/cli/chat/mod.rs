@@ -73,6 +73,7 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
     let mut session =
         model.load(&Options { reserved_bytes: ENCODING_BYTES * max_bytes, ..options })?;
     note(format_args!("{}: {}, context {}", model.name(), session.residency(), session.context()));
+    super::engine::note_choice(&session);
     let mut messages =
         saved.map(|saved| saved.restore(&mut session)).transpose()?.unwrap_or_default();
     if !messages.is_empty() {

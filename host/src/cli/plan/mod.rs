@@ -83,12 +83,12 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
         ));
     }
     let board = options.board_spec()?;
-    let Prepared { board, budget: request, planned, engine_memory } = match &chip {
+    let Prepared { board, budget: request, planned, engine_memory, .. } = match &chip {
         None => plan::prepare(&model, &options, board, has_weights)?,
         Some(chip) => {
             let budget = chip.budget(&model, &options, &board)?;
             let planned = ModelSet::new(&model, &options).plan(&budget)?;
-            Prepared { board, budget, planned, engine_memory: None }
+            Prepared { board, budget, planned, engine_memory: None, why_no_gpu: None }
         }
     };
     let engine = PlannedEngine::on(&board, &Options { engine_memory, ..options }, &planned)?;

@@ -64,6 +64,9 @@ struct Panel([u32; LINES * MAX_WIDTH]);
 
 /// Fewer rows of activations do not repay storing the unpacked weights.
 const MIN_ROWS: u32 = 4;
+/// `start` does a whole tile at once, and the heartbeat stands still meanwhile.
+const MAX_M: u32 = 128;
+const MAX_N: u32 = 64;
 
 /// `CPACR_EL1.SMEN`: SME instructions do not trap.
 const SME_ON: usize = 0b11 << 24;
@@ -146,6 +149,8 @@ unsafe impl MatrixEngine for Sme {
         let mut engine = EngineCapabilities::new("sme").with_types(GemmLayout::Nt, types);
         engine.queues = u32::MAX;
         engine.min_rows = MIN_ROWS;
+        engine.max_m = MAX_M;
+        engine.max_n = MAX_N;
         engine.m_multiple = self.lanes() as u32;
         engine.n_multiple = self.width() as u32;
         engine.flags |= EngineCapabilities::READS_HBM;
