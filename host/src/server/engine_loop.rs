@@ -185,10 +185,17 @@ impl Active {
 
 /// The same session on a new board. Its requests continue once their tokens are prefilled again.
 fn restart(session: Session, options: &Options) -> Result<Session, Error> {
-    let Session { engine, budget, model, scheduler, .. } = session;
+    let Session { engine, budget, model, scheduler, gpu, why_no_gpu } = session;
     // The old board's memory goes first, and the same budget gives the same plan.
     drop(engine);
-    let restarted = model.load(&options.clone().memory(budget.memory))?;
+    let options = options.clone().memory(budget.memory);
+    // `auto` times the GPU, and a second trial could decide otherwise.
+    let options = match (gpu, why_no_gpu) {
+        (Some(gpu), _) => options.engine(format!("vulkan:{}", gpu.number)),
+        (None, Some(_)) => options.engine("cpu"),
+        (None, None) => options,
+    };
+    let restarted = model.load(&options)?;
     Ok(Session { scheduler, budget, ..restarted })
 }
 

@@ -159,9 +159,8 @@ fn the_share_is_of_what_ran_and_the_plan_predicts_it() {
     let flags = format!("--engine vulkan --memory 1GiB --chunk {PROMPT}");
     assert_eq!(ran, share(&mut forebay("plan", &model, &flags)));
     assert_eq!(share(&mut run(&model, &fixture, "--engine vulkan --chunk 3")), 0.0);
-    // The warm-up of a GPU is a whole chunk, so it is on the engine though this prompt is not.
-    let warmed = "--tokens 1 -n 1 --context 64 --chunk 32 --memory 1GiB --engine vulkan --warm-up";
-    assert!(share(&mut forebay("run", &model, warmed)) >= MIN_SHARE);
+    // A GPU's warm-up is a whole chunk, here of the prompt's shape. One row would lower the share.
+    assert_eq!(ran, share(&mut run(&model, &fixture, "--engine vulkan --warm-up")));
     // A software device is never picked unasked.
     assert_eq!(json(&mut run(&model, &fixture, ""))["engine"], "cpu");
 
