@@ -150,7 +150,7 @@ mod tests {
         let matches = |tokens: &[u32], logit: f32| {
             let none = json!({"sram": 0, "hbm": 0, "host": 0});
             let report = json!({"prompt_tokens": [1], "tokens": tokens, "residency": "",
-                "kernels": "", "weight_bytes": 0, "pinned_bytes": 0,
+                "kernels": "", "engine": "cpu", "engine_share": 0.0, "weight_bytes": 0, "pinned_bytes": 0,
                 "planned_bytes": none, "peak_bytes": none});
             let answer = Answer { logits: vec![4.0, logit], ..from_value(report).unwrap() };
             case.judge(&answer, 3, LOGIT_TOLERANCE).is_ok()
