@@ -6,6 +6,7 @@ use crate::executor::fault::TaskError;
 use crate::executor::worker::Core;
 use crate::kernels::Activation;
 use crate::memory::AreaMut;
+use crate::sram::ALIGN;
 
 /// Combines `scale * result`, rows without gaps, with `out`.
 pub(super) fn epilogue(
@@ -22,8 +23,12 @@ pub(super) fn epilogue(
     if how == Epilogue::STORE {
         return core.store(out, result);
     }
-    result.chunks_exact(out.width()).enumerate().try_for_each(|(row, result)| {
-        core.update(out.reborrow().row(row), |out: &mut [f32]| match how {
+    let width = out.width();
+    // In place, each row is a slice of its own. Through DMA, few large transfers are cheaper.
+    let fitting = core.stack.free_bytes().saturating_sub(ALIGN) / out.row_bytes();
+    let height = if core.chip.reaches(&out) { 1 } else { fitting.max(1) };
+    result.chunks(height * width).try_for_each(|result| {
+        core.update(out.split_off_rows(result.len() / width), |out: &mut [f32]| match how {
             Epilogue::ADD => kernels.add_scaled(out, result, 1.0),
             Epilogue::SILU_GATE => kernels.gate(Activation::Silu, out, result),
             Epilogue::GELU_GATE => kernels.gate(Activation::GeluTanh, out, result),

@@ -80,7 +80,9 @@ impl<'a> Attached<'a> {
     }
 }
 
-/// What the first core knows of the engine, from one operation to the next.
+/// What the first core knows of the engine, from one operation to the next. It changes with
+/// each, so it keeps off the cache lines that the other cores read.
+#[repr(align(64))]
 pub(super) struct EngineState<'a> {
     attached: Option<Attached<'a>>,
     /// That of the running operation.
