@@ -17,6 +17,8 @@ macro_rules! weight_types {
             $($(#[$doc])* $variant = $code,)*
         }
 
+        const _: () = { $(assert!(usize::is_power_of_two($weights));)* };
+
         impl WeightType {
             /// Every type.
             pub const ALL: &[Self] = &[$(Self::$variant),*];
@@ -37,6 +39,7 @@ macro_rules! weight_types {
             }
 
             /// Weights in one block. A row is a whole number of blocks.
+            #[inline]
             pub const fn block_weights(self) -> usize {
                 match self {
                     $(Self::$variant => $weights,)*
@@ -44,6 +47,7 @@ macro_rules! weight_types {
             }
 
             /// Bytes of one block, without scales that lie in a tensor of their own.
+            #[inline]
             pub const fn block_bytes(self) -> usize {
                 match self {
                     $(Self::$variant => $bytes,)*
@@ -51,6 +55,7 @@ macro_rules! weight_types {
             }
 
             /// Bytes that one block has in a second tensor of scales; 0 for most types.
+            #[inline]
             pub const fn block_scale_bytes(self) -> usize {
                 match self {
                     $(Self::$variant => $scale_bytes,)*
@@ -58,6 +63,7 @@ macro_rules! weight_types {
             }
 
             /// The form in which activations are multiplied with this type.
+            #[inline]
             pub const fn activation_format(self) -> ActivationFormat {
                 match self {
                     $(Self::$variant => ActivationFormat::$format,)*
@@ -124,13 +130,21 @@ weight_types! {
 
 impl WeightType {
     /// Bytes of a row of `columns` weights, without separate scales.
+    #[inline]
     pub const fn row_bytes(self, columns: usize) -> usize {
-        columns / self.block_weights() * self.block_bytes()
+        self.blocks_in(columns) * self.block_bytes()
     }
 
     /// Bytes of the row of separate scales that a row of `columns` weights uses.
+    #[inline]
     pub const fn row_scale_bytes(self, columns: usize) -> usize {
-        columns / self.block_weights() * self.block_scale_bytes()
+        self.blocks_in(columns) * self.block_scale_bytes()
+    }
+
+    /// A shift and no division, because a GEMV asks for each few rows.
+    #[inline]
+    const fn blocks_in(self, columns: usize) -> usize {
+        columns >> self.block_weights().trailing_zeros()
     }
 
     /// Rows of weights that share one row of separate scales. A part of a matrix that is used as a
