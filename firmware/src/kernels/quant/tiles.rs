@@ -144,12 +144,34 @@ impl<'a, S: ByteDot> BlockTiles<'a, S> {
         work: &mut dyn FnMut(&BlockTile, usize),
     ) {
         let w = self.w;
+        if w.rows - row < S::LANES || w.ty.block_scale_bytes() > 0 {
+            return self.for_each_padded(row, runs, work);
+        }
+        let row_bytes = w.ty.row_bytes(w.columns);
+        let width = w.ty.row_bytes(runs.len() * RUN);
+        let bytes = &w.data[row * row_bytes + w.ty.row_bytes(runs.start * RUN)..];
+        let blocks = LaneRows::new(bytes, row_bytes, S::LANES, width);
+        let scales = LaneRows::new(&[], 0, S::LANES, 0);
+        let lookahead = self.lookahead.get();
+        work(&BlockTile { blocks, runs: runs.len(), scales, lookahead }, runs.start);
+        self.lookahead.set(lookahead.skip(S::LANES * width));
+    }
+
+    /// For too few rows, or separate scales. It is apart because its frame takes pages of stack,
+    /// which every call probes.
+    #[inline(never)]
+    fn for_each_padded(
+        &self,
+        row: usize,
+        runs: Range<usize>,
+        work: &mut dyn FnMut(&BlockTile, usize),
+    ) {
+        let w = self.w;
         let rows = S::LANES.min(self.w.rows - row);
         let row_bytes = w.ty.row_bytes(w.columns);
         let scale_bytes = w.ty.row_scale_bytes(w.columns);
-        let length = if rows == S::LANES && scale_bytes == 0 { runs.len() } else { TILE_RUNS };
-        for first in runs.clone().step_by(length) {
-            let runs = length.min(runs.end - first);
+        for first in runs.clone().step_by(TILE_RUNS) {
+            let runs = TILE_RUNS.min(runs.end - first);
             let width = w.ty.row_bytes(runs * RUN);
             let mut bytes = &w.data[row * row_bytes + w.ty.row_bytes(first * RUN)..];
             let mut stride = row_bytes;
