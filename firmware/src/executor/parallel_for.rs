@@ -13,7 +13,7 @@ use forebay_shared::verify::Verified;
 
 use super::engine::EngineState;
 use super::fault::{FirstError, TaskError};
-use super::stopwatch::{CoreStopwatches, Lap, Waits};
+use super::stopwatch::{CoreStopwatches, Lap, TIMED_CORES, Waits};
 use super::tiles::Tiles;
 use super::worker::{Chip, Core};
 use crate::board::Board;
@@ -76,13 +76,18 @@ pub(super) struct Workers<'a> {
     chip: Chip<'a>,
     /// One row for each core.
     scratch: Option<Span<'a>>,
-    counters: [Counters; MAX_CORES],
+    counters: Counters,
     pub engine: EngineState<'a>,
 }
 
 impl<'a> Workers<'a> {
+    /// Not inlined, or its temporaries would stay on the first core's stack for good.
+    #[inline(never)]
     pub fn new(board: &'a dyn Board, pool: &'a WorkerPool) -> Self {
-        let counters = core::array::from_fn(|_| Counters::default());
+        let counters = Counters {
+            high_water: [const { AtomicU32::new(0) }; MAX_CORES],
+            waits: core::array::from_fn(|_| Waits::default()),
+        };
         let engine = EngineState::new(board);
         Self { leader: pool.lead(board), chip: Chip::new(board), scratch: None, counters, engine }
     }
@@ -98,7 +103,8 @@ impl<'a> Workers<'a> {
             Some(scratch.ok_or(Failure::PlanTooLarge)?.in_rows_of(plan.scratch_bytes as _));
         self.chip.cores = cores;
         self.chip.stopwatches.fill_with(CoreStopwatches::default);
-        self.counters.fill_with(Counters::default);
+        self.counters.high_water.fill_with(AtomicU32::default);
+        self.counters.waits.fill_with(Waits::default);
         Ok(())
     }
 
@@ -118,16 +124,17 @@ impl<'a> Workers<'a> {
 
     /// The sum of each core's high-water mark.
     pub fn peak_scratch_bytes(&self) -> u64 {
-        self.counters.iter().map(|core| u64::from(core.high_water.load(Relaxed))).sum()
+        self.counters.high_water.iter().map(|bytes| u64::from(bytes.load(Relaxed))).sum()
     }
 
-    /// Each core's waits since the last call, from the first core on.
+    /// Each timed core's waits since the last call, from the first core on.
     pub fn take_waits(&mut self) -> impl Iterator<Item = Waits> {
         let take = |ticks: &mut AtomicUsize| core::mem::take(ticks.get_mut()) as u64;
-        self.counters[..self.chip.cores].iter_mut().map(move |core| Waits {
-            dma: take(&mut core.waits.dma),
-            engine: take(&mut core.waits.engine),
-        })
+        self.counters
+            .waits
+            .iter_mut()
+            .take(self.chip.cores)
+            .map(move |core| Waits { dma: take(&mut core.dma), engine: take(&mut core.engine) })
     }
 
     /// Times the tasks that follow, in ticks since `origin`, or stops doing so.
@@ -147,7 +154,7 @@ impl<'a> Workers<'a> {
     ) -> Result<(), Failure> {
         let scratch = self.scratch.ok_or(Failure::BadStep)?;
         // SAFETY: `&mut self` keeps other tasks out.
-        Ok(unsafe { run_on_core(&self.chip, scratch, 0, &self.counters[0], task) }?)
+        Ok(unsafe { run_on_core(&self.chip, scratch, 0, &self.counters, task) }?)
     }
 
     /// Runs `task` until `tiles` are used up, on every core that it is worth waking for them.
@@ -185,7 +192,7 @@ impl<'a> Workers<'a> {
             }
             // SAFETY: `&mut self` keeps other tasks out, and the worker pool gives each number to
             // one core.
-            let outcome = unsafe { run_on_core(chip, scratch, index, &counters[index], task) };
+            let outcome = unsafe { run_on_core(chip, scratch, index, counters, task) };
             if let Err(error) = outcome {
                 first_error.report(error);
             }
@@ -199,11 +206,10 @@ impl<'a> Workers<'a> {
     }
 }
 
-/// What one core has measured. Only that core writes it during a task.
-#[derive(Default)]
+/// What each core has measured. During a task only that core writes its entries.
 struct Counters {
-    high_water: AtomicU32,
-    waits: Waits<AtomicUsize>,
+    high_water: [AtomicU32; MAX_CORES],
+    waits: [Waits<AtomicUsize>; TIMED_CORES],
 }
 
 /// # Safety
@@ -228,10 +234,11 @@ unsafe fn run_on_core(
         watches.waits.engine.add(waits.engine.get(), origin);
     }
     // Neighbours share a cache line, so only a change is written.
-    if used.get() as u32 > counters.high_water.load(Relaxed) {
-        counters.high_water.store(used.get() as u32, Relaxed);
+    if used.get() as u32 > counters.high_water[index].load(Relaxed) {
+        counters.high_water[index].store(used.get() as u32, Relaxed);
     }
-    for (total, lap) in [(&counters.waits.dma, waits.dma), (&counters.waits.engine, waits.engine)] {
+    let Some(totals) = counters.waits.get(index) else { return outcome };
+    for (total, lap) in [(&totals.dma, waits.dma), (&totals.engine, waits.engine)] {
         if lap.get().ticks > 0 {
             total.store(total.load(Relaxed).saturating_add(lap.get().ticks as usize), Relaxed);
         }

@@ -95,7 +95,8 @@ fn test_board(stages: &mut Stages, board: &Board, host: &HostFlag, args: &Args) 
         return Ok(());
     }
     let has_vectors = selftest::other_cpus(&rig).next().is_some();
-    let has_sme = board.name() == sme::BOARD;
+    let has_engine = board.description.build.features.iter().any(|it| it == "matrix-engine");
+    let has_sme = has_engine && board.name() == sme::BOARD;
     let has_flash_file = board.description.flash.is_some() && rig.flash().is_some();
     let kills =
         |rig: &Rig| updates::a_killed_update_leaves_the_old_or_the_new_image(rig, args.kills);
