@@ -2,11 +2,11 @@
 
 use std::fmt::Write;
 
-use forebay_shared::description::Description;
+use forebay_shared::description::{BoardFile, Description};
 
 /// `MAP`, the three `FLASH` constants, and one for each key of `[devices]`.
-pub fn constants(description: &Description) -> String {
-    let Description { name, cores, ticks_per_second, memory, banks, flash, .. } = description;
+pub fn constants(description: &BoardFile) -> String {
+    let Description { name, cores, ticks_per_second, memory, banks, flash, .. } = &**description;
     let firmware = memory.firmware.range();
     let shared = memory.shared;
     let layout = banks.map(|banks| banks.layout());

@@ -4,7 +4,7 @@
 //! | code | constants | data | zeros | guard | stack 0 | guard | stack 1 | ... | trap stack |
 //! ```
 
-use forebay_shared::description::{Description, Extent};
+use forebay_shared::description::{BoardFile, Extent};
 
 use super::Role;
 
@@ -12,7 +12,7 @@ use super::Role;
 const SMALL_STACK: u64 = 0x4000;
 const SMALL_GUARD: u64 = 0x1000;
 
-pub fn linker_script(description: &Description, role: Role) -> String {
+pub fn linker_script(description: &BoardFile, role: Role) -> String {
     let memory = description.memory;
     let cores = description.cores;
     let (Extent { start, bytes }, stack, guard) = match (role, &description.flash) {

@@ -10,7 +10,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use forebay_shared::description::Description;
+use forebay_shared::description::BoardFile;
 
 pub use self::elf::Program;
 use crate::workspace;
@@ -26,7 +26,7 @@ pub struct BoardFlag {
 }
 
 pub struct Board {
-    pub description: Description,
+    pub description: BoardFile,
     pub file: PathBuf,
 }
 
@@ -61,7 +61,7 @@ impl Board {
     }
 
     fn open(file: &Path) -> Result<Self> {
-        let read = || Ok::<_, anyhow::Error>(Description::parse(&fs::read_to_string(file)?)?);
+        let read = || Ok::<_, anyhow::Error>(BoardFile::parse(&fs::read_to_string(file)?)?);
         let description =
             read().with_context(|| format!("{} does not describe a board", file.display()))?;
         Ok(Self { description, file: file.canonicalize()? })

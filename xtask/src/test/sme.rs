@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use forebay_shared::description::Description;
+use forebay_shared::description::BoardFile;
 use forebay_shared::device::WeightTypes;
 use forebay_shared::weight::{ActivationFormat, WeightType};
 
@@ -118,7 +118,7 @@ fn build_for_speed(rig: &Rig) -> Result<(Board, PathBuf)> {
     fs::write(&file, &text)?;
 
     // A board's package is found from its file, so the build keeps the original one.
-    let board = Board { description: Description::parse(&text)?, file: rig.board.file.clone() };
+    let board = Board { description: BoardFile::parse(&text)?, file: rig.board.file.clone() };
     let flash = build::build(&board)?.bootable;
     Ok((Board { file, ..board }, flash))
 }

@@ -11,7 +11,7 @@ use std::{env, iter};
 use forebay_os::doorbell::Doorbell;
 use forebay_os::process::ChildGuard;
 use forebay_os::{SharedMemory, Span, platform};
-use forebay_shared::description::{Description, Qemu};
+use forebay_shared::description::{BoardFile, Description, Qemu};
 use forebay_shared::device::{BootRequest, Descriptor};
 use forebay_shared::flash::file::{self, Contents, ImageFileError};
 
@@ -27,7 +27,7 @@ const EMULATOR_BYTES: u64 = 56 << 20;
 /// A board that QEMU can start.
 #[derive(Clone, Debug)]
 pub struct Emulated {
-    pub description: Description,
+    pub description: BoardFile,
     pub qemu: Qemu,
     pub flash: PathBuf,
     /// The command that writes `flash`.
@@ -51,7 +51,7 @@ struct Running {
 impl Emulated {
     /// QEMU keeps a copy of the whole flash.
     pub(super) fn overhead_bytes(&self) -> u64 {
-        let Description { flash, memory, .. } = &self.description;
+        let Description { flash, memory, .. } = &*self.description;
         EMULATOR_BYTES + memory.firmware.bytes + flash.as_ref().map_or(0, |it| it.bytes.into())
     }
 
@@ -92,7 +92,7 @@ impl Emulated {
         flash: File,
         contents: &Contents,
     ) -> io::Result<Running> {
-        let Description { memory: map, banks, .. } = &self.description;
+        let Description { memory: map, banks, .. } = &*self.description;
         let shared_bytes = banks.map_or(request.layout, |banks| banks.layout()).bytes();
         let ram_bytes = self.qemu.ram_bytes(map, shared_bytes);
         let ram = SharedMemory::new(ram_bytes)?;

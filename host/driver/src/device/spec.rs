@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use forebay_firmware::BOARDS;
 use forebay_os::SharedMemory;
-use forebay_shared::description::{self, Description};
+use forebay_shared::description::{self, BoardFile};
 use forebay_shared::device::{BootRequest, ExchangeArea, Layout};
 use forebay_shared::flash::file::{Image, ImageFileError};
 
@@ -109,10 +109,9 @@ impl BoardSpec {
             }
             None => return Err(DeviceError::UnknownBoard { name: name.to_owned() }),
         };
-        let description =
-            Description::parse(&text).map_err(|it| bad_description(it.to_string()))?;
+        let description = BoardFile::parse(&text).map_err(|it| bad_description(it.to_string()))?;
         let Some(qemu) = description.qemu.clone() else {
-            let device = description.hardware.and_then(|it| Self::attached(&it.device));
+            let device = description.hardware.as_ref().and_then(|it| Self::attached(&it.device));
             let rule = "`device` must be `pci:ADDRESS` or `uio:DEVICE`";
             return device.unwrap_or_else(|| Err(bad_description(rule.into())));
         };

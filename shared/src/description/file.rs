@@ -1,0 +1,69 @@
+//! The whole of a `board.toml`.
+
+use alloc::collections::BTreeMap;
+use alloc::string::{String, ToString};
+use core::ops::Deref;
+
+use serde::Deserialize;
+
+use super::{Banks, Build, Description, DescriptionError, Flash, Hardware, Memory, Qemu};
+
+/// A [`Description`] and the optional tables beside it. Programs may build a `Description` field by
+/// field, so that cannot grow, and this can.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct BoardFile {
+    /// Its memory map and build settings.
+    pub description: Description,
+}
+
+/// Every top-level key. With `flatten`, serde would neither refuse unknown keys nor keep their lines.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Keys {
+    name: String,
+    cores: u32,
+    ticks_per_second: u64,
+    build: Build,
+    memory: Memory,
+    banks: Option<Banks>,
+    flash: Option<Flash>,
+    #[serde(default)]
+    devices: BTreeMap<String, u64>,
+    qemu: Option<Qemu>,
+    hardware: Option<Hardware>,
+}
+
+impl BoardFile {
+    /// Reads and checks it.
+    pub fn parse(text: &str) -> Result<Self, DescriptionError> {
+        let keys = toml::from_str::<Keys>(text.trim_start_matches('\u{feff}'));
+        let keys = keys.map_err(|error| DescriptionError::Syntax(error.to_string()))?;
+        let this = Self {
+            description: Description {
+                name: keys.name,
+                cores: keys.cores,
+                ticks_per_second: keys.ticks_per_second,
+                build: keys.build,
+                memory: keys.memory,
+                banks: keys.banks,
+                flash: keys.flash,
+                devices: keys.devices,
+                qemu: keys.qemu,
+                hardware: keys.hardware,
+            },
+        };
+        match this.rules().into_iter().find(|(holds, _)| !holds) {
+            Some((_, rule)) => Err(DescriptionError::Rule(rule)),
+            None => Ok(this),
+        }
+    }
+}
+
+impl Deref for BoardFile {
+    type Target = Description;
+
+    fn deref(&self) -> &Description {
+        &self.description
+    }
+}

@@ -1,0 +1,76 @@
+//! What the values of a `board.toml` must keep to.
+
+use alloc::vec::Vec;
+
+use super::{Banks, BoardFile, Memory};
+use crate::device::Layout;
+
+impl BoardFile {
+    /// Whether each holds, and its text.
+    pub(super) fn rules(&self) -> impl IntoIterator<Item = (bool, &'static str)> + use<> {
+        let Memory { firmware, shared, stack_bytes, guard_bytes } = self.memory;
+        let flash = self.flash.as_ref();
+        let mut ram = Vec::from([firmware, shared]);
+        ram.extend(flash.map(|flash| flash.bootloader_ram));
+        ram.sort_by_key(|extent| extent.start);
+        let page_aligned = |number: u64| number.is_multiple_of(Layout::ALIGN);
+        let is_word = |text: &str, joiner| {
+            let plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == joiner;
+            text.starts_with(|c: char| c.is_ascii_lowercase()) && text.chars().all(plain)
+        };
+        let stacks = stack_bytes.saturating_add(guard_bytes).saturating_mul(self.cores.into());
+        let banks_fit = |banks: Banks| {
+            let sizes = [banks.table_bytes, banks.sram_bytes, banks.hbm_bytes];
+            sizes.iter().all(|&bytes| bytes < 1 << 56) && banks.layout().fits(shared.bytes)
+        };
+        [
+            (
+                is_word(&self.name, '-') && self.name.len() <= 32,
+                "`name` takes up to 32 lower-case letters, digits and hyphens",
+            ),
+            (
+                self.devices.keys().all(|key| is_word(key, '_')),
+                "the keys of [devices] take lower-case letters, digits and underscores",
+            ),
+            ((1..=256).contains(&self.cores), "`cores` must be from 1 to 256"),
+            (self.ticks_per_second > 0, "`ticks_per_second` must not be 0"),
+            (
+                ram.iter().all(|extent| page_aligned(extent.start) && page_aligned(extent.bytes))
+                    && page_aligned(stack_bytes)
+                    && page_aligned(guard_bytes),
+                "RAM regions, stacks and guards must be multiples of 4096 bytes",
+            ),
+            (
+                ram.windows(2).all(|pair| pair[0].range().end <= pair[1].start),
+                "`firmware`, `shared` and `bootloader_ram` must not overlap",
+            ),
+            (
+                stack_bytes > 0 && guard_bytes > 0 && stacks < firmware.bytes,
+                "`firmware` must have room for a stack and a guard for each core",
+            ),
+            (
+                self.banks.map_or(self.qemu.is_some(), banks_fit),
+                "[banks] must fit in `shared`, and only a [qemu] board may leave it out",
+            ),
+            (
+                flash.is_none_or(|flash| flash.map().is_sound()),
+                "the bootloader and both slots must be whole sectors, and leave a page of [flash]",
+            ),
+            (
+                self.qemu.is_some() != self.hardware.is_some(),
+                "it needs either [qemu] or [hardware], and not both",
+            ),
+            (
+                self.qemu.as_ref().is_none_or(|qemu| {
+                    let can_grow = ram.iter().all(|it| it.start <= shared.start);
+                    qemu.ram_start <= ram[0].start && (can_grow || self.banks.is_some())
+                }),
+                "under QEMU all regions must lie above `ram_start`, and without [banks] `shared` is the last",
+            ),
+            (
+                self.hardware.as_ref().is_none_or(|hardware| !hardware.flash_command.is_empty()),
+                "`flash_command` must name a program",
+            ),
+        ]
+    }
+}
