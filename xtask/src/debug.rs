@@ -26,7 +26,7 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<()> {
     let board = args.board.open()?;
     let name = board.name();
-    ensure!(board.description.qemu.is_some(), "{name} is not emulated: use its own debug probe");
+    ensure!(board.description.qemu.is_some(), "{name} does not run in QEMU: use its own debugger");
     let flash = build::build(&board)?.bootable;
     std::fs::copy(board.output(build::LINES), description::line_table(&flash))?;
 

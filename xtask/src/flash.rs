@@ -74,6 +74,7 @@ pub fn install(board: &Board, args: &Options, host: &HostFlag) -> Result<()> {
             Some(Work::Whole) | None => write_whole(board, &flash, &image)?,
         },
     }
+    board.install_simulator(&flash)?;
     match fs::read(source.with_extension("lines")) {
         Ok(table) => workspace::write(&description::line_table(&flash), &table),
         // An image may travel alone. Its traps then give an address and no line.

@@ -8,8 +8,8 @@ use anyhow::Result;
 use clap::ValueEnum;
 
 use crate::host::HostFlag;
+use crate::install::on_path;
 use crate::stages::Stages;
-use crate::test::install::on_path;
 use crate::{process, workspace};
 
 const CARGO_FUZZ_VERSION: &str = "0.13";

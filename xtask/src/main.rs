@@ -7,6 +7,7 @@ mod debug;
 mod flash;
 mod fuzz;
 mod host;
+mod install;
 mod lint;
 mod process;
 mod shaders;

@@ -60,7 +60,8 @@ pub fn run(args: &Args) -> Result<()> {
     }
 
     let mut selftest = args.host.command(&board.file, "selftest");
-    if description.qemu.is_some() {
+    if board.is_emulated() {
+        board.install_simulator(&built.bootable)?;
         selftest.arg("--flash").arg(&built.bootable);
     }
     let report = selftest.arg("--json").stderr(std::process::Stdio::inherit()).output()?.stdout;

@@ -6,7 +6,9 @@ use core::ops::Deref;
 
 use serde::Deserialize;
 
-use super::{Banks, Build, Description, DescriptionError, Flash, Hardware, Memory, Qemu};
+use super::{
+    Banks, Build, Description, DescriptionError, Flash, Hardware, Memory, Qemu, Simulator,
+};
 
 /// A [`Description`] and the optional tables beside it. Programs may build a `Description` field by
 /// field, so that cannot grow, and this can.
@@ -15,6 +17,8 @@ use super::{Banks, Build, Description, DescriptionError, Flash, Hardware, Memory
 pub struct BoardFile {
     /// Its memory map and build settings.
     pub description: Description,
+    /// How to build and start its simulator.
+    pub simulator: Option<Simulator>,
 }
 
 /// Every top-level key. With `flatten`, serde would neither refuse unknown keys nor keep their lines.
@@ -32,6 +36,7 @@ struct Keys {
     devices: BTreeMap<String, u64>,
     qemu: Option<Qemu>,
     hardware: Option<Hardware>,
+    simulator: Option<Simulator>,
 }
 
 impl BoardFile {
@@ -52,6 +57,7 @@ impl BoardFile {
                 qemu: keys.qemu,
                 hardware: keys.hardware,
             },
+            simulator: keys.simulator,
         };
         match this.rules().into_iter().find(|(holds, _)| !holds) {
             Some((_, rule)) => Err(DescriptionError::Rule(rule)),

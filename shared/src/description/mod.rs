@@ -6,6 +6,7 @@
 
 mod file;
 mod rules;
+mod simulator;
 
 use alloc::collections::BTreeMap;
 use alloc::string::{String, ToString};
@@ -17,6 +18,7 @@ use std::{env, format};
 use serde::Deserialize;
 
 pub use self::file::BoardFile;
+pub use self::simulator::Simulator;
 use crate::device::Layout;
 use crate::flash::{FlashMap, Target};
 

@@ -10,6 +10,8 @@ impl BoardFile {
     pub(super) fn rules(&self) -> impl IntoIterator<Item = (bool, &'static str)> + use<> {
         let Memory { firmware, shared, stack_bytes, guard_bytes } = self.memory;
         let flash = self.flash.as_ref();
+        let simulator = self.simulator.as_ref();
+        let ways = [self.qemu.is_some(), self.hardware.is_some(), simulator.is_some()];
         let mut ram = Vec::from([firmware, shared]);
         ram.extend(flash.map(|flash| flash.bootloader_ram));
         ram.sort_by_key(|extent| extent.start);
@@ -57,9 +59,25 @@ impl BoardFile {
                 "the bootloader and both slots must be whole sectors, and leave a page of [flash]",
             ),
             (
-                self.qemu.is_some() != self.hardware.is_some(),
-                "it needs either [qemu] or [hardware], and not both",
+                ways.iter().filter(|&&is_given| is_given).count() == 1,
+                "it needs either [qemu] or [hardware] or [simulator], and only one",
             ),
+            (
+                simulator.is_none_or(|it| {
+                    let end = ram.iter().map(|extent| extent.range().end).max().unwrap_or(0);
+                    page_aligned(it.ram_start) && it.ram_start <= ram[0].start && end < 1 << 56
+                }),
+                "a simulator's `ram_start` must be a multiple of 4096, with all regions above it",
+            ),
+            (
+                simulator.is_none() || flash.is_none(),
+                "a [simulator] has no [flash]: the host loads its image into RAM",
+            ),
+            (
+                simulator.is_none_or(|it| !it.build_command.is_empty()),
+                "`build_command` must name a program",
+            ),
+            (simulator.is_none_or(|it| it.timeout_seconds > 0), "`timeout_seconds` must not be 0"),
             (
                 self.qemu.as_ref().is_none_or(|qemu| {
                     let can_grow = ram.iter().all(|it| it.start <= shared.start);

@@ -4,6 +4,7 @@ mod compile;
 mod constants;
 mod elf;
 mod linker_script;
+mod simulator;
 mod toolchain;
 
 use std::fs;

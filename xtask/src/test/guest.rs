@@ -12,9 +12,9 @@ use anyhow::{Context, Result, ensure};
 use forebay_shared::flash::file::Image;
 
 use super::answer::read_floats;
-use super::install;
 use super::rig::Rig;
 use super::tiny::Tiny;
+use crate::install;
 use crate::{build, process, workspace};
 
 const INIT: &str = include_str!("guest.sh");

@@ -2,7 +2,6 @@
 
 mod answer;
 mod guest;
-pub mod install;
 mod real;
 mod rig;
 mod selftest;
@@ -19,7 +18,7 @@ use crate::board::Board;
 use crate::host::HostFlag;
 use crate::stages::Stages;
 use crate::vulkan::Lavapipe;
-use crate::{build, workspace};
+use crate::{build, install, workspace};
 
 const MAX_IMAGE_BYTES: u64 = 256 << 10;
 
@@ -70,7 +69,7 @@ pub fn run(args: &Args) -> Result<()> {
     let host = HostFlag { forebay: args.host.forebay.clone().or(Some(built)) };
     // First, because they build into the folders of today's boards of the same names.
     test_released_boards(&mut stages, &host)?;
-    for board in Board::all()?.iter().filter(|board| board.description.qemu.is_some()) {
+    for board in Board::all()?.iter().filter(|board| board.is_emulated()) {
         test_board(&mut stages, board, &host, args)?;
     }
     let on_boards = ["--test", "suite", "--", "--ignored", "boards::"];

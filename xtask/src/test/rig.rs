@@ -24,7 +24,7 @@ impl<'a> Rig<'a> {
 
     /// The flash file of an emulated board.
     pub fn flash(&self) -> Option<PathBuf> {
-        self.board.description.qemu.as_ref().map(|_| self.folder.path().join("flash.img"))
+        self.board.is_emulated().then(|| self.folder.path().join("flash.img"))
     }
 
     /// As `cargo xtask flash`.

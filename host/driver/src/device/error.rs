@@ -122,6 +122,22 @@ pub enum DeviceError {
         /// QEMU's program.
         program: String,
     },
+    /// A simulated board's program is missing or out of date.
+    #[error(
+        "board {board} cannot start its simulator {}: {reason}\nbuild it with `{command}`",
+        .path.display()
+    )]
+    #[non_exhaustive]
+    NoSimulator {
+        /// The board's name.
+        board: String,
+        /// The program.
+        path: PathBuf,
+        /// What is wrong with it.
+        reason: &'static str,
+        /// The command that builds it.
+        command: String,
+    },
     /// The board's memory, process or threads could not be created.
     #[error("could not start board {board}: {source}")]
     Start {

@@ -14,7 +14,8 @@ use super::error::DeviceError;
 use super::lines;
 use super::transport::{GONE, Transport};
 
-/// A chip that hangs stalls all the others, so it times out sooner.
+/// A chip that hangs stalls all the others, so it times out sooner: after this, or on a slow board
+/// after an eighth of its timeout.
 const TIMEOUT_AMONG_PEERS: Duration = Duration::from_secs(4);
 
 pub struct Link {
@@ -108,7 +109,8 @@ impl Link {
     pub fn watchdog(&self) -> Watchdog {
         let timeout = self.transport.timeout();
         let is_disabled = timeout == Duration::MAX;
-        Watchdog::new(if self.has_peers && !is_disabled { TIMEOUT_AMONG_PEERS } else { timeout })
+        let among_peers = TIMEOUT_AMONG_PEERS.max(timeout / 8);
+        Watchdog::new(if self.has_peers && !is_disabled { among_peers } else { timeout })
     }
 
     /// After a sleep: fails if the board has crashed, died or timed out.

@@ -1,10 +1,11 @@
 //! Devices: starts a board, maps its memory, and exchanges commands and events with its firmware.
 //!
 //! Above [`Transport`] nothing asks which board it is. Three transports are built in, and a
-//! [`BoardSpec`] names one: `native`, QEMU, and a card behind a PCI BAR or UIO. All that a board
-//! writes is checked.
+//! [`BoardSpec`] names one: `native`, QEMU or a simulator, and a card behind a PCI BAR or UIO. All
+//! that a board writes is checked.
 
 mod attached;
+mod emulated;
 mod engine_choice;
 mod error;
 mod lines;
@@ -13,6 +14,7 @@ mod memory;
 mod native;
 mod qemu;
 mod running;
+mod simulator;
 mod spec;
 mod transport;
 mod update;

@@ -11,10 +11,11 @@ use forebay_shared::device::{BootRequest, ExchangeArea, Layout};
 use forebay_shared::flash::file::{Image, ImageFileError};
 
 use super::attached::{self, Attached};
+use super::emulated::{Emulated, Emulator};
 use super::engine_choice::EngineChoice;
 use super::error::DeviceError;
 use super::native::{self, Gpu, Isolation, Launch, SharedExchangeArea};
-use super::qemu::Emulated;
+use super::simulator::SimulatorProgram;
 use super::transport::Transport;
 
 /// One of the built-in boards, named but not yet started.
@@ -110,18 +111,23 @@ impl BoardSpec {
             None => return Err(DeviceError::UnknownBoard { name: name.to_owned() }),
         };
         let description = BoardFile::parse(&text).map_err(|it| bad_description(it.to_string()))?;
-        let Some(qemu) = description.qemu.clone() else {
+        let flag = flash.map(|path| format!(" --flash {}", path.display())).unwrap_or_default();
+        let flash = flash.map_or_else(|| description::default_flash(&description.name), Into::into);
+        let emulator = if let Some(qemu) = description.qemu.clone() {
+            Emulator::Qemu(qemu)
+        } else if let Some(settings) = description.simulator.clone() {
+            Emulator::Simulator(SimulatorProgram::new(settings, Path::new(name), &flash))
+        } else {
             let device = description.hardware.as_ref().and_then(|it| Self::attached(&it.device));
             let rule = "`device` must be `pci:ADDRESS` or `uio:DEVICE`";
             return device.unwrap_or_else(|| Err(bad_description(rule.into())));
         };
-        let flag = flash.map(|path| format!(" --flash {}", path.display())).unwrap_or_default();
         Ok(Kind::Emulated(Box::new(Emulated {
-            flash: flash.map_or_else(|| description::default_flash(&description.name), Into::into),
+            flash,
             flash_command: format!("cargo xtask flash --board {name}{flag}"),
             writes_flash: false,
             description,
-            qemu,
+            emulator,
         })))
     }
 
