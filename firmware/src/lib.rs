@@ -13,6 +13,7 @@ pub mod bare;
 mod board;
 mod deprecated;
 mod executor;
+mod image;
 pub mod kernels;
 pub mod matrix_engine;
 mod memory;

@@ -1,7 +1,8 @@
 //! What the host and the firmware must agree on, and nothing else. It is `no_std`, with no heap.
 //!
 //! [`device`] is their protocol over shared memory, [`program`] the operations, [`plan`] the memory
-//! plan, [`verify`] its verifier, [`weight`] the quantization types, and [`flash`] the A/B images.
+//! plan, [`verify`] its verifier, [`weight`] the quantization types, [`flash`] the A/B images, and
+//! [`image`] what one of those holds.
 
 #![cfg_attr(not(test), no_std)]
 
@@ -17,6 +18,7 @@ mod code;
 pub mod description;
 pub mod device;
 pub mod flash;
+pub mod image;
 pub mod plan;
 pub mod program;
 #[cfg(feature = "std")]

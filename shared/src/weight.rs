@@ -5,6 +5,8 @@
 use core::fmt;
 use core::ops::Range;
 
+use crate::image;
+
 /// Declares the types with their one table of facts.
 macro_rules! weight_types {
     ($($(#[$doc:meta])* $variant:ident = $code:literal, $name:literal,
@@ -35,6 +37,15 @@ macro_rules! weight_types {
             pub const fn name(self) -> &'static str {
                 match self {
                     $(Self::$variant => $name,)*
+                }
+            }
+
+            /// Whether [this build](crate::image) holds the type. It is a `match` of constants, which
+            /// the compiler merges with a `match` that follows.
+            #[inline(always)]
+            pub const fn is_in_image(self) -> bool {
+                match self {
+                    $(Self::$variant => const { image::WEIGHT_TYPES.contains(Self::$variant) },)*
                 }
             }
 

@@ -2,9 +2,10 @@
 //! each again as it is copied out.
 
 use forebay_shared::device::{Failure, StepReport, Table};
+use forebay_shared::image;
 use forebay_shared::plan::container::{Reader, Tag};
 use forebay_shared::plan::{ChipPlan, Program};
-use forebay_shared::program::{Op, OpError, Rows, Tables};
+use forebay_shared::program::{Op, OpError, OpKinds, Rows, Tables};
 use forebay_shared::verify::{self, Verified};
 
 use super::banks::Banks;
@@ -21,6 +22,7 @@ use super::step::Step;
 use super::stopwatch::Waits;
 use super::timeline::Timeline;
 use crate::board::Board;
+use crate::image::OPERATIONS;
 
 /// The container of a plan with the most programs is under half of this.
 const CONTAINER_WORDS: usize = 512;
@@ -42,8 +44,9 @@ impl<'a> Loaded<'a> {
     ) -> Result<Self, Failure> {
         let memory = board.memory();
         let plan = verified_plan(board, container)?;
-        #[cfg(not(feature = "training"))]
-        refuse_training(board, &plan)?;
+        if const { image::OPERATIONS.without(OPERATIONS).intersects(OpKinds::TRAINING) } {
+            refuse_training(board, &plan)?;
+        }
         check_units(board, &plan, &workers.engine)?;
         workers.engine.unpin_all();
         let banks = Banks::new(memory, &plan).ok_or(Failure::PlanTooLarge)?;
@@ -155,12 +158,14 @@ fn check_units(
 }
 
 /// Fails at load, before a step could leave weights half updated.
-#[cfg(not(feature = "training"))]
 fn refuse_training(board: &dyn Board, plan: &ChipPlan) -> Result<(), Failure> {
     let words = board.memory().tables();
     for header in &plan.programs {
         let program = Program { header, words };
-        if (0..).map_while(|index| program.op(index)).any(|op| ops::is_training(&op)) {
+        if (0..)
+            .map_while(|index| program.op(index))
+            .any(|op| OpKinds::TRAINING.contains(op.kind()))
+        {
             board.log(format_args!("the plan trains, and this image lacks the `training` feature"));
             return Err(Failure::Unsupported);
         }

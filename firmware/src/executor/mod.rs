@@ -36,7 +36,7 @@ mod tiles;
 mod timeline;
 mod worker;
 
-use forebay_shared::device::{Capabilities, Command, Descriptor, Event, Failure, WeightTypes};
+use forebay_shared::device::{Capabilities, Command, Descriptor, Event, Failure};
 
 use self::engine::Attached;
 use self::input::StepCommand;
@@ -44,6 +44,7 @@ use self::interpreter::Loaded;
 use self::mailbox::Mailbox;
 use self::parallel_for::Workers;
 use crate::board::{Board, HostLink};
+use crate::image;
 use crate::sram::OutOfSram;
 use crate::worker_pool::WorkerPool;
 
@@ -110,9 +111,9 @@ fn serve_mailbox<'a>(board: &'a dyn Board, pool: &'a WorkerPool, mut mailbox: Ma
 fn capabilities(board: &dyn Board) -> Capabilities {
     let isa = board.info().kernels.isa();
     let mut all = Capabilities::new(Attached::to(board).map(|engine| engine.capabilities));
-    all.operations = ops::supported();
-    all.weight_types = WeightTypes::ALL;
+    all.operations = image::OPERATIONS.to_words();
+    all.weight_types = image::WEIGHT_TYPES;
     all.matrix_instructions =
-        WeightTypes::ALL.iter().filter(|&ty| isa.has_matrix_unit_for(ty)).collect();
+        image::WEIGHT_TYPES.iter().filter(|&ty| isa.has_matrix_unit_for(ty)).collect();
     all
 }

@@ -7,7 +7,7 @@ use core::ops::Deref;
 use serde::Deserialize;
 
 use super::{
-    Banks, Build, Description, DescriptionError, Flash, Hardware, Memory, Qemu, Simulator,
+    Banks, Build, Description, DescriptionError, Flash, Hardware, Image, Memory, Qemu, Simulator,
 };
 
 /// A [`Description`] and the optional tables beside it. Programs may build a `Description` field by
@@ -17,6 +17,8 @@ use super::{
 pub struct BoardFile {
     /// Its memory map and build settings.
     pub description: Description,
+    /// What its firmware is built with.
+    pub image: Image,
     /// How to build and start its simulator.
     pub simulator: Option<Simulator>,
 }
@@ -36,6 +38,8 @@ struct Keys {
     devices: BTreeMap<String, u64>,
     qemu: Option<Qemu>,
     hardware: Option<Hardware>,
+    #[serde(default)]
+    image: Image,
     simulator: Option<Simulator>,
 }
 
@@ -57,6 +61,7 @@ impl BoardFile {
                 qemu: keys.qemu,
                 hardware: keys.hardware,
             },
+            image: keys.image,
             simulator: keys.simulator,
         };
         match this.rules().into_iter().find(|(holds, _)| !holds) {

@@ -5,6 +5,7 @@
 //! command line. `docs/porting.md` explains each key.
 
 mod file;
+mod image;
 mod rules;
 mod simulator;
 
@@ -18,6 +19,7 @@ use std::{env, format};
 use serde::Deserialize;
 
 pub use self::file::BoardFile;
+pub use self::image::Image;
 pub use self::simulator::Simulator;
 use crate::device::Layout;
 use crate::flash::{FlashMap, Target};

@@ -41,6 +41,12 @@ pub enum OpError {
     /// Widths, row sets or page sizes disagree.
     #[error("the shapes of its operands disagree")]
     Shape,
+    /// The firmware was built without this kind of operation.
+    #[error("the image lacks its kind")]
+    KindNotInImage,
+    /// The firmware was built without the weight type of this code.
+    #[error("the image lacks weight type {0}")]
+    TypeNotInImage(u32),
 }
 
 /// What an operation does to a view.
@@ -140,6 +146,11 @@ fn known(is_known: bool) -> Result<(), OpError> {
     is_known.then_some(()).ok_or(OpError::UnknownCode)
 }
 
+fn weight_type(code: u32) -> Result<WeightType, OpError> {
+    let ty = WeightType::from_code(code).ok_or(OpError::UnknownCode)?;
+    ty.is_in_image().then_some(ty).ok_or(OpError::TypeNotInImage(code))
+}
+
 fn divides(part: usize, whole: usize) -> Result<(), OpError> {
     shape(part > 0 && whole.is_multiple_of(part))
 }
@@ -147,8 +158,9 @@ fn divides(part: usize, whole: usize) -> Result<(), OpError> {
 impl<T: Tables> Checker<'_, T> {
     fn op(&mut self, op: &Op) -> Result<(), OpError> {
         match *op {
+            _ if !op.is_in_image() => return Err(OpError::KindNotInImage),
             Op::Lookup(op) => {
-                let ty = WeightType::from_code(op.type_code).ok_or(OpError::UnknownCode)?;
+                let ty = weight_type(op.type_code)?;
                 let width = self.write(op.out)?;
                 known(op.merge.is_known() && ty.block_scale_bytes() == 0)?;
                 divides(ty.block_weights(), width)?;
@@ -413,7 +425,7 @@ impl<T: Tables> Checker<'_, T> {
         count: u32,
     ) -> Result<(WeightType, usize, usize), OpError> {
         let weight = self.tables.weight(id).ok_or(OpError::UnknownOperand)?;
-        let ty = weight.weight_type().ok_or(OpError::UnknownCode)?;
+        let ty = weight_type(weight.type_code)?;
         let sizes = [count, weight.rows, weight.columns, weight.rows_per_page];
         shape(weight.matrices == count && sizes.iter().all(|size| (1..=MAX_WIDTH).contains(size)))?;
         divides(ty.block_weights(), weight.columns as usize)?;

@@ -8,6 +8,7 @@ mod check;
 mod deprecated;
 mod experts;
 mod gemm;
+mod kinds;
 mod op;
 mod records;
 mod unit;
@@ -17,6 +18,7 @@ pub use check::{Access, Demands, OpError, Operand, PageUse};
 pub use deprecated::*;
 pub use experts::*;
 pub use gemm::GemmOp;
+pub use kinds::OpKinds;
 pub use op::*;
 pub use records::*;
 

@@ -5,6 +5,7 @@ use bytemuck::{Pod, Zeroable};
 use super::unit::Unit;
 use super::{Gating, PageSetId, Routing, Segments, View, WeightId};
 use crate::device::MAX_CHIPS;
+use crate::image;
 
 code! {
     /// The fused epilogue: how a result `y`, already scaled, combines with its destination `d`.
@@ -133,11 +134,44 @@ macro_rules! operations {
             $($(#[$doc])* $variant($name),)*
         }
 
+        /// An operation without its operands. Its number is the kind that programs store.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        pub enum OpKind {
+            $($(#[$doc])* $variant = $kind,)*
+        }
+
+        impl OpKind {
+            /// Every kind.
+            pub const ALL: &[Self] = &[$(Self::$variant),*];
+
+            /// Its name, for traces, errors and a board's description.
+            pub const fn name(self) -> &'static str {
+                match self {
+                    $(Self::$variant => stringify!($variant),)*
+                }
+            }
+        }
+
         impl Op {
+            /// The operation's kind.
+            pub const fn kind(&self) -> OpKind {
+                match self {
+                    $(Self::$variant(_) => OpKind::$variant,)*
+                }
+            }
+
             /// The operation's name, for traces and errors.
             pub const fn name(&self) -> &'static str {
+                self.kind().name()
+            }
+
+            /// Whether [this build](crate::image) holds the operation. It is a `match` of constants,
+            /// which the compiler merges with a `match` that follows.
+            #[inline(always)]
+            pub const fn is_in_image(&self) -> bool {
                 match self {
-                    $(Self::$variant(_) => stringify!($variant),)*
+                    $(Self::$variant(_) => const { image::OPERATIONS.contains(OpKind::$variant) },)*
                 }
             }
 

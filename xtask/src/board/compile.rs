@@ -98,6 +98,7 @@ impl Board {
         // This also keeps out the flags that the user has set for the host.
         cargo.env("CARGO_ENCODED_RUSTFLAGS", build.rustflags.join("\x1f"));
         cargo.env("FOREBAY_BOARD", source_path);
+        cargo.envs(self.description.image.environment());
         Core::provide(&build.target)?.configure(&mut cargo);
         Ok((cargo, script_path))
     }

@@ -21,22 +21,10 @@ mod transposed;
 mod vector;
 
 use forebay_shared::device::Failure;
-use forebay_shared::program::{Op, OpRecord};
+use forebay_shared::program::Op;
 
 use super::operands::Operands;
 use super::step::Step;
-
-#[cfg(not(feature = "training"))]
-macro_rules! training_op {
-    () => {
-        Op::Scatter(_)
-            | Op::ExpertMatMulTransposed(_)
-            | Op::ExpertWeightGradient(_)
-            | Op::GateGradient(_)
-            | Op::RouteGradient(_)
-            | Op::Descend(_)
-    };
-}
 
 pub(super) fn run(
     step: &mut Step<'_, '_>,
@@ -44,6 +32,8 @@ pub(super) fn run(
     operands: &Operands<'_>,
 ) -> Result<(), Failure> {
     match op {
+        // `Op::check` has refused it. This arm lets the compiler drop the one that would run it.
+        _ if !op.is_in_image() => Err(Failure::Unsupported),
         Op::Lookup(op) => rows::lookup(step, op, operands),
         Op::Normalize(op) => norm::normalize(step, op, operands),
         Op::Pack(op) => matmul::pack(step, op, operands),
@@ -93,26 +83,6 @@ pub(super) fn run(
         Op::Descend(op) => experts::sgd_step(step, op, operands),
         // The plan had none when it was loaded, so the host has changed it since.
         #[cfg(not(feature = "training"))]
-        training_op!() => Err(Failure::Unsupported),
+        _ => Err(Failure::Unsupported),
     }
-}
-
-/// Whether the operation needs the `training` feature.
-#[cfg(not(feature = "training"))]
-pub(super) fn is_training(op: &Op) -> bool {
-    matches!(op, training_op!())
-}
-
-/// A bit for each kind of operation that this image has.
-pub(super) fn supported() -> [u64; 2] {
-    let is_supported = |&kind: &u32| {
-        let mut words = [0; size_of::<OpRecord>() / 4];
-        words[0] = kind;
-        let op = Op::decode(&bytemuck::cast(words));
-        #[cfg(not(feature = "training"))]
-        let op = op.filter(|op| !is_training(op));
-        op.is_some()
-    };
-    let bits = |first| (first..first + 64).filter(is_supported).map(|kind| 1 << (kind % 64)).sum();
-    [0, 64].map(bits)
 }

@@ -1,0 +1,83 @@
+//! The operations and weight types that this build holds: all of them, unless the `[image]` table
+//! of a board's description lists fewer.
+//!
+//! xtask hands the lists to the compiler in two environment variables, so they are constants here.
+//! Code that asks [`Op::is_in_image`](crate::program::Op::is_in_image) or
+//! [`WeightType::is_in_image`] right before a `match` loses the arms of all that is not listed.
+//! [`Op::check`](crate::program::Op::check) refuses those, so no plan reaches what was left out.
+
+use crate::device::WeightTypes;
+use crate::program::{OpKind, OpKinds};
+use crate::weight::WeightType;
+
+/// The variable that lists the operations by name, with commas between them.
+pub const OPERATIONS_VARIABLE: &str = "FOREBAY_IMAGE_OPERATIONS";
+/// The same for the weight types.
+pub const WEIGHT_TYPES_VARIABLE: &str = "FOREBAY_IMAGE_WEIGHT_TYPES";
+
+/// The host plans for every board, so it holds everything.
+const IS_HOST: bool = cfg!(feature = "std");
+
+/// The set of those in `$item::ALL` that `$list` names.
+macro_rules! listed {
+    ($list:expr, $item:ident, $set:ident) => {
+        match $list {
+            Some(list) if !IS_HOST => {
+                let mut set = $set::NONE;
+                let mut index = 0;
+                while index < $item::ALL.len() {
+                    if names(list, $item::ALL[index].name()) {
+                        set = set.union($set::of(&[$item::ALL[index]]));
+                    }
+                    index += 1;
+                }
+                set
+            }
+            _ => $set::ALL,
+        }
+    };
+}
+
+/// The operations of this build.
+pub const OPERATIONS: OpKinds = listed!(option_env!("FOREBAY_IMAGE_OPERATIONS"), OpKind, OpKinds);
+
+/// The weight types of this build.
+pub const WEIGHT_TYPES: WeightTypes =
+    listed!(option_env!("FOREBAY_IMAGE_WEIGHT_TYPES"), WeightType, WeightTypes);
+
+/// Whether `name` is one of the comma-separated entries of `list`.
+const fn names(list: &str, name: &str) -> bool {
+    let list = list.as_bytes();
+    let name = name.as_bytes();
+    let mut start = 0;
+    while start < list.len() {
+        let mut length = 0;
+        let mut is_prefix = true;
+        while start + length < list.len() && list[start + length] != b',' {
+            is_prefix &= length < name.len() && list[start + length] == name[length];
+            length += 1;
+        }
+        if is_prefix && length == name.len() {
+            return true;
+        }
+        start += length + 1;
+    }
+    false
+}
+
+#[cfg(test)]
+mod tests {
+    use super::names;
+
+    #[test]
+    fn a_list_names_only_its_whole_entries() {
+        let list = "RopeTable,MatMul,FP8 (BF16 scales)";
+        for name in ["RopeTable", "MatMul", "FP8 (BF16 scales)"] {
+            assert!(names(list, name), "{name}");
+        }
+        for name in ["Rope", "Table", "MatMulHeads", "FP8", "BF16"] {
+            assert!(!names(list, name), "{name}");
+        }
+        assert!(!names("", "Rope"));
+    }
+}

@@ -1,0 +1,69 @@
+//! Sets of kinds of operations.
+
+use super::OpKind;
+
+/// A set of kinds of operations.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct OpKinds(u128);
+
+impl OpKinds {
+    /// No operation.
+    pub const NONE: Self = Self(0);
+    /// Every operation.
+    pub const ALL: Self = Self::of(OpKind::ALL);
+    /// Those of the backward pass and the SGD step, which need the firmware's `training` feature.
+    pub const TRAINING: Self = Self::of(&[
+        OpKind::Scatter,
+        OpKind::ExpertMatMulTransposed,
+        OpKind::ExpertWeightGradient,
+        OpKind::GateGradient,
+        OpKind::RouteGradient,
+        OpKind::Descend,
+    ]);
+
+    /// These kinds.
+    pub const fn of(kinds: &[OpKind]) -> Self {
+        match kinds {
+            [] => Self::NONE,
+            [first, rest @ ..] => Self(1 << *first as u32 | Self::of(rest).0),
+        }
+    }
+
+    /// The kinds in either set.
+    #[must_use]
+    pub const fn union(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+
+    /// The kinds that are not in `other`.
+    #[must_use]
+    pub const fn without(self, other: Self) -> Self {
+        Self(self.0 & !other.0)
+    }
+
+    /// Whether `kind` is one of them.
+    pub const fn contains(self, kind: OpKind) -> bool {
+        self.0 >> kind as u32 & 1 == 1
+    }
+
+    /// Whether the sets have a kind in common.
+    pub const fn intersects(self, other: Self) -> bool {
+        self.0 & other.0 != 0
+    }
+
+    /// The kinds, in the order in which they are declared.
+    pub fn iter(self) -> impl Iterator<Item = OpKind> {
+        OpKind::ALL.iter().copied().filter(move |&kind| self.contains(kind))
+    }
+
+    /// As [`Capabilities::operations`](crate::device::Capabilities::operations) holds them.
+    pub const fn to_words(self) -> [u64; 2] {
+        [self.0 as u64, (self.0 >> 64) as u64]
+    }
+}
+
+impl FromIterator<OpKind> for OpKinds {
+    fn from_iter<I: IntoIterator<Item = OpKind>>(kinds: I) -> Self {
+        kinds.into_iter().fold(Self::NONE, |set, kind| set.union(Self::of(&[kind])))
+    }
+}
