@@ -1,13 +1,15 @@
 //! The Forebay firmware: runs programs tile by tile in a fixed SRAM, with no heap.
 //!
 //! A port implements [`Board`] and [`HostLink`], then calls [`serve`] on its first core and
-//! [`WorkerPool::work`] on each of the others. On bare metal, the `bare` feature does both.
+//! [`WorkerPool::work`] on each of the others. On bare metal, the `bare` feature does both. On a
+//! target without atomic instructions the firmware runs on one core, and `work` does not exist.
 //!
 //! The default feature `training` adds the backward pass and the SGD step. On bare metal,
 //! `matrix-engine` adds the tile loop for a board's engine. `compact` trades the kernels' speed for size.
 
 #![cfg_attr(not(test), no_std)]
 
+mod atomics;
 #[cfg(all(feature = "bare", target_os = "none"))]
 pub mod bare;
 mod board;
@@ -20,6 +22,7 @@ mod memory;
 #[doc(hidden)]
 pub mod selftest;
 pub mod sram;
+#[cfg_attr(not(target_has_atomic = "32"), path = "worker_pool/one_core.rs")]
 mod worker_pool;
 
 pub use board::{Board, BoardInfo, DmaTicket, HostLink, Wake};

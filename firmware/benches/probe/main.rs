@@ -6,6 +6,9 @@
 //! GEMM of `M` rows of activations with `N` rows of `K` weights (operations a second).
 //! `FOREBAY_ISA` names the instruction set.
 
+#[expect(dead_code, reason = "`tiles` needs a part of it")]
+#[path = "../../src/atomics.rs"]
+mod atomics;
 mod gemm;
 mod limits;
 mod memory;

@@ -5,30 +5,33 @@ use core::fmt;
 use core::marker::PhantomData;
 use core::ops::Range;
 use core::panic::Location;
-use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, fence};
+use core::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
+use core::sync::atomic::{AtomicPtr, AtomicU32, fence};
 use core::task::Poll;
 
 use embedded_hal::digital::OutputPin;
 use forebay_shared::device::{BootRequest, Descriptor, HardwareFault, Producer};
 
 use super::{Port, arch, host, stacks};
+use crate::atomics::Lock;
 use crate::kernels::{Isa, Kernels};
 use crate::matrix_engine::MatrixEngine;
-use crate::{Board, BoardInfo, DmaAlignment, DmaTicket, DmaTransfer, Memory, WorkerPool};
+use crate::{
+    Board, BoardInfo, DmaAlignment, DmaTicket, DmaTransfer, MAX_CORES, Memory, WorkerPool,
+};
 
 static POOL: WorkerPool = WorkerPool::new();
 
 /// The first core's `Chip`, which lives as long as the board runs.
 static CHIP: AtomicPtr<()> = AtomicPtr::new(core::ptr::null_mut());
 
-/// The sending end of the log's ring, for whichever core holds `busy`.
+/// The sending end of the log's ring, for whichever core holds `lock`.
 struct Log {
-    busy: AtomicBool,
+    lock: Lock,
     producer: UnsafeCell<Producer>,
 }
 
-// SAFETY: `producer` is used only under `busy`.
+// SAFETY: `producer` is used only under `lock`.
 unsafe impl Sync for Log {}
 
 struct Chip<P> {
@@ -43,7 +46,12 @@ struct Chip<P> {
 /// # Safety
 /// It is called once on each core, with that core's number.
 pub unsafe fn main<P: Port>(core: usize) -> ! {
-    arch::guard(stacks::guard(core));
+    const {
+        assert!(P::MAP.cores <= MAX_CORES, "several cores need a target with atomic instructions");
+    }
+    if stacks::have_guards() {
+        arch::guard(stacks::guard(core));
+    }
     P::init(core);
     if core == 0 {
         let chip = Chip::<P>::new();
@@ -53,9 +61,13 @@ pub unsafe fn main<P: Port>(core: usize) -> ! {
         crate::serve(&chip, &POOL, &mut host::link::<P>(&chip));
         arch::halt()
     }
-    // SAFETY: the first core set `CHIP` before it started this one, and never leaves its frame.
-    // The caller vouches for the number.
-    unsafe { POOL.work(&*CHIP.load(Acquire).cast::<Chip<P>>(), core) };
+    #[cfg(target_has_atomic = "32")]
+    if P::MAP.cores > 1 {
+        let chip = CHIP.load(core::sync::atomic::Ordering::Acquire).cast::<Chip<P>>();
+        // SAFETY: the first core set `CHIP` before it started this one, and never leaves its frame.
+        // The caller vouches for the number.
+        unsafe { POOL.work(&*chip, core) };
+    }
     arch::halt()
 }
 
@@ -99,7 +111,7 @@ impl<P: Port> Chip<P> {
             kernels: kernels(request),
         };
         let memory = memory.expect("the layout does not fit the board's shared memory");
-        let log = Log { busy: AtomicBool::new(false), producer: UnsafeCell::default() };
+        let log = Log { lock: Lock::new(), producer: UnsafeCell::default() };
         Self { info, memory, log, port: PhantomData }
     }
 }
@@ -118,13 +130,13 @@ impl<P: Port> Board for Chip<P> {
     }
 
     fn log(&self, line: fmt::Arguments<'_>) {
-        while self.log.busy.swap(true, Acquire) {
+        while !self.log.lock.try_lock() {
             self.relax();
         }
-        // SAFETY: this core holds `busy`.
+        // SAFETY: this core holds `lock`.
         let producer = unsafe { &mut *self.log.producer.get() };
         self.memory.control().write_log(producer, Location::caller(), line);
-        self.log.busy.store(false, Release);
+        self.log.lock.unlock();
     }
 
     fn matrix_engine(&self) -> Option<&dyn MatrixEngine> {

@@ -50,6 +50,9 @@ impl<P: Port, L: OutputPin, F: NorFlash> HostLink for Link<'_, P, L, F> {
                 return Ok((0..board.info().cores).map(stacks::used).max().unwrap_or(0) as u32);
             }
             AdminCommand::Echo(_) | AdminCommand::Exercise(_) => return Err(Failure::Unsupported),
+            AdminCommand::Provoke(InjectedFault::StackOverflow) if !stacks::have_guards() => {
+                return Err(Failure::NoStackGuard);
+            }
             AdminCommand::Provoke(fault) => inject(fault),
             AdminCommand::BeginImage(table) => {
                 slots?.begin(&page(table, 0).map_err(Failure::Flash)?)

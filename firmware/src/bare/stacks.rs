@@ -24,6 +24,11 @@ pub(super) fn count() -> usize {
     __stacks.count
 }
 
+/// With `guard_bytes = 0` the memory protection unit, if there is one, is left alone.
+pub(super) fn have_guards() -> bool {
+    __stacks.guard_bytes > 0
+}
+
 pub(super) fn guard(core: usize) -> Range<usize> {
     let start = __stacks.start + core * __stacks.stride;
     start..start + __stacks.guard_bytes

@@ -1,10 +1,10 @@
 //! Why a core gives up its task, and how that reaches the first core.
 
 use core::cell::UnsafeCell;
-use core::sync::atomic::{AtomicBool, Ordering};
 
 use forebay_shared::device::{Failure, HardwareFault};
 
+use crate::atomics::Lock;
 use crate::sram::OutOfSram;
 
 #[derive(Clone, Copy, Debug)]
@@ -42,16 +42,17 @@ pub(super) fn in_operation(mut failure: Failure, index: u32) -> Failure {
 /// The first error of any core.
 #[derive(Default)]
 pub(super) struct FirstError {
-    is_taken: AtomicBool,
+    /// Never unlocked.
+    first: Lock,
     error: UnsafeCell<Option<TaskError>>,
 }
 
-// SAFETY: only the core that sets `is_taken` writes `error`, and only the owner reads it.
+// SAFETY: only the core that takes `first` writes `error`, and only the owner reads it.
 unsafe impl Sync for FirstError {}
 
 impl FirstError {
     pub fn report(&self, error: TaskError) {
-        if !self.is_taken.swap(true, Ordering::Relaxed) {
+        if self.first.try_lock() {
             // SAFETY: no other core gets here.
             unsafe { *self.error.get() = Some(error) };
         }

@@ -197,7 +197,7 @@ impl<'a> Workers<'a> {
                 first_error.report(error);
             }
         };
-        if cores > 1 {
+        if MAX_CORES > 1 && cores > 1 {
             self.leader.run_on_all(&on_core);
         } else {
             on_core(0);

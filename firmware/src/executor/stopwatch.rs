@@ -8,7 +8,8 @@ use crate::worker_pool::MAX_CORES;
 
 /// The cores that a traced step times. Their stopwatches lie on the first core's stack, which is
 /// small on bare metal.
-pub(super) const TIMED_CORES: usize = if cfg!(target_os = "none") { 16 } else { MAX_CORES };
+pub(super) const TIMED_CORES: usize =
+    if cfg!(target_os = "none") && MAX_CORES > 1 { 16 } else { MAX_CORES };
 
 /// The ticks of some intervals, from the start of the first to the end of the last.
 #[derive(Clone, Copy, Debug, Default)]

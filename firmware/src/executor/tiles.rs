@@ -2,10 +2,12 @@
 //! free. No two claims overlap, which the soundness of `parallel_for` rests on.
 
 use core::ops::Range;
-use core::sync::atomic::{AtomicUsize, Ordering};
+use core::sync::atomic::AtomicUsize;
+
+use crate::atomics::fetch_update;
 
 /// On a larger chip, several cores start on each partition.
-const MAX_PARTITIONS: usize = 8;
+const MAX_PARTITIONS: usize = if cfg!(target_has_atomic = "32") { 8 } else { 1 };
 
 /// Claims are large while much is left and shrink towards the end, so that the cores finish
 /// together without meeting at a counter often.
@@ -22,7 +24,7 @@ pub(super) struct Tiles {
 }
 
 #[derive(Debug, Default)]
-#[repr(align(64))]
+#[cfg_attr(target_has_atomic = "32", repr(align(64)))]
 struct Counter(AtomicUsize);
 
 impl Tiles {
@@ -114,7 +116,7 @@ impl Tiles {
                 part.min(self.max).min(left).min(self.tile_boundary - start % self.tile_boundary);
             (left > 0).then_some(claimed + length)
         };
-        let claimed = counter.fetch_update(Ordering::Relaxed, Ordering::Relaxed, advance).ok()?;
+        let claimed = fetch_update(counter, advance)?;
         Some(partition.start + claimed..partition.start + claimed + length)
     }
 }

@@ -56,7 +56,8 @@ impl<'a> Memory<'a> {
     /// # Safety
     /// `base` is aligned to 64 bytes, and its `bytes` stay mapped for `'a`. On this side, only one
     /// call of [`serve`](crate::serve) and its worker pool use them. The host leaves buffers alone
-    /// during a step, and a frame for as long as its lease lasts.
+    /// during a step, and a frame for as long as its lease lasts. On a target without atomic
+    /// instructions, that call is the only one in the whole program.
     pub unsafe fn new(base: *mut u8, bytes: usize, layout: Layout) -> Option<Self> {
         layout.fits(bytes as u64).then_some(())?;
         let at = |offset: u64| base.wrapping_add(offset as usize);

@@ -4,11 +4,11 @@
 use core::cell::UnsafeCell;
 use core::marker::PhantomData;
 use core::ptr;
-use core::sync::atomic::{AtomicBool, Ordering};
 
 use forebay_shared::device::HardwareFault;
 
 use super::DmaTransfer;
+use crate::atomics::Lock;
 use crate::sram::ALIGN;
 
 const BLOCK_BYTES: usize = 2048;
@@ -23,10 +23,10 @@ type Run<'r> = dyn Fn(DmaTransfer<'_>) -> Result<(), HardwareFault> + 'r;
 pub struct DmaAlignment {
     block: UnsafeCell<[u8; BLOCK_BYTES]>,
     bytes: usize,
-    is_busy: AtomicBool,
+    lock: Lock,
 }
 
-// SAFETY: `block` is used only under `is_busy`.
+// SAFETY: `block` is used only under `lock`.
 unsafe impl Sync for DmaAlignment {}
 
 impl DmaAlignment {
@@ -34,7 +34,7 @@ impl DmaAlignment {
     /// length. This panics unless `bytes` is a power of two, up to 64.
     pub const fn new(bytes: usize) -> Self {
         assert!(bytes.is_power_of_two() && bytes <= ALIGN);
-        Self { block: UnsafeCell::new([0; BLOCK_BYTES]), bytes, is_busy: AtomicBool::new(false) }
+        Self { block: UnsafeCell::new([0; BLOCK_BYTES]), bytes, lock: Lock::new() }
     }
 
     /// Whether the engine can take a transfer as it is. One that ends within an aligned word of
@@ -61,12 +61,12 @@ impl DmaAlignment {
                 let from = from.0.wrapping_add(row * from.1 + first);
                 let to = to.0.wrapping_add(row * to.1 + first);
                 let bytes = piece.min(row_bytes - first);
-                while self.is_busy.swap(true, Ordering::Acquire) {
+                while !self.lock.try_lock() {
                     core::hint::spin_loop();
                 }
                 // SAFETY: this core holds the lock, and the piece is part of the transfer.
                 let outcome = unsafe { self.shift(from, to, bytes, writes_bank, run) };
-                self.is_busy.store(false, Ordering::Release);
+                self.lock.unlock();
                 outcome?;
             }
         }

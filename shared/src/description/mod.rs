@@ -118,7 +118,7 @@ pub struct Memory {
     pub shared: Extent,
     /// Each core's stack.
     pub stack_bytes: u64,
-    /// The addresses below each stack that trap.
+    /// The addresses below each stack that trap, or 0 for a core that cannot protect memory.
     pub guard_bytes: u64,
 }
 

@@ -35,6 +35,10 @@ impl BoardFile {
                 "the keys of [devices] take lower-case letters, digits and underscores",
             ),
             ((1..=256).contains(&self.cores), "`cores` must be from 1 to 256"),
+            (
+                self.cores == 1 || has_atomics(&self.build.target),
+                "several `cores` need atomic instructions: name a `target` that has them, or 1 core",
+            ),
             (self.ticks_per_second > 0, "`ticks_per_second` must not be 0"),
             (
                 ram.iter().all(|extent| page_aligned(extent.start) && page_aligned(extent.bytes))
@@ -47,7 +51,7 @@ impl BoardFile {
                 "`firmware`, `shared` and `bootloader_ram` must not overlap",
             ),
             (
-                stack_bytes > 0 && guard_bytes > 0 && stacks < firmware.bytes,
+                stack_bytes > 0 && stacks < firmware.bytes,
                 "`firmware` must have room for a stack and a guard for each core",
             ),
             (
@@ -91,4 +95,11 @@ impl BoardFile {
             ),
         ]
     }
+}
+
+/// Judged by the name. The firmware's build refuses any other target that lacks them.
+fn has_atomics(target: &str) -> bool {
+    let architecture = target.split('-').next().unwrap_or_default();
+    let extensions = architecture.strip_prefix("riscv32").or(architecture.strip_prefix("riscv64"));
+    extensions.is_none_or(|letters| letters.contains(['a', 'g']))
 }

@@ -189,4 +189,7 @@ pub enum Failure {
         /// The cause.
         fault: super::HardwareFault,
     },
+    /// The host asked for a stack overflow, which nothing would catch.
+    #[error("its stacks have no guard")]
+    NoStackGuard,
 }

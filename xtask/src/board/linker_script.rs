@@ -16,7 +16,9 @@ pub fn linker_script(description: &BoardFile, role: Role) -> String {
     let memory = description.memory;
     let cores = description.cores;
     let (Extent { start, bytes }, stack, guard) = match (role, &description.flash) {
-        (Role::Bootloader, Some(flash)) => (flash.bootloader_ram, SMALL_STACK, SMALL_GUARD),
+        (Role::Bootloader, Some(flash)) => {
+            (flash.bootloader_ram, SMALL_STACK, SMALL_GUARD.min(memory.guard_bytes))
+        }
         _ => (memory.firmware, memory.stack_bytes, memory.guard_bytes),
     };
     let region = role.name();

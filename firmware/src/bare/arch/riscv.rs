@@ -17,7 +17,7 @@ global_asm!(
     r#"
     .section .text.start, "ax"
     .option push
-    .option arch, +a, +zifencei
+    .option arch, +zifencei
     .global _start
 _start:                             # May run from anywhere, up to the jump to `linked`.
     li      t0, {WAKES}
@@ -76,8 +76,14 @@ linked:
 trap:                               # The first hart to trap gets the spare stack.
     lla     t0, trap_taken
     li      t1, 1
-    amoswap.w t1, t1, (t0)
-8:  bnez    t1, 8b
+.if {HAS_ATOMICS}
+    .option arch, +a
+    amoswap.w t2, t1, (t0)
+.else
+    lw      t2, 0(t0)
+    sw      t1, 0(t0)
+.endif
+8:  bnez    t2, 8b
     lla     sp, __trap_stack_end
     csrr    a0, mcause
     csrr    a1, mepc
@@ -105,6 +111,7 @@ trap_taken:
     SOFTWARE = const SOFTWARE_INTERRUPT,
     WAKES = const SOFTWARE_INTERRUPT | EXTERNAL_INTERRUPT,
     UNITS_ON = const FLOATS_ON | VECTORS_ON,
+    HAS_ATOMICS = const cfg!(target_has_atomic = "32") as u8,
     FCSR = const 3,
     PAINT = const stacks::PAINT,
     trapped = sym trapped,

@@ -60,6 +60,9 @@ pub(super) fn fault(
     subject.device = None;
     Ok(match outcome {
         Err(DeviceError::Refused { failure: Failure::Unsupported, .. }) => NOT_BARE_METAL,
+        Err(DeviceError::Refused { failure: Failure::NoStackGuard, .. }) => {
+            Verdict::Skipped("its firmware was built with `guard_bytes = 0`")
+        }
         Err(DeviceError::Crashed { cause, .. }) => {
             let cause = cause.lines().next().unwrap_or_default();
             Verdict::of(cause.contains(words), cause.to_owned())
