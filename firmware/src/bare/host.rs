@@ -53,7 +53,7 @@ impl<P: Port, L: OutputPin, F: NorFlash> HostLink for Link<'_, P, L, F> {
             AdminCommand::Provoke(InjectedFault::StackOverflow) if !stacks::have_guards() => {
                 return Err(Failure::NoStackGuard);
             }
-            AdminCommand::Provoke(fault) => inject(fault),
+            AdminCommand::Provoke(fault) => return Err(inject(fault)),
             AdminCommand::BeginImage(table) => {
                 slots?.begin(&page(table, 0).map_err(Failure::Flash)?)
             }
@@ -78,7 +78,8 @@ impl<P: Port, L, F> DelayNs for Link<'_, P, L, F> {
     }
 }
 
-fn inject(fault: InjectedFault) -> ! {
+/// Returns only if the core has nothing that would catch the fault.
+fn inject(fault: InjectedFault) -> Failure {
     fn recurse(above: &[usize; 64]) -> usize {
         if black_box(true) { black_box(recurse(black_box(&[above[0]; 64]))) } else { 0 }
     }
@@ -86,6 +87,10 @@ fn inject(fault: InjectedFault) -> ! {
         InjectedFault::Panic => {}
         InjectedFault::Trap => arch::illegal_instruction(),
         InjectedFault::StackOverflow => _ = recurse(&[0; 64]),
+        #[cfg(target_arch = "aarch64")]
+        _ => arch::violate_map(fault),
+        #[cfg(not(target_arch = "aarch64"))]
+        _ => return Failure::Unsupported,
     }
     panic!("the host asked for it");
 }

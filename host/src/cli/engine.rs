@@ -91,6 +91,8 @@ pub(super) fn capabilities_json(engine: &EngineCapabilities) -> Value {
         "name": engine.name(),
         "memory_bytes": engine.memory_bytes,
         "min_rows": engine.min_rows,
+        "m_multiple": engine.m_multiple,
+        "n_multiple": engine.n_multiple,
         "weight_types": {"nt": nt, "nn": nn, "tn": tn},
     })
 }

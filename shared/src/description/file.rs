@@ -7,7 +7,8 @@ use core::ops::Deref;
 use serde::Deserialize;
 
 use super::{
-    Banks, Build, Description, DescriptionError, Flash, Hardware, Image, Memory, Qemu, Simulator,
+    Banks, Build, Description, DescriptionError, DeviceBytes, Flash, Hardware, Image, Memory, Qemu,
+    Simulator,
 };
 
 /// A [`Description`] and the optional tables beside it. Programs may build a `Description` field by
@@ -17,6 +18,8 @@ use super::{
 pub struct BoardFile {
     /// Its memory map and build settings.
     pub description: Description,
+    /// The sizes of its devices.
+    pub device_bytes: DeviceBytes,
     /// What its firmware is built with.
     pub image: Image,
     /// How to build and start its simulator.
@@ -36,6 +39,8 @@ struct Keys {
     flash: Option<Flash>,
     #[serde(default)]
     devices: BTreeMap<String, u64>,
+    #[serde(default)]
+    device_bytes: DeviceBytes,
     qemu: Option<Qemu>,
     hardware: Option<Hardware>,
     #[serde(default)]
@@ -61,6 +66,7 @@ impl BoardFile {
                 qemu: keys.qemu,
                 hardware: keys.hardware,
             },
+            device_bytes: keys.device_bytes,
             image: keys.image,
             simulator: keys.simulator,
         };

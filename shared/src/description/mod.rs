@@ -4,6 +4,7 @@
 //! xtask derives the linker script and the firmware's constants from it, and the host the QEMU
 //! command line. `docs/porting.md` explains each key.
 
+mod device_bytes;
 mod file;
 mod image;
 mod rules;
@@ -18,6 +19,7 @@ use std::{env, format};
 
 use serde::Deserialize;
 
+pub use self::device_bytes::DeviceBytes;
 pub use self::file::BoardFile;
 pub use self::image::Image;
 pub use self::simulator::Simulator;

@@ -34,6 +34,10 @@ impl BoardFile {
                 self.devices.keys().all(|key| is_word(key, '_')),
                 "the keys of [devices] take lower-case letters, digits and underscores",
             ),
+            (
+                self.device_bytes.names_only(&self.devices),
+                "each key of [device_bytes] must be one of [devices]",
+            ),
             ((1..=256).contains(&self.cores), "`cores` must be from 1 to 256"),
             (
                 self.cores == 1 || has_atomics(&self.build.target),

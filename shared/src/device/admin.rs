@@ -89,4 +89,10 @@ pub enum InjectedFault {
     Trap,
     /// Recurse without end.
     StackOverflow,
+    /// Read an address that the description does not name. This and the next two need an MMU.
+    StrayRead,
+    /// Write to the firmware's code.
+    WriteToCode,
+    /// Execute a word of the stack.
+    JumpToData,
 }

@@ -7,6 +7,7 @@
 use forebay_shared::description::{BoardFile, Extent};
 
 use super::Role;
+use super::memory_map::MemoryMap;
 
 /// The bootloader's stack and guard, and the stack that reports a trap.
 const SMALL_STACK: u64 = 0x4000;
@@ -23,6 +24,7 @@ pub fn linker_script(description: &BoardFile, role: Role) -> String {
     };
     let region = role.name();
     let stride = stack + guard;
+    let MemoryMap { page_aligned, regions, page_tables } = MemoryMap::new(description, role);
     format!(
         "ENTRY(_start)
 MEMORY {{ {region} : ORIGIN = {start:#x}, LENGTH = {bytes:#x} }}
@@ -31,9 +33,9 @@ __stack_stride = {stride:#x};
 __stack_count = {cores};
 SECTIONS {{
     .text : {{ KEEP(*(.text.start)) *(.text .text.*) }} > {region}
-    .rodata : {{ *(.rodata .rodata.* .srodata .srodata.*) }} > {region}
-    .data : {{ *(.data .data.* .sdata .sdata.* .got) . = ALIGN(8); __image_end = .; }} > {region}
-    .bss (NOLOAD) : {{ *(.bss .bss.* .sbss .sbss.*) . = ALIGN(8); __bss_end = .; }} > {region}
+    .rodata : {page_aligned} {{ *(.rodata .rodata.* .srodata .srodata.*) {regions} }} > {region}
+    .data : {page_aligned} {{ *(.data .data.* .sdata .sdata.* .got) . = ALIGN(8); __image_end = .; }} > {region}
+    .bss (NOLOAD) : {{ *(.bss .bss.* .sbss .sbss.*) {page_tables} . = ALIGN(8); __bss_end = .; }} > {region}
     .stacks (NOLOAD) : ALIGN(4096) {{
         __stacks_start = .;
         . += __stack_count * __stack_stride + {SMALL_STACK:#x};

@@ -4,6 +4,7 @@ mod compile;
 mod constants;
 mod elf;
 mod linker_script;
+mod memory_map;
 mod simulator;
 mod toolchain;
 

@@ -1,6 +1,7 @@
 //! `cargo xtask test`: installs what the tests need, and runs them all.
 
 mod answer;
+mod el2;
 mod guest;
 mod real;
 mod rig;
@@ -108,6 +109,8 @@ fn test_board(stages: &mut Stages, board: &Board, host: &HostFlag, args: &Args) 
         ("SME selftest", has_sme, &sme::passes_at_every_length),
         ("SME on tiny models", has_sme, &sme::tiny_models_give_the_right_logits),
         ("SME instructions", has_sme, &sme::saves_instructions),
+        ("from EL2 on a Cortex-A53", board.name() == sme::BOARD, &el2::passes_on_cortex_a53),
+        ("from EL2 with SME", has_sme, &el2::passes_with_sme),
         ("two chips", board.description.banks.is_none(), &tiny::two_chips_give_the_bits_of_one),
         ("updates", has_flash_file, &updates::a_good_image_is_kept_and_a_bad_one_is_not),
         (
@@ -144,12 +147,13 @@ fn test_vulkan(stages: &mut Stages) {
     stages.command("the fixtures on Vulkan", lavapipe.configure(cargo_test().args(end_to_end)));
 }
 
-/// Every released port still compiles, and the one that needs no flash still passes its selftest.
+/// Every released port still compiles. The one that needs no flash still passes its selftest, and so
+/// does the one whose description must yield page tables.
 fn test_released_boards(stages: &mut Stages, host: &HostFlag) -> Result<()> {
     let boards = Board::released()?;
     ensure!(!boards.is_empty(), "examples/released/boards has no board");
     for board in &boards {
-        if board.description.flash.is_none() {
+        if board.description.flash.is_none() || board.name() == sme::BOARD {
             let rig = Rig::new(board, host)?;
             let name = format!("released {}: selftest", board.name());
             stages.run(&name, || rig.install(None).and_then(|()| selftest::passes(&rig)));

@@ -28,7 +28,7 @@ const QUANTIZED: [(&str, f64); 3] =
 const BF16: [(&str, f64); 2] = [("llama", 0.7), ("qwen3-moe-odd-counts", 0.6)];
 
 /// `forebay VERB` with streaming vectors of `bits`, in which NEON instructions trap.
-fn with_sme(rig: &Rig, verb: &str, bits: u32, more: &[&str]) -> Result<Command> {
+pub fn with_sme(rig: &Rig, verb: &str, bits: u32, more: &[&str]) -> Result<Command> {
     let rate = rig.board.description.ticks_per_second;
     let cpu = format!("max,cntfrq={rate},sme{bits}=on,sme_fa64=off");
     rig.with_arguments(verb, &[&["-cpu", &cpu], more].concat())

@@ -1,14 +1,17 @@
-//! Start-up, traps and stack guards for AArch64, at EL1.
+//! Start-up, traps and stack guards for AArch64. It runs at EL1, and may be entered at EL2.
 //!
 //! Interrupts are never taken. They only end a `wfi`, which they do even when masked in `DAIF`.
 //! Whatever enters the image has the MMU off, and has cleaned the image to the point of coherency.
 
+#[path = "aarch64_el2.rs"]
+mod el2;
 #[path = "aarch64_mmu.rs"]
 mod mmu;
 
 use core::arch::{asm, global_asm};
 use core::ops::Range;
 
+pub(super) use self::mmu::violate_map;
 use super::{crash, stacks};
 
 global_asm!(
@@ -48,6 +51,14 @@ _start:                             // May run from anywhere, up to the jump to 
     br      x1
 
 linked:
+    mrs     x22, CurrentEL
+    cmp     x22, #{EL2}
+    b.ne    1f
+    ldr     x0, =vectors
+    bl      forebay_leave_el2
+1:  ldr     x0, ={MMU_OFF}
+    msr     sctlr_el1, x0
+    msr     spsel, #1
     mov     x0, #{FLOATS_ON}
     msr     cpacr_el1, x0
     ldr     x0, =vectors
@@ -62,8 +73,9 @@ linked:
     add     x21, x1, x3
     mov     sp, x21
     cbnz    x19, 8f
-    bl      forebay_mmu_on_coarsely
-    bl      {build_tables}
+    ldr     x0, ={entry_level}
+    str     x22, [x0]
+    bl      forebay_build_page_tables
 8:  bl      forebay_mmu_on          // Before a later core touches its stack, which the first
     ldr     w0, ={PAINT}            // may have in its cache.
 4:  str     w0, [x20], #4
@@ -72,8 +84,12 @@ linked:
     mov     x0, x19
     b       forebay_main
 
-trap:                               // The first core to trap gets the spare stack.
-    ldr     x0, =trap_taken
+trap:                               // Both levels have these vectors.
+    mrs     x2, CurrentEL
+    cmp     x2, #{EL2}
+    adr     x1, trap
+    b.eq    forebay_el2_trap
+    ldr     x0, =trap_taken         // The first core to trap gets the spare stack.
 5:  ldaxr   w1, [x0]
 6:  cbnz    w1, 6b
     stxr    w1, w0, [x0]
@@ -114,7 +130,9 @@ trap_taken:
     PAINT = const stacks::PAINT,
     THREADED_BIT = const THREADED_BIT,
     SMALLEST_CACHE_LINE = const SMALLEST_CACHE_LINE,
-    build_tables = sym mmu::build_tables,
+    EL2 = const el2::EL2,
+    MMU_OFF = const mmu::OFF,
+    entry_level = sym el2::ENTRY_LEVEL,
     trapped = sym trapped,
 );
 
@@ -128,12 +146,18 @@ unsafe extern "C" {
 }
 
 extern "C" fn trapped(syndrome: usize, pc: usize, address: usize) -> ! {
-    let kind = match syndrome >> 26 & 0x3f {
-        0x00 => "an illegal instruction",
-        0x1d => "an SME instruction, or one that streaming mode forbids",
-        0x21 | 0x22 => "a bad instruction address",
-        0x25 => "an access to a bad address",
-        0x26 => "a misaligned stack",
+    // An abort's fault status, less the level of the table.
+    const TRANSLATION: usize = 0b0001;
+    const PERMISSION: usize = 0b0011;
+    let kind = match (syndrome >> 26 & 0x3f, syndrome >> 2 & 0xf) {
+        (0x00, _) => "an illegal instruction",
+        (0x1d, _) => "an SME instruction, or one that streaming mode forbids",
+        (0x21, PERMISSION) => "a jump to data",
+        (0x21 | 0x22, _) => "a bad instruction address",
+        (0x25, TRANSLATION) => "an address that the description does not name",
+        (0x25, PERMISSION) => "a write to code or constants",
+        (0x25, _) => "an access to a bad address",
+        (0x26, _) => "a misaligned stack",
         _ => "an exception",
     };
     crash::trapped(kind, syndrome, pc, address)
@@ -161,12 +185,13 @@ pub fn counter() -> u64 {
     count
 }
 
-/// Has a hypervisor's PSCI, reached by `hvc`, start a core of this cluster at the start-up code.
+/// Has PSCI start a core of this cluster at the start-up code. It calls the level above the one at
+/// which the image was entered: a hypervisor by `hvc`, or the secure firmware by `smc`.
 pub fn power_on(core: usize) {
-    cpu_on::<2>(core);
+    if el2::is_ours() { cpu_on::<3>(core) } else { cpu_on::<2>(core) }
 }
 
-/// As [`power_on`], where PSCI is the secure firmware's, and reached by `smc`.
+/// As [`power_on`], where secure firmware enters the image at EL1.
 pub fn power_on_by_smc(core: usize) {
     cpu_on::<3>(core);
 }
@@ -223,7 +248,7 @@ pub(super) fn illegal_instruction() {
 /// The translation tables leave every guard unmapped, so there is nothing more to do.
 pub(super) fn guard(_addresses: Range<usize>) {}
 
-/// Jumps to the start of an image, with the MMU off as after a reset.
+/// Jumps to the start of an image, with the MMU off and at the level at which this one was entered.
 ///
 /// # Safety
 /// A whole image for this board lies there.
@@ -232,12 +257,6 @@ pub(super) unsafe fn enter(image: Range<usize>) -> ! {
         // SAFETY: writing a line back changes no value.
         unsafe { asm!("dc civac, {}", in(reg) line, options(nostack)) };
     }
-    // SAFETY: addresses map to themselves, so this code stays in place. The caller vouches for the
-    // rest.
-    unsafe {
-        asm!(
-            "dsb sy", "msr sctlr_el1, {}", "ic iallu", "dsb sy", "isb", "br {}",
-            in(reg) mmu::OFF, in(reg) image.start, options(noreturn),
-        )
-    }
+    // SAFETY: the caller vouches for the image, and it has been cleaned.
+    unsafe { el2::jump_as_entered(image.start) }
 }

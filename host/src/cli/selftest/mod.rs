@@ -70,6 +70,7 @@ fn checks(engine: Option<&EngineCapabilities>, only: &str) -> Vec<(String, Check
     ] {
         checks.push(named(name, Box::new(move |subject| protocol::fault(subject, fault, words))));
     }
+    checks.push(named("memory map", Box::new(protocol::memory_map)));
     checks.retain(|(name, _)| name.starts_with(only));
     checks
 }

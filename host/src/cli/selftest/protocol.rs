@@ -70,3 +70,21 @@ pub(super) fn fault(
         other => Verdict::Failed(format!("it went on, and answered {}", other?)),
     })
 }
+
+/// A board with page tables traps each access that they should forbid.
+pub(super) fn memory_map(subject: &mut Subject) -> Result<Verdict, Error> {
+    for (access, words) in [
+        (InjectedFault::StrayRead, "the description does not name"),
+        (InjectedFault::WriteToCode, "a write to code"),
+        (InjectedFault::JumpToData, "a jump to data"),
+    ] {
+        match fault(subject, access, words)? {
+            Verdict::Passed(_) => {}
+            Verdict::Skipped(_) if !subject.board.outlives_host() => {
+                return Ok(Verdict::Skipped("its firmware has no page tables"));
+            }
+            other => return Ok(other),
+        }
+    }
+    Ok(Verdict::Passed("a stray read, a write to code and a jump to data trap".to_owned()))
+}

@@ -83,7 +83,7 @@ const LONGEST_VECTORS: usize = 0xf;
 pub struct Sme(());
 
 impl Sme {
-    /// Turns SME on for the calling core, if it has it. EL2 and EL3 must not trap it.
+    /// Turns SME on for the calling core, if it has it. EL3, or a hypervisor, must not trap it.
     pub fn enable() {
         if !is_implemented() {
             return;
