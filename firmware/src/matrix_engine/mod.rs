@@ -11,6 +11,7 @@ use core::task::Poll;
 
 pub use descriptor::{GemmDescriptor, Operand, WeightKey};
 pub use forebay_shared::device::{EngineCapabilities, GemmLayout, HardwareFault, WeightTypes};
+pub use forebay_shared::weight::WeightType;
 
 pub use crate::kernels::quant::{ActivationRun, RUN, RunForm, WeightRun};
 
