@@ -243,6 +243,7 @@ CASES = [
         decoder("llama", "LlamaForCausalLM", head_dim=32, tie_word_embeddings=True),
         gguf="f16",
     ),
+    LLAMA.variant("q8_0", gguf="q8_0"),
     MISTRAL,
     QWEN2,
     QWEN2.variant("window", use_sliding_window=True),

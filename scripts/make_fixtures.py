@@ -122,7 +122,7 @@ def write_gguf(case: Case, source: Path, folder: Path) -> None:
 
 
 def load_dequantized(model: Any, path: Path) -> None:
-    """Gives `model` the values that a GGUF file holds. Its rows must not be permuted."""
+    """Gives `model` the values that a GGUF file holds."""
     gguf = importlib.import_module("gguf")
     stored = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
     architecture = gguf.MODEL_ARCH[model.config.model_type.upper()]
@@ -130,6 +130,10 @@ def load_dequantized(model: Any, path: Path) -> None:
     for name, parameter in model.named_parameters():
         tensor = stored[names.get_name(name, try_suffixes=(".weight", ".bias"))]
         parameter.data = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
+        if model.config.model_type == "llama" and name.endswith(("q_proj.weight", "k_proj.weight")):
+            # The converter interleaves the two halves of each head.
+            pairs = parameter.data.unflatten(0, (-1, model.config.head_dim // 2, 2))
+            parameter.data = pairs.transpose(1, 2).flatten(0, 2)
 
 
 def build(case: Case) -> None:

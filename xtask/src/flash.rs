@@ -51,7 +51,7 @@ pub fn install(board: &Board, args: &Options, host: &HostFlag) -> Result<()> {
         Some(path) => path.clone(),
         None => build::build(board).map(|_| board.output(build::IMAGE))?,
     };
-    let image = Image::open(&source).and_then(|image| image.check(description).and(Ok(image)));
+    let image = Image::open(&source).and_then(|image| image.check_for(description).and(Ok(image)));
     let image =
         image.with_context(|| format!("{} cannot go on {}", source.display(), board.name()))?;
 
@@ -92,7 +92,7 @@ fn plan(board: &Board, flash: &Path, image: &Image) -> Result<Work> {
     if !flash.try_exists()? {
         return Ok(Work::Whole);
     }
-    match Contents::open(flash).and_then(|held| held.check(&board.description).and(Ok(held))) {
+    match Contents::open(flash).and_then(|held| held.check_for(&board.description).and(Ok(held))) {
         Ok(Contents::Flash(_, scan)) => match scan.newest(FlashSlotState::Confirmed) {
             Some(slot) if slot.header == image.header => Ok(Work::Nothing),
             _ => Ok(Work::Update),
@@ -125,7 +125,7 @@ fn write_whole(board: &Board, flash: &Path, image: &Image) -> Result<()> {
 
 fn run_tool(board: &Board, hardware: &Hardware) -> Result<()> {
     let description = &board.description;
-    let start = description.flash.as_ref().map_or(description.memory.firmware.start, |it| it.start);
+    let start = description.flash.as_ref().map_or(description.code().start, |it| it.start);
     let path = |file| board.output(file).display().to_string();
     let values = [
         ("{elf}", path("firmware.elf")),

@@ -1,6 +1,7 @@
 //! `cargo xtask size`: what a firmware takes of its board's flash, RAM, SRAM and stacks.
 
 use anyhow::{Context, Result};
+use forebay_shared::device::Layout;
 use serde::Deserialize;
 
 use crate::board::{BoardFlag, Program};
@@ -43,18 +44,25 @@ pub fn run(args: &Args) -> Result<()> {
                 Some(flash.map().room().into()),
             );
         }
-        None => row("image, loaded into RAM", flash_bytes(firmware), None),
+        None => match description.rom {
+            Some(rom) => row("flash, executed in place", flash_bytes(firmware), Some(rom.bytes)),
+            None => row("image, loaded into RAM", flash_bytes(firmware), None),
+        },
     }
-    let parts = [
-        ("  code", ".text"),
-        ("  constants", ".rodata"),
-        ("  data", ".data"),
-        ("  zeroed data", ".bss"),
-        ("  stacks and guards", ".stacks"),
-    ];
-    let parts = parts.map(|(name, section)| (name, firmware.section_bytes(section)));
-    row("RAM", parts.iter().map(|(_, bytes)| bytes).sum(), Some(memory.firmware.bytes));
-    parts.iter().for_each(|&(name, bytes)| row(name, bytes, None));
+    let part =
+        |name: &str, section| row(&format!("  {name}"), firmware.section_bytes(section), None);
+    let code = || [("code", ".text"), ("constants", ".rodata")].map(|(name, it)| part(name, it));
+    if description.rom.is_some() {
+        code();
+    }
+    row("RAM", firmware.bytes_within(memory.firmware.range()), Some(memory.firmware.bytes));
+    if description.rom.is_none() {
+        code();
+    }
+    part("data", ".data");
+    part("zeroed data", ".bss");
+    part("stacks and guards", ".stacks");
+    row("control block", control_bytes(), None);
     if args.no_run {
         return Ok(());
     }
@@ -75,4 +83,9 @@ pub fn run(args: &Args) -> Result<()> {
 fn row(name: &str, bytes: u64, room: Option<u64>) {
     let share = room.map(|room| format!("{room:>10}{:>5}%", 100 * bytes / room.max(1)));
     println!("{name:<28}{bytes:>10}{}", share.unwrap_or_default());
+}
+
+/// What shared memory holds beside the tables and the banks.
+pub fn control_bytes() -> u64 {
+    Layout::packed(0, 0, 0).tables.offset
 }

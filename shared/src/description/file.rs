@@ -7,9 +7,10 @@ use core::ops::Deref;
 use serde::Deserialize;
 
 use super::{
-    Banks, Build, Description, DescriptionError, DeviceBytes, Flash, Hardware, Image, Memory, Qemu,
-    Simulator,
+    Banks, Build, Description, DescriptionError, DeviceBytes, Extent, Flash, Hardware, Image,
+    Memory, Qemu, Rom, Simulator,
 };
+use crate::flash::Target;
 
 /// A [`Description`] and the optional tables beside it. Programs may build a `Description` field by
 /// field, so that cannot grow, and this can.
@@ -20,6 +21,8 @@ pub struct BoardFile {
     pub description: Description,
     /// The sizes of its devices.
     pub device_bytes: DeviceBytes,
+    /// Where its code executes in place, if not in RAM.
+    pub rom: Option<Rom>,
     /// What its firmware is built with.
     pub image: Image,
     /// How to build and start its simulator.
@@ -37,6 +40,7 @@ struct Keys {
     memory: Memory,
     banks: Option<Banks>,
     flash: Option<Flash>,
+    rom: Option<Rom>,
     #[serde(default)]
     devices: BTreeMap<String, u64>,
     #[serde(default)]
@@ -67,6 +71,7 @@ impl BoardFile {
                 hardware: keys.hardware,
             },
             device_bytes: keys.device_bytes,
+            rom: keys.rom,
             image: keys.image,
             simulator: keys.simulator,
         };
@@ -74,6 +79,16 @@ impl BoardFile {
             Some((_, rule)) => Err(DescriptionError::Rule(rule)),
             None => Ok(this),
         }
+    }
+
+    /// Where its image lies while it runs: the ROM, or else the firmware's RAM.
+    pub fn code(&self) -> Extent {
+        self.rom.map_or(self.memory.firmware, |rom| rom.extent())
+    }
+
+    /// What its images are built for.
+    pub fn target(&self) -> Target<'_> {
+        Target { firmware: self.code().range(), ..self.description.target() }
     }
 }
 

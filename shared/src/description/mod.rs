@@ -7,6 +7,7 @@
 mod device_bytes;
 mod file;
 mod image;
+mod rom;
 mod rules;
 mod simulator;
 
@@ -22,6 +23,7 @@ use serde::Deserialize;
 pub use self::device_bytes::DeviceBytes;
 pub use self::file::BoardFile;
 pub use self::image::Image;
+pub use self::rom::Rom;
 pub use self::simulator::Simulator;
 use crate::device::Layout;
 use crate::flash::{FlashMap, Target};
@@ -114,7 +116,7 @@ impl Extent {
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Memory {
-    /// The firmware's code, data and stacks.
+    /// The firmware's data and stacks, and its code unless that is in a [`Rom`].
     pub firmware: Extent,
     /// The control block, tables, SRAM and HBM, at their largest.
     pub shared: Extent,

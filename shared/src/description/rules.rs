@@ -2,7 +2,7 @@
 
 use alloc::vec::Vec;
 
-use super::{Banks, BoardFile, Memory};
+use super::{Banks, BoardFile, Extent, Memory};
 use crate::device::Layout;
 
 impl BoardFile {
@@ -14,6 +14,9 @@ impl BoardFile {
         let ways = [self.qemu.is_some(), self.hardware.is_some(), simulator.is_some()];
         let mut ram = Vec::from([firmware, shared]);
         ram.extend(flash.map(|flash| flash.bootloader_ram));
+        let rom = self.rom.map(|rom| rom.extent());
+        // A simulator finds its ROM in its RAM file.
+        ram.extend(rom.filter(|_| simulator.is_some()));
         ram.sort_by_key(|extent| extent.start);
         let page_aligned = |number: u64| number.is_multiple_of(Layout::ALIGN);
         let is_word = |text: &str, joiner| {
@@ -44,6 +47,23 @@ impl BoardFile {
                 "several `cores` need atomic instructions: name a `target` that has them, or 1 core",
             ),
             (self.ticks_per_second > 0, "`ticks_per_second` must not be 0"),
+            (
+                rom.is_none_or(|rom| {
+                    let is_apart =
+                        |ram: Extent| ram.range().end <= rom.start || rom.range().end <= ram.start;
+                    let is_aligned = page_aligned(rom.start) && page_aligned(rom.bytes);
+                    rom.bytes > 0 && is_aligned && is_apart(firmware) && is_apart(shared)
+                }),
+                "[rom] must be a multiple of 4096 bytes, apart from `firmware` and `shared`",
+            ),
+            (
+                rom.is_none() || flash.is_none(),
+                "an image in [rom] is written whole, and takes no A/B update: leave [flash] out",
+            ),
+            (
+                rom.is_none() || !self.build.target.starts_with("aarch64"),
+                "the AArch64 runtime executes only from RAM: leave [rom] out",
+            ),
             (
                 ram.iter().all(|extent| page_aligned(extent.start) && page_aligned(extent.bytes))
                     && page_aligned(stack_bytes)

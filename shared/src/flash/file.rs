@@ -8,8 +8,8 @@ use std::{io, vec};
 
 #[deprecated(note = "renamed to `ImageFileError`")]
 pub use self::ImageFileError as Defect;
-use super::{FlashError, FlashMap, FlashScan, FlashSlotState, ImageHeader, PAGE};
-use crate::description::Description;
+use super::{FlashError, FlashMap, FlashScan, FlashSlotState, ImageHeader, PAGE, Target};
+use crate::description::{BoardFile, Description};
 use crate::device::{UPDATABLE_WIRE_VERSIONS, WIRE_VERSION};
 
 /// Far above any firmware, and low enough to read whole.
@@ -89,7 +89,12 @@ impl Image {
 
     /// Whether it runs on `board`, and speaks a wire version that this host can update.
     pub fn check(&self, board: &Description) -> Result<(), ImageFileError> {
-        check_header(&self.header, board)
+        check_header(&self.header, &board.target())
+    }
+
+    /// As [`check`](Self::check), for a board that may have a `[rom]`.
+    pub fn check_for(&self, board: &BoardFile) -> Result<(), ImageFileError> {
+        check_header(&self.header, &board.target())
     }
 
     /// As [`check`](Self::check), for a board of which only the name is known. It checks the rest.
@@ -139,6 +144,19 @@ impl Contents {
 
     /// Whether `board` boots from this into a firmware that this host can at least update.
     pub fn check(&self, board: &Description) -> Result<(), ImageFileError> {
+        self.check_against(board, &board.target())
+    }
+
+    /// As [`check`](Self::check), for a board that may have a `[rom]`.
+    pub fn check_for(&self, board: &BoardFile) -> Result<(), ImageFileError> {
+        self.check_against(board, &board.target())
+    }
+
+    fn check_against(
+        &self,
+        board: &Description,
+        target: &Target<'_>,
+    ) -> Result<(), ImageFileError> {
         let header = match self {
             Self::Image(image) => image.header,
             Self::Flash(_, scan) => {
@@ -146,7 +164,7 @@ impl Contents {
                 settled.ok_or(ImageFileError::Unbootable)?.header
             }
         };
-        check_header(&header, board)?;
+        check_header(&header, target)?;
         match (self, &board.flash) {
             (Self::Image(_), Some(_)) => Err(ImageFileError::NotWhole),
             (Self::Flash(..), None) => Err(ImageFileError::NotSingle),
@@ -158,8 +176,8 @@ impl Contents {
     }
 }
 
-fn check_header(header: &ImageHeader, board: &Description) -> Result<(), ImageFileError> {
-    match header.check(&board.target()) {
+fn check_header(header: &ImageHeader, target: &Target<'_>) -> Result<(), ImageFileError> {
+    match header.check(target) {
         Err(FlashError::OtherBoard) => Err(ImageFileError::OtherBoard(header.board().to_owned())),
         Err(_) => Err(ImageFileError::Outdated),
         Ok(()) => check_wire_version(header),

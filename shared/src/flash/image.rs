@@ -1,4 +1,4 @@
-//! An image: a header of one page, then a payload that is copied to RAM and entered at its start.
+//! An image: a header of one page, then a payload that is put in RAM or ROM and entered at its start.
 
 use core::ops::Range;
 
@@ -47,7 +47,7 @@ pub(super) fn unseal<T: Pod>(magic: [u8; 8], bytes: &[u8]) -> Result<T, FlashErr
 pub struct Target<'a> {
     /// The board's name.
     pub board: &'a str,
-    /// The RAM that the firmware runs in.
+    /// The memory that the image runs in.
     pub firmware: Range<u64>,
     /// Where the control block lies.
     pub shared_address: u64,

@@ -7,7 +7,7 @@ use forebay_shared::description::{BoardFile, Description};
 /// `MAP`, the three `FLASH` constants, and one for each key of `[devices]`.
 pub fn constants(description: &BoardFile) -> String {
     let Description { name, cores, ticks_per_second, memory, banks, flash, .. } = &**description;
-    let firmware = memory.firmware.range();
+    let firmware = description.code().range();
     let shared = memory.shared;
     let layout = banks.map(|banks| banks.layout());
     let staged = banks.is_some_and(|banks| banks.staged);

@@ -1,17 +1,18 @@
-//! Reads a linked program: its bytes as they lie in RAM, its sizes, and its lines of source.
+//! Reads a linked program: its bytes as they lie in memory, its sizes, and its lines of source.
 
 use std::fmt::Write;
+use std::ops::Range;
 
 use addr2line::gimli::{Dwarf, EndianSlice, LittleEndian};
 use anyhow::{Context, Result};
-use object::{Object, ObjectSection};
+use object::{Object, ObjectSection, ObjectSymbol};
 
 /// The sections that an image holds, as the linker script orders them.
 const LOADED: [&str; 3] = [".text", ".rodata", ".data"];
 
 pub struct Program {
     pub elf: Vec<u8>,
-    /// What is copied to RAM, and entered at its start.
+    /// What is put in RAM or ROM, and entered at its start.
     pub raw: Vec<u8>,
 }
 
@@ -20,7 +21,11 @@ impl Program {
         let file = object::File::parse(&*elf)?;
         let mut raw = Vec::new();
         for section in LOADED.iter().filter_map(|name| file.section_by_name(name)) {
-            let offset = section.address().checked_sub(file.entry());
+            // The data of an image in ROM is stored after the constants, and runs elsewhere.
+            let stored =
+                file.symbol_by_name("__data_stored").filter(|_| section.name() == Ok(".data"));
+            let offset =
+                stored.map_or(section.address(), |it| it.address()).checked_sub(file.entry());
             raw.resize(offset.context("the program does not start with `_start`")? as usize, 0);
             raw.extend(section.data()?);
         }
@@ -30,6 +35,15 @@ impl Program {
     pub fn section_bytes(&self, name: &str) -> u64 {
         let file = object::File::parse(&*self.elf).ok();
         file.and_then(|file| file.section_by_name(name).map(|it| it.size())).unwrap_or(0)
+    }
+
+    /// How much of a memory it takes, padding included.
+    pub fn bytes_within(&self, memory: Range<u64>) -> u64 {
+        let Ok(file) = object::File::parse(&*self.elf) else { return 0 };
+        let names = LOADED.iter().chain(&[".bss", ".stacks"]);
+        let sections = names.filter_map(|name| file.section_by_name(name));
+        let inside = sections.filter(|section| memory.contains(&section.address()));
+        inside.map(|it| it.address() + it.size() - memory.start).max().unwrap_or(0)
     }
 
     /// A line `ADDRESS FILE:LINE` wherever the place in the source changes.

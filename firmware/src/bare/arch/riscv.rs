@@ -31,14 +31,17 @@ _start:                             # May run from anywhere, up to the jump to `
     beqz    t1, 1b
     j       5f
 
-2:  lla     t1, _start              # Move the image to where it was linked,
+2:  lla     t1, _start              # Copy the image, or from a ROM its data, to where it was linked,
+    load_word t2, 4*{WORD}(t0)
+    add     t1, t1, t2
     load_word t2, 0*{WORD}(t0)
     load_word t3, 1*{WORD}(t0)
+    j       0f
 3:  lw      t4, 0(t1)
     sw      t4, 0(t2)
     addi    t1, t1, 4
     addi    t2, t2, 4
-    bltu    t2, t3, 3b
+0:  bltu    t2, t3, 3b
     load_word t3, 2*{WORD}(t0)      # and clear what follows it.
 4:  sw      zero, 0(t2)
     addi    t2, t2, 4
@@ -92,7 +95,7 @@ trap:                               # The first hart to trap gets the spare stac
 
     .balign 8
 addresses:
-    .dc.a   _start, __image_end, __bss_end, linked
+    .dc.a   __copy_start, __image_end, __bss_end, linked, __copy_offset
     .option pop
 
     .section .rodata.stacks, "a"

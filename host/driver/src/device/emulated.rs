@@ -2,7 +2,7 @@
 //! is a socket. The process is QEMU, or a port's own simulator.
 
 use std::fs::File;
-use std::io::{self, Read, Seek};
+use std::io::{self, Read, Seek, Write};
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
@@ -47,6 +47,8 @@ pub(super) struct Inherited {
     pub ram_path: String,
     pub ram_bytes: u64,
     pub flash: RawFd,
+    /// The bytes of a ROM that lies outside the RAM file.
+    pub rom: Option<RawFd>,
     pub doorbell: RawFd,
 }
 
@@ -109,7 +111,7 @@ impl Emulated {
             return Err(DeviceError::InUse { board, path });
         };
         let contents = Contents::read(&file).map_err(unbootable)?;
-        contents.check(&self.description).map_err(unbootable)?;
+        contents.check_for(&self.description).map_err(unbootable)?;
         Ok((file, contents))
     }
 
@@ -145,7 +147,9 @@ impl Emulated {
             Emulator::Qemu(qemu) => (qemu.ram_start, qemu.ram_bytes(map, shared_bytes)),
             Emulator::Simulator(simulator) => {
                 let start = simulator.settings.ram_start;
-                (start, map.firmware.range().end.max(map.shared.range().end) - start)
+                let ends =
+                    [self.description.code(), map.firmware, map.shared].map(|it| it.range().end);
+                (start, ends.into_iter().fold(start, u64::max) - start)
             }
         };
         let ram = SharedMemory::new(ram_bytes)?;
@@ -155,17 +159,25 @@ impl Emulated {
         let memory = at(map.shared.start, shared_bytes);
         let kernels = Descriptor::label(&env::var("FOREBAY_ISA").unwrap_or_default());
         memory.control().request_boot(&BootRequest { kernels, ..*request });
+        let mut rom = None;
         if let Contents::Image(image) = contents {
-            at(map.firmware.start, image.payload.len() as u64).copy_in(&image.payload);
+            if self.description.rom.is_some() && matches!(self.emulator, Emulator::Qemu(_)) {
+                rom.insert(platform::anonymous_memory()?).write_all(&image.payload)?;
+            } else {
+                let start = self.description.code().start;
+                at(start, image.payload.len() as u64).copy_in(&image.payload);
+            }
             memory.control().announce_image(&image.header);
         }
 
         let (doorbell, far_end) = Doorbell::pair()?;
-        let inherited = [ram.as_fd(), flash.as_fd(), far_end.as_fd()];
+        let mut inherited = vec![ram.as_fd(), flash.as_fd(), far_end.as_fd()];
+        inherited.extend(rom.as_ref().map(File::as_fd));
         let files = Inherited {
             ram_path: format!("/dev/fd/{}", ram.as_fd().as_raw_fd()),
             ram_bytes,
             flash: flash.as_raw_fd(),
+            rom: rom.as_ref().map(File::as_raw_fd),
             doorbell: far_end.as_fd().as_raw_fd(),
         };
         let Invocation { mut command, name, timeout, exits_on_hang_up } = match &self.emulator {

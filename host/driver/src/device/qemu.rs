@@ -4,7 +4,7 @@ use std::env;
 use std::process::Command;
 use std::time::Duration;
 
-use forebay_shared::description::Qemu;
+use forebay_shared::description::{Description, Qemu};
 
 use super::emulated::{Emulated, Inherited, Invocation};
 
@@ -19,9 +19,17 @@ pub(super) fn invocation(
     cores: u32,
     files: &Inherited,
 ) -> Invocation {
-    let Inherited { ram_path, ram_bytes, flash, doorbell } = files;
+    let Inherited { ram_path, ram_bytes, flash, rom, doorbell } = files;
     let mut command = Command::new(&qemu.program);
-    command.args(qemu.command_line(&board.description, cores, ram_path, *ram_bytes));
+    // The cores start where the code is.
+    let mut entered = Description::clone(&board.description);
+    entered.memory.firmware = board.description.code();
+    command.args(qemu.command_line(&entered, cores, ram_path, *ram_bytes));
+    if let Some(rom) = rom {
+        let start = entered.memory.firmware.start;
+        command
+            .args(["-device", &format!("loader,file=/dev/fd/{rom},addr={start:#x},force-raw=on")]);
+    }
     command.args(["-accel", &format!("tcg,tb-size={CODE_CACHE_MIB}")]);
     command.args(["-chardev", &format!("socket,id=bell,fd={doorbell}")]);
     command.args(["-serial", "chardev:bell"]);

@@ -222,7 +222,7 @@ impl BoardSpec {
     pub fn check_image(&self, image: &Image) -> Result<(), ImageFileError> {
         match &self.kind {
             Kind::Native(_) => image.check_name(native::NAME),
-            Kind::Emulated(board) => image.check(&board.description),
+            Kind::Emulated(board) => image.check_for(&board.description),
             Kind::Attached(board) => image.check_name(board.firmware_name()),
         }
     }
