@@ -1,4 +1,4 @@
-//! `cargo xtask lint`: rustfmt, and clippy on every feature set and board.
+//! `cargo xtask lint`: rustfmt, clippy on every feature set and board, and the lint of their RTL.
 
 use anyhow::Result;
 
@@ -26,6 +26,11 @@ pub fn run() -> Result<()> {
         for role in board.roles() {
             let name = format!("clippy on the {} of {}", role.name(), board.name());
             stages.command(&name, &mut board.clippy(role)?);
+        }
+        let simulator = board.description.simulator.as_ref();
+        if let Some(simulator) = simulator.filter(|it| !it.lint_command.is_empty()) {
+            let lint = || board.run_simulator_command(&simulator.lint_command).map(drop);
+            stages.run(&format!("the RTL of {}", board.name()), lint);
         }
     }
     stages.finish()

@@ -13,6 +13,7 @@ mod process;
 mod shaders;
 mod size;
 mod stages;
+mod synth;
 mod test;
 mod tiers;
 mod vulkan;
@@ -32,11 +33,13 @@ enum Verb {
     Size(size::Args),
     /// Run a command on an emulated board that waits for gdb
     Debug(debug::Args),
+    /// Show what a board's Verilog takes of an FPGA
+    Synth(synth::Args),
     /// Install what the tests need, and run them all
     Test(test::Args),
     /// Fuzz the parsers of GGUF, plans, flash images, programs and ring messages
     Fuzz(fuzz::Args),
-    /// Run rustfmt, and clippy on every feature set and board
+    /// Run rustfmt, clippy on every feature set and board, and the lint of their RTL
     Lint,
     /// Compile the Vulkan engine's shaders to the SPIR-V that is committed
     Shaders,
@@ -51,6 +54,7 @@ fn main() -> anyhow::Result<()> {
         Verb::Flash(args) => flash::run(&args),
         Verb::Size(args) => size::run(&args),
         Verb::Debug(args) => debug::run(&args),
+        Verb::Synth(args) => synth::run(&args),
         Verb::Test(args) => test::run(&args),
         Verb::Fuzz(args) => fuzz::run(&args),
         Verb::Lint => lint::run(),

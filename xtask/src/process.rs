@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use tempfile::NamedTempFile;
 
 const POLL: Duration = Duration::from_millis(20);
-const DEADLINE: Duration = Duration::from_secs(15 * 60);
+pub const DEADLINE: Duration = Duration::from_secs(15 * 60);
 /// The unit of `ru_inblock`.
 const BLOCK_BYTES: u64 = 512;
 
@@ -29,9 +29,21 @@ pub fn run(command: &mut Command) -> Result<Finished> {
     run_watched(command, &mut || Ok(()))
 }
 
+pub fn run_within(command: &mut Command, deadline: Duration) -> Result<Finished> {
+    supervise(command, deadline, &mut || Ok(()))
+}
+
 /// Calls `watch` fifty times a second while the command runs.
 pub fn run_watched(
     command: &mut Command,
+    watch: &mut dyn FnMut() -> Result<()>,
+) -> Result<Finished> {
+    supervise(command, DEADLINE, watch)
+}
+
+fn supervise(
+    command: &mut Command,
+    deadline: Duration,
     watch: &mut dyn FnMut() -> Result<()>,
 ) -> Result<Finished> {
     let shown = format!("{:.400}", format!("{command:?}"));
@@ -47,11 +59,11 @@ pub fn run_watched(
             break status;
         }
         let watched = watch();
-        if watched.is_err() || start.elapsed() > DEADLINE {
+        if watched.is_err() || start.elapsed() > deadline {
             child.kill()?;
             child.wait()?;
             watched?;
-            bail!("{shown} did not end in {DEADLINE:?}");
+            bail!("{shown} did not end in {deadline:?}");
         }
         sleep(POLL);
     };

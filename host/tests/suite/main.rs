@@ -5,6 +5,7 @@
 mod fixture;
 mod rewrite;
 mod seeds;
+mod simulator;
 
 mod attached;
 mod boards;

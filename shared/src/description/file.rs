@@ -8,7 +8,7 @@ use serde::Deserialize;
 
 use super::{
     Banks, Build, Description, DescriptionError, DeviceBytes, Extent, Flash, Hardware, Image,
-    Memory, Qemu, Rom, Simulator,
+    Memory, Qemu, Rom, Simulator, Synthesis,
 };
 use crate::flash::Target;
 
@@ -27,6 +27,8 @@ pub struct BoardFile {
     pub image: Image,
     /// How to build and start its simulator.
     pub simulator: Option<Simulator>,
+    /// Its Verilog.
+    pub synthesis: Option<Synthesis>,
 }
 
 /// Every top-level key. With `flatten`, serde would neither refuse unknown keys nor keep their lines.
@@ -50,6 +52,7 @@ struct Keys {
     #[serde(default)]
     image: Image,
     simulator: Option<Simulator>,
+    synthesis: Option<Synthesis>,
 }
 
 impl BoardFile {
@@ -74,6 +77,7 @@ impl BoardFile {
             rom: keys.rom,
             image: keys.image,
             simulator: keys.simulator,
+            synthesis: keys.synthesis,
         };
         match this.rules().into_iter().find(|(holds, _)| !holds) {
             Some((_, rule)) => Err(DescriptionError::Rule(rule)),

@@ -10,6 +10,7 @@ mod image;
 mod rom;
 mod rules;
 mod simulator;
+mod synthesis;
 
 use alloc::collections::BTreeMap;
 use alloc::string::{String, ToString};
@@ -25,6 +26,7 @@ pub use self::file::BoardFile;
 pub use self::image::Image;
 pub use self::rom::Rom;
 pub use self::simulator::Simulator;
+pub use self::synthesis::Synthesis;
 use crate::device::Layout;
 use crate::flash::{FlashMap, Target};
 

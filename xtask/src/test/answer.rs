@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::Path;
 use std::process::Command;
+use std::time::Duration;
 
 use anyhow::Result;
 use serde::Deserialize;
@@ -31,10 +32,15 @@ pub struct Answer {
 impl Answer {
     /// `run` has its model, its prompt and its board.
     pub fn of(run: &mut Command, tokens: usize) -> Result<Self> {
+        Self::within(process::DEADLINE, run, tokens)
+    }
+
+    pub fn within(deadline: Duration, run: &mut Command, tokens: usize) -> Result<Self> {
         let folder = tempfile::tempdir()?;
         let logits = folder.path().join("logits.f32");
         run.args(["--json", "--ignore-eos", "--temperature", "0", "-n", &tokens.to_string()]);
-        let answer: Self = process::run(run.arg("--logits").arg(&logits))?.json()?;
+        let answer: Self =
+            process::run_within(run.arg("--logits").arg(&logits), deadline)?.json()?;
         answer.tiers.check()?;
         Ok(Self { logits: read_floats(&logits)?, ..answer })
     }

@@ -6,6 +6,7 @@ mod guest;
 mod real;
 mod rig;
 mod selftest;
+mod simulated;
 mod sme;
 mod tiny;
 mod updates;
@@ -98,14 +99,21 @@ fn test_board(stages: &mut Stages, board: &Board, host: &HostFlag, args: &Args) 
     let has_engine = board.description.build.features.iter().any(|it| it == "matrix-engine");
     let has_sme = has_engine && board.name() == sme::BOARD;
     let has_flash_file = board.description.flash.is_some() && rig.flash().is_some();
+    let is_simulated = board.description.simulator.is_some();
     let kills =
         |rig: &Rig| updates::a_killed_update_leaves_the_old_or_the_new_image(rig, args.kills);
     let checks: [(&str, bool, Check); _] = [
         ("size", true, &is_small),
+        ("the test bench", simulated::has_test_bench(&rig), &simulated::test_bench_passes),
         ("selftest", true, &selftest::passes),
         ("selftest on other CPUs", has_vectors, &selftest::passes_on_other_cpus),
         ("instructions in a GEMM", has_vectors, &selftest::vectors_save_instructions),
-        ("a tiny model in every mode", true, &tiny::every_residency_gives_the_same_right_logits),
+        (
+            "a tiny model in every mode",
+            !is_simulated,
+            &tiny::every_residency_gives_the_same_right_logits,
+        ),
+        ("a quantized model", is_simulated, &simulated::a_quantized_model_gives_the_scalar_bits),
         ("SME selftest", has_sme, &sme::passes_at_every_length),
         ("SME on tiny models", has_sme, &sme::tiny_models_give_the_right_logits),
         ("SME instructions", has_sme, &sme::saves_instructions),

@@ -6,7 +6,7 @@ use std::ffi::OsString;
 use std::fs;
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
@@ -20,8 +20,14 @@ use crate::stages::Stages;
 const LOGIT_TOLERANCE: f32 = 0.05;
 /// For kernels that round activations to BF16.
 const BF16_LOGIT_TOLERANCE: f32 = 0.25;
+/// For Q8_0 weights and activations, against a reference that has neither. SmolLM2-135M's best
+/// logits move by up to 0.61.
+const Q8_0_LOGIT_TOLERANCE: f32 = 1.0;
 /// Rounding may flip a choice whose margin is under this.
 const NEAR_TIE: f32 = 0.2;
+
+/// A simulated board takes minutes for each token. The host's watchdog finds one that hangs.
+const DEADLINE: Duration = Duration::from_secs(6 * 60 * 60);
 
 #[derive(Debug, clap::Args)]
 pub struct RealFlags {
@@ -34,9 +40,21 @@ pub struct RealFlags {
     /// Run only the case with the shortest prompt of each model
     #[arg(long, requires = "real")]
     shortest: bool,
+    /// Run only the reference of MODEL, on this checkpoint of it, such as a GGUF file in Q8_0
+    #[arg(long, value_name = "MODEL=PATH", requires = "real", value_parser = Checkpoint::parse)]
+    checkpoint: Option<Checkpoint>,
+    /// Also require the bits of the native board's scalar kernels
+    #[arg(long, requires = "real")]
+    scalar_bits: bool,
     /// Further flags for `forebay run`, such as `--hbm 64MiB`
     #[arg(last = true, requires = "real")]
     flags: Vec<OsString>,
+}
+
+#[derive(Clone, Debug)]
+struct Checkpoint {
+    model: String,
+    path: String,
 }
 
 #[derive(Deserialize)]
@@ -59,21 +77,42 @@ struct Case {
 
 pub fn run(path: &Path, flags: &RealFlags, host: &HostFlag, board: &str) -> Result<()> {
     let mut stages = Stages::default();
-    for Reference { model, mut cases } in references(path)? {
+    let mut references = references(path)?;
+    if let Some(checkpoint) = &flags.checkpoint {
+        checkpoint.select(&mut references)?;
+    }
+    for Reference { model, mut cases } in references {
         if flags.shortest {
             cases.sort_by_key(|case| case.prompt_tokens.len());
             cases.truncate(1);
         }
         for case in &cases {
             let start: String = case.prompt.chars().take(40).collect();
-            stages.run(&format!("{model}: {start:?}"), || {
-                let has_bf16 = has_bf16_weights(host, &model)?;
-                let mut run = host.command(board, "run");
-                case.check(run.arg(&model).args(&flags.flags), flags.max_tokens, has_bf16)
-            });
+            stages.run(&format!("{model}: {start:?}"), || case.check(&model, flags, host, board));
         }
     }
     stages.finish()
+}
+
+impl Checkpoint {
+    fn parse(text: &str) -> Result<Self> {
+        let (model, path) = text.split_once('=').context("it must be MODEL=PATH")?;
+        Ok(Self { model: model.to_owned(), path: path.to_owned() })
+    }
+
+    /// Keeps the references of its model, and points them at it.
+    fn select(&self, references: &mut Vec<Reference>) -> Result<()> {
+        let models: Vec<_> = references.iter().map(|it| it.model.clone()).collect();
+        ensure!(
+            models.contains(&self.model),
+            "--checkpoint names {}, which has no reference\nuse one of: {}",
+            self.model,
+            models.join(", ")
+        );
+        references.retain(|reference| reference.model == self.model);
+        references.iter_mut().for_each(|reference| reference.model.clone_from(&self.path));
+        Ok(())
+    }
 }
 
 fn references(path: &Path) -> Result<Vec<Reference>> {
@@ -95,21 +134,48 @@ fn references(path: &Path) -> Result<Vec<Reference>> {
     files.iter().map(|file| read(file).with_context(|| named(file))).collect()
 }
 
-fn has_bf16_weights(host: &HostFlag, model: &str) -> Result<bool> {
+/// In lower case.
+fn weight_types(host: &HostFlag, model: &str) -> Result<Vec<String>> {
     let report: Value = process::run(host.verb("inspect").args([model, "--json"]))?.json()?;
-    let mut types = report["bytes_by_type"].as_object().into_iter().flatten();
-    Ok(types.any(|(name, _)| name.eq_ignore_ascii_case("bf16")))
+    let types = report["bytes_by_type"].as_object().into_iter().flatten();
+    Ok(types.map(|(name, _)| name.to_ascii_lowercase()).collect())
+}
+
+/// Types of fewer bits get none of their own: their logits move by more than most margins.
+fn tolerance(weight_types: &[String], kernels: &str) -> f32 {
+    let has = |name: &str| weight_types.iter().any(|it| it == name);
+    if has("q8_0") {
+        Q8_0_LOGIT_TOLERANCE
+    } else if has("bf16") && kernels.ends_with("bf16") {
+        BF16_LOGIT_TOLERANCE
+    } else {
+        LOGIT_TOLERANCE
+    }
 }
 
 impl Case {
-    fn check(&self, run: &mut Command, max: Option<NonZeroUsize>, has_bf16: bool) -> Result<()> {
-        let count = max.map_or(usize::MAX, NonZeroUsize::get).min(self.tokens.len());
-        run.arg(format!("--prompt={}", self.prompt)).args(self.raw.then_some("--raw"));
-        let answer = Answer::of(run, count)?;
-        let rounds = has_bf16 && answer.kernels.ends_with("bf16");
-        let tolerance = if rounds { BF16_LOGIT_TOLERANCE } else { LOGIT_TOLERANCE };
-        let verdict = self.judge(&answer, count, tolerance)?;
-        eprintln!("{verdict} ({}, {} kernels)", answer.residency, answer.kernels);
+    fn check(&self, model: &str, flags: &RealFlags, host: &HostFlag, board: &str) -> Result<()> {
+        let weight_types = weight_types(host, model)?;
+        let count = flags.max_tokens.map_or(usize::MAX, NonZeroUsize::get).min(self.tokens.len());
+        let run_on = |board: &str| {
+            let mut run = host.command(board, "run");
+            run.arg(model).arg(format!("--prompt={}", self.prompt));
+            run.args(self.raw.then_some("--raw"));
+            run
+        };
+        let answer = Answer::within(DEADLINE, run_on(board).args(&flags.flags), count)?;
+        let verdict = self.judge(&answer, count, tolerance(&weight_types, &answer.kernels))?;
+        let Answer { residency, kernels, engine, engine_share, .. } = &answer;
+        let share = format!(", {:.0}% of the multiply-adds on {engine}", 100.0 * engine_share);
+        let share = if *engine_share > 0.0 { share } else { String::new() };
+        eprintln!("{verdict} ({residency}, {kernels} kernels{share})");
+        if flags.scalar_bits {
+            let mut native = run_on("native");
+            let native =
+                Answer::of(native.arg("--engine=cpu").env("FOREBAY_ISA", "scalar"), count)?;
+            ensure!(answer.has_the_bits_of(&native), "the scalar kernels give other logits");
+            eprintln!("all logits have the bits of the native board's scalar kernels");
+        }
         Ok(())
     }
 
