@@ -68,6 +68,9 @@ pub fn install(board: &Board, args: &Options, host: &HostFlag) -> Result<()> {
             ensure!(args.image.is_none(), "a flashing tool takes a fresh build: drop --image");
             run_tool(board, hardware)?;
         }
+        None if !board.is_emulated() => {
+            bail!("{} cannot be flashed: give it [qemu], [simulator] or [hardware]", board.name())
+        }
         None => match (!args.erase).then(|| plan(board, &flash, &image)).transpose()? {
             Some(Work::Nothing) => eprintln!("{} holds this firmware already", flash.display()),
             Some(Work::Update) => update(&["--flash".as_ref(), &flash])?,

@@ -9,7 +9,7 @@ use crate::error::PlanError;
 use crate::fit::Fit;
 use crate::graph::{PageSetKind, View};
 use crate::liveness::Analysis;
-use crate::request::{HostShare, Limit, OptionalCapacity, PlanRequest, Workload};
+use crate::request::{BoardMemory, HostShare, Limit, OptionalCapacity, PlanRequest, Workload};
 use crate::shard::Sharded;
 
 /// An exchange buffer holds this many rows of the widest shard, up to a size that stays in the
@@ -178,11 +178,17 @@ impl Chips<'_> {
         let cap = |whole: u64| (u128::from(whole) * own / all) as u64;
         let need = |whole: u64| (u128::from(whole) * own).div_ceil(all) as u64;
         let HostShare { processes, tokenizer, tokenizer_peak } = request.host;
+        let exchange_bytes = 4 * self.exchange_area(chip).words().end;
+        // The area starts on a page of the tables.
+        let aligned =
+            if self.0.len() > 1 { exchange_bytes + 4 * ExchangeArea::PAGE_WORDS } else { 0 };
+        let table_bytes = request.board.table_bytes.map(|bytes| bytes.saturating_sub(aligned));
         PlanRequest {
+            board: BoardMemory { table_bytes, ..request.board },
             memory: cap(request.memory),
             host_cache: request.host_cache.map(cap),
             host: HostShare {
-                processes: need(processes) + 4 * self.exchange_area(chip).words().end,
+                processes: need(processes) + exchange_bytes,
                 tokenizer: need(tokenizer),
                 tokenizer_peak: need(tokenizer_peak),
             },

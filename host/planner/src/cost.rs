@@ -1,20 +1,124 @@
-//! The cost model of decode: the bytes and operations of one token on one chip, counted from its
-//! program and its pages' placements.
+//! What a step moves on one chip: the bytes in each tier, counted from its program and its pages'
+//! placements.
 //!
 //! Experts are taken to be chosen evenly, which is the worst case for their cache.
 
-use std::ops::Add;
+use std::ops::{Add, Range};
 
-use forebay_shared::plan::{Chip, Content, PagePlacement, PlannedPage};
-use forebay_shared::program::{Op, PageSetRecord, PageUse, Rows, Tables, WeightRecord};
+use forebay_shared::plan::{Chip, Content, PagePlacement, PlannedPage, ProgramId};
+use forebay_shared::program::{Demands, Op, PageUse, Rows, Tables, Unit};
 use forebay_shared::weight::KV_BLOCK_POSITIONS;
 
 use crate::routing::ChoiceProbabilities;
+use crate::work::OpWork;
 
-/// Bytes moved and arithmetic done for one token.
+/// A step of one sequence of a chip's first model. Its last row wants a result.
+#[derive(Clone, Debug)]
+pub struct Step {
+    program: ProgramId,
+    pub(crate) positions: Range<u32>,
+}
+
+impl Step {
+    /// The token that makes a sequence `length` long.
+    pub fn decode(length: u32) -> Self {
+        Self { program: ProgramId::decode(0), positions: length - 1..length }
+    }
+
+    /// The first `rows` tokens of a prompt.
+    pub fn prefill(rows: u32) -> Self {
+        Self { program: ProgramId::prefill(0), positions: 0..rows }
+    }
+
+    /// The operations that it runs on `chip`.
+    pub(crate) fn ops(&self, chip: &Chip) -> impl Iterator<Item = CountedOp> {
+        let program = chip.program(self.program.index());
+        let mut probabilities = ChoiceProbabilities::default();
+        (0..program.header.ops.capacity()).filter_map(move |index| {
+            let record = program.header.ops.get(program.words, index)?;
+            let op = Op::decode(&record)?;
+            let demands = op.check(&program).expect("the plan is verified");
+            let rows = match demands.rows {
+                Rows::STEP => self.positions.len() as u32,
+                Rows::OUTPUT => 1,
+                _ => return None,
+            };
+            let row_share = probabilities.follow(&op);
+            let matrix_share = 1.0 - (1.0 - row_share).powi(rows as i32);
+            let work = OpWork::of(&op, &demands);
+            let pages = self.pages(chip, &op, &demands, work);
+            let unit = record.unit();
+            Some(CountedOp { op, demands, unit, work, rows, row_share, matrix_share, pages })
+        })
+    }
+
+    /// What an operation's pages move, if every expert is chosen.
+    fn pages(&self, chip: &Chip, op: &Op, demands: &Demands, work: OpWork) -> TokenCost {
+        const BLOCK: u32 = KV_BLOCK_POSITIONS as u32;
+        let mut cost = TokenCost::default();
+        for used in &demands.pages {
+            let picked = match (used, op) {
+                (_, Op::Announce(_)) => continue,
+                (PageUse::Weight(..) | PageUse::Experts(..), _) => 0..u32::MAX,
+                (_, Op::Lookup(_)) => 0..self.positions.len() as u32,
+                _ if work.per_position > 0 => {
+                    let first = work.visible(self.positions.start).start;
+                    first / BLOCK..self.positions.end.div_ceil(BLOCK)
+                }
+                _ => 0..1,
+            };
+            let pages = used.pages().skip(picked.start as usize).take(picked.len());
+            pages.for_each(|page| cost.add_page(chip, &chip.pages.pages[page as usize]));
+        }
+        cost
+    }
+}
+
+/// One operation of a [`Step`].
+pub(crate) struct CountedOp {
+    pub op: Op,
+    pub demands: Demands,
+    pub unit: Unit,
+    pub work: OpWork,
+    pub rows: u32,
+    /// The part of the rows that one matrix sees, and the part of the matrices that see any. Both
+    /// are 1 but for experts.
+    pub row_share: f64,
+    pub matrix_share: f64,
+    /// What all its weights, and the step's part of its state, move.
+    pages: TokenCost,
+}
+
+impl CountedOp {
+    /// The bytes of its operands in SRAM and in HBM.
+    pub fn operand_bytes(&self) -> [u64; 2] {
+        let mut bytes = [0; 2];
+        for operand in &self.demands.operands {
+            bytes[operand.buffer.bank.index()] +=
+                4 * u64::from(self.rows) * u64::from(operand.view.width);
+        }
+        bytes
+    }
+
+    /// The same for the pages that it uses.
+    pub fn page_bytes(&self) -> [u64; 2] {
+        self.pages.banks.map(|bytes| times(bytes, self.matrix_share))
+    }
+
+    /// Its multiply-adds with weights and recurrent state.
+    pub fn multiply_adds(&self) -> u64 {
+        times(u64::from(self.rows) * self.work.matrices * self.work.per_matrix, self.row_share)
+    }
+}
+
+fn times(count: u64, factor: f64) -> u64 {
+    (count as f64 * factor).round() as u64
+}
+
+/// Bytes moved and arithmetic done for one token, or for one step.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct TokenCost {
-    /// What the cores read from SRAM and from HBM, and write there.
+    /// What the chip reads from SRAM and from HBM, and writes there.
     pub banks: [u64; 2],
     /// What reaches the chip from the host's RAM.
     pub host: u64,
@@ -29,78 +133,47 @@ pub struct TokenCost {
 impl TokenCost {
     /// For the token that makes a sequence of the chip's first model `length` long.
     pub fn of(chip: &Chip, length: u32) -> Self {
+        Self::of_step(chip, &Step::decode(length))
+    }
+
+    /// For all the rows of a step.
+    pub fn of_step(chip: &Chip, step: &Step) -> Self {
         let mut cost = Self::default();
-        let program = chip.program(0);
-        // What all experts would cost, each weighed by its probability of being chosen.
-        let mut experts = Self::default();
-        let mut probabilities = ChoiceProbabilities::default();
-        let mut off_chip_bytes = 0;
-        for op in (0..).map_while(|index| program.op(index)) {
-            let demands = op.check(&program).expect("the plan is verified");
-            if demands.rows == Rows::PREFETCH {
-                continue;
+        // What the experts that are off the chip hold, and what the step takes of them.
+        let mut expert_bytes = 0;
+        let mut chosen = [0; 2];
+        for counted in step.ops(chip) {
+            let CountedOp { op, work, rows, matrix_share, pages, .. } = counted;
+            for bytes in [counted.operand_bytes(), counted.page_bytes()] {
+                cost = cost + Self { banks: bytes, ..Self::default() };
             }
-            let probability = probabilities.follow(&op);
+            cost.operations +=
+                2 * (counted.multiply_adds() + work.in_attention(step.positions.clone()));
             if let Op::Exchange(exchange) = op {
-                cost.exchanged += 4 * u64::from(exchange.widths[chip.plan.exchange.chip as usize]);
+                let width = exchange.widths[chip.plan.exchange.chip as usize];
+                cost.exchanged += 4 * u64::from(rows) * u64::from(width);
             }
-            for operand in &demands.operands {
-                cost.banks[operand.buffer.bank.index()] += 4 * u64::from(operand.view.width);
-            }
-            for used in &demands.pages {
-                match used {
-                    PageUse::Weight(_, weight) => cost.add_weight(chip, weight),
-                    PageUse::Experts(..) if matches!(op, Op::Announce(_)) => {}
-                    PageUse::Experts(_, stack) => {
-                        let mut all = Self::default();
-                        all.add_weight(chip, stack);
-                        off_chip_bytes += all.host + all.disk;
-                        experts = experts + all.scaled(probability, probability);
-                    }
-                    PageUse::Set(_, set) => cost.add_set(chip, &op, set, length),
-                }
+            if counted.demands.pages.iter().any(|used| matches!(used, PageUse::Experts(..))) {
+                expert_bytes += pages.host + pages.disk;
+                chosen[0] += times(pages.host, matrix_share);
+                chosen[1] += times(pages.disk, matrix_share);
+            } else {
+                cost.host += pages.host;
+                cost.disk += pages.disk;
             }
         }
-        cost.disk = cost.disk.saturating_sub(unused_kv_bytes(chip, length));
-        let cached = chip.pages.expert_cache.bytes as f64 / off_chip_bytes.max(1) as f64;
-        cost + experts.scaled(1.0, 1.0 - cached.min(1.0))
+        cost.disk = cost.disk.saturating_sub(unused_kv_bytes(chip, step.positions.end));
+        let cached = chip.pages.expert_cache.bytes as f64 / expert_bytes.max(1) as f64;
+        let [host, disk] = chosen.map(|bytes| times(bytes, 1.0 - cached.min(1.0)));
+        cost + Self { host, disk, ..Self::default() }
     }
 
-    /// With one factor on the chip's own work, and one on what is brought to it.
-    fn scaled(self, work: f64, brought: f64) -> Self {
-        let times = |count: u64, factor: f64| (count as f64 * factor).round() as u64;
-        Self {
-            banks: self.banks.map(|bytes| times(bytes, work)),
-            host: times(self.host, brought),
-            disk: times(self.disk, brought),
-            exchanged: self.exchanged,
-            operations: times(self.operations, work),
-        }
-    }
-
-    fn add_weight(&mut self, chip: &Chip, weight: &WeightRecord) {
-        let pages = weight.first_page.index()..weight.page(weight.matrices, 0).index();
-        chip.pages.pages[pages].iter().for_each(|page| self.add_page(chip, page));
-        self.operations +=
-            2 * u64::from(weight.matrices) * u64::from(weight.rows) * u64::from(weight.columns);
-    }
-
-    fn add_set(&mut self, chip: &Chip, op: &Op, set: &PageSetRecord, length: u32) {
-        const BLOCK: u32 = KV_BLOCK_POSITIONS as u32;
-        // The positions that are attended to, and the multiply-adds for each.
-        let (seen, multiply_adds) = match op {
-            Op::Attention(op) if op.window > 0 => {
-                (length.saturating_sub(op.window)..length, 2 * op.query.width)
-            }
-            Op::Attention(op) => (0..length, 2 * op.query.width),
-            Op::LatentAttention(op) => (0..length, 2 * op.query.width + op.rotary_query.width),
-            _ => (0..1, 0),
-        };
-        self.operations += 2 * seen.len() as u64 * u64::from(multiply_adds);
-        let picked = seen.start / BLOCK..seen.end.div_ceil(BLOCK);
-        for index in picked.take_while(|&index| index < set.pages) {
-            self.add_page(chip, &chip.pages.pages[(set.first_page.0 + index) as usize]);
-        }
+    /// The same on a staged board. Each byte of HBM crosses SRAM twice there: with the DMA engine,
+    /// and with whatever computes on it.
+    #[must_use]
+    pub fn staged(self) -> Self {
+        let [sram, hbm] = self.banks;
+        Self { banks: [sram + 2 * hbm, hbm], ..self }
     }
 
     fn add_page(&mut self, chip: &Chip, page: &PlannedPage) {

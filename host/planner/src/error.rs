@@ -46,6 +46,8 @@ pub struct Shortfall {
     pub(super) parts: Vec<(u64, &'static str)>,
     /// Whether the user chose a residency that needs more than streaming does.
     pub(super) could_stream: bool,
+    /// Whether the tables would hold a shorter context.
+    pub(super) could_shorten: bool,
 }
 
 impl fmt::Display for Shortfall {
@@ -55,6 +57,7 @@ impl fmt::Display for Shortfall {
             Limit::Sram => ("--sram", " of SRAM"),
             Limit::Hbm => ("--hbm", " of HBM"),
             Limit::HostCache => ("--host-cache", " of host cache"),
+            Limit::Tables => ("table_bytes", " of tables"),
         };
         write!(
             f,
@@ -65,7 +68,13 @@ impl fmt::Display for Shortfall {
         for (index, (bytes, what)) in self.parts.iter().enumerate() {
             write!(f, "{} {} for {what}", if index == 0 { ":" } else { "," }, Size(*bytes))?;
         }
-        write!(f, "\ntry {flag} {}", Size(self.smallest).as_flag())?;
+        if self.limit == Limit::Tables {
+            let advice = "in the board's description and flash it again";
+            write!(f, "\nset {flag} = {:#x} {advice}", self.smallest)?;
+            f.write_str(if self.could_shorten { ", or try a smaller --context" } else { "" })?;
+        } else {
+            write!(f, "\ntry {flag} {}", Size(self.smallest).as_flag())?;
+        }
         f.write_str(if self.could_stream { ", or --residency auto" } else { "" })
     }
 }

@@ -20,6 +20,7 @@ use crate::paging::{Inventory, ModelPages, SetSizes};
 use crate::pinning::{Ranking, Space};
 use crate::placement::{MIN_STAGING_RING_PAGES, Placer, STAGING_RING_PAGES};
 use crate::request::{Limit, PlanRequest};
+use crate::table_budget::{Paging, TableBudget};
 
 const SRAM_PER_CORE: u64 = MIB;
 const MAX_SCRATCH: u64 = 768 * KIB;
@@ -31,6 +32,8 @@ const PAGE_BYTES: u64 = MIB;
 const MIN_PAGE_BYTES: u64 = 16 * KIB;
 /// Very large models get larger pages, so that the tables stay small beside the budget.
 const MAX_WEIGHT_PAGES: u64 = 1 << 16;
+/// Pages grow up to this size to fit a board's tables.
+const MAX_PAGE_BYTES: u64 = 64 * MIB;
 const MAX_PAGES: u64 = 1 << 24;
 /// What the plan, the pager and the page table keep for each page.
 const PAGE_RECORD_BYTES: u64 = 112;
@@ -87,7 +90,13 @@ impl Fit {
             + self.pages.expert_window.bytes
             + self.bookkeeping_bytes;
         let mut parts = vec![(host.processes, "the program")];
-        if self.mode == DenseDiskStream
+        if request.board.has_own_banks {
+            parts.extend([
+                (host.tokenizer_peak.max(host.tokenizer), "the tokenizer"),
+                (self.bookkeeping_bytes, "the plan"),
+                (self.pages.host_cache_bytes, "weights"),
+            ]);
+        } else if self.mode == DenseDiskStream
             && host.tokenizer + working + MIB < host.tokenizer_peak.min(banks)
         {
             parts.push((host.tokenizer_peak, "loading the tokenizer"));
@@ -157,7 +166,8 @@ struct Attempt<'a> {
 
 impl Attempt<'_> {
     fn run(&self) -> Result<Fit, Limit> {
-        let PlanRequest { memory, host, cores, sequences, outputs, optional, .. } = *self.request;
+        let PlanRequest { memory, host, board, cores, sequences, outputs, optional, .. } =
+            *self.request;
         let outputs = outputs
             + if self.mode == FullyResident { 0 } else { optional.outputs >> self.halvings };
         // The kernel's page tables and its index of shared memory take under 1% of what they map.
@@ -170,12 +180,20 @@ impl Attempt<'_> {
         // Training works on whole batches, whose activations and weights are far larger than SRAM.
         let sram = if has_phases(self.models) && hbm > 0 { sram.min(all_scratch) } else { sram };
         let sram_left = sram.checked_sub(all_scratch).ok_or(Limit::Sram)?;
-        let (main_limit, usable) =
-            if hbm == 0 { (Limit::Sram, ram.min(sram_left)) } else { (Limit::Hbm, ram.min(hbm)) };
+        let (main_limit, main_bank) =
+            if hbm == 0 { (Limit::Sram, sram_left) } else { (Limit::Hbm, hbm) };
+        let usable = if board.has_own_banks { main_bank } else { main_bank.min(ram) };
 
         let context = self.context(usable);
         let decode = StepShape { rows: sequences.max(outputs), outputs };
         let prefill = self.prefill_shape(decode, context, (usable / 6) >> self.halvings);
+        let snapshots = optional.snapshots || outputs > sequences;
+        let sets = SetSizes { context, sequences, snapshots, chunk: prefill.rows };
+        let paging = Paging { page_bytes: self.page_bytes(usable), sets };
+        let Paging { page_bytes, sets: sizes } = self.within_tables(paging, decode, usable)?;
+        let context = sizes.context;
+        let prefill = StepShape { rows: sizes.chunk, ..prefill };
+
         let for_buffers = if hbm == 0 { u64::MAX } else { sram_left };
         let programs = ProgramId::all(self.models.len()).map(|id| {
             let shape = match id.kind() {
@@ -186,13 +204,10 @@ impl Attempt<'_> {
         });
         let programs: Vec<_> = programs.collect();
 
-        let snapshots = optional.snapshots || outputs > sequences;
-        let sizes = SetSizes { context, sequences, snapshots, chunk: prefill.rows };
         let set_pages: u64 = self.models.iter().map(|model| sizes.all_pages(model.graph())).sum();
         if set_pages > MAX_PAGES {
             return Err(Limit::Memory);
         }
-        let page_bytes = self.page_bytes(usable);
         let inventory = Inventory::new(self.models, page_bytes, sizes);
         let bookkeeping_bytes = self.bookkeeping_bytes(&inventory);
 
@@ -206,10 +221,10 @@ impl Attempt<'_> {
         }
         let free = [(0, sram), (1, hbm)]
             .map(|(bank, cap)| banks[bank].frames.next_multiple_of(BLOCK_BYTES)..cap);
+        let reserve = if board.has_own_banks { 0 } else { free[0].start + free[1].start };
         let space = Space {
-            ram: ram
-                .checked_sub(bookkeeping_bytes + free[0].start + free[1].start)
-                .ok_or(Limit::Memory)?,
+            ram: ram.checked_sub(bookkeeping_bytes + reserve).ok_or(Limit::Memory)?,
+            has_own_banks: board.has_own_banks,
             banks: free.clone(),
             host: 0..self.request.host_cache.unwrap_or(u64::MAX),
         };
@@ -268,9 +283,32 @@ impl Attempt<'_> {
         let hbm = request.hbm.unwrap_or(u64::MAX);
         // Without HBM, most of SRAM is needed for frames.
         let share = if hbm == 0 { sram / 4 } else { sram / 4 * 3 };
-        let preferred = (share.min(request.memory / 16) / cores).min(MAX_SCRATCH)
-            >> self.halvings.saturating_sub(3);
+        let share =
+            if request.board.has_own_banks { share } else { share.min(request.memory / 16) };
+        let preferred = (share / cores).min(MAX_SCRATCH) >> self.halvings.saturating_sub(3);
         (min_scratch.max(preferred / 64 * 64), [sram, hbm])
+    }
+
+    /// Gives up as little of the preferred `paging` as a board's fixed tables demand.
+    fn within_tables(
+        &self,
+        paging: Paging,
+        decode: StepShape,
+        usable: u64,
+    ) -> Result<Paging, Limit> {
+        let Some(bytes) = self.request.board.table_bytes else { return Ok(paging) };
+        // The staging rings of weights and of experts must leave room for the rest.
+        let streamable = usable / (2 * MIN_STAGING_RING_PAGES + 2);
+        let largest = if self.mode == FullyResident { u64::MAX } else { streamable };
+        let budget = TableBudget {
+            models: self.models,
+            bytes,
+            outputs: decode.outputs,
+            max_page_bytes: largest.min(MAX_PAGE_BYTES),
+            min_chunk: decode.rows,
+            min_context: self.request.context.unwrap_or(MIN_DEFAULT_CONTEXT),
+        };
+        budget.fit(paging).ok_or(Limit::Tables)
     }
 
     fn context(&self, usable: u64) -> u32 {
@@ -294,7 +332,7 @@ impl Attempt<'_> {
 
     /// State is placed before any weight up to this much: a quarter of the budget.
     fn state_share(&self, usable: u64) -> u64 {
-        let is_capped = usable < self.request.memory / 2;
+        let is_capped = self.request.board.has_own_banks || usable < self.request.memory / 2;
         (if is_capped { usable } else { self.request.memory }) / 4
     }
 

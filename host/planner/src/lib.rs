@@ -31,7 +31,9 @@ mod request;
 mod routing;
 mod shard;
 mod shortfall;
+mod table_budget;
 mod tables;
+mod timing;
 mod traffic;
 mod work;
 
@@ -41,16 +43,18 @@ pub use self::adopt::adopt;
 pub use self::assignment::{Assignment, EngineRequest, assign};
 use self::chips::Division;
 pub use self::chips::{ModelShard, TensorNames};
-pub use self::cost::TokenCost;
+pub use self::cost::{Step, TokenCost};
 pub use self::error::{PlanError, Shortfall};
 pub use self::pack::{Block, Packing, lower_bound, pack_within};
 pub use self::planned::Planned;
 pub use self::shortfall::smallest_memory;
 
-pub use self::request::{HostShare, Limit, OptionalCapacity, PlanRequest, Workload};
+pub use self::request::{BoardMemory, HostShare, Limit, OptionalCapacity, PlanRequest, Workload};
 
+pub use self::tables::{PAGE_TABLE_BYTES, table_bytes};
+pub use self::timing::{Hardware, Part, StepCycles};
 pub use self::traffic::Traffic;
-pub use self::work::{StepWork, predicted_engine_share};
+pub use self::work::{OpWork, StepWork, predicted_engine_share};
 
 /// Plans `workloads` within the caps of `request`, and verifies the result.
 pub fn plan(workloads: &[Workload<'_>], request: &PlanRequest) -> Result<Planned, PlanError> {

@@ -111,26 +111,38 @@ pub(super) enum Level {
     Host,
 }
 
-/// What is left of each memory. All of them draw on the machine's RAM.
+/// What is left of each memory. All of them draw on the machine's RAM, but for a card's banks.
 #[derive(Clone, Debug)]
 pub(super) struct Space {
     /// SRAM, then HBM.
     pub banks: [Range<u64>; 2],
     pub host: Range<u64>,
     pub ram: u64,
+    pub has_own_banks: bool,
 }
 
 impl Space {
     pub fn room(&self, level: Level) -> u64 {
         let size = |free: &Range<u64>| free.end.saturating_sub(free.start);
-        self.ram.min(match level {
+        let room = match level {
             Level::Device => size(&self.banks[0]).saturating_add(size(&self.banks[1])),
             Level::Host => size(&self.host),
-        })
+        };
+        if self.takes_ram(level) { room.min(self.ram) } else { room }
+    }
+
+    /// The room in both levels together.
+    pub fn whole_room(&self) -> u64 {
+        let both = self.room(Level::Device).saturating_add(self.room(Level::Host));
+        if self.has_own_banks { both } else { both.min(self.ram) }
+    }
+
+    pub fn takes_ram(&self, level: Level) -> bool {
+        level == Level::Host || !self.has_own_banks
     }
 
     pub fn allocate(&mut self, level: Level, bytes: u64) -> Option<PagePlacement> {
-        let ram = self.ram.checked_sub(bytes)?;
+        let ram = self.ram.checked_sub(if self.takes_ram(level) { bytes } else { 0 })?;
         let take = |free: &mut Range<u64>| {
             let end = Some(free.start + bytes).filter(|&end| end <= free.end)?;
             Some(std::mem::replace(&mut free.start, end))

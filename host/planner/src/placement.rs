@@ -87,10 +87,9 @@ impl Placer<'_> {
 
         // State goes first, but not at the cost of weights that the mode says must be placed.
         let slack = weight_bytes - draft_bytes + 2 * largest_weights;
-        let [on_device, on_host] = [Level::Device, Level::Host].map(|level| self.space.room(level));
         let spare = match mode {
-            FullyResident => on_device.saturating_sub(slack),
-            LayerwiseHost => self.space.ram.min(on_device + on_host).saturating_sub(slack),
+            FullyResident => self.space.room(Level::Device).saturating_sub(slack),
+            LayerwiseHost => self.space.whole_room().saturating_sub(slack),
             _ => u64::MAX,
         };
         let space = &mut self.space;
@@ -163,7 +162,7 @@ impl Placer<'_> {
     /// The cap that keeps `bytes` more out of a level.
     fn limit(&self, level: Level, bytes: u64) -> Limit {
         match level {
-            _ if self.space.ram < bytes => Limit::Memory,
+            _ if self.space.takes_ram(level) && self.space.ram < bytes => Limit::Memory,
             Level::Device => self.main_limit,
             Level::Host => Limit::HostCache,
         }

@@ -28,7 +28,7 @@ impl Workload<'_> {
 /// Budgets and shapes. `None` leaves a choice to the planner.
 #[derive(Clone, Debug)]
 pub struct PlanRequest {
-    /// The cap on everything together.
+    /// The cap on all that the run takes of the host's RAM.
     pub memory: u64,
     /// The cap on each chip's SRAM.
     pub sram: Option<u64>,
@@ -58,6 +58,17 @@ pub struct PlanRequest {
     pub optional: OptionalCapacity,
     /// What the host's processes need.
     pub host: HostShare,
+    /// What the board's memory is like, beyond the sizes of its banks.
+    pub board: BoardMemory,
+}
+
+/// A board's memory. By default the host sets it aside from its own RAM, in the plan's sizes.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct BoardMemory {
+    /// The room for each chip's programs and page table, where that is fixed.
+    pub table_bytes: Option<u64>,
+    /// Whether its banks are its own, as a card's are, and so no part of [`PlanRequest::memory`].
+    pub has_own_banks: bool,
 }
 
 /// Room for work that saves passes. A run that asks for none pays for none.
@@ -84,7 +95,7 @@ pub struct HostShare {
 /// A cap that a plan can run into.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Limit {
-    /// The cap on everything together.
+    /// The cap on the host's RAM.
     Memory,
     /// The cap on each chip's SRAM.
     Sram,
@@ -92,4 +103,6 @@ pub enum Limit {
     Hbm,
     /// The cap on the pages in the host's RAM.
     HostCache,
+    /// The room in each chip's tables.
+    Tables,
 }

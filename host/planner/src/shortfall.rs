@@ -6,6 +6,7 @@ use crate::chips::{ChipFit, Chips, Division};
 use crate::error::{PlanError, Shortfall};
 use crate::fit;
 use crate::request::{Limit, PlanRequest, Workload};
+use crate::tables::PAGE_TABLE_BYTES;
 
 /// More than any machine has, and far from overflowing.
 const UNLIMITED: u64 = 1 << 56;
@@ -19,12 +20,13 @@ pub(super) fn does_not_fit(chips: &Chips<'_>, request: &PlanRequest) -> PlanErro
             Limit::Sram => changed.sram = Some(bytes),
             Limit::Hbm => changed.hbm = Some(bytes),
             Limit::HostCache => changed.host_cache = Some(bytes),
+            Limit::Tables => changed.board.table_bytes = Some(bytes),
         }
         changed
     };
     // Caps are lifted one by one. The last one lifted is named, as if the others were not there.
     let mut lifted = request.clone();
-    for _ in 0..4 {
+    for _ in 0..5 {
         let Err(limit) = chips.fit(&lifted, fit::best) else { break };
         let trial = |bytes| chips.fit(&with(&lifted, limit, bytes), fit::leanest);
         if trial(UNLIMITED).is_err() {
@@ -36,17 +38,22 @@ pub(super) fn does_not_fit(chips: &Chips<'_>, request: &PlanRequest) -> PlanErro
             Limit::Sram => (request.sram.unwrap_or(0), 4 * KIB),
             Limit::Hbm => (request.hbm.unwrap_or(0), 4 * KIB),
             Limit::HostCache => (request.host_cache.unwrap_or(0), 4 * KIB),
+            Limit::Tables => (request.board.table_bytes.unwrap_or(0), 4 * KIB),
         };
         let smallest = unit * least(given / unit, |units| trial(units * unit).is_ok());
         let parts = match (limit, trial(smallest)) {
             (Limit::Memory, Ok(fits)) => {
                 memory_parts(&fits[..fits.len() / request.machines as usize])
             }
+            (Limit::Tables, Ok(fits)) => table_parts(&fits, smallest),
             _ => Vec::new(),
         };
         let could_stream =
             chips.fit(&PlanRequest { residency: None, ..request.clone() }, fit::leanest).is_ok();
-        return PlanError::DoesNotFit(Shortfall { limit, given, smallest, parts, could_stream });
+        let shortest = PlanRequest { context: Some(1), ..request.clone() };
+        let could_shorten = limit == Limit::Tables && chips.fit(&shortest, fit::leanest).is_ok();
+        let shortfall = Shortfall { limit, given, smallest, parts, could_stream, could_shorten };
+        return PlanError::DoesNotFit(shortfall);
     }
     PlanError::TooLarge
 }
@@ -73,6 +80,13 @@ fn memory_parts(fits: &[ChipFit]) -> Vec<(u64, &'static str)> {
         }
     }
     parts
+}
+
+/// Of the chip with the most pages, in tables of `bytes`.
+fn table_parts(fits: &[ChipFit], bytes: u64) -> Vec<(u64, &'static str)> {
+    let pages = fits.iter().map(|(_, fit)| fit.pages.pages.len() as u64).max().unwrap_or(0);
+    let page_table = pages * PAGE_TABLE_BYTES;
+    vec![(bytes - page_table, "programs"), (page_table, "the page table")]
 }
 
 /// A number above `fails` that works while the one below it does not.

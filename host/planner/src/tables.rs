@@ -2,6 +2,18 @@
 
 use bytemuck::Pod;
 use forebay_shared::device::Table;
+use forebay_shared::plan::ChipPlan;
+use forebay_shared::plan::container::{Tag, Writer};
+
+/// What each page takes in the two halves of the page table.
+pub const PAGE_TABLE_BYTES: u64 = 20;
+
+/// What a chip needs of a board's tables: its own, and behind them the container that it is loaded
+/// from.
+pub fn table_bytes(plan: &ChipPlan) -> u64 {
+    let container = Writer::default().section(Tag::CHIP, plan).finish();
+    4 * u64::from(plan.table_words) + (container.len() as u64).next_multiple_of(4)
+}
 
 /// Its methods give `None` for a table that 32 bits cannot place.
 #[derive(Default)]
@@ -14,7 +26,7 @@ pub(super) struct TableWriter {
 
 impl TableWriter {
     /// The words in a cache line.
-    const LINE_WORDS: u64 = 16;
+    pub const LINE_WORDS: u64 = 16;
 
     /// A table that is filled during the run. It starts on a cache line, so that no line has two
     /// writers.

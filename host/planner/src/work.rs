@@ -1,19 +1,81 @@
-//! Counts the multiply-adds of a step, in GEMMs and in attention, and predicts the matrix engine's
-//! share of them.
+//! Counts multiply-adds: those of an operation, for every cost model and for the profile, and those
+//! of a step, with the matrix engine's share of them.
 
 use std::ops::Range;
 
 use forebay_shared::plan::{Plan, Program, ProgramId};
-use forebay_shared::program::{Op, Rows, Tables, Unit};
+use forebay_shared::program::{Demands, Op, PageUse, Rows, Unit};
 
 use crate::routing::ChoiceProbabilities;
+
+/// The multiply-adds of one operation: a GEMM, attention, a convolution or a recurrence.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct OpWork {
+    /// Of one row with one matrix, or with its recurrent state.
+    pub per_matrix: u64,
+    /// How many of those there are. A row meets them all, but of experts only those that it chooses.
+    pub matrices: u64,
+    /// Of one row with each position that it attends to: its scores, and its values.
+    pub per_position: u64,
+    /// The sliding window, or 0 for none.
+    window: u32,
+}
+
+impl OpWork {
+    /// `demands` are those of `op`.
+    pub fn of(op: &Op, demands: &Demands) -> Self {
+        let none = Self::default();
+        match (op, demands.pages.first()) {
+            (Op::Attention(op), _) => {
+                Self { per_position: 2 * u64::from(op.query.width), window: op.window, ..none }
+            }
+            (Op::LatentAttention(op), _) => {
+                Self { per_position: (2 * op.query.width + op.rotary_query.width).into(), ..none }
+            }
+            // The recall, the correction and the output each pass over the state once.
+            (Op::DeltaRule(op), _) => {
+                let per_matrix = 3 * u64::from(op.key_dim) * u64::from(op.out.width);
+                Self { per_matrix, matrices: 1, ..none }
+            }
+            (
+                Op::MatMul(_)
+                | Op::MatMulTransposed(_)
+                | Op::MatMulHeads(_)
+                | Op::Convolve(_)
+                | Op::ExpertMatMul(_)
+                | Op::ExpertMatMulTransposed(_)
+                | Op::ExpertWeightGradient(_),
+                Some(PageUse::Weight(_, weight) | PageUse::Experts(_, weight)),
+            ) => {
+                let per_matrix = u64::from(weight.rows) * u64::from(weight.columns);
+                Self { per_matrix, matrices: weight.matrices.into(), ..none }
+            }
+            _ => none,
+        }
+    }
+
+    /// The positions that the row at `position` attends to.
+    pub fn visible(&self, position: u32) -> Range<u32> {
+        let end = position + 1;
+        (if self.window == 0 { 0 } else { end.saturating_sub(self.window) })..end
+    }
+
+    /// Those of attention, for the rows at `positions`.
+    pub fn in_attention(&self, positions: Range<u32>) -> u64 {
+        if self.per_position == 0 {
+            return 0;
+        }
+        self.per_position * positions.map(|at| self.visible(at).len() as u64).sum::<u64>()
+    }
+}
 
 /// The multiply-adds of one program on one chip, as a function of a step's shape. Experts that are
 /// spread over chips are taken to be chosen evenly, so the sum over all chips is exact.
 #[derive(Clone, Debug, Default)]
 pub struct StepWork {
     gemms: Vec<GemmWork>,
-    attention: Vec<AttentionWork>,
+    /// One for the layers of each sliding window.
+    attention: Vec<OpWork>,
 }
 
 /// GEMMs that differ only in size.
@@ -26,43 +88,28 @@ struct GemmWork {
     per_row: f64,
 }
 
-/// The attention layers with one sliding window, or with 0 for none.
-#[derive(Clone, Copy, Debug)]
-struct AttentionWork {
-    window: u32,
-    per_position: u64,
-}
-
 impl StepWork {
     /// Of a verified program.
     pub fn of(program: &Program<'_, [u32]>) -> Self {
         let mut work = Self::default();
         let mut probabilities = ChoiceProbabilities::default();
         for (op, index) in program.ops().zip(0..) {
-            let rows = op.check(program).expect("the plan is verified").rows;
-            let gemm = op.as_gemm(program);
+            let demands = op.check(program).expect("the plan is verified");
+            let rows = demands.rows;
             let row_share = probabilities.follow(&op);
-            let weight = match op {
-                _ if rows == Rows::PREFETCH => continue,
-                Op::Attention(op) => {
-                    work.add_attention(op.window, 2 * op.query.width);
-                    continue;
-                }
-                Op::LatentAttention(op) => {
-                    work.add_attention(0, 2 * op.query.width + op.rotary_query.width);
-                    continue;
-                }
-                Op::MatMulHeads(op) => program.weight(op.weight),
-                _ => gemm.map(|gemm| gemm.weight),
-            };
-            let Some(weight) = weight else { continue };
+            let counted = OpWork::of(&op, &demands);
+            if rows == Rows::PREFETCH {
+                continue;
+            }
+            if counted.per_position > 0 {
+                work.add_attention(counted);
+            }
             let record = program.header.ops.get(program.words, index);
-            let sizes = [weight.matrices, weight.rows, weight.columns].map(f64::from);
             work.add_gemm(GemmWork {
                 rows,
                 is_on_engine: record.is_some_and(|record| record.unit() != Unit::CORES),
                 row_share,
-                per_row: row_share * sizes.iter().product::<f64>(),
+                per_row: row_share * (counted.matrices * counted.per_matrix) as f64,
             });
         }
         work
@@ -76,12 +123,8 @@ impl StepWork {
         positions: impl Iterator<Item = Range<u32>>,
     ) -> u64 {
         let gemms = self.gemms.iter().map(|it| it.rows(step_rows, output_rows) * it.per_row);
-        let attention = positions.flatten().flat_map(|position| {
-            self.attention.iter().map(move |&AttentionWork { window, per_position }| {
-                let seen = if window == 0 { position + 1 } else { window.min(position + 1) };
-                u64::from(seen) * per_position
-            })
-        });
+        let attention = positions
+            .flat_map(|run| self.attention.iter().map(move |it| it.in_attention(run.clone())));
         gemms.sum::<f64>().round() as u64 + attention.sum::<u64>()
     }
 
@@ -93,11 +136,10 @@ impl StepWork {
         }
     }
 
-    fn add_attention(&mut self, window: u32, per_position: u32) {
-        let per_position = u64::from(per_position);
-        match self.attention.iter_mut().find(|it| it.window == window) {
-            Some(known) => known.per_position += per_position,
-            None => self.attention.push(AttentionWork { window, per_position }),
+    fn add_attention(&mut self, new: OpWork) {
+        match self.attention.iter_mut().find(|it| it.window == new.window) {
+            Some(known) => known.per_position += new.per_position,
+            None => self.attention.push(new),
         }
     }
 }

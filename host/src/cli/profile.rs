@@ -99,7 +99,7 @@ fn layers(profile: &Profile) -> Vec<(String, OpCost)> {
     profile.by_layer().into_iter().map(|(layer, cost)| (layer.to_string(), cost)).collect()
 }
 
-fn count(number: u64) -> String {
+pub(super) fn count(number: u64) -> String {
     let units = [(1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")];
     match units.into_iter().find(|&(unit, _)| number as f64 >= unit) {
         Some((unit, letter)) => format!("{:.1} {letter}", number as f64 / unit),

@@ -179,6 +179,12 @@ impl Summary {
         );
         match self.residency {
             _ if request.residency.is_some() => format!("as asked, in {budget}"),
+            ExecutionResidency::FullyResident if request.board.has_own_banks => {
+                format!("since {weights} of weights fit on the board")
+            }
+            ExecutionResidency::LayerwiseHost if request.board.has_own_banks => {
+                format!("since {weights} of weights need {budget} of the host beside the board")
+            }
             ExecutionResidency::FullyResident => {
                 format!("since {weights} of weights fit in {budget}")
             }

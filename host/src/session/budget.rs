@@ -81,6 +81,7 @@ pub(crate) fn for_board(options: &Options, board: &BoardSpec) -> Result<PlanRequ
         outputs: options.sequences,
         optional: OptionalCapacity::default(),
         host: HostShare { processes: u64::from(chips) * gpu_bytes, ..HostShare::default() },
+        board: board.memory(),
     })
 }
 

@@ -41,7 +41,7 @@ pub(super) fn restore(
     let needs =
         origin.memory_bytes.saturating_add(excess).max(host.processes + host.tokenizer_peak);
     plan.residency.host_bytes = plan.residency.host_bytes.saturating_add(excess);
-    check_caps(&plan, needs, host.processes, options).map_err(refuse)?;
+    check_caps(&plan, needs, host.processes, options, board).map_err(refuse)?;
 
     request.sequences = plan.max_sequences();
     request.outputs = plan.max_outputs();
@@ -109,15 +109,21 @@ fn check_caps(
     needs: u64,
     taken: u64,
     options: &Options,
+    board: &BoardSpec,
 ) -> Result<(), PlanFileErrorKind> {
     let free = limits::free_memory().filter(|_| options.memory.is_none()).map(|free| free + taken);
     let host_cache = plan.chips.iter().map(|chip| chip.pages.host_cache_bytes).sum();
+    let tables = plan.chips.iter().map(|chip| forebay_planner::table_bytes(&chip.plan)).max();
+    let [sram, hbm] = board.within_banks([None, None]);
     let caps = [
         ("--memory", options.memory, needs),
         ("the free memory", free, needs),
         ("--sram", options.sram, plan.residency.sram_bytes),
         ("--hbm", options.hbm, plan.residency.hbm_bytes),
         ("--host-cache", options.host_cache, host_cache),
+        ("the board's sram_bytes", sram, plan.residency.sram_bytes),
+        ("the board's hbm_bytes", hbm, plan.residency.hbm_bytes),
+        ("the board's table_bytes", board.memory().table_bytes, tables.unwrap_or(0)),
     ];
     caps.into_iter().try_for_each(|(cap, has, needs)| match has {
         Some(has) if has < needs => Err(PlanFileErrorKind::DoesNotFit { cap, needs, has }),

@@ -171,6 +171,7 @@ fn plan_request(
         sequences: 1,
         outputs: max_rows as u32,
         optional: Default::default(),
+        board: board.memory(),
         host: HostShare {
             processes: board.gpu().map_or(0, |gpu| gpu.host_bytes),
             ..HostShare::default()
@@ -187,6 +188,7 @@ fn explain(error: PlanError, rows: u32) -> Error {
                 Limit::Sram => "SRAM",
                 Limit::Hbm => "HBM",
                 Limit::HostCache => "host cache",
+                Limit::Tables => "tables",
             };
             Cause::TooSmall {
                 rows,

@@ -13,6 +13,7 @@ mod checkpoints;
 mod chips;
 mod command_line;
 mod corruption;
+mod described;
 mod downloads;
 #[cfg(feature = "vulkan")]
 mod engines;

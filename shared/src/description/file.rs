@@ -8,7 +8,7 @@ use serde::Deserialize;
 
 use super::{
     Banks, Build, Description, DescriptionError, DeviceBytes, Extent, Flash, Hardware, Image,
-    Memory, Qemu, Rom, Simulator, Synthesis,
+    Memory, Qemu, Rates, Rom, Simulator, Synthesis,
 };
 use crate::flash::Target;
 
@@ -19,6 +19,8 @@ use crate::flash::Target;
 pub struct BoardFile {
     /// Its memory map and build settings.
     pub description: Description,
+    /// How fast its parts are.
+    pub rates: Option<Rates>,
     /// The sizes of its devices.
     pub device_bytes: DeviceBytes,
     /// Where its code executes in place, if not in RAM.
@@ -49,6 +51,7 @@ struct Keys {
     device_bytes: DeviceBytes,
     qemu: Option<Qemu>,
     hardware: Option<Hardware>,
+    rates: Option<Rates>,
     #[serde(default)]
     image: Image,
     simulator: Option<Simulator>,
@@ -76,6 +79,7 @@ impl BoardFile {
             device_bytes: keys.device_bytes,
             rom: keys.rom,
             image: keys.image,
+            rates: keys.rates,
             simulator: keys.simulator,
             synthesis: keys.synthesis,
         };

@@ -7,6 +7,7 @@
 mod device_bytes;
 mod file;
 mod image;
+mod rates;
 mod rom;
 mod rules;
 mod simulator;
@@ -24,6 +25,7 @@ use serde::Deserialize;
 pub use self::device_bytes::DeviceBytes;
 pub use self::file::BoardFile;
 pub use self::image::Image;
+pub use self::rates::{Rate, Rates};
 pub use self::rom::Rom;
 pub use self::simulator::Simulator;
 pub use self::synthesis::Synthesis;

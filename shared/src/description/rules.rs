@@ -12,6 +12,7 @@ impl BoardFile {
         let flash = self.flash.as_ref();
         let simulator = self.simulator.as_ref();
         let ways = [self.qemu.is_some(), self.hardware.is_some(), simulator.is_some()];
+        let ways = ways.into_iter().filter(|&is_given| is_given).count();
         let mut ram = Vec::from([firmware, shared]);
         ram.extend(flash.map(|flash| flash.bootloader_ram));
         let rom = self.rom.map(|rom| rom.extent());
@@ -87,8 +88,8 @@ impl BoardFile {
                 "the bootloader and both slots must be whole sectors, and leave a page of [flash]",
             ),
             (
-                ways.iter().filter(|&&is_given| is_given).count() == 1,
-                "it needs either [qemu] or [hardware] or [simulator], and only one",
+                ways == 1 || (ways == 0 && self.rates.is_some()),
+                "it needs either [qemu] or [hardware] or [simulator], and only one; to be planned for, [rates] will do",
             ),
             (
                 simulator.is_none_or(|it| {

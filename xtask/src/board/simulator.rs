@@ -14,7 +14,7 @@ use crate::{install, process, workspace};
 impl Board {
     /// Whether the host starts it from a flash file, in QEMU or in a simulator of its own.
     pub fn is_emulated(&self) -> bool {
-        self.description.hardware.is_none()
+        self.description.qemu.is_some() || self.description.simulator.is_some()
     }
 
     /// Builds its simulator, if it has one, and leaves that where the host looks for it.

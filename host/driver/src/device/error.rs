@@ -77,6 +77,14 @@ pub enum DeviceError {
         /// What went wrong.
         cause: String,
     },
+    /// A board's description gives no way to start it.
+    #[error(
+        "board {board} has only [rates], and nothing to start\nadd [qemu], [simulator] or [hardware] to its description"
+    )]
+    OnlyDescribed {
+        /// The board's name.
+        board: String,
+    },
     /// A flash file was given for a board that is not emulated.
     #[error("--flash is for emulated boards, and {board} is not one")]
     TakesNoFlash {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use forebay_firmware::BOARDS;
 use forebay_os::SharedMemory;
+use forebay_planner::BoardMemory;
 use forebay_shared::description::{self, BoardFile};
 use forebay_shared::device::{BootRequest, ExchangeArea, Layout};
 use forebay_shared::flash::file::{Image, ImageFileError};
@@ -42,10 +43,31 @@ impl BoardSpec {
     /// With `own_process` a native board is this program, started again, which must then call
     /// [`serve_if_board_process`](super::serve_if_board_process). Otherwise it runs on threads.
     pub fn new(name: &str, flash: Option<&Path>, own_process: bool) -> Result<Self, DeviceError> {
+        Self::find(name, flash, own_process, false)
+    }
+
+    /// As [`new`](Self::new), but a description stands in for `[hardware]` that does not answer.
+    pub fn for_planning(
+        name: &str,
+        flash: Option<&Path>,
+        own_process: bool,
+    ) -> Result<Self, DeviceError> {
+        Self::find(name, flash, own_process, true)
+    }
+
+    fn find(
+        name: &str,
+        flash: Option<&Path>,
+        own_process: bool,
+        may_be_absent: bool,
+    ) -> Result<Self, DeviceError> {
         let kind = match name {
             native::NAME if own_process => Kind::Native(Isolation::Process.into()),
             native::NAME => Kind::Native(Isolation::Threads.into()),
-            _ => Self::attached(name).unwrap_or_else(|| Self::described(name, flash))?,
+            _ => match Attached::find(name) {
+                Some(found) => Kind::Attached(Box::new(found?)),
+                None => Self::described(name, flash, may_be_absent)?,
+            },
         };
         let board = Self { kind, engine: EngineChoice::Auto };
         match (&board.kind, flash) {
@@ -97,11 +119,11 @@ impl BoardSpec {
         &self.engine
     }
 
-    fn attached(name: &str) -> Option<Result<Kind, DeviceError>> {
-        Attached::find(name).map(|found| found.map(Box::new).map(Kind::Attached))
-    }
-
-    fn described(name: &str, flash: Option<&Path>) -> Result<Kind, DeviceError> {
+    fn described(
+        name: &str,
+        flash: Option<&Path>,
+        may_be_absent: bool,
+    ) -> Result<Kind, DeviceError> {
         let bad_description = |cause| DeviceError::Description { path: name.into(), cause };
         let text = match BOARDS.iter().find(|(known, _)| *known == name) {
             Some((_, text)) => (*text).to_owned(),
@@ -118,9 +140,15 @@ impl BoardSpec {
         } else if let Some(settings) = description.simulator.clone() {
             Emulator::Simulator(SimulatorProgram::new(settings, Path::new(name), &flash))
         } else {
-            let device = description.hardware.as_ref().and_then(|it| Self::attached(&it.device));
             let rule = "`device` must be `pci:ADDRESS` or `uio:DEVICE`";
-            return device.unwrap_or_else(|| Err(bad_description(rule.into())));
+            let find = |device| Attached::find(device).ok_or_else(|| bad_description(rule.into()));
+            let found = description.hardware.as_ref().map(|it| find(&it.device)).transpose()?;
+            let board = match found {
+                Some(Ok(board)) => board.with_description(description),
+                Some(Err(error)) if !may_be_absent => return Err(error),
+                _ => Attached::described(description).expect("only QEMU does without [banks]"),
+            };
+            return Ok(Kind::Attached(Box::new(board)));
         };
         Ok(Kind::Emulated(Box::new(Emulated {
             flash,
@@ -175,6 +203,44 @@ impl BoardSpec {
         }
     }
 
+    /// The description file that it was named by.
+    pub fn description(&self) -> Option<&BoardFile> {
+        match &self.kind {
+            Kind::Native(_) => None,
+            Kind::Emulated(board) => Some(&board.description),
+            Kind::Attached(board) => board.description.as_ref(),
+        }
+    }
+
+    /// What a plan must know of its memory, beyond the sizes of its banks.
+    pub fn memory(&self) -> BoardMemory {
+        if let Kind::Attached(board) = &self.kind {
+            return BoardMemory { table_bytes: Some(board.table_bytes()), has_own_banks: true };
+        }
+        let table_bytes = self.fixed_layout().map(|layout| layout.tables.bytes);
+        BoardMemory { table_bytes, has_own_banks: false }
+    }
+
+    /// Whether only its DMA engine reaches HBM, even in a run that does not ask for that.
+    pub fn is_staged(&self) -> bool {
+        match &self.kind {
+            Kind::Attached(board) => board.descriptor.staged != 0,
+            _ => self.description().and_then(|file| file.banks).is_some_and(|banks| banks.staged),
+        }
+    }
+
+    /// Refuses more `cores` than it has, and `staged` if it has booted as a direct board.
+    pub fn check_takes(&self, cores: u32, staged: bool) -> Result<(), DeviceError> {
+        let max = self.max_cores();
+        if cores as usize > max {
+            return Err(DeviceError::TooManyCores { board: self.name(), max });
+        }
+        if staged && self.outlives_host() && !self.is_staged() {
+            return Err(DeviceError::NotStaged { board: self.name() });
+        }
+        Ok(())
+    }
+
     /// Caps on SRAM and HBM, lowered to what the board has.
     pub fn within_banks(&self, caps: [Option<u64>; 2]) -> [Option<u64>; 2] {
         let Some(Layout { banks, .. }) = self.fixed_layout() else { return caps };
@@ -186,15 +252,12 @@ impl BoardSpec {
         match &self.kind {
             Kind::Native(launch) => launch.overhead_bytes(cores),
             Kind::Emulated(board) => board.overhead_bytes(),
-            Kind::Attached(_) => attached::OVERHEAD_BYTES,
+            Kind::Attached(board) => board.overhead_bytes(),
         }
     }
 
     pub(super) fn start(&self, request: &BootRequest) -> Result<Box<dyn Transport>, DeviceError> {
-        let max = self.max_cores();
-        if request.cores as usize > max {
-            return Err(DeviceError::TooManyCores { board: self.name(), max });
-        }
+        self.check_takes(request.cores, request.staged != 0)?;
         match &self.kind {
             Kind::Native(launch) => native::start(launch, request),
             Kind::Emulated(board) => board.start(request),

@@ -94,6 +94,7 @@ pub(super) fn start(
         residency: None,
         chips: 1,
         machines: 1,
+        board: Default::default(),
         cores: 2,
         context: None,
         longest_sequence: None,

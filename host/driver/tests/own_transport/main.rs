@@ -237,6 +237,7 @@ impl Model {
             residency: None,
             chips,
             machines: 1,
+            board: Default::default(),
             cores: 1,
             context: Some(CONTEXT as u32),
             longest_sequence: None,

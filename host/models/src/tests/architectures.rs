@@ -93,6 +93,7 @@ fn start(graph: &Graph, checkpoint: &Checkpoint) -> Engine {
         residency: None,
         chips: 1,
         machines: 1,
+        board: Default::default(),
         cores: 2,
         context: None,
         longest_sequence: None,

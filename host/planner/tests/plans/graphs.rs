@@ -1,10 +1,10 @@
 //! Seeded random graphs, and random budgets for them.
 
-use forebay_planner::PlanRequest;
 use forebay_planner::graph::{
     AttentionSpec, Builder, Epilogue, ExpertProjection, ExpertStacks, Function, Graph, Input,
     Location, Norm, Stored, View, Weight, WeightId,
 };
+use forebay_planner::{BoardMemory, PlanRequest};
 use forebay_shared::plan::ExecutionResidency::{DenseDiskStream, FullyResident, LayerwiseHost};
 use forebay_shared::program::{Gating, Routing, Scoring};
 use forebay_shared::size::{KIB, MIB};
@@ -204,6 +204,10 @@ pub fn random_request(rng: &mut Rng) -> PlanRequest {
         outputs: sequences + rng.pick(&[0, 2]),
         optional: Default::default(),
         machines: 1,
+        board: BoardMemory {
+            table_bytes: rng.pick(&[None, None, Some(4 * KIB), Some(12 * KIB), Some(64 * KIB)]),
+            has_own_banks: rng.pick(&[false, false, true]),
+        },
         ..request()
     }
 }

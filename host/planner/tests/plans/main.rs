@@ -36,6 +36,7 @@ fn request() -> PlanRequest {
         optional: Default::default(),
         chips: 1,
         machines: 1,
+        board: Default::default(),
         host: HostShare::default(),
     }
 }
@@ -44,9 +45,9 @@ fn workload(graph: &Graph) -> Workload<'_> {
     Workload { graph, first_file: 0, max_positions: 4096, is_draft: false }
 }
 
-/// Raises each cap that the planner names to the size that it names. There are four caps.
+/// Raises each cap that the planner names to the size that it names. There are five caps.
 fn plan_as_advised(graph: &Graph, request: &mut PlanRequest) -> Planned {
-    for _ in 0..5 {
+    for _ in 0..6 {
         match plan(&[workload(graph)], request) {
             Ok(planned) => return planned,
             Err(PlanError::DoesNotFit(shortfall)) => match shortfall.limit {
@@ -54,6 +55,7 @@ fn plan_as_advised(graph: &Graph, request: &mut PlanRequest) -> Planned {
                 Limit::Sram => request.sram = Some(shortfall.smallest),
                 Limit::Hbm => request.hbm = Some(shortfall.smallest),
                 Limit::HostCache => request.host_cache = Some(shortfall.smallest),
+                Limit::Tables => request.board.table_bytes = Some(shortfall.smallest),
             },
             Err(error) => panic!("{error}\n{request:?}"),
         }
@@ -70,7 +72,12 @@ fn assert_within_caps(plan: &Plan, request: &PlanRequest) {
     }
     let banks: u64 =
         plan.chips.iter().flat_map(|chip| chip.plan.banks).map(|bank| bank.bytes).sum();
-    assert!(banks + residency.host_bytes <= request.memory, "{request:?}");
+    let in_ram = if request.board.has_own_banks { 0 } else { banks };
+    assert!(in_ram + residency.host_bytes <= request.memory, "{request:?}");
+    for chip in &plan.chips {
+        let room = request.board.table_bytes.unwrap_or(u64::MAX);
+        assert!(forebay_planner::table_bytes(&chip.plan) <= room, "{request:?}");
+    }
 }
 
 fn assert_places_everything(graph: &Graph, plan: &Plan, request: &PlanRequest) {

@@ -1,4 +1,5 @@
-//! `plan --chip`: a hypothetical chip, from a TOML file. `docs/planning.md` lists the keys.
+//! `plan --chip`, which is deprecated for a `board.toml` with `[rates]`: a hypothetical chip from a
+//! TOML file of its own, and a roofline of a whole token.
 
 use std::num::NonZeroU16;
 use std::path::Path;
@@ -9,7 +10,7 @@ use forebay_planner::PlanRequest;
 use forebay_shared::size::{MIB, Size};
 use serde::Deserialize;
 
-use super::speed::Rates;
+use super::speed::Roofline;
 use crate::session::budget::{self, default_memory};
 use crate::{Error, Model, Options};
 
@@ -22,7 +23,7 @@ pub(super) struct ChipFile {
     sram: u64,
     hbm: u64,
     host_memory: Option<u64>,
-    pub rates: Rates,
+    pub rates: Roofline,
     /// Bytes a second.
     pub disk: Option<f64>,
 }
@@ -126,7 +127,7 @@ impl ChipFile {
             sram: keys.sram.0,
             hbm: keys.hbm.0,
             host_memory: keys.host_memory.map(|bytes| bytes.0),
-            rates: Rates {
+            rates: Roofline {
                 banks,
                 link: keys.link_bandwidth.0,
                 operations: keys.operations_per_second,

@@ -4,6 +4,8 @@ use forebay_planner::{Block, TokenCost, lower_bound};
 use forebay_shared::plan::{MemoryPlan, Placement, Plan, Tier, TpManifest};
 use serde_json::{Value, json};
 
+use super::board::BoardReport;
+use super::cycles::Cycles;
 use super::engine::PlannedEngine;
 use super::report::{Report, tensor_name};
 use super::speed::Machine;
@@ -11,8 +13,24 @@ use super::table::Usage;
 use crate::cli::engine::add_json;
 
 pub(super) fn report(report: &Report<'_>) -> Value {
-    let Report { model, board, request, planned, engine, smallest_memory, forecast } = report;
+    let Report { model, board, request, planned, asked, engine, smallest_memory, forecast } =
+        report;
     let moved = |TokenCost { banks: [sram, hbm], host, disk, .. }| json!({"sram": sram, "hbm": hbm, "host": host, "disk": disk});
+    let cycles = |at: usize| {
+        let Cycles { total, by_operation, .. } = &forecast.cycles.as_ref()?[at];
+        let operations = by_operation.iter().map(|(&name, cycles)| (name, cycles.round() as u64));
+        Some(json!({"total": total.round() as u64, "operations": operations.collect::<Value>()}))
+    };
+    let rated = if let Machine::Rated(board) = &forecast.machine { Some(board) } else { None };
+    let prefill = rated.zip(forecast.cycles.as_ref()).map(|(board, [.., prefill])| {
+        let tokens = planned.chunk.min(planned.context);
+        json!({
+            "tokens": tokens,
+            "predicted_cycles": cycles(2),
+            "predicted_tokens_per_second": f64::from(tokens) * board.cycles_per_second / prefill.total,
+            "bound_by": prefill.bound_by,
+        })
+    });
     let [first, full] = [0, 1].map(|at| {
         let speed = forecast.speeds.map(|speeds| speeds[at]);
         json!({
@@ -20,6 +38,7 @@ pub(super) fn report(report: &Report<'_>) -> Value {
             "operations_per_token": forecast.costs[at].operations,
             "collective_bytes_per_token": forecast.costs[at].exchanged,
             "predicted_tokens_per_second": speed.map(|speed| speed.tokens_per_second),
+            "predicted_cycles": cycles(at),
             "bound_by": speed.map(|speed| speed.bound_by),
         })
     });
@@ -33,11 +52,15 @@ pub(super) fn report(report: &Report<'_>) -> Value {
         "context": planned.context,
         "chunk": planned.chunk,
         "context_full": full,
+        "prefill": prefill,
+        "cycles_per_second": rated.map(|board| board.cycles_per_second),
+        "board_memory": asked.as_ref().map(BoardReport::json),
+        "assumptions": report.assumptions(),
         "cores_bytes_per_second": cores,
         "disk_bytes_per_second": forecast.machine.disk(),
     });
     match engine {
-        PlannedEngine::Engine { report, share } => add_json(&mut whole, Some(report), *share),
+        PlannedEngine::Engine { report, share, .. } => add_json(&mut whole, Some(report), *share),
         _ => add_json(&mut whole, None, 0.0),
     }
     if matches!(engine, PlannedEngine::Unknown) {

@@ -1,7 +1,9 @@
 //! `forebay plan`: where every byte would live and how fast it would go, from the headers alone.
 
+mod board;
 mod charts;
 mod chip;
+mod cycles;
 mod engine;
 mod escape;
 mod html;
@@ -15,15 +17,18 @@ mod table;
 use std::path::PathBuf;
 
 use forebay_checkpoint::hub::HeaderOnlyCheckpoint;
+use forebay_driver::device::BoardSpec;
 use forebay_planner::plan_file;
 
+use self::board::BoardReport;
 use self::chip::ChipFile;
+use self::cycles::RatedBoard;
 use self::engine::PlannedEngine;
 pub(super) use self::inspect::inspect;
 use self::measure::Disk;
 use self::report::Report;
 use self::speed::Machine;
-use super::console::{print, print_json};
+use super::console::{note, print, print_json};
 use super::flags::ModelFlags;
 use super::output::OutputFile;
 use super::progress::Progress;
@@ -39,8 +44,8 @@ use crate::{Error, Model, Options};
 pub(super) struct Args {
     #[command(flatten)]
     model: ModelFlags,
-    /// Plan for a chip that this file describes: its sizes, bandwidths and arithmetic rate
-    #[arg(long, value_name = "FILE.toml", conflicts_with_all = ["board", "engine", "flash", "plan"], help_heading = "Board")]
+    /// Deprecated: use --board with a board.toml that has `[rates]`
+    #[arg(long, hide = true, value_name = "FILE.toml", conflicts_with_all = ["board", "engine", "flash", "plan"])]
     chip: Option<PathBuf>,
     /// Leave no room for draft tokens, as `run --no-speculation` does
     #[arg(long)]
@@ -58,6 +63,9 @@ pub(super) struct Args {
 
 pub(super) fn run(args: &Args) -> Result<(), Error> {
     let chip = args.chip.as_deref().map(ChipFile::read).transpose()?;
+    if chip.is_some() {
+        note("--chip is deprecated: give --board a board.toml that has [rates]");
+    }
     let mut progress = Progress::new();
     let header_only =
         HeaderOnlyCheckpoint::of(&args.model.model, &mut |download| progress.download(download))?;
@@ -82,7 +90,9 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
             "--plan needs the weights here\n`forebay inspect` shows a plan without them",
         ));
     }
-    let board = options.board_spec()?;
+    let board =
+        BoardSpec::for_planning(&options.board, options.flash.as_deref(), options.own_process)?
+            .with_engine(options.engine.parse()?)?;
     let Prepared { board, budget: request, planned, engine_memory, .. } = match &chip {
         None => plan::prepare(&model, &options, board, has_weights)?,
         Some(chip) => {
@@ -91,7 +101,12 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
             Prepared { board, budget, planned, engine_memory: None, why_no_gpu: None }
         }
     };
-    let engine = PlannedEngine::on(&board, &Options { engine_memory, ..options }, &planned)?;
+    let is_staged = board.is_staged() || options.staged;
+    let asked =
+        (!board.is_native()).then(|| BoardReport::new(&board, &planned.plan, options.staged));
+    let asked = asked.transpose()?;
+    let options = Options { engine_memory, ..options };
+    let engine = PlannedEngine::on(&board, asked.as_ref(), &options, &planned)?;
     let smallest_memory = forebay_planner::smallest_memory(&[model.workload()], &request)
         .map_err(|error| Cause::Plan { model: model.name().to_owned(), error })?;
 
@@ -99,19 +114,28 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
     let disk = || needs_disk.then(|| Disk::under(&model, &header_only)).flatten();
     let machine = match (&chip, &board) {
         (Some(chip), _) => {
-            Machine::Described { rates: chip.rates, disk: chip.disk.or_else(|| disk()?.speed()) }
+            Machine::Chip { rates: chip.rates, disk: chip.disk.or_else(|| disk()?.speed()) }
         }
         (None, board) if board.is_native() => measure::native(&model, &planned, disk().as_ref())?,
-        (None, _) => Machine::Unknown,
+        (None, board) => {
+            let rated =
+                |file| RatedBoard::new(file, is_staged, engine.request(), || disk()?.speed());
+            board
+                .description()
+                .and_then(rated)
+                .map(Box::new)
+                .map_or(Machine::Unknown, Machine::Rated)
+        }
     };
     let report = Report {
         model: model.name(),
         board: chip.map_or_else(|| board.name(), |chip| format!("chip {}", chip.name)),
         request: &request,
         planned: &planned,
+        asked,
         engine,
         smallest_memory,
-        forecast: machine.forecast(&planned),
+        forecast: machine.forecast(&planned, is_staged),
     };
     if let Some(output) = output {
         let origin = report.origin(&model, has_weights)?;

@@ -5,8 +5,9 @@ use forebay_planner::{PlanRequest, Planned};
 use forebay_shared::plan::{NameId, Plan};
 use forebay_shared::size::MIB;
 
+use super::board::BoardReport;
 use super::engine::PlannedEngine;
-use super::speed::Forecast;
+use super::speed::{Forecast, Machine};
 use crate::session::model_set::ModelSet;
 use crate::{Error, Model};
 
@@ -18,6 +19,8 @@ pub(super) struct Report<'a> {
     pub board: String,
     pub request: &'a PlanRequest,
     pub planned: &'a Planned,
+    /// Of any board but the native one.
+    pub asked: Option<BoardReport>,
     pub engine: PlannedEngine,
     pub smallest_memory: u64,
     pub forecast: Forecast,
@@ -29,8 +32,8 @@ impl Report<'_> {
         let plan = &self.planned.plan;
         let host = self.request.host;
         let banks = plan.chips.iter().flat_map(|chip| chip.plan.banks).map(|bank| bank.bytes);
-        let used = (banks.sum::<u64>() + plan.residency.host_bytes)
-            .max(host.processes + host.tokenizer_peak);
+        let banks: u64 = if self.request.board.has_own_banks { 0 } else { banks.sum() };
+        let used = (banks + plan.residency.host_bytes).max(host.processes + host.tokenizer_peak);
         Ok(Origin {
             model: self.model.to_owned(),
             checkpoint: model.checkpoint().fingerprint(has_weights)?,
@@ -40,6 +43,25 @@ impl Report<'_> {
             memory_bytes: self.request.memory.min((used + used / 64).next_multiple_of(MIB)),
             unplaced_bytes: host.processes + host.tokenizer,
         })
+    }
+
+    /// What the figures take for granted, since neither the board nor its description said.
+    pub fn assumptions(&self) -> Vec<String> {
+        let mut assumptions = Vec::new();
+        if let Some(BoardReport { answer: Err(reason), .. }) = &self.asked {
+            let engine = match self.engine {
+                PlannedEngine::Engine { .. } => ", and its engine takes every GEMM",
+                _ => "",
+            };
+            assumptions
+                .push(format!("its firmware runs this model{engine}; it did not answer: {reason}"));
+        }
+        if let Machine::Rated(board) = &self.forecast.machine {
+            let parts = board.unlimited(self.forecast.costs[1]).into_iter();
+            assumptions
+                .extend(parts.map(|part| format!("{part} takes no time: [rates] has none for it")));
+        }
+        assumptions
     }
 
     /// Tokens a second at budgets from the smallest to one that holds all the weights.

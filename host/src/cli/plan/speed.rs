@@ -1,14 +1,17 @@
-//! A roofline model of decode speed. Reading and computing overlap, so a token takes as long as its
-//! slowest part.
+//! The predicted speed on each kind of machine. On this one it is a roofline: reading and computing
+//! overlap, so a token takes as long as its slowest part.
 
 use std::ops::Add;
 
-use forebay_planner::{Planned, TokenCost};
+use forebay_planner::{Planned, Step, TokenCost};
 use forebay_shared::plan::Plan;
+use forebay_shared::verify::Verified;
 
-/// What one chip does in a second.
+use super::cycles::{Cycles, RatedBoard};
+
+/// What one chip of a `--chip` file does in a second.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Rates {
+pub(super) struct Roofline {
     /// Bytes of SRAM and of HBM.
     pub banks: [f64; 2],
     /// Bytes from the host.
@@ -17,7 +20,7 @@ pub(super) struct Rates {
 }
 
 /// Speeds are in bytes a second. That of the disk is known only where it matters.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(super) enum Machine {
     /// All chips share this machine's cores, which get through weights at the speed `cores`.
     Native {
@@ -27,8 +30,9 @@ pub(super) enum Machine {
         /// disk, above all, is served by the same cores.
         slowdown: [f64; 2],
     },
-    Described {
-        rates: Rates,
+    Rated(Box<RatedBoard>),
+    Chip {
+        rates: Roofline,
         disk: Option<f64>,
     },
     /// An emulator, or a board whose speed nobody has stated.
@@ -46,6 +50,8 @@ pub(super) struct Forecast {
     pub machine: Machine,
     pub costs: [TokenCost; 2],
     pub speeds: Option<[Speed; 2]>,
+    /// On a board with rates: of those two tokens, and then of the first prefill chunk.
+    pub cycles: Option<[Cycles; 3]>,
 }
 
 /// Of all chips together.
@@ -54,20 +60,34 @@ pub(super) fn cost(plan: &Plan, length: u32) -> TokenCost {
 }
 
 impl Machine {
-    pub fn forecast(self, Planned { plan, context, .. }: &Planned) -> Forecast {
+    pub fn forecast(
+        self,
+        Planned { plan, context, chunk, .. }: &Planned,
+        is_staged: bool,
+    ) -> Forecast {
         let speeds = self.speed(plan, 1).zip(self.speed(plan, *context)).map(Into::into);
-        Forecast { machine: self, costs: [1, *context].map(|length| cost(plan, length)), speeds }
+        let costs = [1, *context].map(|length| cost(plan, length));
+        let costs = if is_staged { costs.map(TokenCost::staged) } else { costs };
+        let cycles = || {
+            let Self::Rated(board) = &self else { return None };
+            let steps =
+                [Step::decode(1), Step::decode(*context), Step::prefill(*chunk.min(context))];
+            let [first, full, prefill] = steps.map(|step| board.cycles(plan, &step));
+            Some([first?, full?, prefill?])
+        };
+        Forecast { cycles: cycles(), machine: self, costs, speeds }
     }
 
     pub fn disk(&self) -> Option<f64> {
         match *self {
-            Self::Native { disk, .. } | Self::Described { disk, .. } => disk,
+            Self::Native { disk, .. } | Self::Chip { disk, .. } => disk,
+            Self::Rated(ref board) => board.disk,
             Self::Unknown => None,
         }
     }
 
     /// For the token that makes a sequence `length` long.
-    pub fn speed(&self, plan: &Plan, length: u32) -> Option<Speed> {
+    pub fn speed(&self, plan: &Verified<Plan>, length: u32) -> Option<Speed> {
         let all = cost(plan, length);
         let reading = if all.disk > 0 { all.disk as f64 / self.disk()? } else { 0.0 };
         let mut seconds = vec![("disk", reading)];
@@ -78,7 +98,7 @@ impl Machine {
                 let slower = if reading > computing { "disk" } else { "cores" };
                 seconds = vec![(slower, overlapped([computing, reading], slowdown))];
             }
-            Self::Described { rates, .. } => {
+            Self::Chip { rates, .. } => {
                 for cost in plan.chips.iter().map(|chip| TokenCost::of(chip, length)) {
                     seconds.extend([
                         ("sram", cost.banks[0] as f64 / rates.banks[0]),
@@ -88,6 +108,10 @@ impl Machine {
                         ("arithmetic", cost.operations as f64 / rates.operations),
                     ]);
                 }
+            }
+            Self::Rated(ref board) => {
+                let Cycles { total, bound_by, .. } = board.cycles(plan, &Step::decode(length))?;
+                seconds = vec![(bound_by, total / board.cycles_per_second)];
             }
             Self::Unknown => return None,
         }

@@ -4,9 +4,12 @@ use forebay_planner::TokenCost;
 use forebay_shared::plan::{Chip, Content, PagePlacement, Plan, Tier};
 use forebay_shared::size::Size;
 
+use super::board::BoardReport;
+use super::cycles::Cycles;
 use super::engine::PlannedEngine;
 use super::report::Report;
 use super::speed::{Machine, Speed};
+use crate::cli::profile::count;
 
 pub(super) const TIERS: [Tier; 4] = [Tier::Sram, Tier::Hbm, Tier::Host, Tier::Disk];
 
@@ -114,7 +117,8 @@ pub(super) fn facts(report: &Report<'_>) -> Vec<(&'static str, String)> {
     let Report { planned, forecast, smallest_memory, .. } = report;
     let plan = &planned.plan;
     let [first, full] = forecast.costs;
-    let mut facts = vec![
+    let mut facts = report.asked.as_ref().map(BoardReport::facts).unwrap_or_default();
+    facts.extend([
         (
             "host",
             format!(
@@ -126,18 +130,18 @@ pub(super) fn facts(report: &Report<'_>) -> Vec<(&'static str, String)> {
         ("smallest budget", format!("--memory {}", Size(*smallest_memory).as_flag())),
         ("a token moves", moves(first)),
         ("  context full", moves(full)),
-    ];
+    ]);
     if plan.chips.len() > 1 {
-        let count = plan.manifest.collectives.len();
+        let collectives = plan.manifest.collectives.len();
         let bytes = Size(first.exchanged);
-        facts.push(("  between chips", format!("{bytes} in {count} collectives")));
+        facts.push(("  between chips", format!("{bytes} in {collectives} collectives")));
     }
     match &report.engine {
         PlannedEngine::Cores => {}
         PlannedEngine::Unknown => {
             facts.push(("matrix engine", "unknown, since the board did not answer".to_owned()));
         }
-        PlannedEngine::Engine { report, share } => {
+        PlannedEngine::Engine { report, share, .. } => {
             let percent = 100.0 * share;
             facts.push(("matrix engine", report.name()));
             facts
@@ -151,12 +155,29 @@ pub(super) fn facts(report: &Report<'_>) -> Vec<(&'static str, String)> {
         let digits = if tokens_per_second < 1.0 { 3 } else { 1 };
         format!("{tokens_per_second:.digits$} tokens/s, bound by the {bound_by}")
     };
-    match forecast.speeds {
-        Some([first, full]) => {
+    match (forecast.speeds, &forecast.machine, &forecast.cycles) {
+        (_, Machine::Rated(board), Some([first, full, prefill])) => {
+            let timed = |cycles: &Cycles, tokens: u32| {
+                let tokens_per_second = f64::from(tokens) * board.cycles_per_second / cycles.total;
+                let speed = speed(Speed { tokens_per_second, bound_by: cycles.bound_by });
+                format!("{} cycles: {speed}", count(cycles.total as u64))
+            };
+            let rows = planned.chunk.min(planned.context);
+            facts.extend([
+                ("predicted decode", timed(first, 1)),
+                ("  context full", timed(full, 1)),
+                ("  its cycles", shares(full)),
+                ("predicted prefill", format!("{rows} tokens in {}", timed(prefill, rows))),
+                ("  its cycles", shares(prefill)),
+            ]);
+        }
+        (Some([first, full]), ..) => {
             facts.extend([("predicted decode", speed(first)), ("  context full", speed(full))])
         }
-        None => facts
-            .push(("predicted decode", "unknown; --chip FILE.toml states the speeds".to_owned())),
+        _ => facts.push((
+            "predicted decode",
+            "unknown; [rates] in a board.toml states the speeds".to_owned(),
+        )),
     }
     if let Machine::Native { cores, disk, slowdown } = forecast.machine {
         let cores = cores / 1e9;
@@ -172,7 +193,18 @@ pub(super) fn facts(report: &Report<'_>) -> Vec<(&'static str, String)> {
             },
         ));
     }
+    facts.extend(report.assumptions().into_iter().map(|assumption| ("assumed", assumption)));
     facts
+}
+
+/// The operations that take a hundredth of the chip's time or more, the slowest first.
+fn shares(cycles: &Cycles) -> String {
+    let all: f64 = cycles.by_operation.values().sum();
+    let shares = cycles.by_operation.iter().map(|(name, cycles)| (name, 100.0 * cycles / all));
+    let mut shares: Vec<_> = shares.filter(|(_, percent)| *percent >= 1.0).collect();
+    shares.sort_by(|a, b| b.1.total_cmp(&a.1));
+    let shares: Vec<_> = shares.iter().map(|(name, share)| format!("{name} {share:.0}%")).collect();
+    shares.join(", ")
 }
 
 fn moves(TokenCost { banks: [sram, hbm], host, disk, .. }: TokenCost) -> String {

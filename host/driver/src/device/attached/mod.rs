@@ -15,6 +15,7 @@ use std::thread::JoinHandle;
 
 use forebay_os::Span;
 use forebay_os::doorbell::Doorbell;
+use forebay_shared::description::BoardFile;
 use forebay_shared::device::{Control, Descriptor, Layout};
 use forebay_shared::program::Bank;
 
@@ -25,19 +26,23 @@ use super::memory::DeviceMemory;
 use super::transport::Transport;
 
 /// The watcher, and the buffers of the threads that read for it.
-pub(super) const OVERHEAD_BYTES: u64 = 2 << 20;
+const OVERHEAD_BYTES: u64 = 2 << 20;
 
 pub(super) const REFLASH: &str = "run `cargo xtask flash --erase` with its description file";
 
 /// The share of the tables that the bounce buffer takes, on a board that needs one.
 const BOUNCE_BUFFER_SHARE: u64 = 4;
 
-/// A board that was there, and running, when it was named.
+/// A board that was there, and running, when it was named; or one that is only described.
 #[derive(Clone, Debug)]
 pub struct Attached {
     pub name: String,
     pub descriptor: Descriptor,
-    address: Address,
+    /// The file that named it.
+    pub description: Option<BoardFile>,
+    /// `None` if its description names no device.
+    address: Option<Address>,
+    bar_bytes: u64,
 }
 
 struct Connected {
@@ -53,7 +58,49 @@ impl Attached {
     pub(super) fn find(name: &str) -> Option<Result<Self, DeviceError>> {
         let address = Address::parse(name)?;
         let found = open(name, &address);
-        Some(found.map(|(_, _, descriptor)| Self { name: name.to_owned(), descriptor, address }))
+        Some(found.map(|(_, bar, descriptor)| Self {
+            name: name.to_owned(),
+            descriptor,
+            description: None,
+            address: Some(address),
+            bar_bytes: bar.len(),
+        }))
+    }
+
+    /// A board as `file` describes it, with all its memory in its BAR. `None` without `[banks]`.
+    pub(super) fn described(file: BoardFile) -> Option<Self> {
+        let banks = file.banks?;
+        let descriptor = Descriptor {
+            layout: banks.layout(),
+            ticks_per_second: file.ticks_per_second,
+            cores: file.cores,
+            staged: banks.staged.into(),
+            board: Descriptor::label(&file.name),
+            kernels: Descriptor::label(""),
+        };
+        let device = file.hardware.as_ref().map(|hardware| &hardware.device);
+        Some(Self {
+            name: device.unwrap_or(&file.name).clone(),
+            descriptor,
+            address: device.and_then(|device| Address::parse(device)),
+            bar_bytes: descriptor.layout.bytes(),
+            description: Some(file),
+        })
+    }
+
+    pub(super) fn with_description(self, file: BoardFile) -> Self {
+        Self { description: Some(file), ..self }
+    }
+
+    /// What the bounce buffer leaves of its tables.
+    pub(super) fn table_bytes(&self) -> u64 {
+        let layout = &self.descriptor.layout;
+        (layout.tables.bytes - bounce_buffer_bytes(layout, self.bar_bytes)) / 4 * 4
+    }
+
+    /// With the kernel's page tables for the BAR.
+    pub(super) fn overhead_bytes(&self) -> u64 {
+        OVERHEAD_BYTES + self.bar_bytes / 512
     }
 
     /// The name in its description file.
@@ -62,14 +109,22 @@ impl Attached {
     }
 
     pub(super) fn connect(&self) -> Result<Box<dyn Transport>, DeviceError> {
-        let (file, bar, _) = open(&self.name, &self.address)?;
+        let no_device = || DeviceError::OnlyDescribed { board: self.name.clone() };
+        let address = self.address.as_ref().ok_or_else(no_device)?;
+        let (file, bar, _) = open(&self.name, address)?;
         let connect = || {
             let (doorbell, far_end) = Doorbell::pair()?;
-            let watcher = watcher::spawn(bar.clone(), far_end, self.address.interrupt(&file))?;
+            let watcher = watcher::spawn(bar.clone(), far_end, address.interrupt(&file))?;
             Ok(Connected { bar, doorbell, watcher: Some(watcher), _file: file })
         };
         Ok(Box::new(connect().map_err(|source| unreachable_board(&self.name, source))?))
     }
+}
+
+/// The part of the tables through which HBM beyond the BAR is reached.
+fn bounce_buffer_bytes(layout: &Layout, bar_bytes: u64) -> u64 {
+    let is_whole = layout.bytes() <= bar_bytes;
+    if is_whole { 0 } else { layout.tables.bytes / BOUNCE_BUFFER_SHARE / 64 * 64 }
 }
 
 fn unreachable_board(board: &str, source: io::Error) -> DeviceError {
@@ -118,7 +173,7 @@ impl Transport for Connected {
         let bar = &self.bar;
         let Layout { tables, banks } = layout;
         let is_whole = layout.bytes() <= bar.len();
-        let spare = if is_whole { 0 } else { tables.bytes / BOUNCE_BUFFER_SHARE / 64 * 64 };
+        let spare = bounce_buffer_bytes(layout, bar.len());
         let is_valid = layout.fits(1 << 56) && banks[0].end() <= bar.len();
         (is_valid && (is_whole || spare > 0)).then_some(())?;
 

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use forebay_planner::OpWork;
 use forebay_shared::plan::{Chip, Program};
 use forebay_shared::program::{
     BufferId, ExpertSet, Op, PageId, PageSetRecord, PageUse, Rows, Segments, Tables, WeightRecord,
@@ -47,26 +48,23 @@ impl<'a> WorkCounter<'a> {
         let columns: u64 = demands.operands.iter().map(|it| u64::from(it.view.width)).sum();
         let mut weight_bytes = 0;
         let mut state_bytes = 0;
-        let mut multiply_adds = 0;
+        let work = OpWork::of(&op, &demands);
+        let runs = self.input.runs.iter().map(|it| it.first_position..it.first_position + it.rows);
+        let multiply_adds = self.uses_of_matrix(&op, work, rows) * work.per_matrix
+            + runs.map(|run| work.in_attention(run)).sum::<u64>();
         for used in &demands.pages {
             match (used, &op) {
                 (_, Op::Announce(_)) => {}
                 (PageUse::Weight(_, weight), _) => {
                     weight_bytes += u64::from(weight.matrices) * matrix_bytes(weight);
-                    multiply_adds += self.uses_of_matrix(&op, weight, rows) * matrix_size(weight);
                 }
                 (PageUse::Experts(_, stack), _) => {
                     weight_bytes += self.chosen.min(stack.matrices.into()) * matrix_bytes(stack);
-                    multiply_adds += self.uses_of_matrix(&op, stack, rows) * matrix_size(stack);
                 }
                 (PageUse::Set(_, set), Op::Lookup(_)) => {
                     weight_bytes += rows * u64::from(set.page_bytes);
                 }
-                (PageUse::Set(_, set), _) => {
-                    let (bytes, work) = self.state_work(&op, set, rows);
-                    state_bytes += bytes;
-                    multiply_adds += work;
-                }
+                (PageUse::Set(_, set), _) => state_bytes += self.state_bytes(work, set),
             }
         }
         let bytes = weight_bytes + state_bytes + 4 * rows * columns;
@@ -85,16 +83,13 @@ impl<'a> WorkCounter<'a> {
         }
     }
 
-    /// How often a row is multiplied by a matrix of `weight`.
-    fn uses_of_matrix(&self, op: &Op, weight: &WeightRecord, rows: u64) -> u64 {
+    /// How often a row is multiplied by one of the operation's matrices.
+    fn uses_of_matrix(&self, op: &Op, work: OpWork, rows: u64) -> u64 {
         match op {
-            Op::MatMul(_) | Op::MatMulTransposed(_) | Op::MatMulHeads(_) | Op::Convolve(_) => {
-                rows * u64::from(weight.matrices)
-            }
             Op::ExpertMatMul(op) => self.choices(op.segments, rows),
             Op::ExpertMatMulTransposed(op) => self.choices(op.segments, rows),
             Op::ExpertWeightGradient(op) => self.choices(op.segments, rows),
-            _ => 0,
+            _ => rows * work.matrices,
         }
     }
 
@@ -108,34 +103,17 @@ impl<'a> WorkCounter<'a> {
         before(end) - before(segments.first)
     }
 
-    /// The bytes of the KV cache or recurrent state, and the multiply-adds with them.
-    fn state_work(&self, op: &Op, set: &PageSetRecord, rows: u64) -> (u64, u64) {
+    /// The bytes of the KV cache or recurrent state.
+    fn state_bytes(&self, work: OpWork, set: &PageSetRecord) -> u64 {
+        let runs = &self.input.runs;
         let page_bytes = u64::from(set.page_bytes);
-        let recurrent_bytes = self.input.runs.len() as u64 * page_bytes;
-        // The multiply-adds for each position that a row attends to: its scores, and its values.
-        let (window, per_position) = match op {
-            Op::Attention(op) => (op.window, 2 * op.query.width),
-            Op::LatentAttention(op) => (0, 2 * op.query.width + op.rotary_query.width),
-            // The recall, the correction and the output each pass over the state once.
-            Op::DeltaRule(op) => {
-                return (recurrent_bytes, 3 * rows * u64::from(op.key_dim * op.out.width));
-            }
-            _ => return (recurrent_bytes, 0),
-        };
-        let seen = |position: u32| if window > 0 { window.min(position + 1) } else { position + 1 };
-        let mut positions = 0;
-        let mut pairs = 0;
-        for run in &self.input.runs {
-            positions += u64::from(seen(run.first_position) + run.rows - 1);
-            let rows = run.first_position..run.first_position + run.rows;
-            pairs += rows.map(|position| u64::from(seen(position))).sum::<u64>();
+        if work.per_position == 0 {
+            return runs.len() as u64 * page_bytes;
         }
-        (positions * page_bytes / KV_BLOCK_POSITIONS as u64, pairs * u64::from(per_position))
+        let seen =
+            runs.iter().map(|run| work.visible(run.first_position).len() as u32 + run.rows - 1);
+        seen.map(u64::from).sum::<u64>() * page_bytes / KV_BLOCK_POSITIONS as u64
     }
-}
-
-fn matrix_size(weight: &WeightRecord) -> u64 {
-    u64::from(weight.rows) * u64::from(weight.columns)
 }
 
 /// With its scales.
