@@ -32,7 +32,11 @@ pub use memory::{DmaAlignment, DmaTransfer, Memory};
 pub use worker_pool::{MAX_CORES, WorkerPool};
 
 /// The name and the description file of each bare-metal board in this package.
-pub const BOARDS: [(&str, &str); 2] = [
+pub const ALL_BOARDS: &[(&str, &str)] = &[
     ("qemu-riscv64", include_str!("../boards/qemu-riscv64/board.toml")),
     ("qemu-aarch64", include_str!("../boards/qemu-aarch64/board.toml")),
+    ("qemu-cortex-m55", include_str!("../boards/qemu-cortex-m55/board.toml")),
 ];
+
+/// The first two of [`ALL_BOARDS`]. Its length is part of its type, so it cannot grow.
+pub const BOARDS: [(&str, &str); 2] = [ALL_BOARDS[0], ALL_BOARDS[1]];

@@ -14,10 +14,11 @@ use crate::{process, workspace};
 const APT_LOCK_TIMEOUT: Duration = Duration::from_secs(10 * 60);
 
 /// Each program, and the Debian package that has it.
-const EMULATORS: [(&str, &str); 4] = [
+const EMULATORS: [(&str, &str); 5] = [
     ("qemu-system-riscv32", "qemu-system-misc"),
     ("qemu-system-riscv64", "qemu-system-misc"),
     ("qemu-system-aarch64", "qemu-system-arm"),
+    ("qemu-system-arm", "qemu-system-arm"),
     ("qemu-x86_64", "qemu-user"),
 ];
 

@@ -5,6 +5,7 @@
 //! `forebay_crash` after a panic or a trap.
 
 #[cfg_attr(target_arch = "aarch64", path = "arch/aarch64.rs")]
+#[cfg_attr(target_arch = "arm", path = "arch/cortex_m.rs")]
 #[cfg_attr(any(target_arch = "riscv32", target_arch = "riscv64"), path = "arch/riscv.rs")]
 pub mod arch;
 pub mod boot;

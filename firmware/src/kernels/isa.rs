@@ -25,6 +25,10 @@ pub enum Isa {
     NeonBf16,
     /// 64-bit RISC-V with version 1.0 of the vector extension, on bare metal.
     Rvv,
+    /// Armv8.1-M with the M-profile vector extension. Only the bare-metal runtime for 32-bit Arm
+    /// has this variant, since programs for other targets match on all of them.
+    #[cfg(all(target_arch = "arm", feature = "bare"))]
+    Helium,
 }
 
 impl Isa {
@@ -39,6 +43,8 @@ impl Isa {
         Self::NeonDot,
         Self::NeonBf16,
         Self::Rvv,
+        #[cfg(all(target_arch = "arm", feature = "bare"))]
+        Self::Helium,
     ];
 
     /// The name that people use.
@@ -53,6 +59,8 @@ impl Isa {
             Self::NeonDot => "neon-dot",
             Self::NeonBf16 => "neon-bf16",
             Self::Rvv => "rvv",
+            #[cfg(all(target_arch = "arm", feature = "bare"))]
+            Self::Helium => "helium",
         }
     }
 
@@ -80,6 +88,9 @@ pub struct Kernels {
     /// It takes over the GEMMs from the scalar kernels.
     #[cfg(all(target_arch = "riscv64", target_os = "none"))]
     pub(super) rvv: Option<super::rvv::Rvv>,
+    /// It takes over the GEMMs from the scalar kernels.
+    #[cfg(all(target_arch = "arm", feature = "bare"))]
+    pub(super) helium: Option<super::helium::Helium>,
 }
 
 /// The vectors that floating-point kernels run on.
@@ -151,6 +162,8 @@ impl Kernels {
         bfmmla: None,
         #[cfg(all(target_arch = "riscv64", target_os = "none"))]
         rvv: None,
+        #[cfg(all(target_arch = "arm", feature = "bare"))]
+        helium: None,
     };
 
     /// The fastest kernels that this CPU can run.
@@ -188,6 +201,11 @@ impl Kernels {
             #[cfg(all(target_arch = "riscv64", target_os = "none"))]
             Isa::Rvv => {
                 kernels.rvv = Some(super::rvv::Rvv::detect()?);
+                (Floats::Scalar, Integers::Scalar)
+            }
+            #[cfg(all(target_arch = "arm", feature = "bare"))]
+            Isa::Helium => {
+                kernels.helium = Some(super::helium::Helium::detect()?);
                 (Floats::Scalar, Integers::Scalar)
             }
             _ => return None,

@@ -156,6 +156,10 @@ impl Kernels {
             Integers::Scalar if let Some(rvv) = self.rvv => {
                 quant::reference(w, packed, row_bytes, out, |a, b| rvv.dot_bytes(a, b));
             }
+            #[cfg(all(target_arch = "arm", feature = "bare"))]
+            Integers::Scalar if let Some(helium) = self.helium => {
+                helium.multiply_quantized(w, packed, row_bytes, out);
+            }
             Integers::Scalar => quant::reference(w, packed, row_bytes, out, quant::dot_bytes),
             #[cfg(target_arch = "x86_64")]
             Integers::Avx2(s) => quant::multiply(s, w, packed, row_bytes, out, scratch),
@@ -183,6 +187,10 @@ impl Kernels {
         if let (WeightType::F32 | WeightType::F16 | WeightType::Bf16, Some(rvv)) = (w.ty, self.rvv)
         {
             return rvv.multiply(w, x.elements, x.stride, out);
+        }
+        #[cfg(all(target_arch = "arm", feature = "bare"))]
+        if let Some(helium) = self.helium.filter(|_| w.ty.is_float()) {
+            return helium.multiply(w, x.elements, x.stride, out);
         }
         with_element!(w.ty, |E| with_vectors!(
             self,

@@ -23,6 +23,8 @@ mod compact;
 mod elementwise;
 mod float;
 mod gradient;
+#[cfg(all(target_arch = "arm", feature = "bare"))]
+mod helium;
 mod isa;
 mod lookahead;
 mod matmul;

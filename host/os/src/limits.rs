@@ -74,7 +74,6 @@ fn free_memory_under(root: &Path) -> Option<u64> {
 
 /// For each other run, the part of its memory that it has created and not yet touched.
 fn untouched_reservations(root: &Path) -> Vec<(u64, Option<Cgroup>)> {
-    let name = format!("/memfd:{MEMORY_NAME} (deleted)");
     let mut found = BTreeMap::new();
     let entries = |folder: PathBuf| {
         fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
@@ -84,15 +83,24 @@ fn untouched_reservations(root: &Path) -> Vec<(u64, Option<Cgroup>)> {
     };
     for process in entries(root.join("proc")).filter(is_process) {
         for descriptor in entries(process.join("fd")) {
-            if fs::read_link(&descriptor).is_ok_and(|target| target == Path::new(&name))
+            if let Some(limit) = fs::read_link(&descriptor).ok().and_then(|it| touch_limit(&it))
                 && let Ok(memory) = fs::metadata(&descriptor)
             {
-                let untouched = memory.len().saturating_sub(512 * memory.blocks());
+                let untouched = memory.len().min(limit).saturating_sub(512 * memory.blocks());
                 found.insert(memory.ino(), (untouched, Cgroup::of(root, &process)));
             }
         }
     }
     found.into_values().collect()
+}
+
+/// If a descriptor with this target is a run's memory, the most bytes of it that will be touched.
+fn touch_limit(target: &Path) -> Option<u64> {
+    let name = target.to_str()?.strip_prefix("/memfd:")?.strip_suffix(" (deleted)")?;
+    match name.strip_prefix(MEMORY_NAME)? {
+        "" => Some(u64::MAX),
+        sparse => sparse.strip_prefix(':')?.parse().ok(),
+    }
 }
 
 /// The memory cgroup of a process.
@@ -230,5 +238,16 @@ mod tests {
         assert!(
             untouched_reservations(Path::new("/")).iter().any(|(reserved, _)| *reserved == bytes)
         );
+    }
+
+    #[cfg(all(target_os = "linux", not(feature = "posix")))]
+    #[test]
+    fn sparse_memory_reserves_only_what_will_be_touched() {
+        let bytes = 2049 * MIB;
+        let used_bytes = 77 * MIB + 4096;
+        let _memory = crate::SharedMemory::sparse(bytes, used_bytes).unwrap();
+        let reservations = untouched_reservations(Path::new("/"));
+        assert!(reservations.iter().any(|(reserved, _)| *reserved == used_bytes));
+        assert!(reservations.iter().all(|(reserved, _)| *reserved != bytes));
     }
 }

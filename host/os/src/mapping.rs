@@ -45,6 +45,17 @@ impl SharedMemory {
         Ok(Self(file))
     }
 
+    /// Creates `bytes` of it, of which at most `used_bytes` will be touched. Other runs count only
+    /// those as taken.
+    pub fn sparse(bytes: u64, used_bytes: u64) -> io::Result<Self> {
+        if used_bytes >= bytes {
+            return Self::new(bytes);
+        }
+        let file = platform::sparse_memory(used_bytes)?;
+        file.set_len(bytes)?;
+        Ok(Self(file))
+    }
+
     /// Another handle to the same memory.
     pub fn try_clone(&self) -> io::Result<Self> {
         self.0.try_clone().map(Self)

@@ -14,7 +14,7 @@ use super::{engine, firmware};
 use crate::Error;
 
 /// Past the column of names.
-const INDENT: usize = 16;
+const INDENT: usize = 18;
 
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Example:\n  forebay devices --json")]
@@ -52,14 +52,14 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
     boards.iter().try_for_each(|(name, found)| match found {
         Ok(report @ BoardReport { outdated: Some(error), .. }) => {
             let reason = error.to_string().replace('\n', "; ");
-            print(format_args!("{name:13} not ready: {}; {reason}\n", report.text()))
+            print(format_args!("{name:15} not ready: {}; {reason}\n", report.text()))
         }
         Ok(report) => {
             let takes = report.engine.map(|it| engine::capabilities_text(&it, INDENT));
-            print(format_args!("{name:13} ready: {}\n{}", report.text(), takes.unwrap_or_default()))
+            print(format_args!("{name:15} ready: {}\n{}", report.text(), takes.unwrap_or_default()))
         }
         Err(error) => {
-            print(format_args!("{name:13} not ready: {}\n", error.to_string().replace('\n', "; ")))
+            print(format_args!("{name:15} not ready: {}\n", error.to_string().replace('\n', "; ")))
         }
     })?;
     gpus.iter().try_for_each(|gpu| print(gpu_text(gpu)))
@@ -68,7 +68,7 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
 fn gpu_text(gpu: &Gpu) -> String {
     let Gpu { name, shaders, capabilities, .. } = gpu;
     format!(
-        "{:13} GPU: {name}, {}, {shaders}, {} for weights; its driver takes {} of RAM\n{}",
+        "{:15} GPU: {name}, {}, {shaders}, {} for weights; its driver takes {} of RAM\n{}",
         format!("vulkan:{}", gpu.number),
         gpu.kind.name(),
         Size(capabilities.memory_bytes),

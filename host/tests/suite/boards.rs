@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use forebay::MoeExpertStrategy::{Auto, TensorCore};
 use forebay::training::{SegmentedGemm, Stack, bf16};
 use forebay::{ErrorKind, Options};
-use forebay_firmware::BOARDS;
+use forebay_firmware::ALL_BOARDS;
 
 use crate::fixture::{Fixture, MIB, forebay, json, options, scratch};
 use crate::{families, training};
@@ -24,7 +24,7 @@ fn on(board: &str) -> Options {
 #[test]
 #[ignore = "needs the firmware, which `cargo xtask test` builds"]
 fn every_family_matches_transformers_on_every_board() {
-    for (board, _) in BOARDS {
+    for (board, _) in ALL_BOARDS {
         families::assert_all_match(&on(board).engine("cpu"), Fixture::safetensors);
     }
 }
@@ -41,7 +41,7 @@ fn gradients_on_arm_match_autograd_for_all_nine_pairs_of_strategies() {
 #[ignore = "needs the firmware, which `cargo xtask test` builds"]
 fn tensor_core_is_refused_on_an_arm_cpu_without_bf16() {
     let folder = scratch();
-    let (_, description) = BOARDS.iter().find(|it| it.0 == ARM).unwrap();
+    let (_, description) = ALL_BOARDS.iter().find(|it| it.0 == ARM).unwrap();
     let file = folder.path().join("board.toml");
     fs::write(&file, description.replace("\"max,", "\"neoverse-n1,")).unwrap();
     let older = on(ARM).board(file.to_str().unwrap());

@@ -31,6 +31,7 @@ pub use self::simulator::Simulator;
 pub use self::synthesis::Synthesis;
 use crate::device::Layout;
 use crate::flash::{FlashMap, Target};
+use crate::size::MIB;
 
 /// Where a board's flash lies unless `--flash` says otherwise: in the user's data folder.
 pub fn default_flash(board: &str) -> PathBuf {
@@ -97,6 +98,18 @@ pub struct Build {
     /// Further flags for rustc.
     #[serde(default)]
     pub rustflags: Vec<String>,
+}
+
+impl Build {
+    fn is_cortex_m(&self) -> bool {
+        self.target.starts_with("thumb")
+    }
+
+    /// Where an emulator enters an image. A Cortex-M's has 16 vectors first, and an odd address
+    /// stands for Thumb code.
+    fn entry_offset(&self) -> u64 {
+        if self.is_cortex_m() { 16 * 4 + 1 } else { 0 }
+    }
 }
 
 /// A range of physical addresses.
@@ -201,6 +214,17 @@ impl Qemu {
         (end - self.ram_start).next_multiple_of(2 << 20) + (2 << 20)
     }
 
+    /// The size after `-m` in the arguments, for a machine that takes no other. `None` if there is
+    /// none, or if it is not a number of `M` or `G`.
+    pub fn fixed_ram_bytes(&self) -> Option<u64> {
+        let size = self.arguments.iter().skip_while(|word| *word != "-m").nth(1)?;
+        let (number, unit) = match size.strip_suffix('G') {
+            Some(number) => (number, 1024 * MIB),
+            None => (size.strip_suffix('M').unwrap_or(size), MIB),
+        };
+        number.parse::<u64>().ok()?.checked_mul(unit)
+    }
+
     /// The arguments that start `board` with a file as its RAM, but for its flash and its UART.
     pub fn command_line(
         &self,
@@ -216,10 +240,8 @@ impl Qemu {
         add("-machine", "memory-backend=ram".into());
         add("-display", "none".into());
         for core in (0..cores).filter(|_| board.flash.is_none()) {
-            add(
-                "-device",
-                format!("loader,addr={:#x},cpu-num={core}", board.memory.firmware.start),
-            );
+            let entry = board.memory.firmware.start + board.build.entry_offset();
+            add("-device", format!("loader,addr={entry:#x},cpu-num={core}"));
         }
         line.push("-nodefaults".into());
         line

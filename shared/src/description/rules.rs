@@ -47,6 +47,10 @@ impl BoardFile {
                 self.cores == 1 || has_atomics(&self.build.target),
                 "several `cores` need atomic instructions: name a `target` that has them, or 1 core",
             ),
+            (
+                !self.build.is_cortex_m() || self.cores == 1 && flash.is_none(),
+                "the runtime of a Cortex-M has 1 core and no bootloader, so no [flash]",
+            ),
             (self.ticks_per_second > 0, "`ticks_per_second` must not be 0"),
             (
                 rom.is_none_or(|rom| {
@@ -113,6 +117,13 @@ impl BoardFile {
                     qemu.ram_start <= ram[0].start && (can_grow || self.banks.is_some())
                 }),
                 "under QEMU all regions must lie above `ram_start`, and without [banks] `shared` is the last",
+            ),
+            (
+                self.qemu.as_ref().is_none_or(|qemu| {
+                    let end = qemu.fixed_ram_bytes().map(|it| it.saturating_add(qemu.ram_start));
+                    end.is_none_or(|end| ram.iter().all(|it| it.range().end <= end))
+                }),
+                "all regions must lie within the RAM that `-m` gives QEMU",
             ),
             (
                 self.hardware.as_ref().is_none_or(|hardware| !hardware.flash_command.is_empty()),

@@ -25,8 +25,8 @@ impl Program {
             let stored =
                 file.symbol_by_name("__data_stored").filter(|_| section.name() == Ok(".data"));
             let offset =
-                stored.map_or(section.address(), |it| it.address()).checked_sub(file.entry());
-            raw.resize(offset.context("the program does not start with `_start`")? as usize, 0);
+                stored.map_or(section.address(), |it| it.address()).checked_sub(start(&file));
+            raw.resize(offset.context("the program does not start with its code")? as usize, 0);
             raw.extend(section.data()?);
         }
         Ok(Self { elf, raw })
@@ -54,7 +54,7 @@ impl Program {
             bytes.map(|bytes| EndianSlice::new(bytes, LittleEndian))
         })?;
         let context = addr2line::Context::from_dwarf(dwarf)?;
-        let code = file.entry()..file.entry() + self.section_bytes(".text");
+        let code = start(&file)..start(&file) + self.section_bytes(".text");
         let mut table = String::new();
         let mut last = None;
         for address in code.step_by(2) {
@@ -75,4 +75,9 @@ impl Program {
         }
         Ok(table)
     }
+}
+
+/// The first address of an image. That is its entry, or on a Cortex-M its vector table.
+fn start(file: &object::File) -> u64 {
+    file.section_by_name(".text").map_or(file.entry(), |text| text.address())
 }

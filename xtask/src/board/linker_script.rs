@@ -84,8 +84,9 @@ SECTIONS {{
         __bss_end = .;
     }} > {region}
     {stacks_after}
-    /DISCARD/ : {{ *(.eh_frame .eh_frame_hdr) }}
+    /DISCARD/ : {{ *(.eh_frame .eh_frame_hdr .ARM.exidx .ARM.exidx.*) }}
 }}
+__data_start = ADDR(.data);
 __data_stored = LOADADDR(.data);
 __copy_start = ADDR({first_copied});
 __copy_offset = LOADADDR({first_copied}) - ADDR(.text);

@@ -3,6 +3,7 @@
 mod answer;
 mod el2;
 mod guest;
+mod helium;
 mod real;
 mod rig;
 mod selftest;
@@ -98,6 +99,7 @@ fn test_board(stages: &mut Stages, board: &Board, host: &HostFlag, args: &Args) 
     let has_vectors = selftest::other_cpus(&rig).next().is_some();
     let has_engine = board.description.build.features.iter().any(|it| it == "matrix-engine");
     let has_sme = has_engine && board.name() == sme::BOARD;
+    let has_helium = board.name() == helium::BOARD;
     let has_flash_file = board.description.flash.is_some() && rig.flash().is_some();
     let is_simulated = board.description.simulator.is_some();
     let kills =
@@ -107,7 +109,9 @@ fn test_board(stages: &mut Stages, board: &Board, host: &HostFlag, args: &Args) 
         ("the test bench", simulated::has_test_bench(&rig), &simulated::test_bench_passes),
         ("selftest", true, &selftest::passes),
         ("selftest on other CPUs", has_vectors, &selftest::passes_on_other_cpus),
-        ("instructions in a GEMM", has_vectors, &selftest::vectors_save_instructions),
+        ("instructions in a GEMM", has_vectors || has_helium, &selftest::vectors_save_instructions),
+        ("Helium instructions", has_helium, &helium::saves_instructions),
+        ("selftest without Helium", has_helium, &helium::scalar_kernels_pass),
         (
             "a tiny model in every mode",
             !is_simulated,

@@ -10,7 +10,7 @@ use super::rig::Rig;
 use crate::{process, workspace};
 
 /// The minimum factor by which vector kernels must cut the instructions of a GEMM.
-const MIN_SAVING: f64 = 4.0;
+pub const MIN_SAVING: f64 = 4.0;
 
 /// Other CPUs for each emulator, and the kernels that a firmware must choose on them.
 const OTHER_CPUS: [(&str, &str, &str); 5] = [

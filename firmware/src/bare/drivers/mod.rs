@@ -2,8 +2,11 @@
 //! matrix engine.
 
 mod cfi;
+mod counter;
 #[cfg(target_arch = "aarch64")]
 mod gic;
+#[cfg(target_arch = "arm")]
+mod nvic;
 #[cfg(any(target_arch = "riscv32", target_arch = "riscv64"))]
 mod plic;
 #[cfg(all(target_arch = "aarch64", target_feature = "neon"))]
@@ -11,13 +14,16 @@ mod sme;
 mod uart;
 
 pub use cfi::Cfi;
+pub use counter::SystemCounter;
 #[cfg(target_arch = "aarch64")]
 pub use gic::Gic;
+#[cfg(target_arch = "arm")]
+pub use nvic::Nvic;
 #[cfg(any(target_arch = "riscv32", target_arch = "riscv64"))]
 pub use plic::{Clint, Plic};
 #[cfg(all(target_arch = "aarch64", target_feature = "neon"))]
 pub use sme::Sme;
-pub use uart::{Ns16550, Pl011};
+pub use uart::{CmsdkUart, Ns16550, Pl011};
 
 use super::arch::device_fence;
 

@@ -8,9 +8,10 @@ use embedded_hal::digital::{ErrorType, OutputPin};
 
 use super::Registers;
 
-/// Declares a UART whose data register, of this type, is its first.
+/// Declares a UART whose data register, of this type, is its first. If reading that leaves its
+/// interrupt raised, a method lowers it.
 macro_rules! doorbell {
-    ($(#[$doc:meta])* $name:ident, $word:ty) => {
+    ($(#[$doc:meta])* $name:ident, $word:ty $(, $acknowledge:ident)?) => {
         $(#[$doc])*
         #[derive(Clone, Copy, Debug)]
         pub struct $name(Registers);
@@ -24,6 +25,7 @@ macro_rules! doorbell {
 
             /// Forgets the rings so far, which lowers the interrupt.
             pub fn drain(self) {
+                $(self.$acknowledge();)?
                 while self.has_byte() {
                     self.0.read::<$word>(0);
                 }
@@ -60,6 +62,13 @@ doorbell!(
     u32
 );
 
+doorbell!(
+    /// The APB UART of Arm's Cortex-M System Design Kit.
+    CmsdkUart,
+    u32,
+    acknowledge
+);
+
 impl Ns16550 {
     const INTERRUPT_ENABLE: usize = 1;
     const LINE_STATUS: usize = 5;
@@ -92,5 +101,33 @@ impl Pl011 {
 
     fn has_byte(self) -> bool {
         self.0.read::<u32>(Self::FLAGS) & Self::NOTHING_RECEIVED == 0
+    }
+}
+
+impl CmsdkUart {
+    const STATE: usize = 0x4;
+    const CONTROL: usize = 0x8;
+    const INTERRUPT_CLEAR: usize = 0xc;
+    const BAUD_DIVISOR: usize = 0x10;
+    /// In `STATE` and in `INTCLEAR`.
+    const RECEIVED: u32 = 1 << 1;
+    const BOTH_WAYS_ON: u32 = 0b11;
+    const RECEIVE_INTERRUPT: u32 = 1 << 3;
+
+    /// Turns it on, and raises its receive interrupt at each ring (`CTRL`). It has no baud rate after
+    /// a reset, so this takes the cycles of its clock in a bit, at least 16.
+    pub fn listen(self, baud_divisor: u32) {
+        self.0.write(Self::BAUD_DIVISOR, baud_divisor);
+        self.0.write(Self::CONTROL, Self::BOTH_WAYS_ON | Self::RECEIVE_INTERRUPT);
+        // QEMU holds back a ring that came before, until the data register is read.
+        self.0.read::<u32>(0);
+    }
+
+    fn acknowledge(self) {
+        self.0.write(Self::INTERRUPT_CLEAR, Self::RECEIVED);
+    }
+
+    fn has_byte(self) -> bool {
+        self.0.read::<u32>(Self::STATE) & Self::RECEIVED != 0
     }
 }

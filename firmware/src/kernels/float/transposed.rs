@@ -64,6 +64,10 @@ impl Kernels {
         if let Some(rvv) = self.rvv {
             return rvv.accumulate(ty, crate::kernels::rvv::Operands { w, x, shape }, acc);
         }
+        #[cfg(all(target_arch = "arm", feature = "bare"))]
+        if let Some(helium) = self.helium {
+            return helium.accumulate(ty, w, x, shape, acc);
+        }
         let w = Rows { bytes: w, ahead: ROWS_AHEAD * w.stride() };
         with_floats!(self, |s| with_element!(ty, E, {
             accumulate::<_, E>(s, w, x, shape, acc)
@@ -83,6 +87,10 @@ impl Kernels {
         #[cfg(all(target_arch = "riscv64", target_os = "none"))]
         if self.rvv.is_some() {
             return self.accumulate_strided(WeightType::F16, w.bytes, x, shape, acc);
+        }
+        #[cfg(all(target_arch = "arm", feature = "bare"))]
+        if let Some(helium) = self.helium {
+            return helium.accumulate(WeightType::F16, w.bytes, x, shape, acc);
         }
         accumulate::<S, super::F16>(s, w, x, shape, acc);
     }

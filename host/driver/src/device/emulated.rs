@@ -116,6 +116,12 @@ impl Emulated {
     }
 
     pub(super) fn start(&self, request: &BootRequest) -> Result<Box<dyn Transport>, DeviceError> {
+        let has = self.description.memory.shared.bytes;
+        let needs = request.layout.bytes();
+        if self.description.banks.is_none() && needs > has {
+            let board = self.description.name.clone();
+            return Err(DeviceError::TooMuchMemory { board, needs, has });
+        }
         let (flash, contents) = self.open_flash()?;
         let board = self.description.name.clone();
         if let Emulator::Simulator(simulator) = &self.emulator {
@@ -143,7 +149,7 @@ impl Emulated {
     ) -> io::Result<Running> {
         let Description { memory: map, banks, .. } = &*self.description;
         let shared_bytes = banks.map_or(request.layout, |banks| banks.layout()).bytes();
-        let (ram_start, ram_bytes) = match &self.emulator {
+        let (ram_start, used_bytes) = match &self.emulator {
             Emulator::Qemu(qemu) => (qemu.ram_start, qemu.ram_bytes(map, shared_bytes)),
             Emulator::Simulator(simulator) => {
                 let start = simulator.settings.ram_start;
@@ -152,7 +158,9 @@ impl Emulated {
                 (start, ends.into_iter().fold(start, u64::max) - start)
             }
         };
-        let ram = SharedMemory::new(ram_bytes)?;
+        let fixed_bytes = self.description.qemu.as_ref().and_then(Qemu::fixed_ram_bytes);
+        let ram_bytes = fixed_bytes.unwrap_or(used_bytes);
+        let ram = SharedMemory::sparse(ram_bytes, used_bytes)?;
         let whole = ram.map()?;
         let at = |address: u64, bytes: u64| whole.part(address - ram_start, bytes);
 

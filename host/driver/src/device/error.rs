@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use forebay_shared::device::{Failure, WIRE_VERSION};
 use forebay_shared::flash::file::ImageFileError;
+use forebay_shared::size::Size;
 
 /// A failure of a board or its transport. A message's second line says what to do.
 #[derive(Debug, thiserror::Error)]
@@ -98,6 +99,20 @@ pub enum DeviceError {
         board: String,
         /// The cores that it has.
         max: usize,
+    },
+    /// The run's banks and tables are larger than an emulated board can address.
+    #[error(
+        "board {board} has {} of memory, and this run would take {}\ngive a smaller --hbm or --sram",
+        Size(*has),
+        Size(*needs)
+    )]
+    TooMuchMemory {
+        /// The board's name.
+        board: String,
+        /// The bytes of the run's layout.
+        needs: u64,
+        /// The bytes of its shared memory.
+        has: u64,
     },
     /// An emulated board's flash file holds no firmware for it.
     #[error(

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use forebay_firmware::BOARDS;
+use forebay_firmware::ALL_BOARDS;
 use forebay_os::SharedMemory;
 use forebay_planner::BoardMemory;
 use forebay_shared::description::{self, BoardFile};
@@ -35,7 +35,7 @@ enum Kind {
 
 impl BoardSpec {
     /// The names of the boards that need no description file or bus address.
-    pub const NAMES: &[&str] = &[native::NAME, BOARDS[0].0, BOARDS[1].0];
+    pub const NAMES: &[&str] = &[native::NAME, ALL_BOARDS[0].0, ALL_BOARDS[1].0, ALL_BOARDS[2].0];
 
     /// `name` is one of [`NAMES`](Self::NAMES), the path of a description file, `pci:ADDRESS` or
     /// `uio:DEVICE`. `flash` replaces an emulated board's flash file.
@@ -125,7 +125,7 @@ impl BoardSpec {
         may_be_absent: bool,
     ) -> Result<Kind, DeviceError> {
         let bad_description = |cause| DeviceError::Description { path: name.into(), cause };
-        let text = match BOARDS.iter().find(|(known, _)| *known == name) {
+        let text = match ALL_BOARDS.iter().find(|(known, _)| *known == name) {
             Some((_, text)) => (*text).to_owned(),
             None if Path::new(name).is_file() => {
                 fs::read_to_string(name).map_err(|error| bad_description(error.to_string()))?

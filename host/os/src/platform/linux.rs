@@ -20,6 +20,12 @@ pub fn anonymous_memory() -> io::Result<File> {
     Ok(memfd_create(MEMORY_NAME, MFdFlags::MFD_CLOEXEC)?.into())
 }
 
+/// The same, with the bytes that will be touched in its name, where other runs read them.
+pub(crate) fn sparse_memory(used_bytes: u64) -> io::Result<File> {
+    let name = format!("{MEMORY_NAME}:{used_bytes}");
+    Ok(memfd_create(name.as_str(), MFdFlags::MFD_CLOEXEC)?.into())
+}
+
 /// A file in `folder` that never has a name.
 pub fn unlinked_file(folder: &Path) -> io::Result<File> {
     let mut options = OpenOptions::new();

@@ -26,6 +26,11 @@ pub fn anonymous_memory() -> io::Result<File> {
     Ok(memory.into())
 }
 
+/// The same: no other run sees how much of it will be touched.
+pub(crate) fn sparse_memory(_used_bytes: u64) -> io::Result<File> {
+    anonymous_memory()
+}
+
 /// A file in `folder` whose name is gone at once.
 pub fn unlinked_file(folder: &Path) -> io::Result<File> {
     tempfile::tempfile_in(folder)

@@ -3,7 +3,7 @@
 use forebay_driver::device::DeviceError;
 use forebay_firmware::kernels::{Kernels, WeightTile};
 use forebay_firmware::selftest::{self, OperandLayout};
-use forebay_shared::device::{AdminCommand, Failure, KernelTest};
+use forebay_shared::device::{AdminCommand, Failure, GemmLayout, KernelTest};
 use forebay_shared::weight::{ActivationFormat, WeightType};
 
 use super::harness::{SRAM_BYTES, Subject, Verdict};
@@ -15,6 +15,12 @@ const TOLERANCE: f32 = 2e-5;
 
 /// Blocks that each matrix is drawn from.
 const PALETTE: usize = 13;
+
+/// The other GEMMs' rows are one block of 256 weights.
+const THREE_SUPER_BLOCKS: [u16; 3] = [5, 2, 768];
+
+/// Activations this small have a scale that is subnormal once a weight's scale multiplies it.
+const TINY: f32 = 2e-36;
 
 /// Each check's name and its kernel tests.
 pub(super) fn kernel_tests() -> Vec<(String, Vec<KernelTest>)> {
@@ -35,6 +41,13 @@ pub(super) fn kernel_tests() -> Vec<(String, Vec<KernelTest>)> {
         let mut kernel_tests = vec![KernelTest::Decode { type_code }];
         kernel_tests.extend([1, 3, 17].map(|rows| KernelTest::Product { type_code, rows }));
         kernel_tests.extend(ty.is_float().then_some(KernelTest::Transposed { type_code }));
+        kernel_tests.extend((ty.block_weights() == 256).then_some(KernelTest::Gemm {
+            type_code,
+            layout: GemmLayout::Nt,
+            shape: THREE_SUPER_BLOCKS,
+            on_engine: false,
+            pinned: false,
+        }));
         (format!("weights {ty}"), kernel_tests)
     });
     untyped.into_iter().map(|(name, one)| (name.to_owned(), vec![one])).chain(typed).collect()
@@ -46,6 +59,13 @@ pub(super) fn check(subject: &mut Subject, kernel_tests: &[KernelTest]) -> Resul
     for &test in kernel_tests {
         let layout = OperandLayout::of(test).expect("the kernel tests are valid");
         let mut memory = operands(&layout);
+        let is_exact = matches!(test, KernelTest::Product { .. } | KernelTest::Gemm { .. })
+            && layout.ty.activation_format() == ActivationFormat::Block32;
+        if let (KernelTest::Product { rows: rows @ 2.., .. }, true) = (test, is_exact) {
+            let inputs = &mut memory[layout.inputs.start / 4..layout.inputs.end / 4];
+            let columns = inputs.len() / usize::from(rows);
+            inputs[..columns].iter_mut().for_each(|input| *input *= TINY);
+        }
         let ours = bytemuck::cast_slice_mut(&mut memory);
         let outputs = layout.outputs.clone();
 
@@ -74,8 +94,6 @@ pub(super) fn check(subject: &mut Subject, kernel_tests: &[KernelTest]) -> Resul
         selftest::run(Kernels::SCALAR, test, &layout, ours).expect("the kernel tests fit");
         let expected = &ours[outputs];
         let error = relative_error(&found, bytemuck::cast_slice(expected));
-        let is_exact =
-            is_on_engine(test) && layout.ty.activation_format() == ActivationFormat::Block32;
         if is_exact && bytemuck::cast_slice::<f32, u8>(&found) != expected {
             return Ok(Verdict::Failed(format!("{test:?} has other bits, off by {error:.1e}")));
         }
