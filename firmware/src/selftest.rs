@@ -9,6 +9,7 @@ use core::ops::Range;
 use forebay_shared::device::{GemmLayout, KernelTest};
 use forebay_shared::weight::{KV_BLOCK_POSITIONS, WeightType, kv_head_block_bytes};
 
+use crate::image::OPERATIONS;
 use crate::kernels::{
     Activation, Delta, Factor, Kernels, KvBlock, LatentQueries, Orientation, Packing, Shape,
     Softmax, WeightTile,
@@ -119,7 +120,19 @@ impl OperandLayout {
     }
 }
 
+/// Whether this image has the test's kernels.
+pub(crate) fn is_in_image(test: KernelTest) -> bool {
+    has_operations(test) && test.weight_type().is_none_or(WeightType::is_in_image)
+}
+
+const fn has_operations(test: KernelTest) -> bool {
+    test.operations().intersects(OPERATIONS)
+}
+
 /// Runs a test with the calling core in `sram`, which is aligned to 4 bytes at least.
+///
+/// # Panics
+/// If this build lacks the test's kernels.
 pub fn run(
     kernels: Kernels,
     test: KernelTest,
@@ -139,18 +152,19 @@ pub fn run(
     let [weight_rows, columns] = stored_shape(test, ty);
     let w = WeightTile { ty, rows: weight_rows, columns, data, scales };
     let stack = &mut Stack::new(scratch, &high_water);
+    const TRANSPOSED: KernelTest = KernelTest::Transposed { type_code: 0 };
     match test {
         KernelTest::Decode { .. } => kernels.decode(w, out),
         KernelTest::Product { .. } | KernelTest::Gemm { layout: GemmLayout::Nt, .. } => {
             gemm(kernels, w, x, out, stack)?
         }
-        KernelTest::Gemm { layout, shape, .. } => {
+        KernelTest::Gemm { layout, shape, .. } if const { has_operations(TRANSPOSED) } => {
             let [m, n, k] = shape.map(usize::from);
             let x = if layout == GemmLayout::Tn { transpose(x, m, stack)? } else { x };
             out.fill(0.0);
             kernels.accumulate_transposed(ty, data, ty.row_bytes(n), x, k, Shape { m, n, k }, out);
         }
-        KernelTest::Transposed { .. } => {
+        KernelTest::Transposed { .. } if const { has_operations(TRANSPOSED) } => {
             let shape = Shape { m: QUERIES, n: WIDTH, k: w.rows };
             let stride = ty.row_bytes(WIDTH);
             out.fill(1.0);
@@ -159,12 +173,20 @@ pub fn run(
         KernelTest::Norms | KernelTest::Rope | KernelTest::Activations => {
             rows(kernels, test, x, out)
         }
-        KernelTest::Attention => attention(kernels, x, out, stack)?,
-        KernelTest::LatentAttention => latent_attention(kernels, x, out, stack)?,
-        KernelTest::Recurrences => recurrences(kernels, x, out),
-        KernelTest::Gradients if cfg!(feature = "training") => gradients(kernels, x, out, stack)?,
-        KernelTest::Gradients => panic!("this test needs the `training` feature"),
+        KernelTest::Attention if const { has_operations(KernelTest::Attention) } => {
+            attention(kernels, x, out, stack)?
+        }
+        KernelTest::LatentAttention if const { has_operations(KernelTest::LatentAttention) } => {
+            latent_attention(kernels, x, out, stack)?
+        }
+        KernelTest::Recurrences if const { has_operations(KernelTest::Recurrences) } => {
+            recurrences(kernels, x, out)
+        }
+        KernelTest::Gradients if const { has_operations(KernelTest::Gradients) } => {
+            gradients(kernels, x, out, stack)?
+        }
         KernelTest::Allocators => allocators(out, stack.alloc(16 * ALIGN)?)?,
+        _ => panic!("this build lacks the kernels of that test"),
     }
     Ok(())
 }

@@ -18,9 +18,7 @@ pub(super) unsafe fn serve(
 ) -> Result<Event, Failure> {
     match request {
         AdminCommand::Echo(number) => Ok(Event::Done(number)),
-        AdminCommand::Exercise(KernelTest::Gradients) if !cfg!(feature = "training") => {
-            Err(Failure::Unsupported)
-        }
+        AdminCommand::Exercise(test) if !selftest::is_in_image(test) => Err(Failure::Unsupported),
         // SAFETY: the caller vouches that no step is running.
         AdminCommand::Exercise(test) => unsafe { test_kernels(board, test) }.map(Event::Done),
         _ => mailbox.admin_command(request),

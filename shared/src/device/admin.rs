@@ -2,7 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Table;
+use super::{GemmLayout, Table};
+use crate::program::{OpKind, OpKinds};
+use crate::weight::WeightType;
 
 /// One page of an image, as it lies in the tables.
 pub type ImagePage = [u32; crate::flash::PAGE / 4];
@@ -70,7 +72,7 @@ pub enum KernelTest {
         /// The weights' `WeightType`.
         type_code: u32,
         /// How the operands are stored.
-        layout: super::GemmLayout,
+        layout: GemmLayout,
         /// `M`, `N` and `K`.
         shape: [u16; 3],
         /// Whether the matrix engine multiplies.
@@ -78,6 +80,46 @@ pub enum KernelTest {
         /// Whether that keeps the weights in its own memory.
         pinned: bool,
     },
+}
+
+impl KernelTest {
+    /// The operations whose kernels it tries. An image with none of them lacks the test.
+    pub const fn operations(self) -> OpKinds {
+        match self {
+            Self::Allocators | Self::Norms | Self::Activations | Self::Decode { .. } => {
+                OpKinds::ALL
+            }
+            Self::Rope => const { OpKinds::of(&[OpKind::Rope]) },
+            Self::Attention => const { OpKinds::of(&[OpKind::Attention]) },
+            Self::LatentAttention => const { OpKinds::of(&[OpKind::LatentAttention]) },
+            Self::Recurrences => const { OpKinds::of(&[OpKind::Convolve, OpKind::DeltaRule]) },
+            Self::Gradients => OpKinds::TRAINING,
+            Self::Product { .. } | Self::Gemm { layout: GemmLayout::Nt, .. } => {
+                const { OpKinds::of(&[OpKind::MatMul, OpKind::MatMulHeads, OpKind::ExpertMatMul]) }
+            }
+            Self::Transposed { .. } | Self::Gemm { .. } => {
+                const {
+                    OpKinds::of(&[
+                        OpKind::MatMulTransposed,
+                        OpKind::MatMulHeads,
+                        OpKind::ExpertMatMulTransposed,
+                        OpKind::ExpertWeightGradient,
+                    ])
+                }
+            }
+        }
+    }
+
+    /// The type of its weights, if it has any and the code is known.
+    pub const fn weight_type(self) -> Option<WeightType> {
+        match self {
+            Self::Decode { type_code }
+            | Self::Product { type_code, .. }
+            | Self::Transposed { type_code }
+            | Self::Gemm { type_code, .. } => WeightType::from_code(type_code),
+            _ => None,
+        }
+    }
 }
 
 /// A way to fail.

@@ -121,11 +121,13 @@ macro_rules! with_element {
     };
     ($ty:expr, $E:ident, $body:expr, $($($variant:ident)|* => $name:ident),*) => {
         match $ty {
-            $($(forebay_shared::weight::WeightType::$variant)|* => {
+            $($(forebay_shared::weight::WeightType::$variant)|*
+                if const { $($crate::image::has_float_kernels(forebay_shared::weight::WeightType::$variant))||* } =>
+            {
                 type $E = $crate::kernels::float::$name;
                 $body
             })*
-            other => panic!("{other} is not a floating-point type"),
+            _ => $crate::image::not_in_image(),
         }
     };
 }

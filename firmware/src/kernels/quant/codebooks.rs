@@ -6,49 +6,59 @@
 //! one shift gives each a byte of its own.
 
 #[repr(align(64))]
-struct Entries([u16; 4608]);
+struct Entries<const N: usize>([u16; N]);
 
-static ENTRIES: Entries = {
+/// `N` entries of the file, from entry `first`.
+const fn entries<const N: usize>(first: usize) -> Entries<N> {
     let file = include_bytes!("codebooks.bin").as_chunks().0;
-    let mut entries = [0; _];
+    let mut entries = [0; N];
     let mut index = 0;
-    while index < entries.len() {
-        entries[index] = u16::from_le_bytes(file[index]);
+    while index < N {
+        entries[index] = u16::from_le_bytes(file[first + index]);
         index += 1;
     }
     Entries(entries)
-};
+}
 
-/// `N` consecutive entries.
+// Each is a symbol of its own, so that an image holds only those of its types.
+static IQ1_ENTRIES: Entries<2048> = entries(0);
+static IQ2_XXS_ENTRIES: Entries<256> = entries(2048);
+static IQ2_XS_ENTRIES: Entries<512> = entries(2304);
+static IQ2_S_ENTRIES: Entries<1024> = entries(2816);
+static IQ3_XXS_ENTRIES: Entries<256> = entries(3840);
+static IQ3_S_ENTRIES: Entries<512> = entries(4096);
+
+/// `N` entries, and what they stand for.
 #[derive(Clone, Copy)]
 pub struct Codebook<const N: usize> {
-    first: usize,
+    entries: &'static Entries<N>,
     /// What a nibble stands for among an entry's first four weights, and among its last four.
     pub levels: [[i8; 16]; 2],
 }
 
 /// In eighths. IQ1_S and IQ1_M then move each weight up or down by one.
-pub const IQ1: Codebook<2048> = Codebook::of_eight(0, [-8, 0, 8]);
-pub const IQ2_XXS: Codebook<256> = Codebook::of_eight(2048, [8, 25, 43]);
-pub const IQ2_XS: Codebook<512> = Codebook::of_eight(2304, [8, 25, 43]);
-pub const IQ2_S: Codebook<1024> = Codebook::of_eight(2816, [8, 25, 43]);
-pub const IQ3_XXS: Codebook<256> = Codebook::of_four(3840, [4, 12, 20, 28, 36, 44, 52, 62]);
-pub const IQ3_S: Codebook<512> = Codebook::of_four(4096, [1, 3, 5, 7, 9, 11, 13, 15]);
+pub const IQ1: Codebook<2048> = Codebook::of_eight(&IQ1_ENTRIES, [-8, 0, 8]);
+pub const IQ2_XXS: Codebook<256> = Codebook::of_eight(&IQ2_XXS_ENTRIES, [8, 25, 43]);
+pub const IQ2_XS: Codebook<512> = Codebook::of_eight(&IQ2_XS_ENTRIES, [8, 25, 43]);
+pub const IQ2_S: Codebook<1024> = Codebook::of_eight(&IQ2_S_ENTRIES, [8, 25, 43]);
+pub const IQ3_XXS: Codebook<256> =
+    Codebook::of_four(&IQ3_XXS_ENTRIES, [4, 12, 20, 28, 36, 44, 52, 62]);
+pub const IQ3_S: Codebook<512> = Codebook::of_four(&IQ3_S_ENTRIES, [1, 3, 5, 7, 9, 11, 13, 15]);
 
 impl<const N: usize> Codebook<N> {
-    const fn of_eight(first: usize, [a, b, c]: [i8; 3]) -> Self {
+    const fn of_eight(entries: &'static Entries<N>, [a, b, c]: [i8; 3]) -> Self {
         let early = [a, b, c, 0, a, b, c, 0, a, b, c, 0, 0, 0, 0, 0];
         let late = [a, a, a, 0, b, b, b, 0, c, c, c, 0, 0, 0, 0, 0];
-        Self { first, levels: [early, late] }
+        Self { entries, levels: [early, late] }
     }
 
-    const fn of_four(first: usize, [a, b, c, d, e, f, g, h]: [i8; 8]) -> Self {
-        Self { first, levels: [[a, b, c, d, e, f, g, h, 0, 0, 0, 0, 0, 0, 0, 0]; 2] }
+    const fn of_four(entries: &'static Entries<N>, [a, b, c, d, e, f, g, h]: [i8; 8]) -> Self {
+        Self { entries, levels: [[a, b, c, d, e, f, g, h, 0, 0, 0, 0, 0, 0, 0, 0]; 2] }
     }
 
     #[inline(always)]
     pub fn entries(self) -> &'static [u16; N] {
-        ENTRIES.0[self.first..].first_chunk().expect("the file holds every codebook")
+        &self.entries.0
     }
 
     /// The level of weight `i` of an entry.

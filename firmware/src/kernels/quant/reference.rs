@@ -9,6 +9,7 @@ use super::activations::ActivationRun;
 use super::codebooks::{IQ1, IQ2_S, IQ2_XS, IQ2_XXS, IQ3_S, IQ3_XXS};
 use super::fused::fused;
 use super::{E2M1_DOUBLED, IQ4_LEVELS, RUN};
+use crate::image::not_in_image;
 use crate::kernels::WeightTile;
 
 /// A run of quantized weights, unpacked. Weight `i` is `scales[i / 16] * levels[i] + minimums[i / 16]`.
@@ -122,6 +123,7 @@ fn weight_run(w: WeightTile, index: usize) -> WeightRun {
     let runs = w.ty.block_weights() / RUN;
     let block = &w.data[index / runs * w.ty.block_bytes()..][..w.ty.block_bytes()];
     match w.ty {
+        _ if !w.ty.is_in_image() => not_in_image(),
         WeightType::Mxfp4Split => WeightRun {
             levels: from_fn(|i| E2M1_DOUBLED[usize::from(field(block[i / 2], 4, i % 2))]),
             scales: [halved_e8m0(w.scales[index]); 2],
@@ -138,6 +140,7 @@ fn small_block(ty: WeightType, block: &[u8]) -> WeightRun {
     let nibble = |i: usize| field(block[block.len() - 16 + i % 16], 4, i / 16);
     let five_bits = |i: usize| nibble(i) | field(block[block.len() - 20 + i / 8], 1, i % 8) << 4;
     let levels = match ty {
+        _ if !ty.is_in_image() => not_in_image(),
         WeightType::Q8_0 => from_fn(|i| block[2 + i] as i8),
         WeightType::Q4_0 => from_fn(|i| nibble(i) as i8 - 8),
         WeightType::Q4_1 => from_fn(|i| nibble(i) as i8),
@@ -145,7 +148,7 @@ fn small_block(ty: WeightType, block: &[u8]) -> WeightRun {
         WeightType::Q5_1 => from_fn(|i| five_bits(i) as i8),
         WeightType::Iq4Nl => from_fn(|i| IQ4_LEVELS[usize::from(nibble(i))]),
         WeightType::Mxfp4 => from_fn(|i| E2M1_DOUBLED[usize::from(nibble(i))]),
-        _ => unreachable!("{ty} has no blocks of 32"),
+        _ => unreachable!("the type has no blocks of 32"),
     };
     let scale = if ty == WeightType::Mxfp4 { halved_e8m0(block[0]) } else { f16_at(block, 0) };
     let minimums = match ty {
@@ -162,6 +165,7 @@ fn super_block(ty: WeightType, block: &[u8], run: usize) -> WeightRun {
         field(block[at + run / (8 / bits) * RUN + i], bits, run % (8 / bits))
     };
     match ty {
+        _ if !ty.is_in_image() => not_in_image(),
         // 16 scale and minimum nibbles, 2-bit planes, then the two factors.
         WeightType::Q2K => {
             let nibble = |half: usize, which| f32::from(field(block[2 * run + half], 4, which));
@@ -238,6 +242,7 @@ fn low_bit_block(ty: WeightType, block: &[u8], run: usize) -> WeightRun {
     let nudged = |index, down: usize, i| IQ1.level(index, i % 8) + 1 - 2 * down as i8;
     let mut factor = f16_at(block, 0);
     let (levels, fraction, groups): (_, _, [usize; 2]) = match ty {
+        _ if !ty.is_in_image() => not_in_image(),
         // Low bytes of indices; for each run, their top 3 bits, a scale, and the nudge's sign.
         WeightType::Iq1S => {
             let at = 34 + 2 * run;
@@ -297,7 +302,7 @@ fn low_bit_block(ty: WeightType, block: &[u8], run: usize) -> WeightRun {
             });
             (levels, 1.0, [bits(106, 4 * run, 4); 2])
         }
-        _ => unreachable!("{ty} has no blocks of 256"),
+        _ => unreachable!("the type has no blocks of 256"),
     };
     let scales = groups.map(|group| factor * fraction * (2 * group + 1) as f32);
     WeightRun { levels, scales, minimums: NO_MINIMUM }

@@ -116,8 +116,10 @@ macro_rules! for_type {
     ($of:expr, $row:ident; $($ty:ident: $unpack:ident $(($scales:ident))?, $kind:ident,
      $groups:literal, $offset:expr;)*) => {
         match $of {
-            $(WeightType::$ty => $row!($ty: $unpack $(($scales))?, $kind, $groups, $offset),)*
-            other => unreachable!("{other} is not quantized"),
+            $(WeightType::$ty if const { WeightType::$ty.is_in_image() } => {
+                $row!($ty: $unpack $(($scales))?, $kind, $groups, $offset)
+            })*
+            _ => $crate::image::not_in_image(),
         }
     };
 }
