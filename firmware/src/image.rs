@@ -33,3 +33,15 @@ pub const fn has_float_kernels(ty: WeightType) -> bool {
 pub fn not_in_image() -> ! {
     panic!("this kernel does not take that weight type")
 }
+
+/// A `match` on a `WeightType` that compiles only the arms of the image's types. All other types
+/// give the last argument.
+macro_rules! only_listed_types {
+    (match $ty:ident { $($(WeightType::$name:ident)|+ => $arm:expr $(,)?)* }, $other:expr $(,)?) => {
+        match $ty {
+            $($(WeightType::$name)|+ if const { $(WeightType::$name.is_in_image())||+ } => $arm,)*
+            _ => $other,
+        }
+    };
+}
+pub(crate) use only_listed_types;

@@ -63,6 +63,16 @@ pub(crate) enum Cause {
 }
 
 impl Error {
+    /// What a board's image lacks, if that is the cause.
+    pub(crate) fn not_in_image(&self) -> Option<String> {
+        match &*self.0 {
+            Cause::Engine(EngineError::Device(DeviceError::Lacks { what, .. })) => {
+                Some(what.clone())
+            }
+            _ => None,
+        }
+    }
+
     /// The kind of failure.
     pub fn kind(&self) -> ErrorKind {
         match self.cause() {

@@ -2,9 +2,8 @@
 //! of a board's description lists fewer.
 //!
 //! xtask hands the lists to the compiler in two environment variables, so they are constants here.
-//! Code that asks [`Op::is_in_image`](crate::program::Op::is_in_image) or
-//! [`WeightType::is_in_image`] right before a `match` loses the arms of all that is not listed.
-//! [`Op::check`](crate::program::Op::check) refuses those, so no plan reaches what was left out.
+//! [`Op::check`](crate::program::Op::check) refuses what is not listed, so no plan reaches the code
+//! that was left out.
 
 use crate::device::WeightTypes;
 use crate::program::{OpKind, OpKinds};
@@ -44,6 +43,20 @@ pub const OPERATIONS: OpKinds = listed!(option_env!("FOREBAY_IMAGE_OPERATIONS"),
 /// The weight types of this build.
 pub const WEIGHT_TYPES: WeightTypes =
     listed!(option_env!("FOREBAY_IMAGE_WEIGHT_TYPES"), WeightType, WeightTypes);
+
+/// An exhaustive `match` on an `Op` that compiles only the arms of the kinds in a constant set. The
+/// other kinds give the last argument.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! only_kinds_in {
+    ($set:expr, match $op:ident { $(Op::$kind:ident($fields:pat) => $arm:expr $(,)?)* }, $absent:expr $(,)?) => {
+        match $op {
+            $($crate::program::Op::$kind($fields) => {
+                if const { $set.contains($crate::program::OpKind::$kind) } { $arm } else { $absent }
+            })*
+        }
+    };
+}
 
 /// Whether `name` is one of the comma-separated entries of `list`.
 const fn names(list: &str, name: &str) -> bool {

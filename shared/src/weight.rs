@@ -40,15 +40,6 @@ macro_rules! weight_types {
                 }
             }
 
-            /// Whether [this build](crate::image) holds the type. It is a `match` of constants, which
-            /// the compiler merges with a `match` that follows.
-            #[inline(always)]
-            pub const fn is_in_image(self) -> bool {
-                match self {
-                    $(Self::$variant => const { image::WEIGHT_TYPES.contains(Self::$variant) },)*
-                }
-            }
-
             /// Weights in one block. A row is a whole number of blocks.
             #[inline]
             pub const fn block_weights(self) -> usize {
@@ -140,6 +131,12 @@ weight_types! {
 }
 
 impl WeightType {
+    /// Whether [this build](crate::image) holds the type.
+    #[inline]
+    pub const fn is_in_image(self) -> bool {
+        image::WEIGHT_TYPES.contains(self)
+    }
+
     /// Bytes of a row of `columns` weights, without separate scales.
     #[inline]
     pub const fn row_bytes(self, columns: usize) -> usize {

@@ -40,7 +40,9 @@ impl<P: Port, L: OutputPin, F: NorFlash> HostLink for Link<'_, P, L, F> {
 
     fn admin_command(&mut self, request: AdminCommand) -> Result<u32, Failure> {
         let board = self.board;
-        let slots = self.slots.as_mut().ok_or(Failure::Unsupported);
+        // The constant leaves the code for updates out of an image that has no flash slots.
+        let slots =
+            self.slots.as_mut().filter(|_| P::MAP.flash.is_some()).ok_or(Failure::Unsupported);
         let page = |table: Table<ImagePage>, index| {
             let page = table.get(board.memory().tables(), index).ok_or(FlashError::OutOfTurn);
             page.map(bytemuck::cast::<ImagePage, [u8; PAGE]>)

@@ -95,7 +95,8 @@ fn serve_mailbox<'a>(board: &'a dyn Board, pool: &'a WorkerPool, mut mailbox: Ma
             Ok(event) => mailbox.send(&event),
             Err(Failure::HostGone) => Err(Failure::HostGone),
             Err(failure) => {
-                board.log(format_args!("refused a command: {failure}"));
+                // The host puts the cause into words, which would take 5 KB of an image.
+                board.log(format_args!("refused a command"));
                 mailbox.send(&Event::Failed(failure))
             }
         };

@@ -41,7 +41,6 @@ pub use attention::{KvBlock, Softmax};
 pub use elementwise::Activation;
 pub use float::Shape;
 pub use gradient::{Destination, Factor, Orientation, round_to_bf16};
-#[cfg(feature = "training")]
 pub(crate) use gradient::{GradientGemm, StridedFactor};
 pub use isa::{Isa, Kernels};
 pub use matmul::{Packing, TileRows};

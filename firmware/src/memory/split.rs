@@ -168,7 +168,6 @@ pub(crate) enum Walk {
     /// Column by column, each from its last row.
     ColumnsUpwards,
     /// Row by row, from the first.
-    #[cfg(feature = "training")]
     RowsDownwards,
 }
 
@@ -198,7 +197,6 @@ impl Grid {
         let [row, column] = match self.walk {
             Walk::RowsUpwards => [down - 1 - item / across, item % across],
             Walk::ColumnsUpwards => [down - 1 - item % down, item / down],
-            #[cfg(feature = "training")]
             Walk::RowsDownwards => [item / across, item % across],
         };
         GridCell { rows: self.rows.range(row), columns: self.columns.range(column) }
@@ -277,12 +275,7 @@ mod tests {
 
     #[test]
     fn the_cells_of_a_ragged_grid_cover_their_area_once_in_every_order() {
-        let walks = [
-            Walk::RowsUpwards,
-            Walk::ColumnsUpwards,
-            #[cfg(feature = "training")]
-            Walk::RowsDownwards,
-        ];
+        let walks = [Walk::RowsUpwards, Walk::ColumnsUpwards, Walk::RowsDownwards];
         for walk in walks {
             for columns in [Cuts::every(4, 10), Cuts::evenly(3, 5)] {
                 let grid = Grid { rows: Cuts::every(3, ROWS), columns, walk };

@@ -40,7 +40,7 @@ pub const STEP: Command = Command::Step {
 };
 
 /// One of three buffers, whole.
-pub fn view(buffer: u32) -> View {
+pub const fn view(buffer: u32) -> View {
     View { buffer: BufferId(buffer), column: 0, width: WIDTH }
 }
 
@@ -118,6 +118,12 @@ impl Bench {
     /// Assigns the operation to a unit.
     pub fn assign(&self, unit: Unit) {
         self.set(self.plan.programs[0].ops, 0, self.op.encode().on(unit));
+    }
+
+    /// Gives the page of page set 0 another size.
+    pub fn size_page_set(&self, page_bytes: u32) {
+        let set = PageSetRecord { first_page: PageId(1), pages: 1, page_bytes };
+        self.set(self.plan.programs[0].page_sets, 0, set);
     }
 
     /// Puts a buffer where the one numbered `place` belongs.

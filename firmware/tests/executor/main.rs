@@ -2,6 +2,7 @@
 
 mod aliasing;
 mod bench;
+mod image;
 mod released;
 mod training;
 mod units;

@@ -7,8 +7,8 @@ use core::ops::Deref;
 use serde::Deserialize;
 
 use super::{
-    Banks, Build, Description, DescriptionError, DeviceBytes, Extent, Flash, Hardware, Image,
-    Memory, Qemu, Rates, Rom, Simulator, Synthesis,
+    Banks, Build, Description, DescriptionError, DeviceBytes, Extent, Flash, Hardware,
+    ImageContents, Memory, Qemu, Rates, Rom, Simulator, Synthesis,
 };
 use crate::flash::Target;
 
@@ -26,7 +26,7 @@ pub struct BoardFile {
     /// Where its code executes in place, if not in RAM.
     pub rom: Option<Rom>,
     /// What its firmware is built with.
-    pub image: Image,
+    pub image: ImageContents,
     /// How to build and start its simulator.
     pub simulator: Option<Simulator>,
     /// Its Verilog.
@@ -53,7 +53,7 @@ struct Keys {
     hardware: Option<Hardware>,
     rates: Option<Rates>,
     #[serde(default)]
-    image: Image,
+    image: ImageContents,
     simulator: Option<Simulator>,
     synthesis: Option<Synthesis>,
 }

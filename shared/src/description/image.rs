@@ -10,6 +10,7 @@ use serde::{Deserialize, Deserializer};
 
 use crate::device::WeightTypes;
 use crate::image::{OPERATIONS_VARIABLE, WEIGHT_TYPES_VARIABLE};
+use crate::plan::{Chip, Plan};
 use crate::program::{OpKind, OpKinds};
 use crate::weight::WeightType;
 
@@ -17,7 +18,7 @@ use crate::weight::WeightType;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
-pub struct Image {
+pub struct ImageContents {
     /// The types that its kernels decode and multiply.
     #[serde(deserialize_with = "weight_types")]
     pub weight_types: WeightTypes,
@@ -26,16 +27,29 @@ pub struct Image {
     pub operations: OpKinds,
 }
 
-impl Default for Image {
+impl Default for ImageContents {
     fn default() -> Self {
         Self::new(WeightTypes::ALL, OpKinds::ALL)
     }
 }
 
-impl Image {
+impl ImageContents {
     /// An image with these, and no others.
     pub fn new(weight_types: WeightTypes, operations: OpKinds) -> Self {
         Self { weight_types, operations }
+    }
+
+    /// The smallest image that runs `plan`.
+    pub fn of(plan: &Plan) -> Self {
+        let mut types = Vec::new();
+        let mut kinds = Vec::new();
+        for program in plan.chips.iter().flat_map(Chip::programs) {
+            for op in program.ops() {
+                kinds.push(op.kind());
+                types.extend(op.weight_types(&program).map(|(ty, _)| ty));
+            }
+        }
+        Self::new(types.into_iter().collect(), kinds.into_iter().collect())
     }
 
     /// The environment variables with which the compiler builds it.
@@ -58,7 +72,7 @@ impl Image {
 }
 
 /// The table, as a description file has it.
-impl fmt::Display for Image {
+impl fmt::Display for ImageContents {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "[image]")?;
         writeln!(f, "weight_types = {:?}", self.weight_type_names())?;
@@ -104,7 +118,7 @@ mod tests {
 
     use super::*;
 
-    fn parse(keys: &str) -> Result<Image, String> {
+    fn parse(keys: &str) -> Result<ImageContents, String> {
         toml::from_str(keys).map_err(|error| error.to_string())
     }
 
@@ -128,8 +142,8 @@ mod tests {
 
     #[test]
     fn the_printed_table_reads_back() {
-        let some = Image::new(WeightTypes::of(&[WeightType::Fp8Bf16]), OpKinds::TRAINING);
-        for image in [some, Image::default()] {
+        let some = ImageContents::new(WeightTypes::of(&[WeightType::Fp8Bf16]), OpKinds::TRAINING);
+        for image in [some, ImageContents::default()] {
             assert_eq!(parse(image.to_string().strip_prefix("[image]").unwrap()), Ok(image));
         }
     }

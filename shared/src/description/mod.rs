@@ -24,7 +24,7 @@ use serde::Deserialize;
 
 pub use self::device_bytes::DeviceBytes;
 pub use self::file::BoardFile;
-pub use self::image::Image;
+pub use self::image::ImageContents;
 pub use self::rates::{Rate, Rates};
 pub use self::rom::Rom;
 pub use self::simulator::Simulator;

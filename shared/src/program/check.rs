@@ -13,6 +13,7 @@ use super::*;
 use crate::weight::{
     ActivationFormat, KV_BLOCK_POSITIONS, WeightType, kv_head_block_bytes, latent_block_bytes,
 };
+use crate::{image, only_kinds_in};
 
 /// The widest row, in values. It keeps every size of a row far inside 32 bits.
 const MAX_WIDTH: u32 = 1 << 24;
@@ -116,8 +117,23 @@ impl Op {
             scratch_bytes: SCRATCH_SLACK,
         };
         let mut checker = Checker { tables, demands };
-        checker.op(self)?;
+        checker.op(*self)?;
         checker.finish(matches!(self, Self::Select(_)))
+    }
+
+    /// The types of the weights that it uses, each with its tensor's first page. An operation that
+    /// fails its check has none.
+    pub fn weight_types(&self, tables: &impl Tables) -> impl Iterator<Item = (WeightType, PageId)> {
+        let pages = self.check(tables).into_iter().flat_map(|demands| demands.pages);
+        pages.filter_map(move |used| match (used, self) {
+            (PageUse::Weight(_, it) | PageUse::Experts(_, it), _) => {
+                Some((it.weight_type()?, it.first_page))
+            }
+            (PageUse::Set(_, rows), Self::Lookup(op)) => {
+                Some((WeightType::from_code(op.type_code)?, rows.first_page))
+            }
+            _ => None,
+        })
     }
 }
 
@@ -156,135 +172,143 @@ fn divides(part: usize, whole: usize) -> Result<(), OpError> {
 }
 
 impl<T: Tables> Checker<'_, T> {
-    fn op(&mut self, op: &Op) -> Result<(), OpError> {
-        match *op {
-            _ if !op.is_in_image() => return Err(OpError::KindNotInImage),
-            Op::Lookup(op) => {
-                let ty = weight_type(op.type_code)?;
-                let width = self.write(op.out)?;
-                known(op.merge.is_known() && ty.block_scale_bytes() == 0)?;
-                divides(ty.block_weights(), width)?;
-                self.page_set(op.rows, ty.row_bytes(width))?;
-                self.scratch(12 * width);
-            }
-            Op::Normalize(op) => {
-                let width = self.write(op.values)?;
-                self.norm(op.norm, width)?;
-                self.scratch(4 * width);
-            }
-            Op::Pack(op) => {
-                let format =
-                    ActivationFormat::from_code(op.format_code).ok_or(OpError::UnknownCode)?;
-                let width = self.read(op.input)?;
-                self.packed(op.out, Access::Write, format, width)?;
-                if op.norm.weight != WeightId::NONE {
+    fn op(&mut self, op: Op) -> Result<(), OpError> {
+        only_kinds_in!(
+            image::OPERATIONS,
+            match op {
+                Op::Lookup(op) => {
+                    let ty = weight_type(op.type_code)?;
+                    let width = self.write(op.out)?;
+                    known(op.merge.is_known() && ty.block_scale_bytes() == 0)?;
+                    divides(ty.block_weights(), width)?;
+                    self.page_set(op.rows, ty.row_bytes(width))?;
+                    self.scratch(12 * width);
+                }
+                Op::Normalize(op) => {
+                    let width = self.write(op.values)?;
                     self.norm(op.norm, width)?;
+                    self.scratch(4 * width);
                 }
-                self.scratch(4 * width + format.packed_row_bytes(width));
-            }
-            Op::MatMul(op) => {
-                let (ty, rows, columns) = self.matrix(op.weight)?;
-                let format = ty.activation_format();
-                known(op.merge.is_known())?;
-                shape(self.write(op.out)? == rows)?;
-                self.packed(op.packed, Access::Read, format, columns)?;
-                let weight_row = ty.row_bytes(columns) + ty.row_scale_bytes(columns);
-                self.scratch(format.packed_row_bytes(columns) + 2 * weight_row);
-            }
-            Op::MatMulTransposed(op) => {
-                let (ty, rows, columns) = self.matrix(op.weight)?;
-                known(ty.is_float())?;
-                shape(self.read(op.input)? == rows && self.write(op.out)? == columns)?;
-            }
-            Op::Combine(op) => {
-                let width = self.write(op.out)?;
-                known(op.merge.is_known())?;
-                shape(self.read(op.input)? == width)?;
-                self.scratch(8 * width);
-            }
-            Op::AddBias(op) => {
-                let width = self.write(op.values)?;
-                shape(self.vector(op.bias)? == width)?;
-                self.scratch(4 * width);
-            }
-            Op::Activate(op) => {
-                let width = self.write(op.values)?;
-                known(op.function.is_known())?;
-                self.scratch(4 * width);
-            }
-            Op::RopeTable(op) => {
-                let width = self.write(op.out)?;
-                divides(2, width)?;
-                let last = op.frequencies.checked_add(op.out.width / 2 - 1);
-                last.and_then(|last| self.tables.constant(last)).ok_or(OpError::UnknownOperand)?;
-                if let Some(divisors) = op.divisors.get() {
-                    shape(self.vector(divisors)? == width / 2)?;
+                Op::Pack(op) => {
+                    let format =
+                        ActivationFormat::from_code(op.format_code).ok_or(OpError::UnknownCode)?;
+                    let width = self.read(op.input)?;
+                    self.packed(op.out, Access::Write, format, width)?;
+                    if op.norm.weight != WeightId::NONE {
+                        self.norm(op.norm, width)?;
+                    }
+                    self.scratch(4 * width + format.packed_row_bytes(width));
                 }
-                self.scratch(6 * width);
-            }
-            Op::Rope(op) => {
-                let width = self.write(op.values)?;
-                let rotated = self.read(op.table)?;
-                known(op.interleaved <= 1)?;
-                divides(op.head_dim as usize, width)?;
-                divides(2, rotated)?;
-                shape(rotated <= op.head_dim as usize)?;
-                self.scratch(4 * (width + rotated));
-            }
-            Op::Attention(op) => self.attention(&op)?,
-            Op::Exchange(op) => {
-                let width = self.write(op.values)?;
-                let mut parts = op.widths.into_iter();
-                known(op.fold.is_known())?;
-                shape(match op.fold {
-                    CollectiveOp::ALL_GATHER => parts.map(u64::from).sum::<u64>() == width as u64,
-                    _ => op.widest() > 0 && parts.all(|part| part == 0 || part as usize == width),
-                })?;
-                self.scratch(8 * width.min(Exchange::TILE_COLUMNS));
-            }
-            Op::Route(op) => self.route(&op)?,
-            Op::Announce(op) => self.announce(&op)?,
-            Op::Dispatch(op) => self.dispatch(&op)?,
-            Op::ExpertMatMul(op) => self.expert_mat_mul(&op)?,
-            Op::ExpertBias(op) => self.expert_bias(&op)?,
-            Op::ExpertGate(op) => self.expert_gate(&op)?,
-            Op::Mix(op) => self.mix(&op)?,
-            Op::Scatter(op) => self.scatter(&op)?,
-            Op::ExpertMatMulTransposed(op) => self.expert_mat_mul_transposed(&op)?,
-            Op::ExpertWeightGradient(op) => self.expert_weight_gradient(&op)?,
-            Op::GateGradient(op) => self.gate_gradient(&op)?,
-            Op::RouteGradient(op) => self.route_gradient(&op)?,
-            Op::Descend(op) => self.sgd_step(&op)?,
-            Op::Share(op) => known(op.to_host <= 1).and(self.write(op.values).map(drop))?,
-            Op::Convolve(op) => {
-                let width = self.write(op.values)?;
-                let (ty, rows, taps) = self.matrix(op.taps)?;
-                known(ty.is_float())?;
-                divides(width, taps)?;
-                shape(rows == 1 && taps > width)?;
-                self.page_set(op.state, 4 * (taps - width))?;
-                self.scratch(16 * (taps / width) * width.min(Convolve::TILE_COLUMNS));
-            }
-            Op::Extract(op) => {
-                let all = self.read(op.input)?;
-                let parts = self.write(op.out)?;
-                let groups = op.groups as usize;
-                divides(groups, all)?;
-                divides(groups, parts)?;
-                shape((all / groups).checked_sub(parts / groups) >= Some(op.first as usize))?;
-                self.scratch(4 * (all + parts));
-            }
-            Op::MatMulHeads(op) => self.head_gemms(&op)?,
-            Op::LatentAttention(op) => self.latent_attention(&op)?,
-            Op::DeltaRule(op) => self.gated_delta_net(&op)?,
-            Op::Select(op) => {
-                let width = self.write(op.out)?;
-                shape(self.read(op.input)? == width)?;
-                let [out, input] = [0, 1].map(|index| self.demands.operands[index].buffer.rows);
-                shape(out != Rows::STEP && input == Rows::STEP)?;
-                self.scratch(4 * width);
-            }
-        }
+                Op::MatMul(op) => {
+                    let (ty, rows, columns) = self.matrix(op.weight)?;
+                    let format = ty.activation_format();
+                    known(op.merge.is_known())?;
+                    shape(self.write(op.out)? == rows)?;
+                    self.packed(op.packed, Access::Read, format, columns)?;
+                    let weight_row = ty.row_bytes(columns) + ty.row_scale_bytes(columns);
+                    self.scratch(format.packed_row_bytes(columns) + 2 * weight_row);
+                }
+                Op::MatMulTransposed(op) => {
+                    let (ty, rows, columns) = self.matrix(op.weight)?;
+                    known(ty.is_float())?;
+                    shape(self.read(op.input)? == rows && self.write(op.out)? == columns)?;
+                }
+                Op::Combine(op) => {
+                    let width = self.write(op.out)?;
+                    known(op.merge.is_known())?;
+                    shape(self.read(op.input)? == width)?;
+                    self.scratch(8 * width);
+                }
+                Op::AddBias(op) => {
+                    let width = self.write(op.values)?;
+                    shape(self.vector(op.bias)? == width)?;
+                    self.scratch(4 * width);
+                }
+                Op::Activate(op) => {
+                    let width = self.write(op.values)?;
+                    known(op.function.is_known())?;
+                    self.scratch(4 * width);
+                }
+                Op::RopeTable(op) => {
+                    let width = self.write(op.out)?;
+                    divides(2, width)?;
+                    let last = op.frequencies.checked_add(op.out.width / 2 - 1);
+                    last.and_then(|last| self.tables.constant(last))
+                        .ok_or(OpError::UnknownOperand)?;
+                    if let Some(divisors) = op.divisors.get() {
+                        shape(self.vector(divisors)? == width / 2)?;
+                    }
+                    self.scratch(6 * width);
+                }
+                Op::Rope(op) => {
+                    let width = self.write(op.values)?;
+                    let rotated = self.read(op.table)?;
+                    known(op.interleaved <= 1)?;
+                    divides(op.head_dim as usize, width)?;
+                    divides(2, rotated)?;
+                    shape(rotated <= op.head_dim as usize)?;
+                    self.scratch(4 * (width + rotated));
+                }
+                Op::Attention(op) => self.attention(&op)?,
+                Op::Exchange(op) => {
+                    let width = self.write(op.values)?;
+                    let mut parts = op.widths.into_iter();
+                    known(op.fold.is_known())?;
+                    shape(match op.fold {
+                        CollectiveOp::ALL_GATHER => {
+                            parts.map(u64::from).sum::<u64>() == width as u64
+                        }
+                        _ => {
+                            op.widest() > 0 && parts.all(|part| part == 0 || part as usize == width)
+                        }
+                    })?;
+                    self.scratch(8 * width.min(Exchange::TILE_COLUMNS));
+                }
+                Op::Route(op) => self.route(&op)?,
+                Op::Announce(op) => self.announce(&op)?,
+                Op::Dispatch(op) => self.dispatch(&op)?,
+                Op::ExpertMatMul(op) => self.expert_mat_mul(&op)?,
+                Op::ExpertBias(op) => self.expert_bias(&op)?,
+                Op::ExpertGate(op) => self.expert_gate(&op)?,
+                Op::Mix(op) => self.mix(&op)?,
+                Op::Scatter(op) => self.scatter(&op)?,
+                Op::ExpertMatMulTransposed(op) => self.expert_mat_mul_transposed(&op)?,
+                Op::ExpertWeightGradient(op) => self.expert_weight_gradient(&op)?,
+                Op::GateGradient(op) => self.gate_gradient(&op)?,
+                Op::RouteGradient(op) => self.route_gradient(&op)?,
+                Op::Descend(op) => self.sgd_step(&op)?,
+                Op::Share(op) => known(op.to_host <= 1).and(self.write(op.values).map(drop))?,
+                Op::Convolve(op) => {
+                    let width = self.write(op.values)?;
+                    let (ty, rows, taps) = self.matrix(op.taps)?;
+                    known(ty.is_float())?;
+                    divides(width, taps)?;
+                    shape(rows == 1 && taps > width)?;
+                    self.page_set(op.state, 4 * (taps - width))?;
+                    self.scratch(16 * (taps / width) * width.min(Convolve::TILE_COLUMNS));
+                }
+                Op::Extract(op) => {
+                    let all = self.read(op.input)?;
+                    let parts = self.write(op.out)?;
+                    let groups = op.groups as usize;
+                    divides(groups, all)?;
+                    divides(groups, parts)?;
+                    shape((all / groups).checked_sub(parts / groups) >= Some(op.first as usize))?;
+                    self.scratch(4 * (all + parts));
+                }
+                Op::MatMulHeads(op) => self.head_gemms(&op)?,
+                Op::LatentAttention(op) => self.latent_attention(&op)?,
+                Op::DeltaRule(op) => self.gated_delta_net(&op)?,
+                Op::Select(op) => {
+                    let width = self.write(op.out)?;
+                    shape(self.read(op.input)? == width)?;
+                    let [out, input] = [0, 1].map(|index| self.demands.operands[index].buffer.rows);
+                    shape(out != Rows::STEP && input == Rows::STEP)?;
+                    self.scratch(4 * width);
+                }
+            },
+            return Err(OpError::KindNotInImage)
+        );
         // These follow the step's positions, which only step rows have.
         let positional =
             matches!(op, Op::Lookup(_) | Op::RopeTable(_) | Op::Attention(_) | Op::Convolve(_))

@@ -56,6 +56,11 @@ impl OpKinds {
         OpKind::ALL.iter().copied().filter(move |&kind| self.contains(kind))
     }
 
+    /// The known kinds among [`Capabilities::operations`](crate::device::Capabilities::operations).
+    pub const fn from_words([low, high]: [u64; 2]) -> Self {
+        Self(((high as u128) << 64 | low as u128) & Self::ALL.0)
+    }
+
     /// As [`Capabilities::operations`](crate::device::Capabilities::operations) holds them.
     pub const fn to_words(self) -> [u64; 2] {
         [self.0 as u64, (self.0 >> 64) as u64]

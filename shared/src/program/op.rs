@@ -5,7 +5,6 @@ use bytemuck::{Pod, Zeroable};
 use super::unit::Unit;
 use super::{Gating, PageSetId, Routing, Segments, View, WeightId};
 use crate::device::MAX_CHIPS;
-use crate::image;
 
 code! {
     /// The fused epilogue: how a result `y`, already scaled, combines with its destination `d`.
@@ -164,15 +163,6 @@ macro_rules! operations {
             /// The operation's name, for traces and errors.
             pub const fn name(&self) -> &'static str {
                 self.kind().name()
-            }
-
-            /// Whether [this build](crate::image) holds the operation. It is a `match` of constants,
-            /// which the compiler merges with a `match` that follows.
-            #[inline(always)]
-            pub const fn is_in_image(&self) -> bool {
-                match self {
-                    $(Self::$variant(_) => const { image::OPERATIONS.contains(OpKind::$variant) },)*
-                }
             }
 
             /// The stored form.

@@ -4,6 +4,7 @@ mod answer;
 mod el2;
 mod guest;
 mod helium;
+mod image;
 mod real;
 mod rig;
 mod selftest;
@@ -66,7 +67,11 @@ pub fn run(args: &Args) -> Result<()> {
     without_training.args(["test", "--quiet", "--locked", "--package", "forebay-firmware"]);
     // The compact kernels build far sooner.
     without_training.args(["--no-default-features", "--features", "compact", "--test", "executor"]);
-    stages.command("the firmware without training", &mut without_training);
+    without_training.envs(image::nearly_full().environment());
+    stages.command(
+        "the firmware without training, an operation and a weight type",
+        &mut without_training,
+    );
     // The workspace's tests have built it.
     let built = workspace::target().join("debug/forebay");
     let host = HostFlag { forebay: args.host.forebay.clone().or(Some(built)) };
@@ -118,6 +123,12 @@ fn test_board(stages: &mut Stages, board: &Board, host: &HostFlag, args: &Args) 
             &tiny::every_residency_gives_the_same_right_logits,
         ),
         ("a quantized model", is_simulated, &simulated::a_quantized_model_gives_the_scalar_bits),
+        (
+            "only what [image] lists",
+            board.name() == image::BOARD,
+            &image::holds_only_what_is_listed,
+        ),
+        ("what [image] lacks", board.name() == image::BOARD, &image::refuses_another_model_by_name),
         ("SME selftest", has_sme, &sme::passes_at_every_length),
         ("SME on tiny models", has_sme, &sme::tiny_models_give_the_right_logits),
         ("SME instructions", has_sme, &sme::saves_instructions),

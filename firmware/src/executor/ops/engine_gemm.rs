@@ -153,7 +153,6 @@ fn accumulate_panel(
 }
 
 /// Stores `gradient^T input` in `out`.
-#[cfg(feature = "training")]
 pub(super) fn weight_gradient(
     workers: &mut Workers<'_>,
     engine: &Attached<'_>,

@@ -21,68 +21,65 @@ mod transposed;
 mod vector;
 
 use forebay_shared::device::Failure;
+use forebay_shared::only_kinds_in;
 use forebay_shared::program::Op;
 
 use super::operands::Operands;
 use super::step::Step;
+use crate::image::OPERATIONS;
 
 pub(super) fn run(
     step: &mut Step<'_, '_>,
     op: &Op,
     operands: &Operands<'_>,
 ) -> Result<(), Failure> {
-    match op {
-        // `Op::check` has refused it. This arm lets the compiler drop the one that would run it.
-        _ if !op.is_in_image() => Err(Failure::Unsupported),
-        Op::Lookup(op) => rows::lookup(step, op, operands),
-        Op::Normalize(op) => norm::normalize(step, op, operands),
-        Op::Pack(op) => matmul::pack(step, op, operands),
-        Op::MatMul(op) => matmul::multiply(step, op, operands),
-        Op::MatMulTransposed(op) => transposed::multiply(step, op, operands),
-        Op::Combine(op) => rows::combine(step, op, operands),
-        Op::AddBias(op) => rows::add_bias(step, op, operands),
-        Op::Activate(op) => rows::activate(step, op, operands),
-        Op::RopeTable(op) => rope::table(step, op, operands),
-        Op::Rope(op) => rope::rotate(step, op, operands),
-        Op::Attention(op) => attention::attend(step, op, operands),
-        Op::Convolve(op) => convolve::convolve(step, op, operands),
-        Op::Extract(op) => rows::extract(step, op, operands),
-        Op::MatMulHeads(op) => heads::multiply(step, op, operands),
-        Op::LatentAttention(op) => mla::attend(step, op, operands),
-        Op::DeltaRule(op) => delta_net::apply(step, op, operands),
-        Op::Exchange(op) => exchange::exchange(step, op, operands),
-        Op::Select(op) => rows::select(step, op, operands),
-        Op::Route(op) => experts::route(step, op, operands),
-        Op::Announce(op) => experts::announce(step, op, operands),
-        Op::Dispatch(op) => experts::with_kernels(step, |it| experts::dispatch(it, op, operands)),
-        Op::ExpertMatMul(op) => {
-            experts::with_kernels(step, |it| experts::multiply(it, op, operands))
-        }
-        Op::ExpertBias(op) => experts::add_bias(step, op, operands),
-        Op::ExpertGate(op) => experts::with_kernels(step, |it| experts::gate(it, op, operands)),
-        Op::Mix(op) => experts::mix(step, op, operands),
-        Op::Share(op) => {
-            rows::sync_cache(step, op, operands);
-            Ok(())
-        }
-        #[cfg(feature = "training")]
-        Op::Scatter(op) => experts::scatter(step, op, operands),
-        #[cfg(feature = "training")]
-        Op::ExpertMatMulTransposed(op) => {
-            experts::with_kernels(step, |it| experts::multiply_transposed(it, op, operands))
-        }
-        #[cfg(feature = "training")]
-        Op::ExpertWeightGradient(op) => {
-            experts::with_kernels(step, |it| experts::weight_gradient(it, op, operands))
-        }
-        #[cfg(feature = "training")]
-        Op::GateGradient(op) => experts::gate_gradient(step, op, operands),
-        #[cfg(feature = "training")]
-        Op::RouteGradient(op) => experts::route_gradient(step, op, operands),
-        #[cfg(feature = "training")]
-        Op::Descend(op) => experts::sgd_step(step, op, operands),
+    only_kinds_in!(
+        OPERATIONS,
+        match op {
+            Op::Lookup(op) => rows::lookup(step, op, operands),
+            Op::Normalize(op) => norm::normalize(step, op, operands),
+            Op::Pack(op) => matmul::pack(step, op, operands),
+            Op::MatMul(op) => matmul::multiply(step, op, operands),
+            Op::MatMulTransposed(op) => transposed::multiply(step, op, operands),
+            Op::Combine(op) => rows::combine(step, op, operands),
+            Op::AddBias(op) => rows::add_bias(step, op, operands),
+            Op::Activate(op) => rows::activate(step, op, operands),
+            Op::RopeTable(op) => rope::table(step, op, operands),
+            Op::Rope(op) => rope::rotate(step, op, operands),
+            Op::Attention(op) => attention::attend(step, op, operands),
+            Op::Convolve(op) => convolve::convolve(step, op, operands),
+            Op::Extract(op) => rows::extract(step, op, operands),
+            Op::MatMulHeads(op) => heads::multiply(step, op, operands),
+            Op::LatentAttention(op) => mla::attend(step, op, operands),
+            Op::DeltaRule(op) => delta_net::apply(step, op, operands),
+            Op::Exchange(op) => exchange::exchange(step, op, operands),
+            Op::Select(op) => rows::select(step, op, operands),
+            Op::Route(op) => experts::route(step, op, operands),
+            Op::Announce(op) => experts::announce(step, op, operands),
+            Op::Dispatch(op) =>
+                experts::with_kernels(step, |it| experts::dispatch(it, op, operands)),
+            Op::ExpertMatMul(op) => {
+                experts::with_kernels(step, |it| experts::multiply(it, op, operands))
+            }
+            Op::ExpertBias(op) => experts::add_bias(step, op, operands),
+            Op::ExpertGate(op) => experts::with_kernels(step, |it| experts::gate(it, op, operands)),
+            Op::Mix(op) => experts::mix(step, op, operands),
+            Op::Share(op) => {
+                rows::sync_cache(step, op, operands);
+                Ok(())
+            }
+            Op::Scatter(op) => experts::scatter(step, op, operands),
+            Op::ExpertMatMulTransposed(op) => {
+                experts::with_kernels(step, |it| experts::multiply_transposed(it, op, operands))
+            }
+            Op::ExpertWeightGradient(op) => {
+                experts::with_kernels(step, |it| experts::weight_gradient(it, op, operands))
+            }
+            Op::GateGradient(op) => experts::gate_gradient(step, op, operands),
+            Op::RouteGradient(op) => experts::route_gradient(step, op, operands),
+            Op::Descend(op) => experts::sgd_step(step, op, operands),
+        },
         // The plan had none when it was loaded, so the host has changed it since.
-        #[cfg(not(feature = "training"))]
-        _ => Err(Failure::Unsupported),
-    }
+        Err(Failure::Unsupported)
+    )
 }

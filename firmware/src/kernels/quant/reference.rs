@@ -9,7 +9,7 @@ use super::activations::ActivationRun;
 use super::codebooks::{IQ1, IQ2_S, IQ2_XS, IQ2_XXS, IQ3_S, IQ3_XXS};
 use super::fused::fused;
 use super::{E2M1_DOUBLED, IQ4_LEVELS, RUN};
-use crate::image::not_in_image;
+use crate::image::{not_in_image, only_listed_types};
 use crate::kernels::WeightTile;
 
 /// A run of quantized weights, unpacked. Weight `i` is `scales[i / 16] * levels[i] + minimums[i / 16]`.
@@ -123,8 +123,7 @@ fn weight_run(w: WeightTile, index: usize) -> WeightRun {
     let runs = w.ty.block_weights() / RUN;
     let block = &w.data[index / runs * w.ty.block_bytes()..][..w.ty.block_bytes()];
     match w.ty {
-        _ if !w.ty.is_in_image() => not_in_image(),
-        WeightType::Mxfp4Split => WeightRun {
+        WeightType::Mxfp4Split if WeightType::Mxfp4Split.is_in_image() => WeightRun {
             levels: from_fn(|i| E2M1_DOUBLED[usize::from(field(block[i / 2], 4, i % 2))]),
             scales: [halved_e8m0(w.scales[index]); 2],
             minimums: NO_MINIMUM,
@@ -139,17 +138,18 @@ fn weight_run(w: WeightTile, index: usize) -> WeightRun {
 fn small_block(ty: WeightType, block: &[u8]) -> WeightRun {
     let nibble = |i: usize| field(block[block.len() - 16 + i % 16], 4, i / 16);
     let five_bits = |i: usize| nibble(i) | field(block[block.len() - 20 + i / 8], 1, i % 8) << 4;
-    let levels = match ty {
-        _ if !ty.is_in_image() => not_in_image(),
-        WeightType::Q8_0 => from_fn(|i| block[2 + i] as i8),
-        WeightType::Q4_0 => from_fn(|i| nibble(i) as i8 - 8),
-        WeightType::Q4_1 => from_fn(|i| nibble(i) as i8),
-        WeightType::Q5_0 => from_fn(|i| five_bits(i) as i8 - 16),
-        WeightType::Q5_1 => from_fn(|i| five_bits(i) as i8),
-        WeightType::Iq4Nl => from_fn(|i| IQ4_LEVELS[usize::from(nibble(i))]),
-        WeightType::Mxfp4 => from_fn(|i| E2M1_DOUBLED[usize::from(nibble(i))]),
-        _ => unreachable!("the type has no blocks of 32"),
-    };
+    let levels: [i8; RUN] = only_listed_types!(
+        match ty {
+            WeightType::Q8_0 => from_fn(|i| block[2 + i] as i8),
+            WeightType::Q4_0 => from_fn(|i| nibble(i) as i8 - 8),
+            WeightType::Q4_1 => from_fn(|i| nibble(i) as i8),
+            WeightType::Q5_0 => from_fn(|i| five_bits(i) as i8 - 16),
+            WeightType::Q5_1 => from_fn(|i| five_bits(i) as i8),
+            WeightType::Iq4Nl => from_fn(|i| IQ4_LEVELS[usize::from(nibble(i))]),
+            WeightType::Mxfp4 => from_fn(|i| E2M1_DOUBLED[usize::from(nibble(i))]),
+        },
+        not_in_image()
+    );
     let scale = if ty == WeightType::Mxfp4 { halved_e8m0(block[0]) } else { f16_at(block, 0) };
     let minimums = match ty {
         WeightType::Q4_1 | WeightType::Q5_1 => [f16_at(block, 2); 2],
@@ -164,66 +164,67 @@ fn super_block(ty: WeightType, block: &[u8], run: usize) -> WeightRun {
     let plane = |at: usize, bits: usize, i: usize| {
         field(block[at + run / (8 / bits) * RUN + i], bits, run % (8 / bits))
     };
-    match ty {
-        _ if !ty.is_in_image() => not_in_image(),
-        // 16 scale and minimum nibbles, 2-bit planes, then the two factors.
-        WeightType::Q2K => {
-            let nibble = |half: usize, which| f32::from(field(block[2 * run + half], 4, which));
-            WeightRun {
-                levels: from_fn(|i| plane(16, 2, i) as i8),
-                scales: from_fn(|half| f16_at(block, 80) * nibble(half, 0)),
-                minimums: from_fn(|half| -(f16_at(block, 82) * nibble(half, 1))),
+    only_listed_types!(
+        match ty {
+            // 16 scale and minimum nibbles, 2-bit planes, then the two factors.
+            WeightType::Q2K => {
+                let nibble = |half: usize, which| f32::from(field(block[2 * run + half], 4, which));
+                WeightRun {
+                    levels: from_fn(|i| plane(16, 2, i) as i8),
+                    scales: from_fn(|half| f16_at(block, 80) * nibble(half, 0)),
+                    minimums: from_fn(|half| -(f16_at(block, 82) * nibble(half, 1))),
+                }
             }
-        }
-        // A plane of top bits, 2-bit planes, 16 scales split into 4 and 2 bits, then the factor.
-        WeightType::Q3K => WeightRun {
-            levels: from_fn(|i| (plane(32, 2, i) | plane(0, 1, i) << 2) as i8 - 4),
-            scales: from_fn(|half| {
-                let group = 2 * run + half;
-                let low = field(block[96 + group % 8], 4, group / 8);
-                let high = field(block[104 + group % 4], 2, group / 4);
-                f16_at(block, 108) * f32::from((low | high << 4) as i8 - 32)
-            }),
-            minimums: NO_MINIMUM,
-        },
-        // Two factors, 8 scales and minimums of 6 bits, top bits (Q5_K only), then 4-bit planes.
-        WeightType::Q4K | WeightType::Q5K => {
-            let six_bits = |which: usize| {
-                let early = block[4 + 4 * which + run % 4];
-                let late = field(block[12 + run % 4], 4, which) | field(early, 2, 3) << 4;
-                f32::from(if run < 4 { early & 63 } else { late })
-            };
-            WeightRun {
-                levels: match ty {
-                    WeightType::Q4K => from_fn(|i| plane(16, 4, i) as i8),
-                    _ => from_fn(|i| (plane(48, 4, i) | plane(16, 1, i) << 4) as i8),
-                },
-                scales: [f16_at(block, 0) * six_bits(0); 2],
-                minimums: [-(f16_at(block, 2) * six_bits(1)); 2],
-            }
-        }
-        // Low nibbles in planes of 64 bytes, 2-bit planes, 16 signed scales, then the factor.
-        WeightType::Q6K => WeightRun {
-            levels: from_fn(|i| {
-                let low = field(block[run / 4 * 64 + run % 2 * RUN + i], 4, run / 2 % 2);
-                (low | plane(128, 2, i) << 4) as i8 - 32
-            }),
-            scales: from_fn(|h| f16_at(block, 208) * f32::from(block[192 + 2 * run + h] as i8)),
-            minimums: NO_MINIMUM,
-        },
-        // The factor, 8 scales split into 2 and 4 bits, then each run's nibbles as in IQ4_NL.
-        WeightType::Iq4Xs => {
-            let nibble = |i: usize| field(block[8 + 16 * run + i % 16], 4, i / 16);
-            let low = field(block[4 + run / 2], 4, run % 2);
-            let high = field(block[2 + run / 4], 2, run % 4);
-            WeightRun {
-                levels: from_fn(|i| IQ4_LEVELS[usize::from(nibble(i))]),
-                scales: [f16_at(block, 0) * f32::from((low | high << 4) as i8 - 32); 2],
+            // A plane of top bits, 2-bit planes, 16 scales split into 4 and 2 bits, then the factor.
+            WeightType::Q3K => WeightRun {
+                levels: from_fn(|i| (plane(32, 2, i) | plane(0, 1, i) << 2) as i8 - 4),
+                scales: from_fn(|half| {
+                    let group = 2 * run + half;
+                    let low = field(block[96 + group % 8], 4, group / 8);
+                    let high = field(block[104 + group % 4], 2, group / 4);
+                    f16_at(block, 108) * f32::from((low | high << 4) as i8 - 32)
+                }),
                 minimums: NO_MINIMUM,
+            },
+            // Two factors, 8 scales and minimums of 6 bits, top bits (Q5_K only), then 4-bit planes.
+            WeightType::Q4K | WeightType::Q5K => {
+                let six_bits = |which: usize| {
+                    let early = block[4 + 4 * which + run % 4];
+                    let late = field(block[12 + run % 4], 4, which) | field(early, 2, 3) << 4;
+                    f32::from(if run < 4 { early & 63 } else { late })
+                };
+                WeightRun {
+                    levels: match ty {
+                        WeightType::Q4K => from_fn(|i| plane(16, 4, i) as i8),
+                        _ => from_fn(|i| (plane(48, 4, i) | plane(16, 1, i) << 4) as i8),
+                    },
+                    scales: [f16_at(block, 0) * six_bits(0); 2],
+                    minimums: [-(f16_at(block, 2) * six_bits(1)); 2],
+                }
             }
-        }
-        _ => low_bit_block(ty, block, run),
-    }
+            // Low nibbles in planes of 64 bytes, 2-bit planes, 16 signed scales, then the factor.
+            WeightType::Q6K => WeightRun {
+                levels: from_fn(|i| {
+                    let low = field(block[run / 4 * 64 + run % 2 * RUN + i], 4, run / 2 % 2);
+                    (low | plane(128, 2, i) << 4) as i8 - 32
+                }),
+                scales: from_fn(|h| f16_at(block, 208) * f32::from(block[192 + 2 * run + h] as i8)),
+                minimums: NO_MINIMUM,
+            },
+            // The factor, 8 scales split into 2 and 4 bits, then each run's nibbles as in IQ4_NL.
+            WeightType::Iq4Xs => {
+                let nibble = |i: usize| field(block[8 + 16 * run + i % 16], 4, i / 16);
+                let low = field(block[4 + run / 2], 4, run % 2);
+                let high = field(block[2 + run / 4], 2, run % 4);
+                WeightRun {
+                    levels: from_fn(|i| IQ4_LEVELS[usize::from(nibble(i))]),
+                    scales: [f16_at(block, 0) * f32::from((low | high << 4) as i8 - 32); 2],
+                    minimums: NO_MINIMUM,
+                }
+            }
+        },
+        low_bit_block(ty, block, run)
+    )
 }
 
 /// Run `run` of a block of indices into a codebook. All but IQ1_M open with their factor, and a
@@ -241,69 +242,70 @@ fn low_bit_block(ty: WeightType, block: &[u8], run: usize) -> WeightRun {
         |level: i8, signs: usize, i| if signs >> (i % 8) & 1 == 1 { -level } else { level };
     let nudged = |index, down: usize, i| IQ1.level(index, i % 8) + 1 - 2 * down as i8;
     let mut factor = f16_at(block, 0);
-    let (levels, fraction, groups): (_, _, [usize; 2]) = match ty {
-        _ if !ty.is_in_image() => not_in_image(),
-        // Low bytes of indices; for each run, their top 3 bits, a scale, and the nudge's sign.
-        WeightType::Iq1S => {
-            let at = 34 + 2 * run;
-            let index = |j: usize| byte(2 + 4 * run + j) | bits(at, 3 * j, 3) << 8;
-            (from_fn(|i| nudged(index(i / 8), bits(at, 15, 1), i)), 0.125, [bits(at, 12, 3); 2])
-        }
-        // Low bytes of indices; their top 3 bits and their nudges' signs; four times 4 scales and
-        // a nibble of the factor.
-        WeightType::Iq1M => {
-            let nibbles = (0..4).map(|i| bits(48 + 2 * i, 12, 4) << (4 * i));
-            factor = f16::from_bits(nibbles.sum::<usize>() as u16).to_f32_const();
-            let at = 32 + 2 * run;
-            let index = |j: usize| byte(4 * run + j) | bits(at, 4 * j, 3) << 8;
-            let levels = from_fn(|i| nudged(index(i / 8), bits(at, i / 8 * 4 + 3, 1), i));
-            (levels, 0.125, from_fn(|half| bits(48 + run / 2 * 2, run % 2 * 6 + 3 * half, 3)))
-        }
-        // For each run, 4 indices, their signs and a scale.
-        WeightType::Iq2Xxs => {
-            let at = 2 + 8 * run;
-            let levels = from_fn(|i| {
-                let signs = with_parity(bits(at + 4, i / 8 * 7, 7));
-                signed(IQ2_XXS.level(byte(at + i / 8), i % 8), signs, i)
-            });
-            (levels, 0.125, [bits(at + 4, 28, 4); 2])
-        }
-        // Indices, each with its signs above it; 16 scales.
-        WeightType::Iq2Xs => {
-            let levels = from_fn(|i| {
-                let at = 2 + 8 * run + i / 8 * 2;
-                signed(IQ2_XS.level(bits(at, 0, 9), i % 8), with_parity(bits(at, 9, 7)), i)
-            });
-            (levels, 0.125, from_fn(|half| bits(66 + run, 4 * half, 4)))
-        }
-        // Low bytes of indices, all signs, the indices' top 2 bits, 16 scales.
-        WeightType::Iq2S => {
-            let levels = from_fn(|i| {
-                let j = 4 * run + i / 8;
-                let index = byte(2 + j) | bits(66, 2 * j, 2) << 8;
-                signed(IQ2_S.level(index, i % 8), byte(34 + j), i)
-            });
-            (levels, 0.125, from_fn(|half| bits(74 + run, 4 * half, 4)))
-        }
-        // Indices; for each run, its signs and a scale.
-        WeightType::Iq3Xxs => {
-            let levels = from_fn(|i| {
-                let signs = with_parity(bits(66 + 4 * run, i / 8 * 7, 7));
-                signed(IQ3_XXS.level(byte(2 + 8 * run + i / 4), i % 4), signs, i)
-            });
-            (levels, 0.25, [bits(66 + 4 * run, 28, 4); 2])
-        }
-        // Low bytes of indices, their top bits, all signs, 8 scales.
-        WeightType::Iq3S => {
-            let levels = from_fn(|i| {
-                let j = 8 * run + i / 4;
-                let index = byte(2 + j) | bits(66, j, 1) << 8;
-                signed(IQ3_S.level(index, i % 4), byte(74 + j / 2), i)
-            });
-            (levels, 1.0, [bits(106, 4 * run, 4); 2])
-        }
-        _ => unreachable!("the type has no blocks of 256"),
-    };
+    let (levels, fraction, groups): (_, f32, [usize; 2]) = only_listed_types!(
+        match ty {
+            // Low bytes of indices; for each run, their top 3 bits, a scale, and the nudge's sign.
+            WeightType::Iq1S => {
+                let at = 34 + 2 * run;
+                let index = |j: usize| byte(2 + 4 * run + j) | bits(at, 3 * j, 3) << 8;
+                (from_fn(|i| nudged(index(i / 8), bits(at, 15, 1), i)), 0.125, [bits(at, 12, 3); 2])
+            }
+            // Low bytes of indices; their top 3 bits and their nudges' signs; four times 4 scales and
+            // a nibble of the factor.
+            WeightType::Iq1M => {
+                let nibbles = (0..4).map(|i| bits(48 + 2 * i, 12, 4) << (4 * i));
+                factor = f16::from_bits(nibbles.sum::<usize>() as u16).to_f32_const();
+                let at = 32 + 2 * run;
+                let index = |j: usize| byte(4 * run + j) | bits(at, 4 * j, 3) << 8;
+                let levels = from_fn(|i| nudged(index(i / 8), bits(at, i / 8 * 4 + 3, 1), i));
+                (levels, 0.125, from_fn(|half| bits(48 + run / 2 * 2, run % 2 * 6 + 3 * half, 3)))
+            }
+            // For each run, 4 indices, their signs and a scale.
+            WeightType::Iq2Xxs => {
+                let at = 2 + 8 * run;
+                let levels = from_fn(|i| {
+                    let signs = with_parity(bits(at + 4, i / 8 * 7, 7));
+                    signed(IQ2_XXS.level(byte(at + i / 8), i % 8), signs, i)
+                });
+                (levels, 0.125, [bits(at + 4, 28, 4); 2])
+            }
+            // Indices, each with its signs above it; 16 scales.
+            WeightType::Iq2Xs => {
+                let levels = from_fn(|i| {
+                    let at = 2 + 8 * run + i / 8 * 2;
+                    signed(IQ2_XS.level(bits(at, 0, 9), i % 8), with_parity(bits(at, 9, 7)), i)
+                });
+                (levels, 0.125, from_fn(|half| bits(66 + run, 4 * half, 4)))
+            }
+            // Low bytes of indices, all signs, the indices' top 2 bits, 16 scales.
+            WeightType::Iq2S => {
+                let levels = from_fn(|i| {
+                    let j = 4 * run + i / 8;
+                    let index = byte(2 + j) | bits(66, 2 * j, 2) << 8;
+                    signed(IQ2_S.level(index, i % 8), byte(34 + j), i)
+                });
+                (levels, 0.125, from_fn(|half| bits(74 + run, 4 * half, 4)))
+            }
+            // Indices; for each run, its signs and a scale.
+            WeightType::Iq3Xxs => {
+                let levels = from_fn(|i| {
+                    let signs = with_parity(bits(66 + 4 * run, i / 8 * 7, 7));
+                    signed(IQ3_XXS.level(byte(2 + 8 * run + i / 4), i % 4), signs, i)
+                });
+                (levels, 0.25, [bits(66 + 4 * run, 28, 4); 2])
+            }
+            // Low bytes of indices, their top bits, all signs, 8 scales.
+            WeightType::Iq3S => {
+                let levels = from_fn(|i| {
+                    let j = 8 * run + i / 4;
+                    let index = byte(2 + j) | bits(66, j, 1) << 8;
+                    signed(IQ3_S.level(index, i % 4), byte(74 + j / 2), i)
+                });
+                (levels, 1.0, [bits(106, 4 * run, 4); 2])
+            }
+        },
+        not_in_image()
+    );
     let scales = groups.map(|group| factor * fraction * (2 * group + 1) as f32);
     WeightRun { levels, scales, minimums: NO_MINIMUM }
 }

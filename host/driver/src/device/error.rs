@@ -62,12 +62,12 @@ pub enum DeviceError {
     },
     /// The board's image was built without something that the plan uses.
     #[error(
-        "board {board} cannot run this model: its firmware lacks {what}\nbuild it with that, and update the board"
+        "board {board} cannot run this model: its firmware lacks {what}\nadd that to `weight_types` or `operations` in the [image] table of its description, then build it and update the board; `forebay plan --image` prints both lists"
     )]
     Lacks {
         /// The board's name.
         board: String,
-        /// An operation or a weight type, by name.
+        /// The operations and weight types by name, each with a tensor that needs it.
         what: String,
     },
     /// A board's description file cannot be read, or is not valid.

@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::Ordering;
 
 use forebay_os::HUGE_PAGE;
+use forebay_shared::description::ImageContents;
 use forebay_shared::device::{
     AdminCommand, BootRequest, Capabilities, Command, Control, Descriptor, EngineCapabilities,
     Event, Failure, Layout, Table, WIRE_VERSION,
@@ -13,9 +14,8 @@ use forebay_shared::device::{
 use forebay_shared::flash::ImageHeader;
 use forebay_shared::plan::container::{Tag, Writer};
 use forebay_shared::plan::{Chip, Plan};
-use forebay_shared::program::{Op, PageUse};
+use forebay_shared::program::OpKinds;
 use forebay_shared::verify::Verified;
-use forebay_shared::weight::WeightType;
 
 use super::error::DeviceError;
 use super::link::Link;
@@ -154,10 +154,21 @@ impl Device {
         Ok((chips.iter().map(start).collect::<Result<_, _>>()?, area.is_some()))
     }
 
+    /// What errors call it.
+    pub(crate) fn name(&self) -> &str {
+        &self.link.board
+    }
+
+    /// The operations and weight types that it states. A firmware of an older wire version has none.
+    pub(crate) fn stated_image(&self) -> Result<ImageContents, DeviceError> {
+        self.check_wire(UPDATE_IT)?;
+        let operations = OpKinds::from_words(self.capabilities.operations);
+        Ok(ImageContents::new(self.capabilities.weight_types, operations))
+    }
+
     /// Loads the plan's chip number `chip`. The firmware verifies it again.
     pub(crate) fn load(&mut self, plan: &Verified<Plan>, chip: usize) -> Result<(), DeviceError> {
         self.check_wire(UPDATE_IT)?;
-        self.check_image_has(&plan.chips[chip])?;
         self.load_chip(&plan.chips[chip])?;
         if plan.chips.len() > 1 {
             self.link.set_chip(chip);
@@ -227,37 +238,6 @@ impl Device {
         let capabilities = link.control().capabilities().unwrap_or(Capabilities::new(None));
         link.open_session()?;
         Ok(Self { link, descriptor, capabilities, engine: capabilities.engine().copied(), memory })
-    }
-
-    /// Refuses, by its name, an operation or a weight type that the board's image lacks.
-    fn check_image_has(&self, chip: &Chip) -> Result<(), DeviceError> {
-        let weight_types = self.capabilities.weight_types;
-        let board = || self.link.board.clone();
-        for program in chip.programs() {
-            for op in program.ops() {
-                if !self.capabilities.has_operation(op.encode().kind()) {
-                    return Err(if chip.has_phases() {
-                        DeviceError::NoTraining { board: board() }
-                    } else {
-                        DeviceError::Lacks {
-                            board: board(),
-                            what: format!("the operation {}", op.name()),
-                        }
-                    });
-                }
-                let pages = op.check(&program).into_iter().flat_map(|demands| demands.pages);
-                let mut types = pages.filter_map(|used| match (used, op) {
-                    (PageUse::Weight(_, it) | PageUse::Experts(_, it), _) => it.weight_type(),
-                    (_, Op::Lookup(op)) => WeightType::from_code(op.type_code),
-                    _ => None,
-                });
-                if let Some(ty) = types.find(|&ty| !weight_types.contains(ty)) {
-                    let what = format!("the weight type {ty}");
-                    return Err(DeviceError::Lacks { board: board(), what });
-                }
-            }
-        }
-        Ok(())
     }
 
     fn load_chip(&mut self, chip: &Chip) -> Result<(), DeviceError> {

@@ -1,6 +1,7 @@
 //! A plan as JSON, with each tensor's name in place of its number.
 
 use forebay_planner::{Block, TokenCost, lower_bound};
+use forebay_shared::description::ImageContents;
 use forebay_shared::plan::{MemoryPlan, Placement, Plan, Tier, TpManifest};
 use serde_json::{Value, json};
 
@@ -90,6 +91,9 @@ pub(super) fn plan(plan: &Plan) -> Value {
     whole["residency"]["placed"] = parts(&residency.placed);
     whole["residency"]["off_chip"] = parts(&residency.off_chip);
     whole["residency"]["in_sram"] = parts(&residency.in_sram);
+    let image = ImageContents::of(plan);
+    whole["image"] =
+        json!({"weight_types": image.weight_type_names(), "operations": image.operation_names()});
     whole["manifest"] = manifest(plan, &plan.manifest);
     let largest = plan.memory.iter().max_by_key(|program| program.peak_memory_bytes);
     whole["memory"] = largest.map_or(Value::Null, |program| memory(plan, program));

@@ -18,7 +18,9 @@ use std::path::PathBuf;
 
 use forebay_checkpoint::hub::HeaderOnlyCheckpoint;
 use forebay_driver::device::BoardSpec;
+use forebay_driver::engine::check_image;
 use forebay_planner::plan_file;
+use forebay_shared::description::ImageContents;
 
 use self::board::BoardReport;
 use self::chip::ChipFile;
@@ -59,6 +61,9 @@ pub(super) struct Args {
     /// Draw the plan on one self-contained page
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
+    /// Print only the weight types and operations that it needs, as the [image] table of a board.toml
+    #[arg(long, conflicts_with_all = ["output", "html", "json"])]
+    image: bool,
 }
 
 pub(super) fn run(args: &Args) -> Result<(), Error> {
@@ -101,6 +106,12 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
             Prepared { board, budget, planned, engine_memory: None, why_no_gpu: None }
         }
     };
+    if args.image {
+        return print(format_args!("{}\n", ImageContents::of(&planned.plan)));
+    }
+    if let Some(description) = board.description() {
+        check_image(&board.name(), &description.image, &planned)?;
+    }
     let is_staged = board.is_staged() || options.staged;
     let asked =
         (!board.is_native()).then(|| BoardReport::new(&board, &planned.plan, options.staged));

@@ -14,6 +14,8 @@ pub(super) enum Verdict {
     Passed(String),
     Failed(String),
     Skipped(&'static str),
+    /// Skipped, since the board's image was built without this.
+    NotInImage(String),
 }
 
 impl Verdict {

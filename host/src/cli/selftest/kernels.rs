@@ -3,7 +3,8 @@
 use forebay_driver::device::DeviceError;
 use forebay_firmware::kernels::{Kernels, WeightTile};
 use forebay_firmware::selftest::{self, OperandLayout};
-use forebay_shared::device::{AdminCommand, Failure, GemmLayout, KernelTest};
+use forebay_shared::device::{AdminCommand, Capabilities, Failure, GemmLayout, KernelTest};
+use forebay_shared::program::{OpKind, OpKinds};
 use forebay_shared::weight::{ActivationFormat, WeightType};
 
 use super::harness::{SRAM_BYTES, Subject, Verdict};
@@ -56,7 +57,13 @@ pub(super) fn kernel_tests() -> Vec<(String, Vec<KernelTest>)> {
 pub(super) fn check(subject: &mut Subject, kernel_tests: &[KernelTest]) -> Result<Verdict, Error> {
     let mut worst = 0.0f32;
     let mut ticks = 0.0;
-    for &test in kernel_tests {
+    let stated = *subject.device()?.capabilities();
+    let held: Vec<_> =
+        kernel_tests.iter().filter(|&&test| lacking(&stated, test).is_none()).collect();
+    if let Some(what) = lacking(&stated, kernel_tests[0]).filter(|_| held.is_empty()) {
+        return Ok(Verdict::NotInImage(what));
+    }
+    for &test in held {
         let layout = OperandLayout::of(test).expect("the kernel tests are valid");
         let mut memory = operands(&layout);
         let is_exact = matches!(test, KernelTest::Product { .. } | KernelTest::Gemm { .. })
@@ -76,11 +83,6 @@ pub(super) fn check(subject: &mut Subject, kernel_tests: &[KernelTest]) -> Resul
         }
         sram.part(0, outputs.end as u64).copy_in(&ours[..outputs.end]);
         ticks += match device.admin_command(AdminCommand::Exercise(test)) {
-            Err(DeviceError::Refused { failure: Failure::Unsupported, .. })
-                if test == KernelTest::Gradients =>
-            {
-                return Ok(Verdict::Skipped("its firmware lacks the `training` feature"));
-            }
             Err(DeviceError::Refused { failure: Failure::Unsupported, .. })
                 if is_on_engine(test) && device.capabilities().engine().is_none() =>
             {
@@ -105,6 +107,20 @@ pub(super) fn check(subject: &mut Subject, kernel_tests: &[KernelTest]) -> Resul
     subject.kernel_seconds = Some(ticks / subject.device()?.descriptor().ticks_per_second as f64);
     measure_stacks(subject)?;
     Ok(Verdict::Passed(format!("within {worst:.0e} of the scalar reference")))
+}
+
+/// What an image that states these capabilities lacks for a test.
+fn lacking(stated: &Capabilities, test: KernelTest) -> Option<String> {
+    let operations = OpKinds::from_words(stated.operations);
+    if let Some(ty) = test.weight_type().filter(|&ty| !stated.weight_types.contains(ty)) {
+        return Some(format!("the weight type {ty}"));
+    }
+    let names: Vec<_> = test.operations().iter().map(OpKind::name).collect();
+    match test {
+        _ if test.operations().intersects(operations) => None,
+        KernelTest::Gradients => Some("the operations of `training`".to_owned()),
+        _ => Some(format!("the operation {}", names.join(" or "))),
+    }
 }
 
 fn is_on_engine(test: KernelTest) -> bool {

@@ -111,11 +111,12 @@ pub(super) fn run(args: &Args) -> Result<ExitCode, Error> {
             Verdict::Failed(error.to_string().replace('\n', "; "))
         });
         let (result, seen) = match &verdict {
-            Verdict::Passed(seen) => ("ok", seen.as_str()),
-            Verdict::Skipped(reason) => ("skipped", *reason),
+            Verdict::Passed(seen) => ("ok", seen.clone()),
+            Verdict::Skipped(reason) => ("skipped", (*reason).to_owned()),
+            Verdict::NotInImage(what) => ("skipped", format!("its image lacks {what}")),
             Verdict::Failed(seen) => {
                 failed.push(name.as_str());
-                ("failed", seen.as_str())
+                ("failed", seen.clone())
             }
         };
         say(format!("  {result:8}{name:27}{seen}\n"))?;

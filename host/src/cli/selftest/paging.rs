@@ -33,7 +33,10 @@ pub(super) fn check(subject: &mut Subject, experts: usize) -> Result<Verdict, Er
     let (sram, hbm) = if has_hbm { (SRAM_BYTES, HBM_BYTES) } else { (SRAM_BYTES + HBM_BYTES, 0) };
     let options = subject.options.clone().cores(subject.cores.min(2)).context(CONTEXT);
     let options = options.sram(sram).hbm(hbm).host_cache(64 * KIB);
-    let mut session = model.load(&options.residency(ExecutionResidency::DenseDiskStream))?;
+    let mut session = match model.load(&options.residency(ExecutionResidency::DenseDiskStream)) {
+        Ok(session) => session,
+        Err(error) => return error.not_in_image().map(Verdict::NotInImage).ok_or(error),
+    };
     if subject.wants_profile {
         session.engine.start_profile();
     }

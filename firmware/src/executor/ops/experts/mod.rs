@@ -5,24 +5,20 @@
 //! experts.
 
 mod announce;
-#[cfg(feature = "training")]
 mod backward;
 #[allow(unsafe_code, reason = "it splits an area by indices that it has checked")]
 mod by_slots;
 mod dispatch;
-#[cfg(feature = "training")]
 mod gradients;
 mod grouped_gemm;
 mod route;
 mod segments;
 
 pub(super) use announce::announce;
-#[cfg(feature = "training")]
 pub(super) use backward::{multiply_transposed, weight_gradient};
 pub(super) use dispatch::{dispatch, gate, mix};
 use forebay_shared::device::Failure;
 use forebay_shared::program::ExpertKernel;
-#[cfg(feature = "training")]
 pub(super) use gradients::{gate_gradient, route_gradient, scatter, sgd_step};
 pub(super) use grouped_gemm::{add_bias, multiply};
 pub(super) use route::route;

@@ -21,7 +21,7 @@ use crate::engine::setup::{Boards, Setup};
 use crate::engine::step::{Packet, ResultShard, StepInput};
 use crate::engine::totals::{TierBytes, Totals};
 use crate::engine::trace::{self, Trace};
-use crate::engine::{experts, hardware_fault};
+use crate::engine::{check_image, experts, hardware_fault};
 use crate::pager::{self, Backing, Pager};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -83,6 +83,7 @@ impl LocalChips {
         let mut chips = Vec::new();
         for ((number, mut device), (queue, direct)) in numbers.zip(devices).zip(queues) {
             let chip = &plan.chips[number];
+            check_image(device.name(), &device.stated_image()?, &planned)?;
             device.load(plan, number)?;
             let kernel = setup.expert_strategy.kernel(
                 &device,

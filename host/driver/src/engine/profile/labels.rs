@@ -78,6 +78,10 @@ impl Labels {
         &self.ops[program.index()]
     }
 
+    pub fn of_op(&self, program: usize, op: usize) -> &OpLabel {
+        &self.ops[program][op]
+    }
+
     pub fn of_page(&self, page: PageId) -> &str {
         self.pages.range(..=page).next_back().map_or("", |(_, name)| name)
     }
