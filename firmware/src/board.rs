@@ -14,6 +14,10 @@ use crate::kernels::Kernels;
 use crate::matrix_engine::MatrixEngine;
 use crate::memory::{DmaAlignment, DmaTransfer, Memory};
 
+/// On bare metal, about the most work between two heartbeats. A GEMM is cut to it, and one call of
+/// the attention kernel reaches it with heads of 256.
+pub const MAX_TILE_MULTIPLY_ADDS: usize = 1 << 25;
+
 /// The facts that a board puts in its descriptor.
 #[derive(Clone, Copy, Debug)]
 pub struct BoardInfo {
@@ -44,6 +48,12 @@ pub trait Board: Sync {
 
     /// A counter that never goes back.
     fn ticks(&self) -> u64;
+
+    /// How long a core may take for [`MAX_TILE_MULTIPLY_ADDS`] in `f32`. No timeout of the host or of
+    /// the firmware is shorter than this. The default suits a core that needs less than 4 s.
+    fn timeout_seconds(&self) -> u32 {
+        0
+    }
 
     /// Writes a line to the log port. `Location::caller` gives its place in the source.
     #[track_caller]

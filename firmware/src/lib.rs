@@ -25,7 +25,7 @@ pub mod sram;
 #[cfg_attr(not(target_has_atomic = "32"), path = "worker_pool/one_core.rs")]
 mod worker_pool;
 
-pub use board::{Board, BoardInfo, DmaTicket, HostLink, Wake};
+pub use board::{Board, BoardInfo, DmaTicket, HostLink, MAX_TILE_MULTIPLY_ADDS, Wake};
 pub use deprecated::*;
 pub use executor::serve;
 pub use memory::{DmaAlignment, DmaTransfer, Memory};

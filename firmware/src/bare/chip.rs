@@ -12,7 +12,7 @@ use core::task::Poll;
 use embedded_hal::digital::OutputPin;
 use forebay_shared::device::{BootRequest, Descriptor, HardwareFault, Producer};
 
-use super::{Port, arch, host, stacks};
+use super::{Port, arch, host, speed, stacks};
 use crate::atomics::Lock;
 use crate::kernels::{Isa, Kernels};
 use crate::matrix_engine::MatrixEngine;
@@ -38,6 +38,7 @@ struct Chip<P> {
     info: BoardInfo,
     memory: Memory<'static>,
     log: Log,
+    timeout_seconds: u32,
     port: PhantomData<fn() -> P>,
 }
 
@@ -112,7 +113,8 @@ impl<P: Port> Chip<P> {
         };
         let memory = memory.expect("the layout does not fit the board's shared memory");
         let log = Log { lock: Lock::new(), producer: UnsafeCell::default() };
-        Self { info, memory, log, port: PhantomData }
+        let timeout_seconds = speed::timeout_seconds::<P>();
+        Self { info, memory, log, timeout_seconds, port: PhantomData }
     }
 }
 
@@ -127,6 +129,10 @@ impl<P: Port> Board for Chip<P> {
 
     fn ticks(&self) -> u64 {
         P::ticks()
+    }
+
+    fn timeout_seconds(&self) -> u32 {
+        self.timeout_seconds
     }
 
     fn log(&self, line: fmt::Arguments<'_>) {

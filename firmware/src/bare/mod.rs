@@ -14,6 +14,7 @@ mod crash;
 pub mod drivers;
 mod host;
 mod port;
+mod speed;
 mod stacks;
 
 pub use chip::{crash, main};

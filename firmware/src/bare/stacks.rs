@@ -6,6 +6,8 @@ use core::ops::Range;
 
 pub(super) const PAINT: u32 = 0x5a5a_5a5a;
 
+const CANARY_BYTES: usize = 256;
+
 /// Words in the image, because a symbol that is no address may be out of an instruction's reach.
 #[repr(C)]
 struct Stacks {
@@ -37,11 +39,20 @@ pub(super) fn guard(core: usize) -> Range<usize> {
 /// The most bytes that a core has had on its stack.
 pub(super) fn used(core: usize) -> usize {
     let stack = guard(core).end..guard(core + 1).start;
-    let is_paint = |address: &usize| {
-        // SAFETY: the word is aligned RAM. Its core may be writing it, and either value will do.
-        unsafe { core::ptr::with_exposed_provenance::<u32>(*address).read_volatile() == PAINT }
-    };
     // A core that has yet to start has no paint, and has used nothing.
     let painted = 4 * stack.clone().step_by(4).take_while(is_paint).count();
     if painted == 0 { 0 } else { stack.len() - painted }
+}
+
+/// Stands in for a missing guard: panics if the first core has written to the end of its stack. That
+/// is late, and misses a frame that steps over those words.
+pub(super) fn check_canary() {
+    let end = guard(0).end;
+    let is_whole = have_guards() || (end..end + CANARY_BYTES).step_by(4).all(|at| is_paint(&at));
+    assert!(is_whole, "its stack has overflowed: raise `stack_bytes`");
+}
+
+fn is_paint(address: &usize) -> bool {
+    // SAFETY: the word is aligned RAM. Its core may be writing it, and either value will do.
+    unsafe { core::ptr::with_exposed_provenance::<u32>(*address).read_volatile() == PAINT }
 }

@@ -48,5 +48,5 @@ unsafe fn test_kernels(board: &dyn Board, test: KernelTest) -> Result<u32, Failu
     };
     let ticks = board.ticks() - start;
     board.clean(sram.addresses());
-    outcome.map(|()| ticks as u32)
+    outcome.map(|()| ticks.try_into().unwrap_or(u32::MAX))
 }

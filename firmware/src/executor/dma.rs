@@ -10,8 +10,8 @@ use crate::memory::DmaTransfer;
 
 const TIMEOUT_SECONDS: u64 = 10;
 
-/// Polls until the hardware is done, or has been busy for `seconds`. Any core that waits here beats
-/// the heartbeat, since the first may be waiting for it.
+/// Polls until the hardware is done, or has been busy for `seconds`, or on a slow board for its own
+/// timeout. Any core that waits here beats the heartbeat, since the first may be waiting for it.
 pub(super) fn poll_until_done(
     board: &dyn Board,
     seconds: u64,
@@ -26,7 +26,10 @@ pub(super) fn poll_until_done(
             return state;
         }
         let now = board.ticks();
-        deadline.get_or_insert_with(|| now + seconds * board.info().ticks_per_second);
+        deadline.get_or_insert_with(|| {
+            let seconds = seconds.max(board.timeout_seconds().into());
+            now.saturating_add(seconds.saturating_mul(board.info().ticks_per_second))
+        });
         board.memory().control().beat(now as u32);
         board.relax();
     }

@@ -65,6 +65,7 @@ fn serve_mailbox<'a>(board: &'a dyn Board, pool: &'a WorkerPool, mut mailbox: Ma
     let memory = board.memory();
     let mut workers = Workers::new(board, pool);
     memory.control().state_capabilities(&capabilities(board));
+    memory.control().state_timeout(board.timeout_seconds());
     memory.control().describe(&Descriptor {
         layout: memory.layout(),
         ticks_per_second: info.ticks_per_second,

@@ -63,7 +63,6 @@ impl<'a> Chip<'a> {
         let count = self.heartbeat.0.load(Ordering::Relaxed).wrapping_add(1);
         self.heartbeat.0.store(count, Ordering::Relaxed);
         self.control.beat(count);
-        super::bounce::serve(self.board, &self.control.bounce);
     }
 }
 
@@ -85,8 +84,12 @@ impl<'a> Core<'a> {
         Self { chip, kernels: chip.kernels, stack, index, waits }
     }
 
-    /// A scope whose scratch is freed together.
+    /// A scope whose scratch is freed together. Each pass of a tile's inner loop opens one, so this is
+    /// where a slow core shows that it is alive.
     pub fn frame(&mut self) -> Core<'_> {
+        if cfg!(target_os = "none") && self.index == 0 {
+            self.chip.beat();
+        }
         Core::new(self.chip, self.index, self.stack.frame(), self.waits)
     }
 
@@ -94,6 +97,7 @@ impl<'a> Core<'a> {
     pub fn between_tiles(&self) {
         if self.index == 0 {
             self.chip.beat();
+            super::bounce::serve(self.chip.board, &self.chip.control.bounce);
         }
     }
 

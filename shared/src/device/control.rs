@@ -4,6 +4,7 @@ use core::fmt::{self, Write};
 use core::ops::RangeInclusive;
 use core::panic::Location;
 use core::sync::atomic::{AtomicU32, Ordering};
+use core::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
 
@@ -202,7 +203,7 @@ pub struct Control {
     request: WriteOnce<62>,
     crash: WriteOnce<126>,
     image: WriteOnce<30>,
-    heartbeat: Line,
+    heartbeat: Heartbeat,
     /// From the host to the device.
     pub commands: Ring<Command>,
     /// From the device to the host.
@@ -215,6 +216,16 @@ pub struct Control {
     /// For HBM that the host cannot map.
     pub bounce: BounceChannel,
 }
+
+#[derive(Debug)]
+#[repr(C, align(64))]
+struct Heartbeat {
+    count: AtomicU32,
+    timeout_seconds: AtomicU32,
+}
+
+/// Far above the needs of a soft-float core at 1 MHz, so that every wait still ends.
+const MAX_TIMEOUT_SECONDS: u32 = 6 * 3600;
 
 /// The capabilities follow the descriptor in its record.
 const CAPABILITIES_AT: usize = size_of::<Descriptor>() / 4;
@@ -300,6 +311,20 @@ impl Control {
         self.descriptor.body[CAPABILITIES_AT..].record(0)
     }
 
+    /// Device: states how long its heartbeat may stand still while it works, before it announces the
+    /// board.
+    pub fn state_timeout(&self, seconds: u32) {
+        self.heartbeat.timeout_seconds.store(seconds, Ordering::Relaxed);
+    }
+
+    /// Host: that time, or zero without a descriptor of this wire version.
+    pub fn stated_timeout(&self) -> Duration {
+        let is_stated = matches!(self.descriptor(), Some(Ok(_)));
+        let seconds =
+            if is_stated { self.heartbeat.timeout_seconds.load(Ordering::Relaxed) } else { 0 };
+        Duration::from_secs(seconds.min(MAX_TIMEOUT_SECONDS).into())
+    }
+
     /// Device: announces the board.
     pub fn describe(&self, descriptor: &Descriptor) {
         self.descriptor.publish(WIRE_VERSION, descriptor);
@@ -317,12 +342,12 @@ impl Control {
 
     /// Device: shows that work goes on. Any change of the count will do.
     pub fn beat(&self, count: u32) {
-        self.heartbeat.0.store(count, Ordering::Relaxed);
+        self.heartbeat.count.store(count, Ordering::Relaxed);
     }
 
     /// Host: the last count.
     pub fn heartbeat(&self) -> u32 {
-        self.heartbeat.0.load(Ordering::Relaxed)
+        self.heartbeat.count.load(Ordering::Relaxed)
     }
 
     /// Device: logs a line. A long one loses its end, and a full ring the line: no core waits for a

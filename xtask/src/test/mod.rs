@@ -9,6 +9,7 @@ mod real;
 mod rig;
 mod selftest;
 mod simulated;
+mod small;
 mod sme;
 mod tiny;
 mod updates;
@@ -105,6 +106,7 @@ fn test_board(stages: &mut Stages, board: &Board, host: &HostFlag, args: &Args) 
     let has_engine = board.description.build.features.iter().any(|it| it == "matrix-engine");
     let has_sme = has_engine && board.name() == sme::BOARD;
     let has_helium = board.name() == helium::BOARD;
+    let is_mcu = board.name() == small::BOARD;
     let has_flash_file = board.description.flash.is_some() && rig.flash().is_some();
     let is_simulated = board.description.simulator.is_some();
     let kills =
@@ -129,6 +131,11 @@ fn test_board(stages: &mut Stages, board: &Board, host: &HostFlag, args: &Args) 
             &image::holds_only_what_is_listed,
         ),
         ("what [image] lacks", board.name() == image::BOARD, &image::refuses_another_model_by_name),
+        ("flash of a small core", is_mcu, &small::fits_its_flash),
+        ("RAM of a small core", is_mcu, &small::fits_its_ram),
+        ("no atomics on a small core", is_mcu, &small::has_no_atomic_instruction),
+        ("Q8_0 on a small core", is_mcu, &small::llama_in_q8_0_matches_transformers),
+        ("a slow clock on a small core", is_mcu, &small::its_timeout_covers_a_tile_at_1_mhz),
         ("SME selftest", has_sme, &sme::passes_at_every_length),
         ("SME on tiny models", has_sme, &sme::tiny_models_give_the_right_logits),
         ("SME instructions", has_sme, &sme::saves_instructions),

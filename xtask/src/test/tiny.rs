@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Result, ensure};
+use forebay_shared::weight::WeightType;
 use serde::Deserialize;
 
 use super::answer::{Answer, largest_error, read_floats};
@@ -21,13 +22,16 @@ pub struct Tiny {
     vocabulary: usize,
     #[serde(skip)]
     pub folder: PathBuf,
+    /// What [`run`](Self::run) runs.
+    #[serde(skip)]
+    model: PathBuf,
 }
 
 impl Tiny {
     pub fn open(name: &str) -> Result<Self> {
         let folder = workspace::root().join("host/tests/fixtures/models").join(name);
         let read: Self = serde_json::from_slice(&fs::read(folder.join("expected.json"))?)?;
-        Ok(Self { folder, ..read })
+        Ok(Self { model: folder.clone(), folder, ..read })
     }
 
     /// The value of `--tokens`.
@@ -35,12 +39,17 @@ impl Tiny {
         self.tokens[..PROMPT_TOKENS].iter().map(u32::to_string).collect::<Vec<_>>().join(",")
     }
 
-    /// Whether `logits` start with the row that follows the prompt.
-    pub fn check(&self, logits: &[f32], kernels: &str) -> Result<()> {
+    /// How far the start of `logits` is from the row that follows the prompt.
+    pub fn error(&self, logits: &[f32]) -> Result<f32> {
         let expected = read_floats(&self.folder.join("expected.f32"))?;
         let expected = &expected[(PROMPT_TOKENS - 1) * self.vocabulary..][..self.vocabulary];
         ensure!(logits.len() >= expected.len(), "only {} logits came", logits.len());
-        let error = largest_error(logits.iter().copied().zip(expected.iter().copied()));
+        Ok(largest_error(logits.iter().copied().zip(expected.iter().copied())))
+    }
+
+    /// Whether `logits` start with that row.
+    pub fn check(&self, logits: &[f32], kernels: &str) -> Result<()> {
+        let error = self.error(logits)?;
         // The KV cache is F16.
         let tolerance = if kernels.ends_with("bf16") { 0.1 } else { 0.02 };
         ensure!(error <= tolerance, "a logit is {error} from transformers' on {kernels} kernels");
@@ -55,7 +64,7 @@ impl Tiny {
 
     /// On the cores alone, whose float GEMMs have the same bits at any chunk.
     pub fn run(&self, run: Command, flags: &[&str]) -> Result<Answer> {
-        let answer = self.answer(run, &self.folder, &[flags, &["--engine=cpu"]].concat())?;
+        let answer = self.answer(run, &self.model, &[flags, &["--engine=cpu"]].concat())?;
         self.check(&answer.logits, &answer.kernels)?;
         Ok(answer)
     }
@@ -74,7 +83,11 @@ pub fn two_chips_give_the_bits_of_one(rig: &Rig) -> Result<()> {
 
 /// With too little room on the chip to pin the weights, where the mode allows that.
 pub fn every_residency_gives_the_same_right_logits(rig: &Rig) -> Result<()> {
-    let tiny = Tiny::open("llama")?;
+    let mut tiny = Tiny::open("llama")?;
+    if !rig.board.description.image.weight_types.contains(WeightType::Bf16) {
+        // The same values, as F32.
+        tiny.model = tiny.folder.join("model.gguf");
+    }
     let resident = tiny.run(rig.command("run"), &["--residency", "fully-resident"])?;
     let has_hbm = rig.board.description.banks.is_none_or(|banks| banks.hbm_bytes > 0);
     let squeeze: &[_] =

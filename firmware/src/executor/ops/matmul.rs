@@ -13,6 +13,7 @@ use super::engine_gemm::{self, EngineGemm};
 use super::matrix::{Matrix, RowPanel};
 use super::norm::HeldNorm;
 use super::rows::row_tiles;
+use crate::board::MAX_TILE_MULTIPLY_ADDS;
 use crate::executor::epilogue::epilogue;
 use crate::executor::fault::TaskError;
 use crate::executor::operands::Operands;
@@ -136,6 +137,10 @@ impl Blocking {
         // One more row of results' width is for a staged epilogue.
         activation_rows =
             activation_rows.min((quarter / (4 * weight_rows)).saturating_sub(1)).max(1);
+        if cfg!(target_os = "none") {
+            let row_cost = weight_rows.saturating_mul(matrix.columns()).max(1);
+            activation_rows = activation_rows.min((MAX_TILE_MULTIPLY_ADDS / row_cost).max(1));
+        }
         // Groups of equal height, since a low last one would use the weights' panel badly.
         let activation_rows =
             packed.row_count().div_ceil(packed.row_count().div_ceil(activation_rows));

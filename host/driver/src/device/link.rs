@@ -21,6 +21,8 @@ const TIMEOUT_AMONG_PEERS: Duration = Duration::from_secs(4);
 pub struct Link {
     pub(super) board: String,
     has_peers: bool,
+    /// What a slow core needs, once its board has said so.
+    pub(super) stated_timeout: Duration,
     pub(super) transport: Box<dyn Transport>,
     line_table: Option<PathBuf>,
     commands: Producer,
@@ -41,6 +43,7 @@ impl Link {
         Self {
             board,
             has_peers: false,
+            stated_timeout: Duration::ZERO,
             line_table,
             commands: Producer::default(),
             events: Consumer::default(),
@@ -110,7 +113,8 @@ impl Link {
         let timeout = self.transport.timeout();
         let is_disabled = timeout == Duration::MAX;
         let among_peers = TIMEOUT_AMONG_PEERS.max(timeout / 8);
-        Watchdog::new(if self.has_peers && !is_disabled { among_peers } else { timeout })
+        let timeout = if self.has_peers && !is_disabled { among_peers } else { timeout };
+        Watchdog::new(timeout.max(self.stated_timeout))
     }
 
     /// After a sleep: fails if the board has crashed, died or timed out.

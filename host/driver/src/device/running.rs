@@ -4,6 +4,7 @@ use std::iter;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use forebay_os::HUGE_PAGE;
 use forebay_shared::description::ImageContents;
@@ -97,6 +98,12 @@ impl Device {
     /// The matrix engine that its GEMMs may go to: the board's, unless the cores were chosen.
     pub fn matrix_engine(&self) -> Option<&EngineCapabilities> {
         self.engine.as_ref()
+    }
+
+    /// How long the driver waits for its heartbeat: the transport's timeout, or what the board has
+    /// stated if that is longer.
+    pub fn timeout(&self) -> Duration {
+        self.link.watchdog().timeout()
     }
 
     /// Its tables and banks.
@@ -236,6 +243,7 @@ impl Device {
         }
         // A firmware of an older wire version states none.
         let capabilities = link.control().capabilities().unwrap_or(Capabilities::new(None));
+        link.stated_timeout = link.control().stated_timeout();
         link.open_session()?;
         Ok(Self { link, descriptor, capabilities, engine: capabilities.engine().copied(), memory })
     }

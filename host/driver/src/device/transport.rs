@@ -42,7 +42,8 @@ pub trait Transport: Send {
         fits.then(|| DeviceMemory::new(part(layout.tables), layout.banks.map(part)))
     }
 
-    /// How long the board may go without a heartbeat. [`Duration::MAX`] turns the watchdog off.
+    /// How long the board may go without a heartbeat, unless it states that it needs longer.
+    /// [`Duration::MAX`] turns the watchdog off.
     fn timeout(&self) -> Duration {
         DEFAULT_TIMEOUT
     }

@@ -128,3 +128,17 @@ fn both_passes_of_training_go_to_the_engine_unless_their_strategy_is_scalar() {
         assert_eq!(train(forward, backward), (expected.to_vec(), counts.to_vec()));
     }
 }
+
+#[test]
+fn a_slow_board_lengthens_the_timeout_within_a_limit() {
+    for (stated, expected) in [(0, 10), (3, 10), (900, 900), (u32::MAX, 6 * 3600)] {
+        let simulator = Simulator::power_on(LAYOUT);
+        let control = simulator.memory.control();
+        while control.descriptor().is_none() {
+            std::thread::yield_now();
+        }
+        control.state_timeout(stated);
+        let device = Device::open("simulator", simulator).unwrap();
+        assert_eq!(device.timeout().as_secs(), expected);
+    }
+}

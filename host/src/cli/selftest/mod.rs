@@ -98,6 +98,7 @@ pub(super) fn run(args: &Args) -> Result<ExitCode, Error> {
         return Err(Error::usage(format!("no check starts with `{only}`\nleave --only out")));
     }
     let descriptor = *subject.device()?.descriptor();
+    let timeout_seconds = subject.device()?.timeout().as_secs();
     let board = subject.board.name();
     let kernels = Descriptor::text(&descriptor.kernels);
     let say = |line: String| if args.json { Ok(()) } else { print(line) };
@@ -130,6 +131,7 @@ pub(super) fn run(args: &Args) -> Result<ExitCode, Error> {
         print_json(&json!({
             "profile": subject.profile.as_ref().map(ProfileReport::json),
             "board": board, "kernels": kernels, "cores": descriptor.cores, "checks": lines,
+            "timeout_seconds": timeout_seconds,
             "passed": failed.is_empty(), "stack_bytes": subject.stack_bytes,
             "sram_bytes": descriptor.layout.banks[0].bytes, "peak_sram_bytes": subject.peak_sram_bytes,
         }))?;

@@ -87,9 +87,12 @@ impl BounceBuffer {
                 is_inbound: is_inbound.into(),
             };
             let number = control.bounce.post(&descriptor);
-            let mut watchdog = Watchdog::new(DEFAULT_TIMEOUT);
+            let mut watchdog = Watchdog::new(DEFAULT_TIMEOUT.max(control.stated_timeout()));
             let is_up = || control.descriptor().is_some() && control.crash().is_none();
-            while control.bounce.outcome(number).is_none() && is_up() && !watchdog.has_expired(0) {
+            while control.bounce.outcome(number).is_none()
+                && is_up()
+                && !watchdog.has_expired(control.heartbeat())
+            {
                 thread::sleep(PAUSE);
             }
             if control.bounce.outcome(number) == Some(true) {
