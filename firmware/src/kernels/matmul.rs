@@ -131,7 +131,7 @@ impl Kernels {
     ) {
         let w = w.checked();
         let row_bytes = packing.row_bytes();
-        assert_eq!((w.ty.activation_format(), w.columns), (packing.format, packing.columns));
+        assert!(w.ty.activation_format() == packing.format && w.columns == packing.columns);
         assert!(packed.len().is_multiple_of(row_bytes));
         assert_eq!(out.len(), packed.len() / row_bytes * w.rows);
         if out.is_empty() {

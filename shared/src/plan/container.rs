@@ -8,6 +8,7 @@
 //! | 4 | CRC-32 of the body |
 //! | | the body: for each section a 4-byte tag, a 4-byte length, and that many bytes |
 
+use crc::{CRC_32_ISO_HDLC, Crc, NoTable};
 use serde::de::DeserializeOwned;
 
 /// The first bytes of every plan.
@@ -59,6 +60,12 @@ pub enum ContainerError {
     Section(Tag),
 }
 
+/// A firmware reads only a chip's small section, which does not repay a table of 1 KiB.
+fn crc32(body: &[u8]) -> u32 {
+    const BITWISE: Crc<u32, NoTable> = Crc::<u32, NoTable>::new(&CRC_32_ISO_HDLC);
+    if cfg!(feature = "alloc") { crate::flash::checksum(body) } else { BITWISE.checksum(body) }
+}
+
 /// A container whose header and checksum are right.
 #[derive(Clone, Copy, Debug)]
 pub struct Reader<'a> {
@@ -85,7 +92,7 @@ impl<'a> Reader<'a> {
         let (checksum, rest) = take_word(rest).ok_or(truncated(HEADER_BYTES))?;
         let length = length as usize;
         let body = rest.get(..length).ok_or(truncated(length.saturating_add(HEADER_BYTES)))?;
-        if crate::flash::checksum(body) != checksum {
+        if crc32(body) != checksum {
             return Err(ContainerError::Checksum);
         }
         Ok(Self { body })
@@ -137,7 +144,7 @@ impl Writer {
 
     /// The header and the sections.
     pub fn finish(&self) -> alloc::vec::Vec<u8> {
-        let words = [VERSION, self.body.len() as u32, crate::flash::checksum(&self.body)];
+        let words = [VERSION, self.body.len() as u32, crc32(&self.body)];
         [&MAGIC, words.map(u32::to_le_bytes).as_flattened(), &self.body].concat()
     }
 }

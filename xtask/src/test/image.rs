@@ -14,8 +14,6 @@ use super::selftest::{passed, report};
 use super::tiny::Tiny;
 use crate::{build, process};
 
-pub const BOARD: &str = "riscv32-small";
-
 /// Source files that only other operations and weight types reach.
 const UNLISTED_FILES: [&str; 8] = [
     "check/experts.rs",
@@ -76,12 +74,12 @@ pub fn refuses_another_model_by_name(rig: &Rig) -> Result<()> {
         Ok(())
     };
     let mixtral = Tiny::open("mixtral")?.folder;
-    let route = ["the operation Route (for layer.0."];
+    let route = ["Route (in layer.0)", "F16 (for model.embed_tokens.weight)"];
     refusal(rig.command("run").arg(&mixtral).arg("--tokens=1,2"), &route)?;
     refusal(rig.command("plan").arg(&mixtral), &route)?;
     let fp8 = Tiny::open("deepseek-v3-fp8")?.folder;
     refusal(
         rig.command("run").arg(fp8).arg("--tokens=1,2"),
-        &["the weight type FP8", "(for model.layers.0."],
+        &["FP8 (for model.layers.0.self_attn.q_a_proj.weight)"],
     )
 }

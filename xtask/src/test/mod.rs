@@ -127,10 +127,10 @@ fn test_board(stages: &mut Stages, board: &Board, host: &HostFlag, args: &Args) 
         ("a quantized model", is_simulated, &simulated::a_quantized_model_gives_the_scalar_bits),
         (
             "only what [image] lists",
-            board.name() == image::BOARD,
+            board.name() == small::BOARD,
             &image::holds_only_what_is_listed,
         ),
-        ("what [image] lacks", board.name() == image::BOARD, &image::refuses_another_model_by_name),
+        ("what [image] lacks", board.name() == small::BOARD, &image::refuses_another_model_by_name),
         ("flash of a small core", is_mcu, &small::fits_its_flash),
         ("RAM of a small core", is_mcu, &small::fits_its_ram),
         ("no atomics on a small core", is_mcu, &small::has_no_atomic_instruction),

@@ -44,7 +44,7 @@ impl Kernels {
         shape: Shape,
         acc: &mut [f32],
     ) {
-        assert_eq!(Some(acc.len()), shape.m.checked_mul(shape.n));
+        assert!(Some(acc.len()) == shape.m.checked_mul(shape.n));
         if !acc.is_empty() && shape.k > 0 {
             let w = Strided::new(w, w_stride, shape.k, ty.row_bytes(shape.n));
             self.accumulate_strided(ty, w, Strided::new(x, x_stride, shape.m, shape.k), shape, acc);
@@ -100,7 +100,7 @@ impl Kernels {
 #[inline(never)]
 fn accumulate<S: Simd, E: Element>(s: S, w: Rows, x: Strided<f32>, shape: Shape, acc: &mut [f32]) {
     let Shape { m, n, k } = shape;
-    assert_eq!(Some(acc.len()), m.checked_mul(n));
+    assert!(Some(acc.len()) == m.checked_mul(n));
     if acc.is_empty() || k == 0 {
         return;
     }

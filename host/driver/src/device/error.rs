@@ -67,7 +67,7 @@ pub enum DeviceError {
     Lacks {
         /// The board's name.
         board: String,
-        /// The operations and weight types by name, each with a tensor that needs it.
+        /// The operations and weight types by name, each with a tensor or layer that needs it.
         what: String,
     },
     /// A board's description file cannot be read, or is not valid.

@@ -1,12 +1,11 @@
 //! Refuses a plan that needs an operation or a weight type which its board's image lacks, and names
-//! each with a tensor that needs it.
+//! each with the first layer or tensor that needs it.
 
-use std::cell::LazyCell;
-
-use forebay_planner::Planned;
+use forebay_planner::{ModelShard, PageSetKind, Planned};
 use forebay_shared::description::ImageContents;
 use forebay_shared::device::WeightTypes;
-use forebay_shared::program::OpKinds;
+use forebay_shared::plan::ProgramId;
+use forebay_shared::program::{Op, OpKinds};
 
 use super::profile::Labels;
 use crate::device::DeviceError;
@@ -18,34 +17,57 @@ pub fn check_image(
     planned: &Planned,
 ) -> Result<(), DeviceError> {
     let board = board.to_owned();
-    let mut held = *image;
-    let mut lacking = Vec::new();
+    let needed = ImageContents::of(&planned.plan);
+    let has_operations = needed.operations.without(image.operations) == OpKinds::NONE;
+    if has_operations && image.weight_types.union(needed.weight_types) == image.weight_types {
+        return Ok(());
+    }
+    if !has_operations && image.operations == OpKinds::ALL.without(OpKinds::TRAINING) {
+        return Err(DeviceError::NoTraining { board });
+    }
+    Err(DeviceError::Lacks { board, what: lacking(*image, planned) })
+}
+
+fn lacking(mut seen: ImageContents, planned: &Planned) -> String {
+    let mut types = Vec::new();
+    let mut operations = Vec::new();
     for (chip, shards) in planned.plan.chips.iter().zip(&planned.shards) {
-        let labels = LazyCell::new(|| Labels::new(chip, shards));
+        let labels = Labels::new(chip, shards);
+        // The phases of a training graph are all of its one model.
+        let mut models = ProgramId::all(shards.len()).map(ProgramId::model);
         for (number, program) in chip.programs().enumerate() {
+            let shard = &shards[models.next().unwrap_or(0)];
             for (index, op) in program.ops().enumerate() {
-                if !held.operations.contains(op.kind()) {
-                    held.operations = held.operations.union(OpKinds::of(&[op.kind()]));
-                    let tensor = &labels.of_op(number, index).tensor;
-                    lacking.push(format!("the operation {} (for {tensor})", op.name()));
+                if !seen.operations.contains(op.kind()) {
+                    seen.operations = seen.operations.union(OpKinds::of(&[op.kind()]));
+                    operations.push(format!(
+                        "{} (in {})",
+                        op.name(),
+                        labels.of_op(number, index).layer
+                    ));
                 }
                 for (ty, page) in op.weight_types(&program) {
-                    if !held.weight_types.contains(ty) {
-                        held.weight_types = held.weight_types.union(WeightTypes::of(&[ty]));
-                        lacking
-                            .push(format!("the weight type {ty} (for {})", labels.of_page(page)));
+                    if !seen.weight_types.contains(ty) {
+                        seen.weight_types = seen.weight_types.union(WeightTypes::of(&[ty]));
+                        let tensor = embedding_table(&op, shard).unwrap_or(labels.of_page(page));
+                        types.push(format!("{ty} (for {tensor})"));
                     }
                 }
             }
         }
     }
-    let lacks_only_training = image.operations == OpKinds::ALL.without(OpKinds::TRAINING);
-    if lacks_only_training && held.operations != image.operations {
-        return Err(DeviceError::NoTraining { board });
-    }
-    if lacking.is_empty() {
-        Ok(())
-    } else {
-        Err(DeviceError::Lacks { board, what: lacking.join(", ") })
-    }
+    let listed = |(noun, names): (&str, Vec<String>)| match names.len() {
+        0 => None,
+        1 => Some(format!("the {noun} {}", names[0])),
+        _ => Some(format!("the {noun}s {}", names.join(", "))),
+    };
+    let lists = [("weight type", types), ("operation", operations)];
+    lists.into_iter().filter_map(listed).collect::<Vec<_>>().join(" and ")
+}
+
+/// The name of the table that the operation looks rows up in.
+fn embedding_table<'a>(op: &Op, shard: &'a ModelShard) -> Option<&'a str> {
+    let Op::Lookup(lookup) = op else { return None };
+    let PageSetKind::Lookup { table, .. } = shard.sets[lookup.rows.index()] else { return None };
+    Some(&shard.names.weights[table.index()])
 }
