@@ -1,7 +1,8 @@
 //! Refuses a plan that needs an operation or a weight type which its board's image lacks, and names
 //! each with the first layer or tensor that needs it.
 
-use forebay_planner::{ModelShard, PageSetKind, Planned};
+use forebay_planner::graph::PageSetKind;
+use forebay_planner::{ModelShard, Planned};
 use forebay_shared::description::ImageContents;
 use forebay_shared::device::WeightTypes;
 use forebay_shared::plan::ProgramId;
