@@ -29,7 +29,7 @@ impl SetSizes {
             PageSetKind::KvCache { .. } => self.kv_blocks(),
             PageSetKind::Recurrent if !self.snapshots => self.sequences.into(),
             PageSetKind::Recurrent => u64::from(self.sequences) * (1 + RECURRENT_SNAPSHOTS as u64),
-            PageSetKind::Lookup { .. } => self.chunk.into(),
+            PageSetKind::Lookup { .. } | PageSetKind::Input => self.chunk.into(),
         }
     }
 

@@ -1,23 +1,29 @@
-//! The planner on its own, for a graph that the caller builds.
+//! A graph that the caller builds: the planner on its own, and a [`Runner`] for any board.
 //!
-//! It needs none of the crate's features, starts no board and opens no checkpoint.
+//! Neither needs any of the crate's features. Planning starts no board and opens no file.
 //!
 //! ```no_run
 #![doc = include_str!("../../examples/plan_graph.rs")]
 //! ```
 
 mod graph;
+mod inputs;
+mod runner;
+mod weights;
 
 use std::io::Write;
 use std::path::Path;
 
 use forebay_os::replace_file;
-use forebay_planner::{Workload, plan_file};
+use forebay_planner::{PlanRequest, Planned, Workload, plan_file};
 pub use forebay_shared::plan::{MemoryPlan, Plan, ResidencyPlan, Tier, TpManifest};
 pub use forebay_shared::verify::{Verified, VerifyError, plan as verify};
 pub use forebay_shared::weight::WeightType;
 
 pub use self::graph::{Graph, GraphBuilder, Value, Weight};
+pub use self::inputs::Inputs;
+pub use self::runner::{Output, Runner};
+pub use self::weights::Weights;
 use crate::error::Cause;
 use crate::session::budget;
 use crate::{Error, Options};
@@ -29,12 +35,16 @@ use crate::{Error, Options};
 pub fn plan(graph: &Graph, options: &Options) -> Result<Plan, Error> {
     let board = options.board_spec()?;
     let request = budget::for_board(options, &board)?;
-    let workload =
-        Workload { graph: &graph.0, first_file: 0, max_positions: u32::MAX, is_draft: false };
-    match forebay_planner::plan(&[workload], &request) {
-        Ok(planned) => Ok(planned.plan.into_inner()),
-        Err(error) => Err(Cause::Plan { model: "the graph".to_owned(), error }.into()),
-    }
+    Ok(plan_within(&graph.ir, &request)?.plan.into_inner())
+}
+
+fn plan_within(
+    graph: &forebay_planner::graph::Graph,
+    request: &PlanRequest,
+) -> Result<Planned, Error> {
+    let workload = Workload { graph, first_file: 0, max_positions: u32::MAX, is_draft: false };
+    forebay_planner::plan(&[workload], request)
+        .map_err(|error| Cause::Plan { model: "the graph".to_owned(), error }.into())
 }
 
 /// Writes a plan to a file, which appears whole or not at all. `forebay inspect` reads it.

@@ -3,6 +3,7 @@
 
 use forebay_driver::device::BoardSpec;
 use forebay_os::limits;
+use forebay_planner::graph::Graph;
 use forebay_planner::{HostShare, OptionalCapacity, PlanRequest};
 use forebay_shared::device::MAX_CHIPS;
 use forebay_shared::size::{KIB, MIB};
@@ -20,6 +21,10 @@ const PROCESS_BYTES: u64 = 6 * MIB;
 const MPI_BYTES: u64 = 24 * MIB;
 /// For each tensor: its header, and its weight in the graph.
 const TENSOR_BYTES: u64 = KIB / 2;
+/// The most rows that may want a result in one step of a caller's graph.
+const MAX_ROWS: usize = 1 << 24;
+/// No machine has this much, and no sum of the planner's overflows below it.
+const UNLIMITED_BYTES: u64 = 1 << 56;
 /// What tokenizing takes for each byte of text.
 #[cfg(feature = "text")]
 pub(crate) const ENCODING_BYTES: u64 = 100;
@@ -41,8 +46,7 @@ pub(crate) fn for_model(
     let heap = TENSOR_BYTES * tensors.count() as u64
         + options.reserved_bytes
         + sampler_bytes(model, options);
-    let each = board.overhead_bytes(request.cores) + gpu::reserved_bytes(model, options, board);
-    let boards = u64::from(request.chips / request.machines) * each;
+    let boards = boards_bytes(&model.description().graph, options, board, &request);
     let mpi = if options.machines > 1 { MPI_BYTES } else { 0 };
     request.host = HostShare {
         processes: PROCESS_BYTES + heap + boards + mpi,
@@ -83,6 +87,30 @@ pub(crate) fn for_board(options: &Options, board: &BoardSpec) -> Result<PlanRequ
         host: HostShare { processes: u64::from(chips) * gpu_bytes, ..HostShare::default() },
         board: board.memory(),
     })
+}
+
+/// As [`for_board`], with room for `rows` rows that all want a result.
+pub(crate) fn for_rows(
+    options: &Options,
+    board: &BoardSpec,
+    rows: usize,
+) -> Result<PlanRequest, Error> {
+    if !(1..=MAX_ROWS).contains(&rows) {
+        return Err(Error::usage(format!("a board cannot take {rows} rows\ngive 1 to {MAX_ROWS}")));
+    }
+    let request = for_board(options, board)?;
+    Ok(PlanRequest { outputs: rows as u32, memory: request.memory.min(UNLIMITED_BYTES), ..request })
+}
+
+/// What this machine's boards take of the host's RAM beside the plan, when they run `graph`.
+pub(crate) fn boards_bytes(
+    graph: &Graph,
+    options: &Options,
+    board: &BoardSpec,
+    request: &PlanRequest,
+) -> u64 {
+    let each = board.overhead_bytes(request.cores) + gpu::reserved_bytes(graph, options, board);
+    u64::from(request.chips / request.machines) * each
 }
 
 /// Each further sequence has a sampler, which may rank every token.

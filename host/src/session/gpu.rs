@@ -72,16 +72,16 @@ pub(super) fn pick(
 }
 
 /// What the budget sets aside on each chip for weights that a GPU keeps in the host's RAM.
-pub(super) fn reserved_bytes(model: &Model, options: &Options, board: &BoardSpec) -> u64 {
-    let weights: u64 = model.description().graph.weights.iter().map(|it| it.bytes()).sum();
+pub(super) fn reserved_bytes(graph: &Graph, options: &Options, board: &BoardSpec) -> u64 {
+    let weights: u64 = graph.weights.iter().map(|it| it.bytes()).sum();
     let cap = options.engine_memory.filter(|_| board.gpu().is_some_and(Gpu::shares_host_memory));
     cap.map_or(0, |cap| cap.min(weights))
 }
 
 /// The cap on each chip's pinned weights. A GPU that shares the host's RAM gets what was set aside
 /// for it, or else what the plan leaves of the budget.
-pub(super) fn memory_cap(
-    model: &Model,
+pub(crate) fn memory_cap(
+    graph: &Graph,
     options: &Options,
     board: &BoardSpec,
     budget: &PlanRequest,
@@ -90,7 +90,7 @@ pub(super) fn memory_cap(
     let chips = u64::from(budget.chips / budget.machines);
     match (board.gpu(), options.engine_memory) {
         (Some(gpu), Some(_)) if gpu.shares_host_memory() => {
-            Some(reserved_bytes(model, options, board))
+            Some(reserved_bytes(graph, options, board))
         }
         (Some(gpu), None) if gpu.shares_host_memory() => {
             Some(spare_bytes(budget, planned).min(gpu.capabilities.memory_bytes) / chips)

@@ -5,7 +5,7 @@
 
 pub(crate) mod budget;
 mod generation;
-mod gpu;
+pub(crate) mod gpu;
 mod model;
 pub(crate) mod model_set;
 mod options;

@@ -42,7 +42,8 @@ pub(crate) fn prepare(
             Err(_) => why_no_gpu = Some("the model does not fit beside its driver".into()),
         }
     }
-    let engine_memory = gpu::memory_cap(model, options, &board, &budget, &planned);
+    let engine_memory =
+        gpu::memory_cap(&model.description().graph, options, &board, &budget, &planned);
     Ok(Prepared { board, budget, planned, engine_memory, why_no_gpu })
 }
 

@@ -4,7 +4,7 @@ use bytemuck::Pod;
 use forebay_driver::device::BoardSpec;
 use forebay_driver::engine::{Engine, Machines, MoeExpertStrategy, PhaseInput};
 use forebay_planner::graph::Graph;
-use forebay_planner::{HostShare, Limit, PlanError, PlanRequest, Workload};
+use forebay_planner::{Limit, PlanError, PlanRequest, Workload};
 use forebay_shared::device::GemmLayout;
 use forebay_shared::plan::ProgramId;
 use forebay_shared::program::{ExpertKernel, ExpertSet, View, WeightId};
@@ -13,12 +13,8 @@ use forebay_shared::weight::WeightType;
 
 use super::element::Element;
 use crate::error::Cause;
-use crate::session::engine_setup;
+use crate::session::{budget, engine_setup};
 use crate::{Error, Options};
-
-const MAX_ROWS: usize = 1 << 24;
-/// The cap where the system does not say how much memory is free.
-const UNLIMITED_BYTES: u64 = 1 << 56;
 
 /// Which of the two expert strategies a phase runs under.
 #[derive(Clone, Copy, Debug)]
@@ -148,35 +144,18 @@ fn plan_request(
     board: &BoardSpec,
     max_rows: usize,
 ) -> Result<PlanRequest, Error> {
-    let cores = options.cores.unwrap_or_else(|| board.default_cores() as u32);
-    if cores == 0 || !(1..=MAX_ROWS).contains(&max_rows) {
-        return Err(Error::usage(format!(
-            "a board cannot take {max_rows} rows on {cores} cores\ngive 1 to {MAX_ROWS} rows, and at least one core"
-        )));
-    }
-    let [sram, hbm] = board.within_banks([options.sram, options.hbm]);
     let memory = options.memory.or_else(forebay_os::limits::free_memory);
-    Ok(PlanRequest {
-        memory: memory.unwrap_or(u64::MAX).min(UNLIMITED_BYTES),
-        sram: sram.or(Some(u64::from(cores) * MIB)),
-        hbm,
-        host_cache: options.host_cache,
+    let options = Options {
+        memory: Some(memory.unwrap_or(u64::MAX)),
+        chips: None,
         residency: None,
-        chips: 1,
-        machines: 1,
-        cores,
         context: Some(1),
-        longest_sequence: None,
-        longest_prompt: None,
-        sequences: 1,
-        outputs: max_rows as u32,
-        optional: Default::default(),
-        board: board.memory(),
-        host: HostShare {
-            processes: board.gpu().map_or(0, |gpu| gpu.host_bytes),
-            ..HostShare::default()
-        },
-    })
+        chunk: None,
+        ..options.clone()
+    };
+    let mut request = budget::for_rows(&options, board, max_rows)?;
+    request.sram.get_or_insert(u64::from(request.cores) * MIB);
+    Ok(request)
 }
 
 /// The planner's own messages name the flags of a command, which a caller of the library has not.

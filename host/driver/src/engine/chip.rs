@@ -41,7 +41,7 @@ pub(super) struct RunningChip {
     started: Option<Instant>,
     watchdog: Watchdog,
     totals: Totals,
-    peak_bytes: [u64; 2],
+    pub last_step: StepReport,
 }
 
 impl RunningChip {
@@ -77,7 +77,7 @@ impl RunningChip {
             expert_kernel,
             started: None,
             totals: Totals::default(),
-            peak_bytes: [0; 2],
+            last_step: StepReport::default(),
         }
     }
 
@@ -88,7 +88,7 @@ impl RunningChip {
     /// The host's figure is what this chip adds to the process.
     pub fn peak_bytes(&self) -> TierBytes {
         let shared = self.pager.host_cache_bytes() + self.device.memory().tables.len();
-        let [sram, hbm] = self.peak_bytes;
+        let [sram, hbm] = self.last_step.peak_bytes;
         TierBytes { sram, hbm, host: self.device.private_bytes() + shared }
     }
 
@@ -217,7 +217,7 @@ impl RunningChip {
         ] {
             *total = total.saturating_add(time(ticks));
         }
-        self.peak_bytes = report.peak_bytes;
+        self.last_step = *report;
         let positions = input.runs.iter().map(|it| it.first_position..it.first_position + it.rows);
         let work = &self.work[input.program.index()];
         let work = work.multiply_adds(input.tokens.len() as u32, input.output_rows(), positions);

@@ -33,7 +33,7 @@ use std::sync::Arc;
 use forebay_os::Span;
 pub use forebay_os::WeightFile;
 use forebay_planner::{Assignment, Planned, Traffic};
-use forebay_shared::device::Descriptor;
+use forebay_shared::device::{Descriptor, StepReport};
 use forebay_shared::plan::ProgramId;
 use forebay_shared::program::{Tables, View, WeightId};
 
@@ -99,6 +99,29 @@ impl Engine {
         let model = model.ok_or(EngineError::BadBatch("name sequences that the plan has"))?;
         let input = model.extend(&self.planned.plan, batch)?;
         self.or_break(|group| group.run(&input))
+    }
+
+    /// Fills the first rows of a model's input number `input` for the next step, on every chip.
+    ///
+    /// # Panics
+    /// If the graph has no such input, `values` are not whole rows that a step has room for, or
+    /// other machines have chips.
+    pub fn write_input(
+        &mut self,
+        model: usize,
+        input: usize,
+        values: &[f32],
+    ) -> Result<(), EngineError> {
+        assert_eq!(self.group.remote.machines().count(), 1);
+        for chip in 0..self.group.local.chips.len() {
+            let set = self.models[model].state[chip].inputs[input];
+            let rows = bytemuck::cast_slice(values).chunks(set.page_bytes as usize);
+            assert!(rows.len() <= set.pages as usize);
+            for (page, row) in state::input_pages(chip, set).zip(rows) {
+                self.write_state(page, row)?;
+            }
+        }
+        Ok(())
     }
 
     /// Copies out the last step's result number `output`, counted through the batch in its order.
@@ -320,6 +343,12 @@ impl Engine {
     /// What all steps so far have taken.
     pub fn totals(&self) -> Totals {
         self.group.local.totals()
+    }
+
+    /// What the chip that took longest measured of the last step.
+    pub fn last_step(&self) -> StepReport {
+        let reports = self.group.local.chips.iter().map(|chip| chip.last_step);
+        reports.max_by_key(|report| report.ticks).unwrap_or_default()
     }
 
     /// The most that each memory tier has held.

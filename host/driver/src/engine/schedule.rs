@@ -26,6 +26,7 @@ enum Pick {
     Rows { table: WeightRecord, key: LookupKey, first_row: u32 },
     Blocks { sliding_window: Option<u32> },
     Recurrent,
+    Input,
 }
 
 #[derive(Debug, Default)]
@@ -74,6 +75,7 @@ impl Schedule {
                                 Pick::Blocks { sliding_window }
                             }
                             PageSetKind::Recurrent => Pick::Recurrent,
+                            PageSetKind::Input => Pick::Input,
                             PageSetKind::Lookup { table, key, first_row } => Pick::Rows {
                                 table: program
                                     .weight(table)
@@ -128,6 +130,9 @@ impl Schedule {
                     .flat_map(|run| blocks(run, sliding_window, &input.blocks))
                     .collect(),
                 Pick::Recurrent => input.runs.iter().flat_map(states).collect(),
+                Pick::Input => {
+                    (0..input.tokens.len() as u32).map(|row| (row, AccessKind::Read)).collect()
+                }
             };
             picks
                 .into_iter()

@@ -15,7 +15,7 @@ use forebay_shared::program::{
     MatMulTransposed, Norm, Normalize, Op, Pack, PageSetId, Rope, RopeTable, Rows, Select, View,
     WeightId,
 };
-use forebay_shared::weight::{ActivationFormat, kv_head_block_bytes};
+use forebay_shared::weight::{ActivationFormat, WeightType, kv_head_block_bytes};
 
 pub use self::experts::{ExpertActivations, ExpertProjection, ExpertStacks};
 pub use self::mixers::DeltaNetSpec;
@@ -84,6 +84,17 @@ impl Builder {
     pub fn embed(&mut self, table: WeightId, scale: f32) -> View {
         let out = self.value("hidden", Rows::STEP, self.weights[table.index()].columns);
         self.lookup(table, LookupKey::Token, out, Epilogue::STORE, scale);
+        out
+    }
+
+    /// Rows that the host gives each step. They come as pages, so they reach any board and any
+    /// chip as state does.
+    pub fn input(&mut self, name: &str, width: u32) -> View {
+        let out = self.value(name, Rows::STEP, width);
+        let page_bytes = width.saturating_mul(4);
+        let rows = self.page_set(&format!("{name}.rows"), page_bytes, PageSetKind::Input);
+        let type_code = WeightType::F32 as u32;
+        self.push(Lookup { rows, type_code, out, merge: Epilogue::STORE, scale: 1.0 });
         out
     }
 
@@ -178,7 +189,7 @@ impl Builder {
         let page_bytes = heads(key).saturating_mul(kv_head_block_bytes(head_dim as usize) as u32);
         let cache = self.page_set("kv", page_bytes, PageSetKind::KvCache { sliding_window });
         let out = self.value("attention", Rows::STEP, query.width);
-        let softmax = self.value("softmax", Rows::STEP, 2 * heads(query));
+        let softmax = self.value("softmax", Rows::STEP, heads(query).saturating_mul(2));
         let sliding_window = sliding_window.unwrap_or(0);
         let sinks = sinks.unwrap_or(WeightId::NONE);
         self.push(Attention {

@@ -147,6 +147,8 @@ pub enum PageSetKind {
     },
     /// A page for each sequence, then as many again for each of the [`RECURRENT_SNAPSHOTS`].
     Recurrent,
+    /// A page for each row of a step, which the host fills with F32 values before it.
+    Input,
     /// A page for each row of a step: the row of `table` that it looks up.
     Lookup {
         /// The embedding table.
