@@ -22,6 +22,7 @@ mod families;
 mod faults;
 mod kernels;
 mod machines;
+mod own_graph;
 mod plans;
 mod profile;
 mod ranks;
