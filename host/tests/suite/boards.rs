@@ -3,13 +3,14 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use forebay::ExecutionResidency::LayerwiseHost;
 use forebay::MoeExpertStrategy::{Auto, TensorCore};
 use forebay::training::{SegmentedGemm, Stack, bf16};
 use forebay::{ErrorKind, Options};
 use forebay_firmware::ALL_BOARDS;
 
 use crate::fixture::{Fixture, MIB, forebay, json, options, scratch};
-use crate::{families, training};
+use crate::{families, own_graph, training};
 
 const ARM: &str = "qemu-aarch64";
 
@@ -21,12 +22,36 @@ fn on(board: &str) -> Options {
     options().memory(512 * MIB).board(board).flash(flash(board))
 }
 
+/// These have no flash, and boot their image.
+fn on_example(board: &str) -> Options {
+    let description = format!("{}/../examples/{board}/board.toml", env!("CARGO_MANIFEST_DIR"));
+    on(&description).cores(1).flash(flash(board).with_file_name("firmware.img"))
+}
+
 #[test]
 #[ignore = "needs the firmware, which `cargo xtask test` builds"]
 fn every_family_matches_transformers_on_every_board() {
     for (board, _) in ALL_BOARDS {
         families::assert_all_match(&on(board).engine("cpu"), Fixture::safetensors);
     }
+}
+
+#[test]
+#[ignore = "needs the firmware, which `cargo xtask test` builds"]
+fn a_graph_of_ones_own_runs_on_every_board() {
+    for (board, _) in BOARDS {
+        assert_eq!(own_graph::assert_matches_on(&on(board).engine("cpu")), 0.0);
+    }
+    let streamed = on(ARM).chips(2).staged(true).residency(LayerwiseHost);
+    assert!(own_graph::assert_matches_on(&streamed.engine("sme")) > 0.8);
+    own_graph::assert_matches_on(&on_example("riscv32-board"));
+    own_graph::assert_needs_only_what_it_uses(&on_example("riscv32-small"));
+}
+
+#[test]
+#[ignore = "needs the firmware, which `cargo xtask test` builds"]
+fn a_graph_of_ones_own_runs_on_the_matrix_unit_of_the_soc() {
+    assert!(own_graph::assert_matches_on(&on_example("fpga-soc")) > 0.8);
 }
 
 #[test]

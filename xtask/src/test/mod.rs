@@ -99,7 +99,10 @@ pub fn run(args: &Args) -> Result<()> {
 fn test_board(stages: &mut Stages, board: &Board, host: &HostFlag, args: &Args) -> Result<()> {
     let rig = Rig::new(board, host)?;
     let name = |what: &str| format!("{}: {what}", board.name());
-    if !stages.run(&name("build and flash"), || rig.install(None)) {
+    // The library's tests boot the image where it was built.
+    let install =
+        || rig.install(None).and_then(|()| board.install_simulator(&board.output(build::IMAGE)));
+    if !stages.run(&name("build and flash"), install) {
         return Ok(());
     }
     let has_vectors = selftest::other_cpus(&rig).next().is_some();

@@ -54,6 +54,22 @@ pub fn assert_matches_on(board: &Options) -> f64 {
     output.engine_multiply_adds as f64 / output.multiply_adds as f64
 }
 
+/// For a board whose image holds only what a Llama in Q8_0 needs.
+pub fn assert_needs_only_what_it_uses(board: &Options) {
+    let gemm = |ty, has_silu| {
+        let mut graph = TwinBuilder::new(1);
+        let x = graph.input(64);
+        let x = if has_silu { graph.silu(x) } else { x };
+        graph.finish(&x, ty, 8)
+    };
+    let case = gemm(Q8_0, false);
+    assert!(case.error(&case.run(&mut case.start(board, 8).unwrap(), 8)) < QUANTIZED_ERROR);
+    for (case, lacking) in [(gemm(Q4_0, false), "Q4_0"), (gemm(Q8_0, true), "Activate")] {
+        let error = case.start(board, 8).unwrap_err().to_string();
+        assert!(error.contains(lacking), "{error}");
+    }
+}
+
 #[test]
 fn a_layer_matches_the_reference_with_the_same_bits_at_every_budget() {
     let tight = || options().sram(192 * KIB).hbm(192 * KIB).context(64);
