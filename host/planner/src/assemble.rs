@@ -157,7 +157,7 @@ impl Report<'_> {
         }
         for (set, record) in graph.page_sets.iter().zip(&pages.sets) {
             let name = model.workload.name_of(&set.name);
-            if let PageSetKind::Lookup { .. } = set.kind {
+            if let PageSetKind::Lookup { .. } | PageSetKind::Input = set.kind {
                 self.input(&name, all_programs, record);
             } else {
                 let first = record.first_page.index();

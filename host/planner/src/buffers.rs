@@ -1,9 +1,7 @@
 //! Places one program's activation buffers: in SRAM, spilling to HBM those that cost least there.
 
-use forebay_shared::plan::BLOCK_BYTES;
 use forebay_shared::program::{Bank, Rows};
 
-use crate::graph::PageSetKind;
 use crate::liveness::{Analysis, row_bytes};
 use crate::pack::{self, Block, Packing};
 
@@ -39,11 +37,9 @@ fn blocks(model: &Analysis<'_>, shape: StepShape) -> Vec<Block> {
         .collect()
 }
 
-/// The least that the buffers of such a step can take, with the pages of its inputs.
+/// The least that the buffers of such a step can take.
 pub(super) fn lower_bound(model: &Analysis<'_>, shape: StepShape) -> u64 {
-    let inputs = model.graph().page_sets.iter().filter(|set| set.kind == PageSetKind::Input);
-    let row: u64 = inputs.map(|set| u64::from(set.page_bytes).next_multiple_of(BLOCK_BYTES)).sum();
-    pack::lower_bound(&blocks(model, shape)).1 + u64::from(shape.rows) * row
+    pack::lower_bound(&blocks(model, shape)).1
 }
 
 /// What does not fit in `sram_bytes` goes to HBM.

@@ -384,7 +384,14 @@ impl Attempt<'_> {
         let per_graph = graphs.map(|graph| {
             1024 * graph.ops.len() as u64 + 4 * u64::from(graph.result.width) * results
         });
-        per_graph.sum::<u64>() + PAGE_RECORD_BYTES * inventory.pages.len() as u64 + 16 * KIB
+        // It also holds a step's inputs, twice while it gathers them.
+        let sets = self.models.iter().zip(&inventory.models);
+        let sets = sets.flat_map(|(model, pages)| model.graph().page_sets.iter().zip(&pages.sets));
+        let inputs = sets.filter(|(set, _)| set.kind == PageSetKind::Input);
+        let inputs = inputs.map(|(_, set)| 2 * u64::from(set.pages) * u64::from(set.page_bytes));
+        per_graph.chain(inputs).sum::<u64>()
+            + PAGE_RECORD_BYTES * inventory.pages.len() as u64
+            + 16 * KIB
     }
 }
 

@@ -120,7 +120,7 @@ impl Inventory {
                     pages: count as u32,
                     page_bytes,
                 });
-                let is_lookup = matches!(set.kind, PageSetKind::Lookup { .. });
+                let is_lookup = matches!(set.kind, PageSetKind::Lookup { .. } | PageSetKind::Input);
                 let content = if is_lookup { Content::Row } else { Content::State };
                 (0..count).for_each(|_| inventory.add(content, page_bytes));
             }

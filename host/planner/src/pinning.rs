@@ -100,9 +100,7 @@ fn moves_of_state(kind: PageSetKind, index: u32, sizes: SetSizes) -> Option<u64>
                     .into(),
             )
         }
-        // Only steps with more than `index` rows use it.
-        PageSetKind::Input => Some(2 * u64::from(sizes.context / (index + 1))),
-        PageSetKind::Lookup { .. } => None,
+        PageSetKind::Lookup { .. } | PageSetKind::Input => None,
     }
 }
 

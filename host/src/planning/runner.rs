@@ -102,14 +102,12 @@ impl Runner {
         let rows = self.signature.rows(inputs)?;
         let wanted = inputs.results.unwrap_or(rows);
         self.check_room(rows, wanted)?;
-        for (index, input) in self.signature.inputs.iter().enumerate() {
-            let values = inputs.get(&input.name).unwrap_or_default();
-            self.engine.write_input(SEQUENCE.model, index, values)?;
-        }
+        let values = self.signature.inputs.iter().filter_map(|input| inputs.get(&input.name));
+        let values = Vec::from_iter(values).concat().into();
         let unused_tokens = vec![0; rows];
         let tokens = inputs.tokens.unwrap_or(&unused_tokens);
         let before = self.engine.totals();
-        self.engine.step(&[BatchEntry::new(SEQUENCE, tokens, wanted)])?;
+        self.engine.step_with_inputs(&[BatchEntry::new(SEQUENCE, tokens, wanted)], values)?;
 
         let mut results = vec![0.0; wanted * self.result_columns];
         for (index, row) in results.chunks_exact_mut(self.result_columns).enumerate() {

@@ -108,6 +108,7 @@ impl RunningChip {
         self.write(self.tables.runs, &input.runs);
         self.write(self.tables.outputs, &input.outputs);
         self.write(self.tables.blocks, &input.blocks);
+        self.pager.set_input_values(input.values.clone());
         self.pager.begin_step(schedule.weights(input), schedule.demand(input));
         self.pager.pump()?;
 

@@ -92,36 +92,30 @@ impl Engine {
     /// A batch that is malformed or does not fit is refused, and changes nothing. After any other
     /// error the engine is [broken](EngineError::Broken).
     pub fn step(&mut self, batch: &[BatchEntry<'_>]) -> Result<(), EngineError> {
+        self.step_with_inputs(batch, Arc::default())
+    }
+
+    /// The same for a graph with inputs, on one machine. `values` has the batch's rows of the first
+    /// input, then those of the second.
+    pub fn step_with_inputs(
+        &mut self,
+        batch: &[BatchEntry<'_>],
+        values: Arc<[f32]>,
+    ) -> Result<(), EngineError> {
         if self.is_broken {
             return Err(EngineError::Broken);
         }
         let model = batch.first().and_then(|entry| self.models.get_mut(entry.sequence.model));
         let model = model.ok_or(EngineError::BadBatch("name sequences that the plan has"))?;
-        let input = model.extend(&self.planned.plan, batch)?;
-        self.or_break(|group| group.run(&input))
-    }
-
-    /// Fills the first rows of a model's input number `input` for the next step, on every chip.
-    ///
-    /// # Panics
-    /// If the graph has no such input, `values` are not whole rows that a step has room for, or
-    /// other machines have chips.
-    pub fn write_input(
-        &mut self,
-        model: usize,
-        input: usize,
-        values: &[f32],
-    ) -> Result<(), EngineError> {
-        assert_eq!(self.group.remote.machines().count(), 1);
-        for chip in 0..self.group.local.chips.len() {
-            let set = self.models[model].state[chip].inputs[input];
-            let rows = bytemuck::cast_slice(values).chunks(set.page_bytes as usize);
-            assert!(rows.len() <= set.pages as usize);
-            for (page, row) in state::input_pages(chip, set).zip(rows) {
-                self.write_state(page, row)?;
-            }
+        let rows: usize = batch.iter().map(|entry| entry.tokens.len()).sum();
+        if values.len() != rows * model.input_columns {
+            return Err(EngineError::BadBatch("have a row of each input for each token"));
         }
-        Ok(())
+        if !values.is_empty() && self.group.remote.machines().count() > 1 {
+            return Err(EngineError::BadBatch("have no inputs on several machines"));
+        }
+        let input = StepInput { values, ..model.extend(&self.planned.plan, batch)? };
+        self.or_break(|group| group.run(&input))
     }
 
     /// Copies out the last step's result number `output`, counted through the batch in its order.

@@ -3,9 +3,10 @@
 use forebay_planner::Planned;
 use forebay_planner::graph::{LookupKey, PageSetKind};
 use forebay_shared::plan::{Plan, ProgramId};
-use forebay_shared::program::Tables;
+use forebay_shared::program::{PageSetId, Tables};
 
 use super::error::EngineError;
+use super::schedule;
 use super::sequences::Sequences;
 use super::state::StateSets;
 use super::step::{BatchEntry, StepInput};
@@ -18,6 +19,8 @@ pub(super) struct LoadedModel {
     pub state: Vec<StateSets>,
     /// The rows of the embedding, on all chips together.
     vocabulary: u32,
+    /// The width of all its inputs together.
+    pub input_columns: usize,
 }
 
 impl LoadedModel {
@@ -29,6 +32,11 @@ impl LoadedModel {
         let state =
             chips.clone().take(own_chips).map(|(program, sets)| StateSets::new(sets, &program));
         let state: Vec<_> = state.collect();
+        let inputs = chips.clone().take(1).flat_map(|(program, sets)| {
+            let inputs = (0..).zip(sets).filter(|(_, set)| **set == PageSetKind::Input);
+            inputs.filter_map(move |(id, _)| program.page_set(PageSetId(id)))
+        });
+        let input_columns = inputs.map(|set| schedule::columns(&set)).sum();
         let table_ends = chips.flat_map(|(program, sets)| {
             sets.iter().filter_map(move |&set| match set {
                 PageSetKind::Lookup { table, key: LookupKey::Token, first_row } => {
@@ -41,7 +49,13 @@ impl LoadedModel {
         let has_snapshots = state[0].has_snapshots(count);
         let sequences =
             Sequences::new(count, planned.context, state[0].is_recurrent(), has_snapshots);
-        Self { index, sequences, state, vocabulary: table_ends.max().unwrap_or(u32::MAX) }
+        Self {
+            index,
+            sequences,
+            state,
+            input_columns,
+            vocabulary: table_ends.max().unwrap_or(u32::MAX),
+        }
     }
 
     /// Appends the batch's tokens to their sequences, and returns the step that computes them. A

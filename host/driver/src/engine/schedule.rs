@@ -23,10 +23,19 @@ enum OnDemand {
 /// How a step picks its pages of a set.
 #[derive(Clone, Copy, Debug)]
 enum Pick {
-    Rows { table: WeightRecord, key: LookupKey, first_row: u32 },
-    Blocks { sliding_window: Option<u32> },
+    Rows {
+        table: WeightRecord,
+        key: LookupKey,
+        first_row: u32,
+    },
+    Blocks {
+        sliding_window: Option<u32>,
+    },
     Recurrent,
-    Input,
+    /// With the width of all the inputs before it.
+    Input {
+        earlier_columns: usize,
+    },
 }
 
 #[derive(Debug, Default)]
@@ -48,6 +57,7 @@ impl Schedule {
     ) -> Self {
         let mut schedule = Self::default();
         let program = chip.program(program);
+        let mut input_columns = 0;
         for op in program.ops() {
             let demands = op.check(&program).expect("the plan is verified");
             let mut mutable = Vec::new();
@@ -75,7 +85,11 @@ impl Schedule {
                                 Pick::Blocks { sliding_window }
                             }
                             PageSetKind::Recurrent => Pick::Recurrent,
-                            PageSetKind::Input => Pick::Input,
+                            PageSetKind::Input => {
+                                let earlier_columns = input_columns;
+                                input_columns += columns(&set);
+                                Pick::Input { earlier_columns }
+                            }
                             PageSetKind::Lookup { table, key, first_row } => Pick::Rows {
                                 table: program
                                     .weight(table)
@@ -130,8 +144,10 @@ impl Schedule {
                     .flat_map(|run| blocks(run, sliding_window, &input.blocks))
                     .collect(),
                 Pick::Recurrent => input.runs.iter().flat_map(states).collect(),
-                Pick::Input => {
-                    (0..input.tokens.len() as u32).map(|row| (row, AccessKind::Read)).collect()
+                Pick::Input { earlier_columns } => {
+                    let rows = input.tokens.len();
+                    let firsts = (earlier_columns * rows..).step_by(columns(&set)).take(rows);
+                    (0..).zip(firsts.map(|first| AccessKind::Input { first })).collect()
                 }
             };
             picks
@@ -159,6 +175,11 @@ fn in_lockstep(uses: &[(PageUse, AccessKind)], input: &StepInput) -> Vec<Access>
     }
     accesses.sort_by_key(|&(turn, _)| turn);
     accesses.into_iter().map(|(_, access)| access).collect()
+}
+
+/// The width of an input.
+pub(super) fn columns(set: &PageSetRecord) -> usize {
+    set.page_bytes as usize / size_of::<f32>()
 }
 
 fn positions(run: &SequenceRun) -> std::ops::Range<u32> {

@@ -4,11 +4,10 @@ use forebay_planner::graph::PageSetKind;
 use forebay_shared::plan::{Chip, Program};
 use forebay_shared::program::{PageId, PageSetId, PageSetRecord, PageUse, Tables, WeightId};
 
-/// The page sets of one model that hold its KV caches, recurrent state and inputs.
+/// The page sets of one model that hold its KV caches and recurrent state.
 pub(super) struct StateSets {
     kv_caches: Vec<PageSetRecord>,
     recurrent: Vec<PageSetRecord>,
-    pub inputs: Vec<PageSetRecord>,
 }
 
 /// One page of a sequence's KV cache or recurrent state, or of a mutable weight.
@@ -29,7 +28,6 @@ impl StateSets {
         Self {
             kv_caches: sets(|kind| matches!(kind, PageSetKind::KvCache { .. })),
             recurrent: sets(|kind| kind == PageSetKind::Recurrent),
-            inputs: sets(|kind| kind == PageSetKind::Input),
         }
     }
 
@@ -64,12 +62,6 @@ pub(super) fn pages(chips: &[StateSets], recurrent_page: u32, kv_blocks: &[u32])
         across(chips, |it| &it.recurrent, recurrent_page).filter(|_| !kv_blocks.is_empty());
     let kv = kv_blocks.iter().flat_map(|&block| across(chips, |it| &it.kv_caches, block));
     recurrent.chain(kv).collect()
-}
-
-/// The pages of one input on one chip: one for each row of the largest step.
-pub(super) fn input_pages(chip: usize, set: PageSetRecord) -> impl Iterator<Item = StatePage> {
-    let bytes = set.page_bytes as usize;
-    (0..set.pages).map(move |row| StatePage { chip, page: PageId(set.first_page.0 + row), bytes })
 }
 
 /// The pages of a mutable weight of a plan's only chip, in the order of its rows.

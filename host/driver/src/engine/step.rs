@@ -1,5 +1,7 @@
 //! The inputs of a step (one forward pass), and the data of its collectives.
 
+use std::sync::Arc;
+
 use forebay_shared::device::SequenceRun;
 use forebay_shared::plan::ProgramId;
 use forebay_shared::program::{ExpertKernel, ExpertSet};
@@ -62,13 +64,24 @@ pub(super) struct StepInput {
     /// The sequences' KV block tables.
     pub blocks: Vec<u32>,
     pub tokens: Vec<u32>,
+    /// All rows of the graph's first input, then of its second. They stay on this machine.
+    #[serde(skip)]
+    pub values: Arc<[f32]>,
     /// For a training graph, which has no sequences.
     pub phase: Option<PhaseInput>,
 }
 
 impl StepInput {
     pub fn new(program: ProgramId) -> Self {
-        Self { program, runs: vec![], outputs: vec![], blocks: vec![], tokens: vec![], phase: None }
+        Self {
+            program,
+            runs: vec![],
+            outputs: vec![],
+            blocks: vec![],
+            tokens: vec![],
+            values: Arc::default(),
+            phase: None,
+        }
     }
 
     /// The number of rows that want a result.

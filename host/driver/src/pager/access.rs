@@ -23,6 +23,10 @@ pub enum AccessKind {
         of: PageId,
         offset: u32,
     },
+    /// Reads the page as a stand-in for the step's input values from number `first` on.
+    Input {
+        first: usize,
+    },
 }
 
 impl From<PageAccess> for AccessKind {

@@ -31,6 +31,7 @@ mod table;
 
 use std::os::fd::BorrowedFd;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use forebay_os::{Watchdog, WeightFile};
@@ -164,8 +165,14 @@ impl Pager {
         }));
     }
 
+    /// Takes the values that the next step's inputs are filled from.
+    pub fn set_input_values(&mut self, values: Arc<[f32]>) {
+        self.store.input_values = values;
+    }
+
     /// Collects the step's last frames, and makes sure that all that was read is the checkpoint's.
     pub fn end_step(&mut self) -> Result<(), PagerError> {
+        self.store.input_values = Arc::default();
         self.pump()?;
         self.weights.expect([]);
         self.store.check_files()

@@ -4,6 +4,8 @@
 //! A file's tensors are not aligned to blocks, so every copy of a page of weights is its whole
 //! aligned span, and the device is told where in that span the page starts.
 
+use std::sync::Arc;
+
 use forebay_os::{SharedMemory, Span};
 use forebay_shared::device::{Frame, Lease};
 use forebay_shared::plan::{
@@ -55,6 +57,8 @@ pub(super) struct Store {
     failure: Option<PagerError>,
     disk: Disk,
     published: u64,
+    /// What [`AccessKind::Input`] reads.
+    pub input_values: Arc<[f32]>,
 }
 
 impl Store {
@@ -87,6 +91,7 @@ impl Store {
             failure: None,
             disk: Disk::new(queue),
             published: 0,
+            input_values: Arc::default(),
         };
         for FrameRegion { bank, offset, bytes } in
             [chip.pages.weight_window, chip.pages.demand_window, chip.pages.expert_window]
@@ -188,6 +193,11 @@ impl Store {
         let to = self.frame(frame, span.end - span.start);
         if access.kind == AccessKind::Blank {
             to.copy_in(&vec![0; to.len() as usize]);
+            return Progress::Finished;
+        }
+        if let AccessKind::Input { first } = access.kind {
+            let values = &self.input_values[first..][..extent.bytes as usize / size_of::<f32>()];
+            to.part(0, extent.bytes).copy_in(bytemuck::cast_slice(values));
             return Progress::Finished;
         }
         match self.resident_span(extent.page).filter(|_| self.pages[extent.page.index()].is_loaded)

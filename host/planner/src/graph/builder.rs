@@ -88,7 +88,7 @@ impl Builder {
     }
 
     /// Rows that the host gives each step. They come as pages, so they reach any board and any
-    /// chip as state does.
+    /// chip as the rows of an embedding do.
     pub fn input(&mut self, name: &str, width: u32) -> View {
         let out = self.value(name, Rows::STEP, width);
         let page_bytes = width.saturating_mul(4);

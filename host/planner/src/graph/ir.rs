@@ -147,7 +147,7 @@ pub enum PageSetKind {
     },
     /// A page for each sequence, then as many again for each of the [`RECURRENT_SNAPSHOTS`].
     Recurrent,
-    /// A page for each row of a step, which the host fills with F32 values before it.
+    /// A page for each row of a step, the F32 values that the caller gives for it.
     Input,
     /// A page for each row of a step: the row of `table` that it looks up.
     Lookup {

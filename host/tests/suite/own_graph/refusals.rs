@@ -128,7 +128,7 @@ fn options_that_a_graph_cannot_follow_are_refused() {
     for rows in [0, usize::MAX] {
         misused(case.start(&options(), rows), "cannot take");
     }
-    for (options, rows) in [(options().sram(KIB), 1), (options(), 1 << 24)] {
+    for (options, rows) in [(options().sram(KIB), 1), (options(), 1 << 20)] {
         assert_eq!(refused(case.start(&options, rows), "does not fit"), ErrorKind::DoesNotFit);
     }
 }
