@@ -39,7 +39,7 @@ fn every_family_matches_transformers_on_every_board() {
 #[test]
 #[ignore = "needs the firmware, which `cargo xtask test` builds"]
 fn a_graph_of_ones_own_runs_on_every_board() {
-    for (board, _) in BOARDS {
+    for (board, _) in ALL_BOARDS {
         assert_eq!(own_graph::assert_matches_on(&on(board).engine("cpu")), 0.0);
     }
     let streamed = on(ARM).chips(2).staged(true).residency(LayerwiseHost);
