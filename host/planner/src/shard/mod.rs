@@ -30,9 +30,12 @@ pub(super) struct Sharded {
 
 impl Sharded {
     pub fn new(whole: &Graph, chips: u32) -> Result<Self, PlanError> {
+        // The rules look ahead, and divide by sizes that only a checked operation is sure to have.
+        let checked = whole.ops.iter().map(|op| demands(whole, op));
+        let checked: Vec<_> = checked.collect::<Result<_, _>>()?;
         let mut sharder = Sharder::new(whole, chips);
-        for op in &whole.ops {
-            sharder.add(op, &demands(whole, op)?);
+        for (op, demands) in whole.ops.iter().zip(&checked) {
+            sharder.add(op, demands);
         }
         let Sharder { mut graphs, slices, mut shardings, .. } = sharder;
         let results = shardings.split_of(whole.result).unwrap_or_else(|| {
