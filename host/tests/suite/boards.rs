@@ -1,31 +1,36 @@
 //! The library and the selftest on the boards of this package.
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use forebay::ExecutionResidency::LayerwiseHost;
 use forebay::MoeExpertStrategy::{Auto, TensorCore};
 use forebay::training::{SegmentedGemm, Stack, bf16};
 use forebay::{ErrorKind, Options};
 use forebay_firmware::ALL_BOARDS;
+use forebay_shared::description::BoardFile;
 
 use crate::fixture::{Fixture, MIB, forebay, json, options, scratch};
 use crate::{families, own_graph, training};
 
 const ARM: &str = "qemu-aarch64";
 
-fn flash(board: &str) -> PathBuf {
-    Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name("boards").join(board).join("flash.img")
+/// Boots what xtask has built: a whole flash or, on a board without one, the image.
+fn as_built(board: &str, description: &str) -> Options {
+    let description = BoardFile::parse(description).unwrap();
+    let file = if description.flash.is_some() { "flash.img" } else { "firmware.img" };
+    let built = Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name("boards");
+    let options = options().memory(512 * MIB).cores(description.cores.min(2));
+    options.board(board).flash(built.join(&description.name).join(file))
 }
 
 fn on(board: &str) -> Options {
-    options().memory(512 * MIB).board(board).flash(flash(board))
+    as_built(board, ALL_BOARDS.iter().find(|it| it.0 == board).unwrap().1)
 }
 
-/// These have no flash, and boot their image.
 fn on_example(board: &str) -> Options {
-    let description = format!("{}/../examples/{board}/board.toml", env!("CARGO_MANIFEST_DIR"));
-    on(&description).cores(1).flash(flash(board).with_file_name("firmware.img"))
+    let file = format!("{}/../examples/{board}/board.toml", env!("CARGO_MANIFEST_DIR"));
+    as_built(&file, &fs::read_to_string(&file).unwrap())
 }
 
 #[test]
