@@ -2,7 +2,9 @@
 module board (
     input clk,
     input reset,
-    input [31:0] reset_vector
+    input [31:0] reset_vector,
+    // The instruction that is in the core's last stage, or was there last.
+    output reg [31:0] pc
 );
   // The external memory takes a word each cycle, and answers so many cycles later.
   localparam LATENCY = 32;
@@ -26,6 +28,8 @@ module board (
   reg [31:0] fetch_data, core_read_data, sram_read_data, external_read_data;
   reg [511:0] line;
   soc soc (.*);
+
+  always @(posedge clk) if (soc.core.lastStageIsValid) pc <= soc.core.lastStagePc;
 
   always @(posedge clk) if (!reset) begin
     if (fetch_valid) fetch_data <= read_word({fetch_address, 2'b0});

@@ -3,6 +3,7 @@
 //     simulator RAM_FILE DOORBELL_FD
 //
 // The file holds every memory, from RAM_START on. A byte on the socket is a ring, in either direction.
+// With FPGA_SOC_PROFILE set, it leaves the cycles of each instruction's address in that file.
 
 #include <fcntl.h>
 #include <poll.h>
@@ -16,6 +17,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <vector>
 
 #include "Vboard.h"
 #include "Vboard__Dpi.h"
@@ -24,7 +26,9 @@ namespace {
 
 // The firmware is entered here.
 constexpr uint32_t RAM_START = 0x7ff00000;
+constexpr uint32_t CODE_BYTES = 1 << 20;
 
+std::vector<uint64_t> cycles_at(CODE_BYTES / 4);
 uint8_t* ram;
 size_t ram_bytes;
 int doorbell;
@@ -47,6 +51,16 @@ void map_ram(const char* path) {
         exit(1);
     }
     ram = static_cast<uint8_t*>(mapped);
+}
+
+void write_profile() {
+    const char* path = getenv("FPGA_SOC_PROFILE");
+    if (!path) return;
+    FILE* file = fopen(path, "w");
+    if (!file) return perror(path);
+    for (uint32_t word = 0; word < cycles_at.size(); word++)
+        if (cycles_at[word]) fprintf(file, "%#x %ju\n", RAM_START + 4 * word, uintmax_t{cycles_at[word]});
+    fclose(file);
 }
 
 // Waits for a ring or a hang-up, and leaves a ring where it is.
@@ -93,6 +107,7 @@ int main(int count, char** arguments) {
     }
     map_ram(arguments[1]);
     doorbell = atoi(arguments[2]);
+    atexit(write_profile);
 
     Vboard board;
     board.reset_vector = RAM_START;
@@ -102,6 +117,7 @@ int main(int count, char** arguments) {
             board.clk = level;
             board.eval();
         }
+        cycles_at[board.pc % CODE_BYTES / 4]++;
         if (cycle % 65536 == 0) watch_host(0);
     }
 }
