@@ -98,8 +98,7 @@ impl Kernels {
 pub(super) fn round_to_f16<S: Simd>(s: S, values: &[f32], mut put: impl FnMut(usize, [u8; 2])) {
     const LARGEST: f32 = 65504.0;
     for first in (0..values.len()).step_by(S::LANES) {
-        let finite = s.max(s.splat(-LARGEST), s.load_some(&values[first..]));
-        let halves = s.to_f16(s.min(s.splat(LARGEST), finite));
+        let halves = s.to_f16(s.clamp(s.load_some(&values[first..]), LARGEST));
         for lane in 0..S::LANES.min(values.len() - first) {
             put(first + lane, halves[lane].to_le_bytes());
         }
@@ -136,16 +135,26 @@ impl QueryTile<'_> {
             position_in_block(visible[query].start)..position_in_block(visible[query].end)
         };
         let count = visible.len();
-        if (0..count).all(|query| block_positions(query).is_empty()) {
+        let seen_by_each = (0..count).map(block_positions).filter(|seen| !seen.is_empty());
+        let Some(seen) = seen_by_each.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)) else {
             return;
-        }
+        };
+        let scored = scored::<S>(seen);
         let (keys, values) = block.bytes.split_at(block.bytes.len() / 2);
         let scores = &mut scores.0[..count];
-        scores.fill([0.0; BLOCK_POSITIONS]);
-        let shape = Shape { m: count, n: BLOCK_POSITIONS, k: head_dim };
-        let bytes = Strided::new(keys, 2 * BLOCK_POSITIONS, head_dim, 2 * BLOCK_POSITIONS);
+        let n = scored.len();
+        let dense = &mut scores.as_flattened_mut()[..count * n];
+        dense.fill(0.0);
+        let bytes = Strided::new(&keys[2 * scored.start..], 2 * BLOCK_POSITIONS, head_dim, 2 * n);
         let q = Strided::new(q, head_dim, count, head_dim);
-        kernels.accumulate_f16(s, Rows { bytes, ahead }, q, shape, scores.as_flattened_mut());
+        let shape = Shape { m: count, n, k: head_dim };
+        kernels.accumulate_f16(s, Rows { bytes, ahead }, q, shape, dense);
+        if n < BLOCK_POSITIONS {
+            for query in (0..count).rev() {
+                let to = query * BLOCK_POSITIONS + scored.start;
+                scores.as_flattened_mut().copy_within(query * n..(query + 1) * n, to);
+            }
+        }
 
         let mut shared = 0..BLOCK_POSITIONS;
         for (query, acc) in acc.chunks_exact_mut(head_dim).enumerate() {
@@ -181,7 +190,14 @@ impl QueryTile<'_> {
     }
 }
 
+/// The positions whose scores are computed, for these that are seen. Vectors take the whole block.
+#[inline(always)]
+fn scored<S: Simd>(seen: Range<usize>) -> Range<usize> {
+    if S::LANES == 1 { seen } else { 0..BLOCK_POSITIONS }
+}
+
 /// Turns one query's dot products into weights, and rescales its past if the maximum has risen.
+/// Only the weights of `seen` may be used.
 #[inline(always)]
 pub(super) fn exponentiate<S: Simd>(
     s: S,
@@ -191,8 +207,9 @@ pub(super) fn exponentiate<S: Simd>(
     state: &mut Softmax,
     acc: &mut [f32],
 ) {
+    let scores = &mut scores[scored::<S>(seen.clone())];
     elementwise::scale(s, scores, scale);
-    if seen.len() < BLOCK_POSITIONS {
+    if seen.len() < scores.len() {
         scores[..seen.start].fill(f32::NEG_INFINITY);
         scores[seen.end..].fill(f32::NEG_INFINITY);
     }

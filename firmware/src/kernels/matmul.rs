@@ -210,6 +210,10 @@ impl Kernels {
         if w.ty.activation_format() == ActivationFormat::Block32 {
             return quant::decode(w, out);
         }
+        if w.ty == WeightType::F32 {
+            return bytemuck::cast_slice_mut(out)
+                .copy_from_slice(&w.data[..4 * w.rows * w.columns]);
+        }
         with_floats!(self, |s| with_element!(w.ty, |E| float::decode::<_, E>(s, w, out)));
     }
 }

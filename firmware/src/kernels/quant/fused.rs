@@ -47,5 +47,76 @@ pub fn fused(a: f32, b: f32, c: f32) -> f32 {
         }
         return sum;
     }
+    #[cfg(target_arch = "riscv32")]
+    if let Some(sum) = in_integers(a, b, c) {
+        return sum;
+    }
     libm::fmaf(a, b, c)
+}
+
+/// The common case, for a core without floats, on which `libm` emulates double precision. It is `None`
+/// unless the factors and the result are normal, and `c` is normal or zero.
+#[cfg(any(target_arch = "riscv32", test))]
+fn in_integers(a: f32, b: f32, c: f32) -> Option<f32> {
+    let [a, b, c] = [a, b, c].map(f32::to_bits);
+    let exponent = |x: u32| Some((x >> 23 & 0xff) as i32).filter(|it| (1..255).contains(it));
+    let significand = |x: u32| u64::from(x & 0x7f_ffff | 0x80_0000);
+    // Each term is an integer below 2^62, its power of two, and its sign.
+    let product =
+        ((significand(a) * significand(b)) << 14, exponent(a)? + exponent(b)? - 314, a ^ b);
+    let addend = match c << 1 {
+        0 => (0, product.1, product.2),
+        _ => (significand(c) << 38, exponent(c)? - 188, c),
+    };
+    let (high, low) = if product.1 >= addend.1 { (product, addend) } else { (addend, product) };
+    let shift = (high.1 - low.1).min(63);
+    let aligned = low.0 >> shift | u64::from(low.0 & ((1 << shift) - 1) != 0);
+    let (sum, sign) = match high.0.checked_sub(aligned) {
+        _ if (high.2 ^ low.2) >> 31 == 0 => (high.0 + aligned, high.2),
+        Some(difference) => (difference, high.2),
+        None => (aligned - high.0, low.2),
+    };
+    let zeros = core::num::NonZero::new(sum)?.leading_zeros();
+    let biased = Some(high.1 + 190 - zeros as i32).filter(|it| (1..255).contains(it))?;
+    let sum = sum << zeros;
+    let kept = (sum >> 40) as u32;
+    let rounds_up = (sum << 24 | u64::from(kept & 1)) > 1 << 63;
+    // The leading one adds to the exponent, and so does a carry of the rounding.
+    let magnitude = ((biased as u32 - 1) << 23) + kept + u32::from(rounds_up);
+    Some(f32::from_bits(sign & 1 << 31 | magnitude))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::in_integers;
+
+    #[test]
+    fn integers_give_the_bits_of_the_c_librarys_fused_multiply_add() {
+        let mut state = 1_u64;
+        let mut random = || {
+            state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+            (state >> 32) as u32
+        };
+        let mut answered = 0;
+        for case in 0..2_000_000 {
+            // Short fractions make ties.
+            let mut operand = || f32::from_bits(random() & u32::MAX << (random() % 24));
+            let [a, b, any] = [operand(), operand(), operand()];
+            let product = (a * b).to_bits();
+            let c = match case % 4 {
+                0 => f32::from_bits((product ^ 1 << 31).wrapping_add(random() % 5).wrapping_sub(2)),
+                1 => {
+                    let exponent = product.wrapping_add((random() % 101).wrapping_sub(50) << 23);
+                    f32::from_bits(any.to_bits() & 0x807f_ffff | exponent & 0x7f80_0000)
+                }
+                2 => 0.0_f32.copysign(any),
+                _ => any,
+            };
+            if let Some(sum) = in_integers(a, b, c) {
+                assert_eq!(sum.to_bits(), a.mul_add(b, c).to_bits(), "{a:e} * {b:e} + {c:e}");
+                answered += 1;
+            }
+        }
+        assert!(answered > 1_000_000);
+    }
 }

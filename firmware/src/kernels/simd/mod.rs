@@ -143,6 +143,12 @@ pub trait Simd: Copy {
         v
     }
 
+    /// `x`, brought within `-limit..=limit`. A NaN stays.
+    #[inline(always)]
+    fn clamp(self, x: Self::F, limit: f32) -> Self::F {
+        self.min(self.splat(limit), self.max(self.splat(-limit), x))
+    }
+
     /// The nearest F16 to each lane, and then zeros.
     #[inline(always)]
     fn to_f16(self, v: Self::F) -> [u16; MAX_LANES] {
@@ -214,7 +220,7 @@ pub trait Simd: Copy {
         const LN_2: [f32; 2] = [355.0 / 512.0, (core::f64::consts::LN_2 - 355.0 / 512.0) as f32];
         const TAYLOR: [f32; 7] = [1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0];
 
-        let x = self.min(self.splat(88.0), self.max(self.splat(-88.0), x));
+        let x = self.clamp(x, 88.0);
         let rounded = self.mul_add(x, self.splat(core::f32::consts::LOG2_E), self.splat(ROUND));
         let n = self.add(rounded, self.splat(-ROUND));
         let rest = self.mul_add(n, self.splat(-LN_2[0]), x);

@@ -8,6 +8,27 @@ use super::Simd;
 #[derive(Clone, Copy, Debug)]
 pub struct Scalar;
 
+/// # Safety
+/// As for [`read_unaligned`](core::ptr::read_unaligned).
+#[inline(always)]
+unsafe fn read_any<T>(from: *const T) -> T {
+    // RV32 takes an unaligned value byte by byte. Volatile keeps the compiler from merging the arms.
+    let is_worth_testing = cfg!(target_arch = "riscv32");
+    // SAFETY: the caller vouches for one value.
+    unsafe {
+        if is_worth_testing && from.is_aligned() {
+            from.read_volatile()
+        } else {
+            from.read_unaligned()
+        }
+    }
+}
+
+#[cold]
+fn widen_rare_f16(bits: u16) -> f32 {
+    f16::from_bits(bits).to_f32_const()
+}
+
 impl Simd for Scalar {
     const LANES: usize = 1;
     const REGISTERS: usize = 16;
@@ -19,17 +40,23 @@ impl Simd for Scalar {
 
     unsafe fn read(self, from: *const f32) -> f32 {
         // SAFETY: the caller vouches for one value.
-        unsafe { from.read_unaligned() }
+        unsafe { read_any(from) }
     }
 
     unsafe fn read_f16(self, from: *const u16) -> f32 {
         // SAFETY: the caller vouches for one value.
-        f16::from_bits(unsafe { from.read_unaligned() }).to_f32_const()
+        let bits = u32::from(unsafe { read_any(from) });
+        let magnitude = bits & 0x7fff;
+        if (0x400..0x7c00).contains(&magnitude) {
+            // A normal number only changes its exponent's bias.
+            return f32::from_bits((bits ^ magnitude) << 16 | ((magnitude << 13) + (112 << 23)));
+        }
+        widen_rare_f16(bits as u16)
     }
 
     unsafe fn read_bf16(self, from: *const u16) -> f32 {
         // SAFETY: the caller vouches for one value.
-        f32::from_bits(u32::from(unsafe { from.read_unaligned() }) << 16)
+        f32::from_bits(u32::from(unsafe { read_any(from) }) << 16)
     }
 
     unsafe fn write(self, to: *mut f32, v: f32) {
@@ -73,6 +100,13 @@ impl Simd for Scalar {
 
     fn min(self, a: f32, b: f32) -> f32 {
         if a < b { a } else { b }
+    }
+
+    // Magnitudes order as their bits do, which spares a core without floats two calls.
+    #[inline(always)]
+    fn clamp(self, x: f32, limit: f32) -> f32 {
+        let outside = limit.to_bits() + 1..=f32::INFINITY.to_bits();
+        if outside.contains(&x.abs().to_bits()) { limit.copysign(x) } else { x }
     }
 
     fn shift_into_exponent(self, v: f32) -> f32 {
