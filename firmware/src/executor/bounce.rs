@@ -27,7 +27,8 @@ fn run(board: &dyn Board, descriptor: BounceDescriptor) -> Option<()> {
     // `Memory::new` binds the host to bytes that no core is using.
     let transfer = unsafe { DmaTransfer::between(from, to) };
     let direction = if is_inbound { Direction::ToBank } else { Direction::FromBank };
-    if let Err(fault) = (Dma { board, core: 0 }).run(transfer, direction) {
+    if let Err(fault) = (Dma { board, control: memory.control(), core: 0 }).run(transfer, direction)
+    {
         board.log(format_args!("the DMA engine failed in a bounce-buffer transfer: {fault}"));
         return None;
     }

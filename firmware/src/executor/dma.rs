@@ -3,7 +3,7 @@
 use core::marker::PhantomData;
 use core::task::Poll;
 
-use forebay_shared::device::HardwareFault;
+use forebay_shared::device::{Control, HardwareFault};
 
 use crate::board::{Board, DmaTicket};
 use crate::memory::DmaTransfer;
@@ -14,23 +14,25 @@ const TIMEOUT_SECONDS: u64 = 10;
 /// timeout. Any core that waits here beats the heartbeat, since the first may be waiting for it.
 pub(super) fn poll_until_done(
     board: &dyn Board,
+    control: &Control,
     seconds: u64,
     mut poll: impl FnMut() -> Poll<Result<(), HardwareFault>>,
 ) -> Poll<Result<(), HardwareFault>> {
     let mut deadline = None;
+    let mut is_late = false;
     loop {
-        // Read before the poll, so that a core that was descheduled takes one more look.
-        let is_late = deadline.is_some_and(|deadline| board.ticks() > deadline);
+        // The clock was read before this poll, so a core that was descheduled takes one more look.
         let state = poll();
         if state.is_ready() || is_late {
             return state;
         }
         let now = board.ticks();
-        deadline.get_or_insert_with(|| {
+        let deadline = deadline.get_or_insert_with(|| {
             let seconds = seconds.max(board.timeout_seconds().into());
             now.saturating_add(seconds.saturating_mul(board.info().ticks_per_second))
         });
-        board.memory().control().beat(now as u32);
+        is_late = now > *deadline;
+        control.beat(now as u32);
         board.relax();
     }
 }
@@ -46,6 +48,7 @@ pub(super) enum Direction {
 #[derive(Clone, Copy)]
 pub(super) struct Dma<'a> {
     pub board: &'a dyn Board,
+    pub control: &'a Control,
     pub core: usize,
 }
 
@@ -93,12 +96,32 @@ pub(super) struct InFlight<'t> {
 
 impl InFlight<'_> {
     pub fn wait(mut self) -> Result<(), HardwareFault> {
-        let Dma { board, core } = self.dma;
+        self.wait_unless(&mut || false)
+    }
+
+    /// Waits until the transfer ends, or `is_needed_elsewhere`.
+    pub fn wait_unless(
+        &mut self,
+        is_needed_elsewhere: &mut dyn FnMut() -> bool,
+    ) -> Result<(), HardwareFault> {
+        let Dma { board, control, core } = self.dma;
         let Some(ticket) = self.ticket else { return Ok(()) };
-        let state = poll_until_done(board, TIMEOUT_SECONDS, || board.poll_dma(core, ticket));
-        let Poll::Ready(outcome) = state else { return Err(HardwareFault::Timeout) };
-        self.ticket = None;
-        outcome
+        let poll = || match board.poll_dma(core, ticket) {
+            Poll::Pending if is_needed_elsewhere() => Poll::Ready(Ok(())),
+            Poll::Pending => Poll::Pending,
+            ended => {
+                self.ticket = None;
+                ended
+            }
+        };
+        match poll_until_done(board, control, TIMEOUT_SECONDS, poll) {
+            Poll::Ready(outcome) => outcome,
+            Poll::Pending => Err(HardwareFault::Timeout),
+        }
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.ticket.is_none()
     }
 }
 

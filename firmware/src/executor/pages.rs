@@ -133,13 +133,15 @@ impl<'s, 'a> Pages<'s, 'a> {
     }
 
     /// Waits for the first `group` pages, and adds further whole groups that are already present.
+    /// It fills an empty `run`, since returning one would copy all of its capacity.
     pub fn acquire_run(
         &mut self,
         wanted: impl Iterator<Item = Result<PageRequest, Failure>>,
         group: usize,
         access: Access,
-    ) -> Result<HeldPages<'s>, Failure> {
-        self.acquire_leasing(LEASED_BYTES_PER_TASK, wanted, group, access)
+        run: &mut HeldPages<'s>,
+    ) -> Result<(), Failure> {
+        self.acquire_leasing(LEASED_BYTES_PER_TASK, wanted, group, access, run)
     }
 
     /// As [`acquire_run`](Self::acquire_run), of weights for a matrix engine.
@@ -147,8 +149,9 @@ impl<'s, 'a> Pages<'s, 'a> {
         &mut self,
         wanted: impl Iterator<Item = Result<PageRequest, Failure>>,
         group: usize,
-    ) -> Result<HeldPages<'s>, Failure> {
-        self.acquire_leasing(LEASED_BYTES_PER_PIPELINE, wanted, group, Access::Read)
+        run: &mut HeldPages<'s>,
+    ) -> Result<(), Failure> {
+        self.acquire_leasing(LEASED_BYTES_PER_PIPELINE, wanted, group, Access::Read, run)
     }
 
     fn acquire_leasing(
@@ -157,8 +160,9 @@ impl<'s, 'a> Pages<'s, 'a> {
         wanted: impl Iterator<Item = Result<PageRequest, Failure>>,
         group: usize,
         access: Access,
-    ) -> Result<HeldPages<'s>, Failure> {
-        let mut run = HeldPages::new();
+        run: &mut HeldPages<'s>,
+    ) -> Result<(), Failure> {
+        assert!(run.is_empty());
         let mut leased = 0;
         for wanted in wanted.take(MAX_HELD / group * group) {
             let held = if run.len() < group {
@@ -173,8 +177,8 @@ impl<'s, 'a> Pages<'s, 'a> {
             run.extend([held]);
         }
         let whole_groups = run.len() / group * group;
-        self.truncate(&mut run, whole_groups);
-        Ok(run)
+        self.truncate(run, whole_groups);
+        Ok(())
     }
 
     /// Adds the pages to `run`, for reading, if all are present and have room there. Never waits.

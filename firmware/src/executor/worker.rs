@@ -29,7 +29,7 @@ pub(super) struct Chip<'a> {
     /// When the operation started, in a traced step. Only then do the stopwatches run.
     pub timed_since: Option<u64>,
     pub stopwatches: [CoreStopwatches; TIMED_CORES],
-    control: &'a Control,
+    pub control: &'a Control,
     heartbeat: Heartbeat,
 }
 
@@ -224,7 +224,11 @@ impl<'a> Core<'a> {
         self.timed(&self.waits.engine, work).map_err(TaskError::Engine)
     }
 
-    fn in_dma<T>(&self, work: impl FnOnce() -> Result<T, HardwareFault>) -> Result<T, TaskError> {
+    /// The same for the DMA engine.
+    pub fn in_dma<T>(
+        &self,
+        work: impl FnOnce() -> Result<T, HardwareFault>,
+    ) -> Result<T, TaskError> {
         self.timed(&self.waits.dma, work).map_err(TaskError::Dma)
     }
 
@@ -236,7 +240,7 @@ impl<'a> Core<'a> {
     }
 
     fn dma(&self) -> Dma<'a> {
-        Dma { board: self.chip.board, core: self.index }
+        Dma { board: self.chip.board, control: self.chip.control, core: self.index }
     }
 
     fn copy(

@@ -10,11 +10,17 @@ use crate::kernels::Shape;
 use crate::matrix_engine::QUEUE_DEPTH;
 use crate::sram::ALIGN;
 
+/// A small core takes longer to start a tile with fewer weights than DMA takes to fetch them.
+const MIN_TAPERED_BYTES: usize = 24 << 10;
+
 /// Which operands the engine may be unable to read in place, so that they need room in scratch.
 #[derive(Clone, Copy, Default)]
 pub(in crate::executor) struct Staging {
     pub activations: bool,
     pub weights: bool,
+    /// The rows of activations, if all tiles multiply the same ones. A tile that takes them whole
+    /// needs no second buffer.
+    pub shared_rows: Option<usize>,
 }
 
 /// The largest tile of a GEMM.
@@ -47,31 +53,63 @@ impl Blocking {
         }
         let has_result_buffers = attached.engine.result_buffers(0).is_some();
         let bytes = |[m, n, k]: [usize; 3]| {
-            let operands = Self { max: Shape { m, n, k }, ..self }.staged_bytes();
+            let tile = Self { max: Shape { m, n, k }, ..self };
+            let [activations, weights, scales] = tile.staged_bytes();
             let result = if has_result_buffers { 0 } else { m.saturating_mul(4 * n) };
-            let blocks = operands.into_iter().chain([result, limits.workspace_bytes as usize]);
+            let doubled = [weights, scales, result, limits.workspace_bytes as usize];
+            let aligned = |bytes: usize| bytes.next_multiple_of(ALIGN);
             // The epilogue may stage one row.
-            QUEUE_DEPTH * blocks.map(|it| it.next_multiple_of(ALIGN)).sum::<usize>() + 4 * n + ALIGN
+            tile.activation_buffers() * aligned(activations)
+                + QUEUE_DEPTH * doubled.map(aligned).iter().sum::<usize>()
+                + 4 * n
+                + ALIGN
         };
-        while bytes(sides) > scratch_bytes {
-            let shrunk = |axis: usize| {
-                let mut sides = sides;
-                sides[axis] = within(sides[axis], sides[axis] * 3 / 4, multiples[axis]);
-                sides
-            };
+        let mut needed = bytes(sides);
+        let with_least = |axis: usize| {
+            let mut least = sides;
+            least[axis] = 1;
+            if axis < free_sides && sides[axis] > 1 { bytes(least) } else { needed }
+        };
+        let least = if needed > scratch_bytes { [0, 1, 2].map(with_least) } else { [needed; 3] };
+        let mut helps = least.map(|least| least < needed);
+        // Activations that are fetched once stay whole, if they leave the weights a third.
+        let is_fetched_once =
+            self.staging.activations && self.staging.shared_rows == Some(sides[0]);
+        helps[0] &= !is_fetched_once || least[1] > scratch_bytes / 3 * 2;
+        while needed > scratch_bytes {
             // A square tile has the most multiply-adds for each byte moved.
-            let helps = |&axis: &usize| {
-                let mut least = sides;
-                least[axis] = 1;
-                bytes(least) < bytes(sides)
+            let can_shrink = |&axis: &usize| helps[axis] && sides[axis] > 1;
+            let Some(axis) = (0..3).filter(can_shrink).max_by_key(|&axis| sides[axis]) else {
+                break;
             };
-            let longest = (0..free_sides).filter(helps).max_by_key(|&axis| sides[axis]);
-            let Some(axis) = longest else { break };
-            sides = shrunk(axis);
+            let is_alone = (0..3).filter(can_shrink).count() == 1;
+            let mut side = sides[axis] * 3 / 4;
+            if is_alone {
+                // The need falls no faster than the side does.
+                side = side.min(sides[axis].div_ceil((needed / scratch_bytes.max(1)).max(1)));
+            }
+            sides[axis] = within(sides[axis], side, multiples[axis]);
+            needed = bytes(sides);
         }
         let [m, n, k] = sides;
         self.max = Shape { m, n, k };
         self
+    }
+
+    /// The blocks of scratch through which activations pass.
+    pub(super) fn activation_buffers(&self) -> usize {
+        if self.staging.shared_rows == Some(self.max.m) { 1 } else { QUEUE_DEPTH }
+    }
+
+    /// The columns of the next tile, when so many are left. Staged tiles taper, since nothing
+    /// overlaps the GEMM and the epilogue of the last.
+    pub fn next_width(&self, attached: &Attached<'_>, left: usize) -> usize {
+        let multiple = attached.capabilities.n_multiple.max(1) as usize;
+        let is_one_tile_high = self.activation_buffers() == 1;
+        let is_long = left.saturating_mul(self.ty.row_bytes(self.max.k)) > 2 * MIN_TAPERED_BYTES;
+        let tapers = self.staging.weights && is_one_tile_high && is_long;
+        let half = if tapers { left.div_ceil(2).next_multiple_of(multiple) } else { left };
+        self.max.n.min(left).min(half)
     }
 
     /// The scratch for one tile's activations, weights and scales.

@@ -2,7 +2,8 @@
 //! core runs the epilogue of tile `n - 1`.
 //!
 //! Everything is double-buffered. Tile `n + 1` is fetched once tile `n - 1` has left the engine, so
-//! it may take any buffer that tile `n` does not use.
+//! it may take any buffer that tile `n` does not use. Whichever unit is the bottleneck has its next
+//! tile queued before it ends this one.
 
 use core::marker::PhantomData;
 use core::ptr::NonNull;
@@ -24,6 +25,9 @@ use crate::memory::{Area, AreaMut};
 
 /// Long enough for a driver to compile a shader, or for a GPU in software to multiply a large tile.
 const TIMEOUT_SECONDS: u64 = 60;
+
+/// Of the four that a core may have in flight, one is left for the epilogue.
+const MAX_FETCHES: usize = 3;
 
 /// One GEMM for the engine, no larger than its pipeline's blocking.
 pub(in crate::executor) struct Tile<'t> {
@@ -61,7 +65,8 @@ struct Fetching<'t> {
 
 /// A tile that the engine has.
 struct Running<'t> {
-    ticket: GemmTicket,
+    /// `None` once it has ended.
+    ticket: Option<GemmTicket>,
     result: NonNull<[f32]>,
     destination: Destination<'t>,
 }
@@ -75,9 +80,10 @@ pub(in crate::executor) struct Pipeline<'t> {
     stages: [Stage<'t>; 3],
     results: [NonNull<[f32]>; QUEUE_DEPTH],
     workspaces: [NonNull<[u8]>; QUEUE_DEPTH],
-    /// The result and workspace of the next tile.
+    /// The place, result and workspace of the tile that the engine gets next.
     turn: usize,
-    fetching: Option<Fetching<'t>>,
+    /// Indexed by `turn`. A tile stays in its place, since moving it costs a small core dearly.
+    fetching: [Option<Fetching<'t>>; 2],
     running: Option<Running<'t>>,
     /// That of the last epilogue.
     out: Option<AreaMut<'t>>,
@@ -115,12 +121,16 @@ impl<'t> Pipeline<'t> {
                 [stack.alloc(floats)?.into(), stack.alloc(floats)?.into()]
             }
         };
-        let mut pair = |bytes| -> Result<[NonNull<[u8]>; 2], TaskError> {
-            Ok([stack.alloc(bytes)?.into(), stack.alloc(bytes)?.into()])
-        };
+        let mut block = |bytes| stack.alloc(bytes).map(NonNull::<[u8]>::from);
+        let mut pair = |bytes| Ok::<_, TaskError>([block(bytes)?, block(bytes)?]);
         let workspaces = pair(attached.capabilities.workspace_bytes as usize)?;
-        let [activations, weights, scales] = blocking.staged_bytes().map(pair);
-        let stages = [activations?, weights?, scales?];
+        let [activations, weights, scales] = blocking.staged_bytes();
+        let [weights, scales] = [pair(weights)?, pair(scales)?];
+        let activations = match blocking.activation_buffers() {
+            1 => [stack.alloc(activations)?.into(); QUEUE_DEPTH],
+            _ => pair(activations)?,
+        };
+        let stages = [activations, weights, scales];
         Ok(Self {
             attached,
             blocking,
@@ -129,7 +139,7 @@ impl<'t> Pipeline<'t> {
             results,
             workspaces,
             turn: 0,
-            fetching: None,
+            fetching: [None, None],
             running: None,
             out: None,
             is_busy: false,
@@ -145,17 +155,22 @@ impl<'t> Pipeline<'t> {
     fn advance<'c: 't>(
         &mut self,
         core: &mut Core<'c>,
-        next: Option<Tile<'t>>,
+        mut next: Option<Tile<'t>>,
     ) -> Result<(), TaskError> {
         core.between_tiles();
+        let this = self.turn;
+        if next.is_some() && self.engine_ends_first(core)? {
+            self.fetch(core, this ^ 1, next.take())?;
+        }
         // Queued before the wait for its predecessor, so that the engine does not run dry.
-        let started = self.fetching.take().map(|tile| self.start(core, tile)).transpose()?;
+        let started = self.start(core)?;
         let finished = core::mem::replace(&mut self.running, started);
-        if let Some(Running { ticket, .. }) = finished {
+        if let Some(Running { ticket: Some(ticket), .. }) = finished {
             core.in_engine(|| wait(core, self.attached.engine, ticket))?;
         }
         self.is_busy = self.running.is_some();
-        self.fetching = next.map(|tile| self.fetch(core, tile)).transpose()?;
+        self.turn ^= 1;
+        self.fetch(core, this ^ 1, next)?;
         let Some(Running { mut result, destination, .. }) = finished else { return Ok(()) };
         self.out = destination.out.or(self.out.take());
         let out = self.out.as_mut().expect("the first tile has a destination").reborrow();
@@ -163,38 +178,73 @@ impl<'t> Pipeline<'t> {
         epilogue(core, out, unsafe { result.as_mut() }, destination.epilogue, destination.scale)
     }
 
+    /// Waits for the running GEMM or the running fetch. If the GEMM ends first, DMA is the
+    /// bottleneck, and is to get its next fetch at once.
+    fn engine_ends_first(&mut self, core: &Core<'_>) -> Result<bool, TaskError> {
+        let Some(Fetching { transfers, .. }) = &mut self.fetching[self.turn] else {
+            return Ok(false);
+        };
+        let staged = self.stages.iter().filter(|stage| !stage.blocks[0].is_empty()).count();
+        let is_fetched_once = self.blocking.activation_buffers() == 1;
+        let next_fetches =
+            staged - usize::from(is_fetched_once && self.blocking.staging.activations);
+        if transfers.iter().flatten().count() + next_fetches > MAX_FETCHES {
+            return Ok(false);
+        }
+        let mut no_ticket = None;
+        let ticket = self.running.as_mut().map_or(&mut no_ticket, |running| &mut running.ticket);
+        let mut outcome = Ok(());
+        let mut has_engine_ended = || {
+            let state = ticket.map(|ticket| self.attached.engine.poll(self.queue, ticket));
+            if let Some(Poll::Ready(ended)) = state {
+                (*ticket, outcome) = (None, ended);
+            }
+            ticket.is_none()
+        };
+        let mut is_pending = false;
+        for transfer in transfers.iter_mut().flatten() {
+            core.in_dma(|| transfer.wait_unless(&mut has_engine_ended))?;
+            is_pending |= !transfer.has_ended();
+        }
+        outcome.map(|()| is_pending).map_err(TaskError::Engine)
+    }
+
     fn fetch<'c: 't>(
         &mut self,
         core: &Core<'c>,
-        tile: Tile<'t>,
-    ) -> Result<Fetching<'t>, TaskError> {
-        let mut fetching = Fetching { tile, copies: [None; 3], transfers: [None, None, None] };
+        place: usize,
+        tile: Option<Tile<'t>>,
+    ) -> Result<(), TaskError> {
+        let Some(tile) = tile else { return Ok(()) };
+        let fetching = Fetching { tile, copies: [None; 3], transfers: [None, None, None] };
+        let fetching = self.fetching[place].insert(fetching);
         for (index, stage) in self.stages.iter_mut().enumerate() {
             let area = fetching.tile.operands[index];
             if area.dense_bytes() == 0 || self.attached.reads(&area) {
                 continue;
             }
             if !stage.source.is_some_and(|source| source.is_same_as(&area)) {
+                let is_doubled = stage.blocks[0].addr() != stage.blocks[1].addr();
+                assert!(is_doubled || stage.source.is_none());
                 stage.newest ^= 1;
                 stage.source = Some(area);
-                // SAFETY: the block is borrowed for `'t`. Only the running tile is in flight, and that
-                // reads the other block, if any.
+                // SAFETY: the block is borrowed for `'t`. Only the tile before this one is in
+                // flight, and that has the other block, if any.
                 let block = unsafe { stage.blocks[stage.newest].as_mut() };
                 let to = &mut block[..area.dense_bytes()];
                 fetching.transfers[index] = Some(core.start_fetch(area, to)?);
             }
             fetching.copies[index] = Some(stage.blocks[stage.newest]);
         }
-        Ok(fetching)
+        Ok(())
     }
 
-    fn start(
-        &mut self,
-        core: &Core<'_>,
-        mut fetching: Fetching<'t>,
-    ) -> Result<Running<'t>, TaskError> {
+    fn start(&mut self, core: &Core<'_>) -> Result<Option<Running<'t>>, TaskError> {
+        let Some(fetching) = &mut self.fetching[self.turn] else { return Ok(None) };
         core.finish_fetches(&mut fetching.transfers)?;
-        let Tile { shape, operands, activations_id, pinned, destination } = fetching.tile;
+        let Tile { shape, ref operands, activations_id, pinned, ref mut destination } =
+            fetching.tile;
+        let destination = Destination { out: destination.out.take(), ..*destination };
         let [activations, weights, scales] = core::array::from_fn(|index| {
             let area = operands[index];
             let Some(copy) = fetching.copies[index] else { return area.as_strided() };
@@ -202,7 +252,6 @@ impl<'t> Pipeline<'t> {
             let copy = unsafe { copy.as_ref() };
             Strided::new(copy, area.row_bytes(), area.row_count(), area.row_bytes())
         });
-        self.turn ^= 1;
         let floats = shape.m * shape.n;
         assert!(floats <= self.results[self.turn].len());
         let mut result = NonNull::slice_from_raw_parts(self.results[self.turn].cast(), floats);
@@ -221,7 +270,8 @@ impl<'t> Pipeline<'t> {
         // SAFETY: all of its memory is borrowed for `'t`, and `self` either sees it end or resets
         // the queue when it is dropped.
         let ticket = core.in_engine(|| unsafe { self.attached.engine.start(self.queue, gemm) })?;
-        Ok(Running { ticket, result, destination })
+        self.fetching[self.turn] = None;
+        Ok(Some(Running { ticket: Some(ticket), result, destination }))
     }
 }
 
@@ -243,7 +293,7 @@ fn wait(
         core.between_tiles();
         engine.poll(core.index, ticket)
     };
-    match poll_until_done(core.chip.board, TIMEOUT_SECONDS, poll) {
+    match poll_until_done(core.chip.board, core.chip.control, TIMEOUT_SECONDS, poll) {
         Poll::Ready(outcome) => outcome,
         Poll::Pending => Err(HardwareFault::Timeout),
     }

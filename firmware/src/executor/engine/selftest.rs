@@ -58,8 +58,11 @@ pub(in crate::executor) fn selftest(
     let w = w.in_rows_of(ty.row_bytes(if layout == GemmLayout::Nt { k } else { n }));
 
     let step = if layout == GemmLayout::Nt { x.stride() } else { size_of::<f32>() };
-    let staging =
-        Staging { activations: !engine.reads_parts(&x, step), weights: !engine.reads_parts(&w, 1) };
+    let staging = Staging {
+        activations: !engine.reads_parts(&x, step),
+        weights: !engine.reads_parts(&w, 1),
+        shared_rows: (layout == GemmLayout::Nt).then_some(m),
+    };
     let blocking = Blocking { layout, ty, max: shape, staging };
     let blocking = blocking.fitted(&engine, core.stack.free_bytes());
     engine.engine.unpin_all();

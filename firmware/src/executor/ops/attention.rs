@@ -15,7 +15,7 @@ use heapless::Vec;
 use super::vector::Vector;
 use crate::executor::fault::TaskError;
 use crate::executor::operands::Operands;
-use crate::executor::pages::{HeldPage, MAX_HELD};
+use crate::executor::pages::{HeldPage, HeldPages, MAX_HELD};
 use crate::executor::parallel_for::Workers;
 use crate::executor::step::Step;
 use crate::executor::tiles::Tiles;
@@ -56,7 +56,8 @@ pub(super) fn attend(
         let mut first = all.start;
         while first < all.end {
             let wanted = (first..all.end).map(|block| input.block(&run, &cache, block));
-            let mut pages = step.pages.acquire_run(wanted, 1, Access::Write)?;
+            let mut pages = HeldPages::new();
+            step.pages.acquire_run(wanted, 1, Access::Write, &mut pages)?;
             pages.iter().try_for_each(HeldPage::check_aligned)?;
             let blocks = first..first + pages.len() as u32;
             first = blocks.end;

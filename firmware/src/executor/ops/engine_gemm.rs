@@ -76,6 +76,7 @@ fn multiply_panels<'a>(
         staging.activations |= !engine.reads_parts(&gemm.packed, gemm.packed.stride());
         staging.weights |= panel.planes().any(|(page, row)| !engine.reads_parts(&page, row));
     }
+    staging.shared_rows = (outputs.len() == 1).then_some(max.m);
     let blocking = Blocking { layout: GemmLayout::Nt, ty: matrix.ty, max, staging };
     let blocking = blocking.fitted(engine, workers.scratch_bytes());
     let pins = workers.engine.pins();
@@ -88,7 +89,8 @@ fn multiply_panels<'a>(
                 let (gemm, panel) = panels(claimed.start / width);
                 let mut first = claimed.start % width;
                 while rest.width() > 0 {
-                    let n = blocking.max.n.min(rest.width()).min(boundary - first % boundary);
+                    let n =
+                        blocking.next_width(engine, rest.width()).min(boundary - first % boundary);
                     let [weights, scales] = panel.tile(&(first..first + n));
                     let weights = weights.in_rows_of(matrix.row_bytes()[0]);
                     let mut out = rest.split_off_columns(n);

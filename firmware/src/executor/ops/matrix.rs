@@ -8,7 +8,7 @@ use forebay_shared::weight::WeightType;
 use heapless::Vec;
 
 use crate::executor::operands::Weight;
-use crate::executor::pages::{HeldPage, MAX_HELD, PageRequest};
+use crate::executor::pages::{HeldPage, HeldPages, MAX_HELD, PageRequest};
 use crate::executor::parallel_for::Workers;
 use crate::executor::step::Step;
 use crate::matrix_engine::WeightKey;
@@ -106,7 +106,8 @@ impl Matrix {
         let mut run = 0;
         while run < record.runs() {
             let wanted = self.pages_of(first_run + run..first_run + record.runs());
-            let mut held = step.pages.acquire_long_run(wanted, planes)?;
+            let mut held = HeldPages::new();
+            step.pages.acquire_long_run(wanted, planes, &mut held)?;
             let end = run + (held.len() / planes) as u32;
             let rows = first_row(run)..first_row(end);
             work(step.workers, &RowPanel { rows, matrix: self, pages: &held })?;
@@ -131,7 +132,8 @@ impl Matrix {
         let mut left = self.index * runs..(self.index + count) * runs;
         while !left.is_empty() {
             let wanted = self.pages_of(left.clone());
-            let mut held = step.pages.acquire_run(wanted, planes as usize, Access::Read)?;
+            let mut held = HeldPages::new();
+            step.pages.acquire_run(wanted, planes as usize, Access::Read, &mut held)?;
             let mut panels = Vec::<_, MAX_HELD>::new();
             let mut rest = &held[..];
             while !rest.is_empty() {

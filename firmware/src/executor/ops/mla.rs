@@ -11,7 +11,7 @@ use forebay_shared::weight::{ActivationFormat, KV_BLOCK_POSITIONS, latent_block_
 
 use crate::executor::fault::TaskError;
 use crate::executor::operands::Operands;
-use crate::executor::pages::HeldPage;
+use crate::executor::pages::{HeldPage, HeldPages};
 use crate::executor::parallel_for::Workers;
 use crate::executor::step::Step;
 use crate::executor::tiles::Tiles;
@@ -39,7 +39,8 @@ pub(super) fn attend(
         let end = run.positions.end.div_ceil(BLOCK);
         while first < end {
             let wanted = (first..end).map(|block| input.block(&run, &cache, block));
-            let mut pages = step.pages.acquire_run(wanted, 1, Access::Write)?;
+            let mut pages = HeldPages::new();
+            step.pages.acquire_run(wanted, 1, Access::Write, &mut pages)?;
             pages.iter().try_for_each(HeldPage::check_aligned)?;
             let task = MlaTask {
                 scale: op.scale,

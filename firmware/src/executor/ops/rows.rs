@@ -11,6 +11,7 @@ use super::vector::{Vector, decode_row};
 use crate::executor::epilogue::epilogue;
 use crate::executor::input::member;
 use crate::executor::operands::Operands;
+use crate::executor::pages::HeldPages;
 use crate::executor::step::Step;
 use crate::executor::tiles::Tiles;
 use crate::kernels::Activation;
@@ -35,7 +36,8 @@ pub(super) fn lookup(
     let mut done = 0;
     while done < all.row_count() {
         let wanted = (done..all.row_count()).map(|row| member(&set, row as u32));
-        let mut pages = step.pages.acquire_run(wanted, 1, Access::Read)?;
+        let mut pages = HeldPages::new();
+        step.pages.acquire_run(wanted, 1, Access::Read, &mut pages)?;
         let out = all.reborrow().rows(done..done + pages.len());
         step.workers.parallel_for(row_tiles(&out), ByRows::new(out), |core, tiles| {
             tiles.for_each(core, |core, row, out| {
