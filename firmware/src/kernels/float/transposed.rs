@@ -90,7 +90,7 @@ impl Kernels {
         }
         #[cfg(all(target_arch = "arm", feature = "bare"))]
         if let Some(helium) = self.helium {
-            return helium.accumulate(WeightType::F16, w.bytes, x, shape, acc);
+            return helium.accumulate_f16(w.bytes, x, shape, acc);
         }
         accumulate::<S, super::F16>(s, w, x, shape, acc);
     }

@@ -11,6 +11,7 @@
 use forebay_shared::weight::WeightType;
 
 use super::Helium;
+use crate::image::{has_float_kernels, not_in_image};
 use crate::kernels::{Shape, Strided, WeightTile};
 
 const F32: u32 = WeightType::F32 as u32;
@@ -24,14 +25,20 @@ const fn step(ty: u32) -> usize {
     if ty == F32 { 4 } else { 8 }
 }
 
-/// Calls the instance of a function for a floating-point weight type.
+/// Calls the instance of a function for a floating-point weight type of this image.
 macro_rules! for_type {
     ($ty:expr, $function:ident $arguments:tt) => {
         match $ty {
-            WeightType::F32 => $function::<F32> $arguments,
-            WeightType::F16 => $function::<F16> $arguments,
-            WeightType::Bf16 => $function::<BF16> $arguments,
-            other => panic!("{other} is not a floating-point type"),
+            WeightType::F32 if const { has_float_kernels(WeightType::F32) } => {
+                $function::<F32> $arguments
+            }
+            WeightType::F16 if const { has_float_kernels(WeightType::F16) } => {
+                $function::<F16> $arguments
+            }
+            WeightType::Bf16 if const { has_float_kernels(WeightType::Bf16) } => {
+                $function::<BF16> $arguments
+            }
+            _ => not_in_image(),
         }
     };
 }
@@ -57,13 +64,12 @@ impl Helium {
         shape: Shape,
         acc: &mut [f32],
     ) {
-        let Shape { m, n, k } = shape;
-        assert!(m.checked_mul(n) == Some(acc.len()));
-        if !acc.is_empty() && k > 0 {
-            assert!(w.holds(k, ty.row_bytes(n)) && x.holds(m, k));
-            // SAFETY: the token proves the instructions, and the assertions the sizes.
-            unsafe { for_type!(ty, accumulate(w, x, shape, acc.as_mut_ptr())) }
-        }
+        for_type!(ty, accumulate(self, w, x, shape, acc));
+    }
+
+    /// The same for the KV cache, which an image takes whatever its weight types are.
+    pub fn accumulate_f16(self, w: Strided<u8>, x: Strided<f32>, shape: Shape, acc: &mut [f32]) {
+        accumulate::<F16>(self, w, x, shape, acc);
     }
 }
 
@@ -336,7 +342,8 @@ macro_rules! add_scaled {
 /// Keeps a step of columns from `n` on, of `ROWS` rows from `m` on, in registers for all of `k`.
 ///
 /// # Safety
-/// As for [`accumulate`], and those rows and column `n` lie within the shape.
+/// The core has the extension. The operands and `acc` have the shape, whose `k` is not 0, and those
+/// rows and column `n` lie within it.
 #[inline(always)]
 unsafe fn strip<const TYPE: u32, const ROWS: usize>(
     w: Strided<u8>,
@@ -381,20 +388,27 @@ unsafe fn strip<const TYPE: u32, const ROWS: usize>(
     }
 }
 
-/// # Safety
-/// The core has the extension, the operands and `acc` have the shape, and its `k` is not 0.
-unsafe fn accumulate<const TYPE: u32>(
+/// Strips of three rows, and of one for those that are left over.
+fn accumulate<const TYPE: u32>(
+    _: Helium,
     w: Strided<u8>,
     x: Strided<f32>,
     shape: Shape,
-    acc: *mut f32,
+    acc: &mut [f32],
 ) {
+    assert!(shape.m.checked_mul(shape.n) == Some(acc.len()));
+    if acc.is_empty() || shape.k == 0 {
+        return;
+    }
+    assert!(w.holds(shape.k, shape.n * (VECTOR_BYTES / step(TYPE))) && x.holds(shape.m, shape.k));
+    let acc = acc.as_mut_ptr();
     let mut m = 0;
     while m < shape.m {
         let is_tall = m + 3 <= shape.m;
         let mut n = 0;
         while n < shape.n {
-            // SAFETY: the strip starts within the shape, and has no more rows than are left.
+            // SAFETY: the token proves the instructions, and the assertions the sizes. The strip starts
+            // within the shape, and has no more rows than are left.
             unsafe {
                 if is_tall {
                     strip::<TYPE, 3>(w, x, shape, [m, n], acc);
