@@ -1,5 +1,6 @@
 //! Runs a caller's graph on a board, through the planner, verifier and step engine of a model.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::fs::File;
 
@@ -62,6 +63,8 @@ pub struct Output {
     pub multiply_adds: u64,
     /// Those that a matrix engine did.
     pub engine_multiply_adds: u64,
+    /// The ticks of each kind of operation, by its name, after [`Runner::start_profile`].
+    pub operation_ticks: BTreeMap<&'static str, u64>,
 }
 
 impl Runner {
@@ -118,6 +121,7 @@ impl Runner {
         }
         let after = self.engine.totals();
         let report = self.engine.last_step();
+        let costs = self.engine.take_profile().unwrap_or_default().by_operation();
         Ok(Output {
             results,
             ticks: report.ticks,
@@ -126,7 +130,13 @@ impl Runner {
             engine_wait_ticks: report.engine_wait_ticks,
             multiply_adds: after.multiply_adds - before.multiply_adds,
             engine_multiply_adds: after.engine_multiply_adds - before.engine_multiply_adds,
+            operation_ticks: costs.into_iter().map(|(name, cost)| (name, cost.ticks)).collect(),
         })
+    }
+
+    /// Times each operation of the steps that follow, which lengthens them a little.
+    pub fn start_profile(&mut self) {
+        self.engine.start_profile();
     }
 
     /// Empties the KV cache, so that the next step starts a new sequence.

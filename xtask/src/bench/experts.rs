@@ -3,13 +3,11 @@
 use std::path::PathBuf;
 use std::process::Command;
 
-use anyhow::{Context, Result};
-use serde_json::Value;
+use anyhow::Result;
 
 use super::peers::Peers;
 use super::samples::Samples;
-use super::{process, table};
-use crate::workspace;
+use super::{process, program, table};
 
 const PASSES: [&str; 4] =
     ["grouped GEMM, forward", "grouped GEMM, backward", "layer, forward", "layer, backward"];
@@ -34,7 +32,7 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     args.peers.require_python(&["torch"])?;
-    let program = args.program.clone().map_or_else(build, Ok)?;
+    let program = args.program.clone().map_or_else(|| program::build("experts", "release"), Ok)?;
     let threads = std::thread::available_parallelism()?.get();
     let sizes: Vec<_> = [threads].iter().chain(&args.shape).map(usize::to_string).collect();
     let mut rows = Vec::new();
@@ -65,22 +63,4 @@ pub fn run(args: &Args) -> Result<()> {
         table::markdown(["type", "pass", "Forebay", "PyTorch", "speed-up"], rows.into_iter())
     );
     Ok(())
-}
-
-fn build() -> Result<PathBuf> {
-    let mut cargo = workspace::cargo();
-    cargo.args([
-        "build",
-        "--release",
-        "--bench",
-        "experts",
-        "--message-format=json-render-diagnostics",
-    ]);
-    let output = cargo.stderr(std::process::Stdio::inherit()).output()?;
-    let mut messages =
-        serde_json::Deserializer::from_slice(&output.stdout).into_iter::<Value>().flatten();
-    let built = messages.find_map(|it| {
-        it["executable"].as_str().filter(|_| it["target"]["name"] == "experts").map(Into::into)
-    });
-    built.context("cargo could not build the benchmark")
 }

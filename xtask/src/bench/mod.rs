@@ -3,6 +3,7 @@
 mod budgets;
 mod cgroup;
 mod chips;
+mod cycles;
 mod disk;
 mod engine;
 mod experts;
@@ -15,6 +16,7 @@ mod peers;
 mod perplexity;
 mod plan;
 mod probe;
+mod program;
 mod random_gguf;
 mod resident;
 mod samples;
@@ -35,6 +37,8 @@ pub enum Bench {
     Kernels(kernels::Args),
     /// Prompt speed on a GPU, beside the cores and llama.cpp's Vulkan build
     Engine(engine::Args),
+    /// How busy a board keeps its matrix engine and its memory, and its speed-up over the cores
+    Cycles(cycles::Args),
     /// Perplexity beside llama.cpp, on the same text and GGUF files
     Perplexity(perplexity::Args),
     /// Decode speed under a memory cap, beside llama.cpp, accelerate and the disk's limit
@@ -67,6 +71,7 @@ impl Bench {
             Self::Resident(args) => resident::run(args),
             Self::Kernels(args) => kernels::run(args),
             Self::Engine(args) => engine::run(args),
+            Self::Cycles(args) => cycles::run(args),
             Self::Perplexity(args) => perplexity::run(args),
             Self::Stream(args) => stream::run(args),
             Self::Budgets(args) => budgets::run(args),

@@ -18,7 +18,7 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 
-use self::rig::Rig;
+pub use self::rig::Rig;
 use crate::board::Board;
 use crate::host::HostFlag;
 use crate::stages::Stages;
