@@ -2,6 +2,7 @@
 
 use core::cell::UnsafeCell;
 use core::fmt;
+use core::hint::black_box;
 use core::marker::PhantomData;
 use core::ops::Range;
 use core::panic::Location;
@@ -24,6 +25,11 @@ static POOL: WorkerPool = WorkerPool::new();
 
 /// The first core's `Chip`, which lives as long as the board runs.
 static CHIP: AtomicPtr<()> = AtomicPtr::new(core::ptr::null_mut());
+
+const DATA_MARK: u32 = 0xda7a_da7a;
+
+/// Initialised data, which the start-up code copies from where the image is stored.
+static COPIED: AtomicU32 = AtomicU32::new(DATA_MARK);
 
 /// The sending end of the log's ring, for whichever core holds `lock`.
 struct Log {
@@ -99,6 +105,8 @@ impl<P: Port> Chip<P> {
         // SAFETY: a port vouches for its map.
         let control = unsafe { map.control() };
         control.reset();
+        let is_copied = black_box(&COPIED).load(Relaxed) == DATA_MARK;
+        assert!(is_copied, "the image's data is not in RAM: write all of the image");
         let request = control.boot_request().and_then(Result::ok);
         let layout = map.layout.or(request.map(|request| request.layout));
         let layout = layout.expect("the host left no boot request of this wire version");
