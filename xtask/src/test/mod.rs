@@ -138,6 +138,7 @@ fn test_board(stages: &mut Stages, board: &Board, host: &HostFlag, args: &Args) 
         ("RAM of a small core", is_mcu, &small::fits_its_ram),
         ("no atomics on a small core", is_mcu, &small::has_no_atomic_instruction),
         ("Q8_0 on a small core", is_mcu, &small::llama_in_q8_0_matches_transformers),
+        ("no A/B update of a small core", is_mcu, &small::refuses_an_update),
         ("a slow clock on a small core", is_mcu, &small::its_timeout_covers_a_tile_at_1_mhz),
         ("SME selftest", has_sme, &sme::passes_at_every_length),
         ("SME on tiny models", has_sme, &sme::tiny_models_give_the_right_logits),

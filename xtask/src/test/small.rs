@@ -11,6 +11,7 @@ use super::rig::Rig;
 use super::selftest::report;
 use super::tiny::Tiny;
 use crate::board::Program;
+use crate::build;
 use crate::size::control_bytes;
 
 pub const BOARD: &str = "riscv32-small";
@@ -91,6 +92,13 @@ pub fn llama_in_q8_0_matches_transformers(rig: &Rig) -> Result<()> {
     let streamed = tiny.answer(rig.command("run"), &model, &flags)?;
     ensure!(streamed.pinned_bytes < streamed.weight_bytes, "{flags:?} streamed nothing");
     ensure!(streamed.has_the_bits_of(&resident), "{flags:?} changes the logits");
+    Ok(())
+}
+
+pub fn refuses_an_update(rig: &Rig) -> Result<()> {
+    let output = rig.command("update").arg(rig.board.output(build::IMAGE)).output()?;
+    let message = String::from_utf8_lossy(&output.stderr);
+    ensure!(!output.status.success() && message.contains("takes no A/B update"), "{message}");
     Ok(())
 }
 

@@ -267,6 +267,15 @@ pub enum DeviceError {
         /// What went wrong.
         cause: String,
     },
+    /// An A/B update was asked of a board without a `[flash]`.
+    #[error(
+        "board {board} takes no A/B update: it has no flash slots, and runs its image from RAM or in \
+         place from [rom]\nwrite it whole: run `cargo xtask flash` with its description file"
+    )]
+    NoFlashSlots {
+        /// The board's name.
+        board: String,
+    },
     /// The heartbeat stopped.
     #[error("board {board} made no progress for {} s while {phase}", .timeout.as_secs())]
     Stalled {

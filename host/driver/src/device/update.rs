@@ -28,8 +28,16 @@ pub enum Updated {
 
 /// Has `board` write `image` to its flash, then boots it on trial and confirms it.
 pub fn update(board: &BoardSpec, image: &Image) -> Result<Updated, DeviceError> {
-    let board = board.for_update();
-    let boot = || Device::for_maintenance(&board, 1, (MAX_PAGES_PER_COMMAND * PAGE) as u64);
+    try_update(&board.for_update(), image).map_err(|error| match error {
+        DeviceError::Refused { board, failure: Failure::Unsupported } => {
+            DeviceError::NoFlashSlots { board }
+        }
+        error => error,
+    })
+}
+
+fn try_update(board: &BoardSpec, image: &Image) -> Result<Updated, DeviceError> {
+    let boot = || Device::for_maintenance(board, 1, (MAX_PAGES_PER_COMMAND * PAGE) as u64);
     let mut device = boot()?;
     if device.image() == Some(image.header) {
         return match confirm(&mut device, &image.header) {
