@@ -22,8 +22,7 @@ fn panic(info: &PanicInfo<'_>) -> ! {
 /// The host looks the `pc` up in the image's line table.
 pub(super) fn trapped(kind: &str, code: usize, pc: usize, address: usize) -> ! {
     let core = arch::core();
-    let overflowed = (0..stacks::count()).any(|core| stacks::guard(core).contains(&address));
-    let kind = if overflowed { "a stack overflow" } else { kind };
+    let kind = if stacks::is_overflow(address) { "a stack overflow" } else { kind };
     forebay_crash(format_args!(
         "core {core} trapped on {kind} (cause {code:#x}, address {address:#x}) at pc {pc:#x}"
     ))

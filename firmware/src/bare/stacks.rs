@@ -36,6 +36,13 @@ pub(super) fn guard(core: usize) -> Range<usize> {
     start..start + __stacks.guard_bytes
 }
 
+/// Whether a fault at this address lies in a guard or, without guards, just below the stacks.
+pub(super) fn is_overflow(address: usize) -> bool {
+    let below = __stacks.start.saturating_sub(__stacks.stride)..__stacks.start;
+    (0..count()).any(|core| guard(core).contains(&address))
+        || !have_guards() && below.contains(&address)
+}
+
 /// The most bytes that a core has had on its stack.
 pub(super) fn used(core: usize) -> usize {
     let stack = guard(core).end..guard(core + 1).start;
