@@ -55,6 +55,10 @@ pub trait Board: Sync {
         0
     }
 
+    /// Panics if a stack without a guard has overflowed. The first core calls it before it answers a
+    /// command, so that no spoilt result is reported.
+    fn check_stack(&self) {}
+
     /// Writes a line to the log port. `Location::caller` gives its place in the source.
     #[track_caller]
     fn log(&self, line: fmt::Arguments<'_>);

@@ -143,6 +143,10 @@ impl<P: Port> Board for Chip<P> {
         self.timeout_seconds
     }
 
+    fn check_stack(&self) {
+        assert!(!stacks::has_lost_canary(), "its stack has overflowed: raise `stack_bytes`");
+    }
+
     fn log(&self, line: fmt::Arguments<'_>) {
         while !self.log.lock.try_lock() {
             self.relax();

@@ -35,7 +35,6 @@ impl<P: Port, L: OutputPin, F: NorFlash> HostLink for Link<'_, P, L, F> {
     }
 
     fn sleep(&mut self) -> Wake {
-        stacks::check_canary();
         P::wait_for_host()
     }
 

@@ -36,11 +36,13 @@ pub(super) fn guard(core: usize) -> Range<usize> {
     start..start + __stacks.guard_bytes
 }
 
-/// Whether a fault at this address lies in a guard or, without guards, just below the stacks.
+/// Whether a fault at this address lies in a guard. Without guards: whether it lies just below the
+/// stacks, or follows an overflow that the bus let pass.
 pub(super) fn is_overflow(address: usize) -> bool {
     let below = __stacks.start.saturating_sub(__stacks.stride)..__stacks.start;
     (0..count()).any(|core| guard(core).contains(&address))
         || !have_guards() && below.contains(&address)
+        || has_lost_canary()
 }
 
 /// The most bytes that a core has had on its stack.
@@ -51,12 +53,11 @@ pub(super) fn used(core: usize) -> usize {
     if painted == 0 { 0 } else { stack.len() - painted }
 }
 
-/// Stands in for a missing guard: panics if the first core has written to the end of its stack. That
+/// Stands in for a missing guard: whether the first core has written to the end of its stack. That
 /// is late, and misses a frame that steps over those words.
-pub(super) fn check_canary() {
+pub(super) fn has_lost_canary() -> bool {
     let end = guard(0).end;
-    let is_whole = have_guards() || (end..end + CANARY_BYTES).step_by(4).all(|at| is_paint(&at));
-    assert!(is_whole, "its stack has overflowed: raise `stack_bytes`");
+    !have_guards() && !(end..end + CANARY_BYTES).step_by(4).all(|at| is_paint(&at))
 }
 
 fn is_paint(address: &usize) -> bool {

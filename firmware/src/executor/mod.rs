@@ -92,6 +92,7 @@ fn serve_mailbox<'a>(board: &'a dyn Board, pool: &'a WorkerPool, mut mailbox: Ma
             // SAFETY: commands run one at a time, so no step is running.
             Command::Admin(request) => unsafe { admin::serve(board, &mut mailbox, request) },
         });
+        board.check_stack();
         let sent = match outcome {
             Ok(event) => mailbox.send(&event),
             Err(Failure::HostGone) => Err(Failure::HostGone),
