@@ -1,4 +1,17 @@
-//! The scalar fused multiply-add, which `core` lacks.
+//! The scalar steps of a quantized sum: the conversion of a dot product, and the fused multiply-add,
+//! which `core` lacks.
+
+/// `dot as f32`, for a sum of a run's products of bytes. On a core without floats, one subtraction is
+/// much faster than that.
+#[inline(always)]
+pub fn to_float(dot: i32) -> f32 {
+    // The last place of this number is 1, up to 2^22 either way.
+    const OFFSET: f32 = 12_582_912.0;
+    if cfg!(target_arch = "riscv32") {
+        return f32::from_bits(OFFSET.to_bits().wrapping_add_signed(dot)) - OFFSET;
+    }
+    dot as f32
+}
 
 /// `a * b + c`, rounded once.
 #[inline(always)]
@@ -64,9 +77,10 @@ fn in_integers(a: f32, b: f32, c: f32) -> Option<f32> {
     // Each term is an integer below 2^62, its power of two, and its sign.
     let product =
         ((significand(a) * significand(b)) << 14, exponent(a)? + exponent(b)? - 314, a ^ b);
-    let addend = match c << 1 {
-        0 => (0, product.1, product.2),
-        _ => (significand(c) << 38, exponent(c)? - 188, c),
+    let addend = match exponent(c) {
+        Some(exponent) => (significand(c) << 38, exponent - 188, c),
+        None if c >> 23 & 1 == 0 && significand(c) == 0x80_0000 => (0, product.1, product.2),
+        None => return None,
     };
     let (high, low) = if product.1 >= addend.1 { (product, addend) } else { (addend, product) };
     let shift = (high.1 - low.1).min(63);
@@ -76,7 +90,11 @@ fn in_integers(a: f32, b: f32, c: f32) -> Option<f32> {
         Some(difference) => (difference, high.2),
         None => (aligned - high.0, low.2),
     };
-    let zeros = core::num::NonZero::new(sum)?.leading_zeros();
+    // The core may have no instruction to count them, and few sums cancel.
+    let zeros = match sum >> 60 {
+        0 => core::num::NonZero::new(sum)?.leading_zeros(),
+        top => 1 + u32::from(top < 4) + u32::from(top < 2),
+    };
     let biased = Some(high.1 + 190 - zeros as i32).filter(|it| (1..255).contains(it))?;
     let sum = sum << zeros;
     let kept = (sum >> 40) as u32;

@@ -7,7 +7,7 @@ use half::f16;
 
 use super::activations::ActivationRun;
 use super::codebooks::{IQ1, IQ2_S, IQ2_XS, IQ2_XXS, IQ3_S, IQ3_XXS};
-use super::fused::fused;
+use super::fused::{fused, to_float};
 use super::{E2M1_DOUBLED, IQ4_LEVELS, RUN};
 use crate::image::{not_in_image, only_listed_types};
 use crate::kernels::WeightTile;
@@ -66,7 +66,7 @@ impl WeightRun {
         for group in 0..form.groups {
             let (dot, span) =
                 if form.groups == 1 { (dots[0] + dots[1], 2) } else { (dots[group], group) };
-            sum = fused(dot as f32, self.scales[group] * x.scale, sum);
+            sum = fused(to_float(dot), self.scales[group] * x.scale, sum);
             if form.has_minimum {
                 sum = fused(self.minimums[group], x.scaled_sums[span], sum);
             }
@@ -106,7 +106,12 @@ pub fn reference(
     out.fill(0.0);
     for n in 0..w.rows {
         for run in 0..runs {
-            let weights = weight_run(w, n * runs + run);
+            let index = n * runs + run;
+            // Q8_0 needs no unpacking, and on a small core the dispatch costs more than its dot product.
+            let weights = match w.ty {
+                WeightType::Q8_0 => q8_0_run(&w.data.as_chunks().0[index]),
+                _ => weight_run(w, index),
+            };
             for (x, out) in packed.chunks_exact(stride).zip(out.chunks_exact_mut(w.rows)) {
                 let x = &x[run];
                 let dots = from_fn(|half| {
@@ -115,6 +120,16 @@ pub fn reference(
                 out[n] = weights.accumulate(form, x, dots, out[n]);
             }
         }
+    }
+}
+
+#[inline(always)]
+fn q8_0_run(block: &[u8; 2 + RUN]) -> WeightRun {
+    let [_, _, levels @ ..] = *block;
+    WeightRun {
+        levels: bytemuck::cast(levels),
+        scales: [f16_at(block, 0); 2],
+        minimums: NO_MINIMUM,
     }
 }
 
