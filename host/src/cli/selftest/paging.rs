@@ -17,6 +17,8 @@ const VOCABULARY: usize = 96;
 const LAYERS: usize = 4;
 /// The prompt fills more than a block of the KV cache.
 const CONTEXT: u32 = 40;
+/// In a simulator each token takes seconds.
+const SIMULATED_TOKENS: u32 = 4;
 const HBM_BYTES: u64 = 256 * KIB;
 /// Of the largest logit. Keys and values are rounded to F16 on both sides.
 const TOLERANCE: f32 = 2e-3;
@@ -26,7 +28,11 @@ pub(super) fn check(subject: &mut Subject, experts: usize) -> Result<Verdict, Er
     let folder = tempfile::tempdir().map_err(Error::file("write to", std::env::temp_dir()))?;
     write_model(folder.path(), experts).map_err(Error::file("write to", folder.path()))?;
     let model = Model::open(folder.path())?;
-    let expected = logits(&mut model.load(&Options::default().cores(1).context(CONTEXT))?)?;
+    let is_simulated = subject.board.description().is_some_and(|it| it.simulator.is_some());
+    let tokens = if is_simulated { SIMULATED_TOKENS } else { CONTEXT - 2 };
+    let prompt: Vec<u32> = (2..2 + tokens).collect();
+    let expected =
+        logits(&mut model.load(&Options::default().cores(1).context(CONTEXT))?, &prompt)?;
 
     subject.device = None;
     let has_hbm = subject.board.fixed_layout().is_none_or(|layout| layout.banks[1].bytes > 0);
@@ -40,7 +46,7 @@ pub(super) fn check(subject: &mut Subject, experts: usize) -> Result<Verdict, Er
     if subject.wants_profile {
         session.engine.start_profile();
     }
-    let error = relative_error(&logits(&mut session)?, &expected);
+    let error = relative_error(&logits(&mut session, &prompt)?, &expected);
     match &mut subject.profile {
         Some(earlier) => earlier.append(ProfileReport::new(&session)),
         none => *none = subject.wants_profile.then(|| ProfileReport::new(&session)),
@@ -53,9 +59,8 @@ pub(super) fn check(subject: &mut Subject, experts: usize) -> Result<Verdict, Er
     Ok(Verdict::of(error <= TOLERANCE && streamed > 0, seen))
 }
 
-/// After a long prompt, and after one token more.
-fn logits(session: &mut Session) -> Result<Vec<f32>, Error> {
-    let prompt: Vec<u32> = (2..CONTEXT).collect();
+/// Before the prompt's last token, and after it.
+fn logits(session: &mut Session, prompt: &[u32]) -> Result<Vec<f32>, Error> {
     let mut logits = Vec::new();
     for length in [prompt.len() - 1, prompt.len()] {
         let mut generation = session.generate(&prompt[..length], Sampling::default())?;
