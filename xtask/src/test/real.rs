@@ -21,7 +21,7 @@ const LOGIT_TOLERANCE: f32 = 0.05;
 /// For kernels that round activations to BF16.
 const BF16_LOGIT_TOLERANCE: f32 = 0.25;
 /// For Q8_0 weights and activations, against a reference that has neither. SmolLM2-135M's best
-/// logits move by up to 0.61.
+/// logits move by up to 0.67.
 const Q8_0_LOGIT_TOLERANCE: f32 = 1.0;
 /// Rounding may flip a choice whose margin is under this.
 const NEAR_TIE: f32 = 0.2;
