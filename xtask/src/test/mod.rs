@@ -30,6 +30,9 @@ const MAX_IMAGE_BYTES: u64 = 256 << 10;
 /// With SME, and the NEON code that unpacks every quantized type for it.
 const MAX_ARM_IMAGE_BYTES: u64 = 384 << 10;
 
+/// Built for speed, as the SoC's is.
+const MAX_FAST_IMAGE_BYTES: u64 = 512 << 10;
+
 type Check<'a> = &'a dyn Fn(&Rig) -> Result<()>;
 
 #[derive(Debug, clap::Args)]
@@ -205,7 +208,12 @@ fn is_small(rig: &Rig) -> Result<()> {
     let bytes = rig.board.output(build::IMAGE).metadata()?.len();
     eprintln!("the image has {bytes} bytes");
     let is_arm = rig.board.description.build.target.starts_with("aarch64");
-    let max = if is_arm { MAX_ARM_IMAGE_BYTES } else { MAX_IMAGE_BYTES };
+    let is_fast = rig.board.description.build.rustflags.iter().any(|it| it == "-Copt-level=3");
+    let max = match (is_fast, is_arm) {
+        (true, _) => MAX_FAST_IMAGE_BYTES,
+        (false, true) => MAX_ARM_IMAGE_BYTES,
+        (false, false) => MAX_IMAGE_BYTES,
+    };
     ensure!(bytes < max, "it must stay under {max}");
     Ok(())
 }
