@@ -222,3 +222,10 @@ fn an_engine_that_the_board_lacks_is_refused_by_name() {
         assert_refused(&forebay("plan", &model, flags).output().unwrap(), 2, &words);
     }
 }
+
+#[test]
+#[ignore = "needs lavapipe; `cargo xtask test` installs it and runs this"]
+fn a_graph_of_ones_own_runs_on_vulkan() {
+    let on_gpu = options().memory(1024 * MIB).engine("vulkan");
+    assert!(crate::own_graph::assert_matches_on(&on_gpu) > MIN_SHARE);
+}

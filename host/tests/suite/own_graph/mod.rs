@@ -44,12 +44,12 @@ fn bits(results: &[f32]) -> Vec<u32> {
 /// For a board other than `native`. Returns the share of the multiply-adds on its matrix engine.
 pub fn assert_matches_on(board: &Options) -> f64 {
     let case = layer(Q8_0, Q4_0, 64);
-    let mut runner = case.start(&board.clone().context(64).chunk(16), 16).unwrap();
-    let results = case.run(&mut runner, 16);
+    let mut runner = case.start(&board.clone().context(64).chunk(32), 32).unwrap();
+    let results = case.run(&mut runner, 32);
     assert!(case.error(&results) < QUANTIZED_ERROR, "{} with {board:?}", case.error(&results));
     runner.reset();
-    let output = runner.step(&case.inputs(0..8)).unwrap();
-    assert_eq!(bits(&output.results), bits(&results[..8 * 50]), "{board:?}");
+    let output = runner.step(&case.inputs(0..32)).unwrap();
+    assert_eq!(bits(&output.results), bits(&results[..32 * 50]), "{board:?}");
     assert!(output.ticks > output.stalled_ticks, "{board:?}");
     output.engine_multiply_adds as f64 / output.multiply_adds as f64
 }
