@@ -24,6 +24,14 @@ pub struct Graph {
     pub(super) inputs: Vec<InputSpec>,
     /// The numbers of those that an operation reads.
     pub(super) used_weights: BTreeSet<u32>,
+    bad_gemm: Option<String>,
+}
+
+impl Graph {
+    /// The planner compares only the sizes of packed rows, whose padding hides a small difference.
+    pub(super) fn check_gemms(&self) -> Result<(), Error> {
+        self.bad_gemm.as_ref().map_or(Ok(()), |fault| Err(Error::usage(fault)))
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -47,6 +55,7 @@ impl Default for BuilderId {
 #[derive(Clone, Copy, Debug)]
 pub struct Weight {
     pub(super) id: WeightId,
+    columns: u32,
     pub(super) builder: BuilderId,
 }
 
@@ -69,6 +78,8 @@ pub struct GraphBuilder {
     used_weights: BTreeSet<u32>,
     /// The first mistake, which `finish` reports. No operation is added after it.
     mistake: Option<String>,
+    /// The first GEMM whose shapes disagree, which planning reports.
+    bad_gemm: Option<String>,
 }
 
 impl GraphBuilder {
@@ -92,7 +103,7 @@ impl GraphBuilder {
         }
         let data = Location { file: 0, offset };
         let id = self.builder.weight(graph::Weight::new(name, ty, rows, columns, data));
-        Weight { id, builder: self.id }
+        Weight { id, columns, builder: self.id }
     }
 
     /// Rows of `columns` values, which the caller [gives](super::Inputs::values) each step under
@@ -117,6 +128,7 @@ impl GraphBuilder {
 
     /// `input` times the transpose of `weight`: one column for each of its rows.
     pub fn linear(&mut self, name: &str, input: &Value, weight: Weight) -> Value {
+        self.check_gemm(name, input, weight);
         self.add_op("linear", &[input], Some(weight), |builder| {
             builder.linear(name, &mut Input::new(input.view), weight.id, 1.0)
         })
@@ -166,16 +178,30 @@ impl GraphBuilder {
     /// tokens that want one.
     pub fn finish(mut self, input: &Value, head: Weight) -> Result<Graph, Error> {
         self.builder.scope("head");
+        self.check_gemm("the head", input, head);
         let result = self.add_op("finish", &[input], Some(head), |builder| {
             let selected = builder.select_outputs(input.view);
             builder.linear("result", &mut Input::new(selected), head.id, 1.0)
         });
-        let Self { builder, id, inputs, used_weights, mistake } = self;
+        let Self { builder, id, inputs, used_weights, mistake, bad_gemm } = self;
         match mistake {
             Some(mistake) => Err(Error::usage(mistake)),
-            None => {
-                Ok(Graph { ir: builder.finish(result.view), builder: id, inputs, used_weights })
-            }
+            None => Ok(Graph {
+                ir: builder.finish(result.view),
+                builder: id,
+                inputs,
+                used_weights,
+                bad_gemm,
+            }),
+        }
+    }
+
+    fn check_gemm(&mut self, name: &str, input: &Value, weight: Weight) {
+        if input.view.width != weight.columns {
+            self.bad_gemm.get_or_insert(format!(
+                "the shapes of {name} disagree: its input has {} columns, and its weight {}",
+                input.view.width, weight.columns
+            ));
         }
     }
 

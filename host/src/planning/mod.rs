@@ -33,6 +33,7 @@ use crate::{Error, Options};
 ///
 /// The memory that it counts is the plan's and a GPU driver's, with nothing for the calling program.
 pub fn plan(graph: &Graph, options: &Options) -> Result<Plan, Error> {
+    graph.check_gemms()?;
     let board = options.board_spec()?;
     let request = budget::for_board(options, &board)?;
     Ok(plan_within(&graph.ir, &request)?.plan.into_inner())

@@ -82,6 +82,7 @@ impl Runner {
         check_options(options, max_results)?;
         let board = options.board_spec()?;
         let Located { ir, files, copies } = weights.locate(graph, options.spill_dir.as_deref())?;
+        graph.check_gemms()?;
         // Until the board's memory exists, another run would count it as free.
         let _lock = options.memory.is_none().then(FreeMemoryLock::acquire);
         let (request, planned) = plan(&ir, options, &board, max_results)?;

@@ -80,8 +80,8 @@ fn weights_that_are_missing_or_do_not_match_are_refused_by_name() {
         let (graph, _) = gemm(ty, shape, 3);
         misused(Runner::new(&options(), &graph, &none().file(&file), 1), "cannot have the shape");
     }
-    let (graph, matrix) = gemm(F32, [2, 3], 40);
-    refused(Runner::new(&options(), &graph, &none().bytes(matrix, &[0; 24]), 1), "shapes");
+    let (graph, matrix) = gemm(F32, [2, 3], 4);
+    misused(Runner::new(&options(), &graph, &none().bytes(matrix, &[0; 24]), 1), "shapes");
 }
 
 #[test]
