@@ -10,6 +10,7 @@ mod host;
 mod install;
 mod lint;
 mod process;
+mod rates;
 mod shaders;
 mod size;
 mod stages;
@@ -31,6 +32,8 @@ enum Verb {
     Flash(flash::Args),
     /// Show what a firmware takes of flash, RAM, SRAM and stack
     Size(size::Args),
+    /// Measure the rates of a board's cores, for the `[rates]` of its description
+    Rates(rates::Args),
     /// Run a command on an emulated board that waits for gdb
     Debug(debug::Args),
     /// Show what a board's Verilog takes of an FPGA
@@ -53,6 +56,7 @@ fn main() -> anyhow::Result<()> {
         Verb::Build(args) => build::run(&args),
         Verb::Flash(args) => flash::run(&args),
         Verb::Size(args) => size::run(&args),
+        Verb::Rates(args) => rates::run(&args),
         Verb::Debug(args) => debug::run(&args),
         Verb::Synth(args) => synth::run(&args),
         Verb::Test(args) => test::run(&args),

@@ -82,7 +82,7 @@ fn rows_per_page(weight: &Weight, page_bytes: u64) -> u32 {
 
 /// How many pages of about `page_bytes` a model's weights make.
 pub(super) fn weight_pages(model: &Analysis<'_>, page_bytes: u64) -> u64 {
-    let pages = model.weights().into_iter().map(|id| {
+    let pages = model.weights().map(|id| {
         let weight = &model.graph().weights[id.index()];
         let record = weight.record(rows_per_page(weight, page_bytes), PageId(0));
         u64::from(record.matrices) * u64::from(record.runs()) * u64::from(record.planes())

@@ -38,7 +38,7 @@ pub(super) struct ModelFlags {
     #[arg(long, value_name = "S", default_value = "auto", help_heading = "Board")]
     expert_strategy: ExpertStrategy,
 
-    /// A cap on everything together, such as 512MiB or 2g [default: what is free, less headroom]
+    /// A cap on all that a run takes of this machine's RAM, such as 512MiB or 2g [default: what is free, less headroom]
     #[arg(long, value_name = "SIZE", help_heading = "Memory")]
     memory: Option<Size>,
     /// A cap on each chip's SRAM [default: 1 MiB a core]

@@ -29,6 +29,9 @@ pub struct Rates {
     /// What the firmware spends on an operation of any size.
     #[serde(default)]
     pub operation_cycles: u32,
+    /// What it spends on a GEMM beyond that, to choose its tiles and set up its pipeline.
+    #[serde(default)]
+    pub gemm_cycles: u32,
     /// What a core spends on a tile of a GEMM, to start and to wait for the DMA and the engine.
     #[serde(default)]
     pub tile_cycles: u32,

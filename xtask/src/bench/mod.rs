@@ -17,7 +17,7 @@ mod perplexity;
 mod plan;
 mod probe;
 mod program;
-mod random_gguf;
+pub mod random_gguf;
 mod resident;
 mod samples;
 mod scaling;

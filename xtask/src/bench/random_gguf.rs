@@ -29,11 +29,12 @@ pub enum Weights {
     Bf16,
 }
 
-struct Sizes {
-    layers: u64,
-    hidden: u64,
-    feed_forward: u64,
-    vocabulary: u64,
+/// Multiples of 64, but for the layers.
+pub struct Sizes {
+    pub layers: u64,
+    pub hidden: u64,
+    pub feed_forward: u64,
+    pub vocabulary: u64,
 }
 
 impl Shape {
@@ -115,9 +116,12 @@ fn metadata(sizes: &Sizes) -> Vec<(&'static str, u32, Vec<u8>)> {
 }
 
 pub fn write(path: &Path, shape: Shape, weights: Weights) -> Result<()> {
-    let sizes = shape.sizes();
-    let tensors = tensors(&sizes);
-    let metadata = metadata(&sizes);
+    write_sized(path, &shape.sizes(), weights)
+}
+
+pub fn write_sized(path: &Path, sizes: &Sizes, weights: Weights) -> Result<()> {
+    let tensors = tensors(sizes);
+    let metadata = metadata(sizes);
     let (code, block_bytes) = weights.code_and_block_bytes();
 
     let mut header = [&b"GGUF"[..], &3_u32.to_le_bytes()].concat();

@@ -115,6 +115,7 @@ fn test_board(stages: &mut Stages, board: &Board, host: &HostFlag, args: &Args) 
     let is_mcu = board.name() == small::BOARD;
     let has_flash_file = board.description.flash.is_some() && rig.flash().is_some();
     let is_simulated = board.description.simulator.is_some();
+    let has_rates = board.description.rates.is_some();
     let kills =
         |rig: &Rig| updates::a_killed_update_leaves_the_old_or_the_new_image(rig, args.kills);
     let checks: [(&str, bool, Check); _] = [
@@ -143,6 +144,7 @@ fn test_board(stages: &mut Stages, board: &Board, host: &HostFlag, args: &Args) 
         ("Q8_0 on a small core", is_mcu, &small::llama_in_q8_0_matches_transformers),
         ("no A/B update of a small core", is_mcu, &small::refuses_an_update),
         ("a slow clock on a small core", is_mcu, &small::its_timeout_covers_a_tile_at_1_mhz),
+        ("the prediction", is_simulated && has_rates, &simulated::cycles_are_as_predicted),
         ("SME selftest", has_sme, &sme::passes_at_every_length),
         ("SME on tiny models", has_sme, &sme::tiny_models_give_the_right_logits),
         ("SME instructions", has_sme, &sme::saves_instructions),

@@ -7,10 +7,14 @@ use anyhow::{Context, Result, ensure};
 use super::answer::Answer;
 use super::rig::Rig;
 use super::tiny::Tiny;
+use crate::rates::Trial;
 
 /// The reference SoC, and the least share of a run's multiply-adds that its matrix engine must take.
 const SOC: &str = "fpga-soc";
 const MIN_ENGINE_SHARE: f64 = 0.8;
+
+/// How far a prediction may be from the measured cycles.
+const MAX_PREDICTION_ERROR: f64 = 0.15;
 
 pub fn has_test_bench(rig: &Rig) -> bool {
     rig.board.description.simulator.as_ref().is_some_and(|it| !it.test_command.is_empty())
@@ -46,6 +50,28 @@ pub fn a_quantized_model_gives_the_scalar_bits(rig: &Rig) -> Result<()> {
         ensure!(
             rig.board.name() != SOC || *engine_share >= MIN_ENGINE_SHARE,
             "the matrix engine must take {MIN_ENGINE_SHARE} of them"
+        );
+    }
+    Ok(())
+}
+
+/// A simulator counts cycles exactly, however busy this machine is.
+pub fn cycles_are_as_predicted(rig: &Rig) -> Result<()> {
+    let model = &Tiny::open("qwen3-q8_0")?.folder.join("model.gguf");
+    // With more SRAM the weights would stay there, and the DMA engine idle.
+    let trial = Trial { model, tokens: 20, flags: &["--sram=120KiB"] };
+    let measured = trial.measured(rig.command("run"))?;
+    let predicted = trial.predicted(rig.command("plan"))?;
+    for (step, (measured, predicted)) in
+        ["prefill", "decode"].iter().zip(measured.iter().zip(predicted))
+    {
+        let error = predicted.total / measured.total - 1.0;
+        eprintln!("{step}: {} cycles, predicted {:+.1}%", measured.total, 100.0 * error);
+        ensure!(
+            error.abs() <= MAX_PREDICTION_ERROR,
+            "the prediction for {step} is off\nmeasured {:?}\npredicted {:?}\nif the firmware has become faster, `cargo xtask rates` gives new [rates]",
+            measured.operations,
+            predicted.operations
         );
     }
     Ok(())

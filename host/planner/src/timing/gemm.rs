@@ -9,6 +9,9 @@ use super::arithmetic::{self, Arithmetic};
 use super::{Busy, Hardware, at};
 use crate::cost::CountedOp;
 
+/// As in the firmware: a staged GEMM's last tiles are halved down to about so many bytes.
+const MIN_TAPERED_BYTES: f64 = 24.0 * 1024.0;
+
 /// Some matrices of one shape, each times some rows.
 pub(super) struct Gemm<'a> {
     counted: &'a CountedOp,
@@ -61,7 +64,11 @@ impl<'a> Gemm<'a> {
         let limits = engine.map_or([u32::MAX; 2], |it| [it.max_m, it.max_n]).map(f64::from);
         let largest = [m.min(limits[0]), (n / cores).ceil().min(limits[1])];
         let [tile_m, tile_n] = self.tile(largest, hardware.is_staged, chip.scratch_bytes.into());
-        let panels = (n / tile_n).ceil();
+        let is_fetched = hardware.is_staged && counted.page_bytes()[1] > 0;
+        let tapers = engine.is_some() && is_fetched && tile_m >= m && matrices == 1.0;
+        let narrowest = MIN_TAPERED_BYTES / self.ty.row_bytes(k as usize) as f64;
+        let widths = widths((n / cores).ceil(), tile_n, tapers.then_some(narrowest));
+        let panels = widths.len() as f64 * cores;
         let tiles = matrices * (m / tile_m).ceil() * panels;
 
         let multiply_adds = matrices * m * n * k;
@@ -95,11 +102,14 @@ impl<'a> Gemm<'a> {
             sram: hardware.sram_cycles(fetched[0] + stored[0], fetched[1] + stored[1]),
             hbm: fetching + storing,
         };
-        // The first tile passes through the stages before the slowest, and the last through those
-        // after it, with nothing to overlap.
+        // Nothing overlaps the first tile in the stages before the slowest, or the last in those after.
         let stages = [fetching, busy.engine, busy.cores];
-        let others = stages.iter().sum::<f64>() - stages.into_iter().fold(0.0, f64::max);
-        (busy, busy.slowest().1 + others / (tiles / cores).max(1.0))
+        let slowest =
+            (0..stages.len()).max_by(|&a, &b| stages[a].total_cmp(&stages[b])).unwrap_or(0);
+        let share = |width: f64| (width / widths.iter().sum::<f64>() * panels / tiles).min(1.0);
+        let fill = stages[..slowest].iter().sum::<f64>() * share(widths[0]);
+        let drain = stages[slowest + 1..].iter().sum::<f64>() * share(widths[widths.len() - 1]);
+        (busy, f64::from(hardware.rates.gemm_cycles) + fill + busy.slowest().1 + drain)
     }
 
     fn packed_row_bytes(&self) -> f64 {
@@ -114,12 +124,31 @@ impl<'a> Gemm<'a> {
         let stored = (self.ty.row_bytes(k) + self.ty.row_scale_bytes(k)) as f64;
         let weight_row = if_staged(self.counted.page_bytes()[1] > 0, stored);
         let input_row = if_staged(self.input.buffer.bank == Bank::HBM, self.packed_row_bytes());
+        let bytes = |m: f64, n: f64| {
+            let input_buffers = if m >= self.m { 1.0 } else { 2.0 };
+            input_buffers * m * input_row + 2.0 * (n * weight_row + 4.0 * m * n)
+        };
         let [mut m, mut n] = largest;
-        while 2.0 * (m * input_row + n * weight_row + 4.0 * m * n) > scratch_bytes && m.max(n) > 1.0
-        {
-            let longer = if m > n { &mut m } else { &mut n };
+        // Activations stay whole while they leave the weights a third of the scratch.
+        let keeps_rows =
+            m >= self.m && input_row > 0.0 && bytes(m, 1.0) <= scratch_bytes * 2.0 / 3.0;
+        while bytes(m, n) > scratch_bytes && m.max(n) > 1.0 {
+            let longer = if m > n && !keeps_rows { &mut m } else { &mut n };
             *longer = (*longer * 0.75).floor().max(1.0);
         }
         [m, n]
     }
+}
+
+/// The widths of the tiles that cover `columns`.
+fn widths(columns: f64, widest: f64, tapers_to: Option<f64>) -> Vec<f64> {
+    let mut widths = Vec::new();
+    let mut left = columns;
+    while left > 0.0 {
+        let is_halved = tapers_to.is_some_and(|narrowest| left > 2.0 * narrowest);
+        let width = widest.min(if is_halved { (left / 2.0).ceil() } else { left });
+        widths.push(width);
+        left -= width;
+    }
+    widths
 }

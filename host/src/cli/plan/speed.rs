@@ -65,13 +65,14 @@ impl Machine {
         Planned { plan, context, chunk, .. }: &Planned,
         is_staged: bool,
     ) -> Forecast {
-        let speeds = self.speed(plan, 1).zip(self.speed(plan, *context)).map(Into::into);
-        let costs = [1, *context].map(|length| cost(plan, length));
+        // The token that fills the context comes from a step that ends one short of it.
+        let last = (context - 1).max(1);
+        let speeds = self.speed(plan, 1).zip(self.speed(plan, last)).map(Into::into);
+        let costs = [1, last].map(|length| cost(plan, length));
         let costs = if is_staged { costs.map(TokenCost::staged) } else { costs };
         let cycles = || {
             let Self::Rated(board) = &self else { return None };
-            let steps =
-                [Step::decode(1), Step::decode(*context), Step::prefill(*chunk.min(context))];
+            let steps = [Step::decode(1), Step::decode(last), Step::prefill(*chunk.min(context))];
             let [first, full, prefill] = steps.map(|step| board.cycles(plan, &step));
             Some([first?, full?, prefill?])
         };
