@@ -33,7 +33,8 @@ module block_dot (
     if (full[1])
       for (i = 0; i < 4; i = i + 1) begin
         sum = 0;
-        for (j = 8 * i; j < 8 * i + 8; j = j + 1) sum = sum + {{5{products[16*j+15]}}, products[16*j+:16]};
+        for (j = 8 * i; j < 8 * i + 8; j = j + 1)
+          sum = sum + {{5{products[16*j+15]}}, products[16*j+:16]};
         partial_sums[21*i+:21] <= sum;
       end
     if (full[2]) begin

@@ -78,7 +78,8 @@ module dma (
 
   assign take = has_word && staying <= 4;
   assign read_valid = has_more_to_read && !reads_ahead[LOG_AHEAD];
-  assign write_valid = has_more_to_write && level >= {1'b0, write_bytes} && !writes_pending[LOG_AHEAD];
+  assign write_valid =
+      has_more_to_write && level >= {1'b0, write_bytes} && !writes_pending[LOG_AHEAD];
   assign write_data = held[31:0] << 8 * write_offset;
   assign write_strobes = ~(4'hf << write_bytes) << write_offset;
 

@@ -1,6 +1,6 @@
-// IEEE 754 single precision `a * b + c`, rounded once, to nearest even. It keeps subnormals, and gives
-// one quiet NaN for all. It takes an operation each cycle, and the result comes four cycles later with
-// its `tag`.
+// IEEE 754 single precision `a * b + c`, rounded once, to nearest even. It keeps subnormals, and
+// gives one quiet NaN for all. It takes an operation each cycle, and the result comes four cycles
+// later with its `tag`.
 module fma #(
     parameter TAG = 1
 ) (
@@ -17,7 +17,9 @@ module fma #(
 );
   /* verilator lint_off UNUSEDSIGNAL */
   function [23:0] significand(input [31:0] x); significand = {x[30:23] != 0, x[22:0]}; endfunction
-  function [9:0] exponent(input [31:0] x); exponent = x[30:23] == 0 ? 1 : {2'b0, x[30:23]}; endfunction
+  function [9:0] exponent(input [31:0] x);
+    exponent = x[30:23] == 0 ? 1 : {2'b0, x[30:23]};
+  endfunction
   function is_zero(input [31:0] x); is_zero = x[30:0] == 0; endfunction
   function is_infinite(input [31:0] x); is_infinite = x[30:0] == 31'h7f800000; endfunction
   function is_nan(input [31:0] x); is_nan = x[30:0] > 31'h7f800000; endfunction
@@ -53,7 +55,8 @@ module fma #(
     addend <= {shifted[99:24], shifted[23:0] != 0};
     {product_sign, addend_sign, exponent_1, tag_1} <= {sign, c[31], top[9:0], tag};
     special_1 <= {
-      is_nan(a) || is_nan(b) || is_nan(c) || overflows && (is_null || is_infinite(c) && sign != c[31]),
+      is_nan(a) || is_nan(b) || is_nan(c)
+          || overflows && (is_null || is_infinite(c) && sign != c[31]),
       overflows || is_infinite(c),
       overflows ? sign : c[31]
     };

@@ -67,7 +67,8 @@ module matrix_unit (
     /* verilator lint_off UNUSEDSIGNAL */
     reg [767:0] block;
     /* verilator lint_on UNUSEDSIGNAL */
-    {has_weights, has_activations, has_operands} <= reset ? 0 : {reads_weights, reads_activations, has_activations};
+    {has_weights, has_activations, has_operands} <=
+        reset ? 0 : {reads_weights, reads_activations, has_activations};
     {offset, starts_block, arriving_is_q4} <= {block_offset, row == 0, rows[16]};
     arriving_tag <= {pop, result_address, is_last_block, row, is_first_block};
     if (has_weights) window <= {line, window[767:512]};

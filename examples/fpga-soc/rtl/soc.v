@@ -1,4 +1,4 @@
-// One VexRiscv core, a DMA engine and a matrix unit. The memories lie outside, since a host shares them.
+// One VexRiscv core, a DMA engine and a matrix unit. The memories lie outside: a host maps them.
 //
 //   below 0x8000_0000   code, data and stacks   the core, through its caches
 //   0x8000_0000         512 KiB of SRAM         all three; never cached, so always coherent
@@ -139,5 +139,6 @@ module soc (
   assign bus_error = d_request && d_address[31] && !is_sram(d_address[31:19]) && !is_device;
 
   always @(posedge clk)
-    {d_has_read, sram_read_done, sram_write_done} <= reset ? 0 : {core_valid && !d_writes, sram_read, sram_write};
+    {d_has_read, sram_read_done, sram_write_done} <=
+        reset ? 0 : {core_valid && !d_writes, sram_read, sram_write};
 endmodule

@@ -1,8 +1,8 @@
 # `cargo xtask flash` runs this. VEXRISCV is the folder that holds the core, and OUT an absolute one.
 RTL := $(wildcard ../rtl/*.v)
 CORE = $(VEXRISCV)/VexRiscv_FullCfu.v
-VERILATE = verilator --cc --exe --build -Wall --timescale 1ns/1ps -O3 --x-assign fast --x-initial fast -y ../rtl \
-	-MAKEFLAGS "OPT_FAST=-O2 --silent" --Mdir $@.build -o $@
+VERILATE = verilator --cc --exe --build -Wall --timescale 1ns/1ps -y ../rtl \
+	-O3 --x-assign fast --x-initial fast -MAKEFLAGS "OPT_FAST=-O2 --silent" --Mdir $@.build -o $@
 
 $(OUT)/simulator: board.sv simulator.cpp core.vlt $(RTL) $(CORE) Makefile
 	mkdir -p $(OUT)

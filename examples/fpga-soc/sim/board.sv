@@ -40,7 +40,8 @@ module board (
       read_line({13'h1000, line_address, 6'b0}, read);
       line <= read;
     end
-    if (core_valid && core_strobes != 0) write_word({core_address, 2'b0}, core_write_data, 8'(core_strobes));
+    if (core_valid && core_strobes != 0)
+      write_word({core_address, 2'b0}, core_write_data, 8'(core_strobes));
     if (sram_write) write_word({dma_write_address, 2'b0}, dma_write_data, 8'(dma_strobes));
     if (result_valid) write_word({13'h1000, result_address, 2'b0}, result, 8'hf);
 

@@ -2,7 +2,7 @@
 //
 //     simulator RAM_FILE DOORBELL_FD
 //
-// The file holds every memory, from RAM_START on. A byte on the socket is a ring, in either direction.
+// The file holds every memory, from RAM_START on. A byte on the socket is a ring, either way.
 // With FPGA_SOC_PROFILE set, it leaves the cycles of each instruction's address in that file.
 
 #include <fcntl.h>
@@ -59,7 +59,8 @@ void write_profile() {
     FILE* file = fopen(path, "w");
     if (!file) return perror(path);
     for (uint32_t word = 0; word < cycles_at.size(); word++)
-        if (cycles_at[word]) fprintf(file, "%#x %ju\n", RAM_START + 4 * word, uintmax_t{cycles_at[word]});
+        if (cycles_at[word])
+            fprintf(file, "%#x %ju\n", RAM_START + 4 * word, uintmax_t{cycles_at[word]});
     fclose(file);
 }
 
@@ -79,7 +80,8 @@ unsigned read_word(unsigned address) {
 
 void write_word(unsigned address, unsigned data, unsigned char strobes) {
     uint8_t* word = at(address, 4);
-    if (strobes == 0xf) return __atomic_store_n(reinterpret_cast<uint32_t*>(word), data, __ATOMIC_RELEASE);
+    if (strobes == 0xf)
+        return __atomic_store_n(reinterpret_cast<uint32_t*>(word), data, __ATOMIC_RELEASE);
     for (int byte = 0; byte < 4; byte++)
         if (strobes >> byte & 1) word[byte] = data >> 8 * byte;
 }

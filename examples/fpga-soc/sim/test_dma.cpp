@@ -32,11 +32,13 @@ void tick() {
     }
     if (dma.write_done) {
         for (int byte = 0; byte < 4; byte++)
-            if (writes[0].strobes >> byte & 1) memory.at(writes[0].address + byte) = writes[0].data >> 8 * byte;
+            if (writes[0].strobes >> byte & 1)
+                memory.at(writes[0].address + byte) = writes[0].data >> 8 * byte;
         writes.pop_front();
     }
     dma.clk = 0, dma.eval();
-    if (dma.read_valid && dma.read_ready) reads.push_back({now + latency, dma.read_address * 4, 0, 0});
+    if (dma.read_valid && dma.read_ready)
+        reads.push_back({now + latency, dma.read_address * 4, 0, 0});
     if (dma.write_valid && dma.write_ready)
         writes.push_back({now + latency, dma.write_address * 4, dma.write_data, dma.write_strobes});
     dma.clk = 1, dma.eval();
