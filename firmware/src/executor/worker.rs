@@ -210,8 +210,24 @@ impl<'a> Core<'a> {
         self.in_dma(|| self.dma().start(transfer, Direction::FromBank))
     }
 
-    /// Waits for transfers of [`start_fetch`](Self::start_fetch).
-    pub fn finish_fetches(&self, transfers: &mut [Option<InFlight<'_>>]) -> Result<(), TaskError> {
+    /// Starts DMA that scatters `values` over the area's rows.
+    pub fn start_store<'t>(
+        &self,
+        values: &'t [f32],
+        area: AreaMut<'t>,
+    ) -> Result<InFlight<'t>, TaskError>
+    where
+        'a: 't,
+    {
+        let transfer = DmaTransfer::scatter(bytemuck::cast_slice(values), area);
+        self.in_dma(|| self.dma().start(transfer, Direction::ToBank))
+    }
+
+    /// Waits for transfers of [`start_fetch`](Self::start_fetch) or [`start_store`](Self::start_store).
+    pub fn finish_transfers(
+        &self,
+        transfers: &mut [Option<InFlight<'_>>],
+    ) -> Result<(), TaskError> {
         let mut transfers = transfers.iter_mut().filter_map(Option::take);
         transfers.try_for_each(|transfer| self.in_dma(|| transfer.wait()))
     }
@@ -267,7 +283,7 @@ pub(super) struct Prefetch<'a, 'p> {
 
 impl<'a> Prefetch<'a, '_> {
     pub fn wait(mut self, core: &Core<'_>) -> Result<&'a mut [u8], TaskError> {
-        core.finish_fetches(&mut self.transfers)?;
+        core.finish_transfers(&mut self.transfers)?;
         // SAFETY: the block was borrowed exclusively for `'a`, and the engine has finished with it.
         Ok(unsafe { self.block.as_mut() })
     }

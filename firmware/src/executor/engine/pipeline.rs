@@ -9,7 +9,7 @@ use core::marker::PhantomData;
 use core::ptr::NonNull;
 use core::task::Poll;
 
-use forebay_shared::device::HardwareFault;
+use forebay_shared::device::{GemmLayout, HardwareFault};
 use forebay_shared::program::Epilogue;
 
 use super::{Attached, Blocking};
@@ -26,7 +26,7 @@ use crate::memory::{Area, AreaMut};
 /// Long enough for a driver to compile a shader, or for a GPU in software to multiply a large tile.
 const TIMEOUT_SECONDS: u64 = 60;
 
-/// Of the four that a core may have in flight, one is left for the epilogue.
+/// Of the four that a core may have in flight, one is left for the epilogue or a store.
 const MAX_FETCHES: usize = 3;
 
 /// One GEMM for the engine, no larger than its pipeline's blocking.
@@ -87,6 +87,8 @@ pub(in crate::executor) struct Pipeline<'t> {
     running: Option<Running<'t>>,
     /// That of the last epilogue.
     out: Option<AreaMut<'t>>,
+    /// The last result, on its way to a bank that the core cannot reach.
+    storing: [Option<InFlight<'t>>; 1],
     /// Whether the engine may have a GEMM whose end has not been seen.
     is_busy: bool,
     scratch: PhantomData<&'t mut [u8]>,
@@ -103,7 +105,8 @@ impl<'t> Pipeline<'t> {
         let mut pipeline = Self::new(core, attached, blocking)?;
         feed(core, &mut pipeline)?;
         pipeline.advance(core, None)?;
-        pipeline.advance(core, None)
+        pipeline.advance(core, None)?;
+        core.finish_transfers(&mut pipeline.storing)
     }
 
     fn new<'c: 't>(
@@ -142,6 +145,7 @@ impl<'t> Pipeline<'t> {
             fetching: [None, None],
             running: None,
             out: None,
+            storing: [None],
             is_busy: false,
             scratch: PhantomData,
         })
@@ -172,10 +176,21 @@ impl<'t> Pipeline<'t> {
         self.turn ^= 1;
         self.fetch(core, this ^ 1, next)?;
         let Some(Running { mut result, destination, .. }) = finished else { return Ok(()) };
-        self.out = destination.out.or(self.out.take());
-        let out = self.out.as_mut().expect("the first tile has a destination").reborrow();
         // SAFETY: the engine has finished with this buffer, and the running tile has the other.
-        epilogue(core, out, unsafe { result.as_mut() }, destination.epilogue, destination.scale)
+        // `start` waits for a store before it gives the buffer to the engine again.
+        let result = unsafe { result.as_mut() };
+        self.out = destination.out.or(self.out.take());
+        // Behind a fetch in the DMA engine's queue, a store that was waited for would let that run dry.
+        let is_whole_sum = self.blocking.layout == GemmLayout::Nt;
+        let is_plain =
+            is_whole_sum && destination.epilogue == Epilogue::STORE && destination.scale == 1.0;
+        core.finish_transfers(&mut self.storing)?;
+        if let Some(out) = self.out.take_if(|out| is_plain && !core.chip.reaches(out)) {
+            self.storing = [Some(core.start_store(result, out)?)];
+            return Ok(());
+        }
+        let out = self.out.as_mut().expect("the first tile has a destination").reborrow();
+        epilogue(core, out, result, destination.epilogue, destination.scale)
     }
 
     /// Waits for the running GEMM or the running fetch. If the GEMM ends first, DMA is the
@@ -241,7 +256,8 @@ impl<'t> Pipeline<'t> {
 
     fn start(&mut self, core: &Core<'_>) -> Result<Option<Running<'t>>, TaskError> {
         let Some(fetching) = &mut self.fetching[self.turn] else { return Ok(None) };
-        core.finish_fetches(&mut fetching.transfers)?;
+        core.finish_transfers(&mut fetching.transfers)?;
+        core.finish_transfers(&mut self.storing)?;
         let Tile { shape, ref operands, activations_id, pinned, ref mut destination } =
             fetching.tile;
         let destination = Destination { out: destination.out.take(), ..*destination };
