@@ -46,6 +46,8 @@ pub struct Shortfall {
     pub(super) parts: Vec<(u64, &'static str)>,
     /// Whether the user chose a residency that needs more than streaming does.
     pub(super) could_stream: bool,
+    /// The key of the board's description that is in the way, and the value that would do.
+    pub(super) setting: Option<(&'static str, u64)>,
     /// Whether the tables would hold a shorter context.
     pub(super) could_shorten: bool,
 }
@@ -68,9 +70,9 @@ impl fmt::Display for Shortfall {
         for (index, (bytes, what)) in self.parts.iter().enumerate() {
             write!(f, "{} {} for {what}", if index == 0 { ":" } else { "," }, Size(*bytes))?;
         }
-        if self.limit == Limit::Tables {
+        if let Some((key, bytes)) = self.setting {
             let advice = "in the board's description and flash it again";
-            write!(f, "\nset {flag} = {:#x} {advice}", self.smallest)?;
+            write!(f, "\nset {key} = {bytes:#x} {advice}")?;
             f.write_str(if self.could_shorten { ", or try a smaller --context" } else { "" })?;
         } else {
             write!(f, "\ntry {flag} {}", Size(self.smallest).as_flag())?;

@@ -67,6 +67,10 @@ pub struct PlanRequest {
 pub struct BoardMemory {
     /// The room for each chip's programs and page table, where that is fixed.
     pub table_bytes: Option<u64>,
+    /// Whether a bounce buffer has taken a quarter of the tables before that.
+    pub has_bounce_buffer: bool,
+    /// The sizes of SRAM and HBM, where those are fixed.
+    pub bank_bytes: Option<[u64; 2]>,
     /// Whether its banks are its own, as a card's are, and so no part of [`PlanRequest::memory`].
     pub has_own_banks: bool,
 }

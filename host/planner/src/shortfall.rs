@@ -5,7 +5,7 @@ use forebay_shared::size::{KIB, MIB};
 use crate::chips::{ChipFit, Chips, Division};
 use crate::error::{PlanError, Shortfall};
 use crate::fit;
-use crate::request::{Limit, PlanRequest, Workload};
+use crate::request::{BoardMemory, Limit, PlanRequest, Workload};
 use crate::tables::PAGE_TABLE_BYTES;
 
 /// More than any machine has, and far from overflowing.
@@ -52,10 +52,26 @@ pub(super) fn does_not_fit(chips: &Chips<'_>, request: &PlanRequest) -> PlanErro
             chips.fit(&PlanRequest { residency: None, ..request.clone() }, fit::leanest).is_ok();
         let shortest = PlanRequest { context: Some(1), ..request.clone() };
         let could_shorten = limit == Limit::Tables && chips.fit(&shortest, fit::leanest).is_ok();
-        let shortfall = Shortfall { limit, given, smallest, parts, could_stream, could_shorten };
+        let setting = setting(&request.board, limit, smallest);
+        let shortfall =
+            Shortfall { limit, given, smallest, parts, could_stream, setting, could_shorten };
         return PlanError::DoesNotFit(shortfall);
     }
     PlanError::TooLarge
+}
+
+/// What the board's description must say for a cap to reach `bytes`, unless a flag is enough.
+fn setting(board: &BoardMemory, limit: Limit, bytes: u64) -> Option<(&'static str, u64)> {
+    let is_short = |bank: usize| board.bank_bytes.is_some_and(|banks| banks[bank] < bytes);
+    match limit {
+        Limit::Sram if is_short(0) => Some(("sram_bytes", bytes)),
+        Limit::Hbm if is_short(1) => Some(("hbm_bytes", bytes)),
+        Limit::Tables if board.has_bounce_buffer => {
+            Some(("table_bytes", (bytes.div_ceil(3) * 4).next_multiple_of(4 * KIB)))
+        }
+        Limit::Tables => Some(("table_bytes", bytes)),
+        _ => None,
+    }
 }
 
 /// The least memory, in whole MiB, with which the planner meets a `request` that it can meet.

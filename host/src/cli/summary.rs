@@ -257,14 +257,16 @@ impl fmt::Display for Summary {
         let first = self.first_token.as_secs_f64();
         write!(
             f,
-            "  prefill {tokens} tokens at {speed:.1} tokens/s, in chunks of {chunk}; first token after {first:.2} s"
+            "  prefill {tokens} tokens at {speed:.*} tokens/s, in chunks of {chunk}; first token after {first:.2} s",
+            decimals(speed)
         )?;
 
         let Some(bound) = self.bound_by() else { return Ok(()) };
         write!(
             f,
-            "\n  decode  {} tokens at {:.1} tokens/s, bound by the {bound}",
+            "\n  decode  {} tokens at {:.*} tokens/s, bound by the {bound}",
             timing.decode_tokens,
+            decimals(self.decode_speed()),
             self.decode_speed()
         )?;
         if bound == Bottleneck::Disk {
@@ -295,4 +297,9 @@ impl fmt::Display for Summary {
         }
         Ok(())
     }
+}
+
+/// For a speed in tokens a second, which on a small board is well under 1.
+pub(super) fn decimals(speed: f64) -> usize {
+    if speed < 1.0 { 3 } else { 1 }
 }

@@ -6,6 +6,7 @@ use forebay_os::limits;
 use forebay_planner::graph::Graph;
 use forebay_planner::{HostShare, OptionalCapacity, PlanRequest};
 use forebay_shared::device::MAX_CHIPS;
+use forebay_shared::plan::ExecutionResidency;
 use forebay_shared::size::{KIB, MIB};
 
 use super::model::Model;
@@ -69,8 +70,17 @@ pub(crate) fn for_board(options: &Options, board: &BoardSpec) -> Result<PlanRequ
 
     let gpu_bytes = board.gpu().map_or(0, |gpu| gpu.host_bytes);
     let [sram, hbm] = board.within_banks([sram, hbm]);
+    let memory = options.memory.map_or_else(default_memory, Ok)?;
+    // What an emulated board cannot address must stream. Its tables, and an SRAM of the default size,
+    // each get a share. Without a cap, `layerwise-host` keeps no weights in HBM anyway.
+    let addressable = board.max_shared_bytes().map(|all| {
+        let share = (all / 32).max(32 << 10);
+        all.saturating_sub(share.saturating_add(sram.unwrap_or(share)))
+    });
+    let pins = residency != Some(ExecutionResidency::LayerwiseHost);
+    let hbm = hbm.or(addressable.filter(|&bytes| pins && bytes < memory));
     Ok(PlanRequest {
-        memory: options.memory.map_or_else(default_memory, Ok)?,
+        memory,
         sram,
         hbm,
         host_cache,

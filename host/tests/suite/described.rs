@@ -74,6 +74,26 @@ fn tables_that_are_too_small_are_refused_with_a_size_that_works() {
 }
 
 #[test]
+fn a_bank_that_is_too_small_is_refused_with_a_size_that_works() {
+    let with_sram = |bytes: &str| Board::with(&[SMALL[0], (SMALL[1].0, bytes)]);
+    let output = with_sram("0x100").command("plan", "").output().unwrap();
+    let message = String::from_utf8(output.stderr).unwrap();
+    let (_, advice) = message.split_once("set sram_bytes = ").expect(&message);
+    with_sram(advice.split(' ').next().unwrap()).plan("");
+}
+
+#[test]
+fn an_emulated_board_gets_no_more_than_it_can_address() {
+    let description = include_str!("../../../firmware/boards/qemu-cortex-m55/board.toml");
+    let board = Board::with(&[(EXAMPLE, description), ("0x3ff0_0000", "0x3_0000")]);
+    let plan = board.plan("--sram 64KiB");
+    let banks = ["/board/sram/planned_bytes", "/board/hbm/planned_bytes"];
+    assert!(banks.map(|bank| number(&plan, bank)).iter().sum::<f64>() < 0x3_0000.into());
+    let output = board.command("plan", "--sram 64KiB --hbm 1GiB").output().unwrap();
+    assert!(String::from_utf8(output.stderr).unwrap().contains("has 192 KiB of memory"));
+}
+
+#[test]
 fn the_planner_shortens_the_chunk_to_fit_the_tables() {
     let roomy = Board::with(&[]).plan("");
     let room = number(&roomy, "/board_memory/tables/planned_bytes") as u64 - KIB / 2;

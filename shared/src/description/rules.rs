@@ -19,6 +19,8 @@ impl BoardFile {
         // A simulator finds its ROM in its RAM file.
         ram.extend(rom.filter(|_| simulator.is_some()));
         ram.sort_by_key(|extent| extent.start);
+        // A port with a runtime of its own builds without this feature.
+        let has_our_runtime = self.build.features.iter().any(|it| it.ends_with("bare"));
         let page_aligned = |number: u64| number.is_multiple_of(Layout::ALIGN);
         let is_word = |text: &str, joiner| {
             let plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == joiner;
@@ -48,7 +50,8 @@ impl BoardFile {
                 "several `cores` need atomic instructions: name a `target` that has them, or 1 core",
             ),
             (
-                !self.build.is_cortex_m() || self.cores == 1 && flash.is_none(),
+                !(self.build.is_cortex_m() && has_our_runtime)
+                    || self.cores == 1 && flash.is_none(),
                 "the runtime of a Cortex-M has 1 core and no bootloader, so no [flash]",
             ),
             (self.ticks_per_second > 0, "`ticks_per_second` must not be 0"),

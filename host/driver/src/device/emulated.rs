@@ -116,12 +116,6 @@ impl Emulated {
     }
 
     pub(super) fn start(&self, request: &BootRequest) -> Result<Box<dyn Transport>, DeviceError> {
-        let has = self.description.memory.shared.bytes;
-        let needs = request.layout.bytes();
-        if self.description.banks.is_none() && needs > has {
-            let board = self.description.name.clone();
-            return Err(DeviceError::TooMuchMemory { board, needs, has });
-        }
         let (flash, contents) = self.open_flash()?;
         let board = self.description.name.clone();
         if let Emulator::Simulator(simulator) = &self.emulator {

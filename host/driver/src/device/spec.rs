@@ -214,11 +214,32 @@ impl BoardSpec {
 
     /// What a plan must know of its memory, beyond the sizes of its banks.
     pub fn memory(&self) -> BoardMemory {
-        if let Kind::Attached(board) = &self.kind {
-            return BoardMemory { table_bytes: Some(board.table_bytes()), has_own_banks: true };
+        let layout = self.fixed_layout();
+        let all_tables = layout.map(|layout| layout.tables.bytes);
+        let card = if let Kind::Attached(board) = &self.kind { Some(board) } else { None };
+        let table_bytes = card.map(|card| card.table_bytes()).or(all_tables);
+        BoardMemory {
+            table_bytes,
+            has_bounce_buffer: table_bytes < all_tables.map(|bytes| bytes / 4 * 4),
+            bank_bytes: layout.map(|layout| layout.banks.map(|bank| bank.bytes)),
+            has_own_banks: card.is_some(),
         }
-        let table_bytes = self.fixed_layout().map(|layout| layout.tables.bytes);
-        BoardMemory { table_bytes, has_own_banks: false }
+    }
+
+    /// All that it can address, if it is an emulated board that the host sizes for each run.
+    pub fn max_shared_bytes(&self) -> Option<u64> {
+        self.description().filter(|file| file.banks.is_none()).map(|file| file.memory.shared.bytes)
+    }
+
+    /// Refuses a layout that is larger than that.
+    pub fn check_holds(&self, layout: Layout) -> Result<(), DeviceError> {
+        let needs = layout.bytes();
+        match self.max_shared_bytes() {
+            Some(has) if needs > has => {
+                Err(DeviceError::TooMuchMemory { board: self.name(), needs, has })
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Whether only its DMA engine reaches HBM, even in a run that does not ask for that.
@@ -258,6 +279,7 @@ impl BoardSpec {
 
     pub(super) fn start(&self, request: &BootRequest) -> Result<Box<dyn Transport>, DeviceError> {
         self.check_takes(request.cores, request.staged != 0)?;
+        self.check_holds(request.layout)?;
         match &self.kind {
             Kind::Native(launch) => native::start(launch, request),
             Kind::Emulated(board) => board.start(request),

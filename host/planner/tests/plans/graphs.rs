@@ -207,6 +207,7 @@ pub fn random_request(rng: &mut Rng) -> PlanRequest {
         board: BoardMemory {
             table_bytes: rng.pick(&[None, None, Some(4 * KIB), Some(12 * KIB), Some(64 * KIB)]),
             has_own_banks: rng.pick(&[false, false, true]),
+            ..BoardMemory::default()
         },
         ..request()
     }

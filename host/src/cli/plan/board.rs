@@ -41,7 +41,9 @@ impl BoardReport {
     /// Boots the board if it can, and refuses a plan that a run on it would refuse.
     pub fn new(board: &BoardSpec, plan: &Plan, staged: bool) -> Result<Self, Error> {
         board.check_takes(plan.cores_per_chip(), staged)?;
-        let is_predicted = board.description().is_some_and(|file| file.rates.is_some());
+        let rates = board.description().and_then(|file| file.rates);
+        let has_rate = rates.is_some_and(|rates| rates.engine_multiply_adds_per_cycle.is_some());
+        let is_predicted = has_rate && *board.engine() == EngineChoice::Board;
         let needs_answer = !matches!(board.engine(), EngineChoice::Auto | EngineChoice::Cpu);
         let answer = match Device::idle(board, 1, 0, 0) {
             Ok(device) => {
@@ -57,6 +59,8 @@ impl BoardReport {
             .iter()
             .map(|chip| (forebay_planner::table_bytes(&chip.plan), chip.pages.pages.len() as u64));
         let (table_bytes, pages) = tables.max().unwrap_or_default();
+        let bank_bytes @ [sram, hbm] = [plan.residency.sram_bytes, plan.residency.hbm_bytes];
+        board.check_holds(Layout::packed(table_bytes, sram, hbm))?;
         let file = board.description();
         Ok(Self {
             answer,
@@ -66,7 +70,7 @@ impl BoardReport {
             has_own_banks: board.memory().has_own_banks,
             table_bytes,
             pages,
-            bank_bytes: [plan.residency.sram_bytes, plan.residency.hbm_bytes],
+            bank_bytes,
         })
     }
 
@@ -106,13 +110,18 @@ impl BoardReport {
         );
         facts.push(("tables", tables));
         if let Some(Firmware { memory, stacks }) = &self.firmware {
-            let image = self.image_bytes().map(|bytes| format!("; its image is {}", Size(bytes)));
+            let beside_stacks =
+                memory.firmware.bytes - stacks * (memory.stack_bytes + memory.guard_bytes);
+            let image = match self.image_bytes() {
+                Some(bytes) => format!("; its image is {}", Size(bytes)),
+                None => format!("; the rest of it is assumed to fit in {}", Size(beside_stacks)),
+            };
             let firmware = format!(
                 "{} of RAM, with {stacks} x {} of stack and {} of guard{}",
                 Size(memory.firmware.bytes),
                 Size(memory.stack_bytes),
                 Size(memory.guard_bytes),
-                image.unwrap_or_default()
+                image
             );
             facts.push(("firmware", firmware));
         }

@@ -152,7 +152,7 @@ pub(super) fn facts(report: &Report<'_>) -> Vec<(&'static str, String)> {
     let speed = |Speed { tokens_per_second, bound_by }: Speed| {
         let bound_by =
             if matches!(bound_by, "sram" | "hbm") { &bound_by.to_uppercase() } else { bound_by };
-        let digits = if tokens_per_second < 1.0 { 3 } else { 1 };
+        let digits = crate::cli::summary::decimals(tokens_per_second);
         format!("{tokens_per_second:.digits$} tokens/s, bound by the {bound_by}")
     };
     match (forecast.speeds, &forecast.machine, &forecast.cycles) {
