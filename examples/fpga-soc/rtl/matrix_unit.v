@@ -8,7 +8,8 @@ module matrix_unit (
     input clk,
     input reset,
     // Registers: activations, their stride, weights, result, {N, blocks in a row}, {Q4_0, M}.
-    // Operands start on a line of 64 bytes. Two GEMMs can be queued.
+    // No size is 0, and M is at most 32. Operands start on a line of 64 bytes.
+    // Two GEMMs can be queued.
     input register_write,
     input [2:0] register_index,
     input [31:0] register_write_data,

@@ -10,12 +10,13 @@ $(OUT)/simulator: board.sv simulator.cpp core.vlt $(RTL) $(CORE) Makefile
 
 $(OUT)/test_%: test_%.cpp core.vlt $(RTL)
 	mkdir -p $(OUT)
-	$(VERILATE) --top-module $* -CFLAGS -std=c++17 core.vlt ../rtl/$*.v $(abspath $<)
+	$(VERILATE) --top-module $* -CFLAGS "-std=c++17 -ffp-contract=off" core.vlt ../rtl/$*.v $(abspath $<)
 
 .PHONY: lint test
 lint:
 	verilator --lint-only -Wall --timescale 1ns/1ps -y ../rtl --top-module board core.vlt board.sv $(CORE)
 
-test: $(OUT)/test_fma $(OUT)/test_dma
+test: $(OUT)/test_fma $(OUT)/test_dma $(OUT)/test_matrix_unit
 	$(OUT)/test_fma
 	$(OUT)/test_dma
+	$(OUT)/test_matrix_unit

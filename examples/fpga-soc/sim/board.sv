@@ -8,6 +8,7 @@ module board (
 );
   // The external memory takes a word each cycle, and answers so many cycles later.
   localparam LATENCY = 32;
+  localparam EXTERNAL_START = 32'h80080000;
 
   import "DPI-C" function int unsigned read_word(input int unsigned address);
   import "DPI-C" function void read_line(input int unsigned address, output bit [511:0] line);
@@ -58,12 +59,14 @@ module board (
   reg [3:0] strobes[LATENCY];
   reg [$clog2(LATENCY)-1:0] now;
   wire [$clog2(LATENCY)-1:0] oldest = now + 1;
+  wire [31:0] address = {external_write ? dma_write_address : dma_read_address, 2'b0};
   always @(posedge clk) begin
     now <= now + 1;
     {external_read_done, reads} <= reset ? 0 : {reads, external_read};
     {external_write_done, writes} <= reset ? 0 : {writes, external_write};
     if (external_read || external_write) begin
-      addresses[now] <= {external_write ? dma_write_address : dma_read_address, 2'b0};
+      if (address < EXTERNAL_START) stop_at_bus_error(address);
+      addresses[now] <= address;
       words[now] <= dma_write_data;
       strobes[now] <= dma_strobes;
     end

@@ -32,7 +32,7 @@ pub struct GemmTicket(pub u32);
 /// The engine works behind the compiler's back, so it must keep to this:
 ///
 /// - For a GEMM it reads only the rows of the descriptor's operands, and writes only its result and
-///   its workspace.
+///   its workspace. A read may run on to the next multiple of its `alignment`, to no effect.
 /// - It has stopped using all of those once `start` has failed, `poll` has returned `Ready`, or
 ///   `reset` has returned. After `Ready(Ok(()))` the calling core sees the result.
 /// - The buffers of [`result_buffers`](Self::result_buffers) are as that method says.
