@@ -17,6 +17,11 @@ impl DeviceBytes {
         self.0.get(device).copied()
     }
 
+    /// Whether it gives no size at all.
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub(super) fn names_only(&self, devices: &BTreeMap<String, u64>) -> bool {
         self.0.keys().all(|key| devices.contains_key(key))
     }

@@ -11,6 +11,7 @@ use super::Role;
 
 const PAGE: u64 = 1 << 12;
 const BLOCK: u64 = 1 << 21;
+const GIB: u64 = 1 << 30;
 /// The address bits that one entry spans, in each level above the last.
 const ENTRY_BITS: [u32; 3] = [39, 30, 21];
 const ADDRESS_LIMIT: u64 = 1 << 48;
@@ -93,7 +94,10 @@ fn other_regions(description: &BoardFile, role: Role) -> Vec<(Range<u64>, Kind)>
     let outside_memory = |start: &u64| !memories.iter().any(|range| range.contains(start));
     let devices = description.devices.iter().filter(|(_, start)| outside_memory(start));
     let devices = devices.map(|(key, &start)| device(start, description.device_bytes.of(key)));
-    let devices = Vec::from_iter(devices.chain(flash.clone()));
+    // A released port may use any device below its firmware's GiB, without naming it.
+    let unnamed =
+        description.device_bytes.is_empty().then_some(0..memory.firmware.start / GIB * GIB);
+    let devices = Vec::from_iter(devices.chain(flash.clone()).chain(unnamed));
 
     let edges = devices.iter().chain(&ram).flat_map(|range| [range.start, range.end]);
     let edges = Vec::from_iter(BTreeSet::from_iter(edges));
@@ -159,15 +163,13 @@ mod tests {
     }
 
     #[test]
-    fn a_released_description_maps_whole_blocks_for_its_devices() {
+    fn a_released_description_keeps_all_the_devices_below_its_firmware() {
         let description = BoardFile::parse(RELEASED).unwrap();
-        let gic = (0x800_0000..0x840_0000, Kind::Device);
-        let uart = (0x900_0000..0x920_0000, Kind::Device);
         let regions = other_regions(&description, Role::Firmware);
-        assert_eq!(regions, [SHARED, FLASH, gic, uart]);
-        // The root, one table of GiBs, GiBs 0, 1 and 65, and the firmware's block.
+        assert_eq!(regions, [SHARED, (0..GIB, Kind::Device)]);
+        // The root, one table of GiBs, GiBs 1 and 65, and the firmware's block.
         let own = own_ram(&description, Role::Firmware);
-        assert_eq!(max_tables(&own, regions.iter().map(|(range, _)| range)), 6);
+        assert_eq!(max_tables(&own, regions.iter().map(|(range, _)| range)), 5);
         let firmware = (0x4020_0000..0x4040_0000, Kind::Ram);
         assert!(other_regions(&description, Role::Bootloader).contains(&firmware));
     }
