@@ -26,8 +26,8 @@ use crate::memory::{Area, AreaMut};
 /// Long enough for a driver to compile a shader, or for a GPU in software to multiply a large tile.
 const TIMEOUT_SECONDS: u64 = 60;
 
-/// Of the four that a core may have in flight, one is left for the epilogue or a store.
-const MAX_FETCHES: usize = 3;
+/// A core may have four transfers in flight, and needs one for an epilogue or the bounce buffer.
+const MAX_LEFT_IN_FLIGHT: usize = 3;
 
 /// One GEMM for the engine, no larger than its pipeline's blocking.
 pub(in crate::executor) struct Tile<'t> {
@@ -184,8 +184,11 @@ impl<'t> Pipeline<'t> {
         let is_whole_sum = self.blocking.layout == GemmLayout::Nt;
         let is_plain =
             is_whole_sum && destination.epilogue == Epilogue::STORE && destination.scale == 1.0;
+        let fetching = self.fetching.iter().flatten();
+        let has_room =
+            fetching.flat_map(|it| it.transfers.iter().flatten()).count() < MAX_LEFT_IN_FLIGHT;
         core.finish_transfers(&mut self.storing)?;
-        if let Some(out) = self.out.take_if(|out| is_plain && !core.chip.reaches(out)) {
+        if let Some(out) = self.out.take_if(|out| is_plain && has_room && !core.chip.reaches(out)) {
             self.storing = [Some(core.start_store(result, out)?)];
             return Ok(());
         }
@@ -203,7 +206,8 @@ impl<'t> Pipeline<'t> {
         let is_fetched_once = self.blocking.activation_buffers() == 1;
         let next_fetches =
             staged - usize::from(is_fetched_once && self.blocking.staging.activations);
-        if transfers.iter().flatten().count() + next_fetches > MAX_FETCHES {
+        let in_flight = transfers.iter().chain(&self.storing).flatten().count();
+        if in_flight + next_fetches > MAX_LEFT_IN_FLIGHT {
             return Ok(false);
         }
         let mut no_ticket = None;
