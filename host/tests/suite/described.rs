@@ -87,7 +87,7 @@ fn an_emulated_board_gets_no_more_than_it_can_address() {
     let description = include_str!("../../../firmware/boards/qemu-cortex-m55/board.toml");
     let board = Board::with(&[(EXAMPLE, description), ("0x3ff0_0000", "0x3_0000")]);
     let plan = board.plan("--sram 64KiB");
-    let banks = ["/board/sram/planned_bytes", "/board/hbm/planned_bytes"];
+    let banks = ["/board_memory/sram/planned_bytes", "/board_memory/hbm/planned_bytes"];
     assert!(banks.map(|bank| number(&plan, bank)).iter().sum::<f64>() < 0x3_0000.into());
     let output = board.command("plan", "--sram 64KiB --hbm 1GiB").output().unwrap();
     assert!(String::from_utf8(output.stderr).unwrap().contains("has 192 KiB of memory"));

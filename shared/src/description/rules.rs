@@ -54,6 +54,7 @@ impl BoardFile {
                     || self.cores == 1 && flash.is_none(),
                 "the runtime of a Cortex-M has 1 core and no bootloader, so no [flash]",
             ),
+            (guard_bytes > 0 || self.cores == 1, "several `cores` need `guard_bytes` above 0"),
             (self.ticks_per_second > 0, "`ticks_per_second` must not be 0"),
             (
                 rom.is_none_or(|rom| {

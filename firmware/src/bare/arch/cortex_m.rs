@@ -38,6 +38,10 @@ _start:
     str     r1, [r0]
     dsb
     isb
+    ldr     r0, ={CCR}              @ Without its cache, a low-overhead loop branches each time.
+    ldr     r1, [r0]
+    orr     r1, r1, #{LOOP_CACHE}
+    str     r1, [r0]
     ldr     r0, ={FPCCR}            @ No handler returns, so none saves the floating-point state.
     ldr     r1, [r0]
     bic     r1, r1, #{PRESERVE_FLOATS}
@@ -95,6 +99,8 @@ __stacks:
     "#,
     VTOR = const VTOR,
     CPACR = const CPACR,
+    CCR = const CCR,
+    LOOP_CACHE = const LOB,
     FPCCR = const FPCCR,
     UNITS_ON = const FULL_ACCESS_TO_CP10_AND_CP11,
     PRESERVE_FLOATS = const ASPEN | LSPEN,
@@ -109,10 +115,13 @@ const CFSR: usize = 0xe000_ed28;
 const MMFAR: usize = 0xe000_ed34;
 const BFAR: usize = 0xe000_ed38;
 const CPACR: usize = 0xe000_ed88;
+const CCR: usize = 0xe000_ed14;
 const FPCCR: usize = 0xe000_ef34;
 
 /// In `CPACR`. It turns on the floating-point unit and Helium.
 const FULL_ACCESS_TO_CP10_AND_CP11: usize = 0xf << 20;
+// A bit of `CCR`.
+const LOB: u32 = 1 << 19;
 // Bits of `FPCCR`.
 const ASPEN: usize = 1 << 31;
 const LSPEN: usize = 1 << 30;
