@@ -64,6 +64,7 @@ pub(crate) enum Cause {
 
 impl Error {
     /// What a board's image lacks, if that is the cause.
+    #[cfg(feature = "cli")]
     pub(crate) fn not_in_image(&self) -> Option<String> {
         match &*self.0 {
             Cause::Engine(EngineError::Device(DeviceError::Lacks { what, .. })) => {
