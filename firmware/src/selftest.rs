@@ -7,7 +7,8 @@ use core::cell::Cell;
 use core::ops::Range;
 
 use forebay_shared::device::{GemmLayout, KernelTest};
-use forebay_shared::weight::{KV_BLOCK_POSITIONS, WeightType, kv_head_block_bytes};
+use forebay_shared::kv::KvType;
+use forebay_shared::weight::{KV_BLOCK_POSITIONS, WeightType};
 
 use crate::image::OPERATIONS;
 use crate::kernels::{
@@ -82,7 +83,7 @@ impl OperandLayout {
             KernelTest::Norms | KernelTest::Rope | KernelTest::Activations => {
                 (None, 3 * WIDTH, 2 * WIDTH)
             }
-            KernelTest::Attention => {
+            KernelTest::Attention | KernelTest::KvQ8_0 => {
                 (None, (QUERIES + 2 * POSITIONS) * HEAD_DIM, QUERIES * HEAD_DIM)
             }
             KernelTest::LatentAttention => (None, (QUERIES + LATENTS) * HEAD_DIM, QUERIES * RANK),
@@ -174,7 +175,10 @@ pub fn run(
             rows(kernels, test, x, out)
         }
         KernelTest::Attention if const { has_operations(KernelTest::Attention) } => {
-            attention(kernels, x, out, stack)?
+            attention(kernels, KvType::F16, x, out, stack)?
+        }
+        KernelTest::KvQ8_0 if const { has_operations(KernelTest::KvQ8_0) } => {
+            attention(kernels, KvType::Q8_0, x, out, stack)?
         }
         KernelTest::LatentAttention if const { has_operations(KernelTest::LatentAttention) } => {
             latent_attention(kernels, x, out, stack)?
@@ -256,18 +260,20 @@ fn rows(kernels: Kernels, test: KernelTest, x: &[f32], out: &mut [f32]) {
 /// The last few positions attend to a sliding window that spans two blocks.
 fn attention(
     kernels: Kernels,
+    ty: KvType,
     x: &[f32],
     out: &mut [f32],
     stack: &mut Stack,
 ) -> Result<(), OutOfSram> {
     let (queries, keys_and_values) = x.split_at(QUERIES * HEAD_DIM);
-    let block_bytes = kv_head_block_bytes(HEAD_DIM);
+    let block_bytes = ty.head_block_bytes(HEAD_DIM);
     let cache = stack.alloc::<u8>(2 * block_bytes)?;
     // No query may see the positions that stay NaN.
     cache.fill(0xff);
     for (position, pair) in keys_and_values.chunks(2 * HEAD_DIM).enumerate() {
         let block = &mut cache[position / KV_BLOCK_POSITIONS * block_bytes..][..block_bytes];
-        kernels.store_kv(
+        kernels.store_kv_as(
+            ty,
             block,
             position % KV_BLOCK_POSITIONS,
             &pair[..HEAD_DIM],
@@ -282,7 +288,7 @@ fn attention(
         core::array::from_fn(|query| query as u32..(POSITIONS - QUERIES + query + 1) as u32);
     let mut state = [Softmax::EMPTY; QUERIES];
     out.fill(0.0);
-    kernels.attend(HEAD_DIM, 0.2, queries, &visible, &blocks, out, &mut state);
+    kernels.attend_as(ty, HEAD_DIM, 0.2, queries, &visible, &blocks, out, &mut state);
     for (out, state) in out.chunks_mut(HEAD_DIM).zip(state) {
         kernels.scale(out, state.sum.recip());
     }

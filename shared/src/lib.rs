@@ -1,8 +1,8 @@
 //! What the host and the firmware must agree on, and nothing else. It is `no_std`, with no heap.
 //!
 //! [`device`] is their protocol over shared memory, [`program`] the operations, [`plan`] the memory
-//! plan, [`verify`] its verifier, [`weight`] the quantization types, [`flash`] the A/B images, and
-//! [`image`] what one of those holds.
+//! plan, [`verify`] its verifier, [`weight`] the quantization types, [`kv`] those of the KV cache,
+//! [`flash`] the A/B images, and [`image`] what one of those holds.
 
 #![cfg_attr(not(test), no_std)]
 
@@ -19,6 +19,7 @@ pub mod description;
 pub mod device;
 pub mod flash;
 pub mod image;
+pub mod kv;
 pub mod plan;
 pub mod program;
 #[cfg(feature = "std")]

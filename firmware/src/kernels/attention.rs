@@ -1,27 +1,29 @@
 //! The layout of a KV block, and attention over such blocks with an online softmax.
 //!
 //! A block holds its keys as `[head_dim][position]` and then its values as `[position][head_dim]`.
-//! Both GEMMs are then sums of scaled rows, with no reduction across lanes.
+//! Both GEMMs are then sums of scaled rows, with no reduction across lanes. That is all of an F16
+//! block; [`kv_q8`] has the Q8_0 one.
 
 use core::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
-use forebay_shared::weight::{KV_BLOCK_POSITIONS as BLOCK_POSITIONS, kv_head_block_bytes};
+use forebay_shared::kv::KvType;
+use forebay_shared::weight::KV_BLOCK_POSITIONS as BLOCK_POSITIONS;
 
 use super::float::Rows;
 use super::isa::with_floats;
 use super::simd::{MAX_LANES, Simd};
-use super::{Kernels, Shape, Strided, elementwise};
+use super::{Kernels, Shape, Strided, elementwise, kv_q8};
 
 /// Queries whose scores are held at once.
-const QUERY_TILE: usize = 12;
+pub(super) const QUERY_TILE: usize = 12;
 
 /// One KV head's part of a block of the KV cache.
 #[derive(Clone, Copy, Debug)]
 pub struct KvBlock<'a> {
     /// Its first position.
     pub first_position: u32,
-    /// What [`Kernels::store_kv`] wrote. Positions that no query sees may hold anything.
+    /// What [`Kernels::store_kv_as`] wrote. Positions that no query sees may hold anything.
     pub bytes: &'a [u8],
 }
 
@@ -44,9 +46,24 @@ impl Kernels {
     /// Writes one position's key and value into a block, rounded to the nearest finite
     /// F16.
     pub fn store_kv(&self, block: &mut [u8], position_in_block: usize, key: &[f32], value: &[f32]) {
+        self.store_kv_as(KvType::F16, block, position_in_block, key, value);
+    }
+
+    /// The same for a block of any type.
+    pub fn store_kv_as(
+        &self,
+        ty: KvType,
+        block: &mut [u8],
+        position_in_block: usize,
+        key: &[f32],
+        value: &[f32],
+    ) {
         let head_dim = key.len();
         assert!(position_in_block < BLOCK_POSITIONS && value.len() == head_dim);
-        assert_eq!(block.len(), kv_head_block_bytes(head_dim));
+        assert_eq!(block.len(), block_bytes(ty, head_dim));
+        if ty.is_quantized() {
+            return with_floats!(self, |s| kv_q8::store(s, block, position_in_block, key, value));
+        }
         let (keys, values) = block.as_chunks_mut::<2>().0.split_at_mut(BLOCK_POSITIONS * head_dim);
         with_floats!(self, |s| {
             round_to_f16(s, key, |at, half| keys[at * BLOCK_POSITIONS + position_in_block] = half);
@@ -54,8 +71,8 @@ impl Kernels {
         });
     }
 
-    /// Folds `blocks`, in order, into the `state` and `acc` of each query in `q`. Query `i` sees
-    /// the positions `visible[i]`.
+    /// Folds F16 `blocks`, in order, into the `state` and `acc` of each query in `q`. Query `i`
+    /// sees the positions `visible[i]`.
     ///
     /// Start from [`Softmax::EMPTY`] and zeros; after the last block, divide `acc` by the sum.
     #[expect(clippy::too_many_arguments)]
@@ -69,17 +86,34 @@ impl Kernels {
         acc: &mut [f32],
         state: &mut [Softmax],
     ) {
+        self.attend_as(KvType::F16, head_dim, scale, q, visible, blocks, acc, state);
+    }
+
+    /// The same for blocks of any type.
+    #[expect(clippy::too_many_arguments)]
+    pub fn attend_as(
+        &self,
+        ty: KvType,
+        head_dim: usize,
+        scale: f32,
+        q: &[f32],
+        visible: &[Range<u32>],
+        blocks: &[KvBlock],
+        acc: &mut [f32],
+        state: &mut [Softmax],
+    ) {
         assert!(q.len() == visible.len() * head_dim && acc.len() == q.len());
         assert_eq!(state.len(), visible.len());
         let mut scores = Scores([[0.0; BLOCK_POSITIONS]; QUERY_TILE]);
         with_floats!(self, |s| for (index, block) in blocks.iter().enumerate() {
-            assert_eq!(block.bytes.len(), kv_head_block_bytes(head_dim));
+            assert_eq!(block.bytes.len(), block_bytes(ty, head_dim));
             // Blocks lie far apart, where no hardware prefetcher would look for the next.
             let next = blocks.get(index + 1).unwrap_or(block).bytes.as_ptr().addr();
             let ahead = next.wrapping_sub(block.bytes.as_ptr().addr());
             for first in (0..visible.len()).step_by(QUERY_TILE) {
                 let end = visible.len().min(first + QUERY_TILE);
                 let tile = QueryTile {
+                    ty,
                     head_dim,
                     scale,
                     q: &q[first * head_dim..end * head_dim],
@@ -91,6 +125,12 @@ impl Kernels {
             }
         });
     }
+}
+
+/// Bytes of one head's block. An image without Q8_0 knows only F16's, so it fails on another.
+#[inline(always)]
+fn block_bytes(ty: KvType, head_dim: usize) -> usize {
+    if ty.is_quantized() { ty } else { KvType::F16 }.head_block_bytes(head_dim)
 }
 
 /// Hands the nearest finite F16 to each of `values` to `put`, with its index.
@@ -106,10 +146,11 @@ pub(super) fn round_to_f16<S: Simd>(s: S, values: &[f32], mut put: impl FnMut(us
 }
 
 #[repr(align(64))]
-struct Scores([[f32; BLOCK_POSITIONS]; QUERY_TILE]);
+pub(super) struct Scores(pub [[f32; BLOCK_POSITIONS]; QUERY_TILE]);
 
 /// At most [`QUERY_TILE`] queries.
 struct QueryTile<'a> {
+    ty: KvType,
     head_dim: usize,
     scale: f32,
     q: &'a [f32],
@@ -128,7 +169,7 @@ impl QueryTile<'_> {
         ahead: usize,
         scores: &mut Scores,
     ) {
-        let Self { head_dim, scale, q, visible, acc, state } = self;
+        let Self { ty, head_dim, scale, q, visible, acc, state } = self;
         let position_in_block =
             |at: u32| (at.saturating_sub(block.first_position) as usize).min(BLOCK_POSITIONS);
         let block_positions = |query: usize| {
@@ -145,10 +186,16 @@ impl QueryTile<'_> {
         let n = scored.len();
         let dense = &mut scores.as_flattened_mut()[..count * n];
         dense.fill(0.0);
-        let bytes = Strided::new(&keys[2 * scored.start..], 2 * BLOCK_POSITIONS, head_dim, 2 * n);
-        let q = Strided::new(q, head_dim, count, head_dim);
-        let shape = Shape { m: count, n, k: head_dim };
-        kernels.accumulate_f16(s, Rows { bytes, ahead }, q, shape, dense);
+        let quantized = kv_q8::Block { bytes: block.bytes, head_dim, ahead };
+        if ty.is_quantized() {
+            quantized.score(s, q, scored.clone(), dense);
+        } else {
+            let bytes =
+                Strided::new(&keys[2 * scored.start..], 2 * BLOCK_POSITIONS, head_dim, 2 * n);
+            let q = Strided::new(q, head_dim, count, head_dim);
+            let shape = Shape { m: count, n, k: head_dim };
+            kernels.accumulate_f16(s, Rows { bytes, ahead }, q, shape, dense);
+        }
         if n < BLOCK_POSITIONS {
             for query in (0..count).rev() {
                 let to = query * BLOCK_POSITIONS + scored.start;
@@ -168,14 +215,19 @@ impl QueryTile<'_> {
         // A hidden value may be NaN, so it is skipped, not multiplied by 0. The positions that all
         // queries see are taken together, and each query still meets its own in ascending order.
         let mut weigh = |queries: Range<usize>, block_positions: Range<usize>| {
-            if !block_positions.is_empty() {
+            if block_positions.is_empty() {
+                return;
+            }
+            let acc = &mut acc[queries.start * head_dim..queries.end * head_dim];
+            if ty.is_quantized() {
+                quantized.weigh(s, &scores[queries], block_positions, acc);
+            } else {
                 let shape = Shape { m: queries.len(), n: head_dim, k: block_positions.len() };
                 let bytes = &values[block_positions.start * 2 * head_dim..];
                 let bytes = Strided::new(bytes, 2 * head_dim, shape.k, 2 * head_dim);
                 let weights = &scores.as_flattened()
                     [queries.start * BLOCK_POSITIONS + block_positions.start..];
                 let weights = Strided::new(weights, BLOCK_POSITIONS, shape.m, shape.k);
-                let acc = &mut acc[queries.start * head_dim..queries.end * head_dim];
                 kernels.accumulate_f16(s, Rows { bytes, ahead }, weights, shape, acc);
             }
         };

@@ -26,6 +26,7 @@ mod gradient;
 #[cfg(all(target_arch = "arm", feature = "bare"))]
 mod helium;
 mod isa;
+mod kv_q8;
 mod lookahead;
 mod matmul;
 mod mla;

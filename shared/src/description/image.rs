@@ -45,7 +45,7 @@ impl ImageContents {
         let mut kinds = Vec::new();
         for program in plan.chips.iter().flat_map(Chip::programs) {
             for op in program.ops() {
-                kinds.push(op.kind());
+                kinds.extend(op.kinds(&program).iter());
                 types.extend(op.weight_types(&program).map(|(ty, _)| ty));
             }
         }

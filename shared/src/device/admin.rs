@@ -80,6 +80,8 @@ pub enum KernelTest {
         /// Whether that keeps the weights in its own memory.
         pinned: bool,
     },
+    /// A Q8_0 KV cache, and attention over it.
+    KvQ8_0,
 }
 
 impl KernelTest {
@@ -91,6 +93,7 @@ impl KernelTest {
             }
             Self::Rope => const { OpKinds::of(&[OpKind::Rope]) },
             Self::Attention => const { OpKinds::of(&[OpKind::Attention]) },
+            Self::KvQ8_0 => const { OpKinds::of(&[OpKind::KvQ8_0]) },
             Self::LatentAttention => const { OpKinds::of(&[OpKind::LatentAttention]) },
             Self::Recurrences => const { OpKinds::of(&[OpKind::Convolve, OpKind::DeltaRule]) },
             Self::Gradients => OpKinds::TRAINING,

@@ -10,9 +10,8 @@ mod gradients;
 use heapless::Vec;
 
 use super::*;
-use crate::weight::{
-    ActivationFormat, KV_BLOCK_POSITIONS, WeightType, kv_head_block_bytes, latent_block_bytes,
-};
+use crate::kv::KvType;
+use crate::weight::{ActivationFormat, KV_BLOCK_POSITIONS, WeightType, latent_block_bytes};
 use crate::{image, only_kinds_in};
 
 /// The widest row, in values. It keeps every size of a row far inside 32 bits.
@@ -119,6 +118,16 @@ impl Op {
         let mut checker = Checker { tables, demands };
         checker.op(*self)?;
         checker.finish(matches!(self, Self::Select(_)))
+    }
+
+    /// What an image must list to run it: its kind, and any that its KV cache needs.
+    pub fn kinds(&self, tables: &impl Tables) -> OpKinds {
+        let kv_type = match self {
+            Self::Attention(op) => tables.page_set(op.cache).and_then(|cache| op.kv_type(&cache)),
+            _ => None,
+        };
+        let for_cache = (kv_type == Some(KvType::Q8_0)).then_some(OpKind::KvQ8_0);
+        for_cache.into_iter().chain([self.kind()]).collect()
     }
 
     /// The types of the weights that it uses, each with its tensor's first page. An operation that
@@ -331,9 +340,11 @@ impl<T: Tables> Checker<'_, T> {
             shape(rows == 1 && columns == queries / head_dim)?;
             self.scratch(8 * queries / keys);
         }
-        self.page_set(op.cache, keys / head_dim * kv_head_block_bytes(head_dim))?;
+        let cache = self.tables.page_set(op.cache).ok_or(OpError::UnknownOperand)?;
+        let head_bytes = op.kv_type(&cache).ok_or(OpError::Shape)?.head_block_bytes(head_dim);
+        self.page_set(op.cache, keys / head_dim * head_bytes)?;
         let group = queries / keys;
-        self.scratch(kv_head_block_bytes(head_dim) + group * (8 * head_dim + 8));
+        self.scratch(head_bytes + group * (8 * head_dim + 8));
         Ok(())
     }
 

@@ -138,16 +138,20 @@ macro_rules! operations {
         #[non_exhaustive]
         pub enum OpKind {
             $($(#[$doc])* $variant = $kind,)*
+            /// What [`Attention`] needs besides for a Q8_0 KV cache. An image lists it and a board
+            /// states it like an operation, but no record has this kind.
+            KvQ8_0 = 63,
         }
 
         impl OpKind {
             /// Every kind.
-            pub const ALL: &[Self] = &[$(Self::$variant),*];
+            pub const ALL: &[Self] = &[$(Self::$variant,)* Self::KvQ8_0];
 
             /// Its name, for traces, errors and a board's description.
             pub const fn name(self) -> &'static str {
                 match self {
                     $(Self::$variant => stringify!($variant),)*
+                    Self::KvQ8_0 => "KvQ8_0",
                 }
             }
         }
@@ -313,7 +317,7 @@ operations! {
         pub out: View,
         /// Two words for each query head, which carry the online softmax from one page to the next.
         pub softmax: View,
-        /// One page for each block of positions.
+        /// One page for each block of positions. Their size states the [KV type](Self::kv_type).
         pub cache: PageSetId,
         /// Values in a head.
         pub head_dim: u32,

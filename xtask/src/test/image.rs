@@ -15,13 +15,14 @@ use super::tiny::Tiny;
 use crate::{build, process};
 
 /// Source files that only other operations and weight types reach.
-const UNLISTED_FILES: [&str; 8] = [
+const UNLISTED_FILES: [&str; 9] = [
     "check/experts.rs",
     "check/gradients.rs",
     "ops/experts/",
     "ops/delta_net.rs",
     "ops/mla.rs",
     "kernels/gradient.rs",
+    "kernels/kv_q8.rs",
     "kernels/recurrent.rs",
     "quant/codebooks.rs",
 ];
@@ -47,9 +48,12 @@ pub fn holds_only_what_is_listed(rig: &Rig) -> Result<()> {
 
     let report = report(&mut rig.command("selftest"))?;
     let checks = report["checks"].as_array().context("no checks came")?;
-    for (name, lacked) in
-        [("weights Q4_K", "Q4_K"), ("latent attention", "LatentAttention"), ("experts", "Route")]
-    {
+    for (name, lacked) in [
+        ("weights Q4_K", "Q4_K"),
+        ("latent attention", "LatentAttention"),
+        ("experts", "Route"),
+        ("q8_0 kv cache", "KvQ8_0"),
+    ] {
         let check = checks.iter().find(|check| check["name"] == name).context(name)?;
         let is_named = check["detail"].as_str().is_some_and(|detail| detail.contains(lacked));
         ensure!(check["result"] == "skipped" && is_named, "the selftest gave {check}");

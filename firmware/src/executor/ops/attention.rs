@@ -8,8 +8,9 @@
 use core::ops::Range;
 
 use forebay_shared::device::Failure;
+use forebay_shared::kv::KvType;
 use forebay_shared::program::{Access, Attention};
-use forebay_shared::weight::{KV_BLOCK_POSITIONS, kv_head_block_bytes};
+use forebay_shared::weight::KV_BLOCK_POSITIONS;
 use heapless::Vec;
 
 use super::vector::Vector;
@@ -37,6 +38,7 @@ pub(super) fn attend(
     operands: &Operands<'_>,
 ) -> Result<(), Failure> {
     let cache = operands.page_set()?;
+    let kv_type = op.kv_type(&cache).ok_or(Failure::BadStep)?;
     let input = step.input;
     let mut out = operands.write(op.out);
     let mut softmax = operands.write(op.softmax);
@@ -46,6 +48,7 @@ pub(super) fn attend(
         let read = |view| operands.read(view).rows(run.rows.clone());
         let sequence = Sequence {
             op,
+            kv_type,
             sinks: sinks.as_ref(),
             positions: run.positions.clone(),
             query: read(op.query),
@@ -82,6 +85,7 @@ pub(super) fn attend(
 /// One sequence's rows of the inputs.
 struct Sequence<'a> {
     op: &'a Attention,
+    kv_type: KvType,
     sinks: Option<&'a Vector<'a>>,
     positions: Range<u32>,
     query: Area<'a>,
@@ -129,7 +133,7 @@ impl AttentionTask<'_> {
         let sequence = self.sequence;
         let heads = sequence.kv_heads();
         let rows = sequence.query.row_count();
-        let head_bytes = kv_head_block_bytes(sequence.head_dim());
+        let head_bytes = sequence.kv_type.head_block_bytes(sequence.head_dim());
         let for_queries = workers.scratch_bytes().saturating_sub(head_bytes + 4 * ALIGN);
         let queries =
             MAX_QUERIES.min(for_queries / (8 * sequence.head_dim() + size_of::<Softmax>()));
@@ -187,7 +191,7 @@ impl AttentionTask<'_> {
         head: usize,
         head_blocks: &mut RowOfEach<'_>,
     ) -> Result<(), TaskError> {
-        let Sequence { positions, key, value, .. } = self.sequence;
+        let Sequence { kv_type, positions, key, value, .. } = self.sequence;
         let columns = head * self.sequence.head_dim()..(head + 1) * self.sequence.head_dim();
         self.covering(positions).try_for_each(|block| {
             let new = positions.start.max(block * BLOCK)
@@ -198,7 +202,13 @@ impl AttentionTask<'_> {
                     let row = (position - positions.start) as usize;
                     let key = core.read(key.row(row).columns(columns.clone()))?;
                     let value = core.read(value.row(row).columns(columns.clone()))?;
-                    core.kernels.store_kv(bytes, (position % BLOCK) as usize, key, value);
+                    core.kernels.store_kv_as(
+                        *kv_type,
+                        bytes,
+                        (position % BLOCK) as usize,
+                        key,
+                        value,
+                    );
                     Ok(())
                 })
             })
@@ -257,7 +267,8 @@ impl AttentionTask<'_> {
                     .collect();
                 let queries = &queries[values.clone()];
                 let sums = &mut sums[values];
-                core.kernels.attend(
+                core.kernels.attend_as(
+                    sequence.kv_type,
                     head_dim,
                     sequence.op.scale,
                     queries,

@@ -54,6 +54,20 @@ elements! {
     Bf16: 2, read_bf16;
 }
 
+/// The levels of a Q8_0 KV cache, without their scales.
+#[derive(Clone, Copy, Default)]
+pub struct I8;
+
+impl Element for I8 {
+    const BYTES: usize = 1;
+
+    #[inline(always)]
+    unsafe fn read<S: Simd>(s: S, from: *const u8) -> S::F {
+        // SAFETY: the caller vouches for a vector of levels.
+        unsafe { s.read_i8(from.cast()) }
+    }
+}
+
 /// `WeightType::Fp8` and `WeightType::Fp8Bf16`.
 ///
 /// An E4M3 whose bits move into an F16 is 256 times too small, subnormals included, and [`Scales`]

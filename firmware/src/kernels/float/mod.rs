@@ -23,8 +23,8 @@ use mul_add::MulAdd;
 pub(super) use mul_add::Pairs;
 pub(super) use pack::{Order, pack};
 pub(super) use panels::{MAX_PANELS, panel_bytes, panel_rows};
-pub(super) use transposed::Rows;
 pub use transposed::Shape;
+pub(super) use transposed::{Rows, accumulate_levels};
 
 use super::WeightTile;
 use super::compact::COMPACT;

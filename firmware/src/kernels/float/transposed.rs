@@ -2,6 +2,7 @@
 
 use forebay_shared::weight::WeightType;
 
+use super::element::I8;
 use super::{Element, with_element};
 use crate::kernels::compact::{COMPACT, across, zeros};
 use crate::kernels::isa::with_floats;
@@ -105,7 +106,7 @@ fn accumulate<S: Simd, E: Element>(s: S, w: Rows, x: Strided<f32>, shape: Shape,
         return;
     }
     assert!(w.bytes.holds(k, n * E::BYTES) && x.holds(m, k));
-    let operands = Operands { w, x, shape };
+    let operands = Operands { w, x, shape, acc_stride: n };
     enter!(s, {
         let mut column = 0;
         if const { S::REGISTERS >= 32 && !COMPACT } {
@@ -116,11 +117,34 @@ fn accumulate<S: Simd, E: Element>(s: S, w: Rows, x: Strided<f32>, shape: Shape,
     });
 }
 
+/// The same for one group of a Q8_0 KV block, which is too narrow for wider strips. Rows of `acc`
+/// are `acc_stride` floats apart, and no side of the shape is 0.
+#[inline(never)]
+pub fn accumulate_levels<S: Simd>(
+    s: S,
+    w: Rows,
+    x: Strided<f32>,
+    shape: Shape,
+    acc: &mut [f32],
+    acc_stride: usize,
+) {
+    let Shape { m, n, k } = shape;
+    assert!(m > 0 && (m - 1).saturating_mul(acc_stride).saturating_add(n) <= acc.len());
+    assert!(w.bytes.holds(k, n) && x.holds(m, k));
+    let operands = Operands { w, x, shape, acc_stride };
+    enter!(s, {
+        let column = operands.strips::<S, I8, 2>(s, 0, acc);
+        operands.ragged::<S, I8>(s, column, acc);
+    });
+}
+
 /// Operands whose sizes were checked against the shape.
 struct Operands<'a> {
     w: Rows<'a>,
     x: Strided<'a, f32>,
     shape: Shape,
+    /// Floats from one row of the accumulators to the next.
+    acc_stride: usize,
 }
 
 impl Operands<'_> {
@@ -156,7 +180,7 @@ impl Operands<'_> {
     /// Keeps `R` rows of `C` vectors in registers for all of `k`, and returns `R`.
     ///
     /// # Safety
-    /// The block must lie within the shape, and `acc` must have the shape's size.
+    /// The block must lie within the shape, and `acc` must hold the shape's rows.
     #[inline(always)]
     unsafe fn block<S: Simd, E: Element, const R: usize, const C: usize>(
         &self,
@@ -165,17 +189,17 @@ impl Operands<'_> {
         column: usize,
         acc: &mut [f32],
     ) -> usize {
-        let Self { w: Rows { bytes, ahead }, shape: Shape { n, k, .. }, .. } = *self;
+        let Self { w: Rows { bytes, ahead }, shape: Shape { k, .. }, acc_stride, .. } = *self;
         let stride = bytes.stride();
         let x_stride = self.x.stride();
-        // SAFETY: every index is within the shape, which `accumulate` checked against the operands.
+        // SAFETY: every index is within the shape, which was checked against the operands.
         unsafe {
-            let acc = acc.as_mut_ptr().add(row * n + column);
+            let acc = acc.as_mut_ptr().add(row * acc_stride + column);
             let x = self.x.as_ptr().add(row * x_stride);
             let mut sums = zeros::<S, R, C>(s);
             across!(r in R {
                 across!(c in C {
-                    sums[r][c] = s.read(acc.add(r * n + c * S::LANES));
+                    sums[r][c] = s.read(acc.add(r * acc_stride + c * S::LANES));
                 });
             });
             for k_index in 0..k {
@@ -194,7 +218,7 @@ impl Operands<'_> {
             }
             across!(r in R {
                 across!(c in C {
-                    s.write(acc.add(r * n + c * S::LANES), sums[r][c]);
+                    s.write(acc.add(r * acc_stride + c * S::LANES), sums[r][c]);
                 });
             });
         }
@@ -207,7 +231,7 @@ impl Operands<'_> {
         let Shape { m, n, k } = self.shape;
         for column in (first..n).step_by(S::LANES) {
             for row in 0..m {
-                let acc = &mut acc[row * n..][column..n];
+                let acc = &mut acc[row * self.acc_stride..][column..n];
                 let mut sum = s.load_some(acc);
                 for (k_index, &x) in self.x.row(row)[..k].iter().enumerate() {
                     let w = &self.w.bytes.row(k_index)[column * E::BYTES..n * E::BYTES];

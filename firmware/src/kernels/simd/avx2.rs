@@ -61,6 +61,12 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    unsafe fn read_i8(self, from: *const i8) -> __m256 {
+        // SAFETY: the token proves the instructions, and the caller vouches for the memory.
+        unsafe { _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(from.cast()))) }
+    }
+
+    #[inline(always)]
     unsafe fn write(self, to: *mut f32, v: __m256) {
         // SAFETY: the token proves the instructions, and the caller vouches for the memory.
         unsafe { _mm256_storeu_ps(to, v) }

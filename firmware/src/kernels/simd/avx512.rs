@@ -67,6 +67,12 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
     }
 
     #[inline(always)]
+    unsafe fn read_i8(self, from: *const i8) -> __m512 {
+        // SAFETY: the token proves the instructions, and the caller vouches for the memory.
+        unsafe { _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(from.cast()))) }
+    }
+
+    #[inline(always)]
     unsafe fn write(self, to: *mut f32, v: __m512) {
         // SAFETY: the token proves the instructions, and the caller vouches for the memory.
         unsafe { _mm512_storeu_ps(to, v) }

@@ -79,6 +79,9 @@ pub trait Simd: Copy {
     /// As for [`read`](Self::read).
     unsafe fn read_bf16(self, from: *const u16) -> Self::F;
     /// # Safety
+    /// As for [`read`](Self::read).
+    unsafe fn read_i8(self, from: *const i8) -> Self::F;
+    /// # Safety
     /// `LANES` values must be writable at `to`.
     unsafe fn write(self, to: *mut f32, v: Self::F);
 

@@ -60,6 +60,15 @@ impl<const DOT: bool> Simd for Neon<DOT> {
     }
 
     #[inline(always)]
+    unsafe fn read_i8(self, from: *const i8) -> float32x4_t {
+        // SAFETY: the token proves the instructions, and the caller vouches for the memory.
+        unsafe {
+            let bytes = vreinterpret_s8_u32(vdup_n_u32(from.cast::<u32>().read_unaligned()));
+            vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(bytes))))
+        }
+    }
+
+    #[inline(always)]
     unsafe fn write(self, to: *mut f32, v: float32x4_t) {
         // SAFETY: the token proves the instructions, and the caller vouches for the memory.
         unsafe { vst1q_f32(to, v) }

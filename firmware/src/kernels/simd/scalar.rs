@@ -59,6 +59,11 @@ impl Simd for Scalar {
         f32::from_bits(u32::from(unsafe { read_any(from) }) << 16)
     }
 
+    unsafe fn read_i8(self, from: *const i8) -> f32 {
+        // SAFETY: the caller vouches for one value.
+        f32::from(unsafe { *from })
+    }
+
     unsafe fn write(self, to: *mut f32, v: f32) {
         // SAFETY: the caller vouches for one value.
         unsafe { to.write(v) }

@@ -39,11 +39,11 @@ fn lacking(mut seen: ImageContents, planned: &Planned) -> String {
         for (number, program) in chip.programs().enumerate() {
             let shard = &shards[models.next().unwrap_or(0)];
             for (index, op) in program.ops().enumerate() {
-                if !seen.operations.contains(op.kind()) {
-                    seen.operations = seen.operations.union(OpKinds::of(&[op.kind()]));
+                for kind in op.kinds(&program).without(seen.operations).iter() {
+                    seen.operations = seen.operations.union(OpKinds::of(&[kind]));
                     operations.push(format!(
                         "{} (in {})",
-                        op.name(),
+                        kind.name(),
                         labels.of_op(number, index).layer
                     ));
                 }

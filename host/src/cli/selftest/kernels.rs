@@ -32,6 +32,7 @@ pub(super) fn kernel_tests() -> Vec<(String, Vec<KernelTest>)> {
         ("rope", KernelTest::Rope),
         ("activations", KernelTest::Activations),
         ("attention", KernelTest::Attention),
+        ("q8_0 kv cache", KernelTest::KvQ8_0),
         ("latent attention", KernelTest::LatentAttention),
         ("recurrences", KernelTest::Recurrences),
         ("gradients", KernelTest::Gradients),
