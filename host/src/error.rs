@@ -86,6 +86,7 @@ impl Error {
             | Cause::PlanFile(PlanFileError {
                 reason:
                     PlanFileErrorKind::OtherFlag { .. }
+                    | PlanFileErrorKind::OtherRouting(_)
                     | PlanFileErrorKind::NoDraft
                     | PlanFileErrorKind::FewerSequences(_),
                 ..

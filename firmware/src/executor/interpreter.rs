@@ -68,7 +68,15 @@ impl<'a> Loaded<'a> {
         let input = Input::new(words, plan.step, header, command)?;
         let pages = Pages::new(board, plan.page_table(words), banks, mailbox);
         workers.engine.begin_step();
-        let mut step = Step { workers, pages, peers, input, program: Program { header, words } };
+        let mut step = Step {
+            workers,
+            pages,
+            peers,
+            input,
+            program: Program { header, words },
+            preferred_choices: 0,
+            changed_choices: 0,
+        };
 
         let start = board.ticks();
         step.workers.time_tasks(None);
@@ -118,6 +126,8 @@ impl<'a> Loaded<'a> {
             engine_wait_ticks: waits.engine,
             peak_bytes,
             engine_multiply_adds: step.workers.engine.multiply_adds(),
+            preferred_choices: step.preferred_choices,
+            changed_choices: step.changed_choices,
         })
     }
 }

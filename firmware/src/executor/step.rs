@@ -16,4 +16,7 @@ pub(super) struct Step<'s, 'a> {
     pub peers: &'s mut Peers<'a>,
     pub input: Input<'s>,
     pub program: Program<'s, [AtomicU32]>,
+    /// The choices of cache-aware routing so far, and those that it has changed.
+    pub preferred_choices: u64,
+    pub changed_choices: u64,
 }

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use forebay_shared::device::{EngineCapabilities, GemmLayout, Table};
 use forebay_shared::plan::{Chip, PagePlacement, Plan, PlannedPage, Program};
 use forebay_shared::program::{
-    Access, BufferId, GemmOp, Op, OpRecord, PageId, Rows, Unit, WeightRecord,
+    Access, BufferId, GemmOp, OpRecord, PageId, Rows, Unit, WeightRecord,
 };
 use forebay_shared::verify::{self, Verified, VerifyError};
 use forebay_shared::weight::ActivationFormat;
@@ -140,10 +140,8 @@ fn assign_chip(chip: &mut Chip, request: &EngineRequest, assignment: &mut Assign
 /// The operations of a program that leave the cores, by number: GEMMs, and with `None` their packs.
 fn choose(program: &Program<'_, [u32]>, request: &EngineRequest) -> BTreeMap<u32, Option<GemmOp>> {
     // A router is tiny, and a last bit of its logits can pick another expert.
-    let router_logits: BTreeSet<BufferId> = program
-        .ops()
-        .filter_map(|op| if let Op::Route(op) = op { Some(op.logits.buffer) } else { None })
-        .collect();
+    let router_logits: BTreeSet<BufferId> =
+        program.ops().filter_map(|op| Some(op.route()?.logits.buffer)).collect();
 
     let mut chosen = BTreeMap::new();
     let mut packed = BTreeSet::new();

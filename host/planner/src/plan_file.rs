@@ -67,6 +67,8 @@ pub enum PlanFileErrorKind {
     OtherProgram,
     #[error("it was made with {flag} {made_with}\nleave {flag} out, or {ADVICE}")]
     OtherFlag { flag: &'static str, made_with: String },
+    #[error("it was made with {0}\ngive that here too, or {ADVICE}")]
+    OtherRouting(String),
     #[error("it has no room for a draft model\nleave out the draft, or the plan")]
     NoDraft,
     #[error("it was made with --parallel {0}\ngive that here too, or plan again with more")]

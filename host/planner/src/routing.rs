@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use forebay_shared::program::{BufferId, Choice, Op};
+use forebay_shared::program::{BufferId, CacheAwareRoute, Choice, Op};
 
 /// For each buffer of routes. A shared expert's gate is a router too, so the last one will not do.
 #[derive(Debug, Default)]
@@ -12,7 +12,7 @@ impl ChoiceProbabilities {
     /// Takes a program's operations in their order. Gives 1 for any that uses no routed expert.
     pub fn follow(&mut self, op: &Op) -> f64 {
         let segments = match op {
-            Op::Route(op) => {
+            Op::Route(op) | Op::CacheAwareRoute(CacheAwareRoute { route: op, .. }) => {
                 let top_k = op.out.width / Choice::WORDS;
                 self.0.insert(op.out.buffer, f64::from(top_k) / f64::from(op.logits.width));
                 return 1.0;

@@ -68,6 +68,13 @@ pub(super) struct ModelFlags {
     /// Follow a plan that `forebay plan -o` has saved
     #[arg(long, value_name = "FILE", conflicts_with = "chunk", help_heading = "Memory")]
     plan: Option<PathBuf>,
+
+    /// Read fewer experts, and change the answer: a cached expert's score gets a bonus of this many standard deviations [without a value: 0.8]
+    #[arg(long, value_name = "STRENGTH", allow_negative_numbers = true, help_heading = "Routing")]
+    prefer_cached_experts: Option<Option<f32>>,
+    /// The experts of each layer that this routing takes to be cached [default: what --memory holds]
+    #[arg(long, value_name = "N", requires = "prefer_cached_experts", help_heading = "Routing")]
+    assume_cached_experts: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
@@ -125,6 +132,10 @@ impl ModelFlags {
                 ExpertStrategy::Scalar => MoeExpertStrategy::Scalar,
                 ExpertStrategy::TensorCore => MoeExpertStrategy::TensorCore,
             },
+            prefer_cached_experts: self
+                .prefer_cached_experts
+                .map(|strength| strength.unwrap_or(Options::RECOMMENDED_PREFERENCE)),
+            assume_cached_experts: self.assume_cached_experts,
             memory,
             sram,
             hbm,

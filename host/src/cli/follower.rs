@@ -7,16 +7,20 @@ use forebay_shared::verify;
 
 use crate::session::engine_setup;
 use crate::session::model_set::ModelSet;
+use crate::session::preference::{self, Routing};
 use crate::{Error, Model, Options};
 
 /// Returns when rank 0 is done.
 pub(super) fn run(model: &Model, options: &Options, mut machines: Machines) -> Result<(), Error> {
     let Some(broadcast) = machines.receive_plan()? else { return Ok(()) };
+    let plan = Plan::decode(&broadcast.plan).ok().and_then(|plan| verify::plan(plan).ok());
+    // Rank 0 has sized the model of the expert cache, by its own memory.
+    let routing = plan.as_ref().and_then(|plan| preference::of_plan(plan)).map(Routing::Preferring);
+    let model = &routing.map_or_else(|| model.clone(), |routing| model.with_routing(routing));
     let models = ModelSet::new(model, options);
     let prepare = || {
         let board = options.board_spec()?;
         let is_same = broadcast.checkpoints == models.fingerprints()?;
-        let plan = Plan::decode(&broadcast.plan).ok().and_then(|plan| verify::plan(plan).ok());
         let adopt = |plan| forebay_planner::adopt(&models.workloads(), plan, broadcast.context);
         let planned = plan.filter(|_| is_same).and_then(adopt).ok_or_else(|| {
             Error::usage(format!(

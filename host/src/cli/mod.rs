@@ -22,6 +22,7 @@ mod probe;
 mod profile;
 mod progress;
 mod prompt;
+mod routing;
 mod run;
 mod run_flags;
 mod selftest;

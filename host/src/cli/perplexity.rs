@@ -8,9 +8,10 @@ use std::path::PathBuf;
 use forebay_driver::engine::{BatchEntry, Engine};
 use serde_json::json;
 
-use super::console::{print, print_json};
+use super::console::{note, print, print_json};
 use super::flags::ModelFlags;
 use super::prompt::{read_text, token_id};
+use super::routing::{self, RoutingReport};
 use crate::scheduler::SequenceSlot;
 use crate::{Error, Options};
 
@@ -83,8 +84,12 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
         score(&mut session.engine, tokens, &mut logits, &mut losses)?;
     }
     let perplexity = (losses.iter().sum::<f64>() / losses.len() as f64).exp();
+    let report = RoutingReport::of(&session);
+    report.iter().for_each(note);
     if args.model.json {
-        return print_json(&json!({"perplexity": perplexity, "scored_tokens": losses.len()}));
+        let mut whole = json!({"perplexity": perplexity, "scored_tokens": losses.len()});
+        whole[routing::JSON_KEY] = report.as_ref().map(RoutingReport::json).into();
+        return print_json(&whole);
     }
     print(format_args!("perplexity {perplexity:.4}, over {} tokens\n", losses.len()))
 }

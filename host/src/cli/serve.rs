@@ -102,6 +102,7 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
     let _ = signals::catch_stop_requests();
     let mut session = model.load(&options)?;
     super::engine::note_choice(&session);
+    super::routing::note_settings(&session.model);
     session.warm_up()?;
 
     let url = format!("http://{address}");

@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 
 use super::bottleneck::{Bottleneck, WaitShares};
 use super::engine::{self, EngineReport};
+use super::routing::{self, RoutingReport};
 use crate::scheduler::Timing;
 use crate::{ExecutionResidency, Finish, Options, Session};
 
@@ -39,6 +40,7 @@ pub(super) struct Summary {
     spilled_bytes: u64,
     experts: ExpertCounters,
     expert_capacity: usize,
+    routing: Option<RoutingReport>,
     waits: WaitShares,
     /// While the disk had reads in flight.
     disk_bytes_per_second: f64,
@@ -104,6 +106,7 @@ impl Summary {
             spilled_bytes: after.disk.spilled_bytes,
             experts: after.disk.experts - before.disk.experts,
             expert_capacity: engine.expert_capacity(),
+            routing: RoutingReport::of(session),
             waits: WaitShares::between(&before, &after),
             disk_bytes_per_second: ratio(read as f64, seconds(after.disk.busy, before.disk.busy)),
         }
@@ -158,6 +161,7 @@ impl Summary {
             "guesses": self.timing.drafted_tokens,
             "right_guesses": self.timing.accepted_tokens,
         });
+        whole[routing::JSON_KEY] = self.routing.as_ref().map(RoutingReport::json).into();
         engine::add_json(&mut whole, self.engine.as_ref(), self.engine_share);
         whole
     }
@@ -249,6 +253,7 @@ impl fmt::Display for Summary {
             writeln!(f, "  engine  {}: {percent:.0}% of the multiply-adds", engine.name())?;
             engine.memory().map_or(Ok(()), |memory| writeln!(f, "          {memory}"))?;
         }
+        self.routing.iter().try_for_each(|routing| writeln!(f, "  {routing}"))?;
         if self.spilled_bytes > 0 {
             writeln!(f, "  spilled {} of KV cache to disk", Size(self.spilled_bytes))?;
         }

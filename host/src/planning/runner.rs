@@ -195,6 +195,9 @@ fn check_options(options: &Options, max_results: usize) -> Result<(), Error> {
         Options { draft: Some(_), .. } => {
             "a graph has no draft model\nleave `draft` out".to_owned()
         }
+        Options { prefer_cached_experts: Some(_), .. } => {
+            "a graph has no experts to prefer\nleave `prefer_cached_experts` out".to_owned()
+        }
         &Options { context: Some(context), .. }
             if (1..max_results).contains(&(context as usize)) =>
         {

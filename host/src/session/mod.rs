@@ -10,6 +10,7 @@ mod model;
 pub(crate) mod model_set;
 mod options;
 pub(crate) mod plan;
+pub(crate) mod preference;
 mod saved_plan;
 mod speculation;
 
@@ -58,6 +59,7 @@ impl Session {
         machines: Machines,
     ) -> Result<Self, Error> {
         let options = &Options { machines: machines.count() as u32, ..options.clone() };
+        let model = &preference::apply(model, options)?;
         let models = ModelSet::new(model, options);
         let board = options.board_spec()?;
         speculation::check_draft_model(models)?;
@@ -141,6 +143,11 @@ impl Session {
     /// The share of all multiply-adds so far that a matrix engine has done, from 0 to 1.
     pub fn engine_share(&self) -> f64 {
         self.engine.totals().engine_share()
+    }
+
+    /// The choices of experts so far that [`Options::prefer_cached_experts`] has changed.
+    pub fn changed_expert_choices(&self) -> u64 {
+        self.engine.totals().changed_choices
     }
 
     /// Whether the weights are resident on the chip, or stream from host RAM or from the disk.

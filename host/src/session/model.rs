@@ -10,6 +10,7 @@ use forebay_checkpoint::hub::{self, Download, HeaderOnlyCheckpoint};
 use forebay_models::{Description, describe};
 use forebay_planner::Workload;
 
+use super::preference::Routing;
 use crate::error::Error;
 #[cfg(feature = "text")]
 use crate::tokenizer::Tokenizer;
@@ -18,10 +19,13 @@ use crate::tokenizer::Tokenizer;
 #[derive(Clone)]
 pub struct Model(Arc<Opened>);
 
+#[derive(Clone)]
 struct Opened {
     name: String,
-    checkpoint: Checkpoint,
+    checkpoint: Arc<Checkpoint>,
     description: Description,
+    /// `None` unless cached experts were asked to be preferred.
+    routing: Option<Routing>,
 }
 
 impl Model {
@@ -67,7 +71,25 @@ impl Model {
         let checkpoint = Checkpoint::open(path)?;
         let description = describe(&checkpoint)?;
         let name = given.file_name().unwrap_or(given.as_os_str()).to_string_lossy().into_owned();
-        Ok(Self(Arc::new(Opened { name, checkpoint, description })))
+        Ok(Self(Arc::new(Opened {
+            name,
+            checkpoint: Arc::new(checkpoint),
+            description,
+            routing: None,
+        })))
+    }
+
+    /// The same checkpoint, with a graph that routes so.
+    pub(crate) fn with_routing(&self, routing: Routing) -> Self {
+        let mut opened = Opened { routing: Some(routing), ..Opened::clone(&self.0) };
+        if let Some(preference) = routing.preference() {
+            opened.description.graph.prefer_cached_experts(preference);
+        }
+        Self(Arc::new(opened))
+    }
+
+    pub(crate) fn routing(&self) -> Option<Routing> {
+        self.0.routing
     }
 
     /// Loads the model's tokenizer and chat template.

@@ -9,7 +9,8 @@ use forebay_shared::plan::ExecutionResidency;
 use super::model::Model;
 
 /// The board and the budgets of a [`Session`](super::Session). No choice here changes a logit,
-/// except those of the board, the matrix engine and the experts' strategy. With float weights on
+/// except those of the board, the matrix engine, the experts' strategy and
+/// [`prefer_cached_experts`](Self::prefer_cached_experts). With float weights on
 /// a matrix engine, the last bits also depend on the chunk and the batch.
 ///
 /// Sizes are in bytes. What is not chosen follows the machine.
@@ -31,6 +32,8 @@ pub struct Options {
     pub(crate) staged: bool,
     pub(crate) expert_strategy: MoeExpertStrategy,
     pub(crate) expert_backward_strategy: MoeExpertStrategy,
+    pub(crate) prefer_cached_experts: Option<f32>,
+    pub(crate) assume_cached_experts: Option<u32>,
     pub(crate) memory: Option<u64>,
     pub(crate) sram: Option<u64>,
     pub(crate) hbm: Option<u64>,
@@ -70,6 +73,8 @@ impl Default for Options {
             staged: false,
             expert_strategy: MoeExpertStrategy::Auto,
             expert_backward_strategy: MoeExpertStrategy::Auto,
+            prefer_cached_experts: None,
+            assume_cached_experts: None,
             memory: None,
             sram: None,
             hbm: None,
@@ -102,6 +107,9 @@ macro_rules! setters {
 }
 
 impl Options {
+    /// The recommended strength of [`prefer_cached_experts`](Self::prefer_cached_experts).
+    pub const RECOMMENDED_PREFERENCE: f32 = 0.8;
+
     /// The board, by a name that `forebay devices` lists. `native` runs on threads of this process.
     pub fn board(self, board: impl Into<String>) -> Self {
         Self { board: board.into(), ..self }
@@ -139,6 +147,13 @@ impl Options {
         /// A draft model for speculative decoding: a small one with the same vocabulary, which
         /// stays in memory.
         draft: Model,
+        /// Cache-aware routing, which reads fewer of a [`Model`]'s experts and changes its answers.
+        /// A cached expert's score gets a bonus of this many standard deviations, for the choice
+        /// only. [`RECOMMENDED_PREFERENCE`](Self::RECOMMENDED_PREFERENCE) is a good one.
+        prefer_cached_experts: f32,
+        /// The experts of each layer that cache-aware routing takes to be cached. By default that
+        /// follows from [`memory`](Self::memory), and so the answers do too.
+        assume_cached_experts: u32,
         /// The flash file that an emulated board boots.
         flash: impl Into<PathBuf>,
         /// The chips that share the model by tensor parallelism, each a board of its own.

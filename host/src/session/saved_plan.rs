@@ -4,6 +4,7 @@ use std::path::Path;
 
 use forebay_driver::device::BoardSpec;
 use forebay_os::limits;
+use forebay_planner::graph::Preference;
 use forebay_planner::plan_file::{self, Origin, PlanFileErrorKind};
 use forebay_planner::{PlanRequest, Planned};
 use forebay_shared::plan::{Fingerprint, Plan};
@@ -12,6 +13,7 @@ use forebay_shared::verify;
 use super::budget;
 use super::model::Model;
 use super::options::Options;
+use super::preference::{self, Routing};
 use crate::error::Error;
 
 pub(super) fn restore(
@@ -26,6 +28,7 @@ pub(super) fn restore(
     let checkpoint = model.checkpoint().fingerprint(origin.checkpoint.weights.is_some())?;
     check_origin(&origin, checkpoint, board).map_err(refuse)?;
     check_choices(&plan, &origin, options).map_err(refuse)?;
+    check_routing(&plan, model).map_err(refuse)?;
 
     let as_planned = Options {
         chips: Some(plan.manifest.chips / options.machines),
@@ -101,6 +104,18 @@ fn check_choices(plan: &Plan, origin: &Origin, options: &Options) -> Result<(), 
     same("--cores", options.cores, plan.cores_per_chip())?;
     same("--context", options.context, origin.context)?;
     same("--residency", options.residency, plan.residency.mode)
+}
+
+/// A plan that changes the answers is followed only where the options ask for the same change.
+fn check_routing(plan: &Plan, model: &Model) -> Result<(), PlanFileErrorKind> {
+    let flag = "--prefer-cached-experts";
+    match preference::of_plan(plan) {
+        planned if planned == model.routing().and_then(Routing::preference) => Ok(()),
+        None => Err(PlanFileErrorKind::OtherFlag { flag, made_with: "off".to_owned() }),
+        Some(Preference { strength, capacity }) => Err(PlanFileErrorKind::OtherRouting(format!(
+            "{flag} {strength} --assume-cached-experts {capacity}"
+        ))),
+    }
 }
 
 /// `needs` is the memory for everything, of which `taken` may be in use already.

@@ -24,6 +24,7 @@ mod kernels;
 mod machines;
 mod own_graph;
 mod plans;
+mod preference;
 mod profile;
 mod ranks;
 mod released;

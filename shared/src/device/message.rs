@@ -105,6 +105,10 @@ pub struct StepReport {
     pub peak_bytes: [u64; 2],
     /// The multiply-adds that it gave to the matrix engine.
     pub engine_multiply_adds: u64,
+    /// The choices of experts that cache-aware routing made.
+    pub preferred_choices: u64,
+    /// Those that plain top-k would not have made.
+    pub changed_choices: u64,
 }
 
 /// Why the device gave up on a command.

@@ -274,6 +274,7 @@ impl<T: Tables> Checker<'_, T> {
                     self.scratch(8 * width.min(Exchange::TILE_COLUMNS));
                 }
                 Op::Route(op) => self.route(&op)?,
+                Op::CacheAwareRoute(op) => self.cache_aware_route(&op)?,
                 Op::Announce(op) => self.announce(&op)?,
                 Op::Dispatch(op) => self.dispatch(&op)?,
                 Op::ExpertMatMul(op) => self.expert_mat_mul(&op)?,

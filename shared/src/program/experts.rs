@@ -85,6 +85,18 @@ impl Choice {
     pub const WORDS: u32 = size_of::<Self>() as u32 / 4;
 }
 
+/// One expert in a sequence's model of the expert cache. A sequence starts from zeros.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+pub struct ModelledExpert {
+    /// A fast moving average of whether a token has chosen it.
+    pub recency: f32,
+    /// A slow one.
+    pub frequency: f32,
+    /// 1 if the model holds it.
+    pub is_cached: u32,
+}
+
 /// The segments that an operation works on: those of a run of a layer's experts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]

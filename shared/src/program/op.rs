@@ -439,6 +439,19 @@ operations! {
         pub out: View,
     }
 
+    /// Cache-aware routing: a [`Route`] whose ranks get a bonus for the experts that the sequence's
+    /// model of the expert cache holds. Step rows advance that model; prefetch rows only read it.
+    CacheAwareRoute = 80 {
+        /// The operands and the rule. Groups and weights follow from the scores without the bonus.
+        pub route: Route,
+        /// Each sequence's [`ModelledExpert`](super::ModelledExpert)s.
+        pub state: PageSetId,
+        /// The bonus, in standard deviations of the row's ranks.
+        pub strength: f32,
+        /// The most experts that the model holds.
+        pub capacity: u32,
+    }
+
     /// Tells the host which experts have rows. The device uses no others before it next does so.
     Announce = 65 {
         /// The experts.
@@ -602,6 +615,23 @@ operations! {
         /// 1 for what the device has written, 0 for what the host has.
         pub to_host: u32,
     }
+}
+
+impl Op {
+    /// The operands and the rule of a router, be it plain or cache-aware.
+    pub const fn route(&self) -> Option<&Route> {
+        match self {
+            Self::Route(route) | Self::CacheAwareRoute(CacheAwareRoute { route, .. }) => {
+                Some(route)
+            }
+            _ => None,
+        }
+    }
+}
+
+impl CacheAwareRoute {
+    /// A row keeps this many of its best experts, cached or not.
+    pub const KEPT: usize = 2;
 }
 
 impl Exchange {

@@ -55,6 +55,7 @@ pub(super) fn run(
             Op::Exchange(op) => exchange::exchange(step, op, operands),
             Op::Select(op) => rows::select(step, op, operands),
             Op::Route(op) => experts::route(step, op, operands),
+            Op::CacheAwareRoute(op) => experts::cache_aware_route(step, op, operands),
             Op::Announce(op) => experts::announce(step, op, operands),
             Op::Dispatch(op) =>
                 experts::with_kernels(step, |it| experts::dispatch(it, op, operands)),

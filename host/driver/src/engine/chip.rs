@@ -223,8 +223,13 @@ impl RunningChip {
         let work = &self.work[input.program.index()];
         let work = work.multiply_adds(input.tokens.len() as u32, input.output_rows(), positions);
         self.totals.multiply_adds = self.totals.multiply_adds.saturating_add(work);
-        let on_engine = &mut self.totals.engine_multiply_adds;
-        *on_engine = on_engine.saturating_add(report.engine_multiply_adds);
+        for (total, count) in [
+            (&mut self.totals.engine_multiply_adds, report.engine_multiply_adds),
+            (&mut self.totals.preferred_choices, report.preferred_choices),
+            (&mut self.totals.changed_choices, report.changed_choices),
+        ] {
+            *total = total.saturating_add(count);
+        }
 
         let (Some(timeline), Some(labels)) = (self.timeline.take(), &self.labels) else {
             return Ok(());

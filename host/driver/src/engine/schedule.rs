@@ -44,7 +44,7 @@ pub(super) struct Schedule {
     weights: [Vec<PageId>; 2],
     /// Those uses that may have a page that is not pinned on the device, in order.
     on_demand: Vec<OnDemand>,
-    /// Whether the routing for an expert prefetch would itself have to wait for streamed weights.
+    /// Whether the routing for an expert prefetch would itself have to wait for streamed pages.
     prefetch_streams: bool,
 }
 
@@ -71,7 +71,7 @@ impl Schedule {
                             .extend(streamed.next().map(|_| (used, op.page_access(&used).into())))
                     }
                     PageUse::Experts(..) => {}
-                    PageUse::Weight(..) if demands.rows == Rows::PREFETCH => {
+                    PageUse::Weight(..) | PageUse::Set(..) if demands.rows == Rows::PREFETCH => {
                         schedule.prefetch_streams |= streamed.next().is_some()
                     }
                     PageUse::Weight(..) => {

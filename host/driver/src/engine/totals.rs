@@ -22,6 +22,10 @@ pub struct Totals {
     pub multiply_adds: u64,
     /// Those that a matrix engine did, as the firmware counted them.
     pub engine_multiply_adds: u64,
+    /// The choices of experts that cache-aware routing made, rejected draft tokens' included.
+    pub preferred_choices: u64,
+    /// Those that plain top-k would not have made.
+    pub changed_choices: u64,
     /// What the pager has read and written.
     pub disk: Counters,
 }
@@ -39,6 +43,9 @@ impl Totals {
             engine_multiply_adds: self
                 .engine_multiply_adds
                 .saturating_add(other.engine_multiply_adds),
+            // Every chip routes every row.
+            preferred_choices: self.preferred_choices.max(other.preferred_choices),
+            changed_choices: self.changed_choices.max(other.changed_choices),
             disk: self.disk + other.disk,
         }
     }

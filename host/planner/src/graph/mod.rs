@@ -5,6 +5,7 @@
 
 mod builder;
 mod ir;
+mod preference;
 
 pub use builder::{
     AttentionSpec, Builder, DeltaNetSpec, ExpertActivations, ExpertProjection, ExpertStacks, Input,
@@ -13,3 +14,4 @@ pub use forebay_shared::program::{Epilogue, Function, Norm, View, WeightId};
 pub use ir::{
     Graph, Location, LookupKey, PageSet, PageSetKind, RECURRENT_SNAPSHOTS, Stored, Value, Weight,
 };
+pub use preference::Preference;

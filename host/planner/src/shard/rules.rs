@@ -4,9 +4,9 @@
 use std::collections::HashMap;
 
 use forebay_shared::program::{
-    Activate, AddBias, Announce, Attention, Combine, Demands, Dispatch, Epilogue, ExpertBias,
-    ExpertGate, ExpertMatMul, LatentAttention, Lookup, MatMul, MatMulHeads, MatMulTransposed,
-    Normalize, Op, Rope, Segments,
+    Activate, AddBias, Announce, Attention, CacheAwareRoute, Combine, Demands, Dispatch, Epilogue,
+    ExpertBias, ExpertGate, ExpertMatMul, LatentAttention, Lookup, MatMul, MatMulHeads,
+    MatMulTransposed, Normalize, Op, Rope, Segments,
 };
 
 use super::partition::Partition;
@@ -43,7 +43,9 @@ impl<'a> Sharder<'a> {
                     ]);
                 }
                 // Every chip routes, so that none waits to hear which of its experts to read.
-                Op::Route(op) => preferred_partitions.extend([(op.logits, None)]),
+                Op::Route(op) | Op::CacheAwareRoute(CacheAwareRoute { route: op, .. }) => {
+                    preferred_partitions.extend([(op.logits, None)])
+                }
                 _ => {}
             }
         }

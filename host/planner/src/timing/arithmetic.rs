@@ -89,6 +89,7 @@ impl Arithmetic {
             Op::Rope(op) => 3.0 * f64::from(op.values.width / op.head_dim * op.table.width),
             Op::AddBias(_) | Op::ExpertBias(_) => 2.0 * out,
             Op::Route(op) => f64::from(op.logits.width) * SOFTMAX,
+            Op::CacheAwareRoute(op) => f64::from(op.route.logits.width) * SOFTMAX,
             Op::Dispatch(op) => {
                 let packing = f64::from(op.input.width) * (norm(op.norm) + pack(op.format_code));
                 packing + COPY * out

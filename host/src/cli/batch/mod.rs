@@ -19,6 +19,7 @@ use super::progress::Progress;
 use super::run_flags::RunFlags;
 use super::summary::{Summary, finish_name};
 use crate::scheduler::SequenceSlot;
+use crate::session::preference;
 use crate::{Error, Options, Session};
 
 const DEFAULT_PARALLEL: u32 = 8;
@@ -37,7 +38,9 @@ pub(super) fn run(args: &RunFlags, path: &Path, machines: Machines) -> Result<()
         ));
     }
     let lines = input::read(path)?;
-    let model = args.model.open()?;
+    // The results' keys cover the graph, and so its routing.
+    let caps = Options { machines: machines.count() as u32, ..args.model.options() };
+    let model = preference::apply(&args.model.open()?, &caps)?;
     let Batch { mut entries, longest_line_bytes } = input::encode(path, lines, args, &model)?;
     let total = entries.len();
     let mut results = Results::open(&output, &mut entries)?;

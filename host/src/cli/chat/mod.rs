@@ -17,6 +17,7 @@ use super::answer_flags::TurnFlags;
 use super::console::{note, print_json};
 use super::flags::ModelFlags;
 use super::progress::Progress;
+use super::routing::{self, RoutingReport};
 use super::summary::finish_name;
 use crate::conversation::{ChatCodec, ChatMessage, Conversation};
 use crate::scheduler::{Request, SequenceSlot};
@@ -74,6 +75,7 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
         model.load(&Options { reserved_bytes: ENCODING_BYTES * max_bytes, ..options })?;
     note(format_args!("{}: {}, context {}", model.name(), session.residency(), session.context()));
     super::engine::note_choice(&session);
+    routing::note_settings(&session.model);
     let mut messages =
         saved.map(|saved| saved.restore(&mut session)).transpose()?.unwrap_or_default();
     if !messages.is_empty() {
@@ -106,7 +108,10 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
         }
     }
     if args.model.json {
-        print_json(&json!({"messages": chat.conversation.messages, "answers": chat.answers}))?;
+        let report = RoutingReport::of(&chat.session);
+        let mut whole = json!({"messages": chat.conversation.messages, "answers": chat.answers});
+        whole[routing::JSON_KEY] = report.as_ref().map(RoutingReport::json).into();
+        print_json(&whole)?;
     }
     Ok(())
 }

@@ -37,6 +37,9 @@ struct Header {
     tokens: Vec<u32>,
     /// The pages' number and their bytes in all, which differ between numbers of chips.
     pages: (usize, usize),
+    /// The strength and the modelled cache's size, if the routing preferred cached experts.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    preference: Option<(f32, u32)>,
 }
 
 pub(super) struct PromptCache<'a> {
@@ -83,6 +86,10 @@ fn extent(pages: &[StatePage]) -> (usize, usize) {
     (pages.len(), pages.iter().map(|page| page.bytes).sum())
 }
 
+fn preference(session: &Session) -> Option<(f32, u32)> {
+    session.model.routing()?.preference().map(|it| (it.strength, it.capacity))
+}
+
 impl<'a> PromptCache<'a> {
     /// Fails now if the file could not be written later.
     pub fn new(path: &'a Path, model: &'a Model) -> Result<Self, Error> {
@@ -127,6 +134,7 @@ impl<'a> PromptCache<'a> {
     }
 
     pub fn save(&self, messages: &[ChatMessage], session: &mut Session) -> Result<(), Error> {
+        let preference = preference(session);
         let engine = &mut session.engine;
         let sequence = SequenceSlot::FIRST.sequence();
         let pages = engine.state_pages(sequence);
@@ -136,6 +144,7 @@ impl<'a> PromptCache<'a> {
             messages: messages.to_vec(),
             tokens: engine.tokens(sequence).to_vec(),
             pages: extent(&pages),
+            preference,
         };
         let unwritable = |error| Error::file("write", self.path)(error);
         let header = serde_json::to_vec(&header).map_err(|error| unwritable(error.into()))?;
@@ -174,6 +183,13 @@ impl Saved<'_> {
             let cause =
                 format!("it holds {tokens} tokens, and the context is {context}\nraise --context");
             return Err(unusable(io::Error::other(cause)));
+        }
+        if header.preference != preference(session) {
+            note(format_args!(
+                "{} was made with another routing of experts, so its text is prefilled again",
+                path.display()
+            ));
+            return Ok(header.messages);
         }
         let engine = &mut session.engine;
         let sequence = SequenceSlot::FIRST.sequence();

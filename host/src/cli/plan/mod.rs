@@ -34,9 +34,11 @@ use super::console::{note, print, print_json};
 use super::flags::ModelFlags;
 use super::output::OutputFile;
 use super::progress::Progress;
+use super::routing;
 use crate::error::Cause;
 use crate::session::model_set::ModelSet;
 use crate::session::plan::{self, Prepared};
+use crate::session::preference;
 use crate::{Error, Model, Options};
 
 #[derive(Debug, clap::Args)]
@@ -76,6 +78,8 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
         HeaderOnlyCheckpoint::of(&args.model.model, &mut |download| progress.download(download))?;
     drop(progress);
     let model = Model::read(&args.model.model, &header_only.path)?;
+    let model = preference::apply(&model, &args.model.options())?;
+    routing::note_settings(&model);
     let create = |flag, path: &Option<PathBuf>| {
         path.as_ref().map(|path| OutputFile::create(flag, path, &model)).transpose()
     };
@@ -155,5 +159,10 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
     if let Some(page) = page {
         page.write_whole(html::page(&report, &report.curve(&model)).as_bytes())?;
     }
-    if args.model.json { print_json(&json::report(&report)) } else { print(table::report(&report)) }
+    if !args.model.json {
+        return print(table::report(&report));
+    }
+    let mut whole = json::report(&report);
+    whole[routing::JSON_KEY] = model.routing().map(routing::settings_json).into();
+    print_json(&whole)
 }

@@ -85,3 +85,16 @@ fn a_bad_line_is_named_and_no_other_file_is_written_to() {
     assert_refused(&output.unwrap(), 1, &["not a result"]);
     assert_eq!(fs::read_to_string(&input).unwrap(), r#"{"prompt": "a"}"#);
 }
+
+#[test]
+fn results_are_keyed_on_the_preference_for_cached_experts() {
+    let folder = talker("granite-moe");
+    let model = folder.path();
+    fs::write(model.join("in.jsonl"), BATCH).unwrap();
+    let flags = "-n 4 --prefer-cached-experts 2 --assume-cached-experts 3";
+    assert_eq!(json(&mut batch(model, flags))["answered"], 3);
+    assert_eq!(json(&mut batch(model, flags))["skipped"], 3);
+    for other in ["-n 4", &flags.replace('2', "1"), &flags.replace('3', "2")] {
+        assert_refused(&batch(model, other).output().unwrap(), 1, &["in.results.jsonl"]);
+    }
+}

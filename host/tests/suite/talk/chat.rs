@@ -46,6 +46,27 @@ fn a_prompt_cache_resumes_a_conversation_in_the_next_run() {
 }
 
 #[test]
+fn a_prompt_cache_serves_only_the_routing_that_made_it() {
+    let folder = talker("granite-moe");
+    let first = "a message that fills more than one block of the cache, and then some more of it\n";
+    let prefer = |strength, cached| {
+        format!("--prefer-cached-experts {strength} --assume-cached-experts {cached}")
+    };
+    let routings = [prefer(9, 3), prefer(1, 3), prefer(9, 2), String::new()];
+    for (made, used) in [(0, 0), (0, 1), (0, 2), (0, 3), (3, 0)] {
+        let _ = fs::remove_file(folder.path().join("cache"));
+        let with_cache = |at: usize| format!("{} --prompt-cache cache", routings[at]);
+        answers(folder.path(), &with_cache(made), first);
+        let resumed = answers(folder.path(), &with_cache(used), "second\n").remove(0);
+        assert_eq!(resumed["cached_tokens"] != 0, made == used, "{made} {used}: {resumed}");
+        if made == used {
+            let unbroken = answers(folder.path(), &routings[made], &format!("{first}second\n"));
+            assert_eq!(resumed, unbroken[1]);
+        }
+    }
+}
+
+#[test]
 fn a_prompt_cache_of_another_model_or_a_damaged_one_is_refused_and_kept() {
     let folder = talker("llama");
     let flags = "--prompt-cache cache";

@@ -23,6 +23,14 @@ impl<T: Tables> Checker<'_, T> {
         Ok(())
     }
 
+    pub(super) fn cache_aware_route(&mut self, op: &CacheAwareRoute) -> Result<(), OpError> {
+        self.route(&op.route)?;
+        shape(self.demands.operands[0].buffer.rows != Rows::OUTPUT)?;
+        let state_bytes = op.route.logits.width as usize * size_of::<ModelledExpert>();
+        self.scratch(state_bytes);
+        self.page_set(op.state, state_bytes)
+    }
+
     pub(super) fn announce(&mut self, op: &Announce) -> Result<(), OpError> {
         self.segments(op.segments)?;
         let stack = self.tables.weight(op.stack).ok_or(OpError::UnknownOperand)?;

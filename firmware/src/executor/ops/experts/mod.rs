@@ -8,6 +8,7 @@ mod announce;
 mod backward;
 #[allow(unsafe_code, reason = "it splits an area by indices that it has checked")]
 mod by_slots;
+mod cache_aware;
 mod dispatch;
 mod gradients;
 mod grouped_gemm;
@@ -16,6 +17,7 @@ mod segments;
 
 pub(super) use announce::announce;
 pub(super) use backward::{multiply_transposed, weight_gradient};
+pub(super) use cache_aware::cache_aware_route;
 pub(super) use dispatch::{dispatch, gate, mix};
 use forebay_shared::device::Failure;
 use forebay_shared::program::ExpertKernel;

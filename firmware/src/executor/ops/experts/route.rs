@@ -8,6 +8,7 @@ use crate::executor::operands::Operands;
 use crate::executor::ops::vector::Vector;
 use crate::executor::step::Step;
 use crate::executor::tiles::Tiles;
+use crate::memory::AreaMut;
 use crate::memory::split::ByRows;
 
 /// Below this many rows, waking a second core costs more than it saves.
@@ -42,8 +43,15 @@ pub(in crate::executor) fn route(
     if let Some(bias) = bias {
         bias.release(step);
     }
+    number_choice_slots(step, op, routes)
+}
 
-    // A counting sort numbers the choice slots, and keeps the rows of a segment in order.
+/// A counting sort numbers the choice slots, and keeps the rows of a segment in order.
+pub(super) fn number_choice_slots(
+    step: &mut Step<'_, '_>,
+    op: &Route,
+    mut routes: AreaMut<'_>,
+) -> Result<(), Failure> {
     let all = Segments { routes: op.out, first: 0, experts: op.logits.width };
     let mut next_slots = Offsets::count(step.workers, Routes(routes.shared()), all)?.first_slots();
     let groups = Routes(routes.shared()).row_groups(step.workers);
@@ -65,7 +73,7 @@ pub(in crate::executor) fn route(
 }
 
 /// Turns logits into scores, and writes what the experts are ranked by.
-fn score(scoring: Scoring, bias: Option<&[f32]>, values: &mut [f32], ranks: &mut [f32]) {
+pub(super) fn score(scoring: Scoring, bias: Option<&[f32]>, values: &mut [f32], ranks: &mut [f32]) {
     // Logits rank as their scores do, and stay apart where the scores round to the same value.
     ranks.copy_from_slice(values);
     to_scores(scoring, values);
@@ -87,7 +95,7 @@ pub(super) fn to_scores(scoring: Scoring, values: &mut [f32]) {
 }
 
 /// The experts of the best groups.
-fn open_experts(routing: &Routing, ranks: &[f32], group_ranks: &mut [f32]) -> ExpertSet {
+pub(super) fn open_experts(routing: &Routing, ranks: &[f32], group_ranks: &mut [f32]) -> ExpertSet {
     if routing.groups_kept == routing.groups {
         return (0..ranks.len()).collect();
     }
@@ -101,7 +109,7 @@ fn open_experts(routing: &Routing, ranks: &[f32], group_ranks: &mut [f32]) -> Ex
 }
 
 /// The `count` best of `open`: always that many, whatever the ranks hold.
-fn best(ranks: &[f32], mut open: ExpertSet, count: usize) -> ExpertSet {
+pub(super) fn best(ranks: &[f32], mut open: ExpertSet, count: usize) -> ExpertSet {
     let take_best = |_| {
         let best =
             open.iter().reduce(|best, next| if ranks[next] > ranks[best] { next } else { best })?;
@@ -111,7 +119,7 @@ fn best(ranks: &[f32], mut open: ExpertSet, count: usize) -> ExpertSet {
     (0..count).filter_map(take_best).collect()
 }
 
-fn weigh(routing: &Routing, scores: &[f32], chosen: ExpertSet, choices: &mut [Choice]) {
+pub(super) fn weigh(routing: &Routing, scores: &[f32], chosen: ExpertSet, choices: &mut [Choice]) {
     let sum = match routing.renormalize {
         0 => 1.0,
         _ => chosen.iter().map(|expert| scores[expert]).sum::<f32>() + NEVER_ZERO,

@@ -72,14 +72,12 @@ impl<'a> WorkCounter<'a> {
     }
 
     fn follow_routing(&mut self, op: &Op) {
-        match op {
-            Op::Route(op) => _ = self.experts.insert(op.out.buffer, op.logits.width),
-            Op::Announce(op) => {
-                let layer = self.program.weight(op.stack).map(|stack| stack.first_page);
-                let chosen = layer.and_then(|layer| self.chosen_by_layer.get(&layer));
-                self.chosen = chosen.map_or(0, |experts| experts.iter().count() as u64);
-            }
-            _ => {}
+        if let Some(route) = op.route() {
+            self.experts.insert(route.out.buffer, route.logits.width);
+        } else if let Op::Announce(op) = op {
+            let layer = self.program.weight(op.stack).map(|stack| stack.first_page);
+            let chosen = layer.and_then(|layer| self.chosen_by_layer.get(&layer));
+            self.chosen = chosen.map_or(0, |experts| experts.iter().count() as u64);
         }
     }
 
