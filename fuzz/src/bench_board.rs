@@ -37,7 +37,8 @@ impl Script {
     pub fn steps(chip: &Chip, rows: u32) -> Self {
         let step = |program| {
             let experts = ExpertMode { kernel: ExpertKernel::VECTOR, announce: true, guess: true };
-            let command = Command::Step { program, runs: 1, outputs: 1, trace: true, experts };
+            let command =
+                Command::Step { program, runs: 1, branches: 0, outputs: 1, trace: true, experts };
             postcard::to_allocvec(&command).unwrap()
         };
         let run = SequenceRun { rows, first_position: 3, ..bytemuck::Zeroable::zeroed() };

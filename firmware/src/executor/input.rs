@@ -7,6 +7,7 @@ use forebay_shared::device::{Failure, SequenceRun};
 use forebay_shared::plan::{ProgramHeader, StepTables};
 use forebay_shared::program::{ExpertMode, PageId, PageSetRecord, Rows};
 
+use super::branches::Branches;
 use super::pages::PageRequest;
 
 /// What a step command says.
@@ -14,6 +15,7 @@ use super::pages::PageRequest;
 pub(super) struct StepCommand {
     pub program: u32,
     pub runs: u32,
+    pub branches: u32,
     pub outputs: u32,
     pub trace: bool,
     pub experts: ExpertMode,
@@ -31,6 +33,9 @@ pub(super) struct Run {
     /// The page that its recurrent state starts from.
     pub source_slot: u32,
     pub snapshot: Option<Snapshot>,
+    /// The rows of its [`Branches`], which follow `rows`.
+    pub branch_rows: Range<usize>,
+    first_branch: u32,
     block_table: u32,
 }
 
@@ -51,7 +56,7 @@ pub(super) struct Input<'s> {
 }
 
 impl<'s> Input<'s> {
-    /// Fails if the step has more rows or outputs than its program takes.
+    /// Fails if the step has more rows or outputs than its program takes, or a branch row of no run.
     pub fn new(
         words: &'s [AtomicU32],
         tables: StepTables,
@@ -59,8 +64,10 @@ impl<'s> Input<'s> {
         command: StepCommand,
     ) -> Result<Self, Failure> {
         let largest = Self { words, tables, command, rows: header.step_rows };
-        let rows = largest.runs().try_fold(0, |_, run| run.map(|run| run.rows.end as u32))?;
-        if command.outputs > header.output_rows {
+        let rows =
+            largest.runs().try_fold(0, |_, run| run.map(|run| run.branch_rows.end as u32))?;
+        let branches = largest.runs().flatten().map(|run| run.branch_rows.len() as u32);
+        if command.outputs > header.output_rows || branches.sum::<u32>() != command.branches {
             return Err(Failure::BadStep);
         }
         Ok(Self { rows, ..largest })
@@ -82,6 +89,7 @@ impl<'s> Input<'s> {
 
     pub fn runs(self) -> impl Iterator<Item = Result<Run, Failure>> + use<'s> {
         let mut next_row = 0u32;
+        let mut next_branch = 0;
         let mut read = move |index| {
             let SequenceRun {
                 rows,
@@ -93,15 +101,26 @@ impl<'s> Input<'s> {
                 block_table,
             } = self.tables.runs.get(self.words, index)?;
             let first_row = next_row;
-            next_row = first_row.checked_add(rows).filter(|&end| rows > 0 && end <= self.rows)?;
-            let positions = first_position..first_position.checked_add(rows)?;
+            let first_branch = next_branch;
+            while next_branch < self.command.branches
+                && u32::from(self.tables.branches().get(self.words, next_branch)?.run) == index
+            {
+                next_branch += 1;
+            }
+            let all_rows = rows.checked_add(next_branch - first_branch)?;
+            next_row =
+                first_row.checked_add(all_rows).filter(|&end| rows > 0 && end <= self.rows)?;
+            first_position.checked_add(all_rows)?;
+            let positions = first_position..first_position + rows;
             if snapshot_rows > rows || (snapshot_rows > 0 && snapshot == slot) {
                 return None;
             }
             let snapshot = Snapshot { state_slot: snapshot, after_rows: snapshot_rows as usize };
             let snapshot = (snapshot_rows > 0).then_some(snapshot);
-            let rows = first_row as usize..next_row as usize;
+            let rows = first_row as usize..(first_row + rows) as usize;
             Some(Run {
+                branch_rows: rows.end..next_row as usize,
+                first_branch,
                 rows,
                 positions,
                 state_slot: slot,
@@ -111,6 +130,22 @@ impl<'s> Input<'s> {
             })
         };
         (0..self.command.runs).map(move |index| read(index).ok_or(Failure::BadStep))
+    }
+
+    /// The runs, for an operation that takes no branch rows.
+    pub fn chains(self) -> impl Iterator<Item = Result<Run, Failure>> + use<'s> {
+        self.runs()
+            .map(move |run| run.ok().filter(|_| self.command.branches == 0).ok_or(Failure::BadStep))
+    }
+
+    /// Copies out a run's branches, and checks them.
+    pub fn branches(&self, run: &Run) -> Result<Branches, Failure> {
+        let mut branches = Branches::new(run.positions.start, run.rows.len());
+        for index in (run.first_branch..).take(run.branch_rows.len()) {
+            let record = self.tables.branches().get(self.words, index);
+            record.and_then(|record| branches.push(record.parent)).ok_or(Failure::BadStep)?;
+        }
+        Ok(branches)
     }
 
     /// The step row behind an output row.

@@ -18,6 +18,7 @@
 mod admin;
 mod banks;
 mod bounce;
+mod branches;
 mod dma;
 mod engine;
 mod epilogue;
@@ -84,9 +85,9 @@ fn serve_mailbox<'a>(board: &'a dyn Board, pool: &'a WorkerPool, mut mailbox: Ma
                 loaded = Some(Loaded::new(board, container, &mut workers)?);
                 Ok(Event::Loaded)
             }
-            Command::Step { program, runs, outputs, trace, experts } => {
+            Command::Step { program, runs, branches, outputs, trace, experts } => {
                 let loaded = loaded.as_mut().ok_or(Failure::BadStep)?;
-                let command = StepCommand { program, runs, outputs, trace, experts };
+                let command = StepCommand { program, runs, branches, outputs, trace, experts };
                 loaded.run(command, &mut workers, &mut mailbox).map(Event::StepDone)
             }
             // SAFETY: commands run one at a time, so no step is running.

@@ -32,6 +32,7 @@ pub const ROWS: u32 = 2;
 pub const WIDTH: u32 = ActivationFormat::F32.packed_row_bytes(32) as u32 / 4;
 
 pub const STEP: Command = Command::Step {
+    branches: 0,
     program: 0,
     runs: 1,
     outputs: 0,

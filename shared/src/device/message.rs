@@ -25,6 +25,8 @@ pub enum Command {
         program: u32,
         /// The number of [`SequenceRun`]s.
         runs: u32,
+        /// The number of [`BranchRow`]s.
+        branches: u32,
         /// The number of rows that want a result.
         outputs: u32,
         /// Whether to time each operation, into the [`TimelineBuffer`](super::TimelineBuffer).
@@ -36,7 +38,8 @@ pub enum Command {
     Admin(AdminCommand),
 }
 
-/// Rows of a step that continue one sequence. The runs of a step follow each other from row 0.
+/// Rows of a step that continue one sequence. The runs of a step follow each other from row 0,
+/// each with its [`BranchRow`]s behind it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable, Serialize, Deserialize)]
 #[repr(C)]
 pub struct SequenceRun {
@@ -54,6 +57,21 @@ pub struct SequenceRun {
     pub snapshot_rows: u32,
     /// Where its block table starts. Entry `i` is the page of block `i` in each KV cache.
     pub block_table: u32,
+}
+
+/// The most [`BranchRow`]s of one run.
+pub const MAX_BRANCH_ROWS: usize = 64;
+
+/// A row of a tree of draft tokens that lies off its run's chain of rows. It has the position after
+/// its parent's, attends to its ancestors, and leaves nothing in the KV cache. A step lists them in
+/// the order of their rows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable, Serialize, Deserialize)]
+#[repr(C, align(4))]
+pub struct BranchRow {
+    /// The run's place in the step.
+    pub run: u16,
+    /// An earlier row, counted from the run's first, and on through its branch rows.
+    pub parent: u16,
 }
 
 /// From the device to the host.

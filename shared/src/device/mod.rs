@@ -35,7 +35,7 @@ pub use control::{
 };
 pub use deprecated::*;
 pub use exchange::{ExchangeArea, ExchangeStatus, MAX_CHIPS};
-pub use message::{Command, Event, Failure, SequenceRun, StepReport};
+pub use message::{BranchRow, Command, Event, Failure, MAX_BRANCH_ROWS, SequenceRun, StepReport};
 pub use page_table::{Frame, Lease, PageTable};
 pub use ring::{Consumer, Producer, Ring, RingError};
 pub use timeline::{Activity, TimedSpan, TimelineBuffer};

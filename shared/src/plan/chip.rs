@@ -4,7 +4,7 @@ use core::sync::atomic::AtomicU32;
 
 use serde::{Deserialize, Serialize};
 
-use crate::device::{ExchangeArea, PageTable, SequenceRun, Table, Words};
+use crate::device::{BranchRow, ExchangeArea, PageTable, SequenceRun, Table, Words};
 use crate::program::{
     BufferId, BufferRecord, Op, OpRecord, PageSetId, PageSetRecord, Rows, Tables, WeightId,
     WeightRecord,
@@ -79,9 +79,16 @@ pub struct StepTables {
     pub outputs: Table<u32>,
     /// The sequences' block tables.
     pub blocks: Table<u32>,
-    /// A word for each operation, which a plan file of version 1 reserves. Nothing reads it: a
-    /// traced step writes to the [`TimelineBuffer`](crate::device::TimelineBuffer).
+    /// A word for each operation, which a plan file of version 1 reserves. It holds the
+    /// [`branches`](Self::branches).
     pub op_starts: Table<u32>,
+}
+
+impl StepTables {
+    /// The step's branch rows.
+    pub fn branches(&self) -> Table<BranchRow> {
+        Table::new(self.op_starts.words().start as u32, self.op_starts.capacity())
+    }
 }
 
 /// Where one program's records lie, and the largest step that it takes.

@@ -5,6 +5,8 @@
 //! FlashAttention. So the memory needed does not grow with the context, and a KV cache that has
 //! spilled streams like a weight.
 
+mod tree;
+
 use core::ops::Range;
 
 use forebay_shared::device::Failure;
@@ -14,6 +16,7 @@ use forebay_shared::weight::KV_BLOCK_POSITIONS;
 use heapless::Vec;
 
 use super::vector::Vector;
+use crate::executor::branches::Branches;
 use crate::executor::fault::TaskError;
 use crate::executor::operands::Operands;
 use crate::executor::pages::{HeldPage, HeldPages, MAX_HELD};
@@ -51,9 +54,20 @@ pub(super) fn attend(
             kv_type,
             sinks: sinks.as_ref(),
             positions: run.positions.clone(),
+            branches: None,
             query: read(op.query),
             key: read(op.key),
             value: read(op.value),
+        };
+        let branches = input.branches(&run)?;
+        let read = |view| operands.read(view).rows(run.branch_rows.clone());
+        let branch_rows = Sequence {
+            positions: 0..0,
+            branches: Some(&branches),
+            query: read(op.query),
+            key: read(op.key),
+            value: read(op.value),
+            ..sequence
         };
         let all = sequence.visible(0).start / BLOCK..run.positions.end.div_ceil(BLOCK);
         let mut first = all.start;
@@ -70,9 +84,15 @@ pub(super) fn attend(
                 is_last: blocks.end == all.end,
                 blocks,
             };
-            let out = out.reborrow().rows(run.rows.clone());
-            let softmax = softmax.reborrow().rows(run.rows.clone());
-            task.run(step.workers, &mut pages, out, softmax)?;
+            let trunk_out = out.reborrow().rows(run.rows.clone());
+            let trunk_softmax = softmax.reborrow().rows(run.rows.clone());
+            task.run(step.workers, &mut pages, trunk_out, trunk_softmax)?;
+            if !run.branch_rows.is_empty() {
+                let task = AttentionTask { sequence: &branch_rows, ..task };
+                let out = out.reborrow().rows(run.branch_rows.clone());
+                let softmax = softmax.reborrow().rows(run.branch_rows.clone());
+                tree::attend(&task, &branches, step.workers, &mut pages, out, softmax)?;
+            }
             step.pages.release_run(&mut pages);
         }
     }
@@ -82,12 +102,14 @@ pub(super) fn attend(
     Ok(())
 }
 
-/// One sequence's rows of the inputs.
+/// One sequence's rows of the inputs: its trunk, or its branch rows.
 struct Sequence<'a> {
     op: &'a Attention,
     kv_type: KvType,
     sinks: Option<&'a Vector<'a>>,
+    /// Where the rows go in the cache. Empty for branch rows.
     positions: Range<u32>,
+    branches: Option<&'a Branches>,
     query: Area<'a>,
     key: Area<'a>,
     value: Area<'a>,
@@ -107,9 +129,24 @@ impl Sequence<'_> {
         self.query.width() / self.key.width()
     }
 
-    /// The positions that a row sees.
+    /// The positions that a row sees in the cache. For a branch row they end with the last block
+    /// that it shares whole with the trunk.
     fn visible(&self, row: usize) -> Range<u32> {
-        let end = self.positions.start + row as u32 + 1;
+        let Some(branches) = self.branches else {
+            return self.window_at(self.positions.start + row as u32);
+        };
+        self.window_at(branches.position(row)).start..branches.fork_position(row) / BLOCK * BLOCK
+    }
+
+    /// From the first position that any of `rows` sees in the cache, to the last.
+    fn visible_to_any(&self, rows: Range<usize>) -> Range<u32> {
+        let each = rows.map(|row| self.visible(row));
+        each.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or(0..0)
+    }
+
+    /// The positions that a query at `position` attends to.
+    fn window_at(&self, position: u32) -> Range<u32> {
+        let end = position + 1;
         (if self.op.window == 0 { 0 } else { end.saturating_sub(self.op.window) })..end
     }
 }
@@ -228,8 +265,7 @@ impl AttentionTask<'_> {
         let sequence = self.sequence;
         let head_dim = sequence.head_dim();
         let group = sequence.group();
-        let seen = self
-            .covering(&(sequence.visible(rows.start).start..sequence.visible(rows.end - 1).end));
+        let seen = self.covering(&sequence.visible_to_any(rows.clone()));
         if seen.is_empty() && !self.is_first && !self.is_last {
             return Ok(());
         }

@@ -32,7 +32,7 @@ pub(super) fn attend(
     let input = step.input;
     let mut out = operands.write(op.out);
     let mut softmax = operands.write(op.softmax);
-    for run in input.runs() {
+    for run in input.chains() {
         let run = run?;
         let read = |view| operands.read(view).rows(run.rows.clone());
         let mut first = 0;

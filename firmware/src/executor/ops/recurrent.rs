@@ -26,7 +26,7 @@ pub(super) fn advance_state<'s, 'a>(
         let page = step.pages.acquire(member(states, state_slot)?, access)?;
         page.check_aligned().map(|()| page)
     };
-    for run in step.input.runs() {
+    for run in step.input.chains() {
         let run = run?;
         let rolls_back = run.source_slot != run.state_slot;
         let source =

@@ -18,7 +18,8 @@ pub(super) fn table(
     let divisors = Vector::acquire_optional(step, operands, op.divisors)?;
     for run in step.input.runs() {
         let run = run?;
-        let out = all.reborrow().rows(run.rows);
+        let branches = step.input.branches(&run)?;
+        let out = all.reborrow().rows(run.rows.start..run.branch_rows.end);
         let pairs = out.width() / 2;
         let program = &step.program;
         step.workers.parallel_for(row_tiles(&out), ByRows::new(out), |core, tiles| {
@@ -32,7 +33,10 @@ pub(super) fn table(
                 frequencies.iter_mut().zip(divisors).for_each(|(value, by)| *value /= *by);
             }
             tiles.for_each(core, |core, row, out| {
-                let position = (run.positions.start + row as u32) as f32;
+                let position = match row.checked_sub(run.rows.len()) {
+                    Some(branch) => branches.position(branch),
+                    None => run.positions.start + row as u32,
+                } as f32;
                 core.update(out, |row: &mut [f32]| {
                     let (cosines, sines) = row.split_at_mut(frequencies.len());
                     for ((cosine, sine), frequency) in

@@ -106,6 +106,7 @@ impl RunningChip {
     pub fn begin(&mut self, input: &StepInput) -> Result<(), EngineError> {
         let schedule = &self.schedules[input.program.index()];
         self.write(self.tables.runs, &input.runs);
+        self.write(self.tables.branches(), &input.branches);
         self.write(self.tables.outputs, &input.outputs);
         self.write(self.tables.blocks, &input.blocks);
         self.pager.set_input_values(input.values.clone());
@@ -114,6 +115,7 @@ impl RunningChip {
 
         let program = input.program.index() as u32;
         let runs = input.runs.len() as u32;
+        let branches = input.branches.len() as u32;
         let outputs = input.output_rows();
         let trace = self.trace.is_some() || self.profile.is_some();
         self.timeline = trace.then(Timeline::default);
@@ -131,7 +133,8 @@ impl RunningChip {
         };
         self.started = Some(Instant::now());
         self.watchdog.reset();
-        Ok(self.device.link().send(&Command::Step { program, runs, outputs, trace, experts })?)
+        let step = Command::Step { program, runs, branches, outputs, trace, experts };
+        Ok(self.device.link().send(&step)?)
     }
 
     /// Handles the board's events, and keeps its pages coming. Returns whether it has posted a round
@@ -219,7 +222,7 @@ impl RunningChip {
             *total = total.saturating_add(time(ticks));
         }
         self.last_step = *report;
-        let positions = input.runs.iter().map(|it| it.first_position..it.first_position + it.rows);
+        let positions = input.position_ranges();
         let work = &self.work[input.program.index()];
         let work = work.multiply_adds(input.tokens.len() as u32, input.output_rows(), positions);
         self.totals.multiply_adds = self.totals.multiply_adds.saturating_add(work);
@@ -256,6 +259,7 @@ impl RunningChip {
             || (memory.tables_start_with(&chip.words)
                 && self.pager.is_page_table_intact()
                 && self.holds(self.tables.runs, &input.runs)
+                && self.holds(self.tables.branches(), &input.branches)
                 && self.holds(self.tables.outputs, &input.outputs)
                 && self.holds(self.tables.blocks, &input.blocks));
         is_intact.then_some(()).ok_or_else(|| self.device.link().overwrote_tables().into())

@@ -147,6 +147,12 @@ impl Engine {
         self.models[model].state[0].is_recurrent()
     }
 
+    /// The most [branch rows](BatchEntry::with_branches) in a batch of a model. 0 with recurrent
+    /// state or latent attention (MLA), which take only chains.
+    pub fn max_branch_rows(&self, model: usize) -> usize {
+        self.models[model].max_branch_rows
+    }
+
     /// Runs `work` on the chips. If it fails, nothing more is run.
     fn or_break(
         &mut self,

@@ -2,8 +2,9 @@
 
 use forebay_planner::Planned;
 use forebay_planner::graph::{LookupKey, PageSetKind};
-use forebay_shared::plan::{Plan, ProgramId};
-use forebay_shared::program::{PageSetId, Tables};
+use forebay_shared::device::{BranchRow, MAX_BRANCH_ROWS};
+use forebay_shared::plan::{Chip, Plan, ProgramId};
+use forebay_shared::program::{Op, PageSetId, Tables};
 
 use super::error::EngineError;
 use super::schedule;
@@ -21,6 +22,7 @@ pub(super) struct LoadedModel {
     vocabulary: u32,
     /// The width of all its inputs together.
     pub input_columns: usize,
+    pub max_branch_rows: usize,
 }
 
 impl LoadedModel {
@@ -49,8 +51,16 @@ impl LoadedModel {
         let has_snapshots = state[0].has_snapshots(count);
         let sequences =
             Sequences::new(count, planned.context, state[0].is_recurrent(), has_snapshots);
+        let is_latent = |op| matches!(op, Op::LatentAttention(_));
+        let branch_rows = |chip: &Chip| match chip.program(program).ops().any(is_latent) {
+            false if !state[0].is_recurrent() => chip.plan.step.branches().capacity() as usize,
+            _ => 0,
+        };
+        let max_branch_rows =
+            planned.plan.chips.iter().map(branch_rows).fold(MAX_BRANCH_ROWS, usize::min);
         Self {
             index,
+            max_branch_rows,
             sequences,
             state,
             input_columns,
@@ -78,8 +88,12 @@ impl LoadedModel {
         }
 
         let mut input = StepInput::new(program);
-        for entry in batch {
-            input.runs.push(self.sequences.extend(entry, &mut input.blocks));
+        for (index, entry) in batch.iter().enumerate() {
+            let run = self.sequences.extend(entry, &mut input.blocks);
+            input.runs.push(run);
+            let branch = |&parent| BranchRow { run: index as u16, parent: parent as u16 };
+            input.branches.extend(entry.parents.iter().map(branch));
+            input.positions.extend(entry.depths().iter().map(|&it| run.first_position + it as u32));
             input.tokens.extend_from_slice(entry.tokens);
             let end = input.tokens.len();
             input.outputs.extend((end - entry.outputs..end).map(|row| row as u32));
@@ -89,7 +103,14 @@ impl LoadedModel {
 
     fn check(&self, plan: &Plan, batch: &[BatchEntry<'_>]) -> Result<(), EngineError> {
         let require = |holds: bool, rule| holds.then_some(()).ok_or(EngineError::BadBatch(rule));
-        for (at, &BatchEntry { sequence, tokens, outputs }) in batch.iter().enumerate() {
+        let branch_rows: usize = batch.iter().map(|entry| entry.parents.len()).sum();
+        let rows: usize = batch.iter().map(|entry| entry.tokens.len()).sum();
+        // A branch's record names its run and its parent in 16 bits.
+        let max_branch_rows = if rows <= u16::MAX.into() { self.max_branch_rows } else { 0 };
+        require(branch_rows <= max_branch_rows, "have no more branch rows than its model takes")?;
+        for (at, entry @ &BatchEntry { sequence, tokens, outputs, parents }) in
+            batch.iter().enumerate()
+        {
             require(sequence.model == self.index, "be of one model")?;
             require(sequence.slot < plan.max_sequences(), "name sequences that the plan has")?;
             require(batch[..at].iter().all(|it| it.sequence != sequence), "name a sequence once")?;
@@ -97,7 +118,13 @@ impl LoadedModel {
             if let Some(&token) = tokens.iter().find(|&&token| token >= self.vocabulary) {
                 return Err(EngineError::UnknownToken { token, last: self.vocabulary - 1 });
             }
-            self.sequences.check_room(sequence.slot, tokens.len())?;
+            let mut branches = (tokens.len().saturating_sub(parents.len())..).zip(parents);
+            require(
+                branches.all(|(row, &parent)| parent < row),
+                "have each parent before its branch row",
+            )?;
+            let depth = entry.depths().into_iter().max().unwrap_or(0);
+            self.sequences.check_room(sequence.slot, depth + 1)?;
         }
         Ok(())
     }

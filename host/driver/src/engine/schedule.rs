@@ -136,7 +136,7 @@ impl Schedule {
                     rows(input.tokens.iter().copied(), table, first_row, set)
                 }
                 Pick::Rows { table, key: LookupKey::Position, first_row } => {
-                    rows(input.runs.iter().flat_map(positions), table, first_row, set)
+                    rows(input.positions.iter().copied(), table, first_row, set)
                 }
                 Pick::Blocks { sliding_window } => input
                     .runs

@@ -70,7 +70,7 @@ impl Sequences {
     pub fn set_tokens(&mut self, sequence: SequenceId, tokens: &[u32]) -> Result<(), EngineError> {
         self.roll_back(sequence.slot, 0);
         self.check_room(sequence.slot, tokens.len())?;
-        self.extend(&BatchEntry { sequence, tokens, outputs: 0 }, &mut Vec::new());
+        self.extend(&BatchEntry::new(sequence, tokens, 0), &mut Vec::new());
         self.slots[sequence.slot as usize].snapshots = Snapshots::default();
         Ok(())
     }
@@ -99,12 +99,12 @@ impl Sequences {
         let snapshot_rows = taken.map_or(0, |it| it.after_rows as u32);
         let first_position = tokens.len() as u32;
         let block_table = table.len() as u32;
-        tokens.extend_from_slice(entry.tokens);
+        tokens.extend_from_slice(entry.trunk());
         let take =
             || self.free_blocks.pop_first().expect("there are blocks for every full context");
         blocks.resize_with(tokens.len().div_ceil(KV_BLOCK_POSITIONS), take);
         table.extend_from_slice(blocks);
-        let rows = entry.tokens.len() as u32;
+        let rows = entry.trunk().len() as u32;
         SequenceRun { rows, first_position, slot, source, snapshot, snapshot_rows, block_table }
     }
 }

@@ -1,8 +1,9 @@
 //! The inputs of a step (one forward pass), and the data of its collectives.
 
+use std::ops::Range;
 use std::sync::Arc;
 
-use forebay_shared::device::SequenceRun;
+use forebay_shared::device::{BranchRow, SequenceRun};
 use forebay_shared::plan::ProgramId;
 use forebay_shared::program::{ExpertKernel, ExpertSet};
 use serde::{Deserialize, Serialize};
@@ -26,12 +27,34 @@ pub struct BatchEntry<'a> {
     pub tokens: &'a [u32],
     /// How many of the last tokens want logits.
     pub outputs: usize,
+    /// The parent of each of the last tokens, which are [branch rows](Self::with_branches).
+    pub parents: &'a [usize],
 }
 
 impl<'a> BatchEntry<'a> {
     /// Appends `tokens` to `sequence`, and asks for the logits of the last `outputs` of them.
     pub fn new(sequence: SequenceId, tokens: &'a [u32], outputs: usize) -> Self {
-        Self { sequence, tokens, outputs }
+        Self { sequence, tokens, outputs, parents: &[] }
+    }
+
+    /// Makes the tokens a tree, for speculative decoding. The last `parents.len()` of them are
+    /// branch rows: each follows the earlier token whose index `parents` gives, and gets the bits
+    /// that it would get in a chain. Only the other tokens, the *trunk*, are appended.
+    ///
+    /// A batch has room for [`max_branch_rows`](super::Engine::max_branch_rows).
+    pub fn with_branches(self, parents: &'a [usize]) -> Self {
+        Self { parents, ..self }
+    }
+
+    pub(super) fn trunk(&self) -> &'a [u32] {
+        &self.tokens[..self.tokens.len() - self.parents.len()]
+    }
+
+    /// For each token, the number of its ancestors in the entry.
+    pub(super) fn depths(&self) -> Vec<usize> {
+        let mut depths = Vec::from_iter(0..self.trunk().len());
+        self.parents.iter().for_each(|&parent| depths.push(depths[parent] + 1));
+        depths
     }
 }
 
@@ -59,11 +82,14 @@ impl PhaseInput {
 pub(super) struct StepInput {
     pub program: ProgramId,
     pub runs: Vec<SequenceRun>,
+    pub branches: Vec<BranchRow>,
     /// The rows that want a result.
     pub outputs: Vec<u32>,
     /// The sequences' KV block tables.
     pub blocks: Vec<u32>,
     pub tokens: Vec<u32>,
+    /// The position of each token.
+    pub positions: Vec<u32>,
     /// All rows of the graph's first input, then of its second. They stay on this machine.
     #[serde(skip)]
     pub values: Arc<[f32]>,
@@ -76,12 +102,20 @@ impl StepInput {
         Self {
             program,
             runs: vec![],
+            branches: vec![],
             outputs: vec![],
             blocks: vec![],
             tokens: vec![],
+            positions: vec![],
             values: Arc::default(),
             phase: None,
         }
+    }
+
+    /// The positions of all rows, as ranges of consecutive ones.
+    pub fn position_ranges(&self) -> impl Iterator<Item = Range<u32>> + Clone {
+        let ranges = self.positions.chunk_by(|&earlier, &later| earlier + 1 == later);
+        ranges.map(|range| range[0]..range[0] + range.len() as u32)
     }
 
     /// The number of rows that want a result.

@@ -49,7 +49,7 @@ impl<'a> WorkCounter<'a> {
         let mut weight_bytes = 0;
         let mut state_bytes = 0;
         let work = OpWork::of(&op, &demands);
-        let runs = self.input.runs.iter().map(|it| it.first_position..it.first_position + it.rows);
+        let runs = self.input.position_ranges();
         let multiply_adds = self.uses_of_matrix(&op, work, rows) * work.per_matrix
             + runs.map(|run| work.in_attention(run)).sum::<u64>();
         for used in &demands.pages {
