@@ -34,13 +34,13 @@ impl AcceptanceRates {
         (accepted + prior * PRIOR_WEIGHT) / (proposed + PRIOR_WEIGHT)
     }
 
-    /// Called for each sampled token, with `None` if it had no draft token.
-    pub fn record(&mut self, verification: Option<Verification>) {
+    /// Called for each sampled token, with the draft tokens that were tried for it, if any.
+    pub fn record(&mut self, verifications: impl IntoIterator<Item = Verification>) {
         for bucket in &mut self.0 {
             bucket.accepted *= DECAY;
             bucket.proposed *= DECAY;
         }
-        if let Some(Verification { bucket, is_accepted }) = verification {
+        for Verification { bucket, is_accepted } in verifications {
             self.0[bucket].accepted += f64::from(u8::from(is_accepted));
             self.0[bucket].proposed += 1.0;
         }

@@ -14,6 +14,8 @@ pub(super) struct ScheduledRequest {
     pub rows: Vec<u32>,
     /// How many of the last rows want logits.
     pub outputs: usize,
+    /// The parent of each of the last rows, which are the branches of a tree of draft tokens.
+    pub parents: Vec<usize>,
 }
 
 pub(super) fn schedule(engine: &Engine, requests: &[Running]) -> Vec<ScheduledRequest> {
@@ -37,6 +39,7 @@ pub(super) fn schedule(engine: &Engine, requests: &[Running]) -> Vec<ScheduledRe
             request,
             rows: tokens[positions.start..end].to_vec(),
             outputs,
+            parents: Vec::new(),
         })
     };
     pending.into_iter().filter_map(take).collect()

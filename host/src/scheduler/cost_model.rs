@@ -2,8 +2,9 @@
 //!
 //! Costs are in tokens: the time that something adds, times the current decode speed. So a draft
 //! token pays if its acceptance rate is above its cost. While a dense model streams, one more row
-//! hides behind the disk and is nearly free. In a mixture of experts (MoE) it needs experts of its
-//! own. Both are only priors: disk bytes and compute time are fitted to the rows of recent steps.
+//! hides behind the disk and is nearly free, until the cores take as long as the disk. In a mixture of
+//! experts (MoE) it needs experts of its own. Both are only priors: disk bytes and compute time are
+//! fitted to the rows of recent steps.
 
 use std::time::Duration;
 
@@ -12,7 +13,12 @@ use forebay_driver::engine::Totals;
 /// What is left of the evidence after each step.
 const DECAY: f64 = 0.95;
 /// Even a row that seems free delays the step a little.
-const MIN_ROW_COST: f64 = 0.04;
+const MIN_ROW_COST: f64 = 0.01;
+/// A dense step's time is taken as this norm of its compute time and its disk time: the longer of
+/// the two, and up to 15% more where they are close, since they never overlap perfectly.
+const OVERLAP_NORM: f64 = 5.0;
+/// The share of a row's compute time that shows even then.
+const MIN_EXPOSED_SHARE: f64 = 0.1;
 /// The prior slope counts as this much variance of the rows: two steps that differ by two.
 const PRIOR_VARIANCE: f64 = 2.0;
 /// The share of a one-row step's compute time that one more row adds, until that is measured.
@@ -129,8 +135,8 @@ impl CostModel {
             Some(self.draft_seconds.map_or(seconds, |last| last.midpoint(seconds)));
     }
 
-    /// The marginal cost of one more row in a step.
-    pub fn row_cost(&self) -> f64 {
+    /// The marginal cost of one more row in a step that has `rows`.
+    pub fn row_cost(&self, rows: usize) -> f64 {
         #[cfg(test)]
         if let Some(marginal_cost) = self.fixed {
             return marginal_cost;
@@ -141,7 +147,8 @@ impl CostModel {
         let disk = self.disk_bytes.slope(self.prior_bytes_share) * self.disk_busy
             / self.disk_bytes.cost.max(1.0);
         let compute = self.compute.slope(PRIOR_COMPUTE_SHARE.max(self.prior_bytes_share));
-        ((disk + compute * self.exposed_share()) * speed).max(MIN_ROW_COST)
+        let more_rows = rows as f64 - self.compute.rows / self.compute.steps;
+        ((disk + compute * self.exposed_share(compute * more_rows)) * speed).max(MIN_ROW_COST)
     }
 
     /// The cost of one step of the draft model.
@@ -153,14 +160,19 @@ impl CostModel {
         self.speed().zip(self.draft_seconds).map_or(PRIOR_DRAFT_COST, |(speed, time)| speed * time)
     }
 
-    /// The share of extra compute time that disk reads would not hide.
-    fn exposed_share(&self) -> f64 {
-        let running = self.compute.cost + self.stalled;
-        // Dense weights are read ahead, so compute hides for as long as the board has stalls to
-        // spare. Experts are read only once chosen, so what counts is how long the disk stood idle.
-        let share = match self.prior_bytes_share {
-            0.0 => self.compute.cost / running,
-            _ => (running - self.disk_busy) / self.compute.cost,
+    /// The share of extra compute time that disk reads would not hide, in a step that computes for
+    /// `beyond_mean` seconds longer than recent ones.
+    fn exposed_share(&self, beyond_mean: f64) -> f64 {
+        // Dense weights are read ahead, so compute hides for as long as the pages take. Experts are
+        // read only once chosen, so what counts is how long the disk stood idle.
+        let share = if self.prior_bytes_share == 0.0 {
+            let compute = (self.compute.cost + beyond_mean * self.compute.steps).max(0.0);
+            let paging = self.disk_busy.max(self.stalled);
+            let slope =
+                (1.0 + (paging / compute).powf(OVERLAP_NORM)).powf(1.0 / OVERLAP_NORM - 1.0);
+            slope.clamp(MIN_EXPOSED_SHARE, 1.0)
+        } else {
+            (self.compute.cost + self.stalled - self.disk_busy) / self.compute.cost
         };
         if share.is_finite() { share.clamp(0.0, 1.0) } else { 1.0 }
     }
@@ -177,6 +189,15 @@ mod tests {
 
     /// The cost of a row on a disk of 1 GB/s, after steps that each yield one token.
     fn marginal_cost(prior: f64, bytes: impl Fn(f64) -> f64, compute: impl Fn(f64) -> f64) -> f64 {
+        marginal_cost_at(1, prior, bytes, compute)
+    }
+
+    fn marginal_cost_at(
+        rows: usize,
+        prior: f64,
+        bytes: impl Fn(f64) -> f64,
+        compute: impl Fn(f64) -> f64,
+    ) -> f64 {
         let mut cost_model = CostModel::new(prior);
         for rows in [1.0, 1.0, 3.0].repeat(20) {
             let disk_bytes = bytes(rows);
@@ -188,7 +209,16 @@ mod tests {
             cost_model.record_step(&cost);
             cost_model.record_token();
         }
-        cost_model.row_cost()
+        cost_model.row_cost(rows)
+    }
+
+    #[test]
+    fn rows_hide_behind_the_disk_only_until_the_cores_take_as_long() {
+        // The disk takes 1 s, and so do 9 rows. A row of 0.1 s that shows whole is worth 0.1 tokens.
+        let cost = |rows| marginal_cost_at(rows, 0.0, |_| 1e9, |rows| 0.1 + 0.1 * rows);
+        assert!(cost(3) < 0.015);
+        assert!((0.04..0.07).contains(&cost(9)));
+        assert!((cost(30) - 0.1).abs() < 0.01);
     }
 
     #[test]

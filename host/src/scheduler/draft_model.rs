@@ -1,137 +1,246 @@
-//! Speculative decoding with a draft model: a small resident model decodes greedily ahead of the
-//! target model, for as long as the cost model expects one more of its steps to pay.
+//! Speculative decoding with a draft model: a small resident model grows each request's tree of draft
+//! tokens, one level in each of its steps, for as long as the cost model expects that to pay.
 
 use std::time::Instant;
 
-use forebay_driver::engine::{BatchEntry, Engine, EngineError};
+use forebay_driver::engine::{BatchEntry, Engine, EngineError, SequenceId};
 
 use super::acceptance::{AcceptanceRates, Verification};
 use super::cost_model::CostModel;
-use super::draft::{DraftQuery, DraftToken};
+use super::draft::{Candidate, DraftQuery, DraftTree, ROOT, RowBudget};
 use super::prefix_cache::common_prefix;
 use super::request::ModelLimits;
 use super::slot::DRAFT_MODEL;
 
-/// The prior acceptance rate of each confidence bucket: a fifth of the range of the probability
-/// that the draft model gives its token.
-const PRIORS: [f64; 5] = [0.3, 0.5, 0.7, 0.85, 0.97];
-/// The same for a token that is not drafted yet, and so has no bucket.
+/// The prior acceptance rate of the likeliest token, for each confidence bucket: a fifth of the
+/// range of the probability that the draft model gives it.
+const FIRST_PRIORS: [f64; 5] = [0.3, 0.5, 0.7, 0.85, 0.97];
+/// The same for a further candidate, once those before it are rejected. Its confidence is its share
+/// of the probability that they leave, and each bucket has twice the confidence of the last.
+const FURTHER_PRIORS: [f64; 6] = [0.03, 0.07, 0.14, 0.26, 0.45, 0.7];
+/// The same for a likeliest token that is not drafted yet, and so has no bucket.
 const OVERALL_PRIOR: f64 = 0.7;
+/// The most children that the draft model gives a node of a tree.
+const MAX_CANDIDATES: usize = 10;
+/// The most nodes of a tree that one step expands.
+const MAX_WIDTH: usize = 8;
+/// The share of a draft step's cost that expanding one more node adds.
+const NODE_COST_SHARE: f64 = 0.15;
 
 pub(super) struct DraftModel {
     limits: ModelLimits,
     /// The ids that both models have. Vocabularies are padded to different sizes.
     common_tokens: usize,
+    /// 1 where the target model verifies only chains.
+    max_candidates: usize,
+    /// The buckets of [`FIRST_PRIORS`], then those of [`FURTHER_PRIORS`].
     by_confidence: AcceptanceRates,
     overall: AcceptanceRates,
     logits: Vec<f32>,
 }
 
+/// The nodes of one tree that a step of the draft model expands, and the rows that this takes.
+struct Expansion {
+    query: usize,
+    leaves: Vec<usize>,
+    /// The path to the leaves' last common ancestor, which stays in the draft model's KV cache.
+    trunk: Vec<usize>,
+    /// The leaves' other ancestors, then the leaves. Empty for a single leaf.
+    branches: Vec<usize>,
+}
+
+impl Expansion {
+    fn new(query: usize, tree: &DraftTree, leaves: Vec<usize>) -> Self {
+        let paths: Vec<_> = leaves.iter().map(|&leaf| tree.path(leaf)).collect();
+        let is_common = |node: &usize| paths.iter().all(|path| path.contains(node));
+        let trunk: Vec<_> = paths[0].iter().copied().take_while(is_common).collect();
+        let mut branches = Vec::new();
+        for depth in trunk.len()..paths[0].len() {
+            for path in &paths {
+                if !branches.contains(&path[depth]) {
+                    branches.push(path[depth]);
+                }
+            }
+        }
+        Self { query, leaves, trunk, branches }
+    }
+
+    /// The parent of each branch row, after `trunk_rows` rows that end with the trunk.
+    fn parents(&self, tree: &DraftTree, trunk_rows: usize) -> Vec<usize> {
+        let row = |node| self.branches.iter().position(|&it| it == node);
+        let parent = |&node: &usize| {
+            row(tree.nodes[node].parent).map_or(trunk_rows - 1, |row| trunk_rows + row)
+        };
+        self.branches.iter().map(parent).collect()
+    }
+}
+
 impl DraftModel {
-    pub fn new(limits: ModelLimits, target_vocabulary: usize) -> Self {
+    pub fn new(limits: ModelLimits, target_vocabulary: usize, grows_trees: bool) -> Self {
         Self {
             limits,
             common_tokens: limits.vocabulary.min(target_vocabulary),
-            by_confidence: AcceptanceRates::new(&PRIORS),
+            max_candidates: if grows_trees { MAX_CANDIDATES } else { 1 },
+            by_confidence: AcceptanceRates::new(&[&FIRST_PRIORS[..], &FURTHER_PRIORS].concat()),
             overall: AcceptanceRates::new(&[OVERALL_PRIOR]),
             logits: vec![0.0; limits.vocabulary],
         }
     }
 
-    /// All requests share each of its steps. A draft token is kept if its acceptance is above
-    /// `row_cost`.
+    /// Grows the trees of the queries whose indices are in `drafting`. They share each step.
     pub fn propose(
         &mut self,
         engine: &mut Engine,
-        queries: &[&DraftQuery<'_>],
-        mut spare_rows: usize,
-        row_cost: f64,
+        queries: &[DraftQuery<'_>],
+        mut drafting: Vec<usize>,
+        trees: &mut [DraftTree],
+        budget: &RowBudget,
         cost_model: &mut CostModel,
-    ) -> Result<Vec<Vec<DraftToken>>, EngineError> {
-        let mut draft_tokens = vec![Vec::new(); queries.len()];
-        let mut drafting: Vec<_> =
-            (0..queries.len()).filter(|&it| self.can_draft(queries[it])).collect();
-        let all_accepted = |draft_tokens: &[DraftToken]| {
-            draft_tokens.last().map_or(1.0, |draft_token| draft_token.acceptance)
-        };
+    ) -> Result<(), EngineError> {
+        let is_known = |&token: &u32| (token as usize) < self.common_tokens;
+        drafting.retain(|&query| queries[query].tokens.iter().all(is_known));
         for depth in 0.. {
-            let benefit =
-                |index: usize| all_accepted(&draft_tokens[index]) * self.overall.rate(0) - row_cost;
-            drafting
-                .retain(|&index| depth < queries[index].max_draft_tokens && benefit(index) > 0.0);
-            drafting.truncate(spare_rows);
-            if drafting.iter().map(|&index| benefit(index)).sum::<f64>()
-                <= cost_model.draft_step_cost()
-            {
+            drafting.retain(|&query| {
+                let DraftQuery { tokens, max_depth, .. } = queries[query];
+                depth < max_depth && tokens.len() + depth <= self.limits.context
+            });
+            let cutoff = budget.cutoff(trees);
+            let step_cost = cost_model.draft_step_cost();
+            // Each request needs a row beside its branch rows.
+            let rows_each = engine.planned().plan.max_outputs() as usize / drafting.len().max(1);
+            let branch_rows = engine.max_branch_rows(DRAFT_MODEL) / drafting.len().max(1);
+            let branch_rows = branch_rows.min(rows_each - 1);
+            let benefit = |tree: &DraftTree, node: usize| {
+                tree.nodes[node].acceptance * self.overall.rate(0) - cutoff
+            };
+
+            let mut expansions = Vec::new();
+            let mut total_benefit = 0.0;
+            for &query in &drafting {
+                let tree = &trees[query];
+                let mut leaves = frontier(tree, depth);
+                let node_cost = |rank| if rank == 0 { 0.0 } else { step_cost * NODE_COST_SHARE };
+                let pays = |&(rank, &leaf): &(usize, &usize)| benefit(tree, leaf) > node_cost(rank);
+                let paying = leaves.iter().enumerate().take(MAX_WIDTH).take_while(pays).count();
+                leaves.truncate(paying);
+                let widest_first = (1..=paying).rev();
+                let expansion = widest_first
+                    .map(|width| Expansion::new(query, tree, leaves[..width].to_vec()))
+                    .find(|expansion| expansion.branches.len() <= branch_rows);
+                let leaves = expansion.iter().flat_map(|expansion| &expansion.leaves);
+                total_benefit += leaves.map(|&leaf| benefit(tree, leaf)).sum::<f64>();
+                expansions.extend(expansion);
+            }
+            if total_benefit <= step_cost {
                 break;
             }
+            drafting = expansions.iter().map(|expansion| expansion.query).collect();
+            self.expand(engine, queries, trees, &expansions, cost_model)?;
+        }
+        Ok(())
+    }
 
-            let max_rows = engine.planned().chunk as usize / drafting.len();
-            let mut rows = Vec::new();
-            for &index in &drafting {
-                let query = queries[index];
-                rows.push(match draft_tokens[index].last() {
-                    Some(DraftToken { token, .. }) => vec![*token],
-                    None => catch_up(engine, query, max_rows)?.to_vec(),
-                });
-            }
-            // A second output makes the engine snapshot recurrent state before the draft tokens.
-            let max_outputs = if engine.is_recurrent(DRAFT_MODEL) { 2 } else { 1 };
-            let entries = drafting.iter().zip(&rows).map(|(&index, tokens)| {
-                BatchEntry::new(
-                    queries[index].slot.draft_sequence(),
-                    tokens,
-                    tokens.len().min(max_outputs),
-                )
-            });
-            let entries: Vec<_> = entries.collect();
-            let started = Instant::now();
-            engine.step(&entries)?;
+    /// Called for each sampled token, with the candidates that this model had for its position.
+    pub fn learn(&mut self, candidates: &[Candidate], token: u32) {
+        let verify =
+            |it: &Candidate| Verification { bucket: it.bucket, is_accepted: it.token == token };
+        let rejected = candidates.iter().take_while(|it| it.token != token).count();
+        self.by_confidence.record(candidates.iter().take(rejected + 1).map(verify));
+        self.overall.record(candidates.first().map(|it| Verification { bucket: 0, ..verify(it) }));
+    }
 
-            let mut entries = entries.iter();
-            let mut results = 0;
-            drafting.retain(|&index| {
-                results += entries.next().map_or(0, |entry| entry.outputs);
-                engine.read_result(results - 1, &mut self.logits);
-                let (token, probability) = top_token(&self.logits[..self.common_tokens]);
-                let bucket = ((probability * PRIORS.len() as f32) as usize).min(PRIORS.len() - 1);
-                let acceptance =
-                    all_accepted(&draft_tokens[index]) * self.by_confidence.rate(bucket);
-                let draft_token = DraftToken { token, acceptance, bucket: Some(bucket) };
-                draft_tokens[index].extend((acceptance > row_cost).then_some(draft_token));
-                acceptance > row_cost
-            });
-            spare_rows -= drafting.len();
-            // A step that catches up says little about the next one.
-            if rows.iter().all(|rows| rows.len() <= 2) {
-                cost_model.record_draft_step(started.elapsed());
+    /// One step of the draft model, which gives children to the leaves of each expansion.
+    fn expand(
+        &mut self,
+        engine: &mut Engine,
+        queries: &[DraftQuery<'_>],
+        trees: &mut [DraftTree],
+        expansions: &[Expansion],
+        cost_model: &mut CostModel,
+    ) -> Result<(), EngineError> {
+        let max_rows = engine.planned().chunk as usize / expansions.len();
+        let mut rows = Vec::new();
+        for expansion @ Expansion { query, trunk, branches, .. } in expansions {
+            let tree = &trees[*query];
+            let token = |&node: &usize| tree.nodes[node].token;
+            let sequence = queries[*query].slot.draft_sequence();
+            let mut text = queries[*query].tokens.to_vec();
+            text.extend(trunk[1..].iter().map(token));
+            let mut tokens = catch_up(engine, sequence, &text, max_rows - branches.len())?.to_vec();
+            let parents = expansion.parents(tree, tokens.len());
+            tokens.extend(branches.iter().map(token));
+            rows.push((tokens, parents));
+        }
+        // A second output makes the engine snapshot recurrent state before the draft tokens.
+        let min_outputs = if engine.is_recurrent(DRAFT_MODEL) { 2 } else { 1 };
+        let entries = expansions.iter().zip(&rows).map(|(expansion, (tokens, parents))| {
+            let sequence = queries[expansion.query].slot.draft_sequence();
+            let outputs = expansion.leaves.len().max(min_outputs).min(tokens.len());
+            BatchEntry::new(sequence, tokens, outputs).with_branches(parents)
+        });
+        let entries: Vec<_> = entries.collect();
+        let started = Instant::now();
+        engine.step(&entries)?;
+
+        let mut results = 0;
+        for (Expansion { query, leaves, .. }, entry) in expansions.iter().zip(&entries) {
+            results += entry.outputs;
+            for (result, &leaf) in (results - leaves.len()..).zip(leaves) {
+                engine.read_result(result, &mut self.logits);
+                self.add_children(&mut trees[*query], leaf);
             }
         }
-        Ok(draft_tokens)
+        // A step that catches up on much says little about the next one.
+        if rows.iter().all(|(tokens, parents)| tokens.len() - parents.len() <= 2) {
+            cost_model.record_draft_step(started.elapsed());
+        }
+        Ok(())
     }
 
-    /// Called for each sampled token, with `None` if this model had not drafted it.
-    pub fn learn(&mut self, verification: Option<Verification>) {
-        self.by_confidence.record(verification);
-        self.overall.record(verification.map(|it| Verification { bucket: 0, ..it }));
-    }
-
-    fn can_draft(&self, query: &DraftQuery<'_>) -> bool {
-        query.tokens.len() + query.max_draft_tokens <= self.limits.context
-            && query.tokens.iter().all(|&token| (token as usize) < self.common_tokens)
+    /// Gives `node` the likeliest tokens of the logits as children.
+    fn add_children(&self, tree: &mut DraftTree, node: usize) {
+        let likeliest = top_tokens(&self.logits[..self.common_tokens], self.max_candidates);
+        let mut probability_left = 1.0;
+        let mut all_rejected = 1.0;
+        for (rank, (token, probability)) in likeliest.into_iter().enumerate() {
+            let bucket = bucket(rank, probability / probability_left);
+            let rate = all_rejected * self.by_confidence.rate(bucket);
+            tree.add(node, token, rate);
+            tree.nodes[node].candidates.push(Candidate { token, bucket });
+            probability_left -= probability;
+            all_rejected -= rate;
+        }
     }
 }
 
-/// Prefills the draft model with the request's tokens that it lacks. Returns the last of them, at
-/// most `max_rows`, for the shared step.
+/// The nodes at `depth` whose parents are expanded, the likeliest first.
+fn frontier(tree: &DraftTree, depth: usize) -> Vec<usize> {
+    let nodes = &tree.nodes;
+    let is_reached = |at: usize| at == ROOT || !nodes[nodes[at].parent].candidates.is_empty();
+    let mut frontier: Vec<_> =
+        (0..nodes.len()).filter(|&at| nodes[at].depth == depth && is_reached(at)).collect();
+    frontier.sort_by(|&a, &b| nodes[b].acceptance.total_cmp(&nodes[a].acceptance));
+    frontier
+}
+
+fn bucket(rank: usize, confidence: f32) -> usize {
+    if rank == 0 {
+        return ((confidence * FIRST_PRIORS.len() as f32) as usize).min(FIRST_PRIORS.len() - 1);
+    }
+    let halvings = (-confidence.log2() as usize).min(FURTHER_PRIORS.len() - 1);
+    FIRST_PRIORS.len() + FURTHER_PRIORS.len() - 1 - halvings
+}
+
+/// Prefills the draft model with what it lacks of `tokens`. Returns the last of them, at least one
+/// and at most `max_rows`, for the shared step.
 fn catch_up<'a>(
     engine: &mut Engine,
-    query: &DraftQuery<'a>,
+    sequence: SequenceId,
+    tokens: &'a [u32],
     max_rows: usize,
 ) -> Result<&'a [u32], EngineError> {
-    let sequence = query.slot.draft_sequence();
-    let kept = engine.roll_back(sequence, common_prefix(engine, sequence, query.tokens));
-    let mut missing = &query.tokens[kept..];
+    let kept = engine.roll_back(sequence, common_prefix(engine, sequence, tokens));
+    let mut missing = &tokens[kept..];
     while missing.len() > max_rows {
         let chunk = (missing.len() - max_rows.min(2)).min(engine.planned().chunk as usize);
         let (tokens, rest) = missing.split_at(chunk);
@@ -141,12 +250,21 @@ fn catch_up<'a>(
     Ok(missing)
 }
 
-/// The likeliest token, and its probability.
-fn top_token(logits: &[f32]) -> (u32, f32) {
+/// Up to `count` of the likeliest tokens, in order, with their probabilities.
+fn top_tokens(logits: &[f32], count: usize) -> Vec<(u32, f32)> {
     /// Tokens this far behind add next to nothing, and are nearly all.
     const NEGLIGIBLE: f32 = -12.0;
     let best = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-    let token = logits.iter().position(|&logit| logit == best).unwrap_or(0);
-    let gaps = logits.iter().map(|logit| logit - best).filter(|&gap| gap > NEGLIGIBLE);
-    (token as u32, gaps.map(f32::exp).sum::<f32>().recip())
+    let mut top = Vec::<(u32, f32)>::with_capacity(count + 1);
+    let mut total = 0.0;
+    for (token, logit) in logits.iter().enumerate().filter(|&(_, logit)| logit - best > NEGLIGIBLE)
+    {
+        let weight = (logit - best).exp();
+        total += weight;
+        if top.get(count - 1).is_none_or(|&(_, least)| weight > least) {
+            top.insert(top.partition_point(|&(_, it)| it >= weight), (token as u32, weight));
+            top.truncate(count);
+        }
+    }
+    top.into_iter().map(|(token, weight)| (token, weight / total)).collect()
 }

@@ -9,6 +9,7 @@
 //! | [`batch`] | chunked prefill: which tokens of which requests a step computes |
 //! | [`prefix_cache`] | reuse of the KV cache and recurrent state of earlier requests |
 //! | [`proposer`] | speculative decoding: which draft tokens a step verifies |
+//! | [`draft`] | the tree of draft tokens, and its pruning to the rows that pay |
 //! | [`ngram`], [`draft_model`] | the two sources of draft tokens: n-gram lookup and a draft model |
 //! | [`acceptance`], [`cost_model`] | a draft token's acceptance rate, and the cost model |
 //!
@@ -19,8 +20,8 @@
 //! greedy or seeded.
 //!
 //! The engine is only a cache of the requests' tokens: each step first finds what it still holds
-//! of them. That one rule rolls back rejected draft tokens, reuses prefixes, and refills a
-//! restarted board.
+//! of them. That one rule rolls back rejected draft tokens, computes again those accepted off a
+//! tree's trunk, reuses prefixes, and refills a restarted board.
 
 mod acceptance;
 mod batch;
@@ -37,14 +38,13 @@ mod slot;
 mod tests;
 mod timing;
 
-use std::collections::VecDeque;
 use std::time::Instant;
 
 use forebay_driver::engine::{BatchEntry, Engine};
 
 use self::batch::ScheduledRequest;
 use self::cost_model::StepCost;
-use self::draft::DraftQuery;
+use self::draft::{DraftQuery, DraftTree, ROOT};
 use self::prefix_cache::PrefixMatch;
 use self::proposer::Proposer;
 pub(crate) use self::proposer::SpeculationPolicy;
@@ -107,8 +107,9 @@ impl Scheduler {
             tokens: request.prompt.clone(),
             cached_tokens,
             prefix_source,
-            results: 0..0,
-            draft_tokens: VecDeque::new(),
+            tree: DraftTree::default(),
+            first_result: 0,
+            node: None,
             finish: (request.max_tokens == 0).then_some(Finish::MaxTokens),
             request,
         });
@@ -146,7 +147,7 @@ impl Scheduler {
     /// The request's prompt tokens that are still to be prefilled.
     pub fn prefill_tokens_left(&self, engine: &Engine, slot: SequenceSlot) -> usize {
         let running = &self.running[self.index(slot)];
-        let is_prefilled = running.generated_tokens() > 0 || !running.results.is_empty();
+        let is_prefilled = running.generated_tokens() > 0 || running.node.is_some();
         if is_prefilled || running.finish.is_some() {
             return 0;
         }
@@ -176,13 +177,16 @@ impl Scheduler {
         }
 
         let before = engine.totals();
-        let entries = batch.iter().map(|ScheduledRequest { request, rows, outputs }| {
+        let entries = batch.iter().map(|ScheduledRequest { request, rows, outputs, parents }| {
             BatchEntry::new(self.running[*request].slot.sequence(), rows, *outputs)
+                .with_branches(parents)
         });
         engine.step(&entries.collect::<Vec<_>>())?;
         let mut first = 0;
         for scheduled in &batch {
-            self.running[scheduled.request].results = first..first + scheduled.outputs;
+            let running = &mut self.running[scheduled.request];
+            running.first_result = first;
+            running.node = (scheduled.outputs > 0).then_some(ROOT);
             first += scheduled.outputs;
         }
 
@@ -211,7 +215,7 @@ impl Scheduler {
         Ok(())
     }
 
-    /// Samples the request's next token, and verifies the draft token at its position. `None` if
+    /// Samples the request's next token, and follows it in the tree of draft tokens. `None` if
     /// that takes another step, or the request has finished.
     pub fn next_token(
         &mut self,
@@ -221,21 +225,17 @@ impl Scheduler {
         let started = Instant::now();
         let index = self.index(slot);
         let running = &mut self.running[index];
-        let Some(result) = running.results.next().filter(|_| running.finish.is_none()) else {
+        let Some(node) = running.node.take().filter(|_| running.finish.is_none()) else {
             return Ok(None);
         };
         self.logits.resize(self.limits.vocabulary, 0.0);
-        engine.read_result(result, &mut self.logits);
+        engine.read_result(running.first_result + node, &mut self.logits);
         let drawn = running.sampler.sample(&self.logits);
         let token = drawn.inspect_err(|_| running.finish = Some(Finish::Failed))?;
 
-        let draft_token = running.draft_tokens.pop_front();
-        self.proposer.learn(&running.tokens, draft_token, token);
-        if draft_token.is_some_and(|draft_token| draft_token.token == token) {
-            self.timing.accepted_tokens += 1;
-        } else {
-            running.results = 0..0;
-        }
+        self.proposer.learn(&running.tokens, &running.tree.nodes[node].candidates, token);
+        running.node = running.tree.child(node, token);
+        self.timing.accepted_tokens += usize::from(running.node.is_some());
         running.tokens.push(token);
         if self.was_decoding {
             self.proposer.cost_model.record_token();
@@ -267,15 +267,17 @@ impl Scheduler {
         }
         let queries = batch.iter().map(|scheduled| {
             let running = &self.running[scheduled.request];
-            let max_draft_tokens = spare_rows.min(running.tokens_left(self.limits.context) - 1);
-            DraftQuery { slot: running.slot, tokens: &running.tokens, max_draft_tokens }
+            let max_depth = spare_rows.min(running.tokens_left(self.limits.context) - 1);
+            DraftQuery { slot: running.slot, tokens: &running.tokens, max_depth }
         });
-        let proposed = self.proposer.propose(engine, &queries.collect::<Vec<_>>(), spare_rows)?;
-        for (scheduled, draft_tokens) in batch.iter_mut().zip(proposed) {
-            scheduled.rows.extend(draft_tokens.iter().map(|draft_token| draft_token.token));
-            scheduled.outputs += draft_tokens.len();
-            self.timing.drafted_tokens += draft_tokens.len();
-            self.running[scheduled.request].draft_tokens = draft_tokens.into();
+        let trees = self.proposer.propose(engine, &queries.collect::<Vec<_>>(), rows)?;
+        for (scheduled, tree) in batch.iter_mut().zip(trees) {
+            let root_row = scheduled.rows.len() - 1;
+            scheduled.parents = tree.branch_parents().map(|parent| root_row + parent).collect();
+            scheduled.rows.extend(tree.draft_tokens().iter().map(|node| node.token));
+            scheduled.outputs = tree.nodes.len();
+            self.timing.drafted_tokens += tree.draft_tokens().len();
+            self.running[scheduled.request].tree = tree;
         }
         Ok(())
     }

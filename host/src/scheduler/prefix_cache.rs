@@ -5,6 +5,7 @@
 
 use forebay_driver::engine::{Engine, EngineError, SequenceId};
 
+use super::draft::DraftTree;
 use super::running::Running;
 use super::slot::{SequenceSlot, TARGET_MODEL};
 
@@ -52,8 +53,8 @@ pub(super) fn restore(engine: &mut Engine, requests: &mut [Running]) -> Result<(
             }
         }
         engine.roll_back(sequence, common_prefix(engine, sequence, &running.tokens));
-        running.results = 0..0;
-        running.draft_tokens.clear();
+        running.node = None;
+        running.tree = DraftTree::default();
     }
     Ok(())
 }

@@ -1,12 +1,12 @@
 //! The proposer of speculative decoding: chooses the draft tokens that a step verifies, from
-//! n-grams or from the draft model. The likeliest come first, for as long as each one's acceptance
-//! rate is above the marginal cost of its row.
+//! n-grams and from the draft model, which add to one tree for each request. The likeliest come
+//! first, for as long as each one's acceptance rate is above the marginal cost of its row.
 
 use forebay_driver::engine::{Engine, EngineError};
 
 use super::acceptance::{AcceptanceRates, Verification};
 use super::cost_model::CostModel;
-use super::draft::{DraftQuery, DraftToken};
+use super::draft::{Candidate, DraftQuery, DraftTree, ROOT, RowBudget};
 use super::draft_model::DraftModel;
 use super::ngram::{MAX_NGRAM, NgramMatch};
 use super::request::ModelLimits;
@@ -23,6 +23,8 @@ const EXPERT_BYTES_SHARE: f64 = 0.6;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct SpeculationPolicy {
     pub is_enabled: bool,
+    /// Whether a step may verify trees, if the model takes them, and not only chains.
+    pub has_trees: bool,
     /// In an MoE, more rows need more weights.
     pub has_experts: bool,
     /// Those of the draft model, if the engine holds one.
@@ -32,6 +34,8 @@ pub(crate) struct SpeculationPolicy {
 pub(super) struct Proposer {
     pub cost_model: CostModel,
     max_rows: usize,
+    /// 0 where only chains are verified.
+    max_branch_rows: usize,
     ngram_rates: AcceptanceRates,
     draft: Option<DraftModel>,
 }
@@ -40,11 +44,16 @@ impl Proposer {
     pub fn new(engine: &Engine, vocabulary: usize, policy: SpeculationPolicy) -> Self {
         let sequences = engine.planned().plan.max_sequences();
         let outputs = engine.planned().plan.max_outputs();
+        let max_branch_rows =
+            if policy.has_trees { engine.max_branch_rows(TARGET_MODEL) } else { 0 };
         Self {
+            max_branch_rows,
             cost_model: CostModel::new(if policy.has_experts { EXPERT_BYTES_SHARE } else { 0.0 }),
             max_rows: if policy.is_enabled && outputs > sequences { outputs as usize } else { 0 },
             ngram_rates: AcceptanceRates::new(&NGRAM_PRIORS),
-            draft: policy.draft.map(|limits| DraftModel::new(limits, vocabulary)),
+            draft: policy
+                .draft
+                .map(|limits| DraftModel::new(limits, vocabulary, max_branch_rows > 0)),
         }
     }
 
@@ -53,82 +62,69 @@ impl Proposer {
         self.max_rows
     }
 
-    /// The draft tokens for each query, `spare_rows` at most in all.
+    /// A tree of draft tokens for each query, in a step that has `rows` rows already, and room for
+    /// more. Each tree starts with its trunk.
     pub fn propose(
         &mut self,
         engine: &mut Engine,
         queries: &[DraftQuery<'_>],
-        spare_rows: usize,
-    ) -> Result<Vec<Vec<DraftToken>>, EngineError> {
+        rows: usize,
+    ) -> Result<Vec<DraftTree>, EngineError> {
+        let is_chain = self.max_branch_rows == 0;
+        let end =
+            if is_chain { self.max_rows } else { self.max_rows.min(rows + self.max_branch_rows) };
         // After a rejection, recurrent state rolls back and computes the accepted tokens again.
-        let marginal_cost =
-            self.cost_model.row_cost() * if engine.is_recurrent(TARGET_MODEL) { 2.0 } else { 1.0 };
-        let mut draft_tokens: Vec<_> =
-            queries.iter().map(|query| self.propose_ngram(query, marginal_cost)).collect();
+        let passes = if engine.is_recurrent(TARGET_MODEL) { 2.0 } else { 1.0 };
+        let costs = (rows..end).map(|rows| passes * self.cost_model.row_cost(rows));
+        let budget = RowBudget { costs: costs.collect() };
+
+        let mut trees: Vec<_> =
+            queries.iter().map(|query| self.propose_ngram(query, budget.costs[0])).collect();
         if let Some(draft) = &mut self.draft {
-            let is_unsure = |&index: &usize| {
-                draft_tokens[index]
-                    .first()
-                    .is_none_or(|draft_token: &DraftToken| draft_token.acceptance < CONFIDENT_NGRAM)
+            let is_unsure = |&query: &usize| {
+                let first = trees[query].draft_tokens().first();
+                first.is_none_or(|node| node.acceptance < CONFIDENT_NGRAM)
             };
-            let unsure: Vec<_> = (0..queries.len()).filter(is_unsure).collect();
-            let unsure_queries: Vec<_> = unsure.iter().map(|&index| &queries[index]).collect();
-            let drafted = draft.propose(
-                engine,
-                &unsure_queries,
-                spare_rows,
-                marginal_cost,
-                &mut self.cost_model,
-            )?;
-            for (index, drafted) in unsure.into_iter().zip(drafted) {
-                if expected_accepted(&drafted) > expected_accepted(&draft_tokens[index]) {
-                    draft_tokens[index] = drafted;
-                }
-            }
+            let unsure = (0..queries.len()).filter(is_unsure).collect();
+            draft.propose(engine, queries, unsure, &mut trees, &budget, &mut self.cost_model)?;
         }
-        for _ in spare_rows..draft_tokens.iter().map(Vec::len).sum() {
-            let last = |list: &[DraftToken]| {
-                list.last().map_or(f64::MAX, |draft_token| draft_token.acceptance)
-            };
-            draft_tokens.iter_mut().min_by(|a, b| last(a).total_cmp(&last(b))).and_then(Vec::pop);
+        if is_chain {
+            trees.iter_mut().for_each(|tree| tree.prune_to_chain(budget.costs[0]));
         }
-        Ok(draft_tokens)
+        let cutoff = budget.cutoff(&trees);
+        trees.iter_mut().for_each(|tree| tree.prune(cutoff));
+        Ok(trees)
     }
 
-    /// Updates the acceptance rates, now that `token` has followed `tokens`. An n-gram is scored
-    /// even if no row was spent on it.
-    pub fn learn(&mut self, tokens: &[u32], draft_token: Option<DraftToken>, token: u32) {
+    /// Updates the acceptance rates, now that `token` has followed `tokens`. An n-gram and the
+    /// draft model's `candidates` are scored even if no row was spent on them.
+    pub fn learn(&mut self, tokens: &[u32], candidates: &[Candidate], token: u32) {
         if self.max_rows == 0 {
             return;
         }
         let next = NgramMatch::find(tokens).and_then(|found| found.continuation(tokens).next());
-        let verify = |bucket, drafted| Verification { bucket, is_accepted: drafted == token };
-        self.ngram_rates.record(next.map(|(next, length)| verify(length - 1, next)));
+        let verify =
+            |(next, length)| Verification { bucket: length - 1, is_accepted: next == token };
+        self.ngram_rates.record(next.map(verify));
         if let Some(draft) = &mut self.draft {
-            draft.learn(
-                draft_token
-                    .and_then(|draft_token| Some(verify(draft_token.bucket?, draft_token.token))),
-            );
+            draft.learn(candidates, token);
         }
     }
 
-    fn propose_ngram(&self, query: &DraftQuery<'_>, marginal_cost: f64) -> Vec<DraftToken> {
+    /// A chain of the n-gram's continuation, for as long as its acceptance is above `min_cost`.
+    fn propose_ngram(&self, query: &DraftQuery<'_>, min_cost: f64) -> DraftTree {
         let continuation = NgramMatch::find(query.tokens)
             .into_iter()
             .flat_map(|found| found.continuation(query.tokens));
-        let draft_tokens = continuation.scan(1.0, |acceptance, (token, length)| {
-            *acceptance *= self.ngram_rates.rate(length - 1);
-            (*acceptance > marginal_cost).then_some(DraftToken {
-                token,
-                acceptance: *acceptance,
-                bucket: None,
-            })
-        });
-        draft_tokens.take(query.max_draft_tokens).collect()
+        let mut tree = DraftTree::default();
+        let mut last = ROOT;
+        for (token, length) in continuation.take(query.max_depth) {
+            let rate = self.ngram_rates.rate(length - 1);
+            if tree.nodes[last].acceptance * rate <= min_cost {
+                break;
+            }
+            last = tree.add(last, token, rate);
+        }
+        tree
     }
-}
-
-/// The expected number of accepted tokens.
-fn expected_accepted(draft_tokens: &[DraftToken]) -> f64 {
-    draft_tokens.iter().map(|draft_token| draft_token.acceptance).sum()
 }

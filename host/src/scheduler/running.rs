@@ -1,9 +1,6 @@
 //! The state of an admitted request.
 
-use std::collections::VecDeque;
-use std::ops::Range;
-
-use super::draft::DraftToken;
+use super::draft::DraftTree;
 use super::request::{Finish, Request};
 use super::slot::SequenceSlot;
 use crate::sampler::Sampler;
@@ -19,10 +16,12 @@ pub(super) struct Running {
     pub cached_tokens: usize,
     /// Another sequence, from which the next step copies them.
     pub prefix_source: Option<SequenceSlot>,
-    /// This request's rows of logits from the last step that are still to be sampled.
-    pub results: Range<usize>,
-    /// Each of those rows but the first is valid only if its draft token is accepted.
-    pub draft_tokens: VecDeque<DraftToken>,
+    /// The draft tokens of the last step. Each node has a row of logits.
+    pub tree: DraftTree,
+    /// The step's result that holds the root's logits.
+    pub first_result: usize,
+    /// The node of the request's last token, if its logits are still to be sampled.
+    pub node: Option<usize>,
     pub finish: Option<Finish>,
 }
 

@@ -10,9 +10,12 @@ use super::options::Options;
 use crate::error::Error;
 use crate::scheduler::{ModelLimits, SpeculationPolicy};
 
-/// Past this, draft tokens are rarely all accepted, and their rows no longer hide behind the disk.
+/// Past this, the draft tokens of a chain are rarely all accepted.
 const MAX_DRAFT_TOKENS: u32 = 15;
-/// N-gram speculation is on unasked, so its logits take at most one part in this many of the budget.
+/// Past this, those of a tree no longer hide behind even a slow disk.
+const MAX_TREE_TOKENS: u32 = 63;
+/// Logits that nobody asked for, of n-grams or of a tree beyond a chain, take at most one part in
+/// this many of the budget.
 const DRAFT_LOGITS_SHARE: u64 = 100;
 /// Models of one family pad their vocabularies differently, by less than this.
 const MAX_PADDING: usize = 1024;
@@ -20,10 +23,11 @@ const MAX_PADDING: usize = 1024;
 /// The rows of logits that a step must have, and what the planner may add if it fits.
 pub(super) fn capacity(model: &Model, options: &Options, memory: u64) -> (u32, OptionalCapacity) {
     let snapshots = options.caches_prefixes;
-    if options.draft.is_some() {
-        return (options.sequences + MAX_DRAFT_TOKENS, OptionalCapacity { outputs: 0, snapshots });
-    }
     let affordable = memory / DRAFT_LOGITS_SHARE / (4 * model.vocabulary_size() as u64);
+    if options.draft.is_some() {
+        let outputs = affordable.min((MAX_TREE_TOKENS - MAX_DRAFT_TOKENS).into()) as u32;
+        return (options.sequences + MAX_DRAFT_TOKENS, OptionalCapacity { outputs, snapshots });
+    }
     let draft_tokens =
         if options.speculation { affordable.min(MAX_DRAFT_TOKENS.into()) } else { 0 };
     (options.sequences, OptionalCapacity { outputs: draft_tokens as u32, snapshots })
@@ -33,6 +37,8 @@ pub(super) fn policy(model: &Model, options: &Options, planned: &Planned) -> Spe
     let streams = planned.plan.residency.mode != ExecutionResidency::FullyResident;
     SpeculationPolicy {
         is_enabled: options.draft.is_some() || (options.speculation && streams),
+        // Where no row hides behind a read, the rows of a branch do not pay.
+        has_trees: options.draft.is_some() && streams,
         has_experts: model.description().graph.weights.iter().any(|it| it.matrices.len() > 1),
         draft: options.draft.as_ref().map(|draft| ModelLimits {
             context: draft.description().max_positions,
