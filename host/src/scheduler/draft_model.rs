@@ -99,6 +99,7 @@ impl DraftModel {
     ) -> Result<(), EngineError> {
         let is_known = |&token: &u32| (token as usize) < self.common_tokens;
         drafting.retain(|&query| queries[query].tokens.iter().all(is_known));
+        drafting.truncate(budget.costs.len());
         for depth in 0.. {
             drafting.retain(|&query| {
                 let DraftQuery { tokens, max_depth, .. } = queries[query];
@@ -118,11 +119,10 @@ impl DraftModel {
             let mut total_benefit = 0.0;
             for &query in &drafting {
                 let tree = &trees[query];
-                let mut leaves = frontier(tree, depth);
+                let leaves = frontier(tree, depth);
                 let node_cost = |rank| if rank == 0 { 0.0 } else { step_cost * NODE_COST_SHARE };
                 let pays = |&(rank, &leaf): &(usize, &usize)| benefit(tree, leaf) > node_cost(rank);
                 let paying = leaves.iter().enumerate().take(MAX_WIDTH).take_while(pays).count();
-                leaves.truncate(paying);
                 let widest_first = (1..=paying).rev();
                 let expansion = widest_first
                     .map(|width| Expansion::new(query, tree, leaves[..width].to_vec()))

@@ -1,5 +1,7 @@
 //! Speculation, batching and the prefix cache must give the bits of a plain run, in fewer steps.
 
+mod trees;
+
 use std::path::Path;
 
 use super::*;

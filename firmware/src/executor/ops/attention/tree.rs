@@ -68,7 +68,7 @@ impl Tile<'_> {
     ) -> Result<(), TaskError> {
         let sequence = self.task.sequence;
         let held = &self.task.blocks;
-        let head_bytes = pages[0].area().dense_bytes() / sequence.kv_heads();
+        let head_bytes = sequence.kv_type.head_block_bytes(sequence.head_dim());
         let first = held.start.max(self.branches.fork_position(self.row) / BLOCK);
         let end = self.branches.position(self.row) / BLOCK + 1;
         // A branch may reach beyond the trunk's last block.
@@ -108,7 +108,13 @@ impl Tile<'_> {
                 let mut core = core.frame();
                 let key = core.read(self.of_head(sequence.key, row))?;
                 let value = core.read(self.of_head(sequence.value, row))?;
-                core.kernels.store_kv(bytes, (position % BLOCK) as usize, key, value);
+                core.kernels.store_kv_as(
+                    sequence.kv_type,
+                    bytes,
+                    (position % BLOCK) as usize,
+                    key,
+                    value,
+                );
             }
         }
         Ok(())
@@ -129,7 +135,8 @@ impl Tile<'_> {
         let states = core.load::<Softmax>(softmax.shared())?;
         for (query, state) in states.chunks_exact_mut(1).enumerate() {
             let values = query * head_dim..(query + 1) * head_dim;
-            core.kernels.attend(
+            core.kernels.attend_as(
+                sequence.kv_type,
                 head_dim,
                 sequence.op.scale,
                 &queries[values.clone()],
