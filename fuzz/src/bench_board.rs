@@ -28,7 +28,7 @@ const ENTRY_BYTES: usize = 128;
 pub struct Script {
     /// As they lie in a ring entry.
     pub commands: Vec<Vec<u8>>,
-    /// The bytes of the step's runs, outputs and blocks, in turn.
+    /// The bytes of the step's runs, outputs, blocks and branch rows, in turn.
     pub step_tables: Vec<u8>,
 }
 
@@ -79,7 +79,8 @@ pub fn serve(chip: &Chip, script: Script) -> bool {
 fn fill_tables(tables: &[AtomicU32], chip: &Chip, step_tables: &[u8]) -> Table<u32> {
     store(tables, 0, bytemuck::cast_slice(&chip.words));
     let step = chip.plan.step;
-    let step_words = [step.runs.words(), step.outputs.words(), step.blocks.words()];
+    let step_words =
+        [step.runs.words(), step.outputs.words(), step.blocks.words(), step.branches().words()];
     for (word, bytes) in step_words.into_iter().flatten().zip(step_tables.chunks(4)) {
         store(tables, word as usize, bytes);
     }

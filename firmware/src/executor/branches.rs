@@ -2,7 +2,12 @@
 //! rows (the *trunk*) do. Each follows its parent, so several rows may share a position.
 
 use forebay_shared::device::MAX_BRANCH_ROWS;
+use forebay_shared::image::OPERATIONS;
+use forebay_shared::program::OpKind;
 use heapless::Vec;
+
+/// Whether this image takes branch rows. In any other the compiler drops all that this guards.
+pub(super) const HAS_TREES: bool = OPERATIONS.contains(OpKind::TreeAttention);
 
 /// Where a branch row hangs. Both are rows of the run, where the trunk's come first.
 #[derive(Clone, Copy, Debug)]
@@ -44,6 +49,7 @@ impl Branches {
         self.first_position + u32::from(self.links[row].fork) + 1
     }
 
+    /// One more than its parent's.
     pub fn position(&self, row: usize) -> u32 {
         self.fork_position(row) + self.path(row).count() as u32 - 1
     }

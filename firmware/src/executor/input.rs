@@ -7,7 +7,7 @@ use forebay_shared::device::{Failure, SequenceRun};
 use forebay_shared::plan::{ProgramHeader, StepTables};
 use forebay_shared::program::{ExpertMode, PageId, PageSetRecord, Rows};
 
-use super::branches::Branches;
+use super::branches::{Branches, HAS_TREES};
 use super::pages::PageRequest;
 
 /// What a step command says.
@@ -64,10 +64,14 @@ impl<'s> Input<'s> {
         command: StepCommand,
     ) -> Result<Self, Failure> {
         let largest = Self { words, tables, command, rows: header.step_rows };
-        let rows =
-            largest.runs().try_fold(0, |_, run| run.map(|run| run.branch_rows.end as u32))?;
-        let branches = largest.runs().flatten().map(|run| run.branch_rows.len() as u32);
-        if command.outputs > header.output_rows || branches.sum::<u32>() != command.branches {
+        let mut rows = 0;
+        let mut branches = 0;
+        for run in largest.runs() {
+            let run = run?;
+            rows = run.branch_rows.end as u32;
+            branches += run.branch_rows.len() as u32;
+        }
+        if command.outputs > header.output_rows || branches != command.branches {
             return Err(Failure::BadStep);
         }
         Ok(Self { rows, ..largest })
@@ -102,7 +106,8 @@ impl<'s> Input<'s> {
             } = self.tables.runs.get(self.words, index)?;
             let first_row = next_row;
             let first_branch = next_branch;
-            while next_branch < self.command.branches
+            while HAS_TREES
+                && next_branch < self.command.branches
                 && u32::from(self.tables.branches().get(self.words, next_branch)?.run) == index
             {
                 next_branch += 1;
@@ -141,7 +146,8 @@ impl<'s> Input<'s> {
     /// Copies out a run's branches, and checks them.
     pub fn branches(&self, run: &Run) -> Result<Branches, Failure> {
         let mut branches = Branches::new(run.positions.start, run.rows.len());
-        for index in (run.first_branch..).take(run.branch_rows.len()) {
+        let count = if HAS_TREES { run.branch_rows.len() } else { 0 };
+        for index in (run.first_branch..).take(count) {
             let record = self.tables.branches().get(self.words, index);
             record.and_then(|record| branches.push(record.parent)).ok_or(Failure::BadStep)?;
         }

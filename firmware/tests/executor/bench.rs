@@ -11,7 +11,8 @@ use embedded_hal::digital::{ErrorType, OutputPin};
 use forebay_firmware::kernels::Kernels;
 use forebay_firmware::{Board, BoardInfo, HostLink, Memory, Wake, WorkerPool};
 use forebay_shared::device::{
-    Command, Consumer, Event, ExchangeArea, Frame, Layout, Lease, Producer, SequenceRun, Table,
+    BranchRow, Command, Consumer, Event, ExchangeArea, Frame, Layout, Lease, Producer, SequenceRun,
+    Table,
 };
 use forebay_shared::plan::container::{Tag, Writer};
 use forebay_shared::plan::{BankPlan, ChipPlan, ProgramHeader, StepTables};
@@ -32,9 +33,9 @@ pub const ROWS: u32 = 2;
 pub const WIDTH: u32 = ActivationFormat::F32.packed_row_bytes(32) as u32 / 4;
 
 pub const STEP: Command = Command::Step {
-    branches: 0,
     program: 0,
     runs: 1,
+    branches: 0,
     outputs: 0,
     trace: false,
     experts: ExpertMode::silent(ExpertKernel::VECTOR),
@@ -119,6 +120,12 @@ impl Bench {
     /// Assigns the operation to a unit.
     pub fn assign(&self, unit: Unit) {
         self.set(self.plan.programs[0].ops, 0, self.op.encode().on(unit));
+    }
+
+    /// Gives the run `rows` rows, and lists one branch row.
+    pub fn set_tree(&self, rows: u32, branch: BranchRow) {
+        self.set(self.plan.step.runs, 0, SequenceRun { rows, ..Zeroable::zeroed() });
+        self.set(self.plan.step.branches(), 0, branch);
     }
 
     /// Gives the page of page set 0 another size.

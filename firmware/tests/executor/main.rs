@@ -2,6 +2,7 @@
 
 mod aliasing;
 mod bench;
+mod branches;
 mod image;
 mod released;
 mod training;

@@ -138,6 +138,9 @@ macro_rules! operations {
         #[non_exhaustive]
         pub enum OpKind {
             $($(#[$doc])* $variant = $kind,)*
+            /// What [`Attention`] needs besides for a step's [branch rows](crate::device::BranchRow).
+            /// No record has this kind. An image without it verifies only chains of draft tokens.
+            TreeAttention = 62,
             /// What [`Attention`] needs besides for a Q8_0 KV cache. An image lists it and a board
             /// states it like an operation, but no record has this kind.
             KvQ8_0 = 63,
@@ -145,12 +148,13 @@ macro_rules! operations {
 
         impl OpKind {
             /// Every kind.
-            pub const ALL: &[Self] = &[$(Self::$variant,)* Self::KvQ8_0];
+            pub const ALL: &[Self] = &[$(Self::$variant,)* Self::TreeAttention, Self::KvQ8_0];
 
             /// Its name, for traces, errors and a board's description.
             pub const fn name(self) -> &'static str {
                 match self {
                     $(Self::$variant => stringify!($variant),)*
+                    Self::TreeAttention => "TreeAttention",
                     Self::KvQ8_0 => "KvQ8_0",
                 }
             }

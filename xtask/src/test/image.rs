@@ -15,9 +15,10 @@ use super::tiny::Tiny;
 use crate::{build, process};
 
 /// Source files that only other operations and weight types reach.
-const UNLISTED_FILES: [&str; 9] = [
+const UNLISTED_FILES: [&str; 10] = [
     "check/experts.rs",
     "check/gradients.rs",
+    "ops/attention/tree.rs",
     "ops/experts/",
     "ops/delta_net.rs",
     "ops/mla.rs",

@@ -16,7 +16,7 @@ use forebay_shared::weight::KV_BLOCK_POSITIONS;
 use heapless::Vec;
 
 use super::vector::Vector;
-use crate::executor::branches::Branches;
+use crate::executor::branches::{Branches, HAS_TREES};
 use crate::executor::fault::TaskError;
 use crate::executor::operands::Operands;
 use crate::executor::pages::{HeldPage, HeldPages, MAX_HELD};
@@ -60,15 +60,6 @@ pub(super) fn attend(
             value: read(op.value),
         };
         let branches = input.branches(&run)?;
-        let read = |view| operands.read(view).rows(run.branch_rows.clone());
-        let branch_rows = Sequence {
-            positions: 0..0,
-            branches: Some(&branches),
-            query: read(op.query),
-            key: read(op.key),
-            value: read(op.value),
-            ..sequence
-        };
         let all = sequence.visible(0).start / BLOCK..run.positions.end.div_ceil(BLOCK);
         let mut first = all.start;
         while first < all.end {
@@ -87,7 +78,16 @@ pub(super) fn attend(
             let trunk_out = out.reborrow().rows(run.rows.clone());
             let trunk_softmax = softmax.reborrow().rows(run.rows.clone());
             task.run(step.workers, &mut pages, trunk_out, trunk_softmax)?;
-            if !run.branch_rows.is_empty() {
+            if HAS_TREES && !run.branch_rows.is_empty() {
+                let read = |view| operands.read(view).rows(run.branch_rows.clone());
+                let branch_rows = Sequence {
+                    positions: 0..0,
+                    branches: Some(&branches),
+                    query: read(op.query),
+                    key: read(op.key),
+                    value: read(op.value),
+                    ..sequence
+                };
                 let task = AttentionTask { sequence: &branch_rows, ..task };
                 let out = out.reborrow().rows(run.branch_rows.clone());
                 let softmax = softmax.reborrow().rows(run.branch_rows.clone());
@@ -132,7 +132,7 @@ impl Sequence<'_> {
     /// The positions that a row sees in the cache. For a branch row they end with the last block
     /// that it shares whole with the trunk.
     fn visible(&self, row: usize) -> Range<u32> {
-        let Some(branches) = self.branches else {
+        let Some(branches) = self.branches.filter(|_| HAS_TREES) else {
             return self.window_at(self.positions.start + row as u32);
         };
         self.window_at(branches.position(row)).start..branches.fork_position(row) / BLOCK * BLOCK
@@ -140,6 +140,9 @@ impl Sequence<'_> {
 
     /// From the first position that any of `rows` sees in the cache, to the last.
     fn visible_to_any(&self, rows: Range<usize>) -> Range<u32> {
+        if !HAS_TREES || self.branches.is_none() {
+            return self.visible(rows.start).start..self.visible(rows.end - 1).end;
+        }
         let each = rows.map(|row| self.visible(row));
         each.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or(0..0)
     }

@@ -5,6 +5,7 @@ use forebay_shared::program::{Rope, RopeTable, Tables};
 
 use super::rows::row_tiles;
 use super::vector::Vector;
+use crate::executor::branches::HAS_TREES;
 use crate::executor::operands::Operands;
 use crate::executor::step::Step;
 use crate::memory::split::ByRows;
@@ -34,8 +35,8 @@ pub(super) fn table(
             }
             tiles.for_each(core, |core, row, out| {
                 let position = match row.checked_sub(run.rows.len()) {
-                    Some(branch) => branches.position(branch),
-                    None => run.positions.start + row as u32,
+                    Some(branch) if HAS_TREES => branches.position(branch),
+                    _ => run.positions.start + row as u32,
                 } as f32;
                 core.update(out, |row: &mut [f32]| {
                     let (cosines, sines) = row.split_at_mut(frequencies.len());

@@ -75,7 +75,7 @@ impl Engine {
     pub fn start(planned: Planned, setup: Setup<'_>) -> Result<Self, EngineError> {
         let group = Group::start(planned, setup)?;
         let planned = Arc::clone(&group.local.planned);
-        let load = |model| LoadedModel::new(&planned, model, group.local.chips.len());
+        let load = |model| LoadedModel::new(&planned, model, &group.local.chips);
         // A training graph has no sequences.
         let count = if planned.plan.chips[0].has_phases() { 0 } else { planned.shards[0].len() };
         let models = (0..count).map(load).collect();
@@ -148,7 +148,8 @@ impl Engine {
     }
 
     /// The most [branch rows](BatchEntry::with_branches) in a batch of a model. 0 with recurrent
-    /// state or latent attention (MLA), which take only chains.
+    /// state, with latent attention (MLA), or on an image without `TreeAttention`: these take only
+    /// chains.
     pub fn max_branch_rows(&self, model: usize) -> usize {
         self.models[model].max_branch_rows
     }

@@ -4,8 +4,9 @@ use forebay_planner::Planned;
 use forebay_planner::graph::{LookupKey, PageSetKind};
 use forebay_shared::device::{BranchRow, MAX_BRANCH_ROWS};
 use forebay_shared::plan::{Chip, Plan, ProgramId};
-use forebay_shared::program::{Op, PageSetId, Tables};
+use forebay_shared::program::{Op, OpKind, PageSetId, Tables};
 
+use super::chip::RunningChip;
 use super::error::EngineError;
 use super::schedule;
 use super::sequences::Sequences;
@@ -26,13 +27,15 @@ pub(super) struct LoadedModel {
 }
 
 impl LoadedModel {
-    /// This machine is rank 0, so it has the plan's first `own_chips` chips.
-    pub fn new(planned: &Planned, index: usize, own_chips: usize) -> Self {
+    /// This machine is rank 0, so its `own_chips` are the plan's first.
+    pub fn new(planned: &Planned, index: usize, own_chips: &[RunningChip]) -> Self {
         let chips = planned.plan.chips.iter().zip(&planned.shards);
         let program = ProgramId::decode(index).index();
         let chips = chips.map(|(chip, shards)| (chip.program(program), &shards[index].sets));
-        let state =
-            chips.clone().take(own_chips).map(|(program, sets)| StateSets::new(sets, &program));
+        let state = chips
+            .clone()
+            .take(own_chips.len())
+            .map(|(program, sets)| StateSets::new(sets, &program));
         let state: Vec<_> = state.collect();
         let inputs = chips.clone().take(1).flat_map(|(program, sets)| {
             let inputs = (0..).zip(sets).filter(|(_, set)| **set == PageSetKind::Input);
@@ -51,10 +54,15 @@ impl LoadedModel {
         let has_snapshots = state[0].has_snapshots(count);
         let sequences =
             Sequences::new(count, planned.context, state[0].is_recurrent(), has_snapshots);
+        let has_tree_attention = own_chips
+            .iter()
+            .all(|chip| chip.device.capabilities().has_operation(OpKind::TreeAttention as u32));
         let is_latent = |op| matches!(op, Op::LatentAttention(_));
-        let branch_rows = |chip: &Chip| match chip.program(program).ops().any(is_latent) {
-            false if !state[0].is_recurrent() => chip.plan.step.branches().capacity() as usize,
-            _ => 0,
+        let branch_rows = |chip: &Chip| {
+            let takes_trees = has_tree_attention
+                && !state[0].is_recurrent()
+                && !chip.program(program).ops().any(is_latent);
+            if takes_trees { chip.plan.step.branches().capacity() as usize } else { 0 }
         };
         let max_branch_rows =
             planned.plan.chips.iter().map(branch_rows).fold(MAX_BRANCH_ROWS, usize::min);

@@ -6,6 +6,7 @@
 //! builds that block and any later one in scratch, with its ancestors at their true positions.
 //! Nothing of a branch stays in the cache.
 
+use core::array;
 use core::ops::Range;
 
 use forebay_shared::device::Failure;
@@ -20,6 +21,9 @@ use crate::executor::worker::Core;
 use crate::kernels::{KvBlock, Softmax};
 use crate::memory::split::{ByCells, Cuts, Grid, Walk};
 use crate::memory::{Area, AreaMut};
+
+/// The most query heads in one call of the kernel.
+const MAX_GROUP: usize = 8;
 
 /// Runs `task`, whose sequence has the branch rows, once the trunk's rows are in the held blocks.
 pub(super) fn attend(
@@ -129,21 +133,22 @@ impl Tile<'_> {
     ) -> Result<(), TaskError> {
         let sequence = self.task.sequence;
         let head_dim = sequence.head_dim();
-        let visible: [Range<u32>; 1] = [sequence.window_at(self.branches.position(self.row))];
+        let window = sequence.window_at(self.branches.position(self.row));
+        let visible: [Range<u32>; MAX_GROUP] = array::from_fn(|_| window.clone());
         let queries: &[f32] = core.read(self.of_head(sequence.query, self.row))?;
         let sums = core.load::<f32>(out.shared())?;
         let states = core.load::<Softmax>(softmax.shared())?;
-        for (query, state) in states.chunks_exact_mut(1).enumerate() {
-            let values = query * head_dim..(query + 1) * head_dim;
+        for (first, states) in (0..).step_by(MAX_GROUP).zip(states.chunks_mut(MAX_GROUP)) {
+            let values = first * head_dim..(first + states.len()) * head_dim;
             core.kernels.attend_as(
                 sequence.kv_type,
                 head_dim,
                 sequence.op.scale,
                 &queries[values.clone()],
-                &visible,
+                &visible[..states.len()],
                 &[block],
                 &mut sums[values],
-                state,
+                states,
             );
         }
         core.store(softmax, states)?;
