@@ -8,6 +8,7 @@ use forebay_checkpoint::Checkpoint;
 use forebay_os::WeightFile;
 use forebay_planner::graph::Graph;
 use forebay_planner::{HostShare, OptionalCapacity, Workload};
+use forebay_shared::program::PageId;
 use forebay_shared::size::{KIB, MIB};
 
 use super::*;
@@ -144,9 +145,8 @@ pub(super) fn decode(
     sequence: SequenceId,
     tokens: &[u32],
 ) -> Result<Vec<Vec<u32>>, EngineError> {
-    let row = |tokens| {
-        engine.step(&[BatchEntry { sequence, tokens, outputs: 1 }]).map(|()| result(engine, 0))
-    };
+    let row =
+        |tokens| engine.step(&[BatchEntry::new(sequence, tokens, 1)]).map(|()| result(engine, 0));
     tokens.chunks(1).map(row).collect()
 }
 
@@ -162,8 +162,8 @@ fn sequences_in_a_batch_give_what_they_give_alone() {
         let [a_alone, b_alone] = [&a, &b].map(|tokens| alone(&model, tokens));
         let mut engine = start(&[model], resident, no_fault);
         for (step, (a, b)) in a.chunks(2).zip(b.chunks(1)).enumerate() {
-            let first = BatchEntry { sequence: FIRST, tokens: a, outputs: 2 };
-            engine.step(&[BatchEntry { sequence: SECOND, tokens: b, outputs: 1 }, first]).unwrap();
+            let first = BatchEntry::new(FIRST, a, 2);
+            engine.step(&[BatchEntry::new(SECOND, b, 1), first]).unwrap();
             let expected = [&b_alone[step], &a_alone[2 * step], &a_alone[2 * step + 1]];
             assert!((0..3).all(|row| result(&engine, row) == *expected[row]), "{name} {step}");
         }
@@ -195,6 +195,27 @@ fn two_models_take_turns_on_one_board() {
             assert!(rows.unwrap()[0] == expected[model][at], "model {model} at {at}");
         }
     }
+}
+
+#[test]
+fn the_read_ahead_goes_on_during_a_step_that_streams_nothing() {
+    let model = fixture("llama");
+    let mut engine = start(std::slice::from_ref(&model), false, no_fault);
+    let pages = (0..).zip(&engine.planned().plan.chips[0].pages.pages);
+    let weights: Vec<_> = pages.filter(|(_, it)| it.is_weights()).map(|it| PageId(it.0)).collect();
+    let mut bytes_read_after = |announce: &dyn Fn(&mut Pager)| {
+        announce(&mut engine.group.local.chips[0].pager);
+        engine.group.wait_until(|it| !it.local.chips[0].pager.is_waiting_for_disk()).unwrap();
+        engine.totals().disk.streamed_bytes
+    };
+    // A step that ends with half of the ring in flight, as one on a slow disk does.
+    let paused = bytes_read_after(&|pager| {
+        pager.begin_step(&weights, std::iter::empty());
+        pager.end_step().unwrap();
+    });
+    let resumed = bytes_read_after(&|pager| pager.begin_step(&[], std::iter::empty()));
+    assert!(0 < paused && paused < resumed, "{paused} bytes, then {resumed}");
+    assert!(decode(&mut engine, FIRST, &[1, 2]).unwrap() == alone(&model, &[1, 2]));
 }
 
 #[test]

@@ -67,6 +67,8 @@ pub(crate) struct Pager {
     kv_weight_cache: KvWeightCache,
     /// The embedding rows that the last step read in place, from pinned pages of their table.
     aliases: Vec<PageId>,
+    /// What the weight ring had yet to read ahead when the last step ended.
+    paused_reads: Vec<Access>,
     disk_deadline: Watchdog,
 }
 
@@ -101,6 +103,7 @@ impl Pager {
             experts,
             kv_weight_cache: KvWeightCache::default(),
             aliases: Vec::new(),
+            paused_reads: Vec::new(),
             disk_deadline: Watchdog::new(DISK_TIMEOUT),
         })
     }
@@ -148,10 +151,15 @@ impl Pager {
         if self.has_wrong_read_ahead(weights) {
             self.weights.withdraw_all(&self.store);
         }
-        // The next step is expected to read the same weights.
-        let twice = self.store.off_device(weights).chain(self.store.off_device(weights));
-        let reads = twice.map(|page| Access { page, kind: AccessKind::Read });
-        self.weights.expect(reads.skip(self.weights.len()));
+        if self.store.off_device(weights).next().is_some() {
+            // The next step is expected to read the same weights.
+            let twice = self.store.off_device(weights).chain(self.store.off_device(weights));
+            let reads = twice.map(|page| Access { page, kind: AccessKind::Read });
+            self.weights.expect(reads.skip(self.weights.len()));
+        } else {
+            // While a draft model runs, the disk fills the ring for the model that it serves.
+            self.weights.expect(self.paused_reads.drain(..));
+        }
 
         self.aliases.drain(..).for_each(|page| self.store.withdraw(page));
         let store = &mut self.store;
@@ -174,7 +182,8 @@ impl Pager {
     pub fn end_step(&mut self) -> Result<(), PagerError> {
         self.store.input_values = Arc::default();
         self.pump()?;
-        self.weights.expect([]);
+        self.paused_reads.clear();
+        self.paused_reads.extend(self.weights.pause());
         self.store.check_files()
     }
 

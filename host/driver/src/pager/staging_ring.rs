@@ -86,6 +86,11 @@ impl StagingRing {
         self.expected.extend(accesses);
     }
 
+    /// Takes out the accesses that have no frame yet.
+    pub fn pause(&mut self) -> impl Iterator<Item = Access> {
+        self.expected.drain(..)
+    }
+
     /// Takes back every frame. The ring and the device must be idle.
     pub fn withdraw_all(&mut self, store: &Store) {
         assert!(self.is_idle());
