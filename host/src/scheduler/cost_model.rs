@@ -15,15 +15,23 @@ const DECAY: f64 = 0.95;
 /// Even a row that seems free delays the step a little.
 const MIN_ROW_COST: f64 = 0.01;
 /// A dense step's time is taken as this norm of its compute time and its disk time: the longer of
-/// the two, and up to 15% more where they are close, since they never overlap perfectly.
-const OVERLAP_NORM: f64 = 5.0;
-/// The share of a row's compute time that shows even then.
-const MIN_EXPOSED_SHARE: f64 = 0.1;
+/// the two, and up to 9% more where they are close, since they never overlap perfectly.
+const OVERLAP_NORM: f64 = 8.0;
+/// Reads take memory bandwidth and, from a virtual disk, time of the cores. So a share of a row's
+/// compute time shows even behind the disk: the disk's speed over this one, within these bounds.
+const CONTENDED_BYTES_PER_SECOND: f64 = 10e9;
+const CONTENDED_SHARES: (f64, f64) = (0.1, 0.5);
+/// A step that stalls for less than this share of its time only bounds the time of its pages.
+const MIN_TELLING_STALL: f64 = 0.1;
+/// That bound, as a share of its compute time.
+const HIDDEN_PAGING_SHARE: f64 = 0.75;
 /// The prior slope counts as this much variance of the rows: two steps that differ by two.
 const PRIOR_VARIANCE: f64 = 2.0;
 /// The share of a one-row step's compute time that one more row adds, until that is measured.
 const PRIOR_COMPUTE_SHARE: f64 = 0.2;
 const PRIOR_DRAFT_COST: f64 = 0.1;
+/// The share of a one-row step of the draft model that one more row adds.
+const DRAFT_ROW_SHARE: f64 = 0.15;
 
 /// What one decode step took. Times are in seconds.
 #[derive(Clone, Copy, Debug)]
@@ -98,6 +106,8 @@ pub(super) struct CostModel {
     stalled: f64,
     disk_busy: f64,
     tokens: f64,
+    /// The time that a step's pages alone would take.
+    paging_seconds: Option<f64>,
     draft_seconds: Option<f64>,
     #[cfg(test)]
     fixed: Option<f64>,
@@ -120,8 +130,22 @@ impl CostModel {
         decay_and_add(&mut self.stalled, cost.stalled);
         decay_and_add(&mut self.disk_busy, cost.disk_busy);
         decay_and_add(&mut self.tokens, 0.0);
+        self.record_paging(cost);
         // A draft model that once seemed too slow, as when it loads, is in time tried again.
         self.draft_seconds = self.draft_seconds.map(|seconds| seconds * DECAY);
+    }
+
+    /// Infers the pages' time from the stalls. The time for which the disk was busy would not do: one
+    /// whose rate is capped answers at once, until its allowance is spent.
+    fn record_paging(&mut self, &StepCost { compute, stalled, .. }: &StepCost) {
+        let running = compute + stalled;
+        let seconds = (running.powf(OVERLAP_NORM) - compute.powf(OVERLAP_NORM))
+            .powf(OVERLAP_NORM.recip())
+            .max(HIDDEN_PAGING_SHARE * compute);
+        let last = self.paging_seconds;
+        if stalled > MIN_TELLING_STALL * running || last.is_some_and(|last| seconds < last) {
+            self.paging_seconds = Some(last.map_or(seconds, |last| last.midpoint(seconds)));
+        }
     }
 
     /// The last step yielded a token.
@@ -129,8 +153,8 @@ impl CostModel {
         self.tokens += 1.0;
     }
 
-    pub fn record_draft_step(&mut self, time: Duration) {
-        let seconds = time.as_secs_f64();
+    pub fn record_draft_step(&mut self, rows: usize, time: Duration) {
+        let seconds = time.as_secs_f64() / (1.0 + DRAFT_ROW_SHARE * (rows - 1) as f64);
         self.draft_seconds =
             Some(self.draft_seconds.map_or(seconds, |last| last.midpoint(seconds)));
     }
@@ -151,7 +175,7 @@ impl CostModel {
         ((disk + compute * self.exposed_share(compute * more_rows)) * speed).max(MIN_ROW_COST)
     }
 
-    /// The cost of one step of the draft model.
+    /// The cost of a one-row step of the draft model.
     pub fn draft_step_cost(&self) -> f64 {
         #[cfg(test)]
         if let Some(marginal_cost) = self.fixed {
@@ -160,17 +184,24 @@ impl CostModel {
         self.speed().zip(self.draft_seconds).map_or(PRIOR_DRAFT_COST, |(speed, time)| speed * time)
     }
 
+    /// The marginal cost of one more row in such a step.
+    pub fn draft_row_cost(&self) -> f64 {
+        self.draft_step_cost() * DRAFT_ROW_SHARE
+    }
+
     /// The share of extra compute time that disk reads would not hide, in a step that computes for
     /// `beyond_mean` seconds longer than recent ones.
     fn exposed_share(&self, beyond_mean: f64) -> f64 {
         // Dense weights are read ahead, so compute hides for as long as the pages take. Experts are
         // read only once chosen, so what counts is how long the disk stood idle.
         let share = if self.prior_bytes_share == 0.0 {
-            let compute = (self.compute.cost + beyond_mean * self.compute.steps).max(0.0);
-            let paging = self.disk_busy.max(self.stalled);
+            let compute = (self.compute.cost / self.compute.steps + beyond_mean).max(0.0);
+            let paging = self.paging_seconds.unwrap_or(0.0);
             let slope =
-                (1.0 + (paging / compute).powf(OVERLAP_NORM)).powf(1.0 / OVERLAP_NORM - 1.0);
-            slope.clamp(MIN_EXPOSED_SHARE, 1.0)
+                (1.0 + (paging / compute).powf(OVERLAP_NORM)).powf(OVERLAP_NORM.recip() - 1.0);
+            let disk_speed = self.disk_bytes.cost / self.disk_bytes.steps / paging;
+            let (least, most) = CONTENDED_SHARES;
+            slope.max((disk_speed / CONTENDED_BYTES_PER_SECOND).clamp(least, most))
         } else {
             (self.compute.cost + self.stalled - self.disk_busy) / self.compute.cost
         };
@@ -219,6 +250,44 @@ mod tests {
         assert!(cost(3) < 0.015);
         assert!((0.04..0.07).contains(&cost(9)));
         assert!((cost(30) - 0.1).abs() < 0.01);
+    }
+
+    #[test]
+    fn a_disk_whose_rate_is_capped_hides_rows_though_it_is_seldom_busy() {
+        let mut cost_model = CostModel::new(0.0);
+        let step = |rows: f64| {
+            let compute = 0.02 * rows;
+            let elapsed = compute.max(1.0);
+            let stalled = elapsed - compute;
+            StepCost { rows, elapsed, compute, stalled, disk_bytes: 1e9, disk_busy: stalled }
+        };
+        // The last step is so long that it says nothing of the disk.
+        for rows in [[30.0, 40.0].repeat(10), vec![100.0]].concat() {
+            cost_model.record_step(&step(rows));
+            cost_model.record_token();
+        }
+        assert_eq!(cost_model.row_cost(35), MIN_ROW_COST);
+        assert!(cost_model.row_cost(70) > 1.5 * MIN_ROW_COST);
+    }
+
+    #[test]
+    fn a_row_behind_a_fast_disk_costs_more_than_behind_a_slow_one() {
+        let mut fast = CostModel::new(0.0);
+        for rows in [1.0, 3.0].repeat(10) {
+            let compute = 0.1 * rows;
+            let stalled = 1.0 - compute;
+            let disk_bytes = 5e9;
+            fast.record_step(&StepCost {
+                rows,
+                elapsed: 1.0,
+                compute,
+                stalled,
+                disk_bytes,
+                disk_busy: 1.0,
+            });
+            fast.record_token();
+        }
+        assert!(fast.row_cost(2) > 4.0 * marginal_cost(0.0, |_| 1e9, |rows| 0.1 * rows));
     }
 
     #[test]

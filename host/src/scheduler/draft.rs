@@ -88,7 +88,9 @@ impl DraftTree {
     /// Drops the draft tokens whose acceptance is `cutoff` or less, and puts the best path first.
     pub fn prune(&mut self, cutoff: f64) {
         let trunk = self.best_path(cutoff);
-        let is_branch = |at: &usize| self.nodes[*at].acceptance > cutoff && !trunk.contains(at);
+        // A token that is accepted off the trunk takes a second row, in the next step.
+        let pays = |at: usize| self.nodes[at].acceptance * (1.0 - cutoff) > cutoff;
+        let is_branch = |at: &usize| pays(*at) && !trunk.contains(at);
         let branches: Vec<_> = (0..self.nodes.len()).filter(is_branch).collect();
         self.keep(&[trunk, branches].concat());
     }
@@ -170,8 +172,10 @@ mod tests {
         pruned.prune(0.01);
         assert_eq!(tokens(&pruned), [2, 4, 1, 3]);
         assert!(pruned.branch_parents().eq([ROOT, 3]));
+        pruned.prune(0.25);
+        assert_eq!(tokens(&pruned), [2, 4, 1]);
         pruned.prune(0.35);
-        assert_eq!(tokens(&pruned), [1, 2]);
+        assert_eq!(tokens(&pruned), [1]);
 
         let mut chain = tree();
         chain.prune_to_chain(0.01);
@@ -180,7 +184,7 @@ mod tests {
 
     #[test]
     fn rows_go_to_the_likeliest_tokens_while_they_pay() {
-        for (costs, rows) in [(vec![0.01; 9], 4), (vec![0.01; 2], 2), (vec![0.1, 0.45], 1)] {
+        for (costs, rows) in [(vec![0.01; 9], 4), (vec![0.01; 3], 3), (vec![0.1, 0.45], 1)] {
             let mut tree = tree();
             tree.prune(RowBudget { costs }.cutoff(std::slice::from_ref(&tree)));
             assert_eq!(tree.draft_tokens().len(), rows);

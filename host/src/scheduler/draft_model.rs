@@ -24,8 +24,8 @@ const OVERALL_PRIOR: f64 = 0.7;
 const MAX_CANDIDATES: usize = 10;
 /// The most nodes of a tree that one step expands.
 const MAX_WIDTH: usize = 8;
-/// The share of a draft step's cost that expanding one more node adds.
-const NODE_COST_SHARE: f64 = 0.15;
+/// A step with more rows than this on a trunk catches up, and says little about the next one.
+const MAX_TIMED_TRUNK_ROWS: usize = 8;
 
 pub(super) struct DraftModel {
     limits: ModelLimits,
@@ -33,6 +33,10 @@ pub(super) struct DraftModel {
     common_tokens: usize,
     /// 1 where the target model verifies only chains.
     max_candidates: usize,
+    /// The same.
+    max_width: usize,
+    /// The acceptance that a draft token needed for a row of the last step.
+    last_cutoff: f64,
     /// The buckets of [`FIRST_PRIORS`], then those of [`FURTHER_PRIORS`].
     by_confidence: AcceptanceRates,
     overall: AcceptanceRates,
@@ -81,6 +85,8 @@ impl DraftModel {
             limits,
             common_tokens: limits.vocabulary.min(target_vocabulary),
             max_candidates: if grows_trees { MAX_CANDIDATES } else { 1 },
+            max_width: if grows_trees { MAX_WIDTH } else { 1 },
+            last_cutoff: 0.0,
             by_confidence: AcceptanceRates::new(&[&FIRST_PRIORS[..], &FURTHER_PRIORS].concat()),
             overall: AcceptanceRates::new(&[OVERALL_PRIOR]),
             logits: vec![0.0; limits.vocabulary],
@@ -105,39 +111,46 @@ impl DraftModel {
                 let DraftQuery { tokens, max_depth, .. } = queries[query];
                 depth < max_depth && tokens.len() + depth <= self.limits.context
             });
-            let cutoff = budget.cutoff(trees);
-            let step_cost = cost_model.draft_step_cost();
+            // Deeper levels will raise the cutoff, to about where the last trees left it.
+            let cutoff = budget.cutoff(trees).max(self.last_cutoff);
             // Each request needs a row beside its branch rows.
             let rows_each = engine.planned().plan.max_outputs() as usize / drafting.len().max(1);
             let branch_rows = engine.max_branch_rows(DRAFT_MODEL) / drafting.len().max(1);
             let branch_rows = branch_rows.min(rows_each - 1);
-            let benefit = |tree: &DraftTree, node: usize| {
-                tree.nodes[node].acceptance * self.overall.rate(0) - cutoff
-            };
 
             let mut expansions = Vec::new();
             let mut total_benefit = 0.0;
             for &query in &drafting {
                 let tree = &trees[query];
                 let leaves = frontier(tree, depth);
-                let node_cost = |rank| if rank == 0 { 0.0 } else { step_cost * NODE_COST_SHARE };
-                let pays = |&(rank, &leaf): &(usize, &usize)| benefit(tree, leaf) > node_cost(rank);
-                let paying = leaves.iter().enumerate().take(MAX_WIDTH).take_while(pays).count();
-                let widest_first = (1..=paying).rev();
-                let expansion = widest_first
+                let choices = (1..=leaves.len().min(self.max_width))
                     .map(|width| Expansion::new(query, tree, leaves[..width].to_vec()))
-                    .find(|expansion| expansion.branches.len() <= branch_rows);
-                let leaves = expansion.iter().flat_map(|expansion| &expansion.leaves);
-                total_benefit += leaves.map(|&leaf| benefit(tree, leaf)).sum::<f64>();
-                expansions.extend(expansion);
+                    .filter(|expansion| expansion.branches.len() <= branch_rows);
+                let with_benefit = |expansion: Expansion| {
+                    let gain = |&leaf: &usize| self.gain(tree.nodes[leaf].acceptance, cutoff);
+                    let more_rows = expansion.branches.len().saturating_sub(1) as f64;
+                    let gain: f64 = expansion.leaves.iter().map(gain).sum();
+                    (gain - more_rows * cost_model.draft_row_cost(), expansion)
+                };
+                let best = choices.map(with_benefit).max_by(|a, b| a.0.total_cmp(&b.0));
+                if let Some((benefit, expansion)) = best.filter(|(benefit, _)| *benefit > 0.0) {
+                    total_benefit += benefit;
+                    expansions.push(expansion);
+                }
             }
-            if total_benefit <= step_cost {
+            if total_benefit <= cost_model.draft_step_cost() {
                 break;
             }
             drafting = expansions.iter().map(|expansion| expansion.query).collect();
             self.expand(engine, queries, trees, &expansions, cost_model)?;
         }
+        self.last_cutoff = budget.cutoff(trees);
         Ok(())
+    }
+
+    /// The tokens that a node's likeliest child is expected to yield, less the cost of its row.
+    fn gain(&self, acceptance: f64, cutoff: f64) -> f64 {
+        acceptance * self.overall.rate(0) - cutoff
     }
 
     /// Called for each sampled token, with the candidates that this model had for its position.
@@ -190,9 +203,9 @@ impl DraftModel {
                 self.add_children(&mut trees[*query], leaf);
             }
         }
-        // A step that catches up on much says little about the next one.
-        if rows.iter().all(|(tokens, parents)| tokens.len() - parents.len() <= 2) {
-            cost_model.record_draft_step(started.elapsed());
+        if entries.iter().all(|it| it.tokens.len() - it.parents.len() <= MAX_TIMED_TRUNK_ROWS) {
+            let rows = entries.iter().map(|entry| entry.tokens.len()).sum();
+            cost_model.record_draft_step(rows, started.elapsed());
         }
         Ok(())
     }

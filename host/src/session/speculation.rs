@@ -14,23 +14,26 @@ use crate::scheduler::{ModelLimits, SpeculationPolicy};
 const MAX_DRAFT_TOKENS: u32 = 15;
 /// Past this, those of a tree no longer hide behind even a slow disk.
 const MAX_TREE_TOKENS: u32 = 63;
-/// Logits that nobody asked for, of n-grams or of a tree beyond a chain, take at most one part in
-/// this many of the budget.
-const DRAFT_LOGITS_SHARE: u64 = 100;
+/// N-gram speculation is on unasked, so its logits take at most one part in this many of the budget.
+const NGRAM_LOGITS_SHARE: u64 = 100;
+/// The same for a tree's rows beyond a chain's. Their memory makes every step read more.
+const TREE_LOGITS_SHARE: u64 = 50;
 /// Models of one family pad their vocabularies differently, by less than this.
 const MAX_PADDING: usize = 1024;
 
 /// The rows of logits that a step must have, and what the planner may add if it fits.
 pub(super) fn capacity(model: &Model, options: &Options, memory: u64) -> (u32, OptionalCapacity) {
     let snapshots = options.caches_prefixes;
-    let affordable = memory / DRAFT_LOGITS_SHARE / (4 * model.vocabulary_size() as u64);
+    let affordable = |share: u64, max: u32| {
+        (memory / share / (4 * model.vocabulary_size() as u64)).min(max.into()) as u32
+    };
     if options.draft.is_some() {
-        let outputs = affordable.min((MAX_TREE_TOKENS - MAX_DRAFT_TOKENS).into()) as u32;
+        let outputs = affordable(TREE_LOGITS_SHARE, MAX_TREE_TOKENS - MAX_DRAFT_TOKENS);
         return (options.sequences + MAX_DRAFT_TOKENS, OptionalCapacity { outputs, snapshots });
     }
     let draft_tokens =
-        if options.speculation { affordable.min(MAX_DRAFT_TOKENS.into()) } else { 0 };
-    (options.sequences, OptionalCapacity { outputs: draft_tokens as u32, snapshots })
+        if options.speculation { affordable(NGRAM_LOGITS_SHARE, MAX_DRAFT_TOKENS) } else { 0 };
+    (options.sequences, OptionalCapacity { outputs: draft_tokens, snapshots })
 }
 
 pub(super) fn policy(model: &Model, options: &Options, planned: &Planned) -> SpeculationPolicy {
