@@ -162,8 +162,12 @@ impl TokenCost {
                 cost.disk += pages.disk;
             }
         }
-        cost.disk = cost.disk.saturating_sub(unused_kv_bytes(chip, step.positions.end));
-        let cached = chip.pages.expert_cache.bytes as f64 / expert_bytes.max(1) as f64;
+        // Unused KV blocks cache streamed weights first, then experts.
+        let unused = unused_kv_bytes(chip, step.positions.end);
+        let cached_weights = unused.min(cost.disk);
+        cost.disk -= cached_weights;
+        let expert_cache = chip.pages.expert_cache.bytes + unused - cached_weights;
+        let cached = expert_cache as f64 / expert_bytes.max(1) as f64;
         let [host, disk] = chosen.map(|bytes| times(bytes, 1.0 - cached.min(1.0)));
         cost + Self { host, disk, ..Self::default() }
     }
@@ -191,7 +195,7 @@ impl TokenCost {
     }
 }
 
-/// The room on the chip of the KV blocks past `length`, which caches streamed weights until then.
+/// The room on the chip of the KV blocks past `length`, which caches weights until then.
 fn unused_kv_bytes(chip: &Chip, length: u32) -> u64 {
     let program = chip.program(0);
     let caches = (0..).map_while(|index| program.op(index)).filter_map(|op| match op {

@@ -3,6 +3,9 @@
 //! A token reads a few of them, and no plan can know which. So unless all fit on the device none is
 //! pinned there: the room that the other weights leave becomes a cache, which the pager fills with
 //! those that turn out to be used most.
+//!
+//! State that every token reads saves more reads for each byte than any expert, so it takes that
+//! room first. The pager lends it back to the cache until a sequence needs it.
 
 use forebay_shared::plan::{
     BLOCK_BYTES, ExecutionResidency, FrameRegion, PagePlacement, PlannedPage,
@@ -28,6 +31,19 @@ pub(super) fn pin_or_cache(
     *space = before;
     ranking.experts.iter().for_each(|&page| pages[page].home = PagePlacement::Source);
 
+    let room = cache_room(space, pages, ranking, mode);
+    space.place_first(Level::Device, pages, &ranking.reread_state, room);
+    let bytes = cache_room(space, pages, ranking, mode);
+    space.allocate_region(bytes).unwrap_or(FrameRegion::EMPTY)
+}
+
+/// The largest cache that `space` has room for.
+fn cache_room(
+    space: &Space,
+    pages: &[PlannedPage],
+    ranking: &Ranking,
+    mode: ExecutionResidency,
+) -> u64 {
     let mut ram = space.ram;
     if mode == ExecutionResidency::LayerwiseHost {
         // The cache holds copies, and this mode has yet to place the originals.
@@ -38,6 +54,5 @@ pub(super) fn pin_or_cache(
         ram = ram.saturating_sub(unplaced.map(PlannedPage::span_bytes).sum());
     }
     let rooms = space.banks.iter().map(|free| free.end.saturating_sub(free.start));
-    let bytes = rooms.max().unwrap_or(0).min(ram) / BLOCK_BYTES * BLOCK_BYTES;
-    space.allocate_region(bytes).unwrap_or(FrameRegion::EMPTY)
+    rooms.max().unwrap_or(0).min(ram) / BLOCK_BYTES * BLOCK_BYTES
 }

@@ -25,6 +25,8 @@ const SMALL_PAGE_BYTES: u64 = 32 * KIB;
 pub(super) struct Ranking {
     /// By the bytes that a step moves for each byte held.
     pub state: Vec<usize>,
+    /// The part of `state` that one sequence reads for every token, once it has grown that far.
+    pub reread_state: Vec<usize>,
     /// Trained weights and their gradients. They are also at the end of `state`, since they too are
     /// written back.
     pub mutable: Vec<usize>,
@@ -61,12 +63,16 @@ impl Ranking {
             for (set, record) in model.graph().page_sets.iter().zip(&pages.sets) {
                 state.extend((0..record.pages).filter_map(|index| {
                     let moves = moves_of_state(set.kind, index, sizes)?;
-                    Some((Reverse(moves), index, record.first_page.0 + index))
+                    let page = (record.first_page.0 + index) as usize;
+                    Some((Reverse(moves), index, page, is_reread(set.kind, index, sizes)))
                 }));
             }
         }
         state.sort_unstable();
-        ranking.state = state.into_iter().map(|(.., page)| page as usize).collect();
+        for (.., page, is_reread) in state {
+            ranking.state.push(page);
+            ranking.reread_state.extend(is_reread.then_some(page));
+        }
         ranking.state.extend(&ranking.mutable);
         ranking
     }
@@ -101,6 +107,19 @@ fn moves_of_state(kind: PageSetKind, index: u32, sizes: SetSizes) -> Option<u64>
             )
         }
         PageSetKind::Lookup { .. } | PageSetKind::Input => None,
+    }
+}
+
+/// Whether a sequence that runs alone reads page `index` of a set for every token after the first
+/// that writes it. The pages of further sequences may lie idle in a prefix cache.
+fn is_reread(kind: PageSetKind, index: u32, sizes: SetSizes) -> bool {
+    match kind {
+        PageSetKind::Recurrent => index == 0,
+        PageSetKind::KvCache { sliding_window } => {
+            sliding_window.is_none_or(|sliding_window| sliding_window >= sizes.context)
+                && index < sizes.context.div_ceil(KV_BLOCK_POSITIONS as u32)
+        }
+        PageSetKind::Lookup { .. } | PageSetKind::Input => false,
     }
 }
 

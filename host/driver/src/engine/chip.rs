@@ -60,7 +60,7 @@ impl RunningChip {
             Schedule::new(sets, chip, program, |page| pager.is_streamed(page))
         };
         let as_planned = schedule(0, &pager);
-        pager.cache_weights_in_kv(as_planned.all_weights());
+        pager.lend_kv_blocks(as_planned.all_weights());
         Self {
             number: chip.plan.exchange.chip as usize,
             schedules: programs.map(|program| schedule(program, &pager)).collect(),
@@ -109,6 +109,7 @@ impl RunningChip {
         self.write(self.tables.branches(), &input.branches);
         self.write(self.tables.outputs, &input.outputs);
         self.write(self.tables.blocks, &input.blocks);
+        self.pager.release_state(schedule.freed(input));
         self.pager.set_input_values(input.values.clone());
         self.pager.begin_step(schedule.weights(input), schedule.demand(input));
         self.pager.pump()?;

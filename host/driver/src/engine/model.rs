@@ -106,6 +106,7 @@ impl LoadedModel {
             let end = input.tokens.len();
             input.outputs.extend((end - entry.outputs..end).map(|row| row as u32));
         }
+        input.freed_blocks = self.sequences.take_freed_blocks();
         Ok(input)
     }
 

@@ -124,6 +124,15 @@ impl Schedule {
         &self.weights[usize::from(input.output_rows() > 0)]
     }
 
+    /// The pages of the KV blocks that were freed before this step.
+    pub fn freed(&self, input: &StepInput) -> impl Iterator<Item = PageId> {
+        let caches = self.on_demand.iter().filter_map(|used| match used {
+            OnDemand::Set(set, Pick::Blocks { .. }) => Some(set.first_page.0),
+            _ => None,
+        });
+        caches.flat_map(|first| input.freed_blocks.iter().map(move |block| PageId(first + block)))
+    }
+
     /// The pages that only this step names: embedding rows, state and mutable weights.
     pub fn demand(&self, input: &StepInput) -> impl Iterator<Item = Access> {
         self.on_demand.iter().flat_map(|used| {

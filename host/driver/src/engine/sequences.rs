@@ -23,6 +23,8 @@ pub(super) struct Sequences {
     slots: Vec<Sequence>,
     /// The lowest is taken first, because the plan gives low blocks the fastest placement.
     free_blocks: BTreeSet<u32>,
+    /// Those that were freed since the last step. Some may have been taken again.
+    freed_blocks: BTreeSet<u32>,
     context: u32,
     is_recurrent: bool,
     has_snapshots: bool,
@@ -34,6 +36,7 @@ impl Sequences {
         Self {
             slots: vec![Sequence::default(); count as usize],
             free_blocks,
+            freed_blocks: BTreeSet::new(),
             context,
             is_recurrent,
             has_snapshots,
@@ -48,8 +51,17 @@ impl Sequences {
         let Sequence { tokens, blocks, snapshots } = &mut self.slots[slot as usize];
         let needs_snapshot = self.is_recurrent && length < tokens.len();
         tokens.truncate(if needs_snapshot { snapshots.roll_back(length) } else { length });
-        self.free_blocks.extend(blocks.drain(tokens.len().div_ceil(KV_BLOCK_POSITIONS)..));
+        for block in blocks.drain(tokens.len().div_ceil(KV_BLOCK_POSITIONS)..) {
+            self.free_blocks.insert(block);
+            self.freed_blocks.insert(block);
+        }
         tokens.len()
+    }
+
+    /// The blocks that have been freed since the last call, and are still free.
+    pub fn take_freed_blocks(&mut self) -> Vec<u32> {
+        let freed = std::mem::take(&mut self.freed_blocks);
+        freed.into_iter().filter(|block| self.free_blocks.contains(block)).collect()
     }
 
     /// The length that `roll_back` would leave.

@@ -87,6 +87,8 @@ pub(super) struct StepInput {
     pub outputs: Vec<u32>,
     /// The sequences' KV block tables.
     pub blocks: Vec<u32>,
+    /// The KV blocks that have been freed since the model's last step, and are still free.
+    pub freed_blocks: Vec<u32>,
     pub tokens: Vec<u32>,
     /// The position of each token.
     pub positions: Vec<u32>,
@@ -105,6 +107,7 @@ impl StepInput {
             branches: vec![],
             outputs: vec![],
             blocks: vec![],
+            freed_blocks: vec![],
             tokens: vec![],
             positions: vec![],
             values: Arc::default(),

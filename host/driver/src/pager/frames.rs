@@ -5,6 +5,20 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
+use forebay_shared::plan::FrameRegion;
+
+/// The same memory in the order of its addresses, with neighbours joined.
+pub(super) fn merged(mut regions: Vec<FrameRegion>) -> Vec<FrameRegion> {
+    regions.retain(|region| region.bytes > 0);
+    regions.sort_unstable_by_key(|region| (region.bank.index(), region.offset));
+    regions.dedup_by(|next, last| {
+        let follows = next.bank == last.bank && next.offset == last.offset + last.bytes;
+        last.bytes += if follows { next.bytes } else { 0 };
+        follows
+    });
+    regions
+}
+
 #[derive(Debug)]
 pub(super) struct FrameAllocator {
     capacity: u64,

@@ -6,8 +6,8 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use forebay_shared::plan::{Content, PagePlacement};
-use forebay_shared::program::{Bank, PageId};
+use forebay_shared::plan::{FrameRegion, PagePlacement};
+use forebay_shared::program::PageId;
 
 use super::preload::Preload;
 use super::store::Store;
@@ -28,22 +28,23 @@ pub(super) struct KvWeightCache {
 }
 
 impl KvWeightCache {
-    /// Caches what fits of `weights`, which are in the order of their use. The state that sequences
-    /// reach last lies last, so that is filled first.
-    pub fn new(weights: &[PageId], store: &mut Store) -> Self {
+    /// Caches what fits of `weights`, which are in the order of their use, and leaves the rest of
+    /// `unused_state`. The state that sequences reach last lies last, so that is filled first.
+    pub fn new(weights: &[PageId], unused_state: &mut [FrameRegion], store: &mut Store) -> Self {
         let on_disk =
             weights.iter().filter(|&&page| store.page(page).home == PagePlacement::Source);
         let mut waiting: Vec<_> = (0u32..).zip(on_disk.copied()).collect();
         waiting.sort_by_key(|(index, _)| index.wrapping_mul(SCATTER));
 
         let mut kv_weight_cache = Self::default();
-        for ((bank, start), mut end) in unused_ranges(store).into_iter().rev() {
+        for region in unused_state.iter_mut().rev() {
             for &(_, page) in &waiting {
                 let bytes = store.page(page).span_bytes();
-                if bytes <= end - start && kv_weight_cache.pages.insert(page) {
-                    end -= bytes;
-                    store.set_placement(page, PagePlacement::Device(Bank::ALL[bank], end));
-                    kv_weight_cache.by_address.insert((bank, end), page);
+                if bytes <= region.bytes && kv_weight_cache.pages.insert(page) {
+                    region.bytes -= bytes;
+                    let offset = region.offset + region.bytes;
+                    store.set_placement(page, PagePlacement::Device(region.bank, offset));
+                    kv_weight_cache.by_address.insert((region.bank.index(), offset), page);
                     kv_weight_cache.bytes += u64::from(store.page(page).bytes);
                 }
             }
@@ -61,10 +62,11 @@ impl KvWeightCache {
 
     /// A page of weights that is cached in the memory of a page of state.
     pub fn occupant_of(&self, state: PageId, store: &Store) -> Option<(Address, PageId)> {
-        let ((bank, start), end) =
-            device_range(state, store).filter(|_| !self.by_address.is_empty())?;
-        let (&address, &page) = self.by_address.range((bank, 0)..(bank, end)).next_back()?;
-        (address.1 + store.page(page).span_bytes() > start).then_some((address, page))
+        let region = store.state_region(state).filter(|_| !self.by_address.is_empty())?;
+        let bank = region.bank.index();
+        let before_end = (bank, 0)..(bank, region.offset + region.bytes);
+        let (&address, &page) = self.by_address.range(before_end).next_back()?;
+        (address.1 + store.page(page).span_bytes() > region.offset).then_some((address, page))
     }
 
     /// Evicts all such pages, while the device is idle. Returns false if the disk has yet
@@ -81,26 +83,4 @@ impl KvWeightCache {
         }
         true
     }
-}
-
-/// Where a page of state starts and ends, if it is on the device.
-fn device_range(page: PageId, store: &Store) -> Option<(Address, u64)> {
-    let page = store.page(page);
-    let (Content::State, PagePlacement::Device(bank, start)) = (page.content, page.home) else {
-        return None;
-    };
-    Some(((bank.index(), start), start + page.span_bytes()))
-}
-
-/// Those ranges, with neighbours merged.
-fn unused_ranges(store: &Store) -> Vec<(Address, u64)> {
-    let mut unused_ranges: Vec<_> =
-        store.page_ids().filter_map(|page| device_range(page, store)).collect();
-    unused_ranges.sort_unstable();
-    unused_ranges.dedup_by(|(next, next_end), ((bank, _), end)| {
-        let follows = *next == (*bank, *end);
-        *end = if follows { *next_end } else { *end };
-        follows
-    });
-    unused_ranges
 }

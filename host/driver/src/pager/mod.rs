@@ -10,6 +10,8 @@
 //!   KV cache and trained weights. It writes dirty pages back;
 //! - the *expert cache* holds the most chosen MoE experts, and prefetches the next layer's.
 //!
+//! KV blocks that no sequence uses cache streamed weights first, and experts in what is left.
+//!
 //! A staged page is given to the device under a *lease*, and its frame is reused once the device
 //! has released that. Nothing here blocks. The caller sleeps until the board or the disk has news,
 //! then calls `pump`.
@@ -108,9 +110,13 @@ impl Pager {
         })
     }
 
-    /// Before the first `pump`: caches some of a step's `weights` in unused KV blocks.
-    pub fn cache_weights_in_kv(&mut self, weights: &[PageId]) {
-        self.kv_weight_cache = KvWeightCache::new(weights, &mut self.store);
+    /// Before the first `pump`: caches some of a step's `weights` in unused KV blocks, and lends the
+    /// other blocks to the expert cache.
+    pub fn lend_kv_blocks(&mut self, weights: &[PageId]) {
+        let state = self.store.page_ids().filter_map(|page| self.store.state_region(page));
+        let mut unused_state = frames::merged(state.collect());
+        self.kv_weight_cache = KvWeightCache::new(weights, &mut unused_state, &mut self.store);
+        self.experts.divide_memory(unused_state, &self.store);
         self.preload = Preload::new(&self.store);
     }
 
@@ -124,14 +130,22 @@ impl Pager {
         self.store.is_off_device(page)
             || self.kv_weight_cache.contains(page)
             || self.kv_weight_cache.occupant_of(page, &self.store).is_some()
+            || self.experts.has_borrowed(page)
     }
 
-    /// Evicts the weights that are cached in these pages of state, while the device is idle.
-    /// Returns false until it has.
+    /// Evicts the weights and experts that are cached in these pages of state, while the device is
+    /// idle. Returns false until it has.
     pub fn make_room(&mut self, mut pages: impl Iterator<Item = PageId>) -> bool {
-        self.kv_weight_cache.bytes() == 0
-            || pages
-                .all(|page| self.kv_weight_cache.evict(page, &mut self.store, &mut self.preload))
+        (self.kv_weight_cache.bytes() == 0 && !self.experts.are_paged())
+            || pages.all(|page| {
+                self.experts.give_back(page, &self.store)
+                    && self.kv_weight_cache.evict(page, &mut self.store, &mut self.preload)
+            })
+    }
+
+    /// No sequence needs these pages of state any more, so experts may be cached in them.
+    pub fn release_state(&mut self, pages: impl Iterator<Item = PageId>) {
+        pages.for_each(|page| self.experts.borrow(page, &self.store));
     }
 
     /// Whether the staging rings can take a new step: the last one's read-ahead was right or has

@@ -134,6 +134,16 @@ impl Store {
         pages.iter().copied().filter(|&page| self.is_off_device(page))
     }
 
+    /// The memory of a page of state, if it is on the device.
+    pub fn state_region(&self, page: PageId) -> Option<FrameRegion> {
+        let page = self.page(page);
+        let (Content::State, PagePlacement::Device(bank, offset)) = (page.content, page.home)
+        else {
+            return None;
+        };
+        Some(FrameRegion { bank, offset, bytes: page.span_bytes() })
+    }
+
     /// The disk that a page of weights is read from.
     pub fn device(&self, page: PageId) -> Option<u64> {
         let Content::Weights { file, .. } = self.page(page).content else { return None };

@@ -5,27 +5,31 @@
 //! through a staging ring page by page, so any cache will do, even none. Either way it is read once
 //! for a step.
 //!
-//! **Eviction** happens only in [`Experts::choose`], before the missing expert is published. The
+//! **Eviction** happens in [`Experts::choose`], before the missing expert is published. The
 //! device cannot leave the layer without that one, so it cannot be using any that it did not
-//! announce.
+//! announce. Or it happens between steps, when a sequence grows into KV blocks that the cache has
+//! borrowed.
 //!
 //! **Prefetch** reads into spare cache slots while the disk has nothing else to start on. A
 //! prefetched expert stays hidden from the device until it is chosen, so a wrong one can be dropped
 //! at any time.
 
+mod borrowed_kv;
 mod policy;
 mod size_classes;
 
 use std::collections::{BTreeMap, VecDeque};
 
 use forebay_shared::device::Frame;
-use forebay_shared::plan::PagePlan;
-use forebay_shared::program::{Bank, ExpertSet, PageId, PrefetchList, WeightRecord};
+use forebay_shared::plan::{FrameRegion, PagePlan};
+use forebay_shared::program::{ExpertSet, PageId, PrefetchList, WeightRecord};
 
+use self::borrowed_kv::BorrowedKv;
 use self::policy::{Admission, Usage};
-use self::size_classes::SizeClass;
+use self::size_classes::{SizeClass, SlotExtent};
 use super::access::{Access, AccessKind};
 use super::counters::ExpertCounters;
+use super::frames;
 use super::staging_ring::StagingRing;
 use super::store::{Progress, Store};
 
@@ -65,7 +69,7 @@ struct Layer {
 /// The memory of one expert in the cache.
 #[derive(Clone, Copy, Debug)]
 struct CacheSlot {
-    offset: u64,
+    frame: Frame,
     /// How many of its pages have been asked for.
     started: usize,
     is_hidden: bool,
@@ -82,8 +86,10 @@ struct Fill {
 pub(super) struct Experts {
     layers: Vec<Layer>,
     by_name: BTreeMap<PageId, usize>,
-    bank: Bank,
+    /// The memory that the plan gives the cache for good.
+    own_memory: FrameRegion,
     size_classes: Vec<SizeClass>,
+    borrowed_kv: BorrowedKv,
     cache_slots: Vec<Option<CacheSlot>>,
     usage: Usage,
     ring: StagingRing,
@@ -98,32 +104,34 @@ pub(super) struct Experts {
 }
 
 impl Experts {
+    /// The cache has no cache slots until [`Self::divide_memory`].
     pub fn new(plan: &PagePlan, all: Vec<ExpertLayer>) -> Self {
         let mut layers = Vec::new();
         let mut first = 0;
         let mut sizes = Vec::new();
-        let mut kinds = Vec::new();
+        let mut size_classes = Vec::new();
         for stacks in all {
             let pages = |expert| stacks.pages(expert).map(|page| &plan.pages[page.index()]);
             let size: u64 = pages(0).map(|page| u64::from(page.bytes)).sum();
             let size_class = sizes.iter().position(|&known| known == size).unwrap_or_else(|| {
                 sizes.push(size);
-                kinds.push((0, 0));
+                size_classes.push(SizeClass::default());
                 sizes.len() - 1
             });
             let count = stacks.experts();
-            let (experts, bytes) = &mut kinds[size_class];
+            let SizeClass { experts, slot_bytes, .. } = &mut size_classes[size_class];
             let spans = (0..count).map(|expert| pages(expert).map(|page| page.span_bytes()).sum());
-            (*experts, *bytes) = (*experts + count, spans.fold(*bytes, u64::max));
+            *experts += count;
+            *slot_bytes = spans.fold(*slot_bytes, u64::max);
             layers.push(Layer { stacks, first, size_class });
             first += count;
         }
-        let cache = plan.expert_cache;
         Self {
             by_name: layers.iter().map(|layer| layer.stacks.0[0].first_page).zip(0..).collect(),
             layers,
-            bank: cache.bank,
-            size_classes: size_classes::divide(cache.offset..cache.offset + cache.bytes, &kinds),
+            own_memory: plan.expert_cache,
+            size_classes,
+            borrowed_kv: BorrowedKv::default(),
             cache_slots: vec![None; first],
             usage: Usage::new(first),
             ring: StagingRing::new(plan.expert_window),
@@ -133,6 +141,47 @@ impl Experts {
             in_flight: Vec::new(),
             counters: ExpertCounters::default(),
         }
+    }
+
+    /// Cuts the cache's own memory and that of `unused_state` into cache slots. Called once.
+    pub fn divide_memory(&mut self, mut unused_state: Vec<FrameRegion>, store: &Store) {
+        unused_state.push(self.own_memory);
+        let slots = size_classes::divide(&frames::merged(unused_state), &self.size_classes);
+        slots.iter().for_each(|slot| self.size_classes[slot.size_class].add_slot(slot.frame));
+        self.borrowed_kv = BorrowedKv::new(slots, store);
+    }
+
+    /// Whether experts may be cached in the memory of a page of state.
+    pub fn has_borrowed(&self, state: PageId) -> bool {
+        self.borrowed_kv.contains(state)
+    }
+
+    /// Takes the memory of a page of state again, once no sequence needs its contents.
+    pub fn borrow(&mut self, state: PageId, store: &Store) {
+        for slot in self.borrowed_kv.borrow(state, store) {
+            self.size_classes[slot.size_class].add_slot(slot.frame);
+        }
+    }
+
+    /// Gives up the cache slots in a page of state, while the device is idle. Returns false if the
+    /// disk has yet to finish with the cache.
+    pub fn give_back(&mut self, state: PageId, store: &Store) -> bool {
+        if !self.has_borrowed(state) {
+            return true;
+        }
+        self.prefetch_queue.clear();
+        if !self.in_flight.is_empty() || !self.demanded.is_empty() {
+            return false;
+        }
+        // A smaller cache may have fewer spare cache slots than there are prefetches.
+        for (expert, is_wrong) in std::mem::take(&mut self.hidden) {
+            self.counters.wasted_reads += u64::from(!is_wrong);
+            self.vacate(expert);
+        }
+        for slot in self.borrowed_kv.give_back(state, store) {
+            self.remove_slot(slot, store);
+        }
+        true
     }
 
     pub fn are_paged(&self) -> bool {
@@ -145,7 +194,7 @@ impl Experts {
 
     /// The most experts that the cache holds, without its spare cache slots.
     pub fn capacity(&self) -> usize {
-        self.size_classes.iter().map(|size_class| size_class.capacity).sum()
+        self.size_classes.iter().map(SizeClass::capacity).sum()
     }
 
     pub fn counters(&self) -> ExpertCounters {
@@ -254,9 +303,9 @@ impl Experts {
         store: &'a Store,
     ) -> impl Iterator<Item = Fill> {
         let layer = self.layer_of(expert);
-        layer.stacks.pages(expert - layer.first).scan(cache_slot.offset, move |next, page| {
+        layer.stacks.pages(expert - layer.first).scan(cache_slot.frame.offset, move |next, page| {
             let offset = std::mem::replace(next, *next + store.page(page).span_bytes());
-            Some(Fill { expert, page, frame: Frame { bank: self.bank, offset } })
+            Some(Fill { expert, page, frame: Frame { offset, ..cache_slot.frame } })
         })
     }
 
@@ -269,15 +318,12 @@ impl Experts {
     fn make_room(&mut self, expert: usize, store: &Store) {
         let size_class = self.layer_of(expert).size_class;
         let is_prefetched = self.cache_slots[expert].is_some();
-        let SizeClass { held, capacity, .. } = &mut self.size_classes[size_class];
-        match self.usage.admit(expert, is_prefetched, held, *capacity) {
+        let capacity = self.size_classes[size_class].capacity();
+        let held = &mut self.size_classes[size_class].held;
+        match self.usage.admit(expert, is_prefetched, held, capacity) {
             Admission::Refused => return,
             Admission::Free => {}
-            Admission::Evict(victim) => {
-                let layer = self.layer_of(victim);
-                layer.stacks.pages(victim - layer.first).for_each(|page| store.withdraw(page));
-                self.vacate(victim);
-            }
+            Admission::Evict(victim) => self.evict(victim, store),
         }
         if is_prefetched {
             self.counters.prefetch_hits += 1;
@@ -287,20 +333,41 @@ impl Experts {
         }
     }
 
+    /// Evicts the expert in a cache slot, and as many more as keep the spare cache slots free.
+    fn remove_slot(&mut self, SlotExtent { frame, size_class, .. }: SlotExtent, store: &Store) {
+        let is_in_slot =
+            |expert: &mut usize| self.cache_slots[*expert].is_some_and(|it| it.frame == frame);
+        let occupant = self.size_classes[size_class].held.extract_if(.., is_in_slot).next();
+        if let Some(occupant) = occupant {
+            self.evict(occupant, store);
+        }
+        self.size_classes[size_class].remove_slot(frame);
+        let capacity = self.size_classes[size_class].capacity();
+        for victim in self.usage.shrink(&mut self.size_classes[size_class].held, capacity) {
+            self.evict(victim, store);
+        }
+    }
+
+    fn evict(&mut self, expert: usize, store: &Store) {
+        let layer = self.layer_of(expert);
+        layer.stacks.pages(expert - layer.first).for_each(|page| store.withdraw(page));
+        self.vacate(expert);
+    }
+
     fn occupy(&mut self, expert: usize) {
         let size_class = self.layer_of(expert).size_class;
-        let offset = self.size_classes[size_class]
+        let frame = self.size_classes[size_class]
             .free
             .pop()
             .expect("a size class has a cache slot for all it admits");
-        self.cache_slots[expert] = Some(CacheSlot { offset, started: 0, is_hidden: true });
+        self.cache_slots[expert] = Some(CacheSlot { frame, started: 0, is_hidden: true });
     }
 
     fn vacate(&mut self, expert: usize) {
         let size_class = self.layer_of(expert).size_class;
         self.size_classes[size_class]
             .free
-            .extend(self.cache_slots[expert].take().map(|cache_slot| cache_slot.offset));
+            .extend(self.cache_slots[expert].take().map(|cache_slot| cache_slot.frame));
     }
 
     /// Lets the device see those pages of an expert that have landed, and the others as they do.

@@ -90,6 +90,15 @@ impl Usage {
         held.push(expert);
         Admission::Free
     }
+
+    /// Removes from `held` the experts beyond `capacity` that are expected last, and returns them.
+    pub fn shrink(&self, held: &mut Vec<usize>, capacity: usize) -> Vec<usize> {
+        if held.len() <= capacity {
+            return Vec::new();
+        }
+        held.select_nth_unstable_by(capacity, |&a, &b| self.wait(a).total_cmp(&self.wait(b)));
+        held.split_off(capacity)
+    }
 }
 
 #[cfg(test)]
