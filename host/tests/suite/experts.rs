@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::fs;
 use std::path::Path;
 
-use forebay::{Model, MoeExpertStrategy};
+use forebay::{Model, MoeExpertStrategy, Options, Sampling};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -56,6 +56,51 @@ fn every_size_of_cache_gives_the_same_bits() {
         let found = logits(model.path(), &options, &fixture.tokens, 40);
         assert!(bits(&found) == bits(&resident), "{options:?}");
     }
+}
+
+#[test]
+fn experts_in_kv_blocks_give_the_same_bits_as_sequences_grow_and_roll_back() {
+    let (fixture, model) = deep_model();
+    let tokens: Vec<_> = fixture.tokens.iter().copied().cycle().take(200).collect();
+    // Each prompt keeps what it shares with the last, and the blocks after that are freed.
+    let logits_at_lengths = |options: &Options| {
+        let mut session = Model::open(model.path()).unwrap().load(options).unwrap();
+        let mut rows = Vec::new();
+        for length in [20, 60, 190, 30, 125, 3, 190] {
+            let generation = session.generate(&tokens[..length], Sampling::greedy());
+            let mut generation = generation.unwrap().stop_at(&[]);
+            for _ in 0..6 {
+                generation.next().unwrap().unwrap();
+                rows.push(generation.logits().to_vec());
+            }
+        }
+        bits(&rows)
+    };
+    let resident = logits_at_lengths(&options());
+    for (hbm, staged) in [(1200, false), (1500, true)] {
+        let options = options().sram(128 * KIB).hbm(hbm * KIB).host_cache(0).context(200);
+        assert!(logits_at_lengths(&options.staged(staged)) == resident, "{hbm} KiB");
+    }
+}
+
+#[test]
+fn a_long_context_takes_the_room_of_experts_only_once_it_is_reached() {
+    let (_, model) = deep_model();
+    let [short, long] = [32, 192].map(|context| {
+        let flags = paged(1500).replace("--context 96", &format!("--context {context}"));
+        let flags = format!("{flags} --chunk 8 --no-speculation");
+        let plan = json(&mut forebay("plan", model.path(), &flags));
+        let run = json(&mut forebay("run", model.path(), &format!("{flags} --tokens 5,9 -n 4")));
+        (plan, run["expert_cache_capacity"].as_u64().unwrap())
+    });
+    let state = long.0["residency"]["placed"].as_array().unwrap();
+    let state_bytes: u64 = state.iter().map(|part| part["bytes"].as_u64().unwrap()).sum();
+    assert!(state_bytes > 1500 * KIB / 4);
+    assert!(state.iter().all(|part| part["tier"] != "disk"), "{state:?}");
+    assert!(long.1 > 0 && long.1 + 1 >= short.1, "{} and {}", long.1, short.1);
+    let disk = |cost: &Value| cost["bytes_per_token"]["disk"].as_f64().unwrap();
+    assert!(disk(&long.0) < 1.05 * disk(&short.0));
+    assert!(disk(&long.0["context_full"]) > 1.05 * disk(&long.0));
 }
 
 #[test]

@@ -13,6 +13,7 @@ use forebay_shared::program::{ExpertKernel, ExpertMode, Tables, View};
 use super::error::EngineError;
 use super::profile::{Labels, Profile, Timeline};
 use super::schedule::Schedule;
+use super::state::StateSets;
 use super::step::StepInput;
 use super::totals::{TierBytes, Totals};
 use super::trace::{Trace, TracedStep};
@@ -60,7 +61,11 @@ impl RunningChip {
             Schedule::new(sets, chip, program, |page| pager.is_streamed(page))
         };
         let as_planned = schedule(0, &pager);
-        pager.lend_kv_blocks(as_planned.all_weights());
+        let kv_pages = shards.iter().enumerate().flat_map(|(model, shard)| {
+            let program = chip.program(ProgramId::decode(model).index());
+            StateSets::new(&shard.sets, &program).into_kv_pages()
+        });
+        pager.lend_kv_blocks(as_planned.all_weights(), kv_pages);
         Self {
             number: chip.plan.exchange.chip as usize,
             schedules: programs.map(|program| schedule(program, &pager)).collect(),

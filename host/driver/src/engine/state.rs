@@ -35,6 +35,12 @@ impl StateSets {
         !self.recurrent.is_empty()
     }
 
+    /// Every page of the KV caches.
+    pub fn into_kv_pages(self) -> impl Iterator<Item = PageId> {
+        let pages = |set: PageSetRecord| set.first_page.0..set.first_page.0 + set.pages;
+        self.kv_caches.into_iter().flat_map(pages).map(PageId)
+    }
+
     /// Whether the recurrent sets have pages beyond one for each of `sequences`.
     pub fn has_snapshots(&self, sequences: u32) -> bool {
         self.recurrent.iter().any(|set| set.pages > sequences)

@@ -86,11 +86,20 @@ pub(super) fn start(
     resident: bool,
     fault: impl FnMut(u32, Direction, usize) -> io::Result<usize> + Send + 'static,
 ) -> Engine {
-    let cap = |bytes| (!resident).then_some(bytes);
+    start_in(models, (!resident).then_some(192 * KIB), fault)
+}
+
+/// With so much HBM, little SRAM and no host cache, or else with no caps.
+fn start_in(
+    models: &[Model],
+    hbm: Option<u64>,
+    fault: impl FnMut(u32, Direction, usize) -> io::Result<usize> + Send + 'static,
+) -> Engine {
+    let cap = |bytes| hbm.and(Some(bytes));
     let request = forebay_planner::PlanRequest {
         memory: 64 * MIB,
         sram: cap(96 * KIB),
-        hbm: cap(192 * KIB),
+        hbm,
         host_cache: cap(0),
         residency: None,
         chips: 1,
@@ -229,4 +238,43 @@ fn weights_are_cached_in_unused_kv_blocks_until_those_are_needed() {
     assert!(engine.traffic().pinned > planned.pinned);
     rows.extend(decode(&mut engine, FIRST, &tokens[10..]).unwrap());
     assert!(rows == expected && engine.traffic() == planned);
+}
+
+/// Room for the dense weights of the MoE fixture, and for most of its experts.
+const HBM_FOR_SOME_EXPERTS: Option<u64> = Some(448 * KIB);
+
+#[test]
+fn experts_borrow_the_kv_blocks_that_no_sequence_uses() {
+    let model = fixture("qwen3-moe");
+    let kept = tokens(SPILLING, 1);
+    let expected = alone(&model, &kept);
+    let mut engine = start_in(&[model], HBM_FOR_SOME_EXPERTS, no_fault);
+    assert!(decode(&mut engine, FIRST, &kept[..40]).unwrap() == expected[..40]);
+    let when_short = engine.expert_capacity();
+    for length in [33, 0] {
+        let held = engine.tokens(FIRST).len();
+        assert!(decode(&mut engine, FIRST, &kept[held..]).unwrap() == expected[held..]);
+        assert!(engine.expert_capacity() < when_short);
+        engine.roll_back(FIRST, length);
+        assert!(decode(&mut engine, FIRST, &kept[length..40]).unwrap() == expected[length..40]);
+        assert_eq!(engine.expert_capacity(), when_short);
+    }
+}
+
+#[test]
+fn a_freed_kv_block_that_another_sequence_takes_caches_no_experts() {
+    let model = fixture("qwen3-moe");
+    let kept = tokens(150, 1);
+    let expected = alone(&model, &kept);
+    let mut engine = start_in(&[model], HBM_FOR_SOME_EXPERTS, no_fault);
+    decode(&mut engine, SECOND, &tokens(40, 2)).unwrap();
+    decode(&mut engine, FIRST, &kept[..100]).unwrap();
+    // The copy takes the two blocks that it has just freed, and two that hold experts.
+    engine.copy_prefix(FIRST, SECOND, 100).unwrap();
+    // It then lies idle, while experts move into the blocks of its source.
+    let when_full = engine.expert_capacity();
+    engine.roll_back(FIRST, 0);
+    decode(&mut engine, FIRST, &tokens(30, 3)).unwrap();
+    assert!(engine.expert_capacity() > when_full);
+    assert!(decode(&mut engine, SECOND, &kept[100..]).unwrap() == expected[100..]);
 }

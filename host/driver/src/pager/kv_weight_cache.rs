@@ -6,9 +6,10 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use forebay_shared::plan::{FrameRegion, PagePlacement};
+use forebay_shared::plan::PagePlacement;
 use forebay_shared::program::PageId;
 
+use super::frames;
 use super::preload::Preload;
 use super::store::Store;
 
@@ -28,16 +29,17 @@ pub(super) struct KvWeightCache {
 }
 
 impl KvWeightCache {
-    /// Caches what fits of `weights`, which are in the order of their use, and leaves the rest of
-    /// `unused_state`. The state that sequences reach last lies last, so that is filled first.
-    pub fn new(weights: &[PageId], unused_state: &mut [FrameRegion], store: &mut Store) -> Self {
+    /// Caches what fits of `weights`, which are in the order of their use. The state that sequences
+    /// reach last lies last, so that is filled first.
+    pub fn new(weights: &[PageId], store: &mut Store) -> Self {
         let on_disk =
             weights.iter().filter(|&&page| store.page(page).home == PagePlacement::Source);
         let mut waiting: Vec<_> = (0u32..).zip(on_disk.copied()).collect();
         waiting.sort_by_key(|(index, _)| index.wrapping_mul(SCATTER));
 
         let mut kv_weight_cache = Self::default();
-        for region in unused_state.iter_mut().rev() {
+        let state = store.page_ids().filter_map(|page| store.state_region(page));
+        for mut region in frames::merged(state.collect()).into_iter().rev() {
             for &(_, page) in &waiting {
                 let bytes = store.page(page).span_bytes();
                 if bytes <= region.bytes && kv_weight_cache.pages.insert(page) {

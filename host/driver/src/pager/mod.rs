@@ -111,12 +111,13 @@ impl Pager {
     }
 
     /// Before the first `pump`: caches some of a step's `weights` in unused KV blocks, and lends the
-    /// other blocks to the expert cache.
-    pub fn lend_kv_blocks(&mut self, weights: &[PageId]) {
-        let state = self.store.page_ids().filter_map(|page| self.store.state_region(page));
-        let mut unused_state = frames::merged(state.collect());
-        self.kv_weight_cache = KvWeightCache::new(weights, &mut unused_state, &mut self.store);
-        self.experts.divide_memory(unused_state, &self.store);
+    /// rest of `kv_pages` to the expert cache.
+    pub fn lend_kv_blocks(&mut self, weights: &[PageId], kv_pages: impl Iterator<Item = PageId>) {
+        self.kv_weight_cache = KvWeightCache::new(weights, &mut self.store);
+        let is_vacant =
+            |&page: &PageId| self.kv_weight_cache.occupant_of(page, &self.store).is_none();
+        let vacant = kv_pages.filter(is_vacant).filter_map(|page| self.store.state_region(page));
+        self.experts.divide_memory(vacant.collect(), &self.store);
         self.preload = Preload::new(&self.store);
     }
 

@@ -143,10 +143,10 @@ impl Experts {
         }
     }
 
-    /// Cuts the cache's own memory and that of `unused_state` into cache slots. Called once.
-    pub fn divide_memory(&mut self, mut unused_state: Vec<FrameRegion>, store: &Store) {
-        unused_state.push(self.own_memory);
-        let slots = size_classes::divide(&frames::merged(unused_state), &self.size_classes);
+    /// Cuts the cache's own memory and that of `unused_kv` into cache slots. Called once.
+    pub fn divide_memory(&mut self, mut unused_kv: Vec<FrameRegion>, store: &Store) {
+        unused_kv.push(self.own_memory);
+        let slots = size_classes::divide(&frames::merged(unused_kv), &self.size_classes);
         slots.iter().for_each(|slot| self.size_classes[slot.size_class].add_slot(slot.frame));
         self.borrowed_kv = BorrowedKv::new(slots, store);
     }
