@@ -67,7 +67,7 @@ fn experts_in_kv_blocks_give_the_same_bits_as_sequences_grow_and_roll_back() {
         let mut session = Model::open(model.path()).unwrap().load(options).unwrap();
         let mut rows = Vec::new();
         for length in [20, 60, 190, 30, 125, 3, 190] {
-            let generation = session.generate(&tokens[..length], Sampling::greedy());
+            let generation = session.generate(&tokens[..length], Sampling::default());
             let mut generation = generation.unwrap().stop_at(&[]);
             for _ in 0..6 {
                 generation.next().unwrap().unwrap();

@@ -267,14 +267,13 @@ fn a_freed_kv_block_that_another_sequence_takes_caches_no_experts() {
     let kept = tokens(150, 1);
     let expected = alone(&model, &kept);
     let mut engine = start_in(&[model], HBM_FOR_SOME_EXPERTS, no_fault);
-    decode(&mut engine, SECOND, &tokens(40, 2)).unwrap();
     decode(&mut engine, FIRST, &kept[..100]).unwrap();
-    // The copy takes the two blocks that it has just freed, and two that hold experts.
-    engine.copy_prefix(FIRST, SECOND, 100).unwrap();
-    // It then lies idle, while experts move into the blocks of its source.
-    let when_full = engine.expert_capacity();
+    let before_copy = engine.expert_capacity();
+    // The first copy evicts experts. The second frees its blocks, and takes them again.
+    (0..2).for_each(|_| engine.copy_prefix(FIRST, SECOND, 100).unwrap());
+    assert!(engine.expert_capacity() < before_copy);
+    // The copy lies idle while another sequence fills the expert cache.
     engine.roll_back(FIRST, 0);
     decode(&mut engine, FIRST, &tokens(30, 3)).unwrap();
-    assert!(engine.expert_capacity() > when_full);
     assert!(decode(&mut engine, SECOND, &kept[100..]).unwrap() == expected[100..]);
 }

@@ -15,6 +15,7 @@
 //! at any time.
 
 mod borrowed_kv;
+mod history;
 mod policy;
 mod size_classes;
 
@@ -133,7 +134,7 @@ impl Experts {
             size_classes,
             borrowed_kv: BorrowedKv::default(),
             cache_slots: vec![None; first],
-            usage: Usage::new(first),
+            usage: Usage::new(first, 0),
             ring: StagingRing::new(plan.expert_window),
             demanded: VecDeque::new(),
             prefetch_queue: VecDeque::new(),
@@ -148,6 +149,7 @@ impl Experts {
         unused_kv.push(self.own_memory);
         let slots = size_classes::divide(&frames::merged(unused_kv), &self.size_classes);
         slots.iter().for_each(|slot| self.size_classes[slot.size_class].add_slot(slot.frame));
+        self.usage = Usage::new(self.cache_slots.len(), slots.iter().map(|slot| slot.bytes).sum());
         self.borrowed_kv = BorrowedKv::new(slots, store);
     }
 

@@ -1,11 +1,14 @@
 //! The expert cache's admission and eviction policy: it holds the experts that are expected to be
 //! chosen soonest.
 //!
-//! An expert's probability of being chosen blends recency (LRU) and frequency (LFU). LRU alone does
-//! badly: layers take turns, so the least recently used expert often belongs to the very next
-//! layer. The constants were chosen on the tuning traces of `scripts/record_routing.py`.
+//! An expert's prior probability of being chosen blends recency (LRU) and frequency (LFU), and the
+//! [`History`] refines it for the layer's next turn. LRU alone does badly: layers take turns, so the
+//! least recently used expert often belongs to the very next layer. The constants here and there
+//! were chosen on the tuning traces of `scripts/record_routing.py`.
 
 use std::ops::Range;
+
+use super::history::History;
 
 /// The decay of each of the two moving averages, for each pass through the layer.
 const DECAYS: [f32; 2] = [0.5, 0.97];
@@ -13,6 +16,15 @@ const DECAYS: [f32; 2] = [0.5, 0.97];
 const BLEND: [f32; 2] = [0.3, 0.7];
 /// Keeps the averages out of the denormal numbers, and a wait short enough to add a layer to.
 const MIN_PROBABILITY: f32 = 1e-4;
+/// How much of the forecast for a layer's next turn also holds for the turns after it.
+const FORECAST_PERSISTENCE: f32 = 0.35;
+/// The wait for a layer's next turn counts this many times: an expert whose layer comes soon is
+/// soon used, or else free to go, so it is cheap to keep.
+const TURN_WEIGHT: f32 = 4.0;
+/// A longer history saves next to nothing.
+const MAX_HISTORY_PASSES: usize = 256;
+/// The history takes at most one byte for this many of the cache, which the budget's slack covers.
+const CACHE_BYTES_PER_HISTORY_BYTE: u64 = 1024;
 
 /// Where an expert that is not in the cache can go.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,8 +41,8 @@ pub(super) enum Admission {
 struct Record {
     /// Its recency and its frequency: averages of whether a pass has chosen it.
     averages: [f32; 2],
-    /// The passes that are expected to go by without it, after the layer's next.
-    misses_ahead: f32,
+    /// Their blend.
+    prior: f32,
     is_in_use: bool,
 }
 
@@ -38,26 +50,35 @@ struct Record {
 #[derive(Debug)]
 pub(super) struct Usage {
     records: Vec<Record>,
+    history: History,
     /// The experts of the layer that chose last.
     layer: Range<usize>,
 }
 
 impl Usage {
-    pub fn new(experts: usize) -> Self {
-        let unused =
-            Record { averages: [0.0; 2], misses_ahead: MIN_PROBABILITY.recip(), is_in_use: false };
-        Self { records: vec![unused; experts], layer: 0..0 }
+    pub fn new(experts: usize, cache_bytes: u64) -> Self {
+        let unused = Record { averages: [0.0; 2], prior: MIN_PROBABILITY, is_in_use: false };
+        let history_bytes = cache_bytes / CACHE_BYTES_PER_HISTORY_BYTE;
+        Self {
+            records: vec![unused; experts],
+            history: History::new(experts, MAX_HISTORY_PASSES, history_bytes),
+            layer: experts..experts,
+        }
     }
 
     /// The layer that has these `experts` has chosen some of them.
-    pub fn record(&mut self, experts: Range<usize>, chosen: impl Iterator<Item = usize>) {
+    pub fn record(&mut self, experts: Range<usize>, chosen: impl Iterator<Item = usize> + Clone) {
         let last = std::mem::replace(&mut self.layer, experts.clone());
+        if experts.start < last.end {
+            self.history.begin_pass();
+        }
+        self.history.record(experts.clone(), chosen.clone());
         self.records[last].iter_mut().for_each(|record| record.is_in_use = false);
         chosen.for_each(|expert| self.records[expert].is_in_use = true);
-        for Record { averages, misses_ahead, is_in_use } in &mut self.records[experts] {
+        for Record { averages, prior, is_in_use } in &mut self.records[experts] {
             let now = if *is_in_use { 1.0 } else { MIN_PROBABILITY };
             *averages = [0, 1].map(|at| averages[at] * DECAYS[at] + now * (1.0 - DECAYS[at]));
-            *misses_ahead = (averages[0] * BLEND[0] + averages[1] * BLEND[1]).recip() - 1.0;
+            *prior = averages[0] * BLEND[0] + averages[1] * BLEND[1];
         }
     }
 
@@ -65,7 +86,10 @@ impl Usage {
     fn wait(&self, expert: usize) -> f32 {
         let all = self.records.len();
         let ahead = if expert >= self.layer.end { expert } else { expert + all } - self.layer.end;
-        self.records[expert].misses_ahead + ahead as f32 / all as f32
+        let prior = self.records[expert].prior;
+        let at_next_turn = self.history.probability(expert, prior);
+        let later = prior + FORECAST_PERSISTENCE * (at_next_turn - prior);
+        TURN_WEIGHT * ahead as f32 / all as f32 + (1.0 - at_next_turn) / later
     }
 
     /// Adds `expert` to `held`, which has room for `capacity`. No expert that the last layer chose
@@ -126,7 +150,7 @@ mod tests {
     }
 
     fn our_misses(trace: &[Vec<usize>], are_prefetched: bool) -> usize {
-        let mut usage = Usage::new(LAYERS * EXPERTS);
+        let mut usage = Usage::new(LAYERS * EXPERTS, u64::MAX);
         let mut held = Vec::new();
         let mut misses = 0;
         for chosen in trace {
@@ -163,7 +187,7 @@ mod tests {
     }
 
     #[test]
-    fn half_the_experts_miss_15_percent_less_than_lru_on_held_out_traces() {
+    fn half_the_experts_miss_35_percent_less_than_lru_on_held_out_traces() {
         let trace = held_out_trace();
         let lru = misses_by_rank(&trace, |time, _| time);
         let optimum = misses_by_rank(&trace, |time, expert| {
@@ -174,6 +198,6 @@ mod tests {
         let choices = trace.len() * CHOICES;
         println!("misses of {choices} choices: LRU {lru}, Belady's optimum {optimum}");
         println!("ours {} if none is prefetched, and {} if all are", ours[0], ours[1]);
-        assert!(ours.iter().all(|&ours| optimum <= ours && 100 * ours <= 85 * lru));
+        assert!(ours.iter().all(|&ours| optimum <= ours && 100 * ours <= 65 * lru));
     }
 }
