@@ -86,7 +86,7 @@ fn experts_in_kv_blocks_give_the_same_bits_as_sequences_grow_and_roll_back() {
 #[test]
 fn a_long_context_takes_the_room_of_experts_only_once_it_is_reached() {
     let (_, model) = deep_model();
-    let [short, long] = [32, 192].map(|context| {
+    let [short, long] = [32, 384].map(|context| {
         let flags = paged(1500).replace("--context 96", &format!("--context {context}"));
         let flags = format!("{flags} --chunk 8 --no-speculation");
         let plan = json(&mut forebay("plan", model.path(), &flags));
