@@ -34,6 +34,7 @@ pub use error::{Error, ErrorKind};
 #[cfg(feature = "hub")]
 pub use forebay_checkpoint::hub::Download;
 pub use forebay_driver::engine::MoeExpertStrategy;
+pub use forebay_shared::kv::KvType;
 pub use forebay_shared::plan::ExecutionResidency;
 #[cfg(feature = "text")]
 pub use forebay_text::{Decoder, Message, Vocabulary};

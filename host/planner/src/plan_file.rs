@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
+use forebay_shared::kv::KvType;
 use forebay_shared::plan::container::{ContainerError, MAGIC, Reader, Tag};
 use forebay_shared::plan::{Fingerprint, Plan};
 use forebay_shared::size::{MIB, Size};
@@ -71,6 +72,8 @@ pub enum PlanFileErrorKind {
     OtherRouting(String),
     #[error("it has no room for a draft model\nleave out the draft, or the plan")]
     NoDraft,
+    #[error("it was made with --kv-type {0}\ngive that here too, or {ADVICE}")]
+    OtherKvType(KvType),
     #[error("it was made with --parallel {0}\ngive that here too, or plan again with more")]
     FewerSequences(u32),
     #[error("it needs {}, and {cap} is {}\nraise that, or {ADVICE}", Size(*needs).as_flag(), Size(*has))]

@@ -6,7 +6,7 @@ use forebay_shared::size::Size;
 
 use super::progress::Progress;
 use crate::session::plan;
-use crate::{Error, ExecutionResidency, Model, MoeExpertStrategy, Options};
+use crate::{Error, ExecutionResidency, KvType, Model, MoeExpertStrategy, Options};
 
 #[derive(Debug, clap::Args)]
 pub(super) struct ModelFlags {
@@ -59,6 +59,9 @@ pub(super) struct ModelFlags {
     /// The most tokens in a sequence [default: 4096, or what a quarter of the budget holds]
     #[arg(long, value_name = "N", help_heading = "Memory")]
     context: Option<u32>,
+    /// How the KV cache is stored; q8_0 takes about half the bytes, and changes the logits a little
+    #[arg(long, value_name = "TYPE", default_value = "f16", help_heading = "Memory")]
+    kv_type: KvTypeFlag,
     /// The prefill chunk: the most prompt tokens in one forward pass [default: as many as the budget allows]
     #[arg(long, value_name = "N", help_heading = "Memory")]
     chunk: Option<u32>,
@@ -92,6 +95,13 @@ enum ExpertStrategy {
     TensorCore,
 }
 
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+enum KvTypeFlag {
+    F16,
+    #[value(name = "q8_0")]
+    Q8_0,
+}
+
 pub(super) fn open_model(model: &Path) -> Result<Model, Error> {
     let mut progress = Progress::new();
     Model::open_with_progress(model, |download| progress.download(download))
@@ -110,10 +120,19 @@ impl ModelFlags {
             if needs_tokenizer {
                 from_headers.tokenizer()?;
             }
+            let from_headers = from_headers.with_kv_type(self.kv_type())?;
             let minimal = Options { plan: None, ..self.options_for(1, Some(1)).vocabulary_only(0) };
             let board = minimal.board_spec()?;
-            plan::make_or_restore(from_headers, &minimal, &board).map(drop)
-        })
+            plan::make_or_restore(&from_headers, &minimal, &board).map(drop)
+        })?
+        .with_kv_type(self.kv_type())
+    }
+
+    pub fn kv_type(&self) -> KvType {
+        match self.kv_type {
+            KvTypeFlag::F16 => KvType::F16,
+            KvTypeFlag::Q8_0 => KvType::Q8_0,
+        }
     }
 
     pub fn options(&self) -> Options {
@@ -147,6 +166,7 @@ impl ModelFlags {
                 Residency::DenseDiskStream => Some(ExecutionResidency::DenseDiskStream),
             },
             context: self.context,
+            kv_type: self.kv_type(),
             chunk: self.chunk,
             spill_dir: self.spill_dir.clone(),
             plan: self.plan.clone(),

@@ -15,7 +15,7 @@ use super::bottleneck::{Bottleneck, WaitShares};
 use super::engine::{self, EngineReport};
 use super::routing::{self, RoutingReport};
 use crate::scheduler::Timing;
-use crate::{ExecutionResidency, Finish, Options, Session};
+use crate::{ExecutionResidency, Finish, KvType, Options, Session};
 
 pub(super) struct Summary {
     model: String,
@@ -27,6 +27,7 @@ pub(super) struct Summary {
     budget: PlanRequest,
     is_default_budget: bool,
     context: usize,
+    kv_type: KvType,
     chunk: u32,
     reader: String,
     shares_exchange_area: bool,
@@ -54,6 +55,11 @@ pub(super) fn finish_name(finish: Option<Finish>) -> &'static str {
         Some(Finish::MaxTokens) => "max-tokens",
         Some(Finish::Failed) | None => "signal",
     }
+}
+
+/// What follows a context's length: the type of its KV cache, unless that is the default.
+pub(super) fn kv_cache_note(ty: KvType) -> String {
+    if ty == KvType::default() { String::new() } else { format!(" ({ty} KV cache)") }
 }
 
 fn ratio(amount: f64, per: f64) -> f64 {
@@ -90,6 +96,7 @@ impl Summary {
             budget: session.budget.clone(),
             is_default_budget: options.memory.is_none() && options.plan.is_none(),
             context: session.context(),
+            kv_type: session.model.kv_type(),
             chunk: planned.chunk,
             reader: engine.reader().to_string(),
             shares_exchange_area: engine.shares_exchange_area(),
@@ -140,6 +147,7 @@ impl Summary {
             "chips": self.budget.chips,
             "memory_bytes": self.budget.memory,
             "context": self.context,
+            "kv_type": self.kv_type.name(),
             "weight_bytes": self.weights.total(),
             "pinned_bytes": self.weights.pinned,
             "spilled_bytes": self.spilled_bytes,
@@ -229,7 +237,11 @@ impl fmt::Display for Summary {
             [&descriptor.board, &descriptor.kernels].map(|name| Descriptor::text(name));
         let cores = self.budget.cores;
         let staged = if descriptor.staged == 0 { "" } else { ", staged" };
-        writeln!(f, "{model} on {board} ({cores} x {kernels}{staged}), context {context}")?;
+        let kv_cache = kv_cache_note(self.kv_type);
+        writeln!(
+            f,
+            "{model} on {board} ({cores} x {kernels}{staged}), context {context}{kv_cache}"
+        )?;
         if let PlanRequest { chips: chips @ 2.., machines, .. } = self.budget {
             let way = if self.shares_exchange_area { "a shared exchange area" } else { "the host" };
             let ranks = format!(" on {machines} ranks; speeds are of all, bytes read of this one");

@@ -25,7 +25,7 @@ pub use self::inputs::Inputs;
 pub use self::runner::{Output, Runner};
 pub use self::weights::Weights;
 use crate::error::Cause;
-use crate::session::budget;
+use crate::session::{budget, kv_type};
 use crate::{Error, Options};
 
 /// Plans `graph` within the sizes that `options` give. Program 0 of the plan is for decode, and
@@ -36,7 +36,9 @@ pub fn plan(graph: &Graph, options: &Options) -> Result<Plan, Error> {
     graph.check_gemms()?;
     let board = options.board_spec()?;
     let request = budget::for_board(options, &board)?;
-    Ok(plan_within(&graph.ir, &request)?.plan.into_inner())
+    let mut ir = graph.ir.clone();
+    kv_type::set(&mut ir, "the graph", options.kv_type)?;
+    Ok(plan_within(&ir, &request)?.plan.into_inner())
 }
 
 fn plan_within(

@@ -14,7 +14,7 @@ use super::graph::Graph;
 use super::inputs::{Inputs, Signature};
 use super::plan_within;
 use super::weights::{Located, Weights};
-use crate::session::{budget, engine_setup, gpu};
+use crate::session::{budget, engine_setup, gpu, kv_type};
 use crate::{Error, ExecutionResidency, Options};
 
 const SEQUENCE: SequenceId = SequenceId { model: 0, slot: 0 };
@@ -81,8 +81,10 @@ impl Runner {
     ) -> Result<Self, Error> {
         check_options(options, max_results)?;
         let board = options.board_spec()?;
-        let Located { ir, files, copies } = weights.locate(graph, options.spill_dir.as_deref())?;
+        let Located { mut ir, files, copies } =
+            weights.locate(graph, options.spill_dir.as_deref())?;
         graph.check_gemms()?;
+        kv_type::set(&mut ir, "the graph", options.kv_type)?;
         // Until the board's memory exists, another run would count it as free.
         let _lock = options.memory.is_none().then(FreeMemoryLock::acquire);
         let (request, planned) = plan(&ir, options, &board, max_results)?;

@@ -6,6 +6,7 @@
 pub(crate) mod budget;
 mod generation;
 pub(crate) mod gpu;
+pub(crate) mod kv_type;
 mod model;
 pub(crate) mod model_set;
 mod options;
@@ -60,6 +61,7 @@ impl Session {
     ) -> Result<Self, Error> {
         let options = &Options { machines: machines.count() as u32, ..options.clone() };
         let model = &preference::apply(model, options)?;
+        let (model, options) = &kv_type::apply(model, options)?;
         let models = ModelSet::new(model, options);
         let board = options.board_spec()?;
         speculation::check_draft_model(models)?;

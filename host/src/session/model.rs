@@ -9,7 +9,9 @@ use forebay_checkpoint::Checkpoint;
 use forebay_checkpoint::hub::{self, Download, HeaderOnlyCheckpoint};
 use forebay_models::{Description, describe};
 use forebay_planner::Workload;
+use forebay_shared::kv::KvType;
 
+use super::kv_type;
 use super::preference::Routing;
 use crate::error::Error;
 #[cfg(feature = "text")]
@@ -22,6 +24,7 @@ pub struct Model(Arc<Opened>);
 #[derive(Clone)]
 struct Opened {
     name: String,
+    kv_type: KvType,
     checkpoint: Arc<Checkpoint>,
     description: Description,
     /// `None` unless cached experts were asked to be preferred.
@@ -73,6 +76,7 @@ impl Model {
         let name = given.file_name().unwrap_or(given.as_os_str()).to_string_lossy().into_owned();
         Ok(Self(Arc::new(Opened {
             name,
+            kv_type: KvType::F16,
             checkpoint: Arc::new(checkpoint),
             description,
             routing: None,
@@ -101,6 +105,20 @@ impl Model {
     /// The number of tokens, and of logits in a row.
     pub fn vocabulary_size(&self) -> usize {
         self.description().vocabulary
+    }
+
+    /// The same checkpoint, with a graph whose KV caches have this type.
+    pub(crate) fn with_kv_type(&self, kv_type: KvType) -> Result<Self, Error> {
+        if kv_type == self.kv_type() {
+            return Ok(self.clone());
+        }
+        let mut opened = Opened { kv_type, ..Opened::clone(&self.0) };
+        kv_type::set(&mut opened.description.graph, self.name(), kv_type)?;
+        Ok(Self(Arc::new(opened)))
+    }
+
+    pub(crate) fn kv_type(&self) -> KvType {
+        self.0.kv_type
     }
 
     pub(crate) fn name(&self) -> &str {

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use forebay_driver::device::{BoardSpec, DeviceError};
 use forebay_driver::engine::MoeExpertStrategy;
+use forebay_shared::kv::KvType;
 use forebay_shared::plan::ExecutionResidency;
 
 use super::model::Model;
@@ -40,6 +41,7 @@ pub struct Options {
     pub(crate) host_cache: Option<u64>,
     pub(crate) residency: Option<ExecutionResidency>,
     pub(crate) context: Option<u32>,
+    pub(crate) kv_type: KvType,
     pub(crate) chunk: Option<u32>,
     pub(crate) spill_dir: Option<PathBuf>,
     pub(crate) plan: Option<PathBuf>,
@@ -81,6 +83,7 @@ impl Default for Options {
             host_cache: None,
             residency: None,
             context: None,
+            kv_type: KvType::F16,
             chunk: None,
             spill_dir: None,
             plan: None,
@@ -135,6 +138,12 @@ impl Options {
     /// [`training`](crate::training) has.
     pub fn expert_backward_strategy(self, expert_backward_strategy: MoeExpertStrategy) -> Self {
         Self { expert_backward_strategy, ..self }
+    }
+
+    /// How the KV cache is stored, and a draft model's too. [`KvType::Q8_0`] takes about half the
+    /// bytes of the default, and changes the logits a little. A model with MLA refuses it.
+    pub fn kv_type(self, kv_type: KvType) -> Self {
+        Self { kv_type, ..self }
     }
 
     /// Whether to use n-gram speculative decoding while weights stream. It is on unless this turns

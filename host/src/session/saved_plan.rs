@@ -91,6 +91,10 @@ fn check_choices(plan: &Plan, origin: &Origin, options: &Options) -> Result<(), 
     if options.draft.is_some() {
         return Err(PlanFileErrorKind::NoDraft);
     }
+    // It changes the answers, so a plan does not choose it.
+    if options.kv_type != plan.kv_type() {
+        return Err(PlanFileErrorKind::OtherKvType(plan.kv_type()));
+    }
     let sequences = plan.max_sequences();
     if options.sequences > sequences {
         return Err(PlanFileErrorKind::FewerSequences(sequences));

@@ -21,6 +21,7 @@ mod experts;
 mod families;
 mod faults;
 mod kernels;
+mod kv_type;
 mod machines;
 mod own_graph;
 mod plans;

@@ -9,9 +9,9 @@ use forebay::Options;
 use crate::fixture::{Fixture, KIB, bits, largest_difference, logits, options};
 
 /// Long enough to cross a block of the KV cache, and to leave some tokens to decode.
-const PROMPT: usize = 66;
+pub const PROMPT: usize = 66;
 
-fn option_sets() -> Vec<Options> {
+pub fn option_sets() -> Vec<Options> {
     let streamed = options().residency(DenseDiskStream).host_cache(0).sram(128 * KIB);
     vec![
         options().residency(FullyResident).cores(1),

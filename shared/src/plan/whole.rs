@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::container::{ContainerError, Reader, Tag, Writer};
 use super::{ChipPlan, MemoryPlan, PagePlan, Program, ProgramId, ResidencyPlan, TpManifest};
+use crate::kv::KvType;
 
 const NAMES: Tag = Tag(*b"NAME");
 const MEMORY: Tag = Tag(*b"MEMO");
@@ -88,6 +89,13 @@ pub struct Plan {
 }
 
 impl Plan {
+    /// The type of its KV caches.
+    pub fn kv_type(&self) -> KvType {
+        let mut programs = self.chips.iter().flat_map(Chip::programs);
+        let found = programs.find_map(|program| program.ops().find_map(|op| op.kv_type(&program)));
+        found.unwrap_or_default()
+    }
+
     /// The largest batch: the most sequences in a step.
     pub fn max_sequences(&self) -> u32 {
         self.on_every_chip(ChipPlan::max_sequences)

@@ -120,13 +120,15 @@ impl Op {
         checker.finish(matches!(self, Self::Select(_)))
     }
 
+    /// The type of its KV cache, if it is an [`Attention`] with a valid one.
+    pub(crate) fn kv_type(&self, tables: &impl Tables) -> Option<KvType> {
+        let Self::Attention(op) = self else { return None };
+        op.kv_type(&tables.page_set(op.cache)?)
+    }
+
     /// What an image must list to run it: its kind, and any that its KV cache needs.
     pub fn kinds(&self, tables: &impl Tables) -> OpKinds {
-        let kv_type = match self {
-            Self::Attention(op) => tables.page_set(op.cache).and_then(|cache| op.kv_type(&cache)),
-            _ => None,
-        };
-        let for_cache = (kv_type == Some(KvType::Q8_0)).then_some(OpKind::KvQ8_0);
+        let for_cache = (self.kv_type(tables) == Some(KvType::Q8_0)).then_some(OpKind::KvQ8_0);
         for_cache.into_iter().chain([self.kind()]).collect()
     }
 

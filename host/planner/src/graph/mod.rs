@@ -5,6 +5,7 @@
 
 mod builder;
 mod ir;
+mod kv_type;
 mod preference;
 
 pub use builder::{
@@ -14,4 +15,5 @@ pub use forebay_shared::program::{Epilogue, Function, Norm, View, WeightId};
 pub use ir::{
     Graph, Location, LookupKey, PageSet, PageSetKind, RECURRENT_SNAPSHOTS, Stored, Value, Weight,
 };
+pub use kv_type::KvTypeError;
 pub use preference::Preference;

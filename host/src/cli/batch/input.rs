@@ -138,7 +138,7 @@ pub(super) fn encode(
 
         let stop_tokens = if args.ignore_eos { Vec::new() } else { stop_tokens.clone() };
         let request = Request { prompt, sampling, stop_tokens, max_tokens };
-        let key = result_key(&identity, &request);
+        let key = result_key(&identity, model.kv_type(), &request);
         let decoder = vocabulary
             .as_ref()
             .map(|it| if is_chat { it.decoder() } else { it.continuing_decoder() });

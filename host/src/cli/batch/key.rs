@@ -1,16 +1,18 @@
-//! The key of a batch result: a hash of the model and of everything in the request.
+//! The key of a batch result: a hash of the model, its KV type and everything in the request.
 //!
 //! A resumed batch refuses a results file whose keys differ, so the hashed text is a stored format.
 //! It is spelled out here, and follows no type's name, field order or `Debug` output.
 //! `docs/formats.md` describes it.
 
+use crate::KvType;
 use crate::cli::identity::short_hash;
 use crate::sampler::Sampling;
 use crate::scheduler::Request;
 
 /// `model` is the model's [`identity`](crate::cli::identity::identity).
-pub(super) fn result_key(model: &str, request: &Request) -> String {
-    short_hash(&[model.as_bytes(), encode(request).as_bytes()])
+pub(super) fn result_key(model: &str, kv_type: KvType, request: &Request) -> String {
+    let cache = if kv_type == KvType::F16 { String::new() } else { format!(" kv_type={kv_type}") };
+    short_hash(&[model.as_bytes(), encode(request).as_bytes(), cache.as_bytes()])
 }
 
 /// The patterns name every field, so that a new one does not compile until it is encoded. Append

@@ -20,7 +20,7 @@ use crate::cli::identity::identity;
 use crate::cli::output::OutputFile;
 use crate::conversation::ChatMessage;
 use crate::scheduler::SequenceSlot;
-use crate::{Error, Model, Session};
+use crate::{Error, KvType, Model, Session};
 
 const MAGIC: &[u8; 16] = b"forebay cache 1\n";
 const MAX_HEADER_BYTES: u64 = 64 << 20;
@@ -35,6 +35,9 @@ struct Header {
     identity: String,
     messages: Vec<ChatMessage>,
     tokens: Vec<u32>,
+    /// The name of the KV cache's type, unless that is F16.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    kv_type: Option<String>,
     /// The pages' number and their bytes in all, which differ between numbers of chips.
     pages: (usize, usize),
     /// The strength and the modelled cache's size, if the routing preferred cached experts.
@@ -76,6 +79,10 @@ impl HashingReader {
         }
         Ok(buffer)
     }
+}
+
+fn stored_kv_type(model: &Model) -> Option<String> {
+    (model.kv_type() != KvType::F16).then(|| model.kv_type().to_string())
 }
 
 fn refusal(cause: impl std::fmt::Display) -> io::Error {
@@ -141,6 +148,7 @@ impl<'a> PromptCache<'a> {
         let header = Header {
             model: self.model.name().to_owned(),
             identity: self.identity.clone(),
+            kv_type: stored_kv_type(self.model),
             messages: messages.to_vec(),
             tokens: engine.tokens(sequence).to_vec(),
             pages: extent(&pages),
@@ -193,6 +201,13 @@ impl Saved<'_> {
         }
         let engine = &mut session.engine;
         let sequence = SequenceSlot::FIRST.sequence();
+        if header.kv_type != stored_kv_type(&session.model) {
+            note(format_args!(
+                "{} was made with another --kv-type, so its text is prefilled again",
+                path.display()
+            ));
+            return Ok(header.messages);
+        }
         engine.set_tokens(sequence, &header.tokens)?;
         let pages = engine.state_pages(sequence);
         if extent(&pages) != header.pages {

@@ -11,6 +11,7 @@ use super::report::tensor_name;
 use super::{json, table};
 use crate::Error;
 use crate::cli::console::{print, print_json};
+use crate::cli::summary::kv_cache_note;
 
 pub(in crate::cli) fn inspect(path: &Path, as_json: bool, with_tensors: bool) -> Result<(), Error> {
     let (plan, origin) = plan_file::read(path)?;
@@ -35,8 +36,9 @@ pub(in crate::cli) fn inspect(path: &Path, as_json: bool, with_tensors: bool) ->
         table::cores(&plan)
     ))?;
     if let Some(Origin { model, checkpoint, board, context, memory_bytes, .. }) = origin {
+        let kv_cache = kv_cache_note(plan.kv_type());
         print(format_args!(
-            "made for {} (headers {:016x}) on {}, with a context of {context}, in {}\n",
+            "made for {} (headers {:016x}) on {}, with a context of {context}{kv_cache}, in {}\n",
             model.escape_debug(),
             checkpoint.headers,
             board.escape_debug(),

@@ -91,6 +91,7 @@ pub(super) fn plan(plan: &Plan) -> Value {
     whole["residency"]["placed"] = parts(&residency.placed);
     whole["residency"]["off_chip"] = parts(&residency.off_chip);
     whole["residency"]["in_sram"] = parts(&residency.in_sram);
+    whole["kv_type"] = json!(plan.kv_type().name());
     let image = ImageContents::of(plan);
     whole["image"] =
         json!({"weight_types": image.weight_type_names(), "operations": image.operation_names()});

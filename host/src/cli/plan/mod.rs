@@ -77,7 +77,8 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
     let header_only =
         HeaderOnlyCheckpoint::of(&args.model.model, &mut |download| progress.download(download))?;
     drop(progress);
-    let model = Model::read(&args.model.model, &header_only.path)?;
+    let model =
+        Model::read(&args.model.model, &header_only.path)?.with_kv_type(args.model.kv_type())?;
     let model = preference::apply(&model, &args.model.options())?;
     routing::note_settings(&model);
     let create = |flag, path: &Option<PathBuf>| {

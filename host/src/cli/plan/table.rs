@@ -126,7 +126,15 @@ pub(super) fn facts(report: &Report<'_>) -> Vec<(&'static str, String)> {
                 Size(host_own_bytes(plan))
             ),
         ),
-        ("context", format!("{} tokens; prefill in chunks of {}", planned.context, planned.chunk)),
+        (
+            "context",
+            format!(
+                "{} tokens, KV cache in {}; prefill in chunks of {}",
+                planned.context,
+                plan.kv_type(),
+                planned.chunk
+            ),
+        ),
         ("smallest budget", format!("--memory {}", Size(*smallest_memory).as_flag())),
         ("a token moves", moves(first)),
         ("  context full", moves(full)),

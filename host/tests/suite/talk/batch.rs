@@ -59,6 +59,22 @@ fn each_line_gets_the_tokens_that_it_gets_alone_and_a_torn_file_is_resumed() {
 }
 
 #[test]
+fn results_with_a_q8_0_cache_are_those_of_each_line_alone_and_are_keyed_on_it() {
+    let folder = talker("llama");
+    let model = folder.path();
+    fs::write(model.join("in.jsonl"), BATCH).unwrap();
+    assert_eq!(json(&mut batch(model, "-n 12 --kv-type q8_0"))["answered"], 3);
+    let whole = fs::read_to_string(model.join("in.results.jsonl")).unwrap();
+    let mut lines = whole.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
+    let flags = format!("{FLAGS} --ignore-eos --no-speculation --kv-type q8_0 -n 30 -p");
+    let alone = json(forebay("run", model, &flags).arg("one two one two"));
+    assert_eq!(lines.find(|line| line["id"] == "a").unwrap()["tokens"], alone["tokens"]);
+
+    assert_eq!(json(&mut batch(model, "-n 12 --kv-type q8_0"))["skipped"], 3);
+    assert_refused(&batch(model, "-n 12").output().unwrap(), 1, &["in.results.jsonl", "--output"]);
+}
+
+#[test]
 fn a_bad_line_is_named_and_no_other_file_is_written_to() {
     let folder = talker("llama");
     let model = folder.path();

@@ -67,6 +67,24 @@ fn a_prompt_cache_serves_only_the_routing_that_made_it() {
 }
 
 #[test]
+fn a_prompt_cache_resumes_with_its_kv_type_and_is_prefilled_again_with_another() {
+    let first = "a message that fills more than one block of the cache, and then some more of it\n";
+    let folder = talker("llama");
+    let model = folder.path();
+    let unbroken = answers(model, "--kv-type q8_0", &format!("{first}second\n"));
+    answers(model, "--kv-type q8_0 --prompt-cache cache", first);
+    let resumed = answers(model, "--kv-type q8_0 --prompt-cache cache", "second\n");
+    assert_eq!(resumed[0], unbroken[1]);
+    assert!(resumed[0]["cached_tokens"].as_u64().unwrap() > 64, "{}", resumed[0]);
+    for ty in ["f16", "q8_0"] {
+        let output = chat(model, &format!("-n 1 --kv-type {ty} --prompt-cache cache"), "more\n");
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.success() && stderr.contains("another --kv-type"), "{stderr}");
+        assert!(stderr.contains("resuming after"), "{stderr}");
+    }
+}
+
+#[test]
 fn a_prompt_cache_of_another_model_or_a_damaged_one_is_refused_and_kept() {
     let folder = talker("llama");
     let flags = "--prompt-cache cache";
