@@ -1,8 +1,6 @@
 //! `--kv-type q8_0`: close to transformers' logits, the same bits with any other option, and never
 //! mixed up with an F16 cache.
 
-use std::fs;
-
 use forebay::{ErrorKind, KvType, Model, Options};
 use serde_json::Value;
 
@@ -37,14 +35,14 @@ fn a_spilled_q8_0_cache_and_a_draft_model_change_no_token() {
     let fixture = Fixture::named("llama");
     let folder = fixture.safetensors().unwrap();
     let run = |flags: &str| {
-        let tokens = fixture.token_list();
+        let tokens = vec![fixture.token_list(); 6].join(",");
         let flags = format!("--kv-type q8_0 --tokens {tokens} -n 40 --ignore-eos {flags}");
         let mut command = forebay("run", folder.path(), &flags);
         json(command.current_dir(folder.path()).args(["--memory=256MiB", "--spill-dir=."]))
     };
     let plain = run("--no-speculation");
     assert_eq!(plain["kv_type"], "q8_0");
-    let spilled = run("--hbm 0 --sram 192KiB --cores 1 --host-cache 0 --context 128");
+    let spilled = run("--hbm 0 --sram 96KiB --cores 1 --host-cache 0 --context 512");
     assert!(spilled["spilled_bytes"].as_u64() > Some(0), "{spilled}");
     assert_eq!(spilled["tokens"], plain["tokens"]);
     let drafted = run("--draft . --residency layerwise-host");
@@ -55,18 +53,15 @@ fn a_spilled_q8_0_cache_and_a_draft_model_change_no_token() {
 #[test]
 fn plan_shows_the_type_its_bytes_and_what_an_image_needs() {
     let folder = Fixture::named("llama").safetensors().unwrap();
-    let config = fs::read(folder.path().join("config.json")).unwrap();
-    let config: Value = serde_json::from_slice(&config).unwrap();
-    let [layers, heads, head_dim] = ["num_hidden_layers", "num_key_value_heads", "head_dim"]
-        .map(|key| config[key].as_u64().unwrap());
-    for (ty, head_bytes) in [("f16", 2 * head_dim), ("q8_0", head_dim + 2 * head_dim.div_ceil(32))]
-    {
+    // Two layers have a key and a value for each of two heads, of 16 values.
+    let heads = 2 * 2 * 2;
+    for (ty, head_bytes) in [("f16", 16 * 2), ("q8_0", 16 + 2)] {
         let flags = format!("--memory 256MiB --context 96 --kv-type {ty}");
         let plan = json(&mut forebay("plan", folder.path(), &flags));
         assert_eq!(plan["kv_type"], ty);
         let tiers = plan["chips"][0]["bytes"]["kv_cache_and_recurrent_state"].as_object().unwrap();
         let bytes: u64 = tiers.values().filter_map(Value::as_u64).sum();
-        assert_eq!(bytes, 2 * 96 * layers * heads * head_bytes, "{ty}");
+        assert_eq!(bytes, 96 * heads * head_bytes, "{ty}");
         let operations = plan["image"]["operations"].as_array().unwrap();
         assert_eq!(operations.contains(&"KvQ8_0".into()), ty == "q8_0");
         let table = forebay("plan", folder.path(), &flags).output().unwrap().stdout;
