@@ -1,25 +1,40 @@
-//! Bounds-checks the offsets that the host names. Buffers and frames each stay inside the part of a
-//! bank that the plan gave them, and each part's high-water mark is recorded.
+//! Bounds-checks the offsets that the host names, and records the high-water marks of each bank.
+//!
+//! Buffers stay inside the part of a bank that the plan gave them. Frames lie after that part, or in
+//! what a step leaves unused of its end. So within a step, every buffer lies below every frame.
 
 use core::cell::Cell;
-use core::ops::Range;
 
 use forebay_shared::device::Frame;
-use forebay_shared::plan::ChipPlan;
+use forebay_shared::plan::{BankPlan, ChipPlan};
 use forebay_shared::program::{Bank, BufferRecord};
 use forebay_shared::verify::Verified;
 
 use crate::memory::{Memory, Span};
 
-struct Part {
-    bytes: Range<u64>,
-    high_water: Cell<u64>,
+#[derive(Default)]
+struct BankUse {
+    plan: BankPlan,
+    /// The end of this step's highest buffer so far.
+    buffers_end: Cell<u64>,
+    /// The start of its lowest frame so far, or else of the plan's frames.
+    frames_start: Cell<u64>,
+    /// Of the plan's buffers, and of its frames.
+    high_water: [Cell<u64>; 2],
+}
+
+impl BankUse {
+    fn note_use_up_to(&self, end: u64) {
+        let is_in_frames = end > self.plan.frames;
+        let start = if is_in_frames { self.plan.frames } else { self.plan.buffers };
+        let high_water = &self.high_water[usize::from(is_in_frames)];
+        high_water.set(high_water.get().max(end - start));
+    }
 }
 
 pub(super) struct Banks<'a> {
     memory: Memory<'a>,
-    buffers: [Part; 2],
-    frames: [Part; 2],
+    banks: [BankUse; 2],
 }
 
 impl<'a> Banks<'a> {
@@ -28,32 +43,40 @@ impl<'a> Banks<'a> {
         for bank in Bank::ALL {
             memory.span(bank, 0..plan.banks[bank.index()].bytes)?;
         }
-        let part = |bytes| Part { bytes, high_water: Cell::new(0) };
-        let buffers = plan.banks.map(|bank| part(bank.buffers..bank.frames));
-        Some(Self { memory, buffers, frames: plan.banks.map(|bank| part(bank.frames..bank.bytes)) })
+        Some(Self { memory, banks: plan.banks.map(|plan| BankUse { plan, ..BankUse::default() }) })
+    }
+
+    /// Forgets where the last step's buffers and frames lay. The exclusive borrow shows that none
+    /// of its pages is still held.
+    pub fn begin_step(&mut self) {
+        for bank in &self.banks {
+            bank.buffers_end.set(bank.plan.buffers);
+            bank.frames_start.set(bank.plan.frames);
+        }
     }
 
     /// The first `rows` rows of a buffer.
     pub fn rows(&self, buffer: &BufferRecord, rows: u32) -> Option<Span<'a>> {
-        let bytes = u64::from(rows) * u64::from(buffer.row_bytes);
-        let whole = self.reach(&self.buffers, buffer.bank, buffer.offset, bytes)?;
+        let bank = self.banks.get(buffer.bank.index())?;
+        let end = buffer.offset.checked_add(u64::from(rows) * u64::from(buffer.row_bytes))?;
+        (bank.plan.buffers <= buffer.offset && end <= bank.frames_start.get()).then_some(())?;
+        bank.buffers_end.set(bank.buffers_end.get().max(end));
+        bank.note_use_up_to(end);
+        let whole = self.memory.span(buffer.bank, buffer.offset..end)?;
         (buffer.row_bytes > 0).then(|| whole.in_rows_of(buffer.row_bytes as usize))
     }
 
     pub fn frame(&self, frame: Frame, bytes: u64) -> Option<Span<'a>> {
-        self.reach(&self.frames, frame.bank, frame.offset, bytes)
+        let bank = self.banks.get(frame.bank.index())?;
+        let end = frame.offset.checked_add(bytes)?;
+        (bank.buffers_end.get() <= frame.offset && end <= bank.plan.bytes).then_some(())?;
+        bank.frames_start.set(bank.frames_start.get().min(frame.offset));
+        bank.note_use_up_to(end);
+        self.memory.span(frame.bank, frame.offset..end)
     }
 
     /// For each bank, without the cores' scratch.
     pub fn peak_bytes(&self) -> [u64; 2] {
-        [0, 1].map(|bank| self.buffers[bank].high_water.get() + self.frames[bank].high_water.get())
-    }
-
-    fn reach(&self, parts: &[Part; 2], bank: Bank, offset: u64, bytes: u64) -> Option<Span<'a>> {
-        let part = parts.get(bank.index())?;
-        let end = offset.checked_add(bytes)?;
-        (part.bytes.start <= offset && end <= part.bytes.end).then_some(())?;
-        part.high_water.set(part.high_water.get().max(end - part.bytes.start));
-        self.memory.span(bank, offset..end)
+        self.banks.each_ref().map(|bank| bank.high_water[0].get() + bank.high_water[1].get())
     }
 }

@@ -62,6 +62,7 @@ impl<'a> Loaded<'a> {
         workers: &mut Workers<'a>,
         mailbox: &mut Mailbox<'a>,
     ) -> Result<StepReport, Failure> {
+        self.banks.begin_step();
         let Self { board, ref plan, ref banks, ref mut peers } = *self;
         let words = board.memory().tables();
         let header = plan.programs.get(command.program as usize).ok_or(Failure::BadStep)?;

@@ -39,6 +39,18 @@ fn a_written_page_whose_frame_overlaps_a_held_one_is_refused() {
 }
 
 #[test]
+fn a_frame_may_lie_above_the_buffers_of_a_step_and_not_among_them() {
+    let op = Convolve { values: view(1), taps: WeightId(0), state: PageSetId(0) };
+    // The operation has reached its own buffer by then, and the step's result comes after it.
+    for (place, failure) in [(1, Failure::BadFrame(PageId(0))), (2, Failure::BadBuffer)] {
+        let bench = Bench::new(op);
+        bench.place_page(1, 0);
+        bench.place_page_among_buffers(0, 4);
+        assert_refused_after(&bench, || bench.place_page_among_buffers(0, place), failure);
+    }
+}
+
+#[test]
 fn two_rows_with_the_same_choice_slot_are_refused() {
     let bench = Bench::new(Dispatch {
         input: view(0),

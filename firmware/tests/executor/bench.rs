@@ -148,7 +148,16 @@ impl Bench {
 
     /// Publishes a page, `offset` bytes into the frames.
     pub fn place_page(&self, page: u32, offset: u64) {
-        let frame = Frame { bank: Bank::HBM, offset: FRAMES + offset };
+        self.publish(page, FRAMES + offset);
+    }
+
+    /// Publishes a page where the buffer numbered `place` belongs.
+    pub fn place_page_among_buffers(&self, page: u32, place: u64) {
+        self.publish(page, place * BUFFER_BYTES);
+    }
+
+    fn publish(&self, page: u32, offset: u64) {
+        let frame = Frame { bank: Bank::HBM, offset };
         self.plan
             .page_table(self.tables())
             .publish(PageId(page), frame, Lease::PERSISTENT)

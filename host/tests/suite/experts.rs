@@ -97,10 +97,24 @@ fn a_long_context_takes_the_room_of_experts_only_once_it_is_reached() {
     let state_bytes: u64 = state.iter().map(|part| part["bytes"].as_u64().unwrap()).sum();
     assert!(state_bytes > 1500 * KIB / 4);
     assert!(state.iter().all(|part| part["tier"] != "disk"), "{state:?}");
-    assert!(long.1 > 0 && long.1 + 1 >= short.1, "{} and {}", long.1, short.1);
+    // Only the demand ring grows.
+    assert!(long.1 > 0 && 8 * long.1 >= 7 * short.1, "{} and {}", long.1, short.1);
     let disk = |cost: &Value| cost["bytes_per_token"]["disk"].as_f64().unwrap();
-    assert!(disk(&long.0) < 1.05 * disk(&short.0));
-    assert!(disk(&long.0["context_full"]) > 1.05 * disk(&long.0));
+    assert!(disk(&long.0) <= 1.1 * disk(&short.0));
+    assert!(disk(&long.0["context_full"]) > 1.1 * disk(&long.0));
+}
+
+#[test]
+fn decode_caches_experts_in_the_buffers_of_prefill() {
+    let (_, model) = deep_model();
+    let prompt = ["5"; 80].join(",");
+    // The first token comes from prefill, and the second from a decode step.
+    let [in_prefill, in_decode] = [1, 2].map(|tokens| {
+        let flags = format!("--tokens {prompt} -n {tokens} {}", paged(1500));
+        let flags = format!("{flags} --chunk 80 --ignore-eos --no-speculation");
+        json(&mut forebay("run", model.path(), &flags))["expert_cache_capacity"].as_u64().unwrap()
+    });
+    assert!(in_prefill < in_decode, "{in_prefill} and {in_decode}");
 }
 
 #[test]

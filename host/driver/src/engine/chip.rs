@@ -7,7 +7,7 @@ use bytemuck::Pod;
 use forebay_os::{Span, Watchdog};
 use forebay_planner::{ModelShard, StepWork};
 use forebay_shared::device::{Command, Event, StepReport, Table, TimelineBuffer};
-use forebay_shared::plan::{Chip, ProgramId, StepTables};
+use forebay_shared::plan::{Chip, FrameRegion, ProgramId, ProgramKind, StepTables};
 use forebay_shared::program::{ExpertKernel, ExpertMode, Tables, View};
 
 use super::error::EngineError;
@@ -52,6 +52,7 @@ impl RunningChip {
         chip: &Chip,
         shards: &[ModelShard],
         expert_kernel: ExpertKernel,
+        prefill_buffers: Option<FrameRegion>,
     ) -> Self {
         let has_phases = chip.has_phases();
         let programs = 0..chip.plan.programs.len();
@@ -65,7 +66,7 @@ impl RunningChip {
             let program = chip.program(ProgramId::decode(model).index());
             StateSets::new(&shard.sets, &program).into_kv_pages()
         });
-        pager.lend_kv_blocks(as_planned.all_weights(), kv_pages);
+        pager.lend_idle_memory(as_planned.all_weights(), kv_pages, prefill_buffers);
         Self {
             number: chip.plan.exchange.chip as usize,
             schedules: programs.map(|program| schedule(program, &pager)).collect(),
@@ -105,6 +106,7 @@ impl RunningChip {
     pub fn prepare(&mut self, input: &StepInput) -> bool {
         let schedule = &self.schedules[input.program.index()];
         self.pager.make_room(schedule.demand(input).map(|access| access.page))
+            && (input.program.kind() == ProgramKind::Decode || self.pager.make_room_for_prefill())
             && self.pager.can_begin(schedule.weights(input))
     }
 
@@ -115,6 +117,9 @@ impl RunningChip {
         self.write(self.tables.outputs, &input.outputs);
         self.write(self.tables.blocks, &input.blocks);
         self.pager.release_state(schedule.freed(input));
+        if input.program.kind() == ProgramKind::Decode {
+            self.pager.release_prefill_buffers();
+        }
         self.pager.set_input_values(input.values.clone());
         self.pager.begin_step(schedule.weights(input), schedule.demand(input));
         self.pager.pump()?;

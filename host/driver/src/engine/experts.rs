@@ -1,8 +1,9 @@
-//! What the engine decides about MoE experts: their kernels, and which layers the expert cache serves.
+//! What the engine decides about MoE experts: their kernels, which layers the expert cache serves,
+//! and which buffers it may borrow.
 
 use forebay_shared::device::{Descriptor, GemmLayout};
-use forebay_shared::plan::{Chip, PagePlacement};
-use forebay_shared::program::{ExpertKernel, Op, PageUse, Rows, WeightRecord};
+use forebay_shared::plan::{BLOCK_BYTES, Chip, FrameRegion, PagePlacement, ProgramId};
+use forebay_shared::program::{Bank, ExpertKernel, Op, PageUse, Rows, WeightRecord};
 use forebay_shared::weight::WeightType;
 
 use super::error::EngineError;
@@ -87,6 +88,24 @@ pub(super) fn paged_layers(chip: &Chip) -> Vec<ExpertLayer> {
         chip.pages.pages[pages].iter().any(|page| !matches!(page.home, PagePlacement::Device(..)))
     };
     layers(chip).into_iter().filter(|layer| layer.0.iter().any(is_paged)).collect()
+}
+
+/// The HBM that only the prefill programs of a chip's `models` use, if there is any.
+pub(super) fn prefill_buffers(chip: &Chip, models: usize) -> Option<FrameRegion> {
+    if chip.has_phases() {
+        return None;
+    }
+    let bank = chip.plan.banks[Bank::HBM.index()];
+    let mut decode_end = bank.buffers;
+    for program in (0..models).map(|model| chip.program(ProgramId::decode(model).index())) {
+        for buffer in program.buffers().filter(|buffer| buffer.bank == Bank::HBM) {
+            let rows = u64::from(program.header.capacity(buffer.rows));
+            decode_end = decode_end.max(buffer.offset + rows * u64::from(buffer.row_bytes));
+        }
+    }
+    let offset = decode_end.next_multiple_of(BLOCK_BYTES);
+    let bytes = bank.frames.saturating_sub(offset) / BLOCK_BYTES * BLOCK_BYTES;
+    (bytes > 0).then_some(FrameRegion { bank: Bank::HBM, offset, bytes })
 }
 
 /// The types of the experts' matrices. Biases, which have one row, are only added.

@@ -11,6 +11,7 @@
 //! - the *expert cache* holds the most chosen MoE experts, and prefetches the next layer's.
 //!
 //! KV blocks that no sequence uses cache streamed weights first, and experts in what is left.
+//! Prefill's buffers cache experts while the device decodes.
 //!
 //! A staged page is given to the device under a *lease*, and its frame is reused once the device
 //! has released that. Nothing here blocks. The caller sleeps until the board or the disk has news,
@@ -37,7 +38,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use forebay_os::{Watchdog, WeightFile};
-use forebay_shared::plan::Chip;
+use forebay_shared::plan::{Chip, FrameRegion};
 use forebay_shared::program::{ExpertSet, PageId, PrefetchList};
 
 pub(crate) use self::access::{Access, AccessKind};
@@ -49,7 +50,7 @@ pub(crate) use self::disk::{Direction, IoRequest};
 pub(crate) use self::disk::{Queue, default_queue};
 pub use self::error::PagerError;
 pub(crate) use self::experts::ExpertLayer;
-use self::experts::Experts;
+use self::experts::{Experts, Lender};
 use self::files::Files;
 use self::kv_weight_cache::KvWeightCache;
 use self::preload::Preload;
@@ -111,13 +112,18 @@ impl Pager {
     }
 
     /// Before the first `pump`: caches some of a step's `weights` in unused KV blocks, and lends the
-    /// rest of `kv_pages` to the expert cache.
-    pub fn lend_kv_blocks(&mut self, weights: &[PageId], kv_pages: impl Iterator<Item = PageId>) {
+    /// rest of `kv_pages`, and `prefill_buffers`, to the expert cache.
+    pub fn lend_idle_memory(
+        &mut self,
+        weights: &[PageId],
+        kv_pages: impl Iterator<Item = PageId>,
+        prefill_buffers: Option<FrameRegion>,
+    ) {
         self.kv_weight_cache = KvWeightCache::new(weights, &mut self.store);
         let is_vacant =
             |&page: &PageId| self.kv_weight_cache.occupant_of(page, &self.store).is_none();
         let vacant = kv_pages.filter(is_vacant).filter_map(|page| self.store.state_region(page));
-        self.experts.divide_memory(vacant.collect(), &self.store);
+        self.experts.divide_memory(vacant, prefill_buffers, &self.store);
         self.preload = Preload::new(&self.store);
     }
 
@@ -131,7 +137,7 @@ impl Pager {
         self.store.is_off_device(page)
             || self.kv_weight_cache.contains(page)
             || self.kv_weight_cache.occupant_of(page, &self.store).is_some()
-            || self.experts.has_borrowed(page)
+            || self.experts.has_borrowed(Lender::State(page))
     }
 
     /// Evicts the weights and experts that are cached in these pages of state, while the device is
@@ -139,14 +145,25 @@ impl Pager {
     pub fn make_room(&mut self, mut pages: impl Iterator<Item = PageId>) -> bool {
         (self.kv_weight_cache.bytes() == 0 && !self.experts.are_paged())
             || pages.all(|page| {
-                self.experts.give_back(page, &self.store)
+                self.experts.give_back(Lender::State(page), &self.store)
                     && self.kv_weight_cache.evict(page, &mut self.store, &mut self.preload)
             })
     }
 
     /// No sequence needs these pages of state any more, so experts may be cached in them.
     pub fn release_state(&mut self, pages: impl Iterator<Item = PageId>) {
-        pages.for_each(|page| self.experts.borrow(page, &self.store));
+        pages.for_each(|page| self.experts.borrow(Lender::State(page), &self.store));
+    }
+
+    /// Evicts the experts that are cached in prefill's buffers, while the device is idle. Returns
+    /// false until it has.
+    pub fn make_room_for_prefill(&mut self) -> bool {
+        self.experts.give_back(Lender::PrefillBuffers, &self.store)
+    }
+
+    /// The next step leaves prefill's buffers alone, so experts may be cached in them.
+    pub fn release_prefill_buffers(&mut self) {
+        self.experts.borrow(Lender::PrefillBuffers, &self.store);
     }
 
     /// Whether the staging rings can take a new step: the last one's read-ahead was right or has

@@ -58,6 +58,9 @@ impl LocalChips {
         let queues =
             numbers.clone().map(|_| setup.queue.take().map_or_else(pager::default_queue, Ok));
         let queues = queues.collect::<Result<Vec<_>, _>>()?;
+        // Elsewhere a core's dirty cache line of a buffer could be written back over an expert.
+        let is_coherent =
+            matches!(setup.boards, Boards::ToStart { board, .. } if board.is_native());
         let (devices, shares_area) = match mem::replace(&mut setup.boards, Boards::Open(Vec::new()))
         {
             Boards::ToStart { board, staged } => {
@@ -93,7 +96,10 @@ impl LocalChips {
             let backing =
                 Backing { files: setup.files, spill_folder: setup.spill_folder, queue, direct };
             let pager = Pager::new(chip, device.memory(), backing, experts::paged_layers(chip))?;
-            chips.push(RunningChip::new(device, pager, chip, &planned.shards[number], kernel));
+            let shards = &planned.shards[number];
+            let prefill_buffers =
+                experts::prefill_buffers(chip, shards.len()).filter(|_| is_coherent);
+            chips.push(RunningChip::new(device, pager, chip, shards, kernel, prefill_buffers));
         }
         let endpoint = |chip: &RunningChip| {
             (plan.chips[chip.number].plan.exchange, chip.device.memory().tables.clone())

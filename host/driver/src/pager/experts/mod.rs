@@ -7,14 +7,15 @@
 //!
 //! **Eviction** happens in [`Experts::choose`], before the missing expert is published. The
 //! device cannot leave the layer without that one, so it cannot be using any that it did not
-//! announce. Or it happens between steps, when a sequence grows into KV blocks that the cache has
-//! borrowed.
+//! announce. Or it happens between steps, when the next one needs memory that the cache has
+//! borrowed: a KV block, or prefill's buffers.
 //!
 //! **Prefetch** reads into spare cache slots while the disk has nothing else to start on. A
 //! prefetched expert stays hidden from the device until it is chosen, so a wrong one can be dropped
 //! at any time.
 
-mod borrowed_kv;
+mod borrowed;
+mod hints;
 mod history;
 mod policy;
 mod size_classes;
@@ -25,7 +26,9 @@ use forebay_shared::device::Frame;
 use forebay_shared::plan::{FrameRegion, PagePlan};
 use forebay_shared::program::{ExpertSet, PageId, PrefetchList, WeightRecord};
 
-use self::borrowed_kv::BorrowedKv;
+use self::borrowed::Borrowed;
+pub(super) use self::borrowed::Lender;
+use self::hints::{Hint, Hints};
 use self::policy::{Admission, Usage};
 use self::size_classes::{SizeClass, SlotExtent};
 use super::access::{Access, AccessKind};
@@ -65,6 +68,7 @@ struct Layer {
     /// The number of its first expert among all of the chip's.
     first: usize,
     size_class: usize,
+    hints: Hints,
 }
 
 /// The memory of one expert in the cache.
@@ -90,7 +94,7 @@ pub(super) struct Experts {
     /// The memory that the plan gives the cache for good.
     own_memory: FrameRegion,
     size_classes: Vec<SizeClass>,
-    borrowed_kv: BorrowedKv,
+    borrowed: Borrowed,
     cache_slots: Vec<Option<CacheSlot>>,
     usage: Usage,
     ring: StagingRing,
@@ -124,7 +128,7 @@ impl Experts {
             let spans = (0..count).map(|expert| pages(expert).map(|page| page.span_bytes()).sum());
             *experts += count;
             *slot_bytes = spans.fold(*slot_bytes, u64::max);
-            layers.push(Layer { stacks, first, size_class });
+            layers.push(Layer { stacks, first, size_class, hints: Hints::new() });
             first += count;
         }
         Self {
@@ -132,7 +136,7 @@ impl Experts {
             layers,
             own_memory: plan.expert_cache,
             size_classes,
-            borrowed_kv: BorrowedKv::default(),
+            borrowed: Borrowed::default(),
             cache_slots: vec![None; first],
             usage: Usage::new(first, 0),
             ring: StagingRing::new(plan.expert_window),
@@ -144,31 +148,36 @@ impl Experts {
         }
     }
 
-    /// Cuts the cache's own memory and that of `unused_kv` into cache slots. Called once.
-    pub fn divide_memory(&mut self, mut unused_kv: Vec<FrameRegion>, store: &Store) {
-        unused_kv.push(self.own_memory);
-        let slots = size_classes::divide(&frames::merged(unused_kv), &self.size_classes);
+    /// Cuts the cache's own memory and all that it can borrow into cache slots. Called once.
+    pub fn divide_memory(
+        &mut self,
+        unused_kv: impl Iterator<Item = FrameRegion>,
+        prefill_buffers: Option<FrameRegion>,
+        store: &Store,
+    ) {
+        let memory = unused_kv.chain(prefill_buffers).chain([self.own_memory]);
+        let slots = size_classes::divide(&frames::merged(memory.collect()), &self.size_classes);
         slots.iter().for_each(|slot| self.size_classes[slot.size_class].add_slot(slot.frame));
         self.usage = Usage::new(self.cache_slots.len(), slots.iter().map(|slot| slot.bytes).sum());
-        self.borrowed_kv = BorrowedKv::new(slots, store);
+        self.borrowed = Borrowed::new(slots, prefill_buffers, store);
     }
 
-    /// Whether experts may be cached in the memory of a page of state.
-    pub fn has_borrowed(&self, state: PageId) -> bool {
-        self.borrowed_kv.contains(state)
+    /// Whether experts may be cached in a lender's memory.
+    pub fn has_borrowed(&self, lender: Lender) -> bool {
+        self.borrowed.contains(lender)
     }
 
-    /// Takes the memory of a page of state again, once no sequence needs its contents.
-    pub fn borrow(&mut self, state: PageId, store: &Store) {
-        for slot in self.borrowed_kv.borrow(state, store) {
+    /// Takes a lender's memory again, once nothing needs its contents.
+    pub fn borrow(&mut self, lender: Lender, store: &Store) {
+        for slot in self.borrowed.borrow(lender, store) {
             self.size_classes[slot.size_class].add_slot(slot.frame);
         }
     }
 
-    /// Gives up the cache slots in a page of state, while the device is idle. Returns false if the
+    /// Gives up the cache slots in a lender's memory, while the device is idle. Returns false if the
     /// disk has yet to finish with the cache.
-    pub fn give_back(&mut self, state: PageId, store: &Store) -> bool {
-        if !self.has_borrowed(state) {
+    pub fn give_back(&mut self, lender: Lender, store: &Store) -> bool {
+        if !self.has_borrowed(lender) {
             return true;
         }
         self.prefetch_queue.clear();
@@ -180,7 +189,7 @@ impl Experts {
             self.counters.wasted_reads += u64::from(!is_wrong);
             self.vacate(expert);
         }
-        for slot in self.borrowed_kv.give_back(state, store) {
+        for slot in self.borrowed.give_back(lender, store) {
             self.remove_slot(slot, store);
         }
         true
@@ -217,6 +226,7 @@ impl Experts {
         let missing: Vec<_> = chosen.clone().filter(is_missing).collect();
         self.counters.hits += (chosen.count() - missing.len()) as u64;
         self.counters.misses += missing.len() as u64;
+        self.layers[index].hints.learn(&missing);
 
         missing.iter().for_each(|&expert| self.make_room(expert, store));
         missing.iter().for_each(|&expert| self.publish(expert, store));
@@ -246,11 +256,14 @@ impl Experts {
 
     /// The device expects a layer to choose these experts.
     pub fn prefetch(&mut self, name: PageId, experts: PrefetchList) {
-        let Some(layer) = self.by_name.get(&name).map(|&index| &self.layers[index]) else { return };
-        let known =
-            experts.into_iter().map(usize::from).filter(|&expert| expert < layer.stacks.experts());
-        self.prefetch_queue = known.map(|expert| layer.first + expert).collect();
-        self.prefetch_queue.retain(|&expert| self.cache_slots[expert].is_none());
+        let Some(&index) = self.by_name.get(&name) else { return };
+        let Layer { stacks, first, hints, .. } = &mut self.layers[index];
+        let ranked = experts.into_iter().map(usize::from).enumerate();
+        let missing = ranked
+            .filter(|&(_, expert)| expert < stacks.experts())
+            .map(|(rank, expert)| Hint { expert: *first + expert, rank })
+            .filter(|hint| self.cache_slots[hint.expert].is_none());
+        self.prefetch_queue = hints.select(missing).collect();
     }
 
     /// Handles a finished read, if it is an expert's.
