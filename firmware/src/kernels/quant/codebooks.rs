@@ -3,7 +3,7 @@
 //!
 //! An entry is 16 bits: the numbers of 8 levels in 2 bits each, or of 4 levels in 4 bits each.
 //! Weights `i` and `i + 4` share a nibble, and nibbles 0 to 3 lie at bits 0, 8, 4 and 12, so that
-//! one shift gives each a byte of its own.
+//! one shift gives each a byte of its own. Instruction sets that gather read an [`Expanded`] copy.
 
 #[repr(align(64))]
 struct Entries<const N: usize>([u16; N]);
@@ -57,12 +57,27 @@ impl<const N: usize> Codebook<N> {
     }
 
     #[inline(always)]
-    pub fn entries(self) -> &'static [u16; N] {
+    pub const fn entries(self) -> &'static [u16; N] {
         &self.entries.0
     }
 
     /// The level of weight `i` of an entry.
-    pub fn level(self, index: usize, i: usize) -> i8 {
-        self.levels[i / 4][usize::from(self.entries()[index] >> [0, 8, 4, 12][i % 4] & 15)]
+    pub const fn level(self, index: usize, i: usize) -> i8 {
+        self.levels[i / 4][(self.entries()[index] >> [0, 8, 4, 12][i % 4] & 15) as usize]
+    }
+
+    /// The levels of every entry, plus `offset`.
+    pub const fn expanded<const WEIGHTS: usize>(self, offset: i8) -> Expanded<N, WEIGHTS> {
+        let mut entries = [[0; WEIGHTS]; N];
+        let mut at = 0;
+        while at < N * WEIGHTS {
+            entries[at / WEIGHTS][at % WEIGHTS] = offset + self.level(at / WEIGHTS, at % WEIGHTS);
+            at += 1;
+        }
+        Expanded(entries)
     }
 }
+
+/// A codebook with a byte for each weight. No entry crosses a cache line.
+#[repr(align(64))]
+pub struct Expanded<const N: usize, const WEIGHTS: usize>(pub [[i8; WEIGHTS]; N]);

@@ -13,6 +13,7 @@
 
 mod activations;
 mod codebooks;
+mod decoder;
 mod formats;
 mod fused;
 mod low_bit;

@@ -5,6 +5,8 @@
 //! the minimum of each group if the type has them.
 
 use super::RUN;
+use super::decoder::with_signs;
+use super::formats::{each_byte, vectors};
 use crate::kernels::simd::ByteDot;
 
 /// Vectors of levels in a run.
@@ -54,4 +56,19 @@ pub trait Sink<S: ByteDot> {
         levels: [S::I; LEVELS],
         factors: [S::F; FACTORS],
     );
+
+    /// Takes a run of [`WIDE`] levels as magnitudes below 64, and a bit of `signs` for each.
+    #[inline(always)]
+    fn take_signed<const N: usize>(
+        &mut self,
+        s: S,
+        index: usize,
+        magnitudes: [S::I; LEVELS],
+        signs: S::I,
+        scales: [S::F; N],
+    ) {
+        let offset = each_byte(s, S::WIDE_OFFSET);
+        let levels = vectors!(LEVELS, |i| s.xor(with_signs(s, magnitudes[i], signs, i), offset));
+        self.take(s, index, levels, scales);
+    }
 }

@@ -4,6 +4,7 @@ use forebay_shared::weight::WeightType;
 
 use super::RUN;
 use super::activations::ActivationRun;
+use super::decoder::with_signs;
 use super::formats::*;
 use super::low_bit::*;
 use super::micro::MicroGemm;
@@ -163,6 +164,31 @@ impl<S: ByteDot, const KIND: u8, const GROUPS: usize, const OFFSET_BITS: usize> 
             Layout::<KIND, GROUPS>::add_group(s, [&run], [x], group, OFFSET_BITS, self.sums);
         }
     }
+
+    /// The signs go to the activations, which leaves narrow weights with no offset.
+    #[inline(always)]
+    fn take_signed<const N: usize>(
+        &mut self,
+        s: S,
+        index: usize,
+        magnitudes: [S::I; LEVELS],
+        signs: S::I,
+        scales: [S::F; N],
+    ) {
+        let x = &self.x[index];
+        let fours: [u32; LEVELS] = bytemuck::cast(x.levels);
+        let levels = vectors!(LEVELS, |i| with_signs(s, s.word(fours[i]), signs, i));
+        let sum = &mut self.sums[0][0];
+        for group in 0..N {
+            let mut dot = s.word(0);
+            for pair in 0..LEVELS / N / 2 {
+                let at = group * LEVELS / N + 2 * pair;
+                let w = [magnitudes[at], magnitudes[at + 1]];
+                dot = s.dot_narrow(dot, w, [levels[at], levels[at + 1]]);
+            }
+            *sum = s.mul_add(s.to_floats(dot), s.mul(scales[group], s.splat(x.scale)), *sum);
+        }
+    }
 }
 
 /// Moves the lookahead on by a vector of runs with each run.
@@ -177,5 +203,19 @@ impl<S: ByteDot, K: Sink<S>> Sink<S> for Prefetching<'_, K> {
     fn take<const N: usize>(&mut self, s: S, index: usize, w: [S::I; LEVELS], factors: [S::F; N]) {
         self.lookahead.advance(s, self.bytes, self.bytes);
         self.sink.take(s, index, w, factors);
+    }
+
+    #[inline(always)]
+    fn take_signed<const N: usize>(
+        &mut self,
+        s: S,
+        index: usize,
+        magnitudes: [S::I; LEVELS],
+        signs: S::I,
+        scales: [S::F; N],
+    ) {
+        // Its branch also keeps the compiler from mixing the gathers with the products, which is slower.
+        self.lookahead.advance(s, self.bytes, self.bytes);
+        self.sink.take_signed(s, index, magnitudes, signs, scales);
     }
 }

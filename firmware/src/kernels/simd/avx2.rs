@@ -4,7 +4,7 @@ use core::arch::asm;
 use core::arch::x86_64::*;
 
 use super::cpuid::Features;
-use super::{ByteDot, Simd, Words, intrinsics};
+use super::{ByteDot, MAX_LANES, Simd, Words, intrinsics};
 
 /// Proof that the CPU has AVX2, FMA and F16C.
 #[derive(Clone, Copy, Debug)]
@@ -105,6 +105,8 @@ impl Simd for Avx2 {
 impl Words for Avx2 {
     type I = __m256i;
 
+    const GATHERS: bool = true;
+
     #[inline(always)]
     unsafe fn read_across(self, from: *const u8, stride: usize) -> [__m256i; 4] {
         // SAFETY: the token proves the instructions, and the caller vouches for the memory.
@@ -149,6 +151,26 @@ impl Words for Avx2 {
         }
         fn select_bytes(bits: __m256i, mask: __m256i, set: __m256i, clear: __m256i) -> __m256i {
             _mm256_blendv_epi8(clear, set, _mm256_cmpeq_epi8(_mm256_and_si256(bits, mask), mask))
+        }
+        fn negate_where(v: __m256i, bits: __m256i, mask: __m256i) -> __m256i {
+            // 127 is positive, and with any one bit added it is negative.
+            let signs = _mm256_add_epi8(_mm256_and_si256(bits, mask), _mm256_set1_epi8(127));
+            _mm256_sign_epi8(v, signs)
+        }
+        fn gather_eights(entries: [&[i8; 8]; MAX_LANES]) -> [__m256i; 2] {
+            // As doubles, two entries take a load and a merging load. Settling them keeps the
+            // compiler from folding the shuffles into the loads.
+            let mut fours = [_mm256_setzero_ps(); 2];
+            for (i, four) in fours.iter_mut().enumerate() {
+                let at = |lane: usize| entries[2 * i + lane].as_ptr().cast::<f64>().read_unaligned();
+                let low = _mm_setr_pd(at(0), at(1));
+                let high = _mm_setr_pd(at(4), at(5));
+                *four = settle(_mm256_castpd_ps(_mm256_setr_m128d(low, high)));
+            }
+            let [a, b] = fours;
+            let first = _mm256_shuffle_ps::<0b10_00_10_00>(a, b);
+            let second = _mm256_shuffle_ps::<0b11_01_11_01>(a, b);
+            [_mm256_castps_si256(first), _mm256_castps_si256(second)]
         }
         fn as_floats(v: __m256i) -> __m256 { _mm256_castsi256_ps(v) }
         fn to_floats(v: __m256i) -> __m256 { _mm256_cvtepi32_ps(v) }

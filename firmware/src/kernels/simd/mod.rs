@@ -10,11 +10,13 @@ mod avx2;
 mod avx512;
 #[cfg(target_arch = "x86_64")]
 mod cpuid;
+mod gather;
 #[cfg(all(target_arch = "aarch64", target_feature = "neon"))]
 mod neon;
 mod scalar;
 mod words;
 
+pub use gather::{IndexPairs, lane_words};
 #[cfg(all(target_arch = "aarch64", target_feature = "neon"))]
 pub use neon::{Neon, dot_bytes as neon_dot_bytes};
 pub use scalar::Scalar;

@@ -2,12 +2,16 @@
 
 use bytemuck::Pod;
 
-use super::{MAX_LANES, Simd};
+use super::{MAX_LANES, Simd, lane_words};
 
 /// Vectors of as many words as [`Simd::LANES`].
 pub trait Words: Simd {
     /// A vector.
     type I: Pod;
+
+    /// Whether a codebook is best read with a load for each entry, from a table with a byte for
+    /// each weight. Otherwise [`look_up_halves`](Self::look_up_halves) reads a compact one.
+    const GATHERS: bool = false;
 
     /// Reads four words from each of `LANES` rows. Lane `r` of vector `i` is word `i` of row `r`.
     ///
@@ -61,6 +65,22 @@ pub trait Words: Simd {
             *half = table[usize::from(*half) % N];
         }
         indices
+    }
+
+    /// The first and the second word of each lane's entry.
+    #[inline(always)]
+    fn gather_eights(self, entries: [&[i8; 8]; MAX_LANES]) -> [Self::I; 2] {
+        [lane_words::<Self, _>(entries, 0), lane_words::<Self, _>(entries, 1)]
+    }
+
+    /// Negates the bytes of `v`, none of them -128, where `bits` has the one bit that `mask` has.
+    #[inline(always)]
+    fn negate_where(self, v: Self::I, bits: Self::I, mask: Self::I) -> Self::I {
+        // Taking the low 7 bits from 128 carries nothing into the next byte.
+        let complement = self.xor(self.and(v, self.word(0x7f7f_7f7f)), self.word(0x7f7f_7f7f));
+        let top = self.xor(self.and(v, self.word(0x8080_8080)), self.word(0x8080_8080));
+        let negated = self.xor(self.add_words(complement, self.word(0x0101_0101)), top);
+        self.select_bytes(bits, mask, negated, v)
     }
 }
 
