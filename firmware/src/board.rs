@@ -13,6 +13,7 @@ use forebay_shared::device::{AdminCommand, Failure, HardwareFault};
 use crate::kernels::Kernels;
 use crate::matrix_engine::MatrixEngine;
 use crate::memory::{DmaAlignment, DmaTransfer, Memory};
+use crate::work_counter::WorkCounter;
 
 /// On bare metal, about the most work between two heartbeats. A GEMM is cut to it, and one call of
 /// the attention kernel reaches it with heads of 256.
@@ -65,6 +66,12 @@ pub trait Board: Sync {
 
     /// Its matrix engine: the same on every call. Without one, the cores' kernels do every GEMM.
     fn matrix_engine(&self) -> Option<&dyn MatrixEngine> {
+        None
+    }
+
+    /// With one, the first core runs all tiles and counts them. Bare metal never asks.
+    #[doc(hidden)]
+    fn work_counter(&self) -> Option<&WorkCounter> {
         None
     }
 

@@ -22,6 +22,8 @@ mod memory;
 #[doc(hidden)]
 pub mod selftest;
 pub mod sram;
+#[doc(hidden)]
+pub mod work_counter;
 #[cfg_attr(not(target_has_atomic = "32"), path = "worker_pool/one_core.rs")]
 mod worker_pool;
 

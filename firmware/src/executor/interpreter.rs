@@ -92,6 +92,9 @@ impl<'a> Loaded<'a> {
                 if let Some(timeline) = &mut timeline {
                     timeline.begin_operation(&mut step);
                 }
+                if let Some(counter) = step.workers.chip().counter() {
+                    counter.begin_operation(op.kind());
+                }
                 // SAFETY: the operands of the operation before this one have been dropped.
                 let operands = unsafe { Operands::new(&demands, &input, banks) }?;
                 let weights = |id| Some(operands.weight(id).ok()?.record);

@@ -15,6 +15,7 @@ use super::mailbox::Mailbox;
 use crate::board::Board;
 use crate::memory::{Area, AreaMut, Span};
 use crate::sram::ALIGN;
+use crate::work_counter::Work;
 
 /// The most pages that one parallel-for works on.
 pub(super) const MAX_HELD: usize = 64;
@@ -265,6 +266,11 @@ impl<'s, 'a> Pages<'s, 'a> {
         }
         self.in_use.push(frame_use).or(Err(Failure::BadStep))?;
         self.board.invalidate(span.addresses());
+        if !cfg!(target_os = "none")
+            && let Some(counter) = self.board.work_counter()
+        {
+            counter.add(Work::Page);
+        }
         Ok(held)
     }
 }

@@ -28,17 +28,23 @@ pub(super) struct Tiled<P> {
     /// Claimed from here alone, so no item comes twice.
     tiles: Tiles,
     outputs: P,
+    /// Whether it is a parallel-for's, and not a loop within one core's tile.
+    is_shared: bool,
 }
 
 impl<P: Split> Tiled<P> {
     /// The first item of `tiles` gets the first part of `outputs`.
     pub fn new(tiles: Tiles, outputs: P) -> Self {
-        Self { tiles, outputs }
+        Self { tiles, outputs, is_shared: false }
+    }
+
+    fn next_tile(&self, core: &Core<'_>) -> Option<Range<usize>> {
+        if self.is_shared { core.claim_shared(&self.tiles) } else { core.claim(&self.tiles) }
     }
 
     /// The next tile for this core, and its part of the outputs.
     pub fn claim(&self, core: &Core<'_>) -> Option<(Range<usize>, P::Part)> {
-        let tile = core.claim(&self.tiles)?;
+        let tile = self.next_tile(core)?;
         let first = self.tiles.first_item();
         // SAFETY: no two claims overlap.
         let part = unsafe { self.outputs.part(tile.start - first..tile.end - first) };
@@ -52,7 +58,7 @@ impl<P: Split> Tiled<P> {
         mut each: impl FnMut(&mut Core<'_>, usize, P::Part) -> Result<(), TaskError>,
     ) -> Result<(), TaskError> {
         let first = self.tiles.first_item();
-        while let Some(tile) = core.claim(&self.tiles) {
+        while let Some(tile) = self.next_tile(core) {
             for item in tile {
                 // SAFETY: no two claims overlap, and the loop meets each item once.
                 let part = unsafe { self.outputs.part(item - first..item - first + 1) };
@@ -176,7 +182,7 @@ impl<'a> Workers<'a> {
         task: impl Fn(&mut Core<'_>, &Tiled<P>) -> Result<(), TaskError> + Sync,
     ) -> Result<(), Failure> {
         let cores = if tiles.can_be_shared() { cores.min(self.chip.cores) } else { 1 };
-        let tiled = Tiled::new(tiles, outputs);
+        let tiled = Tiled { is_shared: true, ..Tiled::new(tiles, outputs) };
         self.run(cores, &|core| task(core, &tiled))
     }
 
@@ -197,7 +203,9 @@ impl<'a> Workers<'a> {
                 first_error.report(error);
             }
         };
-        if MAX_CORES > 1 && cores > 1 {
+        if let Some(counter) = chip.counter() {
+            counter.parallel_for(cores, || on_core(0));
+        } else if MAX_CORES > 1 && cores > 1 {
             self.leader.run_on_all(&on_core);
         } else {
             on_core(0);

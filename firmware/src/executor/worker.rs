@@ -19,6 +19,7 @@ use crate::board::Board;
 use crate::kernels::{Kernels, Strided};
 use crate::memory::{Area, AreaMut, DmaTransfer, Rect};
 use crate::sram::Stack;
+use crate::work_counter::{Work, WorkCounter};
 
 /// What the cores have in common.
 pub(super) struct Chip<'a> {
@@ -31,6 +32,7 @@ pub(super) struct Chip<'a> {
     pub stopwatches: [CoreStopwatches; TIMED_CORES],
     pub control: &'a Control,
     heartbeat: Heartbeat,
+    counter: Option<&'a WorkCounter>,
 }
 
 /// The first core's private heartbeat count, on a cache line that the others do not read.
@@ -51,7 +53,14 @@ impl<'a> Chip<'a> {
             stopwatches: core::array::from_fn(|_| CoreStopwatches::default()),
             control,
             heartbeat,
+            counter: board.work_counter(),
         }
+    }
+
+    /// Always `None` on bare metal, so that an image has none of the counting.
+    #[inline(always)]
+    pub fn counter(&self) -> Option<&'a WorkCounter> {
+        self.counter.filter(|_| !cfg!(target_os = "none"))
     }
 
     /// Whether a core may touch the area itself.
@@ -107,12 +116,31 @@ impl<'a> Core<'a> {
         tiles.claim(self.index, self.chip.cores)
     }
 
+    /// The next tile of a parallel-for. A counter says whose turn it is.
+    pub fn claim_shared(&self, tiles: &Tiles) -> Option<Range<usize>> {
+        let Some(counter) = self.chip.counter() else { return self.claim(tiles) };
+        self.between_tiles();
+        tiles.claim(counter.next_core(), self.chip.cores)
+    }
+
+    /// Tells the counter, if there is one. Loads, stores and updates count themselves.
+    #[inline(always)]
+    pub fn count(&self, work: Work) {
+        if let Some(counter) = self.chip.counter() {
+            counter.add(work);
+        }
+    }
+
     /// The area's rows without gaps, in place if they can be.
     pub fn read<'r, T: Pod>(&mut self, area: Area<'r>) -> Result<&'r [T], TaskError>
     where
         'a: 'r,
     {
         if self.chip.reaches(&area) && area.is_dense() {
+            // Bytes are a GEMM's operands, which count as its multiply-adds.
+            if size_of::<T>() > 1 {
+                self.count(Work::Moved(area.dense_bytes() / 4));
+            }
             return Ok(bytemuck::cast_slice(area.as_slice()));
         }
         self.load(area).map(|copy| &*copy)
@@ -132,6 +160,7 @@ impl<'a> Core<'a> {
     /// A copy of the area's rows in scratch, without gaps.
     pub fn load<T: Pod>(&mut self, area: Area<'_>) -> Result<&'a mut [T], TaskError> {
         let copy = self.stack.alloc(area.dense_bytes() / size_of::<T>())?;
+        self.count(Work::Moved(area.dense_bytes() / 4));
         self.copy(
             self.chip.reaches(&area),
             DmaTransfer::gather(area, bytemuck::cast_slice_mut(copy)),
@@ -142,6 +171,7 @@ impl<'a> Core<'a> {
 
     /// Writes rows without gaps to the area.
     pub fn store<T: Pod>(&self, area: AreaMut<'_>, values: &[T]) -> Result<(), TaskError> {
+        self.count(Work::Moved(area.dense_bytes() / 4));
         self.copy(
             self.chip.reaches(&area),
             DmaTransfer::scatter(bytemuck::cast_slice(values), area),
@@ -155,7 +185,8 @@ impl<'a> Core<'a> {
         area: AreaMut<'_>,
         change: impl FnOnce(&mut [T]),
     ) -> Result<(), TaskError> {
-        self.update_with(area, |_, values| {
+        self.update_with(area, |core, values| {
+            core.count(Work::Transformed(size_of_val(values) / 4));
             change(values);
             Ok(())
         })

@@ -3,6 +3,7 @@
 mod budgets;
 mod cgroup;
 mod chips;
+mod cores;
 mod cycles;
 mod disk;
 mod engine;
@@ -49,6 +50,8 @@ pub enum Bench {
     Experts(experts::Args),
     /// Several chips of one core beside one chip with all those cores
     Chips(chips::Args),
+    /// The speed-up of a decode step on many cores, counted from the executor's tiles
+    Cores(cores::Args),
     /// Speculative decoding under a cap: none, n-gram and a draft model, beside llama.cpp
     Speculation(serving::speculation::Args),
     /// A batch of eight sequences against one, under a cap
@@ -77,6 +80,7 @@ impl Bench {
             Self::Budgets(args) => budgets::run(args),
             Self::Experts(args) => experts::run(args),
             Self::Chips(args) => chips::run(args),
+            Self::Cores(args) => cores::run(args),
             Self::Speculation(args) => serving::speculation::run(args),
             Self::Batch(args) => serving::batch::run(args),
             Self::Serve(args) => serving::serve::run(args),

@@ -98,13 +98,26 @@ fn string(text: &str) -> Vec<u8> {
     [&(text.len() as u64).to_le_bytes(), text.as_bytes()].concat()
 }
 
-/// Each key, with GGUF's number of its value's type, and the value.
-fn metadata(sizes: &Sizes) -> Vec<(&'static str, u32, Vec<u8>)> {
-    let count = |key, value: u64| (key, 4, (value as u32).to_le_bytes().to_vec());
+/// A key, GGUF's number of its value's type, and the value.
+pub type Entry = (&'static str, u32, Vec<u8>);
+
+pub fn count(key: &'static str, value: u64) -> Entry {
+    (key, 4, (value as u32).to_le_bytes().to_vec())
+}
+
+pub fn float(key: &'static str, value: f32) -> Entry {
+    (key, 6, value.to_le_bytes().to_vec())
+}
+
+pub fn text(key: &'static str, value: &str) -> Entry {
+    (key, 8, string(value))
+}
+
+fn metadata(sizes: &Sizes) -> Vec<Entry> {
     vec![
-        ("general.architecture", 8, string("llama")),
-        ("tokenizer.ggml.model", 8, string("none")),
-        ("llama.attention.layer_norm_rms_epsilon", 6, 1e-5_f32.to_le_bytes().to_vec()),
+        text("general.architecture", "llama"),
+        text("tokenizer.ggml.model", "none"),
+        float("llama.attention.layer_norm_rms_epsilon", 1e-5),
         count("llama.context_length", 8192),
         count("llama.embedding_length", sizes.hidden),
         count("llama.feed_forward_length", sizes.feed_forward),
@@ -119,11 +132,13 @@ pub fn write(path: &Path, shape: Shape, weights: Weights) -> Result<()> {
     write_sized(path, &shape.sizes(), weights)
 }
 
-pub fn write_sized(path: &Path, sizes: &Sizes, weights: Weights) -> Result<()> {
-    let tensors = tensors(sizes);
-    let metadata = metadata(sizes);
-    let (code, block_bytes) = weights.code_and_block_bytes();
-
+/// All that precedes the weights, and their bytes. `stored` gives GGML's number of a tensor's type,
+/// and its bytes.
+pub fn header(
+    metadata: Vec<Entry>,
+    tensors: &[(String, Vec<u64>)],
+    stored: impl Fn(&str, &[u64]) -> (u32, u64),
+) -> (Vec<u8>, u64) {
     let mut header = [&b"GGUF"[..], &3_u32.to_le_bytes()].concat();
     header.extend((tensors.len() as u64).to_le_bytes());
     header.extend((metadata.len() as u64).to_le_bytes());
@@ -132,19 +147,26 @@ pub fn write_sized(path: &Path, sizes: &Sizes, weights: Weights) -> Result<()> {
     }
     // Every size here makes a tensor a multiple of the alignment, so none needs padding.
     let mut offset = 0_u64;
-    for (name, shape) in &tensors {
+    for (name, shape) in tensors {
         header.extend(string(&format!("{name}.weight")));
         header.extend((shape.len() as u32).to_le_bytes());
         header.extend(shape.iter().flat_map(|size| size.to_le_bytes()));
-        let (code, bytes) = match shape[..] {
-            [columns, rows] => (code, rows * columns / 32 * block_bytes),
-            _ => (0, 4 * shape[0]),
-        };
+        let (code, bytes) = stored(name, shape);
         header.extend(code.to_le_bytes());
         header.extend(offset.to_le_bytes());
         offset += bytes;
     }
     header.resize(header.len().next_multiple_of(ALIGNMENT as usize), 0);
+    (header, offset)
+}
+
+pub fn write_sized(path: &Path, sizes: &Sizes, weights: Weights) -> Result<()> {
+    let tensors = tensors(sizes);
+    let (code, block_bytes) = weights.code_and_block_bytes();
+    let (header, _) = header(metadata(sizes), &tensors, |_, shape| match shape {
+        [columns, rows] => (code, rows * columns / 32 * block_bytes),
+        _ => (0, 4 * shape[0]),
+    });
 
     let draft = path.with_extension("draft");
     let mut out = BufWriter::new(File::create(&draft)?);

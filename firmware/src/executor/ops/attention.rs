@@ -28,6 +28,7 @@ use crate::kernels::{KvBlock, Softmax};
 use crate::memory::split::{ByCells, ByRowOfEach, Cuts, Grid, GridCell, RowOfEach, Walk};
 use crate::memory::{Area, AreaMut};
 use crate::sram::ALIGN;
+use crate::work_counter::Work;
 
 const BLOCK: u32 = KV_BLOCK_POSITIONS as u32;
 
@@ -219,6 +220,12 @@ impl AttentionTask<'_> {
             ..self.blocks.end.min(positions.end.div_ceil(BLOCK))
     }
 
+    /// The held blocks in which a row sees a position.
+    fn seen_by(&self, row: usize) -> Range<u32> {
+        let visible = self.sequence.visible(row);
+        if visible.is_empty() { 0..0 } else { self.covering(&visible) }
+    }
+
     /// A block's place among those that are held.
     fn held_index(&self, block: u32) -> usize {
         (block - self.blocks.start) as usize
@@ -242,6 +249,7 @@ impl AttentionTask<'_> {
                     let row = (position - positions.start) as usize;
                     let key = core.read(key.row(row).columns(columns.clone()))?;
                     let value = core.read(value.row(row).columns(columns.clone()))?;
+                    core.count(Work::Transformed(key.len() + value.len()));
                     core.kernels.store_kv_as(
                         *kv_type,
                         bytes,
@@ -289,6 +297,12 @@ impl AttentionTask<'_> {
             }
         }
 
+        if core.chip.counter().is_some() {
+            let blocks: usize = rows.clone().map(|row| self.seen_by(row).len()).sum();
+            let scores = blocks * KV_BLOCK_POSITIONS * group;
+            core.count(Work::MultiplyAdds(2 * scores * head_dim));
+            core.count(Work::Transformed(scores));
+        }
         let blocks_per_call = if core.chip.staged { 1 } else { MAX_BLOCKS };
         for first_block in seen.clone().step_by(blocks_per_call) {
             let mut core = core.frame();

@@ -26,6 +26,7 @@ use crate::kernels::{Kernels, Packing, WeightTile};
 use crate::memory::split::{ByColumns, ByRows};
 use crate::memory::{Area, AreaMut};
 use crate::sram::{ALIGN, Pool};
+use crate::work_counter::Work;
 
 /// Chooses a packing, the same for a `Pack` and for the GEMMs that read it.
 pub(super) struct Packer {
@@ -267,6 +268,7 @@ impl<'a> Gemm<'a> {
             let packed = core.read(self.packed.rows(group.clone()))?;
             let result = core.stack.alloc(group.len() * weights.rows)?;
             core.kernels.matmul(weights, self.packing, packed, result, &mut core.stack.frame());
+            core.count(Work::MultiplyAdds(result.len() * columns));
             epilogue(&mut core, out.reborrow().rows(group), result, self.epilogue, self.scale)?;
         }
         Ok(())

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use forebay_firmware::ALL_BOARDS;
+use forebay_firmware::work_counter::WorkCounter;
 use forebay_os::SharedMemory;
 use forebay_planner::BoardMemory;
 use forebay_shared::description::{self, BoardFile};
@@ -53,6 +54,14 @@ impl BoardSpec {
         own_process: bool,
     ) -> Result<Self, DeviceError> {
         Self::find(name, flash, own_process, true)
+    }
+
+    /// The native board on threads, whose first core runs all tiles and tells `counter` of them.
+    #[doc(hidden)]
+    pub fn counting(counter: Arc<WorkCounter>) -> Self {
+        let mut launch = Launch::from(Isolation::Threads);
+        launch.counter = Some(counter);
+        Self { kind: Kind::Native(launch), engine: EngineChoice::Auto }
     }
 
     fn find(

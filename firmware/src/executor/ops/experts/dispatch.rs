@@ -17,6 +17,7 @@ use crate::executor::ops::rows::row_tiles;
 use crate::executor::step::Step;
 use crate::kernels::{Activation, Kernels};
 use crate::memory::split::ByRows;
+use crate::work_counter::Work;
 
 pub(in crate::executor) fn dispatch(
     step: &mut Step<'_, '_>,
@@ -73,6 +74,7 @@ pub(in crate::executor) fn gate(
             };
             let gate = &mut gate[..width];
             apply(kernels, op.gating, gate, up);
+            core.count(Work::Transformed(width));
             let segment = offsets.around(offsets.slots().start + row);
             core.update(out, |out| packer.pack(segment.len(), gate, out))
         })

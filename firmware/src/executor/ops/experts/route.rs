@@ -10,6 +10,7 @@ use crate::executor::step::Step;
 use crate::executor::tiles::Tiles;
 use crate::memory::AreaMut;
 use crate::memory::split::ByRows;
+use crate::work_counter::Work;
 
 /// Below this many rows, waking a second core costs more than it saves.
 const ROWS_PER_TILE: usize = 8;
@@ -37,6 +38,8 @@ pub(in crate::executor) fn route(
             score(op.routing.scoring, bias.as_deref(), scores, ranks);
             let chosen = best(ranks, open_experts(&op.routing, ranks, group_ranks), top_k);
             weigh(&op.routing, scores, chosen, choices);
+            // Scalar passes: some for the scores, and one for each choice.
+            core.count(Work::Transformed(scores.len() * (8 + top_k)));
             core.store(out, choices)
         })
     })?;

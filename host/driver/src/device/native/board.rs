@@ -11,6 +11,7 @@ use embedded_hal::delay::DelayNs;
 use embedded_hal::digital::{ErrorType, OutputPin};
 use forebay_firmware::kernels::Kernels;
 use forebay_firmware::matrix_engine::MatrixEngine;
+use forebay_firmware::work_counter::WorkCounter;
 use forebay_firmware::{
     Board, BoardInfo, DmaTicket, DmaTransfer, HostLink, Memory, Wake, WorkerPool,
 };
@@ -32,6 +33,7 @@ pub(super) fn run(
     doorbell: &Doorbell,
     kernels: Kernels,
     gpu: Option<GpuRequest>,
+    counter: Option<&WorkCounter>,
 ) -> io::Result<()> {
     let span = shared.map()?;
     let request = span.control().boot_request().and_then(Result::ok);
@@ -75,6 +77,7 @@ pub(super) fn run(
         memory,
         dma_only_hbm: dma_only_hbm.as_ref(),
         engine: engine.as_deref(),
+        counter,
         booted: Instant::now(),
         log: Mutex::default(),
     };
@@ -108,6 +111,7 @@ struct NativeBoard<'a> {
     memory: Memory<'a>,
     dma_only_hbm: Option<&'a DmaOnlyHbm>,
     engine: Option<&'a dyn MatrixEngine>,
+    counter: Option<&'a WorkCounter>,
     booted: Instant,
     log: Mutex<Producer>,
 }
@@ -158,6 +162,10 @@ impl Board for NativeBoard<'_> {
 
     fn matrix_engine(&self) -> Option<&dyn MatrixEngine> {
         self.engine
+    }
+
+    fn work_counter(&self) -> Option<&WorkCounter> {
+        self.counter
     }
 
     fn relax(&self) {

@@ -16,6 +16,7 @@ use std::thread::{self, JoinHandle};
 use std::{env, io};
 
 use forebay_firmware::kernels::{Isa, Kernels};
+use forebay_firmware::work_counter::WorkCounter;
 use forebay_os::doorbell::Doorbell;
 use forebay_os::process::{self, ChildGuard};
 use forebay_os::{SharedMemory, Span, platform};
@@ -54,11 +55,19 @@ pub struct Launch {
     pub gpu: Option<Box<Gpu>>,
     /// The cap on the weights that the GPU keeps.
     pub pinned_bytes: u64,
+    /// Counts the tiles of a board on threads.
+    pub counter: Option<Arc<WorkCounter>>,
 }
 
 impl From<Isolation> for Launch {
     fn from(isolation: Isolation) -> Self {
-        Self { isolation, exchange: None, gpu: None, pinned_bytes: IDLE_PINNED_BYTES }
+        Self {
+            isolation,
+            exchange: None,
+            gpu: None,
+            pinned_bytes: IDLE_PINNED_BYTES,
+            counter: None,
+        }
     }
 }
 
@@ -119,7 +128,7 @@ fn serve(arguments: &[u64], kernels: Kernels, gpu: Option<GpuRequest>) -> io::Re
         _ => return Err(io::Error::other(format!("only a host passes {BOARD_ARGUMENT}"))),
     };
     let doorbell = Doorbell::new(inherit(doorbell)?)?;
-    board::run(&inherit(memory)?.into(), exchange.as_ref(), &doorbell, kernels, gpu)
+    board::run(&inherit(memory)?.into(), exchange.as_ref(), &doorbell, kernels, gpu, None)
 }
 
 struct Native {
@@ -137,7 +146,7 @@ enum Runner {
 
 impl Native {
     fn start(
-        Launch { isolation, exchange, gpu, pinned_bytes }: &Launch,
+        Launch { isolation, exchange, gpu, pinned_bytes, counter }: &Launch,
         kernels: Kernels,
         request: &BootRequest,
     ) -> io::Result<Self> {
@@ -163,9 +172,11 @@ impl Native {
             Isolation::Threads => {
                 let shared = shared.try_clone()?;
                 let exchange = exchange.clone();
+                let counter = counter.clone();
                 let first_core = thread::Builder::new().name("core-0".into());
                 Runner::Threads(Some(first_core.spawn(move || {
-                    board::run(&shared, exchange.as_ref(), &far_end, kernels, gpu)
+                    let counter = counter.as_deref();
+                    board::run(&shared, exchange.as_ref(), &far_end, kernels, gpu, counter)
                 })?))
             }
         };
