@@ -69,7 +69,7 @@ pub trait Board: Sync {
         None
     }
 
-    /// With one, the first core runs all tiles and counts them. Bare metal never asks.
+    /// With one, the first core runs all tiles and counts them. Bare metal ignores it.
     #[doc(hidden)]
     fn work_counter(&self) -> Option<&WorkCounter> {
         None

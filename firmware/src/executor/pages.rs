@@ -20,8 +20,12 @@ use crate::work_counter::Work;
 /// The most pages that one parallel-for works on.
 pub(super) const MAX_HELD: usize = 64;
 
+/// The same for KV blocks, which are small beside the barriers of many cores. Bare metal has no
+/// stack for more.
+pub(super) const MAX_HELD_BLOCKS: usize = if cfg!(target_os = "none") { MAX_HELD } else { 256 };
+
 /// An operation may also hold a few vectors, such as attention sinks.
-const MAX_FRAMES_IN_USE: usize = MAX_HELD + 4;
+const MAX_FRAMES_IN_USE: usize = MAX_HELD_BLOCKS + 4;
 
 /// A parallel-for gets no further page once it has this much on single-use leases, so that frames
 /// go back to the host early and the disk never waits for them.
@@ -103,6 +107,8 @@ pub(super) struct Pages<'s, 'a> {
     banks: &'s Banks<'a>,
     /// One for each [`HeldPage`].
     in_use: Vec<FrameUse, MAX_FRAMES_IN_USE>,
+    /// Covers all of `in_use`. Frames mostly come in order, and then need no search of that.
+    bounds: Range<usize>,
 }
 
 impl<'s, 'a> Pages<'s, 'a> {
@@ -112,7 +118,7 @@ impl<'s, 'a> Pages<'s, 'a> {
         banks: &'s Banks<'a>,
         mailbox: &'s mut Mailbox<'a>,
     ) -> Self {
-        Self { board, mailbox, stalled_ticks: 0, table, banks, in_use: Vec::new() }
+        Self { board, mailbox, stalled_ticks: 0, table, banks, in_use: Vec::new(), bounds: 0..0 }
     }
 
     /// Waits for a page.
@@ -135,12 +141,12 @@ impl<'s, 'a> Pages<'s, 'a> {
 
     /// Waits for the first `group` pages, and adds further whole groups that are already present.
     /// It fills an empty `run`, since returning one would copy all of its capacity.
-    pub fn acquire_run(
+    pub fn acquire_run<const N: usize>(
         &mut self,
         wanted: impl Iterator<Item = Result<PageRequest, Failure>>,
         group: usize,
         access: Access,
-        run: &mut HeldPages<'s>,
+        run: &mut Vec<HeldPage<'s>, N>,
     ) -> Result<(), Failure> {
         self.acquire_leasing(LEASED_BYTES_PER_TASK, wanted, group, access, run)
     }
@@ -155,17 +161,17 @@ impl<'s, 'a> Pages<'s, 'a> {
         self.acquire_leasing(LEASED_BYTES_PER_PIPELINE, wanted, group, Access::Read, run)
     }
 
-    fn acquire_leasing(
+    fn acquire_leasing<const N: usize>(
         &mut self,
         max_leased_bytes: usize,
         wanted: impl Iterator<Item = Result<PageRequest, Failure>>,
         group: usize,
         access: Access,
-        run: &mut HeldPages<'s>,
+        run: &mut Vec<HeldPage<'s>, N>,
     ) -> Result<(), Failure> {
         assert!(run.is_empty());
         let mut leased = 0;
-        for wanted in wanted.take(MAX_HELD / group * group) {
+        for wanted in wanted.take(N / group * group) {
             let held = if run.len() < group {
                 Some(self.acquire(wanted?, access)?)
             } else if leased < max_leased_bytes {
@@ -202,13 +208,15 @@ impl<'s, 'a> Pages<'s, 'a> {
 
     /// Ends the use of a page.
     pub fn release(&mut self, page: HeldPage<'s>) {
+        self.forget(&page);
         if self.end_use(&page) {
             self.mailbox.ring();
         }
     }
 
     /// Ends the use of all these pages, and rings once.
-    pub fn release_run(&mut self, run: &mut HeldPages<'s>) {
+    pub fn release_run<const N: usize>(&mut self, run: &mut Vec<HeldPage<'s>, N>) {
+        run.iter().rev().for_each(|held| self.forget(held));
         let mut any_released = false;
         for page in run.iter() {
             any_released |= self.end_use(page);
@@ -219,9 +227,8 @@ impl<'s, 'a> Pages<'s, 'a> {
         }
     }
 
-    /// Returns whether the host got a frame back. The caller drops the page.
+    /// Returns whether the host got a frame back. The caller forgets and drops the page.
     fn end_use(&mut self, held: &HeldPage<'s>) -> bool {
-        self.forget(held);
         if held.access == Access::Write {
             self.board.clean(held.span.addresses());
         }
@@ -230,14 +237,15 @@ impl<'s, 'a> Pages<'s, 'a> {
 
     /// Looking a page up takes nothing from the host, so an unused one is dropped with its lease
     /// intact.
-    fn truncate(&mut self, run: &mut HeldPages<'s>, length: usize) {
-        run[length..].iter().for_each(|held| self.forget(held));
+    fn truncate<const N: usize>(&mut self, run: &mut Vec<HeldPage<'s>, N>, length: usize) {
+        run[length..].iter().rev().for_each(|held| self.forget(held));
         run.truncate(length);
     }
 
+    /// Fastest for the latest page.
     fn forget(&mut self, held: &HeldPage<'s>) {
         let frame_use = held.frame_use();
-        if let Some(index) = self.in_use.iter().position(|other| *other == frame_use) {
+        if let Some(index) = self.in_use.iter().rposition(|other| *other == frame_use) {
             self.in_use.swap_remove(index);
         }
     }
@@ -261,9 +269,15 @@ impl<'s, 'a> Pages<'s, 'a> {
         let span = self.banks.frame(frame, bytes).ok_or(Failure::BadFrame(page))?;
         let held = HeldPage { span, access, page, lease };
         let frame_use = held.frame_use();
-        if self.in_use.iter().any(|other| other.conflicts_with(&frame_use)) {
+        let Range { start, end } = frame_use.addresses;
+        if self.in_use.is_empty() {
+            self.bounds = start..end;
+        }
+        let is_within = start < self.bounds.end && self.bounds.start < end;
+        if is_within && self.in_use.iter().any(|other| other.conflicts_with(&frame_use)) {
             return Err(Failure::BadFrame(page));
         }
+        self.bounds = start.min(self.bounds.start)..end.max(self.bounds.end);
         self.in_use.push(frame_use).or(Err(Failure::BadStep))?;
         self.board.invalidate(span.addresses());
         if !cfg!(target_os = "none")

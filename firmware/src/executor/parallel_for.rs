@@ -17,11 +17,14 @@ use super::stopwatch::{CoreStopwatches, Lap, TIMED_CORES, Waits};
 use super::tiles::Tiles;
 use super::worker::{Chip, Core};
 use crate::board::Board;
-use crate::kernels::Kernels;
-use crate::memory::Span;
+use crate::kernels::{COMPACT, Kernels};
 use crate::memory::split::Split;
-use crate::sram::Stack;
+use crate::memory::{AreaMut, Span};
+use crate::sram::{ALIGN, Stack};
 use crate::worker_pool::{Leader, MAX_CORES, WorkerPool};
+
+/// Whether the image has the code that only many cores gain from.
+pub(super) const IS_FOR_MANY_CORES: bool = MAX_CORES > 1 && !COMPACT;
 
 /// The tiles of a loop, together with its outputs.
 pub(super) struct Tiled<P> {
@@ -92,6 +95,7 @@ impl<'a> Workers<'a> {
     pub fn new(board: &'a dyn Board, pool: &'a WorkerPool) -> Self {
         let counters = Counters {
             high_water: [const { AtomicU32::new(0) }; MAX_CORES],
+            shared_bytes: 0,
             waits: core::array::from_fn(|_| Waits::default()),
         };
         let engine = EngineState::new(board);
@@ -126,6 +130,35 @@ impl<'a> Workers<'a> {
     /// Each core's.
     pub fn scratch_bytes(&self) -> usize {
         self.scratch.map_or(0, |scratch| scratch.row_bytes())
+    }
+
+    /// The most that [`with_shared_scratch`](Self::with_shared_scratch) gives: half of all scratch.
+    pub fn max_shared_bytes(&self) -> usize {
+        self.scratch_bytes() / (2 * ALIGN) * ALIGN * self.chip.cores
+    }
+
+    /// Runs `work` with one row of `bytes` for results that pass between its parallel-fors. Each core
+    /// has that much less scratch meanwhile.
+    pub fn with_shared_scratch(
+        &mut self,
+        bytes: usize,
+        work: impl FnOnce(&mut Self, AreaMut<'_>) -> Result<(), Failure>,
+    ) -> Result<(), Failure> {
+        assert!(bytes <= self.max_shared_bytes());
+        let whole = self.scratch.ok_or(Failure::BadStep)?;
+        let cores = self.chip.cores;
+        let given = bytes.div_ceil(cores).next_multiple_of(ALIGN);
+        let kept = whole.row_bytes() - given;
+        let all = whole.in_rows_of(whole.dense_bytes());
+        // SAFETY: the plan keeps scratch apart from all else, `&mut self` shows that no task is
+        // running, and the tasks of `work` get only the bytes before these.
+        let shared = unsafe { all.bytes(cores * kept..cores * kept + bytes).assume_exclusive() };
+        self.scratch = Some(all.bytes(0..cores * kept).in_rows_of(kept));
+        self.counters.shared_bytes += given;
+        let outcome = work(self, shared);
+        self.counters.shared_bytes -= given;
+        self.scratch = Some(whole);
+        outcome
     }
 
     /// The sum of each core's high-water mark.
@@ -217,6 +250,8 @@ impl<'a> Workers<'a> {
 /// What each core has measured. During a task only that core writes its entries.
 struct Counters {
     high_water: [AtomicU32; MAX_CORES],
+    /// What each core has given to shared scratch, which counts as used.
+    shared_bytes: usize,
     waits: [Waits<AtomicUsize>; TIMED_CORES],
 }
 
@@ -242,8 +277,9 @@ unsafe fn run_on_core(
         watches.waits.engine.add(waits.engine.get(), origin);
     }
     // Neighbours share a cache line, so only a change is written.
-    if used.get() as u32 > counters.high_water[index].load(Relaxed) {
-        counters.high_water[index].store(used.get() as u32, Relaxed);
+    let used = (used.get() + counters.shared_bytes) as u32;
+    if used > counters.high_water[index].load(Relaxed) {
+        counters.high_water[index].store(used, Relaxed);
     }
     let Some(totals) = counters.waits.get(index) else { return outcome };
     for (total, lap) in [(&totals.dma, waits.dma), (&totals.engine, waits.engine)] {

@@ -106,22 +106,17 @@ impl Kernels {
         assert_eq!(state.len(), visible.len());
         let mut scores = Scores([[0.0; BLOCK_POSITIONS]; QUERY_TILE]);
         with_floats!(self, |s| for (index, block) in blocks.iter().enumerate() {
-            assert_eq!(block.bytes.len(), block_bytes(ty, head_dim));
-            // Blocks lie far apart, where no hardware prefetcher would look for the next.
-            let next = blocks.get(index + 1).unwrap_or(block).bytes.as_ptr().addr();
-            let ahead = next.wrapping_sub(block.bytes.as_ptr().addr());
+            let head_block = HeadBlock::among(blocks, index, ty, head_dim);
             for first in (0..visible.len()).step_by(QUERY_TILE) {
                 let end = visible.len().min(first + QUERY_TILE);
                 let tile = QueryTile {
-                    ty,
-                    head_dim,
                     scale,
                     q: &q[first * head_dim..end * head_dim],
                     visible: &visible[first..end],
                     acc: &mut acc[first * head_dim..end * head_dim],
                     state: &mut state[first..end],
                 };
-                tile.fold(s, self, block, ahead, &mut scores);
+                tile.fold(s, self, head_block, block.first_position, &mut scores);
             }
         });
     }
@@ -145,13 +140,100 @@ pub(super) fn round_to_f16<S: Simd>(s: S, values: &[f32], mut put: impl FnMut(us
     }
 }
 
+/// One query's scores, or weights, of the positions in a block.
+pub(crate) type BlockScores = [f32; BLOCK_POSITIONS];
+
 #[repr(align(64))]
-pub(super) struct Scores(pub [[f32; BLOCK_POSITIONS]; QUERY_TILE]);
+pub(super) struct Scores(pub [BlockScores; QUERY_TILE]);
+
+/// The part of `positions` in the block from `first_position` on, counted from there.
+#[inline(always)]
+pub(super) fn within_block(positions: &Range<u32>, first_position: u32) -> Range<usize> {
+    let within = |at: u32| (at.saturating_sub(first_position) as usize).min(BLOCK_POSITIONS);
+    within(positions.start)..within(positions.end)
+}
+
+/// Attention's two GEMMs over one head's block, for [`QUERY_TILE`] queries at most.
+#[derive(Clone, Copy)]
+pub(super) struct HeadBlock<'a> {
+    ty: KvType,
+    head_dim: usize,
+    bytes: &'a [u8],
+    /// Bytes from it to the next block, which is prefetched.
+    ahead: usize,
+}
+
+impl<'a> HeadBlock<'a> {
+    #[inline(always)]
+    pub fn among(blocks: &[KvBlock<'a>], index: usize, ty: KvType, head_dim: usize) -> Self {
+        let bytes = blocks[index].bytes;
+        assert_eq!(bytes.len(), block_bytes(ty, head_dim));
+        // Blocks lie far apart, where no hardware prefetcher would look for the next.
+        let next = blocks.get(index + 1).map_or(bytes, |next| next.bytes);
+        let ahead = next.as_ptr().addr().wrapping_sub(bytes.as_ptr().addr());
+        Self { ty, head_dim, bytes, ahead }
+    }
+
+    /// Writes the dot product of each query in `q` with the keys at `seen`, and perhaps with others.
+    #[inline(always)]
+    pub fn score<S: Simd>(
+        self,
+        s: S,
+        kernels: &Kernels,
+        q: &[f32],
+        seen: Range<usize>,
+        scores: &mut [BlockScores],
+    ) {
+        let Self { ty, head_dim, bytes, ahead } = self;
+        let scored = scored::<S>(seen);
+        let m = scores.len();
+        let n = scored.len();
+        let dense = &mut scores.as_flattened_mut()[..m * n];
+        dense.fill(0.0);
+        if ty.is_quantized() {
+            kv_q8::Block { bytes, head_dim, ahead }.score(s, q, scored.clone(), dense);
+        } else {
+            let keys = &bytes[2 * scored.start..];
+            let bytes = Strided::new(keys, 2 * BLOCK_POSITIONS, head_dim, 2 * n);
+            let q = Strided::new(q, head_dim, m, head_dim);
+            kernels.accumulate_f16(s, Rows { bytes, ahead }, q, Shape { m, n, k: head_dim }, dense);
+        }
+        if n < BLOCK_POSITIONS {
+            for query in (0..m).rev() {
+                let to = query * BLOCK_POSITIONS + scored.start;
+                scores.as_flattened_mut().copy_within(query * n..(query + 1) * n, to);
+            }
+        }
+    }
+
+    /// Adds some `columns` of the value at each of `positions`, times each query's weight for it, to
+    /// that query's row of `acc`.
+    #[inline(always)]
+    pub fn weigh<S: Simd>(
+        self,
+        s: S,
+        kernels: &Kernels,
+        weights: &[BlockScores],
+        positions: Range<usize>,
+        columns: Range<usize>,
+        acc: &mut [f32],
+    ) {
+        let Self { ty, head_dim, bytes, ahead } = self;
+        if ty.is_quantized() {
+            let block = kv_q8::Block { bytes, head_dim, ahead };
+            return block.weigh(s, weights, positions, columns, acc);
+        }
+        let shape = Shape { m: weights.len(), n: columns.len(), k: positions.len() };
+        let values = &bytes[2 * ((BLOCK_POSITIONS + positions.start) * head_dim + columns.start)..];
+        let bytes = Strided::new(values, 2 * head_dim, shape.k, 2 * shape.n);
+        let weights = &weights.as_flattened()[positions.start..];
+        let weights = Strided::new(weights, BLOCK_POSITIONS, shape.m, shape.k);
+        kernels.accumulate_f16(s, Rows { bytes, ahead }, weights, shape, acc);
+    }
+}
 
 /// At most [`QUERY_TILE`] queries.
 struct QueryTile<'a> {
-    ty: KvType,
-    head_dim: usize,
     scale: f32,
     q: &'a [f32],
     visible: &'a [Range<u32>],
@@ -165,43 +247,20 @@ impl QueryTile<'_> {
         self,
         s: S,
         kernels: &Kernels,
-        block: &KvBlock,
-        ahead: usize,
+        block: HeadBlock<'_>,
+        first_position: u32,
         scores: &mut Scores,
     ) {
-        let Self { ty, head_dim, scale, q, visible, acc, state } = self;
-        let position_in_block =
-            |at: u32| (at.saturating_sub(block.first_position) as usize).min(BLOCK_POSITIONS);
-        let block_positions = |query: usize| {
-            position_in_block(visible[query].start)..position_in_block(visible[query].end)
-        };
+        let Self { scale, q, visible, acc, state } = self;
+        let head_dim = block.head_dim;
+        let block_positions = |query: usize| within_block(&visible[query], first_position);
         let count = visible.len();
         let seen_by_each = (0..count).map(block_positions).filter(|seen| !seen.is_empty());
         let Some(seen) = seen_by_each.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)) else {
             return;
         };
-        let scored = scored::<S>(seen);
-        let (keys, values) = block.bytes.split_at(block.bytes.len() / 2);
         let scores = &mut scores.0[..count];
-        let n = scored.len();
-        let dense = &mut scores.as_flattened_mut()[..count * n];
-        dense.fill(0.0);
-        let quantized = kv_q8::Block { bytes: block.bytes, head_dim, ahead };
-        if ty.is_quantized() {
-            quantized.score(s, q, scored.clone(), dense);
-        } else {
-            let bytes =
-                Strided::new(&keys[2 * scored.start..], 2 * BLOCK_POSITIONS, head_dim, 2 * n);
-            let q = Strided::new(q, head_dim, count, head_dim);
-            let shape = Shape { m: count, n, k: head_dim };
-            kernels.accumulate_f16(s, Rows { bytes, ahead }, q, shape, dense);
-        }
-        if n < BLOCK_POSITIONS {
-            for query in (0..count).rev() {
-                let to = query * BLOCK_POSITIONS + scored.start;
-                scores.as_flattened_mut().copy_within(query * n..(query + 1) * n, to);
-            }
-        }
+        block.score(s, kernels, q, seen, scores);
 
         let mut shared = 0..BLOCK_POSITIONS;
         for (query, acc) in acc.chunks_exact_mut(head_dim).enumerate() {
@@ -219,17 +278,7 @@ impl QueryTile<'_> {
                 return;
             }
             let acc = &mut acc[queries.start * head_dim..queries.end * head_dim];
-            if ty.is_quantized() {
-                quantized.weigh(s, &scores[queries], block_positions, acc);
-            } else {
-                let shape = Shape { m: queries.len(), n: head_dim, k: block_positions.len() };
-                let bytes = &values[block_positions.start * 2 * head_dim..];
-                let bytes = Strided::new(bytes, 2 * head_dim, shape.k, 2 * head_dim);
-                let weights = &scores.as_flattened()
-                    [queries.start * BLOCK_POSITIONS + block_positions.start..];
-                let weights = Strided::new(weights, BLOCK_POSITIONS, shape.m, shape.k);
-                kernels.accumulate_f16(s, Rows { bytes, ahead }, weights, shape, acc);
-            }
+            block.weigh(s, kernels, &scores[queries], block_positions, 0..head_dim, acc);
         };
         if shared.is_empty() {
             return (0..count).for_each(|query| weigh(query..query + 1, block_positions(query)));

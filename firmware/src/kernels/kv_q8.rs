@@ -128,14 +128,15 @@ impl Block<'_> {
         });
     }
 
-    /// Adds the value at each of `positions`, times each query's weight for it, to that query's
-    /// row of `acc`.
+    /// Adds the `wanted` columns, which are whole groups, of the value at each of `positions`, times
+    /// each query's weight for it, to that query's row of `acc`.
     #[inline(never)]
     pub fn weigh<S: Simd>(
         self,
         s: S,
         weights: &[[f32; BLOCK_POSITIONS]],
         positions: Range<usize>,
+        wanted: Range<usize>,
         acc: &mut [f32],
     ) {
         let Self { bytes, head_dim, ahead } = self;
@@ -145,7 +146,7 @@ impl Block<'_> {
         let vectors = positions.start / S::LANES * S::LANES..positions.end;
         let mut scaled = Scores([[0.0; BLOCK_POSITIONS]; QUERY_TILE]);
         enter!(s, {
-            for (group, columns) in groups(head_dim).enumerate() {
+            for (group, columns) in groups(wanted.end).enumerate().skip(wanted.start / GROUP) {
                 let scales = &bytes[layout.value_scales + group * SCALE_ROW_BYTES..];
                 s.stream(scales.as_ptr().wrapping_add(ahead), 1);
                 for position in vectors.clone().step_by(S::LANES) {
@@ -161,8 +162,8 @@ impl Block<'_> {
                 let levels = Rows { bytes: Strided::new(levels, head_dim, k, n), ahead };
                 let x = &scaled.0.as_flattened()[positions.start..];
                 let x = Strided::new(x, BLOCK_POSITIONS, m, k);
-                let acc = &mut acc[columns.start..];
-                accumulate_levels(s, levels, x, Shape { m, n, k }, acc, head_dim);
+                let acc = &mut acc[columns.start - wanted.start..];
+                accumulate_levels(s, levels, x, Shape { m, n, k }, acc, wanted.len());
             }
         });
     }

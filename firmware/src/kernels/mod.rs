@@ -17,6 +17,7 @@
 )]
 
 mod attention;
+mod attention_phases;
 #[cfg(all(target_arch = "aarch64", target_feature = "neon"))]
 mod bfmmla;
 mod compact;
@@ -38,7 +39,10 @@ mod simd;
 mod strided;
 mod weight_tile;
 
+pub(crate) use attention::BlockScores;
 pub use attention::{KvBlock, Softmax};
+pub(crate) use attention_phases::SeenBlocks;
+pub(crate) use compact::COMPACT;
 pub use elementwise::Activation;
 pub use float::Shape;
 pub use gradient::{Destination, Factor, Orientation, round_to_bf16};

@@ -4,6 +4,10 @@
 //! into their blocks, then every query folds those blocks into its online softmax, as in
 //! FlashAttention. So the memory needed does not grow with the context, and a KV cache that has
 //! spilled streams like a weight.
+//!
+//! A tile is some rows of one KV head. Where that would leave cores idle, [`phases`] cuts finer.
+
+mod phases;
 
 mod tree;
 
@@ -19,8 +23,8 @@ use super::vector::Vector;
 use crate::executor::branches::{Branches, HAS_TREES};
 use crate::executor::fault::TaskError;
 use crate::executor::operands::Operands;
-use crate::executor::pages::{HeldPage, HeldPages, MAX_HELD};
-use crate::executor::parallel_for::Workers;
+use crate::executor::pages::{HeldPage, MAX_HELD_BLOCKS};
+use crate::executor::parallel_for::{IS_FOR_MANY_CORES, Workers};
 use crate::executor::step::Step;
 use crate::executor::tiles::Tiles;
 use crate::executor::worker::Core;
@@ -62,11 +66,12 @@ pub(super) fn attend(
         };
         let branches = input.branches(&run)?;
         let all = sequence.visible(0).start / BLOCK..run.positions.end.div_ceil(BLOCK);
+        let max_held = phases::max_held(&sequence, step.workers);
         let mut first = all.start;
         while first < all.end {
             let wanted = (first..all.end).map(|block| input.block(&run, &cache, block));
-            let mut pages = HeldPages::new();
-            step.pages.acquire_run(wanted, 1, Access::Write, &mut pages)?;
+            let mut pages = Vec::<_, MAX_HELD_BLOCKS>::new();
+            step.pages.acquire_run(wanted.take(max_held), 1, Access::Write, &mut pages)?;
             pages.iter().try_for_each(HeldPage::check_aligned)?;
             let blocks = first..first + pages.len() as u32;
             first = blocks.end;
@@ -125,6 +130,28 @@ impl Sequence<'_> {
         self.key.width() / self.head_dim()
     }
 
+    /// Sets the `states` of some query heads, for one row after another, to those before any position.
+    fn start_softmax(
+        &self,
+        core: &mut Core<'_>,
+        query_heads: Range<usize>,
+        states: &mut [Softmax],
+    ) -> Result<(), TaskError> {
+        states.fill(Softmax::EMPTY);
+        if let Some(sinks) = self.sinks {
+            let mut core = core.frame();
+            let sinks = sinks.decode_part(&mut core, query_heads)?;
+            for (state, &max) in states.iter_mut().zip(sinks.iter().cycle()) {
+                *state = Softmax { max, sum: 1.0 };
+            }
+        }
+        Ok(())
+    }
+
+    fn query_heads(&self) -> usize {
+        self.query.width() / self.head_dim()
+    }
+
     /// Query heads for each KV head.
     fn group(&self) -> usize {
         self.query.width() / self.key.width()
@@ -178,22 +205,29 @@ impl AttentionTask<'_> {
         let for_queries = workers.scratch_bytes().saturating_sub(head_bytes + 4 * ALIGN);
         let queries =
             MAX_QUERIES.min(for_queries / (8 * sequence.head_dim() + size_of::<Softmax>()));
-        let rows_per_tile = (queries / sequence.group()).max(1);
+        let mut rows_per_tile = (queries / sequence.group()).max(1);
+        let cores = workers.chip().cores;
+        if IS_FOR_MANY_CORES && rows > 1 {
+            let tiles = heads * rows.div_ceil(rows_per_tile);
+            if phases::pays(cores, tiles, rows.saturating_mul(self.multiply_adds(0))) {
+                rows_per_tile = rows_per_tile.min(rows.div_ceil((cores / heads).max(1)));
+            }
+        }
+        let in_phases = phases::suits(self, workers);
 
-        // A tile is some rows of one KV head.
         let grid = Grid {
             rows: Cuts::every(rows_per_tile, rows),
             columns: Cuts::every(1, heads),
             walk: Walk::ColumnsUpwards,
         };
         let tiles = Tiles::new(grid.items()).sized(1, 1);
-        let outputs = (ByCells::new(out, grid), ByCells::new(softmax, grid));
         // Each block has a row for each KV head.
-        let mut cache: Vec<_, MAX_HELD> =
+        let mut cache: Vec<_, MAX_HELD_BLOCKS> =
             pages.iter_mut().map(|page| page.area_mut().in_rows_of(head_bytes)).collect();
 
         // Where one core has a whole head, it can store the head's keys without a barrier.
-        if rows <= rows_per_tile {
+        if rows <= rows_per_tile && !in_phases {
+            let outputs = (ByCells::new(out, grid), ByCells::new(softmax, grid));
             let outputs = (ByRowOfEach::new(&mut cache), outputs);
             return workers.parallel_for(tiles, outputs, |core, tiles| {
                 tiles.for_each(core, |core, head, (mut blocks, (out, softmax))| {
@@ -202,9 +236,16 @@ impl AttentionTask<'_> {
                 })
             });
         }
-        workers.parallel_for(Tiles::new(heads), ByRowOfEach::new(&mut cache), |core, tiles| {
-            tiles.for_each(core, |core, head, mut blocks| self.store(core, head, &mut blocks))
-        })?;
+        if !self.covering(&sequence.positions).is_empty() {
+            let blocks = ByRowOfEach::new(&mut cache);
+            workers.parallel_for(Tiles::new(heads), blocks, |core, tiles| {
+                tiles.for_each(core, |core, head, mut blocks| self.store(core, head, &mut blocks))
+            })?;
+        }
+        if in_phases {
+            return phases::attend(self, workers, &cache, out, softmax);
+        }
+        let outputs = (ByCells::new(out, grid), ByCells::new(softmax, grid));
         workers.parallel_for(tiles, outputs, |core, tiles| {
             tiles.for_each(core, |core, item, (out, softmax)| {
                 let cell = grid.cell(item);
@@ -224,6 +265,12 @@ impl AttentionTask<'_> {
     fn seen_by(&self, row: usize) -> Range<u32> {
         let visible = self.sequence.visible(row);
         if visible.is_empty() { 0..0 } else { self.covering(&visible) }
+    }
+
+    /// Of a row with the held blocks.
+    fn multiply_adds(&self, row: usize) -> usize {
+        let positions = self.seen_by(row).len() * KV_BLOCK_POSITIONS;
+        positions.saturating_mul(2 * self.sequence.query.width())
     }
 
     /// A block's place among those that are held.
@@ -287,14 +334,7 @@ impl AttentionTask<'_> {
         let states = core.load::<Softmax>(softmax.shared())?;
         if self.is_first {
             sums.fill(0.0);
-            states.fill(Softmax::EMPTY);
-            if let Some(sinks) = sequence.sinks {
-                let mut core = core.frame();
-                let sinks = sinks.decode_part(&mut core, query_heads)?;
-                for (state, &max) in states.iter_mut().zip(sinks.iter().cycle()) {
-                    *state = Softmax { max, sum: 1.0 };
-                }
-            }
+            sequence.start_softmax(core, query_heads, states)?;
         }
 
         if core.chip.counter().is_some() {

@@ -14,8 +14,11 @@ use crate::executor::operands::Operands;
 use crate::executor::ops::matmul::Packer;
 use crate::executor::ops::norm::HeldNorm;
 use crate::executor::ops::rows::row_tiles;
+use crate::executor::parallel_for::IS_FOR_MANY_CORES;
 use crate::executor::step::Step;
+use crate::executor::tiles::Tiles;
 use crate::kernels::{Activation, Kernels};
+use crate::memory::AreaMut;
 use crate::memory::split::ByRows;
 use crate::work_counter::Work;
 
@@ -37,8 +40,15 @@ pub(in crate::executor) fn dispatch(
         tiles.for_each(core, |core, row, slots| {
             let values = core.load(input.row(row))?;
             norm.iter().for_each(|norm| norm.apply(values));
-            slots.for_each(core, |core, _, segment, [out]| {
-                core.update(out, |out| packer.pack(segment.len(), values, out))
+            // In decode all segments are as high, so the row is packed once and then copied.
+            let mut packed: Option<(usize, AreaMut<'_>)> = None;
+            slots.for_each(core, |core, _, segment, [mut out]| {
+                if let Some((_, earlier)) = packed.as_ref().filter(|it| it.0 == segment.len()) {
+                    return core.store(out, earlier.shared().as_slice());
+                }
+                core.update(out.reborrow(), |out| packer.pack(segment.len(), values, out))?;
+                packed = (IS_FOR_MANY_CORES && !core.chip.staged).then_some((segment.len(), out));
+                Ok(())
             })
         })
     })?;
@@ -61,7 +71,12 @@ pub(in crate::executor) fn gate(
     let is_interleaved = op.gate == op.up;
     let width = gates.width() >> usize::from(is_interleaved);
     let packer = Packer::new(step.workers, format, width);
-    step.workers.parallel_for(row_tiles(&gates), ByRows::new(out), |core, tiles| {
+    let mut tiles = row_tiles(&gates);
+    if IS_FOR_MANY_CORES && tiles.can_be_shared() {
+        // Once the barrier is paid for, a few rows are best shared out singly.
+        tiles = Tiles::new(gates.row_count());
+    }
+    step.workers.parallel_for(tiles, ByRows::new(out), |core, tiles| {
         tiles.for_each(core, |core, row, out| {
             let kernels = core.kernels;
             let gate = core.load(gates.row(row))?;
