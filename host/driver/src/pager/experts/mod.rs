@@ -40,8 +40,10 @@ use super::store::{Progress, Store};
 /// Enough to keep a disk busy, and little enough that pages land in the order of their use.
 const MAX_BYTES_IN_FLIGHT: u64 = 4 << 20;
 const MAX_IN_FLIGHT: usize = 32;
+/// A read that the device will wait for queues behind the prefetches in flight, so those stay few.
+const MAX_BYTES_BEFORE_PREFETCH: u64 = 768 << 10;
 /// A disk that gets its next read only once it has finished the last is slower by a fifth.
-const MAX_BYTES_BEFORE_PREFETCH: u64 = 2 << 20;
+const MIN_IN_FLIGHT: usize = 2;
 
 /// The stacks of one layer's experts, in the order of their use. The first one's first page names
 /// the layer.
@@ -298,7 +300,8 @@ impl Experts {
     fn is_disk_free(&self, store: &Store) -> bool {
         self.demanded.is_empty()
             && self.ring.has_started_all()
-            && self.has_room(store, MAX_BYTES_BEFORE_PREFETCH)
+            && (self.in_flight.len() < MIN_IN_FLIGHT
+                || self.has_room(store, MAX_BYTES_BEFORE_PREFETCH))
     }
 
     fn has_room(&self, store: &Store, max_bytes: u64) -> bool {
