@@ -140,6 +140,37 @@ fn quantized_gemms_have_the_same_bits_on_every_instruction_set() {
 }
 
 #[test]
+fn the_largest_levels_do_not_overflow_a_dot_product() {
+    use WeightType::*;
+    // The byte that makes every level the largest, and the places of the block's own factors.
+    let cases: [(_, u8, &[usize]); 11] = [
+        (Q4_0, 0xff, &[0, 1]),
+        (Q4_1, 0xff, &[0, 1, 2, 3]),
+        (Q5_0, 0xff, &[0, 1]),
+        (Q5_1, 0xff, &[0, 1, 2, 3]),
+        (Q2K, 0xff, &[80, 81, 82, 83]),
+        (Q3K, 0xff, &[108, 109]),
+        (Q4K, 0xff, &[0, 1, 2, 3]),
+        (Q5K, 0xff, &[0, 1, 2, 3]),
+        (Q6K, 0xff, &[208, 209]),
+        (Mxfp4, 0x77, &[0]),
+        (Mxfp4Split, 0x77, &[]),
+    ];
+    for (ty, byte, factors) in cases {
+        for_all(8, (1..6usize, prop::sample::select(&[1.0, -1.0])), |(rows, x), mut noise| {
+            let w = Matrix::new(ty, 16, 256, &mut noise).filled(byte, factors);
+            let x = vec![x; rows * w.columns];
+            let expected = multiply(scalar(), &w, &x, WHOLE);
+            assert!(expected.iter().all(|y| y.is_finite() && *y != 0.0), "{ty}");
+            for kernels in every_isa().skip(1) {
+                let found = multiply(kernels, &w, &x, WHOLE);
+                assert_eq!(bits(&found), bits(&expected), "{:?} {ty}", kernels.isa());
+            }
+        });
+    }
+}
+
+#[test]
 fn a_gemm_has_the_same_bits_however_it_is_cut() {
     let scratch = || prop::sample::select(&[0, 5000, 60_000, 300_000, 1 << 20]);
     let cuts = (1..40usize, 1..100usize, [scratch(), scratch()]).prop_map(

@@ -105,6 +105,15 @@ impl Matrix {
         self
     }
 
+    /// The same shape with `byte` everywhere, but for the `spared` places of each block.
+    pub fn filled(mut self, byte: u8, spared: &[usize]) -> Self {
+        for block in self.data[self.skip..].chunks_mut(self.ty.block_bytes()) {
+            let places = block.iter_mut().enumerate();
+            places.filter(|(at, _)| !spared.contains(at)).for_each(|(_, to)| *to = byte);
+        }
+        self
+    }
+
     pub fn tile(&self, rows: std::ops::Range<usize>) -> WeightTile<'_> {
         let Self { ty, columns, .. } = *self;
         let data = &self.data[self.skip + rows.start * ty.row_bytes(columns)..];

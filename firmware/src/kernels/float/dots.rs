@@ -1,9 +1,11 @@
 //! GEMV, and GEMM for few rows of activations: weights are read once, in place.
 
-use super::{Activations, Element, MulAdd, SEGMENT_VECTORS, Scales, Weights};
+use core::mem::MaybeUninit;
+
+use super::{Activations, Element, Fp8, MulAdd, SEGMENT_VECTORS, Scales, Weights};
 use crate::kernels::compact::{COMPACT, across, zeros};
 use crate::kernels::lookahead::Lookahead;
-use crate::kernels::simd::{LaneRows, MAX_LANES, Words, enter};
+use crate::kernels::simd::{Aligned, LaneRows, MAX_LANES, Words, enter};
 
 /// Outputs of the largest register block: whole vectors on any instruction set.
 const MAX_SUMS: usize = 16;
@@ -105,20 +107,27 @@ fn block<S: Words, P: MulAdd<S>, const M: usize, const N: usize>(
     for first in (0..depth).step_by(SEGMENT_VECTORS) {
         let end = depth.min(first + SEGMENT_VECTORS);
         let mut accumulators = zeros::<S, M, N>(s);
-        for k_index in first..end.min(whole) {
-            lookahead.advance(s, pace, N * vector_bytes);
-            across!(j in N {
-                // SAFETY: every row has `whole` vectors of weights and `depth` of activations.
-                unsafe {
-                    let at = w[j].as_ptr().add(k_index * vector_bytes);
-                    let weights =
-                        scales.apply::<S, P::Storage>(s, k_index * S::LANES, P::Storage::read(s, at));
-                    across!(i in M {
-                        let elements = s.read(x[i].as_ptr().add(k_index * S::LANES));
-                        accumulators[i][j] = mul_add.mul_add(s, weights, elements, accumulators[i][j]);
-                    });
-                }
-            });
+        // It takes three times the code, and on Arm an image must fit a flash slot.
+        if const { P::Storage::SCALED && cfg!(target_arch = "x86_64") } {
+            for column in (first * S::LANES..end * S::LANES).step_by(Scales::COLUMNS) {
+                let factor = scales.factor(s, column);
+                add_fp8_block(s, w, factor, x, column, &mut accumulators, (lookahead, pace));
+            }
+        } else {
+            for k_index in first..end.min(whole) {
+                lookahead.advance(s, pace, N * vector_bytes);
+                across!(j in N {
+                    // SAFETY: every row has `whole` vectors of weights and `depth` of activations.
+                    unsafe {
+                        let weights = P::Storage::read(s, w[j].as_ptr().add(k_index * vector_bytes));
+                        let weights = scales.apply::<S, P::Storage>(s, k_index * S::LANES, weights);
+                        across!(i in M {
+                            let elements = s.read(x[i].as_ptr().add(k_index * S::LANES));
+                            accumulators[i][j] = mul_add.mul_add(s, weights, elements, accumulators[i][j]);
+                        });
+                    }
+                });
+            }
         }
         across!(i in M {
             across!(j in N {
@@ -160,6 +169,47 @@ fn block<S: Words, P: MulAdd<S>, const M: usize, const N: usize>(
                 total = s.add(s.add(total, s.as_floats(c)), s.as_floats(d));
             }
             s.store(&mut sums[first..], total);
+        }
+    }
+}
+
+/// Adds the products of the FP8 weights from `column` on that share `factor`.
+///
+/// They are first stored as F16. That takes twice as many at a time as widening them does, and
+/// Zen 3 widens an F16 from memory faster than from a register.
+#[inline(always)]
+fn add_fp8_block<S: Words, const M: usize, const N: usize>(
+    s: S,
+    w: [&[u8]; N],
+    factor: S::F,
+    x: [&[f32]; M],
+    column: usize,
+    accumulators: &mut [[S::F; N]; M],
+    (lookahead, pace): (&mut Lookahead, usize),
+) {
+    const COLUMNS: usize = Scales::COLUMNS;
+    let mut halves = Aligned([[MaybeUninit::uninit(); COLUMNS]; N]);
+    for j in 0..N {
+        let row = &w[j][column..][..COLUMNS];
+        for at in 0..COLUMNS {
+            halves.0[j][at].write(Fp8::to_f16(row[at]));
+        }
+    }
+    let x = x.map(|x| &x[column..][..COLUMNS]);
+    // Two vectors of four rows are at least a cache line to prefetch.
+    for at in (0..COLUMNS).step_by(2 * S::LANES) {
+        lookahead.advance(s, 2 * pace, 2 * N * S::LANES);
+        for vector in 0..2 {
+            let at = at + vector * S::LANES;
+            for j in 0..N {
+                // SAFETY: the slice has a vector of values, all written above.
+                let weights = unsafe { s.read_f16(halves.0[j][at..][..S::LANES].as_ptr().cast()) };
+                let weights = s.mul(weights, factor);
+                for i in 0..M {
+                    accumulators[i][j] =
+                        s.mul_add(weights, s.load(&x[i][at..]), accumulators[i][j]);
+                }
+            }
         }
     }
 }

@@ -75,6 +75,14 @@ impl Element for I8 {
 #[derive(Clone, Copy, Default)]
 pub struct Fp8;
 
+impl Fp8 {
+    /// The F16 with the bits of `weight`.
+    #[inline(always)]
+    pub fn to_f16(weight: u8) -> u16 {
+        (i16::from(weight as i8) << 7) as u16 & 0xbfff
+    }
+}
+
 impl Element for Fp8 {
     const BYTES: usize = 1;
     const SCALED: bool = true;
@@ -85,7 +93,7 @@ impl Element for Fp8 {
         let mut halves = [0; MAX_LANES];
         for lane in 0..S::LANES {
             // SAFETY: the caller vouches for a vector of weights.
-            halves[lane] = (i16::from(unsafe { *from.add(lane) } as i8) << 7) as u16 & 0xbfff;
+            halves[lane] = Self::to_f16(unsafe { *from.add(lane) });
         }
         // SAFETY: `halves` has a value for each lane.
         unsafe { s.read_f16(halves.as_ptr()) }
@@ -102,7 +110,7 @@ pub struct Scales<'a> {
 
 impl<'a> Scales<'a> {
     /// Weights of a row that share a scale.
-    const COLUMNS: usize = 128;
+    pub const COLUMNS: usize = 128;
 
     pub fn of(w: WeightTile<'a>) -> Self {
         Self { bytes: w.scales, size: w.ty.block_scale_bytes() }
@@ -116,15 +124,18 @@ impl<'a> Scales<'a> {
     /// The weights that `values`, read at `column`, stand for.
     #[inline(always)]
     pub fn apply<S: Simd, E: Element>(self, s: S, column: usize, values: S::F) -> S::F {
-        if !E::SCALED {
-            return values;
-        }
+        if E::SCALED { s.mul(values, self.factor(s, column)) } else { values }
+    }
+
+    /// What scaled values that are read at `column` must be multiplied by.
+    #[inline(always)]
+    pub fn factor<S: Simd>(self, s: S, column: usize) -> S::F {
         let at = column / Self::COLUMNS;
         let bits = match self.size {
             2 => u32::from(u16::from_le_bytes(self.bytes.as_chunks().0[at])) << 16,
             _ => u32::from_le_bytes(self.bytes.as_chunks().0[at]),
         };
-        s.mul(values, s.splat(256.0 * f32::from_bits(bits)))
+        s.splat(256.0 * f32::from_bits(bits))
     }
 }
 

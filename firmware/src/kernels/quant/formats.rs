@@ -34,6 +34,16 @@ macro_rules! unrolled {
     };
 }
 
+/// The same on x86, for constants that count from 0. On Arm it is a loop, since images there must fit a flash slot.
+macro_rules! unrolled_on_x86 {
+    ($i:ident in $values:tt $body:block) => {
+        #[cfg(target_arch = "x86_64")]
+        { unrolled!($i in $values $body); }
+        #[cfg(not(target_arch = "x86_64"))]
+        for $i in 0..$values.len() $body
+    };
+}
+
 #[inline(always)]
 pub fn q8_0<S: ByteDot>(s: S, block: LaneRows, sink: &mut impl Sink<S>) {
     let bytes = block.read_eight(s, 2);
@@ -56,15 +66,14 @@ pub fn q4_1<S: ByteDot>(s: S, block: LaneRows, sink: &mut impl Sink<S>) {
 #[inline(always)]
 pub fn q5_0<S: ByteDot>(s: S, block: LaneRows, sink: &mut impl Sink<S>) {
     let [first, second, ..] = block.read(s, 0);
-    let top_bits = s.or(s.shift_right(first, 16), s.shift_left(second, 16));
-    let levels = five_bits(s, nibbles(s, block, 6), top_bits);
+    let levels = five_bits(s, nibbles(s, block, 6), [first, second], 2);
     sink.take(s, 0, levels, [s.low_f16(first)]);
 }
 
 #[inline(always)]
 pub fn q5_1<S: ByteDot>(s: S, block: LaneRows, sink: &mut impl Sink<S>) {
     let [factors, top_bits, ..] = block.read(s, 0);
-    let levels = five_bits(s, nibbles(s, block, 8), top_bits);
+    let levels = five_bits(s, nibbles(s, block, 8), [factors, top_bits], 4);
     sink.take(s, 0, levels, f16_pair(s, factors));
 }
 
@@ -84,11 +93,14 @@ pub fn mxfp4<S: ByteDot>(s: S, block: LaneRows, sink: &mut impl Sink<S>) {
 #[inline(always)]
 pub fn mxfp4_split<S: ByteDot>(s: S, block: LaneRows, exponents: S::I, sink: &mut impl Sink<S>) {
     let words = block.read(s, 0);
-    let indices = vectors!(LEVELS, |i| {
-        let doubled = pick_bytes(s, words[i / 2], [[0, 0, 1, 1], [2, 2, 3, 3]][i % 2]);
-        let odd = s.and(s.shift_right(doubled, 4), s.word(0x0f00_0f00));
-        s.or(s.and(doubled, s.word(0x000f_000f)), odd)
+    // Consecutive weights share a byte. With the rows' first halves together, and their second
+    // halves, interleaving the low and high nibbles leaves each row in its lane.
+    let halves_together = s.repeat([0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15]);
+    let pairs = vectors!(4, |i| {
+        let bytes = s.look_up(words[i], halves_together);
+        s.interleave_bytes(fields(s, bytes, 0, 4, 0), fields(s, bytes, 4, 4, 0))
     });
+    let indices = vectors!(LEVELS, |i| pairs[i / 2][i % 2]);
     let levels = translate(s, indices, E2M1_DOUBLED, MXFP4_OFFSET);
     sink.take(s, 0, levels, [halved_e8m0(s, exponents)]);
 }
@@ -97,44 +109,46 @@ pub fn mxfp4_split<S: ByteDot>(s: S, block: LaneRows, exponents: S::I, sink: &mu
 pub fn q2_k<S: ByteDot>(s: S, block: LaneRows, sink: &mut impl Sink<S>) {
     let groups = block.read(s, 0);
     let [scale, minimum] = f16_pair(s, block.read(s, 68)[3]);
-    let minimum = s.mul(minimum, s.splat(-1.0));
-    for half in 0..2 {
+    // A run has a scale and a minimum for one group, and then for the other. Each nibble is
+    // converted where it lies, and its multiplier undoes its place, which is exact.
+    let multipliers = vectors!(4, |i| {
+        let place = (1 << (4 * i)) as f32;
+        s.mul([scale, minimum][i % 2], s.splat([1.0, -1.0][i % 2] / place))
+    });
+    unrolled_on_x86!(half in [0, 1] {
         let low = block.read_eight(s, 16 + 32 * half);
-        for part in 0..4 {
+        unrolled_on_x86!(part in [0, 1, 2, 3] {
             let run = 4 * half + part;
             let nibbles = s.shift_right(groups[run / 2], 16 * (run % 2));
-            let factors = [
-                s.mul(scale, unsigned(s, nibbles, 0, 4)),
-                s.mul(scale, unsigned(s, nibbles, 8, 4)),
-                s.mul(minimum, unsigned(s, nibbles, 4, 4)),
-                s.mul(minimum, unsigned(s, nibbles, 12, 4)),
-            ];
+            let factors = vectors!([0, 2, 1, 3], |i| {
+                s.mul(multipliers[i], s.to_floats(s.and(nibbles, s.word(15 << (4 * i)))))
+            });
             let levels = vectors!(LEVELS, |i| fields(s, low[i], 2 * part, 2, 0));
             sink.take(s, run, levels, factors);
-        }
-    }
+        });
+    });
 }
 
 #[inline(always)]
 pub fn q3_k<S: ByteDot>(s: S, block: LaneRows, sink: &mut impl Sink<S>) {
     let top = block.read_eight(s, 0);
-    let scale = f16_pair(s, block.read(s, 94)[3])[1];
+    let scale = s.mul(f16_pair(s, block.read(s, 94)[3])[1], s.splat(0.25));
     let packed = block.read(s, 92);
+    // Signed bytes of four times each group's scale, which the quarter above undoes.
     let groups = vectors!(4, |i| {
-        s.or(fields(s, packed[1 + i % 2], 4 * (i / 2), 4, 0), fields(s, packed[3], 2 * i, 2, 4))
+        let low = fields(s, packed[1 + i % 2], 4 * (i / 2), 4, 2);
+        s.xor(s.or(low, fields(s, packed[3], 2 * i, 2, 6)), each_byte(s, 128))
     });
-    for half in 0..2 {
+    unrolled_on_x86!(half in [0, 1] {
         let low = block.read_eight(s, 32 + 32 * half);
-        for part in 0..4 {
+        unrolled_on_x86!(part in [0, 1, 2, 3] {
             let run = 4 * half + part;
             let levels = vectors!(LEVELS, |i| {
-                let top = s.shift_left(fields(s, top[i], run, 1, 0), 2);
-                s.or(fields(s, low[i], 2 * part, 2, 0), top)
+                s.or(fields(s, low[i], 2 * part, 2, 0), fields(s, top[i], run, 1, 2))
             });
-            let scales = group_scales(s, scale, groups, run, 32.0);
-            sink.take(s, run, levels, scales);
-        }
-    }
+            sink.take(s, run, levels, group_scales(s, scale, groups, run));
+        });
+    });
 }
 
 #[inline(always)]
@@ -161,7 +175,7 @@ fn q4_or_q5_k<S: ByteDot>(
     let early = vectors!(2, |i| fields(s, head[1 + i], 0, 6, 0));
     let late =
         vectors!(2, |i| s.or(fields(s, head[3], 4 * i, 4, 0), fields(s, head[1 + i], 6, 2, 4)));
-    for pair in 0..4 {
+    unrolled_on_x86!(pair in [0, 1, 2, 3] {
         let low = block.read_eight(s, planes_at + 32 * pair);
         let [scales, minimums] = if pair < 2 { early } else { late };
         unrolled!(part in [0, 1] {
@@ -179,15 +193,14 @@ fn q4_or_q5_k<S: ByteDot>(
             ];
             sink.take(s, run, levels, factors);
         });
-    }
+    });
 }
 
 #[inline(always)]
 pub fn q6_k<S: ByteDot>(s: S, block: LaneRows, sink: &mut impl Sink<S>) {
     let scale = f16_pair(s, block.read(s, 194)[3])[1];
-    let signed = block.read(s, 192);
-    let groups = vectors!(4, |i| s.xor(signed[i], each_byte(s, 128)));
-    for half in 0..2 {
+    let groups = block.read(s, 192);
+    unrolled_on_x86!(half in [0, 1] {
         let top = block.read_eight(s, 128 + 32 * half);
         let low = [block.read_eight(s, 64 * half), block.read_eight(s, 64 * half + 32)];
         unrolled!(part in [0, 1, 2, 3] {
@@ -195,10 +208,10 @@ pub fn q6_k<S: ByteDot>(s: S, block: LaneRows, sink: &mut impl Sink<S>) {
                 let low = fields(s, low[part % 2][i], 4 * (part / 2), 4, 0);
                 s.or(low, fields(s, top[i], 2 * part, 2, 4))
             });
-            let scales = group_scales(s, scale, groups, 4 * half + part, 128.0);
+            let scales = group_scales(s, scale, groups, 4 * half + part);
             sink.take(s, 4 * half + part, levels, scales);
         });
-    }
+    });
 }
 
 #[inline(always)]
@@ -220,12 +233,18 @@ fn nibbles<S: ByteDot>(s: S, block: LaneRows, at: usize) -> [S::I; LEVELS] {
     vectors!(LEVELS, |i| fields(s, words[i % 4], 4 * (i / 4), 4, 0))
 }
 
-/// Puts bit `i` of `top_bits` above nibble `i`.
+/// Puts above nibble `i` bit `i` of the four bytes from byte `at` of `head`.
 #[inline(always)]
-fn five_bits<S: ByteDot>(s: S, nibbles: [S::I; LEVELS], top_bits: S::I) -> [S::I; LEVELS] {
+fn five_bits<S: ByteDot>(
+    s: S,
+    nibbles: [S::I; LEVELS],
+    head: [S::I; 2],
+    at: usize,
+) -> [S::I; LEVELS] {
     vectors!(LEVELS, |i| {
-        let copies = pick_bytes(s, top_bits, [i as u8 / 2; 4]);
-        s.add_sixteen_where(nibbles[i], copies, s.word(0x0804_0201 << (4 * (i % 2))))
+        let byte = at + i / 2;
+        let copies = pick_bytes(s, head[byte / 4], [byte as u8 % 4; 4]);
+        s.add_sixteen_where(nibbles[i], copies, i % 2)
     })
 }
 
@@ -267,18 +286,15 @@ pub fn unsigned<S: ByteDot>(s: S, v: S::I, from: usize, bits: usize) -> S::F {
     s.to_floats(s.and(s.shift_right(v, from), s.word((1 << bits) - 1)))
 }
 
-/// The scales of a run's two groups, from 16 bytes that are `offset` too large.
+/// The scales of a run's two groups: `scale` times two of 16 signed bytes.
 #[inline(always)]
-fn group_scales<S: ByteDot>(
-    s: S,
-    scale: S::F,
-    groups: [S::I; 4],
-    run: usize,
-    offset: f32,
-) -> [S::F; 2] {
-    let first = s.add(unsigned(s, groups[run / 2], 16 * (run % 2), 8), s.splat(-offset));
-    let second = s.add(unsigned(s, groups[run / 2], 16 * (run % 2) + 8, 8), s.splat(-offset));
-    [s.mul(scale, first), s.mul(scale, second)]
+fn group_scales<S: ByteDot>(s: S, scale: S::F, groups: [S::I; 4], run: usize) -> [S::F; 2] {
+    // At the top of a word a byte has its sign, and is 2^24 times too large.
+    let scale = s.mul(scale, s.splat(1.0 / (1 << 24) as f32));
+    vectors!(2, |i| {
+        let byte = (run % 2 * 2 + i) as u8;
+        s.mul(scale, s.to_floats(pick_bytes(s, groups[run / 2], [128, 128, 128, byte])))
+    })
 }
 
 #[inline(always)]

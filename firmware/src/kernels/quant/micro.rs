@@ -3,8 +3,9 @@
 use core::array::from_fn;
 
 use super::activations::ActivationRun;
-use super::panel::{LEVELS, Layout, MINIMUM, OFFSET, WIDE};
-use crate::kernels::simd::{ByteDot, enter};
+use super::formats::vectors;
+use super::panel::{LEVELS, Layout, MINIMUM, OFFSET, SIX_BITS, WIDE};
+use crate::kernels::simd::{ByteDot, align_spills, enter};
 
 /// The same runs of some weight rows and of all rows of activations.
 pub struct MicroGemm<'a, S: ByteDot> {
@@ -12,7 +13,7 @@ pub struct MicroGemm<'a, S: ByteDot> {
     pub panels: &'a [S::I],
     pub weight_rows: usize,
     pub runs: usize,
-    /// The base-2 logarithm of the offset of [`OFFSET`] levels.
+    /// The base-2 logarithm of the offset of [`OFFSET`] and [`SIX_BITS`] levels.
     pub offset_bits: usize,
     pub x: &'a [ActivationRun],
     pub x_rows: usize,
@@ -26,6 +27,7 @@ impl<const KIND: u8, const GROUPS: usize> Layout<KIND, GROUPS> {
     /// Adds the dot products of one micro-GEMM to `out`.
     pub fn multiply<S: ByteDot>(s: S, gemm: &MicroGemm<S>, out: &mut [f32]) {
         enter!(s, {
+            align_spills();
             for first in (0..gemm.x_rows).step_by(4) {
                 let mut row = 0;
                 while S::REGISTERS >= 32 && row + S::LANES < gemm.weight_rows {
@@ -77,9 +79,7 @@ impl<const KIND: u8, const GROUPS: usize> Layout<KIND, GROUPS> {
                 let vectors = run * Self::VECTORS..(run + 1) * Self::VECTORS;
                 (x.map(|x| x.get_unchecked(run)), panels.map(|w| w.get_unchecked(vectors.clone())))
             };
-            for group in 0..GROUPS {
-                Self::add_group(s, w, x, group, gemm.offset_bits, &mut sums);
-            }
+            Self::add_run(s, w, x, gemm.offset_bits, &mut sums);
         }
         for i in 0..M {
             for j in 0..N {
@@ -88,9 +88,24 @@ impl<const KIND: u8, const GROUPS: usize> Layout<KIND, GROUPS> {
         }
     }
 
-    /// Adds one group of a run to `sums`. All GEMMs go through here, which gives them one order.
+    /// Adds a run to `sums`. All GEMMs go through here, which gives them one order.
     #[inline(always)]
-    pub fn add_group<S: ByteDot, const M: usize, const N: usize>(
+    pub fn add_run<S: ByteDot, const M: usize, const N: usize>(
+        s: S,
+        w: [&[S::I]; N],
+        x: [&ActivationRun; M],
+        offset_bits: usize,
+        sums: &mut [[S::F; N]; M],
+    ) {
+        // A loop this long might not be unrolled.
+        Self::add_group(s, w, x, 0, offset_bits, sums);
+        if GROUPS == 2 {
+            Self::add_group(s, w, x, 1, offset_bits, sums);
+        }
+    }
+
+    #[inline(always)]
+    fn add_group<S: ByteDot, const M: usize, const N: usize>(
         s: S,
         w: [&[S::I]; N],
         x: [&ActivationRun; M],
@@ -104,7 +119,10 @@ impl<const KIND: u8, const GROUPS: usize> Layout<KIND, GROUPS> {
         for i in 0..M {
             let negated_sum = s.word(x[i].negated_sums[span] as u32);
             match KIND {
-                OFFSET => dots[i] = [s.shift_left(negated_sum, offset_bits); N],
+                // The compiler would shift it as a scalar, and then move it into a vector.
+                OFFSET | SIX_BITS => {
+                    dots[i] = [s.shift_left(s.opaque(negated_sum), offset_bits); N]
+                }
                 WIDE if S::WIDE_OFFSET == 128 => dots[i] = [s.shift_left(negated_sum, 7); N],
                 _ => {}
             }
@@ -112,23 +130,22 @@ impl<const KIND: u8, const GROUPS: usize> Layout<KIND, GROUPS> {
         // A lone sum would make each product wait for the one before, so it gets a second.
         let is_lone = M * N * GROUPS == 1;
         let mut second = s.word(0);
-        for pair in 0..LEVELS / GROUPS / 2 {
-            let at = group * LEVELS / GROUPS + 2 * pair;
+        let step = if KIND == WIDE || KIND == SIX_BITS { 2 } else { 4 };
+        for part in 0..LEVELS / GROUPS / step {
+            let at = group * LEVELS / GROUPS + step * part;
             for i in 0..M {
                 let fours: [u32; LEVELS] = bytemuck::cast(x[i].levels);
-                let x = [s.word(fours[at]), s.word(fours[at + 1])];
                 for j in 0..N {
-                    let w = [w[j][at], w[j][at + 1]];
-                    let dot = if is_lone && pair % 2 == 1 { &mut second } else { &mut dots[i][j] };
-                    *dot = if KIND == WIDE {
-                        s.dot_wide(*dot, w, x)
-                    } else {
-                        s.dot_narrow(*dot, w, x)
-                    };
+                    let dot = if is_lone && part % 2 == 1 { &mut second } else { &mut dots[i][j] };
+                    *dot = Self::dot(s, *dot, &w[j][at..], &fours[at..]);
                 }
             }
         }
         dots[0][0] = s.add_words(dots[0][0], second);
+        if M * N == 1 && KIND != WIDE {
+            // The compiler would start on the next group before this one is summed, and spill.
+            dots[0][0] = s.as_words(s.settle(s.as_floats(dots[0][0])));
+        }
         for i in 0..M {
             for j in 0..N {
                 let scale = s.mul(s.as_floats(w[j][LEVELS + group]), s.splat(x[i].scale));
@@ -138,6 +155,17 @@ impl<const KIND: u8, const GROUPS: usize> Layout<KIND, GROUPS> {
                     sums[i][j] = s.mul_add(minimum, s.splat(x[i].scaled_sums[span]), sums[i][j]);
                 }
             }
+        }
+    }
+
+    /// Adds to `sum` the products of the first two vectors of levels, or four of small ones.
+    #[inline(always)]
+    fn dot<S: ByteDot>(s: S, sum: S::I, w: &[S::I], x: &[u32]) -> S::I {
+        // The compiler would reorder the additions of the narrow kinds, and spill.
+        match KIND {
+            WIDE => s.dot_wide(sum, [w[0], w[1]], vectors!(2, |i| s.word(x[i]))),
+            SIX_BITS => s.opaque(s.dot_narrow(sum, [w[0], w[1]], vectors!(2, |i| s.word(x[i])))),
+            _ => s.opaque(s.dot_small(sum, vectors!(4, |i| w[i]), vectors!(4, |i| s.word(x[i])))),
         }
     }
 }

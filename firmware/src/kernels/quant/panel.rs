@@ -17,12 +17,14 @@ pub const MAX_VECTORS: usize = LEVELS + 4;
 
 /// Levels of 8 bits, plus [`ByteDot::WIDE_OFFSET`].
 pub const WIDE: u8 = 0;
-/// Levels from 0 to 63 that stand for themselves less a power of two.
+/// Levels from 0 to 31 that stand for themselves less a power of two.
 pub const OFFSET: u8 = 1;
-/// Levels from 0 to 63, and a minimum.
+/// Levels from 0 to 31, and a minimum.
 pub const MINIMUM: u8 = 2;
+/// As [`OFFSET`], with levels up to 63.
+pub const SIX_BITS: u8 = 3;
 
-/// Runs of `GROUPS` groups with levels of one `KIND`: [`WIDE`], [`OFFSET`] or [`MINIMUM`].
+/// Runs of `GROUPS` groups with levels of one `KIND`, which is one of the constants above.
 pub struct Layout<const KIND: u8, const GROUPS: usize>;
 
 impl<const KIND: u8, const GROUPS: usize> Layout<KIND, GROUPS> {

@@ -8,17 +8,18 @@ use super::decoder::with_signs;
 use super::formats::*;
 use super::low_bit::*;
 use super::micro::MicroGemm;
-use super::panel::{LEVELS, Layout, MINIMUM, OFFSET, Sink, WIDE};
+use super::panel::{LEVELS, Layout, MINIMUM, OFFSET, SIX_BITS, Sink, WIDE};
 use crate::kernels::lookahead::Lookahead;
-use crate::kernels::simd::{ByteDot, LaneRows, enter};
+use crate::kernels::simd::{ByteDot, LaneRows, align_spills, enter};
 
 /// The same blocks of `LANES` rows.
 #[derive(Clone, Copy)]
 pub struct BlockTile<'a> {
     pub blocks: LaneRows<'a>,
     pub runs: usize,
-    /// The blocks' separate scales, if their type has them, with 15 more bytes after each row.
-    pub scales: LaneRows<'a>,
+    /// The blocks' separate scales, if their type has them: for each run, the bits of a vector with
+    /// a scale in the low byte of each lane.
+    pub scales: &'a [f32],
     pub lookahead: Lookahead,
 }
 
@@ -48,8 +49,8 @@ macro_rules! unpacker {
             let bytes = BYTES * S::LANES / RUNS;
             let sink = &mut Prefetching { sink, lookahead, bytes };
             $(
-                let $scales = tile.scales.read(s, 0)[0];
-                tile.scales.split_off(TYPE.block_scale_bytes());
+                let $scales = s.as_words(s.load(tile.scales));
+                tile.scales = &tile.scales[S::LANES..];
             )?
             $unpack(s, block, $($scales,)? sink);
         }
@@ -64,6 +65,7 @@ macro_rules! routines {
 
         Routines {
             unpack: |s, tile, panel| enter!(s, {
+                align_spills();
                 let panel = &mut panel[..tile.runs * VECTORS];
                 let tile = &mut { *tile };
                 for runs in panel.chunks_exact_mut(RUNS * VECTORS) {
@@ -72,6 +74,7 @@ macro_rules! routines {
             }),
             multiply: Layout::<$kind, $groups>::multiply,
             dot: |s, tile, x, out| enter!(s, {
+                align_spills();
                 let mut sums = [[s.load(out)]];
                 let tile = &mut { *tile };
                 for x in x[..tile.runs].chunks_exact(RUNS) {
@@ -100,7 +103,7 @@ macro_rules! for_type {
             Q3K: q3_k, OFFSET, 2, 4;
             Q4K: q4_k, MINIMUM, 1, 0;
             Q5K: q5_k, MINIMUM, 1, 0;
-            Q6K: q6_k, OFFSET, 2, 32;
+            Q6K: q6_k, SIX_BITS, 2, 32;
             Iq4Nl: iq4_nl, WIDE, 1, 0;
             Iq4Xs: iq4_xs, WIDE, 1, 0;
             Mxfp4: mxfp4, OFFSET, 1, MXFP4_OFFSET;
@@ -159,10 +162,7 @@ impl<S: ByteDot, const KIND: u8, const GROUPS: usize, const OFFSET_BITS: usize> 
     #[inline(always)]
     fn take<const N: usize>(&mut self, s: S, index: usize, w: [S::I; LEVELS], factors: [S::F; N]) {
         let run = Layout::<KIND, GROUPS>::run(s, w, factors);
-        let x = &self.x[index];
-        for group in 0..GROUPS {
-            Layout::<KIND, GROUPS>::add_group(s, [&run], [x], group, OFFSET_BITS, self.sums);
-        }
+        Layout::<KIND, GROUPS>::add_run(s, [&run], [&self.x[index]], OFFSET_BITS, self.sums);
     }
 
     /// The signs go to the activations, which leaves narrow weights with no offset.
@@ -201,8 +201,8 @@ struct Prefetching<'a, K> {
 impl<S: ByteDot, K: Sink<S>> Sink<S> for Prefetching<'_, K> {
     #[inline(always)]
     fn take<const N: usize>(&mut self, s: S, index: usize, w: [S::I; LEVELS], factors: [S::F; N]) {
-        self.lookahead.advance(s, self.bytes, self.bytes);
         self.sink.take(s, index, w, factors);
+        self.lookahead.advance(s, self.bytes, self.bytes);
     }
 
     #[inline(always)]

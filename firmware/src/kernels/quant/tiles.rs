@@ -1,7 +1,6 @@
 //! The outer loops of quantized GEMM and GEMV: unpack `LANES` weight rows, then multiply.
 
 use core::cell::Cell;
-use core::marker::PhantomData;
 use core::ops::Range;
 
 use forebay_shared::weight::WeightType;
@@ -13,7 +12,7 @@ use super::panel::MAX_VECTORS;
 use super::routines::{BlockTile, Routines};
 use crate::kernels::WeightTile;
 use crate::kernels::lookahead::Lookahead;
-use crate::kernels::simd::{ByteDot, LaneRows, MAX_LANES};
+use crate::kernels::simd::{ByteDot, LINE_BYTES, LaneRows, MAX_LANES, enter};
 use crate::sram::Stack;
 
 /// Runs that are unpacked or copied to the stack at a time.
@@ -123,16 +122,16 @@ impl<S: ByteDot> QuantGemm<'_, S> {
 
 /// Cuts weights into block tiles, and prefetches ahead of them.
 pub struct BlockTiles<'a, S> {
+    s: S,
     w: WeightTile<'a>,
     lookahead: Cell<Lookahead>,
-    lanes: PhantomData<S>,
 }
 
 impl<'a, S: ByteDot> BlockTiles<'a, S> {
     #[inline(always)]
     pub fn new(s: S, w: WeightTile<'a>) -> Self {
         let lookahead = Lookahead::start(s, w.data, S::LANES * w.ty.row_bytes(w.columns));
-        Self { w, lookahead: Cell::new(lookahead), lanes: PhantomData }
+        Self { s, w, lookahead: Cell::new(lookahead) }
     }
 
     /// Calls `work` with block tiles that cover `runs` of the `LANES` rows from `row` on, and with
@@ -151,9 +150,8 @@ impl<'a, S: ByteDot> BlockTiles<'a, S> {
         let width = w.ty.row_bytes(runs.len() * RUN);
         let bytes = &w.data[row * row_bytes + w.ty.row_bytes(runs.start * RUN)..];
         let blocks = LaneRows::new(bytes, row_bytes, S::LANES, width);
-        let scales = LaneRows::new(&[], 0, S::LANES, 0);
         let lookahead = self.lookahead.get();
-        work(&BlockTile { blocks, runs: runs.len(), scales, lookahead }, runs.start);
+        work(&BlockTile { blocks, runs: runs.len(), scales: &[], lookahead }, runs.start);
         self.lookahead.set(lookahead.skip(S::LANES * width));
     }
 
@@ -169,7 +167,7 @@ impl<'a, S: ByteDot> BlockTiles<'a, S> {
         let w = self.w;
         let rows = S::LANES.min(self.w.rows - row);
         let row_bytes = w.ty.row_bytes(w.columns);
-        let scale_bytes = w.ty.row_scale_bytes(w.columns);
+        let mut scales = [self.s.word(0); TILE_RUNS];
         for first in runs.clone().step_by(TILE_RUNS) {
             let runs = TILE_RUNS.min(runs.end - first);
             let width = w.ty.row_bytes(runs * RUN);
@@ -180,28 +178,32 @@ impl<'a, S: ByteDot> BlockTiles<'a, S> {
                 padded = gather(bytes, stride, rows, width);
                 (bytes, stride) = (padded.as_flattened(), TILE_ROW_BYTES);
             }
-            // A scale is read as the first of 16 bytes, so the rows of scales get room after them.
-            let gathered: [[u8; TILE_RUNS + 16]; MAX_LANES];
-            let mut scales = LaneRows::new(&[], 0, S::LANES, 0);
-            if scale_bytes > 0 {
-                let bytes = &w.scales[row * scale_bytes + first..];
-                if bytes.len() >= (S::LANES - 1) * scale_bytes + runs + 16 {
-                    scales = LaneRows::new(bytes, scale_bytes, S::LANES, runs + 16);
-                } else {
-                    gathered = gather(bytes, scale_bytes, rows, runs);
-                    scales = LaneRows::new(
-                        gathered.as_flattened(),
-                        TILE_RUNS + 16,
-                        S::LANES,
-                        TILE_RUNS + 16,
-                    );
-                }
+            if w.ty.block_scale_bytes() > 0 {
+                self.transpose_scales(row..row + rows, first, &mut scales);
             }
+            let scales = bytemuck::cast_slice(&scales);
             let blocks = LaneRows::new(bytes, stride, S::LANES, width);
             let lookahead = self.lookahead.get();
             work(&BlockTile { blocks, runs, scales, lookahead }, first);
             self.lookahead.set(lookahead.skip(S::LANES * width));
         }
+    }
+
+    /// Makes a vector of the separate scales of each run from `first_run` on, with one in the low byte of each lane.
+    fn transpose_scales(&self, rows: Range<usize>, first_run: usize, out: &mut [S::I; TILE_RUNS]) {
+        let Self { s, w, .. } = *self;
+        let stride = w.ty.row_scale_bytes(w.columns);
+        let bytes = &w.scales[rows.start * stride + first_run..];
+        // Reading on into the next row is faster than padding.
+        let width = TILE_RUNS.min(bytes.len() - (rows.len() - 1) * stride);
+        let upcoming = w.scales.as_ptr().wrapping_add(rows.end * stride + first_run * S::LANES);
+        enter!(s, {
+            s.stream(upcoming, (TILE_RUNS * S::LANES).div_ceil(LINE_BYTES));
+            let words = LaneRows::new(bytes, stride, rows.len(), width).read_padded(s, 0);
+            for run in 0..TILE_RUNS {
+                out[run] = s.shift_right(words[run / 4], 8 * (run % 4));
+            }
+        });
     }
 }
 

@@ -145,9 +145,14 @@ impl Words for Avx2 {
         fn look_up(table: __m256i, indices: __m256i) -> __m256i {
             _mm256_shuffle_epi8(table, indices)
         }
-        fn add_sixteen_where(v: __m256i, bits: __m256i, mask: __m256i) -> __m256i {
-            let set = _mm256_cmpeq_epi8(_mm256_and_si256(bits, mask), mask);
-            _mm256_or_si256(v, _mm256_and_si256(set, _mm256_set1_epi8(16)))
+        fn add_sixteen_where(v: __m256i, bits: __m256i, nibble: usize) -> __m256i {
+            let mask = _mm256_set1_epi32(0x0804_0201 << (4 * nibble));
+            let sixteen = _mm256_set1_epi8(16);
+            let bits = _mm256_and_si256(bits, mask);
+            // Either turns a set bit into 16, the first unless it is a sign bit, and the second
+            // unless it is below 16.
+            let raised = if nibble == 0 { _mm256_sign_epi8(sixteen, bits) } else { _mm256_min_epu8(sixteen, bits) };
+            _mm256_or_si256(v, raised)
         }
         fn select_bytes(bits: __m256i, mask: __m256i, set: __m256i, clear: __m256i) -> __m256i {
             _mm256_blendv_epi8(clear, set, _mm256_cmpeq_epi8(_mm256_and_si256(bits, mask), mask))
@@ -172,6 +177,9 @@ impl Words for Avx2 {
             let second = _mm256_shuffle_ps::<0b11_01_11_01>(a, b);
             [_mm256_castps_si256(first), _mm256_castps_si256(second)]
         }
+        fn interleave_bytes(a: __m256i, b: __m256i) -> [__m256i; 2] {
+            [_mm256_unpacklo_epi8(a, b), _mm256_unpackhi_epi8(a, b)]
+        }
         fn as_floats(v: __m256i) -> __m256 { _mm256_castsi256_ps(v) }
         fn to_floats(v: __m256i) -> __m256 { _mm256_cvtepi32_ps(v) }
         fn low_f16(v: __m256i) -> __m256 {
@@ -180,6 +188,7 @@ impl Words for Avx2 {
             let high = _mm256_extracti128_si256::<1>(v);
             _mm256_cvtph_ps(_mm_packus_epi32(low, high))
         }
+        fn opaque(v: __m256i) -> __m256i { opaque(v) }
         fn as_words(v: __m256) -> __m256i { _mm256_castps_si256(v) }
     }
 }
@@ -193,6 +202,14 @@ impl ByteDot for Avx2 {
             let pairs = [_mm256_maddubs_epi16(w[0], x[0]), _mm256_maddubs_epi16(w[1], x[1])];
             let fours = _mm256_add_epi16(pairs[0], pairs[1]);
             _mm256_add_epi32(sum, _mm256_madd_epi16(fours, _mm256_set1_epi16(1)))
+        }
+        // So do eight of at most 31 * 127.
+        fn dot_small(sum: __m256i, w: [__m256i; 4], x: [__m256i; 4]) -> __m256i {
+            let mut eights = _mm256_maddubs_epi16(w[0], x[0]);
+            for i in 1..4 {
+                eights = _mm256_add_epi16(eights, _mm256_maddubs_epi16(w[i], x[i]));
+            }
+            _mm256_add_epi32(sum, _mm256_madd_epi16(eights, _mm256_set1_epi16(1)))
         }
         // One operand must be unsigned, so the weight's sign moves to the activation.
         fn dot_wide(sum: __m256i, w: [__m256i; 2], x: [__m256i; 2]) -> __m256i {
@@ -211,5 +228,13 @@ impl ByteDot for Avx2 {
 fn settle(mut v: __m256) -> __m256 {
     // SAFETY: there is no instruction.
     unsafe { asm!("/* {} */", inout(ymm_reg) v, options(nostack, preserves_flags)) };
+    v
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
+fn opaque(mut v: __m256i) -> __m256i {
+    // SAFETY: there is no instruction.
+    unsafe { asm!("/* {} */", inout(ymm_reg) v, options(pure, nomem, nostack, preserves_flags)) };
     v
 }

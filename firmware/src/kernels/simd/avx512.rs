@@ -170,13 +170,17 @@ impl<const VNNI: bool> Words for Avx512<VNNI> {
         fn look_up(table: __m512i, indices: __m512i) -> __m512i {
             _mm512_shuffle_epi8(table, indices)
         }
-        fn add_sixteen_where(v: __m512i, bits: __m512i, mask: __m512i) -> __m512i {
+        fn add_sixteen_where(v: __m512i, bits: __m512i, nibble: usize) -> __m512i {
+            let mask = _mm512_set1_epi32(0x0804_0201 << (4 * nibble));
             // The compiler would turn a masked addition into two instructions.
             let raised = _mm512_set4_epi32(0x1f1e_1d1c, 0x1b1a_1918, 0x1716_1514, 0x1312_1110);
             _mm512_mask_shuffle_epi8(v, _mm512_test_epi8_mask(bits, mask), raised, v)
         }
         fn select_bytes(bits: __m512i, mask: __m512i, set: __m512i, clear: __m512i) -> __m512i {
             _mm512_mask_blend_epi8(_mm512_test_epi8_mask(bits, mask), clear, set)
+        }
+        fn interleave_bytes(a: __m512i, b: __m512i) -> [__m512i; 2] {
+            [_mm512_unpacklo_epi8(a, b), _mm512_unpackhi_epi8(a, b)]
         }
         fn as_floats(v: __m512i) -> __m512 { _mm512_castsi512_ps(v) }
         fn to_floats(v: __m512i) -> __m512 { _mm512_cvtepi32_ps(v) }

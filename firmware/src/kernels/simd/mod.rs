@@ -35,6 +35,19 @@ pub const MAX_LANES: usize = 16;
 /// Bytes of a cache line.
 pub const LINE_BYTES: usize = 64;
 
+/// A value that starts on a cache line.
+#[repr(align(64))]
+pub struct Aligned<T>(pub T);
+
+/// Aligns the caller's frame. On x86 the compiler otherwise spills vectors wherever the stack is,
+/// and those that straddle cache lines or pages can cost a kernel a quarter of its speed.
+#[inline(always)]
+pub fn align_spills() {
+    if cfg!(target_arch = "x86_64") {
+        core::hint::black_box(&mut Aligned(0_u8));
+    }
+}
+
 /// Evaluates `$body` in a function of its own that is compiled for the token `$s`.
 macro_rules! enter {
     ($s:expr, $body:expr) => {

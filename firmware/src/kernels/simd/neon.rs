@@ -123,13 +123,18 @@ impl<const DOT: bool> Words for Neon<DOT> {
             let indices = vreinterpretq_u8_u32(indices);
             vreinterpretq_u32_u8(vqtbl1q_u8(table, indices))
         }
-        fn add_sixteen_where(v: Self::I, bits: Self::I, mask: Self::I) -> Self::I {
+        fn add_sixteen_where(v: Self::I, bits: Self::I, nibble: usize) -> Self::I {
+            let mask = vdupq_n_u32(0x0804_0201 << (4 * nibble));
             let set = vtstq_u8(vreinterpretq_u8_u32(bits), vreinterpretq_u8_u32(mask));
             vbslq_u32(vdupq_n_u32(0x1010_1010), vreinterpretq_u32_u8(set), v)
         }
         fn select_bytes(bits: Self::I, mask: Self::I, set: Self::I, clear: Self::I) -> Self::I {
             let chosen = vtstq_u8(vreinterpretq_u8_u32(bits), vreinterpretq_u8_u32(mask));
             vbslq_u32(vreinterpretq_u32_u8(chosen), set, clear)
+        }
+        fn interleave_bytes(a: Self::I, b: Self::I) -> [Self::I; 2] {
+            let both = vzipq_u8(vreinterpretq_u8_u32(a), vreinterpretq_u8_u32(b));
+            [vreinterpretq_u32_u8(both.0), vreinterpretq_u32_u8(both.1)]
         }
         fn as_floats(v: Self::I) -> Self::F { vreinterpretq_f32_u32(v) }
         fn to_floats(v: Self::I) -> Self::F { vcvtq_f32_s32(vreinterpretq_s32_u32(v)) }

@@ -41,12 +41,16 @@ pub trait Words: Simd {
     fn shift_right(self, v: Self::I, by: usize) -> Self::I;
     /// `bytes` in every group of four lanes.
     fn repeat(self, bytes: [u8; 16]) -> Self::I;
-    /// Replaces each byte of `indices`, below 16, with that byte of its four lanes of `table`.
+    /// Replaces each byte of `indices`, below 16, with that byte of its four lanes of `table`. An
+    /// index from 128 up gives zero.
     fn look_up(self, table: Self::I, indices: Self::I) -> Self::I;
-    /// Adds 16 to the bytes of `v`, all below 16, where `bits` has the one bit that `mask` has.
-    fn add_sixteen_where(self, v: Self::I, bits: Self::I, mask: Self::I) -> Self::I;
+    /// Adds 16 to byte `i` of a word of `v`, all below 16, where that byte of `bits` has bit `i` of
+    /// its low (0) or high (1) `nibble`.
+    fn add_sixteen_where(self, v: Self::I, bits: Self::I, nibble: usize) -> Self::I;
     /// The bytes of `set` where `bits` has the one bit that `mask` has, and else those of `clear`.
     fn select_bytes(self, bits: Self::I, mask: Self::I, set: Self::I, clear: Self::I) -> Self::I;
+    /// In every four lanes, the bytes of `a` and `b` in turn: their first 8 each, and their last 8.
+    fn interleave_bytes(self, a: Self::I, b: Self::I) -> [Self::I; 2];
     /// The same bits as floats.
     fn as_floats(self, v: Self::I) -> Self::F;
     /// The values of signed words.
@@ -55,6 +59,13 @@ pub trait Words: Simd {
     fn low_f16(self, v: Self::I) -> Self::F;
     /// The same bits as words.
     fn as_words(self, v: Self::F) -> Self::I;
+
+    /// Returns `v`, of which the compiler then knows nothing. Unlike [`Simd::settle`], it orders
+    /// nothing.
+    #[inline(always)]
+    fn opaque(self, v: Self::I) -> Self::I {
+        v
+    }
 
     /// Replaces each half of each word with that entry of `table`. `N` is a power of two from 64
     /// up, and only the bits below it count.
@@ -93,6 +104,13 @@ pub trait ByteDot: Words {
     fn dot_narrow(self, sum: Self::I, w: [Self::I; 2], x: [Self::I; 2]) -> Self::I;
     /// The same for weights of 8 bits.
     fn dot_wide(self, sum: Self::I, w: [Self::I; 2], x: [Self::I; 2]) -> Self::I;
+
+    /// The same for weights from 0 to 31, which allow longer sums in 16 bits.
+    #[inline(always)]
+    fn dot_small(self, sum: Self::I, w: [Self::I; 4], x: [Self::I; 4]) -> Self::I {
+        let sum = self.dot_narrow(sum, [w[0], w[1]], [x[0], x[1]]);
+        self.dot_narrow(sum, [w[2], w[3]], [x[2], x[3]])
+    }
 }
 
 /// The dot product of the two BF16 in each lane.
