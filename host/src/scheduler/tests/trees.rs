@@ -3,6 +3,7 @@
 use forebay_driver::engine::EngineError;
 
 use super::*;
+use crate::KvType;
 
 /// Three rows of trunk; two siblings; a fork within a branch; a branch after the trunk's end.
 const PARENTS: [usize; 10] = [0, 0, 1, 3, 6, 6, 8, 2, 9, 11];
@@ -57,16 +58,17 @@ fn each_row_of_a_tree_has_the_bits_of_its_chain() {
         [[2, 29], [30, 63], [60, 31]].map(|pair| pair.map(|length| greedy(length, length).prompt));
     let staged = streamed().staged(true).sram(64 << 10);
     // Grouped queries, learned positions, a sliding window, sinks and experts.
-    for name in ["llama", "gpt2", "gemma3", "gpt-oss"] {
+    let in_f16 = ["llama", "gpt2", "gemma3", "gpt-oss"].map(|name| (name, KvType::F16));
+    for (name, kv_type) in in_f16.into_iter().chain([("gemma3", KvType::Q8_0)]) {
         let model = model(name);
-        let mut plain = model.load(&resident().context(96)).unwrap();
+        let mut plain = model.load(&resident().context(96).kv_type(kv_type)).unwrap();
         let expected = prompts.each_ref().map(|pair| {
             pair.each_ref().map(|prompt| in_chains(&mut plain, prompt, &tokens, &PARENTS)).concat()
         });
         let cases = [resident().cores(3), streamed().chips(2), staged.clone(), spilling()];
         for (case, options) in cases.into_iter().enumerate() {
             let min_outputs = 2 * tokens.len() as u32;
-            let options = Options { sequences: 2, min_outputs, ..options.context(96) };
+            let options = Options { sequences: 2, min_outputs, kv_type, ..options.context(96) };
             let mut session = model.load(&options).unwrap();
             for (pair, expected) in prompts.iter().zip(&expected) {
                 let entries = [0, 1].map(|slot| {
@@ -78,7 +80,7 @@ fn each_row_of_a_tree_has_the_bits_of_its_chain() {
                 for (result, expected) in expected.iter().enumerate() {
                     assert!(
                         result_bits(&session, result) == *expected,
-                        "{name}, case {case}, {result}"
+                        "{name} in {kv_type}, case {case}, {result}"
                     );
                 }
                 let held = session.engine.tokens(SequenceSlot(0).sequence());
