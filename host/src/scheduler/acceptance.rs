@@ -1,8 +1,6 @@
 //! Estimates the acceptance rate of draft tokens during a run, as a moving average for each
 //! confidence bucket: the length of an n-gram's match, or a range of the draft model's probability.
 
-/// The prior counts as this many draft tokens.
-const PRIOR_WEIGHT: f64 = 4.0;
 /// What is left of the evidence after each token. A bucket that is no longer tried drifts back to
 /// its prior, and so is tried again.
 const DECAY: f64 = 0.99;
@@ -10,6 +8,7 @@ const DECAY: f64 = 0.99;
 #[derive(Clone, Copy, Debug)]
 struct Bucket {
     prior: f64,
+    prior_weight: f64,
     accepted: f64,
     proposed: f64,
 }
@@ -25,13 +24,15 @@ pub(super) struct Verification {
 pub(super) struct AcceptanceRates(Vec<Bucket>);
 
 impl AcceptanceRates {
-    pub fn new(priors: &[f64]) -> Self {
-        Self(priors.iter().map(|&prior| Bucket { prior, accepted: 0.0, proposed: 0.0 }).collect())
+    /// Each prior counts as `prior_weight` draft tokens.
+    pub fn new(priors: &[f64], prior_weight: f64) -> Self {
+        let bucket = |&prior| Bucket { prior, prior_weight, accepted: 0.0, proposed: 0.0 };
+        Self(priors.iter().map(bucket).collect())
     }
 
     pub fn rate(&self, bucket: usize) -> f64 {
-        let Bucket { prior, accepted, proposed } = self.0[bucket];
-        (accepted + prior * PRIOR_WEIGHT) / (proposed + PRIOR_WEIGHT)
+        let Bucket { prior, prior_weight, accepted, proposed } = self.0[bucket];
+        (accepted + prior * prior_weight) / (proposed + prior_weight)
     }
 
     /// Called for each sampled token, with the draft tokens that were tried for it, if any.

@@ -14,16 +14,20 @@ use super::slot::DRAFT_MODEL;
 
 /// The prior acceptance rate of the likeliest token, for each confidence bucket: a fifth of the
 /// range of the probability that the draft model gives it.
-const FIRST_PRIORS: [f64; 5] = [0.3, 0.5, 0.7, 0.85, 0.97];
+const FIRST_PRIORS: [f64; 5] = [0.25, 0.42, 0.65, 0.8, 0.96];
 /// The same for a further candidate, once those before it are rejected. Its confidence is its share
 /// of the probability that they leave, and each bucket has twice the confidence of the last.
-const FURTHER_PRIORS: [f64; 6] = [0.03, 0.07, 0.14, 0.26, 0.45, 0.7];
-/// The same for a likeliest token that is not drafted yet, and so has no bucket.
+const FURTHER_PRIORS: [f64; 6] = [0.03, 0.07, 0.14, 0.28, 0.48, 0.68];
+/// A bucket sees few tokens, and noise in its rate misshapes the tree.
+const BUCKET_PRIOR_WEIGHT: f64 = 12.0;
+/// The prior for a likeliest token that is not drafted yet, and so has no bucket.
 const OVERALL_PRIOR: f64 = 0.7;
+/// Light, so that a draft model that is mostly wrong soon stops running.
+const OVERALL_PRIOR_WEIGHT: f64 = 4.0;
 /// The most children that the draft model gives a node of a tree.
 const MAX_CANDIDATES: usize = 10;
-/// The most nodes of a tree that one step expands.
-const MAX_WIDTH: usize = 8;
+/// The most nodes of a tree that one step expands. Each brings rows for its ancestors too.
+const MAX_WIDTH: usize = 5;
 /// A step with more rows than this on a trunk catches up, and says little about the next one.
 const MAX_TIMED_TRUNK_ROWS: usize = 8;
 
@@ -87,8 +91,11 @@ impl DraftModel {
             max_candidates: if grows_trees { MAX_CANDIDATES } else { 1 },
             max_width: if grows_trees { MAX_WIDTH } else { 1 },
             last_cutoff: 0.0,
-            by_confidence: AcceptanceRates::new(&[&FIRST_PRIORS[..], &FURTHER_PRIORS].concat()),
-            overall: AcceptanceRates::new(&[OVERALL_PRIOR]),
+            by_confidence: AcceptanceRates::new(
+                &[&FIRST_PRIORS[..], &FURTHER_PRIORS].concat(),
+                BUCKET_PRIOR_WEIGHT,
+            ),
+            overall: AcceptanceRates::new(&[OVERALL_PRIOR], OVERALL_PRIOR_WEIGHT),
             logits: vec![0.0; limits.vocabulary],
         }
     }

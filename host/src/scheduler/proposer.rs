@@ -14,6 +14,8 @@ use super::slot::TARGET_MODEL;
 
 /// The prior acceptance rate of the token after a match of 1, 2, ... tokens.
 const NGRAM_PRIORS: [f64; MAX_NGRAM] = [0.15, 0.3, 0.45, 0.55, 0.65, 0.7, 0.75, 0.85];
+/// Texts differ much in how they repeat, so the evidence soon outweighs those.
+const NGRAM_PRIOR_WEIGHT: f64 = 4.0;
 /// An n-gram with this acceptance rate beats the draft model, and costs none of its steps.
 const CONFIDENT_NGRAM: f64 = 0.8;
 /// In an MoE, the prior share of a token's disk bytes that a second token adds.
@@ -50,7 +52,7 @@ impl Proposer {
             max_branch_rows,
             cost_model: CostModel::new(if policy.has_experts { EXPERT_BYTES_SHARE } else { 0.0 }),
             max_rows: if policy.is_enabled && outputs > sequences { outputs as usize } else { 0 },
-            ngram_rates: AcceptanceRates::new(&NGRAM_PRIORS),
+            ngram_rates: AcceptanceRates::new(&NGRAM_PRIORS, NGRAM_PRIOR_WEIGHT),
             draft: policy
                 .draft
                 .map(|limits| DraftModel::new(limits, vocabulary, max_branch_rows > 0)),
