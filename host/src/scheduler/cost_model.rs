@@ -290,6 +290,33 @@ mod tests {
         assert!(fast.row_cost(2) > 4.0 * marginal_cost(0.0, |_| 1e9, |rows| 0.1 * rows));
     }
 
+    /// The rows of a step, once the cost model has chosen 30 steps' for itself. A row takes 17 ms,
+    /// and the `n`th likeliest draft token has an acceptance of `0.7 / n`.
+    fn settled_rows(disk_bytes: f64, bytes_per_second: f64) -> usize {
+        let mut cost_model = CostModel::new(0.0);
+        let acceptance = |n: usize| 0.7 / n as f64;
+        let mut rows = 0;
+        for _ in 0..30 {
+            rows = (1..64).find(|&n| acceptance(n) <= cost_model.row_cost(n)).unwrap_or(64);
+            let compute = 0.038 + 0.017 * rows as f64;
+            let disk_busy = disk_bytes / bytes_per_second;
+            let elapsed = compute.max(disk_busy);
+            let stalled = elapsed - compute;
+            let cost =
+                StepCost { rows: rows as f64, elapsed, compute, stalled, disk_bytes, disk_busy };
+            cost_model.record_step(&cost);
+            cost_model.tokens += 1.0 + (1..rows).map(acceptance).sum::<f64>();
+        }
+        rows
+    }
+
+    #[test]
+    fn a_tree_grows_until_the_cores_take_about_as_long_as_the_disk() {
+        // They do at 39 rows, at 6, and at once.
+        let rows = [settled_rows(7e8, 1e9), settled_rows(7e8, 5e9), settled_rows(0.0, 1e9)];
+        assert!(matches!(rows, [28..=39, 5..=8, 1..=4]), "{rows:?}");
+    }
+
     #[test]
     fn a_row_costs_what_it_adds_in_disk_bytes_or_in_compute() {
         assert_eq!(marginal_cost(0.0, |_| 1e9, |rows| 0.1 + 0.02 * rows), MIN_ROW_COST);
