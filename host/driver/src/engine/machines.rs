@@ -43,7 +43,7 @@ pub(super) enum Message {
     Ready {
         kernels: String,
     },
-    Step(StepInput),
+    Step(Box<StepInput>),
     Packet(Packet),
     /// For each result of a step, the columns of each of a follower's chips.
     Results(Vec<Vec<ResultShard>>),

@@ -52,7 +52,7 @@ impl RemoteChips {
     /// Follower: takes that command. `None` says to shut down.
     pub fn next_step(&mut self) -> Option<StepInput> {
         match self.machines.inbox.pop_front()? {
-            (_, Message::Step(input)) => Some(input),
+            (_, Message::Step(input)) => Some(*input),
             _ => None,
         }
     }
@@ -92,7 +92,7 @@ impl Chips for RemoteChips {
     /// On a follower the other ranks have the step already.
     fn begin_step(&mut self, input: &StepInput) {
         if self.machines.has_followers() {
-            self.machines.broadcast(&Message::Step(input.clone()));
+            self.machines.broadcast(&Message::Step(Box::new(input.clone())));
             self.awaited = Some(Awaited::Results);
         }
     }
