@@ -87,6 +87,7 @@ impl Error {
                 reason:
                     PlanFileErrorKind::OtherFlag { .. }
                     | PlanFileErrorKind::OtherRouting(_)
+                    | PlanFileErrorKind::OtherKvType(_)
                     | PlanFileErrorKind::NoDraft
                     | PlanFileErrorKind::FewerSequences(_),
                 ..

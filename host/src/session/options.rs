@@ -10,9 +10,9 @@ use forebay_shared::plan::ExecutionResidency;
 use super::model::Model;
 
 /// The board and the budgets of a [`Session`](super::Session). No choice here changes a logit,
-/// except those of the board, the matrix engine, the experts' strategy and
-/// [`prefer_cached_experts`](Self::prefer_cached_experts). With float weights on
-/// a matrix engine, the last bits also depend on the chunk and the batch.
+/// except those of the board, the matrix engine, the experts' strategy, [`kv_type`](Self::kv_type)
+/// and [`prefer_cached_experts`](Self::prefer_cached_experts), with which the memory caps do too.
+/// With float weights on a matrix engine, the last bits also depend on the chunk and the batch.
 ///
 /// Sizes are in bytes. What is not chosen follows the machine.
 ///

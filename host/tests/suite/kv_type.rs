@@ -86,7 +86,7 @@ fn a_saved_plan_is_followed_only_with_its_own_type() {
         assert_eq!(followed["kv_type"], ty);
         assert_eq!(followed["tokens"], json(&mut run(&format!("--kv-type {ty}")))["tokens"]);
         let output = run(&format!("{other} --plan saved")).output().unwrap();
-        assert_refused(&output, 1, &["saved", &format!("made with --kv-type {ty}")]);
+        assert_refused(&output, 2, &["saved", &format!("made with --kv-type {ty}")]);
     }
 }
 
