@@ -74,6 +74,7 @@ pub(super) struct ModelFlags {
 
     /// Read fewer experts, and change the answer: a cached expert's score gets a bonus of this many standard deviations [without a value: 0.8]
     #[arg(long, value_name = "STRENGTH", allow_negative_numbers = true, help_heading = "Routing")]
+    #[arg(value_parser = parse_strength)]
     prefer_cached_experts: Option<Option<f32>>,
     /// The experts of each layer that this routing takes to be cached [default: what --memory holds]
     #[arg(long, value_name = "N", requires = "prefer_cached_experts", help_heading = "Routing")]
@@ -100,6 +101,11 @@ enum KvTypeFlag {
     F16,
     #[value(name = "q8_0")]
     Q8_0,
+}
+
+/// The value is optional, so a MODEL right behind the flag is taken for it.
+fn parse_strength(text: &str) -> Result<f32, &'static str> {
+    text.parse().or(Err("it is not a number\nif it is the model, put it before this flag"))
 }
 
 pub(super) fn open_model(model: &Path) -> Result<Model, Error> {

@@ -61,7 +61,11 @@ pub(crate) fn apply(model: &Model, options: &Options) -> Result<Model, Error> {
         return Ok(model.with_routing(Routing::Exact(reason)));
     };
     let capacity = options.assume_cached_experts.map_or_else(|| capacity(model, options), Ok)?;
+    let is_assumed = options.assume_cached_experts.is_some();
     Ok(model.with_routing(match capacity {
+        _ if is_assumed && !(1..experts).contains(&capacity) => {
+            Routing::Exact("--assume-cached-experts names none or all of a layer's experts")
+        }
         0 => Routing::Exact("the memory has no room for a cache of experts"),
         _ if capacity >= experts => Routing::Exact("the memory has room for all experts"),
         _ => Routing::Preferring(Preference { strength, capacity }),

@@ -11,14 +11,18 @@ use super::report::tensor_name;
 use super::{json, table};
 use crate::Error;
 use crate::cli::console::{print, print_json};
+use crate::cli::routing;
 use crate::cli::summary::kv_cache_note;
+use crate::session::preference::{self, Routing};
 
 pub(in crate::cli) fn inspect(path: &Path, as_json: bool, with_tensors: bool) -> Result<(), Error> {
     let (plan, origin) = plan_file::read(path)?;
+    let routing = preference::of_plan(&plan).map(Routing::Preferring);
     if as_json {
         let mut report = json::plan(&plan);
         report["kind"] = json!("plan");
         report["format_version"] = json!(VERSION);
+        report[routing::JSON_KEY] = routing.map(routing::settings_json).into();
         if let Some(Origin { model, checkpoint, board, context, memory_bytes, .. }) = origin {
             let hex = |checksum: u64| format!("{checksum:016x}");
             report["checkpoint"] =
@@ -45,6 +49,7 @@ pub(in crate::cli) fn inspect(path: &Path, as_json: bool, with_tensors: bool) ->
             Size(memory_bytes)
         ))?;
     }
+    routing.iter().try_for_each(|routing| print(format_args!("routing {routing}\n")))?;
     print(table::tiers(&plan))?;
     for part in plan.residency.placements().filter(|_| with_tensors) {
         let tier = table::tier_name(part.tier);

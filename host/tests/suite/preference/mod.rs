@@ -181,7 +181,10 @@ fn a_plan_is_followed_only_with_its_own_routing() {
     let refused = |flags, words: &[&str]| {
         assert_refused(&forebay("run", model.path(), &follow(flags)).output().unwrap(), 2, words)
     };
-    save(PREFER);
+    let made = save(PREFER);
+    assert_eq!(json(&mut forebay("inspect", &path, ""))[KEY], made[KEY]);
+    let shown = String::from_utf8(forebay("inspect", &path, "").output().unwrap().stdout).unwrap();
+    assert!(shown.contains("prefers cached experts, by 2 in a modelled cache of 4"), "{shown}");
     let planned = run(model.path(), &follow("--prefer-cached-experts 2"));
     let direct = run(model.path(), &format!("--tokens 5,9 -n 20 {PAGED} {PREFER}"));
     assert_eq!(planned["tokens"], direct["tokens"]);
@@ -201,8 +204,18 @@ fn a_preference_that_can_do_nothing_says_why_and_a_bad_one_is_refused() {
         assert!(report[KEY]["reason"].as_str().unwrap().contains(reason), "{report}");
     }
     let model = Fixture::named("granite-moe").safetensors().unwrap();
+    for assumed in [0, 5] {
+        let report = run(model.path(), &format!("{flags} --assume-cached-experts {assumed}"));
+        assert!(report[KEY]["reason"].as_str().unwrap().contains("--assume"), "{report}");
+    }
     for strength in ["-1", "nan", "inf", "much"] {
         let output = forebay("run", model.path(), &format!("{flags} {strength}")).output().unwrap();
         assert_refused(&output, 2, &["--prefer-cached-experts"]);
     }
+}
+
+#[test]
+fn a_model_that_is_taken_for_the_strength_gets_advice() {
+    let mut command = forebay("run", "--prefer-cached-experts", "model.gguf --tokens 1");
+    assert_refused(&command.output().unwrap(), 2, &["model.gguf", "put it before this flag"]);
 }
