@@ -1,4 +1,5 @@
-//! Memory cgroups, v1 or v2: children of the one that this process is in, removed when dropped.
+//! Cgroups that limit memory and reads, v1 or v2: children of the one that this process is in,
+//! removed when dropped.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -7,6 +8,8 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+
+use super::disk;
 
 const MOUNT: &str = "/sys/fs/cgroup";
 const ADVICE: &str = "cannot make a memory cgroup; run as root, or on cgroup v2 as \
@@ -47,7 +50,7 @@ pub struct Cgroups {
 impl Cgroups {
     pub fn open() -> Result<Self> {
         let membership = fs::read_to_string("/proc/self/cgroup").context(ADVICE)?;
-        let (folder, is_v1) = own_folder(&membership).context(ADVICE)?;
+        let (folder, is_v1) = own_folder(&membership, "memory").context(ADVICE)?;
         let interface = if is_v1 { &V1 } else { &V2 };
         // A container may mount its own cgroup as the root.
         let folder =
@@ -68,7 +71,7 @@ impl Cgroups {
     pub fn limited_to(&self, bytes: u64) -> Result<Cgroup<'_>> {
         let folder = self.folder.join(format!("forebay-bench-{}", process::id()));
         fs::create_dir(&folder).context(ADVICE)?;
-        let cgroup = Cgroup { folder, interface: self.interface };
+        let cgroup = Cgroup { folder, interface: self.interface, blkio: None };
         fs::write(cgroup.folder.join(self.interface.limit), bytes.to_string()).context(ADVICE)?;
         // A kernel without swap has no such file.
         let no_swap = cgroup.folder.join(self.interface.no_swap);
@@ -82,7 +85,7 @@ impl Cgroups {
 impl Drop for Cgroups {
     fn drop(&mut self) {
         if let Some(shelter) = &self.shelter {
-            let _ = fs::write(self.folder.join("cgroup.subtree_control"), "-memory");
+            let _ = fs::write(self.folder.join("cgroup.subtree_control"), "-memory -io");
             let _ = fs::write(self.folder.join("cgroup.procs"), "0");
             remove(shelter);
         }
@@ -92,13 +95,41 @@ impl Drop for Cgroups {
 pub struct Cgroup<'a> {
     folder: PathBuf,
     interface: &'a Interface,
+    /// In v1, reads are limited in a hierarchy of their own.
+    blkio: Option<PathBuf>,
 }
 
 impl Cgroup<'_> {
+    /// Holds reads from the disk under `file` to so many MB/s. The kernel adds no latency, and
+    /// allows a short burst after a pause.
+    pub fn reading(mut self, file: &Path, megabytes_per_second: Option<u64>) -> Result<Self> {
+        const ADVICE: &str = "cannot limit a cgroup's reads; that needs the io controller";
+        let Some(rate) = megabytes_per_second.map(|it| it * 1_000_000) else { return Ok(self) };
+        let disk = disk::device_number(file)?;
+        let membership = fs::read_to_string("/proc/self/cgroup")?;
+        let (file, rule) = match own_folder(&membership, "blkio").context(ADVICE)? {
+            (parent, true) => {
+                let folder = parent.join(format!("forebay-bench-{}", process::id()));
+                fs::create_dir(&folder).context(ADVICE)?;
+                let folder = self.blkio.insert(folder);
+                (folder.join("blkio.throttle.read_bps_device"), format!("{disk} {rate}"))
+            }
+            (_, false) => {
+                let controllers = self.folder.with_file_name("cgroup.subtree_control");
+                fs::write(controllers, "+io").context(ADVICE)?;
+                (self.folder.join("io.max"), format!("{disk} rbps={rate}"))
+            }
+        };
+        fs::write(file, rule).context(ADVICE)?;
+        Ok(self)
+    }
+
     /// The same program and arguments, inside this cgroup from its first instruction.
     pub fn enclose(&self, command: &Command) -> Command {
         let mut shell = Command::new("sh");
-        shell.args(["-c", r#"echo $$ > "$0" && exec "$@""#]).arg(self.folder.join("cgroup.procs"));
+        shell.args(["-c", r#"echo $$ > "$0" && echo $$ > "$1" && shift && exec "$@""#]);
+        let folders = [&self.folder, self.blkio.as_ref().unwrap_or(&self.folder)];
+        shell.args(folders.map(|folder| folder.join("cgroup.procs")));
         shell.arg(command.get_program()).args(command.get_args());
         shell
     }
@@ -132,6 +163,7 @@ impl Cgroup<'_> {
 impl Drop for Cgroup<'_> {
     fn drop(&mut self) {
         remove(&self.folder);
+        self.blkio.iter().for_each(|folder| remove(folder));
     }
 }
 
@@ -146,8 +178,8 @@ fn remove(folder: &Path) {
     eprintln!("warning: could not remove {}", folder.display());
 }
 
-/// The folder of the memory cgroup that `/proc/self/cgroup` names, and whether it is v1.
-fn own_folder(membership: &str) -> Option<(PathBuf, bool)> {
+/// The folder of the cgroup for `controller` that `/proc/self/cgroup` names, and whether it is v1.
+fn own_folder(membership: &str, controller: &str) -> Option<(PathBuf, bool)> {
     let path_of = |controller: &str| {
         membership.lines().find_map(|line| {
             let (controllers, path) = line.split_once(':')?.1.split_once(":/")?;
@@ -155,7 +187,7 @@ fn own_folder(membership: &str) -> Option<(PathBuf, bool)> {
             controllers.split(',').any(|name| name == controller).then_some(folder)
         })
     };
-    path_of("memory").map(|folder| (folder, true)).or_else(|| Some((path_of("")?, false)))
+    path_of(controller).map(|folder| (folder, true)).or_else(|| Some((path_of("")?, false)))
 }
 
 #[cfg(test)]
@@ -165,7 +197,7 @@ mod tests {
     #[test]
     fn the_v1_memory_controller_wins_over_the_unified_tree() {
         let hybrid = "5:cpu,cpuacct:/a\n4:memory:/b/c\n0::/d\n";
-        assert_eq!(own_folder(hybrid), Some(("/sys/fs/cgroup/memory/b/c".into(), true)));
-        assert_eq!(own_folder("0::/d\n"), Some(("/sys/fs/cgroup/d".into(), false)));
+        assert_eq!(own_folder(hybrid, "memory"), Some(("/sys/fs/cgroup/memory/b/c".into(), true)));
+        assert_eq!(own_folder("0::/d\n", "memory"), Some(("/sys/fs/cgroup/d".into(), false)));
     }
 }

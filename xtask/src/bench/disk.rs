@@ -1,15 +1,19 @@
 //! The disk under a checkpoint: how fast it reads, and making sure that reads reach it.
 
 use std::fs::{self, File};
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Instant;
 use std::{io, thread};
 
 use anyhow::{Context, Result};
 use memmap2::{Advice, MmapMut};
 use nix::fcntl::{OFlag, PosixFadviseAdvice, posix_fadvise};
+use nix::sys::stat::{major, minor};
+
+use super::table::MIB;
 
 /// The size of each read, and how many are in flight.
 const PATTERNS: [(usize, usize); 3] = [(1 << 20, 4), (1 << 20, 16), (4 << 20, 4)];
@@ -27,27 +31,83 @@ pub fn evict(path: &Path) -> Result<()> {
     Ok(posix_fadvise(&file, 0, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED)?)
 }
 
+/// Half of a file's size, in whole MiB.
+pub fn half_of(file: &Path) -> Result<u64> {
+    Ok(file.metadata()?.len() / 2 / MIB)
+}
+
+/// `MAJOR:MINOR` of the whole disk under `file`: a cgroup cannot limit a partition.
+pub fn device_number(file: &Path) -> Result<String> {
+    let device = file.metadata()?.dev();
+    let folder = Path::new("/sys/dev/block").join(format!("{}:{}", major(device), minor(device)));
+    let number = folder.join(if folder.join("partition").exists() { "../dev" } else { "dev" });
+    let no_disk = || format!("{} is not on a block device", file.display());
+    Ok(fs::read_to_string(number).with_context(no_disk)?.trim().into())
+}
+
 /// The bytes a second of direct reads of `path`, by the best of a few patterns.
 pub fn direct_read_speed(path: &Path) -> Result<f64> {
+    Ok(best_pattern(&open_direct(path)?)?.0)
+}
+
+/// Reads `path` as fast as it can while `work` runs. Gives the outcome of that, and the bytes a
+/// second of the reads in its last `seconds`.
+pub fn read_speed_beside<T>(
+    path: &Path,
+    work: impl FnOnce() -> Result<T>,
+    seconds: impl FnOnce(&T) -> f64,
+) -> Result<(T, f64)> {
+    let file = open_direct(path)?;
+    let (_, (read_bytes, in_flight)) = best_pattern(&file)?;
+    let reads = file.metadata()?.len().min(MAX_BYTES) / read_bytes as u64;
+    let is_over = AtomicBool::new(false);
+    let starts = Mutex::new(Vec::new());
+    let offset = |read| {
+        starts.lock().expect("a reader does not panic").push(Instant::now());
+        (!is_over.load(Ordering::Relaxed)).then_some(read % reads.max(1) * read_bytes as u64)
+    };
+    let (outcome, end) = thread::scope(|scope| {
+        let readers = scope.spawn(|| time_reads(&file, read_bytes, in_flight, &offset));
+        let outcome = work().map(|outcome| (outcome, Instant::now()));
+        is_over.store(true, Ordering::Relaxed);
+        readers.join().expect("a reader does not panic")?;
+        outcome
+    })?;
+    let seconds = seconds(&outcome);
+    let counts = |start: &&Instant| **start < end && (end - **start).as_secs_f64() < seconds;
+    let reads = starts.into_inner()?.iter().filter(counts).count();
+    Ok((outcome, (reads * read_bytes) as f64 / seconds))
+}
+
+fn open_direct(path: &Path) -> Result<File> {
     let file = File::options().read(true).custom_flags(OFlag::O_DIRECT.bits()).open(path);
-    let file = file.with_context(|| format!("cannot open {} for direct reads", path.display()))?;
-    PATTERNS.iter().try_fold(0.0, |best: f64, &(read_bytes, in_flight)| {
-        Ok(best.max(time_reads(&file, read_bytes, in_flight)?))
+    file.with_context(|| format!("cannot open {} for direct reads", path.display()))
+}
+
+/// The fastest of [`PATTERNS`], after its bytes a second.
+fn best_pattern(file: &File) -> Result<(f64, (usize, usize))> {
+    let length = file.metadata()?.len().min(MAX_BYTES);
+    PATTERNS.into_iter().try_fold((0.0, PATTERNS[0]), |best, (read_bytes, in_flight)| {
+        let offset = |read| Some(read * read_bytes as u64).filter(|&offset| offset < length);
+        let speed = time_reads(file, read_bytes, in_flight, &offset)?;
+        Ok(if speed > best.0 { (speed, (read_bytes, in_flight)) } else { best })
     })
 }
 
-fn time_reads(file: &File, read_bytes: usize, in_flight: usize) -> io::Result<f64> {
-    let length = file.metadata()?.len().min(MAX_BYTES);
+/// `offset` says where the read of each number starts, or that there are no more.
+fn time_reads(
+    file: &File,
+    read_bytes: usize,
+    in_flight: usize,
+    offset: &(dyn Fn(u64) -> Option<u64> + Sync),
+) -> io::Result<f64> {
     let next = AtomicU64::new(0);
     let read_share = |buffer: &mut [u8]| {
         let mut bytes = 0;
-        loop {
-            let offset = next.fetch_add(read_bytes as u64, Ordering::Relaxed);
-            if offset >= length {
-                return Ok(bytes);
-            }
+        while let Some(offset) = offset(next.fetch_add(1, Ordering::Relaxed)) {
             bytes += file.read_at(buffer, offset)?;
         }
+        Ok(bytes)
     };
 
     // Reads into huge pages can be twice as fast. They are filled, so that no page fault is timed.

@@ -79,6 +79,7 @@ pub struct Report {
     pub weight_bytes: u64,
     pub pinned_bytes: u64,
     pub disk_bytes_per_token: u64,
+    pub spilled_bytes: u64,
     pub expert_cache_capacity: u64,
     #[serde(flatten)]
     pub tiers: Tiers,

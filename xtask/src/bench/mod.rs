@@ -11,7 +11,9 @@ mod experts;
 mod flags;
 mod forebay;
 mod giant;
+mod headline;
 mod kernels;
+mod moe;
 mod pack;
 mod peers;
 mod perplexity;
@@ -32,6 +34,10 @@ use crate::process;
 
 #[derive(Debug, clap::Subcommand)]
 pub enum Bench {
+    /// 4-bit models in half of their size, on this disk and a slower one, beside both llama.cpps
+    Headline(headline::Args),
+    /// A mixture of experts under a cap: its limit, --prefer-cached-experts and --kv-type
+    Moe(moe::Args),
     /// Decode and prompt speed beside llama.cpp, with all the weights in memory
     Resident(resident::Args),
     /// The machine's roofline, and GEMM and GEMV beside a BLAS and llama.cpp
@@ -71,6 +77,8 @@ pub enum Bench {
 impl Bench {
     pub fn run(&self) -> anyhow::Result<()> {
         match self {
+            Self::Headline(args) => headline::run(args),
+            Self::Moe(args) => moe::run(args),
             Self::Resident(args) => resident::run(args),
             Self::Kernels(args) => kernels::run(args),
             Self::Engine(args) => engine::run(args),
@@ -105,6 +113,8 @@ mod tests {
             "bench speculation --cap 64 --rounds 1",
             "bench serve --cap 64",
             "bench stream --rounds 1",
+            "bench headline --rounds 1 --threads 1 --disk-limit 500",
+            "bench moe --text file --rounds 1 --threads 1 --disk-limit 500",
             "bench kernels --threads 1",
             "bench engine --rounds 1 --threads 1 --forebay binary",
             "bench giant --forebay binary",

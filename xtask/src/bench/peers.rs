@@ -132,12 +132,13 @@ fn complete(command: &mut Command) -> Result<()> {
     process::run(command)?.check().map(|_| ())
 }
 
-/// The tokens a second of the decoding that a `llama-completion --perf` logged.
-pub fn completion_speed(finished: &Finished) -> Result<f64> {
-    let mut lines = finished.check()?.stderr.lines();
-    let line = lines.find(|line| line.contains(" eval time") && !line.contains("prompt"));
-    let speed = line.and_then(|line| line.split(" tokens per second").next()?.rsplit(' ').next());
-    Ok(speed.context("llama-completion logged no time for its decoding")?.parse()?)
+/// The tokens a second of the prompt and of the decoding, as llama.cpp logs them when it ends.
+pub fn logged_speeds(finished: &Finished) -> Result<[f64; 2]> {
+    let lines = finished.check()?.stderr.lines().filter(|line| line.contains(" eval time"));
+    let speed =
+        |line: &str| line.split(" tokens per second").next()?.rsplit(' ').next()?.parse().ok();
+    let speeds: Vec<f64> = lines.filter_map(speed).collect();
+    speeds.try_into().ok().context("the peer logged no times for its prompt and its decoding")
 }
 
 /// The tokens a second that a `llama-bench` of one test printed.

@@ -44,8 +44,7 @@ pub fn run(args: &Args) -> Result<()> {
     let (forebay, model) = args.forebay.prepare()?;
     let cgroups = Cgroups::open()?;
     let folder = tempfile::tempdir()?;
-    let capped =
-        Capped { forebay: &forebay, cgroups: &cgroups, model: &model.folder, mib: args.cap.mib };
+    let capped = Capped::new(&forebay, &cgroups, &model.folder, args.cap.mib);
     let input = folder.path().join("in.jsonl");
     let output = folder.path().join("out.jsonl");
     fs::write(

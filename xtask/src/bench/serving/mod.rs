@@ -41,15 +41,21 @@ const PROMPTS: [(&str, &str); 8] = [
 ];
 
 /// A model under a cap, which both `--memory` and a cgroup hold it to.
-struct Capped<'a> {
-    forebay: &'a Forebay,
-    cgroups: &'a Cgroups,
-    model: &'a Path,
-    mib: u64,
+pub struct Capped<'a> {
+    pub forebay: &'a Forebay,
+    pub cgroups: &'a Cgroups,
+    pub model: &'a Path,
+    pub mib: u64,
+    /// The disk's MB/s.
+    pub disk_limit: Option<u64>,
 }
 
-impl Capped<'_> {
-    fn command(&self, verb: &str) -> Command {
+impl<'a> Capped<'a> {
+    pub fn new(forebay: &'a Forebay, cgroups: &'a Cgroups, model: &'a Path, mib: u64) -> Self {
+        Self { forebay, cgroups, model, mib, disk_limit: None }
+    }
+
+    pub fn command(&self, verb: &str) -> Command {
         let mut command = Command::new(&self.forebay.binary);
         command.arg(verb).arg(self.model).arg("--json");
         command.args([
@@ -62,10 +68,10 @@ impl Capped<'_> {
     /// An empty cgroup, with the model out of the page cache.
     fn cgroup(&self) -> Result<Cgroup<'_>> {
         disk::evict(self.model)?;
-        self.cgroups.limited_to(self.mib * MIB)
+        self.cgroups.limited_to(self.mib * MIB)?.reading(self.model, self.disk_limit)
     }
 
-    fn report<T: DeserializeOwned>(&self, command: &Command) -> Result<T> {
+    pub fn report<T: DeserializeOwned>(&self, command: &Command) -> Result<T> {
         let cgroup = self.cgroup()?;
         process::run(&mut cgroup.enclose(command))?.json()
     }

@@ -75,8 +75,7 @@ pub fn run(args: &Args) -> Result<()> {
     args.peers.require_python(&["openai"])?;
     let (forebay, model) = args.forebay.prepare()?;
     let cgroups = Cgroups::open()?;
-    let capped =
-        Capped { forebay: &forebay, cgroups: &cgroups, model: &model.folder, mib: args.cap.mib };
+    let capped = Capped::new(&forebay, &cgroups, &model.folder, args.cap.mib);
     {
         let cgroup = capped.cgroup()?;
         let server =

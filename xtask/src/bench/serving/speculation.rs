@@ -9,11 +9,13 @@ use serde::Deserialize;
 use super::{Capped, PROMPTS};
 use crate::bench::cgroup::Cgroups;
 use crate::bench::flags::{CapFlag, RoundsFlag};
-use crate::bench::forebay::{ForebayFlags, Model};
+use crate::bench::forebay::{Forebay, ForebayFlags, Model};
 use crate::bench::peers::Peers;
 use crate::bench::samples::Samples;
 use crate::bench::tuned::Tuned;
 use crate::bench::{disk, process, table};
+
+const WAYS: [&str; 4] = ["plain", "default", "draft", "baseline"];
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -23,6 +25,15 @@ pub struct Args {
     peers: Peers,
     #[command(flatten)]
     cap: CapFlag,
+    /// A GGUF type, such as Q4_K_M [default: the model's own files]
+    #[arg(long, value_name = "TYPE")]
+    weights: Option<String>,
+    /// Hold the disk to so many MB/s
+    #[arg(long, value_name = "MB")]
+    disk_limit: Option<u64>,
+    /// Another build of Forebay, which also runs with the draft
+    #[arg(long, value_name = "PATH", conflicts_with = "no_draft")]
+    baseline: Option<PathBuf>,
     /// The hub name or folder of the draft, which is quantized to Q4_K_M
     #[arg(long, default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
     draft: String,
@@ -63,8 +74,8 @@ struct Way {
 struct Row {
     name: &'static str,
     prompt: &'static str,
-    /// Plain, default and draft.
-    ways: [Way; 3],
+    /// In the order of [`WAYS`].
+    ways: [Way; 4],
 }
 
 pub fn run(args: &Args) -> Result<()> {
@@ -73,34 +84,30 @@ pub fn run(args: &Args) -> Result<()> {
         .then(|| args.peers.gguf(&forebay.fetch(&args.draft)?, "Q4_K_M"))
         .transpose()?;
     let cgroups = Cgroups::open()?;
-    let capped =
-        Capped { forebay: &forebay, cgroups: &cgroups, model: &model.folder, mib: args.cap.mib };
+    let gguf = args.weights.as_ref().map(|kind| args.peers.gguf(&model, kind)).transpose()?;
+    let weights = gguf.as_ref().unwrap_or(&model.folder);
+    let capped = Capped::new(&forebay, &cgroups, weights, args.cap.mib);
+    let capped = Capped { disk_limit: args.disk_limit, ..capped };
+    let baseline = args.baseline.clone().map(|binary| Forebay { binary, ..forebay });
     let peer = draft.as_deref().filter(|_| !args.no_peer);
     let mut peer = peer.map(|draft| Peer::new(args, &model, draft, forebay.threads)).transpose()?;
 
     let chosen = PROMPTS.into_iter().filter(|(name, _)| args.prompts.iter().any(|it| it == name));
     let mut rows: Vec<_> =
         chosen.map(|(name, prompt)| Row { name, prompt, ways: Default::default() }).collect();
-    let flags = [
-        Some("--no-speculation".to_owned()),
-        None,
-        draft.as_ref().map(|it| format!("--draft={}", it.display())),
-    ];
-    let ways = if args.no_draft { 2 } else { 3 };
+    let mut ways = vec![(&forebay, Some("--no-speculation".to_owned())), (&forebay, None)];
+    if let Some(draft) = &draft {
+        let builds = [&forebay].into_iter().chain(&baseline);
+        ways.extend(builds.map(|build| (build, Some(format!("--draft={}", draft.display())))));
+    }
     for round in 0..usize::from(args.rounds.count) {
         for (index, row) in rows.iter_mut().enumerate() {
-            for way in (0..ways).map(|turn| (turn + round + index) % ways) {
-                let mut command = capped.command("run");
-                command
-                    .args(["--prompt", row.prompt, "-n", &args.tokens.to_string()])
-                    .args(&flags[way]);
+            for way in (0..ways.len()).map(|turn| (turn + round + index) % ways.len()) {
+                let (forebay, flag) = &ways[way];
+                let mut command = Capped { forebay, ..capped }.command("run");
+                command.args(["--prompt", row.prompt, "-n", &args.tokens.to_string()]).args(flag);
                 let report: Report = capped.report(&command)?;
-                eprintln!(
-                    "{} {}: {:.2}",
-                    row.name,
-                    ["plain", "default", "draft"][way],
-                    report.decode_tokens_per_second
-                );
+                eprintln!("{} {}: {:.2}", row.name, WAYS[way], report.decode_tokens_per_second);
                 let mut others = row.ways.iter().filter_map(|way| way.last.as_ref());
                 ensure!(
                     others.all(|other| other.tokens == report.tokens),
@@ -137,7 +144,7 @@ impl Way {
 }
 
 fn print_default(rows: &[Row]) {
-    let line = |Row { name, ways: [plain, default, _], .. }: &Row| {
+    let line = |Row { name, ways: [plain, default, ..], .. }: &Row| {
         let [.., plain_mib] = plain.counts();
         let [accepted, per_step, mib] = default.counts();
         let speeds = [plain, default].map(|way| format!("{:.2}", way.speeds));
@@ -151,14 +158,23 @@ fn print_default(rows: &[Row]) {
 }
 
 fn print_draft(rows: &[Row], peer: Option<&Peer>) {
-    let line = |(index, Row { name, ways: [plain, _, draft], .. }): (usize, &Row)| {
+    let line = |(index, Row { name, ways: [plain, _, draft, baseline], .. }): (usize, &Row)| {
         let [accepted, per_step, _] = draft.counts();
         let ratio = draft.speeds.ratio_to(&plain.speeds);
         let llama = peer.map_or("-".into(), |peer| peer.rows[index].summary());
-        [name.to_string(), format!("{:.2}", draft.speeds), ratio, accepted, per_step, llama]
+        let to_baseline = draft.speeds.ratio_to(&baseline.speeds);
+        let speeds = format!("{:.2}", draft.speeds);
+        [name.to_string(), speeds, ratio, to_baseline, accepted, per_step, llama]
     };
-    let header =
-        ["prompt", "draft", "to plain", "accepted", "tokens a step", "llama.cpp, same draft"];
+    let header = [
+        "prompt",
+        "draft",
+        "to plain",
+        "to the baseline",
+        "accepted",
+        "tokens a step",
+        "llama.cpp, same draft",
+    ];
     println!("{}", table::markdown(header, rows.iter().enumerate().map(line)));
 
     let seconds = |way: usize| -> f64 {
@@ -199,7 +215,7 @@ impl<'a> Peer<'a> {
             .to_owned();
         Ok(Self {
             args,
-            gguf: args.peers.gguf(model, "BF16")?,
+            gguf: args.peers.gguf(model, args.weights.as_deref().unwrap_or("BF16"))?,
             draft,
             threads,
             system,

@@ -13,7 +13,7 @@ use super::cgroup::Cgroups;
 use super::disk;
 use super::flags::RoundsFlag;
 use super::forebay::{Forebay, ForebayFlags, Model, Prompt, Report, Workload};
-use super::peers::{Peers, completion_speed, llama_speed};
+use super::peers::{Peers, llama_speed, logged_speeds};
 use super::process::{self, Finished};
 use super::table::{MIB, mebibytes};
 use super::tuned::Tuned;
@@ -199,11 +199,8 @@ impl Arena<'_> {
                 "-n {tokens} -c {CONTEXT} -b 32 -ub 32 {greedy} --perf --no-warmup -fit off {flags}"
             );
             command.arg("-m").arg(gguf).args(["-p", self.prompt]).args(flags.split(' '));
-            return self
-                .run_peer(&command, gguf, cap_bytes)?
-                .as_ref()
-                .map(completion_speed)
-                .transpose();
+            let finished = self.run_peer(&command, gguf, cap_bytes)?;
+            return finished.map(|it| logged_speeds(&it).map(|[_, decode]| decode)).transpose();
         }
         let flags = format!("-p 0 -n {} -b 32 -ub 32 {flags}", self.args.peer_tokens);
         let command = self.args.peers.llama_bench(gguf, &flags)?;
