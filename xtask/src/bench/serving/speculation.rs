@@ -15,6 +15,13 @@ use crate::bench::samples::Samples;
 use crate::bench::tuned::Tuned;
 use crate::bench::{disk, process, table};
 
+/// Prose and code that no constant of the proposer was tuned on. Keep it so.
+const HELD_OUT: [(&str, &str); 4] = [
+    ("fable", "Tell a fable about a heron who lends money to the frogs."),
+    ("advice", "My sister is nervous about her first week as a nurse. What should I say to her?"),
+    ("essay", "Discuss whether cities should close their centres to cars."),
+    ("parser", "Write a JavaScript function that splits a line of CSV, with quoted fields."),
+];
 const WAYS: [&str; 4] = ["plain", "default", "draft", "baseline"];
 
 #[derive(Debug, clap::Args)]
@@ -42,7 +49,7 @@ pub struct Args {
     no_draft: bool,
     /// The prompts, by name
     #[arg(long, value_delimiter = ',', default_value = "story,explain,code,maths,summary,edit")]
-    #[arg(value_parser = PROMPTS.map(|(name, _)| name))]
+    #[arg(value_parser = Vec::from_iter(prompts().map(|(name, _)| name)))]
     prompts: Vec<String>,
     /// The most tokens of each answer
     #[arg(long, default_value_t = 64)]
@@ -78,6 +85,10 @@ struct Row {
     ways: [Way; 4],
 }
 
+fn prompts() -> impl Iterator<Item = (&'static str, &'static str)> {
+    PROMPTS.into_iter().chain(HELD_OUT)
+}
+
 pub fn run(args: &Args) -> Result<()> {
     let (forebay, model) = args.forebay.prepare()?;
     let draft = (!args.no_draft)
@@ -92,7 +103,7 @@ pub fn run(args: &Args) -> Result<()> {
     let peer = draft.as_deref().filter(|_| !args.no_peer);
     let mut peer = peer.map(|draft| Peer::new(args, &model, draft, forebay.threads)).transpose()?;
 
-    let chosen = PROMPTS.into_iter().filter(|(name, _)| args.prompts.iter().any(|it| it == name));
+    let chosen = prompts().filter(|(name, _)| args.prompts.iter().any(|it| it == name));
     let mut rows: Vec<_> =
         chosen.map(|(name, prompt)| Row { name, prompt, ways: Default::default() }).collect();
     let mut ways = vec![(&forebay, Some("--no-speculation".to_owned())), (&forebay, None)];
