@@ -25,7 +25,7 @@ const CONTENDED_SHARES: (f64, f64) = (0.1, 0.5);
 const MIN_TELLING_STALL: f64 = 0.1;
 /// That bound, as a share of its compute time.
 const HIDDEN_PAGING_SHARE: f64 = 0.75;
-/// The prior slope counts as this much variance of the rows: two steps that differ by two.
+/// The prior slope counts as at least this much variance of the rows: two steps that differ by two.
 const PRIOR_VARIANCE: f64 = 2.0;
 /// The share of a one-row step's compute time that one more row adds, until that is measured.
 const PRIOR_COMPUTE_SHARE: f64 = 0.2;
@@ -88,7 +88,10 @@ impl LinearFit {
         let prior = prior_share * mean_cost / (1.0 + prior_share * (mean_rows - 1.0));
         let variance = self.rows_squared - mean_rows * self.rows;
         let covariance = self.rows_times_cost - mean_rows * self.cost;
-        ((covariance + prior * PRIOR_VARIANCE) / (variance + PRIOR_VARIANCE)).max(0.0)
+        // A step's noise grows with its rows. A slope that it inflates keeps the trees too small to
+        // correct it.
+        let prior_variance = PRIOR_VARIANCE * (mean_rows - 1.0).max(1.0).powi(2);
+        ((covariance + prior * prior_variance) / (variance + prior_variance)).max(0.0)
     }
 }
 
@@ -250,6 +253,16 @@ mod tests {
         assert!(cost(3) < 0.015);
         assert!((0.04..0.07).contains(&cost(9)));
         assert!((cost(30) - 0.1).abs() < 0.01);
+    }
+
+    #[test]
+    fn one_slow_step_does_not_inflate_the_cost_of_a_row() {
+        // A row takes 0.02 s, and something else has the cores during the last step.
+        let mut fit = LinearFit::default();
+        for (rows, seconds) in [(7.0, 0.22), (8.0, 0.24), (9.0, 0.55)] {
+            fit.record(rows, seconds);
+        }
+        assert!(fit.slope(PRIOR_COMPUTE_SHARE) < 0.035);
     }
 
     #[test]
