@@ -111,7 +111,7 @@ macro_rules! setters {
 
 impl Options {
     /// The recommended strength of [`prefer_cached_experts`](Self::prefer_cached_experts).
-    pub const RECOMMENDED_PREFERENCE: f32 = 0.8;
+    pub const RECOMMENDED_PREFERENCE: f32 = 0.6;
 
     /// The board, by a name that `forebay devices` lists. `native` runs on threads of this process.
     pub fn board(self, board: impl Into<String>) -> Self {
@@ -157,8 +157,8 @@ impl Options {
         /// stays in memory.
         draft: Model,
         /// Cache-aware routing, which reads fewer of a [`Model`]'s experts and changes its answers.
-        /// A cached expert's score gets a bonus of this many standard deviations, for the choice
-        /// only. [`RECOMMENDED_PREFERENCE`](Self::RECOMMENDED_PREFERENCE) is a good one.
+        /// A cached expert replaces a missing one if that loses less than this share of the mean
+        /// routing weight. [`RECOMMENDED_PREFERENCE`](Self::RECOMMENDED_PREFERENCE) is a good one.
         prefer_cached_experts: f32,
         /// The experts of each layer that cache-aware routing takes to be cached. By default that
         /// follows from [`memory`](Self::memory), and so the answers do too.

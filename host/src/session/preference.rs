@@ -16,7 +16,7 @@ use crate::error::Error;
 
 /// One part in this many of the memory is taken to hold the KV cache, buffers and the processes.
 const OVERHEAD_SHARE: u64 = 8;
-/// No score is this many standard deviations from another, so a larger bonus does no more.
+/// No expert that can be replaced weighs this many times the mean, so a larger limit does no more.
 const MAX_STRENGTH: f32 = 100.0;
 
 /// What has become of the option for one model.

@@ -443,14 +443,14 @@ operations! {
         pub out: View,
     }
 
-    /// Cache-aware routing: a [`Route`] whose ranks get a bonus for the experts that the sequence's
-    /// model of the expert cache holds. Step rows advance that model; prefetch rows only read it.
+    /// Cache-aware routing: a [`Route`] in which experts that the sequence's model of the expert
+    /// cache holds replace missing ones. Step rows advance that model; prefetch rows only read it.
     CacheAwareRoute = 80 {
-        /// The operands and the rule. Groups and weights follow from the scores without the bonus.
+        /// The operands and the rule. Groups and the weights' divisor are those of plain top-k.
         pub route: Route,
         /// Each sequence's [`ModelledExpert`](super::ModelledExpert)s.
         pub state: PageSetId,
-        /// The bonus, in standard deviations of the row's ranks.
+        /// A replacement must lose less than this, in units of the mean score of the row's top-k.
         pub strength: f32,
         /// The most experts that the model holds.
         pub capacity: u32,

@@ -8,10 +8,13 @@ use forebay_shared::program::{
 
 use super::ir::{Graph, PageSet, PageSetKind, Weight};
 
+/// The strength rises over the first layers, one in this many, where a replacement costs most.
+const RAMP_SHARE: usize = 5;
+
 /// The settings of cache-aware routing. With a sequence's tokens, they decide its choices.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Preference {
-    /// The bonus of a cached expert, in standard deviations of the row's scores.
+    /// The routing weight that replacing a missing expert may lose, as a share of the mean weight.
     pub strength: f32,
     /// The experts of each layer that the model of the cache holds.
     pub capacity: u32,
@@ -20,11 +23,17 @@ pub struct Preference {
 impl Preference {
     /// That of a graph's or a program's operations, if they have one.
     pub fn of(ops: impl IntoIterator<Item = Op>) -> Option<Self> {
-        ops.into_iter().find_map(|op| match op {
+        let layers = ops.into_iter().filter_map(|op| match op {
             Op::CacheAwareRoute(op) => Some(Self { strength: op.strength, capacity: op.capacity }),
             _ => None,
-        })
+        });
+        layers.max_by(|a, b| a.strength.total_cmp(&b.strength))
     }
+}
+
+/// The share of the strength that a layer gets. The last always gets all of it.
+fn ramp(layer: usize, layers: usize) -> f32 {
+    ((layer + 1) as f32 / layers.div_ceil(RAMP_SHARE) as f32).min(1.0)
 }
 
 impl Graph {
@@ -53,10 +62,12 @@ impl Graph {
         });
         let layer_of: BTreeMap<BufferId, WeightId> = announced.collect();
         let routes = self.ops.iter().filter_map(|op| self.preferable(op));
-        let mut states = BTreeMap::new();
-        for route in routes.collect::<Vec<_>>() {
-            let Some(&layer) = layer_of.get(&route.out.buffer) else { continue };
-            states.insert(layer, PageSetId(self.page_sets.len() as u32));
+        let layers: Vec<_> =
+            routes.filter_map(|route| Some((*layer_of.get(&route.out.buffer)?, route))).collect();
+        let mut settings = BTreeMap::new();
+        for (depth, &(layer, route)) in layers.iter().enumerate() {
+            let state = PageSetId(self.page_sets.len() as u32);
+            settings.insert(layer, (state, strength * ramp(depth, layers.len())));
             self.page_sets.push(PageSet {
                 name: format!("{}.cache_model", self.values[route.out.buffer.index()].name),
                 page_bytes: route.logits.width * size_of::<ModelledExpert>() as u32,
@@ -65,7 +76,8 @@ impl Graph {
         }
         for op in &mut self.ops {
             if let Op::Route(route) = *op
-                && let Some(&state) = layer_of.get(&route.out.buffer).and_then(|it| states.get(it))
+                && let Some(layer) = layer_of.get(&route.out.buffer)
+                && let Some(&(state, strength)) = settings.get(layer)
             {
                 *op = CacheAwareRoute { route, state, strength, capacity }.into();
             }
@@ -79,5 +91,16 @@ impl Graph {
         let top_k = (route.out.width / Choice::WORDS) as usize;
         let sees_every_token = self.values[route.logits.buffer.index()].rows == Rows::STEP;
         (sees_every_token && top_k > CacheAwareRoute::KEPT).then_some(route)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_strength_rises_over_the_first_fifth_of_the_layers_and_the_last_has_all() {
+        assert_eq!([0, 1, 3, 4, 5].map(|layer| ramp(layer, 23)), [0.2, 0.4, 0.8, 1.0, 1.0]);
+        assert!((1..100).all(|layers| ramp(layers - 1, layers) == 1.0));
     }
 }

@@ -12,7 +12,7 @@ use crate::fixture::MIB;
 
 const EXPERTS: usize = 24;
 const TOP_K: usize = 6;
-const STRENGTH: f32 = 0.7;
+const STRENGTH: f32 = 0.6;
 const MAX_ROWS: usize = 16;
 
 /// One sequence's router.
@@ -55,16 +55,20 @@ impl Reference {
         let score = |logit: &f64| logit.exp() / if is_softmax { total } else { 1.0 + logit.exp() };
         let scores = Vec::from_iter(logits.iter().map(score));
         let ranks = if is_softmax { &logits } else { &scores };
-        let mean = ranks.iter().sum::<f64>() / EXPERTS as f64;
-        let mean_square = ranks.iter().map(|rank| rank * rank).sum::<f64>() / EXPERTS as f64;
-        let bonus = f64::from(STRENGTH) * (mean_square - mean * mean).sqrt();
 
-        let plain = best_first(self.open_experts(ranks), |it| ranks[it]);
-        let rest = best_first(plain[2..].to_vec(), |it| {
-            ranks[it] + if self.cached.contains(&it) { bonus } else { 0.0 }
-        });
-        let chosen: BTreeSet<_> = plain[..2].iter().chain(&rest[..TOP_K - 2]).copied().collect();
-        self.changed += chosen.iter().filter(|it| !plain[..TOP_K].contains(it)).count();
+        let ranked = best_first(self.open_experts(ranks), |it| ranks[it]);
+        let (plain, others) = ranked.split_at(TOP_K);
+        let sum: f64 = plain.iter().map(|&it| scores[it]).sum();
+        let limit = f64::from(STRENGTH) * sum / TOP_K as f64;
+        let mut substitutes = others.iter().filter(|it| self.cached.contains(it)).peekable();
+        let mut chosen = BTreeSet::from_iter(plain[..2].iter().copied());
+        for expert in plain[2..].iter().rev() {
+            let is_missing = !self.cached.contains(expert);
+            let is_cheap = |other: usize| scores[*expert] - scores[other] / 2.0 < limit;
+            chosen
+                .insert(*substitutes.next_if(|it| is_missing && is_cheap(**it)).unwrap_or(expert));
+        }
+        self.changed += chosen.iter().filter(|it| !plain.contains(it)).count();
         self.history.push(chosen.clone());
         for expert in &chosen - &self.cached {
             let idle = (&self.cached - &chosen).into_iter();
@@ -77,11 +81,11 @@ impl Reference {
             }
             self.cached.insert(expert);
         }
-        let sum = chosen.iter().map(|&it| scores[it]).sum();
         let divisor = if self.routing.renormalize == 1 { sum } else { 1.0 };
+        let weighed = |it| if plain.contains(&it) { scores[it] } else { scores[it] / 2.0 };
         chosen
             .iter()
-            .map(|&it| (it, scores[it] / divisor * f64::from(self.routing.scale)))
+            .map(|&it| (it, weighed(it) / divisor * f64::from(self.routing.scale)))
             .collect()
     }
 }

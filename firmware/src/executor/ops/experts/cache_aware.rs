@@ -1,4 +1,5 @@
-//! Cache-aware routing: top-k with a bonus for the experts that a model of the expert cache holds.
+//! Cache-aware routing: top-k, in which experts that a model of the expert cache holds stand in for
+//! missing ones of little weight.
 //!
 //! The model is recurrent state, which only a sequence's own rows advance, one at a time. So the
 //! choices do not depend on the batch, the chunk, a rollback, or on when a read landed.
@@ -6,7 +7,7 @@
 use forebay_shared::device::Failure;
 use forebay_shared::program::{Access, CacheAwareRoute, ExpertSet, ModelledExpert, Rows};
 
-use super::route::{best, number_choice_slots, open_experts, score, weigh};
+use super::route::{best, number_choice_slots, open_experts, score, weigh_against};
 use super::segments::Routes;
 use crate::executor::fault::TaskError;
 use crate::executor::input::member;
@@ -24,6 +25,9 @@ const FREQUENCY_DECAY: f32 = 0.97;
 const RECENCY_WEIGHT: f32 = 0.3;
 /// Keeps the averages of an expert that is never chosen out of the denormal numbers.
 const NOT_CHOSEN: f32 = 1e-4;
+/// The share of its own score that a substitute is weighed by. Its output is only partly like the
+/// one that it replaces, so both all and none of it are further from exact routing.
+const SUBSTITUTE_WEIGHT: f32 = 0.5;
 
 pub(in crate::executor) fn cache_aware_route(
     step: &mut Step<'_, '_>,
@@ -133,36 +137,53 @@ impl Router<'_, '_> {
         let choices = core.stack.alloc(self.top_k)?;
         score(routing.scoring, bias.as_deref(), scores, ranks);
         let open = open_experts(routing, ranks, group_ranks);
-        let chosen = choose(self.op, cache, ranks, open, self.top_k);
-        weigh(routing, scores, chosen.experts, choices);
+        let plain = best(ranks, open, self.top_k);
+        let chosen = substitute(self.op.strength, cache, scores, ranks, open, plain);
+        for expert in chosen.experts.iter().filter(|&expert| !plain.contains(expert)) {
+            scores[expert] *= SUBSTITUTE_WEIGHT;
+        }
+        weigh_against(routing, scores, plain, chosen.experts, choices);
         core.store(out, choices).map(|()| chosen)
     }
 }
 
-/// The best of `open` by their own ranks, and the rest of `top_k` by ranks with the bonus.
-fn choose(
-    op: &CacheAwareRoute,
+/// Replaces the missing experts of `plain`, the worst first, by the best cached ones of `open`,
+/// wherever that loses less than `strength` times the mean score of `plain`.
+fn substitute(
+    strength: f32,
     cache: &[ModelledExpert],
-    ranks: &mut [f32],
-    mut open: ExpertSet,
-    top_k: usize,
+    scores: &[f32],
+    ranks: &[f32],
+    open: ExpertSet,
+    plain: ExpertSet,
 ) -> Chosen {
-    let plain = best(ranks, open, top_k);
+    let is_cached = |expert: usize| cache.get(expert).is_some_and(|it| it.is_cached != 0);
     let kept = best(ranks, plain, CacheAwareRoute::KEPT);
-    kept.iter().for_each(|expert| open.remove(expert));
-    let bonus = op.strength * standard_deviation(ranks);
-    for (rank, _) in ranks.iter_mut().zip(cache).filter(|(_, it)| it.is_cached != 0) {
-        *rank += bonus;
+    let mut missing: ExpertSet =
+        plain.iter().filter(|&expert| !is_cached(expert) && !kept.contains(expert)).collect();
+    let mut spare: ExpertSet =
+        open.iter().filter(|&expert| is_cached(expert) && !plain.contains(expert)).collect();
+    let total: f32 = plain.iter().map(|expert| scores[expert]).sum();
+    let limit = strength * total / plain.iter().count() as f32;
+    let mut chosen = Chosen { experts: plain, changed: 0 };
+    while let Some(expert) = worst(ranks, missing)
+        && let Some(substitute) = best(ranks, spare, 1).iter().next()
+    {
+        missing.remove(expert);
+        // With a bias the substitute can have the higher score. A strength of 0 still keeps `plain`.
+        let loss = (scores[expert] - SUBSTITUTE_WEIGHT * scores[substitute]).max(0.0);
+        if loss < limit {
+            spare.remove(substitute);
+            chosen.experts.remove(expert);
+            chosen.experts.insert(substitute);
+            chosen.changed += 1;
+        }
     }
-    let rest = best(ranks, open, top_k.saturating_sub(CacheAwareRoute::KEPT));
-    let changed = rest.iter().filter(|&expert| !plain.contains(expert)).count();
-    Chosen { experts: kept.iter().chain(rest.iter()).collect(), changed }
+    chosen
 }
 
-fn standard_deviation(values: &[f32]) -> f32 {
-    let count = values.len() as f32;
-    let mean = values.iter().sum::<f32>() / count;
-    libm::sqrtf(values.iter().map(|value| (value - mean) * (value - mean)).sum::<f32>() / count)
+fn worst(ranks: &[f32], among: ExpertSet) -> Option<usize> {
+    among.iter().reduce(|worst, next| if ranks[next] > ranks[worst] { worst } else { next })
 }
 
 /// Updates the model with one row's choices. A missing expert takes a free cache slot, or else that

@@ -122,10 +122,21 @@ pub(super) fn best(ranks: &[f32], mut open: ExpertSet, count: usize) -> ExpertSe
     (0..count).filter_map(take_best).collect()
 }
 
-pub(super) fn weigh(routing: &Routing, scores: &[f32], chosen: ExpertSet, choices: &mut [Choice]) {
+fn weigh(routing: &Routing, scores: &[f32], chosen: ExpertSet, choices: &mut [Choice]) {
+    weigh_against(routing, scores, chosen, chosen, choices);
+}
+
+/// Weighs the `chosen`. A rule that renormalises divides by the sum of the scores of `top_k`.
+pub(super) fn weigh_against(
+    routing: &Routing,
+    scores: &[f32],
+    top_k: ExpertSet,
+    chosen: ExpertSet,
+    choices: &mut [Choice],
+) {
     let sum = match routing.renormalize {
         0 => 1.0,
-        _ => chosen.iter().map(|expert| scores[expert]).sum::<f32>() + NEVER_ZERO,
+        _ => top_k.iter().map(|expert| scores[expert]).sum::<f32>() + NEVER_ZERO,
     };
     for (choice, expert) in choices.iter_mut().zip(chosen.iter()) {
         let weight = scores[expert] / sum * routing.scale;
