@@ -118,7 +118,8 @@ fn rejected_draft_tokens_leave_no_trace() {
 fn it_saves_misses_and_the_summary_counts_what_it_changed() {
     let (_, model) = deep("qwen3-moe");
     // So hot that both runs draw nearly the same tokens.
-    let flags = format!("--tokens 5,9,33 -n 81 --no-speculation --temperature 99 --seed 1 {PAGED}");
+    let flags =
+        format!("--tokens 5,9,33 -n 151 --no-speculation --temperature 99 --seed 1 {PAGED}");
     let exact = run(model.path(), &flags);
     let flags = format!("{flags} {PREFER}");
     let preferred = run(model.path(), &flags);
@@ -128,7 +129,7 @@ fn it_saves_misses_and_the_summary_counts_what_it_changed() {
     assert!(count(&preferred, "prefetch_hits") > 0);
 
     // The last layer stays exact.
-    let choices = (3 + 80) * (LAYERS - 1) * TOP_K;
+    let choices = (3 + 150) * (LAYERS - 1) * TOP_K;
     let changed = preferred[KEY]["changed_choices"].as_u64().unwrap();
     assert!(exact[KEY].is_null() && preferred[KEY]["choices"] == choices && changed > 0);
     let output = forebay("run", model.path(), &format!("--ignore-eos {flags}")).output().unwrap();
