@@ -72,7 +72,7 @@ pub(super) struct ModelFlags {
     #[arg(long, value_name = "FILE", conflicts_with = "chunk", help_heading = "Memory")]
     plan: Option<PathBuf>,
 
-    /// Read fewer experts, and change the answer: a cached expert replaces a missing one if that loses less than this share of the mean routing weight [without a value: 0.6]
+    /// Read fewer experts, and change the answer: a cached expert replaces a missing one if that loses less than this share of the mean routing weight [without a value: 0.45]
     #[arg(long, value_name = "STRENGTH", allow_negative_numbers = true, help_heading = "Routing")]
     #[arg(value_parser = parse_strength)]
     prefer_cached_experts: Option<Option<f32>>,

@@ -111,7 +111,7 @@ macro_rules! setters {
 
 impl Options {
     /// The recommended strength of [`prefer_cached_experts`](Self::prefer_cached_experts).
-    pub const RECOMMENDED_PREFERENCE: f32 = 0.6;
+    pub const RECOMMENDED_PREFERENCE: f32 = 0.45;
 
     /// The board, by a name that `forebay devices` lists. `native` runs on threads of this process.
     pub fn board(self, board: impl Into<String>) -> Self {
