@@ -47,6 +47,9 @@ pub struct Args {
     /// Measure only n-gram speculation, as for a model that has no draft model
     #[arg(long)]
     no_draft: bool,
+    /// Leave n-gram speculation out
+    #[arg(long, conflicts_with = "no_draft")]
+    no_ngram: bool,
     /// The prompts, by name
     #[arg(long, value_delimiter = ',', default_value = "story,explain,code,maths,summary,edit")]
     #[arg(value_parser = Vec::from_iter(prompts().map(|(name, _)| name)))]
@@ -113,7 +116,8 @@ pub fn run(args: &Args) -> Result<()> {
     }
     for round in 0..usize::from(args.rounds.count) {
         for (index, row) in rows.iter_mut().enumerate() {
-            for way in (0..ways.len()).map(|turn| (turn + round + index) % ways.len()) {
+            let turns = (0..ways.len()).map(|turn| (turn + round + index) % ways.len());
+            for way in turns.filter(|&way| !(args.no_ngram && WAYS[way] == "default")) {
                 let (forebay, flag) = &ways[way];
                 let mut command = Capped { forebay, ..capped }.command("run");
                 command.args(["--prompt", row.prompt, "-n", &args.tokens.to_string()]).args(flag);
@@ -133,7 +137,9 @@ pub fn run(args: &Args) -> Result<()> {
         }
     }
     println!("{} in {} MiB, in tokens a second:\n", model.name, args.cap.mib);
-    print_default(&rows);
+    if !args.no_ngram {
+        print_default(&rows);
+    }
     if !args.no_draft {
         print_draft(&rows, peer.as_ref());
     }
