@@ -69,7 +69,8 @@ impl Runtime {
     fn time(&self, heat: &Heat, tokens: usize, flags: &str) -> Result<Option<[f64; 2]>> {
         let cgroup = heat.cgroup()?;
         let mut command = Command::new(&self.program);
-        command.arg("-m").arg(heat.gguf).args(["-p", heat.prompt, "--temp", "0", "--ignore-eos"]);
+        command.arg("-m").arg(heat.gguf.canonicalize()?);
+        command.args(["-p", heat.prompt, "--temp", "0", "--ignore-eos"]);
         command.args(["-n", &(1 + tokens).to_string(), "-c", &CONTEXT.to_string()]);
         command.args(flags.split(' ')).args(cgroup.is_some().then_some("--no-warmup"));
         if let Fork::Llama = self.fork {

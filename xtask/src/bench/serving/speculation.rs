@@ -64,13 +64,17 @@ pub struct Args {
     no_peer: bool,
 }
 
+/// By the names that every release knows, for the baseline.
 #[derive(Deserialize)]
 struct Report {
     tokens: Vec<u32>,
     decode_tokens_per_second: f64,
+    #[serde(rename = "decode_passes")]
     decode_steps: u32,
     disk_bytes_per_token: u64,
+    #[serde(rename = "guesses")]
     drafted_tokens: u32,
+    #[serde(rename = "right_guesses")]
     accepted_tokens: u32,
 }
 
