@@ -6,11 +6,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 
-use super::cgroup::{Cgroup, Cgroups};
+use super::cgroup::Cgroups;
 use super::flags::{RoundsFlag, ThreadsFlag};
 use super::forebay::{BinaryFlag, Forebay, Prompt, Report, Workload};
 use super::peers::Peers;
 use super::samples::Samples;
+use super::serving::Capped;
 use super::table::{MIB, markdown, mebibytes};
 use super::{disk, process};
 use peer::{Contestant, Runtime};
@@ -80,9 +81,9 @@ enum Test {
 
 /// What the contestants of one row and round have in common.
 struct Heat<'a> {
-    cgroups: &'a Cgroups,
     gguf: &'a Path,
-    setting: Setting,
+    /// `None` for a resident run.
+    capped: Option<Capped<'a>>,
     prompt: &'a str,
 }
 
@@ -96,6 +97,7 @@ pub fn run(args: &Args) -> Result<()> {
     for name in &args.models {
         let model = forebay.fetch(name)?;
         let gguf = args.peers.gguf(&model, &args.weights)?;
+        let half = Capped::new(&forebay, &cgroups, &gguf, disk::half_of(&gguf)?);
         let row = |setting| Row {
             model: model.name.clone(),
             setting,
@@ -110,7 +112,11 @@ pub fn run(args: &Args) -> Result<()> {
             for row in &mut of_model {
                 eprintln!("{}, {}", row.model, row.setting.label());
                 let prompt = prompt.trim_end();
-                let heat = Heat { cgroups: &cgroups, gguf: &gguf, setting: row.setting, prompt };
+                let capped = match row.setting {
+                    Setting::Resident => None,
+                    Setting::Capped(disk_limit) => Some(Capped { disk_limit, ..half }),
+                };
+                let heat = Heat { gguf: &gguf, capped, prompt };
                 let report = row.measure(&heat, &forebay, args.peer_tokens.into())?;
                 let resident = tokens.get_or_insert_with(|| report.tokens.clone());
                 ensure!(report.tokens == *resident, "Forebay gave other tokens under the cap");
@@ -136,19 +142,6 @@ impl Setting {
     }
 }
 
-impl Heat<'_> {
-    fn cap_bytes(&self) -> Result<u64> {
-        Ok(disk::half_of(self.gguf)? * MIB)
-    }
-
-    /// An empty cgroup with the model out of the page cache, or none for a resident run.
-    fn cgroup(&self) -> Result<Option<Cgroup<'_>>> {
-        let Setting::Capped(disk_limit) = self.setting else { return Ok(None) };
-        disk::evict(self.gguf)?;
-        self.cgroups.limited_to(self.cap_bytes()?)?.reading(self.gguf, disk_limit).map(Some)
-    }
-}
-
 impl Row<'_> {
     fn measure(&mut self, heat: &Heat, forebay: &Forebay, peer_tokens: usize) -> Result<Report> {
         let workload = Workload {
@@ -156,12 +149,12 @@ impl Row<'_> {
             prompt: Prompt::Text(heat.prompt),
             new_tokens: 1 + TOKENS,
             context: CONTEXT,
-            cap_bytes: None,
+            cap_bytes: heat.capped.as_ref().map(|it| it.mib * MIB),
         };
-        let (report, peer_tokens): (Report, _) = match heat.cgroup()? {
+        let (report, peer_tokens): (Report, _) = match &heat.capped {
             None => (forebay.run(&workload)?, TOKENS),
-            Some(cgroup) => {
-                let workload = Workload { cap_bytes: Some(heat.cap_bytes()?), ..workload };
+            Some(capped) => {
+                let cgroup = capped.cgroup()?;
                 (process::run(&mut forebay.cold_command(&workload, &cgroup)?)?.json()?, peer_tokens)
             }
         };

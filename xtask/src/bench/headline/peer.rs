@@ -10,6 +10,7 @@ use anyhow::{Context, Result};
 use super::{CONTEXT, Heat, Setting, Test};
 use crate::bench::peers::{Peers, logged_speeds};
 use crate::bench::process;
+use crate::bench::serving::Capped;
 use crate::bench::tuned::Tuned;
 
 pub struct Runtime {
@@ -67,7 +68,7 @@ impl Runtime {
 
     /// The speeds of the prompt and of `tokens` more steps, or `None` if the cap killed it.
     fn time(&self, heat: &Heat, tokens: usize, flags: &str) -> Result<Option<[f64; 2]>> {
-        let cgroup = heat.cgroup()?;
+        let cgroup = heat.capped.as_ref().map(Capped::cgroup).transpose()?;
         let mut command = Command::new(&self.program);
         command.arg("-m").arg(heat.gguf.canonicalize()?);
         command.args(["-p", heat.prompt, "--temp", "0", "--ignore-eos"]);

@@ -66,7 +66,7 @@ impl<'a> Capped<'a> {
     }
 
     /// An empty cgroup, with the model out of the page cache.
-    fn cgroup(&self) -> Result<Cgroup<'_>> {
+    pub fn cgroup(&self) -> Result<Cgroup<'_>> {
         disk::evict(self.model)?;
         self.cgroups.limited_to(self.mib * MIB)?.reading(self.model, self.disk_limit)
     }
