@@ -1,7 +1,8 @@
 //! The system calls that the standard library does not make: shared memory, direct I/O and io_uring,
-//! doorbells, child processes, signals, cgroup limits and MPI.
+//! doorbells, child processes, signals, cgroup limits, a count of the heap, and MPI.
 
 pub mod doorbell;
+pub mod heap;
 pub mod limits;
 mod mapping;
 pub mod page_cache;
