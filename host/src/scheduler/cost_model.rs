@@ -112,7 +112,7 @@ pub(super) struct CostModel {
     /// The time that a step's pages alone would take.
     paging_seconds: Option<f64>,
     draft_seconds: Option<f64>,
-    #[cfg(test)]
+    /// The cost of a row and of a draft step, in place of what the clock says.
     fixed: Option<f64>,
 }
 
@@ -121,7 +121,6 @@ impl CostModel {
         Self { prior_bytes_share, ..Self::default() }
     }
 
-    #[cfg(test)]
     pub fn fix(&mut self, marginal_cost: f64) {
         self.fixed = Some(marginal_cost);
     }
@@ -164,7 +163,6 @@ impl CostModel {
 
     /// The marginal cost of one more row in a step that has `rows`.
     pub fn row_cost(&self, rows: usize) -> f64 {
-        #[cfg(test)]
         if let Some(marginal_cost) = self.fixed {
             return marginal_cost;
         }
@@ -180,7 +178,6 @@ impl CostModel {
 
     /// The cost of a one-row step of the draft model.
     pub fn draft_step_cost(&self) -> f64 {
-        #[cfg(test)]
         if let Some(marginal_cost) = self.fixed {
             return marginal_cost;
         }

@@ -29,6 +29,8 @@ pub(crate) struct SpeculationPolicy {
     pub has_trees: bool,
     /// In an MoE, more rows need more weights.
     pub has_experts: bool,
+    /// A cost in tokens for every row, so that what is drafted does not depend on the clock.
+    pub fixed_row_cost: Option<f64>,
     /// Those of the draft model, if the engine holds one.
     pub draft: Option<ModelLimits>,
 }
@@ -48,9 +50,14 @@ impl Proposer {
         let outputs = engine.planned().plan.max_outputs();
         let max_branch_rows =
             if policy.has_trees { engine.max_branch_rows(TARGET_MODEL) } else { 0 };
+        let mut cost_model =
+            CostModel::new(if policy.has_experts { EXPERT_BYTES_SHARE } else { 0.0 });
+        if let Some(cost) = policy.fixed_row_cost {
+            cost_model.fix(cost);
+        }
         Self {
             max_branch_rows,
-            cost_model: CostModel::new(if policy.has_experts { EXPERT_BYTES_SHARE } else { 0.0 }),
+            cost_model,
             max_rows: if policy.is_enabled && outputs > sequences { outputs as usize } else { 0 },
             ngram_rates: AcceptanceRates::new(&NGRAM_PRIORS, NGRAM_PRIOR_WEIGHT),
             draft: policy

@@ -72,7 +72,7 @@ impl Session {
         machines.broadcast_plan(|| {
             models.fingerprints().map(|checkpoints| PlanBroadcast::new(&planned, checkpoints))
         })?;
-        let policy = speculation::policy(model, options, &planned);
+        let policy = speculation::policy(model, options, &planned)?;
         let files = models.files();
         let mut setup = engine_setup(options, &board, &files, machines);
         setup.engine_memory = engine_memory;

@@ -1,6 +1,9 @@
 //! Speculation and batching options: the rows of logits that the plan needs for them, and the
 //! scheduler's policy.
 
+use std::env;
+use std::ffi::OsString;
+
 use forebay_planner::{OptionalCapacity, Planned};
 use forebay_shared::plan::ExecutionResidency;
 
@@ -36,9 +39,14 @@ pub(super) fn capacity(model: &Model, options: &Options, memory: u64) -> (u32, O
     (options.sequences, OptionalCapacity { outputs: draft_tokens, snapshots })
 }
 
-pub(super) fn policy(model: &Model, options: &Options, planned: &Planned) -> SpeculationPolicy {
+pub(super) fn policy(
+    model: &Model,
+    options: &Options,
+    planned: &Planned,
+) -> Result<SpeculationPolicy, Error> {
     let streams = planned.plan.residency.mode != ExecutionResidency::FullyResident;
-    SpeculationPolicy {
+    Ok(SpeculationPolicy {
+        fixed_row_cost: fixed_row_cost()?,
         is_enabled: options.draft.is_some() || (options.speculation && streams),
         // Where no row hides behind a read, the rows of a branch do not pay.
         has_trees: options.draft.is_some() && streams,
@@ -47,7 +55,18 @@ pub(super) fn policy(model: &Model, options: &Options, planned: &Planned) -> Spe
             context: draft.description().max_positions,
             vocabulary: draft.vocabulary_size(),
         }),
-    }
+    })
+}
+
+fn fixed_row_cost() -> Result<Option<f64>, Error> {
+    let parse = |text: OsString| {
+        let cost = text.to_str().and_then(|text| text.parse().ok());
+        cost.filter(|cost| (0.0..=1.0).contains(cost)).ok_or_else(|| {
+            let text = text.display();
+            Error::usage(format!("FOREBAY_ROW_COST is `{text}`\ngive a number from 0 to 1"))
+        })
+    };
+    env::var_os("FOREBAY_ROW_COST").filter(|text| !text.is_empty()).map(parse).transpose()
 }
 
 /// A draft model with another vocabulary would take its memory, and have no token accepted.

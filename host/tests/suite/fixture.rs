@@ -115,6 +115,8 @@ pub fn bits(rows: &[Vec<f32>]) -> Vec<u32> {
 pub fn forebay(verb: &str, path: impl AsRef<OsStr>, flags: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_forebay"));
     command.arg(verb).arg(path).args(flags.split_whitespace());
+    // Else the clock would decide what is drafted, and the machine's load what a test sees.
+    command.env("FOREBAY_ROW_COST", "0.05");
     command
 }
 
