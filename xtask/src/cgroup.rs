@@ -2,18 +2,21 @@
 //! removed when dropped.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::{self, Command};
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::thread::sleep;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use nix::sys::stat::{major, minor};
 
-use super::disk;
+use crate::workspace;
 
 const MOUNT: &str = "/sys/fs/cgroup";
 const ADVICE: &str = "cannot make a memory cgroup; run as root, or on cgroup v2 as \
-    `systemd-run --user --scope -p Delegate=yes cargo xtask bench ...`";
+    `systemd-run --user --scope -p Delegate=yes cargo xtask ...`";
 
 /// The names that differ between the two versions.
 struct Interface {
@@ -59,7 +62,7 @@ impl Cgroups {
 
         let controllers = cgroups.folder.join("cgroup.subtree_control");
         if !is_v1 && fs::write(&controllers, "+memory").is_err() {
-            let shelter = cgroups.folder.join(format!("forebay-xtask-{}", process::id()));
+            let shelter = cgroups.folder.join(unique_name());
             fs::create_dir(&shelter).context(ADVICE)?;
             fs::write(cgroups.shelter.insert(shelter).join("cgroup.procs"), "0").context(ADVICE)?;
             fs::write(&controllers, "+memory").context(ADVICE)?;
@@ -67,9 +70,18 @@ impl Cgroups {
         Ok(cgroups)
     }
 
+    /// Fails unless a program can run in a child. In a container, the tree may be read-only.
+    pub fn proven(self) -> Result<Self> {
+        let cgroup = self.limited_to(64 << 20)?;
+        workspace::run(&mut cgroup.enclose(&Command::new("true"))).context(ADVICE)?;
+        cgroup.has_killed()?;
+        drop(cgroup);
+        Ok(self)
+    }
+
     /// A new, empty cgroup of `bytes`, without swap.
     pub fn limited_to(&self, bytes: u64) -> Result<Cgroup<'_>> {
-        let folder = self.folder.join(format!("forebay-bench-{}", process::id()));
+        let folder = self.folder.join(unique_name());
         fs::create_dir(&folder).context(ADVICE)?;
         let cgroup = Cgroup { folder, interface: self.interface, blkio: None };
         fs::write(cgroup.folder.join(self.interface.limit), bytes.to_string()).context(ADVICE)?;
@@ -85,7 +97,9 @@ impl Cgroups {
 impl Drop for Cgroups {
     fn drop(&mut self) {
         if let Some(shelter) = &self.shelter {
-            let _ = fs::write(self.folder.join("cgroup.subtree_control"), "-memory -io");
+            for controller in ["-memory", "-io"] {
+                let _ = fs::write(self.folder.join("cgroup.subtree_control"), controller);
+            }
             let _ = fs::write(self.folder.join("cgroup.procs"), "0");
             remove(shelter);
         }
@@ -105,11 +119,11 @@ impl Cgroup<'_> {
     pub fn reading(mut self, file: &Path, megabytes_per_second: Option<u64>) -> Result<Self> {
         const ADVICE: &str = "cannot limit a cgroup's reads; that needs the io controller";
         let Some(rate) = megabytes_per_second.map(|it| it * 1_000_000) else { return Ok(self) };
-        let disk = disk::device_number(file)?;
+        let disk = device_number(file)?;
         let membership = fs::read_to_string("/proc/self/cgroup")?;
         let (file, rule) = match own_folder(&membership, "blkio").context(ADVICE)? {
             (parent, true) => {
-                let folder = parent.join(format!("forebay-bench-{}", process::id()));
+                let folder = parent.join(unique_name());
                 fs::create_dir(&folder).context(ADVICE)?;
                 let folder = self.blkio.insert(folder);
                 (folder.join("blkio.throttle.read_bps_device"), format!("{disk} {rate}"))
@@ -165,6 +179,20 @@ impl Drop for Cgroup<'_> {
         remove(&self.folder);
         self.blkio.iter().for_each(|folder| remove(folder));
     }
+}
+
+/// `MAJOR:MINOR` of the whole disk under `file`: a cgroup cannot limit a partition.
+fn device_number(file: &Path) -> Result<String> {
+    let device = file.metadata()?.dev();
+    let folder = Path::new("/sys/dev/block").join(format!("{}:{}", major(device), minor(device)));
+    let number = folder.join(if folder.join("partition").exists() { "../dev" } else { "dev" });
+    let no_disk = || format!("{} is not on a block device", file.display());
+    Ok(fs::read_to_string(number).with_context(no_disk)?.trim().into())
+}
+
+fn unique_name() -> String {
+    static MADE: AtomicU32 = AtomicU32::new(0);
+    format!("forebay-xtask-{}-{}", process::id(), MADE.fetch_add(1, Ordering::Relaxed))
 }
 
 /// Waits for the children of a killed process, which take a moment to leave.

@@ -3,6 +3,7 @@
 mod bench;
 mod board;
 mod build;
+mod cgroup;
 mod debug;
 mod flash;
 mod fuzz;
@@ -11,6 +12,7 @@ mod install;
 mod lint;
 mod process;
 mod rates;
+mod server;
 mod shaders;
 mod size;
 mod stages;

@@ -12,6 +12,8 @@ use tempfile::NamedTempFile;
 
 const POLL: Duration = Duration::from_millis(20);
 pub const DEADLINE: Duration = Duration::from_secs(15 * 60);
+/// An exit status of `forebay`.
+const DOES_NOT_FIT: i32 = 3;
 /// The unit of `ru_inblock`.
 const BLOCK_BYTES: u64 = 512;
 
@@ -90,6 +92,15 @@ impl Finished {
             self.status
         );
         Ok(self)
+    }
+
+    /// The budget that `forebay` recommends, if it has refused one as too small.
+    pub fn named_budget_mib(&self) -> Result<u64> {
+        let Self { status, stderr, .. } = self;
+        ensure!(status.code() == Some(DOES_NOT_FIT), "too small a budget gave {status}:\n{stderr}");
+        let budgets = stderr.split("--memory ").skip(1);
+        let named = budgets.filter_map(|rest| rest.split_once("MiB")?.0.parse().ok()).max();
+        named.with_context(|| format!("the refusal names no budget:\n{stderr}"))
     }
 
     pub fn json<T: DeserializeOwned>(&self) -> Result<T> {

@@ -2,12 +2,11 @@
 
 use anyhow::{Context, Result, ensure};
 
-use super::cgroup::Cgroups;
 use super::forebay::{Forebay, ForebayFlags, Prompt, Report, Workload};
 use super::process;
 use super::table::{self, MIB, mebibytes};
+use crate::cgroup::Cgroups;
 
-const DOES_NOT_FIT: i32 = 3;
 /// The tokens left for decoding after a prompt that fills the rest of the context.
 const DECODED: usize = 4;
 /// How far the smallest budget may lie above the peak that it leads to.
@@ -115,13 +114,7 @@ pub fn run(args: &Args) -> Result<()> {
 
 /// The budget that the refusal of `workload` recommends.
 fn smallest_mib(forebay: &Forebay, workload: &Workload) -> Result<u64> {
-    let refusal = process::run(&mut forebay.command(workload))?;
-    let status = refusal.status;
-    let message = refusal.stderr;
-    ensure!(status.code() == Some(DOES_NOT_FIT), "too small a budget gave {status}:\n{message}");
-    let budgets = message.split("--memory ").skip(1);
-    let named = budgets.filter_map(|rest| rest.split_once("MiB")?.0.parse().ok()).max();
-    named.with_context(|| format!("the refusal names no budget:\n{message}"))
+    process::run(&mut forebay.command(workload))?.named_budget_mib()
 }
 
 /// `count` different sizes, each about the same factor above the one before.

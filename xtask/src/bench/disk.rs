@@ -1,7 +1,7 @@
 //! The disk under a checkpoint: how fast it reads, and making sure that reads reach it.
 
 use std::fs::{self, File};
-use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -11,7 +11,6 @@ use std::{io, thread};
 use anyhow::{Context, Result};
 use memmap2::{Advice, MmapMut};
 use nix::fcntl::{OFlag, PosixFadviseAdvice, posix_fadvise};
-use nix::sys::stat::{major, minor};
 
 use super::table::MIB;
 
@@ -34,15 +33,6 @@ pub fn evict(path: &Path) -> Result<()> {
 /// Half of a file's size, in whole MiB.
 pub fn half_of(file: &Path) -> Result<u64> {
     Ok(file.metadata()?.len() / 2 / MIB)
-}
-
-/// `MAJOR:MINOR` of the whole disk under `file`: a cgroup cannot limit a partition.
-pub fn device_number(file: &Path) -> Result<String> {
-    let device = file.metadata()?.dev();
-    let folder = Path::new("/sys/dev/block").join(format!("{}:{}", major(device), minor(device)));
-    let number = folder.join(if folder.join("partition").exists() { "../dev" } else { "dev" });
-    let no_disk = || format!("{} is not on a block device", file.display());
-    Ok(fs::read_to_string(number).with_context(no_disk)?.trim().into())
 }
 
 /// The bytes a second of direct reads of `path`, by the best of a few patterns.

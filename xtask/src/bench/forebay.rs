@@ -7,10 +7,10 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
-use super::cgroup::Cgroup;
 use super::flags::ThreadsFlag;
 use super::table::MIB;
 use super::{disk, process};
+use crate::cgroup::Cgroup;
 use crate::tiers::Tiers;
 use crate::workspace;
 

@@ -1,7 +1,6 @@
 //! The benchmarks. `docs/benchmarks.md` and `docs/kernels.md` give their method.
 
 mod budgets;
-mod cgroup;
 mod chips;
 mod cores;
 mod cycles;
@@ -25,7 +24,7 @@ mod resident;
 mod samples;
 mod scaling;
 mod serving;
-mod stand_ins;
+pub mod stand_ins;
 mod stream;
 mod table;
 mod tuned;

@@ -8,7 +8,6 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 
-use super::cgroup::Cgroups;
 use super::flags::{RoundsFlag, ThreadsFlag};
 use super::forebay::{BinaryFlag, Forebay, Report};
 use super::peers::Peers;
@@ -16,6 +15,7 @@ use super::samples::Samples;
 use super::serving::Capped;
 use super::table::{markdown, mebibytes};
 use super::{disk, process};
+use crate::cgroup::Cgroups;
 
 /// One for each round.
 const QUESTIONS: [&str; 3] = [

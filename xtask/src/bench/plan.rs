@@ -8,10 +8,10 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 use serde::Deserialize;
 
-use super::cgroup::Cgroups;
 use super::forebay::BinaryFlag;
 use super::table::{self, MIB, mebibytes};
 use super::{process, stand_ins};
+use crate::cgroup::Cgroups;
 use crate::workspace;
 
 const MAX_SECONDS: f64 = 2.0;

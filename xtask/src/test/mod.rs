@@ -1,6 +1,7 @@
 //! `cargo xtask test`: installs what the tests need, and runs them all.
 
 mod answer;
+mod cap;
 mod el2;
 mod guest;
 mod helium;
@@ -21,7 +22,7 @@ use anyhow::{Result, ensure};
 pub use self::rig::Rig;
 use crate::board::Board;
 use crate::host::HostFlag;
-use crate::stages::Stages;
+use crate::stages::{Job, Stages};
 use crate::vulkan::Lavapipe;
 use crate::{build, install, workspace};
 
@@ -49,6 +50,12 @@ pub struct Args {
     /// Run only the stages whose name has this in it
     #[arg(long, value_name = "TEXT", requires = "board", conflicts_with = "real")]
     only: Option<String>,
+    /// Test only that hostile texts stay inside --memory, on tiny models or on this one
+    #[arg(long, value_name = "MODEL", conflicts_with_all = ["board", "real"])]
+    cap: Option<Option<String>>,
+    /// The seed of those texts
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    seed: u32,
     #[command(flatten)]
     host: HostFlag,
     #[command(flatten)]
@@ -60,6 +67,10 @@ pub fn run(args: &Args) -> Result<()> {
         return real::run(path, &args.real, &args.host, args.board.as_deref().unwrap_or("native"));
     }
     let mut stages = Stages::default();
+    if let Some(model) = &args.cap {
+        cap::test(&mut stages, &args.host, model.as_deref(), args.seed.into())?;
+        return stages.finish();
+    }
     stages.run("install what is missing", install::emulators);
     if let Some(name) = &args.board {
         test_board(&mut stages, &Board::find(name)?, &args.host, args)?;
@@ -67,36 +78,63 @@ pub fn run(args: &Args) -> Result<()> {
     }
     stages.run("install MPI", install::mpi);
     stages.command("the workspace", &mut cargo_test());
-    let mut without_training = workspace::cargo();
-    without_training.args(["test", "--quiet", "--locked", "--package", "forebay-firmware"]);
-    // The compact kernels build far sooner.
-    without_training.args(["--no-default-features", "--features", "compact", "--test", "executor"]);
-    without_training.envs(image::nearly_full().environment());
-    stages.command(
-        "the firmware without training, an operation and a weight type",
-        &mut without_training,
-    );
     // The workspace's tests have built it.
     let built = workspace::target().join("debug/forebay");
-    let host = HostFlag { forebay: args.host.forebay.clone().or(Some(built)) };
-    // First, because they build into the folders of today's boards of the same names.
-    test_released_boards(&mut stages, &host)?;
-    for board in Board::all()?.iter().filter(|board| board.is_emulated()) {
-        test_board(&mut stages, board, &host, args)?;
-    }
+    let host = &HostFlag { forebay: args.host.forebay.clone().or(Some(built)) };
+    let (simulated, on_qemu): (Vec<_>, Vec<_>) = (Board::all()?.into_iter())
+        .filter(Board::is_emulated)
+        .partition(|board| board.description.simulator.is_some());
+    let test_boards = |stages: &mut Stages, boards: &[Board]| {
+        boards.iter().try_for_each(|board| test_board(stages, board, host, args))
+    };
+    stages.in_parallel(vec![
+        fallible("the boards on QEMU", |stages| {
+            // First, because they build into the folders of today's boards of the same names.
+            test_released_boards(stages, host)?;
+            test_boards(stages, &on_qemu)
+        }),
+        Box::new(test_small_firmware),
+        fallible("the simulated boards", |stages| test_boards(stages, &simulated)),
+        Box::new(test_vulkan),
+        Box::new(test_other_machines),
+        Box::new(|stages| selftest::on_each_native_isa(stages, host)),
+        fallible("real models", |stages| real::on_committed_references(stages, host)),
+    ]);
     let on_boards = ["--test", "suite", "--", "--ignored", "boards::"];
     stages.command("the library on emulated boards", cargo_test().args(on_boards));
+    cap::test(&mut stages, host, None, args.seed.into())?;
+    // Last, because it replaces the program that the other stages run.
+    let posix = ["--features", "forebay/posix", "--test", "suite", "--"];
+    let near_the_system = ["command_line::", "survival::", "same_bits::float", "chips::board"];
+    stages.command("the host on plain POSIX calls", cargo_test().args(posix).args(near_the_system));
+    stages.finish()
+}
+
+/// A job that can fail between its stages.
+fn fallible<'a>(name: &'a str, job: impl FnOnce(&mut Stages) -> Result<()> + Send + 'a) -> Job<'a> {
+    Box::new(move |stages| {
+        if let Err(error) = job(stages) {
+            stages.run(name, || Err(error));
+        }
+    })
+}
+
+fn test_small_firmware(stages: &mut Stages) {
+    let mut cargo = workspace::cargo();
+    cargo.args(["test", "--quiet", "--locked", "--package", "forebay-firmware"]);
+    // The compact kernels build far sooner.
+    cargo.args(["--no-default-features", "--features", "compact", "--test", "executor"]);
+    cargo.envs(image::nearly_full().environment());
+    stages.command("the firmware without training, an operation and a weight type", &mut cargo);
+}
+
+fn test_other_machines(stages: &mut Stages) {
     let on_machines = ["--test", "suite", "--", "--ignored", "machines::"];
     stages.command("a baseline CPU, and small file systems", cargo_test().args(on_machines));
     if stages.run("install a browser", || install::programs(&[("chromium", "chromium")])) {
         let in_browser = ["--test", "suite", "--", "--ignored", "plans::"];
         stages.command("the plan's page in a browser", cargo_test().args(in_browser));
     }
-    test_vulkan(&mut stages);
-    let posix = ["--features", "forebay/posix", "--test", "suite", "--"];
-    let near_the_system = ["command_line::", "survival::", "same_bits::float", "chips::board"];
-    stages.command("the host on plain POSIX calls", cargo_test().args(posix).args(near_the_system));
-    stages.finish()
 }
 
 fn test_board(stages: &mut Stages, board: &Board, host: &HostFlag, args: &Args) -> Result<()> {

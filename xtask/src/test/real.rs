@@ -14,8 +14,8 @@ use serde_json::Value;
 
 use super::answer::{Answer, largest_error};
 use crate::host::HostFlag;
-use crate::process;
 use crate::stages::Stages;
+use crate::{process, workspace};
 
 const LOGIT_TOLERANCE: f32 = 0.05;
 /// For kernels that round activations to BF16.
@@ -29,7 +29,7 @@ const NEAR_TIE: f32 = 0.2;
 /// A simulated board takes minutes for each token. The host's watchdog finds one that hangs.
 const DEADLINE: Duration = Duration::from_secs(6 * 60 * 60);
 
-#[derive(Debug, clap::Args)]
+#[derive(Debug, Default, clap::Args)]
 pub struct RealFlags {
     /// Run real models in place of the tests: a reference file, or a folder of them
     #[arg(long, value_name = "DIR")]
@@ -81,7 +81,27 @@ pub fn run(path: &Path, flags: &RealFlags, host: &HostFlag, board: &str) -> Resu
     if let Some(checkpoint) = &flags.checkpoint {
         checkpoint.select(&mut references)?;
     }
-    for Reference { model, mut cases } in references {
+    references.into_iter().for_each(|it| it.check(&mut stages, flags, host, board));
+    stages.finish()
+}
+
+/// The references in the repository, for each model that the hub or its cache has.
+pub fn on_committed_references(stages: &mut Stages, host: &HostFlag) -> Result<()> {
+    for reference in references(&workspace::root().join("host/tests/fixtures/references"))? {
+        let pulled = process::run(host.verb("pull").arg(&reference.model))?;
+        if pulled.status.code() == Some(1) {
+            let error = pulled.stderr.split_once("error: ").unwrap_or_default().1;
+            stages.skip(&reference.model, error);
+        } else {
+            reference.check(stages, &RealFlags::default(), host, "native");
+        }
+    }
+    Ok(())
+}
+
+impl Reference {
+    fn check(self, stages: &mut Stages, flags: &RealFlags, host: &HostFlag, board: &str) {
+        let Self { model, mut cases } = self;
         if flags.shortest {
             cases.sort_by_key(|case| case.prompt_tokens.len());
             cases.truncate(1);
@@ -91,7 +111,6 @@ pub fn run(path: &Path, flags: &RealFlags, host: &HostFlag, board: &str) -> Resu
             stages.run(&format!("{model}: {start:?}"), || case.check(&model, flags, host, board));
         }
     }
-    stages.finish()
 }
 
 impl Checkpoint {

@@ -7,6 +7,8 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use super::rig::Rig;
+use crate::host::HostFlag;
+use crate::stages::Stages;
 use crate::{process, workspace};
 
 /// The minimum factor by which vector kernels must cut the instructions of a GEMM.
@@ -20,6 +22,24 @@ const OTHER_CPUS: [(&str, &str, &str); 5] = [
     ("qemu-system-aarch64", "neoverse-n1", "neon-dot"),
     ("qemu-system-aarch64", "cortex-a53", "neon"),
 ];
+
+/// Those that a native board can have, as `FOREBAY_ISA` names them.
+const NATIVE_ISAS: [&str; 8] =
+    ["scalar", "avx2", "avx512", "avx512-vnni", "avx512-bf16", "neon", "neon-dot", "neon-bf16"];
+
+/// The kernels' own tests also run just the instruction sets that pass here.
+pub fn on_each_native_isa(stages: &mut Stages, host: &HostFlag) {
+    for isa in NATIVE_ISAS {
+        let name = format!("native: the {isa} kernels");
+        let mut selftest = host.verb("selftest");
+        match process::run(selftest.arg("--engine=cpu").env("FOREBAY_ISA", isa)) {
+            Ok(refusal) if refusal.stderr.contains("not an instruction set that this CPU has") => {
+                stages.skip(&name, "this CPU lacks them");
+            }
+            finished => _ = stages.run(&name, || finished?.check().map(drop)),
+        }
+    }
+}
 
 pub fn passes(rig: &Rig) -> Result<()> {
     workspace::run(&mut rig.command("selftest"))

@@ -6,7 +6,6 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 
-use super::cgroup::Cgroups;
 use super::flags::{RoundsFlag, ThreadsFlag};
 use super::forebay::{BinaryFlag, Forebay, Prompt, Report, Workload};
 use super::peers::Peers;
@@ -14,6 +13,7 @@ use super::samples::Samples;
 use super::serving::Capped;
 use super::table::{MIB, markdown, mebibytes};
 use super::{disk, process};
+use crate::cgroup::Cgroups;
 use peer::{Contestant, Runtime};
 
 /// One for each round. Each has about 190 tokens and stops in the middle of a sentence.

@@ -8,11 +8,11 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::{Capped, PROMPTS};
-use crate::bench::cgroup::Cgroups;
 use crate::bench::flags::{CapFlag, RoundsFlag};
 use crate::bench::forebay::ForebayFlags;
 use crate::bench::samples::Samples;
 use crate::bench::table;
+use crate::cgroup::Cgroups;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {

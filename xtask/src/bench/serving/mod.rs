@@ -11,10 +11,10 @@ use std::process::Command;
 use anyhow::Result;
 use serde::de::DeserializeOwned;
 
-use super::cgroup::{Cgroup, Cgroups};
 use super::forebay::Forebay;
 use super::table::MIB;
 use super::{disk, process};
+use crate::cgroup::{Cgroup, Cgroups};
 
 /// A name and a user's message, from those with nothing to copy to those with most.
 const PROMPTS: [(&str, &str); 8] = [

@@ -1,23 +1,23 @@
-//! Tests the server under a cap: the official client, then a load test, in a cgroup.
+//! Tests the server under a cap: the official client, a crowd of connections, then a load test, in a cgroup.
 
-use std::fs;
-use std::io::{BufRead, BufReader};
-use std::process::{Child, Command, Stdio};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
 use super::Capped;
 use super::load::{self, Tally};
-use crate::bench::cgroup::{Cgroup, Cgroups};
 use crate::bench::flags::CapFlag;
 use crate::bench::forebay::ForebayFlags;
 use crate::bench::peers::Peers;
 use crate::bench::process;
 use crate::bench::table::mebibytes;
+use crate::cgroup::Cgroups;
+use crate::server::{IDLE_CONNECTIONS, STALLED_UPLOADS, Server};
 
 const KEY: &str = "bench";
+const HEALTH_CHECKS: usize = 100;
+const MAX_HEALTH_TIME: Duration = Duration::from_millis(100);
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -35,42 +35,6 @@ pub struct Args {
     seconds: u64,
 }
 
-/// A server on a free port of loopback, until it is dropped.
-struct Server {
-    host: Child,
-    url: String,
-}
-
-impl Drop for Server {
-    fn drop(&mut self) {
-        let _ = self.host.kill();
-        let _ = self.host.wait();
-    }
-}
-
-impl Server {
-    fn start(capped: &Capped<'_>, cgroup: &Cgroup<'_>, flags: &[&str]) -> Result<Self> {
-        let mut command = cgroup.enclose(capped.command("serve").arg("--port=0").args(flags));
-        let mut server = Self { host: command.stdout(Stdio::piped()).spawn()?, url: String::new() };
-        let stdout = server.host.stdout.take().context("the server has no stdout")?;
-        let ready = BufReader::new(stdout).lines().next().context("the server did not start")??;
-        let ready: serde_json::Value = serde_json::from_str(&ready)?;
-        server.url = ready["url"].as_str().context("the server named no address")?.to_owned();
-        Ok(server)
-    }
-
-    fn kill_board(&self) -> Result<()> {
-        let parent = format!("PPid:\t{}\n", self.host.id());
-        let is_board = |entry: &fs::DirEntry| {
-            fs::read_to_string(entry.path().join("status")).is_ok_and(|it| it.contains(&parent))
-        };
-        let board = fs::read_dir("/proc")?.flatten().find(is_board).context("there is no board")?;
-        process::run(Command::new("sh").args(["-c", "kill -9 $0"]).arg(board.file_name()))?
-            .check()?;
-        Ok(())
-    }
-}
-
 pub fn run(args: &Args) -> Result<()> {
     args.peers.require_python(&["openai"])?;
     let (forebay, model) = args.forebay.prepare()?;
@@ -78,22 +42,40 @@ pub fn run(args: &Args) -> Result<()> {
     let capped = Capped::new(&forebay, &cgroups, &model.folder, args.cap.mib);
     {
         let cgroup = capped.cgroup()?;
-        let server =
-            Server::start(&capped, &cgroup, &["--parallel=1", "--queue=0", "--api-key", KEY])?;
+        let mut serve = cgroup.enclose(&capped.command("serve"));
+        let server = Server::start(serve.args(["--parallel=1", "--queue=0", "--api-key", KEY]))?;
         let checked = process::run(args.peers.script("check_openai.py").args([&server.url, KEY]))?;
         print!("{}", checked.check()?.stdout);
     }
+    health_beside_a_crowd(&capped)?;
     if args.clients > 0 { load_test(args, &capped) } else { Ok(()) }
+}
+
+fn health_beside_a_crowd(capped: &Capped<'_>) -> Result<()> {
+    let cgroup = capped.cgroup()?;
+    let server = Server::start(&mut cgroup.enclose(&capped.command("serve")))?;
+    let _crowd = server.crowd()?;
+    let mut slowest = Duration::ZERO;
+    for _ in 0..HEALTH_CHECKS {
+        let start = Instant::now();
+        ensure!(server.request("GET /health", "")?.status == 200, "/health failed");
+        slowest = slowest.max(start.elapsed());
+    }
+    println!(
+        "beside {IDLE_CONNECTIONS} idle connections and {STALLED_UPLOADS} stalled uploads, the \
+         slowest of {HEALTH_CHECKS} /health took {slowest:.1?}"
+    );
+    ensure!(slowest <= MAX_HEALTH_TIME, "it may take {MAX_HEALTH_TIME:?}");
+    Ok(())
 }
 
 fn load_test(args: &Args, capped: &Capped<'_>) -> Result<()> {
     let cgroup = capped.cgroup()?;
-    let server = Server::start(capped, &cgroup, &[])?;
-    let address = server.url.trim_start_matches("http://");
+    let server = &Server::start(&mut cgroup.enclose(&capped.command("serve")))?;
     let length = Duration::from_secs(args.seconds);
     let started = Instant::now();
     let (tallies, killed) = thread::scope(|scope| {
-        let client = |number| scope.spawn(move || load::client(address, number, started + length));
+        let client = |number| scope.spawn(move || load::client(server, number, started + length));
         let clients: Vec<_> = (0..args.clients).map(client).collect();
         thread::sleep(length / 2);
         let killed = server.kill_board();
@@ -121,7 +103,7 @@ fn load_test(args: &Args, capped: &Capped<'_>) -> Result<()> {
     ensure!(!cgroup.has_killed()?, "the kernel killed a process for want of memory");
     ensure!(failures.is_empty(), "the first failure: {:#}", failures[0]);
 
-    let metric = |name| load::metric(address, name);
+    let metric = |name| server.metric(name);
     let restarts = metric("board_restarts_total")?;
     let cached = metric("cached_tokens_total")?;
     let computed = metric("prompt_tokens_total")?;

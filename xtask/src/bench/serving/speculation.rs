@@ -7,13 +7,13 @@ use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
 use super::{Capped, PROMPTS};
-use crate::bench::cgroup::Cgroups;
 use crate::bench::flags::{CapFlag, RoundsFlag};
 use crate::bench::forebay::{Forebay, ForebayFlags, Model};
 use crate::bench::peers::Peers;
 use crate::bench::samples::Samples;
 use crate::bench::tuned::Tuned;
 use crate::bench::{disk, process, table};
+use crate::cgroup::Cgroups;
 
 /// Prose and code that no constant of the proposer was tuned on. Keep it so.
 const HELD_OUT: [(&str, &str); 4] = [

@@ -9,7 +9,6 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use super::cgroup::Cgroups;
 use super::disk;
 use super::flags::RoundsFlag;
 use super::forebay::{Forebay, ForebayFlags, Model, Prompt, Report, Workload};
@@ -17,6 +16,7 @@ use super::peers::{Peers, llama_speed, logged_speeds};
 use super::process::{self, Finished};
 use super::table::{MIB, mebibytes};
 use super::tuned::Tuned;
+use crate::cgroup::Cgroups;
 use crate::workspace;
 use results::Row;
 
