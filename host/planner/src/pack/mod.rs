@@ -5,14 +5,18 @@
 //! [`search`] takes over.
 
 mod block;
+mod effort;
+mod overlaps;
 mod search;
 mod skyline;
 #[cfg(test)]
 mod tests;
+mod valleys;
 
 use std::cmp::Reverse;
 
 pub use self::block::Block;
+use self::overlaps::Overlaps;
 use self::search::Search;
 
 /// The layers of a model are alike, and a few attempts reach their bound.
@@ -42,22 +46,23 @@ pub fn lower_bound(blocks: &[Block]) -> (u32, u64) {
 /// Takes the blocks in `order` and puts each as low as it can go. One that would end above
 /// `capacity` gets no offset.
 pub(super) fn first_fit(blocks: &[Block], order: &[usize], capacity: u64) -> Vec<Option<u64>> {
-    let mut offsets = vec![None; blocks.len()];
-    let mut by_offset: Vec<(u64, &Block)> = Vec::with_capacity(order.len());
+    let mut offsets: Vec<Option<u64>> = vec![None; blocks.len()];
+    let overlaps = Overlaps::new(blocks);
+    let mut taken = Vec::new();
     for &index in order {
         let block = &blocks[index];
+        overlaps.for_each(block, |other| {
+            taken.extend(offsets[other].map(|start| (start, start + blocks[other].bytes)));
+        });
+        taken.sort_unstable();
         let mut offset = 0;
-        for (start, other) in by_offset.iter().filter(|(_, other)| other.overlaps(block)) {
-            if offset + block.bytes <= *start {
+        for (start, end) in taken.drain(..) {
+            if offset + block.bytes <= start {
                 break;
             }
-            offset = offset.max(start + other.bytes);
+            offset = offset.max(end);
         }
-        if offset + block.bytes <= capacity {
-            by_offset
-                .insert(by_offset.partition_point(|(start, _)| *start <= offset), (offset, block));
-            offsets[index] = Some(offset);
-        }
+        offsets[index] = (offset + block.bytes <= capacity).then_some(offset);
     }
     offsets
 }

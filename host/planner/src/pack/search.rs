@@ -9,6 +9,7 @@ use std::ops::Range;
 
 use super::block::Block;
 use super::skyline::Skyline;
+use super::valleys::Valleys;
 
 /// The decisions of the shortest attempt, for each item.
 const DECISIONS_PER_ITEM: usize = 3;
@@ -50,6 +51,7 @@ struct Decision {
 pub(super) struct Search<'a> {
     blocks: &'a [Block],
     skyline: Skyline,
+    valleys: Valleys,
     /// For each section.
     failures: Vec<f64>,
     /// For each item, in this attempt.
@@ -67,6 +69,7 @@ impl<'a> Search<'a> {
         let random_state = 0x9e37_79b9_7f4a_7c15;
         Self {
             blocks,
+            valleys: Valleys::new(skyline.sections.len()),
             skyline,
             failures,
             ranks: Vec::new(),
@@ -97,6 +100,8 @@ impl<'a> Search<'a> {
         self.skyline.rewind(0);
         self.attempts += 1;
         self.failures.iter_mut().for_each(|failures| *failures *= FAILURE_DECAY);
+        // Each one's ease depends on its failures and on the capacity.
+        self.skyline.changed = (0..self.failures.len()).collect();
         let heuristic = self.pick(&HEURISTICS);
         let tidiness = self.pick(&TIDINESS);
         let blocks = self.blocks.iter().enumerate();
@@ -113,17 +118,17 @@ impl<'a> Search<'a> {
     }
 
     /// `None` once every item is placed.
-    fn next_decision(&self, capacity: u64) -> Option<Decision> {
-        let slack = |section: usize| self.skyline.sections[section].slack(capacity).unwrap_or(0);
+    fn next_decision(&mut self, capacity: u64) -> Option<Decision> {
+        let changed = std::mem::take(&mut self.skyline.changed);
+        let sections = &self.skyline.sections;
+        let slack = |section: usize| sections[section].slack(capacity).unwrap_or(0);
         let ease = |section: usize| {
-            let choices = self.skyline.sections[section].candidates + u32::from(slack(section) > 0);
+            let choices = sections[section].candidates + u32::from(slack(section) > 0);
             let room = slack(section) as f64 / capacity as f64 + 0.01;
             room * f64::from(choices) / (1.0 + self.failures[section])
         };
-        let (_, section, valley) = (self.skyline.valleys())
-            .flat_map(|valley| valley.clone().map(move |section| (section, valley.clone())))
-            .map(|(section, valley)| (ease(section), section, valley))
-            .min_by(|a, b| a.0.total_cmp(&b.0))?;
+        self.valleys.update(changed, |section| (sections[section].floor, ease(section)));
+        let (section, valley) = self.valleys.tightest()?;
 
         let mut items: Vec<_> = self.skyline.candidates(section).collect();
         items.sort_by(|&a, &b| self.score(a, &valley).total_cmp(&self.score(b, &valley)));
@@ -157,7 +162,10 @@ impl<'a> Search<'a> {
             };
             match changed.map(|changed| self.skyline.settle(changed, capacity)) {
                 Some(Ok(())) => return true,
-                Some(Err(section)) => self.failures[section] += 1.0,
+                Some(Err(section)) => {
+                    self.failures[section] += 1.0;
+                    self.skyline.changed.push(section);
+                }
                 None => {}
             }
         }

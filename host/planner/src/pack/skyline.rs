@@ -6,9 +6,10 @@
 use std::ops::Range;
 
 use super::block::Block;
+use super::effort;
 
 /// The floor of a section whose blocks are all placed. To its neighbours it is a wall.
-const FINISHED: u64 = u64::MAX;
+pub(super) const FINISHED: u64 = u64::MAX;
 
 #[derive(Clone, Debug)]
 pub(super) struct Item {
@@ -46,6 +47,8 @@ enum Undo {
 pub(super) struct Skyline {
     pub items: Vec<Item>,
     pub sections: Vec<Section>,
+    /// The sections that have changed since this list was last taken.
+    pub changed: Vec<usize>,
     /// For each section, the items that cross it.
     residents: Vec<Vec<usize>>,
     /// For each item, the others that it meets.
@@ -78,22 +81,16 @@ impl Skyline {
             others.into_iter().filter(|&other| other != index).collect()
         };
         let neighbours = items.iter().enumerate().map(neighbours_of).collect();
-        let mut skyline =
-            Self { items, sections: Vec::new(), residents, neighbours, trail: Vec::new() };
+        let mut skyline = Self {
+            items,
+            sections: Vec::new(),
+            changed: Vec::new(),
+            residents,
+            neighbours,
+            trail: Vec::new(),
+        };
         skyline.sections = (0..moments.len()).map(|section| skyline.summarize(section)).collect();
         skyline
-    }
-
-    /// The runs of level floor that have higher ground on both sides. An item that can lie on a
-    /// valley's floor lies wholly inside the valley.
-    pub fn valleys(&self) -> impl Iterator<Item = Range<usize>> {
-        let mut end = 0;
-        self.sections.chunk_by(|a, b| a.floor == b.floor).filter_map(move |run| {
-            let start = end;
-            end += run.len();
-            let walls = self.walls(&(start..end));
-            walls.iter().all(|&wall| wall > run[0].floor).then_some(start..end)
-        })
     }
 
     /// The floors on the left and on the right of some sections.
@@ -141,6 +138,7 @@ impl Skyline {
             if section != self.sections[index] {
                 let old = std::mem::replace(&mut self.sections[index], section);
                 self.trail.push(Undo::Section(index, old));
+                self.changed.push(index);
             }
             if section.floor != FINISHED && section.slack(capacity).is_none() {
                 return Err(index);
@@ -159,7 +157,10 @@ impl Skyline {
             match undo {
                 Undo::Place(item) => self.items[item].is_placed = false,
                 Undo::Lowest(item, lowest) => self.items[item].lowest = lowest,
-                Undo::Section(index, section) => self.sections[index] = section,
+                Undo::Section(index, section) => {
+                    self.sections[index] = section;
+                    self.changed.push(index);
+                }
             }
         }
     }
@@ -189,6 +190,7 @@ impl Skyline {
     }
 
     fn waiting(&self, items: &[usize]) -> impl Iterator<Item = usize> {
+        effort::count(items.len());
         items.iter().copied().filter(|&item| !self.items[item].is_placed)
     }
 }

@@ -73,3 +73,21 @@ fn the_search_closes_a_gap_that_first_fit_leaves() {
         .map(|(live_range, bytes)| Block { live_range, bytes });
     assert_eq!((largest_first(&blocks).height, pack(&blocks).height), (7, 5));
 }
+
+#[test]
+fn ten_times_the_layers_take_under_twenty_times_the_effort() {
+    let effort = |layers: u32| {
+        // In each layer first fit leaves a gap, and the residual stream lives through them all.
+        let layer = |first: u32| {
+            [(0..1, 3), (0..2, 2), (1..3, 2), (2..3, 3)]
+                .map(|(ops, bytes)| Block { live_range: first + ops.start..first + ops.end, bytes })
+        };
+        let residual = Block { live_range: 0..3 * layers, bytes: 1 };
+        let blocks: Vec<_> = (0..layers).flat_map(|it| layer(3 * it)).chain([residual]).collect();
+        let before = effort::VISITS.get();
+        assert_eq!((largest_first(&blocks).height, pack(&blocks).height), (8, 6));
+        effort::VISITS.get() - before
+    };
+    let [small, large] = [200, 2000].map(effort);
+    assert!(large < 20 * small, "{small} and {large} visits");
+}
