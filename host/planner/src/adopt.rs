@@ -74,7 +74,7 @@ fn set_sizes(chip: &Chip, models: &[Analysis<'_>], context: u32) -> Option<SetSi
             && prefill.step_rows == sizes.chunk
     };
     let holds = |model: &Analysis<'_>| {
-        context <= model.workload.max_positions
+        (context <= model.workload.max_positions || model.workload.is_draft)
             && sizes.all_pages(model.graph()) <= chip.pages.pages.len() as u64
     };
     let agrees = ![context, sequences, outputs].contains(&0)

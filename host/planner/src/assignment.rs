@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use forebay_shared::device::{EngineCapabilities, GemmLayout, Table};
-use forebay_shared::plan::{Chip, PagePlacement, Plan, PlannedPage, Program};
+use forebay_shared::plan::{Chip, PagePlacement, Plan, PlannedPage, Program, ProgramId};
 use forebay_shared::program::{
     Access, BufferId, GemmOp, OpRecord, PageId, Rows, Unit, WeightRecord,
 };
@@ -119,8 +119,11 @@ fn assign_chip(chip: &mut Chip, request: &EngineRequest, assignment: &mut Assign
     let gemms = chosen.iter().flat_map(|(_, ops)| ops.values().flatten());
     let is_float =
         |gemm: &GemmOp| gemm.weight_type.activation_format() != ActivationFormat::Block32;
-    assignment.changes_bits |=
-        request.engine.has(EngineCapabilities::OWN_FLOAT_ORDER) && gemms.clone().any(is_float);
+    // No result depends on a draft model's bits.
+    let is_target = |index: usize| chip.has_phases() || index < ProgramId::decode(1).index();
+    let of_target = chosen.iter().filter(|(index, _)| is_target(*index));
+    assignment.changes_bits |= request.engine.has(EngineCapabilities::OWN_FLOAT_ORDER)
+        && of_target.flat_map(|(_, ops)| ops.values().flatten()).any(is_float);
     let (pinned, unpinned_bytes) = pin(chip, gemms, request.memory_bytes);
     assignment.unpinned_bytes = assignment.unpinned_bytes.max(unpinned_bytes);
 

@@ -209,7 +209,8 @@ impl Attempt<'_> {
             return Err(Limit::Memory);
         }
         let inventory = Inventory::new(self.models, page_bytes, sizes);
-        let bookkeeping_bytes = self.bookkeeping_bytes(&inventory);
+        let bookkeeping_bytes = self.bookkeeping_bytes(&inventory)
+            + optional.ngram_index_bytes(context, sequences, outputs);
 
         let mut banks = [(0, all_scratch), (1, 0)].map(|(bank, buffers)| {
             let end =
@@ -313,7 +314,9 @@ impl Attempt<'_> {
 
     fn context(&self, usable: u64) -> u32 {
         self.request.context.unwrap_or_else(|| {
-            let sets = self.models.iter().flat_map(|model| &model.graph().page_sets);
+            // A draft model may not end an answer sooner. It stops drafting at its own limit.
+            let targets = self.models.iter().filter(|model| !model.workload.is_draft);
+            let sets = targets.clone().flat_map(|model| &model.graph().page_sets);
             let caches = sets.filter(|set| matches!(set.kind, PageSetKind::KvCache { .. }));
             let block_bytes: u64 =
                 caches.map(|set| u64::from(set.page_bytes).next_multiple_of(BLOCK_BYTES)).sum();
@@ -321,7 +324,7 @@ impl Attempt<'_> {
             let blocks = self.state_share(usable) / block_bytes.max(1);
             let held = (blocks * KV_BLOCK_POSITIONS as u64)
                 .clamp(MIN_DEFAULT_CONTEXT.into(), DEFAULT_CONTEXT.into());
-            let trained = self.models.iter().map(|model| model.workload.max_positions).min();
+            let trained = targets.map(|model| model.workload.max_positions).min();
             [Some(held as u32), trained, self.request.longest_sequence]
                 .into_iter()
                 .flatten()

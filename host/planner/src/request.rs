@@ -83,6 +83,19 @@ pub struct OptionalCapacity {
     pub outputs: u32,
     /// Snapshots of recurrent state, for the prefix cache. Draft tokens bring them in any case.
     pub snapshots: bool,
+    /// Where a step has results for draft tokens, the host keeps an n-gram index of each sequence's
+    /// positions beyond this many.
+    pub ngram_index_after: Option<u32>,
+}
+
+impl OptionalCapacity {
+    /// What an n-gram index takes for each position.
+    pub const NGRAM_INDEX_BYTES: u64 = 5;
+
+    pub(super) fn ngram_index_bytes(&self, context: u32, sequences: u32, outputs: u32) -> u64 {
+        let after = self.ngram_index_after.filter(|_| outputs > sequences).unwrap_or(u32::MAX);
+        Self::NGRAM_INDEX_BYTES * u64::from(context.saturating_sub(after)) * u64::from(sequences)
+    }
 }
 
 /// The part of [`PlanRequest::memory`] that the plan does not place.

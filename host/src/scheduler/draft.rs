@@ -2,6 +2,8 @@
 
 use std::iter::successors;
 
+use super::ngram::NgramMatch;
+use super::prefix_cache::KnownPrefix;
 use super::slot::SequenceSlot;
 
 /// The node of the request's last token.
@@ -12,6 +14,10 @@ pub(super) struct DraftQuery<'a> {
     pub slot: SequenceSlot,
     /// Its prompt and its answer so far.
     pub tokens: &'a [u32],
+    pub highest_token: u32,
+    /// What the draft model's sequence holds of them.
+    pub in_draft: &'a KnownPrefix,
+    pub ngram: Option<NgramMatch>,
     /// The most draft tokens that may follow each other.
     pub max_depth: usize,
 }

@@ -3,12 +3,11 @@
 
 use std::time::Instant;
 
-use forebay_driver::engine::{BatchEntry, Engine, EngineError, SequenceId};
+use forebay_driver::engine::{BatchEntry, Engine, EngineError};
 
 use super::acceptance::{AcceptanceRates, Verification};
 use super::cost_model::CostModel;
 use super::draft::{Candidate, DraftQuery, DraftTree, ROOT, RowBudget};
-use super::prefix_cache::common_prefix;
 use super::request::ModelLimits;
 use super::slot::DRAFT_MODEL;
 
@@ -110,8 +109,7 @@ impl DraftModel {
         budget: &RowBudget,
         cost_model: &mut CostModel,
     ) -> Result<(), EngineError> {
-        let is_known = |&token: &u32| (token as usize) < self.common_tokens;
-        drafting.retain(|&query| queries[query].tokens.iter().all(is_known));
+        drafting.retain(|&query| (queries[query].highest_token as usize) < self.common_tokens);
         drafting.truncate(budget.costs.len());
         for depth in 0.. {
             drafting.retain(|&query| {
@@ -183,10 +181,8 @@ impl DraftModel {
         for expansion @ Expansion { query, trunk, branches, .. } in expansions {
             let tree = &trees[*query];
             let token = |&node: &usize| tree.nodes[node].token;
-            let sequence = queries[*query].slot.draft_sequence();
-            let mut text = queries[*query].tokens.to_vec();
-            text.extend(trunk[1..].iter().map(token));
-            let mut tokens = catch_up(engine, sequence, &text, max_rows - branches.len())?.to_vec();
+            let trunk: Vec<_> = trunk[1..].iter().map(token).collect();
+            let mut tokens = catch_up(engine, &queries[*query], &trunk, max_rows - branches.len())?;
             let parents = expansion.parents(tree, tokens.len());
             tokens.extend(branches.iter().map(token));
             rows.push((tokens, parents));
@@ -251,23 +247,25 @@ fn bucket(rank: usize, confidence: f32) -> usize {
     FIRST_PRIORS.len() + FURTHER_PRIORS.len() - 1 - halvings
 }
 
-/// Prefills the draft model with what it lacks of `tokens`. Returns the last of them, at least one
-/// and at most `max_rows`, for the shared step.
-fn catch_up<'a>(
+/// Prefills the draft model with what it lacks of the query's tokens and of `trunk`, which follows
+/// them. Returns the last of those, at least one and at most `max_rows`, for the shared step.
+fn catch_up(
     engine: &mut Engine,
-    sequence: SequenceId,
-    tokens: &'a [u32],
+    query: &DraftQuery<'_>,
+    trunk: &[u32],
     max_rows: usize,
-) -> Result<&'a [u32], EngineError> {
-    let kept = engine.roll_back(sequence, common_prefix(engine, sequence, tokens));
-    let mut missing = &tokens[kept..];
-    while missing.len() > max_rows {
-        let chunk = (missing.len() - max_rows.min(2)).min(engine.planned().chunk as usize);
-        let (tokens, rest) = missing.split_at(chunk);
-        engine.step(&[BatchEntry::new(sequence, tokens, 0)])?;
-        missing = rest;
+) -> Result<Vec<u32>, EngineError> {
+    let sequence = query.slot.draft_sequence();
+    let kept = query.in_draft.roll_back(engine, sequence, query.tokens, trunk);
+    let mut missing = query.tokens.iter().chain(trunk).skip(kept).copied();
+    let mut left = query.tokens.len() + trunk.len() - kept;
+    while left > max_rows {
+        let chunk = (left - max_rows.min(2)).min(engine.planned().chunk as usize);
+        let tokens: Vec<_> = missing.by_ref().take(chunk).collect();
+        engine.step(&[BatchEntry::new(sequence, &tokens, 0)])?;
+        left -= chunk;
     }
-    Ok(missing)
+    Ok(missing.collect())
 }
 
 /// Up to `count` of the likeliest tokens, in order, with their probabilities.

@@ -45,7 +45,8 @@ use forebay_driver::engine::{BatchEntry, Engine};
 use self::batch::ScheduledRequest;
 use self::cost_model::StepCost;
 use self::draft::{DraftQuery, DraftTree, ROOT};
-use self::prefix_cache::PrefixMatch;
+pub(crate) use self::ngram::SCANNED_TOKENS;
+use self::prefix_cache::{KnownPrefix, PrefixMatch};
 use self::proposer::Proposer;
 pub(crate) use self::proposer::SpeculationPolicy;
 pub use self::request::Finish;
@@ -105,6 +106,10 @@ impl Scheduler {
             slot,
             sampler: Sampler::new(request.sampling),
             tokens: request.prompt.clone(),
+            highest_token: request.prompt.iter().copied().max().unwrap_or(0),
+            in_target: KnownPrefix::default(),
+            in_draft: KnownPrefix::default(),
+            ngrams: self.proposer.ngram_index(),
             cached_tokens,
             prefix_source,
             tree: DraftTree::default(),
@@ -152,7 +157,8 @@ impl Scheduler {
             return 0;
         }
         let prompt = &running.request.prompt;
-        prompt.len() - prefix_cache::reusable(engine, slot.sequence(), prompt)
+        let shared = running.in_target.shared(engine.tokens(slot.sequence()), prompt, &[]);
+        prompt.len() - engine.rollback_length(slot.sequence(), shared)
     }
 
     /// The logits from which the last token was drawn.
@@ -233,10 +239,11 @@ impl Scheduler {
         let drawn = running.sampler.sample(&self.logits);
         let token = drawn.inspect_err(|_| running.finish = Some(Finish::Failed))?;
 
-        self.proposer.learn(&running.tokens, &running.tree.nodes[node].candidates, token);
+        self.proposer.learn(running, node, token);
         running.node = running.tree.child(node, token);
         self.timing.accepted_tokens += usize::from(running.node.is_some());
         running.tokens.push(token);
+        running.highest_token = running.highest_token.max(token);
         if self.was_decoding {
             self.proposer.cost_model.record_token();
             self.timing.decode_tokens += 1;
@@ -265,10 +272,16 @@ impl Scheduler {
         if spare_rows == 0 || batch.iter().any(|scheduled| scheduled.outputs == 0) {
             return Ok(());
         }
-        let queries = batch.iter().map(|scheduled| {
+        let find = |scheduled: &ScheduledRequest| {
+            let running = &mut self.running[scheduled.request];
+            running.ngrams.find(&running.tokens)
+        };
+        let ngrams: Vec<_> = batch.iter().map(find).collect();
+        let queries = batch.iter().zip(ngrams).map(|(scheduled, ngram)| {
             let running = &self.running[scheduled.request];
             let max_depth = spare_rows.min(running.tokens_left(self.limits.context) - 1);
-            DraftQuery { slot: running.slot, tokens: &running.tokens, max_depth }
+            let &Running { slot, ref tokens, highest_token, ref in_draft, .. } = running;
+            DraftQuery { slot, tokens, highest_token, in_draft, ngram, max_depth }
         });
         let trees = self.proposer.propose(engine, &queries.collect::<Vec<_>>(), rows)?;
         for (scheduled, tree) in batch.iter_mut().zip(trees) {

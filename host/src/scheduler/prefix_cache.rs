@@ -3,11 +3,45 @@
 //!
 //! It has no index of its own. It compares a prompt with the tokens that the engine holds.
 
+use std::cell::Cell;
+
 use forebay_driver::engine::{Engine, EngineError, SequenceId};
 
 use super::draft::DraftTree;
 use super::running::Running;
 use super::slot::{SequenceSlot, TARGET_MODEL};
+
+/// How many of a request's tokens its sequence is known to hold, so that a step compares only those
+/// that have come since. While a request runs, all that another can do to its sequence is to shorten it.
+#[derive(Debug, Default)]
+pub(super) struct KnownPrefix(Cell<usize>);
+
+impl KnownPrefix {
+    /// The length of the prefix that `held` shares with `tokens` and then `draft`. It leaves out
+    /// their last, which is always computed, for its logits.
+    pub fn shared(&self, held: &[u32], tokens: &[u32], draft: &[u32]) -> usize {
+        let held = &held[..held.len().min(tokens.len() + draft.len() - 1)];
+        let known = self.0.get().min(held.len()).min(tokens.len());
+        let pairs = held[known..].iter().zip(tokens[known..].iter().chain(draft));
+        let agreeing = pairs.take_while(|(held, wanted)| held == wanted).count();
+        #[cfg(test)]
+        super::tests::COMPARED_TOKENS.set(super::tests::COMPARED_TOKENS.get() + agreeing);
+        known + agreeing
+    }
+
+    /// Rolls `sequence` back into that prefix. Returns the length that is left.
+    pub fn roll_back(
+        &self,
+        engine: &mut Engine,
+        sequence: SequenceId,
+        tokens: &[u32],
+        draft: &[u32],
+    ) -> usize {
+        let kept = engine.roll_back(sequence, self.shared(engine.tokens(sequence), tokens, draft));
+        self.0.set(kept.min(tokens.len()));
+        kept
+    }
+}
 
 pub(super) struct PrefixMatch {
     pub slot: SequenceSlot,
@@ -52,22 +86,20 @@ pub(super) fn restore(engine: &mut Engine, requests: &mut [Running]) -> Result<(
                 engine.copy_prefix(source, sequence, in_source)?;
             }
         }
-        engine.roll_back(sequence, common_prefix(engine, sequence, &running.tokens));
+        running.in_target.roll_back(engine, sequence, &running.tokens, &[]);
         running.node = None;
         running.tree = DraftTree::default();
     }
     Ok(())
 }
 
-/// The length of the prefix that a sequence shares with `tokens`. It leaves out their last, which
-/// is always computed, for its logits.
+/// The [shared](KnownPrefix::shared) prefix of a sequence of which nothing is known.
 pub(super) fn common_prefix(engine: &Engine, sequence: SequenceId, tokens: &[u32]) -> usize {
-    let pairs = engine.tokens(sequence).iter().zip(&tokens[..tokens.len() - 1]);
-    pairs.take_while(|(held, wanted)| held == wanted).count()
+    KnownPrefix::default().shared(engine.tokens(sequence), tokens, &[])
 }
 
 /// How much of that prefix a sequence can continue from. Recurrent state rolls back only to a
 /// snapshot.
-pub(super) fn reusable(engine: &Engine, sequence: SequenceId, tokens: &[u32]) -> usize {
+fn reusable(engine: &Engine, sequence: SequenceId, tokens: &[u32]) -> usize {
     engine.rollback_length(sequence, common_prefix(engine, sequence, tokens))
 }

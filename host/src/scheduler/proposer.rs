@@ -6,10 +6,11 @@ use forebay_driver::engine::{Engine, EngineError};
 
 use super::acceptance::{AcceptanceRates, Verification};
 use super::cost_model::CostModel;
-use super::draft::{Candidate, DraftQuery, DraftTree, ROOT, RowBudget};
+use super::draft::{DraftQuery, DraftTree, ROOT, RowBudget};
 use super::draft_model::DraftModel;
-use super::ngram::{MAX_NGRAM, NgramMatch};
+use super::ngram::{MAX_NGRAM, NgramIndex};
 use super::request::ModelLimits;
+use super::running::Running;
 use super::slot::TARGET_MODEL;
 
 /// The prior acceptance rate of the token after a match of 1, 2, ... tokens.
@@ -31,6 +32,8 @@ pub(crate) struct SpeculationPolicy {
     pub has_experts: bool,
     /// A cost in tokens for every row, so that what is drafted does not depend on the clock.
     pub fixed_row_cost: Option<f64>,
+    /// Whether the budget has room for an index of the n-grams that are too old to be scanned.
+    pub has_ngram_index: bool,
     /// Those of the draft model, if the engine holds one.
     pub draft: Option<ModelLimits>,
 }
@@ -40,6 +43,8 @@ pub(super) struct Proposer {
     max_rows: usize,
     /// 0 where only chains are verified.
     max_branch_rows: usize,
+    /// The longest sequence that an n-gram index holds.
+    indexed_context: usize,
     ngram_rates: AcceptanceRates,
     draft: Option<DraftModel>,
 }
@@ -55,8 +60,10 @@ impl Proposer {
         if let Some(cost) = policy.fixed_row_cost {
             cost_model.fix(cost);
         }
+        let context = engine.planned().context as usize;
         Self {
             max_branch_rows,
+            indexed_context: if policy.has_ngram_index { context } else { 0 },
             cost_model,
             max_rows: if policy.is_enabled && outputs > sequences { outputs as usize } else { 0 },
             ngram_rates: AcceptanceRates::new(&NGRAM_PRIORS, NGRAM_PRIOR_WEIGHT),
@@ -69,6 +76,11 @@ impl Proposer {
     /// The most rows of a step with draft tokens. 0 without speculation.
     pub fn max_rows(&self) -> usize {
         self.max_rows
+    }
+
+    /// For a new request.
+    pub fn ngram_index(&self) -> NgramIndex {
+        NgramIndex::new(self.indexed_context)
     }
 
     /// A tree of draft tokens for each query, in a step that has `rows` rows already, and room for
@@ -105,26 +117,27 @@ impl Proposer {
         Ok(trees)
     }
 
-    /// Updates the acceptance rates, now that `token` has followed `tokens`. An n-gram and the
-    /// draft model's `candidates` are scored even if no row was spent on them.
-    pub fn learn(&mut self, tokens: &[u32], candidates: &[Candidate], token: u32) {
+    /// Updates the acceptance rates, now that `token` follows the request's tokens, which end at
+    /// `node` of its tree. An n-gram and the draft model's candidates are scored even if no row was
+    /// spent on them.
+    pub fn learn(&mut self, running: &mut Running, node: usize, token: u32) {
         if self.max_rows == 0 {
             return;
         }
-        let next = NgramMatch::find(tokens).and_then(|found| found.continuation(tokens).next());
+        let found = running.ngrams.find(&running.tokens);
+        let next = found.and_then(|found| found.continuation(&running.tokens).next());
         let verify =
             |(next, length)| Verification { bucket: length - 1, is_accepted: next == token };
         self.ngram_rates.record(next.map(verify));
         if let Some(draft) = &mut self.draft {
-            draft.learn(candidates, token);
+            draft.learn(&running.tree.nodes[node].candidates, token);
         }
     }
 
     /// A chain of the n-gram's continuation, for as long as its acceptance is above `min_cost`.
     fn propose_ngram(&self, query: &DraftQuery<'_>, min_cost: f64) -> DraftTree {
-        let continuation = NgramMatch::find(query.tokens)
-            .into_iter()
-            .flat_map(|found| found.continuation(query.tokens));
+        let continuation =
+            query.ngram.into_iter().flat_map(|found| found.continuation(query.tokens));
         let mut tree = DraftTree::default();
         let mut last = ROOT;
         for (token, length) in continuation.take(query.max_depth) {

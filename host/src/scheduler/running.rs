@@ -1,6 +1,8 @@
 //! The state of an admitted request.
 
 use super::draft::DraftTree;
+use super::ngram::NgramIndex;
+use super::prefix_cache::KnownPrefix;
 use super::request::{Finish, Request};
 use super::slot::SequenceSlot;
 use crate::sampler::Sampler;
@@ -12,6 +14,12 @@ pub(super) struct Running {
     pub sampler: Sampler,
     /// The prompt, then the answer.
     pub tokens: Vec<u32>,
+    pub highest_token: u32,
+    /// What the target model's sequence holds of them.
+    pub in_target: KnownPrefix,
+    /// The same for the draft model's.
+    pub in_draft: KnownPrefix,
+    pub ngrams: NgramIndex,
     /// Prompt tokens that the prefix cache held.
     pub cached_tokens: usize,
     /// Another sequence, from which the next step copies them.

@@ -2,6 +2,7 @@
 
 mod trees;
 
+use std::cell::Cell;
 use std::path::Path;
 
 use super::*;
@@ -10,6 +11,11 @@ use crate::{ExecutionResidency, Model, Options, Sampling, Session};
 /// Attention alone, and beside each kind of recurrent state.
 const FAMILIES: [&str; 3] = ["llama", "lfm2", "qwen3.5"];
 const NEW_TOKENS: usize = 40;
+
+thread_local! {
+    /// The tokens that were found in a sequence by comparing them.
+    pub(super) static COMPARED_TOKENS: Cell<usize> = const { Cell::new(0) };
+}
 
 /// Each token, with the bits of the logits that it was drawn from.
 type Answer = Vec<(u32, Vec<u32>)>;
@@ -101,6 +107,17 @@ fn draft_tokens_accepted_or_rejected_change_no_bit() {
             assert!(drafted_tokens > accepted_tokens, "{name}, case {case}: none was rejected");
         }
     }
+}
+
+#[test]
+fn a_step_compares_only_the_tokens_that_are_new() {
+    let model = model("llama");
+    let mut session = load(&model, &resident().chunk(16).draft(model.clone()));
+    let before = COMPARED_TOKENS.get();
+    batched(&mut session, &[greedy(1, 200)]);
+    let compared = COMPARED_TOKENS.get() - before;
+    // Each of the two models, with the draft tokens of every level of a chain.
+    assert!((200..2 * 240 + 8 * NEW_TOKENS).contains(&compared), "{compared}");
 }
 
 #[test]

@@ -7,11 +7,13 @@ use super::model::Model;
 use super::options::Options;
 use crate::error::Error;
 
-/// The model, and the options with their draft model, both with the options' KV type.
+/// The model, and the options with their draft model, both with the options' KV type. A draft model
+/// that cannot have it keeps its own, on which no result depends.
 pub(crate) fn apply(model: &Model, options: &Options) -> Result<(Model, Options), Error> {
     let model = model.with_kv_type(options.kv_type)?;
-    let draft = options.draft.as_ref().map(|draft| draft.with_kv_type(options.kv_type));
-    Ok((model, Options { draft: draft.transpose()?, ..options.clone() }))
+    let convert =
+        |draft: &Model| draft.with_kv_type(options.kv_type).unwrap_or_else(|_| draft.clone());
+    Ok((model, Options { draft: options.draft.as_ref().map(convert), ..options.clone() }))
 }
 
 /// Sets the type of `graph`, which an error calls `name`.

@@ -11,7 +11,7 @@ use super::model::Model;
 use super::model_set::ModelSet;
 use super::options::Options;
 use crate::error::Error;
-use crate::scheduler::{ModelLimits, SpeculationPolicy};
+use crate::scheduler::{ModelLimits, SCANNED_TOKENS, SpeculationPolicy};
 
 /// Past this, the draft tokens of a chain are rarely all accepted.
 const MAX_DRAFT_TOKENS: u32 = 15;
@@ -32,11 +32,19 @@ pub(super) fn capacity(model: &Model, options: &Options, memory: u64) -> (u32, O
     };
     if options.draft.is_some() {
         let outputs = affordable(TREE_LOGITS_SHARE, MAX_TREE_TOKENS - MAX_DRAFT_TOKENS);
-        return (options.sequences + MAX_DRAFT_TOKENS, OptionalCapacity { outputs, snapshots });
+        let optional = OptionalCapacity { outputs, snapshots, ngram_index_after: None };
+        return (options.sequences + MAX_DRAFT_TOKENS, optional);
     }
     let draft_tokens =
         if options.speculation { affordable(NGRAM_LOGITS_SHARE, MAX_DRAFT_TOKENS) } else { 0 };
-    (options.sequences, OptionalCapacity { outputs: draft_tokens, snapshots })
+    let ngram_index_after = has_ngram_index(options).then_some(SCANNED_TOKENS);
+    (options.sequences, OptionalCapacity { outputs: draft_tokens, snapshots, ngram_index_after })
+}
+
+/// The index comes with the rows for draft tokens. So only a run that can do without those has one,
+/// and it never adds to the smallest budget.
+fn has_ngram_index(options: &Options) -> bool {
+    options.speculation && options.draft.is_none() && options.min_outputs <= options.sequences
 }
 
 pub(super) fn policy(
@@ -51,6 +59,7 @@ pub(super) fn policy(
         // Where no row hides behind a read, the rows of a branch do not pay.
         has_trees: options.draft.is_some() && streams,
         has_experts: model.description().graph.weights.iter().any(|it| it.matrices.len() > 1),
+        has_ngram_index: has_ngram_index(options),
         draft: options.draft.as_ref().map(|draft| ModelLimits {
             context: draft.description().max_positions,
             vocabulary: draft.vocabulary_size(),

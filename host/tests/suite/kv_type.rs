@@ -91,16 +91,12 @@ fn a_saved_plan_is_followed_only_with_its_own_type() {
 }
 
 #[test]
-fn mla_is_refused_by_name_in_a_model_and_in_a_draft() {
+fn mla_is_refused_by_name() {
     let mla = Fixture::named("deepseek-v3").safetensors().unwrap();
     for (verb, flags) in [("run", "--tokens 1,2"), ("plan", "")] {
         let output = forebay(verb, mla.path(), flags).arg("--kv-type=q8_0").output().unwrap();
         assert_refused(&output, 2, &["--kv-type q8_0", "MLA"]);
     }
-    let llama = Fixture::named("llama").safetensors().unwrap();
-    let [mla, llama] = [&mla, &llama].map(|folder| Model::open(folder.path()).unwrap());
-    for refused in [mla.load(&q8_0(options())), llama.load(&q8_0(options()).draft(mla.clone()))] {
-        let error = refused.unwrap_err();
-        assert!(error.kind() == ErrorKind::Usage && error.to_string().contains("MLA"), "{error}");
-    }
+    let error = Model::open(mla.path()).unwrap().load(&q8_0(options())).unwrap_err();
+    assert!(error.kind() == ErrorKind::Usage && error.to_string().contains("MLA"), "{error}");
 }

@@ -16,6 +16,7 @@ mod corruption;
 mod described;
 mod downloads;
 #[cfg(feature = "vulkan")]
+mod drafts;
 mod engines;
 mod experts;
 mod families;

@@ -36,8 +36,9 @@ pub(super) struct RunningChip {
     schedules: Vec<Schedule>,
     /// The same.
     work: Vec<StepWork>,
+    /// The same.
+    expert_kernels: Vec<ExpertKernel>,
     tables: StepTables,
-    expert_kernel: ExpertKernel,
     /// When the step that runs was started.
     started: Option<Instant>,
     watchdog: Watchdog,
@@ -51,7 +52,7 @@ impl RunningChip {
         mut pager: Pager,
         chip: &Chip,
         shards: &[ModelShard],
-        expert_kernel: ExpertKernel,
+        expert_kernels: Vec<ExpertKernel>,
         prefill_buffers: Option<FrameRegion>,
     ) -> Self {
         let has_phases = chip.has_phases();
@@ -80,7 +81,7 @@ impl RunningChip {
             timeline: None,
             plan_words: chip.plan.table_words,
             tables: chip.plan.step,
-            expert_kernel,
+            expert_kernels,
             started: None,
             totals: Totals::default(),
             last_step: StepReport::default(),
@@ -138,7 +139,9 @@ impl RunningChip {
         let prefetch =
             can_prefetch && schedule.can_prefetch() && input.tokens.len() == input.outputs.len();
         let experts = ExpertMode {
-            kernel: input.phase.map_or(self.expert_kernel, |phase| phase.kernel),
+            kernel: input
+                .phase
+                .map_or(self.expert_kernels[input.program.index()], |phase| phase.kernel),
             announce: are_paged || trace,
             guess: prefetch,
         };

@@ -2,7 +2,7 @@
 //! and which buffers it may borrow.
 
 use forebay_shared::device::{Descriptor, GemmLayout};
-use forebay_shared::plan::{BLOCK_BYTES, Chip, FrameRegion, PagePlacement, ProgramId};
+use forebay_shared::plan::{BLOCK_BYTES, Chip, FrameRegion, PagePlacement, Program, ProgramId};
 use forebay_shared::program::{Bank, ExpertKernel, Op, PageUse, Rows, WeightRecord};
 use forebay_shared::weight::WeightType;
 
@@ -56,10 +56,34 @@ impl MoeExpertStrategy {
     }
 }
 
-/// The MoE layers in a chip's programs, each once.
-fn layers(chip: &Chip) -> Vec<ExpertLayer> {
+/// The kernel for each of a chip's programs. Each model has its own, so that a draft model's types
+/// neither change the target's bits nor get its `strategy` refused.
+pub(super) fn kernels(
+    chip: &Chip,
+    strategy: MoeExpertStrategy,
+    choose: impl Fn(MoeExpertStrategy, Vec<WeightType>) -> Result<ExpertKernel, EngineError>,
+) -> Result<Vec<ExpertKernel>, EngineError> {
+    let programs = chip.plan.programs.len();
+    if chip.has_phases() {
+        return Ok(vec![choose(strategy, weight_types(chip, chip.programs()))?; programs]);
+    }
+    let of_program = |id: ProgramId| {
+        let strategy = match strategy {
+            MoeExpertStrategy::TensorCore if id.model() > 0 => MoeExpertStrategy::Auto,
+            strategy => strategy,
+        };
+        choose(strategy, weight_types(chip, [chip.program(id.index())]))
+    };
+    (0..).flat_map(ProgramId::of_model).take(programs).map(of_program).collect()
+}
+
+/// The MoE layers in some of a chip's programs, each once.
+fn layers<'a>(
+    chip: &Chip,
+    programs: impl IntoIterator<Item = Program<'a, [u32]>>,
+) -> Vec<ExpertLayer> {
     let mut layers = Vec::<ExpertLayer>::new();
-    for program in chip.programs() {
+    for program in programs {
         for op in (0..).map_while(|index| program.op(index)) {
             let demands = op.check(&program).expect("the plan is verified");
             if matches!(op, Op::Announce(_)) && demands.rows != Rows::PREFETCH {
@@ -87,7 +111,7 @@ pub(super) fn paged_layers(chip: &Chip) -> Vec<ExpertLayer> {
         let pages = stack.first_page.index()..stack.page(stack.matrices, 0).index();
         chip.pages.pages[pages].iter().any(|page| !matches!(page.home, PagePlacement::Device(..)))
     };
-    layers(chip).into_iter().filter(|layer| layer.0.iter().any(is_paged)).collect()
+    layers(chip, chip.programs()).into_iter().filter(|layer| layer.0.iter().any(is_paged)).collect()
 }
 
 /// The HBM that only the prefill programs of a chip's `models` use, if there is any.
@@ -109,7 +133,10 @@ pub(super) fn prefill_buffers(chip: &Chip, models: usize) -> Option<FrameRegion>
 }
 
 /// The types of the experts' matrices. Biases, which have one row, are only added.
-pub(super) fn weight_types(chip: &Chip) -> impl Iterator<Item = WeightType> {
-    let stacks = layers(chip).into_iter().flat_map(|layer| layer.0);
-    stacks.filter(|stack| stack.rows > 1).filter_map(|stack| stack.weight_type())
+fn weight_types<'a>(
+    chip: &Chip,
+    programs: impl IntoIterator<Item = Program<'a, [u32]>>,
+) -> Vec<WeightType> {
+    let stacks = layers(chip, programs).into_iter().flat_map(|layer| layer.0);
+    stacks.filter(|stack| stack.rows > 1).filter_map(|stack| stack.weight_type()).collect()
 }

@@ -277,3 +277,19 @@ fn a_freed_kv_block_that_another_sequence_takes_caches_no_experts() {
     decode(&mut engine, FIRST, &tokens(30, 3)).unwrap();
     assert!(decode(&mut engine, SECOND, &kept[100..]).unwrap() == expected[100..]);
 }
+
+#[test]
+fn a_draft_models_expert_types_choose_no_kernel_of_the_target() {
+    use forebay_shared::program::ExpertKernel;
+    use forebay_shared::weight::WeightType;
+
+    // The experts are BF16, and then MXFP4.
+    let engine = start(&[fixture("granite-moe"), fixture("gpt-oss")], true, no_fault);
+    let with_bf16_instructions = |_, types: Vec<WeightType>| {
+        let has_all = types.iter().all(|&ty| ty == WeightType::Bf16);
+        Ok(if has_all { ExpertKernel::MATRIX } else { ExpertKernel::VECTOR })
+    };
+    let chip = &engine.planned().plan.chips[0];
+    let kernels = experts::kernels(chip, MoeExpertStrategy::Auto, with_bf16_instructions).unwrap();
+    assert_eq!(kernels, [[ExpertKernel::MATRIX; 2], [ExpertKernel::VECTOR; 2]].concat());
+}

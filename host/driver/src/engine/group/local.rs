@@ -88,18 +88,16 @@ impl LocalChips {
             let chip = &plan.chips[number];
             check_image(device.name(), &device.stated_image()?, &planned)?;
             device.load(plan, number)?;
-            let kernel = setup.expert_strategy.kernel(
-                &device,
-                &[GemmLayout::Nt],
-                experts::weight_types(chip),
-            )?;
+            let kernels = experts::kernels(chip, setup.expert_strategy, |strategy, types| {
+                strategy.kernel(&device, &[GemmLayout::Nt], types.into_iter())
+            })?;
             let backing =
                 Backing { files: setup.files, spill_folder: setup.spill_folder, queue, direct };
             let pager = Pager::new(chip, device.memory(), backing, experts::paged_layers(chip))?;
             let shards = &planned.shards[number];
             let prefill_buffers =
                 experts::prefill_buffers(chip, shards.len()).filter(|_| is_coherent);
-            chips.push(RunningChip::new(device, pager, chip, shards, kernel, prefill_buffers));
+            chips.push(RunningChip::new(device, pager, chip, shards, kernels, prefill_buffers));
         }
         let endpoint = |chip: &RunningChip| {
             (plan.chips[chip.number].plan.exchange, chip.device.memory().tables.clone())
