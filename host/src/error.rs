@@ -106,6 +106,8 @@ impl Error {
                 )
                 | EngineError::Pager(PagerError::UnknownReader(_)),
             ) => ErrorKind::Usage,
+            #[cfg(feature = "hub")]
+            Cause::Hub(forebay_checkpoint::hub::HubError::NotAName(_)) => ErrorKind::Usage,
             _ => ErrorKind::Failed,
         }
     }

@@ -13,6 +13,7 @@ mod engine;
 mod firmware;
 mod flags;
 mod follower;
+mod hub;
 mod identity;
 mod inspect;
 mod output;
@@ -58,6 +59,17 @@ enum Verb {
     Plan(plan::Args),
     /// Describe a checkpoint, a plan file or a firmware image
     Inspect(inspect::Args),
+    /// List the models in the hub cache
+    List(hub::ListArgs),
+    /// Download a model, and repair its damaged files
+    #[command(after_help = "Example:\n  forebay pull HuggingFaceTB/SmolLM2-135M-Instruct")]
+    Pull(hub::Args),
+    /// Check a downloaded model against its hashes
+    #[command(after_help = "Example:\n  forebay verify HuggingFaceTB/SmolLM2-135M-Instruct")]
+    Verify(hub::Args),
+    /// Remove a model from the hub cache
+    #[command(after_help = "Example:\n  forebay rm HuggingFaceTB/SmolLM2-135M-Instruct")]
+    Rm(hub::Args),
     /// List the boards, and what each can do
     Devices(devices::Args),
     /// Check a board against reference results
@@ -87,6 +99,10 @@ pub fn main() -> ExitCode {
         Verb::Completions(args) => completions::run(&args, Verb::command()),
         Verb::Plan(args) => plan::run(&args),
         Verb::Inspect(args) => inspect::run(&args),
+        Verb::List(args) => hub::list(&args),
+        Verb::Pull(args) => hub::pull(&args),
+        Verb::Verify(args) => return hub::verify(&args).unwrap_or_else(|error| fail(&error)),
+        Verb::Rm(args) => hub::remove(&args),
         Verb::Devices(args) => devices::run(&args),
         Verb::Selftest(args) => return selftest::run(&args).unwrap_or_else(|error| fail(&error)),
         Verb::Update(args) => update::run(&args),

@@ -30,9 +30,17 @@ impl Progress {
         }
     }
 
-    pub fn download(&mut self, Download { file, done_bytes, total_bytes, .. }: Download<'_>) {
+    pub fn download(&mut self, file: Download<'_>) {
+        self.file("downloading", file);
+    }
+
+    pub fn check(&mut self, file: Download<'_>) {
+        self.file("checking", file);
+    }
+
+    fn file(&mut self, verb: &str, Download { file, done_bytes, total_bytes, .. }: Download<'_>) {
         let amount = format_args!("{} of {}", Size(done_bytes), Size(total_bytes));
-        self.show(&format!("downloading {file}"), done_bytes, total_bytes, amount);
+        self.show(&format!("{verb} {file}"), done_bytes, total_bytes, amount);
     }
 
     pub fn prefill(&mut self, done: usize, total: usize) {

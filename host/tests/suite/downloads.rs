@@ -32,7 +32,10 @@ impl Hub {
     }
 
     fn run(&self, flags: &str) -> Command {
-        let mut command = forebay("run", REPO, flags);
+        self.with_environment(forebay("run", REPO, flags))
+    }
+
+    fn with_environment(&self, mut command: Command) -> Command {
         command
             .env_clear()
             .env("HF_ENDPOINT", &self.server.endpoint)
@@ -63,6 +66,42 @@ fn two_runs_share_a_download_through_faults_and_a_third_needs_no_network() {
     hub.server.state().requests.clear();
     assert_eq!(answer(hub.run(RUN)), expected);
     assert_eq!(hub.server.state().requests.len(), 0);
+}
+
+#[test]
+fn a_flipped_bit_in_the_cache_is_named_by_verify_and_repaired_by_pull() {
+    let model = Fixture::named("llama").safetensors().unwrap();
+    let hub = Hub::serving(model.path());
+    let command = |verb| hub.with_environment(forebay(verb, REPO, ""));
+    let listed = || {
+        let mut list = Command::new(env!("CARGO_BIN_EXE_forebay"));
+        list.arg("list");
+        fixture::json(&mut hub.with_environment(list))["models"].take()
+    };
+    assert_eq!(listed(), json!([]));
+    let path = fixture::json(&mut command("pull"))["path"].take();
+    assert_eq!([&listed()[0]["name"], &listed()[0]["path"]], [&json!(REPO), &path]);
+    assert_eq!(fixture::json(&mut command("verify"))["ok"], true);
+
+    let weights = Path::new(path.as_str().unwrap()).join("model.safetensors");
+    let sound = fs::read(&weights).unwrap();
+    let mut damaged = sound.clone();
+    damaged[sound.len() / 2] ^= 4;
+    fs::write(&weights, damaged).unwrap();
+    let output = command("verify").output().unwrap();
+    let message = String::from_utf8(output.stderr).unwrap();
+    assert_eq!(output.status.code(), Some(1));
+    assert!(message.contains(": model.safetensors\n  `forebay pull owner/model`"), "{message}");
+    assert_eq!(fixture::json(&mut command("pull"))["repaired"], json!(["model.safetensors"]));
+    assert!(fs::read(&weights).unwrap() == sound);
+
+    let bytes = listed()[0]["bytes"].take();
+    assert_eq!(fixture::json(&mut command("rm"))["freed_bytes"], bytes);
+    for verb in ["verify", "rm"] {
+        assert_refused(&command(verb).output().unwrap(), 1, &[REPO, "forebay list"]);
+        let by_path = hub.with_environment(forebay(verb, model.path(), "")).output().unwrap();
+        assert_refused(&by_path, 2, &["not a hub name"]);
+    }
 }
 
 #[test]

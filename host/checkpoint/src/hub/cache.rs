@@ -17,6 +17,7 @@ use super::error::HubError;
 use super::name::{HubName, check_file_name, is_hash};
 use super::select::{SHARD_INDEX, SINGLE_FILE, Selection, TOKENIZER_FILES};
 
+pub(super) const REPO_PREFIX: &str = "models--";
 const WEIGHT_ENTRIES: [&str; 2] = [SINGLE_FILE, SHARD_INDEX];
 
 pub(super) struct RepoCache {
@@ -26,8 +27,30 @@ pub(super) struct RepoCache {
 
 impl RepoCache {
     pub fn new(cache: &Path, repo: &str) -> Self {
-        let name = format!("models--{}", repo.replace('/', "--"));
+        let name = format!("{REPO_PREFIX}{}", repo.replace('/', "--"));
         Self { folder: cache.join(&name), locks: cache.join(".locks").join(name) }
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    pub fn locks(&self) -> &Path {
+        &self.locks
+    }
+
+    pub fn snapshots(&self) -> PathBuf {
+        self.folder.join("snapshots")
+    }
+
+    pub fn refs(&self) -> PathBuf {
+        self.folder.join("refs")
+    }
+
+    /// The commit in use.
+    pub fn main(&self) -> Option<String> {
+        let commit = fs::read_to_string(self.refs().join("main")).ok()?;
+        is_hash(commit.trim(), 40).then(|| commit.trim().into())
     }
 
     pub fn blobs(&self) -> PathBuf {
@@ -40,7 +63,7 @@ impl RepoCache {
 
     pub fn snapshot(&self, commit: &str) -> Snapshot {
         Snapshot {
-            files: self.folder.join("snapshots").join(commit),
+            files: self.snapshots().join(commit),
             absences: self.folder.join(".no_exist").join(commit),
         }
     }
@@ -51,9 +74,9 @@ impl RepoCache {
 
     /// The model's path, if nothing that it needs is missing. Offline, the weights are enough.
     pub fn find_complete(&self, name: &HubName, offline: bool) -> Option<PathBuf> {
-        let commit = fs::read_to_string(self.folder.join("refs/main")).ok()?;
-        let snapshot = self.snapshot(Some(commit.trim()).filter(|commit| is_hash(commit, 40))?);
-        let files = list_files(&snapshot.files);
+        let snapshot = self.snapshot(&self.main()?);
+        let mut files = list_entries(&snapshot.files);
+        files.retain(|file| snapshot.path(file).is_file());
         let files: Vec<&str> = files.iter().map(String::as_str).collect();
 
         let selection = Selection::choose(name, &files).ok()?;
@@ -82,6 +105,10 @@ impl Snapshot {
         if file.is_empty() { self.files.clone() } else { self.files.join(file) }
     }
 
+    pub fn folders(&self) -> [&Path; 2] {
+        [&self.files, &self.absences]
+    }
+
     pub fn link(&self, file: &str, hash: &str) -> Result<(), HubError> {
         let file = check_file_name(file)?;
         let target = format!("{}blobs/{hash}", "../".repeat(file.components().count() + 1));
@@ -97,14 +124,14 @@ impl Snapshot {
     }
 }
 
-/// The relative paths of the files under `folder`, without dangling links.
-fn list_files(folder: &Path) -> Vec<String> {
+/// The relative paths of the files under `folder`, and of its links, dangling or not.
+pub(super) fn list_entries(folder: &Path) -> Vec<String> {
     let mut files = Vec::new();
     for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
         let name = entry.file_name().to_string_lossy().into_owned();
         if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
-            files.extend(list_files(&entry.path()).iter().map(|file| format!("{name}/{file}")));
-        } else if entry.path().is_file() {
+            files.extend(list_entries(&entry.path()).iter().map(|file| format!("{name}/{file}")));
+        } else {
             files.push(name);
         }
     }

@@ -2,30 +2,27 @@
 
 use std::fs::{self, File, Permissions, TryLockError};
 use std::io::{self, Read, Seek, Write};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::PathBuf;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use forebay_os::{limits, page_cache};
 use forebay_shared::size::Size;
-use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 
 use super::cache::{RepoCache, create_parent};
 use super::client::{Client, MAX_ATTEMPTS, header};
 use super::error::HubError;
+use super::hash::{BUFFER_BYTES, Hasher, MAX_CACHED_BYTES};
 use super::listing::RemoteFile;
 use super::name::HubName;
+use super::shared_store::SharedBlob;
 
 /// The extension of a blob that is still being downloaded.
 const INCOMPLETE: &str = "incomplete";
-const BUFFER_BYTES: usize = 64 << 10;
-/// The most that a download keeps in the page cache. Dirty pages cannot be reclaimed, so without a
-/// bound a fast network gets a small cgroup killed.
-const MAX_CACHED_BYTES: u64 = 8 << 20;
 const LOCK_POLL: Duration = Duration::from_millis(100);
 
-/// How far the download of one file has come.
+/// How far the download, or the check, of one file has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Download<'a> {
@@ -69,8 +66,30 @@ pub(super) fn fetch_blob(
     remote: &RemoteFile,
     progress: &mut dyn FnMut(Download),
 ) -> Result<(), HubError> {
+    fetch_unless(client, cache, remote, progress, |_| true)
+}
+
+/// Puts a new download in the place of a damaged blob, unless another process does so first.
+pub(super) fn replace_blob(
+    client: &Client,
+    cache: &RepoCache,
+    remote: &RemoteFile,
+    progress: &mut dyn FnMut(Download),
+) -> Result<(), HubError> {
+    let damaged = cache.blobs().join(&remote.hash).metadata().ok().map(|found| found.ino());
+    fetch_unless(client, cache, remote, progress, |found| Some(found.ino()) != damaged)
+}
+
+/// A blob of the right size that `is_trusted` is kept.
+fn fetch_unless(
+    client: &Client,
+    cache: &RepoCache,
+    remote: &RemoteFile,
+    progress: &mut dyn FnMut(Download),
+    is_trusted: impl Fn(&fs::Metadata) -> bool,
+) -> Result<(), HubError> {
     let blob = cache.blobs().join(&remote.hash);
-    let is_cached = || blob.metadata().is_ok_and(|found| found.len() == remote.size);
+    let is_cached = || blob.metadata().is_ok_and(|it| it.len() == remote.size && is_trusted(&it));
     if is_cached() {
         return Ok(());
     }
@@ -99,6 +118,9 @@ pub(super) fn fetch_blob(
         return Err(HubError::Damaged { file, expected, actual });
     }
     page_cache::sync_and_drop(&partial.file).map_err(HubError::at(path))?;
+    if SharedBlob::behind(&blob).is_some_and(|shared| shared.replace_with(path)) {
+        return Ok(());
+    }
     fs::rename(path, &blob).map_err(HubError::at(&blob))
 }
 
@@ -146,7 +168,7 @@ struct Partial<'a> {
     path: PathBuf,
     file: File,
     length: u64,
-    digest: Context,
+    digest: Hasher,
 }
 
 impl<'a> Partial<'a> {
@@ -154,7 +176,8 @@ impl<'a> Partial<'a> {
         create_parent(&path)?;
         let file = File::options().read(true).append(true).create(true).open(&path);
         let file = file.map_err(HubError::at(&path))?;
-        let mut partial = Self { remote, path, file, length: 0, digest: new_digest(remote) };
+        let mut partial =
+            Self { remote, path, file, length: 0, digest: Hasher::new(&remote.hash, remote.size) };
         partial.hash_existing().map_err(HubError::at(&partial.path))?;
         Ok(partial)
     }
@@ -181,12 +204,13 @@ impl<'a> Partial<'a> {
     }
 
     fn restart(&mut self) -> Result<(), HubError> {
-        (self.length, self.digest) = (0, new_digest(self.remote));
+        self.length = 0;
+        self.digest = Hasher::new(&self.remote.hash, self.remote.size);
         self.file.set_len(0).map_err(HubError::at(&self.path))
     }
 
     fn hash(&self) -> String {
-        self.digest.clone().finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
+        self.digest.hex()
     }
 
     /// Fetches the rest, and goes on after a lost connection for as long as attempts get further.
@@ -242,13 +266,4 @@ impl<'a> Partial<'a> {
         }
         Ok(())
     }
-}
-
-fn new_digest(remote: &RemoteFile) -> Context {
-    if remote.is_large {
-        return Context::new(&SHA256);
-    }
-    let mut digest = Context::new(&SHA1_FOR_LEGACY_USE_ONLY);
-    digest.update(format!("blob {}\0", remote.size).as_bytes());
-    digest
 }

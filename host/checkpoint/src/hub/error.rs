@@ -74,6 +74,30 @@ pub enum HubError {
     NoDiskSpace { model: String, folder: PathBuf, needed: Size, free: Size },
     #[error("cannot write {}: {cause}\n  HF_HOME chooses where downloads go", path.display())]
     Cache { path: PathBuf, cause: io::Error },
+    #[error("cannot read {}: {cause}", path.display())]
+    Unreadable { path: PathBuf, cause: io::Error },
+    #[error("cannot remove {}: {cause}", path.display())]
+    Unremovable { path: PathBuf, cause: io::Error },
+    #[error(
+        "{0} is not a hub name, and this command works only on the hub cache\n  \
+         give owner/name, owner/name:Q4_K_M or owner/name:file.gguf"
+    )]
+    NotAName(String),
+    #[error("{model} is not in {}\n  `forebay list` shows what is", cache.display())]
+    NotCached { model: String, cache: PathBuf },
+    #[error(
+        "the cached files of {model} are sound, but make no whole model\n  \
+         `forebay pull {model}` gets the rest"
+    )]
+    NoWholeModel { model: String },
+    #[error("HF_HUB_OFFLINE forbids a download\n  unset it; `forebay verify` needs no network")]
+    OfflinePull,
+    #[error(
+        "another process is downloading a file of {repo}, so nothing was removed\n  \
+         wait for it, or end the process that holds {}",
+        lock.display()
+    )]
+    Busy { repo: String, lock: PathBuf },
 }
 
 impl HubError {

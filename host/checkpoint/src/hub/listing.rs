@@ -1,4 +1,4 @@
-//! What the hub says that a repository holds: its newest commit, and each file's size and hash.
+//! What the hub says that a repository holds: a commit, by default its newest, and each file's size and hash.
 
 use std::io::BufReader;
 
@@ -8,6 +8,7 @@ use serde::de::DeserializeOwned;
 
 use super::client::{Client, header};
 use super::error::HubError;
+use super::hash::{SHA1_DIGITS, SHA256_DIGITS};
 use super::name::{check_file_name, is_hash};
 
 /// A page lists up to 1,000 files, in about 300 kB.
@@ -49,13 +50,16 @@ pub(super) struct RemoteFile<'a> {
     pub size: u64,
     /// SHA-256 of a large file, or else Git's SHA-1 of the blob.
     pub hash: String,
-    pub is_large: bool,
 }
 
 impl<'a> Listing<'a> {
     pub fn fetch(client: &'a Client) -> Result<Self, HubError> {
-        let api = format!("{}/api/models/{}", client.settings.endpoint, client.repo);
-        let (Revision { sha: commit }, _) = fetch_page(client, &format!("{api}/revision/main"))?;
+        let (Revision { sha }, _) = fetch_page(client, &format!("{}/revision/main", api(client)))?;
+        Self::at(client, sha)
+    }
+
+    pub fn at(client: &'a Client, commit: String) -> Result<Self, HubError> {
+        let api = api(client);
         if !is_hash(&commit, 40) {
             return Err(HubError::BadAnswer { url: api, reason: format!("commit {commit:?}") });
         }
@@ -96,7 +100,10 @@ impl<'a> Listing<'a> {
             entry.ok_or_else(|| HubError::NoSuchFile { repo: repo.into(), file: name.into() })?;
         let url = format!("{}/{repo}/resolve/{}/{}", settings.endpoint, self.commit, escape(name));
 
-        let (hash, digits) = entry.lfs.as_ref().map_or((&entry.oid, 40), |large| (&large.oid, 64));
+        let (hash, digits) = entry
+            .lfs
+            .as_ref()
+            .map_or((&entry.oid, SHA1_DIGITS), |large| (&large.oid, SHA256_DIGITS));
         // The hub stars out the hashes of a gated repository for those who may not read it.
         if hash.starts_with('*') {
             return Err(self.client.gated());
@@ -104,9 +111,12 @@ impl<'a> Listing<'a> {
         if !is_hash(hash, digits) {
             return Err(HubError::BadAnswer { url, reason: format!("hash {hash:?}") });
         }
-        let is_large = entry.lfs.is_some();
-        Ok(RemoteFile { name: &entry.path, url, size: entry.size, hash: hash.clone(), is_large })
+        Ok(RemoteFile { name: &entry.path, url, size: entry.size, hash: hash.clone() })
     }
+}
+
+fn api(client: &Client) -> String {
+    format!("{}/api/models/{}", client.settings.endpoint, client.repo)
 }
 
 /// One JSON answer, and the address of the next page.

@@ -14,6 +14,7 @@ use serde_json::json;
 
 pub const REPO: &str = "owner/model";
 pub const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
+pub const OLDER_COMMIT: &str = "fedcba9876543210fedcba9876543210fedcba98";
 const PAGE_ENTRIES: usize = 3;
 
 /// What happens to one request for a large file.
@@ -39,6 +40,8 @@ pub struct Request {
 #[derive(Default)]
 pub struct State {
     pub files: Vec<(String, Vec<u8>)>,
+    /// Those of [`OLDER_COMMIT`].
+    pub older_files: Vec<(String, Vec<u8>)>,
     pub faults: VecDeque<Fault>,
     pub gated: bool,
     /// What the list of files adds to the size of each large one.
@@ -125,26 +128,28 @@ impl MockHub {
         path: &str,
         (offset, end): (usize, Option<usize>),
     ) -> (u16, String, Vec<u8>) {
-        let tree = format!("/api/models/{REPO}/tree/{COMMIT}?recursive=true");
+        let is_older = path.contains(OLDER_COMMIT);
+        let commit = if is_older { OLDER_COMMIT } else { COMMIT };
+        let files = if is_older { &state.older_files } else { &state.files };
+        let stored = if is_older { format!("/{commit}/") } else { "/file/".into() };
+        let tree = format!("/api/models/{REPO}/tree/{commit}?recursive=true");
         if path == format!("/api/models/{REPO}/revision/main") {
             (200, String::new(), json!({ "sha": COMMIT }).to_string().into())
         } else if let Some(cursor) = path.strip_prefix(&tree) {
             let start = cursor.strip_prefix("&cursor=").map_or(0, |at| at.parse().unwrap());
-            let end = state.files.len().min(start + PAGE_ENTRIES);
-            let page: Vec<_> = state.files[start..end]
-                .iter()
-                .map(|file| entry(file, state.overstated_bytes))
-                .collect();
+            let end = files.len().min(start + PAGE_ENTRIES);
+            let page: Vec<_> =
+                files[start..end].iter().map(|file| entry(file, state.overstated_bytes)).collect();
             let link = format!("link: <{}{tree}&cursor={end}>; rel=\"next\"\r\n", self.endpoint);
-            let link = if end < state.files.len() { link } else { String::new() };
+            let link = if end < files.len() { link } else { String::new() };
             (200, link, json!(page).to_string().into())
         } else if state.gated {
             (401, "x-error-code: GatedRepo\r\n".into(), Vec::new())
-        } else if let Some(name) = path.strip_prefix(&format!("/{REPO}/resolve/{COMMIT}/")) {
+        } else if let Some(name) = path.strip_prefix(&format!("/{REPO}/resolve/{commit}/")) {
             let server = if is_large(name) { self.storage.as_str() } else { "" };
-            (302, format!("location: {server}/file/{}\r\n", name.replace(' ', "%20")), Vec::new())
-        } else if let Some(name) = path.strip_prefix("/file/") {
-            let (_, bytes) = state.files.iter().find(|file| file.0 == name).unwrap();
+            (302, format!("location: {server}{stored}{}\r\n", name.replace(' ', "%20")), Vec::new())
+        } else if let Some(name) = path.strip_prefix(&stored) {
+            let (_, bytes) = files.iter().find(|file| file.0 == name).unwrap();
             let part = offset..end.unwrap_or(bytes.len());
             let range = format!("content-range: bytes {offset}-{}/*\r\n", part.end - 1);
             (if part.len() < bytes.len() { 206 } else { 200 }, range, bytes[part].to_vec())

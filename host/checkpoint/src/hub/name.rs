@@ -29,6 +29,14 @@ impl HubName {
         variant.map(check_file_name).transpose()?;
         Ok(Self { repo: repo.into(), variant: variant.map(String::from) })
     }
+
+    /// Parses the name of something in the cache, where other clients also put names with no owner.
+    pub fn parse_cached(model: &str) -> Result<Self, HubError> {
+        if is_word(model) && Path::new(model).symlink_metadata().is_err() {
+            return Ok(Self { repo: model.into(), variant: None });
+        }
+        Self::parse(model).map_err(|_| HubError::NotAName(model.into()))
+    }
 }
 
 impl fmt::Display for HubName {

@@ -36,10 +36,21 @@ pub(super) fn resolve(
     }
 
     let client = Client::new(settings, &name.repo);
-    let listing = Listing::fetch(&client)?;
+    let mut fetch_blob =
+        |remote: &RemoteFile| download::fetch_blob(&client, &cache, remote, progress);
+    fetch_model(name, &cache, &Listing::fetch(&client)?, &mut fetch_blob)
+}
+
+/// Makes the listing's commit the one in use, with the files that the model needs.
+pub(super) fn fetch_model(
+    name: &HubName,
+    cache: &RepoCache,
+    listing: &Listing,
+    fetch_blob: &mut dyn FnMut(&RemoteFile) -> Result<(), HubError>,
+) -> Result<PathBuf, HubError> {
     let snapshot = cache.snapshot(&listing.commit);
     let mut fetch = |remote: &RemoteFile| {
-        download::fetch_blob(&client, &cache, remote, progress)?;
+        fetch_blob(remote)?;
         snapshot.link(remote.name, &remote.hash)
     };
 
@@ -49,7 +60,7 @@ pub(super) fn resolve(
     snapshot.record_absences(&listing.names())?;
     let weights = selection.weights(&snapshot.path(SHARD_INDEX))?;
     let remote: Vec<_> = weights.iter().map(|file| listing.file(file)).collect::<Result<_, _>>()?;
-    download::check_disk_space(name, &cache, &remote)?;
+    download::check_disk_space(name, cache, &remote)?;
     remote.iter().try_for_each(fetch)?;
     cache.set_main(&listing.commit)?;
     Ok(snapshot.path(selection.entry()))

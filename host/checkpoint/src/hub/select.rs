@@ -35,8 +35,7 @@ pub(super) enum Selection {
 
 impl Selection {
     pub fn choose(name: &HubName, files: &[&str]) -> Result<Self, HubError> {
-        let has_weights = files.contains(&SINGLE_FILE) || files.contains(&SHARD_INDEX);
-        if name.variant.is_none() && has_weights && files.contains(&CONFIG) {
+        if name.variant.is_none() && has_safetensors(files) {
             let all =
                 [CONFIG, SHARD_INDEX].into_iter().chain(TOKENIZER_FILES).chain(OPTIONAL_FILES);
             return Ok(Self::Safetensors {
@@ -59,6 +58,14 @@ impl Selection {
                 Err(HubError::Choose { model: name.to_string(), choices })
             }
         }
+    }
+
+    /// For each model among `files`, the variant that names only that one.
+    pub fn variants(files: &[&str]) -> Vec<Option<String>> {
+        let ggufs: BTreeSet<_> = files.iter().filter_map(|file| GgufName::parse(file)).collect();
+        let ggufs = ggufs.iter().filter(|model| model.matches(None));
+        let first_parts = ggufs.map(|model| model.parts().next());
+        has_safetensors(files).then_some(None).into_iter().chain(first_parts).collect()
     }
 
     pub fn small_files(&self) -> &[&'static str] {
@@ -89,6 +96,10 @@ impl Selection {
             Self::Gguf { parts } => &parts[0],
         }
     }
+}
+
+fn has_safetensors(files: &[&str]) -> bool {
+    files.contains(&CONFIG) && (files.contains(&SINGLE_FILE) || files.contains(&SHARD_INDEX))
 }
 
 fn read_shard_names(index: &Path) -> Result<Vec<String>, CheckpointError> {

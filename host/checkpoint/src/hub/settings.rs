@@ -10,6 +10,7 @@ use ureq::http::Uri;
 
 use super::error::HubError;
 
+#[derive(Clone)]
 pub(super) struct Settings {
     pub cache: PathBuf,
     /// Without a final slash.

@@ -1,5 +1,7 @@
 //! Names, choices of files and transfers, against the mock hub.
 
+mod management;
+
 use std::fs::{self, File};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
