@@ -1,5 +1,6 @@
-//! Fuzz targets for GGUF files, plans, programs, rings and flash images. No input may make one
-//! panic, hang or take much memory. Each returns whether the input got through all of its stages.
+//! Fuzz targets for checkpoints, tokenizers, prompt caches, tool calls, plans, programs, rings and
+//! flash images. No input may make one panic, hang or take much memory. Each returns whether the
+//! input got through all of its stages.
 //!
 //! Checksums are recomputed first, or a fuzzer would never get past them.
 
@@ -7,12 +8,42 @@ mod bench_board;
 mod flash;
 mod gguf;
 mod plan;
+mod prompt_cache;
 mod ring;
+mod safetensors;
+mod tokenizer;
+mod tool_calls;
+
+use std::path::{Path, PathBuf};
 
 pub use flash::flash;
 pub use gguf::gguf;
 pub use plan::{plan, program};
-pub use ring::ring;
+pub use prompt_cache::prompt_cache;
+pub use safetensors::safetensors;
+pub use tokenizer::tokenizer;
+pub use tool_calls::tool_calls;
+
+pub use self::ring::ring;
+
+fn fixture(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../host/tests/fixtures").join(path)
+}
+
+/// The tiny Llama's folder, in which `file` holds `bytes`. It is gone when dropped.
+fn llama_with(file: &str, bytes: &[u8]) -> tempfile::TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    for other in ["config.json", "model.safetensors"].into_iter().filter(|&other| other != file) {
+        let original = fixture("models/llama").join(other);
+        std::os::unix::fs::symlink(original, folder.path().join(other)).unwrap();
+    }
+    std::fs::write(folder.path().join(file), bytes).unwrap();
+    folder
+}
+
+fn small_budget() -> forebay::Options {
+    forebay::Options::default().memory(64 << 20).cores(1).context(256)
+}
 
 /// A file that holds `bytes`, and is gone when dropped.
 fn file(suffix: &str, bytes: &[u8]) -> tempfile::NamedTempFile {

@@ -6,14 +6,22 @@ use std::path::{Path, PathBuf};
 type Target = fn(&[u8]) -> bool;
 
 const GOLDEN_PLAN: &str = "host/tests/fixtures/golden.plan";
+const SAFETENSORS: &str = "host/tests/fixtures/models/llama/model.safetensors";
 /// Each with a file that it must take through all of its stages.
-const TARGETS: [(&str, Target, &str); 5] = [
+const TARGETS: [(&str, Target, &str); 9] = [
     ("flash", forebay_fuzz::flash, "shared/src/flash/format-1.img"),
     ("gguf", forebay_fuzz::gguf, "host/tests/fixtures/models/llama/model.gguf"),
     ("plan", forebay_fuzz::plan, GOLDEN_PLAN),
     ("program", forebay_fuzz::program, GOLDEN_PLAN),
     ("ring", forebay_fuzz::ring, "fuzz/seeds/ring"),
+    ("prompt-cache", forebay_fuzz::prompt_cache, "host/tests/fixtures/released/lfm2.cache"),
+    ("safetensors", forebay_fuzz::safetensors, SAFETENSORS),
+    ("tokenizer", forebay_fuzz::tokenizer, "host/tests/fixtures/text/smollm/tokenizer.json"),
+    ("tool-calls", forebay_fuzz::tool_calls, "fuzz/seeds/tool-calls/qwen"),
 ];
+/// Numbers at the edges of integer types, and the marks of JSON and of regular expressions.
+const WORDS: &str = "0 1 -1 2 255 256 65536 2147483648 4294967295 4294967296 9223372036854775808 \
+    18446744073709551615 1e99 null true false [] {} \"\" ( [ { * + ? | \\ < > é 🌊 \n \n\n";
 
 fn in_workspace(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path)
@@ -37,6 +45,63 @@ fn no_seeded_change_of_a_sound_input_panics() {
             let at = rng.usize(..input.len().min(4 << 10));
             input[at] = rng.u8(..);
             target(&input)
+        });
+        assert!(outcomes.filter(|&is_through| is_through).count() > 0, "{name}: none got through");
+    }
+}
+
+/// `file` in each folder under `folder`, or the files there.
+fn seeds(folder: &str, file: Option<&str>) -> Vec<Vec<u8>> {
+    let entries = fs::read_dir(in_workspace(folder)).unwrap().map(|entry| entry.unwrap().path());
+    let mut paths: Vec<_> =
+        entries.map(|path| file.map_or(path.clone(), |it| path.join(it))).collect();
+    paths.sort();
+    paths.iter().filter_map(|path| fs::read(path).ok()).collect()
+}
+
+/// Replaces a word or some bytes with nothing, one of [`WORDS`], or a piece of any seed.
+fn edit(input: &mut Vec<u8>, seeds: &[Vec<u8>], rng: &mut fastrand::Rng) {
+    let piece = |text: &[u8], rng: &mut fastrand::Rng| {
+        let at = rng.usize(..=text.len());
+        // The settings of a tokenizer come before its tables.
+        let at = if rng.bool() { at } else { at % 2048 };
+        let is_word = |byte: &&u8| byte.is_ascii_alphanumeric() || **byte == b'_';
+        if rng.bool() {
+            return at..text.len().min(at + rng.usize(..40));
+        }
+        at - text[..at].iter().rev().take_while(is_word).count()
+            ..at + text[at..].iter().take_while(is_word).count()
+    };
+    let words: Vec<_> = WORDS.split(' ').collect();
+    let seed = &seeds[rng.usize(..seeds.len())];
+    let new = match rng.u8(..5) {
+        0 => &[],
+        1 | 2 => words[rng.usize(..words.len())].as_bytes(),
+        _ => &seed[piece(seed, rng)],
+    };
+    input.splice(piece(input, rng), new.iter().copied());
+}
+
+/// `FOREBAY_EDITS=N` tries N times as many inputs.
+#[test]
+fn no_seeded_edit_of_a_text_panics() {
+    let scale = std::env::var("FOREBAY_EDITS").map_or(1, |scale| scale.parse().unwrap());
+    let mut header = fs::read(in_workspace(SAFETENSORS)).unwrap();
+    header.truncate(8 + u64::from_le_bytes(header[..8].try_into().unwrap()) as usize);
+    let tokenizers = seeds("host/tests/fixtures/text", Some("tokenizer.json"));
+    let targets: [(&str, Target, _, u64); 3] = [
+        ("safetensors", forebay_fuzz::safetensors, vec![header], 200),
+        ("tokenizer", forebay_fuzz::tokenizer, tokenizers, 100),
+        ("tool-calls", forebay_fuzz::tool_calls, seeds("fuzz/seeds/tool-calls", None), 300),
+    ];
+    for (name, target, seeds, runs) in targets {
+        assert!(seeds.iter().all(|seed| target(seed)), "{name}: a seed does not get through");
+        let outcomes = (0..runs * scale).map(|run| {
+            let mut rng = fastrand::Rng::with_seed(run);
+            let mut input = seeds[rng.usize(..seeds.len())].clone();
+            (0..rng.u8(1..4)).for_each(|_| edit(&mut input, &seeds, &mut rng));
+            let outcome = std::panic::catch_unwind(|| target(&input));
+            outcome.unwrap_or_else(|_| panic!("{name}: run {run} panics"))
         });
         assert!(outcomes.filter(|&is_through| is_through).count() > 0, "{name}: none got through");
     }

@@ -26,7 +26,11 @@ enum Target {
     Gguf,
     Plan,
     Program,
+    PromptCache,
     Ring,
+    Safetensors,
+    Tokenizer,
+    ToolCalls,
 }
 
 #[derive(Debug, clap::Args)]
@@ -44,7 +48,7 @@ pub fn run(args: &Args) -> Result<()> {
     let cargo_fuzz = cargo_fuzz()?;
     let mut stages = Stages::default();
     for &target in if args.targets.is_empty() { Target::value_variants() } else { &args.targets } {
-        let name = format!("{target:?}").to_lowercase();
+        let name = target.to_possible_value().expect("none is hidden").get_name().to_owned();
         let corpus = workspace::target().join("fuzz/corpus").join(&name);
         fs::create_dir_all(&corpus)?;
         seed(target, &corpus, &args.host)?;
@@ -91,6 +95,23 @@ fn seed(target: Target, corpus: &Path, host: &HostFlag) -> Result<()> {
     match target {
         Target::Flash => copy(Path::new("shared/src/flash/format-1.img"), "golden"),
         Target::Ring => copy(Path::new("fuzz/seeds/ring"), "steps"),
+        Target::PromptCache => {
+            copy(Path::new("host/tests/fixtures/released/lfm2.cache"), "released")
+        }
+        Target::Safetensors => {
+            let file = workspace::root().join("host/tests/fixtures/models/llama/model.safetensors");
+            let file = fs::read(file)?;
+            let header_bytes = u64::from_le_bytes(file[..8].try_into()?) as usize;
+            workspace::write(&corpus.join("llama"), &file[..8 + header_bytes])
+        }
+        Target::Tokenizer => {
+            fixtures("text", "tokenizer.json")?.iter().try_for_each(|(name, path)| copy(path, name))
+        }
+        Target::ToolCalls => {
+            let mut seeds =
+                fs::read_dir(workspace::root().join("fuzz/seeds/tool-calls"))?.flatten();
+            seeds.try_for_each(|seed| copy(&seed.path(), &seed.file_name().to_string_lossy()))
+        }
         Target::Gguf => {
             let all = [ggufs("models")?, ggufs("text")?].concat();
             all.iter().try_for_each(|(name, path)| copy(path, name))
@@ -107,10 +128,14 @@ fn seed(target: Target, corpus: &Path, host: &HostFlag) -> Result<()> {
     }
 }
 
-/// The name and the GGUF file of each fixture of a kind that has one.
 fn ggufs(kind: &str) -> Result<Vec<(String, PathBuf)>> {
+    fixtures(kind, "model.gguf")
+}
+
+/// The name and the `file` of each fixture of a kind that has one.
+fn fixtures(kind: &str, file: &str) -> Result<Vec<(String, PathBuf)>> {
     let folders = fs::read_dir(workspace::root().join("host/tests/fixtures").join(kind))?.flatten();
-    let files = folders
-        .map(|it| (format!("{kind}-{}", it.file_name().display()), it.path().join("model.gguf")));
+    let files =
+        folders.map(|it| (format!("{kind}-{}", it.file_name().display()), it.path().join(file)));
     Ok(files.filter(|(_, path)| path.is_file()).collect())
 }

@@ -13,6 +13,7 @@ mod engine;
 mod firmware;
 mod flags;
 mod follower;
+pub mod fuzzing;
 mod hub;
 mod identity;
 mod inspect;

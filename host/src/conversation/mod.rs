@@ -2,6 +2,7 @@
 //! come out as content, reasoning and tool calls (function calling).
 
 mod codec;
+pub(crate) mod fuzzing;
 mod json;
 mod messages;
 mod reply;

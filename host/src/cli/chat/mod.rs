@@ -1,7 +1,7 @@
 //! `forebay chat`: a conversation in the terminal.
 
 mod keyboard;
-mod prompt_cache;
+pub(super) mod prompt_cache;
 mod screen;
 
 use std::path::PathBuf;

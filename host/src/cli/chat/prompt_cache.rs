@@ -45,14 +45,14 @@ struct Header {
     preference: Option<(f32, u32)>,
 }
 
-pub(super) struct PromptCache<'a> {
+pub(crate) struct PromptCache<'a> {
     path: &'a Path,
     model: &'a Model,
     identity: String,
 }
 
 /// A cache of the right model, read up to its pages.
-pub(super) struct Saved<'a> {
+pub(crate) struct Saved<'a> {
     path: &'a Path,
     header: Header,
     reader: HashingReader,
