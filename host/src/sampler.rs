@@ -100,22 +100,35 @@ impl Candidate {
     }
 }
 
+/// Scratch space for a draw, which all samplers share: eight bytes for each token at most, and none
+/// when greedy.
+#[derive(Debug, Default)]
+pub(crate) struct Candidates(Vec<Candidate>);
+
+impl Candidates {
+    pub(crate) fn with_capacity(vocabulary: usize) -> Self {
+        Self(Vec::with_capacity(vocabulary))
+    }
+}
+
 /// Draws the tokens of one sequence.
 #[derive(Debug)]
 pub(crate) struct Sampler {
     sampling: Sampling,
     state: u64,
-    /// Eight bytes for each token at most, and none when greedy.
-    candidates: Vec<Candidate>,
 }
 
 impl Sampler {
     pub(crate) fn new(sampling: Sampling) -> Self {
         let state = sampling.seed.unwrap_or_else(|| RandomState::new().hash_one(()));
-        Self { sampling, state, candidates: Vec::new() }
+        Self { sampling, state }
     }
 
-    pub(crate) fn sample(&mut self, logits: &[f32]) -> Result<u32, SampleError> {
+    pub(crate) fn sample(
+        &mut self,
+        logits: &[f32],
+        Candidates(candidates): &mut Candidates,
+    ) -> Result<u32, SampleError> {
         self.sampling.check()?;
         let Sampling { temperature, top_k, top_p, .. } = self.sampling;
         let best = argmax(logits).ok_or(SampleError::NotFinite)?;
@@ -124,12 +137,12 @@ impl Sampler {
         }
         let random = self.next_random();
 
-        self.candidates.clear();
-        self.candidates.extend(logits.iter().zip(0..).filter_map(|(logit, token)| {
+        candidates.clear();
+        candidates.extend(logits.iter().zip(0..).filter_map(|(logit, token)| {
             let exponent = (logit - logits[best]) / temperature;
             (exponent > Candidate::MIN_EXPONENT).then(|| Candidate::new(token, exponent))
         }));
-        let mut kept = self.candidates.as_mut_slice();
+        let mut kept = candidates.as_mut_slice();
         if (1..kept.len()).contains(&top_k) {
             kept = kept.select_nth_unstable(top_k).0;
         }
@@ -217,7 +230,7 @@ mod tests {
 
     fn draws(sampling: Sampling, logits: &[f32], count: usize) -> Vec<u32> {
         let mut sampler = Sampler::new(sampling);
-        (0..count).map(|_| sampler.sample(logits).unwrap()).collect()
+        (0..count).map(|_| sampler.sample(logits, &mut Candidates::default()).unwrap()).collect()
     }
 
     #[test]
@@ -268,14 +281,17 @@ mod tests {
         for logits in nans.iter().chain(&others) {
             for temperature in [0.0, 1.0] {
                 let mut sampler = Sampler::new(Sampling::default().temperature(temperature));
-                assert_eq!(sampler.sample(logits), Err(SampleError::NotFinite));
+                assert_eq!(
+                    sampler.sample(logits, &mut Candidates::default()),
+                    Err(SampleError::NotFinite)
+                );
             }
         }
     }
 
     #[test]
     fn meaningless_settings_are_refused() {
-        let sample = |sampling| Sampler::new(sampling).sample(&[0.0]);
+        let sample = |sampling| Sampler::new(sampling).sample(&[0.0], &mut Candidates::default());
         let greedy = Sampling::default();
         assert_eq!(sample(greedy.temperature(-1.0)), Err(SampleError::Temperature(-1.0)));
         assert_eq!(sample(greedy.top_p(1.5)), Err(SampleError::TopP(1.5)));

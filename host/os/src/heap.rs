@@ -77,6 +77,16 @@ impl HeapShare {
         self.room_beside(self.reserved.load(Relaxed))
     }
 
+    /// The bytes that are not in use, though they may be reserved.
+    pub fn unused(&self) -> u64 {
+        self.room_beside(0)
+    }
+
+    /// Whether some work holds a reservation, and so is about to use room and give it back.
+    pub fn has_reservations(&self) -> bool {
+        self.reserved.load(Relaxed) > 0
+    }
+
     /// Sets `bytes` aside for allocations to come, if there is room. They count twice once they are
     /// made, so drop the reservation then.
     pub fn reserve(self: &Arc<Self>, bytes: usize) -> Option<Reservation> {

@@ -165,6 +165,14 @@ pub fn open_files() -> usize {
         .map_or(FALLBACK, |(soft, _)| usize::try_from(soft).unwrap_or(usize::MAX))
 }
 
+/// The descriptors that this process may still open.
+pub fn free_descriptors() -> usize {
+    /// For a system that does not list them.
+    const ASSUMED_OPEN: usize = 64;
+    let listing = fs::read_dir("/proc/self/fd").or_else(|_| fs::read_dir("/dev/fd"));
+    open_files().saturating_sub(listing.map_or(ASSUMED_OPEN, Iterator::count))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -15,7 +15,7 @@ use crate::server::{self, Defaults, Settings};
 use crate::session::budget::default_memory;
 use crate::{Error, Options};
 
-/// By default a request may be one part in this many of the budget, since tokenizing it takes far
+/// By default a request may be one part in this many of the budget, since parsing it takes far
 /// more.
 const REQUEST_SHARE: u64 = 4096;
 
@@ -107,19 +107,18 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
 
     let url = format!("http://{address}");
     let context = session.context();
-    note(format_args!(
-        "{}: {} in {}, context {context}\nlistening on {url}",
-        settings.model_name,
-        session.residency(),
-        Size(session.memory()),
-    ));
-    if !address.ip().is_loopback() && settings.api_key.is_none() {
+    let name = settings.model_name.clone();
+    let placement = format!("{} in {}", session.residency(), Size(session.memory()));
+    let is_open_to_all = !address.ip().is_loopback() && settings.api_key.is_none();
+    let server = server::start(listener, session, codec, settings)?;
+    note(format_args!("{name}: {placement}, context {context}\nlistening on {url}"));
+    if is_open_to_all {
         note(
             "warning: anyone who can reach this address can use the model; --api-key asks for a key",
         );
     }
     if args.model.json {
-        print_json(&json!({"url": url, "model": settings.model_name, "context": context}))?;
+        print_json(&json!({"url": url, "model": name, "context": context}))?;
     }
-    server::serve(listener, session, &options, codec, settings)
+    server.run(&options)
 }

@@ -14,3 +14,4 @@ pub(crate) use self::codec::ChatCodec;
 pub(crate) use self::json::Json;
 pub(crate) use self::messages::{ChatMessage, Conversation, ToolChoice};
 pub(crate) use self::reply::{ReplyDelta, ReplyParser};
+pub(crate) use self::tool_calls::ToolCall;

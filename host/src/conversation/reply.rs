@@ -94,6 +94,11 @@ impl ReplyParser {
         self.is_stopped
     }
 
+    /// The text that is held back: a tool call so far, or what may become a marker or a stop string.
+    pub fn held_bytes(&self) -> usize {
+        self.pending.len()
+    }
+
     pub fn push(&mut self, token: u32) -> Vec<ReplyDelta> {
         let text = self.decoder.push(token);
         let marker = self.syntax.special_markers.iter().find(|(id, _)| *id == token);

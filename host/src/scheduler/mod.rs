@@ -51,11 +51,12 @@ use self::proposer::Proposer;
 pub(crate) use self::proposer::SpeculationPolicy;
 pub use self::request::Finish;
 pub(crate) use self::request::{ModelLimits, Request};
+pub(crate) use self::running::Preempted;
 use self::running::Running;
 pub(crate) use self::slot::SequenceSlot;
 pub(crate) use self::timing::{Profiles, Timing};
 use crate::error::Error;
-use crate::sampler::Sampler;
+use crate::sampler::{Candidates, Sampler};
 
 pub(crate) struct Scheduler {
     limits: ModelLimits,
@@ -65,6 +66,7 @@ pub(crate) struct Scheduler {
     idle: Vec<SequenceSlot>,
     proposer: Proposer,
     logits: Vec<f32>,
+    candidates: Candidates,
     was_decoding: bool,
     pub timing: Timing,
     /// Empty unless the engine profiles.
@@ -79,7 +81,8 @@ impl Scheduler {
             running: Vec::new(),
             idle: (0..planned.plan.max_sequences()).map(SequenceSlot).collect(),
             proposer: Proposer::new(engine, vocabulary, policy),
-            logits: Vec::new(),
+            logits: Vec::with_capacity(vocabulary),
+            candidates: Candidates::with_capacity(vocabulary),
             was_decoding: false,
             timing: Timing::default(),
             profiles: Profiles::default(),
@@ -125,6 +128,34 @@ impl Scheduler {
     pub fn release(&mut self, slot: SequenceSlot) {
         self.running.retain(|running| running.slot != slot);
         self.idle.push(slot);
+    }
+
+    /// Takes a request out of the batch and frees its sequence slot. Its tokens and its sampler's
+    /// state are kept, so it goes on as if it had never stopped.
+    pub fn preempt(&mut self, slot: SequenceSlot) -> Preempted {
+        self.idle.push(slot);
+        Preempted(self.running.remove(self.index(slot)))
+    }
+
+    /// Computes again only what the prefix cache has lost meanwhile. There must be room.
+    pub fn resume(&mut self, engine: &Engine, Preempted(running): Preempted) -> SequenceSlot {
+        let PrefixMatch { slot, prefix_source, .. } =
+            prefix_cache::choose(engine, &self.idle, &self.running, &running.tokens);
+        self.idle.retain(|&idle| idle != slot);
+        self.running.push(Running { slot, prefix_source, node: None, ..running });
+        slot
+    }
+
+    /// Empties the least recently used idle sequence that holds `min_tokens` or more. Returns
+    /// whether there was one.
+    pub fn evict_idle(&mut self, engine: &mut Engine, min_tokens: usize) -> bool {
+        let is_long = |slot: &&SequenceSlot| engine.tokens(slot.sequence()).len() >= min_tokens;
+        let Some(slot) = self.idle.iter().find(is_long) else { return false };
+        engine.roll_back(slot.sequence(), 0);
+        if self.proposer.has_draft_model() {
+            engine.roll_back(slot.draft_sequence(), 0);
+        }
+        true
     }
 
     /// Releases every request, and zeroes the timing.
@@ -236,7 +267,7 @@ impl Scheduler {
         };
         self.logits.resize(self.limits.vocabulary, 0.0);
         engine.read_result(running.first_result + node, &mut self.logits);
-        let drawn = running.sampler.sample(&self.logits);
+        let drawn = running.sampler.sample(&self.logits, &mut self.candidates);
         let token = drawn.inspect_err(|_| running.finish = Some(Finish::Failed))?;
 
         self.proposer.learn(running, node, token);

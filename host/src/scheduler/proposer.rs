@@ -73,6 +73,10 @@ impl Proposer {
         }
     }
 
+    pub fn has_draft_model(&self) -> bool {
+        self.draft.is_some()
+    }
+
     /// The most rows of a step with draft tokens. 0 without speculation.
     pub fn max_rows(&self) -> usize {
         self.max_rows

@@ -33,6 +33,10 @@ pub(super) struct Running {
     pub finish: Option<Finish>,
 }
 
+/// A request that has left the batch, to go on later.
+#[derive(Debug)]
+pub(crate) struct Preempted(pub(super) Running);
+
 impl Running {
     pub fn generated_tokens(&self) -> usize {
         self.tokens.len() - self.request.prompt.len()

@@ -1,25 +1,45 @@
-//! Errors in the form from which OpenAI's clients make their exceptions.
+//! Why a request gets no answer: a status, a code and a message, which a dialect writes in its own
+//! form.
 
 use forebay_driver::engine::EngineError;
-use serde_json::{Value, json};
 
 use crate::error::{Cause, Error};
 
 #[derive(Clone, Debug)]
 pub(super) struct ApiError {
     pub status: u16,
-    code: Option<&'static str>,
-    param: Option<&'static str>,
-    message: String,
+    pub code: Option<&'static str>,
+    /// The request's field that is at fault.
+    pub param: Option<&'static str>,
+    pub message: String,
+    /// For a 405, the methods that the path takes.
+    pub allow: Option<&'static str>,
 }
 
 impl ApiError {
     pub fn new(status: u16, code: &'static str, message: impl Into<String>) -> Self {
-        Self { status, code: Some(code), param: None, message: message.into() }
+        Self { status, code: Some(code), param: None, message: message.into(), allow: None }
     }
 
     pub fn invalid(param: Option<&'static str>, message: impl ToString) -> Self {
-        Self { status: 400, code: None, param, message: one_line(&message) }
+        Self { status: 400, code: None, param, message: one_line(&message), allow: None }
+    }
+
+    pub fn malformed(cause: impl std::fmt::Display) -> Self {
+        Self::invalid(None, format_args!("the request is not valid HTTP: {cause}"))
+    }
+
+    pub fn wrong_method(path: &str, methods: &'static str) -> Self {
+        let error = Self::new(405, "method_not_allowed", format!("{path} takes {methods}"));
+        Self { allow: Some(methods), ..error }
+    }
+
+    pub fn too_slow() -> Self {
+        Self::new(408, "request_timeout", "the request took too long to arrive")
+    }
+
+    pub fn memory_full() -> Self {
+        Self::new(429, "memory_full", "other requests hold the server's memory; try again")
     }
 
     /// The request is at fault.
@@ -40,17 +60,12 @@ impl ApiError {
     pub fn stopping() -> Self {
         Self::new(503, "shutting_down", "the server is stopping")
     }
-
-    pub fn json(&self) -> Value {
-        let kind = match self.status {
-            429 => "rate_limit_error",
-            500.. => "server_error",
-            _ => "invalid_request_error",
-        };
-        json!({"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}})
-    }
 }
 
+/// A message may quote the request, and is cut so that a response stays small.
 fn one_line(message: &impl ToString) -> String {
-    message.to_string().lines().map(str::trim).collect::<Vec<_>>().join("; ")
+    const MAX_BYTES: usize = 1024;
+    let message = message.to_string();
+    let message = &message[..message.floor_char_boundary(MAX_BYTES)];
+    message.lines().map(str::trim).collect::<Vec<_>>().join("; ")
 }

@@ -1,38 +1,50 @@
-//! The engine loop, which owns the session: admits and releases requests between steps, and
+//! The engine loop, which owns the session: admits, pauses and releases requests between steps, and
 //! restarts a board that fails. Requests outlive the board, since the scheduler has all their
 //! tokens.
 
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering;
 use std::sync::mpsc::Receiver;
+use std::thread;
 use std::time::{Duration, Instant};
 
 use forebay_driver::engine::EngineError;
 use forebay_os::signals;
+use tokio::sync::OwnedSemaphorePermit;
 
+use super::answer::{Answer, TOKEN_BYTES};
 use super::api_error::ApiError;
+use super::events::{Event, EventSender};
 use super::shared::Server;
-use super::submission::{Event, Outcome, Submission};
+use crate::conversation::ReplyParser;
 use crate::error::Cause;
-use crate::scheduler::SequenceSlot;
-use crate::{Error, Finish, Options, Session};
+use crate::scheduler::{Preempted, Request, Scheduler, SequenceSlot};
+use crate::{Error, Options, Session};
 
 /// With no good step between them. After that the fault is taken to be permanent.
 const MAX_RESTARTS: u32 = 3;
 /// How often an idle loop looks for a signal.
 const IDLE_POLL: Duration = Duration::from_millis(200);
+/// How long the last responses may take to leave when the server stops.
+const STOP_TIMEOUT: Duration = Duration::from_secs(1);
 
-struct Active {
-    submission: Submission,
-    slot: SequenceSlot,
-    tokens: usize,
+/// A request as a connection hands it to the engine loop.
+pub(super) struct Submission {
+    pub request: Request,
+    pub reply: ReplyParser,
+    pub is_streamed: bool,
+    pub events: EventSender,
+    pub arrived: Instant,
+    pub permit: OwnedSemaphorePermit,
 }
 
 struct EngineLoop<'a> {
     server: &'a Server,
     submissions: Receiver<Submission>,
-    waiting: VecDeque<Submission>,
-    active: Vec<Active>,
+    waiting: VecDeque<(Answer, Request)>,
+    active: Vec<(Answer, SequenceSlot)>,
+    /// Requests whose clients read too slowly. They have given up their sequence slots.
+    paused: Vec<(Answer, Preempted)>,
 }
 
 pub(super) fn run(
@@ -41,13 +53,22 @@ pub(super) fn run(
     options: &Options,
     submissions: Receiver<Submission>,
 ) -> Result<(), Error> {
-    let mut engine_loop =
-        EngineLoop { server, submissions, waiting: VecDeque::new(), active: Vec::new() };
+    let mut engine_loop = EngineLoop {
+        server,
+        submissions,
+        waiting: VecDeque::new(),
+        active: Vec::new(),
+        paused: Vec::new(),
+    };
     let outcome = engine_loop.run(session, options);
     let outcome = outcome
         .or_else(|error| if signals::stop_request().is_some() { Ok(()) } else { Err(error) });
     engine_loop
         .reject_all(&outcome.as_ref().map_or_else(ApiError::failed, |()| ApiError::stopping()));
+    let since = Instant::now();
+    while server.open_responses.load(Ordering::Relaxed) > 0 && since.elapsed() < STOP_TIMEOUT {
+        thread::sleep(Duration::from_millis(5));
+    }
     outcome
 }
 
@@ -55,8 +76,11 @@ impl EngineLoop<'_> {
     fn run(&mut self, mut session: Session, options: &Options) -> Result<(), Error> {
         let mut restarts = 0;
         while signals::stop_request().is_none() {
-            self.admit_submissions(&mut session);
+            self.cancel_abandoned(&mut session.scheduler);
+            self.admit(&mut session);
+            self.shrink_prefix_cache(&mut session);
             if self.active.is_empty() {
+                thread::park_timeout(IDLE_POLL);
                 continue;
             }
             let Session { engine, scheduler, .. } = &mut session;
@@ -81,105 +105,88 @@ impl EngineLoop<'_> {
         Ok(())
     }
 
-    /// Cancels requests whose clients have left, and admits waiting ones. Sleeps if there are none.
-    fn admit_submissions(&mut self, Session { engine, scheduler, .. }: &mut Session) {
-        if self.active.is_empty() && self.waiting.is_empty() {
-            self.waiting.extend(self.submissions.recv_timeout(IDLE_POLL));
+    /// Takes in the new requests, and drops all whose clients have left.
+    fn cancel_abandoned(&mut self, scheduler: &mut Scheduler) {
+        self.waiting.extend(self.submissions.try_iter().map(Answer::new));
+        let before = self.requests();
+        self.waiting.retain(|(answer, _)| answer.events.has_client());
+        self.paused.retain(|(answer, _)| answer.events.has_client());
+        for (_, slot) in self.active.extract_if(.., |(answer, _)| !answer.events.has_client()) {
+            scheduler.release(slot);
         }
-        self.waiting.extend(self.submissions.try_iter());
-        let before = self.active.len() + self.waiting.len();
-        self.waiting.retain(|submission| submission.client.strong_count() > 0);
-        for left in
-            self.active.extract_if(.., |active| active.submission.client.strong_count() == 0)
-        {
-            scheduler.release(left.slot);
-        }
-        let cancelled = before - self.active.len() - self.waiting.len();
+        self.server.metrics().cancelled += before - self.requests();
+    }
 
-        while let Some(submission) = self.waiting.pop_front_if(|_| scheduler.has_room()) {
-            match scheduler.admit(engine, submission.request.clone()) {
-                Ok(slot) => self.active.push(Active { submission, slot, tokens: 0 }),
-                Err(error) => submission.end(Event::Failed(ApiError::refused(error))),
+    /// Fills the free sequence slots, first with paused requests whose clients have caught up.
+    fn admit(&mut self, Session { engine, scheduler, .. }: &mut Session) {
+        while scheduler.has_room()
+            && let Some(index) = self.paused.iter().position(|(it, _)| it.events.is_drained())
+        {
+            let (answer, preempted) = self.paused.remove(index);
+            self.active.push((answer, scheduler.resume(engine, preempted)));
+        }
+        while let Some((answer, request)) = self.waiting.pop_front_if(|_| scheduler.has_room()) {
+            match scheduler.admit(engine, request) {
+                Ok(slot) => self.active.push((answer, slot)),
+                Err(error) => answer.end(Event::Failed(ApiError::refused(error))),
             }
         }
-        let mut metrics = self.server.metrics();
-        metrics.cancelled += cancelled;
-        metrics.running = self.active.len();
-        metrics.waiting = self.waiting.len();
+        self.update_gauges();
+    }
+
+    /// The tokens of idle sequences are on the heap too, and must not crowd out new requests. Those
+    /// that together could not fill a quarter of the share are never evicted.
+    fn shrink_prefix_cache(&self, Session { engine, scheduler, budget, .. }: &mut Session) {
+        let Server { heap, settings, .. } = self.server;
+        let quarter = settings.heap_bytes() / 4;
+        let min_tokens = 1 + (quarter / u64::from(budget.sequences)) as usize / TOKEN_BYTES;
+        let is_short = || heap.unused() < 2 * quarter && !heap.has_reservations();
+        while is_short() && scheduler.evict_idle(engine, min_tokens) {}
     }
 
     fn send_tokens(&mut self, session: &mut Session) {
         let mut ended = Vec::new();
-        for mut active in std::mem::take(&mut self.active) {
-            match active.advance(self.server, session) {
-                Ok(None) => self.active.push(active),
-                Ok(Some(outcome)) => ended.push((active, Event::Done(outcome))),
-                Err(error) => ended.push((active, Event::Failed(ApiError::failed(&error)))),
-            }
+        for (mut answer, slot) in std::mem::take(&mut self.active) {
+            let last = match answer.advance(self.server, session, slot) {
+                Ok(None) if answer.events.is_full() => {
+                    self.paused.push((answer, session.scheduler.preempt(slot)));
+                    continue;
+                }
+                Ok(None) => {
+                    self.active.push((answer, slot));
+                    continue;
+                }
+                Ok(Some(outcome)) => Event::Done(outcome),
+                Err(error) => Event::Failed(ApiError::failed(&error)),
+            };
+            session.scheduler.release(slot);
+            ended.push((answer, last));
         }
+        // A client that has its answer finds it in the metrics.
+        self.update_gauges();
+        self.server.metrics().timing = session.scheduler.timing;
+        ended.into_iter().for_each(|(answer, last)| answer.end(last));
+    }
+
+    fn requests(&self) -> usize {
+        self.waiting.len() + self.active.len() + self.paused.len()
+    }
+
+    fn update_gauges(&self) {
         let mut metrics = self.server.metrics();
         metrics.running = self.active.len();
-        metrics.timing = session.scheduler.timing;
-        for (Active { submission, slot, .. }, last) in ended {
-            session.scheduler.release(slot);
-            submission.end(last);
-        }
+        metrics.waiting = self.waiting.len();
+        metrics.paused = self.paused.len();
     }
 
-    /// Tells every client, and gives their connections a moment to pass it on.
     fn reject_all(self, error: &ApiError) {
-        let active = self.active.into_iter().map(|active| active.submission);
-        let tell = |submission: Submission| {
-            let client = submission.client.clone();
-            submission.end(Event::Failed(error.clone()));
-            client
-        };
-        let clients: Vec<_> =
-            active.chain(self.waiting).chain(self.submissions.try_iter()).map(tell).collect();
-        let since = Instant::now();
-        while clients.iter().any(|client| client.strong_count() > 0)
-            && since.elapsed().as_secs() < 1
-        {
-            std::thread::sleep(Duration::from_millis(5));
+        let new = self.submissions.try_iter().map(Answer::new);
+        let waiting = self.waiting.into_iter().chain(new).map(|(answer, _)| answer);
+        let active = self.active.into_iter().map(|(answer, _)| answer);
+        let paused = self.paused.into_iter().map(|(answer, _)| answer);
+        for answer in active.chain(paused).chain(waiting) {
+            answer.end(Event::Failed(error.clone()));
         }
-    }
-}
-
-impl Active {
-    /// Sends what the last step yielded, and says how the request ended if it has.
-    fn advance(
-        &mut self,
-        server: &Server,
-        session: &mut Session,
-    ) -> Result<Option<Outcome>, Error> {
-        let Session { engine, scheduler, .. } = session;
-        let submission = &mut self.submission;
-        while !submission.reply.is_stopped()
-            && let Some(token) = scheduler.next_token(engine, self.slot)?
-        {
-            let mut metrics = server.metrics();
-            if self.tokens == 0 {
-                metrics.first_tokens += 1;
-                metrics.first_token_seconds += submission.arrived.elapsed().as_secs_f64();
-                metrics.cached_tokens += scheduler.cached_tokens(self.slot);
-            }
-            metrics.generated_tokens += 1;
-            self.tokens += 1;
-            let deltas = submission.reply.push(token);
-            submission.send(deltas);
-        }
-        let finish = scheduler.finish(self.slot);
-        if finish.is_none() && !submission.reply.is_stopped() {
-            return Ok(None);
-        }
-        let deltas = submission.reply.finish();
-        submission.send(deltas);
-        Ok(Some(Outcome {
-            is_truncated: !submission.reply.is_stopped() && finish != Some(Finish::StopToken),
-            prompt_tokens: submission.request.prompt.len(),
-            cached_tokens: scheduler.cached_tokens(self.slot),
-            completion_tokens: self.tokens,
-        }))
     }
 }
 

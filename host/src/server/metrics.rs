@@ -11,6 +11,8 @@ pub(super) struct Metrics {
     pub responses: BTreeMap<u16, u64>,
     pub running: usize,
     pub waiting: usize,
+    pub paused: usize,
+    pub evicted_connections: usize,
     pub cancelled: usize,
     pub cached_tokens: usize,
     pub generated_tokens: usize,
@@ -31,9 +33,15 @@ const DEPRECATED: [(&str, &str); 3] = [
 impl fmt::Display for Metrics {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let timing = &self.timing;
-        let unlabelled: [(&str, &dyn fmt::Display, &str); 13] = [
+        let unlabelled: [(&str, &dyn fmt::Display, &str); 15] = [
             ("requests_running", &self.running, "Requests in the running batch."),
             ("requests_waiting", &self.waiting, "Requests in the queue."),
+            ("requests_paused", &self.paused, "Requests that wait for a slow reader."),
+            (
+                "connections_evicted_total",
+                &self.evicted_connections,
+                "Connections closed for room.",
+            ),
             ("requests_cancelled_total", &self.cancelled, "Requests whose client disconnected."),
             ("prompt_tokens_total", &timing.prefill_tokens, "Prompt tokens that were computed."),
             ("cached_tokens_total", &self.cached_tokens, "Prompt tokens from the prefix cache."),

@@ -1,73 +1,96 @@
-//! An OpenAI-compatible HTTP server on plain threads, whose memory is bounded before it starts.
+//! An OpenAI-compatible HTTP server whose memory is bounded before it starts.
 //!
 //! ```text
-//! a thread pool of connections ─► the parser ─► the engine loop ─► events, back to each connection
+//! transport ─► routes ─► parser ─► engine loop ─► events ─► relay ─► transport
 //! ```
 //!
-//! One parser thread tokenizes requests one at a time, since that takes a hundred times their size.
-//! The engine loop owns the session, and runs the scheduler's continuous batching. A request holds
-//! a [permit](permits) from before its body is read until the engine loop is done with it, which
-//! bounds the queue.
+//! | thread | modules | does |
+//! |---|---|---|
+//! | `http` | [`transport`], [`routes`], [`relay`] | every connection, with hyper on a current-thread runtime |
+//! | `parser` | [`parser`] | parses, templates and tokenizes one request at a time |
+//! | main | [`engine_loop`], [`answer`] | owns the session, and runs the scheduler's continuous batching |
+//!
+//! Only [`openai`] knows an API's fields. The rest sees the types of [`completion`] and [`events`].
+//!
+//! A request holds a permit from when its body is complete until the engine loop is done with it,
+//! which bounds the queues between the threads. [`settings`] divides the server's memory.
 
+mod answer;
 mod api_error;
-mod connection;
+mod completion;
 mod engine_loop;
-mod http;
+mod events;
+mod json_cost;
 mod metrics;
-mod permits;
-mod request;
-mod response;
+mod openai;
+mod parser;
+mod relay;
+mod routes;
 mod settings;
 mod shared;
-mod submission;
+mod transport;
 
 use std::net::TcpListener;
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
 
-use self::permits::Permits;
-pub(crate) use self::request::Defaults;
-use self::request::RequestParser;
+use forebay_os::heap::HeapShare;
+use tokio::sync::Semaphore;
+
+pub(crate) use self::completion::Defaults;
+use self::engine_loop::Submission;
+use self::parser::Parser;
 pub(crate) use self::settings::Settings;
-use self::shared::{Server, Unparsed};
+use self::shared::Server;
+use self::transport::{ConnectionLimits, Transport};
 use crate::conversation::ChatCodec;
 use crate::{Error, Options, Session};
 
-/// Serves until a signal asks to stop, or the session fails for good. `options` are the session's.
-pub(crate) fn serve(
+/// A server that takes connections, and whose requests wait for [`run`](Self::run).
+pub(crate) struct Listening {
+    server: Arc<Server>,
+    session: Session,
+    submissions: mpsc::Receiver<Submission>,
+}
+
+/// Starts the server's threads. The calling thread must be the one that runs the engine loop.
+pub(crate) fn start(
     listener: TcpListener,
     session: Session,
-    options: &Options,
     codec: ChatCodec,
     settings: Settings,
-) -> Result<(), Error> {
+) -> Result<Listening, Error> {
+    let connections = ConnectionLimits::within_descriptors(&settings)?;
     let (to_parser, unparsed) = mpsc::channel();
     let (to_engine, submissions) = mpsc::channel();
     let limits = session.scheduler.limits();
-    let parser = RequestParser { codec, limits, defaults: settings.defaults };
     let server = Arc::new(Server {
-        permits: Permits::new(settings.permits),
-        settings,
         context: limits.context,
-        started: response::now(),
+        started: shared::unix_seconds(),
         to_parser,
         to_engine,
+        engine_thread: thread::current(),
+        permits: Arc::new(Semaphore::new(connections.permits)),
+        heap: HeapShare::new(settings.heap_bytes()),
+        open_responses: 0.into(),
         is_healthy: true.into(),
         metrics: Mutex::default(),
+        settings,
     });
+    let transport = Transport::new(Arc::clone(&server), listener, connections)
+        .map_err(Error::file("start", "the server's event loop"))?;
+    let parser = Parser { server: Arc::clone(&server), codec, limits };
+    spawn("parser", move || parser.run(unparsed))?;
+    spawn("http", move || transport.run())?;
+    Ok(Listening { server, session, submissions })
+}
 
-    spawn("parser", move || {
-        for Unparsed { endpoint, body, reply_to } in unparsed {
-            let _ = reply_to.send(parser.parse(endpoint, &body));
-        }
-    })?;
-    let listener = Arc::new(listener);
-    for _ in 0..server.settings.connections() {
-        let server = Arc::clone(&server);
-        let listener = Arc::clone(&listener);
-        spawn("connection", move || connection::accept_loop(&server, &listener))?;
+impl Listening {
+    /// Serves until a signal asks to stop, or the session fails for good. `options` are the
+    /// session's.
+    pub fn run(self, options: &Options) -> Result<(), Error> {
+        engine_loop::run(&self.server, self.session, options, self.submissions)
     }
-    engine_loop::run(&server, session, options, submissions)
 }
 
 fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<(), Error> {

@@ -1,20 +1,24 @@
-//! The server's limits, and the memory that they let it take.
+//! The server's limits, and its share of the memory budget. Each part of the share is a cap that
+//! some module enforces, and all grow with the largest request, and so by default with the budget.
 
 use std::fmt;
 use std::time::Duration;
 
-use forebay_shared::size::KIB;
+use forebay_shared::size::{KIB, MIB};
 
-use super::request::Defaults;
+use super::completion::Defaults;
 
-/// Connections beyond the permits: for refusals, health checks and metrics.
-const SPARE_CONNECTIONS: usize = 16;
-/// A connection's stacks, its buffers and its socket's.
-const CONNECTION_BYTES: u64 = 96 * KIB;
-/// What parsing, templating and tokenizing take for each byte of a request.
-const PARSING_BYTES: u64 = 128;
-/// What a request holds for each of its bytes until it ends: the body, then tokens and tools.
-const WAITING_BYTES: u64 = 4;
+/// The kernel's objects for a socket, and its task here.
+const SOCKET_BYTES: u64 = 5 * KIB;
+/// The kernel may overfill a send buffer by one segment.
+const SEGMENT_BYTES: u64 = 64 * KIB;
+/// The heap that does not depend on a request's size: hyper's buffers, answers and templates.
+const BASE_HEAP_BYTES: u64 = 2 * MIB;
+/// The heap for parsing, as a multiple of the largest request. It is an allowance, not a worst
+/// case: a request that needs more is refused.
+const PARSING_REQUESTS: u64 = 64;
+/// The most bodies of the largest size that may be arriving or waiting for the parser.
+const MAX_UPLOADS: u64 = 32;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
@@ -30,14 +34,48 @@ pub(crate) struct Settings {
 }
 
 impl Settings {
-    /// The size of the thread pool that serves connections.
-    pub(super) fn connections(&self) -> usize {
-        self.permits + SPARE_CONNECTIONS
-    }
-
     /// What the server holds beside the session, at most.
     pub fn reserved_bytes(&self) -> u64 {
-        let for_each_byte = PARSING_BYTES + WAITING_BYTES * self.permits as u64;
-        self.connections() as u64 * CONNECTION_BYTES + self.max_request_bytes * for_each_byte
+        // There are two buffers, and Linux doubles each for its bookkeeping.
+        let active_bytes = SOCKET_BYTES + SEGMENT_BYTES + 4 * self.socket_buffer_bytes();
+        self.active_connections() as u64 * active_bytes
+            + self.silent_connections() as u64 * SOCKET_BYTES
+            + self.heap_bytes()
+    }
+
+    /// The most connections that have sent something.
+    pub(super) fn active_connections(&self) -> usize {
+        self.permits + self.spare_connections()
+    }
+
+    /// The most connections that have sent nothing yet, and so have no buffers.
+    pub(super) fn silent_connections(&self) -> usize {
+        3 * self.spare_connections()
+    }
+
+    /// `SO_RCVBUF` and `SO_SNDBUF`. Left alone, the kernel grows them to megabytes, which a cgroup
+    /// counts.
+    pub(super) fn socket_buffer_bytes(&self) -> u64 {
+        (self.max_request_bytes / 16).clamp(8 * KIB, 64 * KIB)
+    }
+
+    /// What the heap may grow by while the server runs.
+    pub(super) fn heap_bytes(&self) -> u64 {
+        self.parsing_bytes() + self.upload_bytes()
+    }
+
+    /// The most that one request may take while it is parsed. Answers live in the same room.
+    pub(super) fn parsing_bytes(&self) -> u64 {
+        BASE_HEAP_BYTES + PARSING_REQUESTS * self.max_request_bytes
+    }
+
+    /// The part of the heap for bodies that are arriving, or waiting for the parser.
+    pub(super) fn upload_bytes(&self) -> u64 {
+        (self.permits as u64 + 1).min(MAX_UPLOADS) * self.max_request_bytes
+    }
+
+    /// Those beyond the permits: for uploads, keep-alive, refusals, health checks and metrics.
+    fn spare_connections(&self) -> usize {
+        (self.max_request_bytes / KIB).clamp(16, 256) as usize
     }
 }

@@ -1,22 +1,18 @@
-//! What the server's threads share: settings, the channels between them, and metrics.
+//! What the server's threads share: settings, the channels between them, the heap, and metrics.
 
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::mpsc::Sender;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::Thread;
+use std::time::SystemTime;
 
-use super::api_error::ApiError;
+use forebay_os::heap::HeapShare;
+use tokio::sync::Semaphore;
+
+use super::engine_loop::Submission;
 use super::metrics::Metrics;
-use super::permits::Permits;
-use super::request::{Endpoint, Prepared};
+use super::parser::Unparsed;
 use super::settings::Settings;
-use super::submission::Submission;
-
-/// A request's body, on its way to the parser thread.
-pub(super) struct Unparsed {
-    pub endpoint: Endpoint,
-    pub body: Vec<u8>,
-    pub reply_to: Sender<Result<Prepared, ApiError>>,
-}
 
 pub(super) struct Server {
     pub settings: Settings,
@@ -25,7 +21,13 @@ pub(super) struct Server {
     pub started: u64,
     pub to_parser: Sender<Unparsed>,
     pub to_engine: Sender<Submission>,
-    pub permits: Permits,
+    /// It parks while it has nothing to compute.
+    pub engine_thread: Thread,
+    /// One for each request that may run or wait.
+    pub permits: Arc<Semaphore>,
+    pub heap: Arc<HeapShare>,
+    /// The requests whose responses have not all gone to the kernel.
+    pub open_responses: AtomicUsize,
     pub is_healthy: AtomicBool,
     pub metrics: Mutex<Metrics>,
 }
@@ -34,4 +36,9 @@ impl Server {
     pub fn metrics(&self) -> MutexGuard<'_, Metrics> {
         self.metrics.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+/// Seconds since 1970.
+pub(super) fn unix_seconds() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
 }

@@ -44,9 +44,7 @@ pub(crate) fn for_model(
     request.optional = optional;
 
     let tensors = ModelSet::new(model, options).iter().flat_map(|it| it.checkpoint().tensors());
-    let heap = TENSOR_BYTES * tensors.count() as u64
-        + options.reserved_bytes
-        + sampler_bytes(model, options);
+    let heap = TENSOR_BYTES * tensors.count() as u64 + options.reserved_bytes;
     let boards = boards_bytes(&model.description().graph, options, board, &request);
     let mpi = if options.machines > 1 { MPI_BYTES } else { 0 };
     request.host = HostShare {
@@ -121,11 +119,6 @@ pub(crate) fn boards_bytes(
 ) -> u64 {
     let each = board.overhead_bytes(request.cores) + gpu::reserved_bytes(graph, options, board);
     u64::from(request.chips / request.machines) * each
-}
-
-/// Each further sequence has a sampler, which may rank every token.
-fn sampler_bytes(model: &Model, options: &Options) -> u64 {
-    u64::from(options.sequences - 1) * 8 * model.vocabulary_size().next_power_of_two() as u64
 }
 
 fn check_range(flag: &str, value: Option<u32>, max: usize, who: &str) -> Result<(), Error> {

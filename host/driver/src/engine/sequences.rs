@@ -51,6 +51,9 @@ impl Sequences {
         let Sequence { tokens, blocks, snapshots } = &mut self.slots[slot as usize];
         let needs_snapshot = self.is_recurrent && length < tokens.len();
         tokens.truncate(if needs_snapshot { snapshots.roll_back(length) } else { length });
+        if tokens.is_empty() {
+            tokens.shrink_to_fit();
+        }
         for block in blocks.drain(tokens.len().div_ceil(KV_BLOCK_POSITIONS)..) {
             self.free_blocks.insert(block);
             self.freed_blocks.insert(block);

@@ -3,6 +3,10 @@
 mod batch;
 mod chat;
 #[cfg(target_os = "linux")]
+mod client;
+#[cfg(target_os = "linux")]
+mod load;
+#[cfg(target_os = "linux")]
 mod serve;
 
 use std::fs;

@@ -1,101 +1,16 @@
-//! `forebay serve`, over sockets of its own on loopback.
+//! `forebay serve`: its API, its framing, and its restarts.
 
-use std::io::{BufRead, BufReader, Read, Write};
-use std::net::TcpStream;
-use std::path::Path;
-use std::process::{Child, Stdio};
-use std::thread::sleep;
-use std::time::Duration;
+use std::io::Write;
+use std::net::Shutdown;
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::{Value, json};
 
+use super::client::{CHAT, KEY, Server, TEXT, events, joined, response, skip_to};
 use super::{CALL, FLAGS, scripted, talker};
 use crate::fixture::{self, forebay};
 use crate::survival::children_of;
-
-const CHAT: &str = "/v1/chat/completions";
-const TEXT: &str = "/v1/completions";
-const KEY: &str = "Authorization: Bearer sesame\r\n";
-
-struct Server {
-    host: Child,
-    address: String,
-}
-
-impl Drop for Server {
-    fn drop(&mut self) {
-        let _ = self.host.kill();
-        let _ = self.host.wait();
-    }
-}
-
-/// The status and the body. With HTTP/1.0 a body comes as it is.
-fn response(mut stream: impl Read) -> (u16, String) {
-    let mut text = String::new();
-    stream.read_to_string(&mut text).unwrap();
-    (text[9..12].parse().unwrap(), text.split_once("\r\n\r\n").unwrap().1.to_owned())
-}
-
-fn events(body: &str) -> Vec<Value> {
-    let data: Vec<_> = body.lines().filter_map(|line| line.strip_prefix("data: ")).collect();
-    assert_eq!(data.last(), Some(&"[DONE]"), "{body}");
-    data[..data.len() - 1].iter().map(|data| serde_json::from_str(data).unwrap()).collect()
-}
-
-fn joined(events: &[Value], pointer: &str) -> String {
-    events.iter().filter_map(|event| event["choices"][0].pointer(pointer)?.as_str()).collect()
-}
-
-fn skip_to(stream: &mut impl BufRead, start: &str) {
-    assert!(stream.lines().any(|line| line.unwrap().starts_with(start)), "no {start}");
-}
-
-impl Server {
-    fn start(model: &Path, flags: &str) -> Self {
-        let mut command = forebay("serve", model, &format!("{FLAGS} --port 0 --json {flags}"));
-        command.env("FOREBAY_API_KEY", "sesame").stdout(Stdio::piped()).stderr(Stdio::null());
-        let mut host = command.spawn().unwrap();
-        let line = BufReader::new(host.stdout.take().unwrap()).lines().next().unwrap().unwrap();
-        let ready: Value = serde_json::from_str(&line).unwrap();
-        let port = ready["url"].as_str().unwrap().strip_prefix("http://127.0.0.1:").unwrap();
-        Self { host, address: format!("127.0.0.1:{port}") }
-    }
-
-    fn send(&self, request: &str) -> BufReader<TcpStream> {
-        let mut stream = TcpStream::connect(&self.address).unwrap();
-        stream.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
-        stream.write_all(request.as_bytes()).unwrap();
-        BufReader::new(stream)
-    }
-
-    fn get(&self, path: &str) -> (u16, String) {
-        response(self.send(&format!("GET {path} HTTP/1.0\r\n{KEY}\r\n")))
-    }
-
-    fn post(&self, path: &str, body: impl ToString) -> BufReader<TcpStream> {
-        let body = body.to_string();
-        self.send(&format!(
-            "POST {path} HTTP/1.0\r\n{KEY}Content-Length: {}\r\n\r\n{body}",
-            body.len()
-        ))
-    }
-
-    fn answer(&self, path: &str, body: &Value) -> Value {
-        let (status, body) = response(self.post(path, body));
-        assert_eq!(status, 200, "{body}");
-        serde_json::from_str(&body).unwrap()
-    }
-
-    fn await_metric(&self, line: &str) {
-        let is_there = |_| {
-            sleep(Duration::from_millis(10));
-            self.get("/metrics").1.contains(&format!("\nforebay_{line}\n"))
-        };
-        assert!((0..3000).any(is_there), "no {line} in {}", self.get("/metrics").1);
-    }
-}
 
 #[test]
 fn reasoning_content_and_calls_arrive_whole_or_streamed() {
@@ -177,9 +92,9 @@ fn bad_requests_get_the_errors_of_the_api() {
     assert_eq!(response(server.send("GET /health HTTP/1.0\r\n\r\n")).0, 200);
     assert!(server.get("/v1/models").1.contains(r#""max_model_len":64"#));
 
-    let chunked = "Transfer-Encoding: chunked\r\n\r\n3\r\n{\"p\r\n19\r\nrompt\":\"a\",\"stream\":true}\r\n0\r\n\r\n";
+    let chunked = "Connection: close\r\nTransfer-Encoding: chunked\r\n\r\n3\r\n{\"p\r\n19\r\nrompt\":\"a\",\"stream\":true}\r\n0\r\n\r\n";
     let (status, body) = response(server.send(&format!("POST {TEXT} HTTP/1.1\r\n{KEY}{chunked}")));
-    assert!(status == 200 && body.ends_with("e\r\ndata: [DONE]\n\n\r\n0\r\n\r\n"), "{body}");
+    assert!(status == 200 && body.ends_with("data: [DONE]\n\n\r\n0\r\n\r\n"), "{body}");
 }
 
 #[test]
@@ -210,7 +125,7 @@ fn a_stuck_board_fills_the_queue_and_a_killed_one_loses_no_request() {
     let board = children_of(server.host.id())[0];
     kill(board, Signal::SIGSTOP).unwrap();
     let mut whole = server.post(TEXT, &request);
-    skip_to(&mut whole, "HTTP/1.1 200");
+    skip_to(&mut whole, "HTTP/1.0 200");
     request["stream"] = true.into();
     let mut streamed = server.post(TEXT, &request);
     skip_to(&mut streamed, ": keep-alive");
@@ -236,7 +151,6 @@ fn every_released_metric_is_exported_and_each_alias_equals_its_successor() {
     let server = Server::start(model.path(), &format!("--draft {}", model.path().display()));
     let request = json!({"prompt": "abc", "max_tokens": 30, "temperature": 0, "ignore_eos": true});
     server.answer(TEXT, &request);
-    // A connection is counted before it is closed, so the answer's is there by now.
     let (_, metrics) = server.get("/metrics");
     let value = |name: &str| -> f64 {
         let start = format!("forebay_{name} ");
@@ -263,7 +177,8 @@ fn every_released_metric_is_exported_and_each_alias_equals_its_successor() {
 fn requests_are_framed_as_http_says() {
     let model = scripted();
     let server = Server::start(model.path(), "--context 64 --max-request 2KiB");
-    let post = |rest: &str| format!("POST {TEXT} HTTP/1.1\r\nHost: a\r\n{KEY}{rest}");
+    let post =
+        |rest: &str| format!("POST {TEXT} HTTP/1.1\r\nHost: a\r\nConnection: close\r\n{KEY}{rest}");
     let chunked = |body: &str| post(&format!("Transfer-Encoding: chunked\r\n\r\n{body}"));
     let body = r#"{"prompt":"a"}"#;
     let name =
@@ -277,20 +192,50 @@ fn requests_are_framed_as_http_says() {
         (format!("GET {TEXT} HTTP/1.0\r\n{KEY}\r\n"), 405, "\r\nAllow: POST\r\n"),
         (format!("GET /{} HTTP/1.0\r\n\r\n", "x".repeat(20_000)), 414, "URL"),
         (post(&("X: y\r\n".repeat(101) + "\r\n")), 431, "headers"),
-        (post(&format!("Content-Length: 14, 14\r\n\r\n{body}")), 200, "choices"),
-        (post(&format!("Content-Length: +14\r\n\r\n{body}")), 400, "not a number"),
-        (post("Content-Length: 3\r\nContent-Length: 14\r\n\r\n"), 400, "two lengths"),
-        (post("Content-Length: 3\r\nTransfer-Encoding: chunked\r\n\r\n"), 400, "both"),
+        (post(&format!("Content-Length: 14\r\nContent-Length: 14\r\n\r\n{body}")), 200, "choices"),
+        (post(&format!("Content-Length: +14\r\n\r\n{body}")), 400, "content-length"),
+        (post("Content-Length: 3\r\nContent-Length: 14\r\n\r\n"), 400, "content-length"),
+        (post("Transfer-Encoding: gzip, chunked\r\n\r\n"), 400, "only chunks"),
         (post("Expect: 100-continue\r\nContent-Length: 9999\r\n\r\n"), 413, "--max-request"),
         (post(&format!("Expect: 100-continue\r\nContent-Length: 14\r\n\r\n{body}")), 100, "200 OK"),
         (post(&format!("Expect: other\r\nContent-Length: 14\r\n\r\n{body}")), 200, "choices"),
         (chunked(&format!("E;a=b\r\n{body}\r\n0\r\nTrailing: c\r\n\r\n")), 200, "choices"),
-        (chunked(&format!("E\r\n{body}more\r\n\r\n0\r\n\r\n")), 400, "longer than its size"),
-        (chunked(&format!("E\r\n{body}\r\n\r\n\r\n")), 400, "no size"),
-        (chunked("ffffffffffffffff\r\n"), 413, "--max-request"),
+        (chunked(&format!("E\r\n{body}more\r\n\r\n0\r\n\r\n")), 400, "not valid HTTP"),
+        (chunked(&format!("E\r\n{body}\r\n\r\n\r\n")), 400, "not valid HTTP"),
+        (chunked(&format!("ffffffff\r\n{}", "x".repeat(3000))), 413, "--max-request"),
     ] {
         let text = std::io::read_to_string(server.send(&request)).unwrap();
-        assert!(text.starts_with(&format!("HTTP/1.1 {status} ")) && text.contains(words), "{text}");
+        assert!(text[8..].starts_with(&format!(" {status} ")) && text.contains(words), "{text}");
     }
+    // A proxy in front might end this body elsewhere, so nothing after it is read (RFC 9112, 6.3).
+    let both = format!(
+        "POST {TEXT} HTTP/1.1\r\n{KEY}Content-Length: 3\r\nTransfer-Encoding: chunked\r\n\r\n\
+         E\r\n{body}\r\n0\r\n\r\nGET /health HTTP/1.0\r\n\r\n"
+    );
+    let text = std::io::read_to_string(server.send(&both)).unwrap();
+    assert_eq!(text.matches("HTTP/1.").count(), 1, "{text}");
     assert_eq!(response(server.send("HEAD /health HTTP/1.0\r\n\r\n")), (200, String::new()));
+}
+
+#[test]
+fn a_connection_serves_many_requests_and_a_half_closed_one_gets_its_response() {
+    let model = scripted();
+    let server = Server::start(model.path(), "--temperature 0");
+    let post = |body: &str| {
+        format!("POST {TEXT} HTTP/1.1\r\n{KEY}Content-Length: {}\r\n\r\n{body}", body.len())
+    };
+    let mut stream = server.send(&post(r#"{"prompt":"a","stream":true}"#));
+    skip_to(&mut stream, "data: [DONE]");
+    let last = "GET /health HTTP/1.1\r\nConnection: close\r\n\r\n";
+    let pipelined = post("[") + &post(r#"{"prompt":"a"}"#) + last;
+    stream.get_mut().write_all(pipelined.as_bytes()).unwrap();
+    let text = std::io::read_to_string(stream).unwrap();
+    let statuses: Vec<_> = text.split("HTTP/1.1 ").skip(1).map(|rest| &rest[..3]).collect();
+    assert_eq!(statuses, ["400", "200", "200"], "{text}");
+
+    for (request, status) in [("GET /health HTTP/1.1\r\n\r\n", 200), ("GET /health HT", 400)] {
+        let stream = server.send(request);
+        stream.get_ref().shutdown(Shutdown::Write).unwrap();
+        assert_eq!(response(stream).0, status);
+    }
 }

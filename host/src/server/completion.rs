@@ -1,0 +1,50 @@
+//! The seam between an API's dialect and the rest of the server. A dialect is a [`ParseRequest`]
+//! for each of its routes, which says what to generate and how to write the answer.
+
+use super::api_error::ApiError;
+use super::events::Outcome;
+use crate::Sampling;
+use crate::conversation::{Conversation, ReplyDelta};
+
+/// Reads a request's body. It runs on the parser's thread, inside the heap's share.
+pub(super) type ParseRequest =
+    fn(&[u8], &super::Settings) -> Result<(Completion, Box<dyn ResponseWriter>), ApiError>;
+
+/// For the fields that a request leaves out.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Defaults {
+    pub sampling: Sampling,
+    pub max_tokens: Option<usize>,
+    pub thinking: Option<bool>,
+}
+
+/// What a request asks the model for, before it is tokenized.
+pub(super) struct Completion {
+    pub prompt: Prompt,
+    pub sampling: Sampling,
+    pub max_tokens: usize,
+    pub ignores_eos: bool,
+    pub stops: Vec<String>,
+}
+
+pub(super) enum Prompt {
+    Chat(Conversation),
+    Text(String),
+    Tokens(Vec<u32>),
+}
+
+/// Turns the events of one answer into the body of its response, by appending to `body`.
+pub(super) trait ResponseWriter: Send {
+    /// Whether the body is server-sent events (SSE). Otherwise it is one JSON value, of which
+    /// nothing is written before [`finish`](Self::finish).
+    fn is_streamed(&self) -> bool;
+
+    fn begin(&mut self, _body: &mut Vec<u8>) {}
+
+    fn delta(&mut self, delta: ReplyDelta, body: &mut Vec<u8>);
+
+    fn finish(&mut self, outcome: &Outcome, body: &mut Vec<u8>);
+
+    /// Ends a stream with an error.
+    fn fail(&mut self, _error: &ApiError, _body: &mut Vec<u8>) {}
+}

@@ -1,0 +1,135 @@
+//! Request bodies. They share one pool of bytes and are charged as they arrive, so a stalled upload
+//! holds little, whatever length it states. When the pool runs out, the stalest upload is closed.
+
+use std::error::Error;
+use std::sync::Arc;
+use std::time::Duration;
+
+use forebay_shared::size::Size;
+use http_body_util::BodyExt;
+use hyper::body::{Body, Incoming};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use super::table::{Peer, Phase, Table};
+use crate::server::api_error::ApiError;
+
+/// For a whole body.
+const BODY_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// A permit for each byte.
+pub(super) struct UploadPool(Arc<Semaphore>);
+
+impl UploadPool {
+    pub fn new(bytes: usize) -> Self {
+        Self(Arc::new(Semaphore::new(bytes)))
+    }
+
+    fn charge(&self, bytes: usize) -> Option<OwnedSemaphorePermit> {
+        Arc::clone(&self.0).try_acquire_many_owned(bytes.try_into().ok()?).ok()
+    }
+}
+
+/// A body, whose capacity is charged to the pool until it is dropped.
+#[derive(Default)]
+pub(in crate::server) struct Upload {
+    bytes: Vec<u8>,
+    charge: Option<OwnedSemaphorePermit>,
+}
+
+impl Upload {
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    fn grow(&mut self, charge: OwnedSemaphorePermit) {
+        let capacity = self.bytes.capacity() + charge.num_permits();
+        self.bytes.reserve_exact(capacity - self.bytes.len());
+        match &mut self.charge {
+            Some(held) => held.merge(charge),
+            None => self.charge = Some(charge),
+        }
+    }
+}
+
+/// A body that has not been read yet.
+pub(in crate::server) struct RequestBody<'a> {
+    incoming: Incoming,
+    table: &'a Table,
+    peer: &'a Peer,
+    is_read: bool,
+}
+
+impl<'a> RequestBody<'a> {
+    pub(super) fn new(incoming: Incoming, table: &'a Table, peer: &'a Peer) -> Self {
+        Self { is_read: incoming.is_end_stream(), incoming, table, peer }
+    }
+
+    pub(super) fn is_read(&self) -> bool {
+        self.is_read
+    }
+
+    pub async fn read(&mut self) -> Result<Upload, ApiError> {
+        // Before the first frame is asked for, since that sends `100 Continue`.
+        self.check_size(self.incoming.size_hint().lower())?;
+        self.peer.enter(Phase::Body);
+        let outcome = tokio::time::timeout(BODY_TIMEOUT, self.read_frames()).await;
+        self.peer.enter(Phase::Answering);
+        let upload = self.peer.upload.take().unwrap_or_default();
+        outcome.unwrap_or_else(|_| Err(ApiError::too_slow()))?;
+        self.is_read = true;
+        Ok(upload)
+    }
+
+    async fn read_frames(&mut self) -> Result<(), ApiError> {
+        let max = self.table.server.settings.max_request_bytes;
+        let max_capacity = self.incoming.size_hint().exact().unwrap_or(max) as usize;
+        while let Some(frame) = self.incoming.frame().await {
+            let frame = frame.map_err(|error| match error.source() {
+                Some(cause) => ApiError::malformed(cause),
+                None => ApiError::malformed(error),
+            })?;
+            if let Some(data) = frame.data_ref() {
+                self.append(data, max_capacity)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn append(&self, data: &[u8], max_capacity: usize) -> Result<(), ApiError> {
+        // While it is out of the table, it cannot be evicted to make room for itself.
+        let mut upload = self.peer.upload.take().unwrap_or_default();
+        let length = upload.bytes.len() + data.len();
+        self.check_size(length as u64)?;
+        if length > upload.bytes.capacity() {
+            let capacity = (2 * upload.bytes.capacity()).min(max_capacity).max(length);
+            upload.grow(self.charge(capacity - upload.bytes.capacity())?);
+        }
+        upload.bytes.extend_from_slice(data);
+        self.peer.upload.replace(Some(upload));
+        Ok(())
+    }
+
+    /// Answers may have taken the heap that the pool still has permits for.
+    fn charge(&self, bytes: usize) -> Result<OwnedSemaphorePermit, ApiError> {
+        let heap = &self.table.server.heap;
+        loop {
+            let has_room = bytes as u64 <= heap.unused() || heap.has_reservations();
+            if let Some(charge) = self.table.uploads.charge(bytes).filter(|_| has_room) {
+                return Ok(charge);
+            }
+            if !self.table.evict_upload() {
+                return Err(ApiError::memory_full());
+            }
+        }
+    }
+
+    fn check_size(&self, bytes: u64) -> Result<(), ApiError> {
+        let max = self.table.server.settings.max_request_bytes;
+        if bytes > max {
+            let message =
+                format!("the request is larger than {}; --max-request raises that", Size(max));
+            return Err(ApiError::new(413, "request_too_large", message));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,102 @@
+//! Starts `forebay serve`, and talks to it over sockets of its own on loopback.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::TcpStream;
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+use std::thread::sleep;
+use std::time::Duration;
+
+use serde_json::Value;
+
+use super::FLAGS;
+use crate::fixture::forebay;
+
+pub const CHAT: &str = "/v1/chat/completions";
+pub const TEXT: &str = "/v1/completions";
+pub const KEY: &str = "Authorization: Bearer sesame\r\n";
+
+pub struct Server {
+    pub host: Child,
+    pub address: String,
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let _ = self.host.kill();
+        let _ = self.host.wait();
+    }
+}
+
+/// The status and the body. With HTTP/1.0 a body comes as it is.
+pub fn response(mut stream: impl Read) -> (u16, String) {
+    let mut text = String::new();
+    stream.read_to_string(&mut text).unwrap();
+    (text[9..12].parse().unwrap(), text.split_once("\r\n\r\n").unwrap().1.to_owned())
+}
+
+pub fn events(body: &str) -> Vec<Value> {
+    let data: Vec<_> = body.lines().filter_map(|line| line.strip_prefix("data: ")).collect();
+    assert_eq!(data.last(), Some(&"[DONE]"), "{body}");
+    data[..data.len() - 1].iter().map(|data| serde_json::from_str(data).unwrap()).collect()
+}
+
+pub fn joined(events: &[Value], pointer: &str) -> String {
+    events.iter().filter_map(|event| event["choices"][0].pointer(pointer)?.as_str()).collect()
+}
+
+pub fn skip_to(stream: &mut impl BufRead, start: &str) {
+    assert!(stream.lines().any(|line| line.unwrap().starts_with(start)), "no {start}");
+}
+
+impl Server {
+    pub fn start(model: &Path, flags: &str) -> Self {
+        Self::spawn(&mut Self::command(model, flags))
+    }
+
+    pub fn command(model: &Path, flags: &str) -> Command {
+        forebay("serve", model, &format!("{FLAGS} --port 0 --json {flags}"))
+    }
+
+    pub fn spawn(command: &mut Command) -> Self {
+        command.env("FOREBAY_API_KEY", "sesame").stdout(Stdio::piped()).stderr(Stdio::null());
+        let mut host = command.spawn().unwrap();
+        let line = BufReader::new(host.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+        let ready: Value = serde_json::from_str(&line).unwrap();
+        let port = ready["url"].as_str().unwrap().strip_prefix("http://127.0.0.1:").unwrap();
+        Self { host, address: format!("127.0.0.1:{port}") }
+    }
+
+    pub fn send(&self, request: &str) -> BufReader<TcpStream> {
+        let mut stream = TcpStream::connect(&self.address).unwrap();
+        stream.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+        stream.write_all(request.as_bytes()).unwrap();
+        BufReader::new(stream)
+    }
+
+    pub fn get(&self, path: &str) -> (u16, String) {
+        response(self.send(&format!("GET {path} HTTP/1.0\r\n{KEY}\r\n")))
+    }
+
+    pub fn post(&self, path: &str, body: impl ToString) -> BufReader<TcpStream> {
+        let body = body.to_string();
+        self.send(&format!(
+            "POST {path} HTTP/1.0\r\n{KEY}Content-Length: {}\r\n\r\n{body}",
+            body.len()
+        ))
+    }
+
+    pub fn answer(&self, path: &str, body: &Value) -> Value {
+        let (status, body) = response(self.post(path, body));
+        assert_eq!(status, 200, "{body}");
+        serde_json::from_str(&body).unwrap()
+    }
+
+    pub fn await_metric(&self, line: &str) {
+        let is_there = |_| {
+            sleep(Duration::from_millis(10));
+            self.get("/metrics").1.contains(&format!("\nforebay_{line}\n"))
+        };
+        assert!((0..3000).any(is_there), "no {line} in {}", self.get("/metrics").1);
+    }
+}
