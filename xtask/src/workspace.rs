@@ -32,12 +32,8 @@ pub fn run(command: &mut Command) -> Result<()> {
 pub fn write(path: &Path, bytes: &[u8]) -> Result<()> {
     let write = || {
         let path = std::path::absolute(path)?;
-        let folder = path.parent().unwrap_or(&path);
-        fs::create_dir_all(folder)?;
-        let readable = std::os::unix::fs::PermissionsExt::from_mode(0o666);
-        let mut file = tempfile::Builder::new().permissions(readable).tempfile_in(folder)?;
-        file.write_all(bytes)?;
-        file.persist(&path).map(drop).map_err(|failed| failed.error)
+        fs::create_dir_all(path.parent().unwrap_or(&path))?;
+        forebay_os::replace_file(&path, |mut file| file.write_all(bytes))
     };
     write().with_context(|| format!("cannot write {}", path.display()))
 }

@@ -6,9 +6,10 @@
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 static LIVE_BYTES: AtomicUsize = AtomicUsize::new(0);
+static HAS_RUN_OUT: AtomicBool = AtomicBool::new(false);
 
 /// The system's allocator, with a count of what it has handed out.
 #[derive(Clone, Copy, Debug)]
@@ -23,7 +24,9 @@ fn chunk_bytes(size: usize) -> usize {
 
 /// Counts `block`, which takes the place of `replaced` bytes, unless the allocation failed.
 fn counted(block: *mut u8, size: usize, replaced: usize) -> *mut u8 {
-    if !block.is_null() {
+    if block.is_null() {
+        HAS_RUN_OUT.store(true, Relaxed);
+    } else {
         LIVE_BYTES.fetch_add(chunk_bytes(size).wrapping_sub(replaced), Relaxed);
     }
     block
@@ -56,6 +59,11 @@ unsafe impl GlobalAlloc for CountingAllocator {
 /// The bytes in use. Always 0 in a program whose global allocator is not [`CountingAllocator`].
 pub fn live_bytes() -> u64 {
     LIVE_BYTES.load(Relaxed) as u64
+}
+
+/// Whether an allocation has failed.
+pub(crate) fn has_run_out() -> bool {
+    HAS_RUN_OUT.load(Relaxed)
 }
 
 /// The bytes by which the heap may grow.

@@ -1,5 +1,5 @@
 //! The system calls that the standard library does not make: shared memory, direct I/O and io_uring,
-//! doorbells, child processes, signals, cgroup limits, a count of the heap, and MPI.
+//! doorbells, child processes, signals, cgroup limits, ulimits, a count of the heap, and MPI.
 
 pub mod doorbell;
 pub mod heap;
@@ -11,6 +11,7 @@ mod procfs;
 pub mod ranks;
 mod replace;
 pub mod signals;
+pub mod ulimit;
 mod unmapped;
 #[cfg(all(target_os = "linux", not(feature = "posix")))]
 pub mod uring;
@@ -23,7 +24,7 @@ mod weight_file;
 pub mod platform;
 
 pub use mapping::{HUGE_PAGE, Mapping, SharedMemory, Span, page_bytes};
-pub use replace::replace_file;
+pub use replace::{PendingFile, replace_file};
 pub use unmapped::UnmappedMemory;
 pub use watchdog::Watchdog;
 pub use weight_file::{FileIdentity, WeightFile};

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use crate::platform::MEMORY_NAME;
 use crate::procfs::number_after;
+use crate::ulimit::Ulimit;
 
 /// The physical cores that the affinity mask and the CPU quota allow.
 pub fn physical_cores() -> usize {
@@ -158,11 +159,7 @@ pub fn free_disk(folder: &Path) -> Option<u64> {
 
 /// The most descriptors that this process may have.
 pub fn open_files() -> usize {
-    use nix::sys::resource::{Resource, getrlimit};
-    /// The lowest default among the systems that we run on.
-    const FALLBACK: usize = 256;
-    getrlimit(Resource::RLIMIT_NOFILE)
-        .map_or(FALLBACK, |(soft, _)| usize::try_from(soft).unwrap_or(usize::MAX))
+    Ulimit::OpenFiles.get().and_then(|limit| limit.try_into().ok()).unwrap_or(usize::MAX)
 }
 
 /// The descriptors that this process may still open.

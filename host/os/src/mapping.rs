@@ -18,8 +18,8 @@ use forebay_shared::device::Control;
 use nix::errno::Errno;
 use nix::sys::mman::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
 
-use crate::platform;
 use crate::unmapped::{self, UnmappedMemory};
+use crate::{platform, ulimit};
 
 /// The size of a huge page.
 pub const HUGE_PAGE: usize = 2 << 20;
@@ -40,9 +40,7 @@ pub struct SharedMemory(File);
 impl SharedMemory {
     /// Creates `bytes` of it.
     pub fn new(bytes: u64) -> io::Result<Self> {
-        let file = platform::anonymous_memory()?;
-        file.set_len(bytes)?;
-        Ok(Self(file))
+        Self::sized(platform::anonymous_memory()?, bytes)
     }
 
     /// Creates `bytes` of it, of which at most `used_bytes` will be touched. Other runs count only
@@ -51,7 +49,11 @@ impl SharedMemory {
         if used_bytes >= bytes {
             return Self::new(bytes);
         }
-        let file = platform::sparse_memory(used_bytes)?;
+        Self::sized(platform::sparse_memory(used_bytes)?, bytes)
+    }
+
+    fn sized(file: File, bytes: u64) -> io::Result<Self> {
+        ulimit::check_file_size(bytes)?;
         file.set_len(bytes)?;
         Ok(Self(file))
     }

@@ -1,7 +1,10 @@
 //! Keeps files that pass through once out of the page cache, which counts against a memory cgroup.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Write};
+
+/// Dirty pages count against a cgroup, and cannot be reclaimed until they are written.
+const MAX_DIRTY_BYTES: usize = 1 << 20;
 
 /// Writes `file` to the disk, then drops its cached pages. The kernel keeps dirty ones.
 pub fn sync_and_drop(file: &File) -> io::Result<()> {
@@ -9,4 +12,48 @@ pub fn sync_and_drop(file: &File) -> io::Result<()> {
     #[cfg(target_os = "linux")]
     nix::fcntl::posix_fadvise(file, 0, 0, nix::fcntl::PosixFadviseAdvice::POSIX_FADV_DONTNEED)?;
     Ok(())
+}
+
+/// Writes to a file, and keeps at most 1 MiB of that in the page cache.
+#[derive(Debug)]
+pub struct UncachedWriter {
+    file: File,
+    /// `None` for a pipe or a device, which has no pages.
+    dirty_bytes: Option<usize>,
+}
+
+impl UncachedWriter {
+    /// `file` may be a pipe or a device too.
+    pub fn new(file: File) -> Self {
+        let is_regular = file.metadata().is_ok_and(|found| found.is_file());
+        Self { file, dirty_bytes: is_regular.then_some(0) }
+    }
+
+    /// The file that it writes.
+    pub fn file(&self) -> &File {
+        &self.file
+    }
+
+    /// Puts all that was written on the disk.
+    pub fn sync(&mut self) -> io::Result<()> {
+        let Some(dirty_bytes) = &mut self.dirty_bytes else { return Ok(()) };
+        *dirty_bytes = 0;
+        sync_and_drop(&self.file)
+    }
+}
+
+impl Write for UncachedWriter {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let Some(dirty_bytes) = &mut self.dirty_bytes else { return self.file.write(bytes) };
+        let written = self.file.write(&bytes[..bytes.len().min(MAX_DIRTY_BYTES - *dirty_bytes)])?;
+        *dirty_bytes += written;
+        if *dirty_bytes == MAX_DIRTY_BYTES {
+            self.sync()?;
+        }
+        Ok(written)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
 }

@@ -8,7 +8,8 @@ use forebay_planner::plan_file;
 use forebay_shared::size::Size;
 use serde_json::json;
 
-use super::console::{print, print_json};
+use super::console::print;
+use super::json_object::JsonObject;
 use super::progress::Progress;
 use super::{firmware, plan};
 use crate::Error;
@@ -65,11 +66,12 @@ fn checkpoint(checkpoint: &Checkpoint, args: &Args) -> Result<(), Error> {
             }
             Err(error) => report["cannot_run"] = json!(error.to_string()),
         }
+        let mut report = JsonObject::from(report);
         if args.tensors {
             let tensors = listed.map(|(name, tensor)| json!({"name": name, "type": tensor.encoding.to_string(), "shape": tensor.shape, "bytes": tensor.bytes}));
-            report["tensors"] = tensors.collect();
+            report.set_list("tensors", tensors);
         }
-        return print_json(&report);
+        return report.print();
     }
 
     let files = checkpoint.files().len();

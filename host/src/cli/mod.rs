@@ -17,6 +17,7 @@ pub mod fuzzing;
 mod hub;
 mod identity;
 mod inspect;
+mod json_object;
 mod output;
 mod perplexity;
 mod plan;
@@ -30,6 +31,7 @@ mod run_flags;
 mod selftest;
 mod serve;
 mod summary;
+mod ulimit;
 mod update;
 
 use std::io;
@@ -41,6 +43,9 @@ use forebay_driver::engine::EngineError;
 use forebay_os::ranks::Ranks;
 
 use crate::error::{Cause, Error, ErrorKind};
+
+/// An exit status.
+const DOES_NOT_FIT: u8 = 3;
 
 /// Runs language models that do not fit in memory.
 #[derive(Debug, Parser)]
@@ -87,6 +92,7 @@ enum Verb {
 
 /// Runs the command line of this process.
 pub fn main() -> ExitCode {
+    forebay_os::ulimit::end_in_order_at_limits(DOES_NOT_FIT.into());
     if let Some(outcome) = serve_if_board_process() {
         return outcome.map_or_else(|error| fail(&error.into()), |()| ExitCode::SUCCESS);
     }
@@ -122,10 +128,10 @@ fn fail(error: &Error) -> ExitCode {
         Cause::Engine(EngineError::Stopped(signal)) => return ExitCode::from(128 + *signal as u8),
         _ => {}
     }
-    console::note_error(error);
+    console::note_error(format_args!("{error}{}", ulimit::advice(error)));
     ExitCode::from(match error.kind() {
         ErrorKind::Failed => 1,
         ErrorKind::Usage => 2,
-        ErrorKind::DoesNotFit => 3,
+        ErrorKind::DoesNotFit => DOES_NOT_FIT,
     })
 }

@@ -1,24 +1,25 @@
 //! Atomic output files: one appears whole or not at all, even after `kill -9`, and takes no page
 //! cache.
 
-use std::fs::{self, File};
-use std::io::{self, Seek, Write};
-use std::os::unix::fs::MetadataExt;
+use std::fs::{self, File, Permissions};
+use std::io::{self, BufWriter, Write};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use forebay_checkpoint::folder_of;
-use forebay_os::{page_cache, platform, replace_file};
+use forebay_os::PendingFile;
+use forebay_os::page_cache::UncachedWriter;
 
 use crate::{Error, Model};
 
-/// Dirty pages count against a cgroup, and cannot be reclaimed until they are written.
-const MAX_DIRTY_BYTES: usize = 1 << 20;
-
 pub(super) struct OutputFile {
     path: PathBuf,
-    /// An unlinked temporary file, or else the pipe or device at `path`.
-    file: File,
-    is_temporary: bool,
+    target: Target,
+}
+
+enum Target {
+    Regular(PendingFile),
+    /// A pipe or a device, which is written in place.
+    Stream(File),
 }
 
 impl OutputFile {
@@ -35,15 +36,23 @@ impl OutputFile {
                 path.display()
             )));
         }
-        let is_temporary = found.is_none_or(|found| found.is_file());
-        let target =
-            fs::canonicalize(path).ok().filter(|_| is_temporary).unwrap_or(path.to_owned());
-        let file = if is_temporary {
-            platform::unlinked_file(folder_of(&target))
+        let target = if found.is_none_or(|found| found.is_file()) {
+            // A link stays a link.
+            let real = fs::canonicalize(path);
+            PendingFile::create(real.as_deref().unwrap_or(path)).map(Target::Regular)
         } else {
-            File::options().write(true).open(path)
+            File::options().write(true).open(path).map(Target::Stream)
         };
-        Ok(Self { file: file.map_err(Error::file("write", path))?, path: target, is_temporary })
+        Ok(Self { target: target.map_err(Error::file("write", path))?, path: path.to_owned() })
+    }
+
+    /// Lets only its owner read a regular file.
+    pub fn private(self) -> Result<Self, Error> {
+        if let Target::Regular(pending) = &self.target {
+            let changed = pending.file().set_permissions(Permissions::from_mode(0o600));
+            changed.map_err(Error::file("write", &self.path))?;
+        }
+        Ok(self)
     }
 
     pub fn path(&self) -> &Path {
@@ -52,49 +61,29 @@ impl OutputFile {
 
     /// It must be flushed before the file is committed.
     pub fn writer(&self) -> Result<impl Write + Send + use<>, Error> {
-        let file = self.file.try_clone().map_err(Error::file("write", &self.path))?;
-        Ok(io::BufWriter::new(Uncached { file, dirty_bytes: self.is_temporary.then_some(0) }))
+        let file = match &self.target {
+            Target::Regular(pending) => pending.file(),
+            Target::Stream(file) => file,
+        };
+        let file = file.try_clone().map_err(Error::file("write", &self.path))?;
+        Ok(BufWriter::new(UncachedWriter::new(file)))
     }
 
-    pub fn write_whole(self, content: &[u8]) -> Result<(), Error> {
+    /// Has `fill` write all of it, and commits it.
+    pub fn write_with(
+        self,
+        fill: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+    ) -> Result<(), Error> {
         let mut writer = self.writer()?;
-        let written = writer.write_all(content).and_then(|()| writer.flush());
+        let written = fill(&mut writer).and_then(|()| writer.flush());
         written.map_err(Error::file("write", &self.path))?;
         self.commit()
     }
 
-    pub fn commit(mut self) -> Result<(), Error> {
-        if !self.is_temporary {
-            return Ok(());
+    pub fn commit(self) -> Result<(), Error> {
+        match self.target {
+            Target::Regular(pending) => pending.commit().map_err(Error::file("write", self.path)),
+            Target::Stream(_) => Ok(()),
         }
-        let copy = |file| {
-            self.file.rewind()?;
-            io::copy(&mut self.file, &mut Uncached { file, dirty_bytes: Some(0) }).map(drop)
-        };
-        replace_file(&self.path, copy).map_err(Error::file("write", self.path))
-    }
-}
-
-struct Uncached {
-    file: File,
-    /// `None` for a pipe or a device.
-    dirty_bytes: Option<usize>,
-}
-
-impl Write for Uncached {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let written = self.file.write(bytes)?;
-        if let Some(dirty_bytes) = &mut self.dirty_bytes {
-            *dirty_bytes += written;
-            if *dirty_bytes >= MAX_DIRTY_BYTES {
-                *dirty_bytes = 0;
-                page_cache::sync_and_drop(&self.file)?;
-            }
-        }
-        Ok(written)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
     }
 }

@@ -114,7 +114,8 @@ fn no_damaged_checkpoint_panics_hangs_or_outgrows_its_cap() {
             return format!("{file}: ran");
         }
         let message = assert_refused(&output, output.status.code().unwrap_or(0).clamp(1, 3), &[]);
-        assert!(!message.contains("board native") && !message.contains("bug"), "{message}");
+        let is_fault = |words| message.contains(words);
+        assert!(!["board native", "bug", "ulimit -d"].into_iter().any(is_fault), "{message}");
         format!("{file}: refused")
     });
     assert!(outcomes.iter().filter(|(it, _)| it.ends_with("refused")).count() == 5, "{outcomes:?}");

@@ -8,10 +8,12 @@
 //! .locks/models--OWNER--NAME/HASH.lock        held while that blob is written
 //! ```
 
+use std::fs::{self, File};
+use std::io::{self, Write};
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU32, Ordering};
-use std::{fs, io, process};
+
+use forebay_os::replace_file;
 
 use super::error::HubError;
 use super::name::{HubName, check_file_name, is_hash};
@@ -69,7 +71,9 @@ impl RepoCache {
     }
 
     pub fn set_main(&self, commit: &str) -> Result<(), HubError> {
-        replace(&self.folder.join("refs/main"), |temporary| fs::write(temporary, commit))
+        create(&self.folder.join("refs/main"), |path| {
+ replace_file(path, |mut file| file.write_all(commit.as_bytes()))
+})
     }
 
     /// The model's path, if nothing that it needs is missing. Offline, the weights are enough.
@@ -112,14 +116,14 @@ impl Snapshot {
     pub fn link(&self, file: &str, hash: &str) -> Result<(), HubError> {
         let file = check_file_name(file)?;
         let target = format!("{}blobs/{hash}", "../".repeat(file.components().count() + 1));
-        replace(&self.files.join(file), |temporary| symlink(&target, temporary))
+        create(&self.files.join(file), |path| set_link(path, target.as_ref()))
     }
 
     /// Records which of the usual files the repository lacks, so that the next run need not ask.
     pub fn record_absences(&self, present: &[&str]) -> Result<(), HubError> {
         let usual = TOKENIZER_FILES.iter().chain(&WEIGHT_ENTRIES);
         usual.filter(|file| !present.contains(file)).try_for_each(|file| {
-            replace(&self.absences.join(file), |temporary| fs::write(temporary, ""))
+            create(&self.absences.join(file), |path| File::create(path).map(drop))
         })
     }
 }
@@ -142,15 +146,20 @@ pub(super) fn create_parent(path: &Path) -> Result<(), HubError> {
     path.parent().map_or(Ok(()), |parent| fs::create_dir_all(parent).map_err(HubError::at(parent)))
 }
 
-/// Creates `path` under another name and renames it, so that nobody sees it half made.
-fn replace(path: &Path, create: impl Fn(&Path) -> io::Result<()>) -> Result<(), HubError> {
-    static SERIAL: AtomicU32 = AtomicU32::new(0);
+/// Makes the folder of `path`, and has `make` create it.
+fn create(path: &Path, make: impl FnOnce(&Path) -> io::Result<()>) -> Result<(), HubError> {
     create_parent(path)?;
-    let serial = SERIAL.fetch_add(1, Ordering::Relaxed);
-    let temporary = path.with_added_extension(format!("{}-{serial}.tmp", process::id()));
-    let outcome = create(&temporary).and_then(|()| fs::rename(&temporary, path));
-    if outcome.is_err() {
-        let _ = fs::remove_file(&temporary);
-    }
-    outcome.map_err(HubError::at(path))
+    make(path).map_err(HubError::at(path))
+}
+
+/// A link appears whole, so it needs no temporary name that a kill could leave. A right one is left
+/// alone, since another run may be reading through it, or may just have made it.
+fn set_link(path: &Path, target: &Path) -> io::Result<()> {
+    let is_right = || fs::read_link(path).is_ok_and(|found| found == target);
+    let link = || symlink(target, path).or_else(|error| is_right().then_some(()).ok_or(error));
+    link().or_else(|_| {
+        // If it cannot be removed, the second try says that it exists.
+        let _ = fs::remove_file(path);
+        link()
+    })
 }

@@ -1,16 +1,18 @@
 //! Linux's own calls: memfd, direct I/O, futexes and huge pages. `posix.rs` has the same functions.
 
 use std::fs::{self, File, OpenOptions};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::sync::atomic::AtomicU32;
 use std::{io, ptr};
 
 use forebay_shared::plan::BLOCK_BYTES;
-use nix::fcntl::{FcntlArg, OFlag, PosixFadviseAdvice, fcntl, posix_fadvise};
+use nix::fcntl::{AT_FDCWD, AtFlags, FcntlArg, OFlag, PosixFadviseAdvice, fcntl, posix_fadvise};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::signal::Signal;
 use nix::sys::statfs::{FsType, TMPFS_MAGIC, statfs};
+use nix::unistd::linkat;
 
 /// The name under which other runs find this one's memory.
 pub const MEMORY_NAME: &str = "forebay";
@@ -31,6 +33,23 @@ pub fn unlinked_file(folder: &Path) -> io::Result<File> {
     let mut options = OpenOptions::new();
     options.read(true).write(true).mode(0o600).custom_flags(libc::O_TMPFILE);
     options.open(folder).or_else(|_| tempfile::tempfile_in(folder))
+}
+
+/// A file in `folder` that has no name until it is [linked](link). Not every file system has them.
+pub(crate) fn linkable_file(folder: &Path) -> io::Result<File> {
+    let file = OpenOptions::new().write(true).custom_flags(libc::O_TMPFILE).open(folder)?;
+    fs::metadata(descriptor_path(&file)).map(|_| file)
+}
+
+/// Gives such a file a path that does not exist yet.
+pub(crate) fn link(file: &File, path: &Path) -> io::Result<()> {
+    let source = descriptor_path(file);
+    Ok(linkat(AT_FDCWD, source.as_str(), AT_FDCWD, path, AtFlags::AT_SYMLINK_FOLLOW)?)
+}
+
+/// Linking by this path needs no privilege, and `AT_EMPTY_PATH` does.
+fn descriptor_path(file: &File) -> String {
+    format!("/proc/self/fd/{}", file.as_raw_fd())
 }
 
 /// Whether files in `folder` take RAM.
@@ -54,7 +73,6 @@ pub fn set_direct(file: &File, direct: bool) -> io::Result<()> {
 /// 6.1). It may accept `O_DIRECT` for a file that has none, and then fills the page cache in silence.
 #[cfg(target_env = "gnu")]
 fn direct_alignments(file: &File) -> Option<[u32; 2]> {
-    use std::os::fd::AsRawFd;
     let descriptor = file.as_raw_fd();
     let wanted = libc::STATX_DIOALIGN;
     // SAFETY: the record is all integers.
@@ -136,6 +154,21 @@ pub fn trim_heap() {
     unsafe {
         libc::malloc_trim(0);
     }
+}
+
+/// Has all threads share one heap. Each further arena of glibc's takes 64 MiB of address space.
+pub(crate) fn use_one_malloc_arena() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: `mallopt` has no preconditions.
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 1);
+    }
+}
+
+/// The address space that this process has mapped.
+pub(crate) fn mapped_bytes() -> Option<u64> {
+    let status = fs::read_to_string("/proc/self/status").ok()?;
+    Some(crate::procfs::number_after(&status, "VmSize:")? << 10)
 }
 
 /// What a process holds beside the device's memory: its heap, stacks and page tables. Its mapped code

@@ -36,6 +36,16 @@ pub fn unlinked_file(folder: &Path) -> io::Result<File> {
     tempfile::tempfile_in(folder)
 }
 
+/// POSIX has no file that gets its first name later.
+pub(crate) fn linkable_file(_folder: &Path) -> io::Result<File> {
+    Err(io::ErrorKind::Unsupported.into())
+}
+
+/// So there is none to link.
+pub(crate) fn link(_file: &File, _path: &Path) -> io::Result<()> {
+    Err(io::ErrorKind::Unsupported.into())
+}
+
 /// POSIX cannot tell whether files take RAM.
 pub fn is_in_memory(_folder: &Path) -> bool {
     false
@@ -98,6 +108,14 @@ pub unsafe fn use_huge_pages(_start: *mut u8, _bytes: usize) {}
 
 /// POSIX has no way to shrink the heap.
 pub fn trim_heap() {}
+
+/// POSIX has no settings for the heap.
+pub(crate) fn use_one_malloc_arena() {}
+
+/// POSIX cannot tell what a process has mapped.
+pub(crate) fn mapped_bytes() -> Option<u64> {
+    None
+}
 
 /// The most that this process has held, the device's memory included. Others cannot be asked.
 pub fn private_bytes(process: u32) -> Option<u64> {

@@ -7,7 +7,6 @@
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Write};
-use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use forebay_driver::engine::StatePage;
@@ -157,7 +156,7 @@ impl<'a> PromptCache<'a> {
         let unwritable = |error| Error::file("write", self.path)(error);
         let header = serde_json::to_vec(&header).map_err(|error| unwritable(error.into()))?;
 
-        let file = OutputFile::create(FLAG, self.path, self.model)?;
+        let file = OutputFile::create(FLAG, self.path, self.model)?.private()?;
         let mut writer = file.writer()?;
         let mut sum = Context::new(&SHA256);
         let mut bytes = Vec::new();
@@ -174,9 +173,7 @@ impl<'a> PromptCache<'a> {
             .write_all(sum.finish().as_ref())
             .and_then(|()| writer.flush())
             .map_err(unwritable)?;
-        file.commit()?;
-        // It holds a private conversation.
-        fs::set_permissions(self.path, fs::Permissions::from_mode(0o600)).map_err(unwritable)
+        file.commit()
     }
 }
 

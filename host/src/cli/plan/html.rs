@@ -16,8 +16,8 @@ const HEAD: &str = r#"<!doctype html>
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"#;
 
 /// `curve` holds budgets, rising, and their tokens a second.
-pub(super) fn page(report: &Report<'_>, curve: &[(u64, f64)]) -> String {
-    fmt::from_fn(|f| write_page(f, report, curve)).to_string()
+pub(super) fn page(report: &Report<'_>, curve: &[(u64, f64)]) -> impl fmt::Display {
+    fmt::from_fn(|f| write_page(f, report, curve))
 }
 
 fn write_page(

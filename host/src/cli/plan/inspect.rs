@@ -10,7 +10,7 @@ use serde_json::json;
 use super::report::tensor_name;
 use super::{json, table};
 use crate::Error;
-use crate::cli::console::{print, print_json};
+use crate::cli::console::print;
 use crate::cli::routing;
 use crate::cli::summary::kv_cache_note;
 use crate::session::preference::{self, Routing};
@@ -20,19 +20,18 @@ pub(in crate::cli) fn inspect(path: &Path, as_json: bool, with_tensors: bool) ->
     let routing = preference::of_plan(&plan).map(Routing::Preferring);
     if as_json {
         let mut report = json::plan(&plan);
-        report["kind"] = json!("plan");
-        report["format_version"] = json!(VERSION);
-        report[routing::JSON_KEY] = routing.map(routing::settings_json).into();
+        report.set("kind", "plan");
+        report.set("format_version", VERSION);
+        report.set(routing::JSON_KEY, routing.map(routing::settings_json));
         if let Some(Origin { model, checkpoint, board, context, memory_bytes, .. }) = origin {
             let hex = |checksum: u64| format!("{checksum:016x}");
-            report["checkpoint"] =
-                json!({"headers": hex(checkpoint.headers), "weights": checkpoint.weights.map(hex)});
-            report["model"] = json!(model);
-            report["board"] = json!(board);
-            report["context"] = json!(context);
-            report["memory_bytes"] = json!(memory_bytes);
+            report.set("checkpoint", json!({"headers": hex(checkpoint.headers), "weights": checkpoint.weights.map(hex)}));
+            report.set("model", model);
+            report.set("board", board);
+            report.set("context", context);
+            report.set("memory_bytes", memory_bytes);
         }
-        return print_json(&report);
+        return report.print();
     }
     print(format_args!(
         "a verified plan in format {VERSION}, {}, {}\n",

@@ -1,5 +1,7 @@
 //! A plan as JSON, with each tensor's name in place of its number.
 
+use std::collections::BTreeMap;
+
 use forebay_planner::{Block, TokenCost, lower_bound};
 use forebay_shared::description::ImageContents;
 use forebay_shared::plan::{MemoryPlan, Placement, Plan, Tier, TpManifest};
@@ -12,8 +14,9 @@ use super::report::{Report, tensor_name};
 use super::speed::Machine;
 use super::table::Usage;
 use crate::cli::engine::add_json;
+use crate::cli::json_object::JsonObject;
 
-pub(super) fn report(report: &Report<'_>) -> Value {
+pub(super) fn report<'a>(report: &Report<'a>) -> JsonObject<'a> {
     let Report { model, board, request, planned, asked, engine, smallest_memory, forecast } =
         report;
     let moved = |TokenCost { banks: [sram, hbm], host, disk, .. }| json!({"sram": sram, "hbm": hbm, "host": host, "disk": disk});
@@ -68,36 +71,24 @@ pub(super) fn report(report: &Report<'_>) -> Value {
         whole["engine"] = Value::Null;
         whole["engine_share"] = Value::Null;
     }
-    for part in [first, plan(&planned.plan)] {
-        if let (Value::Object(whole), Value::Object(part)) = (&mut whole, part) {
-            whole.extend(part);
-        }
-    }
-    whole
+    let mut object = plan(&planned.plan);
+    object.extend(whole);
+    object.extend(first);
+    object
 }
 
-pub(super) fn plan(plan: &Plan) -> Value {
-    let residency = &plan.residency;
-    let parts =
-        |parts: &[Placement]| parts.iter().map(|part| placement(plan, part)).collect::<Value>();
-    let mut whole = json!({"residency": {
-        "mode": residency.mode,
-        "sram_bytes": residency.sram_bytes,
-        "hbm_bytes": residency.hbm_bytes,
-        "host_bytes": residency.host_bytes,
-        "reserve": residency.reserve,
-    }});
-    // Assigned, because `json!` would copy them.
-    whole["residency"]["placed"] = parts(&residency.placed);
-    whole["residency"]["off_chip"] = parts(&residency.off_chip);
-    whole["residency"]["in_sram"] = parts(&residency.in_sram);
-    whole["kv_type"] = json!(plan.kv_type().name());
+pub(super) fn plan(plan: &Plan) -> JsonObject<'_> {
     let image = ImageContents::of(plan);
-    whole["image"] =
-        json!({"weight_types": image.weight_type_names(), "operations": image.operation_names()});
-    whole["manifest"] = manifest(plan, &plan.manifest);
-    let largest = plan.memory.iter().max_by_key(|program| program.peak_memory_bytes);
-    whole["memory"] = largest.map_or(Value::Null, |program| memory(plan, program));
+    let mut whole = JsonObject::from(json!({
+        "kv_type": plan.kv_type().name(),
+        "image": {"weight_types": image.weight_type_names(), "operations": image.operation_names()},
+    }));
+    whole.set_object("residency", residency(plan));
+    whole.set_object("manifest", manifest(plan));
+    match plan.memory.iter().max_by_key(|program| program.peak_memory_bytes) {
+        Some(largest) => whole.set_object("memory", memory(plan, largest)),
+        None => whole.set("memory", Value::Null),
+    }
 
     let mut programs = plan.memory.iter();
     let chips = plan.chips.iter().map(|chip| {
@@ -112,7 +103,26 @@ pub(super) fn plan(plan: &Plan) -> Value {
         });
         json!({"cores": chip.plan.cores, "bytes": usage(&Usage::of(chip)), "programs": programs.collect::<Value>()})
     });
-    whole["chips"] = chips.collect();
+    whole.set("chips", chips.collect::<Value>());
+    whole
+}
+
+fn residency(plan: &Plan) -> JsonObject<'_> {
+    let residency = &plan.residency;
+    let mut whole = JsonObject::from(json!({
+        "mode": residency.mode,
+        "sram_bytes": residency.sram_bytes,
+        "hbm_bytes": residency.hbm_bytes,
+        "host_bytes": residency.host_bytes,
+        "reserve": residency.reserve,
+    }));
+    for (name, parts) in [
+        ("placed", &residency.placed),
+        ("off_chip", &residency.off_chip),
+        ("in_sram", &residency.in_sram),
+    ] {
+        whole.set_list(name, parts.iter().map(|part| placement(plan, part)));
+    }
     whole
 }
 
@@ -139,11 +149,19 @@ fn max_live(program: &MemoryPlan, tier: Tier) -> u64 {
     lower_bound(&blocks.collect::<Vec<_>>()).1
 }
 
-fn memory(plan: &Plan, program: &MemoryPlan) -> Value {
-    let mut whole = json!(program);
-    for (index, buffer) in program.buffers.iter().enumerate() {
-        whole["buffers"][index]["name"] = tensor_name(plan, buffer.name).into();
-    }
+fn memory<'a>(plan: &'a Plan, program: &'a MemoryPlan) -> JsonObject<'a> {
+    let mut whole = JsonObject::from(json!({
+        "max_live_tensors": program.max_live_tensors,
+        "peak_memory_bytes": program.peak_memory_bytes,
+        "lower_bound_bytes": program.lower_bound_bytes,
+    }));
+    whole.set("reuse_opportunities", &program.reuse_opportunities);
+    let buffers = program.buffers.iter().map(|buffer| {
+        let mut named = json!(buffer);
+        named["name"] = tensor_name(plan, buffer.name).into();
+        named
+    });
+    whole.set_list("buffers", buffers);
     whole
 }
 
@@ -154,18 +172,25 @@ fn placement(plan: &Plan, part: &Placement) -> Value {
     whole
 }
 
-fn manifest(plan: &Plan, manifest: &TpManifest) -> Value {
-    let mut whole = json!(manifest);
-    whole["chip_of"] =
-        manifest.chip_of.iter().map(|(&id, &chip)| (tensor_name(plan, id), chip)).collect();
-    for (index, slice) in manifest.slices.iter().enumerate() {
-        whole["slices"][index]["tensor"] = tensor_name(plan, slice.tensor).into();
-        whole["slices"][index]["source"] = tensor_name(plan, slice.source).into();
-    }
-    for (index, collective) in manifest.collectives.iter().enumerate() {
-        whole["collectives"][index]["result"] = tensor_name(plan, collective.result).into();
-        whole["collectives"][index]["partials"] =
-            collective.partials.iter().map(|&id| tensor_name(plan, id)).collect();
-    }
+fn manifest(plan: &Plan) -> JsonObject<'_> {
+    let TpManifest { chips, chip_of, slices, collectives } = &plan.manifest;
+    let chip_of = chip_of.iter().map(|(&id, chip)| (tensor_name(plan, id), chip));
+    let slices = slices.iter().map(|slice| {
+        let mut named = json!(slice);
+        named["tensor"] = tensor_name(plan, slice.tensor).into();
+        named["source"] = tensor_name(plan, slice.source).into();
+        named
+    });
+    let collectives = collectives.iter().map(|collective| {
+        let mut named = json!(collective);
+        named["result"] = tensor_name(plan, collective.result).into();
+        named["partials"] = collective.partials.iter().map(|&id| tensor_name(plan, id)).collect();
+        named
+    });
+    let mut whole = JsonObject::default();
+    whole.set("chips", chips);
+    whole.set("chip_of", BTreeMap::from_iter(chip_of));
+    whole.set_list("slices", slices);
+    whole.set_list("collectives", collectives);
     whole
 }

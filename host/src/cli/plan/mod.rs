@@ -30,7 +30,7 @@ pub(super) use self::inspect::inspect;
 use self::measure::Disk;
 use self::report::Report;
 use self::speed::Machine;
-use super::console::{note, print, print_json};
+use super::console::{note, print};
 use super::flags::ModelFlags;
 use super::output::OutputFile;
 use super::progress::Progress;
@@ -155,15 +155,15 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
     };
     if let Some(output) = output {
         let origin = report.origin(&model, has_weights)?;
-        output.write_whole(&plan_file::encode(&planned.plan, &origin))?;
+        output.write_with(|out| out.write_all(&plan_file::encode(&planned.plan, &origin)))?;
     }
     if let Some(page) = page {
-        page.write_whole(html::page(&report, &report.curve(&model)).as_bytes())?;
+        page.write_with(|out| write!(out, "{}", html::page(&report, &report.curve(&model))))?;
     }
     if !args.model.json {
         return print(table::report(&report));
     }
     let mut whole = json::report(&report);
-    whole[routing::JSON_KEY] = model.routing().map(routing::settings_json).into();
-    print_json(&whole)
+    whole.set(routing::JSON_KEY, model.routing().map(routing::settings_json));
+    whole.print()
 }
