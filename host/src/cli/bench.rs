@@ -7,8 +7,9 @@ use forebay_planner::TokenCost;
 use forebay_shared::size::Size;
 use serde_json::json;
 
-use super::console::{note, print, print_json};
+use super::console::{note, print};
 use super::flags::ModelFlags;
+use super::json_object::JsonObject;
 use super::probe;
 use super::profile::ProfileReport;
 use super::summary::Summary;
@@ -75,8 +76,9 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
     if args.model.json {
         let mut report = summary.json();
         report["limits"] = json!({"memory_bytes_per_second": memory, "disk_bytes_per_second": disk, "decode_tokens_per_second": limit});
-        profile.iter().for_each(|profile| report["profile"] = profile.json());
-        return print_json(&report);
+        let mut report = JsonObject::from(report);
+        profile.iter().for_each(|profile| report.set_object("profile", profile.json()));
+        return report.print();
     }
     print(format_args!("memory  {:7.2} GB/s; a token reads {}\n", memory / 1e9, Size(weights)))?;
     print(format_args!("disk    {:7.2} GB/s; a token reads {}\n", disk / 1e9, Size(from_disk)))?;

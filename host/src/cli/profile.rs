@@ -7,6 +7,7 @@ use forebay_driver::engine::{OpCost, Profile};
 use forebay_shared::size::Size;
 use serde_json::{Value, json};
 
+use super::json_object::JsonObject;
 use crate::Session;
 use crate::scheduler::Profiles;
 
@@ -28,23 +29,21 @@ impl ProfileReport {
         self.profiles.decode.append(other.profiles.decode);
     }
 
-    pub fn json(&self) -> Value {
-        let rows = |rows: Vec<(String, OpCost)>| {
-            let row = |(name, cost): (String, OpCost)| {
-                let mut row = self.cost_json(cost);
-                row["name"] = name.into();
-                row
-            };
-            rows.into_iter().map(row).collect::<Value>()
+    pub fn json(&self) -> JsonObject<'_> {
+        let row = |(name, cost): (String, OpCost)| {
+            let mut row = self.cost_json(cost);
+            row["name"] = name.into();
+            row
         };
-        let mut report = json!({"cycles_per_second": self.ticks_per_second});
-        for (phase, profile) in self.phases() {
-            report[phase] = json!({
-                "steps": profile.steps(),
-                "total": self.cost_json(profile.total()),
-                "operations": rows(operations(profile)),
-                "layers": rows(layers(profile)),
-            });
+        let mut report = JsonObject::default();
+        report.set("cycles_per_second", self.ticks_per_second);
+        for (name, profile) in self.phases() {
+            let mut phase = JsonObject::default();
+            phase.set("steps", profile.steps());
+            phase.set("total", self.cost_json(profile.total()));
+            phase.set_list("operations", operations(profile).into_iter().map(row));
+            phase.set_list("layers", layers(profile).into_iter().map(row));
+            report.set_object(name, phase);
         }
         report
     }

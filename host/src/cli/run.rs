@@ -1,14 +1,15 @@
 //! `forebay run`: one prompt, one answer.
 
+use std::fmt;
 use std::io::Write;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use forebay_driver::engine::{EngineError, Machines};
 use forebay_os::signals;
-use serde_json::json;
 
-use super::console::{note, print, print_json};
+use super::console::{note, print};
+use super::json_object::JsonObject;
 use super::output::OutputFile;
 use super::profile::ProfileReport;
 use super::progress::Progress;
@@ -18,13 +19,13 @@ use super::summary::{Summary, finish_name};
 use super::{batch, follower};
 use crate::error::Cause;
 use crate::scheduler::Request;
-use crate::{Decoder, Error, Finish, Generation, Session};
+use crate::{Decoder, Error, Finish, Generation, Options, Session};
 
-/// What has been generated so far.
+/// What has been generated so far. Only the scheduler holds the tokens, and nothing the text.
 #[derive(Default)]
 struct Answer {
-    tokens: Vec<u32>,
-    text: String,
+    /// Whether stdout needs a line end.
+    is_line_open: bool,
     first_token: Option<Instant>,
 }
 
@@ -51,6 +52,7 @@ pub(super) fn run(args: &RunFlags) -> Result<(), Error> {
         args.prompt.encode(text, &model)?;
 
     let options = args.model.options_for(prompt.len(), args.answer.max_tokens);
+    let options = Options { is_traced: trace.is_some(), ..options };
     let options = args.speculation.apply(options.vocabulary_only(text_bytes))?;
     // Where signals cannot be caught they still end the run, only without its summary.
     let _ = signals::catch_stop_requests();
@@ -67,11 +69,11 @@ pub(super) fn run(args: &RunFlags) -> Result<(), Error> {
     }
     let stop_tokens = if args.ignore_eos { Vec::new() } else { stop_tokens };
     let max_tokens = args.answer.max_tokens.unwrap_or(usize::MAX);
-    let request = Request { prompt: prompt.clone(), sampling, stop_tokens, max_tokens };
+    let request = Request { prompt, sampling, stop_tokens, max_tokens };
     let mut generation = session.submit(request)?;
     let mut answer = Answer::default();
-    let outcome = answer.generate(args, &mut generation, decoder, logits.as_ref());
-    if !args.model.json && !answer.tokens.is_empty() && !answer.text.ends_with('\n') {
+    let outcome = answer.generate(args, &mut generation, decoder.clone(), logits.as_ref());
+    if answer.is_line_open {
         print('\n')?;
     }
     // What came before SIGINT or SIGTERM is still reported and kept.
@@ -83,6 +85,7 @@ pub(super) fn run(args: &RunFlags) -> Result<(), Error> {
     };
 
     let finish = generation.finish();
+    let slot = generation.slot();
     session.engine.finish_trace()?;
     [logits, trace].into_iter().flatten().try_for_each(OutputFile::commit)?;
     let first_token = answer.first_token.map_or(Duration::ZERO, |at| at - opened);
@@ -97,15 +100,25 @@ pub(super) fn run(args: &RunFlags) -> Result<(), Error> {
     let profile = args.profile.then(|| ProfileReport::new(&session));
     profile.iter().for_each(note);
     if args.model.json {
-        let mut report = summary.json();
-        report["finish"] = json!(finish_name(finish));
-        report["text"] = json!(answer.text);
-        report["prompt_tokens"] = json!(prompt);
-        report["tokens"] = json!(answer.tokens);
-        profile.iter().for_each(|profile| report["profile"] = profile.json());
-        print_json(&report)?;
+        let tokens = session.scheduler.answer(slot);
+        let mut report = JsonObject::from(summary.json());
+        report.set("finish", finish_name(finish));
+        report.set_text("text", decoded(decoder.as_ref(), tokens));
+        report.set("prompt_tokens", session.scheduler.prompt(slot));
+        report.set("tokens", tokens);
+        profile.iter().for_each(|profile| report.set_object("profile", profile.json()));
+        report.print()?;
     }
     stopped
+}
+
+/// The text of `tokens`, decoded while it is written. It is empty without a decoder.
+pub(super) fn decoded(decoder: Option<&Decoder>, tokens: &[u32]) -> impl fmt::Display {
+    fmt::from_fn(move |f| {
+        let Some(mut decoder) = decoder.cloned() else { return Ok(()) };
+        tokens.iter().try_for_each(|&token| f.write_str(&decoder.push(token)))?;
+        f.write_str(&decoder.finish())
+    })
 }
 
 impl Answer {
@@ -127,6 +140,7 @@ impl Answer {
         let mut logits =
             logits.map(|file| file.writer().map(|writer| (file, writer))).transpose()?;
         while let Some(token) = generation.next().transpose()? {
+            let is_first = self.first_token.is_none();
             self.first_token.get_or_insert_with(Instant::now);
             if let Some((file, writer)) = &mut logits {
                 let row = generation
@@ -135,20 +149,22 @@ impl Answer {
                     .try_for_each(|logit| writer.write_all(&logit.to_le_bytes()));
                 row.and_then(|()| writer.flush()).map_err(Error::file("write", file.path()))?;
             }
-            self.tokens.push(token);
+            if args.model.json {
+                continue;
+            }
+            self.is_line_open |= is_first;
             match &mut decoder {
-                Some(decoder) => self.add_text(&decoder.push(token), args)?,
-                None if args.model.json => {}
-                None => {
-                    print(format_args!("{}{token}", if self.tokens.len() > 1 { "," } else { "" }))?
-                }
+                Some(decoder) => self.print(&decoder.push(token))?,
+                None => print(format_args!("{}{token}", if is_first { "" } else { "," }))?,
             }
         }
-        decoder.map_or(Ok(()), |mut decoder| self.add_text(&decoder.finish(), args))
+        decoder.map_or(Ok(()), |mut decoder| self.print(&decoder.finish()))
     }
 
-    fn add_text(&mut self, text: &str, args: &RunFlags) -> Result<(), Error> {
-        self.text.push_str(text);
-        if args.model.json { Ok(()) } else { print(text) }
+    fn print(&mut self, text: &str) -> Result<(), Error> {
+        if let Some(last) = text.chars().next_back() {
+            self.is_line_open = last != '\n';
+        }
+        print(text)
     }
 }

@@ -175,6 +175,18 @@ impl Scheduler {
         self.running[self.index(slot)].finish
     }
 
+    /// The request's prompt.
+    pub fn prompt(&self, slot: SequenceSlot) -> &[u32] {
+        &self.running[self.index(slot)].request.prompt
+    }
+
+    /// The tokens that the request has yielded so far.
+    pub fn answer(&self, slot: SequenceSlot) -> &[u32] {
+        let Running { tokens, request, finish, .. } = &self.running[self.index(slot)];
+        let stop_tokens = usize::from(*finish == Some(Finish::StopToken));
+        &tokens[request.prompt.len()..tokens.len() - stop_tokens]
+    }
+
     /// The request's prompt tokens that came from the prefix cache.
     pub fn cached_tokens(&self, slot: SequenceSlot) -> usize {
         self.running[self.index(slot)].cached_tokens

@@ -2,11 +2,11 @@
 //! this machine decides.
 
 use forebay_driver::device::BoardSpec;
-use forebay_os::{HUGE_PAGE, limits};
 use forebay_os::ulimit::{self, Ulimit};
+use forebay_os::{HUGE_PAGE, limits};
 use forebay_planner::graph::Graph;
 use forebay_planner::{HostShare, OptionalCapacity, PlanRequest};
-use forebay_shared::device::MAX_CHIPS;
+use forebay_shared::device::{MAX_CHIPS, TimedSpan};
 use forebay_shared::plan::ExecutionResidency;
 use forebay_shared::size::{KIB, MIB};
 
@@ -49,7 +49,9 @@ pub(crate) fn for_model(
     request.optional = optional;
 
     let tensors = ModelSet::new(model, options).iter().flat_map(|it| it.checkpoint().tensors());
-    let heap = TENSOR_BYTES * tensors.count() as u64 + options.reserved_bytes;
+    let heap = TENSOR_BYTES * tensors.count() as u64
+        + options.reserved_bytes
+        + trace_bytes(model, options, &request);
     let boards = boards_bytes(&model.description().graph, options, board, &request);
     let mpi = if options.machines > 1 { MPI_BYTES } else { 0 };
     request.host = HostShare {
@@ -110,11 +112,11 @@ pub(crate) fn for_board(options: &Options, board: &BoardSpec) -> Result<PlanRequ
 /// Keeps each piece of shared memory within `limit`, since the kernel takes one for a file: a chip's
 /// tables, SRAM and HBM together, and its cache in the host's RAM.
 fn fit_shared_memory(request: &mut PlanRequest, limit: u64) {
-    // The banks start on huge pages.
-    let room = limit.saturating_sub(limit / 16 + 2 * HUGE_PAGE as u64);
-    let sram = request.sram.unwrap_or((u64::from(request.cores) * MIB).min(room / 4));
-    let hbm = room.saturating_sub(sram);
-    request.sram = Some(sram);
+    let table_bytes = limit / 16 + 256 * KIB;
+    let room = limit.saturating_sub(table_bytes);
+    let usual_sram = u64::from(request.cores) * MIB;
+    request.sram = request.sram.or((room / 4 < usual_sram).then_some(room / 4));
+    let hbm = room.saturating_sub(request.sram.unwrap_or(usual_sram));
     request.hbm = Some(request.hbm.map_or(hbm, |given| given.min(hbm)));
     request.host_cache = Some(request.host_cache.map_or(limit, |given| given.min(limit)));
 }
@@ -141,6 +143,14 @@ pub(crate) fn boards_bytes(
 ) -> u64 {
     let each = board.overhead_bytes(request.cores) + gpu::reserved_bytes(graph, options, board);
     u64::from(request.chips / request.machines) * each
+}
+
+/// A traced step has a span for each operation, and up to three more for each of its cores.
+fn trace_bytes(model: &Model, options: &Options, request: &PlanRequest) -> u64 {
+    let chips = u64::from(request.chips / request.machines);
+    let ops = model.description().graph.ops.len() as u64;
+    let spans = chips * ops * (1 + 3 * u64::from(request.cores));
+    if options.is_traced { spans * size_of::<TimedSpan>() as u64 } else { 0 }
 }
 
 fn check_range(flag: &str, value: Option<u32>, max: usize, who: &str) -> Result<(), Error> {

@@ -69,6 +69,12 @@ impl<'s> Generation<'s> {
         self.scheduler.step(self.engine)
     }
 
+    /// Under which the scheduler keeps the request, until the next is submitted.
+    #[cfg(feature = "cli")]
+    pub(crate) fn slot(&self) -> SequenceSlot {
+        self.slot
+    }
+
     fn next_token(&mut self) -> Result<Result<u32, Finish>, Error> {
         loop {
             let token = self.scheduler.next_token(self.engine, self.slot)?;

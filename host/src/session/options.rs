@@ -57,6 +57,8 @@ pub struct Options {
     pub(crate) reserved_bytes: u64,
     /// A step can give at least this many rows of logits.
     pub(crate) min_outputs: u32,
+    /// Whether steps will be traced, which holds a span for each operation and core.
+    pub(crate) is_traced: bool,
     pub(crate) vocabulary_only: Option<u64>,
     /// The native board gets a process of its own, which is this executable started again.
     pub(crate) own_process: bool,
@@ -94,6 +96,7 @@ impl Default for Options {
             caches_prefixes: true,
             reserved_bytes: 0,
             min_outputs: 1,
+            is_traced: false,
             vocabulary_only: None,
             own_process: false,
         }

@@ -72,8 +72,8 @@ impl RepoCache {
 
     pub fn set_main(&self, commit: &str) -> Result<(), HubError> {
         create(&self.folder.join("refs/main"), |path| {
- replace_file(path, |mut file| file.write_all(commit.as_bytes()))
-})
+            replace_file(path, |mut file| file.write_all(commit.as_bytes()))
+        })
     }
 
     /// The model's path, if nothing that it needs is missing. Offline, the weights are enough.

@@ -30,6 +30,8 @@ pub(super) struct RunningChip {
     pub labels: Option<Labels>,
     /// Of the step that runs, if it is traced or profiled.
     timeline: Option<Timeline>,
+    /// When the last step was started, and how long it took.
+    last_span: Option<(Instant, Duration)>,
     /// The words of the tables that the plan takes.
     plan_words: u32,
     /// For each program.
@@ -79,6 +81,7 @@ impl RunningChip {
             profile: None,
             labels: None,
             timeline: None,
+            last_span: None,
             plan_words: chip.plan.table_words,
             tables: chip.plan.step,
             expert_kernels,
@@ -130,7 +133,7 @@ impl RunningChip {
         let branches = input.branches.len() as u32;
         let outputs = input.output_rows();
         let trace = self.trace.is_some() || self.profile.is_some();
-        self.timeline = trace.then(Timeline::default);
+        self.timeline = trace.then(|| Timeline::new(self.trace.is_some()));
         if trace {
             timeline_buffer(&self.device, self.plan_words).offer();
         }
@@ -247,8 +250,15 @@ impl RunningChip {
         ] {
             *total = total.saturating_add(count);
         }
+        self.last_span = Some((started, time(report.ticks)));
+        Ok(())
+    }
 
-        let (Some(timeline), Some(labels)) = (self.timeline.take(), &self.labels) else {
+    /// Adds the step that has ended to the profile and the trace, if there are any.
+    pub fn record_step(&mut self, chip: &Chip, input: &StepInput) -> Result<(), EngineError> {
+        let (Some(timeline), Some(labels), Some((started, length))) =
+            (self.timeline.take(), &self.labels, self.last_span)
+        else {
             return Ok(());
         };
         let ops = timeline.ops(labels, chip, input);
@@ -256,7 +266,7 @@ impl RunningChip {
         let Some(trace) = &mut self.trace else { return Ok(()) };
         let step = TracedStep {
             started,
-            length: time(report.ticks),
+            length,
             ticks_per_second: self.device.descriptor().ticks_per_second,
             rows: input.tokens.len(),
             ops: &ops,

@@ -1,9 +1,11 @@
 //! Writes steps, operations, cores, waits and disk transfers on one timeline, in the JSON form of
-//! Chrome's Trace Event Format. Each step is written as it ends, so a long run's trace takes no memory.
+//! Chrome's Trace Event Format. Each step is written as it ends, event by event, so only that
+//! step's spans are held.
 
 use std::collections::HashSet;
 use std::fmt::{self, Write as _};
 use std::io::{self, Write};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use forebay_shared::device::{Activity, TimedSpan};
@@ -97,9 +99,12 @@ pub(super) struct TracedStep<'a> {
     pub labels: &'a Labels,
 }
 
+/// Where the events of all chips go.
+pub(super) type TraceOutput = Arc<Mutex<Box<dyn Write + Send>>>;
+
 /// One chip's events.
 pub(super) struct Trace {
-    out: Vec<u8>,
+    out: TraceOutput,
     process: usize,
     origin: Instant,
     named_tracks: HashSet<Track>,
@@ -117,9 +122,9 @@ pub(super) const OPENING: &str =
 pub(super) const CLOSING: &str = "\n]}\n";
 
 impl Trace {
-    pub fn new(chip: usize, origin: Instant) -> io::Result<Self> {
+    pub fn new(chip: usize, origin: Instant, out: TraceOutput) -> io::Result<Self> {
         let mut trace = Self {
-            out: Vec::new(),
+            out,
             process: chip + 1,
             origin,
             named_tracks: HashSet::new(),
@@ -181,11 +186,6 @@ impl Trace {
             self.span(track, &name, time, format_args!(r#""bytes":{bytes},"tensor":{tensor}"#))?;
         }
         Ok(())
-    }
-
-    /// The events since the last call.
-    pub fn take_text(&mut self) -> Vec<u8> {
-        std::mem::take(&mut self.out)
     }
 
     fn board_span(
@@ -261,7 +261,8 @@ impl Trace {
     fn event(&mut self, phase: char, name: &str, fields: fmt::Arguments<'_>) -> io::Result<()> {
         let process = self.process;
         let name = Quoted(name);
-        write!(self.out, ",\n{{\"ph\":\"{phase}\",\"pid\":{process},\"name\":{name},{fields}}}")
+        let mut out = self.out.lock().unwrap_or_else(PoisonError::into_inner);
+        write!(out, ",\n{{\"ph\":\"{phase}\",\"pid\":{process},\"name\":{name},{fields}}}")
     }
 }
 

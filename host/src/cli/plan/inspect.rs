@@ -25,7 +25,10 @@ pub(in crate::cli) fn inspect(path: &Path, as_json: bool, with_tensors: bool) ->
         report.set(routing::JSON_KEY, routing.map(routing::settings_json));
         if let Some(Origin { model, checkpoint, board, context, memory_bytes, .. }) = origin {
             let hex = |checksum: u64| format!("{checksum:016x}");
-            report.set("checkpoint", json!({"headers": hex(checkpoint.headers), "weights": checkpoint.weights.map(hex)}));
+            report.set(
+                "checkpoint",
+                json!({"headers": hex(checkpoint.headers), "weights": checkpoint.weights.map(hex)}),
+            );
             report.set("model", model);
             report.set("board", board);
             report.set("context", context);

@@ -13,7 +13,8 @@ use forebay_shared::device::{Descriptor, EngineCapabilities, InjectedFault};
 use serde_json::json;
 
 use self::harness::{Subject, Verdict};
-use super::console::{note, note_error, print, print_json};
+use super::console::{note, note_error, print};
+use super::json_object::JsonObject;
 use super::profile::ProfileReport;
 use crate::{Error, Options};
 
@@ -128,13 +129,15 @@ pub(super) fn run(args: &Args) -> Result<ExitCode, Error> {
     }
     subject.profile.iter().for_each(note);
     if args.json {
-        print_json(&json!({
-            "profile": subject.profile.as_ref().map(ProfileReport::json),
+        let mut report = JsonObject::from(json!({
+            "profile": null,
             "board": board, "kernels": kernels, "cores": descriptor.cores, "checks": lines,
             "timeout_seconds": timeout_seconds,
             "passed": failed.is_empty(), "stack_bytes": subject.stack_bytes,
             "sram_bytes": descriptor.layout.banks[0].bytes, "peak_sram_bytes": subject.peak_sram_bytes,
-        }))?;
+        }));
+        subject.profile.iter().for_each(|profile| report.set_object("profile", profile.json()));
+        report.print()?;
     }
     if failed.is_empty() {
         return Ok(ExitCode::SUCCESS);

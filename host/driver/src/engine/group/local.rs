@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::mem;
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Instant;
 
 use forebay_os::{Span, platform};
@@ -20,7 +20,7 @@ use crate::engine::profile::{Labels, Profile};
 use crate::engine::setup::{Boards, Setup};
 use crate::engine::step::{Packet, ResultShard, StepInput};
 use crate::engine::totals::{TierBytes, Totals};
-use crate::engine::trace::{self, Trace};
+use crate::engine::trace::{self, Trace, TraceOutput};
 use crate::engine::{check_image, experts, hardware_fault};
 use crate::pager::{self, Backing, Pager};
 
@@ -42,7 +42,7 @@ pub struct LocalChips {
     state: StepState,
     /// The step that runs, or the last one.
     step: Option<StepInput>,
-    trace: Option<Box<dyn Write + Send>>,
+    trace: Option<TraceOutput>,
     peak_host_bytes: u64,
 }
 
@@ -166,9 +166,10 @@ impl LocalChips {
         out.write_all(trace::OPENING.as_bytes())?;
         self.label_chips();
         let origin = Instant::now();
+        let out = Arc::new(Mutex::new(out));
         for chip in &mut self.chips {
             chip.pager.take_transfers();
-            chip.trace = Some(Trace::new(chip.number, origin)?);
+            chip.trace = Some(Trace::new(chip.number, origin, Arc::clone(&out))?);
         }
         self.trace = Some(out);
         Ok(())
@@ -176,7 +177,8 @@ impl LocalChips {
 
     pub fn finish_trace(&mut self) -> io::Result<()> {
         self.chips.iter_mut().for_each(|chip| chip.trace = None);
-        let Some(mut out) = self.trace.take() else { return Ok(()) };
+        let Some(out) = self.trace.take() else { return Ok(()) };
+        let mut out = out.lock().unwrap_or_else(PoisonError::into_inner);
         out.write_all(trace::CLOSING.as_bytes()).and_then(|()| out.flush())
     }
 
@@ -213,9 +215,11 @@ impl LocalChips {
 
     fn end_step(&mut self) -> Result<(), EngineError> {
         self.state = StepState::Idle;
-        if let Some(out) = &mut self.trace {
-            let mut traces = self.chips.iter_mut().flat_map(|chip| &mut chip.trace);
-            traces.try_for_each(|it| out.write_all(&it.take_text())).map_err(EngineError::Trace)?;
+        // With every chip at rest, a slow reader of the trace runs no board into its timeout.
+        if let Some(input) = &self.step {
+            for chip in &mut self.chips {
+                chip.record_step(&self.planned.plan.chips[chip.number], input)?;
+            }
         }
         // Reading it costs a tenth of a millisecond, and it changes little after the first steps.
         if self.chips[0].totals().steps.is_power_of_two() {

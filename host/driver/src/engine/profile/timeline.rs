@@ -22,11 +22,19 @@ pub struct TimedOp<'a> {
 #[derive(Default)]
 pub struct Timeline {
     spans: Vec<TimedSpan>,
+    /// A trace shows each span. A profile needs only an operation's longest of each activity.
+    keeps_all: bool,
+    /// The spans that were read, kept or not.
+    read_spans: u32,
     /// By the first page of each layer's first stack.
     chosen: HashMap<PageId, ExpertSet>,
 }
 
 impl Timeline {
+    pub fn new(keeps_all: bool) -> Self {
+        Self { keeps_all, ..Self::default() }
+    }
+
     pub fn choose_experts(&mut self, layer: PageId, experts: ExpertSet) {
         self.chosen.insert(layer, experts);
     }
@@ -43,15 +51,25 @@ impl Timeline {
         let cores = u64::from(cores);
         // One for the operation, and for each core its work and its two waits.
         let most = u64::from(ops) * (1 + 3 * cores);
-        (count > 0 && self.spans.len() as u64 + u64::from(count) <= most).then_some(())?;
+        (count > 0 && u64::from(self.read_spans) + u64::from(count) <= most).then_some(())?;
+        self.read_spans = self.read_spans.checked_add(count)?;
         for index in 0..count {
             let span = buffer.get(index)?;
             let is_in_order = self.spans.last().is_none_or(|last| last.op <= span.op);
             let is_known = span.op < ops && span.core < cores && span.activity.is_known();
-            (is_in_order && is_known).then(|| self.spans.push(span))?;
+            (is_in_order && is_known).then(|| self.add(span))?;
         }
-        buffer.acknowledge(self.spans.len() as u32);
+        buffer.acknowledge(self.read_spans);
         Some(())
+    }
+
+    fn add(&mut self, span: TimedSpan) {
+        let mut same_op =
+            self.spans.iter_mut().rev().take_while(|it| !self.keeps_all && it.op == span.op);
+        match same_op.find(|it| it.activity == span.activity) {
+            Some(kept) => kept.ticks = kept.ticks.max(span.ticks),
+            None => self.spans.push(span),
+        }
     }
 
     pub fn ops<'a>(
@@ -85,6 +103,23 @@ mod tests {
     use std::sync::atomic::AtomicU32;
 
     use super::*;
+
+    #[test]
+    fn a_profile_keeps_the_longest_wait_and_a_trace_that_of_each_core() {
+        let wait = |op, ticks| TimedSpan {
+            op,
+            ticks,
+            activity: Activity::DMA,
+            ..bytemuck::Zeroable::zeroed()
+        };
+        for (keeps_all, expected) in [(false, &[7, 1][..]), (true, &[3, 7, 5, 1])] {
+            let mut timeline = Timeline::new(keeps_all);
+            for span in [wait(0, 3), wait(0, 7), wait(0, 5), wait(1, 1)] {
+                timeline.add(span);
+            }
+            assert_eq!(Vec::from_iter(timeline.spans.iter().map(|span| span.ticks)), expected);
+        }
+    }
 
     #[test]
     fn spans_that_a_step_cannot_have_are_refused() {
