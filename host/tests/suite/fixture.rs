@@ -120,6 +120,14 @@ pub fn forebay(verb: &str, path: impl AsRef<OsStr>, flags: &str) -> Command {
     command
 }
 
+/// The same command under `ulimit LIMIT`.
+pub fn under_ulimit(limit: &str, command: &Command) -> Command {
+    let mut shell = Command::new("sh");
+    shell.args(["-c", &format!("ulimit {limit} && exec \"$@\""), "sh"]);
+    shell.arg(command.get_program()).args(command.get_args());
+    shell
+}
+
 /// The object that a command prints with `--json`.
 pub fn json(command: &mut Command) -> Value {
     let output = command.arg("--json").output().unwrap();

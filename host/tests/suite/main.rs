@@ -24,6 +24,8 @@ mod faults;
 mod kernels;
 mod kv_type;
 mod machines;
+#[cfg(target_os = "linux")]
+mod output_files;
 mod own_graph;
 mod plans;
 mod preference;
@@ -37,3 +39,5 @@ mod strict;
 mod survival;
 mod talk;
 mod training;
+#[cfg(target_os = "linux")]
+mod ulimits;

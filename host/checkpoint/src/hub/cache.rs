@@ -71,6 +71,9 @@ impl RepoCache {
     }
 
     pub fn set_main(&self, commit: &str) -> Result<(), HubError> {
+        if self.main().is_some_and(|main| main == commit) {
+            return Ok(());
+        }
         create(&self.folder.join("refs/main"), |path| {
             replace_file(path, |mut file| file.write_all(commit.as_bytes()))
         })

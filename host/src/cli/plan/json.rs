@@ -173,7 +173,7 @@ fn placement(plan: &Plan, part: &Placement) -> Value {
 }
 
 fn manifest(plan: &Plan) -> JsonObject<'_> {
-    let TpManifest { chips, chip_of, slices, collectives } = &plan.manifest;
+    let TpManifest { chips, chip_of, slices, collectives, .. } = &plan.manifest;
     let chip_of = chip_of.iter().map(|(&id, chip)| (tensor_name(plan, id), chip));
     let slices = slices.iter().map(|slice| {
         let mut named = json!(slice);

@@ -15,7 +15,6 @@ use serde_json::json;
 use self::harness::{Subject, Verdict};
 use super::console::{note, note_error, print};
 use super::json_object::JsonObject;
-use super::profile::ProfileReport;
 use crate::{Error, Options};
 
 #[derive(Debug, clap::Args)]
