@@ -19,7 +19,7 @@ pub(super) fn advice(error: &Error) -> String {
             }
             _ if was_met => Some(format!("\n{limit}; raise it")),
             _ if shrinks_plan && error.kind() == ErrorKind::DoesNotFit => {
-                Some(format!("\n{limit}, and the plan has to fit in that too"))
+                Some(format!("\n{limit}, and so the plan: raise it if that is in the way"))
             }
             _ => None,
         }

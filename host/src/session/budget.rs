@@ -2,8 +2,7 @@
 //! this machine decides.
 
 use forebay_driver::device::BoardSpec;
-use forebay_os::ulimit::{self, Ulimit};
-use forebay_os::{HUGE_PAGE, limits};
+use forebay_os::limits;
 use forebay_planner::graph::Graph;
 use forebay_planner::{HostShare, OptionalCapacity, PlanRequest};
 use forebay_shared::device::{MAX_CHIPS, TimedSpan};
@@ -13,7 +12,7 @@ use forebay_shared::size::{KIB, MIB};
 use super::model::Model;
 use super::model_set::ModelSet;
 use super::options::Options;
-use super::{gpu, speculation};
+use super::{gpu, speculation, ulimit};
 use crate::error::Error;
 
 /// The host's code that a run touches, its stacks, and the kernel's memory for both processes.
@@ -25,10 +24,6 @@ const MPI_BYTES: u64 = 24 * MIB;
 const TENSOR_BYTES: u64 = KIB / 2;
 /// The most rows that may want a result in one step of a caller's graph.
 const MAX_ROWS: usize = 1 << 24;
-/// Of the address space, for the stacks of the host's threads.
-const UNTOUCHED_ADDRESS_BYTES: u64 = 8 * MIB;
-/// The address space of the stack of each core's thread.
-const CORE_STACK_BYTES: u64 = 2 * MIB;
 /// No machine has this much, and no sum of the planner's overflows below it.
 const UNLIMITED_BYTES: u64 = 1 << 56;
 /// What tokenizing takes for each byte of text.
@@ -85,7 +80,7 @@ pub(crate) fn for_board(options: &Options, board: &BoardSpec) -> Result<PlanRequ
     });
     let pins = residency != Some(ExecutionResidency::LayerwiseHost);
     let hbm = hbm.or(addressable.filter(|&bytes| pins && bytes < memory));
-    let mut request = PlanRequest {
+    Ok(PlanRequest {
         memory,
         sram,
         hbm,
@@ -102,23 +97,7 @@ pub(crate) fn for_board(options: &Options, board: &BoardSpec) -> Result<PlanRequ
         optional: OptionalCapacity::default(),
         host: HostShare { processes: u64::from(chips) * gpu_bytes, ..HostShare::default() },
         board: board.memory(),
-    };
-    if let Some(limit) = Ulimit::FileSize.get().filter(|&it| board.is_native() && it < memory) {
-        fit_shared_memory(&mut request, limit);
-    }
-    Ok(request)
-}
-
-/// Keeps each piece of shared memory within `limit`, since the kernel takes one for a file: a chip's
-/// tables, SRAM and HBM together, and its cache in the host's RAM.
-fn fit_shared_memory(request: &mut PlanRequest, limit: u64) {
-    let table_bytes = limit / 16 + 256 * KIB;
-    let room = limit.saturating_sub(table_bytes);
-    let usual_sram = u64::from(request.cores) * MIB;
-    request.sram = request.sram.or((room / 4 < usual_sram).then_some(room / 4));
-    let hbm = room.saturating_sub(request.sram.unwrap_or(usual_sram));
-    request.hbm = Some(request.hbm.map_or(hbm, |given| given.min(hbm)));
-    request.host_cache = Some(request.host_cache.map_or(limit, |given| given.min(limit)));
+    })
 }
 
 /// As [`for_board`], with room for `rows` rows that all want a result.
@@ -168,18 +147,12 @@ pub(crate) fn default_memory() -> Result<u64, Error> {
     default_memory_for(1, 1, false)
 }
 
-/// The same within `ulimit -v`, which the host's process and each board's have to themselves.
+/// For boards of this shape, which matters under `ulimit -v`.
 fn default_memory_for(chips: u32, cores: u32, is_staged: bool) -> Result<u64, Error> {
     let free = limits::free_memory().ok_or_else(|| {
         Error::usage("this system does not say how much memory is free\ngive --memory")
     })?;
-    let mappable = ulimit::free_address_space().map_or(u64::MAX, |bytes| {
-        // Each mapping is padded, so that it can start on a huge page.
-        let each = u64::from(cores) * CORE_STACK_BYTES + 3 * HUGE_PAGE as u64;
-        let bytes = bytes.saturating_sub(UNTOUCHED_ADDRESS_BYTES + u64::from(chips) * each);
-        // A staged board has two ranges of addresses for its HBM.
-        if is_staged { bytes / 2 } else { bytes }
-    });
+    let mappable = ulimit::mappable_bytes(chips, cores, is_staged);
     Ok((free - (free / 10).min(2048 * MIB)).min(mappable) / MIB * MIB)
 }
 

@@ -14,6 +14,7 @@ pub(crate) mod plan;
 pub(crate) mod preference;
 mod saved_plan;
 mod speculation;
+mod ulimit;
 
 use forebay_driver::device::{BoardSpec, Gpu};
 use forebay_driver::engine::{Engine, Machines, PlanBroadcast, Setup};

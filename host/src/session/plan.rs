@@ -6,7 +6,7 @@ use forebay_planner::{PlanRequest, Planned};
 use super::model::Model;
 use super::model_set::ModelSet;
 use super::options::Options;
-use super::{budget, gpu, saved_plan};
+use super::{budget, gpu, saved_plan, ulimit};
 use crate::error::Error;
 
 /// A plan, with the board that it is for.
@@ -56,7 +56,13 @@ pub(crate) fn make_or_restore(
     if let Some(path) = &options.plan {
         return saved_plan::restore(path, model, options, board);
     }
-    let budget = budget::for_model(model, options, board)?;
-    let planned = ModelSet::new(model, options).plan(&budget)?;
-    Ok((budget, planned))
+    let mut budget = budget::for_model(model, options, board)?;
+    // Each round lowers a cap, until the plan fits or the planner refuses.
+    loop {
+        let planned = ModelSet::new(model, options).plan(&budget)?;
+        match ulimit::tighter_caps(&budget, &planned).filter(|_| board.is_native()) {
+            Some(tighter) => budget = tighter,
+            None => return Ok((budget, planned)),
+        }
+    }
 }

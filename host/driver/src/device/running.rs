@@ -80,6 +80,11 @@ impl Device {
         Self::boot(board, &BootRequest::new(Layout::packed(table_bytes, 0, 0), cores, false))
     }
 
+    /// The memory that `chip` takes on a board whose memory the host sizes.
+    pub fn layout_for(chip: &Chip) -> Layout {
+        boot_request(chip, false).layout
+    }
+
     /// The wire version that its firmware speaks.
     pub fn wire_version(&self) -> u32 {
         self.link.control().descriptor().and_then(Result::err).unwrap_or(WIRE_VERSION)
