@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use crate::platform::MEMORY_NAME;
 use crate::procfs::number_after;
-use crate::ulimit::Ulimit;
+use crate::ulimit::{self, Ulimit};
 
 /// The physical cores that the affinity mask and the CPU quota allow.
 pub fn physical_cores() -> usize {
@@ -42,15 +42,17 @@ impl FreeMemoryLock {
     }
 }
 
-/// Memory that is neither in use nor reserved by another run. The page cache counts as free.
+/// Memory that is neither in use nor reserved by another run, and that `ulimit -v` lets this process
+/// map. The page cache counts as free.
 pub fn free_memory() -> Option<u64> {
-    free_memory_under(Path::new("/")).or_else(|| {
+    let free = free_memory_under(Path::new("/")).or_else(|| {
         // Without /proc nothing says what is free, so take half of what there is.
         // SAFETY: `sysconf` has no preconditions.
         let [pages, size] =
             [libc::_SC_PHYS_PAGES, libc::_SC_PAGESIZE].map(|name| unsafe { libc::sysconf(name) });
         Some(u64::try_from(pages).ok()? * u64::try_from(size).ok()? / 2)
-    })
+    })?;
+    Some(ulimit::free_address_space().map_or(free, |mappable| mappable.min(free)))
 }
 
 fn free_memory_under(root: &Path) -> Option<u64> {

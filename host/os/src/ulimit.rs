@@ -1,8 +1,7 @@
 //! The resource limits of this process (`ulimit`), and what it takes to end in order under them.
 
-use std::fmt;
-use std::io;
 use std::sync::OnceLock;
+use std::{fmt, io, panic};
 
 use forebay_shared::size::Size;
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
@@ -82,8 +81,8 @@ pub(crate) fn check_file_size(bytes: u64) -> io::Result<()> {
 /// The message and the exit status for a heap that is full.
 static OUT_OF_MEMORY: OnceLock<(String, i32)> = OnceLock::new();
 
-extern "C" fn exit_if_out_of_memory(_: libc::c_int) {
-    if let Some((message, status)) = OUT_OF_MEMORY.get().filter(|_| heap::has_run_out()) {
+fn exit_out_of_memory() {
+    if let Some((message, status)) = OUT_OF_MEMORY.get() {
         // SAFETY: both calls are async-signal-safe, and the message lives as long as the process.
         unsafe {
             libc::write(libc::STDERR_FILENO, message.as_ptr().cast(), message.len());
@@ -92,10 +91,16 @@ extern "C" fn exit_if_out_of_memory(_: libc::c_int) {
     }
 }
 
+/// A failed allocation aborts. For any other cause this returns, and the abort goes on.
+extern "C" fn on_abort(_: libc::c_int) {
+    if heap::has_run_out() {
+        exit_out_of_memory();
+    }
+}
+
 /// For the start of a program: a write past `ulimit -f` then fails in place of killing it, and a heap
-/// that reaches `ulimit -v` or `-d` ends it with `status` and an error that names the limit.
+/// or a stack that reaches `ulimit -v` or `-d` ends it with `status` and an error that names the limit.
 pub fn end_in_order_at_limits(status: i32) {
-    let act = |handler| SigAction::new(handler, SaFlags::SA_RESETHAND, SigSet::empty());
     // SAFETY: ignoring a signal runs no code.
     let _ = unsafe { nix::sys::signal::signal(Signal::SIGXFSZ, SigHandler::SigIgn) };
 
@@ -106,7 +111,18 @@ pub fn end_in_order_at_limits(status: i32) {
     }
     platform::use_one_malloc_arena();
     let _ = OUT_OF_MEMORY.set((format!("error: out of memory\n{advice}"), status));
-    // A failed allocation aborts. For any other cause the handler returns, and the abort goes on.
+    let action =
+        SigAction::new(SigHandler::Handler(on_abort), SaFlags::SA_RESETHAND, SigSet::empty());
     // SAFETY: the handler reads two atomics, and makes async-signal-safe calls.
-    let _ = unsafe { sigaction(Signal::SIGABRT, &act(SigHandler::Handler(exit_if_out_of_memory))) };
+    let _ = unsafe { sigaction(Signal::SIGABRT, &action) };
+
+    // The standard library panics when a thread gets no stack, or none for its signals.
+    let report = panic::take_hook();
+    panic::set_hook(Box::new(move |panic| {
+        let message = panic.payload_as_str().unwrap_or_default();
+        if message.starts_with("failed to spawn thread") || message.contains("alternative stack") {
+            exit_out_of_memory();
+        }
+        report(panic);
+    }));
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use forebay_driver::device::Gpu;
 use forebay_driver::engine::TierBytes;
 use forebay_driver::pager::ExpertCounters;
+use forebay_os::ulimit::Ulimit;
 use forebay_planner::{PlanRequest, Traffic};
 use forebay_shared::device::Descriptor;
 use forebay_shared::size::{MIB, Size};
@@ -210,9 +211,21 @@ impl Summary {
         }
     }
 
+    /// One that may keep weights on the disk.
+    fn ulimit(&self) -> Option<Ulimit> {
+        let binds = |limit: &Ulimit| {
+            limit.get().is_some_and(|it| it < self.budget.memory + self.weights.total())
+        };
+        [Ulimit::AddressSpace, Ulimit::FileSize]
+            .into_iter()
+            .find(binds)
+            .filter(|_| self.weights.on_disk > 0)
+    }
+
     /// Predicts the speed at larger budgets. Each extra byte pins a byte that no step then reads.
     fn advice(&self) -> Option<String> {
-        let on_disk = Some(self.weights.on_disk).filter(|&bytes| bytes > 0)?;
+        let on_disk =
+            Some(self.weights.on_disk).filter(|&bytes| bytes > 0 && self.ulimit().is_none())?;
         let token_seconds = self.decode_speed().recip();
         let memory = self.budget.memory;
         let speed = |more: u64| {
@@ -265,6 +278,7 @@ impl fmt::Display for Summary {
             writeln!(f, "  engine  {}: {percent:.0}% of the multiply-adds", engine.name())?;
             engine.memory().map_or(Ok(()), |memory| writeln!(f, "          {memory}"))?;
         }
+        self.ulimit().map_or(Ok(()), |limit| writeln!(f, "  limit   {limit}"))?;
         self.routing.iter().try_for_each(|routing| writeln!(f, "  {routing}"))?;
         if self.spilled_bytes > 0 {
             writeln!(f, "  spilled {} of KV cache to disk", Size(self.spilled_bytes))?;

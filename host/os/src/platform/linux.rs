@@ -157,7 +157,7 @@ pub fn trim_heap() {
 }
 
 /// Has all threads share one heap. Each further arena of glibc's takes 64 MiB of address space.
-pub(crate) fn use_one_malloc_arena() {
+pub fn use_one_malloc_arena() {
     #[cfg(target_env = "gnu")]
     // SAFETY: `mallopt` has no preconditions.
     unsafe {

@@ -110,7 +110,7 @@ pub unsafe fn use_huge_pages(_start: *mut u8, _bytes: usize) {}
 pub fn trim_heap() {}
 
 /// POSIX has no settings for the heap.
-pub(crate) fn use_one_malloc_arena() {}
+pub fn use_one_malloc_arena() {}
 
 /// POSIX cannot tell what a process has mapped.
 pub(crate) fn mapped_bytes() -> Option<u64> {
