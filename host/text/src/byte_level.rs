@@ -10,3 +10,14 @@ pub(crate) fn byte_of(character: char) -> Option<u8> {
         _ => None,
     }
 }
+
+/// The inverse of [`byte_of`].
+pub(crate) fn character_of(byte: u8) -> char {
+    let code = match u32::from(byte) {
+        code @ 0..=0x20 => code + 0x100,
+        code @ 0x7f..=0xa0 => code - 0x7f + 0x121,
+        0xad => 0x143,
+        code => code,
+    };
+    char::from_u32(code).unwrap_or_default()
+}

@@ -25,6 +25,13 @@ pub enum TextError {
     Unsupported { path: PathBuf, what: String },
     #[error("the text could not be split into tokens: {reason}")]
     Encoding { reason: String },
+    #[error("the prompt does not fit in the context of {max} tokens\n  shorten the prompt")]
+    TooManyTokens { max: usize },
+    #[error(
+        "{what} does not fit in the memory that is left for text\n  \
+         shorten the text, or raise --memory"
+    )]
+    NoRoom { what: &'static str },
     #[error("this model has no chat template\n  {USE_RAW}")]
     NoChatTemplate,
     #[error("the chat template of {} failed: {reason}\n  {USE_RAW}", path.display())]

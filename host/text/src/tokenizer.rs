@@ -3,30 +3,22 @@
 use std::fmt;
 
 use forebay_checkpoint::Checkpoint;
-use tokenizers::models::wordlevel::WordLevel;
-use tokenizers::{
-    AddedVocabulary, NormalizerWrapper, OffsetReferential, OffsetType, PreTokenizer,
-    PreTokenizerWrapper,
-};
 
 use crate::bpe::Bpe;
 use crate::chat::{ChatTemplate, Message};
 use crate::config::Config;
+use crate::encoder::{Encoder, Overflow, WordEncoder};
 use crate::error::TextError;
 use crate::formats;
+use crate::limits::Limits;
 use crate::memory::TrimOnDrop;
 use crate::spec::{Affixes, TokenizerSpec};
 use crate::vocabulary::Vocabulary;
 
 /// A model's tokenizer and chat template.
 pub struct Tokenizer {
-    /// Finds the added tokens in a text. It numbers them from 0, and `added_ids` has their real
-    /// ids.
-    added: AddedVocabulary,
-    added_ids: Vec<u32>,
-    normalizer: Option<NormalizerWrapper>,
-    pre_tokenizer: Option<PreTokenizerWrapper>,
-    bpe: Bpe,
+    pub(crate) encoder: Encoder,
+    pub(crate) bpe: Bpe,
     affixes: Affixes,
     config: Config,
     vocabulary: Vocabulary,
@@ -45,41 +37,35 @@ impl Tokenizer {
         } = spec;
         let bpe = Bpe::new(pieces, rule, options).map_err(|why| TextError::damaged(&path, why))?;
 
-        let mut added = AddedVocabulary::new();
-        let tokens = spec.added.iter().map(|(_, token)| token.clone());
-        added
-            .add_tokens(tokens, &WordLevel::default(), normalizer.as_ref())
+        let encoder = Encoder::new(spec.added, normalizer, pre_tokenizer)
             .map_err(|cause| TextError::damaged(&path, cause))?;
-        let mut added_ids = vec![0; spec.added.len()];
-        for (id, token) in spec.added {
-            if let Some(&number) = added.get_vocab().get(&token.content) {
-                added_ids[number as usize] = id;
-            }
-        }
-
         let config = Config::read(checkpoint, &bpe)?;
-        Ok(Self {
-            added,
-            added_ids,
-            normalizer,
-            pre_tokenizer,
-            bpe,
-            affixes,
-            config,
-            vocabulary,
-            _trim: TrimOnDrop,
-        })
+        Ok(Self { encoder, bpe, affixes, config, vocabulary, _trim: TrimOnDrop })
     }
 
     /// Encodes `text` with the special tokens that this tokenizer puts around any text.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>, TextError> {
-        Ok([self.affixes.prefix.as_slice(), &self.encode_bare(text)?, &self.affixes.suffix]
-            .concat())
+        self.encode_within(text, Limits::NONE)
+    }
+
+    /// As [`encode`](Self::encode), or a refusal as soon as a limit is reached.
+    pub fn encode_within(&self, text: &str, limits: Limits) -> Result<Vec<u32>, TextError> {
+        self.encode_between(&self.affixes, text, limits, Overflow::Refuse)
+    }
+
+    /// The first `limits.tokens` of [`encode`](Self::encode)'s tokens, or all if they are fewer.
+    pub fn encode_start(&self, text: &str, limits: Limits) -> Result<Vec<u32>, TextError> {
+        self.encode_between(&self.affixes, text, limits, Overflow::KeepStart)
+    }
+
+    /// Encodes `text` with no special tokens but those written in it.
+    pub fn encode_bare(&self, text: &str, limits: Limits) -> Result<Vec<u32>, TextError> {
+        self.encode_between(&Affixes::default(), text, limits, Overflow::Refuse)
     }
 
     /// A conversation by the model's chat template, ready for the assistant's next turn.
     pub fn encode_chat(&self, messages: &[Message]) -> Result<Vec<u32>, TextError> {
-        self.encode_bare(&self.chat_template()?.render(messages)?)
+        self.encode_bare(&self.chat_template()?.render(messages)?, Limits::NONE)
     }
 
     /// Whether the model has a template for [`encode_chat`](Self::encode_chat). Base models do not.
@@ -102,22 +88,23 @@ impl Tokenizer {
         self.config.template.as_ref().ok_or(TextError::NoChatTemplate)
     }
 
-    /// Encodes `text` with no special tokens but those written in it.
-    pub fn encode_bare(&self, text: &str) -> Result<Vec<u32>, TextError> {
-        let mut words = self.added.extract_and_normalize(self.normalizer.as_ref(), text);
-        if let Some(pre_tokenizer) = &self.pre_tokenizer {
-            pre_tokenizer
-                .pre_tokenize(&mut words)
-                .map_err(|cause| TextError::Encoding { reason: cause.to_string() })?;
+    fn encode_between(
+        &self,
+        affixes: &Affixes,
+        text: &str,
+        limits: Limits,
+        overflow: Overflow,
+    ) -> Result<Vec<u32>, TextError> {
+        let mut words = WordEncoder::new(&self.bpe, limits, overflow)?;
+        let outcome = words
+            .push_ids(&affixes.prefix)
+            .and_then(|()| self.encoder.encode(text, &mut words))
+            .and_then(|()| words.push_ids(&affixes.suffix));
+        match outcome {
+            Err(TextError::TooManyTokens { .. }) if overflow == Overflow::KeepStart => {}
+            outcome => outcome?,
         }
-        let mut tokens = Vec::new();
-        for (word, _, added) in words.get_splits(OffsetReferential::Normalized, OffsetType::Byte) {
-            match added {
-                Some(added) => tokens.extend(added.iter().map(|it| self.added_ids[it.id as usize])),
-                None => self.bpe.encode(word, &mut tokens),
-            }
-        }
-        Ok(tokens)
+        Ok(words.into_ids())
     }
 }
 

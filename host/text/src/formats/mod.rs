@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 
 use forebay_checkpoint::{Checkpoint, GgufMetadata};
 
+pub(crate) use self::pre_tokenizers::GPT2 as GPT2_PATTERN;
 use crate::error::TextError;
 use crate::spec::TokenizerSpec;
 

@@ -15,7 +15,7 @@ use super::json::{in_id_order, open};
 use super::json_tables::Vocab;
 use super::pre_tokenizers::{KIMI, PreTokenizerKind};
 use crate::bpe::{MergeRule, Options};
-use crate::byte_level::byte_of;
+use crate::byte_level::character_of;
 use crate::error::TextError;
 use crate::spec::{Affixes, DecodeRules, TokenizerSpec};
 use crate::strings::Strings;
@@ -65,16 +65,12 @@ pub(super) fn read(path: &Path) -> Result<TokenizerSpec, TextError> {
 
 /// The tokens in GPT-2's alphabet, or the number of the first bad line.
 fn tokens(text: &str) -> Result<Vocab, usize> {
-    let mut alphabet = ['\0'; 256];
-    for (byte, letter) in ('\0'..='\u{143}').filter_map(|letter| Some((byte_of(letter)?, letter))) {
-        alphabet[usize::from(byte)] = letter;
-    }
     let mut vocab = Vocab { pieces: Strings::default(), ids: Vec::new() };
     let lines = (1usize..).zip(text.lines().map(str::trim));
     for (number, line) in lines.filter(|(_, line)| !line.is_empty()) {
         let (bytes, id) = line.split_once(' ').ok_or(number)?;
         let bytes = BASE64_STANDARD.decode(bytes).map_err(|_| number)?;
-        vocab.pieces.push(String::from_iter(bytes.iter().map(|&byte| alphabet[usize::from(byte)])));
+        vocab.pieces.push(String::from_iter(bytes.into_iter().map(character_of)));
         vocab.ids.push(id.parse().map_err(|_| number)?);
     }
     Ok(vocab)
