@@ -74,6 +74,12 @@ impl Error {
         }
     }
 
+    /// Whether a prompt was refused while it was tokenized, for passing the context.
+    #[cfg(feature = "cli")]
+    pub(crate) fn is_too_many_tokens(&self) -> bool {
+        matches!(self.cause(), Cause::Text(forebay_text::TextError::TooManyTokens { .. }))
+    }
+
     /// The kind of failure.
     pub fn kind(&self) -> ErrorKind {
         match self.cause() {
@@ -82,6 +88,10 @@ impl Error {
                 reason: PlanFileErrorKind::DoesNotFit { .. }, ..
             }) => ErrorKind::DoesNotFit,
             Cause::TooSmall { .. } => ErrorKind::DoesNotFit,
+            #[cfg(feature = "text")]
+            Cause::Text(forebay_text::TextError::NoRoom { .. }) => ErrorKind::DoesNotFit,
+            #[cfg(feature = "text")]
+            Cause::Text(forebay_text::TextError::TooManyTokens { .. }) => ErrorKind::Usage,
             Cause::Usage(_)
             | Cause::PlanFile(PlanFileError {
                 reason:

@@ -25,6 +25,7 @@ mod probe;
 mod profile;
 mod progress;
 mod prompt;
+mod prompt_file;
 mod routing;
 mod run;
 mod run_flags;
@@ -32,6 +33,7 @@ mod selftest;
 mod serve;
 mod summary;
 mod ulimit;
+mod text_file;
 mod update;
 
 use std::io;

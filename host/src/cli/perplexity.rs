@@ -6,13 +6,16 @@
 use std::path::PathBuf;
 
 use forebay_driver::engine::{BatchEntry, Engine};
+use forebay_text::{Limits, Overflow};
 use serde_json::json;
 
 use super::console::{note, print, print_json};
 use super::flags::ModelFlags;
-use super::prompt::{read_text, token_id};
+use super::prompt::token_id;
+use super::prompt_file::PromptFile;
 use super::routing::{self, RoutingReport};
 use crate::scheduler::SequenceSlot;
+use crate::session::budget::text_room;
 use crate::{Error, Options};
 
 /// Tokens that one step scores.
@@ -36,15 +39,24 @@ pub(super) struct Args {
     windows: Option<u32>,
 }
 
+#[derive(Default)]
+struct Losses {
+    sum: f64,
+    count: usize,
+}
+
 pub(super) fn run(args: &Args) -> Result<(), Error> {
-    let text = args.text.as_deref().map(read_text).transpose()?;
+    let text = args.text.as_deref().map(PromptFile::open).transpose()?;
     let length = args.window as usize;
     let model = args.model.open()?;
     let mut tokens = args.tokens.clone();
     let mut bos = None;
-    if let Some(text) = &text {
+    let max = args.windows.map_or(usize::MAX, |windows| windows as usize);
+    if let Some(text) = text {
         let tokenizer = model.tokenizer()?;
-        tokens = tokenizer.encode(text)?;
+        let bytes = text_room(args.model.options().memory)?;
+        let limits = Limits { tokens: max.saturating_mul(length), bytes };
+        tokens = tokenizer.0.encode_stream(text, limits, Overflow::KeepStart)?;
         bos = tokenizer.encode("")?.first().copied();
     }
     if let Some(token) = tokens.iter().find(|&&token| token as usize >= model.vocabulary_size()) {
@@ -63,10 +75,10 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
     }
     let options = Options {
         min_outputs: OUTPUTS.min(length) as u32,
+        reserved_bytes: size_of_val(tokens.as_slice()) as u64,
         ..args.model.options_for(length, Some(0))
     };
-    let options = options.vocabulary_only(text.map_or(0, |text| text.len() as u64));
-    let mut session = model.load(&options.speculation(false))?;
+    let mut session = model.load(&options.vocabulary_only(0).speculation(false))?;
     super::engine::note_choice(&session);
     if session.context() < length {
         let context = session.context();
@@ -75,31 +87,30 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
         )));
     }
 
-    let mut losses = Vec::new();
+    let mut losses = Losses::default();
     let mut logits = vec![0.0; model.vocabulary_size()];
-    let max = args.windows.map_or(usize::MAX, |windows| windows as usize);
     for tokens in tokens.chunks_exact_mut(length).take(max) {
         // A model that has a BOS token gets it in every sequence.
         tokens[0] = bos.unwrap_or(tokens[0]);
         score(&mut session.engine, tokens, &mut logits, &mut losses)?;
     }
-    let perplexity = (losses.iter().sum::<f64>() / losses.len() as f64).exp();
+    let perplexity = (losses.sum / losses.count as f64).exp();
     let report = RoutingReport::of(&session);
     report.iter().for_each(note);
     if args.model.json {
-        let mut whole = json!({"perplexity": perplexity, "scored_tokens": losses.len()});
+        let mut whole = json!({"perplexity": perplexity, "scored_tokens": losses.count});
         whole[routing::JSON_KEY] = report.as_ref().map(RoutingReport::json).into();
         return print_json(&whole);
     }
-    print(format_args!("perplexity {perplexity:.4}, over {} tokens\n", losses.len()))
+    print(format_args!("perplexity {perplexity:.4}, over {} tokens\n", losses.count))
 }
 
-/// Appends the negative log-likelihood of each token after the middle one.
+/// Adds the negative log-likelihood of each token after the middle one.
 fn score(
     engine: &mut Engine,
     tokens: &[u32],
     logits: &mut [f32],
-    losses: &mut Vec<f64>,
+    losses: &mut Losses,
 ) -> Result<(), Error> {
     let sequence = SequenceSlot::FIRST.sequence();
     let middle = tokens.len() / 2;
@@ -115,7 +126,8 @@ fn score(
             engine.read_result(output, logits);
             let top = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
             let sum: f64 = logits.iter().map(|logit| f64::from((logit - top).exp())).sum();
-            losses.push(sum.ln() - f64::from(logits[token as usize] - top));
+            losses.sum += sum.ln() - f64::from(logits[token as usize] - top);
+            losses.count += 1;
         }
     }
     Ok(())

@@ -1,17 +1,20 @@
 //! Reads and tokenizes a prompt. The tokenizer is dropped before the board starts.
 
-use std::fs::File;
-use std::io::{self, Read};
-use std::path::{Path, PathBuf};
+use std::iter;
+use std::path::PathBuf;
 
-use forebay_shared::size::{MIB, Size};
-use forebay_text::has_tokenizer;
+use forebay_text::{Limits, Overflow, TextError, has_tokenizer};
 
 use super::console::note;
-use crate::{Decoder, Error, Message, Model, Tokenizer};
+use super::prompt_file::PromptFile;
+use crate::session::budget::text_room;
+use crate::{Decoder, Error, ErrorKind, Message, Model, Tokenizer};
 
-/// Some millions of tokens.
-const MAX_PROMPT_BYTES: u64 = 16 * MIB;
+/// A message may be one part in this many of the room. The template copies it several times.
+const MESSAGE_SHARE: usize = 4;
+
+/// A prompt's text, piece by piece.
+pub(super) type Text = Box<dyn Iterator<Item = Result<String, Error>>>;
 
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Prompt")]
@@ -40,24 +43,29 @@ pub(super) struct Prompt {
     /// `None` for a model without a tokenizer.
     pub decoder: Option<Decoder>,
     pub stop_tokens: Vec<u32>,
-    /// The size of the text that was tokenized.
-    pub text_bytes: u64,
 }
 
 impl PromptFlags {
     /// The text, unless the prompt is token ids.
-    pub fn text(&self) -> Result<Option<String>, Error> {
-        self.prompt_file
-            .as_deref()
-            .map_or(Ok(self.prompt.clone()), |path| read_text(path).map(Some))
+    pub fn text(&self) -> Result<Option<Text>, Error> {
+        Ok(match (&self.prompt_file, &self.prompt) {
+            (Some(path), _) => Some(Box::new(PromptFile::open(path)?)),
+            (None, Some(text)) => Some(Box::new(iter::once(Ok(text.clone())))),
+            (None, None) => None,
+        })
     }
 
-    pub fn encode(&self, text: Option<String>, model: &Model) -> Result<Prompt, Error> {
+    /// Stops at the model's context, and at what `memory` leaves beside the tokenizer.
+    pub fn encode(
+        &self,
+        text: Option<Text>,
+        model: &Model,
+        memory: Option<u64>,
+    ) -> Result<Prompt, Error> {
         let mut prompt = Prompt {
             tokens: self.tokens.clone().unwrap_or_default(),
             decoder: None,
             stop_tokens: model.description().stop_tokens.clone(),
-            text_bytes: text.as_ref().map_or(0, String::len) as u64,
         };
         let tokenizer = match text {
             Some(_) => model.tokenizer()?,
@@ -74,15 +82,15 @@ impl PromptFlags {
                 }
             },
         };
-        let context = model.description().max_positions;
-        refuse_far_too_long(&tokenizer, text.as_deref().unwrap_or_default(), context)?;
+        let limits =
+            Limits { tokens: model.description().max_positions, bytes: text_room(memory)? };
         let mut decoder = tokenizer.vocabulary().continuing_decoder();
         match text {
             Some(text) if self.raw || !tokenizer.has_chat_template() => {
-                prompt.tokens = tokenizer.encode(&text)?;
+                prompt.tokens = tokenizer.0.encode_stream(text, limits, Overflow::Refuse)?;
             }
             Some(text) => {
-                prompt.tokens = tokenizer.encode_chat(&[Message::user(text)])?;
+                prompt.tokens = encode_message(&tokenizer, text, limits)?;
                 decoder = tokenizer.vocabulary().decoder();
             }
             None => {}
@@ -92,55 +100,29 @@ impl PromptFlags {
     }
 }
 
-/// Refuses a text that is far longer than `context` tokens, from its start alone: tokenizing takes
-/// a hundred times the size of a text.
-pub(super) fn refuse_far_too_long(
+/// A template needs the whole text. If that does not fit in memory, its start may show that no
+/// memory would help, since it does not fit in the context either.
+fn encode_message(
     tokenizer: &Tokenizer,
-    text: &str,
-    context: usize,
-) -> Result<(), Error> {
-    /// A shorter start saves too little.
-    const FIRST_BYTES: usize = 64 << 10;
-    /// A word that is cut may take more tokens than the whole of it.
-    const CUT_TOKENS: usize = 1024;
-    let mut end = FIRST_BYTES.max(context);
-    while end <= text.len() / 2 {
-        let tokens = tokenizer.0.encode_bare(&text[..text.floor_char_boundary(end)])?.len();
-        if tokens > context + CUT_TOKENS {
-            return Err(Error::usage(format!(
-                "the prompt's first {end} bytes are {tokens} tokens, which do not fit in the \
-                 model's context of {context}\nshorten the prompt"
-            )));
-        }
-        end *= 2;
+    mut text: Text,
+    limits: Limits,
+) -> Result<Vec<u32>, Error> {
+    let mut content = String::new();
+    let mut is_whole = true;
+    while is_whole && let Some(piece) = text.next().transpose()? {
+        content += &piece;
+        is_whole = content.len() <= limits.bytes / MESSAGE_SHARE;
     }
-    Ok(())
-}
-
-/// The same text however an editor saved it: UTF-8 or UTF-16, with any line endings, and with or
-/// without one after the last.
-pub(super) fn read_text(path: &Path) -> Result<String, Error> {
-    let read = || {
-        let file: Box<dyn Read> =
-            if path == "-" { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
-        let mut bytes = Vec::new();
-        if file.take(MAX_PROMPT_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_PROMPT_BYTES {
-            return Err(io::Error::other(format!("it is longer than {}", Size(MAX_PROMPT_BYTES))));
-        }
-        let utf16 = |unit: fn([u8; 2]) -> u16| match bytes.as_chunks() {
-            (units, []) => {
-                String::from_utf16(&units.iter().copied().map(unit).collect::<Vec<_>>()).ok()
-            }
-            _ => None,
-        };
-        let text = match bytes[..] {
-            [0xff, 0xfe, ..] => utf16(u16::from_le_bytes),
-            [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
-            _ => String::from_utf8(bytes).ok(),
-        };
-        text.ok_or_else(|| io::Error::other("it is not UTF-8 text\nsave it as UTF-8"))
+    content.shrink_to_fit();
+    let limits = limits.less(content.len(), "the prompt")?;
+    let message = [Message::user(content)];
+    let encoded = match is_whole {
+        true => tokenizer.0.encode_chat_within(&message, limits),
+        false => Err(TextError::NoRoom { what: "the prompt" }),
     };
-    let text = read().map_err(Error::file("read", path))?;
-    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
-    Ok(text.trim_end_matches('\n').to_owned())
+    encoded.map_err(Error::from).map_err(|error| {
+        let start = || tokenizer.0.encode_bare(message[0].content(), limits).err().map(Error::from);
+        let of_start = (error.kind() == ErrorKind::DoesNotFit).then(start).flatten();
+        of_start.filter(Error::is_too_many_tokens).unwrap_or(error)
+    })
 }

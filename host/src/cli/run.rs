@@ -48,12 +48,12 @@ pub(super) fn run(args: &RunFlags) -> Result<(), Error> {
     };
     let logits = create("--logits", &args.logits)?;
     let trace = create("--trace", &args.trace)?;
-    let Prompt { tokens: prompt, decoder, stop_tokens, text_bytes } =
-        args.prompt.encode(text, &model)?;
+    let Prompt { tokens: prompt, decoder, stop_tokens } =
+        args.prompt.encode(text, &model, args.model.options().memory)?;
 
     let options = args.model.options_for(prompt.len(), args.answer.max_tokens);
     let options = Options { is_traced: trace.is_some(), ..options };
-    let options = args.speculation.apply(options.vocabulary_only(text_bytes))?;
+    let options = args.speculation.apply(options.vocabulary_only(0))?;
     // Where signals cannot be caught they still end the run, only without its summary.
     let _ = signals::catch_stop_requests();
     let mut session = Session::start(&model, &options, machines)?;

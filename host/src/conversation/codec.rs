@@ -1,11 +1,19 @@
 //! The chat codec: renders a conversation through the chat template into a prompt, and sets up the
 //! parser of its answer.
 
-use super::messages::{ChatMessage, Conversation, ToolChoice};
+use forebay_text::{Limits, UNLIMITED_BYTES_PER_BYTE};
+
+use super::messages::{Conversation, ToolChoice};
 use super::reply::{self, Part, ReplyParser, Syntax};
 use super::tool_calls;
 use crate::error::Error;
 use crate::tokenizer::Tokenizer;
+
+/// The [`Limits::bytes`] within which a request of this size is encoded, unless it is made to be
+/// costly. The constant part is for the compiled template and its fuel.
+pub(crate) fn encoding_bytes(request_bytes: usize) -> usize {
+    request_bytes.saturating_mul(UNLIMITED_BYTES_PER_BYTE).saturating_add(1 << 20)
+}
 
 /// A tokenizer, with what it takes to parse answers.
 pub(crate) struct ChatCodec {
@@ -21,7 +29,9 @@ impl ChatCodec {
         let vocabulary = tokenizer.vocabulary();
         let special_markers =
             reply::MARKERS.into_iter().chain(tool_calls::markers()).filter_map(|marker| {
-                let [token] = tokenizer.0.encode_bare(marker).ok()?[..] else { return None };
+                let [token] = tokenizer.0.encode_bare(marker, Limits::NONE).ok()?[..] else {
+                    return None;
+                };
                 vocabulary.printed(token).is_empty().then_some((token, marker))
             });
         let stop_tokens = [stop_tokens, tokenizer.0.stop_tokens()].concat();
@@ -32,12 +42,8 @@ impl ChatCodec {
         self.tokenizer.has_chat_template()
     }
 
-    pub fn tokenizer(&self) -> &Tokenizer {
-        &self.tokenizer
-    }
-
-    pub fn encode_raw(&self, text: &str) -> Result<Vec<u32>, Error> {
-        self.tokenizer.encode(text)
+    pub fn encode_raw(&self, text: &str, limits: Limits) -> Result<Vec<u32>, Error> {
+        Ok(self.tokenizer.0.encode_within(text, limits)?)
     }
 
     /// For an answer that continues a raw prompt, and is all content.
@@ -47,7 +53,11 @@ impl ChatCodec {
     }
 
     /// The prompt after which the model writes the assistant's next turn, and that turn's parser.
-    pub fn encode(&self, conversation: &Conversation) -> Result<(Vec<u32>, ReplyParser), Error> {
+    pub fn encode(
+        &self,
+        conversation: &Conversation,
+        limits: Limits,
+    ) -> Result<(Vec<u32>, ReplyParser), Error> {
         let template = self.tokenizer.0.chat_template()?;
         let knows_tools = template.text().contains("tools");
         let forced_prefix = match &conversation.tool_choice {
@@ -62,6 +72,8 @@ impl ChatCodec {
             }
         };
 
+        let beside_values =
+            limits.less(conversation.values_bytes(knows_tools), "the conversation")?;
         let mut variables = conversation.variables.clone();
         if let Some(thinking) =
             if forced_prefix.is_empty() { conversation.thinking } else { Some(false) }
@@ -73,13 +85,13 @@ impl ChatCodec {
             variables.insert("tools".into(), conversation.tools.clone().into());
         }
         let messages = conversation.messages_for(knows_tools)?;
-        let mut prompt =
-            template.render_with(messages.iter().map(ChatMessage::to_json).collect(), variables)?;
+        let mut prompt = template.render_with(messages, variables, beside_values)?;
 
         let mut first = Part::after(&prompt);
         if !forced_prefix.is_empty() {
-            prompt += if first == Part::Reasoning { "\n</think>\n\n" } else { "" };
-            prompt += &forced_prefix;
+            let closing = if first == Part::Reasoning { "\n</think>\n\n" } else { "" };
+            prompt.reserve_exact(closing.len() + forced_prefix.len());
+            prompt.extend([closing, &forced_prefix]);
             first = Part::Content;
         }
         let has_tools = !conversation.tools.is_empty();
@@ -98,6 +110,8 @@ impl ChatCodec {
         };
         let reply =
             ReplyParser::new(self.tokenizer.vocabulary().decoder(), syntax, first, &forced_prefix);
-        Ok((self.tokenizer.0.encode_bare(&prompt)?, reply))
+        let held = prompt.capacity() + size_of_val(conversation.tools.as_slice());
+        let limits = limits.less(held, "the prompt")?;
+        Ok((self.tokenizer.0.encode_bare(&prompt, limits)?, reply))
     }
 }

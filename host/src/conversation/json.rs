@@ -1,7 +1,52 @@
-//! JSON whose keys keep their order, as a model was trained to see them.
+//! JSON whose keys keep their order, as a model was trained to see them, and what it takes in memory.
+
+use std::io;
 
 pub(crate) type Json = minijinja::Value;
 
 pub(super) fn json_text(json: &Json) -> String {
     serde_json::to_string(json).unwrap_or_default()
+}
+
+/// The length of [`json_text`], without making it.
+pub(super) fn text_bytes(json: &Json) -> usize {
+    struct Count(usize);
+    impl io::Write for Count {
+        fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+            self.0 += bytes.len();
+            Ok(bytes.len())
+        }
+
+        fn flush(&mut self) -> io::Result<()> {
+            Ok(())
+        }
+    }
+    let mut count = Count(0);
+    serde_json::to_writer(&mut count, json).map_or(0, |()| count.0)
+}
+
+/// An upper bound on the heap that parsing `json` takes, be it into messages or into a tree.
+pub(crate) fn parsed_bytes(json: &[u8]) -> usize {
+    /// A B-tree's node, which is the largest form of an object.
+    const OBJECT: usize = 704;
+    const LIST: usize = 192;
+    /// A slot in a list or a map that doubles as it grows, and a short string's block.
+    const ITEM: usize = 96;
+    /// The text, and the parser's buffer for a string with escapes.
+    const BYTE: usize = 3;
+    let mut total = ITEM + BYTE * json.len();
+    let mut is_in_string = false;
+    let mut bytes = json.iter();
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'"' => is_in_string = !is_in_string,
+            b'\\' => _ = bytes.next(),
+            _ if is_in_string => {}
+            b'{' => total += OBJECT,
+            b'[' => total += LIST,
+            b',' | b':' => total += ITEM,
+            _ => {}
+        }
+    }
+    total
 }

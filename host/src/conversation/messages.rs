@@ -1,11 +1,13 @@
 //! A conversation's messages and tools as OpenAI's API gives them, and as a chat template takes
 //! them.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 
+use forebay_text::map_bytes;
 use serde::{Deserialize, Serialize};
 
-use super::json::{Json, json_text};
+use super::json::{Json, json_text, text_bytes};
 use super::tool_calls::ToolCall;
 use crate::error::Error;
 
@@ -56,8 +58,36 @@ impl ChatMessage {
         Self { role: role.to_owned(), content: content.into(), ..Self::default() }
     }
 
+    /// An upper bound on its heap, with its slot in a list that doubles.
+    pub fn held_bytes(&self) -> usize {
+        3 * size_of::<Self>()
+            + self.content.capacity()
+            + self.other_text_bytes()
+            + self.calls_bytes()
+    }
+
+    fn other_text_bytes(&self) -> usize {
+        let texts = [&self.reasoning_content, &self.tool_call_id, &self.name];
+        self.role.len() + texts.into_iter().flatten().map(String::len).sum::<usize>()
+    }
+
+    /// What its tool calls take as a template's values, or as text.
+    fn calls_bytes(&self) -> usize {
+        let each = |PastToolCall { id, function }: &PastToolCall| {
+            map_bytes(4, id.as_deref().map_or(0, str::len)) + function.value_bytes()
+        };
+        self.tool_calls.iter().flatten().map(each).sum()
+    }
+
+    /// An upper bound on the heap of [`to_json`](Self::to_json).
+    fn value_bytes(&self) -> usize {
+        let texts = [&self.reasoning_content, &self.tool_call_id, &self.name];
+        let fields = 2 + texts.into_iter().flatten().count();
+        map_bytes(fields, self.content.len() + self.other_text_bytes()) + self.calls_bytes()
+    }
+
     /// As templates expect it.
-    pub(super) fn to_json(&self) -> Json {
+    fn to_json(&self) -> Json {
         let mut fields = vec![("role", self.role.as_str().into())];
         fields.push(("content", self.content.as_str().into()));
         let texts = [
@@ -77,6 +107,12 @@ impl ChatMessage {
         let calls: Vec<_> = calls.collect();
         fields.extend((!calls.is_empty()).then(|| ("tool_calls", calls.into())));
         Json::from_pairs(fields)
+    }
+
+    /// Whether a template gets a changed copy of it.
+    fn is_rewritten(&self, knows_tools: bool) -> bool {
+        let is_about_tools = self.role == "tool" || self.tool_calls.is_some();
+        self.role == "developer" || (is_about_tools && !knows_tools)
     }
 
     /// With its tool calls and their results written into its content.
@@ -117,29 +153,61 @@ pub(crate) struct Conversation {
 }
 
 impl Conversation {
+    /// An upper bound on the heap that it takes as a template's values, and on the way there.
+    pub(super) fn values_bytes(&self, knows_tools: bool) -> usize {
+        /// A text that is joined is held as its parts, in a buffer that doubles, and as a value.
+        const COPIES: usize = 4;
+        let each = self.messages.iter().map(ChatMessage::value_bytes);
+        let offer = match knows_tools {
+            true => 2 * size_of_val(self.tools.as_slice()),
+            false => COPIES * self.tools.iter().map(text_bytes).sum::<usize>(),
+        };
+        let names = self.variables.keys().map(String::len).sum::<usize>();
+        let variables = 2 * map_bytes(self.variables.len(), names);
+        let is_rewritten = |(index, turn): &(usize, &ChatMessage)| {
+            turn.is_rewritten(knows_tools) || (*index == 0 && self.offers_tools(knows_tools))
+        };
+        let rewritten = self.messages.iter().enumerate().filter(is_rewritten);
+        let largest = rewritten.map(|(_, turn)| turn.value_bytes()).max().unwrap_or(0);
+        each.sum::<usize>() + COPIES * largest + offer + variables
+    }
+
+    fn offers_tools(&self, knows_tools: bool) -> bool {
+        !knows_tools && !self.tools.is_empty()
+    }
+
     /// For a template that knows no tools, they and their calls are written into the messages' text.
-    pub(super) fn messages_for(&self, knows_tools: bool) -> Result<Vec<ChatMessage>, Error> {
-        let convert = |turn: &ChatMessage| match turn.role.as_str() {
-            "developer" => Ok(ChatMessage::new("system", turn.content.clone())),
-            "system" | "user" | "assistant" | "tool" if knows_tools => Ok(turn.clone()),
-            "system" | "user" | "assistant" | "tool" => Ok(turn.with_tools_inlined()),
-            role => Err(Error::usage(format!(
-                "a message has the role `{role}`\nuse system, developer, user, assistant or tool"
-            ))),
-        };
-        let mut messages = self.messages.iter().map(convert).collect::<Result<Vec<_>, _>>()?;
-        let Some(first) = messages.first_mut() else {
+    pub(super) fn messages_for(&self, knows_tools: bool) -> Result<Vec<Json>, Error> {
+        if self.messages.is_empty() {
             return Err(Error::usage("there are no messages\ngive one at least"));
-        };
-        if !knows_tools && !self.tools.is_empty() {
+        }
+        let mut offer = self.offers_tools(knows_tools).then(|| {
             let functions = self.tools.iter().filter_map(|tool| tool.get_attr("function").ok());
             let list: String = functions.map(|function| json_text(&function) + "\n").collect();
-            let offer = format!("You can use these functions:\n{list}\n{TOOL_INSTRUCTIONS}");
-            match first.role.as_str() {
-                "system" => first.content += &format!("\n\n{offer}"),
-                _ => messages.insert(0, ChatMessage::new("system", offer)),
+            format!("You can use these functions:\n{list}\n{TOOL_INSTRUCTIONS}")
+        });
+        let mut values = Vec::with_capacity(self.messages.len() + 1);
+        for turn in &self.messages {
+            let mut turn = match turn.role.as_str() {
+                "developer" => Cow::Owned(ChatMessage::new("system", turn.content.clone())),
+                "system" | "user" | "assistant" | "tool" if turn.is_rewritten(knows_tools) => {
+                    Cow::Owned(turn.with_tools_inlined())
+                }
+                "system" | "user" | "assistant" | "tool" => Cow::Borrowed(turn),
+                role => {
+                    let advice = "use system, developer, user, assistant or tool";
+                    return Err(Error::usage(format!("a message has the role `{role}`\n{advice}")));
+                }
+            };
+            match offer.take() {
+                Some(offer) if turn.role == "system" => {
+                    turn.to_mut().content.extend(["\n\n", &offer]);
+                }
+                Some(offer) => values.push(ChatMessage::new("system", offer).to_json()),
+                None => {}
             }
+            values.push(turn.to_json());
         }
-        Ok(messages)
+        Ok(values)
     }
 }

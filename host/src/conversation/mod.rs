@@ -10,8 +10,10 @@ mod reply;
 mod tests;
 mod tool_calls;
 
-pub(crate) use self::codec::ChatCodec;
-pub(crate) use self::json::Json;
+pub(crate) use forebay_text::Limits;
+
+pub(crate) use self::codec::{ChatCodec, encoding_bytes};
+pub(crate) use self::json::{Json, parsed_bytes};
 pub(crate) use self::messages::{ChatMessage, Conversation, ToolChoice};
 pub(crate) use self::reply::{ReplyDelta, ReplyParser};
 pub(crate) use self::tool_calls::ToolCall;

@@ -41,7 +41,7 @@ fn question() -> Conversation {
 fn prompt(template: &str, conversation: &Conversation) -> String {
     let codec = codec(template);
     let mut parser = codec.raw_reply();
-    let tokens = codec.encode(conversation).unwrap().0;
+    let tokens = codec.encode(conversation, Limits::NONE).unwrap().0;
     joined(tokens.into_iter().flat_map(|token| parser.push(token)).collect())[1].clone()
 }
 
@@ -61,8 +61,8 @@ fn joined(deltas: Vec<ReplyDelta>) -> [String; 3] {
 /// Holds that the parts are the same for a text that comes whole, and by the character.
 fn read(codec: &ChatCodec, conversation: &Conversation, stops: &[&str], text: &str) -> [String; 3] {
     let stops: Vec<_> = stops.iter().map(|stop| stop.to_string()).collect();
-    let [mut whole, mut slow] =
-        [(); 2].map(|()| codec.encode(conversation).unwrap().1.stop_at(stops.clone()));
+    let [mut whole, mut slow] = [(); 2]
+        .map(|()| codec.encode(conversation, Limits::NONE).unwrap().1.stop_at(stops.clone()));
     let mut deltas: Vec<_> =
         text.chars().flat_map(|it| slow.read(&it.to_string(), false)).collect();
     deltas.extend(slow.finish());
@@ -153,7 +153,7 @@ fn a_required_tool_call_gets_a_forced_prefix() {
     assert!(prompt(PLAIN, &forced).ends_with("Hi<tool_call>\n{\"name\": \"f\", \"arguments\":"));
     assert_eq!(read(&codec(PLAIN), &forced, &[], " {\"n\": 2}}"), ["", "", r#"f{"n":2}"#]);
     assert_eq!(read(&codec(PLAIN), &forced, &[], "{}}</tool_call> more"), ["", "", "f{}"]);
-    assert!(codec("{{ tools }}").encode(&forced).is_err());
+    assert!(codec("{{ tools }}").encode(&forced, Limits::NONE).is_err());
 }
 
 #[test]

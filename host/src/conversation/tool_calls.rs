@@ -1,8 +1,9 @@
 //! Tool-call parsers, one for each format. The markers are those of each family's chat template.
 
+use forebay_text::map_bytes;
 use serde::Deserialize;
 
-use super::json::{Json, json_text};
+use super::json::{Json, json_text, parsed_bytes, text_bytes};
 
 /// A call of a function.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -20,6 +21,13 @@ impl ToolCall {
 
     pub(super) fn to_json(&self) -> Json {
         Json::from_pairs([("name", self.name.as_str().into()), ("arguments", self.object())])
+    }
+
+    /// An upper bound on the heap of [`to_json`](Self::to_json), or of its text.
+    pub(super) fn value_bytes(&self) -> usize {
+        let text = self.arguments.as_str().map(str::as_bytes);
+        let arguments = text.map_or_else(|| text_bytes(&self.arguments), parsed_bytes);
+        map_bytes(2, self.name.len()) + arguments
     }
 
     fn object(&self) -> Json {

@@ -26,9 +26,10 @@ const TENSOR_BYTES: u64 = KIB / 2;
 const MAX_ROWS: usize = 1 << 24;
 /// No machine has this much, and no sum of the planner's overflows below it.
 const UNLIMITED_BYTES: u64 = 1 << 56;
-/// What tokenizing takes for each byte of text.
-#[cfg(feature = "text")]
-pub(crate) const ENCODING_BYTES: u64 = 100;
+/// The least room for text before there is a plan. The board's process, which is in
+/// [`PROCESS_BYTES`], has not started then.
+#[cfg(feature = "cli")]
+const MIN_TEXT_BYTES: u64 = MIB;
 
 /// The budget of a session, with what the host's processes and tokenizer take set aside.
 pub(crate) fn for_model(
@@ -156,12 +157,26 @@ fn default_memory_for(chips: u32, cores: u32, is_staged: bool) -> Result<u64, Er
     Ok((free - (free / 10).min(2048 * MIB)).min(mappable) / MIB * MIB)
 }
 
+/// The heap that text may take before the board starts: the cap, less the process and all that it
+/// holds now. So ask once the tokenizer is loaded.
+#[cfg(feature = "cli")]
+pub(crate) fn text_room(memory: Option<u64>) -> Result<usize, Error> {
+    let memory = memory.map_or_else(default_memory, Ok)?;
+    let held = forebay_os::heap::live_bytes();
+    // An eighth is for the holes in the heap, and for the kernel's page tables.
+    let room = (memory - memory / 8).saturating_sub(PROCESS_BYTES + held);
+    Ok(room.max(MIN_TEXT_BYTES).try_into().unwrap_or(usize::MAX))
+}
+
 #[cfg(feature = "text")]
 fn tokenizer_share(model: &Model, vocabulary_only: Option<u64>) -> HostShare {
     let sizes = forebay_text::tokenizer_memory(model.checkpoint());
     let (tokenizer, encoding) = match vocabulary_only {
         None => (sizes.loaded_bytes, 0),
-        Some(text_bytes) => (sizes.vocabulary_bytes, ENCODING_BYTES * text_bytes),
+        Some(text_bytes) => {
+            let each = forebay_text::UNLIMITED_BYTES_PER_BYTE as u64;
+            (sizes.vocabulary_bytes, text_bytes.saturating_mul(each).min(UNLIMITED_BYTES))
+        }
     };
     HostShare {
         processes: 0,

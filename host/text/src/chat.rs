@@ -2,22 +2,31 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
+use std::io;
 use std::path::PathBuf;
 
 use forebay_shared::size::Size;
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::{Value, ValueKind};
+use minijinja::value::{Kwargs, Value, ValueKind};
 use minijinja::{Environment, Error, ErrorKind, State};
 
 use crate::error::TextError;
+use crate::limits::{Limits, Meter};
 use crate::template_limits::{
-    MAX_LINKS, MAX_TEMPLATE_BYTES, RenderLimits, charge, charge_for_text, longest_chain,
-    python_method,
+    Code, MAX_LINKS, MAX_TEMPLATE_BYTES, RenderLimits, charge, charge_for_text, python_method,
 };
 use crate::tojson::tojson;
 
 /// The most that a byte of a time format prints: `%+` gives 35.
 const TIME_BYTES_PER_BYTE: usize = 18;
+
+const BUILT: &str = "what the chat template builds";
+
+/// An upper bound on the heap that a template's map takes, if its values are strings of `text_bytes`
+/// in all, with its slot in a list.
+pub fn map_bytes(entries: usize, text_bytes: usize) -> usize {
+    256 + 128 * entries + text_bytes
+}
 
 /// One turn of a conversation.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -41,6 +50,12 @@ impl Message {
     /// What the model answered.
     pub fn assistant(content: impl Into<String>) -> Self {
         Self { role: "assistant", content: content.into() }
+    }
+
+    /// Its text.
+    #[doc(hidden)] // For `forebay`, which re-exports this type but does not promise this method.
+    pub fn content(&self) -> &str {
+        &self.content
     }
 }
 
@@ -72,11 +87,13 @@ impl ChatTemplate {
     }
 
     /// The prompt after which the model writes the assistant's next turn.
-    pub fn render(&self, messages: &[Message]) -> Result<String, TextError> {
+    pub fn render(&self, messages: &[Message], limits: Limits) -> Result<String, TextError> {
+        let values = messages.iter().map(|message| map_bytes(2, message.content.len())).sum();
+        let limits = limits.less(values, "the conversation")?;
         let turns = messages.iter().map(|Message { role, content }| {
             Value::from_pairs([("role", *role), ("content", content.as_str())])
         });
-        self.render_with(turns.collect(), BTreeMap::new())
+        self.render_with(turns.collect(), BTreeMap::new(), limits)
     }
 
     /// The source of the template.
@@ -85,14 +102,39 @@ impl ChatTemplate {
     }
 
     /// As [`render`](Self::render), for messages of any shape and with more variables, such as
-    /// `tools`.
+    /// `tools`. `limits` is what is left beside those values.
     pub fn render_with(
         &self,
         messages: Vec<Value>,
         more: BTreeMap<String, Value>,
+        limits: Limits,
     ) -> Result<String, TextError> {
-        let tools = more.get("tools").and_then(Value::len).unwrap_or(0);
-        let count = messages.len() + tools;
+        if self.is_too_long {
+            let max = Size(MAX_TEMPLATE_BYTES as u64);
+            return Err(self.failed(format!("it is longer than {max}")));
+        }
+        let code = Code::of(&self.text);
+        if code.longest_chain > MAX_LINKS {
+            let reason = format!("it chains more than {MAX_LINKS} operators or branches");
+            return Err(self.failed(reason));
+        }
+        let room = limits.less(code.compiled_bytes, "the chat template")?.bytes;
+        let count = messages.len() + more.get("tools").and_then(Value::len).unwrap_or(0);
+        let variables = self.variables(messages, &more);
+        let bounds = RenderLimits::new(&self.text, &variables, count, room);
+        if bounds.exceeds_room {
+            // Only a template that is frugal with one message is trusted with the fuel for many.
+            let message = Value::from_pairs([("role", "user"), ("content", "?")]);
+            let variables = self.variables(vec![message], &BTreeMap::new());
+            let bounds = RenderLimits::new(&self.text, &variables, 1, room);
+            if let Err(error @ TextError::NoRoom { .. }) = self.run(variables, &bounds) {
+                return Err(error);
+            }
+        }
+        self.run(variables, &bounds)
+    }
+
+    fn variables(&self, messages: Vec<Value>, more: &BTreeMap<String, Value>) -> Value {
         let variables = [
             ("messages", Value::from(messages)),
             ("add_generation_prompt", true.into()),
@@ -101,41 +143,76 @@ impl ChatTemplate {
         ];
         let tokens = self.special_tokens.iter().map(|(&name, piece)| (name, piece.as_str().into()));
         let more = more.iter().map(|(name, value)| (name.as_str(), value.clone()));
-        let variables = Value::from_pairs(variables.into_iter().chain(tokens).chain(more));
+        Value::from_pairs(variables.into_iter().chain(tokens).chain(more))
+    }
 
-        let failed = |reason| TextError::Template { path: self.path.clone(), reason };
-        if self.is_too_long {
-            return Err(failed(format!("it is longer than {}", Size(MAX_TEMPLATE_BYTES as u64))));
-        }
-        if longest_chain(&self.text) > MAX_LINKS {
-            return Err(failed(format!("it chains more than {MAX_LINKS} operators or branches")));
-        }
-        let RenderLimits { fuel, output_bytes } = RenderLimits::new(&self.text, &variables, count);
-        let prompt = environment(fuel)
-            .and_then(|jinja| jinja.render_named_str("template", &self.text, variables))
-            .map_err(|cause| match cause.kind() {
-                ErrorKind::OutOfFuel => {
-                    failed(format!("it takes too much time or memory: {cause}"))
-                }
-                _ => failed(cause.to_string()),
-            })?;
-        if prompt.len() > output_bytes {
-            let found = Size(prompt.len() as u64);
-            let max = Size(output_bytes as u64);
-            return Err(failed(format!(
-                "it wrote {found}, and the limit for these messages is {max}"
-            )));
-        }
-        Ok(prompt)
+    fn run(&self, variables: Value, bounds: &RenderLimits) -> Result<String, TextError> {
+        let mut output = Output {
+            text: String::new(),
+            meter: Meter::new(bounds.output_room),
+            max_bytes: bounds.output_bytes,
+            is_too_long: false,
+        };
+        let rendered = environment(bounds).and_then(|jinja| {
+            let template = jinja.template_from_named_str("template", &self.text)?;
+            template.render_captured_to(variables, &mut output).map(drop)
+        });
+        let Err(cause) = rendered else { return Ok(output.text) };
+        Err(match cause.kind() {
+            _ if output.is_too_long => {
+                let max = Size(output.max_bytes as u64);
+                self.failed(format!("it wrote more than {max}, the limit for these messages"))
+            }
+            ErrorKind::WriteFailure => TextError::NoRoom { what: BUILT },
+            ErrorKind::OutOfFuel if bounds.is_short_of_room => TextError::NoRoom { what: BUILT },
+            ErrorKind::OutOfFuel => {
+                self.failed(format!("it takes too much time or memory: {cause}"))
+            }
+            _ => self.failed(cause.to_string()),
+        })
+    }
+
+    fn failed(&self, reason: String) -> TextError {
+        TextError::Template { path: self.path.clone(), reason }
     }
 }
 
-fn environment(fuel: u64) -> Result<Environment<'static>, Error> {
+/// The prompt as it is written, which stops the template at its limit.
+struct Output {
+    text: String,
+    meter: Meter,
+    max_bytes: usize,
+    is_too_long: bool,
+}
+
+impl io::Write for Output {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.is_too_long = self.text.len() + bytes.len() > self.max_bytes;
+        if self.is_too_long {
+            return Err(io::ErrorKind::FileTooLarge.into());
+        }
+        // MiniJinja writes whole strings.
+        let text = str::from_utf8(bytes).map_err(io::Error::other)?;
+        self.meter.append(&mut self.text, text, BUILT).map_err(io::Error::other)?;
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+fn environment(bounds: &RenderLimits) -> Result<Environment<'static>, Error> {
+    let RenderLimits { fuel, value_bytes, .. } = *bounds;
     let mut jinja = Environment::new();
     jinja.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
     jinja.set_fuel(Some(fuel));
-    jinja.set_unknown_method_callback(python_method);
-    jinja.add_filter("tojson", tojson);
+    jinja.set_unknown_method_callback(move |state, value, method, args| {
+        python_method(state, value, method, args, value_bytes)
+    });
+    jinja.add_filter("tojson", move |state: &State, value: &Value, options: Kwargs| {
+        tojson(state, value, options, value_bytes)
+    });
     // Templates ask whether `tools` is iterable, and in Python `None` is not.
     jinja.add_test("iterable", |value: &Value| {
         value.kind() != ValueKind::None && value.try_iter().is_ok()

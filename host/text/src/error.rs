@@ -25,7 +25,7 @@ pub enum TextError {
     Unsupported { path: PathBuf, what: String },
     #[error("the text could not be split into tokens: {reason}")]
     Encoding { reason: String },
-    #[error("the prompt does not fit in the context of {max} tokens\n  shorten the prompt")]
+    #[error("the prompt's tokens do not fit in a context of {max}\n  shorten the prompt")]
     TooManyTokens { max: usize },
     #[error(
         "{what} does not fit in the memory that is left for text\n  \

@@ -23,10 +23,11 @@ mod tojson;
 mod tokenizer;
 mod vocabulary;
 
-pub use chat::{ChatTemplate, Message};
+pub use chat::{ChatTemplate, Message, map_bytes};
+pub use encoder::Overflow;
 pub use error::TextError;
 pub use formats::has_tokenizer;
-pub use limits::Limits;
+pub use limits::{Limits, UNLIMITED_BYTES_PER_BYTE};
 pub use memory::{TokenizerMemory, tokenizer_memory};
 pub use tokenizer::Tokenizer;
 pub use vocabulary::{Decoder, Vocabulary};

@@ -2,6 +2,10 @@
 
 use crate::error::TextError;
 
+/// What an encoding with no limit takes for a byte of text, if each byte is a token or the whole
+/// text is one run that cannot be cut.
+pub const UNLIMITED_BYTES_PER_BYTE: usize = 24;
+
 /// The most that one encoding may give and take. It uses only what it needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limits {

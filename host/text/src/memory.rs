@@ -20,7 +20,7 @@ const ADDED_TOKEN_BYTES: usize = 1 << 10;
 
 /// Upper bounds on anonymous memory. All are 0 if there is no usable tokenizer.
 ///
-/// Encoding takes about 100 bytes more for each byte of text.
+/// What an encoding takes comes on top, within its [`Limits`](crate::Limits).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct TokenizerMemory {
     /// The peak while it loads.

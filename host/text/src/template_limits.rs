@@ -3,6 +3,11 @@
 //! MiniJinja charges one unit of fuel for an instruction, and one for 64 bytes that it allocates.
 //! Code that it calls is charged only afterwards, so any function whose output can be far larger
 //! than its input is charged in advance here.
+//!
+//! So fuel bounds memory, and one message gets only the fuel that the caller's room pays for. But
+//! fuel is never given back, and a long conversation takes far more instructions than memory. Further
+//! messages therefore bring fuel of their own. What they can make a template build is bounded
+//! where it grows: in the prompt, in `tojson` and in `split`.
 
 use std::fmt::{self, Write};
 
@@ -19,7 +24,8 @@ const BYTES_PER_FUEL: usize = 64;
 const BASE_FUEL: usize = 250_000;
 const FUEL_PER_MESSAGE: usize = 20_000;
 const MAX_FUEL: usize = 16_000_000;
-/// Encoding takes a hundred times the size of a prompt, so the prompt has a tighter bound.
+/// A buffer that doubles takes three times its text while it moves.
+const HEAP_PER_FUEL: usize = 3 * BYTES_PER_FUEL;
 const BASE_OUTPUT_BYTES: usize = 256 << 10;
 const OUTPUT_PER_INPUT_BYTE: usize = 8;
 /// The bytes charged for a value beside its text.
@@ -29,23 +35,43 @@ const VALUE_BYTES: usize = 24;
 /// limit.
 pub(crate) const MAX_LINKS: usize = 512;
 
-/// An upper bound on the longest chain: the operators of one tag, or the template's `elif`s.
-pub(crate) fn longest_chain(template: &str) -> usize {
-    const WORDS: [&str; 6] = ["and", "if", "in", "is", "not", "or"];
-    let mut longest = template.matches("elif").count();
-    let mut rest = template;
-    while let Some(start) = rest.find('{') {
-        rest = &rest[start + 1..];
-        if rest.starts_with('#') {
-            rest = rest.split_once("#}").map_or("", |(_, after)| after);
-        } else if rest.starts_with(['{', '%']) {
-            let code = take_code(&mut rest);
-            let words = code.split(|letter: char| !letter.is_alphabetic());
-            let signs = code.matches(|sign| "+-*/%~|.([<>=".contains(sign));
-            longest = longest.max(signs.count() + words.filter(|it| WORDS.contains(it)).count());
+/// The environment, with its tables of filters and tests.
+const ENVIRONMENT_BYTES: usize = 32 << 10;
+/// The syntax tree and the instructions, for each word and each sign in a tag.
+const BYTES_PER_LEXEME: usize = 160;
+
+/// What can be told of a template before it is compiled.
+pub(crate) struct Code {
+    /// An upper bound on the operators of one tag, and on the template's `elif`s.
+    pub longest_chain: usize,
+    pub compiled_bytes: usize,
+}
+
+impl Code {
+    pub fn of(template: &str) -> Self {
+        const WORDS: [&str; 6] = ["and", "if", "in", "is", "not", "or"];
+        let mut longest_chain = template.matches("elif").count();
+        let mut lexemes = 0;
+        let mut rest = template;
+        while let Some(start) = rest.find('{') {
+            rest = &rest[start + 1..];
+            if rest.starts_with('#') {
+                rest = rest.split_once("#}").map_or("", |(_, after)| after);
+                lexemes += 1;
+            } else if rest.starts_with(['{', '%']) {
+                let code = take_code(&mut rest);
+                let words = code.split(|letter: char| !letter.is_alphabetic());
+                let signs = code.matches(|sign| "+-*/%~|.([<>=".contains(sign)).count();
+                let links = signs + words.filter(|it| WORDS.contains(it)).count();
+                longest_chain = longest_chain.max(links);
+                let names = code.split(|it: char| !it.is_alphanumeric() && it != '_');
+                let literals = code.matches(['"', '\'', '{']).count();
+                lexemes += 2 + signs + literals + names.filter(|it| !it.is_empty()).count();
+            }
         }
+        let compiled_bytes = ENVIRONMENT_BYTES + 2 * template.len() + BYTES_PER_LEXEME * lexemes;
+        Self { longest_chain, compiled_bytes }
     }
-    longest
 }
 
 /// Takes a tag off `rest`, which starts with its second character. Returns it without its strings.
@@ -78,16 +104,33 @@ fn take_code(rest: &mut &str) -> String {
 /// The limits of one rendering.
 pub(crate) struct RenderLimits {
     pub fuel: u64,
+    /// Whether more room would have bought more fuel.
+    pub is_short_of_room: bool,
+    /// Whether there is more fuel than the room pays for.
+    pub exceeds_room: bool,
+    /// The longest prompt that these messages could honestly make.
     pub output_bytes: usize,
+    /// The heap for the prompt's buffer.
+    pub output_room: usize,
+    /// The largest result of `tojson` or `split`.
+    pub value_bytes: usize,
 }
 
 impl RenderLimits {
-    /// `messages` counts the tools too.
-    pub fn new(template: &str, variables: &Value, messages: usize) -> Self {
+    /// `messages` counts the tools too. `room` is the heap that the rendering may take.
+    pub fn new(template: &str, variables: &Value, messages: usize, room: usize) -> Self {
         let input = bytes_in(variables);
+        let ample = (BASE_FUEL + FUEL_PER_MESSAGE * messages + input).min(MAX_FUEL);
+        let paid = room / HEAP_PER_FUEL;
+        let brought = if messages > 1 { FUEL_PER_MESSAGE * (messages - 1) + input } else { 0 };
+        let fuel = ample.min(paid + brought);
         Self {
-            fuel: (BASE_FUEL + FUEL_PER_MESSAGE * messages + input).min(MAX_FUEL) as u64,
+            fuel: fuel as u64,
+            is_short_of_room: paid < ample,
+            exceeds_room: paid < fuel,
             output_bytes: BASE_OUTPUT_BYTES + template.len() + OUTPUT_PER_INPUT_BYTE * input,
+            output_room: room / 2,
+            value_bytes: room / 6,
         }
     }
 }
@@ -121,12 +164,13 @@ pub(crate) fn charge_for_text(state: &State, value: &Value, copies: usize) -> Re
     write!(meter, "{value}").map_err(|_| ErrorKind::OutOfFuel.into())
 }
 
-/// Python's methods of strings, lists and dictionaries.
+/// Python's methods of strings, lists and dictionaries. A list of parts may take `max_bytes`.
 pub(crate) fn python_method(
     state: &mut State,
     value: &Value,
     method: &str,
     args: &[Value],
+    max_bytes: usize,
 ) -> Result<Value, Error> {
     match (value.as_str(), method, args) {
         (Some(_), "join", [items]) => {
@@ -151,6 +195,9 @@ pub(crate) fn python_method(
                 None if method == "split" => text.split_whitespace().count(),
                 None => text.lines().count(),
             };
+            if parts * VALUE_BYTES > max_bytes {
+                return Err(ErrorKind::OutOfFuel.into());
+            }
             charge(state, parts * VALUE_BYTES)?;
         }
         (None, "count", [wanted]) if value.kind() == ValueKind::Seq => {

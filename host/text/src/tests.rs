@@ -80,7 +80,7 @@ fn decode(mut decoder: Decoder, tokens: &[u32]) -> String {
 
 fn render(template: &str) -> Result<String, TextError> {
     let special_tokens = [("bos_token", "<s>".to_owned())].into();
-    chat::ChatTemplate::new("t".into(), template, special_tokens).render(&conversation())
+    chat::ChatTemplate::new("t".into(), template, special_tokens).render(&conversation(), Limits::NONE)
 }
 
 #[test]
@@ -311,7 +311,7 @@ fn long_messages_and_many_messages_are_within_a_templates_limits() {
     let template = chat::ChatTemplate::new("t".into(), text, Default::default());
     for (count, bytes) in [(1, 16 << 20), (20_000, 1)] {
         let messages = vec![Message::user("x".repeat(bytes)); count];
-        assert_eq!(template.render(&messages).unwrap().len(), count * (bytes + 13));
+        assert_eq!(template.render(&messages, Limits::NONE).unwrap().len(), count * (bytes + 13));
     }
 }
 

@@ -18,7 +18,8 @@ struct Style {
     ensure_ascii: bool,
 }
 
-pub(crate) fn tojson(state: &State, value: &Value, options: Kwargs) -> Result<String, Error> {
+/// Runs out of fuel if the text would pass `max_bytes`.
+pub(crate) fn tojson(state: &State, value: &Value, options: Kwargs, max_bytes: usize) -> Result<String, Error> {
     let indent: Option<usize> = options.get("indent")?;
     let separators: Option<Value> = options.get("separators")?;
     let separators = separators
@@ -38,7 +39,7 @@ pub(crate) fn tojson(state: &State, value: &Value, options: Kwargs) -> Result<St
     };
     options.assert_all_used()?;
     let mut writer =
-        Writer { style: &style, charge: &|bytes| charge(state, bytes), text: String::new() };
+        Writer { style: &style, charge: &|bytes| charge(state, bytes), text: String::new(), max_bytes };
     writer.dump(value, 0)?;
     Ok(writer.text)
 }
@@ -49,6 +50,7 @@ struct Writer<'a> {
     style: &'a Style,
     charge: &'a dyn Fn(usize) -> Result<(), Error>,
     text: String,
+    max_bytes: usize,
 }
 
 impl Writer<'_> {
@@ -114,7 +116,14 @@ impl Writer<'_> {
             return Err(Error::new(ErrorKind::InvalidOperation, "no JSON for such a key"));
         }
         let text = text.to_string();
-        (self.charge)(text.len() * MAX_ESCAPE_BYTES)?;
+        // The length of `\u0000` for a control character, and for each UTF-16 unit if need be.
+        let escaped = |character: char| match character {
+            '"' | '\\' | '\n' | '\r' | '\t' => 2,
+            ..' ' => MAX_ESCAPE_BYTES,
+            '\x7f'.. if self.style.ensure_ascii => MAX_ESCAPE_BYTES * character.len_utf16(),
+            _ => character.len_utf8(),
+        };
+        self.admit(2 + text.chars().map(escaped).sum::<usize>())?;
         let quoted = serde_json::Value::from(text).to_string();
         let escape = |unit: u16| match u8::try_from(unit) {
             Ok(byte @ ..0x7f) => char::from(byte).to_string(),
@@ -128,8 +137,15 @@ impl Writer<'_> {
     }
 
     fn push(&mut self, text: &str) -> Result<(), Error> {
-        (self.charge)(text.len())?;
+        self.admit(text.len())?;
         self.text += text;
         Ok(())
+    }
+
+    fn admit(&self, bytes: usize) -> Result<(), Error> {
+        if self.text.len() + bytes > self.max_bytes {
+            return Err(ErrorKind::OutOfFuel.into());
+        }
+        (self.charge)(bytes)
     }
 }

@@ -1,6 +1,6 @@
 //! The tokenizer: added tokens, normalizer, pre-tokenizer, BPE and post-processor, in that order.
 
-use std::fmt;
+use std::{fmt, iter};
 
 use forebay_checkpoint::Checkpoint;
 
@@ -50,22 +50,41 @@ impl Tokenizer {
 
     /// As [`encode`](Self::encode), or a refusal as soon as a limit is reached.
     pub fn encode_within(&self, text: &str, limits: Limits) -> Result<Vec<u32>, TextError> {
-        self.encode_between(&self.affixes, text, limits, Overflow::Refuse)
+        self.encode_between(&self.affixes, iter::empty(), text, limits, Overflow::Refuse)
     }
 
-    /// The first `limits.tokens` of [`encode`](Self::encode)'s tokens, or all if they are fewer.
-    pub fn encode_start(&self, text: &str, limits: Limits) -> Result<Vec<u32>, TextError> {
-        self.encode_between(&self.affixes, text, limits, Overflow::KeepStart)
+    /// As [`encode_within`](Self::encode_within), for the text that `pieces` make. It takes no more
+    /// of them once it has reached the limit.
+    pub fn encode_stream<E: From<TextError>>(
+        &self,
+        pieces: impl Iterator<Item = Result<String, E>>,
+        limits: Limits,
+        overflow: Overflow,
+    ) -> Result<Vec<u32>, E> {
+        let mut failure = None;
+        let pieces = pieces.map_while(|piece| piece.map_err(|error| failure = Some(error)).ok());
+        let ids = self.encode_between(&self.affixes, pieces, "", limits, overflow);
+        failure.map_or_else(|| Ok(ids?), Err)
     }
 
     /// Encodes `text` with no special tokens but those written in it.
     pub fn encode_bare(&self, text: &str, limits: Limits) -> Result<Vec<u32>, TextError> {
-        self.encode_between(&Affixes::default(), text, limits, Overflow::Refuse)
+        self.encode_between(&Affixes::default(), iter::empty(), text, limits, Overflow::Refuse)
     }
 
     /// A conversation by the model's chat template, ready for the assistant's next turn.
     pub fn encode_chat(&self, messages: &[Message]) -> Result<Vec<u32>, TextError> {
-        self.encode_bare(&self.chat_template()?.render(messages)?, Limits::NONE)
+        self.encode_chat_within(messages, Limits::NONE)
+    }
+
+    /// As [`encode_chat`](Self::encode_chat), or a refusal as soon as a limit is reached.
+    pub fn encode_chat_within(
+        &self,
+        messages: &[Message],
+        limits: Limits,
+    ) -> Result<Vec<u32>, TextError> {
+        let prompt = self.chat_template()?.render(messages, limits)?;
+        self.encode_bare(&prompt, limits.less(prompt.capacity(), "the prompt")?)
     }
 
     /// Whether the model has a template for [`encode_chat`](Self::encode_chat). Base models do not.
@@ -91,14 +110,15 @@ impl Tokenizer {
     fn encode_between(
         &self,
         affixes: &Affixes,
-        text: &str,
+        pieces: impl Iterator<Item = String>,
+        last: &str,
         limits: Limits,
         overflow: Overflow,
     ) -> Result<Vec<u32>, TextError> {
         let mut words = WordEncoder::new(&self.bpe, limits, overflow)?;
         let outcome = words
             .push_ids(&affixes.prefix)
-            .and_then(|()| self.encoder.encode(text, &mut words))
+            .and_then(|()| self.encoder.encode(pieces, last, &mut words))
             .and_then(|()| words.push_ids(&affixes.suffix));
         match outcome {
             Err(TextError::TooManyTokens { .. }) if overflow == Overflow::KeepStart => {}

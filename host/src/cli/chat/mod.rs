@@ -1,34 +1,34 @@
 //! `forebay chat`: a conversation in the terminal.
 
+mod json_report;
 mod keyboard;
 pub(super) mod prompt_cache;
 mod screen;
+mod share;
 
 use std::path::PathBuf;
 
 use forebay_os::signals::Interrupts;
 use forebay_shared::size::Size;
-use serde_json::{Value, json};
 
-use self::keyboard::Keyboard;
+use self::json_report::{Answer, JsonReport};
+use self::keyboard::{Input, Keyboard};
 use self::prompt_cache::PromptCache;
 use self::screen::Screen;
+use self::share::TextShare;
 use super::answer_flags::TurnFlags;
-use super::console::{note, print_json};
+use super::console::note;
 use super::flags::ModelFlags;
 use super::progress::Progress;
 use super::routing::{self, RoutingReport};
 use super::summary::finish_name;
 use crate::conversation::{ChatCodec, ChatMessage, Conversation};
 use crate::scheduler::{Request, SequenceSlot};
-use crate::session::budget::ENCODING_BYTES;
+use crate::session::budget::text_room;
 use crate::{Error, ErrorKind, Finish, Options, Sampling, Session};
 
 const HELP: &str = "/clear starts again, /exit or Ctrl-D leaves, Ctrl-C stops an answer, \
     and \\ at the end of a line continues it";
-/// Longer text would not fit the context, and encoding it to find that out takes memory.
-const MAX_BYTES_PER_TOKEN: u64 = 10;
-const MAX_DEFAULT_CONTEXT: u32 = 4096;
 
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Example:
@@ -49,12 +49,12 @@ pub(super) struct Args {
 struct Chat<'a> {
     args: &'a Args,
     sampling: Sampling,
-    max_bytes: u64,
+    share: TextShare,
     codec: ChatCodec,
     session: Session,
     conversation: Conversation,
     /// For `--json`.
-    answers: Vec<Value>,
+    report: Option<JsonReport>,
 }
 
 pub(super) fn run(args: &Args) -> Result<(), Error> {
@@ -67,12 +67,12 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
     }
     let cache =
         args.prompt_cache.as_deref().map(|path| PromptCache::new(path, &model)).transpose()?;
-    let saved = cache.as_ref().map(PromptCache::open).transpose()?.flatten();
-
     let options = args.turn.options(&args.model)?;
-    let max_bytes = MAX_BYTES_PER_TOKEN * u64::from(options.context.unwrap_or(MAX_DEFAULT_CONTEXT));
-    let mut session =
-        model.load(&Options { reserved_bytes: ENCODING_BYTES * max_bytes, ..options })?;
+    let share = TextShare::for_context(options.context);
+    let room = text_room(options.memory)?;
+    let saved = cache.as_ref().map(|cache| cache.open(room, share)).transpose()?.flatten();
+
+    let mut session = model.load(&Options { reserved_bytes: share.reserved_bytes(), ..options })?;
     note(format_args!("{}: {}, context {}", model.name(), session.residency(), session.context()));
     super::engine::note_choice(&session);
     routing::note_settings(&session.model);
@@ -88,12 +88,20 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
 
     let history =
         messages.iter().filter(|turn| turn.role == "user").map(|turn| turn.content.as_str());
-    let mut keyboard = Keyboard::new(history, HELP)?;
+    let mut keyboard = Keyboard::new(history, HELP, share.turn_bytes())?;
     let thinking = args.turn.thinking();
     let conversation = Conversation { messages, thinking, ..Conversation::default() };
-    let mut chat =
-        Chat { args, sampling, max_bytes, codec, session, conversation, answers: Vec::new() };
-    while let Some(message) = keyboard.read()? {
+    let report = args.model.json.then(JsonReport::new);
+    let mut chat = Chat { args, sampling, share, codec, session, conversation, report };
+    while let Some(input) = keyboard.read()? {
+        let Input::Message(message) = input else {
+            note(format_args!(
+                "error: more than {} of text do not fit in the context\n  \
+                 shorten the message, or raise --context",
+                Size(share.turn_bytes() as u64)
+            ));
+            continue;
+        };
         let interrupts = Interrupts::catch();
         match message.trim() {
             "" => continue,
@@ -107,13 +115,9 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
             cache.save(&chat.conversation.messages, &mut chat.session)?;
         }
     }
-    if args.model.json {
-        let report = RoutingReport::of(&chat.session);
-        let mut whole = json!({"messages": chat.conversation.messages, "answers": chat.answers});
-        whole[routing::JSON_KEY] = report.as_ref().map(RoutingReport::json).into();
-        print_json(&whole)?;
-    }
-    Ok(())
+    let Some(report) = chat.report else { return Ok(()) };
+    let routing = RoutingReport::of(&chat.session);
+    report.finish(&chat.conversation.messages, &routing.as_ref().map(RoutingReport::json).into())
 }
 
 impl Chat<'_> {
@@ -137,17 +141,27 @@ impl Chat<'_> {
 
     /// `None` if Ctrl-C came before the first token.
     fn answer(&mut self, interrupts: &Interrupts) -> Result<Option<String>, Error> {
-        let bytes = self.conversation.messages.iter().map(|turn| turn.content.len() as u64).sum();
-        if bytes > self.max_bytes {
-            let advice = "shorten the message, or raise --context";
-            return Err(Error::usage(format!(
-                "{} of text do not fit in the context\n{advice}",
-                Size(bytes)
-            )));
+        if !self.share.holds(&self.conversation.messages) {
+            return Err(Error::usage(
+                "the conversation does not fit in the memory that is kept for text\n\
+                 shorten the message, or raise --context",
+            ));
         }
-        let (prompt, mut reply) = self.codec.encode(&self.conversation)?;
-        let prompt_tokens = prompt.len();
         let context = self.session.context();
+        let limits = self.share.limits(&self.conversation.messages, context);
+        let (prompt, mut reply) =
+            self.codec.encode(&self.conversation, limits).map_err(|error| {
+                // A chat's room for text follows from its context.
+                let cause = error.to_string();
+                let cause = cause.lines().next().unwrap_or_default();
+                match error.is_too_many_tokens() || error.kind() == ErrorKind::DoesNotFit {
+                    true => {
+                        Error::usage(format!("{cause}\nshorten the message, or raise --context"))
+                    }
+                    false => error,
+                }
+            })?;
+        let prompt_tokens = prompt.len();
         let request = Request {
             prompt,
             sampling: self.sampling,
@@ -166,6 +180,7 @@ impl Chat<'_> {
         let mut screen = Screen::new(self.args.model.json);
         let mut tokens = Vec::new();
         while !interrupts.is_pending()
+            && screen.content_bytes() <= self.share.turn_bytes()
             && let Some(token) = generation.next().transpose()?
         {
             tokens.push(token);
@@ -174,15 +189,24 @@ impl Chat<'_> {
         screen.show(reply.finish())?;
         let text = screen.finish()?;
         match generation.finish() {
+            None if text.len() > self.share.turn_bytes() => note(format_args!(
+                "the answer stops here: it is longer than {}; --context raises that",
+                Size(self.share.turn_bytes() as u64)
+            )),
             None => note("(stopped)"),
             Some(Finish::ContextFull) => note(format_args!(
                 "the answer stops here: the context of {context} tokens is full; /clear starts again"
             )),
             Some(_) => {}
         }
-        if self.args.model.json {
-            let finish = finish_name(generation.finish());
-            self.answers.push(json!({"text": text, "tokens": tokens, "finish": finish, "prompt_tokens": prompt_tokens, "cached_tokens": generation.cached_tokens()}));
+        if let Some(report) = &mut self.report {
+            report.add(&Answer {
+                cached_tokens: generation.cached_tokens(),
+                finish: finish_name(generation.finish()),
+                prompt_tokens,
+                text: &text,
+                tokens: &tokens,
+            })?;
         }
         Ok((!tokens.is_empty() || generation.finish().is_some()).then_some(text))
     }
@@ -191,9 +215,11 @@ impl Chat<'_> {
     /// the reasoning of past turns, and the prompt cache holds no snapshots from which recurrent
     /// state could roll back later.
     fn roll_back_to_next_prompt(&mut self) {
-        let mut next = self.conversation.clone();
-        next.messages.push(ChatMessage::new("user", ""));
-        if let Ok((prompt, _)) = self.codec.encode(&next) {
+        self.conversation.messages.push(ChatMessage::new("user", ""));
+        let limits = self.share.limits(&self.conversation.messages, usize::MAX);
+        let next = self.codec.encode(&self.conversation, limits);
+        self.conversation.messages.pop();
+        if let Ok((prompt, _)) = next {
             let engine = &mut self.session.engine;
             let sequence = SequenceSlot::FIRST.sequence();
             let pairs = engine.tokens(sequence).iter().zip(&prompt);

@@ -40,6 +40,11 @@ impl Screen {
         Ok(())
     }
 
+    /// The length of the content so far.
+    pub fn content_bytes(&self) -> usize {
+        self.content.len()
+    }
+
     pub fn finish(mut self) -> Result<String, Error> {
         self.write("\n").map(|()| self.content)
     }

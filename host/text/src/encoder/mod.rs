@@ -20,13 +20,14 @@ use tokenizers::{AddedToken, NormalizerWrapper, PreTokenizerWrapper};
 
 use self::one_piece::OnePiece;
 use self::steps::Step;
-pub(crate) use self::words::{Overflow, WordEncoder};
+pub use self::words::Overflow;
+pub(crate) use self::words::WordEncoder;
 use crate::error::TextError;
 
 /// The bytes that a stage takes at a time, where it has the choice.
 pub(crate) const PIECE_BYTES: usize = 256;
 
-const HELD: &str = "a word that cannot be cut";
+const LONG_WORD: &str = "a word that cannot be cut";
 
 /// All that comes before BPE.
 pub(crate) enum Encoder {
@@ -47,14 +48,22 @@ impl Encoder {
         })
     }
 
-    pub fn encode(&self, text: &str, words: &mut WordEncoder<'_>) -> Result<(), TextError> {
+    /// Encodes the text that `pieces` and then `last` make. Only the pieces may have to be copied.
+    pub fn encode(
+        &self,
+        mut pieces: impl Iterator<Item = String>,
+        last: &str,
+        words: &mut WordEncoder<'_>,
+    ) -> Result<(), TextError> {
         match self {
             Self::Streaming(steps) => {
                 let buffered = |stage| Buffered { stage, held: String::new(), retry_at: 0 };
                 let mut stages: Vec<_> = steps.iter().map(Step::start).map(buffered).collect();
-                Pipeline { stages: &mut stages, words }.push(text, true)
+                let mut pipeline = Pipeline { stages: &mut stages, words };
+                pieces.try_for_each(|piece| pipeline.push(&piece, false))?;
+                pipeline.push(last, true)
             }
-            Self::OnePiece(encoder) => encoder.encode(text, words),
+            Self::OnePiece(encoder) => encoder.encode(pieces, last, words),
         }
     }
 }
@@ -94,7 +103,7 @@ impl Pipeline<'_, '_, '_> {
         let next = &mut Pipeline { stages, words: self.words };
         while !held.is_empty() {
             let (piece, rest) = text.split_at(text.ceil_char_boundary(next.words.piece_bytes));
-            next.words.meter.append(held, piece, HELD)?;
+            next.words.meter.append(held, piece, LONG_WORD)?;
             let ends = ends && rest.is_empty();
             if ends || held.len() >= *retry_at {
                 let done = stage.process(held, ends, next)?;
@@ -108,7 +117,7 @@ impl Pipeline<'_, '_, '_> {
         }
         let done = stage.process(text, ends, next)?;
         *retry_at = 2 * (text.len() - done);
-        next.words.meter.append(held, &text[done..], HELD)
+        next.words.meter.append(held, &text[done..], LONG_WORD)
     }
 
     /// As [`push`](Self::push), for text that is made as it is needed.

@@ -39,10 +39,22 @@ impl OnePiece {
         Ok(Self { added, added_ids, normalizer, pre_tokenizer })
     }
 
-    pub(super) fn encode(&self, text: &str, to: &mut WordEncoder<'_>) -> Result<(), TextError> {
-        let what = "the text, which this tokenizer takes only in one piece,";
-        to.meter.charge(text.len().saturating_mul(BYTES_PER_BYTE), what)?;
-        let mut words = self.added.extract_and_normalize(self.normalizer.as_ref(), text);
+    pub(super) fn encode(
+        &self,
+        mut pieces: impl Iterator<Item = String>,
+        last: &str,
+        to: &mut WordEncoder<'_>,
+    ) -> Result<(), TextError> {
+        let mut text = String::new();
+        let mut append = |piece: &str| {
+            let what = "the text, which this tokenizer takes only in one piece,";
+            to.meter.charge(piece.len().saturating_mul(BYTES_PER_BYTE), what)?;
+            text.push_str(piece);
+            Ok::<_, TextError>(())
+        };
+        pieces.try_for_each(|piece| append(&piece))?;
+        append(last)?;
+        let mut words = self.added.extract_and_normalize(self.normalizer.as_ref(), &text);
         if let Some(pre_tokenizer) = &self.pre_tokenizer {
             pre_tokenizer
                 .pre_tokenize(&mut words)

@@ -3,21 +3,21 @@
 //! A long word is merged in runs, cut between two symbols that no token spans. Only a run with no
 //! such place, such as one letter over and over, is held whole, at 16 bytes a symbol at most.
 
-use super::PIECE_BYTES;
+use super::{LONG_WORD, PIECE_BYTES};
 use crate::bpe::Bpe;
 use crate::error::TextError;
 use crate::limits::{Limits, Meter};
 
-const RUN: &str = "a word that cannot be cut";
 const IDS: &str = "the list of token ids";
 /// The stages themselves, and the table of cuts if this text is the first to need it.
 const FIXED_BYTES: usize = (4 << 10) + crate::cuts::TABLE_BYTES;
 
-/// What the caller does with a text that has too many tokens.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Overflow {
-    /// So a run can be refused by its length, before it is merged.
+/// What becomes of a text that has too many tokens.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Overflow {
+    /// It is an error, which a long run can show by its length alone.
     Refuse,
+    /// Its first tokens are the result.
     KeepStart,
 }
 
@@ -78,7 +78,7 @@ impl<'a> WordEncoder<'a> {
         self.word_bytes += text.len();
         let may_be_whole = bpe.ignores_merges() && self.word_bytes <= bpe.longest_bytes();
         if may_be_whole {
-            self.meter.append(&mut self.short_word, text, RUN)?;
+            self.meter.append(&mut self.short_word, text, LONG_WORD)?;
             if !ends {
                 return Ok(());
             }
@@ -114,7 +114,7 @@ impl<'a> WordEncoder<'a> {
                         return Err(self.too_many());
                     }
                 }
-                self.meter.reserve(&mut self.run, 1, RUN)?;
+                self.meter.reserve(&mut self.run, 1, LONG_WORD)?;
                 self.run.push(symbol);
             }
         }
@@ -123,11 +123,11 @@ impl<'a> WordEncoder<'a> {
 
     fn merge_run(&mut self) -> Result<(), TextError> {
         let mut run = std::mem::take(&mut self.run);
-        let words = Bpe::scratch_words(run.len()).ok_or(TextError::NoRoom { what: RUN })?;
+        let words = Bpe::scratch_words(run.len()).ok_or(TextError::NoRoom { what: LONG_WORD })?;
         if words > self.scratch.capacity() {
             // Its contents are not needed, so the old block goes first.
             self.meter.release(size_of::<u32>() * std::mem::take(&mut self.scratch).capacity());
-            self.meter.reserve(&mut self.scratch, words, RUN)?;
+            self.meter.reserve(&mut self.scratch, words, LONG_WORD)?;
         }
         self.bpe.merge_all(&mut run, &mut self.scratch);
         self.push_ids(&run)?;

@@ -1,0 +1,52 @@
+//! The part of the memory budget that a chat keeps for text, and how it is divided.
+//!
+//! It is sized for ordinary text that fills the context. Any text is held to it: a turn that needs
+//! more is refused, and the conversation goes on.
+
+use super::json_report;
+use super::keyboard::HISTORY_BYTES;
+use crate::conversation::{ChatMessage, Limits};
+
+/// For the compiled template and its fuel.
+const BASE_BYTES: usize = 3 << 19;
+/// Ordinary text has under 5 bytes a token. It is held as history, as the template's values, in the
+/// template's joined strings and as the prompt, beside its ids.
+const BYTES_PER_TOKEN: usize = 80;
+const MAX_DEFAULT_CONTEXT: u32 = 4096;
+/// A message or an answer may be one part in this many, since its buffer doubles as it grows.
+const TURN_SHARE: usize = 8;
+
+#[derive(Clone, Copy)]
+pub(super) struct TextShare {
+    bytes: usize,
+}
+
+impl TextShare {
+    pub fn for_context(context: Option<u32>) -> Self {
+        let tokens = context.unwrap_or(MAX_DEFAULT_CONTEXT) as usize;
+        Self { bytes: BYTES_PER_TOKEN.saturating_mul(tokens).saturating_add(BASE_BYTES) }
+    }
+
+    pub fn reserved_bytes(self) -> u64 {
+        self.bytes.saturating_add(json_report::BUFFER_BYTES + HISTORY_BYTES) as u64
+    }
+
+    /// The longest message, and the longest answer.
+    pub fn turn_bytes(self) -> usize {
+        self.bytes / TURN_SHARE
+    }
+
+    /// Whether a history leaves room to read one more message and write its answer.
+    pub fn holds(self, messages: &[ChatMessage]) -> bool {
+        held_bytes(messages) <= self.bytes / 2
+    }
+
+    /// For encoding `messages` into at most `tokens`.
+    pub fn limits(self, messages: &[ChatMessage], tokens: usize) -> Limits {
+        Limits { tokens, bytes: self.bytes.saturating_sub(held_bytes(messages)) }
+    }
+}
+
+fn held_bytes(messages: &[ChatMessage]) -> usize {
+    messages.iter().map(ChatMessage::held_bytes).sum()
+}
