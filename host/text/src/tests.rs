@@ -13,7 +13,7 @@ use tempfile::TempDir;
 
 use super::*;
 
-const TOKENIZERS: [&str; 6] =
+pub(crate) const TOKENIZERS: [&str; 6] =
     ["smollm", "llama-bpe", "qwen2", "gpt-4o", "kimi-k2", "sentencepiece"];
 
 #[derive(Deserialize)]
@@ -24,7 +24,7 @@ struct Expected {
     eos: u32,
 }
 
-fn fixture(path: &str) -> PathBuf {
+pub(crate) fn fixture(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/text").join(path)
 }
 
@@ -32,7 +32,7 @@ fn read<T: DeserializeOwned>(path: &str) -> T {
     serde_json::from_slice(&fs::read(fixture(path)).unwrap()).unwrap()
 }
 
-fn load(path: &Path) -> Result<Tokenizer, TextError> {
+pub(crate) fn load(path: &Path) -> Result<Tokenizer, TextError> {
     Tokenizer::load(&Checkpoint::open(path).unwrap())
 }
 
@@ -46,10 +46,10 @@ fn conversation() -> [Message; 4] {
 }
 
 /// A copy of a fixture's folder, without its GGUF.
-struct Folder(TempDir);
+pub(crate) struct Folder(pub TempDir);
 
 impl Folder {
-    fn of(name: &str) -> Self {
+    pub(crate) fn of(name: &str) -> Self {
         let folder = Self(tempfile::tempdir().unwrap());
         for file in ["model.safetensors", "tokenizer.json", "tokenizer_config.json"] {
             folder.write(file, fs::read(fixture(name).join(file)).unwrap());
@@ -62,14 +62,14 @@ impl Folder {
         self
     }
 
-    fn set(&self, file: &str, pointer: &str, value: Value) -> &Self {
+    pub(crate) fn set(&self, file: &str, pointer: &str, value: Value) -> &Self {
         let text = fs::read(self.0.path().join(file)).unwrap();
         let mut document: Value = serde_json::from_slice(&text).unwrap();
         *document.pointer_mut(pointer).unwrap() = value;
         self.write(file, document.to_string())
     }
 
-    fn load(&self) -> Result<Tokenizer, TextError> {
+    pub(crate) fn load(&self) -> Result<Tokenizer, TextError> {
         load(self.0.path())
     }
 }
@@ -80,7 +80,8 @@ fn decode(mut decoder: Decoder, tokens: &[u32]) -> String {
 
 fn render(template: &str) -> Result<String, TextError> {
     let special_tokens = [("bos_token", "<s>".to_owned())].into();
-    chat::ChatTemplate::new("t".into(), template, special_tokens).render(&conversation(), Limits::NONE)
+    chat::ChatTemplate::new("t".into(), template, special_tokens)
+        .render(&conversation(), Limits::NONE)
 }
 
 #[test]

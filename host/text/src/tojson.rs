@@ -19,7 +19,12 @@ struct Style {
 }
 
 /// Runs out of fuel if the text would pass `max_bytes`.
-pub(crate) fn tojson(state: &State, value: &Value, options: Kwargs, max_bytes: usize) -> Result<String, Error> {
+pub(crate) fn tojson(
+    state: &State,
+    value: &Value,
+    options: Kwargs,
+    max_bytes: usize,
+) -> Result<String, Error> {
     let indent: Option<usize> = options.get("indent")?;
     let separators: Option<Value> = options.get("separators")?;
     let separators = separators
@@ -38,8 +43,12 @@ pub(crate) fn tojson(state: &State, value: &Value, options: Kwargs, max_bytes: u
         ensure_ascii: options.get::<Option<bool>>("ensure_ascii")?.unwrap_or(false),
     };
     options.assert_all_used()?;
-    let mut writer =
-        Writer { style: &style, charge: &|bytes| charge(state, bytes), text: String::new(), max_bytes };
+    let mut writer = Writer {
+        style: &style,
+        charge: &|bytes| charge(state, bytes),
+        text: String::new(),
+        max_bytes,
+    };
     writer.dump(value, 0)?;
     Ok(writer.text)
 }

@@ -10,9 +10,9 @@ use serde_json::Value;
 
 use super::key::result_key;
 use crate::cli::identity::identity;
-use crate::cli::prompt::{read_text, refuse_far_too_long};
+use crate::cli::prompt_file::PromptFile;
 use crate::cli::run_flags::RunFlags;
-use crate::conversation::{ChatCodec, ChatMessage, Conversation};
+use crate::conversation::{ChatCodec, ChatMessage, Conversation, Limits};
 use crate::scheduler::Request;
 use crate::{Decoder, Error, Model};
 
@@ -69,7 +69,7 @@ pub(super) fn line_error(path: &Path, line: usize, cause: impl std::fmt::Display
 
 /// Each line that is not blank.
 pub(super) fn read(path: &Path) -> Result<Vec<Line>, Error> {
-    let text = read_text(path)?;
+    let text = PromptFile::open(path)?.collect::<Result<String, _>>()?;
     let lines = (1..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty());
     let parse = |(number, text): (usize, &str)| {
         // A list would be taken for the fields in their order.
@@ -127,13 +127,9 @@ pub(super) fn encode(
         sampling = line.top_p.map_or(sampling, |it| sampling.top_p(it));
         sampling = line.seed.map_or(sampling, |it| sampling.seed(it));
         let max_tokens = line.max_tokens.or(args.answer.max_tokens).unwrap_or(usize::MAX);
-        if let Some(codec) = &codec {
-            let context = model.description().max_positions;
-            let checked = refuse_far_too_long(codec.tokenizer(), &line.user_text(), context);
-            checked.map_err(|error| line_error(path, number, error))?;
-        }
+        let limits = Limits { tokens: model.description().max_positions, ..Limits::NONE };
         let (prompt, is_chat) = line
-            .prompt(codec.as_ref(), args.prompt.raw)
+            .prompt(codec.as_ref(), args.prompt.raw, limits)
             .map_err(|error| line_error(path, number, error))?;
 
         let stop_tokens = if args.ignore_eos { Vec::new() } else { stop_tokens.clone() };
@@ -149,25 +145,23 @@ pub(super) fn encode(
 }
 
 impl Fields {
-    /// The text that every template keeps. Some leave out the assistant's reasoning, or results of
-    /// tools.
-    fn user_text(&self) -> String {
-        let asked = self.messages.iter().flatten().filter(|turn| turn.role == "user");
-        self.prompt.iter().chain(asked.map(|turn| &turn.content)).map(String::as_str).collect()
-    }
-
     /// The tokens, and whether they came through the chat template.
-    fn prompt(self, codec: Option<&ChatCodec>, is_raw: bool) -> Result<(Vec<u32>, bool), Error> {
+    fn prompt(
+        self,
+        codec: Option<&ChatCodec>,
+        is_raw: bool,
+        limits: Limits,
+    ) -> Result<(Vec<u32>, bool), Error> {
         let is_raw = |codec: &ChatCodec| self.raw.unwrap_or(is_raw) || !codec.has_chat_template();
         let (messages, codec) = match (self.tokens, self.prompt, self.messages, codec) {
             (Some(tokens), None, None, _) => return Ok((tokens, false)),
             (None, Some(text), None, Some(codec)) if is_raw(codec) => {
-                return Ok((codec.encode_raw(&text)?, false));
+                return Ok((codec.encode_raw(&text, limits)?, false));
             }
             (None, Some(text), None, Some(codec)) => (vec![ChatMessage::new("user", text)], codec),
             (None, None, Some(messages), Some(codec)) => (messages, codec),
             _ => return Err(Error::usage("give exactly one of prompt, messages and tokens")),
         };
-        Ok((codec.encode(&Conversation { messages, ..Conversation::default() })?.0, true))
+        Ok((codec.encode(&Conversation { messages, ..Conversation::default() }, limits)?.0, true))
     }
 }

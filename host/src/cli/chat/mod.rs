@@ -70,7 +70,14 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
     let options = args.turn.options(&args.model)?;
     let share = TextShare::for_context(options.context);
     let room = text_room(options.memory)?;
-    let saved = cache.as_ref().map(|cache| cache.open(room, share)).transpose()?.flatten();
+    let cache = cache.map(|cache| cache.within(room));
+    let saved = cache.as_ref().map(PromptCache::open).transpose()?.flatten();
+    if let Some((path, saved)) = args.prompt_cache.as_ref().zip(saved.as_ref())
+        && !share.can_resume(saved.messages())
+    {
+        let cause = "its conversation is too long for this context\nraise --context";
+        return Err(Error::file("use", path)(std::io::Error::other(cause)));
+    }
 
     let mut session = model.load(&Options { reserved_bytes: share.reserved_bytes(), ..options })?;
     note(format_args!("{}: {}, context {}", model.name(), session.residency(), session.context()));

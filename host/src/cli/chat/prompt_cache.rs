@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 use crate::cli::console::note;
 use crate::cli::identity::identity;
 use crate::cli::output::OutputFile;
-use crate::conversation::ChatMessage;
+use crate::conversation::{ChatMessage, parsed_bytes};
 use crate::scheduler::SequenceSlot;
 use crate::{Error, KvType, Model, Session};
 
@@ -48,6 +48,8 @@ pub(crate) struct PromptCache<'a> {
     path: &'a Path,
     model: &'a Model,
     identity: String,
+    /// The heap that reading the header may take.
+    room: usize,
 }
 
 /// A cache of the right model, read up to its pages.
@@ -106,7 +108,11 @@ impl<'a> PromptCache<'a> {
             )));
         }
         OutputFile::create(FLAG, path, model)?;
-        Ok(Self { path, model, identity: identity(model)? })
+        Ok(Self { path, model, identity: identity(model)?, room: usize::MAX })
+    }
+
+    pub fn within(self, room: usize) -> Self {
+        Self { room, ..self }
     }
 
     /// `None` if there is no file yet, or an empty one.
@@ -124,9 +130,16 @@ impl<'a> PromptCache<'a> {
                 return Err(refusal("it is not a prompt cache of this version"));
             }
             let length = u64::from_le_bytes(reader.read(8)?.try_into().unwrap_or_default());
-            let header =
-                (length <= MAX_HEADER_BYTES).then(|| reader.read(length as usize)).transpose()?;
-            let header = header.and_then(|header| serde_json::from_slice::<Header>(&header).ok());
+            let too_large = || refusal("its conversation does not fit in --memory");
+            let header = match length {
+                ..=MAX_HEADER_BYTES if length as usize > self.room / 4 => return Err(too_large()),
+                ..=MAX_HEADER_BYTES => reader.read(length as usize)?,
+                _ => return Err(refusal("it is damaged")),
+            };
+            if header.capacity() + parsed_bytes(&header) > self.room {
+                return Err(too_large());
+            }
+            let header = serde_json::from_slice::<Header>(&header).ok();
             let header = header.ok_or_else(|| refusal("it is damaged"))?;
             if header.identity != self.identity {
                 return Err(refusal(format_args!(
@@ -178,6 +191,10 @@ impl<'a> PromptCache<'a> {
 }
 
 impl Saved<'_> {
+    pub fn messages(&self) -> &[ChatMessage] {
+        &self.header.messages
+    }
+
     /// Loads the KV cache and recurrent state into the session, and returns the messages.
     pub fn restore(self, session: &mut Session) -> Result<Vec<ChatMessage>, Error> {
         let Self { path, header, mut reader } = self;

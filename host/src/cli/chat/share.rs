@@ -41,6 +41,11 @@ impl TextShare {
         held_bytes(messages) <= self.bytes / 2
     }
 
+    /// Whether a saved history, which ends with an answer, fits at all.
+    pub fn can_resume(self, messages: &[ChatMessage]) -> bool {
+        held_bytes(messages) <= self.bytes / 4 * 3
+    }
+
     /// For encoding `messages` into at most `tokens`.
     pub fn limits(self, messages: &[ChatMessage], tokens: usize) -> Limits {
         Limits { tokens, bytes: self.bytes.saturating_sub(held_bytes(messages)) }

@@ -84,8 +84,8 @@ fn a_bad_line_is_named_and_no_other_file_is_written_to() {
     let long_message = format!(r#"{{"messages": [{{"role": "user", "content": "{long}"}}]}}"#);
     let deep = format!(r#"{{"id": {}"#, "[".repeat(1000));
     for (line, cause) in [
-        (long_prompt.as_str(), "first 65536 bytes"),
-        (long_message.as_str(), "first 65536 bytes"),
+        (long_prompt.as_str(), "do not fit in a context"),
+        (long_message.as_str(), "do not fit in a context"),
         (deep.as_str(), "recursion limit"),
         (r#"{"prompt": "a", "max_token": 3}"#, "max_token"),
         (r#"{"prompt": "a", "tokens": [1]}"#, "exactly one"),

@@ -99,7 +99,7 @@ fn a_prompt_that_is_far_too_long_is_refused_from_its_start() {
     let path = folder.path().join("prompt.txt");
     let run = |flag| forebay("run", folder.path(), &format!("{FLAGS} {flag}")).arg(&path).output();
     fs::write(&path, "x ".repeat(4 << 20)).unwrap();
-    assert_refused(&run("--prompt-file").unwrap(), 2, &["first 65536 bytes", "context of 30000"]);
+    assert_refused(&run("--prompt-file").unwrap(), 2, &["do not fit", "context of 30000"]);
     fs::File::create(&path).unwrap().set_len(1 << 32).unwrap();
     for flag in ["--prompt-file", "--batch"] {
         assert_refused(&run(flag).unwrap(), 1, &["prompt.txt", "longer than"]);

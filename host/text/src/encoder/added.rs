@@ -78,7 +78,8 @@ impl Stage for Search<'_> {
             {
                 continue;
             }
-            let start = if lstrip { before.trim_end().len().max(self.passed) } else { before.len() };
+            let start =
+                if lstrip { before.trim_end().len().max(self.passed) } else { before.len() };
             let end = text.len() - rest.len();
             next.push(text.get(self.passed..start).unwrap_or_default(), true)?;
             if start < end {

@@ -18,7 +18,9 @@ const MAX_NFA_BYTES: usize = 4 << 20;
 
 /// What is at the start of a text.
 pub(super) enum Found {
-    Match { bytes: usize },
+    Match {
+        bytes: usize,
+    },
     Nothing,
     /// It depends on what follows the text.
     Undecided,
@@ -76,9 +78,8 @@ impl Searcher<'_> {
         let cache = self.cache.get_or_insert_with(|| dfa.create_cache());
         let anchored = start::Config::new().anchored(Anchored::Yes);
         let mut state = dfa.start_state(cache, &anchored).expect("no pattern looks behind");
-        let is_space = |cache: &Cache, state: LazyStateID| {
-            dfa.match_pattern(cache, state, 0).as_usize() == 1
-        };
+        let is_space =
+            |cache: &Cache, state: LazyStateID| dfa.match_pattern(cache, state, 0).as_usize() == 1;
         // A state tells of a match one byte after its end.
         let mut last_match = None;
         for (at, &byte) in text.as_bytes().iter().enumerate() {

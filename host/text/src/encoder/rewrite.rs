@@ -35,7 +35,12 @@ impl NormalForm {
         canonical_combining_class(character) == 0 && self.surely_holds(once(character))
     }
 
-    fn pass(self, text: &str, ends: bool, next: &mut Pipeline<'_, '_, '_>) -> Result<(), TextError> {
+    fn pass(
+        self,
+        text: &str,
+        ends: bool,
+        next: &mut Pipeline<'_, '_, '_>,
+    ) -> Result<(), TextError> {
         let bytes = text.len().saturating_mul(NORMALIZING_BYTES_PER_BYTE);
         next.words.meter.charge(bytes, "a run of combining marks")?;
         let characters = match self {

@@ -31,7 +31,10 @@ impl Split {
         }
     }
 
-    fn with<'a>(&'a self, match_start: impl FnMut(&str, bool) -> Found + 'a) -> Box<dyn Stage + 'a> {
+    fn with<'a>(
+        &'a self,
+        match_start: impl FnMut(&str, bool) -> Found + 'a,
+    ) -> Box<dyn Stage + 'a> {
         Box::new(Splitter { split: self, match_start, open: None })
     }
 

@@ -12,6 +12,8 @@ use std::path::{Path, PathBuf};
 use forebay_checkpoint::{Checkpoint, GgufMetadata};
 
 pub(crate) use self::pre_tokenizers::GPT2 as GPT2_PATTERN;
+#[cfg(test)]
+pub(crate) use self::pre_tokenizers::PreTokenizerKind;
 use crate::error::TextError;
 use crate::spec::TokenizerSpec;
 

@@ -8,7 +8,8 @@ use tokenizers::pre_tokenizers::sequence::Sequence;
 use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
 use tokenizers::{PreTokenizerWrapper, SplitDelimiterBehavior};
 
-pub(crate) const GPT2: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
+pub(crate) const GPT2: &str =
+    r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
 const DIGIT: &str = r"\p{N}";
 const THREE_DIGITS: &str = r"\p{N}{1,3}";
 const CONTRACTION: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)";
@@ -17,7 +18,7 @@ const WORD_START: &str = r"[^\r\n\p{L}\p{N}]?";
 
 pub(super) const KIMI: &str = "kimi-k2";
 
-pub(super) struct PreTokenizerKind {
+pub(crate) struct PreTokenizerKind {
     /// Each splits what the one before it left.
     patterns: Vec<String>,
     /// Whether text is normalised to Unicode NFC first.
