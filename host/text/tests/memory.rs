@@ -130,7 +130,7 @@ fn many_messages_are_rendered_or_refused_within_the_room() {
     let each = "{{ '<' + m.role + '>' }}{% for i in range(20) %}{% endfor %}{{ m.content | trim }}";
     let tokenizer =
         load("sentencepiece", &format!("{{% for m in messages %}}{each}{{% endfor %}}"));
-    let encode = |count, bytes| {
+    let encode = |count: usize, bytes: usize| {
         let messages = vec![Message::user("a ".repeat(bytes / 2)); count];
         let limits = Limits { bytes: 1 << 20, ..Limits::NONE };
         within(limits, |limits| tokenizer.encode_chat_within(&messages, limits)).map(drop)
