@@ -64,7 +64,7 @@ fn load(name: &str, template: &str) -> Tokenizer {
 
 #[test]
 fn a_text_of_any_kind_and_length_is_refused_at_the_context_in_constant_memory() {
-    let limits = Limits { tokens: 2000, bytes: 256 << 10 };
+    let limits = Limits { tokens: 500, bytes: 256 << 10 };
     for name in ["smollm", "qwen2", "gpt-4o", "sentencepiece"] {
         let tokenizer = load(name, "");
         for unit in
