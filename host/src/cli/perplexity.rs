@@ -11,7 +11,7 @@ use serde_json::json;
 
 use super::console::{note, print, print_json};
 use super::flags::ModelFlags;
-use super::prompt::token_id;
+use super::prompt::{as_usage, token_id};
 use super::prompt_file::PromptFile;
 use super::routing::{self, RoutingReport};
 use crate::scheduler::SequenceSlot;
@@ -56,7 +56,7 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
         let tokenizer = model.tokenizer()?;
         let bytes = text_room(args.model.options().memory)?;
         let limits = Limits { tokens: max.saturating_mul(length), bytes };
-        tokens = tokenizer.0.encode_stream(text, limits, Overflow::KeepStart)?;
+        tokens = tokenizer.0.encode_stream(text, limits, Overflow::KeepStart).map_err(as_usage)?;
         bos = tokenizer.encode("")?.first().copied();
     }
     if let Some(token) = tokens.iter().find(|&&token| token as usize >= model.vocabulary_size()) {

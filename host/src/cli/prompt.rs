@@ -87,10 +87,11 @@ impl PromptFlags {
         let mut decoder = tokenizer.vocabulary().continuing_decoder();
         match text {
             Some(text) if self.raw || !tokenizer.has_chat_template() => {
-                prompt.tokens = tokenizer.0.encode_stream(text, limits, Overflow::Refuse)?;
+                prompt.tokens =
+                    tokenizer.0.encode_stream(text, limits, Overflow::Refuse).map_err(as_usage)?;
             }
             Some(text) => {
-                prompt.tokens = encode_message(&tokenizer, text, limits)?;
+                prompt.tokens = encode_message(&tokenizer, text, limits).map_err(as_usage)?;
                 decoder = tokenizer.vocabulary().decoder();
             }
             None => {}
@@ -98,6 +99,12 @@ impl PromptFlags {
         prompt.stop_tokens.extend(tokenizer.0.stop_tokens());
         Ok(Prompt { decoder: Some(decoder), ..prompt })
     }
+}
+
+/// The status for "does not fit" comes with a budget that would do, and text that was refused half
+/// way cannot name one.
+pub(super) fn as_usage(error: Error) -> Error {
+    if error.kind() == ErrorKind::DoesNotFit { Error::usage(error.to_string()) } else { error }
 }
 
 /// A template needs the whole text. If that does not fit in memory, its start may show that no

@@ -14,7 +14,7 @@ use super::completion::{Completion, ParseRequest, Prompt, ResponseWriter};
 use super::json_cost;
 use super::shared::Server;
 use super::transport::Upload;
-use crate::conversation::{ChatCodec, ReplyParser};
+use crate::conversation::{ChatCodec, Limits, ReplyParser, encoding_bytes};
 use crate::scheduler::{ModelLimits, Request};
 
 /// After a request that needed more, the heap's free pages go back to the system.
@@ -61,28 +61,30 @@ impl Parser {
         body: Upload,
         tree_bytes: u64,
     ) -> Result<Prepared, ApiError> {
-        let _room = self.reserve(tree_bytes + self.encoding_bytes(body.bytes().len()))?;
+        let limits = Limits { tokens: usize::MAX, bytes: encoding_bytes(body.bytes().len()) };
+        let _room = self.reserve(tree_bytes + limits.bytes as u64)?;
         let (completion, writer) = parse(body.bytes(), &self.server.settings)?;
         drop(body);
         let Completion { prompt, sampling, max_tokens, ignores_eos, stops } = completion;
-        let (prompt, reply) = self.encode(prompt).map_err(ApiError::refused)?;
+        let (prompt, reply) = self.encode(prompt, limits).map_err(ApiError::refused)?;
         let stop_tokens = if ignores_eos { Vec::new() } else { self.codec.stop_tokens.clone() };
         let request = Request { prompt, sampling, stop_tokens, max_tokens };
         request.check(self.limits).map_err(ApiError::refused)?;
         Ok(Prepared { request, reply: reply.stop_at(stops), writer })
     }
 
-    fn encode(&self, prompt: Prompt) -> Result<(Vec<u32>, ReplyParser), crate::Error> {
+    fn encode(
+        &self,
+        prompt: Prompt,
+        limits: Limits,
+    ) -> Result<(Vec<u32>, ReplyParser), crate::Error> {
         match prompt {
-            Prompt::Chat(conversation) => self.codec.encode(&conversation),
-            Prompt::Text(text) => Ok((self.codec.encode_raw(&text)?, self.codec.raw_reply())),
+            Prompt::Chat(conversation) => self.codec.encode(&conversation, limits),
+            Prompt::Text(text) => {
+                Ok((self.codec.encode_raw(&text, limits)?, self.codec.raw_reply()))
+            }
             Prompt::Tokens(tokens) => Ok((tokens, self.codec.raw_reply())),
         }
-    }
-
-    /// What the template and the tokenizer take for a body of this size.
-    fn encoding_bytes(&self, body_bytes: usize) -> u64 {
-        32 * body_bytes as u64
     }
 
     /// 413 for a request that an idle server could not take either, and otherwise 429.
