@@ -32,8 +32,8 @@ mod run_flags;
 mod selftest;
 mod serve;
 mod summary;
-mod ulimit;
 mod text_file;
+mod ulimit;
 mod update;
 
 use std::io;
