@@ -72,12 +72,19 @@ pub struct HeapShare {
     /// The most that [`live_bytes`] and the reservations may come to.
     ceiling: u64,
     reserved: AtomicUsize,
+    exempt: AtomicUsize,
 }
 
 impl HeapShare {
     /// A share of `bytes` on top of what is in use now.
     pub fn new(bytes: u64) -> Arc<Self> {
-        Arc::new(Self { ceiling: live_bytes().saturating_add(bytes), reserved: 0.into() })
+        let ceiling = live_bytes().saturating_add(bytes);
+        Arc::new(Self { ceiling, reserved: 0.into(), exempt: 0.into() })
+    }
+
+    /// Says how much of the heap's growth another part of the budget pays for at present.
+    pub fn set_exempt(&self, bytes: usize) {
+        self.exempt.store(bytes, Relaxed);
     }
 
     /// The bytes that are neither in use nor reserved.
@@ -104,7 +111,8 @@ impl HeapShare {
     }
 
     fn room_beside(&self, reserved: usize) -> u64 {
-        self.ceiling.saturating_sub(live_bytes() + reserved as u64)
+        let ceiling = self.ceiling.saturating_add(self.exempt.load(Relaxed) as u64);
+        ceiling.saturating_sub(live_bytes() + reserved as u64)
     }
 }
 

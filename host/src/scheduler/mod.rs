@@ -134,7 +134,15 @@ impl Scheduler {
     /// state are kept, so it goes on as if it had never stopped.
     pub fn preempt(&mut self, slot: SequenceSlot) -> Preempted {
         self.idle.push(slot);
-        Preempted(self.running.remove(self.index(slot)))
+        let running = self.running.remove(self.index(slot));
+        // Another request may overwrite the sequences, and the budget has an index for each slot.
+        Preempted(Running {
+            in_target: KnownPrefix::default(),
+            in_draft: KnownPrefix::default(),
+            ngrams: self.proposer.ngram_index(),
+            node: None,
+            ..running
+        })
     }
 
     /// Computes again only what the prefix cache has lost meanwhile. There must be room.
@@ -142,7 +150,7 @@ impl Scheduler {
         let PrefixMatch { slot, prefix_source, .. } =
             prefix_cache::choose(engine, &self.idle, &self.running, &running.tokens);
         self.idle.retain(|&idle| idle != slot);
-        self.running.push(Running { slot, prefix_source, node: None, ..running });
+        self.running.push(Running { slot, prefix_source, ..running });
         slot
     }
 
@@ -156,6 +164,11 @@ impl Scheduler {
             engine.roll_back(slot.draft_sequence(), 0);
         }
         true
+    }
+
+    /// The heap of the requests' n-gram indexes, which the plan pays for.
+    pub fn ngram_index_bytes(&self) -> usize {
+        self.running.iter().map(|running| running.ngrams.heap_bytes()).sum()
     }
 
     /// Releases every request, and zeroes the timing.

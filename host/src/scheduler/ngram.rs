@@ -60,6 +60,10 @@ impl NgramIndex {
         Self { capacity, heads: Vec::new(), earlier: Vec::new() }
     }
 
+    pub fn heap_bytes(&self) -> usize {
+        size_of::<u32>() * (self.heads.capacity() + self.earlier.capacity())
+    }
+
     /// The latest of the longest matches among the places that it tries.
     pub fn find(&mut self, tokens: &[u32]) -> Option<NgramMatch> {
         let mut best = NgramMatch { next: 0, length: 0 };
@@ -139,7 +143,7 @@ mod tests {
             let tokens = [&text, &text[start..start + 3]].concat();
             assert_eq!(index.find(&tokens), Some(NgramMatch { next: start + 3, length: 3 }));
         }
-        let bytes = 4 * (index.heads.capacity() + index.earlier.capacity()) as u64;
+        let bytes = index.heap_bytes() as u64;
         assert!(bytes <= OptionalCapacity::NGRAM_INDEX_BYTES * (CONTEXT - scanned) as u64);
     }
 

@@ -147,6 +147,34 @@ fn requests_that_join_and_leave_give_the_bits_that_they_give_alone() {
 }
 
 #[test]
+fn a_preempted_request_keeps_its_bits_when_others_take_its_slot() {
+    let requests = [request(1, 9, Sampling::default().temperature(1.0).seed(5)), greedy(2, 30)];
+    for model in FAMILIES.map(model) {
+        let expected = alone(&model, &requests);
+        let mut session = load(&model, &resident().draft(model.clone()));
+        let mut slot = session.scheduler.admit(&session.engine, requests[0].clone()).unwrap();
+        let mut answer = Answer::new();
+        for step in 0.. {
+            let Session { engine, scheduler, .. } = &mut session;
+            scheduler.step(engine).unwrap();
+            while let Some(token) = scheduler.next_token(engine, slot).unwrap() {
+                answer.push((token, bytemuck::cast_slice(scheduler.logits()).to_vec()));
+            }
+            if scheduler.finish(slot).is_some() {
+                assert!(step > 1);
+                break;
+            }
+            let preempted = scheduler.preempt(slot);
+            if step == 1 {
+                assert!(batched(&mut session, &requests[1..]) == expected[1..], "{model:?}");
+            }
+            slot = session.scheduler.resume(&session.engine, preempted);
+        }
+        assert!(answer == expected[0], "{model:?}");
+    }
+}
+
+#[test]
 fn a_cached_prefix_is_not_computed_again() {
     let first = greedy(1, 60);
     let mut second = first.clone();

@@ -68,6 +68,7 @@ impl Answer {
         }
         let finish = scheduler.finish(slot);
         if finish.is_none() && !self.reply.is_stopped() {
+            server.heap.set_exempt(scheduler.ngram_index_bytes());
             if self.has_room(server) {
                 return Ok(None);
             }

@@ -138,6 +138,7 @@ impl EngineLoop<'_> {
     /// that together could not fill a quarter of the share are never evicted.
     fn shrink_prefix_cache(&self, Session { engine, scheduler, budget, .. }: &mut Session) {
         let Server { heap, settings, .. } = self.server;
+        heap.set_exempt(scheduler.ngram_index_bytes());
         let quarter = settings.heap_bytes() / 4;
         let min_tokens = 1 + (quarter / u64::from(budget.sequences)) as usize / TOKEN_BYTES;
         let is_short = || heap.unused() < 2 * quarter && !heap.has_reservations();
