@@ -41,6 +41,13 @@ fn llama_with(file: &str, bytes: &[u8]) -> tempfile::TempDir {
     folder
 }
 
+/// The bytes of the JSON value that `text` starts with.
+fn json_length(text: &[u8]) -> Option<u64> {
+    let mut values =
+        serde_json::Deserializer::from_slice(text).into_iter::<serde::de::IgnoredAny>();
+    values.next()?.ok().map(|_| values.byte_offset() as u64)
+}
+
 fn small_budget() -> forebay::Options {
     forebay::Options::default().memory(64 << 20).cores(1).context(256)
 }

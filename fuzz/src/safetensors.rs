@@ -3,9 +3,8 @@
 use std::fs::{self, File};
 
 use forebay::{Model, Sampling};
-use serde::de::IgnoredAny;
 
-use crate::{accepted, llama_with, small_budget};
+use crate::{accepted, json_length, llama_with, small_budget};
 
 const WEIGHTS: &str = "model.safetensors";
 /// The size of the fixture's tensors.
@@ -18,9 +17,7 @@ pub fn safetensors(input: &[u8]) -> bool {
     accepted(Model::open(folder.path()));
 
     let text = input.get(8..).unwrap_or_default();
-    let mut values = serde_json::Deserializer::from_slice(text).into_iter::<IgnoredAny>();
-    let Some(Ok(_)) = values.next() else { return false };
-    let length = values.byte_offset() as u64;
+    let Some(length) = json_length(text) else { return false };
     let path = folder.path().join(WEIGHTS);
     fs::write(&path, [&length.to_le_bytes(), &text[..length as usize]].concat()).unwrap();
     File::options().write(true).open(path).unwrap().set_len(8 + length + DATA_BYTES).unwrap();

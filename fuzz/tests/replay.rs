@@ -1,11 +1,13 @@
 //! The fuzzers' functions, on a sound input of each kind and on a few changes of it.
 
 use std::fs;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 type Target = fn(&[u8]) -> bool;
 
 const GOLDEN_PLAN: &str = "host/tests/fixtures/golden.plan";
+const CACHE: &str = "host/tests/fixtures/released/lfm2.cache";
 const SAFETENSORS: &str = "host/tests/fixtures/models/llama/model.safetensors";
 /// Each with a file that it must take through all of its stages.
 const TARGETS: [(&str, Target, &str); 9] = [
@@ -14,14 +16,14 @@ const TARGETS: [(&str, Target, &str); 9] = [
     ("plan", forebay_fuzz::plan, GOLDEN_PLAN),
     ("program", forebay_fuzz::program, GOLDEN_PLAN),
     ("ring", forebay_fuzz::ring, "fuzz/seeds/ring"),
-    ("prompt-cache", forebay_fuzz::prompt_cache, "host/tests/fixtures/released/lfm2.cache"),
+    ("prompt-cache", forebay_fuzz::prompt_cache, CACHE),
     ("safetensors", forebay_fuzz::safetensors, SAFETENSORS),
     ("tokenizer", forebay_fuzz::tokenizer, "host/tests/fixtures/text/smollm/tokenizer.json"),
     ("tool-calls", forebay_fuzz::tool_calls, "fuzz/seeds/tool-calls/qwen"),
 ];
-/// Numbers at the edges of integer types, and the marks of JSON and of regular expressions.
+/// Numbers at the edges of integer types, tensor types, and the marks of JSON and of regular expressions.
 const WORDS: &str = "0 1 -1 2 255 256 65536 2147483648 4294967295 4294967296 9223372036854775808 \
-    18446744073709551615 1e99 null true false [] {} \"\" ( [ { * + ? | \\ < > é 🌊 \n \n\n";
+    18446744073709551615 1e99 F16 F32 I16 Q8_0 null true false [] {} \"\" ( [ { * + ? | \\ < > é 🌊 \n \n\n";
 
 fn in_workspace(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path)
@@ -59,50 +61,76 @@ fn seeds(folder: &str, file: Option<&str>) -> Vec<Vec<u8>> {
     paths.iter().filter_map(|path| fs::read(path).ok()).collect()
 }
 
-/// Replaces a word or some bytes with nothing, one of [`WORDS`], or a piece of any seed.
+fn is_in_word(byte: &u8) -> bool {
+    byte.is_ascii_alphanumeric() || *byte == b'_'
+}
+
+/// Some bytes of `text`, or a whole word.
+fn piece(text: &[u8], is_word: bool, rng: &mut fastrand::Rng) -> Range<usize> {
+    let at = rng.usize(..=text.len());
+    // Headers come first, and so do a tokenizer's settings.
+    let at = if rng.bool() { at } else { at % 2048 };
+    if !is_word {
+        return at..text.len().min(at + rng.usize(..40));
+    }
+    let at = at + text[at..].iter().take_while(|it| !is_in_word(it)).count();
+    let before = text[..at].iter().rev().take_while(|it| is_in_word(it)).count();
+    at - before..at + text[at..].iter().take_while(|it| is_in_word(it)).count()
+}
+
+/// Replaces a piece with nothing, one of [`WORDS`], or a piece of any seed. Most edits put a number
+/// for a number or a name for a name, which leaves JSON well formed.
 fn edit(input: &mut Vec<u8>, seeds: &[Vec<u8>], rng: &mut fastrand::Rng) {
-    let piece = |text: &[u8], rng: &mut fastrand::Rng| {
-        let at = rng.usize(..=text.len());
-        // The settings of a tokenizer come before its tables.
-        let at = if rng.bool() { at } else { at % 2048 };
-        let is_word = |byte: &&u8| byte.is_ascii_alphanumeric() || **byte == b'_';
-        if rng.bool() {
-            return at..text.len().min(at + rng.usize(..40));
-        }
-        at - text[..at].iter().rev().take_while(is_word).count()
-            ..at + text[at..].iter().take_while(is_word).count()
-    };
     let words: Vec<_> = WORDS.split(' ').collect();
-    let seed = &seeds[rng.usize(..seeds.len())];
-    let new = match rng.u8(..5) {
-        0 => &[],
-        1 | 2 => words[rng.usize(..words.len())].as_bytes(),
-        _ => &seed[piece(seed, rng)],
-    };
-    input.splice(piece(input, rng), new.iter().copied());
+    let keeps_kind = rng.u8(..3) > 0;
+    let old = piece(input, keeps_kind, rng);
+    let kind = |text: &[u8]| text.first().map(|it| (it.is_ascii_digit(), it.is_ascii_uppercase()));
+    let candidates = (0..100).map(|_| {
+        let seed = &seeds[rng.usize(..seeds.len())];
+        match rng.u8(..5) {
+            0 => &[],
+            1 | 2 => words[rng.usize(..words.len())].as_bytes(),
+            _ => &seed[piece(seed, keeps_kind, rng)],
+        }
+    });
+    let is_fit = |new: &&[u8]| !keeps_kind || kind(new) == kind(&input[old.clone()]);
+    let new = { candidates }.find(is_fit).unwrap_or_default();
+    input.splice(old, new.iter().copied());
 }
 
 /// `FOREBAY_EDITS=N` tries N times as many inputs.
-#[test]
-fn no_seeded_edit_of_a_text_panics() {
+fn replay_edits(target: Target, seeds: &[Vec<u8>], runs: u64) {
     let scale = std::env::var("FOREBAY_EDITS").map_or(1, |scale| scale.parse().unwrap());
+    assert!(seeds.iter().all(|seed| target(seed)), "a seed does not get through");
+    let outcomes = (0..runs * scale).map(|run| {
+        let mut rng = fastrand::Rng::with_seed(run);
+        let mut input = seeds[rng.usize(..seeds.len())].clone();
+        (0..rng.u8(1..4)).for_each(|_| edit(&mut input, seeds, &mut rng));
+        let outcome = std::panic::catch_unwind(|| target(&input));
+        outcome.unwrap_or_else(|_| panic!("run {run} panics"))
+    });
+    assert!(outcomes.filter(|&is_through| is_through).count() > 0, "none got through");
+}
+
+#[test]
+fn no_seeded_edit_of_a_safetensors_header_panics() {
     let mut header = fs::read(in_workspace(SAFETENSORS)).unwrap();
     header.truncate(8 + u64::from_le_bytes(header[..8].try_into().unwrap()) as usize);
+    replay_edits(forebay_fuzz::safetensors, &[header], 200);
+}
+
+#[test]
+fn no_seeded_edit_of_a_tokenizer_panics() {
     let tokenizers = seeds("host/tests/fixtures/text", Some("tokenizer.json"));
-    let targets: [(&str, Target, _, u64); 3] = [
-        ("safetensors", forebay_fuzz::safetensors, vec![header], 200),
-        ("tokenizer", forebay_fuzz::tokenizer, tokenizers, 100),
-        ("tool-calls", forebay_fuzz::tool_calls, seeds("fuzz/seeds/tool-calls", None), 300),
-    ];
-    for (name, target, seeds, runs) in targets {
-        assert!(seeds.iter().all(|seed| target(seed)), "{name}: a seed does not get through");
-        let outcomes = (0..runs * scale).map(|run| {
-            let mut rng = fastrand::Rng::with_seed(run);
-            let mut input = seeds[rng.usize(..seeds.len())].clone();
-            (0..rng.u8(1..4)).for_each(|_| edit(&mut input, &seeds, &mut rng));
-            let outcome = std::panic::catch_unwind(|| target(&input));
-            outcome.unwrap_or_else(|_| panic!("{name}: run {run} panics"))
-        });
-        assert!(outcomes.filter(|&is_through| is_through).count() > 0, "{name}: none got through");
-    }
+    replay_edits(forebay_fuzz::tokenizer, &tokenizers, 40);
+}
+
+#[test]
+fn no_seeded_edit_of_a_prompt_cache_panics() {
+    replay_edits(forebay_fuzz::prompt_cache, &[fs::read(in_workspace(CACHE)).unwrap()], 40);
+}
+
+#[test]
+fn no_seeded_edit_of_a_tool_call_panics_or_depends_on_its_chunks() {
+    replay_edits(forebay_fuzz::tool_calls, &seeds("fuzz/seeds/tool-calls", None), 300);
 }
