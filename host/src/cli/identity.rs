@@ -3,7 +3,7 @@
 //! It is stored in those files. It covers the checkpoint's fingerprint and the encoded graph, so a
 //! change to the order or the operands of a family's operations changes it too.
 
-use std::fmt::Write;
+use std::fmt::{self, Write};
 
 use forebay_shared::program::Op;
 use ring::digest::{Context, SHA256};
@@ -15,19 +15,37 @@ pub(super) fn identity(model: &Model) -> Result<String, Error> {
     let checkpoint = model.checkpoint().fingerprint(true)?;
     let graph = &model.description().graph;
     let ops: Vec<_> = graph.ops.iter().map(Op::encode).collect();
-    Ok(short_hash(&[
+    let mut hash = ShortHash::new();
+    for part in [
         &checkpoint.headers.to_le_bytes(),
         &checkpoint.weights.unwrap_or_default().to_le_bytes(),
         bytemuck::cast_slice(&ops),
         bytemuck::cast_slice(&graph.constants),
-    ]))
+    ] {
+        hash.0.update(part);
+    }
+    Ok(hash.finish())
 }
 
-/// 16 hexadecimal digits.
-pub(super) fn short_hash(parts: &[&[u8]]) -> String {
-    let mut sum = Context::new(&SHA256);
-    parts.iter().for_each(|part| sum.update(part));
-    let mut digits = String::new();
-    sum.finish().as_ref()[..8].iter().for_each(|byte| _ = write!(digits, "{byte:02x}"));
-    digits
+/// The start of the SHA-256 of the text that is written to it.
+pub(super) struct ShortHash(Context);
+
+impl ShortHash {
+    pub fn new() -> Self {
+        Self(Context::new(&SHA256))
+    }
+
+    /// 16 hexadecimal digits.
+    pub fn finish(self) -> String {
+        let mut digits = String::new();
+        self.0.finish().as_ref()[..8].iter().for_each(|byte| _ = write!(digits, "{byte:02x}"));
+        digits
+    }
+}
+
+impl Write for ShortHash {
+    fn write_str(&mut self, text: &str) -> fmt::Result {
+        self.0.update(text.as_bytes());
+        Ok(())
+    }
 }

@@ -4,20 +4,24 @@
 //! It is spelled out here, and follows no type's name, field order or `Debug` output.
 //! `docs/formats.md` describes it.
 
+use std::fmt::{self, Write};
+
 use crate::KvType;
-use crate::cli::identity::short_hash;
+use crate::cli::identity::ShortHash;
 use crate::sampler::Sampling;
 use crate::scheduler::Request;
 
 /// `model` is the model's [`identity`](crate::cli::identity::identity).
 pub(super) fn result_key(model: &str, kv_type: KvType, request: &Request) -> String {
     let cache = if kv_type == KvType::F16 { String::new() } else { format!(" kv_type={kv_type}") };
-    short_hash(&[model.as_bytes(), encode(request).as_bytes(), cache.as_bytes()])
+    let mut hash = ShortHash::new();
+    write!(hash, "{model}{}{cache}", encode(request)).expect("a hash takes any text");
+    hash.finish()
 }
 
 /// The patterns name every field, so that a new one does not compile until it is encoded. Append
 /// it as ` name=value`, and only when it is not the default: then every existing key stays valid.
-fn encode(request: &Request) -> String {
+fn encode(request: &Request) -> impl fmt::Display {
     let Request { prompt, sampling, stop_tokens, max_tokens } = request;
     let Sampling { temperature, top_k, top_p, seed } = *sampling;
     let prompt = list(prompt);
@@ -25,16 +29,24 @@ fn encode(request: &Request) -> String {
     let top_p = float(top_p);
     let seed = seed.map_or_else(|| "None".to_owned(), |seed| format!("Some({seed})"));
     let stop_tokens = list(stop_tokens);
-    format!(
-        "Job {{ prompt: {prompt}, sampling: Sampling {{ temperature: {temperature}, \
+    fmt::from_fn(move |f| {
+        write!(
+            f,
+            "Job {{ prompt: {prompt}, sampling: Sampling {{ temperature: {temperature}, \
          top_k: {top_k}, top_p: {top_p}, seed: {seed} }}, stop_tokens: {stop_tokens}, \
          max_tokens: {max_tokens} }}"
-    )
+        )
+    })
 }
 
-fn list(tokens: &[u32]) -> String {
-    let numbers: Vec<_> = tokens.iter().map(u32::to_string).collect();
-    format!("[{}]", numbers.join(", "))
+fn list(tokens: &[u32]) -> impl fmt::Display {
+    fmt::from_fn(move |f| {
+        f.write_char('[')?;
+        for (index, token) in tokens.iter().enumerate() {
+            write!(f, "{}{token}", if index == 0 { "" } else { ", " })?;
+        }
+        f.write_char(']')
+    })
 }
 
 /// The shortest digits that read back as `value`: `1.0`, `0.0001`, `1.5e-7`, `1e16`.

@@ -1,28 +1,67 @@
 //! `forebay run --batch`: offline inference over a file of prompts, with continuous batching. An
 //! interrupted batch resumes from its results.
+//!
+//! Its memory does not grow with its length: only the requests that run are held, and the rest wait
+//! in a [`queue`] on a disk.
 
 mod input;
 mod key;
+mod queue;
 mod results;
+mod sort;
+mod spool;
 
-use std::path::Path;
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
+use std::{env, io};
 
+use forebay_checkpoint::folder_of;
 use forebay_driver::engine::Machines;
 use forebay_os::signals;
 use serde_json::json;
 
-use self::input::{Batch, Entry};
+use self::input::{Defaults, Lines, line_error};
+use self::queue::{Entry, Queue};
 use self::results::{ResultLine, Results};
-use super::console::{note, print_json};
+use super::console::{note, note_error};
+use super::json_object::JsonObject;
 use super::progress::Progress;
+use super::run::decoded;
 use super::run_flags::RunFlags;
 use super::summary::{Summary, finish_name};
-use crate::scheduler::SequenceSlot;
+use crate::scheduler::{Scheduler, SequenceSlot};
 use crate::session::preference;
-use crate::{Error, Options, Session};
+use crate::{Error, Finish, Options, Session};
 
 const DEFAULT_PARALLEL: u32 = 8;
+/// A running request's own fields, and the heap's overhead for its lists.
+const ENTRY_BYTES: u64 = 512;
+
+struct Batch<'a> {
+    path: &'a Path,
+    queue: Queue<'a>,
+    defaults: Defaults,
+}
+
+/// What became of a batch's requests.
+#[derive(Default)]
+struct Totals {
+    answered: usize,
+    failed: usize,
+    tokens: usize,
+    first_token: Option<Duration>,
+}
+
+/// An entry that the scheduler has admitted, and whose tokens it holds.
+struct Active {
+    slot: SequenceSlot,
+    line: usize,
+    id: String,
+    key: String,
+    is_chat: bool,
+}
 
 pub(super) fn run(args: &RunFlags, path: &Path, machines: Machines) -> Result<(), Error> {
     let output = match &args.batch.output {
@@ -37,137 +76,171 @@ pub(super) fn run(args: &RunFlags, path: &Path, machines: Machines) -> Result<()
             "--json leaves no room for the results on stdout\ngive --output FILE",
         ));
     }
-    let lines = input::read(path)?;
-    // The results' keys cover the graph, and so its routing.
     let caps = Options { machines: machines.count() as u32, ..args.model.options() };
+    let folders = spool_folders(&caps, &output);
+    let lines = Lines::read(path, &folders, args)?;
+    // The results' keys cover the graph, and so its routing.
     let model = preference::apply(&args.model.open()?, &caps)?;
-    let Batch { mut entries, longest_line_bytes } = input::encode(path, lines, args, &model)?;
-    let total = entries.len();
-    let mut results = Results::open(&output, &mut entries)?;
-    let mut report = json!({"output": output.to_string_lossy(), "prompts": total, "answered": 0, "skipped": total - entries.len()});
-    if entries.len() < total {
-        note(format_args!(
-            "{} has {} of {total} results already",
-            output.display(),
-            total - entries.len()
-        ));
+    let (mut queue, defaults) = lines.encode(args, &model)?;
+    let mut results = Results::open(&output, &mut queue)?;
+    let total = queue.total;
+    let skipped = total - queue.len;
+    if skipped > 0 {
+        note(format_args!("{} has {skipped} of {total} results already", output.display()));
     }
 
-    if !entries.is_empty() {
-        let options =
-            args.speculation.apply(options(args, &entries).vocabulary_only(longest_line_bytes))?;
+    let batch = Batch { path, queue, defaults };
+    let mut report = JsonObject::default();
+    let mut totals = Totals::default();
+    if skipped < total {
+        let options = args.speculation.apply(batch.options(args)?.vocabulary_only(0))?;
         let _ = signals::catch_stop_requests();
         let mut session = Session::start(&model, &options, machines)?;
-        for entry in &entries {
-            entry
-                .request
-                .check(session.scheduler.limits())
-                .map_err(|error| input::line_error(path, entry.line, error))?;
-        }
+        batch.check(&session.scheduler)?;
         if args.warm_up {
             super::engine::note_unused_gpu(&session);
             session.warm_up()?;
         }
-        let answered = entries.len();
         let started = Instant::now();
-        let Generated { tokens, first_token } = answer_all(&mut session, entries, &mut results)
-            .inspect_err(|_| results.note_how_to_resume())?;
+        let answered = batch.answer_all(&mut session, &mut results);
+        totals = answered.inspect_err(|_| results.note_how_to_resume())?;
 
+        let Totals { answered, tokens, first_token, .. } = totals;
         let speed = tokens as f64 / started.elapsed().as_secs_f64();
-        let summary = Summary::new(&mut session, &options, first_token);
+        let summary = Summary::new(&mut session, &options, first_token.unwrap_or_default());
         note(format_args!(
             "{summary}\n  batch   {answered} answers of {tokens} tokens in all, at {speed:.1} tokens/s, in {}",
             output.display()
         ));
-        let mut whole = summary.json();
-        let totals =
-            json!({"answered": answered, "generated_tokens": tokens, "tokens_per_second": speed});
-        for (key, value) in
-            [&report, &totals].into_iter().filter_map(|part| part.as_object()).flatten()
-        {
-            whole[key] = value.clone();
-        }
-        report = whole;
+        report.extend(summary.json());
+        report.extend(json!({"generated_tokens": tokens, "tokens_per_second": speed}));
     }
-    if args.model.json { print_json(&report) } else { Ok(()) }
+    let Totals { answered, failed, .. } = totals;
+    if args.model.json {
+        report.set("output", output.to_string_lossy());
+        report.extend(
+            json!({"prompts": total, "answered": answered, "skipped": skipped, "failed": failed}),
+        );
+        report.print()?;
+    }
+    if failed > 0 {
+        return Err(Error::file("finish", path)(io::Error::other(format!(
+            "{failed} of its {total} prompts failed, and the others have their results\nthe errors above name the lines"
+        ))));
+    }
+    Ok(())
 }
 
-/// With memory for these entries, and no more.
-fn options(args: &RunFlags, entries: &[Entry]) -> Options {
-    let sequences = (args.batch.parallel.unwrap_or(DEFAULT_PARALLEL) as usize).min(entries.len());
-    let mut prompts: Vec<_> = entries.iter().map(|entry| entry.request.prompt.len()).collect();
-    prompts.sort_unstable();
-    let longest = entries
-        .iter()
-        .map(|entry| entry.request.prompt.len().saturating_add(entry.request.max_tokens));
-    Options {
-        sequences: sequences as u32,
-        longest_sequence: longest.max().and_then(|tokens| tokens.try_into().ok()),
-        reserved_bytes: entries.iter().map(Entry::bytes).sum(),
-        caches_prefixes: true,
-        ..args.model.options_for(prompts.iter().rev().take(sequences).sum(), None)
+/// Where the KV cache would spill or, where that is RAM, beside the results.
+fn spool_folders(options: &Options, output: &Path) -> Vec<PathBuf> {
+    match &options.spill_dir {
+        Some(chosen) => vec![chosen.clone()],
+        None => vec![env::temp_dir(), "/var/tmp".into(), folder_of(output).into()],
     }
 }
 
-/// The totals of a batch.
-struct Generated {
-    tokens: usize,
-    first_token: Duration,
-}
+impl Batch<'_> {
+    fn waiting(&self) -> Result<impl Iterator<Item = Result<Entry, Error>>, Error> {
+        let unreadable = |error| Error::file("use", self.path)(error);
+        Ok(self.queue.waiting().map_err(unreadable)?.map(move |entry| entry.map_err(unreadable)))
+    }
 
-/// An entry that the scheduler has admitted, with its answer so far.
-struct Active {
-    slot: SequenceSlot,
-    entry: Entry,
-    tokens: Vec<u32>,
-}
-
-fn answer_all(
-    session: &mut Session,
-    entries: Vec<Entry>,
-    results: &mut Results,
-) -> Result<Generated, Error> {
-    let Session { engine, scheduler, .. } = session;
-    let total = entries.len();
-    let mut waiting = entries.into_iter();
-    let mut running = Vec::<Active>::new();
-    let mut progress = Progress::new();
-    let mut generated = 0;
-    let mut first_token = None;
-    let started = Instant::now();
-    while waiting.len() + running.len() > 0 {
-        progress.batch(total - waiting.len() - running.len(), total);
-        while scheduler.has_room()
-            && let Some(entry) = waiting.next()
-        {
-            let slot = scheduler.admit(engine, entry.request.clone())?;
-            running.push(Active { slot, entry, tokens: Vec::new() });
+    /// With memory for the longest entries to run together, and no more.
+    fn options(&self, args: &RunFlags) -> Result<Options, Error> {
+        let parallel = args.batch.parallel.unwrap_or(DEFAULT_PARALLEL);
+        let sequences = self.queue.len.min(parallel as usize);
+        let mut longest_prompts = BinaryHeap::new();
+        let mut longest_sequence = 0;
+        let mut longest_id = 0;
+        for entry in self.waiting()? {
+            let Entry { id, prompt, overrides, .. } = entry?;
+            let tokens = prompt.len();
+            longest_prompts.push(Reverse(tokens));
+            if longest_prompts.len() > sequences {
+                longest_prompts.pop();
+            }
+            let max_tokens = self.defaults.request(prompt, overrides).max_tokens;
+            longest_sequence = tokens.saturating_add(max_tokens).max(longest_sequence);
+            longest_id = id.len().max(longest_id);
         }
-        scheduler.step(engine)?;
-        for Active { slot, tokens, .. } in &mut running {
-            while let Some(token) = scheduler.next_token(engine, *slot)? {
-                first_token.get_or_insert_with(|| started.elapsed());
-                tokens.push(token);
+        let prompt_tokens: usize = longest_prompts.iter().map(|tokens| tokens.0).sum();
+        let running_bytes =
+            sequences as u64 * (ENTRY_BYTES + longest_id as u64) + 4 * prompt_tokens as u64;
+        Ok(Options {
+            sequences: sequences as u32,
+            longest_sequence: longest_sequence.try_into().ok(),
+            reserved_bytes: running_bytes + self.queue.buffered_bytes(),
+            caches_prefixes: true,
+            ..args.model.options_for(prompt_tokens, None)
+        })
+    }
+
+    /// Refuses the first line that does not suit the plan.
+    fn check(&self, scheduler: &Scheduler) -> Result<(), Error> {
+        self.waiting()?.try_for_each(|entry| {
+            let Entry { line, prompt, overrides, .. } = entry?;
+            let checked = self.defaults.request(prompt, overrides).check(scheduler.limits());
+            checked.map_err(|error| line_error(self.path, line, error))
+        })
+    }
+
+    /// A request that fails alone is named, gets no result, and does not stop the others.
+    fn answer_all(&self, session: &mut Session, results: &mut Results) -> Result<Totals, Error> {
+        let Session { engine, scheduler, .. } = session;
+        let mut waiting = self.waiting()?;
+        let mut running = Vec::<Active>::new();
+        let mut progress = Progress::new();
+        let mut totals = Totals::default();
+        let started = Instant::now();
+        while totals.answered + totals.failed < self.queue.len {
+            progress.batch(totals.answered + totals.failed, self.queue.len);
+            while scheduler.has_room()
+                && let Some(entry) = waiting.next()
+            {
+                let Entry { line, id, key, prompt, is_chat, overrides } = entry?;
+                let slot = scheduler.admit(engine, self.defaults.request(prompt, overrides))?;
+                running.push(Active { slot, line, id, key, is_chat });
+            }
+            scheduler.step(engine)?;
+            for &Active { slot, line, .. } in &running {
+                while let Some(token) = scheduler.next_token(engine, slot).transpose() {
+                    match token {
+                        Ok(_) => _ = totals.first_token.get_or_insert_with(|| started.elapsed()),
+                        Err(error) => note_error(line_error(self.path, line, error)),
+                    }
+                }
+            }
+            let ended: Vec<_> =
+                running.extract_if(.., |active| scheduler.finish(active.slot).is_some()).collect();
+            for active in ended {
+                if scheduler.finish(active.slot) == Some(Finish::Failed) {
+                    totals.failed += 1;
+                } else {
+                    self.write_result(&active, scheduler, results)?;
+                    totals.answered += 1;
+                    totals.tokens += scheduler.answer(active.slot).len();
+                }
+                scheduler.release(active.slot);
             }
         }
-        let finished: Vec<_> =
-            running.extract_if(.., |active| scheduler.finish(active.slot).is_some()).collect();
-        for Active { slot, entry, tokens } in finished {
-            let text = entry.decoder.map(|mut decoder| {
-                tokens.iter().map(|&token| decoder.push(token)).collect::<String>()
-                    + &decoder.finish()
-            });
-            generated += tokens.len();
-            results.add(&ResultLine {
-                key: entry.key,
-                id: entry.id,
-                text: text.unwrap_or_default(),
-                finish: finish_name(scheduler.finish(slot)),
-                prompt_tokens: entry.request.prompt,
-                tokens,
-            })?;
-            scheduler.release(slot);
-        }
+        Ok(totals)
     }
-    Ok(Generated { tokens: generated, first_token: first_token.unwrap_or_default() })
+
+    fn write_result(
+        &self,
+        Active { slot, id, key, is_chat, .. }: &Active,
+        scheduler: &Scheduler,
+        results: &mut Results,
+    ) -> Result<(), Error> {
+        let decoder = self.defaults.decoder(*is_chat);
+        let tokens = scheduler.answer(*slot);
+        results.add(&ResultLine {
+            key,
+            id,
+            text: decoded(decoder.as_ref(), tokens),
+            finish: finish_name(scheduler.finish(*slot)),
+            prompt_tokens: scheduler.prompt(*slot),
+            tokens,
+        })
+    }
 }

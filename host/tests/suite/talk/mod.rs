@@ -50,6 +50,25 @@ pub fn talker(name: &str) -> TempDir {
     folder
 }
 
+/// The token whose embedding is NaN in [`with_nan_token`].
+const NAN_TOKEN: usize = 99;
+
+/// A talker whose LM head never chooses [`NAN_TOKEN`], so that only a prompt with it gives NaN.
+fn with_nan_token(name: &str) -> TempDir {
+    let folder = talker(name);
+    configure(folder.path(), "tie_word_embeddings", false.into());
+    edit_tensors(folder.path(), |tensors| {
+        let mut embedding = tensors["model.embed_tokens.weight"].clone();
+        let row_bytes = embedding.bytes.len() / embedding.shape[0] as usize;
+        let row = NAN_TOKEN * row_bytes..(NAN_TOKEN + 1) * row_bytes;
+        let head = tensors.entry("lm_head.weight".into()).or_insert(embedding.clone());
+        head.bytes[row.clone()].fill(0);
+        embedding.bytes[row].fill(0xff);
+        tensors.insert("model.embed_tokens.weight".into(), embedding);
+    });
+    folder
+}
+
 /// A talker whose layers do nothing, and whose LM head maps each token to the script's next.
 fn scripted() -> TempDir {
     const HIDDEN_SIZE: usize = 64;

@@ -8,7 +8,7 @@ use nix::unistd::Pid;
 use serde_json::{Value, json};
 
 use super::client::{CHAT, KEY, Server, TEXT, events, joined, response, skip_to};
-use super::{CALL, FLAGS, scripted, talker};
+use super::{CALL, FLAGS, NAN_TOKEN, scripted, talker, with_nan_token};
 use crate::fixture::{self, forebay};
 use crate::survival::children_of;
 
@@ -112,6 +112,29 @@ fn a_disconnect_cancels_the_request_and_keeps_its_prefix_cached() {
         server.answer(TEXT, &request)["usage"]["prompt_tokens_details"]["cached_tokens"],
         39
     );
+}
+
+#[test]
+fn a_request_that_gives_nan_fails_alone() {
+    let model = with_nan_token("llama");
+    let server = Server::start(model.path(), "--parallel 2 --temperature 0");
+    let good = json!({"prompt": [5, 6, 7], "max_tokens": 8, "ignore_eos": true});
+    let text = |answer: &Value| answer["choices"][0]["text"].clone();
+    let expected = text(&server.answer(TEXT, &good));
+
+    // The board is stopped, so that the good request still runs when the other is sent.
+    let board = children_of(server.host.id())[0];
+    kill(board, Signal::SIGSTOP).unwrap();
+    let beside = server.post(TEXT, &good);
+    server.await_metric("requests_running 1");
+    let bad = server.post(TEXT, json!({"prompt": [5, 6, NAN_TOKEN, 8, 9]}));
+    kill(board, Signal::SIGCONT).unwrap();
+
+    let (status, body) = response(bad);
+    assert!(status == 500 && body.contains("not finite"), "{status}: {body}");
+    assert_eq!(text(&serde_json::from_str(&response(beside).1).unwrap()), expected);
+    assert_eq!(text(&server.answer(TEXT, &good)), expected);
+    server.await_metric("board_restarts_total 0");
 }
 
 #[test]
