@@ -3,7 +3,7 @@
 use std::net::TcpListener;
 use std::time::Duration;
 
-use forebay_os::signals;
+use forebay_os::{platform, signals};
 use forebay_shared::size::{KIB, MIB, Size};
 use serde_json::json;
 
@@ -65,6 +65,8 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
 }
 
 pub(super) fn run(args: &Args) -> Result<(), Error> {
+    // What one thread frees must serve the others, or the heap's count would understate its pages.
+    platform::use_one_malloc_arena();
     let defaults = Defaults {
         sampling: args.turn.answer.sampling()?,
         max_tokens: args.turn.answer.max_tokens,

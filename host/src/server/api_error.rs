@@ -44,11 +44,10 @@ impl ApiError {
 
     /// The request is at fault.
     pub fn refused(error: Error) -> Self {
-        match error.cause() {
-            Cause::Engine(EngineError::ContextFull { .. }) => {
-                Self::new(400, "context_length_exceeded", one_line(&error))
-            }
-            _ => Self::invalid(None, error),
+        let is_too_long = matches!(error.cause(), Cause::Engine(EngineError::ContextFull { .. }));
+        match is_too_long || error.is_too_many_tokens() {
+            true => Self::new(400, "context_length_exceeded", one_line(&error)),
+            false => Self::invalid(None, error),
         }
     }
 

@@ -1,14 +1,22 @@
-//! The seam between an API's dialect and the rest of the server. A dialect is a [`ParseRequest`]
-//! for each of its routes, which says what to generate and how to write the answer.
+//! The seam between an API's dialect and the rest of the server. A dialect is a list of
+//! [`Route`]s, each of which says what to generate and how to write the answer.
 
 use super::api_error::ApiError;
 use super::events::Outcome;
+use super::settings::Settings;
 use crate::Sampling;
 use crate::conversation::{Conversation, ReplyDelta};
 
-/// Reads a request's body. It runs on the parser's thread, inside the heap's share.
-pub(super) type ParseRequest =
-    fn(&[u8], &super::Settings) -> Result<(Completion, Box<dyn ResponseWriter>), ApiError>;
+/// A path that runs the model.
+pub(super) struct Route {
+    pub path: &'static str,
+    /// Reads a request's body, on the parser's thread.
+    pub parse: fn(&[u8], &Settings) -> Parsed,
+    /// How many parsed forms of the body that holds at once. The heap is reserved for them first.
+    pub json_trees: usize,
+}
+
+pub(super) type Parsed = Result<(Completion, Box<dyn ResponseWriter>), ApiError>;
 
 /// For the fields that a request leaves out.
 #[derive(Clone, Copy, Debug)]

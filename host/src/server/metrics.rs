@@ -18,6 +18,7 @@ pub(super) struct Metrics {
     pub generated_tokens: usize,
     pub first_tokens: usize,
     pub first_token_seconds: f64,
+    pub free_heap_bytes: u64,
     pub disk_bytes: u64,
     pub restarts: usize,
     pub timing: Timing,
@@ -33,7 +34,7 @@ const DEPRECATED: [(&str, &str); 3] = [
 impl fmt::Display for Metrics {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let timing = &self.timing;
-        let unlabelled: [(&str, &dyn fmt::Display, &str); 15] = [
+        let unlabelled: [(&str, &dyn fmt::Display, &str); 16] = [
             ("requests_running", &self.running, "Requests in the running batch."),
             ("requests_waiting", &self.waiting, "Requests in the queue."),
             ("requests_paused", &self.paused, "Requests that wait for a slow reader."),
@@ -52,6 +53,7 @@ impl fmt::Display for Metrics {
             ("drafted_tokens_total", &timing.drafted_tokens, "Draft tokens that were verified."),
             ("accepted_tokens_total", &timing.accepted_tokens, "Draft tokens that were accepted."),
             ("disk_bytes_total", &self.disk_bytes, "Bytes streamed from disk."),
+            ("heap_free_bytes", &self.free_heap_bytes, "What is left of the server's heap."),
             ("board_restarts_total", &self.restarts, "Times that the board was restarted."),
         ];
         for (name, value, help) in unlabelled {

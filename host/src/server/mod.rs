@@ -20,7 +20,6 @@ mod api_error;
 mod completion;
 mod engine_loop;
 mod events;
-mod json_cost;
 mod metrics;
 mod openai;
 mod parser;
@@ -71,6 +70,8 @@ pub(crate) fn start(
         to_engine,
         engine_thread: thread::current(),
         permits: Arc::new(Semaphore::new(connections.permits)),
+        max_permits: connections.permits,
+        upload_pool: Arc::new(Semaphore::new(settings.upload_bytes() as usize)),
         heap: HeapShare::new(settings.heap_bytes()),
         open_responses: 0.into(),
         is_healthy: true.into(),

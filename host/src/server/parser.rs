@@ -4,25 +4,23 @@
 use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 
-use forebay_os::heap::Reservation;
 use forebay_os::platform;
-use forebay_shared::size::{KIB, Size};
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
 use super::api_error::ApiError;
-use super::completion::{Completion, ParseRequest, Prompt, ResponseWriter};
-use super::json_cost;
+use super::completion::{Completion, Prompt, ResponseWriter, Route};
 use super::shared::Server;
 use super::transport::Upload;
-use crate::conversation::{ChatCodec, Limits, ReplyParser, encoding_bytes};
+use crate::conversation::{ChatCodec, Limits, ReplyParser, encoding_bytes, parsed_bytes};
 use crate::scheduler::{ModelLimits, Request};
+use crate::{Error, ErrorKind};
 
 /// After a request that needed more, the heap's free pages go back to the system.
-const TRIM_BYTES: u64 = 256 * KIB;
+const TRIM_BYTES: usize = 128 << 10;
 
 /// A request's body, on its way to the parser thread.
 pub(super) struct Unparsed {
-    pub parse: ParseRequest,
+    pub route: &'static Route,
     pub body: Upload,
     pub permit: OwnedSemaphorePermit,
     pub reply_to: oneshot::Sender<Result<(Prepared, OwnedSemaphorePermit), ApiError>>,
@@ -42,12 +40,12 @@ pub(super) struct Parser {
 
 impl Parser {
     pub fn run(&self, requests: Receiver<Unparsed>) {
-        for Unparsed { parse, body, permit, reply_to } in requests {
+        for Unparsed { route, body, permit, reply_to } in requests {
             if reply_to.is_closed() {
                 continue;
             }
-            let tree_bytes = json_cost::tree_bytes(body.bytes());
-            let prepared = self.prepare(parse, body, tree_bytes);
+            let tree_bytes = route.json_trees * parsed_bytes(body.bytes());
+            let prepared = self.prepare(route, body, tree_bytes);
             let _ = reply_to.send(prepared.map(|prepared| (prepared, permit)));
             if tree_bytes > TRIM_BYTES {
                 platform::trim_heap();
@@ -55,50 +53,63 @@ impl Parser {
         }
     }
 
+    /// The JSON's trees are bounded before they are built. The template and the tokenizer then get
+    /// all the room that is left, and stop at its end or at the context.
     fn prepare(
         &self,
-        parse: ParseRequest,
+        route: &Route,
         body: Upload,
-        tree_bytes: u64,
+        tree_bytes: usize,
     ) -> Result<Prepared, ApiError> {
-        let limits = Limits { tokens: usize::MAX, bytes: encoding_bytes(body.bytes().len()) };
-        let _room = self.reserve(tree_bytes + limits.bytes as u64)?;
-        let (completion, writer) = parse(body.bytes(), &self.server.settings)?;
+        let Server { heap, settings, .. } = &*self.server;
+        if tree_bytes as u64 > settings.parsing_bytes() {
+            return Err(too_costly());
+        }
+        let needed = tree_bytes.max(encoding_bytes(body.bytes().len()));
+        let reservation = heap.reserve(needed + self.server.upload_pool.available_permits());
+        let _reservation = reservation.ok_or_else(|| self.no_room())?;
+        let (completion, writer) = (route.parse)(body.bytes(), settings)?;
         drop(body);
+
         let Completion { prompt, sampling, max_tokens, ignores_eos, stops } = completion;
-        let (prompt, reply) = self.encode(prompt, limits).map_err(ApiError::refused)?;
+        let limits = Limits { tokens: self.limits.context, bytes: self.room() as usize };
+        let (prompt, reply) = self.encode(prompt, limits).map_err(|error| match error.kind() {
+            ErrorKind::DoesNotFit => self.no_room(),
+            _ => ApiError::refused(error),
+        })?;
         let stop_tokens = if ignores_eos { Vec::new() } else { self.codec.stop_tokens.clone() };
         let request = Request { prompt, sampling, stop_tokens, max_tokens };
         request.check(self.limits).map_err(ApiError::refused)?;
         Ok(Prepared { request, reply: reply.stop_at(stops), writer })
     }
 
-    fn encode(
-        &self,
-        prompt: Prompt,
-        limits: Limits,
-    ) -> Result<(Vec<u32>, ReplyParser), crate::Error> {
-        match prompt {
-            Prompt::Chat(conversation) => self.codec.encode(&conversation, limits),
-            Prompt::Text(text) => {
-                Ok((self.codec.encode_raw(&text, limits)?, self.codec.raw_reply()))
-            }
-            Prompt::Tokens(tokens) => Ok((tokens, self.codec.raw_reply())),
-        }
+    fn encode(&self, prompt: Prompt, limits: Limits) -> Result<(Vec<u32>, ReplyParser), Error> {
+        let tokens = match prompt {
+            Prompt::Chat(conversation) => return self.codec.encode(&conversation, limits),
+            Prompt::Text(text) => self.codec.encode_raw(&text, limits)?,
+            Prompt::Tokens(tokens) => tokens,
+        };
+        Ok((tokens, self.codec.raw_reply()))
     }
 
-    /// 413 for a request that an idle server could not take either, and otherwise 429.
-    fn reserve(&self, bytes: u64) -> Result<Reservation, ApiError> {
-        let max = self.server.settings.parsing_bytes();
-        if bytes > max {
-            let message = format!(
-                "parsing the request takes up to {}, and the server has {} for that; \
-                 send fewer JSON values, or raise --max-request",
-                Size(bytes),
-                Size(max)
-            );
-            return Err(ApiError::new(413, "request_too_large", message));
-        }
-        self.server.heap.reserve(bytes as usize).ok_or_else(ApiError::memory_full)
+    /// The heap that is unused, and that uploads cannot take meanwhile.
+    fn room(&self) -> u64 {
+        self.server.heap.unused().saturating_sub(self.server.upload_pool.available_permits() as u64)
     }
+
+    /// 413 if the request had the server to itself, so that asking again would not help.
+    fn no_room(&self) -> ApiError {
+        let Server { permits, max_permits, settings, .. } = &*self.server;
+        let is_alone = permits.available_permits() + 1 == *max_permits;
+        match is_alone && self.room() >= settings.parsing_bytes() / 2 {
+            true => too_costly(),
+            false => ApiError::memory_full(),
+        }
+    }
+}
+
+fn too_costly() -> ApiError {
+    let message = "the request's JSON, template and tokens need more memory than the server has \
+                   for one request; --max-request raises that";
+    ApiError::new(413, "request_too_large", message)
 }

@@ -11,17 +11,13 @@ use tokio::sync::oneshot;
 use tokio::time::Instant;
 
 use super::api_error::ApiError;
-use super::completion::ParseRequest;
+use super::completion::Route;
 use super::engine_loop::Submission;
 use super::parser::{Prepared, Unparsed};
 use super::relay::Relay;
 use super::shared::Server;
 use super::transport::{self, JSON, RequestBody, Response};
 use super::{events, openai};
-
-/// The routes that run the model.
-const COMPLETIONS: [(&str, ParseRequest); 2] =
-    [("/v1/chat/completions", openai::parse_chat), ("/v1/completions", openai::parse_text)];
 
 pub(super) async fn respond(
     server: &Server,
@@ -36,14 +32,15 @@ pub(super) async fn respond(
     if path != "/health" {
         authorize(server, head)?;
     }
-    if let Some(&(_, parse)) = COMPLETIONS.iter().find(|(route, _)| *route == path) {
+    if let Some(route) = openai::ROUTES.iter().find(|route| route.path == path) {
         only("POST")?;
-        return complete(server, parse, body).await;
+        return complete(server, route, body).await;
     }
     let name = &server.settings.model_name;
     let json = match path {
         "/metrics" => {
             only("GET, HEAD")?;
+            server.metrics().free_heap_bytes = server.heap.unused();
             let text = server.metrics().to_string();
             return Ok(transport::whole(200, "text/plain; version=0.0.4", text));
         }
@@ -70,7 +67,7 @@ pub(super) async fn respond(
 /// The request is cancelled as soon as this future or its response is dropped.
 async fn complete(
     server: &Server,
-    parse: ParseRequest,
+    route: &'static Route,
     body: &mut RequestBody<'_>,
 ) -> Result<Response, ApiError> {
     let body = body.read().await?;
@@ -79,7 +76,7 @@ async fn complete(
         ApiError::new(429, "queue_full", "the queue is full; try again, or raise --queue")
     })?;
     let (reply_to, prepared) = oneshot::channel();
-    let _ = server.to_parser.send(Unparsed { parse, body, permit, reply_to });
+    let _ = server.to_parser.send(Unparsed { route, body, permit, reply_to });
     let (Prepared { request, reply, writer }, permit) =
         prepared.await.map_err(|_| ApiError::stopping())??;
 

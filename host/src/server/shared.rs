@@ -25,6 +25,9 @@ pub(super) struct Server {
     pub engine_thread: Thread,
     /// One for each request that may run or wait.
     pub permits: Arc<Semaphore>,
+    pub max_permits: usize,
+    /// A permit for each byte of the bodies that may be arriving, or waiting for the parser.
+    pub upload_pool: Arc<Semaphore>,
     pub heap: Arc<HeapShare>,
     /// The requests whose responses have not all gone to the kernel.
     pub open_responses: AtomicUsize,

@@ -6,9 +6,22 @@ mod response;
 
 use serde_json::{Value, json};
 
-pub(super) use self::request::{parse_chat, parse_text};
 use super::api_error::ApiError;
+use super::completion::Route;
 use super::shared::Server;
+
+pub(super) static ROUTES: [Route; 2] = [
+    Route {
+        path: "/v1/chat/completions",
+        parse: |body, settings| request::parse(Endpoint::Chat, body, settings),
+        json_trees: 2,
+    },
+    Route {
+        path: "/v1/completions",
+        parse: |body, settings| request::parse(Endpoint::Text, body, settings),
+        json_trees: 1,
+    },
+];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Endpoint {

@@ -11,15 +11,13 @@ use super::response::{self, ResponseFormat};
 use crate::Sampling;
 use crate::conversation::{ChatMessage, Conversation, Json, ToolChoice};
 use crate::server::api_error::ApiError;
-use crate::server::completion::{Completion, Defaults, Prompt, ResponseWriter};
+use crate::server::completion::{Completion, Defaults, Parsed, Prompt};
 use crate::server::settings::Settings;
 
 /// The API's default for `/v1/completions`, whose models may never stop by themselves.
 const DEFAULT_TEXT_TOKENS: usize = 16;
 const MAX_STOPS: usize = 16;
 const MAX_STOP_BYTES: usize = 1024;
-
-type Parsed = Result<(Completion, Box<dyn ResponseWriter>), ApiError>;
 
 /// The fields whose keys must keep their order, or that have a structure of their own.
 #[derive(Deserialize)]
@@ -42,15 +40,7 @@ fn invalid(name: &'static str, cause: impl std::fmt::Display) -> ApiError {
     ApiError::invalid(Some(name), format_args!("`{name}`: {cause}"))
 }
 
-pub(in crate::server) fn parse_chat(body: &[u8], settings: &Settings) -> Parsed {
-    parse(Endpoint::Chat, body, settings)
-}
-
-pub(in crate::server) fn parse_text(body: &[u8], settings: &Settings) -> Parsed {
-    parse(Endpoint::Text, body, settings)
-}
-
-fn parse(endpoint: Endpoint, body: &[u8], settings: &Settings) -> Parsed {
+pub(super) fn parse(endpoint: Endpoint, body: &[u8], settings: &Settings) -> Parsed {
     let defaults = &settings.defaults;
     let not_json =
         |error| ApiError::invalid(None, format_args!("the body is not a JSON object: {error}"));

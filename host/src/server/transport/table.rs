@@ -12,7 +12,7 @@ use tokio::task::AbortHandle;
 use tokio::time::Instant;
 
 use super::limits::ConnectionLimits;
-use super::upload::{Upload, UploadPool};
+use super::upload::Upload;
 use crate::server::shared::Server;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -89,7 +89,6 @@ impl Peer {
 
 pub(super) struct Table {
     pub server: Arc<Server>,
-    pub uploads: UploadPool,
     limits: ConnectionLimits,
     /// In the order of their arrival.
     peers: RefCell<Vec<Rc<Peer>>>,
@@ -103,8 +102,7 @@ pub(super) struct Entry {
 
 impl Table {
     pub fn new(server: Arc<Server>, limits: ConnectionLimits) -> Self {
-        let uploads = UploadPool::new(server.settings.upload_bytes() as usize);
-        Self { server, uploads, limits, peers: RefCell::default() }
+        Self { server, limits, peers: RefCell::default() }
     }
 
     /// Adds a silent connection. At their cap, it takes the place of the oldest.

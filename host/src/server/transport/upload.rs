@@ -8,26 +8,14 @@ use std::time::Duration;
 use forebay_shared::size::Size;
 use http_body_util::BodyExt;
 use hyper::body::{Body, Incoming};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::OwnedSemaphorePermit;
 
 use super::table::{Peer, Phase, Table};
 use crate::server::api_error::ApiError;
+use crate::server::shared::Server;
 
 /// For a whole body.
 const BODY_TIMEOUT: Duration = Duration::from_secs(30);
-
-/// A permit for each byte.
-pub(super) struct UploadPool(Arc<Semaphore>);
-
-impl UploadPool {
-    pub fn new(bytes: usize) -> Self {
-        Self(Arc::new(Semaphore::new(bytes)))
-    }
-
-    fn charge(&self, bytes: usize) -> Option<OwnedSemaphorePermit> {
-        Arc::clone(&self.0).try_acquire_many_owned(bytes.try_into().ok()?).ok()
-    }
-}
 
 /// A body, whose capacity is charged to the pool until it is dropped.
 #[derive(Default)]
@@ -111,10 +99,12 @@ impl<'a> RequestBody<'a> {
 
     /// Answers may have taken the heap that the pool still has permits for.
     fn charge(&self, bytes: usize) -> Result<OwnedSemaphorePermit, ApiError> {
-        let heap = &self.table.server.heap;
+        let Server { heap, upload_pool, .. } = &*self.table.server;
         loop {
-            let has_room = bytes as u64 <= heap.unused() || heap.has_reservations();
-            if let Some(charge) = self.table.uploads.charge(bytes).filter(|_| has_room) {
+            // A body is shorter than 4 GiB.
+            if bytes as u64 <= heap.unused()
+                && let Ok(charge) = Arc::clone(upload_pool).try_acquire_many_owned(bytes as u32)
+            {
                 return Ok(charge);
             }
             if !self.table.evict_upload() {

@@ -3,14 +3,13 @@
 use std::io::{BufReader, Read, Write};
 use std::net::TcpStream;
 use std::path::Path;
-use std::process::Command;
 
 use nix::sys::signal::{Signal, kill};
 use serde_json::{Value, json};
 
 use super::client::{CHAT, KEY, Server, TEXT, events, joined, response};
 use super::{scripted, talker};
-use crate::fixture::assert_refused;
+use crate::fixture::{assert_refused, under_ulimit};
 use crate::rewrite::edit_json;
 use crate::survival::children_of;
 
@@ -41,13 +40,6 @@ fn lengthen_tokens(model: &Path, times: usize, is_chosen: fn(&str) -> bool) {
 fn assert_serves(server: &Server) {
     assert_eq!(server.get("/health").0, 200);
     assert_eq!(response(server.post(TEXT, BODY)).0, 200);
-}
-
-fn with_open_files(limit: usize, command: &Command) -> Command {
-    let mut shell = Command::new("sh");
-    shell.arg("-c").arg(format!("ulimit -n {limit} && exec \"$@\"")).arg("sh");
-    shell.arg(command.get_program()).args(command.get_args());
-    shell
 }
 
 #[test]
@@ -136,7 +128,7 @@ fn requests_that_grow_when_they_are_parsed_are_refused() {
 fn connections_leave_the_descriptors_that_a_restart_needs() {
     let model = scripted();
     let command = Server::command(model.path(), "--queue 256");
-    let server = Server::spawn(&mut with_open_files(96, &command));
+    let server = Server::spawn(&mut under_ulimit("-n 96", &command));
     let _uploads: Vec<_> = (0..100).map(|_| stalled_upload(&server, 1, 0)).collect();
     let _idle: Vec<_> = (0..100).map(|_| server.send("")).collect();
     assert_serves(&server);
@@ -144,6 +136,6 @@ fn connections_leave_the_descriptors_that_a_restart_needs() {
     assert_eq!(response(server.post(TEXT, BODY)).0, 200);
     server.await_metric("board_restarts_total 1");
 
-    let refused = with_open_files(32, &command).output().unwrap();
+    let refused = under_ulimit("-n 32", &command).output().unwrap();
     assert_refused(&refused, 2, &["32 open files", "ulimit -n"]);
 }
