@@ -252,3 +252,22 @@ fn a_plan_is_adopted_only_for_its_own_graph_and_context() {
             && adopted(&shorter, 64).is_none()
     );
 }
+
+#[test]
+fn an_ngram_index_is_counted_and_never_raises_the_smallest_budget() {
+    let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/models");
+    let checkpoint = Checkpoint::open(&fixtures.join("llama")).unwrap();
+    let graph = forebay_models::describe(&checkpoint).unwrap().graph;
+    let workloads = [Workload { max_positions: 1 << 20, ..workload(&graph) }];
+    let [plain, indexed] = [None, Some(4096)].map(|ngram_index_after| {
+        let request = PlanRequest {
+            context: Some(304_096),
+            residency: Some(forebay_shared::plan::ExecutionResidency::DenseDiskStream),
+            optional: OptionalCapacity { outputs: 15, snapshots: false, ngram_index_after },
+            ..request()
+        };
+        let host_bytes = plan(&workloads, &request).unwrap().plan.residency.host_bytes;
+        (host_bytes, smallest_memory(&workloads, &request).unwrap())
+    });
+    assert_eq!(indexed, (plain.0 + 5 * 300_000, plain.1));
+}
