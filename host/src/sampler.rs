@@ -70,7 +70,7 @@ pub(crate) enum SampleError {
     /// `top_p` is not a probability.
     #[error("a top-p of {0} has no meaning; give a number from 0 to 1")]
     TopP(f32),
-    /// The model gave a NaN, a positive infinity, or nothing finite.
+    /// The model gave a NaN or an infinity.
     #[error("the model's logits are not finite numbers; its weights may be damaged")]
     NotFinite,
 }
@@ -163,6 +163,13 @@ impl Sampler {
         let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
         mixed ^ mixed >> 31
     }
+}
+
+/// A model's own logits must all be finite. The sampler takes minus infinity for a masked token.
+pub(crate) fn check_finite(logits: &[f32]) -> Result<(), SampleError> {
+    // With no early exit, the loop is vectorised.
+    let are_finite = logits.iter().fold(true, |all, logit| all & logit.is_finite());
+    are_finite.then_some(()).ok_or(SampleError::NotFinite)
 }
 
 /// The index of the first largest logit, if that is finite and none is NaN.

@@ -1,4 +1,4 @@
-//! The types of the KV cache, and the size of a block in each.
+//! The types of the KV cache, the size of a block in each, and the blocks of a sliding window.
 //!
 //! No record has a field for the type: the size of a cache's pages states it, so a program that
 //! knows only F16 means F16.
@@ -8,6 +8,18 @@ use core::fmt;
 use crate::image::OPERATIONS;
 use crate::program::{Attention, OpKind, PageSetRecord};
 use crate::weight::{KV_BLOCK_POSITIONS, kv_head_block_bytes};
+
+/// The positions that a sequence with a sliding window can always roll back: more than a step's
+/// draft tokens.
+#[doc(hidden)]
+pub const WINDOW_ROLLBACK: u32 = 64;
+
+/// The most blocks that hold a sliding `window` and [`WINDOW_ROLLBACK`] positions before it. In a
+/// window pool, so many consecutive blocks of a sequence lie in different pages.
+#[doc(hidden)]
+pub const fn window_blocks(window: u32) -> u32 {
+    window.saturating_add(WINDOW_ROLLBACK - 2).div_ceil(KV_BLOCK_POSITIONS as u32) + 1
+}
 
 /// How the KV cache stores keys and values.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]

@@ -4,6 +4,7 @@ use core::ops::Range;
 use core::sync::atomic::AtomicU32;
 
 use forebay_shared::device::{Failure, SequenceRun};
+use forebay_shared::kv::window_blocks;
 use forebay_shared::plan::{ProgramHeader, StepTables};
 use forebay_shared::program::{ExpertMode, PageId, PageSetRecord, Rows};
 
@@ -158,6 +159,14 @@ impl<'s> Input<'s> {
     pub fn output(&self, index: usize) -> Result<usize, Failure> {
         let row = self.tables.outputs.get(self.words, index as u32).filter(|&row| row < self.rows);
         row.map(|row| row as usize).ok_or(Failure::BadStep)
+    }
+
+    /// Points `run` at its block table in the window pool, if `cache` is in one. Returns how many
+    /// of its blocks may be held at once: a step that is longer than the window reuses pages.
+    pub fn follow_window(&self, run: &mut Run, window: u32, cache: &PageSetRecord) -> usize {
+        let Some(first) = self.tables.window_tables(window, cache) else { return usize::MAX };
+        run.block_table = run.block_table.saturating_add(first);
+        window_blocks(window) as usize
     }
 
     /// The page of `cache` that holds a block of a run's sequence.

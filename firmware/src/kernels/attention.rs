@@ -44,7 +44,7 @@ impl Softmax {
 
 impl Kernels {
     /// Writes one position's key and value into a block, rounded to the nearest finite
-    /// F16.
+    /// F16. An infinity becomes a NaN.
     pub fn store_kv(&self, block: &mut [u8], position_in_block: usize, key: &[f32], value: &[f32]) {
         self.store_kv_as(KvType::F16, block, position_in_block, key, value);
     }
@@ -128,12 +128,14 @@ fn block_bytes(ty: KvType, head_dim: usize) -> usize {
     if ty.is_quantized() { ty } else { KvType::F16 }.head_block_bytes(head_dim)
 }
 
-/// Hands the nearest finite F16 to each of `values` to `put`, with its index.
+/// Hands the nearest finite F16 to each of `values` to `put`, with its index. One that is not
+/// finite becomes a NaN, which reaches the logits of each row that attends to it.
 #[inline(always)]
 pub(super) fn round_to_f16<S: Simd>(s: S, values: &[f32], mut put: impl FnMut(usize, [u8; 2])) {
     const LARGEST: f32 = 65504.0;
     for first in (0..values.len()).step_by(S::LANES) {
-        let halves = s.to_f16(s.clamp(s.load_some(&values[first..]), LARGEST));
+        let exact = s.load_some(&values[first..]);
+        let halves = s.to_f16(s.if_finite(exact, s.clamp(exact, LARGEST)));
         for lane in 0..S::LANES.min(values.len() - first) {
             put(first + lane, halves[lane].to_le_bytes());
         }
@@ -309,7 +311,11 @@ pub(super) fn exponentiate<S: Simd>(
     acc: &mut [f32],
 ) {
     let scores = &mut scores[scored::<S>(seen.clone())];
-    elementwise::scale(s, scores, scale);
+    // A score of minus infinity must not pass for a masked one.
+    for scores in scores.chunks_exact_mut(S::LANES) {
+        let scaled = s.mul(s.load(scores), s.splat(scale));
+        s.store(scores, s.if_finite(scaled, scaled));
+    }
     if seen.len() < scores.len() {
         scores[..seen.start].fill(f32::NEG_INFINITY);
         scores[seen.end..].fill(f32::NEG_INFINITY);

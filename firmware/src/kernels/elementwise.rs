@@ -5,7 +5,7 @@
 
 use super::Kernels;
 use super::isa::with_floats;
-use super::simd::Simd;
+use super::simd::{Scalar, Simd};
 
 /// A pointwise function.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -98,6 +98,12 @@ impl Kernels {
     }
 }
 
+/// 0, or NaN. It is added to the result of a function that saturates, which would hide an infinity.
+#[inline(always)]
+pub(crate) fn nan_unless_finite(input: f32) -> f32 {
+    Scalar.if_finite(input, 0.0)
+}
+
 #[inline(always)]
 pub(super) fn scale<S: Simd>(s: S, x: &mut [f32], factor: f32) {
     update!(s, x => s.mul(x, s.splat(factor)));
@@ -126,6 +132,6 @@ fn activation<S: Simd>(s: S, f: Activation, x: S::F) -> S::F {
         Activation::Silu | Activation::Sigmoid => s.splat(-1.0),
         Activation::GeluTanh => s.mul_add(s.mul(x, x), s.splat(GELU * 0.044715), s.splat(GELU)),
     };
-    let height = if f == Activation::Sigmoid { s.splat(1.0) } else { x };
+    let height = if f == Activation::Sigmoid { s.if_finite(x, s.splat(1.0)) } else { x };
     s.div(height, s.add(s.splat(1.0), s.exp(s.mul(x, slope))))
 }

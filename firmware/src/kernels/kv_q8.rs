@@ -69,7 +69,7 @@ fn quantize<S: Simd>(s: S, group: &[f32], levels: &mut [u8], stride: usize) -> [
     // Adding this rounds to an integer, and leaves it in the low bits.
     const ROUND: f32 = 12_582_912.0;
 
-    // Magnitudes order as their bits do. A NaN is the largest, so it reaches the scale.
+    // Magnitudes order as their bits do. One that is not finite is the largest, so the scale is NaN.
     let largest = group.iter().fold(0, |largest, x| largest.max(x.abs().to_bits()));
     let mut scale = [0; 2];
     round_to_f16(s, &[f32::from_bits(largest) / MAX_LEVEL], |_, half| scale = half);

@@ -44,6 +44,7 @@ pub use attention::{KvBlock, Softmax};
 pub(crate) use attention_phases::SeenBlocks;
 pub(crate) use compact::COMPACT;
 pub use elementwise::Activation;
+pub(crate) use elementwise::nan_unless_finite;
 pub use float::Shape;
 pub use gradient::{Destination, Factor, Orientation, round_to_bf16};
 pub(crate) use gradient::{GradientGemm, StridedFactor};

@@ -168,10 +168,12 @@ fn a_q8_0_block_has_its_documented_layout_at_any_magnitude() {
 }
 
 #[test]
-fn a_nan_in_the_cache_reaches_only_the_queries_that_see_it() {
-    for (&ty, is_key) in KvType::ALL.iter().flat_map(|ty| [(ty, true), (ty, false)]) {
+fn a_nan_or_an_infinity_in_the_cache_reaches_only_the_queries_that_see_it() {
+    let places = KvType::ALL.iter().flat_map(|&ty| [(ty, true), (ty, false)]);
+    let values = [f32::NAN, f32::INFINITY, f32::NEG_INFINITY];
+    for ((ty, is_key), value) in places.flat_map(|place| values.map(|value| (place, value))) {
         let mut cache = Cache { ty, head_dim: 40, keys: vec![0.5; 80], values: vec![1.0; 80] };
-        (if is_key { &mut cache.keys } else { &mut cache.values })[47] = f32::NAN;
+        (if is_key { &mut cache.keys } else { &mut cache.values })[47] = value;
         for kernels in every_isa() {
             let found = cache.attend(kernels, &[1.0; 80], &[0..1, 0..2], 1);
             let is_right = found[..40].iter().all(|x| (x - 1.0).abs() < 1e-3) && found[47].is_nan();

@@ -13,7 +13,7 @@ use crate::assignment::unassigned;
 use crate::chips::Division;
 use crate::graph::{Graph, PageSetKind};
 use crate::liveness::Analysis;
-use crate::paging::{Inventory, ModelPages, SetSizes};
+use crate::paging::{Inventory, MAX_WINDOWS, ModelPages, SetSizes};
 use crate::planned::Planned;
 use crate::request::Workload;
 use crate::traffic::Traffic;
@@ -29,7 +29,9 @@ pub fn adopt(workloads: &[Workload<'_>], plan: Verified<Plan>, context: u32) -> 
     let (sizes, traffic): (Vec<_>, Vec<_>) = adopted.collect::<Option<_>>()?;
     let shape = |chip: &Chip| [chip.plan.max_sequences(), chip.plan.max_outputs()];
     let are_alike = plan.chips.iter().all(|chip| shape(chip) == shape(&plan.chips[0]))
-        && sizes.iter().all(|it| it.snapshots == sizes[0].snapshots);
+        && sizes
+            .iter()
+            .all(|it| (it.snapshots, it.windows) == (sizes[0].snapshots, sizes[0].windows));
     let chunk = sizes.iter().map(|it| it.chunk).min()?;
     let traffic = traffic.into_iter().sum();
     are_alike.then(|| Planned { plan, context, chunk, traffic, shards: chips.shards() })
@@ -66,7 +68,19 @@ fn set_sizes(chip: &Chip, models: &[Analysis<'_>], context: u32) -> Option<SetSi
         let planned = first.and_then(|(id, _)| program.page_set(PageSetId(id)));
         planned.is_some_and(|set| set.pages > sequences)
     });
-    let sizes = SetSizes { context, sequences, snapshots, chunk: programs.last()?.step_rows };
+    let chunk = programs.last()?.step_rows;
+    let has_its_pages = |sizes: &SetSizes| {
+        models.iter().enumerate().all(|(index, model)| {
+            let program = chip.program(ProgramId::decode(index).index());
+            let planned = (0..).map_while(|id| program.page_set(PageSetId(id)));
+            planned.map(|set| u64::from(set.pages)).eq(sizes.pages(model.graph()))
+        })
+    };
+    let sizes = [None]
+        .into_iter()
+        .chain((1..=MAX_WINDOWS).map(Some))
+        .map(|windows| SetSizes { context, sequences, snapshots, windows, chunk })
+        .find(has_its_pages)?;
     let takes_steps = |model| {
         let [decode, prefill] = ProgramId::of_model(model).map(|id| &programs[id.index()]);
         [decode, prefill].iter().all(|program| program.output_rows == outputs)
@@ -78,7 +92,7 @@ fn set_sizes(chip: &Chip, models: &[Analysis<'_>], context: u32) -> Option<SetSi
             && sizes.all_pages(model.graph()) <= chip.pages.pages.len() as u64
     };
     let agrees = ![context, sequences, outputs].contains(&0)
-        && sizes.kv_blocks() == u64::from(chip.plan.kv_blocks())
+        && sizes.block_table_entries(models) == u64::from(chip.plan.kv_blocks())
         && (0..models.len()).all(takes_steps)
         && models.iter().all(holds);
     agrees.then_some(sizes)

@@ -103,7 +103,7 @@ fn chip(
     let step = StepTables {
         runs: tables.reserve(request.sequences as usize)?,
         outputs: tables.reserve(fit.programs[0].shape.outputs as usize)?,
-        blocks: tables.reserve(fit.kv_blocks as usize)?,
+        blocks: tables.reserve(fit.block_table_entries as usize)?,
         op_starts: tables.reserve(models.iter().map(|model| model.graph().ops.len()).max()?)?,
     };
     let page_returns = tables.reserve(fit.pages.pages.len())?;

@@ -3,6 +3,7 @@
 //!
 //! Experts are taken to be chosen evenly, which is the worst case for their cache.
 
+use std::iter;
 use std::ops::{Add, Range};
 
 use forebay_shared::plan::{Chip, Content, PagePlacement, PlannedPage, ProgramId};
@@ -67,7 +68,12 @@ impl Step {
                 }
                 _ => 0..1,
             };
-            let pages = used.pages().skip(picked.start as usize).take(picked.len());
+            // A sliding window reuses its pages, about in turn.
+            let is_cache = matches!(used, PageUse::Set(..)) && work.per_position > 0;
+            let turns = if is_cache { picked.len() + 1 } else { 1 };
+            let pages = iter::repeat_n(used.pages(), turns).flatten();
+            let first = picked.start as usize % used.pages().len().max(1);
+            let pages = pages.skip(first).take(picked.len());
             pages.for_each(|page| cost.add_page(chip, &chip.pages.pages[page as usize]));
         }
         cost

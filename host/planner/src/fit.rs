@@ -14,7 +14,7 @@ use forebay_shared::size::{KIB, MIB};
 use forebay_shared::weight::KV_BLOCK_POSITIONS;
 
 use crate::buffers::{self, Buffers, StepShape};
-use crate::graph::{PageSetKind, Weight};
+use crate::graph::{PageSet, PageSetKind, Weight};
 use crate::liveness::Analysis;
 use crate::paging::{Inventory, ModelPages, SetSizes};
 use crate::pinning::{Ranking, Space};
@@ -25,6 +25,8 @@ use crate::table_budget::{Paging, TableBudget};
 const SRAM_PER_CORE: u64 = MIB;
 const MAX_SCRATCH: u64 = 768 * KIB;
 const DEFAULT_CONTEXT: u32 = 4096;
+/// Sliding windows lengthen the default context up to this.
+const MAX_DEFAULT_CONTEXT: u32 = 32_768;
 const MIN_DEFAULT_CONTEXT: u32 = 256;
 
 /// Reads of this size reach a disk's full speed.
@@ -53,7 +55,7 @@ pub(super) struct Fit {
     pub mode: ExecutionResidency,
     pub context: u32,
     pub chunk: u32,
-    pub kv_blocks: u32,
+    pub block_table_entries: u32,
     pub scratch_bytes: u64,
     /// Indexed by `ProgramId`: decode and prefill, for each model.
     pub programs: Vec<Buffers>,
@@ -188,7 +190,10 @@ impl Attempt<'_> {
         let decode = StepShape { rows: sequences.max(outputs), outputs };
         let prefill = self.prefill_shape(decode, context, (usable / 6) >> self.halvings);
         let snapshots = optional.snapshots || outputs > sequences;
-        let sets = SetSizes { context, sequences, snapshots, chunk: prefill.rows };
+        // The last window, that at the end of the prompt, and that of a prefix which requests share.
+        let windows = Some(if optional.snapshots { 2 + u32::from(sequences > 1) } else { 1 });
+        let sets = SetSizes { context, sequences, snapshots, windows, chunk: prefill.rows };
+        let sets = SetSizes { context: self.context_with_windows(sets), ..sets };
         let paging = Paging { page_bytes: self.page_bytes(usable), sets };
         let Paging { page_bytes, sets: sizes } = self.within_tables(paging, decode, usable)?;
         let context = sizes.context;
@@ -209,7 +214,7 @@ impl Attempt<'_> {
             return Err(Limit::Memory);
         }
         let inventory = Inventory::new(self.models, page_bytes, sizes);
-        let bookkeeping_bytes = self.bookkeeping_bytes(&inventory)
+        let bookkeeping_bytes = self.bookkeeping_bytes(&inventory, sizes)
             + optional.ngram_index_bytes(context, sequences, outputs);
 
         let mut banks = [(0, all_scratch), (1, 0)].map(|(bank, buffers)| {
@@ -253,13 +258,14 @@ impl Attempt<'_> {
             .residency
             .unwrap_or_else(|| mode_of(weight_pages.iter().map(|&page| &pages.pages[page])));
         let chunk = prefill.rows;
-        let kv_blocks = sizes.kv_blocks() as u32;
+        let block_table_entries =
+            u32::try_from(sizes.block_table_entries(self.models)).or(Err(Limit::Memory))?;
         let models = inventory.models;
         Ok(Fit {
             mode,
             context,
             chunk,
-            kv_blocks,
+            block_table_entries,
             scratch_bytes,
             programs,
             banks,
@@ -312,25 +318,46 @@ impl Attempt<'_> {
         budget.fit(paging).ok_or(Limit::Tables)
     }
 
+    /// The context, if every layer kept every block.
     fn context(&self, usable: u64) -> u32 {
         self.request.context.unwrap_or_else(|| {
-            // A draft model may not end an answer sooner. It stops drafting at its own limit.
-            let targets = self.models.iter().filter(|model| !model.workload.is_draft);
-            let sets = targets.clone().flat_map(|model| &model.graph().page_sets);
-            let caches = sets.filter(|set| matches!(set.kind, PageSetKind::KvCache { .. }));
-            let block_bytes: u64 =
-                caches.map(|set| u64::from(set.page_bytes).next_multiple_of(BLOCK_BYTES)).sum();
+            let sets = self.targets().flat_map(|model| &model.graph().page_sets);
+            let block_bytes: u64 = sets.map(kv_block_bytes).sum();
             // Sequences draw on one pool of blocks, and few are ever full.
             let blocks = self.state_share(usable) / block_bytes.max(1);
             let held = (blocks * KV_BLOCK_POSITIONS as u64)
                 .clamp(MIN_DEFAULT_CONTEXT.into(), DEFAULT_CONTEXT.into());
-            let trained = targets.map(|model| model.workload.max_positions).min();
-            [Some(held as u32), trained, self.request.longest_sequence]
-                .into_iter()
-                .flatten()
-                .min()
-                .unwrap_or(1)
+            self.longest_default_context().min(held as u32)
         })
+    }
+
+    /// Lengthens a default context by the memory that sliding windows save.
+    fn context_with_windows(&self, sizes: SetSizes) -> u32 {
+        if self.request.context.is_some() {
+            return sizes.context;
+        }
+        let bytes = |sizes: SetSizes| -> u64 {
+            let graphs = self.targets().map(Analysis::graph);
+            let sets = graphs.flat_map(|graph| graph.page_sets.iter().zip(sizes.pages(graph)));
+            sets.map(|(set, pages)| pages * kv_block_bytes(set)).sum()
+        };
+        let share = bytes(SetSizes { windows: None, ..sizes });
+        if bytes(sizes) == share {
+            return sizes.context;
+        }
+        let longer: Vec<u32> = (sizes.context..=self.longest_default_context()).collect();
+        longer[longer.partition_point(|&context| bytes(SetSizes { context, ..sizes }) <= share) - 1]
+    }
+
+    /// The models that decide the default context. A draft model may not end an answer sooner: it
+    /// stops drafting at its own limit.
+    fn targets(&self) -> impl Iterator<Item = &Analysis<'_>> {
+        self.models.iter().filter(|model| !model.workload.is_draft)
+    }
+
+    fn longest_default_context(&self) -> u32 {
+        let trained = self.targets().map(|model| model.workload.max_positions);
+        trained.chain(self.request.longest_sequence).fold(MAX_DEFAULT_CONTEXT, u32::min)
     }
 
     /// State is placed before any weight up to this much: a quarter of the budget.
@@ -380,7 +407,7 @@ impl Attempt<'_> {
     }
 
     /// The sizes are those of the host's and the tables' records, rounded up.
-    fn bookkeeping_bytes(&self, inventory: &Inventory) -> u64 {
+    fn bookkeeping_bytes(&self, inventory: &Inventory, sizes: SetSizes) -> u64 {
         let graphs = self.models.iter().map(Analysis::graph);
         // The host reads one row at a time, and the sampler ranks a copy of it.
         let results = 3;
@@ -392,10 +419,23 @@ impl Attempt<'_> {
         let sets = sets.flat_map(|(model, pages)| model.graph().page_sets.iter().zip(&pages.sets));
         let inputs = sets.filter(|(set, _)| set.kind == PageSetKind::Input);
         let inputs = inputs.map(|(_, set)| 2 * u64::from(set.pages) * u64::from(set.page_bytes));
+        // A block that no layer has a page for still has its tokens and its entries in the tables.
+        let pageless = self.models.iter().map(Analysis::graph).map(|graph| {
+            let full = PageSetKind::KvCache { sliding_window: None };
+            let has_pages = graph.page_sets.iter().any(|set| set.kind == full);
+            let blocks = sizes.context_blocks() - sizes.window_quota(graph);
+            if has_pages { 0 } else { u64::from(blocks) * u64::from(sizes.sequences) }
+        });
         per_graph.chain(inputs).sum::<u64>()
-            + PAGE_RECORD_BYTES * inventory.pages.len() as u64
+            + PAGE_RECORD_BYTES * (inventory.pages.len() as u64 + pageless.sum::<u64>())
             + 16 * KIB
     }
+}
+
+/// What a block takes in `set`, or 0 if that is no KV cache.
+fn kv_block_bytes(set: &PageSet) -> u64 {
+    let is_cache = matches!(set.kind, PageSetKind::KvCache { .. });
+    if is_cache { u64::from(set.page_bytes).next_multiple_of(BLOCK_BYTES) } else { 0 }
 }
 
 fn has_phases(models: &[Analysis<'_>]) -> bool {

@@ -2,12 +2,16 @@
 
 use std::ops::Range;
 
+use forebay_shared::kv::window_blocks;
 use forebay_shared::plan::{Content, PagePlacement, PlannedPage};
 use forebay_shared::program::{PageId, PageSetRecord, TERM_GROUP, WeightId, WeightRecord};
 use forebay_shared::weight::KV_BLOCK_POSITIONS;
 
 use crate::graph::{Graph, PageSetKind, RECURRENT_SNAPSHOTS, Weight};
 use crate::liveness::Analysis;
+
+/// The most sliding windows that a sequence keeps: its last, and two snapshots.
+pub(super) const MAX_WINDOWS: u32 = 3;
 
 /// How many pages each kind of set needs.
 #[derive(Clone, Copy, Debug)]
@@ -16,26 +20,47 @@ pub(super) struct SetSizes {
     pub sequences: u32,
     /// Whether recurrent state has snapshots to roll back to.
     pub snapshots: bool,
+    /// The sliding windows that a sequence keeps. `None` keeps every block, as release 0.1.0 does.
+    pub windows: Option<u32>,
     pub chunk: u32,
 }
 
 impl SetSizes {
-    pub fn kv_blocks(&self) -> u64 {
-        u64::from(self.context.div_ceil(KV_BLOCK_POSITIONS as u32)) * u64::from(self.sequences)
+    /// The KV blocks of one full context.
+    pub fn context_blocks(&self) -> u32 {
+        self.context.div_ceil(KV_BLOCK_POSITIONS as u32)
     }
 
-    fn pages(&self, kind: PageSetKind) -> u64 {
-        match kind {
-            PageSetKind::KvCache { .. } => self.kv_blocks(),
+    /// Those that one sequence keeps in the sliding-window layers of `graph`.
+    pub fn window_quota(&self, graph: &Graph) -> u32 {
+        let kept = graph.sliding_window().zip(self.windows);
+        let kept = kept.map_or(u32::MAX, |(window, count)| count * window_blocks(window));
+        kept.min(self.context_blocks())
+    }
+
+    /// The entries of a step's block tables. A window pool doubles them.
+    pub fn block_table_entries(&self, models: &[Analysis<'_>]) -> u64 {
+        let has_pool =
+            models.iter().any(|it| self.window_quota(it.graph()) < self.context_blocks());
+        (u64::from(self.context_blocks()) * u64::from(self.sequences)) << u32::from(has_pool)
+    }
+
+    /// The pages of each of a graph's sets.
+    pub fn pages(self, graph: &Graph) -> impl Iterator<Item = u64> {
+        let window_quota = self.window_quota(graph);
+        let for_each = move |blocks: u32| u64::from(blocks) * u64::from(self.sequences);
+        graph.page_sets.iter().map(move |set| match set.kind {
+            PageSetKind::KvCache { sliding_window: None } => for_each(self.context_blocks()),
+            PageSetKind::KvCache { .. } => for_each(window_quota),
             PageSetKind::Recurrent if !self.snapshots => self.sequences.into(),
             PageSetKind::Recurrent => u64::from(self.sequences) * (1 + RECURRENT_SNAPSHOTS as u64),
             PageSetKind::Lookup { .. } | PageSetKind::Input => self.chunk.into(),
-        }
+        })
     }
 
     /// The pages of all of a graph's sets.
     pub fn all_pages(&self, graph: &Graph) -> u64 {
-        graph.page_sets.iter().map(|set| self.pages(set.kind)).sum()
+        self.pages(graph).sum()
     }
 }
 
@@ -112,8 +137,7 @@ impl Inventory {
                 pages.weights[id.index()] =
                     inventory.add_weight(weight, rows, model.workload.first_file);
             }
-            for set in &graph.page_sets {
-                let count = sizes.pages(set.kind);
+            for (set, count) in graph.page_sets.iter().zip(sizes.pages(graph)) {
                 let page_bytes = set.page_bytes;
                 pages.sets.push(PageSetRecord {
                     first_page: inventory.next_page(),

@@ -61,10 +61,11 @@ impl Ranking {
             ranking.mutable.extend(model.mutable.iter().flat_map(|&id| pages.of_weight(id)));
             ranking.tables.extend(model.looked_up.iter().flat_map(|&id| pages.of_weight(id)));
             for (set, record) in model.graph().page_sets.iter().zip(&pages.sets) {
+                let blocks = record.pages / sizes.sequences.max(1);
                 state.extend((0..record.pages).filter_map(|index| {
-                    let moves = moves_of_state(set.kind, index, sizes)?;
+                    let moves = moves_of_state(set.kind, index, blocks, sizes)?;
                     let page = (record.first_page.0 + index) as usize;
-                    Some((Reverse(moves), index, page, is_reread(set.kind, index, sizes)))
+                    Some((Reverse(moves), index, page, is_reread(set.kind, index, blocks, sizes)))
                 }));
             }
         }
@@ -89,19 +90,20 @@ impl Ranking {
 }
 
 /// How often page `index` of a set is read or written while a sequence grows to the whole context.
-/// `None` if the set is not state.
-fn moves_of_state(kind: PageSetKind, index: u32, sizes: SetSizes) -> Option<u64> {
+/// `None` if the set is not state. A KV cache has `blocks` for each sequence.
+fn moves_of_state(kind: PageSetKind, index: u32, blocks: u32, sizes: SetSizes) -> Option<u64> {
     const BLOCK: u32 = KV_BLOCK_POSITIONS as u32;
     match kind {
         PageSetKind::Recurrent if index < sizes.sequences => Some(2 * u64::from(sizes.context)),
         // A snapshot, which only some steps write.
         PageSetKind::Recurrent => Some(sizes.context.into()),
         // Sequences take the lowest free block. Every later token reads it, until a sliding window
-        // leaves it.
+        // leaves it. A page that is reused for later blocks stays in the window.
         PageSetKind::KvCache { sliding_window } => {
             let later = sizes.context - index / sizes.sequences * BLOCK;
             Some(
                 sliding_window
+                    .filter(|_| blocks == sizes.context_blocks())
                     .map_or(later, |sliding_window| later.min(sliding_window.saturating_add(BLOCK)))
                     .into(),
             )
@@ -112,12 +114,13 @@ fn moves_of_state(kind: PageSetKind, index: u32, sizes: SetSizes) -> Option<u64>
 
 /// Whether a sequence that runs alone reads page `index` of a set for every token after the first
 /// that writes it. The pages of further sequences may lie idle in a prefix cache.
-fn is_reread(kind: PageSetKind, index: u32, sizes: SetSizes) -> bool {
+fn is_reread(kind: PageSetKind, index: u32, blocks: u32, sizes: SetSizes) -> bool {
     match kind {
         PageSetKind::Recurrent => index == 0,
         PageSetKind::KvCache { sliding_window } => {
-            sliding_window.is_none_or(|sliding_window| sliding_window >= sizes.context)
-                && index < sizes.context.div_ceil(KV_BLOCK_POSITIONS as u32)
+            let is_left_behind = blocks == sizes.context_blocks()
+                && sliding_window.is_some_and(|sliding_window| sliding_window < sizes.context);
+            !is_left_behind && index < blocks
         }
         PageSetKind::Lookup { .. } | PageSetKind::Input => false,
     }

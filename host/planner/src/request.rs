@@ -81,7 +81,8 @@ pub struct OptionalCapacity {
     /// Further results of a step, for draft tokens. They repay their memory only while weights
     /// stream, and a tight budget gets fewer.
     pub outputs: u32,
-    /// Snapshots of recurrent state, for the prefix cache. Draft tokens bring them in any case.
+    /// Snapshots of recurrent state and of sliding windows, for the prefix cache. Draft tokens bring
+    /// the former in any case.
     pub snapshots: bool,
     /// Where a step has results for draft tokens, the host keeps an n-gram index of each sequence's
     /// positions beyond this many.

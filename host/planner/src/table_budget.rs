@@ -72,7 +72,7 @@ impl TableBudget<'_> {
         }
         let step = table::<SequenceRun>(sets.sequences.into())
             + table::<u32>(self.outputs.into())
-            + table::<u32>(sets.kv_blocks())
+            + table::<u32>(sets.block_table_entries(self.models))
             + table::<u32>(most_ops);
         bytes + step + table::<[u32; 4]>(pages) + table::<u32>(pages)
     }

@@ -56,7 +56,8 @@ pub(super) struct ModelFlags {
     /// Whether weights stay on the chip, or stream from host RAM or from the disk
     #[arg(long, value_name = "MODE", default_value = "auto", help_heading = "Memory")]
     residency: Residency,
-    /// The most tokens in a sequence [default: 4096, or what a quarter of the budget holds]
+    /// The most tokens in a sequence [default: 4096, or what a quarter of the budget holds; more
+    /// with sliding windows]
     #[arg(long, value_name = "N", help_heading = "Memory")]
     context: Option<u32>,
     /// How the KV cache is stored; q8_0 takes about half the bytes, and changes the logits a little

@@ -14,6 +14,7 @@ use super::flags::ModelFlags;
 use super::prompt::{as_usage, token_id};
 use super::prompt_file::PromptFile;
 use super::routing::{self, RoutingReport};
+use crate::sampler::check_finite;
 use crate::scheduler::SequenceSlot;
 use crate::session::budget::text_room;
 use crate::{Error, Options};
@@ -124,6 +125,7 @@ fn score(
         engine.step(&[BatchEntry::new(sequence, tokens, tokens.len())])?;
         for (output, &token) in predicted.iter().enumerate() {
             engine.read_result(output, logits);
+            check_finite(logits)?;
             let top = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
             let sum: f64 = logits.iter().map(|logit| f64::from((logit - top).exp())).sum();
             losses.sum += sum.ln() - f64::from(logits[token as usize] - top);

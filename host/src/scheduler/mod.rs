@@ -41,6 +41,7 @@ mod timing;
 use std::time::Instant;
 
 use forebay_driver::engine::{BatchEntry, Engine};
+use forebay_shared::kv::WINDOW_ROLLBACK;
 
 use self::batch::ScheduledRequest;
 use self::cost_model::StepCost;
@@ -56,7 +57,7 @@ use self::running::Running;
 pub(crate) use self::slot::SequenceSlot;
 pub(crate) use self::timing::{Profiles, Timing};
 use crate::error::Error;
-use crate::sampler::{Candidates, Sampler};
+use crate::sampler::{Candidates, Sampler, check_finite};
 
 pub(crate) struct Scheduler {
     limits: ModelLimits,
@@ -102,7 +103,7 @@ impl Scheduler {
     pub fn admit(&mut self, engine: &Engine, request: Request) -> Result<SequenceSlot, Error> {
         request.check(self.limits)?;
         assert!(self.has_room(), "a request is admitted only to a free sequence slot");
-        let PrefixMatch { slot, prefix_source, cached_tokens } =
+        let PrefixMatch { slot, prefix_source, cached_tokens, shared_tokens } =
             prefix_cache::choose(engine, &self.idle, &self.running, &request.prompt);
         self.idle.retain(|&idle| idle != slot);
         self.running.push(Running {
@@ -115,6 +116,7 @@ impl Scheduler {
             ngrams: self.proposer.ngram_index(),
             cached_tokens,
             prefix_source,
+            shared_tokens,
             tree: DraftTree::default(),
             first_result: 0,
             node: None,
@@ -292,7 +294,8 @@ impl Scheduler {
         };
         self.logits.resize(self.limits.vocabulary, 0.0);
         engine.read_result(running.first_result + node, &mut self.logits);
-        let drawn = running.sampler.sample(&self.logits, &mut self.candidates);
+        let drawn = check_finite(&self.logits)
+            .and_then(|()| running.sampler.sample(&self.logits, &mut self.candidates));
         let token = drawn.inspect_err(|_| running.finish = Some(Finish::Failed))?;
 
         self.proposer.learn(running, node, token);
@@ -336,6 +339,7 @@ impl Scheduler {
         let queries = batch.iter().zip(ngrams).map(|(scheduled, ngram)| {
             let running = &self.running[scheduled.request];
             let max_depth = spare_rows.min(running.tokens_left(self.limits.context) - 1);
+            let max_depth = max_depth.min(WINDOW_ROLLBACK as usize);
             let &Running { slot, ref tokens, highest_token, ref in_draft, .. } = running;
             DraftQuery { slot, tokens, highest_token, in_draft, ngram, max_depth }
         });

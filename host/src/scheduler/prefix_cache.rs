@@ -9,7 +9,7 @@ use forebay_driver::engine::{Engine, EngineError, SequenceId};
 
 use super::draft::DraftTree;
 use super::running::Running;
-use super::slot::{SequenceSlot, TARGET_MODEL};
+use super::slot::{DRAFT_MODEL, SequenceSlot, TARGET_MODEL};
 
 /// How many of a request's tokens its sequence is known to hold, so that a step compares only those
 /// that have come since. While a request runs, all that another can do to its sequence is to shorten it.
@@ -48,6 +48,8 @@ pub(super) struct PrefixMatch {
     /// Another sequence that holds more of the prompt.
     pub prefix_source: Option<SequenceSlot>,
     pub cached_tokens: usize,
+    /// The longest prefix that any sequence shares, whether or not it can go on from there.
+    pub shared_tokens: usize,
 }
 
 /// A request takes over an idle sequence that is mostly its own prompt. Otherwise it evicts the
@@ -67,9 +69,12 @@ pub(super) fn choose(
     let best = idle.iter().rev().filter(loses_little).max_by_key(|slot| hits(slot));
     let slot = *best.unwrap_or(&idle[0]);
     let all = idle.iter().chain(running.iter().map(|running| &running.slot)).copied();
+    let shared = all.clone().map(|slot| common_prefix(engine, slot.sequence(), prompt));
+    let shared_tokens = shared.max().unwrap_or(0);
     let prefix_source =
         all.max_by_key(hits).filter(|source| can_copy && hits(source) > hits(&slot));
-    PrefixMatch { slot, prefix_source, cached_tokens: hits(&prefix_source.unwrap_or(slot)) }
+    let cached_tokens = hits(&prefix_source.unwrap_or(slot));
+    PrefixMatch { slot, prefix_source, cached_tokens, shared_tokens }
 }
 
 /// Before a step: copies cached prefixes in, rolls each sequence back to a prefix of its request's
@@ -79,14 +84,21 @@ pub(super) fn restore(engine: &mut Engine, requests: &mut [Running]) -> Result<(
         let sequence = running.slot.sequence();
         if let Some(source) = running.prefix_source.take().map(SequenceSlot::sequence) {
             // An earlier request may have taken the source over meanwhile.
-            let in_source = common_prefix(engine, source, &running.tokens);
-            let in_place = common_prefix(engine, sequence, &running.tokens);
+            let in_source = reusable(engine, source, &running.tokens);
+            let in_place = reusable(engine, sequence, &running.tokens);
             running.cached_tokens = in_source.max(in_place);
             if in_source > in_place {
                 engine.copy_prefix(source, sequence, in_source)?;
             }
         }
         running.in_target.roll_back(engine, sequence, &running.tokens, &[]);
+        // The next turn of a chat diverges near the end of this prompt, and another chat where this
+        // one did, such as after the system prompt.
+        let forks = [running.request.prompt.len(), running.shared_tokens];
+        engine.snapshot_windows_at(sequence, &forks);
+        if engine.planned().shards[0].len() > DRAFT_MODEL {
+            engine.snapshot_windows_at(running.slot.draft_sequence(), &forks);
+        }
         running.node = None;
         running.tree = DraftTree::default();
     }
@@ -99,7 +111,7 @@ pub(super) fn common_prefix(engine: &Engine, sequence: SequenceId, tokens: &[u32
 }
 
 /// How much of that prefix a sequence can continue from. Recurrent state rolls back only to a
-/// snapshot.
+/// snapshot, and so does a sliding window, beyond its last few positions.
 fn reusable(engine: &Engine, sequence: SequenceId, tokens: &[u32]) -> usize {
     engine.rollback_length(sequence, common_prefix(engine, sequence, tokens))
 }

@@ -24,6 +24,8 @@ pub(super) struct Running {
     pub cached_tokens: usize,
     /// Another sequence, from which the next step copies them.
     pub prefix_source: Option<SequenceSlot>,
+    /// Prompt tokens that an earlier request had too.
+    pub shared_tokens: usize,
     /// The draft tokens of the last step. Each node has a row of logits.
     pub tree: DraftTree,
     /// The step's result that holds the root's logits.

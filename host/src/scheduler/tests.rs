@@ -1,6 +1,7 @@
 //! Speculation, batching and the prefix cache must give the bits of a plain run, in fewer steps.
 
 mod trees;
+mod windows;
 
 use std::cell::Cell;
 use std::path::Path;

@@ -24,6 +24,7 @@ mod faults;
 mod kernels;
 mod kv_type;
 mod machines;
+mod not_finite;
 #[cfg(target_os = "linux")]
 mod output_files;
 mod own_graph;
@@ -41,3 +42,4 @@ mod talk;
 mod training;
 #[cfg(target_os = "linux")]
 mod ulimits;
+mod windows;

@@ -48,7 +48,8 @@ impl ChipPlan {
         self.step.outputs.capacity()
     }
 
-    /// The KV blocks that the sequences of one model share.
+    /// The entries of the block tables: one for each KV block that the sequences of one model
+    /// share, and as many again where sliding windows have a pool of their own.
     pub fn kv_blocks(&self) -> u32 {
         self.step.blocks.capacity()
     }
@@ -88,6 +89,15 @@ impl StepTables {
     /// The step's branch rows.
     pub fn branches(&self) -> Table<BranchRow> {
         Table::new(self.op_starts.words().start as u32, self.op_starts.capacity())
+    }
+
+    /// Where the block tables of an attention's `cache` start, if it is in a *window pool*: it has a
+    /// sliding `window`, and fewer pages than [`blocks`](Self::blocks) has entries. Those tables
+    /// take the second half.
+    #[doc(hidden)]
+    pub fn window_tables(&self, window: u32, cache: &PageSetRecord) -> Option<u32> {
+        let entries = self.blocks.capacity();
+        (window > 0 && cache.pages < entries).then_some(entries / 2)
     }
 }
 

@@ -3,7 +3,8 @@
 //! Each sequence's blocks are acquired once, oldest first, a few at a time. New keys and values go
 //! into their blocks, then every query folds those blocks into its online softmax, as in
 //! FlashAttention. So the memory needed does not grow with the context, and a KV cache that has
-//! spilled streams like a weight.
+//! spilled streams like a weight. A block that has been folded is done with, so a sliding window
+//! may reuse its page later in the same step.
 //!
 //! A tile is some rows of one KV head. Where that would leave cores idle, [`phases`] cuts finer.
 
@@ -28,7 +29,7 @@ use crate::executor::parallel_for::{IS_FOR_MANY_CORES, Workers};
 use crate::executor::step::Step;
 use crate::executor::tiles::Tiles;
 use crate::executor::worker::Core;
-use crate::kernels::{KvBlock, Softmax};
+use crate::kernels::{KvBlock, Softmax, nan_unless_finite};
 use crate::memory::split::{ByCells, ByRowOfEach, Cuts, Grid, GridCell, RowOfEach, Walk};
 use crate::memory::{Area, AreaMut};
 use crate::sram::ALIGN;
@@ -52,7 +53,8 @@ pub(super) fn attend(
     let mut softmax = operands.write(op.softmax);
     let sinks = Vector::acquire_optional(step, operands, op.sinks)?;
     for run in input.runs() {
-        let run = run?;
+        let mut run = run?;
+        let distinct_blocks = input.follow_window(&mut run, op.window, &cache);
         let read = |view| operands.read(view).rows(run.rows.clone());
         let sequence = Sequence {
             op,
@@ -66,7 +68,7 @@ pub(super) fn attend(
         };
         let branches = input.branches(&run)?;
         let all = sequence.visible(0).start / BLOCK..run.positions.end.div_ceil(BLOCK);
-        let max_held = phases::max_held(&sequence, step.workers);
+        let max_held = phases::max_held(&sequence, step.workers).min(distinct_blocks);
         let mut first = all.start;
         while first < all.end {
             let wanted = (first..all.end).map(|block| input.block(&run, &cache, block));
@@ -142,7 +144,7 @@ impl Sequence<'_> {
             let mut core = core.frame();
             let sinks = sinks.decode_part(&mut core, query_heads)?;
             for (state, &max) in states.iter_mut().zip(sinks.iter().cycle()) {
-                *state = Softmax { max, sum: 1.0 };
+                *state = Softmax { max, sum: 1.0 + nan_unless_finite(max) };
             }
         }
         Ok(())

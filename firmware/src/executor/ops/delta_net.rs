@@ -20,7 +20,7 @@ use crate::executor::operands::Operands;
 use crate::executor::step::Step;
 use crate::executor::tiles::Tiles;
 use crate::executor::worker::Core;
-use crate::kernels::Delta;
+use crate::kernels::{Delta, nan_unless_finite};
 use crate::memory::split::{ByColumns, ByRows};
 use crate::memory::{Area, AreaMut};
 
@@ -46,6 +46,7 @@ pub(super) fn apply(
             let a_log = a_log.decode(core)?;
             tiles.for_each(core, |core, head, (state, out)| {
                 let rate = if op.log_rates == 1 { libm::expf(a_log[head]) } else { -a_log[head] };
+                let rate = rate + nan_unless_finite(a_log[head]);
                 core.update_with(state, |core, state| {
                     heads.advance(core, head, rate, state, rows.clone(), out)
                 })
@@ -97,9 +98,11 @@ impl Heads<'_> {
                 core.read::<f32>(area.row(row).columns(head..head + 1)).map(|values| values[0])
             };
             let input = |first: usize, width| self.input.row(row).columns(first..first + width);
+            let dt = of_head(self.dt, &mut core)?;
+            let beta = of_head(self.beta, &mut core)?;
             let delta = Delta {
-                decay: libm::expf(-decay_rate * softplus(of_head(self.dt, &mut core)?)),
-                strength: 1.0 / (1.0 + libm::expf(-of_head(self.beta, &mut core)?)),
+                decay: libm::expf(-decay_rate * softplus(dt)) + nan_unless_finite(dt),
+                strength: 1.0 / (1.0 + libm::expf(-beta)) + nan_unless_finite(beta),
                 query: core.read(input(key_head * key_dim, key_dim))?,
                 key: core.read(input(keys + key_head * key_dim, key_dim))?,
                 value: core.read(input(2 * keys + head * value_dim, value_dim))?,

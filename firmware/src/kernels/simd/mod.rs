@@ -167,6 +167,13 @@ pub trait Simd: Copy {
         self.min(self.splat(limit), self.max(self.splat(-limit), x))
     }
 
+    /// `result` where `input` is finite, and NaN elsewhere: for a function that saturates, which
+    /// would hide an infinity. A zero `result` must have the sign of `input`.
+    #[inline(always)]
+    fn if_finite(self, input: Self::F, result: Self::F) -> Self::F {
+        self.mul_add(input, self.splat(0.0), result)
+    }
+
     /// The nearest F16 to each lane, and then zeros.
     #[inline(always)]
     fn to_f16(self, v: Self::F) -> [u16; MAX_LANES] {

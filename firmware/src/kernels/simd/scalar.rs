@@ -114,6 +114,11 @@ impl Simd for Scalar {
         if outside.contains(&x.abs().to_bits()) { limit.copysign(x) } else { x }
     }
 
+    #[inline(always)]
+    fn if_finite(self, input: f32, result: f32) -> f32 {
+        if input.abs().to_bits() < f32::INFINITY.to_bits() { result } else { f32::NAN }
+    }
+
     fn shift_into_exponent(self, v: f32) -> f32 {
         f32::from_bits(v.to_bits() << 23)
     }

@@ -120,6 +120,7 @@ impl RunningChip {
         self.write(self.tables.branches(), &input.branches);
         self.write(self.tables.outputs, &input.outputs);
         self.write(self.tables.blocks, &input.blocks);
+        self.write(self.window_tables(), &input.window_blocks);
         self.pager.release_state(schedule.freed(input));
         if input.program.kind() == ProgramKind::Decode {
             self.pager.release_prefill_buffers();
@@ -285,8 +286,15 @@ impl RunningChip {
                 && self.holds(self.tables.runs, &input.runs)
                 && self.holds(self.tables.branches(), &input.branches)
                 && self.holds(self.tables.outputs, &input.outputs)
-                && self.holds(self.tables.blocks, &input.blocks));
+                && self.holds(self.tables.blocks, &input.blocks)
+                && self.holds(self.window_tables(), &input.window_blocks));
         is_intact.then_some(()).ok_or_else(|| self.device.link().overwrote_tables().into())
+    }
+
+    /// The second half of the block tables, which is a window pool's if the model has one.
+    fn window_tables(&self) -> Table<u32> {
+        let half = self.tables.blocks.capacity() / 2;
+        Table::new(self.tables.blocks.words().start as u32 + half, half)
     }
 
     fn holds<T: Pod + PartialEq>(&self, table: Table<T>, records: &[T]) -> bool {

@@ -5,6 +5,7 @@
 //! tokens for each of some sequences of one model, of which the last few want logits. A step
 //! of a training graph runs one of its phases, in the same loop.
 
+mod block_pool;
 mod chip;
 mod error;
 mod experts;
@@ -26,7 +27,9 @@ mod step;
 mod tests;
 mod totals;
 mod trace;
+mod window;
 
+use std::collections::BTreeSet;
 use std::io::Write;
 use std::sync::Arc;
 
@@ -45,7 +48,7 @@ pub use self::machines::{Machines, PlanBroadcast};
 use self::model::LoadedModel;
 pub use self::profile::{Layer, OpCost, Profile};
 pub use self::setup::Setup;
-pub use self::state::StatePage;
+pub use self::state::{SavedPage, StatePage};
 use self::step::StepInput;
 pub use self::step::{BatchEntry, PhaseInput, SequenceId};
 pub use self::totals::{TierBytes, Totals};
@@ -131,8 +134,8 @@ impl Engine {
         self.models[sequence.model].sequences.tokens(sequence.slot)
     }
 
-    /// Rolls a sequence back to `length` tokens or, with recurrent state, to its last snapshot
-    /// within them. Returns the length that is left.
+    /// Rolls a sequence back to `length` tokens or, where their recurrent state or sliding window is
+    /// gone, to its last snapshot within them. Returns the length that is left.
     pub fn roll_back(&mut self, sequence: SequenceId, length: usize) -> usize {
         self.models[sequence.model].sequences.roll_back(sequence.slot, length)
     }
@@ -140,6 +143,12 @@ impl Engine {
     /// The length that [`roll_back`](Self::roll_back) would leave.
     pub fn rollback_length(&self, sequence: SequenceId, length: usize) -> usize {
         self.models[sequence.model].sequences.rollback_length(sequence.slot, length)
+    }
+
+    /// Keeps a sequence's sliding window at each of `lengths`, so that it can roll back there, or
+    /// to a little before. Where the plan lacks the room, the first is kept longest.
+    pub fn snapshot_windows_at(&mut self, sequence: SequenceId, lengths: &[usize]) {
+        self.models[sequence.model].sequences.snapshot_windows_at(sequence.slot, lengths);
     }
 
     /// Whether a model has recurrent state, which rolls back only to a snapshot.
@@ -179,7 +188,7 @@ impl Engine {
     /// Makes `to` hold the first `length` tokens of `from`, with their KV cache.
     ///
     /// # Panics
-    /// If the two are the same, `from` is shorter, or prefixes cannot be copied.
+    /// If the two are the same, `from` could not roll back to `length`, or prefixes cannot be copied.
     pub fn copy_prefix(
         &mut self,
         from: SequenceId,
@@ -187,8 +196,9 @@ impl Engine {
         length: usize,
     ) -> Result<(), EngineError> {
         assert!(from != to && self.can_copy_prefixes(from.model));
+        assert_eq!(self.rollback_length(from, length), length);
         let tokens = self.tokens(from)[..length].to_vec();
-        self.set_tokens(to, &tokens)?;
+        self.restore(to, &tokens, self.window_blocks(from).as_ref())?;
         let mut bytes = Vec::new();
         for (from, to) in self.state_pages(from).into_iter().zip(self.state_pages(to)) {
             self.read_state(from, &mut bytes)?;
@@ -199,14 +209,35 @@ impl Engine {
 
     /// Makes a sequence hold `tokens` with no step. The caller then writes its state pages.
     pub fn set_tokens(&mut self, sequence: SequenceId, tokens: &[u32]) -> Result<(), EngineError> {
-        self.models[sequence.model].sequences.set_tokens(sequence, tokens)
+        self.models[sequence.model].sequences.set_tokens(sequence.slot, tokens, |_| true)
+    }
+
+    /// The same for a sequence that was saved with these [`window_blocks`](Self::window_blocks),
+    /// perhaps under another plan. Returns the [`state_pages`](Self::state_pages) that it had.
+    pub fn restore(
+        &mut self,
+        sequence: SequenceId,
+        tokens: &[u32],
+        window_blocks: Option<&BTreeSet<usize>>,
+    ) -> Result<Vec<SavedPage>, EngineError> {
+        let in_window = |block: &usize| window_blocks.is_none_or(|held| held.contains(block));
+        let model = &mut self.models[sequence.model];
+        model.sequences.set_tokens(sequence.slot, tokens, in_window)?;
+        let (recurrent_page, kv_blocks) = model.sequences.pages(sequence.slot);
+        Ok(state::pages(&model.state, recurrent_page, kv_blocks, in_window))
+    }
+
+    /// The KV blocks that a sequence holds in its sliding-window layers, unless it holds them all.
+    pub fn window_blocks(&self, sequence: SequenceId) -> Option<BTreeSet<usize>> {
+        self.models[sequence.model].sequences.window_blocks(sequence.slot)
     }
 
     /// All of a sequence's state: the recurrent pages, then the KV cache from its first block on.
     pub fn state_pages(&self, sequence: SequenceId) -> Vec<StatePage> {
         let model = &self.models[sequence.model];
         let (recurrent_page, kv_blocks) = model.sequences.pages(sequence.slot);
-        state::pages(&model.state, recurrent_page, kv_blocks)
+        let pages = state::pages(&model.state, recurrent_page, kv_blocks, |_| true);
+        pages.into_iter().filter_map(|it| it.page).collect()
     }
 
     /// Replaces the contents of `into` with those of a page.

@@ -12,6 +12,7 @@ use super::schedule;
 use super::sequences::Sequences;
 use super::state::StateSets;
 use super::step::{BatchEntry, StepInput};
+use super::window::Windows;
 
 pub(super) struct LoadedModel {
     /// Its place among the plan's workloads.
@@ -52,8 +53,12 @@ impl LoadedModel {
         });
         let count = planned.plan.max_sequences();
         let has_snapshots = state[0].has_snapshots(count);
+        let windows = state[0].longest_window().map(|(window, cache)| {
+            let tables = planned.plan.chips[0].plan.step.window_tables(window, &cache);
+            Windows::new(window, tables.map(|_| cache.pages), count)
+        });
         let sequences =
-            Sequences::new(count, planned.context, state[0].is_recurrent(), has_snapshots);
+            Sequences::new(count, planned.context, windows, state[0].is_recurrent(), has_snapshots);
         let has_tree_attention = own_chips
             .iter()
             .all(|chip| chip.device.capabilities().has_operation(OpKind::TreeAttention as u32));
@@ -97,7 +102,7 @@ impl LoadedModel {
 
         let mut input = StepInput::new(program);
         for (index, entry) in batch.iter().enumerate() {
-            let run = self.sequences.extend(entry, &mut input.blocks);
+            let run = self.sequences.extend(entry, &mut input);
             input.runs.push(run);
             let branch = |&parent| BranchRow { run: index as u16, parent: parent as u16 };
             input.branches.extend(entry.parents.iter().map(branch));
@@ -106,7 +111,7 @@ impl LoadedModel {
             let end = input.tokens.len();
             input.outputs.extend((end - entry.outputs..end).map(|row| row as u32));
         }
-        input.freed_blocks = self.sequences.take_freed_blocks();
+        self.sequences.report_freed(&mut input);
         Ok(input)
     }
 
@@ -134,6 +139,11 @@ impl LoadedModel {
             )?;
             let depth = entry.depths().into_iter().max().unwrap_or(0);
             self.sequences.check_room(sequence.slot, depth + 1)?;
+            let length = self.sequences.tokens(sequence.slot).len();
+            require(
+                self.sequences.rollback_length(sequence.slot, length) == length,
+                "extend sequences that hold their sliding window",
+            )?;
         }
         Ok(())
     }

@@ -30,6 +30,7 @@ enum Pick {
     },
     Blocks {
         sliding_window: Option<u32>,
+        in_window_pool: bool,
     },
     Recurrent,
     /// With the width of all the inputs before it.
@@ -82,7 +83,9 @@ impl Schedule {
                     PageUse::Set(id, set) => {
                         let pick = match kinds[id.index()] {
                             PageSetKind::KvCache { sliding_window } => {
-                                Pick::Blocks { sliding_window }
+                                let window = sliding_window.unwrap_or(0);
+                                let tables = chip.plan.step.window_tables(window, &set);
+                                Pick::Blocks { sliding_window, in_window_pool: tables.is_some() }
                             }
                             PageSetKind::Recurrent => Pick::Recurrent,
                             PageSetKind::Input => {
@@ -127,10 +130,15 @@ impl Schedule {
     /// The pages of the KV blocks that were freed before this step.
     pub fn freed(&self, input: &StepInput) -> impl Iterator<Item = PageId> {
         let caches = self.on_demand.iter().filter_map(|used| match used {
-            OnDemand::Set(set, Pick::Blocks { .. }) => Some(set.first_page.0),
+            OnDemand::Set(set, Pick::Blocks { in_window_pool: true, .. }) => {
+                Some((set.first_page.0, &input.freed_window_blocks))
+            }
+            OnDemand::Set(set, Pick::Blocks { .. }) => {
+                Some((set.first_page.0, &input.freed_blocks))
+            }
             _ => None,
         });
-        caches.flat_map(|first| input.freed_blocks.iter().map(move |block| PageId(first + block)))
+        caches.flat_map(|(first, freed)| freed.iter().map(move |block| PageId(first + block)))
     }
 
     /// The pages that only this step names: embedding rows, state and mutable weights.
@@ -147,11 +155,10 @@ impl Schedule {
                 Pick::Rows { table, key: LookupKey::Position, first_row } => {
                     rows(input.positions.iter().copied(), table, first_row, set)
                 }
-                Pick::Blocks { sliding_window } => input
-                    .runs
-                    .iter()
-                    .flat_map(|run| blocks(run, sliding_window, &input.blocks))
-                    .collect(),
+                Pick::Blocks { sliding_window, in_window_pool } => {
+                    let tables = if in_window_pool { &input.window_blocks } else { &input.blocks };
+                    input.runs.iter().flat_map(|run| blocks(run, sliding_window, tables)).collect()
+                }
                 Pick::Recurrent => input.runs.iter().flat_map(states).collect(),
                 Pick::Input { earlier_columns } => {
                     let rows = input.tokens.len();

@@ -6,7 +6,8 @@ use forebay_shared::program::{PageId, PageSetId, PageSetRecord, PageUse, Tables,
 
 /// The page sets of one model that hold its KV caches and recurrent state.
 pub(super) struct StateSets {
-    kv_caches: Vec<PageSetRecord>,
+    /// Each with its sliding window.
+    kv_caches: Vec<(Option<u32>, PageSetRecord)>,
     recurrent: Vec<PageSetRecord>,
 }
 
@@ -19,16 +20,41 @@ pub struct StatePage {
     pub bytes: usize,
 }
 
+/// One page of a sequence's state as it was saved, and where it goes.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct SavedPage {
+    /// Its size.
+    pub bytes: usize,
+    /// `None` for a block that has left the sliding window, and that this plan has no room for.
+    pub page: Option<StatePage>,
+}
+
+/// A KV block's page in each layer with full attention, and in each with a sliding window.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct BlockPages {
+    pub full: u32,
+    pub window: Option<u32>,
+}
+
 impl StateSets {
     pub fn new(kinds: &[PageSetKind], program: &Program<'_, [u32]>) -> Self {
         let sets = |is_wanted: fn(PageSetKind) -> bool| {
-            let wanted = (0..).zip(kinds).filter(|(_, kind)| is_wanted(**kind));
-            wanted.filter_map(|(id, _)| program.page_set(PageSetId(id))).collect()
+            let wanted = (0..).zip(kinds).filter(move |(_, kind)| is_wanted(**kind));
+            wanted.filter_map(|(id, kind)| {
+                Some((kind.sliding_window(), program.page_set(PageSetId(id))?))
+            })
         };
         Self {
-            kv_caches: sets(|kind| matches!(kind, PageSetKind::KvCache { .. })),
-            recurrent: sets(|kind| kind == PageSetKind::Recurrent),
+            kv_caches: sets(|kind| matches!(kind, PageSetKind::KvCache { .. })).collect(),
+            recurrent: sets(|kind| kind == PageSetKind::Recurrent).map(|(_, set)| set).collect(),
         }
+    }
+
+    /// The longest sliding window, and the KV cache of a layer that has it.
+    pub fn longest_window(&self) -> Option<(u32, PageSetRecord)> {
+        let windows = self.kv_caches.iter().filter_map(|&(window, set)| Some((window?, set)));
+        windows.max_by_key(|&(window, _)| window)
     }
 
     pub fn is_recurrent(&self) -> bool {
@@ -38,7 +64,7 @@ impl StateSets {
     /// Every page of the KV caches.
     pub fn into_kv_pages(self) -> impl Iterator<Item = PageId> {
         let pages = |set: PageSetRecord| set.first_page.0..set.first_page.0 + set.pages;
-        self.kv_caches.into_iter().flat_map(pages).map(PageId)
+        self.kv_caches.into_iter().flat_map(move |(_, set)| pages(set)).map(PageId)
     }
 
     /// Whether the recurrent sets have pages beyond one for each of `sequences`.
@@ -47,27 +73,39 @@ impl StateSets {
     }
 }
 
-/// Page number `index` of each such set, on each chip.
-fn across(
+/// A sequence's pages on all `chips`: its recurrent state, then its KV blocks in order. Sliding-window
+/// layers are listed for the blocks that are `in_window`.
+pub(super) fn pages(
     chips: &[StateSets],
-    sets: fn(&StateSets) -> &[PageSetRecord],
-    index: u32,
-) -> impl Iterator<Item = StatePage> {
-    chips.iter().enumerate().flat_map(move |(chip, state)| {
-        sets(state).iter().map(move |set| StatePage {
-            chip,
-            page: PageId(set.first_page.0 + index),
-            bytes: set.page_bytes as usize,
-        })
-    })
-}
-
-/// A sequence's pages on all `chips`: its recurrent state, then its KV blocks in order.
-pub(super) fn pages(chips: &[StateSets], recurrent_page: u32, kv_blocks: &[u32]) -> Vec<StatePage> {
-    let recurrent =
-        across(chips, |it| &it.recurrent, recurrent_page).filter(|_| !kv_blocks.is_empty());
-    let kv = kv_blocks.iter().flat_map(|&block| across(chips, |it| &it.kv_caches, block));
-    recurrent.chain(kv).collect()
+    recurrent_page: u32,
+    kv_blocks: impl Iterator<Item = BlockPages>,
+    in_window: impl Fn(&usize) -> bool,
+) -> Vec<SavedPage> {
+    let mut pages = Vec::new();
+    let mut add = |chip: usize, set: &PageSetRecord, index: Option<u32>| {
+        let bytes = set.page_bytes as usize;
+        let page = |index| StatePage { chip, page: PageId(set.first_page.0 + index), bytes };
+        pages.push(SavedPage { bytes, page: index.map(page) });
+    };
+    let mut kv_blocks = kv_blocks.enumerate().peekable();
+    if kv_blocks.peek().is_some() {
+        for (chip, state) in chips.iter().enumerate() {
+            state.recurrent.iter().for_each(|set| add(chip, set, Some(recurrent_page)));
+        }
+    }
+    for (block, BlockPages { full, window }) in kv_blocks {
+        let is_listed = in_window(&block);
+        for (chip, state) in chips.iter().enumerate() {
+            for (sliding_window, set) in &state.kv_caches {
+                match sliding_window {
+                    None => add(chip, set, Some(full)),
+                    Some(_) if is_listed => add(chip, set, window),
+                    Some(_) => {}
+                }
+            }
+        }
+    }
+    pages
 }
 
 /// The pages of a mutable weight of a plan's only chip, in the order of its rows.

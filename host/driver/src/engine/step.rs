@@ -87,8 +87,12 @@ pub(super) struct StepInput {
     pub outputs: Vec<u32>,
     /// The sequences' KV block tables.
     pub blocks: Vec<u32>,
+    /// Their tables in the window pool, at the same offsets. Empty if the model has none.
+    pub window_blocks: Vec<u32>,
     /// The KV blocks that have been freed since the model's last step, and are still free.
     pub freed_blocks: Vec<u32>,
+    /// The same in the window pool.
+    pub freed_window_blocks: Vec<u32>,
     pub tokens: Vec<u32>,
     /// The position of each token.
     pub positions: Vec<u32>,
@@ -107,7 +111,9 @@ impl StepInput {
             branches: vec![],
             outputs: vec![],
             blocks: vec![],
+            window_blocks: vec![],
             freed_blocks: vec![],
+            freed_window_blocks: vec![],
             tokens: vec![],
             positions: vec![],
             values: Arc::default(),

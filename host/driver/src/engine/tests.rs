@@ -1,5 +1,7 @@
 //! Steps of every shape, over a disk into which a test may inject faults.
 
+mod windows;
+
 use std::io;
 use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};

@@ -30,6 +30,11 @@ impl Graph {
     pub fn has_phases(&self) -> bool {
         !self.phases.is_empty()
     }
+
+    /// The longest sliding window of its layers, if any has one.
+    pub fn sliding_window(&self) -> Option<u32> {
+        self.page_sets.iter().filter_map(|set| set.kind.sliding_window()).max()
+    }
 }
 
 /// An intermediate.
@@ -142,7 +147,7 @@ pub struct PageSet {
 pub enum PageSetKind {
     /// A page for each block of positions.
     KvCache {
-        /// If there is one, only so many of the last positions are read.
+        /// If there is one, only so many of the last positions are read, and pages are reused.
         sliding_window: Option<u32>,
     },
     /// A page for each sequence, then as many again for each of the [`RECURRENT_SNAPSHOTS`].
@@ -158,6 +163,13 @@ pub enum PageSetKind {
         /// The first row that this chip holds.
         first_row: u32,
     },
+}
+
+impl PageSetKind {
+    /// That of a KV cache, if it has one.
+    pub fn sliding_window(self) -> Option<u32> {
+        if let Self::KvCache { sliding_window } = self { sliding_window } else { None }
+    }
 }
 
 /// What picks the row of an embedding table.

@@ -72,7 +72,7 @@ fn state_that_moves_most_gets_the_fastest_tier() {
     test_graph.linear("unused", hidden, WeightType::F32, 1024);
     let graph = test_graph.finish(hidden);
 
-    // Each cache takes 256 KiB.
+    // The global cache takes 256 KiB, and the local one 4 pages of 4 KiB.
     let scarce =
         PlanRequest { sram: Some(MIB), context: Some(2048), longest_prompt: Some(1), ..request() };
     let plan = plan_of(&graph, scarce);
@@ -80,8 +80,8 @@ fn state_that_moves_most_gets_the_fastest_tier() {
         let tensor = plan.names.find(name).unwrap();
         bytes_where(&plan, |part| part.tensor == tensor && part.tier == Tier::Sram)
     });
-    assert_eq!(local, 0, "each of its blocks is read by 64 tokens only");
-    assert!(global > 0 && recurrent > 0, "{global} and {recurrent} bytes");
+    assert_eq!(local, 16 << 10, "its pages are reused, so they stay in the window");
+    assert!((1..256 << 10).contains(&global) && recurrent > 0, "{global} and {recurrent} bytes");
 }
 
 #[test]

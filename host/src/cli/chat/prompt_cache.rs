@@ -5,11 +5,11 @@
 //! magic | header's length (u64) | header (JSON) | the state's pages | SHA-256 of all before it
 //! ```
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Write};
 use std::path::Path;
 
-use forebay_driver::engine::StatePage;
 use forebay_os::platform;
 use ring::digest::{Context, SHA256, SHA256_OUTPUT_LEN};
 use serde::{Deserialize, Serialize};
@@ -42,6 +42,9 @@ struct Header {
     /// The strength and the modelled cache's size, if the routing preferred cached experts.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     preference: Option<(f32, u32)>,
+    /// The KV blocks that the sliding-window layers have pages for, unless that is all of them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    window_blocks: Option<BTreeSet<usize>>,
 }
 
 pub(crate) struct PromptCache<'a> {
@@ -90,8 +93,8 @@ fn refusal(cause: impl std::fmt::Display) -> io::Error {
     io::Error::other(format!("{cause}\ndelete it, or give {FLAG} another file"))
 }
 
-fn extent(pages: &[StatePage]) -> (usize, usize) {
-    (pages.len(), pages.iter().map(|page| page.bytes).sum())
+fn extent(page_bytes: impl ExactSizeIterator<Item = usize>) -> (usize, usize) {
+    (page_bytes.len(), page_bytes.sum())
 }
 
 fn preference(session: &Session) -> Option<(f32, u32)> {
@@ -163,8 +166,9 @@ impl<'a> PromptCache<'a> {
             kv_type: stored_kv_type(self.model),
             messages: messages.to_vec(),
             tokens: engine.tokens(sequence).to_vec(),
-            pages: extent(&pages),
+            pages: extent(pages.iter().map(|page| page.bytes)),
             preference,
+            window_blocks: engine.window_blocks(sequence),
         };
         let unwritable = |error| Error::file("write", self.path)(error);
         let header = serde_json::to_vec(&header).map_err(|error| unwritable(error.into()))?;
@@ -222,9 +226,8 @@ impl Saved<'_> {
             ));
             return Ok(header.messages);
         }
-        engine.set_tokens(sequence, &header.tokens)?;
-        let pages = engine.state_pages(sequence);
-        if extent(&pages) != header.pages {
+        let pages = engine.restore(sequence, &header.tokens, header.window_blocks.as_ref())?;
+        if extent(pages.iter().map(|page| page.bytes)) != header.pages {
             note(format_args!(
                 "{} was made on other chips, so its text is prefilled again",
                 path.display()
@@ -232,8 +235,11 @@ impl Saved<'_> {
             engine.roll_back(sequence, 0);
             return Ok(header.messages);
         }
-        for page in pages {
-            engine.write_state(page, &reader.read(page.bytes).map_err(unusable)?)?;
+        for saved in pages {
+            let bytes = reader.read(saved.bytes).map_err(unusable)?;
+            if let Some(page) = saved.page {
+                engine.write_state(page, &bytes)?;
+            }
         }
         let sum = reader.sum.clone().finish();
         if reader.read(SHA256_OUTPUT_LEN).map_err(unusable)? != sum.as_ref() {

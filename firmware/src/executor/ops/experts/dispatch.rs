@@ -129,7 +129,8 @@ pub(in crate::executor) fn mix(
     })
 }
 
-/// Keeps a NaN, as `clamp` does, but has no panic that would pull float formatting into the image.
+/// Keeps a NaN and an infinity, so that they reach the logits. Unlike `clamp` it has no panic, which
+/// would pull float formatting into the image.
 fn at_most(value: f32, limit: f32) -> f32 {
-    if value > limit { limit } else { value }
+    if (value > limit) & (value != f32::INFINITY) { limit } else { value }
 }

@@ -75,8 +75,13 @@ pub(super) fn number_choice_slots(
     })
 }
 
-/// Turns logits into scores, and writes what the experts are ranked by.
+/// Turns logits into scores, and writes what the experts are ranked by. If a logit or a bias is not
+/// finite, every score is NaN, since that expert might not be chosen.
 pub(super) fn score(scoring: Scoring, bias: Option<&[f32]>, values: &mut [f32], ranks: &mut [f32]) {
+    let are_finite = |values: &[f32]| values.iter().all(|value| value.is_finite());
+    if !are_finite(values) || !bias.is_none_or(are_finite) {
+        values.fill(f32::NAN);
+    }
     // Logits rank as their scores do, and stay apart where the scores round to the same value.
     ranks.copy_from_slice(values);
     to_scores(scoring, values);
