@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 
 use forebay_firmware::kernels::{Kernels, WeightTile};
 use forebay_firmware::sram::Stack;
+use forebay_os::ulimit::Ulimit;
 use forebay_os::{SharedMemory, page_cache, platform};
 use forebay_shared::size::MIB;
 use forebay_shared::weight::WeightType;
@@ -26,9 +27,15 @@ const STREAMS: usize = 8;
 const DISK_READERS: u64 = 6;
 const SCRATCH_FILE_BYTES: u64 = 32 * MIB;
 
+/// The heap that a probe may take under `ulimit -d`.
+pub(super) fn heap_bytes() -> u64 {
+    Ulimit::Data.get().map_or(u64::MAX, |limit| limit / 4)
+}
+
 /// Reads at most `max_bytes` of memory on `cores` threads, and gives the best of some rounds.
 pub(super) fn memory_speed(cores: u32, max_bytes: u64) -> f64 {
-    let lines = (max_bytes.min(MEMORY_PROBE_BYTES) / u64::from(cores)) as usize / 64 / STREAMS;
+    let bytes = max_bytes.min(MEMORY_PROBE_BYTES).min(heap_bytes());
+    let lines = (bytes / u64::from(cores)) as usize / 64 / STREAMS;
     let barrier = Barrier::new(cores as usize);
     let best_round = || {
         let streams = [(); STREAMS].map(|()| vec![[1u64; 8]; lines]);

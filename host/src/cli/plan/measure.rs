@@ -17,6 +17,7 @@ use forebay_shared::weight::WeightType;
 use super::speed::Machine;
 use crate::cli::console::note;
 use crate::cli::probe::{self, GemvProbe};
+use crate::cli::ulimit;
 use crate::{Error, Model};
 
 /// Well past the last-level cache of a few cores, and small enough for any machine that plans.
@@ -49,7 +50,11 @@ impl Disk {
 }
 
 fn or_note<T>(outcome: io::Result<T>) -> Option<T> {
-    outcome.map_err(|error| note(format_args!("the model's disk could not be timed: {error}"))).ok()
+    let explain = |error| {
+        let error = Error::file("time", "the model's disk")(error);
+        note(format_args!("{error}{}", ulimit::advice(&error)));
+    };
+    outcome.map_err(explain).ok()
 }
 
 pub(super) fn native(
@@ -65,7 +70,12 @@ pub(super) fn native(
         cores: cores.min(limits::physical_cores() as u32),
         ty,
         columns: columns as usize,
-        bytes: planned.traffic.total().min(MAX_WEIGHT_BYTES).min(max_bytes),
+        bytes: planned
+            .traffic
+            .total()
+            .min(MAX_WEIGHT_BYTES)
+            .min(max_bytes)
+            .min(probe::heap_bytes()),
     };
     let (cores, busy_cores, busy_disk) = probe.run(|meter| {
         let (cores, ()) = meter.during(|| thread::sleep(CORES_TIME));
