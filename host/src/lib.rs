@@ -12,6 +12,7 @@ mod sampler;
 
 mod error;
 
+#[cfg_attr(not(feature = "cli"), allow(dead_code, reason = "parts serve only the command"))]
 mod scheduler;
 #[cfg(feature = "text")]
 mod tokenizer;
