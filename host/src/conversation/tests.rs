@@ -38,6 +38,16 @@ fn question() -> Conversation {
     conversation(json!([{"role": "user", "content": "Hi"}]))
 }
 
+#[test]
+fn a_conversation_is_refused_at_either_limit() {
+    let codec = codec(PLAIN);
+    let many = conversation(json!(vec![json!({"role": "user", "content": "a"}); 2000]));
+    let encode = |tokens, bytes| codec.encode(&many, Limits { tokens, bytes }).map(|it| it.0.len());
+    let count = encode(usize::MAX, encoding_bytes(64 << 10)).unwrap();
+    assert!(encode(count - 1, usize::MAX).unwrap_err().is_too_many_tokens());
+    assert_eq!(encode(count, 500_000).unwrap_err().kind(), crate::ErrorKind::DoesNotFit);
+}
+
 fn prompt(template: &str, conversation: &Conversation) -> String {
     let codec = codec(template);
     let mut parser = codec.raw_reply();

@@ -138,3 +138,15 @@ fn ctrl_c_stops_the_answer_and_not_the_chat() {
     let stderr = String::from_utf8_lossy(&output.stderr);
     assert!(output.status.success() && stderr.contains("(stopped)\n/clear"), "{stderr}");
 }
+
+#[test]
+fn a_line_too_long_to_hold_is_skipped_with_the_lines_that_continue_it() {
+    let folder = talker("llama");
+    let messages = format!("{}\\\ncontinued\r\nHi\\\r\nthere", "é".repeat(300_000));
+    let output = chat(folder.path(), "--json -n 1", &messages);
+    assert!(String::from_utf8_lossy(&output.stderr).contains("of text do not fit"));
+    let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert_eq!(report["messages"][0]["content"], "Hi\nthere");
+    assert_eq!(report["answers"].as_array().unwrap().len(), 1);
+    assert_eq!(answers(folder.path(), "", ""), [] as [Value; 0]);
+}

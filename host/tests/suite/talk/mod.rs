@@ -124,3 +124,32 @@ fn a_prompt_that_is_far_too_long_is_refused_from_its_start() {
         assert_refused(&run(flag).unwrap(), 1, &["prompt.txt", "longer than"]);
     }
 }
+
+#[test]
+fn a_message_too_large_for_the_memory_is_refused_for_what_would_not_help() {
+    let folder = talker("llama");
+    let path = folder.path().join("prompt.txt");
+    // This tokenizer drops a tab, so tabs fill no context.
+    for (unit, named) in [("x", "context of 30000"), ("\t", "raise --memory")] {
+        fs::write(&path, unit.repeat(1 << 20)).unwrap();
+        let output =
+            forebay("run", folder.path(), "--memory 1MiB --prompt-file").arg(&path).output();
+        assert_refused(&output.unwrap(), 2, &[named]);
+    }
+}
+
+#[test]
+fn perplexity_reads_no_more_of_a_text_than_its_windows_need() {
+    let folder = talker("llama");
+    let path = folder.path().join("text.txt");
+    let score = |text: &[u8]| {
+        fs::write(&path, text).unwrap();
+        let flags = format!("{FLAGS} --window 8 --windows 2");
+        forebay("perplexity", folder.path(), &flags).arg(&path).output().unwrap()
+    };
+    let start = "It is 1 text of 2 windows. ";
+    let exact = score(&start.as_bytes()[..16]);
+    assert!(exact.status.success());
+    assert_eq!(score(&[start.repeat(999).as_bytes(), b"\xff"].concat()).stdout, exact.stdout);
+    assert_refused(&score(b"It is \xff"), 1, &["text.txt", "not UTF-8"]);
+}
