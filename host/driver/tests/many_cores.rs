@@ -180,7 +180,11 @@ fn assert_right_and_the_same_on_any_cores(shape: Shape) {
     let for_prompt =
         PlanRequest { longest_prompt: Some(CHUNK as u32), outputs: rest as u32, ..request(1) };
     let mut one_core = case.start(&native, false, &for_prompt);
-    (0..PROMPT / CHUNK).for_each(|_| _ = case.step(&mut one_core, CHUNK, 0));
+    // A window that fits in SRAM gets a shorter chunk.
+    let chunk = one_core.planned().chunk as usize;
+    for first in (0..PROMPT).step_by(chunk) {
+        case.step(&mut one_core, chunk.min(PROMPT - first), 0);
+    }
     let pages = one_core.state_pages(SEQUENCE);
     let read = |page| {
         let mut bytes = Vec::new();
@@ -220,7 +224,11 @@ fn assert_right_and_the_same_on_any_cores(shape: Shape) {
         engine.roll_back(SEQUENCE, PROMPT);
         let found = STEPS.map(|rows| case.step(&mut engine, rows, rows)).concat();
         assert!(bits(&found) == bits(&as_prompt), "staged: {staged}, {request:?}");
-        assert_eq!(engine.totals().disk.spilled_bytes > 0, request.hbm.is_some());
+        let spills = request.hbm.is_some();
+        assert_eq!(engine.planned().plan.chips[0].pages.spill_bytes > 0, spills);
+        // A window reads its spilled pages, but its new blocks reuse its first, which are in HBM.
+        let writes_back = spills && shape.window.is_none();
+        assert_eq!(engine.totals().disk.spilled_bytes > 0, writes_back);
     }
 
     // A tile for each KV head could not be this fast, so the runs above did take other tiles.
