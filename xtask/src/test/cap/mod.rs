@@ -111,14 +111,7 @@ impl Subject<'_> {
                 let input = verb.input(&kind.text(bytes, &mut rng))?;
                 let mut run = || {
                     let finished = self.at_smallest_budget(verb, model, &input, &mut mib)?;
-                    let is_answer = finished.status.success();
-                    let is_refusal = matches!(finished.status.code(), Some(1 | 2))
-                        && finished.stderr.contains("error: ")
-                        && !finished.stderr.contains("panicked");
-                    if !(is_refusal && bytes > SHORT_BYTES) {
-                        finished.check()?;
-                    }
-                    anyhow::Ok(is_answer)
+                    is_answer(&finished, bytes > SHORT_BYTES)
                 };
                 answered +=
                     usize::from(run().with_context(|| format!("{bytes} bytes of {kind:?}"))?);
@@ -162,6 +155,18 @@ impl Subject<'_> {
         command.args([format!("--memory={mib}MiB"), "--cores=1".into()]);
         command
     }
+}
+
+/// Fails unless the command has answered, or has refused where it `may_refuse`.
+fn is_answer(finished: &Finished, may_refuse: bool) -> Result<bool> {
+    let Finished { status, stderr, .. } = finished;
+    // A chat goes on after a refusal, and ends with 0.
+    if !stderr.contains("error: ") {
+        return finished.check().map(|_| true);
+    }
+    let is_refusal = matches!(status.code(), Some(0..=2)) && !stderr.contains("panicked");
+    ensure!(is_refusal && may_refuse, "it ended with {status}:\n{stderr}");
+    Ok(false)
 }
 
 fn ensure_nothing_killed(cgroup: &Cgroup<'_>, mib: u64) -> Result<()> {
