@@ -96,13 +96,15 @@ fn tiny_models(parent: &TempDir) -> Result<Vec<PathBuf>> {
 impl Subject<'_> {
     fn holds_for(&self, verb: Verb) -> Result<()> {
         let mut rng = Rng::with_seed(self.seed + verb as u64);
+        // A chat's smallest plan prefills one token at a time.
+        let longest = if matches!(verb, Verb::Chat) { self.context / 8 } else { self.context };
         let mut answered = 0;
         let mut runs = 0;
         for (number, kind) in Kind::ALL.into_iter().enumerate() {
             let model = number + verb as usize;
             let sizes = [
                 SHORT_BYTES,
-                rng.usize(self.context / 4..self.context),
+                rng.usize(longest / 4..longest),
                 rng.usize(self.context..32 * self.context),
                 MAX_BYTES,
             ];
