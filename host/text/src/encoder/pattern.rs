@@ -21,7 +21,10 @@ pub(super) enum Found {
     Match {
         bytes: usize,
     },
-    Nothing,
+    /// No match starts within these bytes.
+    Nothing {
+        bytes: usize,
+    },
     /// It depends on what follows the text.
     Undecided,
 }
@@ -99,7 +102,7 @@ impl Searcher<'_> {
             }
         }
         Ok(match last_match {
-            None => Found::Nothing,
+            None => Found::Nothing { bytes: 1 },
             Some((bytes, false)) => Found::Match { bytes },
             Some((bytes, true)) => match text.floor_char_boundary(bytes - 1) {
                 0 => Found::Match { bytes },

@@ -9,6 +9,8 @@ use crate::error::TextError;
 pub(crate) enum Delimiter {
     Character(char),
     Class(fn(char) -> bool),
+    /// `\s+$`, which DeepSeek LLM and DeepSeek Coder split at.
+    TrailingSpace,
     Regex(Box<Regex>),
 }
 
@@ -24,6 +26,7 @@ impl Split {
         match &self.delimiter {
             Delimiter::Character(wanted) => self.with(one_character(move |it| it == *wanted)),
             Delimiter::Class(is_member) => self.with(one_character(is_member)),
+            Delimiter::TrailingSpace => self.with(trailing_space),
             Delimiter::Regex(regex) => {
                 let mut searcher = regex.searcher();
                 self.with(move |text, ends| searcher.match_start(text, ends))
@@ -56,7 +59,16 @@ impl Split {
 fn one_character(is_match: impl Fn(char) -> bool) -> impl FnMut(&str, bool) -> Found {
     move |text, _| match text.chars().next() {
         Some(first) if is_match(first) => Found::Match { bytes: first.len_utf8() },
-        _ => Found::Nothing,
+        _ => Found::Nothing { bytes: 1 },
+    }
+}
+
+/// White space that something follows is skipped whole, which keeps its time linear.
+fn trailing_space(text: &str, ends: bool) -> Found {
+    match text.find(|it: char| !it.is_whitespace()) {
+        Some(spaces) => Found::Nothing { bytes: spaces + 1 },
+        None if ends => Found::Match { bytes: text.len() },
+        None => Found::Undecided,
     }
 }
 
@@ -110,7 +122,7 @@ impl<F: FnMut(&str, bool) -> Found> Stage for Splitter<'_, F> {
         while at < text.len() {
             match (self.match_start)(&text[at..], ends) {
                 Found::Undecided => break,
-                Found::Nothing => at = text.ceil_char_boundary(at + 1),
+                Found::Nothing { bytes } => at = text.ceil_char_boundary(at + bytes),
                 Found::Match { bytes } => {
                     self.pass(Part::Gap, &text[gap..at], true, next)?;
                     self.pass(Part::Match, &text[at..at + bytes], true, next)?;

@@ -118,6 +118,7 @@ fn add_pre_tokenizer(pre_tokenizer: &PreTokenizerWrapper, steps: &mut Vec<Step>)
         }
         PreTokenizerWrapper::Split(split) => {
             let delimiter = match &split.pattern {
+                SplitPattern::Regex(pattern) if pattern == r"\s+$" => Delimiter::TrailingSpace,
                 SplitPattern::Regex(pattern) => regex(pattern)?,
                 SplitPattern::String(text) => match text.parse() {
                     Ok(character) => Delimiter::Character(character),

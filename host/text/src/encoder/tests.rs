@@ -131,6 +131,20 @@ fn each_component_gives_the_same_ids_in_tiny_pieces() {
 }
 
 #[test]
+fn a_split_at_trailing_space_is_streamed() {
+    let at = |pattern: &str| split(json!({"Regex": pattern}), "Isolated", false);
+    let bytes = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true,
+                       "use_regex": false});
+    let alone = json!([at(r"\s+$"), bytes]);
+    let as_deepseek = json!([at("[\r\n]"), at(r"\s?\p{L}+"), at(r"\s+$"), at(r"\p{N}+"), bytes]);
+    for (seed, components) in (400..).zip([alone, as_deepseek]) {
+        let folder = Folder::of("smollm");
+        folder.set("tokenizer.json", "/pre_tokenizer/pretokenizers", components);
+        assert_agrees_with_the_crate(&folder, true, seed);
+    }
+}
+
+#[test]
 fn added_tokens_strip_and_stand_alone_in_tiny_pieces_as_in_one() {
     for (seed, name) in (300..).zip(["qwen2", "sentencepiece"].repeat(3)) {
         let folder = Folder::of(name);
