@@ -42,6 +42,11 @@ impl ChatCodec {
         self.tokenizer.has_chat_template()
     }
 
+    /// What the compiled chat template takes of each encoding's limits.
+    pub fn template_bytes(&self) -> usize {
+        self.tokenizer.0.chat_template().map_or(0, |template| template.compiled_bytes())
+    }
+
     pub fn encode_raw(&self, text: &str, limits: Limits) -> Result<Vec<u32>, Error> {
         Ok(self.tokenizer.0.encode_within(text, limits)?)
     }

@@ -101,6 +101,11 @@ impl ChatTemplate {
         &self.text
     }
 
+    /// What its compiled form takes of each rendering's limits.
+    pub fn compiled_bytes(&self) -> usize {
+        if self.is_too_long { 0 } else { Code::of(&self.text).compiled_bytes }
+    }
+
     /// As [`render`](Self::render), for messages of any shape and with more variables, such as
     /// `tools`. `limits` is what is left beside those values.
     pub fn render_with(

@@ -9,6 +9,8 @@ use crate::conversation::{ChatMessage, Limits};
 
 /// For the compiled template and its fuel.
 const BASE_BYTES: usize = 3 << 19;
+/// The part of that for the template. A larger one adds the rest.
+const USUAL_TEMPLATE_BYTES: usize = 3 << 18;
 /// Ordinary text has under 5 bytes a token. It is held as history, as the template's values, in the
 /// template's joined strings and as the prompt, beside its ids.
 const BYTES_PER_TOKEN: usize = 80;
@@ -19,16 +21,21 @@ const TURN_SHARE: usize = 8;
 #[derive(Clone, Copy)]
 pub(super) struct TextShare {
     bytes: usize,
+    template_excess: usize,
 }
 
 impl TextShare {
-    pub fn for_context(context: Option<u32>) -> Self {
+    pub fn new(context: Option<u32>, template_bytes: usize) -> Self {
         let tokens = context.unwrap_or(MAX_DEFAULT_CONTEXT) as usize;
-        Self { bytes: BYTES_PER_TOKEN.saturating_mul(tokens).saturating_add(BASE_BYTES) }
+        Self {
+            bytes: BYTES_PER_TOKEN.saturating_mul(tokens).saturating_add(BASE_BYTES),
+            template_excess: template_bytes.saturating_sub(USUAL_TEMPLATE_BYTES),
+        }
     }
 
     pub fn reserved_bytes(self) -> u64 {
-        self.bytes.saturating_add(json_report::BUFFER_BYTES + HISTORY_BYTES) as u64
+        let others = self.template_excess + json_report::BUFFER_BYTES + HISTORY_BYTES;
+        self.bytes.saturating_add(others) as u64
     }
 
     /// The longest message, and the longest answer.
@@ -48,7 +55,8 @@ impl TextShare {
 
     /// For encoding `messages` into at most `tokens`.
     pub fn limits(self, messages: &[ChatMessage], tokens: usize) -> Limits {
-        Limits { tokens, bytes: self.bytes.saturating_sub(held_bytes(messages)) }
+        let left = self.bytes.saturating_sub(held_bytes(messages));
+        Limits { tokens, bytes: left.saturating_add(self.template_excess) }
     }
 }
 

@@ -150,3 +150,14 @@ fn a_line_too_long_to_hold_is_skipped_with_the_lines_that_continue_it() {
     assert_eq!(report["answers"].as_array().unwrap().len(), 1);
     assert_eq!(answers(folder.path(), "", ""), [] as [Value; 0]);
 }
+
+#[test]
+fn a_large_template_gets_the_memory_to_be_compiled() {
+    let folder = talker("llama");
+    let expected = answers(folder.path(), "", "hi\n");
+    let path = folder.path().join("chat_template.jinja");
+    let unused = "{% set a = b %}".repeat(3000);
+    let template = fs::read_to_string(&path).unwrap();
+    fs::write(&path, format!("{{% if false %}}{unused}{{% endif %}}{template}")).unwrap();
+    assert_eq!(answers(folder.path(), "", "hi\n"), expected);
+}
