@@ -30,7 +30,8 @@ impl HubCache {
         }
 
         let blobs = names_in(&cache.blobs())?.into_iter().map(|blob| cache.blobs().join(blob));
-        let shared: Vec<_> = blobs.filter_map(|blob| SharedBlob::behind(&blob)).collect();
+        let shared: Vec<_> =
+            blobs.filter_map(|blob| Some((SharedBlob::behind(&blob)?, blob))).collect();
         let own_bytes = || disk_bytes(&cache, |path| !path.is_symlink());
         let before = own_bytes();
         if let Some(files) = &only {
@@ -40,7 +41,9 @@ impl HubCache {
         if only.is_none() || (is_empty(&cache.snapshots()) && is_empty(&cache.blobs())) {
             removed(cache.folder(), |path| fs::remove_dir_all(path))?;
         }
-        let shared_bytes: u64 = shared.iter().filter_map(SharedBlob::remove_if_unused).sum();
+        // An entry's list of links lacks those of a folder that was copied or renamed.
+        let unlinked = shared.iter().filter(|(_, blob)| !blob.is_symlink());
+        let shared_bytes: u64 = unlinked.filter_map(|(entry, _)| entry.remove_if_unused()).sum();
         Ok(before.saturating_sub(own_bytes()) + shared_bytes)
     }
 }

@@ -185,3 +185,22 @@ fn a_blob_that_repositories_share_is_repaired_for_all_and_goes_with_the_last() {
     assert_eq!((harness.remove("").unwrap(), other.exists()), (200_002, true));
     assert_eq!((harness.cache().remove("owner/other").unwrap(), entry.exists()), (200_000, false));
 }
+
+#[test]
+fn removing_a_variant_spares_the_shared_blob_of_another_whatever_its_list_says() {
+    let harness = Harness::new(GGUFS);
+    for variant in [":Q8_0", ":Q4_0"] {
+        harness.pull(variant).unwrap();
+    }
+    let cache = harness.settings.cache.canonicalize().unwrap();
+    let blob = harness.file(COMMIT, GGUFS[0]).canonicalize().unwrap();
+    let entry = cache.join("blobs/aa").join("a".repeat(64));
+    cache::create_parent(&entry).unwrap();
+    fs::write(cache.join("blobs/.huggingface-shared-blobs"), "1\n").unwrap();
+    fs::rename(&blob, &entry).unwrap();
+    std::os::unix::fs::symlink(&entry, &blob).unwrap();
+    fs::write(entry.with_extension("refs"), "models--owner--former-name/blobs/0\n").unwrap();
+
+    harness.remove(":Q8_0").unwrap();
+    assert_eq!(harness.faults(":Q4_0"), []);
+}
