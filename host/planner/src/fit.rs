@@ -24,9 +24,10 @@ use crate::table_budget::{Paging, TableBudget};
 
 const SRAM_PER_CORE: u64 = MIB;
 const MAX_SCRATCH: u64 = 768 * KIB;
-const DEFAULT_CONTEXT: u32 = 4096;
+/// The default context, where the budget holds it.
+pub const DEFAULT_CONTEXT: u32 = 4096;
 /// Sliding windows lengthen the default context up to this.
-const MAX_DEFAULT_CONTEXT: u32 = 32_768;
+pub const MAX_DEFAULT_CONTEXT: u32 = 32_768;
 const MIN_DEFAULT_CONTEXT: u32 = 256;
 
 /// Reads of this size reach a disk's full speed.

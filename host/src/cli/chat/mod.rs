@@ -68,7 +68,7 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
     let cache =
         args.prompt_cache.as_deref().map(|path| PromptCache::new(path, &model)).transpose()?;
     let options = args.turn.options(&args.model)?;
-    let share = TextShare::new(options.context, codec.template_bytes());
+    let share = TextShare::new(&model, options.context, codec.template_bytes());
     let room = text_room(options.memory)?;
     let cache = cache.map(|cache| cache.within(room));
     let saved = cache.as_ref().map(PromptCache::open).transpose()?.flatten();

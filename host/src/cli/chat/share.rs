@@ -3,8 +3,11 @@
 //! It is sized for ordinary text that fills the context. Any text is held to it: a turn that needs
 //! more is refused, and the conversation goes on.
 
+use forebay_planner::{DEFAULT_CONTEXT, MAX_DEFAULT_CONTEXT};
+
 use super::json_report;
 use super::keyboard::HISTORY_BYTES;
+use crate::Model;
 use crate::conversation::{ChatMessage, Limits};
 
 /// For the compiled template and its fuel.
@@ -14,7 +17,6 @@ const USUAL_TEMPLATE_BYTES: usize = 3 << 18;
 /// Ordinary text has under 5 bytes a token. It is held as history, as the template's values, in the
 /// template's joined strings and as the prompt, beside its ids.
 const BYTES_PER_TOKEN: usize = 80;
-const MAX_DEFAULT_CONTEXT: u32 = 4096;
 /// A message or an answer may be one part in this many, since its buffer doubles as it grows.
 const TURN_SHARE: usize = 8;
 
@@ -25,8 +27,8 @@ pub(super) struct TextShare {
 }
 
 impl TextShare {
-    pub fn new(context: Option<u32>, template_bytes: usize) -> Self {
-        let tokens = context.unwrap_or(MAX_DEFAULT_CONTEXT) as usize;
+    pub fn new(model: &Model, context: Option<u32>, template_bytes: usize) -> Self {
+        let tokens = context.map_or_else(|| longest_default_context(model), |it| it as usize);
         Self {
             bytes: BYTES_PER_TOKEN.saturating_mul(tokens).saturating_add(BASE_BYTES),
             template_excess: template_bytes.saturating_sub(USUAL_TEMPLATE_BYTES),
@@ -58,6 +60,14 @@ impl TextShare {
         let left = self.bytes.saturating_sub(held_bytes(messages));
         Limits { tokens, bytes: left.saturating_add(self.template_excess) }
     }
+}
+
+/// The share is an input of the plan, so it cannot follow the context that the planner chooses.
+fn longest_default_context(model: &Model) -> usize {
+    let description = model.description();
+    let has_window = description.graph.sliding_window().is_some();
+    let longest = if has_window { MAX_DEFAULT_CONTEXT } else { DEFAULT_CONTEXT };
+    description.max_positions.clamp(DEFAULT_CONTEXT as usize, longest as usize)
 }
 
 fn held_bytes(messages: &[ChatMessage]) -> usize {

@@ -161,3 +161,12 @@ fn a_large_template_gets_the_memory_to_be_compiled() {
     fs::write(&path, format!("{{% if false %}}{unused}{{% endif %}}{template}")).unwrap();
     assert_eq!(answers(folder.path(), "", "hi\n"), expected);
 }
+
+#[test]
+fn the_memory_for_text_follows_the_default_context_of_a_sliding_window() {
+    let folder = talker("mistral");
+    // This tokenizer drops a tab, so tabs fill no context.
+    let message = format!("a{}b\n", "\t".repeat(250_000));
+    assert_eq!(answers(folder.path(), "", &message).len(), 1);
+    assert_eq!(answers(folder.path(), "--context 4096", &message).len(), 0);
+}
