@@ -17,8 +17,10 @@ const BASE_HEAP_BYTES: u64 = 2 * MIB;
 /// The heap for parsing, as a multiple of the largest request. It is an allowance, not a worst
 /// case: a request that needs more is refused.
 const PARSING_REQUESTS: u64 = 64;
-/// The most bodies of the largest size that may be arriving or waiting for the parser.
-const MAX_UPLOADS: u64 = 32;
+/// The requests whose tokens and tools that allowance holds too.
+const COVERED_PERMITS: u64 = 24;
+/// The heap that each further one keeps until it ends, as a multiple of the largest request.
+const QUEUED_REQUESTS: u64 = 3;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
@@ -61,7 +63,9 @@ impl Settings {
 
     /// What the heap may grow by while the server runs.
     pub(super) fn heap_bytes(&self) -> u64 {
-        self.parsing_bytes() + self.upload_bytes()
+        let further_permits = (self.permits as u64).saturating_sub(COVERED_PERMITS);
+        let queued_bytes = further_permits * QUEUED_REQUESTS * self.max_request_bytes;
+        self.parsing_bytes() + self.upload_bytes() + queued_bytes
     }
 
     /// The most that one request may take while it is parsed. Answers live in the same room.
@@ -71,7 +75,7 @@ impl Settings {
 
     /// The part of the heap for bodies that are arriving, or waiting for the parser.
     pub(super) fn upload_bytes(&self) -> u64 {
-        (self.permits as u64 + 1).min(MAX_UPLOADS) * self.max_request_bytes
+        (self.permits as u64 + 1) * self.max_request_bytes
     }
 
     /// Those beyond the permits: for uploads, keep-alive, refusals, health checks and metrics.

@@ -69,6 +69,17 @@ fn stalled_uploads_give_way_when_their_bytes_or_connections_run_out() {
 }
 
 #[test]
+fn every_place_in_a_long_queue_has_room_for_a_body() {
+    let model = scripted();
+    let server = Server::start(model.path(), "--parallel 1 --queue 47 --max-request 16KiB");
+    let uploads: Vec<_> = (0..48).map(|_| stalled_upload(&server, 16_000, 0)).collect();
+    for mut upload in uploads.into_iter().rev() {
+        upload.get_mut().write_all(BODY.as_bytes()).unwrap();
+        assert_eq!(response(upload).0, 200);
+    }
+}
+
+#[test]
 fn a_slow_reader_gives_up_its_slot_and_later_gets_the_same_answer() {
     for name in ["llama", "lfm2"] {
         let model = talker(name);
@@ -127,7 +138,7 @@ fn requests_that_grow_when_they_are_parsed_are_refused() {
 #[test]
 fn connections_leave_the_descriptors_that_a_restart_needs() {
     let model = scripted();
-    let command = Server::command(model.path(), "--queue 256");
+    let command = Server::command(model.path(), "--queue 64");
     let server = Server::spawn(&mut under_ulimit("-n 96", &command));
     let _uploads: Vec<_> = (0..100).map(|_| stalled_upload(&server, 1, 0)).collect();
     let _idle: Vec<_> = (0..100).map(|_| server.send("")).collect();
