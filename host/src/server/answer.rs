@@ -82,6 +82,7 @@ impl Answer {
         self.send(deltas);
         Ok(Some(Outcome {
             is_truncated: !self.reply.is_stopped() && finish != Some(Finish::StopToken),
+            stop_string: None,
             prompt_tokens: self.prompt_tokens,
             cached_tokens: self.cached_tokens,
             completion_tokens: self.tokens,

@@ -24,6 +24,9 @@ pub(super) enum Event {
 pub(super) struct Outcome {
     /// It reached its token limit, the end of the context, or the end of the server's memory.
     pub is_truncated: bool,
+    /// The stop string that ended it.
+    #[expect(dead_code, reason = "OpenAI's dialect does not name it")]
+    pub stop_string: Option<String>,
     pub prompt_tokens: usize,
     pub cached_tokens: usize,
     pub completion_tokens: usize,

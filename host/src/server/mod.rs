@@ -20,6 +20,7 @@ mod api_error;
 mod completion;
 mod engine_loop;
 mod events;
+mod fields;
 mod metrics;
 mod openai;
 mod parser;

@@ -5,15 +5,20 @@ use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 
 use forebay_os::platform;
+use serde_json::Value;
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
+use tokio::time::Instant;
 
 use super::api_error::ApiError;
-use super::completion::{Completion, Prompt, ResponseWriter, Route};
+use super::completion::{Completion, Prompt, ResponseWriter, Route, Task};
+use super::engine_loop::Submission;
+use super::events;
+use super::relay::Relay;
 use super::shared::Server;
-use super::transport::Upload;
+use super::transport::{self, JSON, Response, Upload};
+use crate::ErrorKind;
 use crate::conversation::{ChatCodec, Limits, ReplyParser, encoding_bytes, parsed_bytes};
 use crate::scheduler::{ModelLimits, Request};
-use crate::{Error, ErrorKind};
 
 /// After a request that needed more, the heap's free pages go back to the system.
 const TRIM_BYTES: usize = 128 << 10;
@@ -26,10 +31,44 @@ pub(super) struct Unparsed {
     pub reply_to: oneshot::Sender<Result<(Prepared, OwnedSemaphorePermit), ApiError>>,
 }
 
-pub(super) struct Prepared {
-    pub request: Request,
-    pub reply: ReplyParser,
-    pub writer: Box<dyn ResponseWriter>,
+pub(super) enum Prepared {
+    Generate(Box<Choices>, Box<dyn ResponseWriter>),
+    /// A response that needs no model.
+    Json(Value),
+}
+
+impl Prepared {
+    /// The request is cancelled as soon as this future or its response is dropped.
+    pub async fn respond(
+        self,
+        permit: OwnedSemaphorePermit,
+        arrived: Instant,
+    ) -> Result<Response, ApiError> {
+        let (choices, writer) = match self {
+            Self::Generate(choices, writer) => (choices, writer),
+            Self::Json(json) => return Ok(transport::whole(200, JSON, json.to_string())),
+        };
+        let Choices { server, request, reply } = *choices;
+        let prompt_tokens = request.prompt.len();
+        let (events, received) = events::channel(server.engine_thread.clone());
+        let _ = server.to_engine.send(Submission {
+            request,
+            reply,
+            is_streamed: writer.is_streamed(),
+            events,
+            arrived: arrived.into_std(),
+            permit,
+        });
+        server.engine_thread.unpark();
+        let keep_alive = server.settings.keep_alive;
+        Relay::new(received, writer, prompt_tokens, keep_alive, arrived).into_response().await
+    }
+}
+
+pub(super) struct Choices {
+    server: Arc<Server>,
+    request: Request,
+    reply: ReplyParser,
 }
 
 pub(super) struct Parser {
@@ -68,28 +107,38 @@ impl Parser {
         let needed = tree_bytes.max(encoding_bytes(body.bytes().len()));
         let reservation = heap.reserve(needed + self.server.upload_pool.available_permits());
         let _reservation = reservation.ok_or_else(|| self.no_room())?;
-        let (completion, writer) = (route.parse)(body.bytes(), settings)?;
+        let task = (route.parse)(body.bytes(), settings)?;
         drop(body);
 
+        let (completion, writer) = match task {
+            Task::Generate(completion, writer) => (completion, writer),
+            Task::Count(prompt, respond) => {
+                let (tokens, _) = self.encode(prompt, usize::MAX)?;
+                return Ok(Prepared::Json(respond(tokens.len())));
+            }
+        };
         let Completion { prompt, sampling, max_tokens, ignores_eos, stops } = completion;
-        let limits = Limits { tokens: self.limits.context, bytes: self.room() as usize };
-        let (prompt, reply) = self.encode(prompt, limits).map_err(|error| match error.kind() {
-            ErrorKind::DoesNotFit => self.no_room(),
-            _ => ApiError::refused(error),
-        })?;
+        let (prompt, reply) = self.encode(prompt, self.limits.context)?;
         let stop_tokens = if ignores_eos { Vec::new() } else { self.codec.stop_tokens.clone() };
         let request = Request { prompt, sampling, stop_tokens, max_tokens };
         request.check(self.limits).map_err(ApiError::refused)?;
-        Ok(Prepared { request, reply: reply.stop_at(stops), writer })
+        let server = Arc::clone(&self.server);
+        let choices = Choices { server, request, reply: reply.stop_at(stops) };
+        Ok(Prepared::Generate(Box::new(choices), writer))
     }
 
-    fn encode(&self, prompt: Prompt, limits: Limits) -> Result<(Vec<u32>, ReplyParser), Error> {
-        let tokens = match prompt {
-            Prompt::Chat(conversation) => return self.codec.encode(&conversation, limits),
-            Prompt::Text(text) => self.codec.encode_raw(&text, limits)?,
-            Prompt::Tokens(tokens) => tokens,
+    fn encode(&self, prompt: Prompt, tokens: usize) -> Result<(Vec<u32>, ReplyParser), ApiError> {
+        let limits = Limits { tokens, bytes: self.room() as usize };
+        let raw = |tokens| (tokens, self.codec.raw_reply());
+        let encoded = match prompt {
+            Prompt::Chat(conversation) => self.codec.encode(&conversation, limits),
+            Prompt::Text(text) => self.codec.encode_raw(&text, limits).map(raw),
+            Prompt::Tokens(tokens) => Ok(raw(tokens)),
         };
-        Ok((tokens, self.codec.raw_reply()))
+        encoded.map_err(|error| match error.kind() {
+            ErrorKind::DoesNotFit => self.no_room(),
+            _ => ApiError::refused(error),
+        })
     }
 
     /// The heap that is unused, and that uploads cannot take meanwhile.
@@ -110,6 +159,6 @@ impl Parser {
 
 fn too_costly() -> ApiError {
     let message = "the request's JSON, template and tokens need more memory than the server has \
-                   for one request; --max-request raises that";
+                   for one request";
     ApiError::new(413, "request_too_large", message)
 }

@@ -33,11 +33,12 @@ impl Relay {
     pub fn new(
         events: EventReceiver,
         mut writer: Box<dyn ResponseWriter>,
+        prompt_tokens: usize,
         keep_alive: Duration,
         arrived: Instant,
     ) -> Self {
         let mut unsent = Vec::new();
-        writer.begin(&mut unsent);
+        writer.begin(prompt_tokens, &mut unsent);
         let next_keep_alive = Box::pin(sleep_until(arrived + keep_alive));
         Self { events, writer, keep_alive, next_keep_alive, unsent, is_finished: false }
     }
@@ -62,7 +63,7 @@ impl Relay {
         {
             self.is_finished = !matches!(event, Event::Delta(_));
             match event {
-                Event::Delta(delta) => self.writer.delta(delta, &mut self.unsent),
+                Event::Delta(delta) => self.writer.delta(0, delta, &mut self.unsent),
                 Event::Done(outcome) => self.writer.finish(&outcome, &mut self.unsent),
                 Event::Failed(error) if self.writer.is_streamed() => {
                     self.writer.fail(&error, &mut self.unsent)

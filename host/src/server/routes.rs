@@ -12,12 +12,10 @@ use tokio::time::Instant;
 
 use super::api_error::ApiError;
 use super::completion::Route;
-use super::engine_loop::Submission;
-use super::parser::{Prepared, Unparsed};
-use super::relay::Relay;
+use super::openai;
+use super::parser::Unparsed;
 use super::shared::Server;
 use super::transport::{self, JSON, RequestBody, Response};
-use super::{events, openai};
 
 pub(super) async fn respond(
     server: &Server,
@@ -77,20 +75,8 @@ async fn complete(
     })?;
     let (reply_to, prepared) = oneshot::channel();
     let _ = server.to_parser.send(Unparsed { route, body, permit, reply_to });
-    let (Prepared { request, reply, writer }, permit) =
-        prepared.await.map_err(|_| ApiError::stopping())??;
-
-    let (events, received) = events::channel(server.engine_thread.clone());
-    let _ = server.to_engine.send(Submission {
-        request,
-        reply,
-        is_streamed: writer.is_streamed(),
-        events,
-        arrived: arrived.into_std(),
-        permit,
-    });
-    server.engine_thread.unpark();
-    Relay::new(received, writer, server.settings.keep_alive, arrived).into_response().await
+    let (prepared, permit) = prepared.await.map_err(|_| ApiError::stopping())??;
+    prepared.respond(permit, arrived).await
 }
 
 fn authorize(server: &Server, head: &Parts) -> Result<(), ApiError> {

@@ -13,8 +13,15 @@ use crate::strings::Strings;
 #[derive(Clone)]
 pub struct Vocabulary {
     printed: Arc<Strings>,
+    special: Arc<SpecialTokens>,
     leading_space: bool,
     harmony: Option<Markers>,
+}
+
+/// The names of the special tokens, in the order of their ids.
+struct SpecialTokens {
+    ids: Box<[u32]>,
+    names: Strings,
 }
 
 impl Vocabulary {
@@ -30,8 +37,12 @@ impl Vocabulary {
                 Err(_) => piece_bytes(piece, spec.decode_rules),
             }
         });
+        let special = spec.added.iter().filter(|(_, token)| token.special);
+        let ids: Box<[u32]> = special.map(|&(id, _)| id).collect();
+        let names = ids.iter().map(|&id| spec.pieces.get(id)).collect();
         Self {
             printed: Arc::new(printed.collect()),
+            special: Arc::new(SpecialTokens { ids, names }),
             leading_space: spec.decode_rules.leading_space,
             harmony: Markers::of(spec),
         }
@@ -64,8 +75,18 @@ impl Vocabulary {
         self.printed.get(token)
     }
 
+    /// The bytes that `token` stands for: those that it prints, or a special token's name. An
+    /// unknown id has none.
+    pub fn spelling(&self, token: u32) -> &[u8] {
+        match self.special.ids.binary_search(&token) {
+            Ok(index) => self.special.names.get(index as u32),
+            Err(_) => self.printed.get(token),
+        }
+    }
+
     pub(crate) fn heap_bytes(&self) -> usize {
-        self.printed.heap_bytes()
+        let SpecialTokens { ids, names } = &*self.special;
+        self.printed.heap_bytes() + names.heap_bytes() + size_of_val(&**ids)
     }
 }
 

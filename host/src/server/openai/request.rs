@@ -4,20 +4,18 @@
 use std::collections::BTreeMap;
 
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::Endpoint;
 use super::response::{self, ResponseFormat};
-use crate::Sampling;
 use crate::conversation::{ChatMessage, Conversation, Json, ToolChoice};
 use crate::server::api_error::ApiError;
-use crate::server::completion::{Completion, Defaults, Parsed, Prompt};
+use crate::server::completion::{Completion, Defaults, Parsed, Prompt, Task};
+use crate::server::fields::{Fields, invalid};
 use crate::server::settings::Settings;
 
 /// The API's default for `/v1/completions`, whose models may never stop by themselves.
 const DEFAULT_TEXT_TOKENS: usize = 16;
-const MAX_STOPS: usize = 16;
-const MAX_STOP_BYTES: usize = 1024;
 
 /// The fields whose keys must keep their order, or that have a structure of their own.
 #[derive(Deserialize)]
@@ -27,57 +25,33 @@ struct Chat {
     chat_template_kwargs: Option<BTreeMap<String, Json>>,
 }
 
-struct Fields(Value);
-
-impl Fields {
-    /// `null` is the same as no field.
-    fn get<'a, T: Deserialize<'a>>(&'a self, name: &'static str) -> Result<Option<T>, ApiError> {
-        Option::deserialize(&self.0[name]).map_err(|error| invalid(name, error))
-    }
-}
-
-fn invalid(name: &'static str, cause: impl std::fmt::Display) -> ApiError {
-    ApiError::invalid(Some(name), format_args!("`{name}`: {cause}"))
-}
-
 pub(super) fn parse(endpoint: Endpoint, body: &[u8], settings: &Settings) -> Parsed {
     let defaults = &settings.defaults;
-    let not_json =
-        |error| ApiError::invalid(None, format_args!("the body is not a JSON object: {error}"));
-    let fields = Fields(Value::Object(serde_json::from_slice(body).map_err(not_json)?));
-    refuse_unsupported(&fields)?;
+    let fields = Fields::parse(body)?;
+    fields.refuse_unless_neutral(UNSUPPORTED)?;
     let (prompt, default_tokens) = match endpoint {
         Endpoint::Chat => (Prompt::Chat(conversation(&fields, body, defaults)?), usize::MAX),
         Endpoint::Text => (text_prompt(&fields)?, DEFAULT_TEXT_TOKENS),
     };
-    let asked_tokens = fields.get("max_completion_tokens")?.or(fields.get("max_tokens")?);
+    let asked_tokens = fields.token_limit("max_completion_tokens")?;
+    let asked_tokens = asked_tokens.or(fields.token_limit("max_tokens")?);
     let completion = Completion {
-        prompt,
-        sampling: sampling(&fields, defaults)?,
+        sampling: fields.sampling(defaults.sampling)?,
         max_tokens: asked_tokens.or(defaults.max_tokens).unwrap_or(default_tokens),
-        ignores_eos: fields.get("ignore_eos")? == Some(true),
-        stops: stops(&fields)?,
+        ignores_eos: fields.flag("ignore_eos")?,
+        stops: fields.stops("stop")?,
+        ..Completion::new(prompt, defaults)
     };
     let format = ResponseFormat {
         endpoint,
         is_streamed: fields.get("stream")? == Some(true),
-        streams_usage: fields.0["stream_options"]["include_usage"] == true,
+        streams_usage: fields["stream_options"]["include_usage"] == true,
     };
-    Ok((completion, response::writer(format, &settings.model_name)))
-}
-
-fn sampling(fields: &Fields, defaults: &Defaults) -> Result<Sampling, ApiError> {
-    let mut sampling = defaults.sampling;
-    sampling = fields.get("temperature")?.map_or(sampling, |it| sampling.temperature(it));
-    sampling = fields.get("top_p")?.map_or(sampling, |it| sampling.top_p(it));
-    // Other servers take -1 for no limit.
-    let top_k = fields.get::<i64>("top_k")?;
-    sampling = top_k.map_or(sampling, |it| sampling.top_k(it.try_into().unwrap_or(0)));
-    Ok(fields.get::<i128>("seed")?.map_or(sampling, |it| sampling.seed(it as u64)))
+    Ok(Task::Generate(completion, response::writer(format, &settings.model_name)))
 }
 
 fn text_prompt(fields: &Fields) -> Result<Prompt, ApiError> {
-    let prompt = match &fields.0["prompt"] {
+    let prompt = match &fields["prompt"] {
         Value::Array(list) if list.len() == 1 && !list[0].is_number() => &list[0],
         prompt => prompt,
     };
@@ -96,11 +70,11 @@ fn conversation(
 ) -> Result<Conversation, ApiError> {
     let chat: Chat =
         serde_json::from_slice(body).map_err(|error| ApiError::invalid(None, error))?;
-    let tools = fields.0["tools"].as_array().into_iter().flatten();
+    let tools = fields["tools"].as_array().into_iter().flatten();
     let names: Option<Vec<_>> = tools.map(|tool| tool["function"]["name"].as_str()).collect();
     let names = names.ok_or_else(|| invalid("tools", "each must be a function with a name"))?;
 
-    let choice = &fields.0["tool_choice"];
+    let choice = &fields["tool_choice"];
     let required = |name: &str| ToolChoice::Required(Some(name.to_owned()));
     let tool_choice = match (choice.as_str(), choice["function"]["name"].as_str(), &names[..]) {
         _ if choice.is_null() => ToolChoice::Auto,
@@ -132,45 +106,17 @@ fn conversation(
     })
 }
 
-fn stops(fields: &Fields) -> Result<Vec<String>, ApiError> {
-    let stops = match fields.0["stop"].as_str() {
-        Some(stop) => vec![stop.to_owned()],
-        None => fields.get("stop")?.unwrap_or_default(),
-    };
-    if stops.len() > MAX_STOPS || stops.iter().any(|stop| stop.len() > MAX_STOP_BYTES) {
-        return Err(invalid(
-            "stop",
-            format_args!("give at most {MAX_STOPS} strings of {MAX_STOP_BYTES} bytes"),
-        ));
-    }
-    Ok(stops)
-}
-
-/// Clients often send these fields with the value that asks for nothing.
-fn refuse_unsupported(fields: &Fields) -> Result<(), ApiError> {
-    let neutral = [
-        ("n", json!(1)),
-        ("best_of", json!(1)),
-        ("echo", json!(false)),
-        ("suffix", json!("")),
-        ("logprobs", json!(false)),
-        ("logit_bias", json!({})),
-        ("presence_penalty", json!(0)),
-        ("frequency_penalty", json!(0)),
-        ("repetition_penalty", json!(1)),
-        ("min_p", json!(0)),
-        ("response_format", json!({"type": "text"})),
-        ("functions", json!([])),
-    ];
-    for (name, neutral) in neutral {
-        let given = &fields.0[name];
-        let is_same_number = given.is_number() && given.as_f64() == neutral.as_f64();
-        if !(given.is_null() || *given == neutral || is_same_number) {
-            return Err(invalid(
-                name,
-                format_args!("it is not supported; leave it out, or give {neutral}"),
-            ));
-        }
-    }
-    Ok(())
-}
+const UNSUPPORTED: &[(&str, &str)] = &[
+    ("n", "1"),
+    ("best_of", "1"),
+    ("echo", "false"),
+    ("suffix", r#""""#),
+    ("logprobs", "false"),
+    ("logit_bias", "{}"),
+    ("presence_penalty", "0"),
+    ("frequency_penalty", "0"),
+    ("repetition_penalty", "1"),
+    ("min_p", "0"),
+    ("response_format", r#"{"type": "text"}"#),
+    ("functions", "[]"),
+];

@@ -1,6 +1,5 @@
 //! Writes an answer as OpenAI's objects: one completion, or a stream of chunks.
 
-use std::hash::{BuildHasher, RandomState};
 use std::mem::take;
 
 use serde_json::{Value, json};
@@ -8,7 +7,7 @@ use serde_json::{Value, json};
 use super::Endpoint;
 use crate::conversation::{ReplyDelta, ToolCall};
 use crate::server::api_error::ApiError;
-use crate::server::completion::ResponseWriter;
+use crate::server::completion::{ResponseWriter, random_id, write_json};
 use crate::server::events::Outcome;
 use crate::server::shared::unix_seconds;
 
@@ -39,13 +38,13 @@ impl ResponseWriter for StreamWriter {
         true
     }
 
-    fn begin(&mut self, body: &mut Vec<u8>) {
+    fn begin(&mut self, _: usize, body: &mut Vec<u8>) {
         if self.0.format.endpoint == Endpoint::Chat {
             write_event(body, &self.0.object(json!({"role": "assistant", "content": ""}), None));
         }
     }
 
-    fn delta(&mut self, delta: ReplyDelta, body: &mut Vec<u8>) {
+    fn delta(&mut self, _: usize, delta: ReplyDelta, body: &mut Vec<u8>) {
         let delta = match delta {
             ReplyDelta::Content(text) => json!({"content": text}),
             ReplyDelta::Reasoning(text) => json!({"reasoning_content": text}),
@@ -83,7 +82,7 @@ impl ResponseWriter for WholeWriter {
         false
     }
 
-    fn delta(&mut self, delta: ReplyDelta, _: &mut Vec<u8>) {
+    fn delta(&mut self, _: usize, delta: ReplyDelta, _: &mut Vec<u8>) {
         match delta {
             ReplyDelta::Content(text) => self.content += &text,
             ReplyDelta::Reasoning(text) => self.reasoning += &text,
@@ -123,7 +122,7 @@ impl Objects {
             Endpoint::Chat => ("chatcmpl", "chat.completion"),
             Endpoint::Text => ("cmpl", "text_completion"),
         };
-        let id = format!("{prefix}-{:016x}", random());
+        let id = format!("{prefix}-{:016x}", random_id());
         let mut envelope =
             json!({"id": id, "object": object, "created": unix_seconds(), "model": model});
         if format.streams_usage {
@@ -135,7 +134,7 @@ impl Objects {
     fn tool_call(&mut self, call: &ToolCall) -> Value {
         self.calls += 1;
         // Mistral's template takes only ids of nine letters and digits.
-        let id = format!("{:09x}", random() >> 28);
+        let id = format!("{:09x}", random_id() >> 28);
         let function = json!({"name": call.name, "arguments": call.arguments()});
         json!({"index": self.calls - 1, "id": id, "type": "function", "function": function})
     }
@@ -161,10 +160,6 @@ impl Objects {
     }
 }
 
-fn random() -> u64 {
-    RandomState::new().hash_one(())
-}
-
 fn usage(outcome: &Outcome) -> Value {
     json!({
         "prompt_tokens": outcome.prompt_tokens,
@@ -178,8 +173,4 @@ fn write_event(body: &mut Vec<u8>, data: &Value) {
     body.extend(b"data: ");
     write_json(body, data);
     body.extend(b"\n\n");
-}
-
-fn write_json(body: &mut Vec<u8>, value: &Value) {
-    serde_json::to_writer(body, value).expect("a vector takes any value");
 }

@@ -77,7 +77,7 @@ fn bad_requests_get_the_errors_of_the_api() {
         ),
         (server.post(TEXT, json!({"prompt": "x".repeat(65)})), 400, "context_length_exceeded"),
         (server.post(TEXT, json!({"prompt": [101]})), 400, "vocabulary"),
-        (server.post(TEXT, json!({"prompt": "x", "max_tokens": -1})), 400, "max_tokens"),
+        (server.post(TEXT, json!({"prompt": "x", "max_tokens": -2})), 400, "max_tokens"),
         (server.post(CHAT, json!({"messages": hi, "temperature": -1})), 400, "temperature"),
         (server.post(CHAT, json!({"messages": hi, "n": 2})), 400, "`n`"),
         (server.post(CHAT, json!({"messages": hi, "tool_choice": "required"})), 400, "tool_choice"),
