@@ -11,6 +11,7 @@
 mod sampler;
 
 mod error;
+mod public_error;
 
 #[cfg_attr(not(feature = "cli"), allow(dead_code, reason = "parts serve only the command"))]
 mod scheduler;
@@ -39,6 +40,7 @@ pub use forebay_shared::kv::KvType;
 pub use forebay_shared::plan::ExecutionResidency;
 #[cfg(feature = "text")]
 pub use forebay_text::{Decoder, Message, Vocabulary};
+pub use public_error::ContextOverflow;
 pub use sampler::Sampling;
 pub use scheduler::Finish;
 pub use session::{Generation, Model, Options, Session};

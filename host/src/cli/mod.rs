@@ -31,6 +31,7 @@ mod run;
 mod run_flags;
 mod selftest;
 mod serve;
+mod server_log;
 mod summary;
 mod text_file;
 mod ulimit;

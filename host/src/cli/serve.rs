@@ -10,14 +10,17 @@ use serde_json::json;
 use super::answer_flags::TurnFlags;
 use super::console::{note, print_json};
 use super::flags::ModelFlags;
+use super::server_log;
 use crate::conversation::ChatCodec;
-use crate::server::{self, Defaults, Settings};
+use crate::server::{self, Defaults, Origin, Settings};
 use crate::session::budget::default_memory;
 use crate::{Error, Options};
 
 /// By default a request may be one part in this many of the budget, since parsing it takes far
 /// more.
 const REQUEST_SHARE: u64 = 4096;
+/// A coding agent's first request has about 100 KB. The smallest default heap parses this much.
+const MIN_DEFAULT_BODY_BYTES: u64 = 192 * KIB;
 
 #[derive(Debug, clap::Args)]
 #[command(mut_arg("temperature", |arg| arg.default_value("1")))]
@@ -36,10 +39,16 @@ pub(super) struct Args {
     /// The port to listen on; 0 takes a free one
     #[arg(long, default_value_t = 8080, help_heading = "Server")]
     port: u16,
-    /// Ask for `Authorization: Bearer KEY` everywhere but at /health [default: $FOREBAY_API_KEY]
+    /// Ask for this key, as a bearer token or in x-api-key, everywhere but at /health [default: $FOREBAY_API_KEY]
     #[arg(long, value_name = "KEY", help_heading = "Server")]
     #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
     api_key: Option<String>,
+    /// Let the web pages of this origin call the server; * is every origin. May be repeated
+    #[arg(long, value_name = "ORIGIN", value_delimiter = ',', help_heading = "Server")]
+    cors: Vec<Origin>,
+    /// Write no line to stderr for each request
+    #[arg(long, help_heading = "Server")]
+    no_request_log: bool,
     /// The batch size: the requests that are answered at once
     #[arg(long, value_name = "N", default_value_t = 8, help_heading = "Server")]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=256))]
@@ -48,7 +57,7 @@ pub(super) struct Args {
     #[arg(long, value_name = "N", default_value_t = 16, help_heading = "Server")]
     #[arg(value_parser = clap::value_parser!(u32).range(..=512))]
     queue: u32,
-    /// The largest request; a larger one gets 413 [default: 1/4096 of the memory, 64 KiB to 4 MiB]
+    /// The largest request; a larger one gets 413 [default: 1/4096 of the memory, 192 KiB to 4 MiB]
     #[arg(long, value_name = "SIZE", help_heading = "Server")]
     max_request: Option<Size>,
     /// How long a response may be silent before a keep-alive is sent
@@ -83,6 +92,7 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
 
     let memory = options.memory.map_or_else(default_memory, Ok)?;
     let affordable = (memory / REQUEST_SHARE).clamp(64 * KIB, 4 * MIB);
+    let max_request = args.max_request.map(|size| size.0.min(u32::MAX.into()));
     let inherited_key =
         std::env::var_os("FOREBAY_API_KEY").map(|key| key.to_string_lossy().into_owned());
     let settings = Settings {
@@ -92,11 +102,14 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
             args.model.model.display().to_string()
         },
         api_key: args.api_key.clone().or(inherited_key.filter(|key| !key.is_empty())),
+        cors_origins: args.cors.clone(),
         permits: (args.parallel + args.queue) as usize,
-        max_request_bytes: args.max_request.map_or(affordable, |size| size.0.min(u32::MAX.into())),
+        max_request_bytes: max_request.unwrap_or(affordable),
+        max_body_bytes: max_request.unwrap_or(affordable.max(MIN_DEFAULT_BODY_BYTES)),
         keep_alive: args.keep_alive,
         defaults,
-        log: |line| note(line),
+        logs_requests: !args.no_request_log,
+        log: server_log::note,
     };
     let options =
         Options { sequences: args.parallel, reserved_bytes: settings.reserved_bytes(), ..options };
@@ -112,8 +125,14 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
     let name = settings.model_name.clone();
     let placement = format!("{} in {}", session.residency(), Size(session.memory()));
     let is_open_to_all = !address.ip().is_loopback() && settings.api_key.is_none();
+    let is_open_to_pages = args.cors.iter().any(Origin::is_any) && settings.api_key.is_none();
+    server_log::start()?;
     let server = server::start(listener, session, codec, settings)?;
+    server_log::flush();
     note(format_args!("{name}: {placement}, context {context}\nlistening on {url}"));
+    if is_open_to_pages {
+        note("warning: any web page can use the model; --api-key asks for a key");
+    }
     if is_open_to_all {
         note(
             "warning: anyone who can reach this address can use the model; --api-key asks for a key",
@@ -122,5 +141,7 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
     if args.model.json {
         print_json(&json!({"url": url, "model": name, "context": context}))?;
     }
-    server.run(&options)
+    let outcome = server.run(&options);
+    server_log::flush();
+    outcome
 }

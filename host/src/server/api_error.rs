@@ -1,9 +1,10 @@
 //! Why a request gets no answer: a status, a code and a message, which a dialect writes in its own
-//! form.
+//! form. The message is for the client, and names no flag and no path. Those go in the advice,
+//! which only the operator's log gets.
 
-use forebay_driver::engine::EngineError;
+use forebay_shared::size::Size;
 
-use crate::error::{Cause, Error};
+use crate::{ContextOverflow, Error};
 
 #[derive(Clone, Debug)]
 pub(super) struct ApiError {
@@ -12,17 +13,32 @@ pub(super) struct ApiError {
     /// The request's field that is at fault.
     pub param: Option<&'static str>,
     pub message: String,
-    /// For a 405, the methods that the path takes.
-    pub allow: Option<&'static str>,
+    pub advice: Option<String>,
+    pub detail: Detail,
+}
+
+/// What a header or a dialect needs of some errors.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Detail {
+    None,
+    /// The methods that the path takes.
+    Allow(&'static str),
+    Overflow(ContextOverflow),
 }
 
 impl ApiError {
-    pub fn new(status: u16, code: &'static str, message: impl Into<String>) -> Self {
-        Self { status, code: Some(code), param: None, message: message.into(), allow: None }
+    pub fn new(status: u16, code: &'static str, message: impl ToString) -> Self {
+        Self { status, code: Some(code), ..Self::invalid(None, message) }
     }
 
     pub fn invalid(param: Option<&'static str>, message: impl ToString) -> Self {
-        Self { status: 400, code: None, param, message: one_line(&message), allow: None }
+        let message = one_line(&message);
+        Self { status: 400, code: None, param, message, advice: None, detail: Detail::None }
+    }
+
+    /// `advice` is for the operator, and must not quote the request.
+    pub fn advising(self, advice: impl ToString) -> Self {
+        Self { advice: Some(one_line(&advice)), ..self }
     }
 
     pub fn malformed(cause: impl std::fmt::Display) -> Self {
@@ -31,29 +47,57 @@ impl ApiError {
 
     pub fn wrong_method(path: &str, methods: &'static str) -> Self {
         let error = Self::new(405, "method_not_allowed", format!("{path} takes {methods}"));
-        Self { allow: Some(methods), ..error }
+        Self { detail: Detail::Allow(methods), ..error }
     }
 
     pub fn too_slow() -> Self {
         Self::new(408, "request_timeout", "the request took too long to arrive")
     }
 
+    pub fn too_large(max_bytes: u64) -> Self {
+        let message = format!("the request is larger than the limit of {}", Size(max_bytes));
+        Self::new(413, "request_too_large", message).advising("--max-request raises the limit")
+    }
+
+    pub fn queue_full() -> Self {
+        Self::new(429, "queue_full", "the queue is full; try again")
+            .advising("--queue lets more requests wait")
+    }
+
     pub fn memory_full() -> Self {
         Self::new(429, "memory_full", "other requests hold the server's memory; try again")
+            .advising("a larger --max-request gives the server more memory")
     }
 
     /// The request is at fault.
     pub fn refused(error: Error) -> Self {
-        let is_too_long = matches!(error.cause(), Cause::Engine(EngineError::ContextFull { .. }));
-        match is_too_long || error.is_too_many_tokens() {
-            true => Self::new(400, "context_length_exceeded", one_line(&error)),
-            false => Self::invalid(None, error),
+        match error.context_overflow() {
+            Some(overflow) => Self::context_full(overflow),
+            None => Self {
+                advice: error.private_message().as_ref().map(one_line),
+                ..Self::invalid(None, error.public_message())
+            },
         }
+    }
+
+    /// LiteLLM looks for the first words, and LangChain for the code or, in a stream, for "exceeds
+    /// the context window".
+    fn context_full(overflow: ContextOverflow) -> Self {
+        let length = overflow.tokens.map(|tokens| format!(" of {tokens} tokens"));
+        let message = format!(
+            "This model's maximum context length is {} tokens. The prompt{} exceeds the context \
+             window; shorten it.",
+            overflow.context,
+            length.unwrap_or_default()
+        );
+        let error = Self::new(400, "context_length_exceeded", message);
+        Self { detail: Detail::Overflow(overflow), ..error }.advising("--context raises the limit")
     }
 
     /// The server is at fault.
     pub fn failed(error: &Error) -> Self {
-        Self::new(500, "generation_failed", one_line(error))
+        let message = format!("{}; the server's log says more", error.public_message());
+        Self::new(500, "generation_failed", message).advising(error)
     }
 
     pub fn stopping() -> Self {

@@ -6,7 +6,7 @@
 //!
 //! | thread | modules | does |
 //! |---|---|---|
-//! | `http` | [`transport`], [`routes`], [`relay`] | every connection, with hyper on a current-thread runtime |
+//! | `http` | [`transport`], [`routes`], [`cors`], [`relay`], [`request_log`] | every connection, with hyper on a current-thread runtime |
 //! | `parser` | [`parser`] | parses, templates and tokenizes one request at a time |
 //! | main | [`engine_loop`], [`answer`] | owns the session, and runs the scheduler's continuous batching |
 //!
@@ -18,6 +18,7 @@
 mod answer;
 mod api_error;
 mod completion;
+mod cors;
 mod engine_loop;
 mod events;
 mod fields;
@@ -25,6 +26,7 @@ mod metrics;
 mod openai;
 mod parser;
 mod relay;
+mod request_log;
 mod routes;
 mod settings;
 mod shared;
@@ -38,6 +40,7 @@ use forebay_os::heap::HeapShare;
 use tokio::sync::Semaphore;
 
 pub(crate) use self::completion::Defaults;
+pub(crate) use self::cors::Origin;
 use self::engine_loop::Submission;
 use self::parser::Parser;
 pub(crate) use self::settings::Settings;

@@ -1,6 +1,7 @@
 //! The parser thread: turns a request's body into tokens for the scheduler. It takes one request
 //! at a time, and only after it has reserved the heap that this one needs.
 
+use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 
@@ -14,6 +15,7 @@ use super::completion::{Completion, Prompt, ResponseWriter, Route, Task};
 use super::engine_loop::Submission;
 use super::events;
 use super::relay::Relay;
+use super::request_log::Record;
 use super::shared::Server;
 use super::transport::{self, JSON, Response, Upload};
 use crate::ErrorKind;
@@ -43,6 +45,7 @@ impl Prepared {
         self,
         permit: OwnedSemaphorePermit,
         arrived: Instant,
+        record: &Rc<Record>,
     ) -> Result<Response, ApiError> {
         let (choices, writer) = match self {
             Self::Generate(choices, writer) => (choices, writer),
@@ -61,7 +64,7 @@ impl Prepared {
         });
         server.engine_thread.unpark();
         let keep_alive = server.settings.keep_alive;
-        Relay::new(received, writer, prompt_tokens, keep_alive, arrived).into_response().await
+        Relay::new(received, writer, prompt_tokens, keep_alive, arrived, record).into_response().await
     }
 }
 
@@ -160,5 +163,5 @@ impl Parser {
 fn too_costly() -> ApiError {
     let message = "the request's JSON, template and tokens need more memory than the server has \
                    for one request";
-    ApiError::new(413, "request_too_large", message)
+    ApiError::new(413, "request_too_large", message).advising("--max-request gives it more")
 }

@@ -6,6 +6,7 @@
 use std::future::poll_fn;
 use std::io;
 use std::pin::Pin;
+use std::rc::Rc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -15,6 +16,7 @@ use tokio::time::{Instant, Sleep, sleep_until};
 use super::api_error::ApiError;
 use super::completion::ResponseWriter;
 use super::events::{Event, EventReceiver};
+use super::request_log::Record;
 use super::transport::{self, JSON, Response};
 
 /// Events that are ready go out together, up to about this size.
@@ -27,6 +29,7 @@ pub(super) struct Relay {
     next_keep_alive: Pin<Box<Sleep>>,
     unsent: Vec<u8>,
     is_finished: bool,
+    record: Rc<Record>,
 }
 
 impl Relay {
@@ -36,11 +39,14 @@ impl Relay {
         prompt_tokens: usize,
         keep_alive: Duration,
         arrived: Instant,
+        record: &Rc<Record>,
     ) -> Self {
         let mut unsent = Vec::new();
         writer.begin(prompt_tokens, &mut unsent);
         let next_keep_alive = Box::pin(sleep_until(arrived + keep_alive));
-        Self { events, writer, keep_alive, next_keep_alive, unsent, is_finished: false }
+        record.submitted();
+        let record = Rc::clone(record);
+        Self { events, writer, keep_alive, next_keep_alive, unsent, is_finished: false, record }
     }
 
     /// A whole answer keeps its status open until the first keep-alive, for which the head serves.
@@ -62,6 +68,7 @@ impl Relay {
             && let Poll::Ready(event) = self.events.poll_next(context)
         {
             self.is_finished = !matches!(event, Event::Delta(_));
+            self.record.observe(&event);
             match event {
                 Event::Delta(delta) => self.writer.delta(0, delta, &mut self.unsent),
                 Event::Done(outcome) => self.writer.finish(&outcome, &mut self.unsent),

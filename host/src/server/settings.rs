@@ -7,6 +7,7 @@ use std::time::Duration;
 use forebay_shared::size::{KIB, MIB};
 
 use super::completion::Defaults;
+use super::cors::Origin;
 
 /// The kernel's objects for a socket, and its task here.
 const SOCKET_BYTES: u64 = 5 * KIB;
@@ -26,12 +27,18 @@ const QUEUED_REQUESTS: u64 = 3;
 pub(crate) struct Settings {
     pub model_name: String,
     pub api_key: Option<String>,
+    /// Whose web pages may call the server.
+    pub cors_origins: Vec<Origin>,
     /// The requests that run or wait at one time.
     pub permits: usize,
+    /// The size of request for which every place in the queue has room.
     pub max_request_bytes: u64,
+    /// The largest body that is read, if the others leave room for it.
+    pub max_body_bytes: u64,
     pub keep_alive: Duration,
     pub defaults: Defaults,
-    /// Takes a line for the operator.
+    pub logs_requests: bool,
+    /// Takes a line for the operator, and does not block.
     pub log: fn(fmt::Arguments<'_>),
 }
 
@@ -76,6 +83,10 @@ impl Settings {
     /// The part of the heap for bodies that are arriving, or waiting for the parser.
     pub(super) fn upload_bytes(&self) -> u64 {
         (self.permits as u64 + 1) * self.max_request_bytes
+    }
+
+    pub(super) fn body_limit(&self) -> u64 {
+        self.max_body_bytes.min(self.upload_bytes())
     }
 
     /// Those beyond the permits: for uploads, keep-alive, refusals, health checks and metrics.

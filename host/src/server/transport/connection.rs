@@ -23,7 +23,8 @@ use super::socket::{Socket, TrackedBody};
 use super::table::{Entry, Peer, Phase, Table};
 use super::upload::RequestBody;
 use crate::server::api_error::ApiError;
-use crate::server::routes;
+use crate::server::request_log::Record;
+use crate::server::{cors, routes};
 
 /// For a request's head, and for each of hyper's two buffers.
 const MAX_BUFFER_BYTES: usize = 16 << 10;
@@ -53,17 +54,19 @@ pub(super) async fn serve(entry: Entry, stream: TcpStream) {
     let stream = Rc::new(RefCell::new(stream));
     let end = match first_byte {
         Err(_) => End::Refuse(ApiError::too_slow()),
-        // Boxed, so that the task of a silent connection stays small.
-        Ok(Ok(1..)) if table.activate(peer) => Box::pin(exchange(&entry, &stream)).await,
-        Ok(Ok(1..)) => {
-            End::Refuse(ApiError::new(503, "overloaded", "there are too many connections"))
-        }
+        Ok(Ok(1..)) => match table.activate(peer).await {
+            // Boxed, so that the task of a silent connection stays small.
+            true => Box::pin(exchange(&entry, &stream)).await,
+            false => End::Refuse(ApiError::new(503, "overloaded", "there are too many connections")),
+        },
         Ok(_) => End::Abort,
     };
     match end {
         End::Close => {}
         End::Refuse(error) => {
-            count_response(table, error.status);
+            let record = Record::new(&table.server.settings, "-", "-");
+            record.failed(&error);
+            count_response(table, &record, error.status);
             // A client that has left no room for so few bytes does not read them either.
             let _ = stream.borrow().try_write(response::raw_refusal(&error).as_bytes());
         }
@@ -72,7 +75,7 @@ pub(super) async fn serve(entry: Entry, stream: TcpStream) {
     if peer.phase() != Phase::Silent {
         peer.enter(Phase::Closing);
     }
-    let _ = timeout(LINGER, linger(&stream)).await;
+    let _ = timeout(LINGER, linger(&stream, peer)).await;
 }
 
 /// Lets hyper serve requests until it is done, the client leaves or a timeout passes.
@@ -129,6 +132,8 @@ async fn respond(
     request: Request<Incoming>,
 ) -> Result<hyper::Response<TrackedBody>, Infallible> {
     let (head, incoming) = request.into_parts();
+    let settings = &table.server.settings;
+    let record = Record::new(settings, head.method.as_str(), head.uri.path());
     let mut body = RequestBody::new(incoming, table, peer);
     let codings = head.headers.get_all(TRANSFER_ENCODING).iter();
     let is_coded = codings
@@ -136,17 +141,20 @@ async fn respond(
         .any(|(index, coding)| index > 0 || !coding.as_bytes().eq_ignore_ascii_case(b"chunked"));
     let outcome = match is_coded {
         true => Err(ApiError::malformed("only chunks are understood")),
-        false => routes::respond(&table.server, &head, &mut body).await,
+        false => routes::respond(&table.server, &head, &mut body, &record).await,
     };
+    let outcome = outcome.inspect_err(|error| record.failed(error));
     let mut response = outcome.unwrap_or_else(|error| response::refusal(&error));
+    cors::add_headers(&settings.cors_origins, &head, response.headers_mut());
     if !body.is_read() {
         response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
     }
-    count_response(table, response.status().as_u16());
-    Ok(response.map(|body| TrackedBody { body, peer: Rc::clone(peer) }))
+    count_response(table, &record, response.status().as_u16());
+    Ok(response.map(|body| TrackedBody { body, peer: Rc::clone(peer), _record: record }))
 }
 
-fn count_response(table: &Table, status: u16) {
+fn count_response(table: &Table, record: &Record, status: u16) {
+    record.set_status(status);
     *table.server.metrics().responses.entry(status).or_default() += 1;
 }
 
@@ -175,7 +183,7 @@ fn unparsed_head(error: &hyper::Error, head: &[u8]) -> ApiError {
 }
 
 /// Closing with bytes unread would reset the connection, and the client would lose the response.
-async fn linger(stream: &RefCell<TcpStream>) -> std::io::Result<()> {
+async fn linger(stream: &RefCell<TcpStream>, peer: &Peer) -> std::io::Result<()> {
     poll_fn(|context| Pin::new(&mut *stream.borrow_mut()).poll_shutdown(context)).await?;
     poll_fn(|context| {
         let mut discarded = [0; 4096];
@@ -185,6 +193,7 @@ async fn linger(stream: &RefCell<TcpStream>) -> std::io::Result<()> {
             if buffer.filled().is_empty() {
                 return Poll::Ready(Ok(()));
             }
+            peer.last_read.set(Instant::now());
         }
     })
     .await

@@ -7,7 +7,7 @@ use hyper::header::{
     ALLOW, CACHE_CONTROL, CONTENT_TYPE, HeaderValue, RETRY_AFTER, WWW_AUTHENTICATE,
 };
 
-use crate::server::api_error::ApiError;
+use crate::server::api_error::{ApiError, Detail};
 use crate::server::openai;
 use crate::server::relay::Relay;
 
@@ -33,12 +33,19 @@ pub(in crate::server) fn streamed(content_type: &'static str, body: Relay) -> Re
     response
 }
 
+pub(in crate::server) fn no_content() -> Response {
+    let mut response = Response::new(Either::Left(Full::default()));
+    *response.status_mut() = StatusCode::NO_CONTENT;
+    response
+}
+
 pub(super) fn refusal(error: &ApiError) -> Response {
     let mut response = whole(error.status, JSON, openai::error(error).to_string());
-    let header = match error.status {
-        401 => Some((WWW_AUTHENTICATE, "Bearer")),
-        429 => Some((RETRY_AFTER, "1")),
-        _ => error.allow.map(|methods| (ALLOW, methods)),
+    let header = match (error.status, error.detail) {
+        (401, _) => Some((WWW_AUTHENTICATE, "Bearer")),
+        (429, _) => Some((RETRY_AFTER, "1")),
+        (_, Detail::Allow(methods)) => Some((ALLOW, methods)),
+        _ => None,
     };
     if let Some((name, value)) = header {
         response.headers_mut().insert(name, HeaderValue::from_static(value));

@@ -14,6 +14,7 @@ use tokio::time::Instant;
 
 use super::response::ResponseBody;
 use super::table::{Peer, Phase};
+use crate::server::request_log::Record;
 
 pub(super) struct Socket {
     stream: Rc<RefCell<TcpStream>>,
@@ -103,6 +104,8 @@ impl AsyncWrite for Socket {
 pub(super) struct TrackedBody {
     pub body: ResponseBody,
     pub peer: Rc<Peer>,
+    /// The request is logged when this goes.
+    pub _record: Rc<Record>,
 }
 
 impl Body for TrackedBody {

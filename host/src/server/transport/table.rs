@@ -1,19 +1,27 @@
 //! The table of open connections: what each is doing, and which one to close when a cap is reached.
 //!
 //! Silent connections have a cap of their own, so that a flood of them closes no other kind. A
-//! connection that waits for the model is never closed for room.
+//! connection that waits for the model is never closed for room, nor one whose body still arrives:
+//! a newcomer waits until such an upload has ended or stalled.
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use tokio::task::AbortHandle;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 
 use super::limits::ConnectionLimits;
 use super::upload::Upload;
 use crate::server::shared::Server;
+
+/// An upload of which nothing has come for this long has stalled. It outlasts a lost packet.
+const STALL: Duration = Duration::from_secs(1);
+/// How long a newcomer waits for room, and how often it looks.
+pub(super) const ROOM_TIMEOUT: Duration = Duration::from_secs(5);
+pub(super) const ROOM_POLL: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Phase {
@@ -76,10 +84,20 @@ impl Peer {
         let _ = self.task.set(task);
     }
 
+    fn has_stalled(&self) -> bool {
+        self.last_read.get().elapsed() >= STALL
+    }
+
+    /// Whether closing it now might reset a client that is still sending.
+    fn is_receiving(&self) -> bool {
+        matches!(self.phase(), Phase::Body | Phase::Closing) && !self.has_stalled()
+    }
+
     /// The lowest goes first: idle connections, then the stalest requests, then stalled readers.
     fn eviction_order(&self) -> Option<(u8, Instant)> {
         match (self.phase(), self.blocked_since.get()) {
             (Phase::Silent, _) => None,
+            _ if self.is_receiving() => None,
             (Phase::Idle | Phase::Closing, _) => Some((0, self.since())),
             (Phase::Head | Phase::Body, _) => Some((1, self.last_read.get())),
             (Phase::Answering | Phase::Flushing, since) => Some((2, since?)),
@@ -125,18 +143,35 @@ impl Table {
     }
 
     /// Counts a connection that has begun to send as active. Returns whether there was room.
-    pub fn activate(&self, peer: &Peer) -> bool {
-        let active = self.peers.borrow().len() - self.silent_connections();
-        let has_room = active < self.limits.active || self.evict(Peer::eviction_order);
-        if has_room {
-            peer.enter(Phase::Head);
+    pub async fn activate(&self, peer: &Peer) -> bool {
+        let deadline = Instant::now() + ROOM_TIMEOUT;
+        while self.active_connections() >= self.limits.active && !self.evict(Peer::eviction_order) {
+            if Instant::now() > deadline || !self.any(Peer::is_receiving) {
+                return false;
+            }
+            sleep(ROOM_POLL).await;
         }
-        has_room
+        peer.enter(Phase::Head);
+        true
     }
 
-    /// Frees the body that has made no progress for longest. Returns whether there was one.
-    pub fn evict_upload(&self) -> bool {
-        self.evict(|peer| peer.upload.borrow().is_some().then(|| peer.last_read.get()))
+    /// Frees the body that has stalled for longest. Returns whether there was one.
+    pub fn evict_stalled_upload(&self) -> bool {
+        let is_stalled = |peer: &Peer| peer.upload.borrow().is_some() && peer.has_stalled();
+        self.evict(|peer| is_stalled(peer).then(|| peer.last_read.get()))
+    }
+
+    /// Whether a body waits for its client, and so will soon be complete or stalled.
+    pub fn has_upload(&self) -> bool {
+        self.any(|peer| peer.upload.borrow().is_some())
+    }
+
+    fn any(&self, test: impl Fn(&Peer) -> bool) -> bool {
+        self.peers.borrow().iter().any(|peer| test(peer))
+    }
+
+    fn active_connections(&self) -> usize {
+        self.peers.borrow().len() - self.silent_connections()
     }
 
     fn silent_connections(&self) -> usize {

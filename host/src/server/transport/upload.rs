@@ -1,16 +1,17 @@
 //! Request bodies. They share one pool of bytes and are charged as they arrive, so a stalled upload
-//! holds little, whatever length it states. When the pool runs out, the stalest upload is closed.
+//! holds little, whatever length it states. When the pool runs out, an upload waits for another to
+//! end or to stall. A stalled one is closed, and a live one never.
 
 use std::error::Error;
 use std::sync::Arc;
 use std::time::Duration;
 
-use forebay_shared::size::Size;
 use http_body_util::BodyExt;
 use hyper::body::{Body, Incoming};
 use tokio::sync::OwnedSemaphorePermit;
+use tokio::time::{Instant, sleep};
 
-use super::table::{Peer, Phase, Table};
+use super::table::{Peer, Phase, ROOM_POLL, ROOM_TIMEOUT, Table};
 use crate::server::api_error::ApiError;
 use crate::server::shared::Server;
 
@@ -69,7 +70,7 @@ impl<'a> RequestBody<'a> {
     }
 
     async fn read_frames(&mut self) -> Result<(), ApiError> {
-        let max = self.table.server.settings.max_request_bytes;
+        let max = self.table.server.settings.body_limit();
         let max_capacity = self.incoming.size_hint().exact().unwrap_or(max) as usize;
         while let Some(frame) = self.incoming.frame().await {
             let frame = frame.map_err(|error| match error.source() {
@@ -77,20 +78,20 @@ impl<'a> RequestBody<'a> {
                 None => ApiError::malformed(error),
             })?;
             if let Some(data) = frame.data_ref() {
-                self.append(data, max_capacity)?;
+                self.append(data, max_capacity).await?;
             }
         }
         Ok(())
     }
 
-    fn append(&self, data: &[u8], max_capacity: usize) -> Result<(), ApiError> {
+    async fn append(&self, data: &[u8], max_capacity: usize) -> Result<(), ApiError> {
         // While it is out of the table, it cannot be evicted to make room for itself.
         let mut upload = self.peer.upload.take().unwrap_or_default();
         let length = upload.bytes.len() + data.len();
         self.check_size(length as u64)?;
         if length > upload.bytes.capacity() {
             let capacity = (2 * upload.bytes.capacity()).min(max_capacity).max(length);
-            upload.grow(self.charge(capacity - upload.bytes.capacity())?);
+            upload.grow(self.charge(capacity - upload.bytes.capacity()).await?);
         }
         upload.bytes.extend_from_slice(data);
         self.peer.upload.replace(Some(upload));
@@ -98,8 +99,9 @@ impl<'a> RequestBody<'a> {
     }
 
     /// Answers may have taken the heap that the pool still has permits for.
-    fn charge(&self, bytes: usize) -> Result<OwnedSemaphorePermit, ApiError> {
+    async fn charge(&self, bytes: usize) -> Result<OwnedSemaphorePermit, ApiError> {
         let Server { heap, upload_pool, .. } = &*self.table.server;
+        let deadline = Instant::now() + ROOM_TIMEOUT;
         loop {
             // A body is shorter than 4 GiB.
             if bytes as u64 <= heap.unused()
@@ -107,19 +109,21 @@ impl<'a> RequestBody<'a> {
             {
                 return Ok(charge);
             }
-            if !self.table.evict_upload() {
+            if self.table.evict_stalled_upload() {
+                continue;
+            }
+            // If all the others wait here too, this one's bytes let them go on.
+            if !self.table.has_upload() || Instant::now() > deadline {
                 return Err(ApiError::memory_full());
             }
+            sleep(ROOM_POLL).await;
+            // The wait is not the client's doing.
+            self.peer.last_read.set(Instant::now());
         }
     }
 
     fn check_size(&self, bytes: u64) -> Result<(), ApiError> {
-        let max = self.table.server.settings.max_request_bytes;
-        if bytes > max {
-            let message =
-                format!("the request is larger than {}; --max-request raises that", Size(max));
-            return Err(ApiError::new(413, "request_too_large", message));
-        }
-        Ok(())
+        let max = self.table.server.settings.body_limit();
+        if bytes > max { Err(ApiError::too_large(max)) } else { Ok(()) }
     }
 }

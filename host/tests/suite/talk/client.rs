@@ -59,8 +59,12 @@ impl Server {
     }
 
     pub fn spawn(command: &mut Command) -> Self {
-        command.env("FOREBAY_API_KEY", "sesame").stdout(Stdio::piped()).stderr(Stdio::null());
-        let mut host = command.spawn().unwrap();
+        Self::launch(command.env("FOREBAY_API_KEY", "sesame").stderr(Stdio::null()))
+    }
+
+    /// Leaves the key and stderr as the command has them.
+    pub fn launch(command: &mut Command) -> Self {
+        let mut host = command.stdout(Stdio::piped()).spawn().unwrap();
         let line = BufReader::new(host.stdout.take().unwrap()).lines().next().unwrap().unwrap();
         let ready: Value = serde_json::from_str(&line).unwrap();
         let port = ready["url"].as_str().unwrap().strip_prefix("http://127.0.0.1:").unwrap();

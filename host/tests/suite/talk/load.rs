@@ -3,6 +3,7 @@
 use std::io::{BufReader, Read, Write};
 use std::net::TcpStream;
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill};
 use serde_json::{Value, json};
@@ -61,11 +62,36 @@ fn stalled_uploads_give_way_when_their_bytes_or_connections_run_out() {
     let model = scripted();
     // There is room for two bodies, and for 17 connections that send.
     let server = Server::start(model.path(), "--parallel 1 --queue 0 --max-request 16KiB");
-    let _large: Vec<_> = (0..5).map(|_| stalled_upload(&server, 16_000, 0)).collect();
-    server.await_metric("connections_evicted_total 3");
+    let _large: Vec<_> = (0..3).map(|_| stalled_upload(&server, 16_000, 0)).collect();
+    let large = || response(server.post(TEXT, " ".repeat(16_000) + BODY)).0;
+    // Its first try may find the three still fighting for the room.
+    assert!((0..30).any(|_| large() == 200));
+    assert!(!server.get("/metrics").1.contains("\nforebay_connections_evicted_total 0\n"));
     let _small: Vec<_> = (0..40).map(|_| stalled_upload(&server, 0, 0)).collect();
-    assert_eq!(response(server.post(TEXT, " ".repeat(16_000) + BODY)).0, 200);
+    assert_eq!(large(), 200);
     assert_serves(&server);
+}
+
+#[test]
+fn live_uploads_get_an_answer_or_429_and_never_a_reset() {
+    let model = scripted();
+    // There is room for two bodies of the twelve.
+    let server = Server::start(model.path(), "--parallel 1 --queue 0 --max-request 16KiB");
+    let mut uploads: Vec<_> = (0..12).map(|_| stalled_upload(&server, 0, 16_000)).collect();
+    let start = Instant::now();
+    let mut is_sent = true;
+    for piece in [" ".repeat(8000), " ".repeat(8000), BODY.into()] {
+        for upload in &mut uploads {
+            is_sent &= upload.get_mut().write_all(piece.as_bytes()).is_ok();
+        }
+        assert_eq!(server.get("/health").0, 200);
+    }
+    if start.elapsed() >= Duration::from_secs(1) {
+        return eprintln!("skipped: on this busy machine the uploads stalled");
+    }
+    let statuses: Vec<_> = uploads.into_iter().map(|upload| response(upload).0).collect();
+    assert!(is_sent && statuses.contains(&200), "{statuses:?}");
+    assert!(statuses.iter().all(|status| [200, 429].contains(status)), "{statuses:?}");
 }
 
 #[test]

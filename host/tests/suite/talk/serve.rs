@@ -66,7 +66,7 @@ fn bad_requests_get_the_errors_of_the_api() {
         ),
         (server.post("/v1/embeddings", "{}"), 404, "unknown_url"),
         (server.post("/v1/models", "{}"), 405, "GET"),
-        (server.post(TEXT, json!({"prompt": "x".repeat(50_000)})), 413, "--max-request"),
+        (server.post(TEXT, json!({"prompt": "x".repeat(50_000)})), 413, "limit of 2"),
         (server.post(TEXT, "[1"), 400, "JSON"),
         (server.post(CHAT, format!("{{\"unread\": {}", "[".repeat(1000))), 400, "recursion limit"),
         (server.post(TEXT, json!({"prompt": "x", "stop": vec!["y"; 17]})), 400, "at most 16"),
@@ -219,13 +219,13 @@ fn requests_are_framed_as_http_says() {
         (post(&format!("Content-Length: +14\r\n\r\n{body}")), 400, "content-length"),
         (post("Content-Length: 3\r\nContent-Length: 14\r\n\r\n"), 400, "content-length"),
         (post("Transfer-Encoding: gzip, chunked\r\n\r\n"), 400, "only chunks"),
-        (post("Expect: 100-continue\r\nContent-Length: 9999\r\n\r\n"), 413, "--max-request"),
+        (post("Expect: 100-continue\r\nContent-Length: 9999\r\n\r\n"), 413, "limit of 2"),
         (post(&format!("Expect: 100-continue\r\nContent-Length: 14\r\n\r\n{body}")), 100, "200 OK"),
         (post(&format!("Expect: other\r\nContent-Length: 14\r\n\r\n{body}")), 200, "choices"),
         (chunked(&format!("E;a=b\r\n{body}\r\n0\r\nTrailing: c\r\n\r\n")), 200, "choices"),
         (chunked(&format!("E\r\n{body}more\r\n\r\n0\r\n\r\n")), 400, "not valid HTTP"),
         (chunked(&format!("E\r\n{body}\r\n\r\n\r\n")), 400, "not valid HTTP"),
-        (chunked(&format!("ffffffff\r\n{}", "x".repeat(3000))), 413, "--max-request"),
+        (chunked(&format!("ffffffff\r\n{}", "x".repeat(3000))), 413, "limit of 2"),
     ] {
         let text = std::io::read_to_string(server.send(&request)).unwrap();
         assert!(text[8..].starts_with(&format!(" {status} ")) && text.contains(words), "{text}");
