@@ -64,7 +64,9 @@ impl Prepared {
         });
         server.engine_thread.unpark();
         let keep_alive = server.settings.keep_alive;
-        Relay::new(received, writer, prompt_tokens, keep_alive, arrived, record).into_response().await
+        Relay::new(received, writer, prompt_tokens, keep_alive, arrived, record)
+            .into_response()
+            .await
     }
 }
 

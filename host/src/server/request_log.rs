@@ -32,8 +32,16 @@ enum End {
     Plain,
     /// The model is at work. If the record ends so, the client has left.
     Open,
-    Answered { prompt: usize, cached: usize, generated: usize },
-    Failed { code: &'static str, advice: Option<String>, is_our_fault: bool },
+    Answered {
+        prompt: usize,
+        cached: usize,
+        generated: usize,
+    },
+    Failed {
+        code: &'static str,
+        advice: Option<String>,
+        is_our_fault: bool,
+    },
 }
 
 impl Record {

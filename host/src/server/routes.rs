@@ -81,8 +81,9 @@ fn unversioned(path: &str) -> &str {
 
 fn not_found(path: &str) -> ApiError {
     let posts = model_routes().map(|route| route.path).collect::<Vec<_>>().join(", ");
-    let message =
-        format!("there is nothing at {path:.128}; the routes are POST {posts}, and GET {GET_ROUTES}");
+    let message = format!(
+        "there is nothing at {path:.128}; the routes are POST {posts}, and GET {GET_ROUTES}"
+    );
     ApiError::new(404, "unknown_url", message)
 }
 
@@ -95,7 +96,8 @@ async fn complete(
 ) -> Result<Response, ApiError> {
     let body = body.read().await?;
     let arrived = Instant::now();
-    let permit = Arc::clone(&server.permits).try_acquire_owned().map_err(|_| ApiError::queue_full())?;
+    let permit =
+        Arc::clone(&server.permits).try_acquire_owned().map_err(|_| ApiError::queue_full())?;
     let (reply_to, prepared) = oneshot::channel();
     let _ = server.to_parser.send(Unparsed { route, body, permit, reply_to });
     let (prepared, permit) = prepared.await.map_err(|_| ApiError::stopping())??;
@@ -107,7 +109,8 @@ fn authorize(server: &Server, head: &Parts) -> Result<(), ApiError> {
     // Comparing digests takes a time that says nothing of the key.
     let hash = |key: &[u8]| digest(&SHA256, key).as_ref().to_vec();
     let given = [bearer_token(head), head.headers.get("x-api-key").map(HeaderValue::as_bytes)];
-    let is_given = |key: &str| given.into_iter().flatten().any(|it| hash(it) == hash(key.as_bytes()));
+    let is_given =
+        |key: &str| given.into_iter().flatten().any(|it| hash(it) == hash(key.as_bytes()));
     let is_from_other_page =
         head.headers.contains_key(ORIGIN) && cors::allowed_origin(cors_origins, head).is_none();
     let error = match api_key {
@@ -122,7 +125,11 @@ fn authorize(server: &Server, head: &Parts) -> Result<(), ApiError> {
         }
         _ => return Ok(()),
     };
-    Err(if is_from_other_page { error.advising("--cors allows a web page's origin") } else { error })
+    Err(if is_from_other_page {
+        error.advising("--cors allows a web page's origin")
+    } else {
+        error
+    })
 }
 
 fn bearer_token(head: &Parts) -> Option<&[u8]> {

@@ -57,7 +57,9 @@ pub(super) async fn serve(entry: Entry, stream: TcpStream) {
         Ok(Ok(1..)) => match table.activate(peer).await {
             // Boxed, so that the task of a silent connection stays small.
             true => Box::pin(exchange(&entry, &stream)).await,
-            false => End::Refuse(ApiError::new(503, "overloaded", "there are too many connections")),
+            false => {
+                End::Refuse(ApiError::new(503, "overloaded", "there are too many connections"))
+            }
         },
         Ok(_) => End::Abort,
     };

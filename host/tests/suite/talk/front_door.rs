@@ -25,7 +25,8 @@ fn stop_for_log(mut server: Server) -> Vec<String> {
 }
 
 fn exchange(server: &Server, line: &str, headers: &str, body: &str) -> String {
-    let request = format!("{line} HTTP/1.0\r\n{headers}Content-Length: {}\r\n\r\n{body}", body.len());
+    let request =
+        format!("{line} HTTP/1.0\r\n{headers}Content-Length: {}\r\n\r\n{body}", body.len());
     read_to_string(server.send(&request)).unwrap()
 }
 
