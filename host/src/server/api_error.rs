@@ -23,6 +23,7 @@ pub(super) enum Detail {
     None,
     /// The methods that the path takes.
     Allow(&'static str),
+    #[expect(dead_code, reason = "the message has what OpenAI's dialect needs")]
     Overflow(ContextOverflow),
 }
 

@@ -77,18 +77,20 @@ fn live_uploads_get_an_answer_or_429_and_never_a_reset() {
     let model = scripted();
     // There is room for two bodies of the twelve.
     let server = Server::start(model.path(), "--parallel 1 --queue 0 --max-request 16KiB");
-    let mut uploads: Vec<_> = (0..12).map(|_| stalled_upload(&server, 0, 16_000)).collect();
-    let start = Instant::now();
-    let mut is_sent = true;
-    for piece in [" ".repeat(8000), " ".repeat(8000), BODY.into()] {
-        for upload in &mut uploads {
-            is_sent &= upload.get_mut().write_all(piece.as_bytes()).is_ok();
+    let attempt = |_| {
+        let start = Instant::now();
+        let mut uploads: Vec<_> = (0..12).map(|_| stalled_upload(&server, 0, 16_000)).collect();
+        let mut is_sent = true;
+        for piece in [" ".repeat(8000), " ".repeat(8000), BODY.into()] {
+            for upload in &mut uploads {
+                is_sent &= upload.get_mut().write_all(piece.as_bytes()).is_ok();
+            }
+            assert_eq!(server.get("/health").0, 200);
         }
-        assert_eq!(server.get("/health").0, 200);
-    }
-    if start.elapsed() >= Duration::from_secs(1) {
-        return eprintln!("skipped: on this busy machine the uploads stalled");
-    }
+        // On a busy machine they may really have stalled.
+        (start.elapsed() < Duration::from_secs(1)).then_some((uploads, is_sent))
+    };
+    let (uploads, is_sent) = (0..60).find_map(attempt).unwrap();
     let statuses: Vec<_> = uploads.into_iter().map(|upload| response(upload).0).collect();
     assert!(is_sent && statuses.contains(&200), "{statuses:?}");
     assert!(statuses.iter().all(|status| [200, 429].contains(status)), "{statuses:?}");
