@@ -13,7 +13,7 @@ use forebay_planner::PlanError;
 use forebay_planner::plan_file::{PlanFileError, PlanFileErrorKind};
 use forebay_shared::size::Size;
 
-use crate::sampler::SampleError;
+use crate::sampler::{ProcessorError, SampleError};
 
 /// Why a model could not be opened or run. The message names the cause, then what to do about it.
 #[derive(Debug, thiserror::Error)]
@@ -52,6 +52,8 @@ pub(crate) enum Cause {
     Engine(#[from] EngineError),
     #[error(transparent)]
     Sample(#[from] SampleError),
+    #[error("{0}")]
+    Processor(#[source] ProcessorError),
     #[error("could not {verb} {}: {source}", .path.display())]
     File { verb: &'static str, path: PathBuf, source: io::Error },
     #[error(
@@ -102,7 +104,13 @@ impl Error {
                     | PlanFileErrorKind::FewerSequences(_),
                 ..
             })
-            | Cause::Sample(SampleError::Temperature(_) | SampleError::TopP(_))
+            | Cause::Sample(
+                SampleError::Temperature(_)
+                | SampleError::TopP(_)
+                | SampleError::MinP(_)
+                | SampleError::RepetitionPenalty(_)
+                | SampleError::Penalty { .. },
+            )
             | Cause::Engine(
                 EngineError::UnknownToken { .. }
                 | EngineError::ContextFull { .. }
@@ -120,6 +128,21 @@ impl Error {
             Cause::Hub(forebay_checkpoint::hub::HubError::NotAName(_)) => ErrorKind::Usage,
             _ => ErrorKind::Failed,
         }
+    }
+
+    /// Whether the board has failed, so that [`Session::restart`](crate::Session::restart) may help.
+    pub fn is_board_failure(&self) -> bool {
+        matches!(self.cause(), Cause::Engine(EngineError::Device(_)))
+    }
+
+    /// Whether a request's own logit bias, penalties or processors have failed it. A processor's
+    /// error is the [`source`](std::error::Error::source).
+    pub fn is_from_processor(&self) -> bool {
+        use SampleError::{AllMasked, EditedNotFinite, UnknownForced};
+        matches!(
+            self.cause(),
+            Cause::Processor(_) | Cause::Sample(AllMasked | EditedNotFinite | UnknownForced(_))
+        )
     }
 
     pub(crate) fn cause(&self) -> &Cause {

@@ -8,12 +8,11 @@
 //! ```
 
 // The library. A module imports only from the groups above its own.
+mod error;
 mod sampler;
 
-mod error;
 mod public_error;
 
-#[cfg_attr(not(feature = "cli"), allow(dead_code, reason = "parts serve only the command"))]
 mod scheduler;
 #[cfg(feature = "text")]
 mod tokenizer;
@@ -41,8 +40,8 @@ pub use forebay_shared::plan::ExecutionResidency;
 #[cfg(feature = "text")]
 pub use forebay_text::{Decoder, Message, Vocabulary};
 pub use public_error::ContextOverflow;
-pub use sampler::Sampling;
-pub use scheduler::Finish;
-pub use session::{Generation, Model, Options, Session};
+pub use sampler::{LogitsProcessor, ProcessorError, Sampling, Token, TokenKind};
+pub use scheduler::{Counters, Finish, ModelLimits, Request};
+pub use session::{Generation, Model, Options, RequestId, Session};
 #[cfg(feature = "text")]
 pub use tokenizer::Tokenizer;

@@ -1,65 +1,22 @@
-//! The sampler: greedy decoding, temperature, top-k and top-p (nucleus) sampling.
+//! The sampler: greedy decoding, temperature, top-k, top-p (nucleus) and min-p sampling. It is the
+//! last link of a request's [`chain`] of logit processors.
 //!
 //! A seed gives the same tokens on every machine and in every release. So the generator is fixed
 //! (SplitMix64), `exp` comes from `libm`, and probabilities are integers, whose sums do not depend
 //! on the order in which a selection happens to leave them.
 
+mod chain;
+mod logprobs;
+mod penalties;
+mod processor;
+mod settings;
+
 use std::hash::{BuildHasher, RandomState};
 
-/// How the next token is chosen. The default is greedy.
-///
-/// The temperature applies first, then `top_k`, then `top_p`.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct Sampling {
-    pub(crate) temperature: f32,
-    pub(crate) top_k: usize,
-    pub(crate) top_p: f32,
-    pub(crate) seed: Option<u64>,
-}
-
-impl Default for Sampling {
-    fn default() -> Self {
-        Self { temperature: 0.0, top_k: 0, top_p: 1.0, seed: None }
-    }
-}
-
-impl Sampling {
-    /// Divides the logits by `temperature`. At 0 the likeliest token is always taken.
-    #[must_use]
-    pub fn temperature(self, temperature: f32) -> Self {
-        Self { temperature, ..self }
-    }
-
-    /// Draws from the `top_k` likeliest tokens only. 0 keeps them all.
-    #[must_use]
-    pub fn top_k(self, top_k: usize) -> Self {
-        Self { top_k, ..self }
-    }
-
-    /// Draws from the fewest tokens whose probabilities add up to `top_p`. 1 keeps them all.
-    #[must_use]
-    pub fn top_p(self, top_p: f32) -> Self {
-        Self { top_p, ..self }
-    }
-
-    /// Makes the draws repeatable. Without a seed, every run differs.
-    #[must_use]
-    pub fn seed(self, seed: u64) -> Self {
-        Self { seed: Some(seed), ..self }
-    }
-
-    /// Refuses settings that have no meaning.
-    pub(crate) fn check(&self) -> Result<(), SampleError> {
-        if !(0.0..f32::INFINITY).contains(&self.temperature) {
-            return Err(SampleError::Temperature(self.temperature));
-        }
-        if !(0.0..=1.0).contains(&self.top_p) {
-            return Err(SampleError::TopP(self.top_p));
-        }
-        Ok(())
-    }
-}
+pub(crate) use self::chain::Chain;
+pub use self::logprobs::{Token, TokenKind};
+pub use self::processor::{LogitsProcessor, ProcessorError};
+pub use self::settings::Sampling;
 
 /// Why no token could be chosen.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -70,6 +27,24 @@ pub(crate) enum SampleError {
     /// `top_p` is not a probability.
     #[error("a top-p of {0} has no meaning; give a number from 0 to 1")]
     TopP(f32),
+    /// Nor is `min_p`.
+    #[error("a min-p of {0} has no meaning; give a number from 0 to 1")]
+    MinP(f32),
+    /// It is not a positive number.
+    #[error("a repetition penalty of {0} has no meaning; give more than 0, and 1 for none")]
+    RepetitionPenalty(f32),
+    /// A presence or frequency penalty is infinite or not a number.
+    #[error("a {name} penalty of {penalty} has no meaning; give a finite number, and 0 for none")]
+    Penalty { name: &'static str, penalty: f32 },
+    /// The chain left no token.
+    #[error("the logit bias, grammar or logits processors allow no token here")]
+    AllMasked,
+    /// The chain made a NaN or an infinity.
+    #[error("a logit bias, penalty or logits processor made a logit infinite or not a number")]
+    EditedNotFinite,
+    /// A processor forced an id beyond the vocabulary.
+    #[error("a logits processor forces token {0}, which the model does not have")]
+    UnknownForced(u32),
     /// The model gave a NaN or an infinity.
     #[error("the model's logits are not finite numbers; its weights may be damaged")]
     NotFinite,
@@ -113,24 +88,24 @@ impl Candidates {
 
 /// Draws the tokens of one sequence.
 #[derive(Debug)]
-pub(crate) struct Sampler {
+struct Sampler {
     sampling: Sampling,
     state: u64,
 }
 
 impl Sampler {
-    pub(crate) fn new(sampling: Sampling) -> Self {
+    fn new(sampling: Sampling) -> Self {
         let state = sampling.seed.unwrap_or_else(|| RandomState::new().hash_one(()));
         Self { sampling, state }
     }
 
-    pub(crate) fn sample(
+    fn sample(
         &mut self,
         logits: &[f32],
         Candidates(candidates): &mut Candidates,
     ) -> Result<u32, SampleError> {
-        self.sampling.check()?;
-        let Sampling { temperature, top_k, top_p, .. } = self.sampling;
+        self.sampling.check_ranges()?;
+        let Sampling { temperature, top_k, top_p, min_p, .. } = self.sampling;
         let best = argmax(logits).ok_or(SampleError::NotFinite)?;
         if temperature == 0.0 || top_k == 1 {
             return Ok(best as u32);
@@ -151,9 +126,21 @@ impl Sampler {
             let last = select_by_weight(kept, wanted.saturating_sub(1));
             kept = &mut kept[..=last];
         }
+        if min_p > 0.0 {
+            let count = kept.len();
+            let min_weight = (min_p * Candidate::FULL_WEIGHT) as u64;
+            candidates.truncate(count);
+            candidates.retain(|candidate| candidate.weight() >= min_weight);
+            kept = candidates;
+        }
         let point = (u128::from(random) * u128::from(total_weight(kept))) >> 64;
         let drawn = select_by_weight(kept, point as u64);
         Ok(kept[drawn].token())
+    }
+
+    /// Uses up the random number of one draw.
+    fn skip_draw(&mut self) {
+        self.next_random();
     }
 
     /// SplitMix64, with the constants of Steele, Lea and Flood.
@@ -250,6 +237,11 @@ mod tests {
             (warm.top_k(3), [0.0, 4.0, 0.0, 2.0, 3.0]),
             (warm.top_k(99).top_p(0.75), [0.0, 4.0, 0.0, 2.0, 3.0]),
             (warm.top_k(3).top_p(0.75), [0.0, 4.0, 0.0, 0.0, 3.0]),
+            (warm.min_p(0.45), [0.0, 4.0, 0.0, 2.0, 3.0]),
+            (warm.min_p(0.45).temperature(0.5), [0.0, 16.0, 0.0, 0.0, 9.0]),
+            (warm.min_p(0.45).top_p(0.75), [0.0, 4.0, 0.0, 2.0, 3.0]),
+            (warm.min_p(0.1).top_k(2), [0.0, 4.0, 0.0, 0.0, 3.0]),
+            (warm.min_p(1.0), [0.0, 1.0, 0.0, 0.0, 0.0]),
             (warm.top_p(0.0), [0.0, 1.0, 0.0, 0.0, 0.0]),
         ] {
             let tokens = draws(sampling, &logits, 20_000);

@@ -69,8 +69,9 @@ pub(super) fn run(args: &RunFlags) -> Result<(), Error> {
     }
     let stop_tokens = if args.ignore_eos { Vec::new() } else { stop_tokens };
     let max_tokens = args.answer.max_tokens.unwrap_or(usize::MAX);
-    let request = Request { prompt, sampling, stop_tokens, max_tokens };
-    let mut generation = session.submit(request)?;
+    let request =
+        Request::new(prompt).sampling(sampling).stop_at(&stop_tokens).max_tokens(max_tokens);
+    let mut generation = session.generate_with(request)?;
     let mut answer = Answer::default();
     let outcome = answer.generate(args, &mut generation, decoder.clone(), logits.as_ref());
     if answer.is_line_open {

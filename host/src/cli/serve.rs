@@ -11,10 +11,10 @@ use super::answer_flags::TurnFlags;
 use super::console::{note, print_json};
 use super::flags::ModelFlags;
 use super::server_log;
+use crate::Error;
 use crate::conversation::ChatCodec;
 use crate::server::{self, Defaults, Origin, Settings};
 use crate::session::budget::default_memory;
-use crate::{Error, Options};
 
 /// By default a request may be one part in this many of the budget, since parsing it takes far
 /// more.
@@ -111,8 +111,7 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
         logs_requests: !args.no_request_log,
         log: server_log::note,
     };
-    let options =
-        Options { sequences: args.parallel, reserved_bytes: settings.reserved_bytes(), ..options };
+    let options = options.sequences(args.parallel).scoring(true).reserve(settings.reserved_bytes());
     let codec = ChatCodec::new(model.tokenizer()?, &model.description().stop_tokens);
     let _ = signals::catch_stop_requests();
     let mut session = model.load(&options)?;
@@ -141,7 +140,7 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
     if args.model.json {
         print_json(&json!({"url": url, "model": name, "context": context}))?;
     }
-    let outcome = server.run(&options);
+    let outcome = server.run();
     server_log::flush();
     outcome
 }

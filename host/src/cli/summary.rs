@@ -54,6 +54,7 @@ pub(super) fn finish_name(finish: Option<Finish>) -> &'static str {
         Some(Finish::StopToken) => "stop-token",
         Some(Finish::ContextFull) => "context-full",
         Some(Finish::MaxTokens) => "max-tokens",
+        Some(Finish::Processor) => "complete",
         Some(Finish::Failed) | None => "signal",
     }
 }

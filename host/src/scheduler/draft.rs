@@ -1,5 +1,6 @@
 //! The tree of draft tokens that the proposers grow, and that a step verifies.
 
+use std::collections::BTreeSet;
 use std::iter::successors;
 
 use super::ngram::NgramMatch;
@@ -56,6 +57,13 @@ impl Default for DraftTree {
 }
 
 impl DraftTree {
+    /// Tokens that are sure to follow each other.
+    pub fn chain(tokens: impl Iterator<Item = u32>) -> Self {
+        let mut tree = Self::default();
+        tokens.fold(ROOT, |parent, token| tree.add(parent, token, 1.0));
+        tree
+    }
+
     /// All nodes but the root.
     pub fn draft_tokens(&self) -> &[Node] {
         &self.nodes[1..]
@@ -67,8 +75,8 @@ impl DraftTree {
         (parent + 1..self.nodes.len()).find(is_child)
     }
 
-    /// Adds a child with a `rate` below 1, and returns it. One that is proposed twice keeps the
-    /// higher rate.
+    /// Adds a child, and returns it. Pruning needs a `rate` below 1. One that is proposed twice
+    /// keeps the higher rate.
     pub fn add(&mut self, parent: usize, token: u32, rate: f64) -> usize {
         let child = self.child(parent, token).unwrap_or_else(|| {
             let depth = self.nodes[parent].depth + 1;
@@ -104,6 +112,18 @@ impl DraftTree {
     /// Keeps only the best path.
     pub fn prune_to_chain(&mut self, cutoff: f64) {
         self.keep(&self.best_path(cutoff));
+    }
+
+    /// Cuts each path after as many of its tokens as `allowed` says.
+    pub fn keep_allowed(&mut self, mut allowed: impl FnMut(&[u32]) -> usize) {
+        let mut kept = BTreeSet::from([ROOT]);
+        let is_leaf = |&at: &usize| self.draft_tokens().iter().all(|node| node.parent != at);
+        for leaf in (1..self.nodes.len()).filter(is_leaf) {
+            let path = &self.path(leaf)[1..];
+            let tokens: Vec<_> = path.iter().map(|&at| self.nodes[at].token).collect();
+            kept.extend(path.iter().take(allowed(&tokens)));
+        }
+        self.keep(&Vec::from_iter(kept));
     }
 
     /// The parent of each node after the trunk, the chain with which the nodes start.
@@ -186,6 +206,16 @@ mod tests {
         let mut chain = tree();
         chain.prune_to_chain(0.01);
         assert_eq!((tokens(&chain), chain.branch_parents().count()), (vec![2, 4], 0));
+    }
+
+    #[test]
+    fn a_forbidden_token_takes_its_descendants_with_it() {
+        for (forbidden, left) in [(2, vec![1, 3]), (4, vec![2, 1, 3]), (9, vec![2, 4, 1, 3])] {
+            let mut tree = tree();
+            tree.prune(0.01);
+            tree.keep_allowed(|draft| draft.iter().take_while(|&&it| it != forbidden).count());
+            assert_eq!(tokens(&tree), left);
+        }
     }
 
     #[test]

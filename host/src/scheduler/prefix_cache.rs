@@ -7,8 +7,8 @@ use std::cell::Cell;
 
 use forebay_driver::engine::{Engine, EngineError, SequenceId};
 
-use super::draft::DraftTree;
 use super::running::Running;
+use super::scoring::ScoreCache;
 use super::slot::{DRAFT_MODEL, SequenceSlot, TARGET_MODEL};
 
 /// How many of a request's tokens its sequence is known to hold, so that a step compares only those
@@ -77,21 +77,36 @@ pub(super) fn choose(
     PrefixMatch { slot, prefix_source, cached_tokens, shared_tokens }
 }
 
-/// Before a step: copies cached prefixes in, rolls each sequence back to a prefix of its request's
-/// tokens, and discards the last step's logits and draft tokens.
-pub(super) fn restore(engine: &mut Engine, requests: &mut [Running]) -> Result<(), EngineError> {
-    for running in requests.iter_mut().filter(|running| running.finish.is_none()) {
+/// Before a step: copies cached prefixes in, and rolls each sequence back to a prefix of its
+/// request's tokens.
+pub(super) fn restore(
+    engine: &mut Engine,
+    requests: &mut [Running],
+    scores: &ScoreCache,
+) -> Result<(), EngineError> {
+    for index in 0..requests.len() {
+        let is_waiting = scores.should_wait(engine, &requests[index], &requests[..index]);
+        let running = &mut requests[index];
+        let has_waited = std::mem::replace(&mut running.is_waiting, is_waiting);
+        if !running.is_active() {
+            continue;
+        }
+        if has_waited {
+            running.prefix_source = Some(best_source(engine, running));
+        }
         let sequence = running.slot.sequence();
         if let Some(source) = running.prefix_source.take().map(SequenceSlot::sequence) {
             // An earlier request may have taken the source over meanwhile.
-            let in_source = reusable(engine, source, &running.tokens);
-            let in_place = reusable(engine, sequence, &running.tokens);
-            running.cached_tokens = in_source.max(in_place);
+            let in_source = reusable(engine, source, running.context());
+            let in_place = reusable(engine, sequence, running.context());
+            if !running.is_prefilled {
+                running.cached_tokens = in_source.max(in_place).min(running.request.prompt.len());
+            }
             if in_source > in_place {
                 engine.copy_prefix(source, sequence, in_source)?;
             }
         }
-        running.in_target.roll_back(engine, sequence, &running.tokens, &[]);
+        running.in_target.roll_back(engine, sequence, running.context(), &[]);
         // The next turn of a chat diverges near the end of this prompt, and another chat where this
         // one did, such as after the system prompt.
         let forks = [running.request.prompt.len(), running.shared_tokens];
@@ -99,10 +114,15 @@ pub(super) fn restore(engine: &mut Engine, requests: &mut [Running]) -> Result<(
         if engine.planned().shards[0].len() > DRAFT_MODEL {
             engine.snapshot_windows_at(running.slot.draft_sequence(), &forks);
         }
-        running.node = None;
-        running.tree = DraftTree::default();
     }
     Ok(())
+}
+
+/// The sequence that holds the most of a request's tokens. It may be the request's own.
+fn best_source(engine: &Engine, running: &Running) -> SequenceSlot {
+    let all = (0..engine.planned().plan.max_sequences()).map(SequenceSlot);
+    let best = all.max_by_key(|slot| reusable(engine, slot.sequence(), running.context()));
+    best.filter(|_| engine.can_copy_prefixes(TARGET_MODEL)).unwrap_or(running.slot)
 }
 
 /// The [shared](KnownPrefix::shared) prefix of a sequence of which nothing is known.

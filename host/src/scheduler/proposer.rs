@@ -26,6 +26,8 @@ const EXPERT_BYTES_SHARE: f64 = 0.6;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct SpeculationPolicy {
     pub is_enabled: bool,
+    /// The most draft tokens of a step. The plan may have more results, for scoring.
+    pub max_draft_tokens: u32,
     /// Whether a step may verify trees, if the model takes them, and not only chains.
     pub has_trees: bool,
     /// In an MoE, more rows need more weights.
@@ -52,7 +54,7 @@ pub(super) struct Proposer {
 impl Proposer {
     pub fn new(engine: &Engine, vocabulary: usize, policy: SpeculationPolicy) -> Self {
         let sequences = engine.planned().plan.max_sequences();
-        let outputs = engine.planned().plan.max_outputs();
+        let outputs = engine.planned().plan.max_outputs().min(sequences + policy.max_draft_tokens);
         let max_branch_rows =
             if policy.has_trees { engine.max_branch_rows(TARGET_MODEL) } else { 0 };
         let mut cost_model =

@@ -21,6 +21,20 @@ thread_local! {
 /// Each token, with the bits of the logits that it was drawn from.
 type Answer = Vec<(u32, Vec<u32>)>;
 
+/// These tests' requests have no processors, which cannot be cloned.
+impl Clone for Request {
+    fn clone(&self) -> Self {
+        assert!(self.processors.is_empty());
+        Self {
+            prompt: self.prompt.clone(),
+            stop_tokens: self.stop_tokens.clone(),
+            logit_bias: self.logit_bias.clone(),
+            processors: Vec::new(),
+            ..*self
+        }
+    }
+}
+
 fn model(name: &str) -> Model {
     let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/models");
     Model::open(fixtures.join(name).join("model.safetensors")).unwrap()
@@ -40,8 +54,8 @@ fn streamed() -> Options {
 }
 
 fn request(seed: u32, length: u32, sampling: Sampling) -> Request {
-    let prompt = (0..length).map(|at| (seed * 31 + at % 7 * 13) % 101).collect();
-    Request { prompt, sampling, stop_tokens: Vec::new(), max_tokens: NEW_TOKENS }
+    let prompt: Vec<_> = (0..length).map(|at| (seed * 31 + at % 7 * 13) % 101).collect();
+    Request::new(prompt).sampling(sampling).stop_at(&[]).max_tokens(NEW_TOKENS)
 }
 
 fn greedy(seed: u32, length: u32) -> Request {

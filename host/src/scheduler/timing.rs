@@ -2,7 +2,32 @@
 
 use std::time::Duration;
 
-use forebay_driver::engine::{Profile, Totals};
+use forebay_driver::engine::Profile;
+
+/// What a [`Session`](crate::Session)'s steps have done. A step with any prompt token counts as
+/// prefill, and the others as decode.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct Counters {
+    /// Prompt tokens that were computed, since the prefix cache did not hold them.
+    pub prefill_tokens: usize,
+    /// The time in prefill steps.
+    pub prefill: Duration,
+    /// The number of decode steps.
+    pub decode_steps: usize,
+    /// The tokens that they yielded.
+    pub decode_tokens: usize,
+    /// The time in them.
+    pub decode: Duration,
+    /// Draft tokens that were verified.
+    pub drafted_tokens: usize,
+    /// Those of them that were accepted.
+    pub accepted_tokens: usize,
+    /// Tokens that a [`LogitsProcessor`](crate::LogitsProcessor) forced.
+    pub forced_tokens: usize,
+    /// Bytes that were streamed from the disk.
+    pub streamed_bytes: u64,
+}
 
 /// What the steps so far have taken. A step with any prompt token counts as prefill.
 #[derive(Clone, Copy, Debug, Default)]
@@ -15,11 +40,30 @@ pub(crate) struct Timing {
     pub decode_steps: usize,
     pub decode: Duration,
     /// The engine's totals at the end of the last prefill step.
-    pub after_prefill: Totals,
+    #[cfg(feature = "cli")]
+    pub after_prefill: forebay_driver::engine::Totals,
     pub tokens_after_prefill: usize,
     /// Draft tokens that steps have verified.
     pub drafted_tokens: usize,
     pub accepted_tokens: usize,
+    pub forced_tokens: usize,
+    pub streamed_bytes: u64,
+}
+
+impl Timing {
+    pub fn counters(&self) -> Counters {
+        Counters {
+            prefill_tokens: self.prefill_tokens,
+            prefill: self.prefill,
+            decode_steps: self.decode_steps,
+            decode_tokens: self.decode_tokens,
+            decode: self.decode,
+            drafted_tokens: self.drafted_tokens,
+            accepted_tokens: self.accepted_tokens,
+            forced_tokens: self.forced_tokens,
+            streamed_bytes: self.streamed_bytes,
+        }
+    }
 }
 
 /// The firmware's time by operation, divided as in [`Timing`]. A draft model's steps count with the

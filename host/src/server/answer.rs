@@ -9,8 +9,7 @@ use super::engine_loop::Submission;
 use super::events::{self, Event, EventSender, Outcome};
 use super::shared::Server;
 use crate::conversation::{ReplyDelta, ReplyParser};
-use crate::scheduler::{Request, SequenceSlot};
-use crate::{Error, Finish, Session};
+use crate::{Error, Finish, Request, RequestId, Session, TokenKind};
 
 /// The scheduler and the driver each keep a sequence's tokens in a vector, which may double.
 pub(super) const TOKEN_BYTES: usize = 8;
@@ -41,7 +40,7 @@ impl Answer {
             is_streamed,
             arrived,
             permit,
-            prompt_tokens: request.prompt.len(),
+            prompt_tokens: request.prompt().len(),
             cached_tokens: 0,
             tokens: 0,
             buffered_bytes: 0,
@@ -53,22 +52,28 @@ impl Answer {
     pub fn advance(
         &mut self,
         server: &Server,
-        Session { engine, scheduler, .. }: &mut Session,
-        slot: SequenceSlot,
+        session: &mut Session,
+        id: RequestId,
     ) -> Result<Option<Outcome>, Error> {
-        if self.tokens == 0 {
-            self.cached_tokens = scheduler.cached_tokens(slot);
+        // Forced tokens may come before the prompt's prefix is looked up.
+        let cached_tokens = session.cached_tokens(id)?;
+        if self.tokens > 0 {
+            server.metrics().cached_tokens += cached_tokens.saturating_sub(self.cached_tokens);
         }
+        self.cached_tokens = cached_tokens;
         while !self.reply.is_stopped()
-            && let Some(token) = scheduler.next_token(engine, slot)?
+            && let Some(token) = session.next_token(id)?
         {
+            if token.kind != TokenKind::Answer {
+                continue;
+            }
             self.count_token(server);
-            let deltas = self.reply.push(token);
+            let deltas = self.reply.push(token.id);
             self.send(deltas);
         }
-        let finish = scheduler.finish(slot);
+        let finish = session.finish(id)?;
         if finish.is_none() && !self.reply.is_stopped() {
-            server.heap.set_exempt(scheduler.ngram_index_bytes());
+            server.heap.set_exempt(session.index_bytes());
             if self.has_room(server) {
                 return Ok(None);
             }
@@ -81,7 +86,8 @@ impl Answer {
         let deltas = self.reply.finish();
         self.send(deltas);
         Ok(Some(Outcome {
-            is_truncated: !self.reply.is_stopped() && finish != Some(Finish::StopToken),
+            is_truncated: !self.reply.is_stopped()
+                && !matches!(finish, Some(Finish::StopToken | Finish::Processor)),
             stop_string: None,
             prompt_tokens: self.prompt_tokens,
             cached_tokens: self.cached_tokens,

@@ -1,5 +1,5 @@
 //! The engine loop, which owns the session: admits, pauses and releases requests between steps, and
-//! restarts a board that fails. Requests outlive the board, since the scheduler has all their
+//! restarts a board that fails. Requests outlive the board, since the session has all their
 //! tokens.
 
 use std::collections::VecDeque;
@@ -8,7 +8,6 @@ use std::sync::mpsc::Receiver;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use forebay_driver::engine::EngineError;
 use forebay_os::signals;
 use tokio::sync::OwnedSemaphorePermit;
 
@@ -17,9 +16,7 @@ use super::api_error::ApiError;
 use super::events::{Event, EventSender};
 use super::shared::Server;
 use crate::conversation::ReplyParser;
-use crate::error::Cause;
-use crate::scheduler::{Preempted, Request, Scheduler, SequenceSlot};
-use crate::{Error, Options, Session};
+use crate::{Error, Request, RequestId, Session};
 
 /// With no good step between them. After that the fault is taken to be permanent.
 const MAX_RESTARTS: u32 = 3;
@@ -42,15 +39,14 @@ struct EngineLoop<'a> {
     server: &'a Server,
     submissions: Receiver<Submission>,
     waiting: VecDeque<(Answer, Request)>,
-    active: Vec<(Answer, SequenceSlot)>,
+    active: Vec<(Answer, RequestId)>,
     /// Requests whose clients read too slowly. They have given up their sequence slots.
-    paused: Vec<(Answer, Preempted)>,
+    paused: Vec<(Answer, RequestId)>,
 }
 
 pub(super) fn run(
     server: &Server,
     session: Session,
-    options: &Options,
     submissions: Receiver<Submission>,
 ) -> Result<(), Error> {
     let mut engine_loop = EngineLoop {
@@ -60,7 +56,7 @@ pub(super) fn run(
         active: Vec::new(),
         paused: Vec::new(),
     };
-    let outcome = engine_loop.run(session, options);
+    let outcome = engine_loop.run(session);
     let outcome = outcome
         .or_else(|error| if signals::stop_request().is_some() { Ok(()) } else { Err(error) });
     engine_loop
@@ -73,24 +69,27 @@ pub(super) fn run(
 }
 
 impl EngineLoop<'_> {
-    fn run(&mut self, mut session: Session, options: &Options) -> Result<(), Error> {
+    fn run(&mut self, mut session: Session) -> Result<(), Error> {
         let mut restarts = 0;
         while signals::stop_request().is_none() {
-            self.cancel_abandoned(&mut session.scheduler);
-            self.admit(&mut session);
+            self.cancel_abandoned(&mut session)?;
+            if self.admit(&mut session)? {
+                // Forced tokens need no step, and are then computed with the prompt.
+                self.send_tokens(&mut session)?;
+            }
             self.shrink_prefix_cache(&mut session);
             if self.active.is_empty() {
-                thread::park_timeout(IDLE_POLL);
+                if self.waiting.is_empty() {
+                    thread::park_timeout(IDLE_POLL);
+                }
                 continue;
             }
-            let Session { engine, scheduler, .. } = &mut session;
-            let read_before = engine.totals().disk.streamed_bytes;
-            match scheduler.step(engine) {
+            match session.step() {
                 Ok(()) => restarts = 0,
-                Err(error) if is_board_failure(&error) && restarts < MAX_RESTARTS => {
+                Err(error) if error.is_board_failure() && restarts < MAX_RESTARTS => {
                     (self.server.settings.log)(format_args!("{error}\nrestarting the board"));
                     self.server.is_healthy.store(false, Ordering::Relaxed);
-                    session = restart(session, options)?;
+                    session = session.restart()?;
                     restarts += 1;
                     self.server.is_healthy.store(true, Ordering::Relaxed);
                     self.server.metrics().restarts += 1;
@@ -98,75 +97,80 @@ impl EngineLoop<'_> {
                 }
                 Err(error) => return Err(error),
             }
-            self.server.metrics().disk_bytes +=
-                engine.totals().disk.streamed_bytes.saturating_sub(read_before);
-            self.send_tokens(&mut session);
+            self.send_tokens(&mut session)?;
         }
         Ok(())
     }
 
     /// Takes in the new requests, and drops all whose clients have left.
-    fn cancel_abandoned(&mut self, scheduler: &mut Scheduler) {
+    fn cancel_abandoned(&mut self, session: &mut Session) -> Result<(), Error> {
         self.waiting.extend(self.submissions.try_iter().map(Answer::new));
         let before = self.requests();
         self.waiting.retain(|(answer, _)| answer.events.has_client());
-        self.paused.retain(|(answer, _)| answer.events.has_client());
-        for (_, slot) in self.active.extract_if(.., |(answer, _)| !answer.events.has_client()) {
-            scheduler.release(slot);
+        for submitted in [&mut self.paused, &mut self.active] {
+            for (_, id) in submitted.extract_if(.., |(answer, _)| !answer.events.has_client()) {
+                session.release(id)?;
+            }
         }
         self.server.metrics().cancelled += before - self.requests();
+        Ok(())
     }
 
     /// Fills the free sequence slots, first with paused requests whose clients have caught up.
-    fn admit(&mut self, Session { engine, scheduler, .. }: &mut Session) {
-        while scheduler.has_room()
+    /// Returns whether any request is new.
+    fn admit(&mut self, session: &mut Session) -> Result<bool, Error> {
+        while session.has_room()
             && let Some(index) = self.paused.iter().position(|(it, _)| it.events.is_drained())
         {
-            let (answer, preempted) = self.paused.remove(index);
-            self.active.push((answer, scheduler.resume(engine, preempted)));
+            session.resume(self.paused[index].1)?;
+            self.active.push(self.paused.remove(index));
         }
-        while let Some((answer, request)) = self.waiting.pop_front_if(|_| scheduler.has_room()) {
-            match scheduler.admit(engine, request) {
-                Ok(slot) => self.active.push((answer, slot)),
+        let before = self.active.len();
+        while let Some((answer, request)) = self.waiting.pop_front_if(|_| session.has_room()) {
+            match session.submit(request) {
+                Ok(id) => self.active.push((answer, id)),
                 Err(error) => answer.end(Event::Failed(ApiError::refused(error))),
             }
         }
         self.update_gauges();
+        Ok(self.active.len() > before)
     }
 
     /// The tokens of idle sequences are on the heap too, and must not crowd out new requests. Those
     /// that together could not fill a quarter of the share are never evicted.
-    fn shrink_prefix_cache(&self, Session { engine, scheduler, budget, .. }: &mut Session) {
+    fn shrink_prefix_cache(&self, session: &mut Session) {
         let Server { heap, settings, .. } = self.server;
-        heap.set_exempt(scheduler.ngram_index_bytes());
+        heap.set_exempt(session.index_bytes());
         let quarter = settings.heap_bytes() / 4;
-        let min_tokens = 1 + (quarter / u64::from(budget.sequences)) as usize / TOKEN_BYTES;
+        let min_tokens = 1 + quarter as usize / session.sequences() / TOKEN_BYTES;
         let is_short = || heap.unused() < 2 * quarter && !heap.has_reservations();
-        while is_short() && scheduler.evict_idle(engine, min_tokens) {}
+        while is_short() && session.evict_cached_prefix(min_tokens) {}
     }
 
-    fn send_tokens(&mut self, session: &mut Session) {
+    fn send_tokens(&mut self, session: &mut Session) -> Result<(), Error> {
         let mut ended = Vec::new();
-        for (mut answer, slot) in std::mem::take(&mut self.active) {
-            let last = match answer.advance(self.server, session, slot) {
+        for (mut answer, id) in std::mem::take(&mut self.active) {
+            let last = match answer.advance(self.server, session, id) {
                 Ok(None) if answer.events.is_full() => {
-                    self.paused.push((answer, session.scheduler.preempt(slot)));
+                    session.pause(id)?;
+                    self.paused.push((answer, id));
                     continue;
                 }
                 Ok(None) => {
-                    self.active.push((answer, slot));
+                    self.active.push((answer, id));
                     continue;
                 }
                 Ok(Some(outcome)) => Event::Done(outcome),
                 Err(error) => Event::Failed(ApiError::failed(&error)),
             };
-            session.scheduler.release(slot);
+            session.release(id)?;
             ended.push((answer, last));
         }
         // A client that has its answer finds it in the metrics.
         self.update_gauges();
-        self.server.metrics().timing = session.scheduler.timing;
+        self.server.metrics().counters = session.counters();
         ended.into_iter().for_each(|(answer, last)| answer.end(last));
+        Ok(())
     }
 
     fn requests(&self) -> usize {
@@ -189,24 +193,4 @@ impl EngineLoop<'_> {
             answer.end(Event::Failed(error.clone()));
         }
     }
-}
-
-/// The same session on a new board. Its requests continue once their tokens are prefilled again.
-fn restart(session: Session, options: &Options) -> Result<Session, Error> {
-    let Session { engine, budget, model, scheduler, gpu, why_no_gpu } = session;
-    // The old board's memory goes first, and the same budget gives the same plan.
-    drop(engine);
-    let options = options.clone().memory(budget.memory);
-    // `auto` times the GPU, and a second trial could decide otherwise.
-    let options = match (gpu, why_no_gpu) {
-        (Some(gpu), _) => options.engine(format!("vulkan:{}", gpu.number)),
-        (None, Some(_)) => options.engine("cpu"),
-        (None, None) => options,
-    };
-    let restarted = model.load(&options)?;
-    Ok(Session { scheduler, budget, ..restarted })
-}
-
-fn is_board_failure(error: &Error) -> bool {
-    matches!(error.cause(), Cause::Engine(EngineError::Device(_)))
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use crate::scheduler::Timing;
+use crate::Counters;
 
 #[derive(Debug, Default)]
 pub(super) struct Metrics {
@@ -19,9 +19,8 @@ pub(super) struct Metrics {
     pub first_tokens: usize,
     pub first_token_seconds: f64,
     pub free_heap_bytes: u64,
-    pub disk_bytes: u64,
     pub restarts: usize,
-    pub timing: Timing,
+    pub counters: Counters,
 }
 
 /// Each released name that has a successor, and that successor. Both are exported.
@@ -33,8 +32,8 @@ const DEPRECATED: [(&str, &str); 3] = [
 
 impl fmt::Display for Metrics {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let timing = &self.timing;
-        let unlabelled: [(&str, &dyn fmt::Display, &str); 16] = [
+        let counters = &self.counters;
+        let unlabelled: [(&str, &dyn fmt::Display, &str); 17] = [
             ("requests_running", &self.running, "Requests in the running batch."),
             ("requests_waiting", &self.waiting, "Requests in the queue."),
             ("requests_paused", &self.paused, "Requests that wait for a slow reader."),
@@ -44,15 +43,24 @@ impl fmt::Display for Metrics {
                 "Connections closed for room.",
             ),
             ("requests_cancelled_total", &self.cancelled, "Requests whose client disconnected."),
-            ("prompt_tokens_total", &timing.prefill_tokens, "Prompt tokens that were computed."),
+            ("prompt_tokens_total", &counters.prefill_tokens, "Prompt tokens that were computed."),
             ("cached_tokens_total", &self.cached_tokens, "Prompt tokens from the prefix cache."),
             ("generated_tokens_total", &self.generated_tokens, "Generated tokens."),
-            ("prompt_seconds_total", &timing.prefill.as_secs_f64(), "Time in prefill steps."),
-            ("decode_seconds_total", &timing.decode.as_secs_f64(), "Time in decode steps."),
-            ("decode_steps_total", &timing.decode_steps, "Forward passes without a prompt token."),
-            ("drafted_tokens_total", &timing.drafted_tokens, "Draft tokens that were verified."),
-            ("accepted_tokens_total", &timing.accepted_tokens, "Draft tokens that were accepted."),
-            ("disk_bytes_total", &self.disk_bytes, "Bytes streamed from disk."),
+            ("prompt_seconds_total", &counters.prefill.as_secs_f64(), "Time in prefill steps."),
+            ("decode_seconds_total", &counters.decode.as_secs_f64(), "Time in decode steps."),
+            (
+                "decode_steps_total",
+                &counters.decode_steps,
+                "Forward passes without a prompt token.",
+            ),
+            ("drafted_tokens_total", &counters.drafted_tokens, "Draft tokens that were verified."),
+            (
+                "accepted_tokens_total",
+                &counters.accepted_tokens,
+                "Draft tokens that were accepted.",
+            ),
+            ("forced_tokens_total", &counters.forced_tokens, "Tokens that a grammar forced."),
+            ("disk_bytes_total", &counters.streamed_bytes, "Bytes streamed from disk."),
             ("heap_free_bytes", &self.free_heap_bytes, "What is left of the server's heap."),
             ("board_restarts_total", &self.restarts, "Times that the board was restarted."),
         ];

@@ -47,7 +47,7 @@ pub(crate) use self::settings::Settings;
 use self::shared::Server;
 use self::transport::{ConnectionLimits, Transport};
 use crate::conversation::ChatCodec;
-use crate::{Error, Options, Session};
+use crate::{Error, Session};
 
 /// A server that takes connections, and whose requests wait for [`run`](Self::run).
 pub(crate) struct Listening {
@@ -66,7 +66,7 @@ pub(crate) fn start(
     let connections = ConnectionLimits::within_descriptors(&settings)?;
     let (to_parser, unparsed) = mpsc::channel();
     let (to_engine, submissions) = mpsc::channel();
-    let limits = session.scheduler.limits();
+    let limits = session.limits();
     let server = Arc::new(Server {
         context: limits.context,
         started: shared::unix_seconds(),
@@ -91,10 +91,9 @@ pub(crate) fn start(
 }
 
 impl Listening {
-    /// Serves until a signal asks to stop, or the session fails for good. `options` are the
-    /// session's.
-    pub fn run(self, options: &Options) -> Result<(), Error> {
-        engine_loop::run(&self.server, self.session, options, self.submissions)
+    /// Serves until a signal asks to stop, or the session fails for good.
+    pub fn run(self) -> Result<(), Error> {
+        engine_loop::run(&self.server, self.session, self.submissions)
     }
 }
 

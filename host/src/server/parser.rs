@@ -18,9 +18,8 @@ use super::relay::Relay;
 use super::request_log::Record;
 use super::shared::Server;
 use super::transport::{self, JSON, Response, Upload};
-use crate::ErrorKind;
 use crate::conversation::{ChatCodec, Limits, ReplyParser, encoding_bytes, parsed_bytes};
-use crate::scheduler::{ModelLimits, Request};
+use crate::{ErrorKind, ModelLimits, Request};
 
 /// After a request that needed more, the heap's free pages go back to the system.
 const TRIM_BYTES: usize = 128 << 10;
@@ -125,7 +124,8 @@ impl Parser {
         let Completion { prompt, sampling, max_tokens, ignores_eos, stops } = completion;
         let (prompt, reply) = self.encode(prompt, self.limits.context)?;
         let stop_tokens = if ignores_eos { Vec::new() } else { self.codec.stop_tokens.clone() };
-        let request = Request { prompt, sampling, stop_tokens, max_tokens };
+        let request =
+            Request::new(prompt).sampling(sampling).stop_at(&stop_tokens).max_tokens(max_tokens);
         request.check(self.limits).map_err(ApiError::refused)?;
         let server = Arc::clone(&self.server);
         let choices = Choices { server, request, reply: reply.stop_at(stops) };

@@ -24,6 +24,9 @@ const MPI_BYTES: u64 = 24 * MIB;
 const TENSOR_BYTES: u64 = KIB / 2;
 /// The most rows that may want a result in one step of a caller's graph.
 const MAX_ROWS: usize = 1 << 24;
+/// The most sequences of a session, and rows that it scores at once. A step's tables count its
+/// sequences in 16 bits.
+const MAX_BATCH: usize = u16::MAX as usize;
 /// No machine has this much, and no sum of the planner's overflows below it.
 const UNLIMITED_BYTES: u64 = 1 << 56;
 /// The least room for text before there is a plan. The board's process, which is in
@@ -39,6 +42,8 @@ pub(crate) fn for_model(
 ) -> Result<PlanRequest, Error> {
     let trained = model.description().max_positions;
     check_range("--context", options.context, trained, "this model takes")?;
+    check_range("the number of sequences", Some(options.sequences), MAX_BATCH, "a step has")?;
+    check_range("the number of scoring rows", Some(options.min_outputs), MAX_BATCH, "a step has")?;
     let mut request = for_board(options, board)?;
     let (outputs, optional) = speculation::capacity(model, options, request.memory);
     request.outputs = outputs.max(options.min_outputs);
@@ -46,7 +51,8 @@ pub(crate) fn for_model(
 
     let tensors = ModelSet::new(model, options).iter().flat_map(|it| it.checkpoint().tensors());
     let heap = TENSOR_BYTES * tensors.count() as u64
-        + options.reserved_bytes
+        + options.reserved_bytes.min(UNLIMITED_BYTES)
+        + options.score_cache_bytes() as u64
         + trace_bytes(model, options, &request);
     let boards = boards_bytes(&model.description().graph, options, board, &request);
     let mpi = if options.machines > 1 { MPI_BYTES } else { 0 };

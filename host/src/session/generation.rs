@@ -5,6 +5,7 @@ use std::fmt;
 use forebay_driver::engine::Engine;
 
 use crate::error::Error;
+use crate::sampler::{Token, TokenKind};
 use crate::scheduler::{Finish, Request, Scheduler, SequenceSlot};
 
 /// An iterator over the tokens of one answer.
@@ -38,7 +39,8 @@ impl<'s> Generation<'s> {
         self
     }
 
-    /// The logits from which the last token was chosen; none before the first.
+    /// The model's own logits for the last token, before any bias, penalty or processor. There are
+    /// none before the first, and none for a forced token without [`Request::all_logits`].
     pub fn logits(&self) -> &[f32] {
         if self.has_logits { self.scheduler.logits() } else { &[] }
     }
@@ -75,13 +77,28 @@ impl<'s> Generation<'s> {
         self.slot
     }
 
-    fn next_token(&mut self) -> Result<Result<u32, Finish>, Error> {
+    /// As [`next`](Self::next), with logprobs. It also gives the prompt's tokens that are scored,
+    /// and the stop token.
+    pub fn next_token(&mut self) -> Option<Result<Token, Error>> {
+        if self.finish.is_some() {
+            return None;
+        }
+        let outcome = self.step_to_token();
+        match outcome {
+            Ok(Some(_)) => self.has_logits = true,
+            Ok(None) => self.finish = self.scheduler.finish(self.slot),
+            Err(_) => self.finish = Some(Finish::Failed),
+        }
+        outcome.transpose()
+    }
+
+    fn step_to_token(&mut self) -> Result<Option<Token>, Error> {
         loop {
-            let token = self.scheduler.next_token(self.engine, self.slot)?;
-            match token.map(Ok).or(self.scheduler.finish(self.slot).map(Err)) {
-                Some(outcome) => return Ok(outcome),
-                None => self.scheduler.step(self.engine)?,
+            let token = self.scheduler.take(self.engine, self.slot)?;
+            if token.is_some() || self.scheduler.finish(self.slot).is_some() {
+                return Ok(token);
             }
+            self.scheduler.step(self.engine)?;
         }
     }
 }
@@ -96,12 +113,12 @@ impl Iterator for Generation<'_> {
     type Item = Result<u32, Error>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        if self.finish.is_some() {
-            return None;
+        loop {
+            match self.next_token()? {
+                Ok(Token { id, kind: TokenKind::Answer, .. }) => return Some(Ok(id)),
+                Ok(_) => {}
+                Err(error) => return Some(Err(error)),
+            }
         }
-        let outcome = self.next_token();
-        self.has_logits |= outcome.is_ok();
-        self.finish = outcome.as_ref().map_or(Some(Finish::Failed), |token| token.err());
-        outcome.map(Result::ok).transpose()
     }
 }

@@ -12,9 +12,12 @@ pub(crate) mod model_set;
 mod options;
 pub(crate) mod plan;
 pub(crate) mod preference;
+mod requests;
 mod saved_plan;
 mod speculation;
 mod ulimit;
+
+use std::collections::BTreeMap;
 
 use forebay_driver::device::{BoardSpec, Gpu};
 use forebay_driver::engine::{Engine, Machines, PlanBroadcast, Setup};
@@ -28,9 +31,11 @@ pub use self::model::Model;
 use self::model_set::ModelSet;
 pub use self::options::Options;
 use self::plan::Prepared;
+use self::requests::Place;
+pub use self::requests::RequestId;
 use crate::error::Error;
 use crate::sampler::Sampling;
-use crate::scheduler::{Request, Scheduler, SequenceSlot};
+use crate::scheduler::{ModelLimits, Request, Scheduler, SequenceSlot};
 
 /// A model on a running board. Dropping it stops the board and frees its memory.
 pub struct Session {
@@ -42,6 +47,10 @@ pub struct Session {
     pub(crate) why_no_gpu: Option<String>,
     pub(crate) model: Model,
     pub(crate) scheduler: Scheduler,
+    /// For a restart.
+    options: Options,
+    /// Those that were submitted, and not yet released.
+    requests: BTreeMap<RequestId, Place>,
 }
 
 impl Model {
@@ -78,7 +87,13 @@ impl Session {
         let mut setup = engine_setup(options, &board, &files, machines);
         setup.engine_memory = engine_memory;
         let engine = Engine::start(planned, setup)?;
-        let scheduler = Scheduler::new(&engine, model.vocabulary_size(), policy);
+        let scheduler = Scheduler::new(
+            &engine,
+            model.vocabulary_size(),
+            model.stop_tokens(),
+            policy,
+            options.score_cache_bytes(),
+        );
         forebay_os::platform::trim_heap();
         Ok(Self {
             engine,
@@ -87,6 +102,8 @@ impl Session {
             why_no_gpu,
             model: model.clone(),
             scheduler,
+            options: options.clone(),
+            requests: BTreeMap::new(),
         })
     }
 
@@ -100,16 +117,17 @@ impl Session {
         prompt: &[u32],
         sampling: Sampling,
     ) -> Result<Generation<'_>, Error> {
-        self.submit(Request {
-            prompt: prompt.to_vec(),
-            sampling,
-            stop_tokens: self.model.description().stop_tokens.clone(),
-            max_tokens: usize::MAX,
-        })
+        self.generate_with(Request::new(prompt).sampling(sampling))
     }
 
-    /// Makes `request` the scheduler's only one.
-    pub(crate) fn submit(&mut self, request: Request) -> Result<Generation<'_>, Error> {
+    /// The same for a whole [`Request`]. It has the session to itself, so both are refused while
+    /// there are [submitted](Self::submit) ones.
+    pub fn generate_with(&mut self, request: Request) -> Result<Generation<'_>, Error> {
+        if !self.requests.is_empty() {
+            return Err(Error::usage(
+                "the session still has submitted requests\nrelease them, or submit this one too",
+            ));
+        }
         Generation::new(&mut self.engine, &mut self.scheduler, request)
     }
 
@@ -130,6 +148,11 @@ impl Session {
     /// The most tokens that a prompt and its answer may have together.
     pub fn context(&self) -> usize {
         self.scheduler.limits().context
+    }
+
+    /// What [`Request::check`] needs, on a thread that does not have the session.
+    pub fn limits(&self) -> ModelLimits {
+        self.scheduler.limits()
     }
 
     /// The memory budget in bytes: that of [`Options::memory`] or of a saved plan, or else what was

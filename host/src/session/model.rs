@@ -107,6 +107,11 @@ impl Model {
         self.description().vocabulary
     }
 
+    /// The tokens that end an answer (EOS), by the checkpoint's configuration.
+    pub fn stop_tokens(&self) -> &[u32] {
+        &self.description().stop_tokens
+    }
+
     /// The same checkpoint, with a graph whose KV caches have this type.
     pub(crate) fn with_kv_type(&self, kv_type: KvType) -> Result<Self, Error> {
         if kv_type == self.kv_type() {

@@ -8,6 +8,7 @@ use forebay_shared::kv::KvType;
 use forebay_shared::plan::ExecutionResidency;
 
 use super::model::Model;
+use crate::scheduler::SCORE_CACHE_BYTES;
 
 /// The board and the budgets of a [`Session`](super::Session). No choice here changes a logit,
 /// except those of the board, the matrix engine, the experts' strategy, [`kv_type`](Self::kv_type)
@@ -57,6 +58,8 @@ pub struct Options {
     pub(crate) reserved_bytes: u64,
     /// A step can give at least this many rows of logits.
     pub(crate) min_outputs: u32,
+    /// Whether prompts will be scored.
+    pub(crate) scoring: bool,
     /// Whether steps will be traced, which holds a span for each operation and core.
     pub(crate) is_traced: bool,
     pub(crate) vocabulary_only: Option<u64>,
@@ -96,6 +99,7 @@ impl Default for Options {
             caches_prefixes: true,
             reserved_bytes: 0,
             min_outputs: 1,
+            scoring: false,
             is_traced: false,
             vocabulary_only: None,
             own_process: false,
@@ -155,6 +159,31 @@ impl Options {
         Self { speculation, ..self }
     }
 
+    /// The batch size: the [requests](super::Session::submit) that may run at once, each with a KV
+    /// cache of its own. It is 1 by default.
+    pub fn sequences(self, sequences: u32) -> Self {
+        Self { sequences, ..self }
+    }
+
+    /// Whether to plan for [scoring](crate::Request::score_prompt), which works without too. The
+    /// last prompt's scores are then kept, for the next that starts alike. And while weights stream,
+    /// a pass gets the rows of logits that a hundredth of the memory holds, up to 128.
+    pub fn scoring(self, scoring: bool) -> Self {
+        Self { scoring, ..self }
+    }
+
+    /// Plans for [scoring](Self::scoring), with passes that score at least this many tokens. Each
+    /// takes four bytes for every token of the vocabulary.
+    pub fn scoring_rows(self, rows: u32) -> Self {
+        Self { scoring: true, min_outputs: rows, ..self }
+    }
+
+    /// Leaves this much of [`memory`](Self::memory) to the caller, for what it holds beside the
+    /// session: its requests, their processors and their answers.
+    pub fn reserve(self, bytes: u64) -> Self {
+        Self { reserved_bytes: bytes, ..self }
+    }
+
     setters! {
         /// A draft model for speculative decoding: a small one with the same vocabulary, which
         /// stays in memory.
@@ -198,6 +227,10 @@ impl Options {
         /// A file from `forebay plan -o`, to follow instead of planning. The other options must
         /// agree with it.
         plan: impl Into<PathBuf>,
+    }
+
+    pub(super) fn score_cache_bytes(&self) -> usize {
+        if self.scoring { SCORE_CACHE_BYTES } else { 0 }
     }
 
     pub(crate) fn board_spec(&self) -> Result<BoardSpec, DeviceError> {

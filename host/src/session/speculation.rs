@@ -21,6 +21,8 @@ const MAX_TREE_TOKENS: u32 = 63;
 const NGRAM_LOGITS_SHARE: u64 = 100;
 /// The same for a tree's rows beyond a chain's. Their memory makes every step read more.
 const TREE_LOGITS_SHARE: u64 = 50;
+/// Past this, a larger share of the budget makes a scoring pass little faster.
+const MAX_SCORED_TOKENS: u32 = 128;
 /// Models of one family pad their vocabularies differently, by less than this.
 const MAX_PADDING: usize = 1024;
 
@@ -35,10 +37,12 @@ pub(super) fn capacity(model: &Model, options: &Options, memory: u64) -> (u32, O
         let optional = OptionalCapacity { outputs, snapshots, ngram_index_after: None };
         return (options.sequences + MAX_DRAFT_TOKENS, optional);
     }
-    let draft_tokens =
-        if options.speculation { affordable(NGRAM_LOGITS_SHARE, MAX_DRAFT_TOKENS) } else { 0 };
+    let draft_tokens = if options.speculation { MAX_DRAFT_TOKENS } else { 0 };
+    // Scoring uses the same rows, and more of them where the same share affords it.
+    let wanted = if options.scoring { MAX_SCORED_TOKENS } else { draft_tokens };
+    let outputs = affordable(NGRAM_LOGITS_SHARE, wanted);
     let ngram_index_after = has_ngram_index(options).then_some(SCANNED_TOKENS);
-    (options.sequences, OptionalCapacity { outputs: draft_tokens, snapshots, ngram_index_after })
+    (options.sequences, OptionalCapacity { outputs, snapshots, ngram_index_after })
 }
 
 /// The index comes with the rows for draft tokens. So only a run that can do without those has one,
@@ -56,6 +60,7 @@ pub(super) fn policy(
     Ok(SpeculationPolicy {
         fixed_row_cost: fixed_row_cost()?,
         is_enabled: options.draft.is_some() || (options.speculation && streams),
+        max_draft_tokens: if options.draft.is_some() { MAX_TREE_TOKENS } else { MAX_DRAFT_TOKENS },
         // Where no row hides behind a read, the rows of a branch do not pay.
         has_trees: options.draft.is_some() && streams,
         has_experts: model.description().graph.weights.iter().any(|it| it.matrices.len() > 1),

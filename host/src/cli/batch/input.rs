@@ -76,7 +76,7 @@ impl Defaults {
         sampling = line.top_p.map_or(sampling, |it| sampling.top_p(it));
         sampling = line.seed.map_or(sampling, |it| sampling.seed(it));
         let max_tokens = line.max_tokens.unwrap_or(self.max_tokens);
-        Request { prompt, sampling, stop_tokens: self.stop_tokens.clone(), max_tokens }
+        Request::new(prompt).sampling(sampling).stop_at(&self.stop_tokens).max_tokens(max_tokens)
     }
 
     pub fn decoder(&self, is_chat: bool) -> Option<Decoder> {

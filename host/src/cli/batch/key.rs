@@ -22,13 +22,13 @@ pub(super) fn result_key(model: &str, kv_type: KvType, request: &Request) -> Str
 /// The patterns name every field, so that a new one does not compile until it is encoded. Append
 /// it as ` name=value`, and only when it is not the default: then every existing key stays valid.
 fn encode(request: &Request) -> impl fmt::Display {
-    let Request { prompt, sampling, stop_tokens, max_tokens } = request;
-    let Sampling { temperature, top_k, top_p, seed } = *sampling;
+    let Request { prompt, sampling, stop_tokens, max_tokens, .. } = request;
+    let Sampling { temperature, top_k, top_p, seed, .. } = *sampling;
     let prompt = list(prompt);
     let temperature = float(temperature);
     let top_p = float(top_p);
     let seed = seed.map_or_else(|| "None".to_owned(), |seed| format!("Some({seed})"));
-    let stop_tokens = list(stop_tokens);
+    let stop_tokens = list(stop_tokens.as_deref().unwrap_or_default());
     fmt::from_fn(move |f| {
         write!(
             f,

@@ -169,13 +169,11 @@ impl Chat<'_> {
                 }
             })?;
         let prompt_tokens = prompt.len();
-        let request = Request {
-            prompt,
-            sampling: self.sampling,
-            stop_tokens: self.codec.stop_tokens.clone(),
-            max_tokens: self.args.turn.answer.max_tokens.unwrap_or(usize::MAX),
-        };
-        let mut generation = self.session.submit(request)?;
+        let request = Request::new(prompt)
+            .sampling(self.sampling)
+            .stop_at(&self.codec.stop_tokens)
+            .max_tokens(self.args.turn.answer.max_tokens.unwrap_or(usize::MAX));
+        let mut generation = self.session.generate_with(request)?;
         let mut progress = Progress::new();
         let total = generation.prefill_tokens_left();
         while generation.prefill_tokens_left() > 0 && !interrupts.is_pending() {

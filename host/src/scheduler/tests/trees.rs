@@ -2,6 +2,8 @@
 
 use forebay_driver::engine::EngineError;
 
+use forebay_driver::engine::BatchEntry;
+
 use super::*;
 use crate::KvType;
 
