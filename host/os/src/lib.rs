@@ -6,6 +6,7 @@ pub mod heap;
 pub mod limits;
 mod mapping;
 pub mod page_cache;
+mod pending_input;
 pub mod process;
 mod procfs;
 pub mod ranks;
@@ -24,6 +25,7 @@ mod weight_file;
 pub mod platform;
 
 pub use mapping::{HUGE_PAGE, Mapping, SharedMemory, Span, page_bytes};
+pub use pending_input::pending_bytes;
 pub use replace::{PendingFile, replace_file};
 pub use unmapped::UnmappedMemory;
 pub use watchdog::Watchdog;

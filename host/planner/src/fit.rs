@@ -28,7 +28,8 @@ const MAX_SCRATCH: u64 = 768 * KIB;
 pub const DEFAULT_CONTEXT: u32 = 4096;
 /// Sliding windows lengthen the default context up to this.
 pub const MAX_DEFAULT_CONTEXT: u32 = 32_768;
-const MIN_DEFAULT_CONTEXT: u32 = 256;
+/// The default context of the smallest budget.
+pub const MIN_DEFAULT_CONTEXT: u32 = 256;
 
 /// Reads of this size reach a disk's full speed.
 const PAGE_BYTES: u64 = MIB;
@@ -106,7 +107,7 @@ impl Fit {
         } else {
             parts.extend([
                 (host.tokenizer, "the tokenizer"),
-                (working, "buffers and frames"),
+                (working, "buffers"),
                 (weights, "weights"),
             ]);
         }

@@ -45,7 +45,7 @@ use self::chips::Division;
 pub use self::chips::{ModelShard, TensorNames};
 pub use self::cost::{Step, TokenCost};
 pub use self::error::{PlanError, Shortfall};
-pub use self::fit::{DEFAULT_CONTEXT, MAX_DEFAULT_CONTEXT};
+pub use self::fit::{DEFAULT_CONTEXT, MAX_DEFAULT_CONTEXT, MIN_DEFAULT_CONTEXT};
 pub use self::pack::{Block, Packing, lower_bound, pack_within};
 pub use self::planned::Planned;
 pub use self::shortfall::smallest_memory;

@@ -54,6 +54,25 @@ impl WaitShares {
     }
 }
 
+/// What a decoded token took, on average.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct TokenTime {
+    pub seconds: f64,
+    /// For its bytes to come from the disk, while the cores work.
+    pub reading_seconds: f64,
+    /// Of `seconds`, in which the cores waited for pages.
+    pub stalled_share: f64,
+}
+
+impl TokenTime {
+    /// Tokens a second, if each read for `saved_seconds` less.
+    pub fn speed_reading_less(self, saved_seconds: f64) -> f64 {
+        // The disk is timed over fewer steps than the tokens are, and may have been slower in those.
+        let reading = self.reading_seconds.min(self.seconds) - saved_seconds;
+        reading.max(self.seconds * (1.0 - self.stalled_share)).recip()
+    }
+}
+
 impl fmt::Display for Bottleneck {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
@@ -69,6 +88,14 @@ impl fmt::Display for Bottleneck {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn reading_less_is_never_slower_and_ends_at_the_speed_of_the_cores() {
+        for reading_seconds in [0.5, 4.0] {
+            let token = TokenTime { seconds: 0.5, reading_seconds, stalled_share: 0.75 };
+            assert_eq!([0.0, 0.25, 0.5].map(|it| token.speed_reading_less(it)), [2.0, 4.0, 8.0]);
+        }
+    }
 
     #[test]
     fn a_board_is_bound_by_what_it_mostly_waits_for() {

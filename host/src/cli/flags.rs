@@ -23,62 +23,66 @@ pub(super) struct ModelFlags {
     #[arg(long, value_name = "NAME", default_value = "auto", help_heading = "Board")]
     engine: String,
     /// The flash file that an emulated board boots
-    #[arg(long, value_name = "FILE", help_heading = "Board")]
+    #[arg(long, value_name = "FILE", help_heading = "Board", hide_short_help = true)]
     flash: Option<PathBuf>,
     /// Chips that share the model by tensor parallelism; under mpirun, on each rank [default: 1]
-    #[arg(long, value_name = "N", help_heading = "Board")]
+    #[arg(long, value_name = "N", help_heading = "Board", hide_short_help = true)]
     chips: Option<u32>,
     /// Cores on each chip [default: an equal share of the physical cores that the CPU quota allows]
     #[arg(long, value_name = "N", help_heading = "Board")]
     cores: Option<u32>,
     /// Let kernels read only SRAM, fed by the DMA engine
-    #[arg(long, help_heading = "Board")]
+    #[arg(long, help_heading = "Board", hide_short_help = true)]
     staged: bool,
     /// The kernels that multiply by a model's experts
     #[arg(long, value_name = "S", default_value = "auto", help_heading = "Board")]
+    #[arg(hide_short_help = true)]
     expert_strategy: ExpertStrategy,
 
     /// A cap on all that a run takes of this machine's RAM, such as 512MiB or 2g [default: what is free, less headroom]
     #[arg(long, value_name = "SIZE", help_heading = "Memory")]
     memory: Option<Size>,
     /// A cap on each chip's SRAM [default: 1 MiB a core]
-    #[arg(long, value_name = "SIZE", help_heading = "Memory")]
+    #[arg(long, value_name = "SIZE", help_heading = "Memory", hide_short_help = true)]
     sram: Option<Size>,
-    /// A cap on each chip's HBM; 0 is a chip with none
-    #[arg(long, value_name = "SIZE", help_heading = "Memory")]
+    /// A cap on each chip's HBM, which on native is the RAM for weights and the KV cache; 0 is none
+    #[arg(long, value_name = "SIZE", help_heading = "Memory", hide_short_help = true)]
     hbm: Option<Size>,
     /// A cap on the weights that stay in the matrix engine's own memory [default: what it offers]
-    #[arg(long, value_name = "SIZE", help_heading = "Memory")]
+    #[arg(long, value_name = "SIZE", help_heading = "Memory", hide_short_help = true)]
     engine_memory: Option<Size>,
     /// A cap on the pages that wait in host RAM
-    #[arg(long, value_name = "SIZE", help_heading = "Memory")]
+    #[arg(long, value_name = "SIZE", help_heading = "Memory", hide_short_help = true)]
     host_cache: Option<Size>,
-    /// Whether weights stay on the chip, or stream from host RAM or from the disk
+    /// Whether weights stay in memory, or stream from the host cache or from the disk
     #[arg(long, value_name = "MODE", default_value = "auto", help_heading = "Memory")]
+    #[arg(hide_short_help = true)]
     residency: Residency,
     /// The most tokens in a sequence [default: 4096, or what a quarter of the budget holds; more
-    /// with sliding windows]
+    /// with sliding windows, and where `run` needs it for its prompt and answer]
     #[arg(long, value_name = "N", help_heading = "Memory")]
     context: Option<u32>,
     /// How the KV cache is stored; q8_0 takes about half the bytes, and changes the logits a little
     #[arg(long, value_name = "TYPE", default_value = "f16", help_heading = "Memory")]
     kv_type: KvTypeFlag,
     /// The prefill chunk: the most prompt tokens in one forward pass [default: as many as the budget allows]
-    #[arg(long, value_name = "N", help_heading = "Memory")]
+    #[arg(long, value_name = "N", help_heading = "Memory", hide_short_help = true)]
     chunk: Option<u32>,
     /// Where the KV cache spills when memory is full [default: the temporary folder]
-    #[arg(long, value_name = "DIR", help_heading = "Memory")]
+    #[arg(long, value_name = "DIR", help_heading = "Memory", hide_short_help = true)]
     spill_dir: Option<PathBuf>,
     /// Follow a plan that `forebay plan -o` has saved
     #[arg(long, value_name = "FILE", conflicts_with = "chunk", help_heading = "Memory")]
+    #[arg(hide_short_help = true)]
     plan: Option<PathBuf>,
 
     /// Read fewer experts, and change the answer: a cached expert replaces a missing one if that loses less than this share of the mean routing weight [without a value: 0.45]
     #[arg(long, value_name = "STRENGTH", allow_negative_numbers = true, help_heading = "Routing")]
-    #[arg(value_parser = parse_strength)]
+    #[arg(value_parser = parse_strength, hide_short_help = true)]
     prefer_cached_experts: Option<Option<f32>>,
     /// The experts of each layer that this routing takes to be cached [default: what --memory holds]
     #[arg(long, value_name = "N", requires = "prefer_cached_experts", help_heading = "Routing")]
+    #[arg(hide_short_help = true)]
     assume_cached_experts: Option<u32>,
 }
 
@@ -114,6 +118,11 @@ pub(super) fn open_model(model: &Path) -> Result<Model, Error> {
     Model::open_with_progress(model, |download| progress.download(download))
 }
 
+/// Plans without starting a board. A refusal names the budget that would do.
+pub(super) fn check_fits(model: &Model, options: &Options) -> Result<(), Error> {
+    plan::make_or_restore(model, options, &options.board_spec()?).map(drop)
+}
+
 impl ModelFlags {
     /// The model, for a command that needs its tokenizer.
     pub fn open(&self) -> Result<Model, Error> {
@@ -128,11 +137,14 @@ impl ModelFlags {
                 from_headers.tokenizer()?;
             }
             let from_headers = from_headers.with_kv_type(self.kv_type())?;
-            let minimal = Options { plan: None, ..self.options_for(1, Some(1)).vocabulary_only(0) };
-            let board = minimal.board_spec()?;
-            plan::make_or_restore(&from_headers, &minimal, &board).map(drop)
+            check_fits(&from_headers, &self.least_options())
         })?
         .with_kv_type(self.kv_type())
+    }
+
+    /// The least that a run could ask for.
+    pub fn least_options(&self) -> Options {
+        Options { plan: None, ..self.options_for(1, Some(1)).vocabulary_only(0) }
     }
 
     pub fn kv_type(&self) -> KvType {

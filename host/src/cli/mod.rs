@@ -14,6 +14,7 @@ mod firmware;
 mod flags;
 mod follower;
 pub mod fuzzing;
+mod help;
 mod hub;
 mod identity;
 mod inspect;
@@ -32,15 +33,17 @@ mod run_flags;
 mod selftest;
 mod serve;
 mod server_log;
+mod stdin;
 mod summary;
 mod text_file;
+mod text_room;
 mod ulimit;
 mod update;
 
 use std::io;
 use std::process::ExitCode;
 
-use clap::{CommandFactory, Parser};
+use clap::{CommandFactory, FromArgMatches, Parser};
 use forebay_driver::device::serve_if_board_process;
 use forebay_driver::engine::EngineError;
 use forebay_os::ranks::Ranks;
@@ -99,7 +102,10 @@ pub fn main() -> ExitCode {
     if let Some(outcome) = serve_if_board_process() {
         return outcome.map_or_else(|error| fail(&error.into()), |()| ExitCode::SUCCESS);
     }
-    let outcome = match Verb::parse() {
+    let matches = help::everyday_flags_first(Verb::command()).get_matches();
+    let verb = Verb::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    drop(matches);
+    let outcome = match verb {
         Verb::Chat(_) | Verb::Serve(_) | Verb::Bench(_) if Ranks::are_several() => Err(
             Error::usage("only `forebay run` works under mpirun\nstart this command without it"),
         ),

@@ -7,8 +7,8 @@ use forebay_text::{Limits, Overflow, TextError, has_tokenizer};
 
 use super::console::note;
 use super::prompt_file::PromptFile;
-use crate::session::budget::text_room;
-use crate::{Decoder, Error, ErrorKind, Message, Model, Tokenizer};
+use super::text_room::with_template;
+use crate::{Decoder, Error, ErrorKind, Message, Model, Options, Tokenizer};
 
 /// A message may be one part in this many of the room. The template copies it several times.
 const MESSAGE_SHARE: usize = 4;
@@ -18,16 +18,17 @@ pub(super) type Text = Box<dyn Iterator<Item = Result<String, Error>>>;
 
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Prompt")]
-#[command(group = clap::ArgGroup::new("source").required(true))]
+#[command(group = clap::ArgGroup::new("source").required(true).multiple(true))]
 pub(super) struct PromptFlags {
     /// The prompt
     #[arg(short, long, value_name = "TEXT", group = "source", allow_hyphen_values = true)]
     prompt: Option<String>,
-    /// Read the prompt from a file; - is stdin
+    /// Read the prompt from a file; - is stdin. With -p, it follows that text after a blank line
     #[arg(long, value_name = "FILE", group = "source")]
-    prompt_file: Option<PathBuf>,
+    pub prompt_file: Option<PathBuf>,
     /// The prompt as token ids, which need no tokenizer
     #[arg(long, value_name = "1,2,3", group = "source", value_delimiter = ',', value_parser = token_id)]
+    #[arg(conflicts_with_all = ["prompt", "prompt_file"], hide_short_help = true)]
     tokens: Option<Vec<u32>>,
     /// Send the prompt as it is, without the chat template
     #[arg(long)]
@@ -48,19 +49,21 @@ pub(super) struct Prompt {
 impl PromptFlags {
     /// The text, unless the prompt is token ids.
     pub fn text(&self) -> Result<Option<Text>, Error> {
-        Ok(match (&self.prompt_file, &self.prompt) {
-            (Some(path), _) => Some(Box::new(PromptFile::open(path)?)),
-            (None, Some(text)) => Some(Box::new(iter::once(Ok(text.clone())))),
-            (None, None) => None,
-        })
+        let Some(path) = &self.prompt_file else {
+            return Ok(self.prompt.clone().map(|text| Box::new(iter::once(Ok(text))) as Text));
+        };
+        let mut file = PromptFile::open(path)?.peekable();
+        let separator = if file.peek().is_some() { "\n\n" } else { "" };
+        let start = self.prompt.clone().filter(|text| !text.is_empty());
+        Ok(Some(Box::new(start.map(|text| Ok(text + separator)).into_iter().chain(file))))
     }
 
-    /// Stops at the model's context, and at what `memory` leaves beside the tokenizer.
+    /// Stops at the model's context, and at what the memory of `least` options leaves beside the tokenizer.
     pub fn encode(
         &self,
         text: Option<Text>,
         model: &Model,
-        memory: Option<u64>,
+        least: &Options,
     ) -> Result<Prompt, Error> {
         let mut prompt = Prompt {
             tokens: self.tokens.clone().unwrap_or_default(),
@@ -82,8 +85,9 @@ impl PromptFlags {
                 }
             },
         };
-        let limits =
-            Limits { tokens: model.description().max_positions, bytes: text_room(memory)? };
+        let template = tokenizer.0.chat_template().ok().filter(|_| text.is_some() && !self.raw);
+        let bytes = with_template(model, least, template.map_or(0, |it| it.compiled_bytes()))?;
+        let limits = Limits { tokens: model.description().max_positions, bytes };
         let mut decoder = tokenizer.vocabulary().continuing_decoder();
         match text {
             Some(text) if self.raw || !tokenizer.has_chat_template() => {

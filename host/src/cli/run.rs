@@ -16,9 +16,10 @@ use super::progress::Progress;
 use super::prompt::Prompt;
 use super::run_flags::RunFlags;
 use super::summary::{Summary, finish_name};
-use super::{batch, follower};
+use super::{batch, follower, stdin};
 use crate::error::Cause;
 use crate::scheduler::Request;
+use crate::session::context::ContextNeed;
 use crate::{Decoder, Error, Finish, Generation, Options, Session};
 
 /// What has been generated so far. Only the scheduler holds the tokens, and nothing the text.
@@ -37,9 +38,23 @@ pub(super) fn run(args: &RunFlags) -> Result<(), Error> {
         let options = args.speculation.apply(args.model.options())?;
         return follower::run(&model, &options, machines);
     }
-    if let Some(path) = &args.batch.batch {
-        return batch::run(args, path, machines);
+    let is_stdin_read = stdin::reader(args.files())?.is_some();
+    let (outcome, advice) = match &args.batch.batch {
+        Some(path) => (batch::run(args, path, machines), "--batch - reads it"),
+        None => (answer_prompt(args, sampling, machines), "--prompt-file - adds it to the prompt"),
+    };
+    // By now even a slow writer has begun.
+    if !is_stdin_read {
+        stdin::note_if_unread(advice);
     }
+    outcome
+}
+
+fn answer_prompt(
+    args: &RunFlags,
+    sampling: crate::Sampling,
+    machines: Machines,
+) -> Result<(), Error> {
     let text = args.prompt.text()?;
     let model = args.model.open_for(text.is_some())?;
     let opened = Instant::now();
@@ -49,10 +64,11 @@ pub(super) fn run(args: &RunFlags) -> Result<(), Error> {
     let logits = create("--logits", &args.logits)?;
     let trace = create("--trace", &args.trace)?;
     let Prompt { tokens: prompt, decoder, stop_tokens } =
-        args.prompt.encode(text, &model, args.model.options().memory)?;
+        args.prompt.encode(text, &model, &args.model.least_options())?;
 
+    let context_need = ContextNeed::new(prompt.len(), args.answer.max_tokens);
     let options = args.model.options_for(prompt.len(), args.answer.max_tokens);
-    let options = Options { is_traced: trace.is_some(), ..options };
+    let options = Options { is_traced: trace.is_some(), context_need, ..options };
     let options = args.speculation.apply(options.vocabulary_only(0))?;
     // Where signals cannot be caught they still end the run, only without its summary.
     let _ = signals::catch_stop_requests();

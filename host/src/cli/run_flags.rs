@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use super::answer_flags::{AnswerFlags, SpeculationFlags};
 use super::flags::ModelFlags;
 use super::prompt::PromptFlags;
+use super::stdin::FileFlag;
 
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Examples:
@@ -21,30 +22,39 @@ pub(super) struct RunFlags {
     #[command(flatten)]
     pub answer: AnswerFlags,
     /// Go on past the stop tokens
-    #[arg(long, help_heading = "Answer")]
+    #[arg(long, help_heading = "Answer", hide_short_help = true)]
     pub ignore_eos: bool,
     #[command(flatten)]
     pub speculation: SpeculationFlags,
 
     /// Write each token's row of logits, as little-endian f32
-    #[arg(long, value_name = "FILE", help_heading = "Measuring")]
+    #[arg(long, value_name = "FILE", help_heading = "Measuring", hide_short_help = true)]
     pub logits: Option<PathBuf>,
     /// Write operations, cores, waits, page faults and reads as a timeline that Perfetto opens
-    #[arg(long, value_name = "FILE", help_heading = "Measuring")]
+    #[arg(long, value_name = "FILE", help_heading = "Measuring", hide_short_help = true)]
     pub trace: Option<PathBuf>,
     /// Show the firmware's time, bytes, multiply-adds and waits, by operation and by layer
-    #[arg(long, help_heading = "Measuring")]
+    #[arg(long, help_heading = "Measuring", hide_short_help = true)]
     pub profile: bool,
     /// Run one forward pass first and discard it, so that the speeds leave loading out
-    #[arg(long, help_heading = "Measuring")]
+    #[arg(long, help_heading = "Measuring", hide_short_help = true)]
     pub warm_up: bool,
+}
+
+impl RunFlags {
+    /// The flags that name a file to read.
+    pub fn files(&self) -> impl Iterator<Item = FileFlag<'_>> {
+        let prompt = ("--prompt-file", self.prompt.prompt_file.as_deref());
+        [prompt, ("--batch", self.batch.batch.as_deref())].into_iter()
+    }
 }
 
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Batch")]
 pub(super) struct BatchFlags {
     /// Answer every line of a JSON Lines file, such as {"id": "a", "prompt": "Hi"}; - is stdin
-    #[arg(long, value_name = "FILE.jsonl", group = "source", conflicts_with_all = ["logits", "trace", "profile"])]
+    #[arg(long, value_name = "FILE.jsonl", group = "source")]
+    #[arg(conflicts_with_all = ["prompt", "prompt_file", "tokens", "logits", "trace", "profile"])]
     pub batch: Option<PathBuf>,
     /// Where the results go, and what a later run resumes from; - is stdout [default: FILE.results.jsonl]
     #[arg(short, long, value_name = "FILE", conflicts_with_all = ["prompt", "prompt_file", "tokens"])]

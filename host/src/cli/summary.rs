@@ -12,7 +12,7 @@ use forebay_shared::device::Descriptor;
 use forebay_shared::size::{MIB, Size};
 use serde_json::{Value, json};
 
-use super::bottleneck::{Bottleneck, WaitShares};
+use super::bottleneck::{Bottleneck, TokenTime, WaitShares};
 use super::engine::{self, EngineReport};
 use super::routing::{self, RoutingReport};
 use crate::scheduler::Timing;
@@ -121,6 +121,13 @@ impl Summary {
         }
     }
 
+    /// For a batch. The steps after its last prefill are its emptiest, and would overstate what a
+    /// token reads, so it counts the bytes of all its decode steps.
+    pub fn set_decode_reads(&mut self, bytes: u64) {
+        self.disk_bytes_per_token =
+            bytes.checked_div(self.timing.decode_tokens as u64).unwrap_or(0);
+    }
+
     pub fn prefill_speed(&self) -> f64 {
         ratio(self.timing.prefill_tokens as f64, self.timing.prefill.as_secs_f64())
     }
@@ -191,6 +198,10 @@ impl Summary {
             if request.machines > 1 { " a rank" } else { "" },
             if self.is_default_budget { " (what is free, less headroom)" } else { "" }
         );
+        let device = match (Descriptor::text(&self.descriptor.board), request.hbm) {
+            ("native", Some(cap)) => format!("in the {} of RAM that they may take", Size(cap)),
+            _ => "on the chip".to_owned(),
+        };
         match self.residency {
             _ if request.residency.is_some() => format!("as asked, in {budget}"),
             ExecutionResidency::FullyResident if request.board.has_own_banks => {
@@ -203,10 +214,10 @@ impl Summary {
                 format!("since {weights} of weights fit in {budget}")
             }
             ExecutionResidency::LayerwiseHost => {
-                format!("since {weights} of weights fit in {budget}, but not on the chip")
+                format!("since {weights} of weights fit in {budget}, but not {device}")
             }
             _ if request.host_cache.is_some() => {
-                format!("since {weights} of weights do not fit on the chip and in the host's cache")
+                format!("since {weights} of weights do not fit {device}, with the host cache")
             }
             _ => format!("since {weights} of weights do not fit in {budget} beside the rest"),
         }
@@ -227,13 +238,16 @@ impl Summary {
     fn advice(&self) -> Option<String> {
         let on_disk =
             Some(self.weights.on_disk).filter(|&bytes| bytes > 0 && self.ulimit().is_none())?;
-        let token_seconds = self.decode_speed().recip();
         let memory = self.budget.memory;
+        let token = TokenTime {
+            seconds: self.decode_speed().recip(),
+            reading_seconds: self.disk_bytes_per_token as f64 / self.disk_bytes_per_second,
+            stalled_share: self.waits.pages,
+        };
         let speed = |more: u64| {
-            let more = (more as f64 / self.tokens_per_step()) as u64;
-            let reading =
-                self.disk_bytes_per_token.saturating_sub(more) as f64 / self.disk_bytes_per_second;
-            reading.max(token_seconds * (1.0 - self.waits.pages)).recip()
+            token.speed_reading_less(
+                more as f64 / self.tokens_per_step() / self.disk_bytes_per_second,
+            )
         };
         let [half, all] = [on_disk / 2, on_disk].map(|more| {
             let budget = Size((memory + more + more / 64).next_multiple_of(MIB));

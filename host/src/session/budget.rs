@@ -32,7 +32,7 @@ const UNLIMITED_BYTES: u64 = 1 << 56;
 /// The least room for text before there is a plan. The board's process, which is in
 /// [`PROCESS_BYTES`], has not started then.
 #[cfg(feature = "cli")]
-const MIN_TEXT_BYTES: u64 = MIB;
+pub(crate) const MIN_TEXT_BYTES: u64 = MIB;
 
 /// The budget of a session, with what the host's processes and tokenizer take set aside.
 pub(crate) fn for_model(

@@ -4,6 +4,7 @@
 //! one, and starts the driver's engine. A [`Session`] is that engine with a scheduler.
 
 pub(crate) mod budget;
+pub(crate) mod context;
 mod generation;
 pub(crate) mod gpu;
 pub(crate) mod kv_type;

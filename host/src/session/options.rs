@@ -7,6 +7,7 @@ use forebay_driver::engine::MoeExpertStrategy;
 use forebay_shared::kv::KvType;
 use forebay_shared::plan::ExecutionResidency;
 
+use super::context::ContextNeed;
 use super::model::Model;
 use crate::scheduler::SCORE_CACHE_BYTES;
 
@@ -48,6 +49,8 @@ pub struct Options {
     pub(crate) plan: Option<PathBuf>,
     /// Where it is known, a default context is no longer than this.
     pub(crate) longest_sequence: Option<u32>,
+    /// A default context grows to this, as far as the budget allows.
+    pub(crate) context_need: ContextNeed,
     pub(crate) speculation: bool,
     pub(crate) draft: Option<Model>,
     /// The batch size: the requests that may share a step.
@@ -93,6 +96,7 @@ impl Default for Options {
             spill_dir: None,
             plan: None,
             longest_sequence: None,
+            context_need: ContextNeed::default(),
             speculation: true,
             draft: None,
             sequences: 1,

@@ -6,7 +6,7 @@ use forebay_planner::{PlanRequest, Planned};
 use super::model::Model;
 use super::model_set::ModelSet;
 use super::options::Options;
-use super::{budget, gpu, saved_plan, ulimit};
+use super::{budget, context, gpu, saved_plan, ulimit};
 use crate::error::Error;
 
 /// A plan, with the board that it is for.
@@ -56,7 +56,18 @@ pub(crate) fn make_or_restore(
     if let Some(path) = &options.plan {
         return saved_plan::restore(path, model, options, board);
     }
-    let mut budget = budget::for_model(model, options, board)?;
+    let budget = budget::for_model(model, options, board)?;
+    context::grown(options, model.description().max_positions, |context| {
+        make(model, options, board, PlanRequest { context, ..budget.clone() })
+    })
+}
+
+fn make(
+    model: &Model,
+    options: &Options,
+    board: &BoardSpec,
+    mut budget: PlanRequest,
+) -> Result<(PlanRequest, Planned), Error> {
     // Each round lowers a cap, until the plan fits or the planner refuses.
     loop {
         let planned = ModelSet::new(model, options).plan(&budget)?;

@@ -67,9 +67,10 @@ fn the_json_has_the_three_plans_and_what_a_run_then_reads() {
 fn the_table_names_the_smallest_budget_that_plans_and_runs() {
     let model = Fixture::named("llama").gguf().unwrap();
     let table = text(&mut forebay("plan", &model, "--memory 64MiB"));
-    for word in ["SRAM", "HBM", "host", "disk", "weights", "tokens/s, bound by the cores"] {
+    for word in ["SRAM", " RAM ", "host", "disk", "KV cache", "tokens/s, bound by the cores"] {
         assert!(table.contains(word), "no {word} in:\n{table}");
     }
+    assert!(!table.contains("HBM") && !table.contains("bank"), "{table}");
     let smallest: u64 =
         table.split("--memory ").nth(1).unwrap().split("MiB").next().unwrap().parse().unwrap();
     let run = json(&mut forebay(

@@ -179,6 +179,11 @@ impl Drop for Source {
     }
 }
 
+/// Whether the KV cache could spill to the `chosen` folder, or else to a default one.
+pub fn can_spill(chosen: Option<&Path>) -> bool {
+    open_spill(chosen, false).is_ok()
+}
+
 fn open_spill(chosen: Option<&Path>, direct: bool) -> Result<(PathBuf, Arc<DiskFile>), PagerError> {
     let open = |folder: PathBuf| {
         if platform::is_in_memory(&folder) {

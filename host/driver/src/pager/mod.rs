@@ -52,6 +52,7 @@ pub use self::error::PagerError;
 pub(crate) use self::experts::ExpertLayer;
 use self::experts::{Experts, Lender};
 use self::files::Files;
+pub use self::files::can_spill;
 use self::kv_weight_cache::KvWeightCache;
 use self::preload::Preload;
 use self::staging_ring::StagingRing;

@@ -6,7 +6,7 @@
 
 use std::fmt::Display;
 use std::io::{self, BufRead, Read, Write};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use forebay_shared::size::Size;
 use forebay_text::has_tokenizer;
@@ -15,15 +15,17 @@ use serde_json::Value;
 
 use super::key::result_key;
 use super::queue::{Entry, Queue, QueueWriter};
-use super::spool::Spool;
+use super::spool::{Spool, SpoolSpace};
 use super::{sort, spool};
+use crate::cli::flags::check_fits;
 use crate::cli::identity::identity;
 use crate::cli::run_flags::RunFlags;
 use crate::cli::text_file::TextFile;
+use crate::cli::text_room::with_template;
 use crate::conversation::{ChatCodec, ChatMessage, Conversation, Limits, parsed_bytes};
 use crate::scheduler::{ModelLimits, Request};
 use crate::session::budget::text_room;
-use crate::{Decoder, Error, Model, Sampling, Vocabulary};
+use crate::{Decoder, Error, Model, Options, Sampling, Vocabulary};
 
 /// Some millions of tokens.
 const MAX_LINE_BYTES: usize = 16 << 20;
@@ -97,17 +99,21 @@ struct Line {
     room: usize,
 }
 
-/// Parses each line of `text` within `room` bytes, and hands it to `visit`. All the text goes to `copy`.
+/// Parses each line of `text` within `room` bytes, less what the spools of `space` take meanwhile, and
+/// hands it to `visit`. All the text goes to `copy`.
 fn for_each_line(
     path: &Path,
     mut text: impl BufRead,
     mut copy: impl Write,
+    space: &SpoolSpace,
     room: usize,
     mut visit: impl FnMut(Line) -> Result<(), Error>,
 ) -> Result<(), Error> {
-    // A line's fields take up to three times its size while they are parsed.
-    let max_bytes = MAX_LINE_BYTES.min(room / 4);
+    let with_spools = room + space.held_bytes();
+    let room = || with_spools.saturating_sub(space.held_bytes());
     for number in 1.. {
+        // A line's fields take up to three times its size while they are parsed.
+        let max_bytes = MAX_LINE_BYTES.min(room() / 4);
         let refuse = |cause: &dyn Display| line_error(path, number, cause);
         let mut line = Vec::new();
         let read = text.by_ref().take(max_bytes as u64 + 1).read_until(b'\n', &mut line);
@@ -126,7 +132,7 @@ fn for_each_line(
         }
         let parsed = parsed_bytes(&line);
         line.shrink_to_fit();
-        if line.len() + parsed > room {
+        if line.len() + parsed > room() {
             return Err(refuse(
                 &"its values do not fit in the budget\nshorten it, or raise --memory",
             ));
@@ -136,7 +142,7 @@ fn for_each_line(
             refuse(&format_args!("{cause}\nwrite one object on each line, such as {example}"))
         })?;
         drop(line);
-        visit(Line { number, fields, room: room - parsed })?;
+        visit(Line { number, fields, room: room() - parsed })?;
     }
     Ok(())
 }
@@ -158,20 +164,19 @@ fn line_room(args: &RunFlags) -> Result<usize, Error> {
 /// A batch whose syntax is right.
 pub(super) struct Lines<'a> {
     path: &'a Path,
-    folders: &'a [PathBuf],
+    space: &'a SpoolSpace,
     text: Spool<'a>,
     /// Whether any line needs the tokenizer.
     has_text: bool,
 }
 
 impl<'a> Lines<'a> {
-    /// `folders` are where spools may be.
-    pub fn read(path: &'a Path, folders: &'a [PathBuf], args: &RunFlags) -> Result<Self, Error> {
+    pub fn read(path: &'a Path, space: &'a SpoolSpace, args: &RunFlags) -> Result<Self, Error> {
         let file = TextFile::open(path).map_err(Error::file("read", path))?;
-        let mut text = Spool::new(folders);
+        let mut text = Spool::new(space);
         let mut has_text = false;
         let mut is_empty = true;
-        for_each_line(path, file, &mut text, line_room(args)?, |line| {
+        for_each_line(path, file, &mut text, space, line_room(args)?, |line| {
             has_text |= line.fields.tokens.is_none();
             is_empty = false;
             Ok(())
@@ -180,11 +185,17 @@ impl<'a> Lines<'a> {
             return Err(Error::file("use", path)(io::Error::other("it has no prompts")));
         }
         text.sync().map_err(Error::file("use", path))?;
-        Ok(Self { path, folders, text, has_text })
+        Ok(Self { path, space, text, has_text })
     }
 
     pub fn encode(self, args: &RunFlags, model: &Model) -> Result<(Queue<'a>, Defaults), Error> {
-        let Self { path, folders, text, has_text } = self;
+        let Self { path, space, text, has_text } = self;
+        let reserved_bytes = space.held_bytes() as u64;
+        let least = Options { reserved_bytes, ..args.model.least_options() };
+        if reserved_bytes > 0 {
+            // The tokenizer loads beside the lines.
+            check_fits(model, &least)?;
+        }
         let tokenizer = has_text || has_tokenizer(model.checkpoint());
         let tokenizer = tokenizer.then(|| model.tokenizer()).transpose()?;
         let vocabulary = tokenizer.as_ref().map(|tokenizer| tokenizer.vocabulary());
@@ -197,10 +208,13 @@ impl<'a> Lines<'a> {
             stop_tokens: if args.ignore_eos { Vec::new() } else { stop_tokens.clone() },
             vocabulary,
         };
+        let template_bytes =
+            codec.as_ref().filter(|_| has_text).map_or(0, ChatCodec::template_bytes);
+        let room = with_template(model, &least, template_bytes + QUEUE_BYTES)? - QUEUE_BYTES;
         let identity = identity(model)?;
         let context = model.description().max_positions;
 
-        let mut queue = QueueWriter::new(folders);
+        let mut queue = QueueWriter::new(space);
         let add = |Line { number, mut fields, room }| {
             let id = fields.id.take().unwrap_or(number.into()).to_string();
             if id.len() > MAX_ID_BYTES {
@@ -222,7 +236,7 @@ impl<'a> Lines<'a> {
             let entry = Entry { line: number, id, key, prompt: request.prompt, is_chat, overrides };
             queue.push(&entry).map_err(Error::file("use", path))
         };
-        for_each_line(path, text.reader(0), io::sink(), line_room(args)?, add)?;
+        for_each_line(path, text.reader(0), io::sink(), space, room, add)?;
         drop((codec, text));
 
         let queue = queue.finish().map_err(Error::file("use", path))?;

@@ -13,11 +13,10 @@ mod spool;
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
-use std::path::{Path, PathBuf};
+use std::io;
+use std::path::Path;
 use std::time::{Duration, Instant};
-use std::{env, io};
 
-use forebay_checkpoint::folder_of;
 use forebay_driver::engine::Machines;
 use forebay_os::signals;
 use serde_json::json;
@@ -25,6 +24,7 @@ use serde_json::json;
 use self::input::{Defaults, Lines, line_error};
 use self::queue::{Entry, Queue};
 use self::results::{ResultLine, Results};
+use self::spool::SpoolSpace;
 use super::console::{note, note_error};
 use super::json_object::JsonObject;
 use super::progress::Progress;
@@ -32,6 +32,7 @@ use super::run::decoded;
 use super::run_flags::RunFlags;
 use super::summary::{Summary, finish_name};
 use crate::scheduler::{Scheduler, SequenceSlot};
+use crate::session::context::ContextNeed;
 use crate::session::preference;
 use crate::{Error, Finish, Options, Session};
 
@@ -52,6 +53,8 @@ struct Totals {
     failed: usize,
     tokens: usize,
     first_token: Option<Duration>,
+    /// By decode steps.
+    streamed_bytes: u64,
 }
 
 /// An entry that the scheduler has admitted, and whose tokens it holds.
@@ -77,8 +80,8 @@ pub(super) fn run(args: &RunFlags, path: &Path, machines: Machines) -> Result<()
         ));
     }
     let caps = Options { machines: machines.count() as u32, ..args.model.options() };
-    let folders = spool_folders(&caps, &output);
-    let lines = Lines::read(path, &folders, args)?;
+    let space = SpoolSpace::new(&caps, &output);
+    let lines = Lines::read(path, &space, args)?;
     // The results' keys cover the graph, and so its routing.
     let model = preference::apply(&args.model.open()?, &caps)?;
     let (mut queue, defaults) = lines.encode(args, &model)?;
@@ -107,7 +110,8 @@ pub(super) fn run(args: &RunFlags, path: &Path, machines: Machines) -> Result<()
 
         let Totals { answered, tokens, first_token, .. } = totals;
         let speed = tokens as f64 / started.elapsed().as_secs_f64();
-        let summary = Summary::new(&mut session, &options, first_token.unwrap_or_default());
+        let mut summary = Summary::new(&mut session, &options, first_token.unwrap_or_default());
+        summary.set_decode_reads(totals.streamed_bytes);
         note(format_args!(
             "{summary}\n  batch   {answered} answers of {tokens} tokens in all, at {speed:.1} tokens/s, in {}",
             output.display()
@@ -131,14 +135,6 @@ pub(super) fn run(args: &RunFlags, path: &Path, machines: Machines) -> Result<()
     Ok(())
 }
 
-/// Where the KV cache would spill or, where that is RAM, beside the results.
-fn spool_folders(options: &Options, output: &Path) -> Vec<PathBuf> {
-    match &options.spill_dir {
-        Some(chosen) => vec![chosen.clone()],
-        None => vec![env::temp_dir(), "/var/tmp".into(), folder_of(output).into()],
-    }
-}
-
 impl Batch<'_> {
     fn waiting(&self) -> Result<impl Iterator<Item = Result<Entry, Error>>, Error> {
         let unreadable = |error| Error::file("use", self.path)(error);
@@ -151,6 +147,7 @@ impl Batch<'_> {
         let sequences = self.queue.len.min(parallel as usize);
         let mut longest_prompts = BinaryHeap::new();
         let mut longest_sequence = 0;
+        let mut context_need = ContextNeed::default();
         let mut longest_id = 0;
         for entry in self.waiting()? {
             let Entry { id, prompt, overrides, .. } = entry?;
@@ -161,6 +158,8 @@ impl Batch<'_> {
             }
             let max_tokens = self.defaults.request(prompt, overrides).max_tokens;
             longest_sequence = tokens.saturating_add(max_tokens).max(longest_sequence);
+            let limit = (max_tokens < usize::MAX).then_some(max_tokens);
+            context_need = context_need.with(ContextNeed::new(tokens, limit));
             longest_id = id.len().max(longest_id);
         }
         let prompt_tokens: usize = longest_prompts.iter().map(|tokens| tokens.0).sum();
@@ -169,6 +168,7 @@ impl Batch<'_> {
         Ok(Options {
             sequences: sequences as u32,
             longest_sequence: longest_sequence.try_into().ok(),
+            context_need,
             reserved_bytes: running_bytes + self.queue.buffered_bytes(),
             caches_prefixes: true,
             ..args.model.options_for(prompt_tokens, None)
@@ -201,7 +201,12 @@ impl Batch<'_> {
                 let slot = scheduler.admit(engine, self.defaults.request(prompt, overrides))?;
                 running.push(Active { slot, line, id, key, is_chat });
             }
+            let decode_steps = scheduler.timing.decode_steps;
+            let streamed_bytes = engine.totals().disk.streamed_bytes;
             scheduler.step(engine)?;
+            if scheduler.timing.decode_steps > decode_steps {
+                totals.streamed_bytes += engine.totals().disk.streamed_bytes - streamed_bytes;
+            }
             for &Active { slot, line, .. } in &running {
                 while let Some(token) = scheduler.next_token(engine, slot).transpose() {
                     match token {

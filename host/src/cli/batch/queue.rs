@@ -4,7 +4,6 @@
 //! one pass beside the sorted results finds the lines that have been answered.
 
 use std::io::{self, BufRead, Write};
-use std::path::PathBuf;
 
 use bytemuck::{Pod, Zeroable};
 use ring::digest::{SHA256, digest};
@@ -12,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::input::Overrides;
 use super::sort::{Sorted, Sorter};
-use super::spool::Spool;
+use super::spool::{Spool, SpoolSpace};
 
 /// A line, tokenized.
 #[derive(Deserialize, Serialize)]
@@ -49,7 +48,7 @@ impl Record {
 }
 
 pub(super) struct QueueWriter<'a> {
-    folders: &'a [PathBuf],
+    space: &'a SpoolSpace,
     /// For each: a line of JSON with its number of tokens and its other fields, then the tokens.
     entries: Spool<'a>,
     index: Sorter<'a, Record>,
@@ -57,8 +56,8 @@ pub(super) struct QueueWriter<'a> {
 }
 
 impl<'a> QueueWriter<'a> {
-    pub fn new(folders: &'a [PathBuf]) -> Self {
-        Self { folders, entries: Spool::new(folders), index: Sorter::new(folders), count: 0 }
+    pub fn new(space: &'a SpoolSpace) -> Self {
+        Self { space, entries: Spool::new(space), index: Sorter::new(space), count: 0 }
     }
 
     pub fn push(&mut self, entry: &Entry) -> io::Result<()> {
@@ -71,15 +70,15 @@ impl<'a> QueueWriter<'a> {
     }
 
     pub fn finish(self) -> io::Result<Queue<'a>> {
-        let Self { folders, mut entries, index, count } = self;
+        let Self { space, mut entries, index, count } = self;
         entries.sync()?;
-        let answered = Sorter::new(folders).finish()?;
-        Ok(Queue { folders, entries, index: index.finish()?, answered, total: count, len: count })
+        let answered = Sorter::new(space).finish()?;
+        Ok(Queue { space, entries, index: index.finish()?, answered, total: count, len: count })
     }
 }
 
 pub(super) struct Queue<'a> {
-    pub folders: &'a [PathBuf],
+    pub space: &'a SpoolSpace,
     entries: Spool<'a>,
     index: Sorted<'a, Record>,
     /// The offsets of the entries that have results.
@@ -109,7 +108,7 @@ impl Queue<'_> {
     pub fn skip_answered(&mut self, results: &Sorted<'_, Record>) -> io::Result<Option<Entry>> {
         let mut index = self.index.merge()?;
         let mut results = results.merge()?;
-        let mut answered = Sorter::new(self.folders);
+        let mut answered = Sorter::new(self.space);
         let mut mismatch: Option<u64> = None;
         while let Some(entry) = index.next()? {
             while results.next_if(|result| result.id < entry.id)?.is_some() {}
@@ -145,9 +144,9 @@ impl Queue<'_> {
         Ok((0..self.len).map(move |_| next()))
     }
 
-    /// What it keeps of its entries in memory.
+    /// What it keeps in memory.
     pub fn buffered_bytes(&self) -> u64 {
-        self.entries.buffered_bytes()
+        self.entries.buffered_bytes() + self.space.held_bytes() as u64
     }
 
     fn at(&self, offset: u64) -> io::Result<Entry> {

@@ -116,7 +116,7 @@ fn resume(file: &File, queue: &mut Queue<'_>) -> io::Result<()> {
         return Err(io::Error::other("another run is writing to it\nwait until that ends"));
     }
     let mut reader = BufReader::new(file);
-    let mut results = Sorter::new(queue.folders);
+    let mut results = Sorter::new(queue.space);
     let mut whole_bytes = 0;
     for number in 1.. {
         let not_a_result = || refusal(format_args!("its line {number} is not a result"));

@@ -4,11 +4,10 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::io::{self, BufRead, BufReader, Read, Write};
-use std::path::PathBuf;
 
 use bytemuck::Pod;
 
-use super::spool::Spool;
+use super::spool::{Spool, SpoolSpace};
 
 /// What is sorted in memory at a time.
 pub(super) const RUN_BYTES: usize = 256 << 10;
@@ -27,8 +26,8 @@ pub(super) struct Sorted<'a, T>(Sorter<'a, T>);
 impl<'a, T: Pod + Ord> Sorter<'a, T> {
     const RUN_RECORDS: usize = RUN_BYTES / size_of::<T>();
 
-    pub fn new(folders: &'a [PathBuf]) -> Self {
-        Self { runs: Spool::new(folders), run: Vec::new() }
+    pub fn new(space: &'a SpoolSpace) -> Self {
+        Self { runs: Spool::new(space), run: Vec::new() }
     }
 
     pub fn push(&mut self, record: T) -> io::Result<()> {
@@ -104,12 +103,12 @@ mod tests {
 
     #[test]
     fn any_number_of_runs_merges_to_the_order_of_a_sort_in_memory() {
-        let folders = [std::env::current_exe().unwrap().with_file_name("")];
+        let space = SpoolSpace::new(&Default::default(), &std::env::current_exe().unwrap());
         let run = RUN_BYTES / size_of::<[u64; 3]>();
         let mut rng = fastrand::Rng::with_seed(1);
         for count in [0, 1, run, run + 1, 3 * run + 77] {
             let mut records = Vec::from_iter((0..count).map(|_| [0; 3].map(|_| rng.u64(..30))));
-            let mut sorter = Sorter::new(&folders);
+            let mut sorter = Sorter::new(&space);
             records.iter().for_each(|&record| sorter.push(record).unwrap());
             let sorted = sorter.finish().unwrap();
             let mut merge = sorted.merge().unwrap();

@@ -8,7 +8,7 @@ use forebay_shared::size::Size;
 
 use super::escape::Escaped;
 use super::report::tensor_name;
-use super::table::tier_name;
+use super::table::TierNames;
 
 /// The page's width. A longer program scrolls.
 const WIDTH: u32 = 1000;
@@ -23,6 +23,7 @@ pub(super) fn buffers(
     plan: &Plan,
     program: &MemoryPlan,
     tier: Tier,
+    names: TierNames,
 ) -> fmt::Result {
     let buffers = program.buffers.iter().filter(|buffer| buffer.tier == tier);
     let Some(low) = buffers.clone().map(|buffer| buffer.offset).min() else { return Ok(()) };
@@ -35,7 +36,7 @@ pub(super) fn buffers(
     let per_op = width / ops;
     let per_byte = height / (high - low) as f64;
 
-    writeln!(f, "<h3>{}, {low:#x} to {high:#x}</h3><div class=scroll>", tier_name(tier))?;
+    writeln!(f, "<h3>{}, {low:#x} to {high:#x}</h3><div class=scroll>", names.name(tier))?;
     writeln!(f, "<svg role=img aria-label=buffers width={width} height={height}>")?;
     for buffer in buffers {
         let name = tensor_name(plan, buffer.name);
@@ -65,8 +66,23 @@ fn hue(name: &str) -> u32 {
         .fold(0, |hue, letter| (hue * 47 + u32::from(letter)) % 360)
 }
 
+/// The class that gives a tier its colour in `page.css`.
+pub(super) fn class(tier: Tier) -> &'static str {
+    match tier {
+        Tier::Sram => "fast",
+        Tier::Hbm => "large",
+        Tier::Host => "host",
+        _ => "disk",
+    }
+}
+
 /// A column for each weight, as wide as it is large, and divided between its tiers.
-pub(super) fn weights(f: &mut Formatter<'_>, plan: &Plan, chip: u32) -> fmt::Result {
+pub(super) fn weights(
+    f: &mut Formatter<'_>,
+    plan: &Plan,
+    chip: u32,
+    names: TierNames,
+) -> fmt::Result {
     // Names are numbered in the order of use.
     let mut weights = BTreeMap::<_, BTreeMap<Tier, u64>>::new();
     for part in
@@ -87,11 +103,12 @@ pub(super) fn weights(f: &mut Formatter<'_>, plan: &Plan, chip: u32) -> fmt::Res
         let mut y = WEIGHTS_HEIGHT;
         for (&tier, &bytes) in parts {
             let height = WEIGHTS_HEIGHT * bytes as f64 / size(parts);
-            let tier = tier_name(tier);
+            let class = class(tier);
+            let tier = names.name(tier);
             y -= height;
             writeln!(
                 f,
-                "<rect class={tier} x={x:.3} y={y:.2} width={width:.3} height={height:.2}>\
+                "<rect class={class} x={x:.3} y={y:.2} width={width:.3} height={height:.2}>\
                  <title>{}: {}, {tier}</title></rect>",
                 Escaped(tensor_name(plan, tensor)),
                 Size(bytes),

@@ -8,7 +8,7 @@ use forebay_shared::size::Size;
 use super::charts;
 use super::escape::Escaped;
 use super::report::Report;
-use super::table::{self, TIERS, tier_name};
+use super::table::{self, TIERS, TierNames};
 
 const HEAD: &str = r#"<!doctype html>
 <html lang="en"><meta charset="utf-8">
@@ -26,6 +26,7 @@ fn write_page(
     curve: &[(u64, f64)],
 ) -> fmt::Result {
     let plan = &report.planned.plan;
+    let names = TierNames::of(&report.board);
     let style = include_str!("page.css");
     writeln!(
         f,
@@ -42,7 +43,7 @@ fn write_page(
     }
     writeln!(f, "</dl>")?;
     if let [chip] = &plan.chips[..] {
-        usage_table(f, chip)?;
+        usage_table(f, chip, names)?;
     }
     writeln!(f, "</section><section id=speed><h2>Speed against memory</h2>")?;
     if curve.is_empty() {
@@ -56,30 +57,31 @@ fn write_page(
     for (chip, index) in plan.chips.iter().zip(0..) {
         if plan.chips.len() > 1 {
             writeln!(f, "<h1>Chip {index}</h1>")?;
-            usage_table(f, chip)?;
+            usage_table(f, chip, names)?;
         }
         writeln!(f, "<section class=weights><h2>What is pinned and what streams</h2>")?;
         writeln!(f, "<p>Weights in the order of their use.")?;
         for (tier, placement) in
             TIERS.into_iter().zip(["pinned in", "pinned in", "copied from the", "read from the"])
         {
-            writeln!(f, "<span class='key {0}'></span>{placement} {0}", tier_name(tier))?;
+            let class = charts::class(tier);
+            writeln!(f, "<span class='key {class}'></span>{placement} {}", names.name(tier))?;
         }
-        charts::weights(f, plan, index)?;
+        charts::weights(f, plan, index, names)?;
         writeln!(f, "</section>")?;
         let programs: Vec<_> = chip.plan.programs.iter().zip(&mut programs).collect();
         for (header, program) in programs.into_iter().rev() {
-            buffers(f, plan, header.step_rows, program)?;
+            buffers(f, plan, header.step_rows, program, names)?;
         }
     }
     Ok(())
 }
 
-fn usage_table(f: &mut fmt::Formatter<'_>, chip: &Chip) -> fmt::Result {
+fn usage_table(f: &mut fmt::Formatter<'_>, chip: &Chip, names: TierNames) -> fmt::Result {
     writeln!(
         f,
         "<table><tr><th>{}",
-        TIERS.map(|tier| format!("<th>{}", tier_name(tier))).concat()
+        TIERS.map(|tier| format!("<th>{}", names.name(tier))).concat()
     )?;
     for (label, cells) in table::rows(chip) {
         writeln!(f, "<tr><th>{label}<td>{}", cells.join("<td>"))?;
@@ -92,6 +94,7 @@ fn buffers(
     plan: &Plan,
     rows: u32,
     program: &MemoryPlan,
+    names: TierNames,
 ) -> fmt::Result {
     let plural = if rows == 1 { "" } else { "s" };
     writeln!(f, "<section class=buffers><h2>Buffers of a step of {rows} token{plural}</h2>")?;
@@ -105,6 +108,6 @@ fn buffers(
     )?;
     [Tier::Sram, Tier::Hbm]
         .into_iter()
-        .try_for_each(|tier| charts::buffers(f, plan, program, tier))?;
+        .try_for_each(|tier| charts::buffers(f, plan, program, tier, names))?;
     writeln!(f, "</section>")
 }

@@ -8,6 +8,7 @@ use forebay_shared::size::Size;
 use serde_json::json;
 
 use super::report::tensor_name;
+use super::table::TierNames;
 use super::{json, table};
 use crate::Error;
 use crate::cli::console::print;
@@ -36,6 +37,7 @@ pub(in crate::cli) fn inspect(path: &Path, as_json: bool, with_tensors: bool) ->
         }
         return report.print();
     }
+    let names = origin.as_ref().map_or(TierNames::Device, |origin| TierNames::of(&origin.board));
     print(format_args!(
         "a verified plan in format {VERSION}, {}, {}\n",
         plan.residency.mode,
@@ -52,11 +54,11 @@ pub(in crate::cli) fn inspect(path: &Path, as_json: bool, with_tensors: bool) ->
         ))?;
     }
     routing.iter().try_for_each(|routing| print(format_args!("routing {routing}\n")))?;
-    print(table::tiers(&plan))?;
+    print(table::tiers(&plan, names))?;
     for part in plan.residency.placements().filter(|_| with_tensors) {
-        let tier = table::tier_name(part.tier);
+        let tier = names.name(part.tier);
         let name = tensor_name(&plan, part.tensor).escape_debug();
-        print(format_args!("chip {}  {tier:5}{:>10}  {name}\n", part.chip, Size(part.bytes)))?;
+        print(format_args!("chip {}  {tier:11}{:>10}  {name}\n", part.chip, Size(part.bytes)))?;
     }
     Ok(())
 }

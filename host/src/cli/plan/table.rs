@@ -13,12 +13,28 @@ use crate::cli::profile::count;
 
 pub(super) const TIERS: [Tier; 4] = [Tier::Sram, Tier::Hbm, Tier::Host, Tier::Disk];
 
-pub(super) fn tier_name(tier: Tier) -> &'static str {
-    match tier {
-        Tier::Sram => "SRAM",
-        Tier::Hbm => "HBM",
-        Tier::Host => "host",
-        _ => "disk",
+/// The words for a board's tiers.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum TierNames {
+    Device,
+    /// The native board's HBM is the host's RAM.
+    Native,
+}
+
+impl TierNames {
+    pub fn of(board: &str) -> Self {
+        if board == "native" { Self::Native } else { Self::Device }
+    }
+
+    pub fn name(self, tier: Tier) -> &'static str {
+        match (tier, self) {
+            (Tier::Sram, _) => "SRAM",
+            (Tier::Hbm, Self::Device) => "HBM",
+            (Tier::Hbm, Self::Native) => "RAM",
+            (Tier::Host, Self::Device) => "host",
+            (Tier::Host, Self::Native) => "host cache",
+            _ => "disk",
+        }
     }
 }
 
@@ -72,7 +88,7 @@ pub(super) fn rows(chip: &Chip) -> impl Iterator<Item = (&'static str, [String; 
         Some(("KV cache, recurrent state", usage.state)),
         Some(("buffers", usage.buffers)),
         Some(("scratch", usage.scratch)),
-        Some(("frames, padding", usage.frames)),
+        Some(("staging, padding", usage.frames)),
         Some(("total", usage.total)),
     ];
     rows.into_iter().flatten().map(|(label, bytes)| (label, bytes.map(cell)))
@@ -94,14 +110,14 @@ fn host_own_bytes(plan: &Plan) -> u64 {
         - plan.chips.iter().map(|chip| chip.pages.host_cache_bytes).sum::<u64>()
 }
 
-pub(super) fn tiers(plan: &Plan) -> String {
+pub(super) fn tiers(plan: &Plan, names: TierNames) -> String {
     let line = |label: &str, cells: [String; 4]| {
         format!("{label:25}{}\n", cells.map(|cell| format!("{cell:>11}")).concat())
     };
     let table = |(index, chip)| {
         let title = if plan.chips.len() > 1 { format!("chip {index}") } else { String::new() };
         let rows: String = rows(chip).map(|(label, cells)| line(label, cells)).collect();
-        format!("\n{}{rows}", line(&title, TIERS.map(|tier| tier_name(tier).to_owned())))
+        format!("\n{}{rows}", line(&title, TIERS.map(|tier| names.name(tier).to_owned())))
     };
     plan.chips.iter().enumerate().map(table).collect()
 }
@@ -116,6 +132,7 @@ pub(super) fn headline(Report { model, board, request, planned, .. }: &Report<'_
 pub(super) fn facts(report: &Report<'_>) -> Vec<(&'static str, String)> {
     let Report { planned, forecast, smallest_memory, .. } = report;
     let plan = &planned.plan;
+    let names = TierNames::of(&report.board);
     let [first, full] = forecast.costs;
     let mut facts = report.asked.as_ref().map(BoardReport::facts).unwrap_or_default();
     facts.extend([
@@ -136,8 +153,8 @@ pub(super) fn facts(report: &Report<'_>) -> Vec<(&'static str, String)> {
             ),
         ),
         ("smallest budget", format!("--memory {}", Size(*smallest_memory).as_flag())),
-        ("a token moves", moves(first)),
-        ("  context full", moves(full)),
+        ("a token moves", moves(first, names)),
+        ("  context full", moves(full, names)),
     ]);
     if plan.chips.len() > 1 {
         let collectives = plan.manifest.collectives.len();
@@ -215,14 +232,16 @@ fn shares(cycles: &Cycles) -> String {
     shares.join(", ")
 }
 
-fn moves(TokenCost { banks: [sram, hbm], host, disk, .. }: TokenCost) -> String {
-    let parts =
-        [(sram, "in SRAM"), (hbm, "in HBM"), (host, "from the host"), (disk, "from the disk")];
+fn moves(TokenCost { banks: [sram, hbm], host, disk, .. }: TokenCost, names: TierNames) -> String {
+    let in_hbm = format!("in {}", names.name(Tier::Hbm));
+    let from_host = format!("from the {}", names.name(Tier::Host));
+    let parts = [(sram, "in SRAM"), (hbm, &in_hbm), (host, &from_host), (disk, "from the disk")];
     let parts = parts.iter().filter(|(bytes, _)| *bytes > 0);
     parts.map(|(bytes, tier)| format!("{} {tier}", Size(*bytes))).collect::<Vec<_>>().join(", ")
 }
 
 pub(super) fn report(report: &Report<'_>) -> String {
     let facts = facts(report).into_iter().map(|(label, fact)| format!("{label:18}{fact}\n"));
-    format!("{}\n{}\n{}", headline(report), tiers(&report.planned.plan), facts.collect::<String>())
+    let tiers = tiers(&report.planned.plan, TierNames::of(&report.board));
+    format!("{}\n{tiers}\n{}", headline(report), facts.collect::<String>())
 }

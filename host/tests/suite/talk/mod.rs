@@ -8,6 +8,7 @@ mod client;
 mod front_door;
 #[cfg(target_os = "linux")]
 mod load;
+mod pipes;
 #[cfg(target_os = "linux")]
 mod serve;
 
