@@ -53,6 +53,10 @@ pub(super) struct Args {
     #[arg(long, value_name = "N", default_value_t = 8, help_heading = "Server")]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=256))]
     parallel: u32,
+    /// The fewest prompt tokens that one pass scores, for `echo` with `logprobs` [default: --parallel, and more while weights stream]
+    #[arg(long, value_name = "N", help_heading = "Server")]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=512))]
+    scoring_rows: Option<u32>,
     /// The requests that may wait; further ones get 429
     #[arg(long, value_name = "N", default_value_t = 16, help_heading = "Server")]
     #[arg(value_parser = clap::value_parser!(u32).range(..=512))]
@@ -111,7 +115,10 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
         logs_requests: !args.no_request_log,
         log: server_log::note,
     };
-    let options = options.sequences(args.parallel).scoring(true).reserve(settings.reserved_bytes());
+    let options = options
+        .sequences(args.parallel)
+        .scoring_rows(args.scoring_rows.unwrap_or(1))
+        .reserve(settings.reserved_bytes());
     let codec = ChatCodec::new(model.tokenizer()?, &model.description().stop_tokens);
     let _ = signals::catch_stop_requests();
     let mut session = model.load(&options)?;

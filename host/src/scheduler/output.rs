@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use forebay_driver::engine::Engine;
 
+use super::slot::TARGET_MODEL;
 use super::{Finish, Scheduler, SequenceSlot};
 use crate::error::Error;
 use crate::sampler::{Token, TokenKind, check_finite};
@@ -13,6 +14,9 @@ use crate::sampler::{Token, TokenKind, check_finite};
 /// The most forced tokens and cached scores that a request hands out between two steps. It bounds
 /// what a caller that takes them all has to hold.
 const MAX_ROWLESS_TOKENS: usize = 256;
+/// A step with more rows than this and one more would count as a prompt's, and take the place of
+/// the snapshot of recurrent state from which a chat's next turn goes on.
+const MAX_RECURRENT_FORCED_TOKENS: usize = 15;
 
 impl Scheduler {
     /// The request's next token. `None` if that takes another step, or the request has finished.
@@ -75,8 +79,13 @@ impl Scheduler {
         let running = &mut self.running[index];
         let is_forced = !running.chain.forced_tokens().is_empty();
         let node = running.node.take();
+        let max_rowless_tokens = match engine.is_recurrent(TARGET_MODEL) {
+            false => MAX_ROWLESS_TOKENS,
+            true if running.is_prefilled => MAX_RECURRENT_FORCED_TOKENS,
+            true => 0,
+        };
         let mut token = if !running.request.needs_all_logits()
-            && running.rowless_tokens < MAX_ROWLESS_TOKENS
+            && running.rowless_tokens < max_rowless_tokens
             && let Some(id) = running.chain.take_forced(self.limits.vocabulary)
         {
             self.logits.clear();

@@ -23,6 +23,7 @@ mod families;
 mod faults;
 mod kernels;
 mod kv_type;
+mod library;
 mod machines;
 mod not_finite;
 #[cfg(target_os = "linux")]

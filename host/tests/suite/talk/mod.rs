@@ -73,7 +73,7 @@ fn with_nan_token(name: &str) -> TempDir {
 }
 
 /// A talker whose layers do nothing, and whose LM head maps each token to the script's next.
-fn scripted() -> TempDir {
+pub fn scripted() -> TempDir {
     const HIDDEN_SIZE: usize = 64;
     const ONE: [u8; 2] = [0x80, 0x3f];
     let folder = talker("llama");

@@ -1,0 +1,48 @@
+//! The programs of `host/examples`, on tiny models.
+
+#![allow(dead_code, reason = "each example has a `main`, which downloads a model")]
+
+#[path = "../../../examples/concurrent.rs"]
+mod concurrent;
+#[path = "../../../examples/logits_hook.rs"]
+mod logits_hook;
+#[path = "../../../examples/score.rs"]
+mod score;
+
+use forebay::Model;
+
+use crate::fixture::Fixture;
+use crate::talk::{scripted, talker};
+
+#[test]
+fn every_question_gets_an_answer_of_its_own() {
+    let folder = talker("llama");
+    let mut answers = concurrent::answer_all(&Model::open(folder.path()).unwrap()).unwrap();
+    answers.dedup_by(|a, b| a.0 == b.0 || a.1 == b.1);
+    assert_eq!(answers.len(), 3);
+}
+
+#[test]
+fn endings_get_the_logprobs_of_transformers() {
+    let folder = talker("llama");
+    let Fixture { tokens, expected, .. } = Fixture::named("llama");
+    // A talker's characters start at token 8.
+    let text: String = tokens[..9].iter().map(|&id| char::from(id as u8 - 8 + b'!')).collect();
+    let logprob = |at: usize| {
+        let row = &expected[at - 1];
+        row[tokens[at] as usize] - row.iter().map(|logit| logit.exp()).sum::<f32>().ln()
+    };
+    let model = Model::open(folder.path()).unwrap();
+    let ours = score::score(&model, &text[..6], &[&text[6..9], &text[6..7]]).unwrap();
+    let theirs = [(6..9).map(logprob).sum(), logprob(6)];
+    assert!(ours.iter().zip(theirs).all(|(a, b)| (a - b).abs() < 5e-3), "{ours:?}, {theirs:?}");
+}
+
+#[test]
+fn a_hook_forces_a_start_and_bans_a_letter() {
+    let folder = scripted();
+    let model = Model::open(folder.path()).unwrap();
+    let [free, banned] = [b'z', b'm'].map(|it| logits_hook::lipogram(&model, "A cat", it).unwrap());
+    assert!(free.starts_with("A catHm"), "{free}");
+    assert!(banned.starts_with("A cat") && !banned.contains(['m', 'M']), "{banned}");
+}
