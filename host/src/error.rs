@@ -40,6 +40,9 @@ pub(crate) enum Cause {
     #[cfg(feature = "text")]
     #[error(transparent)]
     Text(#[from] forebay_text::TextError),
+    #[cfg(feature = "text")]
+    #[error(transparent)]
+    Grammar(#[from] forebay_text::GrammarError),
     #[error(transparent)]
     Checkpoint(#[from] CheckpointError),
     #[error(transparent)]
@@ -94,6 +97,10 @@ impl Error {
             Cause::Text(forebay_text::TextError::NoRoom { .. }) => ErrorKind::DoesNotFit,
             #[cfg(feature = "text")]
             Cause::Text(forebay_text::TextError::TooManyTokens { .. }) => ErrorKind::Usage,
+            #[cfg(feature = "text")]
+            Cause::Grammar(forebay_text::GrammarError::NoRoom) => ErrorKind::DoesNotFit,
+            #[cfg(feature = "text")]
+            Cause::Grammar(_) => ErrorKind::Usage,
             Cause::Usage(_)
             | Cause::PlanFile(PlanFileError {
                 reason:
@@ -181,6 +188,8 @@ from_causes! {
     forebay_checkpoint::hub::HubError,
     #[cfg(feature = "text")]
     forebay_text::TextError,
+    #[cfg(feature = "text")]
+    forebay_text::GrammarError,
     CheckpointError,
     ModelError,
     PlanFileError,

@@ -17,6 +17,9 @@ mod scheduler;
 #[cfg(feature = "text")]
 mod tokenizer;
 
+#[cfg(feature = "text")]
+mod grammar;
+
 mod session;
 
 pub mod planning;
@@ -38,7 +41,9 @@ pub use forebay_driver::engine::MoeExpertStrategy;
 pub use forebay_shared::kv::KvType;
 pub use forebay_shared::plan::ExecutionResidency;
 #[cfg(feature = "text")]
-pub use forebay_text::{Decoder, Message, Vocabulary};
+pub use forebay_text::{Decoder, GrammarOptions, Message, Vocabulary};
+#[cfg(feature = "text")]
+pub use grammar::{Grammar, GrammarMatcher};
 pub use public_error::ContextOverflow;
 pub use sampler::{LogitsProcessor, ProcessorError, Sampling, Token, TokenKind};
 pub use scheduler::{Counters, Finish, ModelLimits, Request};

@@ -46,6 +46,12 @@ impl Error {
             Cause::Text(TextError::Encoding { .. } | TextError::NoRoom { .. }) => {
                 self.without_flags()
             }
+            #[cfg(feature = "text")]
+            Cause::Grammar(_) => self.without_flags(),
+            #[cfg(feature = "text")]
+            Cause::Processor(cause) if cause.is::<forebay_text::GrammarError>() => {
+                self.without_flags()
+            }
             Cause::Sample(_) => self.without_flags(),
             Cause::Engine(EngineError::Device(_)) | Cause::PlanFile(_) => FAILED.into(),
             _ if self.kind() == ErrorKind::Usage => self.without_flags(),

@@ -1,4 +1,5 @@
-//! Between text and tokens: the BPE tokenizer, Jinja chat templates and streaming detokenization.
+//! Between text and tokens: the BPE tokenizer, Jinja chat templates, streaming detokenization and
+//! constrained decoding.
 //!
 //! Memory that stays here is taken from the weights, so a [`Tokenizer`] is compact and can be
 //! dropped once the prompt is encoded. The [`Vocabulary`] that remains is enough to print tokens.
@@ -11,6 +12,7 @@ mod cuts;
 mod encoder;
 mod error;
 mod formats;
+mod grammar;
 mod harmony;
 mod limits;
 mod memory;
@@ -27,6 +29,7 @@ pub use chat::{ChatTemplate, Message, map_bytes};
 pub use encoder::Overflow;
 pub use error::TextError;
 pub use formats::has_tokenizer;
+pub use grammar::{Grammar, GrammarError, GrammarOptions, Matcher, Syntax};
 pub use limits::{Limits, UNLIMITED_BYTES_PER_BYTE};
 pub use memory::{TokenizerMemory, tokenizer_memory};
 pub use tokenizer::Tokenizer;

@@ -1,5 +1,6 @@
 //! The tokenizer: added tokens, normalizer, pre-tokenizer, BPE and post-processor, in that order.
 
+use std::sync::{Arc, OnceLock};
 use std::{fmt, iter};
 
 use forebay_checkpoint::Checkpoint;
@@ -10,6 +11,7 @@ use crate::config::Config;
 use crate::encoder::{Encoder, Overflow, WordEncoder};
 use crate::error::TextError;
 use crate::formats;
+use crate::grammar::TokenTrie;
 use crate::limits::Limits;
 use crate::memory::TrimOnDrop;
 use crate::spec::{Affixes, TokenizerSpec};
@@ -22,6 +24,10 @@ pub struct Tokenizer {
     affixes: Affixes,
     config: Config,
     vocabulary: Vocabulary,
+    /// The added tokens that print.
+    added_text_tokens: Vec<u32>,
+    /// Built for the first grammar.
+    trie: OnceLock<Arc<TokenTrie>>,
     /// Last, so that it is dropped after the tables.
     _trim: TrimOnDrop,
 }
@@ -37,10 +43,21 @@ impl Tokenizer {
         } = spec;
         let bpe = Bpe::new(pieces, rule, options).map_err(|why| TextError::damaged(&path, why))?;
 
+        let added = spec.added.iter().map(|&(id, _)| id);
+        let added_text_tokens = added.filter(|&id| !vocabulary.printed(id).is_empty()).collect();
         let encoder = Encoder::new(spec.added, normalizer, pre_tokenizer)
             .map_err(|cause| TextError::damaged(&path, cause))?;
         let config = Config::read(checkpoint, &bpe)?;
-        Ok(Self { encoder, bpe, affixes, config, vocabulary, _trim: TrimOnDrop })
+        Ok(Self {
+            encoder,
+            bpe,
+            affixes,
+            config,
+            vocabulary,
+            added_text_tokens,
+            trie: OnceLock::new(),
+            _trim: TrimOnDrop,
+        })
     }
 
     /// Encodes `text` with the special tokens that this tokenizer puts around any text.
@@ -105,6 +122,15 @@ impl Tokenizer {
     /// The model's chat template, or the error that it has none.
     pub fn chat_template(&self) -> Result<&ChatTemplate, TextError> {
         self.config.template.as_ref().ok_or(TextError::NoChatTemplate)
+    }
+
+    pub(crate) fn added_text_tokens(&self) -> &[u32] {
+        &self.added_text_tokens
+    }
+
+    pub(crate) fn trie(&self) -> &Arc<TokenTrie> {
+        self.trie
+            .get_or_init(|| Arc::new(TokenTrie::new(self.vocabulary(), &self.added_text_tokens)))
     }
 
     fn encode_between(

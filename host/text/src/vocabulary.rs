@@ -84,6 +84,15 @@ impl Vocabulary {
         }
     }
 
+    pub(crate) fn token_count(&self) -> usize {
+        self.printed.len()
+    }
+
+    /// Whether [`decoder`](Self::decoder) leaves out a first space.
+    pub(crate) fn strips_space(&self) -> bool {
+        self.leading_space
+    }
+
     pub(crate) fn heap_bytes(&self) -> usize {
         let SpecialTokens { ids, names } = &*self.special;
         self.printed.heap_bytes() + names.heap_bytes() + size_of_val(&**ids)

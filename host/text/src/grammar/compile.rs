@@ -1,0 +1,138 @@
+//! Compiles a grammar within a number of bytes. That number sets all of llguidance's limits and
+//! the stack's size, and so bounds the time too.
+
+use std::sync::Arc;
+use std::thread;
+
+use llguidance::Logger;
+use llguidance::api::{GrammarInit, ParserLimits, TopLevelGrammar};
+use llguidance::earley::{CGrammar, CSymIdx};
+
+use super::lower::Lowering;
+use super::parser::{Next, Parser};
+use super::token_set::TokenSet;
+use super::{Grammar, GrammarError, Syntax, trie};
+use crate::tokenizer::Tokenizer;
+
+/// The most that one grammar may take, however much is free.
+pub(super) const MAX_GRAMMAR_BYTES: usize = 64 << 20;
+/// What any grammar takes while it is compiled: the lexer of Lark itself, and the slices' regexes.
+const FIXED_BYTES: usize = 512 << 10;
+/// What a unit of llguidance's lexer fuel may allocate.
+const FUEL_BYTES: usize = 16;
+/// llguidance's own limit for the lexer's fuel in one step.
+const MAX_STEP_FUEL: usize = 200_000;
+/// A symbol and its rules, before and after the grammar is optimized.
+const SYMBOL_BYTES: usize = 512;
+/// Symbols have ids of 16 bits.
+const MAX_SYMBOLS: usize = 60_000;
+/// The compiler recurses along chains of rules and references, by this much for each counted byte.
+const STACK_BYTES: usize = if cfg!(debug_assertions) { 8 } else { 2 };
+const MIN_STACK_BYTES: usize = 2 << 20;
+
+pub(super) struct Compiled {
+    pub parser: Parser,
+    /// No less than it holds beside its lexer and its history.
+    pub bytes: usize,
+    /// What one step may add to the lexer.
+    pub step_bytes: usize,
+    pub has_schema: bool,
+    /// `None` if no rule matches a whole token.
+    pub named_tokens: Option<TokenSet>,
+}
+
+pub(super) fn compile(
+    grammar: &Grammar,
+    tokenizer: Option<&Tokenizer>,
+    max_bytes: usize,
+) -> Result<Compiled, GrammarError> {
+    let room = max_bytes.checked_sub(FIXED_BYTES).ok_or(GrammarError::NoRoom)?;
+    // At least a quarter is left for the lexer.
+    let lowering = Lowering::of(grammar, tokenizer, room / 4 * 3)?;
+    let Lowering { budget, tokens, has_schema, grammars, .. } = lowering;
+    let step_fuel = (room / 4 / FUEL_BYTES).min(MAX_STEP_FUEL);
+    let limits = ParserLimits {
+        initial_lexer_fuel: ((room - budget.spent) / FUEL_BYTES / 2) as u64,
+        step_lexer_fuel: step_fuel as u64,
+        max_grammar_size: (room / SYMBOL_BYTES).min(MAX_SYMBOLS),
+        // The parser and the matcher count these, by their work and their bytes.
+        max_items_in_row: usize::MAX,
+        step_max_items: usize::MAX / 2,
+        max_lexer_states: usize::MAX,
+        precompute_large_lexemes: false,
+        verbose_errors: false,
+    };
+    let source = TopLevelGrammar { grammars, max_tokens: None };
+    let stack_bytes = MIN_STACK_BYTES + STACK_BYTES * budget.spent;
+    let compiler = thread::Builder::new().name("grammar".into()).stack_size(stack_bytes);
+    let syntax = grammar.syntax;
+    let compiler = compiler.spawn(move || build(source, syntax, limits));
+    let outcome = compiler.map_err(|_| GrammarError::NoRoom)?.join();
+    Ok(Compiled {
+        parser: outcome
+            .unwrap_or_else(|_| Err(GrammarError::invalid("its compiler has failed")))?,
+        bytes: budget.spent / 2,
+        step_bytes: step_fuel * FUEL_BYTES,
+        has_schema,
+        named_tokens: tokens.has_rules.then_some(tokens.named),
+    })
+}
+
+fn build(
+    source: TopLevelGrammar,
+    syntax: Syntax,
+    limits: ParserLimits,
+) -> Result<Parser, GrammarError> {
+    let refusal = |reason: &str| match syntax {
+        _ if ["too big", "too large", "fuel"].iter().any(|it| reason.contains(it)) => {
+            GrammarError::NoRoom
+        }
+        Syntax::JsonSchema | Syntax::LenientJsonSchema => GrammarError::schema(reason),
+        Syntax::Gbnf | Syntax::Regex | Syntax::Lark => GrammarError::invalid(reason),
+    };
+    let slices = trie::slice_patterns();
+    let source = GrammarInit::Serialized(source);
+    let grammar = source.to_cgrammar(None, &mut Logger::new(0, 0), limits.clone(), slices);
+    let grammar = grammar.map_err(|error| refusal(&super::shortened(error)))?;
+    if !grammar.lexer_spec().can_rollback() {
+        return Err(refusal("`stop=` and `max_tokens=` are not supported"));
+    }
+    if !can_always_end(&grammar) {
+        return Err(refusal("a rule or `$ref` leads only to itself, and so allows no text"));
+    }
+    let mut parser = Parser::new(Arc::clone(&grammar), limits)?;
+    if !parser.may_end() && parser.look_ahead(|cursor| cursor.next_bytes())? == Next::None {
+        return Err(refusal("it allows no text"));
+    }
+    Ok(parser)
+}
+
+/// Whether every symbol that is in use derives some text. An answer could not leave any other.
+fn can_always_end(grammar: &CGrammar) -> bool {
+    let rules = |symbol| grammar.rules_of(symbol).iter().map(|&rule| grammar.rule_rhs(rule).0);
+    let mut is_open = vec![false; 1 << u16::BITS];
+    is_open[grammar.start().as_index()] = true;
+    let mut open = vec![grammar.start()];
+    let mut next = 0;
+    while let Some(&symbol) = open.get(next) {
+        let used = rules(symbol).flatten();
+        open.extend(used.filter(|it| !std::mem::replace(&mut is_open[it.as_index()], true)));
+        next += 1;
+    }
+    open.reverse();
+    loop {
+        let count = open.len();
+        open.retain(|&symbol: &CSymIdx| {
+            let data = grammar.sym_data(symbol);
+            let ends = data.is_terminal
+                || data.is_nullable
+                || !data.cond_nullable.is_empty()
+                || rules(symbol).any(|rule| rule.iter().all(|it| !is_open[it.as_index()]));
+            is_open[symbol.as_index()] = !ends;
+            !ends
+        });
+        if open.len() == count {
+            return open.is_empty();
+        }
+    }
+}

@@ -1,0 +1,64 @@
+//! Regular expressions: what one costs to compile, and whether a lexer can follow it.
+
+use llguidance::regex_to_lark;
+use regex_syntax::hir::Look;
+
+use super::GrammarError;
+use super::lower::Budget;
+
+/// A character's nodes in the two syntax trees.
+const CHARACTER_BYTES: usize = 256;
+/// A class such as `\pL` has hundreds of ranges, and each becomes sequences of UTF-8 bytes.
+const UNICODE_CLASS_BYTES: usize = 128 << 10;
+
+/// Counts a regex that goes through [`with_ascii_classes`].
+pub(super) fn charge(regex: &str, budget: &mut Budget) -> Result<(), GrammarError> {
+    let ascii_classes = [r"\d", r"\D", r"\w", r"\W"].map(|class| regex.matches(class).count());
+    budget.charge(ascii_classes.iter().sum(), 4 * CHARACTER_BYTES)?;
+    charge_classes(regex, "pP", ignores_case(regex), budget)
+}
+
+/// Counts a regex whose `\d` and `\w` are Unicode's.
+pub(super) fn charge_unicode(
+    regex: &str,
+    flags: &str,
+    budget: &mut Budget,
+) -> Result<(), GrammarError> {
+    charge_classes(regex, "pPdDwW", flags.contains('i') || ignores_case(regex), budget)
+}
+
+fn charge_classes(
+    regex: &str,
+    large: &str,
+    ignores_case: bool,
+    budget: &mut Budget,
+) -> Result<(), GrammarError> {
+    let escapes =
+        regex.split('\\').skip(1).filter(|rest| rest.starts_with(|it| large.contains(it)));
+    // Folding the case of a range visits each of its characters.
+    let folded = if ignores_case { regex.matches(['[', ']']).count() } else { 0 };
+    budget.charge(escapes.count() + folded / 2, UNICODE_CLASS_BYTES)?;
+    budget.charge(regex.len(), CHARACTER_BYTES)
+}
+
+fn ignores_case(regex: &str) -> bool {
+    let mut groups = regex.split("(?").skip(1);
+    groups.any(|rest| rest.chars().take_while(char::is_ascii_alphabetic).any(|flag| flag == 'i'))
+}
+
+/// `regex` for Lark, with `\d` and `\w` as in JavaScript; or why a lexer cannot follow it.
+pub(super) fn with_ascii_classes(regex: &str) -> Result<String, String> {
+    let reason = |error| match error {
+        regex_syntax::Error::Parse(error) => error.kind().to_string(),
+        regex_syntax::Error::Translate(error) => error.kind().to_string(),
+        error => error.to_string(),
+    };
+    // The rewriting drops a last backslash.
+    regex_syntax::ast::parse::Parser::new().parse(regex).map_err(|it| reason(it.into()))?;
+    let regex = regex_to_lark(regex, "dw");
+    let looks = regex_syntax::parse(&regex).map_err(reason)?.properties().look_set();
+    match looks.remove(Look::Start).remove(Look::End).is_empty() {
+        true => Ok(regex),
+        false => Err("word and line boundaries are not supported".into()),
+    }
+}
