@@ -19,7 +19,7 @@ static VOCABULARY: LazyLock<Vocabulary> = LazyLock::new(|| {
 pub fn tool_calls(input: &[u8]) -> bool {
     let Some((&mode, text)) = input.split_first() else { return false };
     let text = String::from_utf8_lossy(text);
-    let parse = |chunks: &[&str]| parse_reply(VOCABULARY.decoder(), mode, chunks);
+    let parse = |chunks: &[&str]| parse_reply(&VOCABULARY, mode, chunks);
     let whole = parse(&[&text]);
     for longest in [1, 5, 23] {
         let mut rest = &*text;

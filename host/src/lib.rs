@@ -22,6 +22,8 @@ mod grammar;
 
 mod session;
 
+#[cfg(feature = "text")]
+pub mod chat;
 pub mod planning;
 pub mod training;
 
@@ -29,8 +31,6 @@ pub mod training;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
-#[cfg(feature = "cli")]
-mod conversation;
 #[cfg(feature = "cli")]
 mod server;
 

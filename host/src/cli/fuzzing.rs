@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::chat::prompt_cache::PromptCache;
-pub use crate::conversation::fuzzing::parse_reply;
+pub use crate::chat::fuzzing::parse_reply;
 use crate::scheduler::SequenceSlot;
 use crate::{Error, Session};
 

@@ -12,7 +12,7 @@ use super::console::{note, print_json};
 use super::flags::ModelFlags;
 use super::server_log;
 use crate::Error;
-use crate::conversation::ChatCodec;
+use crate::chat::ChatCodec;
 use crate::server::{self, Defaults, Origin, Settings};
 use crate::session::budget::default_memory;
 

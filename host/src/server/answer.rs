@@ -8,7 +8,7 @@ use tokio::sync::OwnedSemaphorePermit;
 use super::engine_loop::Submission;
 use super::events::{self, Event, EventSender, Outcome};
 use super::shared::Server;
-use crate::conversation::{ReplyDelta, ReplyParser};
+use crate::chat::{ReplyDelta, ReplyParser};
 use crate::{Error, Finish, Request, RequestId, Session, TokenKind};
 
 /// The scheduler and the driver each keep a sequence's tokens in a vector, which may double.
@@ -88,7 +88,7 @@ impl Answer {
         Ok(Some(Outcome {
             is_truncated: !self.reply.is_stopped()
                 && !matches!(finish, Some(Finish::StopToken | Finish::Processor)),
-            stop_string: None,
+            stop_string: self.reply.stop_string().map(str::to_owned),
             prompt_tokens: self.prompt_tokens,
             cached_tokens: self.cached_tokens,
             completion_tokens: self.tokens,

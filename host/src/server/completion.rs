@@ -10,7 +10,7 @@ use super::api_error::ApiError;
 use super::events::Outcome;
 use super::settings::Settings;
 use crate::Sampling;
-use crate::conversation::{Conversation, ReplyDelta};
+use crate::chat::{Conversation, ReplyDelta};
 
 /// A path that runs the model.
 pub(super) struct Route {

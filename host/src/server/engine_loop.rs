@@ -15,7 +15,7 @@ use super::answer::{Answer, TOKEN_BYTES};
 use super::api_error::ApiError;
 use super::events::{Event, EventSender};
 use super::shared::Server;
-use crate::conversation::ReplyParser;
+use crate::chat::ReplyParser;
 use crate::{Error, Request, RequestId, Session};
 
 /// With no good step between them. After that the fault is taken to be permanent.

@@ -11,7 +11,7 @@ use std::thread::Thread;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 
 use super::api_error::ApiError;
-use crate::conversation::ReplyDelta;
+use crate::chat::ReplyDelta;
 
 const MAX_BACKLOG_BYTES: usize = 16 << 10;
 
@@ -69,7 +69,7 @@ pub(super) fn escaped_bytes(delta: &ReplyDelta) -> usize {
     };
     match delta {
         ReplyDelta::Content(text) | ReplyDelta::Reasoning(text) => escaped(text),
-        ReplyDelta::ToolCall(call) => call.name.len() + escaped(&call.arguments()),
+        ReplyDelta::ToolCall(call) => call.name.len() + escaped(&call.arguments),
     }
 }
 

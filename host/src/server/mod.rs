@@ -46,7 +46,7 @@ use self::parser::Parser;
 pub(crate) use self::settings::Settings;
 use self::shared::Server;
 use self::transport::{ConnectionLimits, Transport};
-use crate::conversation::ChatCodec;
+use crate::chat::ChatCodec;
 use crate::{Error, Session};
 
 /// A server that takes connections, and whose requests wait for [`run`](Self::run).

@@ -18,7 +18,7 @@ use super::relay::Relay;
 use super::request_log::Record;
 use super::shared::Server;
 use super::transport::{self, JSON, Response, Upload};
-use crate::conversation::{ChatCodec, Limits, ReplyParser, encoding_bytes, parsed_bytes};
+use crate::chat::{ChatCodec, Limits, ReplyParser, encoding_bytes, parsed_bytes};
 use crate::{ErrorKind, ModelLimits, Request};
 
 /// After a request that needed more, the heap's free pages go back to the system.
@@ -123,7 +123,7 @@ impl Parser {
         };
         let Completion { prompt, sampling, max_tokens, ignores_eos, stops } = completion;
         let (prompt, reply) = self.encode(prompt, self.limits.context)?;
-        let stop_tokens = if ignores_eos { Vec::new() } else { self.codec.stop_tokens.clone() };
+        let stop_tokens = if ignores_eos { Vec::new() } else { self.codec.stop_tokens().to_vec() };
         let request =
             Request::new(prompt).sampling(sampling).stop_at(&stop_tokens).max_tokens(max_tokens);
         request.check(self.limits).map_err(ApiError::refused)?;
@@ -136,7 +136,9 @@ impl Parser {
         let limits = Limits { tokens, bytes: self.room() as usize };
         let raw = |tokens| (tokens, self.codec.raw_reply());
         let encoded = match prompt {
-            Prompt::Chat(conversation) => self.codec.encode(&conversation, limits),
+            Prompt::Chat(conversation) => {
+                self.codec.encode(&conversation, limits).map(|it| (it.prompt, it.reply))
+            }
             Prompt::Text(text) => self.codec.encode_raw(&text, limits).map(raw),
             Prompt::Tokens(tokens) => Ok(raw(tokens)),
         };

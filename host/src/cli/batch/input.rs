@@ -17,12 +17,12 @@ use super::key::result_key;
 use super::queue::{Entry, Queue, QueueWriter};
 use super::spool::{Spool, SpoolSpace};
 use super::{sort, spool};
+use crate::chat::{ChatCodec, ChatMessage, Conversation, Limits, parsed_bytes};
 use crate::cli::flags::check_fits;
 use crate::cli::identity::identity;
 use crate::cli::run_flags::RunFlags;
 use crate::cli::text_file::TextFile;
 use crate::cli::text_room::with_template;
-use crate::conversation::{ChatCodec, ChatMessage, Conversation, Limits, parsed_bytes};
 use crate::scheduler::{ModelLimits, Request};
 use crate::session::budget::text_room;
 use crate::{Decoder, Error, Model, Options, Sampling, Vocabulary};
@@ -201,11 +201,11 @@ impl<'a> Lines<'a> {
         let vocabulary = tokenizer.as_ref().map(|tokenizer| tokenizer.vocabulary());
         let model_stops = &model.description().stop_tokens;
         let codec = tokenizer.map(|tokenizer| ChatCodec::new(tokenizer, model_stops));
-        let stop_tokens = codec.as_ref().map_or(model_stops, |codec| &codec.stop_tokens);
+        let stop_tokens = codec.as_ref().map_or(&model_stops[..], ChatCodec::stop_tokens);
         let defaults = Defaults {
             sampling: args.answer.sampling()?,
             max_tokens: args.answer.max_tokens.unwrap_or(usize::MAX),
-            stop_tokens: if args.ignore_eos { Vec::new() } else { stop_tokens.clone() },
+            stop_tokens: if args.ignore_eos { Vec::new() } else { stop_tokens.to_vec() },
             vocabulary,
         };
         let template_bytes =
@@ -263,10 +263,10 @@ impl Fields {
             (None, Some(text), None, Some(codec)) if is_raw(codec) => {
                 return Ok((codec.encode_raw(&text, limits)?, false));
             }
-            (None, Some(text), None, Some(codec)) => (vec![ChatMessage::new("user", text)], codec),
+            (None, Some(text), None, Some(codec)) => (vec![ChatMessage::user(text)], codec),
             (None, None, Some(messages), Some(codec)) => (messages, codec),
             _ => return Err(Error::usage("give exactly one of prompt, messages and tokens")),
         };
-        Ok((codec.encode(&Conversation { messages, ..Conversation::default() }, limits)?.0, true))
+        Ok((codec.encode(&Conversation::new(messages), limits)?.prompt, true))
     }
 }

@@ -8,8 +8,8 @@ use serde::Serialize;
 use serde_json::Value;
 
 use crate::Error;
+use crate::chat::ChatMessage;
 use crate::cli::routing;
-use crate::conversation::ChatMessage;
 
 pub(super) const BUFFER_BYTES: usize = 64 << 10;
 

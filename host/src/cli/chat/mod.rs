@@ -22,7 +22,7 @@ use super::flags::ModelFlags;
 use super::progress::Progress;
 use super::routing::{self, RoutingReport};
 use super::summary::finish_name;
-use crate::conversation::{ChatCodec, ChatMessage, Conversation};
+use crate::chat::{ChatCodec, ChatMessage, Conversation, Encoded, Role};
 use crate::scheduler::{Request, SequenceSlot};
 use crate::session::budget::text_room;
 use crate::{Error, ErrorKind, Finish, Options, Sampling, Session};
@@ -89,15 +89,16 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
         note(format_args!("resuming after {} messages; /clear starts again", messages.len()));
     }
     if let Some(system) = &args.system {
-        messages.retain(|turn| turn.role != "system");
-        messages.insert(0, ChatMessage::new("system", system));
+        messages.retain(|turn| turn.role != Role::System);
+        messages.insert(0, ChatMessage::system(system));
     }
 
     let history =
-        messages.iter().filter(|turn| turn.role == "user").map(|turn| turn.content.as_str());
+        messages.iter().filter(|turn| turn.role == Role::User).map(|turn| turn.content.as_str());
     let mut keyboard = Keyboard::new(history, HELP, share.turn_bytes())?;
     let thinking = args.turn.thinking();
-    let conversation = Conversation { messages, thinking, ..Conversation::default() };
+    let mut conversation = Conversation::new(messages);
+    conversation.thinking = thinking;
     let report = args.model.json.then(JsonReport::new);
     let mut chat = Chat { args, sampling, share, codec, session, conversation, report };
     while let Some(input) = keyboard.read()? {
@@ -114,7 +115,7 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
             "" => continue,
             "/exit" | "/quit" | "/bye" => break,
             "/help" | "/?" => note(HELP),
-            "/clear" => chat.conversation.messages.retain(|turn| turn.role == "system"),
+            "/clear" => chat.conversation.messages.retain(|turn| turn.role == Role::System),
             _ => chat.respond(message, &interrupts)?,
         }
         if let Some(cache) = &cache {
@@ -130,9 +131,9 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
 impl Chat<'_> {
     /// A message that gets no answer is taken back, and the conversation goes on.
     fn respond(&mut self, message: String, interrupts: &Interrupts) -> Result<(), Error> {
-        self.conversation.messages.push(ChatMessage::new("user", message));
+        self.conversation.messages.push(ChatMessage::user(message));
         match self.answer(interrupts) {
-            Ok(Some(text)) => self.conversation.messages.push(ChatMessage::new("assistant", text)),
+            Ok(Some(text)) => self.conversation.messages.push(ChatMessage::assistant(text)),
             Ok(None) => drop(self.conversation.messages.pop()),
             Err(error) if error.kind() == ErrorKind::Usage => {
                 note(format_args!(
@@ -156,7 +157,7 @@ impl Chat<'_> {
         }
         let context = self.session.context();
         let limits = self.share.limits(&self.conversation.messages, context);
-        let (prompt, mut reply) =
+        let Encoded { prompt, mut reply, .. } =
             self.codec.encode(&self.conversation, limits).map_err(|error| {
                 // A chat's room for text follows from its context.
                 let cause = error.to_string();
@@ -171,7 +172,7 @@ impl Chat<'_> {
         let prompt_tokens = prompt.len();
         let request = Request::new(prompt)
             .sampling(self.sampling)
-            .stop_at(&self.codec.stop_tokens)
+            .stop_at(self.codec.stop_tokens())
             .max_tokens(self.args.turn.answer.max_tokens.unwrap_or(usize::MAX));
         let mut generation = self.session.generate_with(request)?;
         let mut progress = Progress::new();
@@ -220,11 +221,11 @@ impl Chat<'_> {
     /// the reasoning of past turns, and the prompt cache holds no snapshots from which recurrent
     /// state could roll back later.
     fn roll_back_to_next_prompt(&mut self) {
-        self.conversation.messages.push(ChatMessage::new("user", ""));
+        self.conversation.messages.push(ChatMessage::user(""));
         let limits = self.share.limits(&self.conversation.messages, usize::MAX);
         let next = self.codec.encode(&self.conversation, limits);
         self.conversation.messages.pop();
-        if let Ok((prompt, _)) = next {
+        if let Ok(Encoded { prompt, .. }) = next {
             let engine = &mut self.session.engine;
             let sequence = SequenceSlot::FIRST.sequence();
             let pairs = engine.tokens(sequence).iter().zip(&prompt);

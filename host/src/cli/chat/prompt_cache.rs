@@ -14,10 +14,10 @@ use forebay_os::platform;
 use ring::digest::{Context, SHA256, SHA256_OUTPUT_LEN};
 use serde::{Deserialize, Serialize};
 
+use crate::chat::{ChatMessage, parsed_bytes};
 use crate::cli::console::note;
 use crate::cli::identity::identity;
 use crate::cli::output::OutputFile;
-use crate::conversation::{ChatMessage, parsed_bytes};
 use crate::scheduler::SequenceSlot;
 use crate::{Error, KvType, Model, Session};
 

@@ -3,8 +3,8 @@
 use std::io::{self, IsTerminal, Write};
 
 use crate::Error;
+use crate::chat::ReplyDelta;
 use crate::cli::console::{note, print};
-use crate::conversation::ReplyDelta;
 
 pub(super) struct Screen {
     is_quiet: bool,

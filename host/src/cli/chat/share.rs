@@ -8,7 +8,7 @@ use forebay_planner::{DEFAULT_CONTEXT, MAX_DEFAULT_CONTEXT};
 use super::json_report;
 use super::keyboard::HISTORY_BYTES;
 use crate::Model;
-use crate::conversation::{ChatMessage, Limits};
+use crate::chat::{ChatMessage, Limits};
 
 /// For the compiled template and its fuel.
 const BASE_BYTES: usize = 3 << 19;

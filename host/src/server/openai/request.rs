@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::Endpoint;
 use super::response::{self, ResponseFormat};
-use crate::conversation::{ChatMessage, Conversation, Json, ToolChoice};
+use crate::chat::{ChatMessage, Conversation, Tool, ToolChoice};
 use crate::server::api_error::ApiError;
 use crate::server::completion::{Completion, Defaults, Parsed, Prompt, Task};
 use crate::server::fields::{Fields, invalid};
@@ -21,8 +21,8 @@ const DEFAULT_TEXT_TOKENS: usize = 16;
 #[derive(Deserialize)]
 struct Chat {
     messages: Vec<ChatMessage>,
-    tools: Option<Vec<Json>>,
-    chat_template_kwargs: Option<BTreeMap<String, Json>>,
+    tools: Option<Vec<Tool>>,
+    chat_template_kwargs: Option<BTreeMap<String, Value>>,
 }
 
 pub(super) fn parse(endpoint: Endpoint, body: &[u8], settings: &Settings) -> Parsed {
@@ -75,12 +75,13 @@ fn conversation(
     let names = names.ok_or_else(|| invalid("tools", "each must be a function with a name"))?;
 
     let choice = &fields["tool_choice"];
-    let required = |name: &str| ToolChoice::Required(Some(name.to_owned()));
+    let required = |name: &str| ToolChoice::Function(name.to_owned());
     let tool_choice = match (choice.as_str(), choice["function"]["name"].as_str(), &names[..]) {
         _ if choice.is_null() => ToolChoice::Auto,
-        (Some("auto" | "none"), ..) => ToolChoice::Auto,
+        (Some("auto"), ..) => ToolChoice::Auto,
+        (Some("none"), ..) => ToolChoice::None,
         (Some("required"), _, [only]) => required(only),
-        (Some("required"), _, [_, ..]) => ToolChoice::Required(None),
+        (Some("required"), _, [_, ..]) => ToolChoice::Required,
         (_, Some(name), _) if names.contains(&name) => required(name),
         _ => return Err(invalid("tool_choice", "give auto, none, required or one of `tools`")),
     };
@@ -91,19 +92,18 @@ fn conversation(
     variables.extend(level.map(|level| ("reasoning_effort".to_owned(), level.into())));
     let in_template = ["enable_thinking", "thinking"].iter().find_map(|&key| variables.get(key));
     let thinking = [
-        in_template.map(Json::is_true),
+        in_template.map(|it| *it == true),
         fields.get("enable_thinking")?,
         effort.map(|_| level.is_some()),
         defaults.thinking,
     ];
-    Ok(Conversation {
-        messages: chat.messages,
-        tools: chat.tools.filter(|_| choice != "none").unwrap_or_default(),
-        tool_choice,
-        one_call_at_most: fields.get("parallel_tool_calls")? == Some(false),
-        thinking: thinking.into_iter().flatten().next(),
-        variables,
-    })
+    let mut conversation = Conversation::new(chat.messages);
+    conversation.tools = chat.tools.unwrap_or_default();
+    conversation.tool_choice = tool_choice;
+    conversation.one_call_at_most = fields.get("parallel_tool_calls")? == Some(false);
+    conversation.thinking = thinking.into_iter().flatten().next();
+    variables.iter().for_each(|(name, value)| conversation.set_variable(name, value));
+    Ok(conversation)
 }
 
 const UNSUPPORTED: &[(&str, &str)] = &[

@@ -5,7 +5,7 @@ use std::mem::take;
 use serde_json::{Value, json};
 
 use super::Endpoint;
-use crate::conversation::{ReplyDelta, ToolCall};
+use crate::chat::{ReplyDelta, ToolCall};
 use crate::server::api_error::ApiError;
 use crate::server::completion::{ResponseWriter, random_id, write_json};
 use crate::server::events::Outcome;
@@ -133,10 +133,8 @@ impl Objects {
 
     fn tool_call(&mut self, call: &ToolCall) -> Value {
         self.calls += 1;
-        // Mistral's template takes only ids of nine letters and digits.
-        let id = format!("{:09x}", random_id() >> 28);
-        let function = json!({"name": call.name, "arguments": call.arguments()});
-        json!({"index": self.calls - 1, "id": id, "type": "function", "function": function})
+        let function = json!({"name": call.name, "arguments": call.arguments});
+        json!({"index": self.calls - 1, "id": call.id, "type": "function", "function": function})
     }
 
     fn object(&self, mut message: Value, outcome: Option<&Outcome>) -> Value {

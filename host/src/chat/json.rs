@@ -2,7 +2,25 @@
 
 use std::io;
 
-pub(crate) type Json = minijinja::Value;
+use minijinja::value::ValueKind;
+
+pub(super) type Json = minijinja::Value;
+
+/// `null` is the same as no field.
+pub(super) fn field(object: &Json, key: &str) -> Option<Json> {
+    object.get_attr(key).ok().filter(|value| !value.is_undefined() && !value.is_none())
+}
+
+/// None, of anything but an object.
+pub(super) fn entries(object: &Json) -> impl Iterator<Item = (Json, Json)> + use<> {
+    let object = object.as_object().filter(|_| object.kind() == ValueKind::Map);
+    object.and_then(|object| object.try_iter_pairs()).into_iter().flatten()
+}
+
+/// A copy that shares its values with `object`. A key that is there keeps its place.
+pub(super) fn with_field(object: &Json, key: &str, value: Json) -> Json {
+    Json::from_pairs(entries(object).chain([(key.into(), value)]))
+}
 
 pub(super) fn json_text(json: &Json) -> String {
     serde_json::to_string(json).unwrap_or_default()
@@ -26,7 +44,8 @@ pub(super) fn text_bytes(json: &Json) -> usize {
 }
 
 /// An upper bound on the heap that parsing `json` takes, be it into messages or into a tree.
-pub(crate) fn parsed_bytes(json: &[u8]) -> usize {
+#[doc(hidden)] // For the command and its server.
+pub fn parsed_bytes(json: &[u8]) -> usize {
     /// A B-tree's node, which is the largest form of an object.
     const OBJECT: usize = 704;
     const LIST: usize = 192;

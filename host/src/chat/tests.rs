@@ -42,7 +42,8 @@ fn question() -> Conversation {
 fn a_conversation_is_refused_at_either_limit() {
     let codec = codec(PLAIN);
     let many = conversation(json!(vec![json!({"role": "user", "content": "a"}); 2000]));
-    let encode = |tokens, bytes| codec.encode(&many, Limits { tokens, bytes }).map(|it| it.0.len());
+    let encode =
+        |tokens, bytes| codec.encode(&many, Limits { tokens, bytes }).map(|it| it.prompt.len());
     let count = encode(usize::MAX, encoding_bytes(64 << 10)).unwrap();
     assert!(encode(count - 1, usize::MAX).unwrap_err().is_too_many_tokens());
     assert_eq!(encode(count, 500_000).unwrap_err().kind(), crate::ErrorKind::DoesNotFit);
@@ -51,7 +52,7 @@ fn a_conversation_is_refused_at_either_limit() {
 fn prompt(template: &str, conversation: &Conversation) -> String {
     let codec = codec(template);
     let mut parser = codec.raw_reply();
-    let tokens = codec.encode(conversation, Limits::NONE).unwrap().0;
+    let tokens = codec.encode(conversation, Limits::NONE).unwrap().prompt;
     joined(tokens.into_iter().flat_map(|token| parser.push(token)).collect())[1].clone()
 }
 
@@ -62,7 +63,7 @@ fn joined(deltas: Vec<ReplyDelta>) -> [String; 3] {
         match delta {
             ReplyDelta::Reasoning(text) => parts[0] += &text,
             ReplyDelta::Content(text) => parts[1] += &text,
-            ReplyDelta::ToolCall(call) => parts[2] += &format!("{}{}", call.name, call.arguments()),
+            ReplyDelta::ToolCall(call) => parts[2] += &format!("{}{}", call.name, call.arguments),
         }
     }
     parts
@@ -72,7 +73,7 @@ fn joined(deltas: Vec<ReplyDelta>) -> [String; 3] {
 fn read(codec: &ChatCodec, conversation: &Conversation, stops: &[&str], text: &str) -> [String; 3] {
     let stops: Vec<_> = stops.iter().map(|stop| stop.to_string()).collect();
     let [mut whole, mut slow] = [(); 2]
-        .map(|()| codec.encode(conversation, Limits::NONE).unwrap().1.stop_at(stops.clone()));
+        .map(|()| codec.encode(conversation, Limits::NONE).unwrap().reply.stop_at(stops.clone()));
     let mut deltas: Vec<_> =
         text.chars().flat_map(|it| slow.read(&it.to_string(), false)).collect();
     deltas.extend(slow.finish());
@@ -159,11 +160,10 @@ fn templates_get_tools_calls_and_the_thinking_switch() {
 
 #[test]
 fn a_required_tool_call_gets_a_forced_prefix() {
-    let forced = Conversation { tool_choice: ToolChoice::Required(Some("f".into())), ..question() };
+    let forced = Conversation { tool_choice: ToolChoice::Function("f".into()), ..question() };
     assert!(prompt(PLAIN, &forced).ends_with("Hi<tool_call>\n{\"name\": \"f\", \"arguments\":"));
     assert_eq!(read(&codec(PLAIN), &forced, &[], " {\"n\": 2}}"), ["", "", r#"f{"n":2}"#]);
     assert_eq!(read(&codec(PLAIN), &forced, &[], "{}}</tool_call> more"), ["", "", "f{}"]);
-    assert!(codec("{{ tools }}").encode(&forced, Limits::NONE).is_err());
 }
 
 #[test]

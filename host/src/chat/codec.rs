@@ -1,0 +1,231 @@
+//! The chat codec: renders a conversation through the chat template into a prompt, and sets up the
+//! parser of its answer.
+
+use forebay_text::{ChatTemplate, Limits, TextError, UNLIMITED_BYTES_PER_BYTE};
+
+use super::conversation::{Conversation, Ending};
+use super::dialect::Dialect;
+use super::family::{Family, LLAMA};
+use super::history::{self, CONTINUE_TAG};
+use super::json::Json;
+use super::reply::{Part, ReplyParser, Syntax, THINKING};
+use super::signatures::{Signatures, hash};
+use super::tool::Tool;
+use super::tool_calls;
+use crate::error::Error;
+use crate::grammar::Grammar;
+use crate::tokenizer::Tokenizer;
+
+/// The [`Limits::bytes`] within which a request of this size is encoded, unless it is made to be
+/// costly. The constant part is for the compiled template and its fuel.
+#[doc(hidden)] // For the command and its server.
+pub fn encoding_bytes(request_bytes: usize) -> usize {
+    request_bytes.saturating_mul(UNLIMITED_BYTES_PER_BYTE).saturating_add(1 << 20)
+}
+
+/// A conversation, ready for the model.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Encoded {
+    /// What the model continues.
+    pub prompt: Vec<u32>,
+    /// Takes the tokens of the answer.
+    pub reply: ReplyParser,
+    /// Holds the answer to its format, or its calls to their schemas. [Compile](Grammar::compile)
+    /// it, and make it a [processor](crate::Request::processor) of the request.
+    pub grammar: Option<Grammar>,
+    /// For [`GrammarOptions`](crate::GrammarOptions): whether the prompt ends inside the answer.
+    pub continues_text: bool,
+}
+
+/// A tokenizer, with what it takes to encode conversations and parse answers.
+#[derive(Debug)]
+pub struct ChatCodec {
+    tokenizer: Tokenizer,
+    /// The markers that are special tokens, and so print nothing.
+    special_markers: Vec<(u32, &'static str)>,
+    /// gpt-oss's `<|message|>`, if the vocabulary has its channels.
+    harmony_message: Option<u32>,
+    stop_tokens: Vec<u32>,
+}
+
+impl ChatCodec {
+    /// `stop_tokens` are the model's. The tokenizer may know more.
+    pub fn new(tokenizer: Tokenizer, stop_tokens: &[u32]) -> Self {
+        let vocabulary = tokenizer.vocabulary();
+        let token = |marker| match tokenizer.0.encode_bare(marker, Limits::NONE).ok()?[..] {
+            [token] => Some(token),
+            _ => None,
+        };
+        let markers = THINKING.into_iter().flatten().chain(tool_calls::markers());
+        let special_markers = markers
+            .filter_map(|marker| Some((token(marker)?, marker)))
+            .filter(|&(token, _)| vocabulary.printed(token).is_empty())
+            .collect();
+        let harmony_message = token("<|channel|>").and(token("<|end|>")).and(token("<|message|>"));
+        let stop_tokens = [stop_tokens, tokenizer.0.stop_tokens()].concat();
+        Self { tokenizer, special_markers, harmony_message, stop_tokens }
+    }
+
+    /// The tokenizer that it was made with.
+    pub fn tokenizer(&self) -> &Tokenizer {
+        &self.tokenizer
+    }
+
+    /// The tokens that end an answer.
+    pub fn stop_tokens(&self) -> &[u32] {
+        &self.stop_tokens
+    }
+
+    /// Whether it can [`encode`](Self::encode) conversations. A base model's cannot.
+    pub fn has_chat_template(&self) -> bool {
+        self.tokenizer.has_chat_template()
+    }
+
+    /// What the compiled chat template takes of each encoding's limits.
+    #[cfg(feature = "cli")]
+    pub(crate) fn template_bytes(&self) -> usize {
+        self.tokenizer.0.chat_template().map_or(0, |template| template.compiled_bytes())
+    }
+
+    /// Encodes a raw prompt, with the special tokens that the tokenizer puts around any text.
+    pub fn encode_raw(&self, text: &str, limits: Limits) -> Result<Vec<u32>, Error> {
+        Ok(self.tokenizer.0.encode_within(text, limits)?)
+    }
+
+    /// Encodes `text` with no special tokens but those written in it.
+    pub fn encode_bare(&self, text: &str, limits: Limits) -> Result<Vec<u32>, Error> {
+        Ok(self.tokenizer.0.encode_bare(text, limits)?)
+    }
+
+    /// For an answer that continues a raw prompt, and is all content.
+    pub fn raw_reply(&self) -> ReplyParser {
+        let vocabulary = self.tokenizer.vocabulary();
+        let decoder = vocabulary.continuing_decoder();
+        ReplyParser::new(vocabulary, decoder, Syntax::default(), Part::Content, "")
+    }
+
+    /// The prompt of a conversation, and what it takes to read and to hold the answer.
+    pub fn encode(&self, conversation: &Conversation, limits: Limits) -> Result<Encoded, Error> {
+        let Some(last) = conversation.messages.last() else {
+            return Err(Error::usage("there are no messages\ngive one at least"));
+        };
+        let tools = conversation.offered_tools();
+        let required = conversation.required_tools()?;
+        let template = self.tokenizer.0.chat_template()?;
+        let is_harmony = self.harmony_message.is_some();
+        let dialect = Dialect::of(template, is_harmony, &conversation.messages, limits)?;
+        let family = dialect.family;
+
+        // A required call comes at once, unless reasoning is asked for.
+        let thinking = conversation.thinking.or(required.map(|_| false));
+        let mut prompt = render(template, &dialect, conversation, thinking, limits)?;
+        let is_continued = conversation.ending == Ending::Continue;
+        let is_mid_text = is_continued && !last.content.is_empty();
+        let mut first = if is_mid_text { part_inside(&last.content) } else { Part::after(&prompt) };
+        let prefix = match required {
+            Some(tools) if !is_harmony => forced_prefix(family, tools),
+            _ => String::new(),
+        };
+        if !prefix.is_empty() {
+            let closing = match first {
+                Part::Reasoning(close) => format!("\n{close}\n\n"),
+                _ => String::new(),
+            };
+            prompt.reserve_exact(closing.len() + prefix.len());
+            prompt.extend([closing.as_str(), &prefix]);
+            first = Part::Start;
+        }
+
+        let is_parsed =
+            |marker: &str| !tools.is_empty() || !tool_calls::markers().any(|it| it == marker);
+        let past_calls = conversation.messages.iter().flat_map(|message| &message.tool_calls);
+        let may_be_bare = dialect.reads_tools && !tool_calls::is_marked_in(template.text());
+        let syntax = Syntax {
+            special_markers: self
+                .special_markers
+                .iter()
+                .copied()
+                .filter(|it| is_parsed(it.1))
+                .collect(),
+            tools: Signatures::new(tools, |_, _| false),
+            held_openers: None,
+            has_bare_calls: !tools.is_empty() && (may_be_bare || *family == LLAMA),
+            is_one_call: conversation.one_call_at_most || required.is_some_and(|it| it.len() == 1),
+            is_harmony,
+            ids: past_calls.map(|call| hash(&call.id)).collect(),
+        };
+        let continues_text = is_mid_text || !prefix.is_empty();
+        let vocabulary = self.tokenizer.vocabulary();
+        let mut decoder = match continues_text && !is_harmony {
+            true => vocabulary.continuing_decoder(),
+            false => vocabulary.decoder(),
+        };
+        if let Some(message) = self.harmony_message.filter(|_| is_continued) {
+            // The prompt has the header of the message.
+            decoder.push(message);
+        }
+        let reply = ReplyParser::new(vocabulary, decoder, syntax, first, &prefix);
+        let reply = if is_mid_text { reply.mid_text() } else { reply };
+        let prompt = self.encode_bare(&prompt, limits.less(prompt.capacity(), "the prompt")?)?;
+        Ok(Encoded { prompt, reply, grammar: conversation.format.clone(), continues_text })
+    }
+}
+
+fn render(
+    template: &ChatTemplate,
+    dialect: &Dialect,
+    conversation: &Conversation,
+    thinking: Option<bool>,
+    limits: Limits,
+) -> Result<String, Error> {
+    let limits = limits.less(history::values_bytes(conversation, dialect), "the conversation")?;
+    let tools = if dialect.reads_tools { conversation.offered_tools() } else { &[] };
+    let attempt = |definition: fn(&Tool) -> Json, limits| {
+        let mut variables = conversation.variables.clone();
+        let mut set = |name: &str, value: Json| variables.insert(name.to_owned(), value);
+        if let Some(thinking) = thinking {
+            set("enable_thinking", thinking.into());
+            set("thinking", thinking.into());
+        }
+        if !tools.is_empty() {
+            set("tools", tools.iter().map(definition).collect::<Vec<_>>().into());
+        }
+        if conversation.ending != Ending::NewTurn {
+            set("add_generation_prompt", false.into());
+        }
+        template.render_with(history::values(conversation, dialect), variables, limits)
+    };
+    let mut prompt = match attempt(|tool| tool.definition.clone(), limits) {
+        Err(refusal @ TextError::Template { .. }) if !tools.is_empty() => {
+            let limits = limits.less(tools.iter().map(Tool::completed_bytes).sum(), "the tools")?;
+            attempt(Tool::completed, limits).map_err(|_| refusal)?
+        }
+        prompt => prompt?,
+    };
+    if conversation.ending == Ending::Continue {
+        let end = prompt.rfind(CONTINUE_TAG.trim_end()).ok_or_else(|| {
+            Error::usage(
+                "the chat template does not show the last message, so it cannot be continued",
+            )
+        })?;
+        // A template that trims a message would have trimmed this one.
+        let is_trimmed = !prompt[end..].starts_with(CONTINUE_TAG);
+        prompt.truncate(if is_trimmed { prompt[..end].trim_end().len() } else { end });
+    }
+    Ok(prompt)
+}
+
+/// The part in which the start of an answer ends.
+fn part_inside(start: &str) -> Part {
+    let open = THINKING.into_iter().find(|[open, close]| start.rfind(open) > start.rfind(close));
+    open.map_or(Part::Content, |[_, close]| Part::Reasoning(close))
+}
+
+/// The start of an answer that can only go on as a call of one of `tools`.
+fn forced_prefix(family: &Family, tools: &[Tool]) -> String {
+    match tools {
+        [only] => [family.begin, &family.head(only.name())].concat(),
+        _ => [family.begin, family.before_name].concat(),
+    }
+}
