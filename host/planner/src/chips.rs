@@ -134,7 +134,8 @@ impl Chips<'_> {
             {
                 let context = Some(context);
                 let longest_prompt = Some(chunk);
-                let optional = OptionalCapacity { outputs: 0, ..request.optional };
+                let optional =
+                    OptionalCapacity { outputs: 0, spare_outputs: 0, ..request.optional };
                 fit_all(&PlanRequest {
                     context,
                     longest_prompt,

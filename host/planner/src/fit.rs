@@ -117,8 +117,25 @@ impl Fit {
 }
 
 pub(super) fn best(models: &[Analysis<'_>], request: &PlanRequest) -> Result<Fit, Limit> {
-    let fit = preferred(models, request)?;
-    Ok(wholly_in_sram(models, request, &fit).unwrap_or(fit))
+    let fit = |request: &PlanRequest| {
+        preferred(models, request).map(|fit| wholly_in_sram(models, request, &fit).unwrap_or(fit))
+    };
+    let plain = fit(request)?;
+    let spare_outputs = request.optional.spare_outputs;
+    if plain.mode != FullyResident || spare_outputs == 0 {
+        return Ok(plain);
+    }
+    let gives_up_nothing = |wider: &Fit| {
+        wider.mode == FullyResident
+            && wider.context == plain.context
+            && wider.chunk == plain.chunk
+            && wider.scratch_bytes == plain.scratch_bytes
+            && wider.pages.spill_bytes <= plain.pages.spill_bytes
+            && wider.pages.host_cache_bytes <= plain.pages.host_cache_bytes
+            && (wider.banks[1].bytes == 0) == (plain.banks[1].bytes == 0)
+    };
+    let wider = fit(&PlanRequest { outputs: request.outputs + spare_outputs, ..request.clone() });
+    Ok(wider.ok().filter(gives_up_nothing).unwrap_or(plain))
 }
 
 /// A model that fits in SRAM with the same context gives up some scratch and chunk to stay there.

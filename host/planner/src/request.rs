@@ -78,9 +78,12 @@ pub struct BoardMemory {
 /// Room for work that saves passes. A run that asks for none pays for none.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct OptionalCapacity {
-    /// Further results of a step, for draft tokens. They repay their memory only while weights
-    /// stream, and a tight budget gets fewer.
+    /// Further results of a step, for draft tokens or scoring. They repay their memory only while
+    /// weights stream, and a tight budget gets fewer.
     pub outputs: u32,
+    /// Further results of a step while weights are resident, for scoring. A plan has them only if
+    /// it gives up nothing for them.
+    pub spare_outputs: u32,
     /// Snapshots of recurrent state and of sliding windows, for the prefix cache. Draft tokens bring
     /// the former in any case.
     pub snapshots: bool,

@@ -11,10 +11,10 @@ use super::answer_flags::TurnFlags;
 use super::console::{note, print_json};
 use super::flags::ModelFlags;
 use super::server_log;
-use crate::Error;
 use crate::chat::ChatCodec;
 use crate::server::{self, Defaults, Origin, Settings};
 use crate::session::budget::default_memory;
+use crate::{Error, Options};
 
 /// By default a request may be one part in this many of the budget, since parsing it takes far
 /// more.
@@ -53,7 +53,7 @@ pub(super) struct Args {
     #[arg(long, value_name = "N", default_value_t = 8, help_heading = "Server")]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=256))]
     parallel: u32,
-    /// The fewest prompt tokens that one pass scores, for `echo` with `logprobs` [default: --parallel, and more while weights stream]
+    /// The fewest prompt tokens that one pass scores, for `echo` with `logprobs` [default: as many as slow nothing else]
     #[arg(long, value_name = "N", help_heading = "Server")]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=512))]
     scoring_rows: Option<u32>,
@@ -115,10 +115,8 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
         logs_requests: !args.no_request_log,
         log: server_log::note,
     };
-    let options = options
-        .sequences(args.parallel)
-        .scoring_rows(args.scoring_rows.unwrap_or(1))
-        .reserve(settings.reserved_bytes());
+    let options = options.sequences(args.parallel).scoring(true).reserve(settings.reserved_bytes());
+    let options = args.scoring_rows.into_iter().fold(options, Options::scoring_rows);
     let codec = ChatCodec::new(model.tokenizer()?, &model.description().stop_tokens);
     let _ = signals::catch_stop_requests();
     let mut session = model.load(&options)?;

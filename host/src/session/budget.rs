@@ -45,7 +45,7 @@ pub(crate) fn for_model(
     check_range("the number of sequences", Some(options.sequences), MAX_BATCH, "a step has")?;
     check_range("the number of scoring rows", Some(options.min_outputs), MAX_BATCH, "a step has")?;
     let mut request = for_board(options, board)?;
-    let (outputs, optional) = speculation::capacity(model, options, request.memory);
+    let (outputs, optional) = speculation::capacity(model, options, &request);
     request.outputs = outputs.max(options.min_outputs);
     request.optional = optional;
 

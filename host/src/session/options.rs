@@ -63,6 +63,8 @@ pub struct Options {
     pub(crate) min_outputs: u32,
     /// Whether prompts will be scored.
     pub(crate) scoring: bool,
+    /// Whether the caller has chosen `min_outputs` for that.
+    pub(crate) has_scoring_rows: bool,
     /// Whether steps will be traced, which holds a span for each operation and core.
     pub(crate) is_traced: bool,
     pub(crate) vocabulary_only: Option<u64>,
@@ -104,6 +106,7 @@ impl Default for Options {
             reserved_bytes: 0,
             min_outputs: 1,
             scoring: false,
+            has_scoring_rows: false,
             is_traced: false,
             vocabulary_only: None,
             own_process: false,
@@ -170,16 +173,16 @@ impl Options {
     }
 
     /// Whether to plan for [scoring](crate::Request::score_prompt), which works without too. The
-    /// last prompt's scores are then kept, for the next that starts alike. And while weights stream,
-    /// a pass gets the rows of logits that a hundredth of the memory holds, up to 128.
+    /// last prompt's scores are then kept, for the next that starts alike. And a pass gets
+    /// more rows of logits, as far as that slows nothing else.
     pub fn scoring(self, scoring: bool) -> Self {
         Self { scoring, ..self }
     }
 
-    /// Plans for [scoring](Self::scoring), with passes that score at least this many tokens. Each
+    /// Plans for [scoring](Self::scoring), with this many rows of logits whatever they cost. Each
     /// takes four bytes for every token of the vocabulary.
     pub fn scoring_rows(self, rows: u32) -> Self {
-        Self { scoring: true, min_outputs: rows, ..self }
+        Self { scoring: true, has_scoring_rows: true, min_outputs: rows, ..self }
     }
 
     /// Leaves this much of [`memory`](Self::memory) to the caller, for what it holds beside the

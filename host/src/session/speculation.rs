@@ -1,10 +1,10 @@
-//! Speculation and batching options: the rows of logits that the plan needs for them, and the
-//! scheduler's policy.
+//! Speculation, batching and scoring options: the rows of logits that the plan needs for them, and
+//! the scheduler's policy.
 
 use std::env;
 use std::ffi::OsString;
 
-use forebay_planner::{OptionalCapacity, Planned};
+use forebay_planner::{OptionalCapacity, PlanRequest, Planned};
 use forebay_shared::plan::ExecutionResidency;
 
 use super::model::Model;
@@ -21,28 +21,50 @@ const MAX_TREE_TOKENS: u32 = 63;
 const NGRAM_LOGITS_SHARE: u64 = 100;
 /// The same for a tree's rows beyond a chain's. Their memory makes every step read more.
 const TREE_LOGITS_SHARE: u64 = 50;
-/// Past this, a larger share of the budget makes a scoring pass little faster.
-const MAX_SCORED_TOKENS: u32 = 128;
+/// Past this many rows, a pass over resident weights scores no more tokens a second.
+const MAX_RESIDENT_SCORES: u32 = 64;
+/// The same for streamed ones, which then hide behind the cores.
+const MAX_STREAMED_SCORES: u32 = 128;
+/// Rows for scoring displace pinned weights. They add at most one part in this many to what streams.
+const SCORING_STREAM_SHARE: u64 = 200;
 /// Models of one family pad their vocabularies differently, by less than this.
 const MAX_PADDING: usize = 1024;
 
 /// The rows of logits that a step must have, and what the planner may add if it fits.
-pub(super) fn capacity(model: &Model, options: &Options, memory: u64) -> (u32, OptionalCapacity) {
+pub(super) fn capacity(
+    model: &Model,
+    options: &Options,
+    request: &PlanRequest,
+) -> (u32, OptionalCapacity) {
+    let memory = request.memory;
+    let row_bytes = 4 * model.vocabulary_size() as u64;
     let snapshots = options.caches_prefixes;
-    let affordable = |share: u64, max: u32| {
-        (memory / share / (4 * model.vocabulary_size() as u64)).min(max.into()) as u32
-    };
+    let affordable = |share: u64, max: u32| (memory / share / row_bytes).min(max.into()) as u32;
     if options.draft.is_some() {
         let outputs = affordable(TREE_LOGITS_SHARE, MAX_TREE_TOKENS - MAX_DRAFT_TOKENS);
-        let optional = OptionalCapacity { outputs, snapshots, ngram_index_after: None };
+        let optional = OptionalCapacity { outputs, snapshots, ..OptionalCapacity::default() };
         return (options.sequences + MAX_DRAFT_TOKENS, optional);
     }
-    let draft_tokens = if options.speculation { MAX_DRAFT_TOKENS } else { 0 };
-    // Scoring uses the same rows, and more of them where the same share affords it.
-    let wanted = if options.scoring { MAX_SCORED_TOKENS } else { draft_tokens };
-    let outputs = affordable(NGRAM_LOGITS_SHARE, wanted);
+    let draft_tokens =
+        if options.speculation { affordable(NGRAM_LOGITS_SHARE, MAX_DRAFT_TOKENS) } else { 0 };
     let ngram_index_after = has_ngram_index(options).then_some(SCANNED_TOKENS);
-    (options.sequences, OptionalCapacity { outputs, snapshots, ngram_index_after })
+    let mut optional =
+        OptionalCapacity { outputs: draft_tokens, spare_outputs: 0, snapshots, ngram_index_after };
+    // On a board with small banks, wider buffers could leave SRAM and slow every step.
+    let has_small_banks = request.sram.or(request.hbm).is_some() || options.staged;
+    if options.scoring && !options.has_scoring_rows && !has_small_banks {
+        let weights = model.description().graph.weights.iter().map(|weight| weight.bytes()).sum();
+        optional.outputs = draft_tokens.max(streamed_scores(memory, weights, row_bytes));
+        optional.spare_outputs = MAX_RESIDENT_SCORES.saturating_sub(options.sequences);
+    }
+    (options.sequences, optional)
+}
+
+/// The rows for scoring that streamed weights can give up without slowing other steps.
+fn streamed_scores(memory: u64, weight_bytes: u64, row_bytes: u64) -> u32 {
+    let streamed = weight_bytes.saturating_sub(memory);
+    let bytes = (streamed / SCORING_STREAM_SHARE).min(memory / NGRAM_LOGITS_SHARE);
+    (bytes / row_bytes).min(MAX_STREAMED_SCORES.into()) as u32
 }
 
 /// The index comes with the rows for draft tokens. So only a run that can do without those has one,
@@ -111,4 +133,17 @@ fn tokenizers_differ(model: &Model, draft: &Model) -> bool {
 #[cfg(not(feature = "text"))]
 fn tokenizers_differ(_: &Model, _: &Model) -> bool {
     false
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_more_weights_stream_the_more_rows_scoring_gets() {
+        const GB: u64 = 1_000_000_000;
+        let rows = |memory, weights| streamed_scores(memory * GB, weights * GB, 500_000);
+        assert_eq!([8, 9, 14, 99].map(|weights| rows(8, weights)), [0, 10, 60, 128]);
+        assert_eq!(rows(2, 99), 40);
+    }
 }

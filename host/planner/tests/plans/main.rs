@@ -263,7 +263,7 @@ fn an_ngram_index_is_counted_and_never_raises_the_smallest_budget() {
         let request = PlanRequest {
             context: Some(304_096),
             residency: Some(forebay_shared::plan::ExecutionResidency::DenseDiskStream),
-            optional: OptionalCapacity { outputs: 15, snapshots: false, ngram_index_after },
+            optional: OptionalCapacity { outputs: 15, ngram_index_after, ..Default::default() },
             ..request()
         };
         let host_bytes = plan(&workloads, &request).unwrap().plan.residency.host_bytes;

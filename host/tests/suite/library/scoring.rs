@@ -52,7 +52,9 @@ fn a_pass_scores_as_many_tokens_as_it_has_rows_and_carries_the_context_along() {
     for (options, first, expected_steps) in [
         (resident().scoring_rows(23), 0, 3),
         (resident().sequences(8), 0, 9),
-        (streamed().scoring(true), 0, 1),
+        (streamed().scoring(true), 0, 5),
+        (resident().scoring(true), 0, 2),
+        (resident().scoring(true).hbm(64 << 20), 60, 10),
         (resident().scoring_rows(10), 60, 1),
         (resident(), 70, 0),
     ] {
