@@ -1,6 +1,6 @@
-//! Fuzz targets for checkpoints, tokenizers, prompt caches, tool calls, plans, programs, rings and
-//! flash images. No input may make one panic, hang or take much memory. Each returns whether the
-//! input got through all of its stages.
+//! Fuzz targets for checkpoints, tokenizers, prompt and prefix caches, tool calls, plans, programs,
+//! rings and flash images. No input may make one panic, hang or take much memory. Each returns
+//! whether the input got through all of its stages.
 //!
 //! Checksums are recomputed first, or a fuzzer would never get past them.
 
@@ -8,6 +8,7 @@ mod bench_board;
 mod flash;
 mod gguf;
 mod plan;
+mod prefix_cache;
 mod prompt_cache;
 mod ring;
 mod safetensors;
@@ -19,6 +20,7 @@ use std::path::{Path, PathBuf};
 pub use flash::flash;
 pub use gguf::gguf;
 pub use plan::{plan, program};
+pub use prefix_cache::prefix_cache;
 pub use prompt_cache::prompt_cache;
 pub use safetensors::safetensors;
 pub use tokenizer::tokenizer;

@@ -10,12 +10,13 @@ const GOLDEN_PLAN: &str = "host/tests/fixtures/golden.plan";
 const CACHE: &str = "host/tests/fixtures/released/lfm2.cache";
 const SAFETENSORS: &str = "host/tests/fixtures/models/llama/model.safetensors";
 /// Each with a file that it must take through all of its stages.
-const TARGETS: [(&str, Target, &str); 9] = [
+const TARGETS: [(&str, Target, &str); 10] = [
     ("flash", forebay_fuzz::flash, "shared/src/flash/format-1.img"),
     ("gguf", forebay_fuzz::gguf, "host/tests/fixtures/models/llama/model.gguf"),
     ("plan", forebay_fuzz::plan, GOLDEN_PLAN),
     ("program", forebay_fuzz::program, GOLDEN_PLAN),
     ("ring", forebay_fuzz::ring, "fuzz/seeds/ring"),
+    ("prefix-cache", forebay_fuzz::prefix_cache, "fuzz/seeds/prefix-cache"),
     ("prompt-cache", forebay_fuzz::prompt_cache, CACHE),
     ("safetensors", forebay_fuzz::safetensors, SAFETENSORS),
     ("tokenizer", forebay_fuzz::tokenizer, "host/tests/fixtures/text/smollm/tokenizer.json"),

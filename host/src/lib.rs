@@ -8,9 +8,11 @@
 //! ```
 
 // The library. A module imports only from the groups above its own.
+mod checksum;
 mod error;
 mod sampler;
 
+mod disk_cache;
 mod public_error;
 
 mod scheduler;

@@ -25,6 +25,7 @@ enum Target {
     Flash,
     Gguf,
     Plan,
+    PrefixCache,
     Program,
     PromptCache,
     Ring,
@@ -95,6 +96,7 @@ fn seed(target: Target, corpus: &Path, host: &HostFlag) -> Result<()> {
     match target {
         Target::Flash => copy(Path::new("shared/src/flash/format-1.img"), "golden"),
         Target::Ring => copy(Path::new("fuzz/seeds/ring"), "steps"),
+        Target::PrefixCache => copy(Path::new("fuzz/seeds/prefix-cache"), "llama"),
         Target::PromptCache => {
             copy(Path::new("host/tests/fixtures/released/lfm2.cache"), "released")
         }

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use super::flags::{ModelFlags, open_model};
+use super::prefix_cache_flags::PrefixCacheFlags;
 use crate::{Error, Options, Sampling};
 
 #[derive(Debug, clap::Args)]
@@ -63,6 +64,8 @@ pub(super) struct TurnFlags {
     thinking: Option<Switch>,
     #[command(flatten)]
     speculation: SpeculationFlags,
+    #[command(flatten)]
+    prefix_cache: PrefixCacheFlags,
 }
 
 impl TurnFlags {
@@ -74,7 +77,7 @@ impl TurnFlags {
     /// most turns are short, so a prefill chunk is shorter than the budget would allow.
     pub fn options(&self, model: &ModelFlags) -> Result<Options, Error> {
         const TURN_CHUNK: u32 = 512;
-        let options = model.options();
+        let options = self.prefix_cache.apply(model.options());
         self.speculation.apply(Options { chunk: options.chunk.or(Some(TURN_CHUNK)), ..options })
     }
 }

@@ -70,6 +70,7 @@ fn answer_prompt(
     let options = args.model.options_for(prompt.len(), args.answer.max_tokens);
     let options = Options { is_traced: trace.is_some(), context_need, ..options };
     let options = args.speculation.apply(options.vocabulary_only(0))?;
+    let options = args.prefix_cache.apply(options);
     // Where signals cannot be caught they still end the run, only without its summary.
     let _ = signals::catch_stop_requests();
     let mut session = Session::start(&model, &options, machines)?;

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use super::answer_flags::{AnswerFlags, SpeculationFlags};
 use super::flags::ModelFlags;
+use super::prefix_cache_flags::PrefixCacheFlags;
 use super::prompt::PromptFlags;
 use super::stdin::FileFlag;
 
@@ -26,6 +27,8 @@ pub(super) struct RunFlags {
     pub ignore_eos: bool,
     #[command(flatten)]
     pub speculation: SpeculationFlags,
+    #[command(flatten)]
+    pub prefix_cache: PrefixCacheFlags,
 
     /// Write each token's row of logits, as little-endian f32
     #[arg(long, value_name = "FILE", help_heading = "Measuring", hide_short_help = true)]

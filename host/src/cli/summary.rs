@@ -179,6 +179,9 @@ impl Summary {
             "right_guesses": self.timing.accepted_tokens,
         });
         whole[routing::JSON_KEY] = self.routing.as_ref().map(RoutingReport::json).into();
+        whole["prefill_tokens"] = self.timing.prefill_tokens.into();
+        whole["cached_tokens"] = self.timing.cached_tokens.into();
+        whole["disk_cached_tokens"] = self.timing.disk_cached_tokens.into();
         engine::add_json(&mut whole, self.engine.as_ref(), self.engine_share);
         whole
     }
@@ -297,6 +300,9 @@ impl fmt::Display for Summary {
         self.routing.iter().try_for_each(|routing| writeln!(f, "  {routing}"))?;
         if self.spilled_bytes > 0 {
             writeln!(f, "  spilled {} of KV cache to disk", Size(self.spilled_bytes))?;
+        }
+        if let Timing { cached_tokens: cached @ 1.., disk_cached_tokens: loaded, .. } = timing {
+            writeln!(f, "  cached  {cached} prompt tokens, {loaded} of them from the disk")?;
         }
         let tokens = timing.prefill_tokens;
         let speed = self.prefill_speed();

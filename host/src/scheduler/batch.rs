@@ -51,13 +51,14 @@ fn pending_positions(engine: &Engine, requests: &[Running]) -> Vec<(usize, Range
     let mut spare_results = engine.planned().plan.max_outputs() as usize - generating;
     let positions = |(request, running): (usize, &Running)| {
         let held = engine.tokens(running.slot.sequence()).len();
+        let step_end = running.on_disk.step_end.unwrap_or(usize::MAX);
         if !running.is_scoring() {
-            return (request, held..running.tokens.len());
+            return (request, held..running.tokens.len().min(step_end));
         }
         let wanted = running.unscored.len() + usize::from(running.request.max_tokens > 0);
         let results = wanted.min(spare_results);
         spare_results -= results;
-        (request, held..running.unscored.start - 1 + results)
+        (request, held..(running.unscored.start - 1 + results).min(step_end))
     };
     active.map(positions).collect()
 }

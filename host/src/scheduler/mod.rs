@@ -9,6 +9,7 @@
 //! | [`step`], [`output`] | one forward pass, and the tokens and scores that it yields |
 //! | [`batch`] | chunked prefill: which tokens of which requests a step computes |
 //! | [`prefix_cache`] | reuse of the KV cache and recurrent state of earlier requests |
+//! | [`disk_tier`] | the same across restarts, through the prefix cache on disk |
 //! | [`scoring`] | reuse of the scores of an earlier prompt |
 //! | [`proposer`] | speculative decoding: which draft tokens a step verifies |
 //! | [`draft`] | the tree of draft tokens, and its pruning to the rows that pay |
@@ -29,6 +30,7 @@
 mod acceptance;
 mod batch;
 mod cost_model;
+mod disk_tier;
 mod draft;
 mod draft_model;
 mod ngram;
@@ -48,6 +50,8 @@ use std::mem;
 
 use forebay_driver::engine::Engine;
 
+pub(crate) use self::disk_tier::DiskTier;
+use self::disk_tier::OnDisk;
 use self::draft::DraftTree;
 pub(crate) use self::ngram::SCANNED_TOKENS;
 use self::prefix_cache::{KnownPrefix, PrefixMatch};
@@ -76,6 +80,7 @@ pub(crate) struct Scheduler {
     logits: Vec<f32>,
     candidates: Candidates,
     was_decoding: bool,
+    pub disk_tier: Option<DiskTier>,
     pub timing: Timing,
     /// Empty unless the engine profiles.
     pub profiles: Profiles,
@@ -100,6 +105,7 @@ impl Scheduler {
             logits: Vec::with_capacity(vocabulary),
             candidates: Candidates::with_capacity(vocabulary),
             was_decoding: false,
+            disk_tier: None,
             timing: Timing::default(),
             profiles: Profiles::default(),
         }
@@ -139,6 +145,7 @@ impl Scheduler {
             cached_tokens,
             prefix_source,
             shared_tokens,
+            on_disk: OnDisk::default(),
             is_prefilled: false,
             unscored: request.scoring.map_or(length, |scoring| scoring.first)..length,
             score_results: 0..0,

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::disk_tier::OnDisk;
 use super::draft::DraftTree;
 use super::ngram::NgramIndex;
 use super::prefix_cache::KnownPrefix;
@@ -27,8 +28,9 @@ pub(crate) struct Running {
     pub cached_tokens: usize,
     /// Another sequence, from which the next step copies them.
     pub(super) prefix_source: Option<SequenceSlot>,
-    /// Prompt tokens that an earlier request had too.
+    /// Where later requests are likely to diverge from it.
     pub(super) shared_tokens: usize,
+    pub(super) on_disk: OnDisk,
     /// Whether a step has reached the end of the prompt.
     pub(super) is_prefilled: bool,
     /// The indices of the prompt's tokens whose scores are still to be handed out.

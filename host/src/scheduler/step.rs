@@ -19,6 +19,9 @@ impl Scheduler {
         let started = Instant::now();
         self.discard_results();
         prefix_cache::restore(engine, &mut self.running, &self.scores)?;
+        if let Some(tier) = &mut self.disk_tier {
+            tier.before_step(engine, &mut self.running, &mut self.timing)?;
+        }
         let mut batch = batch::schedule(engine, &self.running);
         if batch.is_empty() {
             return Ok(());
@@ -37,6 +40,11 @@ impl Scheduler {
                     .with_branches(parents)
             });
         engine.step(&entries.collect::<Vec<_>>())?;
+        if let Some(tier) = &mut self.disk_tier {
+            batch
+                .iter()
+                .try_for_each(|it| tier.after_step(engine, &mut self.running[it.request]))?;
+        }
         self.assign_results(&batch);
 
         let after = engine.totals();
@@ -83,7 +91,9 @@ impl Scheduler {
             running.score_results = first..first + scores;
             running.first_result = first + scores;
             running.node = (outputs > scores).then_some(ROOT);
-            running.is_prefilled |= outputs > scores;
+            if outputs > scores && !std::mem::replace(&mut running.is_prefilled, true) {
+                self.timing.cached_tokens += running.cached_tokens;
+            }
             first += outputs;
         }
     }

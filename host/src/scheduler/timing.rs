@@ -11,6 +11,10 @@ use forebay_driver::engine::Profile;
 pub struct Counters {
     /// Prompt tokens that were computed, since the prefix cache did not hold them.
     pub prefill_tokens: usize,
+    /// Those that it held, of the prompts that have been prefilled.
+    pub cached_tokens: usize,
+    /// Prompt tokens that were loaded from the [prefix cache on disk](crate::Options::prefix_cache).
+    pub disk_cached_tokens: usize,
     /// The time in prefill steps.
     pub prefill: Duration,
     /// The number of decode steps.
@@ -34,6 +38,8 @@ pub struct Counters {
 pub(crate) struct Timing {
     /// Prompt tokens that the prefix cache did not hold.
     pub prefill_tokens: usize,
+    pub cached_tokens: usize,
+    pub disk_cached_tokens: usize,
     pub prefill: Duration,
     /// The tokens that decode steps yielded.
     pub decode_tokens: usize,
@@ -54,6 +60,8 @@ impl Timing {
     pub fn counters(&self) -> Counters {
         Counters {
             prefill_tokens: self.prefill_tokens,
+            cached_tokens: self.cached_tokens,
+            disk_cached_tokens: self.disk_cached_tokens,
             prefill: self.prefill,
             decode_steps: self.decode_steps,
             decode_tokens: self.decode_tokens,

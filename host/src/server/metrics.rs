@@ -33,7 +33,7 @@ const DEPRECATED: [(&str, &str); 3] = [
 impl fmt::Display for Metrics {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let counters = &self.counters;
-        let unlabelled: [(&str, &dyn fmt::Display, &str); 17] = [
+        let unlabelled: [(&str, &dyn fmt::Display, &str); 18] = [
             ("requests_running", &self.running, "Requests in the running batch."),
             ("requests_waiting", &self.waiting, "Requests in the queue."),
             ("requests_paused", &self.paused, "Requests that wait for a slow reader."),
@@ -45,6 +45,11 @@ impl fmt::Display for Metrics {
             ("requests_cancelled_total", &self.cancelled, "Requests whose client disconnected."),
             ("prompt_tokens_total", &counters.prefill_tokens, "Prompt tokens that were computed."),
             ("cached_tokens_total", &self.cached_tokens, "Prompt tokens from the prefix cache."),
+            (
+                "disk_cached_tokens_total",
+                &counters.disk_cached_tokens,
+                "Prompt tokens loaded from --prefix-cache.",
+            ),
             ("generated_tokens_total", &self.generated_tokens, "Generated tokens."),
             ("prompt_seconds_total", &counters.prefill.as_secs_f64(), "Time in prefill steps."),
             ("decode_seconds_total", &counters.decode.as_secs_f64(), "Time in decode steps."),

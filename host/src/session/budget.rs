@@ -12,7 +12,7 @@ use forebay_shared::size::{KIB, MIB};
 use super::model::Model;
 use super::model_set::ModelSet;
 use super::options::Options;
-use super::{gpu, speculation, ulimit};
+use super::{disk_cache, gpu, speculation, ulimit};
 use crate::error::Error;
 
 /// The host's code that a run touches, its stacks, and the kernel's memory for both processes.
@@ -53,6 +53,7 @@ pub(crate) fn for_model(
     let heap = TENSOR_BYTES * tensors.count() as u64
         + options.reserved_bytes.min(UNLIMITED_BYTES)
         + options.score_cache_bytes() as u64
+        + disk_cache::memory_bytes(model, options)
         + trace_bytes(model, options, &request);
     let boards = boards_bytes(&model.description().graph, options, board, &request);
     let mpi = if options.machines > 1 { MPI_BYTES } else { 0 };

@@ -50,7 +50,8 @@ impl<'s> Generation<'s> {
         self.finish
     }
 
-    /// The prompt's tokens that come from the prefix cache, and are not computed again.
+    /// The prompt's tokens that come from the prefix cache, and are not computed again. Those
+    /// from the [disk](crate::Options::prefix_cache) count once prefill has begun.
     pub fn cached_tokens(&self) -> usize {
         self.scheduler.cached_tokens(self.slot)
     }

@@ -5,8 +5,10 @@
 
 pub(crate) mod budget;
 pub(crate) mod context;
+mod disk_cache;
 mod generation;
 pub(crate) mod gpu;
+pub(crate) mod identity;
 pub(crate) mod kv_type;
 mod model;
 pub(crate) mod model_set;
@@ -36,7 +38,7 @@ use self::requests::Place;
 pub use self::requests::RequestId;
 use crate::error::Error;
 use crate::sampler::Sampling;
-use crate::scheduler::{ModelLimits, Request, Scheduler, SequenceSlot};
+use crate::scheduler::{DiskTier, ModelLimits, Request, Scheduler, SequenceSlot};
 
 /// A model on a running board. Dropping it stops the board and frees its memory.
 pub struct Session {
@@ -76,6 +78,7 @@ impl Session {
         let models = ModelSet::new(model, options);
         let board = options.board_spec()?;
         speculation::check_draft_model(models)?;
+        let on_disk = disk_cache::open(options)?;
         // Until the board's memory exists, another run would count it as free.
         let _lock = options.memory.is_none().then(FreeMemoryLock::acquire);
         let Prepared { board, budget, planned, engine_memory, why_no_gpu } =
@@ -88,13 +91,17 @@ impl Session {
         let mut setup = engine_setup(options, &board, &files, machines);
         setup.engine_memory = engine_memory;
         let engine = Engine::start(planned, setup)?;
-        let scheduler = Scheduler::new(
+        let mut scheduler = Scheduler::new(
             &engine,
             model.vocabulary_size(),
             model.stop_tokens(),
             policy,
             options.score_cache_bytes(),
         );
+        if let Some(cache) = on_disk {
+            let cache = disk_cache::attach(cache, models, &engine)?;
+            scheduler.disk_tier = Some(DiskTier { cache, draft: policy.draft });
+        }
         forebay_os::platform::trim_heap();
         Ok(Self {
             engine,
@@ -140,7 +147,12 @@ impl Session {
         let rows = if self.gpu.is_some() { chunk } else { 1 };
         let prompt: Vec<u32> =
             (0..self.model.vocabulary_size() as u32).cycle().take(rows).collect();
-        self.generate(&prompt, Sampling::default())?.next().transpose()?;
+        // A prompt that came from the disk would warm nothing up.
+        let disk_tier = self.scheduler.disk_tier.take();
+        let first =
+            self.generate(&prompt, Sampling::default()).and_then(|mut it| it.next().transpose());
+        self.scheduler.disk_tier = disk_tier;
+        first?;
         self.scheduler.reset();
         self.engine.roll_back(SequenceSlot::FIRST.sequence(), 0);
         Ok(())

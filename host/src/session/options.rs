@@ -1,5 +1,6 @@
 //! The options of a session: the board, memory caps, the context, and speculative decoding.
 
+use std::io::{self, Write};
 use std::path::PathBuf;
 
 use forebay_driver::device::{BoardSpec, DeviceError};
@@ -47,6 +48,9 @@ pub struct Options {
     pub(crate) chunk: Option<u32>,
     pub(crate) spill_dir: Option<PathBuf>,
     pub(crate) plan: Option<PathBuf>,
+    pub(crate) prefix_cache: Option<PathBuf>,
+    pub(crate) prefix_cache_size: Option<u64>,
+    pub(crate) on_warning: fn(&str),
     /// Where it is known, a default context is no longer than this.
     pub(crate) longest_sequence: Option<u32>,
     /// A default context grows to this, as far as the budget allows.
@@ -97,6 +101,9 @@ impl Default for Options {
             chunk: None,
             spill_dir: None,
             plan: None,
+            prefix_cache: None,
+            prefix_cache_size: None,
+            on_warning: |warning| _ = writeln!(io::stderr(), "warning: {warning}"),
             longest_sequence: None,
             context_need: ContextNeed::default(),
             speculation: true,
@@ -126,6 +133,9 @@ macro_rules! setters {
 impl Options {
     /// The recommended strength of [`prefer_cached_experts`](Self::prefer_cached_experts).
     pub const RECOMMENDED_PREFERENCE: f32 = 0.45;
+
+    /// The default of [`prefix_cache_size`](Self::prefix_cache_size): 8 GiB.
+    pub const DEFAULT_PREFIX_CACHE_SIZE: u64 = 8 << 30;
 
     /// The board, by a name that `forebay devices` lists. `native` runs on threads of this process.
     pub fn board(self, board: impl Into<String>) -> Self {
@@ -191,6 +201,12 @@ impl Options {
         Self { reserved_bytes: bytes, ..self }
     }
 
+    /// Takes a line about a fault that costs only time, such as a damaged file in the
+    /// [`prefix_cache`](Self::prefix_cache). By default it goes to stderr.
+    pub fn on_warning(self, on_warning: fn(&str)) -> Self {
+        Self { on_warning, ..self }
+    }
+
     setters! {
         /// A draft model for speculative decoding: a small one with the same vocabulary, which
         /// stays in memory.
@@ -234,6 +250,11 @@ impl Options {
         /// A file from `forebay plan -o`, to follow instead of planning. The other options must
         /// agree with it.
         plan: impl Into<PathBuf>,
+        /// A folder that keeps the KV cache of every prompt, so that no later session computes the
+        /// same prefix again. It is made if need be. Models and processes may share one.
+        prefix_cache: impl Into<PathBuf>,
+        /// A cap on that folder. What was least recently used goes first.
+        prefix_cache_size: u64,
     }
 
     pub(super) fn score_cache_bytes(&self) -> usize {

@@ -77,7 +77,8 @@ impl Session {
         Ok(self.state(id)?.answer())
     }
 
-    /// The tokens of the request's prompt that come from the prefix cache.
+    /// The tokens of the request's prompt that come from the prefix cache. Those from the
+    /// [disk](crate::Options::prefix_cache) count once a step has run.
     pub fn cached_tokens(&self, id: RequestId) -> Result<usize, Error> {
         Ok(self.state(id)?.cached_tokens)
     }

@@ -38,7 +38,11 @@ pub(super) fn capacity(
 ) -> (u32, OptionalCapacity) {
     let memory = request.memory;
     let row_bytes = 4 * model.vocabulary_size() as u64;
-    let snapshots = options.caches_prefixes;
+    // A step ends before the window pool would lose a block that is not on the disk yet, so the
+    // snapshots' pages make for longer steps.
+    let stores_windows =
+        options.prefix_cache.is_some() && model.description().graph.sliding_window().is_some();
+    let snapshots = options.caches_prefixes || stores_windows;
     let affordable = |share: u64, max: u32| (memory / share / row_bytes).min(max.into()) as u32;
     if options.draft.is_some() {
         let outputs = affordable(TREE_LOGITS_SHARE, MAX_TREE_TOKENS - MAX_DRAFT_TOKENS);

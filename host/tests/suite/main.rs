@@ -31,6 +31,7 @@ mod output_files;
 mod own_graph;
 mod plans;
 mod preference;
+mod prefix_cache;
 mod profile;
 mod ranks;
 mod released;

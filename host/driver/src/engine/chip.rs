@@ -39,7 +39,7 @@ pub(super) struct RunningChip {
     /// The same.
     work: Vec<StepWork>,
     /// The same.
-    expert_kernels: Vec<ExpertKernel>,
+    pub expert_kernels: Vec<ExpertKernel>,
     tables: StepTables,
     /// When the step that runs was started.
     started: Option<Instant>,

@@ -16,6 +16,7 @@ mod hardware_fault;
 mod image;
 mod machines;
 mod model;
+mod prefixes;
 mod profile;
 mod schedule;
 mod sequences;
@@ -38,7 +39,7 @@ pub use forebay_os::WeightFile;
 use forebay_planner::{Assignment, Planned, Traffic};
 use forebay_shared::device::{Descriptor, StepReport};
 use forebay_shared::plan::ProgramId;
-use forebay_shared::program::{Tables, View, WeightId};
+use forebay_shared::program::{ExpertKernel, Tables, View, WeightId};
 
 pub use self::error::EngineError;
 pub use self::experts::MoeExpertStrategy;
@@ -48,7 +49,7 @@ pub use self::machines::{Machines, PlanBroadcast};
 use self::model::LoadedModel;
 pub use self::profile::{Layer, OpCost, Profile};
 pub use self::setup::Setup;
-pub use self::state::{SavedPage, StatePage};
+pub use self::state::{SavedPage, StatePage, StatePart};
 use self::step::StepInput;
 pub use self::step::{BatchEntry, PhaseInput, SequenceId};
 pub use self::totals::{TierBytes, Totals};
@@ -149,6 +150,11 @@ impl Engine {
     /// to a little before. Where the plan lacks the room, the first is kept longest.
     pub fn snapshot_windows_at(&mut self, sequence: SequenceId, lengths: &[usize]) {
         self.models[sequence.model].sequences.snapshot_windows_at(sequence.slot, lengths);
+    }
+
+    /// The lengths that were last given to [`snapshot_windows_at`](Self::snapshot_windows_at).
+    pub fn window_snapshots(&self, sequence: SequenceId) -> &[usize] {
+        self.models[sequence.model].sequences.window_snapshots(sequence.slot)
     }
 
     /// Whether a model has recurrent state, which rolls back only to a snapshot.
@@ -343,6 +349,11 @@ impl Engine {
     /// an order of its own, the matrix engine.
     pub fn arithmetic(&self) -> String {
         self.group.local.arithmetic()
+    }
+
+    /// The kernel that multiplies by a model's experts, which decides last bits too.
+    pub fn expert_kernel(&self, model: usize) -> ExpertKernel {
+        self.group.local.chips[0].expert_kernels[ProgramId::decode(model).index()]
     }
 
     /// How the weight files are being read.

@@ -2,6 +2,7 @@
 //! and the free blocks.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 
 use forebay_shared::device::SequenceRun;
 use forebay_shared::weight::KV_BLOCK_POSITIONS;
@@ -9,7 +10,7 @@ use forebay_shared::weight::KV_BLOCK_POSITIONS;
 use super::block_pool::BlockPool;
 use super::error::EngineError;
 use super::snapshots::Snapshots;
-use super::state::BlockPages;
+use super::state::{BlockPages, StatePart};
 use super::step::{BatchEntry, StepInput};
 use super::window::{HeldBlocks, Windows};
 
@@ -98,6 +99,19 @@ impl Sequences {
         lengths.clone_into(&mut self.slots[slot as usize].window_blocks.snapshots);
     }
 
+    pub fn window_snapshots(&self, slot: u32) -> &[usize] {
+        &self.slots[slot as usize].window_blocks.snapshots
+    }
+
+    pub fn window_at(&self, length: usize) -> Range<usize> {
+        self.windows.as_ref().map_or(0..0, |windows| windows.needed_at(length))
+    }
+
+    pub fn window_pool_reach(&self, slot: u32) -> usize {
+        let Sequence { tokens, window_blocks, .. } = &self.slots[slot as usize];
+        self.windows.as_ref().map_or(usize::MAX, |it| it.reach(window_blocks, tokens.len()))
+    }
+
     /// The blocks that its sliding-window layers hold, unless that is all of them.
     pub fn window_blocks(&self, slot: u32) -> Option<BTreeSet<usize>> {
         let Sequence { blocks, window_blocks, .. } = &self.slots[slot as usize];
@@ -111,6 +125,32 @@ impl Sequences {
         let copy = snapshots.source().map_or(0, |snapshot| 1 + snapshot as u32);
         let pages = |(block, &full)| BlockPages { full, window: window_blocks.page(block) };
         (slot + copy * self.slots.len() as u32, blocks.iter().enumerate().map(pages))
+    }
+
+    /// The number of a part's page in each of its sets, if the sequence holds it.
+    pub fn page_of(&self, slot: u32, part: StatePart) -> Option<u32> {
+        let Sequence { blocks, window_blocks, .. } = &self.slots[slot as usize];
+        match part {
+            StatePart::FullAttention { block } => blocks.get(block).copied(),
+            StatePart::SlidingWindow { block } => window_blocks.page(block),
+            StatePart::Recurrent => Some(self.pages(slot).0),
+        }
+    }
+
+    /// Appends tokens with no step. Of their blocks, the sliding-window layers get only the last
+    /// window's. Earlier snapshots stay valid.
+    pub fn append_tokens(&mut self, slot: u32, new_tokens: &[u32]) -> Result<(), EngineError> {
+        self.check_room(slot, new_tokens.len())?;
+        let Sequence { tokens, blocks, window_blocks, snapshots } = &mut self.slots[slot as usize];
+        snapshots.take_source();
+        let first = tokens.len() / KV_BLOCK_POSITIONS;
+        tokens.extend_from_slice(new_tokens);
+        blocks.resize_with(tokens.len().div_ceil(KV_BLOCK_POSITIONS), || self.pool.take());
+        if let Some(windows) = &mut self.windows {
+            windows.truncate(window_blocks, first);
+            windows.extend(window_blocks, blocks, first.max(windows.needed_at(tokens.len()).start));
+        }
+        Ok(())
     }
 
     /// Replaces a sequence's tokens with no step, and so with no snapshot. Its sliding-window layers

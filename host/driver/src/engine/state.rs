@@ -20,6 +20,12 @@ pub struct StatePage {
     pub bytes: usize,
 }
 
+impl StatePage {
+    fn of(chip: usize, set: &PageSetRecord, index: u32) -> Self {
+        Self { chip, page: PageId(set.first_page.0 + index), bytes: set.page_bytes as usize }
+    }
+}
+
 /// One page of a sequence's state as it was saved, and where it goes.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
@@ -28,6 +34,33 @@ pub struct SavedPage {
     pub bytes: usize,
     /// `None` for a block that has left the sliding window, and that this plan has no room for.
     pub page: Option<StatePage>,
+}
+
+/// A part of a sequence's state that can be stored by itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StatePart {
+    /// One KV block of the layers with full attention.
+    FullAttention {
+        /// Its number in the sequence.
+        block: usize,
+    },
+    /// One KV block of the layers with a sliding window.
+    SlidingWindow {
+        /// Its number in the sequence.
+        block: usize,
+    },
+    /// The recurrent state after the sequence's last token.
+    Recurrent,
+}
+
+impl StatePart {
+    /// Its KV block, if it is one.
+    pub fn block(self) -> Option<usize> {
+        match self {
+            Self::FullAttention { block } | Self::SlidingWindow { block } => Some(block),
+            Self::Recurrent => None,
+        }
+    }
 }
 
 /// A KV block's page in each layer with full attention, and in each with a sliding window.
@@ -67,6 +100,16 @@ impl StateSets {
         self.kv_caches.into_iter().flat_map(move |(_, set)| pages(set)).map(PageId)
     }
 
+    fn sets_of(&self, part: StatePart) -> Vec<&PageSetRecord> {
+        let slides = match part {
+            StatePart::FullAttention { .. } => false,
+            StatePart::SlidingWindow { .. } => true,
+            StatePart::Recurrent => return self.recurrent.iter().collect(),
+        };
+        let caches = self.kv_caches.iter().filter(|(window, _)| window.is_some() == slides);
+        caches.map(|(_, set)| set).collect()
+    }
+
     /// Whether the recurrent sets have pages beyond one for each of `sequences`.
     pub fn has_snapshots(&self, sequences: u32) -> bool {
         self.recurrent.iter().any(|set| set.pages > sequences)
@@ -83,9 +126,8 @@ pub(super) fn pages(
 ) -> Vec<SavedPage> {
     let mut pages = Vec::new();
     let mut add = |chip: usize, set: &PageSetRecord, index: Option<u32>| {
-        let bytes = set.page_bytes as usize;
-        let page = |index| StatePage { chip, page: PageId(set.first_page.0 + index), bytes };
-        pages.push(SavedPage { bytes, page: index.map(page) });
+        let page = index.map(|index| StatePage::of(chip, set, index));
+        pages.push(SavedPage { bytes: set.page_bytes as usize, page });
     };
     let mut kv_blocks = kv_blocks.enumerate().peekable();
     if kv_blocks.peek().is_some() {
@@ -106,6 +148,14 @@ pub(super) fn pages(
         }
     }
     pages
+}
+
+/// Page `index` of each set that holds such a part, on all `chips`.
+pub(super) fn part_pages(chips: &[StateSets], part: StatePart, index: u32) -> Vec<StatePage> {
+    let pages = chips.iter().enumerate().flat_map(|(chip, state)| {
+        state.sets_of(part).into_iter().map(move |set| StatePage::of(chip, set, index))
+    });
+    pages.collect()
 }
 
 /// The pages of a mutable weight of a plan's only chip, in the order of its rows.

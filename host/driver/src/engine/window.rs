@@ -61,7 +61,7 @@ impl Windows {
     }
 
     /// The blocks that the token after `length` others finds in its window.
-    fn needed_at(&self, length: usize) -> Range<usize> {
+    pub fn needed_at(&self, length: usize) -> Range<usize> {
         (length + 1).saturating_sub(self.window as usize) / BLOCK..length.div_ceil(BLOCK)
     }
 
@@ -71,6 +71,16 @@ impl Windows {
             length = missing * BLOCK;
         }
         length
+    }
+
+    /// The length up to which a sequence of `length` tokens grows before it loses a block that has
+    /// any of the new ones. Earlier blocks go first, except those of snapshots.
+    pub fn reach(&self, held: &HeldBlocks, length: usize) -> usize {
+        let first = length / BLOCK;
+        let earlier = held.blocks().take_while(|&block| block < first);
+        let kept = earlier.filter(|&block| self.worth(held, block).is_some()).count();
+        let room = (self.quota - kept).max(window_blocks(self.window) as usize);
+        room.saturating_add(first).saturating_mul(BLOCK)
     }
 
     /// Drops the blocks from number `first` on.
@@ -111,15 +121,18 @@ impl Windows {
         page
     }
 
-    /// Takes the page of a block that is well out of the window of block `new`.
-    fn evict(&self, held: &mut HeldBlocks, new: usize) -> u32 {
+    /// `None` for a block that is in no snapshot. The higher it is, the longer the block is kept.
+    fn worth(&self, held: &HeldBlocks, block: usize) -> Option<usize> {
         let in_snapshot = |length: usize| {
             let earliest = length.saturating_sub(WINDOW_ROLLBACK as usize);
             self.needed_at(earliest).start..length.div_ceil(BLOCK)
         };
-        let worth = |block: &usize| {
-            held.snapshots.iter().rev().rposition(|&length| in_snapshot(length).contains(block))
-        };
+        held.snapshots.iter().rev().rposition(|&length| in_snapshot(length).contains(&block))
+    }
+
+    /// Takes the page of a block that is well out of the window of block `new`.
+    fn evict(&self, held: &mut HeldBlocks, new: usize) -> u32 {
+        let worth = |&block: &usize| self.worth(held, block);
         let oldest_in_use = (new + 1).saturating_sub(window_blocks(self.window) as usize);
         let victim = held.blocks().take_while(|&block| block < oldest_in_use).min_by_key(worth);
         victim.and_then(|block| held.pages.remove(&block)).expect("a quota holds a whole window")

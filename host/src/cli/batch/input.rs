@@ -19,12 +19,12 @@ use super::spool::{Spool, SpoolSpace};
 use super::{sort, spool};
 use crate::chat::{ChatCodec, ChatMessage, Conversation, Limits, parsed_bytes};
 use crate::cli::flags::check_fits;
-use crate::cli::identity::identity;
 use crate::cli::run_flags::RunFlags;
 use crate::cli::text_file::TextFile;
 use crate::cli::text_room::with_template;
 use crate::scheduler::{ModelLimits, Request};
 use crate::session::budget::text_room;
+use crate::session::identity::identity;
 use crate::{Decoder, Error, Model, Options, Sampling, Vocabulary};
 
 /// Some millions of tokens.

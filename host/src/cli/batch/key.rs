@@ -7,11 +7,11 @@
 use std::fmt::{self, Write};
 
 use crate::KvType;
-use crate::cli::identity::ShortHash;
 use crate::sampler::Sampling;
 use crate::scheduler::Request;
+use crate::session::identity::ShortHash;
 
-/// `model` is the model's [`identity`](crate::cli::identity::identity).
+/// `model` is the model's [`identity`](crate::session::identity::identity).
 pub(super) fn result_key(model: &str, kv_type: KvType, request: &Request) -> String {
     let cache = if kv_type == KvType::F16 { String::new() } else { format!(" kv_type={kv_type}") };
     let mut hash = ShortHash::new();

@@ -97,6 +97,7 @@ pub(super) fn run(args: &RunFlags, path: &Path, machines: Machines) -> Result<()
     let mut totals = Totals::default();
     if skipped < total {
         let options = args.speculation.apply(batch.options(args)?.vocabulary_only(0))?;
+        let options = args.prefix_cache.apply(options);
         let _ = signals::catch_stop_requests();
         let mut session = Session::start(&model, &options, machines)?;
         batch.check(&session.scheduler)?;

@@ -7,24 +7,21 @@
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, ErrorKind};
 use std::path::Path;
 
-use forebay_os::platform;
-use ring::digest::{Context, SHA256, SHA256_OUTPUT_LEN};
 use serde::{Deserialize, Serialize};
 
 use crate::chat::{ChatMessage, parsed_bytes};
+use crate::checksum::{ChecksumReader, ChecksumWriter};
 use crate::cli::console::note;
-use crate::cli::identity::identity;
 use crate::cli::output::OutputFile;
 use crate::scheduler::SequenceSlot;
+use crate::session::identity::identity;
 use crate::{Error, KvType, Model, Session};
 
 const MAGIC: &[u8; 16] = b"forebay cache 1\n";
 const MAX_HEADER_BYTES: u64 = 64 << 20;
-/// What has been read is dropped from the page cache in runs of this size.
-const MAX_CACHED_BYTES: u64 = 1 << 20;
 const FLAG: &str = "--prompt-cache";
 
 /// The fields' names are stored.
@@ -59,30 +56,17 @@ pub(crate) struct PromptCache<'a> {
 pub(crate) struct Saved<'a> {
     path: &'a Path,
     header: Header,
-    reader: HashingReader,
+    reader: ChecksumReader,
 }
 
-/// A file, and the SHA-256 of what has been read from it.
-struct HashingReader {
-    file: File,
-    sum: Context,
-    read: u64,
+fn read(reader: &mut ChecksumReader, bytes: usize) -> io::Result<Vec<u8>> {
+    let mut buffer = vec![0; bytes];
+    reader.read(&mut buffer).map_err(explain_end)?;
+    Ok(buffer)
 }
 
-impl HashingReader {
-    fn read(&mut self, bytes: usize) -> io::Result<Vec<u8>> {
-        let mut buffer = Vec::new();
-        let before = self.read;
-        if (&self.file).take(bytes as u64).read_to_end(&mut buffer)? < bytes {
-            return Err(refusal("it is cut short"));
-        }
-        self.sum.update(&buffer);
-        self.read += bytes as u64;
-        if before / MAX_CACHED_BYTES != self.read / MAX_CACHED_BYTES {
-            platform::drop_cached(&self.file, 0, self.read);
-        }
-        Ok(buffer)
-    }
+fn explain_end(error: io::Error) -> io::Error {
+    if error.kind() == ErrorKind::UnexpectedEof { refusal("it is cut short") } else { error }
 }
 
 fn stored_kv_type(model: &Model) -> Option<String> {
@@ -128,15 +112,15 @@ impl<'a> PromptCache<'a> {
             if file.metadata()?.len() == 0 {
                 return Ok(None);
             }
-            let mut reader = HashingReader { file, sum: Context::new(&SHA256), read: 0 };
-            if !reader.read(MAGIC.len()).is_ok_and(|magic| magic == MAGIC) {
+            let mut reader = ChecksumReader::new(file);
+            if !read(&mut reader, MAGIC.len()).is_ok_and(|magic| magic == MAGIC) {
                 return Err(refusal("it is not a prompt cache of this version"));
             }
-            let length = u64::from_le_bytes(reader.read(8)?.try_into().unwrap_or_default());
+            let length = u64::from_le_bytes(read(&mut reader, 8)?.try_into().unwrap_or_default());
             let too_large = || refusal("its conversation does not fit in --memory");
             let header = match length {
                 ..=MAX_HEADER_BYTES if length as usize > self.room / 4 => return Err(too_large()),
-                ..=MAX_HEADER_BYTES => reader.read(length as usize)?,
+                ..=MAX_HEADER_BYTES => read(&mut reader, length as usize)?,
                 _ => return Err(refusal("it is damaged")),
             };
             if header.capacity() + parsed_bytes(&header) > self.room {
@@ -174,22 +158,15 @@ impl<'a> PromptCache<'a> {
         let header = serde_json::to_vec(&header).map_err(|error| unwritable(error.into()))?;
 
         let file = OutputFile::create(FLAG, self.path, self.model)?.private()?;
-        let mut writer = file.writer()?;
-        let mut sum = Context::new(&SHA256);
+        let mut writer = ChecksumWriter::new(file.writer()?);
         let mut bytes = Vec::new();
-        let mut write = |bytes: &[u8]| {
-            sum.update(bytes);
-            writer.write_all(bytes).map_err(unwritable)
-        };
+        let mut write = |bytes: &[u8]| writer.write(bytes).map_err(unwritable);
         write(&[&MAGIC[..], &(header.len() as u64).to_le_bytes(), &header].concat())?;
         for page in pages {
             engine.read_state(page, &mut bytes)?;
             write(&bytes)?;
         }
-        writer
-            .write_all(sum.finish().as_ref())
-            .and_then(|()| writer.flush())
-            .map_err(unwritable)?;
+        writer.seal().map_err(unwritable)?;
         file.commit()
     }
 }
@@ -209,6 +186,10 @@ impl Saved<'_> {
             let cause =
                 format!("it holds {tokens} tokens, and the context is {context}\nraise --context");
             return Err(unusable(io::Error::other(cause)));
+        }
+        // The pages may have another machine's rounding, which must not pass into the prefix cache.
+        if session.scheduler.disk_tier.is_some() {
+            return Ok(header.messages);
         }
         if header.preference != preference(session) {
             note(format_args!(
@@ -236,13 +217,12 @@ impl Saved<'_> {
             return Ok(header.messages);
         }
         for saved in pages {
-            let bytes = reader.read(saved.bytes).map_err(unusable)?;
+            let bytes = read(&mut reader, saved.bytes).map_err(unusable)?;
             if let Some(page) = saved.page {
                 engine.write_state(page, &bytes)?;
             }
         }
-        let sum = reader.sum.clone().finish();
-        if reader.read(SHA256_OUTPUT_LEN).map_err(unusable)? != sum.as_ref() {
+        if !reader.verify().map_err(explain_end).map_err(unusable)? {
             return Err(unusable(refusal("it is damaged")));
         }
         Ok(header.messages)

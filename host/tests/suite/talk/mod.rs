@@ -10,6 +10,8 @@ mod front_door;
 mod load;
 mod pipes;
 #[cfg(target_os = "linux")]
+mod prefix_cache;
+#[cfg(target_os = "linux")]
 mod serve;
 
 use std::fs;

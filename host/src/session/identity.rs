@@ -1,4 +1,4 @@
-//! The model's identity: a hash that ties prompt caches and batch results to one model.
+//! The model's identity: a hash that ties prompt caches, prefix caches and batch results to one model.
 //!
 //! It is stored in those files. It covers the checkpoint's fingerprint and the encoded graph, so a
 //! change to the order or the operands of a family's operations changes it too.
@@ -11,7 +11,7 @@ use ring::digest::{Context, SHA256};
 use crate::{Error, Model};
 
 /// Equal for a copy of the checkpoint, and different for other weights or another config.
-pub(super) fn identity(model: &Model) -> Result<String, Error> {
+pub(crate) fn identity(model: &Model) -> Result<String, Error> {
     let checkpoint = model.checkpoint().fingerprint(true)?;
     let graph = &model.description().graph;
     let ops: Vec<_> = graph.ops.iter().map(Op::encode).collect();
@@ -28,7 +28,7 @@ pub(super) fn identity(model: &Model) -> Result<String, Error> {
 }
 
 /// The start of the SHA-256 of the text that is written to it.
-pub(super) struct ShortHash(Context);
+pub(crate) struct ShortHash(Context);
 
 impl ShortHash {
     pub fn new() -> Self {
