@@ -210,7 +210,9 @@ impl Attempt<'_> {
         let prefill = self.prefill_shape(decode, context, (usable / 6) >> self.halvings);
         let snapshots = optional.snapshots || outputs > sequences;
         // The last window, that at the end of the prompt, and that of a prefix which requests share.
-        let windows = Some(if optional.snapshots { 2 + u32::from(sequences > 1) } else { 1 });
+        // A single sequence gives up the third before anything else is halved.
+        let keeps_shared = sequences > 1 || self.halvings == 0;
+        let windows = Some(if optional.snapshots { 2 + u32::from(keeps_shared) } else { 1 });
         let sets = SetSizes { context, sequences, snapshots, windows, chunk: prefill.rows };
         let sets = SetSizes { context: self.context_with_windows(sets), ..sets };
         let paging = Paging { page_bytes: self.page_bytes(usable), sets };

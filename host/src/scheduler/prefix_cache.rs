@@ -6,6 +6,7 @@
 use std::cell::Cell;
 
 use forebay_driver::engine::{Engine, EngineError, SequenceId};
+use forebay_shared::kv::WINDOW_ROLLBACK;
 
 use super::running::Running;
 use super::scoring::ScoreCache;
@@ -48,7 +49,7 @@ pub(super) struct PrefixMatch {
     /// Another sequence that holds more of the prompt.
     pub prefix_source: Option<SequenceSlot>,
     pub cached_tokens: usize,
-    /// The longest prefix that any sequence shares, whether or not it can go on from there.
+    /// Where later requests are likely to diverge from this one, such as after the system prompt.
     pub shared_tokens: usize,
 }
 
@@ -73,8 +74,24 @@ pub(super) fn choose(
     let shared_tokens = shared.max().unwrap_or(0);
     let prefix_source =
         all.max_by_key(hits).filter(|source| can_copy && hits(source) > hits(&slot));
-    let cached_tokens = hits(&prefix_source.unwrap_or(slot));
+    let source = prefix_source.unwrap_or(slot);
+    let cached_tokens = hits(&source);
+    // A snapshot that has saved less than half of the shared prefix gives way to one at its end.
+    let earliest = earliest_snapshot(engine, source, cached_tokens);
+    let earliest = earliest.filter(|_| 2 * cached_tokens >= shared_tokens);
+    let shared_tokens = earliest.unwrap_or(shared_tokens);
     PrefixMatch { slot, prefix_source, cached_tokens, shared_tokens }
+}
+
+/// The earliest window snapshot that a sequence still holds within `length` tokens. A conversation's
+/// later turns share their prefixes with no other, so they pass on the snapshot of its first.
+fn earliest_snapshot(engine: &Engine, slot: SequenceSlot, length: usize) -> Option<usize> {
+    let sequence = slot.sequence();
+    // A shorter prefix, such as a template's first tokens, costs little to compute again.
+    let worthwhile = WINDOW_ROLLBACK as usize..=length;
+    let is_held =
+        |&at: &usize| worthwhile.contains(&at) && engine.rollback_length(sequence, at) == at;
+    engine.window_snapshots(sequence).iter().copied().filter(is_held).min()
 }
 
 /// Before a step: copies cached prefixes in, and rolls each sequence back to a prefix of its

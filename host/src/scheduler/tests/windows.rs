@@ -71,3 +71,37 @@ fn a_prefix_that_two_requests_have_shared_is_reused_from_any_slot() {
     let found = [2, 3, 4].map(|seed| reused(&mut session, &model, &fork(&first, 70, seed, 470)));
     assert_eq!(found, [0, 70, 70]);
 }
+
+#[test]
+fn a_short_shared_start_gives_way_to_a_long_one() {
+    let model = model("gemma3");
+    let first = greedy(1, 70);
+    let mut session = load(&model, &long());
+    batched(&mut session, std::slice::from_ref(&first));
+    let second = fork(&first, 66, 2, 470);
+    assert_eq!(reused(&mut session, &model, &second), 66);
+    let found = [3, 4].map(|seed| reused(&mut session, &model, &fork(&second, 200, seed, 470)));
+    assert!(found[0] < 100 && found[1] == 200, "{found:?}");
+}
+
+#[test]
+fn a_system_prompt_outlasts_the_later_turns_of_a_conversation() {
+    let turns = [(2, 130), (3, 260), (4, 400)];
+    for (name, sequences) in [("gemma3", 1), ("gpt-oss", 2)] {
+        let model = model(name);
+        let mut session = load(&model, &Options { sequences, ..long() });
+        let mut last = greedy(1, 100);
+        // Each conversation has 100 tokens of the last one's, and a first message of 30.
+        for seed in [0, 10] {
+            last.prompt.truncate(100);
+            for (turn, length) in turns {
+                let kept = last.prompt.len();
+                let mut next = greedy(seed + turn, length);
+                next.prompt[..kept].copy_from_slice(&last.prompt);
+                let found = reused(&mut session, &model, &next);
+                assert!(found >= kept || (seed, turn) == (0, 2), "{name}: {found} of {kept}");
+                last = next;
+            }
+        }
+    }
+}
