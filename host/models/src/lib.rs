@@ -13,6 +13,7 @@
 //! | `block` | what a block is, and the residual connection |
 //! | `context`, `projection` | the graph under construction; norms and linear layers |
 //! | `config`, `rope`, `names`, `tensors` | the checkpoint's settings and tensors, checked |
+//! | `stop`, `sampling` | its stop tokens, and the sampling that its publisher advises |
 
 mod block;
 mod blocks;
@@ -26,12 +27,14 @@ mod model;
 mod names;
 mod projection;
 mod rope;
+mod sampling;
 mod stop;
 mod tensors;
 
 pub use error::ModelError;
 use forebay_checkpoint::Checkpoint;
 use forebay_planner::graph::Graph;
+pub use sampling::{SamplingAdvice, sampling_advice};
 
 /// What the rest of the host needs to know about a model.
 #[derive(Clone, Debug)]

@@ -1,10 +1,11 @@
-//! The flags for sampling and for speculative decoding.
+//! The flags for an answer and for speculative decoding.
 
 use std::path::PathBuf;
 
 use super::flags::{ModelFlags, open_model};
 use super::prefix_cache_flags::PrefixCacheFlags;
-use crate::{Error, Options, Sampling};
+use super::sampling_flags::SamplingFlags;
+use crate::{Error, Options};
 
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Answer")]
@@ -12,26 +13,16 @@ pub(super) struct AnswerFlags {
     /// The most tokens to generate [default: until the answer ends or the context is full]
     #[arg(short = 'n', long, value_name = "N")]
     pub max_tokens: Option<usize>,
-    /// Divide the logits by this; 0 always takes the likeliest token
-    #[arg(long, default_value_t = 0.0, allow_negative_numbers = true)]
-    temperature: f32,
-    /// Draw from this many of the likeliest tokens; 0 keeps all
-    #[arg(long, value_name = "K", default_value_t = 0)]
-    top_k: usize,
-    /// Draw from the fewest tokens whose probabilities add up to this
-    #[arg(long, value_name = "P", default_value_t = 1.0, allow_negative_numbers = true)]
-    top_p: f32,
-    /// Make the draws repeatable
+    /// Whether a model that can reason does so first [default: as its template has it]
     #[arg(long)]
-    seed: Option<u64>,
+    thinking: Option<Switch>,
+    #[command(flatten)]
+    pub sampling: SamplingFlags,
 }
 
 impl AnswerFlags {
-    pub fn sampling(&self) -> Result<Sampling, Error> {
-        let sampling =
-            Sampling::default().temperature(self.temperature).top_k(self.top_k).top_p(self.top_p);
-        sampling.check()?;
-        Ok(self.seed.map_or(sampling, |seed| sampling.seed(seed)))
+    pub fn thinking(&self) -> Option<bool> {
+        self.thinking.map(|switch| switch == Switch::On)
     }
 }
 
@@ -59,9 +50,6 @@ impl SpeculationFlags {
 pub(super) struct TurnFlags {
     #[command(flatten)]
     pub answer: AnswerFlags,
-    /// Whether a model that can reason does so first [default: as its template has it]
-    #[arg(long, help_heading = "Answer")]
-    thinking: Option<Switch>,
     #[command(flatten)]
     speculation: SpeculationFlags,
     #[command(flatten)]
@@ -69,10 +57,6 @@ pub(super) struct TurnFlags {
 }
 
 impl TurnFlags {
-    pub fn thinking(&self) -> Option<bool> {
-        self.thinking.map(|switch| switch == Switch::On)
-    }
-
     /// The options for prompts that are not known yet. Cancelling takes effect between steps, and
     /// most turns are short, so a prefill chunk is shorter than the budget would allow.
     pub fn options(&self, model: &ModelFlags) -> Result<Options, Error> {

@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use forebay_planner::{DEFAULT_CONTEXT, MAX_DEFAULT_CONTEXT};
 use forebay_shared::size::Size;
 
 use super::progress::Progress;
@@ -123,6 +124,15 @@ pub(super) fn check_fits(model: &Model, options: &Options) -> Result<(), Error> 
     plan::make_or_restore(model, options, &options.board_spec()?).map(drop)
 }
 
+/// What is set aside for a sequence is an input of the plan, so it cannot follow the context that the
+/// planner chooses.
+pub(super) fn longest_default_context(model: &Model) -> usize {
+    let description = model.description();
+    let has_window = description.graph.sliding_window().is_some();
+    let longest = if has_window { MAX_DEFAULT_CONTEXT } else { DEFAULT_CONTEXT };
+    description.max_positions.clamp(DEFAULT_CONTEXT as usize, longest as usize)
+}
+
 impl ModelFlags {
     /// The model, for a command that needs its tokenizer.
     pub fn open(&self) -> Result<Model, Error> {
@@ -140,6 +150,17 @@ impl ModelFlags {
             check_fits(&from_headers, &self.least_options())
         })?
         .with_kv_type(self.kv_type())
+    }
+
+    /// The most tokens that an answer of `run` can have, whatever the plan.
+    pub fn longest_answer(&self, model: &Model, max_tokens: Option<usize>) -> usize {
+        let trained = model.description().max_positions;
+        let context = match self.context {
+            Some(context) => context as usize,
+            None if max_tokens.is_some() || self.plan.is_some() => trained,
+            None => longest_default_context(model),
+        };
+        max_tokens.unwrap_or(usize::MAX).min(context).min(trained)
     }
 
     /// The least that a run could ask for.

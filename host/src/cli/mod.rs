@@ -2,12 +2,14 @@
 //! exit status. Each subcommand has a module; the others hold the flags and output that they share.
 
 mod answer_flags;
+mod answer_text;
 mod batch;
 mod bench;
 mod bottleneck;
 mod chat;
 mod completions;
 mod console;
+mod constraints;
 mod devices;
 mod engine;
 mod firmware;
@@ -30,11 +32,13 @@ mod prompt_file;
 mod routing;
 mod run;
 mod run_flags;
+mod sampling_flags;
 mod selftest;
 mod serve;
 mod server_log;
 mod stdin;
 mod summary;
+mod system_prompt;
 mod text_file;
 mod text_room;
 mod ulimit;

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use forebay_shared::size::Size;
 
+use super::console::is_quiet;
 use crate::Download;
 
 pub(super) struct Progress {
@@ -64,7 +65,7 @@ impl Progress {
         }
         let Self { began, done_before, .. } = *self;
         let pause = Duration::from_millis(if self.is_terminal { 100 } else { 2000 });
-        if done <= done_before || done >= total || self.shown.elapsed() < pause {
+        if done <= done_before || done >= total || self.shown.elapsed() < pause || is_quiet() {
             return;
         }
         let left =

@@ -1,20 +1,25 @@
-//! Reads and tokenizes a prompt. The tokenizer is dropped before the board starts.
+//! Reads the prompt of `run`, and makes its request. The tokenizer is dropped before the board starts.
 
 use std::iter;
 use std::path::PathBuf;
 
 use forebay_text::{Limits, Overflow, TextError, has_tokenizer};
 
+use super::answer_text::AnswerText;
 use super::console::note;
+use super::constraints::{Constraints, grammar_options};
 use super::prompt_file::PromptFile;
+use super::run_flags::RunFlags;
 use super::text_room::with_template;
-use crate::{Decoder, Error, ErrorKind, Message, Model, Options, Tokenizer};
+use crate::chat::{ChatCodec, ChatMessage, Conversation, Encoded};
+use crate::{Error, ErrorKind, Model, Request};
 
-/// A message may be one part in this many of the room. The template copies it several times.
+/// No longer message is read, as one part in this many of the room. Most templates copy it so often
+/// that they allow less.
 const MESSAGE_SHARE: usize = 4;
 
 /// A prompt's text, piece by piece.
-pub(super) type Text = Box<dyn Iterator<Item = Result<String, Error>>>;
+type Text = Box<dyn Iterator<Item = Result<String, Error>>>;
 
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Prompt")]
@@ -28,10 +33,11 @@ pub(super) struct PromptFlags {
     pub prompt_file: Option<PathBuf>,
     /// The prompt as token ids, which need no tokenizer
     #[arg(long, value_name = "1,2,3", group = "source", value_delimiter = ',', value_parser = token_id)]
-    #[arg(conflicts_with_all = ["prompt", "prompt_file"], hide_short_help = true)]
+    #[arg(conflicts_with_all = ["prompt", "prompt_file", "system", "system_file", "thinking"])]
+    #[arg(hide_short_help = true)]
     tokens: Option<Vec<u32>>,
     /// Send the prompt as it is, without the chat template
-    #[arg(long)]
+    #[arg(long, conflicts_with_all = ["system", "system_file", "thinking"])]
     pub raw: bool,
 }
 
@@ -39,16 +45,9 @@ pub(super) fn token_id(text: &str) -> Result<u32, std::num::ParseIntError> {
     text.trim().parse()
 }
 
-pub(super) struct Prompt {
-    pub tokens: Vec<u32>,
-    /// `None` for a model without a tokenizer.
-    pub decoder: Option<Decoder>,
-    pub stop_tokens: Vec<u32>,
-}
-
 impl PromptFlags {
     /// The text, unless the prompt is token ids.
-    pub fn text(&self) -> Result<Option<Text>, Error> {
+    fn text(&self) -> Result<Option<Text>, Error> {
         let Some(path) = &self.prompt_file else {
             return Ok(self.prompt.clone().map(|text| Box::new(iter::once(Ok(text))) as Text));
         };
@@ -57,52 +56,121 @@ impl PromptFlags {
         let start = self.prompt.clone().filter(|text| !text.is_empty());
         Ok(Some(Box::new(start.map(|text| Ok(text + separator)).into_iter().chain(file))))
     }
+}
 
-    /// Stops at the model's context, and at what the memory of `least` options leaves beside the tokenizer.
-    pub fn encode(
-        &self,
-        text: Option<Text>,
-        model: &Model,
-        least: &Options,
-    ) -> Result<Prompt, Error> {
-        let mut prompt = Prompt {
-            tokens: self.tokens.clone().unwrap_or_default(),
-            decoder: None,
-            stop_tokens: model.description().stop_tokens.clone(),
+/// What the flags and their files ask for, before there is a model.
+pub(super) struct Prompt<'a> {
+    args: &'a RunFlags,
+    text: Option<Text>,
+    system: Option<String>,
+    constraints: Constraints,
+}
+
+pub(super) struct Prepared {
+    /// Without its sampling and its length.
+    pub request: Request,
+    pub text: AnswerText,
+    /// What the two hold beside the session.
+    pub reserved_bytes: u64,
+}
+
+impl<'a> Prompt<'a> {
+    pub fn read(args: &'a RunFlags) -> Result<Self, Error> {
+        let memory = args.model.options().memory;
+        let system = args.system.read(memory)?;
+        let constraints = args.constraints.read(memory)?;
+        Ok(Self { args, text: args.prompt.text()?, system, constraints })
+    }
+
+    pub fn needs_tokenizer(&self) -> bool {
+        self.text.is_some() || self.constraints.are_on_text()
+    }
+
+    /// `None` where token ids go in and out.
+    fn codec(&self, model: &Model) -> Result<Option<ChatCodec>, Error> {
+        let tokenizer = match self.needs_tokenizer() {
+            true => Some(model.tokenizer()?),
+            false if !has_tokenizer(model.checkpoint()) => None,
+            false => model.tokenizer().inspect_err(note_token_ids).ok(),
         };
-        let tokenizer = match text {
-            Some(_) => model.tokenizer()?,
-            None if !has_tokenizer(model.checkpoint()) => return Ok(prompt),
-            None => match model.tokenizer() {
-                Ok(tokenizer) => tokenizer,
-                Err(error) => {
-                    let error = error.to_string();
-                    note(format_args!(
-                        "printing token ids: {}",
-                        error.lines().next().unwrap_or("")
-                    ));
-                    return Ok(prompt);
-                }
-            },
+        Ok(tokenizer.map(|it| ChatCodec::new(it, &model.description().stop_tokens)))
+    }
+
+    /// Stops at the model's context, and at what the budget leaves beside the tokenizer.
+    pub fn prepare(self, model: &Model) -> Result<Prepared, Error> {
+        let codec = self.codec(model)?;
+        let Self { args, text, system, constraints } = self;
+        let stop_tokens = match &codec {
+            _ if args.ignore_eos => &[],
+            Some(codec) => codec.stop_tokens(),
+            None => model.description().stop_tokens.as_slice(),
         };
-        let template = tokenizer.0.chat_template().ok().filter(|_| text.is_some() && !self.raw);
-        let bytes = with_template(model, least, template.map_or(0, |it| it.compiled_bytes()))?;
+        let request = |prompt| {
+            Request::new(prompt)
+                .stop_at(stop_tokens)
+                .logit_bias(constraints.logit_bias.iter().copied())
+        };
+        let given_tokens = args.prompt.tokens.clone().unwrap_or_default();
+        let mut reserved_bytes = 2 * constraints.held_bytes() as u64;
+        let Some(codec) = &codec else {
+            return Ok(Prepared {
+                request: request(given_tokens),
+                text: AnswerText::None,
+                reserved_bytes,
+            });
+        };
+
+        let is_chat = text.is_some() && !args.prompt.raw && codec.has_chat_template();
+        if !is_chat && (system.is_some() || args.answer.thinking().is_some()) {
+            return Err(needs_template(model));
+        }
+        let least = args.model.least_options();
+        let bytes = with_template(model, &least, if is_chat { codec.template_bytes() } else { 0 })?;
         let limits = Limits { tokens: model.description().max_positions, bytes };
-        let mut decoder = tokenizer.vocabulary().continuing_decoder();
-        match text {
-            Some(text) if self.raw || !tokenizer.has_chat_template() => {
-                prompt.tokens =
-                    tokenizer.0.encode_stream(text, limits, Overflow::Refuse).map_err(as_usage)?;
+        let tokenizer = codec.tokenizer();
+        let (prompt, reply, grammar) = match text {
+            Some(text) if is_chat => {
+                let mut conversation =
+                    Conversation::new(Vec::from_iter(system.map(ChatMessage::system)));
+                conversation.thinking = args.answer.thinking();
+                conversation.format = constraints.grammar();
+                let encoded =
+                    encode_message(codec, conversation, text, limits).map_err(as_usage)?;
+                (encoded.prompt, encoded.reply, encoded.grammar)
             }
             Some(text) => {
-                prompt.tokens = encode_message(&tokenizer, text, limits).map_err(as_usage)?;
-                decoder = tokenizer.vocabulary().decoder();
+                let prompt = tokenizer.0.encode_stream(text, limits, Overflow::Refuse);
+                (prompt.map_err(as_usage)?, codec.raw_reply(), constraints.grammar())
             }
-            None => {}
+            None => (given_tokens, codec.raw_reply(), constraints.grammar()),
+        };
+
+        let mut request = request(prompt);
+        if let Some(grammar) = grammar {
+            let tokens = args.model.longest_answer(model, args.answer.max_tokens);
+            let bytes = constraints.matcher_bytes(&grammar, tokenizer, tokens, least.memory)?;
+            let options = grammar_options(stop_tokens, bytes, !is_chat);
+            request = request.processor(constraints.matcher(&grammar, tokenizer, &options)?);
+            reserved_bytes += bytes as u64;
         }
-        prompt.stop_tokens.extend(tokenizer.0.stop_tokens());
-        Ok(Prompt { decoder: Some(decoder), ..prompt })
+        let text = match constraints.are_on_text() {
+            true => AnswerText::parsed(reply, &constraints.stops),
+            false => AnswerText::decoded(&tokenizer.vocabulary(), is_chat),
+        };
+        Ok(Prepared { request, text, reserved_bytes })
     }
+}
+
+fn note_token_ids(error: &Error) {
+    let error = error.to_string();
+    note(format_args!("printing token ids: {}", error.lines().next().unwrap_or("")));
+}
+
+pub(super) fn needs_template(model: &Model) -> Error {
+    Error::usage(format!(
+        "{} has no chat template, and so takes no --system or --thinking\nleave them out",
+        model.name()
+    ))
 }
 
 /// The status for "does not fit" comes with a budget that would do, and text that was refused half
@@ -114,10 +182,11 @@ pub(super) fn as_usage(error: Error) -> Error {
 /// A template needs the whole text. If that does not fit in memory, its start may show that no
 /// memory would help, since it does not fit in the context either.
 fn encode_message(
-    tokenizer: &Tokenizer,
+    codec: &ChatCodec,
+    mut conversation: Conversation,
     mut text: Text,
     limits: Limits,
-) -> Result<Vec<u32>, Error> {
+) -> Result<Encoded, Error> {
     let mut content = String::new();
     let mut is_whole = true;
     while is_whole && let Some(piece) = text.next().transpose()? {
@@ -126,13 +195,15 @@ fn encode_message(
     }
     content.shrink_to_fit();
     let limits = limits.less(content.len(), "the prompt")?;
-    let message = [Message::user(content)];
+    let index = conversation.messages.len();
+    conversation.messages.push(ChatMessage::user(content));
     let encoded = match is_whole {
-        true => tokenizer.0.encode_chat_within(&message, limits),
-        false => Err(TextError::NoRoom { what: "the prompt" }),
+        true => codec.encode(&conversation, limits),
+        false => Err(TextError::NoRoom { what: "the prompt" }.into()),
     };
-    encoded.map_err(Error::from).map_err(|error| {
-        let start = || tokenizer.0.encode_bare(message[0].content(), limits).err().map(Error::from);
+    encoded.map_err(|error| {
+        let content = &conversation.messages[index].content;
+        let start = || codec.tokenizer().0.encode_bare(content, limits).err().map(Error::from);
         let of_start = (error.kind() == ErrorKind::DoesNotFit).then(start).flatten();
         of_start.filter(Error::is_too_many_tokens).unwrap_or(error)
     })

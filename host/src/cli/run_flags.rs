@@ -3,28 +3,38 @@
 use std::path::PathBuf;
 
 use super::answer_flags::{AnswerFlags, SpeculationFlags};
+use super::constraints::ConstraintFlags;
 use super::flags::ModelFlags;
 use super::prefix_cache_flags::PrefixCacheFlags;
 use super::prompt::PromptFlags;
 use super::stdin::FileFlag;
+use super::system_prompt::SystemFlags;
 
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Examples:
   forebay run HuggingFaceTB/SmolLM2-135M-Instruct --memory 192MiB -p \"Why is the sky blue?\"
+  git diff | forebay run model.gguf -q -p \"Review this.\" --prompt-file - --json-schema review.json
   forebay run big.gguf --memory 8GiB --draft small.gguf --prompt-file question.txt
   forebay run HuggingFaceTB/SmolLM2-360M-Instruct --memory 256MiB --batch prompts.jsonl")]
 pub(super) struct RunFlags {
     #[command(flatten)]
     pub model: ModelFlags,
+    /// Show no progress, summary or notes on stderr
+    #[arg(short, long)]
+    pub quiet: bool,
     #[command(flatten)]
     pub prompt: PromptFlags,
-    #[command(flatten)]
-    pub batch: BatchFlags,
+    #[command(flatten, next_help_heading = "Prompt")]
+    pub system: SystemFlags,
     #[command(flatten)]
     pub answer: AnswerFlags,
+    #[command(flatten)]
+    pub constraints: ConstraintFlags,
     /// Go on past the stop tokens
     #[arg(long, help_heading = "Answer", hide_short_help = true)]
     pub ignore_eos: bool,
+    #[command(flatten)]
+    pub batch: BatchFlags,
     #[command(flatten)]
     pub speculation: SpeculationFlags,
     #[command(flatten)]
@@ -48,7 +58,8 @@ impl RunFlags {
     /// The flags that name a file to read.
     pub fn files(&self) -> impl Iterator<Item = FileFlag<'_>> {
         let prompt = ("--prompt-file", self.prompt.prompt_file.as_deref());
-        [prompt, ("--batch", self.batch.batch.as_deref())].into_iter()
+        let batch = ("--batch", self.batch.batch.as_deref());
+        [prompt, batch, self.system.file()].into_iter().chain(self.constraints.files())
     }
 }
 

@@ -10,11 +10,12 @@ use serde_json::json;
 use super::answer_flags::TurnFlags;
 use super::console::{note, print_json};
 use super::flags::ModelFlags;
+use super::sampling_flags::SamplingSource;
 use super::server_log;
 use crate::chat::ChatCodec;
 use crate::server::{self, Defaults, Origin, Settings};
 use crate::session::budget::default_memory;
-use crate::{Error, Options};
+use crate::{Error, Options, Sampling};
 
 /// By default a request may be one part in this many of the budget, since parsing it takes far
 /// more.
@@ -23,7 +24,6 @@ const REQUEST_SHARE: u64 = 4096;
 const MIN_DEFAULT_BODY_BYTES: u64 = 192 * KIB;
 
 #[derive(Debug, clap::Args)]
-#[command(mut_arg("temperature", |arg| arg.default_value("1")))]
 #[command(after_help = r#"The flags under Answer apply where a request does not say.
 
 Examples:
@@ -80,11 +80,8 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
 pub(super) fn run(args: &Args) -> Result<(), Error> {
     // What one thread frees must serve the others, or the heap's count would understate its pages.
     platform::use_one_malloc_arena();
-    let defaults = Defaults {
-        sampling: args.turn.answer.sampling()?,
-        max_tokens: args.turn.answer.max_tokens,
-        thinking: args.turn.thinking(),
-    };
+    let answer = &args.turn.answer;
+    answer.sampling.check()?;
     let bound = TcpListener::bind((args.host.as_str(), args.port));
     let bound = bound.and_then(|listener| Ok((listener.local_addr()?, listener)));
     let (address, listener) = bound.map_err(|error| {
@@ -92,6 +89,12 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
         Error::file("listen on", format!("{}:{}", args.host, args.port))(cause)
     })?;
     let model = args.model.open()?;
+    let as_openai = Sampling::default().temperature(1.0);
+    let defaults = Defaults {
+        sampling: answer.sampling.resolve(&model, as_openai, SamplingSource::Builtin)?,
+        max_tokens: answer.max_tokens,
+        thinking: answer.thinking(),
+    };
     let options = args.turn.options(&args.model)?;
 
     let memory = options.memory.map_or_else(default_memory, Ok)?;

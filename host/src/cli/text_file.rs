@@ -6,6 +6,10 @@ use std::fs::File;
 use std::io::{self, BufRead, Read};
 use std::path::Path;
 
+use forebay_shared::size::Size;
+
+use crate::Error;
+
 const CHUNK_BYTES: usize = 4 << 10;
 
 #[derive(Clone, Copy)]
@@ -29,6 +33,28 @@ pub(super) struct TextFile {
 }
 
 impl TextFile {
+    /// All of a file of up to `max_bytes`, without the line ends after its last line. `advice` is for
+    /// a longer one.
+    pub fn read_whole(path: &Path, max_bytes: usize, advice: &str) -> Result<String, Error> {
+        let read = || {
+            let mut file = Self::open(path)?;
+            let mut text = String::new();
+            while let piece = file.next_piece()?
+                && !piece.is_empty()
+            {
+                if text.len() + piece.len() > max_bytes {
+                    let limit = Size(max_bytes as u64);
+                    return Err(io::Error::other(format!("it is longer than {limit}\n{advice}")));
+                }
+                text += piece;
+            }
+            text.truncate(text.trim_end_matches('\n').len());
+            text.shrink_to_fit();
+            Ok(text)
+        };
+        read().map_err(Error::file("read", path))
+    }
+
     /// `-` is stdin.
     pub fn open(path: &Path) -> io::Result<Self> {
         if path == "-" {

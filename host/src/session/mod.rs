@@ -15,6 +15,7 @@ pub(crate) mod model_set;
 mod options;
 pub(crate) mod plan;
 pub(crate) mod preference;
+mod publisher;
 mod requests;
 mod saved_plan;
 mod speculation;

@@ -156,3 +156,16 @@ fn seeded_faults_of_a_download_end_in_the_right_tokens_or_a_clear_error() {
     });
     assert_eq!(outcomes.len(), 2);
 }
+
+#[test]
+fn a_download_brings_the_sampling_that_the_publisher_advises() {
+    let model = Fixture::named("llama").safetensors().unwrap();
+    let advice = json!({"do_sample": true, "temperature": 9});
+    fs::write(model.path().join("generation_config.json"), advice.to_string()).unwrap();
+    let hub = Hub::serving(model.path());
+    let answer =
+        |flags: &str| fixture::json(&mut hub.run(&format!("{RUN} {flags}")))["tokens"].take();
+    let advised = answer("--sampling publisher --seed 1");
+    assert_eq!(advised, answer("--temperature 9 --seed 1"));
+    assert_ne!(advised, answer("--seed 1"));
+}

@@ -168,6 +168,12 @@ impl Gguf {
         self.metadata.splice(at..at + old.len(), string(new));
     }
 
+    /// `value` is in the form of the type that `type_code` names.
+    pub fn add_key(&mut self, name: &str, type_code: u32, value: &[u8]) {
+        self.metadata.extend([&string(name), &type_code.to_le_bytes()[..], value].concat());
+        self.keys += 1;
+    }
+
     pub fn add_f16(&mut self, name: String, Tensor { shape, bytes, .. }: Tensor) {
         let dimensions = shape.iter().rev().flat_map(|size| size.to_le_bytes()).collect();
         self.tensors.push(GgufTensor { name, type_code: 1, dimensions, bytes });

@@ -4,9 +4,11 @@
 //! Its memory does not grow with its length: only the requests that run are held, and the rest wait
 //! in a [`queue`] on a disk.
 
+mod fields;
 mod input;
 mod key;
 mod queue;
+mod requests;
 mod results;
 mod sort;
 mod spool;
@@ -21,16 +23,17 @@ use forebay_driver::engine::Machines;
 use forebay_os::signals;
 use serde_json::json;
 
-use self::input::{Defaults, Lines, line_error};
+use self::input::{Lines, line_error};
 use self::queue::{Entry, Queue};
+use self::requests::Requests;
 use self::results::{ResultLine, Results};
 use self::spool::SpoolSpace;
+use super::answer_text::AnswerText;
 use super::console::{note, note_error};
 use super::json_object::JsonObject;
 use super::progress::Progress;
-use super::run::decoded;
 use super::run_flags::RunFlags;
-use super::summary::{Summary, finish_name};
+use super::summary::Summary;
 use crate::scheduler::{Scheduler, SequenceSlot};
 use crate::session::context::ContextNeed;
 use crate::session::preference;
@@ -43,7 +46,7 @@ const ENTRY_BYTES: u64 = 512;
 struct Batch<'a> {
     path: &'a Path,
     queue: Queue<'a>,
-    defaults: Defaults,
+    requests: Requests<'a>,
 }
 
 /// What became of a batch's requests.
@@ -63,7 +66,10 @@ struct Active {
     line: usize,
     id: String,
     key: String,
-    is_chat: bool,
+    /// As it was before the first token.
+    fresh_text: AnswerText,
+    /// Watches for a stop string.
+    text: AnswerText,
 }
 
 pub(super) fn run(args: &RunFlags, path: &Path, machines: Machines) -> Result<(), Error> {
@@ -84,7 +90,7 @@ pub(super) fn run(args: &RunFlags, path: &Path, machines: Machines) -> Result<()
     let lines = Lines::read(path, &space, args)?;
     // The results' keys cover the graph, and so its routing.
     let model = preference::apply(&args.model.open()?, &caps)?;
-    let (mut queue, defaults) = lines.encode(args, &model)?;
+    let (mut queue, requests) = lines.encode(args, &model)?;
     let mut results = Results::open(&output, &mut queue)?;
     let total = queue.total;
     let skipped = total - queue.len;
@@ -92,12 +98,11 @@ pub(super) fn run(args: &RunFlags, path: &Path, machines: Machines) -> Result<()
         note(format_args!("{} has {skipped} of {total} results already", output.display()));
     }
 
-    let batch = Batch { path, queue, defaults };
+    let batch = Batch { path, queue, requests };
     let mut report = JsonObject::default();
     let mut totals = Totals::default();
     if skipped < total {
-        let options = args.speculation.apply(batch.options(args)?.vocabulary_only(0))?;
-        let options = args.prefix_cache.apply(options);
+        let options = args.prefix_cache.apply(args.speculation.apply(batch.options(args)?)?);
         let _ = signals::catch_stop_requests();
         let mut session = Session::start(&model, &options, machines)?;
         batch.check(&session.scheduler)?;
@@ -157,10 +162,10 @@ impl Batch<'_> {
             if longest_prompts.len() > sequences {
                 longest_prompts.pop();
             }
-            let max_tokens = self.defaults.request(prompt, overrides).max_tokens;
-            longest_sequence = tokens.saturating_add(max_tokens).max(longest_sequence);
-            let limit = (max_tokens < usize::MAX).then_some(max_tokens);
-            context_need = context_need.with(ContextNeed::new(tokens, limit));
+            let max_tokens = self.requests.max_tokens(overrides);
+            longest_sequence =
+                tokens.saturating_add(max_tokens.unwrap_or(usize::MAX)).max(longest_sequence);
+            context_need = context_need.with(ContextNeed::new(tokens, max_tokens));
             longest_id = id.len().max(longest_id);
         }
         let prompt_tokens: usize = longest_prompts.iter().map(|tokens| tokens.0).sum();
@@ -170,7 +175,10 @@ impl Batch<'_> {
             sequences: sequences as u32,
             longest_sequence: longest_sequence.try_into().ok(),
             context_need,
-            reserved_bytes: running_bytes + self.queue.buffered_bytes(),
+            reserved_bytes: running_bytes
+                + self.queue.buffered_bytes()
+                + self.requests.reserved_bytes(sequences),
+            vocabulary_only: (!self.requests.has_tokenizer()).then_some(0),
             caches_prefixes: true,
             ..args.model.options_for(prompt_tokens, None)
         })
@@ -180,7 +188,7 @@ impl Batch<'_> {
     fn check(&self, scheduler: &Scheduler) -> Result<(), Error> {
         self.waiting()?.try_for_each(|entry| {
             let Entry { line, prompt, overrides, .. } = entry?;
-            let checked = self.defaults.request(prompt, overrides).check(scheduler.limits());
+            let checked = self.requests.request(prompt, overrides).check(scheduler.limits());
             checked.map_err(|error| line_error(self.path, line, error))
         })
     }
@@ -198,9 +206,28 @@ impl Batch<'_> {
             while scheduler.has_room()
                 && let Some(entry) = waiting.next()
             {
-                let Entry { line, id, key, prompt, is_chat, overrides } = entry?;
-                let slot = scheduler.admit(engine, self.defaults.request(prompt, overrides))?;
-                running.push(Active { slot, line, id, key, is_chat });
+                let mut entry = entry?;
+                let admitted = self
+                    .requests
+                    .start(&mut entry)
+                    .and_then(|(request, text)| Ok((scheduler.admit(engine, request)?, text)));
+                let Entry { line, id, key, .. } = entry;
+                match admitted {
+                    Ok((slot, text)) => {
+                        running.push(Active {
+                            slot,
+                            line,
+                            id,
+                            key,
+                            fresh_text: text.clone(),
+                            text,
+                        });
+                    }
+                    Err(error) => {
+                        note_error(line_error(self.path, line, error));
+                        totals.failed += 1;
+                    }
+                }
             }
             let decode_steps = scheduler.timing.decode_steps;
             let streamed_bytes = engine.totals().disk.streamed_bytes;
@@ -208,16 +235,22 @@ impl Batch<'_> {
             if scheduler.timing.decode_steps > decode_steps {
                 totals.streamed_bytes += engine.totals().disk.streamed_bytes - streamed_bytes;
             }
-            for &Active { slot, line, .. } in &running {
-                while let Some(token) = scheduler.next_token(engine, slot).transpose() {
+            for Active { slot, line, text, .. } in &mut running {
+                while !text.is_stopped()
+                    && let Some(token) = scheduler.next_token(engine, *slot).transpose()
+                {
                     match token {
-                        Ok(_) => _ = totals.first_token.get_or_insert_with(|| started.elapsed()),
-                        Err(error) => note_error(line_error(self.path, line, error)),
+                        Ok(token) => {
+                            totals.first_token.get_or_insert_with(|| started.elapsed());
+                            text.push(token);
+                        }
+                        Err(error) => note_error(line_error(self.path, *line, error)),
                     }
                 }
             }
-            let ended: Vec<_> =
-                running.extract_if(.., |active| scheduler.finish(active.slot).is_some()).collect();
+            let has_ended =
+                |it: &mut Active| it.text.is_stopped() || scheduler.finish(it.slot).is_some();
+            let ended: Vec<_> = running.extract_if(.., has_ended).collect();
             for active in ended {
                 if scheduler.finish(active.slot) == Some(Finish::Failed) {
                     totals.failed += 1;
@@ -234,17 +267,16 @@ impl Batch<'_> {
 
     fn write_result(
         &self,
-        Active { slot, id, key, is_chat, .. }: &Active,
+        Active { slot, id, key, fresh_text, text, .. }: &Active,
         scheduler: &Scheduler,
         results: &mut Results,
     ) -> Result<(), Error> {
-        let decoder = self.defaults.decoder(*is_chat);
         let tokens = scheduler.answer(*slot);
         results.add(&ResultLine {
             key,
             id,
-            text: decoded(decoder.as_ref(), tokens),
-            finish: finish_name(scheduler.finish(*slot)),
+            text: fresh_text.content(tokens),
+            finish: text.finish_name(scheduler.finish(*slot)),
             prompt_tokens: scheduler.prompt(*slot),
             tokens,
         })

@@ -9,7 +9,7 @@ use bytemuck::{Pod, Zeroable};
 use ring::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
 
-use super::input::Overrides;
+use super::fields::Overrides;
 use super::sort::{Sorted, Sorter};
 use super::spool::{Spool, SpoolSpace};
 
@@ -26,6 +26,9 @@ pub(super) struct Entry {
     /// Whether the prompt came through the chat template.
     pub is_chat: bool,
     pub overrides: Overrides,
+    /// The line's text, if its answer has constraints.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub source: Option<String>,
 }
 
 /// An entry or a result in an index.

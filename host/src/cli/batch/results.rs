@@ -14,6 +14,7 @@ use forebay_os::page_cache::UncachedWriter;
 use serde::{Deserialize, Serializer as _};
 use serde_json::{Serializer, Value};
 
+use super::fields::id_text;
 use super::input::MAX_ID_BYTES;
 use super::queue::{Entry, Queue, Record};
 use super::sort::Sorter;
@@ -140,7 +141,7 @@ fn resume(file: &File, queue: &mut Queue<'_>) -> io::Result<()> {
             }
         }
         let StoredResult { key, id } = serde_json::from_slice(&head).map_err(|_| not_a_result())?;
-        results.push(Record::new(&id.to_string(), &key))?;
+        results.push(Record::new(&id_text(id), &key))?;
         whole_bytes = end;
     }
     if let Some(Entry { id, .. }) = queue.skip_answered(&results.finish()?)? {

@@ -1,34 +1,37 @@
-//! `forebay chat`: a conversation in the terminal.
+//! `forebay chat`: a conversation in the terminal. This module starts it and reads its lines.
 
+mod command;
+mod history;
 mod json_report;
 mod keyboard;
 pub(super) mod prompt_cache;
 mod screen;
 mod share;
+mod turn;
 
+use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 
 use forebay_os::signals::Interrupts;
 use forebay_shared::size::Size;
 
-use self::json_report::{Answer, JsonReport};
+use self::command::{Command, GREETING};
+use self::json_report::JsonReport;
 use self::keyboard::{Input, Keyboard};
 use self::prompt_cache::PromptCache;
-use self::screen::Screen;
 use self::share::TextShare;
+use self::turn::Chat;
 use super::answer_flags::TurnFlags;
-use super::console::note;
+use super::console::{note, note_error, set_quiet};
+use super::constraints::{ConstraintFlags, Constraints};
 use super::flags::ModelFlags;
-use super::progress::Progress;
 use super::routing::{self, RoutingReport};
-use super::summary::finish_name;
-use crate::chat::{ChatCodec, ChatMessage, Conversation, Encoded, Role};
-use crate::scheduler::{Request, SequenceSlot};
+use super::sampling_flags::SamplingSource;
+use super::stdin;
+use super::system_prompt::SystemFlags;
+use crate::chat::{ChatCodec, ChatMessage, Conversation, Role};
 use crate::session::budget::text_room;
-use crate::{Error, ErrorKind, Finish, Options, Sampling, Session};
-
-const HELP: &str = "/clear starts again, /exit or Ctrl-D leaves, Ctrl-C stops an answer, \
-    and \\ at the end of a line continues it";
+use crate::{Error, ErrorKind, Model, Options, Request, Sampling};
 
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Example:
@@ -36,87 +39,65 @@ const HELP: &str = "/clear starts again, /exit or Ctrl-D leaves, Ctrl-C stops an
 pub(super) struct Args {
     #[command(flatten)]
     model: ModelFlags,
-    /// Instructions for the whole conversation
-    #[arg(long, value_name = "TEXT", help_heading = "Conversation")]
-    system: Option<String>,
+    /// Show no progress, notes or reasoning on stderr
+    #[arg(short, long)]
+    quiet: bool,
+    #[command(flatten, next_help_heading = "Conversation")]
+    system: SystemFlags,
     /// Keep the conversation and its KV cache in this file, and resume from it
     #[arg(long, value_name = "FILE", help_heading = "Conversation")]
     prompt_cache: Option<PathBuf>,
     #[command(flatten)]
     turn: TurnFlags,
-}
-
-struct Chat<'a> {
-    args: &'a Args,
-    sampling: Sampling,
-    share: TextShare,
-    codec: ChatCodec,
-    session: Session,
-    conversation: Conversation,
-    /// For `--json`.
-    report: Option<JsonReport>,
+    #[command(flatten)]
+    constraints: ConstraintFlags,
 }
 
 pub(super) fn run(args: &Args) -> Result<(), Error> {
-    let sampling = args.turn.answer.sampling()?;
-    let model = args.model.open()?;
-    let codec = ChatCodec::new(model.tokenizer()?, &model.description().stop_tokens);
-    if !codec.has_chat_template() {
-        let advice = "choose an instruct model, or continue a text with `forebay run`";
-        return Err(Error::usage(format!("{} has no chat template\n{advice}", model.name())));
+    set_quiet(args.quiet);
+    args.turn.answer.sampling.check()?;
+    if let Some(flag) =
+        stdin::reader(args.constraints.files().into_iter().chain([args.system.file()]))?
+    {
+        return Err(Error::usage(format!(
+            "{flag} cannot read stdin, which has the messages\ngive it a file"
+        )));
     }
+    let memory = args.model.options().memory;
+    let system = args.system.read(memory)?;
+    let constraints = args.constraints.read(memory)?;
+    let model = args.model.open()?;
     let cache =
         args.prompt_cache.as_deref().map(|path| PromptCache::new(path, &model)).transpose()?;
-    let options = args.turn.options(&args.model)?;
-    let share = TextShare::new(&model, options.context, codec.template_bytes());
-    let room = text_room(options.memory)?;
-    let cache = cache.map(|cache| cache.within(room));
-    let saved = cache.as_ref().map(PromptCache::open).transpose()?.flatten();
-    if let Some((path, saved)) = args.prompt_cache.as_ref().zip(saved.as_ref())
-        && !share.can_resume(saved.messages())
-    {
-        let cause = "its conversation is too long for this context\nraise --context";
-        return Err(Error::file("use", path)(std::io::Error::other(cause)));
+    let (mut chat, cache) = start(args, &model, constraints, cache)?;
+    if system.is_some() {
+        chat.set_system_prompt(system)?;
     }
 
-    let mut session = model.load(&Options { reserved_bytes: share.reserved_bytes(), ..options })?;
-    note(format_args!("{}: {}, context {}", model.name(), session.residency(), session.context()));
-    super::engine::note_choice(&session);
-    routing::note_settings(&session.model);
-    let mut messages =
-        saved.map(|saved| saved.restore(&mut session)).transpose()?.unwrap_or_default();
-    if !messages.is_empty() {
-        note(format_args!("resuming after {} messages; /clear starts again", messages.len()));
-    }
-    if let Some(system) = &args.system {
-        messages.retain(|turn| turn.role != Role::System);
-        messages.insert(0, ChatMessage::system(system));
-    }
-
-    let history =
-        messages.iter().filter(|turn| turn.role == Role::User).map(|turn| turn.content.as_str());
-    let mut keyboard = Keyboard::new(history, HELP, share.turn_bytes())?;
-    let thinking = args.turn.thinking();
-    let mut conversation = Conversation::new(messages);
-    conversation.thinking = thinking;
-    let report = args.model.json.then(JsonReport::new);
-    let mut chat = Chat { args, sampling, share, codec, session, conversation, report };
+    let history = chat.conversation.messages.iter().filter(|message| message.role == Role::User);
+    let history = history.map(|message| message.content.as_str());
+    let greeting = format!("{}\n{GREETING}", chat.settings());
+    let mut keyboard = Keyboard::new(history, &greeting, chat.share.turn_bytes())?;
     while let Some(input) = keyboard.read()? {
-        let Input::Message(message) = input else {
-            note(format_args!(
-                "error: more than {} of text do not fit in the context\n  \
-                 shorten the message, or raise --context",
-                Size(share.turn_bytes() as u64)
-            ));
-            continue;
-        };
         let interrupts = Interrupts::catch();
-        match message.trim() {
-            "" => continue,
-            "/exit" | "/quit" | "/bye" => break,
-            "/help" | "/?" => note(HELP),
-            "/clear" => chat.conversation.messages.retain(|turn| turn.role == Role::System),
-            _ => chat.respond(message, &interrupts)?,
+        let command = match input {
+            Input::Message(line) => Command::parse(line),
+            Input::TooLong => Err(Error::usage(format!(
+                "more than {} of text do not fit in the context\n\
+                 shorten the message, or raise --context",
+                Size(chat.share.turn_bytes() as u64)
+            ))),
+        };
+        let outcome = match command {
+            Ok(Command::Exit) => break,
+            Ok(Command::Nothing) => continue,
+            command => command.and_then(|command| chat.obey(command, &interrupts)),
+        };
+        match outcome {
+            Err(error) if error.kind() == ErrorKind::Usage || error.is_from_processor() => {
+                note_error(error);
+            }
+            outcome => outcome?,
         }
         if let Some(cache) = &cache {
             chat.roll_back_to_next_prompt();
@@ -128,108 +109,88 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
     report.finish(&chat.conversation.messages, &routing.as_ref().map(RoutingReport::json).into())
 }
 
-impl Chat<'_> {
-    /// A message that gets no answer is taken back, and the conversation goes on.
-    fn respond(&mut self, message: String, interrupts: &Interrupts) -> Result<(), Error> {
-        self.conversation.messages.push(ChatMessage::user(message));
-        match self.answer(interrupts) {
-            Ok(Some(text)) => self.conversation.messages.push(ChatMessage::assistant(text)),
-            Ok(None) => drop(self.conversation.messages.pop()),
-            Err(error) if error.kind() == ErrorKind::Usage => {
-                note(format_args!(
-                    "error: {}; /clear starts again",
-                    error.to_string().replace('\n', "\n  ")
-                ));
-                self.conversation.messages.pop();
-            }
-            Err(error) => return Err(error),
-        }
-        Ok(())
+/// Starts the board, and resumes what `cache` holds.
+fn start<'a>(
+    args: &'a Args,
+    model: &Model,
+    constraints: Constraints,
+    cache: Option<PromptCache<'a>>,
+) -> Result<(Chat<'a>, Option<PromptCache<'a>>), Error> {
+    let codec = ChatCodec::new(model.tokenizer()?, &model.description().stop_tokens);
+    if !codec.has_chat_template() {
+        let advice = "choose an instruct model, or continue a text with `forebay run`";
+        return Err(Error::usage(format!("{} has no chat template\n{advice}", model.name())));
+    }
+    // A script keeps the answers that it has always had.
+    let source = match io::stdin().is_terminal() {
+        true => SamplingSource::Publisher,
+        false => SamplingSource::Builtin,
+    };
+    let sampling = args.turn.answer.sampling.resolve(model, Sampling::default(), source)?;
+    let options = args.turn.options(&args.model)?;
+    let share = TextShare::new(model, options.context, codec.template_bytes());
+    let matcher_bytes = matcher_bytes(args, &codec, &constraints, share)?;
+    let room = text_room(options.memory)?;
+    let cache = cache.map(|cache| cache.within(room));
+    let saved = cache.as_ref().map(PromptCache::open).transpose()?.flatten();
+    if let Some((path, saved)) = args.prompt_cache.as_ref().zip(saved.as_ref())
+        && !share.can_resume(saved.messages())
+    {
+        let cause = "its conversation is too long for this context\nraise --context";
+        return Err(Error::file("use", path)(io::Error::other(cause)));
     }
 
-    /// `None` if Ctrl-C came before the first token.
-    fn answer(&mut self, interrupts: &Interrupts) -> Result<Option<String>, Error> {
-        if !self.share.holds(&self.conversation.messages) {
-            return Err(Error::usage(
-                "the conversation does not fit in the memory that is kept for text\n\
-                 shorten the message, or raise --context",
-            ));
-        }
-        let context = self.session.context();
-        let limits = self.share.limits(&self.conversation.messages, context);
-        let Encoded { prompt, mut reply, .. } =
-            self.codec.encode(&self.conversation, limits).map_err(|error| {
-                // A chat's room for text follows from its context.
-                let cause = error.to_string();
-                let cause = cause.lines().next().unwrap_or_default();
-                match error.is_too_many_tokens() || error.kind() == ErrorKind::DoesNotFit {
-                    true => {
-                        Error::usage(format!("{cause}\nshorten the message, or raise --context"))
-                    }
-                    false => error,
-                }
-            })?;
-        let prompt_tokens = prompt.len();
-        let request = Request::new(prompt)
-            .sampling(self.sampling)
-            .stop_at(self.codec.stop_tokens())
-            .max_tokens(self.args.turn.answer.max_tokens.unwrap_or(usize::MAX));
-        let mut generation = self.session.generate_with(request)?;
-        let mut progress = Progress::new();
-        let total = generation.prefill_tokens_left();
-        while generation.prefill_tokens_left() > 0 && !interrupts.is_pending() {
-            progress.prefill(total - generation.prefill_tokens_left(), total);
-            generation.prefill_chunk()?;
-        }
-        drop(progress);
-
-        let mut screen = Screen::new(self.args.model.json);
-        let mut tokens = Vec::new();
-        while !interrupts.is_pending()
-            && screen.content_bytes() <= self.share.turn_bytes()
-            && let Some(token) = generation.next().transpose()?
-        {
-            tokens.push(token);
-            screen.show(reply.push(token))?;
-        }
-        screen.show(reply.finish())?;
-        let text = screen.finish()?;
-        match generation.finish() {
-            None if text.len() > self.share.turn_bytes() => note(format_args!(
-                "the answer stops here: it is longer than {}; --context raises that",
-                Size(self.share.turn_bytes() as u64)
-            )),
-            None => note("(stopped)"),
-            Some(Finish::ContextFull) => note(format_args!(
-                "the answer stops here: the context of {context} tokens is full; /clear starts again"
-            )),
-            Some(_) => {}
-        }
-        if let Some(report) = &mut self.report {
-            report.add(&Answer {
-                cached_tokens: generation.cached_tokens(),
-                finish: finish_name(generation.finish()),
-                prompt_tokens,
-                text: &text,
-                tokens: &tokens,
-            })?;
-        }
-        Ok((!tokens.is_empty() || generation.finish().is_some()).then_some(text))
+    // The flags, the conversation and the running request each have a copy.
+    let constraint_bytes = matcher_bytes + 3 * constraints.held_bytes();
+    let reserved_bytes = share.reserved_bytes() + constraint_bytes as u64;
+    let mut session = model.load(&Options { reserved_bytes, ..options })?;
+    Request::new([0]).logit_bias(constraints.logit_bias.iter().copied()).check(session.limits())?;
+    note(format_args!("{}: {}, context {}", model.name(), session.residency(), session.context()));
+    super::engine::note_choice(&session);
+    routing::note_settings(&session.model);
+    let messages = saved.map(|saved| saved.restore(&mut session)).transpose()?.unwrap_or_default();
+    if !messages.is_empty() {
+        note(format_args!("resuming after {} messages; /clear starts again", messages.len()));
     }
+    let mut conversation = Conversation::new(messages);
+    conversation.thinking = args.turn.answer.thinking();
+    conversation.format = constraints.grammar();
+    let chat = Chat {
+        args,
+        sampling,
+        max_tokens: args.turn.answer.max_tokens,
+        constraints,
+        matcher_bytes,
+        share,
+        codec,
+        session,
+        conversation,
+        retries: 0,
+        report: args.model.json.then(JsonReport::new),
+    };
+    Ok((chat, cache))
+}
 
-    /// Rolls the sequence back to the prefix that the next turn's prompt will share. Templates drop
-    /// the reasoning of past turns, and the prompt cache holds no snapshots from which recurrent
-    /// state could roll back later.
-    fn roll_back_to_next_prompt(&mut self) {
-        self.conversation.messages.push(ChatMessage::user(""));
-        let limits = self.share.limits(&self.conversation.messages, usize::MAX);
-        let next = self.codec.encode(&self.conversation, limits);
-        self.conversation.messages.pop();
-        if let Ok(Encoded { prompt, .. }) = next {
-            let engine = &mut self.session.engine;
-            let sequence = SequenceSlot::FIRST.sequence();
-            let pairs = engine.tokens(sequence).iter().zip(&prompt);
-            engine.roll_back(sequence, pairs.take_while(|(held, next)| held == next).count());
+/// The memory for a schema or a grammar, however `/set` changes the thinking or the answer's length.
+fn matcher_bytes(
+    args: &Args,
+    codec: &ChatCodec,
+    constraints: &Constraints,
+    share: TextShare,
+) -> Result<usize, Error> {
+    let Some(format) = constraints.grammar() else { return Ok(0) };
+    let mut conversation = Conversation::new(vec![ChatMessage::user("?")]);
+    conversation.format = Some(format);
+    let memory = args.model.options().memory;
+    let mut most = 0;
+    for thinking in [None, Some(true), Some(false)] {
+        conversation.thinking = thinking;
+        let encoded = codec.encode(&conversation, share.limits(&[], usize::MAX))?;
+        if let Some(grammar) = encoded.grammar {
+            most = constraints
+                .matcher_bytes(&grammar, codec.tokenizer(), share.tokens(), memory)?
+                .max(most);
         }
     }
+    Ok(most)
 }

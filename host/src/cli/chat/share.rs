@@ -1,14 +1,16 @@
 //! The part of the memory budget that a chat keeps for text, and how it is divided.
 //!
-//! It is sized for ordinary text that fills the context. Any text is held to it: a turn that needs
-//! more is refused, and the conversation goes on.
+//! It is sized for ordinary text that fills the context. Any text is held to it: old turns make room,
+//! and a message that needs more even alone is refused. While an answer runs, the counts of its
+//! penalties take the room in which its prompt was encoded.
 
-use forebay_planner::{DEFAULT_CONTEXT, MAX_DEFAULT_CONTEXT};
+use std::ops::Range;
 
 use super::json_report;
 use super::keyboard::HISTORY_BYTES;
 use crate::Model;
 use crate::chat::{ChatMessage, Limits};
+use crate::cli::flags::longest_default_context;
 
 /// For the compiled template and its fuel.
 const BASE_BYTES: usize = 3 << 19;
@@ -22,6 +24,8 @@ const TURN_SHARE: usize = 8;
 
 #[derive(Clone, Copy)]
 pub(super) struct TextShare {
+    /// The longest that the context may turn out to be.
+    tokens: usize,
     bytes: usize,
     template_excess: usize,
 }
@@ -30,9 +34,14 @@ impl TextShare {
     pub fn new(model: &Model, context: Option<u32>, template_bytes: usize) -> Self {
         let tokens = context.map_or_else(|| longest_default_context(model), |it| it as usize);
         Self {
+            tokens,
             bytes: BYTES_PER_TOKEN.saturating_mul(tokens).saturating_add(BASE_BYTES),
             template_excess: template_bytes.saturating_sub(USUAL_TEMPLATE_BYTES),
         }
+    }
+
+    pub fn tokens(self) -> usize {
+        self.tokens
     }
 
     pub fn reserved_bytes(self) -> u64 {
@@ -50,6 +59,17 @@ impl TextShare {
         held_bytes(messages) <= self.bytes / 2
     }
 
+    /// Whether a history without `dropped` can grow for long before it is too large.
+    pub fn is_roomy(self, messages: &[ChatMessage], dropped: Range<usize>) -> bool {
+        held_bytes(messages) - held_bytes(&messages[dropped]) <= self.bytes / 4
+    }
+
+    /// Whether a history, before its last message, takes more than ordinary text that fills the
+    /// context.
+    pub fn is_crowded(self, messages: &[ChatMessage]) -> bool {
+        held_bytes(&messages[..messages.len().saturating_sub(1)]) > self.turn_bytes()
+    }
+
     /// Whether a saved history, which ends with an answer, fits at all.
     pub fn can_resume(self, messages: &[ChatMessage]) -> bool {
         held_bytes(messages) <= self.bytes / 4 * 3
@@ -60,14 +80,6 @@ impl TextShare {
         let left = self.bytes.saturating_sub(held_bytes(messages));
         Limits { tokens, bytes: left.saturating_add(self.template_excess) }
     }
-}
-
-/// The share is an input of the plan, so it cannot follow the context that the planner chooses.
-fn longest_default_context(model: &Model) -> usize {
-    let description = model.description();
-    let has_window = description.graph.sliding_window().is_some();
-    let longest = if has_window { MAX_DEFAULT_CONTEXT } else { DEFAULT_CONTEXT };
-    description.max_positions.clamp(DEFAULT_CONTEXT as usize, longest as usize)
 }
 
 fn held_bytes(messages: &[ChatMessage]) -> usize {

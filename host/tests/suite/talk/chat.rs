@@ -22,7 +22,7 @@ fn start(model: &Path, flags: &str, messages: &str) -> Child {
     child
 }
 
-fn chat(model: &Path, flags: &str, messages: &str) -> Output {
+pub(super) fn chat(model: &Path, flags: &str, messages: &str) -> Output {
     start(model, flags, messages).wait_with_output().unwrap()
 }
 

@@ -4,13 +4,16 @@ mod batch;
 mod chat;
 #[cfg(target_os = "linux")]
 mod client;
+mod constraints;
 #[cfg(target_os = "linux")]
 mod front_door;
 #[cfg(target_os = "linux")]
 mod load;
+mod long_chat;
 mod pipes;
 #[cfg(target_os = "linux")]
 mod prefix_cache;
+mod publisher;
 #[cfg(target_os = "linux")]
 mod serve;
 
