@@ -1,15 +1,17 @@
 //! One request's answer as the engine loop sees it: turns each step's tokens into events, for as
 //! long as the heap has room to finish it.
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use tokio::sync::OwnedSemaphorePermit;
 
+use super::api_error::ApiError;
 use super::engine_loop::Submission;
 use super::events::{self, Event, EventSender, Outcome};
 use super::shared::Server;
 use crate::chat::{ReplyDelta, ReplyParser};
-use crate::{Error, Finish, Request, RequestId, Session, TokenKind};
+use crate::{Error, Finish, Request, RequestId, Session, Token, TokenKind};
 
 /// The scheduler and the driver each keep a sequence's tokens in a vector, which may double.
 pub(super) const TOKEN_BYTES: usize = 8;
@@ -17,18 +19,31 @@ pub(super) const TOKEN_BYTES: usize = 8;
 const RENDERING_BYTES: usize = 2;
 /// For each byte that is held back, which may be a tool call whose JSON becomes a tree.
 const HELD_BYTES: usize = 64;
+/// For each token with logprobs, in a whole answer: its name, its logprob and its offset.
+const COLUMN_BYTES: usize = 48;
 
 pub(super) struct Answer {
     pub events: EventSender,
     reply: ReplyParser,
     is_streamed: bool,
     arrived: Instant,
-    permit: OwnedSemaphorePermit,
+    permit: Arc<OwnedSemaphorePermit>,
     prompt_tokens: usize,
     cached_tokens: usize,
     tokens: usize,
+    stage: Stage,
+    /// Whether the last token was a scored one of the prompt.
+    is_scoring: bool,
     /// What the connection keeps until the end. Nothing of a stream.
     buffered_bytes: usize,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    /// No step has run. Any token so far was forced by a grammar.
+    Admitted,
+    Prefilling,
+    Decoding,
 }
 
 impl Answer {
@@ -43,6 +58,8 @@ impl Answer {
             prompt_tokens: request.prompt().len(),
             cached_tokens: 0,
             tokens: 0,
+            stage: Stage::Admitted,
+            is_scoring: false,
             buffered_bytes: 0,
         };
         (answer, request)
@@ -54,28 +71,30 @@ impl Answer {
         server: &Server,
         session: &mut Session,
         id: RequestId,
-    ) -> Result<Option<Outcome>, Error> {
+    ) -> Result<Option<Outcome>, ApiError> {
         // Forced tokens may come before the prompt's prefix is looked up.
-        let cached_tokens = session.cached_tokens(id)?;
+        let cached_tokens = session.cached_tokens(id).map_err(failure)?;
         if self.tokens > 0 {
             server.metrics().cached_tokens += cached_tokens.saturating_sub(self.cached_tokens);
         }
         self.cached_tokens = cached_tokens;
         while !self.reply.is_stopped()
-            && let Some(token) = session.next_token(id)?
+            && let Some(token) = session.next_token(id).map_err(failure)?
         {
-            if token.kind != TokenKind::Answer {
-                continue;
-            }
-            self.count_token(server);
-            let deltas = self.reply.push(token.id);
-            self.send(deltas);
+            self.take(server, token);
         }
-        let finish = session.finish(id)?;
+        if self.stage == Stage::Admitted {
+            self.stage = Stage::Prefilling;
+        }
+        let finish = session.finish(id).map_err(failure)?;
         if finish.is_none() && !self.reply.is_stopped() {
             server.heap.set_exempt(session.index_bytes());
             if self.has_room(server) {
                 return Ok(None);
+            }
+            // Half a prompt's scores would pass for all of them.
+            if self.is_scoring {
+                return Err(ApiError::memory_full());
             }
             (server.settings.log)(format_args!(
                 "an answer was cut after {} tokens, since the server's memory is full\n\
@@ -99,6 +118,24 @@ impl Answer {
     pub fn end(self, last: Event) {
         drop(self.permit);
         self.events.send(last);
+    }
+
+    fn take(&mut self, server: &Server, token: Token) {
+        let Token { id, kind, .. } = token;
+        self.is_scoring = kind == TokenKind::Prompt;
+        if !self.is_scoring && self.stage == Stage::Prefilling {
+            self.stage = Stage::Decoding;
+            self.events.send(Event::Prefilled);
+        }
+        if token.logprob.is_some() {
+            self.buffered_bytes += if self.is_streamed { 0 } else { COLUMN_BYTES };
+            self.events.send(Event::Logprobs(token));
+        }
+        if kind == TokenKind::Answer {
+            self.count_token(server);
+            let deltas = self.reply.push(id);
+            self.send(deltas);
+        }
     }
 
     /// Room that the parser has taken does not count against an answer, since it comes back soon.
@@ -129,5 +166,13 @@ impl Answer {
             }
             self.events.send(Event::Delta(delta));
         }
+    }
+}
+
+/// A request fails by its own fault if its bias or its grammar leaves no token.
+fn failure(error: Error) -> ApiError {
+    match error.is_from_processor() {
+        true => ApiError::refused(error),
+        false => ApiError::failed(&error),
     }
 }

@@ -7,10 +7,11 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::api_error::ApiError;
+use super::encoded::EncodedPrompt;
 use super::events::Outcome;
 use super::settings::Settings;
-use crate::Sampling;
 use crate::chat::{Conversation, ReplyDelta};
+use crate::{Grammar, Sampling, Token, Vocabulary};
 
 /// A path that runs the model.
 pub(super) struct Route {
@@ -40,23 +41,51 @@ pub(crate) struct Defaults {
 
 /// What a request asks the model for, before it is tokenized.
 pub(super) struct Completion {
-    pub prompt: Prompt,
+    /// One chat, or any number of texts.
+    pub prompts: Vec<Prompt>,
+    /// The answers to each prompt.
+    pub choices: usize,
     pub sampling: Sampling,
     pub max_tokens: usize,
     pub ignores_eos: bool,
+    /// Beside the model's own.
+    pub stop_tokens: Vec<u32>,
     pub stops: Vec<String>,
+    pub logit_bias: Vec<(Biased, f32)>,
+    /// The alternatives that each token lists, if tokens have logprobs.
+    pub logprobs: Option<usize>,
+    /// Whether a choice starts with its prompt, whose tokens then get logprobs too.
+    pub echoes: bool,
+    /// For texts. A chat's is in its conversation.
+    pub grammar: Option<Grammar>,
+    /// The field to name if the grammar cannot be enforced.
+    pub grammar_field: Option<&'static str>,
 }
 
 impl Completion {
+    #[expect(dead_code, reason = "OpenAI's dialect reads every field")]
     pub fn new(prompt: Prompt, defaults: &Defaults) -> Self {
         Self {
-            prompt,
+            prompts: vec![prompt],
+            choices: 1,
             sampling: defaults.sampling,
             max_tokens: defaults.max_tokens.unwrap_or(usize::MAX),
             ignores_eos: false,
+            stop_tokens: Vec::new(),
             stops: Vec::new(),
+            logit_bias: Vec::new(),
+            logprobs: None,
+            echoes: false,
+            grammar: None,
+            grammar_field: None,
         }
     }
+}
+
+pub(super) enum Biased {
+    Token(u32),
+    /// Each of its tokens.
+    Text(String),
 }
 
 pub(super) enum Prompt {
@@ -65,16 +94,34 @@ pub(super) enum Prompt {
     Tokens(Vec<u32>),
 }
 
-/// Turns the events of one answer into the body of its response, by appending to `body`.
+/// Turns the events of a request's choices into the body of its response, by appending to `body`.
+///
+/// In a stream the events of different choices are interleaved. Otherwise each choice ends before
+/// the next begins.
 pub(super) trait ResponseWriter: Send {
-    /// Whether the body is server-sent events (SSE). Otherwise it is one JSON value, of which
-    /// nothing is written before [`finish`](Self::finish).
+    /// Whether the body is server-sent events (SSE). Otherwise it is one JSON value, and white
+    /// space may follow whatever a method has appended.
     fn is_streamed(&self) -> bool;
 
     fn begin(&mut self, _prompt_tokens: usize, _body: &mut Vec<u8>) {}
 
+    fn begin_choice(
+        &mut self,
+        _choice: usize,
+        _: &EncodedPrompt,
+        _: &Vocabulary,
+        _body: &mut Vec<u8>,
+    ) {
+    }
+
+    /// Comes before the deltas that the token completes.
+    fn logprobs(&mut self, _choice: usize, _: &Token, _body: &mut Vec<u8>) {}
+
     fn delta(&mut self, choice: usize, delta: ReplyDelta, body: &mut Vec<u8>);
 
+    fn end_choice(&mut self, _choice: usize, _: &Outcome, _body: &mut Vec<u8>) {}
+
+    /// The outcome is the last choice's, with the tokens of all.
     fn finish(&mut self, outcome: &Outcome, body: &mut Vec<u8>);
 
     /// Ends a stream with an error.

@@ -3,6 +3,7 @@
 //! tokens.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::sync::mpsc::Receiver;
 use std::thread;
@@ -32,7 +33,7 @@ pub(super) struct Submission {
     pub is_streamed: bool,
     pub events: EventSender,
     pub arrived: Instant,
-    pub permit: OwnedSemaphorePermit,
+    pub permit: Arc<OwnedSemaphorePermit>,
 }
 
 struct EngineLoop<'a> {
@@ -150,8 +151,10 @@ impl EngineLoop<'_> {
     fn send_tokens(&mut self, session: &mut Session) -> Result<(), Error> {
         let mut ended = Vec::new();
         for (mut answer, id) in std::mem::take(&mut self.active) {
+            // One step may score a backlog's worth of tokens, which is no sign of a slow reader.
+            let was_full = answer.events.is_full();
             let last = match answer.advance(self.server, session, id) {
-                Ok(None) if answer.events.is_full() => {
+                Ok(None) if was_full && answer.events.is_full() => {
                     session.pause(id)?;
                     self.paused.push((answer, id));
                     continue;
@@ -161,7 +164,7 @@ impl EngineLoop<'_> {
                     continue;
                 }
                 Ok(Some(outcome)) => Event::Done(outcome),
-                Err(error) => Event::Failed(ApiError::failed(&error)),
+                Err(error) => Event::Failed(error),
             };
             session.release(id)?;
             ended.push((answer, last));

@@ -1,7 +1,7 @@
 //! The channel that takes one answer from the engine loop to its connection, with back-pressure.
 //!
 //! Sending never blocks, since the engine loop serves other requests too. Instead that loop pauses
-//! a request whose backlog is full, so the channel holds that much and one step's tokens at most.
+//! a request whose backlog is full, so the channel holds that much and two steps' tokens at most.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -11,16 +11,21 @@ use std::thread::Thread;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 
 use super::api_error::ApiError;
+use crate::Token;
 use crate::chat::ReplyDelta;
 
-const MAX_BACKLOG_BYTES: usize = 16 << 10;
+pub(super) const MAX_BACKLOG_BYTES: usize = 16 << 10;
 
 pub(super) enum Event {
+    /// The prompt is in the prefix cache.
+    Prefilled,
+    Logprobs(Token),
     Delta(ReplyDelta),
     Done(Outcome),
     Failed(ApiError),
 }
 
+#[derive(Default)]
 pub(super) struct Outcome {
     /// It reached its token limit, the end of the context, or the end of the server's memory.
     pub is_truncated: bool,
@@ -38,6 +43,7 @@ type Queued = (Event, usize);
 pub(super) struct EventSender {
     queue: UnboundedSender<Queued>,
     backlog_bytes: Arc<AtomicUsize>,
+    max_backlog_bytes: usize,
 }
 
 /// Dropping it cancels the request.
@@ -48,11 +54,14 @@ pub(super) struct EventReceiver {
 }
 
 /// `engine_thread` is unparked when a paused request can go on, or has lost its client.
-pub(super) fn channel(engine_thread: Thread) -> (EventSender, EventReceiver) {
+pub(super) fn channel(
+    engine_thread: Thread,
+    max_backlog_bytes: usize,
+) -> (EventSender, EventReceiver) {
     let (sender, receiver) = mpsc::unbounded_channel();
     let backlog_bytes = Arc::new(AtomicUsize::new(0));
     (
-        EventSender { queue: sender, backlog_bytes: Arc::clone(&backlog_bytes) },
+        EventSender { queue: sender, backlog_bytes: Arc::clone(&backlog_bytes), max_backlog_bytes },
         EventReceiver { queue: receiver, backlog_bytes, engine_thread },
     )
 }
@@ -75,14 +84,18 @@ pub(super) fn escaped_bytes(delta: &ReplyDelta) -> usize {
 
 impl EventSender {
     pub fn send(&self, event: Event) {
-        let text_bytes = if let Event::Delta(delta) = &event { escaped_bytes(delta) } else { 0 };
-        let bytes = size_of::<Queued>() + text_bytes;
+        let heap_bytes = match &event {
+            Event::Delta(delta) => escaped_bytes(delta),
+            Event::Logprobs(token) => size_of_val(token.top.as_slice()),
+            _ => 0,
+        };
+        let bytes = size_of::<Queued>() + heap_bytes;
         self.backlog_bytes.fetch_add(bytes, Relaxed);
         let _ = self.queue.send((event, bytes));
     }
 
     pub fn is_full(&self) -> bool {
-        self.backlog_bytes.load(Relaxed) > MAX_BACKLOG_BYTES
+        self.backlog_bytes.load(Relaxed) > self.max_backlog_bytes
     }
 
     /// A paused request waits for this, so that it is not paused again after one token.

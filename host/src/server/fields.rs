@@ -2,7 +2,7 @@
 //! error names the field.
 
 use std::fmt::Display;
-use std::ops::Index;
+use std::ops::{Index, RangeInclusive};
 
 use serde::Deserialize;
 use serde_json::Value;
@@ -11,8 +11,10 @@ use super::api_error::ApiError;
 use crate::Sampling;
 
 /// Each token's text is compared with every stop string.
-const MAX_STOPS: usize = 16;
-const MAX_STOP_BYTES: usize = 1024;
+const MAX_STOPS: usize = 256;
+const MAX_STOP_BYTES: usize = 16 << 10;
+/// The tokens that llama.cpp's `repeat_penalty` looks back on.
+const REPEAT_LAST_N: usize = 64;
 
 pub(super) struct Fields(Value);
 
@@ -57,6 +59,22 @@ impl Fields {
         Some(&self[name]).filter(|value| !value.is_null()).map(read).transpose()
     }
 
+    pub fn count(
+        &self,
+        name: &'static str,
+        range: RangeInclusive<usize>,
+    ) -> Result<Option<usize>, ApiError> {
+        let check = |count: i64| {
+            let advice = format_args!("give a number from {} to {}", range.start(), range.end());
+            count
+                .try_into()
+                .ok()
+                .filter(|it| range.contains(it))
+                .ok_or_else(|| invalid(name, advice))
+        };
+        self.integer(name)?.map(check).transpose()
+    }
+
     /// A number of tokens, where -1 is no limit.
     pub fn token_limit(&self, name: &'static str) -> Result<Option<usize>, ApiError> {
         match self.integer(name)? {
@@ -67,12 +85,15 @@ impl Fields {
 
     /// One stop string, or a list of them.
     pub fn stops(&self, name: &'static str) -> Result<Vec<String>, ApiError> {
-        let stops = match self[name].as_str() {
-            Some(stop) => vec![stop.to_owned()],
+        let stops: Vec<Option<String>> = match self[name].as_str() {
+            Some(stop) => vec![Some(stop.to_owned())],
             None => self.get(name)?.unwrap_or_default(),
         };
-        if stops.len() > MAX_STOPS || stops.iter().any(|stop| stop.len() > MAX_STOP_BYTES) {
-            let advice = format_args!("give at most {MAX_STOPS} strings of {MAX_STOP_BYTES} bytes");
+        let stops: Vec<_> = stops.into_iter().flatten().collect();
+        if stops.len() > MAX_STOPS || stops.iter().map(String::len).sum::<usize>() > MAX_STOP_BYTES
+        {
+            let advice =
+                format_args!("give at most {MAX_STOPS} strings, of {MAX_STOP_BYTES} bytes in all");
             return Err(invalid(name, advice));
         }
         Ok(stops)
@@ -80,27 +101,43 @@ impl Fields {
 
     /// `sampling`, with the settings that the request names.
     pub fn sampling(&self, mut sampling: Sampling) -> Result<Sampling, ApiError> {
-        sampling = self.get("temperature")?.map_or(sampling, |it| sampling.temperature(it));
-        sampling = self.get("top_p")?.map_or(sampling, |it| sampling.top_p(it));
-        // Other servers take -1 for no limit.
+        type Setter = fn(Sampling, f32) -> Sampling;
+        let setters: [(&str, Setter); 7] = [
+            ("temperature", Sampling::temperature),
+            ("top_p", Sampling::top_p),
+            ("min_p", Sampling::min_p),
+            ("presence_penalty", Sampling::presence_penalty),
+            ("frequency_penalty", Sampling::frequency_penalty),
+            ("repeat_penalty", |it, penalty| {
+                it.repetition_penalty(penalty).repetition_window(REPEAT_LAST_N)
+            }),
+            ("repetition_penalty", Sampling::repetition_penalty),
+        ];
+        for (name, set) in setters {
+            sampling = self.get(name)?.map_or(sampling, |value| set(sampling, value));
+            sampling.check().map_err(|error| invalid(name, error.public_message()))?;
+        }
+        let window = self.token_limit("repeat_last_n")?;
+        sampling = window.map_or(sampling, |it| sampling.repetition_window(it));
+        // Other servers take -1 for no limit, and for no seed.
         let top_k = self.integer("top_k")?;
         sampling = top_k.map_or(sampling, |it| sampling.top_k(it.try_into().unwrap_or(0)));
         let seed = match self["seed"].as_u64() {
             Some(seed) => Some(seed),
-            None => self.integer("seed")?.map(i64::cast_unsigned),
+            None => self.integer("seed")?.filter(|&seed| seed != -1).map(i64::cast_unsigned),
         };
         Ok(seed.map_or(sampling, |it| sampling.seed(it)))
     }
 
-    /// Refuses the fields that the server cannot obey. Each comes with the JSON of the value that
-    /// asks for nothing, which clients often send.
+    /// Refuses the fields that the server cannot obey. Each comes with the values that ask for
+    /// nothing, which clients often send: their JSON, joined by " or ".
     pub fn refuse_unless_neutral(&self, fields: &[(&'static str, &str)]) -> Result<(), ApiError> {
-        for &(name, neutral) in fields {
+        for &(name, neutral) in fields.iter().filter(|(name, _)| !self[name].is_null()) {
             let given = &self[name];
             let is_given = |neutral: Value| {
                 *given == neutral || (given.is_number() && given.as_f64() == neutral.as_f64())
             };
-            if !given.is_null() && !serde_json::from_str(neutral).is_ok_and(is_given) {
+            if !neutral.split(" or ").any(|it| serde_json::from_str(it).is_ok_and(is_given)) {
                 let advice = format_args!("it is not supported; leave it out, or give {neutral}");
                 return Err(invalid(name, advice));
             }

@@ -1,24 +1,26 @@
 //! An OpenAI-compatible HTTP server whose memory is bounded before it starts.
 //!
 //! ```text
-//! transport ─► routes ─► parser ─► engine loop ─► events ─► relay ─► transport
+//! transport ─► routes ─► parser ─► choices ─► engine loop ─► events ─► relay ─► transport
 //! ```
 //!
 //! | thread | modules | does |
 //! |---|---|---|
-//! | `http` | [`transport`], [`routes`], [`cors`], [`relay`], [`request_log`] | every connection, with hyper on a current-thread runtime |
+//! | `http` | [`transport`], [`routes`], [`cors`], [`choices`], [`relay`], [`request_log`] | every connection, with hyper on a current-thread runtime |
 //! | `parser` | [`parser`] | parses, templates and tokenizes one request at a time |
 //! | main | [`engine_loop`], [`answer`] | owns the session, and runs the scheduler's continuous batching |
 //!
 //! Only [`openai`] knows an API's fields. The rest sees the types of [`completion`] and [`events`].
 //!
-//! A request holds a permit from when its body is complete until the engine loop is done with it,
+//! A request holds a permit from when its body is complete until its answer has ended,
 //! which bounds the queues between the threads. [`settings`] divides the server's memory.
 
 mod answer;
 mod api_error;
+mod choices;
 mod completion;
 mod cors;
+mod encoded;
 mod engine_loop;
 mod events;
 mod fields;
@@ -69,6 +71,7 @@ pub(crate) fn start(
     let limits = session.limits();
     let server = Arc::new(Server {
         context: limits.context,
+        sequences: session.sequences(),
         started: shared::unix_seconds(),
         to_parser,
         to_engine,

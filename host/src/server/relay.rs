@@ -1,4 +1,4 @@
-//! Relays an answer's events to its connection as a response's body, with keep-alives.
+//! Relays a request's events to its connection as a response's body, with keep-alives.
 //!
 //! hyper asks for the next frame only when it has room. So the events of a slow reader stay in
 //! their channel, which pauses the request.
@@ -14,16 +14,18 @@ use hyper::body::{Body, Bytes, Frame};
 use tokio::time::{Instant, Sleep, sleep_until};
 
 use super::api_error::ApiError;
+use super::choices::Choices;
 use super::completion::ResponseWriter;
-use super::events::{Event, EventReceiver};
 use super::request_log::Record;
 use super::transport::{self, JSON, Response};
 
 /// Events that are ready go out together, up to about this size.
 const FRAME_BYTES: usize = 4 << 10;
+/// A whole response that grows past this before its end starts to go out.
+const WHOLE_BYTES: usize = 32 << 10;
 
 pub(super) struct Relay {
-    events: EventReceiver,
+    choices: Choices,
     writer: Box<dyn ResponseWriter>,
     keep_alive: Duration,
     next_keep_alive: Pin<Box<Sleep>>,
@@ -34,22 +36,21 @@ pub(super) struct Relay {
 
 impl Relay {
     pub fn new(
-        events: EventReceiver,
+        choices: Choices,
         mut writer: Box<dyn ResponseWriter>,
-        prompt_tokens: usize,
-        keep_alive: Duration,
         arrived: Instant,
         record: &Rc<Record>,
     ) -> Self {
         let mut unsent = Vec::new();
-        writer.begin(prompt_tokens, &mut unsent);
+        writer.begin(choices.prompt_tokens(), &mut unsent);
+        let keep_alive = choices.server().settings.keep_alive;
         let next_keep_alive = Box::pin(sleep_until(arrived + keep_alive));
         record.submitted();
         let record = Rc::clone(record);
-        Self { events, writer, keep_alive, next_keep_alive, unsent, is_finished: false, record }
+        Self { choices, writer, keep_alive, next_keep_alive, unsent, is_finished: false, record }
     }
 
-    /// A whole answer keeps its status open until the first keep-alive, for which the head serves.
+    /// A whole response keeps its status open until its first bytes are due.
     pub async fn into_response(mut self) -> Result<Response, ApiError> {
         if self.writer.is_streamed() {
             return Ok(transport::streamed("text/event-stream", self));
@@ -58,30 +59,35 @@ impl Relay {
         if self.is_finished {
             return Ok(transport::whole(200, JSON, bytes));
         }
+        self.unsent = bytes;
         Ok(transport::streamed(JSON, self))
     }
 
     /// More of the body, or a keep-alive.
     fn poll_bytes(&mut self, context: &mut Context<'_>) -> Poll<Result<Vec<u8>, ApiError>> {
+        let is_streamed = self.writer.is_streamed();
+        let max_bytes = if is_streamed { FRAME_BYTES } else { WHOLE_BYTES };
+        let Self { choices, writer, unsent, record, .. } = self;
         while !self.is_finished
-            && self.unsent.len() < FRAME_BYTES
-            && let Poll::Ready(event) = self.events.poll_next(context)
+            && unsent.len() < max_bytes
+            && let Poll::Ready(written) = choices.poll_write(context, &mut **writer, record, unsent)
         {
-            self.is_finished = !matches!(event, Event::Delta(_));
-            self.record.observe(&event);
-            match event {
-                Event::Delta(delta) => self.writer.delta(0, delta, &mut self.unsent),
-                Event::Done(outcome) => self.writer.finish(&outcome, &mut self.unsent),
-                Event::Failed(error) if self.writer.is_streamed() => {
-                    self.writer.fail(&error, &mut self.unsent)
+            self.is_finished = !matches!(written, Ok(None));
+            match written {
+                Ok(None) => {}
+                Ok(Some(outcome)) => {
+                    record.answered(outcome);
+                    writer.finish(outcome, unsent);
                 }
-                Event::Failed(error) => return Poll::Ready(Err(error)),
+                Err(error) if is_streamed => writer.fail(&error, unsent),
+                Err(error) => return Poll::Ready(Err(error)),
             }
         }
-        if self.unsent.is_empty() && !self.is_finished {
+        let due_bytes = if is_streamed { 1 } else { WHOLE_BYTES };
+        if self.unsent.len() < due_bytes && !self.is_finished {
             ready!(self.next_keep_alive.as_mut().poll(context));
-            // JSON may start with white space.
-            let filler = if self.writer.is_streamed() { ": keep-alive\n\n" } else { "\n" };
+            // JSON may have white space between any two of its tokens.
+            let filler = if is_streamed { ": keep-alive\n\n" } else { "\n" };
             self.unsent.extend(filler.bytes());
         }
         self.next_keep_alive.as_mut().reset(Instant::now() + self.keep_alive);

@@ -67,13 +67,13 @@ impl Record {
 
     pub fn observe(&self, event: &Event) {
         match event {
-            Event::Done(outcome) => self.answered(outcome),
+            Event::Done(_) => {}
             Event::Failed(error) => self.failed(error),
             _ => self.first_output.update(|first| first.or_else(|| Some(self.arrived.elapsed()))),
         }
     }
 
-    fn answered(&self, outcome: &Outcome) {
+    pub fn answered(&self, outcome: &Outcome) {
         self.end.replace(End::Answered {
             prompt: outcome.prompt_tokens,
             cached: outcome.cached_tokens,

@@ -89,6 +89,11 @@ impl Settings {
         self.max_body_bytes.min(self.upload_bytes())
     }
 
+    /// The events that a choice may hold while those before it are written. It has a permit.
+    pub(super) fn lead_bytes(&self) -> usize {
+        2 * self.max_request_bytes as usize
+    }
+
     /// Those beyond the permits: for uploads, keep-alive, refusals, health checks and metrics.
     fn spare_connections(&self) -> usize {
         (self.max_request_bytes / KIB).clamp(16, 256) as usize

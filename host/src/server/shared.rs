@@ -17,6 +17,8 @@ use super::settings::Settings;
 pub(super) struct Server {
     pub settings: Settings,
     pub context: usize,
+    /// The requests that can run at once.
+    pub sequences: usize,
     /// When it started, in seconds since 1970.
     pub started: u64,
     pub to_parser: Sender<Unparsed>,

@@ -1,8 +1,13 @@
 //! OpenAI's dialect: `/v1/chat/completions`, `/v1/completions`, and the objects for models and
 //! errors.
 
+mod chat;
+mod format;
+mod logprobs;
+mod offsets;
 mod request;
 mod response;
+mod unsupported;
 
 use serde_json::{Value, json};
 

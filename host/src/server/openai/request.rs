@@ -1,122 +1,135 @@
-//! Reads the body of OpenAI's completion requests. A field that would change the answer is obeyed
-//! or refused.
-
-use std::collections::BTreeMap;
+//! Reads the body of OpenAI's completion requests, with the fields that llama.cpp's server and
+//! vLLM's add. A field that would change the answer is obeyed or refused.
 
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::Endpoint;
-use super::response::{self, ResponseFormat};
-use crate::chat::{ChatMessage, Conversation, Tool, ToolChoice};
+use super::response::{ResponseFormat, Writer};
+use super::{Endpoint, chat, format, unsupported};
 use crate::server::api_error::ApiError;
-use crate::server::completion::{Completion, Defaults, Parsed, Prompt, Task};
+use crate::server::completion::{Biased, Completion, Parsed, Prompt, Task};
 use crate::server::fields::{Fields, invalid};
 use crate::server::settings::Settings;
 
 /// The API's default for `/v1/completions`, whose models may never stop by themselves.
 const DEFAULT_TEXT_TOKENS: usize = 16;
-
-/// The fields whose keys must keep their order, or that have a structure of their own.
-#[derive(Deserialize)]
-struct Chat {
-    messages: Vec<ChatMessage>,
-    tools: Option<Vec<Tool>>,
-    chat_template_kwargs: Option<BTreeMap<String, Value>>,
-}
+const MAX_CHOICES: usize = 128;
+const MAX_PROMPTS: usize = 2048;
+const MAX_TOP_LOGPROBS: usize = 20;
 
 pub(super) fn parse(endpoint: Endpoint, body: &[u8], settings: &Settings) -> Parsed {
     let defaults = &settings.defaults;
     let fields = Fields::parse(body)?;
-    fields.refuse_unless_neutral(UNSUPPORTED)?;
-    let (prompt, default_tokens) = match endpoint {
-        Endpoint::Chat => (Prompt::Chat(conversation(&fields, body, defaults)?), usize::MAX),
-        Endpoint::Text => (text_prompt(&fields)?, DEFAULT_TEXT_TOKENS),
+    fields.refuse_unless_neutral(unsupported::EVERYWHERE)?;
+    let (grammar_field, mut grammar) = format::read(&fields)?.unzip();
+    let (prompts, default_tokens) = match endpoint {
+        Endpoint::Chat => {
+            fields.refuse_unless_neutral(unsupported::IN_A_CHAT)?;
+            let mut conversation = chat::conversation(&fields, defaults)?;
+            conversation.format = grammar.take();
+            (vec![Prompt::Chat(conversation)], usize::MAX)
+        }
+        Endpoint::Text => {
+            fields.refuse_unless_neutral(unsupported::IN_A_TEXT)?;
+            (text_prompts(&fields["prompt"])?, DEFAULT_TEXT_TOKENS)
+        }
     };
-    let asked_tokens = fields.token_limit("max_completion_tokens")?;
-    let asked_tokens = asked_tokens.or(fields.token_limit("max_tokens")?);
     let completion = Completion {
+        prompts,
+        choices: choices(&fields)?,
         sampling: fields.sampling(defaults.sampling)?,
-        max_tokens: asked_tokens.or(defaults.max_tokens).unwrap_or(default_tokens),
+        max_tokens: max_tokens(&fields)?.or(defaults.max_tokens).unwrap_or(default_tokens),
         ignores_eos: fields.flag("ignore_eos")?,
+        stop_tokens: fields.get("stop_token_ids")?.unwrap_or_default(),
         stops: fields.stops("stop")?,
-        ..Completion::new(prompt, defaults)
+        logit_bias: logit_bias(&fields["logit_bias"])?,
+        logprobs: logprobs(endpoint, &fields)?,
+        echoes: fields.flag("echo")?,
+        grammar,
+        grammar_field,
     };
     let format = ResponseFormat {
         endpoint,
-        is_streamed: fields.get("stream")? == Some(true),
+        is_streamed: fields.flag("stream")?,
         streams_usage: fields["stream_options"]["include_usage"] == true,
+        has_logprobs: completion.logprobs.is_some(),
+        echoes: completion.echoes,
     };
-    Ok(Task::Generate(completion, response::writer(format, &settings.model_name)))
+    Ok(Task::Generate(completion, Box::new(Writer::new(format, &settings.model_name))))
 }
 
-fn text_prompt(fields: &Fields) -> Result<Prompt, ApiError> {
-    let prompt = match &fields["prompt"] {
-        Value::Array(list) if list.len() == 1 && !list[0].is_number() => &list[0],
-        prompt => prompt,
+fn text_prompts(prompt: &Value) -> Result<Vec<Prompt>, ApiError> {
+    let list = match prompt.as_array() {
+        Some(list) if list.first().is_some_and(|first| !first.is_number()) => list,
+        _ => std::slice::from_ref(prompt),
     };
-    match prompt.as_str() {
+    if list.len() > MAX_PROMPTS {
+        return Err(invalid("prompt", format_args!("give at most {MAX_PROMPTS} prompts")));
+    }
+    let read = |prompt: &Value| match prompt.as_str() {
         Some(text) => Ok(Prompt::Text(text.to_owned())),
-        None => Vec::deserialize(prompt)
-            .map(Prompt::Tokens)
-            .map_err(|_| invalid("prompt", "give one string, or one list of token ids")),
+        None => Vec::deserialize(prompt).map(Prompt::Tokens).map_err(|_| {
+            invalid("prompt", "give a string or a list of token ids, or a list of those")
+        }),
+    };
+    list.iter().map(read).collect()
+}
+
+fn choices(fields: &Fields) -> Result<usize, ApiError> {
+    let count = |name| fields.count(name, 1..=MAX_CHOICES);
+    let choices = count("n_cmpl")?.or(count("n")?).unwrap_or(1);
+    // Clients send a `best_of` of 1 by default, whatever `n` is.
+    match count("best_of")? {
+        Some(best_of) if best_of > choices => {
+            Err(invalid("best_of", "it is not supported; leave it out, or give the value of `n`"))
+        }
+        _ => Ok(choices),
     }
 }
 
-fn conversation(
-    fields: &Fields,
-    body: &[u8],
-    defaults: &Defaults,
-) -> Result<Conversation, ApiError> {
-    let chat: Chat =
-        serde_json::from_slice(body).map_err(|error| ApiError::invalid(None, error))?;
-    let tools = fields["tools"].as_array().into_iter().flatten();
-    let names: Option<Vec<_>> = tools.map(|tool| tool["function"]["name"].as_str()).collect();
-    let names = names.ok_or_else(|| invalid("tools", "each must be a function with a name"))?;
-
-    let choice = &fields["tool_choice"];
-    let required = |name: &str| ToolChoice::Function(name.to_owned());
-    let tool_choice = match (choice.as_str(), choice["function"]["name"].as_str(), &names[..]) {
-        _ if choice.is_null() => ToolChoice::Auto,
-        (Some("auto"), ..) => ToolChoice::Auto,
-        (Some("none"), ..) => ToolChoice::None,
-        (Some("required"), _, [only]) => required(only),
-        (Some("required"), _, [_, ..]) => ToolChoice::Required,
-        (_, Some(name), _) if names.contains(&name) => required(name),
-        _ => return Err(invalid("tool_choice", "give auto, none, required or one of `tools`")),
-    };
-
-    let mut variables = chat.chat_template_kwargs.unwrap_or_default();
-    let effort: Option<&str> = fields.get("reasoning_effort")?;
-    let level = effort.filter(|&effort| effort != "none");
-    variables.extend(level.map(|level| ("reasoning_effort".to_owned(), level.into())));
-    let in_template = ["enable_thinking", "thinking"].iter().find_map(|&key| variables.get(key));
-    let thinking = [
-        in_template.map(|it| *it == true),
-        fields.get("enable_thinking")?,
-        effort.map(|_| level.is_some()),
-        defaults.thinking,
-    ];
-    let mut conversation = Conversation::new(chat.messages);
-    conversation.tools = chat.tools.unwrap_or_default();
-    conversation.tool_choice = tool_choice;
-    conversation.one_call_at_most = fields.get("parallel_tool_calls")? == Some(false);
-    conversation.thinking = thinking.into_iter().flatten().next();
-    variables.iter().for_each(|(name, value)| conversation.set_variable(name, value));
-    Ok(conversation)
+fn max_tokens(fields: &Fields) -> Result<Option<usize>, ApiError> {
+    let limit = |name| fields.token_limit(name);
+    Ok(limit("n_predict")?.or(limit("max_completion_tokens")?).or(limit("max_tokens")?))
 }
 
-const UNSUPPORTED: &[(&str, &str)] = &[
-    ("n", "1"),
-    ("best_of", "1"),
-    ("echo", "false"),
-    ("suffix", r#""""#),
-    ("logprobs", "false"),
-    ("logit_bias", "{}"),
-    ("presence_penalty", "0"),
-    ("frequency_penalty", "0"),
-    ("repetition_penalty", "1"),
-    ("min_p", "0"),
-    ("response_format", r#"{"type": "text"}"#),
-    ("functions", "[]"),
-];
+/// The number of alternatives for each token, if there are logprobs.
+fn logprobs(endpoint: Endpoint, fields: &Fields) -> Result<Option<usize>, ApiError> {
+    let count = |name| fields.count(name, 0..=MAX_TOP_LOGPROBS);
+    let top = count("top_logprobs")?;
+    if endpoint == Endpoint::Text && fields["logprobs"].is_number() {
+        return Ok(count("logprobs")?.max(top));
+    }
+    match (fields.flag("logprobs")?, top.unwrap_or(0)) {
+        (true, top) => Ok(Some(top)),
+        (false, 0) => Ok(None),
+        (false, _) => Err(invalid("top_logprobs", "it needs `logprobs` to be true")),
+    }
+}
+
+/// OpenAI's form is `{"ID": bias}`. llama.cpp's also has pairs, texts for ids, and `false` for a ban.
+fn logit_bias(given: &Value) -> Result<Vec<(Biased, f32)>, ApiError> {
+    let bias = |bias: &Value| match bias {
+        Value::Bool(false) => Some(f32::NEG_INFINITY),
+        _ => bias.as_f64().map(|bias| bias as f32).filter(|bias| bias.is_finite()),
+    };
+    let of_key = |(key, value): (&String, &Value)| {
+        let biased = match key.parse::<i128>() {
+            Ok(id) => Biased::Token(id.try_into().ok()?),
+            Err(_) => Biased::Text(key.clone()),
+        };
+        Some((biased, bias(value)?))
+    };
+    let of_pair = |pair: &Value| match &pair.as_array()?[..] {
+        [Value::String(text), value] => Some((Biased::Text(text.clone()), bias(value)?)),
+        [id, value] => Some((Biased::Token(u32::deserialize(id).ok()?), bias(value)?)),
+        _ => None,
+    };
+    let entries = match given {
+        Value::Null => Some(Vec::new()),
+        Value::Object(entries) => entries.iter().map(of_key).collect(),
+        Value::Array(pairs) => pairs.iter().map(of_pair).collect(),
+        _ => None,
+    };
+    let advice = "give each token id or text a number, or false to ban it";
+    entries.ok_or_else(|| invalid("logit_bias", advice))
+}

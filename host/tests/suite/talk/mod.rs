@@ -3,12 +3,19 @@
 mod batch;
 mod chat;
 #[cfg(target_os = "linux")]
+mod choices;
+#[cfg(target_os = "linux")]
 mod client;
 mod constraints;
+#[cfg(target_os = "linux")]
+mod fields;
 #[cfg(target_os = "linux")]
 mod front_door;
 #[cfg(target_os = "linux")]
 mod load;
+#[cfg(target_os = "linux")]
+#[cfg(target_os = "linux")]
+mod logprobs;
 mod long_chat;
 mod pipes;
 #[cfg(target_os = "linux")]

@@ -69,7 +69,7 @@ fn bad_requests_get_the_errors_of_the_api() {
         (server.post(TEXT, json!({"prompt": "x".repeat(50_000)})), 413, "limit of 2"),
         (server.post(TEXT, "[1"), 400, "JSON"),
         (server.post(CHAT, format!("{{\"unread\": {}", "[".repeat(1000))), 400, "recursion limit"),
-        (server.post(TEXT, json!({"prompt": "x", "stop": vec!["y"; 17]})), 400, "at most 16"),
+        (server.post(TEXT, json!({"prompt": "x", "stop": vec!["y"; 257]})), 400, "at most 256"),
         (
             server.post(CHAT, json!({"messages": hi, "parallel_tool_calls": 1})),
             400,
@@ -79,7 +79,7 @@ fn bad_requests_get_the_errors_of_the_api() {
         (server.post(TEXT, json!({"prompt": [101]})), 400, "vocabulary"),
         (server.post(TEXT, json!({"prompt": "x", "max_tokens": -2})), 400, "max_tokens"),
         (server.post(CHAT, json!({"messages": hi, "temperature": -1})), 400, "temperature"),
-        (server.post(CHAT, json!({"messages": hi, "n": 2})), 400, "`n`"),
+        (server.post(CHAT, json!({"messages": hi, "n": 129})), 400, "`n`"),
         (server.post(CHAT, json!({"messages": hi, "tool_choice": "required"})), 400, "tool_choice"),
         (server.post(CHAT, json!({"messages": []})), 400, "no messages"),
     ];
