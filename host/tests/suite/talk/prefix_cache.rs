@@ -71,8 +71,19 @@ fn run_batch_and_chat_share_one_folder() {
 
     let message = model.path().join("message");
     fs::write(&message, format!("{text}d")).unwrap();
-    let report = json(command("chat", "--prefix-cache kept").stdin(File::open(message).unwrap()));
+    let report = json(command("chat", "--prefix-cache kept").stdin(File::open(&message).unwrap()));
     assert_eq!(report["answers"][0]["cached_tokens"], shared);
+
+    // A prompt cache's pages may be another machine's, so it gives only its messages.
+    let resume = |flags: &str| {
+        let mut chat = command("chat", &format!("--prompt-cache talk {flags}"));
+        json(chat.stdin(File::open(&message).unwrap()))
+    };
+    fs::write(&message, "Hi").unwrap();
+    resume("");
+    let report = resume("--prefix-cache empty");
+    assert_eq!(report["messages"].as_array().unwrap().len(), 4);
+    assert_eq!(report["answers"][0]["cached_tokens"], 0);
 
     let refusal = run("--prefix-cache message", "").output().unwrap();
     assert_refused(&refusal, 1, &["message", "not a folder", "--prefix-cache"]);
