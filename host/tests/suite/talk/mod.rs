@@ -14,7 +14,6 @@ mod front_door;
 #[cfg(target_os = "linux")]
 mod load;
 #[cfg(target_os = "linux")]
-#[cfg(target_os = "linux")]
 mod logprobs;
 mod long_chat;
 mod pipes;
