@@ -66,6 +66,10 @@ impl Choices {
         let index = self.submitted;
         let prompt = &self.prompts[index / self.answers.per_prompt];
         let request = self.answers.request(prompt, index % self.answers.per_prompt);
+        // Only an echo reads a prompt after its last answer has begun.
+        if !self.answers.echoes && (index + 1).is_multiple_of(self.answers.per_prompt) {
+            self.prompts[index / self.answers.per_prompt].tokens = Vec::new();
+        }
         let is_last = index + 1 == self.count();
         let matcher = &mut self.answers.matcher;
         let matcher = if is_last { matcher.take() } else { matcher.clone() };
