@@ -14,7 +14,7 @@ pub(super) struct AnswerFlags {
     #[arg(short = 'n', long, value_name = "N")]
     pub max_tokens: Option<usize>,
     /// Whether a model that can reason does so first [default: as its template has it]
-    #[arg(long)]
+    #[arg(long, value_name = "on|off", hide_possible_values = true)]
     thinking: Option<Switch>,
     #[command(flatten)]
     pub sampling: SamplingFlags,

@@ -1,11 +1,13 @@
-//! Orders the help of the commands that take a model: what to ask comes before where it runs.
+//! Orders the help of the commands that take a model: what to ask and in how much memory come first,
+//! and the board last.
 //!
 //! `-h` also leaves out the flags that are marked `hide_short_help`; `--help` has all.
 
 use clap::Command;
 
 /// These come after every other heading, in this order.
-const LAST_HEADINGS: [&str; 5] = ["Memory", "Speculation", "Board", "Routing", "Measuring"];
+const LAST_HEADINGS: [&str; 8] =
+    ["Memory", "Answer", "Batch", "Prefix cache", "Speculation", "Board", "Routing", "Measuring"];
 
 pub(super) fn everyday_flags_first(command: Command) -> Command {
     command.mut_subcommands(|verb| LAST_HEADINGS.into_iter().fold(verb, move_to_end))

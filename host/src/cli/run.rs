@@ -114,7 +114,7 @@ fn answer_prompt(args: &RunFlags, machines: Machines) -> Result<(), Error> {
     [logits, trace].into_iter().flatten().try_for_each(OutputFile::commit)?;
     let first_token = answer.first_token.map_or(Duration::ZERO, |at| at - opened);
     let summary = Summary::new(&mut session, &options, first_token);
-    if finish == Some(Finish::ContextFull) {
+    if finish == Some(Finish::ContextFull) && !answer.text.is_stopped() {
         tell(format_args!(
             "the answer stops here: the context of {} tokens is full; --context raises it",
             session.context()

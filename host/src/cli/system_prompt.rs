@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use super::console::note;
 use super::stdin::FileFlag;
 use super::text_room::read_file;
 use crate::Error;
@@ -23,9 +24,11 @@ impl SystemFlags {
 
     /// `memory` is the budget.
     pub fn read(&self, memory: Option<u64>) -> Result<Option<String>, Error> {
-        match &self.system_file {
-            Some(path) => read_file(path, memory).map(Some),
-            None => Ok(self.system.clone()),
+        let Some(path) = &self.system_file else { return Ok(self.system.clone()) };
+        let text = read_file(path, memory)?;
+        if text.is_empty() {
+            note(format_args!("note: {} is empty, and so is the system prompt", path.display()));
         }
+        Ok(Some(text))
     }
 }

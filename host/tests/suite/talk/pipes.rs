@@ -137,7 +137,7 @@ fn short_help_has_the_everyday_flags_and_both_helps_put_them_first() {
         let [short, whole] = ["-h", "--help"].map(|flag| help(verb, flag).unwrap());
         for text in [&short, &whole] {
             let flags = text.split_once("Options:").unwrap().1;
-            let order = [first, "--temperature <", "--memory <", "--board <"];
+            let order = [first, "--memory <", "--temperature <", "--board <"];
             assert!(order.map(|flag| flags.find(flag).unwrap()).is_sorted(), "{text}");
         }
         for flag in ["--hbm", "--sram", "--staged", "--chips"] {
