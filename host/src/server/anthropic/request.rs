@@ -1,0 +1,118 @@
+//! Reads the body of a Messages request. A field that would change the answer is obeyed or refused.
+
+use serde_json::json;
+
+use super::response::Writer;
+use super::tools::Toolbox;
+use super::messages;
+use crate::Grammar;
+use crate::chat::{ChatMessage, Conversation, Ending, Role};
+use crate::server::api_error::ApiError;
+use crate::server::completion::{Completion, Defaults, Parsed, Prompt, Task};
+use crate::server::fields::{Fields, whole_number};
+use crate::server::object::Object;
+use crate::server::settings::Settings;
+
+/// What needs a server that keeps conversations or runs tools.
+const UNSUPPORTED: &[(&str, &str)] = &[
+    ("mcp_servers", "[]"),
+    ("container", "null"),
+    ("compaction", "null"),
+    ("thread", "null"),
+    ("resumption", "null"),
+];
+
+pub(super) fn parse(body: &[u8], settings: &Settings) -> Parsed {
+    let defaults = &settings.defaults;
+    let fields = Fields::parse(body)?;
+    let base = Completion::new(Prompt::Chat(conversation(&fields, defaults)?), defaults);
+    let completion = Completion {
+        sampling: fields.sampling(defaults.sampling)?,
+        max_tokens: fields.token_limit("max_tokens")?.unwrap_or(base.max_tokens),
+        stops: fields.stops("stop_sequences")?,
+        thinking_budget: thinking_budget(&fields)?,
+        ..base
+    };
+    let writer = Writer::new(&settings.model_name, fields.flag("stream")?, completion.max_tokens);
+    Ok(Task::Generate(completion, Box::new(writer)))
+}
+
+pub(super) fn parse_count(body: &[u8], settings: &Settings) -> Parsed {
+    let conversation = conversation(&Fields::parse(body)?, &settings.defaults)?;
+    Ok(Task::Count(Prompt::Chat(conversation), |tokens| json!({"input_tokens": tokens})))
+}
+
+fn conversation(fields: &Fields, defaults: &Defaults) -> Result<Conversation, ApiError> {
+    fields.refuse_unless_neutral(UNSUPPORTED)?;
+    let config = Object::of(fields, "output_config")?;
+    if !config.object("task_budget")?.is_absent() {
+        return Err(config.error("`task_budget` is not supported; leave it out"));
+    }
+    let mut toolbox = Toolbox::read(fields)?;
+    let history = messages::read(fields, &mut toolbox)?;
+    let mut conversation = Conversation::new(history.messages);
+    toolbox.offer(fields, &mut conversation)?;
+    edit_context(fields, &mut conversation.messages)?;
+
+    let last = conversation.messages.last();
+    if last.is_some_and(|last| last.role == Role::Assistant) {
+        conversation.ending = Ending::Continue;
+    }
+    conversation.format = format(config.object("format")?)?.or(format(Object::of(fields, "output_format")?)?);
+    // The API's default is no thinking, and its clients then take the first block for text.
+    conversation.thinking = thinking(fields)?.or(defaults.thinking).or(Some(false));
+    match history.effort.or(config.optional_text("effort")?) {
+        None => {}
+        Some(level @ ("low" | "medium" | "high")) => conversation.set_variable("reasoning_effort", &level),
+        // Templates know three levels.
+        Some("xhigh" | "max") => conversation.set_variable("reasoning_effort", &"high"),
+        Some(_) => return Err(config.needs("effort", "low, medium, high, xhigh or max")),
+    }
+    fields.apply_template_kwargs(&mut conversation)?;
+    Ok(conversation)
+}
+
+fn format(format: Object<'_>) -> Result<Option<Grammar>, ApiError> {
+    match format.kind() {
+        _ if format.is_absent() => Ok(None),
+        Some("json_schema") => Ok(Some(Grammar::json_schema(&format.json("schema")?))),
+        _ => Err(format.unsupported("json_schema")),
+    }
+}
+
+fn thinking(fields: &Fields) -> Result<Option<bool>, ApiError> {
+    let thinking = Object::of(fields, "thinking")?;
+    match thinking.kind() {
+        _ if thinking.is_absent() => Ok(None),
+        Some("enabled" | "adaptive") => Ok(Some(true)),
+        Some("disabled") => Ok(Some(false)),
+        _ => Err(thinking.unsupported("enabled, adaptive or disabled")),
+    }
+}
+
+fn thinking_budget(fields: &Fields) -> Result<Option<usize>, ApiError> {
+    let thinking = Object::of(fields, "thinking")?;
+    let budget = Some(&thinking.value["budget_tokens"]).filter(|budget| !budget.is_null());
+    let read = |budget| whole_number(budget).and_then(|tokens| tokens.try_into().ok());
+    let refused = || thinking.needs("budget_tokens", "a number of tokens");
+    budget.map(|budget| read(budget).ok_or_else(refused)).transpose()
+}
+
+/// Of the edits in `context_management`, only that of thinking needs no count of tokens.
+fn edit_context(fields: &Fields, messages: &mut [ChatMessage]) -> Result<(), ApiError> {
+    for edit in Object::of(fields, "context_management")?.list("edits")? {
+        if !edit.kind().is_some_and(|kind| kind.starts_with("clear_thinking_")) {
+            return Err(edit.unsupported("clear_thinking_20251015"));
+        }
+        let keep = &edit.value["keep"];
+        let turns = match keep["value"].as_u64() {
+            _ if keep == "all" || keep["type"] == "all" => continue,
+            _ if keep.is_null() => 1,
+            Some(turns) => turns as usize,
+            None => return Err(edit.needs("keep", "all, or a number of thinking turns")),
+        };
+        let thoughts = messages.iter_mut().rev().filter(|turn| turn.reasoning.is_some());
+        thoughts.skip(turns).for_each(|turn| turn.reasoning = None);
+    }
+    Ok(())
+}
