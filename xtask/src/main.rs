@@ -4,6 +4,7 @@ mod bench;
 mod board;
 mod build;
 mod cgroup;
+mod clients;
 mod debug;
 mod flash;
 mod fuzz;
@@ -42,6 +43,8 @@ enum Verb {
     Synth(synth::Args),
     /// Install what the tests need, and run them all
     Test(test::Args),
+    /// Run the openai, anthropic and LangChain packages against the server
+    Clients(clients::Args),
     /// Fuzz the parsers of GGUF, plans, flash images, programs and ring messages
     Fuzz(fuzz::Args),
     /// Run rustfmt, clippy on every feature set and board, and the lint of their RTL
@@ -62,6 +65,7 @@ fn main() -> anyhow::Result<()> {
         Verb::Debug(args) => debug::run(&args),
         Verb::Synth(args) => synth::run(&args),
         Verb::Test(args) => test::run(&args),
+        Verb::Clients(args) => clients::run(&args),
         Verb::Fuzz(args) => fuzz::run(&args),
         Verb::Lint => lint::run(),
         Verb::Shaders => shaders::run(),

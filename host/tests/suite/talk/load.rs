@@ -27,7 +27,7 @@ fn stalled_upload(server: &Server, sent: usize, rest: usize) -> BufReader<TcpStr
 }
 
 /// Repeats the text of some tokens, so that few steps make a long answer.
-fn lengthen_tokens(model: &Path, times: usize, is_chosen: fn(&str) -> bool) {
+pub fn lengthen_tokens(model: &Path, times: usize, is_chosen: fn(&str) -> bool) {
     let longer = |piece: &str| piece.repeat(if is_chosen(piece) { times } else { 1 });
     edit_json(&model.join("tokenizer.json"), |tokenizer| {
         let vocabulary = tokenizer["model"]["vocab"].as_object_mut().unwrap();

@@ -1,5 +1,7 @@
 //! Batches, chats and the server, on tiny models that have been given a tokenizer.
 
+#[cfg(target_os = "linux")]
+mod anthropic;
 mod batch;
 mod chat;
 #[cfg(target_os = "linux")]
@@ -9,6 +11,8 @@ mod client;
 mod constraints;
 #[cfg(target_os = "linux")]
 mod fields;
+#[cfg(target_os = "linux")]
+mod dialect;
 #[cfg(target_os = "linux")]
 mod front_door;
 #[cfg(target_os = "linux")]
@@ -20,6 +24,8 @@ mod pipes;
 #[cfg(target_os = "linux")]
 mod prefix_cache;
 mod publisher;
+#[cfg(target_os = "linux")]
+mod responses;
 #[cfg(target_os = "linux")]
 mod serve;
 
