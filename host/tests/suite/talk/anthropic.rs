@@ -21,7 +21,8 @@ fn tool(name: &str) -> Value {
 fn thinking_text_and_calls_arrive_as_blocks_whole_or_streamed() {
     let model = scripted();
     let server = Server::start(model.path(), "--temperature 0 --keep-alive 600");
-    let request = with(&saying("hi"), json!({"tools": [tool("f")], "thinking": {"type": "adaptive"}}));
+    let request =
+        with(&saying("hi"), json!({"tools": [tool("f")], "thinking": {"type": "adaptive"}}));
     let whole = server.answer(MESSAGES, &request);
     let blocks = json!([
         {"type": "thinking", "thinking": "Hm", "signature": "unsigned"},
@@ -35,7 +36,8 @@ fn thinking_text_and_calls_arrive_as_blocks_whole_or_streamed() {
 
     let events = stream(&server, MESSAGES, &request);
     let start = |index, block| json!({"type": "content_block_start", "index": index, "content_block": block});
-    let delta = |index, delta| json!({"type": "content_block_delta", "index": index, "delta": delta});
+    let delta =
+        |index, delta| json!({"type": "content_block_delta", "index": index, "delta": delta});
     let stop = |index| json!({"type": "content_block_stop", "index": index});
     let id = events[8]["content_block"]["id"].as_str().unwrap();
     let usage = json!({"input_tokens": 1, "cache_read_input_tokens": 9, "cache_creation_input_tokens": 0, "output_tokens": 5});
@@ -71,7 +73,10 @@ fn an_answer_says_why_it_ended() {
     assert_eq!(ending(&with(&hi, json!({"max_tokens": 1}))), json!(["So", "max_tokens", null]));
     assert_eq!(ending(&hi)[1], "end_turn");
     let thinking = json!({"thinking": {"type": "adaptive"}});
-    assert_eq!(ending(&with(&saying("x".repeat(55)), thinking))[1], "model_context_window_exceeded");
+    assert_eq!(
+        ending(&with(&saying("x".repeat(55)), thinking))[1],
+        "model_context_window_exceeded"
+    );
 
     // The script goes on from the prefill's last token, which is not repeated.
     let turns = json!([{"role": "user", "content": "hi"}, {"role": "assistant", "content": "So"}]);
@@ -86,9 +91,11 @@ fn an_answer_says_why_it_ended() {
 fn blocks_reach_the_template_as_turns() {
     let model = telling();
     let server = Server::start(model.path(), "");
-    let text = |text: &str| json!({"type": "text", "text": text, "cache_control": {"type": "ephemeral"}});
+    let text =
+        |text: &str| json!({"type": "text", "text": text, "cache_control": {"type": "ephemeral"}});
     let thought = |text: &str| json!({"type": "thinking", "thinking": text, "signature": "x"});
-    let call = |id: &str| json!({"type": "tool_use", "id": id, "name": "f", "input": {"z": 1, "a": 2}});
+    let call =
+        |id: &str| json!({"type": "tool_use", "id": id, "name": "f", "input": {"z": 1, "a": 2}});
     let deferred = |name| with(&tool(name), json!({"defer_loading": true}));
     let request = json!({
         "system": [text("x-anthropic-billing-header: cc_version=2.1; cch=a5145;"), text("S"), text("T")],
@@ -148,7 +155,11 @@ fn refusals_have_the_apis_form_and_name_their_field() {
     }
     for (request, status, kind) in [
         ("POST /v1/messages HTTP/1.0\r\nx-api-key: open", 401, "authentication_error"),
-        ("GET /v1/files HTTP/1.0\r\nx-api-key: sesame\r\nanthropic-version: 1", 404, "not_found_error"),
+        (
+            "GET /v1/files HTTP/1.0\r\nx-api-key: sesame\r\nanthropic-version: 1",
+            404,
+            "not_found_error",
+        ),
     ] {
         let (seen, body) = response(server.send(&format!("{request}\r\n\r\n")));
         assert!(seen == status && body.contains(kind), "{seen}: {body}");
@@ -162,7 +173,10 @@ fn a_stream_pings_while_it_waits_and_ends_with_its_error() {
     let endless = json!({"prompt": "x", "max_tokens": 29_000, "ignore_eos": true});
     let _running = server.post(super::client::TEXT, endless);
     server.await_metric("requests_running 1");
-    skip_to(&mut server.post(MESSAGES, with(&saying("hi"), json!({"stream": true}))), "event: ping");
+    skip_to(
+        &mut server.post(MESSAGES, with(&saying("hi"), json!({"stream": true}))),
+        "event: ping",
+    );
 
     let model = with_nan_token("llama");
     let server = Server::start(model.path(), "");
