@@ -25,16 +25,17 @@ const COLUMN_BYTES: usize = 48;
 pub(super) struct Answer {
     pub events: EventSender,
     reply: ReplyParser,
-    is_streamed: bool,
+    text_copies: usize,
     arrived: Instant,
     permit: Arc<OwnedSemaphorePermit>,
     prompt_tokens: usize,
     cached_tokens: usize,
     tokens: usize,
+    reasoning_tokens: usize,
     stage: Stage,
     /// Whether the last token was a scored one of the prompt.
     is_scoring: bool,
-    /// What the connection keeps until the end. Nothing of a stream.
+    /// What the connection keeps until the end. Nothing of most streams.
     buffered_bytes: usize,
 }
 
@@ -48,16 +49,17 @@ enum Stage {
 
 impl Answer {
     pub fn new(submission: Submission) -> (Self, Request) {
-        let Submission { request, reply, is_streamed, events, arrived, permit } = submission;
+        let Submission { request, reply, text_copies, events, arrived, permit } = submission;
         let answer = Self {
             events,
             reply,
-            is_streamed,
+            text_copies,
             arrived,
             permit,
             prompt_tokens: request.prompt().len(),
             cached_tokens: 0,
             tokens: 0,
+            reasoning_tokens: 0,
             stage: Stage::Admitted,
             is_scoring: false,
             buffered_bytes: 0,
@@ -111,6 +113,7 @@ impl Answer {
             prompt_tokens: self.prompt_tokens,
             cached_tokens: self.cached_tokens,
             completion_tokens: self.tokens,
+            reasoning_tokens: self.reasoning_tokens,
         }))
     }
 
@@ -128,11 +131,12 @@ impl Answer {
             self.events.send(Event::Prefilled);
         }
         if token.logprob.is_some() {
-            self.buffered_bytes += if self.is_streamed { 0 } else { COLUMN_BYTES };
+            self.buffered_bytes += self.text_copies * COLUMN_BYTES;
             self.events.send(Event::Logprobs(token));
         }
         if kind == TokenKind::Answer {
             self.count_token(server);
+            self.reasoning_tokens += usize::from(self.reply.reasoning_end().is_some());
             let deltas = self.reply.push(id);
             self.send(deltas);
         }
@@ -161,9 +165,7 @@ impl Answer {
 
     fn send(&mut self, deltas: Vec<ReplyDelta>) {
         for delta in deltas {
-            if !self.is_streamed {
-                self.buffered_bytes += events::escaped_bytes(&delta);
-            }
+            self.buffered_bytes += self.text_copies * events::escaped_bytes(&delta);
             self.events.send(Event::Delta(delta));
         }
     }

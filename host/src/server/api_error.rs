@@ -18,13 +18,14 @@ pub(super) struct ApiError {
 }
 
 /// What a header or a dialect needs of some errors.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(super) enum Detail {
     None,
     /// The methods that the path takes.
     Allow(&'static str),
-    #[expect(dead_code, reason = "the message has what OpenAI's dialect needs")]
     Overflow(ContextOverflow),
+    /// The events that tell it, in a response with the status 200.
+    Stream(Vec<u8>),
 }
 
 impl ApiError {

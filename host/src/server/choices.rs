@@ -26,6 +26,7 @@ pub(super) struct Choices {
     prompts: Vec<EncodedPrompt>,
     answers: AnswerSettings,
     is_streamed: bool,
+    text_copies: usize,
     submitted: usize,
     /// Those whose end has not been written. They are in order, unless they are streamed.
     open: VecDeque<Choice>,
@@ -45,11 +46,20 @@ impl Choices {
         server: Arc<Server>,
         prompts: Vec<EncodedPrompt>,
         answers: AnswerSettings,
-        is_streamed: bool,
+        writer: &dyn ResponseWriter,
     ) -> Self {
         let prompt_tokens = prompts.iter().map(|prompt| prompt.tokens.len()).sum();
         let total = Outcome { prompt_tokens, ..Outcome::default() };
-        Self { server, prompts, answers, is_streamed, submitted: 0, open: VecDeque::new(), total }
+        Self {
+            server,
+            prompts,
+            answers,
+            is_streamed: writer.is_streamed(),
+            text_copies: writer.text_copies(),
+            submitted: 0,
+            open: VecDeque::new(),
+            total,
+        }
     }
 
     pub fn server(&self) -> &Server {
@@ -73,6 +83,8 @@ impl Choices {
         let is_last = index + 1 == self.count();
         let matcher = &mut self.answers.matcher;
         let matcher = if is_last { matcher.take() } else { matcher.clone() };
+        let request = matcher.into_iter().fold(request, Request::processor);
+        let request = self.answers.budget().into_iter().fold(request, Request::processor);
         // A whole response is written in order, so a choice may have to run ahead of its reader.
         let runs_ahead = !self.is_streamed && !self.open.is_empty();
         let lead_bytes = if runs_ahead { self.server.settings.lead_bytes() } else { 0 };
@@ -80,9 +92,9 @@ impl Choices {
         let (sender, events) =
             events::channel(engine_thread.clone(), MAX_BACKLOG_BYTES.max(lead_bytes));
         let _ = self.server.to_engine.send(Submission {
-            request: matcher.into_iter().fold(request, Request::processor),
+            request,
             reply: self.answers.reply.clone(),
-            is_streamed: self.is_streamed,
+            text_copies: self.text_copies,
             events: sender,
             arrived,
             permit: Arc::clone(&permit),

@@ -27,7 +27,6 @@ pub(super) type Parsed = Result<Task, ApiError>;
 pub(super) enum Task {
     Generate(Completion, Box<dyn ResponseWriter>),
     /// Counts a prompt's tokens, however many the context holds. The function makes the response.
-    #[expect(dead_code, reason = "OpenAI's dialect counts no tokens")]
     Count(Prompt, fn(usize) -> Value),
 }
 
@@ -60,10 +59,11 @@ pub(super) struct Completion {
     pub grammar: Option<Grammar>,
     /// The field to name if the grammar cannot be enforced.
     pub grammar_field: Option<&'static str>,
+    /// The most tokens of reasoning.
+    pub thinking_budget: Option<usize>,
 }
 
 impl Completion {
-    #[expect(dead_code, reason = "OpenAI's dialect reads every field")]
     pub fn new(prompt: Prompt, defaults: &Defaults) -> Self {
         Self {
             prompts: vec![prompt],
@@ -78,6 +78,7 @@ impl Completion {
             echoes: false,
             grammar: None,
             grammar_field: None,
+            thinking_budget: None,
         }
     }
 }
@@ -103,6 +104,16 @@ pub(super) trait ResponseWriter: Send {
     /// space may follow whatever a method has appended.
     fn is_streamed(&self) -> bool;
 
+    /// How many times an answer's text is held at its end, for which the heap must have room.
+    fn text_copies(&self) -> usize {
+        usize::from(!self.is_streamed())
+    }
+
+    /// The form of an error that came before the response began.
+    fn refuse(&mut self, error: ApiError) -> ApiError {
+        error
+    }
+
     fn begin(&mut self, _prompt_tokens: usize, _body: &mut Vec<u8>) {}
 
     fn begin_choice(
@@ -124,12 +135,25 @@ pub(super) trait ResponseWriter: Send {
     /// The outcome is the last choice's, with the tokens of all.
     fn finish(&mut self, outcome: &Outcome, body: &mut Vec<u8>);
 
+    /// Fills a silence in a stream.
+    fn keep_alive(&mut self, body: &mut Vec<u8>) {
+        body.extend(b": keep-alive\n\n");
+    }
+
     /// Ends a stream with an error.
     fn fail(&mut self, _error: &ApiError, _body: &mut Vec<u8>) {}
 }
 
 pub(super) fn write_json(body: &mut Vec<u8>, value: &impl Serialize) {
     serde_json::to_writer(body, value).expect("a vector takes any value");
+}
+
+/// A server-sent event whose name is also the `type` of its data.
+pub(super) fn write_named_event(body: &mut Vec<u8>, name: &str, mut data: Value) {
+    data["type"] = name.into();
+    body.extend(["event: ", name, "\ndata: "].concat().bytes());
+    write_json(body, &data);
+    body.extend(b"\n\n");
 }
 
 pub(super) fn random_id() -> u64 {

@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 
+use super::thinking_budget::ThinkingBudget;
 use crate::chat::ReplyParser;
 use crate::{GrammarMatcher, Request, Sampling, Vocabulary};
 
@@ -27,6 +28,7 @@ pub(super) struct AnswerSettings {
     pub per_prompt: usize,
     pub sampling: Sampling,
     pub max_tokens: usize,
+    pub thinking_budget: Option<usize>,
     pub stop_tokens: Vec<u32>,
     pub logit_bias: Vec<(u32, f32)>,
     pub logprobs: Option<usize>,
@@ -38,6 +40,11 @@ pub(super) struct AnswerSettings {
 }
 
 impl AnswerSettings {
+    pub fn budget(&self) -> Option<ThinkingBudget> {
+        let new = |tokens| ThinkingBudget::new(tokens, self.reply.clone(), self.vocabulary.clone());
+        self.thinking_budget.map(new)
+    }
+
     /// The request for a prompt's answer of this number, without its grammar. The numbers are added
     /// to the seed, so the first answer is that of a request for one.
     pub fn request(&self, prompt: &EncodedPrompt, number: usize) -> Request {

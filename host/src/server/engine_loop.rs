@@ -30,7 +30,8 @@ const STOP_TIMEOUT: Duration = Duration::from_secs(1);
 pub(super) struct Submission {
     pub request: Request,
     pub reply: ReplyParser,
-    pub is_streamed: bool,
+    /// See [`ResponseWriter::text_copies`](super::completion::ResponseWriter::text_copies).
+    pub text_copies: usize,
     pub events: EventSender,
     pub arrived: Instant,
     pub permit: Arc<OwnedSemaphorePermit>,

@@ -30,11 +30,12 @@ pub(super) struct Outcome {
     /// It reached its token limit, the end of the context, or the end of the server's memory.
     pub is_truncated: bool,
     /// The stop string that ended it.
-    #[expect(dead_code, reason = "OpenAI's dialect does not name it")]
     pub stop_string: Option<String>,
     pub prompt_tokens: usize,
     pub cached_tokens: usize,
     pub completion_tokens: usize,
+    /// Those of the completion that are reasoning.
+    pub reasoning_tokens: usize,
 }
 
 /// An event, and the bytes that it adds to the backlog.

@@ -16,6 +16,7 @@
 //! which bounds the queues between the threads. [`settings`] divides the server's memory.
 
 mod answer;
+mod anthropic;
 mod api_error;
 mod choices;
 mod completion;
@@ -25,13 +26,17 @@ mod engine_loop;
 mod events;
 mod fields;
 mod metrics;
+mod object;
 mod openai;
 mod parser;
 mod relay;
 mod request_log;
+mod responses;
 mod routes;
 mod settings;
 mod shared;
+mod thinking_budget;
+mod transcript;
 mod transport;
 
 use std::net::TcpListener;

@@ -27,7 +27,9 @@ impl<'a> Object<'a> {
 
     /// A field that is a list of objects, or absent.
     pub fn list_of(fields: &'a Fields, field: &'static str) -> Result<Vec<Self>, ApiError> {
-        Self { field, value: &fields[field] }.as_list().ok_or_else(|| invalid(field, "give a list of objects"))
+        Self { field, value: &fields[field] }
+            .as_list()
+            .ok_or_else(|| invalid(field, "give a list of objects"))
     }
 
     pub fn is_absent(self) -> bool {
@@ -46,7 +48,9 @@ impl<'a> Object<'a> {
     /// `known` lists the types that would do.
     pub fn unsupported(self, known: &str) -> ApiError {
         match self.kind() {
-            Some(kind) => self.error(format_args!("the type `{kind:.64}` is not supported; give {known}")),
+            Some(kind) => {
+                self.error(format_args!("the type `{kind:.64}` is not supported; give {known}"))
+            }
             None => self.error(format_args!("a `type` is missing; give {known}")),
         }
     }

@@ -17,7 +17,7 @@ use super::api_error::ApiError;
 use super::choices::Choices;
 use super::completion::ResponseWriter;
 use super::request_log::Record;
-use super::transport::{self, JSON, Response};
+use super::transport::{self, EVENT_STREAM, JSON, Response};
 
 /// Events that are ready go out together, up to about this size.
 const FRAME_BYTES: usize = 4 << 10;
@@ -53,7 +53,7 @@ impl Relay {
     /// A whole response keeps its status open until its first bytes are due.
     pub async fn into_response(mut self) -> Result<Response, ApiError> {
         if self.writer.is_streamed() {
-            return Ok(transport::streamed("text/event-stream", self));
+            return Ok(transport::streamed(EVENT_STREAM, self));
         }
         let bytes = poll_fn(|context| self.poll_bytes(context)).await?;
         if self.is_finished {
@@ -86,9 +86,11 @@ impl Relay {
         let due_bytes = if is_streamed { 1 } else { WHOLE_BYTES };
         if self.unsent.len() < due_bytes && !self.is_finished {
             ready!(self.next_keep_alive.as_mut().poll(context));
-            // JSON may have white space between any two of its tokens.
-            let filler = if is_streamed { ": keep-alive\n\n" } else { "\n" };
-            self.unsent.extend(filler.bytes());
+            match is_streamed {
+                true => self.writer.keep_alive(&mut self.unsent),
+                // JSON may have white space between any two of its tokens.
+                false => self.unsent.push(b'\n'),
+            }
         }
         self.next_keep_alive.as_mut().reset(Instant::now() + self.keep_alive);
         Poll::Ready(Ok(std::mem::take(&mut self.unsent)))

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering;
 use hyper::header::{AUTHORIZATION, HeaderValue, ORIGIN};
 use hyper::http::request::Parts;
 use ring::digest::{SHA256, digest};
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
@@ -18,7 +18,7 @@ use super::request_log::Record;
 use super::settings::Settings;
 use super::shared::Server;
 use super::transport::{self, JSON, RequestBody, Response};
-use super::{cors, openai};
+use super::{anthropic, cors, openai, responses};
 
 /// The routes that do not run the model, for a 404's list.
 const GET_ROUTES: &str = "/v1/models, /v1/models/NAME, /health, /metrics";
@@ -70,7 +70,14 @@ pub(super) async fn respond(
 }
 
 fn model_routes() -> impl Iterator<Item = &'static Route> {
-    openai::ROUTES.iter()
+    [&openai::ROUTES[..], &responses::ROUTES, &anthropic::ROUTES].into_iter().flatten()
+}
+
+/// How the client of this request expects an error.
+pub(super) fn error_form(head: &Parts) -> fn(&ApiError) -> Value {
+    let is_anthropic = unversioned(head.uri.path()).starts_with("/messages")
+        || head.headers.contains_key("anthropic-version");
+    if is_anthropic { anthropic::error } else { openai::error }
 }
 
 /// A client's base URL may lack `/v1`, so every route answers with and without it.

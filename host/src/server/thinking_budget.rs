@@ -59,7 +59,8 @@ impl LogitsProcessor for ThinkingBudget {
             self.reply = None;
         }
         self.tokens_left = self.tokens_left.saturating_sub(was_reasoning.into());
-        self.closing = self.closing.strip_prefix(self.vocabulary.spelling(token)).unwrap_or_default();
+        self.closing =
+            self.closing.strip_prefix(self.vocabulary.spelling(token)).unwrap_or_default();
         self.close_if_spent();
         Ok(())
     }

@@ -35,9 +35,7 @@ impl Transcript {
 
     fn turn(&mut self, role: Role) -> &mut ChatMessage {
         if self.messages.last().is_none_or(|last| last.role != role) {
-            let mut turn = ChatMessage::user("");
-            turn.role = role;
-            self.messages.push(turn);
+            self.messages.push(ChatMessage::new(role, ""));
         }
         self.messages.last_mut().expect("there is a turn")
     }

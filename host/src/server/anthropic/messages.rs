@@ -3,7 +3,7 @@
 use super::tools::Toolbox;
 use crate::chat::{ChatMessage, Role, ToolCall};
 use crate::server::api_error::ApiError;
-use crate::server::fields::Fields;
+use crate::server::fields::{Fields, invalid};
 use crate::server::object::Object;
 use crate::server::transcript::{Transcript, append};
 
@@ -33,7 +33,7 @@ pub(super) fn read<'a>(
 
     let messages = Object::list_of(fields, "messages")?;
     if messages.is_empty() {
-        return Err(crate::server::fields::invalid("messages", "give one message at least"));
+        return Err(invalid("messages", "give one message at least"));
     }
     let last_user = messages.iter().rposition(|message| message.value["role"] == "user");
     let mut effort = None;
@@ -95,7 +95,8 @@ fn read_blocks<'a>(
             // Only the model that wrote it can read it.
             (_, "redacted_thinking") => {}
             (_, "tool_use") => {
-                let call = ToolCall::new(block.text("id")?, block.text("name")?, block.json("input")?);
+                let call =
+                    ToolCall::new(block.text("id")?, block.text("name")?, block.json("input")?);
                 transcript.call(call);
             }
             _ => return Err(block.unsupported("text, thinking or tool_use")),
@@ -149,7 +150,8 @@ mod tests {
 
     #[test]
     fn only_the_billing_header_is_dropped() {
-        let header = "x-anthropic-billing-header: cc_version=2.1.1.e51; cc_entrypoint=cli; cch=a51;";
+        let header =
+            "x-anthropic-billing-header: cc_version=2.1.1.e51; cc_entrypoint=cli; cch=a51;";
         assert_eq!(without_billing_header(header), "");
         assert_eq!(without_billing_header(&format!("{header}\nSet a=1; go.")), "Set a=1; go.");
         assert_eq!(without_billing_header(" a=1; b"), " a=1; b");

@@ -2,15 +2,16 @@
 
 use serde_json::json;
 
+use super::messages;
 use super::response::Writer;
 use super::tools::Toolbox;
-use super::messages;
 use crate::Grammar;
 use crate::chat::{ChatMessage, Conversation, Ending, Role};
 use crate::server::api_error::ApiError;
 use crate::server::completion::{Completion, Defaults, Parsed, Prompt, Task};
 use crate::server::fields::{Fields, whole_number};
 use crate::server::object::Object;
+use crate::server::openai;
 use crate::server::settings::Settings;
 
 /// What needs a server that keeps conversations or runs tools.
@@ -25,12 +26,15 @@ const UNSUPPORTED: &[(&str, &str)] = &[
 pub(super) fn parse(body: &[u8], settings: &Settings) -> Parsed {
     let defaults = &settings.defaults;
     let fields = Fields::parse(body)?;
-    let base = Completion::new(Prompt::Chat(conversation(&fields, defaults)?), defaults);
+    let conversation = conversation(&fields, defaults)?;
+    let grammar_field = Some(if conversation.format.is_some() { "output_config" } else { "tools" });
+    let base = Completion::new(Prompt::Chat(conversation), defaults);
     let completion = Completion {
         sampling: fields.sampling(defaults.sampling)?,
         max_tokens: fields.token_limit("max_tokens")?.unwrap_or(base.max_tokens),
         stops: fields.stops("stop_sequences")?,
         thinking_budget: thinking_budget(&fields)?,
+        grammar_field,
         ..base
     };
     let writer = Writer::new(&settings.model_name, fields.flag("stream")?, completion.max_tokens);
@@ -44,6 +48,7 @@ pub(super) fn parse_count(body: &[u8], settings: &Settings) -> Parsed {
 
 fn conversation(fields: &Fields, defaults: &Defaults) -> Result<Conversation, ApiError> {
     fields.refuse_unless_neutral(UNSUPPORTED)?;
+    openai::refuse_own_fields(fields)?;
     let config = Object::of(fields, "output_config")?;
     if !config.object("task_budget")?.is_absent() {
         return Err(config.error("`task_budget` is not supported; leave it out"));
@@ -58,17 +63,21 @@ fn conversation(fields: &Fields, defaults: &Defaults) -> Result<Conversation, Ap
     if last.is_some_and(|last| last.role == Role::Assistant) {
         conversation.ending = Ending::Continue;
     }
-    conversation.format = format(config.object("format")?)?.or(format(Object::of(fields, "output_format")?)?);
+    conversation.format =
+        format(config.object("format")?)?.or(format(Object::of(fields, "output_format")?)?);
     // The API's default is no thinking, and its clients then take the first block for text.
     conversation.thinking = thinking(fields)?.or(defaults.thinking).or(Some(false));
     match history.effort.or(config.optional_text("effort")?) {
         None => {}
-        Some(level @ ("low" | "medium" | "high")) => conversation.set_variable("reasoning_effort", &level),
+        Some(level @ ("low" | "medium" | "high")) => {
+            conversation.set_variable("reasoning_effort", &level)
+        }
         // Templates know three levels.
         Some("xhigh" | "max") => conversation.set_variable("reasoning_effort", &"high"),
         Some(_) => return Err(config.needs("effort", "low, medium, high, xhigh or max")),
     }
-    fields.apply_template_kwargs(&mut conversation)?;
+    conversation.thinking =
+        openai::set_variables(fields, &mut conversation)?.or(conversation.thinking);
     Ok(conversation)
 }
 

@@ -112,9 +112,10 @@ impl Writer {
 
     fn stream(&mut self, mut block: Block, body: &mut Vec<u8>) {
         let (empty, delta) = match &mut block {
-            Block::Text(text) => {
-                (json!({"type": "text", "text": ""}), json!({"type": "text_delta", "text": take(text)}))
-            }
+            Block::Text(text) => (
+                json!({"type": "text", "text": ""}),
+                json!({"type": "text_delta", "text": take(text)}),
+            ),
             Block::Thinking(text) => (
                 json!({"type": "thinking", "thinking": "", "signature": ""}),
                 json!({"type": "thinking_delta", "thinking": take(text)}),
@@ -138,7 +139,11 @@ impl Writer {
     }
 
     fn write_delta(&self, delta: Value, body: &mut Vec<u8>) {
-        write_named_event(body, "content_block_delta", json!({"index": self.closed, "delta": delta}));
+        write_named_event(
+            body,
+            "content_block_delta",
+            json!({"index": self.closed, "delta": delta}),
+        );
     }
 
     fn close_block(&mut self, body: &mut Vec<u8>) {
@@ -184,7 +189,10 @@ impl ResponseWriter for Writer {
             write_named_event(body, "message_delta", json!({"delta": delta, "usage": usage}));
             write_named_event(body, "message_stop", json!({}));
         } else {
-            write_json(body, &Message { stop_reason: Some(reason), stop_sequence, ..self.message(usage) });
+            write_json(
+                body,
+                &Message { stop_reason: Some(reason), stop_sequence, ..self.message(usage) },
+            );
         }
     }
 

@@ -31,7 +31,8 @@ impl<'a> Toolbox<'a> {
         match tool.kind() {
             Some("tool_reference") => self.set_loaded(tool.text("name")?, is_added),
             Some("tool_definition") => {
-                let entry = Entry { is_loaded: is_added, ..Entry::new(tool.object("definition")?)? };
+                let entry =
+                    Entry { is_loaded: is_added, ..Entry::new(tool.object("definition")?)? };
                 self.0.retain(|old| old.name != entry.name);
                 self.0.push(entry);
             }
@@ -41,7 +42,11 @@ impl<'a> Toolbox<'a> {
     }
 
     /// Gives the conversation its tools and its tool choice.
-    pub fn offer(mut self, fields: &Fields, conversation: &mut Conversation) -> Result<(), ApiError> {
+    pub fn offer(
+        mut self,
+        fields: &Fields,
+        conversation: &mut Conversation,
+    ) -> Result<(), ApiError> {
         let choice = Object::of(fields, "tool_choice")?;
         conversation.one_call_at_most = choice.flag("disable_parallel_tool_use")?;
         conversation.tool_choice = match choice.kind() {
@@ -73,7 +78,8 @@ impl<'a> Entry<'a> {
 
     fn tool(&self) -> Result<Tool, ApiError> {
         let definition = self.definition;
-        let mut description = definition.optional_text("description")?.unwrap_or_default().to_owned();
+        let mut description =
+            definition.optional_text("description")?.unwrap_or_default().to_owned();
         for example in definition.list("input_examples")? {
             append(&mut description, &format!("Example: {}", example.value));
         }

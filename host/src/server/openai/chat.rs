@@ -16,6 +16,22 @@ pub(super) fn conversation(fields: &Fields, defaults: &Defaults) -> Result<Conve
     conversation.one_call_at_most = fields.get("parallel_tool_calls")? == Some(false);
     conversation.ending = ending(fields)?;
 
+    let asked_thinking = set_variables(fields, &mut conversation)?;
+    let effort: Option<&str> = fields.get("reasoning_effort")?;
+    let level = effort.filter(|&effort| effort != "none");
+    if let Some(level) = level {
+        conversation.set_variable("reasoning_effort", &level);
+    }
+    let thinking = [asked_thinking, effort.map(|_| level.is_some()), defaults.thinking];
+    conversation.thinking = thinking.into_iter().flatten().next();
+    Ok(conversation)
+}
+
+/// Passes `chat_template_kwargs` on, and returns what those or `enable_thinking` say of thinking.
+pub(in crate::server) fn set_variables(
+    fields: &Fields,
+    conversation: &mut Conversation,
+) -> Result<Option<bool>, ApiError> {
     let variables = &fields["chat_template_kwargs"];
     if !variables.is_null() && !variables.is_object() {
         return Err(invalid("chat_template_kwargs", "give an object"));
@@ -23,20 +39,8 @@ pub(super) fn conversation(fields: &Fields, defaults: &Defaults) -> Result<Conve
     for (name, value) in variables.as_object().into_iter().flatten() {
         conversation.set_variable(name, value);
     }
-    let effort: Option<&str> = fields.get("reasoning_effort")?;
-    let level = effort.filter(|&effort| effort != "none");
-    if let Some(level) = level {
-        conversation.set_variable("reasoning_effort", &level);
-    }
     let in_template = ["enable_thinking", "thinking"].iter().find_map(|key| variables.get(key));
-    let thinking = [
-        in_template.map(is_truthy),
-        fields.get("enable_thinking")?,
-        effort.map(|_| level.is_some()),
-        defaults.thinking,
-    ];
-    conversation.thinking = thinking.into_iter().flatten().next();
-    Ok(conversation)
+    Ok(in_template.map(is_truthy).or(fields.get("enable_thinking")?))
 }
 
 fn tool_choice(choice: &Value, conversation: &Conversation) -> Result<ToolChoice, ApiError> {

@@ -11,8 +11,10 @@ mod unsupported;
 
 use serde_json::{Value, json};
 
+pub(super) use self::chat::set_variables;
 use super::api_error::ApiError;
 use super::completion::Route;
+use super::fields::Fields;
 use super::shared::Server;
 
 pub(super) static ROUTES: [Route; 2] = [
@@ -32,6 +34,13 @@ pub(super) static ROUTES: [Route; 2] = [
 enum Endpoint {
     Chat,
     Text,
+}
+
+/// For another dialect: refuses the fields of this one that a client might expect it to obey.
+pub(super) fn refuse_own_fields(fields: &Fields) -> Result<(), ApiError> {
+    fields.refuse_unless_neutral(unsupported::EVERYWHERE)?;
+    fields.refuse_unless_neutral(unsupported::IN_A_CHAT)?;
+    fields.refuse_unless_neutral(unsupported::IN_OTHER_DIALECTS)
 }
 
 pub(super) fn model(server: &Server) -> Value {

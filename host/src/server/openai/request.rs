@@ -47,6 +47,7 @@ pub(super) fn parse(endpoint: Endpoint, body: &[u8], settings: &Settings) -> Par
         echoes: fields.flag("echo")?,
         grammar,
         grammar_field,
+        thinking_budget: None,
     };
     let format = ResponseFormat {
         endpoint,

@@ -66,3 +66,28 @@ pub(super) const EVERYWHERE: &[(&str, &str)] = &[
 pub(super) const IN_A_CHAT: &[(&str, &str)] = &[("add_special_tokens", "false"), ("echo", "false")];
 
 pub(super) const IN_A_TEXT: &[(&str, &str)] = &[("add_special_tokens", "true"), ("tools", "[]")];
+
+/// These routes obey them, and Messages and Responses have no such fields.
+pub(super) const IN_OTHER_DIALECTS: &[(&str, &str)] = &[
+    ("add_generation_prompt", "true"),
+    ("continue_final_message", "false"),
+    ("extra_params", "{}"),
+    ("grammar", r#""""#),
+    ("guided_choice", "null"),
+    ("guided_grammar", "null"),
+    ("guided_json", "null"),
+    ("guided_regex", "null"),
+    ("ignore_eos", "false"),
+    ("json_schema", "null"),
+    ("logit_bias", "{} or []"),
+    ("logprobs", "false"),
+    ("max_completion_tokens", "null"),
+    ("n", "1"),
+    ("n_predict", "-1"),
+    ("reasoning_effort", "null"),
+    ("response_format", r#"{"type": "text"}"#),
+    ("stop", "[]"),
+    ("stop_token_ids", "[]"),
+    ("structured_outputs", "null"),
+    ("top_logprobs", "0"),
+];

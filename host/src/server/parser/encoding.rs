@@ -55,6 +55,7 @@ impl Parser {
             per_prompt: completion.choices,
             sampling: completion.sampling,
             max_tokens: completion.max_tokens,
+            thinking_budget: completion.thinking_budget,
             logprobs: completion.logprobs,
             reply: reply.stop_at(completion.stops),
             matcher: grammar.map(compile).transpose()?,
@@ -78,7 +79,12 @@ impl Parser {
         let limits = Limits { tokens, bytes: self.room() };
         let encoded = match prompt {
             Prompt::Chat(conversation) => {
-                let encoded = self.codec.encode(&conversation, limits);
+                // An agent shortens its history by the excess, so that is counted if there is room.
+                let encoded = self.codec.encode(&conversation, limits).or_else(|error| {
+                    let whole = Limits { tokens: usize::MAX, ..limits };
+                    let count = |_| self.codec.encode(&conversation, whole).ok();
+                    error.context_overflow().and_then(count).ok_or(error)
+                });
                 encoded.map(|Encoded { prompt, reply, grammar, continues_text, .. }| {
                     (prompt, Some(Turn { reply, grammar, continues_text }))
                 })

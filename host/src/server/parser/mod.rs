@@ -96,10 +96,11 @@ impl Parser {
         drop(body);
 
         match task {
-            Task::Generate(completion, writer) => {
-                let (prompts, answers) = self.encode_completion(completion)?;
+            Task::Generate(completion, mut writer) => {
+                let (prompts, answers) =
+                    self.encode_completion(completion).map_err(|error| writer.refuse(error))?;
                 let server = Arc::clone(&self.server);
-                let choices = Choices::new(server, prompts, answers, writer.is_streamed());
+                let choices = Choices::new(server, prompts, answers, &*writer);
                 Ok(Prepared::Generate(Box::new(choices), writer))
             }
             Task::Count(prompt, respond) => {

@@ -66,7 +66,8 @@ fn read_item(item: Object<'_>, transcript: &mut Transcript) -> Result<(), ApiErr
             transcript.result(item.text("call_id")?, text(item, "output")?);
         }
         _ => {
-            let known = "messages, reasoning, and the calls and outputs of function and custom tools";
+            let known =
+                "messages, reasoning, and the calls and outputs of function and custom tools";
             return Err(item.unsupported(known));
         }
     }
@@ -81,7 +82,9 @@ fn text(item: Object<'_>, key: &str) -> Result<String, ApiError> {
     let mut text = String::new();
     for part in item.list(key)? {
         let key = match part.kind() {
-            Some("input_text" | "output_text" | "reasoning_text" | "summary_text" | "text") => "text",
+            Some("input_text" | "output_text" | "reasoning_text" | "summary_text" | "text") => {
+                "text"
+            }
             Some("refusal") => "refusal",
             _ => return Err(part.unsupported("parts of text")),
         };

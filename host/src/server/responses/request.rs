@@ -13,6 +13,7 @@ use crate::server::api_error::ApiError;
 use crate::server::completion::{Completion, Defaults, Parsed, Prompt, Task, random_id};
 use crate::server::fields::{Fields, invalid};
 use crate::server::object::Object;
+use crate::server::openai;
 use crate::server::settings::Settings;
 use crate::server::shared::unix_seconds;
 
@@ -22,8 +23,7 @@ const UNSUPPORTED: &[(&str, &str)] = &[
     ("background", "false"),
     ("truncation", r#""disabled""#),
     ("context_management", "[]"),
-    ("moderation", "null"),
-    ("top_logprobs", "0"),
+    ("max_tokens", "null"),
 ];
 /// The API's limits on `metadata`, which every response object repeats.
 const MAX_METADATA_PAIRS: usize = 16;
@@ -38,10 +38,12 @@ pub(super) fn parse(body: &[u8], settings: &Settings) -> Parsed {
         return Err(invalid("include", "only /v1/chat/completions gives logprobs"));
     }
     let envelope = envelope(&fields, &conversation, &toolbox, &settings.model_name)?;
+    let grammar_field = Some(if conversation.format.is_some() { "text" } else { "tools" });
     let base = Completion::new(Prompt::Chat(conversation), defaults);
     let completion = Completion {
         sampling: fields.sampling(defaults.sampling)?,
         max_tokens: fields.token_limit("max_output_tokens")?.unwrap_or(base.max_tokens),
+        grammar_field,
         ..base
     };
     let writer = Writer::new(envelope, toolbox, fields.flag("stream")?);
@@ -56,9 +58,13 @@ pub(super) fn parse_count(body: &[u8], settings: &Settings) -> Parsed {
 
 fn conversation(fields: &Fields, defaults: &Defaults) -> Result<(Conversation, Toolbox), ApiError> {
     if let Some(name) = STATEFUL.into_iter().find(|name| !fields[name].is_null()) {
-        return Err(invalid(name, "this server stores nothing; send the whole conversation in `input`"));
+        return Err(invalid(
+            name,
+            "this server stores nothing; send the whole conversation in `input`",
+        ));
     }
     fields.refuse_unless_neutral(UNSUPPORTED)?;
+    openai::refuse_own_fields(fields)?;
     let input = input::read(fields)?;
     let mut conversation = Conversation::new(input.messages);
     let toolbox = Toolbox::offer(fields, input.tools, &mut conversation)?;
@@ -89,12 +95,15 @@ fn conversation(fields: &Fields, defaults: &Defaults) -> Result<(Conversation, T
         Some("minimal" | "low") => Some("low"),
         Some("medium") => Some("medium"),
         Some("high" | "xhigh" | "max") => Some("high"),
-        Some(_) => return Err(reasoning.needs("effort", "none, minimal, low, medium, high, xhigh or max")),
+        Some(_) => {
+            return Err(reasoning.needs("effort", "none, minimal, low, medium, high, xhigh or max"));
+        }
     };
     if let Some(level) = level {
         conversation.set_variable("reasoning_effort", &level);
     }
-    fields.apply_template_kwargs(&mut conversation)?;
+    conversation.thinking =
+        openai::set_variables(fields, &mut conversation)?.or(conversation.thinking);
     Ok((conversation, toolbox))
 }
 
@@ -108,7 +117,9 @@ fn envelope(
     let metadata = fields.get::<BTreeMap<&str, &str>>("metadata")?.unwrap_or_default();
     let bytes: usize = metadata.iter().map(|(key, value)| key.len() + value.len()).sum();
     if metadata.len() > MAX_METADATA_PAIRS || bytes > MAX_METADATA_BYTES {
-        let advice = format_args!("give at most {MAX_METADATA_PAIRS} pairs, of {MAX_METADATA_BYTES} bytes in all");
+        let advice = format_args!(
+            "give at most {MAX_METADATA_PAIRS} pairs, of {MAX_METADATA_BYTES} bytes in all"
+        );
         return Err(invalid("metadata", advice));
     }
     Ok(json!({

@@ -101,7 +101,8 @@ impl Writer {
         (key, piece): (&str, &impl serde::Serialize),
     ) {
         self.emit(body, name, |this| {
-            let mut event = json!({"item_id": item["id"], "output_index": this.output.len(), key: piece});
+            let mut event =
+                json!({"item_id": item["id"], "output_index": this.output.len(), key: piece});
             if item["content"].is_array() {
                 event["content_index"] = 0.into();
             }
@@ -146,14 +147,20 @@ impl Writer {
             true => ("ctc", "custom_tool_call", "input"),
             false => ("fc", "function_call", "arguments"),
         };
-        let mut item = json!({"id": id(prefix), "type": kind, "call_id": call.id, "name": call.name});
+        let mut item =
+            json!({"id": id(prefix), "type": kind, "call_id": call.id, "name": call.name});
         if let Some(namespace) = call.namespace {
             item["namespace"] = namespace.into();
         }
         item[key] = "".into();
         item["status"] = "in_progress".into();
         self.emit_item(body, "response.output_item.added", &item);
-        self.emit_piece(body, &format!("response.{kind}_{key}.delta"), &item, ("delta", &call.payload));
+        self.emit_piece(
+            body,
+            &format!("response.{kind}_{key}.delta"),
+            &item,
+            ("delta", &call.payload),
+        );
         self.emit_piece(body, &format!("response.{kind}_{key}.done"), &item, (key, &call.payload));
         item[key] = call.payload.into();
         self.push_item(item, "completed", body);

@@ -111,7 +111,9 @@ impl Entry {
         /// The API's limit. Each tool has a copy of its namespace's name.
         const MAX_NAMESPACE_BYTES: usize = 128;
         if namespace.is_some_and(|namespace| namespace.len() > MAX_NAMESPACE_BYTES) {
-            return Err(tool.error(format_args!("a namespace's name may have {MAX_NAMESPACE_BYTES} bytes")));
+            return Err(
+                tool.error(format_args!("a namespace's name may have {MAX_NAMESPACE_BYTES} bytes"))
+            );
         }
         let name = tool.text("name")?;
         Ok(Self {
@@ -128,11 +130,15 @@ impl Entry {
             let format = tool.object("format")?;
             if format.kind() == Some("grammar") {
                 let syntax = format.text("syntax")?;
-                append(&mut description, &format!("`{CUSTOM_ARGUMENT}` must match this {syntax} grammar:"));
+                append(
+                    &mut description,
+                    &format!("`{CUSTOM_ARGUMENT}` must match this {syntax} grammar:"),
+                );
                 append(&mut description, format.text("definition")?);
             }
             let properties = json!({CUSTOM_ARGUMENT: {"type": "string"}});
-            json!({"type": "object", "properties": properties, "required": [CUSTOM_ARGUMENT]}).to_string()
+            json!({"type": "object", "properties": properties, "required": [CUSTOM_ARGUMENT]})
+                .to_string()
         } else if tool.value["parameters"].is_null() {
             json!({"type": "object", "properties": {}}).to_string()
         } else {
@@ -160,7 +166,8 @@ fn choice(fields: &Fields) -> Result<(ToolChoice, Option<Vec<String>>), ApiError
         return Ok((mode(name)?, None));
     }
     let choice = Object::of(fields, "tool_choice")?;
-    let name = |tool: Object<'_>| Ok(flat_name(tool.optional_text("namespace")?, tool.text("name")?));
+    let name =
+        |tool: Object<'_>| Ok(flat_name(tool.optional_text("namespace")?, tool.text("name")?));
     match choice.kind() {
         _ if choice.is_absent() => Ok((ToolChoice::Auto, None)),
         Some("function" | "custom") => Ok((ToolChoice::Function(name(choice)?), None)),

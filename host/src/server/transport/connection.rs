@@ -146,7 +146,8 @@ async fn respond(
         false => routes::respond(&table.server, &head, &mut body, &record).await,
     };
     let outcome = outcome.inspect_err(|error| record.failed(error));
-    let mut response = outcome.unwrap_or_else(|error| response::refusal(&error));
+    let mut response =
+        outcome.unwrap_or_else(|error| response::refusal(error, routes::error_form(&head)));
     cors::add_headers(&settings.cors_origins, &head, response.headers_mut());
     if !body.is_read() {
         response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));

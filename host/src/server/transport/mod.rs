@@ -29,7 +29,7 @@ use tokio::runtime::{self, Runtime};
 use tokio::task::{self, LocalSet};
 
 pub(super) use self::limits::ConnectionLimits;
-pub(super) use self::response::{JSON, Response, no_content, streamed, whole};
+pub(super) use self::response::{EVENT_STREAM, JSON, Response, no_content, streamed, whole};
 use self::table::Table;
 pub(super) use self::upload::{RequestBody, Upload};
 use super::shared::Server;

@@ -6,11 +6,13 @@ use hyper::body::Bytes;
 use hyper::header::{
     ALLOW, CACHE_CONTROL, CONTENT_TYPE, HeaderValue, RETRY_AFTER, WWW_AUTHENTICATE,
 };
+use serde_json::Value;
 
 use crate::server::api_error::{ApiError, Detail};
 use crate::server::openai;
 use crate::server::relay::Relay;
 
+pub(in crate::server) const EVENT_STREAM: &str = "text/event-stream";
 pub(in crate::server) const JSON: &str = "application/json";
 
 pub(super) type ResponseBody = Either<Full<Bytes>, Relay>;
@@ -39,8 +41,12 @@ pub(in crate::server) fn no_content() -> Response {
     response
 }
 
-pub(super) fn refusal(error: &ApiError) -> Response {
-    let mut response = whole(error.status, JSON, openai::error(error).to_string());
+/// `json` gives an error the form of the request's dialect.
+pub(super) fn refusal(error: ApiError, json: fn(&ApiError) -> Value) -> Response {
+    if let Detail::Stream(events) = error.detail {
+        return whole(200, EVENT_STREAM, events);
+    }
+    let mut response = whole(error.status, JSON, json(&error).to_string());
     let header = match (error.status, error.detail) {
         (401, _) => Some((WWW_AUTHENTICATE, "Bearer")),
         (429, _) => Some((RETRY_AFTER, "1")),

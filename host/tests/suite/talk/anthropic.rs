@@ -185,3 +185,17 @@ fn a_stream_pings_while_it_waits_and_ends_with_its_error() {
     let last = stream(&server, MESSAGES, &saying(poison)).pop().unwrap();
     assert_eq!([&last["type"], &last["error"]["type"]], ["error", "api_error"]);
 }
+
+#[test]
+fn thinking_ends_at_its_budget_and_the_answer_follows() {
+    let model = scripted();
+    let server = Server::start(model.path(), "--temperature 0");
+    for (budget, first) in [(0, "text"), (1, "thinking")] {
+        let thinking = json!({"thinking": {"type": "enabled", "budget_tokens": budget}});
+        let answer = server.answer(MESSAGES, &with(&saying("hi"), thinking));
+        let blocks = answer["content"].as_array().unwrap();
+        assert_eq!(blocks[0]["type"], first, "{answer}");
+        assert_eq!(blocks.last().unwrap()["text"], format!("So{}", super::CALL));
+        assert_eq!(answer["usage"]["output_tokens"], 4 + budget);
+    }
+}

@@ -10,9 +10,9 @@ mod choices;
 mod client;
 mod constraints;
 #[cfg(target_os = "linux")]
-mod fields;
-#[cfg(target_os = "linux")]
 mod dialect;
+#[cfg(target_os = "linux")]
+mod fields;
 #[cfg(target_os = "linux")]
 mod front_door;
 #[cfg(target_os = "linux")]

@@ -37,6 +37,8 @@ fn reasoning_text_and_calls_arrive_as_items_whole_or_streamed() {
     assert_eq!(without_ids(&whole), items);
     assert_eq!(whole["tools"], json!([{"type": "function", "name": "f"}]));
     assert_eq!(whole["usage"]["total_tokens"], 15);
+    // `Hm` and `</think>`.
+    assert_eq!(whole["usage"]["output_tokens_details"]["reasoning_tokens"], 2);
     assert_eq!(server.answer("/v1/responses/input_tokens", &request)["input_tokens"], 10);
 
     let events = stream(&server, RESPONSES, &request);
