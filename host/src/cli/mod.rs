@@ -69,7 +69,7 @@ enum Verb {
     Run(run_flags::RunFlags),
     /// Hold a conversation in the terminal
     Chat(chat::Args),
-    /// Serve an OpenAI-compatible API over HTTP
+    /// Serve OpenAI's and Anthropic's APIs over HTTP
     Serve(serve::Args),
     /// Say where every byte would live and how fast it would go, without running
     Plan(plan::Args),

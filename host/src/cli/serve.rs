@@ -1,4 +1,4 @@
-//! `forebay serve`: an OpenAI-compatible server.
+//! `forebay serve`: a server for OpenAI's and Anthropic's APIs.
 
 use std::net::TcpListener;
 use std::time::Duration;

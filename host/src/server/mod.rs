@@ -1,4 +1,4 @@
-//! An OpenAI-compatible HTTP server whose memory is bounded before it starts.
+//! An HTTP server for OpenAI's and Anthropic's APIs, whose memory is bounded before it starts.
 //!
 //! ```text
 //! transport ─► routes ─► parser ─► choices ─► engine loop ─► events ─► relay ─► transport
@@ -10,7 +10,8 @@
 //! | `parser` | [`parser`] | parses, templates and tokenizes one request at a time |
 //! | main | [`engine_loop`], [`answer`] | owns the session, and runs the scheduler's continuous batching |
 //!
-//! Only [`openai`] knows an API's fields. The rest sees the types of [`completion`] and [`events`].
+//! Only the dialects ([`openai`], [`responses`], [`anthropic`]) know an API's fields. The rest sees
+//! the types of [`completion`] and [`events`].
 //!
 //! A request holds a permit from when its body is complete until its answer has ended,
 //! which bounds the queues between the threads. [`settings`] divides the server's memory.
