@@ -1,6 +1,7 @@
 //! Compiles a grammar within a number of bytes. That number sets all of llguidance's limits and
 //! the stack's size, and so bounds the time too.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::thread;
 
@@ -17,13 +18,18 @@ use crate::tokenizer::Tokenizer;
 /// The most that one grammar may take, however much is free.
 pub(super) const MAX_GRAMMAR_BYTES: usize = 64 << 20;
 /// What any grammar takes while it is compiled: the lexer of Lark itself, and the slices' regexes.
-const FIXED_BYTES: usize = 512 << 10;
-/// What a unit of llguidance's lexer fuel may allocate.
+const FIXED_BYTES: usize = 256 << 10;
+/// What a unit of llguidance's fuel may allocate: while the lexer's expressions are built and
+/// copied, and while it takes derivatives.
+const BUILDING_FUEL_BYTES: usize = 40;
 const FUEL_BYTES: usize = 16;
 /// llguidance's own limit for the lexer's fuel in one step.
 const MAX_STEP_FUEL: usize = 200_000;
 /// A symbol and its rules, before and after the grammar is optimized.
-const SYMBOL_BYTES: usize = 512;
+const SYMBOL_BYTES: usize = 1536;
+/// A symbol and an element of a rule, once compiled.
+const KEPT_SYMBOL_BYTES: usize = 768;
+const KEPT_ELEMENT_BYTES: usize = 64;
 /// Symbols have ids of 16 bits.
 const MAX_SYMBOLS: usize = 60_000;
 /// The compiler recurses along chains of rules and references, by this much for each counted byte.
@@ -52,7 +58,7 @@ pub(super) fn compile(
     let Lowering { budget, tokens, has_schema, grammars, .. } = lowering;
     let step_fuel = (room / 4 / FUEL_BYTES).min(MAX_STEP_FUEL);
     let limits = ParserLimits {
-        initial_lexer_fuel: ((room - budget.spent) / FUEL_BYTES / 2) as u64,
+        initial_lexer_fuel: ((room - budget.spent) / BUILDING_FUEL_BYTES) as u64,
         step_lexer_fuel: step_fuel as u64,
         max_grammar_size: (room / SYMBOL_BYTES).min(MAX_SYMBOLS),
         // The parser and the matcher count these, by their work and their bytes.
@@ -68,25 +74,31 @@ pub(super) fn compile(
     let syntax = grammar.syntax;
     let compiler = compiler.spawn(move || build(source, syntax, limits));
     let outcome = compiler.map_err(|_| GrammarError::NoRoom)?.join();
+    let failed = |_| Err(GrammarError::invalid("its compiler has failed"));
+    let (parser, rule_bytes) = outcome.unwrap_or_else(failed)?;
     Ok(Compiled {
-        parser: outcome
-            .unwrap_or_else(|_| Err(GrammarError::invalid("its compiler has failed")))?,
-        bytes: budget.spent / 2,
+        // The grammar and the lexer each keep a copy of the first expressions.
+        bytes: rule_bytes + parser.lexer_bytes(),
+        parser,
         step_bytes: step_fuel * FUEL_BYTES,
         has_schema,
         named_tokens: tokens.has_rules.then_some(tokens.named),
     })
 }
 
+/// The parser, and the bytes of its rules.
 fn build(
     source: TopLevelGrammar,
     syntax: Syntax,
     limits: ParserLimits,
-) -> Result<Parser, GrammarError> {
+) -> Result<(Parser, usize), GrammarError> {
     let refusal = |reason: &str| match syntax {
         _ if ["too big", "too large", "fuel"].iter().any(|it| reason.contains(it)) => {
             GrammarError::NoRoom
         }
+        _ if reason.contains("egex is empty") => GrammarError::schema(
+            "a `pattern` or `format` allows no string of its length, or is too hard to tell",
+        ),
         Syntax::JsonSchema | Syntax::LenientJsonSchema => GrammarError::schema(reason),
         Syntax::Gbnf | Syntax::Regex | Syntax::Lark => GrammarError::invalid(reason),
     };
@@ -97,39 +109,49 @@ fn build(
     if !grammar.lexer_spec().can_rollback() {
         return Err(refusal("`stop=` and `max_tokens=` are not supported"));
     }
-    if !can_always_end(&grammar) {
+    let symbols = used_symbols(&grammar);
+    let elements: usize =
+        symbols.iter().flat_map(|&it| rules(&grammar, it)).map(|it| it.len() + 2).sum();
+    let rule_bytes = symbols.len() * KEPT_SYMBOL_BYTES + elements * KEPT_ELEMENT_BYTES;
+    if !can_all_end(&grammar, symbols) {
         return Err(refusal("a rule or `$ref` leads only to itself, and so allows no text"));
     }
     let mut parser = Parser::new(Arc::clone(&grammar), limits)?;
     if !parser.may_end() && parser.look_ahead(|cursor| cursor.next_bytes())? == Next::None {
         return Err(refusal("it allows no text"));
     }
-    Ok(parser)
+    Ok((parser, rule_bytes))
 }
 
-/// Whether every symbol that is in use derives some text. An answer could not leave any other.
-fn can_always_end(grammar: &CGrammar) -> bool {
-    let rules = |symbol| grammar.rules_of(symbol).iter().map(|&rule| grammar.rule_rhs(rule).0);
-    let mut is_open = vec![false; 1 << u16::BITS];
-    is_open[grammar.start().as_index()] = true;
-    let mut open = vec![grammar.start()];
+fn rules(grammar: &CGrammar, symbol: CSymIdx) -> impl Iterator<Item = &[CSymIdx]> {
+    grammar.rules_of(symbol).iter().map(|&rule| grammar.rule_rhs(rule).0)
+}
+
+/// Each before the one that first leads to it.
+fn used_symbols(grammar: &CGrammar) -> Vec<CSymIdx> {
+    let mut seen = HashSet::from([grammar.start()]);
+    let mut symbols = vec![grammar.start()];
     let mut next = 0;
-    while let Some(&symbol) = open.get(next) {
-        let used = rules(symbol).flatten();
-        open.extend(used.filter(|it| !std::mem::replace(&mut is_open[it.as_index()], true)));
+    while let Some(&symbol) = symbols.get(next) {
+        symbols.extend(rules(grammar, symbol).flatten().filter(|&&it| seen.insert(it)));
         next += 1;
     }
-    open.reverse();
+    symbols.reverse();
+    symbols
+}
+
+/// Whether each symbol derives some text. An answer could never leave one that does not.
+fn can_all_end(grammar: &CGrammar, mut open: Vec<CSymIdx>) -> bool {
+    let mut can_end = vec![false; 1 << u16::BITS];
     loop {
         let count = open.len();
-        open.retain(|&symbol: &CSymIdx| {
+        open.retain(|&symbol| {
             let data = grammar.sym_data(symbol);
-            let ends = data.is_terminal
+            can_end[symbol.as_index()] = data.is_terminal
                 || data.is_nullable
                 || !data.cond_nullable.is_empty()
-                || rules(symbol).any(|rule| rule.iter().all(|it| !is_open[it.as_index()]));
-            is_open[symbol.as_index()] = !ends;
-            !ends
+                || rules(grammar, symbol).any(|rule| rule.iter().all(|it| can_end[it.as_index()]));
+            !can_end[symbol.as_index()]
         });
         if open.len() == count {
             return open.is_empty();

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 
 use serde::de::IgnoredAny;
 
+use super::lexeme_size::Definitions;
 use super::lower::{Budget, Lowering};
 use super::{Grammar, GrammarError, Syntax, pattern, token_set};
 
@@ -20,7 +21,12 @@ pub(super) fn lower(
     grammar: &Grammar,
     lowering: &mut Lowering<'_>,
 ) -> Result<String, GrammarError> {
-    let mut scanner = Scanner { grammar, lowering, part_names: HashMap::new() };
+    let mut scanner = Scanner {
+        grammar,
+        lowering,
+        part_names: HashMap::new(),
+        definitions: Definitions::default(),
+    };
     let mut lowered = String::new();
     let mut rest = &*grammar.text;
     while !rest.is_empty() {
@@ -35,6 +41,7 @@ pub(super) fn lower(
         lowered.push_str(replacement.as_deref().unwrap_or(item));
         rest = after;
     }
+    scanner.definitions.charge(&mut scanner.lowering.budget)?;
     Ok(lowered)
 }
 
@@ -42,6 +49,7 @@ struct Scanner<'a, 'b> {
     grammar: &'a Grammar,
     lowering: &'a mut Lowering<'b>,
     part_names: HashMap<&'a str, String>,
+    definitions: Definitions<'a>,
 }
 
 impl<'a> Scanner<'a, '_> {
@@ -51,6 +59,7 @@ impl<'a> Scanner<'a, '_> {
         if item.starts_with([' ', '\t', '#']) || item.starts_with("//") {
             return Ok(None);
         }
+        self.definitions.push(item);
         // Punctuation is one of the Lark parser's lexemes, and no node.
         let is_punctuation = item.starts_with(['|', ':', ')', ']', '\r', '\n']);
         budget.charge(1, if is_punctuation { Budget::NODE / 4 } else { Budget::NODE })?;
@@ -70,8 +79,10 @@ impl<'a> Scanner<'a, '_> {
             pattern::charge_unicode(regex, flags, budget)?;
         } else if item.starts_with("%regex") || item.ends_with("\"i") {
             budget.charge(item.len(), Budget::NODE / 2)?;
-        } else if item.starts_with("%llguidance") {
-            return Err(GrammarError::invalid("%llguidance is not supported"));
+        } else if item == "%llguidance" || item == "%lark" {
+            return Err(GrammarError::invalid(format_args!("{item} is not supported")));
+        } else if let Ok(count) = item.parse() {
+            budget.charge_repetition(count)?;
         } else {
             budget.charge(item.len(), LITERAL_BYTE)?;
         }
@@ -105,11 +116,15 @@ fn item_length(text: &str) -> usize {
         '"' => span(quoted_length(text), |flag| flag == 'i'),
         '<' => text.find('>').map_or(text.len(), |end| end + 1),
         '@' => span(1, is_in_name),
-        '%' => {
-            let keyword =
-                ["%json", "%regex", "%llguidance"].iter().find(|it| text.starts_with(**it));
-            keyword.map_or(1, |keyword| keyword.len() + json_length(&text[keyword.len()..]))
-        }
+        '%' => match ["%json", "%regex", "%llguidance", "%lark"]
+            .iter()
+            .find(|it| text.starts_with(**it))
+        {
+            Some(keyword @ (&"%json" | &"%regex")) => {
+                keyword.len() + json_length(&text[keyword.len()..])
+            }
+            keyword => keyword.map_or(1, |keyword| keyword.len()),
+        },
         _ if is_in_name(first) => span(0, is_in_name),
         _ => first.len_utf8(),
     }

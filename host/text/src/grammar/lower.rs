@@ -26,6 +26,11 @@ impl Budget {
         self.spent = self.spent.saturating_add(count.saturating_mul(each));
         if self.spent > self.limit { Err(GrammarError::NoRoom) } else { Ok(()) }
     }
+
+    /// A bounded repetition has rules for each digit of its count.
+    pub fn charge_repetition(&mut self, count: u64) -> Result<(), GrammarError> {
+        self.charge(count.checked_ilog2().unwrap_or(0) as usize, 6 * Self::NODE)
+    }
 }
 
 pub(super) struct Lowering<'a> {

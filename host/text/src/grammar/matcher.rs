@@ -24,7 +24,9 @@ const MIN_SHARED_ROOM: usize = 256 << 10;
 /// The sets of tokens that are live at once: the named ones, a mask, and its copy in the cache.
 const TOKEN_SETS: usize = 3;
 /// The history of a token of JSON, and the lexer's states on its path.
-const ANSWER_TOKEN_BYTES: usize = 1 << 10;
+const ANSWER_TOKEN_BYTES: usize = 512;
+/// What [`Grammar::memory`] tries first, beside the trie. It leaves a step enough fuel.
+const MIN_BYTES: usize = 2 << 20;
 
 /// How a grammar is compiled.
 #[derive(Clone, Debug)]
@@ -59,8 +61,8 @@ impl Grammar {
     ) -> Result<Matcher, GrammarError> {
         let vocabulary = tokenizer.vocabulary();
         let count = vocabulary.token_count();
-        let shared_bytes = TokenTrie::bytes_for(&vocabulary, tokenizer.added_text_tokens());
-        let max_bytes = options.max_bytes.min(MAX_GRAMMAR_BYTES).checked_sub(shared_bytes);
+        let max_bytes =
+            options.max_bytes.min(MAX_GRAMMAR_BYTES).checked_sub(TokenTrie::bytes_for(tokenizer));
         let max_bytes = max_bytes.ok_or(GrammarError::NoRoom)?;
         let Compiled { parser, bytes, step_bytes, has_schema, named_tokens } =
             compile(self, Some(tokenizer), max_bytes)?;
@@ -97,8 +99,10 @@ impl Grammar {
         room: usize,
     ) -> Result<usize, GrammarError> {
         let room = room.min(MAX_GRAMMAR_BYTES);
-        let mut options =
-            GrammarOptions { max_bytes: room.min(4 << 20), ..GrammarOptions::default() };
+        let mut options = GrammarOptions {
+            max_bytes: room.min(MIN_BYTES + TokenTrie::bytes_for(tokenizer)),
+            ..GrammarOptions::default()
+        };
         loop {
             match self.compile(tokenizer, &options) {
                 Err(GrammarError::NoRoom | GrammarError::TooComplex)

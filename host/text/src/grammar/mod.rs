@@ -7,7 +7,7 @@
 //! | modules | do |
 //! |---|---|
 //! | [`schema`], [`gbnf`], [`lark`], [`pattern`], [`token_set`] | check a source, and rewrite it for llguidance |
-//! | [`lower`], [`compile`] | hold that, and llguidance's compiler, to a number of bytes |
+//! | [`lower`], [`lexeme_size`], [`compile`] | hold that, and llguidance's compiler, to a number of bytes |
 //! | [`parser`] | llguidance's Earley parser and lazy lexer, within limits of work and memory |
 //! | [`trie`], [`mask`], [`forced`], [`matcher`] | turn the bytes that it allows into tokens |
 //!
@@ -17,6 +17,7 @@ mod compile;
 mod forced;
 mod gbnf;
 mod lark;
+mod lexeme_size;
 mod lower;
 mod mask;
 mod matcher;

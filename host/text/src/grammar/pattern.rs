@@ -38,7 +38,19 @@ fn charge_classes(
     // Folding the case of a range visits each of its characters.
     let folded = if ignores_case { regex.matches(['[', ']']).count() } else { 0 };
     budget.charge(escapes.count() + folded / 2, UNICODE_CLASS_BYTES)?;
-    budget.charge(regex.len(), CHARACTER_BYTES)
+    budget.charge(regex.len() + 2 * regex.matches('(').count(), CHARACTER_BYTES)?;
+    charge_optional_parts(optional_parts(regex), budget)
+}
+
+/// No fewer than the parts of `regex` that may match no text.
+pub(super) fn optional_parts(regex: &str) -> usize {
+    let marks = ["?", "*", "{0", "(|", ":|", ">|", "||", "|)"].map(|it| regex.matches(it).count());
+    marks.iter().sum::<usize>() - regex.matches("(?:").count()
+}
+
+/// One derivative of a run of optional parts has each of its ends, for each of its starts.
+pub(super) fn charge_optional_parts(count: usize, budget: &mut Budget) -> Result<(), GrammarError> {
+    budget.charge(count.saturating_mul(count), 2 * size_of::<u32>())
 }
 
 fn ignores_case(regex: &str) -> bool {

@@ -11,6 +11,7 @@ use std::ops::{ControlFlow, Range};
 use llguidance::toktrie::SimpleVob;
 
 use super::parser::{Cursor, TOKEN_MARKER};
+use crate::tokenizer::Tokenizer;
 use crate::vocabulary::Vocabulary;
 
 /// A slice is the *plain* tokens of up to so many characters: those that a JSON string holds without
@@ -51,10 +52,11 @@ pub(super) struct Subtree {
 }
 
 impl TokenTrie {
-    /// No less than the trie of `vocabulary` takes, built or being built.
-    pub(super) fn bytes_for(vocabulary: &Vocabulary, added: &[u32]) -> usize {
+    /// No less than the trie of `tokenizer` takes, built or being built.
+    pub(super) fn bytes_for(tokenizer: &Tokenizer) -> usize {
         let each = size_of::<u32>() + size_of::<u8>() + SLICE_LENGTHS.len().div_ceil(8);
-        vocabulary.token_count() * each + size_of_val(added) + 1024
+        let added = size_of_val(tokenizer.added_text_tokens());
+        tokenizer.vocabulary().token_count() * each + added + 1024
     }
 
     pub(crate) fn new(vocabulary: Vocabulary, added: &[u32]) -> Self {

@@ -10,6 +10,10 @@ use super::{Node, NodeId};
 const MAX_DEPTH: usize = 256;
 /// A grammar whose sets have not settled by then gets no lexemes.
 const MAX_ROUNDS: usize = 64;
+/// The regex compiler flattens a sequence in one step, and one derivative of a run of optional
+/// parts is quadratic in its length. Nodes beyond either limit stay rules.
+const MAX_ATOMS: usize = 1 << 13;
+const MAX_OPTIONAL_RUN: usize = 128;
 
 /// A bit for each ASCII character. Bit 0 also stands for all others, and tokens share the bits of
 /// control characters.
@@ -67,11 +71,22 @@ impl Shape {
     }
 }
 
+/// The size of a regular node, with its references expanded.
+#[derive(Clone, Copy, Default)]
+struct Extent {
+    atoms: usize,
+    /// The optional parts in a row at its start, at its end, and anywhere.
+    first_run: usize,
+    last_run: usize,
+    longest_run: usize,
+}
+
 /// For each node, whether it is a lexeme or part of one.
 pub(super) fn choose(nodes: &[Node], reachable: &[NodeId], root: NodeId) -> Vec<bool> {
     let mut analysis = Analysis {
         nodes,
         shapes: vec![Shape::default(); nodes.len()],
+        extents: vec![Extent::default(); nodes.len()],
         is_visited: vec![false; nodes.len()],
         is_regular: vec![false; nodes.len()],
         follow: vec![0; nodes.len()],
@@ -89,8 +104,9 @@ pub(super) fn choose(nodes: &[Node], reachable: &[NodeId], root: NodeId) -> Vec<
 struct Analysis<'a> {
     nodes: &'a [Node],
     shapes: Vec<Shape>,
+    extents: Vec<Extent>,
     is_visited: Vec<bool>,
-    /// It leads to no recursion and no token.
+    /// It leads to no recursion and no token, and is small.
     is_regular: Vec<bool>,
     follow: Vec<Characters>,
 }
@@ -103,8 +119,39 @@ impl Analysis<'_> {
         let node = &self.nodes[id];
         node.children().iter().for_each(|&child| self.visit(child, depth + 1));
         self.shapes[id] = self.shape(id);
-        self.is_regular[id] = !matches!(node, Node::Tokens(_))
-            && node.children().iter().all(|&child| self.is_regular[child]);
+        if matches!(node, Node::Tokens(_)) || node.children().iter().any(|&it| !self.is_regular[it])
+        {
+            return;
+        }
+        let extent = self.extent(id);
+        let is_small = extent.atoms <= MAX_ATOMS && extent.longest_run <= MAX_OPTIONAL_RUN;
+        self.is_regular[id] = is_small || node.children().is_empty();
+        self.extents[id] = extent;
+    }
+
+    fn extent(&self, id: NodeId) -> Extent {
+        let node = &self.nodes[id];
+        let atoms = if let Node::Text(text) = node { text.len() / 4 } else { 0 };
+        let mut total = Extent { atoms: atoms + 1, ..Extent::default() };
+        let mut is_nullable = true;
+        for &child in node.children() {
+            let Extent { atoms, first_run, last_run, longest_run } = self.extents[child];
+            total.longest_run = total.longest_run.max(longest_run);
+            if let Node::Sequence(_) = node {
+                total.atoms += atoms;
+                total.longest_run = total.longest_run.max(total.last_run + first_run);
+                total.first_run += if is_nullable { first_run } else { 0 };
+                total.last_run =
+                    last_run + if self.shapes[child].is_nullable { total.last_run } else { 0 };
+                is_nullable &= self.shapes[child].is_nullable;
+            } else {
+                total.atoms = total.atoms.max(atoms);
+                total.first_run = total.first_run.max(first_run);
+                total.last_run = total.last_run.max(last_run);
+            }
+        }
+        let own = usize::from(self.shapes[id].is_nullable);
+        Extent { first_run: total.first_run.max(own), last_run: total.last_run.max(own), ..total }
     }
 
     fn shape(&self, id: NodeId) -> Shape {

@@ -50,8 +50,15 @@ pub(super) fn lower(text: &str, lowering: &mut Lowering<'_>) -> Result<String, G
 
     let mut lark = format!("start: {}\n", writer.atom(root));
     for id in reachable {
-        if let (Node::Text(text), false) = (&nodes[id], is_lexeme[id]) {
-            lowering.budget.charge(text.chars().count(), Budget::NODE)?;
+        match nodes[id] {
+            _ if is_lexeme[id] => {}
+            Node::Text(ref text) => lowering.budget.charge(text.chars().count(), Budget::NODE)?,
+            Node::Repeat { min, max, .. } => {
+                lowering
+                    .budget
+                    .charge_repetition(u64::from(min.max(1)) * u64::from(max.unwrap_or(1)))?;
+            }
+            _ => {}
         }
         if let Some(body) = writer.definition(id) {
             let _ = writeln!(lark, "{}: {body}", writer.atom(id));

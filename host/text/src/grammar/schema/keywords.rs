@@ -20,6 +20,14 @@ const FORMATS: &str = "date-time time date duration email hostname ipv4 ipv6 uui
 const FREE_FORMATS: &str =
     "password binary path file-path directory-path textarea float double int32 int64";
 const UUID4: &str = "^[0-9a-f]{8}-[0-9a-f]{4}-4[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$";
+/// llguidance's formats also allow leap seconds, the year 0, and 29 February in every year.
+const DATE: &str = concat!(
+    r"(?:[1-9]\d{3}-(?:(?:0[1-9]|1[0-2])-(?:0[1-9]|1\d|2[0-8])|(?:0[13-9]|1[0-2])-(?:29|30)",
+    r"|(?:0[13578]|1[02])-31)",
+    r"|(?:[1-9]\d(?:0[48]|[2468][048]|[13579][26])|(?:[2468][048]|[13579][26])00)-02-29)",
+);
+const TIME: &str =
+    r"(?:[01]\d|2[0-3]):[0-5]\d:[0-5]\d(?:\.\d{1,9})?(?:Z|[+-](?:[01]\d|2[0-3]):[0-5]\d)";
 /// A date and a time in nanoseconds with an offset. Without a limit the fraction need never end.
 const MAX_TIME_LENGTH: u64 = 35;
 /// No answer gets this long, so a larger limit can be lowered to it.
@@ -156,14 +164,21 @@ impl<'a> Rewriter<'a> {
         };
         let may_be_string = own.get("type").and_then(Value::as_array);
         let may_be_string = may_be_string.is_none_or(|types| types.iter().any(|it| it == "string"));
-        if is_among(FORMATS, name) {
-            self.budget.charge(16, Budget::NODE)?;
+        let pattern = match name {
+            "date" => Some(format!("^{DATE}$")),
+            "time" => Some(format!("^{TIME}$")),
+            "date-time" => Some(format!("^{DATE}T{TIME}$")),
+            "uuid4" => Some(UUID4.to_owned()),
+            _ => None,
+        };
+        self.budget.charge(16, Budget::NODE)?;
+        if let Some(pattern) = pattern.filter(|_| !own.contains_key("pattern")) {
+            own.insert("pattern".into(), pattern.into());
+        } else if is_among(FORMATS, name) {
             own.insert("format".into(), name.into());
             if name.ends_with("time") && !own.contains_key("minLength") {
                 own.entry("maxLength").or_insert(MAX_TIME_LENGTH.into());
             }
-        } else if name == "uuid4" {
-            own.entry("pattern").or_insert(UUID4.into());
         } else if may_be_string && !is_among(FREE_FORMATS, name) && !own.contains_key("pattern") {
             // Beside a pattern, an unknown format is that pattern's name.
             self.refuse("format", format_args!("{format} is not among: {FORMATS}"))?;

@@ -131,9 +131,10 @@ impl<'a> Rewriter<'a> {
         let mode = Mode { is_intersected, tag: mode.tag.filter(|_| tag.is_none()) };
         let mut parts = Vec::new();
         for (part, part_size) in self.applicators(schema, mode)? {
-            let both = size.map(|size| size.intersected(part_size));
-            self.budget.charge(both.map_or(0, |both| both.nodes), Budget::NODE / 2)?;
-            size = both.or(Some(part_size));
+            size = Some(match size {
+                Some(size) => self.intersection(size, part_size)?,
+                None => part_size,
+            });
             parts.push(part);
         }
         let size = size.unwrap_or(Size::LEAF);
@@ -146,6 +147,15 @@ impl<'a> Rewriter<'a> {
             own.insert("allOf".into(), parts.into());
         }
         Ok((own.into(), size))
+    }
+
+    /// Counts the copies that llguidance makes to intersect two schemas.
+    fn intersection(&mut self, a: Size, b: Size) -> Result<Size, GrammarError> {
+        if a.has_divisor && b.has_divisor {
+            return Err(self.error("two schemas with `multipleOf` cannot be combined"));
+        }
+        let both = a.intersected(b);
+        self.budget.charge(both.nodes, Budget::NODE / 4).map(|()| both)
     }
 
     /// The schemas that hold for the same value as `schema` does.

@@ -10,10 +10,13 @@ pub(super) struct Size {
     /// The nodes that hold for any property or item, and are copied for each that the other names.
     wildcard_nodes: usize,
     pub is_recursive: bool,
+    /// It has `multipleOf`. The common multiple of two could overflow.
+    pub has_divisor: bool,
 }
 
 impl Size {
-    pub const LEAF: Self = Self { nodes: 1, options: 1, wildcard_nodes: 0, is_recursive: false };
+    pub const LEAF: Self =
+        Self { nodes: 1, options: 1, wildcard_nodes: 0, is_recursive: false, has_divisor: false };
     pub const RECURSIVE: Self = Self { is_recursive: true, ..Self::LEAF };
 
     pub fn any_of(sizes: impl IntoIterator<Item = Self>) -> Self {
@@ -32,6 +35,7 @@ impl Size {
             options: self.options.max(child.options),
             wildcard_nodes: self.wildcard_nodes.max(child.wildcard_nodes),
             is_recursive: self.is_recursive || child.is_recursive,
+            has_divisor: self.has_divisor || child.has_divisor,
         }
     }
 
@@ -49,6 +53,7 @@ impl Size {
             options: self.options.saturating_mul(other.options),
             wildcard_nodes: self.wildcard_nodes.saturating_add(other.wildcard_nodes),
             is_recursive: self.is_recursive || other.is_recursive,
+            has_divisor: self.has_divisor || other.has_divisor,
         }
     }
 }

@@ -33,7 +33,8 @@ impl<'a> Rewriter<'a> {
             own.entry("type").or_insert(name.into());
         }
         let types = own.get("type").and_then(Value::as_array).map_or(1, Vec::len);
-        let size = Size::any_of(std::iter::repeat_n(Size::LEAF, types));
+        let mut size = Size::any_of(std::iter::repeat_n(Size::LEAF, types));
+        size.has_divisor = own.contains_key("multipleOf");
         let items = self.copy_items(schema, Mode { tag: None, ..mode }, own)?;
         let properties = self.copy_properties(schema, mode, own)?;
         Ok(items.into_iter().chain(properties).fold(size, Size::holding))
@@ -60,11 +61,9 @@ impl<'a> Rewriter<'a> {
             own.insert("items".into(), items);
             sizes.push(size.as_wildcard());
         }
-        // A bounded repetition has rules for each digit of its count.
-        let counts = ["minItems", "maxItems", "minProperties", "maxProperties"];
-        let counts =
-            counts.iter().filter_map(|&keyword| own.get(keyword)?.as_u64()?.checked_ilog2());
-        self.budget.charge(counts.sum::<u32>() as usize, 3 * Budget::NODE)?;
+        for keyword in ["minItems", "maxItems", "minProperties", "maxProperties"] {
+            self.budget.charge_repetition(own.get(keyword).and_then(Value::as_u64).unwrap_or(0))?;
+        }
         Ok(sizes)
     }
 
@@ -93,13 +92,12 @@ impl<'a> Rewriter<'a> {
         for (pattern, property) in patterns.into_iter().flatten() {
             if self.is_usable("patternProperties", pattern)? {
                 let (property, size) = self.child("/patternProperties", property, inner)?;
-                let copies = named.intersected(size.as_wildcard());
+                let copies = self.intersection(named, size.as_wildcard())?;
                 if copies.is_recursive && !properties.is_empty() {
                     return Err(self.error("`patternProperties` cannot be combined with recursion"));
                 }
                 // Each two patterns are tried for a name that matches both.
-                self.budget
-                    .charge(copies.nodes.saturating_add(32 * by_pattern.len()), Budget::NODE)?;
+                self.budget.charge(32 * by_pattern.len(), Budget::NODE)?;
                 by_pattern.insert(pattern.clone(), property);
                 sizes.push(copies);
             }

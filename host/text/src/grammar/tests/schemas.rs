@@ -62,6 +62,8 @@ fn what_pydantic_and_zod_write_is_enforced() {
         'items': [{'oneOf': [{'const': 1}, {'const': 2}]}], 'additionalItems': {'type': 'null'},
         'maxItems': 2.0, 'uniqueItems': false, 'x-note': {'not': 1}}";
     assert_schema(tuple, &["[2,null]"], &["[3]", "[1,1]", "[1,null,null]"]);
+    let leap_days = [["'2024-02-29'", "'2000-02-29'"], ["'2023-02-29'", "'1900-02-29'"]];
+    assert_schema("{'type': 'string', 'format': 'date'}", &leap_days[0], &leap_days[1]);
     let time = "{'type': 'string', 'format': 'date-time'}";
     let endless = format!("'2024-05-06T07:08:09.{}Z'", "0".repeat(20));
     assert_schema(
