@@ -1,12 +1,13 @@
-//! Fuzz targets for checkpoints, tokenizers, prompt and prefix caches, tool calls, plans, programs,
-//! rings and flash images. No input may make one panic, hang or take much memory. Each returns
-//! whether the input got through all of its stages.
+//! Fuzz targets for checkpoints, tokenizers, prompt and prefix caches, tool calls, grammars, plans,
+//! programs, rings and flash images. No input may make one panic, hang or take much memory. Each
+//! returns whether the input got through all of its stages.
 //!
 //! Checksums are recomputed first, or a fuzzer would never get past them.
 
 mod bench_board;
 mod flash;
 mod gguf;
+mod grammar;
 mod plan;
 mod prefix_cache;
 mod prompt_cache;
@@ -19,6 +20,7 @@ use std::path::{Path, PathBuf};
 
 pub use flash::flash;
 pub use gguf::gguf;
+pub use grammar::grammar;
 pub use plan::{plan, program};
 pub use prefix_cache::prefix_cache;
 pub use prompt_cache::prompt_cache;

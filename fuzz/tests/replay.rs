@@ -135,3 +135,8 @@ fn no_seeded_edit_of_a_prompt_cache_panics() {
 fn no_seeded_edit_of_a_tool_call_panics_or_depends_on_its_chunks() {
     replay_edits(forebay_fuzz::tool_calls, &seeds("fuzz/seeds/tool-calls", None), 300);
 }
+
+#[test]
+fn no_seeded_edit_of_a_grammar_panics() {
+    replay_edits(forebay_fuzz::grammar, &seeds("fuzz/seeds/grammar", None), 60);
+}

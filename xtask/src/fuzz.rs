@@ -24,6 +24,7 @@ const STREAMED: &str = "--memory 64MiB --cores 1 --sram 96KiB --hbm 160KiB --hos
 enum Target {
     Flash,
     Gguf,
+    Grammar,
     Plan,
     PrefixCache,
     Program,
@@ -88,6 +89,10 @@ fn seed(target: Target, corpus: &Path, host: &HostFlag) -> Result<()> {
         let bytes = fs::read(workspace::root().join(from))?;
         workspace::write(&corpus.join(name), &bytes[..bytes.len().min(MAX_INPUT / 2)])
     };
+    let copy_all = |folder: &str| {
+        let mut seeds = fs::read_dir(workspace::root().join(folder))?.flatten();
+        seeds.try_for_each(|seed| copy(&seed.path(), &seed.file_name().to_string_lossy()))
+    };
     let plan = |model: &Path, flags: &str, name: &str| {
         let mut plan = host.verb("plan");
         plan.arg(model).args(flags.split(' ')).arg("-o").arg(corpus.join(name));
@@ -109,11 +114,8 @@ fn seed(target: Target, corpus: &Path, host: &HostFlag) -> Result<()> {
         Target::Tokenizer => {
             fixtures("text", "tokenizer.json")?.iter().try_for_each(|(name, path)| copy(path, name))
         }
-        Target::ToolCalls => {
-            let mut seeds =
-                fs::read_dir(workspace::root().join("fuzz/seeds/tool-calls"))?.flatten();
-            seeds.try_for_each(|seed| copy(&seed.path(), &seed.file_name().to_string_lossy()))
-        }
+        Target::Grammar => copy_all("fuzz/seeds/grammar"),
+        Target::ToolCalls => copy_all("fuzz/seeds/tool-calls"),
         Target::Gguf => {
             let all = [ggufs("models")?, ggufs("text")?].concat();
             all.iter().try_for_each(|(name, path)| copy(path, name))

@@ -39,6 +39,7 @@ mod same_bits;
 mod saved_elsewhere;
 mod scale;
 mod strict;
+mod structured;
 mod survival;
 mod talk;
 mod training;

@@ -63,6 +63,8 @@ pub enum Bench {
     Batch(serving::batch::Args),
     /// The server under a cap, with the official client and then under load
     Serve(serving::serve::Args),
+    /// Decode speed with a JSON schema against without, on resident weights
+    Schema(serving::schema::Args),
     /// Pack a folder of allocation problems with the planner's packer
     Pack(pack::Args),
     /// Time `forebay plan` on sparse files with the shapes of very large models
@@ -91,6 +93,7 @@ impl Bench {
             Self::Speculation(args) => serving::speculation::run(args),
             Self::Batch(args) => serving::batch::run(args),
             Self::Serve(args) => serving::serve::run(args),
+            Self::Schema(args) => serving::schema::run(args),
             Self::Pack(args) => pack::run(args),
             Self::Plan(args) => plan::run(args),
             Self::Giant(args) => giant::run(args),

@@ -2,6 +2,7 @@
 
 pub mod batch;
 mod load;
+pub mod schema;
 pub mod serve;
 pub mod speculation;
 
