@@ -57,7 +57,10 @@ fn a_schema_gives_the_same_valid_tokens_alone_in_a_batch_and_with_a_draft_model(
         let counters = plain.counters();
         let tokens: usize = alone.iter().map(Vec::len).sum();
         assert!(counters.forced_tokens >= 3 * 18);
-        assert!(counters.decode_steps + counters.forced_tokens <= tokens + extra_steps, "{counters:?}");
+        assert!(
+            counters.decode_steps + counters.forced_tokens <= tokens + extra_steps,
+            "{counters:?}"
+        );
         assert_ne!(alone[0], alone[1]);
         for answer in &alone {
             let mut decoder = tokenizer.vocabulary().decoder();
