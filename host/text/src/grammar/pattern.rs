@@ -1,7 +1,10 @@
 //! Regular expressions: what one costs to compile, and whether a lexer can follow it.
 
+use std::ops::Range;
+
 use llguidance::regex_to_lark;
-use regex_syntax::hir::Look;
+use regex_syntax::ast::{self, Ast};
+use regex_syntax::hir::{Class, Hir, HirKind, Look};
 
 use super::GrammarError;
 use super::lower::Budget;
@@ -66,11 +69,51 @@ pub(super) fn with_ascii_classes(regex: &str) -> Result<String, String> {
         error => error.to_string(),
     };
     // The rewriting drops a last backslash.
-    regex_syntax::ast::parse::Parser::new().parse(regex).map_err(|it| reason(it.into()))?;
+    ast::parse::Parser::new().parse(regex).map_err(|it| reason(it.into()))?;
     let regex = regex_to_lark(regex, "dw");
     let looks = regex_syntax::parse(&regex).map_err(reason)?.properties().look_set();
     match looks.remove(Look::Start).remove(Look::End).is_empty() {
         true => Ok(regex),
         false => Err("word and line boundaries are not supported".into()),
+    }
+}
+
+/// Takes NUL out of each class that has it and lacks `"` or `\`. In a JSON string, llguidance lets
+/// a class with every control character match every escape, and so `[^"]` would match `\"`.
+pub(super) fn for_json_string(regex: &str) -> String {
+    let tree = ast::parse::Parser::new().parse(regex).ok();
+    let classes = tree.and_then(|tree| ast::visit(&tree, Classes(Vec::new())).ok());
+    let mut narrowed = regex.to_owned();
+    for span in classes.into_iter().flatten().rev() {
+        let class = &regex[span.clone()];
+        let Ok(HirKind::Class(Class::Unicode(set))) =
+            regex_syntax::parse(class).map(Hir::into_kind)
+        else {
+            continue;
+        };
+        let has = |character| set.iter().any(|it| (it.start()..=it.end()).contains(&character));
+        if has('\0') && !(has('"') && has('\\')) {
+            narrowed.replace_range(span, &format!(r"[{class}--\x00]"));
+        }
+    }
+    narrowed
+}
+
+/// Collects where the outermost classes are, from left to right.
+struct Classes(Vec<Range<usize>>);
+
+impl ast::Visitor for Classes {
+    type Output = Vec<Range<usize>>;
+    type Err = ();
+
+    fn visit_pre(&mut self, node: &Ast) -> Result<(), ()> {
+        if let Ast::ClassBracketed(_) | Ast::ClassUnicode(_) = node {
+            self.0.push(node.span().start.offset..node.span().end.offset);
+        }
+        Ok(())
+    }
+
+    fn finish(self) -> Result<Self::Output, ()> {
+        Ok(self.0)
     }
 }

@@ -141,7 +141,7 @@ impl<'a> Rewriter<'a> {
             _ if pattern == DECIMAL => r"^[+-]?\d{1,20}(\.\d{1,20})?$".to_owned(),
             _ => pattern.to_owned(),
         };
-        Ok(self.is_usable("pattern", &pattern)?.then(|| pattern.into()))
+        Ok(self.is_usable("pattern", &pattern)?.then(|| pattern::for_json_string(&pattern).into()))
     }
 
     pub(super) fn is_usable(&mut self, keyword: &str, regex: &str) -> Result<bool, GrammarError> {

@@ -18,7 +18,11 @@ impl<'a> Rewriter<'a> {
     ) -> Result<Option<&'a str>, GrammarError> {
         let options: Vec<_> = options.iter().map(|option| self.followed(option)).collect();
         let tag = schema.get("discriminator").and_then(|it| it["propertyName"].as_str());
-        let tag = tag.filter(|&tag| options.iter().all(|it| it["properties"].get(tag).is_some()));
+        let has_tag = |option: &Value, tag| {
+            let is_object = option.get("type").is_none_or(|it| it == "object");
+            is_object && option["properties"].get(tag).is_some()
+        };
+        let tag = tag.filter(|&tag| options.iter().all(|option| has_tag(option, tag)));
         let mut pairs = (0..options.len()).flat_map(|at| (0..at).map(move |before| (before, at)));
         if !pairs.all(|(a, b)| self.are_disjoint(options[a], options[b], tag)) {
             self.refuse("oneOf", "has options that may overlap, and `anyOf` would allow that")?;

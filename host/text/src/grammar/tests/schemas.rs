@@ -22,6 +22,12 @@ fn white_space_and_digits_are_bounded() {
 }
 
 #[test]
+fn a_class_that_excludes_a_quote_or_a_backslash_excludes_its_escape() {
+    let schema = r"{'type': 'string', 'pattern': '^[^\']*-[^\\\\]*$'}";
+    assert_schema(schema, &[r"'a\n\\-\''"], &[r"'\'-'", r"'-\\'"]);
+}
+
+#[test]
 fn an_object_gets_only_its_properties_unless_others_are_asked_for() {
     let one = "'properties': {'a': {'type': 'null'}}";
     let both = "{'a':null,'b':1}";
