@@ -13,7 +13,7 @@ use crate::Error;
 
 type WriteValue<'a> = Box<dyn FnOnce(&mut dyn Write) -> io::Result<()> + 'a>;
 
-/// Its fields are written in the order of their names, as those of a [`Value`] are.
+/// Its fields are written in the order of their names.
 #[derive(Default)]
 pub(super) struct JsonObject<'a>(BTreeMap<String, WriteValue<'a>>);
 
@@ -84,7 +84,7 @@ mod tests {
         object.set_object("empty", JsonObject::default());
         let mut written = Vec::new();
         object.write(&mut written).unwrap();
-        let tree = json!({"z": 1, "a\"": null, "list": [1, 2, 3], "text": "é\né\n", "empty": {}});
+        let tree = json!({"a\"": null, "empty": {}, "list": [1, 2, 3], "text": "é\né\n", "z": 1});
         assert_eq!(String::from_utf8(written).unwrap(), tree.to_string());
     }
 }
