@@ -13,7 +13,7 @@ use super::flags::ModelFlags;
 use super::sampling_flags::SamplingSource;
 use super::server_log;
 use crate::chat::ChatCodec;
-use crate::server::{self, Defaults, Origin, Settings};
+use crate::server::{self, Defaults, Origin, Settings, StartError};
 use crate::session::budget::default_memory;
 use crate::{Error, Options, Sampling};
 
@@ -77,6 +77,16 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
     seconds.map(Duration::from_secs_f64).ok_or("give a number from 0.001 to 86400")
 }
 
+fn explain(error: StartError) -> Error {
+    match error {
+        StartError::OpenFiles { limit, needed } => Error::usage(format!(
+            "a limit of {limit} open files leaves the server no connections\n\
+             raise it with `ulimit -n {needed}`, or more"
+        )),
+        StartError::System { part, source } => Error::file("start", part)(source),
+    }
+}
+
 pub(super) fn run(args: &Args) -> Result<(), Error> {
     // What one thread frees must serve the others, or the heap's count would understate its pages.
     platform::use_one_malloc_arena();
@@ -134,7 +144,7 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
     let is_open_to_all = !address.ip().is_loopback() && settings.api_key.is_none();
     let is_open_to_pages = args.cors.iter().any(Origin::is_any) && settings.api_key.is_none();
     server_log::start()?;
-    let server = server::start(listener, session, codec, settings)?;
+    let server = server::start(listener, session, codec, settings).map_err(explain)?;
     server_log::flush();
     note(format_args!("{name}: {placement}, context {context}\nlistening on {url}"));
     if is_open_to_pages {

@@ -13,6 +13,8 @@
 //! Only the dialects ([`openai`], [`responses`], [`anthropic`]) know an API's fields. The rest sees
 //! the types of [`completion`] and [`events`].
 //!
+//! It uses only the crate's public interface, which `examples/server_outside.rs` proves.
+//!
 //! A request holds a permit from when its body is complete until its answer has ended,
 //! which bounds the queues between the threads. [`settings`] divides the server's memory.
 
@@ -40,6 +42,7 @@ mod thinking_budget;
 mod transcript;
 mod transport;
 
+use std::io;
 use std::net::TcpListener;
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
@@ -64,13 +67,22 @@ pub(crate) struct Listening {
     submissions: mpsc::Receiver<Submission>,
 }
 
+/// Why the server could not start.
+#[derive(Debug)]
+pub(crate) enum StartError {
+    /// `RLIMIT_NOFILE` leaves it no connections.
+    OpenFiles { limit: usize, needed: usize },
+    /// The system refused it one of its parts.
+    System { part: &'static str, source: io::Error },
+}
+
 /// Starts the server's threads. The calling thread must be the one that runs the engine loop.
 pub(crate) fn start(
     listener: TcpListener,
     session: Session,
     codec: ChatCodec,
     settings: Settings,
-) -> Result<Listening, Error> {
+) -> Result<Listening, StartError> {
     let connections = ConnectionLimits::within_descriptors(&settings)?;
     let (to_parser, unparsed) = mpsc::channel();
     let (to_engine, submissions) = mpsc::channel();
@@ -92,7 +104,7 @@ pub(crate) fn start(
         settings,
     });
     let transport = Transport::new(Arc::clone(&server), listener, connections)
-        .map_err(Error::file("start", "the server's event loop"))?;
+        .map_err(|source| StartError::System { part: "the server's event loop", source })?;
     let parser = Parser { server: Arc::clone(&server), codec, limits };
     spawn("parser", move || parser.run(unparsed))?;
     spawn("http", move || transport.run())?;
@@ -106,7 +118,9 @@ impl Listening {
     }
 }
 
-fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<(), Error> {
+fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<(), StartError> {
     let spawned = thread::Builder::new().name(name.to_owned()).spawn(work);
-    spawned.map(drop).map_err(Error::file("start", "a thread of the server"))
+    spawned
+        .map(drop)
+        .map_err(|source| StartError::System { part: "a thread of the server", source })
 }

@@ -2,7 +2,7 @@
 
 use forebay_os::limits;
 
-use crate::Error;
+use crate::server::StartError;
 use crate::server::settings::Settings;
 
 /// For the event loop, spill files, and what a board's restart opens beyond what the old one closed.
@@ -23,17 +23,14 @@ pub(in crate::server) struct ConnectionLimits {
 
 impl ConnectionLimits {
     /// To be called when the board is up and its files are open.
-    pub fn within_descriptors(settings: &Settings) -> Result<Self, Error> {
+    pub fn within_descriptors(settings: &Settings) -> Result<Self, StartError> {
         let free = limits::free_descriptors();
         let limit = limits::open_files();
         let missing =
             |connections: usize| (RESERVED_DESCRIPTORS + connections).saturating_sub(free);
         if missing(MIN_CONNECTIONS) > 0 {
-            return Err(Error::usage(format!(
-                "a limit of {limit} open files leaves the server no connections\n\
-                 raise it with `ulimit -n {}`, or more",
-                limit + missing(MIN_CONNECTIONS)
-            )));
+            let needed = limit + missing(MIN_CONNECTIONS);
+            return Err(StartError::OpenFiles { limit, needed });
         }
         let wanted = settings.active_connections() + settings.silent_connections();
         let connections = free - RESERVED_DESCRIPTORS;
