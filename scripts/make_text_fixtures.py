@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import gguf
+import jinja2
 import numpy as np
 import sentencepiece
 import tiktoken
@@ -82,6 +83,38 @@ TEMPLATES = [
     ),
     "a {%- generation %}\n generation {% endgeneration -%} b",
     "{{ strftime_now('%Y-%m-%d') | length }}",
+]
+# For Jinja2 itself: the sandbox of transformers lets no list change.
+JINJA2_TEMPLATES = [
+    (
+        "{% set q = namespace(ids=[]) %}{% macro add(m) %}{% set _ = q.ids.append(m.role) %}"
+        "{% endmacro %}{% for m in messages %}{{ add(m) }}{% endfor %}{{ q.ids.pop(0) }}{{ q.ids }}"
+    ),
+    (
+        "{% set a = [3] %}{% set b = a %}{% set c = a.copy() %}{% do b.extend([1, 2]) %}"
+        "{% do a.insert(-1, 9) %}{% do a.remove(1) %}{{ b }}{% do a.sort(reverse=true) %}{{ b }}"
+        "{% do a.reverse() %}{{ b.index(9) }}{{ a.pop() }}{{ a + c }}{{ a.clear() }}{{ b or c }}"
+    ),
+    (
+        "{% set d = {'a': []} %}{% do d.a.append(1) %}{% do d.update({'b': 2}, c=3) %}"
+        "{% do d.setdefault('e', []).append(4) %}{{ d.pop('b') }}{{ d.pop('z', 0) }}{{ d }}"
+        "{{ d.popitem() }}{{ d.get('c') }}{% for k, v in d.items() %}{{ k }}{{ v }}{% endfor %}"
+    ),
+    (
+        "{% set first = messages.pop(0) %}{% do messages[0].update(role=first.role) %}"
+        "{{ messages }}{% set w = 'a b'.split() %}{% do w.append(w[:]) %}{{ w }}{{ 'c d'.split().pop() }}"
+    ),
+    (
+        "{% macro f(l) %}{% do l.append(0) %}{{ l }}{% endmacro %}"
+        "{% for i in [1, 2] %}{{ f([i]) }}{% set l = [] %}{{ f(l) }}{{ l == [0] }}{% endfor %}"
+        "{% raw %}{{ [] }}{% endraw %}{# {{ [ #}{{ '[%}' }}{{ {'a': {'b': [1][0]}}['a'] }}"
+    ),
+    "{{ '{\\n' | indent(2, first=true) }}{{ 'a\\nb\\n\\n' | indent(1) }}{{ 'c\\nd' | indent }}",
+    "{{ 1e-05 }} {{ 1.5e300 }} {{ 1e16 }} {{ 1e15 }} {{ 0.0001 }} {{ -2.5e-7 }} {{ 1 / 3000000 }}",
+    (
+        "{% set x = 0.00001 %}{{ 'a' ~ x ~ -x * 2 ~ [x] }} {{ x | string }} {{ x | trim }} "
+        "{{ [x, 1] | join(',') }} {{ {'k': (x, 'y')} }} {{ x ~ 1 if x is not none else 2 }}"
+    ),
 ]
 
 CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -257,6 +290,16 @@ def write_tiktoken(folder: Path) -> None:
     write_json(folder / "tiktoken.json", encoded)
 
 
+def write_jinja2_renderings() -> None:
+    jinja = jinja2.Environment(extensions=["jinja2.ext.do"])
+    turns = [("user", "a"), ("assistant", "b")]
+    rendered = []
+    for template in JINJA2_TEMPLATES:
+        messages = [{"role": role, "content": content} for role, content in turns]
+        rendered.append((template, jinja.from_string(template).render(messages=messages)))
+    write_json(FIXTURES / "jinja2.json", rendered)
+
+
 def main() -> None:
     for kind in ["smollm", *PATTERNS]:
         write_case(kind, byte_level(kind))
@@ -270,6 +313,7 @@ def main() -> None:
         for template in TEMPLATES
     ]
     write_json(FIXTURES / "templates.json", rendered)
+    write_jinja2_renderings()
 
 
 if __name__ == "__main__":

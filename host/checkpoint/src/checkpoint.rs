@@ -68,6 +68,7 @@ impl Checkpoint {
             "tiktoken.model",
             "tokenizer_config.json",
             "chat_template.jinja",
+            "additional_chat_templates/tool_use.jinja",
         ];
         self.files()
             .iter()

@@ -3,9 +3,10 @@
 
 use forebay_text::{ChatTemplate, Limits, TextError, UNLIMITED_BYTES_PER_BYTE};
 
+use super::constraint::{Constraint, Opening, is_quoted};
 use super::conversation::{Conversation, Ending};
 use super::dialect::Dialect;
-use super::family::{Family, LLAMA};
+use super::family::{Arguments, Family, LLAMA};
 use super::history::{self, CONTINUE_TAG};
 use super::json::Json;
 use super::reply::{Part, ReplyParser, Syntax, THINKING};
@@ -106,69 +107,112 @@ impl ChatCodec {
     }
 
     /// The prompt of a conversation, and what it takes to read and to hold the answer.
+    ///
+    /// A strict tool whose schema cannot be enforced is an error of kind
+    /// [`Usage`](crate::ErrorKind::Usage), which names the keyword.
     pub fn encode(&self, conversation: &Conversation, limits: Limits) -> Result<Encoded, Error> {
-        let Some(last) = conversation.messages.last() else {
-            return Err(Error::usage("there are no messages\ngive one at least"));
-        };
-        let tools = conversation.offered_tools();
         let required = conversation.required_tools()?;
-        let template = self.tokenizer.0.chat_template()?;
+        let prefill = conversation.prefill()?;
+        let template =
+            self.tokenizer.0.chat_template_for(!conversation.offered_tools().is_empty())?;
         let is_harmony = self.harmony_message.is_some();
         let dialect = Dialect::of(template, is_harmony, &conversation.messages, limits)?;
-        let family = dialect.family;
 
         // A required call comes at once, unless reasoning is asked for.
         let thinking = conversation.thinking.or(required.map(|_| false));
-        let mut prompt = render(template, &dialect, conversation, thinking, limits)?;
-        let is_continued = conversation.ending == Ending::Continue;
-        let is_mid_text = is_continued && !last.content.is_empty();
-        let mut first = if is_mid_text { part_inside(&last.content) } else { Part::after(&prompt) };
-        let prefix = match required {
-            Some(tools) if !is_harmony => forced_prefix(family, tools),
-            _ => String::new(),
+        let mut text = render(template, &dialect, conversation, thinking, limits)?;
+        if is_harmony && required.is_some() && prefill.is_some() {
+            return Err(Error::usage(
+                "this model cannot call a tool in a message that it continues",
+            ));
+        }
+        let mut opening = match prefill {
+            Some(_) if is_harmony => Opening::Content,
+            Some(start) if !start.is_empty() => opening_inside(start),
+            _ if is_harmony && (required.is_none() || thinking == Some(true)) => {
+                Opening::MayReason(THINKING[0])
+            }
+            _ => opening_after(&text, template.text(), thinking),
         };
-        if !prefix.is_empty() {
-            let closing = match first {
-                Part::Reasoning(close) => format!("\n{close}\n\n"),
+        let may_reason = matches!(opening, Opening::MayReason(_) | Opening::Reasoning(_));
+        let waits = may_reason && thinking == Some(true);
+        let mut prefix = String::new();
+        if let Some(tools) = required.filter(|_| !is_harmony && !waits) {
+            prefix = forced_prefix(dialect.family, tools);
+            let closing = match opening {
+                Opening::Reasoning(close) => format!("\n{close}\n\n"),
                 _ => String::new(),
             };
-            prompt.reserve_exact(closing.len() + prefix.len());
-            prompt.extend([closing.as_str(), &prefix]);
-            first = Part::Start;
+            text.reserve_exact(closing.len() + prefix.len());
+            text.extend([closing.as_str(), &prefix]);
+            opening = Opening::Call(prefix.len());
         }
+        let prompt = self.encode_bare(&text, limits.less(text.capacity(), "the prompt")?)?;
+        drop(text);
 
-        let is_parsed =
-            |marker: &str| !tools.is_empty() || !tool_calls::markers().any(|it| it == marker);
-        let past_calls = conversation.messages.iter().flat_map(|message| &message.tool_calls);
-        let may_be_bare = dialect.reads_tools && !tool_calls::is_marked_in(template.text());
-        let syntax = Syntax {
-            special_markers: self
-                .special_markers
-                .iter()
-                .copied()
-                .filter(|it| is_parsed(it.1))
-                .collect(),
-            tools: Signatures::new(tools, |_, _| false),
-            held_openers: None,
-            has_bare_calls: !tools.is_empty() && (may_be_bare || *family == LLAMA),
+        let constraint = Constraint {
+            family: dialect.family,
+            special_markers: &self.special_markers,
+            opening,
+            tools: required.unwrap_or(conversation.offered_tools()),
+            requires_call: required.is_some(),
             is_one_call: conversation.one_call_at_most || required.is_some_and(|it| it.len() == 1),
-            is_harmony,
-            ids: past_calls.map(|call| hash(&call.id)).collect(),
+            format: conversation.format.as_ref(),
         };
+        let room = limits.less(4 * prompt.capacity(), "the prompt")?.bytes;
+        let grammar = constraint.grammar(&self.tokenizer, room)?;
+        let may_be_bare = dialect.reads_tools && !tool_calls::is_marked_in(template.text());
+        let syntax = self.syntax(conversation, &constraint, grammar.is_some(), may_be_bare);
+
+        let is_mid_text = prefill.is_some_and(|start| !start.is_empty());
         let continues_text = is_mid_text || !prefix.is_empty();
         let vocabulary = self.tokenizer.vocabulary();
         let mut decoder = match continues_text && !is_harmony {
             true => vocabulary.continuing_decoder(),
             false => vocabulary.decoder(),
         };
-        if let Some(message) = self.harmony_message.filter(|_| is_continued) {
+        if let Some(message) = self.harmony_message.filter(|_| prefill.is_some()) {
             // The prompt has the header of the message.
             decoder.push(message);
         }
+        let first = match opening {
+            Opening::Reasoning(close) => Part::Reasoning(close),
+            Opening::Content => Part::Content,
+            _ => Part::Start,
+        };
         let reply = ReplyParser::new(vocabulary, decoder, syntax, first, &prefix);
         let reply = if is_mid_text { reply.mid_text() } else { reply };
-        let prompt = self.encode_bare(&prompt, limits.less(prompt.capacity(), "the prompt")?)?;
-        Ok(Encoded { prompt, reply, grammar: conversation.format.clone(), continues_text })
+        Ok(Encoded { prompt, reply, grammar, continues_text })
+    }
+
+    /// If a grammar holds the answer, the parser takes for calls only what that has held.
+    fn syntax(
+        &self,
+        conversation: &Conversation,
+        &Constraint { family, tools, is_one_call, .. }: &Constraint,
+        is_held: bool,
+        may_be_bare: bool,
+    ) -> Syntax {
+        let is_parsed =
+            |marker: &str| !tools.is_empty() || !tool_calls::markers().any(|it| it == marker);
+        let has_tags = matches!(family.arguments, Arguments::Tagged(_));
+        let past_calls = conversation.messages.iter().flat_map(|message| &message.tool_calls);
+        Syntax {
+            special_markers: self
+                .special_markers
+                .iter()
+                .copied()
+                .filter(|it| is_parsed(it.1))
+                .collect(),
+            tools: Signatures::new(tools, |root, schema| {
+                is_held && has_tags && is_quoted(root, schema)
+            }),
+            held_openers: is_held.then_some(family.openers),
+            has_bare_calls: !tools.is_empty() && ((may_be_bare && !is_held) || *family == LLAMA),
+            is_one_call,
+            is_harmony: self.harmony_message.is_some(),
+            ids: past_calls.map(|call| hash(&call.id)).collect(),
+        }
     }
 }
 
@@ -216,10 +260,21 @@ fn render(
     Ok(prompt)
 }
 
-/// The part in which the start of an answer ends.
-fn part_inside(start: &str) -> Part {
+/// Where the start of an answer ends.
+fn opening_inside(start: &str) -> Opening {
     let open = THINKING.into_iter().find(|[open, close]| start.rfind(open) > start.rfind(close));
-    open.map_or(Part::Content, |[_, close]| Part::Reasoning(close))
+    open.map_or(Opening::Content, |[_, close]| Opening::Reasoning(close))
+}
+
+/// A model reasons only with markers that its template knows.
+fn opening_after(prompt: &str, template: &str, thinking: Option<bool>) -> Opening {
+    let prompt = prompt.trim_end();
+    if let Some([_, close]) = THINKING.into_iter().find(|[open, _]| prompt.ends_with(open)) {
+        return Opening::Reasoning(close);
+    }
+    let known = THINKING.into_iter().find(|pair| pair.iter().any(|it| template.contains(it)));
+    let possible = known.filter(|[_, close]| thinking != Some(false) && !prompt.ends_with(close));
+    possible.map_or(Opening::Plain, Opening::MayReason)
 }
 
 /// The start of an answer that can only go on as a call of one of `tools`.

@@ -62,6 +62,21 @@ impl Conversation {
         if self.tool_choice == ToolChoice::None { &[] } else { &self.tools }
     }
 
+    /// The start of the answer, if the model continues the last message.
+    pub(super) fn prefill(&self) -> Result<Option<&str>, Error> {
+        let Some(last) = self.messages.last() else {
+            return Err(Error::usage("there are no messages\ngive one at least"));
+        };
+        let prefill = (self.ending == Ending::Continue).then_some(last.content.as_str());
+        if self.format.is_some() && prefill.is_some_and(|start| !start.is_empty()) {
+            return Err(Error::usage(
+                "a response format holds a whole answer, so it cannot continue the last message\n\
+                 leave out the format, or `continue_final_message`",
+            ));
+        }
+        Ok(prefill)
+    }
+
     /// The tools of which one must be called, if any must.
     pub(super) fn required_tools(&self) -> Result<Option<&[Tool]>, Error> {
         match &self.tool_choice {

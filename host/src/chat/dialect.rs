@@ -14,6 +14,7 @@ use crate::error::Error;
 
 /// Beside `reasoning_content`, which every template gets.
 const REASONING_NAMES: [&str; 4] = ["reasoning", "thinking", "thought", "tool_plan"];
+const FIRST: &str = "probe_start";
 const PROBE: &str = "probe_value";
 const PROBE_ARGUMENTS: &str = r#"{"probe_key": "probe_value"}"#;
 const PROBE_PARAMETERS: &str = r#"{"type": "object", "required": ["probe_key"],
@@ -63,9 +64,9 @@ impl Dialect {
         let mut turns = messages.iter().skip_while(|message| message.role == Role::System);
         if turns.any(|message| message.role == Role::System) {
             let probe =
-                [ChatMessage::system("?"), ChatMessage::user("?"), ChatMessage::system(PROBE)];
+                [ChatMessage::system(FIRST), ChatMessage::user("?"), ChatMessage::system(PROBE)];
             let prompt = dialect.probe(template, Conversation::new(probe.into()), limits)?;
-            dialect.takes_late_system = prompt.contains(PROBE);
+            dialect.takes_late_system = prompt.contains(FIRST) && prompt.contains(PROBE);
         }
         let has_calls = messages.iter().any(|message| !message.tool_calls.is_empty());
         if has_calls && dialect.past_calls == PastCalls::Objects {

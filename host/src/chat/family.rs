@@ -202,7 +202,7 @@ pub(super) const LFM2: Family = Family {
 };
 
 /// A family, by the texts that its template has. The first row that fits applies.
-const SIGNS: [(&[&str], &Family); 17] = [
+const SIGNS: [(&[&str], &Family); 18] = [
     (&["<function="], &QWEN_CODER),
     (&["</arg_key><arg_value>"], &GLM_ONE_LINE),
     (&["<arg_key>"], &GLM),
@@ -218,6 +218,7 @@ const SIGNS: [(&[&str], &Family); 17] = [
     (&["<|tool_call_argument_begin|>"], &KIMI),
     (&["<|tool_call_start|>"], &LFM2),
     (&["<|tool_list_start|>"], &LFM2),
+    (&["List of tools: ["], &LFM2),
     (&["<|python_tag|>"], &LLAMA),
     (&["<|start_header_id|>", "\"parameters\": "], &LLAMA),
 ];
@@ -228,17 +229,19 @@ impl Family {
         SIGNS.iter().find(|(signs, _)| fits(signs)).map(|&(_, family)| family)
     }
 
-    /// The start of a call, up to its id or its arguments.
-    pub fn head(&self, name: &str) -> String {
-        let quoted = json_text(&name.into());
-        let is_quoted = self.before_name.ends_with('"');
-        let name = if is_quoted { &quoted[1..quoted.len() - 1] } else { name };
-        [self.before_name, name, self.after_name].concat()
+    /// Whether a whole call is a JSON object.
+    pub fn is_json(&self) -> bool {
+        self.before_name.ends_with('"')
     }
 
-    /// Whether the arguments follow a colon, and so a space.
-    pub fn has_space_before_arguments(&self) -> bool {
-        self.after_name.ends_with("\":")
+    pub fn spell_name(&self, name: &str) -> String {
+        let quoted = json_text(&name.into());
+        if self.is_json() { &quoted[1..quoted.len() - 1] } else { name }.to_owned()
+    }
+
+    /// The start of a call, up to its id or its arguments.
+    pub fn head(&self, name: &str) -> String {
+        [self.before_name, &self.spell_name(name), self.after_name].concat()
     }
 
     /// The text of these calls, each an id, a name and an object.
@@ -247,7 +250,7 @@ impl Family {
             let id = id.rsplit(':').next().unwrap_or_default();
             let id = match self.id {
                 Some([_, after]) => [id, after].concat(),
-                None if self.has_space_before_arguments() => " ".to_owned(),
+                None if self.is_json() => " ".to_owned(),
                 None => String::new(),
             };
             [&self.head(name), &id, &self.write_arguments(&arguments), self.after_arguments]

@@ -17,6 +17,7 @@
 //! ```
 
 mod codec;
+mod constraint;
 mod conversation;
 mod dialect;
 mod family;

@@ -47,14 +47,6 @@ pub(super) enum Part {
     },
 }
 
-impl Part {
-    /// The part that a prompt leaves open.
-    pub fn after(prompt: &str) -> Self {
-        let open = THINKING.into_iter().find(|[open, _]| prompt.trim_end().ends_with(open));
-        open.map_or(Self::Start, |[_, close]| Self::Reasoning(close))
-    }
-}
-
 #[derive(Clone, Debug, Default)]
 pub(super) struct Syntax {
     /// The markers that are special tokens, which a decoder does not print.

@@ -11,7 +11,6 @@ use crate::error::Error;
 #[serde(try_from = "Json")]
 pub struct Tool {
     name: String,
-    #[expect(dead_code, reason = "no grammar holds calls yet")]
     pub(super) is_strict: bool,
     /// What a template gets: `{"type": "function", "function": {..}}`, with the client's keys in the
     /// client's order.

@@ -93,8 +93,8 @@ pub(super) fn is_marked_in(template: &str) -> bool {
 
 /// Whether the text of calls so far ends inside a value, where a marker is only text.
 pub(super) fn ends_in_value(body: &str) -> bool {
-    let mut tags = [PARAMETER, [GLM[2], GLM[3]]].into_iter();
-    if let Some([open, close]) = tags.find(|[open, _]| body.contains(open))
+    let tags = [PARAMETER, [GLM[2], GLM[3]]].into_iter();
+    if let Some((_, [open, close])) = tags.filter_map(|it| Some((body.find(it[0])?, it))).min()
         && !body.trim_start().starts_with(['{', '['])
     {
         return body.rfind(open) > body.rfind(close);
@@ -164,6 +164,8 @@ fn tagged(body: &str, tools: &Signatures) -> Option<Vec<ToolCall>> {
             (text, rest) = value_before(GLM[3], value.split_once(GLM[2])?.1)?;
             pairs.push((key, tools.typed(name.trim(), key, text, literal(text, 0))));
         }
+        // A word after the tag is not enough.
+        (!pairs.is_empty() || tools.has(name)).then_some(())?;
         Some(vec![named(name, &Json::from_pairs(pairs), tools)?])
     }
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::io;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use forebay_shared::size::Size;
 use minijinja::syntax::SyntaxConfig;
@@ -12,14 +13,17 @@ use minijinja::{Environment, Error, ErrorKind, State};
 
 use crate::error::TextError;
 use crate::limits::{Limits, Meter};
+use crate::python::{self, Hooks, Store};
 use crate::template_limits::{
-    Code, MAX_LINKS, MAX_TEMPLATE_BYTES, RenderLimits, charge, charge_for_text, python_method,
+    Allowance, Code, MAX_LINKS, MAX_TEMPLATE_BYTES, RenderLimits, Tally, charge, charge_for_text,
+    python_method,
 };
 use crate::tojson::tojson;
 
 /// The most that a byte of a time format prints: `%+` gives 35.
 const TIME_BYTES_PER_BYTE: usize = 18;
 
+const TEMPLATE: &str = "the chat template";
 const BUILT: &str = "what the chat template builds";
 
 /// An upper bound on the heap that a template's map takes, if its values are strings of `text_bytes`
@@ -103,7 +107,11 @@ impl ChatTemplate {
 
     /// What its compiled form takes of each rendering's limits.
     pub fn compiled_bytes(&self) -> usize {
-        if self.is_too_long { 0 } else { Code::of(&self.text).compiled_bytes }
+        if self.is_too_long {
+            return 0;
+        }
+        let max_tokens = Code::of(&self.text).max_tokens();
+        Source::new(&self.text, Hooks::of(&self.text, max_tokens), max_tokens).compiled_bytes
     }
 
     /// As [`render`](Self::render), for messages of any shape and with more variables, such as
@@ -123,20 +131,54 @@ impl ChatTemplate {
             let reason = format!("it chains more than {MAX_LINKS} operators or branches");
             return Err(self.failed(reason));
         }
-        let room = limits.less(code.compiled_bytes, "the chat template")?.bytes;
+        // Rewriting takes less than compiling.
+        limits.less(code.compiled_bytes, TEMPLATE)?;
         let count = messages.len() + more.get("tools").and_then(Value::len).unwrap_or(0);
         let variables = self.variables(messages, &more);
+        let mut hooks = Hooks::of(&self.text, code.max_tokens());
+        hooks.prints_floats = hooks.prints_floats || python::has_exponent(&variables);
+        let source = Source::new(&self.text, hooks, code.max_tokens());
+        let room = limits.less(source.compiled_bytes, TEMPLATE)?.bytes;
         let bounds = RenderLimits::new(&self.text, &variables, count, room);
         if bounds.exceeds_room {
             // Only a template that is frugal with one message is trusted with the fuel for many.
             let message = Value::from_pairs([("role", "user"), ("content", "?")]);
             let variables = self.variables(vec![message], &BTreeMap::new());
             let bounds = RenderLimits::new(&self.text, &variables, 1, room);
-            if let Err(error @ TextError::NoRoom { .. }) = self.run(variables, &bounds) {
-                return Err(error);
+            match self.run(&source, &variables, &bounds, &Arc::default()) {
+                Err(Failure::ShortOfFuel) => {
+                    return Err(self.diagnose(source, &variables, 1, limits));
+                }
+                Err(Failure::Other(error @ TextError::NoRoom { .. })) => return Err(error),
+                _ => {}
             }
         }
-        self.run(variables, &bounds)
+        self.run(&source, &variables, &bounds, &Arc::default()).map_err(|failure| match failure {
+            Failure::ShortOfFuel => self.diagnose(source, &variables, count, limits),
+            Failure::Other(error) => error,
+        })
+    }
+
+    /// Renders again with its loops counted, to learn what the fuel went on.
+    fn diagnose(
+        &self,
+        source: Source,
+        variables: &Value,
+        count: usize,
+        limits: Limits,
+    ) -> TextError {
+        let Source { text, hooks, max_tokens, .. } = source;
+        drop(text);
+        let source = Source::new(&self.text, Hooks { counts_loops: true, ..hooks }, max_tokens);
+        let Some(room) = limits.bytes.checked_sub(source.compiled_bytes) else {
+            return TextError::NoRoom { what: BUILT };
+        };
+        let bounds = RenderLimits::new(&self.text, variables, count, room);
+        let tally = Arc::default();
+        let _ = self.run(&source, variables, &bounds, &tally);
+        tally.idle_turns(&bounds).map_or(TextError::NoRoom { what: BUILT }, |turns| {
+            self.failed(format!("it takes too much time: it was still looping after {turns} turns"))
+        })
     }
 
     fn variables(&self, messages: Vec<Value>, more: &BTreeMap<String, Value>) -> Value {
@@ -151,35 +193,76 @@ impl ChatTemplate {
         Value::from_pairs(variables.into_iter().chain(tokens).chain(more))
     }
 
-    fn run(&self, variables: Value, bounds: &RenderLimits) -> Result<String, TextError> {
+    fn run(
+        &self,
+        source: &Source,
+        variables: &Value,
+        bounds: &RenderLimits,
+        tally: &Arc<Tally>,
+    ) -> Result<String, Failure> {
         let mut output = Output {
             text: String::new(),
             meter: Meter::new(bounds.output_room),
             max_bytes: bounds.output_bytes,
             is_too_long: false,
         };
-        let rendered = environment(bounds).and_then(|jinja| {
-            let template = jinja.template_from_named_str("template", &self.text)?;
+        let allowance = Arc::new(Allowance::new(bounds.value_room));
+        let store = Store::new(source.hooks.has_mutation.then(|| Arc::clone(&allowance)));
+        let rendered = environment(bounds.fuel, &allowance, &store).and_then(|mut jinja| {
+            python::install(&mut jinja, source.hooks, &store, tally);
+            let variables = match source.hooks.has_mutation {
+                true => store.adopt(None, variables, &[])?,
+                false => variables.clone(),
+            };
+            let template = jinja.template_from_named_str("template", &source.text)?;
             template.render_captured_to(variables, &mut output).map(drop)
         });
         let Err(cause) = rendered else { return Ok(output.text) };
-        Err(match cause.kind() {
+        Err(Failure::Other(match cause.kind() {
             _ if output.is_too_long => {
                 let max = Size(output.max_bytes as u64);
                 self.failed(format!("it wrote more than {max}, the limit for these messages"))
             }
+            _ if allowance.is_spent() => TextError::NoRoom { what: BUILT },
             ErrorKind::WriteFailure => TextError::NoRoom { what: BUILT },
-            ErrorKind::OutOfFuel if bounds.is_short_of_room => TextError::NoRoom { what: BUILT },
+            ErrorKind::OutOfFuel if bounds.is_short_of_room => return Err(Failure::ShortOfFuel),
             ErrorKind::OutOfFuel => {
                 self.failed(format!("it takes too much time or memory: {cause}"))
             }
             _ => self.failed(cause.to_string()),
-        })
+        }))
     }
 
     fn failed(&self, reason: String) -> TextError {
         TextError::Template { path: self.path.clone(), reason }
     }
+}
+
+/// A template as MiniJinja gets it.
+struct Source {
+    text: String,
+    hooks: Hooks,
+    max_tokens: usize,
+    compiled_bytes: usize,
+}
+
+impl Source {
+    fn new(template: &str, hooks: Hooks, max_tokens: usize) -> Self {
+        let mut text = python::rewrite(template, hooks, max_tokens);
+        text.shrink_to_fit();
+        Self {
+            compiled_bytes: Code::of(&text).compiled_bytes + text.len(),
+            text,
+            hooks,
+            max_tokens,
+        }
+    }
+}
+
+enum Failure {
+    /// More room would have bought more fuel.
+    ShortOfFuel,
+    Other(TextError),
 }
 
 /// The prompt as it is written, which stops the template at its limit.
@@ -207,16 +290,23 @@ impl io::Write for Output {
     }
 }
 
-fn environment(bounds: &RenderLimits) -> Result<Environment<'static>, Error> {
-    let RenderLimits { fuel, value_bytes, .. } = *bounds;
+fn environment(
+    fuel: u64,
+    allowance: &Arc<Allowance>,
+    store: &Arc<Store>,
+) -> Result<Environment<'static>, Error> {
     let mut jinja = Environment::new();
     jinja.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
     jinja.set_fuel(Some(fuel));
+    let for_methods = Arc::clone(allowance);
+    let store = Arc::clone(store);
     jinja.set_unknown_method_callback(move |state, value, method, args| {
-        python_method(state, value, method, args, value_bytes)
+        python::call_on_copy(&store, state, value, method, args)
+            .unwrap_or_else(|| python_method(state, value, method, args, &for_methods))
     });
+    let allowance = Arc::clone(allowance);
     jinja.add_filter("tojson", move |state: &State, value: &Value, options: Kwargs| {
-        tojson(state, value, options, value_bytes)
+        tojson(state, value, options, &allowance)
     });
     // Templates ask whether `tools` is iterable, and in Python `None` is not.
     jinja.add_test("iterable", |value: &Value| {

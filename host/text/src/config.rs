@@ -41,6 +41,8 @@ const END_OF_TURN_TOKENS: [&str; 9] = [
 pub(crate) struct Config {
     pub stop_tokens: Vec<u32>,
     pub template: Option<ChatTemplate>,
+    /// The one named `tool_use`.
+    pub tool_template: Option<ChatTemplate>,
 }
 
 impl Config {
@@ -55,11 +57,13 @@ impl Config {
         let id = |name: &str| {
             u32::try_from(metadata.integer(&format!("tokenizer.ggml.{name}_token_id"))?).ok()
         };
-        let template = metadata.string("tokenizer.chat_template").map(|text| {
+        let keys = ["tokenizer.chat_template", "tokenizer.chat_template.tool_use"];
+        let [template, tool_template] = keys.map(|key| {
+            let text = metadata.string(key)?;
             let special_tokens = SPECIAL_TOKENS.iter().filter_map(|&(name, key)| {
                 Some((name, String::from_utf8_lossy(bpe.piece(id(key)?)).into_owned()))
             });
-            ChatTemplate::new(metadata.file().path.clone(), text, special_tokens.collect())
+            Some(ChatTemplate::new(metadata.file().path.clone(), text, special_tokens.collect()))
         });
 
         // In gpt-oss `<|end|>` closes a message inside the turn.
@@ -69,7 +73,7 @@ impl Config {
         stop_tokens.extend(turn_ends.filter_map(|piece| bpe.token(piece.as_bytes())));
         stop_tokens.sort_unstable();
         stop_tokens.dedup();
-        Self { stop_tokens, template }
+        Self { stop_tokens, template, tool_template }
     }
 
     fn from_folder(folder: &Path, bpe: &Bpe) -> Result<Self, TextError> {
@@ -86,35 +90,49 @@ impl Config {
 
         let eos =
             special_tokens.get("eos_token").and_then(|eos: &String| bpe.token(eos.as_bytes()));
-        let template = find_template(folder, &config)?
-            .map(|(path, text)| ChatTemplate::new(path, &text, special_tokens));
-        Ok(Self { stop_tokens: eos.into_iter().collect(), template })
+        let [template, tool_template] = find_templates(folder, &config)?.map(|found| {
+            found.map(|(path, text)| ChatTemplate::new(path, &text, special_tokens.clone()))
+        });
+        Ok(Self { stop_tokens: eos.into_iter().collect(), template, tool_template })
     }
 }
 
-/// Looks where transformers does, in its order.
-fn find_template(folder: &Path, config: &Value) -> Result<Option<(PathBuf, String)>, TextError> {
-    let path = folder.join("chat_template.jinja");
-    if path.symlink_metadata().is_ok() {
-        let text = match path.is_file() {
-            true => read_template(&path),
-            false => Err(io::Error::other("not a regular file")),
-        };
-        return match text {
-            Ok(text) => Ok(Some((path, text))),
-            Err(cause) => Err(TextError::Unreadable { path, reason: cause.to_string() }),
-        };
+/// A template's file, and its text.
+type Found = Option<(PathBuf, String)>;
+
+/// The default template, and the one for tools. Looks where transformers does, in its order.
+fn find_templates(folder: &Path, config: &Value) -> Result<[Found; 2], TextError> {
+    let for_tools = template_file(folder.join("additional_chat_templates/tool_use.jinja"))?;
+    if let default @ Some(_) = template_file(folder.join("chat_template.jinja"))? {
+        return Ok([default, for_tools]);
     }
-    let template_in = |document: &Value, file: &str| {
-        let text = match &document["chat_template"] {
-            Value::Array(named) => &named.iter().find(|it| it["name"] == "default")?["template"],
-            single => single,
-        };
-        Some((folder.join(file), text.as_str()?.to_owned()))
-    };
     let for_processor = read_or_null(&folder.join("chat_template.json"))?;
-    Ok(template_in(config, "tokenizer_config.json")
-        .or_else(|| template_in(&for_processor, "chat_template.json")))
+    let named = |name: &str| {
+        let documents = [(config, "tokenizer_config.json"), (&for_processor, "chat_template.json")];
+        documents.into_iter().find_map(|(document, file)| {
+            let text = match &document["chat_template"] {
+                Value::Array(list) => &list.iter().find(|it| it["name"] == name)?["template"],
+                Value::Object(by_name) => by_name.get(name)?,
+                single => (name == "default").then_some(single)?,
+            };
+            Some((folder.join(file), text.as_str()?.to_owned()))
+        })
+    };
+    Ok([named("default"), for_tools.or_else(|| named("tool_use"))])
+}
+
+fn template_file(path: PathBuf) -> Result<Found, TextError> {
+    if path.symlink_metadata().is_err() {
+        return Ok(None);
+    }
+    let text = match path.is_file() {
+        true => read_template(&path),
+        false => Err(io::Error::other("not a regular file")),
+    };
+    match text {
+        Ok(text) => Ok(Some((path, text))),
+        Err(cause) => Err(TextError::Unreadable { path, reason: cause.to_string() }),
+    }
 }
 
 /// Of a template that is too long, only enough to show that it is.

@@ -16,6 +16,7 @@ mod grammar;
 mod harmony;
 mod limits;
 mod memory;
+mod python;
 mod spec;
 mod strings;
 mod template_limits;

@@ -7,9 +7,12 @@
 //! So fuel bounds memory, and one message gets only the fuel that the caller's room pays for. But
 //! fuel is never given back, and a long conversation takes far more instructions than memory. Further
 //! messages therefore bring fuel of their own. What they can make a template build is bounded
-//! where it grows: in the prompt, in `tojson` and in `split`.
+//! where it grows: in the prompt, in `split`, and by an [`Allowance`] for all of `tojson` and the
+//! containers that it changes.
 
 use std::fmt::{self, Write};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use minijinja::value::{Value, ValueKind};
 use minijinja::{Error, ErrorKind, State};
@@ -25,7 +28,11 @@ const BASE_FUEL: usize = 250_000;
 const FUEL_PER_MESSAGE: usize = 20_000;
 const MAX_FUEL: usize = 16_000_000;
 /// A buffer that doubles takes three times its text while it moves.
-const HEAP_PER_FUEL: usize = 3 * BYTES_PER_FUEL;
+pub(crate) const GROWTH: usize = 3;
+const HEAP_PER_FUEL: usize = GROWTH * BYTES_PER_FUEL;
+const TURNS_PER_MESSAGE: usize = 64;
+/// A loop that prints or keeps no more than this for each turn is not short of memory.
+const IDLE_BYTES_PER_TURN: usize = 32;
 const BASE_OUTPUT_BYTES: usize = 256 << 10;
 const OUTPUT_PER_INPUT_BYTE: usize = 8;
 /// The bytes charged for a value beside its text.
@@ -72,6 +79,11 @@ impl Code {
         let compiled_bytes = ENVIRONMENT_BYTES + 2 * template.len() + BYTES_PER_LEXEME * lexemes;
         Self { longest_chain, compiled_bytes }
     }
+
+    /// No valid tag has more tokens: each word or sign brings two commas or brackets at most.
+    pub fn max_tokens(&self) -> usize {
+        3 * self.compiled_bytes / BYTES_PER_LEXEME
+    }
 }
 
 /// Takes a tag off `rest`, which starts with its second character. Returns it without its strings.
@@ -112,8 +124,11 @@ pub(crate) struct RenderLimits {
     pub output_bytes: usize,
     /// The heap for the prompt's buffer.
     pub output_room: usize,
-    /// The largest result of `tojson` or `split`.
-    pub value_bytes: usize,
+    /// The heap for the [`Allowance`].
+    pub value_room: usize,
+    /// More turns of loops than real templates take for such input.
+    pub many_turns: usize,
+    input_bytes: usize,
 }
 
 impl RenderLimits {
@@ -130,12 +145,74 @@ impl RenderLimits {
             exceeds_room: paid < fuel,
             output_bytes: BASE_OUTPUT_BYTES + template.len() + OUTPUT_PER_INPUT_BYTE * input,
             output_room: room / 2,
-            value_bytes: room / 6,
+            value_room: room / 2,
+            many_turns: TURNS_PER_MESSAGE * messages + input / 8,
+            input_bytes: input,
         }
     }
 }
 
-/// For values that were parsed from JSON, whose depth is bounded.
+/// The heap that one rendering's `tojson` and changing containers may take, all together.
+#[derive(Debug)]
+pub(crate) struct Allowance {
+    left: AtomicUsize,
+    is_spent: AtomicBool,
+}
+
+impl Allowance {
+    pub fn new(bytes: usize) -> Self {
+        Self { left: bytes.into(), is_spent: false.into() }
+    }
+
+    pub fn take(&self, bytes: usize) -> Result<(), Error> {
+        let taken = self.left.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(bytes));
+        self.is_spent.fetch_or(taken.is_err(), Relaxed);
+        taken.map(drop).map_err(|_| ErrorKind::OutOfFuel.into())
+    }
+
+    pub fn give_back(&self, bytes: usize) {
+        self.left.fetch_add(bytes, Relaxed);
+    }
+
+    /// Whether it has refused something.
+    pub fn is_spent(&self) -> bool {
+        self.is_spent.load(Relaxed)
+    }
+}
+
+/// What a template spent its fuel on. Fuel pays for both time and memory, and only this tells which
+/// of them ran out.
+#[derive(Debug, Default)]
+pub(crate) struct Tally {
+    turns: AtomicUsize,
+    printed_bytes: AtomicUsize,
+    largest_stored: AtomicUsize,
+}
+
+impl Tally {
+    /// A loop's body or a macro has begun.
+    pub fn turn(&self) {
+        self.turns.fetch_add(1, Relaxed);
+    }
+
+    pub fn print(&self, value: &Value) {
+        self.printed_bytes.fetch_add(value.as_str().map_or(0, str::len), Relaxed);
+    }
+
+    pub fn store(&self, value: &Value) {
+        self.largest_stored.fetch_max(bytes_in(value), Relaxed);
+    }
+
+    /// The turns, if they were many and built little.
+    pub fn idle_turns(&self, bounds: &RenderLimits) -> Option<usize> {
+        let turns = self.turns.load(Relaxed);
+        let built = self.printed_bytes.load(Relaxed) + self.largest_stored.load(Relaxed);
+        let is_idle = built <= IDLE_BYTES_PER_TURN * turns + bounds.input_bytes;
+        (turns >= bounds.many_turns && is_idle).then_some(turns)
+    }
+}
+
+/// For values whose depth is bounded: parsed from JSON, or checked when they were stored.
 fn bytes_in(value: &Value) -> usize {
     let items = || value.try_iter().into_iter().flatten();
     let entry = |key: Value| bytes_in(&key) + value.get_item(&key).map_or(0, |it| bytes_in(&it));
@@ -164,13 +241,13 @@ pub(crate) fn charge_for_text(state: &State, value: &Value, copies: usize) -> Re
     write!(meter, "{value}").map_err(|_| ErrorKind::OutOfFuel.into())
 }
 
-/// Python's methods of strings, lists and dictionaries. A list of parts may take `max_bytes`.
+/// Python's methods of strings, lists and dictionaries. A list of parts must fit the `allowance`.
 pub(crate) fn python_method(
     state: &mut State,
     value: &Value,
     method: &str,
     args: &[Value],
-    max_bytes: usize,
+    allowance: &Allowance,
 ) -> Result<Value, Error> {
     match (value.as_str(), method, args) {
         (Some(_), "join", [items]) => {
@@ -195,9 +272,8 @@ pub(crate) fn python_method(
                 None if method == "split" => text.split_whitespace().count(),
                 None => text.lines().count(),
             };
-            if parts * VALUE_BYTES > max_bytes {
-                return Err(ErrorKind::OutOfFuel.into());
-            }
+            allowance.take(GROWTH * parts * VALUE_BYTES)?;
+            allowance.give_back(GROWTH * parts * VALUE_BYTES);
             charge(state, parts * VALUE_BYTES)?;
         }
         (None, "count", [wanted]) if value.kind() == ValueKind::Seq => {

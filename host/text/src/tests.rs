@@ -243,6 +243,25 @@ fn the_template_is_found_in_each_of_its_places() {
 }
 
 #[test]
+fn the_template_named_tool_use_is_chosen_for_tools() {
+    let folder = Folder::of("smollm");
+    let texts = || {
+        let tokenizer = folder.load().unwrap();
+        [false, true]
+            .map(|has_tools| tokenizer.chat_template_for(has_tools).unwrap().text().to_owned())
+    };
+    folder.write("tokenizer_config.json", r#"{"chat_template": "one"}"#);
+    assert_eq!(texts(), ["one", "one"]);
+    let named =
+        json!([{"name": "tool_use", "template": "b"}, {"name": "default", "template": "a"}]);
+    folder.set("tokenizer_config.json", "/chat_template", named);
+    assert_eq!(texts(), ["a", "b"]);
+    fs::create_dir(folder.0.path().join("additional_chat_templates")).unwrap();
+    folder.write("chat_template.jinja", "c").write("additional_chat_templates/tool_use.jinja", "d");
+    assert_eq!(texts(), ["c", "d"]);
+}
+
+#[test]
 fn templates_render_as_in_transformers() {
     for (template, expected) in read::<Vec<(String, String)>>("templates.json") {
         assert_eq!(render(&template).unwrap(), expected, "{template}");

@@ -3,7 +3,8 @@
 use minijinja::value::{Kwargs, Value, ValueKind};
 use minijinja::{Error, ErrorKind, State};
 
-use crate::template_limits::charge;
+use crate::python::float_text;
+use crate::template_limits::{Allowance, GROWTH, charge};
 
 const MAX_DEPTH: usize = 64;
 const MAX_INDENT: usize = 64;
@@ -18,12 +19,12 @@ struct Style {
     ensure_ascii: bool,
 }
 
-/// Runs out of fuel if the text would pass `max_bytes`.
+/// The text is never given back to the `allowance`, since a macro or a `set` may keep it.
 pub(crate) fn tojson(
     state: &State,
     value: &Value,
     options: Kwargs,
-    max_bytes: usize,
+    allowance: &Allowance,
 ) -> Result<String, Error> {
     let indent: Option<usize> = options.get("indent")?;
     let separators: Option<Value> = options.get("separators")?;
@@ -45,9 +46,8 @@ pub(crate) fn tojson(
     options.assert_all_used()?;
     let mut writer = Writer {
         style: &style,
-        charge: &|bytes| charge(state, bytes),
+        charge: &|bytes| allowance.take(GROWTH * bytes).and_then(|()| charge(state, bytes)),
         text: String::new(),
-        max_bytes,
     };
     writer.dump(value, 0)?;
     Ok(writer.text)
@@ -59,7 +59,6 @@ struct Writer<'a> {
     style: &'a Style,
     charge: &'a dyn Fn(usize) -> Result<(), Error>,
     text: String,
-    max_bytes: usize,
 }
 
 impl Writer<'_> {
@@ -67,7 +66,7 @@ impl Writer<'_> {
         match value.kind() {
             ValueKind::None => self.push("null"),
             ValueKind::Bool => self.push(&value.is_true().to_string()),
-            ValueKind::Number => self.push(&value.to_string()),
+            ValueKind::Number => self.push(&float_text(value).unwrap_or_else(|| value.to_string())),
             ValueKind::String => self.quote(value),
             ValueKind::Seq | ValueKind::Iterable if depth < MAX_DEPTH => {
                 self.list(["[", "]"], value.try_iter()?, depth, |to, item| to.dump(item, depth + 1))
@@ -132,7 +131,7 @@ impl Writer<'_> {
             '\x7f'.. if self.style.ensure_ascii => MAX_ESCAPE_BYTES * character.len_utf16(),
             _ => character.len_utf8(),
         };
-        self.admit(2 + text.chars().map(escaped).sum::<usize>())?;
+        (self.charge)(2 + text.chars().map(escaped).sum::<usize>())?;
         let quoted = serde_json::Value::from(text).to_string();
         let escape = |unit: u16| match u8::try_from(unit) {
             Ok(byte @ ..0x7f) => char::from(byte).to_string(),
@@ -146,15 +145,8 @@ impl Writer<'_> {
     }
 
     fn push(&mut self, text: &str) -> Result<(), Error> {
-        self.admit(text.len())?;
+        (self.charge)(text.len())?;
         self.text += text;
         Ok(())
-    }
-
-    fn admit(&self, bytes: usize) -> Result<(), Error> {
-        if self.text.len() + bytes > self.max_bytes {
-            return Err(ErrorKind::OutOfFuel.into());
-        }
-        (self.charge)(bytes)
     }
 }

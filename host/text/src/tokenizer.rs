@@ -124,6 +124,12 @@ impl Tokenizer {
         self.config.template.as_ref().ok_or(TextError::NoChatTemplate)
     }
 
+    /// With tools, the template named `tool_use` comes first.
+    pub fn chat_template_for(&self, has_tools: bool) -> Result<&ChatTemplate, TextError> {
+        let named = self.config.tool_template.as_ref().filter(|_| has_tools);
+        named.map_or_else(|| self.chat_template(), Ok)
+    }
+
     pub(crate) fn added_text_tokens(&self) -> &[u32] {
         &self.added_text_tokens
     }

@@ -113,6 +113,7 @@ fn a_template_builds_no_more_than_its_room() {
         "{{ 1 }}".repeat(99_999),
         repeated("{% set n.x = n.x ~ n.x %}"),
         repeated("{% set n.l = n.l + [n.x * 999] %}"),
+        repeated("{% set _ = n.l.append(n.x * 999) %}"),
         repeated("{{ n.x * 99 }}"),
         format!("{{% set all %}}{}{{% endset %}}", repeated("{{ n.x * 999 }}")),
     ] {
@@ -123,6 +124,20 @@ fn a_template_builds_no_more_than_its_room() {
             assert_eq!(refusal, Err("room"), "{template:.99}");
         }
     }
+}
+
+#[test]
+fn the_json_of_many_messages_is_held_to_the_room_all_together() {
+    let deep = format!("{}[0] * 200{}", "[".repeat(20), "]".repeat(20));
+    let each =
+        format!("{{% for m in messages %}}{{{{ {deep} | tojson(indent=4) }}}}{{% endfor %}}");
+    let tokenizer = load("sentencepiece", &format!("{{% set all %}}{each}{{% endset %}}"));
+    let limits = Limits { bytes: 1 << 20, ..Limits::NONE };
+    let encode = |count| {
+        let messages = vec![Message::user("Hi"); count];
+        within(limits, |limits| tokenizer.encode_chat_within(&messages, limits)).map(drop)
+    };
+    assert_eq!([encode(5), encode(200)], [Ok(()), Err("room")]);
 }
 
 #[test]

@@ -75,6 +75,7 @@ impl HeaderOnlyCheckpoint {
         for file in selection.small_files() {
             let remote = listing.small_file(file)?;
             let link = root.join(file);
+            create_parent(&link)?;
             download::fetch_blob(&client, &cache, &remote, progress)?;
             let blob = path::absolute(cache.blobs().join(&remote.hash));
             blob.and_then(|blob| symlink(blob, &link)).map_err(HubError::at(&link))?;

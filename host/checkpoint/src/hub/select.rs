@@ -15,12 +15,13 @@ pub(super) const SINGLE_FILE: &str = "model.safetensors";
 pub(super) const SHARD_INDEX: &str = "model.safetensors.index.json";
 /// A snapshot is not whole while it lacks one of these that its repository may have.
 pub(super) const TOKENIZER_FILES: [&str; 2] = ["tokenizer.json", "tokenizer_config.json"];
-const OPTIONAL_FILES: [&str; 5] = [
+const OPTIONAL_FILES: [&str; 6] = [
     "tiktoken.model",
     "generation_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    "additional_chat_templates/tool_use.jinja",
 ];
 
 pub(super) enum Selection {

@@ -42,8 +42,11 @@ pub(super) fn text_tokens(
     let mut start = 0;
     let mut kept = tokens.len();
     for (index, &token) in tokens.iter().enumerate() {
-        if index + HEALED_TOKENS >= tokens.len() && has_longer_token(trie, parser, &text[start..])?
-        {
+        let tail = &text[start..];
+        // Added tokens are long, and DeepSeek's markers start alike.
+        let is_tried = index + HEALED_TOKENS >= tokens.len()
+            || trie.added.iter().any(|&added| trie.bytes(added).starts_with(tail));
+        if is_tried && has_longer_token(trie, parser, tail)? {
             kept = index;
             break;
         }

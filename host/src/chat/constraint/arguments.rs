@@ -1,0 +1,282 @@
+//! The grammar of one tool's arguments, as an object, in tags or as Python's keywords.
+
+use minijinja::value::ValueKind;
+
+use super::lark::{Lark, any_of, literal, without};
+use crate::chat::family::{Arguments, Tags};
+use crate::chat::json::{Json, entries, field, json_text, text_bytes, with_field};
+use crate::chat::signatures::{items, referent};
+use crate::chat::tool::Tool;
+use crate::error::Error;
+use crate::grammar::Grammar;
+
+/// The keywords that restrict a value. Any other only describes it.
+const RESTRICTIONS: &str = "$dynamicRef $recursiveRef $ref additionalItems additionalProperties allOf \
+    anyOf const contains dependencies dependentRequired dependentSchemas else enum exclusiveMaximum \
+    exclusiveMinimum format if items maxContains maxItems maxLength maxProperties maximum minContains \
+    minItems minLength minProperties minimum multipleOf not oneOf pattern patternProperties \
+    prefixItems properties propertyNames required then type unevaluatedItems unevaluatedProperties \
+    uniqueItems";
+/// The name of a parameter that no schema lists.
+const ANY_NAME: &str = "/[A-Za-z_][A-Za-z0-9_]{0,63}/";
+/// These would end a parameter's name.
+const NOT_IN_NAMES: &str = "<>=,()[]{}\"'\n";
+
+/// Without `is_held`, any arguments will do.
+pub(super) fn arguments(
+    lark: &mut Lark,
+    form: Arguments,
+    tool: &Tool,
+    is_held: bool,
+) -> Result<String, Error> {
+    let none = || Json::from_pairs([("additionalProperties", false)]);
+    let root = if is_held { tool.parameters().unwrap_or_else(none) } else { any_value() };
+    if root.kind() != ValueKind::Map {
+        return Err(refusal("`parameters` must be a schema"));
+    }
+    if items(&root, "type").is_some_and(|types| !types.contains(&"object".into())) {
+        return Err(refusal("`type` must be `object`"));
+    }
+    let mut writer = Writer { lark, root, is_strict: tool.is_strict };
+    match form {
+        Arguments::Json => writer.json(&with_field(&writer.root, "type", "object".into()), false),
+        Arguments::Tagged(tags) => writer.tagged(tags),
+        Arguments::Python => writer.python(),
+    }
+}
+
+/// Whether the grammar has a value between tags written as JSON, with any string in quotes.
+pub(in crate::chat) fn is_quoted(root: &Json, schema: &Json) -> bool {
+    Bare::of(root, schema).is_none()
+}
+
+fn refusal(reason: impl std::fmt::Display) -> Error {
+    Error::usage(format!("the JSON schema cannot be enforced: {reason}"))
+}
+
+fn any_value() -> Json {
+    Json::from_pairs::<_, &str, Json>([])
+}
+
+fn restrictions(schema: &Json) -> Vec<&'static str> {
+    RESTRICTIONS
+        .split(' ')
+        .filter(|it| schema.get_attr(it).is_ok_and(|it| !it.is_undefined()))
+        .collect()
+}
+
+/// What a schema that is only a reference stands for.
+fn resolved(root: &Json, schema: &Json) -> Json {
+    let target = referent(root, schema).filter(|_| restrictions(schema) == ["$ref"]);
+    target.unwrap_or_else(|| schema.clone())
+}
+
+/// The strings that a grammar can hold without quotes around them.
+enum Bare {
+    Any,
+    Lengths { min: usize, max: Option<usize> },
+    Choices(Vec<String>),
+}
+
+impl Bare {
+    /// With whether `null` will do too.
+    fn of(root: &Json, schema: &Json) -> Option<(Self, bool)> {
+        let schema = resolved(root, schema);
+        let branches = match restrictions(&schema)[..] {
+            ["anyOf"] => items(&schema, "anyOf")?,
+            _ => vec![schema],
+        };
+        let branches: Vec<_> = branches.iter().map(|it| resolved(root, it)).collect();
+        let has_type =
+            |it: &Json, name: &str| items(it, "type").is_some_and(|it| it.contains(&name.into()));
+        let is_only_typed = |it: &Json| {
+            it.kind() == ValueKind::Map && matches!(restrictions(it)[..], [] | ["type"])
+        };
+        let takes_any_string = |it: &Json| has_type(it, "string") || field(it, "type").is_none();
+        // The parser may read such a text as another of the types, and that is valid too.
+        if branches.iter().all(is_only_typed) && branches.iter().any(takes_any_string) {
+            return Some((Self::Any, false));
+        }
+
+        let is_null = |it: &&Json| is_only_typed(it) && field(it, "type") == Some("null".into());
+        let [text] = branches.iter().filter(|it| !is_null(it)).collect::<Vec<_>>()[..] else {
+            return None;
+        };
+        let has_null = branches.len() > 1;
+        let types = items(text, "type");
+        let is_text = |it: &Json| matches!(it.as_str(), Some("string" | "null"));
+        if types.as_ref().is_some_and(|it| !it.iter().all(is_text) || !has_type(text, "string")) {
+            return None;
+        }
+        let length =
+            |keyword| field(text, keyword).map(|it| it.as_usize().ok_or(())).transpose().ok();
+        match restrictions(text)[..] {
+            [keyword @ ("enum" | "const")] | [keyword @ ("enum" | "const"), "type"] => {
+                let values = if keyword == "enum" {
+                    items(text, keyword)?
+                } else {
+                    vec![field(text, keyword)?]
+                };
+                let has_null = has_null
+                    || (values.iter().any(Json::is_none)
+                        && (types.is_none() || has_type(text, "null")));
+                let choice =
+                    |it: &Json| it.as_str().filter(|it| !it.contains("</")).map(str::to_owned);
+                let choices: Option<Vec<_>> =
+                    values.iter().filter(|it| !it.is_none()).map(choice).collect();
+                Some((Self::Choices(choices.filter(|it| !it.is_empty())?), has_null))
+            }
+            ["maxLength" | "minLength", "type"] | ["maxLength", "minLength", "type"] => {
+                let min = length("minLength")?.unwrap_or(0);
+                let max = length("maxLength")?;
+                let is_possible = max.is_none_or(|max| max >= min.max(1));
+                is_possible
+                    .then_some((Self::Lengths { min, max }, has_null || has_type(text, "null")))
+            }
+            _ => None,
+        }
+    }
+}
+
+struct Parameter {
+    /// `None` stands for any number of them, with any names.
+    name: Option<String>,
+    schema: Json,
+    is_required: bool,
+}
+
+struct Writer<'a, 'b> {
+    lark: &'a mut Lark<'b>,
+    root: Json,
+    is_strict: bool,
+}
+
+impl Writer<'_, '_> {
+    /// A schema that `is_inner` takes the whole along if it refers to it.
+    fn json(&mut self, schema: &Json, is_inner: bool) -> Result<String, Error> {
+        self.lark.charge(text_bytes(schema))?;
+        let mut text = json_text(schema);
+        if is_inner && text.contains("\"$ref\":") {
+            self.lark.charge(text.len() + 2 * text_bytes(&self.root))?;
+            let whole =
+                with_field(schema, "$defs", Json::from_pairs([("tool", self.root.clone())]));
+            text = json_text(&whole).replace("\"$ref\":\"#", "\"$ref\":\"#/$defs/tool");
+        }
+        let grammar =
+            if self.is_strict { Grammar::json_schema } else { Grammar::lenient_json_schema };
+        Ok(self.lark.part(grammar(&text)))
+    }
+
+    /// In the schema's order. Keywords that relate them to each other cannot be enforced here.
+    fn parameters(&self) -> Result<Vec<Parameter>, Error> {
+        const ENFORCED: [&str; 4] = ["type", "properties", "required", "additionalProperties"];
+        let object = resolved(&self.root, &self.root);
+        let mut others = restrictions(&object).into_iter().filter(|it| !ENFORCED.contains(it));
+        if let Some(keyword) = others.next().filter(|_| self.is_strict) {
+            return Err(refusal(format_args!(
+                "`{keyword}` is not supported at its top, since this model writes each parameter apart"
+            )));
+        }
+        let properties = field(&object, "properties");
+        let other = field(&object, "additionalProperties").unwrap_or_else(any_value);
+        let required = items(&object, "required").unwrap_or_default();
+        let listed = properties.clone().unwrap_or_else(any_value);
+        let is_unlisted = |name: &&Json| listed.get_item(name).is_ok_and(|it| it.is_undefined());
+        let unlisted =
+            required.iter().filter(is_unlisted).map(|name| (name.clone(), other.clone()));
+
+        let mut parameters = Vec::new();
+        for (name, schema) in entries(&listed).chain(unlisted) {
+            let is_required = required.contains(&name);
+            let name = name.to_string();
+            if name.trim() != name || name.contains(|it| NOT_IN_NAMES.contains(it)) {
+                return Err(refusal(format_args!(
+                    "this model cannot write {name:.64?} of `properties`"
+                )));
+            }
+            if is_required || schema != false.into() {
+                parameters.push(Parameter { name: Some(name), schema, is_required });
+            }
+        }
+        if properties.is_none() && parameters.is_empty() && other != false.into() {
+            parameters.push(Parameter { name: None, schema: other, is_required: false });
+        }
+        Ok(parameters)
+    }
+
+    fn tagged(&mut self, tags: &Tags) -> Result<String, Error> {
+        let mut sequence = String::new();
+        for Parameter { name, schema, is_required } in self.parameters()? {
+            let key = match &name {
+                Some(name) => self.lark.text(&[tags.before_key, name, tags.after_key].concat()),
+                None => [
+                    self.lark.text(tags.before_key),
+                    ANY_NAME.into(),
+                    self.lark.text(tags.after_key),
+                ]
+                .join(" "),
+            };
+            let value = self.tagged_value(tags, &schema)?;
+            let after = self.lark.text(tags.after_close);
+            sequence += &self.lark.rule(&format!("{key} {value} {after}"))?;
+            sequence += match (name, is_required) {
+                (None, _) => "* ",
+                (_, false) => "? ",
+                (_, true) => " ",
+            };
+        }
+        Ok(sequence)
+    }
+
+    /// With its closing tag.
+    fn tagged_value(&mut self, tags: &Tags, schema: &Json) -> Result<String, Error> {
+        let closed =
+            |lark: &Lark, text: &str| lark.text(&[text, tags.padding, tags.close].concat());
+        let Some((bare, has_null)) = Bare::of(&self.root, schema) else {
+            return Ok(format!("{} {}", self.json(schema, true)?, closed(self.lark, "")));
+        };
+        let mut options = match bare {
+            Bare::Any => vec![self.lark.through(tags.close)?],
+            Bare::Choices(choices) => choices.iter().map(|it| closed(self.lark, it)).collect(),
+            Bare::Lengths { min, max } => {
+                let max = max.map(|max| max.to_string()).unwrap_or_default();
+                let text = without(&format!("/(?s:.{{{},{max}}})/", min.max(1)), tags.close);
+                let end = literal(&[tags.padding, tags.close].concat());
+                let text = match self.lark.token(tags.close).filter(|_| tags.padding.is_empty()) {
+                    Some(token) => format!("{} {token}", self.lark.terminal(&text)?),
+                    None => self.lark.terminal(&format!("({text}) {end}"))?,
+                };
+                [text].into_iter().chain((min == 0).then(|| closed(self.lark, ""))).collect()
+            }
+        };
+        options.extend(has_null.then(|| closed(self.lark, "null")));
+        Ok(any_of(options))
+    }
+
+    fn python(&mut self) -> Result<String, Error> {
+        // The parameters from one on: at the start of the list, and after another.
+        let mut at_start = String::new();
+        let mut after_another = String::new();
+        for Parameter { name, schema, is_required } in self.parameters()?.into_iter().rev() {
+            let mut value = self.json(&schema, true)?;
+            if restrictions(&schema) == ["type"] && field(&schema, "type") == Some("boolean".into())
+            {
+                value = any_of([value, literal("True"), literal("False")]);
+            }
+            let Some(name) = name else {
+                let pair = self.lark.rule(&format!("{ANY_NAME} \"=\" {value}"))?;
+                return Ok(format!("({pair} (\", \" {pair})*)?"));
+            };
+            let pair = self.lark.rule(&format!("{} {value}", literal(&format!("{name}="))))?;
+            let first = format!("{pair} {after_another}");
+            at_start = self.lark.rule(&match (is_required, at_start.is_empty()) {
+                (true, _) => first,
+                (false, true) => format!("({first})?"),
+                (false, false) => format!("{first} | {at_start}"),
+            })?;
+            let mark = if is_required { "" } else { "?" };
+            after_another = self.lark.rule(&format!("(\", \" {pair}){mark} {after_another}"))?;
+        }
+        Ok(at_start)
+    }
+}
