@@ -8,10 +8,14 @@ mod concurrent;
 mod logits_hook;
 #[path = "../../../examples/score.rs"]
 mod score;
+#[path = "../../../examples/tools.rs"]
+mod tools;
 
 use forebay::Model;
+use forebay::chat::Role;
 
 use crate::fixture::Fixture;
+use crate::rewrite::edit_json;
 use crate::talk::{scripted, talker};
 
 #[test]
@@ -45,4 +49,30 @@ fn a_hook_forces_a_start_and_bans_a_letter() {
     let [free, banned] = [b'z', b'm'].map(|it| logits_hook::lipogram(&model, "A cat", it).unwrap());
     assert!(free.starts_with("A catHm"), "{free}");
     assert!(banned.starts_with("A cat") && !banned.contains(['m', 'M']), "{banned}");
+}
+
+#[test]
+fn a_required_call_fits_its_schema_and_gets_its_result() {
+    let folder = calling_talker();
+    let messages = tools::ask(&Model::open(folder.path()).unwrap(), "Rain?").unwrap();
+    let roles = messages.iter().map(|message| message.role);
+    assert!(roles.eq([Role::User, Role::Assistant, Role::Tool, Role::Assistant]), "{messages:?}");
+    let [call] = &messages[1].tool_calls[..] else { panic!("{messages:?}") };
+    let arguments: serde_json::Value = serde_json::from_str(&call.arguments).unwrap();
+    assert_eq!(call.name, "weather");
+    assert!(arguments["town"] == "Oslo" || arguments["town"] == "Rome", "{arguments}");
+    assert_eq!(messages[2].tool_call_id.as_ref(), Some(&call.id));
+}
+
+/// A talker with a closing brace and a newline, which a call needs, in place of two other tokens.
+fn calling_talker() -> tempfile::TempDir {
+    let folder = talker("llama");
+    edit_json(&folder.path().join("tokenizer.json"), |tokenizer| {
+        let vocabulary = tokenizer["model"]["vocab"].as_object_mut().unwrap();
+        for (old, new) in [("!", "}"), ("#", "Ċ")] {
+            let id = vocabulary.remove(old).unwrap();
+            vocabulary.insert(new.to_owned(), id);
+        }
+    });
+    folder
 }
