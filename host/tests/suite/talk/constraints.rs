@@ -110,6 +110,7 @@ fn a_schema_or_a_grammar_holds_each_answer() {
     write_formats(thinker.path());
     let output = run(thinker.path(), "-p hi -n 99 --json-schema schema").output().unwrap();
     assert_fits_schema(str::from_utf8(&output.stdout).unwrap());
+    assert!(output.stderr.starts_with(b"Hm\n"), "the reasoning is free: {output:?}");
 }
 
 #[test]
