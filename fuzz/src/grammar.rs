@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use forebay::{Grammar, GrammarOptions, LogitsProcessor, Model, Tokenizer};
 
-use crate::{accepted, fixture, llama_with};
+use crate::{fixture, llama_with};
 
 const MAX_BYTES: usize = 4 << 20;
 const ANSWER_TOKENS: usize = 8;
@@ -36,10 +36,17 @@ pub fn grammar(input: &[u8]) -> bool {
         }
         let allowed: Vec<_> = (0..).zip(logits).filter(|&(_, logit)| logit == 0.0).collect();
         let (token, _) = allowed[usize::from(choice) * 7 % allowed.len()];
-        if let Err(error) = matcher.accept(token) {
+        let outcome = matcher.accept(token).inspect_err(|error| {
             assert!(!error.to_string().contains("allows no token"), "the mask allowed {token}");
+        });
+        if accepted(outcome).is_none() {
             break;
         }
     }
     true
+}
+
+/// A panic of the parser comes back as an error.
+fn accepted<T>(outcome: Result<T, impl ToString>) -> Option<T> {
+    outcome.inspect_err(|error| assert!(!error.to_string().contains("a bug"))).ok()
 }

@@ -12,7 +12,7 @@ use crate::server::Server;
 use crate::stages::Stages;
 use crate::{process, workspace};
 
-const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+pub const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 const KEY: &str = "clients";
 /// Each takes the server's URL and its key. The last leaves a cancelled request behind.
 const CHECKS: [(&str, &str); 4] = [
@@ -72,7 +72,7 @@ fn test_scores(stages: &mut Stages, host: &HostFlag, python: Option<&Path>) -> R
 }
 
 /// Skips `stage` if neither the hub nor its cache has the model.
-fn has_model(stages: &mut Stages, host: &HostFlag, stage: &str) -> Result<bool> {
+pub fn has_model(stages: &mut Stages, host: &HostFlag, stage: &str) -> Result<bool> {
     let pulled = process::run(host.verb("pull").arg(MODEL))?;
     if pulled.status.code() == Some(1) {
         stages.skip(stage, pulled.stderr.split_once("error: ").unwrap_or_default().1);
@@ -92,12 +92,12 @@ fn check(script: &mut Command) -> Result<()> {
     Ok(())
 }
 
-fn script_path(name: &str) -> PathBuf {
+pub fn script_path(name: &str) -> PathBuf {
     workspace::root().join("scripts").join(name)
 }
 
 /// The `given` Python, or one in a virtual environment that is made once for these requirements.
-fn interpreter(given: Option<&Path>, requirements: &str) -> Result<PathBuf> {
+pub fn interpreter(given: Option<&Path>, requirements: &str) -> Result<PathBuf> {
     if let Some(python) = given {
         return Ok(python.to_owned());
     }

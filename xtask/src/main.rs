@@ -13,6 +13,7 @@ mod install;
 mod lint;
 mod process;
 mod rates;
+mod schemas;
 mod server;
 mod shaders;
 mod size;
@@ -45,6 +46,8 @@ enum Verb {
     Test(test::Args),
     /// Run the openai, anthropic and LangChain packages against the server
     Clients(clients::Args),
+    /// Check a real model's answers to JSON schemas with an independent validator
+    Schemas(schemas::Args),
     /// Fuzz the parsers of GGUF, plans, flash images, programs and ring messages
     Fuzz(fuzz::Args),
     /// Run rustfmt, clippy on every feature set and board, and the lint of their RTL
@@ -66,6 +69,7 @@ fn main() -> anyhow::Result<()> {
         Verb::Synth(args) => synth::run(&args),
         Verb::Test(args) => test::run(&args),
         Verb::Clients(args) => clients::run(&args),
+        Verb::Schemas(args) => schemas::run(&args),
         Verb::Fuzz(args) => fuzz::run(&args),
         Verb::Lint => lint::run(),
         Verb::Shaders => shaders::run(),

@@ -15,8 +15,6 @@ use super::token_set::TokenSet;
 use super::{Grammar, GrammarError, Syntax, trie};
 use crate::tokenizer::Tokenizer;
 
-/// The most that one grammar may take, however much is free.
-pub(super) const MAX_GRAMMAR_BYTES: usize = 64 << 20;
 /// What any grammar takes while it is compiled: the lexer of Lark itself, and the slices' regexes.
 const FIXED_BYTES: usize = 256 << 10;
 /// What a unit of llguidance's fuel may allocate: while the lexer's expressions are built and
@@ -74,8 +72,7 @@ pub(super) fn compile(
     let syntax = grammar.syntax;
     let compiler = compiler.spawn(move || build(source, syntax, limits));
     let outcome = compiler.map_err(|_| GrammarError::NoRoom)?.join();
-    let failed = |_| Err(GrammarError::invalid("its compiler has failed"));
-    let (parser, rule_bytes) = outcome.unwrap_or_else(failed)?;
+    let (parser, rule_bytes) = outcome.unwrap_or(Err(GrammarError::Panicked))?;
     Ok(Compiled {
         // The grammar and the lexer each keep a copy of the first expressions.
         bytes: rule_bytes + parser.lexer_bytes(),
@@ -106,10 +103,14 @@ fn build(
     let source = GrammarInit::Serialized(source);
     let grammar = source.to_cgrammar(None, &mut Logger::new(0, 0), limits.clone(), slices);
     let grammar = grammar.map_err(|error| refusal(&super::shortened(error)))?;
-    if !grammar.lexer_spec().can_rollback() {
-        return Err(refusal("`stop=` and `max_tokens=` are not supported"));
-    }
     let symbols = used_symbols(&grammar);
+    let has_attribute = |&symbol: &CSymIdx| {
+        let data = grammar.sym_data(symbol);
+        data.sym_flags.capture() || data.sym_flags.stop_capture() || data.props.temperature != 0.0
+    };
+    if !grammar.lexer_spec().can_rollback() || symbols.iter().any(has_attribute) {
+        return Err(refusal("the only attributes of a rule are `lazy` and `suffix=`"));
+    }
     let elements: usize =
         symbols.iter().flat_map(|&it| rules(&grammar, it)).map(|it| it.len() + 2).sum();
     let rule_bytes = symbols.len() * KEPT_SYMBOL_BYTES + elements * KEPT_ELEMENT_BYTES;
@@ -149,7 +150,6 @@ fn can_all_end(grammar: &CGrammar, mut open: Vec<CSymIdx>) -> bool {
             let data = grammar.sym_data(symbol);
             can_end[symbol.as_index()] = data.is_terminal
                 || data.is_nullable
-                || !data.cond_nullable.is_empty()
                 || rules(grammar, symbol).any(|rule| rule.iter().all(|it| can_end[it.as_index()]));
             !can_end[symbol.as_index()]
         });

@@ -79,7 +79,7 @@ impl<'a> Scanner<'a, '_> {
             pattern::charge_unicode(regex, flags, budget)?;
         } else if item.starts_with("%regex") || item.ends_with("\"i") {
             budget.charge(item.len(), Budget::NODE / 2)?;
-        } else if item == "%llguidance" || item == "%lark" {
+        } else if ["%llguidance", "%lark", "::"].contains(&item) {
             return Err(GrammarError::invalid(format_args!("{item} is not supported")));
         } else if let Ok(count) = item.parse() {
             budget.charge_repetition(count)?;
@@ -115,6 +115,7 @@ fn item_length(text: &str) -> usize {
         '/' => span(quoted_length(text), |flag| "imslux".contains(flag)),
         '"' => span(quoted_length(text), |flag| flag == 'i'),
         '<' => text.find('>').map_or(text.len(), |end| end + 1),
+        ':' if text.starts_with("::") => 2,
         '@' => span(1, is_in_name),
         '%' => match ["%json", "%regex", "%llguidance", "%lark"]
             .iter()

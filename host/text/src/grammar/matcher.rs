@@ -5,14 +5,15 @@
 
 use std::collections::VecDeque;
 use std::fmt;
+use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 
 use llguidance::toktrie::SimpleVob;
 
-use super::compile::{Compiled, MAX_GRAMMAR_BYTES, compile};
+use super::compile::Compiled;
 use super::parser::{Next, Parser, TOKEN_MARKER};
 use super::trie::TokenTrie;
-use super::{Grammar, GrammarError, forced, mask};
+use super::{GrammarError, GrammarOptions, forced, mask};
 use crate::tokenizer::Tokenizer;
 
 /// A JSON number takes no more digits in a row, or a small model might never end it.
@@ -23,100 +24,6 @@ const CACHE_BYTES: usize = 512 << 10;
 const MIN_SHARED_ROOM: usize = 256 << 10;
 /// The sets of tokens that are live at once: the named ones, a mask, and its copy in the cache.
 const TOKEN_SETS: usize = 3;
-/// The history of a token of JSON, and the lexer's states on its path.
-const ANSWER_TOKEN_BYTES: usize = 512;
-/// What [`Grammar::memory`] tries first, beside the trie. It leaves a step enough fuel.
-const MIN_BYTES: usize = 2 << 20;
-
-/// How a grammar is compiled.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct GrammarOptions {
-    /// The tokens that end the answer. They are allowed only where the grammar may end.
-    pub stop_tokens: Vec<u32>,
-    /// All the heap that compiling and matching may take, with the token trie. The default, 64 MiB,
-    /// is also the most.
-    pub max_bytes: usize,
-    /// The answer goes on from a raw prompt or a prefill, so that a first space is part of it.
-    pub continues_text: bool,
-}
-
-impl Default for GrammarOptions {
-    fn default() -> Self {
-        Self { stop_tokens: Vec::new(), max_bytes: MAX_GRAMMAR_BYTES, continues_text: false }
-    }
-}
-
-impl Grammar {
-    /// Whether it can be enforced, as far as that does not depend on a tokenizer.
-    pub fn check(&self, max_bytes: usize) -> Result<(), GrammarError> {
-        compile(self, None, max_bytes.min(MAX_GRAMMAR_BYTES)).map(drop)
-    }
-
-    /// Builds the tokenizer's trie, if this is its first grammar.
-    pub fn compile(
-        &self,
-        tokenizer: &Tokenizer,
-        options: &GrammarOptions,
-    ) -> Result<Matcher, GrammarError> {
-        let vocabulary = tokenizer.vocabulary();
-        let count = vocabulary.token_count();
-        let max_bytes =
-            options.max_bytes.min(MAX_GRAMMAR_BYTES).checked_sub(TokenTrie::bytes_for(tokenizer));
-        let max_bytes = max_bytes.ok_or(GrammarError::NoRoom)?;
-        let Compiled { parser, bytes, step_bytes, has_schema, named_tokens } =
-            compile(self, Some(tokenizer), max_bytes)?;
-        let named_tokens = named_tokens.map(|ranges| {
-            let mut named = SimpleVob::alloc(count);
-            ranges.into_iter().for_each(|range| named.allow_range(range.start..=range.end - 1));
-            named
-        });
-        let mut matcher = Matcher {
-            compacted_bytes: parser.lexer_bytes(),
-            parser,
-            trie: Arc::clone(tokenizer.trie()),
-            stop_tokens: options.stop_tokens.clone(),
-            named_tokens,
-            has_schema,
-            strips_space: vocabulary.strips_space() && !options.continues_text,
-            digits: 0,
-            forced: VecDeque::new(),
-            is_finished: false,
-            fixed_bytes: bytes + TOKEN_SETS * count / 8,
-            max_bytes: max_bytes - step_bytes,
-            shared_room: None,
-        };
-        matcher.advance()?;
-        Ok(matcher)
-    }
-
-    /// A [`max_bytes`](GrammarOptions::max_bytes) for this grammar and an answer of so many tokens.
-    /// Finding it takes no more than `room`.
-    pub fn memory(
-        &self,
-        tokenizer: &Tokenizer,
-        answer_tokens: usize,
-        room: usize,
-    ) -> Result<usize, GrammarError> {
-        let room = room.min(MAX_GRAMMAR_BYTES);
-        let mut options = GrammarOptions {
-            max_bytes: room.min(MIN_BYTES + TokenTrie::bytes_for(tokenizer)),
-            ..GrammarOptions::default()
-        };
-        loop {
-            match self.compile(tokenizer, &options) {
-                Err(GrammarError::NoRoom | GrammarError::TooComplex)
-                    if options.max_bytes < room =>
-                {
-                    options.max_bytes = room.min(2 * options.max_bytes);
-                }
-                outcome => break outcome.map(drop)?,
-            }
-        }
-        let answer_bytes = answer_tokens.saturating_mul(ANSWER_TOKEN_BYTES);
-        Ok(options.max_bytes.saturating_add(answer_bytes).min(MAX_GRAMMAR_BYTES))
-    }
-}
 
 /// A compiled grammar, and how far an answer has come in it.
 #[derive(Clone)]
@@ -142,6 +49,40 @@ pub struct Matcher {
 }
 
 impl Matcher {
+    /// `max_bytes` is without the trie.
+    pub(super) fn new(
+        compiled: Compiled,
+        tokenizer: &Tokenizer,
+        options: &GrammarOptions,
+        max_bytes: usize,
+    ) -> Result<Self, GrammarError> {
+        let vocabulary = tokenizer.vocabulary();
+        let count = vocabulary.token_count();
+        let Compiled { parser, bytes, step_bytes, has_schema, named_tokens } = compiled;
+        let named_tokens = named_tokens.map(|ranges| {
+            let mut named = SimpleVob::alloc(count);
+            ranges.into_iter().for_each(|range| named.allow_range(range.start..=range.end - 1));
+            named
+        });
+        let mut matcher = Self {
+            compacted_bytes: parser.lexer_bytes(),
+            parser,
+            trie: Arc::clone(tokenizer.trie()),
+            stop_tokens: options.stop_tokens.clone(),
+            named_tokens,
+            has_schema,
+            strips_space: vocabulary.strips_space() && !options.continues_text,
+            digits: 0,
+            forced: VecDeque::new(),
+            is_finished: false,
+            fixed_bytes: bytes + TOKEN_SETS * count / 8,
+            max_bytes: max_bytes - step_bytes,
+            shared_room: None,
+        };
+        matcher.guarded(Self::advance)?;
+        Ok(matcher)
+    }
+
     /// Also fails the answer rather than grow in a shared heap that has no `room` left.
     pub fn within(self, room: impl Fn() -> usize + Send + Sync + 'static) -> Self {
         Self { shared_room: Some(Arc::new(room)), ..self }
@@ -164,6 +105,29 @@ impl Matcher {
 
     /// Sets the logit of each token that may not come next to minus infinity.
     pub fn mask(&mut self, logits: &mut [f32]) -> Result<(), GrammarError> {
+        self.guarded(|matcher| matcher.mask_logits(logits))
+    }
+
+    /// How many of these draft tokens could come next, or more.
+    pub fn allowed_prefix(&mut self, draft: &[u32]) -> usize {
+        self.guarded(|matcher| Ok(matcher.count_allowed(draft))).unwrap_or_default()
+    }
+
+    /// Takes the next token of the answer, which the mask has allowed.
+    pub fn accept(&mut self, token: u32) -> Result<(), GrammarError> {
+        self.guarded(|matcher| matcher.take(token))
+    }
+
+    /// llguidance asserts its invariants, and a grammar that breaks one must end only its own
+    /// answer. Its lock is poisoned then, so every later call fails too.
+    fn guarded<T>(
+        &mut self,
+        work: impl FnOnce(&mut Self) -> Result<T, GrammarError>,
+    ) -> Result<T, GrammarError> {
+        panic::catch_unwind(AssertUnwindSafe(|| work(self))).unwrap_or(Err(GrammarError::Panicked))
+    }
+
+    fn mask_logits(&mut self, logits: &mut [f32]) -> Result<(), GrammarError> {
         if let Some(&token) = self.forced.front() {
             let logit = *logits.get(token as usize).ok_or(GrammarError::DeadEnd)?;
             logits.fill(f32::NEG_INFINITY);
@@ -185,8 +149,7 @@ impl Matcher {
         Ok(())
     }
 
-    /// How many of these draft tokens could come next, or more.
-    pub fn allowed_prefix(&mut self, draft: &[u32]) -> usize {
+    fn count_allowed(&mut self, draft: &[u32]) -> usize {
         let Self { parser, trie, stop_tokens, named_tokens, strips_space, .. } = self;
         if named_tokens.is_some() || *strips_space {
             return draft.len();
@@ -206,8 +169,7 @@ impl Matcher {
         count.unwrap_or_default()
     }
 
-    /// Takes the next token of the answer, which the mask has allowed.
-    pub fn accept(&mut self, token: u32) -> Result<(), GrammarError> {
+    fn take(&mut self, token: u32) -> Result<(), GrammarError> {
         if self.forced.pop_front().is_some_and(|forced| forced != token) {
             return Err(GrammarError::DeadEnd);
         }

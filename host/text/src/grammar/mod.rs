@@ -7,7 +7,7 @@
 //! | modules | do |
 //! |---|---|
 //! | [`schema`], [`gbnf`], [`lark`], [`pattern`], [`token_set`] | check a source, and rewrite it for llguidance |
-//! | [`lower`], [`lexeme_size`], [`compile`] | hold that, and llguidance's compiler, to a number of bytes |
+//! | [`options`], [`lower`], [`lexeme_size`], [`compile`] | hold that, and llguidance's compiler, to a number of bytes |
 //! | [`parser`] | llguidance's Earley parser and lazy lexer, within limits of work and memory |
 //! | [`trie`], [`mask`], [`forced`], [`matcher`] | turn the bytes that it allows into tokens |
 //!
@@ -21,6 +21,7 @@ mod lexeme_size;
 mod lower;
 mod mask;
 mod matcher;
+mod options;
 mod parser;
 mod pattern;
 mod schema;
@@ -32,7 +33,8 @@ mod trie;
 use std::fmt::Display;
 use std::sync::Arc;
 
-pub use matcher::{GrammarOptions, Matcher};
+pub use matcher::Matcher;
+pub use options::GrammarOptions;
 pub(crate) use trie::TokenTrie;
 
 /// An error quotes no more of a source than this.
@@ -102,6 +104,8 @@ pub enum GrammarError {
     TooComplex,
     #[error("the grammar or schema allows no token of this model here")]
     DeadEnd,
+    #[error("the grammar or schema has met a bug in its parser\n  write it in another way")]
+    Panicked,
 }
 
 impl GrammarError {

@@ -98,7 +98,9 @@ fn lark_holds_tokens_schemas_and_grammars_of_any_kind() {
         ("\nstart: <|nothing|>", "line 2: <|nothing|> is not one token"),
         ("start: <[561]>", "below 561"),
         (r#"start: %json {"not": {"type": "null"}}"#, "`not`"),
-        ("start: a\na[stop=\"x\"]: /.*/", "`stop=`"),
+        ("start: a\na[stop=\"x\"]: /.*/", "only attributes"),
+        ("start: a\na[capture]: /.*/", "only attributes"),
+        ("start: a::0\na::_: \"x\"", "line 1: :: is not supported"),
         ("start: missing", "missing"),
     ] {
         let refusal = refusal(Syntax::Lark, lark);
