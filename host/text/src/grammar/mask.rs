@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 use llguidance::toktrie::SimpleVob;
 
 use super::parser::Cursor;
-use super::trie::TokenTrie;
+use super::trie::{PLAIN_SLICES, TokenTrie, WORD_SLICES};
 
 /// The tokens whose bytes the parser takes. With `strips_space`, a token's first space is not
 /// printed, and so is not matched.
@@ -14,14 +14,15 @@ pub(super) fn text_tokens(
     cursor: &mut Cursor<'_, '_>,
     strips_space: bool,
 ) -> SimpleVob {
-    let largest = (0..trie.slices.len()).rev().find(|&slice| cursor.covers_slice(slice));
-    let slice = largest.map(|slice| &trie.slices[slice]);
-    let none = || SimpleVob::alloc(trie.vocabulary.token_count());
-    let mut tokens = slice.map_or_else(none, SimpleVob::clone);
+    let mut sliced = SimpleVob::alloc(trie.vocabulary.token_count());
+    let plain = PLAIN_SLICES.rev().find(|&slice| cursor.covers_slice(slice));
+    let has_all_plain = plain == PLAIN_SLICES.last();
+    let words = WORD_SLICES.rev().find(|&slice| !has_all_plain && cursor.covers_slice(slice));
+    plain.into_iter().chain(words).for_each(|slice| sliced.or(&trie.slices[slice]));
 
-    let has_all_plain = largest == Some(trie.slices.len() - 1);
+    let mut tokens = sliced.clone();
     for subtree in &trie.subtrees(b"")[usize::from(has_all_plain)..] {
-        let _ = trie.walk(subtree, slice, cursor, |token| allow(&mut tokens, token));
+        let _ = trie.walk(subtree, Some(&sliced), cursor, |token| allow(&mut tokens, token));
     }
     if strips_space {
         remove_starting_with(trie, b' ', &mut tokens);

@@ -22,8 +22,8 @@ const MAX_DIGITS: usize = 20;
 const CACHE_BYTES: usize = 512 << 10;
 /// What a shared heap must have free for a step.
 const MIN_SHARED_ROOM: usize = 256 << 10;
-/// The sets of tokens that are live at once: the named ones, a mask, and its copy in the cache.
-const TOKEN_SETS: usize = 3;
+/// The sets of tokens that are live at once: the named ones, the slices, a mask, and the last one.
+const TOKEN_SETS: usize = 4;
 
 /// A compiled grammar, and how far an answer has come in it.
 #[derive(Clone)]

@@ -36,6 +36,12 @@ fn charge_classes(
     ignores_case: bool,
     budget: &mut Budget,
 ) -> Result<(), GrammarError> {
+    // llguidance hides what a group of this name matches, by taking tokens back.
+    if regex.contains("(?P<stop>") || regex.contains("(?<stop>") {
+        return Err(GrammarError::invalid(
+            "a group of a regex or `pattern` may not be named `stop`",
+        ));
+    }
     let escapes =
         regex.split('\\').skip(1).filter(|rest| rest.starts_with(|it| large.contains(it)));
     // Folding the case of a range visits each of its characters.

@@ -2,7 +2,7 @@
 //!
 //! Each id comes with the length of the prefix that it shares with the one before, so a walk steps
 //! through the parser as it would through a trie's nodes, and skips a subtree by scanning those
-//! lengths. The bytes stay in the [`Vocabulary`]. That makes six bytes a token, and no more while
+//! lengths. The bytes stay in the [`Vocabulary`]. That makes 6.5 bytes a token, and no more while
 //! it is built.
 
 use std::cmp::Reverse;
@@ -14,14 +14,21 @@ use super::parser::{Cursor, TOKEN_MARKER};
 use crate::tokenizer::Tokenizer;
 use crate::vocabulary::Vocabulary;
 
-/// A slice is the *plain* tokens of up to so many characters: those that a JSON string holds without
-/// an escape. Where the lexer allows any such text, the slice's tokens need no walk.
-const SLICE_LENGTHS: [usize; 8] = [2, 4, 6, 8, 11, 16, 32, usize::MAX];
+/// A slice is the tokens of up to so many characters of one class. Where the lexer allows any such
+/// text, those tokens need no walk. The first class is that of *plain* tokens, which a JSON string
+/// holds without an escape. Words are most of those, and serve narrower patterns.
+const PLAIN_LENGTHS: [usize; 8] = [2, 4, 6, 8, 11, 16, 32, usize::MAX];
+const WORD_LENGTHS: [usize; 4] = [4, 8, 16, usize::MAX];
+pub(super) const PLAIN_SLICES: Range<usize> = 0..PLAIN_LENGTHS.len();
+pub(super) const WORD_SLICES: Range<usize> =
+    PLAIN_SLICES.end..PLAIN_SLICES.end + WORD_LENGTHS.len();
 
 /// The regex of each slice.
 pub(super) fn slice_patterns() -> Vec<String> {
     let count = |length| if length == usize::MAX { "+".into() } else { format!("{{1,{length}}}") };
-    SLICE_LENGTHS.map(|length| format!(r#"[^"\\\x00-\x1F\x7F]{}"#, count(length))).into()
+    let plain = PLAIN_LENGTHS.map(|length| format!(r#"[^"\\\x00-\x1F\x7F]{}"#, count(length)));
+    let words = WORD_LENGTHS.map(|length| format!("[A-Za-z ]{}", count(length)));
+    plain.into_iter().chain(words).collect()
 }
 
 /// The characters of a plain token.
@@ -54,14 +61,14 @@ pub(super) struct Subtree {
 impl TokenTrie {
     /// No less than the trie of `tokenizer` takes, built or being built.
     pub(super) fn bytes_for(tokenizer: &Tokenizer) -> usize {
-        let each = size_of::<u32>() + size_of::<u8>() + SLICE_LENGTHS.len().div_ceil(8);
+        let bits = u32::BITS as usize + u8::BITS as usize + WORD_SLICES.end;
         let added = size_of_val(tokenizer.added_text_tokens());
-        tokenizer.vocabulary().token_count() * each + added + 1024
+        tokenizer.vocabulary().token_count() * bits / 8 + added + 1024
     }
 
     pub(crate) fn new(vocabulary: Vocabulary, added: &[u32]) -> Self {
         let count = vocabulary.token_count();
-        let mut slices = vec![SimpleVob::alloc(count); SLICE_LENGTHS.len()];
+        let mut slices = vec![SimpleVob::alloc(count); WORD_SLICES.end];
         let mut ids = Vec::with_capacity(count);
         for id in 0..count as u32 {
             let bytes = vocabulary.printed(id);
@@ -69,12 +76,15 @@ impl TokenTrie {
                 continue;
             }
             ids.push(id);
-            if let Some(length) = plain_length(bytes) {
-                let shorter = SLICE_LENGTHS.partition_point(|&longest| longest < length);
-                slices[shorter..].iter_mut().for_each(|slice| slice.allow_token(id));
+            let is_word = bytes.iter().all(|&it| it.is_ascii_alphabetic() || it == b' ');
+            let length = plain_length(bytes);
+            let plain = PLAIN_LENGTHS.map(|max| length.is_some_and(|it| it <= max));
+            let words = WORD_LENGTHS.map(|max| is_word && bytes.len() <= max);
+            for (slice, is_member) in slices.iter_mut().zip(plain.into_iter().chain(words)) {
+                slice.set(id as usize, is_member);
             }
         }
-        let plain = &slices[SLICE_LENGTHS.len() - 1];
+        let plain = &slices[PLAIN_SLICES.end - 1];
         ids.sort_unstable_by_key(|&id| {
             (!plain.is_allowed(id), vocabulary.printed(id), Reverse(id))
         });

@@ -13,8 +13,12 @@ fn judge(dfa: &DFA, cache: &mut regex_automata::hybrid::dfa::Cache, text: &[u8])
 
 #[test]
 fn a_mask_has_exactly_the_tokens_whose_printed_text_can_go_on() {
-    let regexes =
-        [r#"[^"\\\x00-\x1f]{3,13}"x?"#, r" ?[a-z日本]{1,5}( [0-9]{2})?", r" the (é|è)\n.{0,4}"];
+    let regexes = [
+        r#"[^"\\\x00-\x1f]{3,13}"x?"#,
+        r" ?[a-z日本]{1,5}( [0-9]{2})?",
+        r"[A-Za-z ,]{9,11}\.",
+        r" the (é|è)\n.{0,4}",
+    ];
     let mut rng = fastrand::Rng::with_seed(1);
     for (name, continues_text) in
         TOKENIZERS.map(|it| (it, false)).into_iter().chain([("sentencepiece", true)])
