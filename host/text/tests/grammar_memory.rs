@@ -72,10 +72,10 @@ fn a_hostile_grammar_runs_or_is_refused_within_its_bytes() {
     let either = "{'anyOf': [{'required': ['a#']}, {'required': ['b#']}]}";
     // The last is part of the error, or empty if the grammar must run.
     let cases = [
-        (Json, schema("{'type': 'array', 'minItems': 99, 'maxItems': 1e18}".into()), 9, ""),
+        (Json, schema("{'type': 'array', 'minItems': 99, 'maxItems': 2e6}".into()), 9, ""),
         (
             Json,
-            schema("{'type': 'string', 'minLength': 1e9, 'pattern': 'a.*b'}".into()),
+            schema("{'type': 'string', 'minLength': 1e6, 'pattern': 'a.*b'}".into()),
             0,
             "`pattern`",
         ),

@@ -40,6 +40,7 @@ pub(super) struct Compiled {
     pub bytes: usize,
     /// What one step may add to the lexer.
     pub step_bytes: usize,
+    pub counted_characters: usize,
     pub has_schema: bool,
     /// `None` if no rule matches a whole token.
     pub named_tokens: Option<TokenSet>,
@@ -78,6 +79,7 @@ pub(super) fn compile(
         bytes: rule_bytes + parser.lexer_bytes(),
         parser,
         step_bytes: step_fuel * FUEL_BYTES,
+        counted_characters: budget.counted_characters,
         has_schema,
         named_tokens: tokens.has_rules.then_some(tokens.named),
     })

@@ -83,6 +83,7 @@ impl<'a> Scanner<'a, '_> {
             return Err(GrammarError::invalid(format_args!("{item} is not supported")));
         } else if let Ok(count) = item.parse() {
             budget.charge_repetition(count)?;
+            budget.count_characters(count);
         } else {
             budget.charge(item.len(), LITERAL_BYTE)?;
         }

@@ -13,6 +13,8 @@ const MAX_PART_DEPTH: usize = 16;
 /// The bytes that compiling may take.
 pub(super) struct Budget {
     pub spent: usize,
+    /// The sum of the lexemes' counts, such as `maxLength`. Each count is a state of the lexer.
+    pub counted_characters: usize,
     limit: usize,
 }
 
@@ -25,6 +27,11 @@ impl Budget {
     pub fn charge(&mut self, count: usize, each: usize) -> Result<(), GrammarError> {
         self.spent = self.spent.saturating_add(count.saturating_mul(each));
         if self.spent > self.limit { Err(GrammarError::NoRoom) } else { Ok(()) }
+    }
+
+    pub fn count_characters(&mut self, count: u64) {
+        let count = count.try_into().unwrap_or(usize::MAX);
+        self.counted_characters = self.counted_characters.saturating_add(count);
     }
 
     /// A bounded repetition has rules for each digit of its count.
@@ -50,7 +57,7 @@ impl<'a> Lowering<'a> {
         max_bytes: usize,
     ) -> Result<Self, GrammarError> {
         let mut lowering = Self {
-            budget: Budget { spent: 0, limit: max_bytes },
+            budget: Budget { spent: 0, counted_characters: 0, limit: max_bytes },
             tokens: TokenNames::new(tokenizer),
             has_schema: false,
             grammars: Vec::new(),

@@ -19,7 +19,7 @@ use crate::tokenizer::Tokenizer;
 /// A JSON number takes no more digits in a row, or a small model might never end it.
 const MAX_DIGITS: usize = 20;
 /// The lexer's cache is dropped once it has grown by this much, and has doubled.
-const CACHE_BYTES: usize = 512 << 10;
+pub(super) const CACHE_BYTES: usize = 512 << 10;
 /// What a shared heap must have free for a step.
 const MIN_SHARED_ROOM: usize = 256 << 10;
 /// The sets of tokens that are live at once: the named ones, the slices, a mask, and the last one.
@@ -58,7 +58,7 @@ impl Matcher {
     ) -> Result<Self, GrammarError> {
         let vocabulary = tokenizer.vocabulary();
         let count = vocabulary.token_count();
-        let Compiled { parser, bytes, step_bytes, has_schema, named_tokens } = compiled;
+        let Compiled { parser, bytes, step_bytes, has_schema, named_tokens, .. } = compiled;
         let named_tokens = named_tokens.map(|ranges| {
             let mut named = SimpleVob::alloc(count);
             ranges.into_iter().for_each(|range| named.allow_range(range.start..=range.end - 1));

@@ -1,12 +1,16 @@
 //! What a caller gives a grammar: the answer's stop tokens, and its memory.
 
 use super::compile::compile;
+use super::matcher::CACHE_BYTES;
 use super::{Grammar, GrammarError, Matcher, TokenTrie};
 use crate::tokenizer::Tokenizer;
 
 /// The most that one grammar may take, however much is free.
 const MAX_GRAMMAR_BYTES: usize = 64 << 20;
-/// The history of a token of JSON, and the lexer's states on its path.
+/// The lexer's state for a character that a lexeme counts, and those in a token of prose.
+const COUNTED_CHARACTER_BYTES: usize = 1280;
+const TOKEN_CHARACTERS: usize = 5;
+/// The parser's history of a token.
 const ANSWER_TOKEN_BYTES: usize = 512;
 /// What [`Grammar::memory`] tries first, beside the trie. It leaves a step enough fuel.
 const MIN_BYTES: usize = 2 << 20;
@@ -56,22 +60,23 @@ impl Grammar {
         answer_tokens: usize,
         room: usize,
     ) -> Result<usize, GrammarError> {
-        let room = room.min(MAX_GRAMMAR_BYTES);
-        let mut options = GrammarOptions {
-            max_bytes: room.min(MIN_BYTES + TokenTrie::bytes_for(tokenizer)),
-            ..GrammarOptions::default()
-        };
-        loop {
-            match self.compile(tokenizer, &options) {
-                Err(GrammarError::NoRoom | GrammarError::TooComplex)
-                    if options.max_bytes < room =>
-                {
-                    options.max_bytes = room.min(2 * options.max_bytes);
+        let trie_bytes = TokenTrie::bytes_for(tokenizer);
+        let room = room.min(MAX_GRAMMAR_BYTES).saturating_sub(trie_bytes);
+        let mut max_bytes = room.min(MIN_BYTES);
+        let compiled = loop {
+            match compile(self, Some(tokenizer), max_bytes) {
+                Err(GrammarError::NoRoom | GrammarError::TooComplex) if max_bytes < room => {
+                    max_bytes = room.min(2 * max_bytes);
                 }
-                outcome => break outcome.map(drop)?,
+                outcome => break outcome?,
             }
-        }
-        let answer_bytes = answer_tokens.saturating_mul(ANSWER_TOKEN_BYTES);
-        Ok(options.max_bytes.saturating_add(answer_bytes).min(MAX_GRAMMAR_BYTES))
+        };
+        // No more would fit, and the sums below cannot overflow.
+        let tokens = answer_tokens.min(MAX_GRAMMAR_BYTES / ANSWER_TOKEN_BYTES);
+        let counted = compiled.counted_characters.min(tokens * TOKEN_CHARACTERS);
+        let held = compiled.bytes + compiled.parser.lexer_bytes() + CACHE_BYTES;
+        let matching = held + tokens * ANSWER_TOKEN_BYTES + counted * COUNTED_CHARACTER_BYTES;
+        // A quarter of the whole is kept for one step.
+        Ok((trie_bytes + max_bytes.max(matching / 3 * 4)).min(MAX_GRAMMAR_BYTES))
     }
 }

@@ -42,6 +42,11 @@ fn charge_classes(
             "a group of a regex or `pattern` may not be named `stop`",
         ));
     }
+    let counts = regex.split('{').skip(1).filter_map(|rest| rest.split_once('}'));
+    for (counts, _) in counts {
+        let counts = counts.split(',').filter_map(|count| count.trim().parse().ok());
+        budget.count_characters(counts.max().unwrap_or(0));
+    }
     let escapes =
         regex.split('\\').skip(1).filter(|rest| rest.starts_with(|it| large.contains(it)));
     // Folding the case of a range visits each of its characters.

@@ -51,6 +51,9 @@ pub(super) fn lower(text: &str, lowering: &mut Lowering<'_>) -> Result<String, G
     let mut lark = format!("start: {}\n", writer.atom(root));
     for id in reachable {
         match nodes[id] {
+            Node::Repeat { min, max, .. } if is_lexeme[id] => {
+                lowering.budget.count_characters(max.unwrap_or(min).into())
+            }
             _ if is_lexeme[id] => {}
             Node::Text(ref text) => lowering.budget.charge(text.chars().count(), Budget::NODE)?,
             Node::Repeat { min, max, .. } => {

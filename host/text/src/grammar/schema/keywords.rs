@@ -30,8 +30,9 @@ const TIME: &str =
     r"(?:[01]\d|2[0-3]):[0-5]\d:[0-5]\d(?:\.\d{1,9})?(?:Z|[+-](?:[01]\d|2[0-3]):[0-5]\d)";
 /// A date and a time in nanoseconds with an offset. Without a limit the fraction need never end.
 const MAX_TIME_LENGTH: u64 = 35;
-/// No answer gets this long, so a larger limit can be lowered to it.
-const MAX_COUNT: f64 = i32::MAX as f64;
+/// The parser's history of an answer this long would pass the most that a grammar gets. So a larger
+/// maximum holds without being counted.
+const MAX_COUNT: f64 = (1 << 21) as f64;
 /// llguidance keeps numbers as doubles, and writes a regex for each of their digits.
 const MAX_NUMBER: f64 = (1_u64 << 53) as f64 - 1.0;
 const MIN_FRACTION: f64 = 1e-15;
@@ -69,6 +70,8 @@ impl<'a> Rewriter<'a> {
             };
             own.extend(kept.map(|value| (keyword.to_owned(), value)));
         }
+        let lengths = ["minLength", "maxLength"].map(|it| own.get(it).and_then(Value::as_u64));
+        self.budget.count_characters(lengths.into_iter().flatten().max().unwrap_or(0));
         schema.get("format").map_or(Ok(()), |format| self.copy_format(format, own))
     }
 
@@ -90,10 +93,9 @@ impl<'a> Rewriter<'a> {
         is_min: bool,
     ) -> Result<Option<Value>, GrammarError> {
         match value.as_f64().filter(|&count| count >= 0.0 && count.fract() == 0.0) {
-            Some(count) if count <= MAX_COUNT || !is_min => {
-                Ok(Some(json!(count.min(MAX_COUNT) as u64)))
-            }
-            Some(_) => self.refuse(keyword, "is too large").map(|()| None),
+            Some(count) if count <= MAX_COUNT => Ok(Some(json!(count as u64))),
+            Some(_) if is_min => self.refuse(keyword, "is too large").map(|()| None),
+            Some(_) => Ok(None),
             None => Err(self.malformed(keyword, "a whole number, 0 or more")),
         }
     }

@@ -121,6 +121,19 @@ fn dropping_the_lexers_cache_changes_no_mask() {
 }
 
 #[test]
+fn the_memory_named_for_an_answer_holds_a_long_counted_string() {
+    let grammar = Grammar::new(Syntax::JsonSchema, r#"{"type": "string", "maxLength": 4000}"#);
+    let [quote, work] = [&b"\""[..], b"work"].map(|bytes| BYTE_LEVEL.trie().id(bytes).unwrap());
+    let answer = |tokens| {
+        let max_bytes = grammar.memory(&BYTE_LEVEL, tokens, usize::MAX)?;
+        let mut matcher =
+            grammar.compile(&BYTE_LEVEL, &GrammarOptions { max_bytes, ..options() })?;
+        [quote].into_iter().chain([work; 1000]).try_for_each(|token| matcher.accept(token))
+    };
+    assert_eq!([answer(1001), answer(10)], [Ok(()), Err(GrammarError::NoRoom)]);
+}
+
+#[test]
 fn a_full_shared_heap_fails_the_answer() {
     let mut matcher = compiled(Syntax::Regex, ".*").within(|| 1000);
     assert_eq!(matcher.accept(THINK), Err(GrammarError::NoRoom));
