@@ -5,7 +5,7 @@ use forebay_text::{ChatTemplate, Limits, TextError, UNLIMITED_BYTES_PER_BYTE};
 
 use super::constraint::{Constraint, Opening, is_quoted};
 use super::conversation::{Conversation, Ending};
-use super::dialect::Dialect;
+use super::dialect::{Dialect, PastCalls};
 use super::family::{Arguments, Family, LLAMA};
 use super::history::{self, CONTINUE_TAG};
 use super::json::Json;
@@ -16,6 +16,10 @@ use super::tool_calls;
 use crate::error::Error;
 use crate::grammar::Grammar;
 use crate::tokenizer::Tokenizer;
+
+/// The first three make a vocabulary gpt-oss's.
+const HARMONY_MARKERS: [&str; 5] =
+    ["<|message|>", "<|channel|>", "<|end|>", "<|start|>", "<|constrain|>"];
 
 /// The [`Limits::bytes`] within which a request of this size is encoded, unless it is made to be
 /// costly. The constant part is for the compiled template and its fuel.
@@ -45,8 +49,8 @@ pub struct ChatCodec {
     tokenizer: Tokenizer,
     /// The markers that are special tokens, and so print nothing.
     special_markers: Vec<(u32, &'static str)>,
-    /// gpt-oss's `<|message|>`, if the vocabulary has its channels.
-    harmony_message: Option<u32>,
+    /// The tokens of [`HARMONY_MARKERS`], if the vocabulary has gpt-oss's channels.
+    harmony: Vec<(u32, &'static str)>,
     stop_tokens: Vec<u32>,
 }
 
@@ -63,9 +67,11 @@ impl ChatCodec {
             .filter_map(|marker| Some((token(marker)?, marker)))
             .filter(|&(token, _)| vocabulary.printed(token).is_empty())
             .collect();
-        let harmony_message = token("<|channel|>").and(token("<|end|>")).and(token("<|message|>"));
+        let has_channels = HARMONY_MARKERS[..3].iter().all(|&marker| token(marker).is_some());
+        let harmony = HARMONY_MARKERS.into_iter().filter(|_| has_channels);
+        let harmony = harmony.filter_map(|marker| Some((token(marker)?, marker))).collect();
         let stop_tokens = [stop_tokens, tokenizer.0.stop_tokens()].concat();
-        Self { tokenizer, special_markers, harmony_message, stop_tokens }
+        Self { tokenizer, special_markers, harmony, stop_tokens }
     }
 
     /// The tokenizer that it was made with.
@@ -115,7 +121,7 @@ impl ChatCodec {
         let prefill = conversation.prefill()?;
         let template =
             self.tokenizer.0.chat_template_for(!conversation.offered_tools().is_empty())?;
-        let is_harmony = self.harmony_message.is_some();
+        let is_harmony = !self.harmony.is_empty();
         let dialect = Dialect::of(template, is_harmony, &conversation.messages, limits)?;
 
         // A required call comes at once, unless reasoning is asked for.
@@ -150,13 +156,19 @@ impl ChatCodec {
         let prompt = self.encode_bare(&text, limits.less(text.capacity(), "the prompt")?)?;
         drop(text);
 
+        // A model that knows no tools, and may write only calls, would repeat its first.
+        let is_untrained = dialect.past_calls == PastCalls::Inlined;
+        let is_held =
+            required.is_some() || conversation.offered_tools().iter().any(|it| it.is_strict);
         let constraint = Constraint {
             family: dialect.family,
-            special_markers: &self.special_markers,
+            special_markers: if is_harmony { &self.harmony } else { &self.special_markers },
             opening,
             tools: required.unwrap_or(conversation.offered_tools()),
             requires_call: required.is_some(),
-            is_one_call: conversation.one_call_at_most || required.is_some_and(|it| it.len() == 1),
+            is_one_call: conversation.one_call_at_most
+                || required.is_some_and(|it| it.len() == 1)
+                || (is_untrained && is_held),
             format: conversation.format.as_ref(),
         };
         let room = limits.less(4 * prompt.capacity(), "the prompt")?.bytes;
@@ -171,7 +183,7 @@ impl ChatCodec {
             true => vocabulary.continuing_decoder(),
             false => vocabulary.decoder(),
         };
-        if let Some(message) = self.harmony_message.filter(|_| prefill.is_some()) {
+        if let Some(&(message, _)) = self.harmony.first().filter(|_| prefill.is_some()) {
             // The prompt has the header of the message.
             decoder.push(message);
         }
@@ -210,7 +222,7 @@ impl ChatCodec {
             held_openers: is_held.then_some(family.openers),
             has_bare_calls: !tools.is_empty() && ((may_be_bare && !is_held) || *family == LLAMA),
             is_one_call,
-            is_harmony: self.harmony_message.is_some(),
+            is_harmony: !self.harmony.is_empty(),
             ids: past_calls.map(|call| hash(&call.id)).collect(),
         }
     }

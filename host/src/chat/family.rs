@@ -215,7 +215,7 @@ const SIGNS: [(&[&str], &Family); 18] = [
     (&["<｜tool▁calls▁begin｜>", "```json"], &DEEPSEEK_FENCED),
     (&["<｜tool▁calls▁begin｜>"], &DEEPSEEK),
     (&["<|tool_calls_section_begin|>"], &KIMI),
-    (&["<|tool_call_argument_begin|>"], &KIMI),
+    (&["<|tool_call_begin|>"], &KIMI),
     (&["<|tool_call_start|>"], &LFM2),
     (&["<|tool_list_start|>"], &LFM2),
     (&["List of tools: ["], &LFM2),

@@ -10,6 +10,7 @@ mod chat;
 mod config;
 mod cuts;
 mod encoder;
+mod environment;
 mod error;
 mod formats;
 mod grammar;

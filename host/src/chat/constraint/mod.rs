@@ -2,10 +2,11 @@
 //! its calls are written as the model's family writes them, with arguments that fit their schemas.
 
 mod arguments;
+mod bare;
 mod calls;
 mod lark;
 
-pub(super) use self::arguments::is_quoted;
+pub(super) use self::bare::is_quoted;
 use self::calls::Calls;
 use self::lark::{ANY_TEXT, Lark, any_of, literal, without};
 use super::family::{Family, HARMONY, LLAMA};
@@ -224,22 +225,24 @@ impl Constraint<'_> {
         if self.opening == Opening::Content {
             return Ok(format.unwrap_or_else(|| format!("{text}?")));
         }
-        let json = lark.rule("(\" json\" | \" \"? <|constrain|> \"json\")?")?;
+        let [channel, message] = ["<|channel|>", "<|message|>"].map(|it| lark.text(it));
+        let constrain = lark.text("<|constrain|>json");
+        let json = lark.rule(&format!("(\" json\" | \" \"? {constrain})? {message}"))?;
         let call = |(tool, arguments): (&Tool, &String)| {
             let recipient = format!(" to=functions.{}", tool.name());
-            let before = format!("{} <|channel|> \"commentary\"", literal(&recipient));
-            let after = format!("<|channel|> {}", literal(&format!("commentary{recipient}")));
-            format!("({before} | {after}) {json} <|message|> {arguments}")
+            let before = format!("{} {channel} \"commentary\"", literal(&recipient));
+            let after = format!("{channel} {}", literal(&format!("commentary{recipient}")));
+            format!("({before} | {after}) {json} {arguments}")
         };
         let mut last: Vec<_> = self.tools.iter().zip(arguments).map(call).collect();
         let is_free = !self.requires_call && format.is_none();
-        last.extend(is_free.then(|| format!("<|channel|> \"final\" <|message|> {text}?")));
-        last.extend(format.map(|it| format!("<|channel|> \"final\" {json} <|message|> {it}")));
+        last.extend(is_free.then(|| format!("{channel} \"final\" {message} {text}?")));
+        last.extend(format.map(|it| format!("{channel} \"final\" {json} {it}")));
 
         // Commentary for the user is content.
-        let channel = if is_free { "(\"analysis\" | \"commentary\")" } else { "\"analysis\"" };
-        let earlier =
-            format!("<|channel|> {channel} <|message|> {text}? <|end|> <|start|> \"assistant\"");
+        let name = if is_free { "(\"analysis\" | \"commentary\")" } else { "\"analysis\"" };
+        let next = lark.text("<|end|><|start|>assistant");
+        let earlier = format!("{channel} {name} {message} {text}? {next}");
         Ok(match self.opening {
             _ if is_free => format!("({earlier})* {}", any_of(last)),
             Opening::MayReason(_) => format!("({earlier})? {}", any_of(last)),

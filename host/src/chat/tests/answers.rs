@@ -230,3 +230,25 @@ fn a_parser_keeps_nothing_of_its_tools_definitions() {
     assert_eq!(std::sync::Arc::strong_count(&kept), 1);
     assert_eq!(joined(reply.clone().read(CALL, true))[2], "f{}");
 }
+
+#[test]
+fn any_mix_of_markers_is_parsed_alike_whole_and_by_the_character() {
+    let markers = THINKING.into_iter().flatten().chain(tool_calls::markers());
+    let texts =
+        ["f", "f>", " ", "\n", "é", ".", "\"", "{", "{}", "[", "(", r#"{"name": "f"}"#, CALL];
+    let pieces: Vec<_> = markers.chain(texts).chain(texts).chain(["<tool_call>"; 4]).collect();
+    let mut random = fastrand::Rng::with_seed(1);
+    for template in ["{{ tools | length }}", "<think>"] {
+        let reply = codec(template).encode(&question(), Limits::NONE).unwrap().reply;
+        for stops in [vec![], vec!["\n\n".into(), "é.".into(), "</think>\n".into()]] {
+            let reply = reply.clone().stop_at(stops);
+            for _ in 0..250 {
+                let text: String =
+                    (0..random.usize(..10)).map(|_| pieces[random.usize(..pieces.len())]).collect();
+                let bytes: Vec<_> = text.bytes().map(u32::from).collect();
+                let whole = joined(reply.clone().read(&text, true));
+                assert_eq!(joined(deltas(reply.clone(), &bytes)), whole, "{template} {text:?}");
+            }
+        }
+    }
+}

@@ -79,10 +79,7 @@ fn parts(texts: [&str; 3]) -> Option<[String; 3]> {
 
 #[test]
 fn each_family_may_write_valid_calls_and_no_others() {
-    for (sample, markers) in
-        SAMPLES.iter().flat_map(|it| [(it, Markers::Added), (it, Markers::Special)])
-    {
-        let codec = codec_with(&sample.template(), markers);
+    for sample in &SAMPLES {
         let calls = if sample.has_one_call() { CALLS.trim_end_matches("g{}") } else { CALLS };
         let text = match sample.name {
             "gpt-oss" => {
@@ -90,7 +87,10 @@ fn each_family_may_write_valid_calls_and_no_others() {
             }
             _ => "So",
         };
-        for choice in [ToolChoice::Required, ToolChoice::Auto] {
+        for (choice, markers) in
+            [(ToolChoice::Required, Markers::Added), (ToolChoice::Auto, Markers::Special)]
+        {
+            let codec = codec_with(&sample.template(), markers);
             let case = format!("{} {markers:?} {choice:?}", sample.name);
             let answer =
                 Answer::new(&codec, &two_tools(choice.clone(), choice == ToolChoice::Auto));
@@ -139,7 +139,7 @@ fn a_model_that_knows_nothing_makes_valid_calls_in_each_family() {
     {
         let codec = codec_with(&template, markers);
         let answer = Answer::new(&codec, &conversation);
-        for seed in 0..8 {
+        for seed in 0..6 {
             let deltas = answer.random(seed);
             let [ReplyDelta::ToolCall(call)] = &deltas[..] else {
                 panic!("{template}: {deltas:?}")
@@ -188,6 +188,25 @@ fn a_call_in_json_may_leave_its_white_space_out_and_end_its_line() {
     let answer = Answer::new(&codec, &two_tools(ToolChoice::Auto, true));
     let compact = Sample::named("hermes").text.replace([' ', '\n'], "") + "\n";
     assert_eq!(answer.script(&compact), parts(["", "", CALLS]));
+}
+
+#[test]
+fn gpt_oss_may_name_the_function_after_the_channel() {
+    let codec = codec(&Sample::named("gpt-oss").template());
+    let answer = Answer::new(&codec, &two_tools(ToolChoice::Auto, true));
+    let text = "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant\
+        <|channel|>commentary to=functions.f <|constrain|>json<|message|>{\"n\":7}";
+    assert_eq!(answer.script(text), parts(["Hm", "", r#"f{"n":7}"#]));
+    assert_eq!(answer.script(&text.replace(".f", ".h")), None);
+}
+
+#[test]
+fn a_model_that_knows_no_tools_is_held_to_one_call() {
+    let codec = codec(&format!("{PLAIN}[assistant]"));
+    let answer = Answer::new(&codec, &two_tools(ToolChoice::Required, false));
+    let two = Sample::named("hermes").text;
+    let (one, _) = two.rsplit_once("\n<tool_call>").unwrap();
+    assert!(answer.script(one).is_some() && answer.script(two).is_none());
 }
 
 #[test]

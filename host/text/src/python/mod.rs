@@ -2,7 +2,7 @@
 //! way to print a float.
 //!
 //! MiniJinja has no hook for a literal, an assignment or an operator. So the template's source is
-//! [rewritten](rewrite) to pass those through functions of ours. The same functions keep any value
+//! [rewritten](mod@rewrite) to pass those through functions of ours. The same functions keep any value
 //! from holding itself, which could be neither printed nor freed.
 
 mod containers;
