@@ -130,6 +130,8 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
     };
     let options = options.sequences(args.parallel).scoring(true).reserve(settings.reserved_bytes());
     let options = args.scoring_rows.into_iter().fold(options, Options::scoring_rows);
+    let options =
+        options.on_warning(|warning| server_log::note(format_args!("warning: {warning}")));
     let codec = ChatCodec::new(model.tokenizer()?, &model.description().stop_tokens);
     let _ = signals::catch_stop_requests();
     let mut session = model.load(&options)?;

@@ -118,8 +118,10 @@ impl Parser {
 
     /// 413 if the request had the server to itself, so that asking again would not help.
     fn no_room(&self) -> ApiError {
-        let Server { permits, max_permits, settings, .. } = &*self.server;
-        let is_alone = permits.available_permits() + 1 == *max_permits;
+        let Server { permits, max_permits, upload_pool, settings, .. } = &*self.server;
+        let uploaded = settings.upload_bytes() - upload_pool.available_permits() as u64;
+        let is_alone =
+            permits.available_permits() + 1 == *max_permits && uploaded <= settings.body_limit();
         match is_alone && self.room() as u64 >= settings.parsing_bytes() / 2 {
             true => too_costly(),
             false => ApiError::memory_full(),

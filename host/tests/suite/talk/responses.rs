@@ -152,10 +152,10 @@ fn state_and_what_cannot_be_obeyed_are_refused_by_name() {
 #[test]
 fn a_stream_is_cut_before_its_last_events_outgrow_the_heap() {
     let model = scripted();
-    lengthen_tokens(model.path(), 200_000, |piece| piece == "So");
+    lengthen_tokens(model.path(), 120_000, |piece| piece == "So");
     let server = Server::start(model.path(), "--temperature 0 --max-request 1KiB");
     let request = json!({"input": "hi"});
-    // The heap of 2 MiB holds the answer's 400 KB as one JSON text, but not as four.
+    // The heap of 2 MiB holds the answer's 240 KB as one JSON text, but not as five.
     assert_eq!(server.answer(RESPONSES, &request)["status"], "completed");
     assert_eq!(stream(&server, RESPONSES, &request).pop().unwrap()["type"], "response.incomplete");
 }
