@@ -19,7 +19,7 @@ def prompt_tokens(usage: Any) -> int:
 def check_text(client: Any) -> None:
     """Streamed and whole answers agree, and counts, stop sequences and a prefill hold."""
     prompt: dict[str, Any] = {"system": "Answer in words.", "messages": user("Name three fruits.")}
-    ask = GREEDY | prompt | {"max_tokens": 10}
+    ask: dict[str, Any] = GREEDY | prompt | {"max_tokens": 10}
     whole = client.messages.create(**ask)
     text = whole.content[0].text
     counted = client.messages.count_tokens(model="any", **prompt).input_tokens

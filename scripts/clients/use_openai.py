@@ -69,11 +69,12 @@ def check_response_tools(client: Any) -> None:
 
 def check_response_errors(client: Any) -> None:
     """State is refused by name, and a full context has its code in a stream too."""
-    for more, code, param in [
+    cases: list[tuple[dict[str, Any], str | None, str | None]] = [
         ({"input": "Hi", "previous_response_id": "resp_1"}, None, "previous_response_id"),
         ({"input": TOO_LONG}, "context_length_exceeded", None),
         ({"input": TOO_LONG, "stream": True}, "context_length_exceeded", None),
-    ]:
+    ]
+    for more, code, param in cases:
         try:
             list(client.responses.create(model="any", **more))
         except openai.APIError as error:
