@@ -82,13 +82,13 @@ impl ApiError {
         }
     }
 
-    /// LiteLLM looks for the first words, and LangChain for the code or, in a stream, for "exceeds
-    /// the context window".
+    /// LiteLLM looks for the first words, and LangChain for "prompt is too long" or, in a stream,
+    /// for "exceeds the context window".
     fn context_full(overflow: ContextOverflow) -> Self {
-        let length = overflow.tokens.map(|tokens| format!(" of {tokens} tokens"));
+        let length = overflow.tokens.map(|tokens| format!(" with {tokens} tokens"));
         let message = format!(
-            "This model's maximum context length is {} tokens. The prompt{} exceeds the context \
-             window; shorten it.",
+            "This model's maximum context length is {} tokens. The prompt is too long: it exceeds \
+             the context window{}.",
             overflow.context,
             length.unwrap_or_default()
         );

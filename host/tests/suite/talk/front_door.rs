@@ -138,7 +138,12 @@ fn routes_answer_without_v1_and_errors_name_no_flag_or_path() {
     let chat = json!({"messages": [{"role": "user", "content": "hi"}]});
     for (path, body, status, words) in [
         ("/v1/v1/completions", &chat, 404, "POST /v1/chat/completions, /v1/completions"),
-        (TEXT, &long, 400, "This model's maximum context length is 64 tokens"),
+        (
+            TEXT,
+            &long,
+            400,
+            "This model's maximum context length is 64 tokens. The prompt is too long",
+        ),
         (CHAT, &chat, 400, "roles must alternate"),
     ] {
         let (seen, text) = response(server.post(path, body));
