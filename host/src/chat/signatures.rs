@@ -4,6 +4,7 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
+use minijinja::tests::is_sameas;
 use minijinja::value::ValueKind;
 
 use super::json::{Json, entries, field, json_text};
@@ -21,8 +22,10 @@ const ANY: u8 = (1 << 7) - 1;
 /// Beside those: a grammar makes the model write the value as JSON, with a string in quotes.
 const QUOTED: u8 = 1 << 7;
 
-/// The subschemas that are read for one parameter. References may form a cycle.
-const MAX_SUBSCHEMAS: u32 = 64;
+/// How much is read for one parameter. References may form a cycle, and many parameters may refer
+/// to one long list.
+const MAX_SUBSCHEMAS: u32 = 32;
+pub(super) const MAX_ITEMS: usize = 256;
 
 /// Eight bytes for each tool and each parameter that takes a string: a hash of the names, whose low
 /// byte is replaced by the types. They are sorted.
@@ -107,18 +110,26 @@ pub(super) fn referent(root: &Json, schema: &Json) -> Option<Json> {
     steps.try_fold(root.clone(), |at, step| field(&at, &step.replace("~1", "/").replace("~0", "~")))
 }
 
-/// The items of a keyword's list, or its one value.
+/// The first items of a keyword's list, or its one value.
 pub(super) fn items(schema: &Json, keyword: &str) -> Option<Vec<Json>> {
     let value = field(schema, keyword)?;
-    Some(value.downcast_object_ref::<Vec<Json>>().cloned().unwrap_or_else(|| vec![value]))
+    let list = value.downcast_object_ref::<Vec<Json>>();
+    let list = list.map(|list| list.iter().take(MAX_ITEMS).cloned().collect());
+    Some(list.unwrap_or_else(|| vec![value]))
 }
 
-/// The schemas that may list a tool's parameters.
-fn objects_of(root: &Json) -> impl Iterator<Item = Json> {
+/// The schemas that may list a tool's parameters, each once.
+fn objects_of(root: &Json) -> Vec<Json> {
     let branches =
         ["allOf", "anyOf", "oneOf"].into_iter().filter_map(|it| items(root, it)).flatten();
-    let schemas = [root.clone()].into_iter().chain(branches).take(MAX_SUBSCHEMAS as usize);
-    schemas.map(|schema| referent(root, &schema).unwrap_or(schema))
+    let mut objects = Vec::new();
+    for schema in [root.clone()].into_iter().chain(branches) {
+        let object = referent(root, &schema).unwrap_or(schema);
+        if !objects.iter().any(|other| is_sameas(other, &object)) {
+            objects.push(object);
+        }
+    }
+    objects
 }
 
 fn type_of(value: &Json) -> u8 {

@@ -1,5 +1,8 @@
 //! The grammar of one tool's arguments, as an object, in tags or as Python's keywords.
 
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
 use minijinja::value::ValueKind;
 
 use super::bare::{Bare, resolved, restrictions};
@@ -88,16 +91,19 @@ impl Writer<'_, '_> {
         }
         let properties = field(&object, "properties");
         let other = field(&object, "additionalProperties").unwrap_or_else(any_value);
-        let required = items(&object, "required").unwrap_or_default();
+        let required = field(&object, "required").filter(|it| it.kind() == ValueKind::Seq);
+        let required = required.iter().flat_map(Json::try_iter).flatten();
+        let required: BTreeSet<_> = required.filter_map(|name| name.to_str()).collect();
         let listed = properties.clone().unwrap_or_else(any_value);
-        let is_unlisted = |name: &&Json| listed.get_item(name).is_ok_and(|it| it.is_undefined());
+        let is_unlisted =
+            |name: &&Arc<str>| listed.get_attr(name).is_ok_and(|it| it.is_undefined());
         let unlisted =
-            required.iter().filter(is_unlisted).map(|name| (name.clone(), other.clone()));
+            required.iter().filter(is_unlisted).map(|name| (name.clone().into(), other.clone()));
 
         let mut parameters = Vec::new();
         for (name, schema) in entries(&listed).chain(unlisted) {
-            let is_required = required.contains(&name);
             let name = name.to_string();
+            let is_required = required.contains(name.as_str());
             if name.trim() != name || name.contains(|it| NOT_IN_NAMES.contains(it)) {
                 return Err(refusal(format_args!(
                     "this model cannot write {name:.64?} of `properties`"

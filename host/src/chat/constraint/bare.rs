@@ -3,7 +3,7 @@
 use minijinja::value::ValueKind;
 
 use crate::chat::json::{Json, field};
-use crate::chat::signatures::{items, referent};
+use crate::chat::signatures::{MAX_ITEMS, items, referent};
 
 /// The keywords that restrict a value. Any other only describes it.
 const RESTRICTIONS: &str = "$dynamicRef $recursiveRef $ref additionalItems additionalProperties allOf \
@@ -31,6 +31,10 @@ pub(super) fn resolved(root: &Json, schema: &Json) -> Json {
     target.unwrap_or_else(|| schema.clone())
 }
 
+fn whole_list(schema: &Json, keyword: &str) -> Option<Vec<Json>> {
+    items(schema, keyword).filter(|list| list.len() < MAX_ITEMS)
+}
+
 /// The strings that a grammar can hold without quotes around them.
 pub(super) enum Bare {
     Any,
@@ -43,7 +47,7 @@ impl Bare {
     pub fn of(root: &Json, schema: &Json) -> Option<(Self, bool)> {
         let schema = resolved(root, schema);
         let branches = match restrictions(&schema)[..] {
-            ["anyOf"] => items(&schema, "anyOf")?,
+            ["anyOf"] => whole_list(&schema, "anyOf")?,
             _ => vec![schema],
         };
         let branches: Vec<_> = branches.iter().map(|it| resolved(root, it)).collect();
@@ -73,7 +77,7 @@ impl Bare {
         match restrictions(text)[..] {
             [keyword @ ("enum" | "const")] | [keyword @ ("enum" | "const"), "type"] => {
                 let values = if keyword == "enum" {
-                    items(text, keyword)?
+                    whole_list(text, keyword)?
                 } else {
                     vec![field(text, keyword)?]
                 };
