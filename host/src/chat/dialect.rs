@@ -61,11 +61,18 @@ impl Dialect {
         limits: Limits,
     ) -> Result<Self, Error> {
         let mut dialect = Self::read(template.text(), is_harmony);
-        let mut turns = messages.iter().skip_while(|message| message.role == Role::System);
-        if turns.any(|message| message.role == Role::System) {
-            let probe =
-                [ChatMessage::system(FIRST), ChatMessage::user("?"), ChatMessage::system(PROBE)];
-            let prompt = dialect.probe(template, Conversation::new(probe.into()), limits)?;
+        let leading = messages.iter().take_while(|it| it.role == Role::System).count();
+        let turns = &messages[leading..];
+        if turns.iter().any(|it| it.role == Role::System) {
+            let mut probe = vec![ChatMessage::system(FIRST), ChatMessage::user("?")];
+            // A template that counts turns may take one in the assistant's place, and nowhere else.
+            if turns.split_last().is_some_and(|(_, it)| it.iter().any(|it| it.role != Role::User)) {
+                probe.push(ChatMessage::assistant("?"));
+                probe.extend([ChatMessage::system(PROBE), ChatMessage::user("?")]);
+            } else {
+                probe.push(ChatMessage::system(PROBE));
+            }
+            let prompt = dialect.probe(template, Conversation::new(probe), limits)?;
             dialect.takes_late_system = prompt.contains(FIRST) && prompt.contains(PROBE);
         }
         let has_calls = messages.iter().any(|message| !message.tool_calls.is_empty());

@@ -296,8 +296,34 @@ fn literal(text: &str, depth: usize) -> Option<Json> {
         _ if let Some(map) = inside(text, '{', '}') => {
             items(map, ',').map(pair).collect::<Option<Vec<_>>>().map(Json::from_pairs)
         }
-        _ => inside(text, '\'', '\'').filter(|_| depth > 0).map(|it| it.replace("\\'", "'").into()),
+        _ => inside(text, '\'', '\'').filter(|_| depth > 0).map(|it| unescaped(it).into()),
     }
+}
+
+/// The text of a Python string. An escape that is not known stays as it is written.
+fn unescaped(mut rest: &str) -> String {
+    let mut text = String::with_capacity(rest.len());
+    while let Some((plain, escape)) = rest.split_once('\\') {
+        let coded = |digits: usize| {
+            let code = u32::from_str_radix(escape.get(1..=digits)?, 16).ok()?;
+            Some((char::from_u32(code)?, 1 + digits))
+        };
+        let known = match escape.chars().next() {
+            Some(it @ ('\\' | '\'' | '"')) => Some((it, 1)),
+            Some('n') => Some(('\n', 1)),
+            Some('r') => Some(('\r', 1)),
+            Some('t') => Some(('\t', 1)),
+            Some('x') => coded(2),
+            Some('u') => coded(4),
+            Some('U') => coded(8),
+            _ => None,
+        };
+        let (character, length) = known.unwrap_or(('\\', 0));
+        text.push_str(plain);
+        text.push(character);
+        rest = &escape[length..];
+    }
+    text + rest
 }
 
 /// Splits at the separators that are outside all brackets and quotes.

@@ -177,6 +177,12 @@ fn a_function_tag_alone_is_a_call_if_it_names_a_tool() {
 }
 
 #[test]
+fn a_python_string_loses_its_escapes() {
+    let call = r#"<|tool_call_start|>[f(zip='a\n\'"\\n\xe9\u00e9\d\x')]<|tool_call_end|>"#;
+    assert_eq!(read(&codec(PLAIN), &question(), &[], call)[2], r#"f{"zip":"a\n'\"\\néé\\d\\x"}"#);
+}
+
+#[test]
 fn a_closing_marker_inside_a_string_is_text() {
     let call = r#"<tool_call>{"name": "f", "arguments": {"zip": "\"</tool_call>"}}</tool_call>"#;
     assert_eq!(

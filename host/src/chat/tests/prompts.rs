@@ -231,3 +231,18 @@ fn the_last_message_can_be_left_open_or_closed() {
     conversation.messages[1].content = "<think>Let".into();
     assert_eq!(read(&codec(PLAIN), &conversation, &[], " me</think>So"), [" me", "So", ""]);
 }
+
+#[test]
+fn a_late_system_message_joins_the_user_s_where_roles_must_alternate() {
+    let template = "{{ messages[0].content }}{% for m in messages[1:] %}\
+        {% if (m.role == 'user') != (loop.index0 is even) %}{{ raise_exception('alternate') }}\
+        {% endif %}[{{ m.role }}]{{ m.content }}{% endfor %}";
+    let conversation = Conversation::new(vec![
+        ChatMessage::system("a"),
+        ChatMessage::user("b"),
+        ChatMessage::assistant("c"),
+        ChatMessage::system("d"),
+        ChatMessage::user("e"),
+    ]);
+    assert_eq!(prompt(template, &conversation), "a[user]b[assistant]c[user]d\n\ne");
+}

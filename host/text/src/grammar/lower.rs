@@ -11,6 +11,7 @@ use crate::tokenizer::Tokenizer;
 const MAX_PART_DEPTH: usize = 16;
 
 /// The bytes that compiling may take.
+#[derive(Clone)]
 pub(super) struct Budget {
     pub spent: usize,
     /// The sum of the lexemes' counts, such as `maxLength`. Each count is a state of the lexer.

@@ -89,6 +89,37 @@ pub(super) fn with_ascii_classes(regex: &str) -> Result<String, String> {
     }
 }
 
+/// Escapes what JavaScript and Python take literally and Rust refuses: a `[` in a class, a `-` beside
+/// a class such as `\w`, and a `{` that starts no count. A regex that Rust reads stays as it is.
+pub(super) fn from_javascript(regex: &str) -> String {
+    if ast::parse::Parser::new().parse(regex).is_ok() {
+        return regex.to_owned();
+    }
+    let is_class = |escape: &str| [r"\d", r"\D", r"\s", r"\S", r"\w", r"\W"].contains(&escape);
+    let mut escaped = String::with_capacity(regex.len());
+    let mut is_in_class = false;
+    let mut previous = "";
+    let mut rest = regex;
+    while let Some(first) = rest.chars().next() {
+        let length = rest.chars().take(1 + usize::from(first == '\\')).map(char::len_utf8).sum();
+        let atom;
+        (atom, rest) = rest.split_at(length);
+        let is_literal = match atom {
+            "[" => std::mem::replace(&mut is_in_class, true),
+            "-" => is_in_class && (is_class(previous) || rest.get(..2).is_some_and(is_class)),
+            "{" => {
+                let is_argument = [r"\p", r"\P", r"\u", r"\x"].contains(&previous);
+                !is_argument && !rest.starts_with(|it: char| it.is_ascii_digit() || it == ',')
+            }
+            _ => false,
+        };
+        is_in_class &= atom != "]";
+        escaped.extend([if is_literal { r"\" } else { "" }, atom]);
+        previous = atom;
+    }
+    escaped
+}
+
 /// Takes NUL out of each class that has it and lacks `"` or `\`. In a JSON string, llguidance lets
 /// a class with every control character match every escape, and so `[^"]` would match `\"`.
 pub(super) fn for_json_string(regex: &str) -> String {

@@ -19,7 +19,9 @@ const FORMATS: &str = "date-time time date duration email hostname ipv4 ipv6 uui
 /// Formats that any value of their type has: OpenAPI's, and Pydantic's for paths.
 const FREE_FORMATS: &str =
     "password binary path file-path directory-path textarea float double int32 int64";
-const UUID4: &str = "^[0-9a-f]{8}-[0-9a-f]{4}-4[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$";
+/// Pydantic's, which end in the version.
+const UUID_FORMATS: &str = "uuid1 uuid3 uuid4 uuid5 uuid6 uuid7 uuid8";
+const BASE64: &str = "^(?:[A-Za-z0-9+/]{4})*(?:[A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?$";
 /// llguidance's formats also allow leap seconds, the year 0, and 29 February in every year.
 const DATE: &str = concat!(
     r"(?:[1-9]\d{3}-(?:(?:0[1-9]|1[0-2])-(?:0[1-9]|1\d|2[0-8])|(?:0[13-9]|1[0-2])-(?:29|30)",
@@ -143,6 +145,9 @@ impl<'a> Rewriter<'a> {
             _ if pattern == DECIMAL => r"^[+-]?\d{1,20}(\.\d{1,20})?$".to_owned(),
             _ => pattern.to_owned(),
         };
+        // It is parsed before `is_usable` counts it.
+        pattern::charge(&pattern, &mut self.budget.clone())?;
+        let pattern = pattern::from_javascript(&pattern);
         Ok(self.is_usable("pattern", &pattern)?.then(|| pattern::for_json_string(&pattern).into()))
     }
 
@@ -170,7 +175,11 @@ impl<'a> Rewriter<'a> {
             "date" => Some(format!("^{DATE}$")),
             "time" => Some(format!("^{TIME}$")),
             "date-time" => Some(format!("^{DATE}T{TIME}$")),
-            "uuid4" => Some(UUID4.to_owned()),
+            "base64" | "byte" => Some(BASE64.to_owned()),
+            _ if is_among(UUID_FORMATS, name) => {
+                let rest = "[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}";
+                Some(format!("^[0-9a-f]{{8}}-[0-9a-f]{{4}}-{}{rest}$", &name["uuid".len()..]))
+            }
             _ => None,
         };
         self.budget.charge(16, Budget::NODE)?;

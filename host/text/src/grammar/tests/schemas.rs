@@ -28,6 +28,25 @@ fn a_class_that_excludes_a_quote_or_a_backslash_excludes_its_escape() {
 }
 
 #[test]
+fn a_pattern_may_leave_unescaped_what_javascript_does() {
+    let schema = |pattern| format!("{{'type': 'string', 'pattern': '{pattern}'}}");
+    assert_schema(&schema(r"^[\\w-.]{2,3}@[+-\\d]$"), &["'a-.@-'", "'ab@7'"], &["'a@7'", "'ab@,'"]);
+    assert_schema(&schema(r"^[^[\\]][[]$"), &["'a['"], &["'[['", "']['"]);
+    assert_schema(&schema(r"^{[a-c]{2}}$"), &["'{ab}'"], &["'ab'", "'{a-}'"]);
+}
+
+#[test]
+fn pydantic_s_formats_for_uuids_and_base64_are_enforced() {
+    let uuid = |version| format!("'0123abcd-0123-{version}123-8123-0123456789ab'");
+    assert_schema("{'type': 'string', 'format': 'uuid7'}", &[&uuid(7)], &[&uuid(4)]);
+    assert_schema(
+        "{'type': 'string', 'format': 'base64'}",
+        &["'aGk='", "''"],
+        &["'aGk'", "'a==='"],
+    );
+}
+
+#[test]
 fn an_object_gets_only_its_properties_unless_others_are_asked_for() {
     let one = "'properties': {'a': {'type': 'null'}}";
     let both = "{'a':null,'b':1}";
