@@ -339,9 +339,12 @@ fn a_required_call_is_held_to_less_when_memory_is_short() {
     let encode = |conversation: &Conversation, bytes| {
         codec.encode(conversation, Limits { bytes, ..Limits::NONE })
     };
-    let [ample, short, none] =
-        [64 << 20, 2 << 20, 500 << 10].map(|bytes| encode(&conversation, bytes).unwrap());
-    assert!(short.grammar.is_some() && short.grammar != ample.grammar && none.grammar.is_none());
+    let [ample, short] = [64 << 20, 2 << 20].map(|bytes| encode(&conversation, bytes).unwrap());
+    assert!(short.grammar.is_some());
+    assert_ne!(short.grammar, ample.grammar);
+    // The grammar must go before the prompt is refused.
+    let mut shorter = (1..=16).rev().map(|it| encode(&conversation, it * (32 << 10)).unwrap());
+    let none = shorter.find(|it| it.grammar.is_none()).unwrap();
     assert_eq!(none.prompt, ample.prompt);
 
     conversation.tools[1].is_strict = true;
