@@ -82,6 +82,24 @@ fn a_cached_prompt_is_computed_again_from_its_first_score() {
     assert_eq!(session.counters().prefill_tokens, 20);
 }
 
+#[test]
+fn the_last_scores_of_a_prompt_are_computed_again_if_they_were_not_taken() {
+    let model = model("llama");
+    let request = || request(1, 3).score_prompt(0, 1);
+    let expected = alone(&model, request());
+    for options in [resident(), streamed()] {
+        let mut session = model.load(&options.scoring_rows(32)).unwrap();
+        let id = session.submit(request()).unwrap();
+        session.step().unwrap();
+        let mut outcome = Outcome::default();
+        for _ in 0..3 {
+            session.step().unwrap();
+            outcome.take(&mut session, id);
+        }
+        assert_eq!(outcome.tokens, expected);
+    }
+}
+
 /// As lm-evaluation-harness asks: one context with four endings, each echoed whole.
 #[test]
 fn four_endings_cost_one_context() {

@@ -182,6 +182,24 @@ fn sessions_that_evict_each_other_keep_their_bits_and_the_size() {
     assert!((1..=SIZE).contains(&bytes), "{bytes}");
 }
 
+#[test]
+fn a_prompt_that_resumes_in_another_sequence_stores_its_own_blocks() {
+    let model = model("llama");
+    let folder = scratch();
+    let options = cached(folder.path()).sequences(2).chunk(32);
+    let prompts = [1, 2].map(|user| prompt(&[(0, 64), (user, 64)]));
+    let mut session = model.load(&options).unwrap();
+    let paused = session.submit(request(&prompts[0])).unwrap();
+    (0..2).for_each(|_| session.step().unwrap());
+    session.pause(paused).unwrap();
+    // It takes the sequence, for the prefix that they share.
+    let other = session.submit(request(&prompts[1])).unwrap();
+    assert_eq!(session.cached_tokens(other).unwrap(), 64);
+    session.resume(paused).unwrap();
+    (0..8).for_each(|_| session.step().unwrap());
+    assert_eq!(prompts.map(|prompt| computed(&model, &options, &prompt)), [1, 1]);
+}
+
 /// Each token, with the bits of its log-probability.
 type Scored = Vec<(u32, u32)>;
 
