@@ -30,6 +30,14 @@ pub(super) struct OnDisk {
     pub step_end: Option<usize>,
 }
 
+impl OnDisk {
+    /// For a request that leaves its sequence. A cursor would go on to store what the next request
+    /// puts there, under this one's keys.
+    pub fn without_cursor(self) -> Self {
+        Self { cursor: None, ..self }
+    }
+}
+
 impl DiskTier {
     /// Each sequence must have been rolled back to a prefix of its request's tokens.
     pub(super) fn before_step(

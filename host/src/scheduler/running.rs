@@ -81,6 +81,11 @@ impl Running {
         !self.unscored.is_empty()
     }
 
+    /// Whether its next rows are prefill. Scores that were not taken bring it back into its prompt.
+    pub(super) fn is_in_prompt(&self) -> bool {
+        !self.is_prefilled || self.is_scoring()
+    }
+
     /// Whether the next step computes any of its tokens.
     pub(super) fn is_active(&self) -> bool {
         self.finish.is_none() && !self.is_waiting

@@ -26,7 +26,7 @@ impl Scheduler {
         if batch.is_empty() {
             return Ok(());
         }
-        let prefilling = batch.iter().filter(|it| !self.running[it.request].is_prefilled);
+        let prefilling = batch.iter().filter(|it| self.running[it.request].is_in_prompt());
         let prompt_rows: usize = prefilling.map(|scheduled| scheduled.prompt_rows).sum();
         if prompt_rows == 0 && batch.iter().all(|scheduled| scheduled.outputs > 0) {
             self.add_forced_tokens(engine, &mut batch);
