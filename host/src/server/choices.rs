@@ -28,6 +28,8 @@ pub(super) struct Choices {
     is_streamed: bool,
     text_copies: usize,
     submitted: usize,
+    /// Choices begin in their order, since OpenAI's clients append each new one to a list.
+    begun: usize,
     /// Those whose end has not been written. They are in order, unless they are streamed.
     open: VecDeque<Choice>,
     total: Outcome,
@@ -37,7 +39,6 @@ struct Choice {
     index: usize,
     events: EventReceiver,
     permit: Arc<OwnedSemaphorePermit>,
-    is_begun: bool,
     is_prefilled: bool,
 }
 
@@ -57,6 +58,7 @@ impl Choices {
             is_streamed: writer.is_streamed(),
             text_copies: writer.text_copies(),
             submitted: 0,
+            begun: 0,
             open: VecDeque::new(),
             total,
         }
@@ -100,7 +102,7 @@ impl Choices {
             permit: Arc::clone(&permit),
         });
         engine_thread.unpark();
-        self.open.push_back(Choice { index, events, permit, is_begun: false, is_prefilled: false });
+        self.open.push_back(Choice { index, events, permit, is_prefilled: false });
         self.submitted += 1;
     }
 
@@ -115,16 +117,18 @@ impl Choices {
         while let Some(permit) = self.borrow_permit() {
             self.submit(Arc::new(permit), Instant::now());
         }
+        if self.is_streamed && self.begun < self.submitted {
+            self.begin_next(writer, body);
+            return Poll::Ready(Ok(None));
+        }
         let Some(event) = self.next_event(context) else { return Poll::Pending };
-        let choice = &mut self.open[0];
-        let index = choice.index;
+        let index = self.open[0].index;
         record.observe(&event);
-        if !std::mem::replace(&mut choice.is_begun, true) {
-            let prompt = &self.prompts[index / self.answers.per_prompt];
-            writer.begin_choice(index, prompt, &self.answers.vocabulary, body);
+        if index == self.begun {
+            self.begin_next(writer, body);
         }
         match event {
-            Event::Prefilled => choice.is_prefilled = true,
+            Event::Prefilled => self.open[0].is_prefilled = true,
             Event::Logprobs(token) => writer.logprobs(index, &token, body),
             Event::Delta(delta) => writer.delta(index, delta, body),
             Event::Failed(error) => {
@@ -137,6 +141,12 @@ impl Choices {
             }
         }
         Poll::Ready(Ok(self.open.is_empty().then_some(&self.total)))
+    }
+
+    fn begin_next(&mut self, writer: &mut dyn ResponseWriter, body: &mut Vec<u8>) {
+        let prompt = &self.prompts[self.begun / self.answers.per_prompt];
+        writer.begin_choice(self.begun, prompt, &self.answers.vocabulary, body);
+        self.begun += 1;
     }
 
     /// The event is that of the first open choice. The choices of a stream take turns to be that.

@@ -8,6 +8,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::api_error::ApiError;
+use super::completion::Defaults;
 use crate::Sampling;
 
 /// Each token's text is compared with every stop string.
@@ -76,11 +77,25 @@ impl Fields {
     }
 
     /// A number of tokens, where -1 is no limit.
-    pub fn token_limit(&self, name: &'static str) -> Result<Option<usize>, ApiError> {
+    fn token_limit(&self, name: &'static str) -> Result<Option<usize>, ApiError> {
         match self.integer(name)? {
             Some(..-1) => Err(invalid(name, "give a number of tokens, or -1 for no limit")),
             limit => Ok(limit.map(|limit| limit.try_into().unwrap_or(usize::MAX))),
         }
+    }
+
+    /// The most tokens of an answer, by the first of `names` that is given. As in llama.cpp, -1
+    /// lifts the route's own default, but not the server's.
+    pub fn max_tokens(
+        &self,
+        names: &[&'static str],
+        defaults: &Defaults,
+    ) -> Result<Option<usize>, ApiError> {
+        let mut asked = None;
+        for name in names {
+            asked = asked.or(self.token_limit(name)?);
+        }
+        Ok(asked.filter(|&tokens| tokens != usize::MAX).or(defaults.max_tokens).or(asked))
     }
 
     /// One stop string, or a list of them.

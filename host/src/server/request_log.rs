@@ -105,6 +105,7 @@ impl fmt::Display for Record {
         write!(f, " total={:.3}s", self.arrived.elapsed().as_secs_f64())?;
         match &*end {
             End::Open => write!(f, " error=cancelled"),
+            End::Plain if self.status.get() == CLIENT_LEFT => write!(f, " error=cancelled"),
             End::Failed { code, advice: None, .. } => write!(f, " error={code}"),
             End::Failed { code, advice: Some(advice), .. } => {
                 write!(f, " error={code} advice={advice:?}")

@@ -50,6 +50,9 @@ pub(super) fn read<'a>(
         }
         match message.value["content"].as_str() {
             Some(text) => transcript.text(role, text),
+            None if role != Role::System && message.value["content"].is_null() => {
+                return Err(message.needs("content", "a string or a list of blocks"));
+            }
             None => read_blocks(role, &message.list("content")?, &mut transcript, toolbox)?,
         }
     }

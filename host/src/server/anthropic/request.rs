@@ -14,13 +14,14 @@ use crate::server::object::Object;
 use crate::server::openai;
 use crate::server::settings::Settings;
 
-/// What needs a server that keeps conversations or runs tools.
+/// What needs a server that keeps conversations or runs tools, and a field of OpenAI's APIs.
 const UNSUPPORTED: &[(&str, &str)] = &[
     ("mcp_servers", "[]"),
     ("container", "null"),
     ("compaction", "null"),
     ("thread", "null"),
     ("resumption", "null"),
+    ("parallel_tool_calls", "true"),
 ];
 
 pub(super) fn parse(body: &[u8], settings: &Settings) -> Parsed {
@@ -31,7 +32,7 @@ pub(super) fn parse(body: &[u8], settings: &Settings) -> Parsed {
     let base = Completion::new(Prompt::Chat(conversation), defaults);
     let completion = Completion {
         sampling: fields.sampling(defaults.sampling)?,
-        max_tokens: fields.token_limit("max_tokens")?.unwrap_or(base.max_tokens),
+        max_tokens: fields.max_tokens(&["max_tokens"], defaults)?.unwrap_or(base.max_tokens),
         stops: fields.stops("stop_sequences")?,
         thinking_budget: thinking_budget(&fields)?,
         grammar_field,

@@ -13,6 +13,7 @@ use crate::server::settings::Settings;
 
 /// The API's default for `/v1/completions`, whose models may never stop by themselves.
 const DEFAULT_TEXT_TOKENS: usize = 16;
+const TOKEN_LIMITS: [&str; 3] = ["n_predict", "max_completion_tokens", "max_tokens"];
 const MAX_CHOICES: usize = 128;
 const MAX_PROMPTS: usize = 2048;
 const MAX_TOP_LOGPROBS: usize = 20;
@@ -38,7 +39,7 @@ pub(super) fn parse(endpoint: Endpoint, body: &[u8], settings: &Settings) -> Par
         prompts,
         choices: choices(&fields)?,
         sampling: fields.sampling(defaults.sampling)?,
-        max_tokens: max_tokens(&fields)?.or(defaults.max_tokens).unwrap_or(default_tokens),
+        max_tokens: fields.max_tokens(&TOKEN_LIMITS, defaults)?.unwrap_or(default_tokens),
         ignores_eos: fields.flag("ignore_eos")?,
         stop_tokens: fields.get("stop_token_ids")?.unwrap_or_default(),
         stops: fields.stops("stop")?,
@@ -86,11 +87,6 @@ fn choices(fields: &Fields) -> Result<usize, ApiError> {
         }
         _ => Ok(choices),
     }
-}
-
-fn max_tokens(fields: &Fields) -> Result<Option<usize>, ApiError> {
-    let limit = |name| fields.token_limit(name);
-    Ok(limit("n_predict")?.or(limit("max_completion_tokens")?).or(limit("max_tokens")?))
 }
 
 /// The number of alternatives for each token, if there are logprobs.

@@ -70,6 +70,7 @@ pub(super) const IN_A_TEXT: &[(&str, &str)] = &[("add_special_tokens", "true"), 
 /// These routes obey them, and Messages and Responses have no such fields.
 pub(super) const IN_OTHER_DIALECTS: &[(&str, &str)] = &[
     ("add_generation_prompt", "true"),
+    ("best_of", "1"),
     ("continue_final_message", "false"),
     ("extra_params", "{}"),
     ("grammar", r#""""#),
@@ -83,6 +84,7 @@ pub(super) const IN_OTHER_DIALECTS: &[(&str, &str)] = &[
     ("logprobs", "false"),
     ("max_completion_tokens", "null"),
     ("n", "1"),
+    ("n_cmpl", "1"),
     ("n_predict", "-1"),
     ("reasoning_effort", "null"),
     ("response_format", r#"{"type": "text"}"#),

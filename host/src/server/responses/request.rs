@@ -24,6 +24,7 @@ const UNSUPPORTED: &[(&str, &str)] = &[
     ("truncation", r#""disabled""#),
     ("context_management", "[]"),
     ("max_tokens", "null"),
+    ("messages", "null"),
 ];
 /// The API's limits on `metadata`, which every response object repeats.
 const MAX_METADATA_PAIRS: usize = 16;
@@ -42,7 +43,7 @@ pub(super) fn parse(body: &[u8], settings: &Settings) -> Parsed {
     let base = Completion::new(Prompt::Chat(conversation), defaults);
     let completion = Completion {
         sampling: fields.sampling(defaults.sampling)?,
-        max_tokens: fields.token_limit("max_output_tokens")?.unwrap_or(base.max_tokens),
+        max_tokens: fields.max_tokens(&["max_output_tokens"], defaults)?.unwrap_or(base.max_tokens),
         grammar_field,
         ..base
     };

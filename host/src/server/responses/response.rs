@@ -222,9 +222,17 @@ impl ResponseWriter for Writer {
         self.end(status, body);
     }
 
-    /// Codex gives up on a stream without events, however many comments it has.
+    /// Codex gives up on a stream without events, however many comments it has. OpenAI's clients
+    /// replace all that they have gathered with an event's response, so that must hold every item.
     fn keep_alive(&mut self, body: &mut Vec<u8>) {
-        self.emit(body, "response.in_progress", |this| json!({"response": this.envelope}));
+        if let Some(open) = &self.open {
+            return self.add_text(open.kind, "", body);
+        }
+        self.emit(body, "response.in_progress", |this| {
+            let mut response = this.envelope.clone();
+            response["output"] = this.output.clone().into();
+            Value::from_iter([("response", response)])
+        });
     }
 
     /// The `openai` package raises on the first event, and Codex reads the second.
@@ -251,5 +259,30 @@ impl ResponseWriter for Writer {
             error.detail = Detail::Stream(body);
         }
         error
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::chat::ToolCall;
+
+    #[test]
+    fn a_keep_alive_takes_no_item_from_the_client() {
+        let mut writer = Writer::new(json!({"output": []}), Toolbox::default(), true);
+        let mut keep_alive_after = |delta| {
+            writer.delta(0, delta, &mut Vec::new());
+            let mut body = Vec::new();
+            writer.keep_alive(&mut body);
+            let (_, data) = str::from_utf8(&body).unwrap().split_once("data: ").unwrap();
+            serde_json::from_str::<Value>(data).unwrap()
+        };
+        let event = keep_alive_after(ReplyDelta::Content("So".into()));
+        assert_eq!([&event["type"], &event["delta"]], ["response.output_text.delta", ""]);
+
+        let event = keep_alive_after(ReplyDelta::ToolCall(ToolCall::new("c", "f", "{}")));
+        let output = &event["response"]["output"];
+        assert_eq!(event["type"], "response.in_progress");
+        assert_eq!([&output[0]["content"][0]["text"], &output[1]["name"]], ["So", "f"]);
     }
 }

@@ -1,6 +1,8 @@
 //! The tools of a Responses request. A chat template knows only a flat list of functions, so a custom
 //! tool becomes a function of one string, and a namespace becomes a prefix of its tools' names.
 
+use std::collections::BTreeSet;
+
 use serde_json::{Value, json};
 
 use crate::chat::{Conversation, Tool, ToolCall, ToolChoice};
@@ -13,6 +15,7 @@ use crate::server::transcript::append;
 pub(super) const CUSTOM_ARGUMENT: &str = "input";
 
 /// The tools that the model sees, by which its calls are mapped back.
+#[derive(Default)]
 pub(super) struct Toolbox(Vec<Entry>);
 
 struct Entry {
@@ -48,7 +51,7 @@ impl Toolbox {
     ) -> Result<Self, ApiError> {
         let (choice, allowed) = choice(fields)?;
         conversation.tool_choice = choice;
-        let mut toolbox = Self(Vec::new());
+        let mut toolbox = Self::default();
         for outer in Object::list_of(fields, "tools")?.into_iter().chain(added) {
             let (namespace, members) = match outer.text("type")? {
                 "namespace" => (Some(outer.text("name")?), outer.list("tools")?),
@@ -155,7 +158,7 @@ impl Entry {
 }
 
 /// The choice, and the names to which it narrows the tools if it does.
-fn choice(fields: &Fields) -> Result<(ToolChoice, Option<Vec<String>>), ApiError> {
+fn choice(fields: &Fields) -> Result<(ToolChoice, Option<BTreeSet<String>>), ApiError> {
     let mode = |mode| match mode {
         "auto" => Ok(ToolChoice::Auto),
         "none" => Ok(ToolChoice::None),

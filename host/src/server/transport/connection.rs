@@ -69,6 +69,7 @@ pub(super) async fn serve(entry: Entry, stream: TcpStream) {
             let record = Record::new(&table.server.settings, "-", "-");
             record.failed(&error);
             count_response(table, &record, error.status);
+            drop(record);
             // A client that has left no room for so few bytes does not read them either.
             let _ = stream.borrow().try_write(response::raw_refusal(&error).as_bytes());
         }

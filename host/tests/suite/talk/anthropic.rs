@@ -137,6 +137,8 @@ fn refusals_have_the_apis_form_and_name_their_field() {
         (saying(image), "`messages`: the type `image`"),
         (saying(json!([{"type": "tool_result"}])), "`tool_use_id`"),
         (json!({"messages": []}), "`messages`"),
+        (saying(Value::Null), "`content`"),
+        (json!({"parallel_tool_calls": false}), "`parallel_tool_calls`"),
         (json!({"system": 1}), "`system`"),
         (json!({"tools": [{"type": "web_search_20250305", "name": "w"}]}), "web_search_20250305"),
         (json!({"tools": [{"name": "f"}]}), "`input_schema`"),

@@ -1,5 +1,9 @@
 //! `forebay serve`: several answers to a prompt, and lists of prompts.
 
+use std::io::BufRead;
+use std::thread::sleep;
+use std::time::Duration;
+
 use serde_json::{Value, json};
 
 use super::client::{CHAT, Server, TEXT, events, joined, response, skip_to};
@@ -44,14 +48,37 @@ fn many_choices_leave_a_slot_and_the_queue_to_other_clients() {
     let server = Server::start(model.path(), "--context 30000 --parallel 4 --queue 0");
     let hi = json!([{"role": "user", "content": "hi"}]);
     let endless = server.post(CHAT, json!({"messages": hi, "n": 128, "ignore_eos": true}));
-    server.await_metric("requests_running 3");
+    // The choices that run ahead of the first are soon paused.
+    let has_three = |_| {
+        sleep(Duration::from_millis(10));
+        let metrics = server.get("/metrics").1;
+        let gauge = |name| metrics.lines().find_map(|line| line.strip_prefix(name)).unwrap();
+        let gauges = ["forebay_requests_running ", "forebay_requests_paused "].map(gauge);
+        gauges.iter().map(|count| count.parse::<usize>().unwrap()).sum::<usize>() == 3
+    };
+    assert!((0..3000).any(has_three));
     server.answer(CHAT, &json!({"messages": hi, "max_tokens": 2}));
     drop(endless);
     server.await_metric("requests_cancelled_total 3");
 
-    let request = json!({"messages": hi, "n": 2, "max_tokens": 1, "stream": true});
+    let request = json!({"messages": hi, "n": 20, "max_tokens": 1, "stream": true});
     let chunks = events(&response(server.post(CHAT, &request)).1);
-    assert_eq!(joined(&chunks, "/delta/role"), "assistant".repeat(2));
+    let choices = chunks.iter().map(|chunk| &chunk["choices"][0]);
+    let openings = choices.filter(|choice| choice["delta"]["role"] == "assistant");
+    assert!(openings.map(|choice| choice["index"].as_u64().unwrap()).eq(0..20), "{chunks:?}");
+}
+
+#[test]
+fn a_stream_opens_while_its_request_waits() {
+    let model = talker("llama");
+    let server = Server::start(model.path(), "--context 30000 --parallel 1 --keep-alive 0.01");
+    let _running = server.post(TEXT, json!({"prompt": "x", "max_tokens": -1, "ignore_eos": true}));
+    server.await_metric("requests_running 1");
+    let hi = json!([{"role": "user", "content": "hi"}]);
+    let waiting = server.post(CHAT, json!({"messages": hi, "stream": true}));
+    let mut body = waiting.lines().map(Result::unwrap).skip_while(|line| !line.is_empty());
+    let first = body.nth(1).unwrap();
+    assert!(first.contains(r#""role":"assistant""#), "{first}");
 }
 
 #[test]

@@ -58,6 +58,16 @@ fn biases_limits_and_stops_take_every_form() {
 }
 
 #[test]
+fn a_limit_of_minus_one_leaves_the_servers_own() {
+    let model = talker("llama");
+    for (flags, asked, tokens) in [("", -1, 31), ("-n 3", -1, 3), ("-n 3", 5, 5)] {
+        let server = Server::start(model.path(), &format!("--context 32 {flags}"));
+        let request = json!({"prompt": [9], "max_tokens": asked, "ignore_eos": true});
+        assert_eq!(server.answer(TEXT, &request)["usage"]["completion_tokens"], tokens);
+    }
+}
+
+#[test]
 fn penalties_and_min_p_reach_the_sampler() {
     let model = talker("llama");
     let server = Server::start(model.path(), "--temperature 0 --context 128");

@@ -136,6 +136,8 @@ fn state_and_what_cannot_be_obeyed_are_refused_by_name() {
         ("tool_choice", json!({"type": "web_search"})),
         ("text", json!({"format": {"type": "json_schema"}})),
         ("reasoning", json!({"effort": "great"})),
+        ("messages", json!([])),
+        ("n_cmpl", json!(2)),
         ("logit_bias", json!({"5": 1})),
     ] {
         let error = refusal(&server, RESPONSES, &with(&hi, json!({name: value})));
