@@ -121,6 +121,7 @@ impl Subject<'_> {
             }
         }
         eprintln!("{verb:?}: {answered} of {runs} texts answered, the rest refused");
+        ensure!(answered > Kind::ALL.len(), "only the shortest texts were answered");
         Ok(())
     }
 
@@ -159,14 +160,19 @@ impl Subject<'_> {
     }
 }
 
-/// Fails unless the command has answered, or has refused where it `may_refuse`.
+/// Fails unless the command has answered, or has refused a text for its size where it `may_refuse`.
 fn is_answer(finished: &Finished, may_refuse: bool) -> Result<bool> {
     let Finished { status, stderr, .. } = finished;
     // A chat goes on after a refusal, and ends with 0.
     if !stderr.contains("error: ") {
         return finished.check().map(|_| true);
     }
-    let is_refusal = matches!(status.code(), Some(0..=2)) && !stderr.contains("panicked");
+    let mut errors = stderr.split("error: ").skip(1);
+    let is_about_size =
+        |error: &str| ["context", "--memory", "longer than"].iter().any(|it| error.contains(it));
+    let is_refusal = matches!(status.code(), Some(0..=2))
+        && errors.all(is_about_size)
+        && !stderr.contains("panicked");
     ensure!(is_refusal && may_refuse, "it ended with {status}:\n{stderr}");
     Ok(false)
 }
