@@ -24,7 +24,7 @@ use crate::board::Board;
 use crate::host::HostFlag;
 use crate::stages::{Job, Stages};
 use crate::vulkan::Lavapipe;
-use crate::{build, install, workspace};
+use crate::{build, clients, install, schemas, workspace};
 
 const MAX_IMAGE_BYTES: u64 = 256 << 10;
 
@@ -98,7 +98,11 @@ pub fn run(args: &Args) -> Result<()> {
         Box::new(test_vulkan),
         Box::new(test_other_machines),
         Box::new(|stages| selftest::on_each_native_isa(stages, host)),
-        fallible("real models", |stages| real::on_committed_references(stages, host)),
+        fallible("real models", |stages| {
+            real::on_committed_references(stages, host)?;
+            clients::test(stages, host, None)?;
+            schemas::test(stages, host, None, 1)
+        }),
     ]);
     let on_boards = ["--test", "suite", "--", "--ignored", "boards::"];
     stages.command("the library on emulated boards", cargo_test().args(on_boards));

@@ -45,7 +45,7 @@ fn withstands(server: &Server, context: usize, rng: &mut Rng) -> Result<()> {
     };
     Kind::ALL.iter().try_for_each(|kind| answers(kind.text(SHORT_BYTES, rng)))?;
 
-    let mut requests = many_small_values();
+    let mut requests = [many_small_values(), costly_answers()].concat();
     for kind in Kind::ALL {
         // Tabs take two bytes in JSON.
         let sizes = [rng.usize(context / 8..context / 2), MAX_REQUEST_BYTES * 7 / 8];
@@ -75,13 +75,29 @@ fn asking(text: String) -> Value {
     json!({"messages": [{"role": "user", "content": text}], "max_tokens": 2})
 }
 
+fn with(key: &str, value: Value) -> Value {
+    let mut request = asking("Hi".into());
+    request[key] = value;
+    request
+}
+
+/// Small requests for large grammars, and for many choices with their logprobs.
+fn costly_answers() -> Vec<Value> {
+    let text = json!({"type": "string", "maxLength": 1000});
+    let properties: Value = (0..1000).map(|number| (format!("p{number}"), text.clone())).collect();
+    let mut choices = with("n", 128.into());
+    choices["logprobs"] = true.into();
+    choices["top_logprobs"] = 20.into();
+    vec![
+        with("json_schema", json!({"type": "object", "properties": properties})),
+        with("json_schema", json!({"type": "array", "minItems": 100_000, "items": text})),
+        with("guided_regex", "(a|b)*a(a|b){200}".into()),
+        choices,
+    ]
+}
+
 /// JSON that takes far more as a tree than as text.
 fn many_small_values() -> Vec<Value> {
-    let with = |key: &str, value: Value| {
-        let mut request = asking("Hi".into());
-        request[key] = value;
-        request
-    };
     let tool = |choices: Value| {
         let parameters = json!({"type": "object", "properties": {"a": {"enum": choices}}});
         let function = json!({"name": "f", "description": "", "parameters": parameters});
