@@ -41,6 +41,7 @@ fn reply(
             ReplyDelta::Content(text) => message.content += &text,
             ReplyDelta::ToolCall(call) => message.tool_calls.push(call),
             ReplyDelta::Reasoning(text) => *message.reasoning.get_or_insert_default() += &text,
+            _ => {}
         }
     }
     Ok(message)

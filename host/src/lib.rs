@@ -34,6 +34,7 @@ pub mod training;
 #[doc(hidden)]
 pub mod cli;
 #[cfg(feature = "cli")]
+#[allow(unreachable_patterns, reason = "it matches the library's enums as another crate must")]
 mod server;
 
 pub use error::{Error, ErrorKind};

@@ -43,6 +43,8 @@ pub struct Conversation {
     pub ending: Ending,
     /// What the content must be. Reasoning before it is free, and tools may be called instead.
     pub format: Option<Grammar>,
+    /// As in release 0.1.0, on whose prompts the keys of stored batch results depend.
+    pub(crate) keeps_system_messages_apart: bool,
     pub(super) variables: BTreeMap<String, Json>,
 }
 

@@ -56,7 +56,7 @@ pub(super) fn values_bytes(conversation: &Conversation, dialect: &Dialect) -> us
         let calls = it.tool_calls.iter().map(|call| call.text_bytes() + FRAME_BYTES);
         FRAME_BYTES + it.content.len() + it.other_bytes() + calls.sum::<usize>()
     };
-    let rewritten = runs(messages, dialect).filter(is_rewritten);
+    let rewritten = runs(conversation, dialect).filter(is_rewritten);
     let largest = rewritten.map(|run| run.iter().map(text).sum()).max().unwrap_or(0);
     messages.iter().map(each).sum::<usize>() + COPIES * largest + offer + variables
 }
@@ -64,13 +64,15 @@ pub(super) fn values_bytes(conversation: &Conversation, dialect: &Dialect) -> us
 /// The messages that become one: the leading system messages, and a late one that the template
 /// would not show, with the user's beside it.
 fn runs<'a>(
-    mut rest: &'a [ChatMessage],
+    conversation: &'a Conversation,
     dialect: &Dialect,
 ) -> impl Iterator<Item = &'a [ChatMessage]> {
+    let mut rest = conversation.messages.as_slice();
     let mut is_first = true;
     std::iter::from_fn(move || {
         let is_leading = std::mem::take(&mut is_first) && rest.first()?.role == Role::System;
         let joins = |pair: &&[ChatMessage]| match [pair[0].role, pair[1].role] {
+            _ if conversation.keeps_system_messages_apart => false,
             roles if is_leading => roles == [Role::System; 2],
             [Role::System, Role::System | Role::User] | [Role::User, Role::System] => {
                 !dialect.takes_late_system
@@ -91,7 +93,7 @@ pub(super) fn values(conversation: &Conversation, dialect: &Dialect) -> Vec<Json
         deferred: VecDeque::new(),
     };
     let mut offer = offer(conversation, dialect);
-    for run in runs(messages, dialect) {
+    for run in runs(conversation, dialect) {
         let first = &run[0];
         let is_late_system = first.role == Role::System && !history.values.is_empty();
         let role =

@@ -22,6 +22,7 @@ const MAX_ID_BYTES: usize = 256;
 
 /// The next piece of an answer.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum ReplyDelta {
     /// Text for the user.
     Content(String),

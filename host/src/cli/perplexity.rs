@@ -56,7 +56,7 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
     if let Some(text) = text {
         let tokenizer = model.tokenizer()?;
         let bytes = text_room(args.model.options().memory)?;
-        let limits = Limits { tokens: max.saturating_mul(length), bytes };
+        let limits = Limits::new(max.saturating_mul(length), bytes);
         tokens = tokenizer.0.encode_stream(text, limits, Overflow::KeepStart).map_err(as_usage)?;
         bos = tokenizer.encode("")?.first().copied();
     }

@@ -126,7 +126,7 @@ impl<'a> Prompt<'a> {
         }
         let least = args.model.least_options();
         let bytes = with_template(model, &least, if is_chat { codec.template_bytes() } else { 0 })?;
-        let limits = Limits { tokens: model.description().max_positions, bytes };
+        let limits = Limits::new(model.description().max_positions, bytes);
         let tokenizer = codec.tokenizer();
         let (prompt, reply, grammar) = match text {
             Some(text) if is_chat => {

@@ -80,6 +80,7 @@ pub(super) fn escaped_bytes(delta: &ReplyDelta) -> usize {
     match delta {
         ReplyDelta::Content(text) | ReplyDelta::Reasoning(text) => escaped(text),
         ReplyDelta::ToolCall(call) => call.name.len() + escaped(&call.arguments),
+        _ => 0,
     }
 }
 

@@ -8,6 +8,7 @@ pub const UNLIMITED_BYTES_PER_BYTE: usize = 24;
 
 /// The most that one encoding may give and take. It uses only what it needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Limits {
     /// It stops at the first token beyond these.
     pub tokens: usize,
@@ -18,6 +19,11 @@ pub struct Limits {
 impl Limits {
     /// Any text is encoded.
     pub const NONE: Self = Self { tokens: usize::MAX, bytes: usize::MAX };
+
+    /// At most so many tokens, in so many bytes.
+    pub const fn new(tokens: usize, bytes: usize) -> Self {
+        Self { tokens, bytes }
+    }
 
     /// What is left once `bytes` are held for `what`.
     pub fn less(self, bytes: usize, what: &'static str) -> Result<Self, TextError> {

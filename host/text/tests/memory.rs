@@ -64,7 +64,7 @@ fn load(name: &str, template: &str) -> Tokenizer {
 
 #[test]
 fn a_text_of_any_kind_and_length_is_refused_at_the_context_in_constant_memory() {
-    let limits = Limits { tokens: 500, bytes: 256 << 10 };
+    let limits = Limits::new(500, 256 << 10);
     for name in ["smollm", "qwen2", "gpt-4o", "sentencepiece"] {
         let tokenizer = load(name, "");
         for unit in
@@ -90,7 +90,7 @@ fn only_a_run_that_cannot_be_cut_takes_memory_beside_its_ids() {
     let tokenizer = load("sentencepiece", "");
     let encode = |unit: &str, bytes_per_byte: usize| {
         let text = unit.repeat(BYTES / unit.len());
-        let limits = Limits { bytes: (48 << 10) + bytes_per_byte * BYTES, ..Limits::NONE };
+        let limits = Limits::new(usize::MAX, (48 << 10) + bytes_per_byte * BYTES);
         within(limits, |limits| tokenizer.encode_within(&text, limits)).map(drop)
     };
     assert_eq!(encode("the work ", 3), Ok(()));
@@ -100,7 +100,7 @@ fn only_a_run_that_cannot_be_cut_takes_memory_beside_its_ids() {
 
 #[test]
 fn a_template_builds_no_more_than_its_room() {
-    let limits = Limits { bytes: 1 << 20, ..Limits::NONE };
+    let limits = Limits::new(usize::MAX, 1 << 20);
     let repeated = |body: &str| {
         format!(
             "{{% set n = namespace(x='ab', l=[]) %}}{{% for i in range(99999) %}}{body}{{% endfor %}}"
@@ -132,7 +132,7 @@ fn the_json_of_many_messages_is_held_to_the_room_all_together() {
     let each =
         format!("{{% for m in messages %}}{{{{ {deep} | tojson(indent=4) }}}}{{% endfor %}}");
     let tokenizer = load("sentencepiece", &format!("{{% set all %}}{each}{{% endset %}}"));
-    let limits = Limits { bytes: 1 << 20, ..Limits::NONE };
+    let limits = Limits::new(usize::MAX, 1 << 20);
     let encode = |count| {
         let messages = vec![Message::user("Hi"); count];
         within(limits, |limits| tokenizer.encode_chat_within(&messages, limits)).map(drop)
@@ -147,7 +147,7 @@ fn many_messages_are_rendered_or_refused_within_the_room() {
         load("sentencepiece", &format!("{{% for m in messages %}}{each}{{% endfor %}}"));
     let encode = |count: usize, bytes: usize| {
         let messages = vec![Message::user("a ".repeat(bytes / 2)); count];
-        let limits = Limits { bytes: 1 << 20, ..Limits::NONE };
+        let limits = Limits::new(usize::MAX, 1 << 20);
         within(limits, |limits| tokenizer.encode_chat_within(&messages, limits)).map(drop)
     };
     assert_eq!([encode(1500, 2), encode(1, 60_000)], [Ok(()); 2]);

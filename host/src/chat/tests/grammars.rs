@@ -337,7 +337,7 @@ fn a_required_call_is_held_to_less_when_memory_is_short() {
     let mut conversation = two_tools(ToolChoice::Function("g".into()), false);
     conversation.tools[1] = tool("g", json!({"properties": properties}));
     let encode = |conversation: &Conversation, bytes| {
-        codec.encode(conversation, Limits { bytes, ..Limits::NONE })
+        codec.encode(conversation, Limits::new(usize::MAX, bytes))
     };
     let [ample, short] = [64 << 20, 2 << 20].map(|bytes| encode(&conversation, bytes).unwrap());
     assert!(short.grammar.is_some());

@@ -31,7 +31,7 @@ fn a_conversation_is_refused_at_either_limit() {
     let codec = codec(PLAIN);
     let many = conversation(json!(vec![message("user", "a"); 2000]));
     let encode =
-        |tokens, bytes| codec.encode(&many, Limits { tokens, bytes }).map(|it| it.prompt.len());
+        |tokens, bytes| codec.encode(&many, Limits::new(tokens, bytes)).map(|it| it.prompt.len());
     let count = encode(usize::MAX, encoding_bytes(64 << 10)).unwrap();
     assert!(encode(count - 1, usize::MAX).unwrap_err().context_overflow().is_some());
     assert_eq!(encode(count, 500_000).unwrap_err().kind(), crate::ErrorKind::DoesNotFit);

@@ -21,6 +21,9 @@ pub(super) struct Entry {
     pub id: String,
     /// A hash of the model and the whole request.
     pub key: String,
+    /// The key that release 0.1.0 gave it, if that made another prompt of its messages.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub released_key: Option<String>,
     #[serde(skip)]
     pub prompt: Vec<u32>,
     /// Whether the prompt came through the chat template.
@@ -118,7 +121,7 @@ impl Queue<'_> {
             let mut is_answered = false;
             while let Some(result) = results.next_if(|result| result.id == entry.id)? {
                 is_answered = true;
-                if result.key != entry.key {
+                if result.key != entry.key && !self.has_released_key(entry.offset, result)? {
                     mismatch = mismatch.into_iter().chain([entry.offset]).min();
                 }
             }
@@ -129,6 +132,11 @@ impl Queue<'_> {
         }
         self.answered = answered.finish()?;
         mismatch.map(|offset| self.at(offset)).transpose()
+    }
+
+    fn has_released_key(&self, offset: u64, result: Record) -> io::Result<bool> {
+        let Entry { id, released_key, .. } = self.at(offset)?;
+        Ok(released_key.is_some_and(|key| Record::new(&id, &key).key == result.key))
     }
 
     /// The entries that wait, in the order of their lines.

@@ -108,7 +108,7 @@ impl<'a> Requests<'a> {
         let overrides = fields.overrides();
         let constraints = fields.take_constraints(&self.shared.constraints)?;
         let context = self.model.description().max_positions;
-        let mut limits = Limits { tokens: context, bytes: room };
+        let mut limits = Limits::new(context, room);
         if let Some(source) = &source {
             limits.bytes = self.reserve_admission(source, &constraints).min(room);
         }
@@ -117,11 +117,17 @@ impl<'a> Requests<'a> {
             Prompt::Chat(conversation) => (true, conversation.thinking),
             _ => (false, None),
         };
+        let mut released_prompt = None;
         let (prompt, grammar) = match prompt {
             Prompt::Tokens(tokens) => (tokens, constraints.grammar()),
             Prompt::Raw(text) => (self.codec().encode_raw(&text, limits)?, constraints.grammar()),
-            Prompt::Chat(conversation) => {
+            Prompt::Chat(mut conversation) => {
                 let Encoded { prompt, grammar, .. } = self.codec().encode(&conversation, limits)?;
+                if conversation.messages.iter().skip(1).any(|it| it.role == Role::System) {
+                    conversation.keeps_system_messages_apart = true;
+                    let rest = limits.less(size_of_val(prompt.as_slice()), "the prompt")?;
+                    released_prompt = self.codec().encode(&conversation, rest).ok();
+                }
                 (prompt, grammar)
             }
         };
@@ -136,14 +142,19 @@ impl<'a> Requests<'a> {
         let penalty_bytes = request.sampling.heap_bytes(request.prompt.len() + answer_tokens);
         let running_bytes = 2 * constraints.held_bytes() + penalty_bytes as usize;
         self.needs.running_bytes = self.needs.running_bytes.max(running_bytes);
-        let key = result_key(&Keyed {
-            model: &self.identity,
-            kv_type: self.model.kv_type(),
-            request: &request,
-            constraints: &constraints,
-            thinking,
-        });
-        Ok(Entry { line: number, id, key, prompt: request.prompt, is_chat, overrides, source })
+        let key_of = |request: &Request| {
+            result_key(&Keyed {
+                model: &self.identity,
+                kv_type: self.model.kv_type(),
+                request,
+                constraints: &constraints,
+                thinking,
+            })
+        };
+        let key = key_of(&request);
+        let released_key = released_prompt.map(|it| key_of(&self.request(it.prompt, overrides)));
+        let prompt = request.prompt;
+        Ok(Entry { line: number, id, key, released_key, prompt, is_chat, overrides, source })
     }
 
     /// Once every line has its entry.
@@ -194,7 +205,7 @@ impl<'a> Requests<'a> {
         let (reply, grammar) = match self.prompt(fields, &constraints)? {
             Prompt::Chat(conversation) => {
                 let tokens = self.model.description().max_positions;
-                let limits = Limits { tokens, bytes: self.needs.encoding_bytes };
+                let limits = Limits::new(tokens, self.needs.encoding_bytes);
                 let Encoded { reply, grammar, .. } = codec.encode(&conversation, limits)?;
                 (reply, grammar)
             }

@@ -78,7 +78,7 @@ impl TextShare {
     /// For encoding `messages` into at most `tokens`.
     pub fn limits(self, messages: &[ChatMessage], tokens: usize) -> Limits {
         let left = self.bytes.saturating_sub(held_bytes(messages));
-        Limits { tokens, bytes: left.saturating_add(self.template_excess) }
+        Limits::new(tokens, left.saturating_add(self.template_excess))
     }
 }
 

@@ -174,6 +174,7 @@ impl ResponseWriter for Writer {
             ReplyDelta::Content(text) => Block::Text(text),
             ReplyDelta::Reasoning(text) => Block::Thinking(text),
             ReplyDelta::ToolCall(call) => Block::ToolUse(call),
+            _ => return,
         };
         self.has_call |= matches!(block, Block::ToolUse(_));
         if self.is_streamed { self.stream(block, body) } else { self.keep(block) }

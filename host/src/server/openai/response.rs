@@ -167,6 +167,7 @@ impl ResponseWriter for Writer {
             ReplyDelta::Content(text) => json!({"content": text}),
             ReplyDelta::Reasoning(text) => json!({"reasoning_content": text}),
             ReplyDelta::ToolCall(call) => json!({"tool_calls": [choice.tool_call(call)]}),
+            _ => return,
         };
         self.write_chunk(index, delta, None, body);
     }
@@ -216,6 +217,7 @@ impl Choice {
                 let call = self.tool_call(call);
                 self.calls.push(call);
             }
+            _ => {}
         }
     }
 

@@ -76,12 +76,12 @@ impl Parser {
         prompt: Prompt,
         tokens: usize,
     ) -> Result<(Vec<u32>, Option<Turn>), ApiError> {
-        let limits = Limits { tokens, bytes: self.room() };
+        let limits = Limits::new(tokens, self.room());
         let encoded = match prompt {
             Prompt::Chat(conversation) => {
                 // An agent shortens its history by the excess, so that is counted if there is room.
                 let encoded = self.codec.encode(&conversation, limits).or_else(|error| {
-                    let whole = Limits { tokens: usize::MAX, ..limits };
+                    let whole = Limits::new(usize::MAX, limits.bytes);
                     let count = |_| self.codec.encode(&conversation, whole).ok();
                     error.context_overflow().and_then(count).ok_or(error)
                 });
@@ -101,7 +101,7 @@ impl Parser {
             match biased {
                 Biased::Token(token) => encoded.push((token, bias)),
                 Biased::Text(text) => {
-                    let limits = Limits { tokens: usize::MAX, bytes: self.room() };
+                    let limits = Limits::new(usize::MAX, self.room());
                     let tokens = self.codec.encode_bare(&text, limits);
                     let tokens = tokens.map_err(|error| self.refusal(error, Some("logit_bias")))?;
                     encoded.extend(tokens.into_iter().map(|token| (token, bias)));

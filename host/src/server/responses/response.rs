@@ -203,6 +203,7 @@ impl ResponseWriter for Writer {
             ReplyDelta::Content(text) => self.add_text(TextKind::Message, &text, body),
             ReplyDelta::Reasoning(text) => self.add_text(TextKind::Reasoning, &text, body),
             ReplyDelta::ToolCall(call) => self.add_call(self.toolbox.call(call), body),
+            _ => {}
         }
     }
 

@@ -206,3 +206,21 @@ fn a_batch_from_a_pipe_is_answered_on_stdout() {
     let from_file = fs::read_to_string(model.join("in.results.jsonl")).unwrap();
     assert_eq!(sorted(str::from_utf8(&output.stdout).unwrap()), sorted(&from_file));
 }
+
+#[test]
+fn a_result_from_before_system_messages_were_joined_is_resumed() {
+    let folder = talker("llama");
+    let model = folder.path();
+    let run = |line: Value| {
+        fs::write(model.join("in.jsonl"), line.to_string()).unwrap();
+        batch(model, "-n 1")
+    };
+    // The key covers the prompt's tokens, which are here what the release made of the messages.
+    json(&mut run(json!({"prompt": "system:a</s>system:b</s>user:c</s>:", "raw": true})));
+    let chat = |last| {
+        let messages = [("system", "a"), ("system", "b"), ("user", last)];
+        json!({"messages": messages.map(|(role, text)| json!({"role": role, "content": text}))})
+    };
+    assert_eq!(json(&mut run(chat("c")))["skipped"], 1);
+    assert_refused(&run(chat("d")).output().unwrap(), 1, &["another model, prompt or setting"]);
+}
