@@ -1,5 +1,6 @@
 //! Tests the server under a cap: the official client, a crowd of connections, then a load test, in a cgroup.
 
+use std::process::Command;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -42,7 +43,7 @@ pub fn run(args: &Args) -> Result<()> {
     let capped = Capped::new(&forebay, &cgroups, &model.folder, args.cap.mib);
     {
         let cgroup = capped.cgroup()?;
-        let mut serve = cgroup.enclose(&capped.command("serve"));
+        let mut serve = cgroup.enclose(&serve_command(&capped));
         let server = Server::start(serve.args(["--parallel=1", "--queue=0", "--api-key", KEY]))?;
         let checked = process::run(args.peers.script("check_openai.py").args([&server.url, KEY]))?;
         print!("{}", checked.check()?.stdout);
@@ -51,9 +52,16 @@ pub fn run(args: &Args) -> Result<()> {
     if args.clients > 0 { load_test(args, &capped) } else { Ok(()) }
 }
 
+/// The request log would bury the results.
+fn serve_command(capped: &Capped<'_>) -> Command {
+    let mut command = capped.command("serve");
+    command.arg("--no-request-log");
+    command
+}
+
 fn health_beside_a_crowd(capped: &Capped<'_>) -> Result<()> {
     let cgroup = capped.cgroup()?;
-    let server = Server::start(&mut cgroup.enclose(&capped.command("serve")))?;
+    let server = Server::start(&mut cgroup.enclose(&serve_command(capped)))?;
     let _crowd = server.crowd()?;
     let mut slowest = Duration::ZERO;
     for _ in 0..HEALTH_CHECKS {
@@ -71,7 +79,7 @@ fn health_beside_a_crowd(capped: &Capped<'_>) -> Result<()> {
 
 fn load_test(args: &Args, capped: &Capped<'_>) -> Result<()> {
     let cgroup = capped.cgroup()?;
-    let server = &Server::start(&mut cgroup.enclose(&capped.command("serve")))?;
+    let server = &Server::start(&mut cgroup.enclose(&serve_command(capped)))?;
     let length = Duration::from_secs(args.seconds);
     let started = Instant::now();
     let (tallies, killed) = thread::scope(|scope| {
