@@ -2,7 +2,7 @@
 
 use std::fs::{self, File, OpenOptions};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::atomic::AtomicU32;
 use std::{io, ptr};
@@ -60,13 +60,39 @@ pub fn is_in_memory(folder: &Path) -> bool {
 
 /// Turns direct I/O (`O_DIRECT`) on, or uses the page cache with no read-ahead.
 pub fn set_direct(file: &File, direct: bool) -> io::Result<()> {
-    if direct && !direct_alignments(file).is_none_or(suit_blocks) {
-        return Err(io::ErrorKind::Unsupported.into());
+    if direct {
+        turn_direct_on(file, direct_alignments(file))?;
+    } else {
+        set_direct_flag(file, false)?;
     }
+    Ok(posix_fadvise(file, 0, 0, PosixFadviseAdvice::POSIX_FADV_RANDOM)?)
+}
+
+/// ZFS reports its record size, 128 KiB, which only writes need. So an alignment that a block does
+/// not meet is put to the test. One of 0 means that there is no direct I/O.
+fn turn_direct_on(file: &File, alignments: Option<[u32; 2]>) -> io::Result<()> {
+    set_direct_flag(file, true)?;
+    if alignments.is_none_or(|it| suit_blocks(it) || (!it.contains(&0) && reads_one_block(file))) {
+        return Ok(());
+    }
+    set_direct_flag(file, false)?;
+    Err(io::ErrorKind::Unsupported.into())
+}
+
+fn set_direct_flag(file: &File, direct: bool) -> io::Result<()> {
     let mut flags = OFlag::from_bits_retain(fcntl(file, FcntlArg::F_GETFL)?);
     flags.set(OFlag::O_DIRECT, direct);
     fcntl(file, FcntlArg::F_SETFL(flags))?;
-    Ok(posix_fadvise(file, 0, 0, PosixFadviseAdvice::POSIX_FADV_RANDOM)?)
+    Ok(())
+}
+
+/// Whether a read works whose offset, length and address are aligned to a block and to nothing larger.
+/// A new file has nothing to read, so one that will be written, as the spill file is, never passes.
+fn reads_one_block(file: &File) -> bool {
+    const BLOCK: usize = BLOCK_BYTES as usize;
+    let mut memory = vec![0; 4 * BLOCK];
+    let start = memory.as_ptr().align_offset(2 * BLOCK) + BLOCK;
+    file.read_at(&mut memory[start..][..BLOCK], BLOCK_BYTES).is_ok_and(|bytes| bytes > 0)
 }
 
 /// What direct I/O asks of addresses and of offsets, if the file system says (`STATX_DIOALIGN`, Linux
@@ -99,7 +125,7 @@ fn direct_alignments(_file: &File) -> Option<[u32; 2]> {
     None
 }
 
-/// Whether whole blocks meet these alignments. One of 0 means that there is no direct I/O.
+/// Whether whole blocks meet these alignments.
 fn suit_blocks(alignments: [u32; 2]) -> bool {
     alignments.into_iter().all(|bytes| BLOCK_BYTES.is_multiple_of(bytes.into()))
 }
@@ -187,5 +213,25 @@ mod tests {
     fn direct_reads_need_alignments_that_a_block_meets() {
         assert!(suit_blocks([4, 512]) && suit_blocks([4096, 4096]));
         assert!(!suit_blocks([0, 0]) && !suit_blocks([512, 16384]));
+    }
+
+    #[test]
+    fn a_larger_alignment_is_settled_by_a_direct_read() {
+        const ZFS: Option<[u32; 2]> = Some([4096, 128 << 10]);
+        let is_direct = |file: &File, alignments| {
+            let is_on = turn_direct_on(file, alignments).is_ok();
+            let flags = OFlag::from_bits_retain(fcntl(file, FcntlArg::F_GETFL).unwrap());
+            assert_eq!(flags.contains(OFlag::O_DIRECT), is_on);
+            is_on
+        };
+        let program = std::env::current_exe().unwrap();
+        let open = || File::open(&program).unwrap();
+        assert_eq!(is_direct(&open(), ZFS), is_direct(&open(), Some([512, 512])));
+        assert!(!is_direct(&open(), Some([0, 0])));
+        assert!(!is_direct(&tempfile::tempfile().unwrap(), ZFS));
+
+        let unreadable = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&unreadable, [1; 3 * BLOCK_BYTES as usize]).unwrap();
+        assert!(!is_direct(&File::options().write(true).open(&unreadable).unwrap(), ZFS));
     }
 }
