@@ -5,6 +5,7 @@
 //! lists lay wholly inside its file when the header was read.
 
 mod checkpoint;
+mod companion;
 mod error;
 mod file;
 mod fingerprint;

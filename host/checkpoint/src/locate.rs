@@ -5,6 +5,7 @@ use std::fs;
 use std::io::BufRead;
 use std::path::{Path, PathBuf};
 
+use crate::companion::Role;
 use crate::error::{CheckpointError, FormatError};
 use crate::safetensors::ShardIndex;
 use crate::split_name::SplitName;
@@ -63,6 +64,7 @@ fn only_model(folder: &Path) -> Result<String, FormatError> {
     if models.is_empty() {
         models.extend(ending(".safetensors").chain(ending(".gguf")));
         models.dedup_by_key(|name| SplitName::parse(name).map_or(name.clone(), |s| s.sibling(1)));
+        drop_companions(folder, &mut models);
     }
     match models[..] {
         [name] => Ok(name.clone()),
@@ -70,6 +72,19 @@ fn only_model(folder: &Path) -> Result<String, FormatError> {
         [] => Err(FormatError::NoWeights),
         _ => Err(FormatError::SeveralModels { names: models.into_iter().cloned().collect() }),
     }
+}
+
+/// Drops the GGUF files that only go with a model: by their headers, and then by their names.
+fn drop_companions(folder: &Path, names: &mut Vec<&String>) {
+    if names.len() > 1 {
+        names.retain(|name| !gguf::is_companion(&folder.join(name)));
+    }
+    let role = |name: &str| match name.strip_suffix(".gguf") {
+        Some(whole) => Role::of(SplitName::parse(name).map_or(whole, |split| split.stem)),
+        None => Role::Model,
+    };
+    let likeliest = names.iter().map(|name| role(name)).min();
+    names.retain(|name| Some(role(name)) == likeliest);
 }
 
 fn is_pickle(name: &str) -> bool {
@@ -90,17 +105,19 @@ fn entry_of_file(path: &Path) -> Result<Entry, CheckpointError> {
     }
 
     let split = SplitName::parse(&name).filter(|split| split.parts > 1);
-    let index_name =
-        split.map_or(INDEX.to_owned(), |split| format!("{}{INDEX_SUFFIX}", split.stem));
-    let index = path.with_file_name(index_name);
-    if split.is_some() && !file::is_listed(&index) {
-        return Err(FormatError::MissingIndex.at(&index));
-    }
+    // Qwen's shards are `model.safetensors-00001-of-00014.safetensors`.
+    let stem = split.map(|split| split.stem.strip_suffix(".safetensors").unwrap_or(split.stem));
+    let own_index = stem.map(|stem| path.with_file_name(format!("{stem}{INDEX_SUFFIX}")));
+    let index = own_index.clone().filter(|index| file::is_listed(index));
+    let index = index.unwrap_or_else(|| path.with_file_name(INDEX));
     if file::is_listed(&index) {
         let index = ShardIndex::read(&index)?;
         if index.shard_paths().any(|shard| shard.file_name() == path.file_name()) {
             return Ok(Entry::Shards(index));
         }
+    }
+    if let Some(index) = own_index.filter(|index| !file::is_listed(index)) {
+        return Err(FormatError::MissingIndex.at(&index));
     }
     Ok(Entry::Safetensors(path.to_owned()))
 }

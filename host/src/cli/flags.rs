@@ -11,7 +11,7 @@ use crate::{Error, ExecutionResidency, KvType, Model, MoeExpertStrategy, Options
 
 #[derive(Debug, clap::Args)]
 pub(super) struct ModelFlags {
-    /// A Hugging Face name (owner/name, owner/name:Q4_K_M), a folder, or a .safetensors or .gguf file
+    /// A Hugging Face name (owner/name, owner/name:Q4_K_M) or address, a folder, or a .safetensors or .gguf file
     pub model: PathBuf,
     /// Print one JSON object on stdout, and nothing else there
     #[arg(long)]

@@ -2,11 +2,13 @@
 
 use std::process::ExitCode;
 
-use forebay_checkpoint::hub::{CheckedFile, FileState, HubCache, PullStage, Pulled};
+use forebay_checkpoint::hub::{
+    CheckedFile, FileState, HubCache, LostFile, PullStage, Pulled, Removed,
+};
 use forebay_shared::size::Size;
 use serde_json::json;
 
-use super::console::{note, note_error, print, print_json};
+use super::console::{note, note_error, print, print_json, tell};
 use super::progress::Progress;
 use crate::Error;
 
@@ -20,7 +22,7 @@ pub(super) struct ListArgs {
 
 #[derive(Debug, clap::Args)]
 pub(super) struct Args {
-    /// A Hugging Face name: owner/name, owner/name:Q4_K_M or owner/name:file.gguf
+    /// A Hugging Face name (owner/name, owner/name:Q4_K_M, owner/name@revision), its address, or a cached model's bare name
     model: String,
     /// Print one JSON object
     #[arg(long)]
@@ -64,11 +66,21 @@ pub(super) fn pull(args: &Args) -> Result<(), Error> {
         PullStage::Downloading => progress.download(file),
     });
     drop(progress);
-    let Pulled { path, downloaded, repaired, .. } = pulled?;
+    let Pulled { path, downloaded, repaired, lost, .. } = pulled?;
+    for LostFile { file, model, .. } in &lost {
+        tell(format_args!(
+            "{} of an older revision is damaged or missing, and the hub no longer has it\n  \
+             `forebay rm {}` removes what is left",
+            file.escape_debug(),
+            model.escape_debug()
+        ));
+    }
     let path = path.as_ref().map(|path| path.to_string_lossy());
     if args.json {
+        let lost = lost.iter().map(|it| json!({"file": it.file, "revision": it.revision}));
+        let lost: Vec<_> = lost.collect();
         return print_json(
-            &json!({"model": args.model, "path": path, "downloaded": downloaded, "repaired": repaired}),
+            &json!({"model": args.model, "path": path, "downloaded": downloaded, "repaired": repaired, "lost": lost}),
         );
     }
     for (verb, files) in [("downloaded", downloaded), ("repaired", repaired)] {
@@ -117,11 +129,11 @@ pub(super) fn verify(args: &Args) -> Result<ExitCode, Error> {
 }
 
 pub(super) fn remove(args: &Args) -> Result<(), Error> {
-    let freed = HubCache::from_environment()?.remove(&args.model)?;
+    let Removed { name, freed_bytes, .. } = HubCache::from_environment()?.remove(&args.model)?;
     if args.json {
-        return print_json(&json!({"model": args.model, "freed_bytes": freed}));
+        return print_json(&json!({"model": name, "freed_bytes": freed_bytes}));
     }
-    print(format_args!("removed {}, which frees {}\n", args.model, Size(freed)))
+    print(format_args!("removed {name}, which frees {}\n", Size(freed_bytes)))
 }
 
 fn word(state: FileState) -> &'static str {

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use forebay_checkpoint::{Checkpoint, Format, hub};
+use forebay_checkpoint::hub::HeaderOnlyCheckpoint;
+use forebay_checkpoint::{Checkpoint, Format};
 use forebay_planner::plan_file;
 use forebay_shared::size::Size;
 use serde_json::json;
@@ -35,15 +36,13 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
         return outcome;
     }
     let mut progress = Progress::new();
-    let located = args
-        .file
-        .to_str()
-        .map(|name| hub::locate(name, &mut |download| progress.download(download)));
+    let header_only = HeaderOnlyCheckpoint::of(&args.file, &mut |it| progress.download(it));
     drop(progress);
-    checkpoint(&Checkpoint::open(located.transpose()?.as_ref().unwrap_or(&args.file))?, args)
+    checkpoint(&header_only?, args)
 }
 
-fn checkpoint(checkpoint: &Checkpoint, args: &Args) -> Result<(), Error> {
+fn checkpoint(header_only: &HeaderOnlyCheckpoint, args: &Args) -> Result<(), Error> {
+    let checkpoint = &Checkpoint::open(&header_only.path)?;
     let format = if checkpoint.format() == Format::Gguf { "GGUF" } else { "safetensors" };
     let mut parameters = 0u64;
     let mut by_type = BTreeMap::<String, u64>::new();
@@ -57,9 +56,9 @@ fn checkpoint(checkpoint: &Checkpoint, args: &Args) -> Result<(), Error> {
     let listed = checkpoint.tensors().filter(|_| args.tensors);
 
     if args.json {
-        let files: Vec<_> =
-            checkpoint.files().iter().map(|file| file.path.to_string_lossy()).collect();
-        let mut report = json!({"kind": "checkpoint", "format": format, "files": files, "parameters": parameters, "bytes": bytes, "bytes_by_type": by_type});
+        let files = checkpoint.files().iter().map(|file| header_only.shown_path(&file.path));
+        let files: Vec<_> = files.map(|path| path.to_string_lossy()).collect();
+        let mut report = json!({"kind": "checkpoint", "format": format, "files": files, "has_weights": header_only.download_folder().is_none(), "parameters": parameters, "bytes": bytes, "bytes_by_type": by_type});
         match described {
             Ok(model) => {
                 report["model"] = json!({"family": model.family, "layers": model.layers, "vocabulary": model.vocabulary, "max_context": model.max_positions});

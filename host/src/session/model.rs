@@ -33,9 +33,9 @@ struct Opened {
 
 impl Model {
     /// Opens a folder, a `.safetensors` or `.gguf` file or, with the `hub` feature, a Hugging Face
-    /// name such as `owner/name`, which is downloaded unless the hub's cache has it. A model
-    /// that cannot run, or that the disk has no room for, is refused before its weights are
-    /// downloaded.
+    /// name such as `owner/name@revision:Q4_K_M` or its address, which is downloaded unless the
+    /// hub's cache has it. The owner of a cached model may be left out. A model that cannot run,
+    /// or that the disk has no room for, is refused before its weights are downloaded.
     pub fn open(model: impl AsRef<Path>) -> Result<Self, Error> {
         #[cfg(feature = "hub")]
         return Self::open_with_progress(model, |_| {});
@@ -60,13 +60,14 @@ impl Model {
         admit: impl FnOnce(&Self) -> Result<(), Error>,
     ) -> Result<Self, Error> {
         let header_only = HeaderOnlyCheckpoint::of(model, progress)?;
-        let from_headers = Self::read(model, &header_only.path)?;
+        let from_headers = Self::read(&header_only.name, &header_only.path)?;
         if header_only.download_folder().is_none() {
             return Ok(from_headers);
         }
         admit(&from_headers)?;
+        let name = header_only.name.clone();
         drop((from_headers, header_only));
-        Self::read(model, &hub::locate(&model.to_string_lossy(), progress)?)
+        Self::read(&name, &hub::locate(&model.to_string_lossy(), progress)?)
     }
 
     /// Opens the checkpoint at `path`, under the name that the user has `given`.

@@ -43,9 +43,11 @@ impl Hub {
         command
     }
 
-    /// Requests for weights to their end. Those for a header say where to stop.
+    /// Requests for weights to their end. Those for a header stop before it.
     fn downloads(&self) -> usize {
-        self.server.state().requests.iter().filter(|it| it.to_storage && it.end.is_none()).count()
+        let state = self.server.state();
+        let size = |path: &str| Some(state.files.iter().find(|it| path.ends_with(&it.0))?.1.len());
+        state.requests.iter().filter(|it| it.to_storage && it.end == size(&it.path)).count()
     }
 }
 
@@ -102,6 +104,31 @@ fn a_flipped_bit_in_the_cache_is_named_by_verify_and_repaired_by_pull() {
         let by_path = hub.with_environment(forebay(verb, model.path(), "")).output().unwrap();
         assert_refused(&by_path, 2, &["not a hub name"]);
     }
+}
+
+#[test]
+fn inspect_fetches_only_headers_and_every_command_takes_an_address_or_a_bare_name() {
+    let model = Fixture::named("llama").safetensors().unwrap();
+    let hub = Hub::serving(model.path());
+    let ask = |verb, name: &str, flags| {
+        fixture::json(&mut hub.with_environment(forebay(verb, name, flags)))
+    };
+    let page = format!("https://huggingface.co/{REPO}/tree/main");
+    let mut expected = fixture::json(&mut forebay("inspect", model.path(), "--tensors"));
+    expected["files"] = json!(["model.safetensors"]);
+    expected["has_weights"] = json!(false);
+    assert_eq!(ask("inspect", &page, "--tensors"), expected);
+    assert_eq!(ask("plan", &page, "--memory 256MiB")["model"], "model");
+    assert_eq!(hub.downloads(), 0);
+
+    ask("pull", &page, "");
+    assert_eq!(ask("inspect", "model", "")["has_weights"], true);
+    let tokens = fixture::json(&mut forebay("run", model.path(), RUN))["tokens"].take();
+    let with_draft = format!("{RUN} --draft hf.co/{REPO}");
+    assert_eq!(ask("run", "model@main", &with_draft)["tokens"], tokens);
+    assert_eq!(ask("verify", "model", "")["ok"], true);
+    assert_eq!(ask("rm", "model", "")["model"], REPO);
+    assert_eq!(hub.downloads(), 1);
 }
 
 #[test]

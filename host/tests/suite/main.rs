@@ -2,6 +2,7 @@
 //!
 //! All modules share one binary, because linking is most of the cost of a test.
 
+mod file_names;
 mod fixture;
 mod rewrite;
 mod seeds;

@@ -57,6 +57,17 @@ pub(crate) fn read(path: &Path) -> Result<(TensorTable, GgufMetadata), Checkpoin
     }
 }
 
+/// Whether `path` is a GGUF file whose header says that it only goes with a model.
+pub(crate) fn is_companion(path: &Path) -> bool {
+    read_file(path).is_ok_and(|(metadata, _)| {
+        matches!(metadata.string("general.type"), Some("mmproj" | "imatrix"))
+            || matches!(
+                metadata.string("general.architecture"),
+                Some("clip" | "eagle3" | "dflash" | "gemma4-assistant")
+            )
+    })
+}
+
 /// Reads to the end of a header, or to its first format error.
 #[cfg(feature = "hub")]
 pub(crate) fn skip_header(reader: impl std::io::Read, file_bytes: u64) {

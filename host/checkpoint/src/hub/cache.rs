@@ -3,8 +3,9 @@
 //! ```text
 //! models--OWNER--NAME/blobs/HASH              a complete, verified file
 //!                     snapshots/COMMIT/FILE   a relative link to a blob
-//!                     refs/main               the commit in use
+//!                     refs/REVISION           the commit of a branch or tag, such as `main`
 //!                     .no_exist/COMMIT/FILE   the repository has no such file
+//!                     .forebay/COMMIT/gguf-names-1   ours: all its GGUF files, one to a line
 //! .locks/models--OWNER--NAME/HASH.lock        held while that blob is written
 //! ```
 
@@ -20,6 +21,10 @@ use super::name::{HubName, check_file_name, is_hash};
 use super::select::{SHARD_INDEX, SINGLE_FILE, Selection, TOKENIZER_FILES};
 
 pub(super) const REPO_PREFIX: &str = "models--";
+/// The number is the format's version.
+const GGUF_NAMES: &str = "gguf-names-1";
+/// The shortest start of a commit's hash that names it, as in Git.
+const MIN_COMMIT_DIGITS: usize = 7;
 const WEIGHT_ENTRIES: [&str; 2] = [SINGLE_FILE, SHARD_INDEX];
 
 pub(super) struct RepoCache {
@@ -49,10 +54,15 @@ impl RepoCache {
         self.folder.join("refs")
     }
 
-    /// The commit in use.
-    pub fn main(&self) -> Option<String> {
-        let commit = fs::read_to_string(self.refs().join("main")).ok()?;
-        is_hash(commit.trim(), 40).then(|| commit.trim().into())
+    /// The commit that a branch, a tag, a hash or the start of one hash stands for in the cache.
+    pub fn commit_of(&self, revision: &str) -> Option<String> {
+        if let Ok(commit) = fs::read_to_string(self.refs().join(revision)) {
+            return is_hash(commit.trim(), 40).then(|| commit.trim().into());
+        }
+        let snapshots = fs::read_dir(self.snapshots()).ok()?.flatten();
+        let commits = snapshots.filter_map(|entry| entry.file_name().into_string().ok());
+        let mut named = commits.filter(|commit| abbreviates(revision, commit));
+        named.next().filter(|_| named.next().is_none())
     }
 
     pub fn blobs(&self) -> PathBuf {
@@ -67,53 +77,62 @@ impl RepoCache {
         Snapshot {
             files: self.snapshots().join(commit),
             absences: self.folder.join(".no_exist").join(commit),
+            records: self.folder.join(".forebay").join(commit),
         }
     }
 
-    pub fn set_main(&self, commit: &str) -> Result<(), HubError> {
-        if self.main().is_some_and(|main| main == commit) {
+    /// A commit's own hash needs no ref.
+    pub fn set_ref(&self, revision: &str, commit: &str) -> Result<(), HubError> {
+        if self.commit_of(revision).is_some_and(|known| known == commit) {
             return Ok(());
         }
-        create(&self.folder.join("refs/main"), |path| {
-            replace_file(path, |mut file| file.write_all(commit.as_bytes()))
-        })
+        write(&self.refs().join(revision), commit)
     }
+}
 
-    /// The model's path, if nothing that it needs is missing. Offline, the weights are enough.
-    pub fn find_complete(&self, name: &HubName, offline: bool) -> Option<PathBuf> {
-        let snapshot = self.snapshot(&self.main()?);
-        let mut files = list_entries(&snapshot.files);
-        files.retain(|file| snapshot.path(file).is_file());
-        let files: Vec<&str> = files.iter().map(String::as_str).collect();
-
-        let selection = Selection::choose(name, &files).ok()?;
-        let weights = selection.weights(&snapshot.path(SHARD_INDEX)).ok()?;
-        // Files that would change the answer if the repository had them.
-        let relevant: &[&str] = match selection {
-            Selection::Safetensors { .. } => &TOKENIZER_FILES,
-            Selection::Gguf { .. } if name.variant.is_none() => &WEIGHT_ENTRIES,
-            Selection::Gguf { .. } => &[],
-        };
-        let is_known = |file: &&str| files.contains(file) || snapshot.absences.join(file).exists();
-        let is_complete = weights.iter().all(|file| files.contains(&file.as_str()))
-            && (offline || relevant.iter().all(is_known));
-        is_complete.then(|| snapshot.path(selection.entry()))
-    }
+fn abbreviates(revision: &str, commit: &str) -> bool {
+    revision.len() >= MIN_COMMIT_DIGITS && commit.starts_with(revision)
 }
 
 /// The files of one commit.
 pub(super) struct Snapshot {
     files: PathBuf,
     absences: PathBuf,
+    records: PathBuf,
 }
 
 impl Snapshot {
+    /// The model, if nothing that it needs is missing. Offline, the weights are enough.
+    pub fn find_complete(
+        &self,
+        name: &HubName,
+        published: &[String],
+        offline: bool,
+    ) -> Option<Selection> {
+        let mut files = list_entries(&self.files);
+        files.retain(|file| self.path(file).is_file());
+        let files: Vec<&str> = files.iter().map(String::as_str).collect();
+
+        let selection = Selection::choose_cached(name, &files, published).ok()?;
+        let weights = selection.weights(&self.path(SHARD_INDEX)).ok()?;
+        // Files that would change the answer if the repository had them.
+        let relevant: &[&str] = match selection {
+            Selection::Safetensors { .. } => &TOKENIZER_FILES,
+            Selection::Gguf { .. } if name.variant.is_none() => &WEIGHT_ENTRIES,
+            Selection::Gguf { .. } => &[],
+        };
+        let is_known = |file: &&str| files.contains(file) || self.absences.join(file).exists();
+        let is_complete = weights.iter().all(|file| files.contains(&file.as_str()))
+            && (offline || relevant.iter().all(is_known));
+        is_complete.then_some(selection)
+    }
+
     pub fn path(&self, file: &str) -> PathBuf {
         if file.is_empty() { self.files.clone() } else { self.files.join(file) }
     }
 
-    pub fn folders(&self) -> [&Path; 2] {
-        [&self.files, &self.absences]
+    pub fn folders(&self) -> [&Path; 3] {
+        [&self.files, &self.absences, &self.records]
     }
 
     pub fn link(&self, file: &str, hash: &str) -> Result<(), HubError> {
@@ -128,6 +147,22 @@ impl Snapshot {
         usual.filter(|file| !present.contains(file)).try_for_each(|file| {
             create(&self.absences.join(file), |path| File::create(path).map(drop))
         })
+    }
+
+    /// Every GGUF file that the commit has on the hub. Empty if another client wrote the snapshot.
+    pub fn published_ggufs(&self) -> Vec<String> {
+        let names = fs::read_to_string(self.records.join(GGUF_NAMES)).unwrap_or_default();
+        names.lines().map(String::from).collect()
+    }
+
+    /// Without these, `:Q4_K_M` would take a cached `UD-Q4_K_M` for the file that is not here.
+    pub fn record_ggufs(&self, files: &[&str]) -> Result<(), HubError> {
+        let is_gguf = |file: &&str| file.ends_with(".gguf") && check_file_name(file).is_ok();
+        let names: Vec<_> = files.iter().copied().filter(is_gguf).collect();
+        if self.published_ggufs() == names {
+            return Ok(());
+        }
+        write(&self.records.join(GGUF_NAMES), &(names.join("\n") + "\n"))
     }
 }
 
@@ -147,6 +182,10 @@ pub(super) fn list_entries(folder: &Path) -> Vec<String> {
 
 pub(super) fn create_parent(path: &Path) -> Result<(), HubError> {
     path.parent().map_or(Ok(()), |parent| fs::create_dir_all(parent).map_err(HubError::at(parent)))
+}
+
+fn write(path: &Path, text: &str) -> Result<(), HubError> {
+    create(path, |path| replace_file(path, |mut file| file.write_all(text.as_bytes())))
 }
 
 /// Makes the folder of `path`, and has `make` create it.

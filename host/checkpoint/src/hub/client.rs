@@ -2,6 +2,8 @@
 //!
 //! Redirects are followed here, so that the token goes to the hub's own origin and no other.
 
+use std::io::Read;
+use std::ops::Range;
 use std::sync::Arc;
 use std::thread::sleep;
 use std::time::Duration;
@@ -47,19 +49,35 @@ impl<'a> Client<'a> {
         Self { settings, repo, agent: config.new_agent() }
     }
 
-    /// Asks for `url` from byte `offset` on, waiting out a busy server. The answer is a 200 or a
-    /// 206.
-    pub fn get(&self, url: &str, offset: u64) -> Result<Response<Body>, HubError> {
-        self.request(url, (offset > 0).then(|| format!("bytes={offset}-")).as_deref())
+    /// Asks for a page of the API, waiting out a busy server.
+    pub fn get(&self, url: &str) -> Result<Response<Body>, HubError> {
+        self.request(url, None)
     }
 
-    /// As [`get`](Self::get), for one byte or more.
+    /// Asks for one byte or more of a file of `size` bytes, always by a bounded range. Returns the
+    /// body and the range that it holds, which may end early, or be the whole file.
     pub fn get_part(
         &self,
         url: &str,
-        part: std::ops::Range<u64>,
-    ) -> Result<Response<Body>, HubError> {
-        self.request(url, Some(&format!("bytes={}-{}", part.start, part.end - 1)))
+        part: Range<u64>,
+        size: u64,
+    ) -> Result<(impl Read + use<>, Range<u64>), HubError> {
+        let start = part.start;
+        let last = part.end.min(start.saturating_add(self.settings.max_range_bytes)) - 1;
+        let response = self.request(url, Some(&format!("bytes={start}-{last}")))?;
+        let range = header(&response, "content-range").unwrap_or_default();
+        let stated_last = range
+            .strip_prefix(&format!("bytes {start}-"))
+            .and_then(|rest| rest.split('/').next()?.parse::<u64>().ok());
+        let sent = match stated_last {
+            _ if response.status() == 200 => 0..size,
+            Some(stated) if stated >= start => start..stated.min(last) + 1,
+            _ => {
+                let reason = format!("the range {range:?} when asked for bytes {start} to {last}");
+                return Err(HubError::BadAnswer { url: url.into(), reason });
+            }
+        };
+        Ok((response.into_body().into_reader().take(sent.end - sent.start), sent))
     }
 
     fn request(&self, url: &str, range: Option<&str>) -> Result<Response<Body>, HubError> {

@@ -7,8 +7,8 @@ use std::{fs, io};
 use super::cache::{REPO_PREFIX, RepoCache, Snapshot, list_entries};
 use super::error::HubError;
 use super::hash::{SHA1_DIGITS, SHA256_DIGITS};
-use super::name::{HubName, is_hash};
-use super::select::{SHARD_INDEX, Selection};
+use super::name::{HubName, MAIN, Matching, is_hash};
+use super::select::{SHARD_INDEX, Selection, unclear};
 use super::settings::Settings;
 
 /// The hub cache that the environment names.
@@ -24,7 +24,7 @@ pub struct CachedRepository {
     pub name: String,
     /// All that it takes, with older revisions and unfinished downloads.
     pub bytes: u64,
-    /// Those that can run with no download.
+    /// Those of every revision that can run with no download.
     pub models: Vec<CachedModel>,
 }
 
@@ -53,23 +53,32 @@ impl HubCache {
 
     /// Every repository of models, by name.
     pub fn list(&self) -> Result<Vec<CachedRepository>, HubError> {
-        let describe = |folder: &String| {
-            let name = folder.strip_prefix(REPO_PREFIX)?.replace("--", "/");
+        let describe = |name: String| {
             let cache = RepoCache::new(self.folder(), &name);
-            let main = cache.main().map(|commit| Revision::read(&cache, commit));
-            let models = main.map(|main| main.whole_models(&name)).unwrap_or_default();
-            cache.folder().is_dir().then(|| CachedRepository {
-                bytes: disk_bytes(&cache, |_| true),
-                name,
-                models,
-            })
+            // A shared cache may have folders that this user cannot read.
+            let revisions = Revision::all(&cache).unwrap_or_default();
+            let models = revisions.iter().flat_map(|revision| {
+                let repo = name.clone();
+                revision.whole_models(&HubName {
+                    repo,
+                    revision: revision.label(&cache),
+                    variant: None,
+                })
+            });
+            CachedRepository { bytes: disk_bytes(&cache, |_| true), models: models.collect(), name }
         };
-        Ok(names_in(self.folder())?.iter().filter_map(describe).collect())
+        Ok(repositories(self.folder())?.into_iter().map(describe).collect())
     }
 
     pub(super) fn not_cached(&self, name: &HubName) -> HubError {
         HubError::NotCached { model: name.to_string(), cache: self.folder().into() }
     }
+}
+
+/// The names of the repositories in a cache, in order.
+pub(super) fn repositories(cache: &Path) -> Result<Vec<String>, HubError> {
+    let folders = names_in(cache)?.into_iter().filter(|folder| cache.join(folder).is_dir());
+    Ok(folders.filter_map(|it| Some(it.strip_prefix(REPO_PREFIX)?.replace("--", "/"))).collect())
 }
 
 /// One commit's snapshot.
@@ -84,10 +93,28 @@ impl Revision {
     /// All of a repository's, the one in use first.
     pub fn all(cache: &RepoCache) -> Result<Vec<Self>, HubError> {
         let mut commits = names_in(&cache.snapshots())?;
-        let main = cache.main();
+        let main = cache.commit_of(MAIN);
         commits.retain(|commit| cache.snapshots().join(commit).is_dir());
         commits.sort_by_key(|commit| Some(commit) != main.as_ref());
         Ok(commits.into_iter().map(|commit| Self::read(cache, commit)).collect())
+    }
+
+    /// The one that `name` states, or all if it states none.
+    pub fn named(cache: &RepoCache, name: &HubName) -> Result<Vec<Self>, HubError> {
+        let mut revisions = Self::all(cache)?;
+        if let Some(revision) = &name.revision {
+            let commit = cache.commit_of(revision);
+            revisions.retain(|revision| Some(&revision.commit) == commit.as_ref());
+        }
+        Ok(revisions)
+    }
+
+    /// What follows `@` in its name: nothing for `main`, else a branch or tag, else its commit.
+    fn label(&self, cache: &RepoCache) -> Option<String> {
+        let mut refs = list_entries(&cache.refs());
+        refs.retain(|name| cache.commit_of(name).is_some_and(|commit| commit == self.commit));
+        let is_main = refs.iter().any(|name| name == MAIN);
+        (!is_main).then(|| refs.into_iter().min().unwrap_or_else(|| self.commit.clone()))
     }
 
     fn read(cache: &RepoCache, commit: String) -> Self {
@@ -110,13 +137,15 @@ impl Revision {
 
     /// The files that a model needs, here or not, and the path that opens it.
     pub fn needs(&self, name: &HubName) -> Option<(BTreeSet<String>, PathBuf)> {
-        let selection = Selection::choose(name, &self.names()).ok()?;
+        let published = self.snapshot.published_ggufs();
+        let selection = Selection::choose_cached(name, &self.names(), &published).ok()?;
         let weights = selection.weights(&self.snapshot.path(SHARD_INDEX)).ok()?;
         let small = selection.small_files().iter().map(|&file| file.to_owned());
         Some((small.chain(weights).collect(), self.snapshot.path(selection.entry())))
     }
 
-    pub fn whole_models(&self, repo: &str) -> Vec<CachedModel> {
+    /// Each is named as a variant of `repository`.
+    pub fn whole_models(&self, repository: &HubName) -> Vec<CachedModel> {
         let describe = |name: HubName| {
             let (files, path) = self.needs(&name)?;
             let size = |file: &String| Some(self.snapshot.path(file).metadata().ok()?.len());
@@ -124,7 +153,7 @@ impl Revision {
             Some(CachedModel { name: name.to_string(), path, bytes })
         };
         let variants = Selection::variants(&self.names()).into_iter();
-        variants.filter_map(|variant| describe(HubName { repo: repo.into(), variant })).collect()
+        variants.filter_map(|variant| describe(repository.with_variant(variant))).collect()
     }
 }
 
@@ -133,12 +162,18 @@ impl Revision {
 pub(super) fn variant_files(
     name: &HubName,
     revisions: &[Revision],
+    matching: Matching,
 ) -> Result<Option<Vec<String>>, HubError> {
     if name.variant.is_none() {
         return Ok(None);
     }
     let files: Vec<_> = revisions.iter().flat_map(Revision::names).collect();
-    match Selection::choose(name, &files) {
+    let published: Vec<_> = revisions.iter().map(|it| it.snapshot.published_ggufs()).collect();
+    let takes_inexact = matching == Matching::Lenient || !published.iter().any(Vec::is_empty);
+    match Selection::choose_cached(name, &files, &published.concat()) {
+        Ok(found) if !takes_inexact && !found.is_exact_match(name) => {
+            Err(unclear(name, [found.entry().into()]))
+        }
         Ok(Selection::Gguf { parts }) => Ok(Some(parts)),
         Err(error @ HubError::Choose { .. }) => Err(error),
         _ => Ok(Some(Vec::new())),

@@ -11,7 +11,7 @@ use forebay_os::{limits, page_cache};
 use forebay_shared::size::Size;
 
 use super::cache::{RepoCache, create_parent};
-use super::client::{Client, MAX_ATTEMPTS, header};
+use super::client::{Client, MAX_ATTEMPTS};
 use super::error::HubError;
 use super::hash::{BUFFER_BYTES, Hasher, MAX_CACHED_BYTES};
 use super::listing::RemoteFile;
@@ -221,7 +221,8 @@ impl<'a> Partial<'a> {
             report(self.length);
             let reason = match self.transfer(client, report) {
                 Err(HubError::Unreachable { reason, .. }) => reason,
-                outcome => return outcome,
+                Err(error) => return Err(error),
+                Ok(()) => continue,
             };
             failures = if self.length > furthest { 1 } else { failures + 1 };
             furthest = furthest.max(self.length);
@@ -238,22 +239,18 @@ impl<'a> Partial<'a> {
         Ok(())
     }
 
+    /// Fetches one range.
     fn transfer(&mut self, client: &Client, report: &mut dyn FnMut(u64)) -> Result<(), HubError> {
         let RemoteFile { url, size, .. } = self.remote;
-        let response = client.get(url, self.length)?;
-        let range = header(&response, "content-range").unwrap_or_default();
-        if response.status() == 200 {
+        let (mut body, sent) = client.get_part(url, self.length..*size, *size)?;
+        if sent.start < self.length {
             // The server sends the whole file, whatever was asked.
             self.restart()?;
-        } else if !range.starts_with(&format!("bytes {}-", self.length)) {
-            let reason = format!("the range {range:?} when asked for byte {} on", self.length);
-            return Err(HubError::BadAnswer { url: url.clone(), reason });
         }
 
         let lost = |reason: String| HubError::Unreachable { url: url.clone(), reason };
-        let mut body = response.into_body().into_reader().take(size - self.length);
         let mut buffer = vec![0; BUFFER_BYTES];
-        while self.length < *size {
+        while self.length < sent.end {
             let bytes = match body.read(&mut buffer) {
                 Ok(0) => return Err(lost("the server sent too little".into())),
                 Ok(count) => &buffer[..count],

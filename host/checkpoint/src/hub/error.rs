@@ -15,6 +15,18 @@ pub enum HubError {
          a model is a folder, a .safetensors or .gguf file, or a hub name such as owner/name"
     )]
     NoSuchPath(String),
+    #[error(
+        "{0} is not an address of the Hugging Face hub\n  \
+         download the file and give its path, or set HF_ENDPOINT if this is a mirror"
+    )]
+    ForeignAddress(String),
+    #[error(
+        "{0} is not the address of a model, nor of a GGUF file or a folder in one\n  \
+         give owner/name, owner/name:Q4_K_M or owner/name:file.gguf"
+    )]
+    NotAModelPage(String),
+    #[error("the cache has several models called {model}; choose from:\n  {}", choices.join("\n  "))]
+    SeveralOwners { model: String, choices: Vec<String> },
     #[error("there is no home folder to keep downloads in; set HF_HOME")]
     NoCache,
     #[error("{name} is not usable: {reason}")]
@@ -30,6 +42,11 @@ pub enum HubError {
          check the spelling; for a private model, set HF_TOKEN to a token that may read it"
     )]
     NoSuchRepository { repo: String, endpoint: String, status: u16 },
+    #[error(
+        "{endpoint} has no revision {revision} of {repo}\n  \
+         check the spelling of both; a revision is a branch, a tag or a commit"
+    )]
+    NoSuchRevision { repo: String, revision: String, endpoint: String },
     #[error(
         "{repo} is gated\n  \
          accept its terms at {endpoint}/{repo}, then set HF_TOKEN to a token of that account"

@@ -12,12 +12,13 @@ use std::thread;
 use tempfile::TempDir;
 
 use super::cache::{RepoCache, create_parent};
-use super::client::{Client, MAX_ATTEMPTS, header};
+use super::client::{Client, MAX_ATTEMPTS};
 use super::download::{self, Download};
 use super::error::HubError;
 use super::listing::{Listing, RemoteFile};
+use super::lookup;
 use super::name::HubName;
-use super::resolve::resolve;
+use super::resolve::find_cached;
 use super::select::{SHARD_INDEX, Selection};
 use super::settings::Settings;
 use crate::gguf;
@@ -33,24 +34,38 @@ const FIRST_PIECE_BYTES: u64 = 4096;
 pub struct HeaderOnlyCheckpoint {
     /// What [`Checkpoint::open`](crate::Checkpoint::open) takes.
     pub path: PathBuf,
-    /// For a model whose weights are not here: the sparse files, and where the real ones would go.
-    absent: Option<(TempDir, PathBuf)>,
+    /// What to call the model: its path, or its hub name without a revision.
+    pub name: PathBuf,
+    absent: Option<AbsentWeights>,
+}
+
+/// Stands in for weights that are not here.
+struct AbsentWeights {
+    _sparse_files: TempDir,
+    /// The repository's root among those.
+    root: PathBuf,
+    download_folder: PathBuf,
 }
 
 impl HeaderOnlyCheckpoint {
     /// An existing path as it is, a hub name that the cache has whole, or else its headers.
     pub fn of(model: &Path, progress: &mut dyn FnMut(Download)) -> Result<Self, HubError> {
         let Some(name) = model.to_str().filter(|_| model.symlink_metadata().is_err()) else {
-            return Ok(Self { path: model.into(), absent: None });
+            return Ok(Self { path: model.into(), name: model.into(), absent: None });
         };
-        let name = HubName::parse(name)?;
-        let settings = Settings::from_variables(&|variable| std::env::var_os(variable))?;
+        let (name, settings) = lookup::in_environment(name)?;
         Self::fetch(&name, &settings, progress)
     }
 
     /// The folder that the weights would be downloaded to, unless they are here.
     pub fn download_folder(&self) -> Option<&Path> {
-        self.absent.as_ref().map(|(_, folder)| folder.as_path())
+        self.absent.as_ref().map(|absent| absent.download_folder.as_path())
+    }
+
+    /// How to name one of the checkpoint's files: by its path, or by that in its repository if it
+    /// is not here.
+    pub fn shown_path<'a>(&self, file: &'a Path) -> &'a Path {
+        self.absent.as_ref().and_then(|absent| file.strip_prefix(&absent.root).ok()).unwrap_or(file)
     }
 
     pub(super) fn fetch(
@@ -58,12 +73,13 @@ impl HeaderOnlyCheckpoint {
         settings: &Settings,
         progress: &mut dyn FnMut(Download),
     ) -> Result<Self, HubError> {
-        let cache = RepoCache::new(&settings.cache, &name.repo);
-        if settings.offline || cache.find_complete(name, false).is_some() {
-            return Ok(Self { path: resolve(name, settings, progress)?, absent: None });
+        let shown_name = HubName { revision: None, ..name.clone() }.to_string().into();
+        if let Some(path) = find_cached(name, settings)? {
+            return Ok(Self { path, name: shown_name, absent: None });
         }
+        let cache = RepoCache::new(&settings.cache, &name.repo);
         let client = Client::new(settings, &name.repo);
-        let listing = Listing::fetch(&client)?;
+        let listing = Listing::fetch(&client, name.revision_or_main())?;
         let selection = Selection::choose(name, &listing.names())?;
         let folder = TempDir::with_prefix("forebay-headers-")
             .map_err(HubError::at(&std::env::temp_dir()))?;
@@ -93,7 +109,9 @@ impl HeaderOnlyCheckpoint {
             shares.into_iter().try_for_each(|share| share.join().expect("a fetch does not panic"))
         })?;
         let path = root.join(selection.entry());
-        Ok(Self { path, absent: Some((folder, settings.cache.clone())) })
+        let download_folder = settings.cache.clone();
+        let absent = AbsentWeights { _sparse_files: folder, root, download_folder };
+        Ok(Self { path, name: shown_name, absent: Some(absent) })
     }
 }
 
@@ -134,7 +152,7 @@ impl RemotePrefix<'_> {
                     failures += 1;
                     thread::sleep(self.client.backoff(failures));
                 }
-                outcome => return outcome,
+                outcome => outcome?,
             }
         }
         Ok(())
@@ -143,16 +161,11 @@ impl RemotePrefix<'_> {
     fn transfer(&mut self, end: u64) -> Result<(), HubError> {
         let url = &self.remote.url;
         let start = self.bytes.len() as u64;
-        let response = self.client.get_part(url, start..end)?;
-        let range = header(&response, "content-range").unwrap_or_default();
-        if response.status() == 200 {
-            // The server sends the whole file, whatever was asked. The rest is left unread.
-            self.bytes.clear();
-        } else if !range.starts_with(&format!("bytes {start}-")) {
-            let reason = format!("the range {range:?} when asked for byte {start} on");
-            return Err(HubError::BadAnswer { url: url.clone(), reason });
-        }
-        let mut body = response.into_body().into_reader().take(end - self.bytes.len() as u64);
+        let (body, sent) = self.client.get_part(url, start..end, self.remote.size)?;
+        // The server may send the whole file, whatever was asked. The rest is left unread.
+        self.bytes.truncate(sent.start as usize);
+        let end = end.min(sent.end);
+        let mut body = body.take(end - sent.start);
         let reason = match body.read_to_end(&mut self.bytes) {
             Ok(_) if self.bytes.len() as u64 == end => return Ok(()),
             Ok(_) => "the server sent too little".to_owned(),

@@ -1,4 +1,4 @@
-//! What the hub says that a repository holds: a commit, by default its newest, and each file's size and hash.
+//! What the hub says that a repository holds: a commit, and each file's size and hash.
 
 use std::io::BufReader;
 
@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use super::client::{Client, header};
 use super::error::HubError;
 use super::hash::{SHA1_DIGITS, SHA256_DIGITS};
-use super::name::{check_file_name, is_hash};
+use super::name::{MAIN, check_file_name, is_hash};
 
 /// A page lists up to 1,000 files, in about 300 kB.
 const MAX_PAGES: usize = 100;
@@ -53,12 +53,22 @@ pub(super) struct RemoteFile<'a> {
 }
 
 impl<'a> Listing<'a> {
-    pub fn fetch(client: &'a Client) -> Result<Self, HubError> {
-        let (Revision { sha }, _) = fetch_page(client, &format!("{}/revision/main", api(client)))?;
-        Self::at(client, sha)
+    /// At a branch, a tag or a commit.
+    pub fn fetch(client: &'a Client, revision: &str) -> Result<Self, HubError> {
+        let url = format!("{}/revision/{}", api(client), escape(revision).replace('/', "%2F"));
+        let commit = match is_hash(revision, SHA1_DIGITS) {
+            true => Ok(revision.to_owned()),
+            false => fetch_page(client, &url).map(|(Revision { sha }, _)| sha),
+        };
+        commit.and_then(|commit| Self::at(client, commit)).map_err(|error| match error {
+            HubError::NoSuchRepository { repo, endpoint, status: 404 } if revision != MAIN => {
+                HubError::NoSuchRevision { repo, revision: revision.into(), endpoint }
+            }
+            error => error,
+        })
     }
 
-    pub fn at(client: &'a Client, commit: String) -> Result<Self, HubError> {
+    fn at(client: &'a Client, commit: String) -> Result<Self, HubError> {
         let api = api(client);
         if !is_hash(&commit, 40) {
             return Err(HubError::BadAnswer { url: api, reason: format!("commit {commit:?}") });
@@ -124,7 +134,7 @@ fn fetch_page<T: DeserializeOwned>(
     client: &Client,
     url: &str,
 ) -> Result<(T, Option<String>), HubError> {
-    let response = client.get(url, 0)?;
+    let response = client.get(url)?;
     let next = header(&response, "link").and_then(|links| {
         let link = links.split(',').find(|link| link.contains("rel=\"next\""))?;
         Some(link.split_once('<')?.1.split_once('>')?.0.to_owned())

@@ -1,7 +1,7 @@
 //! A mock hub on the loopback interface, with one repository and a script of faults.
 //!
 //! Like the real one, it pages its list of files and redirects downloads: a small file to a path of
-//! its own, and a large one to a second server.
+//! its own, and a large one to a second server, which takes only bounded ranges.
 
 use std::collections::VecDeque;
 use std::io::{BufRead, BufReader, Read, Write};
@@ -15,6 +15,8 @@ use serde_json::json;
 pub const REPO: &str = "owner/model";
 pub const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
 pub const OLDER_COMMIT: &str = "fedcba9876543210fedcba9876543210fedcba98";
+/// The revisions that stand for [`OLDER_COMMIT`], as a request spells them.
+const OLDER_REFS: [&str; 2] = ["v1", "refs%2Fpr%2F7"];
 const PAGE_ENTRIES: usize = 3;
 
 /// What happens to one request for a large file.
@@ -42,6 +44,10 @@ pub struct State {
     pub files: Vec<(String, Vec<u8>)>,
     /// Those of [`OLDER_COMMIT`].
     pub older_files: Vec<(String, Vec<u8>)>,
+    /// Whether the hub has lost that commit, as after a squash.
+    pub is_squashed: bool,
+    /// The most bytes that one answer holds.
+    pub max_range_bytes: Option<usize>,
     pub faults: VecDeque<Fault>,
     pub gated: bool,
     /// What the list of files adds to the size of each large one.
@@ -102,6 +108,7 @@ impl MockHub {
         };
         let (status, extra, mut body) = match fault {
             Some(Fault::Status(status)) => (status, "retry-after: 0\r\n".into(), Vec::new()),
+            _ if to_storage && request.end.is_none() => (400, String::new(), Vec::new()),
             _ => self.answer(&state, &request.path, part),
         };
         state.requests.push(request);
@@ -133,8 +140,16 @@ impl MockHub {
         let files = if is_older { &state.older_files } else { &state.files };
         let stored = if is_older { format!("/{commit}/") } else { "/file/".into() };
         let tree = format!("/api/models/{REPO}/tree/{commit}?recursive=true");
-        if path == format!("/api/models/{REPO}/revision/main") {
-            (200, String::new(), json!({ "sha": COMMIT }).to_string().into())
+        let no_revision = (404, "x-error-code: RevisionNotFound\r\n".into(), Vec::new());
+        if is_older && state.is_squashed {
+            no_revision
+        } else if let Some(revision) = path.strip_prefix(&format!("/api/models/{REPO}/revision/")) {
+            let sha = match revision {
+                "main" => COMMIT,
+                _ if OLDER_REFS.contains(&revision) => OLDER_COMMIT,
+                _ => return no_revision,
+            };
+            (200, String::new(), json!({ "sha": sha }).to_string().into())
         } else if let Some(cursor) = path.strip_prefix(&tree) {
             let start = cursor.strip_prefix("&cursor=").map_or(0, |at| at.parse().unwrap());
             let end = files.len().min(start + PAGE_ENTRIES);
@@ -150,7 +165,8 @@ impl MockHub {
             (302, format!("location: {server}{stored}{}\r\n", name.replace(' ', "%20")), Vec::new())
         } else if let Some(name) = path.strip_prefix(&stored) {
             let (_, bytes) = files.iter().find(|file| file.0 == name).unwrap();
-            let part = offset..end.unwrap_or(bytes.len());
+            let end = end.unwrap_or(bytes.len());
+            let part = offset..state.max_range_bytes.map_or(end, |max| end.min(offset + max));
             let range = format!("content-range: bytes {offset}-{}/*\r\n", part.end - 1);
             (if part.len() < bytes.len() { 206 } else { 200 }, range, bytes[part].to_vec())
         } else {

@@ -4,14 +4,17 @@
 //! The cache is the one that `huggingface_hub` keeps, and either program may use what the other
 //! wrote. A file appears in it only when it is complete and matches its hash.
 
+mod address;
 mod cache;
 mod client;
 mod contents;
 mod download;
 mod error;
+mod gguf_name;
 mod hash;
 mod header_only;
 mod listing;
+mod lookup;
 #[cfg(test)]
 mod mock;
 mod name;
@@ -29,6 +32,7 @@ pub use contents::{CachedModel, CachedRepository, HubCache};
 pub use download::Download;
 pub use error::HubError;
 pub use header_only::HeaderOnlyCheckpoint;
-pub use pull::{PullStage, Pulled};
+pub use pull::{LostFile, PullStage, Pulled};
+pub use remove::Removed;
 pub use resolve::locate;
 pub use verify::{CheckedFile, FileState};

@@ -5,43 +5,83 @@ use std::path::Path;
 
 use super::error::HubError;
 
-/// `owner/name`, with an optional `:Q4_K_M` or `:file.gguf`.
-#[derive(Debug, PartialEq)]
+/// The revision of a name that states none.
+pub(super) const MAIN: &str = "main";
+
+/// `owner/name`, with an optional `@revision`, and an optional `:Q4_K_M`, `:folder/` or `:file.gguf`.
+#[derive(Clone, Debug, PartialEq)]
 pub(super) struct HubName {
     pub repo: String,
+    /// A branch, a tag or a commit.
+    pub revision: Option<String>,
     pub variant: Option<String>,
 }
 
+/// How closely a name must fit. What removes files takes no likely meaning.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Matching {
+    Lenient,
+    Strict,
+}
+
 impl HubName {
-    /// Parses a model that is known not to exist as a path.
+    /// The owner may be left out, and the revision may stand before or after the variant.
     pub fn parse(model: &str) -> Result<Self, HubError> {
-        let (repo, variant) = match model.split_once(':') {
-            Some((repo, variant)) => (repo, Some(variant)),
-            None => (model, None),
-        };
-        let is_name = repo.split_once('/').is_some_and(|(owner, name)| {
-            let is_weights_file = name.ends_with(".gguf") || name.ends_with(".safetensors");
-            is_word(owner) && is_word(name) && (variant.is_some() || !is_weights_file)
-        });
-        if !is_name || variant == Some("") {
-            return Err(HubError::NoSuchPath(model.into()));
+        fn split(text: &str, mark: char) -> (&str, Option<&str>) {
+            text.split_once(mark).map_or((text, None), |(start, end)| (start, Some(end)))
         }
-        variant.map(check_file_name).transpose()?;
-        Ok(Self { repo: repo.into(), variant: variant.map(String::from) })
+        let (start, variant) = split(model, ':');
+        let (repo, revision) = split(start, '@');
+        let (variant, revision) = match variant.filter(|it| !it.ends_with(".gguf")) {
+            Some(variant) if revision.is_none() => {
+                let (variant, revision) = split(variant, '@');
+                (Some(variant), revision)
+            }
+            _ => (variant, revision),
+        };
+        let is_weights_file = repo.ends_with(".gguf") || repo.ends_with(".safetensors");
+        match Self::new(repo, revision, variant) {
+            Ok(name) if variant.is_some() || !is_weights_file => Ok(name),
+            Err(error @ HubError::UnsafeName(_)) if repo.contains('/') => Err(error),
+            _ => Err(HubError::NoSuchPath(model.into())),
+        }
     }
 
-    /// Parses the name of something in the cache, where other clients also put names with no owner.
-    pub fn parse_cached(model: &str) -> Result<Self, HubError> {
-        if is_word(model) && Path::new(model).symlink_metadata().is_err() {
-            return Ok(Self { repo: model.into(), variant: None });
+    /// Every part is safe to use in a path.
+    pub fn new(
+        repo: &str,
+        revision: Option<&str>,
+        variant: Option<&str>,
+    ) -> Result<Self, HubError> {
+        if !repo.splitn(2, '/').all(is_word) || [revision, variant].contains(&Some("")) {
+            return Err(HubError::NoSuchPath(repo.into()));
         }
-        Self::parse(model).map_err(|_| HubError::NotAName(model.into()))
+        revision.map(check_file_name).transpose()?;
+        variant.map(|it| check_file_name(it.strip_suffix('/').unwrap_or(it))).transpose()?;
+        Ok(Self {
+            repo: repo.into(),
+            revision: revision.map(String::from),
+            variant: variant.map(String::from),
+        })
+    }
+
+    pub fn has_owner(&self) -> bool {
+        self.repo.contains('/')
+    }
+
+    pub fn revision_or_main(&self) -> &str {
+        self.revision.as_deref().unwrap_or(MAIN)
+    }
+
+    pub fn with_variant(&self, variant: Option<String>) -> Self {
+        Self { variant, ..self.clone() }
     }
 }
 
 impl fmt::Display for HubName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.repo)?;
+        self.revision.iter().try_for_each(|revision| write!(f, "@{revision}"))?;
         self.variant.iter().try_for_each(|variant| write!(f, ":{variant}"))
     }
 }

@@ -1,4 +1,4 @@
-//! Removes a repository, or one GGUF model of it, from the cache.
+//! Removes a repository, or one revision or GGUF model of it, from the cache.
 //!
 //! Where a part of a repository stays, links go before blobs and refs before snapshots, so that it is
 //! valid at every moment. Lock files stay, since another process may be about to take one.
@@ -11,17 +11,31 @@ use std::path::Path;
 use super::cache::{RepoCache, list_entries};
 use super::contents::{HubCache, Revision, disk_bytes, names_in, variant_files};
 use super::error::HubError;
-use super::name::HubName;
+use super::lookup;
+use super::name::{HubName, Matching};
 use super::shared_store::SharedBlob;
 
+/// What a removal has done.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Removed {
+    /// The full hub name of what is gone.
+    pub name: String,
+    /// The bytes that this has freed.
+    pub freed_bytes: u64,
+}
+
 impl HubCache {
-    /// Removes every revision of `model`. Returns the bytes that this frees.
-    pub fn remove(&self, model: &str) -> Result<u64, HubError> {
-        let name = HubName::parse_cached(model)?;
+    /// Removes the revision that `model` states, or else all. A name that could mean something else
+    /// is refused.
+    pub fn remove(&self, model: &str) -> Result<Removed, HubError> {
+        let name = lookup::in_cache(model, &self.settings, Matching::Strict)?;
         let cache = RepoCache::new(self.folder(), &name.repo);
-        let revisions = Revision::all(&cache)?;
-        let only = variant_files(&name, &revisions)?;
-        if !cache.folder().is_dir() || only.as_ref().is_some_and(Vec::is_empty) {
+        let named = Revision::named(&cache, &name)?;
+        let only = variant_files(&name, &named, Matching::Strict)?;
+        let is_whole_repository = name.revision.is_none() && only.is_none();
+        let is_absent = named.is_empty() || only.as_ref().is_some_and(Vec::is_empty);
+        if !cache.folder().is_dir() || (is_absent && !is_whole_repository) {
             return Err(self.not_cached(&name));
         }
         // Which blobs a download will link to is not known until it has.
@@ -34,17 +48,21 @@ impl HubCache {
             blobs.filter_map(|blob| Some((SharedBlob::behind(&blob)?, blob))).collect();
         let own_bytes = || disk_bytes(&cache, |path| !path.is_symlink());
         let before = own_bytes();
-        if let Some(files) = &only {
-            remove_files(&cache, &revisions, files)?;
+        if !is_whole_repository {
+            remove_files(&cache, |revision, file| {
+                named.iter().any(|named| named.commit == revision.commit)
+                    && only.as_ref().is_none_or(|only| only.contains(file))
+            })?;
         }
         let is_empty = |folder: &Path| names_in(folder).is_ok_and(|names| names.is_empty());
-        if only.is_none() || (is_empty(&cache.snapshots()) && is_empty(&cache.blobs())) {
+        if is_whole_repository || (is_empty(&cache.snapshots()) && is_empty(&cache.blobs())) {
             removed(cache.folder(), |path| fs::remove_dir_all(path))?;
         }
         // An entry's list of links lacks those of a folder that was copied or renamed.
         let unlinked = shared.iter().filter(|(_, blob)| !blob.is_symlink());
         let shared_bytes: u64 = unlinked.filter_map(|(entry, _)| entry.remove_if_unused()).sum();
-        Ok(before.saturating_sub(own_bytes()) + shared_bytes)
+        let freed_bytes = before.saturating_sub(own_bytes()) + shared_bytes;
+        Ok(Removed { name: name.to_string(), freed_bytes })
     }
 }
 
@@ -57,17 +75,16 @@ fn refuse_if_held(name: &HubName, lock: &Path) -> Result<(), HubError> {
     }
 }
 
-/// Unlinks `files` in each revision, and removes the blobs that nothing else links to.
+/// Unlinks each file that `goes`, and removes the blobs that nothing else links to.
 fn remove_files(
     cache: &RepoCache,
-    revisions: &[Revision],
-    files: &[String],
+    goes: impl Fn(&Revision, &String) -> bool,
 ) -> Result<(), HubError> {
     let mut unlinked = BTreeSet::new();
     let mut linked = BTreeSet::new();
-    for revision in revisions {
+    for revision in &Revision::all(cache)? {
         let (going, staying): (Vec<_>, Vec<_>) =
-            revision.files.iter().partition(|file| files.contains(file));
+            revision.files.iter().partition(|file| goes(revision, file));
         linked.extend(staying.iter().filter_map(|file| revision.hash(file)));
         unlinked.extend(going.iter().filter_map(|file| revision.hash(file)));
         if staying.is_empty() && !going.is_empty() {

@@ -6,6 +6,7 @@ use std::path::Path;
 use serde::Deserialize;
 
 use super::error::HubError;
+use super::gguf_name::GgufName;
 use super::name::HubName;
 use crate::error::CheckpointError;
 use crate::json;
@@ -35,7 +36,17 @@ pub(super) enum Selection {
 }
 
 impl Selection {
+    /// Among all the files of a commit.
     pub fn choose(name: &HubName, files: &[&str]) -> Result<Self, HubError> {
+        Self::choose_cached(name, files, &[])
+    }
+
+    /// Among some of them. One that fits `name` worse than another of the `published` is no match.
+    pub fn choose_cached(
+        name: &HubName,
+        files: &[&str],
+        published: &[String],
+    ) -> Result<Self, HubError> {
         if name.variant.is_none() && has_safetensors(files) {
             let all =
                 [CONFIG, SHARD_INDEX].into_iter().chain(TOKENIZER_FILES).chain(OPTIONAL_FILES);
@@ -44,28 +55,30 @@ impl Selection {
             });
         }
 
-        let models: BTreeSet<_> = files.iter().filter_map(|file| GgufName::parse(file)).collect();
-        let matches: Vec<_> =
-            models.iter().filter(|model| model.matches(name.variant.as_deref())).collect();
+        let present = GgufName::all(files.iter().copied());
+        let all = GgufName::all(files.iter().copied().chain(published.iter().map(String::as_str)));
+        let mut matches = GgufName::best_matches(&all, name.variant.as_deref());
+        matches.retain(|model| present.contains(model));
         let repo = name.repo.clone();
         match (matches.as_slice(), &name.variant) {
             ([model], _) => Ok(Self::Gguf { parts: model.parts().collect() }),
             ([], None) => Err(HubError::NoWeights { repo }),
-            _ if models.is_empty() => Err(HubError::NoSuchFile { repo, file: "GGUF file".into() }),
-            _ => {
-                let offered = if matches.is_empty() { models.iter().collect() } else { matches };
-                let first_parts = offered.iter().filter_map(|model| model.parts().next());
-                let choices = first_parts.map(|file| format!("{repo}:{file}")).collect();
-                Err(HubError::Choose { model: name.to_string(), choices })
-            }
+            _ if present.is_empty() => Err(HubError::NoSuchFile { repo, file: "GGUF file".into() }),
+            ([], _) => Err(unclear(name, present.iter().filter_map(|it| it.parts().next()))),
+            _ => Err(unclear(name, matches.iter().filter_map(|it| it.parts().next()))),
         }
+    }
+
+    /// Whether `name` means this, whatever other files the repository has.
+    pub fn is_exact_match(&self, name: &HubName) -> bool {
+        let gguf = GgufName::parse(self.entry()).zip(name.variant.as_deref());
+        gguf.is_none_or(|(gguf, variant)| gguf.is_exact_match(variant))
     }
 
     /// For each model among `files`, the variant that names only that one.
     pub fn variants(files: &[&str]) -> Vec<Option<String>> {
-        let ggufs: BTreeSet<_> = files.iter().filter_map(|file| GgufName::parse(file)).collect();
-        let ggufs = ggufs.iter().filter(|model| model.matches(None));
-        let first_parts = ggufs.map(|model| model.parts().next());
+        let ggufs = GgufName::models(&GgufName::all(files.iter().copied()));
+        let first_parts = ggufs.iter().map(|model| model.parts().next());
         has_safetensors(files).then_some(None).into_iter().chain(first_parts).collect()
     }
 
@@ -99,6 +112,12 @@ impl Selection {
     }
 }
 
+/// The error that offers `files` in the place of `name`'s variant.
+pub(super) fn unclear(name: &HubName, files: impl IntoIterator<Item = String>) -> HubError {
+    let choices = files.into_iter().map(|file| name.with_variant(Some(file)).to_string());
+    HubError::Choose { model: name.to_string(), choices: choices.collect() }
+}
+
 fn has_safetensors(files: &[&str]) -> bool {
     files.contains(&CONFIG) && (files.contains(&SINGLE_FILE) || files.contains(&SHARD_INDEX))
 }
@@ -110,48 +129,4 @@ fn read_shard_names(index: &Path) -> Result<Vec<String>, CheckpointError> {
     }
     let index: Index = json::read_as(index)?;
     Ok(BTreeSet::from_iter(index.weight_map.into_values()).into_iter().collect())
-}
-
-/// `STEM.gguf`, or all of `STEM-00001-of-00003.gguf` and the other parts.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct GgufName<'a> {
-    stem: &'a str,
-    split_into: Option<u32>,
-}
-
-impl<'a> GgufName<'a> {
-    fn parse(file: &'a str) -> Option<Self> {
-        let whole = file.strip_suffix(".gguf")?;
-        let number = |digits: &str| digits.parse().ok().filter(|&n| n > 0 && digits.len() == 5);
-        let split = whole.rsplit_once("-of-").and_then(|(rest, count)| {
-            let (stem, part) = rest.rsplit_once('-')?;
-            Some(Self { stem, split_into: Some(number(part).and(number(count))?) })
-        });
-        Some(split.unwrap_or(Self { stem: whole, split_into: None }))
-    }
-
-    fn parts(&self) -> impl Iterator<Item = String> {
-        (1..=self.split_into.unwrap_or(1)).map(|part| match self.split_into {
-            Some(count) => format!("{}-{part:05}-of-{count:05}.gguf", self.stem),
-            None => format!("{}.gguf", self.stem),
-        })
-    }
-
-    /// A file name matches itself, and a type matches as a whole word: `F16` is not in `BF16`, nor
-    /// `Q4_K` in `Q4_K_M`. Vision projectors and importance matrices match only by name.
-    fn matches(&self, variant: Option<&str>) -> bool {
-        if let Some(file) = variant.and_then(GgufName::parse) {
-            return file == *self;
-        }
-        let stem = self.stem.to_ascii_uppercase();
-        let has_word = |word: &str| {
-            stem.match_indices(&word.to_ascii_uppercase()).any(|(at, found)| {
-                !stem[..at].ends_with(char::is_alphanumeric)
-                    && !stem[at + found.len()..]
-                        .starts_with(|c: char| c.is_alphanumeric() || c == '_')
-            })
-        };
-        let base = stem.rsplit('/').next().unwrap_or_default();
-        !base.contains("MMPROJ") && !base.starts_with("IMATRIX") && variant.is_none_or(has_word)
-    }
 }

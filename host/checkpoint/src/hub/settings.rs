@@ -10,6 +10,8 @@ use ureq::http::Uri;
 
 use super::error::HubError;
 
+pub(super) const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
+
 #[derive(Clone)]
 pub(super) struct Settings {
     pub cache: PathBuf,
@@ -22,6 +24,8 @@ pub(super) struct Settings {
     pub timeout: Duration,
     /// The first wait before another attempt. Each further one is twice as long.
     pub backoff: Duration,
+    /// The most that one request asks for. The hub's storage answers 400 for tens of gigabytes.
+    pub max_range_bytes: u64,
 }
 
 impl Settings {
@@ -54,7 +58,7 @@ impl Settings {
             .map(|token| token.trim().to_owned())
             .filter(|token| !token.is_empty());
 
-        let endpoint = text("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
+        let endpoint = text("HF_ENDPOINT").unwrap_or_else(|| DEFAULT_ENDPOINT.into());
         if !endpoint
             .parse::<Uri>()
             .is_ok_and(|url| matches!(url.scheme_str(), Some("http" | "https")))
@@ -77,6 +81,7 @@ impl Settings {
             proxy: Proxy::try_from_env(),
             timeout: Duration::from_secs(seconds.transpose()?.map_or(30, |s| s.get().into())),
             backoff: Duration::from_millis(500),
+            max_range_bytes: 1 << 30,
         })
     }
 }

@@ -1,6 +1,7 @@
 //! Names, choices of files and transfers, against the mock hub.
 
 mod management;
+mod names;
 
 use std::fs::{self, File};
 use std::os::unix::fs::PermissionsExt;
@@ -11,9 +12,10 @@ use std::time::Duration;
 use tempfile::TempDir;
 
 use super::cache::{self, RepoCache};
+use super::lookup::full_name;
 use super::mock::{COMMIT, Fault, MockHub, REPO};
-use super::name::HubName;
-use super::resolve::resolve;
+use super::name::{HubName, Matching};
+use super::resolve::{find_cached, resolve};
 use super::select::SHARD_INDEX;
 use super::settings::Settings;
 use super::{Download, HeaderOnlyCheckpoint, HubError, locate};
@@ -48,6 +50,7 @@ impl Harness {
             proxy: None,
             timeout: Duration::from_secs(60),
             backoff: Duration::ZERO,
+            max_range_bytes: 1 << 30,
         };
         Self { hub, settings, _cache: cache }
     }
@@ -65,7 +68,11 @@ impl Harness {
     }
 
     fn get(&self, variant: &str) -> Result<PathBuf, HubError> {
-        resolve(&HubName::parse(&format!("{REPO}{variant}"))?, &self.settings, &mut |_| {})
+        self.get_named(&format!("{REPO}{variant}"))
+    }
+
+    fn get_named(&self, model: &str) -> Result<PathBuf, HubError> {
+        resolve(&full_name(model, &self.settings, Matching::Lenient)?, &self.settings, &mut |_| {})
     }
 
     fn assert_gets_whole_weights(&self) {
@@ -96,10 +103,12 @@ impl Harness {
 #[test]
 fn an_existing_path_wins_and_a_missing_one_is_not_taken_for_a_name() {
     assert_eq!(locate("src/hub", &mut |_| {}).unwrap(), Path::new("src/hub"));
-    for path in
-        ["./a", "../a", "/a/b", "~/a", "a/b/c", "a/", "a/b.gguf", "gpt2", "a b/c", "a/b:", ""]
-    {
-        assert!(matches!(HubName::parse(path), Err(HubError::NoSuchPath(_))), "{path}");
+    let harness = Harness::new(&[]);
+    for path in [
+        "./a", "../a", "/a/b", "~/a", "a/b/c", "a/", "a/b.gguf", "gpt2", "a b/c", "a/b:", "a/b@",
+        "",
+    ] {
+        assert!(matches!(harness.get_named(path), Err(HubError::NoSuchPath(_))), "{path}");
     }
 }
 
@@ -196,6 +205,37 @@ fn dropped_connections_and_rate_limits_are_retried() {
     assert_eq!(harness.offsets_of_weights(), [0, 1000, 1000, 1000, 2000, 3000]);
     Harness::with_faults(&[cut; 12]).assert_gets_whole_weights();
     Harness::with_faults(&[cut, Fault::IgnoreRange]).assert_gets_whole_weights();
+}
+
+#[test]
+fn a_large_file_comes_in_bounded_ranges_which_the_server_may_shorten_or_ignore() {
+    let in_ranges = |faults: &[Fault], server_max| {
+        let mut harness = Harness::with_faults(faults);
+        harness.settings.max_range_bytes = 80_000;
+        harness.hub.state().max_range_bytes = server_max;
+        harness.assert_gets_whole_weights();
+        let state = harness.hub.state();
+        let requests = state.requests.iter().filter(|it| it.to_storage);
+        requests.map(|it| (it.offset / 1000, it.end.unwrap() / 1000)).collect::<Vec<_>>()
+    };
+    assert_eq!(in_ranges(&[], None), [(0, 80), (80, 160), (160, 200)]);
+    assert_eq!(in_ranges(&[], Some(70_000)), [(0, 80), (70, 150), (140, 200)]);
+    assert_eq!(in_ranges(&[Fault::CutAfter(50_000)], None), [(0, 80), (50, 130), (130, 200)]);
+    assert_eq!(in_ranges(&[Fault::IgnoreRange], None), [(0, 80)]);
+}
+
+#[test]
+fn the_template_for_tools_is_fetched_into_its_folder() {
+    const TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
+    let harness =
+        Harness::new(&[PLAIN, &[TEMPLATE, "additional_chat_templates/rag.jinja"]].concat());
+    let name = HubName::parse(REPO).unwrap();
+    let header_only = HeaderOnlyCheckpoint::fetch(&name, &harness.settings, &mut |_| {}).unwrap();
+    for folder in [&header_only.path, &harness.get("").unwrap()] {
+        assert!(fs::read(folder.join(TEMPLATE)).unwrap() == content(TEMPLATE));
+    }
+    let templates = harness.sent().into_iter().filter(|file| file.ends_with(".jinja"));
+    assert_eq!(templates.collect::<Vec<_>>(), [TEMPLATE]);
 }
 
 #[test]
@@ -308,8 +348,8 @@ fn a_header_only_checkpoint_has_the_tensors_of_the_real_files_and_none_of_their_
         for request in harness.hub.state().requests.iter().filter(|request| request.to_storage) {
             assert!(request.end.unwrap() <= header_end + max_excess, "{file}");
         }
-        let cache = RepoCache::new(&harness.settings.cache, REPO);
-        assert_eq!(cache.find_complete(&name, true), None);
+        assert_eq!(find_cached(&name, &harness.settings).unwrap(), None);
+        assert!(!harness.in_repo("snapshots").exists());
     }
 }
 

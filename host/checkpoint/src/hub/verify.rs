@@ -9,7 +9,8 @@ use super::contents::{HubCache, Revision, variant_files};
 use super::download::Download;
 use super::error::HubError;
 use super::hash;
-use super::name::HubName;
+use super::lookup;
+use super::name::{HubName, Matching};
 
 /// What a check has found of a file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,16 +49,17 @@ impl CheckedFile {
 }
 
 impl HubCache {
-    /// Checks every cached revision of a repository, or of the one GGUF model that a variant names.
+    /// Checks a repository, or the one GGUF model that a variant names: in the revision that `model`
+    /// states, or else in all.
     pub fn verify(
         &self,
         model: &str,
         progress: &mut dyn FnMut(Download),
     ) -> Result<Vec<CheckedFile>, HubError> {
-        let name = HubName::parse_cached(model)?;
-        let revisions = Revision::all(&RepoCache::new(self.folder(), &name.repo))?;
+        let name = lookup::in_cache(model, &self.settings, Matching::Lenient)?;
+        let revisions = Revision::named(&RepoCache::new(self.folder(), &name.repo), &name)?;
         let files = Checker::default().files(&name, &revisions, progress)?;
-        let has_model = |revision: &Revision| !revision.whole_models(&name.repo).is_empty();
+        let has_model = |revision: &Revision| !revision.whole_models(&name).is_empty();
         if files.is_empty() {
             Err(self.not_cached(&name))
         } else if files.iter().any(CheckedFile::is_bad) || revisions.iter().any(has_model) {
@@ -81,7 +83,7 @@ impl Checker {
         revisions: &[Revision],
         progress: &mut dyn FnMut(Download),
     ) -> Result<Vec<CheckedFile>, HubError> {
-        let only = variant_files(name, revisions)?;
+        let only = variant_files(name, revisions, Matching::Lenient)?;
         let mut checked = Vec::new();
         for (index, revision) in revisions.iter().enumerate() {
             // Only the revision in use has to be whole.

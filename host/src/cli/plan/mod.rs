@@ -78,7 +78,7 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
         HeaderOnlyCheckpoint::of(&args.model.model, &mut |download| progress.download(download))?;
     drop(progress);
     let model =
-        Model::read(&args.model.model, &header_only.path)?.with_kv_type(args.model.kv_type())?;
+        Model::read(&header_only.name, &header_only.path)?.with_kv_type(args.model.kv_type())?;
     let model = preference::apply(&model, &args.model.options())?;
     routing::note_settings(&model);
     let create = |flag, path: &Option<PathBuf>| {

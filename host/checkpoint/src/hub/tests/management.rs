@@ -8,16 +8,16 @@ const GGUFS: &[&str] =
     &["m-Q4_0.gguf", "q8/m-Q8_0-00001-of-00002.gguf", "q8/m-Q8_0-00002-of-00002.gguf"];
 
 impl Harness {
-    fn cache(&self) -> HubCache {
+    pub(super) fn cache(&self) -> HubCache {
         HubCache { settings: self.settings.clone() }
     }
 
-    fn pull(&self, variant: &str) -> Result<Pulled, HubError> {
+    pub(super) fn pull(&self, variant: &str) -> Result<Pulled, HubError> {
         self.cache().pull(&format!("{REPO}{variant}"), &mut |_, _| {})
     }
 
-    fn remove(&self, variant: &str) -> Result<u64, HubError> {
-        self.cache().remove(&format!("{REPO}{variant}"))
+    pub(super) fn remove(&self, variant: &str) -> Result<u64, HubError> {
+        self.cache().remove(&format!("{REPO}{variant}")).map(|removed| removed.freed_bytes)
     }
 
     /// The files that are not sound.
@@ -27,12 +27,12 @@ impl Harness {
         faulty.map(|it| (it.file, it.state)).collect()
     }
 
-    fn listed(&self) -> Vec<(String, u64)> {
+    pub(super) fn listed(&self) -> Vec<(String, u64)> {
         let models = self.cache().list().unwrap().into_iter().flat_map(|it| it.models);
         models.map(|it| (it.name, it.bytes)).collect()
     }
 
-    fn file(&self, commit: &str, file: &str) -> PathBuf {
+    pub(super) fn file(&self, commit: &str, file: &str) -> PathBuf {
         self.in_repo(&format!("snapshots/{commit}/{file}"))
     }
 
@@ -91,13 +91,48 @@ fn a_pull_takes_the_newest_revision_and_repairs_an_older_one() {
     harness.pull("").unwrap();
     harness.publish(WEIGHTS);
     flip_bit(&harness.file(OLDER_COMMIT, WEIGHTS));
-    let Pulled { path, downloaded, repaired } = harness.pull("").unwrap();
+    let Pulled { path, downloaded, repaired, .. } = harness.pull("").unwrap();
     assert_eq!([downloaded, repaired], [[WEIGHTS]; 2]);
     assert_eq!(path.unwrap(), harness.get("").unwrap());
     assert_eq!(harness.file(COMMIT, WEIGHTS).metadata().unwrap().len(), 200_001);
     assert!(fs::read(harness.file(OLDER_COMMIT, WEIGHTS)).unwrap() == content(WEIGHTS));
     assert_eq!(harness.remove("").unwrap(), 2 + 200_000 + 200_000 + 200_001);
     assert!(!harness.in_repo("").exists());
+}
+
+#[test]
+fn a_damaged_file_that_the_hub_has_lost_is_reported_and_does_not_stop_a_pull() {
+    let losses: [fn(&MockHub); 3] = [
+        |hub| hub.state().is_squashed = true,
+        |hub| hub.state().older_files.clear(),
+        |hub| hub.state().faults.push_back(Fault::Status(403)),
+    ];
+    for lose in losses {
+        let harness = Harness::new(PLAIN);
+        harness.pull("").unwrap();
+        harness.publish(WEIGHTS);
+        harness.pull("").unwrap();
+        flip_bit(&harness.file(OLDER_COMMIT, WEIGHTS));
+        lose(&harness.hub);
+        let pulled = harness.pull("").unwrap();
+        assert_eq!(pulled.path, Some(harness.file(COMMIT, "")));
+        let [lost] = &pulled.lost[..] else { panic!("{pulled:?}") };
+        assert_eq!((&*lost.file, &*lost.revision), (WEIGHTS, OLDER_COMMIT));
+        assert_eq!(harness.faults("@main"), []);
+        assert_eq!(harness.cache().remove(&lost.model).unwrap().freed_bytes, 200_000);
+        assert_eq!(harness.faults(""), []);
+    }
+}
+
+#[test]
+fn a_file_of_a_lost_commit_is_repaired_from_the_newest_that_has_the_same_bytes() {
+    let harness = Harness::new(GGUFS);
+    harness.pull(":Q4_0").unwrap();
+    harness.publish(GGUFS[1]);
+    harness.hub.state().is_squashed = true;
+    flip_bit(&harness.file(OLDER_COMMIT, GGUFS[0]));
+    assert_eq!(harness.pull("").unwrap().repaired, [GGUFS[0]]);
+    assert_eq!(harness.faults(""), []);
 }
 
 #[test]
@@ -183,7 +218,10 @@ fn a_blob_that_repositories_share_is_repaired_for_all_and_goes_with_the_last() {
     assert_eq!(harness.pull("").unwrap().repaired, [WEIGHTS]);
     assert!(fs::read(&other).unwrap() == content(WEIGHTS));
     assert_eq!((harness.remove("").unwrap(), other.exists()), (200_002, true));
-    assert_eq!((harness.cache().remove("owner/other").unwrap(), entry.exists()), (200_000, false));
+    assert_eq!(
+        (harness.cache().remove("owner/other").unwrap().freed_bytes, entry.exists()),
+        (200_000, false)
+    );
 }
 
 #[test]
