@@ -8,8 +8,8 @@ use forebay_shared::weight::WeightType;
 use crate::error::{CheckpointError, FormatError};
 use crate::gguf::{self, GgufMetadata};
 use crate::locate::{self, Entry};
-use crate::safetensors;
 use crate::tensor::{Encoding, Tensor, TensorTable};
+use crate::{adapter, safetensors};
 
 /// The file format of a checkpoint's weights.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,6 +24,8 @@ pub enum Format {
 #[derive(Debug)]
 pub struct Checkpoint {
     folder: PathBuf,
+    /// Whether the folder was asked for, and not one model in it.
+    is_whole_folder: bool,
     table: TensorTable,
     gguf: Option<GgufMetadata>,
 }
@@ -31,6 +33,15 @@ pub struct Checkpoint {
 impl Checkpoint {
     /// Opens a folder, a shard index, or any one of a model's weight files.
     pub fn open(path: &Path) -> Result<Self, CheckpointError> {
+        // An adapter is often why a folder seems to hold no model, or several.
+        Self::read(path).map_err(|error| match adapter::beside(path, &[]) {
+            Some(adapter) => FormatError::AdapterInFolder.at(&adapter),
+            None if adapter::is_adapter(path) => FormatError::Adapter.at(path),
+            None => error,
+        })
+    }
+
+    fn read(path: &Path) -> Result<Self, CheckpointError> {
         let (folder, entry) = locate::entry(path)?;
         let (table, gguf) = match entry {
             Entry::Safetensors(path) => (safetensors::read_single(&path)?, None),
@@ -40,7 +51,18 @@ impl Checkpoint {
                 (table, Some(metadata))
             }
         };
-        Ok(Self { folder, table, gguf })
+        Ok(Self { folder, is_whole_folder: path.is_dir(), table, gguf })
+    }
+
+    /// Refuses a LoRA adapter among the tensors, or in the folder if that is what was opened.
+    pub fn refuse_adapter(&self) -> Result<(), CheckpointError> {
+        let is_declared = |it: &&GgufMetadata| it.string("general.type") == Some("adapter");
+        let declared = self.gguf().filter(is_declared).map(GgufMetadata::file);
+        if let Some(file) = declared.or_else(|| adapter::among(&self.table)) {
+            return Err(FormatError::Adapter.at(&file.path));
+        }
+        let beside = self.is_whole_folder.then(|| adapter::beside(&self.folder, self.files()));
+        beside.flatten().map_or(Ok(()), |path| Err(FormatError::AdapterInFolder.at(&path)))
     }
 
     /// The format of the weight files.
@@ -66,7 +88,9 @@ impl Checkpoint {
             "model.safetensors.index.json",
             "tokenizer.json",
             "tiktoken.model",
+            "tokenizer.model",
             "tokenizer_config.json",
+            "added_tokens.json",
             "chat_template.jinja",
             "additional_chat_templates/tool_use.jinja",
         ];

@@ -5,6 +5,10 @@ use std::path::{Path, PathBuf};
 
 const FETCH_AGAIN: &str = "download or copy the file again";
 
+/// How to make a model of an adapter.
+pub(crate) const MERGE_ADAPTER: &str = "merge it into its base model, with PEFT's \
+    `merge_and_unload` and `save_pretrained` or with `llama-export-lora`, and run the result";
+
 /// A format error, and the file that has it.
 #[derive(Debug, thiserror::Error)]
 #[error("{}: {reason}", path.display())]
@@ -43,6 +47,13 @@ pub enum FormatError {
          save them as safetensors with transformers' `save_pretrained`"
     )]
     Pickle,
+    #[error("holds a LoRA adapter, which Forebay does not apply\n  {MERGE_ADAPTER}")]
+    Adapter,
+    #[error(
+        "a LoRA adapter, which Forebay does not apply\n  {MERGE_ADAPTER}\n  \
+         to run weights that lie beside it as they are, pass their file and not the folder"
+    )]
+    AdapterInFolder,
     #[error("neither a safetensors nor a GGUF file\n  if it should be one, {FETCH_AGAIN}")]
     UnknownFormat,
     #[error("truncated: expected at least {expected} bytes, found {found}\n  {FETCH_AGAIN}")]

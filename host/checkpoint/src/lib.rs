@@ -4,6 +4,7 @@
 //! No weight is read here and no file is mapped or kept open. Every tensor that a [`Checkpoint`]
 //! lists lay wholly inside its file when the header was read.
 
+mod adapter;
 mod checkpoint;
 mod companion;
 mod error;

@@ -3,7 +3,10 @@
 //! A setting that is absent or null reads as `None`. One of the wrong type or range is an error
 //! that names the file and the key as the file spells it.
 
+use std::cell::RefCell;
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 
 use forebay_checkpoint::{GgufMetadata, read_json};
 use serde_json::{Map, Value};
@@ -43,6 +46,8 @@ pub(crate) struct Config {
     prefix: String,
     values: Map<String, Value>,
     aliases: &'static [(&'static str, &'static str)],
+    /// The names that have been asked for, of this object or of a clone.
+    asked: Rc<RefCell<BTreeSet<&'static str>>>,
 }
 
 impl Config {
@@ -50,9 +55,7 @@ impl Config {
     pub fn from_json(path: PathBuf) -> Result<Option<Self>, ModelError> {
         match read_json(&path)? {
             None => Ok(None),
-            Some(Value::Object(values)) => {
-                Ok(Some(Self { path, is_gguf: false, prefix: String::new(), values, aliases: &[] }))
-            }
+            Some(Value::Object(values)) => Ok(Some(Self::new(path, false, String::new(), values))),
             Some(_) => Err(ModelError::NotAnObject { path }),
         }
     }
@@ -66,7 +69,16 @@ impl Config {
                 values.insert(name.to_owned(), gguf_value(metadata, key));
             }
         }
-        Self { path: metadata.file().path.clone(), is_gguf: true, prefix, values, aliases: &[] }
+        Self::new(metadata.file().path.clone(), true, prefix, values)
+    }
+
+    fn new(path: PathBuf, is_gguf: bool, prefix: String, values: Map<String, Value>) -> Self {
+        Self { path, is_gguf, prefix, values, aliases: &[], asked: Rc::default() }
+    }
+
+    /// Takes a setting out, by its name in the file.
+    pub fn remove(&mut self, name: &str) -> Option<Value> {
+        self.values.remove(name)
     }
 
     /// Applies a family's own names for common keys, and its values for keys that are absent.
@@ -90,7 +102,13 @@ impl Config {
 
     pub fn get(&self, key: Key) -> Option<&Value> {
         let name = Some(self.name(key)).filter(|name| !name.is_empty())?;
+        self.asked.borrow_mut().insert(name);
         self.values.get(name).filter(|value| !value.is_null())
+    }
+
+    /// Whether anything has asked for this setting.
+    pub fn was_read(&self, key: Key) -> bool {
+        self.asked.borrow().contains(self.name(key))
     }
 
     /// The setting as `convert` reads it. `expected` says what `convert` accepts.
@@ -162,6 +180,7 @@ impl Config {
             prefix: format!("{}{}.", self.prefix, self.name(key)),
             values: values.clone(),
             aliases: &[],
+            asked: Rc::default(),
         }))
     }
 

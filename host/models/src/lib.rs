@@ -13,6 +13,7 @@
 //! | `block` | what a block is, and the residual connection |
 //! | `context`, `projection` | the graph under construction; norms and linear layers |
 //! | `config`, `rope`, `names`, `tensors` | the checkpoint's settings and tensors, checked |
+//! | `gguf_keys`, `ollama` | GGUF keys that no one family owns; Ollama's keys for Gemma 3 |
 //! | `stop`, `sampling` | its stop tokens, and the sampling that its publisher advises |
 
 mod block;
@@ -22,9 +23,11 @@ mod context;
 mod error;
 mod families;
 mod family;
+mod gguf_keys;
 mod hyperparameters;
 mod model;
 mod names;
+mod ollama;
 mod projection;
 mod rope;
 mod sampling;
@@ -51,14 +54,20 @@ pub struct Description {
     pub max_positions: usize,
     /// The EOS token ids, in rising order.
     pub stop_tokens: Vec<u32>,
+    /// The token ids that must never be drawn.
+    pub suppressed_tokens: Vec<u32>,
 }
 
 /// Describes the model in `checkpoint`, without reading any weights.
 pub fn describe(checkpoint: &Checkpoint) -> Result<Description, ModelError> {
+    checkpoint.refuse_adapter()?;
     let (family, config) = families::identify(checkpoint)?;
     let model = (family.build)(&config)?;
     if !family.is_moe {
         config.refuse_if_on(blocks::EXPERT_COUNT, config::CHANGES_RESULT)?;
+    }
+    if let Some(metadata) = checkpoint.gguf() {
+        gguf_keys::refuse_unapplied(metadata, &config)?;
     }
     let layers = model.layers.len();
     let max_positions = model.max_positions as usize;
@@ -66,6 +75,7 @@ pub fn describe(checkpoint: &Checkpoint) -> Result<Description, ModelError> {
     Ok(Description {
         family: family.name,
         vocabulary: graph.result.width as usize,
+        suppressed_tokens: gguf_keys::suppressed_tokens(checkpoint, graph.result.width)?,
         graph,
         layers,
         max_positions,

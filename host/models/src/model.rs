@@ -142,7 +142,7 @@ fn refuse_unused_tensors(cx: &Context, layers: usize) -> Result<(), ModelError> 
         let index =
             name.strip_prefix(&prefix).and_then(|rest| rest.split('.').next()?.parse().ok());
         index.is_some_and(|index: usize| index < layers)
-            || name.strip_prefix(head) == Some(".bias")
+            || matches!(name.strip_prefix(head), Some(".bias" | ".scale"))
             || matches!(name, "rope_freqs.weight" | "rope_factors_short.weight")
     })
 }

@@ -10,8 +10,13 @@ use serde_json::Value;
 use crate::config::{Config, Key};
 use crate::error::ModelError;
 
-const KEYS: [Key; 3] =
-    [Key("eos_token_id", "eos_token_id"), Key::gguf("eot_token_id"), Key::gguf("eom_token_id")];
+const KEYS: [Key; 4] = [
+    Key("eos_token_id", "eos_token_id"),
+    Key::gguf("eot_token_id"),
+    Key::gguf("eom_token_id"),
+    // Ollama's list of all of them.
+    Key::gguf("eos_token_ids"),
+];
 
 /// `text_model` holds the settings of the language model, which may be a part of `config.json`.
 pub(crate) fn tokens(checkpoint: &Checkpoint, text_model: &Config) -> Result<Vec<u32>, ModelError> {

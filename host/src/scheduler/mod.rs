@@ -80,6 +80,8 @@ pub(crate) struct Scheduler {
     logits: Vec<f32>,
     candidates: Candidates,
     was_decoding: bool,
+    /// The tokens that the model bans, in every request.
+    pub suppressed_tokens: Vec<u32>,
     pub disk_tier: Option<DiskTier>,
     pub timing: Timing,
     /// Empty unless the engine profiles.
@@ -105,6 +107,7 @@ impl Scheduler {
             logits: Vec::with_capacity(vocabulary),
             candidates: Candidates::with_capacity(vocabulary),
             was_decoding: false,
+            suppressed_tokens: Vec::new(),
             disk_tier: None,
             timing: Timing::default(),
             profiles: Profiles::default(),
@@ -132,7 +135,8 @@ impl Scheduler {
         let PrefixMatch { slot, prefix_source, cached_tokens, shared_tokens } =
             prefix_cache::choose(engine, &self.idle, &self.running, &request.prompt[..reusable]);
         self.idle.retain(|&idle| idle != slot);
-        let bias = mem::take(&mut request.logit_bias);
+        let mut bias = mem::take(&mut request.logit_bias);
+        bias.extend(self.suppressed_tokens.iter().map(|&token| (token, f32::NEG_INFINITY)));
         let processors = mem::take(&mut request.processors);
         let mut running = Running {
             slot,

@@ -99,6 +99,7 @@ impl Session {
             policy,
             options.score_cache_bytes(),
         );
+        scheduler.suppressed_tokens.clone_from(&model.description().suppressed_tokens);
         if let Some(cache) = on_disk {
             let cache = disk_cache::attach(cache, models, &engine)?;
             scheduler.disk_tier = Some(DiskTier { cache, draft: policy.draft });

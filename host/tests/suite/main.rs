@@ -8,6 +8,7 @@ mod rewrite;
 mod seeds;
 mod simulator;
 
+mod adapters;
 mod attached;
 mod boards;
 mod checkpoints;
@@ -22,6 +23,7 @@ mod engines;
 mod experts;
 mod families;
 mod faults;
+mod gguf_keys;
 mod kernels;
 mod kv_type;
 mod library;

@@ -57,9 +57,11 @@ impl Config {
         let id = |name: &str| {
             u32::try_from(metadata.integer(&format!("tokenizer.ggml.{name}_token_id"))?).ok()
         };
-        let keys = ["tokenizer.chat_template", "tokenizer.chat_template.tool_use"];
-        let [template, tool_template] = keys.map(|key| {
-            let text = metadata.string(key)?;
+        let implied = metadata.is_ollama_gemma3().then_some(formats::GEMMA3_TEMPLATE);
+        let default = metadata.string("tokenizer.chat_template").or(implied);
+        let for_tools = metadata.string("tokenizer.chat_template.tool_use");
+        let [template, tool_template] = [default, for_tools].map(|text| {
+            let text = text?;
             let special_tokens = SPECIAL_TOKENS.iter().filter_map(|&(name, key)| {
                 Some((name, String::from_utf8_lossy(bpe.piece(id(key)?)).into_owned()))
             });
@@ -146,6 +148,6 @@ fn read_template(path: &Path) -> io::Result<String> {
     String::from_utf8(bytes).map_err(io::Error::other)
 }
 
-fn read_or_null(path: &Path) -> Result<Value, TextError> {
+pub(crate) fn read_or_null(path: &Path) -> Result<Value, TextError> {
     Ok(read_json(path).map_err(TextError::unreadable)?.unwrap_or_default())
 }

@@ -28,7 +28,7 @@ pub(crate) fn fixture(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/text").join(path)
 }
 
-fn read<T: DeserializeOwned>(path: &str) -> T {
+pub(crate) fn read<T: DeserializeOwned>(path: &str) -> T {
     serde_json::from_slice(&fs::read(fixture(path)).unwrap()).unwrap()
 }
 
@@ -36,7 +36,7 @@ pub(crate) fn load(path: &Path) -> Result<Tokenizer, TextError> {
     Tokenizer::load(&Checkpoint::open(path).unwrap())
 }
 
-fn conversation() -> [Message; 4] {
+pub(crate) fn conversation() -> [Message; 4] {
     [
         Message::system("Be brief."),
         Message::user(" Is 1 < 2 & \"é\"? "),
@@ -57,7 +57,7 @@ impl Folder {
         folder
     }
 
-    fn write(&self, file: &str, content: impl AsRef<[u8]>) -> &Self {
+    pub(crate) fn write(&self, file: &str, content: impl AsRef<[u8]>) -> &Self {
         fs::write(self.0.path().join(file), content).unwrap();
         self
     }
@@ -74,7 +74,7 @@ impl Folder {
     }
 }
 
-fn decode(mut decoder: Decoder, tokens: &[u32]) -> String {
+pub(crate) fn decode(mut decoder: Decoder, tokens: &[u32]) -> String {
     tokens.iter().map(|&token| decoder.push(token)).collect::<String>() + &decoder.finish()
 }
 
@@ -238,8 +238,8 @@ fn the_template_is_found_in_each_of_its_places() {
     folder.set("tokenizer_config.json", "/chat_template", named);
     assert_eq!(prompt().unwrap(), "list");
     folder.write("chat_template.jinja", "file {{ eos_token }}\n");
-    folder.write("special_tokens_map.json", r#"{"eos_token": {"content": "end"}}"#);
-    assert_eq!(prompt().unwrap(), "file end");
+    folder.write("special_tokens_map.json", r#"{"eos_token": {"content": "<think>"}}"#);
+    assert_eq!(prompt().unwrap(), "file <think>");
 }
 
 #[test]

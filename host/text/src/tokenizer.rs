@@ -33,7 +33,7 @@ pub struct Tokenizer {
 }
 
 impl Tokenizer {
-    /// Loads the tokenizer inside a GGUF, or else the `tokenizer.json` beside the weights.
+    /// Loads the tokenizer inside a GGUF, or else the one beside the weights.
     pub fn load(checkpoint: &Checkpoint) -> Result<Self, TextError> {
         let _trim_scratch = TrimOnDrop;
         let spec = formats::read(checkpoint)?;

@@ -3,6 +3,7 @@
 mod cursor;
 mod header;
 mod metadata;
+mod ollama;
 mod types;
 
 use std::path::Path;
@@ -66,6 +67,14 @@ pub(crate) fn is_companion(path: &Path) -> bool {
                 Some("clip" | "eagle3" | "dflash" | "gemma4-assistant")
             )
     })
+}
+
+/// The tensors of one file, be it a part of a split model or not.
+pub(crate) fn read_part(path: &Path) -> Result<TensorTable, CheckpointError> {
+    let (metadata, tensors) = read_file(path)?;
+    let mut table = TensorTable::default();
+    table.add(metadata.file().clone(), tensors)?;
+    Ok(table)
 }
 
 /// Reads to the end of a header, or to its first format error.

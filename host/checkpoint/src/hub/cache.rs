@@ -18,7 +18,9 @@ use forebay_os::replace_file;
 
 use super::error::HubError;
 use super::name::{HubName, check_file_name, is_hash};
-use super::select::{SHARD_INDEX, SINGLE_FILE, Selection, TOKENIZER_FILES};
+use super::select::{
+    SENTENCEPIECE, SHARD_INDEX, SINGLE_FILE, Selection, TOKENIZER_FILES, lacks_other_tokenizer,
+};
 
 pub(super) const REPO_PREFIX: &str = "models--";
 /// The number is the format's version.
@@ -117,6 +119,9 @@ impl Snapshot {
         let weights = selection.weights(&self.path(SHARD_INDEX)).ok()?;
         // Files that would change the answer if the repository had them.
         let relevant: &[&str] = match selection {
+            Selection::Safetensors { .. } if lacks_other_tokenizer(&files) => {
+                &[&TOKENIZER_FILES[..], &[SENTENCEPIECE]].concat()
+            }
             Selection::Safetensors { .. } => &TOKENIZER_FILES,
             Selection::Gguf { .. } if name.variant.is_none() => &WEIGHT_ENTRIES,
             Selection::Gguf { .. } => &[],
@@ -144,6 +149,7 @@ impl Snapshot {
     /// Records which of the usual files the repository lacks, so that the next run need not ask.
     pub fn record_absences(&self, present: &[&str]) -> Result<(), HubError> {
         let usual = TOKENIZER_FILES.iter().chain(&WEIGHT_ENTRIES);
+        let usual = usual.chain(lacks_other_tokenizer(present).then_some(&SENTENCEPIECE));
         usual.filter(|file| !present.contains(file)).try_for_each(|file| {
             create(&self.absences.join(file), |path| File::create(path).map(drop))
         })

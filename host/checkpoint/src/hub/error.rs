@@ -5,6 +5,8 @@ use std::path::{Path, PathBuf};
 
 use forebay_shared::size::Size;
 
+use crate::error::MERGE_ADAPTER;
+
 /// Why a model could not be found or downloaded.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -56,6 +58,11 @@ pub enum HubError {
     NoSuchFile { repo: String, file: String },
     #[error("{repo} has no weights that Forebay reads: safetensors with a config.json, or GGUF")]
     NoWeights { repo: String },
+    #[error(
+        "{repo} has {file}, a LoRA adapter, which Forebay does not apply\n  {MERGE_ADAPTER}\n  \
+         to run weights that lie beside it as they are, download them and pass their file"
+    )]
+    Adapter { repo: String, file: &'static str },
     #[error("{model} does not name exactly one GGUF model; choose from:\n  {}", choices.join("\n  "))]
     Choose { model: String, choices: Vec<String> },
     #[error("refusing the file name {0:?}, which could lead out of the cache")]

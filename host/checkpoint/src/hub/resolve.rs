@@ -2,14 +2,14 @@
 
 use std::path::{Path, PathBuf};
 
-use super::cache::RepoCache;
+use super::cache::{RepoCache, list_entries};
 use super::client::Client;
 use super::download::{self, Download};
 use super::error::HubError;
 use super::listing::{Listing, RemoteFile};
 use super::lookup;
 use super::name::HubName;
-use super::select::{SHARD_INDEX, Selection};
+use super::select::{SHARD_INDEX, Selection, refuse_adapter};
 use super::settings::Settings;
 
 /// Gives the local path of `model`: an existing path as it is, or else a hub name in the cache.
@@ -62,6 +62,10 @@ pub(super) fn find_cached(
         Some(snapshot.path(selection.entry()))
     });
     if path.is_none() && settings.offline {
+        if let Some(commit) = cache.commit_of(name.revision_or_main()) {
+            let files = list_entries(&cache.snapshot(&commit).path(""));
+            refuse_adapter(name, &Vec::from_iter(files.iter().map(String::as_str)))?;
+        }
         return Err(HubError::Offline { model: name.to_string(), cache: settings.cache.clone() });
     }
     Ok(path)

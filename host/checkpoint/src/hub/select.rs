@@ -9,15 +9,18 @@ use super::error::HubError;
 use super::gguf_name::GgufName;
 use super::name::HubName;
 use crate::error::CheckpointError;
-use crate::json;
+use crate::{adapter, json};
 
 const CONFIG: &str = "config.json";
 pub(super) const SINGLE_FILE: &str = "model.safetensors";
 pub(super) const SHARD_INDEX: &str = "model.safetensors.index.json";
 /// A snapshot is not whole while it lacks one of these that its repository may have.
 pub(super) const TOKENIZER_FILES: [&str; 2] = ["tokenizer.json", "tokenizer_config.json"];
-const OPTIONAL_FILES: [&str; 6] = [
+/// It is needed only where [`lacks_other_tokenizer`] holds.
+pub(super) const SENTENCEPIECE: &str = "tokenizer.model";
+const OPTIONAL_FILES: [&str; 7] = [
     "tiktoken.model",
+    "added_tokens.json",
     "generation_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
@@ -38,6 +41,7 @@ pub(super) enum Selection {
 impl Selection {
     /// Among all the files of a commit.
     pub fn choose(name: &HubName, files: &[&str]) -> Result<Self, HubError> {
+        refuse_adapter(name, files)?;
         Self::choose_cached(name, files, &[])
     }
 
@@ -50,6 +54,7 @@ impl Selection {
         if name.variant.is_none() && has_safetensors(files) {
             let all =
                 [CONFIG, SHARD_INDEX].into_iter().chain(TOKENIZER_FILES).chain(OPTIONAL_FILES);
+            let all = all.chain(lacks_other_tokenizer(files).then_some(SENTENCEPIECE));
             return Ok(Self::Safetensors {
                 small_files: all.filter(|file| files.contains(file)).collect(),
             });
@@ -116,6 +121,21 @@ impl Selection {
 pub(super) fn unclear(name: &HubName, files: impl IntoIterator<Item = String>) -> HubError {
     let choices = files.into_iter().map(|file| name.with_variant(Some(file)).to_string());
     HubError::Choose { model: name.to_string(), choices: choices.collect() }
+}
+
+pub(super) fn lacks_other_tokenizer(files: &[&str]) -> bool {
+    !files.contains(&"tokenizer.json") && !files.contains(&"tiktoken.model")
+}
+
+/// Refuses a name that stands for an adapter, or for safetensors with one beside them. A GGUF in an
+/// adapter's repository is an export, and says for itself what it is.
+pub(super) fn refuse_adapter(name: &HubName, files: &[&str]) -> Result<(), HubError> {
+    let has_gguf = files.iter().any(|file| file.ends_with(".gguf"));
+    let means_safetensors = name.variant.is_none() && (has_safetensors(files) || !has_gguf);
+    match adapter::FILES.into_iter().find(|file| means_safetensors && files.contains(file)) {
+        Some(file) => Err(HubError::Adapter { repo: name.repo.clone(), file }),
+        None => Ok(()),
+    }
 }
 
 fn has_safetensors(files: &[&str]) -> bool {

@@ -371,6 +371,32 @@ fn a_tokenizer_that_no_reader_would_take_is_not_fetched() {
 }
 
 #[test]
+fn a_sentencepiece_model_is_fetched_only_if_it_is_the_tokenizer() {
+    let files = ["config.json", "added_tokens.json", "tokenizer.model", WEIGHTS, "tokenizer.json"];
+    let harness = Harness::new(&files);
+    assert!(!harness.get("").unwrap().join("tokenizer.model").exists());
+
+    let harness = Harness::new(&files[..4]);
+    let snapshot = harness.get("").unwrap();
+    assert!(files[..4].iter().all(|file| snapshot.join(file).exists()));
+    harness.assert_needs_no_network("");
+    // As in a cache that was filled by a client that does not take this file.
+    fs::remove_file(snapshot.join("tokenizer.model")).unwrap();
+    assert!(harness.get("").unwrap().join("tokenizer.model").exists());
+}
+
+#[test]
+fn an_adapter_is_refused_before_any_download_but_a_gguf_beside_it_is_not() {
+    const ADAPTER: &str = "adapter_model.safetensors";
+    for files in [&["adapter_config.json", ADAPTER][..], &["config.json", WEIGHTS, ADAPTER]] {
+        let harness = Harness::new(files);
+        assert!(matches!(harness.get(""), Err(HubError::Adapter { file: ADAPTER, .. })));
+        assert!(harness.sent().is_empty());
+    }
+    assert!(Harness::new(&[ADAPTER, "merged.gguf"]).get("").unwrap().ends_with("merged.gguf"));
+}
+
+#[test]
 fn an_index_is_read_as_a_local_one_is() {
     let files = ["config.json", "a.safetensors"];
     let index =

@@ -11,6 +11,7 @@ use crate::blocks::{Attention, QkNorm};
 use crate::config::{Config, Key};
 use crate::error::ModelError;
 use crate::family::Family;
+use crate::gguf_keys::sliding_layers;
 use crate::hyperparameters::Hyperparameters;
 use crate::model::Model;
 use crate::names::Names;
@@ -61,9 +62,9 @@ fn build(config: &Config) -> Result<Model, ModelError> {
         params.norm.weight_offset = 1.0;
     }
     let local_rope = Rc::new(read_local_rope(config, &params)?);
-    let period = Key("sliding_window_pattern", "attention.sliding_window_pattern");
-    let period = config.count(period, u32::MAX)?.unwrap_or(6) as usize;
-    let windows = params.sliding_windows(config, |layer| !(layer + 1).is_multiple_of(period))?;
+    let pattern = Key("sliding_window_pattern", "attention.sliding_window_pattern");
+    let slides = sliding_layers(config, pattern, params.layers, 6)?;
+    let windows = params.sliding_windows(config, |layer| slides[layer])?;
 
     let implied = match params.layers {
         LAYERS_OF_27B => params.hidden_size / params.heads,
@@ -97,6 +98,9 @@ fn read_local_rope(config: &Config, params: &Hyperparameters) -> Result<Rope, Mo
     let section = nested.map(|nested| nested.section(Key::json("sliding_attention")));
     match section.transpose()?.flatten() {
         Some(section) => Rope::read_section(config, Some(&section), theta, head_dim, context),
-        None => Ok(Rope::plain(theta, head_dim, context)),
+        None => {
+            let attention_factor = config.positive(rope::EXTRA_ATTENTION_FACTOR)?.unwrap_or(1.0);
+            Ok(Rope { attention_factor, ..Rope::plain(theta, head_dim, context) })
+        }
     }
 }

@@ -9,10 +9,11 @@ use crate::blocks::{Attention, Moe};
 use crate::config::{Config, Key};
 use crate::error::ModelError;
 use crate::family::Family;
+use crate::gguf_keys::sliding_layers;
 use crate::hyperparameters::Hyperparameters;
 use crate::model::Model;
 use crate::names::Names;
-use crate::rope::Rope;
+use crate::rope::{LOCAL_THETA, Rope, THETA};
 
 pub(super) const FAMILY: Family = Family {
     name: "gpt_oss",
@@ -48,8 +49,13 @@ fn build(config: &Config) -> Result<Model, ModelError> {
         let config =
             config.clone().with_family_keys(&[], json!({"rope.scaling.yarn_truncate": false}));
         params.rope = Rc::new(Rope::read(&config, params.head_dim, params.context)?);
+        if config.get(LOCAL_THETA).is_some_and(|local| Some(local) != config.get(THETA)) {
+            return Err(config.unsupported(LOCAL_THETA, "this family has one RoPE for all layers"));
+        }
     }
-    let windows = params.sliding_windows(config, |layer| layer % 2 == 0)?;
+    let pattern = Key::gguf("attention.sliding_window_pattern");
+    let slides = sliding_layers(config, pattern, params.layers, 2)?;
+    let windows = params.sliding_windows(config, |layer| slides[layer])?;
 
     let mut moe = Moe {
         router_bias: true,

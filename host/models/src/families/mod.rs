@@ -81,7 +81,10 @@ pub(crate) fn identify(checkpoint: &Checkpoint) -> Result<(&'static Family, Conf
 fn identify_gguf(metadata: &GgufMetadata) -> Result<(&'static Family, Config), ModelError> {
     let general = Config::from_gguf(metadata, "general");
     let architecture = required_text(&general, Key::gguf("architecture"))?;
-    let config = Config::from_gguf(metadata, architecture);
+    let mut config = Config::from_gguf(metadata, architecture);
+    if metadata.is_ollama_gemma3() {
+        config = crate::ollama::gemma3(config)?;
+    }
     let is_mixtral =
         architecture == "llama" && config.get(EXPERT_COUNT).is_some_and(|count| count != 0);
     let family = by_name(&general, if is_mixtral { "mixtral" } else { architecture })?;

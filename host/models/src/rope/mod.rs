@@ -8,7 +8,7 @@ use scaling::Yarn;
 use crate::config::{self, CHANGES_RESULT, Config, Key};
 use crate::error::ModelError;
 
-const THETA: Key = Key("rope_theta", "rope.freq_base");
+pub(crate) const THETA: Key = Key("rope_theta", "rope.freq_base");
 pub(crate) const PARAMETERS: Key = Key::json("rope_parameters");
 pub(crate) const PARTIAL_ROTARY_FACTOR: Key = Key::json("partial_rotary_factor");
 const SCALING: Key = Key::json("rope_scaling");
@@ -22,7 +22,7 @@ const ORIGINAL: Key =
 /// Replaces the attention factor that a kind of scaling would choose.
 const ATTENTION_FACTOR: Key = Key("attention_factor", "rope.scaling.yarn_attn_factor");
 /// Multiplies that attention factor.
-const EXTRA_ATTENTION_FACTOR: Key = Key::gguf("rope.scaling.attn_factor");
+pub(crate) const EXTRA_ATTENTION_FACTOR: Key = Key::gguf("rope.scaling.attn_factor");
 const BETA_FAST: Key = Key("beta_fast", "rope.scaling.yarn_beta_fast");
 const BETA_SLOW: Key = Key("beta_slow", "rope.scaling.yarn_beta_slow");
 const TRUNCATE: Key = Key("truncate", "rope.scaling.yarn_truncate");
@@ -31,7 +31,7 @@ const MSCALE_ALL: Key = Key::json("mscale_all_dim");
 /// A tenth of `mscale_all_dim`. GGUF takes `mscale` to be the same.
 const LOG_MULTIPLIER: Key = Key::gguf("rope.scaling.yarn_log_multiplier");
 /// M-RoPE: which pairs follow time, height and width. For text all three are the position.
-const SECTIONS: Key = Key("mrope_section", "rope.dimension_sections");
+pub(crate) const SECTIONS: Key = Key("mrope_section", "rope.dimension_sections");
 const LOW_FREQ_FACTOR: Key = Key::json("low_freq_factor");
 const HIGH_FREQ_FACTOR: Key = Key::json("high_freq_factor");
 const SHORT_FACTORS: Key = Key::json("short_factor");

@@ -63,7 +63,7 @@ fn each_fixture_gives_the_same_ids_in_tiny_pieces() {
 fn each_pattern_of_a_gguf_splits_in_tiny_pieces_as_in_one() {
     let with = load(&fixture("qwen2/model.gguf")).unwrap();
     let kinds = "gpt-2 smollm llama-bpe qwen2 qwen35 tekken gpt-4o kimi-k2 deepseek-v3";
-    for (seed, name) in (100..).zip(kinds.split(' ')) {
+    for (seed, name) in (100..).zip(kinds.split(' ').chain(["deepseek-coder", "deepseek-llm"])) {
         let split = || Some(PreTokenizerKind::named(name).unwrap().build().unwrap());
         let streaming = Encoder::new(Vec::new(), None, split()).unwrap();
         assert!(matches!(streaming, Encoder::Streaming(_)), "{name}");
@@ -159,6 +159,8 @@ fn added_tokens_strip_and_stand_alone_in_tiny_pieces_as_in_one() {
                    "rstrip": matches!(content, "<r>" | "<b>")})
         });
         folder.set("tokenizer.json", "/added_tokens", added.collect());
+        // The crate does not read the config, which would add BOS and EOS again.
+        folder.write("tokenizer_config.json", "{}");
         assert_agrees_with_the_crate(&folder, true, seed);
     }
 }

@@ -15,21 +15,26 @@ pub(super) const TOKENS: &str = "tokenizer.ggml.tokens";
 const TOKEN_TYPES: &str = "tokenizer.ggml.token_type";
 const MERGES: &str = "tokenizer.ggml.merges";
 const SCORES: &str = "tokenizer.ggml.scores";
+const PREPEND_SCHEME: &str = "tokenizer.ggml.metaspace.prepend_scheme";
 
 // Token types, from the GGUF specification.
-const NORMAL: i64 = 1;
-const UNKNOWN: i64 = 2;
-const CONTROL: i64 = 3;
-const USER_DEFINED: i64 = 4;
-const UNUSED: i64 = 5;
+pub(super) const NORMAL: i64 = 1;
+pub(super) const UNKNOWN: i64 = 2;
+pub(super) const CONTROL: i64 = 3;
+pub(super) const USER_DEFINED: i64 = 4;
+pub(super) const UNUSED: i64 = 5;
 
 pub(super) fn read(metadata: &GgufMetadata) -> Result<TokenizerSpec, TextError> {
     let path = &metadata.file().path;
     let tokens = read_strings(metadata, TOKENS)?;
     let types = metadata.integers(TOKEN_TYPES).map_err(TextError::unreadable)?;
-    let types = types.unwrap_or_else(|| vec![NORMAL; tokens.len()]);
+    let mut types = types.unwrap_or_else(|| vec![NORMAL; tokens.len()]);
     if types.len() != tokens.len() {
         return Err(TextError::damaged(path, format!("{TOKEN_TYPES} has the wrong length")));
+    }
+    if metadata.is_ollama_gemma3() {
+        let scores = metadata.floats(SCORES).map_err(TextError::unreadable)?;
+        super::ollama::restore_token_types(&tokens, &scores.unwrap_or_default(), &mut types);
     }
 
     let typed = || tokens.iter().zip(types.iter().copied());
@@ -73,6 +78,9 @@ fn read_byte_level(metadata: &GgufMetadata, spec: &mut TokenizerSpec) -> Result<
     let name = metadata.string("tokenizer.ggml.pre").unwrap_or("default");
     let kind = PreTokenizerKind::named(name)
         .ok_or_else(|| TextError::unsupported(path, format!("tokenizer.ggml.pre {name:?}")))?;
+    if let Some(scheme) = metadata.string(PREPEND_SCHEME).filter(|&scheme| scheme != "never") {
+        return Err(TextError::unsupported(path, format!("{PREPEND_SCHEME} {scheme:?}")));
+    }
 
     let lines = read_strings(metadata, MERGES)?;
     let text_bytes = lines.iter().map(|line| line.len().saturating_sub(1)).sum();
@@ -85,7 +93,8 @@ fn read_byte_level(metadata: &GgufMetadata, spec: &mut TokenizerSpec) -> Result<
 
     spec.rule = MergeRule::Listed(merges.0);
     spec.options.ignore_merges = kind.ignore_merges;
-    spec.normalizer = kind.nfc.then(|| NFC.into());
+    let nfc = kind.nfc || metadata.boolean("tokenizer.ggml.normalizer.nfc") == Some(true);
+    spec.normalizer = nfc.then(|| NFC.into());
     spec.pre_tokenizer = Some(kind.build().map_err(|cause| TextError::damaged(path, cause))?);
     spec.decode_rules.byte_level = true;
     Ok(kind.adds_bos)
@@ -108,7 +117,8 @@ fn read_sentencepiece(
         ignore_merges: false,
     };
 
-    let leading_space = metadata.boolean("tokenizer.ggml.add_space_prefix").unwrap_or(true);
+    let leading_space = metadata.boolean("tokenizer.ggml.add_space_prefix");
+    let leading_space = leading_space.unwrap_or(!metadata.is_ollama_gemma3());
     let metaspace = Replace::new(" ", "▁").map_err(|cause| TextError::damaged(path, cause))?;
     let prepend = leading_space.then(|| Prepend::new("▁".into()).into());
     let components = prepend.into_iter().chain([metaspace.into()]).collect();
@@ -126,7 +136,7 @@ fn read_sentencepiece(
 }
 
 /// The higher a token's score, the lower its rank. Only text tokens are made by merging.
-fn ranks(scores: &[f64], types: &[i64]) -> Vec<Option<u32>> {
+pub(super) fn ranks(scores: &[f64], types: &[i64]) -> Vec<Option<u32>> {
     let mut levels = scores.to_vec();
     levels.sort_unstable_by(|a, b| b.total_cmp(a));
     levels.dedup();

@@ -12,6 +12,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use tokenizers::{AddedToken, NormalizerWrapper, PreTokenizerWrapper};
 
+use super::added_tokens::Sidecars;
 use super::json_tables::{MergeList, Vocab};
 use crate::bpe::{MergeRule, Options};
 use crate::error::TextError;
@@ -19,7 +20,7 @@ use crate::spec::{Affixes, DecodeRules, TokenizerSpec};
 use crate::strings::Strings;
 
 /// Sixteen times the largest vocabulary in use. A table has an entry for every id up to its last.
-const MAX_TOKENS: u32 = 1 << 22;
+pub(super) const MAX_TOKENS: u32 = 1 << 22;
 
 #[derive(Deserialize)]
 struct Document {
@@ -89,7 +90,7 @@ pub(super) fn read(path: &Path) -> Result<TokenizerSpec, TextError> {
         let unsupported = || TextError::unsupported(path, format!("decoder {component}"));
         read_decoder(component, &mut decode_rules).ok_or_else(unsupported)?;
     }
-    Ok(TokenizerSpec {
+    let mut spec = TokenizerSpec {
         path: path.into(),
         pieces,
         rule: MergeRule::Listed(halves),
@@ -100,7 +101,9 @@ pub(super) fn read(path: &Path) -> Result<TokenizerSpec, TextError> {
         affixes,
         decode_rules,
         scratch_bytes,
-    })
+    };
+    Sidecars::beside(path)?.add_tokens(&mut spec)?;
+    Ok(spec)
 }
 
 fn parse(path: &Path) -> Result<Document, TextError> {

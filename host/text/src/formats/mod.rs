@@ -1,16 +1,23 @@
-//! Finds a checkpoint's tokenizer and reads it: from GGUF metadata, `tokenizer.json` or
-//! `tiktoken.model`.
+//! Finds a checkpoint's tokenizer and reads it: from GGUF metadata, `tokenizer.json`,
+//! `tiktoken.model` or `tokenizer.model`.
 
+mod added_tokens;
 mod gguf;
 mod json;
 mod json_tables;
+mod ollama;
 mod pre_tokenizers;
+mod protobuf;
+mod sentencepiece;
+#[cfg(test)]
+mod tests;
 mod tiktoken;
 
 use std::path::{Path, PathBuf};
 
 use forebay_checkpoint::{Checkpoint, GgufMetadata};
 
+pub(crate) use self::ollama::GEMMA3_TEMPLATE;
 pub(crate) use self::pre_tokenizers::GPT2 as GPT2_PATTERN;
 #[cfg(test)]
 pub(crate) use self::pre_tokenizers::PreTokenizerKind;
@@ -20,12 +27,19 @@ use crate::spec::TokenizerSpec;
 type Reader = fn(&Path) -> Result<TokenizerSpec, TextError>;
 
 /// The files that may lie beside the weights. The first that does applies.
-const FILES: [(&str, Reader); 2] =
-    [("tokenizer.json", json::read), ("tiktoken.model", tiktoken::read)];
+const FILES: [(&str, Reader); 3] = [
+    ("tokenizer.json", json::read),
+    ("tiktoken.model", tiktoken::read),
+    (sentencepiece::FILE, sentencepiece::read),
+];
 
-/// Whether the checkpoint comes with a tokenizer, be it a usable one or not.
+/// Whether the checkpoint comes with a tokenizer, be it a usable one or not. A `tokenizer.model`
+/// counts only if it can be read, because other formats have that name too.
 pub fn has_tokenizer(checkpoint: &Checkpoint) -> bool {
-    embedded(checkpoint).is_some() || beside(checkpoint).is_some()
+    let counts = |(path, read): (PathBuf, Reader)| {
+        !path.ends_with(sentencepiece::FILE) || read(&path).is_ok()
+    };
+    embedded(checkpoint).is_some() || beside(checkpoint).is_some_and(counts)
 }
 
 fn beside(checkpoint: &Checkpoint) -> Option<(PathBuf, Reader)> {

@@ -16,6 +16,16 @@ const CONTRACTION: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)";
 const SPACES: &str = r"\s*[\r\n]+|\s+(?!\S)|\s+";
 const WORD_START: &str = r"[^\r\n\p{L}\p{N}]?";
 
+/// DeepSeek LLM's letters: those with a case, less some blocks such as Georgian and the mathematical
+/// alphabets.
+const CASED_LETTER: &str = concat!(
+    r"[\p{Lu}\p{Ll}\p{Lt}\x{295}&&[^\x{560}-\x{588}\x{10c6}-\x{10ff}\x{1c80}-\x{1c8f}",
+    r"\x{2d00}-\x{2d2f}\x{a78f}-\x{ab6f}\x{10500}-\x{10bff}\x{10d00}-\x{1189f}",
+    r"\x{11900}-\x{1e8ff}]]",
+);
+/// Its punctuation: ASCII and its full-width forms without the digits, quotes, and CJK stops.
+const MARK: &str = r"[!-/:-~\x{ff01}-\x{ff0f}\x{ff1a}-\x{ff5e}\x{2018}-\x{201f}\x{3000}-\x{3002}]";
+
 pub(super) const KIMI: &str = "kimi-k2";
 
 pub(crate) struct PreTokenizerKind {
@@ -57,6 +67,8 @@ impl PreTokenizerKind {
                 let rest = cased(r"&&[^\p{Han}]", &format!("{CONTRACTION}?"), THREE_DIGITS, "");
                 Self { ignore_merges: true, ..plain(vec![format!(r"\p{{Han}}+|{rest}")]) }
             }
+            "deepseek-coder" => plain(deepseek(r"\p{L}", r"\p{P}", None, DIGIT)),
+            "deepseek-llm" => plain(deepseek(CASED_LETTER, MARK, Some(r"\s+$"), r"\p{N}+")),
             "deepseek-v3" => plain(deepseek_v3()),
             _ => return None,
         })
@@ -92,6 +104,14 @@ fn cased(letters: &str, ending: &str, number: &str, trailing: &str) -> String {
     let words =
         format!("{WORD_START}{upper}*{lower}+{ending}|{WORD_START}{upper}+{lower}*{ending}");
     format!(r"{words}|{number}| ?[^\s\p{{L}}\p{{N}}]+[\r\n{trailing}]*|{SPACES}")
+}
+
+/// DeepSeek Coder and DeepSeek LLM cut out one kind of word after another.
+fn deepseek(letter: &str, mark: &str, spaces: Option<&str>, number: &str) -> Vec<String> {
+    let mut patterns = vec![r"[\r\n]".into(), format!(r"\s?{letter}+"), format!(r"\s?{mark}+")];
+    patterns.extend(spaces.map(String::from));
+    patterns.extend([r"[\x{800}-\x{9fa5}\x{ac00}-\x{d7ff}]+".into(), number.into()]);
+    patterns
 }
 
 fn deepseek_v3() -> Vec<String> {
