@@ -2,11 +2,13 @@
 //!
 //! All modules share one binary, because linking is most of the cost of a test.
 
+mod file_names;
 mod fixture;
 mod rewrite;
 mod seeds;
 mod simulator;
 
+mod adapters;
 mod attached;
 mod boards;
 mod checkpoints;
@@ -21,6 +23,7 @@ mod engines;
 mod experts;
 mod families;
 mod faults;
+mod gguf_keys;
 mod kernels;
 mod kv_type;
 mod library;

@@ -3,6 +3,7 @@
 mod cursor;
 mod header;
 mod metadata;
+mod ollama;
 mod types;
 
 use std::path::Path;
@@ -55,6 +56,25 @@ pub(crate) fn read(path: &Path) -> Result<(TensorTable, GgufMetadata), Checkpoin
         }
         _ => Ok((table, first)),
     }
+}
+
+/// Whether `path` is a GGUF file whose header says that it only goes with a model.
+pub(crate) fn is_companion(path: &Path) -> bool {
+    read_file(path).is_ok_and(|(metadata, _)| {
+        matches!(metadata.string("general.type"), Some("mmproj" | "imatrix"))
+            || matches!(
+                metadata.string("general.architecture"),
+                Some("clip" | "eagle3" | "dflash" | "gemma4-assistant")
+            )
+    })
+}
+
+/// The tensors of one file, be it a part of a split model or not.
+pub(crate) fn read_part(path: &Path) -> Result<TensorTable, CheckpointError> {
+    let (metadata, tensors) = read_file(path)?;
+    let mut table = TensorTable::default();
+    table.add(metadata.file().clone(), tensors)?;
+    Ok(table)
 }
 
 /// Reads to the end of a header, or to its first format error.

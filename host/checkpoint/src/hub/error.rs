@@ -5,6 +5,8 @@ use std::path::{Path, PathBuf};
 
 use forebay_shared::size::Size;
 
+use crate::error::MERGE_ADAPTER;
+
 /// Why a model could not be found or downloaded.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -15,6 +17,18 @@ pub enum HubError {
          a model is a folder, a .safetensors or .gguf file, or a hub name such as owner/name"
     )]
     NoSuchPath(String),
+    #[error(
+        "{0} is not an address of the Hugging Face hub\n  \
+         download the file and give its path, or set HF_ENDPOINT if this is a mirror"
+    )]
+    ForeignAddress(String),
+    #[error(
+        "{0} is not the address of a model, nor of a GGUF file or a folder in one\n  \
+         give owner/name, owner/name:Q4_K_M or owner/name:file.gguf"
+    )]
+    NotAModelPage(String),
+    #[error("the cache has several models called {model}; choose from:\n  {}", choices.join("\n  "))]
+    SeveralOwners { model: String, choices: Vec<String> },
     #[error("there is no home folder to keep downloads in; set HF_HOME")]
     NoCache,
     #[error("{name} is not usable: {reason}")]
@@ -31,6 +45,11 @@ pub enum HubError {
     )]
     NoSuchRepository { repo: String, endpoint: String, status: u16 },
     #[error(
+        "{endpoint} has no revision {revision} of {repo}\n  \
+         check the spelling of both; a revision is a branch, a tag or a commit"
+    )]
+    NoSuchRevision { repo: String, revision: String, endpoint: String },
+    #[error(
         "{repo} is gated\n  \
          accept its terms at {endpoint}/{repo}, then set HF_TOKEN to a token of that account"
     )]
@@ -39,6 +58,11 @@ pub enum HubError {
     NoSuchFile { repo: String, file: String },
     #[error("{repo} has no weights that Forebay reads: safetensors with a config.json, or GGUF")]
     NoWeights { repo: String },
+    #[error(
+        "{repo} has {file}, a LoRA adapter, which Forebay does not apply\n  {MERGE_ADAPTER}\n  \
+         to run weights that lie beside it as they are, download them and pass their file"
+    )]
+    Adapter { repo: String, file: &'static str },
     #[error("{model} does not name exactly one GGUF model; choose from:\n  {}", choices.join("\n  "))]
     Choose { model: String, choices: Vec<String> },
     #[error("refusing the file name {0:?}, which could lead out of the cache")]
