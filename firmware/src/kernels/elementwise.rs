@@ -43,6 +43,14 @@ impl Kernels {
         });
     }
 
+    /// Divides `x` by its root mean square.
+    pub fn unweighted_rms_norm(&self, x: &mut [f32], epsilon: f32) {
+        with_floats!(self, |s| {
+            let factor = inverse_rms(s, x, epsilon);
+            scale(s, x, factor);
+        });
+    }
+
     /// Gives `x` mean 0 and variance 1, multiplies it by `weight` and adds `bias`.
     pub fn layer_norm(&self, x: &mut [f32], weight: &[f32], bias: &[f32], epsilon: f32) {
         with_floats!(self, |s| {
@@ -80,6 +88,11 @@ impl Kernels {
     /// `x = f(x)`.
     pub fn activate(&self, f: Activation, x: &mut [f32]) {
         with_floats!(self, |s| update!(s, x => activation(s, f, x)));
+    }
+
+    /// `x = cap * tanh(x / cap)`.
+    pub fn soft_cap(&self, x: &mut [f32], cap: f32) {
+        with_floats!(self, |s| update!(s, x => soft_cap(s, x, cap)));
     }
 
     /// `gate = f(gate) * up`.
@@ -134,4 +147,13 @@ fn activation<S: Simd>(s: S, f: Activation, x: S::F) -> S::F {
     };
     let height = if f == Activation::Sigmoid { s.if_finite(x, s.splat(1.0)) } else { x };
     s.div(height, s.add(s.splat(1.0), s.exp(s.mul(x, slope))))
+}
+
+#[inline(always)]
+fn soft_cap<S: Simd>(s: S, x: S::F, cap: f32) -> S::F {
+    // tanh(u) is (e - 1) / (e + 1) for e = exp(2u), and rounds to 1 long before e overflows.
+    const SATURATED: f32 = 40.0;
+    let e = s.exp(s.clamp(s.mul(x, s.splat(2.0 / cap)), SATURATED));
+    let tanh = s.div(s.add(e, s.splat(-1.0)), s.add(e, s.splat(1.0)));
+    s.if_finite(x, s.mul(tanh, s.splat(cap)))
 }

@@ -35,6 +35,7 @@ fn norms_match_their_definitions() {
         let rms = spread(0.0);
         let deviation = spread(mean);
         check(&input, |k, x| k.rms_norm(x, &weight, 0.01), |i| x[i] / rms * w[i]);
+        check(&input, |k, x| k.unweighted_rms_norm(x, 0.01), |i| x[i] / rms);
         let normal = |i: usize| (x[i] - mean) / deviation * w[i] + b[i];
         check(&input, |k, x| k.layer_norm(x, &weight, &bias, 0.01), normal);
     });
@@ -57,6 +58,7 @@ fn pointwise_functions_match_their_definitions() {
         }
         check(&input, |k, x| k.activate(Activation::Sigmoid, x), |i| 1.0 / (1.0 + (-x[i]).exp()));
         check(&input, |k, x| k.add_scaled(x, &other, 0.5), |i| x[i] + 0.5 * y[i]);
+        check(&input, |k, x| k.soft_cap(x, 5.0), |i| 5.0 * (x[i] / 5.0).tanh());
         check(&input, |k, x| k.scale(x, 3.0), |i| 3.0 * x[i]);
     });
 }

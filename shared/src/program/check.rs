@@ -240,6 +240,21 @@ impl<T: Tables> Checker<'_, T> {
                     known(op.function.is_known())?;
                     self.scratch(4 * width);
                 }
+                Op::UnweightedNorm(op) => {
+                    let width = self.write(op.values)?;
+                    divides(op.group as usize, width)?;
+                    self.scratch(4 * width);
+                }
+                Op::Scale(op) => {
+                    let width = self.write(op.values)?;
+                    shape(self.vector(op.factor)? == 1)?;
+                    self.scratch(4 * width);
+                }
+                Op::SoftCap(op) => {
+                    let width = self.write(op.values)?;
+                    known(op.cap > 0.0)?;
+                    self.scratch(4 * width.min(SoftCap::TILE_COLUMNS));
+                }
                 Op::RopeTable(op) => {
                     let width = self.write(op.out)?;
                     divides(2, width)?;
@@ -277,6 +292,7 @@ impl<T: Tables> Checker<'_, T> {
                 }
                 Op::Route(op) => self.route(&op)?,
                 Op::CacheAwareRoute(op) => self.cache_aware_route(&op)?,
+                Op::ScaleRoutes(op) => self.scale_routes(&op)?,
                 Op::Announce(op) => self.announce(&op)?,
                 Op::Dispatch(op) => self.dispatch(&op)?,
                 Op::ExpertMatMul(op) => self.expert_mat_mul(&op)?,

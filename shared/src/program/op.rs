@@ -283,6 +283,32 @@ operations! {
         pub function: Function,
     }
 
+    /// RMSNorm without a weight, in place.
+    UnweightedNorm = 45 {
+        /// The values.
+        pub values: View,
+        /// The width of the groups that are normalised, such as heads.
+        pub group: u32,
+        /// Added to the mean square.
+        pub epsilon: f32,
+    }
+
+    /// Multiplies by a learned scalar, in place.
+    Scale = 46 {
+        /// The values.
+        pub values: View,
+        /// One row of one value.
+        pub factor: WeightId,
+    }
+
+    /// Soft-capping, in place: `cap * tanh(x / cap)`.
+    SoftCap = 47 {
+        /// The values.
+        pub values: View,
+        /// The bound, above 0.
+        pub cap: f32,
+    }
+
     /// Computes the cosines, then the sines, of each token's position times a list of frequencies.
     RopeTable = 9 {
         /// The index of the first frequency among the program's constants.
@@ -454,6 +480,14 @@ operations! {
         pub strength: f32,
         /// The most experts that the model holds.
         pub capacity: u32,
+    }
+
+    /// Multiplies the weight of each choice by its expert's learned scale, in place.
+    ScaleRoutes = 48 {
+        /// What a [`Route`] wrote.
+        pub routes: View,
+        /// One row, with a scale for each expert.
+        pub scales: WeightId,
     }
 
     /// Tells the host which experts have rows. The device uses no others before it next does so.
@@ -636,6 +670,11 @@ impl Op {
 impl CacheAwareRoute {
     /// A row keeps this many of its best experts, cached or not.
     pub const KEPT: usize = 2;
+}
+
+impl SoftCap {
+    /// The most columns that a core caps at a time. A row of logits need not fit its scratch.
+    pub const TILE_COLUMNS: usize = 1024;
 }
 
 impl Exchange {

@@ -44,6 +44,9 @@ pub(super) fn run(
             Op::Combine(op) => rows::combine(step, op, operands),
             Op::AddBias(op) => rows::add_bias(step, op, operands),
             Op::Activate(op) => rows::activate(step, op, operands),
+            Op::UnweightedNorm(op) => norm::unweighted(step, op, operands),
+            Op::Scale(op) => rows::scale(step, op, operands),
+            Op::SoftCap(op) => rows::soft_cap(step, op, operands),
             Op::RopeTable(op) => rope::table(step, op, operands),
             Op::Rope(op) => rope::rotate(step, op, operands),
             Op::Attention(op) => attention::attend(step, op, operands),
@@ -56,6 +59,7 @@ pub(super) fn run(
             Op::Select(op) => rows::select(step, op, operands),
             Op::Route(op) => experts::route(step, op, operands),
             Op::CacheAwareRoute(op) => experts::cache_aware_route(step, op, operands),
+            Op::ScaleRoutes(op) => experts::scale_routes(step, op, operands),
             Op::Announce(op) => experts::announce(step, op, operands),
             Op::Dispatch(op) =>
                 experts::with_kernels(step, |it| experts::dispatch(it, op, operands)),

@@ -1,7 +1,7 @@
 //! RMSNorm and LayerNorm, alone or fused with the packing for a GEMM.
 
 use forebay_shared::device::Failure;
-use forebay_shared::program::{Norm, Normalize};
+use forebay_shared::program::{Norm, Normalize, UnweightedNorm};
 
 use super::rows::row_tiles;
 use super::vector::Vector;
@@ -78,4 +78,22 @@ pub(super) fn normalize(
     })?;
     norm.release(step);
     Ok(())
+}
+
+pub(super) fn unweighted(
+    step: &mut Step<'_, '_>,
+    op: &UnweightedNorm,
+    operands: &Operands<'_>,
+) -> Result<(), Failure> {
+    let values = operands.write(op.values);
+    step.workers.parallel_for(row_tiles(&values), ByRows::new(values), |core, tiles| {
+        let kernels = core.kernels;
+        tiles.for_each(core, |core, _, row| {
+            core.update(row, |row: &mut [f32]| {
+                for group in row.chunks_exact_mut(op.group as usize) {
+                    kernels.unweighted_rms_norm(group, op.epsilon);
+                }
+            })
+        })
+    })
 }

@@ -1,9 +1,10 @@
-//! Row-wise operations: embedding lookup, residual add, bias, activation, and gathers of rows and
-//! columns.
+//! Row-wise operations: embedding lookup, residual add, bias, scale, activation, soft cap, and
+//! gathers of rows and columns.
 
 use forebay_shared::device::Failure;
 use forebay_shared::program::{
-    Access, Activate, AddBias, CacheSync, Combine, Extract, Function, Lookup, Select,
+    Access, Activate, AddBias, CacheSync, Combine, Extract, Function, Lookup, Scale, Select,
+    SoftCap,
 };
 use forebay_shared::weight::WeightType;
 
@@ -98,6 +99,40 @@ pub(super) fn activate(
     step.workers.parallel_for(row_tiles(&values), ByRows::new(values), |core, tiles| {
         let kernels = core.kernels;
         tiles.for_each(core, |core, _, row| core.update(row, |row| kernels.activate(function, row)))
+    })
+}
+
+pub(super) fn scale(
+    step: &mut Step<'_, '_>,
+    op: &Scale,
+    operands: &Operands<'_>,
+) -> Result<(), Failure> {
+    let values = operands.write(op.values);
+    let factor = Vector::acquire(step, operands, op.factor)?;
+    step.workers.parallel_for(row_tiles(&values), ByRows::new(values), |core, tiles| {
+        let kernels = core.kernels;
+        let factor = factor.decode(core)?[0];
+        tiles.for_each(core, |core, _, row| core.update(row, |row| kernels.scale(row, factor)))
+    })?;
+    factor.release(step);
+    Ok(())
+}
+
+pub(super) fn soft_cap(
+    step: &mut Step<'_, '_>,
+    op: &SoftCap,
+    operands: &Operands<'_>,
+) -> Result<(), Failure> {
+    let values = operands.write(op.values);
+    let width = values.width();
+    step.workers.parallel_for(row_tiles(&values), ByRows::new(values), |core, tiles| {
+        let kernels = core.kernels;
+        tiles.for_each(core, |core, _, mut row| {
+            (0..width).step_by(SoftCap::TILE_COLUMNS).try_for_each(|first| {
+                let some = row.reborrow().columns(first..width.min(first + SoftCap::TILE_COLUMNS));
+                core.update(some, |some| kernels.soft_cap(some, op.cap))
+            })
+        })
     })
 }
 

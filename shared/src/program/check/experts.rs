@@ -31,6 +31,11 @@ impl<T: Tables> Checker<'_, T> {
         self.page_set(op.state, state_bytes)
     }
 
+    pub(super) fn scale_routes(&mut self, op: &ScaleRoutes) -> Result<(), OpError> {
+        self.routes(op.routes, Access::Write)?;
+        shape(self.vector(op.scales)? <= MAX_EXPERTS)
+    }
+
     pub(super) fn announce(&mut self, op: &Announce) -> Result<(), OpError> {
         self.segments(op.segments)?;
         let stack = self.tables.weight(op.stack).ok_or(OpError::UnknownOperand)?;

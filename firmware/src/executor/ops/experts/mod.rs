@@ -23,7 +23,7 @@ use forebay_shared::device::Failure;
 use forebay_shared::program::ExpertKernel;
 pub(super) use gradients::{gate_gradient, route_gradient, scatter, sgd_step};
 pub(super) use grouped_gemm::{add_bias, multiply};
-pub(super) use route::route;
+pub(super) use route::{route, scale_routes};
 
 use crate::executor::step::Step;
 

@@ -1,7 +1,7 @@
 //! The MoE router: top-k gating, and the grouping of choices by expert. No row is ever dropped.
 
 use forebay_shared::device::Failure;
-use forebay_shared::program::{Choice, ExpertSet, Route, Routing, Scoring, Segments};
+use forebay_shared::program::{Choice, ExpertSet, Route, Routing, ScaleRoutes, Scoring, Segments};
 
 use super::segments::{Offsets, Routes};
 use crate::executor::operands::Operands;
@@ -47,6 +47,28 @@ pub(in crate::executor) fn route(
         bias.release(step);
     }
     number_choice_slots(step, op, routes)
+}
+
+pub(in crate::executor) fn scale_routes(
+    step: &mut Step<'_, '_>,
+    op: &ScaleRoutes,
+    operands: &Operands<'_>,
+) -> Result<(), Failure> {
+    let routes = operands.write(op.routes);
+    let scales = Vector::acquire(step, operands, op.scales)?;
+    let tiles = Tiles::new(routes.row_count()).sized(ROWS_PER_TILE, usize::MAX);
+    step.workers.parallel_for(tiles, ByRows::new(routes), |core, tiles| {
+        let scales = &*scales.decode(core)?;
+        tiles.for_each(core, |core, _, row| {
+            core.update(row, |choices: &mut [Choice]| {
+                for choice in choices {
+                    choice.weight *= scales.get(choice.expert as usize).unwrap_or(&f32::NAN);
+                }
+            })
+        })
+    })?;
+    scales.release(step);
+    Ok(())
 }
 
 /// A counting sort numbers the choice slots, and keeps the rows of a segment in order.
