@@ -1,4 +1,5 @@
-"""Writes random blocks of each weight type, with their values according to gguf or PyTorch.
+"""Writes random blocks of each weight type, with their values according to gguf,
+compressed-tensors or PyTorch.
 
 firmware/tests/kernels/decoders.rs reads the file and describes its layout.
 """
@@ -7,6 +8,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+from compressed_tensors.compressors.pack_quantized.helpers import unpack_from_int32
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, dequantize
 from numpy.typing import NDArray
 
@@ -21,6 +24,9 @@ TYPES = [
     *("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"),
 ]
 FP8_SCALES = {"FP8": torch.float32, "FP8 (BF16 scales)": torch.bfloat16}
+INT4_SCALES = {"INT4": torch.bfloat16, "INT4 (F16 scales)": torch.float16}
+# Zero, subnormals, the ends of the normal range, and some between.
+E4M3_SCALES = [0, 1, 2, 5, 7, 8, 9, 15, 16, 126, *range(19, 126, 5)]
 
 
 def random_blocks(kind: GGMLQuantizationType) -> NDArray[np.uint8]:
@@ -47,15 +53,56 @@ def record(name: str) -> bytes:
     )
 
 
-def fp8_record(name: str) -> bytes:
+def tensor_record(name: str, *tensors: torch.Tensor) -> bytes:
+    stored = (tensor.contiguous().view(torch.uint8).numpy().tobytes() for tensor in tensors)
+    return name.ljust(NAME_BYTES).encode() + b"".join(stored)
+
+
+def e4m3_codes() -> torch.Tensor:
     """Every code but the two for NaN."""
     codes = torch.arange(WEIGHTS).to(torch.uint8)
     codes[codes & 127 == 127] = 1
+    return codes.view(torch.float8_e4m3fn)
+
+
+def random_nibbles() -> torch.Tensor:
+    generator = torch.Generator().manual_seed(0)
+    return torch.randint(0, 256, (1, WEIGHTS // 2), generator=generator).byte()
+
+
+def fp8_record(name: str) -> bytes:
+    codes = e4m3_codes()
     scales = torch.tensor([0.3, 1.7e-4, -2.9, 41.0], dtype=FP8_SCALES[name])
-    values = codes.view(torch.float8_e4m3fn).float().reshape(-1, 128) * scales.float()[:, None]
-    tensors = (tensor.view(torch.uint8).numpy().tobytes() for tensor in (codes, scales, values))
-    return name.ljust(NAME_BYTES).encode() + b"".join(tensors)
+    values = codes.float().reshape(-1, 128) * scales.float()[:, None]
+    return tensor_record(name, codes, scales, values)
+
+
+def int4_record(name: str) -> bytes:
+    packed = random_nibbles().view(torch.int32)
+    scales = ((-2.3) ** torch.arange(-13, 3)).to(INT4_SCALES[name])
+    levels = unpack_from_int32(packed, 4, torch.Size([1, WEIGHTS]))
+    return tensor_record(name, packed, scales, levels.reshape(-1, 32) * scales.float()[:, None])
+
+
+def nvfp4_record() -> bytes:
+    kind = GGMLQuantizationType.NVFP4
+    blocks = random_blocks(kind)
+    blocks[:, :4] = np.reshape([*E4M3_SCALES[:-1], 127], (-1, 4))
+    values = dequantize(blocks, kind).astype("<f4")
+    return tensor_record("NVFP4", torch.tensor(blocks), torch.tensor(values))
+
+
+def split_nvfp4_record() -> bytes:
+    packed = random_nibbles()
+    scales = torch.tensor(E4M3_SCALES, dtype=torch.uint8).view(torch.float8_e4m3fn)
+    # The kernels multiply integers, which have no negative zero.
+    levels = unpack_fp4_from_uint8(packed, 1, WEIGHTS, torch.float32) + 0.0
+    values = levels.reshape(-1, 16) * scales.float()[:, None]
+    return tensor_record("NVFP4 (split)", packed, scales, values)
 
 
 if __name__ == "__main__":
-    FIXTURE.write_bytes(b"".join([*map(record, TYPES), *map(fp8_record, FP8_SCALES)]))
+    records = [*map(record, TYPES), *map(fp8_record, FP8_SCALES), *map(int4_record, INT4_SCALES)]
+    records += [nvfp4_record(), split_nvfp4_record()]
+    records.append(tensor_record("FP8 (per tensor)", e4m3_codes(), e4m3_codes().float()))
+    FIXTURE.write_bytes(b"".join(records))

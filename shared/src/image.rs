@@ -1,5 +1,5 @@
-//! The operations and weight types that this build holds: all of them, unless the `[image]` table
-//! of a board's description lists fewer.
+//! The operations and weight types that this build holds. A bare-metal image has those that the
+//! `[image]` table of its board's description lists, and without a list all but the optional ones.
 //!
 //! xtask hands the lists to the compiler in two environment variables, so they are constants here.
 //! [`Op::check`](crate::program::Op::check) refuses what is not listed, so no plan reaches the code
@@ -32,6 +32,7 @@ macro_rules! listed {
                 }
                 set
             }
+            _ if cfg!(target_os = "none") => $set::DEFAULT,
             _ => $set::ALL,
         }
     };
@@ -43,6 +44,12 @@ pub const OPERATIONS: OpKinds = listed!(option_env!("FOREBAY_IMAGE_OPERATIONS"),
 /// The weight types of this build.
 pub const WEIGHT_TYPES: WeightTypes =
     listed!(option_env!("FOREBAY_IMAGE_WEIGHT_TYPES"), WeightType, WeightTypes);
+
+/// Whether this build decodes records of `kind`. It knows any kind of a default image, to say that it
+/// lacks that one, and spends no code on an optional kind that it lacks.
+pub(crate) const fn decodes(kind: OpKind) -> bool {
+    OPERATIONS.union(OpKinds::DEFAULT).contains(kind)
+}
 
 /// An exhaustive `match` on an `Op` that compiles only the arms of the kinds in a constant set. The
 /// other kinds give the last argument.

@@ -128,6 +128,18 @@ weight_types! {
     Fp8 = 24, "FP8", 128 in 128 + 4, F32;
     /// The same with scales in BF16.
     Fp8Bf16 = 25, "FP8 (BF16 scales)", 128 in 128 + 2, F32;
+    /// compressed-tensors' `pack-quantized`: 4 bits, of which neighbours share a byte, and a BF16
+    /// from a second tensor.
+    Int4 = 26, "INT4", 32 in 16 + 2, Block32;
+    /// The same with scales in F16.
+    Int4F16 = 27, "INT4 (F16 scales)", 32 in 16 + 2, Block32;
+    /// 4-bit floats, in 4 groups with an E4M3 scale each, as GGUF stores them. The tensor's global
+    /// scale multiplies the result of a GEMM.
+    Nvfp4 = 28, "NVFP4", 64 in 36 + 0, Block32;
+    /// NVFP4 as safetensors store it: neighbours share a byte, and the scales are a second tensor.
+    Nvfp4Split = 29, "NVFP4 (split)", 32 in 16 + 2, Block32;
+    /// E4M3 floats with only a global scale, which multiplies the result of a GEMM.
+    Fp8PerTensor = 30, "FP8 (per tensor)", 128 in 128 + 0, F32;
 }
 
 impl WeightType {

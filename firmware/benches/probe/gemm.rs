@@ -80,11 +80,13 @@ pub fn rate(timer: Timer, kernels: Kernels, ty: WeightType, [m, n, k]: [usize; 3
 /// Some blocks and their separate scales. Their weights are of a usual size, since subnormal numbers
 /// slow some CPUs down.
 fn random_blocks(kernels: Kernels, ty: WeightType) -> [Vec<u8>; 2] {
+    // With no scale to shrink them, random E4M3 are too large: this clears the top of the exponent.
+let mask = if ty == WeightType::Fp8PerTensor { 0xbf } else { 0xff };
     let mut state = 1u64;
     let mut random = |count: usize| -> Vec<u8> {
         let byte = |_| {
             state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
-            (state >> 56) as u8
+            (state >> 56) as u8 & mask
         };
         (0..count).map(byte).collect()
     };

@@ -1,5 +1,5 @@
-//! Every decoder against the `gguf` Python package or PyTorch, by way of
-//! `scripts/make_block_fixture.py`.
+//! Every decoder against the `gguf` or `compressed-tensors` Python package or PyTorch, by way
+//! of `scripts/make_block_fixture.py`.
 
 use forebay_firmware::kernels::WeightTile;
 use forebay_shared::weight::WeightType;

@@ -143,7 +143,7 @@ fn quantized_gemms_have_the_same_bits_on_every_instruction_set() {
 fn the_largest_levels_do_not_overflow_a_dot_product() {
     use WeightType::*;
     // The byte that makes every level the largest, and the places of the block's own factors.
-    let cases: [(_, u8, &[usize]); 11] = [
+    let cases: [(_, u8, &[usize]); 14] = [
         (Q4_0, 0xff, &[0, 1]),
         (Q4_1, 0xff, &[0, 1, 2, 3]),
         (Q5_0, 0xff, &[0, 1]),
@@ -155,6 +155,9 @@ fn the_largest_levels_do_not_overflow_a_dot_product() {
         (Q6K, 0xff, &[208, 209]),
         (Mxfp4, 0x77, &[0]),
         (Mxfp4Split, 0x77, &[]),
+        (Int4, 0xff, &[]),
+        (Nvfp4, 0x77, &[0, 1, 2, 3]),
+        (Nvfp4Split, 0x77, &[]),
     ];
     for (ty, byte, factors) in cases {
         for_all(8, (1..6usize, prop::sample::select(&[1.0, -1.0])), |(rows, x), mut noise| {

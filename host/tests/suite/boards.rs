@@ -6,9 +6,12 @@ use std::path::Path;
 use forebay::ExecutionResidency::LayerwiseHost;
 use forebay::MoeExpertStrategy::{Auto, TensorCore};
 use forebay::training::{SegmentedGemm, Stack, bf16};
-use forebay::{ErrorKind, Options};
+use forebay::{ErrorKind, Model, Options};
 use forebay_firmware::ALL_BOARDS;
 use forebay_shared::description::BoardFile;
+use forebay_shared::device::WeightTypes;
+use forebay_shared::program::{OpKind, OpKinds};
+use forebay_shared::weight::WeightType;
 
 use crate::fixture::{Fixture, MIB, forebay, json, options, scratch};
 use crate::{families, own_graph, training};
@@ -37,8 +40,31 @@ fn on_example(board: &str) -> Options {
 #[ignore = "needs the firmware, which `cargo xtask test` builds"]
 fn every_family_matches_transformers_on_every_board() {
     for (board, _) in ALL_BOARDS {
-        families::assert_all_match(&on(board).engine("cpu"), Fixture::safetensors);
+        let options = on(board).engine("cpu");
+        families::assert_all_match(&options, |fixture| {
+            let model = fixture.safetensors()?;
+            let optional = optional_needs(model.path());
+            if optional.is_empty() {
+                return Some(model);
+            }
+            let loaded = Model::open(model.path()).unwrap().load(&options);
+            let error = loaded.err().expect(&fixture.name).to_string();
+            let is_named = optional.iter().all(|name| error.contains(&format!("{name} (")));
+            assert!(is_named && error.contains("[image]"), "{}: {error}", fixture.name);
+            println!("{}: refused, since {board} lacks {optional:?}", fixture.name);
+            None
+        });
     }
+}
+
+/// What a model needs that the boards of this package leave out, since they list nothing.
+fn optional_needs(model: &Path) -> Vec<&'static str> {
+    let output = forebay("plan", model, "--image --memory 512MiB").output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    let table = String::from_utf8(output.stdout).unwrap();
+    let types = WeightTypes::OPTIONAL.iter().map(WeightType::name);
+    let names = types.chain(OpKinds::OPTIONAL.iter().map(OpKind::name));
+    names.filter(|name| table.contains(&format!("{name:?}"))).collect()
 }
 
 #[test]

@@ -78,8 +78,9 @@ pub struct DeviceInfo {
 
 impl DeviceInfo {
     pub(crate) fn new(index: usize, adapter: &Adapter, settings: &Settings) -> Self {
+        // The shaders decode none of the optional types, so those stay on the cores.
         let mut capabilities =
-            EngineCapabilities::new("vulkan").with_types(GemmLayout::Nt, WeightTypes::ALL);
+            EngineCapabilities::new("vulkan").with_types(GemmLayout::Nt, WeightTypes::DEFAULT);
         // A tenth of what is free is left to the driver and the desktop.
         let usable = adapter.free_bytes / 10 * 9;
         capabilities.memory_bytes = usable.saturating_sub(ring::DEVICE_BYTES + pinned::SLACK_BYTES);

@@ -14,7 +14,7 @@ use crate::plan::{Chip, Plan};
 use crate::program::{OpKind, OpKinds};
 use crate::weight::WeightType;
 
-/// What an image holds. A list that is left out stands for everything.
+/// What an image holds. A list that is left out stands for all but the optional entries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
@@ -29,7 +29,7 @@ pub struct ImageContents {
 
 impl Default for ImageContents {
     fn default() -> Self {
-        Self::new(WeightTypes::ALL, OpKinds::ALL)
+        Self::new(WeightTypes::DEFAULT, OpKinds::DEFAULT)
     }
 }
 
@@ -97,7 +97,7 @@ fn named<'de, D: Deserializer<'de>, T: Copy, Set: FromIterator<T>>(
 ) -> Result<Set, D::Error> {
     let names = Vec::<String>::deserialize(list)?;
     if names.is_empty() {
-        let cause = format!("an image with no {noun} runs nothing; without the key it has all");
+        let cause = format!("an image with no {noun} runs nothing; leave the key out for the default ones");
         return Err(D::Error::custom(cause));
     }
     let find = |name: &String| {
@@ -122,11 +122,25 @@ mod tests {
         toml::from_str(keys).map_err(|error| error.to_string())
     }
 
+    /// By the codes of what descriptions without lists have always been built with, so a new entry
+    /// fails this until it is optional.
     #[test]
-    fn a_list_that_is_left_out_stands_for_everything() {
+    fn no_entry_joins_an_image_that_does_not_list_it() {
+        let image = parse("").unwrap();
+        assert!(image.weight_types.iter().map(|ty| ty as u32).eq(0..=25));
+        let mut kinds: Vec<_> = image.operations.iter().map(|kind| kind as u32).collect();
+        kinds.sort_unstable();
+        assert!(kinds.into_iter().eq((1..=13).chain([20]).chain(30..=33).chain(62..=77).chain([80])));
+
+        let image = parse("weight_types = ['NVFP4']\noperations = ['ExpertScale']").unwrap();
+        assert_eq!(image.environment().map(|(_, list)| list), ["NVFP4", "ExpertScale"]);
+    }
+
+    #[test]
+    fn a_list_that_is_left_out_stands_for_the_default() {
         let image = parse(r#"weight_types = ["Q8_0", "F32"]"#).unwrap();
         assert_eq!(image.weight_types, WeightTypes::of(&[WeightType::F32, WeightType::Q8_0]));
-        assert_eq!(image.operations, OpKinds::ALL);
+        assert_eq!(image.operations, OpKinds::DEFAULT);
         assert_eq!(image.environment()[0].1, "F32,Q8_0");
     }
 

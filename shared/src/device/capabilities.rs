@@ -17,6 +17,16 @@ impl WeightTypes {
     pub const NONE: Self = Self(0);
     /// Every type.
     pub const ALL: Self = Self::of(WeightType::ALL);
+    /// Those that a bare-metal image holds only if its description lists them.
+    pub const OPTIONAL: Self = Self::of(&[
+        WeightType::Int4,
+        WeightType::Int4F16,
+        WeightType::Nvfp4,
+        WeightType::Nvfp4Split,
+        WeightType::Fp8PerTensor,
+    ]);
+    /// Those of a bare-metal image whose description lists none.
+    pub const DEFAULT: Self = Self(Self::ALL.0 & !Self::OPTIONAL.0);
 
     /// These types.
     pub const fn of(types: &[WeightType]) -> Self {

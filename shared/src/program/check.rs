@@ -297,6 +297,7 @@ impl<T: Tables> Checker<'_, T> {
                 Op::Dispatch(op) => self.dispatch(&op)?,
                 Op::ExpertMatMul(op) => self.expert_mat_mul(&op)?,
                 Op::ExpertBias(op) => self.expert_bias(&op)?,
+                Op::ExpertScale(op) => self.expert_scale(&op)?,
                 Op::ExpertGate(op) => self.expert_gate(&op)?,
                 Op::Mix(op) => self.mix(&op)?,
                 Op::Scatter(op) => self.scatter(&op)?,

@@ -11,6 +11,16 @@ impl OpKinds {
     pub const NONE: Self = Self(0);
     /// Every operation.
     pub const ALL: Self = Self::of(OpKind::ALL);
+    /// Those that a bare-metal image holds only if its description lists them.
+    pub const OPTIONAL: Self = Self::of(&[
+        OpKind::UnweightedNorm,
+        OpKind::Scale,
+        OpKind::SoftCap,
+        OpKind::ScaleRoutes,
+        OpKind::ExpertScale,
+    ]);
+    /// Those of a bare-metal image whose description lists none.
+    pub const DEFAULT: Self = Self::ALL.without(Self::OPTIONAL);
     /// Those of the backward pass and the SGD step, which need the firmware's `training` feature.
     pub const TRAINING: Self = Self::of(&[
         OpKind::Scatter,

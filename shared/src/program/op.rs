@@ -5,6 +5,7 @@ use bytemuck::{Pod, Zeroable};
 use super::unit::Unit;
 use super::{Gating, PageSetId, Routing, Segments, View, WeightId};
 use crate::device::MAX_CHIPS;
+use crate::image;
 
 code! {
     /// The fused epilogue: how a result `y`, already scaled, combines with its destination `d`.
@@ -188,7 +189,9 @@ macro_rules! operations {
                 let body = bytemuck::bytes_of(&record.body);
                 record.unit().is_known().then_some(())?;
                 match record.kind() {
-                    $($kind => Some(Self::$variant(*bytemuck::from_bytes(&body[..size_of::<$name>()]))),)*
+                    $($kind if const { image::decodes(OpKind::$variant) } => {
+                        Some(Self::$variant(*bytemuck::from_bytes(&body[..size_of::<$name>()])))
+                    })*
                     _ => None,
                 }
             }
@@ -533,6 +536,17 @@ operations! {
         pub values: View,
         /// One row for each expert.
         pub stack: WeightId,
+    }
+
+    /// Multiplies each choice slot of a segment by its expert's global scale, in place.
+    ExpertScale = 81 {
+        /// The segments.
+        pub segments: Segments,
+        /// The choice slots.
+        pub values: View,
+        /// The index among the program's constants of the scale of the layer's first expert. Those
+        /// of the others follow it.
+        pub scales: u32,
     }
 
     /// Gates each choice slot, and packs the result.

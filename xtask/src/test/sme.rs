@@ -35,8 +35,10 @@ pub fn with_sme(rig: &Rig, verb: &str, bits: u32, more: &[&str]) -> Result<Comma
 }
 
 pub fn passes_at_every_length(rig: &Rig) -> Result<()> {
-    // Every quantized type, and BF16.
-    let types = WeightTypes::with_format(ActivationFormat::Block32).iter().count() + 1;
+    // Every quantized type of the image, and BF16.
+    let held = rig.board.description.image.weight_types;
+    let quantized = WeightTypes::with_format(ActivationFormat::Block32);
+    let types = quantized.iter().filter(|&ty| held.contains(ty)).count() + 1;
     for bits in [128, 512, 2048] {
         let report = report(with_sme(rig, "selftest", bits, &[])?.arg("--only=engine"))?;
         let count = passed_on_engine(&report);

@@ -67,6 +67,7 @@ pub(super) fn run(
                 experts::with_kernels(step, |it| experts::multiply(it, op, operands))
             }
             Op::ExpertBias(op) => experts::add_bias(step, op, operands),
+            Op::ExpertScale(op) => experts::scale(step, op, operands),
             Op::ExpertGate(op) => experts::with_kernels(step, |it| experts::gate(it, op, operands)),
             Op::Mix(op) => experts::mix(step, op, operands),
             Op::Share(op) => {

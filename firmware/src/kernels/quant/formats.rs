@@ -7,7 +7,7 @@ use super::panel::{LEVELS, Sink};
 use super::{E2M1_DOUBLED, IQ4_LEVELS};
 use crate::kernels::simd::{ByteDot, LaneRows};
 
-/// The offset of unpacked MXFP4 levels.
+/// The offset of unpacked MXFP4 and NVFP4 levels.
 pub const MXFP4_OFFSET: u8 = 16;
 
 /// An array of 2, 4 or `LEVELS` vectors. A closure might not be inlined, and a loop not unrolled.
@@ -92,17 +92,39 @@ pub fn mxfp4<S: ByteDot>(s: S, block: LaneRows, sink: &mut impl Sink<S>) {
 /// `exponents` has the block's scale in the low byte of each lane.
 #[inline(always)]
 pub fn mxfp4_split<S: ByteDot>(s: S, block: LaneRows, exponents: S::I, sink: &mut impl Sink<S>) {
-    let words = block.read(s, 0);
-    // Consecutive weights share a byte. With the rows' first halves together, and their second
-    // halves, interleaving the low and high nibbles leaves each row in its lane.
-    let halves_together = s.repeat([0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15]);
-    let pairs = vectors!(4, |i| {
-        let bytes = s.look_up(words[i], halves_together);
-        s.interleave_bytes(fields(s, bytes, 0, 4, 0), fields(s, bytes, 4, 4, 0))
-    });
-    let indices = vectors!(LEVELS, |i| pairs[i / 2][i % 2]);
-    let levels = translate(s, indices, E2M1_DOUBLED, MXFP4_OFFSET);
+    let levels = translate(s, neighbours(s, block), E2M1_DOUBLED, MXFP4_OFFSET);
     sink.take(s, 0, levels, [halved_e8m0(s, exponents)]);
+}
+
+/// `scales` has the block's BF16 in the low half of each lane.
+#[inline(always)]
+pub fn int4<S: ByteDot>(s: S, block: LaneRows, scales: S::I, sink: &mut impl Sink<S>) {
+    sink.take(s, 0, neighbours(s, block), [s.as_floats(s.shift_left(scales, 16))]);
+}
+
+/// The same with an F16.
+#[inline(always)]
+pub fn int4_f16<S: ByteDot>(s: S, block: LaneRows, scales: S::I, sink: &mut impl Sink<S>) {
+    sink.take(s, 0, neighbours(s, block), [s.low_f16(scales)]);
+}
+
+#[inline(always)]
+pub fn nvfp4<S: ByteDot>(s: S, block: LaneRows, sink: &mut impl Sink<S>) {
+    let scales = e4m3_magnitudes(s, block.read(s, 0)[0]);
+    unrolled!(run in [0, 1] {
+        let words = block.read(s, 4 + 16 * run);
+        let indices = vectors!(LEVELS, |i| fields(s, words[i / 4 * 2 + i % 2], i / 2 % 2 * 4, 4, 0));
+        let levels = translate(s, indices, E2M1_DOUBLED, MXFP4_OFFSET);
+        sink.take(s, run, levels, vectors!(2, |half| halved_e4m3(s, scales, 2 * run + half)));
+    });
+}
+
+/// `scales` has the block's two in the low half of each lane.
+#[inline(always)]
+pub fn nvfp4_split<S: ByteDot>(s: S, block: LaneRows, scales: S::I, sink: &mut impl Sink<S>) {
+    let scales = e4m3_magnitudes(s, scales);
+    let levels = translate(s, neighbours(s, block), E2M1_DOUBLED, MXFP4_OFFSET);
+    sink.take(s, 0, levels, vectors!(2, |half| halved_e4m3(s, scales, half)));
 }
 
 #[inline(always)]
@@ -233,6 +255,20 @@ fn nibbles<S: ByteDot>(s: S, block: LaneRows, at: usize) -> [S::I; LEVELS] {
     vectors!(LEVELS, |i| fields(s, words[i % 4], 4 * (i / 4), 4, 0))
 }
 
+/// The nibbles of a block of 16 bytes, each of which holds two consecutive weights.
+#[inline(always)]
+fn neighbours<S: ByteDot>(s: S, block: LaneRows) -> [S::I; LEVELS] {
+    let words = block.read(s, 0);
+    // With the rows' first halves together, and their second halves, interleaving the low and high
+    // nibbles leaves each row in its lane.
+    let halves_together = s.repeat([0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15]);
+    let pairs = vectors!(4, |i| {
+        let bytes = s.look_up(words[i], halves_together);
+        s.interleave_bytes(fields(s, bytes, 0, 4, 0), fields(s, bytes, 4, 4, 0))
+    });
+    vectors!(LEVELS, |i| pairs[i / 2][i % 2])
+}
+
 /// Puts above nibble `i` bit `i` of the four bytes from byte `at` of `head`.
 #[inline(always)]
 fn five_bits<S: ByteDot>(
@@ -309,4 +345,28 @@ fn halved_e8m0<S: ByteDot>(s: S, v: S::I) -> S::F {
     let power = s.as_floats(s.shift_left(s.and(v, s.word(0xff)), 23));
     let half = s.mul(s.max(power, s.splat(f32::MIN_POSITIVE / 2.0)), s.splat(0.5));
     s.min(half, s.splat(f32::from_bits(254 << 23)))
+}
+
+/// Clears the sign of the E4M3 in each byte, and all of a NaN.
+#[inline(always)]
+fn e4m3_magnitudes<S: ByteDot>(s: S, v: S::I) -> S::I {
+    let magnitudes = s.and(v, each_byte(s, 0x7f));
+    // Only a NaN carries into its top bit.
+    let carried = s.add_words(magnitudes, each_byte(s, 1));
+    s.select_bytes(carried, each_byte(s, 0x80), s.word(0), magnitudes)
+}
+
+/// Half of the E4M3 in one `byte` of each lane of `magnitudes`.
+#[inline(always)]
+fn halved_e4m3<S: ByteDot>(s: S, magnitudes: S::I, byte: usize) -> S::F {
+    let from = 8 * byte;
+    let moved = if from < 20 {
+        s.shift_left(magnitudes, 20 - from)
+    } else {
+        s.shift_right(magnitudes, from - 20)
+    };
+    let normal = s.as_floats(s.add_words(s.and(moved, s.word(0x7f << 20)), s.word(119 << 23)));
+    // A subnormal has no leading one and twice the step. That reading is the smaller only for it, and
+    // no F32 on the way is subnormal, which would be slow.
+    s.min(normal, s.mul_add(normal, s.splat(2.0), s.splat(-1.0 / 128.0)))
 }

@@ -38,5 +38,5 @@ pub const RUN: usize = 32;
 pub(super) const IQ4_LEVELS: [i8; 16] =
     [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
 
-/// Twice the values of E2M1, the element of MXFP4 (OCP Microscaling Formats 1.0).
+/// Twice the values of E2M1, the element of MXFP4 and NVFP4 (OCP Microscaling Formats 1.0).
 pub(super) const E2M1_DOUBLED: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];

@@ -3,7 +3,7 @@
 use core::array::from_fn;
 
 use forebay_shared::weight::WeightType;
-use half::f16;
+use half::{bf16, f16};
 
 use super::activations::ActivationRun;
 use super::codebooks::{IQ1, IQ2_S, IQ2_XS, IQ2_XXS, IQ3_S, IQ3_XXS};
@@ -38,8 +38,9 @@ impl RunForm {
     /// The form of a quantized type.
     pub const fn of(ty: WeightType) -> Self {
         use WeightType::*;
+        let has_halves = matches!(ty, Q2K | Q3K | Q6K | Iq1M | Iq2Xs | Iq2S | Nvfp4 | Nvfp4Split);
         Self {
-            groups: if matches!(ty, Q2K | Q3K | Q6K | Iq1M | Iq2Xs | Iq2S) { 2 } else { 1 },
+            groups: if has_halves { 2 } else { 1 },
             has_minimum: matches!(ty, Q4_1 | Q5_1 | Q2K | Q4K | Q5K),
         }
     }
@@ -137,15 +138,36 @@ fn q8_0_run(block: &[u8; 2 + RUN]) -> WeightRun {
 fn weight_run(w: WeightTile, index: usize) -> WeightRun {
     let runs = w.ty.block_weights() / RUN;
     let block = &w.data[index / runs * w.ty.block_bytes()..][..w.ty.block_bytes()];
-    match w.ty {
-        WeightType::Mxfp4Split if WeightType::Mxfp4Split.is_in_image() => WeightRun {
-            levels: from_fn(|i| E2M1_DOUBLED[usize::from(field(block[i / 2], 4, i % 2))]),
-            scales: [halved_e8m0(w.scales[index]); 2],
-            minimums: NO_MINIMUM,
+    // The types whose scales are a second tensor have consecutive weights in a byte.
+    let neighbour = |i: usize| field(block[i / 2], 4, i % 2);
+    let e2m1 = |nibble: u8| E2M1_DOUBLED[usize::from(nibble)];
+    let ty = w.ty;
+    let (levels, scales) = only_listed_types!(
+        match ty {
+            WeightType::Mxfp4Split => {
+                (from_fn(|i| e2m1(neighbour(i))), [halved_e8m0(w.scales[index]); 2])
+            }
+            WeightType::Int4 => {
+                let scale = bf16::from_le_bytes(w.scales.as_chunks().0[index]).to_f32_const();
+                (from_fn(|i| neighbour(i) as i8 - 8), [scale; 2])
+            }
+            WeightType::Int4F16 => {
+                (from_fn(|i| neighbour(i) as i8 - 8), [f16_at(w.scales, 2 * index); 2])
+            }
+            WeightType::Nvfp4Split => {
+                let scales = from_fn(|half| halved_e4m3(w.scales[2 * index + half]));
+                (from_fn(|i| e2m1(neighbour(i))), scales)
+            }
+            // 4 scales, then 8 bytes for each group, whose low nibbles come before their high ones.
+            WeightType::Nvfp4 => {
+                let first = index % 2 * 2;
+                let nibble = |i: usize| field(block[4 + 8 * (first + i / 16) + i % 8], 4, i / 8 % 2);
+                (from_fn(|i| e2m1(nibble(i))), from_fn(|half| halved_e4m3(block[first + half])))
+            }
         },
-        ty if runs == 1 => small_block(ty, block),
-        ty => super_block(ty, block, index % runs),
-    }
+        return if runs == 1 { small_block(ty, block) } else { super_block(ty, block, index % runs) }
+    );
+    WeightRun { levels, scales, minimums: NO_MINIMUM }
 }
 
 /// A block of 32. It opens with its scale, and its last 16 bytes hold weights 0 to 15 in their low
@@ -339,5 +361,14 @@ fn halved_e8m0(exponent: u8) -> f32 {
     match u32::from(exponent) {
         subnormal @ 0..2 => f32::from_bits(1 << (21 + subnormal)),
         normal => f32::from_bits((normal - 1) << 23),
+    }
+}
+
+/// Half of the magnitude of an E4M3 scale, to go with [`E2M1_DOUBLED`]. A NaN reads as 0.
+fn halved_e4m3(scale: u8) -> f32 {
+    match scale & 0x7f {
+        0x7f => 0.0,
+        subnormal @ 0..8 => f32::from(subnormal) / 1024.0,
+        normal => f32::from_bits((u32::from(normal) << 20) + (119 << 23)),
     }
 }

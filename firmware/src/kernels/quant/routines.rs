@@ -18,7 +18,7 @@ pub struct BlockTile<'a> {
     pub blocks: LaneRows<'a>,
     pub runs: usize,
     /// The blocks' separate scales, if their type has them: for each run, the bits of a vector with
-    /// a scale in the low byte of each lane.
+    /// the run's scales in the low bytes of each lane.
     pub scales: &'a [f32],
     pub lookahead: Lookahead,
 }
@@ -115,6 +115,10 @@ macro_rules! for_type {
             Iq2S: iq2_s, WIDE, 2, 0;
             Iq3Xxs: iq3_xxs, WIDE, 1, 0;
             Iq3S: iq3_s, WIDE, 1, 0;
+            Int4: int4(scales), OFFSET, 1, 8;
+            Int4F16: int4_f16(scales), OFFSET, 1, 8;
+            Nvfp4: nvfp4, OFFSET, 2, MXFP4_OFFSET;
+            Nvfp4Split: nvfp4_split(scales), OFFSET, 2, MXFP4_OFFSET;
         }
     };
     ($of:expr, $row:ident; $($ty:ident: $unpack:ident $(($scales:ident))?, $kind:ident,

@@ -27,6 +27,11 @@ const DEPTH: usize = 64;
 /// The most rows of activations for which memory, not arithmetic, sets the pace.
 const FEW_ROWS: usize = 8;
 
+/// Whether the image has a type with two bytes of separate scales for each run.
+const HAS_WIDE_SCALES: bool = WeightType::Int4.is_in_image()
+    || WeightType::Int4F16.is_in_image()
+    || WeightType::Nvfp4Split.is_in_image();
+
 /// The dot product of every packed row, `row_bytes` apart, with every row of `w`.
 pub fn multiply<S: ByteDot>(
     s: S,
@@ -178,8 +183,10 @@ impl<'a, S: ByteDot> BlockTiles<'a, S> {
                 padded = gather(bytes, stride, rows, width);
                 (bytes, stride) = (padded.as_flattened(), TILE_ROW_BYTES);
             }
-            if w.ty.block_scale_bytes() > 0 {
-                self.transpose_scales(row..row + rows, first, &mut scales);
+            match w.ty.block_scale_bytes() {
+                0 => {}
+                2 if HAS_WIDE_SCALES => self.transpose_scales::<2>(row..row + rows, first, &mut scales),
+                _ => self.transpose_scales::<1>(row..row + rows, first, &mut scales),
             }
             let scales = bytemuck::cast_slice(&scales);
             let blocks = LaneRows::new(bytes, stride, S::LANES, width);
@@ -189,19 +196,24 @@ impl<'a, S: ByteDot> BlockTiles<'a, S> {
         }
     }
 
-    /// Makes a vector of the separate scales of each run from `first_run` on, with one in the low byte of each lane.
-    fn transpose_scales(&self, rows: Range<usize>, first_run: usize, out: &mut [S::I; TILE_RUNS]) {
+    /// Makes a vector of the separate scales of each run from `first_run` on, with a row's in the
+    /// low `BYTES` of its lane.
+    fn transpose_scales<const BYTES: usize>(&self, rows: Range<usize>, first_run: usize, out: &mut [S::I; TILE_RUNS]) {
         let Self { s, w, .. } = *self;
         let stride = w.ty.row_scale_bytes(w.columns);
-        let bytes = &w.scales[rows.start * stride + first_run..];
+        let bytes = &w.scales[rows.start * stride + first_run * BYTES..];
         // Reading on into the next row is faster than padding.
-        let width = TILE_RUNS.min(bytes.len() - (rows.len() - 1) * stride);
-        let upcoming = w.scales.as_ptr().wrapping_add(rows.end * stride + first_run * S::LANES);
+        let width = (TILE_RUNS * BYTES).min(bytes.len() - (rows.len() - 1) * stride);
+        let upcoming = w.scales.as_ptr().wrapping_add(rows.end * stride + first_run * BYTES * S::LANES);
         enter!(s, {
-            s.stream(upcoming, (TILE_RUNS * S::LANES).div_ceil(LINE_BYTES));
-            let words = LaneRows::new(bytes, stride, rows.len(), width).read_padded(s, 0);
-            for run in 0..TILE_RUNS {
-                out[run] = s.shift_right(words[run / 4], 8 * (run % 4));
+            s.stream(upcoming, (TILE_RUNS * BYTES * S::LANES).div_ceil(LINE_BYTES));
+            let scales = LaneRows::new(bytes, stride, rows.len(), width);
+            for part in 0..BYTES {
+                let words = scales.read_padded(s, 16 * part);
+                for run in 0..TILE_RUNS / BYTES {
+                    let byte = run * BYTES;
+                    out[part * TILE_RUNS / BYTES + run] = s.shift_right(words[byte / 4], 8 * (byte % 4));
+                }
             }
         });
     }

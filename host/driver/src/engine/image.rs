@@ -19,11 +19,13 @@ pub fn check_image(
 ) -> Result<(), DeviceError> {
     let board = board.to_owned();
     let needed = ImageContents::of(&planned.plan);
-    let has_operations = needed.operations.without(image.operations) == OpKinds::NONE;
+    let missing = needed.operations.without(image.operations);
+    let has_operations = missing == OpKinds::NONE;
     if has_operations && image.weight_types.union(needed.weight_types) == image.weight_types {
         return Ok(());
     }
-    if !has_operations && image.operations == OpKinds::ALL.without(OpKinds::TRAINING) {
+    let lacks_only_training = OpKinds::DEFAULT.without(image.operations) == OpKinds::TRAINING;
+    if lacks_only_training && missing.intersects(OpKinds::TRAINING) {
         return Err(DeviceError::NoTraining { board });
     }
     Err(DeviceError::Lacks { board, what: lacking(*image, planned) })

@@ -1,6 +1,7 @@
 //! Every weight type, on both shader paths, against the scalar kernels.
 
 use fastrand::Rng;
+use forebay_shared::device::WeightTypes;
 use forebay_shared::weight::WeightType;
 use forebay_vulkan::{Settings, ShaderPath};
 
@@ -64,7 +65,7 @@ fn check_all(settings: &Settings, cases: impl Iterator<Item = Case>) {
 }
 
 fn quantized() -> impl Iterator<Item = Case> {
-    let types = WeightType::ALL.iter().copied().filter(|&ty| is_quantized(ty));
+    let types = WeightTypes::DEFAULT.iter().filter(|&ty| is_quantized(ty));
     types.flat_map(|ty| ragged(ty).chain(extreme(ty))).chain([near_ties()])
 }
 
@@ -83,7 +84,7 @@ fn integer_dot_products_give_the_cores_bits() {
 #[test]
 #[ignore = "needs a Vulkan device"]
 fn floats_are_summed_as_accurately_as_f32_allows() {
-    let types = WeightType::ALL.iter().copied().filter(|&ty| !is_quantized(ty));
+    let types = WeightTypes::DEFAULT.iter().filter(|&ty| !is_quantized(ty));
     check_all(&settings(ShaderPath::IntegerDot), types.flat_map(ragged));
 }
 

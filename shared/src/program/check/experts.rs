@@ -72,6 +72,15 @@ impl<T: Tables> Checker<'_, T> {
         Ok(())
     }
 
+    pub(super) fn expert_scale(&mut self, op: &ExpertScale) -> Result<(), OpError> {
+        let choices = self.segments(op.segments)?;
+        let width = self.choice_slots(op.values, Access::Write, choices)?;
+        let last = op.scales.checked_add(op.segments.first + op.segments.experts - 1);
+        last.and_then(|last| self.tables.constant(last)).ok_or(OpError::UnknownOperand)?;
+        self.scratch(4 * width);
+        Ok(())
+    }
+
     pub(super) fn expert_gate(&mut self, op: &ExpertGate) -> Result<(), OpError> {
         let choices = self.segments(op.segments)?;
         known(op.gating.function.is_known() && op.gating.limit >= 0.0)?;

@@ -6,7 +6,7 @@
 
 use forebay_shared::device::Failure;
 use forebay_shared::program::{
-    Access, Epilogue, ExpertBias, ExpertKernel, ExpertMatMul, ExpertSet,
+    Access, Epilogue, ExpertBias, ExpertKernel, ExpertMatMul, ExpertScale, ExpertSet, Tables,
 };
 use forebay_shared::weight::WeightType;
 use heapless::Vec;
@@ -169,6 +169,25 @@ pub(in crate::executor) fn add_bias(
             })
         })?;
         step.pages.release(page);
+    }
+    Ok(())
+}
+
+pub(in crate::executor) fn scale(
+    step: &mut Step<'_, '_>,
+    op: &ExpertScale,
+    operands: &Operands<'_>,
+) -> Result<(), Failure> {
+    let offsets = Offsets::of(step.workers, operands, op.segments)?;
+    let mut all = operands.write(op.values).split_rows(offsets.choices);
+    for expert in offsets.chosen().iter() {
+        let index = op.scales + op.segments.first + expert as u32;
+        let scale = step.program.constant(index).ok_or(Failure::BadStep)?;
+        let values = all.reborrow().rows(offsets.segment(expert));
+        step.workers.parallel_for(row_tiles(&values), ByRows::new(values), |core, tiles| {
+            let kernels = core.kernels;
+            tiles.for_each(core, |core, _, row| core.update(row, |row| kernels.scale(row, scale)))
+        })?;
     }
     Ok(())
 }

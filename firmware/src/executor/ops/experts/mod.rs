@@ -22,7 +22,7 @@ pub(super) use dispatch::{dispatch, gate, mix};
 use forebay_shared::device::Failure;
 use forebay_shared::program::ExpertKernel;
 pub(super) use gradients::{gate_gradient, route_gradient, scatter, sgd_step};
-pub(super) use grouped_gemm::{add_bias, multiply};
+pub(super) use grouped_gemm::{add_bias, multiply, scale};
 pub(super) use route::{route, scale_routes};
 
 use crate::executor::step::Step;
