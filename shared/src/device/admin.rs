@@ -105,6 +105,7 @@ impl KernelTest {
                     OpKinds::of(&[
                         OpKind::MatMulTransposed,
                         OpKind::MatMulHeads,
+                        OpKind::ExpertMatMulKn,
                         OpKind::ExpertMatMulTransposed,
                         OpKind::ExpertWeightGradient,
                     ])

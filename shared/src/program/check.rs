@@ -275,6 +275,11 @@ impl<T: Tables> Checker<'_, T> {
                     shape(rotated <= op.head_dim as usize)?;
                     self.scratch(4 * (width + rotated));
                 }
+                Op::ScaleByPosition(op) => {
+                    let width = self.write(op.values)?;
+                    shape(op.period > 0 && self.demands.operands[0].buffer.rows == Rows::STEP)?;
+                    self.scratch(4 * width);
+                }
                 Op::Attention(op) => self.attention(&op)?,
                 Op::Exchange(op) => {
                     let width = self.write(op.values)?;
@@ -296,6 +301,7 @@ impl<T: Tables> Checker<'_, T> {
                 Op::Announce(op) => self.announce(&op)?,
                 Op::Dispatch(op) => self.dispatch(&op)?,
                 Op::ExpertMatMul(op) => self.expert_mat_mul(&op)?,
+                Op::ExpertMatMulKn(op) => self.expert_mat_mul_kn(&op)?,
                 Op::ExpertBias(op) => self.expert_bias(&op)?,
                 Op::ExpertScale(op) => self.expert_scale(&op)?,
                 Op::ExpertGate(op) => self.expert_gate(&op)?,

@@ -13,6 +13,8 @@ impl OpKinds {
     pub const ALL: Self = Self::of(OpKind::ALL);
     /// Those that a bare-metal image holds only if its description lists them.
     pub const OPTIONAL: Self = Self::of(&[
+        OpKind::ScaleByPosition,
+        OpKind::ExpertMatMulKn,
         OpKind::UnweightedNorm,
         OpKind::Scale,
         OpKind::SoftCap,

@@ -336,6 +336,17 @@ operations! {
         pub interleaved: u32,
     }
 
+    /// Attention temperature: multiplies each row in place by
+    /// `1 + beta * ln(1 + floor(position / period))`.
+    ScaleByPosition = 40 {
+        /// The queries.
+        pub values: View,
+        /// The positions that share one factor.
+        pub period: u32,
+        /// Multiplies the logarithm.
+        pub beta: f32,
+    }
+
     /// Causal grouped-query attention (GQA): appends keys and values to the KV cache, then attends
     /// to it.
     #[doc(alias = "GQA")]
@@ -526,6 +537,23 @@ operations! {
         /// Choice slots, N wide. Those of other experts become zero, so the results of several runs
         /// of experts add up without rounding.
         pub out: View,
+    }
+
+    /// As [`ExpertMatMul`], for floating-point matrices stored `[K, N]`. With two destinations it
+    /// is a fused gate and up projection, and leaves `function(gate) * up` in `out`.
+    ExpertMatMulKn = 41 {
+        /// The segments. The matrix of an empty one is not read.
+        pub segments: Segments,
+        /// Choice slots, K wide and not packed.
+        pub input: View,
+        /// The matrices.
+        pub stack: WeightId,
+        /// Choice slots for the first columns. Those of other experts become zero.
+        pub out: View,
+        /// Choice slots for the second half of the columns, or `out` again if that takes them all.
+        pub up: View,
+        /// The gate's activation: SiLU or GELU.
+        pub function: Function,
     }
 
     /// Adds its expert's row to each choice slot of a segment, in place.

@@ -49,6 +49,7 @@ pub(super) fn run(
             Op::SoftCap(op) => rows::soft_cap(step, op, operands),
             Op::RopeTable(op) => rope::table(step, op, operands),
             Op::Rope(op) => rope::rotate(step, op, operands),
+            Op::ScaleByPosition(op) => rope::scale_by_position(step, op, operands),
             Op::Attention(op) => attention::attend(step, op, operands),
             Op::Convolve(op) => convolve::convolve(step, op, operands),
             Op::Extract(op) => rows::extract(step, op, operands),
@@ -65,6 +66,9 @@ pub(super) fn run(
                 experts::with_kernels(step, |it| experts::dispatch(it, op, operands)),
             Op::ExpertMatMul(op) => {
                 experts::with_kernels(step, |it| experts::multiply(it, op, operands))
+            }
+            Op::ExpertMatMulKn(op) => {
+                experts::with_kernels(step, |it| experts::multiply_kn(it, op, operands))
             }
             Op::ExpertBias(op) => experts::add_bias(step, op, operands),
             Op::ExpertScale(op) => experts::scale(step, op, operands),

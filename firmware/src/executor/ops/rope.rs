@@ -1,7 +1,8 @@
 //! Rotary position embedding (RoPE): a step's table of cosines and sines, and the rotation by it.
+//! Also the scaling of queries by their position, which some models add for long contexts.
 
 use forebay_shared::device::Failure;
-use forebay_shared::program::{Rope, RopeTable, Tables};
+use forebay_shared::program::{Rope, RopeTable, ScaleByPosition, Tables};
 
 use super::rows::row_tiles;
 use super::vector::Vector;
@@ -74,4 +75,29 @@ pub(super) fn rotate(
             })
         })
     })
+}
+
+pub(super) fn scale_by_position(
+    step: &mut Step<'_, '_>,
+    op: &ScaleByPosition,
+    operands: &Operands<'_>,
+) -> Result<(), Failure> {
+    let mut all = operands.write(op.values);
+    for run in step.input.runs() {
+        let run = run?;
+        let branches = step.input.branches(&run)?;
+        let values = all.reborrow().rows(run.rows.start..run.branch_rows.end);
+        step.workers.parallel_for(row_tiles(&values), ByRows::new(values), |core, tiles| {
+            let kernels = core.kernels;
+            tiles.for_each(core, |core, row, values| {
+                let position = match row.checked_sub(run.rows.len()) {
+                    Some(branch) if HAS_TREES => branches.position(branch),
+                    _ => run.positions.start + row as u32,
+                };
+                let factor = 1.0 + op.beta * libm::log1pf((position / op.period) as f32);
+                core.update(values, |row: &mut [f32]| kernels.scale(row, factor))
+            })
+        })?;
+    }
+    Ok(())
 }

@@ -12,6 +12,7 @@ use super::engine_gemm;
 use super::matrix::{Matrix, RowPanel};
 use crate::executor::fault::TaskError;
 use crate::executor::operands::Operands;
+use crate::executor::parallel_for::Workers;
 use crate::executor::step::Step;
 use crate::executor::tiles::Tiles;
 use crate::executor::worker::Core;
@@ -35,39 +36,60 @@ pub(super) fn multiply(
         return engine_gemm::accumulate(step, &engine, input, matrix, out, true);
     }
 
-    // Sums, staged weights and staged inputs each take a third of the scratch at most.
-    let values = step.workers.scratch_bytes().saturating_sub(3 * ALIGN) / 3 / 4;
-    let per_core =
-        out.width().div_ceil(step.workers.chip().cores).next_multiple_of(COLUMN_MULTIPLE);
-    let n = per_core.min(values / out.row_count().min(values.isqrt()).max(1)).max(1);
-    let m = (values / n).clamp(1, out.row_count());
-    let k = if step.workers.chip().staged { (values / n.max(m)).max(1) } else { usize::MAX };
-    let gemm = TransposedGemm { matrix, input, max: Shape { m, n, k } };
+    let gemm = TransposedGemm::new(step.workers, matrix, input, 0..out.width());
+    matrix.for_each_row_panel(step, |workers, panel| gemm.add(workers, panel, out.reborrow()))
+}
 
-    matrix.for_each_row_panel(step, |workers, panel| {
+pub(super) struct TransposedGemm<'a> {
+    matrix: Matrix,
+    input: Area<'a>,
+    /// The matrix's column that gives the destination's first.
+    first_column: usize,
+    max: Shape,
+}
+
+impl<'a> TransposedGemm<'a> {
+    /// `input` times these `columns` of `matrix`.
+    pub fn new(
+        workers: &Workers<'_>,
+        matrix: Matrix,
+        input: Area<'a>,
+        columns: Range<usize>,
+    ) -> Self {
+        // Sums, staged weights and staged inputs each take a third of the scratch at most.
+        let values = workers.scratch_bytes().saturating_sub(3 * ALIGN) / 3 / 4;
+        let per_core =
+            columns.len().div_ceil(workers.chip().cores).next_multiple_of(COLUMN_MULTIPLE);
+        let n = per_core.min(values / input.row_count().min(values.isqrt()).max(1)).max(1);
+        let m = (values / n).clamp(1, input.row_count());
+        let k = if workers.chip().staged { (values / n.max(m)).max(1) } else { usize::MAX };
+        Self { matrix, input, first_column: columns.start, max: Shape { m, n, k } }
+    }
+
+    /// Adds a row panel's terms to `out`, which the first panel overwrites.
+    pub fn add(
+        &self,
+        workers: &mut Workers<'_>,
+        panel: &RowPanel<'_>,
+        out: AreaMut<'_>,
+    ) -> Result<(), Failure> {
+        let Shape { m, n, .. } = self.max;
         // Wide tiles, because the prefetcher follows long runs of each stored row best.
         let width = if n > COLUMN_MULTIPLE { n / COLUMN_MULTIPLE * COLUMN_MULTIPLE } else { n };
         let tiles = Tiles::new(out.width()).sized(width, width);
-        workers.parallel_for(tiles, ByColumns::new(out.reborrow()), |core, tiles| {
-            while let Some((columns, mut out)) = tiles.claim(core) {
+        workers.parallel_for(tiles, ByColumns::new(out), |core, tiles| {
+            while let Some((tile, mut out)) = tiles.claim(core) {
+                let columns = self.first_column + tile.start..self.first_column + tile.end;
                 for first in (0..out.row_count()).step_by(m) {
                     let rows = first..out.row_count().min(first + m);
                     let out = out.reborrow().rows(rows.clone());
-                    gemm.block(&mut core.frame(), panel, rows, columns.clone(), out)?;
+                    self.block(&mut core.frame(), panel, rows, columns.clone(), out)?;
                 }
             }
             Ok(())
         })
-    })
-}
+    }
 
-struct TransposedGemm<'a> {
-    matrix: Matrix,
-    input: Area<'a>,
-    max: Shape,
-}
-
-impl TransposedGemm<'_> {
     /// Adds a row panel's terms to one block of sums.
     fn block(
         &self,

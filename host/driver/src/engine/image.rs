@@ -25,7 +25,7 @@ pub fn check_image(
         return Ok(());
     }
     let lacks_only_training = OpKinds::DEFAULT.without(image.operations) == OpKinds::TRAINING;
-    if lacks_only_training && missing.intersects(OpKinds::TRAINING) {
+    if lacks_only_training && !has_operations && !missing.intersects(OpKinds::OPTIONAL) {
         return Err(DeviceError::NoTraining { board });
     }
     Err(DeviceError::Lacks { board, what: lacking(*image, planned) })

@@ -63,6 +63,19 @@ impl<T: Tables> Checker<'_, T> {
         Ok(())
     }
 
+    pub(super) fn expert_mat_mul_kn(&mut self, op: &ExpertMatMulKn) -> Result<(), OpError> {
+        let choices = self.segments(op.segments)?;
+        let (ty, rows, columns) = self.stack(op.stack, op.segments)?;
+        known(ty.is_float() && matches!(op.function, Function::SILU | Function::GELU))?;
+        shape(self.choice_slots(op.input, Access::Read, choices)? == rows)?;
+        let width = self.choice_slots(op.out, Access::Write, choices)?;
+        self.scratch(8 * width);
+        if op.up == op.out {
+            return shape(width == columns);
+        }
+        shape(self.choice_slots(op.up, Access::Write, choices)? == width && 2 * width == columns)
+    }
+
     pub(super) fn expert_bias(&mut self, op: &ExpertBias) -> Result<(), OpError> {
         let choices = self.segments(op.segments)?;
         let (ty, rows, columns) = self.stack(op.stack, op.segments)?;

@@ -135,7 +135,7 @@ fn run_together(
     })
 }
 
-fn clear(workers: &mut Workers<'_>, slots: AreaMut<'_>) -> Result<(), Failure> {
+pub(super) fn clear(workers: &mut Workers<'_>, slots: AreaMut<'_>) -> Result<(), Failure> {
     if slots.row_count() == 0 {
         return Ok(());
     }
