@@ -18,6 +18,7 @@ mod locate;
 mod safetensors;
 mod split_name;
 mod tensor;
+mod values;
 
 pub use checkpoint::{Checkpoint, Format};
 pub use error::{CheckpointError, FormatError};

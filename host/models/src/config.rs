@@ -165,6 +165,18 @@ impl Config {
         }))
     }
 
+    /// The objects in a nested object, whatever their names.
+    pub fn sections(&self, key: Key) -> Result<Vec<Self>, ModelError> {
+        let bad = || self.bad(key, "an object of objects");
+        let outer = self.section(key)?.ok_or_else(bad)?;
+        let inner = |(name, value): (&String, &Value)| {
+            let values = value.as_object().ok_or_else(bad)?.clone();
+            let prefix = format!("{}{name}.", outer.prefix);
+            Ok(Self { path: self.path.clone(), prefix, values, ..outer })
+        };
+        outer.values.iter().map(inner).collect()
+    }
+
     /// Refuses a feature that is switched on: present, and neither false nor 0.
     pub fn refuse_if_on(&self, key: Key, advice: &'static str) -> Result<(), ModelError> {
         match self.get(key) {

@@ -52,6 +52,7 @@ impl Model {
     /// Builds one forward pass over the tensors of `checkpoint`.
     pub fn into_graph(mut self, checkpoint: &Checkpoint) -> Result<Graph, ModelError> {
         let mut cx = Context::new(checkpoint, self.names, self.hidden_size);
+        cx.tensors.declare_global_scales(&mut cx.graph)?;
         let (hidden, table) = self.embedding.build(&mut cx)?;
         let mut streams = vec![hidden];
         streams.resize_with(self.streams, || cx.graph.copy("stream", hidden));

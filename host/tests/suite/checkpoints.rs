@@ -271,10 +271,10 @@ fn what_would_change_the_arithmetic_is_refused_by_name() {
 fn quantized_safetensors_are_read_as_stated_or_refused() {
     for (key, value) in [
         ("weight_block_size", json!([64, 64])),
-        ("weight_block_size", Value::Null),
+        ("weight_block_size", json!([1, 128])),
         ("fmt", json!("e5m2")),
         ("activation_scheme", json!("static")),
-        ("quant_method", json!("compressed-tensors")),
+        ("quant_method", json!("gptq")),
     ] {
         let folder = copy_of("deepseek-v3-fp8");
         edit_json(&folder.path().join("config.json"), |config| {

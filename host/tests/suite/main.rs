@@ -45,4 +45,5 @@ mod talk;
 mod training;
 #[cfg(target_os = "linux")]
 mod ulimits;
+mod weight_types;
 mod windows;

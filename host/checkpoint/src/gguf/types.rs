@@ -6,7 +6,7 @@ use forebay_shared::weight::WeightType;
 use crate::error::FormatError;
 use crate::tensor::{BlockSize, Encoding};
 
-const SUPPORTED: [(u32, WeightType); 23] = [
+const SUPPORTED: [(u32, WeightType); 24] = [
     (0, WeightType::F32),
     (1, WeightType::F16),
     (30, WeightType::Bf16),
@@ -23,6 +23,7 @@ const SUPPORTED: [(u32, WeightType); 23] = [
     (20, WeightType::Iq4Nl),
     (23, WeightType::Iq4Xs),
     (39, WeightType::Mxfp4),
+    (40, WeightType::Nvfp4),
     (19, WeightType::Iq1S),
     (29, WeightType::Iq1M),
     (16, WeightType::Iq2Xxs),
@@ -33,7 +34,7 @@ const SUPPORTED: [(u32, WeightType); 23] = [
 ];
 
 /// Types that we can list but not run: code, name, and the weights and bytes of a block.
-const LISTED: [(u32, &str, BlockSize); 13] = [
+const LISTED: [(u32, &str, BlockSize); 12] = [
     (9, "Q8_1", BlockSize::new(32, 36)),
     (15, "Q8_K", BlockSize::new(256, 292)),
     (24, "I8", BlockSize::new(1, 1)),
@@ -43,7 +44,6 @@ const LISTED: [(u32, &str, BlockSize); 13] = [
     (28, "F64", BlockSize::new(1, 8)),
     (34, "TQ1_0", BlockSize::new(256, 54)),
     (35, "TQ2_0", BlockSize::new(256, 66)),
-    (40, "NVFP4", BlockSize::new(64, 36)),
     (41, "Q1_0", BlockSize::new(128, 18)),
     (42, "Q2_0", BlockSize::new(64, 18)),
     // Not the safetensors type of that name, which goes with a tensor of scales.

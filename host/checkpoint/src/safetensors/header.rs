@@ -119,6 +119,7 @@ impl Entry {
             None if matches!(&*dtype, "U8" | "F8_E4M3") => {
                 tensor::stored_bytes(name, &shape, BlockSize::new(1, 1))?
             }
+            None if dtype == "I32" => tensor::stored_bytes(name, &shape, BlockSize::new(1, 4))?,
             None => end.saturating_sub(start),
         };
         if end.checked_sub(start) != Some(bytes) {

@@ -1,19 +1,32 @@
 //! Hands a checkpoint's tensors to the graph, checking each shape, and notices those left over.
 
 mod claims;
+mod global_scales;
 mod scaled;
+mod schemes;
 
 use std::path::PathBuf;
 
 use forebay_checkpoint::{Checkpoint, Format};
-use forebay_planner::graph::{Location, Stored, Weight};
+use forebay_planner::graph::{Builder, Location, Stored, Weight};
 
 use self::claims::Claims;
-pub(crate) use self::scaled::check_quantization;
+pub(crate) use self::schemes::check_quantization;
 use crate::error::ModelError;
 
 /// Endings of tensors that old exporters saved although they follow from the config.
 const DERIVED: [&str; 3] = [".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias"];
+
+/// Endings of what a quantizer saves and no kernel needs: the scales with which it would round
+/// activations and the KV cache, and the shape of a packed weight.
+const UNNEEDED: [&str; 6] = [
+    ".input_scale",
+    ".input_global_scale",
+    ".activation_scale",
+    ".k_scale",
+    ".v_scale",
+    ".weight_shape",
+];
 
 pub(crate) struct Tensors<'a> {
     claims: Claims<'a>,
@@ -25,7 +38,12 @@ impl<'a> Tensors<'a> {
     }
 
     pub fn has(&self, name: &str) -> bool {
-        self.claims.checkpoint.tensor(name).is_some() || scaled::has_mxfp4(&self.claims, name)
+        self.claims.checkpoint.tensor(name).is_some() || scaled::is_packed(&self.claims, name)
+    }
+
+    /// Has `graph` apply each tensor's global scale wherever it uses the tensor.
+    pub fn declare_global_scales(&mut self, graph: &mut Builder) -> Result<(), ModelError> {
+        global_scales::declare_all(&mut self.claims, graph)
     }
 
     /// Counts a tensor as used, if it is there, because others hold all that it does.
@@ -119,7 +137,7 @@ impl<'a> Tensors<'a> {
             let part = self.matrix(&tensor, rows, columns)?;
             if part.ty != stack.ty {
                 return Err(ModelError::MixedExperts {
-                    path: self.claims.path_of(self.claims.find(&tensor)?),
+                    path: self.path_of_weight(&part),
                     tensor,
                     found: part.ty.name(),
                     expected: stack.ty.name(),
@@ -157,7 +175,7 @@ impl<'a> Tensors<'a> {
         let unused = self.claims.checkpoint.tensors().find(|&(name, tensor)| {
             !self.claims.is_used(tensor)
                 && matters(name)
-                && !DERIVED.iter().any(|ending| name.ends_with(ending))
+                && !DERIVED.iter().chain(&UNNEEDED).any(|ending| name.ends_with(ending))
         });
         unused.map_or(Ok(()), |(name, tensor)| {
             Err(ModelError::UnusedTensor {

@@ -1,46 +1,24 @@
-//! Quantized safetensors, whose scales are a tensor beside the weights: block-scaled FP8, and
-//! MXFP4.
+//! Quantized safetensors, whose scales are a tensor beside the weights: FP8, MXFP4, NVFP4 and INT4.
+//! Each is known by its tensors' names and types, so a checkpoint may mix them.
 
-use forebay_checkpoint::{Encoding, Tensor};
+use forebay_checkpoint::{Checkpoint, Encoding, Tensor};
 use forebay_planner::graph::{Location, Stored};
 use forebay_shared::weight::WeightType;
 
 use super::claims::Claims;
-use crate::config::{Config, Key};
+use super::global_scales;
 use crate::error::ModelError;
 
-const FP8: &str = "F8_E4M3";
+pub(super) const FP8: &str = "F8_E4M3";
 /// What MXFP4 puts after the name of a weight.
 const MXFP4_BLOCKS: &str = "_blocks";
+/// What compressed-tensors puts after the name of a weight of 4 bits.
+pub(super) const PACKED: &str = "_packed";
 
-/// Refuses any quantization but those two.
-pub(crate) fn check_quantization(config: &Config) -> Result<(), ModelError> {
-    const ADVICE: &str = "the supported kinds are mxfp4, and fp8 as e4m3 in blocks of 128 by 128; \
-                          use such a checkpoint, an unquantized one, or a GGUF file";
-    const METHOD: Key = Key::json("quant_method");
-    // MLX's name for it.
-    config.refuse_if_on(Key::json("quantization"), ADVICE)?;
-    let Some(stated) = config.section(Key::json("quantization_config"))? else { return Ok(()) };
-    match stated.text(METHOD)? {
-        Some("mxfp4") => return Ok(()),
-        Some("fp8") => {}
-        _ => return Err(stated.unsupported(METHOD, ADVICE)),
-    }
-    let blocks = Key::json("weight_block_size");
-    if stated.get(blocks) != Some(&[128, 128].into()) {
-        return Err(stated.unsupported(blocks, ADVICE));
-    }
-    for (key, usual) in [(Key::json("fmt"), "e4m3"), (Key::json("activation_scheme"), "dynamic")] {
-        if stated.text(key)?.is_some_and(|found| found != usual) {
-            return Err(stated.unsupported(key, ADVICE));
-        }
-    }
-    Ok(())
-}
-
-/// Whether the checkpoint has the weight `name` as MXFP4 blocks.
-pub(super) fn has_mxfp4(claims: &Claims, name: &str) -> bool {
-    claims.checkpoint.tensor(&format!("{name}{MXFP4_BLOCKS}")).is_some()
+/// Whether the checkpoint has the weight `name` under the name of its packed form.
+pub(super) fn is_packed(claims: &Claims, name: &str) -> bool {
+    let has = |ending| claims.checkpoint.tensor(&format!("{name}{ending}")).is_some();
+    has(MXFP4_BLOCKS) || has(PACKED)
 }
 
 pub(super) fn wrong_type(
@@ -54,21 +32,44 @@ pub(super) fn wrong_type(
     ModelError::WrongType { path, tensor: name.to_owned(), found, expected }
 }
 
-/// The weight `name` of `shape`, if it is stored in either way.
+/// The weight `name` of `shape`, if it is stored in one of these ways.
 pub(super) fn take(
     claims: &mut Claims,
     name: &str,
     shape: &[u32],
 ) -> Result<Option<(WeightType, Stored)>, ModelError> {
-    match (claims.checkpoint.tensor(name), shape) {
-        (Some(tensor), &[ref outer @ .., rows, columns]) if is(tensor, FP8) => {
-            fp8(claims, name, outer, rows, columns).map(Some)
+    let checkpoint = claims.checkpoint;
+    let &[ref outer @ .., columns] = shape else { return Ok(None) };
+    let taken = match (checkpoint.tensor(name), outer) {
+        (Some(tensor), &[ref outer @ .., rows]) if is(tensor, FP8) => {
+            fp8(claims, name, outer, rows, columns)
         }
-        (None, &[ref outer @ .., columns]) if has_mxfp4(claims, name) => {
-            mxfp4(claims, name, outer, columns).map(Some)
+        // ModelOpt keeps the weight's own name.
+        (Some(tensor), _) if is(tensor, "U8") && checkpoint.tensor(&scales_of(name)).is_some() => {
+            nvfp4(claims, name, name, outer, columns)
         }
-        _ => Ok(None),
-    }
+        (None, _) if is_packed(claims, name) => {
+            let packed = format!("{name}{PACKED}");
+            match checkpoint.tensor(&packed) {
+                Some(tensor) if is(tensor, "U8") => nvfp4(claims, name, &packed, outer, columns),
+                Some(_) => int4(claims, name, &packed, outer, columns),
+                None => mxfp4(claims, name, outer, columns),
+            }
+        }
+        _ => return Ok(None),
+    };
+    taken.map(Some)
+}
+
+/// What compressed-tensors and ModelOpt call a weight's scales.
+fn scales_of(name: &str) -> String {
+    format!("{name}_scale")
+}
+
+/// The name of the scales of the FP8 weight `name`. Both names are of factors.
+pub(super) fn fp8_scales(checkpoint: &Checkpoint, name: &str) -> String {
+    let scales = scales_of(name);
+    if checkpoint.tensor(&scales).is_some() { scales } else { scales + "_inv" }
 }
 
 fn fp8(
@@ -78,7 +79,13 @@ fn fp8(
     rows: u32,
     columns: u32,
 ) -> Result<(WeightType, Stored), ModelError> {
-    let scales = format!("{name}_scale_inv");
+    if global_scales::name_for(claims.checkpoint, name, claims.find(name)?).is_some() {
+        let ty = WeightType::Fp8PerTensor;
+        blocks_per_row(claims, name, ty, columns)?;
+        let data = claim_typed(claims, name, FP8, &[outer, &[rows, columns]].concat())?;
+        return Ok((ty, Stored { data, scales: None }));
+    }
+    let scales = fp8_scales(claims.checkpoint, name);
     let (ty, scale_type) = match claims.find(&scales)?.encoding {
         Encoding::Weights(WeightType::Bf16) => (WeightType::Fp8Bf16, "BF16"),
         _ => (WeightType::Fp8, "F32"),
@@ -106,6 +113,44 @@ fn mxfp4(
         &[&shape_in_blocks[..], &[ty.block_bytes() as u32]].concat(),
     )?;
     let scales = claim_typed(claims, &format!("{name}_scales"), "U8", &shape_in_blocks)?;
+    Ok((ty, Stored { data, scales: Some(scales) }))
+}
+
+/// The weight `name`, whose levels are the tensor `packed`.
+fn int4(
+    claims: &mut Claims,
+    name: &str,
+    packed: &str,
+    outer: &[u32],
+    columns: u32,
+) -> Result<(WeightType, Stored), ModelError> {
+    let scales = scales_of(name);
+    let (ty, scale_type) = match claims.find(&scales)?.encoding {
+        Encoding::Weights(WeightType::F16) => (WeightType::Int4F16, "F16"),
+        _ => (WeightType::Int4, "BF16"),
+    };
+    let groups = blocks_per_row(claims, packed, ty, columns)?;
+    let data = claim_typed(claims, packed, "I32", &[outer, &[columns / 8]].concat())?;
+    let scales = claim_typed(claims, &scales, scale_type, &[outer, &[groups]].concat())?;
+    Ok((ty, Stored { data, scales: Some(scales) }))
+}
+
+/// The same for NVFP4.
+fn nvfp4(
+    claims: &mut Claims,
+    name: &str,
+    packed: &str,
+    outer: &[u32],
+    columns: u32,
+) -> Result<(WeightType, Stored), ModelError> {
+    let ty = WeightType::Nvfp4Split;
+    let groups = 2 * blocks_per_row(claims, packed, ty, columns)?;
+    let data = claim_typed(claims, packed, "U8", &[outer, &[columns / 2]].concat())?;
+    let scales = claim_typed(claims, &scales_of(name), FP8, &[outer, &[groups]].concat())?;
+    // Only GGUF leaves out a global scale of 1.
+    if let Some(global) = global_scales::name_for(claims.checkpoint, packed, claims.find(packed)?) {
+        claims.find(&global.name)?;
+    }
     Ok((ty, Stored { data, scales: Some(scales) }))
 }
 
@@ -139,7 +184,7 @@ fn claim_typed(
     claims.claim(name, tensor, shape, true)
 }
 
-fn is(tensor: &Tensor, ty: &str) -> bool {
+pub(super) fn is(tensor: &Tensor, ty: &str) -> bool {
     match &tensor.encoding {
         Encoding::Weights(found) => found.name() == ty,
         Encoding::Other(found) => **found == *ty,

@@ -4,10 +4,11 @@
 //! verifier does that for every program, whoever built it.
 
 mod experts;
+mod global_scales;
 mod mixers;
 mod training;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 
 use forebay_shared::program::{
@@ -18,6 +19,7 @@ use forebay_shared::program::{
 use forebay_shared::weight::{ActivationFormat, WeightType, kv_head_block_bytes};
 
 pub use self::experts::{ExpertActivations, ExpertProjection, ExpertStacks};
+use self::global_scales::GlobalScale;
 pub use self::mixers::DeltaNetSpec;
 use super::ir::{Graph, LookupKey, PageSet, PageSetKind, Value, Weight};
 
@@ -63,6 +65,8 @@ pub struct Builder {
     weights: Vec<Weight>,
     page_sets: Vec<PageSet>,
     constants: Vec<f32>,
+    /// By the file and the offset where their weights start.
+    global_scales: BTreeMap<(usize, u64), GlobalScale>,
     phases: Vec<Range<u32>>,
     scope: String,
     name_counts: HashMap<String, u32>,
@@ -112,6 +116,7 @@ impl Builder {
     pub fn linear(&mut self, name: &str, input: &mut Input, weight: WeightId, scale: f32) -> View {
         let packed = self.pack(input, weight);
         let out = self.value(name, self.rows(packed), self.weights[weight.index()].rows);
+        let scale = scale * self.scale_of(weight);
         self.push(MatMul { packed, weight, out, merge: Epilogue::STORE, scale });
         out
     }
@@ -126,6 +131,7 @@ impl Builder {
         scale: f32,
     ) {
         let packed = self.pack(input, weight);
+        let scale = scale * self.scale_of(weight);
         self.push(MatMul { packed, weight, out, merge: epilogue, scale });
     }
 
@@ -240,6 +246,7 @@ impl Builder {
         let row_bytes = weight.row_bytes() as u32;
         let name = if key == LookupKey::Token { "tokens" } else { "positions" };
         let rows = self.page_set(name, row_bytes, PageSetKind::Lookup { table, key, first_row: 0 });
+        let scale = scale * self.scale_of(table);
         self.push(Lookup { rows, type_code, out, merge: epilogue, scale });
     }
 

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 
 use forebay_shared::program::{
     Activate, AddBias, Announce, Attention, CacheAwareRoute, Combine, Demands, Dispatch, Epilogue,
-    ExpertBias, ExpertGate, ExpertMatMul, LatentAttention, Lookup, MatMul, MatMulHeads,
+    ExpertBias, ExpertGate, ExpertMatMul, ExpertScale, LatentAttention, Lookup, MatMul, MatMulHeads,
     MatMulTransposed, Normalize, Op, Rope, Segments,
 };
 
@@ -188,6 +188,7 @@ impl<'a> Sharder<'a> {
             | Op::ExpertMatMul(ExpertMatMul { segments, stack, .. })
             | Op::ExpertBias(ExpertBias { segments, stack, .. }) => (segments, Some(stack)),
             Op::Dispatch(Dispatch { segments, .. })
+            | Op::ExpertScale(ExpertScale { segments, .. })
             | Op::ExpertGate(ExpertGate { segments, .. }) => (segments, None),
             _ => return None,
         };
@@ -203,6 +204,7 @@ impl<'a> Sharder<'a> {
             graph.ops.extend((experts > 0).then(|| match *op {
                 Op::ExpertMatMul(op) => ExpertMatMul { segments, stack, ..op }.into(),
                 Op::ExpertBias(op) => ExpertBias { segments, stack, ..op }.into(),
+                Op::ExpertScale(op) => ExpertScale { segments, ..op }.into(),
                 Op::Dispatch(op) => Dispatch { segments, ..op }.into(),
                 Op::ExpertGate(op) => ExpertGate { segments, ..op }.into(),
                 _ => Op::from(Announce { segments, stack }),

@@ -115,6 +115,7 @@ impl Builder {
     ) {
         let packed = self.dispatch(segments, input, stack);
         self.push(ExpertMatMul { segments, packed, stack, out });
+        self.scale_experts(segments, out, stack);
     }
 
     /// Applies `epilogue` to `out` and `scale` times each row's weighted sum of its `parts`.
@@ -145,6 +146,7 @@ impl Builder {
     ) -> View {
         let out = self.choice_slots(name, segments, self.weights[by.stack.index()].rows);
         self.push(ExpertMatMul { segments, packed, stack: by.stack, out });
+        self.scale_experts(segments, out, by.stack);
         if let Some(stack) = by.bias {
             self.push(ExpertBias { segments, values: out, stack });
         }

@@ -1,6 +1,6 @@
 //! The operations of multi-head latent attention (MLA) and of Gated DeltaNet.
 
-use forebay_shared::program::{
+use forebay_shared::program::{Epilogue, 
     Extract, GatedDeltaNet, LatentAttention, MatMulHeads, Rows, View, WeightId,
 };
 use forebay_shared::weight::latent_block_bytes;
@@ -49,7 +49,13 @@ impl Builder {
             stack.matrices.len() as u32 * if transposed { stack.columns } else { stack.rows };
         let out = self.value(name, self.rows(input), width);
         self.push(MatMulHeads { input, weight, out, transposed: transposed.into() });
-        out
+        let scale = self.scale_of(weight);
+        if scale == 1.0 {
+            return out;
+        }
+        let scaled = self.value(name, self.rows(out), width);
+        self.combine(scaled, Epilogue::STORE, out, scale);
+        scaled
     }
 
     /// MLA: causal attention over a KV cache of its own that holds only `latent`. Each head of
