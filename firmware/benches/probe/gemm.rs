@@ -81,7 +81,7 @@ pub fn rate(timer: Timer, kernels: Kernels, ty: WeightType, [m, n, k]: [usize; 3
 /// slow some CPUs down.
 fn random_blocks(kernels: Kernels, ty: WeightType) -> [Vec<u8>; 2] {
     // With no scale to shrink them, random E4M3 are too large: this clears the top of the exponent.
-let mask = if ty == WeightType::Fp8PerTensor { 0xbf } else { 0xff };
+    let mask = if ty == WeightType::Fp8PerTensor { 0xbf } else { 0xff };
     let mut state = 1u64;
     let mut random = |count: usize| -> Vec<u8> {
         let byte = |_| {

@@ -62,7 +62,7 @@ impl Noise {
         }
         let mut values = vec![0.0; ty.block_weights()];
         // With no scale to shrink them, random E4M3 are too large: this clears the top of the exponent.
-let mask = if ty == WeightType::Fp8PerTensor { 0xbf } else { 0xff };
+        let mask = if ty == WeightType::Fp8PerTensor { 0xbf } else { 0xff };
         loop {
             let length = ty.block_bytes() + ty.block_scale_bytes();
             let bytes: Vec<u8> = (0..length).map(|_| self.next() as u8 & mask).collect();

@@ -94,7 +94,8 @@ impl Checkpoint {
             (Encoding::Other(found), Format::Safetensors) => FormatError::UnsupportedType {
                 tensor: name.to_owned(),
                 found: found.to_string(),
-                supported: "F32, F16, BF16, scaled F8_E4M3, MXFP4, NVFP4 and packed INT4".to_owned(),
+                supported: "F32, F16, BF16, scaled F8_E4M3, MXFP4, NVFP4 and packed INT4"
+                    .to_owned(),
             },
         };
         Err(reason.at(&self.files()[tensor.file].path))

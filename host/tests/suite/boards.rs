@@ -13,7 +13,7 @@ use forebay_shared::device::WeightTypes;
 use forebay_shared::program::{OpKind, OpKinds};
 use forebay_shared::weight::WeightType;
 
-use crate::fixture::{Fixture, MIB, forebay, json, options, scratch};
+use crate::fixture::{MIB, forebay, json, options, scratch};
 use crate::{families, own_graph, training};
 
 const ARM: &str = "qemu-aarch64";
@@ -48,7 +48,7 @@ fn every_family_matches_transformers_on_every_board() {
                 return Some(model);
             }
             let loaded = Model::open(model.path()).unwrap().load(&options);
-            let error = loaded.err().expect(&fixture.name).to_string();
+            let error = loaded.expect_err(&fixture.name).to_string();
             let is_named = optional.iter().all(|name| error.contains(&format!("{name} (")));
             assert!(is_named && error.contains("[image]"), "{}: {error}", fixture.name);
             println!("{}: refused, since {board} lacks {optional:?}", fixture.name);

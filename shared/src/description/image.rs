@@ -97,7 +97,8 @@ fn named<'de, D: Deserializer<'de>, T: Copy, Set: FromIterator<T>>(
 ) -> Result<Set, D::Error> {
     let names = Vec::<String>::deserialize(list)?;
     if names.is_empty() {
-        let cause = format!("an image with no {noun} runs nothing; leave the key out for the default ones");
+        let cause =
+            format!("an image with no {noun} runs nothing; leave the key out for the default ones");
         return Err(D::Error::custom(cause));
     }
     let find = |name: &String| {
@@ -130,7 +131,9 @@ mod tests {
         assert!(image.weight_types.iter().map(|ty| ty as u32).eq(0..=25));
         let mut kinds: Vec<_> = image.operations.iter().map(|kind| kind as u32).collect();
         kinds.sort_unstable();
-        assert!(kinds.into_iter().eq((1..=13).chain([20]).chain(30..=33).chain(62..=77).chain([80])));
+        assert!(
+            kinds.into_iter().eq((1..=13).chain([20]).chain(30..=33).chain(62..=77).chain([80]))
+        );
 
         let image = parse("weight_types = ['NVFP4']\noperations = ['ExpertScale']").unwrap();
         assert_eq!(image.environment().map(|(_, list)| list), ["NVFP4", "ExpertScale"]);

@@ -161,11 +161,16 @@ fn weight_run(w: WeightTile, index: usize) -> WeightRun {
             // 4 scales, then 8 bytes for each group, whose low nibbles come before their high ones.
             WeightType::Nvfp4 => {
                 let first = index % 2 * 2;
-                let nibble = |i: usize| field(block[4 + 8 * (first + i / 16) + i % 8], 4, i / 8 % 2);
+                let nibble =
+                    |i: usize| field(block[4 + 8 * (first + i / 16) + i % 8], 4, i / 8 % 2);
                 (from_fn(|i| e2m1(nibble(i))), from_fn(|half| halved_e4m3(block[first + half])))
             }
         },
-        return if runs == 1 { small_block(ty, block) } else { super_block(ty, block, index % runs) }
+        return if runs == 1 {
+            small_block(ty, block)
+        } else {
+            super_block(ty, block, index % runs)
+        }
     );
     WeightRun { levels, scales, minimums: NO_MINIMUM }
 }

@@ -185,7 +185,9 @@ impl<'a, S: ByteDot> BlockTiles<'a, S> {
             }
             match w.ty.block_scale_bytes() {
                 0 => {}
-                2 if HAS_WIDE_SCALES => self.transpose_scales::<2>(row..row + rows, first, &mut scales),
+                2 if HAS_WIDE_SCALES => {
+                    self.transpose_scales::<2>(row..row + rows, first, &mut scales)
+                }
                 _ => self.transpose_scales::<1>(row..row + rows, first, &mut scales),
             }
             let scales = bytemuck::cast_slice(&scales);
@@ -198,13 +200,19 @@ impl<'a, S: ByteDot> BlockTiles<'a, S> {
 
     /// Makes a vector of the separate scales of each run from `first_run` on, with a row's in the
     /// low `BYTES` of its lane.
-    fn transpose_scales<const BYTES: usize>(&self, rows: Range<usize>, first_run: usize, out: &mut [S::I; TILE_RUNS]) {
+    fn transpose_scales<const BYTES: usize>(
+        &self,
+        rows: Range<usize>,
+        first_run: usize,
+        out: &mut [S::I; TILE_RUNS],
+    ) {
         let Self { s, w, .. } = *self;
         let stride = w.ty.row_scale_bytes(w.columns);
         let bytes = &w.scales[rows.start * stride + first_run * BYTES..];
         // Reading on into the next row is faster than padding.
         let width = (TILE_RUNS * BYTES).min(bytes.len() - (rows.len() - 1) * stride);
-        let upcoming = w.scales.as_ptr().wrapping_add(rows.end * stride + first_run * BYTES * S::LANES);
+        let upcoming =
+            w.scales.as_ptr().wrapping_add(rows.end * stride + first_run * BYTES * S::LANES);
         enter!(s, {
             s.stream(upcoming, (TILE_RUNS * BYTES * S::LANES).div_ceil(LINE_BYTES));
             let scales = LaneRows::new(bytes, stride, rows.len(), width);
@@ -212,7 +220,8 @@ impl<'a, S: ByteDot> BlockTiles<'a, S> {
                 let words = scales.read_padded(s, 16 * part);
                 for run in 0..TILE_RUNS / BYTES {
                     let byte = run * BYTES;
-                    out[part * TILE_RUNS / BYTES + run] = s.shift_right(words[byte / 4], 8 * (byte % 4));
+                    out[part * TILE_RUNS / BYTES + run] =
+                        s.shift_right(words[byte / 4], 8 * (byte % 4));
                 }
             }
         });

@@ -54,7 +54,9 @@ pub(super) fn declare_all(claims: &mut Claims, graph: &mut Builder) -> Result<()
             return Err(wrong_type(claims, &scale_name.name, scales, "F32, F16 or BF16"));
         }
         let count = match weights.shape[..] {
-            [experts, _, _] if name.ends_with("_exps.weight") => experts.clamp(1, MAX_EXPERTS as u64),
+            [experts, _, _] if name.ends_with("_exps.weight") => {
+                experts.clamp(1, MAX_EXPERTS as u64)
+            }
             _ => 1,
         };
         claims.claim(&scale_name.name, scales, &[count as u32], false)?;
@@ -75,7 +77,11 @@ pub(super) fn declare_all(claims: &mut Claims, graph: &mut Builder) -> Result<()
                 });
             }
             let start = Location { file: weights.file, offset: weights.offset + index * bytes };
-            graph.global_scale(start, bytes, if scale_name.divides { value.recip() } else { value });
+            graph.global_scale(
+                start,
+                bytes,
+                if scale_name.divides { value.recip() } else { value },
+            );
         }
     }
     Ok(())

@@ -84,7 +84,11 @@ fn group_weights(weights: &Config) -> Result<(), ModelError> {
     }
 }
 
-fn one_of<'a>(config: &'a Config, key: &'static str, known: &[&str]) -> Result<&'a str, ModelError> {
+fn one_of<'a>(
+    config: &'a Config,
+    key: &'static str,
+    known: &[&str],
+) -> Result<&'a str, ModelError> {
     let found = config.text(Key::json(key))?.filter(|found| known.contains(found));
     found.ok_or_else(|| config.unsupported(Key::json(key), ADVICE))
 }

@@ -5,8 +5,8 @@ use std::collections::HashMap;
 
 use forebay_shared::program::{
     Activate, AddBias, Announce, Attention, CacheAwareRoute, Combine, Demands, Dispatch, Epilogue,
-    ExpertBias, ExpertGate, ExpertMatMul, ExpertScale, LatentAttention, Lookup, MatMul, MatMulHeads,
-    MatMulTransposed, Normalize, Op, Rope, Segments,
+    ExpertBias, ExpertGate, ExpertMatMul, ExpertScale, LatentAttention, Lookup, MatMul,
+    MatMulHeads, MatMulTransposed, Normalize, Op, Rope, Segments,
 };
 
 use super::partition::Partition;

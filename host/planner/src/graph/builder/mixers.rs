@@ -1,7 +1,7 @@
 //! The operations of multi-head latent attention (MLA) and of Gated DeltaNet.
 
-use forebay_shared::program::{Epilogue, 
-    Extract, GatedDeltaNet, LatentAttention, MatMulHeads, Rows, View, WeightId,
+use forebay_shared::program::{
+    Epilogue, Extract, GatedDeltaNet, LatentAttention, MatMulHeads, Rows, View, WeightId,
 };
 use forebay_shared::weight::latent_block_bytes;
 
