@@ -172,7 +172,7 @@ impl Config {
         let inner = |(name, value): (&String, &Value)| {
             let values = value.as_object().ok_or_else(bad)?.clone();
             let prefix = format!("{}{name}.", outer.prefix);
-            Ok(Self { path: self.path.clone(), prefix, values, ..outer })
+            Ok(Self { prefix, values, ..outer.clone() })
         };
         outer.values.iter().map(inner).collect()
     }
