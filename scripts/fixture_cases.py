@@ -27,6 +27,8 @@ class Case:
     gguf_split: bool = False
     layout: Callable[[Tensors], Tensors] | None = None
     """Makes the publisher's tensors of those that transformers saves."""
+    has_vision: bool = False
+    """Whether transformers builds and runs the whole multimodal model, and not only its text."""
 
     def variant(self, suffix: str, gguf: str | None = None, **changes: Any) -> "Case":
         """The same weights under a changed config."""

@@ -96,6 +96,28 @@ GLM = decoder("glm4_moe", "Glm4MoeForCausalLM", **GROUPED_EXPERTS) | {
     "use_qk_norm": True,
 }
 
+# As published it names no scoring function, so its GGUF has no `expert_gating_func`.
+GLM_LITE = without(DEEPSEEK.config, "scoring_func", "rope_scaling") | {
+    "architectures": ["Glm4MoeLiteForCausalLM"],
+    "model_type": "glm4_moe_lite",
+    "n_routed_experts": 4,
+    "n_group": 1,
+    "topk_group": 1,
+    "partial_rotary_factor": 1.0,
+}
+MINIMAX = decoder("minimax_m2", "MiniMaxM2ForCausalLM", **SMALL) | {
+    "intermediate_size": 8,
+    "head_dim": 16,
+    "rotary_dim": 8,
+    "num_local_experts": 5,
+    "attn_type_list": [1, 1],
+    "qk_norm_type": "per_layer",
+    "scoring_func": "sigmoid",
+    "shared_intermediate_size": 0,
+    "use_qk_norm": True,
+    "use_routing_bias": True,
+}
+
 HYBRID = SMALL | {
     "num_hidden_layers": 3,
     "full_attention_interval": 2,
@@ -142,6 +164,8 @@ GIANTS = [
     Case("deepseek-v3-q8_0", DEEPSEEK_Q8_0, dtype="float16", gguf="q8_0"),
     Case("kimi-k2", KIMI, dtype="float16", gguf="f16"),
     Case("glm4-moe", GLM, dtype="float16", gguf="f16", layout=with_prediction_layer),
+    Case("glm4-moe-lite", GLM_LITE, dtype="float16", gguf="f16", layout=with_prediction_layer),
+    Case("minimax-m2", MINIMAX, dtype="float16", gguf="f16"),
     Case("qwen3-next", QWEN3_NEXT, dtype="float16", gguf="f16", layout=with_prediction_module),
     qwen3_5("qwen3.5", "qwen3_5", "Qwen3_5ForConditionalGeneration"),
     qwen3_5("qwen3.5-moe", "qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration", **SHARED_EXPERT),

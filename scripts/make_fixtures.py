@@ -23,8 +23,9 @@ import torch
 from fixture_cases import CASES, Case, without
 from fixture_giants import GIANTS
 from fixture_layouts import without_fp8
+from fixture_multimodal import MULTIMODAL
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM, Mxfp4Config
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, Mxfp4Config
 
 FIXTURES = Path(__file__).resolve().parent.parent / "host/tests/fixtures/models"
 VOCABULARY = 101
@@ -44,6 +45,11 @@ def read_config(case: Case) -> Any:
     return AutoConfig.for_model("deepseek_v3" if model_type == "kimi_k2" else model_type, **fields)
 
 
+def model_class(case: Case) -> Any:
+    """The class of transformers that builds the case."""
+    return AutoModelForImageTextToText if case.has_vision else AutoModelForCausalLM
+
+
 def load(case: Case, folder: Path) -> Any:
     """The model in FP32, from a copy of its files that may be changed."""
     method = case.config.get("quantization_config", {}).get("quant_method")
@@ -55,7 +61,7 @@ def load(case: Case, folder: Path) -> Any:
         (folder / "config.json").write_text(json.dumps(without(case.config, "quantization_config")))
     if case.config["model_type"] == "kimi_k2":
         options["config"] = read_config(case)
-    model, report = AutoModelForCausalLM.from_pretrained(
+    model, report = model_class(case).from_pretrained(
         folder,
         dtype=torch.float32,
         attn_implementation="eager",
@@ -69,7 +75,7 @@ def load(case: Case, folder: Path) -> Any:
 
 def write_weights(case: Case, folder: Path) -> None:
     """Saves random weights that keep every activation near unit size."""
-    model: Any = AutoModelForCausalLM.from_config(read_config(case))
+    model: Any = model_class(case).from_config(read_config(case))
     generator = torch.Generator().manual_seed(zlib.crc32(case.name.encode()))
     for module in model.modules():
         kind = type(module).__name__
@@ -108,7 +114,8 @@ def write_gguf(case: Case, source: Path, folder: Path) -> None:
     tokenizer = {"model": {"vocab": list(range(VOCABULARY))}, "added_tokens": []}
     (source / "tokenizer.json").write_text(json.dumps(tokenizer))
     converter = conversion.get_model_class(case.config["architectures"][0])
-    converter.set_vocab = set_vocab
+    # Mistral 3's converter hands its work to a class inside it.
+    getattr(converter, "Ministral3Model", converter).set_vocab = set_vocab
     file_type = "ALL_F32" if case.gguf == "f32" else f"MOSTLY_{case.gguf}".upper()
     converter(
         source,
@@ -184,11 +191,11 @@ def main() -> None:
     parser.add_argument("--llama-cpp", type=Path, required=True, help="a llama.cpp source tree")
     parser.add_argument("cases", nargs="*", metavar="CASE", help="default: all")
     arguments = parser.parse_args()
-    if unknown := set(arguments.cases) - {case.name for case in CASES + GIANTS}:
+    if unknown := set(arguments.cases) - {case.name for case in CASES + GIANTS + MULTIMODAL}:
         parser.error(f"no such case: {', '.join(sorted(unknown))}")
     sys.path[:0] = [str(arguments.llama_cpp), str(arguments.llama_cpp / "gguf-py")]
     torch.set_num_threads(1)
-    for case in CASES + GIANTS:
+    for case in CASES + GIANTS + MULTIMODAL:
         if case.name in arguments.cases or not arguments.cases:
             build(case)
 

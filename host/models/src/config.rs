@@ -80,6 +80,13 @@ impl Config {
         self
     }
 
+    /// A copy in which `key` has `value`, whatever the file says. Null takes the setting away.
+    pub fn with(&self, key: Key, value: impl Into<Value>) -> Self {
+        let mut changed = self.clone();
+        changed.values.insert(self.name(key).to_owned(), value.into());
+        changed
+    }
+
     pub fn path(&self) -> &Path {
         &self.path
     }
@@ -188,6 +195,14 @@ impl Config {
     /// Refuses a feature that is switched off.
     pub fn refuse_if_off(&self, key: Key, advice: &'static str) -> Result<(), ModelError> {
         if self.flag(key)? == Some(false) { Err(self.unsupported(key, advice)) } else { Ok(()) }
+    }
+
+    /// Refuses a setting that is stated, and is not `usual`.
+    pub fn refuse_unless(&self, key: Key, usual: impl Into<Value>) -> Result<(), ModelError> {
+        match self.get(key) {
+            Some(stated) if *stated != usual.into() => Err(self.unsupported(key, CHANGES_RESULT)),
+            _ => Ok(()),
+        }
     }
 
     /// Refuses any key that starts with `start` and is not one of `known`.

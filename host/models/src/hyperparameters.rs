@@ -88,6 +88,14 @@ impl Hyperparameters {
         Ok(params)
     }
 
+    /// For a family whose checkpoints may also hold a vision encoder.
+    pub fn multimodal(mut self, config: &Config) -> Self {
+        if !config.is_gguf() {
+            self.names = Names::MULTIMODAL;
+        }
+        self
+    }
+
     /// Each layer's sliding window. The config's size, if it has one, goes to the layers that
     /// `layer_types` names, or else to those that `slides` picks.
     pub fn sliding_windows(

@@ -65,6 +65,13 @@ impl Names {
         down: "mlp.down_proj",
     };
 
+    /// The same, for a language model that may be saved beside a vision encoder.
+    pub const MULTIMODAL: Self = Self {
+        roots: &["model.", "language_model.model.", "model.language_model.", "language_model.", ""],
+        lm_heads: &["lm_head", "language_model.lm_head"],
+        ..Self::TRANSFORMERS
+    };
+
     /// The names that all families have in GGUF.
     pub const GGUF: Self = Self {
         roots: &[""],

@@ -1,6 +1,7 @@
 //! How each family of models writes its tool calls. Prompts and grammars are spelled from this table.
 
 use super::json::{Json, entries, json_text};
+use super::minimax;
 
 /// How a call's arguments are written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -202,10 +203,11 @@ pub(super) const LFM2: Family = Family {
 };
 
 /// A family, by the texts that its template has. The first row that fits applies.
-const SIGNS: [(&[&str], &Family); 18] = [
+const SIGNS: [(&[&str], &Family); 19] = [
     (&["<function="], &QWEN_CODER),
     (&["</arg_key><arg_value>"], &GLM_ONE_LINE),
     (&["<arg_key>"], &GLM),
+    (&[minimax::OPEN, minimax::INVOKE[0]], &minimax::FAMILY),
     (&["<tool_call>"], &HERMES),
     (&["<|tool_call|>"], &GRANITE_3),
     (&["[TOOL_CALLS]", "[CALL_ID]"], &MISTRAL_WITH_ID),
@@ -231,7 +233,7 @@ impl Family {
 
     /// Whether a whole call is a JSON object.
     pub fn is_json(&self) -> bool {
-        self.before_name.ends_with('"')
+        self.arguments == Arguments::Json && self.before_name.ends_with('"')
     }
 
     pub fn spell_name(&self, name: &str) -> String {

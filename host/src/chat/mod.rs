@@ -26,6 +26,7 @@ pub(crate) mod fuzzing;
 mod history;
 mod json;
 mod message;
+mod minimax;
 mod pending;
 mod reply;
 mod signatures;

@@ -5,6 +5,7 @@ use serde::de::DeserializeOwned;
 
 use super::json::{Json, json_text};
 use super::message::ToolCall;
+use super::minimax;
 use super::signatures::Signatures;
 
 /// A call has an id only if the model wrote one.
@@ -16,7 +17,7 @@ pub(super) struct ToolCallFormat {
     pub open: &'static str,
     /// Without one, the calls run to the end of the answer.
     pub close: Option<&'static str>,
-    inner: &'static [&'static str],
+    pub inner: &'static [&'static str],
     /// Gets the text between the two.
     pub parse: Parser,
 }
@@ -34,7 +35,7 @@ pub(super) const END_TOOL_CALL: &str = "</tool_call>";
 /// Of Python's lists and dictionaries.
 const MAX_DEPTH: usize = 32;
 
-pub(super) static TOOL_CALL_FORMATS: [ToolCallFormat; 8] = [
+pub(super) static TOOL_CALL_FORMATS: [ToolCallFormat; 9] = [
     // Qwen, GLM, Granite 4, and gpt-oss as its decoder prints it.
     ToolCallFormat { open: "<tool_call>", close: Some(END_TOOL_CALL), inner: &GLM, parse: tagged },
     // Qwen3-Coder, when it leaves the outer tag out.
@@ -44,6 +45,7 @@ pub(super) static TOOL_CALL_FORMATS: [ToolCallFormat; 8] = [
         inner: &PARAMETER,
         parse: untagged,
     },
+    minimax::FORMAT,
     // Granite 3.
     ToolCallFormat { open: "<|tool_call|>", close: None, inner: &[], parse: json },
     // Llama 3.
@@ -93,7 +95,7 @@ pub(super) fn is_marked_in(template: &str) -> bool {
 
 /// Whether the text of calls so far ends inside a value, where a marker is only text.
 pub(super) fn ends_in_value(body: &str) -> bool {
-    let tags = [PARAMETER, [GLM[2], GLM[3]]].into_iter();
+    let tags = [PARAMETER, minimax::PARAMETER, [GLM[2], GLM[3]]].into_iter();
     if let Some((_, [open, close])) = tags.filter_map(|it| Some((body.find(it[0])?, it))).min()
         && !body.trim_start().starts_with(['{', '['])
     {
@@ -124,7 +126,7 @@ fn arguments_text(arguments: &Json) -> String {
     json_text(parsed.as_ref().unwrap_or(arguments))
 }
 
-fn named(name: &str, arguments: &Json, tools: &Signatures) -> Option<ToolCall> {
+pub(super) fn named(name: &str, arguments: &Json, tools: &Signatures) -> Option<ToolCall> {
     let name = name.trim();
     let is_name =
         !name.is_empty() && name.chars().all(|it| it.is_alphanumeric() || "_-.".contains(it));
@@ -201,7 +203,7 @@ fn function<'a>(text: &'a str, tools: &Signatures) -> Option<(ToolCall, &'a str)
 }
 
 /// Splits at `close`, unless that is inside a string of a value that is all JSON.
-fn value_before<'a>(close: &str, text: &'a str) -> Option<(&'a str, &'a str)> {
+pub(super) fn value_before<'a>(close: &str, text: &'a str) -> Option<(&'a str, &'a str)> {
     let after_json = leading::<serde::de::IgnoredAny>(text).map(|(_, rest)| rest.trim_start());
     match after_json.filter(|rest| rest.starts_with(close)) {
         Some(rest) => Some((&text[..text.len() - rest.len()], &rest[close.len()..])),
@@ -210,7 +212,7 @@ fn value_before<'a>(close: &str, text: &'a str) -> Option<(&'a str, &'a str)> {
 }
 
 /// Parses a call after each `marker`. `parse` gives back the text that it left.
-fn each_after<'a>(
+pub(super) fn each_after<'a>(
     marker: &str,
     mut rest: &'a str,
     parse: impl Fn(&'a str) -> Option<(ToolCall, &'a str)>,
@@ -277,7 +279,7 @@ fn inside(text: &str, open: char, close: char) -> Option<&str> {
 }
 
 /// JSON, or Python's form of it. Single quotes make a string only inside brackets, at a `depth`.
-fn literal(text: &str, depth: usize) -> Option<Json> {
+pub(super) fn literal(text: &str, depth: usize) -> Option<Json> {
     let text = text.trim();
     let inner = |text: &str| literal(text, depth + 1).filter(|_| depth < MAX_DEPTH);
     let pair = |pair: &str| match items(pair, ':').collect::<Vec<_>>()[..] {

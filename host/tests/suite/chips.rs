@@ -37,8 +37,9 @@ fn every_family_gives_the_same_bits_on_two_chips() {
 
 #[test]
 fn counts_that_do_not_divide_give_the_same_bits() {
-    // 14 query heads, 2 KV heads, 101 tokens and 5 experts; fused tensors; weights stored `[K, N]`.
-    for fixture in ["qwen3-moe-odd-counts", "phi3", "gpt2"].map(Fixture::named) {
+    // 14 query heads, 2 KV heads, 101 tokens and 5 experts; fused tensors; weights stored `[K, N]`;
+    // a QK-norm across all heads.
+    for fixture in ["qwen3-moe-odd-counts", "phi3", "gpt2", "minimax-m2"].map(Fixture::named) {
         let choices = [on(3), on(4).cores(2), on(8)];
         assert_as_on_one_chip(&fixture, fixture.safetensors().unwrap().path(), &choices);
     }

@@ -25,6 +25,7 @@ mod kernels;
 mod kv_type;
 mod library;
 mod machines;
+mod multimodal;
 mod not_finite;
 #[cfg(target_os = "linux")]
 mod output_files;

@@ -54,6 +54,13 @@ fn experts_give_the_same_bits_with_any_options() {
 }
 
 #[test]
+fn a_norm_across_heads_gives_the_same_bits_with_any_options() {
+    for fixture in ["minimax-m2"].map(Fixture::named) {
+        assert_same_bits(&fixture, fixture.safetensors().unwrap().path());
+    }
+}
+
+#[test]
 fn quantized_weights_give_the_same_bits_with_any_options() {
     let fixture = Fixture::named("qwen3-q8_0");
     assert_same_bits(&fixture, &fixture.gguf().unwrap());

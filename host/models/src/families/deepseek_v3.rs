@@ -1,11 +1,12 @@
-//! DeepSeek-V3, R1 and Kimi K2: MLA, and an MoE with a shared expert and a group-limited sigmoid
-//! router.
+//! DeepSeek-V3, R1, Kimi K2 and K2.5: MLA, and an MoE with a shared expert and a group-limited
+//! sigmoid router.
 
+use forebay_checkpoint::Checkpoint;
 use forebay_shared::program::Scoring;
 use serde_json::{Value, json};
 
 use crate::blocks::{Mla, Moe, SharedExpert};
-use crate::config::{self, CHANGES_RESULT, Config, Key, MAX_HEADS, MAX_SIZE};
+use crate::config::{self, Config, Key, MAX_HEADS, MAX_SIZE};
 use crate::error::ModelError;
 use crate::family::Family;
 use crate::hyperparameters::Hyperparameters;
@@ -37,6 +38,11 @@ pub(super) const FAMILY: Family = Family {
     build,
 };
 
+pub(super) const KIMI_K25_FAMILY: Family = Family { name: "kimi_k25", ..FAMILY };
+
+pub(super) const DENSE_LAYERS: Key = Key("first_k_dense_replace", "leading_dense_block_count");
+const SCORING: Key = Key("scoring_func", "expert_gating_func");
+
 /// To [`Hyperparameters`], a head is only the part that RoPE rotates.
 const ROTARY_HEADS: &[(&str, &str)] = &[
     ("head_dim", "qk_rope_head_dim"),
@@ -45,13 +51,37 @@ const ROTARY_HEADS: &[(&str, &str)] = &[
 ];
 
 fn build(config: &Config) -> Result<Model, ModelError> {
+    let params = read_params(config)?;
+    model(config, &params, &read_moe(config, &params)?)
+}
+
+pub(super) fn read_params(config: &Config) -> Result<Hyperparameters, ModelError> {
     let params =
         Hyperparameters::read(&config.clone().with_family_keys(ROTARY_HEADS, Value::Null))?;
     params.refuse_sliding_window(config)?;
-    let mla = read_mla(config, &params)?;
-    let moe = read_moe(config, &params)?;
+    Ok(params.multimodal(config))
+}
+
+/// MLA in each layer, then its MoE or else a dense FFN.
+pub(super) fn model(
+    config: &Config,
+    params: &Hyperparameters,
+    moe: &[Option<Moe>],
+) -> Result<Model, ModelError> {
+    let mla = read_mla(config, params)?;
     Ok(params
         .model(|layer| vec![params.mixer_block(mla.clone()), params.moe_or_ffn_block(moe[layer])]))
+}
+
+/// The GGUF converter states the scoring only if `config.json` does, and GLM-4.7-Flash's does not.
+/// A bias for the router's choice tells such a file from DeepSeek-V2's, which has a softmax.
+pub(super) fn with_implied_scoring(config: Config, checkpoint: &Checkpoint) -> Config {
+    let has_bias = || checkpoint.tensors().any(|(name, _)| name.ends_with(".exp_probs_b.bias"));
+    if config.get(SCORING).is_none() && has_bias() {
+        config.with(SCORING, "sigmoid")
+    } else {
+        config
+    }
 }
 
 fn read_mla(config: &Config, params: &Hyperparameters) -> Result<Mla, ModelError> {
@@ -97,7 +127,6 @@ pub(super) fn read_moe(
     config: &Config,
     params: &Hyperparameters,
 ) -> Result<Vec<Option<Moe>>, ModelError> {
-    const SCORING: Key = Key("scoring_func", "expert_gating_func");
     const GROUPS: Key = Key("n_group", "expert_group_count");
     // DeepSeek-V2 has the same architecture in GGUF, where a sigmoid is 2 and a softmax the
     // default.
@@ -105,11 +134,8 @@ pub(super) fn read_moe(
     if !is_sigmoid {
         return Err(config.unsupported(SCORING, "this family's router must score by a sigmoid"));
     }
-    for (key, usual) in [("topk_method", json!("noaux_tc")), ("moe_layer_freq", json!(1))] {
-        if config.get(Key::json(key)).is_some_and(|stated| *stated != usual) {
-            return Err(config.unsupported(Key::json(key), CHANGES_RESULT));
-        }
-    }
+    config.refuse_unless(Key::json("topk_method"), "noaux_tc")?;
+    config.refuse_unless(Key::json("moe_layer_freq"), 1)?;
 
     let mut moe = Moe::read(config, params.ffn)?;
     moe.read_renormalize(config, !config.is_gguf())?;
@@ -125,7 +151,7 @@ pub(super) fn read_moe(
     let kept = config.count(Key("topk_group", "expert_group_used_count"), routing.groups)?;
     routing.groups_kept = kept.unwrap_or(routing.groups);
 
-    let dense = config.whole(Key("first_k_dense_replace", "leading_dense_block_count"))?;
+    let dense = config.whole(DENSE_LAYERS)?;
     // Several shared experts are stored as one, that many times as large.
     let shared = config.whole(Key("n_shared_experts", "expert_shared_count"))?.unwrap_or(0);
     let intermediate_size = shared.saturating_mul(moe.intermediate_size).min(MAX_SIZE);

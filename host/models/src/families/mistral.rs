@@ -1,4 +1,5 @@
-//! Mistral: Llama with sliding-window attention. Its GGUF files call themselves Llama.
+//! Mistral: Llama with sliding-window attention. Its GGUF files call themselves Llama, or
+//! `mistral3` if they were made from a multimodal checkpoint.
 
 use serde_json::json;
 
@@ -25,8 +26,10 @@ pub(super) const FAMILY: Family = Family {
     build,
 };
 
+pub(super) const WRAPPED_FAMILY: Family = Family { name: "mistral3", ..FAMILY };
+
 fn build(config: &Config) -> Result<Model, ModelError> {
-    let params = Hyperparameters::read(config)?;
+    let params = Hyperparameters::read(config)?.multimodal(config);
     let windows = params.sliding_windows(config, |_| true)?;
     Ok(params.model(|layer| {
         let attention =

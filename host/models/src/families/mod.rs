@@ -5,12 +5,14 @@
 mod deepseek_v3;
 mod gemma3;
 mod glm4_moe;
+mod glm4_moe_lite;
 mod gpt2;
 mod gpt_oss;
 mod granite;
 mod granite_moe;
 mod lfm2;
 mod llama;
+mod minimax_m2;
 mod mistral;
 mod mixtral;
 mod olmoe;
@@ -21,6 +23,8 @@ mod qwen3;
 mod qwen3_5;
 mod qwen3_moe;
 mod qwen3_next;
+mod qwen3_vl;
+mod wrapper;
 
 use forebay_checkpoint::{Checkpoint, GgufMetadata};
 use serde_json::Value;
@@ -34,15 +38,19 @@ use crate::tensors::check_quantization;
 
 const FAMILIES: &[Family] = &[
     deepseek_v3::FAMILY,
+    deepseek_v3::KIMI_K25_FAMILY,
     gemma3::FAMILY,
     glm4_moe::FAMILY,
+    glm4_moe_lite::FAMILY,
     gpt2::FAMILY,
     gpt_oss::FAMILY,
     granite::FAMILY,
     granite_moe::FAMILY,
     lfm2::FAMILY,
     llama::FAMILY,
+    minimax_m2::FAMILY,
     mistral::FAMILY,
+    mistral::WRAPPED_FAMILY,
     mixtral::FAMILY,
     olmoe::FAMILY,
     phi3::FAMILY,
@@ -53,6 +61,7 @@ const FAMILIES: &[Family] = &[
     qwen3_5::MOE_FAMILY,
     qwen3_moe::FAMILY,
     qwen3_next::FAMILY,
+    qwen3_vl::FAMILY,
 ];
 
 /// Other names of a family, in either format.
@@ -61,7 +70,7 @@ const SYNONYMS: [(&str, &str); 2] = [("deepseek2", "deepseek_v3"), ("kimi_k2", "
 /// The checkpoint's family, and the settings of its language model.
 pub(crate) fn identify(checkpoint: &Checkpoint) -> Result<(&'static Family, Config), ModelError> {
     if let Some(metadata) = checkpoint.gguf() {
-        return identify_gguf(metadata);
+        return identify_gguf(checkpoint, metadata);
     }
     let path = checkpoint.folder().join("config.json");
     let whole = Config::from_json(path.clone())?.ok_or(ModelError::MissingConfig { path })?;
@@ -71,6 +80,9 @@ pub(crate) fn identify(checkpoint: &Checkpoint) -> Result<(&'static Family, Conf
 
     let text_model = whole.section(Key::json("text_config"))?;
     text_model.iter().chain([&whole]).try_for_each(check_quantization)?;
+    if let Some(wrapper) = wrapper::Wrapper::named(model_type) {
+        return wrapper.language_model(checkpoint, &whole);
+    }
     let mut defaults = (family.defaults)();
     if let Some(tied) = whole.flag(TIED)? {
         defaults[TIED.0] = tied.into();
@@ -78,10 +90,16 @@ pub(crate) fn identify(checkpoint: &Checkpoint) -> Result<(&'static Family, Conf
     Ok((family, text_model.unwrap_or(whole).with_family_keys(family.aliases, defaults)))
 }
 
-fn identify_gguf(metadata: &GgufMetadata) -> Result<(&'static Family, Config), ModelError> {
+fn identify_gguf(
+    checkpoint: &Checkpoint,
+    metadata: &GgufMetadata,
+) -> Result<(&'static Family, Config), ModelError> {
     let general = Config::from_gguf(metadata, "general");
     let architecture = required_text(&general, Key::gguf("architecture"))?;
-    let config = Config::from_gguf(metadata, architecture);
+    let mut config = Config::from_gguf(metadata, architecture);
+    if architecture == "deepseek2" {
+        config = deepseek_v3::with_implied_scoring(config, checkpoint);
+    }
     let is_mixtral =
         architecture == "llama" && config.get(EXPERT_COUNT).is_some_and(|count| count != 0);
     let family = by_name(&general, if is_mixtral { "mixtral" } else { architecture })?;
@@ -111,6 +129,7 @@ fn refuse_foreign_class(config: &Config) -> Result<(), ModelError> {
     let lower = bare(class);
     let is_known =
         FAMILIES.iter().filter_map(|family| lower.strip_prefix(&bare(family.name))).any(|role| {
+            let role = role.strip_prefix("text").unwrap_or(role);
             matches!(role, "forcausallm" | "forconditionalgeneration" | "lmheadmodel" | "model")
         });
     if is_known { Ok(()) } else { Err(unknown(config, class)) }

@@ -95,6 +95,19 @@ fn a_call_ends_the_reasoning_and_a_mention_of_one_does_not() {
 }
 
 #[test]
+fn a_minimax_value_is_text_up_to_its_closing_tag_and_a_broken_call_stays_content() {
+    let read = |text: &str| read(&codec(PLAIN), &question(), &[], text);
+    let call =
+        |inside: &str| format!("<minimax:tool_call><invoke name='f'>{inside}</minimax:tool_call>");
+    let markers = call("<parameter name=zip>\" </invoke></minimax:tool_call></parameter></invoke>");
+    let expected = r#"f{"zip":"\" </invoke></minimax:tool_call>"}"#;
+    assert_eq!(read(&format!("So.\n{markers}")), ["", "So.", expected]);
+    for broken in [call("<parameter name=\"n\">7</parameter>"), call("7</invoke>")] {
+        assert_eq!(read(&broken), ["", &broken, ""]);
+    }
+}
+
+#[test]
 fn mistral_reasons_between_its_own_markers() {
     let text = "[THINK]Hm.[/THINK]So.[TOOL_CALLS]f[CALL_ID]a1b2c3d4e[ARGS]{}";
     for markers in [Markers::Spelled, Markers::Special] {

@@ -32,7 +32,7 @@ impl Sample {
     }
 }
 
-pub(super) const SAMPLES: [Sample; 14] = [
+pub(super) const SAMPLES: [Sample; 15] = [
     Sample {
         name: "hermes",
         call: "{{ '\n' if not loop.first }}<tool_call>\n{\"name\": \"{{ name }}\", \"arguments\": {{ arguments | tojson }}}\n</tool_call>",
@@ -56,6 +56,12 @@ pub(super) const SAMPLES: [Sample; 14] = [
         call: "<tool_call>{{ name }}{% for k, v in arguments.items() %}<arg_key>{{ k }}</arg_key><arg_value>{{ v }}</arg_value>{% endfor %}</tool_call>",
         around: ["", ""],
         text: "<tool_call>f<arg_key>zip</arg_key><arg_value>3.10</arg_value><arg_key>n</arg_key><arg_value>7</arg_value></tool_call><tool_call>g</tool_call>",
+    },
+    Sample {
+        name: "minimax-m2",
+        call: "<invoke name=\"{{ name }}\">\n{% for k, v in arguments.items() %}<parameter name=\"{{ k }}\">{{ v }}</parameter>\n{% endfor %}</invoke>\n",
+        around: ["<minimax:tool_call>\n", "</minimax:tool_call>"],
+        text: "<minimax:tool_call>\n<invoke name=\"f\">\n<parameter name=\"zip\">3.10</parameter>\n<parameter name=\"n\">7</parameter>\n</invoke>\n<invoke name=\"g\">\n</invoke>\n</minimax:tool_call>",
     },
     Sample {
         name: "granite-3",

@@ -53,6 +53,10 @@ impl PreTokenizerKind {
                 let pattern = cased("", &format!("{CONTRACTION}?"), THREE_DIGITS, "/");
                 Self { ignore_merges: true, ..plain(vec![pattern]) }
             }
+            "minimax-m2" => {
+                let pattern = cased("", &format!("{CONTRACTION}?"), THREE_DIGITS, "/");
+                Self { nfc: true, ..plain(vec![pattern]) }
+            }
             KIMI => {
                 let rest = cased(r"&&[^\p{Han}]", &format!("{CONTRACTION}?"), THREE_DIGITS, "");
                 Self { ignore_merges: true, ..plain(vec![format!(r"\p{{Han}}+|{rest}")]) }

@@ -17,7 +17,12 @@ const ROUTERS: [&str; 6] = [
     "block_sparse_moe.router.layer",
     "ffn_gate_inp",
 ];
-const SCORE_CORRECTION_BIASES: [&str; 2] = ["mlp.gate.e_score_correction_bias", "exp_probs_b.bias"];
+const SCORE_CORRECTION_BIASES: [&str; 4] = [
+    "mlp.gate.e_score_correction_bias",
+    "mlp.e_score_correction_bias",
+    "block_sparse_moe.e_score_correction_bias",
+    "exp_probs_b.bias",
+];
 const SHARED_GATES: [&str; 2] = ["mlp.shared_expert_gate", "ffn_gate_inp_shexp"];
 /// The names of gate, up and down, with `{}` for the word.
 const SHARED_EXPERTS: [&str; 3] =

@@ -1,0 +1,74 @@
+"""Tiny multimodal models, of which only the text is run. transformers names their tensors."""
+
+from collections.abc import Callable
+
+import torch
+from fixture_cases import Case, Config, decoder, without
+from fixture_giants import KIMI, SMALL
+from fixture_layouts import Tensors
+
+ENCODER = {"hidden_size": 8, "intermediate_size": 8, "patch_size": 2}
+ONE_LAYER = ENCODER | {"num_hidden_layers": 1, "num_attention_heads": 1}
+PIXTRAL = ONE_LAYER | {"model_type": "pixtral", "head_dim": 8, "image_size": 4}
+QWEN_VISION = ENCODER | {
+    "depth": 1,
+    "num_heads": 1,
+    "out_hidden_size": 32,
+    "num_position_embeddings": 4,
+    "spatial_merge_size": 1,
+    "deepstack_visual_indexes": [0],
+}
+VISION = {
+    "mistral3": (
+        "Mistral3ForConditionalGeneration",
+        {"vision_config": PIXTRAL, "image_token_index": 0},
+    ),
+    "qwen3_vl": ("Qwen3VLForConditionalGeneration", {"vision_config": QWEN_VISION}),
+    "kimi_k25": (
+        "KimiK25ForConditionalGeneration",
+        {
+            "vision_config": ONE_LAYER | {"pos_emb_height": 2, "pos_emb_width": 2},
+            "projection_hidden_size": 8,
+        },
+    ),
+}
+"""For each `model_type`, its class and the least that makes its vision encoder."""
+
+
+def wrapped(model_type: str, text: Config, **fields: object) -> Config:
+    """The config of a multimodal model around the language model `text`."""
+    architecture, vision = VISION[model_type]
+    return {
+        "architectures": [architecture],
+        "model_type": model_type,
+        "eos_token_id": 2,
+        "text_config": without(text, "architectures"),
+        **vision,
+        **fields,
+    }
+
+
+def case(name: str, config: Config, layout: Callable[[Tensors], Tensors] | None = None) -> Case:
+    """A multimodal case, in both formats."""
+    return Case(name, config, dtype="float16", gguf="f16", layout=layout, has_vision=True)
+
+
+def with_own_head(tensors: Tensors) -> Tensors:
+    """Mistral Small 3 has an LM head, although its config leaves the embeddings tied by default."""
+    embedding = next(tensor for name, tensor in tensors.items() if "embed_tokens" in name)
+    noise = torch.randn(embedding.shape, generator=torch.Generator().manual_seed(0))
+    head = noise / embedding.shape[1] ** 0.5
+    return tensors | {"language_model.lm_head.weight": head.to(embedding.dtype)}
+
+
+DENSE = without(SMALL, "num_experts_per_tok") | {"head_dim": 16}
+MISTRAL = decoder("mistral", "", **DENSE, sliding_window=None)
+M_ROPE = {"rope_type": "default", "mrope_section": [4, 2, 2], "mrope_interleaved": True}
+QWEN = decoder("qwen3_vl_text", "", **DENSE, rope_scaling=M_ROPE)
+KIMI_TEXT = KIMI | {"n_routed_experts": 4, "q_lora_rank": 24}
+
+MULTIMODAL = [
+    case("mistral3", wrapped("mistral3", MISTRAL), with_own_head),
+    case("qwen3-vl", wrapped("qwen3_vl", QWEN, tie_word_embeddings=True)),
+    case("kimi-k25", wrapped("kimi_k25", KIMI_TEXT, tie_word_embeddings=False)),
+]
