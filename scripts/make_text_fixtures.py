@@ -140,6 +140,7 @@ PATTERNS = {
 PATTERNS["kimi-k2"] = r"[\p{Han}]+|" + (
     PATTERNS["gpt-4o"].replace(r"\p{M}]", r"\p{M}&&[^\p{Han}]]").replace(r"\n/]", r"\n]")
 )
+PATTERNS["minimax-m2"] = PATTERNS["gpt-4o"]
 ADD_BOS = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
 
 

@@ -64,7 +64,7 @@ fn a_gguf_with_neither_a_gating_function_nor_a_router_bias_is_refused_as_deepsee
     let path = folder.path().join("model.gguf");
     gguf.write(&path, 32);
     let output = forebay("run", &path, "--tokens 1 -n 1").output().unwrap();
-    assert_refused(&output, 3, &["deepseek2.expert_gating_func", "sigmoid"]);
+    assert_refused(&output, 1, &["deepseek2.expert_gating_func", "sigmoid"]);
 }
 
 #[test]
@@ -83,6 +83,6 @@ fn a_setting_that_these_families_do_not_implement_is_refused_by_name() {
         let config = model.path().join("config.json");
         edit_json(&config, |config| *config.pointer_mut(pointer).unwrap() = value);
         let output = forebay("run", model.path(), "--tokens 1 -n 1").output().unwrap();
-        assert_refused(&output, 3, &[words]);
+        assert_refused(&output, 1, &[words]);
     }
 }

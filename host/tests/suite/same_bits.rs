@@ -55,9 +55,8 @@ fn experts_give_the_same_bits_with_any_options() {
 
 #[test]
 fn a_norm_across_heads_gives_the_same_bits_with_any_options() {
-    for fixture in ["minimax-m2"].map(Fixture::named) {
-        assert_same_bits(&fixture, fixture.safetensors().unwrap().path());
-    }
+    let fixture = Fixture::named("minimax-m2");
+    assert_same_bits(&fixture, fixture.safetensors().unwrap().path());
 }
 
 #[test]

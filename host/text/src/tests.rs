@@ -13,8 +13,8 @@ use tempfile::TempDir;
 
 use super::*;
 
-pub(crate) const TOKENIZERS: [&str; 6] =
-    ["smollm", "llama-bpe", "qwen2", "gpt-4o", "kimi-k2", "sentencepiece"];
+pub(crate) const TOKENIZERS: [&str; 7] =
+    ["smollm", "llama-bpe", "qwen2", "gpt-4o", "kimi-k2", "sentencepiece", "minimax-m2"];
 
 #[derive(Deserialize)]
 struct Expected {

@@ -53,10 +53,7 @@ impl PreTokenizerKind {
                 let pattern = cased("", &format!("{CONTRACTION}?"), THREE_DIGITS, "/");
                 Self { ignore_merges: true, ..plain(vec![pattern]) }
             }
-            "minimax-m2" => {
-                let pattern = cased("", &format!("{CONTRACTION}?"), THREE_DIGITS, "/");
-                Self { nfc: true, ..plain(vec![pattern]) }
-            }
+            "minimax-m2" => plain(vec![cased("", &format!("{CONTRACTION}?"), THREE_DIGITS, "/")]),
             KIMI => {
                 let rest = cased(r"&&[^\p{Han}]", &format!("{CONTRACTION}?"), THREE_DIGITS, "");
                 Self { ignore_merges: true, ..plain(vec![format!(r"\p{{Han}}+|{rest}")]) }
