@@ -62,6 +62,12 @@ def cut(case: Case) -> Case:
     return replace(case, config=config)
 
 
+def write_index(folder: Path, weight_map: dict[str, str]) -> None:
+    """Names the shard of each tensor."""
+    index = {"metadata": {}, "weight_map": weight_map}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+
+
 def write_cut(case: Case, folder: Path) -> None:
     """Saves F16 weights that keep activations near unit size."""
     with torch.device("meta"):
@@ -76,10 +82,14 @@ def write_cut(case: Case, folder: Path) -> None:
             tensor.mul_(0.2).add_(1.0 if "norm" in name else 0.0)
     model.save_pretrained(folder, max_shard_size="200MB")
     (folder / "config.json").write_text(json.dumps(case.config))
+    del model
     if case.layout:
-        for shard in folder.glob("*.safetensors"):
-            tensors = {name: it.clone() for name, it in load_file(shard).items()}
-            save_file(case.layout(tensors), shard, metadata={"format": "pt"})
+        weight_map: dict[str, str] = {}
+        for shard in list(folder.glob("*.safetensors")):
+            tensors = case.layout({name: it.clone() for name, it in load_file(shard).items()})
+            save_file(tensors, shard, metadata={"format": "pt"})
+            weight_map |= dict.fromkeys(tensors, shard.name)
+        write_index(folder, weight_map)
 
 
 def in_fp32(linear: Any, values: torch.Tensor) -> torch.Tensor:
@@ -165,8 +175,7 @@ def write_stand_in(case: Case, cut_folder: Path, folder: Path) -> None:
     folder.mkdir()
     for shard, shapes in shards.items():
         write_sparse(folder / shard, shapes)
-    weight_map = {name: shard for shard, shapes in shards.items() for name in shapes}
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    write_index(folder, {name: shard for shard, shapes in shards.items() for name in shapes})
     (folder / "config.json").write_text(json.dumps(case.config))
 
 

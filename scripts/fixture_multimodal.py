@@ -61,14 +61,23 @@ def with_own_head(tensors: Tensors) -> Tensors:
     return tensors | {"language_model.lm_head.weight": head.to(embedding.dtype)}
 
 
+def with_published_layers(tensors: Tensors) -> Tensors:
+    """transformers saves Kimi K2.5's text layers as `blocks`, the name of its vision encoder's."""
+    return {
+        name.replace("language_model.model.blocks.", "language_model.model.layers."): tensor
+        for name, tensor in tensors.items()
+    }
+
+
 DENSE = without(SMALL, "num_experts_per_tok") | {"head_dim": 16}
 MISTRAL = decoder("mistral", "", **DENSE, sliding_window=None)
 M_ROPE = {"rope_type": "default", "mrope_section": [4, 2, 2], "mrope_interleaved": True}
 QWEN = decoder("qwen3_vl_text", "", **DENSE, rope_scaling=M_ROPE)
 KIMI_TEXT = KIMI | {"n_routed_experts": 4, "q_lora_rank": 24}
+KIMI_K25 = wrapped("kimi_k25", KIMI_TEXT, tie_word_embeddings=False)
 
 MULTIMODAL = [
     case("mistral3", wrapped("mistral3", MISTRAL), with_own_head),
     case("qwen3-vl", wrapped("qwen3_vl", QWEN, tie_word_embeddings=True)),
-    case("kimi-k25", wrapped("kimi_k25", KIMI_TEXT, tie_word_embeddings=False)),
+    case("kimi-k25", KIMI_K25, with_published_layers),
 ]

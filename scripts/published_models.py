@@ -1,7 +1,9 @@
 """The settings of published models that are too large to test with, for `check_published.py`."""
 
+from dataclasses import replace
+
 from fixture_cases import Case, Config
-from fixture_multimodal import wrapped
+from fixture_multimodal import with_published_layers, wrapped
 
 
 def sizes(layers: int, hidden: int, ffn: int, heads: int, kv_heads: int, vocabulary: int) -> Config:
@@ -87,7 +89,7 @@ def multimodal(name: str, model_type: str, text: Config) -> Case:
 PUBLISHED = [
     multimodal("mistral-small-3.2", "mistral3", MISTRAL_SMALL),
     multimodal("qwen3-vl-8b", "qwen3_vl", QWEN3_VL),
-    multimodal("kimi-k2.5", "kimi_k25", KIMI),
+    replace(multimodal("kimi-k2.5", "kimi_k25", KIMI), layout=with_published_layers),
     Case("glm-4.7-flash", GLM_FLASH),
     Case("minimax-m2", MINIMAX),
 ]
