@@ -24,6 +24,7 @@ VISION = {
         {"vision_config": PIXTRAL, "image_token_index": 0},
     ),
     "qwen3_vl": ("Qwen3VLForConditionalGeneration", {"vision_config": QWEN_VISION}),
+    "qwen3_vl_moe": ("Qwen3VLMoeForConditionalGeneration", {"vision_config": QWEN_VISION}),
     "kimi_k25": (
         "KimiK25ForConditionalGeneration",
         {
@@ -69,15 +70,49 @@ def with_published_layers(tensors: Tensors) -> Tensors:
     }
 
 
+def with_transposed_experts(tensors: Tensors) -> Tensors:
+    """Qwen3-VL-MoE is published with each expert's matrices `[K, N]`."""
+    return {
+        name: tensor.mT.contiguous() if ".experts." in name else tensor
+        for name, tensor in tensors.items()
+    }
+
+
 DENSE = without(SMALL, "num_experts_per_tok") | {"head_dim": 16}
 MISTRAL = decoder("mistral", "", **DENSE, sliding_window=None)
 M_ROPE = {"rope_type": "default", "mrope_section": [4, 2, 2], "mrope_interleaved": True}
 QWEN = decoder("qwen3_vl_text", "", **DENSE, rope_scaling=M_ROPE)
+# No matrix may be square: transformers transposes only what does not fit as it is.
+QWEN_MOE = QWEN | {
+    "model_type": "qwen3_vl_moe_text",
+    "num_experts": 5,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 8,
+    "norm_topk_prob": True,
+}
+SCALED_QUERIES = {
+    "rope_type": "yarn",
+    "rope_theta": 1000.0,
+    "factor": 32.0,
+    "original_max_position_embeddings": 16,
+    "mscale": 1.0,
+    "mscale_all_dim": 2.0,
+    "llama_4_scaling_beta": 0.5,
+}
+MINISTRAL = without(decoder("ministral3", "Ministral3ForCausalLM", **DENSE), "rope_theta") | {
+    "rope_parameters": SCALED_QUERIES
+}
+# Devstral 2 switches both off with a 0.
+UNSCALED = SCALED_QUERIES | {"mscale_all_dim": 0.0, "llama_4_scaling_beta": 0.0}
+TIED_MINISTRAL = MINISTRAL | {"tie_word_embeddings": True, "rope_parameters": UNSCALED}
 KIMI_TEXT = KIMI | {"n_routed_experts": 4, "q_lora_rank": 24}
 KIMI_K25 = wrapped("kimi_k25", KIMI_TEXT, tie_word_embeddings=False)
 
 MULTIMODAL = [
     case("mistral3", wrapped("mistral3", MISTRAL), with_own_head),
     case("qwen3-vl", wrapped("qwen3_vl", QWEN, tie_word_embeddings=True)),
+    case("qwen3-vl-moe", wrapped("qwen3_vl_moe", QWEN_MOE), with_transposed_experts),
+    Case("ministral3", MINISTRAL, dtype="float16", gguf="f16"),
+    case("mistral3-ministral3", wrapped("mistral3", TIED_MINISTRAL)),
     case("kimi-k25", KIMI_K25, with_published_layers),
 ]

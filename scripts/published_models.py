@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from fixture_cases import Case, Config
-from fixture_multimodal import with_published_layers, wrapped
+from fixture_multimodal import with_published_layers, with_transposed_experts, wrapped
 
 
 def sizes(layers: int, hidden: int, ffn: int, heads: int, kv_heads: int, vocabulary: int) -> Config:
@@ -35,6 +35,16 @@ QWEN3_VL = sizes(36, 4096, 12288, 32, 8, 151936) | {
         "mrope_interleaved": True,
     },
 }
+QWEN3_VL_MOE = {
+    **QWEN3_VL,
+    **sizes(94, 4096, 12288, 64, 4, 151936),
+    "model_type": "qwen3_vl_moe_text",
+    "moe_intermediate_size": 1536,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+}
+# The RoPE that its class has by default is the published one.
+MINISTRAL = sizes(34, 4096, 14336, 32, 8, 131072) | {"model_type": "ministral3"}
 MLA = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "rms_norm_eps": 1e-5}
 SIGMOID_MOE = {"first_k_dense_replace": 1, "n_shared_experts": 1, "n_group": 1, "topk_group": 1}
 GLM_FLASH = sizes(47, 2048, 10240, 20, 20, 154880) | {
@@ -89,6 +99,10 @@ def multimodal(name: str, model_type: str, text: Config) -> Case:
 PUBLISHED = [
     multimodal("mistral-small-3.2", "mistral3", MISTRAL_SMALL),
     multimodal("qwen3-vl-8b", "qwen3_vl", QWEN3_VL),
+    multimodal("ministral-3-8b", "mistral3", MINISTRAL),
+    replace(
+        multimodal("qwen3-vl-235b", "qwen3_vl_moe", QWEN3_VL_MOE), layout=with_transposed_experts
+    ),
     replace(multimodal("kimi-k2.5", "kimi_k25", KIMI), layout=with_published_layers),
     Case("glm-4.7-flash", GLM_FLASH),
     Case("minimax-m2", MINIMAX),

@@ -122,6 +122,7 @@ impl Error {
                 EngineError::UnknownToken { .. }
                 | EngineError::ContextFull { .. }
                 | EngineError::NoMatrixUnit { .. }
+                | EngineError::TransposedExperts
                 | EngineError::Device(
                     DeviceError::UnknownBoard { .. }
                     | DeviceError::Isa { .. }

@@ -87,6 +87,15 @@ impl Config {
         changed
     }
 
+    /// A copy without `key` in the nested object `section`.
+    pub fn without_nested(&self, section: Key, key: Key) -> Self {
+        let mut changed = self.clone();
+        if let Some(Value::Object(values)) = changed.values.get_mut(self.name(section)) {
+            values.remove(self.name(key));
+        }
+        changed
+    }
+
     pub fn path(&self) -> &Path {
         &self.path
     }
@@ -133,6 +142,11 @@ impl Config {
 
     pub fn positive(&self, key: Key) -> Result<Option<f64>, ModelError> {
         self.read(key, POSITIVE, positive)
+    }
+
+    /// A positive number, or `None` for 0.
+    pub fn positive_or_off(&self, key: Key) -> Result<Option<f64>, ModelError> {
+        if self.get(key).is_some_and(|value| value == 0.0) { Ok(None) } else { self.positive(key) }
     }
 
     pub fn required_positive(&self, key: Key) -> Result<f64, ModelError> {

@@ -139,6 +139,7 @@ impl Hyperparameters {
             sliding_window: None,
             rope: Some(self.rope.clone()),
             interleaved_rope: false,
+            query_scaling: None,
             qk_norm: QkNorm::None,
             norm: self.norm,
             fused_qkv: false,

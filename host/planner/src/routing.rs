@@ -18,6 +18,7 @@ impl ChoiceProbabilities {
                 return 1.0;
             }
             Op::ExpertMatMul(op) => op.segments,
+            Op::ExpertMatMulKn(op) => op.segments,
             Op::ExpertBias(op) => op.segments,
             Op::ExpertMatMulTransposed(op) => op.segments,
             Op::ExpertWeightGradient(op) => op.segments,

@@ -43,6 +43,7 @@ impl OpWork {
                 | Op::MatMulHeads(_)
                 | Op::Convolve(_)
                 | Op::ExpertMatMul(_)
+                | Op::ExpertMatMulKn(_)
                 | Op::ExpertMatMulTransposed(_)
                 | Op::ExpertWeightGradient(_),
                 Some(PageUse::Weight(_, weight) | PageUse::Experts(_, weight)),

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use forebay::{Model, MoeExpertStrategy};
 use serde_json::{Value, json};
 
 use crate::fixture::{Fixture, assert_refused, bits, forebay, logits, options};
@@ -14,7 +15,8 @@ fn last_bits(fixture: &Fixture, model: &Path) -> Vec<u32> {
 /// Leaves only the language model, with `root` before its names.
 fn save_alone(folder: &Path, class: &str, root: &str) {
     edit_json(&folder.join("config.json"), |config| {
-        let is_tied = config["tie_word_embeddings"] == true;
+        let is_tied =
+            [&*config, &config["text_config"]].iter().any(|it| it["tie_word_embeddings"] == true);
         *config = config["text_config"].take();
         config["architectures"] = json!([class]);
         config["tie_word_embeddings"] = is_tied.into();
@@ -36,6 +38,8 @@ fn a_language_model_saved_alone_gives_the_same_bits() {
     for (name, class, root) in [
         ("mistral3", "MistralForCausalLM", "model."),
         ("qwen3-vl", "Qwen3VLTextModel", ""),
+        ("qwen3-vl-moe", "Qwen3VLMoeTextModel", "model."),
+        ("mistral3-ministral3", "Ministral3ForCausalLM", "model."),
         ("kimi-k25", "DeepseekV3ForCausalLM", "model."),
     ] {
         let fixture = Fixture::named(name);
@@ -44,6 +48,21 @@ fn a_language_model_saved_alone_gives_the_same_bits() {
         save_alone(model.path(), class, root);
         assert!(last_bits(&fixture, model.path()) == wrapped, "{name}");
     }
+}
+
+#[test]
+fn int4_experts_give_the_same_bits_inside_kimi_k25() {
+    let fixture = Fixture::named("../quantized/kimi-k2-int4");
+    let model = fixture.safetensors().unwrap();
+    let alone = last_bits(&fixture, model.path());
+    edit_json(&model.path().join("config.json"), |config| {
+        *config = json!({"model_type": "kimi_k25", "text_config": config.take()});
+    });
+    edit_tensors(model.path(), |tensors| {
+        let nested = |(name, tensor)| (format!("language_model.{name}"), tensor);
+        *tensors = std::mem::take(tensors).into_iter().map(nested).collect();
+    });
+    assert!(last_bits(&fixture, model.path()) == alone);
 }
 
 #[test]
@@ -73,6 +92,13 @@ fn a_setting_that_these_families_do_not_implement_is_refused_by_name() {
         ("mistral3", "/text_config/model_type", "mistral4".into(), "text_config.model_type"),
         ("mistral3", "/text_config", Value::Null, "text_config"),
         ("qwen3-vl", "/tie_word_embeddings", false.into(), "lm_head.weight"),
+        ("qwen3-vl-moe", "/text_config/norm_topk_prob", false.into(), "norm_topk_prob"),
+        (
+            "mistral3-ministral3",
+            "/text_config/model_type",
+            "mistral".into(),
+            "llama_4_scaling_beta",
+        ),
         ("minimax-m2", "/qk_norm_type", "per_head".into(), "qk_norm_type"),
         ("minimax-m2", "/scoring_func", "softmax".into(), "scoring_func"),
         ("minimax-m2", "/attn_type_list/1", 0.into(), "attn_type_list"),
@@ -85,4 +111,12 @@ fn a_setting_that_these_families_do_not_implement_is_refused_by_name() {
         let output = forebay("run", model.path(), "--tokens 1 -n 1").output().unwrap();
         assert_refused(&output, 1, &[words]);
     }
+}
+
+#[test]
+fn transposed_experts_refuse_the_tensor_core_strategy() {
+    let model = Fixture::named("qwen3-vl-moe").safetensors().unwrap();
+    let options = options().expert_strategy(MoeExpertStrategy::TensorCore);
+    let error = Model::open(model.path()).unwrap().load(&options).err().unwrap();
+    assert!(error.to_string().contains("stored transposed"), "{error}");
 }

@@ -54,9 +54,10 @@ fn experts_give_the_same_bits_with_any_options() {
 }
 
 #[test]
-fn a_norm_across_heads_gives_the_same_bits_with_any_options() {
-    let fixture = Fixture::named("minimax-m2");
-    assert_same_bits(&fixture, fixture.safetensors().unwrap().path());
+fn a_norm_across_heads_scaled_queries_and_transposed_experts_give_the_same_bits() {
+    for fixture in ["minimax-m2", "ministral3", "qwen3-vl-moe"].map(Fixture::named) {
+        assert_same_bits(&fixture, fixture.safetensors().unwrap().path());
+    }
 }
 
 #[test]

@@ -60,6 +60,11 @@ pub enum EngineError {
         /// The most tokens in a sequence.
         context: u32,
     },
+    /// The expert strategy demands a matrix unit, and none takes experts that are stored `[K, N]`.
+    #[error(
+        "the tensor-core strategy cannot take this model's experts, which are stored transposed\nuse the strategy auto or scalar, or a GGUF of the model"
+    )]
+    TransposedExperts,
     /// The board lacks the matrix instructions that the expert strategy demands.
     #[error(
         "the tensor-core strategy needs matrix instructions for {ty} experts, and board {board} ({kernels}) has none\nuse the strategy auto or scalar"

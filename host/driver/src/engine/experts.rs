@@ -72,7 +72,14 @@ pub(super) fn kernels(
             MoeExpertStrategy::TensorCore if id.model() > 0 => MoeExpertStrategy::Auto,
             strategy => strategy,
         };
-        choose(strategy, weight_types(chip, [chip.program(id.index())]))
+        let program = chip.program(id.index());
+        // Only vector kernels take experts that are stored `[K, N]`.
+        let is_transposed = program.ops().any(|op| matches!(op, Op::ExpertMatMulKn(_)));
+        match strategy {
+            MoeExpertStrategy::Auto if is_transposed => Ok(ExpertKernel::VECTOR),
+            MoeExpertStrategy::TensorCore if is_transposed => Err(EngineError::TransposedExperts),
+            _ => choose(strategy, weight_types(chip, [program])),
+        }
     };
     (0..).flat_map(ProgramId::of_model).take(programs).map(of_program).collect()
 }

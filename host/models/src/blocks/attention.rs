@@ -9,7 +9,7 @@ use crate::block::{Output, Sublayer};
 use crate::context::{Context, NormSpec};
 use crate::error::ModelError;
 use crate::projection::Linear;
-use crate::rope::Rope;
+use crate::rope::{QueryScaling, Rope};
 
 #[derive(Clone)]
 pub(crate) struct Attention {
@@ -26,6 +26,7 @@ pub(crate) struct Attention {
     /// Whether RoPE pairs neighbouring values, as in GPT-J, and not a head's halves, as in
     /// GPT-NeoX.
     pub interleaved_rope: bool,
+    pub query_scaling: Option<QueryScaling>,
     pub qk_norm: QkNorm,
     /// The kind of that norm.
     pub norm: NormSpec,
@@ -80,6 +81,9 @@ impl Sublayer for Attention {
             if let Some(table) = rope_table {
                 cx.graph.rope(heads, table, head_dim, self.interleaved_rope);
             }
+        }
+        if let Some(QueryScaling { period, beta }) = self.query_scaling {
+            cx.graph.scale_by_position(query, period, beta);
         }
 
         let sinks = cx.full_name(cx.by_format("self_attn.sinks", "attn_sinks.weight"));

@@ -1,5 +1,4 @@
-//! Mistral: Llama with sliding-window attention. Its GGUF files call themselves Llama, or
-//! `mistral3` if they were made from a multimodal checkpoint.
+//! Mistral: Llama with sliding-window attention. Its GGUF files call themselves Llama.
 
 use serde_json::json;
 
@@ -25,8 +24,6 @@ pub(super) const FAMILY: Family = Family {
     },
     build,
 };
-
-pub(super) const WRAPPED_FAMILY: Family = Family { name: "mistral3", ..FAMILY };
 
 fn build(config: &Config) -> Result<Model, ModelError> {
     let params = Hyperparameters::read(config)?.multimodal(config);

@@ -13,6 +13,7 @@ mod granite_moe;
 mod lfm2;
 mod llama;
 mod minimax_m2;
+mod ministral3;
 mod mistral;
 mod mixtral;
 mod olmoe;
@@ -49,8 +50,9 @@ const FAMILIES: &[Family] = &[
     lfm2::FAMILY,
     llama::FAMILY,
     minimax_m2::FAMILY,
+    ministral3::FAMILY,
+    ministral3::MISTRAL3_FAMILY,
     mistral::FAMILY,
-    mistral::WRAPPED_FAMILY,
     mixtral::FAMILY,
     olmoe::FAMILY,
     phi3::FAMILY,
@@ -62,6 +64,7 @@ const FAMILIES: &[Family] = &[
     qwen3_moe::FAMILY,
     qwen3_next::FAMILY,
     qwen3_vl::FAMILY,
+    qwen3_vl::MOE_FAMILY,
 ];
 
 /// Other names of a family, in either format.

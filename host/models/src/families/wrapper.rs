@@ -20,8 +20,9 @@ pub(super) struct Wrapper {
 
 const WRAPPERS: &[Wrapper] = &[
     Wrapper { model_type: "kimi_k25", text_types: &["deepseek_v3", "kimi_k2"], is_tied: true },
-    Wrapper { model_type: "mistral3", text_types: &["mistral"], is_tied: true },
+    Wrapper { model_type: "mistral3", text_types: &["mistral", "ministral3"], is_tied: true },
     Wrapper { model_type: "qwen3_vl", text_types: &["qwen3_vl_text"], is_tied: false },
+    Wrapper { model_type: "qwen3_vl_moe", text_types: &["qwen3_vl_moe_text"], is_tied: false },
 ];
 
 impl Wrapper {

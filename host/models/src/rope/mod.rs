@@ -1,8 +1,10 @@
 //! Reads a model's rotary position embedding (RoPE) and its scaling (linear, Llama 3, YaRN or
 //! LongRoPE), in each of the ways that checkpoints state them.
 
+mod query_scaling;
 mod scaling;
 
+pub(crate) use query_scaling::{QueryScaling, with_whole_log_multiplier};
 use scaling::Yarn;
 
 use crate::config::{self, CHANGES_RESULT, Config, Key};
@@ -186,8 +188,8 @@ impl Rope {
         };
         self.divide(|(pair, _)| yarn.divisor(pair, factor));
         let attention_factor = |mscale| scaling::yarn_attention_factor(factor, mscale);
-        let both = rope.positive(LOG_MULTIPLIER)?.map(|tenth| 10.0 * tenth);
-        let all = rope.positive(MSCALE_ALL)?.or(both);
+        let both = rope.positive_or_off(LOG_MULTIPLIER)?.map(|tenth| 10.0 * tenth);
+        let all = rope.positive_or_off(MSCALE_ALL)?.or(both);
         self.mscale_all_dim = all.map_or(1.0, attention_factor);
         let mscales = rope.positive(MSCALE)?.or(both).zip(all);
         let implied = mscales.map_or(attention_factor(1.0), |(own, all)| {

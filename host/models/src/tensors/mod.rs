@@ -46,6 +46,10 @@ impl<'a> Tensors<'a> {
         global_scales::declare_all(&mut self.claims, graph)
     }
 
+    pub fn has_shape(&self, name: &str, shape: [u32; 3]) -> bool {
+        self.claims.checkpoint.tensor(name).is_some_and(|it| it.shape[..] == shape.map(u64::from))
+    }
+
     /// Counts a tensor as used, if it is there, because others hold all that it does.
     pub fn skip(&mut self, name: &str) {
         if let Some(tensor) = self.claims.checkpoint.tensor(name) {
@@ -90,6 +94,24 @@ impl<'a> Tensors<'a> {
             advanced(first.matrices[0], &first, index * u64::from(rows), index * scale_rows)
         };
         Ok(Weight { matrices: (0..count.into()).map(matrix).collect(), ..first })
+    }
+
+    /// The same, of matrices stored `[K, N]`. No kernel takes those quantized.
+    pub fn transposed_stack(
+        &mut self,
+        name: &str,
+        [count, rows, columns]: [u32; 3],
+    ) -> Result<Weight, ModelError> {
+        let stack = self.stack(name, count, rows, columns)?;
+        if stack.ty.is_float() {
+            return Ok(stack);
+        }
+        Err(ModelError::WrongType {
+            path: self.path_of_weight(&stack),
+            found: stack.ty.name().to_owned(),
+            tensor: stack.name,
+            expected: "BF16, F16 or F32, since it is stored transposed",
+        })
     }
 
     /// A stack of the `rows` rows from each of `firsts` on, in each matrix of `whole`.

@@ -13,8 +13,8 @@ use std::ops::Range;
 
 use forebay_shared::program::{
     Activate, AddBias, Attention, BufferId, Combine, Convolve, Epilogue, Function, Lookup, MatMul,
-    MatMulTransposed, Norm, Normalize, Op, Pack, PageSetId, Rope, RopeTable, Rows, Select, View,
-    WeightId,
+    MatMulTransposed, Norm, Normalize, Op, Pack, PageSetId, Rope, RopeTable, Rows, ScaleByPosition,
+    Select, View, WeightId,
 };
 use forebay_shared::weight::{ActivationFormat, WeightType, kv_head_block_bytes};
 
@@ -186,6 +186,11 @@ impl Builder {
     /// Rotates each head in place. `interleaved` pairs neighbours instead of halves.
     pub fn rope(&mut self, values: View, table: View, head_dim: u32, interleaved: bool) {
         self.push(Rope { values, table, head_dim, interleaved: interleaved.into() });
+    }
+
+    /// Multiplies each row in place by `1 + beta * ln(1 + floor(position / period))`.
+    pub fn scale_by_position(&mut self, values: View, period: u32, beta: f32) {
+        self.push(ScaleByPosition { values, period, beta });
     }
 
     /// Causal grouped-query attention (GQA) over a KV cache of its own.

@@ -46,6 +46,7 @@ impl Graph {
     pub fn experts_within(&self, bytes: u64) -> u32 {
         let stacks = self.ops.iter().filter_map(|op| match op {
             Op::ExpertMatMul(op) => Some(&self.weights[op.stack.index()]),
+            Op::ExpertMatMulKn(op) => Some(&self.weights[op.stack.index()]),
             _ => None,
         });
         let routed: u64 = stacks.map(Weight::bytes).sum();

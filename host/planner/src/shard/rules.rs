@@ -5,8 +5,8 @@ use std::collections::HashMap;
 
 use forebay_shared::program::{
     Activate, AddBias, Announce, Attention, CacheAwareRoute, Combine, Demands, Dispatch, Epilogue,
-    ExpertBias, ExpertGate, ExpertMatMul, ExpertScale, LatentAttention, Lookup, MatMul,
-    MatMulHeads, MatMulTransposed, Normalize, Op, Rope, Segments,
+    ExpertBias, ExpertGate, ExpertMatMul, ExpertMatMulKn, ExpertScale, LatentAttention, Lookup,
+    MatMul, MatMulHeads, MatMulTransposed, Normalize, Op, Rope, ScaleByPosition, Segments,
 };
 
 use super::partition::Partition;
@@ -186,6 +186,7 @@ impl<'a> Sharder<'a> {
         let (segments, stack) = match *op {
             Op::Announce(Announce { segments, stack })
             | Op::ExpertMatMul(ExpertMatMul { segments, stack, .. })
+            | Op::ExpertMatMulKn(ExpertMatMulKn { segments, stack, .. })
             | Op::ExpertBias(ExpertBias { segments, stack, .. }) => (segments, Some(stack)),
             Op::Dispatch(Dispatch { segments, .. })
             | Op::ExpertScale(ExpertScale { segments, .. })
@@ -203,6 +204,7 @@ impl<'a> Sharder<'a> {
             let segments = Segments { first, experts, ..segments };
             graph.ops.extend((experts > 0).then(|| match *op {
                 Op::ExpertMatMul(op) => ExpertMatMul { segments, stack, ..op }.into(),
+                Op::ExpertMatMulKn(op) => ExpertMatMulKn { segments, stack, ..op }.into(),
                 Op::ExpertBias(op) => ExpertBias { segments, stack, ..op }.into(),
                 Op::ExpertScale(op) => ExpertScale { segments, ..op }.into(),
                 Op::Dispatch(op) => Dispatch { segments, ..op }.into(),
@@ -212,6 +214,7 @@ impl<'a> Sharder<'a> {
         }
         match op {
             Op::ExpertMatMul(op) => self.sum(op.out, &parts, 1),
+            Op::ExpertMatMulKn(op) => self.sum(op.out, &parts, 1),
             _ => Some(()),
         }
     }
@@ -223,6 +226,7 @@ impl<'a> Sharder<'a> {
                 (op.values, None, self.whole.weights[op.norm.weight.index()].columns)
             }
             Op::Rope(op) => (op.values, None, op.head_dim),
+            Op::ScaleByPosition(op) => (op.values, None, 1),
             Op::Activate(op) => (op.values, None, 1),
             Op::Combine(op) => (op.out, Some(op.input), 1),
             Op::AddBias(op) if self.whole.weights[op.bias.index()].ty.is_float() => {
@@ -242,6 +246,7 @@ impl<'a> Sharder<'a> {
             match *op {
                 Op::Normalize(op) => Normalize { values, ..op }.into(),
                 Op::Rope(op) => Rope { values, ..op }.into(),
+                Op::ScaleByPosition(op) => ScaleByPosition { values, ..op }.into(),
                 Op::Activate(op) => Activate { values, ..op }.into(),
                 Op::Combine(op) => {
                     Combine { input: part(op.input, &parts, chip), out: values, ..op }.into()

@@ -29,7 +29,7 @@ impl<'a> Gemm<'a> {
     pub fn of(counted: &'a CountedOp) -> Option<Self> {
         let is_transposed = match counted.op {
             Op::MatMul(_) | Op::ExpertMatMul(_) => false,
-            Op::MatMulTransposed(_) | Op::ExpertMatMulTransposed(_) => true,
+            Op::MatMulTransposed(_) | Op::ExpertMatMulKn(_) | Op::ExpertMatMulTransposed(_) => true,
             Op::MatMulHeads(op) => op.transposed == 1,
             _ => return None,
         };

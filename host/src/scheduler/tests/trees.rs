@@ -59,8 +59,10 @@ fn each_row_of_a_tree_has_the_bits_of_its_chain() {
     let prompts =
         [[2, 29], [30, 63], [60, 31]].map(|pair| pair.map(|length| greedy(length, length).prompt));
     let staged = streamed().staged(true).sram(64 << 10);
-    // Grouped queries, learned positions, a sliding window, sinks and experts.
-    let in_f16 = ["llama", "gpt2", "gemma3", "gpt-oss"].map(|name| (name, KvType::F16));
+    // Grouped queries, learned positions, a sliding window, sinks and experts, and queries whose
+    // scale changes at positions 32 and 64.
+    let in_f16 =
+        ["llama", "gpt2", "gemma3", "gpt-oss", "ministral3"].map(|name| (name, KvType::F16));
     for (name, kv_type) in in_f16.into_iter().chain([("gemma3", KvType::Q8_0)]) {
         let model = model(name);
         let mut plain = model.load(&resident().context(96).kv_type(kv_type)).unwrap();

@@ -85,6 +85,7 @@ impl<'a> WorkCounter<'a> {
     fn uses_of_matrix(&self, op: &Op, work: OpWork, rows: u64) -> u64 {
         match op {
             Op::ExpertMatMul(op) => self.choices(op.segments, rows),
+            Op::ExpertMatMulKn(op) => self.choices(op.segments, rows),
             Op::ExpertMatMulTransposed(op) => self.choices(op.segments, rows),
             Op::ExpertWeightGradient(op) => self.choices(op.segments, rows),
             _ => rows * work.matrices,

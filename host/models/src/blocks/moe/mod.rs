@@ -41,7 +41,13 @@ impl Moe {
         routes: Segments,
     ) -> Result<Output, ModelError> {
         let shared = self.shared.map(|shared| self.run_shared(cx, input, shared)).transpose()?;
-        let results = cx.graph.experts(routes, input, &weights.experts);
+        let stacks = &weights.experts;
+        let results = if weights.is_transposed {
+            let matrices = [stacks.gate.stack, stacks.down.stack];
+            cx.graph.transposed_experts(routes, input, matrices, stacks.gating.function)
+        } else {
+            cx.graph.experts(routes, input, stacks)
+        };
         let mut output = Output::from(Term::Weighted { routes, results });
         if let Some(shared) = shared {
             output.push(shared);

@@ -1,6 +1,7 @@
 //! Finds the tensors of an MoE router and its experts, in any of the layouts that checkpoints use.
 
 use forebay_planner::graph::{ExpertProjection, ExpertStacks, Weight, WeightId};
+use forebay_shared::program::Gating;
 
 use super::settings::{Moe, SharedExpert};
 use crate::context::Context;
@@ -66,6 +67,8 @@ pub(crate) struct MoeWeights {
     pub router: Projection,
     pub score_correction_bias: Option<WeightId>,
     pub experts: ExpertStacks,
+    /// Whether the matrices are stored `[K, N]`, with gate and up side by side in `experts.gate`.
+    pub is_transposed: bool,
 }
 
 impl MoeWeights {
@@ -76,7 +79,10 @@ impl MoeWeights {
         let name = cx.full_name(first_present(cx, SCORE_CORRECTION_BIASES, str::to_owned));
         let score_correction_bias =
             moe.score_correction_bias.then(|| cx.vector(&name, &[moe.experts])).transpose()?;
-        Ok(Self { router, score_correction_bias, experts: declare_experts(cx, moe)? })
+        let transposed = declare_transposed_experts(cx, moe)?;
+        let is_transposed = transposed.is_some();
+        let experts = transposed.map_or_else(|| declare_experts(cx, moe), Ok)?;
+        Ok(Self { router, score_correction_bias, experts, is_transposed })
     }
 }
 
@@ -103,6 +109,30 @@ impl SharedExpertWeights {
         });
         Ok(Self { gate_up: [gate, up], down, router: router.transpose()? })
     }
+}
+
+/// Qwen3-VL-MoE is published `[K, N]`, and saved `[N, K]` by transformers under the same names. One
+/// of the two tensors may be square, but never both, so their shapes tell.
+fn declare_transposed_experts(
+    cx: &mut Context,
+    moe: &Moe,
+) -> Result<Option<ExpertStacks>, ModelError> {
+    let size = moe.intermediate_size;
+    let stacks = [
+        (cx.full_name("mlp.experts.gate_up_proj"), [moe.experts, cx.hidden_size, 2 * size]),
+        (cx.full_name("mlp.experts.down_proj"), [moe.experts, size, cx.hidden_size]),
+    ];
+    let is_plain = moe.gating == Gating::plain(moe.gating.function)
+        && !moe.interleaved_gate_up
+        && !moe.expert_bias;
+    if !is_plain || !stacks.iter().all(|(name, shape)| cx.tensors.has_shape(name, *shape)) {
+        return Ok(None);
+    }
+    let [gate_up, down] = stacks.map(|(name, shape)| {
+        let stack = cx.tensors.transposed_stack(&name, shape);
+        stack.map(|stack| ExpertProjection { stack: cx.graph.weight(stack), bias: None })
+    });
+    Ok(Some(ExpertStacks { gate: gate_up?, up: None, down: down?, gating: moe.gating }))
 }
 
 fn declare_experts(cx: &mut Context, moe: &Moe) -> Result<ExpertStacks, ModelError> {

@@ -2,8 +2,9 @@
 //! sum.
 
 use forebay_shared::program::{
-    Announce, Choice, Dispatch, Epilogue, ExpertBias, ExpertGate, ExpertMatMul, Gating, Mix, Route,
-    Routing, Rows, Segments, Select, View, WeightId, choice_slots_width,
+    Announce, Choice, Dispatch, Epilogue, ExpertBias, ExpertGate, ExpertMatMul, ExpertMatMulKn,
+    Function, Gating, Mix, Norm, Route, Routing, Rows, Segments, Select, View, WeightId,
+    choice_slots_width,
 };
 
 use super::{Builder, Input};
@@ -102,6 +103,30 @@ impl Builder {
         self.push(ExpertGate { segments, gate, up, gating: stacks.gating, format_code, out });
         let out = self.project("expert_down", segments, out, stacks.down);
         ExpertActivations { gate, up, out }
+    }
+
+    /// As [`experts`](Self::experts), for floating-point matrices stored `[K, N]`. The columns of
+    /// `gate_up` are those of the gate, and then those of the up projection.
+    pub fn transposed_experts(
+        &mut self,
+        segments: Segments,
+        input: &Input,
+        [gate_up, down]: [WeightId; 2],
+        function: Function,
+    ) -> View {
+        let mut values = input.values;
+        if input.norm != Norm::NONE {
+            values = self.copy("normalized", values);
+            self.normalize(values, input.norm);
+        }
+        let input = self.scatter("expert_input", segments, values, false);
+        let size = self.weights[down.index()].rows;
+        let gate = self.choice_slots("expert_gate", segments, size);
+        let up = self.choice_slots("expert_up", segments, size);
+        self.push(ExpertMatMulKn { segments, input, stack: gate_up, out: gate, up, function });
+        let out = self.choice_slots("expert_down", segments, self.weights[down.index()].columns);
+        self.push(ExpertMatMulKn { segments, input: gate, stack: down, out, up: out, function });
+        out
     }
 
     /// A grouped GEMM: each choice's row of `input` times its expert's matrix, into the choice
