@@ -160,7 +160,7 @@ def write_sparse(path: Path, shapes: Shapes) -> None:
         file.write(struct.pack("<Q", len(text)) + text)
         for name, entry in header.items():
             start, stop = entry["data_offsets"]
-            if re.search(r"norm|\.gate\.|embed_tokens", name):
+            if re.search(r"norm|\.gate\.|router|layer_scalar|embed_tokens", name):
                 size = min(stop - start, NOISE_BYTES if "embed" in name else len(noise))
                 file.seek(8 + len(text) + start)
                 file.write(noise[:size])

@@ -18,7 +18,7 @@ QWEN_VISION = ENCODER | {
     "spatial_merge_size": 1,
     "deepstack_visual_indexes": [0],
 }
-VISION = {
+VISION: dict[str, tuple[str, Config]] = {
     "mistral3": (
         "Mistral3ForConditionalGeneration",
         {"vision_config": PIXTRAL, "image_token_index": 0},

@@ -21,6 +21,7 @@ from typing import Any
 
 import torch
 from fixture_cases import CASES, Case, without
+from fixture_gemma4 import GEMMA4
 from fixture_giants import GIANTS
 from fixture_layouts import without_fp8
 from fixture_multimodal import MULTIMODAL
@@ -32,8 +33,8 @@ VOCABULARY = 101
 TOKENS = random.Random(0).choices(range(3, VOCABULARY), k=70)
 WEIGHTS = "model.safetensors"
 QUANTIZED = {"q8_0"}
-CENTRES = {"sinks": 2.5, "A_log": -2.0}
-"""Sinks that take a good share of each softmax, and recurrent state that fades slowly."""
+CENTRES = {"sinks": 2.5, "A_log": -2.0, "scale": 2.0, "per_expert_scale": 2.0}
+"""Sinks that take a good share of each softmax, state that fades slowly, and a router's scales."""
 MIN_VARIANT_EFFECT = 0.5
 """A variant must move some logit by this much, or its test could pass with the change ignored."""
 
@@ -95,6 +96,8 @@ def write_weights(case: Case, folder: Path) -> None:
                 parameter.data = noise / inputs**0.5
         if (bias := getattr(module, "e_score_correction_bias", None)) is not None:
             bias.copy_(0.2 * torch.randn(bias.shape, generator=generator))
+        if (scalar := getattr(module, "layer_scalar", None)) is not None:
+            scalar.uniform_(0.4, 0.8, generator=generator)
     with tempfile.TemporaryDirectory() as saved:
         model.to(getattr(torch, case.dtype)).save_pretrained(saved)
         shutil.copyfile(Path(saved) / WEIGHTS, folder / WEIGHTS)
@@ -191,11 +194,12 @@ def main() -> None:
     parser.add_argument("--llama-cpp", type=Path, required=True, help="a llama.cpp source tree")
     parser.add_argument("cases", nargs="*", metavar="CASE", help="default: all")
     arguments = parser.parse_args()
-    if unknown := set(arguments.cases) - {case.name for case in CASES + GIANTS + MULTIMODAL}:
+    cases = CASES + GIANTS + MULTIMODAL + GEMMA4
+    if unknown := set(arguments.cases) - {case.name for case in cases}:
         parser.error(f"no such case: {', '.join(sorted(unknown))}")
     sys.path[:0] = [str(arguments.llama_cpp), str(arguments.llama_cpp / "gguf-py")]
     torch.set_num_threads(1)
-    for case in CASES + GIANTS + MULTIMODAL:
+    for case in cases:
         if case.name in arguments.cases or not arguments.cases:
             build(case)
 

@@ -207,6 +207,17 @@ def sentence_pieces() -> tuple[Tokenizer, list[float]]:
     return tokenizer, [original.get_score(i) for i in range(TOKENS)]
 
 
+def gemma4_pieces() -> Tokenizer:
+    """The same pieces in the pipeline of Gemma 4, whose GGUF lists the merges."""
+    tokenizer, _ = sentence_pieces()
+    tokenizer.normalizer = normalizers.Replace(" ", "▁")
+    tokenizer.pre_tokenizer = pre.Split(" ", "merged_with_previous")
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    )
+    return tokenizer
+
+
 def token_type(piece: str) -> gguf.TokenType:
     if piece in SPECIAL:
         return gguf.TokenType.UNKNOWN if piece == "<unk>" else gguf.TokenType.CONTROL
@@ -218,7 +229,8 @@ def token_type(piece: str) -> gguf.TokenType:
 def write_gguf(folder: Path, tokenizer: Tokenizer, scores: list[float] | None) -> None:
     pieces = [tokenizer.id_to_token(i) for i in range(tokenizer.get_vocab_size())]
     writer = gguf.GGUFWriter(folder / "model.gguf", "llama")
-    writer.add_tokenizer_model("llama" if scores else "gpt2")
+    with_merges = "gemma4" if folder.name == "gemma4" else "gpt2"
+    writer.add_tokenizer_model("llama" if scores else with_merges)
     writer.add_token_list(pieces)
     writer.add_token_types([token_type(piece) for piece in pieces])
     if scores:
@@ -305,6 +317,7 @@ def main() -> None:
     for kind in ["smollm", *PATTERNS]:
         write_case(kind, byte_level(kind))
     write_tiktoken(FIXTURES / "kimi-k2")
+    write_case("gemma4", gemma4_pieces())
     reference = write_case("sentencepiece", *sentence_pieces())
     rendered = [
         (

@@ -104,6 +104,7 @@ impl Output {
             Term::Projected { values, projection } => {
                 projection.apply(graph, &mut Input::new(values))
             }
+            Term::Values(values) => values,
             term => {
                 let sum = graph.copy("sum", stream);
                 term.combine(graph, sum, Epilogue::STORE, 1.0);

@@ -76,6 +76,14 @@ impl<'a> Context<'a> {
         built
     }
 
+    /// Runs `build` with the tensors that belong to no layer.
+    pub fn outside_layers<T>(&mut self, build: impl FnOnce(&mut Self) -> T) -> T {
+        let own = self.layer.take();
+        let built = build(self);
+        self.layer = own;
+        built
+    }
+
     /// What precedes a layer's index in the names of its tensors, such as `model.layers.`.
     pub fn layers_prefix(&self) -> String {
         format!("{}{}", self.root, self.names.layers)

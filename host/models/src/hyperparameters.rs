@@ -191,7 +191,7 @@ impl Hyperparameters {
                 learned_positions: None,
             },
             layers: (0..self.layers).map(layer).collect(),
-            head: Head { norm: self.norm, tied: self.tied, logit_scale: 1.0 },
+            head: Head { norm: self.norm, tied: self.tied, logit_scale: 1.0, soft_cap: None },
         }
     }
 }

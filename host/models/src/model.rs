@@ -39,6 +39,8 @@ pub(crate) struct Head {
     /// Whether the embedding serves as its weight. `None`: only if the checkpoint has no other.
     pub tied: Option<bool>,
     pub logit_scale: f32,
+    /// Bounds the logits, as `cap * tanh(logit / cap)`.
+    pub soft_cap: Option<f32>,
 }
 
 /// The embedding's tensor, which a tied head uses again.
@@ -125,7 +127,11 @@ impl Head {
             cx.matrix(&name, table.vocabulary, cx.hidden_size)?
         };
         let mut input = Input::normalized(hidden, norm);
-        Ok(cx.graph.linear("logits", &mut input, weight, self.logit_scale))
+        let logits = cx.graph.linear("logits", &mut input, weight, self.logit_scale);
+        if let Some(cap) = self.soft_cap {
+            cx.graph.soft_cap(logits, cap);
+        }
+        Ok(logits)
     }
 }
 

@@ -6,10 +6,10 @@ use forebay_text::{ChatTemplate, Limits, TextError, UNLIMITED_BYTES_PER_BYTE};
 use super::constraint::{Constraint, Opening, is_quoted};
 use super::conversation::{Conversation, Ending};
 use super::dialect::{Dialect, PastCalls};
-use super::family::{Arguments, Family, LLAMA};
+use super::family::{Arguments, Family, GEMMA, LLAMA};
 use super::history::{self, CONTINUE_TAG};
 use super::json::Json;
-use super::reply::{Part, ReplyParser, Syntax, THINKING};
+use super::reply::{Part, ReplyParser, Syntax, THINKING, thinking_markers};
 use super::signatures::{Signatures, hash};
 use super::tool::Tool;
 use super::tool_calls;
@@ -62,7 +62,7 @@ impl ChatCodec {
             [token] => Some(token),
             _ => None,
         };
-        let markers = THINKING.into_iter().flatten().chain(tool_calls::markers());
+        let markers = thinking_markers().chain(tool_calls::markers());
         let special_markers = markers
             .filter_map(|marker| Some((token(marker)?, marker)))
             .filter(|&(token, _)| vocabulary.printed(token).is_empty())
@@ -223,6 +223,7 @@ impl ChatCodec {
             has_bare_calls: !tools.is_empty() && ((may_be_bare && !is_held) || *family == LLAMA),
             is_one_call,
             is_harmony: !self.harmony.is_empty(),
+            has_late_thoughts: *family == GEMMA && conversation.format.is_none(),
             ids: past_calls.map(|call| hash(&call.id)).collect(),
         }
     }
@@ -259,6 +260,13 @@ fn render(
         }
         prompt => prompt?,
     };
+    // Gemma 4's template closes a turn that has calls, their results and content, and opens no other.
+    let is_closed = *dialect.family == GEMMA && prompt.ends_with("<turn|>\n");
+    if is_closed && conversation.ending == Ending::NewTurn {
+        const NEW_TURN: &str = "<|turn>model\n";
+        prompt.reserve_exact(NEW_TURN.len());
+        prompt.push_str(NEW_TURN);
+    }
     if conversation.ending == Ending::Continue {
         let end = prompt.rfind(CONTINUE_TAG.trim_end()).ok_or_else(|| {
             Error::usage(

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use forebay_text::{ChatTemplate, Limits, TextError};
 
 use super::conversation::Conversation;
-use super::family::{Family, HARMONY, HERMES, LFM2};
+use super::family::{Family, GEMMA, HARMONY, HERMES, LFM2};
 use super::history;
 use super::message::{ChatMessage, Role, ToolCall};
 use super::tool::Tool;
@@ -129,7 +129,8 @@ impl Dialect {
 
         // A template that prints the object itself gives Python's form, which is not JSON.
         let takes_objects = of_object.contains(PROBE) && !of_object.contains("{'probe_key'");
-        self.takes_any_arguments = of_text.contains(PROBE);
+        // Gemma 4's shows a text, but drops a list or a number.
+        self.takes_any_arguments = of_text.contains(PROBE) && *self.family != GEMMA;
         if !takes_objects && of_text.contains(PROBE_ARGUMENTS) {
             self.past_calls = PastCalls::Texts;
         } else if !self.reads_tools && !of_object.contains(PROBE) {

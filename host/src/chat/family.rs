@@ -1,5 +1,6 @@
 //! How each family of models writes its tool calls. Prompts and grammars are spelled from this table.
 
+use super::gemma;
 use super::json::{Json, entries, json_text};
 use super::minimax;
 
@@ -12,6 +13,8 @@ pub(super) enum Arguments {
     Tagged(&'static Tags),
     /// `key=value, ..`
     Python,
+    /// `key:value,..`, with quotes of its own.
+    Gemma,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -202,8 +205,21 @@ pub(super) const LFM2: Family = Family {
     ..HERMES
 };
 
+/// Gemma 4. Its template prints no id, but names a result by the call whose id that has.
+pub(super) const GEMMA: Family = Family {
+    openers: &["<|tool_call>"],
+    before_name: "<|tool_call>call:",
+    after_name: "{",
+    arguments: Arguments::Gemma,
+    after_arguments: "}<tool_call|>",
+    between: Some(""),
+    past_ids: PastIds::Kimi,
+    ..HERMES
+};
+
 /// A family, by the texts that its template has. The first row that fits applies.
-const SIGNS: [(&[&str], &Family); 19] = [
+const SIGNS: [(&[&str], &Family); 20] = [
+    (&["<|tool_call>"], &GEMMA),
     (&["<function="], &QWEN_CODER),
     (&["</arg_key><arg_value>"], &GLM_ONE_LINE),
     (&["<arg_key>"], &GLM),
@@ -265,6 +281,7 @@ impl Family {
     fn write_arguments(&self, arguments: &Json) -> String {
         match self.arguments {
             Arguments::Json => json_text(arguments),
+            Arguments::Gemma => gemma::write_members(arguments),
             Arguments::Python => {
                 let pair = |(key, value)| format!("{key}={}", json_text(&value));
                 entries(arguments).map(pair).collect::<Vec<_>>().join(", ")

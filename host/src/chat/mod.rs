@@ -23,6 +23,7 @@ mod dialect;
 mod family;
 #[cfg(feature = "cli")]
 pub(crate) mod fuzzing;
+mod gemma;
 mod history;
 mod json;
 mod message;

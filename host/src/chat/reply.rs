@@ -14,11 +14,18 @@ use super::pending::Pending;
 use super::signatures::{Signatures, hash};
 use super::tool_calls::{self, END_TOOL_CALL, FUNCTION, TOOL_CALL_FORMATS, ToolCallFormat};
 
-/// The markers around reasoning: most families', and Mistral's.
-pub(super) const THINKING: [[&str; 2]; 2] = [["<think>", "</think>"], ["[THINK]", "[/THINK]"]];
+/// The markers around reasoning: most families', Mistral's and Gemma 4's.
+pub(super) const THINKING: [[&str; 2]; 3] =
+    [["<think>", "</think>"], ["[THINK]", "[/THINK]"], THOUGHT_CHANNEL];
+pub(super) const THOUGHT_CHANNEL: [&str; 2] = ["<|channel>thought", "<channel|>"];
 /// What gpt-oss writes between its reasoning and its answer.
 const END_OF_ANALYSIS: &str = "<|end|><|start|>assistant<|channel|>final<|message|>";
 const MAX_ID_BYTES: usize = 256;
+
+/// The parts of [`THINKING`] that may be one token each. A channel's name is plain text.
+pub(super) fn thinking_markers() -> impl Iterator<Item = &'static str> {
+    THINKING.into_iter().flatten().map(|marker| marker.trim_end_matches("thought"))
+}
 
 /// The next piece of an answer.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -60,6 +67,8 @@ pub(super) struct Syntax {
     /// The answer ends with its first call.
     pub is_one_call: bool,
     pub is_harmony: bool,
+    /// Gemma 4 may open or close its [`THOUGHT_CHANNEL`] in the content too.
+    pub has_late_thoughts: bool,
     /// The hashes of the ids that calls have.
     pub ids: BTreeSet<u64>,
 }
@@ -244,7 +253,8 @@ impl ReplyParser {
             }
             Part::Reasoning(close) => openers.chain([close]).collect(),
             Part::Start | Part::Content => {
-                openers.chain(self.stray_markers.iter().copied()).collect()
+                let late = THOUGHT_CHANNEL.into_iter().filter(|_| self.syntax.has_late_thoughts);
+                openers.chain(self.stray_markers.iter().copied()).chain(late).collect()
             }
         }
     }
@@ -293,7 +303,8 @@ impl ReplyParser {
         } else {
             self.pending.take(at - end + marker.len());
             self.stray_markers.retain(|&stray| stray != marker);
-            self.part = Part::Content;
+            let [open, close] = THOUGHT_CHANNEL;
+            self.part = if marker == open { Part::Reasoning(close) } else { Part::Content };
             self.follows_marker = true;
         }
     }

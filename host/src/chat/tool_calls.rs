@@ -3,6 +3,7 @@
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
+use super::gemma;
 use super::json::{Json, json_text};
 use super::message::ToolCall;
 use super::minimax;
@@ -35,7 +36,7 @@ pub(super) const END_TOOL_CALL: &str = "</tool_call>";
 /// Of Python's lists and dictionaries.
 const MAX_DEPTH: usize = 32;
 
-pub(super) static TOOL_CALL_FORMATS: [ToolCallFormat; 9] = [
+pub(super) static TOOL_CALL_FORMATS: [ToolCallFormat; 10] = [
     // Qwen, GLM, Granite 4, and gpt-oss as its decoder prints it.
     ToolCallFormat { open: "<tool_call>", close: Some(END_TOOL_CALL), inner: &GLM, parse: tagged },
     // Qwen3-Coder, when it leaves the outer tag out.
@@ -68,6 +69,13 @@ pub(super) static TOOL_CALL_FORMATS: [ToolCallFormat; 9] = [
         inner: &KIMI,
         parse: kimi,
     },
+    // Gemma 4.
+    ToolCallFormat {
+        open: "<|tool_call>",
+        close: Some("<tool_call|>"),
+        inner: &[gemma::QUOTE],
+        parse: gemma::parse,
+    },
     // LFM2.
     ToolCallFormat {
         open: "<|tool_call_start|>",
@@ -95,6 +103,9 @@ pub(super) fn is_marked_in(template: &str) -> bool {
 
 /// Whether the text of calls so far ends inside a value, where a marker is only text.
 pub(super) fn ends_in_value(body: &str) -> bool {
+    if body.starts_with(gemma::CALL) {
+        return gemma::ends_in_string(body);
+    }
     let tags = [PARAMETER, minimax::PARAMETER, [GLM[2], GLM[3]]].into_iter();
     if let Some((_, [open, close])) = tags.filter_map(|it| Some((body.find(it[0])?, it))).min()
         && !body.trim_start().starts_with(['{', '['])
@@ -115,7 +126,7 @@ pub(super) fn ends_in_value(body: &str) -> bool {
 }
 
 /// The value that `text` starts with, and the text after it.
-fn leading<T: DeserializeOwned>(text: &str) -> Option<(T, &str)> {
+pub(super) fn leading<T: DeserializeOwned>(text: &str) -> Option<(T, &str)> {
     let mut values = serde_json::Deserializer::from_str(text).into_iter();
     Some((values.next()?.ok()?, &text[values.byte_offset()..]))
 }

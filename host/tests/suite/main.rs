@@ -21,6 +21,7 @@ mod engines;
 mod experts;
 mod families;
 mod faults;
+mod gemma4;
 mod kernels;
 mod kv_type;
 mod library;

@@ -38,6 +38,9 @@ const END_OF_TURN_TOKENS: [&str; 9] = [
     "<|call|>",
 ];
 
+/// Gemma 4's. A vocabulary with the first has them all.
+const GEMMA_4_TURN_ENDS: [&str; 3] = ["<turn|>", "<|tool_response>", "<eos>"];
+
 pub(crate) struct Config {
     pub stop_tokens: Vec<u32>,
     pub template: Option<ChatTemplate>,
@@ -71,6 +74,7 @@ impl Config {
         let turn_ends = END_OF_TURN_TOKENS.iter().filter(|piece| !is_inside_turn(piece));
         let mut stop_tokens: Vec<u32> = ["eos", "eot", "eom"].into_iter().filter_map(id).collect();
         stop_tokens.extend(turn_ends.filter_map(|piece| bpe.token(piece.as_bytes())));
+        stop_tokens.extend(GEMMA_4_TURN_ENDS.iter().map_while(|piece| bpe.token(piece.as_bytes())));
         stop_tokens.sort_unstable();
         stop_tokens.dedup();
         Self { stop_tokens, template, tool_template }

@@ -13,8 +13,8 @@ use tempfile::TempDir;
 
 use super::*;
 
-pub(crate) const TOKENIZERS: [&str; 7] =
-    ["smollm", "llama-bpe", "qwen2", "gpt-4o", "kimi-k2", "sentencepiece", "minimax-m2"];
+pub(crate) const TOKENIZERS: [&str; 8] =
+    ["smollm", "llama-bpe", "qwen2", "gpt-4o", "kimi-k2", "sentencepiece", "minimax-m2", "gemma4"];
 
 #[derive(Deserialize)]
 struct Expected {
@@ -370,7 +370,7 @@ fn any_text_and_any_tokens_agree_with_the_tokenizers_crate() {
             prop_assert_eq!(gguf.encode(&text).unwrap(), expected.get_ids(), "{}", name);
             // On bytes that are not UTF-8, its SentencePiece decoder also loses their neighbours.
             let expected = reference.decode(&ids, true).unwrap();
-            if name != "sentencepiece" || !expected.contains('\u{fffd}') {
+            if !["sentencepiece", "gemma4"].contains(&name) || !expected.contains('\u{fffd}') {
                 prop_assert_eq!(decode(gguf.vocabulary().decoder(), &ids), expected, "{}", name);
             }
         });

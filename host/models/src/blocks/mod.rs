@@ -11,5 +11,5 @@ pub(crate) use attention::{Attention, QkNorm};
 pub(crate) use delta_net::GatedDeltaNet;
 pub(crate) use ffn::{Ffn, Gate};
 pub(crate) use mla::Mla;
-pub(crate) use moe::{EXPERT_COUNT, Moe, SharedExpert};
+pub(crate) use moe::{EXPERT_COUNT, Moe, SharedExpert, declare_experts};
 pub(crate) use short_conv::ShortConv;

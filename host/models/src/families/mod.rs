@@ -4,6 +4,7 @@
 
 mod deepseek_v3;
 mod gemma3;
+mod gemma4;
 mod glm4_moe;
 mod glm4_moe_lite;
 mod gpt2;
@@ -41,6 +42,7 @@ const FAMILIES: &[Family] = &[
     deepseek_v3::FAMILY,
     deepseek_v3::KIMI_K25_FAMILY,
     gemma3::FAMILY,
+    gemma4::FAMILY,
     glm4_moe::FAMILY,
     glm4_moe_lite::FAMILY,
     gpt2::FAMILY,

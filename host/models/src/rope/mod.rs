@@ -80,6 +80,14 @@ impl Rope {
         }
     }
 
+    /// Proportional RoPE: only the fastest `share` of the pairs turn, `factor` times slower. Unlike
+    /// partial RoPE, it keeps the pairs and the frequencies of the whole head.
+    pub fn proportional(mut self, share: f64, factor: f64) -> Self {
+        let turned = (share * self.frequencies.len() as f64) as usize;
+        self.divide(|(pair, _)| if pair < turned { factor } else { f64::INFINITY });
+        self
+    }
+
     /// The RoPE of the layers with full attention.
     pub fn read(model: &Config, head_dim: u32, context: u32) -> Result<Self, ModelError> {
         let by_layer_type = Key::json("full_attention");

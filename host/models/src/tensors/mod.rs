@@ -57,6 +57,11 @@ impl<'a> Tensors<'a> {
         }
     }
 
+    /// Whether the graph already has this tensor.
+    pub fn is_taken(&self, name: &str) -> bool {
+        self.claims.checkpoint.tensor(name).is_some_and(|tensor| self.claims.is_used(tensor))
+    }
+
     pub fn is_gguf(&self) -> bool {
         self.claims.checkpoint.format() == Format::Gguf
     }

@@ -104,7 +104,9 @@ fn header_bytes(folder: &Path, file: &str) -> usize {
 fn damaged_headers_never_panic() {
     let mut runner = TestRunner::deterministic();
     let byte = prop_oneof![any::<u8>(), Just(0), Just(0xff), b'0'..=b'9'];
-    for family in ["llama", "gemma3", "gpt2", "lfm2", "gpt-oss", "kimi-k2", "qwen3-next"] {
+    for family in
+        ["llama", "gemma3", "gemma4-moe", "gpt2", "lfm2", "gpt-oss", "kimi-k2", "qwen3-next"]
+    {
         let folder = tempfile::tempdir().unwrap();
         let files = ["config.json", "model.safetensors", "model.gguf"];
         for file in files {

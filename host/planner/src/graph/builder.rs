@@ -13,8 +13,8 @@ use std::ops::Range;
 
 use forebay_shared::program::{
     Activate, AddBias, Attention, BufferId, Combine, Convolve, Epilogue, Function, Lookup, MatMul,
-    MatMulTransposed, Norm, Normalize, Op, Pack, PageSetId, Rope, RopeTable, Rows, ScaleByPosition,
-    Select, View, WeightId,
+    MatMulTransposed, Norm, Normalize, Op, Pack, PageSetId, Rope, RopeTable, Rows, Scale,
+    ScaleByPosition, Select, SoftCap, UnweightedNorm, View, WeightId,
 };
 use forebay_shared::weight::{ActivationFormat, WeightType, kv_head_block_bytes};
 
@@ -112,6 +112,11 @@ impl Builder {
         self.push(Normalize { values, norm });
     }
 
+    /// RMSNorm without a weight, in place, in groups of `group` values.
+    pub fn normalize_unweighted(&mut self, values: View, group: u32, epsilon: f32) {
+        self.push(UnweightedNorm { values, group, epsilon });
+    }
+
     /// `scale * input * weight^T`, for a weight stored `[N, K]`.
     pub fn linear(&mut self, name: &str, input: &mut Input, weight: WeightId, scale: f32) -> View {
         let packed = self.pack(input, weight);
@@ -162,6 +167,16 @@ impl Builder {
     /// Adds one row of weights in place.
     pub fn add_bias(&mut self, values: View, bias: WeightId) {
         self.push(AddBias { values, bias });
+    }
+
+    /// Multiplies in place by a weight of one value.
+    pub fn scale(&mut self, values: View, factor: WeightId) {
+        self.push(Scale { values, factor });
+    }
+
+    /// `cap * tanh(values / cap)`, in place.
+    pub fn soft_cap(&mut self, values: View, cap: f32) {
+        self.push(SoftCap { values, cap });
     }
 
     /// Applies an activation function in place.

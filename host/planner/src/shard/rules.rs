@@ -6,7 +6,8 @@ use std::collections::HashMap;
 use forebay_shared::program::{
     Activate, AddBias, Announce, Attention, CacheAwareRoute, Combine, Demands, Dispatch, Epilogue,
     ExpertBias, ExpertGate, ExpertMatMul, ExpertMatMulKn, ExpertScale, LatentAttention, Lookup,
-    MatMul, MatMulHeads, MatMulTransposed, Normalize, Op, Rope, ScaleByPosition, Segments,
+    MatMul, MatMulHeads, MatMulTransposed, Normalize, Op, Rope, ScaleByPosition, Segments, SoftCap,
+    UnweightedNorm,
 };
 
 use super::partition::Partition;
@@ -228,6 +229,8 @@ impl<'a> Sharder<'a> {
             Op::Rope(op) => (op.values, None, op.head_dim),
             Op::ScaleByPosition(op) => (op.values, None, 1),
             Op::Activate(op) => (op.values, None, 1),
+            Op::UnweightedNorm(op) => (op.values, None, op.group),
+            Op::SoftCap(op) => (op.values, None, 1),
             Op::Combine(op) => (op.out, Some(op.input), 1),
             Op::AddBias(op) if self.whole.weights[op.bias.index()].ty.is_float() => {
                 (op.values, None, 1)
@@ -248,6 +251,8 @@ impl<'a> Sharder<'a> {
                 Op::Rope(op) => Rope { values, ..op }.into(),
                 Op::ScaleByPosition(op) => ScaleByPosition { values, ..op }.into(),
                 Op::Activate(op) => Activate { values, ..op }.into(),
+                Op::UnweightedNorm(op) => UnweightedNorm { values, ..op }.into(),
+                Op::SoftCap(op) => SoftCap { values, ..op }.into(),
                 Op::Combine(op) => {
                     Combine { input: part(op.input, &parts, chip), out: values, ..op }.into()
                 }

@@ -85,6 +85,8 @@ impl Arithmetic {
             Op::Normalize(op) => out * norm(op.norm),
             Op::Pack(op) => f64::from(op.input.width) * (norm(op.norm) + pack(op.format_code)),
             Op::Activate(op) => out * if op.function == Function::GELU { GELU } else { SIGMOID },
+            Op::SoftCap(_) => out * GELU,
+            Op::UnweightedNorm(op) => 3.0 * out + out / f64::from(op.group) * INVERSE_RMS,
             Op::RopeTable(_) => out / 2.0 * SINCOS,
             Op::Rope(op) => 3.0 * f64::from(op.values.width / op.head_dim * op.table.width),
             Op::AddBias(_) | Op::ExpertBias(_) => 2.0 * out,

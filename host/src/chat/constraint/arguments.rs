@@ -6,6 +6,7 @@ use std::sync::Arc;
 use minijinja::value::ValueKind;
 
 use super::bare::{Bare, resolved, restrictions};
+use super::gemma;
 use super::lark::{Lark, any_of, literal, without};
 use crate::chat::family::{Arguments, Tags};
 use crate::chat::json::{Json, entries, field, json_text, text_bytes, with_field};
@@ -15,7 +16,7 @@ use crate::error::Error;
 use crate::grammar::Grammar;
 
 /// The name of a parameter that no schema lists.
-const ANY_NAME: &str = "/[A-Za-z_][A-Za-z0-9_]{0,63}/";
+pub(super) const ANY_NAME: &str = "/[A-Za-z_][A-Za-z0-9_]{0,63}/";
 /// These would end a parameter's name.
 const NOT_IN_NAMES: &str = "<>=,()[]{}\"'\n";
 
@@ -39,6 +40,7 @@ pub(super) fn arguments(
         Arguments::Json => writer.json(&with_field(&writer.root, "type", "object".into()), false),
         Arguments::Tagged(tags) => writer.tagged(tags),
         Arguments::Python => writer.python(),
+        Arguments::Gemma => gemma::arguments(writer),
     }
 }
 
@@ -46,26 +48,26 @@ fn refusal(reason: impl std::fmt::Display) -> Error {
     Error::usage(format!("the JSON schema cannot be enforced: {reason}"))
 }
 
-fn any_value() -> Json {
+pub(super) fn any_value() -> Json {
     Json::from_pairs::<_, &str, Json>([])
 }
 
-struct Parameter {
+pub(super) struct Parameter {
     /// `None` stands for any number of them, with any names.
-    name: Option<String>,
-    schema: Json,
+    pub name: Option<String>,
+    pub schema: Json,
     is_required: bool,
 }
 
-struct Writer<'a, 'b> {
-    lark: &'a mut Lark<'b>,
-    root: Json,
+pub(super) struct Writer<'a, 'b> {
+    pub lark: &'a mut Lark<'b>,
+    pub root: Json,
     is_strict: bool,
 }
 
 impl Writer<'_, '_> {
     /// A schema that `is_inner` takes the whole along if it refers to it.
-    fn json(&mut self, schema: &Json, is_inner: bool) -> Result<String, Error> {
+    pub fn json(&mut self, schema: &Json, is_inner: bool) -> Result<String, Error> {
         self.lark.charge(text_bytes(schema))?;
         let mut text = json_text(schema);
         if is_inner && text.contains("\"$ref\":") {
@@ -80,9 +82,9 @@ impl Writer<'_, '_> {
     }
 
     /// In the schema's order. Keywords that relate them to each other cannot be enforced here.
-    fn parameters(&self) -> Result<Vec<Parameter>, Error> {
+    pub fn parameters(&self, schema: &Json) -> Result<Vec<Parameter>, Error> {
         const ENFORCED: [&str; 4] = ["type", "properties", "required", "additionalProperties"];
-        let object = resolved(&self.root, &self.root);
+        let object = resolved(&self.root, schema);
         let mut others = restrictions(&object).into_iter().filter(|it| !ENFORCED.contains(it));
         if let Some(keyword) = others.next().filter(|_| self.is_strict) {
             return Err(refusal(format_args!(
@@ -121,7 +123,7 @@ impl Writer<'_, '_> {
 
     fn tagged(&mut self, tags: &Tags) -> Result<String, Error> {
         let mut sequence = String::new();
-        for Parameter { name, schema, is_required } in self.parameters()? {
+        for Parameter { name, schema, is_required } in self.parameters(&self.root)? {
             let key = match &name {
                 Some(name) => self.lark.text(&[tags.before_key, name, tags.after_key].concat()),
                 None => [
@@ -150,47 +152,70 @@ impl Writer<'_, '_> {
         let Some((bare, has_null)) = Bare::of(&self.root, schema) else {
             return Ok(format!("{} {}", self.json(schema, true)?, closed(self.lark, "")));
         };
-        let mut options = match bare {
-            Bare::Any => vec![self.lark.through(tags.close)?],
+        let mut options = self.bare(bare, tags.padding, tags.close)?;
+        options.extend(has_null.then(|| closed(self.lark, "null")));
+        Ok(any_of(options))
+    }
+
+    /// The ways to write a string without escapes, each with the `padding` and `close` that end it.
+    pub fn bare(&mut self, bare: Bare, padding: &str, close: &str) -> Result<Vec<String>, Error> {
+        let closed = |lark: &Lark, text: &str| lark.text(&[text, padding, close].concat());
+        Ok(match bare {
+            Bare::Any => vec![self.lark.through(close)?],
             Bare::Choices(choices) => choices.iter().map(|it| closed(self.lark, it)).collect(),
             Bare::Lengths { min, max } => {
                 let max = max.map(|max| max.to_string()).unwrap_or_default();
-                let text = without(&format!("/(?s:.{{{},{max}}})/", min.max(1)), tags.close);
-                let end = literal(&[tags.padding, tags.close].concat());
-                let text = match self.lark.token(tags.close).filter(|_| tags.padding.is_empty()) {
+                let text = without(&format!("/(?s:.{{{},{max}}})/", min.max(1)), close);
+                let end = literal(&[padding, close].concat());
+                let text = match self.lark.token(close).filter(|_| padding.is_empty()) {
                     Some(token) => format!("{} {token}", self.lark.terminal(&text)?),
                     None => self.lark.terminal(&format!("({text}) {end}"))?,
                 };
                 [text].into_iter().chain((min == 0).then(|| closed(self.lark, ""))).collect()
             }
-        };
-        options.extend(has_null.then(|| closed(self.lark, "null")));
-        Ok(any_of(options))
+        })
     }
 
     fn python(&mut self) -> Result<String, Error> {
+        let parameters = self.parameters(&self.root)?;
+        let mut pairs = Vec::with_capacity(parameters.len());
+        for Parameter { name, schema, .. } in &parameters {
+            let mut value = self.json(schema, true)?;
+            if restrictions(schema) == ["type"] && field(schema, "type") == Some("boolean".into()) {
+                value = any_of([value, literal("True"), literal("False")]);
+            }
+            let key = match name {
+                Some(name) => literal(&format!("{name}=")),
+                None => format!("{ANY_NAME} \"=\""),
+            };
+            pairs.push(self.lark.rule(&format!("{key} {value}"))?);
+        }
+        self.separated(parameters.iter().zip(pairs), ", ")
+    }
+
+    /// The parameters in their order, each as its rule, with `separator` between those written.
+    pub fn separated<'p>(
+        &mut self,
+        pairs: impl DoubleEndedIterator<Item = (&'p Parameter, String)>,
+        separator: &str,
+    ) -> Result<String, Error> {
+        let separator = literal(separator);
         // The parameters from one on: at the start of the list, and after another.
         let mut at_start = String::new();
         let mut after_another = String::new();
-        for Parameter { name, schema, is_required } in self.parameters()?.into_iter().rev() {
-            let mut value = self.json(&schema, true)?;
-            if restrictions(&schema) == ["type"] && field(&schema, "type") == Some("boolean".into())
-            {
-                value = any_of([value, literal("True"), literal("False")]);
+        for (Parameter { name, is_required, .. }, pair) in pairs.rev() {
+            if name.is_none() {
+                return Ok(format!("({pair} ({separator} {pair})*)?"));
             }
-            let Some(name) = name else {
-                let pair = self.lark.rule(&format!("{ANY_NAME} \"=\" {value}"))?;
-                return Ok(format!("({pair} (\", \" {pair})*)?"));
-            };
-            let pair = self.lark.rule(&format!("{} {value}", literal(&format!("{name}="))))?;
             let first = format!("{pair} {after_another}");
             at_start = self.lark.rule(&match (is_required, at_start.is_empty()) {
                 (true, _) => first,
                 (false, true) => format!("({first})?"),
                 (false, false) => format!("{first} | {at_start}"),
             })?;
-            let mark = if is_required { "" } else { "?" };
-            after_another = self.lark.rule(&format!("(\", \" {pair}){mark} {after_another}"))?;
+            let mark = if *is_required { "" } else { "?" };
+            after_another =
+                self.lark.rule(&format!("({separator} {pair}){mark} {after_another}"))?;
         }
         Ok(at_start)
     }

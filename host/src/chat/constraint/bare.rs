@@ -31,7 +31,7 @@ pub(super) fn resolved(root: &Json, schema: &Json) -> Json {
     target.unwrap_or_else(|| schema.clone())
 }
 
-fn whole_list(schema: &Json, keyword: &str) -> Option<Vec<Json>> {
+pub(super) fn whole_list(schema: &Json, keyword: &str) -> Option<Vec<Json>> {
     items(schema, keyword).filter(|list| list.len() < MAX_ITEMS)
 }
 

@@ -51,6 +51,11 @@ impl<'a> Lark<'a> {
         self.define("r", "", body)
     }
 
+    /// `body` gets the rule's own name.
+    pub fn recursive_rule(&mut self, body: impl FnOnce(&str) -> String) -> Result<String, Error> {
+        self.rule(&body(&format!("r{}", self.count + 1)))
+    }
+
     /// No rule, for an empty `body`.
     pub fn optional_rule(&mut self, body: &str) -> Result<String, Error> {
         if body.trim().is_empty() { Ok(String::new()) } else { self.rule(body) }

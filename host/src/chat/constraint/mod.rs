@@ -4,13 +4,14 @@
 mod arguments;
 mod bare;
 mod calls;
+mod gemma;
 mod lark;
 
 pub(super) use self::bare::is_quoted;
 use self::calls::Calls;
 use self::lark::{ANY_TEXT, Lark, any_of, literal, without};
 use super::family::{Family, HARMONY, LLAMA};
-use super::reply::THINKING;
+use super::reply::thinking_markers;
 use super::tool::Tool;
 use crate::error::{Error, ErrorKind};
 use crate::grammar::Grammar;
@@ -191,7 +192,7 @@ impl Constraint<'_> {
             let text = lark.terminal(&without(r"/\s*[^{\s](?s:.*)/", opener))?;
             return Ok(format!("{text} | ({})? {}", lark.text(opener), calls.after(lark, 0)?));
         }
-        let tokens: Vec<_> = THINKING.iter().flatten().filter_map(|it| lark.token(it)).collect();
+        let tokens: Vec<_> = thinking_markers().filter_map(|it| lark.token(it)).collect();
         let reasoning = if tokens.is_empty() {
             String::new()
         } else {

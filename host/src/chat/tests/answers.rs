@@ -252,12 +252,13 @@ fn a_parser_keeps_nothing_of_its_tools_definitions() {
 
 #[test]
 fn any_mix_of_markers_is_parsed_alike_whole_and_by_the_character() {
-    let markers = THINKING.into_iter().flatten().chain(tool_calls::markers());
+    let gemma = ["<|channel>thought", "<|tool_call>call:f{a:", "1}<tool_call|>"];
+    let markers = thinking_markers().chain(tool_calls::markers()).chain(gemma);
     let texts =
         ["f", "f>", " ", "\n", "é", ".", "\"", "{", "{}", "[", "(", r#"{"name": "f"}"#, CALL];
     let pieces: Vec<_> = markers.chain(texts).chain(texts).chain(["<tool_call>"; 4]).collect();
     let mut random = fastrand::Rng::with_seed(1);
-    for template in ["{{ tools | length }}", "<think>"] {
+    for template in ["{{ tools | length }}", "<think>", gemma::TEMPLATE] {
         let reply = codec(template).encode(&question(), Limits::NONE).unwrap().reply;
         for stops in [vec![], vec!["\n\n".into(), "é.".into(), "</think>\n".into()]] {
             let reply = reply.clone().stop_at(stops);

@@ -6,7 +6,7 @@ use crate::{ErrorKind, Grammar, GrammarMatcher, GrammarOptions, LogitsProcessor}
 
 const VOCABULARY: usize = 300;
 
-struct Answer<'a> {
+pub(super) struct Answer<'a> {
     codec: &'a ChatCodec,
     /// What the prompt has of the answer.
     prefix: String,
@@ -15,7 +15,7 @@ struct Answer<'a> {
 }
 
 impl<'a> Answer<'a> {
-    fn new(codec: &'a ChatCodec, conversation: &Conversation) -> Self {
+    pub fn new(codec: &'a ChatCodec, conversation: &Conversation) -> Self {
         let encoded = codec.encode(conversation, Limits::NONE).unwrap();
         let mut options = GrammarOptions::default();
         options.stop_tokens = vec![EOS];
@@ -26,7 +26,7 @@ impl<'a> Answer<'a> {
     }
 
     /// Its parts, unless the grammar masks one of its tokens or its end.
-    fn script(&self, text: &str) -> Option<[String; 3]> {
+    pub fn script(&self, text: &str) -> Option<[String; 3]> {
         let tokens = tokens(self.codec, text.strip_prefix(&self.prefix)?);
         let mut matcher = self.matcher.clone();
         for &token in tokens.iter().chain(&[EOS]) {
@@ -132,8 +132,8 @@ fn a_model_that_knows_nothing_makes_valid_calls_in_each_family() {
     };
     let mut conversation = two_tools(ToolChoice::Function("a".into()), false);
     conversation.tools.push(tool("a", parameters).strict(true));
-    let templates =
-        SAMPLES.iter().map(Sample::template).chain([PLAIN.into(), "{{ tools | length }}".into()]);
+    let others = [PLAIN, "{{ tools | length }}", gemma::TEMPLATE, gemma::TEMPLATE];
+    let templates = SAMPLES.iter().map(Sample::template).chain(others.map(String::from));
     for (template, markers) in
         templates.zip([Markers::Spelled, Markers::Special].into_iter().cycle())
     {

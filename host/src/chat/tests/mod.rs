@@ -2,6 +2,7 @@
 
 mod answers;
 mod families;
+mod gemma;
 mod grammars;
 mod prompts;
 
@@ -11,7 +12,7 @@ use std::path::Path;
 use forebay_checkpoint::Checkpoint;
 use serde_json::{Value, json};
 
-use super::reply::THINKING;
+use super::reply::thinking_markers;
 use super::*;
 
 const PLAIN: &str = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}";
@@ -37,7 +38,7 @@ fn codec_with(template: &str, markers: Markers) -> ChatCodec {
         let harmony = ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"];
         added.extend(harmony.map(|name| (name, true)));
     } else if !matches!(markers, Markers::Spelled) {
-        let names = THINKING.into_iter().flatten().chain(tool_calls::markers());
+        let names = thinking_markers().chain(tool_calls::markers());
         let names = names.filter(|it| !it.contains("function") && !it.contains("parameter"));
         let names: std::collections::BTreeSet<_> = names.collect();
         added.extend(names.into_iter().map(|name| (name, matches!(markers, Markers::Special))));

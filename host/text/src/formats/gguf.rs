@@ -1,4 +1,5 @@
-//! Rebuilds a tokenizer from GGUF metadata: byte-level BPE (`gpt2`) or SentencePiece (`llama`).
+//! Rebuilds a tokenizer from GGUF metadata: byte-level BPE (`gpt2`), SentencePiece (`llama`), or
+//! SentencePiece's pieces with a list of merges (`gemma4`).
 
 use forebay_checkpoint::GgufMetadata;
 use tokenizers::AddedToken;
@@ -55,6 +56,7 @@ pub(super) fn read(metadata: &GgufMetadata) -> Result<TokenizerSpec, TextError> 
     let adds_bos = match metadata.string("tokenizer.ggml.model").unwrap_or_default() {
         "gpt2" => read_byte_level(metadata, &mut spec)?,
         "llama" => read_sentencepiece(metadata, &types, &mut spec).map(|()| true)?,
+        "gemma4" => read_gemma4(metadata, &types, &mut spec).map(|()| true)?,
         other => return Err(TextError::unsupported(path, format!("model {other:?}"))),
     };
     let affix = |name: &str, by_default: bool| {
@@ -74,16 +76,7 @@ fn read_byte_level(metadata: &GgufMetadata, spec: &mut TokenizerSpec) -> Result<
     let kind = PreTokenizerKind::named(name)
         .ok_or_else(|| TextError::unsupported(path, format!("tokenizer.ggml.pre {name:?}")))?;
 
-    let lines = read_strings(metadata, MERGES)?;
-    let text_bytes = lines.iter().map(|line| line.len().saturating_sub(1)).sum();
-    let mut merges = MergeList(Strings::with_capacity(2 * lines.len(), text_bytes));
-    for line in &lines {
-        merges.push_joined(line).map_err(|reason| TextError::damaged(path, reason))?;
-    }
-    spec.scratch_bytes = spec.scratch_bytes.max(heap_bytes(&lines) + 8 * spec.pieces.len());
-    drop(lines);
-
-    spec.rule = MergeRule::Listed(merges.0);
+    read_merges(metadata, spec)?;
     spec.options.ignore_merges = kind.ignore_merges;
     spec.normalizer = kind.nfc.then(|| NFC.into());
     spec.pre_tokenizer = Some(kind.build().map_err(|cause| TextError::damaged(path, cause))?);
@@ -122,6 +115,37 @@ fn read_sentencepiece(
             token.rstrip = !["<unk>", "<s>", "<|endoftext|>"].contains(&token.content.as_str());
         }
     }
+    Ok(())
+}
+
+fn read_gemma4(
+    metadata: &GgufMetadata,
+    types: &[i64],
+    spec: &mut TokenizerSpec,
+) -> Result<(), TextError> {
+    read_merges(metadata, spec)?;
+    spec.options.unknown = types.iter().position(|&kind| kind == UNKNOWN).map(|id| id as u32);
+    spec.options.fuse_unknown = true;
+    spec.options.byte_fallback = true;
+    let metaspace =
+        Replace::new(" ", "▁").map_err(|cause| TextError::damaged(&spec.path, cause))?;
+    spec.normalizer = Some(metaspace.into());
+    spec.decode_rules = DecodeRules { metaspace: true, byte_fallback: true, ..Default::default() };
+    Ok(())
+}
+
+fn read_merges(metadata: &GgufMetadata, spec: &mut TokenizerSpec) -> Result<(), TextError> {
+    let path = &metadata.file().path;
+    let lines = read_strings(metadata, MERGES)?;
+    let text_bytes = lines.iter().map(|line| line.len().saturating_sub(1)).sum();
+    let mut merges = MergeList(Strings::with_capacity(2 * lines.len(), text_bytes));
+    for line in &lines {
+        merges.push_joined(line).map_err(|reason| TextError::damaged(path, reason))?;
+    }
+    spec.scratch_bytes = spec.scratch_bytes.max(heap_bytes(&lines) + 8 * spec.pieces.len());
+    drop(lines);
+
+    spec.rule = MergeRule::Listed(merges.0);
     Ok(())
 }
 

@@ -11,6 +11,7 @@ use forebay_planner::graph::{Input, Norm, View};
 use forebay_shared::program::{Routing, Scoring, Segments};
 
 pub(crate) use self::settings::{EXPERT_COUNT, Moe, SharedExpert};
+pub(crate) use self::weights::declare_experts;
 use self::weights::{MoeWeights, SharedExpertWeights};
 use super::ffn::glu;
 use crate::block::{Block, Output, Residual, Term};

@@ -28,9 +28,11 @@ const SHARED_GATES: [&str; 2] = ["mlp.shared_expert_gate", "ffn_gate_inp_shexp"]
 /// The names of gate, up and down, with `{}` for the word.
 const SHARED_EXPERTS: [&str; 3] =
     ["mlp.shared_expert.{}_proj", "mlp.shared_experts.{}_proj", "ffn_{}_shexp"];
-const LAYOUTS: [Layout; 7] = [
+const LAYOUTS: [Layout; 9] = [
     Layout::PerExpert("mlp.experts", ["gate_proj", "up_proj", "down_proj"]),
     Layout::PerExpert("block_sparse_moe.experts", ["w1", "w3", "w2"]),
+    Layout::PerExpert("experts", ["gate_proj", "up_proj", "down_proj"]),
+    Layout::Fused(["experts.gate_up_proj", "experts.down_proj"]),
     Layout::Fused(["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]),
     Layout::Fused(["block_sparse_moe.experts.gate_up_proj", "block_sparse_moe.experts.down_proj"]),
     Layout::Fused([
@@ -135,7 +137,7 @@ fn declare_transposed_experts(
     Ok(Some(ExpertStacks { gate: gate_up?, up: None, down: down?, gating: moe.gating }))
 }
 
-fn declare_experts(cx: &mut Context, moe: &Moe) -> Result<ExpertStacks, ModelError> {
+pub(crate) fn declare_experts(cx: &mut Context, moe: &Moe) -> Result<ExpertStacks, ModelError> {
     let hidden_size = cx.hidden_size;
     let size = moe.intermediate_size;
     let (gate, up, down) = match first_present(cx, LAYOUTS, Layout::first_tensor) {

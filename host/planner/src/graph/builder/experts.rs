@@ -3,8 +3,8 @@
 
 use forebay_shared::program::{
     Announce, Choice, Dispatch, Epilogue, ExpertBias, ExpertGate, ExpertMatMul, ExpertMatMulKn,
-    Function, Gating, Mix, Norm, Route, Routing, Rows, Segments, Select, View, WeightId,
-    choice_slots_width,
+    Function, Gating, Mix, Norm, Route, Routing, Rows, ScaleRoutes, Segments, Select, View,
+    WeightId, choice_slots_width,
 };
 
 use super::{Builder, Input};
@@ -60,6 +60,11 @@ impl Builder {
             out,
         });
         Segments { routes: out, first: 0, experts: logits.width }
+    }
+
+    /// Multiplies each routing weight by its expert's value in the row `scales`.
+    pub fn scale_routes(&mut self, segments: Segments, scales: WeightId) {
+        self.push(ScaleRoutes { routes: segments.routes, scales });
     }
 
     /// Has the chosen experts paged in. What comes between this and [`experts`](Self::experts) runs
