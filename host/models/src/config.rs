@@ -92,6 +92,22 @@ impl Config {
         self
     }
 
+    /// A copy in which `key` has `value`, whatever the file says. Null takes the setting away.
+    pub fn with(&self, key: Key, value: impl Into<Value>) -> Self {
+        let mut changed = self.clone();
+        changed.values.insert(self.name(key).to_owned(), value.into());
+        changed
+    }
+
+    /// A copy without `key` in the nested object `section`.
+    pub fn without_nested(&self, section: Key, key: Key) -> Self {
+        let mut changed = self.clone();
+        if let Some(Value::Object(values)) = changed.values.get_mut(self.name(section)) {
+            values.remove(self.name(key));
+        }
+        changed
+    }
+
     pub fn path(&self) -> &Path {
         &self.path
     }
@@ -146,6 +162,11 @@ impl Config {
         self.read(key, POSITIVE, positive)
     }
 
+    /// A positive number, or `None` for 0.
+    pub fn positive_or_off(&self, key: Key) -> Result<Option<f64>, ModelError> {
+        if self.get(key).is_some_and(|value| value == 0.0) { Ok(None) } else { self.positive(key) }
+    }
+
     pub fn required_positive(&self, key: Key) -> Result<f64, ModelError> {
         self.positive(key)?.ok_or_else(|| self.bad(key, POSITIVE))
     }
@@ -184,6 +205,18 @@ impl Config {
         }))
     }
 
+    /// The objects in a nested object, whatever their names.
+    pub fn sections(&self, key: Key) -> Result<Vec<Self>, ModelError> {
+        let bad = || self.bad(key, "an object of objects");
+        let outer = self.section(key)?.ok_or_else(bad)?;
+        let inner = |(name, value): (&String, &Value)| {
+            let values = value.as_object().ok_or_else(bad)?.clone();
+            let prefix = format!("{}{name}.", outer.prefix);
+            Ok(Self { prefix, values, ..outer.clone() })
+        };
+        outer.values.iter().map(inner).collect()
+    }
+
     /// Refuses a feature that is switched on: present, and neither false nor 0.
     pub fn refuse_if_on(&self, key: Key, advice: &'static str) -> Result<(), ModelError> {
         match self.get(key) {
@@ -195,6 +228,14 @@ impl Config {
     /// Refuses a feature that is switched off.
     pub fn refuse_if_off(&self, key: Key, advice: &'static str) -> Result<(), ModelError> {
         if self.flag(key)? == Some(false) { Err(self.unsupported(key, advice)) } else { Ok(()) }
+    }
+
+    /// Refuses a setting that is stated, and is not `usual`.
+    pub fn refuse_unless(&self, key: Key, usual: impl Into<Value>) -> Result<(), ModelError> {
+        match self.get(key) {
+            Some(stated) if *stated != usual.into() => Err(self.unsupported(key, CHANGES_RESULT)),
+            _ => Ok(()),
+        }
     }
 
     /// Refuses any key that starts with `start` and is not one of `known`.

@@ -88,6 +88,14 @@ impl Hyperparameters {
         Ok(params)
     }
 
+    /// For a family whose checkpoints may also hold a vision encoder.
+    pub fn multimodal(mut self, config: &Config) -> Self {
+        if !config.is_gguf() {
+            self.names = Names::MULTIMODAL;
+        }
+        self
+    }
+
     /// Each layer's sliding window. The config's size, if it has one, goes to the layers that
     /// `layer_types` names, or else to those that `slides` picks.
     pub fn sliding_windows(
@@ -131,6 +139,7 @@ impl Hyperparameters {
             sliding_window: None,
             rope: Some(self.rope.clone()),
             interleaved_rope: false,
+            query_scaling: None,
             qk_norm: QkNorm::None,
             norm: self.norm,
             fused_qkv: false,
@@ -182,7 +191,7 @@ impl Hyperparameters {
                 learned_positions: None,
             },
             layers: (0..self.layers).map(layer).collect(),
-            head: Head { norm: self.norm, tied: self.tied, logit_scale: 1.0 },
+            head: Head { norm: self.norm, tied: self.tied, logit_scale: 1.0, soft_cap: None },
         }
     }
 }

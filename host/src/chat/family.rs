@@ -1,6 +1,8 @@
 //! How each family of models writes its tool calls. Prompts and grammars are spelled from this table.
 
+use super::gemma;
 use super::json::{Json, entries, json_text};
+use super::minimax;
 
 /// How a call's arguments are written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -11,6 +13,8 @@ pub(super) enum Arguments {
     Tagged(&'static Tags),
     /// `key=value, ..`
     Python,
+    /// `key:value,..`, with quotes of its own.
+    Gemma,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -201,11 +205,25 @@ pub(super) const LFM2: Family = Family {
     ..HERMES
 };
 
+/// Gemma 4. Its template prints no id, but names a result by the call whose id that has.
+pub(super) const GEMMA: Family = Family {
+    openers: &["<|tool_call>"],
+    before_name: "<|tool_call>call:",
+    after_name: "{",
+    arguments: Arguments::Gemma,
+    after_arguments: "}<tool_call|>",
+    between: Some(""),
+    past_ids: PastIds::Kimi,
+    ..HERMES
+};
+
 /// A family, by the texts that its template has. The first row that fits applies.
-const SIGNS: [(&[&str], &Family); 18] = [
+const SIGNS: [(&[&str], &Family); 20] = [
+    (&["<|tool_call>"], &GEMMA),
     (&["<function="], &QWEN_CODER),
     (&["</arg_key><arg_value>"], &GLM_ONE_LINE),
     (&["<arg_key>"], &GLM),
+    (&[minimax::OPEN, minimax::INVOKE[0]], &minimax::FAMILY),
     (&["<tool_call>"], &HERMES),
     (&["<|tool_call|>"], &GRANITE_3),
     (&["[TOOL_CALLS]", "[CALL_ID]"], &MISTRAL_WITH_ID),
@@ -231,7 +249,7 @@ impl Family {
 
     /// Whether a whole call is a JSON object.
     pub fn is_json(&self) -> bool {
-        self.before_name.ends_with('"')
+        self.arguments == Arguments::Json && self.before_name.ends_with('"')
     }
 
     pub fn spell_name(&self, name: &str) -> String {
@@ -263,6 +281,7 @@ impl Family {
     fn write_arguments(&self, arguments: &Json) -> String {
         match self.arguments {
             Arguments::Json => json_text(arguments),
+            Arguments::Gemma => gemma::write_members(arguments),
             Arguments::Python => {
                 let pair = |(key, value)| format!("{key}={}", json_text(&value));
                 entries(arguments).map(pair).collect::<Vec<_>>().join(", ")

@@ -23,9 +23,11 @@ mod dialect;
 mod family;
 #[cfg(feature = "cli")]
 pub(crate) mod fuzzing;
+mod gemma;
 mod history;
 mod json;
 mod message;
+mod minimax;
 mod pending;
 mod reply;
 mod signatures;

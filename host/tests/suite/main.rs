@@ -23,11 +23,13 @@ mod engines;
 mod experts;
 mod families;
 mod faults;
+mod gemma4;
 mod gguf_keys;
 mod kernels;
 mod kv_type;
 mod library;
 mod machines;
+mod multimodal;
 mod not_finite;
 #[cfg(target_os = "linux")]
 mod output_files;
@@ -48,4 +50,5 @@ mod talk;
 mod training;
 #[cfg(target_os = "linux")]
 mod ulimits;
+mod weight_types;
 mod windows;

@@ -5,6 +5,7 @@ use bytemuck::{Pod, Zeroable};
 use super::unit::Unit;
 use super::{Gating, PageSetId, Routing, Segments, View, WeightId};
 use crate::device::MAX_CHIPS;
+use crate::image;
 
 code! {
     /// The fused epilogue: how a result `y`, already scaled, combines with its destination `d`.
@@ -188,7 +189,9 @@ macro_rules! operations {
                 let body = bytemuck::bytes_of(&record.body);
                 record.unit().is_known().then_some(())?;
                 match record.kind() {
-                    $($kind => Some(Self::$variant(*bytemuck::from_bytes(&body[..size_of::<$name>()]))),)*
+                    $($kind if const { image::decodes(OpKind::$variant) } => {
+                        Some(Self::$variant(*bytemuck::from_bytes(&body[..size_of::<$name>()])))
+                    })*
                     _ => None,
                 }
             }
@@ -283,6 +286,32 @@ operations! {
         pub function: Function,
     }
 
+    /// RMSNorm without a weight, in place.
+    UnweightedNorm = 45 {
+        /// The values.
+        pub values: View,
+        /// The width of the groups that are normalised, such as heads.
+        pub group: u32,
+        /// Added to the mean square.
+        pub epsilon: f32,
+    }
+
+    /// Multiplies by a learned scalar, in place.
+    Scale = 46 {
+        /// The values.
+        pub values: View,
+        /// One row of one value.
+        pub factor: WeightId,
+    }
+
+    /// Soft-capping, in place: `cap * tanh(x / cap)`.
+    SoftCap = 47 {
+        /// The values.
+        pub values: View,
+        /// The bound, above 0.
+        pub cap: f32,
+    }
+
     /// Computes the cosines, then the sines, of each token's position times a list of frequencies.
     RopeTable = 9 {
         /// The index of the first frequency among the program's constants.
@@ -305,6 +334,17 @@ operations! {
         pub head_dim: u32,
         /// 1 pairs neighbours; 0 pairs the first half with the second.
         pub interleaved: u32,
+    }
+
+    /// Attention temperature: multiplies each row in place by
+    /// `1 + beta * ln(1 + floor(position / period))`.
+    ScaleByPosition = 40 {
+        /// The queries.
+        pub values: View,
+        /// The positions that share one factor.
+        pub period: u32,
+        /// Multiplies the logarithm.
+        pub beta: f32,
     }
 
     /// Causal grouped-query attention (GQA): appends keys and values to the KV cache, then attends
@@ -456,6 +496,14 @@ operations! {
         pub capacity: u32,
     }
 
+    /// Multiplies the weight of each choice by its expert's learned scale, in place.
+    ScaleRoutes = 48 {
+        /// What a [`Route`] wrote.
+        pub routes: View,
+        /// One row, with a scale for each expert.
+        pub scales: WeightId,
+    }
+
     /// Tells the host which experts have rows. The device uses no others before it next does so.
     Announce = 65 {
         /// The experts.
@@ -491,6 +539,23 @@ operations! {
         pub out: View,
     }
 
+    /// As [`ExpertMatMul`], for floating-point matrices stored `[K, N]`. With two destinations it
+    /// is a fused gate and up projection, and leaves `function(gate) * up` in `out`.
+    ExpertMatMulKn = 41 {
+        /// The segments. The matrix of an empty one is not read.
+        pub segments: Segments,
+        /// Choice slots, K wide and not packed.
+        pub input: View,
+        /// The matrices.
+        pub stack: WeightId,
+        /// Choice slots for the first columns. Those of other experts become zero.
+        pub out: View,
+        /// Choice slots for the second half of the columns, or `out` again if that takes them all.
+        pub up: View,
+        /// The gate's activation: SiLU or GELU.
+        pub function: Function,
+    }
+
     /// Adds its expert's row to each choice slot of a segment, in place.
     ExpertBias = 68 {
         /// The segments.
@@ -499,6 +564,17 @@ operations! {
         pub values: View,
         /// One row for each expert.
         pub stack: WeightId,
+    }
+
+    /// Multiplies each choice slot of a segment by its expert's global scale, in place.
+    ExpertScale = 81 {
+        /// The segments.
+        pub segments: Segments,
+        /// The choice slots.
+        pub values: View,
+        /// The index among the program's constants of the scale of the layer's first expert. Those
+        /// of the others follow it.
+        pub scales: u32,
     }
 
     /// Gates each choice slot, and packs the result.
@@ -636,6 +712,11 @@ impl Op {
 impl CacheAwareRoute {
     /// A row keeps this many of its best experts, cached or not.
     pub const KEPT: usize = 2;
+}
+
+impl SoftCap {
+    /// The most columns that a core caps at a time. A row of logits need not fit its scratch.
+    pub const TILE_COLUMNS: usize = 1024;
 }
 
 impl Exchange {

@@ -44,8 +44,12 @@ pub(super) fn run(
             Op::Combine(op) => rows::combine(step, op, operands),
             Op::AddBias(op) => rows::add_bias(step, op, operands),
             Op::Activate(op) => rows::activate(step, op, operands),
+            Op::UnweightedNorm(op) => norm::unweighted(step, op, operands),
+            Op::Scale(op) => rows::scale(step, op, operands),
+            Op::SoftCap(op) => rows::soft_cap(step, op, operands),
             Op::RopeTable(op) => rope::table(step, op, operands),
             Op::Rope(op) => rope::rotate(step, op, operands),
+            Op::ScaleByPosition(op) => rope::scale_by_position(step, op, operands),
             Op::Attention(op) => attention::attend(step, op, operands),
             Op::Convolve(op) => convolve::convolve(step, op, operands),
             Op::Extract(op) => rows::extract(step, op, operands),
@@ -56,13 +60,18 @@ pub(super) fn run(
             Op::Select(op) => rows::select(step, op, operands),
             Op::Route(op) => experts::route(step, op, operands),
             Op::CacheAwareRoute(op) => experts::cache_aware_route(step, op, operands),
+            Op::ScaleRoutes(op) => experts::scale_routes(step, op, operands),
             Op::Announce(op) => experts::announce(step, op, operands),
             Op::Dispatch(op) =>
                 experts::with_kernels(step, |it| experts::dispatch(it, op, operands)),
             Op::ExpertMatMul(op) => {
                 experts::with_kernels(step, |it| experts::multiply(it, op, operands))
             }
+            Op::ExpertMatMulKn(op) => {
+                experts::with_kernels(step, |it| experts::multiply_kn(it, op, operands))
+            }
             Op::ExpertBias(op) => experts::add_bias(step, op, operands),
+            Op::ExpertScale(op) => experts::scale(step, op, operands),
             Op::ExpertGate(op) => experts::with_kernels(step, |it| experts::gate(it, op, operands)),
             Op::Mix(op) => experts::mix(step, op, operands),
             Op::Share(op) => {

@@ -26,7 +26,7 @@ pub(super) const FAMILY: Family = Family {
 };
 
 fn build(config: &Config) -> Result<Model, ModelError> {
-    let params = Hyperparameters::read(config)?;
+    let params = Hyperparameters::read(config)?.multimodal(config);
     let windows = params.sliding_windows(config, |_| true)?;
     Ok(params.model(|layer| {
         let attention =

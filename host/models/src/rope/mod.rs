@@ -1,8 +1,10 @@
 //! Reads a model's rotary position embedding (RoPE) and its scaling (linear, Llama 3, YaRN or
 //! LongRoPE), in each of the ways that checkpoints state them.
 
+mod query_scaling;
 mod scaling;
 
+pub(crate) use query_scaling::{QueryScaling, with_whole_log_multiplier};
 use scaling::Yarn;
 
 use crate::config::{self, CHANGES_RESULT, Config, Key};
@@ -76,6 +78,14 @@ impl Rope {
             divisors: None,
             max_positions,
         }
+    }
+
+    /// Proportional RoPE: only the fastest `share` of the pairs turn, `factor` times slower. Unlike
+    /// partial RoPE, it keeps the pairs and the frequencies of the whole head.
+    pub fn proportional(mut self, share: f64, factor: f64) -> Self {
+        let turned = (share * self.frequencies.len() as f64) as usize;
+        self.divide(|(pair, _)| if pair < turned { factor } else { f64::INFINITY });
+        self
     }
 
     /// The RoPE of the layers with full attention.
@@ -186,8 +196,8 @@ impl Rope {
         };
         self.divide(|(pair, _)| yarn.divisor(pair, factor));
         let attention_factor = |mscale| scaling::yarn_attention_factor(factor, mscale);
-        let both = rope.positive(LOG_MULTIPLIER)?.map(|tenth| 10.0 * tenth);
-        let all = rope.positive(MSCALE_ALL)?.or(both);
+        let both = rope.positive_or_off(LOG_MULTIPLIER)?.map(|tenth| 10.0 * tenth);
+        let all = rope.positive_or_off(MSCALE_ALL)?.or(both);
         self.mscale_all_dim = all.map_or(1.0, attention_factor);
         let mscales = rope.positive(MSCALE)?.or(both).zip(all);
         let implied = mscales.map_or(attention_factor(1.0), |(own, all)| {

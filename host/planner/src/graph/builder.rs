@@ -4,20 +4,22 @@
 //! verifier does that for every program, whoever built it.
 
 mod experts;
+mod global_scales;
 mod mixers;
 mod training;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 
 use forebay_shared::program::{
     Activate, AddBias, Attention, BufferId, Combine, Convolve, Epilogue, Function, Lookup, MatMul,
-    MatMulTransposed, Norm, Normalize, Op, Pack, PageSetId, Rope, RopeTable, Rows, Select, View,
-    WeightId,
+    MatMulTransposed, Norm, Normalize, Op, Pack, PageSetId, Rope, RopeTable, Rows, Scale,
+    ScaleByPosition, Select, SoftCap, UnweightedNorm, View, WeightId,
 };
 use forebay_shared::weight::{ActivationFormat, WeightType, kv_head_block_bytes};
 
 pub use self::experts::{ExpertActivations, ExpertProjection, ExpertStacks};
+use self::global_scales::GlobalScale;
 pub use self::mixers::DeltaNetSpec;
 use super::ir::{Graph, LookupKey, PageSet, PageSetKind, Value, Weight};
 
@@ -63,6 +65,8 @@ pub struct Builder {
     weights: Vec<Weight>,
     page_sets: Vec<PageSet>,
     constants: Vec<f32>,
+    /// By the file and the offset where their weights start.
+    global_scales: BTreeMap<(usize, u64), GlobalScale>,
     phases: Vec<Range<u32>>,
     scope: String,
     name_counts: HashMap<String, u32>,
@@ -108,10 +112,16 @@ impl Builder {
         self.push(Normalize { values, norm });
     }
 
+    /// RMSNorm without a weight, in place, in groups of `group` values.
+    pub fn normalize_unweighted(&mut self, values: View, group: u32, epsilon: f32) {
+        self.push(UnweightedNorm { values, group, epsilon });
+    }
+
     /// `scale * input * weight^T`, for a weight stored `[N, K]`.
     pub fn linear(&mut self, name: &str, input: &mut Input, weight: WeightId, scale: f32) -> View {
         let packed = self.pack(input, weight);
         let out = self.value(name, self.rows(packed), self.weights[weight.index()].rows);
+        let scale = scale * self.scale_of(weight);
         self.push(MatMul { packed, weight, out, merge: Epilogue::STORE, scale });
         out
     }
@@ -126,6 +136,7 @@ impl Builder {
         scale: f32,
     ) {
         let packed = self.pack(input, weight);
+        let scale = scale * self.scale_of(weight);
         self.push(MatMul { packed, weight, out, merge: epilogue, scale });
     }
 
@@ -158,6 +169,16 @@ impl Builder {
         self.push(AddBias { values, bias });
     }
 
+    /// Multiplies in place by a weight of one value.
+    pub fn scale(&mut self, values: View, factor: WeightId) {
+        self.push(Scale { values, factor });
+    }
+
+    /// `cap * tanh(values / cap)`, in place.
+    pub fn soft_cap(&mut self, values: View, cap: f32) {
+        self.push(SoftCap { values, cap });
+    }
+
     /// Applies an activation function in place.
     pub fn activate(&mut self, values: View, function: Function) {
         self.push(Activate { values, function });
@@ -180,6 +201,11 @@ impl Builder {
     /// Rotates each head in place. `interleaved` pairs neighbours instead of halves.
     pub fn rope(&mut self, values: View, table: View, head_dim: u32, interleaved: bool) {
         self.push(Rope { values, table, head_dim, interleaved: interleaved.into() });
+    }
+
+    /// Multiplies each row in place by `1 + beta * ln(1 + floor(position / period))`.
+    pub fn scale_by_position(&mut self, values: View, period: u32, beta: f32) {
+        self.push(ScaleByPosition { values, period, beta });
     }
 
     /// Causal grouped-query attention (GQA) over a KV cache of its own.
@@ -240,6 +266,7 @@ impl Builder {
         let row_bytes = weight.row_bytes() as u32;
         let name = if key == LookupKey::Token { "tokens" } else { "positions" };
         let rows = self.page_set(name, row_bytes, PageSetKind::Lookup { table, key, first_row: 0 });
+        let scale = scale * self.scale_of(table);
         self.push(Lookup { rows, type_code, out, merge: epilogue, scale });
     }
 

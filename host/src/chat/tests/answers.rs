@@ -95,6 +95,19 @@ fn a_call_ends_the_reasoning_and_a_mention_of_one_does_not() {
 }
 
 #[test]
+fn a_minimax_value_is_text_up_to_its_closing_tag_and_a_broken_call_stays_content() {
+    let read = |text: &str| read(&codec(PLAIN), &question(), &[], text);
+    let call =
+        |inside: &str| format!("<minimax:tool_call><invoke name='f'>{inside}</minimax:tool_call>");
+    let markers = call("<parameter name=zip>\" </invoke></minimax:tool_call></parameter></invoke>");
+    let expected = r#"f{"zip":"\" </invoke></minimax:tool_call>"}"#;
+    assert_eq!(read(&format!("So.\n{markers}")), ["", "So.", expected]);
+    for broken in [call("<parameter name=\"n\">7</parameter>"), call("7</invoke>")] {
+        assert_eq!(read(&broken), ["", &broken, ""]);
+    }
+}
+
+#[test]
 fn mistral_reasons_between_its_own_markers() {
     let text = "[THINK]Hm.[/THINK]So.[TOOL_CALLS]f[CALL_ID]a1b2c3d4e[ARGS]{}";
     for markers in [Markers::Spelled, Markers::Special] {
@@ -239,12 +252,13 @@ fn a_parser_keeps_nothing_of_its_tools_definitions() {
 
 #[test]
 fn any_mix_of_markers_is_parsed_alike_whole_and_by_the_character() {
-    let markers = THINKING.into_iter().flatten().chain(tool_calls::markers());
+    let gemma = ["<|channel>thought", "<|tool_call>call:f{a:", "1}<tool_call|>"];
+    let markers = thinking_markers().chain(tool_calls::markers()).chain(gemma);
     let texts =
         ["f", "f>", " ", "\n", "é", ".", "\"", "{", "{}", "[", "(", r#"{"name": "f"}"#, CALL];
     let pieces: Vec<_> = markers.chain(texts).chain(texts).chain(["<tool_call>"; 4]).collect();
     let mut random = fastrand::Rng::with_seed(1);
-    for template in ["{{ tools | length }}", "<think>"] {
+    for template in ["{{ tools | length }}", "<think>", gemma::TEMPLATE] {
         let reply = codec(template).encode(&question(), Limits::NONE).unwrap().reply;
         for stops in [vec![], vec!["\n\n".into(), "é.".into(), "</think>\n".into()]] {
             let reply = reply.clone().stop_at(stops);

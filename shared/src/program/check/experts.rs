@@ -31,6 +31,11 @@ impl<T: Tables> Checker<'_, T> {
         self.page_set(op.state, state_bytes)
     }
 
+    pub(super) fn scale_routes(&mut self, op: &ScaleRoutes) -> Result<(), OpError> {
+        self.routes(op.routes, Access::Write)?;
+        shape(self.vector(op.scales)? <= MAX_EXPERTS)
+    }
+
     pub(super) fn announce(&mut self, op: &Announce) -> Result<(), OpError> {
         self.segments(op.segments)?;
         let stack = self.tables.weight(op.stack).ok_or(OpError::UnknownOperand)?;
@@ -58,12 +63,34 @@ impl<T: Tables> Checker<'_, T> {
         Ok(())
     }
 
+    pub(super) fn expert_mat_mul_kn(&mut self, op: &ExpertMatMulKn) -> Result<(), OpError> {
+        let choices = self.segments(op.segments)?;
+        let (ty, rows, columns) = self.stack(op.stack, op.segments)?;
+        known(ty.is_float() && matches!(op.function, Function::SILU | Function::GELU))?;
+        shape(self.choice_slots(op.input, Access::Read, choices)? == rows)?;
+        let width = self.choice_slots(op.out, Access::Write, choices)?;
+        self.scratch(8 * width);
+        if op.up == op.out {
+            return shape(width == columns);
+        }
+        shape(self.choice_slots(op.up, Access::Write, choices)? == width && 2 * width == columns)
+    }
+
     pub(super) fn expert_bias(&mut self, op: &ExpertBias) -> Result<(), OpError> {
         let choices = self.segments(op.segments)?;
         let (ty, rows, columns) = self.stack(op.stack, op.segments)?;
         known(ty.is_float())?;
         shape(rows == 1 && self.choice_slots(op.values, Access::Write, choices)? == columns)?;
         self.scratch(12 * columns);
+        Ok(())
+    }
+
+    pub(super) fn expert_scale(&mut self, op: &ExpertScale) -> Result<(), OpError> {
+        let choices = self.segments(op.segments)?;
+        let width = self.choice_slots(op.values, Access::Write, choices)?;
+        let last = op.scales.checked_add(op.segments.first + op.segments.experts - 1);
+        last.and_then(|last| self.tables.constant(last)).ok_or(OpError::UnknownOperand)?;
+        self.scratch(4 * width);
         Ok(())
     }
 

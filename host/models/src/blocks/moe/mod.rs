@@ -11,6 +11,7 @@ use forebay_planner::graph::{Input, Norm, View};
 use forebay_shared::program::{Routing, Scoring, Segments};
 
 pub(crate) use self::settings::{EXPERT_COUNT, Moe, SharedExpert};
+pub(crate) use self::weights::declare_experts;
 use self::weights::{MoeWeights, SharedExpertWeights};
 use super::ffn::glu;
 use crate::block::{Block, Output, Residual, Term};
@@ -41,7 +42,13 @@ impl Moe {
         routes: Segments,
     ) -> Result<Output, ModelError> {
         let shared = self.shared.map(|shared| self.run_shared(cx, input, shared)).transpose()?;
-        let results = cx.graph.experts(routes, input, &weights.experts);
+        let stacks = &weights.experts;
+        let results = if weights.is_transposed {
+            let matrices = [stacks.gate.stack, stacks.down.stack];
+            cx.graph.transposed_experts(routes, input, matrices, stacks.gating.function)
+        } else {
+            cx.graph.experts(routes, input, stacks)
+        };
         let mut output = Output::from(Term::Weighted { routes, results });
         if let Some(shared) = shared {
             output.push(shared);

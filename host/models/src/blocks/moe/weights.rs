@@ -1,6 +1,7 @@
 //! Finds the tensors of an MoE router and its experts, in any of the layouts that checkpoints use.
 
 use forebay_planner::graph::{ExpertProjection, ExpertStacks, Weight, WeightId};
+use forebay_shared::program::Gating;
 
 use super::settings::{Moe, SharedExpert};
 use crate::context::Context;
@@ -17,14 +18,21 @@ const ROUTERS: [&str; 6] = [
     "block_sparse_moe.router.layer",
     "ffn_gate_inp",
 ];
-const SCORE_CORRECTION_BIASES: [&str; 2] = ["mlp.gate.e_score_correction_bias", "exp_probs_b.bias"];
+const SCORE_CORRECTION_BIASES: [&str; 4] = [
+    "mlp.gate.e_score_correction_bias",
+    "mlp.e_score_correction_bias",
+    "block_sparse_moe.e_score_correction_bias",
+    "exp_probs_b.bias",
+];
 const SHARED_GATES: [&str; 2] = ["mlp.shared_expert_gate", "ffn_gate_inp_shexp"];
 /// The names of gate, up and down, with `{}` for the word.
 const SHARED_EXPERTS: [&str; 3] =
     ["mlp.shared_expert.{}_proj", "mlp.shared_experts.{}_proj", "ffn_{}_shexp"];
-const LAYOUTS: [Layout; 7] = [
+const LAYOUTS: [Layout; 9] = [
     Layout::PerExpert("mlp.experts", ["gate_proj", "up_proj", "down_proj"]),
     Layout::PerExpert("block_sparse_moe.experts", ["w1", "w3", "w2"]),
+    Layout::PerExpert("experts", ["gate_proj", "up_proj", "down_proj"]),
+    Layout::Fused(["experts.gate_up_proj", "experts.down_proj"]),
     Layout::Fused(["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]),
     Layout::Fused(["block_sparse_moe.experts.gate_up_proj", "block_sparse_moe.experts.down_proj"]),
     Layout::Fused([
@@ -61,6 +69,8 @@ pub(crate) struct MoeWeights {
     pub router: Projection,
     pub score_correction_bias: Option<WeightId>,
     pub experts: ExpertStacks,
+    /// Whether the matrices are stored `[K, N]`, with gate and up side by side in `experts.gate`.
+    pub is_transposed: bool,
 }
 
 impl MoeWeights {
@@ -71,7 +81,10 @@ impl MoeWeights {
         let name = cx.full_name(first_present(cx, SCORE_CORRECTION_BIASES, str::to_owned));
         let score_correction_bias =
             moe.score_correction_bias.then(|| cx.vector(&name, &[moe.experts])).transpose()?;
-        Ok(Self { router, score_correction_bias, experts: declare_experts(cx, moe)? })
+        let transposed = declare_transposed_experts(cx, moe)?;
+        let is_transposed = transposed.is_some();
+        let experts = transposed.map_or_else(|| declare_experts(cx, moe), Ok)?;
+        Ok(Self { router, score_correction_bias, experts, is_transposed })
     }
 }
 
@@ -100,7 +113,31 @@ impl SharedExpertWeights {
     }
 }
 
-fn declare_experts(cx: &mut Context, moe: &Moe) -> Result<ExpertStacks, ModelError> {
+/// Qwen3-VL-MoE is published `[K, N]`, and saved `[N, K]` by transformers under the same names. One
+/// of the two tensors may be square, but never both, so their shapes tell.
+fn declare_transposed_experts(
+    cx: &mut Context,
+    moe: &Moe,
+) -> Result<Option<ExpertStacks>, ModelError> {
+    let size = moe.intermediate_size;
+    let stacks = [
+        (cx.full_name("mlp.experts.gate_up_proj"), [moe.experts, cx.hidden_size, 2 * size]),
+        (cx.full_name("mlp.experts.down_proj"), [moe.experts, size, cx.hidden_size]),
+    ];
+    let is_plain = moe.gating == Gating::plain(moe.gating.function)
+        && !moe.interleaved_gate_up
+        && !moe.expert_bias;
+    if !is_plain || !stacks.iter().all(|(name, shape)| cx.tensors.has_shape(name, *shape)) {
+        return Ok(None);
+    }
+    let [gate_up, down] = stacks.map(|(name, shape)| {
+        let stack = cx.tensors.transposed_stack(&name, shape);
+        stack.map(|stack| ExpertProjection { stack: cx.graph.weight(stack), bias: None })
+    });
+    Ok(Some(ExpertStacks { gate: gate_up?, up: None, down: down?, gating: moe.gating }))
+}
+
+pub(crate) fn declare_experts(cx: &mut Context, moe: &Moe) -> Result<ExpertStacks, ModelError> {
     let hidden_size = cx.hidden_size;
     let size = moe.intermediate_size;
     let (gate, up, down) = match first_present(cx, LAYOUTS, Layout::first_tensor) {

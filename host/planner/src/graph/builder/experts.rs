@@ -2,8 +2,9 @@
 //! sum.
 
 use forebay_shared::program::{
-    Announce, Choice, Dispatch, Epilogue, ExpertBias, ExpertGate, ExpertMatMul, Gating, Mix, Route,
-    Routing, Rows, Segments, Select, View, WeightId, choice_slots_width,
+    Announce, Choice, Dispatch, Epilogue, ExpertBias, ExpertGate, ExpertMatMul, ExpertMatMulKn,
+    Function, Gating, Mix, Norm, Route, Routing, Rows, ScaleRoutes, Segments, Select, View,
+    WeightId, choice_slots_width,
 };
 
 use super::{Builder, Input};
@@ -61,6 +62,11 @@ impl Builder {
         Segments { routes: out, first: 0, experts: logits.width }
     }
 
+    /// Multiplies each routing weight by its expert's value in the row `scales`.
+    pub fn scale_routes(&mut self, segments: Segments, scales: WeightId) {
+        self.push(ScaleRoutes { routes: segments.routes, scales });
+    }
+
     /// Has the chosen experts paged in. What comes between this and [`experts`](Self::experts) runs
     /// while they arrive. For routes that follow from [`select_prefetch`](Self::select_prefetch) it
     /// is only a prefetch hint.
@@ -104,6 +110,30 @@ impl Builder {
         ExpertActivations { gate, up, out }
     }
 
+    /// As [`experts`](Self::experts), for floating-point matrices stored `[K, N]`. The columns of
+    /// `gate_up` are those of the gate, and then those of the up projection.
+    pub fn transposed_experts(
+        &mut self,
+        segments: Segments,
+        input: &Input,
+        [gate_up, down]: [WeightId; 2],
+        function: Function,
+    ) -> View {
+        let mut values = input.values;
+        if input.norm != Norm::NONE {
+            values = self.copy("normalized", values);
+            self.normalize(values, input.norm);
+        }
+        let input = self.scatter("expert_input", segments, values, false);
+        let size = self.weights[down.index()].rows;
+        let gate = self.choice_slots("expert_gate", segments, size);
+        let up = self.choice_slots("expert_up", segments, size);
+        self.push(ExpertMatMulKn { segments, input, stack: gate_up, out: gate, up, function });
+        let out = self.choice_slots("expert_down", segments, self.weights[down.index()].columns);
+        self.push(ExpertMatMulKn { segments, input: gate, stack: down, out, up: out, function });
+        out
+    }
+
     /// A grouped GEMM: each choice's row of `input` times its expert's matrix, into the choice
     /// slots `out`.
     pub fn expert_linear_into(
@@ -115,6 +145,7 @@ impl Builder {
     ) {
         let packed = self.dispatch(segments, input, stack);
         self.push(ExpertMatMul { segments, packed, stack, out });
+        self.scale_experts(segments, out, stack);
     }
 
     /// Applies `epilogue` to `out` and `scale` times each row's weighted sum of its `parts`.
@@ -145,6 +176,7 @@ impl Builder {
     ) -> View {
         let out = self.choice_slots(name, segments, self.weights[by.stack.index()].rows);
         self.push(ExpertMatMul { segments, packed, stack: by.stack, out });
+        self.scale_experts(segments, out, by.stack);
         if let Some(stack) = by.bias {
             self.push(ExpertBias { segments, values: out, stack });
         }
