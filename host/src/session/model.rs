@@ -100,7 +100,7 @@ impl Model {
     /// Loads the model's tokenizer and chat template.
     #[cfg(feature = "text")]
     pub fn tokenizer(&self) -> Result<Tokenizer, Error> {
-        Ok(Tokenizer(forebay_text::Tokenizer::load(self.checkpoint())?))
+        Ok(Tokenizer(forebay_text::Tokenizer::load_for(self.checkpoint(), self.vocabulary_size())?))
     }
 
     /// The number of tokens, and of logits in a row.

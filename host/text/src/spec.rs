@@ -15,6 +15,8 @@ pub(crate) struct TokenizerSpec {
     pub options: Options,
     /// Tokens that are cut out of the text before the rest is split, in the order of their ids.
     pub added: Vec<(u32, AddedToken)>,
+    /// How many of the last pieces only a file beside the tokenizer lists.
+    pub appended_pieces: usize,
     pub normalizer: Option<NormalizerWrapper>,
     pub pre_tokenizer: Option<PreTokenizerWrapper>,
     pub affixes: Affixes,

@@ -35,8 +35,16 @@ pub struct Tokenizer {
 impl Tokenizer {
     /// Loads the tokenizer inside a GGUF, or else the one beside the weights.
     pub fn load(checkpoint: &Checkpoint) -> Result<Self, TextError> {
+        Self::load_for(checkpoint, usize::MAX)
+    }
+
+    /// The same for a model with so many `embeddings`. A token that only a file beside the tokenizer
+    /// lists stays plain text if it would have none.
+    pub fn load_for(checkpoint: &Checkpoint, embeddings: usize) -> Result<Self, TextError> {
         let _trim_scratch = TrimOnDrop;
-        let spec = formats::read(checkpoint)?;
+        let mut spec = formats::read(checkpoint)?;
+        let usable = embeddings.max(spec.pieces.len() - spec.appended_pieces);
+        spec.added.retain(|&(id, _)| (id as usize) < usable);
         let vocabulary = Vocabulary::new(&spec);
         let TokenizerSpec {
             path, pieces, rule, options, normalizer, pre_tokenizer, affixes, ..

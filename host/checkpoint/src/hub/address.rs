@@ -66,6 +66,13 @@ fn name_in(path: &str, matching: Matching) -> Option<HubName> {
     let shown = query.split('&').find_map(|pair| pair.strip_prefix("show_file_info="));
     let file = match shown {
         Some(file) => Some(decode(file)?.into_owned()),
+        // The address of a file, cut short.
+        None if inside.is_empty()
+            && matching == Matching::Strict
+            && !matches!(kind, "tree" | "commit") =>
+        {
+            return None;
+        }
         None if inside.is_empty() => None,
         None => Some(inside.join("/") + if kind == "tree" { "/" } else { "" }),
     };

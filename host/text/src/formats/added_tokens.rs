@@ -147,10 +147,13 @@ fn insert(tokens: Vec<AddedToken>, spec: &mut TokenizerSpec) {
                 new_pieces.push(token.content.clone());
                 (spec.pieces.len() + new_pieces.len() - 1) as u32
             });
+        // One character, such as a `pad_token` of "!", is text in any answer, and must print.
+        token.special &= token.content.chars().nth(1).is_some();
         token.special |= by_id.get(&id).is_some_and(|old| old.special);
         by_id.insert(id, token);
     }
     spec.added = by_id.into_iter().collect();
+    spec.appended_pieces = new_pieces.len();
     if !new_pieces.is_empty() {
         spec.pieces = spec.pieces.iter().chain(new_pieces.iter().map(String::as_bytes)).collect();
     }

@@ -54,6 +54,7 @@ pub(super) fn read(metadata: &GgufMetadata) -> Result<TokenizerSpec, TextError> 
         pre_tokenizer: None,
         affixes: Affixes::default(),
         decode_rules: DecodeRules::default(),
+        appended_pieces: 0,
         scratch_bytes: heap_bytes(&tokens) + size_of_val(types.as_slice()),
     };
     drop(tokens);

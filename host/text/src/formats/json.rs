@@ -100,6 +100,7 @@ pub(super) fn read(path: &Path) -> Result<TokenizerSpec, TextError> {
         pre_tokenizer,
         affixes,
         decode_rules,
+        appended_pieces: 0,
         scratch_bytes,
     };
     Sidecars::beside(path)?.add_tokens(&mut spec)?;

@@ -83,6 +83,7 @@ pub(super) fn read(path: &Path) -> Result<TokenizerSpec, TextError> {
             byte_fallback: true,
             leading_space,
         },
+        appended_pieces: 0,
         // The three lists, the sorted scores, and a second table of pieces if tokens are added.
         scratch_bytes: 2 * bytes.len() + 40 * proto.pieces.capacity(),
     };

@@ -120,3 +120,15 @@ fn ollamas_gemma_has_the_ids_of_its_sentencepiece_model_and_a_template() {
          <start_of_turn>user\nWhy?<end_of_turn>\n<start_of_turn>model\n"
     );
 }
+
+#[test]
+fn a_listed_token_without_an_embedding_stays_text_and_a_character_prints() {
+    let folder = Folder::of("smollm");
+    let plain = folder.load().unwrap().encode("a <odd> b!").unwrap();
+    folder.write("tokenizer_config.json", r#"{"unk_token": "<odd>", "pad_token": "!"}"#);
+    let [appended] = folder.load().unwrap().encode("<odd>").unwrap()[..] else { panic!() };
+    let checkpoint = Checkpoint::open(folder.0.path()).unwrap();
+    let tokenizer = Tokenizer::load_for(&checkpoint, appended as usize).unwrap();
+    assert_eq!(tokenizer.encode("a <odd> b!").unwrap(), plain);
+    assert_eq!(decode(tokenizer.vocabulary().decoder(), &plain), "a <odd> b!");
+}

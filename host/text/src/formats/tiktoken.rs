@@ -59,6 +59,7 @@ pub(super) fn read(path: &Path) -> Result<TokenizerSpec, TextError> {
         pre_tokenizer: Some(kind.build().map_err(|cause| TextError::damaged(path, cause))?),
         affixes: Affixes::default(),
         decode_rules: DecodeRules { byte_level: true, ..DecodeRules::default() },
+        appended_pieces: 0,
         scratch_bytes,
     })
 }

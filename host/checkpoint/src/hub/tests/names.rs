@@ -157,7 +157,13 @@ fn a_bare_name_means_the_one_cached_repository_that_has_it() {
 fn nothing_is_removed_by_a_name_that_only_suggests_it() {
     let harness = Harness::new(&["m-Q4_0.gguf"]);
     let path = harness.get("").unwrap();
-    for name in ["MODEL", "mod", "owner/model:latest", "hf.co/owner/model/blob/main/README.md"] {
+    for name in [
+        "MODEL",
+        "mod",
+        "owner/model:latest",
+        "hf.co/owner/model/blob/main/README.md",
+        "hf.co/owner/model/blob/main",
+    ] {
         assert!(harness.cache().remove(name).is_err() && path.exists(), "{name}");
     }
     let removed = harness.cache().remove("hf.co/owner/model/blob/main/m-Q4_0.gguf").unwrap();
