@@ -6,27 +6,14 @@ Its layers differ in shape, so every tensor's comes from transformers' own model
 cut one has a window that the prompt passes. SCRATCH needs 2 GB, and file holes.
 """
 
-import argparse
 import copy
 import json
-import sys
-import tempfile
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from check_published import (
-    MAX_PLAN_SECONDS,
-    NOISE,
-    PROMPT,
-    TOLERANCE,
-    Shapes,
-    child_seconds,
-    forebay,
-    in_fp32,
-    write_sparse,
-)
+from check_published import NOISE, Shapes, difference, fp32_logits, main, write_sparse
 from fixture_cases import Config
 from fixture_gemma4 import FULL, SLIDING
 from safetensors.torch import load_file, save_file
@@ -139,67 +126,21 @@ def reference(config: Config, folder: Path, tokens: list[int]) -> torch.Tensor:
         tensors |= load_file(shard)
     tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"]
     model.load_state_dict(tensors, assign=True)
-    for module in model.modules():
-        if isinstance(module, torch.nn.Linear):
-            vars(module)["forward"] = partial(in_fp32, module)
-        else:
-            for parameter in module.parameters(recurse=False):
-                parameter.data = parameter.data.float()
-    with torch.no_grad():
-        return model(torch.tensor([tokens])).logits[0]
+    return fp32_logits(model, tokens)
 
 
-def difference(binary: Path, config: Config, folder: Path) -> float:
-    """The largest difference from transformers, over a prefill and two decode steps."""
-    for shard, shapes in write_index(config, folder).items():
-        save_file({name: random_tensor(name, it) for name, it in shapes.items()}, folder / shard)
-    path = folder / "logits"
-    flags = f"--tokens {','.join(map(str, PROMPT))} -n 3 --ignore-eos --memory 512MiB --context 64"
-    made = forebay(binary, "run", folder, f"{flags} --logits {path}")["tokens"]
-    found = torch.frombuffer(bytearray(path.read_bytes()), dtype=torch.float32)
-    expected = reference(config, folder, PROMPT + made[:-1])[len(PROMPT) - 1 :]
-    return (found - expected.flatten()).abs().max().item()
-
-
-def check(binary: Path, name: str, folder: Path, wants_token: bool) -> bool:
-    """Prints what one model gives, and returns whether it passed."""
-    off = difference(binary, cut(PUBLISHED[name]), folder / "cut")
-    full = folder / "full"
+def prepare(binary: Path, name: str, folder: Path) -> float:
+    """Writes a model's stand-in to `folder/full`. Returns by how much its cut form is off."""
+    config = cut(PUBLISHED[name])
+    small, full = folder / "cut", folder / "full"
+    for shard, shapes in write_index(config, small).items():
+        save_file({key: random_tensor(key, it) for key, it in shapes.items()}, small / shard)
+    off = difference(binary, small, partial(reference, config, small))
     for shard, shapes in write_index(PUBLISHED[name], full).items():
         write_sparse(full / shard, shapes)
-    before = child_seconds()
-    forebay(binary, "plan", full, "--memory 2GiB")
-    seconds = child_seconds() - before
-    size = sum(path.stat().st_size for path in full.iterdir())
-    print(f"{name}: off by {off:.4f}; {size / 1e9:.0f} GB planned in {seconds:.2f} s of CPU")
-    is_good = off <= TOLERANCE and seconds <= MAX_PLAN_SECONDS
-    if wants_token:
-        report = forebay(binary, "run", full, "--memory 2GiB --tokens 1 -n 1 --ignore-eos")
-        peak = sum(report["peak_bytes"].values())
-        print(f"{name}: token {report['tokens']} with a peak of {peak >> 20} MiB")
-        is_good &= len(report["tokens"]) == 1 and peak <= 2 << 30
-    return is_good
-
-
-def main() -> None:
-    """Checks the models named, or all."""
-    parser = argparse.ArgumentParser(description="Check Gemma 4 at its published sizes.")
-    parser.add_argument("forebay", type=Path, help="the binary")
-    parser.add_argument("scratch", type=Path, help="a folder on a disk")
-    parser.add_argument("--no-token", action="store_true", help="only plan the stand-ins")
-    parser.add_argument("models", nargs="*", metavar="MODEL", help="default: all")
-    arguments = parser.parse_intermixed_args()
-    if unknown := set(arguments.models) - set(PUBLISHED):
-        parser.error(f"no such model: {', '.join(sorted(unknown))}")
-    torch.manual_seed(0)
-    failed = []
-    for name in arguments.models or PUBLISHED:
-        with tempfile.TemporaryDirectory(dir=arguments.scratch) as folder:
-            if not check(arguments.forebay, name, Path(folder), not arguments.no_token):
-                failed.append(name)
-    if failed:
-        sys.exit(f"failed: {', '.join(failed)}")
+    return off
 
 
 if __name__ == "__main__":
-    main()
+    torch.manual_seed(0)
+    main("Gemma 4 at its published sizes", list(PUBLISHED), prepare)

@@ -17,7 +17,7 @@ import struct
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import filterfalse
@@ -102,6 +102,11 @@ def reference(case: Case, folder: Path, tokens: list[int]) -> torch.Tensor:
     model = model_class(case).from_pretrained(
         folder, dtype=torch.float16, attn_implementation="eager", experts_implementation="eager"
     )
+    return fp32_logits(model, tokens)
+
+
+def fp32_logits(model: Any, tokens: list[int]) -> torch.Tensor:
+    """The logits of a model with F16 weights, computed in FP32."""
     for module in model.modules():
         if isinstance(module, torch.nn.Linear) and module.bias is None:
             vars(module)["forward"] = partial(in_fp32, module)
@@ -118,13 +123,13 @@ def forebay(binary: Path, verb: str, folder: Path, flags: str) -> Any:
     return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
 
-def difference(binary: Path, case: Case, folder: Path) -> float:
+def difference(binary: Path, folder: Path, expect: Callable[[list[int]], torch.Tensor]) -> float:
     """The largest difference from transformers, over a prefill and two decode steps."""
     path = folder / "logits"
     flags = f"--tokens {','.join(map(str, PROMPT))} -n 3 --ignore-eos --memory 512MiB --context 64"
     made = forebay(binary, "run", folder, f"{flags} --logits {path}")["tokens"]
     found = torch.frombuffer(bytearray(path.read_bytes()), dtype=torch.float32)
-    expected = reference(case, folder, PROMPT + made[:-1])[len(PROMPT) - 1 :]
+    expected = expect(PROMPT + made[:-1])[len(PROMPT) - 1 :]
     return (found - expected.flatten()).abs().max().item()
 
 
@@ -185,45 +190,53 @@ def child_seconds() -> float:
     return usage.ru_utime + usage.ru_stime
 
 
-def check(binary: Path, case: Case, folder: Path, wants_token: bool) -> bool:
-    """Prints what one model gives, and returns whether it passed."""
-    small, full = folder / "cut", folder / "full"
+def prepare(binary: Path, name: str, folder: Path) -> float:
+    """Writes a model's stand-in to `folder/full`. Returns by how much its cut form is off."""
+    case = next(case for case in PUBLISHED if case.name == name)
+    small = folder / "cut"
     write_cut(cut(case), small)
-    off = difference(binary, cut(case), small)
-    write_stand_in(case, small, full)
+    off = difference(binary, small, partial(reference, cut(case), small))
+    write_stand_in(case, small, folder / "full")
+    return off
+
+
+def check(binary: Path, name: str, off: float, full: Path, wants_token: bool) -> bool:
+    """Prints what one model gives, and returns whether it passed."""
     before = child_seconds()
     forebay(binary, "plan", full, "--memory 2GiB")
     seconds = child_seconds() - before
     size = sum(path.stat().st_size for path in full.iterdir())
-    print(f"{case.name}: off by {off:.4f}; {size / 1e9:.0f} GB planned in {seconds:.2f} s of CPU")
+    print(f"{name}: off by {off:.4f}; {size / 1e9:.0f} GB planned in {seconds:.2f} s of CPU")
     is_good = off <= TOLERANCE and seconds <= MAX_PLAN_SECONDS
     if wants_token:
         report = forebay(binary, "run", full, "--memory 2GiB --tokens 1 -n 1 --ignore-eos")
         peak = sum(report["peak_bytes"].values())
-        print(f"{case.name}: token {report['tokens']} with a peak of {peak >> 20} MiB")
+        print(f"{name}: token {report['tokens']} with a peak of {peak >> 20} MiB")
         is_good &= len(report["tokens"]) == 1 and peak <= 2 << 30
     return is_good
 
 
-def main() -> None:
+def main(what: str, names: list[str], prepare: Callable[[Path, str, Path], float]) -> None:
     """Checks the models named, or all."""
-    parser = argparse.ArgumentParser(description="Check families at their published sizes.")
+    parser = argparse.ArgumentParser(description=f"Check {what}.")
     parser.add_argument("forebay", type=Path, help="the binary")
     parser.add_argument("scratch", type=Path, help="a folder on a disk")
     parser.add_argument("--no-token", action="store_true", help="only plan the stand-ins")
     parser.add_argument("models", nargs="*", metavar="MODEL", help="default: all")
     arguments = parser.parse_intermixed_args()
-    if unknown := set(arguments.models) - {case.name for case in PUBLISHED}:
+    if unknown := set(arguments.models) - set(names):
         parser.error(f"no such model: {', '.join(sorted(unknown))}")
     failed = []
-    for case in PUBLISHED:
-        if case.name in arguments.models or not arguments.models:
-            with tempfile.TemporaryDirectory(dir=arguments.scratch) as folder:
-                if not check(arguments.forebay, case, Path(folder), not arguments.no_token):
-                    failed.append(case.name)
+    for name in arguments.models or names:
+        with tempfile.TemporaryDirectory(dir=arguments.scratch) as folder:
+            off = prepare(arguments.forebay, name, Path(folder))
+            if not check(
+                arguments.forebay, name, off, Path(folder, "full"), not arguments.no_token
+            ):
+                failed.append(name)
     if failed:
         sys.exit(f"failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":
-    main()
+    main("families at their published sizes", [case.name for case in PUBLISHED], prepare)
