@@ -22,7 +22,11 @@ pub fn parse_reply(vocabulary: &Vocabulary, mode: u8, chunks: &[&str]) -> [Strin
         .stop_at(stops.collect());
     let mut deltas: Vec<_> = chunks.iter().flat_map(|chunk| parser.read(chunk, false)).collect();
     deltas.extend(parser.finish());
+    joined(deltas)
+}
 
+/// Reasoning, content and calls.
+pub(super) fn joined(deltas: Vec<ReplyDelta>) -> [String; 3] {
     let mut parts = <[String; 3]>::default();
     for delta in deltas {
         match delta {

@@ -12,6 +12,7 @@ use std::path::Path;
 use forebay_checkpoint::Checkpoint;
 use serde_json::{Value, json};
 
+use super::fuzzing::joined;
 use super::reply::thinking_markers;
 use super::*;
 
@@ -99,19 +100,6 @@ fn deltas(mut reply: ReplyParser, tokens: &[u32]) -> Vec<ReplyDelta> {
 fn calls(deltas: Vec<ReplyDelta>) -> Vec<ToolCall> {
     let call = |delta| if let ReplyDelta::ToolCall(call) = delta { Some(call) } else { None };
     deltas.into_iter().filter_map(call).collect()
-}
-
-/// Reasoning, content and calls.
-fn joined(deltas: Vec<ReplyDelta>) -> [String; 3] {
-    let mut parts = <[String; 3]>::default();
-    for delta in deltas {
-        match delta {
-            ReplyDelta::Reasoning(text) => parts[0] += &text,
-            ReplyDelta::Content(text) => parts[1] += &text,
-            ReplyDelta::ToolCall(call) => parts[2] += &format!("{}{}", call.name, call.arguments),
-        }
-    }
-    parts
 }
 
 fn tokens(codec: &ChatCodec, text: &str) -> Vec<u32> {
