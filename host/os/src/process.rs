@@ -3,7 +3,7 @@
 
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, ExitStatus};
+use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::mpsc::{self, Sender};
 use std::time::{Duration, Instant};
 use std::{io, thread};
@@ -20,6 +20,8 @@ pub struct ChildGuard {
     child: Child,
     /// The kernel ties a child to the thread that started it, which lives until this is dropped.
     _parent_thread: Sender<()>,
+    /// Where the kernel has no such tie.
+    _reaper: Option<Reaper>,
 }
 
 impl ChildGuard {
@@ -38,8 +40,10 @@ impl ChildGuard {
             }
             Ok(())
         };
+        let reaper = (!platform::DIES_WITH_PARENT).then(Reaper::start).transpose()?;
+        command.process_group(reaper.as_ref().map_or(0, Reaper::group));
         // SAFETY: `prepare` only makes async-signal-safe calls, and allocates nothing.
-        unsafe { command.process_group(0).pre_exec(prepare) };
+        unsafe { command.pre_exec(prepare) };
 
         let (report, spawned) = mpsc::channel();
         let (parent_thread, released) = mpsc::channel();
@@ -51,6 +55,7 @@ impl ChildGuard {
         Ok(Self {
             child: spawned.recv().map_err(io::Error::other)??,
             _parent_thread: parent_thread,
+            _reaper: reaper,
         })
     }
 
@@ -75,6 +80,31 @@ impl Drop for ChildGuard {
     fn drop(&mut self) {
         let _ = self.child.kill();
         let _ = self.child.wait();
+    }
+}
+
+/// A shell that leads a new process group, and kills it when a pipe from the host closes. That also
+/// ends a child that is stopped, or that would never notice, as QEMU would not.
+#[derive(Debug)]
+struct Reaper(Child);
+
+impl Reaper {
+    fn start() -> io::Result<Self> {
+        let mut shell = Command::new("/bin/sh");
+        shell.args(["-c", "trap '' HUP; read -r line; kill -s KILL 0"]);
+        shell.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
+        shell.env_clear().process_group(0).spawn().map(Self)
+    }
+
+    fn group(&self) -> i32 {
+        self.0.id().cast_signed()
+    }
+}
+
+impl Drop for Reaper {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
     }
 }
 

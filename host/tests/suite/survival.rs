@@ -6,7 +6,7 @@ use std::io::Read;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Output, Stdio};
-use std::thread::sleep;
+use std::thread::{self, sleep};
 use std::time::Duration;
 
 use nix::sys::signal::{Signal, kill};
@@ -59,8 +59,14 @@ impl Running {
 
     /// Waits for the end, which must leave no process and no file.
     fn end(self) -> Output {
-        let output = self.host.wait_with_output().unwrap();
-        assert!(ends_soon(self.board), "the board outlived the host");
+        let host = self.host();
+        // On a thread, since a board that is left over keeps the host's pipes open.
+        let output = thread::spawn(|| self.host.wait_with_output().unwrap());
+        let left = [(host, 30), (self.board, 1)].map(|(process, tries)| {
+            !(0..tries).any(|_| ends_soon(process)) && kill(process, Signal::SIGKILL).is_ok()
+        });
+        assert_eq!(left, [false; 2], "the host or the board did not end");
+        let output = output.join().unwrap();
         assert_eq!(fs::read_dir(self.spill.path()).unwrap().count(), 0);
         output
     }
@@ -71,12 +77,13 @@ fn status_field(process: Pid, name: &str) -> Option<String> {
     status.lines().find_map(|line| Some(line.strip_prefix(name)?.strip_prefix(":\t")?.to_owned()))
 }
 
-/// In the order in which they were started.
+/// In the order in which they were started, without the shells that clean up after a host.
 pub fn children_of(parent: u32) -> Vec<Pid> {
     let names = fs::read_dir("/proc").unwrap().filter_map(|entry| Some(entry.ok()?.file_name()));
     let processes = names.filter_map(|name| name.to_str()?.parse().ok()).map(Pid::from_raw);
     let is_child = |&process: &Pid| status_field(process, "PPid") == Some(parent.to_string());
-    let mut children: Vec<_> = processes.filter(is_child).collect();
+    let is_no_shell = |&process: &Pid| status_field(process, "Name").as_deref() != Some("sh");
+    let mut children: Vec<_> = processes.filter(is_child).filter(is_no_shell).collect();
     // Process ids wrap around.
     children.sort_by_key(|child| (child.as_raw() as u32).wrapping_sub(parent));
     children

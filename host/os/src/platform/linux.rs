@@ -136,6 +136,9 @@ pub fn drop_cached(file: &File, offset: u64, bytes: u64) {
     let _ = posix_fadvise(file, offset as _, bytes as _, PosixFadviseAdvice::POSIX_FADV_DONTNEED);
 }
 
+/// Whether [`die_with_parent`] does anything.
+pub(crate) const DIES_WITH_PARENT: bool = true;
+
 /// Has the kernel kill this process when the thread that started it ends. Async-signal-safe.
 pub fn die_with_parent() -> io::Result<()> {
     Ok(nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?)

@@ -81,7 +81,10 @@ pub fn drop_cached(file: &File, offset: u64, bytes: u64) {
     }
 }
 
-/// POSIX has no such thing. The native board ends when it finds its doorbell closed.
+/// Whether [`die_with_parent`] does anything.
+pub(crate) const DIES_WITH_PARENT: bool = false;
+
+/// POSIX has no such thing.
 pub fn die_with_parent() -> io::Result<()> {
     Ok(())
 }
