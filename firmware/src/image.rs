@@ -21,7 +21,9 @@ pub const fn has_float_kernels(ty: WeightType) -> bool {
         WeightType::F32 => {
             has_any(&[OpKind::MatMulHeads]) || OPERATIONS.intersects(OpKinds::TRAINING)
         }
-        WeightType::F16 => has_any(&[OpKind::LatentAttention]),
+        WeightType::F16 => {
+            has_any(&[OpKind::LatentAttention, OpKind::IndexTopK, OpKind::SparseAttention])
+        }
         WeightType::Bf16 => OPERATIONS.intersects(OpKinds::TRAINING),
         _ => false,
     };

@@ -206,6 +206,11 @@ impl<'s, 'a> Pages<'s, 'a> {
         Ok(true)
     }
 
+    /// Whether a page could be acquired without waiting.
+    pub fn is_present(&self, page: PageId) -> bool {
+        self.table.look_up(page).flatten().is_some()
+    }
+
     /// Ends the use of a page.
     pub fn release(&mut self, page: HeldPage<'s>) {
         self.forget(&page);

@@ -36,6 +36,7 @@ mod recurrent;
 #[cfg(all(target_arch = "riscv64", target_os = "none"))]
 mod rvv;
 mod simd;
+mod sparse;
 mod strided;
 mod weight_tile;
 
@@ -52,5 +53,6 @@ pub use isa::{Isa, Kernels};
 pub use matmul::{Packing, TileRows};
 pub use mla::LatentQueries;
 pub use recurrent::Delta;
+pub use sparse::Candidate;
 pub(crate) use strided::Strided;
 pub use weight_tile::WeightTile;

@@ -73,7 +73,15 @@ impl Step {
             let turns = if is_cache { picked.len() + 1 } else { 1 };
             let pages = iter::repeat_n(used.pages(), turns).flatten();
             let first = picked.start as usize % used.pages().len().max(1);
-            let pages = pages.skip(first).take(picked.len());
+            // At worst, each entry that sparse attention meets lies in a block of its own.
+            let stride = match op {
+                Op::SparseAttention(_) if is_cache => {
+                    let entries = self.positions.clone().map(|at| work.attended(at) as usize);
+                    (picked.len() / entries.sum::<usize>().max(1)).max(1)
+                }
+                _ => 1,
+            };
+            let pages = pages.skip(first).take(picked.len()).step_by(stride);
             pages.for_each(|page| cost.add_page(chip, &chip.pages.pages[page as usize]));
         }
         cost
@@ -207,6 +215,8 @@ fn unused_kv_bytes(chip: &Chip, length: u32) -> u64 {
     let caches = (0..).map_while(|index| program.op(index)).filter_map(|op| match op {
         Op::Attention(op) => program.page_set(op.cache),
         Op::LatentAttention(op) => program.page_set(op.cache),
+        Op::IndexTopK(op) => program.page_set(op.cache),
+        Op::SparseAttention(op) => program.page_set(op.cache),
         _ => None,
     });
     let reached = length.div_ceil(KV_BLOCK_POSITIONS as u32);

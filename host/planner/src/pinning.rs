@@ -9,7 +9,7 @@ use std::cmp::Reverse;
 use std::ops::Range;
 
 use forebay_shared::plan::{FrameRegion, PagePlacement, PlannedPage};
-use forebay_shared::program::Bank;
+use forebay_shared::program::{Bank, Op};
 use forebay_shared::size::KIB;
 use forebay_shared::weight::KV_BLOCK_POSITIONS;
 
@@ -60,10 +60,23 @@ impl Ranking {
             experts.extend(model.experts.iter().flat_map(|&id| pages.of_weight(id)));
             ranking.mutable.extend(model.mutable.iter().flat_map(|&id| pages.of_weight(id)));
             ranking.tables.extend(model.looked_up.iter().flat_map(|&id| pages.of_weight(id)));
-            for (set, record) in model.graph().page_sets.iter().zip(&pages.sets) {
+            let mut blocks_read = vec![u32::MAX; pages.sets.len()];
+            for op in &model.graph().ops {
+                if let Op::SparseAttention(op) = op
+                    && op.chosen.width > 0
+                {
+                    blocks_read[op.cache.index()] = op.chosen.width;
+                }
+            }
+            let sets = model.graph().page_sets.iter().zip(&pages.sets);
+            for ((set, record), blocks_read) in sets.zip(blocks_read) {
+                // Sparse attention reads only so many blocks for a token, and its indexer all.
+                let all_blocks = u64::from(sizes.context_blocks()).max(1);
+                let blocks_read = all_blocks.min(blocks_read.into());
                 let blocks = record.pages / sizes.sequences.max(1);
                 state.extend((0..record.pages).filter_map(|index| {
                     let moves = moves_of_state(set.kind, index, blocks, sizes)?;
+                    let moves = moves * blocks_read / all_blocks;
                     let page = (record.first_page.0 + index) as usize;
                     Some((Reverse(moves), index, page, is_reread(set.kind, index, blocks, sizes)))
                 }));

@@ -19,6 +19,19 @@ pub struct OpWork {
     pub per_position: u64,
     /// The sliding window, or 0 for none.
     window: u32,
+    /// Of sparse attention and its indexer, whose `per_position` is that of an entry.
+    sparsity: Option<Sparsity>,
+}
+
+/// How many entries of a cache a row meets.
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Sparsity {
+    /// The positions that share an entry.
+    ratio: u32,
+    /// Up to this many, it meets none: an indexer takes them all.
+    unscored: u32,
+    /// The most that it meets.
+    budget: u32,
 }
 
 impl OpWork {
@@ -31,6 +44,21 @@ impl OpWork {
             }
             (Op::LatentAttention(op), _) => {
                 Self { per_position: (2 * op.query.width + op.rotary_query.width).into(), ..none }
+            }
+            (Op::IndexTopK(op), _) => {
+                let sparsity =
+                    Sparsity { ratio: op.ratio, unscored: op.out.width, budget: u32::MAX };
+                Self { per_position: op.query.width.into(), sparsity: Some(sparsity), ..none }
+            }
+            (Op::SparseAttention(op), _) => {
+                let chosen = op.chosen.width.saturating_mul(op.group);
+                let budget = if chosen == 0 { u32::MAX } else { chosen };
+                Self {
+                    per_position: (op.query.width + op.out.width).into(),
+                    window: op.window,
+                    sparsity: Some(Sparsity { ratio: op.ratio, unscored: 0, budget }),
+                    ..none
+                }
             }
             // The recall, the correction and the output each pass over the state once.
             (Op::DeltaRule(op), _) => {
@@ -61,12 +89,19 @@ impl OpWork {
         (if self.window == 0 { 0 } else { end.saturating_sub(self.window) })..end
     }
 
+    /// How many of those it computes with, or how many entries that stand for them.
+    pub fn attended(&self, position: u32) -> u32 {
+        let visible = self.visible(position).len() as u32;
+        let Some(Sparsity { ratio, unscored, budget }) = self.sparsity else { return visible };
+        if visible / ratio > unscored { budget.min(visible / ratio) } else { 0 }
+    }
+
     /// Those of attention, for the rows at `positions`.
     pub fn in_attention(&self, positions: Range<u32>) -> u64 {
         if self.per_position == 0 {
             return 0;
         }
-        self.per_position * positions.map(|at| self.visible(at).len() as u64).sum::<u64>()
+        self.per_position * positions.map(|at| u64::from(self.attended(at))).sum::<u64>()
     }
 }
 
@@ -75,7 +110,7 @@ impl OpWork {
 #[derive(Clone, Debug, Default)]
 pub struct StepWork {
     gemms: Vec<GemmWork>,
-    /// One for the layers of each sliding window.
+    /// One for the layers of each sliding window and sparsity.
     attention: Vec<OpWork>,
 }
 
@@ -138,7 +173,11 @@ impl StepWork {
     }
 
     fn add_attention(&mut self, new: OpWork) {
-        match self.attention.iter_mut().find(|it| it.window == new.window) {
+        match self
+            .attention
+            .iter_mut()
+            .find(|it| (it.window, it.sparsity) == (new.window, new.sparsity))
+        {
             Some(known) => known.per_position += new.per_position,
             None => self.attention.push(new),
         }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{AdminCommand, Table};
 use crate::flash::FlashError;
-use crate::program::{ExpertMode, ExpertSet, OpError, PageId, PrefetchList};
+use crate::program::{BlockSet, ExpertMode, ExpertSet, OpError, PageId, PrefetchList};
 use crate::verify::VerifyError;
 
 /// From the host to the device.
@@ -106,6 +106,14 @@ pub enum Event {
     },
     /// This many spans lie at the start of the [`TimelineBuffer`](super::TimelineBuffer).
     Timed(u32),
+    /// Of these blocks of a sequence, sparse attention will use only some. The host fetches none of
+    /// them before it hears which, so the device says nothing if all are present.
+    BlocksChosen {
+        /// The page of the first, whose number is a multiple of [`BlockSet::CAPACITY`].
+        first: PageId,
+        /// Counted from that.
+        blocks: BlockSet,
+    },
 }
 
 /// What the device measured.

@@ -6,6 +6,7 @@
 
 mod experts;
 mod gradients;
+mod sparse;
 
 use heapless::Vec;
 
@@ -333,6 +334,9 @@ impl<T: Tables> Checker<'_, T> {
                 }
                 Op::MatMulHeads(op) => self.head_gemms(&op)?,
                 Op::LatentAttention(op) => self.latent_attention(&op)?,
+                Op::IndexTopK(op) => self.index_top_k(&op)?,
+                Op::SparseAttention(op) => self.sparse_attention(&op)?,
+                Op::Concatenate(op) => self.concatenate(&op)?,
                 Op::DeltaRule(op) => self.gated_delta_net(&op)?,
                 Op::Select(op) => {
                     let width = self.write(op.out)?;

@@ -15,6 +15,9 @@ impl OpKinds {
     pub const OPTIONAL: Self = Self::of(&[
         OpKind::ScaleByPosition,
         OpKind::ExpertMatMulKn,
+        OpKind::IndexTopK,
+        OpKind::SparseAttention,
+        OpKind::Concatenate,
         OpKind::UnweightedNorm,
         OpKind::Scale,
         OpKind::SoftCap,

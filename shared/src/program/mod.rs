@@ -11,6 +11,7 @@ mod gemm;
 mod kinds;
 mod op;
 mod records;
+mod sparse;
 mod unit;
 
 pub use access::PageAccess;
@@ -21,6 +22,7 @@ pub use gemm::GemmOp;
 pub use kinds::OpKinds;
 pub use op::*;
 pub use records::*;
+pub use sparse::{BlockSet, Ratio};
 
 /// The tables of one program, wherever they lie. Every look-up copies its record out.
 pub trait Tables {

@@ -428,6 +428,73 @@ operations! {
         pub scale: f32,
     }
 
+    /// The indexer of sparse attention: appends keys to a cache of its own, and picks each row's best
+    /// entries by the sum over the heads of `weight * relu(query . key)`. Ties go to the lower entry.
+    #[doc(alias = "DSA")]
+    IndexTopK = 49 {
+        /// The query heads.
+        pub query: View,
+        /// A weight for each head. If it has no columns, each is 1.
+        pub head_weights: View,
+        /// The one key head. Only the rows that complete an entry are read.
+        pub key: View,
+        /// The destination, k wide: the numbers of the entries, in ascending order.
+        pub out: View,
+        /// Two words for each of the k best so far, then room for whole panels of scores.
+        pub candidates: View,
+        /// One page for each block of positions, `[key_dim][entry]` in F16.
+        pub cache: PageSetId,
+        /// The [`Ratio`](super::Ratio) of the cache, which divides a block.
+        pub ratio: u32,
+    }
+
+    /// Sparse attention: appends entries to a KV cache, then attends to some of those that are
+    /// complete. Several in a row, each with a cache of its own, may share one softmax.
+    SparseAttention = 50 {
+        /// The query heads.
+        pub query: View,
+        /// For each KV head its key, then its value unless that is the start of the key. Only the
+        /// rows that complete an entry are read.
+        pub entry: View,
+        /// What an [`IndexTopK`] wrote. If it has no columns, all entries or a window of them count.
+        pub chosen: View,
+        /// The destination, with a value for each query head.
+        pub out: View,
+        /// Two words for each query head, which carry the online softmax.
+        pub softmax: View,
+        /// One page for each block of positions, `[entry][width]` in F16.
+        pub cache: PageSetId,
+        /// The heads in an entry.
+        pub kv_heads: u32,
+        /// The [`Ratio`](super::Ratio) of the cache.
+        pub ratio: u32,
+        /// The consecutive entries that a chosen index stands for. An incomplete last group counts
+        /// as chosen.
+        pub group: u32,
+        /// The sliding window, as in [`Attention`].
+        pub window: u32,
+        /// Multiplies the scores.
+        pub scale: f32,
+        /// Attention sinks, as in [`Attention`].
+        pub sinks: WeightId,
+        /// 1 goes on from the `out` and `softmax` that another has left.
+        pub resumes: u16,
+        /// 1 divides by the softmax's sum; 0 leaves that to another.
+        pub finishes: u16,
+    }
+
+    /// Joins two values group by group, such as the two parts of each head.
+    Concatenate = 51 {
+        /// The start of each group.
+        pub first: View,
+        /// The rest of each group.
+        pub second: View,
+        /// The destination.
+        pub out: View,
+        /// The number of groups.
+        pub groups: u32,
+    }
+
     /// Gated DeltaNet. For each head and token, the state decays,
     /// `S *= exp(-exp(A_log) * softplus(dt))`, and is corrected, `S += beta * k (v - S^T k)^T`.
     /// The output is `S^T q`.

@@ -17,6 +17,7 @@ mod norm;
 mod recurrent;
 mod rope;
 mod rows;
+mod sparse;
 mod transposed;
 mod vector;
 
@@ -55,6 +56,9 @@ pub(super) fn run(
             Op::Extract(op) => rows::extract(step, op, operands),
             Op::MatMulHeads(op) => heads::multiply(step, op, operands),
             Op::LatentAttention(op) => mla::attend(step, op, operands),
+            Op::IndexTopK(op) => sparse::top_k(step, op, operands),
+            Op::SparseAttention(op) => sparse::attend(step, op, operands),
+            Op::Concatenate(op) => sparse::concatenate(step, op, operands),
             Op::DeltaRule(op) => delta_net::apply(step, op, operands),
             Op::Exchange(op) => exchange::exchange(step, op, operands),
             Op::Select(op) => rows::select(step, op, operands),

@@ -176,6 +176,7 @@ impl RunningChip {
                     self.trace.iter_mut().for_each(|trace| trace.experts(layer, experts));
                     self.timeline.iter_mut().for_each(|it| it.choose_experts(layer, experts));
                 }
+                Event::BlocksChosen { first, blocks } => self.pager.choose_blocks(first, blocks),
                 Event::Timed(count) => {
                     let buffer = timeline_buffer(&self.device, self.plan_words);
                     let ops = chip.plan.programs[input.program.index()].ops.capacity();

@@ -62,11 +62,11 @@ impl LoadedModel {
         let has_tree_attention = own_chips
             .iter()
             .all(|chip| chip.device.capabilities().has_operation(OpKind::TreeAttention as u32));
-        let is_latent = |op| matches!(op, Op::LatentAttention(_));
+        let takes_only_chains = |op| matches!(op, Op::LatentAttention(_) | Op::SparseAttention(_));
         let branch_rows = |chip: &Chip| {
             let takes_trees = has_tree_attention
                 && !state[0].is_recurrent()
-                && !chip.program(program).ops().any(is_latent);
+                && !chip.program(program).ops().any(takes_only_chains);
             if takes_trees { chip.plan.step.branches().capacity() as usize } else { 0 }
         };
         let max_branch_rows =

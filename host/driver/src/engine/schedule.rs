@@ -4,7 +4,9 @@
 use forebay_planner::graph::{LookupKey, PageSetKind};
 use forebay_shared::device::SequenceRun;
 use forebay_shared::plan::Chip;
-use forebay_shared::program::{PageId, PageSetRecord, PageUse, Rows, Tables, WeightRecord};
+use forebay_shared::program::{
+    BlockSet, Op, PageId, PageSetRecord, PageUse, Rows, SparseAttention, Tables, WeightRecord,
+};
 use forebay_shared::weight::KV_BLOCK_POSITIONS;
 
 use super::step::StepInput;
@@ -31,6 +33,8 @@ enum Pick {
     Blocks {
         sliding_window: Option<u32>,
         in_window_pool: bool,
+        /// The operation, if it may skip some.
+        sparse: Option<SparseAttention>,
     },
     Recurrent,
     /// With the width of all the inputs before it.
@@ -85,7 +89,10 @@ impl Schedule {
                             PageSetKind::KvCache { sliding_window } => {
                                 let window = sliding_window.unwrap_or(0);
                                 let tables = chip.plan.step.window_tables(window, &set);
-                                Pick::Blocks { sliding_window, in_window_pool: tables.is_some() }
+                                let in_window_pool = tables.is_some();
+                                let sparse =
+                                    if let Op::SparseAttention(op) = op { Some(op) } else { None };
+                                Pick::Blocks { sliding_window, in_window_pool, sparse }
                             }
                             PageSetKind::Recurrent => Pick::Recurrent,
                             PageSetKind::Input => {
@@ -155,9 +162,13 @@ impl Schedule {
                 Pick::Rows { table, key: LookupKey::Position, first_row } => {
                     rows(input.positions.iter().copied(), table, first_row, set)
                 }
-                Pick::Blocks { sliding_window, in_window_pool } => {
+                Pick::Blocks { sliding_window, in_window_pool, sparse } => {
                     let tables = if in_window_pool { &input.window_blocks } else { &input.blocks };
-                    input.runs.iter().flat_map(|run| blocks(run, sliding_window, tables)).collect()
+                    let of_run = |run: &'_ SequenceRun| {
+                        let skips = sparse.is_some_and(|op| op.skips_blocks(run.first_position));
+                        blocks(*run, sliding_window, tables, skips.then_some(set.first_page))
+                    };
+                    input.runs.iter().flat_map(of_run).collect()
                 }
                 Pick::Recurrent => input.runs.iter().flat_map(states).collect(),
                 Pick::Input { earlier_columns } => {
@@ -231,21 +242,29 @@ fn rows(
     (0..).zip(keys.map(row)).collect()
 }
 
-/// The KV blocks from the oldest that the run's first row attends to, to that of its last row.
+/// The KV blocks from the oldest that the run's first row attends to, to that of its last row. If
+/// the run may skip old blocks, `skipped_in` is the first page of their cache.
 fn blocks(
-    run: &SequenceRun,
+    run: SequenceRun,
     sliding_window: Option<u32>,
     table: &[u32],
+    skipped_in: Option<PageId>,
 ) -> impl Iterator<Item = (u32, AccessKind)> {
-    let new = positions(run);
+    let new = positions(&run);
     let table = &table[run.block_table as usize..];
     let oldest =
         sliding_window.map_or(0, |sliding_window| (new.start + 1).saturating_sub(sliding_window));
     (oldest / BLOCK..new.end.div_ceil(BLOCK)).map(move |block| {
         let is_old = (block + 1) * BLOCK <= new.start;
-        (
-            table[block as usize],
-            if is_old { AccessKind::Read } else { written(block * BLOCK >= new.start) },
-        )
+        let kind = match skipped_in {
+            _ if !is_old => written(block * BLOCK >= new.start),
+            Some(cache) => {
+                let index = block % BlockSet::CAPACITY;
+                let first = PageId(cache.0 + table[(block - index) as usize]);
+                AccessKind::IfChosen { first, index }
+            }
+            None => AccessKind::Read,
+        };
+        (table[block as usize], kind)
     })
 }

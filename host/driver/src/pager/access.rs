@@ -12,6 +12,11 @@ pub struct Access {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum AccessKind {
     Read,
+    /// Reads it only if the device chooses it: as block `index` from the one in page `first`.
+    IfChosen {
+        first: PageId,
+        index: u32,
+    },
     /// Reads and writes it, so it is written back.
     Update,
     /// Overwrites it, so it is written back and need not be read in.

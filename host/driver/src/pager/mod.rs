@@ -39,7 +39,7 @@ use std::time::Duration;
 
 use forebay_os::{Watchdog, WeightFile};
 use forebay_shared::plan::{Chip, FrameRegion};
-use forebay_shared::program::{ExpertSet, PageId, PrefetchList};
+use forebay_shared::program::{BlockSet, ExpertSet, PageId, PrefetchList};
 
 pub(crate) use self::access::{Access, AccessKind};
 pub(crate) use self::counters::DiskTransfer;
@@ -237,6 +237,11 @@ impl Pager {
     /// The device will use these experts of the layer that `layer` names, and no others.
     pub fn choose_experts(&mut self, layer: PageId, experts: ExpertSet) {
         self.experts.choose(layer, experts, &mut self.store);
+    }
+
+    /// Sparse attention will read these blocks, counted from the one in page `first`, and no others.
+    pub fn choose_blocks(&mut self, first: PageId, blocks: BlockSet) {
+        self.demand.choose(first, blocks);
     }
 
     pub fn prefetch_experts(&mut self, layer: PageId, experts: PrefetchList) {

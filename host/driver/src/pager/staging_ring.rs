@@ -6,13 +6,14 @@
 //! ```
 //!
 //! A page is in a ring once at most, so it is never read in while a newer version is still being
-//! written back.
+//! written back. A block that sparse attention may skip holds up those behind it until the device
+//! has chosen.
 
 use std::collections::VecDeque;
 
 use forebay_shared::device::{Frame, Lease};
 use forebay_shared::plan::FrameRegion;
-use forebay_shared::program::PageId;
+use forebay_shared::program::{BlockSet, PageId};
 
 use super::access::{Access, AccessKind};
 use super::frames::FrameAllocator;
@@ -41,6 +42,8 @@ pub(super) struct StagingRing {
     region: FrameRegion,
     frames: FrameAllocator,
     expected: VecDeque<Access>,
+    /// The device's choices among the expected blocks, in their order, each with its first page.
+    choices: VecDeque<(PageId, BlockSet)>,
     staged: VecDeque<StagedPage>,
     /// Kept to about half the ring. Many disks report a whole queue at once, and with every
     /// frame in that queue they would then stand idle until the device has given some back.
@@ -53,6 +56,7 @@ impl StagingRing {
             region,
             frames: FrameAllocator::new(region.bytes),
             expected: VecDeque::new(),
+            choices: VecDeque::new(),
             staged: VecDeque::new(),
             filling_bytes: 0,
         }
@@ -84,6 +88,28 @@ impl StagingRing {
     pub fn expect(&mut self, accesses: impl IntoIterator<Item = Access>) {
         self.expected.clear();
         self.expected.extend(accesses);
+        self.choices.clear();
+    }
+
+    /// Decides the [`AccessKind::IfChosen`] that count from page `first`.
+    pub fn choose(&mut self, first: PageId, blocks: BlockSet) {
+        // Each true choice decides an access at least, so a faulty device cannot pile them up.
+        if self.choices.len() <= self.expected.len() {
+            self.choices.push_back((first, blocks));
+        }
+    }
+
+    /// The next access to give a frame, past any blocks that the device has not chosen.
+    fn next_expected(&mut self) -> Option<Access> {
+        loop {
+            let access = *self.expected.front()?;
+            let AccessKind::IfChosen { first, index } = access.kind else { return Some(access) };
+            while self.choices.pop_front_if(|(page, _)| *page != first).is_some() {}
+            if self.choices.front()?.1.contains(index) {
+                return Some(Access { kind: AccessKind::Read, ..access });
+            }
+            self.expected.pop_front();
+        }
     }
 
     /// Takes out the accesses that have no frame yet.
@@ -132,7 +158,7 @@ impl StagingRing {
             self.frames.free_oldest();
         }
 
-        while let Some(&access) = self.expected.front() {
+        while let Some(access) = self.next_expected() {
             if self.staged.len() == MAX_IN_FLIGHT
                 || self.filling_bytes >= self.region.bytes / 2
                 || self.staged.iter().any(|staged_page| staged_page.access.page == access.page)

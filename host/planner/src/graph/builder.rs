@@ -6,6 +6,7 @@
 mod experts;
 mod global_scales;
 mod mixers;
+mod sparse;
 mod training;
 
 use std::collections::{BTreeMap, HashMap};
@@ -21,6 +22,7 @@ use forebay_shared::weight::{ActivationFormat, WeightType, kv_head_block_bytes};
 pub use self::experts::{ExpertActivations, ExpertProjection, ExpertStacks};
 use self::global_scales::GlobalScale;
 pub use self::mixers::DeltaNetSpec;
+pub use self::sparse::{Entries, SparseSource, SparseSpec};
 use super::ir::{Graph, LookupKey, PageSet, PageSetKind, Value, Weight};
 
 /// The input of one or more GEMMs. It is normalised and packed once for each activation format

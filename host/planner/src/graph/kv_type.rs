@@ -11,6 +11,9 @@ pub enum KvTypeError {
     /// Its cache holds latents.
     #[error("the latents of its multi-head latent attention (MLA) are cached only in f16")]
     Latents,
+    /// Its attention is sparse.
+    #[error("the entries of its sparse attention are cached only in f16")]
+    Sparse,
     /// A scale would take all that the levels save.
     #[error("heads of {0} values would take no fewer bytes than in f16")]
     TinyHeads(u32),
@@ -31,6 +34,7 @@ impl Graph {
                         heads.saturating_mul(head_bytes(ty));
                 }
                 Op::LatentAttention(_) if ty != KvType::F16 => return Err(KvTypeError::Latents),
+                Op::SparseAttention(_) if ty != KvType::F16 => return Err(KvTypeError::Sparse),
                 _ => {}
             }
         }

@@ -9,7 +9,8 @@ mod kv_type;
 mod preference;
 
 pub use builder::{
-    AttentionSpec, Builder, DeltaNetSpec, ExpertActivations, ExpertProjection, ExpertStacks, Input,
+    AttentionSpec, Builder, DeltaNetSpec, Entries, ExpertActivations, ExpertProjection,
+    ExpertStacks, Input, SparseSource, SparseSpec,
 };
 pub use forebay_shared::program::{Epilogue, Function, Norm, View, WeightId};
 pub use ir::{

@@ -4,10 +4,10 @@
 use std::collections::HashMap;
 
 use forebay_shared::program::{
-    Activate, AddBias, Announce, Attention, CacheAwareRoute, Combine, Demands, Dispatch, Epilogue,
-    ExpertBias, ExpertGate, ExpertMatMul, ExpertMatMulKn, ExpertScale, LatentAttention, Lookup,
-    MatMul, MatMulHeads, MatMulTransposed, Normalize, Op, Rope, ScaleByPosition, Segments, SoftCap,
-    UnweightedNorm,
+    Activate, AddBias, Announce, Attention, CacheAwareRoute, Combine, Concatenate, Demands,
+    Dispatch, Epilogue, ExpertBias, ExpertGate, ExpertMatMul, ExpertMatMulKn, ExpertScale,
+    LatentAttention, Lookup, MatMul, MatMulHeads, MatMulTransposed, Normalize, Op, Rope,
+    ScaleByPosition, Segments, SoftCap, SparseAttention, UnweightedNorm,
 };
 
 use super::partition::Partition;
@@ -68,6 +68,8 @@ impl<'a> Sharder<'a> {
             Op::Attention(op) => self.attention(op),
             Op::MatMulHeads(op) => self.head_gemms(op),
             Op::LatentAttention(op) => self.latent_attention(op),
+            Op::SparseAttention(op) => self.sparse_attention(op),
+            Op::Concatenate(op) => self.concatenate(op),
             _ => self.experts(op).or_else(|| self.columnwise(op)),
         };
         if divided.is_none() {
@@ -178,6 +180,46 @@ impl<'a> Sharder<'a> {
                 [op.query, op.rotary_query, op.out, op.softmax]
                     .map(|view| part(view, &parts(view), chip));
             LatentAttention { query, rotary_query, out, softmax, ..op }
+        });
+        self.split(op.out, parts(op.out))
+    }
+
+    /// By heads. The indexer is part of the spine, so every chip makes the same choice.
+    fn sparse_attention(&mut self, op: SparseAttention) -> Option<()> {
+        let [heads, kv_heads] = Partition::heads(op.heads(), op.kv_heads, self.chips());
+        let parts = |view: View| heads.times(view.width / op.heads());
+        let entries = kv_heads.times(op.entry.width / op.kv_heads);
+        self.need(op.query, &parts(op.query));
+        self.need(op.entry, &entries);
+        let sinks = op.sinks.get().map(|sinks| self.cut(sinks, Axis::Columns, &heads));
+        if op.kv_heads > 1 {
+            self.slices.cache(&mut self.graphs, op.cache.index(), op.kv_heads, &kv_heads);
+        }
+        self.each(|chip| {
+            let [query, out, softmax] =
+                [op.query, op.out, op.softmax].map(|view| part(view, &parts(view), chip));
+            SparseAttention {
+                query,
+                entry: part(op.entry, &entries, chip),
+                out,
+                softmax,
+                kv_heads: kv_heads.of(chip).len() as u32,
+                sinks: sinks.unwrap_or(WeightId::NONE),
+                ..op
+            }
+        });
+        self.split(op.out, parts(op.out))
+    }
+
+    /// By groups.
+    fn concatenate(&mut self, op: Concatenate) -> Option<()> {
+        let groups = Partition::covering(op.groups, self.chips());
+        let parts = |view: View| groups.times(view.width / op.groups);
+        [op.first, op.second].into_iter().for_each(|view| self.need(view, &parts(view)));
+        self.each(|chip| {
+            let [first, second, out] =
+                [op.first, op.second, op.out].map(|view| part(view, &parts(view), chip));
+            Concatenate { first, second, out, groups: groups.of(chip).len() as u32 }
         });
         self.split(op.out, parts(op.out))
     }

@@ -3,7 +3,7 @@
 //! The unit is a flop: an addition or a multiplication of one value, with its share of loads and
 //! stores. Other work counts as the flops that take as long.
 
-use forebay_shared::program::{Access, Epilogue, Function, Norm, Op, PageUse};
+use forebay_shared::program::{Access, Epilogue, Function, IndexTopK, Norm, Op, PageUse};
 use forebay_shared::weight::{ActivationFormat, WeightType};
 
 use crate::cost::{CountedOp, Step};
@@ -71,6 +71,18 @@ impl Arithmetic {
                 tiles *= f64::from(heads);
                 let scores = seen * f64::from(heads) * SOFTMAX;
                 scores + STORE_KV * f64::from(op.latent.width) + 2.0 * out
+            }
+            Op::IndexTopK(op) => {
+                tiles *= (seen / IndexTopK::PANEL as f64).max(1.0);
+                let heads = op.query.width / op.key.width;
+                3.0 * seen * f64::from(heads) + STORE_KV * f64::from(op.key.width)
+            }
+            Op::SparseAttention(op) => {
+                tiles *= f64::from(op.heads());
+                let width = f64::from(op.entry.width);
+                seen * (f64::from(op.heads()) * SOFTMAX + COPY * width)
+                    + STORE_KV * width
+                    + 2.0 * out
             }
             Op::DeltaRule(op) => {
                 tiles = f64::from(op.strength.width);

@@ -64,6 +64,11 @@ impl<'a> WorkCounter<'a> {
                 (PageUse::Set(_, set), Op::Lookup(_)) => {
                     weight_bytes += rows * u64::from(set.page_bytes);
                 }
+                (PageUse::Set(..), Op::SparseAttention(op)) => {
+                    let entries = self.input.positions.iter().map(|&at| work.attended(at));
+                    state_bytes +=
+                        entries.map(u64::from).sum::<u64>() * 2 * u64::from(op.entry.width);
+                }
                 (PageUse::Set(_, set), _) => state_bytes += self.state_bytes(work, set),
             }
         }
