@@ -36,6 +36,8 @@ EXPERTS = 3
 """No other dimension has either size, so the stand-in can tell which ones to grow."""
 EXPERT_KEYS = ("n_routed_experts", "num_local_experts", "num_experts")
 NOT_REPEATED = re.compile(r"vision_tower|visual|projector|experts\.[12]\.")
+NOT_HOLES = re.compile(r"norm|\.gate\.|router|layer_scalar|embed_tokens|^embed\.")
+TYPE_BYTES = {"BF16": 2, "F32": 4, "I64": 8, "I8": 1, "F8_E4M3": 1, "F8_E8M0": 1}
 PROMPT = list(range(3, 40))
 TOLERANCE = 0.02
 MAX_PLAN_SECONDS = 2.0
@@ -151,13 +153,17 @@ def full_shapes(case: Case, cut_folder: Path) -> Iterator[tuple[int, str, list[i
                     yield layer, of_layer.replace(".experts.0.", f".experts.{expert}."), shape
 
 
-def write_sparse(path: Path, shapes: Shapes) -> None:
-    """A BF16 file of holes, but for its norms, routers and the embedding's first rows."""
+def write_sparse(path: Path, shapes: Shapes, types: dict[str, str] | None = None) -> None:
+    """A file of holes, but for its norms, routers and the embedding's first rows.
+
+    A tensor is BF16 unless `types` names another.
+    """
     header: dict[str, Any] = {}
     end = 0
     for name, shape in shapes.items():
-        start, end = end, end + 2 * math.prod(shape)
-        header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
+        dtype = (types or {}).get(name, "BF16")
+        start, end = end, end + TYPE_BYTES[dtype] * math.prod(shape)
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     noise = (0.02 * NOISE).bfloat16().view(torch.uint8).numpy().tobytes()
@@ -165,7 +171,7 @@ def write_sparse(path: Path, shapes: Shapes) -> None:
         file.write(struct.pack("<Q", len(text)) + text)
         for name, entry in header.items():
             start, stop = entry["data_offsets"]
-            if re.search(r"norm|\.gate\.|router|layer_scalar|embed_tokens", name):
+            if entry["dtype"] == "BF16" and NOT_HOLES.search(name):
                 size = min(stop - start, NOISE_BYTES if "embed" in name else len(noise))
                 file.seek(8 + len(text) + start)
                 file.write(noise[:size])

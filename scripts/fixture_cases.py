@@ -29,6 +29,8 @@ class Case:
     """Makes the publisher's tensors of those that transformers saves."""
     has_vision: bool = False
     """Whether transformers builds and runs the whole multimodal model, and not only its text."""
+    seed: int = 0
+    """Draws other weights under the same name."""
 
     def variant(self, suffix: str, gguf: str | None = None, **changes: Any) -> "Case":
         """The same weights under a changed config."""

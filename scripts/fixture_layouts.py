@@ -1,5 +1,7 @@
 """Turns what transformers saves into what a publisher uploads."""
 
+import re
+
 import torch
 
 Tensors = dict[str, torch.Tensor]
@@ -82,10 +84,10 @@ def without_fp8(tensors: Tensors) -> Tensors:
     return tensors
 
 
-def block_fp8(tensors: Tensors) -> Tensors:
+def block_fp8(tensors: Tensors, modules: str = "_proj") -> Tensors:
     """Each projection becomes E4M3, with scales that differ much from block to block."""
     generator = torch.Generator().manual_seed(0)
-    for name in [name for name in tensors if "_proj" in name and name.endswith(".weight")]:
+    for name in [name for name in tensors if re.search(modules, name) and name.endswith(".weight")]:
         weight = tensors[name].float()
         blocks = [-(-size // FP8_BLOCK) for size in weight.shape]
         scales = weight.abs().max() / 448 * (1 + 7 * torch.rand(blocks, generator=generator))

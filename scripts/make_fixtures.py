@@ -25,6 +25,7 @@ from fixture_gemma4 import GEMMA4
 from fixture_giants import GIANTS
 from fixture_layouts import without_fp8
 from fixture_multimodal import MULTIMODAL
+from fixture_sparse import SPARSE
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, Mxfp4Config
 
@@ -77,7 +78,7 @@ def load(case: Case, folder: Path) -> Any:
 def write_weights(case: Case, folder: Path) -> None:
     """Saves random weights that keep every activation near unit size."""
     model: Any = model_class(case).from_config(read_config(case))
-    generator = torch.Generator().manual_seed(zlib.crc32(case.name.encode()))
+    generator = torch.Generator().manual_seed(zlib.crc32(case.name.encode()) + case.seed)
     for module in model.modules():
         kind = type(module).__name__
         for name, parameter in module.named_parameters(recurse=False):
@@ -194,7 +195,7 @@ def main() -> None:
     parser.add_argument("--llama-cpp", type=Path, required=True, help="a llama.cpp source tree")
     parser.add_argument("cases", nargs="*", metavar="CASE", help="default: all")
     arguments = parser.parse_args()
-    cases = CASES + GIANTS + MULTIMODAL + GEMMA4
+    cases = CASES + GIANTS + SPARSE + MULTIMODAL + GEMMA4
     if unknown := set(arguments.cases) - {case.name for case in cases}:
         parser.error(f"no such case: {', '.join(sorted(unknown))}")
     sys.path[:0] = [str(arguments.llama_cpp), str(arguments.llama_cpp / "gguf-py")]

@@ -6,3 +6,4 @@ mod elementwise;
 mod gemm;
 mod inputs;
 mod mixers;
+mod sparse;

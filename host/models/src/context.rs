@@ -33,6 +33,8 @@ pub(crate) struct Context<'a> {
     pub tensors: Tensors<'a>,
     pub names: Names,
     pub hidden_size: u32,
+    /// The positions that the latest indexer chose, which later layers may share.
+    pub last_top_k: Option<View>,
     /// What precedes all names but the LM head's, such as `model.`.
     root: &'static str,
     /// `None` for the embedding and the final norm.
@@ -51,6 +53,7 @@ impl<'a> Context<'a> {
             tensors,
             names,
             hidden_size,
+            last_top_k: None,
             root,
             layer: None,
             rope_tables: Vec::new(),

@@ -99,7 +99,10 @@ fn rows_per_page(weight: &Weight, page_bytes: u64) -> u32 {
     let even = weight.rows.div_ceil(weight.rows.div_ceil(max).max(1)).max(1);
     let shared = weight.ty.rows_per_scale() as u32;
     if shared > 1 {
-        return if even >= shared { even / shared * shared } else { 1 << even.ilog2() };
+        let rows = if even >= shared { even / shared * shared } else { 1 << even.ilog2() };
+        // The firmware knows of no phase, so each page of such a matrix lies under one row of scales.
+        let phases = weight.matrices.iter().fold(0, |all, stored| all | stored.scale_phase);
+        return if phases == 0 { rows } else { rows.min(1 << phases.trailing_zeros()) };
     }
     let multiple = [64, 16, 4].into_iter().find(|multiple| even >= 2 * multiple).unwrap_or(1);
     even.next_multiple_of(multiple)
@@ -160,8 +163,8 @@ impl Inventory {
                 let end = weight.rows.min(first + record.rows_per_page);
                 let data =
                     u64::from(first) * weight.row_bytes()..u64::from(end) * weight.row_bytes();
-                let scales =
-                    weight.ty.scale_span(first as usize..end as usize, weight.columns as usize);
+                let [first, end] = [first, end].map(|row| (row + stored.scale_phase) as usize);
+                let scales = weight.ty.scale_span(first..end, weight.columns as usize);
                 let planes = [Some((stored.data, data)), stored.scales.map(|at| (at, scales))];
                 for (at, span) in planes.into_iter().flatten() {
                     let content = if weight.is_mutable() {

@@ -43,6 +43,7 @@ mod released;
 mod same_bits;
 mod saved_elsewhere;
 mod scale;
+mod sparse;
 mod strict;
 mod structured;
 mod survival;

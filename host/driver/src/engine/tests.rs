@@ -1,5 +1,6 @@
 //! Steps of every shape, over a disk into which a test may inject faults.
 
+mod sparse;
 mod windows;
 
 use std::io;
@@ -97,6 +98,15 @@ fn start_in(
     hbm: Option<u64>,
     fault: impl FnMut(u32, Direction, usize) -> io::Result<usize> + Send + 'static,
 ) -> Engine {
+    start_with_context(models, hbm, None, fault)
+}
+
+fn start_with_context(
+    models: &[Model],
+    hbm: Option<u64>,
+    context: Option<u32>,
+    fault: impl FnMut(u32, Direction, usize) -> io::Result<usize> + Send + 'static,
+) -> Engine {
     let cap = |bytes| hbm.and(Some(bytes));
     let request = forebay_planner::PlanRequest {
         memory: 64 * MIB,
@@ -108,7 +118,7 @@ fn start_in(
         machines: 1,
         board: Default::default(),
         cores: 2,
-        context: None,
+        context,
         longest_sequence: None,
         longest_prompt: None,
         sequences: 2,

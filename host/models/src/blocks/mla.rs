@@ -6,8 +6,9 @@
 
 use std::rc::Rc;
 
-use forebay_planner::graph::{Input, View, WeightId};
+use forebay_planner::graph::{Entries, Input, SparseSource, SparseSpec, View, WeightId};
 
+use super::Indexer;
 use crate::block::{Output, Sublayer};
 use crate::context::{Context, NormSpec};
 use crate::error::ModelError;
@@ -36,6 +37,8 @@ pub(crate) struct Mla {
     pub interleaved_rope: bool,
     /// Of both down projections and the output projection.
     pub bias: bool,
+    /// With one, a row attends only to the positions that it picks.
+    pub indexer: Option<Indexer>,
 }
 
 /// The up projections from the latent, each a stack with a matrix for each head.
@@ -55,7 +58,12 @@ impl Sublayer for Mla {
         let Self { heads, kv_lora_rank: rank, nope_dim, rope_dim, .. } = *self;
         let rope_table = self.rope.as_ref().map(|rope| cx.rope_table(rope)).transpose()?;
 
-        let query = self.project_query(cx, input)?;
+        let mut low_rank = self.project_query_down(cx, input)?;
+        let query = self.project_query(cx, low_rank.as_mut().unwrap_or(input))?;
+        let index = |(indexer, mut low_rank): (Indexer, Input)| {
+            indexer.build(cx, input, &mut low_rank, rope_table)
+        };
+        let chosen = self.indexer.zip(low_rank).map(index).transpose()?;
         let query = cx.graph.ungroup("query_parts", query, [nope_dim, rope_dim]);
         let query_nope = query.columns(0, heads * nope_dim);
         let query_rope = query.columns(heads * nope_dim, heads * rope_dim);
@@ -74,7 +82,18 @@ impl Sublayer for Mla {
 
         let up = self.declare_up_projections(cx)?;
         let query = cx.graph.linear_heads("latent_query", query_nope, up.keys, up.keys_transposed);
-        let attended = cx.graph.latent_attention([query, query_rope], latent, self.scale);
+        let attended = match chosen {
+            None => cx.graph.latent_attention([query, query_rope], latent, self.scale),
+            Some(indices) => {
+                let query = cx.graph.concatenate("whole_query", [query, query_rope], heads);
+                let entries = Entries::Chosen { indices, group: 1 };
+                let source = SparseSource { key: latent, value: None, ratio: 1, entries };
+                let scale = self.scale;
+                let spec =
+                    SparseSpec { key_dim: latent.width, value_dim: rank, scale, sinks: None };
+                cx.graph.sparse_attention(query, &[source], spec)
+            }
+        };
         let values = cx.graph.linear_heads("values", attended, up.values, false);
         let out = Linear::new("attention_out", heads * self.value_dim, cx.hidden_size);
         let out = out.with_bias(self.bias).declare(cx, cx.names.attention_out)?;
@@ -83,19 +102,26 @@ impl Sublayer for Mla {
 }
 
 impl Mla {
-    fn project_query(&self, cx: &mut Context, input: &mut Input) -> Result<View, ModelError> {
-        let size = self.heads * (self.nope_dim + self.rope_dim);
-        let Some(rank) = self.q_lora_rank else {
-            let direct = Linear::new("query", cx.hidden_size, size).declare(cx, cx.names.query)?;
-            return Ok(direct.apply(&mut cx.graph, input));
-        };
+    /// The low-rank input of the queries' projection, if they have one.
+    fn project_query_down(
+        &self,
+        cx: &mut Context,
+        input: &mut Input,
+    ) -> Result<Option<Input>, ModelError> {
+        let Some(rank) = self.q_lora_rank else { return Ok(None) };
         let down = Linear::new("low_query", cx.hidden_size, rank).with_bias(self.bias);
         let down = down.declare(cx, cx.by_format("self_attn.q_a_proj", "attn_q_a"))?;
         let norm = cx.norm(NORM, cx.by_format("self_attn.q_a_layernorm", "attn_q_a_norm"), rank)?;
-        let up = Linear::new("query", rank, size);
-        let up = up.declare(cx, cx.by_format("self_attn.q_b_proj", "attn_q_b"))?;
-        let low_rank = down.apply(&mut cx.graph, input);
-        Ok(up.apply(&mut cx.graph, &mut Input::normalized(low_rank, norm)))
+        Ok(Some(Input::normalized(down.apply(&mut cx.graph, input), norm)))
+    }
+
+    fn project_query(&self, cx: &mut Context, input: &mut Input) -> Result<View, ModelError> {
+        let (inputs, name) = match self.q_lora_rank {
+            Some(rank) => (rank, cx.by_format("self_attn.q_b_proj", "attn_q_b")),
+            None => (cx.hidden_size, cx.names.query),
+        };
+        let query = Linear::new("query", inputs, self.heads * (self.nope_dim + self.rope_dim));
+        Ok(query.declare(cx, name)?.apply(&mut cx.graph, input))
     }
 
     fn declare_up_projections(&self, cx: &mut Context) -> Result<UpProjections, ModelError> {
@@ -117,7 +143,7 @@ impl Mla {
         let both = cx.tensors.matrix(&name, heads * (nope_dim + value_dim), rank)?;
         let mut stack = |label, first: u32, rows| {
             let firsts = (0..heads).map(|head| head * (nope_dim + value_dim) + first);
-            cx.tensors.parts(&both, label, firsts, rows).map(|stack| cx.graph.weight(stack))
+            cx.tensors.heads(&both, label, firsts, rows).map(|stack| cx.graph.weight(stack))
         };
         Ok(UpProjections {
             keys: stack("keys", 0, nope_dim)?,

@@ -3,6 +3,7 @@
 mod attention;
 mod delta_net;
 mod ffn;
+mod indexer;
 mod mla;
 mod moe;
 mod short_conv;
@@ -10,6 +11,7 @@ mod short_conv;
 pub(crate) use attention::{Attention, QkNorm};
 pub(crate) use delta_net::GatedDeltaNet;
 pub(crate) use ffn::{Ffn, Gate};
+pub(crate) use indexer::Indexer;
 pub(crate) use mla::Mla;
 pub(crate) use moe::{EXPERT_COUNT, Moe, SharedExpert, declare_experts};
 pub(crate) use short_conv::ShortConv;

@@ -41,6 +41,7 @@ pub(super) const FAMILY: Family = Family {
 pub(super) const KIMI_K25_FAMILY: Family = Family { name: "kimi_k25", ..FAMILY };
 
 pub(super) const DENSE_LAYERS: Key = Key("first_k_dense_replace", "leading_dense_block_count");
+pub(super) const Q_LORA_RANK: Key = Key("q_lora_rank", "attention.q_lora_rank");
 const SCORING: Key = Key("scoring_func", "expert_gating_func");
 
 /// To [`Hyperparameters`], a head is only the part that RoPE rotates.
@@ -84,7 +85,7 @@ pub(super) fn with_implied_scoring(config: Config, checkpoint: &Checkpoint) -> C
     }
 }
 
-fn read_mla(config: &Config, params: &Hyperparameters) -> Result<Mla, ModelError> {
+pub(super) fn read_mla(config: &Config, params: &Hyperparameters) -> Result<Mla, ModelError> {
     const NOPE_DIM: Key = Key("qk_nope_head_dim", "attention.key_length_mla");
     const KV_LORA_RANK: Key = Key("kv_lora_rank", "attention.kv_lora_rank");
     let interleaved_rope = config.flag(Key::json("rope_interleave"))?.unwrap_or(true);
@@ -107,7 +108,7 @@ fn read_mla(config: &Config, params: &Hyperparameters) -> Result<Mla, ModelError
         );
     }
     let mscale = params.rope.mscale_all_dim;
-    let q_lora_rank = config.whole(Key("q_lora_rank", "attention.q_lora_rank"))?;
+    let q_lora_rank = config.whole(Q_LORA_RANK)?;
     Ok(Mla {
         heads: params.heads,
         q_lora_rank: q_lora_rank.filter(|&rank| rank > 0),
@@ -119,6 +120,7 @@ fn read_mla(config: &Config, params: &Hyperparameters) -> Result<Mla, ModelError
         rope: Some(params.rope.clone()),
         interleaved_rope,
         bias: params.attention_bias,
+        indexer: None,
     })
 }
 

@@ -3,9 +3,11 @@
 use serde_json::json;
 
 use super::deepseek_v3::{self, DENSE_LAYERS};
+use crate::blocks::Moe;
 use crate::config::{Config, Key};
 use crate::error::ModelError;
 use crate::family::Family;
+use crate::hyperparameters::Hyperparameters;
 use crate::model::Model;
 
 pub(super) const FAMILY: Family = Family {
@@ -33,19 +35,19 @@ pub(super) const FAMILY: Family = Family {
 
 fn build(config: &Config) -> Result<Model, ModelError> {
     let params = deepseek_v3::read_params(config)?;
+    deepseek_v3::model(config, &params, &read_moe(config, &params)?)
+}
+
+/// Each layer's MoE. `mlp_layer_types`, if it is stated, says which layers are dense.
+pub(super) fn read_moe(
+    config: &Config,
+    params: &Hyperparameters,
+) -> Result<Vec<Option<Moe>>, ModelError> {
     let items = "names, each \"dense\" or \"sparse\"";
     let stated = config.list(Key::json("mlp_layer_types"), params.layers, items, |name| {
         (name == "sparse" || name == "dense").then_some(name == "sparse")
     })?;
-    let moe = match stated {
-        None => deepseek_v3::read_moe(config, &params)?,
-        Some(is_sparse) => {
-            let all = deepseek_v3::read_moe(&config.with(DENSE_LAYERS, 0), &params)?;
-            all.into_iter()
-                .zip(is_sparse)
-                .map(|(moe, is_sparse)| moe.filter(|_| is_sparse))
-                .collect()
-        }
-    };
-    deepseek_v3::model(config, &params, &moe)
+    let Some(is_sparse) = stated else { return deepseek_v3::read_moe(config, params) };
+    let all = deepseek_v3::read_moe(&config.with(DENSE_LAYERS, 0), params)?;
+    Ok(all.into_iter().zip(is_sparse).map(|(moe, is_sparse)| moe.filter(|_| is_sparse)).collect())
 }

@@ -3,6 +3,7 @@
 //! Each is a [`Family`] whose `build` reads the config and lists the blocks of each layer.
 
 mod deepseek_v3;
+mod deepseek_v32;
 mod gemma3;
 mod gemma4;
 mod glm4_moe;
@@ -41,6 +42,8 @@ use crate::tensors::check_quantization;
 const FAMILIES: &[Family] = &[
     deepseek_v3::FAMILY,
     deepseek_v3::KIMI_K25_FAMILY,
+    deepseek_v32::FAMILY,
+    deepseek_v32::GLM_FAMILY,
     gemma3::FAMILY,
     gemma4::FAMILY,
     glm4_moe::FAMILY,
@@ -70,7 +73,12 @@ const FAMILIES: &[Family] = &[
 ];
 
 /// Other names of a family, in either format.
-const SYNONYMS: [(&str, &str); 2] = [("deepseek2", "deepseek_v3"), ("kimi_k2", "deepseek_v3")];
+const SYNONYMS: &[(&str, &str)] = &[
+    ("deepseek2", "deepseek_v3"),
+    ("deepseek32", "deepseek_v32"),
+    ("glm-dsa", "glm_moe_dsa"),
+    ("kimi_k2", "deepseek_v3"),
+];
 
 /// The checkpoint's family, and the settings of its language model.
 pub(crate) fn identify(checkpoint: &Checkpoint) -> Result<(&'static Family, Config), ModelError> {
@@ -105,7 +113,7 @@ fn identify_gguf(
     if metadata.is_ollama_gemma3() {
         config = crate::ollama::gemma3(config)?;
     }
-    if architecture == "deepseek2" {
+    if matches!(architecture, "deepseek2" | "deepseek32" | "glm-dsa") {
         config = deepseek_v3::with_implied_scoring(config, checkpoint);
     }
     let is_mixtral =

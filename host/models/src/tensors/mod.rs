@@ -127,9 +127,34 @@ impl<'a> Tensors<'a> {
         firsts: impl IntoIterator<Item = u32>,
         rows: u32,
     ) -> Result<Weight, ModelError> {
+        self.parts_at(whole, label, firsts, rows, u32::MAX)
+    }
+
+    /// The same for a matrix of each head. Those may start within a block of rows that share scales.
+    pub fn heads(
+        &self,
+        whole: &Weight,
+        label: &str,
+        firsts: impl IntoIterator<Item = u32>,
+        rows: u32,
+    ) -> Result<Weight, ModelError> {
+        // Their pages can be no longer than what all starts are multiples of.
+        const MIN_PAGE_ROWS: u32 = 16;
+        self.parts_at(whole, label, firsts, rows, MIN_PAGE_ROWS)
+    }
+
+    /// Each part must start at a block of scales, or at a multiple of `alignment` rows.
+    fn parts_at(
+        &self,
+        whole: &Weight,
+        label: &str,
+        firsts: impl IntoIterator<Item = u32>,
+        rows: u32,
+        alignment: u32,
+    ) -> Result<Weight, ModelError> {
         let firsts = Vec::from_iter(firsts);
         let block = whole.ty.rows_per_scale() as u32;
-        if !firsts.iter().all(|first| first.is_multiple_of(block)) {
+        if !firsts.iter().all(|first| first.is_multiple_of(block.min(alignment))) {
             let path = self.path_of_weight(whole);
             return Err(ModelError::BrokenBlock { path, tensor: whole.name.clone(), block });
         }
@@ -225,7 +250,7 @@ impl<'a> Tensors<'a> {
                 let tensor = self.claims.find(name)?;
                 let ty = self.claims.checkpoint.weight_type(name, tensor)?;
                 let data = self.claims.claim(name, tensor, shape, !ty.is_float())?;
-                (ty, Stored { data, scales: None })
+                (ty, Stored::new(data, None))
             }
         };
         Ok(Weight { matrices: vec![stored], ..Weight::new(name, ty, rows, columns, stored.data) })
@@ -243,5 +268,6 @@ fn advanced(stored: Stored, of: &Weight, first: u64, first_scale: u64) -> Stored
     Stored {
         data: by(stored.data, first * of.row_bytes()),
         scales: stored.scales.map(|at| by(at, scale_bytes)),
+        scale_phase: (first % of.ty.rows_per_scale() as u64) as u32,
     }
 }

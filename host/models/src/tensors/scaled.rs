@@ -83,7 +83,7 @@ fn fp8(
         let ty = WeightType::Fp8PerTensor;
         blocks_per_row(claims, name, ty, columns)?;
         let data = claim_typed(claims, name, FP8, &[outer, &[rows, columns]].concat())?;
-        return Ok((ty, Stored { data, scales: None }));
+        return Ok((ty, Stored::new(data, None)));
     }
     let scales = fp8_scales(claims.checkpoint, name);
     let (ty, scale_type) = match claims.find(&scales)?.encoding {
@@ -94,7 +94,7 @@ fn fp8(
         [rows.div_ceil(ty.rows_per_scale() as u32), blocks_per_row(claims, name, ty, columns)?];
     let data = claim_typed(claims, name, FP8, &[outer, &[rows, columns]].concat())?;
     let scales = claim_typed(claims, &scales, scale_type, &[outer, &shape_in_blocks].concat())?;
-    Ok((ty, Stored { data, scales: Some(scales) }))
+    Ok((ty, Stored::new(data, Some(scales))))
 }
 
 fn mxfp4(
@@ -113,7 +113,7 @@ fn mxfp4(
         &[&shape_in_blocks[..], &[ty.block_bytes() as u32]].concat(),
     )?;
     let scales = claim_typed(claims, &format!("{name}_scales"), "U8", &shape_in_blocks)?;
-    Ok((ty, Stored { data, scales: Some(scales) }))
+    Ok((ty, Stored::new(data, Some(scales))))
 }
 
 /// The weight `name`, whose levels are the tensor `packed`.
@@ -132,7 +132,7 @@ fn int4(
     let groups = blocks_per_row(claims, packed, ty, columns)?;
     let data = claim_typed(claims, packed, "I32", &[outer, &[columns / 8]].concat())?;
     let scales = claim_typed(claims, &scales, scale_type, &[outer, &[groups]].concat())?;
-    Ok((ty, Stored { data, scales: Some(scales) }))
+    Ok((ty, Stored::new(data, Some(scales))))
 }
 
 /// The same for NVFP4.
@@ -151,7 +151,7 @@ fn nvfp4(
     if let Some(global) = global_scales::name_for(claims.checkpoint, packed, claims.find(packed)?) {
         claims.find(&global.name)?;
     }
-    Ok((ty, Stored { data, scales: Some(scales) }))
+    Ok((ty, Stored::new(data, Some(scales))))
 }
 
 fn blocks_per_row(

@@ -64,11 +64,18 @@ pub struct Stored {
     pub data: Location,
     /// For a type whose scales are a tensor of their own.
     pub scales: Option<Location>,
+    /// The rows before it that share its first row of scales. Only a head's matrix may have any.
+    pub scale_phase: u32,
 }
 
 impl Stored {
+    /// A matrix that starts where a row of scales does.
+    pub const fn new(data: Location, scales: Option<Location>) -> Self {
+        Self { data, scales, scale_phase: 0 }
+    }
+
     /// A matrix of a mutable weight, which lies in no file.
-    const NOWHERE: Self = Self { data: Location { file: usize::MAX, offset: 0 }, scales: None };
+    const NOWHERE: Self = Self::new(Location { file: usize::MAX, offset: 0 }, None);
 }
 
 /// A matrix, or a stack of them, in the checkpoint's own layout. A vector is one row.
@@ -89,7 +96,7 @@ pub struct Weight {
 impl Weight {
     /// One matrix whose rows start at `data`.
     pub fn new(name: &str, ty: WeightType, rows: u32, columns: u32, data: Location) -> Self {
-        let matrices = vec![Stored { data, scales: None }];
+        let matrices = vec![Stored::new(data, None)];
         Self { name: name.to_owned(), ty, rows, columns, matrices }
     }
 

@@ -143,10 +143,11 @@ fn cut(whole: &Weight, name: String, axis: Axis, run: std::ops::Range<u32>) -> W
     let Weight { ty, rows, columns, .. } = *whole;
     let skip = |at: Location, bytes: u64| Location { offset: at.offset + bytes, ..at };
     let from = |data_bytes: u64, scale_bytes: u64| {
-        let Stored { data, scales } = whole.matrices[0];
+        let Stored { data, scales, scale_phase } = whole.matrices[0];
         vec![Stored {
             data: skip(data, data_bytes),
             scales: scales.map(|at| skip(at, scale_bytes)),
+            scale_phase,
         }]
     };
     let (rows, columns, matrices) = match axis {

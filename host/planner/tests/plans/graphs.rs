@@ -51,7 +51,7 @@ impl TestGraph {
         let bytes = u64::from(rows) * ty.row_bytes(columns as usize) as u64;
         let matrix = |_| {
             self.end += 6 + bytes;
-            Stored { data: Location { file: 0, offset: self.end - bytes }, scales: None }
+            Stored::new(Location { file: 0, offset: self.end - bytes }, None)
         };
         let weight = Weight { name, ty, rows, columns, matrices: (0..count).map(matrix).collect() };
         self.builder.weight(weight)
