@@ -6,7 +6,7 @@ use std::path::Path;
 use serde::de::DeserializeOwned;
 
 use crate::error::{CheckpointError, FormatError};
-use crate::json_limits::JsonLimiter;
+use crate::json_limits::{JsonLimiter, StringTracker};
 use crate::{file, limits};
 
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
@@ -38,17 +38,13 @@ fn parse<T: DeserializeOwned>(text: &[u8]) -> serde_json::Result<T> {
 
 fn quote_not_finite(mut text: &[u8]) -> Vec<u8> {
     let mut quoted = Vec::with_capacity(text.len());
-    let mut in_string = false;
+    let mut strings = StringTracker::default();
     while let Some(&byte) = text.first() {
-        let word = NOT_FINITE.iter().find(|word| !in_string && text.starts_with(word));
-        let taken = match word {
-            Some(word) => word.len(),
-            None if in_string && byte == b'\\' => text.len().min(2),
-            None => 1,
-        };
+        let word = NOT_FINITE.iter().find(|word| !strings.is_in_string() && text.starts_with(word));
+        let taken = word.map_or(1, |word| word.len());
         let quote = word.map(|_| b'"');
         quoted.extend(quote.iter().chain(&text[..taken]).chain(&quote));
-        in_string ^= byte == b'"';
+        strings.push(byte);
         text = &text[taken..];
     }
     quoted

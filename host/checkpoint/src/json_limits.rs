@@ -5,6 +5,29 @@ use std::io::{self, BufReader, Read};
 use crate::error::FormatError;
 use crate::limits::{self, Limit};
 
+/// Tells the bytes of JSON's strings from the rest, as the text goes by.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct StringTracker {
+    is_in_string: bool,
+    is_escaped: bool,
+}
+
+impl StringTracker {
+    /// Takes the next byte. Returns whether it lies between a string's quotes.
+    #[inline]
+    pub fn push(&mut self, byte: u8) -> bool {
+        let is_quote = byte == b'"' && !self.is_escaped;
+        self.is_escaped = self.is_in_string && byte == b'\\' && !self.is_escaped;
+        self.is_in_string ^= is_quote;
+        self.is_in_string && !is_quote
+    }
+
+    /// Whether a string is open.
+    pub fn is_in_string(&self) -> bool {
+        self.is_in_string
+    }
+}
+
 /// Follows strings and brackets. Whether the text is valid is left to the parser.
 pub(crate) struct JsonLimiter {
     max_values: Limit,
@@ -12,37 +35,36 @@ pub(crate) struct JsonLimiter {
     max_outer_string: Limit,
     depth: u64,
     values: u64,
-    /// The bytes so far of the string that is open.
-    string: Option<u64>,
-    is_escaped: bool,
+    strings: StringTracker,
+    /// The bytes so far of the last string.
+    string_bytes: u64,
 }
 
 impl JsonLimiter {
     pub fn new(max_values: Limit, max_outer_string: Limit) -> Self {
-        Self { max_values, max_outer_string, depth: 0, values: 0, string: None, is_escaped: false }
+        let strings = StringTracker::default();
+        Self { max_values, max_outer_string, depth: 0, values: 0, strings, string_bytes: 0 }
     }
 
     /// Takes the next bytes of the text.
     pub fn check(&mut self, bytes: &[u8]) -> Result<(), FormatError> {
         for &byte in bytes {
-            match (self.string, byte) {
-                (Some(_), b'"') if !self.is_escaped => self.string = None,
-                (Some(length), _) => {
-                    self.is_escaped = byte == b'\\' && !self.is_escaped;
-                    self.string = Some(length + 1);
+            match byte {
+                _ if self.strings.push(byte) => {
+                    self.string_bytes += 1;
                     if self.depth == 1 {
-                        self.max_outer_string.check(length + 1)?;
+                        self.max_outer_string.check(self.string_bytes)?;
                     }
                 }
-                (None, b'"') => self.string = Some(0),
-                (None, b'[' | b'{' | b',') => {
+                b'"' => self.string_bytes = 0,
+                b'[' | b'{' | b',' => {
                     self.depth += u64::from(byte != b',');
                     self.values += 1;
                     limits::JSON_DEPTH.check(self.depth)?;
                     self.max_values.check(self.values)?;
                 }
-                (None, b']' | b'}') => self.depth = self.depth.saturating_sub(1),
-                (None, _) => {}
+                b']' | b'}' => self.depth = self.depth.saturating_sub(1),
+                _ => {}
             }
         }
         Ok(())

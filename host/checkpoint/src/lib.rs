@@ -27,5 +27,5 @@ pub use error::{CheckpointError, FormatError};
 pub use file::folder_of;
 pub use gguf::GgufMetadata;
 pub use json::read_json;
-pub use json_limits::stream_json;
+pub use json_limits::{StringTracker, stream_json};
 pub use tensor::{Encoding, Tensor};

@@ -2,6 +2,7 @@
 
 use std::io;
 
+pub(super) use forebay_checkpoint::StringTracker;
 use minijinja::value::ValueKind;
 
 pub(super) type Json = minijinja::Value;
@@ -53,19 +54,13 @@ pub fn parsed_bytes(json: &[u8]) -> usize {
     const ITEM: usize = 96;
     /// The text, and the parser's buffer for a string with escapes.
     const BYTE: usize = 3;
-    let mut total = ITEM + BYTE * json.len();
-    let mut is_in_string = false;
-    let mut bytes = json.iter();
-    while let Some(byte) = bytes.next() {
-        match byte {
-            b'"' => is_in_string = !is_in_string,
-            b'\\' => _ = bytes.next(),
-            _ if is_in_string => {}
-            b'{' => total += OBJECT,
-            b'[' => total += LIST,
-            b',' | b':' => total += ITEM,
-            _ => {}
-        }
-    }
-    total
+    let mut strings = StringTracker::default();
+    let signs = json.iter().filter(|&&byte| !strings.push(byte));
+    let bytes_of = |sign: &u8| match sign {
+        b'{' => OBJECT,
+        b'[' => LIST,
+        b',' | b':' => ITEM,
+        _ => 0,
+    };
+    ITEM + BYTE * json.len() + signs.map(bytes_of).sum::<usize>()
 }

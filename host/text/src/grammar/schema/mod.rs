@@ -11,6 +11,7 @@ mod structure;
 use std::collections::HashMap;
 use std::fmt::Display;
 
+use forebay_checkpoint::StringTracker;
 use serde_json::{Map, Value, json};
 
 use self::size::Size;
@@ -56,19 +57,14 @@ pub(super) fn lower(
 
 /// No fewer than the values and keys in `text`. A container counts as several, for its first block.
 fn value_count(text: &str) -> usize {
-    let mut is_in_string = false;
-    let mut bytes = text.bytes();
-    let mut count = 1;
-    while let Some(byte) = bytes.next() {
-        match byte {
-            b'"' => is_in_string = !is_in_string,
-            b'\\' => _ = bytes.next(),
-            b'{' | b'[' if !is_in_string => count += 3,
-            b',' | b':' if !is_in_string => count += 1,
-            _ => {}
-        }
-    }
-    count
+    let mut strings = StringTracker::default();
+    let signs = text.bytes().filter(|&byte| !strings.push(byte));
+    let values_of = |sign| match sign {
+        b'{' | b'[' => 3,
+        b',' | b':' => 1,
+        _ => 0,
+    };
+    1 + signs.map(values_of).sum::<usize>()
 }
 
 /// What a schema's surroundings ask of it.
