@@ -33,11 +33,17 @@ pub struct Checkpoint {
 impl Checkpoint {
     /// Opens a folder, a shard index, or any one of a model's weight files.
     pub fn open(path: &Path) -> Result<Self, CheckpointError> {
-        // An adapter is often why a folder seems to hold no model, or several.
-        Self::read(path).map_err(|error| match adapter::beside(path, &[]) {
-            Some(adapter) => FormatError::AdapterInFolder.at(&adapter),
-            None if adapter::is_adapter(path) => FormatError::Adapter.at(path),
-            None => error,
+        Self::read(path).map_err(|error| {
+            // An adapter is often why a folder seems to hold no model, or several.
+            let lacks_one_model =
+                matches!(error.reason, FormatError::NoWeights | FormatError::SeveralModels { .. });
+            match adapter::beside(path, &[]) {
+                Some(adapter) if lacks_one_model || adapter == error.path => {
+                    FormatError::AdapterInFolder.at(&adapter)
+                }
+                None if adapter::is_adapter(path) => FormatError::Adapter.at(path),
+                _ => error,
+            }
         })
     }
 
@@ -93,6 +99,8 @@ impl Checkpoint {
             "added_tokens.json",
             "chat_template.jinja",
             "additional_chat_templates/tool_use.jinja",
+            "encoding/encoding_dsv32.py",
+            "encoding/encoding_dsv4.py",
         ];
         self.files()
             .iter()

@@ -47,6 +47,17 @@ fn an_adapter_is_named_alone_and_beside_weights_of_either_format() {
 }
 
 #[test]
+fn damaged_weights_are_not_blamed_on_an_adapter_beside_them() {
+    let folder = Fixture::named("llama").safetensors().unwrap();
+    write_adapter(&folder.path().join("adapter_model.safetensors"));
+    let weights = fs::File::options().write(true).open(folder.path().join("model.safetensors"));
+    weights.unwrap().set_len(100).unwrap();
+    let output = forebay("run", folder.path(), RUN).output().unwrap();
+    let message = assert_refused(&output, 1, &["/model.safetensors", "truncated"]);
+    assert!(!message.contains("LoRA"), "{message}");
+}
+
+#[test]
 fn factors_among_a_models_own_tensors_are_refused() {
     let folder = Fixture::named("llama").safetensors().unwrap();
     edit_tensors(folder.path(), |tensors| _ = tensors.insert(FACTOR.into(), factor()));
