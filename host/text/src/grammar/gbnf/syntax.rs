@@ -191,7 +191,11 @@ impl<'a> Parser<'a, '_> {
                 () if self.eat("{") => self.bounds()?,
                 () => return Ok(item),
             };
-            item = self.add(Node::Repeat { item, min, max })?;
+            // Lark has no count of 0.
+            item = self.add(match max {
+                Some(0) => Node::Text(String::new()),
+                _ => Node::Repeat { item, min, max },
+            })?;
         }
     }
 

@@ -26,8 +26,15 @@ impl Expression {
             ("[#=]", &["#", "="]),
             ("\"\"", &[""]),
         ];
-        const REPEATS: [(&str, usize, usize); 5] =
-            [("*", 0, 9), ("+", 1, 9), ("?", 0, 1), ("{2}", 2, 2), ("{1,2}", 1, 2)];
+        const REPEATS: [(&str, usize, usize); 7] = [
+            ("*", 0, 9),
+            ("+", 1, 9),
+            ("?", 0, 1),
+            ("{2}", 2, 2),
+            ("{1,2}", 1, 2),
+            ("{2,}", 2, 9),
+            ("{0}", 0, 0),
+        ];
         let kind = rng.u8(if depth == 0 { 0..4 } else { 2..11 });
         let (text, texts) = TEXTS[rng.usize(..TEXTS.len())];
         let (operator, min, max) = REPEATS[rng.usize(..REPEATS.len())];
