@@ -13,10 +13,17 @@ const USE_RAW: &str = "--raw sends the prompt as it is";
 #[allow(missing_docs, reason = "each message documents its variant")]
 pub enum TextError {
     #[error(
-        "{} has no tokenizer\n  put the model's tokenizer.json beside its weights; {USE_IDS}",
+        "{} has no tokenizer\n  put the model's tokenizer.json beside its weights, or use a GGUF \
+         of it; {USE_IDS}",
         path.display()
     )]
     NoTokenizer { path: PathBuf },
+    #[error(
+        "{}: Mistral's own tokenizer format is not supported\n  put a tokenizer.json and a \
+         chat_template.jinja of this model beside it, or use a GGUF of the model; {USE_IDS}",
+        path.display()
+    )]
+    Tekken { path: PathBuf },
     #[error("{}: {reason}", path.display())]
     Unreadable { path: PathBuf, reason: String },
     #[error("{}: the tokenizer is damaged: {reason}\n  download or copy it again", path.display())]

@@ -219,6 +219,7 @@ fn a_checkpoint_without_a_tokenizer_says_so_and_plans_no_memory_for_one() {
     assert!(!has_tokenizer(&checkpoint));
     assert_eq!(tokenizer_memory(&checkpoint), Default::default());
     assert!(matches!(folder.load(), Err(TextError::NoTokenizer { .. })));
+    assert!(matches!(folder.write("tekken.json", "{}").load(), Err(TextError::Tekken { .. })));
 }
 
 #[test]

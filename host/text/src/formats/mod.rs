@@ -53,9 +53,11 @@ pub(crate) fn embedded(checkpoint: &Checkpoint) -> Option<&GgufMetadata> {
 }
 
 pub(crate) fn read(checkpoint: &Checkpoint) -> Result<TokenizerSpec, TextError> {
+    let tekken = checkpoint.folder().join("tekken.json");
     match (embedded(checkpoint), beside(checkpoint)) {
         (Some(metadata), _) => gguf::read(metadata),
         (None, Some((path, read))) => read(&path),
+        (None, None) if tekken.exists() => Err(TextError::Tekken { path: tekken }),
         (None, None) => Err(TextError::NoTokenizer { path: checkpoint.files()[0].path.clone() }),
     }
 }
