@@ -1,14 +1,13 @@
 //! The chat codec: renders a conversation through the chat template into a prompt, and sets up the
 //! parser of its answer.
 
-use forebay_text::{ChatTemplate, Limits, TextError, UNLIMITED_BYTES_PER_BYTE};
+use forebay_text::{Limits, UNLIMITED_BYTES_PER_BYTE};
 
 use super::constraint::{Constraint, Opening, is_quoted};
-use super::conversation::{Conversation, Ending};
+use super::conversation::Conversation;
 use super::dialect::{Dialect, PastCalls};
 use super::family::{Arguments, Family, GEMMA, LLAMA};
-use super::history::{self, CONTINUE_TAG};
-use super::json::Json;
+use super::render::render;
 use super::reply::{Part, ReplyParser, Syntax, THINKING, thinking_markers};
 use super::signatures::{Signatures, hash};
 use super::tool::Tool;
@@ -126,7 +125,12 @@ impl ChatCodec {
 
         // A required call comes at once, unless reasoning is asked for.
         let thinking = conversation.thinking.or(required.map(|_| false));
-        let mut text = render(template, &dialect, conversation, thinking, limits)?;
+        let rendered = |thinking| render(template, &dialect, conversation, thinking, limits);
+        let mut text = match rendered(thinking) {
+            // A model that always reasons may have a template that refuses to turn that off.
+            Err(error) if thinking != conversation.thinking => rendered(None).map_err(|_| error)?,
+            text => text?,
+        };
         if is_harmony && required.is_some() && prefill.is_some() {
             return Err(Error::usage(
                 "this model cannot call a tool in a message that it continues",
@@ -227,57 +231,6 @@ impl ChatCodec {
             ids: past_calls.map(|call| hash(&call.id)).collect(),
         }
     }
-}
-
-fn render(
-    template: &ChatTemplate,
-    dialect: &Dialect,
-    conversation: &Conversation,
-    thinking: Option<bool>,
-    limits: Limits,
-) -> Result<String, Error> {
-    let limits = limits.less(history::values_bytes(conversation, dialect), "the conversation")?;
-    let tools = if dialect.reads_tools { conversation.offered_tools() } else { &[] };
-    let attempt = |definition: fn(&Tool) -> Json, limits| {
-        let mut variables = conversation.variables.clone();
-        let mut set = |name: &str, value: Json| variables.insert(name.to_owned(), value);
-        if let Some(thinking) = thinking {
-            set("enable_thinking", thinking.into());
-            set("thinking", thinking.into());
-        }
-        if !tools.is_empty() {
-            set("tools", tools.iter().map(definition).collect::<Vec<_>>().into());
-        }
-        if conversation.ending != Ending::NewTurn {
-            set("add_generation_prompt", false.into());
-        }
-        template.render_with(history::values(conversation, dialect), variables, limits)
-    };
-    let mut prompt = match attempt(|tool| tool.definition.clone(), limits) {
-        Err(refusal @ TextError::Template { .. }) if !tools.is_empty() => {
-            let limits = limits.less(tools.iter().map(Tool::completed_bytes).sum(), "the tools")?;
-            attempt(Tool::completed, limits).map_err(|_| refusal)?
-        }
-        prompt => prompt?,
-    };
-    // Gemma 4's template closes a turn that has calls, their results and content, and opens no other.
-    let is_closed = *dialect.family == GEMMA && prompt.ends_with("<turn|>\n");
-    if is_closed && conversation.ending == Ending::NewTurn {
-        const NEW_TURN: &str = "<|turn>model\n";
-        prompt.reserve_exact(NEW_TURN.len());
-        prompt.push_str(NEW_TURN);
-    }
-    if conversation.ending == Ending::Continue {
-        let end = prompt.rfind(CONTINUE_TAG.trim_end()).ok_or_else(|| {
-            Error::usage(
-                "the chat template does not show the last message, so it cannot be continued",
-            )
-        })?;
-        // A template that trims a message would have trimmed this one.
-        let is_trimmed = !prompt[end..].starts_with(CONTINUE_TAG);
-        prompt.truncate(if is_trimmed { prompt[..end].trim_end().len() } else { end });
-    }
-    Ok(prompt)
 }
 
 /// Where the start of an answer ends.

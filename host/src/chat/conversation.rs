@@ -39,6 +39,8 @@ pub struct Conversation {
     pub one_call_at_most: bool,
     /// Whether the model reasons first. `None` leaves it to the template.
     pub thinking: Option<bool>,
+    /// How much it reasons, from `minimal` to `max`. The template gets the nearest level that it knows.
+    pub reasoning_effort: Option<String>,
     /// Where the prompt ends.
     pub ending: Ending,
     /// What the content must be. Reasoning before it is free, and tools may be called instead.
@@ -54,7 +56,7 @@ impl Conversation {
         Self { messages, ..Self::default() }
     }
 
-    /// Gives the chat template a variable, such as `reasoning_effort`.
+    /// Gives the chat template a variable, such as `clear_thinking`.
     pub fn set_variable(&mut self, name: impl Into<String>, value: &(impl Serialize + ?Sized)) {
         self.variables.insert(name.into(), Serde(value).into());
     }

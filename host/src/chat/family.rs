@@ -1,8 +1,7 @@
 //! How each family of models writes its tool calls. Prompts and grammars are spelled from this table.
 
-use super::gemma;
 use super::json::{Json, entries, json_text};
-use super::minimax;
+use super::{gemma, invoke};
 
 /// How a call's arguments are written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,10 +20,18 @@ pub(super) enum Arguments {
 pub(super) struct Tags {
     pub before_key: &'static str,
     pub after_key: &'static str,
+    /// What follows that, in a format that states each value's type.
+    pub type_marks: Option<TypeMarks>,
     /// White space between a value and its closing tag.
     pub padding: &'static str,
     pub close: &'static str,
     pub after_close: &'static str,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(super) struct TypeMarks {
+    pub string: &'static str,
+    pub json: &'static str,
 }
 
 /// What a template wants of the ids of past calls.
@@ -35,6 +42,8 @@ pub(super) enum PastIds {
     Mistral,
     /// `functions.NAME:INDEX`, counted through the conversation.
     Kimi,
+    /// The prompt shows none, so results must come in the order of their calls.
+    Positional,
 }
 
 /// Calls are `begin`, then each call with `between` them, then `end`. A call is `before_name`, the
@@ -80,6 +89,7 @@ const QWEN_CODER: Family = Family {
     arguments: Arguments::Tagged(&Tags {
         before_key: "<parameter=",
         after_key: ">\n",
+        type_marks: None,
         padding: "\n",
         close: "</parameter>",
         after_close: "\n",
@@ -91,6 +101,7 @@ const QWEN_CODER: Family = Family {
 const GLM_TAGS: Tags = Tags {
     before_key: "<arg_key>",
     after_key: "</arg_key>\n<arg_value>",
+    type_marks: None,
     padding: "",
     close: "</arg_value>",
     after_close: "\n",
@@ -218,12 +229,14 @@ pub(super) const GEMMA: Family = Family {
 };
 
 /// A family, by the texts that its template has. The first row that fits applies.
-const SIGNS: [(&[&str], &Family); 20] = [
+const SIGNS: [(&[&str], &Family); 22] = [
+    (&[invoke::DSML, "function_calls"], &invoke::DEEPSEEK_V32),
+    (&[invoke::DSML], &invoke::DEEPSEEK_V4),
     (&["<|tool_call>"], &GEMMA),
     (&["<function="], &QWEN_CODER),
     (&["</arg_key><arg_value>"], &GLM_ONE_LINE),
     (&["<arg_key>"], &GLM),
-    (&[minimax::OPEN, minimax::INVOKE[0]], &minimax::FAMILY),
+    (&[invoke::MINIMAX.openers[0], invoke::MINIMAX_ELEMENTS.invoke[0]], &invoke::MINIMAX),
     (&["<tool_call>"], &HERMES),
     (&["<|tool_call|>"], &GRANITE_3),
     (&["[TOOL_CALLS]", "[CALL_ID]"], &MISTRAL_WITH_ID),
@@ -286,13 +299,19 @@ impl Family {
                 let pair = |(key, value)| format!("{key}={}", json_text(&value));
                 entries(arguments).map(pair).collect::<Vec<_>>().join(", ")
             }
-            Arguments::Tagged(Tags { before_key, after_key, padding, close, after_close }) => {
-                let pair = |(key, value): (Json, Json)| {
-                    let value = value.as_str().map_or_else(|| json_text(&value), str::to_owned);
-                    format!("{before_key}{key}{after_key}{value}{padding}{close}{after_close}")
-                };
-                entries(arguments).map(pair).collect()
-            }
+            Arguments::Tagged(tags) => entries(arguments).map(|it| tags.write(it)).collect(),
         }
+    }
+}
+
+impl Tags {
+    fn write(&self, (key, value): (Json, Json)) -> String {
+        let Self { before_key, after_key, type_marks, padding, close, after_close } = self;
+        let (mark, value) = match value.as_str() {
+            Some(text) => (type_marks.as_ref().map(|it| it.string), text.to_owned()),
+            None => (type_marks.as_ref().map(|it| it.json), json_text(&value)),
+        };
+        let mark = mark.unwrap_or_default();
+        format!("{before_key}{key}{after_key}{mark}{value}{padding}{close}{after_close}")
     }
 }

@@ -9,7 +9,7 @@ use minijinja::value::ValueKind;
 use super::conversation::{Conversation, Ending};
 use super::dialect::{Dialect, PastCalls};
 use super::family::{LLAMA, PastIds};
-use super::json::{Json, json_text, parsed_bytes, text_bytes};
+use super::json::{Json, field, json_text, parsed_bytes, text_bytes};
 use super::message::{ChatMessage, Role, ToolCall};
 
 /// Marks the end of a message that the model continues. It is transformers' word, which some
@@ -114,7 +114,18 @@ pub(super) fn values(conversation: &Conversation, dialect: &Dialect) -> Vec<Json
         history.push(role, content, first);
     }
     history.push_deferred();
+    if dialect.family.past_ids == PastIds::Positional {
+        sort_results(&mut history.values);
+    }
     history.values
+}
+
+/// Puts neighbouring results in the order of their calls, which [`History::open`] has numbered.
+fn sort_results(messages: &mut [Json]) {
+    let id = |message: &Json| field(message, "tool_call_id");
+    for results in messages.chunk_by_mut(|one, next| id(one).is_some() && id(next).is_some()) {
+        results.sort_by_key(id);
+    }
 }
 
 /// The tools in words, for a template that does not read them.
@@ -216,7 +227,7 @@ impl<'a> History<'a> {
         let answered = self.unanswered.remove(open.unwrap_or(0)).map(|(_, id)| id);
         match self.dialect.family.past_ids {
             PastIds::Any => id,
-            PastIds::Kimi => answered.or(id),
+            PastIds::Kimi | PastIds::Positional => answered.or(id),
             PastIds::Mistral => {
                 answered.or_else(|| Some(mistral_id(&id.unwrap_or_default(), 0).into()))
             }
@@ -240,6 +251,7 @@ impl<'a> History<'a> {
             PastIds::Any => Cow::from(&call.id),
             PastIds::Mistral => mistral_id(&call.id, self.calls).into(),
             PastIds::Kimi => format!("functions.{}:{}", call.name, self.calls).into(),
+            PastIds::Positional => format!("{:09}", self.calls).into(),
         };
         self.calls += 1;
         self.unanswered.push_back((&call.id, id.clone()));

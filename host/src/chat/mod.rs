@@ -20,15 +20,18 @@ mod codec;
 mod constraint;
 mod conversation;
 mod dialect;
+mod effort;
 mod family;
 #[cfg(feature = "cli")]
 pub(crate) mod fuzzing;
 mod gemma;
 mod history;
+mod invoke;
 mod json;
+mod literal;
 mod message;
-mod minimax;
 mod pending;
+mod render;
 mod reply;
 mod signatures;
 #[cfg(test)]

@@ -3,11 +3,11 @@
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::gemma;
-use super::json::{Json, json_text};
+use super::json::{Json, StringTracker, json_text};
+use super::literal::{inside, items, literal};
 use super::message::ToolCall;
-use super::minimax;
 use super::signatures::Signatures;
+use super::{gemma, invoke};
 
 /// A call has an id only if the model wrote one.
 type Parser = fn(&str, &Signatures) -> Option<Vec<ToolCall>>;
@@ -33,10 +33,7 @@ const END_FUNCTION: &str = "</function>";
 const PARAMETER: [&str; 2] = ["<parameter=", "</parameter>"];
 pub(super) const END_TOOL_CALL: &str = "</tool_call>";
 
-/// Of Python's lists and dictionaries.
-const MAX_DEPTH: usize = 32;
-
-pub(super) static TOOL_CALL_FORMATS: [ToolCallFormat; 10] = [
+pub(super) static TOOL_CALL_FORMATS: [ToolCallFormat; 12] = [
     // Qwen, GLM, Granite 4, and gpt-oss as its decoder prints it.
     ToolCallFormat { open: "<tool_call>", close: Some(END_TOOL_CALL), inner: &GLM, parse: tagged },
     // Qwen3-Coder, when it leaves the outer tag out.
@@ -46,7 +43,9 @@ pub(super) static TOOL_CALL_FORMATS: [ToolCallFormat; 10] = [
         inner: &PARAMETER,
         parse: untagged,
     },
-    minimax::FORMAT,
+    invoke::MINIMAX_FORMAT,
+    invoke::dsml_format(&invoke::DEEPSEEK_V32),
+    invoke::dsml_format(&invoke::DEEPSEEK_V4),
     // Granite 3.
     ToolCallFormat { open: "<|tool_call|>", close: None, inner: &[], parse: json },
     // Llama 3.
@@ -98,7 +97,9 @@ pub(super) fn markers() -> impl Iterator<Item = &'static str> {
 /// Whether a template's model always starts its calls with a marker.
 pub(super) fn is_marked_in(template: &str) -> bool {
     let is_sure = |open: &&str| !["<|python_tag|>", FUNCTION].contains(open);
-    TOOL_CALL_FORMATS.iter().map(|it| it.open).filter(is_sure).any(|it| template.contains(it))
+    let openers = TOOL_CALL_FORMATS.iter().map(|it| it.open).filter(is_sure);
+    // DSML's templates put their tags together from parts.
+    openers.chain([invoke::DSML]).any(|it| template.contains(it))
 }
 
 /// Whether the text of calls so far ends inside a value, where a marker is only text.
@@ -106,23 +107,17 @@ pub(super) fn ends_in_value(body: &str) -> bool {
     if body.starts_with(gemma::CALL) {
         return gemma::ends_in_string(body);
     }
-    let tags = [PARAMETER, minimax::PARAMETER, [GLM[2], GLM[3]]].into_iter();
+    let of_invoke = [invoke::MINIMAX_ELEMENTS.parameter, invoke::DSML_ELEMENTS.parameter];
+    let tags = [PARAMETER, [GLM[2], GLM[3]]].into_iter().chain(of_invoke);
     if let Some((_, [open, close])) = tags.filter_map(|it| Some((body.find(it[0])?, it))).min()
         && !body.trim_start().starts_with(['{', '['])
     {
         return body.rfind(open) > body.rfind(close);
     }
     let Some(start) = body.find(['{', '(']) else { return false };
-    let mut is_in_string = false;
-    let mut bytes = body[start..].bytes();
-    while let Some(byte) = bytes.next() {
-        match byte {
-            b'"' => is_in_string = !is_in_string,
-            b'\\' => _ = bytes.next(),
-            _ => {}
-        }
-    }
-    is_in_string
+    let mut strings = StringTracker::default();
+    body[start..].bytes().for_each(|byte| _ = strings.push(byte));
+    strings.is_in_string()
 }
 
 /// The value that `text` starts with, and the text after it.
@@ -283,78 +278,4 @@ fn python(body: &str, tools: &Signatures) -> Option<Vec<ToolCall>> {
         named(name, &Json::from_pairs(pairs.collect::<Option<Vec<_>>>()?), tools)
     };
     json(body, tools).or_else(|| items(inside(body, '[', ']')?, ',').map(call).collect())
-}
-
-fn inside(text: &str, open: char, close: char) -> Option<&str> {
-    text.strip_prefix(open)?.strip_suffix(close)
-}
-
-/// JSON, or Python's form of it. Single quotes make a string only inside brackets, at a `depth`.
-pub(super) fn literal(text: &str, depth: usize) -> Option<Json> {
-    let text = text.trim();
-    let inner = |text: &str| literal(text, depth + 1).filter(|_| depth < MAX_DEPTH);
-    let pair = |pair: &str| match items(pair, ':').collect::<Vec<_>>()[..] {
-        [key, value] => Some((inner(key).filter(|key| key.as_str().is_some())?, inner(value)?)),
-        _ => None,
-    };
-    match text {
-        "True" => Some(true.into()),
-        "False" => Some(false.into()),
-        "None" => Some(().into()),
-        _ if depth > MAX_DEPTH => None,
-        _ if let Ok(json) = serde_json::from_str(text) => Some(json),
-        _ if let Some(list) = inside(text, '[', ']') => {
-            items(list, ',').map(inner).collect::<Option<Vec<_>>>().map(Json::from)
-        }
-        _ if let Some(map) = inside(text, '{', '}') => {
-            items(map, ',').map(pair).collect::<Option<Vec<_>>>().map(Json::from_pairs)
-        }
-        _ => inside(text, '\'', '\'').filter(|_| depth > 0).map(|it| unescaped(it).into()),
-    }
-}
-
-/// The text of a Python string. An escape that is not known stays as it is written.
-fn unescaped(mut rest: &str) -> String {
-    let mut text = String::with_capacity(rest.len());
-    while let Some((plain, escape)) = rest.split_once('\\') {
-        let coded = |digits: usize| {
-            let code = u32::from_str_radix(escape.get(1..=digits)?, 16).ok()?;
-            Some((char::from_u32(code)?, 1 + digits))
-        };
-        let known = match escape.chars().next() {
-            Some(it @ ('\\' | '\'' | '"')) => Some((it, 1)),
-            Some('n') => Some(('\n', 1)),
-            Some('r') => Some(('\r', 1)),
-            Some('t') => Some(('\t', 1)),
-            Some('x') => coded(2),
-            Some('u') => coded(4),
-            Some('U') => coded(8),
-            _ => None,
-        };
-        let (character, length) = known.unwrap_or(('\\', 0));
-        text.push_str(plain);
-        text.push(character);
-        rest = &escape[length..];
-    }
-    text + rest
-}
-
-/// Splits at the separators that are outside all brackets and quotes.
-fn items(list: &str, separator: char) -> impl Iterator<Item = &str> {
-    let mut depth = 0;
-    let mut quote = None;
-    let mut is_escaped = false;
-    let is_end = move |character| {
-        match (quote, character) {
-            _ if std::mem::take(&mut is_escaped) => {}
-            (Some(_), '\\') => is_escaped = true,
-            (Some(open), _) => quote = (open != character).then_some(open),
-            (None, '"' | '\'') => quote = Some(character),
-            (None, '(' | '[' | '{') => depth += 1,
-            (None, ')' | ']' | '}') => depth -= 1,
-            (None, _) => return character == separator && depth == 0,
-        }
-        false
-    };
-    list.split(is_end).map(str::trim).filter(|item| !item.is_empty())
 }

@@ -61,14 +61,15 @@ pub struct ChatTemplate {
     /// Empty if it is too long.
     text: String,
     is_too_long: bool,
-    special_tokens: BTreeMap<&'static str, String>,
+    /// The variables that the checkpoint gives it, such as `bos_token`.
+    constants: BTreeMap<&'static str, String>,
 }
 
 impl ChatTemplate {
     pub(crate) fn new(
         path: PathBuf,
         text: &str,
-        special_tokens: BTreeMap<&'static str, String>,
+        constants: BTreeMap<&'static str, String>,
     ) -> Self {
         let is_too_long = text.len() > MAX_TEMPLATE_BYTES;
         let text = if is_too_long { "" } else { text };
@@ -77,7 +78,7 @@ impl ChatTemplate {
             path,
             text: without_generation_tags(&text.replace("\r\n", "\n").replace('\r', "\n")),
             is_too_long,
-            special_tokens,
+            constants,
         }
     }
 
@@ -179,9 +180,9 @@ impl ChatTemplate {
             ("tools", ().into()),
             ("documents", ().into()),
         ];
-        let tokens = self.special_tokens.iter().map(|(&name, piece)| (name, piece.as_str().into()));
+        let constants = self.constants.iter().map(|(&name, text)| (name, text.as_str().into()));
         let more = more.iter().map(|(name, value)| (name.as_str(), value.clone()));
-        Value::from_pairs(variables.into_iter().chain(tokens).chain(more))
+        Value::from_pairs(variables.into_iter().chain(constants).chain(more))
     }
 
     fn run(

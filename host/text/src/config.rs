@@ -11,8 +11,8 @@ use serde_json::Value;
 use crate::bpe::Bpe;
 use crate::chat::ChatTemplate;
 use crate::error::TextError;
-use crate::formats;
 use crate::template_limits::MAX_TEMPLATE_BYTES;
+use crate::{deepseek, formats};
 
 /// Each special token's name in templates, and in GGUF keys.
 const SPECIAL_TOKENS: [(&str, &str); 6] = [
@@ -50,10 +50,14 @@ pub(crate) struct Config {
 
 impl Config {
     pub fn read(checkpoint: &Checkpoint, bpe: &Bpe) -> Result<Self, TextError> {
-        match formats::embedded(checkpoint) {
-            Some(metadata) => Ok(Self::from_gguf(metadata, bpe)),
-            None => Self::from_folder(checkpoint.folder(), bpe),
+        let mut config = match formats::embedded(checkpoint) {
+            Some(metadata) => Self::from_gguf(metadata, bpe),
+            None => Self::from_folder(checkpoint.folder(), bpe)?,
+        };
+        if config.template.is_none() {
+            config.template = deepseek::template(checkpoint, bpe)?;
         }
+        Ok(config)
     }
 
     fn from_gguf(metadata: &GgufMetadata, bpe: &Bpe) -> Self {
@@ -127,7 +131,7 @@ fn find_templates(folder: &Path, config: &Value) -> Result<[Found; 2], TextError
     Ok([named("default"), for_tools.or_else(|| named("tool_use"))])
 }
 
-fn template_file(path: PathBuf) -> Result<Found, TextError> {
+pub(crate) fn template_file(path: PathBuf) -> Result<Found, TextError> {
     if path.symlink_metadata().is_err() {
         return Ok(None);
     }

@@ -9,6 +9,7 @@ mod byte_level;
 mod chat;
 mod config;
 mod cuts;
+mod deepseek;
 mod encoder;
 mod environment;
 mod error;

@@ -18,7 +18,7 @@ pub(super) const SHARD_INDEX: &str = "model.safetensors.index.json";
 pub(super) const TOKENIZER_FILES: [&str; 2] = ["tokenizer.json", "tokenizer_config.json"];
 /// It is needed only where [`lacks_other_tokenizer`] holds.
 pub(super) const SENTENCEPIECE: &str = "tokenizer.model";
-const OPTIONAL_FILES: [&str; 7] = [
+const OPTIONAL_FILES: [&str; 9] = [
     "tiktoken.model",
     "added_tokens.json",
     "generation_config.json",
@@ -26,6 +26,8 @@ const OPTIONAL_FILES: [&str; 7] = [
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/tool_use.jinja",
+    "encoding/encoding_dsv32.py",
+    "encoding/encoding_dsv4.py",
 ];
 
 pub(super) enum Selection {

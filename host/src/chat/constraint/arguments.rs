@@ -123,7 +123,9 @@ impl Writer<'_, '_> {
 
     fn tagged(&mut self, tags: &Tags) -> Result<String, Error> {
         let mut sequence = String::new();
-        for Parameter { name, schema, is_required } in self.parameters(&self.root)? {
+        let parameters = self.parameters(&self.root)?;
+        let may_be_empty = parameters.iter().all(|it| !it.is_required);
+        for Parameter { name, schema, is_required } in parameters {
             let key = match &name {
                 Some(name) => self.lark.text(&[tags.before_key, name, tags.after_key].concat()),
                 None => [
@@ -142,18 +144,35 @@ impl Writer<'_, '_> {
                 (_, true) => " ",
             };
         }
-        Ok(sequence)
+        // DSML has an empty line in a call without arguments.
+        Ok(match tags.type_marks.is_some() && may_be_empty {
+            true if sequence.is_empty() => literal("\n") + "?",
+            true => any_of([sequence, literal("\n")]),
+            false => sequence,
+        })
     }
 
     /// With its closing tag.
     fn tagged_value(&mut self, tags: &Tags, schema: &Json) -> Result<String, Error> {
         let closed =
             |lark: &Lark, text: &str| lark.text(&[text, tags.padding, tags.close].concat());
-        let Some((bare, has_null)) = Bare::of(&self.root, schema) else {
-            return Ok(format!("{} {}", self.json(schema, true)?, closed(self.lark, "")));
+        let [string_mark, json_mark] = match &tags.type_marks {
+            Some(marks) => [marks.string, marks.json].map(literal),
+            None => Default::default(),
         };
-        let mut options = self.bare(bare, tags.padding, tags.close)?;
-        options.extend(has_null.then(|| closed(self.lark, "null")));
+        let as_json = |writer: &mut Self| {
+            let value = writer.json(schema, true)?;
+            Ok(format!("{json_mark} {value} {}", closed(writer.lark, "")))
+        };
+        let Some((bare, has_null)) = Bare::of(&self.root, schema) else { return as_json(self) };
+        // Without marks, the parser reads any text as another of the schema's types where it can.
+        let has_other_types = tags.type_marks.is_some()
+            && matches!(bare, Bare::Any)
+            && field(&resolved(&self.root, schema), "type") != Some("string".into());
+        let strings = any_of(self.bare(bare, tags.padding, tags.close)?);
+        let mut options = vec![format!("{string_mark} {strings}")];
+        options.extend(has_null.then(|| format!("{json_mark} {}", closed(self.lark, "null"))));
+        options.extend(has_other_types.then(|| as_json(self)).transpose()?);
         Ok(any_of(options))
     }
 
@@ -166,11 +185,12 @@ impl Writer<'_, '_> {
             Bare::Lengths { min, max } => {
                 let max = max.map(|max| max.to_string()).unwrap_or_default();
                 let text = without(&format!("/(?s:.{{{},{max}}})/", min.max(1)), close);
-                let end = literal(&[padding, close].concat());
-                let text = match self.lark.token(close).filter(|_| padding.is_empty()) {
-                    Some(token) => format!("{} {token}", self.lark.terminal(&text)?),
-                    None => self.lark.terminal(&format!("({text}) {end}"))?,
-                };
+                let end = [padding, close].concat();
+                // The lexer is greedy, so the end is part of the string's lexeme as far as it is text.
+                let (start, rest) = self.lark.split_at_token(&end).unwrap_or((&end, String::new()));
+                let text =
+                    if start.is_empty() { text } else { format!("({text}) {}", literal(start)) };
+                let text = format!("{} {rest}", self.lark.terminal(&text)?);
                 [text].into_iter().chain((min == 0).then(|| closed(self.lark, ""))).collect()
             }
         })

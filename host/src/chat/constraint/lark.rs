@@ -84,6 +84,12 @@ impl<'a> Lark<'a> {
         Some(format!("<[{token}]>"))
     }
 
+    /// The plain start of `text` and an expression for the rest, if a special token lies in it.
+    pub fn split_at_token<'t>(&self, text: &'t str) -> Option<(&'t str, String)> {
+        let at = self.special_markers.iter().filter_map(|&(_, it)| text.find(it)).min()?;
+        Some((&text[..at], self.text(&text[at..])))
+    }
+
     /// Exactly `text`, with the markers in it as their tokens.
     pub fn text(&self, mut text: &str) -> String {
         let mut items = Vec::new();
@@ -98,11 +104,15 @@ impl<'a> Lark<'a> {
         items.join(" ")
     }
 
-    /// Any text up to and including `marker`, be that spelled out or a special token.
+    /// Any text up to and including `marker`, be that spelled out or with a special token.
     pub fn through(&mut self, marker: &str) -> Result<String, Error> {
         let spelled = self.define("r", "[lazy]", &format!("/(?s:.*)/ {}", literal(marker)))?;
-        Ok(match self.token(marker) {
-            Some(token) => format!("({spelled} | {ANY_TEXT}? {token})"),
+        Ok(match self.split_at_token(marker) {
+            Some(("", rest)) => format!("({spelled} | {ANY_TEXT}? {rest})"),
+            Some((start, rest)) => {
+                let text = self.terminal(&format!("/(?s:.*)/ {}", literal(start)))?;
+                format!("({spelled} | {text} {rest})")
+            }
             None => spelled,
         })
     }

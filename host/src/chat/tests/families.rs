@@ -32,7 +32,9 @@ impl Sample {
     }
 }
 
-pub(super) const SAMPLES: [Sample; 15] = [
+const DSML_CALL: &str = "<｜DSML｜invoke name=\"{{ name }}\">\n{% for k, v in arguments.items() %}<｜DSML｜parameter name=\"{{ k }}\" string=\"{{ (v is string) | tojson }}\">{{ v }}</｜DSML｜parameter>\n{% else %}{{ '\n' }}{% endfor %}</｜DSML｜invoke>\n";
+
+pub(super) const SAMPLES: [Sample; 17] = [
     Sample {
         name: "hermes",
         call: "{{ '\n' if not loop.first }}<tool_call>\n{\"name\": \"{{ name }}\", \"arguments\": {{ arguments | tojson }}}\n</tool_call>",
@@ -104,6 +106,18 @@ pub(super) const SAMPLES: [Sample; 15] = [
         call: "<｜tool▁call▁begin｜>{{ name }}<｜tool▁sep｜>{{ arguments | tojson }}<｜tool▁call▁end｜>",
         around: ["<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"],
         text: r#"<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>f<｜tool▁sep｜>{"zip": "3.10", "n": 7}<｜tool▁call▁end｜><｜tool▁call▁begin｜>g<｜tool▁sep｜>{}<｜tool▁call▁end｜><｜tool▁calls▁end｜>"#,
+    },
+    Sample {
+        name: "dsml-v3.2",
+        call: DSML_CALL,
+        around: ["{{ '\n\n' }}<｜DSML｜function_calls>\n", "</｜DSML｜function_calls>"],
+        text: "\n\n<｜DSML｜function_calls>\n<｜DSML｜invoke name=\"f\">\n<｜DSML｜parameter name=\"zip\" string=\"true\">3.10</｜DSML｜parameter>\n<｜DSML｜parameter name=\"n\" string=\"false\">7</｜DSML｜parameter>\n</｜DSML｜invoke>\n<｜DSML｜invoke name=\"g\">\n\n</｜DSML｜invoke>\n</｜DSML｜function_calls>",
+    },
+    Sample {
+        name: "dsml-v4",
+        call: DSML_CALL,
+        around: ["{{ '\n\n' }}<｜DSML｜tool_calls>\n", "</｜DSML｜tool_calls>"],
+        text: "\n\n<｜DSML｜tool_calls>\n<｜DSML｜invoke name=\"f\">\n<｜DSML｜parameter name=\"zip\" string=\"true\">3.10</｜DSML｜parameter>\n<｜DSML｜parameter name=\"n\" string=\"false\">7</｜DSML｜parameter>\n</｜DSML｜invoke>\n<｜DSML｜invoke name=\"g\">\n\n</｜DSML｜invoke>\n</｜DSML｜tool_calls>",
     },
     Sample {
         name: "kimi",

@@ -269,7 +269,8 @@ fn with_tools_and_a_format_the_answer_is_either() {
 #[test]
 fn a_required_call_waits_only_for_reasoning_that_is_asked_for() {
     let sample = Sample::named("hermes");
-    let codec = codec(&format!("{}<think>", sample.template()));
+    let always = "{{ raise_exception('it always reasons') if enable_thinking is false }}";
+    let codec = codec(&format!("{always}{}<think>", sample.template()));
     let mut conversation = two_tools(ToolChoice::Required, false);
     assert!(
         Answer::new(&codec, &conversation)

@@ -1,6 +1,7 @@
 //! Each family is tried under a template with its real one's structure, and a script of tokens.
 
 mod answers;
+mod dsml;
 mod families;
 mod gemma;
 mod grammars;
@@ -41,6 +42,8 @@ fn codec_with(template: &str, markers: Markers) -> ChatCodec {
     } else if !matches!(markers, Markers::Spelled) {
         let names = thinking_markers().chain(tool_calls::markers());
         let names = names.filter(|it| !it.contains("function") && !it.contains("parameter"));
+        // DSML's tags are text around one token.
+        let names = names.filter(|&it| it == invoke::DSML || !it.contains(invoke::DSML));
         let names: std::collections::BTreeSet<_> = names.collect();
         added.extend(names.into_iter().map(|name| (name, matches!(markers, Markers::Special))));
     }

@@ -12,7 +12,7 @@ fn without_tools(messages: Value) -> Conversation {
 }
 
 /// Two calls with these ids, whose results come in the other order.
-fn after_calls([first, second]: [&str; 2]) -> Conversation {
+pub(super) fn after_calls([first, second]: [&str; 2]) -> Conversation {
     let mut conversation = question();
     let calls = vec![
         ToolCall::new(first, "f", r#"{"zip": "3.10", "n": 7}"#),
@@ -245,4 +245,21 @@ fn a_late_system_message_joins_the_user_s_where_roles_must_alternate() {
         ChatMessage::user("e"),
     ]);
     assert_eq!(prompt(template, &conversation), "a[user]b[assistant]c[user]d\n\ne");
+}
+
+#[test]
+fn an_effort_reaches_a_template_in_a_word_that_it_knows() {
+    let levels = ["minimal", "low", "medium", "high", "xhigh", "max", "other"];
+    for (known, expected) in [
+        ("'medium'", "low low medium high high high other"),
+        ("('xhigh', 'medium', 'low')", "low low medium xhigh xhigh xhigh other"),
+        (r#"["low", "high", "max"]"#, "low low medium high max max other"),
+    ] {
+        let codec = codec(&format!("{{% set known = {known} %}}{{{{ reasoning_effort }}}}"));
+        let words = levels.map(|level| {
+            let conversation = Conversation { reasoning_effort: Some(level.into()), ..question() };
+            spelled(&codec, &codec.encode(&conversation, Limits::NONE).unwrap().prompt)
+        });
+        assert_eq!(words.join(" "), expected);
+    }
 }

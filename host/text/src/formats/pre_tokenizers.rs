@@ -49,7 +49,7 @@ impl PreTokenizerKind {
             "llama-bpe" | "llama3" | "llama-v3" | "lfm2" => {
                 Self { ignore_merges: true, adds_bos: true, ..plain(vec![gpt4(THREE_DIGITS)]) }
             }
-            "glm4" => Self { ignore_merges: true, ..plain(vec![gpt4(THREE_DIGITS)]) },
+            "glm4" | "glm5" => Self { ignore_merges: true, ..plain(vec![gpt4(THREE_DIGITS)]) },
             "dbrx" | "smaug-bpe" | "chatglm-bpe" => plain(vec![gpt4(THREE_DIGITS)]),
             "qwen2" | "deepseek-r1-qwen" => Self { nfc: true, ..plain(vec![gpt4(DIGIT)]) },
             "stablelm2" => plain(vec![gpt4(DIGIT)]),
@@ -70,7 +70,7 @@ impl PreTokenizerKind {
             }
             "deepseek-coder" => plain(deepseek(r"\p{L}", r"\p{P}", None, DIGIT)),
             "deepseek-llm" => plain(deepseek(CASED_LETTER, MARK, Some(r"\s+$"), r"\p{N}+")),
-            "deepseek-v3" => plain(deepseek_v3()),
+            "deepseek-v3" | "joyai-llm" => plain(deepseek_v3()),
             _ => return None,
         })
     }

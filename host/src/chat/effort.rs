@@ -1,0 +1,19 @@
+//! Reasoning effort. The APIs have six levels, and each template knows a few of them: Qwen3.8's
+//! refuses `high`, and gpt-oss's prints whatever it gets.
+
+pub(super) const VARIABLE: &str = "reasoning_effort";
+
+/// The word for `level` that `template` names, or else the nearest of `low`, `medium` and `high`. An
+/// unknown level stays as it is.
+pub(super) fn for_template<'a>(level: &'a str, template: &str) -> &'a str {
+    let (words, otherwise): (&[&str], _) = match level {
+        "minimal" => (&["minimal"], "low"),
+        "high" => (&["high", "xhigh"], "high"),
+        "xhigh" => (&["xhigh", "max"], "high"),
+        "max" => (&["max", "xhigh"], "high"),
+        _ => return level,
+    };
+    let is_named =
+        |word: &&str| ['\'', '"'].iter().any(|it| template.contains(&format!("{it}{word}{it}")));
+    words.iter().copied().find(is_named).unwrap_or(otherwise)
+}
