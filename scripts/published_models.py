@@ -28,6 +28,8 @@ MISTRAL_SMALL = sizes(40, 5120, 32768, 32, 8, 131072) | {
 QWEN3_VL = sizes(36, 4096, 12288, 32, 8, 151936) | {
     "model_type": "qwen3_vl_text",
     "head_dim": 128,
+    "max_position_embeddings": 262144,
+    "rms_norm_eps": 1e-6,
     "rope_theta": 5e6,
     "rope_scaling": {
         "rope_type": "default",

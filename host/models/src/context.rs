@@ -48,6 +48,11 @@ impl<'a> Context<'a> {
         let has_embedding =
             |root: &&&str| tensors.has(&format!("{root}{}.weight", names.embedding));
         let root = names.roots.iter().find(has_embedding).unwrap_or(&names.roots[0]);
+        // transformers saves Kimi K2.5's layers under the name of its vision encoder's.
+        let has_layers =
+            |layers| tensors.has(&format!("{root}{layers}0.{}.weight", names.mixer_norm));
+        let layers = [names.layers, "blocks."].into_iter().find(|&layers| has_layers(layers));
+        let names = Names { layers: layers.unwrap_or(names.layers), ..names };
         Self {
             graph: Builder::default(),
             tensors,

@@ -60,6 +60,12 @@ pub enum ModelError {
     )]
     BrokenBlock { path: PathBuf, tensor: String, block: u32 },
     #[error(
+        "{}: tensor {scales} has an FP8 scale for each row, which is supported in linear layers \
+         but not in experts, embeddings or MLA's latent projection\n  {OTHER_FORM}",
+        path.display()
+    )]
+    RowScales { path: PathBuf, scales: String },
+    #[error(
         "{}: tensor {tensor} has no place in the model that the config describes, \
          and leaving it out would change the result\n  {MISMATCH}",
         path.display()

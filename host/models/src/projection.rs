@@ -32,14 +32,15 @@ impl Linear {
         let Self { label, inputs, outputs, bias } = self;
         let name = cx.weight_name(module);
         let transposed = cx.names.transposed;
-        let weight = if transposed {
-            cx.tensors.floats(&name, &[inputs, outputs], inputs)?
+        let (weight, row_scales) = if transposed {
+            (cx.tensors.floats(&name, &[inputs, outputs], inputs)?, None)
         } else {
-            cx.tensors.matrix(&name, outputs, inputs)?
+            cx.tensors.matrix_with_row_scales(&name, outputs, inputs)?
         };
         let weight = cx.graph.weight(weight);
+        let row_scales = row_scales.map(|scales| cx.graph.weight(scales));
         let bias = cx.bias(module, outputs, bias)?.map(|bias| cx.graph.weight(bias));
-        Ok(Projection { label, weight, bias, transposed })
+        Ok(Projection { label, weight, row_scales, bias, transposed })
     }
 
     /// Declares linear layers of one input whose rows lie one after another in `module`, such as a
@@ -51,16 +52,17 @@ impl Linear {
     ) -> Result<[Projection; N], ModelError> {
         let Self { inputs, bias, .. } = parts[0];
         let outputs = parts.iter().map(|part| part.outputs).sum();
-        let whole = cx.tensors.matrix(&cx.weight_name(module), outputs, inputs)?;
+        let (whole, whole_scales) =
+            cx.tensors.matrix_with_row_scales(&cx.weight_name(module), outputs, inputs)?;
         let whole_bias = cx.bias(module, outputs, bias)?;
         let mut first = 0;
         let mut projections = Vec::new();
         for Self { label, outputs: rows, .. } in parts {
             let weight = cx.graph.weight(cx.tensors.parts(&whole, label, [first], rows)?);
-            let bias =
-                whole_bias.as_ref().map(|whole| Tensors::vector_part(whole, label, first, rows));
-            let bias = bias.map(|bias| cx.graph.weight(bias));
-            projections.push(Projection { label, weight, bias, transposed: false });
+            let [row_scales, bias] = [&whole_scales, &whole_bias].map(|whole| {
+                Some(cx.graph.weight(Tensors::vector_part(whole.as_ref()?, label, first, rows)))
+            });
+            projections.push(Projection { label, weight, row_scales, bias, transposed: false });
             first += rows;
         }
         Ok(std::array::from_fn(|part| projections[part]))
@@ -72,6 +74,8 @@ impl Linear {
 pub(crate) struct Projection {
     label: &'static str,
     weight: WeightId,
+    /// Of FP8 weights that have one for each output.
+    row_scales: Option<WeightId>,
     bias: Option<WeightId>,
     transposed: bool,
 }
@@ -83,6 +87,9 @@ impl Projection {
         } else {
             graph.linear(self.label, input, self.weight, 1.0)
         };
+        if let Some(scales) = self.row_scales {
+            graph.scale_columns(out, scales);
+        }
         if let Some(bias) = self.bias {
             graph.add_bias(out, bias);
         }
@@ -98,7 +105,7 @@ impl Projection {
         epilogue: Epilogue,
         scale: f32,
     ) {
-        if self.transposed || self.bias.is_some() {
+        if self.transposed || self.row_scales.is_some() || self.bias.is_some() {
             let result = self.apply(graph, input);
             graph.combine(out, epilogue, result, scale);
         } else {

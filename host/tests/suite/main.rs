@@ -23,6 +23,7 @@ mod engines;
 mod experts;
 mod families;
 mod faults;
+mod fp8;
 mod gemma4;
 mod gguf_keys;
 mod kernels;

@@ -51,6 +51,20 @@ fn a_language_model_saved_alone_gives_the_same_bits() {
 }
 
 #[test]
+fn kimi_k25_gives_the_same_bits_under_the_names_that_transformers_saves() {
+    let fixture = Fixture::named("kimi-k25");
+    let model = fixture.safetensors().unwrap();
+    let published = last_bits(&fixture, model.path());
+    edit_tensors(model.path(), |tensors| {
+        let renamed =
+            |(name, it): (String, _)| (name.replace("model.layers.", "model.blocks."), it);
+        *tensors = std::mem::take(tensors).into_iter().map(renamed).collect();
+        assert!(tensors.contains_key("language_model.model.blocks.0.input_layernorm.weight"));
+    });
+    assert!(last_bits(&fixture, model.path()) == published);
+}
+
+#[test]
 fn int4_experts_give_the_same_bits_inside_kimi_k25() {
     let fixture = Fixture::named("../quantized/kimi-k2-int4");
     let model = fixture.safetensors().unwrap();

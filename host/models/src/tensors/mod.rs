@@ -9,6 +9,7 @@ use std::path::PathBuf;
 
 use forebay_checkpoint::{Checkpoint, Format};
 use forebay_planner::graph::{Builder, Location, Stored, Weight};
+use forebay_shared::weight::WeightType;
 
 use self::claims::Claims;
 pub(crate) use self::schemes::check_quantization;
@@ -83,6 +84,22 @@ impl<'a> Tensors<'a> {
 
     pub fn matrix(&mut self, name: &str, rows: u32, columns: u32) -> Result<Weight, ModelError> {
         self.take(name, &[rows, columns], rows, columns)
+    }
+
+    /// As [`matrix`](Self::matrix), for a caller that can multiply each output by a scale. Those
+    /// scales come second, if the weights are FP8 with one for each row.
+    pub fn matrix_with_row_scales(
+        &mut self,
+        name: &str,
+        rows: u32,
+        columns: u32,
+    ) -> Result<(Weight, Option<Weight>), ModelError> {
+        let Some(scales) = scaled::row_scales(self.claims.checkpoint, name) else {
+            return Ok((self.matrix(name, rows, columns)?, None));
+        };
+        let data = scaled::unscaled_fp8(&mut self.claims, name, &[rows], columns)?;
+        let weight = Weight::new(name, WeightType::Fp8PerTensor, rows, columns, data);
+        Ok((weight, Some(self.floats(&scales, &[rows], 1)?)))
     }
 
     /// A tensor of `count` matrices, one after the other.

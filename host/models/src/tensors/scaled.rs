@@ -72,6 +72,26 @@ pub(super) fn fp8_scales(checkpoint: &Checkpoint, name: &str) -> String {
     if checkpoint.tensor(&scales).is_some() { scales } else { scales + "_inv" }
 }
 
+/// The name of the scales of `name`, if that is FP8 with a scale for each of its several rows.
+pub(super) fn row_scales(checkpoint: &Checkpoint, name: &str) -> Option<String> {
+    let weight = checkpoint.tensor(name).filter(|weight| is(weight, FP8))?;
+    let (_, rows) = weight.shape.split_last()?;
+    let scales = fp8_scales(checkpoint, name);
+    let is_by_row = checkpoint.tensor(&scales)?.shape.strip_suffix(&[1]) == Some(rows);
+    (is_by_row && rows.last() > Some(&1)).then_some(scales)
+}
+
+/// FP8 weights whose scales apply to the result of a GEMM.
+pub(super) fn unscaled_fp8(
+    claims: &mut Claims,
+    name: &str,
+    outer: &[u32],
+    columns: u32,
+) -> Result<Location, ModelError> {
+    blocks_per_row(claims, name, WeightType::Fp8PerTensor, columns)?;
+    claim_typed(claims, name, FP8, &[outer, &[columns]].concat())
+}
+
 fn fp8(
     claims: &mut Claims,
     name: &str,
@@ -80,10 +100,11 @@ fn fp8(
     columns: u32,
 ) -> Result<(WeightType, Stored), ModelError> {
     if global_scales::name_for(claims.checkpoint, name, claims.find(name)?).is_some() {
-        let ty = WeightType::Fp8PerTensor;
-        blocks_per_row(claims, name, ty, columns)?;
-        let data = claim_typed(claims, name, FP8, &[outer, &[rows, columns]].concat())?;
-        return Ok((ty, Stored::new(data, None)));
+        let data = unscaled_fp8(claims, name, &[outer, &[rows]].concat(), columns)?;
+        return Ok((WeightType::Fp8PerTensor, Stored::new(data, None)));
+    }
+    if let Some(scales) = row_scales(claims.checkpoint, name) {
+        return Err(ModelError::RowScales { path: claims.path_of(claims.find(&scales)?), scales });
     }
     let scales = fp8_scales(claims.checkpoint, name);
     let (ty, scale_type) = match claims.find(&scales)?.encoding {

@@ -6,7 +6,7 @@ use crate::config::{CHANGES_RESULT, Config, Key};
 use crate::error::ModelError;
 
 const ADVICE: &str = "the supported kinds are mxfp4; NVFP4; symmetric INT4 in groups of 32; and \
-                      FP8 as e4m3, with a scale for each tensor or each 128 by 128 weights; \
+                      FP8 as e4m3, with a scale for each tensor, row or 128 by 128 weights; \
                       use such a checkpoint, an unquantized one, or a GGUF file";
 
 /// Refuses any other quantization, by the setting that makes it so.
@@ -78,7 +78,7 @@ fn group_weights(weights: &Config) -> Result<(), ModelError> {
         return require(weights, "group_size", 16);
     }
     require(weights, "num_bits", 8)?;
-    match one_of(weights, "strategy", &["tensor", "block"])? {
+    match one_of(weights, "strategy", &["tensor", "channel", "block"])? {
         "block" => require(weights, "block_structure", [128, 128]),
         _ => Ok(()),
     }

@@ -3,7 +3,7 @@
 //! A scale belongs to the tensor's bytes, so it reaches every part that is cut from them. It becomes
 //! a constant of the program: it costs no page, and a dense GEMM applies it in its epilogue.
 
-use forebay_shared::program::{ExpertScale, Segments, View, WeightId};
+use forebay_shared::program::{Epilogue, ExpertScale, Segments, View, WeightId};
 
 use super::Builder;
 use crate::graph::{Location, Stored};
@@ -21,6 +21,16 @@ impl Builder {
     pub fn global_scale(&mut self, start: Location, bytes: u64, factor: f32) {
         let scale = GlobalScale { end: start.offset + bytes, factor };
         self.global_scales.insert((start.file, start.offset), scale);
+    }
+
+    /// Multiplies each column in place by its value of `factors`, a weight of one row. That applies
+    /// a scale for each row of a GEMM's weights to its result.
+    pub fn scale_columns(&mut self, values: View, factors: WeightId) {
+        // No operation multiplies by a row of weights, so the row is added to zeros.
+        let repeated = self.value("factors", self.rows(values), values.width);
+        self.combine(repeated, Epilogue::STORE, values, 0.0);
+        self.add_bias(repeated, factors);
+        self.combine(values, Epilogue::MULTIPLY, repeated, 1.0);
     }
 
     /// The global scale of `weight`, or 1.
