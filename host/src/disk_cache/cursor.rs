@@ -17,10 +17,12 @@ use super::{DiskCache, folder, snapshots};
 /// One call stores this many blocks that earlier steps computed, so that other requests wait little.
 const MAX_BACKLOG_BLOCKS: usize = 8;
 
-/// Its methods take the cache, the engine and the prompt that it was made with.
+/// Its methods take the cache, the engine and the prompt that it was made with, and the sequence that
+/// holds a start of that prompt at present.
 #[derive(Debug)]
 pub(crate) struct Cursor {
-    sequence: SequenceId,
+    /// Which of the engine's models.
+    model: usize,
     chain: Chain,
     started: SystemTime,
     /// The tokens before this need no storing.
@@ -61,7 +63,7 @@ impl Cursor {
         mut limit: usize,
     ) -> Result<Self, EngineError> {
         let mut cursor = Self {
-            sequence,
+            model: sequence.model,
             chain: Chain::new(&cache.identities[sequence.model], prompt),
             started: SystemTime::now(),
             stored: 0,
@@ -71,8 +73,10 @@ impl Cursor {
         };
         let stored = cursor.look_up(cache, engine, prompt);
         limit = limit.min(stored.length);
-        while let Some(length) = cursor.resumable(cache, engine, &prompt[..limit], &stored) {
-            match cursor.extend(cache, engine, &prompt[..length])? {
+        while let Some(length) =
+            cursor.resumable(cache, engine, sequence, &prompt[..limit], &stored)
+        {
+            match cursor.extend(cache, engine, sequence, &prompt[..length])? {
                 None => break,
                 Some(shorter) => limit = shorter,
             }
@@ -100,9 +104,10 @@ impl Cursor {
         &mut self,
         cache: &mut DiskCache,
         engine: &mut Engine,
+        sequence: SequenceId,
         prompt: &[u32],
     ) -> Result<bool, EngineError> {
-        self.store_blocks(cache, engine, prompt, MAX_BACKLOG_BLOCKS)
+        self.store_blocks(cache, engine, sequence, prompt, MAX_BACKLOG_BLOCKS)
     }
 
     /// Stores all that the sequence holds of the prompt, and the disk does not.
@@ -110,25 +115,26 @@ impl Cursor {
         &mut self,
         cache: &mut DiskCache,
         engine: &mut Engine,
+        sequence: SequenceId,
         prompt: &[u32],
     ) -> Result<(), EngineError> {
-        self.store_blocks(cache, engine, prompt, usize::MAX)?;
-        let held = engine.tokens(self.sequence).len();
+        self.store_blocks(cache, engine, sequence, prompt, usize::MAX)?;
+        let held = engine.tokens(sequence).len();
         if self.snapshots.contains(&held) && !self.is_refused {
-            self.store_part(cache, engine, StatePart::Recurrent, &prompt[..held])?;
+            self.store_part(cache, engine, sequence, StatePart::Recurrent, &prompt[..held])?;
         }
         Ok(())
     }
 
     /// The length that the next step must not pass, or it would overwrite state before that is
     /// stored.
-    pub fn step_end(&self, engine: &Engine) -> usize {
+    pub fn step_end(&self, engine: &Engine, sequence: SequenceId) -> usize {
         if self.is_refused {
             return usize::MAX;
         }
-        let held = engine.tokens(self.sequence).len();
+        let held = engine.tokens(sequence).len();
         let snapshot = self.snapshots.iter().copied().find(|&length| length > held);
-        snapshot.unwrap_or(usize::MAX).min(engine.window_pool_reach(self.sequence))
+        snapshot.unwrap_or(usize::MAX).min(engine.window_pool_reach(sequence))
     }
 
     fn look_up(&self, cache: &mut DiskCache, engine: &Engine, prompt: &[u32]) -> Stored {
@@ -153,11 +159,12 @@ impl Cursor {
         &self,
         cache: &mut DiskCache,
         engine: &Engine,
+        sequence: SequenceId,
         prefix: &[u32],
         stored: &Stored,
     ) -> Option<usize> {
-        let model = self.sequence.model;
-        let held = engine.tokens(self.sequence).len();
+        let model = self.model;
+        let held = engine.tokens(sequence).len();
         (held + 1..=prefix.len()).rev().find(|&length| {
             let mut window = engine.window_at(model, length).filter(|&it| it >= held / BLOCK);
             let is_stored = |block: usize| {
@@ -175,20 +182,21 @@ impl Cursor {
         &mut self,
         cache: &mut DiskCache,
         engine: &mut Engine,
+        sequence: SequenceId,
         prefix: &[u32],
     ) -> Result<Option<usize>, EngineError> {
-        let model = self.sequence.model;
-        let held = engine.tokens(self.sequence).len();
+        let model = self.model;
+        let held = engine.tokens(sequence).len();
         let new = held / BLOCK..prefix.len().div_ceil(BLOCK);
         let state = engine.is_recurrent(model).then_some(StatePart::Recurrent);
         let window = engine.window_at(model, prefix.len()).filter(|block| new.contains(block));
         let window = window.map(|block| StatePart::SlidingWindow { block });
         let blocks = new.clone().map(|block| StatePart::FullAttention { block });
 
-        engine.append_tokens(self.sequence, &prefix[held..])?;
+        engine.append_tokens(sequence, &prefix[held..])?;
         for part in state.into_iter().chain(window).chain(blocks) {
-            if !self.load_part(cache, engine, part, prefix)? {
-                engine.roll_back(self.sequence, new.start * BLOCK);
+            if !self.load_part(cache, engine, sequence, part, prefix)? {
+                engine.roll_back(sequence, new.start * BLOCK);
                 return Ok(Some(part.block().map_or(prefix.len() - 1, |block| block * BLOCK)));
             }
         }
@@ -199,6 +207,7 @@ impl Cursor {
         &mut self,
         cache: &mut DiskCache,
         engine: &mut Engine,
+        sequence: SequenceId,
         part: StatePart,
         prefix: &[u32],
     ) -> Result<bool, EngineError> {
@@ -207,7 +216,7 @@ impl Cursor {
         let is_whole = found.holds(tokens_of(part, prefix).len());
         let Some(entry) = found.entry.filter(|_| is_whole) else { return Ok(false) };
         let key = entry.key;
-        let pages = engine.part_pages(self.sequence, part).expect("its tokens were appended");
+        let pages = engine.part_pages(sequence, part).expect("its tokens were appended");
         match entry.load(engine, &pages, &mut cache.buffer) {
             Ok(()) => Ok(true),
             Err(CopyError::Engine(error)) => Err(error),
@@ -225,10 +234,11 @@ impl Cursor {
         &mut self,
         cache: &mut DiskCache,
         engine: &mut Engine,
+        sequence: SequenceId,
         prompt: &[u32],
         max_blocks: usize,
     ) -> Result<bool, EngineError> {
-        let held = engine.tokens(self.sequence).len();
+        let held = engine.tokens(sequence).len();
         // Only the prompt's last block is stored before it is full.
         let end = if held < prompt.len() { held / BLOCK * BLOCK } else { prompt.len() };
         let mut written = 0;
@@ -237,7 +247,7 @@ impl Cursor {
                 return Ok(false);
             }
             let block = self.stored / BLOCK;
-            let mut store = |part| self.store_part(cache, engine, part, prompt);
+            let mut store = |part| self.store_part(cache, engine, sequence, part, prompt);
             let full = store(StatePart::FullAttention { block })?;
             let window = store(StatePart::SlidingWindow { block })?;
             written += usize::from(full || window);
@@ -251,10 +261,11 @@ impl Cursor {
         &mut self,
         cache: &mut DiskCache,
         engine: &mut Engine,
+        sequence: SequenceId,
         part: StatePart,
         prefix: &[u32],
     ) -> Result<bool, EngineError> {
-        let pages = engine.part_pages(self.sequence, part).filter(|_| !self.is_refused);
+        let pages = engine.part_pages(sequence, part).filter(|_| !self.is_refused);
         let Some(pages) = pages else { return Ok(false) };
         let tokens = tokens_of(part, prefix);
         let found = self.find(cache, engine, part, prefix);
@@ -275,7 +286,7 @@ impl Cursor {
         part: StatePart,
         prefix: &[u32],
     ) -> Found {
-        let bytes = entry::file_bytes(engine.part_sizes(self.sequence.model, part).into_iter());
+        let bytes = entry::file_bytes(engine.part_sizes(self.model, part).into_iter());
         let wanted = tokens_of(part, prefix);
         let key_after = |matched: usize| {
             let end = part.block().map_or(prefix.len(), |block| block * BLOCK + matched + 1);
@@ -308,7 +319,7 @@ impl Cursor {
     }
 
     fn has_window(&self, engine: &Engine) -> bool {
-        !engine.part_sizes(self.sequence.model, StatePart::SlidingWindow { block: 0 }).is_empty()
+        !engine.part_sizes(self.model, StatePart::SlidingWindow { block: 0 }).is_empty()
     }
 }
 

@@ -30,14 +30,6 @@ pub(super) struct OnDisk {
     pub step_end: Option<usize>,
 }
 
-impl OnDisk {
-    /// For a request that leaves its sequence. A cursor would go on to store what the next request
-    /// puts there, under this one's keys.
-    pub fn without_cursor(self) -> Self {
-        Self { cursor: None, ..self }
-    }
-}
-
 impl DiskTier {
     /// Each sequence must have been rolled back to a prefix of its request's tokens.
     pub(super) fn before_step(
@@ -66,7 +58,7 @@ impl DiskTier {
         on_disk.has_begun = true;
         on_disk.held = engine.tokens(slot.sequence()).len();
         if let Some(cursor) = &mut on_disk.cursor {
-            cursor.store(&mut self.cache, engine, &request.prompt)?;
+            cursor.store(&mut self.cache, engine, slot.sequence(), &request.prompt)?;
         }
         on_disk.cursor.take_if(|_| on_disk.held >= request.prompt.len());
         Ok(())
@@ -97,8 +89,9 @@ impl DiskTier {
             timing.disk_cached_tokens += on_disk.held.saturating_sub(before);
         }
         // With a long backlog, such as the last turn's answer, it sits out some steps of the others.
-        let is_ready = cursor.store_backlog(&mut self.cache, engine, &request.prompt)?;
-        on_disk.step_end = Some(if is_ready { cursor.step_end(engine) } else { on_disk.held });
+        let is_ready = cursor.store_backlog(&mut self.cache, engine, sequence, &request.prompt)?;
+        on_disk.step_end =
+            Some(if is_ready { cursor.step_end(engine, sequence) } else { on_disk.held });
         on_disk.cursor = Some(cursor);
         Ok(())
     }
@@ -120,13 +113,13 @@ impl DiskTier {
         running.in_draft.roll_back(engine, sequence, &running.tokens, &[]);
         let mut cursor = Cursor::load(&mut self.cache, engine, sequence, prompt, prompt.len())?;
         loop {
-            cursor.store(&mut self.cache, engine, prompt)?;
+            cursor.store(&mut self.cache, engine, sequence, prompt)?;
             let held = engine.tokens(sequence).len();
             if held >= prompt.len() {
                 return Ok(());
             }
             let chunk_end = prompt.len().min(held + engine.planned().chunk as usize);
-            let end = chunk_end.min(cursor.step_end(engine));
+            let end = chunk_end.min(cursor.step_end(engine, sequence));
             engine.step(&[BatchEntry::new(sequence, &prompt[held..end], 0)])?;
         }
     }

@@ -183,7 +183,6 @@ impl Scheduler {
             in_target: KnownPrefix::default(),
             in_draft: KnownPrefix::default(),
             ngrams: self.proposer.ngram_index(),
-            on_disk: running.on_disk.without_cursor(),
             ..running
         }))
     }
