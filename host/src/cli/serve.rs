@@ -77,6 +77,15 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
     seconds.map(Duration::from_secs_f64).ok_or("give a number from 0.001 to 86400")
 }
 
+fn timeout_scale() -> Result<u32, Error> {
+    const NAME: &str = "FOREBAY_TIMEOUT_SCALE";
+    let Some(text) = std::env::var_os(NAME).filter(|text| !text.is_empty()) else { return Ok(1) };
+    let scale = text.to_str().and_then(|text| text.parse().ok());
+    scale.filter(|scale| (1..=1000).contains(scale)).ok_or_else(|| {
+        Error::usage(format!("{NAME} is `{}`\ngive a whole number from 1 to 1000", text.display()))
+    })
+}
+
 fn explain(error: StartError) -> Error {
     match error {
         StartError::OpenFiles { limit, needed } => Error::usage(format!(
@@ -124,6 +133,7 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
         max_request_bytes: max_request.unwrap_or(affordable),
         max_body_bytes: max_request.unwrap_or(affordable.max(MIN_DEFAULT_BODY_BYTES)),
         keep_alive: args.keep_alive,
+        timeout_scale: timeout_scale()?,
         defaults,
         logs_requests: !args.no_request_log,
         log: server_log::note,

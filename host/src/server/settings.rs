@@ -36,6 +36,8 @@ pub(crate) struct Settings {
     /// The largest body that is read, if the others leave room for it.
     pub max_body_bytes: u64,
     pub keep_alive: Duration,
+    /// Multiplies how long it waits for a client.
+    pub timeout_scale: u32,
     pub defaults: Defaults,
     pub logs_requests: bool,
     /// Takes a line for the operator, and does not block.

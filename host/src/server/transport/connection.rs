@@ -50,7 +50,7 @@ enum End {
 pub(super) async fn serve(entry: Entry, stream: TcpStream) {
     let Entry { table, peer } = &entry;
     let _ = stream.set_nodelay(true);
-    let first_byte = timeout(HEAD_TIMEOUT, stream.peek(&mut [0])).await;
+    let first_byte = timeout(peer.timeout(HEAD_TIMEOUT), stream.peek(&mut [0])).await;
     let stream = Rc::new(RefCell::new(stream));
     let end = match first_byte {
         Err(_) => End::Refuse(ApiError::too_slow()),
@@ -78,7 +78,7 @@ pub(super) async fn serve(entry: Entry, stream: TcpStream) {
     if peer.phase() != Phase::Silent {
         peer.enter(Phase::Closing);
     }
-    let _ = timeout(LINGER, linger(&stream, peer)).await;
+    let _ = timeout(peer.timeout(LINGER), linger(&stream, peer)).await;
 }
 
 /// Lets hyper serve requests until it is done, the client leaves or a timeout passes.
@@ -165,9 +165,9 @@ fn count_response(table: &Table, record: &Record, status: u16) {
 /// A body has a timeout of its own, and the model may take any time.
 fn deadline(peer: &Peer) -> Option<Instant> {
     match peer.phase() {
-        Phase::Idle => Some(peer.since() + IDLE_TIMEOUT),
-        Phase::Head => Some(peer.since() + HEAD_TIMEOUT),
-        _ => Some(peer.blocked_since.get()? + WRITE_TIMEOUT),
+        Phase::Idle => Some(peer.since() + peer.timeout(IDLE_TIMEOUT)),
+        Phase::Head => Some(peer.since() + peer.timeout(HEAD_TIMEOUT)),
+        _ => Some(peer.blocked_since.get()? + peer.timeout(WRITE_TIMEOUT)),
     }
 }
 

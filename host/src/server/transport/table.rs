@@ -84,8 +84,13 @@ impl Peer {
         let _ = self.task.set(task);
     }
 
+    /// One of the timeouts for a client, as the settings scale it.
+    pub fn timeout(&self, usual: Duration) -> Duration {
+        usual * self.server.settings.timeout_scale
+    }
+
     fn has_stalled(&self) -> bool {
-        self.last_read.get().elapsed() >= STALL
+        self.last_read.get().elapsed() >= self.timeout(STALL)
     }
 
     /// Whether closing it now might reset a client that is still sending.
@@ -144,7 +149,7 @@ impl Table {
 
     /// Counts a connection that has begun to send as active. Returns whether there was room.
     pub async fn activate(&self, peer: &Peer) -> bool {
-        let deadline = Instant::now() + ROOM_TIMEOUT;
+        let deadline = Instant::now() + peer.timeout(ROOM_TIMEOUT);
         while self.active_connections() >= self.limits.active && !self.evict(Peer::eviction_order) {
             if Instant::now() > deadline || !self.any(Peer::is_receiving) {
                 return false;

@@ -61,7 +61,8 @@ impl<'a> RequestBody<'a> {
         // Before the first frame is asked for, since that sends `100 Continue`.
         self.check_size(self.incoming.size_hint().lower())?;
         self.peer.enter(Phase::Body);
-        let outcome = tokio::time::timeout(BODY_TIMEOUT, self.read_frames()).await;
+        let outcome =
+            tokio::time::timeout(self.peer.timeout(BODY_TIMEOUT), self.read_frames()).await;
         self.peer.enter(Phase::Answering);
         let upload = self.peer.upload.take().unwrap_or_default();
         outcome.unwrap_or_else(|_| Err(ApiError::too_slow()))?;
@@ -101,7 +102,7 @@ impl<'a> RequestBody<'a> {
     /// Answers may have taken the heap that the pool still has permits for.
     async fn charge(&self, bytes: usize) -> Result<OwnedSemaphorePermit, ApiError> {
         let Server { heap, upload_pool, .. } = &*self.table.server;
-        let deadline = Instant::now() + ROOM_TIMEOUT;
+        let deadline = Instant::now() + self.peer.timeout(ROOM_TIMEOUT);
         loop {
             // A body is shorter than 4 GiB.
             if bytes as u64 <= heap.unused()

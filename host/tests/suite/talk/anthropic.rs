@@ -20,7 +20,7 @@ fn tool(name: &str) -> Value {
 #[test]
 fn thinking_text_and_calls_arrive_as_blocks_whole_or_streamed() {
     let model = scripted();
-    let server = Server::start(model.path(), "--temperature 0 --keep-alive 600");
+    let server = Server::start(model.path(), "--temperature 0");
     let request =
         with(&saying("hi"), json!({"tools": [tool("f")], "thinking": {"type": "adaptive"}}));
     let whole = server.answer(MESSAGES, &request);

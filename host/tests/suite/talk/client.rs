@@ -4,9 +4,12 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
-use std::thread::sleep;
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::thread::{self, sleep};
 use std::time::Duration;
 
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use serde_json::Value;
 
 use super::FLAGS;
@@ -15,10 +18,15 @@ use crate::fixture::forebay;
 pub const CHAT: &str = "/v1/chat/completions";
 pub const TEXT: &str = "/v1/completions";
 pub const KEY: &str = "Authorization: Bearer sesame\r\n";
+pub const TIMEOUT_SCALE: &str = "FOREBAY_TIMEOUT_SCALE";
+/// A server is killed at this age, which ends any wait for it.
+const DEADLINE: Duration = Duration::from_secs(300);
 
 pub struct Server {
     pub host: Child,
     pub address: String,
+    /// Dropping it calls that off.
+    _watchdog: Sender<()>,
 }
 
 impl Drop for Server {
@@ -54,8 +62,13 @@ impl Server {
         Self::spawn(&mut Self::command(model, flags))
     }
 
+    /// No timeout passes and no keep-alive is due, however slowly the test runs, unless it asks.
     pub fn command(model: &Path, flags: &str) -> Command {
-        forebay("serve", model, &format!("{FLAGS} --port 0 --json {flags}"))
+        let silence = if flags.contains("--keep-alive") { "" } else { "--keep-alive 600" };
+        let mut command =
+            forebay("serve", model, &format!("{FLAGS} --port 0 --json {silence} {flags}"));
+        command.env(TIMEOUT_SCALE, "1000");
+        command
     }
 
     pub fn spawn(command: &mut Command) -> Self {
@@ -65,15 +78,22 @@ impl Server {
     /// Leaves the key and stderr as the command has them.
     pub fn launch(command: &mut Command) -> Self {
         let mut host = command.stdout(Stdio::piped()).spawn().unwrap();
+        let pid = Pid::from_raw(host.id() as i32);
+        let (_watchdog, called_off) = mpsc::channel();
+        thread::spawn(move || {
+            if called_off.recv_timeout(DEADLINE) == Err(RecvTimeoutError::Timeout) {
+                let _ = kill(pid, Signal::SIGKILL);
+            }
+        });
         let line = BufReader::new(host.stdout.take().unwrap()).lines().next().unwrap().unwrap();
         let ready: Value = serde_json::from_str(&line).unwrap();
         let port = ready["url"].as_str().unwrap().strip_prefix("http://127.0.0.1:").unwrap();
-        Self { host, address: format!("127.0.0.1:{port}") }
+        Self { host, address: format!("127.0.0.1:{port}"), _watchdog }
     }
 
     pub fn send(&self, request: &str) -> BufReader<TcpStream> {
         let mut stream = TcpStream::connect(&self.address).unwrap();
-        stream.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+        stream.set_read_timeout(Some(DEADLINE)).unwrap();
         stream.write_all(request.as_bytes()).unwrap();
         BufReader::new(stream)
     }

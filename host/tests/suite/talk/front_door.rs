@@ -16,12 +16,17 @@ fn logging(model: &std::path::Path, flags: &str) -> Server {
     Server::launch(command.env("FOREBAY_API_KEY", "sesame").stderr(Stdio::piped()))
 }
 
-/// Stops the server, and returns what it wrote after it began to listen.
-fn stop_for_log(mut server: Server) -> Vec<String> {
-    kill(Pid::from_raw(server.host.id() as i32), Signal::SIGTERM).unwrap();
-    let log = read_to_string(server.host.stderr.take().unwrap()).unwrap();
-    let lines = log.lines().skip_while(|line| !line.starts_with("listening")).skip(1);
-    lines.map(String::from).collect()
+/// Stops the server once it has logged `words`, since it waits only briefly for its log at the end.
+/// Returns what it wrote after it began to listen.
+fn stop_for_log(mut server: Server, words: &str) -> Vec<String> {
+    let lines = BufReader::new(server.host.stderr.take().unwrap()).lines().map(Result::unwrap);
+    let stop_at_words = |line: &String| {
+        if line.contains(words) {
+            kill(Pid::from_raw(server.host.id() as i32), Signal::SIGTERM).unwrap();
+        }
+    };
+    let lines = lines.skip_while(|line| !line.starts_with("listening"));
+    lines.inspect(stop_at_words).skip(1).collect()
 }
 
 fn exchange(server: &Server, line: &str, headers: &str, body: &str) -> String {
@@ -42,7 +47,7 @@ fn each_request_gets_one_line_without_its_text_or_key() {
     assert_eq!(server.get(&"/long".repeat(999)).0, 404);
     assert_eq!(response(server.send("secret\r\n\r\n")).0, 400);
 
-    let log = stop_for_log(server);
+    let log = stop_for_log(server, " - - 400 ");
     let expected = [
         " POST /v1/chat/completions 200 prompt=13 cached=0 generated=5 ttft=",
         " POST /v1/completions 400 total=",
@@ -59,7 +64,7 @@ fn each_request_gets_one_line_without_its_text_or_key() {
 
     let quiet = logging(model.path(), "--no-request-log");
     quiet.answer(CHAT, &chat);
-    assert_eq!(stop_for_log(quiet), [""; 0]);
+    assert_eq!(stop_for_log(quiet, "listening"), [""; 0]);
 }
 
 #[test]
@@ -150,6 +155,6 @@ fn routes_answer_without_v1_and_errors_name_no_flag_or_path() {
         assert!(seen == status && text.contains(words), "{seen}: {text}");
         assert!(!text.contains("--") && !text.contains(folder), "{text}");
     }
-    let log = stop_for_log(server).join("\n");
+    let log = stop_for_log(server, &format!("POST {CHAT} 400")).join("\n");
     assert!(log.contains("--context") && log.contains(folder), "{log}");
 }

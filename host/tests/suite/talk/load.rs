@@ -3,12 +3,11 @@
 use std::io::{BufReader, Read, Write};
 use std::net::TcpStream;
 use std::path::Path;
-use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill};
 use serde_json::{Value, json};
 
-use super::client::{CHAT, KEY, Server, TEXT, events, joined, response};
+use super::client::{CHAT, KEY, Server, TEXT, TIMEOUT_SCALE, events, joined, response};
 use super::{scripted, talker};
 use crate::fixture::{assert_refused, under_ulimit};
 use crate::rewrite::edit_json;
@@ -61,13 +60,20 @@ fn idle_connections_and_stalled_uploads_keep_nobody_waiting() {
 fn stalled_uploads_give_way_when_their_bytes_or_connections_run_out() {
     let model = scripted();
     // There is room for two bodies, and for 17 connections that send.
-    let server = Server::start(model.path(), "--parallel 1 --queue 0 --max-request 16KiB");
-    let _large: Vec<_> = (0..3).map(|_| stalled_upload(&server, 16_000, 0)).collect();
+    let mut command = Server::command(model.path(), "--parallel 1 --queue 0 --max-request 16KiB");
+    let server = Server::spawn(command.env(TIMEOUT_SCALE, "1"));
     let large = || response(server.post(TEXT, " ".repeat(16_000) + BODY)).0;
-    // Its first try may find the three still fighting for the room.
-    assert!((0..30).any(|_| large() == 200));
-    assert!(!server.get("/metrics").1.contains("\nforebay_connections_evicted_total 0\n"));
-    let _small: Vec<_> = (0..40).map(|_| stalled_upload(&server, 0, 0)).collect();
+    let has_evicted =
+        || !server.get("/metrics").1.contains("\nforebay_connections_evicted_total 0\n");
+    // Bodies that arrive together may refuse each other, and then there is nothing to evict.
+    let mut stalled = Vec::new();
+    assert!((0..30).any(|_| {
+        stalled.push(stalled_upload(&server, 16_000, 0));
+        large() == 200 && has_evicted()
+    }));
+    drop(stalled);
+    // Once the first 17 have stalled, there is room for all that wait.
+    let _small: Vec<_> = (0..24).map(|_| stalled_upload(&server, 0, 0)).collect();
     assert_eq!(large(), 200);
     assert_serves(&server);
 }
@@ -77,22 +83,15 @@ fn live_uploads_get_an_answer_or_429_and_never_a_reset() {
     let model = scripted();
     // There is room for two bodies of the twelve.
     let server = Server::start(model.path(), "--parallel 1 --queue 0 --max-request 16KiB");
-    let attempt = |_| {
-        let start = Instant::now();
-        let mut uploads: Vec<_> = (0..12).map(|_| stalled_upload(&server, 0, 16_000)).collect();
-        let mut is_sent = true;
-        for piece in [" ".repeat(8000), " ".repeat(8000), BODY.into()] {
-            for upload in &mut uploads {
-                is_sent &= upload.get_mut().write_all(piece.as_bytes()).is_ok();
-            }
-            assert_eq!(server.get("/health").0, 200);
+    let mut uploads: Vec<_> = (0..12).map(|_| stalled_upload(&server, 0, 16_000)).collect();
+    for piece in [" ".repeat(8000), " ".repeat(8000), BODY.into()] {
+        for upload in &mut uploads {
+            upload.get_mut().write_all(piece.as_bytes()).unwrap();
         }
-        // On a busy machine they may really have stalled.
-        (start.elapsed() < Duration::from_secs(1)).then_some((uploads, is_sent))
-    };
-    let (uploads, is_sent) = (0..60).find_map(attempt).unwrap();
+        assert_eq!(server.get("/health").0, 200);
+    }
     let statuses: Vec<_> = uploads.into_iter().map(|upload| response(upload).0).collect();
-    assert!(is_sent && statuses.contains(&200), "{statuses:?}");
+    assert!(statuses.contains(&200), "{statuses:?}");
     assert!(statuses.iter().all(|status| [200, 429].contains(status)), "{statuses:?}");
 }
 
@@ -166,7 +165,8 @@ fn requests_that_grow_when_they_are_parsed_are_refused() {
 #[test]
 fn connections_leave_the_descriptors_that_a_restart_needs() {
     let model = scripted();
-    let command = Server::command(model.path(), "--queue 64");
+    let mut command = Server::command(model.path(), "--queue 64");
+    command.env(TIMEOUT_SCALE, "1");
     let server = Server::spawn(&mut under_ulimit("-n 96", &command));
     let _uploads: Vec<_> = (0..100).map(|_| stalled_upload(&server, 1, 0)).collect();
     let _idle: Vec<_> = (0..100).map(|_| server.send("")).collect();
@@ -177,4 +177,11 @@ fn connections_leave_the_descriptors_that_a_restart_needs() {
 
     let refused = under_ulimit("-n 32", &command).output().unwrap();
     assert_refused(&refused, 2, &["32 open files", "ulimit -n"]);
+}
+
+#[test]
+fn a_timeout_scale_that_is_out_of_range_is_named() {
+    let model = scripted();
+    let output = Server::command(model.path(), "").env(TIMEOUT_SCALE, "0").output().unwrap();
+    assert_refused(&output, 2, &[TIMEOUT_SCALE, "1 to 1000"]);
 }
