@@ -32,6 +32,7 @@ mod metrics;
 mod object;
 mod openai;
 mod parser;
+mod reasoning;
 mod relay;
 mod request_log;
 mod responses;

@@ -76,9 +76,13 @@ impl<'a> Object<'a> {
     }
 
     pub fn flag(self, key: &str) -> Result<bool, ApiError> {
+        Ok(self.optional_flag(key)? == Some(true))
+    }
+
+    pub fn optional_flag(self, key: &str) -> Result<Option<bool>, ApiError> {
         match self.value[key] {
-            Value::Null => Ok(false),
-            Value::Bool(flag) => Ok(flag),
+            Value::Null => Ok(None),
+            Value::Bool(flag) => Ok(Some(flag)),
             _ => Err(self.needs(key, "true or false")),
         }
     }

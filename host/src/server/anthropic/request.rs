@@ -9,10 +9,10 @@ use crate::Grammar;
 use crate::chat::{ChatMessage, Conversation, Ending, Role};
 use crate::server::api_error::ApiError;
 use crate::server::completion::{Completion, Defaults, Parsed, Prompt, Task};
-use crate::server::fields::{Fields, whole_number};
+use crate::server::fields::Fields;
 use crate::server::object::Object;
-use crate::server::openai;
 use crate::server::settings::Settings;
+use crate::server::{openai, reasoning};
 
 /// What needs a server that keeps conversations or runs tools, and a field of OpenAI's APIs.
 const UNSUPPORTED: &[(&str, &str)] = &[
@@ -34,7 +34,7 @@ pub(super) fn parse(body: &[u8], settings: &Settings) -> Parsed {
         sampling: fields.sampling(defaults.sampling)?,
         max_tokens: fields.max_tokens(&["max_tokens"], defaults)?.unwrap_or(base.max_tokens),
         stops: fields.stops("stop_sequences")?,
-        thinking_budget: thinking_budget(&fields)?,
+        thinking_budget: reasoning::budget(Object::of(&fields, "thinking")?, "budget_tokens")?,
         grammar_field,
         ..base
     };
@@ -66,19 +66,15 @@ fn conversation(fields: &Fields, defaults: &Defaults) -> Result<Conversation, Ap
     }
     conversation.format =
         format(config.object("format")?)?.or(format(Object::of(fields, "output_format")?)?);
-    // The API's default is no thinking, and its clients then take the first block for text.
-    conversation.thinking = thinking(fields)?.or(defaults.thinking).or(Some(false));
-    match history.effort.or(config.optional_text("effort")?) {
-        None => {}
-        Some(level @ ("low" | "medium" | "high")) => {
-            conversation.set_variable("reasoning_effort", &level)
-        }
-        // Templates know three levels.
-        Some("xhigh" | "max") => conversation.set_variable("reasoning_effort", &"high"),
+    conversation.reasoning_effort = match history.effort.or(config.optional_text("effort")?) {
+        None => None,
+        Some(level @ ("low" | "medium" | "high" | "xhigh" | "max")) => Some(level.to_owned()),
         Some(_) => return Err(config.needs("effort", "low, medium, high, xhigh or max")),
-    }
-    conversation.thinking =
-        openai::set_variables(fields, &mut conversation)?.or(conversation.thinking);
+    };
+    let switch = reasoning::switch(Object::of(fields, "thinking")?)?;
+    let asked = reasoning::set_variables(fields, &mut conversation)?.or(switch);
+    // The API's default is no thinking, and its clients then take the first block for text.
+    conversation.thinking = asked.or(defaults.thinking).or(Some(false));
     Ok(conversation)
 }
 
@@ -88,24 +84,6 @@ fn format(format: Object<'_>) -> Result<Option<Grammar>, ApiError> {
         Some("json_schema") => Ok(Some(Grammar::json_schema(&format.json("schema")?))),
         _ => Err(format.unsupported("json_schema")),
     }
-}
-
-fn thinking(fields: &Fields) -> Result<Option<bool>, ApiError> {
-    let thinking = Object::of(fields, "thinking")?;
-    match thinking.kind() {
-        _ if thinking.is_absent() => Ok(None),
-        Some("enabled" | "adaptive") => Ok(Some(true)),
-        Some("disabled") => Ok(Some(false)),
-        _ => Err(thinking.unsupported("enabled, adaptive or disabled")),
-    }
-}
-
-fn thinking_budget(fields: &Fields) -> Result<Option<usize>, ApiError> {
-    let thinking = Object::of(fields, "thinking")?;
-    let budget = Some(&thinking.value["budget_tokens"]).filter(|budget| !budget.is_null());
-    let read = |budget| whole_number(budget).and_then(|tokens| tokens.try_into().ok());
-    let refused = || thinking.needs("budget_tokens", "a number of tokens");
-    budget.map(|budget| read(budget).ok_or_else(refused)).transpose()
 }
 
 /// Of the edits in `context_management`, only that of thinking needs no count of tokens.

@@ -6,6 +6,8 @@ use crate::chat::{Conversation, Ending, ToolChoice};
 use crate::server::api_error::ApiError;
 use crate::server::completion::Defaults;
 use crate::server::fields::{Fields, invalid};
+use crate::server::object::Object;
+use crate::server::reasoning;
 
 pub(super) fn conversation(fields: &Fields, defaults: &Defaults) -> Result<Conversation, ApiError> {
     let messages = fields.get("messages")?;
@@ -15,32 +17,36 @@ pub(super) fn conversation(fields: &Fields, defaults: &Defaults) -> Result<Conve
     conversation.tool_choice = tool_choice(&fields["tool_choice"], &conversation)?;
     conversation.one_call_at_most = fields.get("parallel_tool_calls")? == Some(false);
     conversation.ending = ending(fields)?;
-
-    let asked_thinking = set_variables(fields, &mut conversation)?;
-    let effort: Option<&str> = fields.get("reasoning_effort")?;
-    let level = effort.filter(|&effort| effort != "none");
-    if let Some(level) = level {
-        conversation.set_variable("reasoning_effort", &level);
-    }
-    let thinking = [asked_thinking, effort.map(|_| level.is_some()), defaults.thinking];
-    conversation.thinking = thinking.into_iter().flatten().next();
+    conversation.thinking = thinking(fields, &mut conversation)?.or(defaults.thinking);
     Ok(conversation)
 }
 
-/// Passes `chat_template_kwargs` on, and returns what those or `enable_thinking` say of thinking.
-pub(in crate::server) fn set_variables(
-    fields: &Fields,
-    conversation: &mut Conversation,
-) -> Result<Option<bool>, ApiError> {
-    let variables = &fields["chat_template_kwargs"];
-    if !variables.is_null() && !variables.is_object() {
-        return Err(invalid("chat_template_kwargs", "give an object"));
+/// Whether the model reasons. `reasoning` is OpenRouter's field, and `thinking` DeepSeek's and Z.ai's.
+fn thinking(fields: &Fields, conversation: &mut Conversation) -> Result<Option<bool>, ApiError> {
+    let settings = Object::of(fields, "reasoning")?;
+    if settings.flag("exclude")? {
+        return Err(settings.error("`exclude` is not supported; leave it out, or give false"));
     }
-    for (name, value) in variables.as_object().into_iter().flatten() {
-        conversation.set_variable(name, value);
-    }
-    let in_template = ["enable_thinking", "thinking"].iter().find_map(|key| variables.get(key));
-    Ok(in_template.map(is_truthy).or(fields.get("enable_thinking")?))
+    let effort = fields.get("reasoning_effort")?.or(reasoning::effort(settings)?);
+    let wishes = [
+        reasoning::set_variables(fields, conversation)?,
+        match fields["thinking"] {
+            Value::Bool(is_on) => Some(is_on),
+            _ => reasoning::switch(Object::of(fields, "thinking")?)?,
+        },
+        settings.optional_flag("enabled")?,
+        reasoning::set_effort(conversation, effort),
+        thinking_budget(fields)?.map(|tokens| tokens > 0),
+    ];
+    Ok(wishes.into_iter().flatten().next())
+}
+
+pub(super) fn thinking_budget(fields: &Fields) -> Result<Option<usize>, ApiError> {
+    let budget = |field, key| match fields[field].is_object() {
+        true => reasoning::budget(Object::of(fields, field)?, key),
+        false => Ok(None),
+    };
+    Ok(budget("reasoning", "max_tokens")?.or(budget("thinking", "budget_tokens")?))
 }
 
 fn tool_choice(choice: &Value, conversation: &Conversation) -> Result<ToolChoice, ApiError> {
@@ -65,17 +71,5 @@ fn ending(fields: &Fields) -> Result<Ending, ApiError> {
         (true, _) => Ok(Ending::Continue),
         (false, Some(false)) => Ok(Ending::Closed),
         (false, _) => Ok(Ending::NewTurn),
-    }
-}
-
-/// As a template's `if` takes it.
-fn is_truthy(value: &Value) -> bool {
-    match value {
-        Value::Null => false,
-        Value::Bool(value) => *value,
-        Value::Number(number) => number.as_f64() != Some(0.0),
-        Value::String(text) => !text.is_empty(),
-        Value::Array(items) => !items.is_empty(),
-        Value::Object(entries) => !entries.is_empty(),
     }
 }

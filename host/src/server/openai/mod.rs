@@ -11,7 +11,6 @@ mod unsupported;
 
 use serde_json::{Value, json};
 
-pub(super) use self::chat::set_variables;
 use super::api_error::ApiError;
 use super::completion::Route;
 use super::fields::Fields;

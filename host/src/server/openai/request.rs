@@ -48,7 +48,10 @@ pub(super) fn parse(endpoint: Endpoint, body: &[u8], settings: &Settings) -> Par
         echoes: fields.flag("echo")?,
         grammar,
         grammar_field,
-        thinking_budget: None,
+        thinking_budget: match endpoint {
+            Endpoint::Chat => chat::thinking_budget(&fields)?,
+            Endpoint::Text => None,
+        },
     };
     let format = ResponseFormat {
         endpoint,

@@ -13,9 +13,9 @@ use crate::server::api_error::ApiError;
 use crate::server::completion::{Completion, Defaults, Parsed, Prompt, Task, random_id};
 use crate::server::fields::{Fields, invalid};
 use crate::server::object::Object;
-use crate::server::openai;
 use crate::server::settings::Settings;
 use crate::server::shared::unix_seconds;
+use crate::server::{openai, reasoning};
 
 /// They name something that a server has stored.
 const STATEFUL: [&str; 3] = ["previous_response_id", "conversation", "prompt"];
@@ -84,27 +84,13 @@ fn conversation(fields: &Fields, defaults: &Defaults) -> Result<(Conversation, T
         conversation.set_variable("verbosity", &verbosity);
     }
 
-    let reasoning = Object::of(fields, "reasoning")?;
-    if reasoning.optional_text("mode")?.is_some_and(|mode| mode != "standard") {
-        return Err(reasoning.needs("mode", "standard"));
+    let settings = Object::of(fields, "reasoning")?;
+    if settings.optional_text("mode")?.is_some_and(|mode| mode != "standard") {
+        return Err(settings.needs("mode", "standard"));
     }
-    let effort = reasoning.optional_text("effort")?;
-    conversation.thinking = effort.map(|effort| effort != "none").or(defaults.thinking);
-    // Templates know three levels.
-    let level = match effort {
-        None | Some("none") => None,
-        Some("minimal" | "low") => Some("low"),
-        Some("medium") => Some("medium"),
-        Some("high" | "xhigh" | "max") => Some("high"),
-        Some(_) => {
-            return Err(reasoning.needs("effort", "none, minimal, low, medium, high, xhigh or max"));
-        }
-    };
-    if let Some(level) = level {
-        conversation.set_variable("reasoning_effort", &level);
-    }
-    conversation.thinking =
-        openai::set_variables(fields, &mut conversation)?.or(conversation.thinking);
+    let by_effort = reasoning::set_effort(&mut conversation, reasoning::effort(settings)?);
+    let asked = reasoning::set_variables(fields, &mut conversation)?.or(by_effort);
+    conversation.thinking = asked.or(defaults.thinking);
     Ok((conversation, toolbox))
 }
 

@@ -14,6 +14,26 @@ use crate::server::transcript::append;
 /// The parameter that holds a custom tool's text.
 pub(super) const CUSTOM_ARGUMENT: &str = "input";
 
+/// The types of the tools that run on OpenAI's servers, or whose schemas only its models know. Codex
+/// lists some in every request. A date may follow each.
+const BUILT_IN: [&str; 15] = [
+    "apply_patch",
+    "clock",
+    "code_interpreter",
+    "computer",
+    "computer_use_preview",
+    "file_search",
+    "image_generation",
+    "local_shell",
+    "mcp",
+    "programmatic_tool_calling",
+    "shell",
+    "tool_search",
+    "video_read",
+    "web_search",
+    "web_search_preview",
+];
+
 /// The tools that the model sees, by which its calls are mapped back.
 #[derive(Default)]
 pub(super) struct Toolbox(Vec<Entry>);
@@ -57,8 +77,7 @@ impl Toolbox {
                 "namespace" => (Some(outer.text("name")?), outer.list("tools")?),
                 _ => (None, vec![outer]),
             };
-            // Codex always lists hosted tools, such as `web_search`. The model never hears of those.
-            for tool in members.into_iter().filter(is_callable) {
+            for tool in callable(members)? {
                 let entry = Entry::new(tool, namespace)?;
                 if allowed.as_ref().is_none_or(|names| names.contains(&entry.flat_name)) {
                     conversation.tools.push(entry.function(tool)?);
@@ -66,7 +85,13 @@ impl Toolbox {
                 }
             }
         }
-        Ok(toolbox)
+        let offered: BTreeSet<_> = toolbox.0.iter().map(|entry| &entry.flat_name).collect();
+        match allowed.iter().flatten().find(|name| !offered.contains(name)) {
+            Some(name) => {
+                Err(invalid("tool_choice", format_args!("no tool is named `{name:.64}`")))
+            }
+            None => Ok(toolbox),
+        }
     }
 
     pub fn call(&self, call: ToolCall) -> Call {
@@ -105,8 +130,20 @@ impl Toolbox {
     }
 }
 
-fn is_callable(tool: &Object<'_>) -> bool {
-    matches!(tool.kind(), Some("function" | "custom"))
+/// `tools`, without the [`BUILT_IN`] ones.
+fn callable(tools: Vec<Object<'_>>) -> Result<Vec<Object<'_>>, ApiError> {
+    let mut callable = Vec::new();
+    for tool in tools {
+        let is_built_in = |kind: &str| {
+            BUILT_IN.contains(&kind.trim_end_matches(|it: char| it == '_' || it.is_ascii_digit()))
+        };
+        match tool.kind() {
+            Some("function" | "custom") => callable.push(tool),
+            Some(kind) if is_built_in(kind) => {}
+            _ => return Err(tool.unsupported("function or custom")),
+        }
+    }
+    Ok(callable)
 }
 
 impl Entry {
@@ -138,6 +175,8 @@ impl Entry {
                     &format!("`{CUSTOM_ARGUMENT}` must match this {syntax} grammar:"),
                 );
                 append(&mut description, format.text("definition")?);
+            } else if !format.is_absent() && format.kind() != Some("text") {
+                return Err(format.unsupported("text or grammar"));
             }
             let properties = json!({CUSTOM_ARGUMENT: {"type": "string"}});
             json!({"type": "object", "properties": properties, "required": [CUSTOM_ARGUMENT]})
@@ -175,7 +214,7 @@ fn choice(fields: &Fields) -> Result<(ToolChoice, Option<BTreeSet<String>>), Api
         _ if choice.is_absent() => Ok((ToolChoice::Auto, None)),
         Some("function" | "custom") => Ok((ToolChoice::Function(name(choice)?), None)),
         Some("allowed_tools") => {
-            let names = choice.list("tools")?.into_iter().filter(is_callable).map(name);
+            let names = callable(choice.list("tools")?)?.into_iter().map(name);
             Ok((mode(choice.text("mode")?)?, Some(names.collect::<Result<_, _>>()?)))
         }
         _ => Err(choice.unsupported("function, custom or allowed_tools")),

@@ -58,6 +58,28 @@ fn biases_limits_and_stops_take_every_form() {
 }
 
 #[test]
+fn reasoning_is_switched_and_limited_in_each_publishers_form() {
+    let model = scripted();
+    let server = Server::start(model.path(), "--temperature 0 --context 64 --thinking off");
+    let on = json!({"type": "enabled"});
+    for (fields, reasons) in [
+        (json!({"reasoning": {}}), false),
+        (json!({"reasoning": {"effort": "high"}}), true),
+        (json!({"reasoning": {"enabled": true}}), true),
+        (json!({"reasoning": {"max_tokens": 9}}), true),
+        (json!({"reasoning": {"effort": "high", "enabled": false}}), false),
+        (json!({"reasoning": {"effort": "high"}, "reasoning_effort": "none"}), false),
+        (json!({"thinking": true}), true),
+        (json!({"thinking": on}), true),
+        (json!({"thinking": on, "reasoning": {"max_tokens": 0}}), false),
+        (json!({"thinking": {"type": "enabled", "budget_tokens": 0}}), false),
+    ] {
+        let message = choice(&server, CHAT, fields.clone())["message"].take();
+        assert_eq!(message["reasoning_content"] == "Hm", reasons, "{fields}: {message}");
+    }
+}
+
+#[test]
 fn a_limit_of_minus_one_leaves_the_servers_own() {
     let model = talker("llama");
     for (flags, asked, tokens) in [("", -1, 31), ("-n 3", -1, 3), ("-n 3", 5, 5)] {
@@ -157,6 +179,9 @@ fn what_cannot_be_obeyed_is_refused_by_name_unless_it_asks_for_nothing() {
             "_tag",
         ),
         (CHAT, json!({"n": 129}), "n", "1 to 128"),
+        (CHAT, json!({"reasoning": {"exclude": true}}), "reasoning", "`exclude`"),
+        (CHAT, json!({"reasoning": {"effort": "great"}}), "reasoning", "xhigh"),
+        (CHAT, json!({"thinking": {"type": "on"}}), "thinking", "enabled"),
         (CHAT, json!({"n": 0}), "n", "1 to 128"),
         (TEXT, json!({"best_of": 2}), "best_of", "not supported"),
         (TEXT, json!({"max_tokens": 1.5}), "max_tokens", "whole number"),

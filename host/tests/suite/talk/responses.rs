@@ -20,7 +20,7 @@ fn without_ids(response: &Value) -> Vec<Value> {
 #[test]
 fn reasoning_text_and_calls_arrive_as_items_whole_or_streamed() {
     let model = scripted();
-    let server = Server::start(model.path(), "--temperature 0 --keep-alive 600");
+    let server = Server::start(model.path(), "--temperature 0");
     let request = json!({
         "input": "hi",
         "tools": [{"type": "function", "name": "f"}, {"type": "web_search"}],
@@ -108,7 +108,7 @@ fn items_reach_the_template_as_turns() {
             function("f"),
             {"type": "namespace", "name": "ns", "tools": [function("g")]},
             {"type": "custom", "name": "h"},
-            {"type": "web_search"},
+            {"type": "web_search_preview_2025_03_11"},
         ],
         "reasoning": {"effort": "minimal", "summary": "auto"},
     });
@@ -124,6 +124,7 @@ fn state_and_what_cannot_be_obeyed_are_refused_by_name() {
     let model = scripted();
     let server = Server::start(model.path(), "--context 64");
     let hi = json!({"input": "hi"});
+    let function = json!({"type": "function", "name": "f"});
     for (name, value) in [
         ("previous_response_id", json!("resp_1")),
         ("conversation", json!("conv_1")),
@@ -134,6 +135,10 @@ fn state_and_what_cannot_be_obeyed_are_refused_by_name() {
         ("input", json!([{"role": "user", "content": [{"type": "input_image"}]}])),
         ("input", json!([])),
         ("tool_choice", json!({"type": "web_search"})),
+        ("tool_choice", json!({"type": "allowed_tools", "mode": "auto", "tools": [function]})),
+        ("tools", json!([{"type": "fuction", "name": "f"}])),
+        ("tools", json!([{"type": "namespace", "name": "ns", "tools": [{"name": "f"}]}])),
+        ("tools", json!([{"type": "custom", "name": "f", "format": {"type": "gramar"}}])),
         ("text", json!({"format": {"type": "json_schema"}})),
         ("reasoning", json!({"effort": "great"})),
         ("messages", json!([])),
