@@ -119,6 +119,10 @@ def reference(config: Config, folder: Path, tokens: list[int]) -> torch.Tensor:
     model = build(config)
     for shard in folder.glob("*.safetensors"):
         model.load_state_dict(load_file(shard), strict=False, assign=True)
+    # The indexer rounds its input to the type of this weight.
+    for name, module in model.named_modules():
+        if name.endswith("weights_proj"):
+            module.float()
     return fp32_logits(model, tokens)
 
 
