@@ -143,7 +143,7 @@ def by_expert(shapes: Shapes) -> Iterator[tuple[str, list[int]]]:
 def write_stand_in(config: Config, folder: Path) -> None:
     """Writes the model at full size, with a shard for each layer."""
     shards: dict[str, Shapes] = {}
-    types = {}
+    types: dict[str, str] = {}
     for name, shape in by_expert(shapes_of(config)):
         layer = name.split(".")[2] if ".layers." in name else "outside"
         shard = shards.setdefault(f"{layer}.safetensors", {})
