@@ -77,6 +77,13 @@ def fp8_record(name: str) -> bytes:
     return tensor_record(name, codes, scales, values)
 
 
+def e8m0_record() -> bytes:
+    codes = e4m3_codes()
+    scales = torch.tensor([127, 114, 60, 135], dtype=torch.uint8).view(torch.float8_e8m0fnu)
+    values = codes.float().reshape(-1, 128) * scales.float()[:, None]
+    return tensor_record("FP8 (E8M0 scales)", codes, scales, values)
+
+
 def int4_record(name: str) -> bytes:
     packed = random_nibbles().view(torch.int32)
     scales = ((-2.3) ** torch.arange(-13, 3)).to(INT4_SCALES[name])
@@ -105,4 +112,5 @@ if __name__ == "__main__":
     records = [*map(record, TYPES), *map(fp8_record, FP8_SCALES), *map(int4_record, INT4_SCALES)]
     records += [nvfp4_record(), split_nvfp4_record()]
     records.append(tensor_record("FP8 (per tensor)", e4m3_codes(), e4m3_codes().float()))
+    records.append(e8m0_record())
     FIXTURE.write_bytes(b"".join(records))

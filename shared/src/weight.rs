@@ -140,6 +140,8 @@ weight_types! {
     Nvfp4Split = 29, "NVFP4 (split)", 32 in 16 + 2, Block32;
     /// E4M3 floats with only a global scale, which multiplies the result of a GEMM.
     Fp8PerTensor = 30, "FP8 (per tensor)", 128 in 128 + 0, F32;
+    /// FP8 with a power of two, in E8M0, for each 128 rows by 128 columns.
+    Fp8E8m0 = 31, "FP8 (E8M0 scales)", 128 in 128 + 1, F32;
 }
 
 impl WeightType {
@@ -170,7 +172,11 @@ impl WeightType {
     /// Rows of weights that share one row of separate scales. A part of a matrix that is used as a
     /// weight of its own starts at a multiple of this.
     pub const fn rows_per_scale(self) -> usize {
-        if matches!(self, Self::Fp8 | Self::Fp8Bf16) { 128 } else { 1 }
+        match self {
+            Self::Fp8 | Self::Fp8Bf16 => 128,
+            Self::Fp8E8m0 if const { Self::Fp8E8m0.is_in_image() } => 128,
+            _ => 1,
+        }
     }
 
     /// The bytes of the tensor of scales that these rows of `columns` weights use.

@@ -95,6 +95,18 @@ impl Kernels {
         with_floats!(self, |s| update!(s, x => soft_cap(s, x, cap)));
     }
 
+    /// Brings `x` within `min` and `max`. A value that is not finite becomes a NaN.
+    pub fn clamp(&self, x: &mut [f32], min: f32, max: f32) {
+        with_floats!(self, |s| {
+            update!(s, x => s.if_finite(x, s.min(s.splat(max), s.max(s.splat(min), x))));
+        });
+    }
+
+    /// What an RMSNorm multiplies `x` by.
+    pub fn inverse_rms(&self, x: &[f32], epsilon: f32) -> f32 {
+        with_floats!(self, |s| inverse_rms(s, x, epsilon))
+    }
+
     /// `gate = f(gate) * up`.
     pub fn gate(&self, f: Activation, gate: &mut [f32], up: &[f32]) {
         with_floats!(self, |s| update!(s, gate, up => s.mul(activation(s, f, gate), up)));

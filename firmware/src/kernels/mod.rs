@@ -31,6 +31,7 @@ mod kv_q8;
 mod lookahead;
 mod matmul;
 mod mla;
+mod pool;
 pub(crate) mod quant;
 mod recurrent;
 #[cfg(all(target_arch = "riscv64", target_os = "none"))]

@@ -2,7 +2,7 @@
 //!
 //! A [`Sublayer`] is a function of the hidden state: a token mixer such as attention, or an FFN.
 //! [`Residual::around`] makes it a [`Block`]. A family with a new mixer implements `Sublayer` in
-//! its own file, and one with other wiring, such as hyper-connections, implements `Block`.
+//! its own file. One with other wiring, such as hyper-connections, implements [`Connection`].
 
 use forebay_planner::graph::{Builder, Epilogue, Input, Norm, View};
 use forebay_shared::program::Segments;
@@ -146,7 +146,7 @@ pub(crate) struct Residual {
 impl Residual {
     /// The block that has `sublayer` as `f`.
     pub fn around(self, sublayer: impl Sublayer + 'static) -> Box<dyn Block> {
-        Box::new(ResidualBlock { residual: self, sublayer })
+        connect(ResidualConnection::from(self), sublayer)
     }
 
     pub fn declare_pre_norm(&self, cx: &mut Context) -> Result<Norm, ModelError> {
@@ -173,12 +173,64 @@ impl Residual {
     }
 }
 
-struct ResidualBlock<S> {
+/// How a sublayer reads the residual streams, and writes its result back.
+pub(crate) trait Connection {
+    /// The sublayer's input. An MoE's prefetch asks a layer early too, so weights are declared only
+    /// the first time.
+    fn read(&mut self, cx: &mut Context, streams: &[View]) -> Result<Input, ModelError>;
+
+    /// Updates the streams with the result for the latest input.
+    fn write(
+        &mut self,
+        cx: &mut Context,
+        streams: &mut [View],
+        output: Output,
+    ) -> Result<(), ModelError>;
+}
+
+/// A [`Residual`], with its pre-norm once that is declared.
+pub(crate) struct ResidualConnection {
     residual: Residual,
+    pre_norm: Option<Norm>,
+}
+
+impl From<Residual> for ResidualConnection {
+    fn from(residual: Residual) -> Self {
+        Self { residual, pre_norm: None }
+    }
+}
+
+impl Connection for ResidualConnection {
+    fn read(&mut self, cx: &mut Context, streams: &[View]) -> Result<Input, ModelError> {
+        let norm = self.pre_norm.map_or_else(|| self.residual.declare_pre_norm(cx), Ok)?;
+        self.pre_norm = Some(norm);
+        Ok(Input::normalized(streams[self.residual.stream], norm))
+    }
+
+    fn write(
+        &mut self,
+        cx: &mut Context,
+        streams: &mut [View],
+        output: Output,
+    ) -> Result<(), ModelError> {
+        self.residual.add(cx, streams, output)
+    }
+}
+
+/// The block that has `sublayer` inside `connection`.
+pub(crate) fn connect(
+    connection: impl Connection + 'static,
+    sublayer: impl Sublayer + 'static,
+) -> Box<dyn Block> {
+    Box::new(ConnectedBlock { connection, sublayer })
+}
+
+struct ConnectedBlock<C, S> {
+    connection: C,
     sublayer: S,
 }
 
-impl<S: Sublayer> Block for ResidualBlock<S> {
+impl<C: Connection, S: Sublayer> Block for ConnectedBlock<C, S> {
     fn mixes_positions(&self) -> bool {
         self.sublayer.mixes_positions()
     }
@@ -189,9 +241,8 @@ impl<S: Sublayer> Block for ResidualBlock<S> {
         streams: &mut [View],
         _next_layer: &mut [Box<dyn Block>],
     ) -> Result<(), ModelError> {
-        let norm = self.residual.declare_pre_norm(cx)?;
-        let mut input = Input::normalized(streams[self.residual.stream], norm);
+        let mut input = self.connection.read(cx, streams)?;
         let output = self.sublayer.build(cx, &mut input)?;
-        self.residual.add(cx, streams, output)
+        self.connection.write(cx, streams, output)
     }
 }

@@ -10,7 +10,7 @@
 //! | `hyperparameters` | the settings that all families share, and Llama's parts to start from |
 //! | `model` | the embedding, the layers and the LM head |
 //! | `blocks` | attention (MHA, GQA), MLA, Gated DeltaNet, short convolution, FFN, MoE |
-//! | `block` | what a block is, and the residual connection |
+//! | `block`, `streams` | what a block is, and the residual connection; several residual streams |
 //! | `context`, `projection` | the graph under construction; norms and linear layers |
 //! | `config`, `rope`, `names`, `tensors` | the checkpoint's settings and tensors, checked |
 //! | `gguf_keys`, `ollama` | GGUF keys that no one family owns; Ollama's keys for Gemma 3 |
@@ -32,6 +32,7 @@ mod projection;
 mod rope;
 mod sampling;
 mod stop;
+mod streams;
 mod tensors;
 
 pub use error::ModelError;

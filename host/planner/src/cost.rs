@@ -61,7 +61,7 @@ impl Step {
             let picked = match (used, op) {
                 (_, Op::Announce(_)) => continue,
                 (PageUse::Weight(..) | PageUse::Experts(..), _) => 0..u32::MAX,
-                (_, Op::Lookup(_)) => 0..self.positions.len() as u32,
+                (_, Op::Lookup(_) | Op::HashRoute(_)) => 0..self.positions.len() as u32,
                 _ if work.per_position > 0 => {
                     let first = work.visible(self.positions.start).start;
                     first / BLOCK..self.positions.end.div_ceil(BLOCK)

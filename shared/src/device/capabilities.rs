@@ -24,6 +24,7 @@ impl WeightTypes {
         WeightType::Nvfp4,
         WeightType::Nvfp4Split,
         WeightType::Fp8PerTensor,
+        WeightType::Fp8E8m0,
     ]);
     /// Those of a bare-metal image whose description lists none.
     pub const DEFAULT: Self = Self(Self::ALL.0 & !Self::OPTIONAL.0);

@@ -18,7 +18,7 @@ impl Op {
     /// The access mode of `used`, which is one of the uses that [`check`](Self::check) lists.
     pub fn page_access(&self, used: &PageUse) -> PageAccess {
         match (self, *used) {
-            (Self::Lookup(_), _) => PageAccess::Read,
+            (Self::Lookup(_) | Self::HashRoute(_), _) => PageAccess::Read,
             // The KV cache, and recurrent state.
             (_, PageUse::Set(..)) => PageAccess::ReadWrite,
             (Self::ExpertWeightGradient(_), _) => PageAccess::Write,

@@ -4,9 +4,11 @@
 //! whole program. The executor asks again for each record that it copies out, so kernels never see
 //! shapes that disagree.
 
+mod compression;
 mod experts;
 mod gradients;
 mod sparse;
+mod streams;
 
 use heapless::Vec;
 
@@ -127,10 +129,12 @@ impl Op {
         op.kv_type(&tables.page_set(op.cache)?)
     }
 
-    /// What an image must list to run it: its kind, and any that its KV cache needs.
+    /// What an image must list to run it: its kind, and any that its KV cache or its scoring needs.
     pub fn kinds(&self, tables: &impl Tables) -> OpKinds {
         let for_cache = (self.kv_type(tables) == Some(KvType::Q8_0)).then_some(OpKind::KvQ8_0);
-        for_cache.into_iter().chain([self.kind()]).collect()
+        let is_softplus = self.route().is_some_and(|it| it.routing.scoring.is_sqrt_softplus());
+        let for_scoring = is_softplus.then_some(OpKind::SqrtSoftplus);
+        for_cache.into_iter().chain(for_scoring).chain([self.kind()]).collect()
     }
 
     /// The types of the weights that it uses, each with its tensor's first page. An operation that
@@ -256,26 +260,18 @@ impl<T: Tables> Checker<'_, T> {
                     known(op.cap > 0.0)?;
                     self.scratch(4 * width.min(SoftCap::TILE_COLUMNS));
                 }
-                Op::RopeTable(op) => {
-                    let width = self.write(op.out)?;
-                    divides(2, width)?;
-                    let last = op.frequencies.checked_add(op.out.width / 2 - 1);
-                    last.and_then(|last| self.tables.constant(last))
-                        .ok_or(OpError::UnknownOperand)?;
-                    if let Some(divisors) = op.divisors.get() {
-                        shape(self.vector(divisors)? == width / 2)?;
-                    }
-                    self.scratch(6 * width);
-                }
-                Op::Rope(op) => {
+                Op::Clamp(op) => {
                     let width = self.write(op.values)?;
-                    let rotated = self.read(op.table)?;
-                    known(op.interleaved <= 1)?;
-                    divides(op.head_dim as usize, width)?;
-                    divides(2, rotated)?;
-                    shape(rotated <= op.head_dim as usize)?;
-                    self.scratch(4 * (width + rotated));
+                    known(op.min <= op.max)?;
+                    self.scratch(4 * width);
                 }
+                Op::RopeTable(op) => self.rope_table(&op)?,
+                Op::GroupRopeTable(op) => self.group_rope_table(&op)?,
+                Op::Rope(op) => self.rope(&op)?,
+                Op::RopeTail(op) => self.rope(&op.rope)?,
+                Op::Compress(op) => self.compress(&op)?,
+                Op::MixStreams(op) => self.mix_streams(&op)?,
+                Op::HyperGates(op) => self.hyper_gates(&op)?,
                 Op::ScaleByPosition(op) => {
                     let width = self.write(op.values)?;
                     shape(op.period > 0 && self.demands.operands[0].buffer.rows == Rows::STEP)?;
@@ -298,6 +294,7 @@ impl<T: Tables> Checker<'_, T> {
                 }
                 Op::Route(op) => self.route(&op)?,
                 Op::CacheAwareRoute(op) => self.cache_aware_route(&op)?,
+                Op::HashRoute(op) => self.hash_route(&op)?,
                 Op::ScaleRoutes(op) => self.scale_routes(&op)?,
                 Op::Announce(op) => self.announce(&op)?,
                 Op::Dispatch(op) => self.dispatch(&op)?,
@@ -376,6 +373,34 @@ impl<T: Tables> Checker<'_, T> {
         let group = queries / keys;
         self.scratch(head_bytes + group * (8 * head_dim + 8));
         Ok(())
+    }
+
+    fn rope_table(&mut self, op: &RopeTable) -> Result<(), OpError> {
+        let width = self.write(op.out)?;
+        divides(2, width)?;
+        let last = op.frequencies.checked_add(op.out.width / 2 - 1);
+        last.and_then(|last| self.tables.constant(last)).ok_or(OpError::UnknownOperand)?;
+        if let Some(divisors) = op.divisors.get() {
+            shape(self.vector(divisors)? == width / 2)?;
+        }
+        self.scratch(6 * width);
+        Ok(())
+    }
+
+    fn rope(&mut self, op: &Rope) -> Result<(), OpError> {
+        let width = self.write(op.values)?;
+        let rotated = self.read(op.table)?;
+        known(op.interleaved <= 1)?;
+        divides(op.head_dim as usize, width)?;
+        divides(2, rotated)?;
+        shape(rotated <= op.head_dim as usize)?;
+        self.scratch(4 * (width + rotated));
+        Ok(())
+    }
+
+    /// For an operation that follows the step's positions or tokens, once it has an operand.
+    fn step_rows(&self) -> Result<(), OpError> {
+        shape(self.demands.operands[0].buffer.rows == Rows::STEP)
     }
 
     fn head_gemms(&mut self, op: &MatMulHeads) -> Result<(), OpError> {

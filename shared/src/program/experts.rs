@@ -11,7 +11,8 @@
 use bytemuck::{Pod, Zeroable};
 use serde::{Deserialize, Serialize};
 
-use super::{Function, View};
+use super::{Function, OpKind, View};
+use crate::image::OPERATIONS;
 
 /// The most experts in a layer: the largest [`ExpertSet`] that fits a message.
 pub const MAX_EXPERTS: usize = 896;
@@ -30,6 +31,23 @@ code! {
         SOFTMAX = 0,
         /// A sigmoid of each.
         SIGMOID = 1,
+        /// `sqrt(softplus(x))` of each.
+        SQRT_SOFTPLUS = 2,
+    }
+}
+
+impl Scoring {
+    /// Whether it is [`SQRT_SOFTPLUS`](Self::SQRT_SOFTPLUS), in an image that has that. In any other
+    /// the compiler drops all that this guards.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn is_sqrt_softplus(self) -> bool {
+        OPERATIONS.contains(OpKind::SqrtSoftplus) && self == Self::SQRT_SOFTPLUS
+    }
+
+    /// Whether every image with a router has it. Only these have a gradient.
+    pub(super) fn is_basic(self) -> bool {
+        matches!(self, Self::SOFTMAX | Self::SIGMOID)
     }
 }
 

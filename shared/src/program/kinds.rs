@@ -14,6 +14,14 @@ impl OpKinds {
     /// Those that a bare-metal image holds only if its description lists them.
     pub const OPTIONAL: Self = Self::of(&[
         OpKind::ScaleByPosition,
+        OpKind::MixStreams,
+        OpKind::HyperGates,
+        OpKind::Compress,
+        OpKind::GroupRopeTable,
+        OpKind::RopeTail,
+        OpKind::Clamp,
+        OpKind::HashRoute,
+        OpKind::SqrtSoftplus,
         OpKind::ExpertMatMulKn,
         OpKind::IndexTopK,
         OpKind::SparseAttention,

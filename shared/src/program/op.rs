@@ -145,11 +145,15 @@ macro_rules! operations {
             /// What [`Attention`] needs besides for a Q8_0 KV cache. An image lists it and a board
             /// states it like an operation, but no record has this kind.
             KvQ8_0 = 63,
+            /// What a router needs besides for [`Scoring::SQRT_SOFTPLUS`](super::Scoring). No record
+            /// has this kind.
+            SqrtSoftplus = 113,
         }
 
         impl OpKind {
             /// Every kind.
-            pub const ALL: &[Self] = &[$(Self::$variant,)* Self::TreeAttention, Self::KvQ8_0];
+            pub const ALL: &[Self] =
+                &[$(Self::$variant,)* Self::TreeAttention, Self::KvQ8_0, Self::SqrtSoftplus];
 
             /// Its name, for traces, errors and a board's description.
             pub const fn name(self) -> &'static str {
@@ -157,6 +161,7 @@ macro_rules! operations {
                     $(Self::$variant => stringify!($variant),)*
                     Self::TreeAttention => "TreeAttention",
                     Self::KvQ8_0 => "KvQ8_0",
+                    Self::SqrtSoftplus => "SqrtSoftplus",
                 }
             }
         }
@@ -520,6 +525,91 @@ operations! {
         pub in_turn: u32,
     }
 
+    /// Mixes residual streams, each row by weights of its own: `out[j] = sum over i of
+    /// weights[i][j] * input[i]`.
+    MixStreams = 106 {
+        /// The streams that are read, side by side.
+        pub input: View,
+        /// For each of those, a weight for each stream of `out`.
+        pub weights: View,
+        /// The destination's streams.
+        pub out: View,
+        /// Values in a stream.
+        pub width: u32,
+        /// The epilogue: how a sum combines with the destination.
+        pub merge: Epilogue,
+        /// Multiplies the sums.
+        pub scale: f32,
+    }
+
+    /// Turns a projection of `n` residual streams into the weights of a manifold-constrained
+    /// hyper-connection (mHC), in place. With `z = scale * value / rms(streams) + bias`, they are
+    /// `sigmoid(z) + epsilon` to read the streams, `2 * sigmoid(z)` to write them, and an `n` by `n`
+    /// matrix to mix them, which Sinkhorn's iterations make doubly stochastic.
+    #[doc(alias = "mHC")]
+    HyperGates = 107 {
+        /// Those three parts, or only the first.
+        pub values: View,
+        /// The streams that were projected.
+        pub streams: View,
+        /// One row, with a scale for each part.
+        pub scales: WeightId,
+        /// One row, as wide as `values`.
+        pub bias: WeightId,
+        /// The number of streams.
+        pub count: u32,
+        /// Sinkhorn's iterations.
+        pub iterations: u32,
+        /// Keeps weights and divisors from zero.
+        pub epsilon: f32,
+        /// Added to the mean square of the streams.
+        pub norm_epsilon: f32,
+    }
+
+    /// Pools each group of `ratio` positions into one entry of a compressed KV cache: each column is
+    /// a mean, weighted by the softmax of its gates over the group. A row gets the entry of its
+    /// group so far, so only the group's last row has the finished one.
+    Compress = 108 {
+        /// As wide as `out`, or twice that if groups overlap. An entry then also pools the group
+        /// before its own, of whose rows it takes the first half.
+        pub values: View,
+        /// A gate for each value. Without a `position_bias` they are ignored, and the mean is plain.
+        pub gates: View,
+        /// The destination.
+        pub out: View,
+        /// One row: what is added to the gates at a group's first position, then at its second; or
+        /// none.
+        pub position_bias: WeightId,
+        /// Each sequence's online softmax of the unfinished entries.
+        pub state: PageSetId,
+        /// Positions in a group.
+        pub ratio: u32,
+    }
+
+    /// A [`RopeTable`] for the first position of each token's group.
+    GroupRopeTable = 109 {
+        /// The operands.
+        pub table: RopeTable,
+        /// Positions in a group.
+        pub ratio: u32,
+    }
+
+    /// A [`Rope`] of the last values of each head.
+    RopeTail = 110 {
+        /// The operands.
+        pub rope: Rope,
+    }
+
+    /// Clamps in place. A value that is not finite becomes a NaN.
+    Clamp = 111 {
+        /// The values.
+        pub values: View,
+        /// The lower bound.
+        pub min: f32,
+        /// The upper bound.
+        pub max: f32,
+    }
+
     /// Copies the rows that want a result.
     Select = 13 {
         /// A buffer of step rows.
@@ -561,6 +651,15 @@ operations! {
         pub strength: f32,
         /// The most experts that the model holds.
         pub capacity: u32,
+    }
+
+    /// Hash routing: a [`Route`] in which a table gives each token's experts. The logits only weigh
+    /// them.
+    HashRoute = 112 {
+        /// The operands and the rule, without a bias. Groups are ignored.
+        pub route: Route,
+        /// Page `i` lists the experts of row `i` of the step, in integers of 32 or 64 bits.
+        pub experts: PageSetId,
     }
 
     /// Multiplies the weight of each choice by its expert's learned scale, in place.
@@ -765,12 +864,12 @@ operations! {
 }
 
 impl Op {
-    /// The operands and the rule of a router, be it plain or cache-aware.
+    /// The operands and the rule of a router of any kind.
     pub const fn route(&self) -> Option<&Route> {
         match self {
-            Self::Route(route) | Self::CacheAwareRoute(CacheAwareRoute { route, .. }) => {
-                Some(route)
-            }
+            Self::Route(route)
+            | Self::CacheAwareRoute(CacheAwareRoute { route, .. })
+            | Self::HashRoute(HashRoute { route, .. }) => Some(route),
             _ => None,
         }
     }

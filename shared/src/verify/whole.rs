@@ -150,7 +150,7 @@ fn uses(chip: &Chip) -> Result<(), VerifyError> {
                     PageUse::Weight(_, weight) | PageUse::Experts(_, weight) => {
                         has_phases && chip.pages.is_mutable(&weight)
                     }
-                    PageUse::Set(..) => !matches!(op, Op::Lookup(_)),
+                    PageUse::Set(..) => !matches!(op, Op::Lookup(_) | Op::HashRoute(_)),
                 };
                 for page in used.pages() {
                     let planned = &chip.pages.pages[page as usize];

@@ -127,7 +127,10 @@ fn gemv(args: &Args, probe: &Probe) -> Result<()> {
             WeightType::Mxfp4Split => WeightType::Mxfp4,
             WeightType::Nvfp4Split => WeightType::Nvfp4,
             WeightType::Int4 | WeightType::Int4F16 => WeightType::Q4_0,
-            WeightType::Fp8 | WeightType::Fp8Bf16 | WeightType::Fp8PerTensor => WeightType::Q8_0,
+            WeightType::Fp8
+            | WeightType::Fp8Bf16
+            | WeightType::Fp8PerTensor
+            | WeightType::Fp8E8m0 => WeightType::Q8_0,
             same => same,
         };
         let workload = |ty: WeightType| format!("{ty}:1:{n}:{k}");

@@ -4,6 +4,7 @@
 #![deny(unsafe_code)]
 
 mod attention;
+mod compress;
 mod convolve;
 mod delta_net;
 mod engine_gemm;
@@ -18,6 +19,7 @@ mod recurrent;
 mod rope;
 mod rows;
 mod sparse;
+mod streams;
 mod transposed;
 mod vector;
 
@@ -48,8 +50,14 @@ pub(super) fn run(
             Op::UnweightedNorm(op) => norm::unweighted(step, op, operands),
             Op::Scale(op) => rows::scale(step, op, operands),
             Op::SoftCap(op) => rows::soft_cap(step, op, operands),
-            Op::RopeTable(op) => rope::table(step, op, operands),
-            Op::Rope(op) => rope::rotate(step, op, operands),
+            Op::Clamp(op) => rows::clamp(step, op, operands),
+            Op::RopeTable(op) => rope::table(step, op, operands, |position| position),
+            Op::GroupRopeTable(op) => rope::group_table(step, op, operands),
+            Op::Rope(op) => rope::rotate::<false>(step, op, operands),
+            Op::RopeTail(op) => rope::rotate::<true>(step, &op.rope, operands),
+            Op::Compress(op) => compress::compress(step, op, operands),
+            Op::MixStreams(op) => streams::mix(step, op, operands),
+            Op::HyperGates(op) => streams::hyper_gates(step, op, operands),
             Op::ScaleByPosition(op) => rope::scale_by_position(step, op, operands),
             Op::Attention(op) => attention::attend(step, op, operands),
             Op::Convolve(op) => convolve::convolve(step, op, operands),
@@ -64,6 +72,7 @@ pub(super) fn run(
             Op::Select(op) => rows::select(step, op, operands),
             Op::Route(op) => experts::route(step, op, operands),
             Op::CacheAwareRoute(op) => experts::cache_aware_route(step, op, operands),
+            Op::HashRoute(op) => experts::hash_route(step, op, operands),
             Op::ScaleRoutes(op) => experts::scale_routes(step, op, operands),
             Op::Announce(op) => experts::announce(step, op, operands),
             Op::Dispatch(op) =>

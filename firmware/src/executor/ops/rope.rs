@@ -2,7 +2,7 @@
 //! Also the scaling of queries by their position, which some models add for long contexts.
 
 use forebay_shared::device::Failure;
-use forebay_shared::program::{Rope, RopeTable, ScaleByPosition, Tables};
+use forebay_shared::program::{GroupRopeTable, Rope, RopeTable, ScaleByPosition, Tables};
 
 use super::rows::row_tiles;
 use super::vector::Vector;
@@ -11,10 +11,20 @@ use crate::executor::operands::Operands;
 use crate::executor::step::Step;
 use crate::memory::split::ByRows;
 
+pub(super) fn group_table(
+    step: &mut Step<'_, '_>,
+    op: &GroupRopeTable,
+    operands: &Operands<'_>,
+) -> Result<(), Failure> {
+    table(step, &op.table, operands, |position| position - position % op.ratio)
+}
+
+/// `rotated_as` gives the position whose angles a token gets, from its own.
 pub(super) fn table(
     step: &mut Step<'_, '_>,
     op: &RopeTable,
     operands: &Operands<'_>,
+    rotated_as: impl Fn(u32) -> u32 + Sync,
 ) -> Result<(), Failure> {
     let mut all = operands.write(op.out);
     let divisors = Vector::acquire_optional(step, operands, op.divisors)?;
@@ -38,7 +48,8 @@ pub(super) fn table(
                 let position = match row.checked_sub(run.rows.len()) {
                     Some(branch) if HAS_TREES => branches.position(branch),
                     _ => run.positions.start + row as u32,
-                } as f32;
+                };
+                let position = rotated_as(position) as f32;
                 core.update(out, |row: &mut [f32]| {
                     let (cosines, sines) = row.split_at_mut(frequencies.len());
                     for ((cosine, sine), frequency) in
@@ -57,7 +68,8 @@ pub(super) fn table(
     Ok(())
 }
 
-pub(super) fn rotate(
+/// Rotates the last values of each head if `TAIL`, and else the first.
+pub(super) fn rotate<const TAIL: bool>(
     step: &mut Step<'_, '_>,
     op: &Rope,
     operands: &Operands<'_>,
@@ -70,7 +82,8 @@ pub(super) fn rotate(
             let (cosines, sines) = core.read(table.row(row))?.split_at(table.width() / 2);
             core.update(values, |row: &mut [f32]| {
                 for head in row.chunks_exact_mut(op.head_dim as usize) {
-                    kernels.rope(head, cosines, sines, op.interleaved == 1);
+                    let first = if TAIL { head.len() - table.width() } else { 0 };
+                    kernels.rope(&mut head[first..], cosines, sines, op.interleaved == 1);
                 }
             })
         })

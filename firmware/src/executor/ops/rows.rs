@@ -1,9 +1,9 @@
-//! Row-wise operations: embedding lookup, residual add, bias, scale, activation, soft cap, and
-//! gathers of rows and columns.
+//! Row-wise operations: embedding lookup, residual add, bias, scale, activation, soft cap, clamp,
+//! and gathers of rows and columns.
 
 use forebay_shared::device::Failure;
 use forebay_shared::program::{
-    Access, Activate, AddBias, CacheSync, Combine, Extract, Function, Lookup, Scale, Select,
+    Access, Activate, AddBias, CacheSync, Clamp, Combine, Extract, Function, Lookup, Scale, Select,
     SoftCap,
 };
 use forebay_shared::weight::WeightType;
@@ -132,6 +132,20 @@ pub(super) fn soft_cap(
                 let some = row.reborrow().columns(first..width.min(first + SoftCap::TILE_COLUMNS));
                 core.update(some, |some| kernels.soft_cap(some, op.cap))
             })
+        })
+    })
+}
+
+pub(super) fn clamp(
+    step: &mut Step<'_, '_>,
+    op: &Clamp,
+    operands: &Operands<'_>,
+) -> Result<(), Failure> {
+    let values = operands.write(op.values);
+    step.workers.parallel_for(row_tiles(&values), ByRows::new(values), |core, tiles| {
+        let kernels = core.kernels;
+        tiles.for_each(core, |core, _, row| {
+            core.update(row, |row| kernels.clamp(row, op.min, op.max))
         })
     })
 }

@@ -51,7 +51,7 @@ impl<'a> Vector<'a> {
         decode_row(core, self.page.area(), self.ty, self.width)
     }
 
-    /// Decodes some columns of a floating-point row.
+    /// Decodes some columns of a floating-point row, or whole blocks of another.
     pub fn decode_part<'c>(
         &self,
         core: &mut Core<'c>,
@@ -59,6 +59,18 @@ impl<'a> Vector<'a> {
     ) -> Result<&'c mut [f32], TaskError> {
         let bytes = self.ty.row_bytes(columns.start)..self.ty.row_bytes(columns.end);
         decode_row(core, self.page.area().bytes(bytes), self.ty, columns.len())
+    }
+
+    /// The same for a row of any type. It takes scratch for the whole blocks around the columns.
+    pub fn decode_within_blocks<'c>(
+        &self,
+        core: &mut Core<'c>,
+        columns: Range<usize>,
+    ) -> Result<&'c mut [f32], TaskError> {
+        let block = self.ty.block_weights();
+        let skipped = columns.start % block;
+        let blocks = columns.start - skipped..columns.end.next_multiple_of(block);
+        Ok(&mut self.decode_part(core, blocks)?[skipped..][..columns.len()])
     }
 }
 

@@ -70,7 +70,7 @@ impl Element for I8 {
     }
 }
 
-/// `WeightType::Fp8`, `WeightType::Fp8Bf16` and `WeightType::Fp8PerTensor`.
+/// `WeightType::Fp8`, and the same with other scales.
 ///
 /// An E4M3 whose bits move into an F16 is 256 times too small, subnormals included, and [`Scales`]
 /// makes up for that. The two codes for NaN, which no checkpoint holds, read as 480 and -480.
@@ -106,7 +106,7 @@ impl Element for Fp8 {
 #[derive(Clone, Copy)]
 pub struct Scales<'a> {
     bytes: &'a [u8],
-    /// Bytes of one: 4 for F32, 2 for BF16, 0 if there are none.
+    /// Bytes of one: 4 for F32, 2 for BF16, 1 for E8M0, 0 if there are none.
     size: usize,
 }
 
@@ -135,6 +135,7 @@ impl<'a> Scales<'a> {
         let at = column / Self::COLUMNS;
         let bits = match self.size {
             0 if const { WeightType::Fp8PerTensor.is_in_image() } => 1.0_f32.to_bits(),
+            1 if const { WeightType::Fp8E8m0.is_in_image() } => u32::from(self.bytes[at]) << 23,
             2 => u32::from(u16::from_le_bytes(self.bytes.as_chunks().0[at])) << 16,
             _ => u32::from_le_bytes(self.bytes.as_chunks().0[at]),
         };
@@ -145,7 +146,7 @@ impl<'a> Scales<'a> {
 /// Evaluates `$body` with `$E` as the [`Element`] of the weight type `$ty`.
 macro_rules! with_element {
     ($ty:expr, |$E:ident| $body:expr) => {
-        with_element!($ty, $E, $body, F32 => F32, F16 => F16, Bf16 => Bf16, Fp8 | Fp8Bf16 | Fp8PerTensor => Fp8)
+        with_element!($ty, $E, $body, F32 => F32, F16 => F16, Bf16 => Bf16, Fp8 | Fp8Bf16 | Fp8PerTensor | Fp8E8m0 => Fp8)
     };
     ($ty:expr, $E:ident, $body:expr, $($($variant:ident)|* => $name:ident),*) => {
         match $ty {

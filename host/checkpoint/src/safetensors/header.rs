@@ -116,10 +116,11 @@ impl Entry {
         let bytes = match float {
             Some(float) => tensor::stored_bytes(name, &shape, BlockSize::of(*float))?,
             // Quantized weights, and the scales of some.
-            None if matches!(&*dtype, "U8" | "F8_E4M3") => {
+            None if matches!(&*dtype, "U8" | "I8" | "F8_E4M3" | "F8_E8M0") => {
                 tensor::stored_bytes(name, &shape, BlockSize::new(1, 1))?
             }
             None if dtype == "I32" => tensor::stored_bytes(name, &shape, BlockSize::new(1, 4))?,
+            None if dtype == "I64" => tensor::stored_bytes(name, &shape, BlockSize::new(1, 8))?,
             None => end.saturating_sub(start),
         };
         if end.checked_sub(start) != Some(bytes) {

@@ -68,3 +68,17 @@ pub(super) fn glu(
     up.apply_into(graph, input, values, epilogue, 1.0);
     values
 }
+
+/// SwiGLU with the gate at most `limit`, and the up projection within `limit` of zero.
+pub(super) fn clamped_swiglu(
+    graph: &mut Builder,
+    input: &mut Input,
+    gate_up: [Projection; 2],
+    limit: f32,
+) -> View {
+    let [gate, up] = gate_up.map(|projection| projection.apply(graph, input));
+    graph.clamp(gate, f32::NEG_INFINITY, limit);
+    graph.clamp(up, -limit, limit);
+    graph.combine(gate, Epilogue::SILU_GATE, up, 1.0);
+    gate
+}

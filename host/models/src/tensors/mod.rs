@@ -231,6 +231,23 @@ impl<'a> Tensors<'a> {
         Ok(weight)
     }
 
+    /// A table of I32 or I64. No kernel decodes it, so its rows pass for words of F32.
+    pub fn integer_table(
+        &mut self,
+        name: &str,
+        rows: u32,
+        columns: u32,
+    ) -> Result<Weight, ModelError> {
+        let tensor = self.claims.find(name)?;
+        let words = match tensor {
+            _ if scaled::is(tensor, "I32") => 1,
+            _ if scaled::is(tensor, "I64") => 2,
+            _ => return Err(scaled::wrong_type(&self.claims, name, tensor, "I32 or I64")),
+        };
+        let data = self.claims.claim(name, tensor, &[rows, columns], false)?;
+        Ok(Weight::new(name, WeightType::F32, rows, words * columns, data))
+    }
+
     /// Refuses the weight `name` if it is a plain tensor, and not MXFP4 blocks and scales.
     pub fn require_mxfp4(&self, name: &str) -> Result<(), ModelError> {
         match self.claims.checkpoint.tensor(name) {

@@ -3,26 +3,30 @@
 //! Operations work in place wherever they can, and say so. Shapes are not checked here: the
 //! verifier does that for every program, whoever built it.
 
+mod compression;
 mod experts;
 mod global_scales;
 mod mixers;
 mod sparse;
+mod streams;
 mod training;
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 
 use forebay_shared::program::{
-    Activate, AddBias, Attention, BufferId, Combine, Convolve, Epilogue, Function, Lookup, MatMul,
-    MatMulTransposed, Norm, Normalize, Op, Pack, PageSetId, Rope, RopeTable, Rows, Scale,
-    ScaleByPosition, Select, SoftCap, UnweightedNorm, View, WeightId,
+    Activate, AddBias, Attention, BufferId, Clamp, Combine, Convolve, Epilogue, Function, Lookup,
+    MatMul, MatMulTransposed, Norm, Normalize, Op, Pack, PageSetId, Rope, RopeTable, RopeTail,
+    Rows, Scale, ScaleByPosition, Select, SoftCap, UnweightedNorm, View, WeightId,
 };
 use forebay_shared::weight::{ActivationFormat, WeightType, kv_head_block_bytes};
 
+pub use self::compression::PoolGates;
 pub use self::experts::{ExpertActivations, ExpertProjection, ExpertStacks};
 use self::global_scales::GlobalScale;
 pub use self::mixers::DeltaNetSpec;
 pub use self::sparse::{Entries, SparseSource, SparseSpec};
+pub use self::streams::HyperGateSpec;
 use super::ir::{Graph, LookupKey, PageSet, PageSetKind, Value, Weight};
 
 /// The input of one or more GEMMs. It is normalised and packed once for each activation format
@@ -43,6 +47,11 @@ impl Input {
     /// `values` themselves stay as they are.
     pub fn normalized(values: View, norm: Norm) -> Self {
         Self { values, norm, packed: Vec::new() }
+    }
+
+    /// Before the norm.
+    pub fn values(&self) -> View {
+        self.values
     }
 }
 
@@ -142,6 +151,19 @@ impl Builder {
         self.push(MatMul { packed, weight, out, merge: epilogue, scale });
     }
 
+    /// A block-diagonal linear layer: each of `weights` takes its own equal part of `input`, and
+    /// their results lie side by side.
+    pub fn linear_groups(&mut self, name: &str, input: View, weights: &[WeightId]) -> View {
+        let Weight { rows, columns, .. } = self.weights[weights[0].index()];
+        let out = self.value(name, self.rows(input), rows * weights.len() as u32);
+        for (group, &weight) in (0..).zip(weights) {
+            let mut input = Input::new(input.columns(group * columns, columns));
+            let out = out.columns(group * rows, rows);
+            self.linear_into(out, Epilogue::STORE, &mut input, weight, 1.0);
+        }
+        out
+    }
+
     /// `input * weight`, for a floating-point weight stored `[K, N]`.
     pub fn linear_transposed(&mut self, name: &str, input: &Input, weight: WeightId) -> View {
         let mut values = input.values;
@@ -181,6 +203,11 @@ impl Builder {
         self.push(SoftCap { values, cap });
     }
 
+    /// Brings `values` within `min` and `max`, in place.
+    pub fn clamp(&mut self, values: View, min: f32, max: f32) {
+        self.push(Clamp { values, min, max });
+    }
+
     /// Applies an activation function in place.
     pub fn activate(&mut self, values: View, function: Function) {
         self.push(Activate { values, function });
@@ -203,6 +230,11 @@ impl Builder {
     /// Rotates each head in place. `interleaved` pairs neighbours instead of halves.
     pub fn rope(&mut self, values: View, table: View, head_dim: u32, interleaved: bool) {
         self.push(Rope { values, table, head_dim, interleaved: interleaved.into() });
+    }
+
+    /// Rotates the last values of each head in place, as pairs of neighbours.
+    pub fn rope_tail(&mut self, values: View, table: View, head_dim: u32) {
+        self.push(RopeTail { rope: Rope { values, table, head_dim, interleaved: 1 } });
     }
 
     /// Multiplies each row in place by `1 + beta * ln(1 + floor(position / period))`.

@@ -10,7 +10,7 @@ mod preference;
 
 pub use builder::{
     AttentionSpec, Builder, DeltaNetSpec, Entries, ExpertActivations, ExpertProjection,
-    ExpertStacks, Input, SparseSource, SparseSpec,
+    ExpertStacks, HyperGateSpec, Input, PoolGates, SparseSource, SparseSpec,
 };
 pub use forebay_shared::program::{Epilogue, Function, Norm, View, WeightId};
 pub use ir::{

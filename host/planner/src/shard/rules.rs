@@ -4,10 +4,10 @@
 use std::collections::HashMap;
 
 use forebay_shared::program::{
-    Activate, AddBias, Announce, Attention, CacheAwareRoute, Combine, Concatenate, Demands,
-    Dispatch, Epilogue, ExpertBias, ExpertGate, ExpertMatMul, ExpertMatMulKn, ExpertScale,
-    LatentAttention, Lookup, MatMul, MatMulHeads, MatMulTransposed, Normalize, Op, Rope,
-    ScaleByPosition, Segments, SoftCap, SparseAttention, UnweightedNorm,
+    Activate, AddBias, Announce, Attention, Clamp, Combine, Concatenate, Demands, Dispatch,
+    Epilogue, ExpertBias, ExpertGate, ExpertMatMul, ExpertMatMulKn, ExpertScale, LatentAttention,
+    Lookup, MatMul, MatMulHeads, MatMulTransposed, Normalize, Op, Rope, RopeTail, ScaleByPosition,
+    Segments, SoftCap, SparseAttention, UnweightedNorm,
 };
 
 use super::partition::Partition;
@@ -43,11 +43,10 @@ impl<'a> Sharder<'a> {
                         (op.value, keys),
                     ]);
                 }
+                // So few values are not worth an exchange.
+                Op::HyperGates(op) => preferred_partitions.extend([(op.values, None)]),
                 // Every chip routes, so that none waits to hear which of its experts to read.
-                Op::Route(op) | Op::CacheAwareRoute(CacheAwareRoute { route: op, .. }) => {
-                    preferred_partitions.extend([(op.logits, None)])
-                }
-                _ => {}
+                _ => preferred_partitions.extend(op.route().map(|route| (route.logits, None))),
             }
         }
         Self {
@@ -269,6 +268,8 @@ impl<'a> Sharder<'a> {
                 (op.values, None, self.whole.weights[op.norm.weight.index()].columns)
             }
             Op::Rope(op) => (op.values, None, op.head_dim),
+            Op::RopeTail(op) => (op.rope.values, None, op.rope.head_dim),
+            Op::Clamp(op) => (op.values, None, 1),
             Op::ScaleByPosition(op) => (op.values, None, 1),
             Op::Activate(op) => (op.values, None, 1),
             Op::UnweightedNorm(op) => (op.values, None, op.group),
@@ -291,6 +292,8 @@ impl<'a> Sharder<'a> {
             match *op {
                 Op::Normalize(op) => Normalize { values, ..op }.into(),
                 Op::Rope(op) => Rope { values, ..op }.into(),
+                Op::RopeTail(op) => RopeTail { rope: Rope { values, ..op.rope } }.into(),
+                Op::Clamp(op) => Clamp { values, ..op }.into(),
                 Op::ScaleByPosition(op) => ScaleByPosition { values, ..op }.into(),
                 Op::Activate(op) => Activate { values, ..op }.into(),
                 Op::UnweightedNorm(op) => UnweightedNorm { values, ..op }.into(),

@@ -3,7 +3,7 @@
 //! The unit is a flop: an addition or a multiplication of one value, with its share of loads and
 //! stores. Other work counts as the flops that take as long.
 
-use forebay_shared::program::{Access, Epilogue, Function, IndexTopK, Norm, Op, PageUse};
+use forebay_shared::program::{Access, Epilogue, Function, IndexTopK, Norm, Op, PageUse, RopeTail};
 use forebay_shared::weight::{ActivationFormat, WeightType};
 
 use crate::cost::{CountedOp, Step};
@@ -99,8 +99,15 @@ impl Arithmetic {
             Op::Activate(op) => out * if op.function == Function::GELU { GELU } else { SIGMOID },
             Op::SoftCap(_) => out * GELU,
             Op::UnweightedNorm(op) => 3.0 * out + out / f64::from(op.group) * INVERSE_RMS,
-            Op::RopeTable(_) => out / 2.0 * SINCOS,
-            Op::Rope(op) => 3.0 * f64::from(op.values.width / op.head_dim * op.table.width),
+            Op::RopeTable(_) | Op::GroupRopeTable(_) => out / 2.0 * SINCOS,
+            Op::Rope(op) | Op::RopeTail(RopeTail { rope: op }) => {
+                3.0 * f64::from(op.values.width / op.head_dim * op.table.width)
+            }
+            Op::Compress(op) => f64::from(op.values.width) * (2.0 * EXP + DIVIDE + 9.0),
+            Op::MixStreams(op) => 2.0 * f64::from(op.weights.width * op.width) + out,
+            Op::HyperGates(op) => {
+                2.0 * f64::from(op.streams.width) + out * (SIGMOID + 4.0 * f64::from(op.iterations))
+            }
             Op::AddBias(_) | Op::ExpertBias(_) => 2.0 * out,
             Op::Route(op) => f64::from(op.logits.width) * SOFTMAX,
             Op::CacheAwareRoute(op) => f64::from(op.route.logits.width) * SOFTMAX,

@@ -12,7 +12,7 @@ impl<T: Tables> Checker<'_, T> {
         let experts = self.read(op.logits)?;
         let choices = self.routes(op.out, Access::Write)?;
         let Routing { scoring, groups, groups_kept, renormalize, .. } = op.routing;
-        known(scoring.is_known() && renormalize <= 1)?;
+        known((scoring.is_basic() || scoring.is_sqrt_softplus()) && renormalize <= 1)?;
         divides(groups as usize, experts)?;
         let open = experts / groups as usize * groups_kept.min(groups) as usize;
         shape(experts <= MAX_EXPERTS && groups_kept <= groups && choices <= open)?;
@@ -29,6 +29,16 @@ impl<T: Tables> Checker<'_, T> {
         let state_bytes = op.route.logits.width as usize * size_of::<ModelledExpert>();
         self.scratch(state_bytes);
         self.page_set(op.state, state_bytes)
+    }
+
+    pub(super) fn hash_route(&mut self, op: &HashRoute) -> Result<(), OpError> {
+        self.route(&op.route)?;
+        shape(op.route.choice_bias == WeightId::NONE)?;
+        let choices = (op.route.out.width / Choice::WORDS) as usize;
+        self.scratch(8 * choices);
+        self.page_set(op.experts, 4 * choices)
+            .or_else(|_| self.page_set(op.experts, 8 * choices))?;
+        self.step_rows()
     }
 
     pub(super) fn scale_routes(&mut self, op: &ScaleRoutes) -> Result<(), OpError> {

@@ -55,7 +55,7 @@ impl<T: Tables> Checker<'_, T> {
         let choices = self.routes(op.routes, Access::Read)?;
         let experts = self.read(op.logits)?;
         let width = self.read(op.gradient)?;
-        known(op.routing.scoring.is_known() && op.routing.renormalize <= 1)?;
+        known(op.routing.scoring.is_basic() && op.routing.renormalize <= 1)?;
         self.scratch(8 * (experts + width));
         shape(
             self.write(op.out)? == experts

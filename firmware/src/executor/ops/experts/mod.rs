@@ -12,6 +12,7 @@ mod cache_aware;
 mod dispatch;
 mod gradients;
 mod grouped_gemm;
+mod hash_route;
 mod kn_gemm;
 mod route;
 mod segments;
@@ -24,6 +25,7 @@ use forebay_shared::device::Failure;
 use forebay_shared::program::ExpertKernel;
 pub(super) use gradients::{gate_gradient, route_gradient, scatter, sgd_step};
 pub(super) use grouped_gemm::{add_bias, multiply, scale};
+pub(super) use hash_route::hash_route;
 pub(super) use kn_gemm::multiply_kn;
 pub(super) use route::{route, scale_routes};
 

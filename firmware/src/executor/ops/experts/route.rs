@@ -119,6 +119,9 @@ pub(super) fn to_scores(scoring: Scoring, values: &mut [f32]) {
         values.iter_mut().for_each(|value| *value = libm::expf(*value - largest));
         let sum: f32 = values.iter().sum();
         values.iter_mut().for_each(|value| *value /= sum);
+    } else if scoring.is_sqrt_softplus() {
+        let softplus = |x: f32| libm::log1pf(libm::expf(-x.abs())) + x.max(0.0);
+        values.iter_mut().for_each(|value| *value = libm::sqrtf(softplus(*value)));
     } else {
         values.iter_mut().for_each(|value| *value = 1.0 / (1.0 + libm::expf(-*value)));
     }

@@ -61,7 +61,7 @@ impl<'a> WorkCounter<'a> {
                 (PageUse::Experts(_, stack), _) => {
                     weight_bytes += self.chosen.min(stack.matrices.into()) * matrix_bytes(stack);
                 }
-                (PageUse::Set(_, set), Op::Lookup(_)) => {
+                (PageUse::Set(_, set), Op::Lookup(_) | Op::HashRoute(_)) => {
                     weight_bytes += rows * u64::from(set.page_bytes);
                 }
                 (PageUse::Set(..), Op::SparseAttention(op)) => {

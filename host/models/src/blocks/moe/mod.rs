@@ -7,28 +7,35 @@
 mod settings;
 mod weights;
 
-use forebay_planner::graph::{Input, Norm, View};
+use forebay_planner::graph::{Input, View};
 use forebay_shared::program::{Routing, Scoring, Segments};
 
 pub(crate) use self::settings::{EXPERT_COUNT, Moe, SharedExpert};
 pub(crate) use self::weights::declare_experts;
 use self::weights::{MoeWeights, SharedExpertWeights};
-use super::ffn::glu;
-use crate::block::{Block, Output, Residual, Term};
+use super::ffn::{clamped_swiglu, glu};
+use crate::block::{Block, Connection, Output, Residual, ResidualConnection, Term};
 use crate::context::Context;
 use crate::error::ModelError;
 
 impl Moe {
     /// The block that has this MoE inside `residual`.
     pub fn into_block(self, residual: Residual) -> Box<dyn Block> {
-        Box::new(MoeBlock { moe: self, residual, declared: None })
+        self.into_connected_block(ResidualConnection::from(residual))
+    }
+
+    /// The same inside any connection.
+    pub fn into_connected_block(self, connection: impl Connection + 'static) -> Box<dyn Block> {
+        Box::new(MoeBlock { moe: self, connection, weights: None })
     }
 
     /// Runs the router, and asks for the experts that it picks.
     pub fn route(&self, cx: &mut Context, input: &mut Input, weights: &MoeWeights) -> Segments {
         let logits = weights.router.apply(&mut cx.graph, input);
-        let routes =
-            cx.graph.route(logits, self.top_k, self.routing, weights.score_correction_bias);
+        let routes = match weights.hash_table {
+            Some(table) => cx.graph.hash_route(logits, self.top_k, self.routing, table),
+            None => cx.graph.route(logits, self.top_k, self.routing, weights.score_correction_bias),
+        };
         cx.graph.announce(routes, &weights.experts);
         routes
     }
@@ -63,7 +70,10 @@ impl Moe {
         shared: SharedExpert,
     ) -> Result<Term, ModelError> {
         let weights = SharedExpertWeights::declare(cx, shared)?;
-        let values = glu(&mut cx.graph, input, weights.gate_up, self.gating.function);
+        let values = match self.gating.limit {
+            f32::INFINITY => glu(&mut cx.graph, input, weights.gate_up, self.gating.function),
+            limit => clamped_swiglu(&mut cx.graph, input, weights.gate_up, limit),
+        };
         let results = weights.down.apply(&mut cx.graph, &mut Input::new(values));
         let Some(router) = weights.router else { return Ok(Term::Values(results)) };
         // The sigmoid gate is a top-1 route among one expert.
@@ -73,26 +83,24 @@ impl Moe {
     }
 }
 
-struct MoeBlock {
+struct MoeBlock<C> {
     moe: Moe,
-    residual: Residual,
-    /// The pre-norm and the weights, which a prefetch declares a layer early.
-    declared: Option<(Norm, MoeWeights)>,
+    connection: C,
+    /// A prefetch declares them a layer early.
+    weights: Option<MoeWeights>,
 }
 
-impl MoeBlock {
-    fn declare(&mut self, cx: &mut Context) -> Result<(Norm, MoeWeights), ModelError> {
-        if let Some(declared) = self.declared {
-            return Ok(declared);
-        }
-        let norm = self.residual.declare_pre_norm(cx)?;
-        Ok(*self.declared.insert((norm, MoeWeights::declare(cx, &self.moe)?)))
+impl<C> MoeBlock<C> {
+    fn declare(&mut self, cx: &mut Context) -> Result<MoeWeights, ModelError> {
+        let weights = self.weights.map_or_else(|| MoeWeights::declare(cx, &self.moe), Ok)?;
+        Ok(*self.weights.insert(weights))
     }
 }
 
-impl Block for MoeBlock {
+impl<C: Connection> Block for MoeBlock<C> {
+    /// Hash routing looks up the step's tokens, so it needs all of its rows.
     fn mixes_positions(&self) -> bool {
-        false
+        self.moe.hash_routing
     }
 
     fn build(
@@ -101,22 +109,26 @@ impl Block for MoeBlock {
         streams: &mut [View],
         next_layer: &mut [Box<dyn Block>],
     ) -> Result<(), ModelError> {
-        let (norm, weights) = self.declare(cx)?;
-        let mut input = Input::normalized(streams[self.residual.stream], norm);
+        let mut input = self.connection.read(cx, streams)?;
+        let weights = self.declare(cx)?;
         let routes = self.moe.route(cx, &mut input, &weights);
         for block in next_layer {
             cx.with_next_layer(|cx| block.prefetch(cx, streams))?;
         }
         let output = self.moe.run_experts(cx, &mut input, &weights, routes)?;
-        self.residual.add(cx, streams, output)
+        self.connection.write(cx, streams, output)
     }
 
     /// One layer changes the hidden state little, so the router mostly picks the same experts a
     /// layer early.
     fn prefetch(&mut self, cx: &mut Context, streams: &[View]) -> Result<(), ModelError> {
-        let (norm, weights) = self.declare(cx)?;
-        let rows = cx.graph.select_prefetch(streams[self.residual.stream]);
-        self.moe.route(cx, &mut Input::normalized(rows, norm), &weights);
+        if self.moe.hash_routing {
+            return Ok(());
+        }
+        let rows: Vec<_> = streams.iter().map(|&stream| cx.graph.select_prefetch(stream)).collect();
+        let mut input = self.connection.read(cx, &rows)?;
+        let weights = self.declare(cx)?;
+        self.moe.route(cx, &mut input, &weights);
         Ok(())
     }
 }

@@ -25,6 +25,8 @@ pub(crate) struct Moe {
     pub router_bias: bool,
     /// Whether a bias takes part in the top-k choice, but not in the routing weights.
     pub score_correction_bias: bool,
+    /// Whether a table gives each token's experts, in the place of the top-k choice.
+    pub hash_routing: bool,
     /// Whether the experts' projections have biases.
     pub expert_bias: bool,
     /// Whether the rows of a fused gate and up tensor take turns, and are not two halves.
@@ -55,6 +57,7 @@ impl Moe {
             gating: Gating::plain(dense.activation),
             router_bias: false,
             score_correction_bias: false,
+            hash_routing: false,
             expert_bias: false,
             interleaved_gate_up: false,
             shared: None,

@@ -4,32 +4,41 @@ use forebay_planner::graph::{ExpertProjection, ExpertStacks, Weight, WeightId};
 use forebay_shared::program::Gating;
 
 use super::settings::{Moe, SharedExpert};
+use crate::config::MAX_SIZE;
 use crate::context::Context;
 use crate::error::ModelError;
 use crate::projection::{Linear, Projection};
 use crate::tensors::Tensors;
 
 // Each list holds what publishers call one thing. The first that a checkpoint has applies.
-const ROUTERS: [&str; 6] = [
+const ROUTERS: [&str; 7] = [
     "mlp.gate",
+    "ffn.gate",
     "mlp.router",
     "block_sparse_moe.gate",
     "block_sparse_moe.router",
     "block_sparse_moe.router.layer",
     "ffn_gate_inp",
 ];
-const SCORE_CORRECTION_BIASES: [&str; 4] = [
+const SCORE_CORRECTION_BIASES: [&str; 5] = [
     "mlp.gate.e_score_correction_bias",
+    "ffn.gate.bias",
     "mlp.e_score_correction_bias",
     "block_sparse_moe.e_score_correction_bias",
     "exp_probs_b.bias",
 ];
 const SHARED_GATES: [&str; 2] = ["mlp.shared_expert_gate", "ffn_gate_inp_shexp"];
-/// The names of gate, up and down, with `{}` for the word.
-const SHARED_EXPERTS: [&str; 3] =
-    ["mlp.shared_expert.{}_proj", "mlp.shared_experts.{}_proj", "ffn_{}_shexp"];
-const LAYOUTS: [Layout; 9] = [
+const HASH_TABLES: [&str; 3] = ["ffn.gate.tid2eid", "mlp.gate.tid2eid", "ffn_gate_tid2eid.weight"];
+/// A name with `{}` for a word, and the words of gate, up and down.
+const SHARED_EXPERTS: [(&str, [&str; 3]); 4] = [
+    ("mlp.shared_expert.{}_proj", ["gate", "up", "down"]),
+    ("mlp.shared_experts.{}_proj", ["gate", "up", "down"]),
+    ("ffn.shared_experts.{}", ["w1", "w3", "w2"]),
+    ("ffn_{}_shexp", ["gate", "up", "down"]),
+];
+const LAYOUTS: [Layout; 10] = [
     Layout::PerExpert("mlp.experts", ["gate_proj", "up_proj", "down_proj"]),
+    Layout::PerExpert("ffn.experts", ["w1", "w3", "w2"]),
     Layout::PerExpert("block_sparse_moe.experts", ["w1", "w3", "w2"]),
     Layout::PerExpert("experts", ["gate_proj", "up_proj", "down_proj"]),
     Layout::Fused(["experts.gate_up_proj", "experts.down_proj"]),
@@ -68,6 +77,8 @@ impl Layout {
 pub(crate) struct MoeWeights {
     pub router: Projection,
     pub score_correction_bias: Option<WeightId>,
+    /// Each token's experts, for hash routing.
+    pub hash_table: Option<WeightId>,
     pub experts: ExpertStacks,
     /// Whether the matrices are stored `[K, N]`, with gate and up side by side in `experts.gate`.
     pub is_transposed: bool,
@@ -81,11 +92,23 @@ impl MoeWeights {
         let name = cx.full_name(first_present(cx, SCORE_CORRECTION_BIASES, str::to_owned));
         let score_correction_bias =
             moe.score_correction_bias.then(|| cx.vector(&name, &[moe.experts])).transpose()?;
+        if moe.hash_routing {
+            // Some checkpoints have a bias here too, which no choice uses.
+            cx.tensors.skip(&name);
+        }
+        let hash_table = moe.hash_routing.then(|| declare_hash_table(cx, moe)).transpose()?;
         let transposed = declare_transposed_experts(cx, moe)?;
         let is_transposed = transposed.is_some();
         let experts = transposed.map_or_else(|| declare_experts(cx, moe), Ok)?;
-        Ok(Self { router, score_correction_bias, experts, is_transposed })
+        Ok(Self { router, score_correction_bias, hash_table, experts, is_transposed })
     }
+}
+
+fn declare_hash_table(cx: &mut Context, moe: &Moe) -> Result<WeightId, ModelError> {
+    let embedding = cx.outside_layers(|cx| cx.weight_name(cx.names.embedding));
+    let vocabulary = cx.tensors.rows(&embedding, MAX_SIZE)?;
+    let name = cx.full_name(first_present(cx, HASH_TABLES, str::to_owned));
+    Ok(cx.graph.weight(cx.tensors.integer_table(&name, vocabulary, moe.top_k)?))
 }
 
 pub(super) struct SharedExpertWeights {
@@ -99,12 +122,12 @@ impl SharedExpertWeights {
     pub fn declare(cx: &mut Context, shared: SharedExpert) -> Result<Self, ModelError> {
         let hidden_size = cx.hidden_size;
         let size = shared.intermediate_size;
-        let pattern =
-            first_present(cx, SHARED_EXPERTS, |name| name.replace("{}", "up") + ".weight");
-        let name = |word| pattern.replace("{}", word);
-        let gate = Linear::new("shared_gate", hidden_size, size).declare(cx, &name("gate"))?;
-        let up = Linear::new("shared_up", hidden_size, size).declare(cx, &name("up"))?;
-        let down = Linear::new("shared_down", size, hidden_size).declare(cx, &name("down"))?;
+        let up_weight = |(name, [_, up, _]): (&str, [&str; 3])| name.replace("{}", up) + ".weight";
+        let (pattern, words) = first_present(cx, SHARED_EXPERTS, up_weight);
+        let [gate, up, down] = words.map(|word| pattern.replace("{}", word));
+        let gate = Linear::new("shared_gate", hidden_size, size).declare(cx, &gate)?;
+        let up = Linear::new("shared_up", hidden_size, size).declare(cx, &up)?;
+        let down = Linear::new("shared_down", size, hidden_size).declare(cx, &down)?;
         let router = shared.gated.then(|| {
             let name = first_present(cx, SHARED_GATES, |name| format!("{name}.weight"));
             Linear::new("shared_logit", hidden_size, 1).declare(cx, name)

@@ -3,11 +3,12 @@
 
 use forebay_shared::program::{
     Announce, Choice, Dispatch, Epilogue, ExpertBias, ExpertGate, ExpertMatMul, ExpertMatMulKn,
-    Function, Gating, Mix, Norm, Route, Routing, Rows, ScaleRoutes, Segments, Select, View,
-    WeightId, choice_slots_width,
+    Function, Gating, HashRoute, Mix, Norm, Route, Routing, Rows, ScaleRoutes, Segments, Select,
+    View, WeightId, choice_slots_width,
 };
 
 use super::{Builder, Input};
+use crate::graph::ir::{LookupKey, PageSetKind};
 
 /// A stack of matrices with one for each expert, and the stack of their biases.
 #[derive(Clone, Copy, Debug)]
@@ -59,6 +60,23 @@ impl Builder {
             routing,
             out,
         });
+        Segments { routes: out, first: 0, experts: logits.width }
+    }
+
+    /// Hash routing: each token's row of `table` lists its `choices` experts, and `logits` weigh them.
+    pub fn hash_route(
+        &mut self,
+        logits: View,
+        choices: u32,
+        routing: Routing,
+        table: WeightId,
+    ) -> Segments {
+        let row_bytes = self.weights[table.index()].row_bytes() as u32;
+        let kind = PageSetKind::Lookup { table, key: LookupKey::Token, first_row: 0 };
+        let experts = self.page_set("hashed_experts", row_bytes, kind);
+        let out = self.value("routes", self.rows(logits), choices * Choice::WORDS);
+        let route = Route { logits, choice_bias: WeightId::NONE, routing, out };
+        self.push(HashRoute { route, experts });
         Segments { routes: out, first: 0, experts: logits.width }
     }
 
