@@ -305,10 +305,12 @@ fn gguf_value(metadata: &GgufMetadata, key: &str) -> Value {
     let float = |x: f64| if x.is_finite() { x.into() } else { x.to_string().into() };
     let is_short_list = metadata.array_len(key).is_some_and(|items| items <= MAX_LAYERS as usize);
     let list = || is_short_list.then(|| metadata.integers(key).ok()?).flatten();
+    let floats = || is_short_list.then(|| metadata.floats(key).ok()?).flatten();
     (metadata.integer(key).map(Value::from))
         .or_else(|| metadata.float(key).map(float))
         .or_else(|| metadata.boolean(key).map(Value::from))
         .or_else(|| metadata.string(key).map(Value::from))
         .or_else(|| list().map(Value::from))
+        .or_else(|| floats().map(|list| list.into_iter().map(float).collect()))
         .unwrap_or_else(|| "a value of an unexpected type".into())
 }

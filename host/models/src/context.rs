@@ -43,11 +43,16 @@ pub(crate) struct Context<'a> {
 }
 
 impl<'a> Context<'a> {
-    pub fn new(checkpoint: &'a Checkpoint, names: Names, hidden_size: u32) -> Self {
+    pub fn new(checkpoint: &'a Checkpoint, mut names: Names, hidden_size: u32) -> Self {
         let tensors = Tensors::new(checkpoint);
-        let has_embedding =
-            |root: &&&str| tensors.has(&format!("{root}{}.weight", names.embedding));
-        let root = names.roots.iter().find(has_embedding).unwrap_or(&names.roots[0]);
+        let root_of = |embedding: &str| {
+            names.roots.iter().find(|root| tensors.has(&format!("{root}{embedding}.weight")))
+        };
+        if root_of(names.embedding).is_none() {
+            let other = names.other_embedding.filter(|other| root_of(other).is_some());
+            names.embedding = other.unwrap_or(names.embedding);
+        }
+        let root = root_of(names.embedding).unwrap_or(&names.roots[0]);
         // transformers saves Kimi K2.5's layers under the name of its vision encoder's.
         let has_layers =
             |layers| tensors.has(&format!("{root}{layers}0.{}.weight", names.mixer_norm));
@@ -113,6 +118,12 @@ impl<'a> Context<'a> {
     /// Picks by the checkpoint's format, for a name that is not in [`Names`].
     pub fn by_format<T>(&self, in_safetensors: T, in_gguf: T) -> T {
         if self.tensors.is_gguf() { in_gguf } else { in_safetensors }
+    }
+
+    /// The first of `names` whose tensor the layer at hand has, with `ending`. Without one, the first.
+    pub fn first_present<'n>(&self, names: &[&'n str], ending: &str) -> &'n str {
+        let is_present = |name: &&&str| self.tensors.has(&(self.full_name(name) + ending));
+        names.iter().find(is_present).unwrap_or(&names[0])
     }
 
     /// Declares a matrix of any weight type.

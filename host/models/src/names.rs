@@ -8,6 +8,8 @@ pub(crate) struct Names {
     /// The LM head's full names; the first that the checkpoint has applies.
     pub lm_heads: &'static [&'static str],
     pub embedding: &'static str,
+    /// What the embedding is called in a checkpoint that lacks that name.
+    pub other_embedding: Option<&'static str>,
     pub positions: &'static str,
     pub final_norm: &'static str,
     pub layers: &'static str,
@@ -41,6 +43,7 @@ impl Names {
         roots: &["model.", ""],
         lm_heads: &["lm_head"],
         embedding: "embed_tokens",
+        other_embedding: None,
         positions: "embed_positions",
         final_norm: "norm",
         layers: "layers.",
@@ -77,6 +80,7 @@ impl Names {
         roots: &[""],
         lm_heads: &["output"],
         embedding: "token_embd",
+        other_embedding: None,
         positions: "position_embd",
         final_norm: "output_norm",
         layers: "blk.",

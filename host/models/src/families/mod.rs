@@ -4,6 +4,7 @@
 
 mod deepseek_v3;
 mod deepseek_v32;
+mod deepseek_v4;
 mod gemma3;
 mod gemma4;
 mod glm4_moe;
@@ -44,6 +45,7 @@ const FAMILIES: &[Family] = &[
     deepseek_v3::KIMI_K25_FAMILY,
     deepseek_v32::FAMILY,
     deepseek_v32::GLM_FAMILY,
+    deepseek_v4::FAMILY,
     gemma3::FAMILY,
     gemma4::FAMILY,
     glm4_moe::FAMILY,
@@ -76,6 +78,7 @@ const FAMILIES: &[Family] = &[
 const SYNONYMS: &[(&str, &str)] = &[
     ("deepseek2", "deepseek_v3"),
     ("deepseek32", "deepseek_v32"),
+    ("deepseek4", "deepseek_v4"),
     ("glm-dsa", "glm_moe_dsa"),
     ("kimi_k2", "deepseek_v3"),
 ];

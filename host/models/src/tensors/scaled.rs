@@ -10,6 +10,7 @@ use super::global_scales;
 use crate::error::ModelError;
 
 pub(super) const FP8: &str = "F8_E4M3";
+const E8M0: &str = "F8_E8M0";
 /// What MXFP4 puts after the name of a weight.
 const MXFP4_BLOCKS: &str = "_blocks";
 /// What compressed-tensors puts after the name of a weight of 4 bits.
@@ -44,6 +45,11 @@ pub(super) fn take(
         (Some(tensor), &[ref outer @ .., rows]) if is(tensor, FP8) => {
             fp8(claims, name, outer, rows, columns)
         }
+        (Some(tensor), _)
+            if is(tensor, "I8") && checkpoint.tensor(&module_scales(name)).is_some() =>
+        {
+            deepseek_fp4(claims, name, outer, columns)
+        }
         // ModelOpt keeps the weight's own name.
         (Some(tensor), _) if is(tensor, "U8") && checkpoint.tensor(&scales_of(name)).is_some() => {
             nvfp4(claims, name, name, outer, columns)
@@ -66,10 +72,15 @@ fn scales_of(name: &str) -> String {
     format!("{name}_scale")
 }
 
-/// The name of the scales of the FP8 weight `name`. Both names are of factors.
+/// What DeepSeek-V4 calls them.
+fn module_scales(name: &str) -> String {
+    format!("{}.scale", name.strip_suffix(".weight").unwrap_or(name))
+}
+
+/// The name of the scales of the FP8 weight `name`. All these names are of factors.
 pub(super) fn fp8_scales(checkpoint: &Checkpoint, name: &str) -> String {
-    let scales = scales_of(name);
-    if checkpoint.tensor(&scales).is_some() { scales } else { scales + "_inv" }
+    let mut names = [scales_of(name), module_scales(name)].into_iter();
+    names.find(|it| checkpoint.tensor(it).is_some()).unwrap_or_else(|| scales_of(name) + "_inv")
 }
 
 /// The name of the scales of `name`, if that is FP8 with a scale for each of its several rows.
@@ -107,8 +118,9 @@ fn fp8(
         return Err(ModelError::RowScales { path: claims.path_of(claims.find(&scales)?), scales });
     }
     let scales = fp8_scales(claims.checkpoint, name);
-    let (ty, scale_type) = match claims.find(&scales)?.encoding {
-        Encoding::Weights(WeightType::Bf16) => (WeightType::Fp8Bf16, "BF16"),
+    let (ty, scale_type) = match claims.find(&scales)? {
+        stored if is(stored, "BF16") => (WeightType::Fp8Bf16, "BF16"),
+        stored if is(stored, E8M0) => (WeightType::Fp8E8m0, E8M0),
         _ => (WeightType::Fp8, "F32"),
     };
     let shape_in_blocks =
@@ -134,6 +146,20 @@ fn mxfp4(
         &[&shape_in_blocks[..], &[ty.block_bytes() as u32]].concat(),
     )?;
     let scales = claim_typed(claims, &format!("{name}_scales"), "U8", &shape_in_blocks)?;
+    Ok((ty, Stored::new(data, Some(scales))))
+}
+
+/// MXFP4 as DeepSeek-V4 has it: the weight keeps its name, and is a matrix of I8.
+fn deepseek_fp4(
+    claims: &mut Claims,
+    name: &str,
+    outer: &[u32],
+    columns: u32,
+) -> Result<(WeightType, Stored), ModelError> {
+    let ty = WeightType::Mxfp4Split;
+    let blocks = blocks_per_row(claims, name, ty, columns)?;
+    let data = claim_typed(claims, name, "I8", &[outer, &[columns / 2]].concat())?;
+    let scales = claim_typed(claims, &module_scales(name), E8M0, &[outer, &[blocks]].concat())?;
     Ok((ty, Stored::new(data, Some(scales))))
 }
 

@@ -28,7 +28,7 @@ const SCORE_CORRECTION_BIASES: [&str; 5] = [
     "exp_probs_b.bias",
 ];
 const SHARED_GATES: [&str; 2] = ["mlp.shared_expert_gate", "ffn_gate_inp_shexp"];
-const HASH_TABLES: [&str; 3] = ["ffn.gate.tid2eid", "mlp.gate.tid2eid", "ffn_gate_tid2eid.weight"];
+const HASH_TABLES: [&str; 2] = ["ffn.gate.tid2eid", "ffn_gate_tid2eid.weight"];
 /// A name with `{}` for a word, and the words of gate, up and down.
 const SHARED_EXPERTS: [(&str, [&str; 3]); 4] = [
     ("mlp.shared_expert.{}_proj", ["gate", "up", "down"]),
