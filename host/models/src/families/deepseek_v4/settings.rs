@@ -4,6 +4,7 @@ use std::rc::Rc;
 
 use forebay_planner::graph::{Function, HyperGateSpec};
 use forebay_shared::program::{HyperGates, Scoring};
+use forebay_shared::weight::KV_BLOCK_POSITIONS;
 use serde_json::Value;
 
 use super::attention::{CompressedAttention, Indexer, Rotation};
@@ -106,9 +107,9 @@ pub(super) fn read_attention(
         indexer,
         ..sliding.clone()
     };
-    let sparse =
-        compressed(read_ratio(config, SPARSE, "compress_rate_csa", SPARSE_RATIO)?, Some(indexer));
-    let heavy = compressed(read_ratio(config, HEAVY, "compress_rate_hca", HEAVY_RATIO)?, None);
+    let [sparse_ratio, heavy_ratio] = read_ratios(config)?;
+    let sparse = compressed(sparse_ratio, Some(indexer));
+    let heavy = compressed(heavy_ratio, None);
     let of_kind = |kind| match kind {
         LayerKind::Sliding => sliding.clone(),
         LayerKind::Sparse => sparse.clone(),
@@ -154,16 +155,23 @@ fn first_of_list<T>(
     })
 }
 
-/// The positions in a group, for one `kind` of layer.
-fn read_ratio(
-    config: &Config,
-    kind: &'static str,
-    old_key: &'static str,
-    usual: u32,
-) -> Result<u32, ModelError> {
+/// The positions in a group: in compressed sparse attention, and in heavily compressed attention.
+fn read_ratios(config: &Config) -> Result<[u32; 2], ModelError> {
     let by_kind = config.section(Key::json("compress_rates"))?;
-    let stated = by_kind.map(|it| it.count(Key::json(kind), MAX_HEADS / 2)).transpose()?.flatten();
-    Ok(config.count(Key::json(old_key), MAX_HEADS / 2)?.or(stated).unwrap_or(usual))
+    let read = |kind, old_key, expected: &str, suits: fn(u32) -> bool| {
+        let ratio = |value: &Value| config::whole(value).filter(|&ratio| suits(ratio));
+        let stated = by_kind.as_ref().map(|it| it.read(Key::json(kind), expected, ratio));
+        let stated = stated.transpose()?.flatten();
+        config.read(Key::json(old_key), expected, ratio).map(|old| old.or(stated))
+    };
+    // A block of the indexer's cache holds whole groups.
+    let sparse = read(SPARSE, "compress_rate_csa", "a divisor of 32", |ratio| {
+        (KV_BLOCK_POSITIONS as u32).is_multiple_of(ratio)
+    })?;
+    let heavy = read(HEAVY, "compress_rate_hca", "a whole number from 1 to 4096", |ratio| {
+        (1..=4096).contains(&ratio)
+    })?;
+    Ok([sparse.unwrap_or(SPARSE_RATIO), heavy.unwrap_or(HEAVY_RATIO)])
 }
 
 /// The RoPE of the layers with only a window, and that of the others. Only the second is scaled.
