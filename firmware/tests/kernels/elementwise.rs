@@ -77,3 +77,38 @@ fn rope_rotates_its_pairs_and_leaves_the_rest() {
         check(&head, |k, head| k.rope(head, &cos, &sin, interleaved), |i| expected[i]);
     });
 }
+
+#[test]
+fn a_clamp_bounds_each_side_and_hides_no_infinity() {
+    for_all(20, 1..70usize, |length, mut noise| {
+        let x = noise.floats(length, 3.0);
+        check(&x, |kernels, x| kernels.clamp(x, -1.0, 2.0), |i| x[i].clamp(-1.0, 2.0).into());
+    });
+    for kernels in every_isa() {
+        let mut x = [f32::INFINITY, f32::NEG_INFINITY, f32::NAN];
+        kernels.clamp(&mut x, f32::NEG_INFINITY, 2.0);
+        assert!(x.iter().all(|x| x.is_nan()), "{:?}: {x:?}", kernels.isa());
+    }
+}
+
+#[test]
+fn pooling_gives_each_column_its_softmax_weighted_mean() {
+    for_all(30, (1..40usize, 1..9usize), |(width, rows), mut noise| {
+        let [values, gates] = [1.0, 9.0].map(|limit| noise.floats(width * rows, limit));
+        let pool = |kernels: Kernels, means: &mut [f32]| {
+            let mut state = vec![f32::NAN; 3 * width];
+            kernels.start_pool(&mut state);
+            for (values, gates) in values.chunks(width).zip(gates.chunks(width)) {
+                means.copy_from_slice(values);
+                kernels.pool(&mut state, means, gates);
+            }
+        };
+        let mean = |column: usize| {
+            let places = || (column..width * rows).step_by(width);
+            let weight = |at: usize| f64::from(gates[at]).exp();
+            let sum: f64 = places().map(|at| weight(at) * f64::from(values[at])).sum();
+            sum / places().map(weight).sum::<f64>()
+        };
+        check(&values[..width], pool, mean);
+    });
+}

@@ -11,7 +11,7 @@ use super::*;
 use crate::{ExecutionResidency, Model, Options, Sampling, Session};
 
 /// Attention alone, and beside each kind of recurrent state.
-const FAMILIES: [&str; 3] = ["llama", "lfm2", "qwen3.5"];
+const FAMILIES: [&str; 4] = ["llama", "lfm2", "qwen3.5", "deepseek-v4"];
 const NEW_TOKENS: usize = 40;
 
 thread_local! {
@@ -105,9 +105,12 @@ fn load(model: &Model, options: &Options) -> Session {
 fn draft_tokens_accepted_or_rejected_change_no_bit() {
     let warm = Sampling::default().temperature(0.3).seed(5);
     let requests = [greedy(1, 30), request(2, 9, warm)];
-    for (name, draft) in
-        [("llama", "qwen2"), ("lfm2", "lfm2-biased"), ("qwen3-next", "granite-moe")]
-    {
+    for (name, draft) in [
+        ("llama", "qwen2"),
+        ("lfm2", "lfm2-biased"),
+        ("qwen3-next", "granite-moe"),
+        ("deepseek-v4", "llama"),
+    ] {
         let model = model(name);
         let expected = alone(&model, &requests);
         let cases = [

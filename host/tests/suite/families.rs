@@ -10,7 +10,7 @@ use crate::fixture::{Fixture, forebay, json, largest_difference, logits, options
 const PROMPT: usize = 36;
 
 /// Logits deviate by 1 or more. With these weights only the F16 KV cache rounds.
-const EXACT_TYPES: [&str; 3] = ["F32", "F16", "F8_E4M3"];
+const EXACT_TYPES: [&str; 4] = ["F32", "F16", "F8_E4M3", "I64"];
 const EXACT_TOLERANCE: f32 = 0.01;
 /// Other weights meet activations that are rounded to BF16 or to 8 bits.
 const ROUNDED_TOLERANCE: f32 = 0.15;

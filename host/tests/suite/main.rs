@@ -15,6 +15,7 @@ mod checkpoints;
 mod chips;
 mod command_line;
 mod corruption;
+mod deepseek_v4;
 mod described;
 mod downloads;
 #[cfg(feature = "vulkan")]

@@ -30,13 +30,17 @@ fn is_refused(folder: &Path, options: &Options, prompt: &[u32]) -> bool {
 
 #[test]
 fn no_cache_clamp_gate_or_router_hides_a_weight_that_is_not_finite() {
-    let cases: [(_, &[_]); 6] = [
+    let cases: [(_, &[_]); 7] = [
         ("llama", &["k_proj", "v_proj", "lm_head"]),
         ("qwen2", &["q_proj.bias"]),
         ("qwen2-moe", &["mlp.gate.", "shared_expert_gate"]),
         ("gpt-oss", &["sinks", "router.bias"]),
         ("deepseek-v3", &["kv_a_proj", "mlp.gate.weight", "correction_bias"]),
         ("qwen3-next", &["A_log", "dt_bias", "in_proj_ba"]),
+        (
+            "deepseek-v4",
+            &["hc_attn_base", "hc_ffn_scale", "shared_experts.w1", "0.ffn.gate.weight"],
+        ),
     ];
     let options = options().cores(1).context(32);
     for (model, parts) in cases {
