@@ -25,6 +25,7 @@ from fixture_gemma4 import GEMMA4
 from fixture_giants import GIANTS
 from fixture_layouts import without_fp8
 from fixture_multimodal import MULTIMODAL
+from fixture_qwen4 import QWEN4
 from fixture_sparse import SPARSE
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, Mxfp4Config
@@ -126,6 +127,8 @@ def write_gguf(case: Case, source: Path, folder: Path) -> None:
         gguf.LlamaFileType[file_type],
         folder / "model.gguf",
         eager=True,
+        # transformers renames this family's layer types, and the converter then drops its indexer.
+        hparams=copy.deepcopy(case.config) if case.config["model_type"] == "qwen4_exp" else None,
         model_name=case.name,
         split_max_tensors=12 if case.gguf_split else 0,
         small_first_shard=case.gguf_split,
@@ -195,7 +198,7 @@ def main() -> None:
     parser.add_argument("--llama-cpp", type=Path, required=True, help="a llama.cpp source tree")
     parser.add_argument("cases", nargs="*", metavar="CASE", help="default: all")
     arguments = parser.parse_args()
-    cases = CASES + GIANTS + SPARSE + MULTIMODAL + GEMMA4
+    cases = CASES + GIANTS + QWEN4 + SPARSE + MULTIMODAL + GEMMA4
     if unknown := set(arguments.cases) - {case.name for case in cases}:
         parser.error(f"no such case: {', '.join(sorted(unknown))}")
     sys.path[:0] = [str(arguments.llama_cpp), str(arguments.llama_cpp / "gguf-py")]

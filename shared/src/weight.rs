@@ -157,6 +157,20 @@ impl WeightType {
         self.blocks_in(columns) * self.block_bytes()
     }
 
+    /// The same for a row of an embedding table, or `None` if no row has this width. Only the GEMM
+    /// kernels need FP8 with a global scale to come in whole blocks.
+    #[inline]
+    pub const fn lookup_row_bytes(self, columns: usize) -> Option<usize> {
+        if const { Self::Fp8PerTensor.is_in_image() } && matches!(self, Self::Fp8PerTensor) {
+            return Some(columns);
+        }
+        if columns.is_multiple_of(self.block_weights()) {
+            Some(self.row_bytes(columns))
+        } else {
+            None
+        }
+    }
+
     /// Bytes of the row of separate scales that a row of `columns` weights uses.
     #[inline]
     pub const fn row_scale_bytes(self, columns: usize) -> usize {

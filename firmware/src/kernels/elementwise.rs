@@ -112,6 +112,24 @@ impl Kernels {
         with_floats!(self, |s| update!(s, gate, up => s.mul(activation(s, f, gate), up)));
     }
 
+    /// `sigmoid(sign(s) * sqrt(|s|))` for the scaled dot product `s = query . key / sqrt(len)`.
+    pub fn dot_gate(&self, query: &[f32], key: &[f32]) -> f32 {
+        /// The least magnitude of a score that is not 0, as the models were trained with.
+        const MIN_SCORE: f32 = 1e-6;
+        assert_eq!(query.len(), key.len());
+        let dot = with_floats!(self, |s| {
+            let mut sum = s.splat(0.0);
+            for (query, key) in query.chunks(lanes(s)).zip(key.chunks(lanes(s))) {
+                sum = s.mul_add(s.load_some(query), s.load_some(key), sum);
+            }
+            s.sum(sum)
+        });
+        let score = dot / libm::sqrtf(query.len() as f32);
+        let root = libm::sqrtf(score.abs().max(MIN_SCORE)).copysign(score);
+        let root = if score == 0.0 { 0.0 } else { root };
+        activation(Scalar, Activation::Sigmoid, root) + nan_unless_finite(score)
+    }
+
     /// `acc += scale * x`.
     pub fn add_scaled(&self, acc: &mut [f32], x: &[f32], scale: f32) {
         with_floats!(self, |s| update!(s, acc, x => s.mul_add(s.splat(scale), x, acc)));

@@ -205,7 +205,11 @@ impl Kernels {
 
     /// Dequantizes: writes the exact value of every weight of `w` to `out`.
     pub fn decode(&self, w: WeightTile, out: &mut [f32]) {
-        let w = w.checked();
+        // A row of an embedding table in this type may end in part of a block.
+        let is_ragged = const { WeightType::Fp8PerTensor.is_in_image() }
+            && w.ty == WeightType::Fp8PerTensor
+            && w.data.len() >= w.rows * w.columns;
+        let w = if is_ragged { w } else { w.checked() };
         assert_eq!(out.len(), w.rows * w.columns);
         if w.ty.activation_format() == ActivationFormat::Block32 {
             return quant::decode(w, out);

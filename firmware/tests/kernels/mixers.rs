@@ -26,6 +26,21 @@ fn wide(values: &[f32]) -> impl Iterator<Item = f64> + Clone {
 }
 
 #[test]
+fn a_dot_gate_is_the_sigmoid_of_the_signed_root_of_the_score() {
+    for_all(40, 1..70usize, |width, mut noise| {
+        let query = noise.floats(width, 1.0);
+        let key = noise.floats(width, 1.0);
+        let score = dot(wide(&query), &key) / (width as f64).sqrt();
+        let root = score.abs().max(1e-6).sqrt().copysign(score);
+        for kernels in every_isa() {
+            assert_close(&[kernels.dot_gate(&query, &key)], &[1.0 / (1.0 + (-root).exp())]);
+            assert_eq!(kernels.dot_gate(&query, &vec![0.0; width]), 0.5);
+            assert!(kernels.dot_gate(&query, &vec![f32::NAN; width]).is_nan());
+        }
+    });
+}
+
+#[test]
 fn a_convolution_weighs_its_history_and_shifts_it() {
     for_all(40, (1..70usize, 1..5usize), |(width, past), mut noise| {
         let [inputs, taps] = [(); 2].map(|()| noise.floats(width * (past + 1), 1.0));

@@ -30,6 +30,15 @@ impl Checkpoint {
         }
         Ok(values)
     }
+
+    /// The values of a tensor whose type is I64.
+    pub fn read_integers(&self, tensor: &Tensor) -> Result<Vec<i64>, CheckpointError> {
+        let path = &self.files()[tensor.file].path;
+        let mut bytes = vec![0; tensor.bytes as usize];
+        let read = File::open(path).and_then(|file| file.read_exact_at(&mut bytes, tensor.offset));
+        read.map_err(|error| FormatError::from(error).at(path))?;
+        Ok(bytes.as_chunks().0.iter().copied().map(i64::from_le_bytes).collect())
+    }
 }
 
 fn append(file: &File, tensor: &Tensor, values: &mut Vec<f32>) -> io::Result<()> {

@@ -1,7 +1,7 @@
 //! A causal language model: the token embedding, layers of blocks, and the LM head.
 
 use forebay_checkpoint::Checkpoint;
-use forebay_planner::graph::{Epilogue, Graph, Input, View, WeightId};
+use forebay_planner::graph::{Epilogue, Graph, Input, Norm, View, WeightId};
 
 use crate::block::Layer;
 use crate::config::MAX_SIZE;
@@ -119,7 +119,10 @@ impl Embedding {
 
 impl Head {
     fn build(self, cx: &mut Context, hidden: View, table: TokenTable) -> Result<View, ModelError> {
-        let norm = cx.norm(self.norm, cx.names.final_norm, cx.hidden_size)?;
+        let norm = match cx.names.final_norm {
+            "" => Norm::NONE,
+            name => cx.norm(self.norm, name, cx.hidden_size)?,
+        };
         let name = format!("{}.weight", head_module(cx));
         let weight = if self.tied.unwrap_or(!cx.tensors.has(&name)) {
             table.weight

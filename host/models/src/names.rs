@@ -11,6 +11,7 @@ pub(crate) struct Names {
     /// What the embedding is called in a checkpoint that lacks that name.
     pub other_embedding: Option<&'static str>,
     pub positions: &'static str,
+    /// Empty for a family that has none.
     pub final_norm: &'static str,
     pub layers: &'static str,
     /// Whether the layers' matrices are stored `[K, N]`, as GPT-2's `Conv1D` does.

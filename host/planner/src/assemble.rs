@@ -7,14 +7,13 @@ use std::ops::Range;
 use forebay_shared::device::{ExchangeArea, Table};
 use forebay_shared::plan::{
     Chip, ChipPlan, MemoryPlan, NameId, Names, Placement, Plan, PlannedBuffer, ProgramHeader,
-    Reserve, ResidencyPlan, Role, StepTables,
+    Reserve, ResidencyPlan, Role, StepTables, Tier,
 };
 use forebay_shared::program::{BufferRecord, Op, PageSetRecord};
 
 use crate::chips::{ChipFit, Chips, Division};
 use crate::error::PlanError;
 use crate::fit::Fit;
-use crate::graph::PageSetKind;
 use crate::liveness::Analysis;
 use crate::pack::{self, Block};
 use crate::programs::{self, ProgramLayout};
@@ -155,9 +154,19 @@ impl Report<'_> {
                 pages.of_weight(id),
             );
         }
+        for table in model.counted_ngram_tables {
+            self.residency.record(Placement {
+                tensor: self.names.shared(&model.workload.name_of(&table.name)),
+                programs: all_programs,
+                chip: self.chip,
+                role: Role::Weight,
+                tier: Tier::Disk,
+                bytes: table.bytes(),
+            });
+        }
         for (set, record) in graph.page_sets.iter().zip(&pages.sets) {
             let name = model.workload.name_of(&set.name);
-            if let PageSetKind::Lookup { .. } | PageSetKind::Input = set.kind {
+            if set.kind.is_by_row() {
                 self.input(&name, all_programs, record);
             } else {
                 let first = record.first_page.index();

@@ -7,7 +7,7 @@ use forebay_shared::program::Op;
 
 use crate::error::PlanError;
 use crate::fit::Fit;
-use crate::graph::{PageSetKind, View};
+use crate::graph::{NgramTable, PageSetKind, View};
 use crate::liveness::Analysis;
 use crate::request::{BoardMemory, HostShare, Limit, OptionalCapacity, PlanRequest, Workload};
 use crate::shard::Sharded;
@@ -22,6 +22,8 @@ const EXCHANGE_BUFFER_WORDS: u32 = 16 << 10;
 pub struct ModelShard {
     /// Indexed by `PageSetId`.
     pub sets: Vec<PageSetKind>,
+    /// The graph's, with the plan's numbers for their files.
+    pub ngram_tables: Vec<NgramTable>,
     /// The columns of the result that this chip has.
     pub result: View,
     /// What traces and profiles call its tensors.
@@ -77,7 +79,13 @@ impl<'a> Division<'a> {
                 None => Analysis::of(whole),
                 Some(sharded) => {
                     let part = Analysis::of(&Workload { graph: &sharded.graphs[chip], ..*whole })?;
-                    Ok(Analysis { spine_weights: whole.graph.weights.len(), ..part })
+                    let counted_ngram_tables =
+                        if chip == 0 { part.counted_ngram_tables } else { &[] };
+                    Ok(Analysis {
+                        spine_weights: whole.graph.weights.len(),
+                        counted_ngram_tables,
+                        ..part
+                    })
                 }
             };
             self.workloads.iter().enumerate().map(analyse).collect()
@@ -151,6 +159,13 @@ impl Chips<'_> {
     pub fn shards(&self) -> Vec<Vec<ModelShard>> {
         let part = |model: &Analysis<'_>| ModelShard {
             sets: model.graph().page_sets.iter().map(|set| set.kind).collect(),
+            ngram_tables: Vec::from_iter(
+                model
+                    .graph()
+                    .ngram_tables
+                    .iter()
+                    .map(|it| it.among_files(model.workload.first_file)),
+            ),
             result: model.graph().result,
             names: TensorNames::of(model),
         };

@@ -7,7 +7,7 @@ use forebay_shared::program::{
 };
 
 use crate::error::PlanError;
-use crate::graph::{Graph, PageSetKind, Value};
+use crate::graph::{Graph, NgramTable, PageSetKind, Value};
 use crate::request::Workload;
 
 /// When a value is used.
@@ -28,6 +28,8 @@ pub(super) struct Analysis<'a> {
     pub streamed: Vec<WeightId>,
     /// The tables of which steps only look up rows.
     pub looked_up: Vec<WeightId>,
+    /// The n-gram tables that count as this chip's. All chips read them, and the first counts them.
+    pub counted_ngram_tables: &'a [NgramTable],
     /// The stacks of which steps read only the experts that they choose.
     pub experts: Vec<WeightId>,
     /// The weights that operations may write, in the order of their ids. They are in no other list.
@@ -114,6 +116,7 @@ impl<'a> Analysis<'a> {
             live_ranges,
             streamed,
             looked_up,
+            counted_ngram_tables: &graph.ngram_tables,
             experts,
             mutable,
             scratch_bytes,

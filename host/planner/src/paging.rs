@@ -54,7 +54,9 @@ impl SetSizes {
             PageSetKind::KvCache { .. } => for_each(window_quota),
             PageSetKind::Recurrent if !self.snapshots => self.sequences.into(),
             PageSetKind::Recurrent => u64::from(self.sequences) * (1 + RECURRENT_SNAPSHOTS as u64),
-            PageSetKind::Lookup { .. } | PageSetKind::Input => self.chunk.into(),
+            PageSetKind::Lookup { .. } | PageSetKind::Ngram { .. } | PageSetKind::Input => {
+                self.chunk.into()
+            }
         })
     }
 
@@ -147,8 +149,7 @@ impl Inventory {
                     pages: count as u32,
                     page_bytes,
                 });
-                let is_lookup = matches!(set.kind, PageSetKind::Lookup { .. } | PageSetKind::Input);
-                let content = if is_lookup { Content::Row } else { Content::State };
+                let content = if set.kind.is_by_row() { Content::Row } else { Content::State };
                 (0..count).for_each(|_| inventory.add(content, page_bytes));
             }
             inventory.models.push(pages);

@@ -121,7 +121,7 @@ fn moves_of_state(kind: PageSetKind, index: u32, blocks: u32, sizes: SetSizes) -
                     .into(),
             )
         }
-        PageSetKind::Lookup { .. } | PageSetKind::Input => None,
+        PageSetKind::Lookup { .. } | PageSetKind::Ngram { .. } | PageSetKind::Input => None,
     }
 }
 
@@ -135,7 +135,7 @@ fn is_reread(kind: PageSetKind, index: u32, blocks: u32, sizes: SetSizes) -> boo
                 && sliding_window.is_some_and(|sliding_window| sliding_window < sizes.context);
             !is_left_behind && index < blocks
         }
-        PageSetKind::Lookup { .. } | PageSetKind::Input => false,
+        PageSetKind::Lookup { .. } | PageSetKind::Ngram { .. } | PageSetKind::Input => false,
     }
 }
 

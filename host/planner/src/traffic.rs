@@ -18,12 +18,16 @@ pub struct Traffic {
     pub by_row: u64,
     /// Experts on disk, of which a pass reads those that it chooses and has not cached.
     pub by_choice: u64,
+    /// N-gram tables, which stay on disk at any budget. They are no part of the total.
+    pub ngram_tables: u64,
 }
 
 impl Traffic {
     pub(super) fn of(models: &[Analysis<'_>], numbers: &[ModelPages], plan: &PagePlan) -> Self {
         let mut traffic = Self::default();
         for (model, pages) in models.iter().zip(numbers) {
+            traffic.ngram_tables +=
+                model.counted_ngram_tables.iter().map(|it| it.bytes()).sum::<u64>();
             for &id in model.weights() {
                 let is_table = model.looked_up.contains(&id);
                 let is_expert = model.experts.contains(&id);
@@ -41,7 +45,7 @@ impl Traffic {
         traffic
     }
 
-    /// The bytes of all weights.
+    /// The bytes of all weights that a larger budget could pin.
     pub fn total(&self) -> u64 {
         self.pinned + self.on_host + self.on_disk + self.by_row + self.by_choice
     }
@@ -55,6 +59,7 @@ impl std::iter::Sum for Traffic {
             on_disk: all.on_disk + one.on_disk,
             by_row: all.by_row + one.by_row,
             by_choice: all.by_choice + one.by_choice,
+            ngram_tables: all.ngram_tables + one.ngram_tables,
         })
     }
 }

@@ -70,6 +70,7 @@ impl OpWork {
                 | Op::MatMulTransposed(_)
                 | Op::MatMulHeads(_)
                 | Op::Convolve(_)
+                | Op::DilatedConvolve(_)
                 | Op::ExpertMatMul(_)
                 | Op::ExpertMatMulKn(_)
                 | Op::ExpertMatMulTransposed(_)

@@ -285,6 +285,7 @@ impl fmt::Display for Summary {
             (weights.pinned, "pinned"),
             (weights.on_host, "in host RAM"),
             (weights.on_disk + weights.by_row + weights.by_choice, "on disk"),
+            (weights.ngram_tables, "of n-gram tables read by row"),
         ];
         let tiers = tiers
             .iter()

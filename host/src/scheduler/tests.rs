@@ -11,7 +11,7 @@ use super::*;
 use crate::{ExecutionResidency, Model, Options, Sampling, Session};
 
 /// Attention alone, and beside each kind of recurrent state.
-const FAMILIES: [&str; 4] = ["llama", "lfm2", "qwen3.5", "deepseek-v4"];
+const FAMILIES: [&str; 5] = ["llama", "lfm2", "qwen3.5", "qwen4-exp", "deepseek-v4"];
 const NEW_TOKENS: usize = 40;
 
 thread_local! {
@@ -107,6 +107,7 @@ fn draft_tokens_accepted_or_rejected_change_no_bit() {
     let requests = [greedy(1, 30), request(2, 9, warm)];
     for (name, draft) in [
         ("llama", "qwen2"),
+        ("qwen4-exp", "qwen4-exp-text"),
         ("lfm2", "lfm2-biased"),
         ("qwen3-next", "granite-moe"),
         ("deepseek-v4", "llama"),
@@ -221,7 +222,8 @@ fn a_plain_run_has_no_outputs_for_draft_tokens() {
 #[test]
 fn a_prompt_that_is_prefilled_chunk_by_chunk_gives_the_same_bits() {
     let request = greedy(1, 48);
-    for model in FAMILIES.map(model) {
+    // That one just fits in SRAM, for which its plan takes a shorter chunk.
+    for model in FAMILIES.into_iter().filter(|&name| name != "qwen4-exp").map(model) {
         let expected = alone(&model, std::slice::from_ref(&request)).remove(0);
         let mut session = model.load(&resident().chunk(16)).unwrap();
         session.warm_up().unwrap();

@@ -5,6 +5,7 @@
 
 use std::fmt::{self, Write};
 
+use forebay_planner::graph::NgramHash;
 use forebay_shared::program::Op;
 use ring::digest::{Context, SHA256};
 
@@ -23,6 +24,11 @@ pub(crate) fn identity(model: &Model) -> Result<String, Error> {
         bytemuck::cast_slice(&graph.constants),
     ] {
         hash.0.update(part);
+    }
+    for NgramHash { multipliers, boundary, heads } in graph.ngram_tables.iter().map(|it| &it.hash) {
+        let heads = heads.iter().flat_map(|head| [head.order as u64, head.first_row, head.rows]);
+        let words = multipliers.iter().copied().chain([u64::from(*boundary)]).chain(heads);
+        words.for_each(|word| hash.0.update(&word.to_le_bytes()));
     }
     Ok(hash.finish())
 }

@@ -40,6 +40,7 @@ mod plans;
 mod preference;
 mod prefix_cache;
 mod profile;
+mod qwen4;
 mod ranks;
 mod released;
 mod same_bits;

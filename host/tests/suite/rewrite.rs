@@ -100,7 +100,7 @@ pub struct GgufTensor {
     pub type_code: u32,
     dimensions: Vec<u8>,
     /// With the padding that follows them.
-    bytes: Vec<u8>,
+    pub bytes: Vec<u8>,
 }
 
 struct Reader<'a>(&'a [u8]);

@@ -158,6 +158,11 @@ impl Convolve {
     pub const TILE_COLUMNS: usize = 256;
 }
 
+impl DilatedConvolve {
+    /// It keeps the size of the state inside 32 bits.
+    pub const MAX_DILATION: u32 = 16;
+}
+
 impl LatentAttention {
     /// The scratch that each head of a tile takes, for latents of `width` values.
     pub const fn head_bytes(width: usize) -> usize {
@@ -196,8 +201,7 @@ impl<T: Tables> Checker<'_, T> {
                     let ty = weight_type(op.type_code)?;
                     let width = self.write(op.out)?;
                     known(op.merge.is_known() && ty.block_scale_bytes() == 0)?;
-                    divides(ty.block_weights(), width)?;
-                    self.page_set(op.rows, ty.row_bytes(width))?;
+                    self.page_set(op.rows, ty.lookup_row_bytes(width).ok_or(OpError::Shape)?)?;
                     self.scratch(12 * width);
                 }
                 Op::Normalize(op) => {
@@ -311,14 +315,18 @@ impl<T: Tables> Checker<'_, T> {
                 Op::RouteGradient(op) => self.route_gradient(&op)?,
                 Op::Descend(op) => self.sgd_step(&op)?,
                 Op::Share(op) => known(op.to_host <= 1).and(self.write(op.values).map(drop))?,
-                Op::Convolve(op) => {
-                    let width = self.write(op.values)?;
-                    let (ty, rows, taps) = self.matrix(op.taps)?;
-                    known(ty.is_float())?;
-                    divides(width, taps)?;
-                    shape(rows == 1 && taps > width)?;
-                    self.page_set(op.state, 4 * (taps - width))?;
-                    self.scratch(16 * (taps / width) * width.min(Convolve::TILE_COLUMNS));
+                Op::Convolve(op) => self.convolve(&op, 1)?,
+                Op::DilatedConvolve(op) => {
+                    shape((1..=DilatedConvolve::MAX_DILATION).contains(&op.dilation))?;
+                    self.convolve(&op.convolve, op.dilation as usize)?;
+                    self.step_rows()?;
+                }
+                Op::DotGate(op) => {
+                    let width = self.read(op.query)?;
+                    let groups = self.write(op.out)?;
+                    shape(self.read(op.key)? == width)?;
+                    divides(groups, width)?;
+                    self.scratch(8 * width / groups + 4 * groups);
                 }
                 Op::Extract(op) => {
                     let all = self.read(op.input)?;
@@ -372,6 +380,18 @@ impl<T: Tables> Checker<'_, T> {
         self.page_set(op.cache, keys / head_dim * head_bytes)?;
         let group = queries / keys;
         self.scratch(head_bytes + group * (8 * head_dim + 8));
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn convolve(&mut self, op: &Convolve, dilation: usize) -> Result<(), OpError> {
+        let width = self.write(op.values)?;
+        let (ty, rows, taps) = self.matrix(op.taps)?;
+        known(ty.is_float())?;
+        divides(width, taps)?;
+        shape(rows == 1 && taps > width)?;
+        self.page_set(op.state, 4 * dilation * (taps - width))?;
+        self.scratch(4 * (3 + dilation) * (taps / width) * width.min(Convolve::TILE_COLUMNS));
         Ok(())
     }
 

@@ -26,6 +26,8 @@ impl OpKinds {
         OpKind::IndexTopK,
         OpKind::SparseAttention,
         OpKind::Concatenate,
+        OpKind::DilatedConvolve,
+        OpKind::DotGate,
         OpKind::UnweightedNorm,
         OpKind::Scale,
         OpKind::SoftCap,

@@ -389,6 +389,25 @@ operations! {
         pub state: PageSetId,
     }
 
+    /// A [`Convolve`] whose taps lie `dilation` positions apart.
+    DilatedConvolve = 86 {
+        /// The operands. The state is `dilation` histories, that of the next position first.
+        pub convolve: Convolve,
+        /// From 1 to [`MAX_DILATION`](Self::MAX_DILATION).
+        pub dilation: u32,
+    }
+
+    /// A gate for each group of columns: `sigmoid(sign(s) * sqrt(|s|))`, where `s` is the group's
+    /// scaled dot product, `query . key / sqrt(width)`.
+    DotGate = 87 {
+        /// The groups of queries.
+        pub query: View,
+        /// As wide.
+        pub key: View,
+        /// The destination, with a value for each group.
+        pub out: View,
+    }
+
     /// Copies the same columns of each of several equal groups, such as one part of each head.
     Extract = 30 {
         /// The groups.

@@ -7,6 +7,7 @@ mod attention;
 mod compress;
 mod convolve;
 mod delta_net;
+mod dot_gate;
 mod engine_gemm;
 mod exchange;
 mod experts;
@@ -61,6 +62,8 @@ pub(super) fn run(
             Op::ScaleByPosition(op) => rope::scale_by_position(step, op, operands),
             Op::Attention(op) => attention::attend(step, op, operands),
             Op::Convolve(op) => convolve::convolve(step, op, operands),
+            Op::DilatedConvolve(op) => convolve::dilated(step, op, operands),
+            Op::DotGate(op) => dot_gate::apply(step, op, operands),
             Op::Extract(op) => rows::extract(step, op, operands),
             Op::MatMulHeads(op) => heads::multiply(step, op, operands),
             Op::LatentAttention(op) => mla::attend(step, op, operands),

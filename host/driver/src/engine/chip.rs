@@ -61,8 +61,8 @@ impl RunningChip {
         let programs = 0..chip.plan.programs.len();
         let model_of = ProgramId::all(shards.len()).map(ProgramId::model).collect::<Vec<_>>();
         let schedule = |program: usize, pager: &Pager| {
-            let sets = &shards[if has_phases { 0 } else { model_of[program] }].sets;
-            Schedule::new(sets, chip, program, |page| pager.is_streamed(page))
+            let shard = &shards[if has_phases { 0 } else { model_of[program] }];
+            Schedule::new(shard, chip, program, |page| pager.is_streamed(page))
         };
         let as_planned = schedule(0, &pager);
         let kv_pages = shards.iter().enumerate().flat_map(|(model, shard)| {

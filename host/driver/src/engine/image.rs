@@ -71,6 +71,9 @@ fn lacking(mut seen: ImageContents, planned: &Planned) -> String {
 /// The name of the table that the operation looks rows up in.
 fn embedding_table<'a>(op: &Op, shard: &'a ModelShard) -> Option<&'a str> {
     let Op::Lookup(lookup) = op else { return None };
-    let PageSetKind::Lookup { table, .. } = shard.sets[lookup.rows.index()] else { return None };
-    Some(&shard.names.weights[table.index()])
+    match shard.sets[lookup.rows.index()] {
+        PageSetKind::Lookup { table, .. } => Some(&shard.names.weights[table.index()]),
+        PageSetKind::Ngram { table, .. } => Some(&shard.ngram_tables[table as usize].name),
+        _ => None,
+    }
 }

@@ -22,6 +22,8 @@ pub(super) struct LoadedModel {
     pub state: Vec<StateSets>,
     /// The rows of the embedding, on all chips together.
     vocabulary: u32,
+    /// The most tokens that one of its n-gram tables hashes, if it has any.
+    ngram_order: Option<usize>,
     /// The width of all its inputs together.
     pub input_columns: usize,
     pub max_branch_rows: usize,
@@ -63,8 +65,11 @@ impl LoadedModel {
             .iter()
             .all(|chip| chip.device.capabilities().has_operation(OpKind::TreeAttention as u32));
         let takes_only_chains = |op| matches!(op, Op::LatentAttention(_) | Op::SparseAttention(_));
+        let ngram_tables = &planned.shards[0][index].ngram_tables;
+        let ngram_order = ngram_tables.iter().map(|table| table.hash.multipliers.len()).max();
         let branch_rows = |chip: &Chip| {
             let takes_trees = has_tree_attention
+                && ngram_order.is_none()
                 && !state[0].is_recurrent()
                 && !chip.program(program).ops().any(takes_only_chains);
             if takes_trees { chip.plan.step.branches().capacity() as usize } else { 0 }
@@ -74,6 +79,7 @@ impl LoadedModel {
         Self {
             index,
             max_branch_rows,
+            ngram_order,
             sequences,
             state,
             input_columns,
@@ -102,6 +108,12 @@ impl LoadedModel {
 
         let mut input = StepInput::new(program);
         for (index, entry) in batch.iter().enumerate() {
+            if let Some(order) = self.ngram_order {
+                let earlier = self.sequences.tokens(entry.sequence.slot);
+                input
+                    .earlier_tokens
+                    .push(earlier[(earlier.len() + 1).saturating_sub(order)..].into());
+            }
             let run = self.sequences.extend(entry, &mut input);
             input.runs.push(run);
             let branch = |&parent| BranchRow { run: index as u16, parent: parent as u16 };

@@ -1,7 +1,8 @@
 //! The access schedule of a program: the order in which a step will use its weights, embedding rows,
 //! KV blocks and recurrent state. The pager, which knows no operations, reads ahead by it.
 
-use forebay_planner::graph::{LookupKey, PageSetKind};
+use forebay_planner::ModelShard;
+use forebay_planner::graph::{Location, LookupKey, NgramTable, PageSetKind};
 use forebay_shared::device::SequenceRun;
 use forebay_shared::plan::Chip;
 use forebay_shared::program::{
@@ -30,6 +31,10 @@ enum Pick {
         key: LookupKey,
         first_row: u32,
     },
+    Ngram {
+        table: u32,
+        head: u32,
+    },
     Blocks {
         sliding_window: Option<u32>,
         in_window_pool: bool,
@@ -51,16 +56,18 @@ pub(super) struct Schedule {
     on_demand: Vec<OnDemand>,
     /// Whether the routing for an expert prefetch would itself have to wait for streamed pages.
     prefetch_streams: bool,
+    ngram_tables: Vec<NgramTable>,
 }
 
 impl Schedule {
     pub fn new(
-        kinds: &[PageSetKind],
+        shard: &ModelShard,
         chip: &Chip,
         program: usize,
         is_streamed: impl Fn(PageId) -> bool,
     ) -> Self {
-        let mut schedule = Self::default();
+        let kinds = &shard.sets;
+        let mut schedule = Self { ngram_tables: shard.ngram_tables.clone(), ..Self::default() };
         let program = chip.program(program);
         let mut input_columns = 0;
         for op in program.ops() {
@@ -100,6 +107,7 @@ impl Schedule {
                                 input_columns += columns(&set);
                                 Pick::Input { earlier_columns }
                             }
+                            PageSetKind::Ngram { table, head } => Pick::Ngram { table, head },
                             PageSetKind::Lookup { table, key, first_row } => Pick::Rows {
                                 table: program
                                     .weight(table)
@@ -156,6 +164,9 @@ impl Schedule {
                 OnDemand::Weights(ref uses) => return in_lockstep(uses, input),
             };
             let picks: Vec<_> = match pick {
+                Pick::Ngram { table, head } => {
+                    ngram_rows(&self.ngram_tables[table as usize], head as usize, input)
+                }
                 Pick::Rows { table, key: LookupKey::Token, first_row } => {
                     rows(input.tokens.iter().copied(), table, first_row, set)
                 }
@@ -240,6 +251,21 @@ fn rows(
         _ => AccessKind::Blank,
     };
     (0..).zip(keys.map(row)).collect()
+}
+
+/// The row that each token's n-gram picks in one head of `table`.
+fn ngram_rows(table: &NgramTable, head: usize, input: &StepInput) -> Vec<(u32, AccessKind)> {
+    let mut tokens = input.tokens.iter().copied();
+    let mut rows = Vec::new();
+    for (run, earlier) in input.runs.iter().zip(&input.earlier_tokens) {
+        let mut earlier = earlier.clone();
+        for token in tokens.by_ref().take(run.rows as usize) {
+            let Location { file, offset } = table.locate(table.hash.row(head, &earlier, token));
+            rows.push((rows.len() as u32, AccessKind::FileRow { file: file as u32, offset }));
+            earlier.push(token);
+        }
+    }
+    rows
 }
 
 /// The KV blocks from the oldest that the run's first row attends to, to that of its last row. If

@@ -94,6 +94,8 @@ pub(super) struct StepInput {
     /// The same in the window pool.
     pub freed_window_blocks: Vec<u32>,
     pub tokens: Vec<u32>,
+    /// For each run, the tokens before it that n-gram tables hash. Empty if the model has none.
+    pub earlier_tokens: Vec<Vec<u32>>,
     /// The position of each token.
     pub positions: Vec<u32>,
     /// All rows of the graph's first input, then of its second. They stay on this machine.
@@ -115,6 +117,7 @@ impl StepInput {
             freed_blocks: vec![],
             freed_window_blocks: vec![],
             tokens: vec![],
+            earlier_tokens: vec![],
             positions: vec![],
             values: Arc::default(),
             phase: None,

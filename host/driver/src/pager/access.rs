@@ -28,6 +28,11 @@ pub enum AccessKind {
         of: PageId,
         offset: u32,
     },
+    /// Reads the page as a stand-in for the bytes at `offset` in a weight file, which no page holds.
+    FileRow {
+        file: u32,
+        offset: u64,
+    },
     /// Reads the page as a stand-in for the step's input values from number `first` on.
     Input {
         first: usize,

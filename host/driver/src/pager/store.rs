@@ -210,6 +210,11 @@ impl Store {
             to.part(0, extent.bytes).copy_in(bytemuck::cast_slice(values));
             return Progress::Finished;
         }
+        if let AccessKind::FileRow { file, offset } = access.kind {
+            let needed = span.start..offset + extent.bytes;
+            self.start(access.page, FileId::Weights(file), Direction::Read, needed, to);
+            return Progress::Started;
+        }
         match self.resident_span(extent.page).filter(|_| self.pages[extent.page.index()].is_loaded)
         {
             Some(placement) => {
@@ -354,6 +359,7 @@ impl Store {
             AccessKind::Row { of, offset } => {
                 Extent { page: of, offset: self.whole(of).offset + u64::from(offset), ..whole }
             }
+            AccessKind::FileRow { offset, .. } => Extent { offset, ..whole },
             _ => whole,
         }
     }
@@ -399,18 +405,22 @@ impl Store {
             (_, PagePlacement::Spill(offset)) => (FileId::Spill, offset),
             _ => unreachable!("the verifier gives all state a placement"),
         };
+        self.start(report_as, file_id, direction, base + needed.start..base + needed.end, memory);
+    }
+
+    fn start(
+        &mut self,
+        report_as: PageId,
+        file_id: FileId,
+        direction: Direction,
+        needed: std::ops::Range<u64>,
+        memory: Span,
+    ) {
         let file = match self.files.get(file_id) {
             Ok(file) => file,
             Err(error) => return self.failure = Some(error),
         };
-        self.disk.start(IoRequest::new(
-            report_as,
-            file_id,
-            file,
-            direction,
-            base + needed.start..base + needed.end,
-            memory,
-        ));
+        self.disk.start(IoRequest::new(report_as, file_id, file, direction, needed, memory));
     }
 
     /// `frame` holds an aligned span, and the page starts where `file_offset` does within a block.

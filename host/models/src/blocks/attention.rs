@@ -3,7 +3,7 @@
 
 use std::rc::Rc;
 
-use forebay_planner::graph::{AttentionSpec, Epilogue, Function, Input, View};
+use forebay_planner::graph::{AttentionSpec, Builder, Epilogue, Function, Input, View};
 
 use crate::block::{Output, Sublayer};
 use crate::context::{Context, NormSpec};
@@ -56,6 +56,21 @@ impl Sublayer for Attention {
     }
 
     fn build(&self, cx: &mut Context, input: &mut Input) -> Result<Output, ModelError> {
+        self.build_around(cx, input, |graph, [query, key, value], spec| {
+            graph.attention(query, key, value, spec)
+        })
+    }
+}
+
+impl Attention {
+    /// Builds all but the softmax over the KV cache, which `attend` adds for the queries, keys and
+    /// values.
+    pub fn build_around(
+        &self,
+        cx: &mut Context,
+        input: &mut Input,
+        attend: impl FnOnce(&mut Builder, [View; 3], AttentionSpec) -> View,
+    ) -> Result<Output, ModelError> {
         let Self { head_dim, scale, sliding_window, .. } = *self;
         let names = cx.names;
         let rope_table = self.rope.as_ref().map(|rope| cx.rope_table(rope)).transpose()?;
@@ -89,7 +104,7 @@ impl Sublayer for Attention {
         let sinks = cx.full_name(cx.by_format("self_attn.sinks", "attn_sinks.weight"));
         let sinks = self.sinks.then(|| cx.vector(&sinks, &[self.heads])).transpose()?;
         let spec = AttentionSpec { head_dim, scale, sliding_window, sinks };
-        let attended = cx.graph.attention(query, key, value, spec);
+        let attended = attend(&mut cx.graph, [query, key, value], spec);
         if let Some(gate) = gate {
             cx.graph.activate(gate, Function::SIGMOID);
             cx.graph.combine(attended, Epilogue::MULTIPLY, gate, 1.0);
@@ -98,9 +113,7 @@ impl Sublayer for Attention {
         let out = out.with_bias(self.out_bias).declare(cx, names.attention_out)?;
         Ok(Output::projected(attended, out))
     }
-}
 
-impl Attention {
     fn project_qkv(&self, cx: &mut Context, input: &mut Input) -> Result<[View; 3], ModelError> {
         let names = cx.names;
         let hidden_size = cx.hidden_size;

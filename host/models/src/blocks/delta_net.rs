@@ -30,6 +30,8 @@ pub(crate) struct GatedDeltaNet {
     pub kernel_size: u32,
     /// Whether value heads take the key heads in turn: the order of some families' GGUF files.
     pub tiled_heads: bool,
+    /// Whether the sigmoid of `z` gates the result, and not its SiLU.
+    pub sigmoid_gate: bool,
     /// Of each head's result.
     pub norm: NormSpec,
 }
@@ -68,7 +70,12 @@ impl Sublayer for GatedDeltaNet {
 
         let norm = cx.norm(self.norm, cx.by_format("linear_attn.norm", "ssm_norm"), value_dim)?;
         cx.graph.normalize(heads, norm);
-        cx.graph.combine(z, Epilogue::SILU_GATE, heads, 1.0);
+        if self.sigmoid_gate {
+            cx.graph.activate(z, Function::SIGMOID);
+            cx.graph.combine(z, Epilogue::MULTIPLY, heads, 1.0);
+        } else {
+            cx.graph.combine(z, Epilogue::SILU_GATE, heads, 1.0);
+        }
         let out = cx.by_format("linear_attn.out_proj", "ssm_out");
         let out = Linear::new("delta_out", z.width, cx.hidden_size).declare(cx, out)?;
         Ok(Output::projected(z, out))

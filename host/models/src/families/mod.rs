@@ -28,6 +28,7 @@ mod qwen3_5;
 mod qwen3_moe;
 mod qwen3_next;
 mod qwen3_vl;
+mod qwen4_exp;
 mod wrapper;
 
 use forebay_checkpoint::{Checkpoint, GgufMetadata};
@@ -72,6 +73,7 @@ const FAMILIES: &[Family] = &[
     qwen3_next::FAMILY,
     qwen3_vl::FAMILY,
     qwen3_vl::MOE_FAMILY,
+    qwen4_exp::FAMILY,
 ];
 
 /// Other names of a family, in either format.

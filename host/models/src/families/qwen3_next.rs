@@ -47,12 +47,12 @@ fn build(config: &Config) -> Result<Model, ModelError> {
     Hybrid::read(config)?.moe_model(config)
 }
 
-/// The token mixers, which Qwen3.5 shares.
+/// The token mixers, which Qwen3.5 and Qwen3.8-Flash-Next share.
 pub(super) struct Hybrid {
     pub params: Hyperparameters,
     pub delta_net: GatedDeltaNet,
     /// Which layers have the Gated DeltaNet.
-    is_recurrent: Vec<bool>,
+    pub is_recurrent: Vec<bool>,
 }
 
 impl Hybrid {
@@ -81,20 +81,25 @@ impl Hybrid {
         if self.is_recurrent[layer] {
             return params.mixer_block(self.delta_net);
         }
-        params.mixer_block(Attention {
-            qk_norm: QkNorm::PerHead,
-            output_gate: true,
-            ..params.attention()
-        })
+        params.mixer_block(self.attention())
+    }
+
+    pub fn attention(&self) -> Attention {
+        Attention { qk_norm: QkNorm::PerHead, output_gate: true, ..self.params.attention() }
+    }
+
+    pub fn moe(&self, config: &Config) -> Result<Moe, ModelError> {
+        let mut moe = Moe::read(config, self.params.ffn)?;
+        moe.read_renormalize(config, true)?;
+        let intermediate_size = config.required_count(qwen2_moe::SHARED_EXPERT_SIZE, MAX_SIZE)?;
+        moe.shared = Some(SharedExpert { intermediate_size, gated: true });
+        Ok(moe)
     }
 
     pub fn moe_model(&self, config: &Config) -> Result<Model, ModelError> {
         let params = &self.params;
-        let mut moe = Moe::read(config, params.ffn)?;
-        moe.read_renormalize(config, true)?;
+        let moe = self.moe(config)?;
         let is_sparse = qwen2_moe::sparse_layers(config, params)?;
-        let intermediate_size = config.required_count(qwen2_moe::SHARED_EXPERT_SIZE, MAX_SIZE)?;
-        moe.shared = Some(SharedExpert { intermediate_size, gated: true });
         Ok(params.model(|layer| {
             vec![self.mixer_block(layer), params.moe_or_ffn_block(is_sparse[layer].then_some(moe))]
         }))
@@ -138,6 +143,7 @@ fn read_delta_net(config: &Config, params: &Hyperparameters) -> Result<GatedDelt
         value_dim: values.div_ceil(together),
         kernel_size: config.required_count(KERNEL_SIZE, MAX_KERNEL_SIZE)?,
         tiled_heads: false,
+        sigmoid_gate: false,
         // Unlike the model's other norms, this one stores its weight as it is.
         norm: NormSpec::rms(params.norm.epsilon),
     })

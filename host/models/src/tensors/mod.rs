@@ -4,6 +4,7 @@ mod claims;
 mod global_scales;
 mod scaled;
 mod schemes;
+mod sharded_table;
 
 use std::path::PathBuf;
 

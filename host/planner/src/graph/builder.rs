@@ -7,6 +7,7 @@ mod compression;
 mod experts;
 mod global_scales;
 mod mixers;
+mod ngrams;
 mod sparse;
 mod streams;
 mod training;
@@ -28,6 +29,7 @@ pub use self::mixers::DeltaNetSpec;
 pub use self::sparse::{Entries, SparseSource, SparseSpec};
 pub use self::streams::HyperGateSpec;
 use super::ir::{Graph, LookupKey, PageSet, PageSetKind, Value, Weight};
+use super::ngram_table::NgramTable;
 
 /// The input of one or more GEMMs. It is normalised and packed once for each activation format
 /// that they need, at its first use, so its values must not change in between.
@@ -75,6 +77,7 @@ pub struct Builder {
     values: Vec<Value>,
     weights: Vec<Weight>,
     page_sets: Vec<PageSet>,
+    ngram_tables: Vec<NgramTable>,
     constants: Vec<f32>,
     /// By the file and the offset where their weights start.
     global_scales: BTreeMap<(usize, u64), GlobalScale>,
@@ -283,8 +286,8 @@ impl Builder {
 
     /// `result` must follow from [`select_outputs`](Self::select_outputs).
     pub fn finish(self, result: View) -> Graph {
-        let Self { ops, values, weights, page_sets, constants, phases, .. } = self;
-        Graph { ops, values, weights, page_sets, constants, result, phases }
+        let Self { ops, values, weights, page_sets, ngram_tables, constants, phases, .. } = self;
+        Graph { ops, values, weights, page_sets, ngram_tables, constants, result, phases }
     }
 
     fn lookup(

@@ -5,6 +5,8 @@ use std::ops::Range;
 use forebay_shared::program::{Op, PageId, Rows, View, WeightId, WeightRecord};
 use forebay_shared::weight::WeightType;
 
+use super::ngram_table::NgramTable;
+
 /// A model's forward pass, or the phases of training.
 #[derive(Clone, Debug)]
 pub struct Graph {
@@ -16,6 +18,8 @@ pub struct Graph {
     pub weights: Vec<Weight>,
     /// Indexed by `PageSetId`.
     pub page_sets: Vec<PageSet>,
+    /// Indexed by the `table` of [`PageSetKind::Ngram`].
+    pub ngram_tables: Vec<NgramTable>,
     /// RoPE frequencies, which operations index.
     pub constants: Vec<f32>,
     /// What the host reads back: one row for each token that asked.
@@ -170,9 +174,21 @@ pub enum PageSetKind {
         /// The first row that this chip holds.
         first_row: u32,
     },
+    /// A page for each row of a step: the row that its n-gram picks in one head of a table.
+    Ngram {
+        /// Its place among the graph's n-gram tables.
+        table: u32,
+        /// The head.
+        head: u32,
+    },
 }
 
 impl PageSetKind {
+    /// Whether it has a page for each row of a step, and so holds no state.
+    pub fn is_by_row(self) -> bool {
+        matches!(self, Self::Input | Self::Lookup { .. } | Self::Ngram { .. })
+    }
+
     /// That of a KV cache, if it has one.
     pub fn sliding_window(self) -> Option<u32> {
         if let Self::KvCache { sliding_window } = self { sliding_window } else { None }

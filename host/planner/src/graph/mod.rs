@@ -6,6 +6,7 @@
 mod builder;
 mod ir;
 mod kv_type;
+mod ngram_table;
 mod preference;
 
 pub use builder::{
@@ -17,4 +18,5 @@ pub use ir::{
     Graph, Location, LookupKey, PageSet, PageSetKind, RECURRENT_SNAPSHOTS, Stored, Value, Weight,
 };
 pub use kv_type::KvTypeError;
+pub use ngram_table::{NgramHash, NgramHead, NgramTable, TableShard};
 pub use preference::Preference;

@@ -1,13 +1,13 @@
 //! The sharding rule of each operation. One without a rule belongs to the spine, and is replicated
 //! on every chip.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use forebay_shared::program::{
     Activate, AddBias, Announce, Attention, Clamp, Combine, Concatenate, Demands, Dispatch,
     Epilogue, ExpertBias, ExpertGate, ExpertMatMul, ExpertMatMulKn, ExpertScale, LatentAttention,
-    Lookup, MatMul, MatMulHeads, MatMulTransposed, Normalize, Op, Rope, RopeTail, ScaleByPosition,
-    Segments, SoftCap, SparseAttention, UnweightedNorm,
+    Lookup, MatMul, MatMulHeads, MatMulTransposed, Normalize, Op, Rope, RopeTail, Rows,
+    ScaleByPosition, Segments, SoftCap, SparseAttention, UnweightedNorm,
 };
 
 use super::partition::Partition;
@@ -33,8 +33,19 @@ fn part(view: View, parts: &Partition, chip: usize) -> View {
 impl<'a> Sharder<'a> {
     pub fn new(whole: &'a Graph, chips: u32) -> Self {
         let mut preferred_partitions = HashMap::new();
+        // Each chip decides for itself whether it prefetches, so a prefetch can have no exchange.
+        let prefetching: HashSet<_> = whole
+            .ops
+            .iter()
+            .filter_map(|op| if let Op::MatMul(op) = op { Some(op) } else { None })
+            .filter(|op| whole.values[op.out.buffer.index()].rows == Rows::PREFETCH)
+            .map(|op| op.weight)
+            .collect();
         for op in &whole.ops {
             match op {
+                Op::MatMul(op) if prefetching.contains(&op.weight) => {
+                    preferred_partitions.extend([(op.out, None)])
+                }
                 Op::Attention(op) => {
                     let [queries, keys] = heads(op, chips).map(|it| Some(it.times(op.head_dim)));
                     preferred_partitions.extend([
@@ -45,6 +56,7 @@ impl<'a> Sharder<'a> {
                 }
                 // So few values are not worth an exchange.
                 Op::HyperGates(op) => preferred_partitions.extend([(op.values, None)]),
+                Op::MixStreams(op) => preferred_partitions.extend([(op.weights, None)]),
                 // Every chip routes, so that none waits to hear which of its experts to read.
                 _ => preferred_partitions.extend(op.route().map(|route| (route.logits, None))),
             }

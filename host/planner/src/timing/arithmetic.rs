@@ -99,6 +99,7 @@ impl Arithmetic {
             Op::Activate(op) => out * if op.function == Function::GELU { GELU } else { SIGMOID },
             Op::SoftCap(_) => out * GELU,
             Op::UnweightedNorm(op) => 3.0 * out + out / f64::from(op.group) * INVERSE_RMS,
+            Op::DotGate(op) => 2.0 * f64::from(op.query.width) + out * (INVERSE_RMS + SIGMOID),
             Op::RopeTable(_) | Op::GroupRopeTable(_) => out / 2.0 * SINCOS,
             Op::Rope(op) | Op::RopeTail(RopeTail { rope: op }) => {
                 3.0 * f64::from(op.values.width / op.head_dim * op.table.width)

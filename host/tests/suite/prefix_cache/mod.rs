@@ -113,7 +113,7 @@ fn every_kind_of_state_is_resumed_under_another_plan_with_the_same_bits() {
     // What both runs need for the same bits, what only the second has, and where it resumes: at the
     // fork, or at a snapshot 64 tokens before the first prompt's end.
     type Change = fn(Options) -> Options;
-    let cases: [(&str, Change, Change, usize); 9] = [
+    let cases: [(&str, Change, Change, usize); 10] = [
         ("llama", q8, spilling, 300),
         ("llama", two_chips, streamed, 300),
         ("deepseek-v3", |it| it, streamed, 300),
@@ -123,6 +123,7 @@ fn every_kind_of_state_is_resumed_under_another_plan_with_the_same_bits() {
         ("deepseek-v4", |it| it, spilling, 276),
         ("lfm2", two_chips, streamed, 276),
         ("qwen3.5", |it| it, spilling, 276),
+        ("qwen4-exp", |it| it, spilling, 276),
     ];
     let [first, second] = [1, 2].map(|user| prompt(&[(0, 300), (user, 40)]));
     for (name, both, later, resumed) in cases {
