@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Instant;
@@ -153,7 +154,8 @@ pub fn a_killed_update_leaves_the_old_or_the_new_image(rig: &Rig, kills: u32) ->
     let mut endings = BTreeMap::<String, u32>::new();
 
     for kill in 0..kills {
-        fs::write(&flash, &before)?;
+        // In place: truncating starts a write-back, which QEMU's own writes may have to wait for.
+        fs::File::options().write(true).open(&flash)?.write_all(&before)?;
         let random =
             BuildHasherDefault::<DefaultHasher>::new().hash_one(kill) as f64 / u64::MAX as f64;
         let moment = length.mul_f64((f64::from(kill) + random) / f64::from(kills));
