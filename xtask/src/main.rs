@@ -5,6 +5,7 @@ mod board;
 mod build;
 mod cgroup;
 mod clients;
+mod cross;
 mod debug;
 mod flash;
 mod fuzz;
@@ -21,6 +22,7 @@ mod stages;
 mod synth;
 mod test;
 mod tiers;
+mod toolchain;
 mod vulkan;
 mod workspace;
 

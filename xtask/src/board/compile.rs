@@ -10,8 +10,8 @@ use serde_json::Value;
 
 use super::constants::constants;
 use super::linker_script::linker_script;
-use super::toolchain::Core;
 use super::{Board, Program, Role};
+use crate::toolchain::Library;
 use crate::workspace;
 
 /// Given here, so that a board in any workspace is built alike.
@@ -99,7 +99,7 @@ impl Board {
         cargo.env("CARGO_ENCODED_RUSTFLAGS", build.rustflags.join("\x1f"));
         cargo.env("FOREBAY_BOARD", source_path);
         cargo.envs(self.description.image.environment());
-        Core::provide(&build.target)?.configure(&mut cargo);
+        Library::provide(&build.target)?.configure(&mut cargo, "core");
         Ok((cargo, script_path))
     }
 }

@@ -6,7 +6,6 @@ mod elf;
 mod linker_script;
 mod memory_map;
 mod simulator;
-mod toolchain;
 
 use std::fs;
 use std::path::{Path, PathBuf};

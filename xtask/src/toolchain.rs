@@ -1,4 +1,4 @@
-//! Gets the `core` library of a bare-metal target.
+//! Gets Rust's library for another target: `core` for a bare-metal one, and `std` for the rest.
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -7,14 +7,14 @@ use anyhow::{Context, Result, bail};
 
 use crate::workspace;
 
-/// Where a target's `core` comes from.
-pub enum Core {
+/// Where a target's library comes from.
+pub enum Library {
     Installed,
     /// Built from the library's source, in this folder.
     Source(PathBuf),
 }
 
-impl Core {
+impl Library {
     /// Installs the target with rustup. Where that fails, micromamba may have the source.
     pub fn provide(target: &str) -> Result<Self> {
         if Path::new(&rustc(&["--print", "target-libdir", "--target", target])?).is_dir() {
@@ -31,7 +31,7 @@ impl Core {
         if succeeds(Command::new("rustup").args(["target", "add", target])) {
             return Ok(Self::Installed);
         }
-        eprintln!("rustup cannot; installing the source of `core` with micromamba");
+        eprintln!("rustup cannot; installing its library's source with micromamba");
         let mut micromamba = Command::new("micromamba");
         micromamba.args(["create", "--yes", "--channel", "conda-forge", "--no-deps", "--prefix"]);
         if succeeds(micromamba.arg(&prefix).arg(format!("rust-src={version}"))) {
@@ -40,10 +40,11 @@ impl Core {
         bail!("the Rust target {target} is missing\ninstall it: rustup target add {target}")
     }
 
-    pub fn configure(&self, cargo: &mut Command) {
+    /// `root` is the topmost crate that the target has: `core` or `std`.
+    pub fn configure(&self, cargo: &mut Command, root: &str) {
         if let Self::Source(library) = self {
             cargo.env("RUSTC_BOOTSTRAP", "1").env("__CARGO_TESTS_ONLY_SRC_ROOT", library);
-            cargo.arg("-Zbuild-std=core");
+            cargo.arg(format!("-Zbuild-std={root}"));
         }
     }
 }
