@@ -23,7 +23,16 @@ const K_BYTES: usize = 16;
 pub struct Bfmmla(());
 
 impl Bfmmla {
+    /// The token, if this CPU has the instructions. macOS traps a read of the ID register, and
+    /// answers through `sysctl`.
+    #[cfg(target_os = "macos")]
+    pub fn detect() -> Option<Self> {
+        extern crate std;
+        std::arch::is_aarch64_feature_detected!("bf16").then_some(Self(()))
+    }
+
     /// The token, if this CPU has the instructions.
+    #[cfg(not(target_os = "macos"))]
     pub fn detect() -> Option<Self> {
         if cfg!(target_feature = "bf16") || !cfg!(any(target_os = "linux", target_os = "none")) {
             return cfg!(target_feature = "bf16").then_some(Self(()));

@@ -24,7 +24,7 @@ mod weight_file;
 #[cfg_attr(any(not(target_os = "linux"), feature = "posix"), path = "platform/posix.rs")]
 pub mod platform;
 
-pub use mapping::{HUGE_PAGE, Mapping, SharedMemory, Span, page_bytes};
+pub use mapping::{HUGE_PAGE, Mapping, SharedMemory, Span, page_bytes, page_slack};
 pub use pending_input::pending_bytes;
 pub use replace::{PendingFile, replace_file};
 pub use unmapped::UnmappedMemory;

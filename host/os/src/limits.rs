@@ -11,9 +11,13 @@ use crate::platform::MEMORY_NAME;
 use crate::procfs::number_after;
 use crate::ulimit::{self, Ulimit};
 
-/// The physical cores that the affinity mask and the CPU quota allow.
+/// The physical cores that the affinity mask and the CPU quota allow. On macOS, the performance cores.
 pub fn physical_cores() -> usize {
     let allowed = thread::available_parallelism().map_or(1, usize::from);
+    #[cfg(target_os = "macos")]
+    if let Some(cores) = crate::platform::performance_cores() {
+        return cores.min(allowed);
+    }
     let siblings =
         |cpu: fs::DirEntry| fs::read(cpu.path().join("topology/thread_siblings_list")).ok();
     let cpus = fs::read_dir("/sys/devices/system/cpu").into_iter().flatten().flatten();
@@ -45,12 +49,14 @@ impl FreeMemoryLock {
 /// Memory that is neither in use nor reserved by another run, and that `ulimit -v` lets this process
 /// map. The page cache counts as free.
 pub fn free_memory() -> Option<u64> {
-    let free = free_memory_under(Path::new("/")).or_else(|| {
-        // Without /proc nothing says what is free, so take half of what there is.
+    let free = free_memory_under(Path::new("/"));
+    #[cfg(target_os = "macos")]
+    let free = free.or_else(crate::platform::free_memory);
+    let free = free.or_else(|| {
+        // Nothing says what is free, so take half of what there is.
         // SAFETY: `sysconf` has no preconditions.
-        let [pages, size] =
-            [libc::_SC_PHYS_PAGES, libc::_SC_PAGESIZE].map(|name| unsafe { libc::sysconf(name) });
-        Some(u64::try_from(pages).ok()? * u64::try_from(size).ok()? / 2)
+        let pages = unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) };
+        Some(u64::try_from(pages).ok()? * crate::page_bytes() / 2)
     })?;
     Some(ulimit::free_address_space().map_or(free, |mappable| mappable.min(free)))
 }
@@ -240,7 +246,7 @@ mod tests {
     #[cfg(all(target_os = "linux", not(feature = "posix")))]
     #[test]
     fn memory_that_a_run_has_yet_to_touch_is_not_free() {
-        let bytes = 123 * MIB + 4096;
+        let bytes = 123 * MIB + crate::page_bytes();
         let _memory = crate::SharedMemory::new(bytes).unwrap();
         assert!(
             untouched_reservations(Path::new("/")).iter().any(|(reserved, _)| *reserved == bytes)

@@ -24,6 +24,8 @@ use crate::{platform, ulimit};
 /// The size of a huge page.
 pub const HUGE_PAGE: usize = 2 << 20;
 
+pub(crate) const SMALLEST_PAGE_BYTES: u64 = 4096;
+
 const READ_WRITE: ProtFlags = ProtFlags::PROT_READ.union(ProtFlags::PROT_WRITE);
 const SHARED_FIXED: MapFlags = MapFlags::MAP_SHARED.union(MapFlags::MAP_FIXED);
 
@@ -33,9 +35,18 @@ pub fn page_bytes() -> u64 {
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as u64 }
 }
 
+/// How much more `pages` partly used pages take here than on a system with pages of 4 KiB.
+pub fn page_slack(pages: u64) -> u64 {
+    pages * (page_bytes() - SMALLEST_PAGE_BYTES)
+}
+
 /// Zeroed memory that another process can map. A page takes RAM only once it is touched.
 #[derive(Debug)]
-pub struct SharedMemory(File);
+pub struct SharedMemory {
+    file: File,
+    /// As they were asked for. The file has whole pages.
+    bytes: u64,
+}
 
 impl SharedMemory {
     /// Creates `bytes` of it.
@@ -53,36 +64,39 @@ impl SharedMemory {
     }
 
     fn sized(file: File, bytes: u64) -> io::Result<Self> {
-        ulimit::check_file_size(bytes)?;
-        file.set_len(bytes)?;
-        Ok(Self(file))
+        // macOS would round it up, and qemu-user cannot share a part of a large page.
+        let whole_pages = bytes.checked_next_multiple_of(page_bytes()).unwrap_or(bytes);
+        ulimit::check_file_size(whole_pages)?;
+        file.set_len(whole_pages)?;
+        Ok(Self { file, bytes })
     }
 
     /// Another handle to the same memory.
     pub fn try_clone(&self) -> io::Result<Self> {
-        self.0.try_clone().map(Self)
+        Ok(Self { file: self.file.try_clone()?, ..*self })
     }
 
-    /// The RAM that it takes now.
+    /// The RAM that it takes now. macOS does not say, and gives 0.
     pub fn resident_bytes(&self) -> u64 {
-        self.0.metadata().map_or(0, |metadata| 512 * metadata.blocks())
+        self.file.metadata().map_or(0, |metadata| 512 * metadata.blocks())
     }
 
     /// Maps all of it.
     pub fn map(&self) -> io::Result<Span> {
-        Span::map(&self.0, 0, self.0.metadata()?.len())
+        Span::map(&self.file, 0, self.bytes)
     }
 }
 
 impl From<OwnedFd> for SharedMemory {
     fn from(descriptor: OwnedFd) -> Self {
-        Self(descriptor.into())
+        let file = File::from(descriptor);
+        Self { bytes: file.metadata().map_or(0, |metadata| metadata.len()), file }
     }
 }
 
 impl AsFd for SharedMemory {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.file.as_fd()
     }
 }
 
@@ -146,7 +160,7 @@ impl Span {
         let bytes = usize::try_from(bytes).map_err(io::Error::other)?;
         let mapping = Mapping::reserve(bytes)?;
         let address = NonZeroUsize::new(mapping.start().addr());
-        if let Some(length) = NonZeroUsize::new(bytes) {
+        if let Some(length) = NonZeroUsize::new(bytes.next_multiple_of(page_bytes() as usize)) {
             // SAFETY: the fixed address range is the reservation that `mapping` owns.
             unsafe { mmap(address, length, READ_WRITE, SHARED_FIXED, file, offset as _) }?;
         }
@@ -205,11 +219,11 @@ impl Span {
 
     /// Maps `memory` in place of the span's start, which lies on a page.
     pub fn replace_with(&self, memory: &SharedMemory) -> io::Result<()> {
-        let part = self.part(0, memory.0.metadata()?.len());
+        let part = self.part(0, memory.bytes);
         let length = NonZeroUsize::new(part.bytes).ok_or(io::ErrorKind::InvalidInput)?;
         let address = NonZeroUsize::new(part.start().addr());
         // SAFETY: the range is this mapping's own, and stays shared bytes that anyone may change.
-        unsafe { mmap(address, length, READ_WRITE, SHARED_FIXED, &memory.0, 0) }?;
+        unsafe { mmap(address, length, READ_WRITE, SHARED_FIXED, &memory.file, 0) }?;
         Ok(())
     }
 

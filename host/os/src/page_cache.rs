@@ -14,6 +14,18 @@ pub fn sync_and_drop(file: &File) -> io::Result<()> {
     Ok(())
 }
 
+/// Drops a clean range of a file from the page cache. With 0 `bytes` the range reaches the file's end.
+#[cfg(not(target_os = "macos"))]
+pub fn drop_cached(file: &File, offset: u64, bytes: u64) {
+    use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
+    // The kernel keeps a page that lies partly outside the range, and a block may be less than a page.
+    let page = crate::page_bytes();
+    let start = offset / page * page;
+    let bytes = if bytes == 0 { 0 } else { (offset + bytes).next_multiple_of(page) - start };
+    // It is advice: a refusal leaves pages that the kernel can still reclaim.
+    let _ = posix_fadvise(file, start as _, bytes as _, PosixFadviseAdvice::POSIX_FADV_DONTNEED);
+}
+
 /// Writes to a file, and keeps at most 1 MiB of that in the page cache.
 #[derive(Debug)]
 pub struct UncachedWriter {

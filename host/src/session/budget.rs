@@ -18,6 +18,8 @@ use crate::error::Error;
 /// The host's code that a run touches, its stacks, and the kernel's memory for both processes.
 /// `cargo xtask bench budgets` holds it against a cgroup.
 const PROCESS_BYTES: u64 = 6 * MIB;
+/// The host's mappings, stacks, heaps and page tables, each of which ends in a partly used page.
+const PARTLY_USED_PAGES: u64 = 96;
 /// Open MPI's libraries and buffers.
 const MPI_BYTES: u64 = 24 * MIB;
 /// For each tensor: its header, and its weight in the graph.
@@ -58,7 +60,7 @@ pub(crate) fn for_model(
     let boards = boards_bytes(&model.description().graph, options, board, &request);
     let mpi = if options.machines > 1 { MPI_BYTES } else { 0 };
     request.host = HostShare {
-        processes: PROCESS_BYTES + heap + boards + mpi,
+        processes: process_bytes() + heap + boards + mpi,
         ..tokenizer_share(model, options.vocabulary_only)
     };
     Ok(request)
@@ -132,6 +134,10 @@ pub(crate) fn boards_bytes(
     u64::from(request.chips / request.machines) * each
 }
 
+fn process_bytes() -> u64 {
+    PROCESS_BYTES + forebay_os::page_slack(PARTLY_USED_PAGES)
+}
+
 /// A traced step has a span for each operation, and up to three more for each of its cores.
 fn trace_bytes(model: &Model, options: &Options, request: &PlanRequest) -> u64 {
     let chips = u64::from(request.chips / request.machines);
@@ -171,7 +177,7 @@ pub(crate) fn text_room(memory: Option<u64>) -> Result<usize, Error> {
     let memory = memory.map_or_else(default_memory, Ok)?;
     let held = forebay_os::heap::live_bytes();
     // An eighth is for the holes in the heap, and for the kernel's page tables.
-    let room = (memory - memory / 8).saturating_sub(PROCESS_BYTES + held);
+    let room = (memory - memory / 8).saturating_sub(process_bytes() + held);
     Ok(room.max(MIN_TEXT_BYTES).try_into().unwrap_or(usize::MAX))
 }
 

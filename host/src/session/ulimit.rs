@@ -2,8 +2,8 @@
 //! and so no part of a plan.
 
 use forebay_driver::device::Device;
-use forebay_os::HUGE_PAGE;
 use forebay_os::ulimit::{Ulimit, free_address_space};
+use forebay_os::{HUGE_PAGE, page_bytes};
 use forebay_planner::{PlanRequest, Planned};
 use forebay_shared::size::MIB;
 
@@ -26,7 +26,8 @@ pub(super) fn mappable_bytes(chips: u32, cores: u32, is_staged: bool) -> u64 {
 /// Lower caps than those of `request`, if a native board's plan passes `ulimit -f`. The kernel takes
 /// each piece of shared memory for a file: a chip's tables and banks together, and its host cache.
 pub(super) fn tighter_caps(request: &PlanRequest, planned: &Planned) -> Option<PlanRequest> {
-    let limit = Ulimit::FileSize.get()?;
+    // Shared memory has whole pages.
+    let limit = Ulimit::FileSize.get()? / page_bytes() * page_bytes();
     let chips = &planned.plan.chips;
     let layout = chips.iter().map(Device::layout_for).max_by_key(|layout| layout.bytes())?;
     let host_cache = Some(request.host_cache.map_or(limit, |cap| cap.min(limit)));

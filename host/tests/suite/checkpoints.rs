@@ -3,7 +3,6 @@
 use std::fs::{self, File};
 use std::os::unix::fs::symlink;
 use std::path::Path;
-use std::process::Command;
 
 use forebay::{Model, Sampling};
 use serde_json::{Value, json};
@@ -61,11 +60,9 @@ fn shards_give_the_logits_of_one_file_whichever_is_named() {
 fn more_shards_than_descriptors_are_read() {
     let folder = copy_of("gemma3");
     shard(folder.path(), 80);
-    let mut limited = Command::new("sh");
-    limited.args(["-c", "ulimit -n 64 && exec \"$@\"", "sh", env!("CARGO_BIN_EXE_forebay"), "run"]);
     let streamed = "--residency dense-disk-stream --hbm 256KiB --sram 128KiB --host-cache 0";
-    limited.arg(folder.path()).args(RUN.split(' ')).args(streamed.split(' '));
-    let tokens = fixture::json(&mut limited)["tokens"].take();
+    let run = fixture::forebay("run", folder.path(), &format!("{RUN} {streamed}"));
+    let tokens = fixture::json(&mut fixture::under_ulimit("-n 64", &run))["tokens"].take();
     assert_eq!(tokens, json!(answer(copy_of("gemma3").path(), "")));
 }
 

@@ -57,7 +57,7 @@ fn every_reader_streams_and_spills_to_the_same_bits() {
 }
 
 #[test]
-#[cfg(target_os = "linux")]
+#[cfg_attr(not(target_os = "linux"), ignore = "needs /dev/shm")]
 fn streams_from_tmpfs_through_a_link() {
     let fixture = Fixture::named("llama");
     let in_memory = tempfile::tempdir_in("/dev/shm").unwrap();

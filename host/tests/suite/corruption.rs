@@ -85,6 +85,7 @@ fn damage(path: &Path, rng: &mut Rng) {
 }
 
 #[test]
+#[cfg_attr(not(target_os = "linux"), ignore = "needs Linux's `ulimit`")]
 fn no_damaged_checkpoint_panics_hangs_or_outgrows_its_cap() {
     let all = Fixture::all();
     let ggufs: Vec<PathBuf> = all.iter().filter_map(Fixture::gguf).collect();

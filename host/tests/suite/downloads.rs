@@ -76,7 +76,7 @@ fn a_flipped_bit_in_the_cache_is_named_by_verify_and_repaired_by_pull() {
     let hub = Hub::serving(model.path());
     let command = |verb| hub.with_environment(forebay(verb, REPO, ""));
     let listed = || {
-        let mut list = Command::new(env!("CARGO_BIN_EXE_forebay"));
+        let mut list = crate::fixture::program();
         list.arg("list");
         fixture::json(&mut hub.with_environment(list))["models"].take()
     };

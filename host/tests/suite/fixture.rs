@@ -111,9 +111,18 @@ pub fn bits(rows: &[Vec<f32>]) -> Vec<u32> {
     rows.iter().flatten().map(|logit| logit.to_bits()).collect()
 }
 
+/// `forebay`, behind the emulator that `FOREBAY_RUNNER` names, if these tests run under one.
+pub fn program() -> Command {
+    let runner = std::env::var_os("FOREBAY_RUNNER").filter(|runner| !runner.is_empty());
+    let mut words = runner.into_iter().chain([env!("CARGO_BIN_EXE_forebay").into()]);
+    let mut command = Command::new(words.next().unwrap());
+    command.args(words);
+    command
+}
+
 /// `forebay VERB PATH FLAGS`, with the flags split at spaces.
 pub fn forebay(verb: &str, path: impl AsRef<OsStr>, flags: &str) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_forebay"));
+    let mut command = program();
     command.arg(verb).arg(path).args(flags.split_whitespace());
     // Else the clock would decide what is drafted, and the machine's load what a test sees.
     command.env("FOREBAY_ROW_COST", "0.05");

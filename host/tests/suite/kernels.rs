@@ -19,7 +19,8 @@ fn every_instruction_set_can_be_chosen_and_matches_transformers() {
         json(command.env("FOREBAY_ISA", isa.name()).arg("--logits").arg(&file));
         let logits = [floats(&fs::read(&file).unwrap())];
         let difference = largest_difference(&logits, &fixture.expected[fixture.tokens.len() - 1..]);
-        assert!(difference < if *isa == Isa::Avx512Bf16 { 0.25 } else { 0.05 }, "{isa:?}");
+        let rounds_to_bf16 = matches!(isa, Isa::Avx512Bf16 | Isa::NeonBf16);
+        assert!(difference < if rounds_to_bf16 { 0.25 } else { 0.05 }, "{isa:?}");
         results.push(logits);
     }
     // Vectors add in another order than the scalar kernels, so the choice shows in the last bits.

@@ -18,8 +18,8 @@ mod corruption;
 mod deepseek_v4;
 mod described;
 mod downloads;
-#[cfg(feature = "vulkan")]
 mod drafts;
+#[cfg(feature = "vulkan")]
 mod engines;
 mod experts;
 mod families;
@@ -33,9 +33,9 @@ mod library;
 mod machines;
 mod multimodal;
 mod not_finite;
-#[cfg(target_os = "linux")]
 mod output_files;
 mod own_graph;
+mod page_size;
 mod plans;
 mod preference;
 mod prefix_cache;
@@ -52,7 +52,6 @@ mod structured;
 mod survival;
 mod talk;
 mod training;
-#[cfg(target_os = "linux")]
 mod ulimits;
 mod weight_types;
 mod windows;

@@ -40,6 +40,7 @@ fn a_kill_leaves_the_old_file_and_nothing_else() {
 }
 
 #[test]
+#[cfg_attr(not(target_os = "linux"), ignore = "needs /proc")]
 fn the_file_that_is_written_is_the_one_that_appears_and_no_copy() {
     use nix::sys::signal::{Signal, kill};
     let model = talker("llama");
@@ -58,6 +59,7 @@ fn the_file_that_is_written_is_the_one_that_appears_and_no_copy() {
 }
 
 #[test]
+#[cfg_attr(not(target_os = "linux"), ignore = "needs Linux's `ulimit`")]
 fn a_report_on_many_tensors_takes_little_more_heap_than_their_headers() {
     const TENSORS: usize = 20_000;
     let model = talker("llama");

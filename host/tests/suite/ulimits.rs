@@ -20,6 +20,7 @@ fn file_size(bytes: u64) -> String {
 }
 
 #[test]
+#[cfg_attr(not(target_os = "linux"), ignore = "needs Linux's `ulimit`")]
 fn a_kv_cache_beyond_the_address_space_or_the_file_size_fits_by_default() {
     let folder = talker("llama");
     let model = folder.path();
@@ -39,6 +40,7 @@ fn a_kv_cache_beyond_the_address_space_or_the_file_size_fits_by_default() {
 }
 
 #[test]
+#[cfg_attr(not(target_os = "linux"), ignore = "needs Linux's `ulimit`")]
 fn a_file_or_a_plan_beyond_the_file_size_names_the_limit() {
     let model = talker("llama");
     let folder = scratch();
@@ -74,6 +76,7 @@ fn each_number_of_descriptors_runs_or_names_the_limit() {
 }
 
 #[test]
+#[cfg_attr(not(target_os = "linux"), ignore = "needs Linux's `ulimit`")]
 fn a_heap_or_a_stack_beyond_the_data_limit_names_it() {
     let folder = talker("llama");
     let model = folder.path();

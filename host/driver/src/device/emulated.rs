@@ -164,7 +164,7 @@ impl Emulated {
         let mut rom = None;
         if let Contents::Image(image) = contents {
             if self.description.rom.is_some() && matches!(self.emulator, Emulator::Qemu(_)) {
-                rom.insert(platform::anonymous_memory()?).write_all(&image.payload)?;
+                rom.insert(platform::anonymous_file()?).write_all(&image.payload)?;
             } else {
                 let start = self.description.code().start;
                 at(start, image.payload.len() as u64).copy_in(&image.payload);
@@ -187,7 +187,7 @@ impl Emulated {
             Emulator::Simulator(simulator) => simulator.invocation(&files),
         };
 
-        let stderr = platform::anonymous_memory()?;
+        let stderr = platform::anonymous_file()?;
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(stderr.try_clone()?);
         let process = Process { child: ChildGuard::spawn(command, &inherited)?, exits_on_hang_up };
         Ok(Running { memory, doorbell, process, stderr, name, timeout, _flash: flash, _ram: ram })

@@ -14,11 +14,13 @@ use nix::sys::signal::Signal;
 use nix::sys::statfs::{FsType, TMPFS_MAGIC, statfs};
 use nix::unistd::linkat;
 
+pub use crate::page_cache::drop_cached;
+
 /// The name under which other runs find this one's memory.
 pub const MEMORY_NAME: &str = "forebay";
 
 /// Memory with no name in any file system, so that it needs no `/dev/shm` and leaves nothing.
-pub fn anonymous_memory() -> io::Result<File> {
+pub(crate) fn anonymous_memory() -> io::Result<File> {
     Ok(memfd_create(MEMORY_NAME, MFdFlags::MFD_CLOEXEC)?.into())
 }
 
@@ -26,6 +28,11 @@ pub fn anonymous_memory() -> io::Result<File> {
 pub(crate) fn sparse_memory(used_bytes: u64) -> io::Result<File> {
     let name = format!("{MEMORY_NAME}:{used_bytes}");
     Ok(memfd_create(name.as_str(), MFdFlags::MFD_CLOEXEC)?.into())
+}
+
+/// A small file to read and write, with no name. It needs no folder.
+pub fn anonymous_file() -> io::Result<File> {
+    anonymous_memory()
 }
 
 /// A file in `folder` that never has a name.
@@ -130,12 +137,6 @@ fn suit_blocks(alignments: [u32; 2]) -> bool {
     alignments.into_iter().all(|bytes| BLOCK_BYTES.is_multiple_of(bytes.into()))
 }
 
-/// Drops a clean range of a file from the page cache.
-pub fn drop_cached(file: &File, offset: u64, bytes: u64) {
-    // It is advice: a refusal leaves pages that the kernel can still reclaim.
-    let _ = posix_fadvise(file, offset as _, bytes as _, PosixFadviseAdvice::POSIX_FADV_DONTNEED);
-}
-
 /// Whether [`die_with_parent`] does anything.
 pub(crate) const DIES_WITH_PARENT: bool = true;
 
@@ -169,6 +170,10 @@ fn futex(word: &AtomicU32, operation: libc::c_int, value: u32) {
 /// The range lies in a shared, writable mapping.
 pub unsafe fn use_huge_pages(start: *mut u8, bytes: usize) {
     const MADV_COLLAPSE: libc::c_int = 25;
+    // With larger pages a huge one has 32 or 512 MiB.
+    if crate::page_bytes() != crate::mapping::SMALLEST_PAGE_BYTES {
+        return;
+    }
     // SAFETY: neither call changes the contents. The first gives the second a page to start from.
     unsafe {
         libc::madvise(start.cast(), 1, libc::MADV_POPULATE_WRITE);

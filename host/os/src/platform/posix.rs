@@ -1,4 +1,8 @@
-//! Plain POSIX in place of what `linux.rs` uses. The `posix` feature builds it on Linux too.
+//! Plain POSIX in place of what `linux.rs` uses, with `macos.rs` where that system has more. The
+//! `posix` feature builds it on Linux too.
+
+#[cfg(target_os = "macos")]
+mod macos;
 
 use std::fs::File;
 use std::io;
@@ -10,13 +14,21 @@ use nix::fcntl::OFlag;
 use nix::sys::mman::{shm_open, shm_unlink};
 use nix::sys::stat::Mode;
 
+#[cfg(target_os = "macos")]
+pub use self::macos::{drop_cached, is_in_memory, set_direct, trim_heap};
+#[cfg(target_os = "macos")]
+pub(crate) use self::macos::{free_memory, performance_cores};
+#[cfg(not(target_os = "macos"))]
+pub use crate::page_cache::drop_cached;
+
 /// The start of the name that this run's memory has for a moment.
 pub const MEMORY_NAME: &str = "forebay";
 
 static PARKING: (Mutex<()>, Condvar) = (Mutex::new(()), Condvar::new());
 
-/// Shared memory whose name is gone at once.
-pub fn anonymous_memory() -> io::Result<File> {
+/// Shared memory whose name is gone at once. macOS takes a name of at most 31 bytes, lets it be sized
+/// once and to whole pages, and refuses `read` and `write`.
+pub(crate) fn anonymous_memory() -> io::Result<File> {
     static MADE: AtomicU32 = AtomicU32::new(0);
     let number = MADE.fetch_add(1, Ordering::Relaxed);
     let name = format!("/{MEMORY_NAME}-{}-{number}", std::process::id());
@@ -29,6 +41,11 @@ pub fn anonymous_memory() -> io::Result<File> {
 /// The same: no other run sees how much of it will be touched.
 pub(crate) fn sparse_memory(_used_bytes: u64) -> io::Result<File> {
     anonymous_memory()
+}
+
+/// A small file to read and write, with no name.
+pub fn anonymous_file() -> io::Result<File> {
+    tempfile::tempfile()
 }
 
 /// A file in `folder` whose name is gone at once.
@@ -47,38 +64,16 @@ pub(crate) fn link(_file: &File, _path: &Path) -> io::Result<()> {
 }
 
 /// POSIX cannot tell whether files take RAM.
+#[cfg(not(target_os = "macos"))]
 pub fn is_in_memory(_folder: &Path) -> bool {
     false
 }
 
-/// Turns direct I/O on or off. Only macOS has it here, as `F_NOCACHE`.
+/// POSIX has no direct I/O, so this only turns read-ahead off.
+#[cfg(not(target_os = "macos"))]
 pub fn set_direct(file: &File, direct: bool) -> io::Result<()> {
-    #[cfg(target_os = "macos")]
-    {
-        use std::os::fd::AsRawFd;
-        // SAFETY: `F_NOCACHE` takes an integer, and the descriptor is open.
-        let status = unsafe { libc::fcntl(file.as_raw_fd(), libc::F_NOCACHE, i32::from(direct)) };
-        Ok(nix::errno::Errno::result(status).map(drop)?)
-    }
-    #[cfg(not(target_os = "macos"))]
-    {
-        use nix::fcntl::PosixFadviseAdvice::POSIX_FADV_RANDOM;
-        use nix::fcntl::posix_fadvise;
-        posix_fadvise(file, 0, 0, POSIX_FADV_RANDOM)?;
-        if direct { Err(io::ErrorKind::Unsupported.into()) } else { Ok(()) }
-    }
-}
-
-/// Drops a clean range of a file from the page cache.
-#[cfg_attr(target_os = "macos", allow(unused_variables))]
-pub fn drop_cached(file: &File, offset: u64, bytes: u64) {
-    #[cfg(not(target_os = "macos"))]
-    {
-        use nix::fcntl::PosixFadviseAdvice::POSIX_FADV_DONTNEED;
-        use nix::fcntl::posix_fadvise;
-        // It is advice: a refusal leaves pages that the kernel can still reclaim.
-        let _ = posix_fadvise(file, offset as _, bytes as _, POSIX_FADV_DONTNEED);
-    }
+    nix::fcntl::posix_fadvise(file, 0, 0, nix::fcntl::PosixFadviseAdvice::POSIX_FADV_RANDOM)?;
+    if direct { Err(io::ErrorKind::Unsupported.into()) } else { Ok(()) }
 }
 
 /// Whether [`die_with_parent`] does anything.
@@ -110,6 +105,7 @@ pub fn unpark(_word: &AtomicU32) {
 pub unsafe fn use_huge_pages(_start: *mut u8, _bytes: usize) {}
 
 /// POSIX has no way to shrink the heap.
+#[cfg(not(target_os = "macos"))]
 pub fn trim_heap() {}
 
 /// POSIX has no settings for the heap.

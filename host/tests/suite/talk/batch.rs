@@ -154,6 +154,7 @@ fn a_line_that_gives_nan_is_named_and_the_others_get_their_own_tokens() {
 }
 
 #[test]
+#[cfg_attr(not(target_os = "linux"), ignore = "needs Linux's `ulimit`")]
 fn a_long_batch_is_checked_and_resumed_in_a_small_heap() {
     const LINES: usize = 10_000;
     let folder = talker("llama");

@@ -58,6 +58,20 @@ pub fn skip_to(stream: &mut impl BufRead, start: &str) {
 }
 
 impl Server {
+    /// The process of its first board.
+    #[cfg(target_os = "linux")]
+    pub fn board(&self) -> Pid {
+        crate::survival::children_of(self.host.id())[0]
+    }
+
+    #[cfg(not(target_os = "linux"))]
+    pub fn board(&self) -> Pid {
+        let mut oldest = Command::new("pgrep");
+        oldest.args(["-o", "-f", "-P", &self.host.id().to_string(), "__native-board"]);
+        let found = String::from_utf8(oldest.output().unwrap().stdout).unwrap();
+        Pid::from_raw(found.trim().parse().unwrap())
+    }
+
     pub fn start(model: &Path, flags: &str) -> Self {
         Self::spawn(&mut Self::command(model, flags))
     }

@@ -11,7 +11,6 @@ use super::client::{CHAT, KEY, Server, TEXT, TIMEOUT_SCALE, events, joined, resp
 use super::{scripted, talker};
 use crate::fixture::{assert_refused, under_ulimit};
 use crate::rewrite::edit_json;
-use crate::survival::children_of;
 
 const BODY: &str = r#"{"prompt":"a","max_tokens":1}"#;
 
@@ -171,7 +170,7 @@ fn connections_leave_the_descriptors_that_a_restart_needs() {
     let _uploads: Vec<_> = (0..100).map(|_| stalled_upload(&server, 1, 0)).collect();
     let _idle: Vec<_> = (0..100).map(|_| server.send("")).collect();
     assert_serves(&server);
-    kill(children_of(server.host.id())[0], Signal::SIGKILL).unwrap();
+    kill(server.board(), Signal::SIGKILL).unwrap();
     assert_eq!(response(server.post(TEXT, BODY)).0, 200);
     server.await_metric("board_restarts_total 1");
 

@@ -1,32 +1,21 @@
 //! Batches, chats and the server, on tiny models that have been given a tokenizer.
 
-#[cfg(target_os = "linux")]
 mod anthropic;
 mod batch;
 mod chat;
-#[cfg(target_os = "linux")]
 mod choices;
-#[cfg(target_os = "linux")]
 mod client;
 mod constraints;
-#[cfg(target_os = "linux")]
 mod dialect;
-#[cfg(target_os = "linux")]
 mod fields;
-#[cfg(target_os = "linux")]
 mod front_door;
-#[cfg(target_os = "linux")]
 mod load;
-#[cfg(target_os = "linux")]
 mod logprobs;
 mod long_chat;
 mod pipes;
-#[cfg(target_os = "linux")]
 mod prefix_cache;
 mod publisher;
-#[cfg(target_os = "linux")]
 mod responses;
-#[cfg(target_os = "linux")]
 mod serve;
 
 use std::fs;

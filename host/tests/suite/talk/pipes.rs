@@ -101,7 +101,7 @@ fn a_budget_too_small_for_the_template_names_one_that_runs() {
 }
 
 #[test]
-#[cfg(target_os = "linux")]
+#[cfg_attr(not(target_os = "linux"), ignore = "needs /dev/shm")]
 fn a_batch_with_no_disk_waits_in_memory_as_far_as_the_budget_has_room() {
     let folder = talker("llama");
     let model = folder.path();

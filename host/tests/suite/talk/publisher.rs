@@ -156,7 +156,6 @@ fn a_chat_takes_the_advice_at_a_terminal_and_not_from_a_pipe() {
 }
 
 #[test]
-#[cfg(target_os = "linux")]
 fn the_server_takes_the_advice_where_a_request_does_not_say() {
     use super::client::{CHAT, Server};
     let folder = talker("llama");

@@ -10,7 +10,6 @@ use serde_json::{Value, json};
 use super::client::{CHAT, KEY, Server, TEXT, events, joined, response, skip_to};
 use super::{CALL, FLAGS, NAN_TOKEN, scripted, talker, with_nan_token};
 use crate::fixture::{self, forebay};
-use crate::survival::children_of;
 
 #[test]
 fn reasoning_content_and_calls_arrive_whole_or_streamed() {
@@ -123,7 +122,7 @@ fn a_request_that_gives_nan_fails_alone() {
     let expected = text(&server.answer(TEXT, &good));
 
     // The board is stopped, so that the good request still runs when the other is sent.
-    let board = children_of(server.host.id())[0];
+    let board = server.board();
     kill(board, Signal::SIGSTOP).unwrap();
     let beside = server.post(TEXT, &good);
     server.await_metric("requests_running 1");
@@ -145,7 +144,7 @@ fn a_stuck_board_fills_the_queue_and_a_killed_one_loses_no_request() {
     let mut server = Server::start(model.path(), "--parallel 1 --queue 1 --keep-alive 0.02");
     let mut request = json!({"prompt": "abc", "max_tokens": 600, "seed": 3, "ignore_eos": true});
 
-    let board = children_of(server.host.id())[0];
+    let board = server.board();
     kill(board, Signal::SIGSTOP).unwrap();
     let mut whole = server.post(TEXT, &request);
     skip_to(&mut whole, "HTTP/1.0 200");
@@ -159,7 +158,7 @@ fn a_stuck_board_fills_the_queue_and_a_killed_one_loses_no_request() {
     let whole: Value = serde_json::from_str(rest(whole).split_once("\r\n\r\n").unwrap().1).unwrap();
     assert_eq!(whole["choices"][0]["text"], expected);
     // This one is in the middle of its answer, most likely.
-    kill(children_of(server.host.id())[0], Signal::SIGKILL).unwrap();
+    kill(server.board(), Signal::SIGKILL).unwrap();
     assert_eq!(joined(&events(&rest(streamed)), "/text"), expected);
     server.answer(TEXT, &json!({"prompt": "abc"}));
     server.await_metric("board_restarts_total 2");

@@ -33,6 +33,8 @@ pub struct Adapter {
     pub(super) compute_family: u32,
     /// The copy engine's family, or else the compute one.
     pub(super) transfer_family: u32,
+    /// Then a device must enable `VK_KHR_portability_subset`.
+    pub(super) is_subset: bool,
     pub name: String,
     pub kind: vk::PhysicalDeviceType,
     /// Of its largest heap of device memory.
@@ -106,6 +108,7 @@ impl Adapter {
             memory,
             compute_family,
             transfer_family,
+            is_subset: has(khr::portability_subset::NAME),
             name: properties.device_name_as_c_str().ok()?.to_string_lossy().into_owned(),
             kind: properties.device_type,
             memory_bytes: heap.size,

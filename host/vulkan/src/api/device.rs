@@ -38,14 +38,17 @@ impl Device {
             .compute_full_subgroups(cooperative);
         let mut matrices =
             vk::PhysicalDeviceCooperativeMatrixFeaturesKHR::default().cooperative_matrix(true);
-        let extensions = [khr::cooperative_matrix::NAME.as_ptr()];
+        let mut extensions = Vec::new();
+        extensions.extend(cooperative.then_some(khr::cooperative_matrix::NAME.as_ptr()));
+        extensions.extend(adapter.is_subset.then_some(khr::portability_subset::NAME.as_ptr()));
         let mut info = vk::DeviceCreateInfo::default()
             .queue_create_infos(&queues)
+            .enabled_extension_names(&extensions)
             .enabled_features(&features)
             .push_next(&mut features12)
             .push_next(&mut features13);
         if cooperative {
-            info = info.enabled_extension_names(&extensions).push_next(&mut matrices);
+            info = info.push_next(&mut matrices);
         }
         // SAFETY: an adapter has these features, and all that `info` points to outlives the call.
         let raw = unsafe { adapter.instance.raw.create_device(adapter.raw, &info, None) }?;

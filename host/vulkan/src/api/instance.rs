@@ -6,11 +6,15 @@ use std::sync::{Arc, OnceLock};
 use std::{io, process};
 
 use ash::ext::{debug_utils, layer_settings};
-use ash::{Entry, vk};
+use ash::{Entry, khr, vk};
 
 use crate::VulkanError;
 
 const VALIDATION: &CStr = c"VK_LAYER_KHRONOS_validation";
+
+/// Where the Vulkan SDK and Homebrew put the loader on macOS, whose `dlopen` may look in neither place.
+const MACOS_LOADERS: [&str; 2] =
+    ["/usr/local/lib/libvulkan.1.dylib", "/opt/homebrew/lib/libvulkan.1.dylib"];
 
 pub struct Instance {
     pub(super) entry: &'static Entry,
@@ -22,16 +26,17 @@ impl Instance {
     /// `None` if the machine has no loader or no driver.
     pub fn new(validate: bool) -> Result<Option<Arc<Self>>, VulkanError> {
         static LOADER: OnceLock<Option<Entry>> = OnceLock::new();
-        // SAFETY: this is the system's Vulkan loader, and it is never unloaded.
-        let Some(entry) = LOADER.get_or_init(|| unsafe { Entry::load() }.ok()) else {
-            return Ok(None);
-        };
+        let Some(entry) = LOADER.get_or_init(load) else { return Ok(None) };
         let application =
             vk::ApplicationInfo::default().engine_name(c"Forebay").api_version(vk::API_VERSION_1_3);
         let mut info = vk::InstanceCreateInfo::default().application_info(&application);
 
         let layers = [VALIDATION.as_ptr()];
-        let extensions = [debug_utils::NAME.as_ptr(), layer_settings::NAME.as_ptr()];
+        let mut extensions = Vec::new();
+        if hides_portable_drivers(entry) {
+            extensions.push(khr::portability_enumeration::NAME.as_ptr());
+            info = info.flags(vk::InstanceCreateFlags::ENUMERATE_PORTABILITY_KHR);
+        }
         let on = vk::TRUE;
         let switches = [c"validate_sync", c"syncval_shader_accesses_heuristic"].map(|name| {
             vk::LayerSettingEXT {
@@ -47,9 +52,11 @@ impl Instance {
         // This one hears of the instance's own creation and destruction.
         let mut early_messenger = messenger_info();
         if validate {
-            info = info.enabled_layer_names(&layers).enabled_extension_names(&extensions);
+            extensions.extend([debug_utils::NAME.as_ptr(), layer_settings::NAME.as_ptr()]);
+            info = info.enabled_layer_names(&layers);
             info = info.push_next(&mut settings).push_next(&mut early_messenger);
         }
+        info = info.enabled_extension_names(&extensions);
 
         // SAFETY: all that `info` points to outlives the call.
         let raw = match unsafe { entry.create_instance(&info, None) } {
@@ -82,6 +89,22 @@ impl Drop for Instance {
             self.raw.destroy_instance(None);
         }
     }
+}
+
+fn load() -> Option<Entry> {
+    let mut elsewhere = MACOS_LOADERS.into_iter().filter(|_| cfg!(target_os = "macos"));
+    // SAFETY: this is the system's Vulkan loader, and it is never unloaded.
+    unsafe { Entry::load().ok().or_else(|| elsewhere.find_map(|path| Entry::load_from(path).ok())) }
+}
+
+/// Whether the loader lists MoltenVK, which has only a subset of Vulkan, only if it is asked to.
+fn hides_portable_drivers(entry: &Entry) -> bool {
+    // SAFETY: this only asks the loader.
+    let extensions = || unsafe { entry.enumerate_instance_extension_properties(None) };
+    let is_it = |extension: &vk::ExtensionProperties| {
+        extension.extension_name_as_c_str() == Ok(khr::portability_enumeration::NAME)
+    };
+    cfg!(target_os = "macos") && extensions().is_ok_and(|all| all.iter().any(is_it))
 }
 
 fn messenger_info() -> vk::DebugUtilsMessengerCreateInfoEXT<'static> {

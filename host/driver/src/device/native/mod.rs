@@ -74,7 +74,9 @@ impl From<Isolation> for Launch {
 impl Launch {
     pub fn overhead_bytes(&self, cores: u32) -> u64 {
         let gpu = self.gpu.as_ref().map_or(0, |gpu| gpu.host_bytes);
-        (768 << 10) + u64::from(cores) * (128 << 10) + gpu
+        // Each mapping of the process ends in a partly used page, and so do a core's stack and heap.
+        let slack = forebay_os::page_slack(32 + 2 * u64::from(cores));
+        (768 << 10) + u64::from(cores) * (128 << 10) + slack + gpu
     }
 }
 
@@ -88,6 +90,18 @@ pub fn kernels() -> Result<Kernels, DeviceError> {
         let available = Isa::ALL.iter().filter(|isa| Kernels::new(**isa).is_some());
         DeviceError::Isa { name, available: available.map(|isa| isa.name()).collect() }
     })
+}
+
+/// This program, behind the one that `FOREBAY_RUNNER` names. Without `binfmt_misc` a process under
+/// qemu-user can start it in no other way.
+fn own_program() -> io::Result<Command> {
+    let program = env::current_exe()?;
+    let Some(runner) = env::var_os("FOREBAY_RUNNER").filter(|runner| !runner.is_empty()) else {
+        return Ok(Command::new(program));
+    };
+    let mut command = Command::new(runner);
+    command.arg(program);
+    Ok(command)
 }
 
 pub(super) fn start_error(source: io::Error) -> DeviceError {
@@ -161,13 +175,20 @@ impl Native {
             Isolation::Process => {
                 let mut inherited = vec![shared.as_fd(), far_end.as_fd()];
                 inherited.extend(exchange.iter().map(|exchange| exchange.memory.as_fd()));
-                let mut command = Command::new(env::current_exe()?);
+                let mut command = own_program()?;
                 command.arg(BOARD_ARGUMENT);
                 command.args(gpu.iter().flat_map(|gpu| [GPU_ARGUMENT.to_owned(), gpu.argument()]));
                 command.args(inherited.iter().map(|fd| fd.as_raw_fd().to_string()));
                 command.args(exchange.iter().map(|exchange| exchange.offset.to_string()));
                 command.stdin(Stdio::null()).stdout(Stdio::null());
-                Runner::Process(ChildGuard::spawn(command, &inherited)?)
+                let program = command.get_program().display().to_string();
+                let named = |error: io::Error| match error.kind() {
+                    io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied => {
+                        io::Error::new(error.kind(), format!("cannot run {program}: {error}"))
+                    }
+                    _ => error,
+                };
+                Runner::Process(ChildGuard::spawn(command, &inherited).map_err(named)?)
             }
             Isolation::Threads => {
                 let shared = shared.try_clone()?;
