@@ -10,7 +10,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use nix::sys::stat::{major, minor};
+use nix::libc::{major, minor};
 
 use crate::workspace;
 
@@ -183,7 +183,7 @@ impl Drop for Cgroup<'_> {
 
 /// `MAJOR:MINOR` of the whole disk under `file`: a cgroup cannot limit a partition.
 fn device_number(file: &Path) -> Result<String> {
-    let device = file.metadata()?.dev();
+    let device = file.metadata()?.dev() as nix::libc::dev_t;
     let folder = Path::new("/sys/dev/block").join(format!("{}:{}", major(device), minor(device)));
     let number = folder.join(if folder.join("partition").exists() { "../dev" } else { "dev" });
     let no_disk = || format!("{} is not on a block device", file.display());

@@ -45,7 +45,7 @@ pub fn run(args: &Args) -> Result<()> {
 }
 
 pub fn test(stages: &mut Stages, host: &HostFlag, python: Option<&Path>) -> Result<()> {
-    if !has_model(stages, host, "the APIs' clients")? {
+    if !host.has_model(stages, MODEL, "the APIs' clients")? {
         return Ok(());
     }
     let python = interpreter(python, "clients/requirements.txt")?;
@@ -62,23 +62,13 @@ pub fn test(stages: &mut Stages, host: &HostFlag, python: Option<&Path>) -> Resu
 
 fn test_scores(stages: &mut Stages, host: &HostFlag, python: Option<&Path>) -> Result<()> {
     const NAME: &str = "lm-evaluation-harness";
-    if has_model(stages, host, NAME)? {
+    if host.has_model(stages, MODEL, NAME)? {
         let mut command = Command::new(interpreter(python, "scoring/requirements.txt")?);
         let server = serve(host, &[])?;
         command.arg(script_path("scoring/check_lm_eval.py")).args([&server.url, MODEL]);
         stages.run(NAME, || check(command.env("OPENAI_API_KEY", KEY)));
     }
     Ok(())
-}
-
-/// Skips `stage` if neither the hub nor its cache has the model.
-pub fn has_model(stages: &mut Stages, host: &HostFlag, stage: &str) -> Result<bool> {
-    let pulled = process::run(host.verb("pull").arg(MODEL))?;
-    if pulled.status.code() == Some(1) {
-        stages.skip(stage, pulled.stderr.split_once("error: ").unwrap_or_default().1);
-        return Ok(false);
-    }
-    pulled.check().map(|_| true)
 }
 
 fn serve(host: &HostFlag, flags: &[&str]) -> Result<Server> {

@@ -15,7 +15,7 @@ use forebay_shared::flash::file::{self, Contents, Image, ImageFileError};
 
 use crate::board::{Board, BoardFlag, Role};
 use crate::host::HostFlag;
-use crate::{build, workspace};
+use crate::{build, process, workspace};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -57,7 +57,7 @@ pub fn install(board: &Board, args: &Options, host: &HostFlag) -> Result<()> {
 
     let update = |flag: &[&Path]| {
         let mut forebay = host.command(&board.file, "update");
-        workspace::run(forebay.arg(&source).args(flag))
+        process::run_aloud(forebay.arg(&source).args(flag), process::DEADLINE)
     };
     match &description.hardware {
         Some(_) if args.flash.is_some() => bail!("--flash is for emulated boards"),

@@ -6,7 +6,8 @@ use std::process::Command;
 
 use anyhow::Result;
 
-use crate::workspace;
+use crate::stages::Stages;
+use crate::{process, workspace};
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct HostFlag {
@@ -30,6 +31,16 @@ impl HostFlag {
         }
         workspace::run(workspace::cargo().args(["build", "--quiet", "--release"]))?;
         Ok(workspace::target().join("release/forebay"))
+    }
+
+    /// Pulls `model`, and skips `stage` if neither the hub nor its cache has it.
+    pub fn has_model(&self, stages: &mut Stages, model: &str, stage: &str) -> Result<bool> {
+        let pulled = process::run(self.verb("pull").arg(model))?;
+        if pulled.status.code() == Some(1) {
+            stages.skip(stage, pulled.stderr.split_once("error: ").unwrap_or_default().1);
+            return Ok(false);
+        }
+        pulled.check().map(|_| true)
     }
 
     /// `forebay VERB --board BOARD`.

@@ -32,6 +32,8 @@ pub fn mpi() -> Result<()> {
 }
 
 pub fn programs(wanted: &[(&str, &str)]) -> Result<()> {
+    // A program is on the path before its installation is complete.
+    let _lock = workspace::lock(file!())?;
     let missing = wanted.iter().filter(|(program, _)| on_path(program).is_none());
     let (programs, mut packages): (Vec<_>, Vec<_>) = missing.copied().unzip();
     packages.dedup();

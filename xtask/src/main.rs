@@ -52,8 +52,8 @@ enum Verb {
     Schemas(schemas::Args),
     /// Fuzz the parsers of GGUF, plans, flash images, programs and ring messages
     Fuzz(fuzz::Args),
-    /// Run rustfmt, clippy on every feature set and board, and the lint of their RTL
-    Lint,
+    /// Run rustfmt, clippy on every feature set, board and system, and the lint of the boards' RTL
+    Lint(lint::Args),
     /// Compile the Vulkan engine's shaders to the SPIR-V that is committed
     Shaders,
     /// Measure Forebay beside its peers and this machine's limits
@@ -73,7 +73,7 @@ fn main() -> anyhow::Result<()> {
         Verb::Clients(args) => clients::run(&args),
         Verb::Schemas(args) => schemas::run(&args),
         Verb::Fuzz(args) => fuzz::run(&args),
-        Verb::Lint => lint::run(),
+        Verb::Lint(args) => lint::run(&args),
         Verb::Shaders => shaders::run(),
         Verb::Bench(bench) => bench.run(),
     }

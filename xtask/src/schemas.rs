@@ -4,7 +4,7 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
 use crate::clients::{self, MODEL};
 use crate::host::HostFlag;
@@ -32,7 +32,7 @@ pub fn run(args: &Args) -> Result<()> {
 }
 
 pub fn test(stages: &mut Stages, host: &HostFlag, python: Option<&Path>, seeds: u32) -> Result<()> {
-    if !clients::has_model(stages, host, STAGE)? {
+    if !host.has_model(stages, MODEL, STAGE)? {
         return Ok(());
     }
     let mut script = Command::new(clients::interpreter(python, "schemas/requirements.txt")?);
@@ -43,9 +43,6 @@ pub fn test(stages: &mut Stages, host: &HostFlag, python: Option<&Path>, seeds: 
         Server::start(serve.args(["--no-request-log", "--json"]).env_remove("FOREBAY_API_KEY"))?;
     script.arg(clients::script_path("schemas/check_schemas.py"));
     script.args([&server.url, &seeds.to_string()]);
-    stages.run(STAGE, || {
-        ensure!(script.status()?.success(), "not every answer is valid");
-        Ok(())
-    });
+    stages.command(STAGE, &mut script);
     Ok(())
 }

@@ -1,11 +1,11 @@
 //! Gets Rust's library for another target: `core` for a bare-metal one, and `std` for the rest.
 
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use anyhow::{Context, Result, bail};
 
-use crate::workspace;
+use crate::{process, workspace};
 
 /// Where a target's library comes from.
 pub enum Library {
@@ -17,6 +17,8 @@ pub enum Library {
 impl Library {
     /// Installs the target with rustup. Where that fails, micromamba may have the source.
     pub fn provide(target: &str) -> Result<Self> {
+        // Two runs of rustup at once spoil its list of components.
+        let _lock = workspace::lock(file!())?;
         if Path::new(&rustc(&["--print", "target-libdir", "--target", target])?).is_dir() {
             return Ok(Self::Installed);
         }
@@ -58,5 +60,5 @@ fn rustc(arguments: &[&str]) -> Result<String> {
 }
 
 fn succeeds(command: &mut Command) -> bool {
-    command.stdout(Stdio::null()).stderr(Stdio::null()).status().is_ok_and(|it| it.success())
+    process::run(command).is_ok_and(|finished| finished.status.success())
 }

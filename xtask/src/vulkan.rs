@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result};
 
-use crate::workspace;
+use crate::{process, workspace};
 
 /// Lavapipe, with a loader and the validation layer. A distribution's Mesa may be too old for
 /// cooperative matrices.
@@ -52,7 +52,7 @@ fn install(name: &str, packages: &[&str]) -> Result<PathBuf> {
     let _ = fs::remove_dir_all(&prefix);
     let mut micromamba = Command::new("micromamba");
     micromamba.args(["create", "--yes", "--channel", "conda-forge", "--prefix"]).arg(&prefix);
-    workspace::run(micromamba.args(packages).stdout(Stdio::null()))
+    process::run_aloud(micromamba.args(packages).stdout(Stdio::null()), process::DEADLINE)
         .with_context(|| format!("cannot install {list}: that takes micromamba, on Linux"))?;
     workspace::write(&receipt, list.as_bytes())?;
     Ok(prefix)

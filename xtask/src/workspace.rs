@@ -21,11 +21,19 @@ pub fn cargo() -> Command {
     cargo
 }
 
+/// In the foreground and with no deadline, for what a user watches.
 pub fn run(command: &mut Command) -> Result<()> {
     let program = command.get_program().display().to_string();
     let status = command.status().with_context(|| format!("cannot run {program}"))?;
     ensure!(status.success(), "{program} ended with {status}");
     Ok(())
+}
+
+/// Takes turns with the other threads and xtasks of this checkout, by a lock on one of its files.
+pub fn lock(file: &str) -> Result<fs::File> {
+    let lock = fs::File::open(root().join(file))?;
+    lock.lock()?;
+    Ok(lock)
 }
 
 /// Replaces a file atomically, and makes its folder if need be.

@@ -17,7 +17,10 @@ pub fn every_isa() -> impl Iterator<Item = Kernels> {
 }
 
 /// Runs `test` on `cases` values of `strategy`, the same ones each time, and shrinks a failure.
+/// `FOREBAY_FEWER_CASES` divides their number, for an emulator.
 pub fn for_all<T: Debug>(cases: u32, strategy: impl Strategy<Value = T>, test: impl Fn(T, Noise)) {
+    let divisor = std::env::var("FOREBAY_FEWER_CASES").map_or(1, |text| text.parse().unwrap());
+    let cases = cases.div_ceil(divisor);
     let config = Config { cases, failure_persistence: None, ..Config::default() };
     let mut runner = TestRunner::new(Config { rng_seed: RngSeed::Fixed(1), ..config });
     let outcome = runner.run(&(strategy, any::<u64>().no_shrink()), |(value, seed)| {

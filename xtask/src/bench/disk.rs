@@ -1,7 +1,7 @@
 //! The disk under a checkpoint: how fast it reads, and making sure that reads reach it.
 
 use std::fs::{self, File};
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -9,8 +9,8 @@ use std::time::Instant;
 use std::{io, thread};
 
 use anyhow::{Context, Result};
-use memmap2::{Advice, MmapMut};
-use nix::fcntl::{OFlag, PosixFadviseAdvice, posix_fadvise};
+use forebay_os::{page_cache, platform};
+use memmap2::MmapMut;
 
 use super::table::MIB;
 
@@ -26,8 +26,7 @@ pub fn evict(path: &Path) -> Result<()> {
         return fs::read_dir(path)?.try_for_each(|entry| evict(&entry?.path()));
     }
     let file = File::open(path).with_context(|| format!("cannot open {}", path.display()))?;
-    file.sync_data()?;
-    Ok(posix_fadvise(&file, 0, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED)?)
+    Ok(page_cache::sync_and_drop(&file)?)
 }
 
 /// Half of a file's size, in whole MiB.
@@ -70,7 +69,7 @@ pub fn read_speed_beside<T>(
 }
 
 fn open_direct(path: &Path) -> Result<File> {
-    let file = File::options().read(true).custom_flags(OFlag::O_DIRECT.bits()).open(path);
+    let file = File::open(path).and_then(|file| platform::set_direct(&file, true).map(|()| file));
     file.with_context(|| format!("cannot open {} for direct reads", path.display()))
 }
 
@@ -102,7 +101,8 @@ fn time_reads(
 
     // Reads into huge pages can be twice as fast. They are filled, so that no page fault is timed.
     let mut memory = MmapMut::map_anon(read_bytes * in_flight + HUGE_PAGE)?;
-    let _ = memory.advise(Advice::HugePage);
+    #[cfg(target_os = "linux")]
+    let _ = memory.advise(memmap2::Advice::HugePage);
     memory.fill(1);
     let skip = memory.as_ptr().align_offset(HUGE_PAGE);
     let buffers = memory[skip..].chunks_exact_mut(read_bytes).take(in_flight);

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use forebay_shared::flash::checksum;
 use serde_json::Value;
 
@@ -12,7 +12,7 @@ use super::constants::constants;
 use super::linker_script::linker_script;
 use super::{Board, Program, Role};
 use crate::toolchain::Library;
-use crate::workspace;
+use crate::{process, workspace};
 
 /// Given here, so that a board in any workspace is built alike.
 const PROFILE: [&str; 5] = [
@@ -37,8 +37,8 @@ impl Board {
 
         let (mut cargo, script) = self.cargo("rustc", role)?;
         cargo.arg("--").arg(format!("-Clink-arg=-T{}", script.display()));
-        let built = cargo.status()?.success();
-        ensure!(built, "the {} of {} does not build", role.name(), self.name());
+        process::run_aloud(&mut cargo, process::DEADLINE)
+            .with_context(|| format!("the {} of {} does not build", role.name(), self.name()))?;
         let folder = target_folder().join(&self.description.build.target).join("release");
         Program::new(fs::read(folder.join(self.binary(role)))?)
     }

@@ -1,6 +1,7 @@
 //! `cargo xtask test`: installs what the tests need, and runs them all.
 
 mod answer;
+mod arm_linux;
 mod cap;
 mod el2;
 mod guest;
@@ -50,6 +51,10 @@ pub struct Args {
     /// Run only the stages whose name has this in it
     #[arg(long, value_name = "TEXT", requires = "board", conflicts_with = "real")]
     only: Option<String>,
+    /// Test only the host for Arm Linux, under qemu-user
+    #[arg(long, value_name = "TESTS", num_args = 0..=1, default_missing_value = "chosen")]
+    #[arg(conflicts_with_all = ["board", "real", "cap"])]
+    arm: Option<arm_linux::Tests>,
     /// Test only that hostile texts stay inside --memory, on tiny models or on this one
     #[arg(long, value_name = "MODEL", conflicts_with_all = ["board", "real"])]
     cap: Option<Option<String>>,
@@ -71,12 +76,19 @@ pub fn run(args: &Args) -> Result<()> {
         cap::test(&mut stages, &args.host, model.as_deref(), args.seed.into())?;
         return stages.finish();
     }
+    if let Some(tests) = args.arm {
+        arm_linux::test(&mut stages, tests);
+        return stages.finish();
+    }
     stages.run("install what is missing", install::emulators);
     if let Some(name) = &args.board {
         test_board(&mut stages, &Board::find(name)?, &args.host, args)?;
         return stages.finish();
     }
     stages.run("install MPI", install::mpi);
+    if !stages.command("build the workspace", cargo_test().arg("--no-run")) {
+        return stages.finish();
+    }
     stages.command("the workspace", &mut cargo_test());
     // The workspace's tests have built it.
     let built = workspace::target().join("debug/forebay");
@@ -87,22 +99,24 @@ pub fn run(args: &Args) -> Result<()> {
     let test_boards = |stages: &mut Stages, boards: &[Board]| {
         boards.iter().try_for_each(|board| test_board(stages, board, host, args))
     };
+    // The longest first, so that both cores have work until the end.
     stages.in_parallel(vec![
         fallible("the boards on QEMU", |stages| {
             // First, because they build into the folders of today's boards of the same names.
             test_released_boards(stages, host)?;
             test_boards(stages, &on_qemu)
         }),
-        Box::new(test_small_firmware),
-        fallible("the simulated boards", |stages| test_boards(stages, &simulated)),
+        Box::new(|stages| arm_linux::test(stages, arm_linux::Tests::Chosen)),
         Box::new(test_vulkan),
-        Box::new(test_other_machines),
-        Box::new(|stages| selftest::on_each_native_isa(stages, host)),
+        fallible("the simulated boards", |stages| test_boards(stages, &simulated)),
         fallible("real models", |stages| {
             real::on_committed_references(stages, host)?;
             clients::test(stages, host, None)?;
             schemas::test(stages, host, None, 1)
         }),
+        Box::new(test_small_firmware),
+        Box::new(test_other_machines),
+        Box::new(|stages| selftest::on_each_native_isa(stages, host)),
     ]);
     let on_boards = ["--test", "suite", "--", "--ignored", "boards::"];
     stages.command("the library on emulated boards", cargo_test().args(on_boards));
@@ -128,6 +142,10 @@ fn test_small_firmware(stages: &mut Stages) {
     cargo.args(["test", "--quiet", "--locked", "--package", "forebay-firmware"]);
     // The compact kernels build far sooner.
     cargo.args(["--no-default-features", "--features", "compact", "--test", "executor"]);
+    // These tests run for a moment, so optimising would be most of their time.
+    for package in ["forebay-firmware", "loom"] {
+        cargo.args(["--config", &format!("profile.dev.package.{package}.opt-level=0")]);
+    }
     cargo.envs(image::nearly_full().environment());
     stages.command("the firmware without training, an operation and a weight type", &mut cargo);
 }
@@ -217,9 +235,7 @@ fn test_board(stages: &mut Stages, board: &Board, host: &HostFlag, args: &Args) 
 }
 
 fn test_vulkan(stages: &mut Stages) {
-    let mut installed = None;
-    stages.run("install lavapipe", || Lavapipe::install().map(|it| installed = Some(it)));
-    let Some(lavapipe) = installed else { return };
+    let Some(lavapipe) = stages.prepare("install lavapipe", Lavapipe::install) else { return };
     let of_the_layer = ["--lib", "--", "--ignored", "vulkan_validation"];
     stages.command("Vulkan validation is on", lavapipe.configure(cargo_test().args(of_the_layer)));
     let on_a_device = ["--test", "device", "--", "--ignored"];

@@ -88,11 +88,7 @@ pub fn run(path: &Path, flags: &RealFlags, host: &HostFlag, board: &str) -> Resu
 /// The references in the repository, for each model that the hub or its cache has.
 pub fn on_committed_references(stages: &mut Stages, host: &HostFlag) -> Result<()> {
     for reference in references(&workspace::root().join("host/tests/fixtures/references"))? {
-        let pulled = process::run(host.verb("pull").arg(&reference.model))?;
-        if pulled.status.code() == Some(1) {
-            let error = pulled.stderr.split_once("error: ").unwrap_or_default().1;
-            stages.skip(&reference.model, error);
-        } else {
+        if host.has_model(stages, &reference.model, &reference.model)? {
             reference.check(stages, &RealFlags::default(), host, "native");
         }
     }

@@ -8,8 +8,8 @@ use serde_json::Value;
 
 use super::rig::Rig;
 use crate::host::HostFlag;
+use crate::process;
 use crate::stages::Stages;
-use crate::{process, workspace};
 
 /// The minimum factor by which vector kernels must cut the instructions of a GEMM.
 pub const MIN_SAVING: f64 = 4.0;
@@ -42,7 +42,7 @@ pub fn on_each_native_isa(stages: &mut Stages, host: &HostFlag) {
 }
 
 pub fn passes(rig: &Rig) -> Result<()> {
-    workspace::run(&mut rig.command("selftest"))
+    process::run_aloud(&mut rig.command("selftest"), process::DEADLINE)
 }
 
 pub fn other_cpus<'a>(rig: &'a Rig) -> impl Iterator<Item = (&'static str, &'static str)> + 'a {

@@ -11,8 +11,8 @@ use super::rig::Rig;
 use super::selftest::report;
 use super::tiny::Tiny;
 use crate::board::Program;
-use crate::build;
 use crate::size::control_bytes;
+use crate::{build, process};
 
 pub const BOARD: &str = "riscv32-small";
 
@@ -96,8 +96,8 @@ pub fn llama_in_q8_0_matches_transformers(rig: &Rig) -> Result<()> {
 }
 
 pub fn refuses_an_update(rig: &Rig) -> Result<()> {
-    let output = rig.command("update").arg(rig.board.output(build::IMAGE)).output()?;
-    let message = String::from_utf8_lossy(&output.stderr);
+    let output = process::run(rig.command("update").arg(rig.board.output(build::IMAGE)))?;
+    let message = output.stderr;
     ensure!(!output.status.success() && message.contains("takes no A/B update"), "{message}");
     Ok(())
 }
