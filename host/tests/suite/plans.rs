@@ -307,6 +307,26 @@ fn the_page_stands_alone() {
 }
 
 #[test]
+fn the_page_explains_its_axis_and_each_colour() {
+    let page = fs::read_to_string(draw(scratch().path())).unwrap();
+    for shown in ["log scale", "<li class=disk>read from the disk", "'>attention\n"] {
+        assert!(page.contains(shown), "no {shown}");
+    }
+    for section in page.split("<section class=buffers>").skip(1) {
+        for rest in section.split(" fill='").skip(1) {
+            let colour = rest.split('\'').next().unwrap();
+            assert!(section.contains(&format!("--colour: {colour}'")), "no key for {colour}");
+        }
+        for chart in section.split("<svg").skip(1) {
+            assert!(
+                chart.matches("<rect").count() > 1 && chart.contains("<rect x=0.0 "),
+                "{chart}"
+            );
+        }
+    }
+}
+
+#[test]
 #[ignore = "needs chromium; `cargo xtask test` installs it and runs this"]
 fn a_browser_finds_the_charts_and_takes_names_as_text() {
     let folder = scratch();

@@ -1,6 +1,6 @@
 //! The HTML page's charts, as inline SVG. A shape's title is its tooltip.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::{self, Formatter};
 
 use forebay_shared::plan::{MemoryPlan, Plan, Role, Tier};
@@ -8,35 +8,80 @@ use forebay_shared::size::Size;
 
 use super::escape::Escaped;
 use super::report::tensor_name;
-use super::table::TierNames;
+use super::table::{TIERS, TierNames};
 
 /// The page's width. A longer program scrolls.
 const WIDTH: u32 = 1000;
 const MIN_OP_WIDTH: u32 = 6;
 const BUFFERS_HEIGHT: f64 = 140.0;
-const MIN_BUFFERS_HEIGHT: f64 = 24.0;
+const MIN_BUFFERS_HEIGHT: f64 = 56.0;
 const WEIGHTS_HEIGHT: f64 = 56.0;
 
-/// One tier's buffers, over time and address.
+/// A colour for each kind of buffer, which is the same in every layer and program.
+pub(super) struct Palette<'a> {
+    plan: &'a Plan,
+    ranks: BTreeMap<&'a str, usize>,
+}
+
+impl<'a> Palette<'a> {
+    pub fn of(plan: &'a Plan) -> Self {
+        let buffers = plan.memory.iter().flat_map(|program| &program.buffers);
+        let kinds: BTreeSet<_> = buffers.map(|it| kind(tensor_name(plan, it.name))).collect();
+        Self { plan, ranks: kinds.into_iter().zip(0..).collect() }
+    }
+
+    /// Hues are spread evenly, and neighbours also differ in lightness.
+    fn colour(&self, name: &str) -> String {
+        let rank = self.ranks[kind(name)];
+        format!("hsl({} 55% {}%)", 360 * rank / self.ranks.len(), [62, 42, 76][rank % 3])
+    }
+
+    pub fn legend(&self, f: &mut Formatter<'_>, program: &MemoryPlan) -> fmt::Result {
+        let names = program.buffers.iter().map(|buffer| tensor_name(self.plan, buffer.name));
+        writeln!(f, "<ul class=legend>")?;
+        for kind in names.map(kind).collect::<BTreeSet<_>>() {
+            writeln!(f, "<li style='--colour: {}'>{}", self.colour(kind), Escaped(kind))?;
+        }
+        writeln!(f, "</ul>")
+    }
+}
+
+/// `layer.3.packed#2` is of the kind `packed`.
+fn kind(name: &str) -> &str {
+    let last = name.rsplit('.').next().unwrap_or(name);
+    last.split('#').next().unwrap_or(last)
+}
+
+/// One tier's buffers, over address and the operations during which it holds any.
 pub(super) fn buffers(
     f: &mut Formatter<'_>,
-    plan: &Plan,
+    palette: &Palette<'_>,
     program: &MemoryPlan,
     tier: Tier,
     names: TierNames,
 ) -> fmt::Result {
+    let plan = palette.plan;
+    let tier_name = names.name(tier);
     let buffers = program.buffers.iter().filter(|buffer| buffer.tier == tier);
-    let Some(low) = buffers.clone().map(|buffer| buffer.offset).min() else { return Ok(()) };
+    let Some(one) = buffers.clone().next() else { return Ok(()) };
+    if buffers.clone().count() == 1 {
+        let name = Escaped(tensor_name(plan, one.name));
+        return writeln!(f, "<h3>{tier_name} holds only {name}, of {}</h3>", Size(one.bytes));
+    }
+    let low = buffers.clone().map(|buffer| buffer.offset).fold(one.offset, u64::min);
     let high = buffers.clone().map(|buffer| buffer.offset + buffer.bytes).fold(low + 1, u64::max);
-    let ops =
-        program.buffers.iter().map(|buffer| u64::from(buffer.last_op) + 1).fold(1, u64::max) as f64;
+    let start = buffers.clone().map(|buffer| buffer.first_op).fold(one.first_op, Ord::min);
+    let end = buffers.clone().map(|buffer| buffer.last_op).fold(one.last_op, Ord::max);
+    let ops = f64::from(end - start) + 1.0;
     let width = (ops * f64::from(MIN_OP_WIDTH)).max(WIDTH.into());
     let share = (high - low) as f64 / program.peak_memory_bytes as f64;
     let height = (BUFFERS_HEIGHT * share).max(MIN_BUFFERS_HEIGHT).round();
     let per_op = width / ops;
     let per_byte = height / (high - low) as f64;
 
-    writeln!(f, "<h3>{}, {low:#x} to {high:#x}</h3><div class=scroll>", names.name(tier))?;
+    let hint = if width > WIDTH.into() { "; scroll for the later ones" } else { "" };
+    write!(f, "<h3>{tier_name}, {low:#x} to {high:#x}, in operations {start} to {end}{hint}")?;
+    writeln!(f, "</h3><div class=scroll>")?;
     writeln!(f, "<svg role=img aria-label=buffers width={width} height={height}>")?;
     for buffer in buffers {
         let name = tensor_name(plan, buffer.name);
@@ -44,13 +89,13 @@ pub(super) fn buffers(
         let last = buffer.last_op;
         writeln!(
             f,
-            "<rect x={:.1} y={:.2} width={:.1} height={:.2} fill='hsl({} 55% 58%)'>\
+            "<rect x={:.1} y={:.2} width={:.1} height={:.2} fill='{}'>\
              <title>{}: {} at {:#x}, operations {first} to {last}</title></rect>",
-            f64::from(first) * per_op,
+            f64::from(first - start) * per_op,
             (high - buffer.offset - buffer.bytes) as f64 * per_byte,
             (f64::from(last - first) + 1.0) * per_op,
             buffer.bytes as f64 * per_byte,
-            hue(name),
+            palette.colour(name),
             Escaped(name),
             Size(buffer.bytes),
             buffer.offset,
@@ -59,15 +104,8 @@ pub(super) fn buffers(
     writeln!(f, "</svg></div>")
 }
 
-/// The same value has the same colour in every layer.
-fn hue(name: &str) -> u32 {
-    name.bytes()
-        .filter(u8::is_ascii_alphabetic)
-        .fold(0, |hue, letter| (hue * 47 + u32::from(letter)) % 360)
-}
-
 /// The class that gives a tier its colour in `page.css`.
-pub(super) fn class(tier: Tier) -> &'static str {
+fn class(tier: Tier) -> &'static str {
     match tier {
         Tier::Sram => "fast",
         Tier::Hbm => "large",
@@ -90,6 +128,15 @@ pub(super) fn weights(
     {
         weights.entry(part.tensor).or_default().insert(part.tier, part.bytes);
     }
+    writeln!(f, "<ul class=legend>")?;
+    let verbs = ["pinned in", "pinned in", "copied from the", "read from the"];
+    for (tier, verb) in TIERS.into_iter().zip(verbs) {
+        if weights.values().any(|parts| parts.contains_key(&tier)) {
+            writeln!(f, "<li class={}>{verb} {}", class(tier), names.name(tier))?;
+        }
+    }
+    writeln!(f, "</ul>")?;
+
     let size = |parts: &BTreeMap<Tier, u64>| parts.values().map(|&bytes| bytes as f64).sum::<f64>();
     let per_byte = f64::from(WIDTH) / weights.values().map(size).sum::<f64>();
     let mut x = 0.0;
@@ -135,7 +182,10 @@ pub(super) fn speed(f: &mut Formatter<'_>, curve: &[(u64, f64)], budget: u64) ->
 
     writeln!(
         f,
-        "<svg role=img aria-label=speed viewBox='0 0 430 274'><text x=0 y=10>predicted tokens/s</text>"
+        "<svg role=img aria-label=speed viewBox='0 0 430 292'>\
+         <text x=0 y=10>predicted tokens/s, log scale</text>\
+         <text x={} y=287 text-anchor=middle>--memory</text>",
+        (LEFT + RIGHT) / 2.0
     )?;
     let digits: &[u32] = match fastest / slowest {
         ..8.0 => &[10, 15, 20, 30, 40, 50, 70],
@@ -172,5 +222,12 @@ pub(super) fn speed(f: &mut Formatter<'_>, curve: &[(u64, f64)], budget: u64) ->
             "<circle class={class} cx={x:.1} cy={y:.1} r={radius}><title>{memory}: {speed:.3} tokens/s</title></circle>"
         )?;
     }
-    writeln!(f, "</svg>")
+    writeln!(f, "</svg>")?;
+    if curve.iter().any(|&(memory, _)| memory == budget) {
+        writeln!(
+            f,
+            "<ul class=legend><li class=chosen>this plan<li class=other>other budgets</ul>"
+        )?;
+    }
+    Ok(())
 }

@@ -2,10 +2,10 @@
 
 use std::fmt;
 
-use forebay_shared::plan::{Chip, MemoryPlan, Plan, Tier};
+use forebay_shared::plan::{Chip, MemoryPlan, Tier};
 use forebay_shared::size::Size;
 
-use super::charts;
+use super::charts::{self, Palette};
 use super::escape::Escaped;
 use super::report::Report;
 use super::table::{self, TIERS, TierNames};
@@ -45,14 +45,13 @@ fn write_page(
     if let [chip] = &plan.chips[..] {
         usage_table(f, chip, names)?;
     }
-    writeln!(f, "</section><section id=speed><h2>Speed against memory</h2>")?;
-    if curve.is_empty() {
-        writeln!(f, "<p>The speed of this board is not known.")?;
-    } else {
+    if !curve.is_empty() {
+        writeln!(f, "</section><section id=speed><h2>Speed against memory</h2>")?;
         charts::speed(f, curve, report.request.memory)?;
     }
     writeln!(f, "</section></div>")?;
 
+    let palette = Palette::of(plan);
     let mut programs = plan.memory.iter();
     for (chip, index) in plan.chips.iter().zip(0..) {
         if plan.chips.len() > 1 {
@@ -60,18 +59,12 @@ fn write_page(
             usage_table(f, chip, names)?;
         }
         writeln!(f, "<section class=weights><h2>What is pinned and what streams</h2>")?;
-        writeln!(f, "<p>Weights in the order of their use.")?;
-        for (tier, placement) in
-            TIERS.into_iter().zip(["pinned in", "pinned in", "copied from the", "read from the"])
-        {
-            let class = charts::class(tier);
-            writeln!(f, "<span class='key {class}'></span>{placement} {}", names.name(tier))?;
-        }
+        writeln!(f, "<p>Weights in the order of their use, each as wide as it is large.")?;
         charts::weights(f, plan, index, names)?;
         writeln!(f, "</section>")?;
         let programs: Vec<_> = chip.plan.programs.iter().zip(&mut programs).collect();
         for (header, program) in programs.into_iter().rev() {
-            buffers(f, plan, header.step_rows, program, names)?;
+            buffers(f, &palette, header.step_rows, program, names)?;
         }
     }
     Ok(())
@@ -91,7 +84,7 @@ fn usage_table(f: &mut fmt::Formatter<'_>, chip: &Chip, names: TierNames) -> fmt
 
 fn buffers(
     f: &mut fmt::Formatter<'_>,
-    plan: &Plan,
+    palette: &Palette<'_>,
     rows: u32,
     program: &MemoryPlan,
     names: TierNames,
@@ -106,8 +99,9 @@ fn buffers(
         program.max_live_tensors,
         Size(program.lower_bound_bytes)
     )?;
+    palette.legend(f, program)?;
     [Tier::Sram, Tier::Hbm]
         .into_iter()
-        .try_for_each(|tier| charts::buffers(f, plan, program, tier, names))?;
+        .try_for_each(|tier| charts::buffers(f, palette, program, tier, names))?;
     writeln!(f, "</section>")
 }
