@@ -12,6 +12,8 @@ mod fuzz;
 mod host;
 mod install;
 mod lint;
+#[cfg(test)]
+mod manual;
 mod process;
 mod rates;
 mod schemas;
@@ -56,9 +58,8 @@ enum Verb {
     Lint(lint::Args),
     /// Compile the Vulkan engine's shaders to the SPIR-V that is committed
     Shaders,
-    /// Measure Forebay beside its peers and this machine's limits
-    #[command(subcommand)]
-    Bench(bench::Bench),
+    /// Measure Forebay beside its peers and this machine's limits, for docs/figures.md
+    Bench(bench::Args),
 }
 
 fn main() -> anyhow::Result<()> {
@@ -75,6 +76,6 @@ fn main() -> anyhow::Result<()> {
         Verb::Fuzz(args) => fuzz::run(&args),
         Verb::Lint(args) => lint::run(&args),
         Verb::Shaders => shaders::run(),
-        Verb::Bench(bench) => bench.run(),
+        Verb::Bench(args) => bench::run(&args),
     }
 }

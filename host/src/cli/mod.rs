@@ -148,3 +148,20 @@ fn fail(error: &Error) -> ExitCode {
         ErrorKind::DoesNotFit => DOES_NOT_FIT,
     })
 }
+
+#[cfg(test)]
+mod manual;
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use super::*;
+
+    #[test]
+    fn every_command_line_in_the_manual_parses() {
+        let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
+        let programs = ["forebay", "./forebay", "cargo run --release --"];
+        manual::assert_command_lines_parse(&root, &programs, &Verb::command());
+    }
+}

@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 
+use super::figures::{Figures, Section};
 use super::forebay::{Forebay, ForebayFlags, Prompt, Report, Workload};
 use super::process;
 use super::table::{self, MIB, mebibytes};
@@ -29,7 +30,7 @@ pub struct Args {
     growth_tokens: usize,
 }
 
-pub fn run(args: &Args) -> Result<()> {
+pub fn run(args: &Args, figures: &Figures) -> Result<()> {
     let (forebay, model) = args.forebay.prepare()?;
     let cgroups = Cgroups::open()?;
     let context = usize::from(args.context);
@@ -86,7 +87,7 @@ pub fn run(args: &Args) -> Result<()> {
             outcome.into(),
         ]);
     }
-    println!("{}, with a full context of {context} tokens:\n", model.name);
+    let caption = format!("{}, with a full context of {context} tokens", model.name);
     let header = [
         "cap MiB",
         "peak MiB",
@@ -96,7 +97,8 @@ pub fn run(args: &Args) -> Result<()> {
         "residency",
         "outcome",
     ];
-    print!("{}", table::markdown(header, rows.into_iter()));
+    let table = format!("{caption}:\n\n{}", table::markdown(header, rows.into_iter()));
+    figures.record(Section::Budgets, &table)?;
 
     if args.growth_tokens > 0 {
         // Most weights are pinned, so that the run streams and is still quick.
@@ -106,7 +108,9 @@ pub fn run(args: &Args) -> Result<()> {
             context: args.growth_tokens + 16,
             ..workload(Some((resident.weight_bytes / MIB).max(2 * smallest) * MIB))
         };
-        check_growth(&forebay, &cgroups, &long)?;
+        let growth = growth(&forebay, &cgroups, &long)?;
+        figures.record(Section::Budgets, &format!("{table}\n{}", growth.summary))?;
+        ensure!(growth.bytes <= MAX_GROWTH_BYTES, "memory grew during the run");
     }
     ensure!(failures == 0, "{failures} budgets did not hold");
     Ok(())
@@ -126,8 +130,13 @@ fn ladder(first: u64, last: u64, count: u32) -> impl Iterator<Item = u64> {
     })
 }
 
+struct Growth {
+    bytes: u64,
+    summary: String,
+}
+
 /// Compares heaps and stacks early and late in a long run. Device memory has a fixed size.
-fn check_growth(forebay: &Forebay, cgroups: &Cgroups, workload: &Workload) -> Result<()> {
+fn growth(forebay: &Forebay, cgroups: &Cgroups, workload: &Workload) -> Result<Growth> {
     let cap_bytes = workload.cap_bytes.context("the long run has no cap")?;
     let cgroup = cgroups.limited_to(cap_bytes)?;
     let mut sizes = Vec::new();
@@ -143,16 +152,15 @@ fn check_growth(forebay: &Forebay, cgroups: &Cgroups, workload: &Workload) -> Re
     };
     let early = peak_in_tenth(1)?;
     let late = peak_in_tenth(9)?;
-    println!(
-        "\nOver {tokens} tokens in {} MiB, heaps and stacks went from {:.2} to {:.2} MiB, \
+    let summary = format!(
+        "Over {tokens} tokens in {} MiB, heaps and stacks went from {:.2} to {:.2} MiB, \
          and the peak was {:.1} MiB.",
         cap_bytes / MIB,
         mebibytes(early),
         mebibytes(late),
         mebibytes(cgroup.peak_bytes()?),
     );
-    ensure!(late <= early + MAX_GROWTH_BYTES, "memory grew during the run");
-    Ok(())
+    Ok(Growth { bytes: late.saturating_sub(early), summary })
 }
 
 #[cfg(test)]

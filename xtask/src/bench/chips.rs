@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 
+use super::figures::{Figures, Section};
 use super::forebay::{ForebayFlags, Prompt, Report, Workload};
 use super::process;
 use super::samples::Samples;
@@ -24,7 +25,7 @@ pub struct Args {
     rounds: u16,
 }
 
-pub fn run(args: &Args) -> Result<()> {
+pub fn run(args: &Args, figures: &Figures) -> Result<()> {
     let (mut forebay, model) = args.forebay.prepare()?;
     let cores = forebay.threads;
     let mut rows = Vec::new();
@@ -67,9 +68,9 @@ pub fn run(args: &Args) -> Result<()> {
             ]);
         }
     }
-    println!("{cores} cores, in tokens a second:\n");
+    let caption = format!("{cores} cores, in tokens a second");
     let header =
         ["model", "test", "one chip", "a chip a core", "ratio", "MiB of HBM on the fullest"];
-    print!("{}", table::markdown(header, rows.into_iter()));
-    Ok(())
+    let table = table::markdown(header, rows.into_iter());
+    figures.record(Section::Chips, &format!("{caption}:\n\n{table}"))
 }

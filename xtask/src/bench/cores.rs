@@ -1,5 +1,5 @@
 //! The speed-up of a decode step on many cores, counted from the executor's tiles and not timed, for
-//! Qwen3-30B-A3B's shape. `docs/kernels.md` gives the method.
+//! Qwen3-30B-A3B's shape. `docs/benchmarks.md` gives the method.
 //!
 //! Its layers are all alike, so sparse stand-ins of one layer and of two give the count for 48.
 
@@ -11,6 +11,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
 
+use super::figures::{Figures, Section};
 use super::{program, random_gguf, table};
 use crate::workspace;
 
@@ -99,7 +100,7 @@ impl Counts {
     }
 }
 
-pub fn run(args: &Args) -> Result<()> {
+pub fn run(args: &Args, figures: &Figures) -> Result<()> {
     // The host's speed is in no figure.
     let program = args.program.clone().map_or_else(|| program::build("cores", "dev"), Ok)?;
     let folder = tempfile::tempdir_in(workspace::target())?;
@@ -150,8 +151,11 @@ pub fn run(args: &Args) -> Result<()> {
         "if they were free",
         "at 4 times their cost",
     ];
-    println!("One core does {:.1} billion multiply-adds.", counts.sum(1, |_| true).work / 1e9);
-    print!("{}", table::markdown(header, all_cores[1..].iter().map(row)));
+    let work = counts.sum(1, |_| true).work / 1e9;
+    let caption =
+        format!("After {} tokens, one core does {work:.1} billion multiply-adds", args.tokens);
+    let table = table::markdown(header, all_cores[1..].iter().map(row));
+    figures.record(Section::Cores, &format!("{caption}:\n\n{table}"))?;
     if args.tokens == TOKENS && all_cores.contains(&TARGET_CORES) {
         let reached = counts.speed_up(TARGET_CORES, BARRIER, |_| true);
         ensure!(reached >= TARGET, "{TARGET_CORES} cores reach {reached:.2}x, and not {TARGET}x");

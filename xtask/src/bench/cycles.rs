@@ -6,6 +6,7 @@ use anyhow::{Context, Result, ensure};
 use forebay_shared::description::Rate;
 use forebay_shared::weight::WeightType;
 
+use super::figures::{Figures, Section};
 use super::{program, table};
 use crate::board::BoardFlag;
 use crate::host::HostFlag;
@@ -27,7 +28,7 @@ pub struct Args {
     host: HostFlag,
 }
 
-pub fn run(args: &Args) -> Result<()> {
+pub fn run(args: &Args, figures: &Figures) -> Result<()> {
     let board = args.board.open()?;
     let rates = board.description.rates.and_then(|rates| {
         let clock = rates.cycles_per_second.map(Rate::get);
@@ -72,7 +73,8 @@ pub fn run(args: &Args) -> Result<()> {
         }
     }
     let header = ["matrix", "rows", "cycles", "engine busy", "memory busy", "over the cores"];
-    print!("{}", table::markdown(header, lines.into_iter()));
+    let table = table::markdown(header, lines.into_iter());
+    figures.record(Section::Cycles, &format!("Cycles of `{}`:\n\n{table}", board.name()))?;
     ensure!(misses == 0, "{misses} of the Q8_0 rows are under {:.0}%", 100.0 * TARGET);
     Ok(())
 }

@@ -36,51 +36,63 @@ pub fn half_of(file: &Path) -> Result<u64> {
 
 /// The bytes a second of direct reads of `path`, by the best of a few patterns.
 pub fn direct_read_speed(path: &Path) -> Result<f64> {
-    Ok(best_pattern(&open_direct(path)?)?.0)
+    Ok(Reader::fastest(path)?.speed)
 }
 
-/// Reads `path` as fast as it can while `work` runs. Gives the outcome of that, and the bytes a
-/// second of the reads in its last `seconds`.
-pub fn read_speed_beside<T>(
-    path: &Path,
-    work: impl FnOnce() -> Result<T>,
-    seconds: impl FnOnce(&T) -> f64,
-) -> Result<(T, f64)> {
-    let file = open_direct(path)?;
-    let (_, (read_bytes, in_flight)) = best_pattern(&file)?;
-    let reads = file.metadata()?.len().min(MAX_BYTES) / read_bytes as u64;
-    let is_over = AtomicBool::new(false);
-    let starts = Mutex::new(Vec::new());
-    let offset = |read| {
-        starts.lock().expect("a reader does not panic").push(Instant::now());
-        (!is_over.load(Ordering::Relaxed)).then_some(read % reads.max(1) * read_bytes as u64)
-    };
-    let (outcome, end) = thread::scope(|scope| {
-        let readers = scope.spawn(|| time_reads(&file, read_bytes, in_flight, &offset));
-        let outcome = work().map(|outcome| (outcome, Instant::now()));
-        is_over.store(true, Ordering::Relaxed);
-        readers.join().expect("a reader does not panic")?;
-        outcome
-    })?;
-    let seconds = seconds(&outcome);
-    let counts = |start: &&Instant| **start < end && (end - **start).as_secs_f64() < seconds;
-    let reads = starts.into_inner()?.iter().filter(counts).count();
-    Ok((outcome, (reads * read_bytes) as f64 / seconds))
+/// Direct reads of one file, in the fastest of [`PATTERNS`].
+pub struct Reader {
+    file: File,
+    length: u64,
+    read_bytes: usize,
+    in_flight: usize,
+    /// Bytes a second, with idle cores.
+    pub speed: f64,
 }
 
-fn open_direct(path: &Path) -> Result<File> {
-    let file = File::open(path).and_then(|file| platform::set_direct(&file, true).map(|()| file));
-    file.with_context(|| format!("cannot open {} for direct reads", path.display()))
-}
+impl Reader {
+    pub fn fastest(path: &Path) -> Result<Self> {
+        let file = File::open(path).and_then(|it| platform::set_direct(&it, true).map(|()| it));
+        let file =
+            file.with_context(|| format!("cannot open {} for direct reads", path.display()))?;
+        let length = file.metadata()?.len().min(MAX_BYTES);
+        let mut best = Self { file, length, read_bytes: 0, in_flight: 0, speed: f64::MIN };
+        for (read_bytes, in_flight) in PATTERNS {
+            let offset = |read| Some(read * read_bytes as u64).filter(|&offset| offset < length);
+            let speed = time_reads(&best.file, read_bytes, in_flight, &offset)?;
+            if speed > best.speed {
+                best = Self { read_bytes, in_flight, speed, ..best };
+            }
+        }
+        Ok(best)
+    }
 
-/// The fastest of [`PATTERNS`], after its bytes a second.
-fn best_pattern(file: &File) -> Result<(f64, (usize, usize))> {
-    let length = file.metadata()?.len().min(MAX_BYTES);
-    PATTERNS.into_iter().try_fold((0.0, PATTERNS[0]), |best, (read_bytes, in_flight)| {
-        let offset = |read| Some(read * read_bytes as u64).filter(|&offset| offset < length);
-        let speed = time_reads(file, read_bytes, in_flight, &offset)?;
-        Ok(if speed > best.0 { (speed, (read_bytes, in_flight)) } else { best })
-    })
+    /// Reads as fast as it can while `work` runs. Gives the outcome of that, and the bytes a second
+    /// of the reads in its last `seconds`.
+    pub fn speed_beside<T>(
+        &self,
+        work: impl FnOnce() -> Result<T>,
+        seconds: impl FnOnce(&T) -> f64,
+    ) -> Result<(T, f64)> {
+        let Self { ref file, length, read_bytes, in_flight, .. } = *self;
+        let reads = length / read_bytes as u64;
+        let is_over = AtomicBool::new(false);
+        let starts = Mutex::new(Vec::new());
+        let offset = |read| {
+            starts.lock().expect("a reader does not panic").push(Instant::now());
+            (!is_over.load(Ordering::Relaxed)).then_some(read % reads.max(1) * read_bytes as u64)
+        };
+        let (outcome, end) = thread::scope(|scope| {
+            let readers = scope.spawn(|| time_reads(file, read_bytes, in_flight, &offset));
+            let outcome = work().map(|outcome| (outcome, Instant::now()));
+            is_over.store(true, Ordering::Relaxed);
+            readers.join().expect("a reader does not panic")?;
+            outcome
+        })?;
+        let seconds = seconds(&outcome);
+        let counts = |start: &&Instant| **start < end && (end - **start).as_secs_f64() < seconds;
+        let reads = starts.into_inner()?.iter().filter(counts).count();
+        Ok((outcome, (reads * read_bytes) as f64 / seconds))
+    }
 }
 
 /// `offset` says where the read of each number starts, or that there are no more.

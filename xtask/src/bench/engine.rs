@@ -6,6 +6,7 @@ use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use serde::Deserialize;
 
+use super::figures::{Figures, Section};
 use super::flags::{RoundsFlag, ThreadsFlag};
 use super::forebay::{BinaryFlag, Forebay, Prompt, Workload};
 use super::peers::{Peers, llama_speed};
@@ -55,7 +56,7 @@ struct Device {
     shaders: String,
 }
 
-pub fn run(args: &Args) -> Result<()> {
+pub fn run(args: &Args, figures: &Figures) -> Result<()> {
     if args.peers.has_llama_cpp() {
         args.peers.require_vulkan_build()?;
     }
@@ -72,14 +73,14 @@ pub fn run(args: &Args) -> Result<()> {
     let device = device.map_or(args.engine.clone(), |Device { name, kind, shaders }| {
         format!("{name} ({kind}, {shaders})")
     });
-    println!(
-        "A prompt of {} on {device} and {} cores, in tokens a second:\n",
+    let caption = format!(
+        "A prompt of {} on {device} and {} cores, in tokens a second",
         args.tokens, forebay.threads
     );
     let header =
         ["model", "cores", "engine", "its share", "to the cores", "llama.cpp", "to llama.cpp"];
-    print!("{}", table::markdown(header, rows.into_iter()));
-    Ok(())
+    let table = table::markdown(header, rows.into_iter());
+    figures.record(Section::Engine, &format!("{caption}:\n\n{table}"))
 }
 
 fn random_model(args: &Args, weights: Weights) -> Result<PathBuf> {

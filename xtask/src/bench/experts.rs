@@ -5,6 +5,7 @@ use std::process::Command;
 
 use anyhow::Result;
 
+use super::figures::{Figures, Section};
 use super::peers::Peers;
 use super::samples::Samples;
 use super::{process, program, table};
@@ -30,7 +31,7 @@ pub struct Args {
     program: Option<PathBuf>,
 }
 
-pub fn run(args: &Args) -> Result<()> {
+pub fn run(args: &Args, figures: &Figures) -> Result<()> {
     args.peers.require_python(&["torch"])?;
     let program = args.program.clone().map_or_else(|| program::build("experts", "release"), Ok)?;
     let threads = std::thread::available_parallelism()?.get();
@@ -57,10 +58,8 @@ pub fn run(args: &Args) -> Result<()> {
             ]
         }));
     }
-    println!("Shape {:?}, {threads} threads, in milliseconds:\n", args.shape);
-    print!(
-        "{}",
-        table::markdown(["type", "pass", "Forebay", "PyTorch", "speed-up"], rows.into_iter())
-    );
-    Ok(())
+    let caption = format!("Shape {:?}, {threads} threads, in milliseconds", args.shape);
+    let header = ["type", "pass", "Forebay", "PyTorch", "speed-up"];
+    let table = table::markdown(header, rows.into_iter());
+    figures.record(Section::Training, &format!("{caption}:\n\n{table}"))
 }

@@ -9,6 +9,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
+use super::figures::{Figures, Section};
 use super::forebay::BinaryFlag;
 use super::table::{self, mebibytes};
 use super::{process, stand_ins};
@@ -31,7 +32,7 @@ pub struct Args {
     tokens: usize,
 }
 
-pub fn run(args: &Args) -> Result<()> {
+pub fn run(args: &Args, figures: &Figures) -> Result<()> {
     let binary = args.binary.prepare()?;
     let folder = args.folder.clone().unwrap_or_else(|| workspace::target().join("bench/giant"));
     if !folder.join("config.json").exists() {
@@ -62,7 +63,7 @@ pub fn run(args: &Args) -> Result<()> {
     ];
     let header =
         ["weights, GB", "to the first step, s", "tokens/s", "read a token, GB", "peak, MiB"];
-    print!("{}", table::markdown(header, [row].into_iter()));
+    figures.record(Section::Giant, &table::markdown(header, [row].into_iter()))?;
     ensure!(
         report["tokens"].as_array().is_some_and(|made| made.len() == args.tokens),
         "tokens are missing"

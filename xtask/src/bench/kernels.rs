@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use clap::ValueEnum;
 use forebay_shared::weight::WeightType;
 
+use super::figures::{Figures, Section};
 use super::flags::ThreadsFlag;
 use super::peers::Peers;
 use super::probe::{Probe, ProbeFlag};
@@ -58,7 +59,7 @@ fn weight_type(name: &str) -> Result<WeightType> {
     known.copied().context("there is no such type")
 }
 
-pub fn run(args: &Args) -> Result<()> {
+pub fn run(args: &Args, figures: &Figures) -> Result<()> {
     args.peers.require_python(&["numpy", "gguf"])?;
     let threads = args.threads.count()?;
     let probe = args.probe.prepare(threads)?;
@@ -68,14 +69,18 @@ pub fn run(args: &Args) -> Result<()> {
         bandwidth.push(probe.bandwidth()? / GIGA);
         peak.push(probe.rate(args.seconds, "peak")? / GIGA);
     }
-    println!("{threads} threads read {bandwidth} GB/s, and peak at {peak:.0} GFLOPS in FP32.");
-    args.tables.iter().try_for_each(|table| match table {
-        Table::Gemm => gemm(args, &probe),
-        Table::Gemv => gemv(args, &probe),
+    let roofline =
+        format!("{threads} threads read {bandwidth} GB/s, and peak at {peak:.0} GFLOPS in FP32.");
+    args.tables.iter().try_for_each(|table| {
+        let (section, table) = match table {
+            Table::Gemm => (Section::Gemm, gemm(args, &probe)?),
+            Table::Gemv => (Section::Gemv, gemv(args, &probe)?),
+        };
+        figures.record(section, &format!("{roofline}\n{table}"))
     })
 }
 
-fn gemm(args: &Args, probe: &Probe) -> Result<()> {
+fn gemm(args: &Args, probe: &Probe) -> Result<String> {
     let mut rows = Vec::new();
     let mut blas_cores = openblas_cores();
     for [m, n, k] in GEMMS {
@@ -104,8 +109,7 @@ fn gemm(args: &Args, probe: &Probe) -> Result<()> {
         ]);
     }
     let header = ["M x N x K", "Forebay", "BLAS", "ratio", "its kernels"];
-    print!("\nFP32 GEMM, in GFLOPS:\n\n{}", table::markdown(header, rows.into_iter()));
-    Ok(())
+    Ok(format!("FP32 GEMM, in GFLOPS:\n\n{}", table::markdown(header, rows.into_iter())))
 }
 
 /// OpenBLAS takes its AVX2 kernels on a CPU that it does not know, so the wider ones get a turn.
@@ -117,7 +121,7 @@ fn openblas_cores() -> Vec<String> {
     vec!["detected".into()]
 }
 
-fn gemv(args: &Args, probe: &Probe) -> Result<()> {
+fn gemv(args: &Args, probe: &Probe) -> Result<String> {
     let libraries = args.peers.llama_libraries()?;
     let [n, k] = MATRIX;
     let mut rows = Vec::new();
@@ -150,7 +154,6 @@ fn gemv(args: &Args, probe: &Probe) -> Result<()> {
         rows.push([name, ours.to_string(), theirs.to_string(), ours.ratio_to(&theirs), bytes]);
     }
     let header = ["type", "Forebay", "llama.cpp", "ratio", "Forebay's GB/s"];
-    println!("\nOne row times {n} x {k} weights, in billions of weights a second:\n");
-    print!("{}", table::markdown(header, rows.into_iter()));
-    Ok(())
+    let table = table::markdown(header, rows.into_iter());
+    Ok(format!("One row times {n} x {k} weights, in billions of weights a second:\n\n{table}"))
 }

@@ -1,4 +1,4 @@
-//! The benchmarks. `docs/benchmarks.md` and `docs/kernels.md` give their method.
+//! The benchmarks. `docs/benchmarks.md` gives their method, and they write `docs/figures.md`.
 
 mod budgets;
 mod chips;
@@ -7,10 +7,12 @@ mod cycles;
 mod disk;
 mod engine;
 mod experts;
+mod figures;
 mod flags;
 mod forebay;
 mod giant;
 mod headline;
+mod images;
 mod kernels;
 mod moe;
 mod pack;
@@ -30,9 +32,25 @@ mod table;
 mod tuned;
 
 use crate::process;
+use figures::Figures;
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// Only print the tables, and leave docs/figures.md as it is
+    #[arg(long, global = true)]
+    no_record: bool,
+    #[command(subcommand)]
+    bench: Bench,
+}
+
+pub fn run(args: &Args) -> anyhow::Result<()> {
+    let figures =
+        if args.no_record { Figures::print_only() } else { Figures::open(figures::page())? };
+    args.bench.run(&figures)
+}
 
 #[derive(Debug, clap::Subcommand)]
-pub enum Bench {
+enum Bench {
     /// 4-bit models in half of their size, on this disk and a slower one, beside both llama.cpps
     Headline(headline::Args),
     /// A mixture of experts under a cap: its limit, --prefer-cached-experts and --kv-type
@@ -45,6 +63,8 @@ pub enum Bench {
     Engine(engine::Args),
     /// How busy a board keeps its matrix engine and its memory, and its speed-up over the cores
     Cycles(cycles::Args),
+    /// The bytes of each board's firmware
+    Images(images::Args),
     /// Perplexity beside llama.cpp, on the same text and GGUF files
     Perplexity(perplexity::Args),
     /// Decode speed under a memory cap, beside llama.cpp, accelerate and the disk's limit
@@ -76,28 +96,29 @@ pub enum Bench {
 }
 
 impl Bench {
-    pub fn run(&self) -> anyhow::Result<()> {
+    fn run(&self, figures: &Figures) -> anyhow::Result<()> {
         match self {
-            Self::Headline(args) => headline::run(args),
-            Self::Moe(args) => moe::run(args),
-            Self::Resident(args) => resident::run(args),
-            Self::Kernels(args) => kernels::run(args),
-            Self::Engine(args) => engine::run(args),
-            Self::Cycles(args) => cycles::run(args),
-            Self::Perplexity(args) => perplexity::run(args),
-            Self::Stream(args) => stream::run(args),
-            Self::Budgets(args) => budgets::run(args),
-            Self::Experts(args) => experts::run(args),
-            Self::Chips(args) => chips::run(args),
-            Self::Cores(args) => cores::run(args),
-            Self::Speculation(args) => serving::speculation::run(args),
-            Self::Batch(args) => serving::batch::run(args),
-            Self::Serve(args) => serving::serve::run(args),
-            Self::Schema(args) => serving::schema::run(args),
-            Self::Pack(args) => pack::run(args),
-            Self::Plan(args) => plan::run(args),
-            Self::Giant(args) => giant::run(args),
-            Self::Scaling(args) => scaling::run(args),
+            Self::Headline(args) => headline::run(args, figures),
+            Self::Moe(args) => moe::run(args, figures),
+            Self::Resident(args) => resident::run(args, figures),
+            Self::Kernels(args) => kernels::run(args, figures),
+            Self::Engine(args) => engine::run(args, figures),
+            Self::Cycles(args) => cycles::run(args, figures),
+            Self::Images(args) => images::run(args, figures),
+            Self::Perplexity(args) => perplexity::run(args, figures),
+            Self::Stream(args) => stream::run(args, figures),
+            Self::Budgets(args) => budgets::run(args, figures),
+            Self::Experts(args) => experts::run(args, figures),
+            Self::Chips(args) => chips::run(args, figures),
+            Self::Cores(args) => cores::run(args, figures),
+            Self::Speculation(args) => serving::speculation::run(args, figures),
+            Self::Batch(args) => serving::batch::run(args, figures),
+            Self::Serve(args) => serving::serve::run(args, figures),
+            Self::Schema(args) => serving::schema::run(args, figures),
+            Self::Pack(args) => pack::run(args, figures),
+            Self::Plan(args) => plan::run(args, figures),
+            Self::Giant(args) => giant::run(args, figures),
+            Self::Scaling(args) => scaling::run(args, figures),
         }
     }
 }

@@ -1,16 +1,17 @@
 //! A mixture of experts in half of its size: how near exact decoding comes to its limit, and what
 //! the preference for cached experts and a Q8_0 KV cache save and cost.
 
-use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 
+use super::figures::{Figures, Section};
 use super::flags::{RoundsFlag, ThreadsFlag};
 use super::forebay::{BinaryFlag, Forebay, Report};
 use super::peers::Peers;
+use super::perplexity::text::{Text, TextFlag};
 use super::samples::Samples;
 use super::serving::Capped;
 use super::table::{markdown, mebibytes};
@@ -35,9 +36,8 @@ pub struct Args {
     /// The GGUF type
     #[arg(long, value_name = "TYPE", default_value = "Q4_K_M")]
     weights: String,
-    /// Prose of 4,096 tokens or more, for perplexity and the long prompt
-    #[arg(long, value_name = "FILE")]
-    text: PathBuf,
+    #[command(flatten)]
+    text: TextFlag,
     /// The tables to measure
     #[arg(long, value_delimiter = ',', default_value = "answers,deep,perplexity")]
     tables: Vec<Table>,
@@ -70,19 +70,21 @@ enum Table {
     Perplexity,
 }
 
-pub fn run(args: &Args) -> Result<()> {
-    let unreadable = || format!("--text: cannot read {}", args.text.display());
-    let text = fs::read_to_string(&args.text).with_context(unreadable)?;
+pub fn run(args: &Args, figures: &Figures) -> Result<()> {
+    let text = args.text.open()?;
     let forebay = Forebay { binary: args.binary.prepare()?, threads: args.threads.count()? };
     let model = forebay.fetch(&args.model)?;
     let gguf = args.peers.gguf(&model, &args.weights)?;
     let cgroups = Cgroups::open()?;
     let capped = Capped::new(&forebay, &cgroups, &gguf, disk::half_of(&gguf)?);
-    println!("{} in {}, in {} MiB.\n", model.name, args.weights, capped.mib);
-    args.tables.iter().try_for_each(|table| match table {
-        Table::Answers => answers(args, &capped),
-        Table::Deep => deep(args, &capped, &text),
-        Table::Perplexity => perplexity(args, &capped),
+    let setting = format!("{} in {}, in {} MiB.", model.name, args.weights, capped.mib);
+    args.tables.iter().try_for_each(|table| {
+        let (section, tables) = match table {
+            Table::Answers => (Section::MoeAnswers, answers(args, &capped)?),
+            Table::Deep => (Section::MoeDeep, deep(args, &capped, &text)?),
+            Table::Perplexity => (Section::MoePerplexity, perplexity(args, &capped, &text)?),
+        };
+        figures.record(section, &format!("{setting}\n{tables}"))
     })
 }
 
@@ -92,7 +94,7 @@ fn greedy(mut command: Command, tokens: u16, context: usize) -> Command {
     command
 }
 
-fn answers(args: &Args, capped: &Capped) -> Result<()> {
+fn answers(args: &Args, capped: &Capped) -> Result<String> {
     let slower = Capped { disk_limit: Some(args.disk_limit), ..*capped };
     // For each routing: the speed on each disk, and the MiB read.
     let mut routings = <[[Samples; 3]; 2]>::default();
@@ -125,7 +127,7 @@ fn answers(args: &Args, capped: &Capped) -> Result<()> {
     };
     let slower = format!("at {} GB/s", args.disk_limit as f64 / 1e3);
     let header = ["routing", "tokens a second", &slower, "MiB read a token", "against exact"];
-    println!("{}", markdown(header, ["exact", PREFER].into_iter().zip(&routings).map(line)));
+    let speeds = markdown(header, ["exact", PREFER].into_iter().zip(&routings).map(line));
 
     let line = |(name, Limit { cores, disk, limit, percent }): (&str, &Limit)| {
         [
@@ -138,8 +140,8 @@ fn answers(args: &Args, capped: &Capped) -> Result<()> {
     };
     let header =
         ["rates measured", "cores, tokens a second", "disk GB/s", "the limit", "% reached"];
-    println!("{}", markdown(header, ["apart", "together"].into_iter().zip(&limits).map(line)));
-    Ok(())
+    let limits = markdown(header, ["apart", "together"].into_iter().zip(&limits).map(line));
+    Ok(format!("\n{speeds}\n{limits}"))
 }
 
 /// `min(cores' speed, disk's speed / bytes read)`, and the share of it that exact decoding reached.
@@ -159,10 +161,12 @@ fn measure_limits(
     streamed: &Report,
 ) -> Result<()> {
     let mut decode = || process::run(resident)?.json::<Report>();
-    let apart = (decode()?, disk::direct_read_speed(gguf)?);
+    let alone = decode()?;
+    let disk = disk::Reader::fastest(gguf)?;
+    let apart = (alone, disk.speed);
     // The run ends with its decoding, which is all of it that counts.
     let decoding = |it: &Report| it.tokens.len() as f64 / it.decode_tokens_per_second;
-    let together = disk::read_speed_beside(gguf, decode, decoding)?;
+    let together = disk.speed_beside(decode, decoding)?;
     for (row, (resident, disk)) in limits.iter_mut().zip([apart, together]) {
         ensure!(resident.tokens == streamed.tokens, "the cap changed the tokens");
         let cores = resident.decode_tokens_per_second;
@@ -175,9 +179,9 @@ fn measure_limits(
     Ok(())
 }
 
-fn deep(args: &Args, capped: &Capped, text: &str) -> Result<()> {
+fn deep(args: &Args, capped: &Capped, text: &Text) -> Result<String> {
     let capped = Capped { disk_limit: Some(args.disk_limit), ..*capped };
-    let ids = first_tokens(&capped, text)?.join(",");
+    let ids = first_tokens(&capped, &text.words)?.join(",");
     let mut rows = Vec::new();
     for (name, flag) in [("F16", None), ("Q8_0", Some(KV_Q8))] {
         let mut command = greedy(capped.command("run"), 64, DEPTH + 64);
@@ -186,10 +190,10 @@ fn deep(args: &Args, capped: &Capped, text: &str) -> Result<()> {
             .map(|bytes| format!("{:.0}", mebibytes(bytes)));
         rows.push([name.into(), format!("{:.1}", report.decode_tokens_per_second), read, spilled]);
     }
-    println!("After {DEPTH} tokens, at {} GB/s:\n", args.disk_limit as f64 / 1e3);
     let header = ["KV cache", "tokens a second", "MiB read a token", "MiB spilled"];
-    println!("{}", markdown(header, rows.into_iter()));
-    Ok(())
+    let table = markdown(header, rows.into_iter());
+    let disk = args.disk_limit as f64 / 1e3;
+    Ok(format!("After {DEPTH} tokens of {}, at {disk} GB/s:\n\n{table}", text.name))
 }
 
 /// The first [`DEPTH`] ids of `text`. Forebay tells a prompt's ids only with its answer.
@@ -198,22 +202,23 @@ fn first_tokens(capped: &Capped, text: &str) -> Result<Vec<String>> {
     let mut command = greedy(capped.forebay.verb("run", capped.model), 0, 6 * DEPTH + 1);
     let report: Report =
         process::run(command.args(["--json", "--raw", "--prompt", start]))?.json()?;
-    let ids = report.prompt_tokens.get(..DEPTH).context("--text is too short")?;
+    let ids = report.prompt_tokens.get(..DEPTH).context("--text has fewer than 4,096 tokens")?;
     Ok(ids.iter().map(u32::to_string).collect())
 }
 
-fn perplexity(args: &Args, capped: &Capped) -> Result<()> {
+fn perplexity(args: &Args, capped: &Capped, text: &Text) -> Result<String> {
+    let mut scored = 0;
     let mut exact = None;
     let mut rows = Vec::new();
     for flag in [None, Some(PREFER), Some(KV_Q8)] {
         let mut command = capped.command("perplexity");
-        command.arg(&args.text).arg(format!("--windows={}", args.windows)).args(flag);
+        command.arg(&text.path).arg(format!("--windows={}", args.windows)).args(flag);
         let report: serde_json::Value = capped.report(&command)?;
         let value = report["perplexity"].as_f64().context("the perplexity is not a number")?;
+        scored = report["scored_tokens"].as_u64().context("no tokens were scored")?;
         let change = 100.0 * (value / *exact.get_or_insert(value) - 1.0);
         rows.push([flag.unwrap_or("none").into(), format!("{value:.3}"), format!("{change:+.2}%")]);
     }
-    println!("Over {} windows of 512 tokens:\n", args.windows);
-    print!("{}", markdown(["flag", "perplexity", "change"], rows.into_iter()));
-    Ok(())
+    let table = markdown(["flag", "perplexity", "change"], rows.into_iter());
+    Ok(format!("On {scored} scored tokens of {}:\n\n{table}", text.name))
 }

@@ -8,6 +8,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
+use super::figures::{Figures, Section};
 use super::{probe, process, table};
 
 /// How far over its capacity a packing may be.
@@ -25,7 +26,7 @@ pub struct Args {
 /// It lives from the first number up to the second, and takes the third.
 type Buffer = [u64; 3];
 
-pub fn run(args: &Args) -> Result<()> {
+pub fn run(args: &Args, figures: &Figures) -> Result<()> {
     let entries = fs::read_dir(&args.folder)
         .with_context(|| format!("cannot read {}", args.folder.display()))?;
     let mut files: Vec<_> = entries.flatten().map(|entry| entry.path()).collect();
@@ -55,9 +56,10 @@ pub fn run(args: &Args) -> Result<()> {
         ]);
     }
     let header = ["problem", "buffers", "height", "against the capacity", "seconds"];
-    print!("{}", table::markdown(header, rows.into_iter()));
+    let table = table::markdown(header, rows.into_iter());
     let within = |percent: f64| excesses.iter().filter(|&&excess| excess <= percent).count();
-    println!("\n{} of {} fit their capacity.", within(0.0), files.len());
+    let caption = format!("{} of {} fit their capacity", within(0.0), files.len());
+    figures.record(Section::Pack, &format!("{caption}:\n\n{table}"))?;
     ensure!(
         within(MAX_EXCESS_PERCENT) == files.len(),
         "some are more than {MAX_EXCESS_PERCENT}% over"

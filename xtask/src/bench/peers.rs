@@ -124,7 +124,8 @@ impl Peers {
             || format!("give llama.cpp's folder with --llama-cpp or LLAMA_CPP\n  {SEE_DOCS}");
         let path = self.llama_cpp.as_ref().with_context(missing)?.join(file);
         ensure!(path.is_file(), "there is no {}\n  {SEE_DOCS}", path.display());
-        Ok(path)
+        // A peer may be started in another folder.
+        Ok(std::path::absolute(path)?)
     }
 }
 
@@ -149,4 +150,16 @@ pub fn llama_speed(finished: &Finished) -> Result<f64> {
     }
     let [test]: [Test; 1] = finished.json()?;
     Ok(test.avg_ts)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_relative_llama_cpp_is_found_from_any_folder() {
+        let peers = Peers { llama_cpp: Some("src".into()), python: "python3".into(), work: None };
+        let found = peers.in_llama_cpp("main.rs").unwrap();
+        assert!(found.is_absolute() && found.ends_with("xtask/src/main.rs"), "{found:?}");
+    }
 }

@@ -8,6 +8,7 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 use serde::Deserialize;
 
+use super::figures::{Figures, Section};
 use super::forebay::BinaryFlag;
 use super::table::{self, MIB, mebibytes};
 use super::{process, stand_ins};
@@ -51,7 +52,7 @@ struct Program {
     live_bytes: HashMap<String, f64>,
 }
 
-pub fn run(args: &Args) -> Result<()> {
+pub fn run(args: &Args, figures: &Figures) -> Result<()> {
     let binary = args.binary.prepare()?;
     let cgroups = Cgroups::open()?;
     fs::create_dir_all(workspace::target())?;
@@ -102,7 +103,7 @@ pub fn run(args: &Args) -> Result<()> {
         "over the bound of one memory",
         "smallest budget, MiB",
     ];
-    print!("{}", table::markdown(header, rows.into_iter()));
+    figures.record(Section::Plan, &table::markdown(header, rows.into_iter()))?;
     ensure!(
         misses == 0,
         "{misses} plans took more than {MAX_SECONDS} s, {} MiB or {MAX_EXCESS_PERCENT}%",

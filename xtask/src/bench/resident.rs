@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use clap::ValueEnum;
 
+use super::figures::{Figures, Section};
 use super::forebay::{Forebay, ForebayFlags, Model, Prompt, Workload};
 use super::peers::{Peers, llama_speed};
 use super::probe::{Probe, ProbeFlag};
@@ -70,7 +71,7 @@ struct Files {
     theirs: PathBuf,
 }
 
-pub fn run(args: &Args) -> Result<()> {
+pub fn run(args: &Args, figures: &Figures) -> Result<()> {
     args.peers.llama("llama-bench")?;
     let (forebay, model) = args.forebay.prepare()?;
     let probe = args.probe.prepare(forebay.threads)?;
@@ -82,7 +83,7 @@ pub fn run(args: &Args) -> Result<()> {
             rows.push(measure(args, &forebay, &probe, &files, test, &loading)?);
         }
     }
-    println!("{}, {} threads, in tokens a second:\n", model.name, forebay.threads);
+    let caption = format!("{}, {} threads, in tokens a second", model.name, forebay.threads);
     let header = [
         "weights",
         "test",
@@ -93,8 +94,8 @@ pub fn run(args: &Args) -> Result<()> {
         "memory GB/s",
         "% of that",
     ];
-    print!("{}", table::markdown(header, rows.into_iter()));
-    Ok(())
+    let table = table::markdown(header, rows.into_iter());
+    figures.record(Section::Resident, &format!("{caption}:\n\n{table}"))
 }
 
 impl Weights {

@@ -9,6 +9,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
+use super::figures::{Figures, Section};
 use super::flags::RoundsFlag;
 use super::forebay::{Forebay, ForebayFlags, Prompt, Report, Workload};
 use super::samples::Samples;
@@ -40,7 +41,7 @@ struct Taken {
 
 type Measure<'a> = &'a dyn Fn(usize) -> Result<Taken>;
 
-pub fn run(args: &Args) -> Result<()> {
+pub fn run(args: &Args, figures: &Figures) -> Result<()> {
     let (forebay, model) = args.forebay.prepare()?;
     let scratch = tempfile::tempdir_in(workspace::target())?;
     let cases: [(&str, usize, Measure); 3] = [
@@ -71,7 +72,8 @@ pub fn run(args: &Args) -> Result<()> {
         rows.push([format!("{usual} to {} {name}", 10 * usual), work, time, memory, last]);
     }
     let header = ["from", "work", "time", "memory", "the larger run"];
-    print!("{}", table::markdown(header, rows.into_iter()));
+    let table = table::markdown(header, rows.into_iter());
+    figures.record(Section::Scaling, &format!("{}:\n\n{table}", model.name))?;
     ensure!(too_fast.is_empty(), "these outgrow their work: {}", too_fast.join(", "));
     Ok(())
 }

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 
+use super::figures::{Figures, Section};
 use super::flags::{RoundsFlag, ThreadsFlag};
 use super::forebay::{BinaryFlag, Forebay, Prompt, Report, Workload};
 use super::peers::Peers;
@@ -87,16 +88,18 @@ struct Heat<'a> {
     prompt: &'a str,
 }
 
-pub fn run(args: &Args) -> Result<()> {
+pub fn run(args: &Args, figures: &Figures) -> Result<()> {
     let mut runtimes = vec![Runtime::llama(&args.peers)?];
     runtimes.extend(args.ik_llama_cpp.as_deref().map(Runtime::ik).transpose()?);
     let forebay = Forebay { binary: args.binary.prepare()?, threads: args.threads.count()? };
     let cgroups = Cgroups::open()?;
     let mut rows = Vec::new();
+    let mut files = Vec::new();
     let mut disk_speeds = Samples::default();
     for name in &args.models {
         let model = forebay.fetch(name)?;
         let gguf = args.peers.gguf(&model, &args.weights)?;
+        files.push(format!("{} ({:.0} MiB)", model.name, mebibytes(gguf.metadata()?.len())));
         let half = Capped::new(&forebay, &cgroups, &gguf, disk::half_of(&gguf)?);
         let row = |setting| Row {
             model: model.name.clone(),
@@ -125,11 +128,17 @@ pub fn run(args: &Args) -> Result<()> {
         }
         rows.extend(of_model);
     }
-    println!("{}, {} threads. This disk read {disk_speeds} GB/s.", args.weights, forebay.threads);
-    println!("\nDecode, in tokens a second:\n\n{}", speeds(&rows, Test::Decode));
-    println!("Prompts, in tokens a second:\n\n{}", speeds(&rows, Test::Prompt));
-    print!("{}", details(&rows));
-    Ok(())
+    let tables = format!(
+        "{} in {}, with {} threads. This disk read {disk_speeds} GB/s.\n\n\
+         Decode, in tokens a second:\n\n{}\nPrompts, in tokens a second:\n\n{}\n{}",
+        files.join(" and "),
+        args.weights,
+        forebay.threads,
+        speeds(&rows, Test::Decode),
+        speeds(&rows, Test::Prompt),
+        details(&rows),
+    );
+    figures.record(Section::Headline, &tables)
 }
 
 impl Setting {

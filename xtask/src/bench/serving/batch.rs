@@ -8,6 +8,7 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::{Capped, PROMPTS};
+use crate::bench::figures::{Figures, Section};
 use crate::bench::flags::{CapFlag, RoundsFlag};
 use crate::bench::forebay::ForebayFlags;
 use crate::bench::samples::Samples;
@@ -40,7 +41,7 @@ struct Answer {
     tokens: Vec<u32>,
 }
 
-pub fn run(args: &Args) -> Result<()> {
+pub fn run(args: &Args, figures: &Figures) -> Result<()> {
     let (forebay, model) = args.forebay.prepare()?;
     let cgroups = Cgroups::open()?;
     let folder = tempfile::tempdir()?;
@@ -89,8 +90,7 @@ pub fn run(args: &Args) -> Result<()> {
         ]
     };
     let rows = ["decoding", "with the prompts"].into_iter().enumerate().map(row);
-    println!("{} in {} MiB, in tokens a second:\n", model.name, args.cap.mib);
-    println!("{}", table::markdown(["", "one sequence", "eight", "ratio"], rows));
-    println!("Each sequence gave the same {} tokens in a batch as alone.", args.tokens);
-    Ok(())
+    let caption = format!("{} in {} MiB, in tokens a second", model.name, args.cap.mib);
+    let table = table::markdown(["", "one sequence", "eight", "ratio"], rows);
+    figures.record(Section::Batch, &format!("{caption}:\n\n{table}"))
 }

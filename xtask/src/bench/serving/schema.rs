@@ -10,6 +10,7 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
+use crate::bench::figures::{Figures, Section};
 use crate::bench::flags::{RoundsFlag, ThreadsFlag};
 use crate::bench::forebay::{BinaryFlag, Forebay};
 use crate::bench::samples::Samples;
@@ -52,7 +53,7 @@ struct Row {
     drawn_ratio: Samples,
 }
 
-pub fn run(args: &Args) -> Result<()> {
+pub fn run(args: &Args, figures: &Figures) -> Result<()> {
     let forebay = Forebay { binary: args.binary.prepare()?, threads: args.threads.count()? };
     let mut serve = forebay.verb("serve", Path::new(&args.model));
     serve.args(["--residency=fully-resident", "--context=1024", "--no-request-log", "--json"]);
@@ -93,7 +94,9 @@ pub fn run(args: &Args) -> Result<()> {
         ]
     });
     let header = ["", "without", "with", "ratio", "forced tokens", "ratio of drawn tokens"];
-    println!("{}, in tokens a second:\n\n{}", args.model, table::markdown(header, lines));
+    let model = Path::new(&args.model).file_name().unwrap_or_default().display();
+    let table = table::markdown(header, lines);
+    figures.record(Section::Schema, &format!("{model}, in tokens a second:\n\n{table}"))?;
     for ((name, _), row) in workloads.iter().zip(&rows) {
         ensure!(row.ratio.median() >= Some(MIN_RATIO), "{name}: the ratio is below {MIN_RATIO}");
     }

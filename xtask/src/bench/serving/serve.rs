@@ -8,6 +8,7 @@ use anyhow::{Result, ensure};
 
 use super::Capped;
 use super::load::{self, Tally};
+use crate::bench::figures::{Figures, Section};
 use crate::bench::flags::CapFlag;
 use crate::bench::forebay::ForebayFlags;
 use crate::bench::peers::Peers;
@@ -36,7 +37,7 @@ pub struct Args {
     seconds: u64,
 }
 
-pub fn run(args: &Args) -> Result<()> {
+pub fn run(args: &Args, figures: &Figures) -> Result<()> {
     args.peers.require_python(&["openai"])?;
     let (forebay, model) = args.forebay.prepare()?;
     let cgroups = Cgroups::open()?;
@@ -48,8 +49,10 @@ pub fn run(args: &Args) -> Result<()> {
         let checked = process::run(args.peers.script("check_openai.py").args([&server.url, KEY]))?;
         print!("{}", checked.check()?.stdout);
     }
-    health_beside_a_crowd(&capped)?;
-    if args.clients > 0 { load_test(args, &capped) } else { Ok(()) }
+    let health = health_beside_a_crowd(&capped)?;
+    let load = if args.clients > 0 { load_test(args, &capped)? } else { String::new() };
+    let setting = format!("{} in {} MiB.", model.name, args.cap.mib);
+    figures.record(Section::Serve, &format!("{setting}\n{health}\n{load}"))
 }
 
 /// The request log would bury the results.
@@ -59,7 +62,7 @@ fn serve_command(capped: &Capped<'_>) -> Command {
     command
 }
 
-fn health_beside_a_crowd(capped: &Capped<'_>) -> Result<()> {
+fn health_beside_a_crowd(capped: &Capped<'_>) -> Result<String> {
     let cgroup = capped.cgroup()?;
     let server = Server::start(&mut cgroup.enclose(&serve_command(capped)))?;
     let _crowd = server.crowd()?;
@@ -69,15 +72,15 @@ fn health_beside_a_crowd(capped: &Capped<'_>) -> Result<()> {
         ensure!(server.request("GET /health", "")?.status == 200, "/health failed");
         slowest = slowest.max(start.elapsed());
     }
-    println!(
-        "beside {IDLE_CONNECTIONS} idle connections and {STALLED_UPLOADS} stalled uploads, the \
-         slowest of {HEALTH_CHECKS} /health took {slowest:.1?}"
+    let summary = format!(
+        "Beside {IDLE_CONNECTIONS} idle connections and {STALLED_UPLOADS} stalled uploads, the \
+         slowest of {HEALTH_CHECKS} calls of `/health` took {slowest:.1?}."
     );
-    ensure!(slowest <= MAX_HEALTH_TIME, "it may take {MAX_HEALTH_TIME:?}");
-    Ok(())
+    ensure!(slowest <= MAX_HEALTH_TIME, "{summary} It may take {MAX_HEALTH_TIME:?}");
+    Ok(summary)
 }
 
-fn load_test(args: &Args, capped: &Capped<'_>) -> Result<()> {
+fn load_test(args: &Args, capped: &Capped<'_>) -> Result<String> {
     let cgroup = capped.cgroup()?;
     let server = &Server::start(&mut cgroup.enclose(&serve_command(capped)))?;
     let length = Duration::from_secs(args.seconds);
@@ -98,16 +101,18 @@ fn load_test(args: &Args, capped: &Capped<'_>) -> Result<()> {
     killed?;
     let sum = |of: fn(&Tally) -> usize| tallies.iter().map(of).sum::<usize>();
     let failures: Vec<_> = tallies.iter().flat_map(|tally| &tally.failures).collect();
-    println!(
-        "{} clients for {} s: {} answers, {} refusals (429), {} hang-ups, {} failures",
+    let summary = format!(
+        "{} clients for {} s: {} answers, {} refusals (429), {} hang-ups, {} failures.\n\
+         The peak memory was {:.1} MiB.",
         args.clients,
         args.seconds,
         sum(|tally| tally.answers),
         sum(|tally| tally.refusals),
         sum(|tally| tally.hang_ups),
         failures.len(),
+        mebibytes(cgroup.peak_bytes()?),
     );
-    println!("peak memory: {:.1} of {} MiB", mebibytes(cgroup.peak_bytes()?), args.cap.mib);
+    eprintln!("{summary}");
     ensure!(!cgroup.has_killed()?, "the kernel killed a process for want of memory");
     ensure!(failures.is_empty(), "the first failure: {:#}", failures[0]);
 
@@ -115,11 +120,10 @@ fn load_test(args: &Args, capped: &Capped<'_>) -> Result<()> {
     let restarts = metric("board_restarts_total")?;
     let cached = metric("cached_tokens_total")?;
     let computed = metric("prompt_tokens_total")?;
-    println!(
-        "{:.1} tokens a second; {:.0}% of prompt tokens reused; {restarts} restart of the board",
+    ensure!(restarts == 1.0, "the board was killed once, and restarted {restarts} times");
+    Ok(format!(
+        "{summary}\n{:.1} tokens a second; {:.0}% of prompt tokens reused; one restart of the board.",
         metric("generated_tokens_total")? / started.elapsed().as_secs_f64(),
         100.0 * cached / (cached + computed),
-    );
-    ensure!(restarts == 1.0, "the board was killed once");
-    Ok(())
+    ))
 }

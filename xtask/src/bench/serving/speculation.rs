@@ -7,6 +7,7 @@ use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
 use super::{Capped, PROMPTS};
+use crate::bench::figures::{Figures, Section};
 use crate::bench::flags::{CapFlag, RoundsFlag};
 use crate::bench::forebay::{Forebay, ForebayFlags, Model};
 use crate::bench::peers::Peers;
@@ -72,6 +73,7 @@ struct Report {
     #[serde(rename = "decode_passes")]
     decode_steps: u32,
     disk_bytes_per_token: u64,
+    expert_cache_capacity: u64,
     #[serde(rename = "guesses")]
     drafted_tokens: u32,
     #[serde(rename = "right_guesses")]
@@ -96,7 +98,7 @@ fn prompts() -> impl Iterator<Item = (&'static str, &'static str)> {
     PROMPTS.into_iter().chain(HELD_OUT)
 }
 
-pub fn run(args: &Args) -> Result<()> {
+pub fn run(args: &Args, figures: &Figures) -> Result<()> {
     let (forebay, model) = args.forebay.prepare()?;
     let draft = (!args.no_draft)
         .then(|| args.peers.gguf(&forebay.fetch(&args.draft)?, "Q4_K_M"))
@@ -140,12 +142,16 @@ pub fn run(args: &Args) -> Result<()> {
             }
         }
     }
-    println!("{} in {} MiB, in tokens a second:\n", model.name, args.cap.mib);
+    let caption = format!("{} in {} MiB, in tokens a second", model.name, args.cap.mib);
     if !args.no_ngram {
-        print_default(&rows);
+        let mut plain = rows.iter().filter_map(|row| row.ways[0].last.as_ref());
+        let is_moe = plain.any(|report| report.expert_cache_capacity > 0);
+        let section = if is_moe { Section::NgramMoe } else { Section::Ngram };
+        figures.record(section, &format!("{caption}:\n\n{}", ngram_table(&rows)))?;
     }
     if !args.no_draft {
-        print_draft(&rows, peer.as_ref());
+        let section = args.disk_limit.map_or(Section::Draft, |_| Section::DraftSlowDisk);
+        figures.record(section, &format!("{caption}:\n\n{}", draft_table(&rows, peer.as_ref())))?;
     }
     Ok(())
 }
@@ -164,7 +170,7 @@ impl Way {
     }
 }
 
-fn print_default(rows: &[Row]) {
+fn ngram_table(rows: &[Row]) -> String {
     let line = |Row { name, ways: [plain, default, ..], .. }: &Row| {
         let [.., plain_mib] = plain.counts();
         let [accepted, per_step, mib] = default.counts();
@@ -175,10 +181,10 @@ fn print_default(rows: &[Row]) {
     };
     let header =
         ["prompt", "plain", "default", "ratio", "accepted", "tokens a step", "MiB a token, both"];
-    println!("{}", table::markdown(header, rows.iter().map(line)));
+    table::markdown(header, rows.iter().map(line))
 }
 
-fn print_draft(rows: &[Row], peer: Option<&Peer>) {
+fn draft_table(rows: &[Row], peer: Option<&Peer>) -> String {
     let line = |(index, Row { name, ways: [plain, _, draft, baseline], .. }): (usize, &Row)| {
         let [accepted, per_step, _] = draft.counts();
         let ratio = draft.speeds.ratio_to(&plain.speeds);
@@ -196,19 +202,16 @@ fn print_draft(rows: &[Row], peer: Option<&Peer>) {
         "tokens a step",
         "llama.cpp, same draft",
     ];
-    println!("{}", table::markdown(header, rows.iter().enumerate().map(line)));
+    let table = table::markdown(header, rows.iter().enumerate().map(line));
 
     let seconds = |way: usize| -> f64 {
         let of = |way: &Way| Some(way.last.as_ref()?.tokens.len() as f64 / way.speeds.median()?);
         rows.iter().filter_map(|row| of(&row.ways[way])).sum()
     };
-    println!(
-        "Over all prompts the draft gives {:.2} times plain streaming.",
-        seconds(0) / seconds(2)
-    );
-    if let Some(peer) = peer {
-        println!("llama.cpp ran with `{}`.", peer.rows[0].flags());
-    }
+    let gain = seconds(0) / seconds(2);
+    let flags = peer.map(|peer| format!("llama.cpp ran with `{}`.", peer.rows[0].flags()));
+    let flags = flags.unwrap_or_default();
+    format!("{table}\nOver all prompts the draft gives {gain:.2} times plain streaming.\n{flags}")
 }
 
 /// `llama-speculative-simple` on the same weights.

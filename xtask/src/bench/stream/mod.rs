@@ -10,6 +10,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 
 use super::disk;
+use super::figures::{Figures, Section};
 use super::flags::RoundsFlag;
 use super::forebay::{Forebay, ForebayFlags, Model, Prompt, Report, Workload};
 use super::peers::{Peers, llama_speed, logged_speeds};
@@ -25,6 +26,7 @@ const PROMPTS: [&str; 3] = [
     "To reverse a linked list in C, first",
     "The Roman Empire reached its greatest extent under",
 ];
+const PLOT: &str = "stream.svg";
 const CONTEXT: usize = 256;
 /// What the limit allows for everything but weights.
 const OVERHEAD_BYTES: u64 = 64 * MIB;
@@ -58,7 +60,7 @@ pub struct Args {
     /// Tokens that a peer is timed over, after one to warm up
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u8).range(1..=200))]
     peer_tokens: u8,
-    /// Where stream.md and stream.svg go [default: docs]
+    /// A folder that also gets the tables and the plot, as stream.md and stream.svg
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
 }
@@ -79,7 +81,7 @@ struct Arena<'a> {
     prompt: &'static str,
 }
 
-pub fn run(args: &Args) -> Result<()> {
+pub fn run(args: &Args, figures: &Figures) -> Result<()> {
     let takes_part = |peer| !args.without.contains(&peer);
     // Starting each peer once caches its code, so that no cgroup is charged for it.
     if takes_part(Peer::LlamaCpp) {
@@ -122,10 +124,13 @@ pub fn run(args: &Args) -> Result<()> {
     let setting =
         format!("{}, {} threads, cold page cache", arena.model.name, arena.forebay.threads);
     let tables = results::tables(&setting, &rows);
-    print!("{tables}");
-    let folder = args.out.clone().unwrap_or_else(|| workspace::root().join("docs"));
-    save(&folder, "stream.md", &tables)?;
-    save(&folder, "stream.svg", &results::plot(&setting, &rows).svg()?)
+    figures.record(Section::Stream, &tables)?;
+    let plot = results::plot(&setting, &rows).svg()?;
+    if let Some(folder) = &args.out {
+        workspace::write(&folder.join("stream.md"), tables.as_bytes())?;
+        workspace::write(&folder.join(PLOT), plot.as_bytes())?;
+    }
+    figures.record_picture(PLOT, &plot)
 }
 
 impl Arena<'_> {
@@ -244,13 +249,6 @@ fn largest_file(folder: &Path) -> Result<PathBuf> {
     files
         .max_by_key(|file| file.metadata().map_or(0, |it| it.len()))
         .context("an empty model folder")
-}
-
-fn save(folder: &Path, name: &str, content: &str) -> Result<()> {
-    fs::create_dir_all(folder)?;
-    let draft = folder.join(name).with_added_extension("draft");
-    fs::write(&draft, content).with_context(|| format!("cannot write {}", draft.display()))?;
-    Ok(fs::rename(draft, folder.join(name))?)
 }
 
 #[cfg(test)]
