@@ -4,6 +4,7 @@
 pub mod doorbell;
 pub mod heap;
 pub mod limits;
+pub mod linkage;
 mod mapping;
 pub mod page_cache;
 mod pending_input;

@@ -103,6 +103,7 @@ enum Verb {
 /// Runs the command line of this process.
 pub fn main() -> ExitCode {
     forebay_os::ulimit::end_in_order_at_limits(DOES_NOT_FIT.into());
+    forebay_os::linkage::use_built_in_name_services();
     if let Some(outcome) = serve_if_board_process() {
         return outcome.map_or_else(|error| fail(&error.into()), |()| ExitCode::SUCCESS);
     }

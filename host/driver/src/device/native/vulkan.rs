@@ -6,7 +6,13 @@ use forebay_vulkan::{DeviceInfo, DeviceKind, Settings, VulkanEngine, VulkanError
 
 use super::gpu::{Gpu, GpuKind, GpuRequest};
 
+const IS_STATIC: &str = "this program is linked statically and cannot load Vulkan; the one in the \
+                         `forebay-vulkan` archive can";
+
 pub(super) fn devices() -> Result<Vec<Gpu>, String> {
+    if forebay_os::linkage::is_static() {
+        return Err(IS_STATIC.to_owned());
+    }
     let devices = forebay_vulkan::devices().map_err(|error| one_line(&error))?;
     Ok(devices.into_iter().map(describe).collect())
 }
