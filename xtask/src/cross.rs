@@ -11,7 +11,7 @@ use crate::{install, workspace};
 pub const ARM_LINUX: &str = "aarch64-unknown-linux-gnu";
 pub const MACOS: &str = "aarch64-apple-darwin";
 
-const ARM_GCC: &str = "aarch64-linux-gnu-gcc";
+pub const ARM_GCC: &str = "aarch64-linux-gnu-gcc";
 
 /// What cargo needs for one target.
 pub struct Toolchain {

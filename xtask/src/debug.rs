@@ -33,8 +33,9 @@ pub fn run(args: &Args) -> Result<()> {
     let address = format!("127.0.0.1:{}", args.port);
     eprintln!(
         "{name} will wait at its first instruction. In another terminal, run\n  \
-         gdb-multiarch {} -ex 'target remote {address}' -ex 'hbreak forebay_main' -ex continue",
-        board.output("firmware.elf").display()
+         gdb-multiarch {} -d {} -ex 'target remote {address}' -ex 'hbreak forebay_main' -ex continue",
+        board.output("firmware.elf").display(),
+        workspace::root().display()
     );
     let mut forebay = args.host.command(&board.file, &args.command[0].to_string_lossy());
     forebay.arg("--flash").arg(flash).args(&args.command[1..]);

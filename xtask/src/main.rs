@@ -1,5 +1,6 @@
 //! Builds, flashes, tests and benchmarks Forebay. Each subcommand has a module of its own.
 
+mod artifacts;
 mod bench;
 mod board;
 mod build;
@@ -7,6 +8,7 @@ mod cgroup;
 mod clients;
 mod cross;
 mod debug;
+mod dist;
 mod flash;
 mod fuzz;
 mod host;
@@ -14,6 +16,8 @@ mod install;
 mod lint;
 #[cfg(test)]
 mod manual;
+mod packages;
+mod path_remap;
 mod process;
 mod rates;
 mod schemas;
@@ -58,6 +62,10 @@ enum Verb {
     Lint(lint::Args),
     /// Compile the Vulkan engine's shaders to the SPIR-V that is committed
     Shaders,
+    /// Make the archives of a release in target/dist
+    Dist(dist::Args),
+    /// Run `cargo package` on every crate that is published
+    Package(packages::Args),
     /// Measure Forebay beside its peers and this machine's limits, for docs/figures.md
     Bench(bench::Args),
 }
@@ -76,6 +84,8 @@ fn main() -> anyhow::Result<()> {
         Verb::Fuzz(args) => fuzz::run(&args),
         Verb::Lint(args) => lint::run(&args),
         Verb::Shaders => shaders::run(),
+        Verb::Dist(args) => dist::run(&args),
+        Verb::Package(args) => packages::run(&args),
         Verb::Bench(args) => bench::run(&args),
     }
 }

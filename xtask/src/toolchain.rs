@@ -51,7 +51,7 @@ impl Library {
     }
 }
 
-fn rustc(arguments: &[&str]) -> Result<String> {
+pub fn rustc(arguments: &[&str]) -> Result<String> {
     let output = Command::new("rustc").args(arguments).output().context("cannot run rustc")?;
     if !output.status.success() {
         bail!("rustc failed: {}", String::from_utf8_lossy(&output.stderr).trim());

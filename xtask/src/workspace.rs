@@ -2,7 +2,7 @@
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
@@ -34,6 +34,15 @@ pub fn lock(file: &str) -> Result<fs::File> {
     let lock = fs::File::open(root().join(file))?;
     lock.lock()?;
     Ok(lock)
+}
+
+/// What a command prints. Its diagnostics go to the terminal.
+pub fn output(command: &mut Command) -> Result<Vec<u8>> {
+    let program = command.get_program().display().to_string();
+    let output = command.stderr(Stdio::inherit()).output();
+    let output = output.with_context(|| format!("cannot run {program}"))?;
+    ensure!(output.status.success(), "{program} ended with {}", output.status);
+    Ok(output.stdout)
 }
 
 /// Replaces a file atomically, and makes its folder if need be.

@@ -11,6 +11,7 @@ use serde_json::Value;
 use super::constants::constants;
 use super::linker_script::linker_script;
 use super::{Board, Program, Role};
+use crate::path_remap::PathRemap;
 use crate::toolchain::Library;
 use crate::{process, workspace};
 
@@ -95,8 +96,8 @@ impl Board {
         cargo.args(["--bin", self.binary(role), "--features", &build.features.join(",")]);
         cargo.arg("--manifest-path").arg(self.manifest()?).arg("--target-dir").arg(target_folder());
         cargo.args(PROFILE.iter().flat_map(|setting| ["--config", setting]));
-        // This also keeps out the flags that the user has set for the host.
-        cargo.env("CARGO_ENCODED_RUSTFLAGS", build.rustflags.join("\x1f"));
+        let rustflags = PathRemap::of_this_machine()?.rustflags(&build.rustflags);
+        cargo.env("CARGO_ENCODED_RUSTFLAGS", rustflags);
         cargo.env("FOREBAY_BOARD", source_path);
         cargo.envs(self.description.image.environment());
         Library::provide(&build.target)?.configure(&mut cargo, "core");

@@ -69,8 +69,7 @@ impl Program {
             }
             if last.replace(place) != Some(place) {
                 let (file, line) = place.unwrap_or(("?", 0));
-                let root = format!("{}/", crate::workspace::root().display());
-                writeln!(table, "{address:x} {}:{line}", file.strip_prefix(&root).unwrap_or(file))?;
+                writeln!(table, "{address:x} {file}:{line}")?;
             }
         }
         Ok(table)

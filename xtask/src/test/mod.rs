@@ -16,16 +16,18 @@ mod sme;
 mod tiny;
 mod updates;
 
+use std::fs;
 use std::process::Command;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
 pub use self::rig::Rig;
 use crate::board::Board;
 use crate::host::HostFlag;
+use crate::path_remap::PathRemap;
 use crate::stages::{Job, Stages};
 use crate::vulkan::Lavapipe;
-use crate::{build, clients, install, schemas, workspace};
+use crate::{build, clients, install, packages, schemas, workspace};
 
 const MAX_IMAGE_BYTES: u64 = 256 << 10;
 
@@ -90,6 +92,7 @@ pub fn run(args: &Args) -> Result<()> {
         return stages.finish();
     }
     stages.command("the workspace", &mut cargo_test());
+    stages.run("the packages hold what they need", || packages::check(cargo_test()));
     // The workspace's tests have built it.
     let built = workspace::target().join("debug/forebay");
     let host = &HostFlag { forebay: args.host.forebay.clone().or(Some(built)) };
@@ -180,6 +183,7 @@ fn test_board(stages: &mut Stages, board: &Board, host: &HostFlag, args: &Args) 
         |rig: &Rig| updates::a_killed_update_leaves_the_old_or_the_new_image(rig, args.kills);
     let checks: [(&str, bool, Check); _] = [
         ("size", true, &is_small),
+        ("no path of this machine", true, &holds_only_neutral_paths),
         ("the test bench", simulated::has_test_bench(&rig), &simulated::test_bench_passes),
         ("selftest", true, &selftest::passes),
         ("selftest on other CPUs", has_vectors, &selftest::passes_on_other_cpus),
@@ -275,6 +279,17 @@ fn is_small(rig: &Rig) -> Result<()> {
         (false, false) => MAX_IMAGE_BYTES,
     };
     ensure!(bytes < max, "it must stay under {max}");
+    Ok(())
+}
+
+fn holds_only_neutral_paths(rig: &Rig) -> Result<()> {
+    let remap = PathRemap::of_this_machine()?;
+    let programs = rig.board.roles().map(|role| format!("{}.bin", role.name()));
+    for file in programs.chain([build::LINES.to_owned()]) {
+        remap.check(&fs::read(rig.board.output(&file))?).context(file)?;
+    }
+    let lines = fs::read_to_string(rig.board.output(build::LINES))?;
+    ensure!(lines.contains(" firmware/src/"), "the line table names no file of the firmware");
     Ok(())
 }
 
