@@ -101,6 +101,22 @@ fn a_hash_table_may_have_32_bits_and_must_name_experts() {
 }
 
 #[test]
+fn the_routers_bias_for_images_is_not_read() {
+    let fixture = published();
+    let model = fixture.safetensors().unwrap();
+    let run = || bits(&logits(model.path(), &options(), &fixture.tokens[..8], 7));
+    let expected = run();
+    edit_tensors(model.path(), |tensors| {
+        let mut bias = tensors["layers.1.ffn.gate.bias"].clone();
+        bias.bytes.fill(0xff);
+        for layer in 0..2 {
+            tensors.insert(format!("layers.{layer}.ffn.gate.bias_vl"), bias.clone());
+        }
+    });
+    assert!(run() == expected);
+}
+
+#[test]
 fn settings_that_it_cannot_follow_are_refused_by_name() {
     let cases: [(&str, Value); 9] = [
         ("scoring_func", json!("softmax")),

@@ -27,6 +27,8 @@ const SCORE_CORRECTION_BIASES: [&str; 5] = [
     "block_sparse_moe.e_score_correction_bias",
     "exp_probs_b.bias",
 ];
+/// What takes the place of that bias for an image's tokens, in DeepSeek-V4 with a vision encoder.
+const IMAGE_BIASES: [&str; 2] = ["ffn.gate.bias_vl", "exp_probs_b_vl.bias"];
 const SHARED_GATES: [&str; 2] = ["mlp.shared_expert_gate", "ffn_gate_inp_shexp"];
 const HASH_TABLES: [&str; 2] = ["ffn.gate.tid2eid", "ffn_gate_tid2eid.weight"];
 /// A name with `{}` for a word, and the words of gate, up and down.
@@ -94,6 +96,9 @@ impl MoeWeights {
             moe.score_correction_bias.then(|| cx.vector(&name, &[moe.experts])).transpose()?;
         if moe.hash_routing {
             // Some checkpoints have a bias here too, which no choice uses.
+            cx.tensors.skip(&name);
+        }
+        for name in IMAGE_BIASES.map(|name| cx.full_name(name)) {
             cx.tensors.skip(&name);
         }
         let hash_table = moe.hash_routing.then(|| declare_hash_table(cx, moe)).transpose()?;
