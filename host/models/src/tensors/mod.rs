@@ -177,9 +177,10 @@ impl<'a> Tensors<'a> {
             return Err(ModelError::BrokenBlock { path, tensor: whole.name.clone(), block });
         }
         let of_matrix = |&stored| {
-            firsts
-                .iter()
-                .map(move |&first| advanced(stored, whole, first.into(), (first / block).into()))
+            firsts.iter().map(move |&first| Stored {
+                scale_phase: first % block,
+                ..advanced(stored, whole, first.into(), (first / block).into())
+            })
         };
         let matrices = whole.matrices.iter().flat_map(of_matrix).collect();
         Ok(Weight { name: format!("{}[{label}]", whole.name), rows, matrices, ..whole.clone() })
@@ -296,13 +297,10 @@ impl<'a> Tensors<'a> {
     }
 }
 
-/// `stored` from its row `first` on, whose scales are row `first_scale` of theirs.
+/// `stored` from its row `first` on, whose scales start at row `first_scale` of theirs.
 fn advanced(stored: Stored, of: &Weight, first: u64, first_scale: u64) -> Stored {
     let by = |at: Location, bytes: u64| Location { offset: at.offset + bytes, ..at };
     let scale_bytes = first_scale * of.ty.row_scale_bytes(of.columns as usize) as u64;
-    Stored {
-        data: by(stored.data, first * of.row_bytes()),
-        scales: stored.scales.map(|at| by(at, scale_bytes)),
-        scale_phase: (first % of.ty.rows_per_scale() as u64) as u32,
-    }
+    let scales = stored.scales.map(|at| by(at, scale_bytes));
+    Stored::new(by(stored.data, first * of.row_bytes()), scales)
 }
