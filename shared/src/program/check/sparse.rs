@@ -18,7 +18,7 @@ impl<T: Tables> Checker<'_, T> {
         // A query with its dot products, a panel of keys, and a block on its way into that.
         let scoring = 4 * (queries + heads) + 4 * IndexTopK::PANEL * (heads + 1 + key_dim);
         self.scratch(scoring.max(4 * (candidates + top_k)));
-        self.follows_positions()
+        self.step_rows()
     }
 
     pub(super) fn sparse_attention(&mut self, op: &SparseAttention) -> Result<(), OpError> {
@@ -52,7 +52,7 @@ impl<T: Tables> Checker<'_, T> {
         let gathered = 2 * SparseAttention::GATHERED * entry_dim;
         let folding = gathered + 2 * LatentAttention::head_bytes(key_dim.max(value_dim));
         self.scratch(folding.max(6 * width));
-        self.follows_positions()
+        self.step_rows()
     }
 
     pub(super) fn concatenate(&mut self, op: &Concatenate) -> Result<(), OpError> {
@@ -63,10 +63,5 @@ impl<T: Tables> Checker<'_, T> {
         divides(op.groups as usize, second)?;
         self.scratch(4 * (first + second) / op.groups as usize);
         Ok(())
-    }
-
-    /// Only step rows have positions.
-    fn follows_positions(&self) -> Result<(), OpError> {
-        shape(self.demands.operands[0].buffer.rows == Rows::STEP)
     }
 }
