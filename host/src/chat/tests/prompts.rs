@@ -254,6 +254,8 @@ fn an_effort_reaches_a_template_in_a_word_that_it_knows() {
         ("'medium'", "low low medium high high high other"),
         ("('xhigh', 'medium', 'low')", "low low medium xhigh xhigh xhigh other"),
         (r#"["low", "high", "max"]"#, "low low medium high max max other"),
+        ("'high' if true else 'max'", "high high high high max max other"),
+        ("['low', 'high'] if true else 'max'", "low low high high max max other"),
     ] {
         let codec = codec(&format!("{{% set known = {known} %}}{{{{ reasoning_effort }}}}"));
         let words = levels.map(|level| {
