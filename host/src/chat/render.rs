@@ -22,11 +22,10 @@ pub(super) fn render(
     let tools = if dialect.reads_tools { conversation.offered_tools() } else { &[] };
     let attempt = |definition: fn(&Tool) -> Json, limits| {
         let mut variables = conversation.variables.clone();
-        if let Some(level) = &conversation.reasoning_effort {
-            let word = effort::for_template(level, template.text());
-            variables.entry(effort::VARIABLE.to_owned()).or_insert_with(|| word.into());
-        }
         let mut set = |name: &str, value: Json| variables.insert(name.to_owned(), value);
+        if let Some(level) = &conversation.reasoning_effort {
+            set(effort::VARIABLE, effort::for_template(level, template.text()).into());
+        }
         if let Some(thinking) = thinking {
             set("enable_thinking", thinking.into());
             set("thinking", thinking.into());

@@ -248,6 +248,15 @@ fn a_late_system_message_joins_the_user_s_where_roles_must_alternate() {
 }
 
 #[test]
+fn an_effort_wins_over_the_variable_of_its_name() {
+    let codec = codec("{{ reasoning_effort }}");
+    let mut conversation = Conversation { reasoning_effort: Some("low".into()), ..question() };
+    conversation.set_variable("reasoning_effort", "high");
+    let prompt = codec.encode(&conversation, Limits::NONE).unwrap().prompt;
+    assert_eq!(spelled(&codec, &prompt), "low");
+}
+
+#[test]
 fn an_effort_reaches_a_template_in_a_word_that_it_knows() {
     let levels = ["minimal", "low", "medium", "high", "xhigh", "max", "other"];
     for (known, expected) in [
