@@ -239,6 +239,9 @@ fn test_board(stages: &mut Stages, board: &Board, host: &HostFlag, args: &Args) 
 }
 
 fn test_vulkan(stages: &mut Stages) {
+    if install::on_path("micromamba").is_none() {
+        return stages.skip("Vulkan on lavapipe", "installing lavapipe takes micromamba");
+    }
     let Some(lavapipe) = stages.prepare("install lavapipe", Lavapipe::install) else { return };
     let of_the_layer = ["--lib", "--", "--ignored", "vulkan_validation"];
     stages.command("Vulkan validation is on", lavapipe.configure(cargo_test().args(of_the_layer)));
