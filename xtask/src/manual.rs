@@ -40,7 +40,9 @@ fn every_page_that_the_code_names_exists() {
     let mut named = 0;
     for file in SOURCE_FOLDERS.iter().flat_map(|it| sources(&workspace::root().join(it))) {
         let text = String::from_utf8_lossy(&fs::read(&file).unwrap()).into_owned();
-        for line in text.lines().filter(|line| line.contains(".md")) {
+        // Unit tests make up names.
+        let lines = text.lines().take_while(|&line| line != "mod tests {");
+        for line in lines.filter(|line| line.contains(".md")) {
             let words = line.split(|it| !is_in_link(it)).map(|word| word.trim_end_matches('.'));
             for link in words.filter(|word| word.starts_with("docs/") && word.contains(".md")) {
                 assert!(holds(&readme, link), "{}: {link}", file.display());
