@@ -2,9 +2,9 @@
 
     python scripts/check_deepseek_v4.py FOREBAY SCRATCH [--no-token] [MODEL ...]
 
-Both the cut model and the stand-in have DeepSeek's names, with FP8 projections and FP4 experts. The
-cut one has a window, groups and an indexer's budget that the prompt passes. SCRATCH needs 2 GB for
-Flash and 5 GB for Pro, and file holes.
+Both have DeepSeek's names and FP8 projections, and the stand-in has FP4 experts. The cut model's are
+FP8, so that no activation is rounded, and its prompt passes its window, its groups and its indexer's
+budget. SCRATCH needs 2 GB for Flash and 6 GB for Pro, and file holes.
 """
 
 import json
@@ -77,7 +77,7 @@ PUBLISHED = {"flash": FLASH, "pro": PRO}
 
 
 def cut(config: Config) -> Config:
-    """One layer of each kind. Only the last routes by scores, so that rounding flips few choices."""
+    """One layer of each kind. Only the last routes by scores, so that few choices can be close."""
     return config | {
         "vocab_size": VOCABULARY,
         "num_hidden_layers": 3,
@@ -117,14 +117,15 @@ def write_cut(config: Config, folder: Path, decoded: Path) -> None:
     write_config(config, folder)
     decoded.mkdir()
     (decoded / "config.json").write_text(json.dumps(config))
-    stored_in, decoded_in = {}, {}
+    stored_in: dict[str, str] = {}
+    decoded_in: dict[str, str] = {}
     for number, (name, shape) in enumerate(shapes_of(config).items()):
         values = random_tensor(name, shape, EXPERTS)
         if values.is_floating_point():
             values = values.half()
         stored = {name: values}
         if QUANTIZED.search(name):
-            stored, values = quantize(name, values)
+            stored, values = quantize(name, values, is_fp4=False)
             values = values.half()
         shard = f"{number}.safetensors"
         save_file(stored, folder / shard)

@@ -157,9 +157,8 @@ def spread(scales: torch.Tensor, block: tuple[int, int], rows: int) -> torch.Ten
     return scales.float().repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)[:rows]
 
 
-def quantize(name: str, weight: torch.Tensor) -> tuple[Tensors, torch.Tensor]:
-    """DeepSeek's tensors for a weight, FP4 for a routed expert and else FP8, and their values."""
-    is_fp4 = ".experts." in name
+def quantize(name: str, weight: torch.Tensor, is_fp4: bool) -> tuple[Tensors, torch.Tensor]:
+    """DeepSeek's tensors for a weight, in FP4 or FP8, and their values."""
     block = (1, FP4_BLOCK) if is_fp4 else (FP8_BLOCK, FP8_BLOCK)
     blocks = [-(-size // side) for size, side in zip(weight.shape, block, strict=True)]
     exponent = (weight.abs().max().float() / (12 if is_fp4 else 448)).log2().ceil()
@@ -220,7 +219,7 @@ def build_published() -> None:
     decoded = {published_name(name): tensor for name, tensor in tensors.items()}
     stored = decoded | copy_of(decoded, "norm.", "mtp.0.norm.")
     for name in [name for name in decoded if ".experts." in name or ".wo_" in name]:
-        quantized, decoded[name] = quantize(name, decoded[name])
+        quantized, decoded[name] = quantize(name, decoded[name], is_fp4=".experts." in name)
         stored |= quantized
     save_file(stored, folder / WEIGHTS)
     config = case.config | {"quantization_config": QUANTIZATION}
