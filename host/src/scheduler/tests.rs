@@ -222,8 +222,9 @@ fn a_plain_run_has_no_outputs_for_draft_tokens() {
 #[test]
 fn a_prompt_that_is_prefilled_chunk_by_chunk_gives_the_same_bits() {
     let request = greedy(1, 48);
-    // That one just fits in SRAM, for which its plan takes a shorter chunk.
-    for model in FAMILIES.into_iter().filter(|&name| name != "qwen4-exp").map(model) {
+    // These two just fit in SRAM, for which their plans take a shorter chunk.
+    let keeps_chunk = |name: &&str| !matches!(*name, "qwen4-exp" | "deepseek-v4");
+    for model in FAMILIES.into_iter().filter(keeps_chunk).map(model) {
         let expected = alone(&model, std::slice::from_ref(&request)).remove(0);
         let mut session = model.load(&resident().chunk(16)).unwrap();
         session.warm_up().unwrap();
