@@ -177,4 +177,11 @@ impl<'a> Context<'a> {
         self.rope_tables.push((rope.clone(), table));
         Ok(table)
     }
+
+    /// The cosines and sines of `rope` at the first position of each token's group of `ratio`. Each
+    /// call makes a new table, and applies no divisors.
+    pub fn group_rope_table(&mut self, rope: &Rope, ratio: u32) -> View {
+        let frequencies: Vec<f32> = rope.frequencies.iter().map(|&f| f as f32).collect();
+        self.graph.group_rope_table(&frequencies, rope.attention_factor as f32, ratio)
+    }
 }

@@ -54,10 +54,7 @@ impl Compressor {
 
         let norm = cx.norm(self.norm, &norm, width)?;
         cx.graph.normalize(entries, norm);
-        let table = *self.rope_table.get_or_init(|| {
-            let frequencies = Vec::from_iter(self.rope.frequencies.iter().map(|&it| it as f32));
-            cx.graph.group_rope_table(&frequencies, self.rope.attention_factor as f32, self.ratio)
-        });
+        let table = *self.rope_table.get_or_init(|| cx.group_rope_table(&self.rope, self.ratio));
         cx.graph.rope_tail(entries, table, width);
         Ok(entries)
     }

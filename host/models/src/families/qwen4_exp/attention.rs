@@ -83,9 +83,7 @@ impl IndexedAttention {
         if let Some(rope) = &self.attention.rope {
             let table = cx.rope_table(rope)?;
             cx.graph.rope(query, table, self.head_dim, false);
-            let frequencies: Vec<_> = rope.frequencies.iter().map(|&it| it as f32).collect();
-            let scale = rope.attention_factor as f32;
-            let table = cx.graph.group_rope_table(&frequencies, scale, ratio);
+            let table = cx.group_rope_table(rope, ratio);
             cx.graph.rope(key, table, self.head_dim, false);
         }
         Ok(cx.graph.index_top_k(query, None, key, self.budget / ratio, ratio))
