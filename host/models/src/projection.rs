@@ -43,6 +43,16 @@ impl Linear {
         Ok(Projection { label, weight, row_scales, bias, transposed })
     }
 
+    /// Declares the tensors of `module`, and applies them to `input`.
+    pub fn project(
+        self,
+        cx: &mut Context,
+        module: &str,
+        input: &mut Input,
+    ) -> Result<View, ModelError> {
+        Ok(self.declare(cx, module)?.apply(&mut cx.graph, input))
+    }
+
     /// Declares linear layers of one input whose rows lie one after another in `module`, such as a
     /// fused QKV. The tensor must be stored `[N, K]`.
     pub fn declare_fused<const N: usize>(

@@ -135,7 +135,7 @@ fn project_pair<const N: usize>(
 ) -> Result<[View; 2], ModelError> {
     if cx.tensors.has(&cx.weight_name(names.grouped)) {
         let both = Linear::new("grouped", first.inputs, first.outputs + second.outputs);
-        let both = both.declare(cx, names.grouped)?.apply(&mut cx.graph, input);
+        let both = both.project(cx, names.grouped, input)?;
         let both = cx.graph.ungroup(first.label, both, group);
         return Ok([both.columns(0, first.outputs), both.columns(first.outputs, second.outputs)]);
     }

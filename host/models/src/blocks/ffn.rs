@@ -37,7 +37,7 @@ impl Sublayer for Ffn {
             .map(|label| Linear::new(label, cx.hidden_size, intermediate_size).with_bias(bias));
         let values = match self.gate {
             Gate::None => {
-                let values = up.declare(cx, names.up)?.apply(&mut cx.graph, input);
+                let values = up.project(cx, names.up, input)?;
                 cx.graph.activate(values, activation);
                 values
             }

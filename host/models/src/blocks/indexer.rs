@@ -42,11 +42,11 @@ impl Indexer {
         query_input: &mut Input,
         rope_table: Option<View>,
     ) -> Result<View, ModelError> {
-        let [query, key, norm, head_weights] = [QUERY, KEY, NORM, HEAD_WEIGHTS]
+        let [query_name, key_name, norm, head_weights] = [QUERY, KEY, NORM, HEAD_WEIGHTS]
             .map(|[in_safetensors, in_gguf]| cx.by_format(in_safetensors, in_gguf));
         if let Some(shared) = cx.last_top_k.filter(|_| self.is_shared) {
             // Files for engines that cannot share hold a copy in each such layer.
-            for module in [query, key, norm, head_weights] {
+            for module in [query_name, key_name, norm, head_weights] {
                 for ending in [".weight", ".bias", ".weight_scale_inv", ".weight_scale"] {
                     cx.tensors.skip(&(cx.full_name(module) + ending));
                 }
@@ -55,10 +55,10 @@ impl Indexer {
         }
 
         let Self { q_lora_rank, heads, head_dim, top_k, .. } = *self;
-        let query = Linear::new("index_query", q_lora_rank, heads * head_dim).declare(cx, query)?;
-        let query = query.apply(&mut cx.graph, query_input);
-        let key = Linear::new("index_key", cx.hidden_size, head_dim).declare(cx, key)?;
-        let key = key.apply(&mut cx.graph, input);
+        let query = Linear::new("index_query", q_lora_rank, heads * head_dim);
+        let query = query.project(cx, query_name, query_input)?;
+        let key = Linear::new("index_key", cx.hidden_size, head_dim);
+        let key = key.project(cx, key_name, input)?;
         let norm = cx.norm(KEY_NORM, norm, head_dim)?;
         cx.graph.normalize(key, norm);
         if let Some(table) = rope_table {
@@ -67,7 +67,7 @@ impl Indexer {
             }
         }
         let weights = Linear::new("index_weights", cx.hidden_size, heads);
-        let weights = weights.declare(cx, head_weights)?.apply(&mut cx.graph, input);
+        let weights = weights.project(cx, head_weights, input)?;
         // The model also scales the scores, by constants that change no ranking.
         let chosen = cx.graph.index_top_k(query, Some(weights), key, top_k, 1);
         cx.last_top_k = Some(chosen);

@@ -70,7 +70,7 @@ impl Sublayer for Mla {
 
         let name = cx.by_format("self_attn.kv_a_proj_with_mqa", "attn_kv_a_mqa");
         let down = Linear::new("latent", cx.hidden_size, rank + rope_dim).with_bias(self.bias);
-        let latent = down.declare(cx, name)?.apply(&mut cx.graph, input);
+        let latent = down.project(cx, name, input)?;
         let norm =
             cx.norm(NORM, cx.by_format("self_attn.kv_a_layernorm", "attn_kv_a_norm"), rank)?;
         cx.graph.normalize(latent.columns(0, rank), norm);
@@ -121,7 +121,7 @@ impl Mla {
             None => (cx.hidden_size, cx.names.query),
         };
         let query = Linear::new("query", inputs, self.heads * (self.nope_dim + self.rope_dim));
-        Ok(query.declare(cx, name)?.apply(&mut cx.graph, input))
+        query.project(cx, name, input)
     }
 
     fn declare_up_projections(&self, cx: &mut Context) -> Result<UpProjections, ModelError> {

@@ -153,5 +153,5 @@ fn project(
     [in_safetensors, in_gguf]: [&str; 2],
     input: &mut Input,
 ) -> Result<View, ModelError> {
-    Ok(linear.declare(cx, cx.by_format(in_safetensors, in_gguf))?.apply(&mut cx.graph, input))
+    linear.project(cx, cx.by_format(in_safetensors, in_gguf), input)
 }

@@ -41,8 +41,7 @@ impl Compressor {
         let [values, gates, bias, norm] = parts.map(|part| format!("{stem}{part}"));
         let projected = width << u32::from(self.overlaps);
         let mut project = |label, name: &str| {
-            let projection = Linear::new(label, cx.hidden_size, projected).declare(cx, name);
-            projection.map(|it| it.apply(&mut cx.graph, input))
+            Linear::new(label, cx.hidden_size, projected).project(cx, name, input)
         };
         let values = project("pooled_values", &values)?;
         let gates = project("pool_gates", &gates)?;

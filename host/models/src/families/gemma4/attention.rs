@@ -61,16 +61,16 @@ impl GemmaAttention {
             let own = (!is_shared).then(|| [key, value].map(|it| it.apply(&mut cx.graph, input)));
             return Ok((query, own));
         }
-        let query = query.declare(cx, names.query)?.apply(&mut cx.graph, input);
+        let query = query.project(cx, names.query, input)?;
         let has_values = match self.layer.kv {
             KvSource::Shared => return Ok((query, None)),
             KvSource::Separate => true,
             KvSource::KeyAsValue => false,
             KvSource::ByTensors => cx.tensors.has(&cx.weight_name(names.value)),
         };
-        let key = key.declare(cx, names.key)?.apply(&mut cx.graph, input);
+        let key = key.project(cx, names.key, input)?;
         let value = match has_values {
-            true => value.declare(cx, names.value)?.apply(&mut cx.graph, input),
+            true => value.project(cx, names.value, input)?,
             false => cx.graph.copy("value", key),
         };
         Ok((query, Some([key, value])))

@@ -95,7 +95,7 @@ impl Block for NgramEmbedding {
     ) -> Result<(), ModelError> {
         let all = streams[0];
         let size = cx.hidden_size;
-        let [key, value, key_norm, query_norm, conv_norm, conv] = cx.by_format(
+        let [key_name, value_name, key_norm, query_norm, conv_norm, conv] = cx.by_format(
             ["key_proj", "value_proj", "norm_key", "norm_query", "norm_conv", "conv1d"]
                 .map(|name| format!("ple.{name}")),
             ["key", "value", "norm_key", "norm_query", "norm_conv", "conv1d"]
@@ -103,10 +103,10 @@ impl Block for NgramEmbedding {
         );
         let embedding = self.look_up(cx)?;
         let mut input = Input::new(embedding);
-        let key = Linear::new("ngram_key", embedding.width, all.width).declare(cx, &key)?;
-        let key = key.apply(&mut cx.graph, &mut input);
-        let value = Linear::new("ngram_value", embedding.width, size).declare(cx, &value)?;
-        let value = value.apply(&mut cx.graph, &mut input);
+        let key = Linear::new("ngram_key", embedding.width, all.width);
+        let key = key.project(cx, &key_name, &mut input)?;
+        let value = Linear::new("ngram_value", embedding.width, size);
+        let value = value.project(cx, &value_name, &mut input)?;
 
         let query = cx.graph.copy("ngram_query", all);
         self.streams.norm(cx, &key_norm)?.apply(&mut cx.graph, key);
