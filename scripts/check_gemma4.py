@@ -13,7 +13,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from check_published import NOISE, Shapes, difference, fp32_logits, main, write_sparse
+from check_published import (
+    NOISE,
+    Shapes,
+    difference,
+    fill_with_noise,
+    fp32_logits,
+    main,
+    write_sparse,
+)
 from fixture_cases import Config
 from fixture_gemma4 import FULL, SLIDING
 from safetensors.torch import load_file, save_file
@@ -110,9 +118,7 @@ def write_index(config: Config, folder: Path) -> dict[str, Shapes]:
 def random_tensor(name: str, shape: list[int]) -> torch.Tensor:
     """F16 values that keep activations, and the unscaled scores of attention, near unit size."""
     tensor = torch.empty(shape, dtype=torch.float16)
-    noise = NOISE.roll(int(torch.randint(len(NOISE), [])))
-    for part in tensor.view(-1).split(len(noise)):
-        part.copy_(noise[: len(part)])
+    fill_with_noise(tensor, int(torch.randint(len(NOISE), [])))
     if len(shape) > 1:
         return tensor.mul_(shape[-1] ** -0.5)
     return tensor.mul_(0.2).add_(1.0).mul_(shape[0] ** -0.5 if "k_norm" in name else 1.0)

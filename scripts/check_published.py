@@ -70,14 +70,20 @@ def write_index(folder: Path, weight_map: dict[str, str]) -> None:
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
 
 
+def fill_with_noise(tensor: torch.Tensor, shift: int) -> None:
+    """Repeats `NOISE`, rolled by `shift`, which is cheaper than drawing a large tensor."""
+    noise = NOISE.roll(shift)
+    for part in tensor.view(-1).split(len(noise)):
+        part.copy_(noise[: len(part)])
+
+
 def write_cut(case: Case, folder: Path) -> None:
     """Saves F16 weights that keep activations near unit size."""
     with torch.device("meta"):
         model = model_class(case).from_config(read_config(case), dtype=torch.float16)
     model.to_empty(device="cpu")
     for seed, (name, tensor) in enumerate(model.state_dict().items()):
-        for part in tensor.view(-1).split(len(NOISE)):
-            part.copy_(NOISE.roll(7919 * seed)[: len(part)])
+        fill_with_noise(tensor, 7919 * seed)
         if tensor.ndim > 1:
             tensor.mul_(0.3 if "embed_tokens" in name else tensor.shape[-1] ** -0.5)
         else:

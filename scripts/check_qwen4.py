@@ -20,6 +20,7 @@ from check_published import (
     NOISE,
     Shapes,
     difference,
+    fill_with_noise,
     fp32_logits,
     main,
     write_index,
@@ -119,9 +120,7 @@ def random_tensor(name: str, like: torch.Tensor) -> torch.Tensor:
     if not like.is_floating_point():
         return like
     tensor = torch.empty(like.shape, dtype=torch.float16)
-    noise = NOISE.roll(int(torch.randint(len(NOISE), [])))
-    for part in tensor.view(-1).split(len(noise)):
-        part.copy_(noise[: len(part)])
+    fill_with_noise(tensor, int(torch.randint(len(NOISE), [])))
     if tensor.ndim == 1:
         return tensor.mul_(0.2).add_(1.0 if "linear_attn.norm" in name else 0.0)
     if re.search(r"embed_tokens|ngram_embedding", name):

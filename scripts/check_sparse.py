@@ -15,7 +15,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from check_published import NOISE, Shapes, difference, fp32_logits, main, write_index, write_sparse
+from check_published import (
+    Shapes,
+    difference,
+    fill_with_noise,
+    fp32_logits,
+    main,
+    write_index,
+    write_sparse,
+)
 from fixture_cases import Config
 from fixture_layouts import FP8_BLOCK
 from safetensors.torch import load_file, save_file
@@ -101,9 +109,7 @@ def write_cut(config: Config, folder: Path) -> None:
     shards = {}
     for number, (name, shape) in enumerate(shapes_of(config).items()):
         tensor = torch.empty(shape, dtype=torch.float16)
-        noise = NOISE.roll(7919 * number)
-        for part in tensor.view(-1).split(len(noise)):
-            part.copy_(noise[: len(part)])
+        fill_with_noise(tensor, 7919 * number)
         if len(shape) > 1:
             tensor.mul_(0.3 if "embed_tokens" in name else shape[-1] ** -0.5)
         else:
