@@ -21,7 +21,7 @@ from check_published import (
     difference,
     main,
     write_index,
-    write_sparse,
+    write_sparse_shards,
 )
 from fixture_cases import Case, Config
 from fixture_layouts import FP8_BLOCK
@@ -187,9 +187,7 @@ def write_stand_in(config: Config, folder: Path) -> None:
                 shards.setdefault(f"{layer}.safetensors", {})[part] = size
                 types[part] = dtype
     write_config(config, folder)
-    for shard, shapes in shards.items():
-        write_sparse(folder / shard, shapes, types)
-    write_index(folder, {name: shard for shard, shapes in shards.items() for name in shapes})
+    write_sparse_shards(folder, shards, types)
 
 
 def prepare(binary: Path, name: str, folder: Path) -> float:

@@ -184,15 +184,22 @@ def write_sparse(path: Path, shapes: Shapes, types: dict[str, str] | None = None
         file.truncate(8 + len(text) + end)
 
 
+def write_sparse_shards(
+    folder: Path, shards: dict[str, Shapes], types: dict[str, str] | None = None
+) -> None:
+    """Writes each shard as `write_sparse` does, and their index."""
+    for shard, shapes in shards.items():
+        write_sparse(folder / shard, shapes, types)
+    write_index(folder, {name: shard for shard, shapes in shards.items() for name in shapes})
+
+
 def write_stand_in(case: Case, cut_folder: Path, folder: Path) -> None:
     """Writes the model at full size, with a shard for each layer."""
     shards: dict[str, Shapes] = {}
     for layer, name, shape in full_shapes(case, cut_folder):
         shards.setdefault(f"layer-{layer}.safetensors", {})[name] = shape
     folder.mkdir()
-    for shard, shapes in shards.items():
-        write_sparse(folder / shard, shapes)
-    write_index(folder, {name: shard for shard, shapes in shards.items() for name in shapes})
+    write_sparse_shards(folder, shards)
     (folder / "config.json").write_text(json.dumps(case.config))
 
 

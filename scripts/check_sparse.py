@@ -22,7 +22,7 @@ from check_published import (
     fp32_logits,
     main,
     write_index,
-    write_sparse,
+    write_sparse_shards,
 )
 from fixture_cases import Config
 from fixture_layouts import FP8_BLOCK
@@ -158,9 +158,7 @@ def write_stand_in(config: Config, folder: Path) -> None:
             shard[name + "_scale_inv"] = [-(-size // FP8_BLOCK) for size in shape]
             types |= {name: "F8_E4M3", name + "_scale_inv": "F32"}
     folder.mkdir()
-    for file, shapes in shards.items():
-        write_sparse(folder / file, shapes, types)
-    write_index(folder, {name: file for file, shapes in shards.items() for name in shapes})
+    write_sparse_shards(folder, shards, types)
     (folder / "config.json").write_text(json.dumps(config | {"quantization_config": FP8}))
 
 
