@@ -99,7 +99,7 @@ def build(config: Config) -> Any:
         return Gemma4ForCausalLM(Gemma4TextConfig.from_dict(fields))
 
 
-def write_index(config: Config, folder: Path) -> dict[str, Shapes]:
+def write_settings(config: Config, folder: Path) -> dict[str, Shapes]:
     """Writes all but the weights, and returns their shapes, in a shard for each matrix."""
     with torch.device("meta"):
         tensors = build(config).state_dict()
@@ -139,10 +139,10 @@ def prepare(binary: Path, name: str, folder: Path) -> float:
     """Writes a model's stand-in to `folder/full`. Returns by how much its cut form is off."""
     config = cut(PUBLISHED[name])
     small, full = folder / "cut", folder / "full"
-    for shard, shapes in write_index(config, small).items():
+    for shard, shapes in write_settings(config, small).items():
         save_file({key: random_tensor(key, it) for key, it in shapes.items()}, small / shard)
     off = difference(binary, small, partial(reference, config, small))
-    for shard, shapes in write_index(PUBLISHED[name], full).items():
+    for shard, shapes in write_settings(PUBLISHED[name], full).items():
         write_sparse(full / shard, shapes)
     return off
 

@@ -125,8 +125,8 @@ def random_tensor(name: str, like: torch.Tensor) -> torch.Tensor:
         return tensor.mul_(0.2).add_(1.0 if "linear_attn.norm" in name else 0.0)
     if re.search(r"embed_tokens|ngram_embedding", name):
         return tensor.mul_(0.3)
-    gain = 4.0 if re.search(r"mix_weight_down|inject|lm_head", name) else 1.0
-    return tensor.mul_(gain * like.shape[-1] ** -0.5)
+    scale = 4.0 if re.search(r"mix_weight_down|inject|lm_head", name) else 1.0
+    return tensor.mul_(scale * like.shape[-1] ** -0.5)
 
 
 def write_cut(is_fp8: bool, folder: Path) -> Any:

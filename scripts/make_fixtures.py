@@ -89,7 +89,7 @@ def write_weights(case: Case, folder: Path) -> None:
             elif name in CENTRES:
                 parameter.data = CENTRES[name] + noise
             elif "Norm" in kind:
-                # Around the initial gain, which is 0 where a family stores gains less one.
+                # Around the initial norm weight, which is 0 in a zero-centred RMSNorm.
                 parameter.data += 0.25 * noise
             elif "Embedding" in kind:
                 parameter.data = 0.3 * noise
