@@ -5,7 +5,7 @@
 
 use super::family::{Arguments, Family, PastIds, Tags, TypeMarks};
 use super::json::Json;
-use super::literal::literal;
+use super::literal::parse_literal;
 use super::message::ToolCall;
 use super::signatures::Signatures;
 use super::tool_calls::{ToolCallFormat, each_after, named, value_before};
@@ -105,8 +105,8 @@ impl Elements {
                 (text, rest) = value_before(close, value)?;
                 let value = match unquoted(is_string) {
                     "true" => text.into(),
-                    "false" => literal(text, 0).unwrap_or_else(|| text.into()),
-                    _ => tools.typed(name, key, text, literal(text, 0)),
+                    "false" => parse_literal(text, 0).unwrap_or_else(|| text.into()),
+                    _ => tools.typed(name, key, text, parse_literal(text, 0)),
                 };
                 pairs.push((key, value));
             }

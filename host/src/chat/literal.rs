@@ -10,9 +10,9 @@ pub(super) fn inside(text: &str, open: char, close: char) -> Option<&str> {
 }
 
 /// JSON, or Python's form of it. Single quotes make a string only inside brackets, at a `depth`.
-pub(super) fn literal(text: &str, depth: usize) -> Option<Json> {
+pub(super) fn parse_literal(text: &str, depth: usize) -> Option<Json> {
     let text = text.trim();
-    let inner = |text: &str| literal(text, depth + 1).filter(|_| depth < MAX_DEPTH);
+    let inner = |text: &str| parse_literal(text, depth + 1).filter(|_| depth < MAX_DEPTH);
     let pair = |pair: &str| match items(pair, ':').collect::<Vec<_>>()[..] {
         [key, value] => Some((inner(key).filter(|key| key.as_str().is_some())?, inner(value)?)),
         _ => None,

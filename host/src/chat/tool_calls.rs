@@ -4,7 +4,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::json::{Json, StringTracker, json_text};
-use super::literal::{inside, items, literal};
+use super::literal::{inside, items, parse_literal};
 use super::message::ToolCall;
 use super::signatures::Signatures;
 use super::{gemma, invoke};
@@ -170,7 +170,7 @@ fn tagged(body: &str, tools: &Signatures) -> Option<Vec<ToolCall>> {
             let (key, value) = pair.split_once(GLM[1])?;
             let text;
             (text, rest) = value_before(GLM[3], value.split_once(GLM[2])?.1)?;
-            pairs.push((key, tools.typed(name.trim(), key, text, literal(text, 0))));
+            pairs.push((key, tools.typed(name.trim(), key, text, parse_literal(text, 0))));
         }
         // A word after the tag is not enough.
         (!pairs.is_empty() || tools.has(name)).then_some(())?;
@@ -200,7 +200,7 @@ fn function<'a>(text: &'a str, tools: &Signatures) -> Option<(ToolCall, &'a str)
         (text, rest) = value_before(PARAMETER[1], value)?;
         let text = text.strip_prefix('\n').unwrap_or(text);
         let text = text.strip_suffix('\n').unwrap_or(text);
-        pairs.push((key, tools.typed(name.trim(), key, text, literal(text, 0))));
+        pairs.push((key, tools.typed(name.trim(), key, text, parse_literal(text, 0))));
     }
     // Without parameters, only white space may lie between the tags.
     let inside = rest.split(END_FUNCTION).next()?;
@@ -273,7 +273,7 @@ fn python(body: &str, tools: &Signatures) -> Option<Vec<ToolCall>> {
         let (name, arguments) = call.strip_suffix(')')?.split_once('(')?;
         let pairs = items(arguments, ',').map(|pair| {
             let (key, value) = pair.split_once('=')?;
-            Some((key.trim(), literal(value, 1)?))
+            Some((key.trim(), parse_literal(value, 1)?))
         });
         named(name, &Json::from_pairs(pairs.collect::<Option<Vec<_>>>()?), tools)
     };
