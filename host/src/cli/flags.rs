@@ -147,7 +147,7 @@ impl ModelFlags {
                 from_headers.tokenizer()?;
             }
             let from_headers = from_headers.with_kv_type(self.kv_type())?;
-            check_fits(&from_headers, &self.least_options())
+            check_fits(&from_headers, &self.minimal_options())
         })?
         .with_kv_type(self.kv_type())
     }
@@ -163,8 +163,8 @@ impl ModelFlags {
         max_tokens.unwrap_or(usize::MAX).min(context).min(trained)
     }
 
-    /// The least that a run could ask for.
-    pub fn least_options(&self) -> Options {
+    /// The options of the smallest run that these flags allow.
+    pub fn minimal_options(&self) -> Options {
         Options { plan: None, ..self.options_for(1, Some(1)).vocabulary_only(0) }
     }
 

@@ -41,7 +41,7 @@ fn errors(page: &str, programs: &[&str], command: &clap::Command) -> Vec<String>
         for line in if is_block { shell_lines(part) } else { code_spans(part) } {
             for arguments in programs.iter().flat_map(|program| calls(&line, program)) {
                 let error = command.try_get_matches_from_mut(arguments).err();
-                let error = error.filter(|error| !is_excused(error, is_block));
+                let error = error.filter(|error| !is_allowed(error, is_block));
                 errors.extend(error.map(|error| format!("`{line}`\n{error}")));
             }
         }
@@ -75,7 +75,7 @@ fn calls(line: &str, program: &str) -> Vec<Vec<String>> {
     words.split(|word| OPERATORS.contains(&word.as_str())).filter_map(arguments).collect()
 }
 
-fn is_excused(error: &clap::Error, is_block: bool) -> bool {
+fn is_allowed(error: &clap::Error, is_block: bool) -> bool {
     let kinds = [ContextKind::InvalidValue, ContextKind::InvalidSubcommand];
     let refused = kinds.into_iter().find_map(|kind| match error.get(kind) {
         Some(ContextValue::String(word)) => Some(word.as_str()),

@@ -14,8 +14,8 @@ use super::text_room::with_template;
 use crate::chat::{ChatCodec, ChatMessage, Conversation, Encoded};
 use crate::{Error, ErrorKind, Model, Request};
 
-/// No longer message is read, as one part in this many of the room. Most templates copy it so often
-/// that they allow less.
+/// A message may take the room for text divided by this. Most templates copy it so often that they
+/// allow less.
 const MESSAGE_SHARE: usize = 4;
 
 /// A prompt's text, piece by piece.
@@ -124,8 +124,9 @@ impl<'a> Prompt<'a> {
         if !is_chat && (system.is_some() || args.answer.thinking().is_some()) {
             return Err(needs_template(model));
         }
-        let least = args.model.least_options();
-        let bytes = with_template(model, &least, if is_chat { codec.template_bytes() } else { 0 })?;
+        let minimal = args.model.minimal_options();
+        let bytes =
+            with_template(model, &minimal, if is_chat { codec.template_bytes() } else { 0 })?;
         let limits = Limits::new(model.description().max_positions, bytes);
         let tokenizer = codec.tokenizer();
         let (prompt, reply, grammar) = match text {
@@ -148,7 +149,7 @@ impl<'a> Prompt<'a> {
         let mut request = request(prompt);
         if let Some(grammar) = grammar {
             let tokens = args.model.longest_answer(model, args.answer.max_tokens);
-            let bytes = constraints.matcher_bytes(&grammar, tokenizer, tokens, least.memory)?;
+            let bytes = constraints.matcher_bytes(&grammar, tokenizer, tokens, minimal.memory)?;
             let options = grammar_options(stop_tokens, bytes, !is_chat);
             request = request.processor(constraints.matcher(&grammar, tokenizer, &options)?);
             reserved_bytes += bytes as u64;

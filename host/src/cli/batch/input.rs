@@ -146,14 +146,14 @@ impl<'a> Lines<'a> {
         let Self { pass, shared, text, has_text } = self;
         let Pass { path, space, .. } = pass;
         let reserved_bytes = space.held_bytes() as u64;
-        let least = Options { reserved_bytes, ..args.model.least_options() };
+        let minimal = Options { reserved_bytes, ..args.model.minimal_options() };
         if reserved_bytes > 0 {
             // The tokenizer loads beside the lines.
-            check_fits(model, &least)?;
+            check_fits(model, &minimal)?;
         }
         let mut requests = Requests::new(args, model, shared, has_text)?;
         let template_bytes = if has_text { requests.template_bytes() } else { 0 };
-        let room = with_template(model, &least, template_bytes + QUEUE_BYTES)? - QUEUE_BYTES;
+        let room = with_template(model, &minimal, template_bytes + QUEUE_BYTES)? - QUEUE_BYTES;
 
         let mut queue = QueueWriter::new(space);
         Pass { room, ..pass }.for_each_line(text.reader(0), io::sink(), |line| {
