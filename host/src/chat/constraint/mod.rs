@@ -75,10 +75,10 @@ impl Constraint<'_> {
         if outcome.is_ok() {
             return outcome.map(Some);
         }
-        let least = build(&|index| self.tools[index].is_strict);
+        let only_strict = build(&|index| self.tools[index].is_strict);
         match self.opening {
-            Opening::Call(_) if !is_strict => Ok(within(room / 4 * 3, least).ok()),
-            _ => least.map(Some),
+            Opening::Call(_) if !is_strict => Ok(within(room / 4 * 3, only_strict).ok()),
+            _ => only_strict.map(Some),
         }
     }
 

@@ -86,8 +86,8 @@ impl Room<'_> {
         let count = match alone.map(|encoded| encoded.prompt.len()) {
             Ok(alone) => {
                 let half_full = alone + max_prompt.saturating_sub(alone) / 2;
-                let least = if is_for_memory { turns.div_ceil(2) } else { 1 };
-                fewest(least..turns, |count| {
+                let min_count = if is_for_memory { turns.div_ceil(2) } else { 1 };
+                fewest(min_count..turns, |count| {
                     self.encode_without(conversation, count, half_full).is_ok()
                 })
             }

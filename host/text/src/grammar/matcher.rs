@@ -257,12 +257,12 @@ impl Matcher {
     fn make_room(&mut self) -> Result<(), GrammarError> {
         let cache_bytes = self.parser.lexer_bytes().saturating_sub(self.compacted_bytes);
         // Replaying the answer must be paid for by the steps since the last time.
-        let least = if self.has_room() {
+        let min_cache_bytes = if self.has_room() {
             CACHE_BYTES.max(self.compacted_bytes)
         } else {
             self.compacted_bytes / 4
         };
-        if cache_bytes > least {
+        if cache_bytes > min_cache_bytes {
             self.compact()?;
         }
         if self.has_room() { Ok(()) } else { Err(GrammarError::NoRoom) }
