@@ -43,6 +43,14 @@ impl Softmax {
 }
 
 impl Kernels {
+    /// Ends the online softmax: divides each head's weighted `sums` by the sum of its weights.
+    #[inline(always)]
+    pub(crate) fn finish_softmax(&self, head_dim: usize, sums: &mut [f32], states: &[Softmax]) {
+        for (sums, state) in sums.chunks_exact_mut(head_dim).zip(states) {
+            self.scale(sums, state.sum.recip());
+        }
+    }
+
     /// Writes one position's key and value into a block, rounded to the nearest finite
     /// F16. An infinity becomes a NaN.
     pub fn store_kv(&self, block: &mut [u8], position_in_block: usize, key: &[f32], value: &[f32]) {

@@ -376,9 +376,7 @@ impl AttentionTask<'_> {
         }
 
         if self.is_last {
-            for (sums, state) in sums.chunks_exact_mut(head_dim).zip(&*states) {
-                core.kernels.scale(sums, state.sum.recip());
-            }
+            core.kernels.finish_softmax(head_dim, sums, states);
         } else {
             core.store(softmax, states)?;
         }

@@ -185,9 +185,7 @@ impl<'a> MlaTask<'a> {
         }
 
         if end <= self.held.end {
-            for (sums, state) in sums.chunks_exact_mut(out.width() / heads.len()).zip(&*states) {
-                kernels.scale(sums, state.sum.recip());
-            }
+            kernels.finish_softmax(out.width() / heads.len(), sums, states);
         } else {
             core.store(softmax, states)?;
         }

@@ -220,9 +220,7 @@ impl Row<'_> {
     ) -> Result<(), TaskError> {
         if self.task.is_last {
             let states: &[Softmax] = core.read(states)?;
-            for (sums, state) in sums.chunks_exact_mut(sums.len() / states.len()).zip(states) {
-                core.kernels.scale(sums, state.sum.recip());
-            }
+            core.kernels.finish_softmax(sums.len() / states.len(), sums, states);
         }
         Ok(())
     }

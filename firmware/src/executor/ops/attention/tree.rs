@@ -92,9 +92,7 @@ impl Tile<'_> {
         let kernels = core.kernels;
         let states: &[Softmax] = core.read(softmax.shared())?;
         core.update(out, |sums: &mut [f32]| {
-            for (sums, state) in sums.chunks_exact_mut(sequence.head_dim()).zip(states) {
-                kernels.scale(sums, state.sum.recip());
-            }
+            kernels.finish_softmax(sequence.head_dim(), sums, states);
         })
     }
 

@@ -224,9 +224,7 @@ impl SparseTask<'_> {
             states.iter_mut().for_each(|state| state.sum = f32::NAN);
         }
         if self.is_last && self.op.finishes == 1 {
-            for (sums, state) in sums.chunks_exact_mut(self.value_dim()).zip(&*states) {
-                kernels.scale(sums, state.sum.recip());
-            }
+            kernels.finish_softmax(self.value_dim(), sums, states);
         } else {
             core.store(softmax, states)?;
         }
