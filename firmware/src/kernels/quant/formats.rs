@@ -33,8 +33,10 @@ macro_rules! unrolled {
         })*
     };
 }
+pub(super) use unrolled;
 
-/// The same on x86, for constants that count from 0. On Arm it is a loop, since images there must fit a flash slot.
+/// The same on x86, for constants that count from 0. Elsewhere it is a loop, since images there must
+/// fit a flash slot.
 macro_rules! unrolled_on_x86 {
     ($i:ident in $values:tt $body:block) => {
         #[cfg(target_arch = "x86_64")]

@@ -5,22 +5,25 @@
 use super::codebooks::{IQ2_S, IQ2_XS, IQ2_XXS, IQ3_S, IQ3_XXS};
 pub use super::decoder::IQ1_OFFSET;
 use super::decoder::{CodedRun, Decoder, Signed, Ternary, decoder, signed};
-use super::formats::{fields, pick_bytes, unsigned, vectors};
+use super::formats::{fields, pick_bytes, unrolled, unsigned, vectors};
 use super::panel::Sink;
 use crate::kernels::simd::{ByteDot, LaneRows};
 
 /// A `for` loop. Where the decoder gathers, the look-ups are not in the body, which is then short
 /// enough to unroll.
-macro_rules! each {
-    ($i:ident in 0..2 $body:block) => { each!($i in 0..2, [0, 1] $body) };
-    ($i:ident in 0..4 $body:block) => { each!($i in 0..4, [0, 1, 2, 3] $body) };
-    ($i:ident in 0..8 $body:block) => { each!($i in 0..8, [0, 1, 2, 3, 4, 5, 6, 7] $body) };
+macro_rules! unrolled_if_gathers {
+    ($i:ident in 0..2 $body:block) => {
+        unrolled_if_gathers!($i in 0..2, [0, 1] $body)
+    };
+    ($i:ident in 0..4 $body:block) => {
+        unrolled_if_gathers!($i in 0..4, [0, 1, 2, 3] $body)
+    };
+    ($i:ident in 0..8 $body:block) => {
+        unrolled_if_gathers!($i in 0..8, [0, 1, 2, 3, 4, 5, 6, 7] $body)
+    };
     ($i:ident in $range:expr, [$($value:literal),*] $body:block) => {
         if S::GATHERS {
-            $({
-                let $i: usize = $value;
-                $body
-            })*
+            unrolled!($i in [$($value),*] $body);
         } else {
             for $i in $range $body
         }
@@ -33,7 +36,7 @@ pub fn iq1_s<S: ByteDot>(s: S, block: LaneRows, sink: &mut impl Sink<S>) {
     let low = block.read_eight(s, 2);
     let rest = block.read(s, 34);
     let mut decoder = decoder!(s, Ternary { places: [15; 4] }, sink);
-    each!(run in 0..8 {
+    unrolled_if_gathers!(run in 0..8 {
         let high = paired_fields(s, rest[run / 2], 16 * (run % 2), 3);
         let indices = vectors!(2, |i| indices(s, low[run], i, high, 6 * i));
         let rest = s.shift_right(rest[run / 2], 16 * (run % 2));
@@ -53,7 +56,7 @@ pub fn iq1_m<S: ByteDot>(s: S, block: LaneRows, sink: &mut impl Sink<S>) {
     });
     let scale = s.mul(s.low_f16(s.or(bytes[0], s.shift_left(bytes[1], 8))), s.splat(0.125));
     let mut decoder = decoder!(s, Ternary { places: [3, 7, 11, 15] }, sink);
-    each!(run in 0..8 {
+    unrolled_if_gathers!(run in 0..8 {
         let high = paired_fields(s, rest[run / 2], 16 * (run % 2), 4);
         let indices = vectors!(2, |i| indices(s, low[run], i, high, 8 * i));
         let rest = s.shift_right(rest[run / 2], 16 * (run % 2));
@@ -67,9 +70,9 @@ pub fn iq1_m<S: ByteDot>(s: S, block: LaneRows, sink: &mut impl Sink<S>) {
 pub fn iq2_xxs<S: ByteDot>(s: S, block: LaneRows, sink: &mut impl Sink<S>) {
     let scale = s.mul(s.low_f16(block.read(s, 0)[0]), s.splat(0.125));
     let mut decoder = decoder!(s, signed!(IQ2_XXS), sink);
-    each!(pair in 0..4 {
+    unrolled_if_gathers!(pair in 0..4 {
         let words = block.read(s, 2 + 16 * pair);
-        each!(part in 0..2 {
+        unrolled_if_gathers!(part in 0..2 {
             let low = words[2 * part];
             let rest = words[2 * part + 1];
             let indices = vectors!(2, |i| two_bytes(s, low, i));
@@ -84,9 +87,9 @@ pub fn iq2_xs<S: ByteDot>(s: S, block: LaneRows, sink: &mut impl Sink<S>) {
     let scale = s.mul(s.low_f16(block.read(s, 0)[0]), s.splat(0.125));
     let groups = block.read(s, 58);
     let mut decoder = decoder!(s, signed!(IQ2_XS), sink);
-    each!(pair in 0..4 {
+    unrolled_if_gathers!(pair in 0..4 {
         let words = block.read(s, 2 + 16 * pair);
-        each!(part in 0..2 {
+        unrolled_if_gathers!(part in 0..2 {
             let run = 2 * pair + part;
             let [a, b] = [words[2 * part], words[2 * part + 1]];
             let even = s.and(s.shift_right(a, 9), s.word(0x007f_007f));
@@ -105,7 +108,7 @@ pub fn iq2_s<S: ByteDot>(s: S, block: LaneRows, sink: &mut impl Sink<S>) {
     let signs = block.read_eight(s, 34);
     let rest = block.read(s, 66);
     let mut decoder = decoder!(s, signed!(IQ2_S), sink);
-    each!(run in 0..8 {
+    unrolled_if_gathers!(run in 0..8 {
         let high = paired_fields(s, rest[run / 4], 8 * (run % 4), 2);
         let indices = vectors!(2, |i| indices(s, low[run], i, high, 4 * i));
         let scales = two_scales(s, scale, rest[2 + run / 4], run);
@@ -118,9 +121,9 @@ pub fn iq3_xxs<S: ByteDot>(s: S, block: LaneRows, sink: &mut impl Sink<S>) {
     let scale = s.mul(s.low_f16(block.read(s, 0)[0]), s.splat(0.25));
     let rest = block.read_eight(s, 66);
     let mut decoder = decoder!(s, signed!(IQ3_XXS), sink);
-    each!(pair in 0..4 {
+    unrolled_if_gathers!(pair in 0..4 {
         let low = block.read(s, 2 + 16 * pair);
-        each!(part in 0..2 {
+        unrolled_if_gathers!(part in 0..2 {
             let run = 2 * pair + part;
             let indices = vectors!(4, |i| two_bytes(s, low[2 * part + i / 2], i % 2));
             let signs = with_parity(s, sevens(s, rest[run]));
@@ -136,9 +139,9 @@ pub fn iq3_s<S: ByteDot>(s: S, block: LaneRows, sink: &mut impl Sink<S>) {
     let signs = block.read_eight(s, 74);
     let groups = block.read(s, 94)[3];
     let mut decoder = decoder!(s, signed!(IQ3_S), sink);
-    each!(pair in 0..4 {
+    unrolled_if_gathers!(pair in 0..4 {
         let low = block.read(s, 2 + 16 * pair);
-        each!(part in 0..2 {
+        unrolled_if_gathers!(part in 0..2 {
             let run = 2 * pair + part;
             let high = paired_fields(s, high[run / 4], 8 * (run % 4), 1);
             let indices = vectors!(4, |i| {
