@@ -3,12 +3,12 @@
 //! Panic messages and debug information then name a file from the checkout's root, as in
 //! `firmware/src/lib.rs`, or from its crate's folder, as in `heapless-0.9.4/src/lib.rs`.
 
-use std::path::{Path, PathBuf};
-use std::{env, fs};
+use std::fs;
+use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
-use crate::toolchain::rustc;
+use crate::toolchain::{cargo_home, rustc_detail, sysroot};
 use crate::workspace;
 
 /// Each folder, and what stands for it. Where several match, rustc takes the last.
@@ -28,7 +28,7 @@ impl PathRemap {
         registries.sort();
         folders.extend(registries.into_iter().map(|folder| (folder, String::new())));
         // With `rust-src` installed, rustc puts its folder in place of the library's neutral one.
-        let sources = Path::new(&rustc(&["--print", "sysroot"])?).join("lib/rustlib/src/rust");
+        let sources = sysroot()?.join("lib/rustlib/src/rust");
         folders.push((sources, format!("/rustc/{}", rustc_detail("commit-hash")?)));
 
         // Cargo passes a file's path as it is, and rustc reads its own folder with links resolved.
@@ -64,21 +64,10 @@ impl PathRemap {
     }
 }
 
-pub fn cargo_home() -> Result<PathBuf> {
-    let default = || Some(env::home_dir()?.join(".cargo"));
-    let home = env::var_os("CARGO_HOME").map(PathBuf::from).or_else(default);
-    Ok(std::path::absolute(home.context("set CARGO_HOME")?)?)
-}
-
-/// A field of `rustc -vV`.
-pub fn rustc_detail(name: &str) -> Result<String> {
-    let details = rustc(&["-vV"])?;
-    let value = details.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(": "));
-    Ok(value.with_context(|| format!("`rustc -vV` gives no {name}"))?.to_owned())
-}
-
 #[cfg(test)]
 mod tests {
+    use std::path::Path;
+
     use super::*;
 
     #[test]

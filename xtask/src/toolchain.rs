@@ -1,5 +1,7 @@
-//! Gets Rust's library for another target: `core` for a bare-metal one, and `std` for the rest.
+//! Where Rust's tools keep their files, and Rust's library for another target: `core` for a
+//! bare-metal one, and `std` for the rest.
 
+use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -19,7 +21,7 @@ impl Library {
     pub fn provide(target: &str) -> Result<Self> {
         // Two runs of rustup at once spoil its list of components.
         let _lock = workspace::lock(file!())?;
-        if Path::new(&rustc(&["--print", "target-libdir", "--target", target])?).is_dir() {
+        if has_target(target)? {
             return Ok(Self::Installed);
         }
         let version = rustc(&["--version"])?.split(' ').nth(1).unwrap_or_default().to_owned();
@@ -49,6 +51,28 @@ impl Library {
             cargo.arg(format!("-Zbuild-std={root}"));
         }
     }
+}
+
+/// Whether the sysroot has the library of `target`.
+pub fn has_target(target: &str) -> Result<bool> {
+    Ok(Path::new(&rustc(&["--print", "target-libdir", "--target", target])?).is_dir())
+}
+
+pub fn sysroot() -> Result<PathBuf> {
+    Ok(PathBuf::from(rustc(&["--print", "sysroot"])?))
+}
+
+pub fn cargo_home() -> Result<PathBuf> {
+    let default = || Some(env::home_dir()?.join(".cargo"));
+    let home = env::var_os("CARGO_HOME").map(PathBuf::from).or_else(default);
+    Ok(std::path::absolute(home.context("set CARGO_HOME")?)?)
+}
+
+/// A field of `rustc -vV`.
+pub fn rustc_detail(name: &str) -> Result<String> {
+    let details = rustc(&["-vV"])?;
+    let value = details.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(": "));
+    Ok(value.with_context(|| format!("`rustc -vV` gives no {name}"))?.to_owned())
 }
 
 pub fn rustc(arguments: &[&str]) -> Result<String> {

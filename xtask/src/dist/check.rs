@@ -15,8 +15,8 @@ use tempfile::{TempDir, tempdir};
 use super::program::{Linkage, Target};
 use super::{Build, CHECKSUMS};
 use crate::board::Board;
-use crate::path_remap::cargo_home;
 use crate::stages::Stages;
+use crate::toolchain::cargo_home;
 use crate::{artifacts, build, install, packages, process, workspace};
 
 const MAIN_JOB: [&str; 6] = [

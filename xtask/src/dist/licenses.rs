@@ -11,7 +11,7 @@ use serde::Deserialize;
 use super::Build;
 use super::archive::Archive;
 use super::program::Linkage;
-use crate::toolchain::rustc;
+use crate::toolchain::sysroot;
 use crate::workspace;
 
 /// How the names of licence files begin, in upper case.
@@ -50,8 +50,7 @@ pub fn add(archive: &mut Archive, build: &Build, manifests: &BTreeSet<PathBuf>) 
     let others: Vec<_> = manifests.iter().map(PathBuf::as_path).filter(|it| !is_ours(it)).collect();
     archive.add("licenses/crates.txt", of_crates(&others)?.into());
 
-    let sysroot = PathBuf::from(rustc(&["--print", "sysroot"])?);
-    let notice = sysroot.join("share/doc/rust/COPYRIGHT-library.html");
+    let notice = sysroot()?.join("share/doc/rust/COPYRIGHT-library.html");
     let cannot_read = || format!("cannot read {}\nuse a Rust from rustup", notice.display());
     archive.add("licenses/rust-std.html", fs::read(&notice).with_context(cannot_read)?);
 

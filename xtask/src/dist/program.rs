@@ -6,15 +6,15 @@
 use std::collections::BTreeSet;
 use std::fs;
 use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use object::Object;
 
 use crate::cross::{ARM_GCC, ARM_LINUX, Toolchain};
-use crate::path_remap::{PathRemap, rustc_detail};
-use crate::toolchain::rustc;
+use crate::path_remap::PathRemap;
+use crate::toolchain::{has_target, rustc_detail};
 use crate::{artifacts, install, workspace};
 
 /// The first that resolves names without loading a library.
@@ -48,8 +48,7 @@ impl Target {
         if !native.is_linux() || native.triple == ARM_LINUX {
             return Ok(None);
         }
-        let library = rustc(&["--print", "target-libdir", "--target", ARM_LINUX])?;
-        if install::on_path(ARM_GCC).is_none() || !Path::new(&library).is_dir() {
+        if !has_target(ARM_LINUX)? || install::on_path(ARM_GCC).is_none() {
             eprintln!(
                 "leaving out Arm Linux: it needs {ARM_GCC} and `rustup target add {ARM_LINUX}`"
             );
