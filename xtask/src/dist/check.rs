@@ -1,36 +1,24 @@
 //! `cargo xtask dist --check`: gets the program in each way that a user can, and runs the README's
-//! main job with it, in an empty folder and an environment that has no PATH to Rust or anything else.
+//! main job with it.
 //!
 //! The installations compile Forebay's crates anew. They share the other crates with the archives.
 
+use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::{env, fs};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use clap::ValueEnum;
-use tempfile::{TempDir, tempdir};
+use tempfile::tempdir;
 
 use super::program::{Linkage, Target};
+use super::user::User;
 use super::{Build, CHECKSUMS};
 use crate::board::Board;
 use crate::stages::Stages;
 use crate::toolchain::cargo_home;
-use crate::{artifacts, build, install, packages, process, workspace};
-
-const MAIN_JOB: [&str; 6] = [
-    "run",
-    "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "--memory",
-    "192MiB",
-    "-p",
-    "Why is the sky blue?",
-];
-
-/// The variables that the job is given, if they are set: a network may need them to reach the hub.
-const NETWORK_VARIABLES: [&str; 5] =
-    ["HF_ENDPOINT", "HTTPS_PROXY", "https_proxy", "SSL_CERT_DIR", "SSL_CERT_FILE"];
+use crate::{build, install, packages, workspace};
 
 /// It has a bootloader too.
 const BOARD: &str = "qemu-riscv64";
@@ -49,15 +37,9 @@ pub enum Part {
     Firmware,
 }
 
-/// A user who has nothing but a home folder. The first job downloads the model to it.
-struct User {
-    home: TempDir,
-    first_answer: Option<String>,
-}
-
 pub fn run(parts: &[Part], native: &Target, builds: &[Build]) -> Result<()> {
     let wants = |part| parts.is_empty() || parts.contains(&part);
-    let mut user = User { home: tempdir()?, first_answer: None };
+    let mut user = User::new()?;
     let mut stages = Stages::default();
     if wants(Part::Archives) {
         stages.command(CHECKSUMS, &mut verify_checksums());
@@ -182,48 +164,4 @@ fn last_commit() -> Result<String> {
     let mut git = Command::new("git");
     let commit = workspace::output(git.args(["rev-parse", "HEAD"]).current_dir(workspace::root()))?;
     Ok(String::from_utf8(commit)?.trim().to_owned())
-}
-
-impl User {
-    fn install_and_run(&mut self, cargo_install: &mut Command) -> Result<()> {
-        let root = tempdir()?;
-        cargo_install.args([artifacts::MESSAGES, "--root"]).arg(root.path());
-        let mut ours = artifacts::of(cargo_install)?;
-        ours.retain(|it| it.target.name.starts_with("forebay"));
-        let are_new = !ours.is_empty() && ours.iter().all(|it| !it.fresh);
-        ensure!(are_new, "cargo has installed an earlier build");
-        self.run_main_job(&root.path().join("bin/forebay"))
-    }
-
-    fn run_main_job(&mut self, program: &Path) -> Result<()> {
-        let finished = self.run(program, &MAIN_JOB)?;
-        let answer = finished.stdout;
-        eprintln!("{answer}{}", finished.stderr.lines().last().unwrap_or_default());
-        ensure!(answer.contains("scatter"), "the answer does not explain a blue sky");
-        let first = self.first_answer.get_or_insert_with(|| answer.clone());
-        ensure!(answer == *first, "the first program gave another answer");
-        Ok(())
-    }
-
-    fn run(&self, program: &Path, arguments: &[&str]) -> Result<process::Finished> {
-        let folder = tempdir()?;
-        let mut command = Command::new(program);
-        command.args(arguments).current_dir(&folder).env_clear();
-        command.env("HOME", self.home.path()).env("PATH", folder.path());
-        command.envs(NETWORK_VARIABLES.iter().filter_map(|name| Some((name, env::var_os(name)?))));
-        let finished = process::run(&mut command)?;
-        finished.check().context("it fails without a user's environment")?;
-        Ok(finished)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_main_job_is_the_one_in_the_readme() {
-        let readme = fs::read_to_string(workspace::root().join("README.md")).unwrap();
-        assert!(readme.replace('"', "").contains(&MAIN_JOB.join(" ")));
-    }
 }

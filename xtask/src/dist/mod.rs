@@ -4,6 +4,7 @@ mod archive;
 mod check;
 mod licenses;
 mod program;
+mod user;
 
 use std::fmt::Write;
 use std::fs;
