@@ -12,6 +12,8 @@ pub const ARM_LINUX: &str = "aarch64-unknown-linux-gnu";
 pub const MACOS: &str = "aarch64-apple-darwin";
 
 pub const ARM_GCC: &str = "aarch64-linux-gnu-gcc";
+/// Runs a program for Arm Linux on another CPU.
+pub const ARM_QEMU: &str = "qemu-aarch64";
 
 /// What cargo needs for one target.
 pub struct Toolchain {

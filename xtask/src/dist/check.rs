@@ -16,6 +16,7 @@ use super::program::{Linkage, Target};
 use super::user::User;
 use super::{Build, CHECKSUMS};
 use crate::board::Board;
+use crate::cross::ARM_QEMU;
 use crate::stages::Stages;
 use crate::toolchain::cargo_home;
 use crate::{build, install, packages, workspace};
@@ -50,7 +51,7 @@ pub fn run(parts: &[Part], native: &Target, builds: &[Build]) -> Result<()> {
                 continue;
             }
             stages.skip(&format!("the main job of {name}"), "it is for another CPU");
-            if build.linkage == Linkage::Static && install::on_path("qemu-aarch64").is_some() {
+            if build.linkage == Linkage::Static && install::on_path(ARM_QEMU).is_some() {
                 stages.run(&format!("{name} starts under QEMU"), || starts_under_qemu(build));
             }
         }
@@ -96,7 +97,7 @@ fn archive_works(build: &Build, user: &mut User) -> Result<()> {
 
 fn starts_under_qemu(build: &Build) -> Result<()> {
     let folder = tempdir()?;
-    let mut qemu = Command::new("qemu-aarch64");
+    let mut qemu = Command::new(ARM_QEMU);
     let printed = workspace::output(qemu.arg(unpack(build, folder.path())?).arg("--version"))?;
     let printed = String::from_utf8(printed)?;
     ensure!(printed.contains(env!("CARGO_PKG_VERSION")), "--version gives {printed}");

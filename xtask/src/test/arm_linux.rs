@@ -8,11 +8,10 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use super::selftest::report;
-use crate::cross::{ARM_LINUX, Toolchain};
+use crate::cross::{ARM_LINUX, ARM_QEMU, Toolchain};
 use crate::stages::Stages;
 use crate::{install, process, workspace};
 
-const EMULATOR: &str = "qemu-aarch64";
 /// Where the cross compiler's packages put the C library.
 const SYSROOT: &str = "/usr/aarch64-linux-gnu";
 
@@ -69,7 +68,7 @@ const SKIPPED: [(&str, &str); 5] = [
 
 pub fn test(stages: &mut Stages, tests: Tests) {
     let install = || {
-        install::programs(&[(EMULATOR, "qemu-user")])?;
+        install::programs(&[(ARM_QEMU, "qemu-user")])?;
         Toolchain::install(ARM_LINUX)
     };
     let Some(toolchain) = &stages.prepare("Arm Linux: install", install) else { return };
@@ -129,7 +128,7 @@ fn build(toolchain: &Toolchain) -> Result<()> {
 fn cargo_test(toolchain: &Toolchain) -> Command {
     let mut cargo = workspace::cargo();
     cargo.args(["test", "--quiet", "--locked", "--workspace"]);
-    cargo.args(["--config", &format!("target.{ARM_LINUX}.runner='{EMULATOR}'")]);
+    cargo.args(["--config", &format!("target.{ARM_LINUX}.runner='{ARM_QEMU}'")]);
     toolchain.configure(&mut cargo);
     cargo
 }
@@ -142,7 +141,7 @@ impl Machine {
     /// In the environment, so that the emulators of the host and of its board inherit it all.
     fn emulate(&self, mut command: Command) -> Command {
         command.env("QEMU_CPU", self.cpu).env("QEMU_PAGESIZE", self.page_bytes.to_string());
-        command.env("QEMU_LD_PREFIX", SYSROOT).env("FOREBAY_RUNNER", EMULATOR);
+        command.env("QEMU_LD_PREFIX", SYSROOT).env("FOREBAY_RUNNER", ARM_QEMU);
         command.env_remove("FOREBAY_ISA");
         command
     }
@@ -155,7 +154,7 @@ impl Machine {
     }
 
     fn forebay(&self, verb: &str) -> Command {
-        let mut command = self.emulate(Command::new(EMULATOR));
+        let mut command = self.emulate(Command::new(ARM_QEMU));
         command.arg(program()).arg(verb);
         command
     }
