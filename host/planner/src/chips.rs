@@ -157,15 +157,13 @@ impl Chips<'_> {
     }
 
     pub fn shards(&self) -> Vec<Vec<ModelShard>> {
+        let ngram_tables = |model: &Analysis<'_>| -> Vec<NgramTable> {
+            let tables = model.graph().ngram_tables.iter();
+            tables.map(|table| table.among_files(model.workload.first_file)).collect()
+        };
         let part = |model: &Analysis<'_>| ModelShard {
             sets: model.graph().page_sets.iter().map(|set| set.kind).collect(),
-            ngram_tables: Vec::from_iter(
-                model
-                    .graph()
-                    .ngram_tables
-                    .iter()
-                    .map(|it| it.among_files(model.workload.first_file)),
-            ),
+            ngram_tables: ngram_tables(model),
             result: model.graph().result,
             names: TensorNames::of(model),
         };

@@ -110,9 +110,8 @@ impl LoadedModel {
         for (index, entry) in batch.iter().enumerate() {
             if let Some(order) = self.ngram_order {
                 let earlier = self.sequences.tokens(entry.sequence.slot);
-                input
-                    .earlier_tokens
-                    .push(earlier[(earlier.len() + 1).saturating_sub(order)..].into());
+                let first_hashed = (earlier.len() + 1).saturating_sub(order);
+                input.earlier_tokens.push(earlier[first_hashed..].into());
             }
             let run = self.sequences.extend(entry, &mut input);
             input.runs.push(run);
