@@ -57,7 +57,7 @@ impl TableBudget<'_> {
     fn needs(&self, Paging { page_bytes, sets }: Paging) -> u64 {
         let mut bytes = CONTAINER_BYTES;
         let mut pages = 0;
-        let mut most_ops = 0;
+        let mut max_ops = 0;
         for model in self.models {
             let graph = model.graph();
             let programs = if graph.has_phases() { graph.phases.len() as u64 } else { 2 };
@@ -68,12 +68,12 @@ impl TableBudget<'_> {
                 + programs * table::<BufferRecord>(graph.values.len() as u64)
                 + programs * PROGRAM_HEADER_BYTES;
             pages += paging::weight_pages(model, page_bytes) + sets.all_pages(graph);
-            most_ops = most_ops.max(graph.ops.len() as u64);
+            max_ops = max_ops.max(graph.ops.len() as u64);
         }
         let step = table::<SequenceRun>(sets.sequences.into())
             + table::<u32>(self.outputs.into())
             + table::<u32>(sets.block_table_entries(self.models))
-            + table::<u32>(most_ops);
+            + table::<u32>(max_ops);
         bytes + step + table::<[u32; 4]>(pages) + table::<u32>(pages)
     }
 }

@@ -13,7 +13,7 @@ const BLOCK: u32 = KV_BLOCK_POSITIONS as u32;
 /// The positions that share one entry of a cache: its compression ratio, at least 1.
 ///
 /// An entry is written by its last position, and lies in that position's block. So a sequence that
-/// rolls back, or lends its prefix, treats these blocks like any others.
+/// rolls back, or is a prefix-cache source, treats these blocks like any others.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Ratio(pub u32);
 

@@ -104,8 +104,8 @@ fn folder() -> PathBuf {
 impl Build<'_> {
     /// The name of the one folder in the archive.
     fn name(&self) -> String {
-        let is_second = self.target.is_linux() && self.linkage == Linkage::Dynamic;
-        let product = if is_second { "forebay-vulkan" } else { "forebay" };
+        let loads_vulkan = self.target.is_linux() && self.linkage == Linkage::Dynamic;
+        let product = if loads_vulkan { "forebay-vulkan" } else { "forebay" };
         format!("{product}-{}-{}", env!("CARGO_PKG_VERSION"), self.target.triple)
     }
 

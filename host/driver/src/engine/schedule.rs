@@ -269,12 +269,12 @@ fn ngram_rows(table: &NgramTable, head: usize, input: &StepInput) -> Vec<(u32, A
 }
 
 /// The KV blocks from the oldest that the run's first row attends to, to that of its last row. If
-/// the run may skip old blocks, `skipped_in` is the first page of their cache.
+/// the run may skip old blocks, `sparse_cache` is the first page of their cache.
 fn blocks(
     run: SequenceRun,
     sliding_window: Option<u32>,
     table: &[u32],
-    skipped_in: Option<PageId>,
+    sparse_cache: Option<PageId>,
 ) -> impl Iterator<Item = (u32, AccessKind)> {
     let new = positions(&run);
     let table = &table[run.block_table as usize..];
@@ -282,7 +282,7 @@ fn blocks(
         sliding_window.map_or(0, |sliding_window| (new.start + 1).saturating_sub(sliding_window));
     (oldest / BLOCK..new.end.div_ceil(BLOCK)).map(move |block| {
         let is_old = (block + 1) * BLOCK <= new.start;
-        let kind = match skipped_in {
+        let kind = match sparse_cache {
             _ if !is_old => written(block * BLOCK >= new.start),
             Some(cache) => {
                 let index = block % BlockSet::CAPACITY;

@@ -237,10 +237,10 @@ impl LocalChips {
 /// could disagree on a token's experts.
 fn common_engine(devices: &[Device]) -> Result<Option<EngineCapabilities>, EngineError> {
     let memories = devices.iter().filter_map(Device::matrix_engine).map(|it| it.memory_bytes);
-    let least_memory = memories.min().unwrap_or(0);
+    let min_memory = memories.min().unwrap_or(0);
     let mut engines = devices.iter().map(|device| {
         let mut engine = *device.matrix_engine()?;
-        engine.memory_bytes = least_memory;
+        engine.memory_bytes = min_memory;
         Some(engine)
     });
     let first = engines.next().flatten();
