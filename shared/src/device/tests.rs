@@ -1,4 +1,5 @@
-//! Rings, the page table and the messages of an update, on one thread. `tests/interleavings.rs` has them on two.
+//! Rings, the page table and the messages of an update, on one thread. `tests/interleavings.rs` has
+//! them on two.
 
 use core::num::NonZeroU32;
 

@@ -5,7 +5,8 @@ code! {
     /// no part of what the operation computes.
     ///
     /// A step with fewer rows than the engine's `min_rows` stays on the cores in any case. On a `Pack`,
-    /// `Dispatch` or `ExpertGate` of floats, anything but `CORES` says that the engine reads the packed rows.
+    /// `Dispatch` or `ExpertGate` of floats, anything but `CORES` says that the engine reads the
+    /// packed rows.
     Unit {
         /// The CPU kernels.
         CORES = 0,

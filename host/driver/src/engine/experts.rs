@@ -28,7 +28,8 @@ pub enum MoeExpertStrategy {
 }
 
 impl MoeExpertStrategy {
-    /// The cores' kernel for weights of these types in GEMMs of these `layouts`, from what the board says of itself.
+    /// The cores' kernel for weights of these types in GEMMs of these `layouts`, from what the board
+    /// says of itself.
     // The `forebay` crate exports this type, and makes no promise about this method.
     #[doc(hidden)]
     pub fn kernel(

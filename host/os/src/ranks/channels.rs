@@ -9,7 +9,7 @@ use crate::doorbell::Doorbell;
 pub type Envelope = (usize, Vec<u8>);
 
 /// The progress thread's ends.
-#[cfg_attr(not(feature = "mpi"), expect(dead_code))]
+#[cfg_attr(not(feature = "mpi"), expect(dead_code, reason = "only MPI has such a thread"))]
 pub struct Channels {
     pub outgoing: Receiver<Envelope>,
     pub incoming: Sender<Envelope>,

@@ -1,4 +1,5 @@
-//! Tests the server under a cap: the official client, a crowd of connections, then a load test, in a cgroup.
+//! Tests the server under a cap: the official client, a crowd of connections, then a load test,
+//! in a cgroup.
 
 use std::process::Command;
 use std::thread;
