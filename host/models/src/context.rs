@@ -75,6 +75,12 @@ impl<'a> Context<'a> {
         self.layer = Some(layer);
     }
 
+    /// Leaves the language model for a module beside it, whose names start with `root`.
+    pub fn enter_module(&mut self, root: &'static str) {
+        self.root = root;
+        self.layer = None;
+    }
+
     pub fn enter_head(&mut self) {
         self.graph.scope("head");
         self.layer = None;

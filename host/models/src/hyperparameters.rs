@@ -192,13 +192,14 @@ impl Hyperparameters {
             },
             layers: (0..self.layers).map(layer).collect(),
             head: Head { norm: self.norm, tied: self.tied, logit_scale: 1.0, soft_cap: None },
+            mtp: None,
         }
     }
 }
 
 fn read_layers(config: &Config) -> Result<usize, ModelError> {
     let layers = config.required_count(Key("num_hidden_layers", "block_count"), MAX_LAYERS)?;
-    // GGUF counts the layers for multi-token prediction, which are never read.
+    // GGUF counts the layers for multi-token prediction too.
     let extra =
         config.read(Key::gguf("nextn_predict_layers"), "less than block_count", |value| {
             config::whole(value).filter(|&extra| extra < layers)

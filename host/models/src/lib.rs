@@ -9,6 +9,7 @@
 //! | `families` | Llama, Qwen, DeepSeek and the others, a file each |
 //! | `hyperparameters` | the settings that all families share, and Llama's parts to start from |
 //! | `model` | the embedding, the layers and the LM head |
+//! | `mtp` | the multi-token-prediction head |
 //! | `blocks` | attention (MHA, GQA), MLA, Gated DeltaNet, short convolution, FFN, MoE |
 //! | `block`, `streams` | what a block is, and the residual connection; several residual streams |
 //! | `context`, `projection` | the graph under construction; norms and linear layers |
@@ -26,6 +27,7 @@ mod family;
 mod gguf_keys;
 mod hyperparameters;
 mod model;
+mod mtp;
 mod names;
 mod ollama;
 mod projection;
@@ -38,6 +40,7 @@ mod tensors;
 pub use error::ModelError;
 use forebay_checkpoint::Checkpoint;
 use forebay_planner::graph::Graph;
+pub use mtp::MtpGraphs;
 pub use sampling::{SamplingAdvice, sampling_advice};
 
 /// What the rest of the host needs to know about a model.
@@ -57,6 +60,8 @@ pub struct Description {
     pub stop_tokens: Vec<u32>,
     /// The token ids that must never be drawn.
     pub suppressed_tokens: Vec<u32>,
+    /// Whether the checkpoint has a multi-token-prediction head, for [`describe_mtp`].
+    pub has_mtp_head: bool,
 }
 
 /// Describes the model in `checkpoint`, without reading any weights.
@@ -72,6 +77,7 @@ pub fn describe(checkpoint: &Checkpoint) -> Result<Description, ModelError> {
     }
     let layers = model.layers.len();
     let max_positions = model.max_positions as usize;
+    let has_mtp_head = model.has_mtp_head(checkpoint);
     let graph = model.into_graph(checkpoint)?;
     Ok(Description {
         family: family.name,
@@ -80,8 +86,16 @@ pub fn describe(checkpoint: &Checkpoint) -> Result<Description, ModelError> {
         graph,
         layers,
         max_positions,
+        has_mtp_head,
         stop_tokens: stop::tokens(checkpoint, &config)?,
     })
+}
+
+/// The graphs with which the model in `checkpoint` drafts by its multi-token-prediction head, if it
+/// has one. [`describe`] reads none of that head's tensors, so an error here leaves the model usable.
+pub fn describe_mtp(checkpoint: &Checkpoint) -> Result<Option<MtpGraphs>, ModelError> {
+    let (family, config) = families::identify(checkpoint)?;
+    (family.build)(&config)?.into_mtp_graphs(checkpoint)
 }
 
 #[cfg(test)]

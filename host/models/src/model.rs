@@ -7,6 +7,7 @@ use crate::block::Layer;
 use crate::config::MAX_SIZE;
 use crate::context::{Context, NormSpec};
 use crate::error::ModelError;
+use crate::mtp::Mtp;
 use crate::names::Names;
 
 /// Everything about a model but its weights.
@@ -21,6 +22,16 @@ pub(crate) struct Model {
     pub embedding: Embedding,
     pub layers: Vec<Layer>,
     pub head: Head,
+    pub mtp: Option<Mtp>,
+}
+
+/// The rows of a step that are taken through all layers.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Rows {
+    /// Those that want logits.
+    Outputs,
+    /// All, for an MTP head to read their hidden states.
+    All,
 }
 
 #[derive(Clone, Copy)]
@@ -45,47 +56,65 @@ pub(crate) struct Head {
 
 /// The embedding's tensor, which a tied head uses again.
 #[derive(Clone, Copy)]
-struct TokenTable {
+pub(crate) struct TokenTable {
     weight: WeightId,
     vocabulary: u32,
 }
 
 impl Model {
     /// Builds one forward pass over the tensors of `checkpoint`.
-    pub fn into_graph(mut self, checkpoint: &Checkpoint) -> Result<Graph, ModelError> {
+    pub fn into_graph(self, checkpoint: &Checkpoint) -> Result<Graph, ModelError> {
+        self.build(checkpoint, Rows::Outputs)
+    }
+
+    pub fn build(mut self, checkpoint: &Checkpoint, rows: Rows) -> Result<Graph, ModelError> {
         let mut cx = Context::new(checkpoint, self.names, self.hidden_size);
         cx.tensors.declare_global_scales(&mut cx.graph)?;
         let (hidden, table) = self.embedding.build(&mut cx)?;
         let mut streams = vec![hidden];
         streams.resize_with(self.streams, || cx.graph.copy("stream", hidden));
 
-        build_layers(&mut cx, &mut self.layers, &mut streams)?;
+        build_layers(&mut cx, 0, &mut self.layers, &mut streams, rows)?;
 
         cx.enter_head();
         for &stream in &streams[1..] {
             cx.graph.combine(streams[0], Epilogue::ADD, stream, 1.0);
         }
-        let logits = self.head.build(&mut cx, streams[0], table)?;
+        let norm = self.head.declare_norm(&mut cx)?;
+        if rows == Rows::All {
+            let all = streams[0];
+            streams[0] = cx.graph.select_outputs(all);
+            // With pages of its own, since a step streams each page once.
+            let norm = self.head.declare_norm(&mut cx)?;
+            cx.graph.normalize(all, norm);
+            cx.graph.export(all);
+        }
+        let logits = self.head.project(&mut cx, Input::normalized(streams[0], norm), table)?;
         refuse_unused_tensors(&cx, self.layers.len())?;
         Ok(cx.graph.finish(logits))
     }
 }
 
-fn build_layers(
+/// The first of `layers` has the index `first`.
+pub(crate) fn build_layers(
     cx: &mut Context,
+    first: usize,
     layers: &mut [Layer],
     streams: &mut [View],
+    rows: Rows,
 ) -> Result<(), ModelError> {
     // Nothing after the last mixer reaches later positions, so most rows of a prompt end there.
     let select_outputs = |cx: &mut Context, streams: &mut [View]| {
         streams.iter_mut().for_each(|stream| *stream = cx.graph.select_outputs(*stream));
     };
     let mut mixers_left = layers.iter().flatten().filter(|block| block.mixes_positions()).count();
+    // An MTP head is one more.
+    mixers_left += usize::from(rows == Rows::All);
     if mixers_left == 0 {
         select_outputs(cx, streams);
     }
     for index in 0..layers.len() {
-        cx.enter_layer(index);
+        cx.enter_layer(first + index);
         let (built, later) = layers.split_at_mut(index + 1);
         for block in &mut built[index] {
             // A prefetch picks its rows from the whole step, which the streams then no longer hold.
@@ -103,7 +132,7 @@ fn build_layers(
 }
 
 impl Embedding {
-    fn build(self, cx: &mut Context) -> Result<(View, TokenTable), ModelError> {
+    pub fn build(self, cx: &mut Context) -> Result<(View, TokenTable), ModelError> {
         let name = cx.weight_name(cx.names.embedding);
         let vocabulary = self.vocabulary.unwrap_or(cx.tensors.rows(&name, MAX_SIZE)?);
         let weight = cx.matrix(&name, vocabulary, cx.hidden_size)?;
@@ -118,18 +147,25 @@ impl Embedding {
 }
 
 impl Head {
-    fn build(self, cx: &mut Context, hidden: View, table: TokenTable) -> Result<View, ModelError> {
-        let norm = match cx.names.final_norm {
-            "" => Norm::NONE,
-            name => cx.norm(self.norm, name, cx.hidden_size)?,
-        };
+    fn declare_norm(self, cx: &mut Context) -> Result<Norm, ModelError> {
+        match cx.names.final_norm {
+            "" => Ok(Norm::NONE),
+            name => cx.norm(self.norm, name, cx.hidden_size),
+        }
+    }
+
+    pub fn project(
+        self,
+        cx: &mut Context,
+        mut input: Input,
+        table: TokenTable,
+    ) -> Result<View, ModelError> {
         let name = format!("{}.weight", head_module(cx));
         let weight = if self.tied.unwrap_or(!cx.tensors.has(&name)) {
             table.weight
         } else {
             cx.matrix(&name, table.vocabulary, cx.hidden_size)?
         };
-        let mut input = Input::normalized(hidden, norm);
         let logits = cx.graph.linear("logits", &mut input, weight, self.logit_scale);
         if let Some(cap) = self.soft_cap {
             cx.graph.soft_cap(logits, cap);

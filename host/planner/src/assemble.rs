@@ -146,7 +146,7 @@ impl Report<'_> {
         let programs = programs::of_model(index, model, fit);
         let all_programs = programs.iter().map(|program| program.id.bit()).sum();
         let pages = &fit.models[index];
-        for &id in model.weights() {
+        for &id in model.weights().filter(|id| !pages.shared.contains(id)) {
             self.paged(
                 &model.workload.name_of(&graph.weights[id.index()].name),
                 Role::Weight,

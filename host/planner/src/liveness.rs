@@ -137,6 +137,12 @@ impl<'a> Analysis<'a> {
 /// The host writes and reads between steps. What it reads lives to the end of its phase, and what
 /// it writes lives throughout.
 fn extend_for_host(graph: &Graph, live_ranges: &mut [LiveRange]) {
+    // A model's step is one phase.
+    for op in graph.ops.iter().filter(|_| !graph.has_phases()) {
+        if let Op::Share(export) = op {
+            live_ranges[export.values.buffer.index()].last_op = graph.ops.len() as u32;
+        }
+    }
     for phase in &graph.phases {
         for op in &graph.ops[phase.start as usize..phase.end as usize] {
             let Op::Share(sync) = op else { continue };

@@ -73,6 +73,8 @@ pub(super) struct ModelPages {
     pub weights: Vec<WeightRecord>,
     /// Indexed by `PageSetId`.
     pub sets: Vec<PageSetRecord>,
+    /// The weights of an MTP head whose pages are its model's.
+    pub shared: Vec<WeightId>,
 }
 
 impl ModelPages {
@@ -120,6 +122,15 @@ pub(super) fn weight_pages(model: &Analysis<'_>, page_bytes: u64) -> u64 {
     pages.sum()
 }
 
+/// The weight of `model` that has the bytes and the shape of `weight`.
+fn same_weight(model: &Analysis<'_>, weight: &Weight) -> Option<WeightId> {
+    model.weights().copied().find(|id| {
+        let own = &model.graph().weights[id.index()];
+        (own.ty, own.rows, own.columns) == (weight.ty, weight.rows, weight.columns)
+            && own.matrices == weight.matrices
+    })
+}
+
 impl Inventory {
     pub fn new(models: &[Analysis<'_>], page_bytes: u64, sizes: SetSizes) -> Self {
         Self::cut(models, sizes, |_, _, weight| rows_per_page(weight, page_bytes))
@@ -138,6 +149,14 @@ impl Inventory {
             pages.weights.resize(graph.weights.len(), bytemuck::Zeroable::zeroed());
             for id in model.weights() {
                 let weight = &graph.weights[id.index()];
+                if model.workload.is_mtp_head()
+                    && let Some(same) = same_weight(&models[0], weight)
+                    && let Some(target) = inventory.models.first()
+                {
+                    pages.weights[id.index()] = target.weights[same.index()];
+                    pages.shared.push(*id);
+                    continue;
+                }
                 let rows = rows_per_page(index, *id, weight);
                 pages.weights[id.index()] =
                     inventory.add_weight(weight, rows, model.workload.first_file);

@@ -55,11 +55,19 @@ impl Ranking {
                 let rank = if is_small { &mut ranking.small } else { &mut ranking.large };
                 if model.workload.is_draft { &mut ranking.draft } else { rank }.push(page);
             }
-            let experts =
-                if model.workload.is_draft { &mut ranking.draft } else { &mut ranking.experts };
+            let pins_experts = model.workload.is_draft && !model.workload.is_mtp_head();
+            let experts = if pins_experts { &mut ranking.draft } else { &mut ranking.experts };
             experts.extend(model.experts.iter().flat_map(|&id| pages.of_weight(id)));
             ranking.mutable.extend(model.mutable.iter().flat_map(|&id| pages.of_weight(id)));
-            ranking.tables.extend(model.looked_up.iter().flat_map(|&id| pages.of_weight(id)));
+            let tables = model.looked_up.iter().filter(|id| !pages.shared.contains(id));
+            ranking.tables.extend(tables.flat_map(|&id| pages.of_weight(id)));
+            // What the head reads whole is pinned for it, and so leaves the model's lists.
+            for &id in pages.shared.iter().filter(|id| model.streamed.contains(id)) {
+                let pinned = pages.of_weight(id);
+                for list in [&mut ranking.small, &mut ranking.large, &mut ranking.tables] {
+                    list.retain(|page| !pinned.contains(page));
+                }
+            }
             let mut blocks_read = vec![u32::MAX; pages.sets.len()];
             for op in &model.graph().ops {
                 if let Op::SparseAttention(op) = op

@@ -44,8 +44,8 @@ impl Placer<'_> {
         });
 
         // Where only experts will be left to stream, their cache makes better use of the room.
-        let dense_bytes: u64 =
-            self.ranking.small.iter().chain(&self.ranking.large).copied().map(span).sum();
+        let Ranking { draft, small, large, .. } = &self.ranking;
+        let dense_bytes: u64 = [draft, small, large].into_iter().flatten().copied().map(span).sum();
         let before_experts = dense_bytes + state_bytes.min(state_share) + 2 * self.weight_ring;
         let is_unused = mode == DenseDiskStream
             && !self.ranking.experts.is_empty()

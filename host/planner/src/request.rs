@@ -14,11 +14,17 @@ pub struct Workload<'a> {
     /// The longest sequence that the model was made for.
     pub max_positions: u32,
     /// A draft model (for speculative decoding) runs many times for each pass of its model, so all
-    /// its weights must be pinned.
+    /// its weights must be pinned. A draft with the `first_file` 0 is the model's own
+    /// multi-token-prediction (MTP) head. It shares the pages of the weights that both have, and its
+    /// experts are paged like the model's.
     pub is_draft: bool,
 }
 
 impl Workload<'_> {
+    pub(super) fn is_mtp_head(&self) -> bool {
+        self.is_draft && self.first_file == 0
+    }
+
     /// What a plan calls one of this model's tensors.
     pub(super) fn name_of(&self, tensor: &str) -> String {
         format!("{}{tensor}", if self.is_draft { "draft." } else { "" })

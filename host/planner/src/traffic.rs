@@ -28,7 +28,7 @@ impl Traffic {
         for (model, pages) in models.iter().zip(numbers) {
             traffic.ngram_tables +=
                 model.counted_ngram_tables.iter().map(|it| it.bytes()).sum::<u64>();
-            for &id in model.weights() {
+            for &id in model.weights().filter(|id| !pages.shared.contains(id)) {
                 let is_table = model.looked_up.contains(&id);
                 let is_expert = model.experts.contains(&id);
                 for page in &plan.pages[pages.of_weight(id)] {

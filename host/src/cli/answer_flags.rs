@@ -29,9 +29,12 @@ impl AnswerFlags {
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Speculation")]
 pub(super) struct SpeculationFlags {
-    /// Turn speculative decoding off [default: n-gram speculation, while weights stream]
+    /// Turn speculative decoding off [default: by n-grams while weights stream, and by an MTP head]
     #[arg(long)]
     no_speculation: bool,
+    /// Do not draft with the checkpoint's multi-token-prediction (MTP) head
+    #[arg(long)]
+    no_mtp: bool,
     /// A draft model: a small one with the same vocabulary, which stays in memory
     #[arg(long, value_name = "MODEL", conflicts_with_all = ["no_speculation", "plan"])]
     draft: Option<PathBuf>,
@@ -41,7 +44,7 @@ impl SpeculationFlags {
     /// Opens the draft model, if there is one.
     pub fn apply(&self, options: Options) -> Result<Options, Error> {
         let draft = self.draft.as_deref().map(open_model).transpose()?;
-        Ok(Options { speculation: !self.no_speculation, draft, ..options })
+        Ok(Options { speculation: !self.no_speculation, mtp: !self.no_mtp, draft, ..options })
     }
 }
 

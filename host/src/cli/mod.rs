@@ -20,6 +20,7 @@ mod help;
 mod hub;
 mod inspect;
 mod json_object;
+mod mtp;
 mod output;
 mod perplexity;
 mod plan;

@@ -147,6 +147,8 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
     let mut session = model.load(&options)?;
     super::engine::note_choice(&session);
     super::routing::note_settings(&session.model);
+    super::mtp::note_use(&session.mtp);
+    let mtp = super::mtp::json(&session.mtp);
     session.warm_up()?;
 
     let url = format!("http://{address}");
@@ -168,7 +170,7 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
         );
     }
     if args.model.json {
-        print_json(&json!({"url": url, "model": name, "context": context}))?;
+        print_json(&json!({"url": url, "model": name, "context": context, "mtp": mtp}))?;
     }
     let outcome = server.run();
     server_log::flush();

@@ -14,8 +14,10 @@ use serde_json::{Value, json};
 
 use super::bottleneck::{Bottleneck, TokenTime, WaitShares};
 use super::engine::{self, EngineReport};
+use super::mtp;
 use super::routing::{self, RoutingReport};
 use crate::scheduler::Timing;
+use crate::session::mtp::MtpUse;
 use crate::{ExecutionResidency, Finish, KvType, Options, Session};
 
 pub(super) struct Summary {
@@ -43,6 +45,7 @@ pub(super) struct Summary {
     experts: ExpertCounters,
     expert_capacity: usize,
     routing: Option<RoutingReport>,
+    mtp: MtpUse,
     waits: WaitShares,
     /// While the disk had reads in flight.
     disk_bytes_per_second: f64,
@@ -116,6 +119,7 @@ impl Summary {
             experts: after.disk.experts - before.disk.experts,
             expert_capacity: engine.expert_capacity(),
             routing: RoutingReport::of(session),
+            mtp: session.mtp.clone(),
             waits: WaitShares::between(&before, &after),
             disk_bytes_per_second: ratio(read as f64, seconds(after.disk.busy, before.disk.busy)),
         }
@@ -179,6 +183,7 @@ impl Summary {
             "right_guesses": self.timing.accepted_tokens,
         });
         whole[routing::JSON_KEY] = self.routing.as_ref().map(RoutingReport::json).into();
+        whole[mtp::JSON_KEY] = mtp::json_with_counts(&self.mtp, &self.timing);
         whole["prefill_tokens"] = self.timing.prefill_tokens.into();
         whole["cached_tokens"] = self.timing.cached_tokens.into();
         whole["disk_cached_tokens"] = self.timing.disk_cached_tokens.into();
@@ -299,6 +304,7 @@ impl fmt::Display for Summary {
         }
         self.ulimit().map_or(Ok(()), |limit| writeln!(f, "  limit   {limit}"))?;
         self.routing.iter().try_for_each(|routing| writeln!(f, "  {routing}"))?;
+        mtp::summary(&self.mtp, timing).map_or(Ok(()), |line| writeln!(f, "  mtp     {line}"))?;
         if self.spilled_bytes > 0 {
             writeln!(f, "  spilled {} of KV cache to disk", Size(self.spilled_bytes))?;
         }

@@ -91,6 +91,11 @@ impl DraftTree {
         child
     }
 
+    /// Whether a draft model or an MTP head has proposed `node`, and not only an n-gram.
+    pub fn is_candidate(&self, node: &Node) -> bool {
+        self.nodes[node.parent].candidates.iter().any(|it| it.token == node.token)
+    }
+
     /// The nodes from the root to `node`.
     pub fn path(&self, node: usize) -> Vec<usize> {
         let upwards = successors(Some(node), |&at| (at != ROOT).then(|| self.nodes[at].parent));

@@ -5,24 +5,14 @@ use std::time::Instant;
 
 use forebay_driver::engine::{BatchEntry, Engine, EngineError};
 
-use super::acceptance::{AcceptanceRates, Verification};
+use super::candidates::CandidateRates;
 use super::cost_model::CostModel;
 use super::draft::{Candidate, DraftQuery, DraftTree, ROOT, RowBudget};
 use super::request::ModelLimits;
 use super::slot::DRAFT_MODEL;
 
-/// The prior acceptance rate of the likeliest token, for each confidence bucket: a fifth of the
-/// range of the probability that the draft model gives it.
-const FIRST_PRIORS: [f64; 5] = [0.25, 0.42, 0.65, 0.8, 0.96];
-/// The same for a further candidate, once those before it are rejected. Its confidence is its share
-/// of the probability that they leave, and each bucket has twice the confidence of the last.
-const FURTHER_PRIORS: [f64; 6] = [0.03, 0.07, 0.14, 0.28, 0.48, 0.68];
-/// A bucket sees few tokens, and noise in its rate misshapes the tree.
-const BUCKET_PRIOR_WEIGHT: f64 = 12.0;
 /// The prior for a likeliest token that is not drafted yet, and so has no bucket.
 const OVERALL_PRIOR: f64 = 0.7;
-/// Light, so that a draft model that is mostly wrong soon stops running.
-const OVERALL_PRIOR_WEIGHT: f64 = 4.0;
 /// The most children that the draft model gives a node of a tree.
 const MAX_CANDIDATES: usize = 10;
 /// The most nodes of a tree that one step expands. Each brings rows for its ancestors too.
@@ -40,9 +30,7 @@ pub(super) struct DraftModel {
     max_width: usize,
     /// The acceptance that a draft token needed for a row of the last step.
     last_cutoff: f64,
-    /// The buckets of [`FIRST_PRIORS`], then those of [`FURTHER_PRIORS`].
-    by_confidence: AcceptanceRates,
-    overall: AcceptanceRates,
+    rates: CandidateRates,
     logits: Vec<f32>,
 }
 
@@ -90,11 +78,7 @@ impl DraftModel {
             max_candidates: if grows_trees { MAX_CANDIDATES } else { 1 },
             max_width: if grows_trees { MAX_WIDTH } else { 1 },
             last_cutoff: 0.0,
-            by_confidence: AcceptanceRates::new(
-                &[&FIRST_PRIORS[..], &FURTHER_PRIORS].concat(),
-                BUCKET_PRIOR_WEIGHT,
-            ),
-            overall: AcceptanceRates::new(&[OVERALL_PRIOR], OVERALL_PRIOR_WEIGHT),
+            rates: CandidateRates::new(OVERALL_PRIOR),
             logits: vec![0.0; limits.vocabulary],
         }
     }
@@ -155,16 +139,12 @@ impl DraftModel {
 
     /// The tokens that a node's likeliest child is expected to yield, less the cost of its row.
     fn gain(&self, acceptance: f64, cutoff: f64) -> f64 {
-        acceptance * self.overall.rate(0) - cutoff
+        acceptance * self.rates.overall() - cutoff
     }
 
     /// Called for each sampled token, with the candidates that this model had for its position.
     pub fn learn(&mut self, candidates: &[Candidate], token: u32) {
-        let verify =
-            |it: &Candidate| Verification { bucket: it.bucket, is_accepted: it.token == token };
-        let rejected = candidates.iter().take_while(|it| it.token != token).count();
-        self.by_confidence.record(candidates.iter().take(rejected + 1).map(verify));
-        self.overall.record(candidates.first().map(|it| Verification { bucket: 0, ..verify(it) }));
+        self.rates.learn(candidates, token);
     }
 
     /// One step of the draft model, which gives children to the leaves of each expansion.
@@ -203,7 +183,8 @@ impl DraftModel {
             results += entry.outputs;
             for (result, &leaf) in (results - leaves.len()..).zip(leaves) {
                 engine.read_result(result, &mut self.logits);
-                self.add_children(&mut trees[*query], leaf);
+                let logits = &self.logits[..self.common_tokens];
+                self.rates.add_children(&mut trees[*query], leaf, logits, self.max_candidates);
             }
         }
         if entries.iter().all(|it| it.tokens.len() - it.parents.len() <= MAX_TIMED_TRUNK_ROWS) {
@@ -211,21 +192,6 @@ impl DraftModel {
             cost_model.record_draft_step(rows, started.elapsed());
         }
         Ok(())
-    }
-
-    /// Gives `node` the likeliest tokens of the logits as children.
-    fn add_children(&self, tree: &mut DraftTree, node: usize) {
-        let likeliest = top_tokens(&self.logits[..self.common_tokens], self.max_candidates);
-        let mut probability_left = 1.0;
-        let mut all_rejected = 1.0;
-        for (rank, (token, probability)) in likeliest.into_iter().enumerate() {
-            let bucket = bucket(rank, probability / probability_left);
-            let rate = all_rejected * self.by_confidence.rate(bucket);
-            tree.add(node, token, rate);
-            tree.nodes[node].candidates.push(Candidate { token, bucket });
-            probability_left -= probability;
-            all_rejected -= rate;
-        }
     }
 }
 
@@ -237,14 +203,6 @@ fn frontier(tree: &DraftTree, depth: usize) -> Vec<usize> {
         (0..nodes.len()).filter(|&at| nodes[at].depth == depth && is_reached(at)).collect();
     frontier.sort_by(|&a, &b| nodes[b].acceptance.total_cmp(&nodes[a].acceptance));
     frontier
-}
-
-fn bucket(rank: usize, confidence: f32) -> usize {
-    if rank == 0 {
-        return ((confidence * FIRST_PRIORS.len() as f32) as usize).min(FIRST_PRIORS.len() - 1);
-    }
-    let halvings = (-confidence.log2() as usize).min(FURTHER_PRIORS.len() - 1);
-    FIRST_PRIORS.len() + FURTHER_PRIORS.len() - 1 - halvings
 }
 
 /// Prefills the draft model with what it lacks of the query's tokens and of `trunk`, which follows
@@ -266,23 +224,4 @@ fn catch_up(
         left -= chunk;
     }
     Ok(missing.collect())
-}
-
-/// Up to `count` of the likeliest tokens, in order, with their probabilities.
-fn top_tokens(logits: &[f32], count: usize) -> Vec<(u32, f32)> {
-    /// Tokens this far behind add next to nothing, and are nearly all.
-    const NEGLIGIBLE: f32 = -12.0;
-    let best = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-    let mut top = Vec::<(u32, f32)>::with_capacity(count + 1);
-    let mut total = 0.0;
-    for (token, logit) in logits.iter().enumerate().filter(|&(_, logit)| logit - best > NEGLIGIBLE)
-    {
-        let weight = (logit - best).exp();
-        total += weight;
-        if top.get(count - 1).is_none_or(|&(_, least)| weight > least) {
-            top.insert(top.partition_point(|&(_, it)| it >= weight), (token as u32, weight));
-            top.truncate(count);
-        }
-    }
-    top.into_iter().map(|(token, weight)| (token, weight / total)).collect()
 }

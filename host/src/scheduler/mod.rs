@@ -13,8 +13,8 @@
 //! | [`scoring`] | reuse of the scores of an earlier prompt |
 //! | [`proposer`] | speculative decoding: which draft tokens a step verifies |
 //! | [`draft`] | the tree of draft tokens, and its pruning to the rows that pay |
-//! | [`ngram`], [`draft_model`] | the two sources of draft tokens: n-gram lookup and a draft model |
-//! | [`acceptance`], [`cost_model`] | a draft token's acceptance rate, and the cost model |
+//! | [`ngram`], [`draft_model`], [`mtp`] | the sources of draft tokens: n-gram lookup, a draft model, an MTP head |
+//! | [`acceptance`], [`candidates`], [`cost_model`] | a draft token's acceptance rate, and the cost model |
 //!
 //! A caller admits requests, then in turn runs a [`step`](Scheduler::step) and takes the tokens
 //! that it yielded. Every token is drawn from the target model's logits, by its request's own
@@ -29,10 +29,12 @@
 
 mod acceptance;
 mod batch;
+mod candidates;
 mod cost_model;
 mod disk_tier;
 mod draft;
 mod draft_model;
+mod mtp;
 mod ngram;
 mod output;
 mod prefix_cache;
@@ -53,6 +55,8 @@ use forebay_driver::engine::Engine;
 pub(crate) use self::disk_tier::DiskTier;
 use self::disk_tier::OnDisk;
 use self::draft::DraftTree;
+use self::mtp::Followed;
+pub(crate) use self::mtp::MAX_MTP_TOKENS;
 pub(crate) use self::ngram::SCANNED_TOKENS;
 use self::prefix_cache::{KnownPrefix, PrefixMatch};
 use self::proposer::Proposer;
@@ -145,6 +149,7 @@ impl Scheduler {
             highest_token: request.prompt.iter().copied().max().unwrap_or(0),
             in_target: KnownPrefix::default(),
             in_draft: KnownPrefix::default(),
+            in_mtp_head: Followed::default(),
             ngrams: self.proposer.ngram_index(),
             cached_tokens,
             prefix_source,
@@ -182,6 +187,7 @@ impl Scheduler {
         Preempted(Box::new(Running {
             in_target: KnownPrefix::default(),
             in_draft: KnownPrefix::default(),
+            in_mtp_head: Followed::default(),
             ngrams: self.proposer.ngram_index(),
             ..running
         }))
@@ -202,7 +208,7 @@ impl Scheduler {
         let is_long = |slot: &&SequenceSlot| engine.tokens(slot.sequence()).len() >= min_tokens;
         let Some(slot) = self.idle.iter().find(is_long) else { return false };
         engine.roll_back(slot.sequence(), 0);
-        if self.proposer.has_draft_model() {
+        if self.proposer.has_draft_sequences() {
             engine.roll_back(slot.draft_sequence(), 0);
         }
         true

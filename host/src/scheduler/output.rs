@@ -109,6 +109,8 @@ impl Scheduler {
         if let Some(node) = node.filter(|_| !is_forced) {
             self.proposer.learn(running, node, token.id);
             self.timing.accepted_tokens += usize::from(running.node.is_some());
+            let is_candidate = |child: usize| running.tree.is_candidate(&running.tree.nodes[child]);
+            self.timing.accepted_candidates += usize::from(running.node.is_some_and(is_candidate));
             if self.was_decoding {
                 self.proposer.cost_model.record_token();
             }

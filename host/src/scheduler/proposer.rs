@@ -1,6 +1,6 @@
 //! The proposer of speculative decoding: chooses the draft tokens that a step verifies, from
-//! n-grams and from the draft model, which add to one tree for each request. The likeliest come
-//! first, for as long as each one's acceptance rate is above the marginal cost of its row.
+//! n-grams and from the draft model or the MTP head, which add to one tree for each request. The
+//! likeliest come first, for as long as each one's acceptance rate is above the marginal cost of its row.
 
 use forebay_driver::engine::{Engine, EngineError};
 
@@ -8,6 +8,7 @@ use super::acceptance::{AcceptanceRates, Verification};
 use super::cost_model::CostModel;
 use super::draft::{DraftQuery, DraftTree, ROOT, RowBudget};
 use super::draft_model::DraftModel;
+use super::mtp::MtpHead;
 use super::ngram::{MAX_NGRAM, NgramIndex};
 use super::request::ModelLimits;
 use super::running::Running;
@@ -38,6 +39,8 @@ pub(crate) struct SpeculationPolicy {
     pub has_ngram_index: bool,
     /// Those of the draft model, if the engine holds one.
     pub draft: Option<ModelLimits>,
+    /// Whether to draft with an MTP head, which the engine holds in the place of a draft model.
+    pub uses_mtp_head: bool,
 }
 
 pub(super) struct Proposer {
@@ -49,6 +52,7 @@ pub(super) struct Proposer {
     indexed_context: usize,
     ngram_rates: AcceptanceRates,
     draft: Option<DraftModel>,
+    pub mtp_head: Option<MtpHead>,
 }
 
 impl Proposer {
@@ -72,11 +76,12 @@ impl Proposer {
             draft: policy
                 .draft
                 .map(|limits| DraftModel::new(limits, vocabulary, max_branch_rows > 0)),
+            mtp_head: policy.uses_mtp_head.then(|| MtpHead::new(engine, vocabulary)),
         }
     }
 
-    pub fn has_draft_model(&self) -> bool {
-        self.draft.is_some()
+    pub fn has_draft_sequences(&self) -> bool {
+        self.draft.is_some() || self.mtp_head.is_some()
     }
 
     /// The most rows of a step with draft tokens. 0 without speculation.
@@ -102,18 +107,23 @@ impl Proposer {
             if is_chain { self.max_rows } else { self.max_rows.min(rows + self.max_branch_rows) };
         // After a rejection, recurrent state rolls back and computes the accepted tokens again.
         let passes = if engine.is_recurrent(TARGET_MODEL) { 2.0 } else { 1.0 };
-        let costs = (rows..end).map(|rows| passes * self.cost_model.row_cost(rows));
+        // A lone draft token, as an MTP head mostly gives, has no rejected one after it.
+        let lone_rows = if self.mtp_head.is_some() { rows + queries.len() } else { 0 };
+        let passes = |row| if row < lone_rows { 1.0 } else { passes };
+        let costs = (rows..end).map(|rows| passes(rows) * self.cost_model.row_cost(rows));
         let budget = RowBudget { costs: costs.collect() };
 
         let mut trees: Vec<_> =
             queries.iter().map(|query| self.propose_ngram(query, budget.costs[0])).collect();
+        let is_unsure = |&query: &usize| {
+            let first = trees[query].draft_tokens().first();
+            first.is_none_or(|node| node.acceptance < CONFIDENT_NGRAM)
+        };
+        let unsure = (0..queries.len()).filter(is_unsure).collect();
         if let Some(draft) = &mut self.draft {
-            let is_unsure = |&query: &usize| {
-                let first = trees[query].draft_tokens().first();
-                first.is_none_or(|node| node.acceptance < CONFIDENT_NGRAM)
-            };
-            let unsure = (0..queries.len()).filter(is_unsure).collect();
             draft.propose(engine, queries, unsure, &mut trees, &budget, &mut self.cost_model)?;
+        } else if let Some(head) = &mut self.mtp_head {
+            head.propose(engine, queries, unsure, &mut trees, &budget, &mut self.cost_model)?;
         }
         if is_chain {
             trees.iter_mut().for_each(|tree| tree.prune_to_chain(budget.costs[0]));
@@ -137,6 +147,9 @@ impl Proposer {
         self.ngram_rates.record(next.map(verify));
         if let Some(draft) = &mut self.draft {
             draft.learn(&running.tree.nodes[node].candidates, token);
+        }
+        if let Some(head) = &mut self.mtp_head {
+            head.learn(&running.tree.nodes[node], token);
         }
     }
 

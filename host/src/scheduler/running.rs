@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::disk_tier::OnDisk;
 use super::draft::DraftTree;
+use super::mtp::Followed;
 use super::ngram::NgramIndex;
 use super::prefix_cache::KnownPrefix;
 use super::request::{Finish, Request};
@@ -23,6 +24,7 @@ pub(crate) struct Running {
     pub(super) in_target: KnownPrefix,
     /// The same for the draft model's.
     pub(super) in_draft: KnownPrefix,
+    pub(super) in_mtp_head: Followed,
     pub(super) ngrams: NgramIndex,
     /// Prompt tokens that the prefix cache held.
     pub cached_tokens: usize,

@@ -4,7 +4,7 @@ use forebay_driver::engine::SequenceId;
 
 /// The engine's index of the model whose tokens are sampled.
 pub(super) const TARGET_MODEL: usize = 0;
-/// The engine's index of the draft model, where there is one.
+/// The engine's index of the draft model or of the MTP head, where there is one.
 pub(super) const DRAFT_MODEL: usize = 1;
 
 /// Names a request from its admission until its release.

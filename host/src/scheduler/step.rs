@@ -16,8 +16,9 @@ use crate::error::Error;
 impl Scheduler {
     /// One forward pass. Tokens of the last step that were not taken are computed again.
     pub fn step(&mut self, engine: &mut Engine) -> Result<(), Error> {
-        let started = Instant::now();
         self.discard_results();
+        self.follow_with_mtp_head(engine)?;
+        let started = Instant::now();
         prefix_cache::restore(engine, &mut self.running, &self.scores)?;
         if let Some(tier) = &mut self.disk_tier {
             tier.before_step(engine, &mut self.running, &mut self.timing)?;
@@ -33,6 +34,10 @@ impl Scheduler {
             self.add_draft_tokens(engine, &mut batch)?;
         }
 
+        if let Some(head) = &mut self.proposer.mtp_head {
+            head.feed.catch_up(engine)?;
+        }
+
         let before = engine.totals();
         let entries =
             batch.iter().map(|ScheduledRequest { request, rows, outputs, parents, .. }| {
@@ -40,6 +45,9 @@ impl Scheduler {
                     .with_branches(parents)
             });
         engine.step(&entries.collect::<Vec<_>>())?;
+        if let Some(head) = &mut self.proposer.mtp_head {
+            head.feed.keep_states(engine, &batch, &mut self.running);
+        }
         if let Some(tier) = &mut self.disk_tier {
             batch
                 .iter()
@@ -80,6 +88,21 @@ impl Scheduler {
     /// For when the engine no longer has the last step's results.
     pub fn discard_results(&mut self) {
         self.running.iter_mut().for_each(Running::discard_results);
+    }
+
+    /// Hands the MTP head the last step's rows, now that the tokens after them are known. It takes a
+    /// prompt's at once, so that their time counts as prefill.
+    fn follow_with_mtp_head(&mut self, engine: &mut Engine) -> Result<(), Error> {
+        let Some(head) = &mut self.proposer.mtp_head else { return Ok(()) };
+        let started = Instant::now();
+        head.feed.follow(engine, &mut self.running)?;
+        if self.was_decoding {
+            self.timing.decode += started.elapsed();
+        } else {
+            head.feed.catch_up(engine)?;
+            self.timing.prefill += started.elapsed();
+        }
+        Ok(())
     }
 
     /// A request's results are the scores of its prompt, then the nodes of its tree.
@@ -148,6 +171,8 @@ impl Scheduler {
                 tree.keep_allowed(|draft| running.chain.allowed_tokens(draft));
             }
             self.timing.drafted_tokens += tree.draft_tokens().len();
+            let candidates = tree.draft_tokens().iter().filter(|node| tree.is_candidate(node));
+            self.timing.drafted_candidates += candidates.count();
             attach(tree, scheduled, running);
         }
         Ok(())

@@ -1,5 +1,6 @@
 //! Speculation, batching and the prefix cache must give the bits of a plain run, in fewer steps.
 
+mod mtp;
 mod processors;
 mod trees;
 mod windows;

@@ -52,6 +52,9 @@ pub(crate) struct Timing {
     /// Draft tokens that steps have verified.
     pub drafted_tokens: usize,
     pub accepted_tokens: usize,
+    /// Those of the two that a draft model or an MTP head had proposed.
+    pub drafted_candidates: usize,
+    pub accepted_candidates: usize,
     pub forced_tokens: usize,
     pub streamed_bytes: u64,
 }

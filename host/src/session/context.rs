@@ -75,7 +75,7 @@ pub(super) fn grown(
     }
 }
 
-fn lacks_disk(planned: &Planned, options: &Options) -> bool {
+pub(super) fn lacks_disk(planned: &Planned, options: &Options) -> bool {
     planned.plan.chips.iter().any(|chip| chip.pages.spill_bytes > 0)
         && !pager::can_spill(options.spill_dir.as_deref())
 }

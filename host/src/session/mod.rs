@@ -12,6 +12,7 @@ pub(crate) mod identity;
 pub(crate) mod kv_type;
 mod model;
 pub(crate) mod model_set;
+pub(crate) mod mtp;
 mod options;
 pub(crate) mod plan;
 pub(crate) mod preference;
@@ -33,6 +34,7 @@ use forebay_shared::plan::ExecutionResidency;
 pub use self::generation::Generation;
 pub use self::model::Model;
 use self::model_set::ModelSet;
+use self::mtp::MtpUse;
 pub use self::options::Options;
 use self::plan::Prepared;
 use self::requests::Place;
@@ -49,6 +51,7 @@ pub struct Session {
     /// The board's matrix engine, if that is a GPU.
     pub(crate) gpu: Option<Gpu>,
     pub(crate) why_no_gpu: Option<String>,
+    pub(crate) mtp: MtpUse,
     pub(crate) model: Model,
     pub(crate) scheduler: Scheduler,
     /// For a restart.
@@ -82,12 +85,12 @@ impl Session {
         let on_disk = disk_cache::open(options)?;
         // Until the board's memory exists, another run would count it as free.
         let _lock = options.memory.is_none().then(FreeMemoryLock::acquire);
-        let Prepared { board, budget, planned, engine_memory, why_no_gpu } =
+        let Prepared { board, budget, planned, engine_memory, why_no_gpu, mtp } =
             plan::prepare(model, options, board, true)?;
         machines.broadcast_plan(|| {
             models.fingerprints().map(|checkpoints| PlanBroadcast::new(&planned, checkpoints))
         })?;
-        let policy = speculation::policy(model, options, &planned)?;
+        let policy = speculation::policy(model, options, &planned, mtp == MtpUse::Used)?;
         let files = models.files();
         let mut setup = engine_setup(options, &board, &files, machines);
         setup.engine_memory = engine_memory;
@@ -110,6 +113,7 @@ impl Session {
             budget,
             gpu: board.gpu().cloned(),
             why_no_gpu,
+            mtp,
             model: model.clone(),
             scheduler,
             options: options.clone(),
@@ -179,6 +183,16 @@ impl Session {
     /// Why the engine `auto` left the GEMMs on the cores, if it tried a GPU first.
     pub fn why_no_gpu(&self) -> Option<&str> {
         self.why_no_gpu.as_deref()
+    }
+
+    /// Whether it drafts with the checkpoint's [MTP head](Options::mtp).
+    pub fn uses_mtp(&self) -> bool {
+        self.mtp == MtpUse::Used
+    }
+
+    /// Why it does not, if the checkpoint has such a head.
+    pub fn why_no_mtp(&self) -> Option<&str> {
+        self.mtp.why_unused()
     }
 
     /// The share of all multiply-adds so far that a matrix engine has done, from 0 to 1.

@@ -57,6 +57,7 @@ pub struct Options {
     pub(crate) context_need: ContextNeed,
     pub(crate) speculation: bool,
     pub(crate) draft: Option<Model>,
+    pub(crate) mtp: bool,
     /// The batch size: the requests that may share a step.
     pub(crate) sequences: u32,
     /// Later prompts may share a prefix with earlier ones, so recurrent state needs snapshots.
@@ -108,6 +109,7 @@ impl Default for Options {
             context_need: ContextNeed::default(),
             speculation: true,
             draft: None,
+            mtp: true,
             sequences: 1,
             caches_prefixes: true,
             reserved_bytes: 0,
@@ -170,10 +172,16 @@ impl Options {
         Self { kv_type, ..self }
     }
 
-    /// Whether to use n-gram speculative decoding while weights stream. It is on unless this turns
-    /// it off, and changes no token.
+    /// Whether to use speculative decoding: by n-grams while weights stream, and by an
+    /// [MTP head](Self::mtp). It is on unless this turns it off, and changes no token.
     pub fn speculation(self, speculation: bool) -> Self {
         Self { speculation, ..self }
+    }
+
+    /// Whether to draft with the checkpoint's multi-token-prediction (MTP) head, if it has one and
+    /// the budget holds it. It is on unless this turns it off, and changes no token.
+    pub fn mtp(self, mtp: bool) -> Self {
+        Self { mtp, ..self }
     }
 
     /// The batch size: the [requests](super::Session::submit) that may run at once, each with a KV

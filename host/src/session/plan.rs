@@ -5,6 +5,7 @@ use forebay_planner::{PlanRequest, Planned};
 
 use super::model::Model;
 use super::model_set::ModelSet;
+use super::mtp::{self, MtpUse};
 use super::options::Options;
 use super::{budget, context, gpu, saved_plan, ulimit};
 use crate::error::Error;
@@ -18,9 +19,11 @@ pub(crate) struct Prepared {
     pub engine_memory: Option<u64>,
     /// Why `--engine auto` did not take a GPU that it tried.
     pub why_no_gpu: Option<String>,
+    pub mtp: MtpUse,
 }
 
 /// As [`make_or_restore`], and lets `--engine auto` take a GPU if the weights are there to time it.
+/// An MTP head comes last, so that it decides nothing else.
 pub(crate) fn prepare(
     model: &Model,
     options: &Options,
@@ -42,9 +45,10 @@ pub(crate) fn prepare(
             Err(_) => why_no_gpu = Some("the model does not fit beside its driver".into()),
         }
     }
+    let mtp = mtp::add_head(model, options, &board, &mut budget, &mut planned);
     let engine_memory =
         gpu::memory_cap(&model.description().graph, options, &board, &budget, &planned);
-    Ok(Prepared { board, budget, planned, engine_memory, why_no_gpu })
+    Ok(Prepared { board, budget, planned, engine_memory, why_no_gpu, mtp })
 }
 
 /// The saved plan that the options name, or else a new one, with the budget that it is made within.

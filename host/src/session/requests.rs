@@ -118,19 +118,26 @@ impl Session {
     /// The same session on a new board, with an empty prefix cache. Its requests go on with the
     /// tokens that they would have had, once theirs so far are prefilled again.
     pub fn restart(self) -> Result<Self, Error> {
-        let Self { engine, budget, model, mut scheduler, gpu, why_no_gpu, options, requests } =
+        let used_mtp = self.uses_mtp();
+        let Self { engine, budget, model, mut scheduler, gpu, why_no_gpu, mtp, options, requests } =
             self;
         // The old board's memory goes first, and the same budget gives the same plan.
         drop(engine);
         scheduler.discard_results();
-        let options = options.memory(budget.memory);
+        let options = options.memory(budget.memory).mtp(used_mtp);
         // `auto` times the GPU, and a second trial could decide otherwise.
         let options = match (gpu, &why_no_gpu) {
             (Some(gpu), _) => options.engine(format!("vulkan:{}", gpu.number)),
             (None, Some(_)) => options.engine("cpu"),
             (None, None) => options,
         };
-        Ok(Self { scheduler, budget, why_no_gpu, requests, ..model.load(&options)? })
+        let restarted = model.load(&options)?;
+        if let Some(reason) = restarted.why_no_mtp().filter(|_| used_mtp) {
+            return Err(Error::usage(format!(
+                "the new board cannot have the MTP head: {reason}\nload the model again"
+            )));
+        }
+        Ok(Self { scheduler, budget, why_no_gpu, mtp, requests, ..restarted })
     }
 
     /// What the steps have done since the last [`Generation`](crate::Generation) began, or else

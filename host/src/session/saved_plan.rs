@@ -10,10 +10,10 @@ use forebay_planner::{PlanRequest, Planned};
 use forebay_shared::plan::{Fingerprint, Plan};
 use forebay_shared::verify;
 
-use super::budget;
 use super::model::Model;
 use super::options::Options;
 use super::preference::{self, Routing};
+use super::{budget, mtp};
 use crate::error::Error;
 
 pub(super) fn restore(
@@ -51,7 +51,10 @@ pub(super) fn restore(
     request.memory = needs;
     request.residency = Some(plan.residency.mode);
     let plan = verify::plan(plan).map_err(|error| refuse(error.into()))?;
-    let planned = forebay_planner::adopt(&[model.workload()], plan, origin.context);
+    let with_head = mtp::graphs_of_saved(path, &plan, model, options)?;
+    let workloads =
+        with_head.as_ref().map_or(vec![model.workload()], |it| mtp::workloads(model, it));
+    let planned = forebay_planner::adopt(&workloads, plan, origin.context);
     Ok((request, planned.ok_or_else(|| refuse(PlanFileErrorKind::OtherProgram))?))
 }
 

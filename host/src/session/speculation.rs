@@ -14,7 +14,7 @@ use crate::error::Error;
 use crate::scheduler::{ModelLimits, SCANNED_TOKENS, SpeculationPolicy};
 
 /// Past this, the draft tokens of a chain are rarely all accepted.
-const MAX_DRAFT_TOKENS: u32 = 15;
+pub(super) const MAX_DRAFT_TOKENS: u32 = 15;
 /// Past this, those of a tree no longer hide behind even a slow disk.
 const MAX_TREE_TOKENS: u32 = 63;
 /// N-gram speculation is on unasked, so its logits take at most one part in this many of the budget.
@@ -81,11 +81,13 @@ pub(super) fn policy(
     model: &Model,
     options: &Options,
     planned: &Planned,
+    uses_mtp_head: bool,
 ) -> Result<SpeculationPolicy, Error> {
     let streams = planned.plan.residency.mode != ExecutionResidency::FullyResident;
     Ok(SpeculationPolicy {
         fixed_row_cost: fixed_row_cost()?,
-        is_enabled: options.draft.is_some() || (options.speculation && streams),
+        is_enabled: options.draft.is_some() || uses_mtp_head || (options.speculation && streams),
+        uses_mtp_head,
         max_draft_tokens: if options.draft.is_some() { MAX_TREE_TOKENS } else { MAX_DRAFT_TOKENS },
         // Where no row hides behind a read, the rows of a branch do not pay.
         has_trees: options.draft.is_some() && streams,

@@ -31,6 +31,7 @@ mod kernels;
 mod kv_type;
 mod library;
 mod machines;
+mod mtp;
 mod multimodal;
 mod not_finite;
 mod output_files;

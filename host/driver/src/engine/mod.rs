@@ -106,13 +106,23 @@ impl Engine {
         batch: &[BatchEntry<'_>],
         values: Arc<[f32]>,
     ) -> Result<(), EngineError> {
+        self.step_from(batch, values.len(), values)
+    }
+
+    /// The same with the first `length` of `values`, so that one buffer serves steps of any size.
+    pub fn step_from(
+        &mut self,
+        batch: &[BatchEntry<'_>],
+        length: usize,
+        values: Arc<[f32]>,
+    ) -> Result<(), EngineError> {
         if self.is_broken {
             return Err(EngineError::Broken);
         }
         let model = batch.first().and_then(|entry| self.models.get_mut(entry.sequence.model));
         let model = model.ok_or(EngineError::BadBatch("name sequences that the plan has"))?;
         let rows: usize = batch.iter().map(|entry| entry.tokens.len()).sum();
-        if values.len() != rows * model.input_columns {
+        if length != rows * model.input_columns || length > values.len() {
             return Err(EngineError::BadBatch("have a row of each input for each token"));
         }
         if !values.is_empty() && self.group.remote.machines().count() > 1 {
@@ -128,6 +138,23 @@ impl Engine {
     /// If the step had no such result, or `into` is shorter than the graph's result.
     pub fn read_result(&self, output: usize, into: &mut [f32]) {
         self.group.read_result(output, into);
+    }
+
+    /// The width of the value that a model [exports](forebay_planner::graph::Builder::export), or 0.
+    pub fn export_width(&self, model: usize) -> usize {
+        self.models[model].export.map_or(0, |view| view.width as usize)
+    }
+
+    /// Copies out one row of the value that the last step has exported.
+    ///
+    /// # Panics
+    /// If it has exported none, or `into` is not as wide as the value.
+    pub fn read_export(&self, row: usize, into: &mut [f32]) {
+        let program = self.group.local.last_program().expect("a step has run");
+        let view = self.models[program.model()].export.expect("its graph exports a value");
+        // Every chip has the whole value.
+        let chip = &self.group.local.chips[0];
+        chip.result(&self.planned.plan.chips[0], program, view, row).copy_out(into);
     }
 
     /// The tokens that a sequence holds.

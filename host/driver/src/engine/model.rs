@@ -4,7 +4,7 @@ use forebay_planner::Planned;
 use forebay_planner::graph::{LookupKey, PageSetKind};
 use forebay_shared::device::{BranchRow, MAX_BRANCH_ROWS};
 use forebay_shared::plan::{Chip, Plan, ProgramId};
-use forebay_shared::program::{Op, OpKind, PageSetId, Tables};
+use forebay_shared::program::{Op, OpKind, PageSetId, Tables, View};
 
 use super::chip::RunningChip;
 use super::error::EngineError;
@@ -27,6 +27,8 @@ pub(super) struct LoadedModel {
     /// The width of all its inputs together.
     pub input_columns: usize,
     pub max_branch_rows: usize,
+    /// The value that its steps leave for the host, beside their results.
+    pub export: Option<View>,
 }
 
 impl LoadedModel {
@@ -76,8 +78,13 @@ impl LoadedModel {
         };
         let max_branch_rows =
             planned.plan.chips.iter().map(branch_rows).fold(MAX_BRANCH_ROWS, usize::min);
+        let export = planned.plan.chips[0].program(program).ops().find_map(|op| match op {
+            Op::Share(export) => Some(export.values),
+            _ => None,
+        });
         Self {
             index,
+            export,
             max_branch_rows,
             ngram_order,
             sequences,

@@ -5,12 +5,14 @@ use forebay_checkpoint::Checkpoint;
 use forebay_shared::program::Scoring;
 use serde_json::{Value, json};
 
+use crate::block::Layer;
 use crate::blocks::{Mla, Moe, SharedExpert};
 use crate::config::{self, Config, Key, MAX_HEADS, MAX_SIZE};
 use crate::error::ModelError;
 use crate::family::Family;
 use crate::hyperparameters::Hyperparameters;
 use crate::model::Model;
+use crate::mtp::MtpNames;
 
 pub(super) const FAMILY: Family = Family {
     name: "deepseek_v3",
@@ -70,8 +72,18 @@ pub(super) fn model(
     moe: &[Option<Moe>],
 ) -> Result<Model, ModelError> {
     let mla = read_mla(config, params)?;
-    Ok(params
-        .model(|layer| vec![params.mixer_block(mla.clone()), params.moe_or_ffn_block(moe[layer])]))
+    let blocks = |moe| vec![params.mixer_block(mla.clone()), params.moe_or_ffn_block(moe)];
+    Ok(with_mtp(params.model(|layer| blocks(moe[layer])), moe, blocks))
+}
+
+/// `model` with its MTP head: one more layer of `blocks`, which is never dense.
+pub(super) fn with_mtp(
+    model: Model,
+    moe: &[Option<Moe>],
+    blocks: impl Fn(Option<Moe>) -> Layer,
+) -> Model {
+    let head = blocks(moe.iter().copied().flatten().next_back());
+    model.with_mtp(MtpNames::LAST_LAYER, head)
 }
 
 /// The GGUF converter states the scoring only if `config.json` does, and GLM-4.7-Flash's does not.

@@ -69,7 +69,8 @@ fn model(
         let mla = Mla { indexer: Some(Indexer { is_shared, ..indexer }), ..mla.clone() };
         vec![params.mixer_block(mla), params.moe_or_ffn_block(moe)]
     };
-    Ok(params.model(|layer| blocks(is_shared[layer], moe[layer])))
+    let model = params.model(|layer| blocks(is_shared[layer], moe[layer]));
+    Ok(deepseek_v3::with_mtp(model, &moe, |moe| blocks(false, moe)))
 }
 
 fn read_indexer(config: &Config, mla: &Mla, interleaved_rope: bool) -> Result<Indexer, ModelError> {

@@ -43,7 +43,6 @@ fn build(config: &Config) -> Result<Model, ModelError> {
         attention.qk_norm = QkNorm::PerHead;
     }
     let moe = deepseek_v3::read_moe(config, &params)?;
-    Ok(params.model(|layer| {
-        vec![params.mixer_block(attention.clone()), params.moe_or_ffn_block(moe[layer])]
-    }))
+    let blocks = |moe| vec![params.mixer_block(attention.clone()), params.moe_or_ffn_block(moe)];
+    Ok(deepseek_v3::with_mtp(params.model(|layer| blocks(moe[layer])), &moe, blocks))
 }

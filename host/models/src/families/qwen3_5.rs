@@ -19,7 +19,9 @@ pub(super) const MOE_FAMILY: Family = Family {
 
 fn build(config: &Config) -> Result<Model, ModelError> {
     let hybrid = read(config)?;
-    Ok(hybrid.params.model(|layer| vec![hybrid.mixer_block(layer), hybrid.params.ffn_block()]))
+    let params = &hybrid.params;
+    let model = params.model(|layer| vec![hybrid.mixer_block(layer), params.ffn_block()]);
+    Ok(hybrid.with_mtp(model, params.ffn_block()))
 }
 
 fn read(config: &Config) -> Result<Hybrid, ModelError> {

@@ -12,6 +12,7 @@ use crate::error::ModelError;
 use crate::family::Family;
 use crate::hyperparameters::Hyperparameters;
 use crate::model::Model;
+use crate::mtp::MtpNames;
 use crate::names::Names;
 use crate::rope::PARTIAL_ROTARY_FACTOR;
 
@@ -77,11 +78,16 @@ impl Hybrid {
     }
 
     pub fn mixer_block(&self, layer: usize) -> Box<dyn Block> {
-        let params = &self.params;
         if self.is_recurrent[layer] {
-            return params.mixer_block(self.delta_net);
+            return self.params.mixer_block(self.delta_net);
         }
-        params.mixer_block(self.attention())
+        self.params.mixer_block(self.attention())
+    }
+
+    /// `model` with its MTP head, which has attention and then `ffn_block`.
+    pub fn with_mtp(&self, model: Model, ffn_block: Box<dyn Block>) -> Model {
+        let layer = vec![self.params.mixer_block(self.attention()), ffn_block];
+        model.with_mtp(MtpNames::MODULE, layer)
     }
 
     pub fn attention(&self) -> Attention {
@@ -100,9 +106,10 @@ impl Hybrid {
         let params = &self.params;
         let moe = self.moe(config)?;
         let is_sparse = qwen2_moe::sparse_layers(config, params)?;
-        Ok(params.model(|layer| {
+        let model = params.model(|layer| {
             vec![self.mixer_block(layer), params.moe_or_ffn_block(is_sparse[layer].then_some(moe))]
-        }))
+        });
+        Ok(self.with_mtp(model, params.moe_block(moe)))
     }
 }
 

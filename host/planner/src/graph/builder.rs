@@ -5,6 +5,7 @@
 
 mod compression;
 mod experts;
+mod exports;
 mod global_scales;
 mod mixers;
 mod ngrams;

@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use crate::Error;
 use crate::chat::ChatMessage;
-use crate::cli::routing;
+use crate::cli::{mtp, routing};
 
 pub(super) const BUFFER_BYTES: usize = 64 << 10;
 
@@ -41,10 +41,16 @@ impl JsonReport {
         self.write(before, answer).map_err(Error::file("write to", "stdout"))
     }
 
-    pub fn finish(mut self, messages: &[ChatMessage], routing: &Value) -> Result<(), Error> {
+    pub fn finish(
+        mut self,
+        messages: &[ChatMessage],
+        routing: &Value,
+        mtp: &Value,
+    ) -> Result<(), Error> {
         let start = if self.has_answers { "" } else { START };
         self.write(&format!("{start}],\"messages\":"), &messages)
             .and_then(|()| self.write(&format!(",\"{}\":", routing::JSON_KEY), routing))
+            .and_then(|()| self.write(&format!(",\"{}\":", mtp::JSON_KEY), mtp))
             .and_then(|()| self.out.write_all(b"}\n"))
             .and_then(|()| self.out.flush())
             .map_err(Error::file("write to", "stdout"))

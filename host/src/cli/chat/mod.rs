@@ -106,7 +106,8 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
     }
     let Some(report) = chat.report else { return Ok(()) };
     let routing = RoutingReport::of(&chat.session);
-    report.finish(&chat.conversation.messages, &routing.as_ref().map(RoutingReport::json).into())
+    let routing = routing.as_ref().map(RoutingReport::json).into();
+    report.finish(&chat.conversation.messages, &routing, &super::mtp::json(&chat.session.mtp))
 }
 
 /// Starts the board, and resumes what `cache` holds.
@@ -148,6 +149,7 @@ fn start<'a>(
     note(format_args!("{}: {}, context {}", model.name(), session.residency(), session.context()));
     super::engine::note_choice(&session);
     routing::note_settings(&session.model);
+    super::mtp::note_use(&session.mtp);
     let messages = saved.map(|saved| saved.restore(&mut session)).transpose()?.unwrap_or_default();
     if !messages.is_empty() {
         note(format_args!("resuming after {} messages; /clear starts again", messages.len()));

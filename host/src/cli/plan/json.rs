@@ -17,7 +17,7 @@ use crate::cli::engine::add_json;
 use crate::cli::json_object::JsonObject;
 
 pub(super) fn report<'a>(report: &Report<'a>) -> JsonObject<'a> {
-    let Report { model, board, request, planned, asked, engine, smallest_memory, forecast } =
+    let Report { model, board, request, planned, asked, engine, smallest_memory, forecast, .. } =
         report;
     let moved = |TokenCost { banks: [sram, hbm], host, disk, .. }| json!({"sram": sram, "hbm": hbm, "host": host, "disk": disk});
     let cycles = |at: usize| {

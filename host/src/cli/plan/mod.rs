@@ -37,6 +37,7 @@ use super::progress::Progress;
 use super::routing;
 use crate::error::Cause;
 use crate::session::model_set::ModelSet;
+use crate::session::mtp::MtpUse;
 use crate::session::plan::{self, Prepared};
 use crate::session::preference;
 use crate::{Error, Model, Options};
@@ -54,6 +55,9 @@ pub(super) struct Args {
     /// Leave no room for draft tokens, as `run --no-speculation` does
     #[arg(long)]
     no_speculation: bool,
+    /// Leave the multi-token-prediction (MTP) head out, as `run --no-mtp` does
+    #[arg(long)]
+    no_mtp: bool,
     /// Leave room for a batch of this many requests, as `serve --parallel` does
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=256))]
     parallel: u32,
@@ -92,6 +96,7 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
         sequences: args.parallel,
         caches_prefixes: args.parallel > 1,
         speculation: !args.no_speculation,
+        mtp: !args.no_mtp,
         ..args.model.options().vocabulary_only(0)
     };
     let has_weights = header_only.download_folder().is_none();
@@ -103,12 +108,13 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
     let board =
         BoardSpec::for_planning(&options.board, options.flash.as_deref(), options.own_process)?
             .with_engine(options.engine.parse()?)?;
-    let Prepared { board, budget: request, planned, engine_memory, .. } = match &chip {
+    let Prepared { board, budget: request, planned, engine_memory, mtp, .. } = match &chip {
         None => plan::prepare(&model, &options, board, has_weights)?,
         Some(chip) => {
             let budget = chip.budget(&model, &options, &board)?;
             let planned = ModelSet::new(&model, &options).plan(&budget)?;
-            Prepared { board, budget, planned, engine_memory: None, why_no_gpu: None }
+            let mtp = MtpUse::unused(&model, "--chip plans without it");
+            Prepared { board, budget, planned, engine_memory: None, why_no_gpu: None, mtp }
         }
     };
     if args.image {
@@ -151,6 +157,7 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
         asked,
         engine,
         smallest_memory,
+        mtp: &mtp,
         forecast: machine.forecast(&planned, is_staged),
     };
     if let Some(output) = output {
@@ -165,5 +172,6 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
     }
     let mut whole = json::report(&report);
     whole.set(routing::JSON_KEY, model.routing().map(routing::settings_json));
+    whole.set(super::mtp::JSON_KEY, super::mtp::json(&mtp));
     whole.print()
 }

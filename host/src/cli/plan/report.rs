@@ -9,6 +9,7 @@ use super::board::BoardReport;
 use super::engine::PlannedEngine;
 use super::speed::{Forecast, Machine};
 use crate::session::model_set::ModelSet;
+use crate::session::mtp::MtpUse;
 use crate::{Error, Model};
 
 /// The budgets for which the page shows a speed.
@@ -23,6 +24,7 @@ pub(super) struct Report<'a> {
     pub asked: Option<BoardReport>,
     pub engine: PlannedEngine,
     pub smallest_memory: u64,
+    pub mtp: &'a MtpUse,
     pub forecast: Forecast,
 }
 

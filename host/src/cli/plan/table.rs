@@ -156,6 +156,7 @@ pub(super) fn facts(report: &Report<'_>) -> Vec<(&'static str, String)> {
         ("a token moves", moves(first, names)),
         ("  context full", moves(full, names)),
     ]);
+    facts.extend(crate::cli::mtp::state(report.mtp).map(|state| ("MTP head", state)));
     if plan.chips.len() > 1 {
         let collectives = plan.manifest.collectives.len();
         let bytes = Size(first.exchanged);

@@ -12,6 +12,8 @@ mod front_door;
 mod load;
 mod logprobs;
 mod long_chat;
+#[cfg(target_os = "linux")]
+mod mtp;
 mod pipes;
 mod prefix_cache;
 mod publisher;

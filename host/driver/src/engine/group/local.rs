@@ -10,6 +10,7 @@ use std::time::Instant;
 use forebay_os::{Span, platform};
 use forebay_planner::{Assignment, Planned};
 use forebay_shared::device::{Descriptor, EngineCapabilities, GemmLayout};
+use forebay_shared::plan::ProgramId;
 
 use super::chips::Chips;
 use super::relay::Relay;
@@ -198,6 +199,11 @@ impl LocalChips {
         for RunningChip { number, labels, .. } in &mut self.chips {
             labels.get_or_insert_with(|| Labels::new(&plan.chips[*number], &shards[*number]));
         }
+    }
+
+    /// The program of the step that runs, or of the last one.
+    pub fn last_program(&self) -> Option<ProgramId> {
+        self.step.as_ref().map(|step| step.program)
     }
 
     /// Each chip's columns of one result, with the number of the first.
