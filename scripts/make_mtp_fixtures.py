@@ -8,6 +8,7 @@ but to be wrong at every fifth token. Each folder gets `expected.json` (the prom
 """
 
 import argparse
+import copy
 import json
 import re
 import shutil
@@ -21,6 +22,8 @@ import torch
 from fixture_cases import Case
 from fixture_giants import GIANTS
 from fixture_layouts import Tensors
+from fixture_mtp_v4 import V4, V4Head
+from fixture_qwen4 import QWEN4
 from fixture_sparse import SPARSE
 from make_fixtures import FIXTURES, VOCABULARY, WEIGHTS, load, write_gguf
 from safetensors.torch import load_file, save_file
@@ -29,7 +32,7 @@ from transformers.modeling_layers import MtpModel
 
 OUTPUT = FIXTURES.parent / "mtp"
 PROMPT, ANSWER, DEPTH = 26, 20, 3
-INDEX_TOP_K = 38
+INDEX_BUDGETS = {"index_topk": 38, "indexer_budget": 36}
 """Only the last rows choose, so that near ties are rare."""
 MIN_LEAD = 5e-4
 """Of each choice of experts or positions, so that no rounding changes a hidden state."""
@@ -41,6 +44,8 @@ MODULE = {
     "enorm": "pre_fc_norm_embedding",
     "hnorm": "pre_fc_norm_hidden",
     "eh_proj": "fc",
+    "e_proj": "fc_embedding",
+    "h_proj": "fc_hidden",
     "post_norm": "norm",
 }
 NAMES = {
@@ -52,9 +57,13 @@ NAMES = {
     "qwen3-next": MODULE,
     "qwen3.5": MODULE,
     "qwen3.5-moe": MODULE,
+    "qwen4-exp": MODULE,
+    V4.name: {},
 }
-WITHOUT_GGUF = {"deepseek-v3"}
+WITHOUT_GGUF = {"deepseek-v3", V4.name}
 """llama.cpp's converter drops their heads."""
+ONE_TOKEN = {"qwen4-exp"}
+"""transformers' head does not return the streams from which a chain would go on."""
 
 
 def margins(logits: torch.Tensor) -> torch.Tensor:
@@ -97,8 +106,16 @@ def greedy_text(model: Any) -> torch.Tensor:
                 model(text[None], use_cache=False)
             if choices.least_lead > MIN_LEAD:
                 return text
-            print("DBG rejected", choices.least_lead)
     return greedy_text(model)
+
+
+def hidden_states(model: Any, text: torch.Tensor) -> torch.Tensor:
+    """What the head reads: the final norm's output, or else the streams after the last layer."""
+    streams = []
+    last_layer = model.get_decoder().layers[-1]
+    with last_layer.register_forward_hook(lambda _layer, _inputs, out: streams.append(out[0])):
+        normalized = model(text[None], output_hidden_states=True).hidden_states[-1][0]
+    return streams[0].flatten(1) if streams[0].numel() > normalized.numel() else normalized
 
 
 def random_head(model: Any) -> Any:
@@ -116,6 +133,10 @@ def random_head(model: Any) -> Any:
     decoder.layers = torch.nn.ModuleList(layer for layer in layers if hasattr(layer, "self_attn"))
     head = MtpModel(model, 1).eval()
     decoder.layers = layers
+    # GLM-5's layer also returns its indexer's choice.
+    head.layers[0].mtp_block.register_forward_hook(
+        lambda _layer, _inputs, out: out[0] if isinstance(out, tuple) else out
+    )
     model.load_state_dict(shared)
     for name, tensor in head.layers.state_dict().items():
         noise = torch.randn(tensor.shape)
@@ -137,22 +158,23 @@ def chains(head: Any, text: torch.Tensor, hidden: torch.Tensor, depth: int) -> t
         last = each + PROMPT - 1 + level
         own = head.forward_layer(0, states, positions, None, input_ids=tokens)[each, last]
         logits.append(head.shared_head(own))
-        tokens = tokens.index_put((each, last + 1), logits[-1].argmax(-1))
-        states = states.index_put((each, last + 1), own)
+        if level + 1 < depth:
+            tokens = tokens.index_put((each, last + 1), logits[-1].argmax(-1))
+            states = states.index_put((each, last + 1), own)
     return torch.stack(logits, 1)
 
 
-def train(head: Any, text: torch.Tensor, hidden: torch.Tensor) -> None:
-    """Fits the first two tokens of each chain, and rounds the weights as they are saved."""
+def train(head: Any, text: torch.Tensor, hidden: torch.Tensor, depth: int) -> None:
+    """Fits the first one or two tokens of each chain, and rounds the weights as they are saved."""
     labels = torch.cat([text[PROMPT + 1 :], text[:2]])
     labels[4::5] = (labels[4::5] + 1) % VOCABULARY
-    pairs = torch.stack([labels[:-1], labels[1:]], 1)
+    pairs = torch.stack([labels[:-1], labels[1:]], 1)[:, :depth]
     # Trained attention grows so sharp that the KV cache's rounding would show.
     free = [it for name, it in head.layers.named_parameters() if "self_attn" not in name]
     optimizer = torch.optim.Adam(free, lr=0.01)
     for _ in range(30):
         optimizer.zero_grad()
-        logits = chains(head, text, hidden, 2)
+        logits = chains(head, text, hidden, depth)
         torch.nn.functional.cross_entropy(logits.flatten(0, 1), pairs.flatten()).backward()
         optimizer.step()
     for tensor in head.layers.state_dict().values():
@@ -182,22 +204,26 @@ def build(case: Case) -> None:
     folder = OUTPUT / case.name
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
-    config = case.config | {key: INDEX_TOP_K for key in case.config if key == "index_topk"}
-    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+    case = copy.deepcopy(case)
+    settings = case.config.get("text_config", case.config)
+    settings |= {key: budget for key, budget in INDEX_BUDGETS.items() if key in settings}
+    (folder / "config.json").write_text(json.dumps(case.config, indent=2) + "\n")
     shutil.copy(FIXTURES / case.name / WEIGHTS, folder)
     model = load(case, folder).requires_grad_(False)
     text = greedy_text(model)
-    hidden = model(text[None], output_hidden_states=True).hidden_states[-1][0]
-    head = random_head(model)
-    train(head, text, hidden)
-    logits = chains(head, text, hidden, DEPTH).detach()
-    if margins(logits[:, :-1]).min() < MIN_MARGIN:
+    hidden = hidden_states(model, text)
+    head = V4Head(model) if case.name == V4.name else random_head(model)
+    depth = 1 if case.name in ONE_TOKEN else DEPTH
+    train(head, text, hidden, min(depth, 2))
+    logits = chains(head, text, hidden, depth).detach()
+    if (margins(logits[:, :-1]) < MIN_MARGIN).any():
         sys.exit(f"{case.name}: a chain has a near tie")
 
     tensors = load_file(FIXTURES / case.name / WEIGHTS)
     tensors = {name: tensor for name, tensor in tensors.items() if not tensor.isnan().any()}
     layers = model.config.get_text_config().num_hidden_layers
-    save_file(tensors | published(head, NAMES[case.name], layers), folder / WEIGHTS)
+    own = head.published() if case.name == V4.name else published(head, NAMES[case.name], layers)
+    save_file(tensors | own, folder / WEIGHTS)
     if case.name not in WITHOUT_GGUF:
         with tempfile.TemporaryDirectory() as scratch:
             write_gguf(case, shutil.copytree(folder, Path(scratch) / case.name), folder)
@@ -218,7 +244,7 @@ def main() -> None:
         parser.error(f"no such case: {', '.join(sorted(unknown))}")
     sys.path[:0] = [str(arguments.llama_cpp), str(arguments.llama_cpp / "gguf-py")]
     torch.set_num_threads(1)
-    for case in GIANTS + SPARSE:
+    for case in [*GIANTS, *SPARSE, *QWEN4, V4]:
         if case.name in (arguments.cases or NAMES):
             build(case)
 

@@ -32,6 +32,8 @@ pub(crate) enum Rows {
     Outputs,
     /// All, for an MTP head to read their hidden states.
     All,
+    /// The same for one that reads several streams, before the last block narrows them.
+    AllStreams,
 }
 
 #[derive(Clone, Copy)]
@@ -74,7 +76,13 @@ impl Model {
         let mut streams = vec![hidden];
         streams.resize_with(self.streams, || cx.graph.copy("stream", hidden));
 
+        let narrow = self.layers.last_mut().filter(|_| rows == Rows::AllStreams).and_then(Vec::pop);
         build_layers(&mut cx, 0, &mut self.layers, &mut streams, rows)?;
+        if let Some(mut narrow) = narrow {
+            cx.graph.export(streams[0]);
+            streams[0] = cx.graph.select_outputs(streams[0]);
+            narrow.build(&mut cx, &mut streams, &mut [])?;
+        }
 
         cx.enter_head();
         for &stream in &streams[1..] {
@@ -109,7 +117,7 @@ pub(crate) fn build_layers(
     };
     let mut mixers_left = layers.iter().flatten().filter(|block| block.mixes_positions()).count();
     // An MTP head is one more.
-    mixers_left += usize::from(rows == Rows::All);
+    mixers_left += usize::from(rows != Rows::Outputs);
     if mixers_left == 0 {
         select_outputs(cx, streams);
     }

@@ -17,6 +17,7 @@ use crate::config::Config;
 use crate::error::ModelError;
 use crate::family::Family;
 use crate::model::Model;
+use crate::mtp::{MtpNames, MtpStreams};
 use crate::names::Names;
 use crate::streams::{Narrow, Widen};
 
@@ -66,6 +67,13 @@ const NAMES: Names = Names {
     ..Names::TRANSFORMERS
 };
 
+const MTP_NAMES: MtpNames = MtpNames {
+    roots: &["mtp.", "model.mtp."],
+    projections: &["e_proj", "h_proj"],
+    final_norm: "norm",
+    ..MtpNames::LAST_LAYER
+};
+
 fn build(config: &Config) -> Result<Model, ModelError> {
     let mut params = settings::read_params(config)?;
     if !config.is_gguf() {
@@ -76,13 +84,16 @@ fn build(config: &Config) -> Result<Model, ModelError> {
     let streams = settings::read_streams(config, &params)?;
 
     let around = |sublayer, norm| HyperConnection::around(sublayer, norm, streams);
-    let mut model = params.model(|layer| -> Layer {
+    let blocks = |layer: usize| -> Layer {
         vec![
             connect(around("attn", params.names.mixer_norm), attention[layer].clone()),
             moe[layer].into_connected_block(around("ffn", params.names.ffn_norm)),
         ]
-    });
+    };
+    let mut model = params.model(blocks);
     model.layers[0].insert(0, Box::new(Widen(streams.count)));
     model.layers[params.layers - 1].push(Box::new(Narrow(HyperConnection::of_head(streams))));
-    Ok(model)
+    let narrow = Box::new(HyperConnection::of_head(streams));
+    let streams = MtpStreams { count: streams.count, has_norm_each: false, narrow };
+    Ok(model.with_wide_mtp(MTP_NAMES, blocks(params.layers), streams))
 }

@@ -60,7 +60,7 @@ pub(super) fn read_streams(
     })
 }
 
-/// Each layer's attention.
+/// Each layer's attention, and then the MTP head's, which has only the window.
 pub(super) fn read_attention(
     config: &Config,
     params: &Hyperparameters,
@@ -115,7 +115,8 @@ pub(super) fn read_attention(
         LayerKind::Sparse => sparse.clone(),
         LayerKind::Heavy => heavy.clone(),
     };
-    Ok(read_layer_kinds(config, params.layers)?.into_iter().map(of_kind).collect())
+    let kinds = read_layer_kinds(config, params.layers)?;
+    Ok(kinds.into_iter().chain([LayerKind::Sliding]).map(of_kind).collect())
 }
 
 fn read_layer_kinds(config: &Config, layers: usize) -> Result<Vec<LayerKind>, ModelError> {
@@ -203,7 +204,7 @@ fn read_ropes(config: &Config, params: &Hyperparameters) -> Result<[Rope; 2], Mo
     Ok([Rope::plain(plain_theta, 2 * scaled.frequencies.len() as u32, context), scaled])
 }
 
-/// Each layer's MoE.
+/// Each layer's MoE, and then the MTP head's, which routes by scores.
 pub(super) fn read_moe(config: &Config, params: &Hyperparameters) -> Result<Vec<Moe>, ModelError> {
     const SCORING: Key = Key("scoring_func", "expert_gating_func");
     if config.get(SCORING).is_some_and(|it| it != "sqrtsoftplus" && it != 4) {
@@ -229,7 +230,7 @@ pub(super) fn read_moe(config: &Config, params: &Hyperparameters) -> Result<Vec<
     let are_hashed = named.unwrap_or_else(|| (0..params.layers).map(|it| it < hashed).collect());
     let of_layer =
         |hash_routing: bool| Moe { hash_routing, score_correction_bias: !hash_routing, ..moe };
-    Ok(are_hashed.into_iter().map(of_layer).collect())
+    Ok(are_hashed.into_iter().chain([false]).map(of_layer).collect())
 }
 
 /// The bound of every SwiGLU. GGUF repeats it for each layer, and for the shared experts.

@@ -95,6 +95,11 @@ impl GatedResidual {
         Self::new(streams, ["hyper_connection_mixer.", "output_hc_"], false)
     }
 
+    /// The same in the MTP head.
+    pub fn before_mtp_head(streams: Streams) -> Self {
+        Self::new(streams, ["hyper_connection_mixer.", "nextn.hc_head_"], false)
+    }
+
     fn new(streams: Streams, prefixes: [&'static str; 2], injects: bool) -> Self {
         Self { streams, prefixes, injects, weights: None, injection: None }
     }

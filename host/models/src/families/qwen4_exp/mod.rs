@@ -17,6 +17,7 @@ use crate::config::{Config, Key};
 use crate::error::ModelError;
 use crate::family::Family;
 use crate::model::Model;
+use crate::mtp::{MtpNames, MtpStreams};
 use crate::names::Names;
 use crate::rope::PARTIAL_ROTARY_FACTOR;
 use crate::streams::{Narrow, Widen};
@@ -78,7 +79,15 @@ fn build(config: &Config) -> Result<Model, ModelError> {
         layer
     });
     model.max_positions = model.max_positions.min(attention.max_positions());
-    Ok(model)
+
+    let names = MtpNames { projections: &["fc_embedding", "fc_hidden"], ..MtpNames::MODULE };
+    let layer = vec![
+        connect(GatedResidual::around_mixer(streams), attention),
+        moe.into_connected_block(GatedResidual::around_moe(streams)),
+    ];
+    let narrow = Box::new(GatedResidual::before_mtp_head(streams));
+    let streams = MtpStreams { count: streams.count, has_norm_each: true, narrow };
+    Ok(model.with_wide_mtp(names, layer, streams))
 }
 
 fn read_hybrid(config: &Config) -> Result<Hybrid, ModelError> {
