@@ -85,7 +85,7 @@ impl Session {
         let on_disk = disk_cache::open(options)?;
         // Until the board's memory exists, another run would count it as free.
         let _lock = options.memory.is_none().then(FreeMemoryLock::acquire);
-        let Prepared { board, budget, planned, engine_memory, why_no_gpu, mtp } =
+        let Prepared { board, budget, planned, engine_memory, why_no_gpu, mtp, .. } =
             plan::prepare(model, options, board, true)?;
         machines.broadcast_plan(|| {
             models.fingerprints().map(|checkpoints| PlanBroadcast::new(&planned, checkpoints))

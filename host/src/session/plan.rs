@@ -14,6 +14,9 @@ use crate::error::Error;
 pub(crate) struct Prepared {
     pub board: BoardSpec,
     pub budget: PlanRequest,
+    /// The same without an MTP head, which a smaller budget would leave out.
+    #[cfg_attr(not(feature = "cli"), allow(dead_code, reason = "only `forebay plan` reads it"))]
+    pub model_budget: PlanRequest,
     pub planned: Planned,
     /// The cap on the weights in each chip's matrix engine.
     pub engine_memory: Option<u64>,
@@ -45,10 +48,11 @@ pub(crate) fn prepare(
             Err(_) => why_no_gpu = Some("the model does not fit beside its driver".into()),
         }
     }
+    let model_budget = budget.clone();
     let mtp = mtp::add_head(model, options, &board, &mut budget, &mut planned);
     let engine_memory =
         gpu::memory_cap(&model.description().graph, options, &board, &budget, &planned);
-    Ok(Prepared { board, budget, planned, engine_memory, why_no_gpu, mtp })
+    Ok(Prepared { board, budget, model_budget, planned, engine_memory, why_no_gpu, mtp })
 }
 
 /// The saved plan that the options name, or else a new one, with the budget that it is made within.

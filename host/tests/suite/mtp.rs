@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::fixture::{self, Fixture, forebay, scratch};
-use crate::rewrite::edit_tensors;
+use crate::rewrite::{edit_json, edit_tensors};
 
 pub fn folder(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/mtp").join(name)
@@ -79,6 +79,21 @@ fn the_plan_counts_the_heads_weights_and_the_lm_head_once() {
         assert_eq!((&report["tokens"], &report["mtp"]["used"]), (&answer, &json!(is_used)));
         assert_eq!(report["weight_bytes"], weight_bytes);
     }
+}
+
+#[test]
+fn the_head_leaves_the_smallest_budget_as_it_is() {
+    let (model, _, _) = case("glm4-moe");
+    // The smallest budget has a shorter context than this plan, and so fewer pages.
+    let lengthen = |config: &mut Value| config["max_position_embeddings"] = json!(40_000);
+    edit_json(&model.path().join("config.json"), lengthen);
+    let [plain, with_head] = ["--no-mtp", ""].map(|flag| {
+        let flags = format!("--memory 512MiB --parallel 64 --cores 1 {flag}");
+        fixture::json(&mut forebay("plan", model.path(), &flags))
+    });
+    assert_eq!(with_head["mtp"]["used"], true);
+    let smallest = plain["smallest_memory_bytes"].as_u64().unwrap();
+    assert_eq!(with_head["smallest_memory_bytes"], smallest);
 }
 
 #[test]

@@ -108,15 +108,26 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
     let board =
         BoardSpec::for_planning(&options.board, options.flash.as_deref(), options.own_process)?
             .with_engine(options.engine.parse()?)?;
-    let Prepared { board, budget: request, planned, engine_memory, mtp, .. } = match &chip {
+    let prepared = match &chip {
         None => plan::prepare(&model, &options, board, has_weights)?,
         Some(chip) => {
             let budget = chip.budget(&model, &options, &board)?;
             let planned = ModelSet::new(&model, &options).plan(&budget)?;
             let mtp = MtpUse::unused(&model, "--chip plans without it");
-            Prepared { board, budget, planned, engine_memory: None, why_no_gpu: None, mtp }
+            let model_budget = budget.clone();
+            Prepared {
+                board,
+                budget,
+                model_budget,
+                planned,
+                engine_memory: None,
+                why_no_gpu: None,
+                mtp,
+            }
         }
     };
+    let Prepared { board, budget: request, model_budget, planned, engine_memory, mtp, .. } =
+        prepared;
     if args.image {
         return print(format_args!("{}\n", ImageContents::of(&planned.plan)));
     }
@@ -129,7 +140,7 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
     let asked = asked.transpose()?;
     let options = Options { engine_memory, ..options };
     let engine = PlannedEngine::on(&board, asked.as_ref(), &options, &planned)?;
-    let smallest_memory = forebay_planner::smallest_memory(&[model.workload()], &request)
+    let smallest_memory = forebay_planner::smallest_memory(&[model.workload()], &model_budget)
         .map_err(|error| Cause::Plan { model: model.name().to_owned(), error })?;
 
     let needs_disk = page.is_some() || speed::cost(&planned.plan, planned.context).disk > 0;
@@ -165,7 +176,8 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
         output.write_with(|out| out.write_all(&plan_file::encode(&planned.plan, &origin)))?;
     }
     if let Some(page) = page {
-        page.write_with(|out| write!(out, "{}", html::page(&report, &report.curve(&model))))?;
+        let curve = report.curve(&model, &model_budget);
+        page.write_with(|out| write!(out, "{}", html::page(&report, &curve)))?;
     }
     if !args.model.json {
         return print(table::report(&report));

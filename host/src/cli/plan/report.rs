@@ -66,15 +66,16 @@ impl Report<'_> {
         assumptions
     }
 
-    /// Tokens a second at budgets from the smallest to one that holds all the weights.
-    pub fn curve(&self, model: &Model) -> Vec<(u64, f64)> {
+    /// Tokens a second at budgets from the smallest to one that holds all the weights. `request` is
+    /// that of the model alone.
+    pub fn curve(&self, model: &Model, request: &PlanRequest) -> Vec<(u64, f64)> {
         let smallest = self.smallest_memory;
         let weights = self.planned.traffic.total();
         let span = weights + weights / 2 + smallest;
         let budgets = (0..CURVE_POINTS).map(|index| smallest + span * index / (CURVE_POINTS - 1));
         let models = ModelSet { target: model, draft: None };
         let point = |memory| {
-            let planned = models.plan(&PlanRequest { memory, ..self.request.clone() }).ok()?;
+            let planned = models.plan(&PlanRequest { memory, ..request.clone() }).ok()?;
             Some((memory, self.forecast.machine.speed(&planned.plan, 1)?.tokens_per_second))
         };
         let mut budgets: Vec<_> =
