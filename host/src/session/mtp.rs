@@ -189,6 +189,9 @@ fn loss(alone: &Planned, with_head: &Planned, options: &Options) -> Option<&'sta
     let spills = |planned: &Planned| planned.plan.chips.iter().any(|it| it.pages.spill_bytes > 0);
     let starts_to_spill = spills(with_head) && !spills(alone);
     let is_resident = mode(alone) == ExecutionResidency::FullyResident;
+    // With its context given, the planner would rather spill a KV cache than stream weights.
+    let spills_beside_resident =
+        starts_to_spill && mode(with_head) == ExecutionResidency::FullyResident;
     let max_streamed = alone.traffic.on_disk + alone.traffic.on_disk / 4 + MIB;
     let has_short_chunks = with_head.chunk < alone.chunk - alone.chunk / 4;
     let losses = [
@@ -198,7 +201,7 @@ fn loss(alone: &Planned, with_head: &Planned, options: &Options) -> Option<&'sta
             "beside it a step would read over a quarter more",
         ),
         (
-            starts_to_spill && (is_resident || context::lacks_disk(with_head, options)),
+            spills_beside_resident || (starts_to_spill && context::lacks_disk(with_head, options)),
             "beside it the KV cache would have to spill",
         ),
         (has_short_chunks && !is_resident, "beside it prefill would read the weights more often"),
