@@ -4,7 +4,7 @@
 //! `firmware/src/lib.rs`, or from its crate's folder, as in `heapless-0.9.4/src/lib.rs`.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 
@@ -39,6 +39,14 @@ impl PathRemap {
             remaps.push((folder, name));
         }
         Ok(Self(remaps))
+    }
+
+    /// Also for the folder of a port outside the checkout.
+    pub fn with_package(mut self, folder: &Path) -> Self {
+        if !folder.starts_with(workspace::root()) {
+            self.0.insert(0, (folder.to_owned(), String::new()));
+        }
+        self
     }
 
     /// The value of `CARGO_ENCODED_RUSTFLAGS` that has `others` too. That variable also keeps out

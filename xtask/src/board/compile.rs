@@ -96,8 +96,9 @@ impl Board {
         cargo.args(["--bin", self.binary(role), "--features", &build.features.join(",")]);
         cargo.arg("--manifest-path").arg(self.manifest()?).arg("--target-dir").arg(target_folder());
         cargo.args(PROFILE.iter().flat_map(|setting| ["--config", setting]));
-        let rustflags = PathRemap::of_this_machine()?.rustflags(&build.rustflags);
-        cargo.env("CARGO_ENCODED_RUSTFLAGS", rustflags);
+        let package = self.manifest()?.parent().context("a manifest has no folder")?.to_owned();
+        let remap = PathRemap::of_this_machine()?.with_package(&package);
+        cargo.env("CARGO_ENCODED_RUSTFLAGS", remap.rustflags(&build.rustflags));
         cargo.env("FOREBAY_BOARD", source_path);
         cargo.envs(self.description.image.environment());
         Library::provide(&build.target)?.configure(&mut cargo, "core");

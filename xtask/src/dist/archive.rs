@@ -59,10 +59,10 @@ mod tests {
     #[test]
     fn neither_the_order_of_its_files_nor_the_clock_shows_in_an_archive() {
         let [mut first, mut second] = [Archive::default(), Archive::default()];
-        first.add("text/page.md", b"text".into());
+        first.add("folder/file", b"text".into());
         first.add_program("forebay", b"code".into());
         second.add_program("forebay", b"code".into());
-        second.add("text/page.md", b"text".into());
+        second.add("folder/file", b"text".into());
         let bytes = first.to_tar_gz("release").unwrap();
         assert_eq!(bytes, second.to_tar_gz("release").unwrap());
         assert_eq!(bytes[4..8], [0; 4], "the time in gzip's header");
@@ -71,7 +71,7 @@ mod tests {
         fs::write(folder.path().join("a.tar.gz"), bytes).unwrap();
         let mut tar = Command::new("tar");
         workspace::run(tar.args(["-xpzf", "a.tar.gz"]).current_dir(&folder)).unwrap();
-        for (path, text, mode) in [("text/page.md", "text", 0o644), ("forebay", "code", 0o755)] {
+        for (path, text, mode) in [("folder/file", "text", 0o644), ("forebay", "code", 0o755)] {
             let file = folder.path().join("release").join(path);
             let metadata = file.metadata().unwrap();
             assert_eq!(fs::read_to_string(file).unwrap(), text);
