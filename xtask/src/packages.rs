@@ -60,12 +60,7 @@ pub fn make(arguments: &[&str]) -> Result<Vec<Package>> {
 pub fn check(mut cargo_test: Command) -> Result<()> {
     let finished = process::run(cargo_test.args(["--no-run", artifacts::MESSAGES]))?;
     let built = artifacts::in_messages(&finished.check()?.stdout)?;
-    let manifest: toml::Table =
-        fs::read_to_string(workspace::root().join("Cargo.toml"))?.parse()?;
-    ensure!(
-        manifest.get("profile").and_then(|profiles| profiles.get("release")).is_none(),
-        "a package drops [profile.release], so the installed program would not be the measured one"
-    );
+    needs_no_profile()?;
     let folder = tempfile::tempdir()?;
     for package in make(&["--quiet", "--no-verify", "--allow-dirty", "--exclude-lockfile"])? {
         let name = &package.name;
@@ -82,6 +77,22 @@ pub fn check(mut cargo_test: Command) -> Result<()> {
             let is_there = inside.is_ok_and(|path| unpacked.join(path).is_file());
             ensure!(is_there, "the package {name} needs {}, and lacks it", source.display());
         }
+    }
+    Ok(())
+}
+
+/// A package drops the workspace's profiles, and its program must be as fast as the checkout's.
+fn needs_no_profile() -> Result<()> {
+    let manifest: toml::Table =
+        fs::read_to_string(workspace::root().join("Cargo.toml"))?.parse()?;
+    let release = manifest.get("profile").and_then(|it| it.get("release")?.as_table());
+    for (key, value) in release.into_iter().flatten() {
+        let crates = value.as_table().filter(|_| key == "package");
+        let is_another_crate = |name: &String| name != "*" && !name.starts_with("forebay");
+        ensure!(
+            crates.is_some_and(|crates| crates.keys().all(is_another_crate)),
+            "`{key}` of [profile.release] changes Forebay's own code, and a package drops it"
+        );
     }
     Ok(())
 }
