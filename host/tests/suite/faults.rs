@@ -56,7 +56,7 @@ fn command((fixture, flags): (&str, &str), folder: &Path) -> Command {
 /// The memory that a board shares with its host, which is the first that it was given.
 fn shared_memory(board: Pid) -> Option<File> {
     let arguments = fs::read_to_string(format!("/proc/{board}/cmdline")).ok()?;
-    let descriptor = arguments.split('\0').nth(2)?;
+    let descriptor = arguments.split('\0').skip_while(|&word| word != "__native-board").nth(1)?;
     File::options().read(true).write(true).open(format!("/proc/{board}/fd/{descriptor}")).ok()
 }
 
