@@ -88,9 +88,14 @@ pub fn run(args: &Args) -> Result<()> {
         return stages.finish();
     }
     stages.run("install MPI", install::mpi);
+    let lavapipe = install_lavapipe(&mut stages);
+    let has_browser =
+        stages.run("install a browser", || install::programs(&[("chromium", "chromium")]));
     if !stages.command("build the workspace", cargo_test().arg("--no-run")) {
         return stages.finish();
     }
+    // Writing those gigabytes back beside the tests can stall a board for longer than its timeout.
+    stages.command("sync", &mut Command::new("sync"));
     stages.command("the workspace", &mut cargo_test());
     stages.run("the packages hold what they need", || packages::check(cargo_test()));
     // The workspace's tests have built it.
@@ -110,7 +115,7 @@ pub fn run(args: &Args) -> Result<()> {
             test_boards(stages, &on_qemu)
         }),
         Box::new(|stages| arm_linux::test(stages, arm_linux::Tests::Chosen)),
-        Box::new(test_vulkan),
+        Box::new(|stages| lavapipe.iter().for_each(|it| test_vulkan(stages, it))),
         fallible("the simulated boards", |stages| test_boards(stages, &simulated)),
         fallible("real models", |stages| {
             real::on_committed_references(stages, host)?;
@@ -118,7 +123,7 @@ pub fn run(args: &Args) -> Result<()> {
             schemas::test(stages, host, None, 1)
         }),
         Box::new(test_small_firmware),
-        Box::new(test_other_machines),
+        Box::new(|stages| test_other_machines(stages, has_browser)),
         Box::new(|stages| selftest::on_each_native_isa(stages, host)),
     ]);
     let on_boards = ["--test", "suite", "--", "--ignored", "boards::"];
@@ -153,10 +158,10 @@ fn test_small_firmware(stages: &mut Stages) {
     stages.command("the firmware without training, an operation and a weight type", &mut cargo);
 }
 
-fn test_other_machines(stages: &mut Stages) {
+fn test_other_machines(stages: &mut Stages, has_browser: bool) {
     let on_machines = ["--test", "suite", "--", "--ignored", "machines::"];
     stages.command("a baseline CPU, and small file systems", cargo_test().args(on_machines));
-    if stages.run("install a browser", || install::programs(&[("chromium", "chromium")])) {
+    if has_browser {
         let in_browser = ["--test", "suite", "--", "--ignored", "plans::"];
         stages.command("the plan's page in a browser", cargo_test().args(in_browser));
     }
@@ -238,11 +243,15 @@ fn test_board(stages: &mut Stages, board: &Board, host: &HostFlag, args: &Args) 
     Ok(())
 }
 
-fn test_vulkan(stages: &mut Stages) {
+fn install_lavapipe(stages: &mut Stages) -> Option<Lavapipe> {
     if install::on_path("micromamba").is_none() {
-        return stages.skip("Vulkan on lavapipe", "installing lavapipe takes micromamba");
+        stages.skip("Vulkan on lavapipe", "installing lavapipe takes micromamba");
+        return None;
     }
-    let Some(lavapipe) = stages.prepare("install lavapipe", Lavapipe::install) else { return };
+    stages.prepare("install lavapipe", Lavapipe::install)
+}
+
+fn test_vulkan(stages: &mut Stages, lavapipe: &Lavapipe) {
     let of_the_layer = ["--lib", "--", "--ignored", "vulkan_validation"];
     stages.command("Vulkan validation is on", lavapipe.configure(cargo_test().args(of_the_layer)));
     let on_a_device = ["--test", "device", "--", "--ignored"];
