@@ -32,7 +32,7 @@ class V4Head:
         )
         self.layers = torch.nn.ModuleList([self.own, self.inner.model])
         for name, tensor in self.layers.state_dict().items():
-            tensor.copy_(random_tensor(name, list(tensor.shape), SAVED["n_routed_experts"]))
+            tensor.copy_(random_tensor(name, list(tensor.shape), config.n_routed_experts))
 
     def forward_layer(
         self, _index: int, states: torch.Tensor, _positions: Any, _cache: None, input_ids: Any
