@@ -112,6 +112,7 @@ fn draft_tokens_accepted_or_rejected_change_no_bit() {
         ("lfm2", "lfm2-biased"),
         ("qwen3-next", "granite-moe"),
         ("deepseek-v4", "llama"),
+        ("glm-moe-dsa", "deepseek-v32"),
     ] {
         let model = model(name);
         let expected = alone(&model, &requests);

@@ -113,10 +113,11 @@ fn every_kind_of_state_is_resumed_under_another_plan_with_the_same_bits() {
     // What both runs need for the same bits, what only the second has, and where it resumes: at the
     // fork, or at a snapshot 64 tokens before the first prompt's end.
     type Change = fn(Options) -> Options;
-    let cases: [(&str, Change, Change, usize); 10] = [
+    let cases: [(&str, Change, Change, usize); 11] = [
         ("llama", q8, spilling, 300),
         ("llama", two_chips, streamed, 300),
         ("deepseek-v3", |it| it, streamed, 300),
+        ("glm-moe-dsa", |it| it, spilling, 300),
         ("gemma3", q8, |it| it.sequences(2), 300),
         ("mistral", |it| it, |it| it.context(384), 300),
         ("gpt-oss", preferring, streamed, 276),
