@@ -19,7 +19,16 @@ from typing import Any
 import torch
 from fixture_cases import YARN, Case, decoder, without
 from fixture_layouts import FP8_BLOCK, Tensors, copy_of
-from make_fixtures import FIXTURES, TOKENS, VOCABULARY, WEIGHTS, load, read_config, write_gguf
+from make_fixtures import (
+    FIXTURES,
+    TOKENS,
+    VOCABULARY,
+    WEIGHTS,
+    load,
+    read_config,
+    write_gguf,
+    write_logits,
+)
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
@@ -185,15 +194,8 @@ def write_expected(case: Case, tensors: Tensors, tokens: list[int], folder: Path
         (source / "config.json").write_text(json.dumps(case.config))
         logits = load(case, source)(torch.tensor([tokens])).logits[0]
     place = folder.name if folder.parent == FIXTURES else f"../{folder.parent.name}/{folder.name}"
-    expected = {
-        "tokens": tokens,
-        "vocabulary": VOCABULARY,
-        "safetensors": f"{place}/{WEIGHTS}",
-        "gguf": f"{place}/model.gguf" if case.gguf else None,
-    }
-    (folder / "expected.json").write_text(json.dumps(expected) + "\n")
-    (folder / "expected.f32").write_bytes(logits.numpy().astype("<f4").tobytes())
-    print(f"{case.name}: logits deviate by {logits.std():.2f}")
+    gguf = f"{place}/model.gguf" if case.gguf else None
+    write_logits(folder, tokens, logits, f"{place}/{WEIGHTS}", gguf)
 
 
 def build_saved() -> None:

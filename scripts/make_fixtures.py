@@ -150,6 +150,21 @@ def load_dequantized(model: Any, path: Path) -> None:
             parameter.data = pairs.transpose(1, 2).flatten(0, 2)
 
 
+def write_logits(
+    folder: Path, tokens: list[int], logits: torch.Tensor, safetensors: str | None, gguf: str | None
+) -> None:
+    """Writes what a case must give, and where its weights lie, seen from `FIXTURES`."""
+    expected = {
+        "tokens": tokens,
+        "vocabulary": VOCABULARY,
+        "safetensors": safetensors,
+        "gguf": gguf,
+    }
+    (folder / "expected.json").write_text(json.dumps(expected) + "\n")
+    (folder / "expected.f32").write_bytes(logits.numpy().astype("<f4").tobytes())
+    print(f"{folder.name}: logits deviate by {logits.std():.2f}")
+
+
 def build(case: Case) -> None:
     """Writes one folder."""
     folder = FIXTURES / case.name
@@ -181,15 +196,8 @@ def build(case: Case) -> None:
         effect = (logits.flatten() - torch.frombuffer(base, dtype=torch.float32)).abs().max()
         if effect < MIN_VARIANT_EFFECT:
             sys.exit(f"{case.name} differs from {owner} by only {effect:.3f}")
-    expected = {
-        "tokens": TOKENS,
-        "vocabulary": VOCABULARY,
-        "safetensors": None if is_decoded else f"{owner}/{WEIGHTS}",
-        "gguf": min((f"{case.name}/{path.name}" for path in folder.glob("*.gguf")), default=None),
-    }
-    (folder / "expected.json").write_text(json.dumps(expected) + "\n")
-    (folder / "expected.f32").write_bytes(logits.numpy().astype("<f4").tobytes())
-    print(f"{case.name}: logits deviate by {logits.std():.2f}")
+    gguf = min((f"{case.name}/{path.name}" for path in folder.glob("*.gguf")), default=None)
+    write_logits(folder, TOKENS, logits, None if is_decoded else f"{owner}/{WEIGHTS}", gguf)
 
 
 def main() -> None:

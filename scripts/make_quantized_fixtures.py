@@ -21,7 +21,7 @@ from compressed_tensors.quantization.utils import calculate_qparams, generate_gp
 from fixture_cases import Case, Config, decoder
 from fixture_giants import KIMI
 from fixture_layouts import Tensors
-from make_fixtures import FIXTURES, TOKENS, VOCABULARY, WEIGHTS, load, write_gguf, write_weights
+from make_fixtures import FIXTURES, TOKENS, WEIGHTS, load, write_gguf, write_logits, write_weights
 from safetensors.torch import load_file, save_file
 
 INT4 = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 32}
@@ -89,15 +89,9 @@ def build(case: Case, method: str, weights: Config, targets: tuple[str, ...]) ->
     if case.gguf:
         with tempfile.TemporaryDirectory() as scratch:
             write_gguf(case, shutil.copytree(folder, Path(scratch) / case.name), folder)
-    expected = {
-        "tokens": TOKENS,
-        "vocabulary": VOCABULARY,
-        "safetensors": f"../quantized/{case.name}/{WEIGHTS}",
-        "gguf": f"../quantized/{case.name}/model.gguf" if case.gguf else None,
-    }
-    (folder / "expected.json").write_text(json.dumps(expected) + "\n")
-    (folder / "expected.f32").write_bytes(logits.numpy().astype("<f4").tobytes())
-    print(f"{case.name}: logits deviate by {logits.std():.2f}")
+    place = f"../quantized/{case.name}"
+    gguf = f"{place}/model.gguf" if case.gguf else None
+    write_logits(folder, TOKENS, logits, f"{place}/{WEIGHTS}", gguf)
 
 
 def main() -> None:
